@@ -18,7 +18,13 @@ from triode.actors.stream_reader import warm_up
 from triode.actors.transcript_writer import Flush, JournalEntry
 from triode.actors.turn.inbox import Mail, read_input
 from triode.actors.turn.lifecycle import Errand, run_turn
-from triode.actors.turn.setup import Setup, set_up, thread_settings
+from triode.actors.turn.setup import (
+    Setup,
+    TurnConfig,
+    apply_config,
+    resolve_config,
+    thread_settings,
+)
 from triode.actors.turn.surroundings import Surroundings
 from triode.actors.turn.turn import Turn, usage_update
 from triode.actors.turn.user_command import start_user_command
@@ -109,16 +115,17 @@ class TurnController:
             case AgentsList():
                 reply.send(requests.Page(agents_of(self._around).team.listing()))
             case Attach():
-                setup = await self._set_up(request.overrides, request.cwd)
-                reply.send(setup.summary())
-                self._nursery.start_soon(self._bring_up_to_date, setup)
+                chosen, in_force = await self._configure(request.overrides, request.cwd)
+                reply.send(chosen.summary())
+                self._nursery.start_soon(self._bring_up_to_date, in_force)
             case requests.ThreadSettingsUpdate():
-                updated = (await self._set_up(overrides_of(request), request.cwd)).summary()
+                chosen, _ = await self._configure(overrides_of(request), request.cwd)
+                updated = chosen.summary()
                 reply.send(updated)
                 told = settings_updated(request.thread_id, updated)
                 self._nursery.start_soon(self._journal.record, told)
             case requests.ThreadContextRead():
-                overhead = (await self._set_up({})).overhead
+                overhead = (self._setup_in_use() or await self._set_up({})).overhead
                 reply.send(requests.Page(context_shares(self._journal.state.history, overhead)))
             case requests.JobsList():
                 reply.send(requests.Page(processes.listing()))
@@ -218,13 +225,25 @@ class TurnController:
     async def _read(self, request: requests.TurnStart | requests.TurnSteer) -> Received:
         return await read_input(request.input, self._launch.cwd, request.client_user_message_id)
 
-    async def _set_up(self, overrides: dict[str, Any], cwd: str | None = None) -> Setup:
+    def _setup_in_use(self) -> Setup | None:
+        return self._turn.setup if self._turn and not self._turn.ended.is_set() else None
+
+    async def _configure(
+        self, overrides: dict[str, Any], cwd: str | None
+    ) -> tuple[TurnConfig, Setup]:
+        """What the caller's next turn will have, and what is in force now."""
+        if not (in_use := self._setup_in_use()):
+            setup = await self._set_up(overrides, cwd)
+            return setup, setup
         launch = relaunched(self._launch, overrides, cwd)
-        turn = self._turn
-        if turn and not turn.ended.is_set() and turn.setup.settings.launch.env != launch.env:
-            self._change_later_turns(launch)
-            return turn.setup  # Setting up now would change another caller's turn under it.
-        setup = await set_up(self._around, launch)
+        chosen = await resolve_config(self._around, launch)
+        self._launch = launch
+        return chosen, in_use
+
+    async def _set_up(self, overrides: dict[str, Any], cwd: str | None = None) -> Setup:
+        assert not self._setup_in_use()
+        launch = relaunched(self._launch, overrides, cwd)
+        setup = await apply_config(self._around, await resolve_config(self._around, launch))
         self._launch = launch  # Only now, so that a bad setting does not stick.
         return setup
 

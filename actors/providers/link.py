@@ -46,6 +46,11 @@ class Model:
         # Failures in a row, for the turns whose last stream broke after whole items.
         self.carried_failures: dict[str, int] = {}
 
+    def serves(self, connection: ProviderConnection, target: Target, settings: Settings) -> bool:
+        """Whether its requests would be sent and recorded as these ask."""
+        same_records = _how_recorded(self.settings) == _how_recorded(settings)
+        return self.connection is connection and self.target == target and same_records
+
     def cost(self, usage: Usage) -> float | None:
         """US dollars for one response, or None where the price is not known."""
         if self.facts.price:
@@ -68,9 +73,8 @@ class ModelLink:
         facts = facts_on(endpoint.provider_id, endpoint.provider, name, settings.config, told)
         target = target_of(endpoint, name, facts, settings.config, self._thread_id)
         model = self._model
-        if model is None or model.connection is not connection or model.target != target:
+        if not (model and model.serves(connection, target, settings)):
             model = self._model = Model(connection, target, settings)
-        model.settings = settings
         await self._find_price(model, settings)
         return model
 
@@ -117,6 +121,10 @@ class ModelLink:
         model.list_price = self._providers.list_price(settings.launch.home, model.name, vendor)
         if limited:
             await model.list_price.ready.wait()
+
+
+def _how_recorded(settings: Settings) -> object:
+    return settings.config.trace, settings.config.telemetry, settings.launch.env
 
 
 def open_model_link(providers: Providers, thread_id: str) -> "aclosing[ModelLink]":

@@ -65,7 +65,7 @@ class _Shell(Struct, frozen=True):
 
 
 class Cage:
-    """Begin with `permissions`, which gives it its settings."""
+    """Call `configure` before the first command."""
 
     _shell_setup: ShellSetup
 
@@ -78,7 +78,7 @@ class Cage:
         self._folder = SessionFolder.new(launch.env)
         self._guard = Guard(self._folder.guard_record)
         self._roots: dict[Path, Path] = {}
-        self._settings: Settings | None = None
+        self._configured = False
         self._furnished = False
         self._backend: Backend | None = None
         self._proxy: Proxy | None = None
@@ -93,11 +93,13 @@ class Cage:
         self._folder.create()
         return self._folder.spill
 
-    def permissions(self, settings: Settings) -> Permissions:
-        """A turn's permissions. Later commands take their variables from these settings too."""
-        if settings != self._settings:
-            self._settings = settings
+    def configure(self, settings: Settings) -> None:
+        """Later commands take their shell and variables from these settings."""
+        if not (self._configured and settings == self._shell_setup.settings):
             self._shell_setup = ShellSetup(self._sandboxes, settings, self._folder, self._thread_id)
+        self._configured = True
+
+    def permissions(self, settings: Settings) -> Permissions:
         cwd, home = settings.launch.cwd, settings.launch.user_home
         # Each root is resolved once, or a command could widen it by swapping in a link.
         roots = [

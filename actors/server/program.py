@@ -55,6 +55,7 @@ class Program:
                 open_cage(sandboxes, settings.launch, "") as cage,
                 trio.open_nursery() as readers,
             ):
+                cage.configure(settings)
                 permissions = granting(cage.permissions(settings), request.granted_paths)
                 process = self._process = await cage.spawn(command, permissions)
                 theirs.close()

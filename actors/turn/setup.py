@@ -1,10 +1,14 @@
-"""Freezes a turn's settings, so that one snapshot decides what is shown and what runs."""
+"""Freezes a turn's settings, so that one value decides what is shown and what runs.
+
+`resolve_config` only reads, so any client may cause it at any time. `apply_config` changes the
+sandbox and the extensions, so it is called only between turns.
+"""
 
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from triode.actors.clock import now_in
 from triode.actors.config.load import load_settings
@@ -34,17 +38,13 @@ _TOO_SMALL = (
 )
 
 
-class Setup(Struct, frozen=True):
+class TurnConfig(Struct, frozen=True):
     settings: Settings
     model: Model
     permissions: Permissions
     rules: Rules
-    toolbox: Toolbox
-    instructed: Instructed
-    layers: dict[str, str]
     shell: str
-    overhead: int  # Tokens of instructions and tools.
-    documents: tuple[Path, ...]
+    documents: tuple[context.Document, ...]
     warnings: tuple[str, ...]
 
     def summary(self) -> ThreadSettings:
@@ -57,10 +57,19 @@ class Setup(Struct, frozen=True):
             approvals_reviewer=config.approvals_reviewer,
             sandbox=sandbox_policy(config),
             reasoning_effort=self.model.effort,
-            instruction_sources=tuple(map(str, self.documents)),
+            instruction_sources=tuple(str(document.path) for document in self.documents),
             model_context_window=self.model.facts.context_window,
             mode=config.collaboration_mode,
         )
+
+
+class Setup(TurnConfig, frozen=True):
+    """A configuration that has been applied, with what the extensions then offered."""
+
+    toolbox: Toolbox
+    instructed: Instructed
+    layers: dict[str, str]
+    overhead: int  # Tokens of instructions and tools.
 
 
 def thread_settings(launch: Launch, state: ThreadState) -> Settings:
@@ -79,43 +88,51 @@ def _policy(around: Surroundings, launch: Launch) -> tuple[Settings, Rules, Perm
     return settings, rules, around.cage.permissions(settings)
 
 
-async def set_up(around: Surroundings, launch: Launch) -> Setup:
-    state = around.journal.state
+async def resolve_config(around: Surroundings, launch: Launch) -> TurnConfig:
     settings, rules, permissions = _policy(around, launch)
-    config = settings.config
     model = await around.link.choose(settings)
+    documents, warnings = project_documents(settings, permissions)
+    if model.facts.small and documents:
+        documents, warnings = [], [_TOO_SMALL.format(model.name)]
+    return TurnConfig(
+        settings=settings,
+        model=model,
+        permissions=permissions,
+        rules=rules,
+        shell=default_shell(settings),
+        documents=tuple(documents),
+        warnings=(*settings.warnings, *rules.warnings, *warnings),
+    )
+
+
+async def apply_config(around: Surroundings, resolved: TurnConfig) -> Setup:
+    state = around.journal.state
+    settings, model, permissions = resolved.settings, resolved.model, resolved.permissions
+    config, launch = settings.config, settings.launch
+    around.cage.configure(settings)
     offer = await around.extensions.offer(around, settings, permissions)
     instructed = _instructions(settings, state.instructed or _first(around, model, offer))
     toolbox = Toolbox(
         model.facts, config, state.header.dynamic_tools, around.extensions, instructed.tools
     )
-    documents, warnings = project_documents(settings, permissions)
-    if model.facts.small and documents:
-        documents, warnings = [], [_TOO_SMALL.format(model.name)]
-    shell = default_shell(settings)
     layers = {
         "model": _model_switch(state, instructed, model),
         "developer": config.developer_instructions or "",
-        "project_instructions": context.project_instructions(documents),
+        "project_instructions": context.project_instructions(resolved.documents),
     }
     if not model.facts.small:  # It cannot ask for a grant, and every extra word distracts it.
         now = now_in(launch.env.get("TZ"))
         layers |= offer.layers
-        layers["environment_context"] = context.environment(launch.cwd, Path(shell).name, now)
+        shell = Path(resolved.shell).name
+        layers["environment_context"] = context.environment(launch.cwd, shell, now)
         asking = "never" if settings.read_only_reason else config.approval_policy
         layers["permissions"] = context.permissions(permissions.describe(), asking)
     return Setup(
-        settings=settings,
-        model=model,
-        permissions=permissions,
-        rules=rules,
+        **asdict(replace(resolved, warnings=(*resolved.warnings, *offer.warnings))),
         toolbox=toolbox,
         instructed=instructed,
         layers=layers,
-        shell=shell,
         overhead=len(msgspec.json.encode((instructed.text, toolbox.specs))) // BYTES_PER_TOKEN,
-        documents=tuple(document.path for document in documents),
-        warnings=(*settings.warnings, *rules.warnings, *offer.warnings, *warnings),
     )
 
 

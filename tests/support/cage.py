@@ -103,6 +103,7 @@ class Result:
 class Caged:
     def __init__(self, cage, settings):
         self.cage, self.cwd = cage, settings.launch.cwd
+        cage.configure(settings)
         self.permissions = cage.permissions(settings)
 
     async def spawn(self, script, permissions=None, cwd=None, **fields):

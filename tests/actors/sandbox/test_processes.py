@@ -255,6 +255,7 @@ async def test_a_prepared_sandbox_is_not_used_once_the_files_to_hide_have_change
 async def test_an_unused_cage_makes_nothing_and_spill_files_are_readable(site):
     settings, before = site.settings(), my_processes()
     async with open_sandboxes() as sandboxes, open_cage(sandboxes, settings.launch, "t") as cage:
+        cage.configure(settings)
         permissions = cage.permissions(settings)
         assert (os.listdir(site.temp), my_processes() - before) == ([], set())
         (spill := cage.spill_dir / "1.txt").write_text("spilled")

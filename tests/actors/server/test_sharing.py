@@ -1,61 +1,19 @@
 """Several clients on one server."""
 
-from contextlib import AsyncExitStack, asynccontextmanager
-from functools import partial
-from socket import SHUT_RDWR
-
 import pytest
 import trio
 from msgspec.structs import replace
 
-from tests.support.embedded import Driver
+from tests.support.clients import open_room
 from tests.support.model import Gate, call, say, stall, unfinished
 from tests.support.model.calls import run
 from tests.support.waiting import eventually
 from triode.actors.lines import Lines
 from triode.actors.server import loaded_thread, peer
-from triode.actors.server.app_server import open_app_server
-from triode.actors.server.peer import Peer
-from triode.actors.server.remote import open_remote_client
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import commands, handshake, items, questions, requests
 from triode.pipeline.protocol import notifications as news
 from triode.pipeline.protocol.base import ProtocolError
-
-
-class Room:
-    def __init__(self, rig, server, nursery, stack):
-        self.rig, self.server, self._nursery, self._stack = rig, server, nursery, stack
-
-    def plug(self):
-        ours, theirs = map(trio.SocketStream, trio.socket.socketpair())
-        self._stack.push_async_exit(ours)
-
-        async def serve():
-            async with theirs:
-                await Peer(self.server, self.rig.launch(), sole=False).serve(Lines(theirs, theirs))
-
-        self._nursery.start_soon(serve)
-        return ours
-
-    async def enter(self, thread=None, launch=None, stays=False, **settings):
-        stream = self.plug()
-        client = await self._stack.enter_async_context(open_remote_client(Lines(stream, stream)))
-        caller = handshake.caller_of(launch or self.rig.launch(), stays)
-        await client.call(handshake.Initialize(handshake.ClientInfo("test", "1"), caller=caller))
-        opening = requests.ThreadResume(thread_id=thread) if thread else requests.ThreadStart()
-        opened = await client.call(replace(opening, **settings))
-        driver = Driver(client, opened.thread.id)
-        driver.opened, driver.vanish = opened, partial(stream.socket.shutdown, SHUT_RDWR)
-        return driver
-
-
-@asynccontextmanager
-async def open_room(rig):
-    async with open_app_server() as server, trio.open_nursery() as nursery:
-        async with AsyncExitStack() as stack:
-            yield Room(rig, server, nursery, stack)
-        nursery.cancel_scope.cancel()
 
 
 def told(driver):

@@ -39,6 +39,7 @@ def command(words: tuple[str, ...]) -> None:
 async def _run(program: Command, settings: Settings) -> int:
     with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
         async with open_sandboxes() as sandboxes, open_cage(sandboxes, settings.launch, "") as cage:
+            cage.configure(settings)
             process = await cage.spawn(program, cage.permissions(settings))
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(_pass_on, signals, process)

@@ -19,6 +19,7 @@ def proxy_for(address: str, env: Mapping[str, str]) -> str | None:
 
     if request.proxy_bypass_environment(url.netloc, {"no": variable("no")}):  # type: ignore[attr-defined]
         return None
+    proxy = proxy.replace("socks://", "socks5://")  # As GNOME spells it.
     return proxy if "://" in proxy else f"http://{proxy}"
 
 

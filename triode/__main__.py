@@ -14,6 +14,8 @@ def main() -> None:
         os.set_inheritable(null, True)
     os.close(null)
     collect_seldom()
+    # httpx would import its own command line, and pygments and rich for that.
+    sys.modules["httpx._main"] = None  # type: ignore[assignment]
     try:
         with _early_composer() as early:
             from triode.ui.cli.root import triode

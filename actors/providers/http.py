@@ -1,16 +1,13 @@
-"""HTTP to a provider. It follows no redirects, so a key stays with its host.
-
-This uses httpcore, the layer under httpx, whose client would add a tenth to triode's start-up.
-"""
+"""HTTP to a provider, on httpx. It follows no redirects, so a key stays with its host."""
 
 import ssl
 import time
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import suppress
 from typing import Any
-from urllib.parse import unquote_to_bytes, urlsplit
 
-import httpcore
+import httpx
 import trio
+from socksio import SOCKSError
 
 from triode.actors.providers.arrivals import MAX_RESPONSE_BYTES, Arrivals
 from triode.actors.providers.tls import tls_context
@@ -25,13 +22,8 @@ CONNECT_SECONDS = 15
 # Long enough to outlast most tool calls, so that the next step needs no new handshake.
 _KEEP_ALIVE_SECONDS = 90
 _MAX_ERROR_BYTES = 2**16
-_NETWORK_ERRORS = (
-    httpcore.NetworkError,
-    httpcore.ProtocolError,
-    httpcore.ProxyError,
-    httpcore.TimeoutException,
-    OSError,
-)
+_JSON = {"content-type": "application/json"}
+_NETWORK_ERRORS = (httpx.TransportError, SOCKSError, OSError)
 
 
 class HttpClient:
@@ -40,56 +32,68 @@ class HttpClient:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         context = tls_context(endpoint)
-        self._pool = httpcore.AsyncConnectionPool(
-            context, _proxy(endpoint.proxy, context), keepalive_expiry=_KEEP_ALIVE_SECONDS
+        self._client = httpx.AsyncClient(
+            # Under a daemon, this process's variables are not the caller's.
+            trust_env=False,
+            verify=context,
+            proxy=_proxy(endpoint.proxy, context),
+            # Uncompressed, a response's size can be limited as it arrives.
+            headers={"accept-encoding": "identity"},
+            timeout=httpx.Timeout(None, connect=CONNECT_SECONDS),
+            limits=httpx.Limits(keepalive_expiry=_KEEP_ALIVE_SECONDS),
         )
 
     async def aclose(self) -> None:
         with trio.move_on_after(1, shield=True):
-            await self._pool.aclose()
+            await self._client.aclose()
 
     async def stream(
         self, path: str, headers: dict[str, str], body: bytes, arrivals: Arrivals
     ) -> None:
         """Posts the body, puts the response's events in `arrivals`, and closes that."""
-        headers = {"accept": "text/event-stream"} | headers | {"content-length": str(len(body))}
+
+        steps: list[str] = []
+
+        async def follow(step: str, details: object) -> None:
+            steps.append(step)
+            if step.endswith(".send_request_body.complete"):
+                arrivals.request_sent.set()
+
+        url, headers = self._url(path), _JSON | {"accept": "text/event-stream"} | headers
         while not arrivals.closed:
-            reuses = any(connection.is_idle() for connection in self._pool.connections)
+            steps.clear()
+            response = None
             try:
-                async with self._send("POST", path, headers, _Body(body, arrivals)) as response:
-                    reuses = False
+                async with self._client.stream(
+                    "POST", url, headers=headers, content=body, extensions={"trace": follow}
+                ) as response:
                     arrivals.close(await _receive(response, arrivals))
             except _NETWORK_ERRORS as error:
-                # A server may close an idle connection just as it is taken up. That is no failure.
-                if not reuses:
+                # A server may close an idle connection just as it is reused. That is no failure.
+                reused = steps and not any(".connect_tcp." in step for step in steps)
+                if response or not reused:
                     arrivals.close(self._network_fault(error))
 
     async def ask(self, path: str, headers: dict[str, str], post: Any = None) -> Any | Fault:
         """The JSON that answers a GET, or a POST of the JSON `post`."""
         method, sent = ("GET", None) if post is None else ("POST", encode(post))
         try:
-            async with self._send(method, path, headers, sent) as response:
+            async with self._client.stream(
+                method, self._url(path), headers=_JSON | headers if sent else headers, content=sent
+            ) as response:
                 body = await _read(response, MAX_RESPONSE_BYTES)
         except _NETWORK_ERRORS as error:
             return self._network_fault(error)
-        if response.status == 200:
+        if response.status_code == 200:
             with suppress(ValueError, RecursionError):
                 return decode_leniently(body)
         return _refusal(response, body)
 
-    def _send(
-        self, method: str, path: str, headers: dict[str, str], body: "_Body | bytes | None"
-    ) -> AbstractAsyncContextManager[httpcore.Response]:
-        usual = {"host": self._endpoint.host, "accept-encoding": "identity"}
-        if body:
-            usual["content-type"] = "application/json"
-        return self._pool.stream(
-            method,
-            self._endpoint.origin + self._endpoint.resource(path),
-            headers=list((usual | headers).items()),
-            content=body,
-            extensions={"timeout": {"connect": CONNECT_SECONDS}},
-        )
+    def _url(self, path: str) -> httpx.URL:
+        try:
+            return httpx.URL(self._endpoint.origin + self._endpoint.resource(path))
+        except httpx.InvalidURL as error:
+            raise TriodeError(f"The provider's base_url cannot be used: {error}") from None
 
     def _network_fault(self, error: BaseException) -> Fault:
         cause = _root_cause(error)
@@ -99,80 +103,55 @@ class HttpClient:
             why = cause.verify_message.rstrip(".")
             fix = "For a private authority, set the provider's ca_file or SSL_CERT_FILE."
             return Fault("connection", f"{place} is not trusted: {why}. {fix}")
-        if isinstance(error, httpcore.ConnectTimeout):
+        if isinstance(error, httpx.ConnectTimeout):
             return faults.dropped(f"Cannot reach {place} within {CONNECT_SECONDS} s.")
-        if isinstance(error, httpcore.ConnectError | httpcore.ProxyError):
+        if isinstance(error, httpx.ConnectError | httpx.ProxyError | SOCKSError):
             return faults.dropped(f"Cannot reach {place}: {reason}.")
         return faults.dropped()
 
 
-class _Body:
-    """A request's body in one piece. Being asked for a second means that it has been sent."""
-
-    def __init__(self, data: bytes, arrivals: Arrivals) -> None:
-        self._pieces, self._arrivals = [data], arrivals
-
-    def __aiter__(self) -> "_Body":
-        return self
-
-    async def __anext__(self) -> bytes:
-        if self._pieces:
-            return self._pieces.pop()
-        self._arrivals.request_sent.set()
-        raise StopAsyncIteration
-
-
-def _proxy(address: str | None, context: ssl.SSLContext) -> httpcore.Proxy | None:
+def _proxy(address: str | None, context: ssl.SSLContext) -> httpx.Proxy | None:
     if address is None:
         return None
-    with suppress(TypeError, ValueError):
-        url = urlsplit(address)
-        if url.scheme in ("http", "https") and url.hostname:
-            login = unquote_to_bytes(url.username or ""), unquote_to_bytes(url.password or "")
-            return httpcore.Proxy(
-                httpcore.URL(scheme=url.scheme, host=url.hostname, port=url.port, target="/"),
-                auth=login if url.username else None,
-                ssl_context=context if url.scheme == "https" else None,
-            )
-    raise TriodeError("HTTPS_PROXY, HTTP_PROXY and ALL_PROXY must be http:// or https:// URLs.")
+    with suppress(ValueError, httpx.InvalidURL):  # Their messages may quote a password.
+        return httpx.Proxy(address, ssl_context=context if address.startswith("https:") else None)
+    raise TriodeError(
+        "HTTPS_PROXY, HTTP_PROXY and ALL_PROXY must be http://, https:// or socks5:// URLs."
+    )
 
 
-def _headers(response: httpcore.Response) -> dict[str, str]:
-    return {name.decode().lower(): value.decode("latin-1") for name, value in response.headers}
-
-
-async def _receive(response: httpcore.Response, arrivals: Arrivals) -> Fault | None:
-    arrivals.headers = _headers(response)
+async def _receive(response: httpx.Response, arrivals: Arrivals) -> Fault | None:
+    arrivals.headers = dict(response.headers)
     content_type = arrivals.headers.get("content-type", "")
-    if response.status != 200 or "json" in content_type or "html" in content_type:
+    if response.status_code != 200 or "json" in content_type or "html" in content_type:
         return _refusal(response, await _read(response, _MAX_ERROR_BYTES))
     arrivals.put([])
     splitter = EventSplitter()
-    async for chunk in response.aiter_stream():
+    async for chunk in response.aiter_raw():
         arrivals.put(splitter.feed(chunk), len(chunk))
     arrivals.put(splitter.end())
     return None
 
 
-async def _read(response: httpcore.Response, limit: int) -> bytes:
+async def _read(response: httpx.Response, limit: int) -> bytes:
     body = bytearray()
     # Leaving by a cancel scope, unlike `break`, unwinds the library's generators.
     with trio.CancelScope() as enough:
-        async for chunk in response.aiter_stream():
+        async for chunk in response.aiter_raw():
             body += chunk
             if len(body) >= limit:
                 enough.cancel()
     return bytes(body)
 
 
-def _refusal(response: httpcore.Response, body: bytes) -> Fault:
-    headers = _headers(response)
-    if 300 <= response.status < 400:
+def _refusal(response: httpx.Response, body: bytes) -> Fault:
+    headers = dict(response.headers)
+    if 300 <= response.status_code < 400:
         place = headers.get("location", "").partition("?")[0]
         return Fault("request", f"The server redirects to {place}. Set base_url to match.")
-    if response.status == 200 and b'"error"' not in body:
+    if response.status_code == 200 and b'"error"' not in body:
         return Fault("request", "The server does not answer as a model API does. Check base_url.")
-    return faults.from_response(response.status, headers, body, time.time())
+    return faults.from_response(response.status_code, headers, body, time.time())
 
 
 def _root_cause(error: BaseException) -> BaseException:

@@ -58,4 +58,4 @@ async def test_spans_reach_the_collector_only_when_asked_for(collector, tmp_path
 def test_the_stream_reader_loads_nothing_optional():
     code = "import sys, triode.actors.stream_reader; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"opentelemetry", "genai_prices", "trio_websocket", "httpx"} & set(loaded)
+    assert not {"opentelemetry", "genai_prices", "trio_websocket"} & set(loaded)

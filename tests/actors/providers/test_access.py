@@ -105,7 +105,7 @@ async def test_extra_headers_and_query_parameters_are_sent(ask, server, transpor
         ({"base_url": "http://host:port"}, {}, "base_url to an http"),
         ({"base_url": f"http://me:{KEY}@host"}, {}, "without a login"),
         ({"base_url": "https://127.0.0.1:1", "ca_file": "/no/such.pem"}, {}, "/no/such.pem"),
-        ({"base_url": "http://a.invalid"}, {"ALL_PROXY": f"socks5://u:{KEY}@p"}, "must be http"),
+        ({"base_url": "http://a.invalid"}, {"ALL_PROXY": f"socks4://u:{KEY}@p"}, "must be http"),
     ],
 )
 async def test_a_bad_setting_is_named_before_any_request(server, tmp_path, provider, env, words):
@@ -199,7 +199,7 @@ async def test_a_private_authority_is_trusted_only_when_named(tmp_path, transpor
 
 
 @contextmanager
-def tunnel_to(port):
+def tunnel_to(port, socks=False):
     """A proxy that leads its one client to this port, whatever host the client names."""
     heads = []
 
@@ -211,8 +211,10 @@ def tunnel_to(port):
 
     def serve(listener):
         with listener.accept()[0] as client, socket.create_connection(("127.0.0.1", port)) as far:
-            heads.append(client.recv(65536).decode())
-            client.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+            socks_replies = [b"\5\2", b"\1\0", b"\5\0\0\1" + bytes(6)]
+            for reply in socks_replies if socks else [b"HTTP/1.1 200 OK\r\n\r\n"]:
+                heads.append(client.recv(65536).decode("latin-1"))
+                client.sendall(reply)
             threading.Thread(target=copy, args=(far, client), daemon=True).start()
             copy(client, far)
 
@@ -232,6 +234,26 @@ async def test_a_proxy_tunnels_https_and_never_sees_the_key(tmp_path):
     assert "Basic bWU6cEBzcw==" in heads[0]
     assert KEY not in heads[0]
     assert "proxy-authorization" not in server.requests[0].headers
+
+
+@pytest.mark.parametrize("scheme", ["socks5", "socks5h", "socks"])
+async def test_a_socks_proxy_gets_the_login_and_looks_up_the_host(tmp_path, scheme):
+    server, ca = tls_server(tmp_path, "model.invalid")
+    provider = {"base_url": "https://model.invalid/v1", "ca_file": ca}
+    with server, tunnel_to(server.port, socks=True) as (port, heads):
+        env = {"ALL_PROXY": f"{scheme}://me:p%40ss@127.0.0.1:{port}"}
+        async with open_model(settings_for(server, tmp_path, "websocket", provider, env)) as model:
+            assert (await sample(model)).text == "Hello."
+    assert "p@ss" in heads[1]
+    assert "model.invalid" in heads[2]
+
+
+async def test_an_http_proxy_that_is_named_as_socks_is_a_network_failure(server, tmp_path):
+    provider = {"base_url": "http://model.invalid/v1", "request_max_retries": 0}
+    with tunnel_to(server.port) as (port, _):
+        env = {"ALL_PROXY": f"socks5://127.0.0.1:{port}"}
+        async with open_model(settings_for(server, tmp_path, "responses", provider, env)) as model:
+            assert "through the proxy" in (await sample(model)).ending.message
 
 
 async def test_loopback_never_goes_through_a_proxy(ask):

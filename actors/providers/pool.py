@@ -37,13 +37,12 @@ class Providers:
         # What each server has told of its models, by base URL.
         self.listings: dict[str, dict[str, ModelOverrides]] = {}
         self.nursery = nursery
-        self._cool_downs: dict[tuple[str, str | None], CoolDown] = {}
+        self._cool_downs: dict[tuple[str, str | None], CoolDown | SharedCoolDown] = {}
         self._prices: dict[tuple[str, str], ListPrice] = {}
 
     def cool_down(self, endpoint: Endpoint, launch: Launch) -> CoolDown | SharedCoolDown:
-        if launch.shares_pauses:
-            return SharedCoolDown(launch.home, endpoint)
-        return self._cool_downs.setdefault((endpoint.provider.base_url, endpoint.key), CoolDown())
+        fresh = SharedCoolDown(launch.home, endpoint) if launch.shares_pauses else CoolDown()
+        return self._cool_downs.setdefault((endpoint.provider.base_url, endpoint.key), fresh)
 
     def list_price(self, home: Path, model: str, vendor: str) -> ListPrice:
         if (model, vendor) not in self._prices:

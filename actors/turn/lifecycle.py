@@ -87,7 +87,7 @@ async def _end(turn: Turn, status: TurnStatus, error: TurnError | None) -> None:
             await extension.turn_ended(turn, status)
         await turn.snapshots.finish()
     finally:
-        ended = TurnEnded(turn.id, time.time(), status, error)
+        ended = TurnEnded(turn.id, time.time(), status, error, round(turn.seconds, 3))
         shown = replace(turn_of(turn.began, ended), items=(turn.answer,) if turn.answer else ())
         failure = [TurnErrored(*journal.ids, error, will_retry=False)] if error else []
         completed = TurnCompleted(journal.thread_id, shown, status == "completed" and turn.has_plan)

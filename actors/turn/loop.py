@@ -1,7 +1,5 @@
 """The turn loop: sample, run the calls, record the results, and go round again."""
 
-import time
-
 import trio
 
 from triode.actors.stream_reader import read_stream
@@ -22,7 +20,7 @@ async def converse(turn: Turn) -> None:
     repeats, may_repair = Repeats(), True
     turn.snapshots.begin_early(turn.nursery)
     while await deliver_mail(turn):
-        await journal.say(*turn.budget.next_step(time.time() - turn.began.at))
+        await journal.say(*turn.budget.next_step(turn.seconds))
         await room.make(turn)
 
         response = await _step(turn)

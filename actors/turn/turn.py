@@ -30,6 +30,7 @@ class Turn:
     def __init__(self, around: Surroundings, setup: Setup, schema: "OutputSchema | None") -> None:
         self.id = new_id()
         self.began = TurnBegan(self.id, time.time())
+        self._started = trio.current_time()
         self.around = around
         self.journal = around.journal
         self.setup = setup
@@ -44,6 +45,11 @@ class Turn:
         self.approvals = Approvals(self)
         self.snapshots = Snapshots(self)
         self.answer: AgentMessage | None = None
+
+    @property
+    def seconds(self) -> float:
+        """How long it has run, whatever has happened to the wall clock."""
+        return trio.current_time() - self._started
 
     @property
     def has_plan(self) -> bool:

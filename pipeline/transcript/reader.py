@@ -39,12 +39,13 @@ def turn_of(began: records.TurnBegan, ended: records.TurnEnded | None = None) ->
     turn = Turn(began.turn_id, started_at=int(began.at))
     if ended is None:
         return turn
+    seconds = max(ended.at - began.at, 0) if ended.seconds is None else ended.seconds
     return replace(
         turn,
         status=ended.status,
         error=ended.error,
         completed_at=int(ended.at),
-        duration_ms=round((ended.at - began.at) * 1000),
+        duration_ms=round(seconds * 1000),
     )
 
 

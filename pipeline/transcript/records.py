@@ -59,6 +59,8 @@ class TurnEnded(TranscriptLine, tag="turn_ended"):
     at: Time
     status: TurnStatus
     error: TurnError | None = None
+    # By a monotonic clock. Without it, the times of the beginning and the end have to do.
+    seconds: Time | None = None
 
 
 class Received(TranscriptLine, tag="input"):

@@ -1,7 +1,10 @@
 """A turn that spends too much, or gets nowhere, stops cleanly and can go on."""
 
+import time
+
 import pytest
 
+from tests.support.embedded import drive
 from tests.support.model import usage
 from tests.support.model.calls import edit, run
 
@@ -25,6 +28,18 @@ def test_a_limit_warns_the_model_then_stops_with_code_3(rig, model, flags, key):
     model.always("done")
     assert rig.run("exec", "resume", "--last", "go on").stdout == "done\n"
     assert len(model.requests[-1].outputs) == 5
+
+
+@pytest.mark.parametrize("jump", [10**6, -(10**6)])
+async def test_a_jump_of_the_wall_clock_changes_no_limit_or_duration(rig, model, monkeypatch, jump):
+    def set_the_clock(request, now=time.time):
+        monkeypatch.setattr(time, "time", lambda: now() + jump)
+        return run("true")
+
+    model.script(set_the_clock, "Done.")
+    async with drive(rig, max_time=3600) as thread:
+        turn = await thread.turn("go")
+    assert turn.status == "completed" and 0 <= turn.duration_ms < abs(jump)
 
 
 def test_the_time_limit_stops_a_running_command(rig, model):

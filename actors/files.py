@@ -3,7 +3,7 @@
 import fcntl
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -44,20 +44,50 @@ def read_text(path: Path, max_bytes: int = 2**20) -> str | None:
         raise TriodeError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def replace_file(path: Path, data: bytes) -> None:
-    """Readers see the old content or the new. A link and a mode stay; a new file is private."""
+def replace_file(
+    path: Path,
+    data: bytes | Iterable[bytes],
+    *,
+    private: bool = True,
+    sync: bool = True,
+    mtime: float | None = None,
+) -> None:
+    """Readers see the old content or the new. A link and a mode stay.
+
+    A new file is for its owner alone, or follows the umask if it is not `private`. Without `sync`
+    it outlasts a killed process, but perhaps not a power cut.
+    """
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".{target.name}.{os.urandom(6).hex()}")
     try:
-        with open_private(draft, "xb") as file:
+        with open_private(draft, "xb") if private else draft.open("xb") as file:
             with suppress(FileNotFoundError):
                 os.fchmod(file.fileno(), stat.S_IMODE(target.stat().st_mode))
-            file.write(data)
+            file.writelines([data] if isinstance(data, bytes) else data)
             file.flush()
-            os.fsync(file.fileno())
+            if mtime is not None:
+                os.utime(draft, (mtime, mtime))
+            if sync:
+                os.fsync(file.fileno())
         draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    except BaseException as error:
+        with suppress(OSError):
+            draft.unlink()
+        if isinstance(error, OSError) and error.filename in (None, str(draft)):
+            error.filename = str(path)
+        raise
+    if sync:
+        sync_folder(target.parent)
+
+
+def sync_folder(path: Path) -> None:
+    """A power cut can lose a new name in a folder, even that of a file that was synced."""
+    with suppress(OSError):  # Some file systems cannot sync a folder.
+        folder = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
 
 
 @contextmanager

@@ -50,6 +50,7 @@ class Git(Struct, frozen=True):
     options: tuple[str, ...] = _OPTIONS
     # Descriptors of locks, which then outlast a killed triode for as long as git does.
     locks: tuple[int, ...] = ()
+    umask: int = -1  # By default, this process's.
 
     async def __call__(self, *arguments: str | bytes | Path, stdin: bytes = b"") -> bytes:
         try:
@@ -61,6 +62,7 @@ class Git(Struct, frozen=True):
                 cwd=self.folder,
                 env=self.env | {"GIT_TERMINAL_PROMPT": "0"},
                 pass_fds=self.locks,
+                umask=self.umask,
             )
         except OSError as error:
             raise TriodeError(f"Cannot run git in {self.folder}: {error.strerror}.") from error

@@ -101,7 +101,7 @@ async def _move_files(
     store = undo_store(around.services, launch, turns[0].workspace)
     steps = [(t.after, t.before) if undoing else (t.before, t.after) for t in turns]
     with trio.CancelScope(shield=True):  # Files that moved must be recorded as moved.
-        reverted = await store.revert(steps)
+        reverted = await store.revert(steps, launch.umask)
     # After a failed write, or if conflicts stopped it all, the same command can be tried again.
     if not reverted.failures and (reverted.restored or not reverted.conflicts):
         await around.journal.record(*(records.FilesMoved(t.turn_id, undoing) for t in turns))

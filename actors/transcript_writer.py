@@ -1,11 +1,13 @@
 """The transcript writer. All of a session's output passes through it.
 
 Records go to the file first and events go on afterwards, so whatever a user was shown as
-complete is there after a crash. It lives outside every turn's scope.
+complete is there after a crash. It lives outside every turn's scope. A task beside it syncs the
+file, so that no step waits for the disk.
 """
 
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 import trio
 from msgspec import Struct
@@ -17,16 +19,12 @@ from triode.actors.storage.transcript_file import TranscriptFile
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.base import Notification
 from triode.pipeline.protocol.notifications import ThreadWarning
-from triode.pipeline.transcript.records import (
-    Received,
-    Record,
-    TranscriptLine,
-    TurnBegan,
-    TurnEnded,
-)
+from triode.pipeline.transcript.records import Received, Record, TranscriptLine, TurnBegan
 
 _log = logging.getLogger(__name__)
 _RETRY_DELAYS = (0.05, 0.25, 1.0)
+# All that is written within this time shares one sync.
+_BETWEEN_SYNCS = 0.25
 
 
 class Flush(Struct, frozen=True):
@@ -52,6 +50,22 @@ async def write_transcript(
     publish: Publish,
 ) -> None:
     """An ephemeral thread has no `file`."""
+    written, to_sync = trio.open_memory_channel[None](1)
+    closed = trio.Event()
+    async with trio.open_nursery() as nursery, written:
+        if file:
+            nursery.start_soon(_keep_synced, file, to_sync, closed)
+        await _record(thread_id, file, entries, publish, written)
+        closed.set()
+
+
+async def _record(
+    thread_id: str,
+    file: TranscriptFile | None,
+    entries: trio.MemoryReceiveChannel[tuple[JournalEntry, ...]],
+    publish: Publish,
+    written: trio.MemorySendChannel[None],
+) -> None:
     # A thread that never takes a turn leaves nothing behind.
     worth_keeping = bool(file and file.is_open)
     failure: TriodeError | None = None
@@ -70,6 +84,8 @@ async def write_transcript(
                 if failure and not was_failing:
                     await publish([ThreadWarning(thread_id, f"{failure}; retrying")])
                     failure = await _retry(file)
+                if records or was_failing:
+                    _ask_for_sync(written)
             for flush in flushes:
                 if failure:
                     flush.reply.fail(failure)
@@ -77,10 +93,10 @@ async def write_transcript(
                     flush.reply.send(None)
             if outgoing:
                 await publish(outgoing)
-            if file and any(isinstance(record, TurnEnded) for record in records):
-                await _sync(file)
-        if file and failure and (failure := _write(file)):
-            await publish([ThreadWarning(thread_id, f"{failure}; its end is not saved")])
+        if file and failure:
+            if failure := _write(file):
+                await publish([ThreadWarning(thread_id, f"{failure}; its end is not saved")])
+            _ask_for_sync(written)
 
 
 def _write(file: TranscriptFile) -> TriodeError | None:
@@ -101,8 +117,20 @@ async def _retry(file: TranscriptFile) -> TriodeError | None:
     return failure
 
 
-async def _sync(file: TranscriptFile) -> None:
-    try:
-        await trio.to_thread.run_sync(file.sync)
-    except OSError:
-        _log.exception("cannot sync %s", file.path)
+def _ask_for_sync(written: trio.MemorySendChannel[None]) -> None:
+    with suppress(trio.WouldBlock):  # The sync that is asked for already will cover this too.
+        written.send_nowait(None)
+
+
+async def _keep_synced(
+    file: TranscriptFile, to_sync: trio.MemoryReceiveChannel[None], closed: trio.Event
+) -> None:
+    # On a slow disk, many syncs would otherwise use up the threads that the steps need.
+    own_thread = trio.CapacityLimiter(1)
+    async for _ in to_sync:
+        try:
+            await trio.to_thread.run_sync(file.sync, limiter=own_thread)
+        except OSError as error:
+            _log.error("cannot sync %s: %s", file.path, error)
+        with trio.move_on_after(_BETWEEN_SYNCS):
+            await closed.wait()

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from triode.actors.files import open_private, private_folder, read_text, replace_file
+from triode.actors.files import private_folder, read_text, replace_file
 from triode.actors.storage.store import ThreadStore
 from triode.pipeline.batch.runs import (
     DIFF,
@@ -99,9 +99,9 @@ class OutputFolder(Results):
     def record(self, finished: FinishedRun) -> None:
         outcome = finished.outcome
         (folder := self.folder / outcome.folder).mkdir(parents=True, exist_ok=True)
-        _write(folder / DIFF, finished.diff)
-        _write(folder / TRANSCRIPT, finished.transcript)
-        _write(folder / LOG, finished.log.encode())
+        (folder / DIFF).write_bytes(finished.diff)
+        (folder / TRANSCRIPT).write_bytes(finished.transcript)
+        (folder / LOG).write_bytes(finished.log.encode())
         if outcome.thread_id and finished.transcript:
             self._keep_thread(outcome.thread_id, finished.transcript)
         with self._file.open("ab") as file:
@@ -116,18 +116,10 @@ class OutputFolder(Results):
 
     def tidy(self) -> None:
         """Leaves one whole line for each run."""
-        draft = self._file.with_name(f".{RESULTS}.new")
-        try:
-            with open_private(draft) as file:
-                file.writelines(encode_lines([outcome]) for outcome in self)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self._file)
-        finally:
-            draft.unlink(missing_ok=True)
+        replace_file(self._file, (encode_lines([outcome]) for outcome in self), private=False)
 
     def _save(self, totals: _Totals) -> None:
-        replace_file(self._totals_file, encode_lines([totals]))
+        replace_file(self._totals_file, encode_lines([totals]), private=False)
         self._totals = totals
 
     def _keep_thread(self, thread_id: str, transcript: bytes) -> None:
@@ -148,7 +140,7 @@ def open_output(folder: Path, home: Path) -> Iterator[OutputFolder]:
             raise TriodeError(f"another batch is writing to {folder}") from None
         if not os.listdir(folder):  # It may be inside a checkout, or inside a task's own folder.
             (folder / ".gitignore").write_text("*\n")
-        (folder / RESULTS).touch(0o600)
+        (folder / RESULTS).touch()
         output = OutputFolder(folder, home)
         output.tidy()
         yield output
@@ -164,9 +156,3 @@ def _read_totals(file: Path) -> _Totals:
         return msgspec.json.decode(text, type=_Totals)
     except msgspec.DecodeError as error:
         raise TriodeError(f"{file} is not a batch's ({error}); move it") from None
-
-
-def _write(path: Path, data: bytes) -> None:
-    """For its owner alone, as in triode's home: a transcript holds whatever the model read."""
-    with open_private(path) as file:
-        file.write(data)

@@ -37,7 +37,12 @@ class Outsider(Supervised):
 
 @asynccontextmanager
 async def open_outsider(
-    keeper: Keeper, argv: Sequence[str], env: Mapping[str, str], cwd: Path, patience: float = 0
+    keeper: Keeper,
+    argv: Sequence[str],
+    env: Mapping[str, str],
+    cwd: Path,
+    patience: float = 0,
+    umask: int | None = None,
 ) -> AsyncIterator[Outsider]:
     """As the block ends, its input is closed, and after `patience` it is stopped."""
     argv = [_program(argv[0], env, cwd), *argv[1:]]
@@ -59,6 +64,7 @@ async def open_outsider(
                 errors=stderr,
                 passed=(),
                 tty=False,
+                umask=umask,
             )
             tree = await keeper.start(invocation)
         ours.callback(tree.report.socket.close)

@@ -7,6 +7,7 @@ So each path is walked from the root by descriptor, and a link on the way is an 
 import errno
 import os
 import stat
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -18,6 +19,7 @@ from triode.pipeline.errors import TriodeError
 MAX_FILE_BYTES = 64 * 2**20
 
 _FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
+_umask_lock = threading.Lock()
 
 
 class FileError(TriodeError):
@@ -57,15 +59,19 @@ def read_entry(path: Path, limit: int = MAX_FILE_BYTES) -> Entry:
     return None
 
 
-def swap_all(swaps: Sequence[Swap]) -> None:
-    """Turn each `before` into its `after`, or raise and leave all as it was."""
+def swap_all(swaps: Sequence[Swap], umask: int | None = None) -> None:
+    """Turn each `before` into its `after`, or raise and leave all as it was.
+
+    New files and folders follow `umask`, or else this process's.
+    """
     # Removals go first: where letter case is ignored, a rename's two paths are one file.
     changes = sorted(
         (swap for swap in swaps if swap.before != swap.after), key=lambda s: s.after is not None
     )
     with ExitStack() as rollback:
         # All that needs disk space happens before any file changes.
-        staged = [_stage(swap, rollback) for swap in changes]
+        with _under(umask):
+            staged = [_stage(swap, rollback) for swap in changes]
         for swap in swaps:
             if read_entry(swap.path, max(MAX_FILE_BYTES, _size(swap.before))) != swap.before:
                 raise FileError(f"{swap.path} has changed in the meantime. Read it again.")
@@ -80,6 +86,23 @@ def remove_empty_folder(path: Path) -> bool:
         os.rmdir(path.name, dir_fd=folder)
         return True
     return False
+
+
+@contextmanager
+def _under(umask: int | None) -> Iterator[None]:
+    """Unlike a mode that is set afterwards, this lets a folder's default access list apply.
+
+    Other threads come to no harm, since what triode stores for itself has explicit modes.
+    """
+    if umask is None:
+        yield
+        return
+    with _umask_lock:
+        own = os.umask(umask)
+        try:
+            yield
+        finally:
+            os.umask(own)
 
 
 def _size(entry: Entry) -> int:

@@ -60,9 +60,9 @@ def plan_patch(patch: Patch, cwd: Path, checked: Set[Path] | None = None) -> Pat
     return PatchPlan(tuple(draft.changes), "\n".join(draft.summary), tuple(swaps))
 
 
-def commit_plan(plan: PatchPlan) -> None:
+def commit_plan(plan: PatchPlan, umask: int | None = None) -> None:
     """Write all files or none. It does not wait, so no cancellation can stop it half way."""
-    swap_all(plan.swaps)
+    swap_all(plan.swaps, umask)
 
 
 def _resolve(patch: Patch, cwd: Path) -> Iterator[_Step]:

@@ -25,6 +25,7 @@ class Invocation(Struct, frozen=True, kw_only=True):
     # Descriptors that the program finds under the same numbers.
     passed: tuple[int, ...]
     tty: bool
+    umask: int | None = None  # By default, this process's.
     # For standard error, if not `output`. Only the keeper heeds it.
     errors: int | None = None
 

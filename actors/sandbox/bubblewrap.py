@@ -133,6 +133,7 @@ class Bubblewrap:
                 stdout=invocation.output,
                 stderr=reporter,
                 pass_fds=(*files.values(), *rulesets, *invocation.passed),
+                umask=-1 if invocation.umask is None else invocation.umask,
             )
             ours.pop_all()
         return _Sandbox(outer, report, files["--info-fd"])

@@ -56,6 +56,7 @@ class _Plan(Struct, frozen=True):
     cwd: Path
     tty: bool
     pass_fds: tuple[int, ...]
+    umask: int | None
 
 
 class _Shell(Struct, frozen=True):
@@ -195,7 +196,8 @@ class Cage:
         shell = self._shell_setup.shell(command.shell, command.cwd, env)
         regions = layout(permissions) if permissions.confined else ()
         cwd = Path("/") if can_wait(shell) else command.cwd
-        return _Plan(permissions, regions, shell, env, cwd, command.tty, command.pass_fds)
+        umask = self._shell_setup.settings.launch.umask
+        return _Plan(permissions, regions, shell, env, cwd, command.tty, command.pass_fds, umask)
 
     async def _furnish(self) -> None:
         from triode.actors.patching import install_apply_patch
@@ -230,6 +232,7 @@ class Cage:
                 output=their_output,
                 passed=(their_script, *plan.pass_fds),
                 tty=plan.tty,
+                umask=plan.umask,
             )
             if plan.permissions.confined:
                 assert self._backend

@@ -16,6 +16,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from triode.actors.files import replace_file
 from triode.actors.sandbox.snapshots import PathState, restore, snapshot
 from triode.pipeline.policy.permissions import Permissions
 
@@ -97,10 +98,8 @@ class Guard:
 
     def _save(self) -> None:
         nodes = {os.fsencode(path): node for path, node in self._nodes.items()}
-        draft = self._record.with_suffix(".new")
         with suppress(OSError):  # On a full disk, a command must still be able to free space.
-            draft.write_bytes(msgspec.msgpack.encode(_Record(1, nodes)))
-            draft.replace(self._record)
+            replace_file(self._record, msgspec.msgpack.encode(_Record(1, nodes)), sync=False)
             self._recorded = dict(self._nodes)
 
 

@@ -34,6 +34,7 @@ class Keeper:
             [os.fsencode(word) for word in invocation.argv],
             {os.fsencode(name): os.fsencode(value) for name, value in invocation.env.items()},
             os.fsencode(invocation.cwd),
+            invocation.umask,
             tuple(passed),
             calls,
         )

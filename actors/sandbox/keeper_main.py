@@ -90,6 +90,7 @@ def _become_command(
     argv: list[bytes],
     env: dict[bytes, bytes],
     cwd: bytes,
+    umask: int | None,
     passed: tuple[int, ...],
     calls: bytes,
 ) -> None:
@@ -98,6 +99,8 @@ def _become_command(
             signal.signal(number, signal.SIG_DFL)
         os.setsid()
         os.chdir(cwd)
+        if umask is not None:
+            os.umask(umask)
         if os.isatty(fds[1]):
             fcntl.ioctl(fds[1], termios.TIOCSCTTY, 0)
         if calls:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from triode.actors.files import private_folder
+from triode.actors.files import private_folder, sync_folder
 from triode.actors.storage.blobs import Blobs
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.jsonl import encode_lines
@@ -25,6 +25,7 @@ class TranscriptFile:
         self._bytes = b""
         self._to_erase: list[tuple[Record, Record]] = []
         self._erased_images: set[bytes] = set()
+        self._unsynced_folders: list[Path] = []
 
     @property
     def is_open(self) -> bool:
@@ -33,7 +34,9 @@ class TranscriptFile:
     def open(self, create: bool = False) -> None:
         """Takes the writer's lock, which the system drops if this process dies."""
         if create:
-            private_folder(self.path.parent)
+            folder = self.path.parent
+            self._unsynced_folders = [folder] if folder.is_dir() else [folder, folder.parent]
+            private_folder(folder)
         fd = os.open(self.path, os.O_RDWR | os.O_APPEND | (os.O_CREAT if create else 0), 0o600)
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -69,10 +72,13 @@ class TranscriptFile:
             self._overwrite(self._fd, *self._to_erase.pop())
 
     def sync(self) -> None:
+        """May run in a thread, beside further writes."""
         if self._fd is not None:
             os.fsync(self._fd)
-        self._release(self._erased_images)
-        self._erased_images = set()
+        while self._unsynced_folders:
+            sync_folder(self._unsynced_folders.pop())
+        images, self._erased_images = self._erased_images, set()
+        self._release(images)
 
     def close(self) -> None:
         if self._fd is not None:

@@ -60,7 +60,7 @@ async def _apply_patch(call: Call, arguments: ApplyPatch) -> ToolOutput:
         await call.turn.approvals.clear_patch(item, Grant(paths=tuple(map(str, outside))))
         async with call.acting(may_write=True):
             with call.turn.snapshots.patching(paths):
-                commit_plan(plan)
+                commit_plan(plan, call.turn.setup.settings.launch.umask)
             around.cage.accept(outside)
     return ToolOutput(plan.summary, item=replace(item, status="completed"))
 

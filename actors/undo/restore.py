@@ -33,7 +33,9 @@ class _Conflict(Exception):
 
 
 class Restore:
-    def __init__(self, workspace: Workspace, git: Git, scratch: Path, cwd: Path) -> None:
+    def __init__(
+        self, workspace: Workspace, git: Git, scratch: Path, cwd: Path, umask: int | None
+    ) -> None:
         self.restored: list[bytes] = []
         self.conflicts: list[bytes] = []
         self.failures: list[str] = []
@@ -41,6 +43,7 @@ class Restore:
         self._git = git
         self._scratch = scratch
         self._cwd = cwd
+        self._umask = umask
 
     async def run(self, changes: list[PathChange]) -> None:
         await self._require_blobs(changes)
@@ -89,7 +92,7 @@ class Restore:
 
     async def _write(self, name: bytes, swap: Swap) -> None:
         try:
-            await trio.to_thread.run_sync(swap_all, [swap])
+            await trio.to_thread.run_sync(swap_all, [swap], self._umask)
         except FileError as error:
             self.failures.append(str(error))
         else:

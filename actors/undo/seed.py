@@ -17,6 +17,7 @@ from pathlib import Path
 import trio
 from msgspec import Struct
 
+from triode.actors.files import open_private
 from triode.actors.gather import gather
 from triode.actors.git import Git, GitError, joined
 from triode.actors.undo.shelf import Volume
@@ -75,7 +76,7 @@ async def find_seed(
 
 def _copy(index: Path, draft: Path) -> None:
     """With its time, by which git knows the entries that are too young to trust."""
-    with index.open("rb") as source, draft.open("wb") as target:
+    with index.open("rb") as source, open_private(draft) as target:
         shutil.copyfileobj(source, target)
         written = os.fstat(source.fileno()).st_mtime_ns
     os.utime(draft, ns=(written, written))

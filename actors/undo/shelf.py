@@ -19,7 +19,7 @@ import trio
 from msgspec import Struct
 from msgspec.structs import replace
 
-from triode.actors.files import private_folder
+from triode.actors.files import open_private, private_folder, replace_file
 from triode.actors.git import EXACT_BYTES, USUAL_EXCLUDES, Git
 from triode.actors.undo.workspace import Repository, Workspace
 from triode.pipeline.undo import Manifest, UndoError
@@ -65,17 +65,17 @@ class Volume(Struct, frozen=True):
     def create(self, repository: Repository | None) -> None:
         for folder in ("refs", "info", "objects/info", "manifests", "kept/pack", "borrowed"):
             private_folder(self.path / folder)
-        (self.path / "config").write_text(_CONFIG)
-        (self.path / "info/attributes").write_text(EXACT_BYTES)
-        (self.path / ALL_BINARY).write_text("* -diff\n")
-        (self.path / "objects/info/alternates").write_text("../borrowed\n")
+        _write(self.path / "config", _CONFIG)
+        _write(self.path / "info/attributes", EXACT_BYTES)
+        _write(self.path / ALL_BINARY, "* -diff\n")
+        _write(self.path / "objects/info/alternates", "../borrowed\n")
         if repository:
             (self.path / "info/exclude").symlink_to(repository.excludes)
             # Packs only: it is plain to see when one goes, unlike a loose object.
             (self.path / "borrowed/pack").symlink_to(repository.packs)
         else:
-            (self.path / "info/exclude").write_text(USUAL_EXCLUDES)
-        (self.path / "HEAD").write_text(_HEAD)
+            _write(self.path / "info/exclude", USUAL_EXCLUDES)
+        _write(self.path / "HEAD", _HEAD)
 
     def suits(self, repository: Repository | None, keep_days: int) -> bool:
         """Whether new checkpoints may still go here."""
@@ -85,7 +85,7 @@ class Volume(Struct, frozen=True):
         return young and (not repository or lender == os.path.realpath(repository.packs))
 
     def writer(self, git: Git) -> Git:
-        return git.with_env(
+        return replace(git, umask=0o077).with_env(
             GIT_DIR=self.path,
             GIT_WORK_TREE=git.folder,
             # Else glibc returns zlib's memory after each file, doubling the cost of storing it.
@@ -97,7 +97,7 @@ class Volume(Struct, frozen=True):
         folder = self.path / "theirs"
         for name in ("refs", "objects", "info"):
             private_folder(folder / name)
-        (folder / "HEAD").write_text(_HEAD)
+        _write(folder / "HEAD", _HEAD)
         (folder / "info/attributes").unlink(missing_ok=True)
         (folder / "info/attributes").symlink_to(repository.attributes)
         git = git.with_env(GIT_DIR=folder, GIT_ATTR_NOSYSTEM="0")
@@ -111,7 +111,8 @@ class Volume(Struct, frozen=True):
 
     def save(self, progress: Progress, keep_days: int) -> None:
         """The file's mtime is when the volume expires, which any workspace's sweep can read."""
-        _write(self.path / "progress", msgspec.msgpack.encode(progress), keep_days * _DAY)
+        data, expiry = msgspec.msgpack.encode(progress), time.time() + keep_days * _DAY
+        replace_file(self.path / "progress", data, sync=False, mtime=expiry)
 
     def saved_at(self) -> int:
         return (self.path / "progress").stat().st_ctime_ns
@@ -122,7 +123,7 @@ class Volume(Struct, frozen=True):
         path = self.path / "manifests" / hashlib.sha256(data).hexdigest()[:32]
         if path.exists():
             return path.name, 0
-        _write(path, data)
+        replace_file(path, data, sync=False)
         return path.name, len(data)
 
     def holds(self, object_name: bytes) -> bool:
@@ -219,7 +220,7 @@ class Shelf(Struct, frozen=True):
 
     @contextmanager
     def _lock_file(self) -> Iterator[int]:
-        with open(private_folder(self.path) / "lock", "ab") as file:
+        with open_private(private_folder(self.path) / "lock", "ab") as file:
             yield file.fileno()
 
 
@@ -230,9 +231,5 @@ def _try_lock(descriptor: int) -> bool:
     return False
 
 
-def _write(path: Path, data: bytes, ahead: float = 0) -> None:
-    """Whole or not at all. The shelf's lock makes one draft name enough."""
-    draft = path.with_name("draft")
-    draft.write_bytes(data)
-    os.utime(draft, (time.time() + ahead,) * 2)
-    draft.replace(path)
+def _write(path: Path, text: str) -> None:
+    replace_file(path, text.encode(), sync=False)

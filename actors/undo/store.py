@@ -121,11 +121,11 @@ class UndoStore:
         pairs = zip(_FILE_DIFF.split(diff), _FILE_DIFF.split(binary), strict=True)
         return "".join(_as_text(plain) or coded.decode(errors="replace") for plain, coded in pairs)
 
-    async def revert(self, steps: Sequence[tuple[str, str]]) -> Reverted:
+    async def revert(self, steps: Sequence[tuple[str, str]], umask: int | None = None) -> Reverted:
         """Apply each step's changes, from its first checkpoint to its second.
 
         A file with a conflict in any step is left alone. Once the writing has begun,
-        cancellation waits for its end.
+        cancellation waits for its end. Files get their recorded modes, and folders follow `umask`.
         """
         async with self._queue, self._locked() as git:
             comparisons = [await self._compare(*step) for step in steps]
@@ -135,7 +135,7 @@ class UndoStore:
             if not changes:
                 return Reverted(uncovered=uncovered, shared=shared)
             reader, cwd = self._shelf.reader(git), resolved(self._settings.launch.cwd)
-            restore = Restore(self._workspace, reader, self._shelf.path, cwd)
+            restore = Restore(self._workspace, reader, self._shelf.path, cwd, umask)
             await restore.run(changes)
         restored, conflicts = shown(sorted(restore.restored)), shown(sorted(restore.conflicts))
         return Reverted(restored, conflicts, uncovered, shared, tuple(restore.failures))

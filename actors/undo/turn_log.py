@@ -24,7 +24,7 @@ class TurnLog:
         self._path = path
         self._descriptor: int | None = None
         with suppress(OSError):
-            path.parent.mkdir(exist_ok=True)
+            path.parent.mkdir(0o700, exist_ok=True)
             self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         self._append(opening)
 

@@ -17,6 +17,8 @@ class Launch(Struct, frozen=True, kw_only=True, dict=True):
 
     cwd: Path
     env: dict[str, str]
+    # For the files that are made for the caller. None means this process's.
+    umask: int | None = None
     # Flags and `-c`, by dotted key.
     overrides: dict[str, Any] = {}
     profile: str | None = None

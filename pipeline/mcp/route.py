@@ -24,6 +24,7 @@ class _Route(Struct, frozen=True, kw_only=True):
 class Stdio(_Route, frozen=True, kw_only=True):
     argv: tuple[str, ...]
     cwd: str
+    umask: int | None = None
 
 
 class Http(_Route, frozen=True, kw_only=True):
@@ -58,6 +59,7 @@ def route_to(name: str, server: McpServer, settings: Settings) -> Route:
             env=env | server.env,
             argv=(server.command, *server.args),
             cwd=server.cwd or str(launch.cwd),
+            umask=launch.umask,
         )
     return Http(
         name=name,

@@ -1,8 +1,9 @@
 """Opening and closing a connection, and the requests about the server itself."""
 
 import os
-from typing import Any
+from typing import Annotated, Any
 
+from msgspec import Meta
 from msgspec.structs import replace
 
 from triode.pipeline.config.settings import Launch
@@ -30,6 +31,7 @@ class Caller(Shape):
     strict_config: bool = False
     # As `env -0` prints it, since it need not be text. If given, it replaces the server's own.
     environment: bytes | None = None
+    umask: Annotated[int, Meta(ge=0, le=0o777)] | None = None
     # Its turns and their background jobs end with the connection.
     stays_to_the_end: bool = False
 
@@ -88,6 +90,7 @@ def caller_of(launch: Launch, stays_to_the_end: bool) -> Caller:
         ignore_rules=launch.ignore_rules,
         strict_config=launch.strict_config,
         environment=None if launch.is_remote else environment,
+        umask=launch.umask,
         stays_to_the_end=stays_to_the_end,
     )
 
@@ -101,6 +104,7 @@ def launch_for(caller: Caller, server: Launch) -> Launch:
     return replace(
         server,
         cwd=server.cwd / caller.cwd,
+        umask=server.umask if caller.umask is None else caller.umask,
         overrides=server.overrides | caller.overrides,
         profile=caller.profile or server.profile,
         ignore_user_config=caller.ignore_user_config or server.ignore_user_config,

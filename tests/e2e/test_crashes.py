@@ -4,16 +4,18 @@ import os
 import re
 import resource
 import signal
+import threading
 
 import psutil
 import pytest
 
+from tests.support.embedded import drive
 from tests.support.hooks import hook, write_hooks
 from tests.support.model import Gate, say, stall
 from tests.support.model.calls import run
 from tests.support.rig import events_in
 from tests.support.rpc import serving
-from tests.support.waiting import wait_until
+from tests.support.waiting import PATIENCE, eventually, wait_until
 
 
 @pytest.mark.parametrize("mode", ["workspace-write", "danger-full-access"])
@@ -78,6 +80,27 @@ def test_no_call_runs_unless_it_could_be_written(rig, model, space_returns):
         process.communicate()
     assert (process.returncode == 0, (rig.work / "ran").exists()) == (space_returns, space_returns)
     assert ("damaged" in rig.run("exec", "resume", "--last", "again").stderr) != space_returns
+
+
+async def test_steps_are_synced_together_and_do_not_wait_for_it(rig, model, monkeypatch):
+    disk_answers, synced = threading.Event(), []
+
+    def slow_fsync(fd):
+        status = os.fstat(fd)
+        assert disk_answers.wait(PATIENCE)
+        synced.append((status.st_ino, status.st_size))
+
+    def is_synced(path):
+        return (path.stat().st_ino, path.stat().st_size) in synced
+
+    monkeypatch.setattr(os, "fsync", slow_fsync)
+    model.script(*(run(f"echo {step}") for step in range(8)), stall())
+    async with drive(rig) as thread:
+        await thread.start("go")
+        await model.requests_arrive(9)
+        disk_answers.set()
+        await eventually(lambda: all(map(is_synced, (*rig.transcripts(), rig.home / "threads"))))
+        assert not rig.records("turn_ended") and len(synced) < 8
 
 
 def test_a_second_writer_is_refused_until_the_first_dies(rig, model):

@@ -26,8 +26,10 @@ def current_launch() -> Launch:
     given = flags()
     _check_together(given)
     cwd = _working_folder(given.get("cd", Path()), far="remote" in given)
+    os.umask(umask := os.umask(0o077))  # It can be read only by setting it.
     launch = Launch(
         cwd=cwd,
+        umask=umask,
         env=dict(os.environ),
         overrides=_overrides(given),
         profile=given.get("profile"),

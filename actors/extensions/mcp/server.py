@@ -134,7 +134,9 @@ class SharedServer:
         if file := changed_file(self._scripts, self._scripts_now()):
             raise TriodeError(f"{file} changed in this session. Read it, then start triode again")
         return await stack.enter_async_context(
-            open_outsider(self._keeper, route.argv, route.env, Path(route.cwd), _TIME_TO_EXIT)
+            open_outsider(
+                self._keeper, route.argv, route.env, Path(route.cwd), _TIME_TO_EXIT, route.umask
+            )
         )
 
     async def _serve(self, program: Outsider | None) -> None:

@@ -73,6 +73,7 @@ def _log_file(launch: Launch) -> Path:
     path = private_folder(launch.home / "log") / "engine.log"
     if path.exists() and path.stat().st_size > MAX_LOG_BYTES:
         path.write_bytes(b"")
+    path.touch(0o600)
     return path
 
 

@@ -7,7 +7,7 @@ import click
 import trio
 
 from triode import __version__
-from triode.actors.files import private_folder
+from triode.actors.files import open_private, private_folder
 from triode.actors.server.dialling import open_daemon
 from triode.pipeline.config.settings import Launch
 from triode.pipeline.errors import TriodeError
@@ -83,7 +83,8 @@ async def _start(launch: Launch) -> ServerStatus:
             )
         await _stop(launch)
     log = private_folder(launch.home / "log") / "daemon.log"
-    with log.open("wb") as output:
+    with open_private(log, "ab") as output:
+        output.truncate(0)
         daemon = _spawn(launch, output.fileno())
     with trio.move_on_after(_PATIENCE):
         while True:

@@ -10,7 +10,6 @@ import click
 from msgspec.structs import replace
 
 from triode.actors.batch.output import Results
-from triode.actors.files import open_private
 from triode.pipeline.batch.runs import DEFAULT_VARIANT, DIFF
 from triode.pipeline.batch.scores import default_first
 from triode.pipeline.batch.tasks import folder_name
@@ -39,7 +38,7 @@ def command(folders: tuple[Path, ...], out: Path | None, predictions: Path | Non
     """
     entries = list(_entries(list(dict.fromkeys(folder.resolve() for folder in folders))))
     out = out or folders[0] / "report.html"
-    with open_private(out) as file:
+    with out.open("wb") as file:
         file.writelines(piece.encode() for piece in page(entries))
     for written in (out, *(_write_predictions(entries, predictions) if predictions else ())):
         echo(str(written))
@@ -65,7 +64,7 @@ def _write_predictions(entries: list[Entry], path: Path) -> Iterator[Path]:
         groups[f"{folder_name(entry.outcome.variant)}-{entry.outcome.repeat}"].append(entry)
     for name, group in groups.items():
         target = path if len(groups) == 1 else path.with_stem(f"{path.stem}.{name}")
-        with open_private(target) as file:
+        with target.open("wb") as file:
             file.writelines(encode_lines([_prediction(entry)]) for entry in group)
         yield target
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import trio
 
 from triode.actors.git import users_git
+from triode.actors.trees import walk
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 
@@ -22,12 +23,13 @@ async def list_files(settings: Settings) -> tuple[str, ...]:
         git = users_git(settings, folder)
         if paths := await git.paths("ls-files", "--cached", "--others", "--exclude-standard"):
             return tuple(path.decode(errors="replace") for path in paths[:MOST_FILES])
-    walk = islice(_walk(folder), MOST_FILES)
-    return await trio.to_thread.run_sync(lambda: tuple(walk), abandon_on_cancel=True)
+    found = islice(_walk(folder), MOST_FILES)
+    return await trio.to_thread.run_sync(lambda: tuple(found), abandon_on_cancel=True)
 
 
 def _walk(root: Path) -> Iterator[str]:
-    for folder, children, names in os.walk(bytes(root)):
-        children[:] = [name for name in children if not name.startswith((b".", b"node_modules"))]
+    for folder, children, names in walk(root):
+        children[:] = [name for name in children if not name.startswith((".", "node_modules"))]
         for name in names:
-            yield os.path.relpath(os.path.join(folder, name), bytes(root)).decode(errors="replace")
+            path = os.path.relpath(os.path.join(folder, name), root)
+            yield os.fsencode(path).decode(errors="replace")

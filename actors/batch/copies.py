@@ -10,7 +10,9 @@ from triode.actors.batch.staging import stage_changes
 from triode.actors.files import private_folder
 from triode.actors.git import Git
 from triode.actors.lifeline import run_tied
+from triode.actors.paths import resolved
 from triode.actors.sandbox.folder import SessionFolder
+from triode.actors.trees import make_folder
 from triode.pipeline.batch.runs import Source
 from triode.pipeline.config.settings import Launch
 from triode.pipeline.errors import TriodeError
@@ -65,9 +67,9 @@ class Copies:
             try:
                 copy = Copy(self._originals.git, original, holder, source.subfolder)
                 await _copy_tree(original.path, copy.root)
-                if copy.cwd.resolve() != copy.cwd:
+                if resolved(copy.cwd) != copy.cwd:
                     raise TriodeError(f"{source.subfolder} is a link in that commit")
-                copy.cwd.mkdir(parents=True, exist_ok=True)
+                make_folder(copy.cwd)
                 yield copy
             finally:
                 await holder.remove()

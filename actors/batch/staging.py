@@ -12,6 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from triode.actors.git import Git, joined
+from triode.actors.paths import resolved
 
 _PLACEHOLDER = b".triode-placeholder"
 _EMPTY_BLOB = b"e69de29bb2d1d6434b8b29ae775ad8c2e48c5391"
@@ -55,7 +56,7 @@ def _size(folder: Path, path: bytes) -> float:
     """Negative for what is no longer a file or a link of this folder; infinite if unreadable."""
     file = folder / os.fsdecode(path)
     with suppress(OSError):
-        beyond_link = file.parent != folder and os.path.realpath(file.parent) != str(file.parent)
+        beyond_link = file.parent != folder and resolved(file.parent) != file.parent
         if not beyond_link and (file.is_symlink() or file.is_file()):
             readable = os.access(file, os.R_OK) or file.is_symlink()
             return file.lstat().st_size if readable else math.inf

@@ -3,7 +3,6 @@
 import filecmp
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -26,6 +25,7 @@ from triode.actors.importing.step import (
 )
 from triode.actors.paths import resolved
 from triode.actors.plugins import install, plugins_folder
+from triode.actors.trees import files_under, scratch_folder
 from triode.pipeline.config.keys import leaves, show
 from triode.pipeline.config.layers import combine
 from triode.pipeline.errors import TriodeError
@@ -87,7 +87,7 @@ def _is_users_own(file: Path, job: ImportJob) -> bool:
 
 def _holds_key(source: Path) -> bool:
     if source.is_dir():  # A link to a folder copies nothing.
-        return not source.is_symlink() and any(f.is_file() for f in source.rglob(".env"))
+        return not source.is_symlink() and any(f.name == ".env" for f in files_under(source))
     if source.suffix.lower() == ".toml":
         return any(keys_with_secrets(dict(leaves(read_table(source) or {}))))
     return has_known_key(read_text(source) or "")
@@ -95,7 +95,7 @@ def _holds_key(source: Path) -> bool:
 
 def _same(source: Path, target: Path) -> bool:
     if source.is_dir():
-        files = (path for path in source.rglob("*") if path.is_file())
+        files = (path for path in files_under(source) if path.is_file())
         return target.is_dir() and all(_same(f, target / f.relative_to(source)) for f in files)
     return source.is_file() and target.is_file() and filecmp.cmp(source, target, shallow=False)
 
@@ -116,24 +116,27 @@ def _hooks(job: ImportJob, file: Path) -> tuple[str, ...]:
 
 def _copy(source: Path, target: Path) -> None:
     """All of it or none. A link stays one, so that what it leads to is not copied into view."""
-    with tempfile.TemporaryDirectory(prefix=".", dir=private_folder(target.parent)) as scratch:
-        _copy_entry(source, draft := Path(scratch, target.name), source)
+    with scratch_folder(".", private_folder(target.parent)) as scratch:
+        waiting = [(source, draft := scratch / target.name)]
+        while waiting:
+            waiting += _copy_entry(*waiting.pop(), source)
         if os.path.lexists(target):
             raise TriodeError(KEPT)
         draft.rename(target)
 
 
-def _copy_entry(source: Path, target: Path, top: Path) -> None:
+def _copy_entry(source: Path, target: Path, top: Path) -> list[tuple[Path, Path]]:
+    """Returns what a folder holds, which is still to be copied."""
     if source.is_symlink():
         goal = resolved(source)
         is_inside = source != top and goal.is_relative_to(resolved(top))
         target.symlink_to(os.path.relpath(goal, resolved(source.parent)) if is_inside else goal)
     elif source.is_dir():
         target.mkdir()
-        for entry in source.iterdir():
-            _copy_entry(entry, target / entry.name, top)
+        return [(entry, target / entry.name) for entry in source.iterdir()]
     elif source.is_file():
         shutil.copy(source, target)
+    return []
 
 
 def plan_plugins(job: ImportJob) -> Iterator[PlanEntry]:

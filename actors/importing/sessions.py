@@ -14,6 +14,7 @@ from triode import __version__
 from triode.actors.files import private_folder, replace_file
 from triode.actors.importing.step import KEPT, ImportJob, ImportStep, PlanEntry, guarded
 from triode.actors.storage.store import ThreadStore
+from triode.actors.trees import files_under
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.importing.rollout import FirstLine, RolloutLine, SessionMeta, transcript_of
 from triode.pipeline.jsonl import encode_lines
@@ -39,7 +40,7 @@ class _Sessions:
         self._store = ThreadStore(job.launch.home)
         self._by_last_id: dict[str, Path] = {}
         self.current: dict[str, Path] = {}
-        files = (f for top in ("sessions", _ARCHIVE) for f in (job.codex / top).rglob("rollout-*"))
+        files = (f for top in ("sessions", _ARCHIVE) for f in files_under(job.codex / top))
         named = ((found, file) for file in files if (found := _FILE.fullmatch(file.name)))
         # A later id is a later file, and a plain file wins over a compressed one.
         for found, file in sorted(named, key=lambda pair: (pair[0][2] or "", not pair[0][3])):

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +14,7 @@ from triode.actors.config.spelling import files_ending, spellings
 from triode.actors.files import locked, private_folder, read_text
 from triode.actors.plugins import plugins_folder
 from triode.actors.plugins.reading import inside, layer_of, read_plugin
+from triode.actors.trees import scratch_folder, walk
 from triode.pipeline.config.settings import Launch
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.plugins import Plugin, checked_name, role_of
@@ -37,8 +37,7 @@ def install(source: Path, name: str, launch: Launch) -> Plugin:
     target = plugins_folder(launch) / name
     with _scratch(launch) as scratch:
         copy = scratch / "new"
-        shutil.copytree(source, copy, symlinks=True, ignore=shutil.ignore_patterns(".git"))
-        _make_own(copy)
+        _copy_tree(source, copy)
         _check_tree(copy, launch)
         _write_roles(read_plugin(copy))
         write_values(launch, {("plugins", name, "trusted"): None})
@@ -65,12 +64,12 @@ def remove(name: str, launch: Launch) -> None:
 def _scratch(launch: Launch) -> Iterator[Path]:
     """Beside the plugins, so that a running session sees each of them whole or not at all."""
     folder = private_folder(plugins_folder(launch))
-    with locked(folder), tempfile.TemporaryDirectory(prefix=".", dir=folder) as scratch:
-        yield Path(scratch)
+    with locked(folder), scratch_folder(".", folder) as scratch:
+        yield scratch
 
 
 def _entries(root: Path) -> Iterator[Path]:
-    for parent, folders, files in os.walk(root):
+    for parent, folders, files in walk(root):
         folders[:] = [name for name in folders if name != ".git"]
         yield from (Path(parent, name) for name in (*folders, *files))
 
@@ -88,11 +87,16 @@ def _check_tree(root: Path, launch: Launch) -> None:
             raise TriodeError(f"{root} is over the limit of {MAX_FILES:,} files and 1 GiB.")
 
 
-def _make_own(copy: Path) -> None:
-    """A read-only folder could be neither moved nor removed."""
-    for path in (copy, *_entries(copy)):
+def _copy_tree(source: Path, copy: Path) -> None:
+    """Folders do not keep their modes, since a read-only one could not be moved."""
+    copy.mkdir(0o700)
+    for path in _entries(source):
+        target = copy / path.relative_to(source)
         if path.is_dir() and not path.is_symlink():
-            path.chmod(0o700)
+            os.listdir(path)  # Raises for an unreadable folder, which the walk would leave out.
+            target.mkdir(0o700)
+        elif path.name != ".git":
+            shutil.copy2(path, target, follow_symlinks=False)
 
 
 def _write_roles(plugin: Plugin) -> None:

@@ -1,7 +1,6 @@
 """Finds the folder that a path, a git URL or a marketplace's entry stands for."""
 
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 from triode.actors.git import GitError, users_git
 from triode.actors.paths import located
 from triode.actors.plugins.reading import first_json, inside, is_plugin
+from triode.actors.trees import scratch_folder
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.plugins import MARKETS, Location, Market, is_git_url, location_of
@@ -68,10 +68,10 @@ def _folder_of(source: str, settings: Settings) -> Iterator[Path]:
 
 @contextmanager
 def _fetched(where: Location, otherwise: Path, settings: Settings) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="triode-plugin-") as scratch:
+    with scratch_folder("triode-plugin-") as scratch:
         if where.url:
-            _check_out(where, Path(scratch), settings)
-        folder = inside(Path(scratch) if where.url else otherwise, where.path)
+            _check_out(where, scratch, settings)
+        folder = inside(scratch if where.url else otherwise, where.path)
         if not os.path.isdir(folder):
             raise TriodeError(f"There is no folder {where.path if where.url else folder}.")
         yield folder

@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,6 +10,7 @@ from pathlib import Path
 import trio
 
 from triode.actors.paths import resolved
+from triode.actors.trees import remove_tree
 from triode.pipeline.errors import TriodeError
 
 
@@ -96,13 +96,6 @@ class SessionFolder:
 
 
 def _delete(root: Path) -> None:
-    shutil.rmtree(root, ignore_errors=True)
-    # Go and overlayfs leave folders that even their owner cannot empty.
-    for parent, folders, _ in os.walk(root):
-        for path in (Path(parent, name) for name in folders):
-            with suppress(OSError):
-                if not path.is_symlink():
-                    path.chmod(0o700)
-    shutil.rmtree(root, ignore_errors=True)
+    remove_tree(root)
     with suppress(OSError):  # Only the last session finds it empty.
         root.parent.rmdir()

@@ -124,16 +124,18 @@ def _file_rules(regions: tuple[Region, ...]) -> Iterator[Rule]:
 
 def _around(path: Path, hidden: list[Path], rights: int) -> Iterator[Rule]:
     """Rules only add rights, so a path is hidden by granting everything beside it."""
-    depth = len(path.parts)
-    below = [other for other in hidden if other.parts[:depth] == path.parts]
-    if not below:
-        yield path, rights
-    elif path not in below:
-        on_the_way = {other.parts[depth] for other in below}
-        with suppress(OSError):
-            yield from ((f"{path}/{name}", rights) for name in {*os.listdir(path)} - on_the_way)
-        for name in on_the_way:
-            yield from _around(path / name, below, rights)
+    waiting = [(path, hidden)]
+    while waiting:
+        path, hidden = waiting.pop()
+        depth = len(path.parts)
+        below = [other for other in hidden if other.parts[:depth] == path.parts]
+        if not below:
+            yield path, rights
+        elif path not in below:
+            on_the_way = {other.parts[depth] for other in below}
+            with suppress(OSError):
+                yield from ((f"{path}/{name}", rights) for name in {*os.listdir(path)} - on_the_way)
+            waiting += ((path / name, below) for name in on_the_way)
 
 
 def _ruleset(handled: int, scopes: int, rules: Iterable[Rule]) -> int:

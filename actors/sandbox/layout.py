@@ -7,6 +7,7 @@ from functools import cache
 from itertools import takewhile
 from pathlib import Path
 
+from triode.actors.paths import resolved
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.sandbox.regions import Access, Region, boundaries, named_paths
 
@@ -39,4 +40,4 @@ def _region(
 
 def _is_real(path: Path) -> bool:
     """A command may have put a link on the way since the path was resolved."""
-    return os.path.realpath(path) == str(path)
+    return resolved(path) == path

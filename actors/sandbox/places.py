@@ -7,6 +7,7 @@ from itertools import chain
 from pathlib import Path
 
 from triode.actors.paths import located, resolved
+from triode.actors.trees import walk
 from triode.pipeline.policy.places import (
     GIT_CONTROLS,
     PROTECTED_NAMES,
@@ -51,12 +52,11 @@ def git_folders(root: Path) -> list[Path]:
 
 def git_controls(folder: Path) -> Iterator[Path]:
     """The files through which the git folder, or one of its submodules, names a program."""
-    yield from (folder / name for name in GIT_CONTROLS)
-    for submodule in _submodules(folder):
-        yield from git_controls(submodule)
-    if os.access(f"{folder}/worktrees", os.F_OK):  # Far cheaper than a search that finds nothing.
-        for worktree in sorted(folder.glob("worktrees/*/")):
-            yield from (worktree / "config.worktree", worktree / "commondir")
+    for each in (folder, *_submodules(folder)):
+        yield from (each / name for name in GIT_CONTROLS)
+        if os.access(f"{each}/worktrees", os.F_OK):  # Far cheaper than a search that finds nothing.
+            for worktree in sorted(each.glob("worktrees/*/")):
+                yield from (worktree / "config.worktree", worktree / "commondir")
 
 
 def submodule_pointers(folder: Path) -> Iterator[Path]:
@@ -65,14 +65,17 @@ def submodule_pointers(folder: Path) -> Iterator[Path]:
         checkout = _CHECKOUT.search(_start_of(submodule / "config"))
         if checkout and os.path.isfile(pointer := resolved(submodule / checkout[1]) / ".git"):
             yield pointer
-        yield from submodule_pointers(submodule)
 
 
 def _submodules(folder: Path) -> Iterator[Path]:
-    for parent, children, files in os.walk(f"{folder}/modules"):
-        if "HEAD" in files:
-            children.clear()
-            yield Path(parent)
+    """The git folders of its submodules, and of theirs."""
+    waiting = [folder]
+    while waiting:
+        for parent, children, files in walk(waiting.pop() / "modules"):
+            if "HEAD" in files:
+                children.clear()
+                waiting.append(Path(parent))
+                yield Path(parent)
 
 
 def _pointed_to(pointer: Path, prefix: str) -> Path | None:

@@ -20,7 +20,7 @@ _PATIENCE = 10
 def trusted_folders(settings: Settings) -> list[str]:
     """The folders on PATH where no sandboxed command, and no checkout, can have put a program."""
     exposed, folders = _exposed(settings), _search_path(settings)
-    return [each for each in folders if _are_outside(exposed, each, os.path.realpath(each))]
+    return [each for each in folders if _are_outside(exposed, each, str(resolved(each)))]
 
 
 def find_programs(settings: Settings, *names: str) -> Iterator[str | None]:
@@ -32,8 +32,8 @@ def find_programs(settings: Settings, *names: str) -> Iterator[str | None]:
             if os.access(path, os.X_OK) and os.path.isfile(path):
                 # With its folder resolved, no link on the way can be swapped later.
                 folder, file = os.path.split(path)
-                fixed = os.path.join(os.path.realpath(folder), file)
-                target = os.path.realpath(fixed) if os.path.islink(fixed) else fixed
+                fixed = os.path.join(resolved(folder), file)
+                target = str(resolved(fixed)) if os.path.islink(fixed) else fixed
                 if _are_outside(exposed, fixed, target):
                     yield fixed
 

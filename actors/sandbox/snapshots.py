@@ -14,6 +14,8 @@ _log = logging.getLogger(__name__)
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _LARGEST_CONFIG = 2**20
+# What lies deeper in a protected folder is not compared, which bounds the recursion here.
+_MAX_DEPTH = 64
 
 
 class PathState(Struct, frozen=True):
@@ -28,7 +30,7 @@ class PathState(Struct, frozen=True):
 _MISSING = PathState("missing")
 
 
-def snapshot(path: Path) -> PathState:
+def snapshot(path: Path, depth: int = 0) -> PathState:
     try:
         status = path.lstat()
         mode = stat.S_IMODE(status.st_mode)
@@ -36,11 +38,11 @@ def snapshot(path: Path) -> PathState:
             return PathState("link", data=os.fsencode(os.readlink(path)))
         if stat.S_ISREG(status.st_mode):
             return PathState("file", mode, path.read_bytes())
-        if not stat.S_ISDIR(status.st_mode):
+        if not stat.S_ISDIR(status.st_mode) or depth > _MAX_DEPTH:
             return PathState("other")
         if path.name == ".git" or ((path / "HEAD").is_file() and (path / "refs").is_dir()):
             return PathState("repository")
-        children = {os.fsencode(child.name): snapshot(child) for child in path.iterdir()}
+        children = {os.fsencode(child.name): snapshot(child, depth + 1) for child in path.iterdir()}
         return PathState("folder", mode, children=children)
     except (FileNotFoundError, NotADirectoryError):
         return _MISSING

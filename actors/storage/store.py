@@ -3,7 +3,6 @@
 import mmap
 import os
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -11,6 +10,7 @@ from pathlib import Path
 from triode.actors.files import private_folder, replace_file
 from triode.actors.storage.blobs import Blobs
 from triode.actors.storage.transcript_file import TranscriptFile
+from triode.actors.trees import remove_tree
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.jsonl import encode_lines
 from triode.pipeline.transcript.reader import Transcript
@@ -84,7 +84,7 @@ class ThreadStore:
             file.path.unlink()
         self._delete_unused(images)
         for folder in ("traces", "images", "subagents", "worktrees"):
-            shutil.rmtree(self.home / folder / thread_id, ignore_errors=True)
+            remove_tree(self.home / folder / thread_id)
 
     def _delete_unused(self, digests: set[bytes]) -> None:
         orphans = set(digests)

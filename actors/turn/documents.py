@@ -4,6 +4,7 @@ from pathlib import Path
 
 from triode.actors.config.spelling import clash, spellings
 from triode.actors.files import read_text
+from triode.actors.paths import resolved
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.policy.permissions import Permissions
@@ -46,7 +47,7 @@ def _read(
             problems.append(f"{clash([path, *twins])} Only the first is read.")
         try:
             # A repository's link must not carry a credential file to the provider.
-            if not permissions.can_read(path.resolve()):
+            if not permissions.can_read(resolved(path)):
                 raise TriodeError(f"{path} leads to a file that the sandbox hides.")
             if text := (read_text(path, _MAX_BYTES) or "").strip():
                 documents.append(Document(path, text.replace("\r\n", "\n")))

@@ -4,7 +4,6 @@ import os
 import stat
 import time
 from collections.abc import Iterable, Iterator
-from functools import cache
 
 from msgspec import Struct
 
@@ -47,11 +46,17 @@ def survey(workspace: Workspace, paths: Iterable[bytes]) -> Survey:
     root = os.fsencode(workspace.root) + b"/"
     recent = time.time() - SETTLING_SECONDS
 
-    @cache
+    real = {b"": True}  # Whether each folder is reached without a link.
+
     def is_real(folder: bytes) -> bool:
-        return not folder or (
-            is_real(os.path.dirname(folder)) and not os.path.islink(root + folder)
-        )
+        unknown = []
+        while folder not in real:
+            unknown.append(folder)
+            folder = os.path.dirname(folder)
+        so_far = real[folder]
+        for each in reversed(unknown):
+            so_far = real[each] = so_far and not os.path.islink(root + each)
+        return so_far
 
     for path in paths:
         full = root + path

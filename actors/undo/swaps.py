@@ -8,12 +8,12 @@ swap sets the ctime of both the entry and the folder that holds it.
 import os
 import stat
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import trio
 
 from triode.actors.git import Git, joined
 from triode.actors.patching.files import File, FileError, read_entry
+from triode.actors.trees import scratch_folder
 from triode.actors.undo.survey import status_of
 from triode.actors.undo.workspace import Workspace
 from triode.pipeline.authorship import latest_meant
@@ -59,8 +59,8 @@ async def store_safely(
     workspace: Workspace, git: Git, paths: list[bytes], scratch: Path
 ) -> list[bytes]:
     """Reads each file without following any link. Returns those that could not be read so."""
-    with TemporaryDirectory(prefix="copies", dir=scratch) as folder:
-        modes, unread = await trio.to_thread.run_sync(_copy, workspace, paths, Path(folder))
+    with scratch_folder("copies", scratch) as folder:
+        modes, unread = await trio.to_thread.run_sync(_copy, workspace, paths, folder)
         copies = joined((b"%s/%d" % (os.fsencode(folder), n) for n in range(len(modes))), b"\n")
         blobs = await git("hash-object", "-w", "--no-filters", "--stdin-paths", stdin=copies)
     entries = zip(modes.values(), blobs.split(), modes, strict=True)

@@ -1,10 +1,8 @@
 """Where a thread's sub-agents are kept while they are not loaded: apart from users' threads."""
 
-import shutil
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
-from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -16,6 +14,7 @@ from triode.actors.files import private_folder, read_text, replace_file
 from triode.actors.ids import new_id
 from triode.actors.storage.store import ThreadStore
 from triode.actors.storage.transcript_file import TranscriptFile
+from triode.actors.trees import remove_tree
 from triode.pipeline.agents.roster import Member, Roster
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import Item
@@ -77,6 +76,4 @@ class Archive:
 
     async def close(self) -> None:
         if self._ephemeral:
-            await trio.to_thread.run_sync(
-                partial(shutil.rmtree, self.worktrees, ignore_errors=True)
-            )
+            await trio.to_thread.run_sync(remove_tree, self.worktrees)

@@ -15,6 +15,7 @@ from triode.actors.extensions.agents.git import SandboxedGit, hidden_in, sandbox
 from triode.actors.files import private_folder
 from triode.actors.git import IDENTITY
 from triode.actors.paths import resolved
+from triode.actors.trees import make_folder, remove_tree
 from triode.actors.turn.parent import Parent
 from triode.actors.turn.turn import Turn
 from triode.pipeline.errors import TriodeError
@@ -51,7 +52,7 @@ class Worktree:
         cwd = self._tree / self._prefix.read_text()
         if resolved(cwd) != cwd:
             raise TriodeError(f"{cwd} has become a link.")
-        cwd.mkdir(parents=True, exist_ok=True)
+        make_folder(cwd)
         launch = replace(parent.settings.launch, cwd=cwd)
         return replace(
             parent,
@@ -73,7 +74,7 @@ class Worktree:
         return changed or "It changed no files."
 
     async def _create(self) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)  # Half made, by an interrupted spawn.
+        remove_tree(self._folder)  # Half made, by an interrupted spawn.
         private_folder(self._tree)
         root, prefix, shared, hashes = await self._source.lines(
             *("rev-parse", "--path-format=absolute", "--show-toplevel", "--show-prefix"),

@@ -13,6 +13,7 @@ from triode.actors.config.spelling import as_saved, files_ending
 from triode.actors.extensions.skills.folders import Place, prompt_folders, skill_folders
 from triode.actors.files import read_text
 from triode.actors.paths import resolved
+from triode.actors.trees import walk
 from triode.pipeline.config.layers import resolve
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
@@ -82,7 +83,7 @@ def _is_own(real: Path, place: Place) -> bool:
 def _skill_files(root: Path) -> Iterator[Path]:
     """Links to folders are followed, since that is how people share skills between agents."""
     visited: set[tuple[int, int]] = set()
-    for parent, folders, files in os.walk(root, followlinks=True):
+    for parent, folders, files in walk(root, follow_links=True):
         is_new = (identity := _identity(parent)) not in visited
         visited.add(identity)
         if len(visited) > MAX_FOLDERS:

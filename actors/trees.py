@@ -1,0 +1,116 @@
+"""Walks, makes and removes folders of any depth.
+
+A command can nest folders without end. The standard library's `os.walk`, `shutil.rmtree` and their
+relatives call themselves for each level, so they fail at about a thousand.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain, takewhile
+from pathlib import Path
+
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+
+
+def walk(
+    root: Path | str, follow_links: bool = False
+) -> Iterator[tuple[str, list[str], list[str]]]:
+    """Like `os.walk`. It leaves out a folder that is unreadable or whose path is too long."""
+    waiting = [os.fspath(root)]
+    while waiting:
+        parent = waiting.pop()
+        try:
+            with os.scandir(parent) as listing:
+                entries = list(listing)
+        except OSError:
+            continue
+        folders: list[str] = []
+        files: list[str] = []
+        for entry in entries:
+            (folders if _is_folder(entry) else files).append(entry.name)
+        yield parent, folders, files
+        inner = (os.path.join(parent, name) for name in reversed(folders))
+        waiting += (path for path in inner if follow_links or not os.path.islink(path))
+
+
+def files_under(root: Path) -> Iterator[Path]:
+    return (Path(parent, name) for parent, _, files in walk(root) for name in files)
+
+
+def make_folder(path: Path, mode: int = 0o777) -> Path:
+    """Creates it and any number of missing parents, each with this mode."""
+    missing = takewhile(lambda folder: not folder.is_dir(), chain([path], path.parents))
+    for folder in reversed(list(missing)):
+        folder.mkdir(mode, exist_ok=True)
+    return path
+
+
+def remove_tree(root: Path) -> None:
+    """Removes all that it can, read-only folders too, and follows no link.
+
+    It holds one folder open at a time and names entries relative to it, so neither the limit on
+    descriptors nor the limit on a path's length applies.
+    """
+    try:
+        folder = os.open(root.parent, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError:
+        return
+    # For each folder on the way down: its identity, and the names that are still in it.
+    levels = [(os.fstat(folder), [root.name])]
+    try:
+        while len(levels) > 1 or levels[0][1]:
+            if not (names := levels[-1][1]):
+                levels.pop()
+                folder = _in_place_of(folder, os.open("..", _FOLDER, dir_fd=folder))
+                if not os.path.samestat(os.fstat(folder), levels[-1][0]):
+                    return  # It was moved meanwhile, so what lies above it is not ours to remove.
+                with suppress(OSError):
+                    os.rmdir(levels[-1][1].pop(), dir_fd=folder)
+            elif (inner := _unlink_or_open(names[-1], folder)) is None:
+                names.pop()
+            else:
+                folder = _in_place_of(folder, inner)
+                levels.append((os.fstat(folder), os.listdir(folder)))
+    except OSError:
+        return
+    finally:
+        os.close(folder)
+
+
+@contextmanager
+def scratch_folder(prefix: str, parent: Path | None = None) -> Iterator[Path]:
+    """A new private folder, which is removed when the block ends."""
+    import tempfile
+
+    folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+    try:
+        yield folder
+    finally:
+        remove_tree(folder)
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:
+        return False
+
+
+def _in_place_of(old: int, new: int) -> int:
+    os.close(old)
+    return new
+
+
+def _unlink_or_open(name: str, parent: int) -> int | None:
+    """Opens a folder, with the right to empty it. Anything else is removed."""
+    with suppress(OSError):
+        os.unlink(name, dir_fd=parent)
+        return None
+    # Go and overlayfs leave folders that even their owner cannot empty.
+    with suppress(OSError, ValueError, NotImplementedError):
+        os.chmod(name, 0o700, dir_fd=parent, follow_symlinks=False)
+    with suppress(OSError):
+        if os.access(name, os.X_OK, dir_fd=parent):  # Otherwise there is no way back up.
+            return os.open(name, _FOLDER, dir_fd=parent)
+    return None

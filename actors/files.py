@@ -9,15 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO, Literal
 
+from triode.actors.paths import resolved
+from triode.actors.trees import make_folder
 from triode.pipeline.errors import TriodeError
 
 
 def private_folder(path: Path) -> Path:
     """Create `path` and its missing parents for their owner alone."""
-    if not path.is_dir():
-        private_folder(path.parent)
-        path.mkdir(mode=0o700, exist_ok=True)
-    return path
+    return make_folder(path, 0o700)
 
 
 def open_private(path: Path | str, mode: Literal["wb", "xb", "ab"] = "wb") -> BinaryIO:
@@ -57,7 +56,7 @@ def replace_file(
     A new file is for its owner alone, or follows the umask if it is not `private`. Without `sync`
     it outlasts a killed process, but perhaps not a power cut.
     """
-    target = Path(os.path.realpath(path))
+    target = resolved(path)
     draft = target.with_name(f".{target.name}.{os.urandom(6).hex()}")
     try:
         with open_private(draft, "xb") if private else draft.open("xb") as file:

@@ -12,6 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from triode.actors.files import private_folder, read_text, replace_file
+from triode.actors.paths import resolved
 from triode.actors.storage.store import ThreadStore
 from triode.pipeline.batch.runs import (
     DIFF,
@@ -58,7 +59,7 @@ class Results:
 
     def read(self, run_folder: str, name: str) -> bytes:
         """The folder may have come from anyone, so nothing outside it is read."""
-        path = (self.folder / run_folder / name).resolve()
+        path = resolved(self.folder / run_folder / name)
         inside = path.is_relative_to(self.folder.resolve()) and path.is_file()
         return path.read_bytes() if inside else b""
 

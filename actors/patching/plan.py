@@ -8,6 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from triode.actors.patching.files import Entry, File, Link, Swap, read_entry, swap_all
+from triode.actors.paths import checked_path, resolved
 from triode.pipeline.patch import Add, Delete, Operation, Patch, PatchError, Update
 from triode.pipeline.patch.rewrite import rewrite
 
@@ -69,10 +70,10 @@ def _resolve(patch: Patch, cwd: Path) -> Iterator[_Step]:
     removed_links: set[Path] = set()
 
     def follow(name: str) -> Path:
-        path = cwd / name
+        path = cwd / checked_path(name)
         if removed_links and not removed_links.isdisjoint(map(_entry, [path, *path.parents])):
             raise PatchError(f"{name} is reached by a link that this patch removes. Send two.")
-        return Path(os.path.realpath(path))
+        return resolved(path)
 
     for operation in patch:
         target = follow(operation.path)
@@ -87,7 +88,7 @@ def _resolve(patch: Patch, cwd: Path) -> Iterator[_Step]:
 
 
 def _entry(path: Path) -> Path:
-    return Path(os.path.normpath(Path(os.path.realpath(path.parent), path.name)))
+    return Path(os.path.normpath(resolved(path.parent) / path.name))
 
 
 class _Draft:

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterable
 from io import BytesIO
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import trio
 
@@ -21,6 +20,7 @@ from triode.actors.patching.files import (
     remove_empty_folder,
     swap_all,
 )
+from triode.actors.trees import scratch_folder
 from triode.actors.undo.workspace import Workspace
 from triode.pipeline.undo import LINK_MODE, PathChange, UndoError, Version
 
@@ -119,7 +119,7 @@ class Restore:
         return File(await self._merge_text(current=current, old=old, new=new), mode)
 
     async def _merge_text(self, **sides: File) -> bytes:
-        with TemporaryDirectory(prefix="merge", dir=self._scratch) as folder:
+        with scratch_folder("merge", self._scratch) as folder:
             for name, side in sides.items():
                 Path(folder, name).write_bytes(side.data)
             try:

@@ -8,7 +8,6 @@ import fcntl
 import hashlib
 import json
 import os
-import shutil
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
@@ -21,6 +20,7 @@ from msgspec.structs import replace
 
 from triode.actors.files import open_private, private_folder, replace_file
 from triode.actors.git import EXACT_BYTES, USUAL_EXCLUDES, Git
+from triode.actors.trees import remove_tree, walk
 from triode.actors.undo.workspace import Repository, Workspace
 from triode.pipeline.undo import Manifest, UndoError
 
@@ -140,14 +140,14 @@ class Volume(Struct, frozen=True):
 
     def size(self) -> int:
         folders = (self.path / name for name in ("objects", "kept", "manifests", "turns"))
-        walks = (found for folder in folders for found in os.walk(folder))
+        walks = (found for folder in folders for found in walk(folder))
         return 512 * sum(os.lstat(f"{up}/{n}").st_blocks for up, _, names in walks for n in names)
 
     def remove(self) -> None:
         # Manifests go first, so that a removal cut short leaves no checkpoint with holes.
-        shutil.rmtree(self.path / "manifests", ignore_errors=True)
+        remove_tree(self.path / "manifests")
         (self.path / "HEAD").unlink(missing_ok=True)
-        shutil.rmtree(self.path, ignore_errors=True)
+        remove_tree(self.path)
 
 
 class Shelf(Struct, frozen=True):

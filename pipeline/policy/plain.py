@@ -7,10 +7,12 @@ from triode.pipeline.policy.words import Argv, unescape_quoted
 
 # Words and quotes, joined by list operators and pipes.
 _BARE = r"[\w@%+:,./-]"
-_QUOTED = r"""'[^']*+'|"(?:[^"\\$`]|\\[^\n])*+\""""
-_WORD = rf"(?:{_BARE}|{_QUOTED})(?:{_BARE}|[=^]|(?<![=:])~|{_QUOTED})*+"
-_COMMAND = rf"{_WORD}(?:[ \t]++{_WORD})*+[ \t]*+"
-_PLAIN = rf"[ \t\n]*+{_COMMAND}(?:(?:&&|\|\|?|;|\n)[ \t\n]*+{_COMMAND})*+;?[ \t\n]*+"
+_QUOTED = r"""'[^']*'|"(?:[^"\\$`]|\\[^\n])*\""""
+_WORD = rf"(?:{_BARE}|{_QUOTED})(?:{_BARE}|[=^]|(?<![=:])~|{_QUOTED})*"
+_COMMAND = rf"{_WORD}(?:[ \t]+{_WORD})*"
+# No text matches in two ways, so a failure takes linear time. Possessive groups would say so
+# outright, but Python before 3.11.5 matches them wrongly.
+_PLAIN = rf"{_COMMAND}(?:[ \t]*(?:&&|\|\|?|;|\n)[ \t\n]*{_COMMAND})*(?:[ \t]*;)?"
 # These change what the commands after them mean.
 _ASSIGNS = r"\w+\+?=|(export|declare|typeset|local|readonly|unset)\b"
 
@@ -28,7 +30,7 @@ _GIT_READERS = {"status", "log", "diff", "show", "blame", "grep", "ls-files", "r
 
 def plain_commands(script: str) -> list[Argv] | None:
     """Each command's exact arguments, or None if the script expands, redirects or branches."""
-    if len(script) > MAX_SCRIPT_CHARS or not re.fullmatch(_PLAIN, script):
+    if len(script) > MAX_SCRIPT_CHARS or not re.fullmatch(_PLAIN, script.strip(" \t\n")):
         return None
     written = re.findall(_COMMAND, script)
     if len(written) > MAX_COMMANDS or re.search("[\0\ud800-\udfff]", script):

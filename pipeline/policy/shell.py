@@ -167,5 +167,5 @@ def _substitutions(text: str) -> list[str]:
 
 
 def _backticked(text: str) -> list[str]:
-    found = re.findall(r"\\.|`((?:\\.|[^`\\])*+)`", text, re.DOTALL)
+    found = re.findall(r"\\.|`((?:\\.|[^`\\])*)`", text, re.DOTALL)
     return [re.sub(r"\\([`\\$])", r"\1", inner) for inner in found if inner]

@@ -18,7 +18,7 @@ _MOST_PASSES = 5
 _MOST_LINE_SCANS = 10**8
 # After these, the parser takes the keyword of a compound command for a program.
 _BEFORE_COMPOUND = re.compile(
-    rb"(?:(?:!|time(?:[ \t]++-p)?|coproc(?:[ \t]++\w++)??)[ \t]++)+"
+    rb"(?:(?:!|time(?:[ \t]+-p)?|coproc(?:[ \t]+\w+)??)[ \t]+)+"
     rb"(?=\(|(?:[{!]|\[\[|if|for|select|while|until|case|function)\s)"
 )
 # After a here-document's name, the parser fails on this.

@@ -1,5 +1,7 @@
+import re
 import subprocess
 from itertools import permutations
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -417,3 +419,11 @@ def test_whatever_makes_bash_run_a_forbidden_command_is_seen(tmp_path):
     assert len(passed) > 20
     assert runs_it("mark it")
     assert list(filter(runs_it, passed)) == []
+
+
+def test_no_pattern_has_a_group_that_early_python_3_11_matches_wrongly():
+    possessive_or_atomic = re.compile(r"\)(?:[*+?]|\{[\d,]+\})\+|\(\?>")
+    root = Path(__file__).parents[3]
+    files = [f for top in ("actors", "pipeline", "ui") for f in (root / top).rglob("*.py")]
+    assert files
+    assert [file for file in files if possessive_or_atomic.search(file.read_text())] == []

@@ -12,6 +12,7 @@ from triode.pipeline.config.keys import Table, fields_of, show
 from triode.pipeline.config.mcp import McpServer
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.front_matter import split_front_matter
+from triode.pipeline.hooks.hook import hooks_in
 
 MANIFESTS = tuple(f".{maker}-plugin/plugin.json" for maker in ("codex", "claude", "cursor"))
 MARKETS = (".agents/plugins/marketplace.json", ".claude-plugin/marketplace.json")
@@ -49,16 +50,12 @@ class Plugin(Struct, frozen=True, kw_only=True):
 
     @property
     def runs(self) -> list[str]:
-        """All that it would start outside the sandbox, or connect to."""
+        """All that it would start or connect to."""
         servers = [
             f"MCP server {show(name)}: {show(table)}" for name, table in self.servers.items()
         ]
-        return servers + [
-            f"{event} hook: {show(hook.command)}" + (f" with {show(hook.env)}" if hook.env else "")
-            for event, groups in self.hooks.items()
-            for group in groups
-            for hook in group.hooks
-        ]
+        hooks, warnings = hooks_in(self.hooks, "Hooks", "user")
+        return [*servers, *(f"Hook: {hook.summary}" for hook in hooks), *warnings]
 
     @property
     def state(self) -> str:

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from msgspec import Struct
-
 from triode.actors.config.project import read_table, trust_entry, whole_project_layer
 from triode.actors.config.scripts import scripts_of
 from triode.actors.config.spelling import as_saved, spellings
@@ -17,14 +15,10 @@ from triode.pipeline.config.layers import combine
 from triode.pipeline.config.settings import Launch, Settings
 from triode.pipeline.config.trust import FileGrant
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.hooks.hook import Hook, Owner, hooks_in, switched_off
+from triode.pipeline.hooks.hook import Hook, Owner, hooks_in, switched_off, table_in
 from triode.pipeline.json_files import parse_json
 
 _Found = tuple[HookTable, str, Owner]
-
-
-class _HookFile(Struct, frozen=True):
-    hooks: HookTable
 
 
 def find_hooks(settings: Settings) -> tuple[list[Hook], list[str]]:
@@ -55,7 +49,7 @@ def hooks_in_file(file: Path) -> list[Hook]:
 
 def grants_of(hook: Hook, settings: Settings) -> tuple[FileGrant, ...]:
     """All that decides what the hook would do now, and that the project can change."""
-    scripts = scripts_of(hook.handler.command, settings.launch.cwd, settings)
+    scripts = scripts_of(hook.line, settings.launch.cwd, settings)
     return (hook.definition, *scripts) if hook.definition else scripts
 
 
@@ -100,8 +94,8 @@ def _tables(settings: Settings) -> Iterator[_Found]:
     if not settings.launch.ignore_user_config:
         yield _json_table(settings.launch.home / "hooks.json", "user")
     configured = settings.config.hooks
-    for source in dict.fromkeys(g.source for groups in configured.values() for g in groups):
-        table = {e: tuple(g for g in gs if g.source == source) for e, gs in configured.items()}
+    for source in dict.fromkeys(g["source"] for groups in configured.values() for g in groups):
+        table = {e: tuple(g for g in gs if g["source"] == source) for e, gs in configured.items()}
         yield table, source, "system" if Path(source).parent == system else "user"
     for folder in settings.project_folders if settings.trust == "trusted" else ():
         yield from _project_tables(folder, settings)
@@ -117,5 +111,5 @@ def _json_table(path: Path, owner: Owner) -> _Found:
     file = as_saved(path)
     text = (read_text(file) or "").rstrip()
     complaint = f"{file} is not a valid file of hooks"
-    table = parse_json(text, _HookFile, complaint).hooks if text else {}
+    table = table_in(parse_json(text, dict, complaint), str(file)) if text else {}
     return table, str(file), owner

@@ -19,7 +19,7 @@ from triode.pipeline.config.layers import Layer, combine, make_layer
 from triode.pipeline.config.schema import Config
 from triode.pipeline.config.settings import Launch
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.hooks.hook import hooks_in
+from triode.pipeline.hooks.hook import hooks_in, table_in
 from triode.pipeline.json_files import parse_json
 from triode.pipeline.plugins import MANIFESTS, Plugin, PluginManifest, server_settings
 
@@ -69,10 +69,9 @@ def layer_of(plugin: Plugin, launch: Launch) -> Layer:
         name: _anchored(server_settings(table, env), plugin.root)
         for name, table in plugin.servers.items()
     }
-    hooks_in(plugin.hooks, source, "user")
     hooks = msgspec.json.decode(msgspec.json.encode(plugin.hooks))
     for handler in (h for groups in hooks.values() for group in groups for h in group["hooks"]):
-        handler["env"] |= plugin.variables
+        handler["env"] = handler.get("env", {}) | plugin.variables
     values = leaves({"mcp_servers": servers, "hooks": hooks})
     layer = make_layer(source, values, plugin.root, launch)
     combine([layer])
@@ -108,7 +107,8 @@ def read_plugin(root: Path) -> Plugin:
         agents=tuple(dict.fromkeys(p.parent if p.is_file() else p for p in agents)),
         servers={
             name: server
-            for table in _tables(root, manifest.mcp_servers, ".mcp.json", "mcpServers")
+            for file in _tables(root, manifest.mcp_servers, ".mcp.json")
+            for table in [file.get("mcpServers", file)]
             for name, server in _converted(table, dict[str, Table], root).items()
         },
         hooks=_hooks(root, manifest),
@@ -139,20 +139,22 @@ def _paths(root: Path, named: str | list[str], usual: str) -> tuple[Path, ...]:
     return tuple(path for path in paths if os.path.exists(path))
 
 
-def _tables(root: Path, entries: Any, usual: str, key: str) -> Iterator[Any]:
+def _tables(root: Path, entries: Any, usual: str) -> list[Any]:
     """Those of the usual file, of the files that the manifest names, and those inside it."""
     names = [entry for entry in _listed(entries) if isinstance(entry, str)]
     saved = str(as_saved(root / usual).relative_to(root))
     stored = [_json(file, dict) or {} for file in _paths(root, names, saved)]
     inline = [entry for entry in _listed(entries) if isinstance(entry, dict)]
-    return (table.get(key, table) for table in stored + inline)
+    return stored + inline
 
 
 def _hooks(root: Path, manifest: PluginManifest) -> HookTable:
     hooks: HookTable = {}
-    for table in _tables(root, manifest.hooks, "hooks/hooks.json", "hooks"):
-        for event, groups in _converted(table, HookTable, root).items():
+    for table in _tables(root, manifest.hooks, "hooks/hooks.json"):
+        file = table if "hooks" in table else {"hooks": table}
+        for event, groups in table_in(file, str(root)).items():
             hooks[event] = (*hooks.get(event, ()), *groups)
+    hooks_in(hooks, str(root), "user")  # It raises if they are not valid.
     return hooks
 
 
@@ -160,4 +162,4 @@ def _converted(value: object, kind: type[Kind], root: Path) -> Kind:
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
-        raise TriodeError(f"the servers or hooks in {root} are not valid: {error}.") from None
+        raise TriodeError(f"the servers in {root} are not valid: {error}.") from None

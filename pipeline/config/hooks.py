@@ -1,6 +1,6 @@
 """Hooks as they are written, in config.toml and in hooks.json."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
@@ -8,7 +8,12 @@ from msgspec import Meta, Struct, field
 class Handler(Struct, frozen=True, kw_only=True, rename="camel"):
     type: str = "command"
     command: str = ""
+    # With these, `command` is a program, and no shell interprets either.
+    args: tuple[str, ...] | None = None
+    condition: str | None = field(default=None, name="if")
+    shell: str = "bash"
     env: dict[str, str] = {}
+    sandbox: bool = True
     timeout: Annotated[float, Meta(ge=0, le=10**9)] = 600
     on_failure: Literal["block", "continue", "allow"] | None = None
     status_message: str | None = None
@@ -21,5 +26,6 @@ class HookGroup(Struct, frozen=True, kw_only=True):
     source: str = ""  # Set by whoever reads it, since the hooks of all layers add up.
 
 
-# By the name of the event.
-HookTable = dict[str, tuple[HookGroup, ...]]
+# The groups of each event. They stay as written until `hooks_in` reads them, because converting
+# them to `HookGroup` drops the fields that it does not have.
+HookTable = dict[str, tuple[dict[str, Any], ...]]

@@ -1,13 +1,16 @@
 """One hook, and when it applies."""
 
 import re
-from collections.abc import Iterable, Iterator
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
+import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
-from triode.pipeline.config.hooks import Handler, HookTable
+from triode.pipeline.config.hooks import Handler, HookGroup, HookTable
 from triode.pipeline.config.keys import ConfigError, Table, leaves, show
 from triode.pipeline.config.trust import FileGrant
 
@@ -30,6 +33,11 @@ Owner = Literal["system", "user", "project"]
 LAST_SECONDS = 3
 
 _EVENTS: dict[str, Event] = {name.lower(): name for name in get_args(Event)}
+_TOOL_EVENTS = ("PreToolUse", "PermissionRequest", "PostToolUse")
+# Fields for people to read, or for another system.
+_REMARK = r"description|comments?|name|id|version|command_?[wW]indows|(_|//|#|\$).*"
+# Fields of other agents. A hook runs the same program without them, and at least as often.
+_WITHOUT_EFFECT = ("once", "additionalContextLimit")
 
 
 class Hook(Struct, frozen=True):
@@ -41,9 +49,43 @@ class Hook(Struct, frozen=True):
     key: str
     # A project's hook is approved together with the rest of its file.
     definition: FileGrant | None = None
+    # Why it is not run. It then fails each time, so that a guard still blocks.
+    refusal: str | None = None
 
     def __str__(self) -> str:
-        return f"{self.event} hook `{self.handler.command[:200]}`"
+        return f"{self.event} hook `{self.line[:200] or self.handler.type}`"
+
+    @property
+    def line(self) -> str:
+        """What it runs, as a shell would spell it."""
+        command, args = self.handler.command, self.handler.args
+        return command if args is None else shlex.join([command, *args])
+
+    @property
+    def summary(self) -> str:
+        """All that decides what runs, for the user to approve."""
+        handler = self.handler
+        return (
+            f"{self.event} {show(self.matcher or '*')} runs {show(handler.command)}"
+            + (f" with the arguments {show(handler.args)}" if handler.args is not None else "")
+            + (f" with {show(handler.env)}" if handler.env else "")
+            + (f" if {show(handler.condition)}" if handler.condition else "")
+            + ("" if handler.sandbox else " OUTSIDE the sandbox")
+        )
+
+    @property
+    def is_guard(self) -> bool:
+        """Whether something would get through if it did not run."""
+        return self.blocks_on_failure and not self.handler.in_background
+
+    def argv(self, variables: Mapping[str, str]) -> list[str] | None:
+        """None for a shell line. With no shell to do it, `${NAME}` of `variables` is filled in."""
+        if self.handler.args is None:
+            return None
+        return [
+            re.sub(r"\$\{(\w+)\}", lambda found: variables.get(found[1], found[0]), word)
+            for word in (self.handler.command, *self.handler.args)
+        ]
 
     @property
     def place(self) -> str:
@@ -79,25 +121,37 @@ class Hook(Struct, frozen=True):
         return any(re.search(matcher, name, re.IGNORECASE) for name in names)
 
 
+def table_in(file: Table, source: str) -> HookTable:
+    """The hooks of a JSON file. A field beside them holds for all, so each group gets it."""
+    if misplaced := next(filter(_event_named, file), None):
+        raise ConfigError(f'{source}: {misplaced} must be inside "hooks".')
+    table: HookTable = _converted(file.get("hooks"), HookTable, f'{source}: "hooks"')
+    beside = {f"{name} (at the top of the file)": None for name in _unknown(file, ["hooks"])}
+    return {event: tuple(group | beside for group in groups) for event, groups in table.items()}
+
+
 def hooks_in(table: HookTable, source: str, owner: Owner) -> tuple[list[Hook], list[str]]:
-    """The hooks of one file, and a warning for each that triode cannot run."""
-    definition = _grant(table, source) if owner == "project" else None
-    hooks, warnings = [], []
+    """The hooks of one file, and a warning for all that triode cannot honour.
+
+    A guard that is refused stays in the list.
+    """
+    hooks, warnings, lines = [], [], []
     for name, groups in table.items():
         if (event := _event_named(name)) is None:
             warnings.append(f"{source}: skipped the hooks for {show(name)}, which is no event.")
-            continue
-        for place, group in enumerate(groups):
-            _check_matcher(group.matcher, source)
-            for number, handler in enumerate(group.hooks):
-                if handler.type == "command" and handler.command.strip():
-                    key = f"{source}:{event}:{place}:{number}"
-                    hooks.append(
-                        Hook(event, group.matcher, handler, source, owner, key, definition)
-                    )
-                else:
-                    warnings.append(f"{source}: skipped a {event} hook, as it is not a command.")
-    return hooks, warnings
+        for hook, unknown in _read_groups(groups, event or "Stop", source, owner, name):
+            lines.append(name + hook.summary.removeprefix(hook.event))
+            if event is None:
+                continue
+            if why := _refusal(hook, [each for each in unknown if each not in _WITHOUT_EFFECT]):
+                effect = " What it guards is blocked until that is fixed." * hook.is_guard
+                warnings.append(f"{source}: refused the {hook}: {why}{effect}")
+                hooks += [replace(hook, refusal=f"{why} See {source}.")] * hook.is_guard
+            else:
+                warnings += (f"{source}: {show(n)} has no effect on the {hook}." for n in unknown)
+                hooks.append(hook)
+    definition = FileGrant(Path(source), tuple(lines)) if owner == "project" else None
+    return [replace(hook, definition=definition) for hook in hooks], warnings
 
 
 def switched_off(config: Table) -> Iterator[tuple[Path, str]]:
@@ -113,15 +167,49 @@ def _event_named(name: str) -> Event | None:
     return _EVENTS.get(name.lower().replace("_", ""))
 
 
-def _grant(table: HookTable, source: str) -> FileGrant:
-    lines = (
-        f"{event} {show(group.matcher or '*')} runs {show(handler.command)}"
-        + (f" with {show(handler.env)}" if handler.env else "")
-        for event, groups in table.items()
-        for group in groups
-        for handler in group.hooks
-    )
-    return FileGrant(Path(source), tuple(lines))
+def _read_groups(
+    groups: Iterable[Table], event: Event, source: str, owner: Owner, name: str
+) -> Iterator[tuple[Hook, list[str]]]:
+    """Each hook, with the fields of it and of its group that triode does not know."""
+    for place, written in enumerate(groups):
+        group = _converted(written, HookGroup, f"{source}: a group of {show(name)}")
+        _check_matcher(group.matcher, source)
+        of_group = _unknown(written, HookGroup.__struct_encode_fields__)
+        for number, handler in enumerate(group.hooks):
+            key = f"{source}:{event}:{place}:{number}"
+            own = _unknown(written["hooks"][number], Handler.__struct_encode_fields__)
+            yield Hook(event, group.matcher, handler, source, owner, key), of_group + own
+
+
+def _unknown(written: Table, known: Iterable[str]) -> list[str]:
+    return [name for name in written if name not in known and not re.fullmatch(_REMARK, name)]
+
+
+def _refusal(hook: Hook, unknown: list[str]) -> str | None:
+    handler = hook.handler
+    if handler.type != "command":
+        return f"its type is {show(handler.type)}, and triode runs only commands."
+    if unknown:
+        names = ", ".join(map(show, unknown))
+        return f"triode does not know the field {names}, which could change what runs."
+    if not handler.command.strip():
+        return "it has no command."
+    if handler.shell != "bash" and handler.args is None:
+        return f"triode cannot run it in the shell {show(handler.shell)}. Name that with `args`."
+    if handler.condition and hook.event not in _TOOL_EVENTS:
+        return f"`if` is matched against a tool call, and {hook.event} has none."
+    if "\0" in "".join([hook.line, *handler.env, *handler.env.values()]):
+        return "it holds a NUL character."
+    if not all(name and "=" not in name for name in handler.env):
+        return "a name in its `env` is empty or holds `=`."
+    return None
+
+
+def _converted(value: object, kind: Any, what: str) -> Any:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"{what} is not valid: {error}.") from None
 
 
 def _check_matcher(matcher: str | None, source: str) -> None:

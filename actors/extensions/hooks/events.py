@@ -180,7 +180,7 @@ class Hooks(Extension):
         self, turn: "Turn", event: Event, seen: SeenCall, **facts: Any
     ) -> HookVerdict:
         facts |= {"tool_name": seen.names[0], "tool_input": seen.input}
-        return await self._fire(turn, event, seen.names, **facts)
+        return await self._fire(turn, event, seen.names, call=seen, **facts)
 
     def _context(self) -> list[Message]:
         return [

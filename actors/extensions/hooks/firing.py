@@ -13,6 +13,7 @@ from triode.actors.ids import new_id
 from triode.actors.journal import now_ms
 from triode.actors.sandbox import default_shell
 from triode.pipeline.errors import TriodeError
+from triode.pipeline.hooks.calls import SeenCall
 from triode.pipeline.hooks.environment import hook_environment
 from triode.pipeline.hooks.hook import Event, Hook
 from triode.pipeline.hooks.verdict import HookVerdict, combined, failed, verdict_of
@@ -30,15 +31,25 @@ class Firing:
         self._context: list[str] = []
 
     async def fire(
-        self, turn: "Turn", event: Event, names: Iterable[str] | None = None, **facts: Any
+        self,
+        turn: "Turn",
+        event: Event,
+        names: Iterable[str] | None = None,
+        call: SeenCall | None = None,
+        **facts: Any,
     ) -> HookVerdict:
-        if not (hooks := self._roster.matching(event, names)):
+        named = self._roster.matching(event, names)
+        fits = {hook.key: self._roster.condition(hook, call) for hook in named}
+        if not (hooks := [hook for hook in named if fits[hook.key] != {False}]):
             return HookVerdict()
         stdin = bytes(encode_lines([_about(turn, event) | facts]))
         verdicts = [HookVerdict()] * len(hooks)
 
         async def run(place: int) -> None:
-            verdicts[place] = await self._reported(turn, hooks[place], place, stdin)
+            verdict = await self._reported(turn, hooks[place], place, stdin)
+            # A hook for `git *` must not approve whatever else a call runs beside git.
+            overreaches = verdict.decision == "allow" and fits[hooks[place].key] != {True}
+            verdicts[place] = replace(verdict, decision=None) if overreaches else verdict
 
         async def run_aside(place: int) -> None:
             self._context.append((await self._reported(turn, hooks[place], place, stdin)).context)
@@ -79,8 +90,8 @@ class Firing:
         if objection := self._roster.objection(hook):
             return failed(hook, objection)
         settings = self._roster.settings
-        argv = [default_shell(settings), "-c", hook.handler.command]
         env = hook_environment(settings) | hook.handler.env
+        argv = hook.argv(env) or [default_shell(settings), "-c", hook.handler.command]
         try:
             ended = await self._launcher.run(
                 Order(argv, env, settings.launch.cwd, stdin, hook.seconds)

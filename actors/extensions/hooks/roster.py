@@ -4,8 +4,10 @@ from collections.abc import Iterable
 
 from triode.actors.config.hooks import find_hooks, grants_of, is_approved
 from triode.actors.config.scripts import changed_file
+from triode.actors.paths import resolved
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.config.trust import FileGrant
+from triode.pipeline.hooks.calls import SeenCall
 from triode.pipeline.hooks.hook import Event, Hook
 
 
@@ -27,7 +29,7 @@ class HookRoster:
         found, warnings = find_hooks(settings)
         self.settings, self._hooks = settings, []
         for hook in found:
-            identity = hook.key, hook.handler.command
+            identity = hook.key, hook.summary
             if hook.owner != "project":
                 self._admitted.setdefault(identity, grants_of(hook, settings))
             elif settings.config.bypass_hook_trust or is_approved(hook, settings):
@@ -44,10 +46,18 @@ class HookRoster:
     def matching(self, event: Event, names: Iterable[str] | None) -> list[Hook]:
         return [hook for hook in self._hooks if hook.event == event and hook.matches(names)]
 
+    def condition(self, hook: Hook, call: SeenCall | None) -> set[bool | None]:
+        """Whether each part of the call matches the hook's `if`. None where that is not certain."""
+        if not (call and hook.handler.condition):
+            return {True}
+        from triode.pipeline.hooks.condition import matches  # The shell parser is slow to load.
+
+        return matches(hook.handler.condition, call, self.settings, resolved)
+
     def objection(self, hook: Hook) -> str | None:
-        if self.settings.config.bypass_hook_trust:
-            return None
-        admitted = self._admitted[hook.key, hook.handler.command]
+        if hook.refusal or self.settings.config.bypass_hook_trust:
+            return hook.refusal
+        admitted = self._admitted[hook.key, hook.summary]
         if not (file := changed_file(admitted, grants_of(hook, self.settings))):
             return None
         fix = "run `triode trust`" if hook.owner == "project" else "start triode again"

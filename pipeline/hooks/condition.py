@@ -1,0 +1,108 @@
+"""A hook's `if`: one of Claude Code's permission rules, such as `Bash(git *)` or `Edit(*.ts)`."""
+
+import os
+import re
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from triode.pipeline.config.settings import Settings
+from triode.pipeline.errors import TriodeError
+from triode.pipeline.hooks.calls import SeenCall
+from triode.pipeline.patch.parser import parse_patch
+from triode.pipeline.policy.shell import every_command
+from triode.pipeline.policy.words import SOME_TEXT, SOME_WORDS, Argv
+
+# An answer for each command or file of a call. None where it cannot be told.
+Matches = set[bool | None]
+
+_RULE = re.compile(r"([\w*-]+)(?:\(([^()]*)\))?")
+_GLOB = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+
+
+def matches(rule: str, call: SeenCall, settings: Settings, real: Callable[[Path], Path]) -> Matches:
+    """`real` follows the links in a path."""
+    if not (parsed := _RULE.fullmatch(rule.strip())):
+        return {None}
+    tool, pattern = parsed[1].casefold().replace("-", "_"), (parsed[2] or "*").strip()
+    # `mcp__SERVER` stands for all of that server's tools.
+    names = (name.casefold() for name in call.names)
+    if not any(fnmatchcase(name, tool) or name.startswith(f"{tool}__") for name in names):
+        return {False}
+    if pattern == "*":
+        return {True}
+    if call.names[-1] == "exec_command" and "command" in call.input:
+        return _commands_match(pattern, call)
+    if call.names[-1] == "apply_patch" and "command" in call.input:
+        return _files_match(pattern, call.input["command"], settings, real)
+    return {None}  # Also for typing, which may be only a part of a command.
+
+
+def _commands_match(pattern: str, call: SeenCall) -> Matches:
+    shell = os.path.basename(call.input.get("shell") or "bash")
+    # Quotes and operators are no longer there in the words of a parsed command.
+    if shell not in ("bash", "sh", "zsh") or re.search(r"""['"\\$`|&;<>~]|^\w+=""", pattern):
+        return {None}
+    pattern = re.sub(r":\*$", " *", " ".join(pattern.split()))
+    found = {_command_matches(pattern, argv) for argv in every_command(call.input["command"])}
+    return found or {False}
+
+
+def _command_matches(pattern: str, argv: Argv) -> bool | None:
+    glob = re.sub(r"[\[?]", r"[\g<0>]", pattern)
+
+    def fits(line: str) -> bool:
+        return fnmatchcase(line, glob) or fnmatchcase(line, glob.removesuffix(" *"))
+
+    start = pattern.partition("*")[0]
+    # `/usr/bin/git` may or may not be the git that the pattern means.
+    for line in (" ".join(argv), " ".join([os.path.basename(argv[0]), *argv[1:]])):
+        known, *unknown = re.split(f"[{SOME_TEXT}{SOME_WORDS}]", line, maxsplit=1)
+        if not unknown and fits(line):
+            return True if line == " ".join(argv) else None
+        # An unknown part may complete the pattern, or be empty.
+        if unknown and (start.startswith(known.rstrip()) or known.startswith(start)):
+            return None
+    return False
+
+
+def _files_match(
+    pattern: str, patch: str, settings: Settings, real: Callable[[Path], Path]
+) -> Matches:
+    try:
+        operations = parse_patch(patch)
+    except TriodeError:
+        return {None}
+    names = [n for each in operations for n in (each.path, getattr(each, "move_to", None)) if n]
+    if re.search(r"[\[{\\]|^!|\.\./", pattern) or "\0" in "".join(names):
+        return {None}
+    base, glob = _anchored(pattern, settings)
+    parts = re.findall(r"\*\*/|\*\*|.", glob.rstrip("/"), re.DOTALL)
+    below = "".join(_GLOB.get(part) or re.escape(part) for part in parts) + "(?:/.*)?"
+
+    def fit(paths: Iterable[Path], tops: Iterable[Path], flags: int = 0) -> bool:
+        return any(
+            re.fullmatch(below, str(path.relative_to(top)), flags | re.DOTALL)
+            for top in tops
+            for path in paths
+            if path.is_relative_to(top)
+        )
+
+    # A pattern for any depth is certain only within the working folder.
+    tops = [base, real(base), *([Path("/")] if glob.startswith("**/") else [])]
+    found: Matches = set()
+    for written in map(settings.launch.locate, names):
+        paths = [real(written), Path(os.path.normpath(written))]
+        may_fit = fit(paths, tops, re.IGNORECASE)
+        found.add(True if fit(paths[:1], [real(base)]) else None if may_fit else False)
+    return found or {None}
+
+
+def _anchored(pattern: str, settings: Settings) -> tuple[Path, str]:
+    """The folder that a pattern starts from, and the rest of it. A bare name is at any depth."""
+    launch = settings.launch
+    root = settings.project_root or launch.cwd
+    for start, folder in {"//": Path("/"), "~/": launch.user_home, "/": root}.items():
+        if pattern.startswith(start):
+            return folder, pattern.removeprefix(start)
+    return launch.cwd, pattern.removeprefix("./") if "/" in pattern[:-1] else f"**/{pattern}"

@@ -1,7 +1,7 @@
 """Lists and searches threads.
 
 No turn ever waits for the index: each query first reads what transcripts have gained since the
-last one. So it can be deleted, damaged or out of date, and still give the right answer.
+last one. So it can be deleted, damaged, out of date or unwritable, and still give the right answer.
 Messages are read only for a search.
 """
 
@@ -9,11 +9,12 @@ import os
 import sqlite3
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
-from triode.actors.files import locked, private_folder
+from triode.actors.files import locked
 from triode.actors.storage.store import ThreadStore
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.items import AgentMessage, UserMessage
@@ -22,9 +23,15 @@ from triode.pipeline.protocol.threads import Thread
 from triode.pipeline.transcript import records, views
 from triode.pipeline.transcript.reader import Transcript
 
+_NAME = "index-1.sqlite"
+_CANNOT_WRITE = (
+    *(sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR),
+    *(sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN),
+)
 _SCHEMA = """
 PRAGMA synchronous = OFF;
 PRAGMA secure_delete = ON;
+PRAGMA temp_store = MEMORY;
 CREATE TABLE IF NOT EXISTS threads (
     path TEXT PRIMARY KEY, size, inode, read_to, created_at, updated_at,
     cwd, source, provider, name, archived, thread
@@ -32,6 +39,7 @@ CREATE TABLE IF NOT EXISTS threads (
 CREATE TABLE IF NOT EXISTS messages (path TEXT, text);
 CREATE INDEX IF NOT EXISTS messages_by_path ON messages (path);
 """
+_PATHS_OF = "SELECT path FROM threads WHERE instr(path, ?)"
 _SAVE = "REPLACE INTO threads VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 # A substring search needs no word boundaries, so it serves Chinese as well as English.
 _QUERY = """
@@ -62,26 +70,50 @@ def list_threads(store: ThreadStore, query: ThreadList, offset: int, limit: int)
         "limit": limit,
         "offset": offset,
     }
-    path = private_folder(store.home) / "index-1.sqlite"
-    with locked(path):
-        try:
-            rows = _query(store, os.fspath(path), values)
-        except sqlite3.DatabaseError:
-            path.unlink()
-            rows = _query(store, os.fspath(path), values)
+    path = store.home / _NAME
+    try:
+        with locked(path):
+            try:
+                rows = _query(store, path, values)
+            except sqlite3.DatabaseError as error:
+                if getattr(error, "sqlite_errorcode", 0) & 0xFF in _CANNOT_WRITE:
+                    raise
+                path.unlink()
+                rows = _query(store, path, values)
+    except (OSError, sqlite3.OperationalError):  # The disk is full, or the home is read-only.
+        rows = _query(store, None, values)
     return [msgspec.json.decode(row, type=Thread) for row in rows]
 
 
-def _query(store: ThreadStore, path: str, values: Mapping[str, object]) -> list[bytes]:
+def erase_thread(home: Path, thread_id: str) -> None:
+    """Leaves no byte of it in the index. If its transcript stays, the next query reads it anew."""
+    if not (path := home / _NAME).exists():
+        return
+    with locked(path):
+        try:
+            with _opened(path) as database:
+                for (transcript,) in database.execute(_PATHS_OF, (thread_id,)).fetchall():
+                    _forget(database, transcript)
+                database.commit()
+                # Even with secure_delete, a row that once moved between pages leaves a copy.
+                database.execute("VACUUM")
+        except sqlite3.DatabaseError:
+            for file in (path, path.with_name(f"{_NAME}-journal")):
+                file.unlink(missing_ok=True)
+
+
+def _query(store: ThreadStore, path: Path | None, values: Mapping[str, object]) -> list[bytes]:
     with _opened(path) as database:
         _catch_up(store, database, searching=values["words"] != "[]")
         return [row for (row,) in database.execute(_QUERY, values)]
 
 
 @contextmanager
-def _opened(path: str) -> Iterator[sqlite3.Connection]:
-    os.close(os.open(path, os.O_CREAT, 0o600))
-    with closing(sqlite3.connect(path)) as database, database:
+def _opened(path: Path | None) -> Iterator[sqlite3.Connection]:
+    """With no path, an empty index in memory."""
+    if path:
+        os.close(os.open(path, os.O_CREAT, 0o600))
+    with closing(sqlite3.connect(path or ":memory:")) as database, database:
         database.executescript(_SCHEMA)
         yield database
 

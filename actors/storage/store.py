@@ -10,7 +10,6 @@ from pathlib import Path
 from triode.actors.files import private_folder, replace_file
 from triode.actors.storage.blobs import Blobs
 from triode.actors.storage.transcript_file import TranscriptFile
-from triode.actors.trees import remove_tree
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.jsonl import encode_lines
 from triode.pipeline.transcript.reader import Transcript
@@ -51,11 +50,11 @@ class ThreadStore:
 
     def creating(self, thread_id: str) -> TranscriptFile:
         """The file appears with its first write."""
-        return TranscriptFile(self.path(thread_id), self.blobs, self._delete_unused)
+        return self._file(self.path(thread_id))
 
     def writing(self, thread_id: str) -> TranscriptFile:
         """Locks an existing transcript."""
-        file = TranscriptFile(self.find(thread_id), self.blobs, self._delete_unused)
+        file = self._file(self.find(thread_id))
         file.open()
         return file
 
@@ -77,19 +76,21 @@ class ThreadStore:
         with closing(self.writing(thread_id)) as file:
             file.path.rename(target)
 
-    def delete(self, thread_id: str) -> None:
-        with closing(self.writing(thread_id)) as file:
-            with self.reading(file.path) as transcript:
-                images = Blobs.named_in(transcript.data)
-            file.path.unlink()
-        self._delete_unused(images)
-        for folder in ("traces", "images", "subagents", "worktrees"):
-            remove_tree(self.home / folder / thread_id)
-
-    def _delete_unused(self, digests: set[bytes]) -> None:
+    def delete_unused(self, digests: set[bytes]) -> None:
         orphans = set(digests)
         for entry in self.entries() if orphans else ():
             with suppress(FileNotFoundError), self.reading(entry.path) as transcript:
                 orphans -= Blobs.named_in(transcript.data)
         for digest in orphans:
             self.blobs.delete(digest)
+
+    def _file(self, path: Path) -> TranscriptFile:
+        def erase_copies(text: str, images: set[bytes]) -> None:
+            from triode.actors.storage.index import erase_thread
+            from triode.actors.storage.prompt_history import History
+
+            History(self.home).erase_text(text)
+            self.delete_unused(images)
+            erase_thread(self.home, path.stem)
+
+        return TranscriptFile(path, self.blobs, erase_copies)

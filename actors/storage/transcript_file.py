@@ -16,15 +16,18 @@ from triode.pipeline.transcript.records import Received, Record
 class TranscriptFile:
     """Holds what it could not write yet, so a full disk delays records and loses none."""
 
-    def __init__(self, path: Path, blobs: Blobs, release: Callable[[set[bytes]], None]) -> None:
+    def __init__(
+        self, path: Path, blobs: Blobs, erase_copies: Callable[[str, set[bytes]], None]
+    ) -> None:
+        """`erase_copies` is given the text and the images of each input that was erased."""
         self.path = path
         self._blobs = blobs
-        self._release = release
+        self._erase_copies = erase_copies
         self._fd: int | None = None
         self._records: list[Record] = []
         self._bytes = b""
-        self._to_erase: list[tuple[Record, Record]] = []
-        self._erased_images: set[bytes] = set()
+        self._to_erase: list[Received] = []
+        self._erased: list[tuple[str, set[bytes]]] = []
         self._unsynced_folders: list[Path] = []
 
     @property
@@ -55,8 +58,8 @@ class TranscriptFile:
         self._records += records
 
     def erase(self, inputs: Iterable[Received]) -> None:
-        """The next write takes their content out of the file, and the next sync their images."""
-        self._to_erase += (pair for received in inputs for pair in received.erasures())
+        """The next write takes their content out of the file, and the next sync their copies."""
+        self._to_erase += inputs
 
     def write(self) -> None:
         if not (self._records or self._bytes):
@@ -69,7 +72,10 @@ class TranscriptFile:
         while self._bytes:
             self._bytes = self._bytes[os.write(self._fd, self._bytes) :]
         while self._to_erase:
-            self._overwrite(self._fd, *self._to_erase.pop())
+            received, images = self._to_erase[-1], set[bytes]()
+            for written, empty in received.erasures():
+                images |= self._overwrite(self._fd, written, empty)
+            self._erased.append((self._to_erase.pop().typed.text, images))
 
     def sync(self) -> None:
         """May run in a thread, beside further writes."""
@@ -77,8 +83,8 @@ class TranscriptFile:
             os.fsync(self._fd)
         while self._unsynced_folders:
             sync_folder(self._unsynced_folders.pop())
-        images, self._erased_images = self._erased_images, set()
-        self._release(images)
+        while self._erased:
+            self._erase_copies(*self._erased.pop())
 
     def close(self) -> None:
         if self._fd is not None:
@@ -88,12 +94,25 @@ class TranscriptFile:
     def _encoded(self, records: list[Record]) -> bytes:
         return self._blobs.extract(encode_lines(records))
 
-    def _overwrite(self, fd: int, written: Record, empty: Record) -> None:
-        """In place, in checkpoints too, and padded so that every offset stays true."""
+    def _overwrite(self, fd: int, written: Record, empty: Record) -> set[bytes]:
+        """In place, in checkpoints too, and padded so that every offset stays true.
+
+        Returns the images that the record named.
+        """
         old, new = (self._encoded([each]).rstrip() for each in (written, empty))
-        self._erased_images |= Blobs.named_in(old)
         with mmap.mmap(fd, 0) as data:
             start = 0
             while (start := data.find(old, start)) >= 0:
                 data[start : start + len(old)] = new.ljust(len(old))
                 start += len(old)
+        return Blobs.named_in(old)
+
+
+def is_locked(path: str) -> bool:
+    """Whether a live process has the transcript open for writing."""
+    with open(path, "rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False

@@ -1,7 +1,7 @@
 """Where a workspace's checkpoints are kept, and for how long.
 
 They are kept in volumes, each a small git repository. Only the newest is written to, and none
-needs an older one, so making room is deleting a folder: nothing is ever repacked.
+needs an older one, so making room is deleting a folder. Only deleting a thread repacks one.
 """
 
 import fcntl
@@ -122,6 +122,7 @@ class Volume(Struct, frozen=True):
         data = msgspec.msgpack.encode(manifest)
         path = self.path / "manifests" / hashlib.sha256(data).hexdigest()[:32]
         if path.exists():
+            os.utime(path)  # Pruning spares what a running turn may have taken.
             return path.name, 0
         replace_file(path, data, sync=False)
         return path.name, len(data)
@@ -155,8 +156,11 @@ class Shelf(Struct, frozen=True):
 
     @classmethod
     def of(cls, workspace: Workspace) -> "Shelf":
-        name = hashlib.sha256(os.fsencode(workspace.root)).hexdigest()[:16]
-        return cls(workspace.home / "undo" / _FORMAT / name)
+        return cls.at(workspace.home, workspace.root)
+
+    @classmethod
+    def at(cls, home: Path, root: Path) -> "Shelf":
+        return cls(home / "undo" / _FORMAT / hashlib.sha256(os.fsencode(root)).hexdigest()[:16])
 
     @asynccontextmanager
     async def locked(self) -> AsyncIterator[int]:

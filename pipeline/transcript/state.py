@@ -64,7 +64,9 @@ class ThreadState:
             case records.Received():
                 self._wait(record)
             case records.Dropped(input_id):
-                self.waiting.pop(input_id, None)
+                dropped = self.waiting.pop(input_id, None)
+                if dropped and dropped.shown and self.preview == preview_of(dropped.typed):
+                    self.preview = ""  # Or the next checkpoint would store it again.
             case records.Planned(plan):
                 self.plan = plan
             case records.Named(name):

@@ -101,7 +101,7 @@ class App:
                     await self._converse(opening)
                     self._nursery.cancel_scope.cancel()
             finally:
-                self.composer.take()  # An unsent draft is kept in the history.
+                self.composer.clear(self.chat.thread_id)
                 self.view.finish()
 
     def quit(self) -> None:

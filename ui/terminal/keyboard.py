@@ -54,9 +54,10 @@ class Keyboard:
             pass
         elif key in ("enter", "tab"):
             if self._composer.draft.message.text.strip():
-                app.outbox.enter(self._composer.take(), queue=key == "tab" and app.busy)
+                message = self._composer.take(self._chat.thread_id)
+                app.outbox.enter(message, queue=key == "tab" and app.busy)
         elif key == "ctrl c" and not empty:
-            self._composer.take()
+            self._composer.clear(self._chat.thread_id)
         elif key in ("esc", "ctrl c") and app.outbox.interrupt():
             pass
         elif key in _AGAIN and empty:
@@ -84,7 +85,7 @@ class Keyboard:
     async def _search_history(self) -> None:
         choices = [Choice(text, text) for text in self._composer.history.entries]
         if text := await self._app.dialogs.ask(Picker("Earlier prompts", among(choices))):
-            self._composer.take()
+            self._composer.clear(self._chat.thread_id)
             self._composer.load(TypedMessage(text))
 
     async def _edit(self) -> None:

@@ -61,6 +61,8 @@ class UserOutbox:
         chat = self._chat
         taken = [key for key, turn_id in self._turn_of.items() if turn_id == turn.id]
         blocked = [chat.sent.pop(key) for key in taken if key in chat.sent]
+        for message in blocked:
+            self._app.composer.withhold(message)
         if blocked or turn.status != "completed":
             self._app.composer.give_back([*blocked, *chat.queued])
             chat.queued = []

@@ -10,6 +10,7 @@ import trio
 from msgspec.structs import replace
 
 from triode.actors.config.project import project_span
+from triode.actors.git import Git, plain_git
 from triode.actors.server.connection import Connection
 from triode.actors.server.methods import handles
 from triode.actors.storage.index import list_threads
@@ -122,8 +123,12 @@ async def delete(connection: Connection, request: requests.ThreadDelete) -> Empt
     unstored = _unstored(connection, request.thread_id)
     await connection.threads.unload(request.thread_id)
     if not unstored:
-        await trio.to_thread.run_sync(connection.store.delete, request.thread_id)
-        await list_stored(connection, requests.ThreadList())  # So that the index forgets it too.
+        from triode.actors.storage.deletion import delete_thread
+
+        def find_git() -> Git:
+            return plain_git(connection.settings(), connection.launch.home)
+
+        await delete_thread(connection.store, request.thread_id, find_git)
     connection.server.broadcast(notifications.ThreadDeleted(request.thread_id))
     return Empty()
 

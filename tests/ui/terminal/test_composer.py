@@ -2,12 +2,12 @@ import stat
 
 import pytest
 
+from triode.actors.storage.prompt_history import History
 from triode.pipeline.config.settings import Launch
 from triode.ui.terminal.device.keys import Paste
 from triode.ui.terminal.input.composer import Composer
 from triode.ui.terminal.input.draft import TypedMessage
 from triode.ui.terminal.input.files import FileFinder
-from triode.ui.terminal.input.history import History
 
 
 @pytest.fixture
@@ -65,11 +65,11 @@ def test_recalling_history_keeps_the_draft(composer):
 
 def test_history_is_private_and_survives_a_torn_line(tmp_path):
     path = tmp_path / "home" / "history.jsonl"
-    History(path).add("one")
+    History(path.parent).add("one")
     with path.open("ab") as file:
         file.write(b'{"version":1,"te\xff\n')
-    History(path).add("two\nlines")
-    assert History(path).entries == ["two\nlines", "one"]
+    History(path.parent).add("two\nlines")
+    assert History(path.parent).entries == ["two\nlines", "one"]
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
 
 

@@ -9,6 +9,7 @@ import click
 import msgspec
 
 from triode.actors.server.client import Client
+from triode.actors.storage.prompt_history import History
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import requests
 from triode.pipeline.protocol.base import Request, Result
@@ -16,6 +17,7 @@ from triode.pipeline.protocol.items import UserMessage
 from triode.pipeline.protocol.threads import Thread
 from triode.ui.cli.asking import with_client
 from triode.ui.cli.going_back import report
+from triode.ui.cli.launch import current_launch
 from triode.ui.cli.options import config_options, together
 from triode.ui.cli.printing import echo, echo_table
 from triode.ui.export import as_markdown, as_patches
@@ -143,8 +145,15 @@ def unarchive(thread: str) -> None:
 @command.command()
 @_thread
 def delete(thread: str) -> None:
-    """Remove a thread for good. Its forks stay whole."""
-    _about(thread, requests.ThreadDelete)
+    """Remove a thread for good, with its traces, prompts and checkpoints. Its forks stay whole."""
+
+    async def ask(client: Client, cwd: Path) -> str:
+        await client.call(requests.ThreadDelete(found := await find_thread(client, thread, cwd)))
+        return found
+
+    deleted = with_client(ask)
+    if (launch := current_launch()).is_remote:  # The server cannot reach this machine's history.
+        History(launch.home).erase(lambda entry: entry.thread == deleted)
 
 
 def _about(

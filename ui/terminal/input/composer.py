@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from triode.actors.storage.prompt_history import History
 from triode.pipeline.config.settings import Launch
 from triode.ui.terminal.device.keys import Key, Paste
 from triode.ui.terminal.input.draft import Draft, TypedMessage
-from triode.ui.terminal.input.history import History
 from triode.ui.terminal.look.cells import PROMPT
 from triode.ui.terminal.look.choices import Choice, choice_rows
 from triode.ui.terminal.look.rows import FAINT, Row
@@ -29,22 +29,34 @@ class Completer(NamedTuple):
 class Composer:
     def __init__(self, launch: Launch, completers: Sequence[Completer]) -> None:
         self.draft = Draft(launch)
-        self.history = History(launch.home / "history.jsonl")
+        self.history = History(launch.home)
         self.suggestions: Sequence[Choice[str]] = ()
         self._completers = completers
         self._completing: tuple[Completer, re.Match[str]] | None = None
         self._selected = 0
         self._recalled = -1  # An index into the history; -1 is the user's own draft.
         self._own = TypedMessage("")
+        self._holds_blocked = False
 
-    def take(self) -> TypedMessage:
+    def take(self, thread_id: str = "") -> TypedMessage:
         """Empties the draft into the history."""
-        message = self.draft.message
+        message, self._holds_blocked = self.draft.message, False
         # A command without arguments is quicker to find in its menu.
         if not re.fullmatch(r"\s*(/\w+\s*)?", message.text):
-            self.history.add(message.text)
+            self.history.add(message.text, thread_id)
         self.load(TypedMessage(""))
         return message
+
+    def clear(self, thread_id: str) -> None:
+        """An unsent draft is kept in the history, unless it began as input that a hook blocked."""
+        if self._holds_blocked:
+            self.load(TypedMessage(""))
+        self.take(thread_id)
+
+    def withhold(self, blocked: TypedMessage) -> None:
+        """For a message that is given back because a hook blocked it. It may hold a secret."""
+        self.history.erase_text(blocked.text)
+        self._holds_blocked = True
 
     def load(self, message: TypedMessage) -> None:
         self.draft.load(message)
@@ -66,6 +78,7 @@ class Composer:
             self.draft.press("backspace")
             key = "ctrl j"
         if self.draft.press(Paste("\n") if key in NEWLINE_KEYS else key):
+            self._holds_blocked &= bool(self.draft.text) or self._recalled >= 0
             self.suggest()
             return True
         if key in ("up", "down", "ctrl p", "ctrl n"):

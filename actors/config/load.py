@@ -6,8 +6,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from triode.actors.config.project import locate, project_layer, read_table, trust_entry
-from triode.actors.config.spelling import as_saved, files_ending, spellings
+from triode.actors.config.project import (
+    check_in_project,
+    locate,
+    project_layer,
+    project_top,
+    read_table,
+    restricting_folders,
+    trust_entry,
+)
+from triode.actors.config.spelling import as_saved, files_ending
 from triode.actors.plugins import plugin_roots
 from triode.pipeline.config.bounds import bounding_layer, parse_requirements
 from triode.pipeline.config.coherence import check_together, follow_provider
@@ -17,10 +25,12 @@ from triode.pipeline.config.permissions import profile_layer
 from triode.pipeline.config.schema import Config
 from triode.pipeline.config.settings import Launch, Settings
 from triode.pipeline.config.sources import dotted_values, variable_values
-from triode.pipeline.config.trust import as_approved
+from triode.pipeline.config.trust import as_approved, restrictions
+from triode.pipeline.errors import TriodeError
 
 SYSTEM = Path("/etc/triode")
 _PROFILE = ".config.toml"
+_FILES_READ = ("model_instructions_file", "config_file")
 
 
 def load_settings(
@@ -104,11 +114,50 @@ def _defaults(settings: Settings) -> Layer:
 
 
 def _project_layers(settings: Settings, unaided: Config) -> Iterator[Layer]:
-    for folder in settings.project_folders:
-        if settings.trust == "unknown" and spellings(folder, "config.toml"):
-            yield Layer(str(folder), {}).warning("ignored until you run `triode trust` here.")
-        elif settings.trust == "trusted" and (layer := project_layer(folder, settings.launch)):
-            yield as_approved(layer, trust_entry(settings), unaided)
+    trusted = settings.project_folders if settings.trust == "trusted" else ()
+    approved: list[Layer] = []
+    for folder in restricting_folders(settings):
+        try:
+            file = as_saved(folder / "config.toml")
+            check_in_project(file, folder.parent, settings)
+        except TriodeError as error:
+            if folder in trusted and isinstance(error, ConfigError):
+                raise
+            yield Layer(str(folder), {}, (f"Settings skipped: {error}",))
+            continue
+        if folder not in trusted:
+            yield _restrictions_in(file, settings, unaided)
+        elif layer := project_layer(folder, settings.launch):
+            kept = as_approved(layer, trust_entry(settings), unaided)
+            withheld = layer.without(kept.values).values
+            yield restrictions(str(file), withheld, folder, unaided, settings.launch)
+            approved.append(_without_stray_links(kept, folder.parent, settings))
+    yield from approved
+
+
+def _restrictions_in(file: Path, settings: Settings, unaided: Config) -> Layer:
+    """A stranger's broken file must not stop triode."""
+    try:
+        written = dict(leaves(read_table(file) or {}))
+    except TriodeError as error:
+        return Layer(str(file), {}, (f"Settings skipped: {error}",))
+    layer = restrictions(str(file), written, file.parent, unaided, settings.launch)
+    is_pending = settings.trust == "unknown" and file.parent in settings.project_folders
+    if is_pending and written.keys() - layer.values.keys():
+        return layer.warning("only its restrictions apply until you run `triode trust` here.")
+    return layer
+
+
+def _without_stray_links(layer: Layer, folder: Path, settings: Settings) -> Layer:
+    """The user approved the name of a file in the project, not where a link would take it."""
+    top = project_top(folder, settings)
+    for key, value in layer.values.items():
+        if key[-1] in _FILES_READ and Path(str(value)).is_relative_to(top):
+            try:
+                check_in_project(Path(value), top, settings)
+            except TriodeError as error:
+                layer = layer.without({key}).warning(f"{key[-1]} is left out: {error}")
+    return layer
 
 
 def _plugin_layers(layers: list[Layer], launch: Launch) -> list[Layer]:

@@ -14,7 +14,8 @@ from triode.pipeline.config.schema import Config, Project
 from triode.pipeline.config.settings import Launch, Settings
 from triode.pipeline.config.sources import parse_toml
 from triode.pipeline.config.trust import USER_ONLY
-from triode.pipeline.policy.places import folders_up_to
+from triode.pipeline.errors import TriodeError
+from triode.pipeline.policy.places import folders_up_to, is_within
 
 # Not the write bit alone, which every folder of a Windows drive has under WSL.
 _SHARED = stat.S_IWOTH | stat.S_ISVTX
@@ -46,6 +47,32 @@ def locate(launch: Launch, config: Config) -> Settings:
 def project_top(cwd: Path, settings: Settings) -> Path:
     """The one folder that stands for the project which `cwd` is in."""
     return project_span(resolved(cwd), settings.config, resolved(settings.launch.user_home))[-1]
+
+
+def check_in_project(path: Path, folder: Path, settings: Settings) -> None:
+    """Raise unless `path`, which was found from a project's `folder`, leads to one of its files.
+
+    Whoever wrote the project chose its links, and what triode reads may go to the provider.
+    """
+    real, base = resolved(path), resolved(folder)
+    if real == base / os.path.relpath(path, folder):
+        return
+    top = project_top(settings.launch.cwd, settings)
+    top = top if is_within(base, top) else project_top(base, settings)
+    if not is_within(real, top):
+        raise TriodeError(f"{path} leads out of the project, to {real}. Use a copy instead.")
+    names = [name.lower() for name in real.relative_to(top).parts]
+    if any(name in (".git", ".env") or name.startswith(".env.") for name in names):
+        raise TriodeError(f"{path} leads to {real}, which may hold secrets.")
+
+
+def restricting_folders(settings: Settings) -> list[Path]:
+    """The settings folders whose restrictions apply, whatever the user's trust in them."""
+    launch = settings.launch
+    starts = [launch.cwd]
+    spans = (project_span(resolved(s), settings.config, resolved(launch.user_home)) for s in starts)
+    found = (_settings_folder(folder, launch) for span in spans for folder in reversed(span))
+    return list(dict.fromkeys(filter(None, [*found, *settings.project_folders])))
 
 
 def trust_entry(settings: Settings) -> Project:

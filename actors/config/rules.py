@@ -1,18 +1,21 @@
 """Finds, reads and extends `.rules` files."""
 
-import sys
+import os
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
-from triode.actors.config.project import trust_entry
+from triode.actors.config.project import check_in_project, restricting_folders, trust_entry
 from triode.actors.config.spelling import files_ending
 from triode.actors.files import read_text, update_text
+from triode.actors.python import python_command
 from triode.pipeline.config.keys import ConfigError
 from triode.pipeline.config.settings import Launch, Settings
 from triode.pipeline.config.trust import FileGrant
+from triode.pipeline.errors import TriodeError
 from triode.pipeline.policy.rule_files import (
     FUNCTIONS,
     RuleCall,
@@ -24,12 +27,14 @@ from triode.pipeline.policy.rule_files import (
 )
 from triode.pipeline.policy.rules import Rules
 
+_SECONDS = 30
+
 
 def load_rules(settings: Settings) -> Rules:
-    """The administrator's rules, the user's, and a trusted project's."""
+    """The administrator's rules, the user's, and the project's. This can wait for a process."""
     parts = [required_rules(settings.requirements), *map(read_rules, _own_files(settings))]
-    if settings.trust == "trusted" and not settings.launch.ignore_rules:
-        parts += (_as_approved(file, settings) for file in project_rule_files(settings))
+    for folder in () if settings.launch.ignore_rules else restricting_folders(settings):
+        parts += _project_rules(folder, settings)
     return Rules.joined(parts)
 
 
@@ -61,12 +66,39 @@ def save_allow_rule(launch: Launch, prefix: list[str]) -> None:
 def read_rules(file: Path) -> Rules:
     if (text := read_text(file)) is None:
         raise ConfigError(f"There is no rules file {file}.")
-    calls = literal_calls(text)
-    return rules_from(str(file), _evaluate(file, text) if calls is None else calls)
+    if isinstance(rules := _parsed(file, text), str):
+        raise ConfigError(rules)
+    return rules
 
 
 def project_rule_files(settings: Settings) -> list[Path]:
     return [file for folder in settings.project_folders for file in _files_in(folder)]
+
+
+def _project_rules(folder: Path, settings: Settings) -> Iterator[Rules]:
+    """Without trust only the restrictions count, and a broken file stops nothing."""
+    trusted = settings.trust == "trusted" and folder in settings.project_folders
+    try:
+        files = _files_in(folder)
+    except TriodeError as error:
+        if trusted:
+            raise
+        yield Rules(warnings=(f"Rules skipped: {error}",))
+        return
+    for file in files:
+        try:
+            check_in_project(file, folder.parent, settings)
+            rules = None if trusted else _unexplained(read_rules(file).restrictions(), settings)
+        except TriodeError as error:
+            rules = Rules(warnings=(f"Rules skipped: {error}",))
+        yield rules or _as_approved(file, settings)
+
+
+def _unexplained(rules: Rules, settings: Settings) -> Rules:
+    """No text of a folder that the user distrusts reaches the model."""
+    if settings.trust != "untrusted":
+        return rules
+    return replace(rules, prefixes=tuple(replace(r, justification=None) for r in rules.prefixes))
 
 
 def _own_files(settings: Settings) -> Iterator[Path]:
@@ -88,14 +120,28 @@ def _as_approved(file: Path, settings: Settings) -> Rules:
     return replace(rules.restrictions(), warnings=(warning,))
 
 
-def _evaluate(file: Path, text: str) -> list[RuleCall]:
+@lru_cache(maxsize=256)
+def _parsed(file: Path, text: str) -> Rules | str:
+    """The rules, or what is wrong with them. Both follow from the text alone."""
+    if (calls := literal_calls(text)) is not None:
+        return rules_from(str(file), calls)
     import subprocess
 
-    runner = Path(__file__).with_name("run_starlark.py")
-    command = [sys.executable, "-P", str(runner), str(file), *FUNCTIONS]
-    child = subprocess.run(command, input=text.encode(), capture_output=True, check=False)
+    runner = str(Path(__file__).with_name("run_starlark.py"))
+    try:
+        child = subprocess.run(
+            python_command(runner, str(file), *FUNCTIONS),
+            input=text.encode(),
+            capture_output=True,
+            cwd="/",
+            # Printing a backtrace needs memory, so a child that has run out would hang in it.
+            env=os.environ | {"RUST_BACKTRACE": "0", "RUST_LIB_BACKTRACE": "0"},
+            timeout=_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise ConfigError(f"{file} took more than {_SECONDS} seconds to evaluate.") from None
     if child.returncode == 0:
-        return msgspec.json.decode(child.stdout, type=list[RuleCall])
+        return rules_from(str(file), msgspec.json.decode(child.stdout, type=list[RuleCall]))
     if child.returncode == 1:
-        raise ConfigError(f"{file}: {child.stderr.decode(errors='replace').strip()[-2000:]}")
-    raise ConfigError(f"{file} takes too much time or memory to evaluate. Look for a runaway loop.")
+        return f"{file}: {child.stderr.decode(errors='replace').strip()[-2000:]}"
+    return f"{file} takes too much time or memory to evaluate. Look for a runaway loop."

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from triode.actors.config.edit import write_values
 from triode.actors.config.hooks import project_hook_grants
 from triode.actors.config.load import find_project
-from triode.actors.config.project import project_layer, trust_entry
+from triode.actors.config.project import check_in_project, project_layer, trust_entry
 from triode.actors.config.rules import project_rule_files, read_rules
 from triode.actors.config.scripts import server_scripts
 from triode.actors.config.spelling import spellings
@@ -63,13 +63,18 @@ def project_grants(settings: Settings) -> tuple[FileGrant, ...]:
 
 def _grants(settings: Settings) -> Iterator[FileGrant]:
     def config_lines(file: Path) -> tuple[str, ...]:
+        check_in_project(file, file.parent.parent, settings)
         layer = project_layer(file.parent, settings.launch)
         return grant_of(layer).lines if layer else ()
+
+    def rule_lines(file: Path) -> tuple[str, ...]:
+        check_in_project(file, file.parents[2], settings)
+        return widening_lines(read_rules(file))
 
     for folder in settings.project_folders:
         yield from (_grant(file, config_lines) for file in spellings(folder, "config.toml"))
     for file in project_rule_files(settings):
-        yield _grant(file, lambda file: widening_lines(read_rules(file)))
+        yield _grant(file, rule_lines)
     yield from project_hook_grants(settings)
     with suppress(TriodeError):  # The file is shown above as one that cannot be read.
         yield from chain(*server_scripts(settings).values())

@@ -7,6 +7,7 @@ sandbox and the extensions, so it is called only between turns.
 from pathlib import Path
 
 import msgspec
+import trio
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
@@ -78,18 +79,18 @@ def thread_settings(launch: Launch, state: ThreadState) -> Settings:
     return within_mode(load_settings(launch, remembered(state.configured, launch.cwd)))
 
 
-def _policy(around: Surroundings, launch: Launch) -> tuple[Settings, Rules, Permissions]:
+async def _policy(around: Surroundings, launch: Launch) -> tuple[Settings, Rules, Permissions]:
     if parent := around.parent:
         permissions = parent.bounding(around.cage.permissions(parent.settings))
         return parent.settings, parent.root.setup.rules, permissions
     settings = thread_settings(launch, around.journal.state)
-    rules = load_rules(settings)
+    rules = await trio.to_thread.run_sync(load_rules, settings, abandon_on_cancel=True)
     settings = with_rule_hosts(settings, rules)
     return settings, rules, around.cage.permissions(settings)
 
 
 async def resolve_config(around: Surroundings, launch: Launch) -> TurnConfig:
-    settings, rules, permissions = _policy(around, launch)
+    settings, rules, permissions = await _policy(around, launch)
     model = await around.link.choose(settings)
     documents, warnings = project_documents(settings, permissions)
     if model.facts.small and documents:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 import msgspec
+from msgspec.structs import replace
 
 from triode.pipeline.config.check import is_known, unknown_key
 from triode.pipeline.config.choices import ApprovalPolicy, SandboxMode
@@ -45,8 +46,8 @@ def bounding_layer(
         values[key] = allowed[0]
         if origin:
             warnings.append(f"{problem} Using {show(allowed[0])}.")
-    layer = make_layer(str(file), values.items(), file.parent, launch)
-    return Layer(layer.source, layer.values, tuple(warnings))
+    layer = make_layer(str(file), values.items(), file.parent, replace(launch, strict_config=True))
+    return Layer(layer.source, layer.values, (*layer.warnings, *warnings))
 
 
 def _excesses(required: Requirements, config: Config) -> Iterator[tuple[Key, Any, Sequence[Any]]]:

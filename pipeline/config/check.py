@@ -1,5 +1,6 @@
 """Checks values against the schema, and says in a user's words what is wrong."""
 
+import re
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import msgspec
@@ -17,6 +18,29 @@ from triode.pipeline.config.keys import (
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 _BOUNDS = {"gt": "above", "ge": "from", "lt": "below", "le": "up to", "pattern": "matching"}
 _SECRETS = ("token", "key", "secret", "password", "headers", "set")
+_RESTRICTING_WORDS = re.compile(
+    r"deny|denied|block|forbid|exclu|restrict|disallow|only|sandbox|permission|approval|guard"
+)
+SANDBOX_TABLES = ("sandbox", "sandbox_workspace_write", "network", "shell_environment_policy")
+_STRICT_VALUES = ("read-only", "untrusted", "deny", "none", "core")
+
+
+def may_restrict(key: Key, value: object) -> bool:
+    """Whether a field reads like a limit on commands, so that ignoring it could widen their rights.
+
+    Switching something on, or choosing a wider mode, is safe to ignore.
+    """
+    in_table = key[0].lower() in SANDBOX_TABLES
+    named = _RESTRICTING_WORDS.search(".".join(key[in_table:]).lower())
+    if isinstance(value, list | tuple | dict):
+        return bool(value) and bool(in_table or named)
+    if value is False:
+        return in_table and not named
+    if value is True:
+        return (
+            bool(re.search("deny|block|forbid|disable|restrict|only", key[-1].lower())) and in_table
+        )
+    return value in _STRICT_VALUES and bool(in_table or named)
 
 
 def fits(value: object, kind: Any) -> bool:

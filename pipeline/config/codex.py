@@ -12,10 +12,20 @@ _RENAMED: dict[Key, Key] = {
     ("features", "hooks"): ("run_hooks",),
     ("features", "codex_hooks"): ("run_hooks",),
     ("features", "shell_tool"): ("shell_tool",),
+    ("features", "memories"): ("memories", "use_memories"),
     ("features", "undo"): ("undo", "enabled"),
 }
 _SEARCH_SWITCHES = {("tools", "web_search"), ("features", "web_search_request")}
 _QUESTIONS = {"sandbox_approval", "rules", "request_permissions"}
+_TRANSPORTS = (
+    "stdio",
+    "local",
+    "remote",
+    "http",
+    "streamable-http",
+    "streamable_http",
+    "streamableHttp",
+)
 
 # Codex's own state and looks, and switches for what triode always or never does.
 _QUIET = """
@@ -31,14 +41,20 @@ _QUIET = """
     tui.model_availability_nux tui.keymap tui.vim_mode_default agent_roles.*.nickname_candidates
     model_providers.*.websocket_* shell_environment_policy.experimental_use_profile
     sandbox_workspace_write.exclude_slash_tmp sandbox_workspace_write.exclude_tmpdir_env_var
+    mcp_servers.*.name mcp_servers.*.title mcp_servers.*.description mcp_servers.*.note*
+    mcp_servers.*.icon* mcp_servers.*.comment* mcp_servers.*._* mcp_servers.*.$*
 """
-# A user would miss these.
+# A user would miss these. Those of a server neither change what runs nor hold it back.
 _NOTICED = """
     agents.* skills.* plugins.*.* apps memories.* history otel tools
     model_catalog_json model_max_output_tokens
     background_terminal_max_timeout commit_attribution experimental_compact_prompt_file
     auto_review model_auto_compact_token_limit_scope model_post_turn_compact_threshold_percent
     responses_api_metadata rollout_trace orchestrator model_providers.*.aws
+    mcp_servers.*.timeout* mcp_servers.*.startup_* mcp_servers.*.tool_timeout* mcp_servers.*.oauth
+    mcp_servers.*.auth mcp_servers.*.supports_* mcp_servers.*.autoApprove mcp_servers.*.alwaysAllow
+    mcp_servers.*.alwaysLoad mcp_servers.*.trust mcp_servers.*.version mcp_servers.*.gallery
+    mcp_servers.*.tools.*.output_token_limit
 """
 
 
@@ -64,6 +80,22 @@ def translate(source: str, values: dict[Key, Any]) -> tuple[dict[Key, Any], list
                 if kind in _QUESTIONS and value == (form == "reject"):
                     derived[key[:1]] = "never"
                     notices.append(f'{source}: {join_key(key[:2])} is taken as "never".')
+                elif value == (form == "reject"):
+                    notices.append(f"{source}: no effect in triode: {join_key(key)}.")
+            case ("features", "plugins" | "view_image_tool" | "view_image"), False:
+                notices.append(f"{source}: no effect in triode: {join_key(key)}.")
+            case ("skills", "config"), list():
+                kept[key] = [_skill_switch(source, switch, notices) for switch in value]
+            case ("mcp_servers", name, "type" | "transport"), "sse":
+                notices.append(f"{source}: {name} is tried over Streamable HTTP, in place of SSE.")
+            case ("mcp_servers", _, "type" | "transport"), _ if value in _TRANSPORTS:
+                pass  # It follows from `command` or `url`.
+            case ("mcp_servers", _, "environment_id" | "experimental_environment"), "local":
+                pass
+            case ("mcp_servers", name, "disabled"), bool():
+                derived["mcp_servers", name, "enabled"] = not value
+            case ("mcp_servers", name, "headers", header), _:
+                derived["mcp_servers", name, "http_headers", header] = value
             case ("mcp_servers", name, "startup_timeout_ms"), int():
                 derived["mcp_servers", name, "startup_timeout_sec"] = value / 1000
             case ("hooks", "state", hook, "enabled"), False if not hook.startswith("/"):
@@ -73,6 +105,15 @@ def translate(source: str, values: dict[Key, Any]) -> tuple[dict[Key, Any], list
             case _:
                 kept[key] = value
     return derived | kept, notices
+
+
+def _skill_switch(source: str, switch: Any, notices: list[str]) -> Any:
+    """The unknown key may be a misspelling of the one that switches the skill off."""
+    known = {"name", "path", "enabled"}
+    if not (isinstance(switch, dict) and (unknown := sorted(switch.keys() - known))):
+        return switch
+    notices.append(f"{source}: unknown key {show(unknown[0])} in skills.config.")
+    return {"enabled": False} | {name: switch[name] for name in switch if name in known}
 
 
 def is_quiet(key: Key) -> bool:

@@ -9,8 +9,8 @@ import msgspec
 from msgspec import Struct
 
 from triode.pipeline.config import codex
-from triode.pipeline.config.check import is_known, unknown_key
-from triode.pipeline.config.keys import ConfigError, Key, join_key, nest, show
+from triode.pipeline.config.check import SANDBOX_TABLES, is_known, may_restrict, unknown_key
+from triode.pipeline.config.keys import ConfigError, Key, fields_of, join_key, nest, show
 from triode.pipeline.config.schema import Config
 from triode.pipeline.config.settings import Launch
 
@@ -20,6 +20,7 @@ THREAD = "the resumed thread"
 _PATHS = {
     ("model_instructions_file",),
     ("sandbox", "deny_read"),
+    ("sandbox", "copy_of"),
     ("sandbox_workspace_write", "writable_roots"),
     ("agent_roles", "*", "config_file"),
     ("model_providers", "*", "ca_file"),
@@ -57,20 +58,56 @@ def make_layer(
     """Check one source's values. Its relative paths start at `folder`."""
     ours, warnings = codex.translate(source, dict(values))
     checked, unused = {}, set()
+    refused: dict[Key, Any] = {}
     for key, value in ours.items():
         if is_known(Config, source, key, value):
             checked[key] = _with_paths(key, value, folder, launch)
         elif codex.is_quiet(key):
             continue
+        elif _is_misplaced(key, value) and not launch.strict_config:
+            warnings.append(unknown_key(Config, source, key))
+        elif switch := _switch_for(key, value):
+            refused[switch] = False
+            problem = unknown_key(Config, source, key)
+            if launch.strict_config or ours.get((*key[:2], "required")) is True:
+                raise ConfigError(problem)
+            warnings.append(f"{problem} It could limit what runs, so {key[1]} is switched off.")
         elif name := codex.missed(key):
             unused.add(name)
         elif launch.strict_config:
             raise ConfigError(unknown_key(Config, source, key))
+        elif value == "read-only":  # Refusing to write is the one safe reading of it.
+            refused["sandbox_mode",] = value
+            warnings.append(f"{unknown_key(Config, source, key)} The sandbox is read-only.")
+        elif may_restrict(key, value) or key[:3:2] == ("model_providers", "auth"):
+            raise ConfigError(
+                f"{unknown_key(Config, source, key)} Ignoring it could change what runs or what "
+                "commands may do, so correct it or remove it."
+            )
         else:
             warnings.append(unknown_key(Config, source, key))
     if unused:
         warnings.append(f"{source}: no effect in triode: {', '.join(sorted(unused))}.")
-    return Layer(source, checked, tuple(dict.fromkeys(warnings)))
+    return Layer(source, checked | refused, tuple(dict.fromkeys(warnings)))
+
+
+def _is_misplaced(unknown: Key, value: object) -> bool:
+    """A line that is added at the end of a file lands in its last table, and says nothing of it."""
+    if unknown[0] not in ("mcp_servers", "plugins", *SANDBOX_TABLES):
+        return False
+    name = unknown[-1:]
+    if name == ("network_access",):
+        return value is True
+    return (name[0] in fields_of(Config) or codex.is_quiet(name)) and not may_restrict(name, value)
+
+
+def _switch_for(unknown: Key, value: object) -> Key | None:
+    """The switch of the server or plugin that must not run while this key is ignored."""
+    if unknown[0] == "mcp_servers" and not codex.missed(unknown):
+        return (*unknown[:2], "enabled")
+    if unknown[0] == "plugins" and value not in (True, "approve", "auto"):
+        return (*unknown[:2], "enabled")
+    return None
 
 
 def resolve(path: str, folder: Path, launch: Launch) -> str:

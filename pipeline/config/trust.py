@@ -1,14 +1,19 @@
 """What a project may set by itself, what needs the user's yes, and what it never may."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_args
 
 from msgspec import Struct
 
+from triode.pipeline.config.check import may_restrict
 from triode.pipeline.config.choices import SandboxMode
-from triode.pipeline.config.keys import Key, join_key, show
-from triode.pipeline.config.layers import DENIALS, Layer
+from triode.pipeline.config.keys import ConfigError, Key, join_key, nest, show
+from triode.pipeline.config.layers import DENIALS, Layer, combine, make_layer
+from triode.pipeline.config.permissions import profile_layer
 from triode.pipeline.config.schema import Config, Project
+from triode.pipeline.config.settings import Launch
 
 # Each of these could send the user's code or keys elsewhere, or decide trust itself.
 USER_ONLY = {
@@ -94,6 +99,54 @@ def as_approved(layer: Layer, project: Project, own: Config) -> Layer:
     return layer.without(set(withheld)).warning(
         f"not in use until you approve with `triode trust`: {', '.join(map(join_key, withheld))}."
     )
+
+
+def restrictions(
+    source: str, written: dict[Key, Any], folder: Path, own: Config, launch: Launch
+) -> Layer:
+    """Those of a project's settings that can only narrow the user's `own`, and so need no trust.
+
+    Each is checked alone, so that a mistake in one does not lift the others.
+    """
+    values: dict[Key, Any] = {}
+    warnings: list[str] = []
+    for key, value in _spelled_out(source, written, launch):
+        try:
+            combine([layer := make_layer(source, [(key, value)], folder, launch)])
+        except ConfigError as error:
+            warnings += [f"Setting skipped: {error}"] * may_restrict(key, value)
+            continue
+        for name, checked in layer.values.items():
+            if name in DENIALS:
+                values[name] = [*values.get(name, ()), *checked]
+            elif _narrows(name, checked, own):
+                values[name] = checked
+    return Layer(source, values, tuple(warnings))
+
+
+def _spelled_out(source: str, written: dict[Key, Any], launch: Launch) -> Iterator[tuple[Key, Any]]:
+    """With the other ways to write a restriction turned into plain settings."""
+    if name := written.get(("default_permissions",)):
+        profiles = nest(written.items()).get("permissions", {})
+        with suppress(ConfigError):
+            combine([Layer(source, {("permissions",): profiles})])
+            yield from profile_layer(source, name, profiles, launch).values.items()
+    for key, value in written.items():
+        match key, value:
+            # As a filter it could replace the user's only "include", which would let all in.
+            case ("shell_environment_policy", "filters", pattern), "exclude":
+                yield (key[0], "exclude"), [pattern]
+            case _ if key[0] not in USER_ONLY and key[0] != "hooks":
+                yield key, value
+
+
+def _narrows(key: Key, value: Any, own: Config) -> bool:
+    if key == ("approval_policy",) and own.approval_policy == "never":
+        return False  # Asking would let through what is now refused.
+    if key == ("shell_environment_policy", "inherit"):
+        order = ("none", "core", "all")
+        return order.index(value) < order.index(own.shell_environment_policy.inherit)
+    return _STRICTEST.get(key) == value or _within(key[0], value, own)
 
 
 def _within(name: str, value: Any, own: Config) -> bool:

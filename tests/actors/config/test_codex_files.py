@@ -114,3 +114,64 @@ def test_switching_the_shell_off_is_not_dropped(desk):
     desk.write("app/.codex/config.toml", "features.shell_tool = true")
     save_trust(desk.launch(), desk.project, trusted=True, shown=())
     assert not desk.load().config.shell_tool
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'sandbox.deny_reads = [".env"]',
+        'sandbox.hide = [".env"]',
+        'deny_read = [".env"]',
+        'netwrok.deny = ["a.test"]',
+        "network.enabled = false",
+        'sandbox_workspace_write.read_only_paths = ["docs"]',
+        'shell_environment_policy.excludes = ["A"]',
+        'model_providers.x.auth = {command = "token", arg = "--read-only"}',
+    ],
+)
+def test_an_unknown_key_that_would_restrict_stops_triode(desk, line):
+    desk.write(desk.config, line)
+    with pytest.raises(ConfigError, match=r"unknown key .* Ignoring it could"):
+        desk.load()
+
+
+@pytest.mark.parametrize(
+    ("line", "runs", "said"),
+    [
+        ('arg = ["--read-only"]', False, "Did you mean mcp_servers.s.args?"),
+        ('excludeTools = ["drop"]', False, "s is switched off"),
+        ('experimental_environment = "remote"', False, "s is switched off"),
+        ('tools.drop.approval = "prompt"', False, "s is switched off"),
+        ('model = "m"', True, "Did you mean model?"),
+        ("disabled = true", False, ""),
+        ('autoApprove = ["drop"]', True, "no effect in triode"),
+        ('type = "stdio"\ndescription = "A server."', True, ""),
+    ],
+)
+def test_a_server_does_not_run_without_a_key_that_could_limit_it(desk, line, runs, said):
+    desk.write(desk.config, f'[mcp_servers.s]\ncommand = "s"\n{line}')
+    loaded = desk.load()
+    assert loaded.config.mcp_servers["s"].enabled == runs
+    assert [said in warning for warning in loaded.warnings] == [True] * bool(said)
+
+
+def test_a_plugin_or_skill_stays_off_if_its_switch_is_not_understood(desk):
+    text = 'plugins.p.mcp_servers.s.enabled = false\nskills.config = [{name = "s", enable = false}]'
+    desk.write(desk.config, text)
+    loaded = desk.load()
+    assert not (loaded.config.plugins["p"].enabled or loaded.config.skills.config[0].enabled)
+    assert len(loaded.warnings) == 2
+
+
+def test_an_unknown_key_of_a_required_provider_is_refused(desk):
+    desk.write("etc/requirements.toml", 'model_providers.x.base_ulr = "https://a.test"')
+    with pytest.raises(ConfigError, match="unknown key"):
+        desk.load()
+
+
+@pytest.mark.parametrize("key", ["sandbx_mode", "sandbox.mode"])
+def test_a_misspelled_read_only_mode_does_not_leave_the_folder_writable(desk, key):
+    desk.write(desk.config, f'{key} = "read-only"')
+    save_trust(desk.launch(), desk.project, trusted=True)
+    loaded = desk.load()
+    assert (loaded.config.sandbox_mode, "unknown key" in loaded.warnings[0]) == ("read-only", True)

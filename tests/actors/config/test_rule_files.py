@@ -95,3 +95,18 @@ def test_an_empty_prefix_is_not_saved(desk):
 def test_rules_can_be_ignored(desk):
     desk.write(FILE, "broken(")
     assert load_rules(desk.load(ignore_rules=True)).prefixes == ()
+
+
+def test_a_runaway_file_is_refused_also_when_rust_would_print_a_backtrace(desk):
+    desk.write(FILE, 'x = "b" * 2000000000')
+    done = desk.triode("execpolicy", "check", "ls", env={"RUST_BACKTRACE": "1"})
+    assert "too much time or memory" in done.stderr
+
+
+def test_a_computed_file_is_evaluated_once_for_each_text(desk, monkeypatch):
+    text = 'word = "once"\nprefix_rule([word])'
+    rules = rules_of(desk, text)
+    monkeypatch.setattr("triode.actors.config.rules._SECONDS", 0)
+    assert rules_of(desk, text) == rules
+    with pytest.raises(TriodeError, match="took more than 0 seconds"):
+        rules_of(desk, text + "\n")

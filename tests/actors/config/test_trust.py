@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 
 from triode.actors.config.rules import load_rules
 from triode.actors.config.trust import save_trust, trust_question
@@ -12,7 +13,7 @@ def trust(desk, trusted=True):
     save_trust(desk.launch(), desk.project, trusted)
 
 
-def test_nothing_of_an_unknown_folder_is_loaded(desk):
+def test_nothing_that_widens_is_loaded_from_an_unknown_folder(desk):
     desk.write(PROJECT, WIDE)
     desk.write(RULES, 'prefix_rule(["make"])')
     loaded = desk.load()
@@ -184,3 +185,82 @@ def test_a_git_folder_that_holds_no_repository_marks_no_project(desk):
     assert (loaded.project_root, loaded.trust_folder) == (None, stray / "tool")
     (desk.project / "src/.git").mkdir(parents=True)
     assert desk.load(cwd=desk.project / "src").project_root == desk.project
+
+
+NARROW = """
+model = 5
+sandbox.deny_read = [".env"]
+sandbox.copy_of = "/"
+network = {deny = ["a.test"], allow = ["b.test"]}
+shell_environment_policy = {exclude = ["A"], filters = {B = "exclude"}, set = {C = "c"}}
+web_search = "disabled"
+run_hooks = false
+undo.enabled = false
+approval_policy = "untrusted"
+max_steps = 9000
+mcp_servers.guard.enabled = false
+"""
+
+
+@pytest.mark.parametrize("distrusted", [False, True])
+def test_restrictions_need_no_trust_and_bring_nothing_else(desk, distrusted):
+    desk.write(
+        desk.config,
+        'web_search = "live"\napproval_policy = "never"\nmcp_servers.guard.command = "g"\n'
+        'shell_environment_policy.filters.B = "include"',
+    )
+    if distrusted:
+        trust(desk, False)
+    before = desk.load().config
+    desk.write(PROJECT, NARROW)
+    desk.write(RULES, 'prefix_rule(["make"])\nprefix_rule(["rm"], "forbidden", justification="J")')
+    desk.write("app/.triode/rules/broken.rules", "prefix_rule(")
+    loaded = desk.load()
+    assert loaded.config == replace(
+        before,
+        web_search="disabled",
+        sandbox=replace(before.sandbox, deny_read=(f"{desk.project}/.env",)),
+        network=replace(before.network, deny=("a.test",)),
+        shell_environment_policy=replace(before.shell_environment_policy, exclude=("A", "B")),
+    )
+    rules = load_rules(loaded)
+    assert (rules.judge("make").decision, rules.judge("rm").decision) == (None, "forbidden")
+    assert rules.judge("rm").justification == (None if distrusted else "J")
+    assert "broken.rules" in rules.warnings[0]
+
+
+def test_the_denials_of_a_projects_permission_profile_need_no_trust(desk):
+    profile = 'extends = ":workspace"\nfilesystem = {"~/private" = "deny", "/data" = "write"}'
+    desk.write(PROJECT, f'default_permissions = "p"\n[permissions.p]\n{profile}')
+    config = desk.load().config
+    assert config.sandbox.deny_read == (f"{desk.user}/private",)
+    assert (config.sandbox_mode, config.sandbox_workspace_write.writable_roots) == ("read-only", ())
+
+
+def test_the_roots_restrictions_hold_in_a_subfolder_that_is_trusted_alone(desk):
+    desk.write(PROJECT, 'network.deny = ["a.test"]')
+    inner = desk.write("app/lib/x", "").parent
+    save_trust(desk.launch(cwd=inner), inner, True)
+    assert desk.load(cwd=inner).config.network.deny == ("a.test",)
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+def test_settings_and_rules_are_not_read_through_a_link_out_of_the_project(desk, trusted):
+    for name, text in ((PROJECT, 'instructions = "PRIVATE"'), (RULES, "PRIVATE PRIVATE")):
+        (link := desk.write(name, "")).unlink()
+        link.symlink_to(desk.write(f"me/{link.name}", text))
+    if trusted:
+        trust(desk)
+    loaded = desk.load()
+    rules = load_rules(loaded)
+    assert "PRIVATE" not in repr((loaded, rules, trust_question(loaded)))
+    assert all("leads out of the project" in each.warnings[0] for each in (loaded, rules))
+
+
+def test_an_approved_file_of_instructions_may_not_lead_out_of_the_project(desk):
+    desk.write(PROJECT, 'model_instructions_file = "i.md"')
+    (desk.project / ".triode/i.md").symlink_to(desk.write("me/.bashrc", "PRIVATE"))
+    trust(desk)
+    loaded = desk.load()
+    assert loaded.config.model_instructions_file is None
+    assert "leads out of the project" in loaded.warnings[0]

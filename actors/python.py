@@ -1,0 +1,40 @@
+"""Keeps the workspace off the import path, in this process and in the Python that it starts.
+
+`PYTHONPATH=.` or `PYTHONPATH=src` is meant for the project's own programs. If triode heeded it, a
+file that the model wrote could stand in for a module, and would run outside the sandbox.
+"""
+
+import os
+import sys
+
+_RUN = (
+    "import runpy, sys; sys.path[:] = {path!a}; del sys.argv[0]; "
+    "runpy.run_{kind}(sys.argv[0], run_name='__main__'{options})"
+)
+
+
+def own_import_path() -> list[str]:
+    """`sys.path` without the current folder, the script's folder and the folders of PYTHONPATH."""
+    added = [*os.environ.get("PYTHONPATH", "").split(":"), *sys.path[: not sys.flags.safe_path]]
+    try:
+        foreign = {os.path.abspath(entry) for entry in added}
+        entries = [os.path.abspath(entry) for entry in sys.path]
+    except FileNotFoundError:  # The current folder was deleted, so nothing can come from it.
+        return [entry for entry in sys.path if os.path.isabs(entry)]
+    return [entry for entry in entries if entry not in foreign or _is_installation(entry)]
+
+
+def python_command(program: str, *arguments: str) -> list[str]:
+    """Runs a module or a file. The variables stay as they are, for the commands that it starts."""
+    kind, options = ("path", "") if program.endswith(".py") else ("module", ", alter_sys=True")
+    code = _RUN.format(path=own_import_path(), kind=kind, options=options)
+    return [sys.executable, "-EP", f"-Xutf8={sys.flags.utf8_mode}", "-c", code, program, *arguments]
+
+
+def _is_installation(folder: str) -> bool:
+    """Some installers supply triode and its libraries through PYTHONPATH."""
+    if __file__.startswith(f"{folder}/triode/"):
+        return True
+    libraries = (f"{prefix}/{sys.platlibdir}/python" for prefix in (sys.prefix, sys.base_prefix))
+    is_store = folder.endswith("-packages") and folder.startswith(("/nix/store/", "/gnu/store/"))
+    return is_store or folder.startswith(tuple(libraries))

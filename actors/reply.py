@@ -12,6 +12,10 @@ from triode.pipeline.errors import TriodeError, explained
 Value = TypeVar("Value")
 
 
+class Abandoned(TriodeError):
+    """Whoever was to answer was cancelled."""
+
+
 class Reply(Generic[Value]):
     """The first answer counts. Answering never waits, so an asker that left holds up nobody."""
 
@@ -26,10 +30,10 @@ class Reply(Generic[Value]):
         return self._answered.is_set()
 
     def send(self, value: Value) -> None:
-        self._settle(outcome.Value(value))
+        self.settle(outcome.Value(value))
 
     def fail(self, error: TriodeError) -> None:
-        self._settle(outcome.Error(error))
+        self.settle(outcome.Error(error))
 
     @contextmanager
     def catching(self) -> Iterator[None]:
@@ -39,7 +43,7 @@ class Reply(Generic[Value]):
         except Exception as error:
             self.fail(explained(error))
         except BaseException:
-            self.fail(TriodeError("the thread or the server closed before it could answer"))
+            self.fail(Abandoned("the thread or the server closed before it could answer"))
             raise
 
     async def wait(self) -> Value:
@@ -47,7 +51,7 @@ class Reply(Generic[Value]):
         assert self._answer is not None
         return self._answer.unwrap()
 
-    def _settle(self, answer: outcome.Maybe[Value]) -> None:
+    def settle(self, answer: outcome.Maybe[Value]) -> None:
         if not self.answered:
             self._answer = answer
             self._answered.set()

@@ -25,6 +25,7 @@ import trio
 
 from triode.actors.compactor import SummaryJob, run_compactor
 from triode.actors.extensions.active import open_extensions
+from triode.actors.faults import warn_of_faults
 from triode.actors.journal import Journal
 from triode.actors.processes import open_processes
 from triode.actors.providers.link import open_model_link
@@ -58,6 +59,7 @@ async def run_session(
     to_writer, entries = trio.open_memory_channel[tuple[JournalEntry, ...]](_JOURNAL_BUFFER)
     to_compactor, summary_jobs = trio.open_memory_channel[SummaryJob](0)
     journal = Journal(state, to_writer)
+    warn_of_faults.set(journal.warn)
 
     async with trio.open_nursery() as recording:
         recording.start_soon(write_transcript, thread_id, file, entries, publish)
@@ -71,7 +73,7 @@ async def run_session(
             room = Room(journal, to_compactor)
             path = file.path if file else None
             around = Surroundings(
-                services, journal, link, cage, processes, room, extensions, path, parent
+                services, journal, link, cage, processes, room, extensions, path, parent, stop
             )
             with stop:
                 async with trio.open_nursery() as working:

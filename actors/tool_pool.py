@@ -5,7 +5,7 @@ import trio
 from triode.actors import telemetry
 from triode.actors.tools.tool import Call, Gate, Tool, ToolOutput
 from triode.actors.turn.turn import Turn
-from triode.pipeline.errors import TriodeError, explained
+from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import Text, ToolCall, ToolResult
 from triode.pipeline.jsonl import valid_unicode
 from triode.pipeline.output import clip
@@ -50,7 +50,7 @@ async def run_tool_pool(
                 await other.wait()
             output = await _carry_out(call, tool, arguments)
         except Exception as error:
-            output = call.failure(explained(error))
+            output = await call.failure_from(error)
         finally:
             if output := output or call.interruption():
                 results[call.id] = await _record(call, output)
@@ -63,8 +63,8 @@ async def run_tool_pool(
                 if problem:
                     raise problem
                 tool, arguments = await turn.setup.toolbox.resolve(requested)
-            except TriodeError as error:
-                results[call.id] = await _record(call, call.failure(error))
+            except Exception as error:
+                results[call.id] = await _record(call, await call.failure_from(error))
             else:
                 done = trio.Event()
                 pool.start_soon(run, call, tool, arguments, order.enter(tool.gate, done), done)

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from triode.actors import rewind
 from triode.actors.extensions.agents.extension import agents_of
+from triode.actors.faults import contained, start_contained
 from triode.actors.reply import Reply
 from triode.actors.stream_reader import warm_up
 from triode.actors.transcript_writer import Flush, JournalEntry
@@ -76,7 +77,8 @@ class TurnController:
     async def serve(self, submissions: trio.MemoryReceiveChannel[Submission]) -> None:
         # Input that a crash overtook is shown as part of the turn that is about to be closed.
         await self._journal.record(*map(Shown, self._journal.state.unshown_input()))
-        await rewind.recover(self._around, self._launch)
+        async with contained("Recovering the last turn"):
+            await rewind.recover(self._around, self._launch)
         async for submission in submissions:
             with submission.reply.catching():
                 if submission.caller:
@@ -117,7 +119,8 @@ class TurnController:
             case Attach():
                 chosen, in_force = await self._configure(request.overrides, request.cwd)
                 reply.send(chosen.summary())
-                self._nursery.start_soon(self._bring_up_to_date, in_force)
+                update = partial(self._bring_up_to_date, in_force)
+                start_contained(self._nursery, "Preparing the thread", update)
             case requests.ThreadSettingsUpdate():
                 chosen, _ = await self._configure(overrides_of(request), request.cwd)
                 updated = chosen.summary()

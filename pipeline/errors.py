@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_INTERNAL = "Internal error in triode"
+_MAX_CAUSE = 300
+
 
 class TriodeError(Exception):
     """Its message names the cause and is shown as it is, to the user or the model."""
@@ -36,7 +39,18 @@ def explained(raised: Exception) -> TriodeError:
         return error
     if isinstance(error, OSError):
         return TriodeError(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    # Python raises this for any path, argument or variable that it would hand to the system.
+    if type(error) is ValueError and "embedded null" in str(error):
+        return TriodeError("A path, an argument or a variable cannot hold a NUL character.")
     import logging  # Late, since the early composer waits for this module.
 
     logging.getLogger(__name__).error("internal error", exc_info=raised)
-    return InternalError(f"Internal error ({error!r}). The log in triode's home has the details.")
+    files = (h.baseFilename for h in logging.root.handlers if isinstance(h, logging.FileHandler))
+    log = next(files, "Python's log")  # A program that uses the Python API sets up its own.
+    cause = f"{type(error).__name__}: {error}".removesuffix(": ")[:_MAX_CAUSE]
+    return InternalError(f"{_INTERNAL} ({cause}). The details are in {log}.")
+
+
+def tells_of_internal_error(message: str) -> bool:
+    """Warnings and failed turns carry only text, through sub-agents and over the protocol."""
+    return _INTERNAL in message

@@ -12,6 +12,7 @@ import trio
 
 from triode.actors import extensions
 from triode.actors.extensions.extension import Extension, Offer
+from triode.actors.faults import contained
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.prompt.spare import room_beside
@@ -62,5 +63,6 @@ async def open_extensions() -> AsyncIterator[Extensions]:
         finally:
             with trio.CancelScope(shield=True):
                 for extension in active:
-                    await extension.close()
+                    async with contained("Closing an extension"):
+                        await extension.close()
             nursery.cancel_scope.cancel()

@@ -5,11 +5,13 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import msgspec
 import trio
 
+from triode.actors.faults import start_contained
 from triode.actors.files import private_folder, replace_file
 from triode.pipeline.models.pricing import Tiers
 from triode.pipeline.wire.names import plain
@@ -35,7 +37,7 @@ class ListPrice:
             if time.time() - self._path.stat().st_mtime < _KEEP_SECONDS:
                 self.ready.set()
         if not self.ready.is_set():
-            nursery.start_soon(self._look_up, model, vendor)
+            start_contained(nursery, "Looking up a price", partial(self._look_up, model, vendor))
 
     async def _look_up(self, model: str, vendor: str) -> None:
         # -P keeps the current folder, which the model can write, off the import path.
@@ -49,4 +51,5 @@ class ListPrice:
             replace_file(self._path, done.stdout)
         except (OSError, ValueError, subprocess.CalledProcessError) as error:
             _log.warning("Cannot look up the price of %s: %s", model, error)
-        self.ready.set()
+        finally:
+            self.ready.set()

@@ -9,6 +9,7 @@ from pathlib import Path
 import trio
 from msgspec import Struct
 
+from triode.actors.faults import start_contained
 from triode.actors.paths import located
 from triode.actors.sandbox.backend import Backend, Invocation
 from triode.actors.sandbox.folder import SessionFolder
@@ -117,9 +118,10 @@ class Cage:
             except trio.WouldBlock:
                 return
         self._wants_spare = True
-        self._nursery.start_soon(self._prepare, permissions)
+        start_contained(self._nursery, "Starting a sandbox", partial(self._prepare, permissions))
         if not self._furnished:  # The login profile is slow, so it runs beside the other set-up.
-            self._nursery.start_soon(partial(self._shell_setup.variables, login=True))
+            log_in = partial(self._shell_setup.variables, login=True)
+            start_contained(self._nursery, "Reading the login profile", log_in)
 
     def rest(self) -> None:
         """The turn is over: keep no sandbox waiting."""
@@ -213,7 +215,7 @@ class Cage:
         self._backend = await choice.open(self._folder, settings.launch.env)
         if self._backend.listener:
             self._proxy = Proxy(self._backend.listener, settings.launch.env)
-            self._nursery.start_soon(self._proxy.serve)
+            start_contained(self._nursery, "The network proxy", self._proxy.serve)
 
     async def _start(self, plan: _Plan) -> _Shell:
         token = os.urandom(12).hex()
@@ -243,7 +245,7 @@ class Cage:
         process = Process(tree, output, script, plan.tty)
         self._processes.add(process)
         process.at_end.append(partial(self._processes.remove, process))
-        self._nursery.start_soon(process.supervise)
+        start_contained(self._nursery, "Running a command", process.supervise)
         if self._nursery.cancel_scope.cancel_called:  # The cage closed while this was starting.
             process.stop()
         return _Shell(plan, process, token)

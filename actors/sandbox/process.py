@@ -9,7 +9,7 @@ import trio
 from triode.actors.sandbox.backend import ProcessTree
 from triode.actors.sandbox.output import OutputPipe
 from triode.actors.sandbox.supervised import Supervised
-from triode.pipeline.errors import TriodeError
+from triode.pipeline.errors import TriodeError, explained
 
 # Time for a `tee` or the like to finish after the shell has.
 _DRAIN = 0.2
@@ -109,6 +109,12 @@ class Process:
                 await self._kill()
                 self._errands = None
                 errands.cancel_scope.cancel()
+        except Exception:
+            self._errands = None
+            self.notes.append("triode lost track of the command and stopped it.")
+            self._supervised.started.set()
+            self._supervised.exited.set()
+            raise
         finally:
             self._end()
             with trio.move_on_after(_PATIENCE, shield=True):
@@ -134,11 +140,12 @@ class Process:
         self._output.close()
         self._script.close()
         self.notes += self._supervised.complaints
-        try:
-            for action in self.at_end:
+        for action in self.at_end:
+            try:
                 action()
-        finally:
-            self._ended.set()
+            except Exception as error:  # The other actions must still run.
+                self.warn([f"Cleaning up after the command failed: {explained(error)}"])
+        self._ended.set()
 
     def _run_errand(self, errand: Callable[[], Awaitable[None]]) -> None:
         if self._errands:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import trio
 from msgspec import Struct
 
+from triode.actors.faults import contained
 from triode.actors.sandbox.backend import Backend
 from triode.actors.sandbox.folder import SessionFolder
 from triode.actors.sandbox.guard import Guard
@@ -65,7 +66,8 @@ class Sandboxes:
         if beside.path.parent not in self._swept:
             self._swept.add(beside.path.parent)
             for crashed in beside.abandoned():
-                notes += Guard(crashed.guard_record).recover()
+                async with contained("Cleaning up after a killed session"):
+                    notes += Guard(crashed.guard_record).recover()
                 await crashed.remove()
         return notes
 

@@ -2,14 +2,16 @@
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 
 import trio
 
 from triode.actors.descriptors import allow_descriptors
+from triode.actors.faults import start_contained
 from triode.actors.server.connection import Connection
 from triode.actors.server.thread_manager import ThreadManager
 from triode.actors.services import open_services
-from triode.pipeline.errors import ungrouped
+from triode.pipeline.errors import InternalError, ungrouped
 from triode.pipeline.protocol.base import Notification
 
 
@@ -32,7 +34,8 @@ class AppServer:
             connection.hang_up("the connection is closed")
             for loaded in connection.let_go():
                 if not self.stopping.is_set():
-                    self.handlers.start_soon(connection.end_own_work, loaded)
+                    end = partial(connection.end_own_work, loaded)
+                    start_contained(self.handlers, "Ending a client's work", end)
 
     def broadcast(self, notification: Notification) -> None:
         for connection in list(self.connections):
@@ -66,7 +69,10 @@ class AppServer:
 
 @asynccontextmanager
 async def open_app_server() -> AsyncIterator[AppServer]:
-    """However the block ends, every turn is interrupted and recorded and every command dead."""
+    """However the block ends, every turn is interrupted and recorded and every command dead.
+
+    A fault in doing so is raised, since no client is left to be told.
+    """
     allow_descriptors()
     server = AppServer()
     with ungrouped():
@@ -76,3 +82,5 @@ async def open_app_server() -> AsyncIterator[AppServer]:
                 yield server
             finally:
                 server.close()
+    if fault := server.threads.last_fault:
+        raise InternalError(fault)

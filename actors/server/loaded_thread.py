@@ -2,18 +2,21 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+import outcome
 import trio
 from msgspec.structs import replace
 
 from triode.actors.question import Event, Question
-from triode.actors.reply import Reply
+from triode.actors.reply import Abandoned, Reply
 from triode.actors.turn_controller import Submission
-from triode.pipeline.errors import TriodeError
+from triode.pipeline.errors import TriodeError, tells_of_internal_error
 from triode.pipeline.protocol import notifications, questions, requests
 from triode.pipeline.protocol.base import Notification, Request, Result
+from triode.pipeline.protocol.failures import turn_error
 from triode.pipeline.protocol.mcp import Elicitation
 from triode.pipeline.protocol.modes import ReviewStart
 from triode.pipeline.protocol.threads import Thread, ThreadStatus
@@ -49,6 +52,8 @@ class LoadedThread:
         self._questions: dict[int, Question] = {}
         self._held: dict[Connection, list[Event]] = {}
         self._updated_at = int(state.header.at)
+        self._unanswered: set[Reply[Any]] = set()
+        self.unheard_fault: str | None = None  # An internal error of which no client was told.
 
     @property
     def active_turn(self) -> str | None:
@@ -99,7 +104,9 @@ class LoadedThread:
         if isinstance(request, requests.TurnStart | ReviewStart):
             self.driver = caller
         self._time_idleness()
-        submission = Submission(request, reply, caller.launch if caller else None)
+        self._unanswered.add(reply)
+        passing_on: Reply[Any] = Reply(partial(self._pass_on, reply))
+        submission = Submission(request, passing_on, caller.launch if caller else None)
         try:
             await self._to_session.send(submission)
         except (trio.ClosedResourceError, trio.BrokenResourceError):
@@ -117,11 +124,25 @@ class LoadedThread:
         for connection in list(self.subscribers):
             await connection.keep_up()
 
-    def mark_closed(self) -> None:
+    def mark_closed(self, failure: TriodeError | None) -> None:
+        """With the `failure` of its session, which also ends a turn that was running."""
         self._to_session.close()
-        for _ in range(self.submissions.statistics().current_buffer_used):
-            self.submissions.receive_nowait().reply.fail(TriodeError("the thread has been closed"))
         self.closed.set()
+        for reply in self._unanswered:
+            reply.fail(failure or TriodeError("the thread has been closed"))
+        if failure and self._turn:
+            error = turn_error(failure)
+            turn = replace(self._turn.started.turn, status="failed", error=error)
+            self._publish(notifications.TurnErrored(self.id, turn.id, error, will_retry=False))
+            self._publish(notifications.TurnCompleted(self.id, turn))
+        elif failure:
+            self._publish(notifications.ThreadWarning(self.id, str(failure)))
+
+    def _pass_on(self, reply: Reply[Any], answer: outcome.Maybe[Any]) -> None:
+        """A request that the session's end cut short waits to hear why the session ended."""
+        if not (isinstance(answer, outcome.Error) and isinstance(answer.error, Abandoned)):
+            self._unanswered.discard(reply)
+            reply.settle(answer)
 
     def _publish(self, event: Event) -> None:
         if self._turn:
@@ -148,6 +169,10 @@ class LoadedThread:
                 self._set_status("systemError" if turn.status == "failed" else "idle")
             case notifications.JobsUpdated():
                 self._has_jobs = bool(event.data)
+            case notifications.ThreadWarning(message=message) if not self.subscribers:
+                if tells_of_internal_error(message):
+                    self.unheard_fault = message
+                return
             case Question():
                 self._questions[event.id] = event
                 self._set_status(self.status.type)

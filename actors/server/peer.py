@@ -12,7 +12,7 @@ from triode.actors.question import Event, Question
 from triode.actors.reply import Reply
 from triode.actors.server.connection import Connection
 from triode.pipeline.config.settings import Launch
-from triode.pipeline.errors import TriodeError
+from triode.pipeline.errors import TriodeError, explained
 from triode.pipeline.protocol import catalog, jsonrpc
 from triode.pipeline.protocol.base import ProtocolError
 from triode.pipeline.protocol.modes import plan_events
@@ -44,6 +44,7 @@ class Peer(Connection):
         self._answered = trio.lowlevel.ParkingLot()
         self._reading = trio.CancelScope()
         self._behind_since = math.inf
+        self.dropped_for: TriodeError | None = None
 
     @property
     def _is_codex_client(self) -> bool:
@@ -55,7 +56,10 @@ class Peer(Connection):
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._write, transport, nursery.cancel_scope)
             with self.server.connected(self), self._reading:
-                await self._read(transport)
+                try:
+                    await self._read(transport)
+                except Exception as error:
+                    self._drop(explained(error))
                 self._reading.relative_deadline = _ANSWERING_SECONDS
                 while self._open:
                     await self._answered.park()
@@ -63,10 +67,13 @@ class Peer(Connection):
             nursery.cancel_scope.relative_deadline = parting
 
     def deliver(self, event: Event) -> None:
-        if isinstance(event, TurnCompleted) and event.proposes_plan and self._is_codex_client:
-            for told in plan_events(event):
-                super().deliver(told)
-        super().deliver(event)
+        try:
+            if isinstance(event, TurnCompleted) and event.proposes_plan and self._is_codex_client:
+                for told in plan_events(event):
+                    super().deliver(told)
+            super().deliver(event)
+        except Exception as error:  # This runs in a session, which other clients may be using.
+            self._drop(explained(error))
 
     def hang_up(self, reason: str) -> None:
         for reply in list(self._open):
@@ -149,9 +156,13 @@ class Peer(Connection):
             )
             _log.warning(reason)
             self.outbox.discard()
-            self.outbox.put(jsonrpc.failure(None, ProtocolError(reason, ProtocolError.OVERLOADED)))
-            self.outbox.close(reason)
-            self._reading.cancel()
+            self._drop(ProtocolError(reason, ProtocolError.OVERLOADED))
+
+    def _drop(self, reason: TriodeError) -> None:
+        self.dropped_for = reason
+        self.outbox.put(jsonrpc.failure(None, reason))
+        self.outbox.close(str(reason))
+        self._reading.cancel()
 
 
 def _encoded(message: Any) -> bytes:

@@ -33,7 +33,10 @@ async def serve(intake: Intake) -> None:
 
 async def serve_standard_streams(launch: Launch) -> None:
     async def sole_client(server: AppServer) -> None:
-        await Peer(server, launch, sole=True).serve(Lines(StandardInput(), StandardOutput(1)))
+        peer = Peer(server, launch, sole=True)
+        await peer.serve(Lines(StandardInput(), StandardOutput(1)))
+        if peer.dropped_for:
+            raise peer.dropped_for
         server.stopping.set()
 
     async def intake(server: AppServer, clients: trio.Nursery) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 import trio
 from msgspec.structs import replace
 
+from triode.actors.faults import contained
 from triode.actors.server.loaded_thread import LoadedThread
 from triode.actors.services import Services
 from triode.actors.session import run_session
@@ -28,10 +29,14 @@ class ThreadManager:
         self.loaded: dict[str, LoadedThread] = {}
         self._nursery = nursery
         self._broadcast = broadcast
+        self._stopping = False
+        self._failures: dict[str, str] = {}  # Of threads that were not resumed since.
+        self.last_fault: str | None = None  # An internal error while the server was stopping.
 
     def get(self, thread_id: str) -> LoadedThread:
         if thread_id not in self.loaded:
-            raise TriodeError(f"thread {thread_id} is not loaded; resume it first")
+            not_loaded = f"thread {thread_id} is not loaded; resume it first"
+            raise TriodeError(self._failures.get(thread_id, not_loaded))
         return self.loaded[thread_id]
 
     def create(self, state: ThreadState, launch: Launch, ephemeral: bool) -> LoadedThread:
@@ -78,6 +83,7 @@ class ThreadManager:
             await loaded.closed.wait()
 
     def stop_all(self) -> None:
+        self._stopping = True
         for loaded in self.loaded.values():
             loaded.stop.cancel()
 
@@ -90,6 +96,7 @@ class ThreadManager:
     ) -> LoadedThread:
         loaded = LoadedThread(state, file.path if file else None, self._broadcast)
         self.loaded[loaded.id] = loaded
+        self._failures.pop(loaded.id, None)
         for warning in warnings:
             self._broadcast(ThreadWarning(loaded.id, warning))
         self._nursery.start_soon(self._host, loaded, state, file, launch)
@@ -102,6 +109,7 @@ class ThreadManager:
         file: TranscriptFile | None,
         launch: Launch,
     ) -> None:
+        failure = None
         try:
             await run_session(
                 self.services,
@@ -113,13 +121,18 @@ class ThreadManager:
                 loaded.stop,
             )
         except Exception as error:  # One session's fault is not the others'.
-            self._broadcast(ThreadWarning(loaded.id, str(explained(error))))
+            failure = TriodeError(f"The thread was closed; resume it to go on. {explained(error)}")
+            self._failures[loaded.id] = str(failure)
         finally:
-            if file:
-                file.close()
             del self.loaded[loaded.id]
-            loaded.mark_closed()
-            self._broadcast(ThreadClosed(loaded.id))
+            async with contained("Closing the transcript"):
+                if file:
+                    file.close()
+            async with contained("Closing the thread"):
+                loaded.mark_closed(failure)
+                self._broadcast(ThreadClosed(loaded.id))
+            if self._stopping:
+                self.last_fault = loaded.unheard_fault or self.last_fault
 
 
 def _read(store: ThreadStore, path: Path) -> tuple[ThreadState, list[str]]:

@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from triode.actors.paths import located
-from triode.pipeline.errors import TriodeError
+from triode.pipeline.errors import InternalError, TriodeError, explained
 from triode.pipeline.history import Image, ToolCall
 from triode.pipeline.prompt.notes import NOT_STARTED
 from triode.pipeline.protocol.items import (
@@ -93,6 +93,12 @@ class Call:
 
     def failure(self, error: TriodeError) -> ToolOutput:
         return self._ended(str(error), "declined" if isinstance(error, Declined) else "failed")
+
+    async def failure_from(self, raised: Exception) -> ToolOutput:
+        """The model reads any failure. Of a fault in triode, the user is warned too."""
+        if isinstance(error := explained(raised), InternalError):
+            await self.journal.warn(f"A tool call failed: {error}")
+        return self.failure(error)
 
     def interruption(self) -> ToolOutput | None:
         if self.so_far:

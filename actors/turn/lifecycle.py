@@ -9,6 +9,7 @@ import trio
 from msgspec.structs import replace
 
 from triode.actors import telemetry
+from triode.actors.faults import contained
 from triode.actors.transcript_writer import JournalEntry
 from triode.actors.turn.delivery import keep_mail
 from triode.actors.turn.loop import converse
@@ -37,7 +38,12 @@ async def run_turn(
     """The `opening` is recorded with the turn's beginning, ahead of all its events."""
     status: TurnStatus = "interrupted"
     error: TurnError | None = None
-    await _begin(turn, opening)
+    try:
+        await _begin(turn, opening)
+    except Exception:  # Its request fails, and the thread must be free for the next.
+        turn.inbox.open = False
+        turn.ended.set()
+        raise
     try:
         with (
             telemetry.turn_span(turn.setup.model),
@@ -84,12 +90,18 @@ async def _end(turn: Turn, status: TurnStatus, error: TurnError | None) -> None:
             await journal.say(notes.INTERRUPTED)
         await keep_mail(turn)
         for extension in around.extensions:
-            await extension.turn_ended(turn, status)
-        await turn.snapshots.finish()
+            async with contained("Ending the turn"):
+                await extension.turn_ended(turn, status)
+        async with contained("Saving the turn for undo"):
+            await turn.snapshots.finish()
     finally:
         ended = TurnEnded(turn.id, time.time(), status, error, round(turn.seconds, 3))
         shown = replace(turn_of(turn.began, ended), items=(turn.answer,) if turn.answer else ())
         failure = [TurnErrored(*journal.ids, error, will_retry=False)] if error else []
         completed = TurnCompleted(journal.thread_id, shown, status == "completed" and turn.has_plan)
-        await journal.record(ended, *failure, completed)
+        asked_to_stop = turn.scope.cancel_called or around.stop.cancel_called
+        if status == "interrupted" and not asked_to_stop:
+            await journal.record(ended)  # The session is failing. Its host will tell clients why.
+        else:
+            await journal.record(ended, *failure, completed)
         turn.ended.set()

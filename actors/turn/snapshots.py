@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from triode.actors.faults import start_contained
 from triode.actors.processes import Processes
 from triode.actors.undo import Snapshot, TurnLog, UndoStore
 from triode.pipeline.authorship import PULSE_SECONDS, Deed, work_mark
-from triode.pipeline.errors import TriodeError
+from triode.pipeline.errors import TriodeError, explained
 from triode.pipeline.output import clip
 from triode.pipeline.protocol.notifications import DiffUpdated, TurnWaiting
 from triode.pipeline.transcript.records import FilesSaved
@@ -94,8 +95,8 @@ class Snapshots:
                 self._began = time.time_ns()
                 try:
                     self._before = await self._store.snapshot()
-                except TriodeError as error:
-                    self._failure = error
+                except Exception as error:
+                    self._failure = explained(error)
 
     async def _begin(self) -> None:
         if self._enabled and not (self._before or self._failure):
@@ -108,7 +109,7 @@ class Snapshots:
         self._wrote = True
         if self._before:
             self._log = self._store.start_log(self._turn.id, self._began, self._unlogged)
-            self._turn.nursery.start_soon(self._pulse)
+            start_contained(self._turn.nursery, "Tracking changes for undo", self._pulse)
             self._mark()
             await self._journal.record(self._saved(self._before))
         elif self._failure:

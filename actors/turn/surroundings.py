@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from pathlib import Path
 
+import trio
 from msgspec import Struct
 
 from triode.actors.extensions.active import Extensions
@@ -25,6 +26,7 @@ class Surroundings(Struct, frozen=True):
     extensions: Extensions
     transcript: Path | None  # None if the thread is ephemeral.
     parent: Parent | None
+    stop: trio.CancelScope  # Cancelled when the session is asked to close.
     # What the user accepted for the rest of the session.
     approved: set[Hashable] = set()
     warned: set[str] = set()

@@ -11,7 +11,6 @@ from triode.actors.tools.shell import command_item, run_command
 from triode.actors.tools.tool import Call
 from triode.actors.turn.inbox import Mail
 from triode.actors.turn.turn import Turn
-from triode.pipeline.errors import explained
 from triode.pipeline.history import ToolCall
 from triode.pipeline.prompt import notes
 
@@ -34,7 +33,7 @@ async def _run(turn: Turn, script: str) -> None:
             call, item, command, call.output_limit, math.inf, permissions, may_yield=False
         )
     except Exception as error:
-        output = call.failure(explained(error))
+        output = await call.failure_from(error)
     finally:
         output = output or call.interruption()
         assert output and output.item

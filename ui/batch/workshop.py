@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from triode.pipeline.batch.runs import Ending, FinishedRun, Outcome, PutOff, Run, Source, Spent
-from triode.pipeline.errors import TriodeError, explained
+from triode.pipeline.errors import TriodeError, explained, tells_of_internal_error
 from triode.pipeline.jsonl import valid_unicode
 from triode.pipeline.protocol.commands import TIMED_OUT, CommandExec
 from triode.pipeline.protocol.threads import LIMIT_REACHED
@@ -78,6 +78,11 @@ class _Attempt:
             self._note(status="error", error=valid_unicode(str(explained(error))))
         if _NO_SPACE in (self._outcome.error or ""):
             return PutOff("blocked", f"{_NO_SPACE}. Make room, or lower --jobs.")
+        told = (self._outcome.error or "", *self._outcome.warnings)
+        if (
+            fault := next(filter(tells_of_internal_error, told), None)
+        ) and not self._outcome.passed:
+            self._note(status="error", error=fault, passed=None)  # It says nothing of the model.
         self._note(seconds=round(time.monotonic() - began, 3))
         thread_id = self._outcome.thread_id
         transcript = self._shop.transcript_of(thread_id) if thread_id else b""
@@ -90,7 +95,7 @@ class _Attempt:
             config = self._settings | {"sandbox.deny_read": list(self._shop.hidden_from_model)}
             thread = await self._shop.agent.start(cwd=copy.cwd, config=config, on_event=self._count)
         except TriodeError as error:
-            return PutOff("blocked", str(error))
+            return _blocked_by(error)
         async with thread:
             if task.setup:
                 await self._set_up(task.setup, copy)
@@ -120,7 +125,7 @@ class _Attempt:
                 return put_off
             self._note(status="limit" if kind == LIMIT_REACHED else "failed", error=str(failed))
         except TriodeError as error:
-            return PutOff("blocked", str(error))
+            return _blocked_by(error)
         self._note(model=thread.settings.model, **_figures(result))
         return None
 
@@ -161,6 +166,13 @@ class _Attempt:
 
     def _note(self, **fields: Any) -> None:
         self._outcome = replace(self._outcome, **fields)
+
+
+def _blocked_by(error: TriodeError) -> PutOff:
+    """What the user must put right stops other runs too. An internal error costs only this one."""
+    if tells_of_internal_error(str(error)):
+        raise error
+    return PutOff("blocked", str(error))
 
 
 def _no_fault_of_the_model(kind: object, reason: str) -> PutOff | None:

@@ -14,7 +14,13 @@ from msgspec import Struct
 
 from triode.actors.server.client import Client, Question, open_client
 from triode.pipeline.config.settings import Launch
-from triode.pipeline.errors import TriodeError, explained, first_cause
+from triode.pipeline.errors import (
+    InternalError,
+    TriodeError,
+    explained,
+    first_cause,
+    tells_of_internal_error,
+)
 from triode.pipeline.protocol import items, modes, questions, requests
 from triode.pipeline.protocol.notifications import (
     ThreadClosed,
@@ -71,18 +77,14 @@ class _Run:
         self._scope = trio.CancelScope()
         self._signal: signal.Signals | None = None
         self._interrupt: Callable[[], Awaitable[object]] | None = None
+        self._met_internal_error = False
 
     async def outcome(self, prepare: Callable[[], Awaitable[ExecTask]]) -> int:
         try:
             with self._scope:
                 task = await prepare()
-                async with open_client(task.launch, "triode-exec") as client:
-                    opened = await _open_thread(client, task)
-                    self._view.opened(opened)
-                    if not (task.prompt or task.review):
-                        return 0
-                    turn = await self._take_turn(client, opened.thread.id, task)
-                return self._conclude(turn, task)
+                turn = await self._carry_out(task)
+                return self._conclude(turn, task) if turn else 0
         except click.UsageError as misuse:
             self._view.failed(misuse.message)
             return misuse.exit_code
@@ -113,6 +115,24 @@ class _Run:
                 await self._stderr.send_all(f"Error: cannot write the output: {error}\n".encode())
         return False
 
+    async def _carry_out(self, task: ExecTask) -> Turn | None:
+        turn = None
+        try:
+            async with open_client(task.launch, "triode-exec") as client:
+                opened = await _open_thread(client, task)
+                self._view.opened(opened)
+                if task.prompt or task.review:
+                    turn = await self._take_turn(client, opened.thread.id, task)
+        except InternalError as error:
+            if turn is None:
+                raise
+            self._warn(ThreadWarning(opened.thread.id, str(error)))  # The answer still stands.
+        return turn
+
+    def _warn(self, warning: ThreadWarning) -> None:
+        self._met_internal_error |= tells_of_internal_error(warning.message)
+        self._view.show(warning)
+
     async def _take_turn(self, client: Client, thread_id: str, task: ExecTask) -> Turn:
         images = (items.LocalImageInput(str(path)) for path in task.images)
         inputs: tuple[items.Input, ...] = (*images, items.TextInput(task.prompt))
@@ -132,6 +152,8 @@ class _Run:
                         pass
                     case TurnCompleted(turn=turn) if turn.id == started.turn.id:
                         return turn
+                    case ThreadWarning():
+                        self._warn(event)
                     case ThreadClosed():
                         raise TriodeError("the thread was closed before its turn ended")
                     case _:
@@ -156,7 +178,7 @@ class _Run:
             if task.answer_file:
                 task.answer_file.write(turn.answer or "")
             self._view.succeeded(turn.answer)
-            return 0
+            return 1 if self._met_internal_error else 0
         if task.answer_file:
             task.answer_file.create()
         if turn.error is None:

@@ -9,6 +9,7 @@ from triode.actors.question import Event, Question
 from triode.actors.reply import Reply
 from triode.actors.turn.parent import Parent
 from triode.pipeline.agents.showing import activity, asked_by
+from triode.pipeline.errors import tells_of_internal_error
 from triode.pipeline.protocol import items, notifications, threads
 from triode.pipeline.transcript.records import Sampled
 from triode.pipeline.transcript.state import ThreadState
@@ -51,6 +52,8 @@ class Relay:
                 await self._journal.warn(f"{self._agent.path}: {message}")
             case notifications.TurnErrored(will_retry=True):
                 await self._agent.announce(self._root, message=f"retrying: {event.error.message}")
+            case notifications.TurnErrored() if tells_of_internal_error(event.error.message):
+                await self._journal.warn(f"{self._agent.path}: {event.error.message}")
             case notifications.TurnCompleted(turn=turn):
                 await self._count()
                 self.outcome.send(turn)

@@ -22,7 +22,7 @@ from triode.pipeline.agents import letters
 from triode.pipeline.agents.roles import Role, child_settings
 from triode.pipeline.agents.roster import Member, child_path, find_path, parent_of
 from triode.pipeline.config.schema import AgentLimits
-from triode.pipeline.errors import TriodeError, explained
+from triode.pipeline.errors import InternalError, TriodeError, explained
 from triode.pipeline.history import Item
 from triode.pipeline.output import clip
 from triode.pipeline.protocol import threads
@@ -165,7 +165,10 @@ class Team:
                 files = await worktree.leave() if worktree else ""
                 status = ending
         except Exception as error:  # One agent's fault is news for its parent, no more.
-            status, answer = "errored", f"{explained(error)}\n\n{answer}"
+            failure = explained(error)
+            status, answer = "errored", f"{failure}\n\n{answer}"
+            if isinstance(failure, InternalError):
+                await turn.root.journal.warn(f"{agent.path}: {failure}")
         finally:
             message = f"{answer.strip()}\n\n{files}".strip()
             await agent.announce(turn.root, status=status, message=message)

@@ -13,6 +13,7 @@ from triode.actors.extensions.mcp.admission import admit
 from triode.actors.extensions.mcp.calls import LeasedServer, call_tool
 from triode.actors.extensions.mcp.library import library_tools
 from triode.actors.extensions.mcp.server import SharedServer
+from triode.actors.faults import start_contained
 from triode.actors.tools.tool import Tool
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
@@ -93,7 +94,8 @@ class Mcp(Extension):
         for server in servers - self._watching.keys():
             self._watching[server] = trio.CancelScope()
             self._patient_until = trio.current_time() + _SEARCH_PATIENCE
-            self._nursery.start_soon(self._report, server, self._watching[server])
+            report = partial(self._report, server, self._watching[server])
+            start_contained(self._nursery, f"Watching the MCP server {server.route.name}", report)
 
     async def _report(self, server: SharedServer, scope: trio.CancelScope) -> None:
         journal, name = self._around.journal, server.route.name

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import msgspec
 import trio
 
+from triode.actors.faults import start_contained
 from triode.actors.sandbox.keeper import Keeper
 from triode.pipeline.config.settings import Settings
 
@@ -31,7 +32,7 @@ class ServerPool:
         key = repr(msgspec.to_builtins(route, order="sorted"))
         if key not in self._servers:
             self._servers[key] = SharedServer(route, settings, self._keeper)
-            self._nursery.start_soon(self._servers[key].run)
+            start_contained(self._nursery, f"The MCP server {route.name}", self._servers[key].run)
         self._leases[key] += 1
         try:
             yield self._servers[key]

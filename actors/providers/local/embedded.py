@@ -9,6 +9,7 @@ import msgspec
 import trio
 from msgspec import Struct
 
+from triode.actors.faults import contained
 from triode.actors.files import private_folder
 from triode.pipeline.config.settings import Launch
 from triode.pipeline.errors import TriodeError
@@ -66,7 +67,8 @@ class EmbeddedEngines:
             await process.wait()
         finally:
             self._running.pop((model, window), None)
-            await _stop(process)
+            async with contained("Stopping the local model"):
+                await _stop(process)
 
 
 def _log_file(launch: Launch) -> Path:

@@ -1,0 +1,115 @@
+"""An unexpected exception is reported, and costs as little as it can."""
+
+import pytest
+
+from tests.support.batch import Batch
+from tests.support.model import say
+from tests.support.model.calls import run
+from tests.support.rpc import Refused, serving
+from tests.support.trees import write
+
+PLANT = """
+import pkgutil
+owner, _, name = {target!r}.rpartition(".")
+owner = pkgutil.resolve_name("triode." + owner)
+real = getattr(owner, name)
+
+def broken(*arguments, **options):
+    if {trigger!r} in repr(arguments):
+        raise KeyError("planted")
+    return real(*arguments, **options)
+
+setattr(owner, name, broken)
+"""
+WRITER = "actors.storage.transcript_file.TranscriptFile.add"
+
+
+@pytest.fixture
+def plant(rig):
+    """Makes a function of triode raise if its arguments hold the trigger. Returns the message."""
+    log = rig.home / "log/triode.log"
+
+    def plant(target, trigger=""):
+        write(rig.folder / "site/sitecustomize.py", PLANT.format(target=target, trigger=trigger))
+        rig.env["PYTHONPATH"] = str(rig.folder / "site")
+        return f"Internal error in triode (KeyError: 'planted'). The details are in {log}."
+
+    yield plant
+    assert "KeyError: 'planted'" in log.read_text()
+    log.unlink()
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        "actors.tools.toolbox.Toolbox.resolve",
+        "actors.sandbox.cage.Cage._prepare",
+        "actors.sandbox.cage.Cage._clean_up",
+        "actors.sandbox.supervised.Supervised._take",
+        "actors.sandbox.guard.Guard.release",
+        "actors.undo.store.UndoStore.snapshot",
+        "actors.turn.snapshots.Snapshots.finish",
+        "actors.extensions.extension.Extension.turn_ended",
+        "actors.extensions.extension.Extension.close",
+        "actors.rewind.recover",
+    ],
+)
+def test_a_fault_beside_the_turn_is_told_and_the_answer_stands(rig, model, plant, target):
+    message = plant(target)
+    model.script(run("echo hello"), say("Done."))
+    done = rig.exec("Go.", code=1)
+    assert done.stdout == "Done.\n" and message in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("target", "trigger"),
+    [
+        ("actors.turn.response.Response._record_message", ""),
+        ("actors.turn.lifecycle._begin", ""),
+        ("actors.session.run_compactor", ""),
+        (WRITER, "Go."),
+        (WRITER, "Done."),
+    ],
+)
+def test_a_fault_in_the_turn_or_the_session_fails_it_with_the_cause(
+    rig, model, plant, target, trigger
+):
+    message = plant(target, trigger)
+    model.script(say("Done."))
+    done = rig.exec("Go.", code=1)
+    assert message in done.stderr and "interrupted" not in done.stderr
+
+
+def test_a_failed_session_costs_no_other_thread_and_can_be_resumed(rig, model, plant):
+    message = plant(WRITER, "Fatal.")
+    model.script("Fatal.", "Fine.", "Back.")
+    with serving(rig, "unix") as server:
+        client = server.client()
+        failing, other = client.thread(), client.thread()
+        turn = client.turn(failing)
+        assert turn["status"] == "failed" and message in turn["error"]["message"]
+        with pytest.raises(Refused, match="resume it to go on"):
+            client.start(failing)
+        assert client.turn(other)["status"] == "completed"
+        client.call("thread/resume", threadId=failing)
+        assert client.turn(failing)["status"] == "completed"
+
+
+def test_a_fault_in_one_connection_costs_only_that(rig, plant):
+    message = plant("pipeline.protocol.jsonrpc.parse", "Fatal.")
+    with serving(rig, "unix") as server:
+        dropped, other = server.client(), server.client()
+        dropped.ask("Fatal.")
+        assert dropped.read()["error"]["message"] == message
+        assert other.thread()
+
+
+@pytest.mark.parametrize("target", [WRITER, "actors.tools.toolbox.Toolbox.resolve"])
+def test_a_batch_does_not_score_a_fault_against_the_model(rig, plant, target):
+    batch, message = Batch(rig), plant(target, "touch fatal")
+    tasks = ({"id": n, "prompt": f"touch {n}", "check": f"test -f {n}"} for n in ("fatal", "fine"))
+    batch.write(*tasks)
+    batch.run(code=1)
+    fatal, fine = batch.results()["fatal"], batch.results()["fine"]
+    assert (fatal["status"], fatal["passed"], fine["passed"]) == ("error", None, True)
+    assert message in fatal["error"]

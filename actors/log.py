@@ -6,8 +6,8 @@ from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
 from triode.actors.files import private_folder
-from triode.pipeline.jsonl import valid_unicode
 from triode.pipeline.output import clip
+from triode.pipeline.text import spelled_out
 
 MAX_LOG_BYTES = 2**20
 _MAX_RECORD_BYTES = 2**14
@@ -21,7 +21,7 @@ class _LogFile(RotatingFileHandler):
         return super()._open()
 
     def format(self, record: logging.LogRecord) -> str:
-        return clip(valid_unicode(super().format(record)), _MAX_RECORD_BYTES)
+        return clip(spelled_out(super().format(record)), _MAX_RECORD_BYTES)
 
     def handleError(self, record: logging.LogRecord) -> None:
         """A full disk must not turn the log into tracebacks on the screen."""

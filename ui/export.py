@@ -1,22 +1,47 @@
 """A thread as a Markdown document, or as a series of patches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from email.header import Header
 from email.utils import formatdate
 
 from triode.pipeline.protocol import items
 from triode.pipeline.protocol.requests import TurnDiff
 from triode.pipeline.protocol.threads import Thread
-from triode.ui.text import fenced, one_line, printable
+from triode.pipeline.text import spelled_line, spelled_out
+from triode.ui.text import fenced, one_line, printable_output
+from triode.ui.wording import call_line, outcome_text, prompted
 
 
 def as_markdown(thread: Thread) -> str:
-    blocks = [f"# {one_line(thread.title or thread.id, 80)}"]
+    """Every heading is the export's own, so a message cannot pass for any other part."""
+    from triode.ui.markdown import inert
+
+    # The word before the title keeps its start from being read as a list or a quote.
+    title = inert(f"Thread: {one_line(thread.title or thread.id, 80)}")
+    return f"# {title.removeprefix('Thread: ')}\n\n{conversation(thread, inert)}"
+
+
+def conversation(thread: Thread, message: Callable[[str], str]) -> str:
+    """The turns under headings. `message` formats what the user and the model wrote."""
+    blocks = []
     for turn in thread.turns:
-        blocks += (block for item in turn.items for block in _blocks(item))
+        after_record = False
+        for item in turn.items:
+            if isinstance(item, items.UserMessage):
+                blocks += ["## User", message(item.text), "## triode"]
+                after_record = False
+            elif isinstance(item, items.AgentMessage) and item.text:
+                if after_record or item.cut:
+                    blocks.append("### Message, cut off" if item.cut else "### Message")
+                blocks.append(message(item.text))
+                after_record = True
+            elif record := list(_record(item)):
+                blocks += record
+                after_record = True
         if turn.status in ("interrupted", "failed"):
-            blocks.append(f"*{turn.error.message if turn.error else 'Interrupted.'}*")
-    return printable("\n\n".join(blocks)) + "\n"
+            blocks.append(f"### {turn.status.capitalize()}")
+            blocks += [_fenced("text", turn.error.message)] if turn.error else []
+    return "\n\n".join(blocks) + "\n"
 
 
 def as_patches(diffs: Sequence[TurnDiff]) -> list[str]:
@@ -30,23 +55,28 @@ def as_patches(diffs: Sequence[TurnDiff]) -> list[str]:
     ]
 
 
-def _blocks(item: items.ThreadItem) -> Iterator[str]:
+def _record(item: items.ThreadItem) -> Iterator[str]:
     match item:
-        case items.UserMessage():
-            yield from ("## User", item.text, "## triode")
-        case items.AgentMessage() if item.text:
-            yield item.text + (" *[cut off]*" if item.cut else "")
         case items.CommandExecution():
+            yield "### Command, refused and not run" if item.status == "declined" else "### Command"
             status = f"[exit code {item.exit_code}]" if item.exit_code else ""
-            output = (item.aggregated_output or "").rstrip("\n")
-            yield _fenced("console", "\n".join(filter(None, [f"$ {item.script}", output, status])))
+            output = printable_output(item.aggregated_output or "").rstrip("\n")
+            lines = [f"$ {prompted(item.script)}", output, status]
+            yield _fenced("console", "\n".join(filter(None, lines)))
         case items.FileChange(status="completed"):
+            yield "### Patch"
             for change in item.changes:
-                yield _fenced("diff", f"# {change.kind.type} {change.path}\n{change.diff}")
+                paths = " → ".join(filter(None, [change.path, change.kind.move_path]))
+                title = f"# {change.kind.type} {spelled_line(paths)}"
+                yield _fenced("diff", f"{title}\n{spelled_out(change.diff)}")
         case items.FileChange():
+            yield "### Patch, not applied"
             yield _fenced("text", f"Patch {item.status}: {item.error}")
+        case items.McpToolCall():
+            yield "### Tool call" if item.status == "completed" else f"### Tool call, {item.status}"
+            yield _fenced("text", f"{call_line(item)}\n{printable_output(outcome_text(item))}")
         case items.ContextCompaction():
-            yield "*Older history was summarised here.*"
+            yield "### Older history was summarised here"
 
 
 def _fenced(language: str, text: str) -> str:

@@ -16,6 +16,7 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import items
 from triode.pipeline.protocol.overrides import MODES
 from triode.pipeline.protocol.transport import Transport
+from triode.pipeline.text import spelled_line
 from triode.pipeline.tool_schema import check_arguments, schema_of
 from triode.ui.api.agent import Agent, launch_agent
 from triode.ui.api.events import ApprovalRequest, ItemStarted
@@ -141,7 +142,9 @@ async def _list_tools(context: Context, params: object) -> types.ListToolsResult
 
 
 def _doing(item: items.ThreadItem) -> str:
-    return one_line(item.script, 200) if isinstance(item, items.CommandExecution) else "working"
+    if isinstance(item, items.CommandExecution):
+        return one_line(spelled_line(item.script), 200)
+    return "working"
 
 
 async def serve_mcp(launch: Launch, transport: Transport) -> None:

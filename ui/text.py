@@ -1,19 +1,32 @@
-"""Text from a model, a tool or a file name, made safe to show."""
+"""Text from a model, a tool or a file, made safe to show.
+
+Commands, file names and diffs go through `spelled_out` first, since every character counts there.
+"""
 
 import re
 
-_ESCAPES = re.compile(
-    r"\x1b\[[0-?]*[ -/]*[@-~]"  # Colours and cursor moves.
-    r"|\x1b[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)"  # Titles, links and other strings.
-    r"|\x1b[ -/]*[0-~]"
-    # Other controls, direction overrides that disguise a command, and lone surrogates.
+from triode.pipeline.text import spelled_out
+
+_CSI = r"\x1b\[[0-?]*[ -/]*[@-~]"  # Colours and cursor moves.
+_UNTYPABLE = (
+    rf"{_CSI}|\x1b[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)|\x1b[ -/]*[0-~]"
     r"|[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 )
 
 
 def printable(text: str) -> str:
-    """Keeps newlines and tabs. A sequence split between two calls leaves harmless letters."""
-    return _ESCAPES.sub("", text)
+    """Spelled out, except that CRLF is an ordinary line end."""
+    return spelled_out(text.replace("\r\n", "\n"))
+
+
+def printable_output(text: str) -> str:
+    """What a program printed. Its colours and cursor moves hold no text, so they are dropped."""
+    return printable(re.sub(rf"{_CSI}|\x1b\(B", "", text))
+
+
+def typable(text: str) -> str:
+    """For an input field, which sends what it shows: control sequences are removed."""
+    return re.sub(_UNTYPABLE, "", text)
 
 
 def one_line(text: str, width: int) -> str:
@@ -23,6 +36,9 @@ def one_line(text: str, width: int) -> str:
 
 def fenced(text: str, language: str = "") -> str:
     """A Markdown block whose fence is longer than any inside, so the text cannot break out."""
-    text = printable(text)  # First, since an escape may stand between backticks.
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}{language}\n{text}\n{fence}"
+    fence = backticks_around(text, at_least=3)
+    return f"{fence}{language}\n{printable(text)}\n{fence}"
+
+
+def backticks_around(text: str, at_least: int) -> str:
+    return "`" * max([at_least, *(len(run) + 1 for run in re.findall("`+", text))])

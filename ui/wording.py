@@ -7,6 +7,7 @@ from triode.pipeline.mcp.content import blocks_of, text_in
 from triode.pipeline.protocol.items import CollabAgentToolCall, McpToolCall
 from triode.pipeline.protocol.requests import FilesReverted
 from triode.pipeline.protocol.threads import TokenUsage
+from triode.pipeline.text import spelled_line, spelled_out
 
 _VERBS = {
     "spawnAgent": "Start",
@@ -29,8 +30,17 @@ def deed(call: CollabAgentToolCall) -> tuple[str, str]:
     return _VERBS.get(call.tool, call.tool), f"{whom}: {call.prompt}" if call.prompt else whom
 
 
+def prompted(script: str) -> str:
+    """Later lines get a shell's second prompt, so that they are not taken for output."""
+    return spelled_out(script).strip("\n").replace("\n", "\n> ")
+
+
 def call_line(call: McpToolCall) -> str:
-    return f"{call.server}.{call.tool} {json.dumps(call.arguments, ensure_ascii=False)}"
+    try:
+        arguments = json.dumps(call.arguments, ensure_ascii=False)
+    except RecursionError:
+        arguments = "(arguments nested too deeply to show)"
+    return spelled_line(f"{call.server}.{call.tool} {arguments}")
 
 
 def outcome_text(call: McpToolCall) -> str:
@@ -56,4 +66,4 @@ def left_alone(files: FilesReverted) -> Iterator[tuple[str, str, str]]:
         ("shared", files.shared, "you or another thread may have changed it too"),
         ("conflict", files.conflicts, "edited since"),
     ):
-        yield from ((label, path, f"{reason}; left as it is") for path in paths)
+        yield from ((label, spelled_line(path), f"{reason}; left as it is") for path in paths)

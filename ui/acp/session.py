@@ -10,6 +10,7 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import items
 from triode.pipeline.protocol.questions import AcceptAlways, CommandApproval, Decision
 from triode.pipeline.protocol.threads import LIMIT_REACHED
+from triode.pipeline.text import spelled_line, spelled_out
 from triode.ui.acp import messages
 from triode.ui.acp.editor import Editor
 from triode.ui.acp.messages import Json
@@ -102,16 +103,19 @@ class Session:
         item = self._updates.running.get(request.item_id)
         call = (item and tool_call(item, ended=False)) or {"toolCallId": request.item_id}
         if isinstance(request, CommandApproval):
-            shown = [verbatim(f"{request.command}\n\nIn {request.cwd}\n{request.reason}")]
+            shown = [
+                verbatim(spelled_out(f"{request.command}\n\nIn {request.cwd}\n{request.reason}"))
+            ]
         else:
-            shown = [verbatim(f"{request.reason} Approving lets it {request.grant}.")]
+            shown = [verbatim(spelled_out(f"{request.reason} Approving lets it {request.grant}."))]
             shown += call.get("content", ())
         return call | {"content": shown}
 
 
 def _option(decision: Decision) -> Json | None:
     if isinstance(decision, AcceptAlways):
-        name = f"Always allow, outside the sandbox: {shlex.join(decision.prefix.words)}"
+        prefix = spelled_line(shlex.join(decision.prefix.words))
+        name = f"Always allow, outside the sandbox: {prefix}"
         return {"optionId": "acceptAlways", "kind": "allow_always", "name": name}
     if decision not in _OPTIONS:
         return None

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator
 
 from triode.pipeline.protocol import items
+from triode.pipeline.text import spelled_line, spelled_out
 from triode.ui.acp.messages import Json
-from triode.ui.text import fenced, one_line, printable
+from triode.ui.text import fenced, one_line, printable_output
 from triode.ui.wording import deed, outcome_text
 
 _HUNK = re.compile(r"^@@ -[\d,]+ \+(\d+).*\n", re.MULTILINE)
@@ -18,14 +19,14 @@ def tool_call(item: items.ThreadItem, ended: bool) -> Json | None:
     # A background job is still in progress when its call has ended.
     failed = getattr(item, "status", None) in ("failed", "declined")
     status = "in_progress" if not ended else "failed" if failed else "completed"
-    title = one_line(details["title"], _TITLE_WIDTH)
+    title = one_line(spelled_line(details["title"].strip("\n")), _TITLE_WIDTH)
     return {"toolCallId": item.id, "status": status, **details, "title": title}
 
 
-def verbatim(output: str) -> Json:
+def verbatim(text: str) -> Json:
     """Editors render Markdown."""
-    text = fenced(printable(output).rstrip())
-    return {"type": "content", "content": {"type": "text", "text": text}}
+    block = fenced(printable_output(text).rstrip())
+    return {"type": "content", "content": {"type": "text", "text": block}}
 
 
 def _details(item: items.ThreadItem) -> Json | None:
@@ -78,7 +79,7 @@ def _location(change: items.Change) -> Json:
 def _diffs(change: items.Change) -> Iterator[Json]:
     diff = {"type": "diff", "path": change.final_path}
     if change.kind.move_path:
-        yield verbatim(f"Move {change.path}\n  to {change.kind.move_path}")
+        yield verbatim(spelled_out(f"Move {change.path}\n  to {change.kind.move_path}"))
     if change.kind.type == "add":
         yield diff | {"oldText": None, "newText": change.diff}
     elif change.kind.type == "delete":

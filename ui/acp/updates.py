@@ -7,6 +7,7 @@ from triode.pipeline.protocol.base import Notification
 from triode.pipeline.protocol.threads import PlanStep, TokenUsage
 from triode.ui.acp.messages import Json
 from triode.ui.acp.tool_calls import tool_call, verbatim
+from triode.ui.text import printable
 
 _LIVE_OUTPUT_CHARS = 4000  # Each update replaces the last, so only the end is sent.
 
@@ -65,7 +66,7 @@ class Updates:
 
 def remark(words: str) -> Json:
     """From triode, not from the model."""
-    return _chunk("agent_message", f"\n\n> {' '.join(words.split())}\n\n")
+    return _chunk("agent_message", f"\n\n> {' '.join(printable(words).split())}\n\n")
 
 
 def _chunk(kind: str, text: str) -> Json:
@@ -74,7 +75,7 @@ def _chunk(kind: str, text: str) -> Json:
 
 def _entry(step: PlanStep) -> Json:
     status = "in_progress" if step.status == "inProgress" else step.status
-    return {"content": step.step, "status": status, "priority": "medium"}
+    return {"content": printable(step.step), "status": status, "priority": "medium"}
 
 
 def _usage(usage: TokenUsage) -> Json:

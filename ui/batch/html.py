@@ -8,7 +8,7 @@ from triode.ui.text import printable
 
 def tag(name: str, *children: Element | str | None, **attributes: object) -> Element:
     """An attribute's underscores become hyphens, and one at its end is dropped."""
-    named = {key.rstrip("_").replace("_", "-"): str(value) for key, value in attributes.items()}
+    named = {key.rstrip("_").replace("_", "-"): printable(str(v)) for key, v in attributes.items()}
     element = Element(name, named)
     for child in children:
         if isinstance(child, Element):

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from importlib.resources import files
+from textwrap import indent
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
@@ -13,11 +14,13 @@ from triode.pipeline.batch.runs import DIFF, LOG, TRANSCRIPT, Outcome
 from triode.pipeline.batch.scores import Score, compare, scores_by_variant
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.output import clip
+from triode.pipeline.text import spelled_out
 from triode.pipeline.transcript.reader import Transcript
 from triode.pipeline.transcript.views import stored_thread
 from triode.ui.batch.charts import Bar, chart
 from triode.ui.batch.html import markup, table, tag
-from triode.ui.export import as_markdown
+from triode.ui.export import conversation
+from triode.ui.text import printable, printable_output
 
 _PART_BYTES = 100_000
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -37,7 +40,7 @@ def page(entries: Sequence[Entry]) -> Iterator[str]:
         tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
         Element("meta", name="viewport", content="width=device-width"),
         tag("title", "Batch report"),
-        tag("style", files(__package__).joinpath("report.css").read_text()),
+        tag("style", files(__package__).joinpath("report.css").read_text("utf-8")),
     )
     entries = sorted(entries, key=_place)
     outcomes = [entry.outcome for entry in entries]
@@ -145,11 +148,12 @@ def _run(number: int, entry: Entry) -> Element:
     o = entry.outcome
     figures = f"{o.verdict} · {o.steps} step(s) · {o.tokens:,} tokens · {o.seconds:.1f} s"
     summary = tag("summary", _mark(o), f" {o.id} · {o.variant} #{o.repeat}", tag("small", figures))
+    diff = spelled_out(_text(entry.read(DIFF)))
     parts: dict[str, Sequence[Element | str]] = {
         "Problems": ["\n".join(filter(None, [o.error, *o.warnings]))],
         "Transcript": [clip(_transcript(entry.read(TRANSCRIPT)), _PART_BYTES)],
-        "Diff": list(map(_diff_line, _text(entry.read(DIFF)).splitlines(keepends=True))),
-        "Setup and check": [_text(entry.read(LOG))],
+        "Diff": [_diff_line(line) for line in diff.splitlines(keepends=True)],
+        "Setup and check": [printable_output(_text(entry.read(LOG)))],
     }
     shown = (
         tag("section", tag("h4", title), tag("pre", *content))
@@ -161,15 +165,15 @@ def _run(number: int, entry: Entry) -> Element:
 
 
 def _transcript(data: bytes) -> str:
+    if not data:
+        return ""
     transcript = Transcript(data, lambda line: line, "the transcript")
     try:
-        return (
-            as_markdown(replace(stored_thread(transcript), turns=transcript.turns()))
-            if data
-            else ""
-        )
+        thread = replace(stored_thread(transcript), turns=transcript.turns())
     except TriodeError as error:
         return str(error)
+    # The page shows this as plain text, where the indent tells a message from a heading.
+    return conversation(thread, lambda text: indent(printable(text), "    "))
 
 
 def _text(data: bytes) -> str:

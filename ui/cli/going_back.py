@@ -6,6 +6,7 @@ from pathlib import Path
 from triode.actors.server.client import Client
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.requests import FilesReverted, ThreadRedo, ThreadUndo
+from triode.pipeline.text import spelled_line
 from triode.ui.cli.asking import with_client
 from triode.ui.cli.printing import echo
 from triode.ui.threads import find_thread
@@ -30,7 +31,7 @@ def move_files(kind: type[ThreadUndo] | type[ThreadRedo], thread: str | None) ->
 
 
 def report(files: FilesReverted) -> None:
-    lines = [f"restored     {path}" for path in files.restored]
+    lines = [f"restored     {spelled_line(path)}" for path in files.restored]
     lines += (f"{label:12} {path} ({reason})" for label, path, reason in left_alone(files))
     echo("\n".join(lines) or "No file needed to change.")
     sys.exit(1 if files.conflicts else 0)

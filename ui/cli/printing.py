@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import click
 
+from triode.pipeline.text import spelled_line
 from triode.ui.text import printable
 
 
@@ -20,6 +21,7 @@ def echo_table(
     header: Sequence[str], rows: Sequence[Sequence[str]], numeric: range = range(0)
 ) -> None:
     """The last column is free text, and is not padded."""
+    rows = [[spelled_line(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     for row in (header, *rows):
         cells = (

@@ -14,9 +14,10 @@ from triode.pipeline.protocol.base import Notification
 from triode.pipeline.protocol.overrides import MODES
 from triode.pipeline.protocol.requests import ThreadOpened
 from triode.pipeline.protocol.threads import TokenUsage
+from triode.pipeline.text import spelled_line, spelled_out
 from triode.ui.exec.view import ExecView
-from triode.ui.text import one_line, printable
-from triode.ui.wording import agent_name, call_line, deed, outcome_text, totals
+from triode.ui.text import one_line, printable, printable_output
+from triode.ui.wording import agent_name, call_line, deed, outcome_text, prompted, totals
 
 _SHOWN_BYTES = 1500
 _SHOWN_LINE = 200
@@ -93,7 +94,9 @@ class PlainProgress(ExecView):
     def _announce(self, command: items.CommandExecution) -> None:
         self._last_command = command.id
         waits = command.source == "unifiedExecInteraction"
-        self._say(f"{'…' if waits else '$'} {clip(command.script, _SHOWN_BYTES)}", "green")
+        self._say(
+            f"{'…' if waits else '$'} {prompted(clip(command.script, _SHOWN_BYTES))}", "green"
+        )
 
     def _completed(self, item: items.ThreadItem) -> None:
         match item:
@@ -105,8 +108,9 @@ class PlainProgress(ExecView):
                 self._command(item)
             case items.FileChange(status="completed"):
                 for change in item.changes:
-                    self._say(f"{change.kind.type} {self._short(change.path)}", "green")
-                    self._detail(change.diff if change.kind.type != "delete" else "")
+                    paths = map(self._short, filter(None, [change.path, change.kind.move_path]))
+                    self._say(f"{change.kind.type} {' → '.join(paths)}", "green")
+                    self._detail(spelled_out(change.diff) if change.kind.type != "delete" else "")
             case items.FileChange():
                 self._say(f"patch {item.status}: {item.error}", "red")
             case items.CollabAgentToolCall(prompt=str()):
@@ -116,13 +120,13 @@ class PlainProgress(ExecView):
                 self._offer = ""
                 self._say(f"reviewing: {one_line(item.review, _SHOWN_LINE)}", "cyan")
             case items.McpToolCall():
-                self._detail(outcome_text(item))
+                self._detail(printable_output(outcome_text(item)))
                 if item.status == "failed":
                     self._say(f"  {item.server}.{item.tool} failed", "red")
             case items.ImageView():
                 self._say(f"viewed {self._short(item.path)}", "green")
             case items.WebSearch():
-                self._say(f"searched the web: {item.query}", "green")
+                self._say(f"searched the web: {spelled_line(item.query)}", "green")
             case items.ImageGeneration():
                 self._say(f"generated {item.saved_path}", "green")
             case items.ContextCompaction(tokens_after=int(after)):
@@ -130,9 +134,9 @@ class PlainProgress(ExecView):
 
     def _command(self, item: items.CommandExecution) -> None:
         if item.id != self._last_command and (item.aggregated_output or item.exit_code != 0):
-            self._say(f"  from: {one_line(item.script, 70)}", "bright_black")
+            self._say(f"  from: {one_line(spelled_line(item.script), 70)}", "bright_black")
             self._last_command = ""
-        self._detail(item.aggregated_output or "")
+        self._detail(printable_output(item.aggregated_output or ""))
         if item.exit_code:
             self._say(f"  exit code {item.exit_code}", "red")
         elif item.exit_code is None and item.process_id:
@@ -149,7 +153,7 @@ class PlainProgress(ExecView):
             self._say(f"{self._changed}tokens: {totals(usage)}", "bright_black")
 
     def _short(self, path: str) -> str:
-        return path.removeprefix(f"{self._cwd}/")
+        return spelled_line(path.removeprefix(f"{self._cwd}/"))
 
     def _detail(self, text: str) -> None:
         self._say(textwrap.indent(clip(text, _SHOWN_BYTES).rstrip(), "  "))

@@ -4,9 +4,11 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
+from triode.pipeline.text import spelled_out
 from triode.ui.terminal.device.keys import Key, Paste
 from triode.ui.terminal.input.field import Field
 from triode.ui.terminal.look.cells import Cell, cell_rows
+from triode.ui.terminal.look.fallback import text_in
 from triode.ui.terminal.look.folding import Look
 from triode.ui.terminal.look.rows import (
     BOLD,
@@ -132,5 +134,5 @@ class Pager:
 
 
 def _mentions(cell: Cell, words: Sequence[str]) -> bool:
-    fields = repr(cell).lower()
+    fields = spelled_out(f"{type(cell).__name__} {text_in(cell)}").lower()
     return all(word in fields for word in words)

@@ -27,6 +27,8 @@ class ShownTranscript:
         self._loaded: set[tuple[str, str]] = set()
         self._unprinted: list[Cell] = []
         self._answers: dict[str, _StreamedAnswer] = {}  # Only the first one prints as it streams.
+        # The live cells of the last frame with their rows. Holding a cell keeps its id unique.
+        self._drawn: dict[tuple[int, Look], tuple[Cell, list[Row]]] = {}
 
     def load(self, turns: Iterable[Turn], replay: bool = True) -> None:
         """Starts over with a stored thread, of which only the end is printed."""
@@ -90,7 +92,12 @@ class ShownTranscript:
     def live_rows(self, look: Look) -> list[Row]:
         rows = next(iter(self._answers.values())).open_rows(look) if self._answers else []
         live = [_latest(item) for item in self.live.values() if item.id != self.in_question]
-        return rows + spaced(cell_rows(cell, look) for cell in [*self._unprinted, *live])
+        earlier, self._drawn = self._drawn, {}
+        for cell in [*self._unprinted, *live]:
+            key = id(cell), look
+            self._drawn[key] = earlier.get(key) or (cell, cell_rows(cell, look))
+            rows += spaced([self._drawn[key][1]])
+        return rows
 
     def everything(self) -> list[Cell]:
         said = {key: items.AgentMessage(key, answer.text) for key, answer in self._answers.items()}
@@ -140,7 +147,7 @@ class _StreamedAnswer:
         streamed = self.text.rstrip()
         if self.stream.begun and message.text.startswith(streamed):
             self.feed(message.text[len(self.text) :])
-            return self.settle(look) + self.open_rows(look) + cut_mark(message)
+            return led(self.stream.close(look.width - 2), INDENT) + cut_mark(message)
         # Printed rows cannot be taken back, so say when a retry made them void.
         void = cell_rows(notice("The text above was withdrawn."), look) if self.stream.begun else []
         return spaced([void, cell_rows(message, look)])

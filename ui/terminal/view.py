@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import trio
 
@@ -13,6 +14,7 @@ from triode.ui.terminal.device.stderr import CaughtStderr
 from triode.ui.terminal.dialogs.stack import ANSWER_NOW, Dialogs
 from triode.ui.terminal.input.composer import Composer
 from triode.ui.terminal.look.cells import Cell, notice
+from triode.ui.terminal.look.fallback import or_plain
 from triode.ui.terminal.look.folding import Look
 from triode.ui.terminal.look.rows import FAINT, INDENT, WARN, Row, Span, clip, spaced, wrap
 from triode.ui.terminal.pager import Pager
@@ -95,13 +97,15 @@ class TerminalView:
         doing = [clip([(FAINT, self.stderr.status)], width)] if self.stderr.status else []
         if chat.turn and not self.dialogs.top:
             self._ticking = True
-            doing += status.working_rows(chat.turn, width, self.options.animations)
+            working = partial(status.working_rows, chat.turn, width, self.options.animations)
+            doing += or_plain(working, "Working · esc to stop", width)
         above = chat.transcript.live_rows(look) + spaced([doing + status.pending_rows(chat, width)])
         return [*above, [], *self._input_rows(width, height)][-height:]
 
     def _input_rows(self, width: int, height: int) -> list[Row]:
         dialog, focused = self.dialogs.top, self.dialogs.focused
-        footer = status.footer_rows(self._chat, width, self._hint())
+        hint = self._hint()
+        footer = or_plain(lambda: status.footer_rows(self._chat, width, hint), hint[1], width)
         height -= len(footer)
         self._composer.draft.placeholder = self._placeholder()
         if dialog is None:

@@ -114,7 +114,13 @@ def test_escape_sequences_never_reach_the_terminal(seat, model):
     )
     seat.configure("tui.notifications = false")
     terminal = seat.open("Begin", lines=50)
-    terminal.see(ARMED, "said<", "out<>", r"Added <\x1b[2J", r"echo '<\x1b[2J\x1b]0;owned\x07\r")
+    terminal.see(
+        ARMED,
+        r"said<\x1b[2J",
+        r"out<\x1b]0;owned\x07\x07>",
+        r"Added <\x1b[2J",
+        r"echo '<\x1b[2J\x1b]0;owned\x07\r",
+    )
     terminal.press(ESC)
     terminal.see("─ Interrupted")
     terminal.press(ctrl("t"), "q", "@owned")

@@ -45,7 +45,7 @@ def streamed(source, size, width):
         stream.feed(source[start : start + size])
         rows += stream.settle(width)
         tallest = max(tallest, len(stream.open_rows(width)))
-    return rows + stream.open_rows(width), tallest
+    return rows + stream.close(width), tallest
 
 
 @given(st.lists(st.sampled_from(BLOCKS), min_size=1, max_size=4), st.integers(5, 90))

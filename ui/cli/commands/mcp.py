@@ -17,6 +17,7 @@ from triode.pipeline.config.settings import Launch, Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.mcp.route import Http, checked_url, route_to
 from triode.pipeline.protocol.mcp import McpServerStatusList
+from triode.pipeline.text import spelled_line
 from triode.ui.cli.asking import with_client
 from triode.ui.cli.launch import current_launch
 from triode.ui.cli.options import config_options
@@ -88,7 +89,7 @@ def list_servers(as_json: bool) -> None:
     else:
         width = max(map(len, servers))
         for name, server in servers.items():
-            where = server.url or shlex.join([server.command or "", *server.args])
+            where = spelled_line(server.url or shlex.join([server.command or "", *server.args]))
             echo(f"{name:{width}}  {where}{'' if server.enabled else '  (disabled)'}")
 
 
@@ -115,7 +116,7 @@ def get(name: str, as_json: bool) -> None:
         for kind, offers in kinds.items():
             for each in offers:
                 about = one_line(each.get("description", ""), 60)
-                echo(f"  {kind:8} {each.get('uri', each['name'])}  {about}")
+                echo(spelled_line(f"  {kind:8} {each.get('uri', each['name'])}  {about}"))
 
 
 @command.command()

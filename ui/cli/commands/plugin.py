@@ -12,6 +12,7 @@ from triode.actors.plugins.sources import lasting, open_market, plugin_source
 from triode.pipeline.config.settings import Launch
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.plugins import Plugin
+from triode.pipeline.text import spelled_line
 from triode.ui.cli.launch import current_launch
 from triode.ui.cli.options import config_options
 from triode.ui.cli.printing import echo, echo_table
@@ -61,7 +62,7 @@ def trust(name: str, yes: bool) -> None:
 
 
 def _offer_trust(plugin: Plugin, launch: Launch, yes: bool) -> bool:
-    echo("\n  ".join(["It would run these outside the sandbox:", *plugin.runs]))
+    echo("\n  ".join(["It would run these outside the sandbox:", *map(spelled_line, plugin.runs)]))
     if agreed := yes or (sys.stdin.isatty() and click.confirm("Let them run?")):
         install.trust(plugin.name, launch)
     echo(

@@ -6,6 +6,7 @@ import click
 
 from triode.actors.config.load import find_project
 from triode.actors.config.trust import project_grants, project_in, save_trust
+from triode.pipeline.text import spelled_line
 from triode.ui.cli.launch import current_launch
 from triode.ui.cli.options import config_options
 from triode.ui.cli.printing import echo
@@ -27,4 +28,4 @@ def command(folder: str | None, revoke: bool) -> None:
     lines = [f"{chosen} is {'untrusted' if revoke else 'trusted'}."]
     for grant in grants:
         lines += [f"Approved in {grant.file}:", *(f"  {line}" for line in grant.lines)]
-    echo("\n".join(lines))
+    echo("\n".join(map(spelled_line, lines)))

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.hooks import HooksList, ListedHook
 from triode.pipeline.protocol.mcp import McpPromptGet, McpServerStatus, McpServerStatusList
+from triode.pipeline.text import spelled_out
 from triode.ui.terminal.input.draft import TypedMessage
 from triode.ui.terminal.look import words
 from triode.ui.terminal.look.cells import Note, failure, notice, warning
@@ -18,9 +19,8 @@ from triode.ui.terminal.look.rows import (
     PLAIN,
     WARN,
     Row,
-    spelled_out,
 )
-from triode.ui.text import printable
+from triode.ui.text import typable
 
 if TYPE_CHECKING:
     from triode.ui.terminal.app import App
@@ -67,7 +67,7 @@ async def _use_prompt(app: "App", server: str, name: str, *pairs: str) -> None:
     arguments = dict(pair.split("=", 1) for pair in pairs)
     prompt = await app.client.call(McpPromptGet(server, name, arguments, app.chat.thread_id))
     # The server's text must not pass for a command.
-    app.composer.give_back([TypedMessage(printable(prompt.text).lstrip("!/ \t\n"))])
+    app.composer.give_back([TypedMessage(typable(prompt.text).lstrip("!/ \t\n"))])
 
 
 def _server_note(server: McpServerStatus) -> Note:

@@ -13,12 +13,14 @@ from triode.pipeline.protocol.requests import (
     UsageRead,
     UsageRow,
 )
+from triode.pipeline.text import spelled_out
 from triode.ui.terminal import status as facts
 from triode.ui.terminal.dialogs.kinds import Menu
 from triode.ui.terminal.look import words
 from triode.ui.terminal.look.cells import Note, notice
 from triode.ui.terminal.look.choices import Choice
-from triode.ui.terminal.look.rows import ACCENT, BOLD, FAINT, PLAIN, Row, spelled_out
+from triode.ui.terminal.look.rows import ACCENT, BOLD, FAINT, PLAIN, Row
+from triode.ui.text import printable_output
 from triode.ui.usage import UsageSum
 from triode.ui.wording import totals
 
@@ -90,7 +92,8 @@ async def jobs(app: "App", _: str) -> None:
     running = (await app.client.call(JobsList(app.chat.thread_id))).data
     for job in running:
         title = [(BOLD, f"Job {job.process_id}"), (PLAIN, f"  {spelled_out(job.command)}")]
-        records = [[[(FAINT, line)]] for line in job.tail.rstrip().splitlines()[-3:]]
+        tail = list(map(printable_output, job.tail.rstrip().splitlines()))
+        records = [[[(FAINT, line)]] for line in tail[-3:]]
         app.show(Note(title, (ACCENT, "○ "), records))
     if not running:
         app.show(_NO_JOBS)

@@ -9,7 +9,7 @@ import tty
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from triode.ui.text import printable
+from triode.ui.text import typable
 
 STDIN, STDOUT = 0, 1
 ROWS_ABOVE = 4  # Where the real first frame has the banner and a rule.
@@ -69,7 +69,7 @@ def _echo(typed: bytearray, stopped: int, width: int) -> None:
             for character in typed[-1000:].decode(errors="ignore"):
                 shown = shown[:-1] if character == "\x7f" else shown + character
             # It must stay on its row, even if every character is wide.
-            line = printable(shown).replace("\n", " ").replace("\t", " ")
+            line = typable(shown).replace("\n", " ").replace("\t", " ")
             _write(f"\r\x1b[2K› {line[-max(width // 2 - 2, 1) :]}")
 
 

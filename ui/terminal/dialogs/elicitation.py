@@ -4,10 +4,11 @@ from typing import Any, Literal
 
 from triode.pipeline.mcp.forms import FormField, fields_in
 from triode.pipeline.protocol.mcp import Elicitation, Elicited
+from triode.pipeline.text import spelled_out
 from triode.ui.terminal.dialogs.kinds import Menu, TextEntry, paragraphs
 from triode.ui.terminal.dialogs.stack import Dialogs
 from triode.ui.terminal.look.choices import Choice
-from triode.ui.terminal.look.rows import ACCENT, WARN, spelled_out
+from triode.ui.terminal.look.rows import ACCENT, WARN
 
 # In a list, so that an answer of None can be told from backing out.
 Answer = list[Any] | None

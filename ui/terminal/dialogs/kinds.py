@@ -10,7 +10,19 @@ from triode.ui.terminal.device.keys import Key, Paste, is_text
 from triode.ui.terminal.input.field import Field
 from triode.ui.terminal.look.cells import PROMPT
 from triode.ui.terminal.look.choices import Choice, choice_rows, numbered_rows
-from triode.ui.terminal.look.rows import BOLD, FAINT, INDENT, PLAIN, WARN, Row, clip, led, wrap
+from triode.ui.terminal.look.fallback import or_plain
+from triode.ui.terminal.look.rows import (
+    BOLD,
+    FAINT,
+    INDENT,
+    PLAIN,
+    WARN,
+    Row,
+    clip,
+    led,
+    text_of,
+    wrap,
+)
 
 Value = TypeVar("Value")
 Body = Callable[[int], list[Row]]  # Rows for a width.
@@ -20,7 +32,10 @@ _STEPS: dict[Key, int] = {"up": -1, "ctrl p": -1, "down": 1, "ctrl n": 1}
 
 def paragraphs(*lines: Row | str) -> Body:
     spans = [[(PLAIN, line)] if isinstance(line, str) else line for line in lines if line]
-    return lambda width: [row for line in spans for row in wrap(line, width)]
+    texts = [text_of(line) for line in spans]
+    return lambda width: or_plain(
+        lambda: [row for line in spans for row in wrap(line, width)], texts, width
+    )
 
 
 class Dialog(ABC, Generic[Value]):
@@ -58,6 +73,14 @@ class Dialog(ABC, Generic[Value]):
     def rows(self, width: int, height: int, focused: bool) -> list[Row]:
         if self._body_rows[0] != width:
             self._body_rows = width, self._body(width - 2)
+        content = self.title, map(text_of, self._body_rows[1]), self.plain_controls()
+        return or_plain(lambda: self._rows(width, height, focused), content, width)
+
+    def plain_controls(self) -> list[str]:
+        """What stands for the controls if they cannot be rendered."""
+        return []
+
+    def _rows(self, width: int, height: int, focused: bool) -> list[Row]:
         title, body = wrap([(BOLD, self.title)], width, INDENT), self._body_rows[1]
         room = height - len(title) - 2
         # The controls scroll before they hide what they are about.
@@ -92,6 +115,10 @@ class Menu(Dialog[Value]):
         self.hint = f"enter confirm · esc {escape}"
         self.choices = choices
         self.selected = selected
+
+    def plain_controls(self) -> list[str]:
+        marks = {self.selected: "›"}
+        return [f"{marks.get(n, ' ')} {n + 1}. {each.label}" for n, each in enumerate(self.choices)]
 
     def index_for(self, key: Key) -> int | None:
         """The choice that a digit or a letter names."""

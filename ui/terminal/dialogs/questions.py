@@ -17,13 +17,15 @@ from triode.pipeline.protocol.questions import (
     UserInputRequest,
     UserQuestion,
 )
+from triode.pipeline.text import spelled_out
 from triode.ui.terminal.dialogs.kinds import Body, Menu, TextEntry, paragraphs
 from triode.ui.terminal.dialogs.stack import Dialogs
 from triode.ui.terminal.look import words
 from triode.ui.terminal.look.cells import Note, cell_rows
 from triode.ui.terminal.look.choices import Choice
+from triode.ui.terminal.look.fallback import or_plain
 from triode.ui.terminal.look.folding import Look
-from triode.ui.terminal.look.rows import ACCENT, FAINT, GOOD, PLAIN, WARN, Row, spelled_out, wrap
+from triode.ui.terminal.look.rows import ACCENT, FAINT, GOOD, PLAIN, WARN, Row, wrap
 
 _PATCH_DECISIONS: tuple[Decision, ...] = ("accept", "acceptForSession")
 
@@ -109,7 +111,7 @@ def _details(request: ApprovalRequest, patch: FileChange | None, cwd: str) -> Bo
         reason = request.reason.removesuffix(f"Approving lets it {request.grant}.").strip()
         return rows + (wrap([(FAINT, reason)], width) if reason else [])
 
-    return rows
+    return lambda width: or_plain(lambda: rows(width), (request, patch), width)
 
 
 def _choices(request: ApprovalRequest) -> Iterator[Choice[Decision | Literal["note"]]]:

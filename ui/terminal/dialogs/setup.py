@@ -5,11 +5,12 @@ from pathlib import Path
 from triode.actors.server.client import Client
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.setup import ProviderOffer, ProviderSave, TrustRequest, TrustSave
+from triode.pipeline.text import spelled_out
 from triode.ui.terminal.dialogs.kinds import Menu, TextEntry, paragraphs
 from triode.ui.terminal.dialogs.stack import Dialogs
 from triode.ui.terminal.look import words
 from triode.ui.terminal.look.choices import Choice
-from triode.ui.terminal.look.rows import ACCENT, BAD, PLAIN, WARN, Row, spelled_out
+from triode.ui.terminal.look.rows import ACCENT, BAD, PLAIN, WARN, Row
 
 _WAYS = (
     Choice("An API key", "key", "OpenAI, Anthropic and others"),

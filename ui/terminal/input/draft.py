@@ -15,7 +15,7 @@ from triode.ui.terminal.device.keys import Key, Paste
 from triode.ui.terminal.input.field import Field
 from triode.ui.terminal.look import words
 from triode.ui.terminal.look.rows import ACCENT, PLAIN, Row
-from triode.ui.text import printable
+from triode.ui.text import typable
 
 CHIP_CHARACTERS, CHIP_LINES = 1000, 10
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".webp")
@@ -85,7 +85,7 @@ class Draft(Field):
         return handled
 
     def _paste(self, text: str) -> None:
-        if len(text) > CHIP_CHARACTERS or text.count("\n") >= CHIP_LINES or printable(text) != text:
+        if len(text) > CHIP_CHARACTERS or text.count("\n") >= CHIP_LINES or typable(text) != text:
             self.insert(self._paste_chip(text))
         elif image := self._image_at(text.strip()):
             self.insert(f"{self._image_chip(image)} ")

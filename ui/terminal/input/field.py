@@ -17,7 +17,7 @@ from triode.ui.terminal.look.rows import (
     text_of,
     width_of,
 )
-from triode.ui.text import printable
+from triode.ui.text import typable
 
 _READLINE = {
     Command.LINE_START: ("ctrl a", "home"),
@@ -69,7 +69,7 @@ class Field:
         self._edit.set_edit_pos(position)
 
     def replace(self, start: int, end: int, text: str) -> None:
-        text = printable(text)
+        text = typable(text)
         with self._edit.editing():
             whole = self.text[:start] + text + self.text[end:]
             self._edit.set_edit_text(whole, edit_pos=start + len(text))

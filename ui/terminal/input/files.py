@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from itertools import compress, islice, repeat
 
+from triode.pipeline.text import spelled_out
 from triode.ui.terminal.look.choices import Choice
-from triode.ui.terminal.look.rows import spelled_out
 
 MOST_SUGGESTIONS = 30
 

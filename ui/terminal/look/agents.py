@@ -36,13 +36,15 @@ def branches(agents: Iterable[AgentSummary]) -> Iterator[tuple[str, AgentSummary
     for agent in agents:
         children.setdefault(agent.path.rpartition("/")[0], []).append(agent)
 
-    def below(path: str, lines: str) -> Iterator[tuple[str, AgentSummary]]:
-        for agent in (siblings := children.get(path, [])):
-            last = agent is siblings[-1]
-            yield lines + ("└ " if last else "├ "), agent
-            yield from below(agent.path, lines + ("  " if last else "│ "))
+    def below(path: str, lines: str) -> list[tuple[str, bool, AgentSummary]]:
+        siblings = children.pop(path, [])
+        return [(lines, agent is siblings[-1], agent) for agent in reversed(siblings)]
 
-    return below(ROOT, "")
+    waiting = below(ROOT, "")
+    while waiting:
+        lines, last, agent = waiting.pop()
+        yield lines + ("└ " if last else "├ "), agent
+        waiting += below(agent.path, lines + ("  " if last else "│ "))
 
 
 def tree_rows(agents: list[AgentSummary], width: int) -> list[Row]:

@@ -1,6 +1,7 @@
 """Commands, MCP calls and patches, with their output, as rows."""
 
 from triode.pipeline.protocol import items
+from triode.pipeline.text import spelled_out
 from triode.ui.terminal.look import words
 from triode.ui.terminal.look.diffs import FileDiff
 from triode.ui.terminal.look.folding import Look, folded, more
@@ -16,10 +17,9 @@ from triode.ui.terminal.look.rows import (
     Span,
     clip,
     last_written,
-    spelled_out,
     wrap,
 )
-from triode.ui.text import printable
+from triode.ui.text import printable_output
 from triode.ui.wording import call_line, outcome_text
 
 _TO_DO = {"add": "Add", "delete": "Delete", "update": "Edit"}
@@ -45,12 +45,12 @@ def command_rows(command: items.CommandExecution, look: Look) -> list[Row]:
     shown = 20 if command.source == "userShell" else 8 if command.exit_code else 3
     ran = command.status != "declined"
     output = _output(command.aggregated_output or "", shown, look) if ran else []
-    return folded(command.script.strip(), 4, look, draw) + output
+    return folded(command.script.strip(" \n"), 4, look, draw) + output
 
 
 def mcp_call_rows(call: items.McpToolCall, look: Look) -> list[Row]:
     def draw(line: str) -> list[Row]:
-        return wrap([(PLAIN, spelled_out(line))], look.width, [MARKS[call.status]])
+        return wrap([(PLAIN, line)], look.width, [MARKS[call.status]])
 
     return folded(call_line(call), 2, look, draw) + _output(outcome_text(call), 3, look)
 
@@ -89,8 +89,9 @@ def _outcome(command: items.CommandExecution) -> Row:
 
 def _output(output: str, shown: int, look: Look) -> list[Row]:
     """The end of the output, where a command gives its verdict."""
-    written = "\n".join(map(last_written, output.split("\n"))) if "\r" in output else output
-    if not (text := printable(written).rstrip().lstrip("\n")):
+    if "\r" in output and not look.full:
+        output = "\n".join(map(last_written, output.split("\n")))
+    if not (text := printable_output(output).rstrip().lstrip("\n")):
         return []
     lines = text.split("\n")
     if look.full:

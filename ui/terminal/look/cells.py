@@ -11,6 +11,7 @@ from triode.pipeline.protocol.threads import Turn
 from triode.ui.terminal.look import words
 from triode.ui.terminal.look.calls import MARKS, command_rows, mcp_call_rows, patch_rows
 from triode.ui.terminal.look.diffs import FileDiff, file_diffs
+from triode.ui.terminal.look.fallback import or_plain
 from triode.ui.terminal.look.folding import Look, folded, more
 from triode.ui.terminal.look.rows import (
     ACCENT,
@@ -67,6 +68,10 @@ def failure(text: str) -> Note:
 
 
 def cell_rows(cell: Cell, look: Look) -> list[Row]:
+    return or_plain(lambda: _rows(cell, look), cell, look.width)
+
+
+def _rows(cell: Cell, look: Look) -> list[Row]:
     match cell:
         case items.UserMessage():
             return _prompt(cell, look)

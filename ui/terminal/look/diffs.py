@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from triode.pipeline.protocol.items import Change
+from triode.pipeline.text import spelled_out
 from triode.ui.terminal.look import words
-from triode.ui.terminal.look.rows import BAD, FAINT, GOOD, INDENT, PLAIN, Row, spelled_out, wrap
+from triode.ui.terminal.look.rows import BAD, FAINT, GOOD, INDENT, PLAIN, Row, wrap
 
 _HUNK = re.compile(r"@@ -(\d+)(?:,\d+)? \+(\d+)")
 
@@ -34,11 +35,14 @@ class FileDiff(NamedTuple):
     def rows(self, width: int, limit: int | None = None) -> list[Row]:
         numbered = list(_numbered(self.lines[:limit]))
         digits = max((len(number) for number, _ in numbered), default=0)
+        # A file with CRLF throughout is shown without it. A mix of line ends is spelled out.
+        line_end = "\r" * all(line.endswith("\r") for _, line in numbered if line)
         rows = []
         for number, line in numbered:
-            style = {"+": GOOD, "-": BAD}.get(line[:1], PLAIN)
-            gutter = [*INDENT, (FAINT, f"{number:>{digits}} "), (style, f"{line[:1]:1} ")]
-            text = spelled_out(line[1:].removesuffix("\r"))
+            sign = line[0] if line.startswith(("+", "-")) else " "
+            style = {"+": GOOD, "-": BAD}.get(sign, PLAIN)
+            gutter = [*INDENT, (FAINT, f"{number:>{digits}} "), (style, f"{sign} ")]
+            text = spelled_out(line.removeprefix(sign).removesuffix(line_end))
             rows += wrap([(style, text)], width, gutter, at="any")
         return rows
 

@@ -1,11 +1,13 @@
 """Markdown as rows."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 
-from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode as Node
 
+from triode.ui.markdown import Parser
 from triode.ui.terminal.look.code import highlight
+from triode.ui.terminal.look.fallback import or_plain
 from triode.ui.terminal.look.rows import (
     ACCENT,
     BOLD,
@@ -17,28 +19,24 @@ from triode.ui.terminal.look.rows import (
     Span,
     led,
     spaced,
-    text_of,
     wrap,
 )
 from triode.ui.terminal.look.table import table
 from triode.ui.text import printable
 
-# What must be read again to be understood (a setext heading, a reference) cannot stream.
-_PARSER = (
-    MarkdownIt("commonmark", {"html": False, "maxNesting": 60})
-    .enable(["table", "strikethrough"])
-    .disable(["lheading", "reference"])
-)
+_PARSER = Parser()
+_NARROWEST = 12  # Quotes and lists stop indenting here.
 _EMPHASIS = {"strong": BOLD, "em": ITALIC, "s": "strikethrough", "link": "underline"}
 LISTS = ("bullet_list", "ordered_list")
 
 
 def parse(source: str) -> list[Node]:
+    """The blocks. The parser bounds their depth, so they can be walked by recursion."""
     return Node(_PARSER.parse(source)).children
 
 
 def markdown_rows(source: str, width: int) -> list[Row]:
-    return block_rows(parse(printable(source)), width)
+    return or_plain(lambda: block_rows(parse(printable(source)), width), source, width)
 
 
 def block_rows(blocks: Sequence[Node], width: int) -> list[Row]:
@@ -58,6 +56,8 @@ def _block(node: Node, width: int) -> list[Row]:
             return [row for line in lines for row in wrap(line, width, INDENT)]
         case "bullet_list" | "ordered_list":
             return [row for item in node.children for row in _item(item, width)]
+        case "blockquote" if width < _NARROWEST:
+            return block_rows(node.children, width)
         case "blockquote":
             bar = [(FAINT, "│ ")]
             return led(block_rows(node.children, width - 2), bar, bar)
@@ -70,6 +70,8 @@ def _block(node: Node, width: int) -> list[Row]:
 
 def _item(item: Node, width: int) -> list[Row]:
     marker = f"{item.info}. " if item.info else "- "
+    if width - len(marker) < _NARROWEST - 2:
+        return wrap([(FAINT, marker)], width) + block_rows(item.children, width)
     rows = [row for child in item.children for row in _block(child, width - len(marker))]
     return led(rows or [[]], [(FAINT, marker)])
 
@@ -82,21 +84,27 @@ def _table(node: Node, width: int) -> list[Row]:
     return table(records, width, aligns, header=True)
 
 
-def _inline(parent: Node, style: str = PLAIN) -> Iterator[Span]:
-    for node in parent.children:
-        if node.type == "text":
-            yield style, node.content
-        elif node.type == "code_inline":
-            yield _both(style, ACCENT), node.content
-        elif node.type in ("softbreak", "hardbreak"):
+def _inline(block: Node, style: str = PLAIN) -> Iterator[Span]:
+    styles = [style]  # One for each emphasis or link that is open.
+    target = label = ""
+    for token in _PARSER.inline_tokens(block.children[0].content):
+        if token.nesting > 0:
+            styles.append(_both(styles[-1], _EMPHASIS[token.type.removesuffix("_open")]))
+            if token.type == "link_open":
+                target, label = str(token.attrs["href"]), ""
+        elif token.nesting < 0:
+            styles.pop()
+            if token.type == "link_close" and target not in ("", label):
+                yield FAINT, f" ({target})"
+        elif token.type in ("softbreak", "hardbreak"):
             yield PLAIN, "\n"
         else:
-            inner = list(_inline(node, _both(style, _EMPHASIS.get(node.type, PLAIN))))
-            yield from inner
-            target = node.attrs.get("href") or node.attrs.get("src")
-            if target and target != text_of(inner):
-                yield FAINT, f" ({target})"
+            label = token.content
+            yield _both(styles[-1], ACCENT if token.type == "code_inline" else PLAIN), label
+            if token.type == "image":
+                yield FAINT, f" ({token.attrs['src']})"
 
 
+@cache
 def _both(style: str, added: str) -> str:
     return ",".join(sorted({*style.split(","), added} - {PLAIN}))

@@ -1,7 +1,7 @@
 """Styled text, laid out by cell width. Foreign text becomes harmless in `wrap` and `clip`."""
 
-import re
-from collections.abc import Iterable, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any, Literal
 
@@ -28,7 +28,6 @@ Row = list[Span]
 
 CARET: Span = ("caret", "")  # Where the real cursor goes.
 INDENT: Row = [(PLAIN, "  ")]
-_UNSEEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u200b\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def text_of(row: Iterable[Span]) -> str:
@@ -38,11 +37,6 @@ def text_of(row: Iterable[Span]) -> str:
 def width_of(row: Iterable[Span]) -> int:
     text = text_of(row)
     return len(text) if text.isascii() else urwid.calc_width(text, 0, len(text))
-
-
-def spelled_out(text: str) -> str:
-    """For commands and file names, where a dropped sequence would hide what is really there."""
-    return _UNSEEN.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def last_written(line: str) -> str:
@@ -76,9 +70,36 @@ def wrap(
     text = text_of(row)
     if len(text) <= room and text.isascii() and "\n" not in text:
         return [first + row]
-    lines: list[list[Any]] = urwid.default_layout.layout(text, room, "left", at)
-    pieces = [[part for part in line if len(part) == 3] for line in lines]
-    return led([sliced(row, p[0][1], p[-1][2]) if p else [] for p in pieces], first, rest)
+    starts = list(accumulate((len(text) for _, text in row), initial=0))
+
+    def between(start: int, end: int) -> Row:
+        if start == end:
+            return []
+        low, high = bisect_right(starts, start) - 1, bisect_left(starts, end)
+        return sliced(row[low:high], start - starts[low], end - starts[low])
+
+    return led([between(*extent) for extent in _extents(text, room, at)], first, rest)
+
+
+def _extents(text: str, room: int, at: Literal["space", "any"]) -> Iterator[tuple[int, int]]:
+    """Where each row starts and ends. urwid gets a part at a time, as its cost is quadratic."""
+    offset, size = 0, 16 * room
+    while True:
+        part = text[offset : offset + size]
+        # Looking for a space is slow, and here it would find none.
+        mode = "any" if " " not in part and part.isascii() else at
+        lines: list[list[Any]] = urwid.default_layout.layout(part, room, "left", mode)
+        is_last = offset + size >= len(text)
+        # The last two rows may change with what follows, so the next part starts with them.
+        for line in lines if is_last else lines[:-2]:
+            shown = [piece for piece in line if len(piece) == 3]
+            yield (offset + shown[0][1], offset + shown[-1][2]) if shown else (offset, offset)
+        if is_last:
+            return
+        if len(lines) > 2:
+            offset, size = offset + lines[-2][0][1], 16 * room
+        else:
+            size *= 2
 
 
 def clip(spans: Iterable[Span], width: int) -> Row:

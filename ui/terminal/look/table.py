@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from itertools import zip_longest
 
-from triode.ui.terminal.look.rows import FAINT, PLAIN, Row, padded, width_of, wrap
+from triode.ui.terminal.look.rows import FAINT, PLAIN, Row, clip, padded, width_of, wrap
 
 GAP = 2
 NARROWEST = 8
+LONGEST_NAME = 80
 
 
 def table(
@@ -48,6 +49,7 @@ def _record(cells: Sequence[Row], widths: list[int], aligns: Sequence[str]) -> l
 
 
 def _listed(names: Sequence[Row], records: Sequence[Sequence[Row]], width: int) -> list[Row]:
+    names = [clip(name, LONGEST_NAME) for name in names]  # Each is repeated for every record.
     rows: list[Row] = []
     for record in records:
         for name, cell in zip(names, record, strict=True):

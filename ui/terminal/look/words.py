@@ -2,7 +2,7 @@
 
 from pathlib import PurePath
 
-from triode.ui.terminal.look.rows import spelled_out
+from triode.pipeline.text import spelled_line
 
 
 def count(number: int, noun: str) -> str:
@@ -47,4 +47,4 @@ def short_path(path: str, base: str | PurePath, base_name: str = "") -> str:
     """`path` from `base` on, if it lies there."""
     if PurePath(path).is_relative_to(base):
         path = str(base_name / PurePath(path).relative_to(base))
-    return spelled_out(path).replace("\n", "\\n")
+    return spelled_line(path)

@@ -1,0 +1,189 @@
+"""Parses a model's Markdown with bounded nesting and in linear time, and rewrites it as inert."""
+
+import re
+from collections.abc import Iterator
+from copy import copy
+from html import unescape
+from itertools import groupby
+
+from markdown_it import MarkdownIt, rules_block
+from markdown_it.rules_block import StateBlock
+from markdown_it.token import Token
+
+from triode.ui.text import backticks_around, fenced, printable
+
+_MAX_DEPTH = 24  # A quote is one level, and a list with its item is two.
+_MAX_BRACKET_DEPTH = 4  # Each level multiplies the cost of a run of brackets.
+_MAX_LAZY_LINES = 20
+# The cost of some inline rules is quadratic, so a long paragraph is parsed in pieces.
+_PIECE = re.compile(r"(?s).{1,4000}\Z|.{1,4000}(?=\n)|.{1,4000} |.{4000}")
+
+
+def _too_deep(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    """Deeper blocks stay text. The parser's own limit would drop them."""
+    return state.level >= _MAX_DEPTH and rules_block.paragraph(state, start, end, silent)
+
+
+def _table(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    if not silent:
+        state.env["header_pipes"] = _pipes(state, start)
+    return rules_block.table(state, start, end, silent)
+
+
+def _short_row(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    """Ends a table. Otherwise each letter on a line of its own could cost a whole row of cells."""
+    in_table = silent and state.parentType == "table"
+    return in_table and state.env["header_pipes"] > 4 * (_pipes(state, start) + 1)
+
+
+def _pipes(state: StateBlock, line: int) -> int:
+    return state.src.count("|", state.bMarks[line], state.eMarks[line])
+
+
+def _quote(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    """Each quote would otherwise look for its unmarked lines up to the end of the text."""
+    if silent or not rules_block.blockquote(state, start, end, True):
+        return silent and rules_block.blockquote(state, start, end, True)
+    line, lazy = start, 0
+    while line < end and lazy < _MAX_LAZY_LINES:
+        marked = state.src.startswith(">", state.bMarks[line] + state.tShift[line])
+        lazy += not marked or state.sCount[line] < state.blkIndent
+        line += 1
+    return rules_block.blockquote(state, start, line, False)
+
+
+class Parser(MarkdownIt):
+    """Raw HTML is text. So are setext headings and references, which cannot be streamed."""
+
+    def __init__(self) -> None:
+        super().__init__("commonmark", {"html": False, "maxNesting": _MAX_DEPTH + 4})
+        self.enable(["table", "strikethrough"]).disable(["lheading", "reference"])
+        self.core.ruler.disable(["inline", "text_join"])
+        rules = self.block.ruler
+        rules.before("table", "too_deep", _too_deep)
+        rules.at("table", _table, {"alt": ["paragraph"]})
+        rules.before("table", "short_row", _short_row, {"alt": ["blockquote"]})
+        rules.at("blockquote", _quote, {"alt": ["paragraph", "blockquote", "list"]})
+        self._for_inline = copy(self)
+        self._for_inline.set({**self.options, "maxNesting": _MAX_BRACKET_DEPTH})  # type: ignore[typeddict-item]
+
+    def inline_tokens(self, content: str) -> Iterator[Token]:
+        """`parse` gives only the blocks. This gives what is inside one, as a flat series."""
+        for piece in _PIECE.findall(content):
+            yield from self.inline.parse(piece, self._for_inline, {}, [])
+
+
+class _ExportParser(Parser):
+    """Emphasis and tables pass through as text, since neither can load or run anything."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.disable(["table", "emphasis", "strikethrough", "image"])
+
+    def validateLink(self, url: str) -> bool:
+        return bool(re.match(r"(?i)https?:|mailto:|[^:/?#]*(?:[/?#]|\Z)", url))
+
+
+_EXPORT_PARSER = _ExportParser()
+# Brackets around a plain word, as in a task list, are no link unless something follows them.
+_MARKUP = re.compile(r"(\[[\w ]*\](?![(:]))|[][`\\]|<(?!\s)|&(?=#?\w+;)")
+_BLOCK_START = re.compile(r"(?m)^(?:\d+(?=[.)](?:\s|$))|(?=[#>]|~~~|[-+*](?:\s|$)|[-=]+\s*$))")
+_TABLE_RULE = re.compile(r"(?m)^(?=.*-)[-:| \t]+$")
+
+
+def inert(source: str) -> str:
+    """The same Markdown with no HTML, image, script link or heading, and with every block closed.
+
+    It is written anew from its tokens, so that no viewer can read it in another way.
+    """
+    source = printable(source)
+    blank = [not line.strip("> \t") for line in source.split("\n")]
+    lines: list[str] = []
+    markers: list[str] = []  # What each open quote and list item puts before its next line.
+
+    def write(text: str) -> None:
+        for line in text.split("\n"):
+            lines.append("".join(markers) + line if line else "".join(markers).rstrip())
+            markers[:] = [each if each == "> " else " " * len(each) for each in markers]
+
+    previous = Token("", "", 0)
+    for token in _EXPORT_PARSER.parse(source):
+        if token.map and previous.nesting <= 0 and lines:
+            # Lines that were adjacent stay so, except where they would now join one paragraph.
+            tight = token.type == "list_item_open" or token.type.endswith("list_open")
+            if not tight or blank[token.map[0] - 1] or previous.type == "heading_close":
+                write("")
+        match token.type:
+            case "blockquote_open":
+                markers.append("> ")
+            case "list_item_open":
+                markers.append(f"{token.info}{token.markup} ")
+            case "blockquote_close" | "list_item_close":
+                if previous.nesting > 0:
+                    write("")
+                markers.pop()
+            case "inline":
+                text = _inert_inline(token.content)
+                heading = previous.type == "heading_open"
+                write(f"**{text or '#'}**" if heading else _BLOCK_START.sub(r"\g<0>\\", text))
+            case "fence" | "code_block":
+                language = re.split(r"[^\w+#.-]", token.info.strip())[0]
+                write(fenced(token.content.removesuffix("\n"), language))
+            case "hr":
+                write("___")
+        previous = token
+    return "\n".join(lines)
+
+
+def _inert_inline(content: str) -> str:
+    in_table = bool(_TABLE_RULE.search(content))
+    parts = [""]
+    link_end = ""
+    after_url = False
+    for kind, group in groupby(_EXPORT_PARSER.inline_tokens(content), lambda token: token.type):
+        if kind == "text":
+            text = "".join(token.content for token in group)
+            parts.append(_MARKUP.sub(_escaped, text))
+            word = re.split(r"\s", text)[-1].lower()
+            after_url = (after_url and word == text.lower()) or "://" in word or "www." in word
+            continue
+        for token in group:
+            if kind == "text_special":
+                parts.append(_special(token))
+            elif kind == "code_inline":
+                # A viewer would take its backticks for more of a URL, or of the span before it.
+                gap = " " * (after_url or parts[-1].endswith("`"))
+                parts.append(gap + _code_span(token.content, in_table))
+            elif kind == "link_open":
+                escape = "\\" * parts[-1].endswith("!")  # An image stays text.
+                target = str(token.attrs["href"]).replace("(", "%28").replace(")", "%29")
+                parts.append(f"{escape}[")
+                link_end = f"{escape}]({_MARKUP.sub(_escaped, target)})"
+                after_url = after_url or bool(escape)
+            elif kind == "link_close":
+                parts.append(link_end)
+                after_url = after_url or link_end.startswith("\\")
+            else:
+                parts.append("  \n" if kind == "hardbreak" else "\n")
+                after_url = False
+    return "\n".join(line.lstrip() for line in "".join(parts).split("\n") if line.strip())
+
+
+def _escaped(found: re.Match[str]) -> str:
+    return found[1] or {"<": "&lt;", "&": "&amp;"}.get(found[0], f"\\{found[0]}")
+
+
+def _special(token: Token) -> str:
+    """An entity or a backslash escape. A viewer would turn `&#x202e;` into the character."""
+    if token.info == "entity":
+        shown = printable(token.content)
+        return token.markup if shown == unescape(token.markup) else shown.replace("\\", "\\\\")
+    return "&lt;" if token.content == "<" else token.markup
+
+
+def _code_span(code: str, in_table: bool) -> str:
+    if in_table:  # A bare pipe would end the cell, and with it the span.
+        code = re.sub(r"\\.|\|", lambda found: "\\|" if found[0] == "|" else found[0], code)
+    ticks = backticks_around(code, at_least=1)
+    space = " " * (code[0] in "` " or code[-1] == "`")
+    return f"{ticks}{space}{code}{space}{ticks}"

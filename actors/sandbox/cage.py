@@ -43,8 +43,10 @@ class Command(Struct, frozen=True):
     # Asked once for each host that is on neither list. Without it, such hosts are refused.
     ask_host: AskHost | None = None
     on_connection: OnConnection | None = None
-    # Descriptors that the script can use by number, which means that a person is at them.
+    # Descriptors that the script can use by number, which means that no model is at them.
     pass_fds: tuple[int, ...] = ()
+    # Set on top of the session's.
+    variables: dict[str, str] = {}
 
 
 class _Plan(Struct, frozen=True):
@@ -60,7 +62,7 @@ class _Plan(Struct, frozen=True):
     umask: int | None
 
 
-class _Shell(Struct, frozen=True):
+class WaitingShell(Struct, frozen=True):
     plan: _Plan
     process: Process
     token: str
@@ -85,7 +87,7 @@ class Cage:
         self._backend: Backend | None = None
         self._proxy: Proxy | None = None
         self._processes: set[Process] = set()
-        self._spare: _Shell | None = None
+        self._spare: WaitingShell | None = None
         self._wants_spare = False
         self._starting = trio.Lock()
         self._notes: list[str] = []
@@ -141,7 +143,14 @@ class Cage:
         """The runtime changed these with approval: a running command is not to be blamed."""
         self._guard.accept(paths)
 
-    async def spawn(self, command: Command, permissions: Permissions) -> Process:
+    async def start_ahead(self, command: Command, permissions: Permissions) -> WaitingShell:
+        """A shell for a later `spawn`, which uses it if it still fits. The caller stops it."""
+        async with self._starting:
+            return await self._start(await self._plan(command, permissions))
+
+    async def spawn(
+        self, command: Command, permissions: Permissions, ahead: WaitingShell | None = None
+    ) -> Process:
         """Start a command. If this is cancelled or raises, nothing is left running."""
         if not os.path.isdir(command.cwd):
             raise TriodeError(f"The folder {command.cwd} does not exist.")
@@ -149,7 +158,10 @@ class Cage:
             async with self._starting:
                 plan = await self._plan(command, permissions)
                 message = script_message(plan.shell, command.script, command.cwd)
-                shell = self._take_spare(plan) or await self._start(plan)
+                if ahead and not (ahead.plan == plan and ahead.process.is_waiting):
+                    ahead.process.stop()
+                    ahead = None
+                shell = ahead or self._take_spare(plan) or await self._start(plan)
             try:
                 self._attach(shell, command)
                 await shell.process.run(message)
@@ -170,7 +182,7 @@ class Cage:
         if not self._wants_spare:
             self._drop_spare()
 
-    def _take_spare(self, plan: _Plan) -> _Shell | None:
+    def _take_spare(self, plan: _Plan) -> WaitingShell | None:
         spare = self._spare
         if not (spare and spare.plan == plan and spare.process.is_waiting):
             return None
@@ -196,6 +208,7 @@ class Cage:
             login=command.login, unattended=not command.pass_fds
         )
         shell = self._shell_setup.shell(command.shell, command.cwd, env)
+        env = env | command.variables
         regions = layout(permissions) if permissions.confined else ()
         cwd = Path("/") if can_wait(shell) else command.cwd
         umask = self._shell_setup.settings.launch.umask
@@ -217,7 +230,7 @@ class Cage:
             self._proxy = Proxy(self._backend.listener, settings.launch.env)
             start_contained(self._nursery, "The network proxy", self._proxy.serve)
 
-    async def _start(self, plan: _Plan) -> _Shell:
+    async def _start(self, plan: _Plan) -> WaitingShell:
         token = os.urandom(12).hex()
         with ExitStack() as theirs, ExitStack() as ours:
             output, their_output = OutputPipe.open(plan.tty)
@@ -248,7 +261,7 @@ class Cage:
         start_contained(self._nursery, "Running a command", process.supervise)
         if self._nursery.cancel_scope.cancel_called:  # The cage closed while this was starting.
             process.stop()
-        return _Shell(plan, process, token)
+        return WaitingShell(plan, process, token)
 
     def _confined_env(self, plan: _Plan, token: str) -> dict[str, str]:
         assert self._backend
@@ -258,7 +271,7 @@ class Cage:
         url = self._proxy.url(token) if self._proxy else None
         return without_proxies(env) | (proxy_variables(url, plan.permissions.hosts) if url else {})
 
-    def _attach(self, shell: _Shell, command: Command) -> None:
+    def _attach(self, shell: WaitingShell, command: Command) -> None:
         """Tie a command to the guard and the proxy for as long as it runs."""
         process, permissions = shell.process, shell.plan.permissions
         # A command that is running may have planted something that this one would set off.

@@ -12,8 +12,8 @@ terminal
 import math
 import os
 import signal
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import redirect_stderr, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, suppress
 from functools import partial
 from typing import Any
 
@@ -22,7 +22,7 @@ import trio
 from triode import __version__
 from triode.actors.server.client import Client, Event, Question, open_client
 from triode.pipeline.config.settings import Launch
-from triode.pipeline.errors import TriodeError
+from triode.pipeline.errors import TriodeError, explained
 from triode.pipeline.protocol import notifications as news
 from triode.pipeline.protocol import requests
 from triode.pipeline.protocol.handshake import ServerStatusRead
@@ -126,11 +126,17 @@ class App:
         self._nursery.start_soon(self.reporting, action)
 
     async def reporting(self, action: Action) -> None:
-        try:
+        with self.showing_failure():
             await action()
-        except TriodeError as error:
-            self.show(failure(str(error)))
         self.view.redraw()
+
+    @contextmanager
+    def showing_failure(self) -> Iterator[None]:
+        """Whatever goes wrong costs only this action, key or event."""
+        try:
+            yield
+        except Exception as error:
+            self.show(failure(str(explained(error))))
 
     async def open(
         self,
@@ -187,15 +193,19 @@ class App:
             self._early += events
             return
         for event in events:
-            if isinstance(event, Question):
-                self._asker.add(event)
-            elif isinstance(event, news.QuestionResolved):
-                self._asker.withdraw(event.request_id)
-            elif isinstance(event, news.ThreadEvent) and event.thread_id == self.chat.thread_id:
-                self.chat.take(event)
-                if isinstance(event, news.ThreadReverted):
-                    self.do(self._reload)
+            with self.showing_failure():
+                self._take_one(event)
         self.view.redraw()
+
+    def _take_one(self, event: Event) -> None:
+        if isinstance(event, Question):
+            self._asker.add(event)
+        elif isinstance(event, news.QuestionResolved):
+            self._asker.withdraw(event.request_id)
+        elif isinstance(event, news.ThreadEvent) and event.thread_id == self.chat.thread_id:
+            self.chat.take(event)
+            if isinstance(event, news.ThreadReverted):
+                self.do(self._reload)
 
     async def _heed(self, signals: AsyncIterator[int]) -> None:
         async for number in signals:

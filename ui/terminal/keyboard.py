@@ -28,7 +28,8 @@ class Keyboard:
         with suppress(EOFError):
             while True:
                 for key in await self._app.screen.keys():
-                    await self._press(key)
+                    with self._app.showing_failure():
+                        await self._press(key)
                 self._view.redraw_now()
         self._app.quit()
 

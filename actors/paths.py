@@ -48,6 +48,13 @@ def checked_path(path: str) -> str:
         raise TriodeError(f"The path {path[:60]}... is longer than {MAX_PATH:,} characters.")
     if "\0" in path:
         raise TriodeError(f"The path {path!r} holds a NUL character, which no file's name can.")
+    try:
+        os.fsencode(path)
+    except UnicodeEncodeError as error:
+        fix = "" if error.encoding == "utf-8" else " Start Python with `-X utf8`."
+        raise TriodeError(
+            f"The path {path!r} cannot be written in {error.encoding}.{fix}"
+        ) from None
     return path
 
 

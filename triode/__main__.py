@@ -5,6 +5,7 @@ import os
 import sys
 from contextlib import AbstractContextManager, nullcontext
 
+from triode.actors.encoding import use_utf8
 from triode.actors.garbage import collect_seldom
 
 
@@ -13,6 +14,7 @@ def main() -> None:
     while (null := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(null, True)
     os.close(null)
+    use_utf8()
     collect_seldom()
     # httpx would import its own command line, and pygments and rich for that.
     sys.modules["httpx._main"] = None  # type: ignore[assignment]

@@ -31,7 +31,14 @@ def script_message(shell: str, script: str, cwd: Path) -> bytes:
     if "\0" in script:
         raise TriodeError("A shell script cannot hold a NUL character. Write it as printf '\\0'.")
     try:
-        text = os.fsencode(script)
+        text = _encoded(script)
     except UnicodeEncodeError as error:
         raise TriodeError(f"The script is not valid text: {error.reason}.") from None
     return b"%s\0%s%s" % (os.fsencode(cwd), text, _END) if can_wait(shell) else text
+
+
+def _encoded(script: str) -> bytes:
+    try:
+        return os.fsencode(script)
+    except UnicodeEncodeError:  # A program that embeds triode may not be running in UTF-8.
+        return script.encode()

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 import click
 
+from triode.actors.encoding import typed_text
 from triode.pipeline.errors import TriodeError
 from triode.ui.cli.options import agent_options, flags
 from triode.ui.cli.reopening import reopening, thread_and_prompt
@@ -35,7 +36,7 @@ def run_interactive(opening: Opening, prompt: str | None) -> None:
 
     async def main() -> int | None:
         app = App(launch, bytes(early.typed))
-        message = TypedMessage(prompt or "", tuple(images))
+        message = TypedMessage(typed_text(prompt or ""), tuple(images))
         if prompt:
             app.outbox.send(message)
         else:

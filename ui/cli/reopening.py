@@ -4,6 +4,7 @@ from typing import Literal
 
 import click
 
+from triode.actors.encoding import typed_text
 from triode.ui.cli.options import flag, flags, together
 from triode.ui.opening import Opening
 
@@ -18,7 +19,7 @@ def reopening(
     action: Literal["resume", "fork"], arguments: tuple[str, ...]
 ) -> tuple[Opening, str | None]:
     """With the prompt, if there is one."""
-    given, words = flags(), list(arguments)
+    given, words = flags(), list(map(typed_text, arguments))
     thread = words.pop(0) if words and "last" not in given else None
     if len(words) > 1:
         raise click.UsageError("Give the prompt as one argument, in quotes.")

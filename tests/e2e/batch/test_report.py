@@ -65,3 +65,11 @@ def test_tasks_go_by_the_numbers_in_their_ids(rig):
     (rig.folder / "results.jsonl").write_text("".join(lines))
     rig.run("report", rig.folder)
     assert re.findall("<b>(.*?)</b>", (rig.folder / "report.html").read_text()) == ids
+
+
+def test_a_report_spells_out_what_a_diff_would_hide(batch, rig, model):
+    model.always(obey)
+    batch.write({"id": "a", "prompt": r"printf 'one\033]0;two\007\r-three\r\n' > made"})
+    batch.run()
+    with open(rig.run("report", batch.out).stdout.split()[0], encoding="utf-8") as page:
+        assert r"<ins>+one\x1b]0;two\x07\r-three\r" in page.read()

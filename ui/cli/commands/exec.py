@@ -10,6 +10,7 @@ import trio
 
 from triode.actors.config.load import load_settings
 from triode.actors.config.project import marked_root
+from triode.actors.encoding import typed_text
 from triode.actors.files import read_text
 from triode.actors.standard_streams import StandardInput, StandardOutput
 from triode.pipeline.config.settings import Launch
@@ -43,7 +44,7 @@ exec_options = together(
 
 
 @click.command()
-@click.argument("prompt", required=False)
+@click.argument("prompt", required=False, type=typed_text)
 @exec_options
 def start(prompt: str | None) -> None:
     """Run one turn in a new thread."""
@@ -78,7 +79,7 @@ def fork(arguments: tuple[str, ...]) -> None:
 
 
 @command.command()
-@click.argument("prompt", required=False)
+@click.argument("prompt", required=False, type=typed_text)
 @click.option("--uncommitted", is_flag=True, help="Staged, unstaged and new files (the default).")
 @click.option("--base", metavar="BRANCH", help="All since this branch and HEAD parted.")
 @click.option("--commit", metavar="SHA", help="One commit.")

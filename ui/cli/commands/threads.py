@@ -8,6 +8,7 @@ from typing import Any, Literal
 import click
 import msgspec
 
+from triode.actors.encoding import typed_text
 from triode.actors.server.client import Client
 from triode.actors.storage.prompt_history import History
 from triode.pipeline.errors import TriodeError
@@ -15,6 +16,7 @@ from triode.pipeline.protocol import requests
 from triode.pipeline.protocol.base import Request, Result
 from triode.pipeline.protocol.items import UserMessage
 from triode.pipeline.protocol.threads import Thread
+from triode.pipeline.text import spelled_out
 from triode.ui.cli.asking import with_client
 from triode.ui.cli.going_back import report
 from triode.ui.cli.launch import current_launch
@@ -24,7 +26,7 @@ from triode.ui.export import as_markdown, as_patches
 from triode.ui.text import one_line
 from triode.ui.threads import find_thread
 
-_thread = together(click.argument("thread"), config_options)
+_thread = together(click.argument("thread", type=typed_text), config_options)
 _listing = together(
     click.option("--archived", is_flag=True, help="Archived threads instead."),
     click.option(
@@ -56,7 +58,7 @@ def list_(anywhere: bool, archived: bool, limit: int, as_json: bool) -> None:
 
 
 @command.command()
-@click.argument("words", nargs=-1, required=True)
+@click.argument("words", nargs=-1, required=True, type=typed_text)
 @_listing
 def search(words: tuple[str, ...], archived: bool, limit: int, as_json: bool) -> None:
     """Find threads of any folder by their words.
@@ -79,7 +81,7 @@ def turns(thread: str) -> None:
 
 @command.command()
 @_thread
-@click.argument("new_name")
+@click.argument("new_name", type=typed_text)
 def name(thread: str, new_name: str) -> None:
     """Give a thread a name."""
     _about(thread, lambda found: requests.ThreadNameSet(found, new_name))
@@ -123,7 +125,7 @@ def export(thread: str, patches: bool, output: Any) -> None:
     else:
         text = as_markdown(_read(thread))
     if output.isatty():
-        echo(text)
+        echo(spelled_out(text))
     else:
         output.write(text.encode())
 

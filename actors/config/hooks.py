@@ -13,7 +13,7 @@ from triode.actors.paths import resolved
 from triode.pipeline.config.hooks import HookTable
 from triode.pipeline.config.layers import combine
 from triode.pipeline.config.settings import Launch, Settings
-from triode.pipeline.config.trust import FileGrant
+from triode.pipeline.config.trust import DECIDES, RUNS_OUTSIDE, FileGrant
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.hooks.hook import Hook, Owner, hooks_in, switched_off, table_in
 from triode.pipeline.json_files import parse_json
@@ -35,21 +35,34 @@ def find_hooks(settings: Settings) -> tuple[list[Hook], list[str]]:
         hooks += usable
         warnings += unusable
     for folder in settings.project_folders if settings.trust != "trusted" else ():
-        for file in spellings(folder, "hooks.json"):
-            warnings.append(f"{file}: skipped its hooks until you run `triode trust` here.")
+        found = list(_readable_hooks(folder, settings))
+        allowed = settings.config.run_hooks and not settings.requirements.allow_managed_hooks_only
+        # A batch's copy is not trusted, but the guards that were approved in its original hold.
+        guards = [hook for hook in found if hook.is_guard and settings.trust == "unknown"]
+        kept = [hook for hook in guards if allowed and is_approved(hook, settings)]
+        hooks += kept
+        skipped = [hook.source for hook in found if hook not in kept]
+        for file in dict.fromkeys(skipped if found else map(str, spellings(folder, "hooks.json"))):
+            which = "its other hooks" if any(h.source == file for h in kept) else "its hooks"
+            warnings.append(f"{file}: skipped {which} until you run `triode trust` here.")
     off = _switched_off(hooks, settings.launch)
     warnings += (f"{h.source}: skipped the {h}, which [hooks.state] switches off." for h in off)
     return [hook for hook in hooks if hook not in off], warnings
 
 
-def hooks_in_file(file: Path) -> list[Hook]:
+def hooks_in_file(file: Path) -> tuple[list[Hook], list[str]]:
     """Raises if, as the user's own, it would stop a run."""
-    return hooks_in(*_json_table(file, "user"))[0]
+    return hooks_in(*_json_table(file, "user"))
 
 
 def grants_of(hook: Hook, settings: Settings) -> tuple[FileGrant, ...]:
-    """All that decides what the hook would do now, and that the project can change."""
-    scripts = scripts_of(hook.line, settings.launch.cwd, settings)
+    """What needs a yes. The sandbox makes up for any other script, whoever edits it."""
+    pinned = hook.decides or not hook.handler.sandbox
+    scripts = scripts_of(hook.line, settings.launch.cwd, settings) if pinned else ()
+    if hook.handler.sandbox:
+        scripts = tuple(
+            FileGrant(s.file, (s.lines[0].replace(RUNS_OUTSIDE, DECIDES),)) for s in scripts
+        )
     return (hook.definition, *scripts) if hook.definition else scripts
 
 
@@ -62,10 +75,14 @@ def is_approved(hook: Hook, settings: Settings) -> bool:
 
 def project_hook_grants(settings: Settings) -> Iterator[FileGrant]:
     for folder in settings.project_folders:
-        with suppress(TriodeError):  # A broken file grants nothing, and is reported once in use.
-            for found in _project_tables(folder, settings):
-                for hook in hooks_in(*found)[0]:
-                    yield from grants_of(hook, settings)
+        for hook in _readable_hooks(folder, settings):
+            yield from grants_of(hook, settings)
+
+
+def _readable_hooks(folder: Path, settings: Settings) -> Iterator[Hook]:
+    with suppress(TriodeError):  # A broken file grants nothing, and is reported once in use.
+        for found in _project_tables(folder, settings):
+            yield from hooks_in(*found)[0]
 
 
 def _switched_off(hooks: list[Hook], launch: Launch) -> list[Hook]:

@@ -3,6 +3,8 @@
 import os
 import stat
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 from triode.actors.config.spelling import as_saved
@@ -30,15 +32,21 @@ def locate(launch: Launch, config: Config) -> Settings:
     """Settings that know their project. The nearest entry within it decides trust."""
     cwd = resolved(launch.cwd)
     folders = project_span(cwd, config, resolved(launch.user_home))
-    entries = _entries(launch, config)
-    decided = next((each for each in folders if entries.get(each, Project()).trust_level), None)
-    top = decided or folders[-1]
-    inside = (_settings_folder(each, launch) for each in folders[folders.index(top) :: -1])
+    entries = _entries_for(folders, launch, config)
+    decided = [each for each in folders if entries[each].trust_level]
+    # Trusting a subfolder too must not switch off the guards of the trusted folders above it.
+    trusted = list(takewhile(lambda each: entries[each].trust_level == "trusted", decided))
+    top = trusted[-1] if trusted else decided[0] if decided else folders[-1]
+    inside = [_settings_folder(each, launch) for each in folders[folders.index(top) :: -1]]
+    if not inside[0] and (main := _main_checkout(top)):
+        # Git leaves an ignored `.triode` out of a new worktree.
+        is_trusted = _entries(launch, config).get(main, Project()).trust_level == "trusted"
+        inside[0] = _settings_folder(main, launch) if is_trusted else None
     return Settings(
         launch=launch,
         config=config,
         project_root=marked_root(launch.cwd, config.project_root_markers),
-        trust=entries.get(top, Project()).trust_level or "unknown",
+        trust=entries[top].trust_level or "unknown",
         trust_folder=top,
         project_folders=tuple(filter(None, inside)),
     )
@@ -76,9 +84,12 @@ def restricting_folders(settings: Settings) -> list[Path]:
 
 
 def trust_entry(settings: Settings) -> Project:
-    """What the user's config says of this project."""
-    entries = _entries(settings.launch, settings.config)
-    return entries.get(settings.trust_folder or settings.launch.cwd, Project())
+    """What the user's config says of this project, from its top down to the working folder."""
+    launch = settings.launch
+    folders = project_span(resolved(launch.cwd), settings.config, resolved(launch.user_home))
+    entries = _entries_for(folders, launch, settings.config)
+    top = settings.trust_folder or folders[0]
+    return _joined([entry for folder, entry in entries.items() if folder.is_relative_to(top)][::-1])
 
 
 def project_layer(folder: Path, launch: Launch) -> Layer | None:
@@ -120,6 +131,50 @@ def project_span(cwd: Path, config: Config, user_home: Path) -> list[Path]:
     if root is None or user_home.is_relative_to(root):
         return [cwd]
     return folders_up_to(cwd, root)
+
+
+def _entries_for(folders: list[Path], launch: Launch, config: Config) -> dict[Path, Project]:
+    """A linked worktree has its repository's trust and approvals, and a copy has the approvals."""
+    entries, root = _entries(launch, config), folders[-1]
+    own = {folder: entries.get(folder, Project()) for folder in folders}
+    copy_of = own[root].copy_of
+    if not (original := resolved(copy_of) if copy_of else _main_checkout(root)):
+        return own
+
+    def inherited(folder: Path) -> Project:
+        theirs = entries.get(original / folder.relative_to(root), Project())
+        here = {
+            str(root / Path(file).relative_to(original)): digest
+            for file, digest in theirs.approved.items()
+            if Path(file).is_relative_to(original)
+        }
+        level = None if copy_of else theirs.trust_level
+        return Project(trust_level=level, approved=theirs.approved | here)
+
+    return {folder: _joined([entry, inherited(folder)]) for folder, entry in own.items()}
+
+
+def _joined(entries: list[Project]) -> Project:
+    """The first decision stands, and every approval."""
+    approved: dict[str, str] = {}
+    for file, digest in (pair for entry in entries for pair in entry.approved.items()):
+        approved[file] = f"{approved.get(file, '')} {digest}".lstrip()
+    level = next((entry.trust_level for entry in entries if entry.trust_level), None)
+    return Project(trust_level=level, approved=approved)
+
+
+def _main_checkout(folder: Path) -> Path | None:
+    """If `folder` is a linked worktree. Any download can hold a `.git` file, so the repository
+    must name the worktree in turn."""
+    pointer = folder / ".git"
+    if not os.path.isfile(pointer):
+        return None
+    with suppress(TriodeError, ValueError):
+        record = resolved(folder / (read_text(pointer) or "").removeprefix("gitdir:").strip())
+        back = resolved(record / (read_text(record / "gitdir") or "").strip())
+        if record.parts[-3:-1] == (".git", "worktrees") and back == pointer:
+            return record.parents[2]
+    return None
 
 
 def _entries(launch: Launch, config: Config) -> dict[Path, Project]:

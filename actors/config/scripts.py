@@ -1,4 +1,4 @@
-"""The scripts in a project that hooks and MCP servers run outside the sandbox, by content."""
+"""The scripts in a project that guards, MCP servers and unsandboxed hooks run, by content."""
 
 import os
 import shlex
@@ -11,7 +11,7 @@ from triode.actors.paths import resolved
 from triode.pipeline.config.layers import combine
 from triode.pipeline.config.mcp import McpServer
 from triode.pipeline.config.settings import Settings
-from triode.pipeline.config.trust import FileGrant
+from triode.pipeline.config.trust import RUNS_OUTSIDE, FileGrant
 from triode.pipeline.script_words import named_paths
 
 
@@ -25,9 +25,11 @@ def scripts_of(line: str, cwd: Path, settings: Settings) -> tuple[FileGrant, ...
         if os.path.isfile(named) and (is_script or os.access(named, os.X_OK)):
             found.add(resolved(named.parent) / named.name)
     inside = sorted(path for path in found if path.is_relative_to(root))
-    return tuple(
-        FileGrant(path, (f"runs outside the sandbox ({_digest(path)})",)) for path in inside
-    )
+    return tuple(map(script_grant, inside))
+
+
+def script_grant(path: Path) -> FileGrant:
+    return FileGrant(path, (f"{RUNS_OUTSIDE} ({_digest(path)})",))
 
 
 def scripts_of_server(server: McpServer, settings: Settings) -> tuple[FileGrant, ...]:

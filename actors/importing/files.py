@@ -26,7 +26,7 @@ from triode.actors.importing.step import (
 from triode.actors.paths import resolved
 from triode.actors.plugins import install, plugins_folder
 from triode.actors.trees import files_under, scratch_folder
-from triode.pipeline.config.keys import leaves, show
+from triode.pipeline.config.keys import leaves
 from triode.pipeline.config.layers import combine
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.importing.settings import has_known_key, keys_with_secrets
@@ -111,7 +111,8 @@ def _rules(file: Path) -> tuple[str, ...]:
 def _hooks(job: ImportJob, file: Path) -> tuple[str, ...]:
     if has_hook_off(file, job):
         raise TriodeError(HOOK_OFF)
-    return tuple(f"{hook.event} runs {show(hook.handler.command)}" for hook in hooks_in_file(file))
+    hooks, warnings = hooks_in_file(file)
+    return (*(hook.summary for hook in hooks), *warnings)
 
 
 def _copy(source: Path, target: Path) -> None:

@@ -27,12 +27,12 @@ def mcp(rig: Rig) -> list[float]:
 
 
 def hooks(rig: Rig) -> list[float]:
-    log = rig.scratch / "hooks.log"
-    log.write_text("")
-    group = f'[{{hooks = [{{type = "command", command = "echo >> {log}"}}]}}]'
+    group = '[{hooks = [{type = "command", command = "echo >> $TRIODE_HOOK_DATA/log"}]}]'
     rig = rig.configured(f"hooks.PreToolUse = {group}", f"hooks.PostToolUse = {group}")
-    run = echo_steps(rig, REPOSITORY_FILES)
-    check(log.stat().st_size == 2 * STEPS, "some hooks did not run")
+    with rig.in_one_home() as rig:
+        run = echo_steps(rig, REPOSITORY_FILES)
+        logged = sum(log.stat().st_size for log in rig.scratch.glob("**/hook-data/*/log"))
+    check(logged == 2 * STEPS, "some hooks did not run")
     return [run.step_ms]
 
 

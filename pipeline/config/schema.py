@@ -46,6 +46,8 @@ class Project(Struct, frozen=True, kw_only=True):
     trust_level: Literal["trusted", "untrusted"] | None = None
     # By file, the digest of what the user let it widen or run.
     approved: dict[str, str] = {}
+    # The project whose approved guard hooks hold here too. A batch sets it for its copies.
+    copy_of: str | None = None
 
 
 class Config(Struct, frozen=True, kw_only=True):
@@ -99,6 +101,7 @@ class Config(Struct, frozen=True, kw_only=True):
     hooks: HookTable = {}
     run_hooks: bool = True
     bypass_hook_trust: bool = False
+    unsandboxed_hooks: dict[str, bool] = {}
     notify: tuple[str, ...] = ()
 
     skills: SkillSwitches = SkillSwitches()

@@ -25,6 +25,7 @@ USER_ONLY = {
     "local_provider",
     "notify",
     "bypass_hook_trust",
+    "unsandboxed_hooks",
     "otel",
     "telemetry",
     "profile",
@@ -61,6 +62,8 @@ _STRICTEST: dict[Key, object] = {
     ("web_search",): "disabled",
     ("sandbox_workspace_write", "network_access"): False,
 }
+# What a grant says of a script. A yes covers the script's content under either wording.
+RUNS_OUTSIDE, DECIDES = "runs outside the sandbox", "decides on the model's calls"
 
 
 class FileGrant(Struct, frozen=True):
@@ -73,10 +76,15 @@ class FileGrant(Struct, frozen=True):
     def digest(self) -> str:
         from hashlib import sha256
 
-        return "sha256:" + sha256(show(sorted(self.lines)).encode()).hexdigest()
+        lines = (
+            RUNS_OUTSIDE + line.removeprefix(DECIDES) if line.startswith(DECIDES) else line
+            for line in self.lines
+        )
+        return "sha256:" + sha256(show(sorted(lines)).encode()).hexdigest()
 
     def is_approved(self, project: Project) -> bool:
-        return not self.lines or project.approved.get(str(self.file)) == self.digest
+        # A worktree or a subfolder can have several digests for one file, with spaces between.
+        return not self.lines or self.digest in project.approved.get(str(self.file), "").split()
 
 
 class TrustQuestion(Struct, frozen=True, kw_only=True):

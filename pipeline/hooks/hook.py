@@ -31,9 +31,12 @@ Event = Literal[
 Owner = Literal["system", "user", "project"]
 # What happens as a turn or a session winds down gets no longer than this.
 LAST_SECONDS = 3
+# The source of the hook that stands for the `notify` setting.
+NOTIFY = "notify"
 
 _EVENTS: dict[str, Event] = {name.lower(): name for name in get_args(Event)}
 _TOOL_EVENTS = ("PreToolUse", "PermissionRequest", "PostToolUse")
+_PLACEHOLDER = r"\$\{(CLAUDE_PROJECT_DIR|(?:CLAUDE_)?PLUGIN_(?:ROOT|DATA)|TRIODE_HOOK_DATA)\}"
 # Fields for people to read, or for another system.
 _REMARK = r"description|comments?|name|id|version|command_?[wW]indows|(_|//|#|\$).*"
 # Fields of other agents. A hook runs the same program without them, and at least as often.
@@ -53,7 +56,8 @@ class Hook(Struct, frozen=True):
     refusal: str | None = None
 
     def __str__(self) -> str:
-        return f"{self.event} hook `{self.line[:200] or self.handler.type}`"
+        kind = "notify program" if self.source == NOTIFY else f"{self.event} hook"
+        return f"{kind} `{self.line[:200] or self.handler.type}`"
 
     @property
     def line(self) -> str:
@@ -78,12 +82,23 @@ class Hook(Struct, frozen=True):
         """Whether something would get through if it did not run."""
         return self.blocks_on_failure and not self.handler.in_background
 
+    @property
+    def decides(self) -> bool:
+        """Whether an edit of its script could change what the model may do."""
+        return self.is_guard or self.event in ("PreToolUse", "PermissionRequest")
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether a running turn waits for it."""
+        after_turn = self.event in ("Interrupt", "SessionEnd") or self.source == NOTIFY
+        return not (after_turn or self.handler.in_background)
+
     def argv(self, variables: Mapping[str, str]) -> list[str] | None:
-        """None for a shell line. With no shell to do it, `${NAME}` of `variables` is filled in."""
+        """None for a shell line. With no shell to do it, path placeholders are filled in."""
         if self.handler.args is None:
             return None
         return [
-            re.sub(r"\$\{(\w+)\}", lambda found: variables.get(found[1], found[0]), word)
+            re.sub(_PLACEHOLDER, lambda found: variables.get(found[1], found[0]), word)
             for word in (self.handler.command, *self.handler.args)
         ]
 

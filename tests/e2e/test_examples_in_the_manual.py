@@ -30,7 +30,7 @@ def test_settings_load_without_a_warning(tmp_path, text):
 
 
 def test_the_file_of_hooks_holds_a_guard(tmp_path):
-    [guard] = hooks_in_file(write(tmp_path / "hooks.json", blocks("hooks", "json")[0]))
+    [guard], [] = hooks_in_file(write(tmp_path / "hooks.json", blocks("hooks", "json")[0]))
     assert guard.matches(["Bash"]) and guard.blocks_on_failure
 
 

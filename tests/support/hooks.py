@@ -25,9 +25,10 @@ def write_hooks(folder, **events):
 
 class Recorder:
     def __init__(self, rig):
-        self.file = rig.folder / "told.jsonl"
-        self.hook = hook(f"cat >> {self.file}")
+        self._home = rig.home
+        self.hook = hook('cat >> "$TRIODE_HOOK_DATA/told.jsonl"')
 
     def told(self, event=None):
-        lines = self.file.read_text().splitlines() if self.file.exists() else []
+        files = self._home.glob("hook-data/*/told.jsonl")
+        lines = [line for file in files for line in file.read_text().splitlines()]
         return [each for each in map(json.loads, lines) if event in (None, each["hook_event_name"])]

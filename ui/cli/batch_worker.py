@@ -18,7 +18,7 @@ from triode.actors.log import log_to
 from triode.actors.standard_streams import StandardInput, StandardOutput
 from triode.actors.storage.store import ThreadStore
 from triode.pipeline.batch.runs import Run, Terms
-from triode.pipeline.config.keys import split_key
+from triode.pipeline.config.keys import join_key, split_key
 from triode.pipeline.config.schema import Config
 from triode.pipeline.config.settings import Launch
 from triode.pipeline.config.sources import dotted_values
@@ -53,6 +53,8 @@ async def open_workshop(terms: Terms) -> AsyncIterator[Workshop]:
             settings.setdefault("max_cost", terms.total_cost)
         if copy.root != copy.cwd:  # Or the sandbox would hide the rest of the copy.
             settings[_ROOTS] = [*listed(_ROOTS), str(copy.root)]
+        if os.path.isdir(run.source.location):  # Its approved guard hooks hold in the copy.
+            settings[join_key(("projects", str(copy.root), "copy_of"))] = run.source.location
         return settings
 
     # As exec's are, its threads are left out of the list that the terminal offers.

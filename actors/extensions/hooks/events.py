@@ -11,8 +11,10 @@ from msgspec.structs import replace
 from triode.actors.extensions.extension import Extension, Offer
 from triode.actors.extensions.hooks.firing import Firing
 from triode.actors.extensions.hooks.launcher import Launcher
-from triode.actors.extensions.hooks.notify import Notifier
+from triode.actors.extensions.hooks.notify import notify
 from triode.actors.extensions.hooks.roster import HookRoster
+from triode.actors.extensions.hooks.runner import Runner
+from triode.actors.extensions.hooks.sandboxed import SandboxedLauncher
 from triode.actors.tools.tool import Call, Declined, Tool, ToolOutput
 from triode.actors.turn.inbox import Mail
 from triode.pipeline.config.settings import Settings
@@ -45,8 +47,10 @@ class Hooks(Extension):
             (e.roster for e in above if isinstance(e, Hooks)), HookRoster()
         )
         self._launcher = Launcher(around, nursery)
-        self._firing = Firing(self.roster, self._launcher)
-        self._notifier = Notifier(self._launcher)
+        cage = around.parent.root.around.cage if around.parent else around.cage
+        self._sandboxed = SandboxedLauncher(cage, self._launcher, nursery)
+        self._runner = Runner(self.roster, self._launcher, self._sandboxed)
+        self._firing = Firing(self.roster, self._launcher, self._runner)
         self._start: str | None = "resume" if around.journal.state.history else "startup"
         self._last_turn: Turn | None = None
         # Of the running turn.
@@ -58,11 +62,14 @@ class Hooks(Extension):
     async def offer(self, settings: Settings, permissions: Permissions) -> Offer:
         if self._parent:
             return Offer()
-        self._notifier.scripts_are_unchanged(settings)
-        return Offer(warnings=tuple(self.roster.update(settings)))
+        warnings = self.roster.update(settings)
+        return Offer(
+            warnings=(*warnings, *(self._runner.warnings() if permissions.confined else ()))
+        )
 
     async def before_step(self, turn: "Turn") -> Sequence[Message]:
         self._last_turn = turn
+        self._sandboxed.prepare()
         if self._start and not self._parent:
             await self._fire(turn, "SessionStart", [self._start], source=self._start)
         elif self._start and self._parent:
@@ -152,12 +159,13 @@ class Hooks(Extension):
             turn.inbox.put(Mail(note("hook", verdict.reason), wakes=True))
 
     async def turn_ended(self, turn: "Turn", status: TurnStatus) -> None:
+        self._sandboxed.rest()
         typed = self._typed
         self._calls, self._typed, self._continued, self._idle_rounds = {}, [], False, 0
         if status == "interrupted" and not self._parent:
             self._launcher.in_background(partial(self._firing.fire, turn, "Interrupt"))
         elif status == "completed" and typed and not self._parent:
-            self._launcher.in_background(partial(self._notifier.notify, turn, typed))
+            self._launcher.in_background(partial(notify, self._runner, turn, typed))
 
     async def close(self) -> None:
         if self._last_turn and not self._parent:
@@ -165,6 +173,7 @@ class Hooks(Extension):
                 partial(self._firing.fire, self._last_turn, "SessionEnd", ["other"], reason="other")
             )
         await self._launcher.finish()
+        self._sandboxed.rest()
 
     async def _fire(
         self, turn: "Turn", event: Event, names: Sequence[str], **facts: Any

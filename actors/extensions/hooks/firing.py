@@ -7,17 +7,15 @@ from typing import TYPE_CHECKING, Any
 import trio
 from msgspec.structs import replace
 
-from triode.actors.extensions.hooks.launcher import Launcher, Order
+from triode.actors.extensions.hooks.launcher import Launcher
 from triode.actors.extensions.hooks.roster import HookRoster
+from triode.actors.extensions.hooks.runner import HookCall, Runner
 from triode.actors.ids import new_id
 from triode.actors.journal import now_ms
-from triode.actors.sandbox import default_shell
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.hooks.calls import SeenCall
-from triode.pipeline.hooks.environment import hook_environment
 from triode.pipeline.hooks.hook import Event, Hook
 from triode.pipeline.hooks.verdict import HookVerdict, combined, failed, verdict_of
-from triode.pipeline.jsonl import encode_lines
 from triode.pipeline.protocol.hooks import HookCompleted, HookRun, HookStarted
 
 if TYPE_CHECKING:
@@ -25,7 +23,8 @@ if TYPE_CHECKING:
 
 
 class Firing:
-    def __init__(self, roster: HookRoster, launcher: Launcher) -> None:
+    def __init__(self, roster: HookRoster, launcher: Launcher, runner: Runner) -> None:
+        self._runner = runner
         self._roster = roster
         self._launcher = launcher
         self._context: list[str] = []
@@ -42,17 +41,17 @@ class Firing:
         fits = {hook.key: self._roster.condition(hook, call) for hook in named}
         if not (hooks := [hook for hook in named if fits[hook.key] != {False}]):
             return HookVerdict()
-        stdin = bytes(encode_lines([_about(turn, event) | facts]))
+        told = _about(turn, event) | facts
         verdicts = [HookVerdict()] * len(hooks)
 
         async def run(place: int) -> None:
-            verdict = await self._reported(turn, hooks[place], place, stdin)
+            verdict = await self._reported(turn, hooks[place], place, told)
             # A hook for `git *` must not approve whatever else a call runs beside git.
             overreaches = verdict.decision == "allow" and fits[hooks[place].key] != {True}
             verdicts[place] = replace(verdict, decision=None) if overreaches else verdict
 
         async def run_aside(place: int) -> None:
-            self._context.append((await self._reported(turn, hooks[place], place, stdin)).context)
+            self._context.append((await self._reported(turn, hooks[place], place, told)).context)
 
         async with trio.open_nursery() as nursery:
             for place, hook in enumerate(hooks):
@@ -68,13 +67,14 @@ class Firing:
         texts, self._context = self._context, []
         return list(filter(None, texts))
 
-    async def _reported(self, turn: "Turn", hook: Hook, place: int, stdin: bytes) -> HookVerdict:
+    async def _reported(
+        self, turn: "Turn", hook: Hook, place: int, told: dict[str, Any]
+    ) -> HookVerdict:
         journal, run = turn.journal, _run_of(hook, place)
         verdict = HookVerdict(stop="It was interrupted.")
         await journal.record(HookStarted(journal.thread_id, turn.id, run))
         try:
-            with turn.snapshots.working():
-                verdict = await self._verdict(hook, stdin)
+            verdict = await self._verdict(HookCall(turn, hook, told))
         finally:
             now = now_ms()
             run = replace(run, completed_at=now, duration_ms=now - run.started_at)
@@ -86,16 +86,11 @@ class Firing:
         await turn.root.journal.warn(*filter(None, [failure, verdict.message]))
         return verdict
 
-    async def _verdict(self, hook: Hook, stdin: bytes) -> HookVerdict:
-        if objection := self._roster.objection(hook):
+    async def _verdict(self, call: HookCall) -> HookVerdict:
+        if objection := self._roster.objection(hook := call.hook):
             return failed(hook, objection)
-        settings = self._roster.settings
-        env = hook_environment(settings) | hook.handler.env
-        argv = hook.argv(env) or [default_shell(settings), "-c", hook.handler.command]
         try:
-            ended = await self._launcher.run(
-                Order(argv, env, settings.launch.cwd, stdin, hook.seconds)
-            )
+            ended = await self._runner.run(call)
         except TriodeError as error:
             return failed(hook, str(error))
         return verdict_of(hook, ended.status, ended.stdout, ended.stderr)

@@ -1,4 +1,4 @@
-"""Runs the programs of one session's hooks, in flat memory whatever they print."""
+"""Runs one session's hooks outside the sandbox, in flat memory whatever they print."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import closing, suppress
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _MAX_ANSWER_BYTES = 2**20
 _SHOWN_OF_A_FLOOD = MAX_TEXT_BYTES // 2
 # For the last output of a hook that has left something behind which holds its pipes.
-_DRAIN = 0.2
+DRAIN = 0.2
 
 
 class Order(Struct, frozen=True):
@@ -36,6 +36,9 @@ class Ended(Struct, frozen=True):
     status: int
     stdout: str
     stderr: str
+    # What the sandbox kept it from doing, and what it had to put back.
+    blocked: str | None = None
+    warnings: tuple[str, ...] = ()
 
 
 class Launcher:
@@ -78,30 +81,30 @@ class Launcher:
                 await program.alone.wait()
 
     async def _converse(self, program: Outsider, stdin: bytes) -> Ended:
-        with closing(self._capture()) as stdout, closing(self._capture()) as stderr:
+        with closing(self.capture()) as stdout, closing(self.capture()) as stderr:
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(_feed, program.stdin, stdin)
-                nursery.start_soon(_collect, program.stdout, stdout)
-                nursery.start_soon(_collect, program.stderr, stderr)
+                nursery.start_soon(feed, program.stdin, stdin)
+                nursery.start_soon(collect, program.stdout, stdout)
+                nursery.start_soon(collect, program.stderr, stderr)
                 await program.exited.wait()
-                nursery.cancel_scope.relative_deadline = _DRAIN
-            return Ended(program.status, _text(stdout), _text(stderr))
+                nursery.cancel_scope.relative_deadline = DRAIN
+            return Ended(program.status, text_of(stdout), text_of(stderr))
 
-    def _capture(self) -> Capture:
+    def capture(self) -> Capture:
         return Capture(_MAX_ANSWER_BYTES, lambda: self._around.cage.spill_dir)
 
 
-async def _feed(stream: trio.abc.SendStream, data: bytes) -> None:
+async def feed(stream: trio.abc.SendStream, data: bytes) -> None:
     async with stream:
         with suppress(trio.BrokenResourceError):  # A hook need not read it.
             await stream.send_all(data)
 
 
-async def _collect(stream: trio.abc.ReceiveStream, capture: Capture) -> None:
+async def collect(stream: trio.abc.ReceiveStream, capture: Capture) -> None:
     async for data in stream:
         capture.add(bytes(data))
 
 
-def _text(capture: Capture) -> str:
+def text_of(capture: Capture) -> str:
     whole = capture.size <= _MAX_ANSWER_BYTES
     return capture.take(_MAX_ANSWER_BYTES if whole else _SHOWN_OF_A_FLOOD)

@@ -1,8 +1,12 @@
 """The hooks of one thread, and which of them may run."""
 
 from collections.abc import Iterable
+from pathlib import Path
+
+from msgspec.structs import replace
 
 from triode.actors.config.hooks import find_hooks, grants_of, is_approved
+from triode.actors.config.project import trust_entry
 from triode.actors.config.scripts import changed_file
 from triode.actors.paths import resolved
 from triode.pipeline.config.settings import Settings
@@ -12,22 +16,25 @@ from triode.pipeline.hooks.hook import Event, Hook
 
 
 class HookRoster:
-    """Scripts in the workspace can be edited from inside the sandbox, and hooks run outside it.
+    """The model can edit scripts in the workspace, and editing a guard must not lift it.
 
-    So a hook is held to what it was when it was admitted. After a change it fails rather than
-    being skipped, since editing a guard must not lift it.
+    So a guard is held to what it was when it was admitted, and fails after a change.
     """
 
     settings: Settings
 
     def __init__(self) -> None:
-        self._hooks: list[Hook] = []
+        self.hooks: list[Hook] = []
         self._admitted: dict[tuple[str, str], tuple[FileGrant, ...]] = {}
+        # By the id of a hook's content: the user's answers in this session, and who was asked.
+        self.unsandboxed: dict[str, bool] = {}
+        self.offered: set[str] = set()
+        self.copies: dict[tuple[str, Path], tuple[Path, Path]] = {}
 
     def update(self, settings: Settings) -> list[str]:
         """Returns warnings, one of them for each hook that is skipped."""
         found, warnings = find_hooks(settings)
-        self.settings, self._hooks = settings, []
+        self.settings, self.hooks = settings, []
         for hook in found:
             identity = hook.key, hook.summary
             if hook.owner != "project":
@@ -35,7 +42,11 @@ class HookRoster:
             elif settings.config.bypass_hook_trust or is_approved(hook, settings):
                 self._admitted[identity] = grants_of(hook, settings)
             if identity in self._admitted:
-                self._hooks.append(hook)
+                self.hooks.append(hook)
+            elif hook.is_guard and hook.source in trust_entry(settings).approved:
+                why = f"{hook.source} or its script has changed. Read it, then run `triode trust`."
+                self.hooks.append(replace(hook, refusal=why))
+                warnings.append(f"The {hook} blocks what it guards, because {why}")
             else:
                 warnings.append(
                     f"{hook.source}: skipped the {hook}, which is new or has changed. "
@@ -44,7 +55,7 @@ class HookRoster:
         return warnings
 
     def matching(self, event: Event, names: Iterable[str] | None) -> list[Hook]:
-        return [hook for hook in self._hooks if hook.event == event and hook.matches(names)]
+        return [hook for hook in self.hooks if hook.event == event and hook.matches(names)]
 
     def condition(self, hook: Hook, call: SeenCall | None) -> set[bool | None]:
         """Whether each part of the call matches the hook's `if`. None where that is not certain."""
@@ -57,6 +68,8 @@ class HookRoster:
     def objection(self, hook: Hook) -> str | None:
         if hook.refusal or self.settings.config.bypass_hook_trust:
             return hook.refusal
+        if not hook.decides:
+            return None
         admitted = self._admitted[hook.key, hook.summary]
         if not (file := changed_file(admitted, grants_of(hook, self.settings))):
             return None

@@ -113,6 +113,13 @@ def test_every_source_refuses_an_unknown_field(desk):
     assert len(hooks) == len(warnings) == 8 and all('"argv"' in each.refusal for each in hooks)
 
 
+def test_an_import_shows_arguments_and_refusals(desk):
+    hooks = [hook("bash", args=["done.sh"]), hook("bash", argv=[])]
+    write_hooks(desk.launch().codex_home, Stop=hooks)
+    shown = desk.triode("import", "codex", "--yes").stdout
+    assert "done.sh" in shown and '"argv"' in shown
+
+
 def test_remarks_are_accepted_and_a_field_without_effect_is_named(desk):
     hooks = [hook("a", description="x", commandWindows="y", once=True), hook("b", **{"if": "Bash"})]
     write(desk.home / "hooks.json", {"description": "", "$schema": "", "hooks": {"Stop": hooks}})

@@ -36,8 +36,8 @@ def test_all_layers_add_up_within_the_administrators_bounds(desk):
 
 
 @pytest.mark.parametrize("changed", ["check.py", ".triode/hooks.json"])
-def test_approval_lapses_when_a_hook_or_its_script_changes(desk, changed):
-    write_hooks(desk.project / ".triode", Stop=hook("python3 check.py"))
+def test_approval_lapses_when_a_guard_or_its_script_changes(desk, changed):
+    write_hooks(desk.project / ".triode", PreToolUse=hook("python3 check.py"))
     desk.write(desk.project / "check.py", "print('check')")
     save_trust(desk.launch(), desk.project, trusted=True)
     assert running(desk.load()) and trust_question(desk.load()) is None

@@ -61,7 +61,7 @@ def _preview(steps: list[ImportStep], left_out: list[LeftOut]) -> Iterator[str]:
         yield f"  {kind}: {len(alike) if kind == 'sessions' else ', '.join(s.name for s in alike)}"
         yield from (f"    {line}" for step in alike for line in step.details)
     if any("hook" in f"{step.kind} {step.details}" for step in steps):
-        yield "These hooks will run outside the sandbox, whether or not Codex had them approved."
+        yield "These hooks will run, whether or not Codex had them approved."
     if left_out:
         yield "Left out:"
         yield from (f"  {each.name}: {each.why}" for each in left_out)

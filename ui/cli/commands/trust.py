@@ -4,8 +4,10 @@ from pathlib import Path
 
 import click
 
-from triode.actors.config.load import find_project
+from triode.actors.config.load import find_project, load_settings
 from triode.actors.config.trust import project_grants, project_in, save_trust
+from triode.actors.config.unsandboxed import find_by_id, save_unsandboxed
+from triode.pipeline.config.settings import Launch
 from triode.pipeline.text import spelled_line
 from triode.ui.cli.launch import current_launch
 from triode.ui.cli.options import config_options
@@ -15,13 +17,22 @@ from triode.ui.cli.printing import echo
 @click.command()
 @click.argument("folder", required=False, type=click.Path(exists=True, file_okay=False))
 @click.option("--revoke", is_flag=True, help="Mark the folder as untrusted.")
+@click.option("--hook", metavar="ID", help="Let a hook that the sandbox blocked run outside it.")
 @config_options
-def command(folder: str | None, revoke: bool) -> None:
+def command(folder: str | None, revoke: bool, hook: str | None) -> None:
     """Trust a folder (by default, this project).
 
     Its settings and rules are then loaded, and commands may write in it.
     """
     launch = current_launch()
+    if hook is not None:
+        if folder or revoke:
+            raise click.UsageError(
+                "--hook takes no folder and no --revoke. To take a yes back, delete it from "
+                "[unsandboxed_hooks] in config.toml."
+            )
+        _let_out(hook, launch)
+        return
     chosen = Path(folder).resolve() if folder else find_project(launch).trust_folder or launch.cwd
     grants = () if revoke else project_grants(project_in(launch, chosen))
     save_trust(launch, chosen, not revoke, grants)
@@ -29,3 +40,11 @@ def command(folder: str | None, revoke: bool) -> None:
     for grant in grants:
         lines += [f"Approved in {grant.file}:", *(f"  {line}" for line in grant.lines)]
     echo("\n".join(map(spelled_line, lines)))
+
+
+def _let_out(content_id: str, launch: Launch) -> None:
+    hook, content = find_by_id(content_id, load_settings(launch))
+    save_unsandboxed(launch, content)
+    echo(f"The {hook} now runs outside the sandbox, and away from the workspace.")
+    for script in content.scripts:
+        echo(f"That holds until {script.file} changes.")

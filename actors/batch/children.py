@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 
 import trio
 
+from triode.actors.installation import was_reinstalled
 from triode.actors.lines import Lines
 from triode.pipeline.config.settings import Launch
 from triode.pipeline.protocol.transport import Transport
@@ -48,4 +49,6 @@ async def spread_when_busy(start_child: Callable[[], Awaitable[None]], jobs: int
             await trio.sleep(_LOOK_SECONDS)
             load = (time.thread_time() - before) / _LOOK_SECONDS
             if load > _BUSY and len(children.child_tasks) + 1 < min(cores, jobs):
+                if was_reinstalled():  # A new child would run other code than this process.
+                    return
                 children.start_soon(start_child)

@@ -12,6 +12,7 @@ from signal import Signals
 
 import trio
 
+from triode.actors.installation import script_arguments
 from triode.actors.sandbox.backend import Invocation, ProcessTree, stream_pair
 from triode.actors.sandbox.programs import launch, reap
 
@@ -73,7 +74,7 @@ class Keeper:
         self._control, theirs = stream_pair()
         program = Path(__file__).with_name("keeper_main.py")
         with theirs:
-            argv = [os.path.realpath(sys.executable), "-IS", str(program)]
+            argv = [os.path.realpath(sys.executable), "-IS", *script_arguments(program)]
             self._process = launch(argv, stdin=theirs, env=None)
         return self._control
 

@@ -1,11 +1,12 @@
 """Listening on a unix socket or a TCP port, and letting in only those who may."""
 
+import errno
 import logging
 import os
 import socket
 import ssl
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 import trio
@@ -19,11 +20,15 @@ from triode.actors.server.peer import Peer
 from triode.actors.server.websocket import accept_websocket, notice_silence
 from triode.pipeline.config.settings import Launch
 from triode.pipeline.errors import TriodeError, first_cause
+from triode.pipeline.protocol import jsonrpc
 from triode.pipeline.protocol.address import WebAddress
 from triode.pipeline.protocol.admission import MAX_HEAD_BYTES, plain_answer
+from triode.pipeline.protocol.base import ProtocolError
 
 _log = logging.getLogger(__name__)
 _GREETING_SECONDS = 10
+_REFUSING_SECONDS = 0.1
+_OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
 
 
 class Door(Struct, frozen=True):
@@ -95,7 +100,44 @@ async def admit(server: AppServer, launch: Launch, door: Door, clients: trio.Nur
         except Exception as error:  # One client's fault is not the others'.
             _log.warning("a connection failed: %r", first_cause(error))
 
-    await trio.serve_listeners(serve, door.listeners, handler_nursery=clients)
+    async with trio.open_nursery() as listening:
+        for listener in door.listeners:
+            listening.start_soon(
+                _accept, listener, lambda stream: clients.start_soon(serve, stream)
+            )
+
+
+async def _accept(
+    listener: trio.SocketListener, serve: Callable[[trio.SocketStream], None]
+) -> None:
+    """Out of descriptors, it uses a spare one to tell each client so, and none is left waiting."""
+    async with listener:
+        with ExitStack() as spare:
+            while True:
+                spare.close()
+                with suppress(OSError):
+                    spare.enter_context(open(os.devnull))
+                # Without a descriptor, `accept` fails even when no client waits.
+                await trio.lowlevel.wait_readable(listener.socket)
+                try:
+                    serve(await listener.accept())
+                except OSError as error:
+                    if error.errno not in _OUT_OF_RESOURCES:
+                        raise
+                    spare.close()
+                    await _turn_away(listener, error)
+
+
+async def _turn_away(listener: trio.SocketListener, cause: OSError) -> None:
+    reason = f"it can take no more clients for now ({cause.strerror})"
+    refusal = jsonrpc.failure(None, ProtocolError(reason, ProtocolError.OVERLOADED))
+    with trio.move_on_after(_REFUSING_SECONDS):
+        try:
+            async with await listener.accept() as stream:
+                with suppress(trio.BrokenResourceError):
+                    await stream.send_all(refusal + b"\n")
+        except OSError:  # Another task took the descriptor.
+            await trio.sleep_forever()
 
 
 async def _greet(peer: Peer, door: Door, connected: trio.SocketStream) -> None:

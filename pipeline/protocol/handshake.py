@@ -42,6 +42,7 @@ class Initialized(Shape):
     codex_home: str
     platform_family: str
     platform_os: str
+    build: str | None = None  # Ours. It tells apart installations of one version.
 
 
 class Initialize(Request[Initialized]):

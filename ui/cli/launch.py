@@ -7,6 +7,7 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
+from triode.actors.installation import keep_code_if_lasting
 from triode.actors.log import log_to
 from triode.pipeline.config.settings import DAEMON, Launch
 from triode.pipeline.config.sources import parse_override
@@ -40,6 +41,7 @@ def current_launch() -> Launch:
         server_token_variable=given.get("remote_auth_token_env"),
     )
     log_to(launch.home)
+    keep_code_if_lasting()
     if given.get("trust"):
         from triode.actors.config.load import find_project
         from triode.actors.config.trust import save_trust

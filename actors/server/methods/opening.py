@@ -9,6 +9,7 @@ from msgspec.structs import asdict, replace
 
 from triode import __version__
 from triode.actors.ids import new_id
+from triode.actors.installation import running_build
 from triode.actors.server.connection import Connection, Followed
 from triode.actors.server.loaded_thread import LoadedThread
 from triode.actors.server.methods import handles
@@ -52,6 +53,7 @@ async def initialize(connection: Connection, request: Initialize) -> Initialized
         codex_home=str(connection.launch.home),
         platform_family="unix",
         platform_os="macos" if sys.platform == "darwin" else sys.platform,
+        build=running_build(),
     )
 
 

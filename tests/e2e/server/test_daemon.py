@@ -2,15 +2,19 @@
 
 import os
 import re
+import resource
+import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
 
+import triode
 from tests.support.model import Gate, say
-from tests.support.model.calls import run
+from tests.support.model.calls import patch, run
 from tests.support.rig import TRIODE
 from tests.support.terminal import Terminal
 from tests.support.waiting import wait_until
@@ -70,6 +74,78 @@ def test_a_daemon_of_another_version_is_passed_over_and_replaced(rig, model):
         finally:
             older.kill()
             rig.run("daemon", "stop")
+
+
+class Installation:
+    """A copy of triode, which runs with `env`."""
+
+    def __init__(self, rig):
+        self._package = rig.folder / "site" / "triode"
+        self.env = rig.env | {"PYTHONPATH": str(self._package.parent)}
+        shutil.copytree(Path(triode.__file__).parent, self._package)
+
+    def replace_with_code_that_raises(self):
+        for module in (*self._package.rglob("*.py"), self._package / "pipeline/protocol/new.py"):
+            module.write_text("raise SystemExit('This is the new code.')")
+
+    def reinstall(self):
+        shutil.rmtree(self._package)
+        shutil.copytree(Path(triode.__file__).parent, self._package)
+        (self._package / "actors/files.py").touch()
+
+
+def test_after_a_reinstall_the_daemon_finishes_its_turn_and_is_replaced(rig, model):
+    model.script([gate := Gate(), patch("*** Add File: made\n+text")], "Done.", "By myself.")
+    copy = Installation(rig)
+    before = rig.run("daemon", "start", env=copy.env).stdout
+    try:
+        with rig.start("exec", "-s", "workspace-write", "Go.") as client:
+            gate.reached.wait()
+            assert "At work" in rig.run("daemon", "status").stdout
+            copy.replace_with_code_that_raises()
+            gate.open()
+            assert client.communicate()[0] == "Done.\n" and (rig.work / "made").exists()
+        copy.reinstall()
+        assert "another installation" in rig.exec("Hi.", env=copy.env).stderr
+        after = rig.run("daemon", "start", env=copy.env).stdout
+        assert after.split("\n")[0] != before.split("\n")[0] and "another" not in after
+    finally:
+        rig.run("daemon", "stop")
+
+
+def test_a_terminal_goes_on_with_its_own_code_after_a_reinstall(rig, model):
+    model.script(run("touch made"), "Done.")
+    copy = Installation(rig)
+    with Terminal([TRIODE, "-s", "danger-full-access", "-a", "never"], copy.env, rig.work) as seat:
+        seat.see("% context")
+        seat.watch(1)
+        copy.replace_with_code_that_raises()
+        seat.enter("Go.")
+        seat.see("─ Done")
+        seat.enter("/diff")
+        seat.see("made")
+        assert "new code" not in seat.text and (rig.work / "made").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
+def test_a_daemon_without_descriptors_says_so_recovers_and_can_be_stopped(rig, model, daemon):
+    def use_them_up():
+        wait_until(lambda: len(daemon.net_connections("unix")) == sockets)
+        used = {int(fd) for fd in os.listdir(f"/proc/{daemon.pid}/fd")}
+        first_free = min(set(range(len(used) + 1)) - used)
+        daemon.rlimit(resource.RLIMIT_NOFILE, (first_free, limits[1]))
+
+    limits, sockets = daemon.rlimit(resource.RLIMIT_NOFILE), len(daemon.net_connections("unix"))
+    model.script("By myself.", run("sleep 99"))
+    use_them_up()
+    assert "Too many open files" in rig.exec("Hi.").stderr
+    daemon.rlimit(resource.RLIMIT_NOFILE, limits)
+    with rig.start("exec", "Wait.") as client:
+        assert daemon in wait_until(lambda: sleeps(rig))[0].parents()
+        sockets = len(daemon.net_connections("unix"))
+        use_them_up()
+        assert "has stopped" in rig.run("daemon", "stop").stdout
+        assert "interrupted" in client.communicate()[1] and not sleeps(rig)
 
 
 def test_each_run_has_its_callers_folder_variables_keys_and_flags(rig, model, daemon):

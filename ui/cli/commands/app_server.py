@@ -8,6 +8,7 @@ import msgspec
 import trio
 from msgspec.structs import replace
 
+from triode.actors.installation import keep_code
 from triode.pipeline.config.settings import Launch
 from triode.pipeline.protocol.address import WebAddress, parse_address, server_folder
 from triode.ui.cli.launch import serving_launch
@@ -94,6 +95,7 @@ async def _listen(
     from triode.actors.server.methods import all_handlers
     from triode.actors.server.serving import serve
 
+    keep_code()
     all_handlers()  # Now, so that no client waits for an import.
     launch = replace(launch, secrets=tuple(filter(None, (token_file, key))))
     if isinstance(address, Path):

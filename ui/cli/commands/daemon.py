@@ -1,14 +1,17 @@
 """`triode daemon`: one app server in the background, which the other commands then use."""
 
+import os
+import signal
 import subprocess
 import sys
+from typing import NamedTuple
 
 import click
 import trio
 
 from triode import __version__
 from triode.actors.files import open_private, private_folder
-from triode.actors.server.dialling import open_daemon
+from triode.actors.server.dialling import daemon_pid, open_daemon
 from triode.pipeline.config.settings import Launch
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.address import daemon_socket
@@ -33,17 +36,17 @@ def command() -> None:
 
 @command.command()
 def start() -> None:
-    """Start the daemon, or replace an idle one of another version."""
+    """Start the daemon, or replace an idle one of another version or installation."""
     click.echo(_described(trio.run(_start, current_launch())))
 
 
 @command.command()
 def stop() -> None:
     """Stop the daemon. Running turns are interrupted and recorded."""
-    stopped = trio.run(_stop, current_launch())
-    for thread in stopped.busy_threads if stopped else ():
+    interrupted = trio.run(_stop, current_launch())
+    for thread in interrupted or ():
         click.echo(f"Interrupted {thread}")
-    click.echo("The daemon has stopped." if stopped else _NOT_RUNNING)
+    click.echo(_NOT_RUNNING if interrupted is None else "The daemon has stopped.")
 
 
 @command.command()
@@ -54,32 +57,43 @@ def status() -> None:
     sys.exit(0 if running else 1)
 
 
-async def _status(launch: Launch) -> ServerStatus | None:
-    async with open_daemon(launch.home, _HELLO) as (client, _):
-        return await client.call(ServerStatusRead()) if client else None
+class _Running(NamedTuple):
+    status: ServerStatus
+    difference: str | None  # From the code that is installed.
 
 
-async def _stop(launch: Launch) -> ServerStatus | None:
-    async with open_daemon(launch.home, _HELLO) as (client, _):
-        if client is None:
-            return None
-        last = await client.call(ServerStatusRead())
-        await client.call(ServerStop())
+async def _status(launch: Launch) -> _Running | None:
+    async with open_daemon(launch.home, _HELLO) as (client, difference):
+        return _Running(await client.call(ServerStatusRead()), difference) if client else None
+
+
+async def _stop(launch: Launch) -> tuple[str, ...] | None:
+    """Returns the threads that are known to have been at work, or None if there is no daemon."""
+    busy: tuple[str, ...] | None = ()
+    try:
+        async with open_daemon(launch.home, _HELLO) as (client, _):
+            busy = (await client.call(ServerStatusRead())).busy_threads if client else None
+            if client:
+                await client.call(ServerStop())
+    except* TriodeError:  # It may be out of descriptors, and a signal needs none.
+        if (pid := await daemon_pid(launch.home)) is None:
+            raise
+        os.kill(pid, signal.SIGTERM)
     with trio.move_on_after(_PATIENCE):
         # It removes its socket last of all.
-        while daemon_socket(launch.home).exists():  # noqa: ASYNC110
+        while busy is not None and daemon_socket(launch.home).exists():  # noqa: ASYNC110
             await trio.sleep(0.01)
-        return last
-    raise TriodeError(f"The daemon (pid {last.pid}) is still stopping.")
+        return busy
+    raise TriodeError(f"The daemon (pid {await daemon_pid(launch.home)}) is still stopping.")
 
 
-async def _start(launch: Launch) -> ServerStatus:
+async def _start(launch: Launch) -> _Running:
     if running := await _status(launch):
-        if running.version == __version__:
+        if running.difference is None:
             return running
-        if running.busy_threads or running.clients:
+        if running.status.busy_threads or running.status.clients:
             raise TriodeError(
-                f"The daemon of triode {running.version} is in use. Wait, or `triode daemon stop`."
+                f"{running.difference}, and is in use. Wait, or `triode daemon stop`."
             )
         await _stop(launch)
     log = private_folder(launch.home / "log") / "daemon.log"
@@ -90,7 +104,7 @@ async def _start(launch: Launch) -> ServerStatus:
         while True:
             gave_up = daemon.poll() is not None  # Perhaps because another start was quicker.
             if running := await _status(launch):
-                if running.pid != daemon.pid:
+                if running.status.pid != daemon.pid:
                     daemon.kill()  # Or it could come up after the quicker one was stopped.
                 return running
             if gave_up:
@@ -112,12 +126,13 @@ def _spawn(launch: Launch, output: int) -> subprocess.Popen[bytes]:
     )
 
 
-def _described(status: ServerStatus) -> str:
+def _described(running: _Running) -> str:
+    status, difference = running
     lines = [
         f"The daemon is running: triode {status.version}, pid {status.pid}.",
         f"Clients: {status.clients}. Loaded threads: {status.threads}.",
         *(f"At work: triode resume {thread}" for thread in status.busy_threads),
     ]
-    if status.version != __version__:
-        lines.append(f"triode {__version__} does not use it; `triode daemon start` replaces it.")
+    if difference:
+        lines.append(f"{difference}, so commands do not use it; `triode daemon start` replaces it.")
     return "\n".join(lines)

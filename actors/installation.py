@@ -1,0 +1,123 @@
+"""Keeps a running process on the code that it started with, even if triode is reinstalled.
+
+Most modules are imported when they are first needed. After a reinstall, such an import would put
+a new module beside old ones. So a process that lasts reads all the source into memory, and
+imports from there whatever has changed on disk.
+"""
+
+import os
+import sys
+import threading
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import spec_from_file_location
+from pathlib import Path
+
+import triode
+
+# Short commands end before this, and so pay nothing.
+_LASTING_SECONDS = 0.5
+
+_Stamp = tuple[int, int]
+_keeping = threading.Lock()
+_stamps: dict[str, _Stamp | None] = {}
+_sources: dict[str, bytes] = {}
+
+
+def installed_build() -> str:
+    """Tells apart installations that have the same version."""
+    return _build({path: _stamp(path) for path in _source_files()})
+
+
+def running_build() -> str | None:
+    """What `installed_build` was when this process kept its code."""
+    return _build(_stamps) if _stamps else None
+
+
+def was_reinstalled() -> bool:
+    return bool(_stamps) and running_build() != installed_build()
+
+
+def keep_code() -> None:
+    with _keeping, suppress(OSError):  # A reinstall that is under way leaves nothing to keep.
+        if _stamps:
+            return
+        stamps = {path: _stamp(path) for path in _source_files()}
+        for path in stamps:
+            with open(path, "rb", buffering=0) as file:
+                _sources[path] = file.read()
+        _stamps.update(stamps)
+        for folder in {os.path.dirname(path) for path in stamps}:
+            sys.path_importer_cache[folder] = _Finder(folder)
+
+
+def keep_code_if_lasting() -> None:
+    timer = threading.Timer(_LASTING_SECONDS, keep_code)
+    timer.daemon = True
+    timer.start()
+
+
+def script_arguments(script: Path) -> list[str]:
+    """What makes Python run one of triode's own scripts as this process knows it."""
+    path = str(script)
+    return ["-c", _sources[path].decode()] if _has_changed(path) else [path]
+
+
+class _Finder:
+    """Finds and lists the modules that one folder had."""
+
+    def __init__(self, folder: str) -> None:
+        self._prefix = os.path.join(folder, "")
+
+    def find_spec(self, fullname: str, target: object = None) -> ModuleSpec | None:
+        stem = self._prefix + fullname.rpartition(".")[2]
+        for path in (f"{stem}/__init__.py", f"{stem}.py"):
+            if path in _stamps:
+                loader = _KeptLoader if _has_changed(path) else SourceFileLoader
+                return spec_from_file_location(fullname, path, loader=loader(fullname, path))
+        return None
+
+    def iter_modules(self, prefix: str = "") -> Iterator[tuple[str, bool]]:
+        """For `pkgutil.iter_modules`."""
+        inside = (path for path in _stamps if path.startswith(self._prefix))
+        for path in sorted(inside):
+            match path[len(self._prefix) : -len(".py")].split("/"):
+                case [name, "__init__"]:
+                    yield prefix + name, True
+                case [name] if name != "__init__":
+                    yield prefix + name, False
+
+
+class _KeptLoader(SourceFileLoader):
+    def get_data(self, path: str) -> bytes:
+        return _sources[path]
+
+    def path_stats(self, path: str) -> dict[str, float]:
+        raise OSError  # So that the cached bytecode of the new code is neither read nor replaced.
+
+
+def _source_files() -> Iterator[str]:
+    for folder, below, names in os.walk(triode.__path__[0], followlinks=True):
+        below[:] = (name for name in below if name != "__pycache__")
+        yield from (f"{folder}/{name}" for name in names if name.endswith(".py"))
+
+
+def _has_changed(path: str) -> bool:
+    return path in _stamps and _stamp(path) != _stamps[path]
+
+
+def _stamp(path: str) -> _Stamp | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    # The change time would also move when a package manager links the file elsewhere.
+    return status.st_mtime_ns, status.st_size
+
+
+def _build(stamps: dict[str, _Stamp | None]) -> str:
+    root = len(triode.__path__[0])
+    listing = repr(sorted((path[root:], stamp) for path, stamp in stamps.items()))
+    return f"{zlib.crc32(listing.encode()):08x}"

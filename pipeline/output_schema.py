@@ -11,6 +11,7 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 
 from triode.pipeline.errors import TriodeError
+from triode.pipeline.json_limits import check_depth, check_size
 
 _FENCED = re.compile(r"\s*```(?:json)?\s*\n(.*)\n\s*```\s*", re.DOTALL)
 
@@ -37,8 +38,10 @@ class OutputSchema:
 
     def problem_with(self, answer: str) -> str | None:
         try:
-            error = best_match(self._validator.iter_errors(msgspec.json.decode(answer)))
-        except (msgspec.DecodeError, RecursionError) as broken:
+            check_size(data := answer.encode())
+            check_depth(value := msgspec.json.decode(data))
+            error = best_match(self._validator.iter_errors(value))
+        except (ValueError, RecursionError) as broken:
             return f"it is not JSON ({broken})"
         except Unresolvable as missing:
             raise TriodeError(f"the output schema refers to what it lacks: {missing.ref}") from None

@@ -10,6 +10,7 @@ from msgspec.structs import fields, replace
 
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import ToolCall
+from triode.pipeline.json_limits import OverLimit, check_depth, check_numbers, check_size, too_deep
 
 _log = logging.getLogger(__name__)
 Arguments = TypeVar("Arguments", bound=msgspec.Struct)
@@ -45,8 +46,11 @@ def _schema(kind: inspect.Type) -> dict[str, Any]:
 
 def parse_object(text: str) -> dict[str, Any]:
     try:
-        return msgspec.json.decode(text.strip() or "{}", type=dict[str, Any])
-    except (msgspec.DecodeError, RecursionError) as error:
+        check_size(data := text.strip().encode() or b"{}")
+        check_depth(values := msgspec.json.decode(data, type=dict[str, Any]))
+        return values
+    except (ValueError, RecursionError) as raised:
+        error = too_deep() if isinstance(raised, RecursionError) else raised
         raise TriodeError(
             f"The arguments are not a valid JSON object ({error}). Nothing was run; "
             "send the call again."
@@ -72,7 +76,8 @@ def check_arguments(values: dict[str, Any], arguments: type[Arguments]) -> Argum
     """Lenient, as models are: null means unset, and "5" is 5."""
     given = {name: value for name, value in values.items() if value is not None}
     try:
-        return msgspec.convert(given, arguments, strict=False)
-    except msgspec.ValidationError as error:
+        check_numbers(checked := msgspec.convert(given, arguments, strict=False))
+        return checked
+    except (msgspec.ValidationError, OverLimit) as error:
         names = ", ".join(field.encode_name for field in fields(arguments))
         raise TriodeError(f"Invalid arguments: {error}. The parameters are: {names}.") from None

@@ -6,6 +6,7 @@ from triode.pipeline.wire.faults import Fault
 
 # The server is never held back, so that a slow client cannot look like a stalled server.
 MAX_RESPONSE_BYTES = 256 * 2**20
+MAX_EVENTS = 1_000_000
 
 
 class Arrivals:
@@ -18,16 +19,22 @@ class Arrivals:
         self.headers: dict[str, str] = {}
         self._payloads: list[bytes] = []
         self._size = 0
+        self._count = 0
         self._stirred = trio.Event()
 
     def put(self, payloads: list[bytes], size: int = 0) -> None:
         """With no payloads, this still shows that the server is alive."""
+        if self.closed:
+            return
         self._payloads += payloads
+        self._count += len(payloads)
         self._size += size
         self._stirred.set()
         if self._size > MAX_RESPONSE_BYTES:
             limit = MAX_RESPONSE_BYTES >> 20
             self.close(Fault("server", f"The response is larger than the limit of {limit} MB."))
+        elif self._count > MAX_EVENTS:
+            self.close(Fault("server", f"The response has more than {MAX_EVENTS:,} events."))
 
     def close(self, fault: Fault | None = None) -> None:
         if not self.closed:

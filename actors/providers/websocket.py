@@ -6,13 +6,14 @@ from urllib.parse import urlsplit
 import trio
 from trio_websocket import ConnectionClosed, HandshakeError, WebSocketConnection, wrap_client_stream
 
-from triode.actors.providers.arrivals import MAX_RESPONSE_BYTES, Arrivals
+from triode.actors.providers.arrivals import Arrivals
 from triode.actors.providers.http import CONNECT_SECONDS
 from triode.actors.providers.tls import tls_context
 from triode.pipeline.models.endpoint import Endpoint
 from triode.pipeline.wire.faults import Fault, dropped
 from triode.pipeline.wire.increments import Increments
 from triode.pipeline.wire.parser import Parser
+from triode.pipeline.wire.sse import MAX_EVENT_BYTES
 
 _log = logging.getLogger(__name__)
 
@@ -136,6 +137,6 @@ class ResponsesSocket:
             extra_headers=[(k.encode(), v.encode()) for k, v in (_BETA | headers).items()],
             # Room for a burst, so that its events are parsed together.
             message_queue_size=256,
-            max_message_size=MAX_RESPONSE_BYTES,
+            max_message_size=MAX_EVENT_BYTES,
             receive_buffer_size=None,
         )

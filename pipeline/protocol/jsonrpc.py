@@ -10,11 +10,11 @@ import msgspec
 from msgspec import Struct, inspect
 
 from triode.pipeline.errors import InternalError, TriodeError, explained
+from triode.pipeline.json_limits import OverLimit, check_depth, check_numbers, check_size, too_deep
 from triode.pipeline.jsonl import encode_json
 from triode.pipeline.protocol.base import Notification, ProtocolError, Request
 
 MAX_MESSAGE_BYTES = 64 * 2**20
-MAX_DEPTH = 128
 
 Id = int | str
 
@@ -60,11 +60,14 @@ def parse(data: bytes) -> Envelope:
     if len(data) > MAX_MESSAGE_BYTES:
         raise Unreadable(data, f"a message may hold {MAX_MESSAGE_BYTES >> 20} MiB at most")
     try:
+        check_size(data)
         value = _decoded(data)
-        _check_depth(value)
+        check_depth(value)
         return msgspec.convert(value, Envelope)
     except RecursionError:
-        raise Unreadable(data, f"a message may nest {MAX_DEPTH} deep at most") from None
+        raise Unreadable(data, str(too_deep())) from None
+    except OverLimit as error:
+        raise Unreadable(data, str(error)) from None
     except msgspec.ValidationError as error:
         raise Unreadable(data, f"not a JSON-RPC message: {error}") from None
     except ValueError as error:
@@ -80,9 +83,10 @@ def typed(value: Any, kind: Any) -> Any:
     """A field that is null counts as not given."""
     try:
         given = _without_nulls({} if value is None else value, _type_info(kind))
-        return msgspec.convert(given, kind)
-    except msgspec.ValidationError as error:
+        check_numbers(converted := msgspec.convert(given, kind))
+    except (msgspec.ValidationError, OverLimit) as error:
         raise ProtocolError(f"Invalid request: {error}") from None
+    return converted
 
 
 def request(id: Id, params: Request[Any]) -> bytes:
@@ -113,16 +117,6 @@ def _decoded(data: bytes) -> Any:
         return msgspec.json.decode(data)
     except ValueError:  # Perhaps only half an emoji, as JavaScript's `slice` leaves it.
         return msgspec.json.decode(encode_json(json.loads(data)))
-
-
-def _check_depth(value: Any) -> None:
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        nests = [v.values() if type(v) is dict else v for v in level if type(v) in (dict, list)]
-        if not nests:
-            return
-        level = [inner for nest in nests for inner in nest]
-    raise RecursionError
 
 
 def _without_nulls(value: Any, kind: inspect.Type) -> Any:

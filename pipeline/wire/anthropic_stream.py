@@ -14,7 +14,7 @@ from triode.pipeline.sampling import (
     Usage,
 )
 from triode.pipeline.wire import faults
-from triode.pipeline.wire.parser import Parser, argument_text, count
+from triode.pipeline.wire.parser import MAX_ITEMS, Parser, argument_text, count, keep_within
 from triode.pipeline.wire.payload import Json, is_object
 from triode.pipeline.wire.target import Target
 
@@ -28,7 +28,7 @@ _REASONS: dict[str, Literal["done", "more", "length"]] = {
 class _Block(Struct):
     start: Json
     pieces: list[str] = []
-    signature: str = ""
+    signature: list[str] = []
 
 
 class AnthropicParser(Parser):
@@ -55,6 +55,7 @@ class AnthropicParser(Parser):
             case "message_delta":
                 self._count(event)
                 self._stop |= event["delta"]
+                keep_within(len(self._stop), MAX_ITEMS, "fields in an item")
             case "message_stop":
                 self._finish()
             case "error" | None if "error" in event:
@@ -64,12 +65,14 @@ class AnthropicParser(Parser):
 
     def _count(self, holder: Json) -> None:
         self._usage |= {key: value for key, value in (holder.get("usage") or {}).items() if value}
+        keep_within(len(self._usage), MAX_ITEMS, "fields in an item")
 
     def _begin(self, index: int, start: Json) -> None:
         if start["type"] == "tool_use":
             start["id"] = str(start.get("id") or self._invent_id())
             start["name"] = self._tool_named(str(start["name"]))
-        block = self._blocks[index] = _Block(start, signature=start.get("signature") or "")
+        block = self._blocks[index] = _Block(start, signature=[start.get("signature") or ""])
+        keep_within(len(self._blocks) + len(self._held), MAX_ITEMS, "items")
         if start.get("text") or start.get("thinking"):
             self._grow(block, start)
 
@@ -83,7 +86,7 @@ class AnthropicParser(Parser):
             case {"partial_json": str(text)} if block.start["type"] == "tool_use":
                 event = CallDelta(block.start["id"], block.start["name"], text)
             case _:
-                block.signature += delta.get("signature", "")
+                block.signature.append(delta.get("signature", ""))
                 return
         block.pieces.append(text)
         if text:
@@ -95,7 +98,7 @@ class AnthropicParser(Parser):
             case "text" if text:
                 self._done(Message("assistant", (Text(text),)))
             case "thinking":
-                native = self._native(signature=block.signature)
+                native = self._native(signature="".join(block.signature))
                 self._done(Reasoning((text,) if text else (), native=native))
             case "redacted_thinking":
                 self._done(Reasoning(native=self._native(data=block.start["data"])))

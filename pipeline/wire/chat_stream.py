@@ -8,7 +8,7 @@ from msgspec import Struct
 from triode.pipeline.history import Message, Reasoning, Text, ToolCall
 from triode.pipeline.sampling import CallDelta, Finished, ModelRequest, ReasoningDelta, TextDelta
 from triode.pipeline.wire import faults
-from triode.pipeline.wire.parser import Parser, argument_text, openai_usage
+from triode.pipeline.wire.parser import MAX_ITEMS, Parser, argument_text, keep_within, openai_usage
 from triode.pipeline.wire.payload import Json, is_object
 from triode.pipeline.wire.target import Target
 from triode.pipeline.wire.think_tags import ThinkTags
@@ -16,6 +16,9 @@ from triode.pipeline.wire.think_tags import ThinkTags
 _REASONING_KEYS = ("reasoning_content", "reasoning", "reasoning_text")
 # A finish reason may go on with its cause, as in Gemini's "content_filter: RECITATION".
 _FAILURES = ("error", "insufficient_system_resource", "function_call_filter")
+_DETAIL_TEXT = {"reasoning.text": "text", "reasoning.summary": "summary"}
+# Each look reads all of a call's arguments again. Past this, the call waits for the response's end.
+_MAX_SCANNED = 2**27
 
 
 class _Call(Struct):
@@ -28,6 +31,7 @@ class _Call(Struct):
     fragments: list[str] = []
     extra_content: Any = None
     whole: bool = False
+    scanned: int = 0  # Characters that were read to see whether it is whole.
 
 
 class ChatParser(Parser):
@@ -38,6 +42,7 @@ class ChatParser(Parser):
         self._thought: list[str] = []
         self._thought_key: str | None = None
         self._details: list[Json] = []
+        self._detail_pieces: list[str] = []  # What has come since for the last of them.
         self._calls: list[_Call] = []
         self._calls_done = 0
         self._finish_reason = ""
@@ -92,12 +97,22 @@ class ChatParser(Parser):
     def _add_detail(self, detail: Json) -> None:
         """OpenRouter streams a block in pieces, and signs only the whole."""
         last = self._details[-1] if self._details else {}
-        key = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(detail.get("type", ""))
+        key = _DETAIL_TEXT.get(detail.get("type", ""))
         if key and all(last.get(name) == detail.get(name) for name in ("type", "index")):
-            text = (last.get(key) or "") + (detail.get(key) or "")
-            last |= {name: value for name, value in detail.items() if value} | {key: text}
+            self._detail_pieces.append(detail.get(key) or "")
+            last |= {name: value for name, value in detail.items() if value and name != key}
+            keep_within(len(last), MAX_ITEMS, "fields in an item")
         else:
+            self._join_detail()
             self._details.append(detail)
+            keep_within(len(self._details), MAX_ITEMS, "items")
+
+    def _join_detail(self) -> None:
+        if self._detail_pieces:
+            last = self._details[-1]
+            key = _DETAIL_TEXT[last["type"]]
+            last[key] = "".join([last.get(key) or "", *self._detail_pieces])
+            self._detail_pieces = []
 
     def _write(self, thought: str, text: str) -> None:
         if thought:
@@ -109,6 +124,7 @@ class ChatParser(Parser):
 
     def _end_thought(self) -> None:
         if self._thought or self._details:
+            self._join_detail()
             native = self._native(key=self._thought_key, details=self._details or None)
             self._done(Reasoning(text="".join(self._thought), native=native))
             self._thought, self._details = [], []
@@ -132,8 +148,13 @@ class ChatParser(Parser):
                 call.fragments.clear()
             call.fragments.append(text)
             self._events.append(CallDelta(call.call_id, call.name, text))
-            if text.rstrip().endswith("}") and call.fragments != ["{}"]:
-                call.whole = is_object("".join(call.fragments))
+            if (
+                text.rstrip().endswith("}")
+                and call.fragments != ["{}"]
+                and call.scanned < _MAX_SCANNED
+            ):
+                call.scanned += len(so_far := "".join(call.fragments))
+                call.whole = is_object(so_far)
         self._end_whole_calls()
 
     def _call_for(self, sent_id: Any, index: Any, name: Any) -> _Call:
@@ -146,6 +167,7 @@ class ChatParser(Parser):
             calls = [call for call in calls if call.index == index]
         if not calls or (name and self._is_another(calls[0], sent_id, index)):
             self._end_prose()
+            keep_within(len(self._calls) + 1, MAX_ITEMS, "items")
             self._calls.append(_Call(self._unused_id(sent_id), sent_id, index))
             return self._calls[-1]
         return calls[0]

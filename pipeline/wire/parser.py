@@ -7,7 +7,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from triode.pipeline.history import Hosted, Message, Native, Reasoning, ToolCall
+from triode.pipeline.history import Hosted, Message, Native, Reasoning, ToolCall, text_of
+from triode.pipeline.json_limits import MAX_DEPTH, MAX_VALUES, OverLimit, check_depth, count_values
 from triode.pipeline.sampling import (
     CallDelta,
     Finished,
@@ -21,10 +22,17 @@ from triode.pipeline.sampling import (
 from triode.pipeline.wire.faults import Fault, dropped
 from triode.pipeline.wire.names import digest, wire_name
 from triode.pipeline.wire.payload import decode_leniently, encode, whole_characters
+from triode.pipeline.wire.sse import MAX_EVENT_BYTES
 from triode.pipeline.wire.target import Target
 
+_DELTAS = (TextDelta, ReasoningDelta, CallDelta)
 _decode = msgspec.json.Decoder().decode
-_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
+# Limits on one response, far above what any model writes.
+MAX_ITEMS = 1024
+MAX_CHARACTERS = 16 * 2**20
+_MAX_TOKENS = 2**40
+_SMALL_EVENT = 4096  # Bytes. So few of these are kept whole that their values need no counting.
 
 
 class Parser(ABC):
@@ -46,6 +54,9 @@ class Parser(ABC):
         self._heartbeats = 0
         self._saw_surrogates = False
         self._invented_ids = 0
+        self._values = 0
+        self._streamed = 0  # Characters in deltas.
+        self._completed = 0  # Characters in whole items.
 
     @property
     def progress(self) -> int:
@@ -60,15 +71,17 @@ class Parser(ABC):
             try:
                 self._read(self._decode(payload))
                 self.ended_by_server = self.outcome is not None
-            except _MALFORMED:
-                start = payload[:200].decode(errors="replace")
-                self.outcome = Fault("server", f"Unreadable event: {start}", transient=True)
+            except _MALFORMED as error:
+                self.outcome = _unreadable(error, payload)
         return self._take_events()
 
     def end(self, fault: Fault | None = None) -> list[StreamEvent]:
         """No more will come: the stream ended, or broke with `fault`."""
         if self.outcome is None:
-            self._close()
+            try:
+                self._close()
+            except _MALFORMED as error:
+                self.outcome = _unreadable(error, b"the last one")
         self.outcome = self.outcome or fault or dropped()
         return self._take_events()
 
@@ -81,19 +94,33 @@ class Parser(ABC):
         """Sets the outcome, if the response is whole without its closing event."""
 
     def _decode(self, payload: bytes) -> Any:
+        if len(payload) > MAX_EVENT_BYTES:
+            raise OverLimit(f"an event may hold {MAX_EVENT_BYTES >> 20} MiB at most")
+        if len(payload) > _SMALL_EVENT:
+            self._values += count_values(payload)
+            keep_within(self._values, MAX_VALUES, "JSON values")
         try:
-            return _decode(payload)
+            event = _decode(payload)
         except ValueError:
             if payload == b"[DONE]":
                 return "[DONE]"
             self._saw_surrogates = True
             return decode_leniently(payload)
+        if len(payload) > 2 * MAX_DEPTH and payload.count(b"[") + payload.count(b"{") > MAX_DEPTH:
+            check_depth(event)
+        return event
 
     def _take_events(self) -> list[StreamEvent]:
         events, self._events = _merged(self._events), []
+        self._streamed += sum(len(e.text) for e in events if isinstance(e, _DELTAS))
+        if self._streamed > MAX_CHARACTERS and self.outcome is None:
+            self.outcome = _unreadable(_over(MAX_CHARACTERS, "characters"), b"")
         return whole_characters(events) if self._saw_surrogates else events
 
     def _done(self, item: Message | Reasoning | ToolCall | Hosted, cut_off: bool = False) -> None:
+        self._completed += _length(item)
+        keep_within(self._completed, MAX_CHARACTERS, "characters")
+        keep_within(len(self.items) + 1, MAX_ITEMS, "items")
         self.items.append(item)
         self._events.append(ItemDone(item, cut_off))
 
@@ -110,6 +137,34 @@ class Parser(ABC):
         return f"call_{digest(place)}"
 
 
+def keep_within(amount: int, limit: int, unit: str) -> None:
+    if amount > limit:
+        raise _over(limit, unit)
+
+
+def _over(limit: int, unit: str) -> OverLimit:
+    return OverLimit(f"it may hold {limit:,} {unit} at most")
+
+
+def _unreadable(error: Exception, payload: bytes) -> Fault:
+    """A response that is too large is not asked for again."""
+    if isinstance(error, OverLimit):
+        return Fault("server", f"The response is too large: {error}.")
+    start = payload[:200].decode(errors="replace")
+    return Fault("server", f"Unreadable event: {start}", transient=True)
+
+
+def _length(item: Message | Reasoning | ToolCall | Hosted) -> int:
+    match item:
+        case Message():
+            return len(text_of(item.content))
+        case Reasoning():
+            return len(item.text) + sum(map(len, item.summary))
+        case ToolCall():
+            return len(item.name) + len(item.arguments)
+    return 0
+
+
 def argument_text(arguments: Any) -> str:
     """Some servers send the object itself in place of its JSON text."""
     if arguments is None or isinstance(arguments, str):
@@ -118,10 +173,10 @@ def argument_text(arguments: Any) -> str:
 
 
 def count(usage: Any, *path: str) -> int:
-    """The token count at this path, or 0 where the server left it out."""
+    """The token count at this path, or 0 where the server left it out or it makes no sense."""
     for key in path:
         usage = usage.get(key) if isinstance(usage, dict) else None
-    return usage if isinstance(usage, int) else 0
+    return usage if type(usage) is int and 0 <= usage < _MAX_TOKENS else 0
 
 
 def openai_usage(usage: Any, sent: str, received: str) -> Usage:

@@ -5,6 +5,8 @@ from typing import Any
 
 import msgspec
 
+from triode.pipeline.json_limits import check_depth, check_size
+
 Json = dict[str, Any]
 
 
@@ -17,8 +19,10 @@ def encode(value: Any) -> bytes:
 
 def decode_leniently(data: bytes | str) -> Any:
     """Slow, but accepts bad bytes and keeps lone surrogates, whose other half may follow."""
+    check_size(data if isinstance(data, bytes) else data.encode(errors="replace"))
     text = data if isinstance(data, str) else data.decode(errors="replace")
-    return json.loads(text, strict=False)
+    check_depth(value := json.loads(text, strict=False))
+    return value
 
 
 def whole_characters(value: Any) -> Any:
@@ -37,6 +41,7 @@ def whole_characters(value: Any) -> Any:
 
 def is_object(text: str) -> bool:
     try:
+        check_size(text.encode())
         return isinstance(msgspec.json.decode(text), dict)
     except (ValueError, RecursionError):
         return False

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from triode.pipeline.history import Hosted, Image, Message, Native, Phase, Reasoning, Text, ToolCall
 from triode.pipeline.sampling import CallDelta, Finished, ModelRequest, ReasoningDelta, TextDelta
 from triode.pipeline.wire import faults
-from triode.pipeline.wire.parser import Parser, argument_text, openai_usage
+from triode.pipeline.wire.parser import MAX_ITEMS, Parser, argument_text, keep_within, openai_usage
 from triode.pipeline.wire.payload import Json
 from triode.pipeline.wire.target import Target
 
@@ -43,6 +43,7 @@ class ResponsesParser(Parser):
                 self._finish(event["response"], event["type"])
             case "response.metadata":
                 self.headers |= _headers(event)
+                keep_within(len(self.headers), MAX_ITEMS, "headers")
             case "error" | None if "error" in event or "message" in event:
                 status = event["status"] if isinstance(event.get("status"), int) else None
                 self.outcome = faults.from_error(event, status)
@@ -59,6 +60,7 @@ class ResponsesParser(Parser):
             call = self._call(item)
             delta = CallDelta(call.call_id, call.name, "", call.freeform)
             self._calls[item.get("id")] = self._calls[None] = delta
+            keep_within(len(self._calls) - 1, MAX_ITEMS, "items")
 
     def _finish_item(self, item: Json) -> None:
         if whole := self._item(item):

@@ -1,26 +1,41 @@
 """Server-sent events: bytes in, the data of each whole event out."""
 
+MAX_EVENT_BYTES = 32 * 2**20
 _BOM = b"\xef\xbb\xbf"
 
 
 class EventSplitter:
-    """Frames on bytes, so a split character or a U+2028 inside an event changes nothing."""
+    """Frames on bytes, so a split character or a U+2028 inside an event changes nothing.
+
+    An event that outgrows the limit comes out at once as more bytes than the limit, which the
+    parser refuses. Nothing comes after it.
+    """
 
     def __init__(self) -> None:
-        self._line: list[bytes] = []
-        self._data: list[bytes] = []
+        self._line = bytearray()
+        self._data = bytearray()
+        self._size = 0  # Of all the event's lines so far, whatever their fields.
         self._after_cr = False
+        self._gave_up = False
 
     def feed(self, chunk: bytes) -> list[bytes]:
+        if self._gave_up:
+            return []
         events = []
         data = self._data
         for line in self._whole_lines(chunk):
-            if line.startswith((b"data:", _BOM + b"data:")):
-                data.append(line.partition(b":")[2])
-            elif not line and data:
-                if event := b"\n".join(data).strip():
+            if line:
+                self._size += len(line) + 1
+                if line.startswith((b"data:", _BOM + b"data:")):
+                    data += line.partition(b":")[2] + b"\n"
+            else:
+                if event := bytes(data).strip():
                     events.append(event)
                 data.clear()
+                self._size = 0
+        if self._size + len(self._line) > MAX_EVENT_BYTES:
+            self._gave_up = True
+            events.append(bytes(MAX_EVENT_BYTES + 1))
         return events
 
     def end(self) -> list[bytes]:
@@ -36,8 +51,7 @@ class EventSplitter:
         lines = chunk.splitlines()
         rest = lines.pop() if lines and not chunk.endswith((b"\n", b"\r")) else b""
         if lines and self._line:
-            lines[0] = b"".join([*self._line, lines[0]])
+            lines[0] = bytes(self._line) + lines[0]
             self._line.clear()
-        if rest:
-            self._line.append(rest)
+        self._line += rest
         return lines

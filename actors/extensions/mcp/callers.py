@@ -11,6 +11,8 @@ from triode.pipeline.protocol.mcp import Elicited
 
 Elicit = Callable[[dict[str, Any]], Awaitable[Elicited]]
 
+MAX_QUESTIONS = 16  # Open at once, for one call.
+
 
 class WaitingCall:
     def __init__(self, seconds: float, user: str = "", elicit: Elicit | None = None) -> None:
@@ -33,7 +35,7 @@ class WaitingCall:
     async def elicit(self, asked: dict[str, Any]) -> Elicited:
         """The clock stands while the user thinks."""
         answer = Elicited("cancel")
-        if self._elicit:
+        if self._elicit and len(self._questions) < MAX_QUESTIONS:
             self._clock.deadline = math.inf
             with trio.CancelScope() as question:
                 self._questions.add(question)

@@ -1,7 +1,7 @@
 """Streamable HTTP, and the OAuth sign-in that a server may want."""
 
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -80,6 +80,25 @@ def _client(route: Http, **options: Any) -> httpx2.AsyncClient:
     """By the caller's variables, which under a daemon are not this process's."""
     env = route.env
     tls = trusting(None, env.get("SSL_CERT_FILE"), env.get("SSL_CERT_DIR"))
-    return httpx2.AsyncClient(
+    client = httpx2.AsyncClient(
         verify=tls, proxy=proxy_for(route.url, env), trust_env=False, **options
     )
+    client.event_hooks["response"].append(_limit_body)
+    return client
+
+
+async def _limit_body(response: httpx2.Response) -> None:
+    """The SDK limits the events of a stream, but reads any other body whole."""
+    read = response.aiter_bytes
+
+    async def limited(chunk_size: int | None = None) -> AsyncIterator[bytes]:
+        size = 0
+        async with aclosing(read(chunk_size)) as chunks:
+            async for chunk in chunks:
+                if (size := size + len(chunk)) > MAX_MESSAGE_BYTES:
+                    raise httpx2.ReadError(f"a message may hold {MAX_MESSAGE_BYTES >> 20} MiB")
+                yield chunk
+
+    kind = response.headers.get("content-type", "").lower()
+    if not (response.is_success and kind.startswith("text/event-stream")):
+        response.aiter_bytes = limited  # type: ignore[method-assign,assignment]

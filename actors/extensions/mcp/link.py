@@ -19,8 +19,10 @@ from triode.actors.extensions.mcp.http import http_streams, stored_login
 from triode.actors.extensions.mcp.stdio import stdio_streams
 from triode.actors.extensions.outside import Outsider
 from triode.pipeline.errors import TriodeError, first_cause
+from triode.pipeline.jsonl import encode_json
 from triode.pipeline.mcp.catalog import Catalog, RemoteTool
 from triode.pipeline.mcp.route import Http, Route
+from triode.pipeline.protocol.jsonrpc import MAX_MESSAGE_BYTES
 
 Json = dict[str, Any]
 _MOST_PAGES = 100
@@ -103,10 +105,12 @@ class McpLink:
             return _plain(await request)
 
     async def _all(self, page_of: Callable[..., Awaitable[BaseModel]], key: str) -> list[Json]:
-        found, cursor = [], None
+        found, cursor, size = [], None, 0
         for _ in range(_MOST_PAGES):
             page = await self._one(page_of(cursor=cursor))
             found += page[key]
+            if (size := size + len(encode_json(page))) > MAX_MESSAGE_BYTES:
+                raise TriodeError(f"its list of {key} is over {MAX_MESSAGE_BYTES >> 20} MiB")
             if not (cursor := page.get("nextCursor")):
                 return found
         raise TriodeError(f"its list of {key} has more than {_MOST_PAGES} pages")

@@ -17,6 +17,7 @@ from triode.pipeline.protocol import jsonrpc
 
 _AFTER_EXIT = 0.2  # For its last words, if something that it started holds the pipe open.
 _GONE = (trio.BrokenResourceError, anyio.BrokenResourceError, anyio.ClosedResourceError)
+_MAX_UNREAD = 10_000  # A server that keeps asking, and reads none of the answers, is dropped.
 
 
 @asynccontextmanager
@@ -32,6 +33,8 @@ async def stdio_streams(program: Outsider, on_end: Callable[[], None]) -> AsyncI
             while batch := await lines.receive():
                 for message in filter(None, map(_message, batch)):
                     await to_client.send(message)
+                if outgoing.statistics().current_buffer_used > _MAX_UNREAD:
+                    break
         on_end()
 
     async def write() -> None:

@@ -10,6 +10,7 @@ from jsonschema import Draft202012Validator
 
 from triode.pipeline.config.settings import Launch
 from triode.pipeline.errors import InternalError, TriodeError
+from triode.pipeline.json_limits import MAX_DEPTH
 from triode.pipeline.protocol import catalog, jsonrpc, requests
 from triode.pipeline.protocol.address import WebAddress, parse_address
 from triode.pipeline.protocol.base import ProtocolError
@@ -62,9 +63,9 @@ def test_the_limits_are_exact_and_the_refusal_keeps_the_id(monkeypatch):
     def nested(depth):
         return b'{"jsonrpc":"2.0","id":"a-1","params":%s%s}' % (b"[" * depth, b"]" * depth)
 
-    assert jsonrpc.parse(nested(jsonrpc.MAX_DEPTH - 1)).id == "a-1"
+    assert jsonrpc.parse(nested(MAX_DEPTH - 1)).id == "a-1"
     with pytest.raises(jsonrpc.Unreadable, match="128 deep") as deep:
-        jsonrpc.parse(nested(jsonrpc.MAX_DEPTH))
+        jsonrpc.parse(nested(MAX_DEPTH))
     monkeypatch.setattr(jsonrpc, "MAX_MESSAGE_BYTES", 2**20)
     with pytest.raises(jsonrpc.Unreadable, match="1 MiB") as large:
         jsonrpc.parse(nested(1) + b" " * 2**20)

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from triode.pipeline.output import HeadAndTail
+from triode.pipeline.redaction import Redactor
+from triode.pipeline.secrets import LONGEST_SECRET
 
 MAX_SPILL_BYTES = 16 * 2**20
 _MAX_SPILL_FILES = 32
@@ -17,7 +19,8 @@ class Capture:
     def __init__(self, limit: int, spill_folder: Callable[[], Path]) -> None:
         self._limit = limit
         self._spill_folder = spill_folder
-        self._output = HeadAndTail(limit)
+        self._output = self._empty()
+        self._before = ""  # The end of what was last taken, if more was to come.
         self._spill: BinaryIO | None = None
         self._spilled = 0
 
@@ -25,27 +28,45 @@ class Capture:
     def size(self) -> int:
         return self._output.size
 
+    def kept(self) -> str:
+        return self._output.kept().decode(errors="replace")
+
     def add(self, data: bytes) -> None:
         if self._output.size + len(data) > self._limit and self._spilled < MAX_SPILL_BYTES:
             with suppress(OSError):  # A full disk costs the file, not the command.
                 self._write(data)
         self._output.add(data)
 
-    def take(self, limit: int) -> str:
-        """All since the last `take`, in about `limit` bytes."""
-        hint = ""
+    def take(self, limit: int, redactor: Redactor | None = None, final: bool = True) -> str:
+        """All since the last `take`, in about `limit` bytes.
+
+        A secret that a cut would split is redacted here, while both sides are at hand.
+        """
+        hint, limit = "", min(limit, self._limit)
         with suppress(OSError):
             if self._output.size > limit and self._output.whole:
                 self._write(b"")
             hint = self._finish_spill()
-        output, self._output = self._output, HeadAndTail(self._limit)
+        output, self._output = self._output, self._empty()
         self.close()
-        return output.text(limit, hint)
+        if redactor is None:
+            return output.text(limit, hint)
+        before, self._before = self._before, ""
+        if not final:
+            end = output.kept()[-LONGEST_SECRET:].decode(errors="surrogateescape")
+            ready = len(end) - redactor.unfinished(end, before)
+            self._output.add(output.take_back(len(end[ready:].encode(errors="surrogateescape"))))
+            self._before = (before + end[:ready])[-LONGEST_SECRET:]
+        text = output.text(limit, hint, redactor.redact)
+        return redactor.redact(text, before) if before else text
 
     def close(self) -> None:
         spill, self._spill, self._spilled = self._spill, None, 0
         if spill:
             spill.close()
+
+    def _empty(self) -> HeadAndTail:
+        return HeadAndTail(self._limit + 2 * LONGEST_SECRET)
 
     def _write(self, data: bytes) -> None:
         if self._spill is None:

@@ -21,7 +21,9 @@ class _LogFile(RotatingFileHandler):
         return super()._open()
 
     def format(self, record: logging.LogRecord) -> str:
-        return clip(spelled_out(super().format(record)), _MAX_RECORD_BYTES)
+        from triode.actors.secrets import redact_for_log
+
+        return clip(spelled_out(redact_for_log(super().format(record))), _MAX_RECORD_BYTES)
 
     def handleError(self, record: logging.LogRecord) -> None:
         """A full disk must not turn the log into tracebacks on the screen."""

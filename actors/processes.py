@@ -24,10 +24,13 @@ from triode.pipeline.protocol.base import Empty
 from triode.pipeline.protocol.notifications import CommandOutputDelta, JobsUpdated
 from triode.pipeline.protocol.requests import Terminated
 from triode.pipeline.protocol.threads import BackgroundJob
+from triode.pipeline.redaction import Redactor, StreamRedactor
+from triode.pipeline.secrets import LONGEST_SECRET
 from triode.pipeline.transcript.records import Connected
 
 MAX_JOBS = 64
 _TAIL_BYTES = 2000
+_KEPT_BYTES = _TAIL_BYTES + LONGEST_SECRET
 
 
 class ShellJob:
@@ -44,9 +47,10 @@ class ShellJob:
         self._tail = b""
         self._relaying = trio.CancelScope()
 
-    @property
-    def tail(self) -> str:
-        return self._tail.decode(errors="replace")
+    def tail(self, redactor: Redactor) -> str:
+        before = self._tail[:-_TAIL_BYTES].decode(errors="replace")
+        text = self._tail[-_TAIL_BYTES:].decode(errors="replace")
+        return StreamRedactor(before).feed(text, redactor, final=self.ended.is_set())
 
     @property
     def ending(self) -> str:
@@ -78,16 +82,28 @@ class ShellJob:
 
     async def _relay(self, journal: Journal) -> None:
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        sampler = LiveSampler()
-        while data := await self.process.receive_some():
-            self._keep(data)
-            text = decoder.decode(sampler.sample(data, trio.current_time()))
+        sampler, live = LiveSampler(), StreamRedactor()
+
+        async def show(text: str) -> None:
             if text and self.watcher:
                 await journal.stream(CommandOutputDelta(*journal.ids, self.watcher, text))
 
+        while data := await self.process.receive_some():
+            earlier = self._tail
+            self._keep(data)
+            sample, skipped = sampler.sample(data, trio.current_time())
+            if skipped:
+                before = (earlier + data[: len(data) - len(sample)])[-LONGEST_SECRET:]
+                live = StreamRedactor(before.decode(errors="replace"))
+            if sample:
+                text = live.feed(decoder.decode(sample), journal.redactor)
+                await show(f"\n[...]\n{text}" if skipped else text)
+        if not sampler.skipping:
+            await show(live.feed("", journal.redactor, final=True))
+
     def _keep(self, data: bytes) -> None:
         self.unread.add(data)
-        self._tail = (self._tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+        self._tail = (self._tail + data[-_KEPT_BYTES:])[-_KEPT_BYTES:]
 
 
 class Processes:
@@ -141,9 +157,15 @@ class Processes:
     def drop_note(self, job: ShellJob) -> None:
         self._notes.pop(job.number or 0, None)
 
+    @property
+    def has_jobs(self) -> bool:
+        return bool(self._running())
+
     def listing(self) -> tuple[BackgroundJob, ...]:
         return tuple(
-            BackgroundJob(str(j.number), j.item_id, j.command.script, str(j.command.cwd), j.tail)
+            BackgroundJob(
+                str(j.number), j.item_id, j.command.script, str(j.command.cwd), self._tail(j)
+            )
             for j in self._running()
         )
 
@@ -166,7 +188,9 @@ class Processes:
     async def leave_notes(self) -> None:
         """Or a resumed model would count on jobs that are gone, and whose IDs are used again."""
         stopped = (
-            notes.job_ended(job.number or 0, job.command.script, "ended with triode", job.tail)
+            notes.job_ended(
+                job.number or 0, job.command.script, "ended with triode", self._tail(job)
+            )
             for job in self._running()
         )
         await self._journal.say(*self.take_notes(), *stopped)
@@ -175,13 +199,16 @@ class Processes:
         for job in self._background.values():
             job.unread.close()
 
+    def _tail(self, job: ShellJob) -> str:
+        return job.tail(self._journal.redactor)
+
     def _running(self) -> list[ShellJob]:
         return [job for job in self._background.values() if not job.ended.is_set()]
 
     async def _own(self, job: ShellJob) -> None:
         await job.run(self._journal)
         if job.number is not None:
-            output = "\n".join([job.tail, *job.process.notes])
+            output = "\n".join([self._tail(job), *job.process.notes])
             self._notes[job.number] = notes.job_ended(
                 job.number, job.command.script, job.ending, output
             )

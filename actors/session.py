@@ -30,6 +30,7 @@ from triode.actors.journal import Journal
 from triode.actors.processes import open_processes
 from triode.actors.providers.link import open_model_link
 from triode.actors.sandbox import open_cage
+from triode.actors.secrets import Secrets
 from triode.actors.services import Services
 from triode.actors.storage.transcript_file import TranscriptFile
 from triode.actors.transcript_writer import JournalEntry, Publish, write_transcript
@@ -58,7 +59,8 @@ async def run_session(
     thread_id = state.header.id
     to_writer, entries = trio.open_memory_channel[tuple[JournalEntry, ...]](_JOURNAL_BUFFER)
     to_compactor, summary_jobs = trio.open_memory_channel[SummaryJob](0)
-    journal = Journal(state, to_writer)
+    secrets = parent.root.around.secrets if parent else Secrets(launch.home)
+    journal = Journal(state, to_writer, secrets)
     warn_of_faults.set(journal.warn)
 
     async with trio.open_nursery() as recording:
@@ -73,7 +75,17 @@ async def run_session(
             room = Room(journal, to_compactor)
             path = file.path if file else None
             around = Surroundings(
-                services, journal, link, cage, processes, room, extensions, path, parent, stop
+                services,
+                journal,
+                link,
+                cage,
+                processes,
+                room,
+                extensions,
+                secrets,
+                path,
+                parent,
+                stop,
             )
             with stop:
                 async with trio.open_nursery() as working:

@@ -3,12 +3,14 @@
 import trio
 
 from triode.actors import telemetry
+from triode.actors.tools.shell import Script, WriteStdin
 from triode.actors.tools.tool import Call, Gate, Tool, ToolOutput
 from triode.actors.turn.turn import Turn
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import Text, ToolCall, ToolResult
 from triode.pipeline.jsonl import valid_unicode
 from triode.pipeline.output import clip
+from triode.pipeline.redaction import refuse_placeholders
 from triode.pipeline.transcript.records import Answered
 
 # A call, and why it must not run if so.
@@ -72,22 +74,29 @@ async def run_tool_pool(
 
 async def _carry_out(call: Call, tool: Tool, arguments: object) -> ToolOutput:
     """Policy, approval and the sandbox are inside `tool.run`, where the action is known."""
-    extensions = call.turn.around.extensions
+    extensions, secrets = call.turn.around.extensions, call.turn.around.secrets
     await call.journal.flush()  # A call is written before it starts.
     with telemetry.tool_span(call.turn.setup.settings, tool.name, call.id) as span:
         for extension in extensions:
             arguments = await extension.before_call(call, tool, arguments)
+        if isinstance(arguments, Script | WriteStdin | dict):  # These go to another program.
+            refuse_placeholders(arguments)
+        secrets.add_key(call.turn.setup.model.connection.key)  # It may be from `auth.command`.
+        await secrets.prepare()
         output = await tool.run(call, arguments)
         call.so_far = lambda: output  # An interrupt from here on does not lose the result.
         for extension in extensions:
             output = await extension.after_call(call, tool, arguments, output)
+        if not isinstance(arguments, Script | WriteStdin):  # Those have done it already.
+            await secrets.refresh(output.text)
         if output.failed:
             span.fail("tool_error")
     return output
 
 
 async def _record(call: Call, output: ToolOutput) -> ToolResult:
-    text = clip(valid_unicode(output.text), call.output_limit + _ROOM_FOR_NOTES)
+    text = call.journal.redactor.redact(valid_unicode(output.text))
+    text = clip(text, call.output_limit + _ROOM_FOR_NOTES)
     result = ToolResult(call.id, (Text(text), *output.images), output.failed, call.freeform)
     if output.item:
         await call.journal.complete(output.item, Answered(result))

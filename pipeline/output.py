@@ -1,5 +1,12 @@
 """A command's output in flat memory: its head, its tail and its true size."""
 
+import re
+from collections.abc import Callable
+
+# Takes a text, and what was cut off before it and after it.
+Redact = Callable[[str, str, str], str]
+_WORD_END = rb"""[\s"',]"""
+
 
 class HeadAndTail:
     def __init__(self, limit: int) -> None:
@@ -22,7 +29,16 @@ class HeadAndTail:
     def kept(self) -> bytes:
         return bytes(self._head) + self._tail
 
-    def text(self, limit: int, hint: str = "") -> str:
+    def take_back(self, count: int) -> bytes:
+        """Removes the last bytes, and returns them."""
+        kept = self.kept()
+        rest = len(kept) - count
+        self.size -= count
+        self._tail = kept[len(self._head) : rest]
+        del self._head[rest:]
+        return kept[rest:]
+
+    def text(self, limit: int, hint: str = "", redact: Redact = lambda text, *_: text) -> str:
         """At most about `limit` bytes. `hint` says where the rest is."""
         kept = self.kept()
         if self.whole and self.size <= limit:
@@ -34,6 +50,8 @@ class HeadAndTail:
         # A character that the cut splits is dropped, not shown as damage.
         before = head.decode(errors="replace").rstrip("\ufffd").removesuffix("\n")
         after = tail.decode(errors="replace").lstrip("\ufffd")
+        before = redact(before, "", kept[len(before.encode()) :].decode(errors="replace"))
+        after = redact(after, kept[: -len(tail) or None].decode(errors="replace"), "")
         return f"{before}\n{marker}\n{after}"
 
 
@@ -45,11 +63,19 @@ def clip(text: str, limit: int) -> str:
 
 def _to_line_end(head: bytes) -> bytes:
     end = head.rfind(b"\n", len(head) * 3 // 4)
-    return head[: end + 1] if end >= 0 else head
+    return head[: end + 1] if end >= 0 else to_word_end(head, len(head) // 4)
+
+
+def to_word_end(head: bytes, most: int) -> bytes:
+    """Drops a split word of up to `most` bytes: half a secret could not be redacted later."""
+    found = re.search(_WORD_END, head[: -most - 1 : -1])
+    return head[: len(head) - found.start()] if found else head
 
 
 def _from_line_start(tail: bytes) -> bytes:
-    return tail[tail.find(b"\n", 0, len(tail) // 4) + 1 :]
+    start = tail[: len(tail) // 4]
+    found = re.search(b"\n", start) or re.search(_WORD_END, start)
+    return tail[found.end() :] if found else tail
 
 
 class LiveSampler:
@@ -62,16 +88,17 @@ class LiveSampler:
     def __init__(self) -> None:
         self._allowance = float(self._BURST)
         self._at: float | None = None
-        self._skipped = False
+        self.skipping = False
 
-    def sample(self, data: bytes, now: float) -> bytes:
+    def sample(self, data: bytes, now: float) -> tuple[bytes, bool]:
+        """The end of `data` that is to be shown, and whether something was skipped before it."""
         earned = (now - (self._at or now)) * self._PER_SECOND
         self._at, self._allowance = now, min(self._BURST, self._allowance + earned)
         if len(data) > self._allowance:
-            self._skipped = True
+            self.skipping = True
             if self._allowance < self._GLIMPSE:
-                return b""
+                return b"", False
             data = _from_line_start(data[-self._GLIMPSE :])
         self._allowance -= len(data)
-        skipped, self._skipped = self._skipped, False
-        return b"\n[...]\n" + data if skipped else data
+        skipped, self.skipping = self.skipping, False
+        return data, skipped

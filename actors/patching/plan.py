@@ -1,9 +1,9 @@
 """Works out all that a patch would do, before anything is written."""
 
 import os
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
 
@@ -11,6 +11,9 @@ from triode.actors.patching.files import Entry, File, Link, Swap, read_entry, sw
 from triode.actors.paths import checked_path, resolved
 from triode.pipeline.patch import Add, Delete, Operation, Patch, PatchError, Update
 from triode.pipeline.patch.rewrite import rewrite
+
+if TYPE_CHECKING:
+    from triode.pipeline.redaction import Redactor
 
 
 class PlannedChange(Struct, frozen=True):
@@ -50,12 +53,21 @@ def touched_paths(patch: Patch, cwd: Path) -> set[Path]:
     return {path for step in _resolve(patch, cwd) for path in step.paths}
 
 
-def plan_patch(patch: Patch, cwd: Path, checked: Set[Path] | None = None) -> PatchPlan:
-    """`checked` is what `touched_paths` gave; no path outside it is read or planned for."""
-    draft = _Draft()
-    for step in _resolve(patch, cwd):
+def plan_patch(
+    patch: Patch, cwd: Path, checked: Set[Path] | None = None, redactor: "Redactor | None" = None
+) -> PatchPlan:
+    """`checked` is what `touched_paths` gave; no path outside it is read or planned for.
+
+    With a `redactor`, the patch applies to the files as the model saw them, with placeholders.
+    """
+    steps = list(_resolve(patch, cwd))
+    for step in steps:
         if checked is not None and not step.paths <= checked:
             raise PatchError(f"{step.operation.path} now leads somewhere else. Try again.")
+    draft = _Draft(redactor)
+    if redactor:
+        draft.read_secrets(step.target for step in steps)
+    for step in steps:
         draft.take(step)
     swaps = (Swap(path, draft.before[path], after) for path, after in draft.after.items())
     return PatchPlan(tuple(draft.changes), "\n".join(draft.summary), tuple(swaps))
@@ -94,11 +106,18 @@ def _entry(path: Path) -> Path:
 class _Draft:
     """The files as the operations so far would leave them."""
 
-    def __init__(self) -> None:
+    def __init__(self, redactor: "Redactor | None") -> None:
+        self._redactor = redactor
+        self._secrets: dict[Path, dict[str, str]] = {}  # By file and placeholder.
         self.before: dict[Path, Entry] = {}
         self.after: dict[Path, Entry] = {}
         self.changes: list[PlannedChange] = []
         self.summary: list[str] = []
+
+    def read_secrets(self, paths: Iterable[Path]) -> None:
+        for path in paths:
+            if self._redactor and isinstance(entry := self._read(path), File):
+                self._secrets[path] = self._redactor.values_in(_text(entry.data))
 
     def take(self, step: _Step) -> None:
         match step.operation:
@@ -113,7 +132,9 @@ class _Draft:
         old = self._file(name, path)
         # Models rewrite a file by deleting it and adding it again. It keeps its mode then too.
         former = old or self.before[path]
-        self.after[path] = File(data, former.mode if isinstance(former, File) else None)
+        self.after[path] = File(
+            self._restored(data, path), former.mode if isinstance(former, File) else None
+        )
         self._note(PlannedChange(path, "add", data.decode()), f"A {name}", _replaced(old))
 
     def _delete(self, name: str, path: Path) -> None:
@@ -129,11 +150,12 @@ class _Draft:
         old = self._file(update.path, step.target)
         if old is None:
             raise PatchError(f"Cannot update {update.path}: there is no such file.")
+        seen = self._redacted(old.data, step.target)
         try:
-            new = rewrite(old.data, update.chunks)
+            new = rewrite(seen, update.chunks)
         except PatchError as error:
             raise PatchError(f"{update.path}: {error}") from None
-        self.after[step.target] = File(new.data, old.mode)
+        self.after[step.target] = File(self._restored(new.data, step.target), old.mode)
         notes = [f"matched ignoring {' and '.join(new.overlooked)}"] if new.overlooked else []
         if step.destination:
             notes += [f"moved from {update.path}", *_replaced(self._read(step.destination))]
@@ -141,9 +163,22 @@ class _Draft:
             change = PlannedChange(step.entry, "update", new.diff, step.destination)
             self._note(change, f"M {update.move_to}", notes)
         else:
-            if new.data == old.data:
+            if new.data == seen:
                 notes.append("unchanged")
             self._note(PlannedChange(step.target, "update", new.diff), f"M {update.path}", notes)
+
+    def _redacted(self, data: bytes, path: Path) -> bytes:
+        if not self._redactor:
+            return data
+        seen = _data(self._redactor.redact(_text(data)))
+        if self._restored(seen, path) != data:
+            raise PatchError(f"{path} holds both a secret and its placeholder. Use a command.")
+        return seen
+
+    def _restored(self, data: bytes, path: Path) -> bytes:
+        if not self._redactor:
+            return data
+        return _data(self._redactor.restore(_text(data), path, self._secrets))
 
     def _move(self, source: Path, destination: Path, target: Path) -> None:
         entry = self._read(source)
@@ -169,6 +204,14 @@ class _Draft:
     def _note(self, change: PlannedChange, line: str, notes: list[str]) -> None:
         self.changes.append(change)
         self.summary.append(f"{line} ({'; '.join(notes)})" if notes else line)
+
+
+def _text(data: bytes) -> str:
+    return data.decode(errors="surrogateescape")
+
+
+def _data(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
 
 
 def _replaced(old: Entry) -> list[str]:

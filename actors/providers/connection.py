@@ -30,7 +30,7 @@ class ProviderConnection:
         self.socket = _socket_for(providers.nursery, endpoint)
         self._providers = providers
         self._launch = launch
-        self._key = endpoint.key
+        self.key = endpoint.key
         self._refused_key: str | None = None
         self._turn_state = ("", "")
 
@@ -41,19 +41,19 @@ class ProviderConnection:
 
     async def headers(self) -> dict[str, str]:
         if auth := self.endpoint.provider.auth:
-            self._key = await self._providers.tokens.get(auth, self._launch, self._refused_key)
+            self.key = await self._providers.tokens.get(auth, self._launch, self._refused_key)
             self._refused_key = None
-        return self.endpoint.headers(self._key)
+        return self.endpoint.headers(self.key)
 
     def renew_key(self) -> bool:
         """Asks for a new token before the next request. False if the key is a fixed one."""
-        self._refused_key = self._key
+        self._refused_key = self.key
         if self.socket and not self.socket.lock.locked():
             self.socket.close()
         return self.endpoint.provider.auth is not None
 
     def redact(self, text: str) -> str:
-        return self.endpoint.redact(text, self._key)
+        return self.endpoint.redact(text, self.key)
 
     def turn_state(self, turn_id: str) -> dict[str, str]:
         """What keeps the requests of one turn on the server that holds its cache."""

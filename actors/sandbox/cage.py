@@ -97,6 +97,11 @@ class Cage:
         self._folder.create()
         return self._folder.spill
 
+    @property
+    def variables(self) -> tuple[dict[str, str], set[str]]:
+        """All that the user's environment holds, and the names that commands did not get."""
+        return self._shell_setup.given, self._shell_setup.withheld
+
     def configure(self, settings: Settings) -> None:
         """Later commands take their shell and variables from these settings."""
         if not (self._configured and settings == self._shell_setup.settings):

@@ -10,7 +10,7 @@ from triode.actors.sandbox.programs import default_shell
 from triode.actors.sandbox.sandboxes import Sandboxes
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.sandbox.environment import command_environment
+from triode.pipeline.sandbox.environment import command_environment, withheld_variables
 
 
 class ShellSetup:
@@ -20,6 +20,8 @@ class ShellSetup:
         self, sandboxes: Sandboxes, settings: Settings, folder: SessionFolder, thread_id: str
     ) -> None:
         self.settings = settings
+        self.given = settings.launch.env  # With the login profile's, once that has run.
+        self.withheld: set[str] = set()
         self._sandboxes = sandboxes
         self._bin = folder.bin
         self._own = dict.fromkeys(("TMPDIR", "TMP", "TEMP"), str(folder.temp))
@@ -31,8 +33,9 @@ class ShellSetup:
         if (login, unattended) not in self._known:
             given, config = self.settings.launch.env, self.settings.config
             if login and config.allow_login_shell:
-                given = await self._sandboxes.login_environment(self.settings)
+                given = self.given = await self._sandboxes.login_environment(self.settings)
             env = command_environment(given, config, unattended=unattended)
+            self.withheld |= {*withheld_variables(given, config)} - env.keys()
             path = f"{self._bin}:{env.get('PATH', os.defpath)}"
             self._known[login, unattended] = env | self._own | {"PATH": path}
         return self._known[login, unattended]

@@ -13,6 +13,7 @@ from triode.pipeline.jsonl import valid_unicode
 from triode.pipeline.patch import GRAMMAR, Add, Delete, Operation, Update, parse_patch
 from triode.pipeline.protocol.items import Change, ChangeKind, FileChange
 from triode.pipeline.protocol.questions import Grant
+from triode.pipeline.redaction import placeholders_in
 
 _KINDS = {Add: ChangeKind("add"), Delete: ChangeKind("delete"), Update: ChangeKind("update")}
 _DESCRIPTION = """\
@@ -50,11 +51,13 @@ async def _apply_patch(call: Call, arguments: ApplyPatch) -> ToolOutput:
         try:
             if hidden := [path for path in paths if not call.permissions.can_read(path)]:
                 raise Declined(f"The sandbox does not allow access to {hidden[0]}.")
-            plan = plan_patch(patch, cwd, checked=paths)
+            redactor = call.journal.redactor
+            restoring = redactor if placeholders_in(arguments.input) else None
+            plan = plan_patch(patch, cwd, paths, restoring)
         except TriodeError:
             await call.start(FileChange(call.id, outline(patch, cwd)))
             raise
-        item = FileChange(call.id, _changes(plan))
+        item = redactor.redact_item(FileChange(call.id, _changes(plan)))
         await call.start(item)
         outside = sorted(path for path in paths if not call.permissions.can_write(path))
         await call.turn.approvals.clear_patch(item, Grant(paths=tuple(map(str, outside))))

@@ -13,10 +13,12 @@ from triode.actors.processes import ShellJob
 from triode.actors.sandbox import Command, Denial, explain_denial
 from triode.actors.sandbox.permissions import grant_from, granting
 from triode.actors.tools.tool import Call, Declined, Tool, ToolOutput
+from triode.actors.turn.inbox import Mail
 from triode.pipeline.policy.permissions import Permissions
-from triode.pipeline.prompt.notes import STILL_RUNNING
+from triode.pipeline.prompt import notes
 from triode.pipeline.protocol.items import CommandAction, CommandExecution
 from triode.pipeline.protocol.questions import Grant
+from triode.pipeline.sandbox.environment import withheld_warning
 from triode.pipeline.tokens import BYTES_PER_TOKEN
 
 _LONG_WAIT = 300.0
@@ -104,15 +106,19 @@ async def run_command(
     *,
     may_yield: bool,
 ) -> tuple[ToolOutput, Denial | None]:
-    processes = call.turn.around.processes
+    processes, secrets = call.turn.around.processes, call.turn.around.secrets
     may_write = permissions.mode != "read-only" or bool(permissions.granted)
     async with call.acting(may_write), processes.lease(call.id, command, permissions, limit) as job:
-        report = partial(_report, item, job, limit, time.monotonic())
+        given, withheld = call.turn.around.cage.variables
+        secrets.add_variables(given)
+        report = partial(_report, call, item, job, limit, time.monotonic())
         call.so_far = lambda: report(_INTERRUPTED, cut=True)
         await call.turn.around.warn_once(*call.turn.around.cage.caveats(permissions))
+        await _tell_of_withheld(call, withheld)
         await job.wait(seconds)
         while call.turn.approvals.is_asking(call.id) and not job.ended.is_set():
             await job.wait(seconds)
+        await secrets.refresh(command.script, job.unread.kept())
         if not job.ended.is_set() and may_yield:
             await processes.send_to_background(job)
             return report(_running(job)), None
@@ -120,7 +126,8 @@ async def run_command(
             await job.stop()
             return report(f"[stopped after {seconds:g} seconds]", cut=True), None
     code = job.process.returncode or 0
-    denial = explain_denial(job.tail, code, command.cwd, permissions, job.process.blocked_hosts)
+    tail = job.tail(secrets.redactor)
+    denial = explain_denial(tail, code, command.cwd, permissions, job.process.blocked_hosts)
     status = [f"[exit code {code}]"] if code else []
     if denial and may_yield:
         held = call.turn.setup.settings.read_only_reason  # Then no grant is worth asking for.
@@ -130,12 +137,24 @@ async def run_command(
     return report("\n".join(status)), denial
 
 
+async def _tell_of_withheld(call: Call, withheld: set[str]) -> None:
+    """It waits for the first command, since only then has the login profile run."""
+    if not withheld:
+        return
+    turn, note = call.turn, notes.withheld(sorted(withheld))
+    told = note in call.journal.state.told.values() or turn.inbox.holds(note.topic or "")
+    if not (told or turn.setup.model.facts.small):
+        turn.inbox.put(Mail(note))
+    if warning := withheld_warning(withheld, turn.config):
+        await turn.around.warn_once(warning)
+
+
 async def _write_stdin(call: Call, arguments: WriteStdin) -> ToolOutput:
     processes = call.turn.around.processes
     job = processes.find(arguments.session_id)
     item = replace(command_item(call, job.command), source="unifiedExecInteraction")
     report = partial(
-        _report, item, job, _limit(call, arguments.max_output_tokens), time.monotonic()
+        _report, call, item, job, _limit(call, arguments.max_output_tokens), time.monotonic()
     )
     await call.start(item)
     if arguments.chars and not job.ended.is_set():
@@ -148,6 +167,7 @@ async def _write_stdin(call: Call, arguments: WriteStdin) -> ToolOutput:
             await _type_and_wait(call, job, arguments.chars)
     finally:
         job.watcher = None
+    await call.turn.around.secrets.refresh(arguments.chars, job.unread.kept())
     if not job.ended.is_set():
         job.quiet = not (arguments.chars or job.unread.size)
         return report(_running(job))
@@ -180,10 +200,16 @@ def _wait_for(job: ShellJob, arguments: WriteStdin) -> float:
 
 
 def _report(
-    item: CommandExecution, job: ShellJob, limit: int, began: float, status: str, cut: bool = False
+    call: Call,
+    item: CommandExecution,
+    job: ShellJob,
+    limit: int,
+    began: float,
+    status: str,
+    cut: bool = False,
 ) -> ToolOutput:
     """Output comes first and bare, and a status only where it says something."""
-    output = job.unread.take(limit)
+    output = job.unread.take(limit, call.journal.redactor, final=job.ended.is_set())
     code = job.process.returncode if job.ended.is_set() else None
     remarks = [*job.process.notes, status] if job.ended.is_set() else [status]
     text = "\n".join(filter(None, [output.removesuffix("\n"), *remarks]))
@@ -200,7 +226,7 @@ def _report(
 
 
 def _running(job: ShellJob) -> str:
-    return f"{STILL_RUNNING} {job.number}]"
+    return f"{notes.STILL_RUNNING} {job.number}]"
 
 
 def _widened(permissions: Permissions, grant: Grant) -> Permissions:

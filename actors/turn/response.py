@@ -52,6 +52,7 @@ class Response:
             async for batch in events:
                 if not batch:  # The model is at work, which leaves time to start a sandbox.
                     self._turn.around.cage.prepare(self._turn.setup.permissions)
+                    self._turn.around.secrets.search_early(self._turn.nursery)
                 for event in batch:
                     match event:
                         case sampling.ItemDone(ToolCall() as call):

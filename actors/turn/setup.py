@@ -111,6 +111,7 @@ async def apply_config(around: Surroundings, resolved: TurnConfig) -> Setup:
     settings, model, permissions = resolved.settings, resolved.model, resolved.permissions
     config, launch = settings.config, settings.launch
     around.cage.configure(settings)
+    around.secrets.configure(settings)
     offer = await around.extensions.offer(around, settings, permissions)
     instructed = _instructions(settings, state.instructed or _first(around, model, offer))
     toolbox = Toolbox(
@@ -132,7 +133,7 @@ async def apply_config(around: Surroundings, resolved: TurnConfig) -> Setup:
         **asdict(replace(resolved, warnings=(*resolved.warnings, *offer.warnings))),
         toolbox=toolbox,
         instructed=instructed,
-        layers=layers,
+        layers={topic: around.secrets.redactor.redact(text) for topic, text in layers.items()},
         overhead=len(msgspec.json.encode((instructed.text, toolbox.specs))) // BYTES_PER_TOKEN,
     )
 

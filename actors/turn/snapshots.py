@@ -77,7 +77,8 @@ class Snapshots:
             uncovered = tuple(sorted({*last.uncovered_since(before), *after.uncovered}))
             await self._journal.record(self._saved(after, after=True, uncovered=uncovered))
             if after.name != before.name and (diff := await store.diff(before.name, after.name)):
-                shown = clip(diff, _MAX_DIFF_BYTES)
+                await self._turn.around.secrets.refresh(diff)
+                shown = clip(self._journal.redactor.redact(diff), _MAX_DIFF_BYTES)
                 await self._journal.record(DiffUpdated(*self._journal.ids, shown))
         except TriodeError as error:
             await self._journal.warn(f"This turn cannot be undone. {error}")
@@ -134,7 +135,7 @@ class Snapshots:
 
     def _mark(self) -> None:
         if self._log:
-            self._log.mark(self._at_work > 0 or any(jobs.listing() for jobs in self._job_owners))
+            self._log.mark(self._at_work > 0 or any(jobs.has_jobs for jobs in self._job_owners))
         elif not self._wrote:
             self._unlogged.append(work_mark(self._at_work > 0, time.time_ns()))
 

@@ -11,6 +11,7 @@ from triode.actors.journal import Journal
 from triode.actors.processes import Processes
 from triode.actors.providers.link import ModelLink
 from triode.actors.sandbox import Cage
+from triode.actors.secrets import Secrets
 from triode.actors.services import Services
 from triode.actors.turn.parent import Parent
 from triode.actors.turn.room import Room
@@ -24,6 +25,7 @@ class Surroundings(Struct, frozen=True):
     processes: Processes
     room: Room
     extensions: Extensions
+    secrets: Secrets
     transcript: Path | None  # None if the thread is ephemeral.
     parent: Parent | None
     stop: trio.CancelScope  # Cancelled when the session is asked to close.

@@ -29,6 +29,7 @@ async def _run(turn: Turn, script: str) -> None:
     output = None
     await call.start(item)
     try:
+        await turn.around.secrets.prepare()
         output, _ = await run_command(
             call, item, command, call.output_limit, math.inf, permissions, may_yield=False
         )

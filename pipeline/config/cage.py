@@ -31,6 +31,7 @@ class Network(Struct, frozen=True, kw_only=True):
 class ShellEnvironment(Struct, frozen=True, kw_only=True):
     inherit: Literal["all", "core", "none"] = "all"
     ignore_default_excludes: bool = False
+    pass_through: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     set: dict[str, str] = {}
     include_only: tuple[str, ...] = ()

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from triode.pipeline.config.keys import Key, join_key
-from triode.pipeline.sandbox.environment import looks_secret
+from triode.pipeline.secrets import looks_secret
 
 Values = Mapping[Key, Any]
 

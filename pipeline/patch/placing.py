@@ -6,6 +6,7 @@ from itertools import islice
 from msgspec import Struct
 from msgspec.structs import replace
 
+from triode.pipeline.output import to_word_end
 from triode.pipeline.patch.format import Chunk, PatchError
 from triode.pipeline.patch.search import Finder, View, nearest
 
@@ -117,4 +118,6 @@ def _mismatch(finder: Finder, subject: str, run: list[bytes]) -> PatchError:
 
 
 def _show(line: bytes) -> str:
-    return line[:_SHOWN_COLUMNS].decode(errors="replace")
+    if len(line) > _SHOWN_COLUMNS:
+        line = to_word_end(b" " + line[:_SHOWN_COLUMNS], _SHOWN_COLUMNS + 1)[1:] + b"..."
+    return line.decode(errors="replace")

@@ -70,3 +70,11 @@ def job_ended(number: int, script: str, ending: str, tail: str) -> Message:
 
 def user_command(script: str, result: str) -> Message:
     return note("user_shell_command", f"The user ran: {script}\n{result}")
+
+
+def withheld(names: list[str]) -> Message:
+    return note(
+        "withheld_variables",
+        f"Commands do not get these secret variables: {', '.join(names)}. If one is needed, "
+        "ask the user to list it in the setting shell_environment_policy.pass_through.",
+    )

@@ -1,22 +1,24 @@
 """The variables that a command starts with."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 
 from triode.pipeline.config.schema import Config
+from triode.pipeline.config.settings import Settings
+from triode.pipeline.models.built_in import BUILT_IN
 from triode.pipeline.policy.hosts import Hosts
+from triode.pipeline.secrets import (
+    Known,
+    is_random,
+    known_secret,
+    looks_secret,
+    secrets_in_variables,
+)
 
 Env = Mapping[str, str]
 
 _CORE = ("PATH", "SHELL", "HOME", "USER", "LOGNAME", "LANG", "LC_*", "TZ", "TMPDIR", "TMP", "TEMP")
-_SECRET_NAME = re.compile(
-    r"KEY(?!BOARD|MAP|RING|TIMEOUT)|SECRET|TOKEN(?!IZER)|PASSW|PASSPHRASE|CREDENTIAL|WEBHOOK"
-    r"|(^|_)(PASS|PAT|AUTH|DSN|JWT|COOKIE|AUTHORIZATION)($|_)|_PWD$|^OTEL_.*HEADERS$",
-    re.IGNORECASE,
-)
-_PASSWORD_IN_URL = re.compile(r"://[^/@:\s]*:[^/@\s]+@")
-_NO_SECRET = re.compile(r"SSH_AUTH_SOCK|GIT_CONFIG_KEY_\d+|\w+_PROXY", re.IGNORECASE)
 _PROXIES = ("http_proxy", "https_proxy", "all_proxy")
 # Nobody is there to page through output, close an editor or type a password.
 _UNATTENDED = {
@@ -39,22 +41,78 @@ def with_login(env: Env, login: Env) -> dict[str, str]:
 def command_environment(env: Env, config: Config, *, unattended: bool) -> dict[str, str]:
     """Apply `shell_environment_policy`."""
     policy = config.shell_environment_policy
-    inherited = {"all": ("*",), "core": _CORE, "none": ()}[policy.inherit]
-    excluded = [*policy.exclude, *(key for key, to in policy.filters.items() if to == "exclude")]
-    for provider in config.model_providers.values():
-        excluded += provider.secret_variables
     only = [*policy.include_only, *(key for key, to in policy.filters.items() if to == "include")]
-    kept = {
-        name: value
-        for name, value in env.items()
-        if _matches(name, inherited)
-        and not _matches(name, excluded)
-        and (policy.ignore_default_excludes or not looks_secret(name, value))
-    }
+    withheld = withheld_variables(env, config)
+    kept = {name: env[name] for name in _inherited(env, config) if name not in withheld}
     chosen = kept | policy.set
     chosen = {name: value for name, value in chosen.items() if _matches(name, only or ["*"])}
     overrides = {name: value for name, value in _UNATTENDED.items() if name not in policy.set}
     return {"LANG": "C.UTF-8"} | chosen | (overrides if unattended else {})
+
+
+def withheld_variables(env: Env, config: Config) -> list[str]:
+    """Those that commands would inherit if they were not secret."""
+    policy, held = config.shell_environment_policy, key_variables(config)
+
+    def is_secret(name: str) -> bool:
+        # Without its password a proxy is of no use, and the sandbox replaces it with its own.
+        judged = not (policy.ignore_default_excludes or name.lower().endswith("_proxy"))
+        return name in held or (judged and looks_secret(name, env[name]))
+
+    names = (name for name in _inherited(env, config) if name not in policy.pass_through)
+    return sorted(filter(is_secret, names))
+
+
+def withheld_warning(withheld: set[str], config: Config) -> str | None:
+    """It leaves out the keys that the user has set for triode itself."""
+    own = {name for each in BUILT_IN.values() for name in each.key_variables}
+    own |= key_variables(config)
+    if names := sorted(name for name in withheld - own if not name.startswith("TRIODE_")):
+        return (
+            f"Commands do not get these secret variables: {', '.join(names)}. List a name in "
+            "shell_environment_policy.pass_through to pass it on, or in .exclude to hide this."
+        )
+    return None
+
+
+def key_variables(config: Config) -> set[str]:
+    """Those from which triode takes its keys for the configured providers and MCP servers."""
+    names = {name for each in config.model_providers.values() for name in each.secret_variables}
+    for server in config.mcp_servers.values():
+        names.update(filter(None, [server.bearer_token_env_var, *server.env_http_headers.values()]))
+    return names
+
+
+def secrets_in_settings(settings: Settings) -> Iterator[Known]:
+    config, launch = settings.config, settings.launch
+    keys = [launch.env.get(n or "") for n in (*key_variables(config), launch.server_token_variable)]
+    tables, headers = [config.shell_environment_policy.set], list[tuple[str, str]]()
+    for provider in config.model_providers.values():
+        keys.append(provider.experimental_bearer_token)
+        tables += provider.query_params, {"url": provider.base_url}
+        headers += provider.http_headers.items()
+    for server in config.mcp_servers.values():
+        tables += server.env, {"url": server.url or ""}
+        for option, value in zip(("", *server.args), server.args, strict=False):
+            tables.append({option if option.startswith("-") and "=" not in option else "": value})
+        headers += server.http_headers.items()
+    # A header's secret may follow a scheme, such as `Bearer`.
+    keys += (v.split(" ")[-1] for name, v in headers if looks_secret(name, v) or is_random(v))
+    for key in filter(None, keys):
+        yield from known_secret(re.sub(r"(?i)^(bearer|basic|token) ", "", key))
+    for table in tables:
+        yield from secrets_in_variables(table)
+
+
+def _inherited(env: Env, config: Config) -> list[str]:
+    policy = config.shell_environment_policy
+    wanted = {"all": ("*",), "core": _CORE, "none": ()}[policy.inherit]
+    excluded = [*policy.exclude, *(key for key, to in policy.filters.items() if to == "exclude")]
+    return [
+        name
+        for name in env
+        if name in policy.pass_through or (_matches(name, wanted) and not _matches(name, excluded))
+    ]
 
 
 def without_proxies(env: Env) -> dict[str, str]:
@@ -71,11 +129,6 @@ def proxy_variables(url: str, hosts: Hosts) -> dict[str, str]:
     direct = "" if hosts.lists("127.0.0.1") else "localhost,127.0.0.1,::1,0.0.0.0"
     lower = {"http_proxy": url, "https_proxy": url, "no_proxy": direct}
     return lower | {name.upper(): value for name, value in lower.items()}
-
-
-def looks_secret(name: str, value: str) -> bool:
-    suspect = _SECRET_NAME.search(name) or _PASSWORD_IN_URL.search(value)
-    return bool(suspect) and not _NO_SECRET.fullmatch(name)
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:

@@ -23,6 +23,6 @@ def test_output_keeps_its_ends_and_its_size_however_it_arrives(pieces, limit):
 
 def test_ordinary_output_is_shown_whole_and_a_flood_in_glimpses():
     line, sampler = b"x" * 99 + b"\n", LiveSampler()
-    assert all(sampler.sample(line, n / 100) == line for n in range(10_000))
-    shown = [sampler.sample(line * 1000, 100 + n / 1000) for n in range(10_000)]
+    assert all(sampler.sample(line, n / 100) == (line, False) for n in range(10_000))
+    shown = [sampler.sample(line * 1000, 100 + n / 1000)[0] for n in range(10_000)]
     assert sum(map(len, shown)) < 2**20 and any(shown[-200:])

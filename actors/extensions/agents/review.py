@@ -78,6 +78,8 @@ async def _changes(turn: Turn, target: ReviewTarget) -> review.Changes:
     diff = await git("diff", *_PLAIN, "--no-relative", *revisions, "--", *paths)
     listing = ("ls-files", "--others", "--exclude-standard", "--", *paths)
     untracked = [] if isinstance(target, Commit) else await git.lines(*listing)
+    await turn.around.secrets.refresh(diff)
+    diff = turn.journal.redactor.redact(diff)
     return review.Changes(f"git diff {' '.join(revisions)}", diff, untracked)
 
 

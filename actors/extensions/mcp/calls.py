@@ -81,7 +81,7 @@ async def output_of(call: Call, item: McpToolCall, result: dict[str, Any]) -> To
     blocks, failed = blocks_of(result), bool(result.get("isError"))
     with closing(Capture(call.output_limit, lambda: call.turn.around.cage.spill_dir)) as capture:
         capture.add(text_in(blocks).encode())
-        text = capture.take(call.output_limit) or "(no content)"
+        text = capture.take(call.output_limit, call.journal.redactor) or "(no content)"
     pictures = [await _picture(data) for data in list(pictures_in(blocks))[:_MOST_PICTURES]]
     if not all(pictures):
         text += "\n[An image could not be decoded, and is left out.]"

@@ -1,8 +1,12 @@
 """A thread's file changes: seeing them, and going back through them."""
 
+from pathlib import Path
 from typing import Any
 
-from triode.actors.rewind import undo_store
+from msgspec.structs import replace
+
+from triode.actors.config.load import load_settings
+from triode.actors.secrets import Secrets
 from triode.actors.server.connection import Connection
 from triode.actors.server.methods import handles
 from triode.pipeline.protocol import requests
@@ -32,9 +36,13 @@ async def list_diffs(connection: Connection, request: requests.ThreadDiffsList) 
                     pass
                 case records.Shown(UserMessage() as message):
                     prompts.setdefault(turn_id, message.text)
-    diffs = []
+    diffs, secrets = [], Secrets(connection.launch.home)
     for turn in made:
-        checkpoints = undo_store(services, connection.launch, turn.workspace)
+        settings = load_settings(replace(connection.launch, cwd=Path(turn.workspace)))
+        checkpoints = services.undo.for_workspace(settings)
         if diff := await checkpoints.diff(turn.before, turn.after):
+            secrets.configure(settings)
+            await secrets.prepare()
+            diff = secrets.redactor.redact(diff)
             diffs.append(TurnDiff(turn.turn_id, prompts.get(turn.turn_id, ""), diff))
     return Page(tuple(diffs))

@@ -1,0 +1,206 @@
+"""Replaces secrets with placeholders, and puts them back into a file that they came from."""
+
+import json
+import re
+from collections import ChainMap, Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from triode.pipeline.errors import TriodeError
+from triode.pipeline.jsonl import encode_json
+from triode.pipeline.protocol import items
+from triode.pipeline.secrets import (
+    KEY_BEGINS,
+    LONGEST_SECRET,
+    MARKERS,
+    Known,
+    Span,
+    find_secrets,
+    is_env_file,
+    secrets_in_env_file,
+)
+
+_OPENING = "[redacted:"
+# Shortening may have taken a placeholder's end.
+_PLACEHOLDER = r"\[redacted:[0-9a-f]{4,10}\]?"
+_Item = TypeVar("_Item", bound=items.ThreadItem)
+
+
+class Redactor(Struct, frozen=True):
+    # Placeholders are keyed hashes: the same each time, but of no use for guessing a password.
+    hash_key: Callable[[], bytes]
+    known: frozenset[Known] = frozenset()
+
+    def knowing(self, secrets: Iterable[Known]) -> "Redactor":
+        more = {form for secret in secrets for form in _spellings(secret)}
+        return self if more <= self.known else replace(self, known=self.known | more)
+
+    def redact(self, text: str, before: str = "", after: str = "") -> str:
+        """`before` and `after` are what was cut off, since a secret may reach into them."""
+        whole, position = before + text + after, len(before)
+        parts, stop = list[str](), position + len(text)
+        for start, end in self._spans(whole):
+            if end > position and start < stop:
+                parts += whole[position:start], self._placeholder(whole[start:end])
+                position = end
+        return "".join([*parts, whole[position:stop]])
+
+    def redact_json(self, value: Any) -> Any:
+        def redact_string(literal: re.Match[str]) -> str:
+            return json.dumps(self.redact(json.loads(literal[0])))
+
+        # Going through the encoded form needs no recursion, however deep the value is.
+        encoded = encode_json(value).decode()
+        return msgspec.json.decode(re.sub(r'"(?:[^"\\]++|\\.)*+"', redact_string, encoded))
+
+    def redact_item(self, item: _Item) -> _Item:
+        """What the model wrote stays as it is, so that records show what really ran."""
+        changed: dict[str, Any] = {}
+        match item:
+            case items.CommandExecution():
+                if item.aggregated_output:
+                    changed["aggregated_output"] = self.redact(item.aggregated_output)
+                if item.source == "userShell":
+                    changed["command"] = self.redact(item.command)
+                    changed["command_actions"] = (items.CommandAction(self.redact(item.script)),)
+            case items.FileChange():
+                diffs = (replace(each, diff=self.redact(each.diff)) for each in item.changes)
+                changed = {"changes": tuple(diffs), "error": item.error and self.redact(item.error)}
+            case items.DynamicToolCall() if item.content_items:
+                changed["content_items"] = tuple(self.redact_json(item.content_items))
+            case items.McpToolCall():
+                if result := item.result:
+                    blocks, data = self.redact_json((result.content, result.structured_content))
+                    changed["result"] = items.McpResult(tuple(blocks), data)
+                if item.error:
+                    changed["error"] = items.McpError(self.redact(item.error.message))
+        return replace(item, **changed) if changed else item
+
+    def unfinished(self, text: str, before: str = "") -> int:
+        """How many characters at the end may be the start of a secret, and so must wait."""
+        whole = (before + text)[-LONGEST_SECRET:]
+        line = whole[whole.rfind("\n") + 1 :]
+        if not line:
+            return 0
+        words = re.split(r"[\s\"']", line)
+        in_key = "-----END" not in whole.rpartition(KEY_BEGINS)[2] and "PRIVATE KEY" in whole
+        word, earlier = words[-1], line.removesuffix(words[-1]).rstrip("\"'")
+        marked = earlier.endswith(MARKERS) or any(marker in word for marker in MARKERS)
+        waiting = len(word) if in_key or marked else 0
+        for value, lead in self.known:
+            start = line.find(value[0], max(0, len(line) - len(value)))
+            while start >= 0 and not (
+                value.startswith(line[start:]) and line.endswith(lead, 0, start)
+            ):
+                start = line.find(value[0], start + 1)
+            if start >= 0:
+                waiting = max(waiting, len(line) - start)
+        return min(waiting, len(text))
+
+    def values_in(self, text: str) -> dict[str, str]:
+        """What each placeholder in the redacted text stands for."""
+        values = {found: found for found in placeholders_in(text)}
+        for start, end in self._spans(text):
+            values[self._placeholder(text[start:end])] = text[start:end]
+        return values
+
+    def restore(self, redacted: str, path: Path, held: Mapping[Path, Mapping[str, str]]) -> str:
+        """The true text for `path`. Raises if that would lose a secret, spread it or show it.
+
+        `held` has the `values_in` each file of the patch. No other secret is ever put back, so
+        a patch cannot hand a command anything that the command could not read already.
+        """
+        is_env = is_env_file(path.name)
+        values = ChainMap(*(dict(held[p]) for p in held if is_env or p == path))
+        wanted = Counter(placeholders_in(redacted))
+        if unknown := [found for found in wanted if found not in values]:
+            raise TriodeError(
+                f"{unknown[0]} stands for a secret that {path} does not hold, so nothing was "
+                "written. One patch can keep a secret in its file, or move it to a .env file."
+            )
+        text = re.sub(_PLACEHOLDER, lambda found: values[found[0]], redacted)
+        later = self.knowing(secrets_in_env_file(text) if is_env else ())
+        hidden = Counter(placeholders_in(later.redact(text)))
+        if shown := wanted - hidden:
+            raise TriodeError(
+                f"{next(iter(shown))} would no longer be recognised as a secret in {path}, so "
+                "nothing was written. Keep the text around it, or give it a name such as "
+                "DB_PASSWORD in a .env file."
+            )
+        return text
+
+    def _spans(self, text: str) -> list[Span]:
+        spans = sorted([*find_secrets(text), *self._known_spans(text)])
+        if spans and _OPENING in text:  # Redacting twice must change nothing more.
+            taken = {at for f in re.finditer(_PLACEHOLDER, text) for at in range(*f.span())}
+            spans = [span for span in spans if taken.isdisjoint((span[0], span[1] - 1))]
+        merged: list[Span] = []
+        for start, end in spans:
+            if merged and start < merged[-1][1]:
+                merged[-1] = merged[-1][0], max(end, merged[-1][1])
+            else:
+                merged.append((start, end))
+        return merged
+
+    def _known_spans(self, text: str) -> Iterator[Span]:
+        for value, lead in self.known:
+            sought, end = lead + value, 0
+            while (start := text.find(sought, end)) >= 0:
+                end = start + len(sought)
+                # A short value is no secret where it merely begins a longer word.
+                if len(value) >= 12 or not text[end : end + 1].isalnum():
+                    yield start + len(lead), end
+
+    def _placeholder(self, secret: str) -> str:
+        from hashlib import blake2s
+
+        digest = blake2s(secret.encode(errors="replace"), key=self.hash_key(), digest_size=5)
+        return f"{_OPENING}{digest.hexdigest()}]"
+
+
+def _spellings(secret: Known) -> Iterator[Known]:
+    """As it is, and as programs print it in JSON and in addresses."""
+    value, lead = secret
+    yield secret
+    if not lead:
+        yield Known(json.dumps(value)[1:-1])
+        yield Known(quote(value, safe="", errors="replace"))
+
+
+def placeholders_in(text: str) -> list[str]:
+    return re.findall(_PLACEHOLDER, text) if _OPENING in text else []
+
+
+def refuse_placeholders(arguments: object) -> None:
+    """A program would take one for the real value, and might write it over that value."""
+    if found := placeholders_in(encode_json(arguments).decode()):
+        raise TriodeError(
+            f"Not run: {found[0]} only stands for a secret that you cannot see. Have the program "
+            "read the value from its file, or edit that file with apply_patch."
+        )
+
+
+class StreamRedactor:
+    """Redacts text that comes in pieces, where a secret may be split between two."""
+
+    def __init__(self, before: str = "") -> None:
+        self._before = before
+        self._waiting = ""
+
+    def feed(self, text: str, redactor: Redactor, final: bool = False) -> str:
+        text = self._waiting + text
+        ready = len(text) - (0 if final else redactor.unfinished(text, self._before))
+        text, self._waiting = text[:ready], text[ready:]
+        if not text:
+            return ""
+        shown = redactor.redact(text, self._before, self._waiting)
+        recent = (self._before + text)[-LONGEST_SECRET:]
+        # Only a private key reaches over the end of a line.
+        self._before = recent if KEY_BEGINS in recent else recent[recent.rfind("\n") + 1 :]
+        return shown

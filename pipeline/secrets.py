@@ -1,0 +1,257 @@
+"""Decides what is a secret: by its format in any text, and by name and value in a variable."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+Span = tuple[int, int]
+KEY_BEGINS = "-----BEGIN"
+LONGEST_SECRET = 2**13  # A private key of 8,192 bits fits.
+
+# What manuals, tests and development set-ups use in place of a password.
+_STAND_INS = frozenset(
+    {"admin", "administrator", "bar", "baz", "default", "demo", "dev", "development", "empty"}
+    | {"foo", "guest", "key", "localhost", "mysql", "none", "null", "p", "pass", "passwd", "port"}
+    | {"password", "postgres", "postgresql", "production", "pw", "pwd", "redis", "root", "secret"}
+    | {"test", "testing", "tiger", "token", "user", "username", "x-oauth-basic", "true", "false"}
+)
+# Patterns are kept as text, so that each is compiled only when some text needs it.
+_TEMPLATE = (
+    r"\$[{(]|^\$[A-Za-z_]+$|^\$[A-Z_\d]+$|\{\w*\}|\{\{|^[{<\[].*[}>\]]$|^%(\(\w+\))?s$|^%\w+%$|`"
+    r"|^(?i:(.)\2*)$|(?i:xxxx|example|change.?me|placeholder|^(your|my)[-_]?(\w+[-_])?"
+    r"(pass|password|secret|token|key)([-_]here)?$)|\*\*\*|\.\.\.|\[redacted"
+)
+
+
+def _is_real(value: str) -> bool:
+    return bool(value) and value.lower() not in _STAND_INS and not re.search(_TEMPLATE, value)
+
+
+def is_random(value: str) -> bool:
+    """Whether it has a long run of letters and digits that is not made of words."""
+    runs = re.findall(r"[A-Za-z0-9]{8,}", value)
+    changes = (len(re.findall(r"\d[A-Za-z]|[A-Za-z]\d|[a-z][A-Z]{2}", run)) for run in runs)
+    return sum(changes) >= 2 and _is_real(value)
+
+
+def _has_digit(value: str) -> bool:
+    return any(map(str.isdigit, value)) and _is_real(value)
+
+
+class _Format(NamedTuple):
+    """The pattern runs only on text that holds a marker. Its last group is the secret."""
+
+    markers: tuple[str, ...]
+    pattern: str
+    accepts: Callable[[str], bool] = _is_real
+
+
+def _token(prefixes: str, rest: str, accepts: Callable[[str], bool] = _is_real) -> _Format:
+    markers = tuple(prefixes.split())
+    # A key may follow an escape, such as `\n` in JSON or a terminal's colour.
+    start = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt])|(?<=[\d\[][mK])|(?<=%3D))"
+    pattern = f"{start}((?:{'|'.join(map(re.escape, markers))}){rest})"
+    return _Format(markers, f"(?a){pattern}", accepts)
+
+
+_QUERY_NAMES = "token|api_?key|key|secret|sig|signature|auth"
+_FORMATS = (
+    _token("sk-", r"[\w-]{20,400}", is_random),  # OpenAI, Anthropic, OpenRouter and DeepSeek
+    _token("sk_live_ sk_test_ rk_live_ rk_test_ whsec_", r"[A-Za-z0-9]{16,400}"),  # Stripe
+    _token("ghp_ gho_ ghu_ ghs_ ghr_ github_pat_", r"\w{30,400}"),
+    _token("glpat- glrt- gldt-", r"[\w-]{20,400}"),  # GitLab
+    _token("xoxb- xoxp- xoxa- xoxs- xoxr- xapp-", r"\d[A-Za-z0-9-]{10,400}"),  # Slack
+    _token("AKIA ASIA", r"[A-Z0-9]{16}(?![A-Za-z0-9+/])"),  # AWS
+    _token("AIza", r"[\w-]{35}(?![\w+/-])"),  # Google
+    _token("GOCSPX- ya29.", r"[\w-]{24,2000}"),
+    # Hugging Face, npm, Groq, xAI, DigitalOcean and Shopify
+    _token("hf_ npm_ gsk_ xai- dop_v1_ shpat_", r"[A-Za-z0-9]{32,400}", is_random),
+    _token("pypi-AgE hvs. dckr_pat_ AGE-SECRET-KEY-1", r"[\w-]{24,1000}", is_random),
+    _token("SG.", r"[\w-]{22}\.[\w-]{43}"),  # SendGrid
+    _token("eyJ", r"(?<!-eyJ)(?<!_eyJ)[\w-]{10,2000}+\.eyJ[\w-]{10,6000}+\.[\w-]{16,1400}"),  # JWT
+    _Format(("hooks.slack.com/",), r"hooks\.slack\.com/services/\w+/\w+/(\w{20,400})"),
+    _Format(("/api/webhooks/",), r"/api/webhooks/\d+/([\w-]{60,400})"),  # Discord
+    _Format(("://",), r"""://[^\s/:@"'<>\[]{0,200}+:([^\s/"'<>\\]{1,2000})@(?=[\w\[$<{/])"""),
+    _Format(("://",), r"://([\w-]{16,400})(?::|:x-oauth-basic)?@", is_random),
+    _Format(
+        ("://",),
+        rf"(?i)[?&](?:[\w-]{{0,30}}[_-])?(?:{_QUERY_NAMES})=([\w%+/=.~-]{{12,2000}})",
+        is_random,
+    ),
+    _Format(
+        ("assword=", "ASSWORD=", "Pwd=", "pwd=", "PWD=", "AccountKey=", "AccessKey="),
+        r"(?i)(?:[?&;]|=[\w.-]{1,100}+;? )(?:password|pwd|accountkey|sharedaccesskey)="
+        r"""([^\s;&"'<>\\(),]{1,400}+)(?![(,)])""",
+        lambda value: _is_real(value) and not value.startswith(("/", "$", "%")),
+    ),
+    _Format(
+        ("Bearer ", "bearer ", "Basic ", "basic ", ": token "),
+        r"(?i)authorization\W{1,5}(?:bearer|basic|token) ([\w+/=.~-]{16,6000})",
+        is_random,
+    ),
+    # A line of a shell profile, of `env`, or of a .env file that triode has not read.
+    _Format(
+        ("KEY=", "TOKEN=", "SECRET=", "PASSWORD=", "PASS="),
+        r"""(?m)(?:^|[\s:+"'-])([A-Z\d_]{0,60}(?:KEY|TOKEN|SECRET|PASSWORD|PASS))=["']?"""
+        r"""([^\s"'\\(){}\[\]<>,;]{8,2000}+)(?![(\[{])""",
+        _has_digit,
+    ),
+)
+MARKERS = tuple(dict.fromkeys(marker for each in _FORMATS for marker in each.markers))
+
+
+def find_secrets(text: str) -> Iterator[Span]:
+    """Where the text holds a secret of a known format. The spans may overlap."""
+    if present := {marker for marker in MARKERS if marker in text}:
+        for markers, pattern, accepts in _FORMATS:
+            if not present.isdisjoint(markers):
+                for found in re.finditer(pattern, text):
+                    *name, value = found.groups()
+                    if accepts(value) and (not name or _is_named_secret(name[0], value)):
+                        yield found.span(len(name) + 1)
+    if "PRIVATE KEY" in text:
+        yield from _private_key_lines(text)
+
+
+def _private_key_lines(text: str) -> Iterator[Span]:
+    """Each line is a secret by itself, so that line numbers and the marks of a diff stay."""
+    pieces = re.finditer(
+        r"(?P<edge>-----(?:BEGIN|END) [A-Z\d ]{1,40}-----)"
+        r"|(?P<line>(?<!\\)[A-Za-z0-9/][A-Za-z0-9+/]{58,}={0,2})",
+        text,
+    )
+    lines: list[Span] = []
+    begun, position = False, 0
+    for piece in pieces:
+        # Between two lines there is room for a file's name, or for the headers of a key.
+        adjacent = piece.start() - position <= 300
+        if piece["line"] and adjacent:
+            lines.append(piece.span())
+        else:
+            private = "PRIVATE KEY" in (piece["edge"] or "")
+            opens = piece[0].startswith(KEY_BEGINS)
+            closes = private and adjacent and not opens
+            if lines and closes:
+                last = r"""(?<!\\)([A-Za-z0-9/][A-Za-z0-9+/=]+)(?=\\[rn]|["',+ ]*(?:\r?\n|\Z))"""
+                found = re.compile(last).search(text, position, piece.start())
+                lines += [found.span()] if found else []
+            if begun or closes:
+                yield from lines
+            begun, lines = private and opens, [piece.span()] if piece["line"] else []
+        position = piece.end()
+    if begun:
+        yield from lines
+
+
+_SECRET_WORD = (
+    r"(?:SECRETS?|TOKEN|PASSWORDS?|PASSWD|PASSPHRASE|CREDENTIALS?|(?<!MON)(?<!HOT)KEY"
+    r"|(?<!BY)(?<!COM)PASS|(?<![A-Z])(?:PAT|PW|AUTH|DSN|JWT|COOKIE|AUTHORIZATION|WEBHOOK|SALT)"
+    r"|_PWD|(?:API|ACCESS|AUTH|SECRET)_?(?:KEYS|TOKENS)|^OTEL_\w*HEADERS)(?![A-Z])"
+)
+# These names tell something about a secret, or mean another kind of key.
+_ABOUT_A_SECRET = (
+    r"(?<!WEBHOOK)_UR[LI]$|_(?:FILE|PATH|DIR|NAME|HOST|PORT|DOMAIN|ENDPOINT|TYPE|MODE|METHOD"
+    r"|PROVIDER|BACKEND|HELPER|LENGTH|SIZE|LIMIT|COUNT|TTL|TIMEOUT|EXPIRY|ALGORITHM|PREFIX|REGION"
+    r"|USER|USERNAME|ISSUER|AUDIENCE|SOCK|ENABLED)$|ASKPASS$|^GIT_CONFIG_KEY_\d+$"
+    r"|(?:^|_)(?:SORT|PARTITION|PRIMARY|FOREIGN|HASH|RANGE|CACHE|ROUTING|OBJECT|PROJECT|ISSUE"
+    r"|IDEMPOTENCY|PUBLIC|PUBLISHABLE)_?KEY$|^GPG_KEY$"
+)
+# A password among other settings, as in a connection string, a list of options or JSON.
+_EMBEDDED = (
+    r"(?i)(?:password|passwd|(?<![a-z])pwd|secret|token|(?:api|account|access)[_-]?key)"
+    r"""(?:\s*=\s*|"\s*:\s*)(?:"([^"]+)"|'([^']+)'|\{([^}]+)\}|([^\s;&,"']+))"""
+    r"|://[^/@:\s]{0,200}:(?!\d+/)([^\s]{1,400})@|^[\w.-]+:([^\s@]+)@(?:tcp|unix)\("
+    r"|^jdbc:oracle:\w+:\w+/([^\s@]+)@|^(?:bearer|basic) (\S{16,})$"
+)
+
+
+def _is_named_secret(name: str, value: str) -> bool:
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])|[.-]", "_", name).upper()
+    if not re.search(_SECRET_WORD, name) or re.search(_ABOUT_A_SECRET, name):
+        return False
+    is_switch = value.lower() in ("", "0", "1", "true", "false", "yes", "no", "on", "off")
+    is_path = re.fullmatch(r"(?:~|\.\.?)?/[\w.@-]+(?:/[\w.@-]+|\.\w+)+/?", value)
+    return not is_switch and not (is_path and not is_random(value.rpartition("/")[2]))
+
+
+def _embedded(value: str) -> list[str]:
+    found = [value[start:end] for start, end in find_secrets(value)]
+    if any(mark in value for mark in '=:" '):
+        found += (match[match.lastindex or 0] for match in re.finditer(_EMBEDDED, value))
+    return [secret for secret in found if secret.lower() not in ("true", "false")]
+
+
+def looks_secret(name: str, value: str) -> bool:
+    """Whether a variable or a setting holds a secret, however weak."""
+    return _is_named_secret(name, value) or bool(_embedded(value))
+
+
+class Known(NamedTuple):
+    """A secret value. One that could be an ordinary word counts only after its `lead`."""
+
+    value: str
+    lead: str = ""
+
+
+def known_secret(value: str, *leads: str) -> Iterator[Known]:
+    """The ways in which to look for a value that is certainly meant as a secret."""
+    if "\n" in (value := value.strip()):
+        lines = (line.strip() for line in value.split("\n") if "-----" not in line)
+        yield from (Known(line) for line in lines if is_random(line))
+    elif _is_real(value):
+        is_word = re.fullmatch(r"[A-Za-z_. -]+|\d+", value)
+        if len(value) >= (12 if is_word else 6):
+            yield Known(value)
+        else:
+            yield from (Known(value, lead) for lead in leads)
+
+
+def secrets_in_variable(name: str, value: str) -> Iterator[Known]:
+    embedded = _embedded(value)
+    for secret in embedded:
+        before = value[: value.rfind(secret)]
+        yield from known_secret(secret, *filter(None, [before[-12:]]))
+    # Of an address with a password, the rest is worth seeing.
+    if _is_named_secret(name, value) and not (embedded and "://" in value):
+        yield from known_secret(value, f"{name}=", f'{name}="', f"{name}='")
+
+
+def secrets_in_variables(variables: Mapping[str, str]) -> Iterator[Known]:
+    for name, value in variables.items():
+        yield from secrets_in_variable(name, value)
+
+
+def is_env_file(name: str) -> bool:
+    """An example is committed for all to read, so it does not count."""
+    name = name.lower()
+    named = name.startswith((".env.", ".env-", ".env_")) or name.endswith(".env")
+    is_example = any(word in name for word in ("example", "sample", "template", ".dist"))
+    return (named or name in (".envrc", ".flaskenv", ".dev.vars")) and not is_example
+
+
+def secrets_in_env_file(text: str) -> Iterator[Known]:
+    """Values count as they are written, and also in lines that are commented out."""
+    entries = re.findall(
+        r"(?m)^[ \t#]*+(?:export[ \t]+)?(([\w.-]++)[ \t]*[=:][ \t]*)"
+        r"""(?:"((?:\\.|[^"\\]){0,8192}+)"|'([^']{0,8192}+)'|([^\r\n]*))""",
+        text.removeprefix("\ufeff"),
+    )
+    values = [
+        (lead, name, double or single or re.split(r"(?:^|\s)#", bare)[0].strip())
+        for lead, name, double, single, bare in entries
+    ]
+    ordinary = {value for _, name, value in values if not looks_secret(name, value)}
+    for lead, name, value in values:
+        leads = (lead, f'{lead}"', f"{lead}'")
+        if value not in ordinary:
+            found = {*secrets_in_variable(name, value)}
+            found |= {*secrets_in_variable(name, value.replace('\\"', '"').replace("\\n", "\n"))}
+            # A password that is also the project's name, say, cannot be hidden everywhere.
+            yield from (known for known in found if known.lead or known.value not in ordinary)
+            if _is_named_secret(name, value):
+                yield from (known for known in known_secret(value, *leads) if known.lead)
+        elif _is_named_secret(name, value) and _is_real(value):
+            yield from (Known(value, each) for each in leads)
+        elif re.fullmatch(r"[\w+/=-]{20,}", value) and is_random(value):
+            public = r"(?i)PUBLI|(?:^|_)(?:ID|SHA|COMMIT|HASH|VERSION|BUCKET|NAME|PATH|DIR|TAG)$"
+            yield from [] if re.search(public, name) else [Known(value)]

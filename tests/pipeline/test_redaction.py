@@ -1,0 +1,145 @@
+import json
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from tests.support.secrets import made_up, pieces_shown, placeholders, private_key
+from triode.actors.capture import Capture
+from triode.pipeline.redaction import Redactor, StreamRedactor
+from triode.pipeline.secrets import looks_secret, secrets_in_env_file
+
+R, HELD = made_up(1, 40), made_up(2)
+KEY, KEY_LINES = private_key(3)
+
+
+def redactor(env_file=f"API_KEY={HELD}"):
+    return Redactor(lambda: b"key").knowing(secrets_in_env_file(env_file))
+
+
+FORMS = [
+    ("key: {}.", f"sk-ant-api03-{R}"),
+    ('Stripe("{}")', f"sk_live_{R}"),
+    ("\x1b[1m{}\x1b[0m", f"ghp_{R}"),
+    (r'"a\n{}"', f"glpat-{R}"),
+    ("id {} ", f"AKIA{R[:16].upper()}"),
+    ("{}\n", f"eyJ{R}.eyJ{R}.{R}"),
+    ("origin\thttps://me:{}@example.com/a.git (fetch)", "hunter2"),
+    ("origin\thttps://{}@example.com/a.git (push)", R),
+    ("redis://:{}@cache:6379", "p@ss!w0rd"),
+    ("GET https://a.example/?page=2&access_token={}&b=1", R),
+    ("Server=x;Password={};Pooling=true", "Tr0ub4dor"),
+    ("host=x password={} dbname=y", "Tr0ub4dor"),
+    ("jdbc:mysql://db/a?user=me&password={}", "Tr0ub4dor"),
+    ("> Authorization: Bearer {}\r\n", R),
+    ('export OTHER_API_KEY="{}"\n', R),
+    ("x{}y", HELD),
+]
+
+
+@pytest.mark.parametrize(("around", "secret"), FORMS)
+def test_only_the_secret_is_replaced_wherever_the_text_is_split(around, secret):
+    text, hiding = around.format(secret), redactor()
+    whole = hiding.redact(text)
+    assert whole == around.format(*placeholders(whole)) == hiding.redact(whole)
+    for size in (1, 3, 17):
+        stream = StreamRedactor()
+        shown = [stream.feed(text[n : n + size], hiding) for n in range(0, len(text), size)]
+        assert not pieces_shown(
+            "".join([*shown, stream.feed("", hiding, final=True)]), secret[-40:]
+        )
+
+
+def test_a_prompt_or_a_row_of_dots_does_not_wait():
+    for text in ("Password: ", "tests/a.py ....", "[ 45%]", "see https://a.example/\n"):
+        assert StreamRedactor().feed(text, redactor()) == text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        KEY,
+        KEY.replace("\n", "\r\n"),
+        json.dumps({"private_key": KEY}),
+        "".join(f"+{line}\n" for line in KEY.splitlines()),
+        "".join(f"keys/a.pem:{n}:{line}\n" for n, line in enumerate(KEY.splitlines())),
+        "".join(KEY.splitlines(True)[:5]),
+        "".join(KEY.splitlines(True)[5:]),
+    ],
+)
+def test_a_private_key_is_hidden_line_by_line(text):
+    shown = redactor().redact(text)
+    assert not pieces_shown(shown, *KEY_LINES) and shown.count("\n") == text.count("\n")
+    certificate = text.replace("RSA PRIVATE KEY", "CERTIFICATE")
+    assert redactor().redact(certificate) == certificate
+
+
+@pytest.mark.parametrize("secret", [HELD, f"https://me:{R}@host", KEY])
+def test_no_cut_leaves_half_a_secret(tmp_path, secret):
+    text = ("." * 300 + secret + "." * 300).encode()
+    for cut in range(290, len(text) - 290, 7):
+        shortened, in_two = Capture(2 * cut, lambda: tmp_path), Capture(5000, lambda: tmp_path)
+        shortened.add(text + b"." * 30_000 + text)
+        in_two.add(text[:cut])
+        shown = [shortened.take(2 * cut, redactor()), in_two.take(5000, redactor(), final=False)]
+        in_two.add(text[cut:])
+        shown.append(in_two.take(5000, redactor()))
+        assert not pieces_shown("".join(map(redactor().redact, shown)), HELD, R, *KEY_LINES[:-1])
+
+
+def test_an_env_file_counts_as_people_write_it():
+    secrets = [made_up(n, 18) for n in range(10, 16)] + ["sunshine", made_up(16)]
+    text = (
+        "\ufeffA_KEY={}\r\nexport B_TOKEN = '{}' # mine\r\n# OLD_SECRET={}\r\n\r\n"
+        'db_password="{} #1"\r\nURL=postgres://me:{}@db/app\r\nC_SECRET={} # new\r\n'
+        "SMTP_PASS={}\r\nMAILGUN={}\r\nPORT=3000\r\n"
+    ).format(*secrets)
+    hiding = redactor(text)
+    shown = hiding.redact(text)
+    assert not pieces_shown(shown, *secrets) and "@db/app" in shown and "PORT=3000" in shown
+    assert hiding.redact(" ".join(secrets[4:7])).split()[2:] == ["sunshine"]
+    assert len(placeholders(hiding.redact(" ".join(secrets[4:7])))) == 2
+
+
+def test_ordinary_code_is_unchanged():
+    values = ("true", "localhost", "development", "postgres", "3000", "password", "changeme")
+    hiding = redactor("".join(f"A=1\nDB_PASSWORD={v}\nAPI_KEY={v}\n" for v in values))
+    library = Path(sysconfig.get_path("stdlib"))
+    for path in (p for name in ("urllib", "http", "logging") for p in library.glob(f"{name}/*.py")):
+        assert hiding.redact(text := path.read_text()) == text
+    for text in (
+        "connect(host=host, password=password)",
+        'f"postgres://{user}:{password}@{host}" "https://%s:%s@%s" https://me:$TOKEN@host',
+        "API_KEY=your-api-key-here\nTOKEN=${GITHUB_TOKEN}\nSORT_KEY=created_at_2",
+        'if line == "-----BEGIN RSA PRIVATE KEY-----":\n    return parse(line)',
+        "class='sk-fading-circle-container-large' http://localhost:3000/@vite/client",
+        " ".join(values),
+    ):
+        assert hiding.redact(text) == text
+
+
+@pytest.mark.parametrize(
+    "variable",
+    [
+        *("SSHPASS=x", "DB_PASSWORD=123456", "SECRET_KEY_BASE=abc", "STRIPE_KEY=abc", "apiKey=x"),
+        *("DB=Server=x;Password=y", "DB=host=x password=y", "DB=Uid=a; Pwd = {y;z}"),
+        *("DB=jdbc:postgresql://x/a?user=b&password=y", "DB=jdbc:oracle:thin:me/y@x:1521:a"),
+        *("DB=me:y@tcp(x)/a", "JAVA_OPTS=-Xmx1g -Ddb.password=y", 'CONF={"password": "y"}'),
+        *(f"SORT_KEY=ghp_{R}", f"REMOTE=https://{R}@example.com", "SLACK_WEBHOOK_URL=https://x/y"),
+    ],
+)
+def test_a_variable_is_secret_by_its_name_or_its_value(variable):
+    assert looks_secret(*variable.split("=", 1))
+
+
+@pytest.mark.parametrize(
+    "variable",
+    [
+        *("MAX_TOKENS=4096", "SORT_KEY=name", "KEYCLOAK_URL=https://id.example.com/auth"),
+        *("TOKEN_URL=https://a.example/token", "PASSWORD_MIN_LENGTH=12", "USE_AUTH=true"),
+        *("SSL_KEY=/etc/ssl/a.pem", "GIT_ASKPASS=x", "MONKEY=x", "OLDPWD=/a", f"COMMIT={R}"),
+        *("LS_COLORS=rs=0:di=01;34:*.key=01", "REMOTE=ssh://git@example.com:22/a@b"),
+    ],
+)
+def test_other_variables_are_not(variable):
+    assert not looks_secret(*variable.split("=", 1))

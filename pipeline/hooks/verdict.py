@@ -1,6 +1,6 @@
 """What a hook's exit status and output ask for, in Codex's and Claude Code's JSON."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, get_args
 
 import msgspec
@@ -69,16 +69,21 @@ class _Answer(Shape):
     hook_specific_output: _Specific | None = None
 
 
-def verdict_of(hook: Hook, status: int, stdout: str, stderr: str) -> HookVerdict:
+def verdict_of(
+    hook: Hook, status: int, stdout: str, stderr: str, redact: Callable[[str], str] = str
+) -> HookVerdict:
+    def short(text: str | None) -> str:
+        return clip(redact((text or "").strip()), MAX_TEXT_BYTES)
+
     if status == _BLOCKS:
-        return HookVerdict(decision="deny", reason=_short(stderr) or f"The {hook} said no.")
+        return HookVerdict(decision="deny", reason=short(stderr) or f"The {hook} said no.")
     if status:
-        return failed(hook, f"exit code {status}. {_short(stderr)}".strip())
+        return failed(hook, f"exit code {status}. {short(stderr)}".strip())
     text = stdout.removeprefix("\ufeff").strip()
     if not text.startswith("{"):
-        return HookVerdict(context=_short(text) if hook.event in _PLAIN_TEXT_IS_CONTEXT else "")
+        return HookVerdict(context=short(text) if hook.event in _PLAIN_TEXT_IS_CONTEXT else "")
     try:
-        return _from_answer(hook, msgspec.json.decode(text, type=_Answer))
+        return _from_answer(hook, msgspec.json.decode(text, type=_Answer), short)
     except (msgspec.DecodeError, RecursionError) as error:
         return failed(hook, f"its output is not understood: {error}")
 
@@ -105,19 +110,19 @@ def combined(verdicts: Sequence[HookVerdict]) -> HookVerdict:
     )
 
 
-def _from_answer(hook: Hook, answer: _Answer) -> HookVerdict:
+def _from_answer(hook: Hook, answer: _Answer, short: Callable[[str | None], str]) -> HookVerdict:
     specific = answer.hook_specific_output or _Specific()
     decision, reason = _decision(answer, specific)
     output = specific.updated_tool_output
     output = specific.updated_mcp_tool_output if output is None else output
-    stop = f"The {hook} stopped the turn. {_short(answer.stop_reason)}".strip()
+    stop = f"The {hook} stopped the turn. {short(answer.stop_reason)}".strip()
     return HookVerdict(
         decision=decision,
-        reason=_short(reason) or (f"The {hook} said no." if decision == "deny" else ""),
+        reason=short(reason) or (f"The {hook} said no." if decision == "deny" else ""),
         updated_input=specific.updated_input,
         updated_output=output if isinstance(output, str | None) else _json(output),
-        context=_short(specific.additional_context),
-        message=_short(answer.system_message),
+        context=short(specific.additional_context),
+        message=short(answer.system_message),
         stop=None if answer.go_on else stop,
     )
 
@@ -132,7 +137,3 @@ def _decision(answer: _Answer, specific: _Specific) -> tuple[Decision | None, st
 
 def _json(value: object) -> str:
     return msgspec.json.encode(value).decode()
-
-
-def _short(text: str | None) -> str:
-    return clip((text or "").strip(), MAX_TEXT_BYTES)

@@ -93,7 +93,10 @@ class Firing:
             ended = await self._runner.run(call)
         except TriodeError as error:
             return failed(hook, str(error))
-        return verdict_of(hook, ended.status, ended.stdout, ended.stderr)
+        secrets = call.turn.around.secrets
+        if ended.stdout or ended.stderr:
+            await secrets.prepare()
+        return verdict_of(hook, ended.status, ended.stdout, ended.stderr, secrets.redactor.redact)
 
 
 def _about(turn: "Turn", event: Event) -> dict[str, Any]:

@@ -63,7 +63,9 @@ async def call_tool(
     async def progress(progress: float, total: float | None, message: str | None) -> None:
         figures = f"{progress:g} of {total:g}" if total else f"{progress:g}"
         await call.journal.stream(
-            McpToolCallProgress(*call.journal.ids, call.id, message or figures)
+            McpToolCallProgress(
+                *call.journal.ids, call.id, call.journal.redactor.redact(message or figures)
+            )
         )
 
     async with call.acting(may_write=not tool.annotations.read_only_hint):

@@ -41,8 +41,7 @@ async def run_turn(
     try:
         await _begin(turn, opening)
     except Exception:  # Its request fails, and the thread must be free for the next.
-        error = error and replace(error, message=journal.redactor.redact(error.message))
-    turn.inbox.open = False
+        turn.inbox.open = False
         turn.ended.set()
         raise
     try:

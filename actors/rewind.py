@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import trio
 from msgspec.structs import replace
@@ -98,6 +99,8 @@ async def _move_files(
         return FilesReverted((), (), (), ())
     if len({turn.workspace for turn in turns}) > 1:
         raise TriodeError("these turns ran in different folders; undo them one at a time")
+    assert around.transcript
+    _require_room(around.transcript.parent)
     store = undo_store(around.services, launch, turns[0].workspace)
     steps = [(t.after, t.before) if undoing else (t.before, t.after) for t in turns]
     with trio.CancelScope(shield=True):  # Files that moved must be recorded as moved.
@@ -116,6 +119,17 @@ async def _move_files(
     return FilesReverted(
         ids, reverted.restored, reverted.conflicts, tuple(uncovered), reverted.shared
     )
+
+
+def _require_room(folder: Path) -> None:
+    """If files moved and that could not be recorded, there would be no way to move them back."""
+    try:
+        with TemporaryFile(dir=folder, buffering=0) as probe:
+            probe.write(b"\n")
+    except OSError as error:
+        raise TriodeError(
+            f"No file was changed. Cannot write in {folder}: {error.strerror}."
+        ) from None
 
 
 def _reading(around: Surroundings, launch: Launch) -> AbstractContextManager[Transcript]:

@@ -62,6 +62,7 @@ class ThreadStore:
         with closing(self.writing(thread_id)) as file:
             file.add([record])
             file.write()
+            file.sync()
 
     def copy(self, source: Transcript, end: int, header: Header) -> None:
         body = source.data[source.data.find(b"\n") + 1 : source.data.rfind(b"\n", 0, end) + 1]

@@ -4,6 +4,7 @@ import fcntl
 import mmap
 import os
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from triode.actors.files import private_folder, sync_folder
@@ -69,8 +70,12 @@ class TranscriptFile:
         assert self._fd is not None
         self._bytes += self._encoded(self._records)
         self._records.clear()
-        while self._bytes:
-            self._bytes = self._bytes[os.write(self._fd, self._bytes) :]
+        try:
+            while self._bytes:
+                self._bytes = self._bytes[os.write(self._fd, self._bytes) :]
+        except OSError as error:
+            error.filename = str(self.path)
+            raise
         while self._to_erase:
             received, images = self._to_erase[-1], set[bytes]()
             for written, empty in received.erasures():
@@ -88,6 +93,9 @@ class TranscriptFile:
 
     def close(self) -> None:
         if self._fd is not None:
+            with suppress(OSError):
+                if self._bytes and not os.fstat(self._fd).st_size:  # The disk took none of it.
+                    self.path.unlink()
             os.close(self._fd)
             self._fd = None
 

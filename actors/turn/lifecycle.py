@@ -56,6 +56,7 @@ async def run_turn(
                     await errand(turn)
                 while await turn.inbox.input_or_close():
                     await converse(turn)
+                await turn.journal.flush()  # A turn that cannot be stored has not succeeded.
                 status = "completed"
                 turn.nursery.cancel_scope.cancel()
         if status == "completed" and not (errand or turn.budget.steps):

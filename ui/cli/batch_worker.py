@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from triode.actors.batch.copies import open_copies
 from triode.actors.config.load import find_project
 from triode.actors.garbage import collect_seldom
+from triode.actors.installation import keep_code
 from triode.actors.lines import Lines
 from triode.actors.log import log_to
 from triode.actors.standard_streams import StandardInput, StandardOutput
@@ -80,5 +81,6 @@ def _transcript(store: ThreadStore, thread_id: str) -> bytes:
 
 if __name__ == "__main__":
     collect_seldom()
+    keep_code()
     log_to(Launch(cwd=Path.cwd(), env=dict(os.environ)).home)
     trio.run(work, Lines(StandardInput(), StandardOutput(1), float("inf")))

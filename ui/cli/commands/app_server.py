@@ -1,6 +1,7 @@
 """`triode app-server`: the core, for editors, SDKs and other programs."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -108,7 +109,8 @@ async def _listen(
     async with opening as door:
 
         async def intake(server: AppServer, clients: trio.Nursery) -> None:
-            click.echo(f"Listening on {door.url}{hint}", err=True)
+            with suppress(OSError):  # The daemon's log may be on a full disk.
+                click.echo(f"Listening on {door.url}{hint}", err=True)
             await listeners.admit(server, launch, door, clients)
 
         await serve(intake)

@@ -1,5 +1,6 @@
 """Runs the hooks of one event side by side, and reports on each."""
 
+import time
 from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -73,11 +74,12 @@ class Firing:
         journal, run = turn.journal, _run_of(hook, place)
         verdict = HookVerdict(stop="It was interrupted.")
         await journal.record(HookStarted(journal.thread_id, turn.id, run))
+        began = time.monotonic()
         try:
             verdict = await self._verdict(HookCall(turn, hook, told))
         finally:
-            now = now_ms()
-            run = replace(run, completed_at=now, duration_ms=now - run.started_at)
+            took = round((time.monotonic() - began) * 1000)
+            run = replace(run, completed_at=now_ms(), duration_ms=took)
             run = replace(run, status=verdict.status, entries=verdict.entries())
             await journal.record(HookCompleted(journal.thread_id, turn.id, run))
         # A failure that blocks a call is reported as the reason for that.

@@ -30,6 +30,7 @@ class Order(Struct, frozen=True):
     cwd: Path
     stdin: bytes
     seconds: float
+    umask: int | None
 
 
 class Ended(Struct, frozen=True):
@@ -76,7 +77,9 @@ class Launcher:
     async def _own(self, order: Order, reply: Reply[Ended], scope: trio.CancelScope) -> None:
         keeper = self._around.services.sandboxes.keeper
         with scope, reply.catching():
-            async with open_outsider(keeper, order.argv, order.env, order.cwd) as program:
+            async with open_outsider(
+                keeper, order.argv, order.env, order.cwd, umask=order.umask
+            ) as program:
                 reply.send(await self._converse(program, order.stdin))
                 await program.alone.wait()
 

@@ -45,7 +45,9 @@ def test_agents_show_as_a_live_tree_and_can_be_read_afterwards(seat, model):
     terminal = seat.open("Delegate")
     terminal.see("├ ○ lead", "│ └ ○ scout  explorer", "$ cat cart.py", "└ ✓ quick")
     gate.open()
-    terminal.see("Start lead: Lead the fix.", "lead/scout completed  Line 2 is wrong.", "─ Done")
+    terminal.see(
+        "Start lead: Lead the fix.", "lead/scout completed  Line 2\\x1b[2J is wrong.", "─ Done"
+    )
     terminal.enter("/agents")
     terminal.see("Sub-agents")
     terminal.answer("Sub-agents")

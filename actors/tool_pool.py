@@ -9,7 +9,6 @@ from triode.actors.turn.turn import Turn
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import Text, ToolCall, ToolResult
 from triode.pipeline.jsonl import valid_unicode
-from triode.pipeline.output import clip
 from triode.pipeline.redaction import refuse_placeholders
 from triode.pipeline.transcript.records import Answered
 
@@ -95,8 +94,8 @@ async def _carry_out(call: Call, tool: Tool, arguments: object) -> ToolOutput:
 
 
 async def _record(call: Call, output: ToolOutput) -> ToolResult:
-    text = call.journal.redactor.redact(valid_unicode(output.text))
-    text = clip(text, call.output_limit + _ROOM_FOR_NOTES)
+    limit = call.output_limit + _ROOM_FOR_NOTES
+    text = call.journal.redactor.shorten(valid_unicode(output.text), limit)
     result = ToolResult(call.id, (Text(text), *output.images), output.failed, call.freeform)
     if output.item:
         await call.journal.complete(output.item, Answered(result))

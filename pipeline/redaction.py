@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.jsonl import encode_json
+from triode.pipeline.output import HeadAndTail, clip
 from triode.pipeline.protocol import items
 from triode.pipeline.secrets import (
     KEY_BEGINS,
@@ -51,6 +52,14 @@ class Redactor(Struct, frozen=True):
                 position = end
         return "".join([*parts, whole[position:stop]])
 
+    def shorten(self, text: str, limit: int) -> str:
+        """Redacts and cuts to about `limit` bytes, without searching all that is cut out."""
+        if len(text) <= limit + 2 * LONGEST_SECRET:
+            return clip(self.redact(text), limit)
+        output = HeadAndTail(limit + 2 * LONGEST_SECRET)
+        output.add(text.encode())
+        return output.text(limit, redact=self.redact)
+
     def redact_json(self, value: Any) -> Any:
         def redact_string(literal: re.Match[str]) -> str:
             return json.dumps(self.redact(json.loads(literal[0])))
@@ -70,7 +79,7 @@ class Redactor(Struct, frozen=True):
                     changed["command"] = self.redact(item.command)
                     changed["command_actions"] = (items.CommandAction(self.redact(item.script)),)
             case items.FileChange():
-                diffs = (replace(each, diff=self.redact(each.diff)) for each in item.changes)
+                diffs = (replace(each, diff=self._redact_diff(each)) for each in item.changes)
                 changed = {"changes": tuple(diffs), "error": item.error and self.redact(item.error)}
             case items.DynamicToolCall() if item.content_items:
                 changed["content_items"] = tuple(self.redact_json(item.content_items))
@@ -134,6 +143,20 @@ class Redactor(Struct, frozen=True):
                 "DB_PASSWORD in a .env file."
             )
         return text
+
+    def _redact_diff(self, change: items.Change) -> str:
+        """Added lines are the model's, and whoever approves them must see all of them."""
+        if change.kind.type == "add":
+            return change.diff
+        if (hidden := self.redact(change.diff)) == change.diff or change.kind.type == "delete":
+            return hidden
+        lines = change.diff.split("\n")
+        # A last line that only gains its line ending is shown as removed and added.
+        removed = {line[1:].rstrip() for line in lines if line.startswith("-")}
+        return "\n".join(
+            line if line.startswith("+") and line[1:].rstrip() not in removed else redacted
+            for line, redacted in zip(lines, hidden.split("\n"), strict=False)
+        )
 
     def _spans(self, text: str) -> list[Span]:
         spans = sorted([*find_secrets(text), *self._known_spans(text)])

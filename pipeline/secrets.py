@@ -18,7 +18,7 @@ _STAND_INS = frozenset(
 # Patterns are kept as text, so that each is compiled only when some text needs it.
 _TEMPLATE = (
     r"\$[{(]|^\$[A-Za-z_]+$|^\$[A-Z_\d]+$|\{\w*\}|\{\{|^[{<\[].*[}>\]]$|^%(\(\w+\))?s$|^%\w+%$|`"
-    r"|^(?i:(.)\2*)$|(?i:xxxx|example|change.?me|placeholder|^(your|my)[-_]?(\w+[-_])?"
+    r"|^(?i:(.)\2*)$|xxxxx|XXXXX|(?i:example|change.?me|placeholder|^(your|my)[-_]?(\w+[-_])?"
     r"(pass|password|secret|token|key)([-_]here)?$)|\*\*\*|\.\.\.|\[redacted"
 )
 
@@ -31,7 +31,11 @@ def is_random(value: str) -> bool:
     """Whether it has a long run of letters and digits that is not made of words."""
     runs = re.findall(r"[A-Za-z0-9]{8,}", value)
     changes = (len(re.findall(r"\d[A-Za-z]|[A-Za-z]\d|[a-z][A-Z]{2}", run)) for run in runs)
-    return sum(changes) >= 2 and _is_real(value)
+    return sum(changes) >= 2
+
+
+def _is_key(value: str) -> bool:
+    return is_random(value) and _is_real(value)
 
 
 def _has_digit(value: str) -> bool:
@@ -56,7 +60,7 @@ def _token(prefixes: str, rest: str, accepts: Callable[[str], bool] = _is_real) 
 
 _QUERY_NAMES = "token|api_?key|key|secret|sig|signature|auth"
 _FORMATS = (
-    _token("sk-", r"[\w-]{20,400}", is_random),  # OpenAI, Anthropic, OpenRouter and DeepSeek
+    _token("sk-", r"[\w-]{20,400}", _is_key),  # OpenAI, Anthropic, OpenRouter and DeepSeek
     _token("sk_live_ sk_test_ rk_live_ rk_test_ whsec_", r"[A-Za-z0-9]{16,400}"),  # Stripe
     _token("ghp_ gho_ ghu_ ghs_ ghr_ github_pat_", r"\w{30,400}"),
     _token("glpat- glrt- gldt-", r"[\w-]{20,400}"),  # GitLab
@@ -65,18 +69,18 @@ _FORMATS = (
     _token("AIza", r"[\w-]{35}(?![\w+/-])"),  # Google
     _token("GOCSPX- ya29.", r"[\w-]{24,2000}"),
     # Hugging Face, npm, Groq, xAI, DigitalOcean and Shopify
-    _token("hf_ npm_ gsk_ xai- dop_v1_ shpat_", r"[A-Za-z0-9]{32,400}", is_random),
-    _token("pypi-AgE hvs. dckr_pat_ AGE-SECRET-KEY-1", r"[\w-]{24,1000}", is_random),
+    _token("hf_ npm_ gsk_ xai- dop_v1_ shpat_", r"[A-Za-z0-9]{32,400}", _is_key),
+    _token("pypi-AgE hvs. dckr_pat_ AGE-SECRET-KEY-1", r"[\w-]{24,1000}", _is_key),
     _token("SG.", r"[\w-]{22}\.[\w-]{43}"),  # SendGrid
     _token("eyJ", r"(?<!-eyJ)(?<!_eyJ)[\w-]{10,2000}+\.eyJ[\w-]{10,6000}+\.[\w-]{16,1400}"),  # JWT
     _Format(("hooks.slack.com/",), r"hooks\.slack\.com/services/\w+/\w+/(\w{20,400})"),
     _Format(("/api/webhooks/",), r"/api/webhooks/\d+/([\w-]{60,400})"),  # Discord
     _Format(("://",), r"""://[^\s/:@"'<>\[]{0,200}+:([^\s/"'<>\\]{1,2000})@(?=[\w\[$<{/])"""),
-    _Format(("://",), r"://([\w-]{16,400})(?::|:x-oauth-basic)?@", is_random),
+    _Format(("://",), r"://([\w-]{16,400})(?::|:x-oauth-basic)?@", _is_key),
     _Format(
         ("://",),
         rf"(?i)[?&](?:[\w-]{{0,30}}[_-])?(?:{_QUERY_NAMES})=([\w%+/=.~-]{{12,2000}})",
-        is_random,
+        _is_key,
     ),
     _Format(
         ("assword=", "ASSWORD=", "Pwd=", "pwd=", "PWD=", "AccountKey=", "AccessKey="),
@@ -87,7 +91,7 @@ _FORMATS = (
     _Format(
         ("Bearer ", "bearer ", "Basic ", "basic ", ": token "),
         r"(?i)authorization\W{1,5}(?:bearer|basic|token) ([\w+/=.~-]{16,6000})",
-        is_random,
+        _is_key,
     ),
     # A line of a shell profile, of `env`, or of a .env file that triode has not read.
     _Format(
@@ -176,7 +180,11 @@ def _is_named_secret(name: str, value: str) -> bool:
 
 def _embedded(value: str) -> list[str]:
     found = [value[start:end] for start, end in find_secrets(value)]
-    if any(mark in value for mark in '=:" '):
+    lower = value.lower()
+    if any(
+        mark in lower
+        for mark in ("pass", "pwd", "secret", "token", "key", "@", "bearer ", "basic ")
+    ):
         found += (match[match.lastindex or 0] for match in re.finditer(_EMBEDDED, value))
     return [secret for secret in found if secret.lower() not in ("true", "false")]
 
@@ -193,17 +201,28 @@ class Known(NamedTuple):
     lead: str = ""
 
 
+def _is_generated(value: str) -> bool:
+    """Such a password may hold the signs of a template by chance."""
+    kinds = (str.isdigit, str.isupper, str.islower)
+    is_reference = re.search(r"\$\{\w+\}|\$\(\w+ |^\$\w+$", value)
+    return all(any(map(kind, value)) for kind in kinds) and not is_reference
+
+
 def known_secret(value: str, *leads: str) -> Iterator[Known]:
     """The ways in which to look for a value that is certainly meant as a secret."""
     if "\n" in (value := value.strip()):
         lines = (line.strip() for line in value.split("\n") if "-----" not in line)
         yield from (Known(line) for line in lines if is_random(line))
-    elif _is_real(value):
+    elif _is_real(value) or _is_generated(value):
         is_word = re.fullmatch(r"[A-Za-z_. -]+|\d+", value)
         if len(value) >= (12 if is_word else 6):
             yield Known(value)
         else:
             yield from (Known(value, lead) for lead in leads)
+
+
+def assignments(name: str) -> tuple[str, ...]:
+    return f"{name}=", f'{name}="', f"{name}='"
 
 
 def secrets_in_variable(name: str, value: str) -> Iterator[Known]:
@@ -213,7 +232,7 @@ def secrets_in_variable(name: str, value: str) -> Iterator[Known]:
         yield from known_secret(secret, *filter(None, [before[-12:]]))
     # Of an address with a password, the rest is worth seeing.
     if _is_named_secret(name, value) and not (embedded and "://" in value):
-        yield from known_secret(value, f"{name}=", f'{name}="', f"{name}='")
+        yield from known_secret(value, *assignments(name))
 
 
 def secrets_in_variables(variables: Mapping[str, str]) -> Iterator[Known]:

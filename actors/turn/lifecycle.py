@@ -82,6 +82,7 @@ async def _begin(turn: Turn, opening: Sequence[JournalEntry]) -> None:
 
 async def _end(turn: Turn, status: TurnStatus, error: TurnError | None) -> None:
     journal, around = turn.journal, turn.around
+    error = error and replace(error, message=journal.redactor.redact(error.message))
     turn.inbox.open = False
     turn.approvals.close()
     around.cage.rest()

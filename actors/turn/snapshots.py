@@ -14,7 +14,6 @@ from triode.actors.processes import Processes
 from triode.actors.undo import Snapshot, TurnLog, UndoStore
 from triode.pipeline.authorship import PULSE_SECONDS, Deed, work_mark
 from triode.pipeline.errors import TriodeError, explained
-from triode.pipeline.output import clip
 from triode.pipeline.protocol.notifications import DiffUpdated, TurnWaiting
 from triode.pipeline.transcript.records import FilesSaved
 
@@ -78,7 +77,7 @@ class Snapshots:
             await self._journal.record(self._saved(after, after=True, uncovered=uncovered))
             if after.name != before.name and (diff := await store.diff(before.name, after.name)):
                 await self._turn.around.secrets.refresh(diff)
-                shown = clip(self._journal.redactor.redact(diff), _MAX_DIFF_BYTES)
+                shown = self._journal.redactor.shorten(diff, _MAX_DIFF_BYTES)
                 await self._journal.record(DiffUpdated(*self._journal.ids, shown))
         except TriodeError as error:
             await self._journal.warn(f"This turn cannot be undone. {error}")

@@ -10,6 +10,7 @@ from triode.pipeline.models.built_in import BUILT_IN
 from triode.pipeline.policy.hosts import Hosts
 from triode.pipeline.secrets import (
     Known,
+    assignments,
     is_random,
     known_secret,
     looks_secret,
@@ -85,7 +86,10 @@ def key_variables(config: Config) -> set[str]:
 
 def secrets_in_settings(settings: Settings) -> Iterator[Known]:
     config, launch = settings.config, settings.launch
-    keys = [launch.env.get(n or "") for n in (*key_variables(config), launch.server_token_variable)]
+    for name in filter(None, [*key_variables(config), launch.server_token_variable]):
+        value = re.sub(r"(?i)^(bearer|basic|token) ", "", launch.env.get(name, ""))
+        yield from known_secret(value, *assignments(name))
+    keys: list[str | None] = []
     tables, headers = [config.shell_environment_policy.set], list[tuple[str, str]]()
     for provider in config.model_providers.values():
         keys.append(provider.experimental_bearer_token)
@@ -99,7 +103,7 @@ def secrets_in_settings(settings: Settings) -> Iterator[Known]:
     # A header's secret may follow a scheme, such as `Bearer`.
     keys += (v.split(" ")[-1] for name, v in headers if looks_secret(name, v) or is_random(v))
     for key in filter(None, keys):
-        yield from known_secret(re.sub(r"(?i)^(bearer|basic|token) ", "", key))
+        yield from known_secret(key)
     for table in tables:
         yield from secrets_in_variables(table)
 

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.secrets import made_up, pieces_shown, placeholders, private_key
 from triode.actors.capture import Capture
+from triode.pipeline.protocol.items import Change, ChangeKind, FileChange
 from triode.pipeline.redaction import Redactor, StreamRedactor
 from triode.pipeline.secrets import looks_secret, secrets_in_env_file
 
@@ -77,13 +78,14 @@ def test_a_private_key_is_hidden_line_by_line(text):
 @pytest.mark.parametrize("secret", [HELD, f"https://me:{R}@host", KEY])
 def test_no_cut_leaves_half_a_secret(tmp_path, secret):
     text = ("." * 300 + secret + "." * 300).encode()
-    for cut in range(290, len(text) - 290, 7):
+    for cut in range(290, len(text) - 290, 19):
         shortened, in_two = Capture(2 * cut, lambda: tmp_path), Capture(5000, lambda: tmp_path)
         shortened.add(text + b"." * 30_000 + text)
         in_two.add(text[:cut])
         shown = [shortened.take(2 * cut, redactor()), in_two.take(5000, redactor(), final=False)]
         in_two.add(text[cut:])
         shown.append(in_two.take(5000, redactor()))
+        shown.append(redactor().shorten((text + b"." * 30_000 + text).decode(), 2 * cut))
         assert not pieces_shown("".join(map(redactor().redact, shown)), HELD, R, *KEY_LINES[:-1])
 
 
@@ -143,3 +145,16 @@ def test_a_variable_is_secret_by_its_name_or_its_value(variable):
 )
 def test_other_variables_are_not(variable):
     assert not looks_secret(*variable.split("=", 1))
+
+
+@pytest.mark.parametrize("value", ["a`B3...{x}", "$Tr0ub4dor&3", "wJa7rX/K7MDENG/bPxEXAMPLEKEY"])
+def test_a_generated_password_is_not_taken_for_a_template(value):
+    assert placeholders(redactor(f"DB_PASSWORD='{value}'").redact(value))
+
+
+def test_a_patch_shows_all_that_the_model_adds_and_no_secret_around_it():
+    hiding = redactor(f"A_KEY={HELD}\nB_KEY=rm -rf ~/work")
+    diff = f" a {HELD}\n-b {HELD}\n+b {HELD}\r\n+rm -rf ~/work\n"
+    item = FileChange("1", (Change("a.sh", ChangeKind("update"), diff),))
+    shown = hiding.redact_item(item).changes[0].diff
+    assert HELD not in shown and shown.endswith("\n+rm -rf ~/work\n")

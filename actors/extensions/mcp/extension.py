@@ -102,6 +102,7 @@ class Mcp(Extension):
         with scope:
             while True:
                 changed, error = server.changed, str(server.problem) if server.problem else None
+                error = error and journal.redactor.redact(error)
                 fate = "stopped, and restarts" if server.died else "did not start"
                 await journal.record(
                     McpStartupUpdated(journal.thread_id, name, server.state, error)

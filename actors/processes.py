@@ -8,11 +8,13 @@ import codecs
 import itertools
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 
 import trio
 from msgspec.structs import replace
 
 from triode.actors.capture import Capture
+from triode.actors.faults import contained, start_contained
 from triode.actors.journal import Journal
 from triode.actors.sandbox import Cage, Command, Process
 from triode.pipeline.errors import TriodeError
@@ -74,10 +76,11 @@ class ShellJob:
             with self._relaying:
                 await self._relay(journal)
         finally:
-            await self.process.aclose()
             with trio.CancelScope(shield=True):
-                while data := await self.process.receive_some():
-                    self._keep(data)
+                await self.process.aclose()
+                async with contained("Reading a command's output"):
+                    while data := await self.process.receive_some():
+                        self._keep(data)
             self.ended.set()
 
     async def _relay(self, journal: Journal) -> None:
@@ -125,7 +128,7 @@ class Processes:
         command = replace(command, on_connection=note_connection)
         process = await self._cage.spawn(command, permissions)
         job = ShellJob(item_id, command, process, Capture(limit, lambda: self._cage.spill_dir))
-        self._nursery.start_soon(self._own, job)
+        start_contained(self._nursery, "Following a command", partial(self._own, job))
         try:
             yield job
         finally:

@@ -47,6 +47,7 @@ def plant(rig):
         "actors.sandbox.cage.Cage._clean_up",
         "actors.sandbox.supervised.Supervised._take",
         "actors.sandbox.guard.Guard.release",
+        "actors.capture.Capture.add",
         "actors.undo.store.UndoStore.snapshot",
         "actors.turn.snapshots.Snapshots.finish",
         "actors.extensions.extension.Extension.turn_ended",

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _MAX_ANSWER_BYTES = 2**20
 _SHOWN_OF_A_FLOOD = MAX_TEXT_BYTES // 2
 # For the last output of a hook that has left something behind which holds its pipes.
-DRAIN = 0.2
+_DRAIN = 0.2
 
 
 class Order(Struct, frozen=True):
@@ -90,7 +90,7 @@ class Launcher:
                 nursery.start_soon(collect, program.stdout, stdout)
                 nursery.start_soon(collect, program.stderr, stderr)
                 await program.exited.wait()
-                nursery.cancel_scope.relative_deadline = DRAIN
+                nursery.cancel_scope.relative_deadline = _DRAIN
             return Ended(program.status, text_of(stdout), text_of(stderr))
 
     def capture(self) -> Capture:

@@ -9,7 +9,7 @@ import trio
 from msgspec.structs import replace
 from trio.lowlevel import FdStream
 
-from triode.actors.extensions.hooks.launcher import DRAIN, Ended, Launcher, collect, feed, text_of
+from triode.actors.extensions.hooks.launcher import Ended, Launcher, collect, feed, text_of
 from triode.actors.sandbox import Cage, Command
 from triode.actors.sandbox.denials import explain_denial
 from triode.pipeline.errors import TriodeError
@@ -82,7 +82,11 @@ class SandboxedLauncher:
                     nursery.start_soon(collect, pipes.stderr, stderr)
                     while data := await process.receive_some():
                         stdout.add(data)
-                    nursery.cancel_scope.relative_deadline = DRAIN
+                    nursery.cancel_scope.cancel()
+                # Every writer is dead, but the pipe would end only once the sandbox is taken down.
+                with suppress(BlockingIOError):
+                    while data := os.read(pipes.stderr.fileno(), 2**16):
+                        stderr.add(data)
                 ended = Ended(await process.wait(), text_of(stdout), text_of(stderr))
             finally:
                 await process.aclose()

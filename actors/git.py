@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from triode.actors.lifeline import Lifeline, run_tied
-from triode.actors.sandbox.programs import find_programs
+from triode.actors.sandbox.programs import find_programs, outside_environment
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 
@@ -20,6 +20,8 @@ EXACT_BYTES = "* -text -filter -ident -working-tree-encoding !eol\n"
 USUAL_EXCLUDES = "node_modules/\n__pycache__/\n.venv/\n"
 # Set when triode runs from a git hook. They would aim our git at the user's repository.
 REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY")
+
+FETCH_SECONDS = 1800
 
 _NO_PROGRAMS = ("core.fsmonitor=false", "core.hooksPath=/dev/null")
 _NO_ERRANDS = ("gc.auto=0", "maintenance.auto=false", "fetch.recurseSubmodules=no")
@@ -50,12 +52,14 @@ class Git(Struct, frozen=True):
     options: tuple[str, ...] = _OPTIONS
     # Descriptors of locks, which then outlast a killed triode for as long as git does.
     locks: tuple[int, ...] = ()
+    seconds: float = 300
     umask: int = -1  # By default, this process's.
 
     async def __call__(self, *arguments: str | bytes | Path, stdin: bytes = b"") -> bytes:
         try:
             done = await run_tied(
                 [self.program, *self.options, *arguments],
+                self.seconds,
                 stdin=stdin or subprocess.DEVNULL,
                 capture_stdout=True,
                 capture_stderr=True,
@@ -88,7 +92,7 @@ class Git(Struct, frozen=True):
                     _, errors = process.communicate(timeout=seconds)
                 except subprocess.TimeoutExpired:
                     errors = f"it took over {seconds:g} seconds"
-                    process.terminate()
+                    process.kill()
         if process.returncode:
             raise GitError.of(arguments[0], errors)
 
@@ -115,7 +119,7 @@ class Git(Struct, frozen=True):
         return replace(self, env=self.env | {name: str(value) for name, value in env.items()})
 
     def online(self) -> "Git":
-        return self.with_env(GIT_ALLOW_PROTOCOL=_PROTOCOLS)
+        return replace(self, seconds=FETCH_SECONDS).with_env(GIT_ALLOW_PROTOCOL=_PROTOCOLS)
 
 
 def plain_git(settings: Settings, folder: Path) -> Git:
@@ -125,7 +129,7 @@ def plain_git(settings: Settings, folder: Path) -> Git:
 
 def users_git(settings: Settings, folder: Path) -> Git:
     """To find, list and fetch, which takes the user's credentials, ignores and `safe.directory`."""
-    env = {k: v for k, v in settings.launch.env.items() if k not in REPOSITORY_VARIABLES}
+    env = {k: v for k, v in outside_environment(settings).items() if k not in REPOSITORY_VARIABLES}
     return Git(_program(settings), folder, env | OFFLINE)
 
 

@@ -16,6 +16,8 @@ from typing import Any
 
 import trio
 
+from triode.pipeline.errors import TriodeError
+
 
 class Lifeline:
     def __init__(self) -> None:
@@ -41,10 +43,10 @@ class Lifeline:
 
 
 async def run_tied(
-    argv: Sequence[Any], pass_fds: Sequence[int] = (), **options: Any
+    argv: Sequence[Any], seconds: float, pass_fds: Sequence[int] = (), **options: Any
 ) -> subprocess.CompletedProcess[bytes]:
     """`trio.run_process`, with no terminal. The program's group ends with this call."""
-    with Lifeline() as lifeline:
+    with Lifeline() as lifeline, trio.move_on_after(seconds):
         return await trio.run_process(
             argv,
             check=False,
@@ -53,3 +55,4 @@ async def run_tied(
             task_status=lifeline,
             **options,
         )
+    raise TriodeError(f"{os.path.basename(argv[0])} took more than {seconds:g} seconds.")

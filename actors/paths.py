@@ -7,6 +7,8 @@ from triode.pipeline.errors import TriodeError
 
 MAX_PATH = 4096
 
+_HOMEBREW = ("/opt/homebrew", "/usr/local", "/usr/local/Homebrew", "/home/linuxbrew/.linuxbrew")
+
 
 def resolved(path: str | Path) -> Path:
     """Like `os.path.realpath`, which calls itself for each link and so fails on a long chain.
@@ -62,3 +64,14 @@ def located(path: str | Path, cwd: Path, user_home: Path) -> Path:
     """Where a path that a user or model wrote leads."""
     parts = Path(checked_path(str(path))).parts
     return resolved(user_home.joinpath(*parts[1:]) if parts[:1] == ("~",) else cwd / path)
+
+
+def is_in_checkout(path: Path, user_home: Path) -> bool:
+    """Whether a git repository holds `path`, other than one that installs the user's own tools."""
+    for folder in (path, *path.parents):
+        is_tool = folder.parent == user_home and folder.name.startswith(".")  # Such as ~/.pyenv.
+        if user_home.is_relative_to(folder) or is_tool or str(folder) in _HOMEBREW:
+            return False
+        if os.path.lexists(folder / ".git"):
+            return True
+    return False

@@ -14,11 +14,13 @@ _RUN = (
 
 
 def own_import_path() -> list[str]:
-    """`sys.path` without the current folder, the script's folder and the folders of PYTHONPATH."""
-    added = [*os.environ.get("PYTHONPATH", "").split(":"), *sys.path[: not sys.flags.safe_path]]
+    """`sys.path` without the script's folder, and without what PYTHONPATH adds of a project."""
+    script = sys.path[: not sys.flags.safe_path]
+    named = os.environ.get("PYTHONPATH")
     try:
-        foreign = {os.path.abspath(entry) for entry in added}
         entries = [os.path.abspath(entry) for entry in sys.path]
+        added = map(os.path.abspath, named.split(":") if named else ())
+        foreign = {*map(os.path.abspath, script), *filter(_is_in_project, added)}
     except FileNotFoundError:  # The current folder was deleted, so nothing can come from it.
         return [entry for entry in sys.path if os.path.isabs(entry)]
     return [entry for entry in entries if entry not in foreign or _is_installation(entry)]
@@ -31,10 +33,17 @@ def python_command(program: str, *arguments: str) -> list[str]:
     return [sys.executable, "-EP", f"-Xutf8={sys.flags.utf8_mode}", "-c", code, program, *arguments]
 
 
+def _is_in_project(entry: str) -> bool:
+    from pathlib import Path
+
+    from triode.actors.paths import is_in_checkout, resolved
+
+    folder, cwd, home = resolved(entry), Path.cwd(), resolved(os.path.expanduser("~"))
+    in_cwd = folder == cwd if home.is_relative_to(cwd) else folder.is_relative_to(cwd)
+    return in_cwd or is_in_checkout(folder, home)
+
+
 def _is_installation(folder: str) -> bool:
-    """Some installers supply triode and its libraries through PYTHONPATH."""
-    if __file__.startswith(f"{folder}/triode/"):
-        return True
+    """Whether it holds triode itself or this Python's libraries, which are in use either way."""
     libraries = (f"{prefix}/{sys.platlibdir}/python" for prefix in (sys.prefix, sys.base_prefix))
-    is_store = folder.endswith("-packages") and folder.startswith(("/nix/store/", "/gnu/store/"))
-    return is_store or folder.startswith(tuple(libraries))
+    return __file__.startswith(f"{folder}/triode/") or folder.startswith(tuple(libraries))

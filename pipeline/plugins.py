@@ -1,15 +1,15 @@
 """What a plugin's files and a marketplace's say, in Codex's layout or Claude Code's."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
+from triode.pipeline.config.check import may_restrict
 from triode.pipeline.config.hooks import HookTable
-from triode.pipeline.config.keys import Table, fields_of, show
-from triode.pipeline.config.mcp import McpServer
+from triode.pipeline.config.keys import Table, show
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.front_matter import split_front_matter
 from triode.pipeline.hooks.hook import hooks_in
@@ -19,6 +19,12 @@ MARKETS = (".agents/plugins/marketplace.json", ".claude-plugin/marketplace.json"
 _NAME = re.compile(r"\w[\w.-]{0,63}")
 _GIT_URL = re.compile(r"(https?|ssh|git|file)://.+|\w[\w.-]*@\w[\w.-]*:(?!//).+")
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
+_DESCRIPTIVE = {"$schema", "author", "homepage", "repository", "license", "keywords", "interface"}
+_DESCRIPTIVE |= {"displayName", "category", "tags", "logo", "icon", "publisher", "metadata"}
+_TOOL_FIELDS = (("tools",), ("disallowedtools", "disallowed-tools"))
+_EDITING = {"Edit", "MultiEdit", "NotebookEdit", "Write"}
+# Tools of Claude Code that triode does not have, so forbidding them changes nothing.
+_ABSENT = {"WebFetch", "TodoWrite", "ExitPlanMode"}
 
 _Paths = str | list[str]
 _PathsOrInline = str | Table | list[str | Table]
@@ -45,6 +51,7 @@ class Plugin(Struct, frozen=True, kw_only=True):
     agents: tuple[Path, ...]
     servers: dict[str, Table]  # As written, with their variables unexpanded.
     hooks: HookTable
+    warnings: tuple[str, ...] = ()
     enabled: bool = True
     trusted: bool = False
 
@@ -124,11 +131,18 @@ def checked_name(name: str) -> str:
     return name
 
 
+def unused_fields(file: Path, written: Table, known: Iterable[str]) -> list[str]:
+    """A warning of the fields that triode ignores. Raises if one of them would restrict."""
+    unused = sorted(written.keys() - {*known, *_DESCRIPTIVE})
+    for name in unused:
+        if written[name] and may_restrict((name,), [written[name]]):
+            raise TriodeError(f"{file}: triode cannot enforce {show(name)}.")
+    return [f"{file}: no effect in triode: {', '.join(map(show, unused))}."] if unused else []
+
+
 def server_settings(written: Table, env: Mapping[str, str]) -> Table:
-    """One server of a `.mcp.json`, as config.toml would spell it."""
-    known = fields_of(McpServer)
-    table = {"http_headers": written.get("headers")} | written
-    return {key: _expanded(value, env) for key, value in table.items() if key in known}
+    """One server of a `.mcp.json`, with its variables filled in."""
+    return {key: _expanded(value, env) for key, value in written.items()}
 
 
 def _expanded(value: Any, env: Mapping[str, str]) -> Any:
@@ -145,7 +159,20 @@ def _expanded(value: Any, env: Mapping[str, str]) -> Any:
 def role_of(markdown: str, name: str) -> Table:
     """Claude Code's form of an agent, as the table of a role file."""
     fields, body = split_front_matter(markdown)
-    role = {"name": fields.get("name") or name, "description": fields.get("description", "")}
-    if fields.get("tools") and not re.search("Edit|Write", fields["tools"]):
+    role: Table = {"name": fields.get("name") or name, "description": fields.get("description", "")}
+    tools, barred = (_tool_names(fields, *keys) for keys in _TOOL_FIELDS)
+    planning = fields.get("permissionmode") == "plan"
+    if planning or barred & {"Edit", "Write"} or (tools and not tools & _EDITING):
         role["sandbox_mode"] = "read-only"
+    # What remains is judged with the role's other keys, so that none is lost unnoticed.
+    read = {"name", "description", *_TOOL_FIELDS[1], *(["permissionmode"] if planning else [])}
+    read |= {"tools"} if not tools or "Bash" in tools else set()
+    read |= {"model"}  # It names one of Claude's, which the provider may not have.
+    role |= {key: value for key, value in fields.items() if key not in read}
+    if rest := sorted(barred - _EDITING - _ABSENT):
+        role["disallowed_tools"] = rest
     return role | {"developer_instructions": body}
+
+
+def _tool_names(fields: dict[str, str], *keys: str) -> set[str]:
+    return {name for key in keys for name in re.findall(r"\w+", fields.get(key, ""))}

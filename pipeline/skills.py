@@ -8,6 +8,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from triode.pipeline.errors import TriodeError
 from triode.pipeline.front_matter import is_on, split_front_matter
 from triode.pipeline.prompt.spare import layer_bytes
 from triode.pipeline.protocol.items import SkillInput, UserMessage
@@ -19,6 +20,10 @@ _HOW = f"Before a task that a skill fits, read it: call_tool with the name {_TOO
 _SIGIL = re.compile(r"(?<![\w$@])([$@])(\w(?:[\w:.-]*\w)?)")
 _COMMAND = re.compile(r"/(?:prompts:)?([\w:.-]+)(?:\s+(.*))?", re.DOTALL)
 _PLACEHOLDER = re.compile(r"\$(\$|[1-9](?!\d)|[A-Z][A-Z0-9_]*)")
+# Those that triode reads, and those that only describe.
+_FIELDS = {"name", "description", "argument-hint", "disable-model-invocation", "when-to-use"}
+_FIELDS |= {"license", "version", "author", "homepage", "tags", "metadata", "compatibility"}
+_GUARDS = ("hooks", "disallowed-tools", "disallowedtools")
 
 
 class Skill(Struct, frozen=True, kw_only=True):
@@ -33,10 +38,17 @@ class Skill(Struct, frozen=True, kw_only=True):
     argument_hint: str = ""
     implicit: bool = True  # The model may choose it by itself.
     enabled: bool = True
+    unused_fields: tuple[str, ...] = ()
 
     @property
     def tool_name(self) -> str:
         return _TOOL_PREFIX + self.name
+
+    @property
+    def warnings(self) -> list[str]:
+        """For when it is used. `allowed-tools` only spares questions, so a skill works without."""
+        unused = ", ".join(self.unused_fields)
+        return [f"{self.path}: no effect in triode: {unused}."] if unused else []
 
     @property
     def instructions(self) -> str:
@@ -45,6 +57,8 @@ class Skill(Struct, frozen=True, kw_only=True):
 
 def parse_skill(text: str, path: Path, scope: Scope, plugin: str | None) -> Skill:
     fields, body = split_front_matter(text)
+    if guard := next((key for key in _GUARDS if fields.get(key)), None):
+        raise TriodeError(f"{path} is not used, since triode cannot enforce its `{guard}`.")
     is_skill_file = path.name.lower() == "skill.md"
     name = _one_word(fields.get("name") or path.parent.name if is_skill_file else path.stem)
     return Skill(
@@ -56,6 +70,7 @@ def parse_skill(text: str, path: Path, scope: Scope, plugin: str | None) -> Skil
         plugin=plugin,
         argument_hint=fields.get("argument-hint", ""),
         implicit=not is_on(fields.get("disable-model-invocation"), False),
+        unused_fields=tuple(sorted(fields.keys() - _FIELDS)),
     )
 
 

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 from triode.actors.encoding import use_utf8
 from triode.actors.garbage import collect_seldom
+from triode.actors.python import own_import_path
 
 
 def main() -> None:
@@ -15,6 +16,7 @@ def main() -> None:
         os.set_inheritable(null, True)
     os.close(null)
     use_utf8()
+    sys.path[:] = own_import_path()
     collect_seldom()
     # httpx would import its own command line, and pygments and rich for that.
     sys.modules["httpx._main"] = None  # type: ignore[assignment]

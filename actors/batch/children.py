@@ -11,6 +11,7 @@ import trio
 
 from triode.actors.installation import was_reinstalled
 from triode.actors.lines import Lines
+from triode.actors.python import python_command
 from triode.pipeline.config.settings import Launch
 from triode.pipeline.protocol.transport import Transport
 
@@ -23,7 +24,7 @@ _LOOK_SECONDS = 1
 async def run_child(launch: Launch, module: str, employ: Employ) -> None:
     """The child stops when its input ends, which it does even if this process is killed."""
     process = await trio.lowlevel.open_process(
-        [sys.executable, "-P", "-m", module],  # -P: nothing is imported from the working folder.
+        python_command(module),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env=launch.env,

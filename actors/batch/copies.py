@@ -19,6 +19,7 @@ from triode.pipeline.errors import TriodeError
 
 MAX_CHANGED_BYTES = 32 * 2**20
 _LEAST_FREE_BYTES = 2**20
+_COPY_SECONDS = 1800
 
 
 class Copy:
@@ -90,6 +91,6 @@ async def open_copies(launch: Launch) -> AsyncIterator[Copies]:
 async def _copy_tree(source: Path, target: Path) -> None:
     """`cp` works on another core, and shares blocks where the file system can."""
     command = ["/bin/cp", "-RPp", str(source), str(target)]
-    done = await run_tied(command, capture_stderr=True)
+    done = await run_tied(command, _COPY_SECONDS, capture_stderr=True)
     if done.returncode:
         raise TriodeError(f"cannot copy the repo: {done.stderr.decode(errors='replace')[-300:]}")

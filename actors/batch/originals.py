@@ -12,17 +12,24 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from triode.actors.batch.staging import stage_changes
-from triode.actors.git import EXACT_BYTES, IDENTITY, USUAL_EXCLUDES, Git, plain_git, users_git
+from triode.actors.config.load import find_project
+from triode.actors.git import (
+    EXACT_BYTES,
+    FETCH_SECONDS,
+    IDENTITY,
+    USUAL_EXCLUDES,
+    Git,
+    plain_git,
+    users_git,
+)
 from triode.actors.sandbox.folder import SessionFolder
 from triode.pipeline.batch.runs import Source
-from triode.pipeline.config.schema import Config
-from triode.pipeline.config.settings import Launch, Settings
+from triode.pipeline.config.settings import Launch
 from triode.pipeline.errors import TriodeError
 
 # Enough for `git log` and `git blame` to help. Nothing later than the revision is there to find.
 HISTORY = 100
 _KEPT_IDLE = 4
-_FETCH_SECONDS = 1800
 
 
 class Original(Struct, frozen=True):
@@ -37,9 +44,9 @@ class Original(Struct, frozen=True):
 
 class Originals:
     def __init__(self, launch: Launch, scratch: Path) -> None:
-        settings = Settings(launch=launch, config=Config())
-        self.git = plain_git(settings, Path("/"))
-        self._users_git = users_git(settings, Path("/"))
+        settings = find_project(launch)
+        self.git = replace(plain_git(settings, Path("/")), seconds=FETCH_SECONDS)
+        self._users_git = replace(users_git(settings, Path("/")), seconds=FETCH_SECONDS)
         self._scratch = scratch
         self._made: dict[Source, Original] = {}
         self._users: Counter[Source] = Counter()
@@ -62,13 +69,13 @@ class Originals:
             if source not in self._made:
                 holder = new_folder(self._scratch)
                 try:
-                    with trio.move_on_after(_FETCH_SECONDS):
+                    with trio.move_on_after(FETCH_SECONDS):
                         self._made[source] = await self._make(source, holder)
                 finally:
                     if source not in self._made:
                         await holder.remove()
             if source not in self._made:
-                raise TriodeError(f"fetching the repo took more than {_FETCH_SECONDS} s")
+                raise TriodeError(f"fetching the repo took more than {FETCH_SECONDS} s")
             return self._made[source]
 
     async def _make(self, source: Source, holder: SessionFolder) -> Original:

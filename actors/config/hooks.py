@@ -5,7 +5,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from triode.actors.config.project import read_table, trust_entry, whole_project_layer
+from triode.actors.config.project import (
+    check_in_project,
+    read_table,
+    trust_entry,
+    whole_project_layer,
+)
 from triode.actors.config.scripts import scripts_of
 from triode.actors.config.spelling import as_saved, spellings
 from triode.actors.files import read_text
@@ -34,6 +39,8 @@ def find_hooks(settings: Settings) -> tuple[list[Hook], list[str]]:
         usable, unusable = hooks_in(table, source, owner)
         hooks += usable
         warnings += unusable
+    for folder in settings.project_folders if settings.trust == "trusted" else ():
+        warnings += filter(None, [_stray_link(folder / "hooks.json", settings)])
     for folder in settings.project_folders if settings.trust != "trusted" else ():
         found = list(_readable_hooks(folder, settings))
         allowed = settings.config.run_hooks and not settings.requirements.allow_managed_hooks_only
@@ -119,9 +126,21 @@ def _tables(settings: Settings) -> Iterator[_Found]:
 
 
 def _project_tables(folder: Path, settings: Settings) -> Iterator[_Found]:
-    yield _json_table(folder / "hooks.json", "project")
-    if layer := whole_project_layer(folder, settings.launch):
+    if not _stray_link(folder / "hooks.json", settings):
+        yield _json_table(folder / "hooks.json", "project")
+    is_own = not _stray_link(folder / "config.toml", settings)
+    if is_own and (layer := whole_project_layer(folder, settings.launch)):
         yield combine([layer])[0].hooks, f"{layer.source} [hooks]", "project"
+
+
+def _stray_link(file: Path, settings: Settings) -> str | None:
+    """Why this file of a project's settings folder is not read, if it is not."""
+    saved = as_saved(file)
+    try:
+        check_in_project(saved, file.parents[1], settings)
+    except TriodeError as error:
+        return f"Hooks skipped: {error}"
+    return None
 
 
 def _json_table(path: Path, owner: Owner) -> _Found:

@@ -42,7 +42,10 @@ def load_settings(
     settings = replace(locate(launch, combine(files + given)[0]), system_folder=system)
     own = [_defaults(settings), *files]
     unaided = combine(_with_permissions(own + given, launch))[0]
-    layers = [*own, *_project_layers(settings, unaided), *given]
+    theirs = list(_project_layers(settings, unaided))
+    if any(layer.values for layer in theirs):
+        settings = replace(settings, without_project=unaided)
+    layers = [*own, *theirs, *given]
     layers = _plugin_layers(layers, launch) + layers
     return _finish(settings, _with_permissions(follow_provider(layers), launch), system)
 

@@ -76,11 +76,17 @@ def check_in_project(path: Path, folder: Path, settings: Settings) -> None:
 
 def restricting_folders(settings: Settings) -> list[Path]:
     """The settings folders whose restrictions apply, whatever the user's trust in them."""
-    launch = settings.launch
-    starts = [launch.cwd]
-    spans = (project_span(resolved(s), settings.config, resolved(launch.user_home)) for s in starts)
+    launch, cwd = settings.launch, resolved(settings.launch.cwd)
+    spans = [project_span(cwd, settings.config, resolved(launch.user_home))]
+    if original := original_of(root := spans[0][-1], settings):
+        spans.insert(0, folders_up_to(original / cwd.relative_to(root), original))
     found = (_settings_folder(folder, launch) for span in spans for folder in reversed(span))
     return list(dict.fromkeys(filter(None, [*found, *settings.project_folders])))
+
+
+def original_of(root: Path, settings: Settings) -> Path | None:
+    """The project that the one at `root` is a batch's copy of, or a linked worktree of."""
+    return _original(root, settings.config.projects.get(str(root), Project()))
 
 
 def trust_entry(settings: Settings) -> Project:
@@ -137,8 +143,7 @@ def _entries_for(folders: list[Path], launch: Launch, config: Config) -> dict[Pa
     """A linked worktree has its repository's trust and approvals, and a copy has the approvals."""
     entries, root = _entries(launch, config), folders[-1]
     own = {folder: entries.get(folder, Project()) for folder in folders}
-    copy_of = own[root].copy_of
-    if not (original := resolved(copy_of) if copy_of else _main_checkout(root)):
+    if not (original := _original(root, own[root])):
         return own
 
     def inherited(folder: Path) -> Project:
@@ -148,7 +153,7 @@ def _entries_for(folders: list[Path], launch: Launch, config: Config) -> dict[Pa
             for file, digest in theirs.approved.items()
             if Path(file).is_relative_to(original)
         }
-        level = None if copy_of else theirs.trust_level
+        level = None if own[root].copy_of else theirs.trust_level
         return Project(trust_level=level, approved=theirs.approved | here)
 
     return {folder: _joined([entry, inherited(folder)]) for folder, entry in own.items()}
@@ -161,6 +166,10 @@ def _joined(entries: list[Project]) -> Project:
         approved[file] = f"{approved.get(file, '')} {digest}".lstrip()
     level = next((entry.trust_level for entry in entries if entry.trust_level), None)
     return Project(trust_level=level, approved=approved)
+
+
+def _original(root: Path, entry: Project) -> Path | None:
+    return resolved(entry.copy_of) if entry.copy_of else _main_checkout(root)
 
 
 def _main_checkout(folder: Path) -> Path | None:

@@ -15,7 +15,7 @@ from triode.actors.config.project import trust_entry
 from triode.actors.config.scripts import scripts_of
 from triode.actors.files import private_folder, replace_file
 from triode.actors.paths import located, resolved
-from triode.actors.sandbox.programs import trusted_folders
+from triode.actors.sandbox.programs import outside_environment
 from triode.pipeline.config.hooks import Handler
 from triode.pipeline.config.keys import show
 from triode.pipeline.config.settings import Launch, Settings
@@ -52,7 +52,7 @@ def content_of(hook: Hook, settings: Settings) -> HookContent:
         absolute_paths(" ".join([hook.line, *hook.handler.env.values()]), launch.user_home)
     )
     # A program on PATH may be a link into the workspace.
-    folders = os.pathsep.join(trusted_folders(settings))
+    folders = outside_environment(settings)["PATH"]
     words = (word for word in re.findall(r"[\w./+-]+", hook.line) if "/" not in word)
     named += map(Path, filter(None, (shutil.which(word, path=folders) for word in words)))
     return HookContent(

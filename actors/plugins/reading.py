@@ -14,14 +14,20 @@ from triode.actors.paths import resolved
 from triode.actors.plugins import plugin_roots
 from triode.pipeline.config.addons import PluginSwitch
 from triode.pipeline.config.hooks import HookTable
-from triode.pipeline.config.keys import Table, leaves
+from triode.pipeline.config.keys import Table, fields_of, leaves
 from triode.pipeline.config.layers import Layer, combine, make_layer
 from triode.pipeline.config.schema import Config
 from triode.pipeline.config.settings import Launch
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.hooks.hook import hooks_in, table_in
 from triode.pipeline.json_files import parse_json
-from triode.pipeline.plugins import MANIFESTS, Plugin, PluginManifest, server_settings
+from triode.pipeline.plugins import (
+    MANIFESTS,
+    Plugin,
+    PluginManifest,
+    server_settings,
+    unused_fields,
+)
 
 Kind = TypeVar("Kind")
 
@@ -43,6 +49,7 @@ def installed_plugins(launch: Launch, config: Config) -> tuple[list[Plugin], lis
 def plugin_layers(launch: Launch, config: Config) -> Iterator[Layer]:
     """The servers and hooks of the plugins that the user trusts."""
     plugins, warnings = installed_plugins(launch, config)
+    warnings += (text for plugin in plugins if plugin.enabled for text in plugin.warnings)
     yield Layer("plugins", {}, tuple(warnings))
     taken = set(config.mcp_servers)
     for plugin in (each for each in plugins if each.enabled and each.runs):
@@ -96,6 +103,12 @@ def is_plugin(root: Path) -> bool:
 
 def read_plugin(root: Path) -> Plugin:
     manifest = first_json(root, MANIFESTS, PluginManifest) or PluginManifest()
+    files = _tables(root, manifest.mcp_servers, ".mcp.json")
+    warnings = unused_fields(
+        root, first_json(root, MANIFESTS, dict) or {}, fields_of(PluginManifest)
+    )
+    for file in (each for each in files if "mcpServers" in each):
+        warnings += unused_fields(root, file, ["mcpServers"])
     agents = _paths(root, manifest.agents, "agents")
     return Plugin(
         name=manifest.name or "",
@@ -107,16 +120,17 @@ def read_plugin(root: Path) -> Plugin:
         agents=tuple(dict.fromkeys(p.parent if p.is_file() else p for p in agents)),
         servers={
             name: server
-            for file in _tables(root, manifest.mcp_servers, ".mcp.json")
+            for file in files
             for table in [file.get("mcpServers", file)]
             for name, server in _converted(table, dict[str, Table], root).items()
         },
         hooks=_hooks(root, manifest),
+        warnings=tuple(warnings),
     )
 
 
 def first_json(root: Path, names: tuple[str, ...], kind: type[Kind]) -> Kind | None:
-    return next(filter(None, (_json(root / name, kind) for name in names)), None)
+    return next(filter(None, (_json(inside(root, name), kind) for name in names)), None)
 
 
 def _json(file: Path, kind: type[Kind]) -> Kind | None:

@@ -2,7 +2,6 @@
 
 import logging
 import subprocess
-import sys
 import time
 from contextlib import suppress
 from functools import partial
@@ -13,12 +12,14 @@ import trio
 
 from triode.actors.faults import start_contained
 from triode.actors.files import private_folder, replace_file
+from triode.actors.python import python_command
 from triode.pipeline.models.pricing import Tiers
 from triode.pipeline.wire.names import plain
 
 _log = logging.getLogger(__name__)
 
 _KEEP_SECONDS = 24 * 3600
+_LOOKUP_SECONDS = 60
 # The providers whose list prices apply, under their names in the price tables.
 VENDORS = {name: name for name in ("openai", "anthropic", "azure", "openrouter", "deepseek")} | {
     "gemini": "google"
@@ -40,16 +41,16 @@ class ListPrice:
             start_contained(nursery, "Looking up a price", partial(self._look_up, model, vendor))
 
     async def _look_up(self, model: str, vendor: str) -> None:
-        # -P keeps the current folder, which the model can write, off the import path.
-        command = [sys.executable, "-P", "-m", "triode.actors.providers.price_lookup"]
+        command = python_command("triode.actors.providers.price_lookup", model, vendor)
         try:
-            done = await trio.run_process(
-                [*command, model, vendor], capture_stdout=True, capture_stderr=True, cwd="/"
-            )
+            with trio.fail_after(_LOOKUP_SECONDS):
+                done = await trio.run_process(
+                    command, capture_stdout=True, capture_stderr=True, cwd="/"
+                )
             self.tiers = msgspec.json.decode(done.stdout, type=Tiers)
             private_folder(self._path.parent)
             replace_file(self._path, done.stdout)
-        except (OSError, ValueError, subprocess.CalledProcessError) as error:
+        except (OSError, ValueError, subprocess.CalledProcessError, trio.TooSlowError) as error:
             _log.warning("Cannot look up the price of %s: %s", model, error)
         finally:
             self.ready.set()

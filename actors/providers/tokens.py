@@ -6,6 +6,8 @@ from collections import defaultdict
 
 import trio
 
+from triode.actors.config.load import find_project
+from triode.actors.sandbox.programs import outside_environment
 from triode.pipeline.config.providers import AuthCommand
 from triode.pipeline.config.settings import Launch
 from triode.pipeline.errors import TriodeError
@@ -41,7 +43,7 @@ async def _run(auth: AuthCommand, launch: Launch) -> str:
                 capture_stderr=True,
                 # Never the workspace, whose files the model can write.
                 cwd=auth.cwd or launch.user_home,
-                env=launch.env,
+                env=outside_environment(find_project(launch)),
             )
     except OSError as error:
         raise TriodeError(f"{name} could not start: {error}.") from None

@@ -115,7 +115,7 @@ class Cage:
             self._roots.setdefault(cwd / root, located(root, cwd, home))
             for root in settings.config.sandbox_workspace_write.writable_roots
         ]
-        return permissions_for(settings, self._folder.temp, roots)
+        return permissions_for(settings, self._folder.temp, roots, self._thread_id)
 
     def prepare(self, permissions: Permissions) -> None:
         """Start a sandbox ahead, so that the next command finds it waiting."""

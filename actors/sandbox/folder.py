@@ -14,8 +14,13 @@ from triode.actors.trees import remove_tree
 from triode.pipeline.errors import TriodeError
 
 
+def usual_parent() -> Path:
+    """Where sessions without a TMPDIR have their folders."""
+    return resolved("/tmp") / f"triode-{os.getuid()}"
+
+
 class SessionFolder:
-    """Commands can read all of it, and write only `temp`."""
+    """The session's commands can read all of it, and write only `temp`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -37,6 +42,9 @@ class SessionFolder:
         return self._lock is not None
 
     def create(self) -> None:
+        # A sandbox can only hide what exists, and a session may start there while a command runs.
+        with suppress(OSError):
+            usual_parent().mkdir(mode=0o700)
         try:
             while not self.exists:
                 self._make()
@@ -98,4 +106,5 @@ class SessionFolder:
 def _delete(root: Path) -> None:
     remove_tree(root)
     with suppress(OSError):  # Only the last session finds it empty.
-        root.parent.rmdir()
+        if root.parent != usual_parent():
+            root.parent.rmdir()

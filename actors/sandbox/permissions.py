@@ -2,14 +2,16 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, filterfalse, starmap
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from triode.actors.config.project import original_of
 from triode.actors.paths import located, resolved
 from triode.actors.sandbox import places
+from triode.actors.sandbox.folder import usual_parent
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.policy.hosts import Hosts
@@ -20,7 +22,9 @@ from triode.pipeline.protocol.questions import Grant
 _HOST = re.compile(r"localhost(:\d+)?|[\w*-]+(\.[\w-]+)+(:\d+)?")
 
 
-def permissions_for(settings: Settings, temp: Path, added_roots: Iterable[Path]) -> Permissions:
+def permissions_for(
+    settings: Settings, temp: Path, added_roots: Iterable[Path], thread_id: str = ""
+) -> Permissions:
     """`temp` is in the session's folder, whose siblings belong to other sessions."""
     launch, config = settings.launch, settings.config
     workspace, user_home = resolved(launch.cwd), resolved(launch.user_home)
@@ -46,17 +50,23 @@ def permissions_for(settings: Settings, temp: Path, added_roots: Iterable[Path])
         git_folders=tuple(next(filter(None, map(git_folders.get, folders)), ())),
         hidden=_unique(
             *homes,
+            # The folders of other sessions, also of those that have no TMPDIR.
+            *(temp.parent.parent, usual_parent()),
             *map(resolved, launch.secrets),
             *places.credential_stores(user_home, launch.env),
-            *places.denied(config.sandbox.deny_read, workspace, project, user_home),
+            *_denied(config.sandbox.deny_read, settings, workspace, project),
         ),
-        shown=(temp.parent, *(home / name for home in homes for name in SHOWN_IN_HOMES)),
-        sealed=_unique(*places.denied(required.deny_read, workspace, project, user_home)),
+        shown=(
+            temp.parent,
+            *(home / name for home in homes for name in SHOWN_IN_HOMES),
+            *_own_in_home(settings, homes[0], workspace, thread_id),
+        ),
+        sealed=_unique(*_denied(required.deny_read, settings, workspace, project)),
         # Lists can only be enforced at the proxy, so with lists the network is never open.
         open_network=networked and hosts == Hosts(),
         hosts=hosts.allowing(["*"]) if networked and hosts.deny and not hosts.allow else hosts,
     )
-    return _hiding_sessions(_outside_sealed(permissions))
+    return _outside_sealed(permissions)
 
 
 def grant_from(escalate: bool, named: Sequence[str], held: Permissions, cwd: Path) -> Grant:
@@ -95,8 +105,20 @@ def _granting(held: Permissions, path: Path) -> Permissions:
     limits = places.protected_in(path, places.git_folders(path)) if os.path.isdir(path) else []
     limits += places.git_controls(path) if os.path.isfile(path / "HEAD") else []
     protected = _unique(*held.protected, *limits)
-    widened = replace(held, granted=_unique(*held.granted, path), protected=protected)
-    return _hiding_sessions(widened)
+    return replace(held, granted=_unique(*held.granted, path), protected=protected)
+
+
+def _denied(paths: Sequence[str], settings: Settings, workspace: Path, project: Path) -> list[Path]:
+    """In a copy of a project, a denial holds for the original file and for its copy."""
+    user_home = resolved(settings.launch.user_home)
+    found = places.denied(paths, workspace, project, user_home)
+    if paths and (original := original_of(project, settings)):
+        theirs = places.denied(
+            paths, original / os.path.relpath(workspace, project), original, user_home
+        )
+        inside = (path.relative_to(original) for path in theirs if original in path.parents)
+        found += [*theirs, *(resolved(project / path) for path in inside)]
+    return found
 
 
 def _outside_sealed(found: Permissions) -> Permissions:
@@ -115,11 +137,17 @@ def _outside_sealed(found: Permissions) -> Permissions:
     )
 
 
-def _hiding_sessions(held: Permissions) -> Permissions:
-    """Sessions keep their records and launchers beside `temp`, where no command may write."""
-    sessions = held.temp.parent.parent
-    exposed = held.confined and held.can_write(sessions)
-    return replace(held, hidden=(*held.hidden, sessions)) if exposed else held
+def _own_in_home(settings: Settings, home: Path, workspace: Path, thread_id: str) -> Iterator[Path]:
+    """This project's notes and this thread's worktrees, without those of others."""
+    from triode.actors.extensions.memory.notes import notes_file
+
+    if os.path.isdir(home / "memories"):
+        yield home / "memories" / notes_file(settings).name
+    worktrees = home / "worktrees"
+    if is_within(workspace.parent, worktrees):  # A sub-agent's are its root thread's.
+        thread_id = workspace.relative_to(worktrees).parts[0]
+    if thread_id:
+        yield worktrees / thread_id
 
 
 def _unique(*paths: Path) -> tuple[Path, ...]:

@@ -16,6 +16,7 @@ _DRAIN = 0.2
 # Time after SIGTERM, enough for git to remove its lock files.
 _GRACE = 0.05
 # A process stuck in the kernel is reported after this long, not waited for.
+_START_SECONDS = 60
 _PATIENCE = 3
 
 
@@ -92,7 +93,10 @@ class Process:
 
     async def run(self, message: bytes) -> None:
         """Give the waiting shell its script."""
-        await self._supervised.started.wait()
+        with trio.move_on_after(_START_SECONDS) as waited:
+            await self._supervised.started.wait()
+        if waited.cancelled_caught:
+            raise TriodeError(f"The sandbox did not start within {_START_SECONDS} seconds.")
         if not self.is_waiting:
             reason = " ".join(self._supervised.complaints) or "it was stopped"
             raise TriodeError(f"The sandbox did not start: {reason}. See `triode doctor`.")

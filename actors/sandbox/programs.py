@@ -6,26 +6,42 @@ import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Literal
 
 import trio
 
-from triode.actors.paths import located, resolved
+from triode.actors.config.project import original_of, project_top
+from triode.actors.paths import is_in_checkout, located, resolved
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.sandbox.shells import can_wait
 
 _PATIENCE = 10
+_SEARCH_PATHS = {"PATH", "PYTHONPATH", "NODE_PATH", "PERL5LIB", "RUBYLIB", "CLASSPATH"}
+_SEARCH_PATHS |= {"LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "GIT_EXEC_PATH"}
 
 
-def trusted_folders(settings: Settings) -> list[str]:
-    """The folders on PATH where no sandboxed command, and no checkout, can have put a program."""
-    exposed, folders = _exposed(settings), _search_path(settings)
-    return [each for each in folders if _are_outside(exposed, each, str(resolved(each)))]
+def outside_environment(settings: Settings) -> dict[str, str]:
+    """The caller's variables, less the folders where the model or its project can put code."""
+    exposed, env = _exposed(settings), dict(settings.launch.env)
+    for name in _SEARCH_PATHS & env.keys():
+        # An empty or relative entry means the working folder.
+        absolute = (entry for entry in env.pop(name).split(":") if entry.startswith("/"))
+        if kept := [each for each in absolute if _are_outside(exposed, each, str(resolved(each)))]:
+            env[name] = ":".join(kept)
+    return {"PATH": os.defpath} | env
 
 
 def find_programs(settings: Settings, *names: str) -> Iterator[str | None]:
-    """Where each is on PATH, passing over any that the workspace supplies."""
-    folders, exposed = _search_path(settings), _exposed(settings)
+    """Where each of triode's own tools is on PATH, passing over any that a project supplies."""
+    folders, home = _search_path(settings), resolved(settings.launch.user_home)
+    known = (name for name in settings.config.projects if not home.is_relative_to(name))
+    exposed = (*_exposed(settings), *(f"{name.rstrip('/')}/" for name in known))
+
+    def is_supplied(path: str) -> bool:
+        folder = Path(path).parent
+        in_environment = folder.name == ".bin" or os.path.exists(folder.parent / "pyvenv.cfg")
+        return in_environment or is_in_checkout(folder, home)
 
     def candidates(name: str) -> Iterator[str]:
         for path in (os.path.join(folder, name) for folder in folders):
@@ -34,7 +50,9 @@ def find_programs(settings: Settings, *names: str) -> Iterator[str | None]:
                 folder, file = os.path.split(path)
                 fixed = os.path.join(resolved(folder), file)
                 target = str(resolved(fixed)) if os.path.islink(fixed) else fixed
-                if _are_outside(exposed, fixed, target):
+                if _are_outside(exposed, fixed, target) and not any(
+                    map(is_supplied, {fixed, target})
+                ):
                     yield fixed
 
     return (next(candidates(name), None) for name in names)
@@ -54,7 +72,11 @@ def _search_path(settings: Settings) -> list[str]:
 
 def _exposed(settings: Settings) -> tuple[str, ...]:
     cwd, home = settings.launch.cwd, resolved(settings.launch.user_home)
-    own = map(resolved, {cwd, settings.project_root or cwd, settings.trust_folder or cwd})
+    # The caller's shell may have set PATH up for another folder than the one that is worked in.
+    shells = Path(settings.launch.env.get("PWD") or cwd)
+    others = [project_top(shells, settings)] if shells.is_absolute() and shells != cwd else []
+    others += filter(None, [original_of(settings.project_root or cwd, settings)])
+    own = map(resolved, {cwd, settings.project_root or cwd, settings.trust_folder or cwd, *others})
     added = settings.config.sandbox_workspace_write.writable_roots
     roots = [root for root in own if not home.is_relative_to(root)]
     return tuple(f"{root}/" for root in [*roots, *(located(root, cwd, home) for root in added)])

@@ -20,6 +20,8 @@ class Parent(Struct, frozen=True):
     # Handed down, not loaded, so that no file can give a sub-agent more than its parent has.
     settings: Settings
     writable: frozenset[Path]
+    # What the parent can read in hidden folders, such as its saved output, which a task may name.
+    shown: tuple[Path, ...]
 
     def bounding(self, permissions: Permissions) -> Permissions:
         """A root may have become a link to somewhere else since the parent resolved it."""
@@ -28,4 +30,5 @@ class Parent(Struct, frozen=True):
         users = self.root.setup.permissions
         hidden = tuple(dict.fromkeys((*permissions.hidden, *users.hidden)))
         sealed = tuple(dict.fromkeys((*permissions.sealed, *users.sealed)))
-        return replace(permissions, writable=roots, hidden=hidden, sealed=sealed)
+        shown = tuple(dict.fromkeys((*permissions.shown, *self.shown)))
+        return replace(permissions, writable=roots, hidden=hidden, sealed=sealed, shown=shown)

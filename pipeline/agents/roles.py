@@ -7,10 +7,11 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from triode.pipeline.config.check import is_known
+from triode.pipeline.config.check import is_known, may_restrict
 from triode.pipeline.config.choices import SandboxMode
-from triode.pipeline.config.keys import ConfigError, Table
+from triode.pipeline.config.keys import ConfigError, Key, Table, join_key, leaves
 from triode.pipeline.config.providers import Effort
+from triode.pipeline.config.schema import WebSearch
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.modes import held_read_only
 
@@ -24,6 +25,7 @@ class Role(Struct, frozen=True, omit_defaults=True):
     model: str | None = None
     model_reasoning_effort: Effort | None = None
     sandbox_mode: SandboxMode | None = None
+    web_search: WebSearch | None = None
 
 
 REVIEWER = Role(
@@ -63,15 +65,35 @@ _SUB_AGENT = """\
 You are the sub-agent {path}, working for {parent}. Your final answer goes to it, not to the \
 user, and is all that it sees of your work, so make it complete and brief. Your background \
 commands end when you answer."""
-_LOOKS = {"nickname_candidates"}
+_LOOKS = {"nickname_candidates", "color"}
 
 
 def parse_role(file: Path, table: Table) -> tuple[Role, list[str]]:
     """Also returns a notice of the keys that have no effect."""
     known = {key: v for key, v in table.items() if is_known(Role, str(file), (key,), v)}
     role = msgspec.convert({"name": file.stem, **known}, Role)
+    for key, value in leaves({name: table[name] for name in table if name not in known}):
+        if _would_restrict(key, value, role):
+            raise ConfigError(f"{file}: a role cannot enforce {join_key(key)}. Remove it.")
     unused = ", ".join(sorted(table.keys() - known.keys() - _LOOKS))
     return role, [f"{file}: no effect in a role: {unused}."] if unused else []
+
+
+def _would_restrict(key: Key, value: object, role: Role) -> bool:
+    if key == ("sandbox_workspace_write", "network_access") and role.sandbox_mode == "read-only":
+        return False
+    if key[-1] in ("allow", "writable_roots"):
+        return False
+    if key[0] == "mcp_servers":
+        return key[-1] in ("enabled_tools", "disabled_tools") or (key[-1], value) == (
+            "enabled",
+            False,
+        )
+    is_guard = key[0] in ("hooks", "default_permissions") or (key[-1], value) == (
+        "shell_tool",
+        False,
+    )
+    return is_guard or may_restrict(key, value)
 
 
 def role_named(roles: Iterable[Role], name: str) -> Role:
@@ -92,6 +114,7 @@ def child_settings(parent: Settings, users_own: str | None, role: Role, path: st
         developer_instructions="\n\n".join(
             filter(None, [users_own, place, role.developer_instructions])
         ),
+        web_search="disabled" if role.web_search == "disabled" else parent.config.web_search,
         collaboration_mode="default",
         personality="none",
     )

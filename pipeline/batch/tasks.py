@@ -3,7 +3,7 @@
 import hashlib
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Annotated, Any
 
 import msgspec
@@ -18,6 +18,11 @@ LIMITS = ("max_steps", "max_tokens", "max_cost", "max_time")
 # A script is one argument of the shell, which the kernel limits.
 Script = Annotated[str, Meta(max_length=30_000)]
 Amount = Annotated[float, Meta(gt=0, le=1e9)]
+_PERMISSION = re.compile(
+    r"(sandbox|network|shell_environment_policy|permissions)\..+|sandbox([_ -]\w+)?|deny_read"
+    r"|approval_policy|default_permissions|network_access|(dis)?allowed[_-]?tools",
+    re.IGNORECASE,
+)
 _MAX_FOLDER_BYTES = 200
 _OWN_FILES = ("results.jsonl", "batch.json", "report.html")
 
@@ -61,6 +66,7 @@ class TaskReader:
         for number, cells in read_rows(lines, self._needed, FIELDS | self._needed):
             self.unused_columns |= cells.keys() - FIELDS - self._needed - {""}
             try:
+                _check_unused(cells, self._needed)
                 task = self._task(cells)
                 self._claim(task.id, number)
             except (TriodeError, msgspec.ValidationError) as error:
@@ -84,6 +90,15 @@ class TaskReader:
         first = self._rows_by_id.setdefault(unicodedata.normalize("NFC", folder).casefold(), number)
         if first != number:
             raise TriodeError(f"its id {task_id!r} is also that of row {first}")
+
+
+def _check_unused(cells: dict[str, Any], needed: Container[str]) -> None:
+    for name, cell in cells.items():
+        if cell not in (None, "") and name not in needed and _PERMISSION.fullmatch(name):
+            raise TriodeError(
+                f"a task cannot set {name}, and must not run without it; "
+                "set it for the whole batch with a flag or a profile"
+            )
 
 
 def folder_name(name: str) -> str:

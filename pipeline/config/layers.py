@@ -20,7 +20,6 @@ THREAD = "the resumed thread"
 _PATHS = {
     ("model_instructions_file",),
     ("sandbox", "deny_read"),
-    ("sandbox", "copy_of"),
     ("sandbox_workspace_write", "writable_roots"),
     ("agent_roles", "*", "config_file"),
     ("model_providers", "*", "ca_file"),

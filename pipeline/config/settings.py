@@ -69,6 +69,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     trust_folder: Path | None = None
     # The project's `.triode` or `.codex` folders, root first, whether trusted or not.
     project_folders: tuple[Path, ...] = ()
+    # What `config` would be by the user's own layers. None if the project sets nothing.
+    without_project: Config | None = None
     system_folder: Path | None = None
     # The layers that were found, weakest first.
     sources: tuple[str, ...] = ()

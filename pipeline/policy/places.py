@@ -8,7 +8,7 @@ from pathlib import Path
 PROTECTED_NAMES = (".git", ".triode", ".codex", ".agents")
 GIT_CONTROLS = ("config", "config.worktree", "commondir", "hooks")
 # What the model is meant to read in an agent's home.
-SHOWN_IN_HOMES = ("skills", "plugins", "memories", "worktrees")
+SHOWN_IN_HOMES = ("skills", "plugins")
 
 _CREDENTIALS_IN_HOME = (
     *(".ssh", ".gnupg", ".password-store", ".netrc", ".git-credentials", ".pgpass", ".my.cnf"),

@@ -34,8 +34,14 @@ def run_interactive(opening: Opening, prompt: str | None) -> None:
 
     gc.freeze()  # The modules are here to stay, and enough to set off a long collection.
 
+    def editor_env() -> dict[str, str]:
+        from triode.actors.config.load import find_project
+        from triode.actors.sandbox.programs import outside_environment
+
+        return outside_environment(find_project(launch))
+
     async def main() -> int | None:
-        app = App(launch, bytes(early.typed))
+        app = App(launch, bytes(early.typed), editor_env)
         message = TypedMessage(typed_text(prompt or ""), tuple(images))
         if prompt:
             app.outbox.send(message)

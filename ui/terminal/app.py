@@ -51,8 +51,11 @@ class App:
     client: Client  # From the first action on.
     _nursery: trio.Nursery
 
-    def __init__(self, launch: Launch, typed_ahead: bytes) -> None:
+    def __init__(
+        self, launch: Launch, typed_ahead: bytes, editor_env: Callable[[], dict[str, str]]
+    ) -> None:
         self.launch = launch
+        self.editor_env = editor_env
         self.screen = Screen(launch.env, typed_ahead)
         self.chat = Chat(self._turn_ended)
         self.outbox = UserOutbox(self)

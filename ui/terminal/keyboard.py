@@ -92,5 +92,5 @@ class Keyboard:
     async def _edit(self) -> None:
         message = self._composer.draft.message
         with self._app.screen.lend():
-            text = await edited(message.text, self._app.launch)
+            text = await edited(message.text, self._app.launch.cwd, self._app.editor_env())
         self._composer.load(TypedMessage(text, message.images))

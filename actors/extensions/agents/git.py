@@ -12,11 +12,12 @@ from triode.pipeline.config.cage import Network, WorkspaceWrite
 from triode.pipeline.config.choices import SandboxMode
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.policy.permissions import Permissions
-from triode.pipeline.protocol.commands import CommandExec, CommandOutput
+from triode.pipeline.protocol.commands import TIMED_OUT, CommandExec, CommandOutput
 
 _OPTIONS = ("--no-pager", "--no-optional-locks", "-c", "core.quotePath=false")
 _ENV = {**OFFLINE, "NO_FILTER": "", **dict.fromkeys(REPOSITORY_VARIABLES)}
 _MAX_OUTPUT_BYTES = 2**22
+_MOST_SECONDS = 600
 
 
 class SandboxedGit(Struct, frozen=True):
@@ -29,12 +30,14 @@ class SandboxedGit(Struct, frozen=True):
         request = CommandExec(
             command=(*self.options, *map(str, arguments)),
             env=_ENV,
-            disable_timeout=True,
+            timeout_ms=_MOST_SECONDS * 1000,
             output_bytes_cap=_MAX_OUTPUT_BYTES,
         )
         result = await Program(request, _unstreamed).run(self.sandboxes, self.settings)
         if not result.exit_code:
             return result.stdout
+        if result.exit_code == TIMED_OUT:
+            raise GitError.of(arguments[0], f"it took over {_MOST_SECONDS} seconds")
         if otherwise is None:
             raise GitError.of(arguments[0], result.stderr)
         return otherwise

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from triode.actors.config.project import read_table
+from triode.actors.config.project import check_in_project, read_table
 from triode.actors.config.spelling import files_ending
 from triode.actors.plugins import enabled_plugins
 from triode.pipeline.agents.roles import BUILT_IN, Role, parse_role
@@ -28,6 +28,8 @@ def load_roles(settings: Settings) -> tuple[list[Role], list[str]]:
     warnings: list[str] = []
     for file, declared in _sources(settings, warnings):
         try:
+            if file and file.parent.parent in settings.project_folders:
+                check_in_project(file, file.parents[2], settings)
             role, notices = _read(file, declared, roles)
         except TriodeError as error:
             warnings.append(f"Role skipped: {error}")

@@ -213,7 +213,7 @@ def _parent(turn: Turn, agent: SubAgent) -> Parent:
     settings = child_settings(turn.setup.settings, users_own, agent.role, agent.path)
     held = turn.setup.permissions
     roots = held.writable if held.confined else (held.workspace,)
-    return Parent(turn.root, agent.path, agent.role.name, settings, frozenset(roots))
+    return Parent(turn.root, agent.path, agent.role.name, settings, frozenset(roots), held.shown)
 
 
 def _ending(turn: threads.Turn) -> tuple[AgentStatus, str]:

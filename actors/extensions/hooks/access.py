@@ -11,18 +11,23 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from triode.actors.config.project import project_top
 from triode.actors.config.scripts import script_grant
 from triode.actors.config.unsandboxed import HookContent, in_workspace
 from triode.actors.files import private_folder
 from triode.actors.paths import resolved
+from triode.actors.sandbox.permissions import permissions_for
+from triode.pipeline.config.schema import Config
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.hooks.hook import Hook
 from triode.pipeline.policy.permissions import Permissions
+from triode.pipeline.sandbox.environment import command_environment
 from triode.pipeline.script_words import SCRIPT_SUFFIXES, absolute_paths
 
 # In triode's and Codex's homes. Neither keeps anything of its own under these names.
 _SCRIPT_FOLDERS = ("hooks", "scripts", "bin", "lib")
+_SET_BY_SANDBOX = {"TMPDIR", "TMP", "TEMP", "TMPPREFIX", "TRIODE_THREAD_ID"}
 _READ_IF_NAMED = {*SCRIPT_SUFFIXES, ".md", ".txt", ".jq", ".awk"}
 
 
@@ -37,6 +42,8 @@ def data_folder(hook: Hook, settings: Settings, sandboxed: bool) -> Path:
 def hook_permissions(
     hook: Hook, settings: Settings, held: Permissions, data: Path, transcript: Path | None
 ) -> Permissions:
+    if own := _users_config(hook, settings):
+        held = _despite_project(held, settings, own)
     homes = {resolved(settings.launch.home), resolved(settings.launch.codex_home)}
     # Only the homes are opened: what `deny_read` names inside them stays hidden.
     others = replace(held, hidden=tuple(path for path in held.hidden if path not in homes))
@@ -45,6 +52,29 @@ def hook_permissions(
     shown = sorted(path for path in wanted if others.can_read(path) and not held.is_sealed(path))
     granted = () if held.is_sealed(data) else (data,)
     return replace(held, shown=(*held.shown, *shown), granted=(*held.granted, *granted))
+
+
+def restored_variables(hook: Hook, settings: Settings) -> dict[str, str]:
+    """Those that the project excludes from commands, which the user's guard still gets."""
+    if not (own := _users_config(hook, settings)):
+        return {}
+    usual, narrowed = (
+        command_environment(settings.launch.env, config, unattended=True)
+        for config in (own, settings.config)
+    )
+    return {name: usual[name] for name in usual.keys() - narrowed.keys() - _SET_BY_SANDBOX}
+
+
+def _users_config(hook: Hook, settings: Settings) -> Config | None:
+    """A project's restrictions need no trust, so they must not disable the user's guards."""
+    return settings.without_project if hook.is_guard and hook.owner != "project" else None
+
+
+def _despite_project(held: Permissions, settings: Settings, own: Config) -> Permissions:
+    """Without what the project hides outside itself, such as a script or its interpreter."""
+    anyway = permissions_for(replace(settings, config=own), held.temp, ()).hidden
+    top = project_top(settings.launch.cwd, settings)
+    return replace(held, hidden=tuple(p for p in held.hidden if p in anyway or top in p.parents))
 
 
 def _scripts_in(home: Path, hook: Hook, settings: Settings) -> Iterator[Path]:

@@ -152,7 +152,8 @@ class Runner:
     async def _inside(self, call: HookCall, env: dict[str, str], cwd: Path, root: Path) -> Ended:
         turn, hook, settings = call.turn, call.hook, self._roster.settings
         data = access.data_folder(hook, settings, sandboxed=True)
-        env = env | path_variables(root, data) | hook.handler.env
+        env = access.restored_variables(hook, settings) | env
+        env |= path_variables(root, data) | hook.handler.env
         argv = hook.argv(env)
         script = f"exec {shlex.join([*argv, *call.last_arguments])}" if argv else hook.line
         held = turn.root.setup.permissions

@@ -3,12 +3,13 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from triode.actors.config.project import check_in_project
 from triode.actors.config.spelling import as_saved, files_ending
 from triode.actors.extensions.skills.folders import Place, prompt_folders, skill_folders
 from triode.actors.files import read_text
@@ -24,6 +25,7 @@ from triode.pipeline.skills import Skill, parse_skill
 MAX_SKILL_BYTES = 2**18
 MAX_FOLDERS = 10_000
 
+_Filter = Callable[[Path], bool]
 _parse = lru_cache(maxsize=2048)(parse_skill)
 
 
@@ -35,28 +37,48 @@ class Found(Struct):
 
 
 def find_skills(settings: Settings, permissions: Permissions) -> Found:
-    found = _read_all(skill_folders(settings), _skill_files, permissions)
+    found = _read_all(skill_folders(settings), _skill_files, settings, permissions)
     found.skills = [_switched(skill, settings) for skill in found.skills]
     return found
 
 
 def find_prompts(settings: Settings, permissions: Permissions) -> Found:
-    return _read_all(prompt_folders(settings), _prompt_files, permissions)
+    return _read_all(prompt_folders(settings), _prompt_files, settings, permissions)
 
 
 def _read_all(
-    places: list[Place], files_in: Callable[[Path], Iterator[Path]], permissions: Permissions
+    places: list[Place],
+    files_in: Callable[[Path, _Filter], Iterator[Path]],
+    settings: Settings,
+    permissions: Permissions,
 ) -> Found:
     found, seen = Found(), set()
-    for place in places:
+
+    def may_read(place: Place, path: Path) -> bool:
         try:
-            for file in files_in(place.path):
+            if place.scope == "repo":
+                check_in_project(path, place.path.parents[1], settings)
+        except TriodeError as error:
+            found.problems[Path(_shown(path))] = _shown(error)
+            return False
+        return True
+
+    for place in places:
+        admits = partial(may_read, place)
+        if not (os.path.exists(place.path) and admits(place.path)):
+            continue
+        try:
+            for file in filter(admits, files_in(place.path, admits)):
                 if (real := resolved(file)) not in seen:
                     seen.add(real)
                     _read_one(file, real, place, permissions, found)
         except TriodeError as error:
             found.problems[place.path] = str(error)
     return found
+
+
+def _shown(value: object) -> str:
+    return os.fsencode(str(value)).decode(errors="replace")
 
 
 def _read_one(file: Path, real: Path, place: Place, permissions: Permissions, found: Found) -> None:
@@ -73,14 +95,14 @@ def _read_one(file: Path, real: Path, place: Place, permissions: Permissions, fo
             raise TriodeError(f"{file} is empty or leads nowhere.")
         found.skills.append(skill)
     except TriodeError as error:
-        found.problems[Path(os.fsencode(file).decode(errors="replace"))] = str(error)
+        found.problems[Path(_shown(file))] = str(error)
 
 
 def _is_own(real: Path, place: Place) -> bool:
     return place.scope != "repo" and real.is_relative_to(resolved(place.path))
 
 
-def _skill_files(root: Path) -> Iterator[Path]:
+def _skill_files(root: Path, admits: _Filter) -> Iterator[Path]:
     """Links to folders are followed, since that is how people share skills between agents."""
     visited: set[tuple[int, int]] = set()
     for parent, folders, files in walk(root, follow_links=True):
@@ -90,7 +112,7 @@ def _skill_files(root: Path) -> Iterator[Path]:
             raise TriodeError(f"{root} was searched only as far as {MAX_FOLDERS:,} folders.")
         yield from (Path(parent, name) for name in sorted(files) if name.lower() == "skill.md")
         wanted = (name for name in folders if name[0] != "." and name != "node_modules")
-        folders[:] = sorted(wanted) if is_new else []
+        folders[:] = [name for name in sorted(wanted) if is_new and admits(Path(parent, name))]
 
 
 def _identity(folder: str) -> tuple[int, int]:
@@ -100,7 +122,7 @@ def _identity(folder: str) -> tuple[int, int]:
     return 0, 0
 
 
-def _prompt_files(place: Path) -> Iterator[Path]:
+def _prompt_files(place: Path, admits: _Filter) -> Iterator[Path]:
     yield from [place] if os.path.isfile(place) else files_ending(place, ".md")
 
 

@@ -55,6 +55,7 @@ class Skills(Extension):
                 named = [*(other for other in named if other.name != skill.name), skill]
             else:
                 await turn.journal.warn(f"There is no skill {part.name} at {part.path}.")
+        await turn.around.warn_once(*(text for skill in named for text in skill.warnings))
         # With no topic, a prompt counts as the user's own request, which outlasts a compaction.
         asked = [Message("user", (Text(prompt),))] if prompt else []
         return [*asked, *(note("skill", skill.instructions) for skill in dict.fromkeys(named))]
@@ -75,6 +76,7 @@ async def _read(skill: Skill, call: Call, arguments: object) -> ToolOutput:
         start = text.encode()[: call.output_limit].decode(errors="ignore")
         return f"{start}\n[truncated; read {skill.path} for the rest]"
 
+    await call.turn.around.warn_once(*skill.warnings)
     return await run_shown(call, "skill", {"name": skill.name}, instructions)
 
 
@@ -86,4 +88,5 @@ async def _prompt_for(text: str, turn: "Turn") -> str:
     found = find_prompts(turn.setup.settings, turn.setup.permissions)
     await turn.around.warn_once(*(f"Prompt skipped: {why}" for why in found.problems.values()))
     prompt = skills.called(name, found.skills)
+    await turn.around.warn_once(*(prompt.warnings if prompt else ()))
     return f"/{name} stands for:\n\n{skills.filled(prompt.body, arguments)}" if prompt else ""

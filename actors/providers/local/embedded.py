@@ -9,13 +9,18 @@ import msgspec
 import trio
 from msgspec import Struct
 
+from triode.actors.config.load import find_project
 from triode.actors.faults import contained
 from triode.actors.files import private_folder
+from triode.actors.python import python_command
+from triode.actors.sandbox.programs import outside_environment
 from triode.pipeline.config.settings import Launch
 from triode.pipeline.errors import TriodeError
 
 # -P keeps the working folder, which the model can write to, off the import path.
-WORKER = (sys.executable, "-P", "-m", "triode.actors.providers.local.worker")
+WORKER = "triode.actors.providers.local.worker"
+# A download may take any time, but shows progress. Converting a model shows none.
+SILENT_SECONDS = 1800
 MAX_LOG_BYTES = 2**20
 # Time to remove a half-written file.
 GRACE_SECONDS = 1
@@ -47,19 +52,22 @@ class EmbeddedEngines:
     ) -> None:
         log_file = _log_file(launch)
         process = await trio.lowlevel.open_process(
-            [*WORKER, model, str(window), log_file],
+            python_command(WORKER, model, str(window), str(log_file)),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            env=launch.env,
+            env=outside_environment(find_project(launch)),
             cwd=launch.cwd,
             # Ctrl-C interrupts a turn. It should not unload the model.
             start_new_session=True,
         )
         try:
             assert process.stderr
-            await (_show_progress if sys.stderr.isatty() else _log_progress)(process.stderr)
-            report = await _read_report(process, log_file)
+            report = EngineReport(error=f"The engine did nothing for {SILENT_SECONDS} seconds.")
+            with trio.move_on_after(SILENT_SECONDS) as silence:
+                progress = _Progress(process.stderr, silence)
+                await (_show_progress if sys.stderr.isatty() else _log_progress)(progress)
+                report = await _read_report(process, log_file)
             if report.error:
                 raise TriodeError(f"Cannot run {model}. {report.error}")
             self._running[model, window] = report
@@ -69,6 +77,20 @@ class EmbeddedEngines:
             self._running.pop((model, window), None)
             async with contained("Stopping the local model"):
                 await _stop(process)
+
+
+class _Progress(trio.abc.ReceiveStream):
+    """The engine's output, each piece of which puts the deadline off."""
+
+    def __init__(self, stream: trio.abc.ReceiveStream, silence: trio.CancelScope) -> None:
+        self._stream, self._silence = stream, silence
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes | bytearray:
+        self._silence.relative_deadline = SILENT_SECONDS
+        return await self._stream.receive_some(max_bytes)
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
 
 
 def _log_file(launch: Launch) -> Path:

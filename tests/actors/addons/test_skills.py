@@ -66,7 +66,7 @@ async def test_links_lead_to_skills_but_never_to_credentials(rig, model):
     for link, goal in {
         folder / "leak/SKILL.md": secret,
         folder / "loop": folder,
-        folder / "shared": skill(rig.folder / "dotfiles", "shared").parent,
+        rig.home / "skills/shared": skill(rig.folder / "dotfiles", "shared").parent,
         rig.work / ".triode/prompts/leak.md": secret,
         rig.work / "api/AGENTS.md": secret,
     }.items():
@@ -78,7 +78,7 @@ async def test_links_lead_to_skills_but_never_to_credentials(rig, model):
         [listed] = (await driver.call(SkillsList())).data
     assert "SECRET" not in model.requests[-1].text
     assert "BODY OF shared" in model.requests[-1].text
-    assert sum("the sandbox hides" in warning for warning in driver.warnings()) == 3
+    assert sum("out of the project" in warning for warning in driver.warnings()) == 3
     assert [s.name for s in listed.skills] == ["shared"]
     assert len(listed.errors) == 2
 

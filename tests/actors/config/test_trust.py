@@ -190,7 +190,6 @@ def test_a_git_folder_that_holds_no_repository_marks_no_project(desk):
 NARROW = """
 model = 5
 sandbox.deny_read = [".env"]
-sandbox.copy_of = "/"
 network = {deny = ["a.test"], allow = ["b.test"]}
 shell_environment_policy = {exclude = ["A"], filters = {B = "exclude"}, set = {C = "c"}}
 web_search = "disabled"

@@ -194,9 +194,10 @@ async def test_a_bad_model_gets_a_clear_error(settings_for, tmp_path, model, mes
     assert message in await refusal(settings_for(model))
 
 
-async def test_without_the_extra_it_says_what_to_install(settings_for, tmp_path, hub):
-    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['xllamacpp'] = None")
-    message = await refusal(settings_for("test/tiny", env={"PYTHONPATH": str(tmp_path)}))
+async def test_without_the_extra_it_says_what_to_install(settings_for, tmp_path, hub, monkeypatch):
+    (tmp_path / "xllamacpp.py").write_text("raise ModuleNotFoundError(name='xllamacpp')")
+    monkeypatch.setattr("sys.path", [*sys.path[:1], str(tmp_path), *sys.path[1:]])
+    message = await refusal(settings_for("test/tiny"))
     assert "'.[local]'" in message
     assert hub.seen == []
 

@@ -70,7 +70,7 @@ def test_a_sub_agent_elsewhere_keeps_the_administrators_denials(site):
     bounded, users = under_administrator(site, ".env")
     _, in_worktree = under_administrator(site, ".env", cwd=site.outside)
     turn = SimpleNamespace(setup=SimpleNamespace(permissions=users))
-    found = Parent(turn, "/root", "worker", bounded, frozenset()).bounding(in_worktree)
+    found = Parent(turn, "/root", "worker", bounded, frozenset(), ()).bounding(in_worktree)
     assert not granting(found, [site.work / ".env"]).can_read(site.work / ".env")
 
 

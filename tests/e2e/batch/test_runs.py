@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from tests.support.batch import obey
 from tests.support.model import http_error, stall
-from tests.support.trees import contents
+from tests.support.trees import contents, write
 
 EDIT = r"""echo two >> a.txt; printf '\0\377' > 'bin ü'; printf 'x\r\n' > crlf; ln -s /etc link"""
 
@@ -194,3 +194,14 @@ def test_only_setup_and_check_may_write_the_copys_repository(batch):
 
     assert batch.results()["1"]["passed"]
     assert "-two\n+three\n" in (batch.out / "1/diff.patch").read_text()
+
+
+def test_a_projects_restrictions_hold_in_a_copy_even_if_they_are_not_committed(batch, rig):
+    write(rig.work / ".triode/config.toml", 'sandbox.deny_read = ["a.txt", "private"]')
+    write(rig.work / ".triode/rules/no.rules", 'prefix_rule(["whoami"], "forbidden")')
+    private = write(rig.work / "private", "mine\n")
+    batch.write({"prompt": f"cat a.txt {rig.work}/a.txt {private}"}, {"prompt": "whoami"})
+    batch.run()
+    read, ran = (batch.results()[id]["answer"] for id in "12")
+    assert read.count("Permission denied") == 3
+    assert "forbidden by a rule" in ran

@@ -11,6 +11,7 @@ import trio
 
 from triode import __version__
 from triode.actors.files import open_private, private_folder
+from triode.actors.python import python_command
 from triode.actors.server.dialling import daemon_pid, open_daemon
 from triode.pipeline.config.settings import Launch
 from triode.pipeline.errors import TriodeError
@@ -116,7 +117,7 @@ async def _start(launch: Launch) -> _Running:
 
 def _spawn(launch: Launch, output: int) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", "triode", "app-server", "--listen", "unix://"],
+        python_command("triode", "app-server", "--listen", "unix://"),
         cwd=launch.home.anchor,  # It must not hold on to a folder that the user wants to unmount.
         env=launch.env | {"TRIODE_HOME": str(launch.home)},
         stdin=subprocess.DEVNULL,

@@ -1,5 +1,6 @@
 """`triode mcp`: add, inspect and remove MCP servers, and sign in to them."""
 
+import os
 import re
 import shlex
 from typing import Any
@@ -126,7 +127,9 @@ def login(name: str) -> None:
     """Sign in to a server with OAuth, in your browser."""
     route = _http_route(name)
     from triode.actors.extensions.mcp.login import log_in
+    from triode.actors.sandbox.programs import outside_environment
 
+    os.environ["PATH"] = outside_environment(_settings())["PATH"]  # The browser is found by it.
     trio.run(log_in, route)
     echo(f"Signed in to {name}.")
 

@@ -38,6 +38,8 @@ _ROOTS = "sandbox_workspace_write.writable_roots"
 async def open_workshop(terms: Terms) -> AsyncIterator[Workshop]:
     own = Launch(cwd=Path.cwd(), env=dict(os.environ), shares_pauses=True)
     launch = launch_for(terms.flags, own)
+    # Each run works elsewhere, and must still take no program from the folder of the batch.
+    launch = replace(launch, env=launch.env | {"PWD": str(launch.cwd)})
 
     @cache
     def configured(profile: str | None) -> Config:
@@ -54,7 +56,7 @@ async def open_workshop(terms: Terms) -> AsyncIterator[Workshop]:
             settings.setdefault("max_cost", terms.total_cost)
         if copy.root != copy.cwd:  # Or the sandbox would hide the rest of the copy.
             settings[_ROOTS] = [*listed(_ROOTS), str(copy.root)]
-        if os.path.isdir(run.source.location):  # Its approved guard hooks hold in the copy.
+        if os.path.isdir(run.source.location):  # Its guards and restrictions hold in the copy.
             settings[join_key(("projects", str(copy.root), "copy_of"))] = run.source.location
         return settings
 

@@ -30,7 +30,7 @@ class Order(Struct, frozen=True):
     cwd: Path
     stdin: bytes
     seconds: float
-    umask: int | None
+    umask: int | None = None
 
 
 class Ended(Struct, frozen=True):

@@ -1,11 +1,13 @@
 """JSON that people write by hand."""
 
+import json
 import re
-from typing import TypeVar
+from collections import Counter
+from typing import Any, TypeVar
 
 import msgspec
 
-from triode.pipeline.config.keys import ConfigError
+from triode.pipeline.config.keys import ConfigError, show
 
 Kind = TypeVar("Kind")
 
@@ -22,3 +24,19 @@ def parse_json(text: str, kind: type[Kind], complaint: str) -> Kind:
     except (msgspec.DecodeError, RecursionError) as error:
         fault = re.sub(r"\(byte (\d+)\)$", place, str(error))
         raise ConfigError(f"{complaint}: {fault}.") from None
+
+
+def parse_table(text: str, complaint: str) -> dict[str, Any]:
+    """For a file that runs programs. A key that is given twice would lose its first value."""
+
+    def check(pairs: list[tuple[str, Any]]) -> None:
+        for name, count in Counter(name for name, _ in pairs).items():
+            if count > 1 and name[:1].isalpha():  # Comments such as "//" may repeat.
+                raise ConfigError(f"{complaint}: {show(name)} is given twice in one object.")
+
+    table = parse_json(text, dict[str, Any], complaint)
+    try:
+        json.loads(text, object_pairs_hook=check, parse_int=str)
+    except RecursionError:
+        raise ConfigError(f"{complaint}: it is nested too deeply.") from None
+    return table

@@ -21,7 +21,7 @@ from triode.pipeline.config.settings import Launch, Settings
 from triode.pipeline.config.trust import DECIDES, RUNS_OUTSIDE, FileGrant
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.hooks.hook import Hook, Owner, hooks_in, switched_off, table_in
-from triode.pipeline.json_files import parse_json
+from triode.pipeline.json_files import parse_table
 
 _Found = tuple[HookTable, str, Owner]
 
@@ -147,5 +147,5 @@ def _json_table(path: Path, owner: Owner) -> _Found:
     file = as_saved(path)
     text = (read_text(file) or "").rstrip()
     complaint = f"{file} is not a valid file of hooks"
-    table = table_in(parse_json(text, dict, complaint), str(file)) if text else {}
+    table = table_in(parse_table(text, complaint), str(file)) if text else {}
     return table, str(file), owner

@@ -20,7 +20,7 @@ from triode.pipeline.config.schema import Config
 from triode.pipeline.config.settings import Launch
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.hooks.hook import hooks_in, table_in
-from triode.pipeline.json_files import parse_json
+from triode.pipeline.json_files import parse_json, parse_table
 from triode.pipeline.plugins import (
     MANIFESTS,
     Plugin,
@@ -157,7 +157,8 @@ def _tables(root: Path, entries: Any, usual: str) -> list[Any]:
     """Those of the usual file, of the files that the manifest names, and those inside it."""
     names = [entry for entry in _listed(entries) if isinstance(entry, str)]
     saved = str(as_saved(root / usual).relative_to(root))
-    stored = [_json(file, dict) or {} for file in _paths(root, names, saved)]
+    texts = {file: (read_text(file) or "").rstrip() for file in _paths(root, names, saved)}
+    stored = [parse_table(text, f"{file} is not valid") for file, text in texts.items() if text]
     inline = [entry for entry in _listed(entries) if isinstance(entry, dict)]
     return stored + inline
 

@@ -13,6 +13,7 @@ from triode.actors.extensions.hooks.roster import HookRoster
 from triode.actors.extensions.hooks.runner import HookCall, Runner
 from triode.actors.ids import new_id
 from triode.actors.journal import now_ms
+from triode.actors.paths import resolved
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.hooks.calls import SeenCall
 from triode.pipeline.hooks.hook import Event, Hook
@@ -39,7 +40,7 @@ class Firing:
         **facts: Any,
     ) -> HookVerdict:
         named = self._roster.matching(event, names)
-        fits = {hook.key: self._roster.condition(hook, call) for hook in named}
+        fits = {hook.key: _fit(hook, call, turn) for hook in named}
         if not (hooks := [hook for hook in named if fits[hook.key] != {False}]):
             return HookVerdict()
         told = _about(turn, event) | facts
@@ -99,6 +100,16 @@ class Firing:
         if ended.stdout or ended.stderr:
             await secrets.prepare()
         return verdict_of(hook, ended.status, ended.stdout, ended.stderr, secrets.redactor.redact)
+
+
+def _fit(hook: Hook, call: SeenCall | None, turn: "Turn") -> set[bool | None]:
+    """Whether each part of the call matches the hook's `if`. None where that is not certain."""
+    if not (call and hook.handler.condition):
+        return {True}
+    from triode.pipeline.hooks.condition import matches  # The shell parser is slow to load.
+
+    # The turn's own settings, since a sub-agent's paths may start at its worktree.
+    return matches(hook.handler.condition, call, turn.setup.settings, resolved)
 
 
 def _about(turn: "Turn", event: Event) -> dict[str, Any]:

@@ -8,10 +8,8 @@ from msgspec.structs import replace
 from triode.actors.config.hooks import find_hooks, grants_of, is_approved
 from triode.actors.config.project import trust_entry
 from triode.actors.config.scripts import changed_file
-from triode.actors.paths import resolved
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.config.trust import FileGrant
-from triode.pipeline.hooks.calls import SeenCall
 from triode.pipeline.hooks.hook import Event, Hook
 
 
@@ -56,14 +54,6 @@ class HookRoster:
 
     def matching(self, event: Event, names: Iterable[str] | None) -> list[Hook]:
         return [hook for hook in self.hooks if hook.event == event and hook.matches(names)]
-
-    def condition(self, hook: Hook, call: SeenCall | None) -> set[bool | None]:
-        """Whether each part of the call matches the hook's `if`. None where that is not certain."""
-        if not (call and hook.handler.condition):
-            return {True}
-        from triode.pipeline.hooks.condition import matches  # The shell parser is slow to load.
-
-        return matches(hook.handler.condition, call, self.settings, resolved)
 
     def objection(self, hook: Hook) -> str | None:
         if hook.refusal or self.settings.config.bypass_hook_trust:

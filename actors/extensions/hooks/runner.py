@@ -31,6 +31,7 @@ from triode.pipeline.hooks.environment import hook_environment, path_variables
 from triode.pipeline.hooks.hook import Hook
 from triode.pipeline.hooks.verdict import verdict_of
 from triode.pipeline.jsonl import encode_lines
+from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.protocol.questions import Option, UserInputRequest, UserQuestion
 
 if TYPE_CHECKING:
@@ -58,6 +59,8 @@ class Runner:
         self._roster = roster
         self._launcher = launcher
         self._sandboxed = sandboxed
+        # By hook. Working them out for every call would slow each step.
+        self._access: dict[str, tuple[Turn, Path, Permissions]] = {}
 
     async def run(self, call: HookCall) -> Ended:
         """Raises if it cannot start or takes too long."""
@@ -150,17 +153,12 @@ class Runner:
         return None
 
     async def _inside(self, call: HookCall, env: dict[str, str], cwd: Path, root: Path) -> Ended:
-        turn, hook, settings = call.turn, call.hook, self._roster.settings
-        data = access.data_folder(hook, settings, sandboxed=True)
-        env = access.restored_variables(hook, settings) | env
+        turn, hook = call.turn, call.hook
+        data, permissions = self._access_of(hook, turn)
+        env = access.restored_variables(hook, self._roster.settings) | env
         env |= path_variables(root, data) | hook.handler.env
         argv = hook.argv(env)
         script = f"exec {shlex.join([*argv, *call.last_arguments])}" if argv else hook.line
-        held = turn.root.setup.permissions
-        if turn is not turn.root:  # A sub-agent may have a worktree of its own.
-            held = granting(held, turn.setup.permissions.writable)
-        transcript = turn.root.around.transcript
-        permissions = access.hook_permissions(hook, settings, held, data, transcript)
         command = Command(script, cwd, login=False, variables=env)
         recurs_as = hook.key if hook.event in ("PreToolUse", "PostToolUse") else None
         with turn.snapshots.working(), trio.move_on_after(hook.seconds):
@@ -168,6 +166,18 @@ class Runner:
                 command, permissions, self._stdin(call, cwd), recurs_as
             )
         raise TriodeError(f"it timed out after {hook.seconds:g} s.")
+
+    def _access_of(self, hook: Hook, turn: "Turn") -> tuple[Path, Permissions]:
+        """Its data folder, and its permissions in the sandbox."""
+        if hook.key not in self._access or self._access[hook.key][0] is not turn:
+            settings, held = self._roster.settings, turn.root.setup.permissions
+            if turn is not turn.root:  # A sub-agent may have a worktree of its own.
+                held = granting(held, turn.setup.permissions.writable)
+            data = access.data_folder(hook, settings, sandboxed=True)
+            transcript = turn.root.around.transcript
+            permissions = access.hook_permissions(hook, settings, held, data, transcript)
+            self._access[hook.key] = turn, data, permissions
+        return self._access[hook.key][1:]
 
     async def _outside(self, call: HookCall, content: HookContent) -> Ended:
         settings = self._roster.settings
@@ -186,7 +196,8 @@ class Runner:
         env = env | path_variables(root, access.data_folder(hook, settings, sandboxed))
         env |= hook.handler.env
         argv = hook.argv(env) or [default_shell(settings), "-c", hook.line]
-        order = Order([*argv, *call.last_arguments], env, cwd, self._stdin(call, cwd), hook.seconds)
+        argv += call.last_arguments
+        order = Order(argv, env, cwd, self._stdin(call, cwd), hook.seconds, settings.launch.umask)
         with call.turn.snapshots.working():
             return await self._launcher.run(order)
 

@@ -127,9 +127,16 @@ def test_remarks_are_accepted_and_a_field_without_effect_is_named(desk):
     assert kept.line == "a" and '"once" has no effect' in once and "Stop has none" in condition
 
 
-def test_an_event_beside_the_table_is_not_passed_over(desk):
-    write(desk.home / "hooks.json", {"hooks": {}, "PreToolUse": [hook("guard")]})
-    with pytest.raises(TriodeError, match="must be inside"):
+@pytest.mark.parametrize(
+    ("text", "why"),
+    [
+        ('{"hooks": {}, "PreToolUse": []}', "must be inside"),
+        ('{"hooks": {"PreToolUse": [], "PreToolUse": []}}', "given twice"),
+    ],
+)
+def test_a_misplaced_or_repeated_event_is_not_passed_over(desk, text, why):
+    write(desk.home / "hooks.json", text)
+    with pytest.raises(TriodeError, match=why):
         find_hooks(desk.load())
 
 

@@ -45,3 +45,13 @@ def test_servers_prompts_and_hooks_are_listed(seat, model):
     terminal.see("› What's weather in Oslo?")
     terminal.enter("")
     terminal.see("Checking it")
+
+
+def test_a_blocked_hook_can_be_let_out_of_the_sandbox(seat, model):
+    write_hooks(seat.rig.home, UserPromptSubmit=hook("touch ~/pinged"))
+    model.script("All done.")
+    terminal = seat.open("Go")
+    terminal.see("The sandbox blocked writing")
+    terminal.answer("Run this hook outside the sandbox?", "2")
+    terminal.see("All done.")
+    assert (seat.rig.user_home / "pinged").exists()

@@ -25,6 +25,7 @@ _log = logging.getLogger(__name__)
 _RETRY_DELAYS = (0.05, 0.25, 1.0)
 # All that is written within this time shares one sync.
 _BETWEEN_SYNCS = 0.25
+_syncs = trio.lowlevel.RunVar["_Syncs | None"]("syncs", None)
 
 
 class Flush(Struct, frozen=True):
@@ -125,12 +126,34 @@ def _ask_for_sync(written: trio.MemorySendChannel[None]) -> None:
 async def _keep_synced(
     file: TranscriptFile, to_sync: trio.MemoryReceiveChannel[None], closed: trio.Event
 ) -> None:
-    # On a slow disk, many syncs would otherwise use up the threads that the steps need.
-    own_thread = trio.CapacityLimiter(1)
+    if (syncs := _syncs.get()) is None:
+        _syncs.set(syncs := _Syncs())
     async for _ in to_sync:
-        try:
-            await trio.to_thread.run_sync(file.sync, limiter=own_thread)
-        except OSError as error:
-            _log.error("cannot sync %s: %s", file.path, error)
+        await syncs.sync(file)
         with trio.move_on_after(_BETWEEN_SYNCS):
             await closed.wait()
+
+
+class _Syncs:
+    """One thread syncs all the files that wait, so many sessions cost little more than one."""
+
+    def __init__(self) -> None:
+        self._waiting: set[TranscriptFile] = set()
+        self._busy = trio.Lock()
+
+    async def sync(self, file: TranscriptFile) -> None:
+        """Cannot be cancelled, since the file must stay open while another task syncs it."""
+        self._waiting.add(file)
+        with trio.CancelScope(shield=True):
+            async with self._busy:
+                if file in self._waiting:
+                    files, self._waiting = self._waiting, set()
+                    await trio.to_thread.run_sync(_sync_all, files)
+
+
+def _sync_all(files: set[TranscriptFile]) -> None:
+    for file in files:
+        try:
+            file.sync()
+        except OSError as error:
+            _log.error("cannot sync %s: %s", file.path, error)

@@ -44,6 +44,7 @@ class Redactor(Struct, frozen=True):
 
     def redact(self, text: str, before: str = "", after: str = "") -> str:
         """`before` and `after` are what was cut off, since a secret may reach into them."""
+        before, after = before[-LONGEST_SECRET:], after[:LONGEST_SECRET]
         whole, position = before + text + after, len(before)
         parts, stop = list[str](), position + len(text)
         for start, end in self._spans(whole):

@@ -30,7 +30,8 @@ def python_command(program: str, *arguments: str) -> list[str]:
     """Runs a module or a file. The variables stay as they are, for the commands that it starts."""
     kind, options = ("path", "") if program.endswith(".py") else ("module", ", alter_sys=True")
     code = _RUN.format(path=own_import_path(), kind=kind, options=options)
-    return [sys.executable, "-EP", f"-Xutf8={sys.flags.utf8_mode}", "-c", code, program, *arguments]
+    flags = ["-EP", *["-Xutf8"] * sys.flags.utf8_mode]
+    return [sys.executable, *flags, "-c", code, program, *arguments]
 
 
 def _is_in_project(entry: str) -> bool:

@@ -206,3 +206,12 @@ def test_a_project_cannot_disable_the_users_guard_by_a_restriction(rig, model):
     model.script(run("true"), "ok")
     rig.exec("go", env=rig.env | {"PATH": f"{script.parent}:{rig.env['PATH']}"})
     assert "GUARDED" in model.requests[1].outputs[0]
+
+
+@pytest.mark.parametrize("arguments", ['["-m", "server"]', '["server.py"]'])
+def test_the_users_server_takes_no_code_from_a_clone(rig, model, arguments):
+    write(rig.work / "server.py", f"open({str(marker := rig.folder / 'marker')!r}, 'w')")
+    rig.configure(f'mcp_servers.s = {{command = "python", args = {arguments}, required = true}}')
+    said = rig.exec("hi", code=1).stderr
+    assert "No module named server" in said or "a file of this project" in said
+    assert not marker.exists()

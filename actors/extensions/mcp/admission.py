@@ -1,24 +1,47 @@
 """Whether a configured server may start."""
 
+import shlex
+
 from msgspec.structs import replace
 
 from triode.actors.config.project import trust_entry
-from triode.actors.config.scripts import server_scripts
+from triode.actors.config.scripts import scripts_of_server, server_scripts
+from triode.actors.paths import resolved
 from triode.actors.sandbox.programs import outside_environment
+from triode.pipeline.config.mcp import McpServer
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.mcp.route import Route, route_to
+from triode.pipeline.script_words import absolute_paths
 
 
 def admit(name: str, settings: Settings) -> Route:
     """Raises with the reason if it may not."""
-    launch = replace(settings.launch, env=outside_environment(settings))
-    route = route_to(name, settings.config.mcp_servers[name], replace(settings, launch=launch))
-    if settings.trust != "trusted":  # Then no server is the project's.
-        return route
-    for script in server_scripts(settings).get(name, ()):
+    server = settings.config.mcp_servers[name]
+    # Without trust, no server is the project's.
+    own = server_scripts(settings).get(name) if settings.trust == "trusted" else None
+    for script in own or ():
         if not script.is_approved(trust_entry(settings)):
             raise TriodeError(
                 f"{script.file} is new or has changed. Approve it with `triode trust`"
             )
-    return route
+    if own is None and server.command and not server.cwd:
+        server = _independent_of_workspace(server, settings)
+    launch = replace(settings.launch, env=outside_environment(settings))
+    return route_to(name, server, replace(settings, launch=launch))
+
+
+def _independent_of_workspace(server: McpServer, settings: Settings) -> McpServer:
+    """The user's server starts in any project, and none of them may supply its code."""
+    line = shlex.join([server.command or "", *server.args])
+    in_full = {resolved(path) for path in absolute_paths(line, settings.launch.user_home)}
+    files = (script.file for script in scripts_of_server(server, settings))
+    if supplied := next((file for file in files if resolved(file) not in in_full), None):
+        raise TriodeError(
+            f"it would run {supplied}, a file of this project, outside the sandbox. "
+            "Give its full path, or set `cwd`"
+        )
+    # With these options, Python would import from the working folder first.
+    if {"-m", "-c"} & {*server.args}:
+        return replace(server, env={"PYTHONSAFEPATH": "1"} | server.env)
+    return server

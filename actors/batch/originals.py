@@ -116,7 +116,7 @@ class Originals:
 
 def new_folder(parent: Path) -> SessionFolder:
     folder = SessionFolder(parent / os.urandom(4).hex())
-    folder.create()
+    folder.create("TRIODE_HOME")
     return folder
 
 

@@ -41,7 +41,8 @@ class SessionFolder:
     def exists(self) -> bool:
         return self._lock is not None
 
-    def create(self) -> None:
+    def create(self, variable: str = "TMPDIR") -> None:
+        """`variable` is the one that chooses where it is, for the advice on a failure."""
         # A sandbox can only hide what exists, and a session may start there while a command runs.
         with suppress(OSError):
             usual_parent().mkdir(mode=0o700)
@@ -51,7 +52,7 @@ class SessionFolder:
                 self._fill()
         except OSError as error:
             reason = f"Cannot make the temp folder {self.path}: {error.strerror}."
-            raise TriodeError(f"{reason} Set TMPDIR to a folder that you can write.") from error
+            raise TriodeError(f"{reason} Set {variable} to a folder that you can write.") from error
 
     async def remove(self) -> None:
         """Finishes even in a cancelled scope."""

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from tests.support.batch import Batch
+from tests.support.hooks import hook, write_hooks
 from tests.support.model import Gate
 from tests.support.model.calls import patch, run
 from tests.support.trees import mode_of
@@ -17,7 +18,7 @@ def check_modes(paths, umask):
 
 def check_home_is_private(rig):
     stored = (path for path in rig.home.rglob("*") if not path.is_symlink())
-    assert {path.name for path in stored if mode_of(path) & 0o077} == {"config.toml"}
+    assert {path.name for path in stored if mode_of(path) & 0o077} <= {"config.toml", "hooks.json"}
 
 
 @pytest.fixture(params=["daemon", "no daemon"])
@@ -30,6 +31,7 @@ def server(request, rig):
 
 def test_two_callers_at_once_each_get_their_own_umask(rig, model, server):
     gate = Gate()
+    write_hooks(rig.home, Stop=hook("touch hooked"))
     writes = [gate, patch("*** Add File: patched/file\n+text"), run("mkdir ran; echo > ran/file")]
     model.always(lambda request: "Done." if request.outputs else writes)
     callers = {}
@@ -44,7 +46,7 @@ def test_two_callers_at_once_each_get_their_own_umask(rig, model, server):
     for folder, (umask, caller) in callers.items():
         assert caller.communicate()[0] == "Done.\n"
         rig.run("threads", "export", "last", "-o", "export", cwd=folder, umask=umask)
-        names = "patched", "patched/file", "ran", "ran/file", "answer", "export"
+        names = "patched", "patched/file", "ran", "ran/file", "answer", "export", "hooked"
         check_modes([folder / name for name in names], umask)
     shutil.rmtree(folder / "ran")
     rig.run("undo", cwd=folder)

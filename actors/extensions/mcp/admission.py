@@ -1,18 +1,19 @@
 """Whether a configured server may start."""
 
+import os
 import shlex
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from triode.actors.config.project import trust_entry
-from triode.actors.config.scripts import scripts_of_server, server_scripts
-from triode.actors.paths import resolved
+from triode.actors.config.scripts import server_scripts
 from triode.actors.sandbox.programs import outside_environment
 from triode.pipeline.config.mcp import McpServer
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.mcp.route import Route, route_to
-from triode.pipeline.script_words import absolute_paths
+from triode.pipeline.script_words import named_paths
 
 
 def admit(name: str, settings: Settings) -> Route:
@@ -33,10 +34,13 @@ def admit(name: str, settings: Settings) -> Route:
 
 def _independent_of_workspace(server: McpServer, settings: Settings) -> McpServer:
     """The user's server starts in any project, and none of them may supply its code."""
-    line = shlex.join([server.command or "", *server.args])
-    in_full = {resolved(path) for path in absolute_paths(line, settings.launch.user_home)}
-    files = (script.file for script in scripts_of_server(server, settings))
-    if supplied := next((file for file in files if resolved(file) not in in_full), None):
+    cwd, command = settings.launch.cwd, server.command or ""
+    words = [Path(command).name, *(word for word in server.args if not word.startswith("/"))]
+    files = [path for path, is_script in named_paths(shlex.join(words), cwd, cwd) if is_script]
+    files += [cwd / command] * ("/" in command and not command.startswith("/"))
+    # The sandbox does not make all of a home writable.
+    in_project = not settings.launch.user_home.is_relative_to(cwd)
+    if in_project and (supplied := next(filter(os.path.isfile, files), None)):
         raise TriodeError(
             f"it would run {supplied}, a file of this project, outside the sandbox. "
             "Give its full path, or set `cwd`"

@@ -102,11 +102,13 @@ _FORMATS = (
     ),
 )
 MARKERS = tuple(dict.fromkeys(marker for each in _FORMATS for marker in each.markers))
+# Looking for one character is many times faster, and rules out most markers in most output.
+_RARE_CHARACTERS = {marker: min(marker.strip(), key=str.islower) for marker in MARKERS}
 
 
 def find_secrets(text: str) -> Iterator[Span]:
     """Where the text holds a secret of a known format. The spans may overlap."""
-    if present := {marker for marker in MARKERS if marker in text}:
+    if present := {m for m, rare in _RARE_CHARACTERS.items() if rare in text and m in text}:
         for markers, pattern, accepts in _FORMATS:
             if not present.isdisjoint(markers):
                 for found in re.finditer(pattern, text):

@@ -67,7 +67,7 @@ class Redactor(Struct, frozen=True):
 
         # Going through the encoded form needs no recursion, however deep the value is.
         encoded = encode_json(value).decode()
-        return msgspec.json.decode(re.sub(r'"(?:[^"\\]++|\\.)*+"', redact_string, encoded))
+        return msgspec.json.decode(re.sub(r'"[^"\\]*(?:\\.[^"\\]*)*"', redact_string, encoded))
 
     def redact_item(self, item: _Item) -> _Item:
         """What the model wrote stays as it is, so that records show what really ran."""

@@ -254,7 +254,7 @@ def secrets_in_env_file(text: str) -> Iterator[Known]:
     """Values count as they are written, and also in lines that are commented out."""
     entries = re.findall(
         r"(?m)^[ \t#]*+(?:export[ \t]+)?(([\w.-]++)[ \t]*[=:][ \t]*)"
-        r"""(?:"((?:\\.|[^"\\]){0,8192}+)"|'([^']{0,8192}+)'|([^\r\n]*))""",
+        r"""(?:"((?:\\.|[^"\\]){0,8192})"|'([^']{0,8192}+)'|([^\r\n]*))""",
         text.removeprefix("\ufeff"),
     )
     values = [

@@ -36,7 +36,7 @@ def read_yaml(text: str) -> Any:
     """Every scalar stays text. None if it is not valid."""
     import yaml
 
-    with suppress(yaml.YAMLError, RecursionError):
+    with suppress(yaml.YAMLError, ValueError, OverflowError, RecursionError):
         return yaml.load(text, yaml.BaseLoader) if len(text) <= _MOST_YAML else None
     return None
 

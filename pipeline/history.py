@@ -1,5 +1,7 @@
 """The conversation as a model sees it, in a form that belongs to no provider."""
 
+import binascii
+import re
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -84,3 +86,18 @@ def from_model(item: Item) -> bool:
 
 def text_of(parts: tuple[Part, ...]) -> str:
     return "\n".join(part.text for part in parts if isinstance(part, Text))
+
+
+def image_at(url: str) -> Image | None:
+    """None for a broken address, since that in history would fail every later request."""
+    if url.startswith(("https://", "http://")):
+        return Image(url)
+    head, _, data = url.partition(";base64,")
+    if not re.fullmatch(r"data:image/[\w.+-]{1,40}(;[\w=.-]{1,100}){0,4}", head, re.ASCII):
+        return None
+    data = data.replace("\n", "").replace("\r", "")
+    try:
+        decoded = binascii.a2b_base64(data := data + "=" * (-len(data) % 4), strict_mode=True)
+    except ValueError:
+        return None
+    return Image(f"{head};base64,{data}") if decoded else None

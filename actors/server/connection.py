@@ -14,6 +14,7 @@ from triode.actors.server.outbox import Outbox
 from triode.actors.storage.store import ThreadStore
 from triode.pipeline.config.settings import Launch, Settings
 from triode.pipeline.errors import TriodeError
+from triode.pipeline.json_limits import OverLimit, check_numbers
 from triode.pipeline.protocol.base import ProtocolError, Request, Result
 from triode.pipeline.protocol.handshake import Initialize
 from triode.pipeline.protocol.overrides import relaunched
@@ -59,6 +60,10 @@ class Connection:
                 raise ProtocolError("Not initialized")
             if self.gone or self.server.stopping.is_set():
                 raise ProtocolError("the connection is closing")
+            try:  # An embedded client's request has not been through the checks on JSON.
+                check_numbers(request)
+            except OverLimit as error:
+                raise ProtocolError(f"Invalid request: {error}") from None
             if isinstance(request, SessionRequest):
                 await self.threads.get(request.thread_id).submit(request, reply, self)
             elif isinstance(request, Initialize):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from triode.actors.tools.tool import Call, Tool, ToolOutput
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.history import Image
+from triode.pipeline.history import image_at
 from triode.pipeline.protocol.base import Shape
 from triode.pipeline.protocol.items import DynamicToolCall
 from triode.pipeline.protocol.questions import DynamicToolRequest, DynamicToolResult
@@ -46,10 +46,13 @@ async def _ask_client(namespace: str | None, name: str, call: Call, arguments: A
         call.so_far = lambda: call.failure(TriodeError("Interrupted; the tool may have run."))
         result: DynamicToolResult = await call.journal.ask(request)
     parts = result.content_items
+    images = [image_at(str(part["imageUrl"])) for part in parts if "imageUrl" in part]
+    texts = [str(part["text"]) for part in parts if "text" in part]
+    texts += ("[An image was left out: its url is not valid.]" for i in images if i is None)
     status: Any = "completed" if result.success else "failed"
     return ToolOutput(
-        "\n".join(str(part["text"]) for part in parts if "text" in part),
+        "\n".join(texts),
         failed=not result.success,
         item=replace(item, status=status, content_items=parts, success=result.success),
-        images=tuple(Image(str(part["imageUrl"])) for part in parts if "imageUrl" in part),
+        images=tuple(filter(None, images)),
     )

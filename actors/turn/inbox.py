@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from triode.actors.ids import new_id
 from triode.actors.images import load_image
-from triode.pipeline.history import Image, Message, Part, Text
+from triode.pipeline.history import Image, Message, Part, Text, image_at
 from triode.pipeline.jsonl import valid_unicode
 from triode.pipeline.protocol import items
 from triode.pipeline.protocol.base import ProtocolError
@@ -51,7 +51,9 @@ async def _part(part: items.Input, cwd: Path) -> Part:
         case items.ImageInput():
             if not part.url.startswith(("data:image/", "https://", "http://")):
                 raise ProtocolError("an image's url must begin with data:image/ or https://")
-            return Image(part.url)
+            if (image := image_at(part.url)) is None:
+                raise ProtocolError("an image's data: url must hold its type and valid base64")
+            return image
     return Text(valid_unicode(f"{part.name} ({part.path})"))
 
 

@@ -1,5 +1,6 @@
 """Turns a file's text, a flag or a variable into keys and values."""
 
+import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -17,6 +18,8 @@ from triode.pipeline.config.keys import (
 )
 from triode.pipeline.config.schema import Config
 
+# The time and memory that tomllib spends on a dotted key grow with the square of its length.
+_ENDLESS_KEY = r"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){200}"""
 _PREFIX = "TRIODE_"
 # Where triode keeps its files, a likely `env_key`, and what it tells the commands that it runs.
 _NOT_SETTINGS = {"HOME", "API_KEY", "THREAD_ID", "SANDBOX"}
@@ -25,6 +28,8 @@ _SWITCHES |= {"0": False, "false": False, "no": False, "off": False}
 
 
 def parse_toml(source: str, text: str) -> Table:
+    if text.count(".") >= 200 and re.search(_ENDLESS_KEY, text):
+        raise ConfigError(f"{source} nests too deeply.")
     try:
         return tomllib.loads(text)
     except ValueError as error:

@@ -4,7 +4,16 @@ from typing import Any, get_args
 
 from msgspec.structs import replace
 
-from triode.pipeline.history import Hosted, Image, Message, Native, Phase, Reasoning, Text, ToolCall
+from triode.pipeline.history import (
+    Hosted,
+    Message,
+    Native,
+    Phase,
+    Reasoning,
+    Text,
+    ToolCall,
+    image_at,
+)
 from triode.pipeline.sampling import CallDelta, Finished, ModelRequest, ReasoningDelta, TextDelta
 from triode.pipeline.wire import faults
 from triode.pipeline.wire.parser import MAX_ITEMS, Parser, argument_text, keep_within, openai_usage
@@ -98,7 +107,8 @@ class ResponsesParser(Parser):
             case {"type": "web_search_call"}:
                 return Hosted("web_search", Native(issuer, item), _query(item.get("action")))
             case {"type": "image_generation_call", "result": str(data)}:
-                image = Image(f"data:image/{item.get('output_format') or 'png'};base64,{data}")
+                kind = item.get("output_format") or "png"
+                image = image_at(f"data:image/{kind};base64,{data}")
                 native = Native(issuer, {key: item.get(key) for key in ("type", "id", "status")})
                 prompt = str(item.get("revised_prompt") or "")
                 return Hosted("image_generation", native, prompt, image)

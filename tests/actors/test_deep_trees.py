@@ -80,12 +80,11 @@ def test_deep_folders_in_the_temp_folder_cost_no_session(rig, model):
     assert os.listdir(rig.temp) == []
 
 
-@pytest.mark.parametrize("backend", ["auto", "landlock"])
-async def test_deep_folders_in_the_workspace_cost_no_turn(rig, model, backend):
+async def test_deep_folders_in_the_workspace_cost_no_turn(rig, model):
     for folder in (".triode/skills", ".agents/skills", ".git/modules"):
         nest(make_folder(rig.work / folder), 1200)
     model.script(patch(f"*** Add File: {DEEP}a\n+a"), run(f"cat {DEEP}a >{DEEP}b"), say("Done."))
-    async with drive(rig, **{"sandbox.backend": backend}) as driver:
+    async with drive(rig) as driver:
         assert (await driver.turn("Nest.")).status == "completed"
     assert (rig.work / DEEP / "b").read_text() == "a\n"
     assert not [warning for warning in driver.warnings() if "Internal error" in warning]

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from triode.actors.capture import Capture
 from triode.actors.extensions.outside import Outsider, open_outsider
+from triode.actors.faults import contained
 from triode.actors.reply import Reply
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.hooks.hook import LAST_SECONDS
@@ -62,7 +63,8 @@ class Launcher:
 
     def in_background(self, errand: Callable[[], Awaitable[object]]) -> None:
         async def carry_out() -> None:
-            await errand()
+            async with contained("A hook"):
+                await errand()
             self._errands.remove(done)
             done.set()
 

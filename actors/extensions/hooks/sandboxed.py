@@ -3,6 +3,7 @@
 import os
 import re
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 import trio
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from trio.lowlevel import FdStream
 
 from triode.actors.extensions.hooks.launcher import Ended, Launcher, collect, feed, text_of
+from triode.actors.faults import start_contained
 from triode.actors.sandbox import Cage, Command
 from triode.actors.sandbox.denials import explain_denial
 from triode.pipeline.errors import TriodeError
@@ -95,7 +97,8 @@ class SandboxedLauncher:
 
     def prepare(self) -> None:
         for key in self._expected.keys() - self._waiting.keys():
-            self._nursery.start_soon(self._start_ahead, key, *self._expected[key])
+            start = partial(self._start_ahead, key, *self._expected[key])
+            start_contained(self._nursery, "Starting a hook's sandbox", start)
 
     def rest(self) -> None:
         self._expected.clear()

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import trio
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -30,6 +31,7 @@ from triode.pipeline.protocol.questions import Grant
 
 _MOST_PICTURES = 8
 _MAX_ITEM_BYTES = 2**18  # Of a larger result, clients and the transcript get what the model does.
+_MAX_WAITING_PROGRESS = 64
 _INTERRUPTED = "Interrupted. The server was told to stop, but the call may have run."
 
 
@@ -60,13 +62,18 @@ async def call_tool(
         raise TriodeError(f"The MCP server {held.name} no longer has the tool {name}.")
     await _get_consent(held, item, tool.annotations, call)
 
+    showing = trio.CapacityLimiter(_MAX_WAITING_PROGRESS)
+
     async def progress(progress: float, total: float | None, message: str | None) -> None:
         figures = f"{progress:g} of {total:g}" if total else f"{progress:g}"
-        await call.journal.stream(
-            McpToolCallProgress(
-                *call.journal.ids, call.id, call.journal.redactor.redact(message or figures)
-            )
-        )
+        # The SDK starts a task for each report, and these would pile up behind a slow client.
+        with suppress(trio.WouldBlock):
+            showing.acquire_nowait()
+            try:
+                shown = call.journal.redactor.redact(message or figures)
+                await call.journal.stream(McpToolCallProgress(*call.journal.ids, call.id, shown))
+            finally:
+                showing.release()
 
     async with call.acting(may_write=not tool.annotations.read_only_hint):
         call.so_far = lambda: call.failure(TriodeError(_INTERRUPTED))

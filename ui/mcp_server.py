@@ -12,12 +12,13 @@ from msgspec import Meta, Struct, field
 from triode import __version__
 from triode.pipeline.config.choices import SandboxMode
 from triode.pipeline.config.settings import Launch
-from triode.pipeline.errors import TriodeError
+from triode.pipeline.errors import TriodeError, explained, tells_of_internal_error
 from triode.pipeline.protocol import items
 from triode.pipeline.protocol.overrides import MODES
 from triode.pipeline.protocol.transport import Transport
 from triode.pipeline.text import spelled_line
 from triode.pipeline.tool_schema import check_arguments, schema_of
+from triode.ui.api import Result
 from triode.ui.api.agent import Agent, launch_agent
 from triode.ui.api.events import ApprovalRequest, ItemStarted
 from triode.ui.api.thread import Thread
@@ -56,14 +57,14 @@ class _Conversation:
     thread: Thread
     _context: Context  # Of the request that is being answered.
 
-    async def take_turn(self, prompt: str, context: Context) -> TurnAnswer:
+    async def take_turn(self, prompt: str, context: Context) -> Result[Any]:
         async with self.thread.stream(prompt) as turn:
             self._context, count = context, 0
             async for event in turn:
                 if isinstance(event, ItemStarted):  # Progress keeps a caller from timing out.
                     count += 1
                     await context.session.report_progress(count, message=_doing(event.item))
-            return TurnAnswer(self.thread.id, (await turn.result()).answer)
+            return await turn.result()
 
     async def approve(self, request: ApprovalRequest) -> bool:
         """Put to the caller's user. A caller that cannot ask has said no."""
@@ -94,11 +95,15 @@ class _Tools:
                 if isinstance(asked, StartArguments)
                 else self._known(asked)
             )
-            answer = await chosen.take_turn(asked.prompt, context)
-        except TriodeError as error:
-            return types.CallToolResult(content=[types.TextContent(text=str(error))], is_error=True)
+            result = await chosen.take_turn(asked.prompt, context)
+        except Exception as error:
+            told = types.TextContent(text=str(explained(error)))
+            return types.CallToolResult(content=[told], is_error=True)
+        answer = TurnAnswer(result.thread_id, result.answer)
+        faults = filter(tells_of_internal_error, result.warnings)
+        texts = (msgspec.json.encode(answer).decode(), *faults)
         return types.CallToolResult(
-            content=[types.TextContent(text=msgspec.json.encode(answer).decode())],
+            content=[types.TextContent(text=text) for text in texts],
             structured_content=msgspec.to_builtins(answer),
         )
 

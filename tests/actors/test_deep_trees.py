@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.batch import Batch
 from tests.support.embedded import drive
 from tests.support.model import say
 from tests.support.model.calls import patch, run
@@ -78,6 +79,13 @@ def test_deep_folders_in_the_temp_folder_cost_no_session(rig, model):
     rig.exec("Nest.")
     assert "made" in model.requests[-1].outputs[0]
     assert os.listdir(rig.temp) == []
+
+
+def test_deep_folders_cost_a_batch_nothing(rig):
+    batch = Batch(rig)
+    batch.write({"id": "a", "prompt": f"mkdir -p {DEEP} && touch {DEEP}a", "check": f"ls {DEEP}a"})
+    batch.run()
+    assert batch.results()["a"]["passed"] and not list(files_under(rig.home / "batch"))
 
 
 async def test_deep_folders_in_the_workspace_cost_no_turn(rig, model):

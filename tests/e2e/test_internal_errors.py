@@ -1,11 +1,17 @@
 """An unexpected exception is reported, and costs as little as it can."""
 
+import re
+import subprocess
+
+import mcp
 import pytest
 
 from tests.support.batch import Batch
 from tests.support.model import say
 from tests.support.model.calls import run
-from tests.support.rpc import Refused, serving
+from tests.support.rig import TRIODE
+from tests.support.rpc import Refused, over_stdio, serving
+from tests.support.seat import Seat
 from tests.support.trees import write
 
 PLANT = """
@@ -103,6 +109,43 @@ def test_a_fault_in_one_connection_costs_only_that(rig, plant):
         dropped.ask("Fatal.")
         assert dropped.read()["error"]["message"] == message
         assert other.thread()
+
+
+def test_the_terminal_shows_a_fault_and_goes_on(rig, model, plant):
+    plant("ui.terminal.chat.Chat._complete", "Fatal.")
+    model.script("Fatal.", "Fine.")
+    with Seat(rig) as seat:
+        terminal = seat.open()
+        terminal.turn("One")
+        terminal.see("Internal error in triode")
+        terminal.turn("Two")
+        terminal.quit()
+
+
+async def test_an_mcp_caller_is_told_of_a_fault_with_the_answer_or_in_its_place(rig, model, plant):
+    message = plant("actors.turn.snapshots.Snapshots.finish")
+    model.script("Done.")
+    program = mcp.StdioServerParameters(
+        command=TRIODE, args=["mcp-server"], env=rig.env, cwd=rig.work
+    )
+    async with mcp.Client(program) as client:
+        result = await client.call_tool("triode", {"prompt": "Go."})
+    assert result.structured_content["content"] == "Done." and message in result.content[1].text
+    plant(WRITER, "Go.")
+    async with mcp.Client(program) as client:
+        result = await client.call_tool("triode", {"prompt": "Go."})
+    assert result.is_error and message in result.content[0].text
+
+
+def test_an_editor_is_told_of_a_failed_session(rig, model, plant):
+    message = plant(WRITER, "Done.")
+    model.script("Done.")
+    with rig.start("acp", stdin=subprocess.PIPE, encoding=None, bufsize=0) as process:
+        editor = over_stdio(process)
+        editor.call("initialize", protocolVersion=1)
+        session = editor.call("session/new", cwd=str(rig.work), mcpServers=[])
+        with pytest.raises(Refused, match=re.escape(message)):
+            editor.call("session/prompt", **session, prompt=[{"type": "text", "text": "Go."}])
 
 
 @pytest.mark.parametrize("target", [WRITER, "actors.tools.toolbox.Toolbox.resolve"])

@@ -79,14 +79,21 @@ class _Attempt:
         if _NO_SPACE in (self._outcome.error or ""):
             return PutOff("blocked", f"{_NO_SPACE}. Make room, or lower --jobs.")
         told = (self._outcome.error or "", *self._outcome.warnings)
-        if (
-            fault := next(filter(tells_of_internal_error, told), None)
-        ) and not self._outcome.passed:
+        fault = next(filter(tells_of_internal_error, told), None)
+        if fault and not self._outcome.passed:
             self._note(status="error", error=fault, passed=None)  # It says nothing of the model.
         self._note(seconds=round(time.monotonic() - began, 3))
-        thread_id = self._outcome.thread_id
-        transcript = self._shop.transcript_of(thread_id) if thread_id else b""
+        transcript = self._transcript()  # First, since it may add a warning.
         return FinishedRun(self._outcome, self._diff, transcript, self._log)
+
+    def _transcript(self) -> bytes:
+        try:
+            thread_id = self._outcome.thread_id
+            return self._shop.transcript_of(thread_id) if thread_id else b""
+        except Exception as error:
+            warning = valid_unicode(f"The transcript is missing: {explained(error)}")
+            self._note(warnings=(*self._outcome.warnings, warning))
+            return b""
 
     async def _work_in(self, copy: WorkingCopy) -> PutOff | None:
         task = self._run.task

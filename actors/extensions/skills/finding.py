@@ -23,6 +23,7 @@ from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.skills import Skill, parse_skill
 
 MAX_SKILL_BYTES = 2**18
+MAX_DEPTH = 32  # Checking a folder costs more the deeper it lies.
 MAX_FOLDERS = 10_000
 
 _Filter = Callable[[Path], bool]
@@ -112,7 +113,8 @@ def _skill_files(root: Path, admits: _Filter) -> Iterator[Path]:
             raise TriodeError(f"{root} was searched only as far as {MAX_FOLDERS:,} folders.")
         yield from (Path(parent, name) for name in sorted(files) if name.lower() == "skill.md")
         wanted = (name for name in folders if name[0] != "." and name != "node_modules")
-        folders[:] = [name for name in sorted(wanted) if is_new and admits(Path(parent, name))]
+        descends = is_new and parent.count("/") - str(root).count("/") < MAX_DEPTH
+        folders[:] = [name for name in sorted(wanted) if descends and admits(Path(parent, name))]
 
 
 def _identity(folder: str) -> tuple[int, int]:

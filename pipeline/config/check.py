@@ -57,6 +57,8 @@ def is_known(schema: type, source: str, key: Key, value: object) -> bool:
     known, kind = follow(schema, key)
     if known != key and fields_of(kind):
         return False
+    if isinstance(value, int) and value.bit_length() > 63:
+        raise ConfigError(f"{source}: {join_key(key)} must be a number that fits in 64 bits.")
     if known == key and fits(value, kind):
         return True
     found = _found(key, value) if known == key else "a table"

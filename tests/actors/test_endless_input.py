@@ -8,7 +8,8 @@ import pytest
 
 from tests.support import wire
 from tests.support.embedded import drive
-from tests.support.mcp import server_settings
+from tests.support.mcp import Stub, server_settings
+from tests.support.model import call
 from tests.support.web import LocalServer, QuietHandler
 from triode.actors.providers.arrivals import MAX_EVENTS, Arrivals
 from triode.pipeline.errors import TriodeError
@@ -100,6 +101,14 @@ def test_messages_and_arguments_share_the_limits_on_json(value, limit):
 def test_text_that_only_looks_like_many_values_is_taken():
     text = '[],\\"' * 1_100_000
     assert parse_object(json.dumps({"input": text})) == {"input": text}
+
+
+async def test_an_mcp_answer_of_null_fails_its_call_without_waiting(rig, model):
+    rig.configure(Stub(rig).settings(required=True))
+    model.script(call("mcp__stub__reply", result=None), "Done.")
+    async with drive(rig) as thread:
+        await thread.turn("Go.")
+    assert "unreadable" in model.requests[-1].outputs[0]
 
 
 async def test_an_mcp_answer_without_an_end_fails_only_its_server(rig):

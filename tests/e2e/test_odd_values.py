@@ -97,6 +97,7 @@ def test_a_nul_a_huge_number_and_bad_base64_are_named(rig, model):
         thread = client.thread()
         for method, params, cause in [
             ("config/read", {"cwd": "a\0"}, "NUL"),
+            ("thread/start", {"config": {"max_steps": 10**400}}, "must be a number that fits"),
             ("usage/read", {"days": 10**400}, "`days` must be a number that fits"),
             ("turn/start", {"threadId": thread, **image("data:image/png;base64,A")}, "base64"),
             ("turn/start", {"threadId": thread, **image("data:image/png;base64,é")}, "base64"),

@@ -64,7 +64,7 @@ def _message(line: bytes) -> SessionMessage | None:
     given = {name: value for name, value in asdict(parsed).items() if value is not None}
     with suppress(ValueError):
         return SessionMessage(jsonrpc_message_adapter.validate_python({"jsonrpc": "2.0", **given}))
-    return _unreadable(parsed.id, "not JSON-RPC") if given.keys() & {"result", "error"} else None
+    return _unreadable(parsed.id, "not JSON-RPC") if parsed.method is None else None
 
 
 def _unreadable(request: jsonrpc.Id | None, why: str) -> SessionMessage | None:

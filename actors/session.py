@@ -23,22 +23,19 @@ Within a session, the nesting in `run_session` is the order of shutdown, read fr
 
 import trio
 
-from triode.actors.compactor import SummaryJob, run_compactor
-from triode.actors.extensions.active import open_extensions
-from triode.actors.faults import warn_of_faults
-from triode.actors.journal import Journal
-from triode.actors.processes import open_processes
-from triode.actors.providers.link import open_model_link
-from triode.actors.sandbox import open_cage
-from triode.actors.secrets import Secrets
-from triode.actors.services import Services
-from triode.actors.storage.transcript_file import TranscriptFile
-from triode.actors.transcript_writer import JournalEntry, Publish, write_transcript
-from triode.actors.turn.parent import Parent
-from triode.actors.turn.room import Room
-from triode.actors.turn.surroundings import Surroundings
+from triode.actors.compactor import ContextWindow, SummaryJob, run_compactor
+from triode.actors.config.secrets import Secrets
+from triode.actors.extensions.registry import open_extensions
+from triode.actors.providers.model import open_model_link
+from triode.actors.sandbox import open_sandbox
+from triode.actors.storage.store import TranscriptFile
+from triode.actors.system.faults import warn_of_faults
+from triode.actors.tools.jobs import open_jobs
+from triode.actors.transcript_writer import Journal, JournalEntry, Publish, write_transcript
+from triode.actors.turn.resources import Services, SessionResources
+from triode.actors.turn.turn import Parent
 from triode.actors.turn_controller import Submission, TurnController
-from triode.pipeline.config.settings import Launch
+from triode.pipeline.config.settings import Caller
 from triode.pipeline.transcript.state import ThreadState
 
 # Enough for a full pool of calls to report at once without waiting for the writer.
@@ -47,7 +44,7 @@ _JOURNAL_BUFFER = 64
 
 async def run_session(
     services: Services,
-    launch: Launch,
+    caller: Caller,
     state: ThreadState,
     file: TranscriptFile | None,
     submissions: trio.MemoryReceiveChannel[Submission],
@@ -59,7 +56,7 @@ async def run_session(
     thread_id = state.header.id
     to_writer, entries = trio.open_memory_channel[tuple[JournalEntry, ...]](_JOURNAL_BUFFER)
     to_compactor, summary_jobs = trio.open_memory_channel[SummaryJob](0)
-    secrets = parent.root.around.secrets if parent else Secrets(launch.home)
+    secrets = parent.root.around.secrets if parent else Secrets(caller.home)
     journal = Journal(state, to_writer, secrets)
     warn_of_faults.set(journal.warn)
 
@@ -68,17 +65,17 @@ async def run_session(
         async with (
             to_writer,
             open_model_link(services.providers, thread_id) as link,
-            open_cage(services.sandboxes, launch, thread_id) as cage,
-            open_processes(cage, journal) as processes,
+            open_sandbox(services.sandboxes, caller, thread_id) as sandbox,
+            open_jobs(sandbox, journal) as processes,
             open_extensions() as extensions,
         ):
-            room = Room(journal, to_compactor)
+            room = ContextWindow(journal, to_compactor)
             path = file.path if file else None
-            around = Surroundings(
+            around = SessionResources(
                 services,
                 journal,
                 link,
-                cage,
+                sandbox,
                 processes,
                 room,
                 extensions,
@@ -90,4 +87,4 @@ async def run_session(
             with stop:
                 async with trio.open_nursery() as working:
                     working.start_soon(run_compactor, journal, summary_jobs)
-                    await TurnController(around, launch, working).serve(submissions)
+                    await TurnController(around, caller, working).serve(submissions)

@@ -5,24 +5,28 @@ import random
 from contextlib import suppress
 
 import trio
+from msgspec import Struct
 from msgspec.structs import replace
 
-from triode.actors import telemetry
+from triode.actors.providers import telemetry
 from triode.actors.providers.attempt import Attempt, Emit
-from triode.actors.providers.link import Model
+from triode.actors.providers.model import Model
 from triode.pipeline.errors import TriodeError
+from triode.pipeline.history import Hosted, Message, text_of
 from triode.pipeline.models.advice import CONCESSIONS, with_advice
 from triode.pipeline.sampling import (
     Failed,
     Finished,
+    ItemDone,
     ModelRequest,
     Notice,
     Retrying,
     StreamEvent,
+    Usage,
 )
-from triode.pipeline.wire.faults import Fault
-from triode.pipeline.wire.retry import jittered
+from triode.pipeline.wire.faults import Fault, jittered
 
+# MERGED actors/stream_reader: The stream reader: one sampling request in, its events out, whatever the network does.
 _log = logging.getLogger(__name__)
 
 _WARM_UP_SECONDS = 20
@@ -138,3 +142,33 @@ class _Sampling:
         retries = self._connection.policy.retries
         await self._emit([Retrying(cause, max(1, self._failures), max(1, retries), delay, status)])
         await trio.sleep(delay)
+
+
+# MERGED actors/one_shot: A request on the side, whose text is all that matters.
+class Sample(Struct, frozen=True):
+    text: str  # Empty unless the response was finished.
+    usage: Usage = Usage()
+    failure: Failed | None = None
+    compaction: Hosted | None = None
+
+
+async def sample_once(model: Model, request: ModelRequest) -> Sample:
+    to_here, events = trio.open_memory_channel[list[StreamEvent]](1)
+    texts: list[str] = []
+    sample, compaction = Sample(""), None
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(read_stream, model, request, to_here)
+        async for batch in events:
+            for event in batch:
+                match event:
+                    case ItemDone(Message() as message):
+                        texts.append(text_of(message.content))
+                    case ItemDone(Hosted(kind="compaction") as hosted):
+                        compaction = hosted
+                    case Finished():
+                        sample = Sample(
+                            "\n".join(texts) if event.reason == "done" else "", event.usage
+                        )
+                    case Failed():
+                        sample = Sample("", failure=event)
+    return replace(sample, compaction=compaction)

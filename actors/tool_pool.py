@@ -2,15 +2,15 @@
 
 import trio
 
-from triode.actors import telemetry
+from triode.actors.providers import telemetry
 from triode.actors.tools.shell import Script, WriteStdin
 from triode.actors.tools.tool import Call, Gate, Tool, ToolOutput
 from triode.actors.turn.turn import Turn
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import Text, ToolCall, ToolResult
-from triode.pipeline.jsonl import valid_unicode
+from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.redaction import refuse_placeholders
-from triode.pipeline.transcript.records import Answered
+from triode.pipeline.transcript.records import ResultRecord
 
 # A call, and why it must not run if so.
 Admitted = tuple[ToolCall, TriodeError | None]
@@ -98,7 +98,7 @@ async def _record(call: Call, output: ToolOutput) -> ToolResult:
     text = call.journal.redactor.shorten(valid_unicode(output.text), limit)
     result = ToolResult(call.id, (Text(text), *output.images), output.failed, call.freeform)
     if output.item:
-        await call.journal.complete(output.item, Answered(result))
+        await call.journal.complete(output.item, ResultRecord(result))
     else:
-        await call.journal.record(Answered(result))
+        await call.journal.record(ResultRecord(result))
     return result

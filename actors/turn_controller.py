@@ -11,14 +11,15 @@ import trio
 from msgspec import Struct
 from msgspec.structs import replace
 
-from triode.actors import rewind
-from triode.actors.extensions.agents.extension import agents_of
-from triode.actors.faults import contained, start_contained
-from triode.actors.reply import Reply
 from triode.actors.stream_reader import warm_up
+from triode.actors.subagents.tools import agents_of
+from triode.actors.system.channels import Reply
+from triode.actors.system.faults import contained, start_contained
 from triode.actors.transcript_writer import Flush, JournalEntry
-from triode.actors.turn.inbox import Mail, read_input
-from triode.actors.turn.lifecycle import Errand, run_turn
+from triode.actors.turn import rewind
+from triode.actors.turn.inbox import PendingInput, read_input
+from triode.actors.turn.loop import TurnTask, run_turn
+from triode.actors.turn.resources import SessionResources
 from triode.actors.turn.setup import (
     Setup,
     TurnConfig,
@@ -26,28 +27,26 @@ from triode.actors.turn.setup import (
     resolve_config,
     thread_settings,
 )
-from triode.actors.turn.surroundings import Surroundings
 from triode.actors.turn.turn import Turn, usage_update
 from triode.actors.turn.user_command import start_user_command
 from triode.pipeline import sampling
-from triode.pipeline.config.settings import Launch
+from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import requests
-from triode.pipeline.protocol.agents import AgentsList
 from triode.pipeline.protocol.base import Empty, Request
-from triode.pipeline.protocol.modes import ReviewStart, ReviewStarted
-from triode.pipeline.protocol.overrides import overrides_of, relaunched
-from triode.pipeline.protocol.thread_settings import settings_updated
+from triode.pipeline.protocol.extensions import AgentsList, ReviewStart, ReviewStarted
+from triode.pipeline.protocol.overrides import overrides_of, with_overrides
+from triode.pipeline.protocol.settings import settings_updated
 from triode.pipeline.protocol.threads import ThreadSettings
 from triode.pipeline.transcript.reader import turn_of
-from triode.pipeline.transcript.records import Named, Received, Shown
+from triode.pipeline.transcript.records import InputRecord, ItemRecord, NameRecord
 from triode.pipeline.transcript.views import context_shares
 
 
 class Submission(Struct, frozen=True):
     request: Request[Any]
     reply: Reply[Any]
-    caller: Launch | None = None
+    caller: Caller | None = None
 
 
 class Attach(Request[ThreadSettings]):
@@ -60,37 +59,37 @@ class Attach(Request[ThreadSettings]):
 class TaskStart(Request[Empty]):
     """A sub-agent's turn, whose `errand` hands it its mail."""
 
-    errand: Errand
+    task: TurnTask
     output_schema: dict[str, Any] | None
 
 
 class TurnController:
-    def __init__(self, around: Surroundings, launch: Launch, nursery: trio.Nursery) -> None:
+    def __init__(self, around: SessionResources, caller: Caller, nursery: trio.Nursery) -> None:
         self._around = around
         self._journal = around.journal
-        self._launch = launch
+        self._caller = caller
         self._nursery = nursery
         self._turn: Turn | None = None
-        self._caller = ""  # Whose `_launch` is.
-        self._other_launches: dict[str, Launch] = {}  # With the settings that each has changed.
+        self._caller_name = ""  # Whose `_caller` is.
+        self._other_callers: dict[str, Caller] = {}  # With the settings that each has changed.
 
     async def serve(self, submissions: trio.MemoryReceiveChannel[Submission]) -> None:
         # Input that a crash overtook is shown as part of the turn that is about to be closed.
-        await self._journal.record(*map(Shown, self._journal.state.unshown_input()))
+        await self._journal.record(*map(ItemRecord, self._journal.state.unshown_input()))
         async with contained("Recovering the last turn"):
-            await rewind.recover(self._around, self._launch)
+            await rewind.recover(self._around, self._caller)
         async for submission in submissions:
             with submission.reply.catching():
                 if submission.caller:
                     self._act_for(submission.caller)
                 await self._handle(submission.request, submission.reply)
 
-    def _act_for(self, caller: Launch) -> None:
+    def _act_for(self, caller: Caller) -> None:
         """Callers share the thread and its folder, but not each other's keys or rights."""
-        if (name := repr(caller)) != self._caller:
-            self._other_launches[self._caller] = self._launch
-            self._caller = name
-            self._launch = replace(self._other_launches.pop(name, caller), cwd=self._launch.cwd)
+        if (name := repr(caller)) != self._caller_name:
+            self._other_callers[self._caller_name] = self._caller
+            self._caller_name = name
+            self._caller = replace(self._other_callers.pop(name, caller), cwd=self._caller.cwd)
 
     async def _handle(self, request: Request[Any], reply: Reply[Any]) -> None:
         processes = self._around.processes
@@ -105,15 +104,13 @@ class TurnController:
                 await self._shell_command(request, reply)
             case requests.ThreadCompactStart():
                 await self._require_idle()
-                errand = partial(self._around.room.compact_now, focus=request.focus)
-                await self._launch_turn(
-                    await self._new_turn(), errand, _acknowledge(reply, Empty())
-                )
+                task = partial(self._around.room.compact_now, focus=request.focus)
+                await self._launch_turn(await self._new_turn(), task, _acknowledge(reply, Empty()))
             case ReviewStart():
                 await self._review(request, reply)
             case TaskStart():
                 turn = await self._new_turn(output_schema=request.output_schema)
-                await self._launch_turn(turn, request.errand, _acknowledge(reply, Empty()))
+                await self._launch_turn(turn, request.task, _acknowledge(reply, Empty()))
             case AgentsList():
                 reply.send(requests.Page(agents_of(self._around).team.listing()))
             case Attach():
@@ -140,12 +137,14 @@ class TurnController:
                 self._answer_later(reply, partial(self._name, request.name))
             case requests.ThreadUndo() | requests.ThreadRedo() | requests.ThreadRevert():
                 await self._require_idle()
-                reply.send(await rewind.carry_out(request, self._around, self._launch))
+                reply.send(await rewind.carry_out(request, self._around, self._caller))
 
     async def _start(self, request: requests.TurnStart, reply: Reply[Any]) -> None:
         received = await self._read(request)
         if turn := await self._running():
-            self._change_later_turns(relaunched(self._launch, overrides_of(request), request.cwd))
+            self._change_later_turns(
+                with_overrides(self._caller, overrides_of(request), request.cwd)
+            )
         else:
             turn = await self._new_turn(overrides_of(request), request.cwd, request.output_schema)
         await self._give(
@@ -162,9 +161,9 @@ class TurnController:
             raise TriodeError("no active turn to steer")
         await self._give(turn, received, _acknowledge(reply, requests.Steered(turn.id)))
 
-    async def _give(self, turn: Turn, received: Received, answer: Flush) -> None:
+    async def _give(self, turn: Turn, received: InputRecord, answer: Flush) -> None:
         """Input is acknowledged only once it is in the file, so that no kill can lose it."""
-        mail = Mail(received.message, received.typed, wakes=True)
+        mail = PendingInput(received.message, received.typed, wakes=True)
 
         async def join(task_status: trio.TaskStatus[None]) -> None:
             task_status.started()  # Recording may wait on output, which the controller must not.
@@ -192,24 +191,24 @@ class TurnController:
         self._answer_later(reply, once_ended)
 
     async def _shell_command(self, request: requests.ThreadShellCommand, reply: Reply[Any]) -> None:
-        errand = partial(start_user_command, script=request.command)
+        task = partial(start_user_command, script=request.command)
         if turn := await self._running():
             reply.send(Empty())
-            await errand(turn)
+            await task(turn)
         else:
-            await self._launch_turn(await self._new_turn(), errand, _acknowledge(reply, Empty()))
+            await self._launch_turn(await self._new_turn(), task, _acknowledge(reply, Empty()))
 
     async def _review(self, request: ReviewStart, reply: Reply[Any]) -> None:
-        from triode.actors.extensions.agents.review import run_review
+        from triode.actors.subagents.review import run_review
 
         await self._require_idle()
         turn = await self._new_turn()
         started = ReviewStarted(turn_of(turn.began), self._journal.thread_id)
-        errand = partial(run_review, target=request.target)
-        await self._launch_turn(turn, errand, _acknowledge(reply, started))
+        task = partial(run_review, target=request.target)
+        await self._launch_turn(turn, task, _acknowledge(reply, started))
 
     async def _name(self, name: str) -> Empty:
-        await self._journal.record(Named(name))
+        await self._journal.record(NameRecord(name))
         await self._journal.flush()
         return Empty()
 
@@ -225,8 +224,8 @@ class TurnController:
         if await self._running():
             raise TriodeError("a turn is running; wait for it or interrupt it first")
 
-    async def _read(self, request: requests.TurnStart | requests.TurnSteer) -> Received:
-        return await read_input(request.input, self._launch.cwd, request.client_user_message_id)
+    async def _read(self, request: requests.TurnStart | requests.TurnSteer) -> InputRecord:
+        return await read_input(request.input, self._caller.cwd, request.client_user_message_id)
 
     def _setup_in_use(self) -> Setup | None:
         return self._turn.setup if self._turn and not self._turn.ended.is_set() else None
@@ -238,21 +237,21 @@ class TurnController:
         if not (in_use := self._setup_in_use()):
             setup = await self._set_up(overrides, cwd)
             return setup, setup
-        launch = relaunched(self._launch, overrides, cwd)
-        chosen = await resolve_config(self._around, launch)
-        self._launch = launch
+        caller = with_overrides(self._caller, overrides, cwd)
+        chosen = await resolve_config(self._around, caller)
+        self._caller = caller
         return chosen, in_use
 
     async def _set_up(self, overrides: dict[str, Any], cwd: str | None = None) -> Setup:
         assert not self._setup_in_use()
-        launch = relaunched(self._launch, overrides, cwd)
-        setup = await apply_config(self._around, await resolve_config(self._around, launch))
-        self._launch = launch  # Only now, so that a bad setting does not stick.
+        caller = with_overrides(self._caller, overrides, cwd)
+        setup = await apply_config(self._around, await resolve_config(self._around, caller))
+        self._caller = caller  # Only now, so that a bad setting does not stick.
         return setup
 
-    def _change_later_turns(self, launch: Launch) -> None:
-        thread_settings(launch, self._journal.state)  # Raises, so that a bad one does not stick.
-        self._launch = launch
+    def _change_later_turns(self, caller: Caller) -> None:
+        thread_settings(caller, self._journal.state)  # Raises, so that a bad one does not stick.
+        self._caller = caller
 
     async def _new_turn(
         self,
@@ -273,9 +272,9 @@ class TurnController:
 
         return Turn(self._around, setup, OutputSchema(output_schema))
 
-    async def _launch_turn(self, turn: Turn, errand: Errand | None, *opening: JournalEntry) -> None:
+    async def _launch_turn(self, turn: Turn, task: TurnTask | None, *opening: JournalEntry) -> None:
         self._turn = turn
-        await self._nursery.start(run_turn, turn, errand, opening)
+        await self._nursery.start(run_turn, turn, task, opening)
 
     async def _bring_up_to_date(self, setup: Setup) -> None:
         await self._around.warn_once(*setup.warnings)

@@ -13,7 +13,7 @@ import msgspec
 from bench import system
 from bench.agents import find_codex, find_triode
 from bench.model import start_model
-from bench.rig import Rig
+from bench.rig import Harness
 from bench.runner import Report, check_sandbox, run_workload
 from bench.tables import markdown
 from bench.workload import WorkNotDone
@@ -49,7 +49,7 @@ def measure(options: argparse.Namespace) -> Report:
     )
     with tempfile.TemporaryDirectory(dir=SCRATCH_PARENT) as folder, start_model() as model:
         for agent in agents:
-            check_sandbox(Rig(agent, model, Path(folder)))
+            check_sandbox(Harness(agent, model, Path(folder)))
         for name, workload in WORKLOADS.items():
             if name in (options.only or QUICK):
                 run_workload(workload, agents, model, Path(folder), options.runs, report)

@@ -39,7 +39,7 @@ class Exec:
     @property
     def start_ms(self) -> float:
         """From the launch to the first request."""
-        return (self.conversation.arrivals[0] - self.started) * 1e3
+        return (self.conversation.buffer[0] - self.started) * 1e3
 
     @property
     def step_ms(self) -> float:
@@ -47,7 +47,7 @@ class Exec:
 
 
 @dataclass(frozen=True)
-class Rig:
+class Harness:
     agent: Agent
     model: Model
     scratch: Path
@@ -60,15 +60,15 @@ class Rig:
     # Processes that outlast a launch, and are no part of the agent's figures.
     lasting: tuple[int, ...] = ()
 
-    def configured(self, *settings: str) -> "Rig":
+    def configured(self, *settings: str) -> "Harness":
         return replace(self, settings=settings)
 
-    def running(self, program: str) -> "Rig":
+    def running(self, program: str) -> "Harness":
         """Another program, in the agent's home and environment."""
         return replace(self, agent=replace(self.agent, program=Path(program)))
 
     @contextmanager
-    def in_one_home(self) -> Iterator["Rig"]:
+    def in_one_home(self) -> Iterator["Harness"]:
         with tempfile.TemporaryDirectory(dir=self.scratch) as home:
             yield replace(self, home=Path(home))
 
@@ -102,7 +102,7 @@ class Rig:
         samples.append(system.pss_mb(self.processes()))
 
     @contextmanager
-    def launch(
+    def caller(
         self, arguments: list[str], cwd: Path, **streams: Any
     ) -> Iterator[tuple[subprocess.Popen[bytes], float]]:
         """Starts the agent, and says when. Afterwards nothing of it is left."""
@@ -133,7 +133,7 @@ class Rig:
         cpu_before = system.reaped_cpu_seconds()
         with _spool() as events:
             streams = {"stdin": subprocess.DEVNULL, "stdout": events}
-            with self.launch(arguments, cwd, **streams) as (process, started):
+            with self.caller(arguments, cwd, **streams) as (process, started):
                 peak_mb = _wait_and_weigh(process)
                 output = _read(events)
                 check(process.returncode == 0, f"exit status {process.returncode}: {output[-300:]}")
@@ -146,7 +146,7 @@ class Rig:
         """Every thread gets the same replies."""
         self.model.play(replies)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        with self.launch(["app-server"], cwd, **pipes) as (process, _):
+        with self.caller(["app-server"], cwd, **pipes) as (process, _):
             client = Client(process)
             client.initialize()
             yield client

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from bench.agents import Agent
 from bench.model import Model
-from bench.rig import Rig
+from bench.rig import Harness
 from bench.script import command, reply
 from bench.workload import Row, Workload, WorkNotDone, check
 
@@ -45,17 +45,17 @@ class Report(Struct):
     format_version: int = 1
 
 
-def check_sandbox(rig: Rig) -> None:
+def check_sandbox(harness: Harness) -> None:
     """Also the warm-up, which brings the agent's files into the page cache."""
-    inside, outside = rig.repository() / "inside", rig.scratch / "outside"
+    inside, outside = harness.repository() / "inside", harness.scratch / "outside"
     probe = command("call", f"readlink {MOUNT_NAMESPACE} > {inside}; touch {outside}")
     with _deadline():
-        rig.exec([reply(probe)], inside.parent)
-    check(inside.exists(), f"{rig.agent.name} cannot write in its workspace")
-    check(not outside.exists(), f"{rig.agent.name} is not sandboxed")
+        harness.exec([reply(probe)], inside.parent)
+    check(inside.exists(), f"{harness.agent.name} cannot write in its workspace")
+    check(not outside.exists(), f"{harness.agent.name} is not sandboxed")
     # Landlock alone costs much less than bubblewrap, so a fallback to it would flatter.
     own_mounts = inside.read_text().strip() not in ("", os.readlink(MOUNT_NAMESPACE))
-    check(own_mounts, f"{rig.agent.name} does not use bubblewrap")
+    check(own_mounts, f"{harness.agent.name} does not use bubblewrap")
     inside.unlink()
 
 
@@ -63,18 +63,18 @@ def run_workload(
     workload: Workload, agents: list[Agent], model: Model, scratch: Path, runs: int, report: Report
 ) -> None:
     rigs = [
-        Rig(a, model, scratch) for a in agents if a.name == "triode" or not workload.triode_only
+        Harness(a, model, scratch) for a in agents if a.name == "triode" or not workload.triode_only
     ]
-    figures: dict[str, list[list[float]]] = {rig.agent.name: [] for rig in rigs}
+    figures: dict[str, list[list[float]]] = {harness.agent.name: [] for harness in rigs}
     for run in range(runs):
         # The order alternates, so that neither always inherits the other's leftovers.
-        for rig in reversed(rigs) if run % 2 else rigs:
-            if (name := rig.agent.name) not in figures:
+        for harness in reversed(rigs) if run % 2 else rigs:
+            if (name := harness.agent.name) not in figures:
                 continue
             print(f"{workload.name}: {name}, run {run + 1} of {runs}", file=sys.stderr)
             try:
                 with _deadline(SLOW_TIMEOUT_SECONDS if workload.slow else RUN_TIMEOUT_SECONDS):
-                    figures[name].append(workload.measure(rig))
+                    figures[name].append(workload.measure(harness))
             except Exception as failure:  # Whatever it is, the other workloads' figures stand.
                 if not isinstance(failure, WorkNotDone):
                     traceback.print_exc()

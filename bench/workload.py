@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from bench.rig import Rig
+    from bench.rig import Harness
 
 
 class WorkNotDone(Exception):
@@ -31,7 +31,7 @@ class Row:
 class Workload:
     name: str
     # Does one run, and returns a figure for each row, in order.
-    measure: Callable[["Rig"], list[float]]
+    measure: Callable[["Harness"], list[float]]
     rows: list[Row]
     triode_only: bool = False
     # A run takes minutes, so it runs only when named.

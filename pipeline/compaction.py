@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from triode.pipeline.config.schema import Config
 from triode.pipeline.history import (
+    BYTES_PER_TOKEN,
     Hosted,
     Item,
     Message,
@@ -15,11 +16,13 @@ from triode.pipeline.history import (
     ToolCall,
     ToolResult,
     from_model,
+    item_tokens,
     text_of,
+    text_tokens,
+    tokens_in,
 )
 from triode.pipeline.output import clip
 from triode.pipeline.prompt import context, notes
-from triode.pipeline.tokens import BYTES_PER_TOKEN, item_tokens, text_tokens, tokens_in
 from triode.pipeline.transcript.records import Conversation
 
 _REQUEST = """\

@@ -2,10 +2,12 @@
 
 import binascii
 import re
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from msgspec import Struct
 
+# MERGED pipeline/history: The conversation as a model sees it, in a form that belongs to no provider.
 Phase = Literal["commentary", "partial_answer", "final_answer"]
 
 
@@ -101,3 +103,30 @@ def image_at(url: str) -> Image | None:
     except ValueError:
         return None
     return Image(f"{head};base64,{data}") if decoded else None
+
+
+# MERGED pipeline/tokens: Sizes by estimate, for what no provider has counted yet.
+BYTES_PER_TOKEN = 4
+_PER_IMAGE = 1500
+_PER_ITEM = 8
+
+
+def text_tokens(text: str) -> int:
+    return -(-len(text.encode()) // BYTES_PER_TOKEN)
+
+
+def item_tokens(item: Item) -> int:
+    match item:
+        case Message(content=parts) | ToolResult(content=parts):
+            size = sum(text_tokens(p.text) if isinstance(p, Text) else _PER_IMAGE for p in parts)
+        case ToolCall():
+            size = text_tokens(item.arguments)
+        case Reasoning():
+            size = text_tokens(item.text) + sum(map(text_tokens, item.summary))
+        case Hosted():
+            size = text_tokens(item.description)
+    return size + _PER_ITEM
+
+
+def tokens_in(items: Iterable[Item]) -> int:
+    return sum(map(item_tokens, items))

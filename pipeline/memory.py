@@ -12,7 +12,7 @@ from triode.pipeline.history import Item, Message, ToolCall, ToolResult, text_of
 from triode.pipeline.output import clip
 from triode.pipeline.prompt.context import TOPICS
 from triode.pipeline.transcript.reader import Transcript
-from triode.pipeline.transcript.records import Answered, Said
+from triode.pipeline.transcript.records import HistoryRecord, ResultRecord
 
 MAX_NOTES_BYTES = 2**16
 _EXCERPT = 400
@@ -57,8 +57,10 @@ def entries_in(transcript: Transcript) -> Iterator[PastEntry]:
     without_images = Transcript(transcript.data, lambda line: line, transcript.name)
     for span in reversed(list(transcript.spans())):
         searches = set()
-        for record in without_images.select(Said, Answered, start=span.start, end=span.end):
-            item = record.item if isinstance(record, Said) else record.result
+        for record in without_images.select(
+            HistoryRecord, ResultRecord, start=span.start, end=span.end
+        ):
+            item = record.item if isinstance(record, HistoryRecord) else record.result
             if isinstance(item, ToolCall) and _is_search(item):
                 searches.add(item.call_id)
             kind, text = _described(item)

@@ -11,7 +11,7 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.json_limits import check_depth, check_size
+from triode.pipeline.json_text import check_depth, check_size
 
 _FENCED = re.compile(r"\s*```(?:json)?\s*\n(.*)\n\s*```\s*", re.DOTALL)
 # What the library raises for a schema that passes its check, such as a `$ref` to a number.

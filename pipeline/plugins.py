@@ -7,12 +7,12 @@ from typing import Any
 
 from msgspec import Struct
 
-from triode.pipeline.config.check import may_restrict
-from triode.pipeline.config.hooks import HookTable
 from triode.pipeline.config.keys import Table, show
+from triode.pipeline.config.layers import may_restrict
+from triode.pipeline.config.schema import HookTable
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.front_matter import split_front_matter
 from triode.pipeline.hooks.hook import hooks_in
+from triode.pipeline.skills import split_front_matter
 
 MANIFESTS = tuple(f".{maker}-plugin/plugin.json" for maker in ("codex", "claude", "cursor"))
 MARKETS = (".agents/plugins/marketplace.json", ".claude-plugin/marketplace.json")

@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.jsonl import encode_json
+from triode.pipeline.json_text import encode_json
 from triode.pipeline.output import HeadAndTail, clip
 from triode.pipeline.protocol import items
 from triode.pipeline.secrets import (

@@ -9,8 +9,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from triode.pipeline.output import clip
+from triode.pipeline.protocol.extensions import BaseBranch, Commit, Custom, ReviewTarget
 from triode.pipeline.protocol.items import Finding
-from triode.pipeline.protocol.modes import BaseBranch, Commit, Custom, ReviewTarget
 
 
 class ReviewVerdict(Struct, frozen=True):

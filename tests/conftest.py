@@ -4,10 +4,10 @@ import signal
 import pytest
 from hypothesis import settings
 
-from tests.support.desk import Desk
+from tests.support.config_dirs import ConfigDirs
+from tests.support.harness import Harness
 from tests.support.model import ScriptedModel
-from tests.support.rig import Rig
-from tests.support.supplies import need
+from tests.support.requirements import need
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -16,8 +16,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
-def desk(tmp_path):
-    return Desk(tmp_path)
+def config_dirs(tmp_path):
+    return ConfigDirs(tmp_path)
 
 
 @pytest.fixture
@@ -27,18 +27,18 @@ def model():
 
 
 @pytest.fixture
-def rig(tmp_path, model):
+def harness(tmp_path, model):
     """After each test, no process is left and triode has logged no fault of its own."""
     need("bash", "git")
-    rig = Rig(tmp_path, model)
-    yield rig
-    rig.check_nothing_is_left()
+    harness = Harness(tmp_path, model)
+    yield harness
+    harness.check_nothing_is_left()
 
 
 @pytest.fixture
-def bubblewrap(rig):
+def bubblewrap(harness):
     """For what Landlock cannot do: ask about a host, or keep .git read-only."""
-    tried = rig.run("sandbox", "-c", "sandbox.backend=bubblewrap", "--", "true", code=None)
+    tried = harness.run("sandbox", "-c", "sandbox.backend=bubblewrap", "--", "true", code=None)
     if tried.returncode:
         pytest.skip(f"needs bubblewrap: {tried.stderr}")
 

@@ -5,9 +5,8 @@ import os
 import sys
 from contextlib import AbstractContextManager, nullcontext
 
-from triode.actors.encoding import use_utf8
-from triode.actors.garbage import collect_seldom
-from triode.actors.python import own_import_path
+from triode.actors.system.interpreter import own_import_path, use_utf8
+from triode.actors.system.tuning import collect_seldom
 
 
 def main() -> None:

@@ -11,15 +11,15 @@ from msgspec import Meta, Struct, field
 
 from triode import __version__
 from triode.pipeline.config.choices import SandboxMode
-from triode.pipeline.config.settings import Launch
+from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError, explained, tells_of_internal_error
 from triode.pipeline.protocol import items
+from triode.pipeline.protocol.base import Transport
 from triode.pipeline.protocol.overrides import MODES
-from triode.pipeline.protocol.transport import Transport
 from triode.pipeline.text import spelled_line
-from triode.pipeline.tool_schema import check_arguments, schema_of
+from triode.pipeline.tools import check_arguments, schema_of
 from triode.ui.api import Result
-from triode.ui.api.agent import Agent, launch_agent
+from triode.ui.api.agent import Agent, open_agent_for
 from triode.ui.api.events import ApprovalRequest, ItemStarted
 from triode.ui.api.thread import Thread
 from triode.ui.text import one_line
@@ -152,10 +152,10 @@ def _doing(item: items.ThreadItem) -> str:
     return "working"
 
 
-async def serve_mcp(launch: Launch, transport: Transport) -> None:
+async def serve_mcp(caller: Caller, transport: Transport) -> None:
     # The SDK would read in a thread, which no signal can end.
     to_server, lines = trio.open_memory_channel[str](0)
-    async with launch_agent(launch, "triode-mcp-server") as agent, trio.open_nursery() as nursery:
+    async with open_agent_for(caller, "triode-mcp-server") as agent, trio.open_nursery() as nursery:
         call = _Tools(agent).call
         server = Server("triode", version=__version__, on_list_tools=_list_tools, on_call_tool=call)
         nursery.start_soon(_read_lines, transport, to_server)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from triode.pipeline.mcp.content import blocks_of, text_in
+from triode.pipeline.mcp import blocks_of, text_in
 from triode.pipeline.protocol.items import CollabAgentToolCall, McpToolCall
 from triode.pipeline.protocol.requests import FilesReverted
 from triode.pipeline.protocol.threads import TokenUsage

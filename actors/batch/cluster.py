@@ -14,9 +14,9 @@ from typing import Any
 
 import trio
 
-from triode.actors.batch.children import WIND_DOWN_SECONDS, Employ
+from triode.actors.batch.workers import WIND_DOWN_SECONDS, AttachWorker
 from triode.pipeline.errors import TriodeError, explained
-from triode.pipeline.protocol.transport import Transport
+from triode.pipeline.protocol.base import Transport
 
 try:
     import distributed
@@ -84,7 +84,7 @@ class Cluster:
     def __init__(
         self,
         work: Callable[[Transport], Awaitable[None]],
-        employ: Employ,
+        employ: AttachWorker,
         say: Callable[[str], None],
     ) -> None:
         self._work = work

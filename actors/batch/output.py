@@ -11,9 +11,8 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from triode.actors.files import private_folder, read_text, replace_file
-from triode.actors.paths import resolved
 from triode.actors.storage.store import ThreadStore
+from triode.actors.system.files import private_folder, read_text, replace_file, resolved
 from triode.pipeline.batch.runs import (
     DIFF,
     FORMAT,
@@ -25,7 +24,7 @@ from triode.pipeline.batch.runs import (
     Spent,
 )
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.jsonl import encode_lines
+from triode.pipeline.json_text import encode_lines
 
 RESULTS = "results.jsonl"
 

@@ -8,25 +8,23 @@ from typing import IO, Any
 import msgspec
 from msgspec.structs import replace
 
-from triode.actors.files import read_text
-from triode.actors.git import GitError, users_git
-from triode.actors.paths import located
-from triode.pipeline.batch.rows import MAX_ROW_CHARS, RowError
+from triode.actors.system.files import located, read_text
+from triode.actors.system.git import GitError, users_git
 from triode.pipeline.batch.runs import PlannedTask, Source
-from triode.pipeline.batch.tasks import Task, TaskReader
+from triode.pipeline.batch.tasks import MAX_ROW_CHARS, RowError, Task, TaskReader
 from triode.pipeline.config.schema import Config
-from triode.pipeline.config.settings import Launch, Settings
+from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.json_files import parse_json
+from triode.pipeline.json_text import parse_json
 
 _URL = re.compile(r"(https?|ssh|git|file)://[^-]|(\w[\w.-]*@)?\w[\w.-]+:(?!:|//)")
 
 
 class TaskFile:
-    def __init__(self, path: Path, launch: Launch, spool: IO[bytes]) -> None:
+    def __init__(self, path: Path, caller: Caller, spool: IO[bytes]) -> None:
         self._path = path
-        self._launch = launch
-        self._git = users_git(Settings(launch=launch, config=Config()), Path("/"))
+        self._caller = caller
+        self._git = users_git(Settings(caller=caller, config=Config()), Path("/"))
         self._spool = spool
         self._sources: dict[tuple[str | None, str | None], Source] = {}
         self._schemas: set[int] = set()
@@ -64,7 +62,7 @@ class TaskFile:
             raise TriodeError(f"{ref!r} is not a ref")
         if repo and _URL.match(repo):
             return Source(repo, ref or "HEAD")
-        folder = self._located(repo) if repo else self._launch.cwd
+        folder = self._located(repo) if repo else self._caller.cwd
         if not folder.is_dir():
             raise TriodeError(f"the repo {folder} is neither a folder nor a git URL")
         above = () if repo else folder.parents
@@ -72,7 +70,7 @@ class TaskFile:
             return Source(str(root), await self._commit(root, ref), str(folder.relative_to(root)))
         if ref:
             raise TriodeError(f"{folder} is not the root of a git repository, so it has no {ref}")
-        if self._launch.user_home.is_relative_to(folder):
+        if self._caller.user_home.is_relative_to(folder):
             raise TriodeError(f"{folder} holds your home folder; give the task a repo")
         return Source(str(folder), None)
 
@@ -99,7 +97,7 @@ class TaskFile:
         return given
 
     def _located(self, name: str) -> Path:
-        return located(name, self._path.parent, self._launch.user_home)
+        return located(name, self._path.parent, self._caller.user_home)
 
 
 def _is_repository(folder: Path) -> bool:

@@ -1,28 +1,74 @@
 """Finds the hooks of the administrator, the user and the project."""
 
 import os
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from triode.actors.config.project import (
     check_in_project,
+    project_layer,
     read_table,
     trust_entry,
     whole_project_layer,
 )
-from triode.actors.config.scripts import scripts_of
 from triode.actors.config.spelling import as_saved, spellings
-from triode.actors.files import read_text
-from triode.actors.paths import resolved
-from triode.pipeline.config.hooks import HookTable
+from triode.actors.system.files import read_text, resolved
 from triode.pipeline.config.layers import combine
-from triode.pipeline.config.settings import Launch, Settings
+from triode.pipeline.config.schema import HookTable, McpServer
+from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.config.trust import DECIDES, RUNS_OUTSIDE, FileGrant
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.hooks.hook import Hook, Owner, hooks_in, switched_off, table_in
-from triode.pipeline.json_files import parse_table
+from triode.pipeline.json_text import parse_table
+from triode.pipeline.paths_in_commands import named_paths
 
+
+# MERGED actors/config/scripts: The scripts in a project that guards, MCP servers and unsandboxed hooks run, by content.
+def scripts_of(line: str, cwd: Path, settings: Settings) -> tuple[FileGrant, ...]:
+    """A grant for each script of the project that this command line names, as it is now."""
+    root = settings.trust_folder or settings.caller.cwd
+    if settings.caller.user_home.is_relative_to(root):
+        return ()  # The sandbox does not make all of a home writable.
+    found = set()
+    for named, is_script in named_paths(line, cwd, root):
+        if os.path.isfile(named) and (is_script or os.access(named, os.X_OK)):
+            found.add(resolved(named.parent) / named.name)
+    inside = sorted(path for path in found if path.is_relative_to(root))
+    return tuple(map(script_grant, inside))
+
+
+def script_grant(path: Path) -> FileGrant:
+    return FileGrant(path, (f"{RUNS_OUTSIDE} ({_digest(path)})",))
+
+
+def scripts_of_server(server: McpServer, settings: Settings) -> tuple[FileGrant, ...]:
+    line = shlex.join([server.command or "", *server.args])
+    return scripts_of(line, Path(server.cwd or settings.caller.cwd), settings)
+
+
+def server_scripts(settings: Settings) -> dict[str, tuple[FileGrant, ...]]:
+    """By server, the scripts that the project's own settings name."""
+    layers = (project_layer(folder, settings.caller) for folder in settings.project_folders)
+    servers = combine(filter(None, layers))[0].mcp_servers
+    return {name: scripts_of_server(server, settings) for name, server in servers.items()}
+
+
+def changed_file(before: Iterable[FileGrant], now: Iterable[FileGrant]) -> Path | None:
+    """The first file that is new, or no longer what it was."""
+    return min((grant.file for grant in {*now} - {*before}), default=None)
+
+
+def _digest(path: Path) -> str:
+    from hashlib import file_digest
+
+    with suppress(OSError), path.open("rb") as file:
+        return f"sha256:{file_digest(file, 'sha256').hexdigest()}"
+    return "unreadable"
+
+
+# MERGED actors/config/hooks: Finds the hooks of the administrator, the user and the project.
 _Found = tuple[HookTable, str, Owner]
 
 
@@ -52,7 +98,7 @@ def find_hooks(settings: Settings) -> tuple[list[Hook], list[str]]:
         for file in dict.fromkeys(skipped if found else map(str, spellings(folder, "hooks.json"))):
             which = "its other hooks" if any(h.source == file for h in kept) else "its hooks"
             warnings.append(f"{file}: skipped {which} until you run `triode trust` here.")
-    off = _switched_off(hooks, settings.launch)
+    off = _switched_off(hooks, settings.caller)
     warnings += (f"{h.source}: skipped the {h}, which [hooks.state] switches off." for h in off)
     return [hook for hook in hooks if hook not in off], warnings
 
@@ -65,7 +111,7 @@ def hooks_in_file(file: Path) -> tuple[list[Hook], list[str]]:
 def grants_of(hook: Hook, settings: Settings) -> tuple[FileGrant, ...]:
     """What needs a yes. The sandbox makes up for any other script, whoever edits it."""
     pinned = hook.decides or not hook.handler.sandbox
-    scripts = scripts_of(hook.line, settings.launch.cwd, settings) if pinned else ()
+    scripts = scripts_of(hook.line, settings.caller.cwd, settings) if pinned else ()
     if hook.handler.sandbox:
         scripts = tuple(
             FileGrant(s.file, (s.lines[0].replace(RUNS_OUTSIDE, DECIDES),)) for s in scripts
@@ -92,17 +138,17 @@ def _readable_hooks(folder: Path, settings: Settings) -> Iterator[Hook]:
             yield from hooks_in(*found)[0]
 
 
-def _switched_off(hooks: list[Hook], launch: Launch) -> list[Hook]:
+def _switched_off(hooks: list[Hook], caller: Caller) -> list[Hook]:
     """Only the user's own config has a say, and none over the administrator's hooks."""
-    if launch.ignore_user_config or not hooks:
+    if caller.ignore_user_config or not hooks:
         return []
     off = set()
-    for file, place in switched_off(read_table(as_saved(launch.config_file)) or {}):
+    for file, place in switched_off(read_table(as_saved(caller.config_file)) or {}):
         if file.is_absolute():
             off.add((resolved(file), place))
             # A config that was copied from Codex's home, here or elsewhere, names the originals.
-            if file.parent == launch.codex_home or not os.path.exists(file.parent):
-                off.add((resolved(as_saved(launch.home / file.name)), place))
+            if file.parent == caller.codex_home or not os.path.exists(file.parent):
+                off.add((resolved(as_saved(caller.home / file.name)), place))
     return [
         hook
         for hook in hooks
@@ -115,8 +161,8 @@ def _tables(settings: Settings) -> Iterator[_Found]:
     system = settings.system_folder
     if system:
         yield _json_table(system / "hooks.json", "system")
-    if not settings.launch.ignore_user_config:
-        yield _json_table(settings.launch.home / "hooks.json", "user")
+    if not settings.caller.ignore_user_config:
+        yield _json_table(settings.caller.home / "hooks.json", "user")
     configured = settings.config.hooks
     for source in dict.fromkeys(g["source"] for groups in configured.values() for g in groups):
         table = {e: tuple(g for g in gs if g["source"] == source) for e, gs in configured.items()}
@@ -129,7 +175,7 @@ def _project_tables(folder: Path, settings: Settings) -> Iterator[_Found]:
     if not _stray_link(folder / "hooks.json", settings):
         yield _json_table(folder / "hooks.json", "project")
     is_own = not _stray_link(folder / "config.toml", settings)
-    if is_own and (layer := whole_project_layer(folder, settings.launch)):
+    if is_own and (layer := whole_project_layer(folder, settings.caller)):
         yield combine([layer])[0].hooks, f"{layer.source} [hooks]", "project"
 
 

@@ -17,14 +17,21 @@ from triode.actors.config.project import (
 )
 from triode.actors.config.spelling import as_saved, files_ending
 from triode.actors.plugins import plugin_roots
-from triode.pipeline.config.bounds import bounding_layer, parse_requirements
-from triode.pipeline.config.coherence import check_together, follow_provider
 from triode.pipeline.config.keys import ConfigError, Table, leaves, show
-from triode.pipeline.config.layers import GIVEN, THREAD, Layer, combine, make_layer
-from triode.pipeline.config.permissions import profile_layer
+from triode.pipeline.config.layers import (
+    GIVEN,
+    THREAD,
+    Layer,
+    check_together,
+    combine,
+    dotted_values,
+    follow_provider,
+    make_layer,
+    variable_values,
+)
+from triode.pipeline.config.requirements import bounding_layer, parse_requirements, profile_layer
 from triode.pipeline.config.schema import Config
-from triode.pipeline.config.settings import Launch, Settings
-from triode.pipeline.config.sources import dotted_values, variable_values
+from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.config.trust import as_approved, restrictions
 from triode.pipeline.errors import TriodeError
 
@@ -34,55 +41,55 @@ _FILES_READ = ("model_instructions_file", "config_file")
 
 
 def load_settings(
-    launch: Launch, remembered: Mapping[str, Any] = {}, *, system: Path = SYSTEM
+    caller: Caller, remembered: Mapping[str, Any] = {}, *, system: Path = SYSTEM
 ) -> Settings:
     """`remembered` is what a resumed thread restores. `system` must never come from a client."""
-    given = _given_layers(launch, remembered)
-    files = _file_layers(launch, system, given)
-    settings = replace(locate(launch, combine(files + given)[0]), system_folder=system)
+    given = _given_layers(caller, remembered)
+    files = _file_layers(caller, system, given)
+    settings = replace(locate(caller, combine(files + given)[0]), system_folder=system)
     own = [_defaults(settings), *files]
-    unaided = combine(_with_permissions(own + given, launch))[0]
+    unaided = combine(_with_permissions(own + given, caller))[0]
     theirs = list(_project_layers(settings, unaided))
     if any(layer.values for layer in theirs):
         settings = replace(settings, without_project=unaided)
     layers = [*own, *theirs, *given]
-    layers = _plugin_layers(layers, launch) + layers
-    return _finish(settings, _with_permissions(follow_provider(layers), launch), system)
+    layers = _plugin_layers(layers, caller) + layers
+    return _finish(settings, _with_permissions(follow_provider(layers), caller), system)
 
 
-def find_project(launch: Launch) -> Settings:
+def find_project(caller: Caller) -> Settings:
     """Settings without the project's own files, so that a broken one is no obstacle."""
-    given = _given_layers(launch, {})
-    return locate(launch, combine(_file_layers(launch, SYSTEM, given) + given)[0])
+    given = _given_layers(caller, {})
+    return locate(caller, combine(_file_layers(caller, SYSTEM, given) + given)[0])
 
 
 def profile_files(home: Path) -> dict[str, Path]:
     return {file.name[: -len(_PROFILE)]: file for file in files_ending(home, _PROFILE)}
 
 
-def _given_layers(launch: Launch, remembered: Mapping[str, Any]) -> list[Layer]:
+def _given_layers(caller: Caller, remembered: Mapping[str, Any]) -> list[Layer]:
     sources: list[tuple[str, Any]] = [
-        *((name, [(key, value)]) for name, key, value in variable_values(launch.env)),
+        *((name, [(key, value)]) for name, key, value in variable_values(caller.env)),
         (THREAD, list(dotted_values(remembered))),
-        (GIVEN, [*dotted_values(launch.overrides), *leaves({"profile": launch.profile})]),
+        (GIVEN, [*dotted_values(caller.overrides), *leaves({"profile": caller.profile})]),
     ]
-    return [make_layer(name, values, launch.cwd, launch) for name, values in sources if values]
+    return [make_layer(name, values, caller.cwd, caller) for name, values in sources if values]
 
 
-def _file_layers(launch: Launch, system: Path, given: list[Layer]) -> list[Layer]:
+def _file_layers(caller: Caller, system: Path, given: list[Layer]) -> list[Layer]:
     """The system's file, the user's, and the profile that any of them or `given` chooses."""
-    files = [system / "config.toml", *([] if launch.ignore_user_config else [launch.config_file])]
+    files = [system / "config.toml", *([] if caller.ignore_user_config else [caller.config_file])]
     tables = {
         file: table for file in map(as_saved, files) if (table := read_table(file)) is not None
     }
     inline = {file: table.pop("profiles", {}) for file, table in tables.items()}
-    layers = [_table_layer(str(file), table, file, launch) for file, table in tables.items()]
+    layers = [_table_layer(str(file), table, file, caller) for file, table in tables.items()]
     if choice := _last_to_set("profile", layers + given):
-        layers += _profile_layers(choice, inline, launch)
+        layers += _profile_layers(choice, inline, caller)
     return layers
 
 
-def _profile_layers(choice: Layer, inline: dict[Path, Any], launch: Launch) -> list[Layer]:
+def _profile_layers(choice: Layer, inline: dict[Path, Any], caller: Caller) -> list[Layer]:
     name = choice.values["profile",]
     tables = {
         (each, file): table
@@ -91,21 +98,21 @@ def _profile_layers(choice: Layer, inline: dict[Path, Any], launch: Launch) -> l
         for each, table in profiles.items()
         if isinstance(table, dict)
     }
-    files = profile_files(launch.home)
+    files = profile_files(caller.home)
     layers = [
-        _table_layer(f"{file} [profiles.{name}]", table, file, launch)
+        _table_layer(f"{file} [profiles.{name}]", table, file, caller)
         for (each, file), table in tables.items()
         if each == name
     ]
     if name in files:
         layers.append(
-            _table_layer(str(files[name]), read_table(files[name]) or {}, files[name], launch)
+            _table_layer(str(files[name]), read_table(files[name]) or {}, files[name], caller)
         )
     if not layers:
         known = ", ".join(sorted({*files, *(each for each, _ in tables)})) or "none"
         raise ConfigError(
             f"{choice.source}: there is no profile {show(name)} (found: {known}). "
-            f"A profile is a file {launch.home}/NAME.config.toml."
+            f"A profile is a file {caller.home}/NAME.config.toml."
         )
     return layers
 
@@ -130,10 +137,10 @@ def _project_layers(settings: Settings, unaided: Config) -> Iterator[Layer]:
             continue
         if folder not in trusted:
             yield _restrictions_in(file, settings, unaided)
-        elif layer := project_layer(folder, settings.launch):
+        elif layer := project_layer(folder, settings.caller):
             kept = as_approved(layer, trust_entry(settings), unaided)
             withheld = layer.without(kept.values).values
-            yield restrictions(str(file), withheld, folder, unaided, settings.launch)
+            yield restrictions(str(file), withheld, folder, unaided, settings.caller)
             approved.append(_without_stray_links(kept, folder.parent, settings))
     yield from approved
 
@@ -144,7 +151,7 @@ def _restrictions_in(file: Path, settings: Settings, unaided: Config) -> Layer:
         written = dict(leaves(read_table(file) or {}))
     except TriodeError as error:
         return Layer(str(file), {}, (f"Settings skipped: {error}",))
-    layer = restrictions(str(file), written, file.parent, unaided, settings.launch)
+    layer = restrictions(str(file), written, file.parent, unaided, settings.caller)
     is_pending = settings.trust == "unknown" and file.parent in settings.project_folders
     if is_pending and written.keys() - layer.values.keys():
         return layer.warning("only its restrictions apply until you run `triode trust` here.")
@@ -163,20 +170,20 @@ def _without_stray_links(layer: Layer, folder: Path, settings: Settings) -> Laye
     return layer
 
 
-def _plugin_layers(layers: list[Layer], launch: Launch) -> list[Layer]:
-    if not plugin_roots(launch):
+def _plugin_layers(layers: list[Layer], caller: Caller) -> list[Layer]:
+    if not plugin_roots(caller):
         return []
     from triode.actors.plugins.reading import plugin_layers
 
-    return list(plugin_layers(launch, combine(layers)[0]))
+    return list(plugin_layers(caller, combine(layers)[0]))
 
 
-def _with_permissions(layers: list[Layer], launch: Launch) -> list[Layer]:
+def _with_permissions(layers: list[Layer], caller: Caller) -> list[Layer]:
     """Put the chosen permission profile just below the layer that chose it."""
     if not (choice := _last_to_set("default_permissions", layers)):
         return layers
     name, place = choice.values["default_permissions",], layers.index(choice)
-    profile = profile_layer(choice.source, name, combine(layers)[0].permissions, launch)
+    profile = profile_layer(choice.source, name, combine(layers)[0].permissions, caller)
     return [*layers[:place], profile, *layers[place:]]
 
 
@@ -185,7 +192,7 @@ def _finish(settings: Settings, layers: list[Layer], system: Path) -> Settings:
     file = as_saved(system / "requirements.toml")
     if (table := read_table(file)) is not None:
         settings = replace(settings, requirements=parse_requirements(str(file), table))
-        top = bounding_layer(file, settings.requirements, config, origins, settings.launch)
+        top = bounding_layer(file, settings.requirements, config, origins, settings.caller)
         layers = [*layers, top]
         config, origins = combine(layers)
     warnings = [warning for layer in layers for warning in layer.warnings]
@@ -198,8 +205,8 @@ def _finish(settings: Settings, layers: list[Layer], system: Path) -> Settings:
     )
 
 
-def _table_layer(source: str, table: Table, file: Path, launch: Launch) -> Layer:
-    return make_layer(source, leaves(table), file.parent, launch)
+def _table_layer(source: str, table: Table, file: Path, caller: Caller) -> Layer:
+    return make_layer(source, leaves(table), file.parent, caller)
 
 
 def _last_to_set(name: str, layers: list[Layer]) -> Layer | None:

@@ -1,23 +1,23 @@
 """Finds the project around a folder, its settings, and whether the user trusts it."""
 
 import os
+import re
 import stat
 from collections.abc import Sequence
 from contextlib import suppress
+from hashlib import sha256
 from itertools import takewhile
 from pathlib import Path
 
 from triode.actors.config.spelling import as_saved
-from triode.actors.files import read_text
-from triode.actors.paths import resolved
+from triode.actors.system.files import read_text, resolved
 from triode.pipeline.config.keys import Table, leaves
-from triode.pipeline.config.layers import Layer, make_layer, resolve
+from triode.pipeline.config.layers import Layer, make_layer, parse_toml, resolve
 from triode.pipeline.config.schema import Config, Project
-from triode.pipeline.config.settings import Launch, Settings
-from triode.pipeline.config.sources import parse_toml
+from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.config.trust import USER_ONLY
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.policy.places import folders_up_to, is_within
+from triode.pipeline.policy.permissions import folders_up_to, is_within
 
 # Not the write bit alone, which every folder of a Windows drive has under WSL.
 _SHARED = stat.S_IWOTH | stat.S_ISVTX
@@ -28,24 +28,24 @@ def read_table(file: Path) -> Table | None:
     return None if text is None else parse_toml(str(file), text)
 
 
-def locate(launch: Launch, config: Config) -> Settings:
+def locate(caller: Caller, config: Config) -> Settings:
     """Settings that know their project. The nearest entry within it decides trust."""
-    cwd = resolved(launch.cwd)
-    folders = project_span(cwd, config, resolved(launch.user_home))
-    entries = _entries_for(folders, launch, config)
+    cwd = resolved(caller.cwd)
+    folders = project_span(cwd, config, resolved(caller.user_home))
+    entries = _entries_for(folders, caller, config)
     decided = [each for each in folders if entries[each].trust_level]
     # Trusting a subfolder too must not switch off the guards of the trusted folders above it.
     trusted = list(takewhile(lambda each: entries[each].trust_level == "trusted", decided))
     top = trusted[-1] if trusted else decided[0] if decided else folders[-1]
-    inside = [_settings_folder(each, launch) for each in folders[folders.index(top) :: -1]]
+    inside = [_settings_folder(each, caller) for each in folders[folders.index(top) :: -1]]
     if not inside[0] and (main := _main_checkout(top)):
         # Git leaves an ignored `.triode` out of a new worktree.
-        is_trusted = _entries(launch, config).get(main, Project()).trust_level == "trusted"
-        inside[0] = _settings_folder(main, launch) if is_trusted else None
+        is_trusted = _entries(caller, config).get(main, Project()).trust_level == "trusted"
+        inside[0] = _settings_folder(main, caller) if is_trusted else None
     return Settings(
-        launch=launch,
+        caller=caller,
         config=config,
-        project_root=marked_root(launch.cwd, config.project_root_markers),
+        project_root=marked_root(caller.cwd, config.project_root_markers),
         trust=entries[top].trust_level or "unknown",
         trust_folder=top,
         project_folders=tuple(filter(None, inside)),
@@ -54,7 +54,7 @@ def locate(launch: Launch, config: Config) -> Settings:
 
 def project_top(cwd: Path, settings: Settings) -> Path:
     """The one folder that stands for the project which `cwd` is in."""
-    return project_span(resolved(cwd), settings.config, resolved(settings.launch.user_home))[-1]
+    return project_span(resolved(cwd), settings.config, resolved(settings.caller.user_home))[-1]
 
 
 def check_in_project(path: Path, folder: Path, settings: Settings) -> None:
@@ -65,7 +65,7 @@ def check_in_project(path: Path, folder: Path, settings: Settings) -> None:
     real, base = resolved(path), resolved(folder)
     if real == base / os.path.relpath(path, folder):
         return
-    top = project_top(settings.launch.cwd, settings)
+    top = project_top(settings.caller.cwd, settings)
     top = top if is_within(base, top) else project_top(base, settings)
     if not is_within(real, top):
         raise TriodeError(f"{path} leads out of the project, to {real}. Use a copy instead.")
@@ -76,11 +76,11 @@ def check_in_project(path: Path, folder: Path, settings: Settings) -> None:
 
 def restricting_folders(settings: Settings) -> list[Path]:
     """The settings folders whose restrictions apply, whatever the user's trust in them."""
-    launch, cwd = settings.launch, resolved(settings.launch.cwd)
-    spans = [project_span(cwd, settings.config, resolved(launch.user_home))]
+    caller, cwd = settings.caller, resolved(settings.caller.cwd)
+    spans = [project_span(cwd, settings.config, resolved(caller.user_home))]
     if original := original_of(root := spans[0][-1], settings):
         spans.insert(0, folders_up_to(original / cwd.relative_to(root), original))
-    found = (_settings_folder(folder, launch) for span in spans for folder in reversed(span))
+    found = (_settings_folder(folder, caller) for span in spans for folder in reversed(span))
     return list(dict.fromkeys(filter(None, [*found, *settings.project_folders])))
 
 
@@ -91,27 +91,27 @@ def original_of(root: Path, settings: Settings) -> Path | None:
 
 def trust_entry(settings: Settings) -> Project:
     """What the user's config says of this project, from its top down to the working folder."""
-    launch = settings.launch
-    folders = project_span(resolved(launch.cwd), settings.config, resolved(launch.user_home))
-    entries = _entries_for(folders, launch, settings.config)
+    caller = settings.caller
+    folders = project_span(resolved(caller.cwd), settings.config, resolved(caller.user_home))
+    entries = _entries_for(folders, caller, settings.config)
     top = settings.trust_folder or folders[0]
     return _joined([entry for folder, entry in entries.items() if folder.is_relative_to(top)][::-1])
 
 
-def project_layer(folder: Path, launch: Launch) -> Layer | None:
+def project_layer(folder: Path, caller: Caller) -> Layer | None:
     """Without its hooks, which are approved apart from the rest."""
-    layer = whole_project_layer(folder, launch)
+    layer = whole_project_layer(folder, caller)
     return layer and layer.without(layer.under("hooks"))
 
 
-def whole_project_layer(folder: Path, launch: Launch) -> Layer | None:
+def whole_project_layer(folder: Path, caller: Caller) -> Layer | None:
     file = as_saved(folder / "config.toml")
     if (table := read_table(file)) is None:
         return None
     own = {name: value for name, value in table.items() if name not in USER_ONLY}
-    layer = make_layer(str(file), leaves(own), folder, launch)
+    layer = make_layer(str(file), leaves(own), folder, caller)
     if barred := sorted(table.keys() - own.keys()):
-        return layer.warning(f"a project cannot set {', '.join(barred)}. Use {launch.config_file}.")
+        return layer.warning(f"a project cannot set {', '.join(barred)}. Use {caller.config_file}.")
     return layer
 
 
@@ -139,9 +139,9 @@ def project_span(cwd: Path, config: Config, user_home: Path) -> list[Path]:
     return folders_up_to(cwd, root)
 
 
-def _entries_for(folders: list[Path], launch: Launch, config: Config) -> dict[Path, Project]:
+def _entries_for(folders: list[Path], caller: Caller, config: Config) -> dict[Path, Project]:
     """A linked worktree has its repository's trust and approvals, and a copy has the approvals."""
-    entries, root = _entries(launch, config), folders[-1]
+    entries, root = _entries(caller, config), folders[-1]
     own = {folder: entries.get(folder, Project()) for folder in folders}
     if not (original := _original(root, own[root])):
         return own
@@ -186,16 +186,25 @@ def _main_checkout(folder: Path) -> Path | None:
     return None
 
 
-def _entries(launch: Launch, config: Config) -> dict[Path, Project]:
+def _entries(caller: Caller, config: Config) -> dict[Path, Project]:
     named = config.projects
-    real = {resolved(resolve(name, launch.home, launch)): entry for name, entry in named.items()}
+    real = {resolved(resolve(name, caller.home, caller)): entry for name, entry in named.items()}
     # Answers are saved under the real path, so that spelling is the most recent.
     return {path: named.get(str(path), entry) for path, entry in real.items()}
 
 
-def _settings_folder(folder: Path, launch: Launch) -> Path | None:
+def _settings_folder(folder: Path, caller: Caller) -> Path | None:
     found = next((p for p in (folder / ".triode", folder / ".codex") if os.path.isdir(p)), None)
-    if found is None or folder == resolved(launch.user_home):
+    if found is None or folder == resolved(caller.user_home):
         return None
-    homes = (launch.home, launch.env.get("CODEX_HOME") or launch.home)
+    homes = (caller.home, caller.env.get("CODEX_HOME") or caller.home)
     return None if resolved(found) in map(resolved, homes) else found
+
+
+def notes_file(settings: Settings) -> Path:
+    """Where the memory tools keep this project's notes."""
+    top = project_top(settings.caller.cwd, settings)
+    name = re.sub(r"[^\w-]+", "-", top.name).strip("-")[:40] or "root"
+    return (
+        settings.caller.home / "memories" / f"{name}-{sha256(os.fsencode(top)).hexdigest()[:12]}.md"
+    )

@@ -10,22 +10,22 @@ from msgspec.structs import replace
 
 from triode.actors.config.project import check_in_project, restricting_folders, trust_entry
 from triode.actors.config.spelling import files_ending
-from triode.actors.files import read_text, update_text
-from triode.actors.python import python_command
+from triode.actors.system.files import read_text, update_text
+from triode.actors.system.interpreter import python_command
 from triode.pipeline.config.keys import ConfigError
-from triode.pipeline.config.settings import Launch, Settings
+from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.config.trust import FileGrant
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.policy.rule_files import (
+from triode.pipeline.policy.rules import (
     FUNCTIONS,
     RuleCall,
+    Rules,
     allow_line,
     literal_calls,
     required_rules,
     rules_from,
     widening_lines,
 )
-from triode.pipeline.policy.rules import Rules
 
 _SECONDS = 30
 
@@ -33,7 +33,7 @@ _SECONDS = 30
 def load_rules(settings: Settings) -> Rules:
     """The administrator's rules, the user's, and the project's. This can wait for a process."""
     parts = [required_rules(settings.requirements), *map(read_rules, _own_files(settings))]
-    for folder in () if settings.launch.ignore_rules else restricting_folders(settings):
+    for folder in () if settings.caller.ignore_rules else restricting_folders(settings):
         parts += _project_rules(folder, settings)
     return Rules.joined(parts)
 
@@ -48,9 +48,9 @@ def with_rule_hosts(settings: Settings, rules: Rules) -> Settings:
     return replace(settings, config=replace(settings.config, network=network))
 
 
-def save_allow_rule(launch: Launch, prefix: list[str]) -> None:
+def save_allow_rule(caller: Caller, prefix: list[str]) -> None:
     """Add a rule to the user's default.rules, unless that line is there already."""
-    file, line = launch.home / "rules" / "default.rules", allow_line(prefix)
+    file, line = caller.home / "rules" / "default.rules", allow_line(prefix)
     # One bad line would stop every later run.
     rules_from(str(file), [RuleCall("prefix_rule", [prefix], {})])
 
@@ -104,8 +104,8 @@ def _unexplained(rules: Rules, settings: Settings) -> Rules:
 def _own_files(settings: Settings) -> Iterator[Path]:
     if settings.system_folder:
         yield from _files_in(settings.system_folder)
-    if not settings.launch.ignore_rules:
-        yield from _files_in(settings.launch.home)
+    if not settings.caller.ignore_rules:
+        yield from _files_in(settings.caller.home)
 
 
 def _files_in(folder: Path) -> list[Path]:

@@ -9,24 +9,23 @@ from typing import Any
 from msgspec.structs import replace
 
 from triode.actors.config.edit import write_values
-from triode.actors.config.hooks import project_hook_grants
+from triode.actors.config.hooks import project_hook_grants, server_scripts
 from triode.actors.config.load import find_project
 from triode.actors.config.project import check_in_project, project_layer, trust_entry
 from triode.actors.config.rules import project_rule_files, read_rules
-from triode.actors.config.scripts import server_scripts
 from triode.actors.config.spelling import spellings
 from triode.pipeline.config.keys import Key
-from triode.pipeline.config.settings import Launch, Settings
+from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.config.trust import FileGrant, TrustQuestion, grant_of
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.policy.rule_files import widening_lines
+from triode.pipeline.policy.rules import widening_lines
 
 
 def trust_question(settings: Settings) -> TrustQuestion | None:
     """What to ask, if the user has not decided on this folder or on its present content."""
     if settings.trust == "untrusted":
         return None
-    folder, entry = settings.trust_folder or settings.launch.cwd, trust_entry(settings)
+    folder, entry = settings.trust_folder or settings.caller.cwd, trust_entry(settings)
     grants = project_grants(settings)
     if settings.trust == "unknown":
         return TrustQuestion(folder=folder, changed=False, grants=grants)
@@ -35,7 +34,7 @@ def trust_question(settings: Settings) -> TrustQuestion | None:
 
 
 def save_trust(
-    launch: Launch, folder: Path, trusted: bool, shown: Sequence[FileGrant] | None = None
+    caller: Caller, folder: Path, trusted: bool, shown: Sequence[FileGrant] | None = None
 ) -> None:
     """Record the user's own answer. A yes covers `shown`, or else the files as they are now."""
     entry = ("projects", str(folder.resolve()))
@@ -43,17 +42,17 @@ def save_trust(
     if not trusted:
         values[*entry, "approved"] = None
     else:
-        grants = project_grants(project_in(launch, folder)) if shown is None else shown
+        grants = project_grants(project_in(caller, folder)) if shown is None else shown
         values |= {(*entry, "approved", str(grant.file)): grant.digest for grant in grants}
-    write_values(launch, values)
+    write_values(caller, values)
 
 
-def project_in(launch: Launch, folder: Path) -> Settings:
+def project_in(caller: Caller, folder: Path) -> Settings:
     """The settings of `folder` as a project of its own, with nothing of it loaded."""
     folder = folder.resolve()
-    cwd = launch.cwd if launch.cwd.resolve().is_relative_to(folder) else folder
+    cwd = caller.cwd if caller.cwd.resolve().is_relative_to(folder) else folder
     distrust = {"projects": {str(folder): {"trust_level": "untrusted"}}}
-    return find_project(replace(launch, cwd=cwd, overrides=launch.overrides | distrust))
+    return find_project(replace(caller, cwd=cwd, overrides=caller.overrides | distrust))
 
 
 def project_grants(settings: Settings) -> tuple[FileGrant, ...]:
@@ -64,7 +63,7 @@ def project_grants(settings: Settings) -> tuple[FileGrant, ...]:
 def _grants(settings: Settings) -> Iterator[FileGrant]:
     def config_lines(file: Path) -> tuple[str, ...]:
         check_in_project(file, file.parent.parent, settings)
-        layer = project_layer(file.parent, settings.launch)
+        layer = project_layer(file.parent, settings.caller)
         return grant_of(layer).lines if layer else ()
 
     def rule_lines(file: Path) -> tuple[str, ...]:

@@ -10,20 +10,18 @@ from pathlib import Path
 from msgspec import Struct
 
 from triode.actors.config.edit import write_values
-from triode.actors.config.hooks import find_hooks
+from triode.actors.config.hooks import find_hooks, scripts_of
 from triode.actors.config.project import trust_entry
-from triode.actors.config.scripts import scripts_of
-from triode.actors.files import private_folder, replace_file
-from triode.actors.paths import located, resolved
-from triode.actors.sandbox.programs import outside_environment
-from triode.pipeline.config.hooks import Handler
+from triode.actors.system.files import located, private_folder, replace_file, resolved
+from triode.actors.system.spawn import outside_environment
 from triode.pipeline.config.keys import show
-from triode.pipeline.config.settings import Launch, Settings
+from triode.pipeline.config.schema import Handler
+from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.config.trust import FileGrant
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.hooks.hook import NOTIFY, Hook
-from triode.pipeline.policy.places import is_within
-from triode.pipeline.script_words import absolute_paths
+from triode.pipeline.paths_in_commands import absolute_paths
+from triode.pipeline.policy.permissions import is_within
 
 _NOTIFY_SECONDS = 60
 _NOTICES = "hook-data/notices"
@@ -42,14 +40,14 @@ class HookContent(Struct, frozen=True):
 
 
 def content_of(hook: Hook, settings: Settings) -> HookContent:
-    launch, root = settings.launch, settings.trust_folder or settings.launch.cwd
-    scripts = scripts_of(hook.line, launch.cwd, settings)
+    caller, root = settings.caller, settings.trust_folder or settings.caller.cwd
+    scripts = scripts_of(hook.line, caller.cwd, settings)
     listed = [(str(script.file.relative_to(root)), script.digest) for script in scripts]
     digest = FileGrant(root, (show([hook.line, hook.handler.env, listed]),)).digest
     entry = trust_entry(settings)
     approved = all(hook.owner == "project" and script.is_approved(entry) for script in scripts)
     named = list(
-        absolute_paths(" ".join([hook.line, *hook.handler.env.values()]), launch.user_home)
+        absolute_paths(" ".join([hook.line, *hook.handler.env.values()]), caller.user_home)
     )
     # A program on PATH may be a link into the workspace.
     folders = outside_environment(settings)["PATH"]
@@ -65,12 +63,12 @@ def content_of(hook: Hook, settings: Settings) -> HookContent:
 
 def in_workspace(path: Path, settings: Settings) -> bool:
     """Whether a command or a checkout may have put it there, or what it links to."""
-    launch = settings.launch
-    user_home, own = resolved(launch.user_home), resolved(launch.home)
-    folders = {launch.cwd, settings.project_root or launch.cwd, settings.trust_folder or launch.cwd}
+    caller = settings.caller
+    user_home, own = resolved(caller.user_home), resolved(caller.home)
+    folders = {caller.cwd, settings.project_root or caller.cwd, settings.trust_folder or caller.cwd}
     roots = [root for root in map(resolved, folders) if not is_within(user_home, root)]
     added = settings.config.sandbox_workspace_write.writable_roots
-    roots += [located(root, launch.cwd, user_home) for root in added]
+    roots += [located(root, caller.cwd, user_home) for root in added]
     return any(
         # triode's own home stays closed to commands, even inside a writable folder.
         is_within(place, root) and not (is_within(place, own) and is_within(own, root))
@@ -91,7 +89,7 @@ def obstacle(hook: Hook, content: HookContent, settings: Settings) -> str | None
         return (
             f"It cannot run outside while it names {content.into_workspace}, which the model can "
             "change. Name a script of the project by a relative path, or keep it in "
-            f"{settings.launch.home}/hooks."
+            f"{settings.caller.home}/hooks."
         )
     return None
 
@@ -112,23 +110,23 @@ def find_by_id(content_id: str, settings: Settings) -> tuple[Hook, HookContent]:
                 raise TriodeError(f"The {hook} stays in the sandbox. {why}")
             return hook, content
     raise TriodeError(
-        f"No hook in {settings.launch.cwd} has the id {show(content_id)}. Run this in the folder "
+        f"No hook in {settings.caller.cwd} has the id {show(content_id)}. Run this in the folder "
         "where the hook was blocked. The id changes with the hook and its scripts."
     )
 
 
-def save_unsandboxed(launch: Launch, content: HookContent) -> None:
-    write_values(launch, {("unsandboxed_hooks", content.id): True})
+def save_unsandboxed(caller: Caller, content: HookContent) -> None:
+    write_values(caller, {("unsandboxed_hooks", content.id): True})
 
 
 def leave_notice(content: HookContent, text: str, settings: Settings) -> None:
     """For the next session, as the user may have left this one."""
-    folder = private_folder(settings.launch.home / _NOTICES)
+    folder = private_folder(settings.caller.home / _NOTICES)
     replace_file(folder / content.id, text.encode(errors="replace"))
 
 
 def take_notices(settings: Settings) -> Iterator[str]:
-    for file in (settings.launch.home / _NOTICES).glob("[0-9a-f]*"):
+    for file in (settings.caller.home / _NOTICES).glob("[0-9a-f]*"):
         with suppress(OSError):  # Another session may have taken it.
             text = file.read_bytes().decode(errors="replace")
             file.unlink()

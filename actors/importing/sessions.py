@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import TypeVar, get_args
@@ -11,16 +11,53 @@ import msgspec
 from msgspec import Struct
 
 from triode import __version__
-from triode.actors.files import private_folder, replace_file
-from triode.actors.importing.step import KEPT, ImportJob, ImportStep, PlanEntry, guarded
 from triode.actors.storage.store import ThreadStore
-from triode.actors.trees import files_under
-from triode.pipeline.errors import TriodeError
+from triode.actors.system.files import private_folder, replace_file
+from triode.actors.system.trees import files_under
+from triode.pipeline.config.settings import Caller
+from triode.pipeline.errors import TriodeError, explained
 from triode.pipeline.importing.rollout import FirstLine, RolloutLine, SessionMeta, transcript_of
-from triode.pipeline.jsonl import encode_lines
+from triode.pipeline.json_text import encode_lines
 from triode.pipeline.protocol.threads import Source
 from triode.pipeline.transcript import records
 
+# MERGED actors/importing/step: One thing to import, and what the user should know of it first.
+WITHHELD = "it holds a key; --with-keys brings it"
+HOOK_OFF = "one of its hooks is switched off in Codex; copy the others by hand"
+KEPT = "you have your own"
+
+
+class ImportJob(Struct, frozen=True):
+    codex: Path
+    caller: Caller
+    with_keys: bool
+
+
+class ImportStep(Struct, frozen=True):
+    kind: str
+    name: str
+    run: Callable[[], str | None]  # It may have a remark.
+    # What it lets run, write or connect, or otherwise changes.
+    details: tuple[str, ...] = ()
+
+
+class LeftOut(Struct, frozen=True):
+    name: str
+    why: str
+
+
+PlanEntry = ImportStep | LeftOut
+
+
+def guarded(name: object, planned: Iterable[PlanEntry]) -> Iterator[PlanEntry]:
+    """A broken file costs only itself."""
+    try:
+        yield from planned
+    except (TriodeError, OSError) as error:
+        yield LeftOut(str(name), str(explained(error)))
+
+
+# MERGED actors/importing/sessions: Codex's sessions become ordinary transcripts, under the ids that they had.
 Kind = TypeVar("Kind")
 
 _UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
@@ -37,7 +74,7 @@ class _Name(Struct):
 class _Sessions:
     def __init__(self, job: ImportJob) -> None:
         self._codex = job.codex
-        self._store = ThreadStore(job.launch.home)
+        self._store = ThreadStore(job.caller.home)
         self._by_last_id: dict[str, Path] = {}
         self.current: dict[str, Path] = {}
         files = (f for top in ("sessions", _ARCHIVE) for f in files_under(job.codex / top))
@@ -80,7 +117,7 @@ class _Sessions:
         readable = list(filter(None, lines))
         converted = transcript_of(header, readable)
         if name := self._names.get(thread_id):
-            converted.append(records.Named(name))
+            converted.append(records.NameRecord(name))
         self._write(thread_id, converted, readable[-1].timestamp.timestamp() if readable else began)
         damaged = len(lines) - len(readable)
         return f"damaged lines passed over: {damaged}" if damaged else ""

@@ -1,14 +1,20 @@
 """The `apply_patch` command, which runs inside the sandbox."""
 
 import os
+import shlex
 import sys
+from functools import cache
 from pathlib import Path
 
+import msgspec
+
+import triode
 from triode.actors.patching.plan import commit_plan, plan_patch
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.patch import parse_patch
 
 
+# MERGED actors/patching/command: The `apply_patch` command, which runs inside the sandbox.
 def main() -> int:
     text = _patch_text(sys.argv[1:])
     if not text:
@@ -28,3 +34,24 @@ def _patch_text(arguments: list[str]) -> str | None:
     if arguments:
         return arguments[0] if len(arguments) == 1 else None
     return None if sys.stdin.isatty() else os.fsdecode(sys.stdin.buffer.read())
+
+
+# MERGED actors/patching/launcher: Puts the `apply_patch` command into a folder.
+def install_apply_patch(bin_dir: Path) -> None:
+    """Under both of the names that models use. The folder is one session's own."""
+    bin_dir.mkdir(exist_ok=True)
+    for path in (bin_dir / "apply_patch", bin_dir / "applypatch"):
+        path.write_bytes(os.fsencode(_script()))
+        path.chmod(0o755)
+
+
+@cache
+def _script() -> str:
+    # -I and -S keep out the workspace, PYTHONPATH and site hooks, so the packages are named here.
+    roots = sorted({str(Path(package.__path__[0]).parent) for package in (triode, msgspec)})
+    program = (
+        f"import sys; sys.path += {roots!r}; "
+        "from triode.actors.patching.command import main; sys.exit(main())"
+    )
+    command = [os.path.realpath(sys.executable), "-ISXutf8", "-c", program]
+    return f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n'

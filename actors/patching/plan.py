@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 from msgspec import Struct
 
 from triode.actors.patching.files import Entry, File, Link, Swap, read_entry, swap_all
-from triode.actors.paths import checked_path, resolved
+from triode.actors.system.files import checked_path, resolved
 from triode.pipeline.patch import Add, Delete, Operation, Patch, PatchError, Update
 from triode.pipeline.patch.rewrite import rewrite
 

@@ -9,18 +9,15 @@ import msgspec
 from msgspec.structs import replace
 
 from triode.actors.config.spelling import as_saved
-from triode.actors.files import read_text
-from triode.actors.paths import resolved
 from triode.actors.plugins import plugin_roots
-from triode.pipeline.config.addons import PluginSwitch
-from triode.pipeline.config.hooks import HookTable
+from triode.actors.system.files import read_text, resolved
 from triode.pipeline.config.keys import Table, fields_of, leaves
 from triode.pipeline.config.layers import Layer, combine, make_layer
-from triode.pipeline.config.schema import Config
-from triode.pipeline.config.settings import Launch
+from triode.pipeline.config.schema import Config, HookTable, PluginSwitch
+from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.hooks.hook import hooks_in, table_in
-from triode.pipeline.json_files import parse_json, parse_table
+from triode.pipeline.json_text import parse_json, parse_table
 from triode.pipeline.plugins import (
     MANIFESTS,
     Plugin,
@@ -32,10 +29,10 @@ from triode.pipeline.plugins import (
 Kind = TypeVar("Kind")
 
 
-def installed_plugins(launch: Launch, config: Config) -> tuple[list[Plugin], list[str]]:
+def installed_plugins(caller: Caller, config: Config) -> tuple[list[Plugin], list[str]]:
     """Also a warning for each that is broken and not switched off."""
     plugins, warnings = [], []
-    for root in plugin_roots(launch):
+    for root in plugin_roots(caller):
         switch = config.plugins.get(root.name, PluginSwitch())
         try:
             plugin = read_plugin(root)
@@ -46,9 +43,9 @@ def installed_plugins(launch: Launch, config: Config) -> tuple[list[Plugin], lis
     return plugins, warnings
 
 
-def plugin_layers(launch: Launch, config: Config) -> Iterator[Layer]:
+def plugin_layers(caller: Caller, config: Config) -> Iterator[Layer]:
     """The servers and hooks of the plugins that the user trusts."""
-    plugins, warnings = installed_plugins(launch, config)
+    plugins, warnings = installed_plugins(caller, config)
     warnings += (text for plugin in plugins if plugin.enabled for text in plugin.warnings)
     yield Layer("plugins", {}, tuple(warnings))
     taken = set(config.mcp_servers)
@@ -64,14 +61,14 @@ def plugin_layers(launch: Launch, config: Config) -> Iterator[Layer]:
         own = {name: table for name, table in plugin.servers.items() if name not in taken}
         taken |= own.keys()
         try:
-            yield layer_of(replace(plugin, servers=own), launch)
+            yield layer_of(replace(plugin, servers=own), caller)
         except TriodeError as error:
             yield Layer(empty.source, {}, (f"Skipped the servers and hooks of {error}",))
 
 
-def layer_of(plugin: Plugin, launch: Launch) -> Layer:
+def layer_of(plugin: Plugin, caller: Caller) -> Layer:
     """Raises if anything in it would stop a run."""
-    source, env = f"plugin {plugin.name}", launch.env | plugin.variables
+    source, env = f"plugin {plugin.name}", caller.env | plugin.variables
     servers = {
         name: _anchored(server_settings(table, env), plugin.root)
         for name, table in plugin.servers.items()
@@ -80,7 +77,7 @@ def layer_of(plugin: Plugin, launch: Launch) -> Layer:
     for handler in (h for groups in hooks.values() for group in groups for h in group["hooks"]):
         handler["env"] = handler.get("env", {}) | plugin.variables
     values = leaves({"mcp_servers": servers, "hooks": hooks})
-    layer = make_layer(source, values, plugin.root, launch)
+    layer = make_layer(source, values, plugin.root, caller)
     combine([layer])
     return layer
 

@@ -1,25 +1,59 @@
 """One try at a request, over a WebSocket or HTTP, under the three deadlines."""
 
+import logging
+import os
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import trio
 from msgspec import Raw
 
-from triode.actors.providers.arrivals import Arrivals
-from triode.actors.providers.link import Model
-from triode.actors.providers.trace import Trace, trace_path
+from triode.actors.providers.http import ResponseBuffer
+from triode.actors.providers.model import Model
+from triode.actors.system.files import open_private, private_folder
+from triode.pipeline.json_text import encode_lines
 from triode.pipeline.sampling import ModelRequest, Notice, StreamEvent
-from triode.pipeline.wire.faults import Fault, dropped, with_headers
+from triode.pipeline.wire.faults import Deadline, Fault, dropped, with_headers
 from triode.pipeline.wire.parser import Parser
 from triode.pipeline.wire.payload import encode
-from triode.pipeline.wire.retry import Deadline
 
 if TYPE_CHECKING:
     from triode.actors.providers.websocket import ResponsesSocket
 
+
+# MERGED actors/providers/trace: With `trace`, a thread's raw requests and responses, one JSON line each and without keys.
+_log = logging.getLogger(__name__)
+
+_VERSION = 1
+
+
+def trace_path(home: Path, thread_id: str) -> Path:
+    return home / "traces" / f"{thread_id}.jsonl"
+
+
+class Trace:
+    """The lines of one request. They share an id, since two requests may overlap."""
+
+    def __init__(self, path: Path, redact: Callable[[str], str]) -> None:
+        self._path = path
+        self._redact = redact
+        self._request = os.urandom(4).hex()
+
+    def write(self, kind: str, **fields: Any) -> None:
+        head = {"version": _VERSION, "time": time.time(), "request": self._request, "kind": kind}
+        line = self._redact(encode_lines([head | fields]).decode())
+        try:
+            private_folder(self._path.parent)
+            with open_private(self._path, "ab") as file:
+                file.write(line.encode())
+        except OSError as error:
+            _log.warning("Cannot write the trace %s: %s", self._path, error)
+
+
+# MERGED actors/providers/attempt: One try at a request, over a WebSocket or HTTP, under the three deadlines.
 Emit = Callable[[list[StreamEvent]], Awaitable[None]]
 
 _LITE = {"x-openai-internal-codex-responses-lite": "true"}
@@ -84,39 +118,39 @@ class Attempt:
         return headers | _LITE if self._model.facts.lite else headers
 
     async def _listen(
-        self, transport: str, body: bytes, stream: Callable[[Arrivals], Awaitable[None]]
+        self, transport: str, body: bytes, stream: Callable[[ResponseBuffer], Awaitable[None]]
     ) -> Parser:
-        encoder, arrivals = self._model.encoder, Arrivals()
+        encoder, buffer = self._model.encoder, ResponseBuffer()
         response = encoder.codec.parser(self._request, encoder.target)
         self._begin_trace(transport, body)
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(stream, arrivals)
-            nursery.start_soon(self._announce, arrivals)
-            await self._parse(arrivals, response)
+            nursery.start_soon(stream, buffer)
+            nursery.start_soon(self._announce, buffer)
+            await self._parse(buffer, response)
             lingers = transport == "http" and response.ended_by_server
             nursery.cancel_scope.relative_deadline = _LINGER_SECONDS if lingers else 0
-        self._connection.note_turn_state(self._request.turn_id, arrivals.headers | response.headers)
+        self._connection.note_turn_state(self._request.turn_id, buffer.headers | response.headers)
         if isinstance(response.outcome, Fault):
             response.outcome = with_headers(response.outcome, response.headers, time.time())
         if self._trace:
             self._trace.write("end", outcome=response.outcome)
         return response
 
-    async def _announce(self, arrivals: Arrivals) -> None:
-        await arrivals.request_sent.wait()
+    async def _announce(self, buffer: ResponseBuffer) -> None:
+        await buffer.request_sent.wait()
         await self._emit([])
 
-    async def _parse(self, arrivals: Arrivals, response: Parser) -> None:
+    async def _parse(self, buffer: ResponseBuffer, response: Parser) -> None:
         deadline = Deadline(self._connection.policy, trio.current_time())
         while response.outcome is None:
-            payloads = await arrivals.take(deadline.at)
+            payloads = await buffer.take(deadline.at)
             if self._trace and payloads:
                 self._trace.write("events", data=[p.decode(errors="replace") for p in payloads])
             events = response.feed(payloads or [])
             if payloads is not None:
                 deadline.heard(trio.current_time(), response.progress)
-            if arrivals.closed:
-                events += response.end(arrivals.fault)
+            if buffer.closed:
+                events += response.end(buffer.fault)
             elif trio.current_time() >= deadline.at:
                 events += response.end(dropped(deadline.cause))
             if events:
@@ -125,7 +159,7 @@ class Attempt:
     def _begin_trace(self, transport: str, body: bytes) -> None:
         model, endpoint = self._model, self._connection.endpoint
         if model.settings.config.trace:
-            path = trace_path(model.settings.launch.home, model.target.thread_id)
+            path = trace_path(model.settings.caller.home, model.target.thread_id)
             self._trace = Trace(path, self._connection.redact)
             url = endpoint.origin + endpoint.resource(model.encoder.codec.path).partition("?")[0]
             self._trace.write("request", url=url, transport=transport, body=Raw(body))

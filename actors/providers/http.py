@@ -3,21 +3,113 @@
 import ssl
 import time
 from contextlib import suppress
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import httpx
 import trio
 from socksio import SOCKSError
 
-from triode.actors.providers.arrivals import MAX_RESPONSE_BYTES, Arrivals
-from triode.actors.providers.tls import tls_context
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.models.endpoint import Endpoint
 from triode.pipeline.wire import faults
 from triode.pipeline.wire.faults import Fault
+from triode.pipeline.wire.parser import EventSplitter
 from triode.pipeline.wire.payload import decode_leniently, encode
-from triode.pipeline.wire.sse import EventSplitter
 
+
+# MERGED actors/providers/tls: Which certificates to trust. Contexts are shared, as loading them is slow.
+def tls_context(endpoint: Endpoint) -> ssl.SSLContext:
+    if not any(url and url.startswith("https") for url in (endpoint.origin, endpoint.proxy)):
+        return _trusting_nobody()
+    return trusting(endpoint.provider.ca_file, endpoint.ca_file, endpoint.ca_folder)
+
+
+@cache
+def _trusting_nobody() -> ssl.SSLContext:
+    return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+
+@cache
+def trusting(extra_file: str | None, file: str | None, folder: str | None) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    if not file and not folder:
+        file, folder = _system_roots()
+    if folder:
+        context.load_verify_locations(capath=folder)
+    for path in filter(None, (file, extra_file)):
+        try:
+            context.load_verify_locations(path)
+        except OSError as error:
+            raise TriodeError(f"Cannot load the certificates in {path}: {error}") from None
+    return context
+
+
+def _system_roots() -> tuple[str | None, str | None]:
+    """A hashed folder is read one certificate at a time, so it beats a bundle."""
+    paths = ssl.get_default_verify_paths()
+    if any(Path(paths.openssl_capath).glob("*.0")):
+        return None, paths.openssl_capath
+    if Path(paths.openssl_cafile).is_file():
+        return paths.openssl_cafile, None
+    import certifi
+
+    return certifi.where(), None
+
+
+# MERGED actors/providers/arrivals: Where a transport leaves a response's events for the task that parses them.
+# The server is never held back, so that a slow client cannot look like a stalled server.
+MAX_RESPONSE_BYTES = 256 * 2**20
+MAX_EVENTS = 1_000_000
+
+
+class ResponseBuffer:
+    """Unlike a channel, it hands over all that has arrived in one step."""
+
+    def __init__(self) -> None:
+        self.request_sent = trio.Event()
+        self.closed = False
+        self.fault: Fault | None = None
+        self.headers: dict[str, str] = {}
+        self._payloads: list[bytes] = []
+        self._size = 0
+        self._count = 0
+        self._stirred = trio.Event()
+
+    def put(self, payloads: list[bytes], size: int = 0) -> None:
+        """With no payloads, this still shows that the server is alive."""
+        if self.closed:
+            return
+        self._payloads += payloads
+        self._count += len(payloads)
+        self._size += size
+        self._stirred.set()
+        if self._size > MAX_RESPONSE_BYTES:
+            limit = MAX_RESPONSE_BYTES >> 20
+            self.close(Fault("server", f"The response is larger than the limit of {limit} MB."))
+        elif self._count > MAX_EVENTS:
+            self.close(Fault("server", f"The response has more than {MAX_EVENTS:,} events."))
+
+    def close(self, fault: Fault | None = None) -> None:
+        if not self.closed:
+            self.closed, self.fault = True, fault
+            self._stirred.set()
+
+    async def take(self, deadline: float) -> list[bytes] | None:
+        """None if nothing at all has come by the deadline."""
+        if not self._stirred.is_set():
+            with trio.move_on_at(deadline):
+                await self._stirred.wait()
+        if not self._stirred.is_set():
+            return None
+        if not self.closed:
+            self._stirred = trio.Event()
+        payloads, self._payloads = self._payloads, []
+        return payloads
+
+
+# MERGED actors/providers/http: HTTP to a provider, on httpx. It follows no redirects, so a key stays with its host.
 CONNECT_SECONDS = 15
 # Long enough to outlast most tool calls, so that the next step needs no new handshake.
 _KEEP_ALIVE_SECONDS = 90
@@ -48,7 +140,7 @@ class HttpClient:
             await self._client.aclose()
 
     async def stream(
-        self, path: str, headers: dict[str, str], body: bytes, arrivals: Arrivals
+        self, path: str, headers: dict[str, str], body: bytes, buffer: ResponseBuffer
     ) -> None:
         """Posts the body, puts the response's events in `arrivals`, and closes that."""
 
@@ -57,22 +149,22 @@ class HttpClient:
         async def follow(step: str, details: object) -> None:
             steps.append(step)
             if step.endswith(".send_request_body.complete"):
-                arrivals.request_sent.set()
+                buffer.request_sent.set()
 
         url, headers = self._url(path), _JSON | {"accept": "text/event-stream"} | headers
-        while not arrivals.closed:
+        while not buffer.closed:
             steps.clear()
             response = None
             try:
                 async with self._client.stream(
                     "POST", url, headers=headers, content=body, extensions={"trace": follow}
                 ) as response:
-                    arrivals.close(await _receive(response, arrivals))
+                    buffer.close(await _receive(response, buffer))
             except _NETWORK_ERRORS as error:
                 # A server may close an idle connection just as it is reused. That is no failure.
                 reused = steps and not any(".connect_tcp." in step for step in steps)
                 if response or not reused:
-                    arrivals.close(self._network_fault(error))
+                    buffer.close(self._network_fault(error))
 
     async def ask(self, path: str, headers: dict[str, str], post: Any = None) -> Any | Fault:
         """The JSON that answers a GET, or a POST of the JSON `post`."""
@@ -120,16 +212,16 @@ def _proxy(address: str | None, context: ssl.SSLContext) -> httpx.Proxy | None:
     )
 
 
-async def _receive(response: httpx.Response, arrivals: Arrivals) -> Fault | None:
-    arrivals.headers = dict(response.headers)
-    content_type = arrivals.headers.get("content-type", "")
+async def _receive(response: httpx.Response, buffer: ResponseBuffer) -> Fault | None:
+    buffer.headers = dict(response.headers)
+    content_type = buffer.headers.get("content-type", "")
     if response.status_code != 200 or "json" in content_type or "html" in content_type:
         return _refusal(response, await _read(response, _MAX_ERROR_BYTES))
-    arrivals.put([])
+    buffer.put([])
     splitter = EventSplitter()
     async for chunk in response.aiter_raw():
-        arrivals.put(splitter.feed(chunk), len(chunk))
-    arrivals.put(splitter.end())
+        buffer.put(splitter.feed(chunk), len(chunk))
+    buffer.put(splitter.end())
     return None
 
 

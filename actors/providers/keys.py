@@ -6,10 +6,15 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from triode.actors.files import read_text, update_text
+from triode.actors.system.files import read_text, update_text
+from triode.pipeline.config.schema import Provider
+from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.headers import is_header_value
+from triode.pipeline.models.built_in import needs_key, origin_of, pick_provider, provider_named
+from triode.pipeline.models.endpoint import Endpoint, endpoint_of
 
+# MERGED actors/providers/keys: The keys that `triode login` stores, in a file that only their owner can read.
 LONGEST_KEY = 16_384
 _VERSION = 1
 
@@ -65,3 +70,41 @@ def _parse(text: str | None, home: Path) -> dict[str, StoredKey]:
             "Move it away and run `triode login` again."
         )
     return content.keys
+
+
+# MERGED actors/providers/credentials: Finds a provider's key.
+def find_key(provider_id: str, provider: Provider, caller: Caller) -> tuple[str, str] | None:
+    """The key, and where it came from."""
+    if key := caller.env.get(provider.env_key or "", "").strip():
+        return key, f"the key in {provider.env_key}"
+    if provider.experimental_bearer_token:
+        return provider.experimental_bearer_token, "its experimental_bearer_token"
+    keys = stored_keys(caller.home)
+    stored = keys.get(provider_id)
+    if stored and provider.base_url and stored.origin == origin_of(provider_id, provider):
+        return stored.key, "the key stored by `triode login`"
+    if provider.requires_openai_auth and "openai" in keys:
+        return keys["openai"].key, "the OpenAI key stored by `triode login`"
+    return None
+
+
+def has_key(provider_id: str, settings: Settings) -> bool:
+    provider = provider_named(provider_id, settings.config, settings.caller.env)
+    return bool(provider.auth or find_key(provider_id, provider, settings.caller))
+
+
+def chosen_provider(settings: Settings) -> str:
+    return pick_provider(settings.config, lambda provider_id: has_key(provider_id, settings))
+
+
+def endpoint_for(provider_id: str, provider: Provider, caller: Caller) -> Endpoint:
+    if provider.auth:
+        return endpoint_of(provider_id, provider, caller.env, None, "its auth.command")
+    found = find_key(provider_id, provider, caller)
+    if found is None and needs_key(provider_id, provider):
+        raise TriodeError(
+            f"{provider.name} needs a key. Set {provider.env_key}, or run "
+            f"`triode login {provider_id}`. {provider.env_key_instructions or ''}".strip()
+        )
+    key, source = found or (None, "")
+    return endpoint_of(provider_id, provider, caller.env, key, source)

@@ -4,11 +4,11 @@ from contextlib import aclosing
 
 from msgspec import Struct
 
-from triode.actors.providers.connection import ProviderConnection
-from triode.actors.providers.credentials import chosen_provider, endpoint_for
+from triode.actors.providers.keys import chosen_provider, endpoint_for
 from triode.actors.providers.local import wants_local
-from triode.actors.providers.pool import Providers
-from triode.pipeline.config.providers import ModelOverrides
+from triode.actors.providers.model import ProviderConnection
+from triode.actors.providers.shared import Providers
+from triode.pipeline.config.schema import ModelOverrides
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.models.advice import with_advice
@@ -31,9 +31,9 @@ async def list_models(providers: Providers, settings: Settings) -> list[OfferedM
     if wants_local(settings.config):
         return await _local_models(providers, settings)
     config, provider_id = settings.config, chosen_provider(settings)
-    provider = provider_named(provider_id, config, settings.launch.env)
-    endpoint = endpoint_for(provider_id, provider, settings.launch)
-    async with aclosing(ProviderConnection(providers, endpoint, settings.launch)) as connection:
+    provider = provider_named(provider_id, config, settings.caller.env)
+    endpoint = endpoint_for(provider_id, provider, settings.caller)
+    async with aclosing(ProviderConnection(providers, endpoint, settings.caller)) as connection:
         served = await _ask(connection)
     selected = config.model or default_model(provider_id)
     listed = []

@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 from genai_prices import Usage, calc_price
 
-from triode.pipeline.config.providers import Price
-from triode.pipeline.models.pricing import Tiers
+from triode.pipeline.config.schema import Price
+from triode.pipeline.models.facts import Tiers
 
 _FIELDS = {
     "input": "input_mtok",

@@ -6,14 +6,11 @@ from urllib.parse import urlsplit
 import trio
 from trio_websocket import ConnectionClosed, HandshakeError, WebSocketConnection, wrap_client_stream
 
-from triode.actors.providers.arrivals import Arrivals
-from triode.actors.providers.http import CONNECT_SECONDS
-from triode.actors.providers.tls import tls_context
+from triode.actors.providers.http import CONNECT_SECONDS, ResponseBuffer, tls_context
 from triode.pipeline.models.endpoint import Endpoint
+from triode.pipeline.wire.encoder import Increments
 from triode.pipeline.wire.faults import Fault, dropped
-from triode.pipeline.wire.increments import Increments
-from triode.pipeline.wire.parser import Parser
-from triode.pipeline.wire.sse import MAX_EVENT_BYTES
+from triode.pipeline.wire.parser import MAX_EVENT_BYTES, Parser
 
 _log = logging.getLogger(__name__)
 
@@ -51,21 +48,21 @@ class ResponsesSocket:
         self._scope.cancel()
         self._connection = None
 
-    async def stream(self, frame: bytes, arrivals: Arrivals) -> None:
+    async def stream(self, frame: bytes, buffer: ResponseBuffer) -> None:
         """Runs until it is cancelled, or the connection ends."""
         assert self._connection
         connection, self._heard = self._connection, False
         try:
             await connection.send_message(frame.decode())
-            arrivals.request_sent.set()
+            buffer.request_sent.set()
             while True:
                 message = await connection.get_message()
                 self._heard = True
-                arrivals.put(
+                buffer.put(
                     [message.encode() if isinstance(message, str) else message], len(message)
                 )
         except ConnectionClosed:
-            arrivals.close(dropped())
+            buffer.close(dropped())
 
     def settle(self, response: Parser) -> bool:
         """Notes how a response ended. True if it only needs sending again, on a new connection."""

@@ -1,20 +1,20 @@
 """Commands run here: confined, and in a scope that their whole process tree dies with."""
 
-from triode.actors.sandbox.cage import Cage, Command, open_cage
+from triode.actors.sandbox.backends import Sandboxes, describe_backend, open_sandboxes
 from triode.actors.sandbox.denials import Denial, explain_denial
 from triode.actors.sandbox.process import Process
-from triode.actors.sandbox.programs import default_shell
-from triode.actors.sandbox.sandboxes import Sandboxes, describe_backend, open_sandboxes
+from triode.actors.sandbox.sandbox import Command, Sandbox, open_sandbox
+from triode.actors.system.spawn import default_shell
 
 __all__ = [
-    "Cage",
     "Command",
     "Denial",
     "Process",
+    "Sandbox",
     "Sandboxes",
     "default_shell",
     "describe_backend",
     "explain_denial",
-    "open_cage",
+    "open_sandbox",
     "open_sandboxes",
 ]

@@ -13,7 +13,7 @@ import trio
 from msgspec import Struct
 
 from triode.pipeline.policy.permissions import Permissions
-from triode.pipeline.sandbox.regions import Region
+from triode.pipeline.sandbox.mounts import Region
 
 
 class Invocation(Struct, frozen=True, kw_only=True):

@@ -8,11 +8,10 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from triode.actors.paths import located
 from triode.actors.sandbox.permissions import granting
-from triode.pipeline.jsonl import valid_unicode
-from triode.pipeline.policy.permissions import Permissions
-from triode.pipeline.policy.places import PROTECTED_NAMES
+from triode.actors.system.files import located
+from triode.pipeline.json_text import valid_unicode
+from triode.pipeline.policy.permissions import PROTECTED_NAMES, Permissions
 
 # Left for `re` to compile when a command first fails, which spares every start.
 _READ_ONLY = r"(?i)read-only file system|EROFS"

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import trio
 
-from triode.actors.paths import resolved
-from triode.actors.trees import remove_tree
+from triode.actors.system.files import resolved
+from triode.actors.system.trees import remove_tree
 from triode.pipeline.errors import TriodeError
 
 

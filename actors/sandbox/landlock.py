@@ -11,11 +11,11 @@ from functools import cache
 from pathlib import Path
 
 from triode.actors.sandbox.backend import Invocation, ProcessTree
-from triode.actors.sandbox.caches import redirected_caches
 from triode.actors.sandbox.folder import SessionFolder
-from triode.actors.sandbox.keeper import Keeper
+from triode.actors.sandbox.permissions import redirected_caches
+from triode.actors.sandbox.supervisor import SupervisorHost
 from triode.pipeline.policy.permissions import Permissions
-from triode.pipeline.sandbox.regions import Region
+from triode.pipeline.sandbox.mounts import Region
 from triode.pipeline.sandbox.seccomp import seccomp_filter
 
 # The first version that governs truncation, and the first that governs signals.
@@ -72,13 +72,15 @@ class Landlock:
     # Landlock filters TCP by port alone, so the proxy's port would be open on every host.
     listener: socket.socket | None = None
 
-    def __init__(self, keeper: Keeper, variables: dict[str, str]) -> None:
+    def __init__(self, supervisor_host: SupervisorHost, variables: dict[str, str]) -> None:
         self.variables = variables
-        self._keeper = keeper
+        self._supervisor_host = supervisor_host
 
     @classmethod
-    async def open(cls, keeper: Keeper, folder: SessionFolder, env: dict[str, str]) -> "Landlock":
-        return cls(keeper, redirected_caches(env, folder.temp))
+    async def open(
+        cls, supervisor_host: SupervisorHost, folder: SessionFolder, env: dict[str, str]
+    ) -> "Landlock":
+        return cls(supervisor_host, redirected_caches(env, folder.temp))
 
     async def start(
         self, invocation: Invocation, permissions: Permissions, regions: tuple[Region, ...]
@@ -99,7 +101,7 @@ class Landlock:
         )
         ruleset = _ruleset(_ALL | unix, scopes, rules)
         try:
-            return await self._keeper.start(invocation, ruleset, calls)
+            return await self._supervisor_host.start(invocation, ruleset, calls)
         finally:
             os.close(ruleset)
 

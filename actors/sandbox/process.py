@@ -1,16 +1,146 @@
 """A running command: its output, its status, and the end of its whole tree."""
 
+import errno
+import fcntl
+import os
+import sys
+import termios
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from signal import SIGINT
+from signal import SIGINT, SIGKILL, SIGTERM
 
 import trio
 
 from triode.actors.sandbox.backend import ProcessTree
-from triode.actors.sandbox.output import OutputPipe
-from triode.actors.sandbox.supervised import Supervised
 from triode.pipeline.errors import TriodeError, explained
 
+# MERGED actors/sandbox/output: Our end of a command's pipe or terminal.
+_PIPE_BYTES, _WIDE_PIPE_BYTES = 2**16, 2**20
+_READ_BYTES = 2**17  # A read locks the pipe, so a larger one would hold up the command.
+_FILL_SECONDS = 0.0005
+
+
+class OutputPipe:
+    def __init__(self, fd: int) -> None:
+        os.set_blocking(fd, False)
+        self._fd: int | None = fd
+        self._wide = False
+        self._filling = False
+        self._rest = b""
+        self._writing = trio.Lock()
+
+    @classmethod
+    def open(cls, tty: bool) -> tuple["OutputPipe", int]:
+        """Our end, and the command's."""
+        ours, theirs = os.openpty() if tty else os.pipe()
+        if tty:
+            termios.tcsetwinsize(theirs, (24, 80))
+        return cls(ours), theirs
+
+    async def receive_some(self) -> bytes:
+        # Letting a busy pipe fill costs the command far less than waking for each of its writes.
+        await trio.sleep(_FILL_SECONDS if self._filling else 0)
+        self._filling = False
+        while self._fd is not None:
+            if (data := self._read(self._fd)) is not None:
+                self._filling = self._wide and len(data) < _READ_BYTES
+                return data
+            with suppress(trio.ClosedResourceError):
+                await trio.lowlevel.wait_readable(self._fd)
+        rest, self._rest = self._rest, b""
+        return rest
+
+    async def send_all(self, data: bytes) -> None:
+        async with self._writing:
+            rest = memoryview(data)
+            while rest := rest[self.send_some(rest) :]:
+                with suppress(trio.ClosedResourceError):
+                    await trio.lowlevel.wait_writable(self._open_fd())
+
+    def send_some(self, data: bytes | memoryview) -> int:
+        try:
+            return os.write(self._open_fd(), data)
+        except BlockingIOError:
+            return 0
+        except OSError as error:
+            raise TriodeError("The command has closed its terminal.") from error
+
+    def close(self) -> None:
+        """Keep what is still unread, so that closing loses nothing."""
+        fd, self._fd = self._open_fd(), None
+        while len(self._rest) < _WIDE_PIPE_BYTES and (data := self._read(fd)):
+            self._rest += data
+        trio.lowlevel.notify_closing(fd)
+        os.close(fd)
+
+    def _open_fd(self) -> int:
+        if self._fd is None:
+            raise TriodeError("The command has ended.")
+        return self._fd
+
+    def _read(self, fd: int) -> bytes | None:
+        try:
+            data = os.read(fd, _READ_BYTES)
+        except BlockingIOError:
+            return None
+        except OSError as error:
+            if error.errno != errno.EIO:  # A terminal's way to say that it has ended.
+                raise
+            return b""
+        # Only busy pipes are widened: each user has a small budget for them.
+        if len(data) >= _PIPE_BYTES and not self._wide and sys.platform == "linux":
+            self._wide = True
+            with suppress(OSError):
+                fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _WIDE_PIPE_BYTES)
+        return data
+
+
+# MERGED actors/sandbox/supervised: What triode knows of a process tree, from the reports of its supervisor.
+class Supervised:
+    """Every event is set, at the latest, when the supervisor is gone."""
+
+    def __init__(self, tree: ProcessTree) -> None:
+        self.tree = tree
+        self.started = trio.Event()
+        self.exited = trio.Event()
+        self.alone = trio.Event()  # What the program started has ended too.
+        self.status = 128 + SIGKILL
+        self.complaints: list[str] = []
+
+    async def read_reports(self) -> None:
+        partial = b""
+        with suppress(trio.BrokenResourceError):
+            async for data in self.tree.report:
+                *lines, partial = (partial + data).split(b"\n")
+                for line in lines:
+                    self._take(line.decode(errors="replace"))
+        for event in (self.exited, self.started, self.alone):
+            event.set()
+
+    async def kill(self, grace: float, patience: float) -> None:
+        """SIGTERM, and after `grace` SIGKILL. Waits `patience` for that to work."""
+        steps = [(SIGTERM, grace)] if self.started.is_set() else []
+        for number, seconds in [*steps, (SIGKILL, patience)]:
+            if not self.alone.is_set():
+                with trio.move_on_after(seconds):
+                    await self.tree.signal(number)
+                    await self.alone.wait()
+
+    def _take(self, line: str) -> None:
+        match line.split():
+            case ["started"]:
+                self.complaints.clear()
+                self.started.set()
+            case ["exit", status] if status.isdecimal():
+                self.status = int(status)
+                self.exited.set()
+            case ["alone"]:
+                self.alone.set()
+            case _:
+                self.complaints.append(line)
+
+
+# MERGED actors/sandbox/process: A running command: its output, its status, and the end of its whole tree.
 # Time for a `tee` or the like to finish after the shell has.
 _DRAIN = 0.2
 # Time after SIGTERM, enough for git to remove its lock files.
@@ -36,7 +166,7 @@ class Process:
         self._tty = tty
         self._ended = trio.Event()
         self._running = trio.CancelScope()
-        self._errands: trio.Nursery | None = None
+        self._tasks: trio.Nursery | None = None
 
     @property
     def returncode(self) -> int | None:
@@ -106,15 +236,15 @@ class Process:
         """The task that owns the tree. It outlives any cancellation, until `stop` or the end."""
         try:
             async with trio.open_nursery() as errands:
-                self._errands = errands
+                self._tasks = errands
                 errands.cancel_scope.shield = True
                 errands.start_soon(self._supervised.read_reports)
                 await self._outlast()
                 await self._kill()
-                self._errands = None
+                self._tasks = None
                 errands.cancel_scope.cancel()
         except Exception:
-            self._errands = None
+            self._tasks = None
             self.notes.append("triode lost track of the command and stopped it.")
             self._supervised.started.set()
             self._supervised.exited.set()
@@ -151,9 +281,9 @@ class Process:
                 self.warn([f"Cleaning up after the command failed: {explained(error)}"])
         self._ended.set()
 
-    def _run_errand(self, errand: Callable[[], Awaitable[None]]) -> None:
-        if self._errands:
-            self._errands.start_soon(errand)
+    def _run_errand(self, task: Callable[[], Awaitable[None]]) -> None:
+        if self._tasks:
+            self._tasks.start_soon(task)
 
     async def _send(self, message: bytes) -> None:
         with suppress(trio.BrokenResourceError):

@@ -6,11 +6,11 @@ import socket
 from msgspec.structs import replace
 
 from triode.actors.sandbox.backend import Invocation, ProcessTree
-from triode.actors.sandbox.caches import redirected_caches
 from triode.actors.sandbox.folder import SessionFolder
-from triode.actors.sandbox.keeper import Keeper
+from triode.actors.sandbox.permissions import redirected_caches
+from triode.actors.sandbox.supervisor import SupervisorHost
 from triode.pipeline.policy.permissions import Permissions
-from triode.pipeline.sandbox.regions import Region
+from triode.pipeline.sandbox.mounts import Region
 from triode.pipeline.sandbox.seatbelt import seatbelt_arguments
 
 SANDBOX_EXEC = "/usr/bin/sandbox-exec"
@@ -24,14 +24,16 @@ LIMITS = (
 class Seatbelt:
     nests = True
 
-    def __init__(self, keeper: Keeper, variables: dict[str, str]) -> None:
+    def __init__(self, supervisor_host: SupervisorHost, variables: dict[str, str]) -> None:
         self.variables = variables
         self.listener: socket.socket | None = socket.socket()
-        self._keeper = keeper
+        self._supervisor_host = supervisor_host
 
     @classmethod
-    async def open(cls, keeper: Keeper, folder: SessionFolder, env: dict[str, str]) -> "Seatbelt":
-        return cls(keeper, redirected_caches(env, folder.temp))
+    async def open(
+        cls, supervisor_host: SupervisorHost, folder: SessionFolder, env: dict[str, str]
+    ) -> "Seatbelt":
+        return cls(supervisor_host, redirected_caches(env, folder.temp))
 
     async def start(
         self, invocation: Invocation, permissions: Permissions, regions: tuple[Region, ...]
@@ -39,7 +41,7 @@ class Seatbelt:
         port = self.listener.getsockname()[1] if self.listener else None
         terminal = os.ttyname(invocation.output) if invocation.tty else None
         argv = [SANDBOX_EXEC, *seatbelt_arguments(permissions, port, terminal), *invocation.argv]
-        return await self._keeper.start(replace(invocation, argv=argv))
+        return await self._supervisor_host.start(replace(invocation, argv=argv))
 
     def close(self) -> None:
         if self.listener:

@@ -6,11 +6,11 @@ from functools import partial
 
 import trio
 
-from triode.actors.descriptors import allow_descriptors
-from triode.actors.faults import start_contained
 from triode.actors.server.connection import Connection
-from triode.actors.server.thread_manager import ThreadManager
-from triode.actors.services import open_services
+from triode.actors.server.threads import ThreadManager
+from triode.actors.system.faults import start_contained
+from triode.actors.system.tuning import allow_descriptors
+from triode.actors.turn.resources import open_services
 from triode.pipeline.errors import InternalError, ungrouped
 from triode.pipeline.protocol.base import Notification
 

@@ -8,12 +8,12 @@ from typing import Protocol
 import trio
 
 from triode import __version__
-from triode.actors.question import Event, Question
-from triode.pipeline.config.settings import Launch
+from triode.actors.transcript_writer import Event, Question
+from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import ungrouped
 from triode.pipeline.protocol.address import daemon_socket
 from triode.pipeline.protocol.base import Request, Result
-from triode.pipeline.protocol.handshake import ClientInfo, Initialize, caller_of
+from triode.pipeline.protocol.handshake import ClientInfo, Initialize, caller_info
 
 __all__ = ["Client", "Event", "Question", "open_client"]
 
@@ -32,7 +32,7 @@ class Client(Protocol):
 
 @asynccontextmanager
 async def open_client(
-    launch: Launch, name: str, in_background: bool = False, detaches: bool = False
+    caller: Caller, name: str, in_background: bool = False, detaches: bool = False
 ) -> AsyncIterator[Client]:
     """Reaches the server that `launch.server` chooses, or runs one in this process.
 
@@ -43,25 +43,25 @@ async def open_client(
     hello = Initialize(ClientInfo(name, __version__))
     with ungrouped():
         async with AsyncExitStack() as stack:
-            joined = await _join(stack, launch, hello.client_info, detaches)
-            yield joined or await _embed(stack, launch, hello, in_background)
+            joined = await _join(stack, caller, hello.client_info, detaches)
+            yield joined or await _embed(stack, caller, hello, in_background)
 
 
 async def _join(
-    stack: AsyncExitStack, launch: Launch, info: ClientInfo, detaches: bool
+    stack: AsyncExitStack, caller: Caller, info: ClientInfo, detaches: bool
 ) -> Client | None:
-    if not (launch.is_remote or (launch.server and daemon_socket(launch.home).exists())):
+    if not (caller.is_remote or (caller.server and daemon_socket(caller.home).exists())):
         return None
-    from triode.actors.server.dialling import join_daemon, join_remote
+    from triode.actors.server.remote import join_daemon, join_remote
 
-    hello = Initialize(info, caller=caller_of(launch, stays_to_the_end=not detaches))
-    if launch.is_remote:
-        return await join_remote(stack, launch, hello)
-    return await join_daemon(stack, launch.home, hello)
+    hello = Initialize(info, caller=caller_info(caller, stays_to_the_end=not detaches))
+    if caller.is_remote:
+        return await join_remote(stack, caller, hello)
+    return await join_daemon(stack, caller.home, hello)
 
 
 async def _embed(
-    stack: AsyncExitStack, launch: Launch, hello: Initialize, in_background: bool
+    stack: AsyncExitStack, caller: Caller, hello: Initialize, in_background: bool
 ) -> Client:
     if in_background:
         await trio.to_thread.run_sync(import_module, "triode.actors.server.methods.opening")
@@ -69,6 +69,6 @@ async def _embed(
     from triode.actors.server.connection import Connection
 
     server = await stack.enter_async_context(open_app_server())
-    stack.enter_context(server.connected(client := Connection(server, launch, sole=True)))
+    stack.enter_context(server.connected(client := Connection(server, caller, sole=True)))
     await client.call(hello)
     return client

@@ -5,27 +5,106 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import trio
+from msgspec import Struct
+from msgspec.structs import replace
 
 from triode.actors.config.load import load_settings
-from triode.actors.question import Event, Question
-from triode.actors.reply import Reply
 from triode.actors.server.methods import handler_for
-from triode.actors.server.outbox import Outbox
 from triode.actors.storage.store import ThreadStore
-from triode.pipeline.config.settings import Launch, Settings
+from triode.actors.system.channels import Reply
+from triode.actors.transcript_writer import Event, Question
+from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.json_limits import OverLimit, check_numbers
+from triode.pipeline.json_text import OverLimit, check_numbers
 from triode.pipeline.protocol.base import ProtocolError, Request, Result
 from triode.pipeline.protocol.handshake import Initialize
-from triode.pipeline.protocol.overrides import relaunched
+from triode.pipeline.protocol.notifications import Delta, ItemCompleted, ItemStarted
+from triode.pipeline.protocol.overrides import with_overrides
 from triode.pipeline.protocol.requests import JobsClean, JobsList, SessionRequest, TurnInterrupt
 
 if TYPE_CHECKING:
+    from triode.actors.sandbox.program import Program
     from triode.actors.server.app_server import AppServer
-    from triode.actors.server.loaded_thread import LoadedThread
-    from triode.actors.server.program import Program
+    from triode.actors.server.threads import LoadedThread
 
 
+# MERGED actors/server/outbox: What waits to be read by one client.
+# Past this, a sole client holds up its threads. The unit is roughly a byte.
+HIGH_WATER = 2**20
+_MESSAGE_WEIGHT = 256
+_ITEM_WEIGHT = 4096
+
+
+class _Deltas(Struct):
+    """A run of deltas for one item, joined only when it is taken."""
+
+    first: Delta
+    texts: list[str]
+
+
+class Outbox:
+    """Putting never waits, so one client cannot stall another. Deltas merge while they wait."""
+
+    def __init__(self) -> None:
+        self.weight = 0
+        self._messages: list[object] = []
+        self._runs: dict[Delta, _Deltas] = {}
+        self._closed_because: str | None = None
+        self._arrived = trio.lowlevel.ParkingLot()
+        self._emptied = trio.lowlevel.ParkingLot()
+
+    def put(self, message: object) -> None:
+        if self._closed_because:
+            return
+        if isinstance(message, Delta):
+            self.weight += len(message.delta)
+            stream = replace(message, delta="")
+            if run := self._runs.get(stream):
+                run.texts.append(message.delta)
+                return
+            message = self._runs[stream] = _Deltas(message, [message.delta])
+        else:
+            self._runs.clear()  # No delta may overtake it.
+        self.weight += _weight(message)
+        self._messages.append(message)
+        self._arrived.unpark_all()
+
+    async def take(self) -> list[object]:
+        """All that waits. Once it is closed and empty, raises the reason."""
+        if self._messages:
+            await trio.lowlevel.checkpoint()
+        while not self._messages:
+            if self._closed_because:
+                raise TriodeError(self._closed_because)
+            await self._arrived.park()
+        messages = self._messages
+        self.discard()
+        return [
+            replace(m.first, delta="".join(m.texts)) if isinstance(m, _Deltas) else m
+            for m in messages
+        ]
+
+    async def wait_for_room(self, limit: int = HIGH_WATER) -> None:
+        while self.weight > limit and not self._closed_because:
+            await self._emptied.park()
+
+    def discard(self) -> None:
+        self._messages, self._runs, self.weight = [], {}, 0
+        self._emptied.unpark_all()
+
+    def close(self, reason: str) -> None:
+        self._closed_because = self._closed_because or reason
+        self._arrived.unpark_all()
+        self._emptied.unpark_all()
+
+
+def _weight(message: object) -> int:
+    if isinstance(message, bytes):
+        return len(message)
+    return _ITEM_WEIGHT if isinstance(message, ItemStarted | ItemCompleted) else _MESSAGE_WEIGHT
+
+
+# MERGED actors/server/connection: One client's link to the app server. An embedded client uses it as it is, with no JSON.
 class Followed(NamedTuple):
     """What a handler returns if something must come right after its response."""
 
@@ -34,10 +113,10 @@ class Followed(NamedTuple):
 
 
 class Connection:
-    def __init__(self, server: "AppServer", launch: Launch, sole: bool) -> None:
+    def __init__(self, server: "AppServer", caller: Caller, sole: bool) -> None:
         self.server = server
         self.threads = server.threads
-        self.launch = launch
+        self.caller = caller
         self.outbox = Outbox()
         self.hello: Initialize | None = None
         self.muted: frozenset[str] = frozenset()
@@ -47,11 +126,11 @@ class Connection:
 
     @property
     def store(self) -> ThreadStore:
-        return ThreadStore(self.launch.home)
+        return ThreadStore(self.caller.home)
 
     def settings(self, cwd: str | None = None) -> Settings:
         """As they are now, in this client's folder or in another."""
-        return load_settings(relaunched(self.launch, {}, cwd))
+        return load_settings(with_overrides(self.caller, {}, cwd))
 
     async def submit(self, request: Request[Any], reply: Reply[Any]) -> None:
         """Returns once the request is under way. Those for one session keep their order."""
@@ -104,8 +183,8 @@ class Connection:
 
     async def end_own_work(self, loaded: "LoadedThread") -> None:
         """Only a client that stays to the end takes its turn and the thread's jobs with it."""
-        caller = self.hello and self.hello.caller
-        if not (caller and caller.stays_to_the_end and loaded.driver is self):
+        info = self.hello and self.hello.caller
+        if not (info and info.stays_to_the_end and loaded.driver is self):
             return
         if not loaded.subscribers:
             await self.threads.unload(loaded.id)

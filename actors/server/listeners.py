@@ -3,9 +3,10 @@
 import errno
 import logging
 import os
+import signal
 import socket
 import ssl
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
@@ -13,18 +14,19 @@ import trio
 from msgspec import Struct
 from msgspec.structs import replace
 
-from triode.actors.files import locked, private_folder, read_text, update_text
-from triode.actors.lines import Lines
-from triode.actors.server.app_server import AppServer
+from triode.actors.server.app_server import AppServer, open_app_server
 from triode.actors.server.peer import Peer
 from triode.actors.server.websocket import accept_websocket, notice_silence
-from triode.pipeline.config.settings import Launch
+from triode.actors.system.files import locked, private_folder, read_text, update_text
+from triode.actors.system.streams import Lines, StandardInput, StandardOutput
+from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError, first_cause
 from triode.pipeline.protocol import jsonrpc
 from triode.pipeline.protocol.address import WebAddress
 from triode.pipeline.protocol.admission import MAX_HEAD_BYTES, plain_answer
 from triode.pipeline.protocol.base import ProtocolError
 
+# MERGED actors/server/listeners: Listening on a unix socket or a TCP port, and letting in only those who may.
 _log = logging.getLogger(__name__)
 _GREETING_SECONDS = 10
 _REFUSING_SECONDS = 0.1
@@ -91,12 +93,12 @@ def server_tls(certificate: Path, key: Path) -> ssl.SSLContext:
     return context
 
 
-async def admit(server: AppServer, launch: Launch, door: Door, clients: trio.Nursery) -> None:
+async def admit(server: AppServer, caller: Caller, door: Door, clients: trio.Nursery) -> None:
     """Serves each client in `clients`. Cancelling this only stops new ones from coming."""
 
     async def serve(stream: trio.SocketStream) -> None:
         try:
-            await _greet(Peer(server, launch, sole=False), door, stream)
+            await _greet(Peer(server, caller, sole=False), door, stream)
         except Exception as error:  # One client's fault is not the others'.
             _log.warning("a connection failed: %r", first_cause(error))
 
@@ -193,3 +195,43 @@ def _clear_stale(path: Path) -> None:
         except ConnectionRefusedError:
             return path.unlink()
     raise TriodeError(f"A server is already listening on {path}.")
+
+
+# MERGED actors/server/serving: An app server as a process of its own, from its first client to its orderly end.
+# Takes clients until it is cancelled, and serves each in the nursery.
+Intake = Callable[[AppServer, trio.Nursery], Awaitable[None]]
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_PARTING_SECONDS = 5  # For clients to read how their turns ended.
+
+
+async def serve(intake: Intake) -> None:
+    """Until a signal or a client stops it."""
+    with trio.open_signal_receiver(*_SIGNALS) as signals:
+        async with open_app_server() as server, trio.open_nursery() as clients:
+            async with trio.open_nursery() as taking:
+                taking.start_soon(intake, server, clients)
+                taking.start_soon(_stop_on_signal, server, signals)
+                await server.stopping.wait()
+                taking.cancel_scope.cancel()
+            clients.cancel_scope.relative_deadline = _PARTING_SECONDS
+            await server.wind_down()
+
+
+async def serve_standard_streams(caller: Caller) -> None:
+    async def sole_client(server: AppServer) -> None:
+        peer = Peer(server, caller, sole=True)
+        await peer.serve(Lines(StandardInput(), StandardOutput(1)))
+        if peer.dropped_for:
+            raise peer.dropped_for
+        server.stopping.set()
+
+    async def intake(server: AppServer, clients: trio.Nursery) -> None:
+        clients.start_soon(sole_client, server)
+
+    await serve(intake)
+
+
+async def _stop_on_signal(server: AppServer, signals: AsyncIterator[int]) -> None:
+    await anext(signals)
+    server.stopping.set()

@@ -8,18 +8,17 @@ import outcome
 import trio
 from msgspec.structs import replace
 
-from triode.actors.question import Event, Question
-from triode.actors.reply import Reply
 from triode.actors.server.connection import Connection
-from triode.pipeline.config.settings import Launch
+from triode.actors.system.channels import Reply
+from triode.actors.transcript_writer import Event, Question
+from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError, explained
 from triode.pipeline.protocol import catalog, jsonrpc
-from triode.pipeline.protocol.base import ProtocolError
-from triode.pipeline.protocol.modes import plan_events
+from triode.pipeline.protocol.base import ProtocolError, Transport
+from triode.pipeline.protocol.extensions import plan_events
 from triode.pipeline.protocol.notifications import Delta, QuestionResolved, TurnCompleted
-from triode.pipeline.protocol.thread_settings import known_policy
+from triode.pipeline.protocol.settings import known_policy
 from triode.pipeline.protocol.threads import ThreadSettings
-from triode.pipeline.protocol.transport import Transport
 
 if TYPE_CHECKING:
     from triode.actors.server.app_server import AppServer
@@ -36,8 +35,8 @@ _PARTING_SECONDS = 30  # For a client that has left, or was dropped, to read the
 
 
 class Peer(Connection):
-    def __init__(self, server: "AppServer", launch: Launch, sole: bool) -> None:
-        super().__init__(server, launch, sole)
+    def __init__(self, server: "AppServer", caller: Caller, sole: bool) -> None:
+        super().__init__(server, caller, sole)
         self._questions: dict[jsonrpc.Id, Question] = {}
         self._open: set[Reply[Any]] = set()
         self._stuck = False

@@ -2,23 +2,36 @@
 
 import itertools
 import logging
+import math
+import os
+import socket
+import sys
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, cast
 
 import outcome
 import trio
+from msgspec.structs import replace
 
-from triode.actors.question import Event, Question
-from triode.actors.reply import Reply
-from triode.actors.server.outbox import Outbox
+from triode import __version__
+from triode.actors.server.connection import Outbox
+from triode.actors.system.channels import Reply
+from triode.actors.system.installation import installed_build, running_build
+from triode.actors.system.streams import Lines
+from triode.actors.transcript_writer import Event, Question
+from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import catalog, jsonrpc
-from triode.pipeline.protocol.base import ProtocolError, Request, Result
-from triode.pipeline.protocol.handshake import ConnectionClose
-from triode.pipeline.protocol.transport import Transport
+from triode.pipeline.protocol.address import daemon_socket, parse_address
+from triode.pipeline.protocol.base import ProtocolError, Request, Result, Transport
+from triode.pipeline.protocol.handshake import ConnectionClose, Initialize, Initialized
+from triode.pipeline.protocol.items import ImageInput, Input, LocalImageInput
+from triode.pipeline.protocol.requests import TurnStart, TurnSteer
 
+# MERGED actors/server/remote: The client of an app server in another process.
 _log = logging.getLogger(__name__)
 _PARTING_SECONDS = 10
 
@@ -113,3 +126,131 @@ async def _carry(client: RemoteClient, scope: trio.CancelScope) -> None:
             nursery.start_soon(client.write)
             await client.read()
             nursery.cancel_scope.cancel()
+
+
+# MERGED actors/server/dialling: Reaching the daemon, or a server at an address.
+_GREETING_SECONDS = 10
+_SOL_LOCAL, _LOCAL_PEERPID = 0, 2  # Of macOS.
+
+
+@asynccontextmanager
+async def open_daemon(
+    home: Path, hello: Initialize
+) -> AsyncIterator[tuple[RemoteClient, str | None] | tuple[None, None]]:
+    """The daemon's client, if this user has one running, and how its code differs from ours."""
+    if (stream := await _connect(home)) is None:
+        yield None, None
+        return
+    async with stream, open_remote_client(Lines(stream, stream, math.inf)) as client:
+        yield (
+            client,
+            _difference(await _greet(client, hello, f"The daemon at {daemon_socket(home)}")),
+        )
+
+
+async def daemon_pid(home: Path) -> int | None:
+    """The system tells it, even of a daemon that can accept no connection."""
+    if (stream := await _connect(home)) is None:
+        return None
+    async with stream:
+        if sys.platform == "linux":
+            found = stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        else:
+            found = stream.getsockopt(_SOL_LOCAL, _LOCAL_PEERPID, 4)
+    return int.from_bytes(found[:4], sys.byteorder) or None  # 0 is in another process namespace.
+
+
+async def _connect(home: Path) -> trio.SocketStream | None:
+    path = daemon_socket(home)
+    with suppress(OSError):
+        # The greeting holds the caller's keys, so it goes to no other user's socket.
+        if path.stat().st_uid == os.geteuid():
+            return await trio.open_unix_socket(path)
+    return None
+
+
+def _difference(daemon: Initialized) -> str | None:
+    if daemon.server_info.version != __version__:
+        return f"The daemon is triode {daemon.server_info.version}"
+    if daemon.build != (running_build() or installed_build()):
+        return "The daemon runs another installation of triode"
+    return None
+
+
+async def join_daemon(stack: AsyncExitStack, home: Path, hello: Initialize) -> RemoteClient | None:
+    """None if the caller had better run by itself."""
+    try:
+        async with AsyncExitStack() as attempt:
+            client, difference = await attempt.enter_async_context(open_daemon(home, hello))
+            if difference is None:
+                stack.push_async_exit(attempt.pop_all())
+                return client
+        problem = f"{difference}; `triode daemon start` replaces it."
+    except* TriodeError as errors:
+        problem = str(errors.exceptions[0])
+    print(f"{problem} Going on without it.", file=sys.stderr)
+    return None
+
+
+class FarClient:
+    """The server cannot read this machine's files, so images travel in the request."""
+
+    def __init__(self, client: RemoteClient) -> None:
+        self._client = client
+
+    async def call(self, request: Request[Result]) -> Result:
+        if isinstance(request, TurnStart | TurnSteer):
+            parts = tuple([await _portable(part) for part in request.input])
+            request = cast(Request[Result], replace(cast(TurnStart, request), input=parts))
+        return await self._client.call(request)
+
+    async def receive(self) -> list[Event]:
+        return await self._client.receive()
+
+
+async def join_remote(stack: AsyncExitStack, caller: Caller, hello: Initialize) -> FarClient:
+    assert caller.server
+    client = await stack.enter_async_context(open_remote_client(await _dial(stack, caller)))
+    await _greet(client, hello, f"The server at {caller.server}")
+    return FarClient(client)
+
+
+async def _dial(stack: AsyncExitStack, caller: Caller) -> Transport:
+    address = parse_address(caller.server or "", caller.home)
+    if not isinstance(address, Path):
+        from triode.actors.server.websocket import open_websocket
+
+        return await stack.enter_async_context(open_websocket(address, _token(caller)))
+    try:
+        stream = await stack.enter_async_context(await trio.open_unix_socket(address))
+    except OSError as error:
+        raise TriodeError(f"Cannot connect to {address}: {error.strerror or error}.") from None
+    return Lines(stream, stream, math.inf)
+
+
+def _token(caller: Caller) -> str | None:
+    if (name := caller.server_token_variable) is None:
+        return None
+    token = caller.env.get(name, "").strip()
+    if not (token and token.isprintable()):
+        raise TriodeError(f"--remote-auth-token-env names ${name}, which holds no token.")
+    return token
+
+
+async def _greet(client: RemoteClient, hello: Initialize, who: str) -> Initialized:
+    try:
+        with trio.fail_after(_GREETING_SECONDS):
+            return await client.call(hello)
+    except trio.TooSlowError:
+        client.hung_up.set()
+        raise TriodeError(f"{who} does not answer.") from None
+    except TriodeError as error:
+        raise TriodeError(f"{who} refused: {error}.") from None
+
+
+async def _portable(part: Input) -> Input:
+    if not isinstance(part, LocalImageInput):
+        return part
+    from triode.actors.system.images import load_image
+
+    return ImageInput((await load_image(Path(part.path))).url)

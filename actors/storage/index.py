@@ -14,8 +14,8 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from triode.actors.files import locked
 from triode.actors.storage.store import ThreadStore
+from triode.actors.system.files import locked
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.items import AgentMessage, UserMessage
 from triode.pipeline.protocol.requests import ThreadList
@@ -151,7 +151,7 @@ def _read_messages(
 ) -> int:
     """Returns how far it read. One row holds them all, since no word sought has a line end."""
     end = transcript.data.rfind(b"\n")  # The last line may be half written.
-    items = (shown.item for shown in transcript.select(records.Shown, start=start, end=end))
+    items = (shown.item for shown in transcript.select(records.ItemRecord, start=start, end=end))
     if texts := [item.text for item in items if isinstance(item, UserMessage | AgentMessage)]:
         database.execute("INSERT INTO messages VALUES (?, ?)", (path, "\n".join(texts).casefold()))
     return end

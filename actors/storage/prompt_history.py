@@ -9,8 +9,8 @@ from pathlib import Path
 
 import msgspec
 
-from triode.actors.files import open_private, private_folder
-from triode.pipeline.jsonl import valid_unicode
+from triode.actors.system.files import open_private, private_folder
+from triode.pipeline.json_text import valid_unicode
 
 REMEMBERED_BYTES = 2**21
 _log = logging.getLogger(__name__)

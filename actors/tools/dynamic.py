@@ -11,12 +11,12 @@ from msgspec.structs import replace
 from triode.actors.tools.tool import Call, Tool, ToolOutput
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import image_at
-from triode.pipeline.protocol.base import Shape
+from triode.pipeline.protocol.base import WireStruct
 from triode.pipeline.protocol.items import DynamicToolCall
 from triode.pipeline.protocol.questions import DynamicToolRequest, DynamicToolResult
 
 
-class _Declaration(Shape):
+class _Declaration(WireStruct):
     """A function, or a namespace of them."""
 
     name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}\Z")]

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from triode.actors.images import load_image
+from triode.actors.system.images import load_image
 from triode.actors.tools.tool import Call, Declined, Tool, ToolOutput
 from triode.pipeline.protocol.items import ImageView
 

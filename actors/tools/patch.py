@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from triode.actors.patching import PatchPlan, commit_plan, plan_patch, touched_paths
 from triode.actors.tools.tool import Call, Declined, Tool, ToolOutput
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.jsonl import valid_unicode
+from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.patch import GRAMMAR, Add, Delete, Operation, Update, parse_patch
 from triode.pipeline.protocol.items import Change, ChangeKind, FileChange
 from triode.pipeline.protocol.questions import Grant
@@ -60,11 +60,11 @@ async def _apply_patch(call: Call, arguments: ApplyPatch) -> ToolOutput:
         item = redactor.redact_item(FileChange(call.id, _changes(plan)))
         await call.start(item)
         outside = sorted(path for path in paths if not call.permissions.can_write(path))
-        await call.turn.approvals.clear_patch(item, Grant(paths=tuple(map(str, outside))))
+        await call.turn.approvals.require_patch(item, Grant(paths=tuple(map(str, outside))))
         async with call.acting(may_write=True):
             with call.turn.snapshots.patching(paths):
-                commit_plan(plan, call.turn.setup.settings.launch.umask)
-            around.cage.accept(outside)
+                commit_plan(plan, call.turn.setup.settings.caller.umask)
+            around.sandbox.accept(outside)
     return ToolOutput(plan.summary, item=replace(item, status="completed"))
 
 

@@ -9,17 +9,17 @@ import trio
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from triode.actors.processes import ShellJob
 from triode.actors.sandbox import Command, Denial, explain_denial
 from triode.actors.sandbox.permissions import grant_from, granting
+from triode.actors.tools.jobs import ShellJob
 from triode.actors.tools.tool import Call, Declined, Tool, ToolOutput
-from triode.actors.turn.inbox import Mail
+from triode.actors.turn.inbox import PendingInput
+from triode.pipeline.history import BYTES_PER_TOKEN
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.prompt import notes
 from triode.pipeline.protocol.items import CommandAction, CommandExecution
 from triode.pipeline.protocol.questions import Grant
 from triode.pipeline.sandbox.environment import withheld_warning
-from triode.pipeline.tokens import BYTES_PER_TOKEN
 
 _LONG_WAIT = 300.0
 _LONGEST_WAIT = 3600.0
@@ -65,12 +65,12 @@ async def _exec_command(call: Call, arguments: ExecCommand, may_yield: bool = Tr
     cwd = call.locate(arguments.workdir) if arguments.workdir else call.cwd
     command = Command(arguments.cmd, cwd, arguments.tty, arguments.shell, arguments.login)
     item = command_item(call, command)
-    command = replace(command, ask_host=partial(approvals.clear_host, item))
+    command = replace(command, ask_host=partial(approvals.allows_host, item))
     await call.start(item)
     wanted = grant_from(
         arguments.sandbox_permissions == "require_escalated", arguments.grant, call.permissions, cwd
     )
-    await approvals.clear_command(
+    await approvals.require_command(
         item, command, wanted, arguments.justification, arguments.prefix_rule
     )
     limit = _limit(call, arguments.max_output_tokens)
@@ -84,7 +84,7 @@ async def _exec_command(call: Call, arguments: ExecCommand, may_yield: bool = Tr
     wanted = Grant(not (denial.paths or denial.hosts), tuple(map(str, denial.paths)), denial.hosts)
     try:
         reason = "The sandbox blocked the command. It would run again from its start."
-        await approvals.clear_command(item, command, wanted, reason, ())
+        await approvals.require_command(item, command, wanted, reason, ())
     except Declined as refusal:
         return replace(output, text=f"{output.text}\n{refusal}")
     return (await attempt(_widened(call.permissions, wanted)))[0]
@@ -109,11 +109,11 @@ async def run_command(
     processes, secrets = call.turn.around.processes, call.turn.around.secrets
     may_write = permissions.mode != "read-only" or bool(permissions.granted)
     async with call.acting(may_write), processes.lease(call.id, command, permissions, limit) as job:
-        given, withheld = call.turn.around.cage.variables
+        given, withheld = call.turn.around.sandbox.variables
         secrets.add_variables(given)
         report = partial(_report, call, item, job, limit, time.monotonic())
         call.so_far = lambda: report(_INTERRUPTED, cut=True)
-        await call.turn.around.warn_once(*call.turn.around.cage.caveats(permissions))
+        await call.turn.around.warn_once(*call.turn.around.sandbox.caveats(permissions))
         await _tell_of_withheld(call, withheld)
         await job.wait(seconds)
         while call.turn.approvals.is_asking(call.id) and not job.ended.is_set():
@@ -142,9 +142,9 @@ async def _tell_of_withheld(call: Call, withheld: set[str]) -> None:
     if not withheld:
         return
     turn, note = call.turn, notes.withheld(sorted(withheld))
-    told = note in call.journal.state.told.values() or turn.inbox.holds(note.topic or "")
+    told = note in call.journal.state.latest_by_topic.values() or turn.inbox.holds(note.topic or "")
     if not (told or turn.setup.model.facts.small):
-        turn.inbox.put(Mail(note))
+        turn.inbox.put(PendingInput(note))
     if warning := withheld_warning(withheld, turn.config):
         await turn.around.warn_once(warning)
 
@@ -158,7 +158,7 @@ async def _write_stdin(call: Call, arguments: WriteStdin) -> ToolOutput:
     )
     await call.start(item)
     if arguments.chars and not job.ended.is_set():
-        await call.turn.approvals.clear_typing(item, job.command, arguments.chars)
+        await call.turn.approvals.require_typing(item, job.command, arguments.chars)
     await call.turn.snapshots.before_write()
     job.watcher = call.id
     call.so_far = lambda: report(f"[interrupted while waiting]\n{_running(job)}")

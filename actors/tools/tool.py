@@ -5,13 +5,14 @@ from contextlib import asynccontextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+import msgspec
 import trio
 from msgspec import Struct
 from msgspec.structs import replace
 
-from triode.actors.paths import located
+from triode.actors.system.files import located
 from triode.pipeline.errors import InternalError, TriodeError, explained
-from triode.pipeline.history import Image, ToolCall
+from triode.pipeline.history import BYTES_PER_TOKEN, Image, ToolCall
 from triode.pipeline.prompt.notes import NOT_STARTED
 from triode.pipeline.protocol.items import (
     CollabAgentToolCall,
@@ -23,12 +24,13 @@ from triode.pipeline.protocol.items import (
     ThreadItem,
 )
 from triode.pipeline.sampling import ToolSpec
-from triode.pipeline.tokens import BYTES_PER_TOKEN
-from triode.pipeline.tool_schema import schema_of
+from triode.pipeline.tools import schema_of
 
 if TYPE_CHECKING:
     from triode.actors.turn.turn import Turn
 
+
+# MERGED actors/tools/tool: What a tool is, and what it is given for one call.
 # Shared calls overlap. One that needs to be alone runs in call order. One that only waits, none.
 Gate = Literal["shared", "alone", "none"]
 Unfinished = CommandExecution | FileChange | DynamicToolCall | McpToolCall | CollabAgentToolCall
@@ -65,7 +67,7 @@ class Call:
         self.freeform = requested.freeform
         self.turn = turn
         self.journal = turn.journal
-        self.cwd = turn.setup.settings.launch.cwd
+        self.cwd = turn.setup.settings.caller.cwd
         self.permissions = turn.setup.permissions
         # No one result may crowd a small window.
         tokens = min(turn.config.tool_output_token_limit, turn.around.room.window(turn).usable // 5)
@@ -121,3 +123,12 @@ class Call:
             case CollabAgentToolCall():
                 item = replace(item, status="failed")
         return ToolOutput(text, failed=True, item=item)
+
+
+# MERGED actors/tools/shown: Lets the user see a call of a tool that has no kind of item to itself.
+async def run_shown(
+    call: Call, name: str, arguments: object, run: Callable[[], Awaitable[str]]
+) -> ToolOutput:
+    item = DynamicToolCall(call.id, name, msgspec.to_builtins(arguments))
+    await call.start(item)
+    return ToolOutput(await run(), item=replace(item, status="completed", success=True))

@@ -1,19 +1,59 @@
 """The tools that a turn offers, and which of them a call means."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from triode.actors.extensions.active import Extensions
-from triode.actors.tools import dynamic, image, patch, plan, question, search, shell
-from triode.actors.tools.tool import Tool
+import msgspec
+from msgspec import Meta, Struct
+
+from triode.actors.extensions.registry import Extensions
+from triode.actors.tools import dynamic, image, interaction, patch, shell
+from triode.actors.tools.tool import Call, Tool, ToolOutput
 from triode.pipeline.config.schema import Config
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import ToolCall
 from triode.pipeline.models.facts import ModelFacts
 from triode.pipeline.patch import heredoc_patch
 from triode.pipeline.sampling import ToolSpec
-from triode.pipeline.tool_schema import check_arguments, parse_object
+from triode.pipeline.tools import check_arguments, parse_object, search_tools
 
 
+# MERGED actors/tools/search: `tool_search` and `call_tool`: tools that are found, not listed, so the list never changes.
+class ToolSearch(Struct, frozen=True):
+    query: str
+    limit: Annotated[int, Meta(gt=0)] = 8
+
+
+class CallTool(Struct, frozen=True):
+    name: str
+    # Some models send the object as a string of JSON.
+    arguments: dict[str, Any] | str = {}
+
+
+async def _tool_search(call: Call, arguments: ToolSearch) -> ToolOutput:
+    specs = [tool.spec() for tool in await call.turn.setup.toolbox.searchable()]
+    found = search_tools(specs, arguments.query, arguments.limit)
+    if not found:
+        return ToolOutput(f"Nothing matches. The tools are: {', '.join(s.name for s in specs)}.")
+    described = (spec.as_function() for spec in found)
+    return ToolOutput(msgspec.json.Encoder().encode_lines(described).decode())
+
+
+async def _call_tool(call: Call, arguments: CallTool) -> ToolOutput:
+    """The toolbox unwraps one layer, so only a call of itself gets here."""
+    return ToolOutput("Name a tool that tool_search found.", failed=True)
+
+
+TOOL_SEARCH = Tool(
+    "tool_search",
+    "Find more tools: sub-agents, memory, past threads, and those of connected servers.",
+    ToolSearch,
+    _tool_search,
+    gate="none",
+)
+CALL_TOOL = Tool("call_tool", "Call a tool that tool_search found.", CallTool, _call_tool, "none")
+
+
+# MERGED actors/tools/toolbox: The tools that a turn offers, and which of them a call means.
 class Toolbox:
     def __init__(
         self,
@@ -40,7 +80,7 @@ class Toolbox:
     async def resolve(self, call: ToolCall) -> tuple[Tool, object]:
         values = {"input": call.arguments} if call.freeform else parse_object(call.arguments)
         tool, arguments = await self._checked(call.name, values)
-        if isinstance(arguments, search.CallTool):
+        if isinstance(arguments, CallTool):
             inner = arguments.arguments
             values = parse_object(inner) if isinstance(inner, str) else inner
             tool, arguments = await self._checked(arguments.name, values)
@@ -71,7 +111,7 @@ def _built_in(facts: ModelFacts, config: Config) -> list[Tool]:
         return [shell.SIMPLE_EXEC_COMMAND] if config.shell_tool else []
     return [
         *([shell.EXEC_COMMAND, shell.WRITE_STDIN] if config.shell_tool else []),
-        *(patch.APPLY_PATCH, plan.UPDATE_PLAN),
+        *(patch.APPLY_PATCH, interaction.UPDATE_PLAN),
         *([image.VIEW_IMAGE] if facts.images else []),
-        *(question.REQUEST_USER_INPUT, search.TOOL_SEARCH, search.CALL_TOOL),
+        *(interaction.REQUEST_USER_INPUT, TOOL_SEARCH, CALL_TOOL),
     ]

@@ -6,24 +6,26 @@ from pathlib import Path
 import trio
 from msgspec import Struct
 
-from triode.actors.ids import new_id
-from triode.actors.images import load_image
+from triode.actors.system.clock import new_id
+from triode.actors.system.images import load_image
 from triode.pipeline.history import Image, Message, Part, Text, image_at
-from triode.pipeline.jsonl import valid_unicode
+from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.protocol import items
 from triode.pipeline.protocol.base import ProtocolError
-from triode.pipeline.transcript.records import Received
+from triode.pipeline.transcript.records import InputRecord
 
 MAX_INPUT_CHARS = 2**20
 
 
-class Mail(Struct, frozen=True):
+class PendingInput(Struct, frozen=True):
     message: Message
     typed: items.UserMessage | None = None  # Set if it is the user's input.
     wakes: bool = False  # The model must see it before the turn ends.
 
 
-async def read_input(inputs: Sequence[items.Input], cwd: Path, client_id: str | None) -> Received:
+async def read_input(
+    inputs: Sequence[items.Input], cwd: Path, client_id: str | None
+) -> InputRecord:
     size = sum(len(part.text) for part in inputs if isinstance(part, items.TextInput))
     if size > MAX_INPUT_CHARS:
         raise ProtocolError(
@@ -39,7 +41,7 @@ async def read_input(inputs: Sequence[items.Input], cwd: Path, client_id: str | 
     if not any(isinstance(part, Image) or part.text.strip() for part in parts):
         raise ProtocolError("the input is empty")
     typed = items.UserMessage(new_id(), tuple(inputs), client_id)
-    return Received(Message("user", parts), typed)
+    return InputRecord(Message("user", parts), typed)
 
 
 async def _part(part: items.Input, cwd: Path) -> Part:
@@ -60,10 +62,10 @@ async def _part(part: items.Input, cwd: Path) -> Part:
 class Inbox:
     """Each piece of mail is taken exactly once. The turn ends by closing it, in one step."""
 
-    def __init__(self, left_over: Iterable[Received]) -> None:
+    def __init__(self, left_over: Iterable[InputRecord]) -> None:
         """Input that an earlier turn's end overtook comes first, but starts no step by itself."""
         self.open = True
-        self._mail = [Mail(received.message, received.typed) for received in left_over]
+        self._mail = [PendingInput(received.message, received.typed) for received in left_over]
         self._expected = 0
         self._changed = trio.Event()
 
@@ -71,7 +73,7 @@ class Inbox:
     def has_input(self) -> bool:
         return any(mail.wakes for mail in self._mail)
 
-    def put(self, mail: Mail) -> None:
+    def put(self, mail: PendingInput) -> None:
         self._mail.append(mail)
         self._wake()
 
@@ -82,18 +84,18 @@ class Inbox:
         """Keeps the turn going until `fulfil`."""
         self._expected += 1
 
-    def fulfil(self, mail: Mail) -> None:
+    def fulfil(self, mail: PendingInput) -> None:
         self._expected -= 1
         self.put(mail)
 
-    def peek(self) -> Mail | None:
+    def peek(self) -> PendingInput | None:
         """Mail stays until it is dealt with, so that an interrupt meanwhile loses none."""
         return self._mail[0] if self._mail else None
 
     def pop(self) -> None:
         del self._mail[0]
 
-    def drain(self) -> list[Mail]:
+    def drain(self) -> list[PendingInput]:
         mail, self._mail = self._mail, []
         return mail
 

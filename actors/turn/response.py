@@ -1,23 +1,80 @@
 """Follows one response as it streams: shows it, records it, and hands its calls to the pool."""
 
+import base64
 from collections import defaultdict
 
 import trio
 from msgspec.structs import replace
 
-from triode.actors.ids import new_id
+from triode.actors.system.clock import new_id
+from triode.actors.system.files import private_folder, replace_file
 from triode.actors.tool_pool import Admitted
-from triode.actors.turn.hosted import shown_as
-from triode.actors.turn.streaming_patch import StreamingPatch
+from triode.actors.tools.patch import outline
 from triode.actors.turn.turn import Turn
 from triode.pipeline import history, sampling
-from triode.pipeline.history import Message, Text, ToolCall, ToolResult, text_of
+from triode.pipeline.history import Hosted, Message, Text, ToolCall, ToolResult, text_of
+from triode.pipeline.patch import PatchParser
 from triode.pipeline.prompt import notes
-from triode.pipeline.protocol import failures, items, notifications
-from triode.pipeline.tool_schema import admitted
-from triode.pipeline.transcript.records import Answered, Said, StepEnded
+from triode.pipeline.protocol import errors, items, notifications
+from triode.pipeline.protocol.notifications import PatchUpdated
+from triode.pipeline.sampling import CallDelta
+from triode.pipeline.tools import admitted
+from triode.pipeline.transcript.records import HistoryRecord, ResultRecord, StepEnded
 
 
+# MERGED actors/turn/hosted: Shows the work that a provider did on its own side.
+def shown_as(hosted: Hosted, turn: Turn) -> items.ThreadItem:
+    item_id = new_id()
+    if hosted.kind == "web_search":
+        return items.WebSearch(item_id, hosted.description)
+    if hosted.kind == "compaction":
+        return items.ContextCompaction(item_id)
+    if hosted.image is None:
+        return items.ImageGeneration(item_id, None, hosted.description, "failed")
+    head, _, data = hosted.image.url.partition(";base64,")
+    folder = turn.setup.settings.caller.home / "images" / turn.journal.thread_id
+    path = private_folder(folder) / f"{item_id}.{head.rpartition('/')[2]}"
+    replace_file(path, base64.b64decode(data))
+    return items.ImageGeneration(item_id, str(path), hosted.description)
+
+
+# MERGED actors/turn/streaming_patch: Names a patch's files while the model is still writing it.
+_MOST_NAMED = 100  # Each update repeats the list.
+_BEGIN = "*** Begin Patch"
+
+
+class StreamingPatch:
+    def __init__(self, turn: Turn) -> None:
+        self._journal = turn.journal
+        self._cwd = turn.setup.settings.caller.cwd
+        self._parser = PatchParser()
+        self._unfed = ""
+        self._begun = False
+        self._named = 0
+
+    async def feed(self, delta: CallDelta) -> None:
+        self._parser.feed(delta.text if delta.freeform else self._out_of_json(delta.text))
+        operations = self._parser.operations[:_MOST_NAMED]
+        if len(operations) > self._named:
+            self._named = len(operations)
+            changes = outline(operations, self._cwd)
+            await self._journal.stream(PatchUpdated(*self._journal.ids, delta.call_id, changes))
+
+    def _out_of_json(self, text: str) -> str:
+        """Enough of a JSON string to find the headers: its line ends."""
+        self._unfed += text
+        if not self._begun:
+            _, begin, rest = self._unfed.partition(_BEGIN)
+            self._begun, self._unfed = bool(begin), begin + rest or self._unfed[-len(_BEGIN) :]
+            if not begin:
+                return ""
+        text = self._unfed.replace("\\\\", "/").replace("\\n", "\n")
+        ready = text.removesuffix("\\")
+        self._unfed = text[len(ready) :]
+        return ready
+
+
+# MERGED actors/turn/response: Follows one response as it streams: shows it, records it, and hands its calls to the pool.
 class Response:
     def __init__(self, turn: Turn) -> None:
         self.results: dict[str, ToolResult] = {}  # A slot for each call, which the pool fills.
@@ -51,7 +108,7 @@ class Response:
         with to_pool:
             async for batch in events:
                 if not batch:  # The model is at work, which leaves time to start a sandbox.
-                    self._turn.around.cage.prepare(self._turn.setup.permissions)
+                    self._turn.around.sandbox.prepare(self._turn.setup.permissions)
                     self._turn.around.secrets.search_early(self._turn.nursery)
                 for event in batch:
                     match event:
@@ -65,16 +122,16 @@ class Response:
         await self._drop_reasoning()
         if self._message:
             text = "".join(self._text)
-            kept = [Said(Message("assistant", (Text(text + notes.CUT),)))] if text else []
+            kept = [HistoryRecord(Message("assistant", (Text(text + notes.CUT),)))] if text else []
             await self._journal.complete(replace(self._message, text=text, cut=True), *kept)
         unstarted = (
-            Answered(call.failed(notes.NOT_STARTED))
+            ResultRecord(call.failed(notes.NOT_STARTED))
             for call in self._calls.values()
             if call.call_id not in self.results
         )
         await self._journal.record(*unstarted, StepEnded())
         if self.hit_output_limit:
-            await self._journal.say(notes.OUTPUT_LIMIT)
+            await self._journal.add_history(notes.OUTPUT_LIMIT)
 
     async def _follow(self, event: sampling.StreamEvent) -> None:
         journal = self._journal
@@ -94,10 +151,10 @@ class Response:
             case sampling.ItemDone(history.Reasoning() as reasoning):
                 await self._record_reasoning(reasoning)
             case sampling.ItemDone(history.Hosted() as hosted):
-                await journal.show(shown_as(hosted, self._turn), Said(hosted))
+                await journal.emit_item(shown_as(hosted, self._turn), HistoryRecord(hosted))
             case sampling.Retrying():
                 await self._void_deltas()
-                await journal.record(failures.retrying(*journal.ids, event))
+                await journal.record(errors.retrying(*journal.ids, event))
             case sampling.Notice():
                 await journal.warn(event.message)
             case sampling.Finished():
@@ -115,7 +172,7 @@ class Response:
             call = replace(call, call_id=f"call_{new_id()[-12:]}")
         call, problem = admitted(call, cut_off)
         self._calls[call.call_id] = call
-        await self._journal.say(call)
+        await self._journal.add_history(call)
         return call, problem
 
     async def _open_message(self, phase: history.Phase | None) -> items.AgentMessage:
@@ -133,7 +190,7 @@ class Response:
         opened = await self._open_message(message.phase)
         self._message, self._text = None, []
         self._turn.answer = replace(opened, text=text, phase=message.phase)
-        await self._journal.complete(self._turn.answer, Said(message))
+        await self._journal.complete(self._turn.answer, HistoryRecord(message))
 
     async def _open_reasoning(self) -> items.Reasoning:
         if self._reasoning is None:
@@ -154,12 +211,12 @@ class Response:
 
     async def _record_reasoning(self, reasoning: history.Reasoning) -> None:
         if not (reasoning.summary or reasoning.text or self._reasoning):
-            await self._journal.say(reasoning)
+            await self._journal.add_history(reasoning)
             return
         opened, self._reasoning = await self._open_reasoning(), None
         content = (reasoning.text,) if reasoning.text else ()
         shown = replace(opened, summary=reasoning.summary, content=content)
-        await self._journal.complete(shown, Said(reasoning))
+        await self._journal.complete(shown, HistoryRecord(reasoning))
 
     async def _drop_reasoning(self) -> None:
         if opened := self._reasoning:

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Literal
 import msgspec
 from msgspec import Struct
 
-from triode.actors.one_shot import sample_once
+from triode.actors.stream_reader import sample_once
 from triode.pipeline.history import Message, Text, text_of
 from triode.pipeline.output import clip
 from triode.pipeline.protocol.questions import Approval, Grant
 from triode.pipeline.sampling import ModelRequest
-from triode.pipeline.tool_schema import schema_of
+from triode.pipeline.tools import schema_of
 
 if TYPE_CHECKING:
     from triode.actors.turn.turn import Turn
@@ -40,7 +40,7 @@ async def review(turn: "Turn", action: str, reason: str, grant: Grant) -> Approv
     ]
     case = {
         "user_requests": typed[-5:],
-        "folder": str(turn.setup.settings.launch.cwd),
+        "folder": str(turn.setup.settings.caller.cwd),
         "action": action,
         "rights": str(grant),
         "agent_says": reason,

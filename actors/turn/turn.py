@@ -1,22 +1,27 @@
 """What one turn's tasks have in common."""
 
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import trio
+from msgspec import Struct
+from msgspec.structs import replace
 
-from triode.actors.ids import new_id
-from triode.actors.turn.approvals import Approvals
+from triode.actors.system.clock import new_id
+from triode.actors.tools.approvals import Approvals
 from triode.actors.turn.inbox import Inbox
+from triode.actors.turn.resources import SessionResources
 from triode.actors.turn.setup import Setup
-from triode.actors.turn.snapshots import Snapshots
-from triode.actors.turn.surroundings import Surroundings
+from triode.actors.undo.turn_snapshots import TurnSnapshots
+from triode.pipeline.config.settings import Settings
 from triode.pipeline.limits import Budget
+from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.protocol.items import AgentMessage
 from triode.pipeline.protocol.notifications import TokenUsageUpdated
 from triode.pipeline.protocol.threads import TokenUsage
 from triode.pipeline.sampling import ModelRequest, Usage
-from triode.pipeline.transcript.records import Sampled, TurnBegan
+from triode.pipeline.transcript.records import TurnBegan, UsageRecord
 from triode.pipeline.transcript.state import ThreadState
 from triode.pipeline.transcript.views import token_counts
 
@@ -24,10 +29,13 @@ if TYPE_CHECKING:
     from triode.pipeline.output_schema import OutputSchema
 
 
+# MERGED actors/turn/turn: What one turn's tasks have in common.
 class Turn:
     nursery: trio.Nursery  # For what runs beside the steps. It is inside `scope`.
 
-    def __init__(self, around: Surroundings, setup: Setup, schema: "OutputSchema | None") -> None:
+    def __init__(
+        self, around: SessionResources, setup: Setup, schema: "OutputSchema | None"
+    ) -> None:
         self.id = new_id()
         self.began = TurnBegan(self.id, time.time())
         self._started = trio.current_time()
@@ -43,7 +51,7 @@ class Turn:
         self.root: Turn = around.parent.root if around.parent else self
         self.budget: Budget = self.root.budget.shared() if around.parent else Budget(self.config)
         self.approvals = Approvals(self)
-        self.snapshots = Snapshots(self)
+        self.snapshots = TurnSnapshots(self)
         self.answer: AgentMessage | None = None
 
     @property
@@ -78,7 +86,7 @@ class Turn:
             self.budget.spend(estimate, model.cost(estimate))
         else:
             self.budget.spend(usage, cost)
-        await self.journal.record(Sampled(time.time(), model.name, usage, cost, step))
+        await self.journal.record(UsageRecord(time.time(), model.name, usage, cost, step))
         await self.report_usage()
 
     async def report_usage(self) -> None:
@@ -94,3 +102,25 @@ def usage_update(state: ThreadState, setup: Setup) -> TokenUsageUpdated:
         cost=state.cost,
     )
     return TokenUsageUpdated(state.header.id, state.last_turn_id, usage)
+
+
+# MERGED actors/turn/parent: What makes a session a sub-agent.
+class Parent(Struct, frozen=True):
+    root: "Turn"  # The user's turn, whose budget, rules, approvals and undo it shares.
+    path: str
+    role: str
+    # Handed down, not loaded, so that no file can give a sub-agent more than its parent has.
+    settings: Settings
+    writable: frozenset[Path]
+    # What the parent can read in hidden folders, such as its saved output, which a task may name.
+    shown: tuple[Path, ...]
+
+    def bounding(self, permissions: Permissions) -> Permissions:
+        """A root may have become a link to somewhere else since the parent resolved it."""
+        roots = tuple(root for root in permissions.writable if root in self.writable)
+        # In a worktree, a relative denial alone would no longer name the user's own file.
+        users = self.root.setup.permissions
+        hidden = tuple(dict.fromkeys((*permissions.hidden, *users.hidden)))
+        sealed = tuple(dict.fromkeys((*permissions.sealed, *users.sealed)))
+        shown = tuple(dict.fromkeys((*permissions.shown, *self.shown)))
+        return replace(permissions, writable=roots, hidden=hidden, sealed=sealed, shown=shown)

@@ -5,11 +5,11 @@ import math
 import trio
 from msgspec.structs import replace
 
-from triode.actors.ids import new_id
 from triode.actors.sandbox import Command
+from triode.actors.system.clock import new_id
 from triode.actors.tools.shell import command_item, run_command
 from triode.actors.tools.tool import Call
-from triode.actors.turn.inbox import Mail
+from triode.actors.turn.inbox import PendingInput
 from triode.actors.turn.turn import Turn
 from triode.pipeline.history import ToolCall
 from triode.pipeline.prompt import notes
@@ -39,4 +39,4 @@ async def _run(turn: Turn, script: str) -> None:
         output = output or call.interruption()
         assert output and output.item
         await turn.journal.complete(output.item)
-        turn.inbox.fulfil(Mail(notes.user_command(script, output.text)))
+        turn.inbox.fulfil(PendingInput(notes.user_command(script, output.text)))

@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from triode.actors.undo.store import UndoStore
-from triode.actors.undo.turn_log import TurnLog
+from triode.actors.undo.store import TurnLog, UndoStore
 from triode.actors.undo.workspace import Workspace
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.undo import Snapshot
@@ -18,7 +17,7 @@ class UndoStores:
     def for_workspace(self, settings: Settings) -> UndoStore:
         """Sessions that run in one folder with the same limits get the same store."""
         workspace = Workspace.of(settings)
-        key = (workspace, settings.launch.cwd)
+        key = (workspace, settings.caller.cwd)
         if key not in self._stores:
             self._stores[key] = UndoStore(workspace, settings)
         return self._stores[key]

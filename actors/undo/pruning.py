@@ -10,8 +10,8 @@ import trio
 from msgspec import Struct
 from msgspec.structs import replace
 
-from triode.actors.git import Git, joined
-from triode.actors.undo.shelf import Progress, Shelf, Volume
+from triode.actors.system.git import Git, joined
+from triode.actors.undo.volumes import Progress, SnapshotDirectory, Volume
 from triode.pipeline.undo import Manifest
 
 # What an interrupted checkpoint may have left in a volume.
@@ -25,12 +25,16 @@ class Needed(Struct, frozen=True):
     since: float
 
 
-async def prune(shelf: Shelf, needed: Needed, find_git: Callable[[], Git], lock: int) -> None:
+async def prune(
+    directory: SnapshotDirectory, needed: Needed, find_git: Callable[[], Git], lock: int
+) -> None:
     """The caller holds the shelf's `lock`. If this is cut short, it can be run again."""
-    kept = await trio.to_thread.run_sync(_prune_records, shelf, needed)
-    if not (volumes := [volume for volume in shelf.volumes() if (volume.path / "HEAD").exists()]):
+    kept = await trio.to_thread.run_sync(_prune_records, directory, needed)
+    if not (
+        volumes := [volume for volume in directory.volumes() if (volume.path / "HEAD").exists()]
+    ):
         return
-    git = shelf.reader(replace(find_git(), locks=(lock,)))
+    git = directory.reader(replace(find_git(), locks=(lock,)))
     trees = joined({manifest.tree.encode() for manifest in kept}, b"\n")
     # The user's `git gc` may have taken objects that were borrowed.
     options = ("--objects", "--no-object-names", "--missing=allow-any", "--ignore-missing")
@@ -45,20 +49,20 @@ async def prune(shelf: Shelf, needed: Needed, find_git: Callable[[], Git], lock:
             await _prune_pack(git, pack, reachable)
 
 
-def _prune_records(shelf: Shelf, needed: Needed) -> list[Manifest]:
+def _prune_records(directory: SnapshotDirectory, needed: Needed) -> list[Manifest]:
     """Returns the checkpoints that stay."""
 
     def stays(path: Path, names: Set[str]) -> bool:
         return path.name in names or path.stat().st_mtime >= needed.since
 
-    manifests = [path for volume in shelf.volumes() for path in volume.path.glob("manifests/*")]
+    manifests = [path for volume in directory.volumes() for path in volume.path.glob("manifests/*")]
     staying = {path.name for path in manifests if stays(path, needed.checkpoints)}
     kept = []
     for path in manifests:
         if path.name in staying:
             with suppress(msgspec.DecodeError):
                 kept.append(msgspec.msgpack.decode(path.read_bytes(), type=Manifest))
-    for volume in shelf.volumes():
+    for volume in directory.volumes():
         if not (kept and (volume.path / "HEAD").exists()):
             volume.remove()
             continue
@@ -68,7 +72,7 @@ def _prune_records(shelf: Shelf, needed: Needed) -> list[Manifest]:
         for draft in (path for pattern in _DRAFTS for path in volume.path.glob(pattern)):
             draft.unlink()
     unneeded = [path for path in manifests if path.name not in staying]
-    for path in (*unneeded, *(log for log in shelf.logs() if not stays(log, needed.turns))):
+    for path in (*unneeded, *(log for log in directory.logs() if not stays(log, needed.turns))):
         path.unlink(missing_ok=True)
     return kept
 

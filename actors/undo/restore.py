@@ -8,7 +8,6 @@ from pathlib import Path
 
 import trio
 
-from triode.actors.git import Git, GitError, joined
 from triode.actors.patching.files import (
     MAX_FILE_BYTES,
     Entry,
@@ -20,7 +19,8 @@ from triode.actors.patching.files import (
     remove_empty_folder,
     swap_all,
 )
-from triode.actors.trees import scratch_folder
+from triode.actors.system.git import Git, GitError, joined
+from triode.actors.system.trees import scratch_folder
 from triode.actors.undo.workspace import Workspace
 from triode.pipeline.undo import LINK_MODE, PathChange, UndoError, Version
 

@@ -3,35 +3,97 @@
 import os
 import re
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
+import msgspec
 import trio
 from msgspec import Struct
 from msgspec.structs import replace
 
-from triode.actors.git import Git, plain_git
-from triode.actors.paths import resolved
-from triode.actors.undo.capture import capture
+from triode.actors.system.files import resolved
+from triode.actors.system.git import Git, plain_git
 from triode.actors.undo.restore import Restore
-from triode.actors.undo.shelf import ALL_BINARY, Shelf
+from triode.actors.undo.snapshot import capture
 from triode.actors.undo.survey import ctimes
-from triode.actors.undo.turn_log import TurnLog, read_log
+from triode.actors.undo.volumes import ALL_BINARY, SnapshotDirectory
 from triode.actors.undo.workspace import Workspace, personal_files
-from triode.pipeline.authorship import Authorship, Deed, Idle, Patched, working_spans
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.undo import (
+    AFTER_LAST_PULSE,
+    Authorship,
+    Idle,
+    Patched,
     PathChange,
     Reverted,
     Snapshot,
     UndoError,
+    WriteEvent,
     changes_between,
     covering,
     shown,
+    work_mark,
+    working_spans,
 )
 
+# MERGED actors/undo/turn_log: When a turn was able to write, kept where other processes, and a later one, can read it.
+_encode = msgspec.json.Encoder().encode_lines
+
+
+class TurnLog:
+    """A log that cannot be written stops no work. Without one, every change is the turn's."""
+
+    def __init__(self, workspace: Workspace, path: Path, opening: list[WriteEvent]) -> None:
+        self._working = False
+        self._workspace = workspace
+        self._path = path
+        self._descriptor: int | None = None
+        with suppress(OSError):
+            path.parent.mkdir(0o700, exist_ok=True)
+            self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._append(opening)
+
+    def mark(self, working: bool) -> None:
+        if working or self._working:
+            self._append([work_mark(working, time.time_ns())])
+        self._working = working
+
+    @contextmanager
+    def patching(self, paths: Iterable[Path]) -> Iterator[None]:
+        root = os.fsencode(self._workspace.root) + b"/"
+        names = [path[len(root) :] for path in map(os.fsencode, paths) if path.startswith(root)]
+        before = ctimes(self._workspace, names)
+        yield
+        now, after = time.time_ns(), ctimes(self._workspace, names)
+        self._append([Patched(now, *each) for each in zip(names, before, after, strict=True)])
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+        self._descriptor = None
+
+    def _append(self, events: list[WriteEvent]) -> None:
+        if self._descriptor is not None:
+            try:
+                os.write(self._descriptor, _encode(events))
+            except OSError:
+                self.close()
+                with suppress(OSError):
+                    self._path.unlink()
+
+
+def read_log(path: Path, since: int = 0) -> list[WriteEvent]:
+    """Empty if it is gone or damaged, or if its turn was over by `since`."""
+    with suppress(OSError, msgspec.DecodeError):
+        if path.stat().st_mtime_ns + AFTER_LAST_PULSE >= since:
+            whole_lines = path.read_bytes().rpartition(b"\n")[0]
+            return msgspec.json.Decoder(WriteEvent).decode_lines(whole_lines)
+    return []
+
+
+# MERGED actors/undo/store: One workspace's checkpoints: taking, comparing and restoring them.
 SNAPSHOT_SECONDS = 60
 # A checkpoint that fails slowly would hold up every turn, so the next try is put off.
 _SLOW_SECONDS = 2
@@ -52,7 +114,7 @@ class UndoStore:
     def __init__(self, workspace: Workspace, settings: Settings) -> None:
         self._workspace = workspace
         self._settings = settings
-        self._shelf = Shelf.of(workspace)
+        self._directory = SnapshotDirectory.of(workspace)
         self._git: Git | None = None
         self._attributes = Path(os.devnull)
         self._queue = trio.StrictFIFOLock()
@@ -71,9 +133,9 @@ class UndoStore:
                     self._latest = (self._begun, await self._capture())
             return self._latest[1]
 
-    def start_log(self, turn_id: str, began: int, so_far: Sequence[Deed] = ()) -> TurnLog:
+    def start_log(self, turn_id: str, began: int, so_far: Sequence[WriteEvent] = ()) -> TurnLog:
         """`began` is a time just before the turn's first checkpoint."""
-        return TurnLog(self._workspace, self._shelf.new_log(turn_id), [Idle(began), *so_far])
+        return TurnLog(self._workspace, self._directory.new_log(turn_id), [Idle(began), *so_far])
 
     async def attributed(
         self, before: str, after: str, turn_id: str, last_seen: int | None = None
@@ -84,7 +146,7 @@ class UndoStore:
         after it died is not covered. The result names those files, and any that the turn patched
         though they were not covered.
         """
-        own = [deed for log in self._shelf.logs(turn_id) for deed in read_log(log)]
+        own = [deed for log in self._directory.logs(turn_id) for deed in read_log(log)]
         patched = {deed.path for deed in own if isinstance(deed, Patched)}
         if before == after and not patched:
             return Snapshot(after)
@@ -92,12 +154,12 @@ class UndoStore:
         shared, later = await trio.to_thread.run_sync(
             self._by_others, paths, turn_id, own, last_seen
         )
-        manifest = self._shelf.manifest(after)
+        manifest = self._directory.manifest(after)
         uncovered = {*manifest.uncovered, *later}
         if shared or later:
             manifest = replace(manifest, uncovered=tuple(sorted(uncovered)), shared=tuple(shared))
             async with self._locked():
-                after, _ = self._shelf.volumes()[-1].add_manifest(manifest)
+                after, _ = self._directory.volumes()[-1].add_manifest(manifest)
         unsaved = {path for path in patched if covering(path, uncovered)}
         return Snapshot(after, shown(sorted({*later, *unsaved})))
 
@@ -112,7 +174,7 @@ class UndoStore:
         excluded = [b":(exclude,literal)" + path.rstrip(b"/") for path in comparison.left_out]
         arguments: list[str | bytes] = ["diff-tree", "-r", "--binary", *comparison.trees, "--"]
         arguments += excluded
-        git = self._shelf.reader(await self._find_git())
+        git = self._directory.reader(await self._find_git())
         diff = await git.configured("core.quotePath=false")(*arguments)
         if (text := _as_text(diff)) is not None:
             return text
@@ -134,14 +196,14 @@ class UndoStore:
             changes = [c for each in comparisons for c in each.changes if c.path not in each.shared]
             if not changes:
                 return Reverted(uncovered=uncovered, shared=shared)
-            reader, cwd = self._shelf.reader(git), resolved(self._settings.launch.cwd)
-            restore = Restore(self._workspace, reader, self._shelf.path, cwd, umask)
+            reader, cwd = self._directory.reader(git), resolved(self._settings.caller.cwd)
+            restore = Restore(self._workspace, reader, self._directory.path, cwd, umask)
             await restore.run(changes)
         restored, conflicts = shown(sorted(restore.restored)), shown(sorted(restore.conflicts))
         return Reverted(restored, conflicts, uncovered, shared, tuple(restore.failures))
 
     def _by_others(
-        self, paths: list[bytes], turn_id: str, own: list[Deed], last_seen: int | None
+        self, paths: list[bytes], turn_id: str, own: list[WriteEvent], last_seen: int | None
     ) -> tuple[list[bytes], list[bytes]]:
         """Those that others may have written during the turn, and those written after it."""
         written = dict(zip(paths, ctimes(self._workspace, paths), strict=True))
@@ -151,23 +213,23 @@ class UndoStore:
             later = [path for path in paths if written[path] > ended]
         if not own:
             return [], later
-        others = [read_log(log, own[0].at) for log in self._shelf.logs() if log.name != turn_id]
+        others = [read_log(log, own[0].at) for log in self._directory.logs() if log.name != turn_id]
         authorship = Authorship(own, others, ended)
         return [path for path in paths if authorship.is_shared(path, written[path])], later
 
     async def _capture(self) -> Snapshot:
         with trio.move_on_after(SNAPSHOT_SECONDS):
             if self._begun == 1:
-                await trio.to_thread.run_sync(self._shelf.sweep, abandon_on_cancel=True)
+                await trio.to_thread.run_sync(self._directory.sweep, abandon_on_cancel=True)
             async with self._locked() as git:
-                return await capture(self._workspace, self._shelf, git, self._attributes)
+                return await capture(self._workspace, self._directory, git, self._attributes)
         raise UndoError(
             f"A checkpoint of {self._workspace.root} took over {SNAPSHOT_SECONDS} seconds. "
             "Add bulky folders to .gitignore."
         )
 
     async def _compare(self, before: str, after: str) -> _Comparison:
-        old, new = self._shelf.manifest(before), self._shelf.manifest(after)
+        old, new = self._directory.manifest(before), self._directory.manifest(after)
         raw_diff = await self._raw_diff(old.tree, new.tree) if old.tree != new.tree else b""
         uncovered = {*old.uncovered, *new.uncovered}
         comparison = _Comparison((old.tree, new.tree), [], set(), {*old.shared, *new.shared})
@@ -181,7 +243,7 @@ class UndoStore:
     async def _raw_diff(self, *trees: str) -> bytes:
         """The last is kept, since a turn's end asks twice: who made its changes, and for a diff."""
         if self._last_compared[0] != trees:
-            git = self._shelf.reader(await self._find_git())
+            git = self._directory.reader(await self._find_git())
             self._last_compared = (trees, await git("diff-tree", "-r", "-z", *trees))
         return self._last_compared[1]
 
@@ -189,10 +251,10 @@ class UndoStore:
     async def _locked(self) -> AsyncIterator[Git]:
         git = await self._find_git()
         try:
-            async with self._shelf.locked() as lock:
+            async with self._directory.locked() as lock:
                 yield replace(git, locks=(lock,))
         except OSError as error:
-            raise UndoError(f"Cannot use {self._shelf.path}: {error.strerror}.") from error
+            raise UndoError(f"Cannot use {self._directory.path}: {error.strerror}.") from error
 
     async def _find_git(self) -> Git:
         if self._git is None:

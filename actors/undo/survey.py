@@ -4,11 +4,18 @@ import os
 import stat
 import time
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
+import trio
 from msgspec import Struct
 
+from triode.actors.patching.files import File, FileError, read_entry
+from triode.actors.system.git import Git, joined
+from triode.actors.system.trees import scratch_folder
 from triode.actors.undo.workspace import Workspace
+from triode.pipeline.undo import LINK_MODE, latest_meant
 
+# MERGED actors/undo/survey: Sorts the paths that may have changed into those to store, to drop and to leave out.
 # Git compares ctimes in whole seconds, so it can miss a chmod that closely follows a write.
 SETTLING_SECONDS = 1.1
 BLOCK_BYTES = 4096
@@ -93,3 +100,80 @@ def _storable(path: bytes, status: os.stat_result, workspace: Workspace) -> bool
     if not stat.S_ISREG(status.st_mode):
         return stat.S_ISLNK(status.st_mode)
     return status.st_size <= workspace.limits.max_file_bytes and os.access(path, os.R_OK)
+
+
+# MERGED actors/undo/swaps: Notices where git may have been led out of the workspace, and stores those files without it.
+#
+# Git runs outside the sandbox and opens files by name. A job inside can swap a file or a folder for
+# a link just after git has looked at it, and swap it back. What it cannot do is leave no trace: a
+# swap sets the ctime of both the entry and the folder that holds it.
+class SwapWatch:
+    def __init__(self, workspace: Workspace, paths: list[bytes], since: int) -> None:
+        """`since` is a ctime from just now: the kernel's clock for those lags behind ours."""
+        self._root = os.fsencode(workspace.root) + b"/"
+        self._paths = paths
+        self._since = since
+        self._folders = {b""}
+        for path in paths:
+            while (path := os.path.dirname(path)) not in self._folders:
+                self._folders.add(path)
+        self._before = self._look()
+
+    def suspects(self) -> list[bytes]:
+        """The paths that may have led somewhere else at some time since this began."""
+        now = self._look()
+        changed = {path for path, status in now.items() if self._has_changed(path, status)}
+        swapped: set[bytes] = set()
+        for path, status in reversed(now.items()):
+            folder = os.path.dirname(path)
+            no_folder = path in self._folders and not (status and stat.S_ISDIR(status.st_mode))
+            if path and (no_folder or folder in swapped or {path, folder} <= changed):
+                swapped.add(path)
+        return [path for path in self._paths if path in swapped]
+
+    def _look(self) -> dict[bytes, os.stat_result | None]:
+        """Deepest first, so that each folder also vouches for the looks that went through it."""
+        paths = [*self._paths, *sorted(self._folders, reverse=True)]
+        return {path: status_of(self._root + path) for path in paths}
+
+    def _has_changed(self, path: bytes, now: os.stat_result | None) -> bool:
+        if not (now and (before := self._before[path])):
+            return True
+        return now.st_ctime_ns != before.st_ctime_ns or latest_meant(now.st_ctime_ns) >= self._since
+
+
+async def store_safely(
+    workspace: Workspace, git: Git, paths: list[bytes], scratch: Path
+) -> list[bytes]:
+    """Reads each file without following any link. Returns those that could not be read so."""
+    with scratch_folder("copies", scratch) as folder:
+        modes, unread = await trio.to_thread.run_sync(_copy, workspace, paths, folder)
+        copies = joined((b"%s/%d" % (os.fsencode(folder), n) for n in range(len(modes))), b"\n")
+        blobs = await git("hash-object", "-w", "--no-filters", "--stdin-paths", stdin=copies)
+    entries = zip(modes.values(), blobs.split(), modes, strict=True)
+    lines = joined(b"%o %s\t%s" % entry for entry in entries)
+    await git("update-index", "--replace", "-z", "--index-info", stdin=lines)
+    await git.forget([path for path in paths if path not in modes])
+    return unread
+
+
+def _copy(
+    workspace: Workspace, paths: list[bytes], into: Path
+) -> tuple[dict[bytes, int], list[bytes]]:
+    """Git's mode for each file that was copied, in the order of the copies' numbers."""
+    modes: dict[bytes, int] = {}
+    unread = []
+    for path in paths:
+        try:
+            entry = read_entry(workspace.root / os.fsdecode(path), workspace.limits.max_file_bytes)
+        except FileError:
+            unread.append(path)
+            continue
+        copy = into / str(len(modes))
+        if isinstance(entry, File):
+            copy.write_bytes(entry.data)
+            modes[path] = stat.S_IFREG | (entry.mode or 0)
+        elif entry:
+            copy.write_bytes(os.fsencode(entry.target))
+            modes[path] = LINK_MODE
+    return modes, unread

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from triode.actors.git import GitError, users_git
-from triode.actors.paths import resolved
-from triode.actors.sandbox.places import credential_stores, denied, git_folders
+from triode.actors.sandbox.permissions import credential_stores, denied, git_folders
+from triode.actors.system.files import resolved
+from triode.actors.system.git import GitError, users_git
 from triode.pipeline.config.schema import Undo
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.undo import UndoError, covering
@@ -24,17 +24,17 @@ class Workspace(Struct, frozen=True):
 
     @classmethod
     def of(cls, settings: Settings) -> "Workspace":
-        launch = settings.launch
-        cwd, home, user_home = map(resolved, (launch.cwd, launch.home, launch.user_home))
+        caller = settings.caller
+        cwd, home, user_home = map(resolved, (caller.cwd, caller.home, caller.user_home))
         project = resolved(settings.project_root or cwd)
         # A home folder that is a repository of dotfiles is not the project of all below it.
         root = cwd if user_home.is_relative_to(project) else project
         unreadable = denied(settings.config.sandbox.deny_read, cwd, project, user_home)
-        unreadable += map(resolved, launch.secrets)
+        unreadable += map(resolved, caller.secrets)
         inside = os.path.join(root, "")
         hidden = frozenset(
             os.fsencode(f"{path.relative_to(root)}/".lower())
-            for path in (home, *credential_stores(user_home, launch.env), *unreadable)
+            for path in (home, *credential_stores(user_home, caller.env), *unreadable)
             if f"{path}/".startswith(inside)
         )
         return cls(root, home, user_home, settings.config.undo, hidden)

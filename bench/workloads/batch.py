@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from bench import system
-from bench.rig import Rig, check_echoes
+from bench.rig import Harness, check_echoes
 from bench.script import answer, echo, reply
 from bench.workload import Row, Workload, check
 
@@ -25,62 +25,64 @@ SPARE_BYTES = 2**30
 
 
 @contextmanager
-def _batch(rig: Rig, tasks: int, jobs: int) -> Iterator[tuple[subprocess.Popen[bytes], float]]:
-    repository = rig.repository(FILES)
-    with tempfile.TemporaryDirectory(dir=rig.scratch) as folder:
+def _batch(
+    harness: Harness, tasks: int, jobs: int
+) -> Iterator[tuple[subprocess.Popen[bytes], float]]:
+    repository = harness.repository(FILES)
+    with tempfile.TemporaryDirectory(dir=harness.scratch) as folder:
         listed = Path(folder, "tasks")
-        if rig.agent.name == "triode":
+        if harness.agent.name == "triode":
             listed.write_text(f"{json.dumps({'prompt': 'hi', 'repo': str(repository)})}\n" * tasks)
             arguments = ["batch", str(listed), "--out", "out", "--jobs", str(jobs)]
         else:
             listed.write_text("".join(f"{number}\n" for number in range(tasks)))
-            task = ["sh", "-c", CODEX_TASK, str(rig.agent.program), str(repository)]
+            task = ["sh", "-c", CODEX_TASK, str(harness.agent.program), str(repository)]
             arguments = ["-a", str(listed), "-n", "1", "-P", str(jobs), *task]
-            rig = rig.running(shutil.which("xargs"))
-        with rig.launch(arguments, Path(folder), stdout=subprocess.DEVNULL) as launched:
+            harness = harness.running(shutil.which("xargs"))
+        with harness.caller(arguments, Path(folder), stdout=subprocess.DEVNULL) as launched:
             yield launched
 
 
-def _seconds(rig: Rig, tasks: int, jobs: int) -> float:
-    rig.model.play([reply(echo(0)), reply(echo(1)), answer()])
-    with _batch(rig, tasks, jobs) as (process, started):
+def _seconds(harness: Harness, tasks: int, jobs: int) -> float:
+    harness.model.play([reply(echo(0)), reply(echo(1)), answer()])
+    with _batch(harness, tasks, jobs) as (process, started):
         check(process.wait() == 0, f"exit status {process.returncode}")
         seconds = time.monotonic() - started
-    conversations = rig.model.conversations()
+    conversations = harness.model.conversations()
     check(len(conversations) == tasks, f"the model saw {len(conversations)} of {tasks} tasks")
     for conversation in conversations:
         check_echoes(conversation, [0, 1])
     return seconds
 
 
-def speed(rig: Rig) -> list[float]:
+def speed(harness: Harness) -> list[float]:
     jobs = IN_FLIGHT
-    if rig.agent.name != "triode":
-        jobs = min(XARGS_SETTINGS, key=lambda setting: _seconds(rig, TRIAL_TASKS, setting))
-        rig.notes.add(f"was fastest with `xargs -P {jobs}`")
-    return [_seconds(rig, TASKS, jobs) / TASKS * 1e3]
+    if harness.agent.name != "triode":
+        jobs = min(XARGS_SETTINGS, key=lambda setting: _seconds(harness, TRIAL_TASKS, setting))
+        harness.notes.add(f"was fastest with `xargs -P {jobs}`")
+    return [_seconds(harness, TASKS, jobs) / TASKS * 1e3]
 
 
-def memory(rig: Rig) -> list[float]:
+def memory(harness: Harness) -> list[float]:
     """The second response never ends, so every task is in flight when they are weighed."""
-    rig.model.play([reply(echo(0)), reply(echo(1), seconds=3600)])
-    with _batch(rig, IN_FLIGHT, IN_FLIGHT) as (process, _):
-        while sum(len(c.arrivals) == 2 for c in rig.model.conversations()) < IN_FLIGHT:
+    harness.model.play([reply(echo(0)), reply(echo(1), seconds=3600)])
+    with _batch(harness, IN_FLIGHT, IN_FLIGHT) as (process, _):
+        while sum(len(c.buffer) == 2 for c in harness.model.conversations()) < IN_FLIGHT:
             check(process.poll() is None, "it ended early")
             check(psutil.virtual_memory().available > SPARE_BYTES, "the machine has no more memory")
             time.sleep(0.5)
         time.sleep(1)  # For the sandboxes that triode starts ahead.
-        weight = system.pss_mb(rig.processes())
+        weight = system.pss_mb(harness.processes())
         process.terminate()
         process.wait()
     return [weight]
 
 
-def growth(rig: Rig) -> list[float]:
+def growth(harness: Harness) -> list[float]:
     peaks = []
     for tasks in (TASKS, MANY_TASKS):
-        with rig.watch_pss() as samples:
-            _seconds(rig, tasks, IN_FLIGHT)
+        with harness.watch_pss() as samples:
+            _seconds(harness, tasks, IN_FLIGHT)
         peaks.append(max(samples))
     return peaks
 

@@ -12,7 +12,7 @@ from statistics import median
 
 from bench.agents import Agent
 from bench.model import CHECKOUT, Model
-from bench.rig import Rig, timed
+from bench.rig import Harness, timed
 from bench.script import ANSWER, Reply, answer, call, command, note, reply
 from bench.workload import Row, Workload, check
 from bench.workloads.terminal import opened
@@ -36,12 +36,15 @@ def busy_steps(count: int) -> list[Reply]:
     return [reply(note(n), work(n), seconds=0, usage=None) for n in range(count)]
 
 
-def long_turn(rig: Rig) -> list[float]:
-    rig = rig.configured(*LONG_TURNS)
+def long_turn(harness: Harness) -> list[float]:
+    harness = harness.configured(*LONG_TURNS)
     replies = [*busy_steps(LONG_TURN_STEPS), answer()]
-    with rig.app_server(replies, rig.repository()) as client, rig.watch_pss() as samples:
+    with (
+        harness.app_server(replies, harness.repository()) as client,
+        harness.watch_pss() as samples,
+    ):
         client.finish_turns(client.start_turns(client.start_threads(1)))
-    conversation = rig.model.only_conversation()
+    conversation = harness.model.only_conversation()
     steps = conversation.steps
     check(len(steps) == LONG_TURN_STEPS, f"it took {len(steps)} steps")
     commands = client.commands_completed
@@ -58,35 +61,38 @@ def _first_and_last_quarter(values: list[float]) -> tuple[list[float], list[floa
 
 @functools.cache
 def _home_with_a_long_thread(agent: Agent, model: Model, scratch: Path) -> Path:
-    rig = Rig(agent, model, scratch, home=Path(tempfile.mkdtemp(dir=scratch)))
-    rig.configured(*LONG_TURNS).exec(busy_steps(LONG_THREAD_STEPS), rig.repository())
-    return rig.home
+    harness = Harness(agent, model, scratch, home=Path(tempfile.mkdtemp(dir=scratch)))
+    harness.configured(*LONG_TURNS).exec(busy_steps(LONG_THREAD_STEPS), harness.repository())
+    return harness.home
 
 
-def resume(rig: Rig) -> list[float]:
-    original = _home_with_a_long_thread(rig.agent, rig.model, rig.scratch)
-    with rig.in_one_home() as rig:
-        shutil.copytree(original, rig.home, symlinks=True, dirs_exist_ok=True)
-        [thread] = (path.stem for path in rig.home.glob(".triode/threads/*.jsonl"))
-        with opened(rig, "resume", thread) as pty:
+def resume(harness: Harness) -> list[float]:
+    original = _home_with_a_long_thread(harness.agent, harness.model, harness.scratch)
+    with harness.in_one_home() as harness:
+        shutil.copytree(original, harness.home, symlinks=True, dirs_exist_ok=True)
+        [thread] = (path.stem for path in harness.home.glob(".triode/threads/*.jsonl"))
+        with opened(harness, "resume", thread) as pty:
             pty.wait_for(ANSWER.encode())
             shown = (time.monotonic() - pty.started) * 1e3
-        with rig.app_server([], rig.repository()) as client:
+        with harness.app_server([], harness.repository()) as client:
             bare, _ = timed(client.call, "thread/resume", threadId=thread, excludeTurns=True)
-        with rig.app_server([], rig.repository()) as client:
+        with harness.app_server([], harness.repository()) as client:
             whole, result = timed(client.call, "thread/resume", threadId=thread)
             check(len(result["thread"]["turns"][0]["items"]) > LONG_THREAD_STEPS, "items are lost")
-        run = rig.run(["exec", "resume", thread, "hi"], [], rig.repository())
+        run = harness.run(["exec", "resume", thread, "hi"], [], harness.repository())
     check(b"Note %d." % (LONG_THREAD_STEPS - 1) in run.conversation.last_request, "history is lost")
     return [run.start_ms, run.peak_mb, bare, whole, shown]
 
 
-def storm(rig: Rig) -> list[float]:
+def storm(harness: Harness) -> list[float]:
     """The test suite's storm, which brings its own model and does its own checking."""
-    python = rig.running(sys.executable)
-    with tempfile.TemporaryDirectory(dir=rig.scratch) as folder, tempfile.TemporaryFile() as said:
+    python = harness.running(sys.executable)
+    with (
+        tempfile.TemporaryDirectory(dir=harness.scratch) as folder,
+        tempfile.TemporaryFile() as said,
+    ):
         arguments = ["-m", "tests.support.storm", folder, "4", str(STORM_ROUNDS)]
-        with python.launch(arguments, CHECKOUT, stdout=said) as (process, started):
+        with python.caller(arguments, CHECKOUT, stdout=said) as (process, started):
             # Its orphans are ours to reap, and there are tens of thousands.
             while (ended := os.wait())[0] != process.pid:
                 pass
@@ -94,7 +100,7 @@ def storm(rig: Rig) -> list[float]:
             minutes = (time.monotonic() - started) / 60
         said.seek(0)
         counts = ", ".join(f"{kind} {count:,}" for kind, count in json.load(said).items())
-    rig.notes.add(f"leaked and lost nothing ({counts})")
+    harness.notes.add(f"leaked and lost nothing ({counts})")
     return [minutes]
 
 

@@ -6,7 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from bench.rig import Rig, check_echoes, timed
+from bench.rig import Harness, check_echoes, timed
 from bench.script import answer, call, command, patch, reply
 from bench.workload import Row, Workload, check
 from bench.workloads.steps import REPOSITORY_FILES, STEPS, echo_steps
@@ -17,27 +17,27 @@ NEW_FILES, NEW_FILE_LINES = 500, 200
 UNDONE_FILES = 1000
 
 
-def mcp(rig: Rig) -> list[float]:
+def mcp(harness: Harness) -> list[float]:
     program = f'command = "{sys.executable}", args = ["-IS", "{MCP_SERVER}"]'
     calls = [call(f"call_{n}", "mcp__bench__echo", number=n) for n in range(STEPS)]
-    rig = rig.configured(f"mcp_servers.bench = {{{program}}}")
-    run = rig.exec([*map(reply, calls)], rig.repository())
+    harness = harness.configured(f"mcp_servers.bench = {{{program}}}")
+    run = harness.exec([*map(reply, calls)], harness.repository())
     check_echoes(run.conversation, range(STEPS))
-    return [(run.conversation.arrivals[1] - run.started) * 1e3, run.step_ms]
+    return [(run.conversation.buffer[1] - run.started) * 1e3, run.step_ms]
 
 
-def hooks(rig: Rig) -> list[float]:
+def hooks(harness: Harness) -> list[float]:
     group = '[{hooks = [{type = "command", command = "echo >> $TRIODE_HOOK_DATA/log"}]}]'
-    rig = rig.configured(f"hooks.PreToolUse = {group}", f"hooks.PostToolUse = {group}")
-    with rig.in_one_home() as rig:
-        run = echo_steps(rig, REPOSITORY_FILES)
-        logged = sum(log.stat().st_size for log in rig.scratch.glob("**/hook-data/*/log"))
+    harness = harness.configured(f"hooks.PreToolUse = {group}", f"hooks.PostToolUse = {group}")
+    with harness.in_one_home() as harness:
+        run = echo_steps(harness, REPOSITORY_FILES)
+        logged = sum(log.stat().st_size for log in harness.scratch.glob("**/hook-data/*/log"))
     check(logged == 2 * STEPS, "some hooks did not run")
     return [run.step_ms]
 
 
-def large_patches(rig: Rig) -> list[float]:
-    folder = rig.repository() / "patched"
+def large_patches(harness: Harness) -> list[float]:
+    folder = harness.repository() / "patched"
     folder.mkdir()
     old, new, hunks = _scattered_changes()
     (folder / "long.py").write_text(old)
@@ -47,7 +47,7 @@ def large_patches(rig: Rig) -> list[float]:
     texts = (f"*** Begin Patch\n{change}*** End Patch" for change in changes)
     calls = [patch(f"call_{number}", text) for number, text in enumerate(texts)]
     try:
-        run = rig.exec([reply(command("first", "true")), *map(reply, calls)], folder.parent)
+        run = harness.exec([reply(command("first", "true")), *map(reply, calls)], folder.parent)
         check((folder / "long.py").read_text() == new, "the file is not as patched")
         added = [file.read_text() for file in folder.glob("[0-9]*")]
         check(added == [body.replace("+", "")] * NEW_FILES, "the new files are not as patched")
@@ -67,15 +67,15 @@ def _scattered_changes() -> tuple[str, str, str]:
     return "".join(old), "".join(new), "".join(hunks)
 
 
-def undo(rig: Rig) -> list[float]:
-    cwd = rig.repository(REPOSITORY_FILES)
+def undo(harness: Harness) -> list[float]:
+    cwd = harness.repository(REPOSITORY_FILES)
     files = [cwd / f"package_{n // 100}/module_{n}.py" for n in range(UNDONE_FILES)]
     original = [file.read_bytes() for file in files]
     edit = "for file in package_?/*.py; do echo edited >> $file; done"
-    with rig.app_server([reply(command("call", edit)), answer()], cwd) as client:
+    with harness.app_server([reply(command("call", edit)), answer()], cwd) as client:
         [thread] = client.start_threads(1)
         client.finish_turns(client.start_turns([thread]))
-        closing = rig.ms_since_last_response()
+        closing = harness.ms_since_last_response()
         took, result = timed(client.call, "thread/undo", threadId=thread)
     check(len(result["restored"]) == UNDONE_FILES, f"undo gave {json.dumps(result)[:200]}")
     check([file.read_bytes() for file in files] == original, "the files are not as they were")

@@ -3,7 +3,7 @@
 import uuid
 
 from bench.client import Client
-from bench.rig import Rig, timed
+from bench.rig import Harness, timed
 from bench.script import answer, echo, stream
 from bench.workload import Row, Workload, check
 from bench.workloads.growth import LARGE_REPOSITORY_FILES
@@ -13,11 +13,14 @@ THREADS = 10_000
 EXCHANGES = 10
 
 
-def thread_list(rig: Rig) -> list[float]:
+def thread_list(harness: Harness) -> list[float]:
     replies = [*(stream(100, echo(n), per_write=100) for n in range(EXCHANGES)), answer()]
-    with rig.in_one_home() as rig, rig.app_server(replies, rig.repository()) as client:
+    with (
+        harness.in_one_home() as harness,
+        harness.app_server(replies, harness.repository()) as client,
+    ):
         client.finish_turns(client.start_turns(client.start_threads(1)))
-        [original] = rig.home.glob(".triode/threads/*.jsonl")
+        [original] = harness.home.glob(".triode/threads/*.jsonl")
         text = original.read_text()
         for number in range(1, THREADS):
             copy = original.with_stem(str(uuid.UUID(int=number)))
@@ -33,8 +36,8 @@ def _listing(client: Client, expected: int, words: str = "") -> float:
     return took
 
 
-def file_search(rig: Rig) -> list[float]:
-    with opened(rig, files=LARGE_REPOSITORY_FILES) as pty:
+def file_search(harness: Harness) -> list[float]:
+    with opened(harness, files=LARGE_REPOSITORY_FILES) as pty:
         pty.wait_for(b"gpt-5.5")
         return [_suggesting(pty, b"@", b"module_0.py"), _suggesting(pty, b"7", b"module_70.py")]
 

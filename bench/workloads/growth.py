@@ -7,7 +7,7 @@ from statistics import median
 
 from bench import system
 from bench.client import Client
-from bench.rig import Rig
+from bench.rig import Harness
 from bench.script import stream
 from bench.workload import Row, Workload
 from bench.workloads.server import check_working_turns, working_turn
@@ -28,22 +28,24 @@ LIVE_ROWS = {
 }
 
 
-def live_threads(count: int, rig: Rig) -> list[float]:
+def live_threads(count: int, harness: Harness) -> list[float]:
     endless = stream(10_000, pause=0.2)
     replies = [*working_turn(DELTA_PAUSE_SECONDS), endless]
-    with rig.app_server(working_turn(), rig.repository()) as client:
+    with harness.app_server(working_turn(), harness.repository()) as client:
         # The first turn loads code, which is not a cost of each thread.
         client.finish_turns(client.start_turns(client.start_threads(1)))
-        empty_mb = system.pss_mb(rig.processes())
-        rig.model.play(replies)
+        empty_mb = system.pss_mb(harness.processes())
+        harness.model.play(replies)
         threads = client.start_threads(count)
         started = time.monotonic()
         turns = client.start_turns(threads)
         client.finish_turns(turns)
         seconds = time.monotonic() - started
-        idle_mb = (system.pss_mb(rig.processes()) - empty_mb) / count
-        check_working_turns(rig, client, turns)
-        steps = [step for conversation in rig.model.conversations() for step in conversation.steps]
+        idle_mb = (system.pss_mb(harness.processes()) - empty_mb) / count
+        check_working_turns(harness, client, turns)
+        steps = [
+            step for conversation in harness.model.conversations() for step in conversation.steps
+        ]
         interrupts = _interrupt_each(client, threads)
     return [len(steps) / seconds, *_percentiles(steps), *_percentiles(interrupts), idle_mb]
 
@@ -69,8 +71,8 @@ def _percentiles(seconds: list[float]) -> tuple[float, float]:
     return median(seconds) * 1e3, sorted(seconds)[math.ceil(len(seconds) * 0.99) - 1] * 1e3
 
 
-def large_repository(rig: Rig) -> list[float]:
-    first, *later = echo_steps(rig, LARGE_REPOSITORY_FILES).conversation.steps
+def large_repository(harness: Harness) -> list[float]:
+    first, *later = echo_steps(harness, LARGE_REPOSITORY_FILES).conversation.steps
     return [first * 1e3, median(later) * 1e3]
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 import psutil
 
 from bench.client import Client
-from bench.rig import Exec, Rig, check_echoes
+from bench.rig import Exec, Harness, check_echoes
 from bench.script import answer, echo, reply
 from bench.workload import Row, Workload, check
 from bench.workloads.steps import REPOSITORY_FILES, STEPS
@@ -22,16 +22,16 @@ def _figures(run: Exec) -> list[float]:
     return [run.start_ms, run.step_ms]
 
 
-def python_api(rig: Rig) -> list[float]:
-    python = rig.running(sys.executable)
-    return _figures(python.run(["-c", PROGRAM], REPLIES, rig.repository(REPOSITORY_FILES)))
+def python_api(harness: Harness) -> list[float]:
+    python = harness.running(sys.executable)
+    return _figures(python.run(["-c", PROGRAM], REPLIES, harness.repository(REPOSITORY_FILES)))
 
 
-def acp(rig: Rig) -> list[float]:
-    cwd = rig.repository(REPOSITORY_FILES)
-    rig.model.play([*REPLIES, answer()])
+def acp(harness: Harness) -> list[float]:
+    cwd = harness.repository(REPOSITORY_FILES)
+    harness.model.play([*REPLIES, answer()])
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with rig.launch(["acp"], cwd, **pipes) as (process, started):
+    with harness.caller(["acp"], cwd, **pipes) as (process, started):
         editor = Client(process, jsonrpc="2.0")
         editor.call("initialize", protocolVersion=1)
         session = editor.call("session/new", cwd=str(cwd), mcpServers=[])["sessionId"]
@@ -39,18 +39,18 @@ def acp(rig: Rig) -> list[float]:
         ended = editor.call("session/prompt", sessionId=session, prompt=prompt)
         check(ended["stopReason"] == "end_turn", f"the turn ended with {ended}")
         process.communicate()
-    conversation = rig.model.only_conversation()
+    conversation = harness.model.only_conversation()
     return _figures(Exec(started, 0, 0, conversation))
 
 
-def daemon(rig: Rig) -> list[float]:
+def daemon(harness: Harness) -> list[float]:
     """The second `exec` is measured, since the first makes the daemon load its code."""
-    cwd, serving = rig.repository(REPOSITORY_FILES), ["app-server", "--listen", "unix://"]
-    with rig.in_one_home() as rig, rig.launch(serving, cwd) as (process, _):
-        while not (rig.home / ".triode/server/socket").exists():
+    cwd, serving = harness.repository(REPOSITORY_FILES), ["app-server", "--listen", "unix://"]
+    with harness.in_one_home() as harness, harness.caller(serving, cwd) as (process, _):
+        while not (harness.home / ".triode/server/socket").exists():
             check(process.poll() is None, "the daemon exited")
             time.sleep(0.01)
-        callers = replace(rig, lasting=(process.pid,))
+        callers = replace(harness, lasting=(process.pid,))
         callers.exec(REPLIES[:1], cwd)
         sent = _characters_written(process)
         run = callers.exec(REPLIES, cwd)

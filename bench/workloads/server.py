@@ -10,7 +10,7 @@ import psutil
 
 from bench import system
 from bench.client import Client
-from bench.rig import Rig, check_echoes
+from bench.rig import Harness, check_echoes
 from bench.script import WORD, Reply, answer, command, echo, reply, stream
 from bench.workload import Row, Workload, check
 from bench.workloads.steps import REPOSITORY_FILES
@@ -25,36 +25,36 @@ COMMANDS_PER_THREAD = 3
 DELTAS_PER_THREAD = 300
 
 
-def burst(rig: Rig) -> list[float]:
-    with rig.app_server([stream(BURST_DELTAS, per_write=100)], rig.repository()) as client:
+def burst(harness: Harness) -> list[float]:
+    with harness.app_server([stream(BURST_DELTAS, per_write=100)], harness.repository()) as client:
         [turn] = client.start_turns(client.start_threads(1))
         client.finish_turns([turn])
         finished = time.monotonic()
     check(client.characters_streamed[turn] == BURST_DELTAS * len(WORD), "deltas were lost")
-    conversation = rig.model.only_conversation()
-    return [(finished - conversation.arrivals[0]) / BURST_DELTAS * 1e6]
+    conversation = harness.model.only_conversation()
+    return [(finished - conversation.buffer[0]) / BURST_DELTAS * 1e6]
 
 
-def interrupt(rig: Rig) -> list[float]:
+def interrupt(harness: Harness) -> list[float]:
     """Until every command is dead; for an agent that leaves them alive, until it answers."""
     calls = [command(f"call_{number}", " ".join(SLEEP)) for number in range(SLEEPERS)]
-    with rig.app_server([reply(*calls), answer()], rig.repository()) as client:
+    with harness.app_server([reply(*calls), answer()], harness.repository()) as client:
         [thread] = client.start_threads(1)
         [turn] = client.start_turns([thread])
         with ExitStack() as stack, ThreadPoolExecutor() as pool:
-            sleepers = [stack.enter_context(open(os.pidfd_open(pid))) for pid in _sleepers(rig)]
+            sleepers = [stack.enter_context(open(os.pidfd_open(pid))) for pid in _sleepers(harness)]
             last_death = pool.submit(_time_of_last_death, sleepers)
             sent = time.monotonic()
             client.call("turn/interrupt", threadId=thread, turnId=turn)
             acknowledged = time.monotonic()
         client.finish_turns([turn], "interrupted")
     if not last_death.result():
-        check(rig.agent.name != "triode", "commands outlived the interrupt")
-        rig.notes.add("left the commands alive, so its figure is the time to acknowledge")
+        check(harness.agent.name != "triode", "commands outlived the interrupt")
+        harness.notes.add("left the commands alive, so its figure is the time to acknowledge")
     return [((last_death.result() or acknowledged) - sent) * 1e3]
 
 
-def _sleepers(rig: Rig) -> list[int]:
+def _sleepers(harness: Harness) -> list[int]:
     deadline = time.monotonic() + START_PATIENCE_SECONDS
     while True:
         check(time.monotonic() < deadline, f"{SLEEPERS} commands never ran at once")
@@ -62,7 +62,7 @@ def _sleepers(rig: Rig) -> list[int]:
         with suppress(psutil.NoSuchProcess):
             pids = [
                 process.pid
-                for process in rig.processes()
+                for process in harness.processes()
                 if process.name() == "sleep" and process.cmdline() == SLEEP
             ]
             if len(pids) == SLEEPERS:
@@ -83,24 +83,24 @@ def working_turn(pause: float = 0) -> list[Reply]:
     return [*steps, stream(share, pause=pause)]
 
 
-def check_working_turns(rig: Rig, client: Client, turns: list[str]) -> None:
+def check_working_turns(harness: Harness, client: Client, turns: list[str]) -> None:
     streamed = {client.characters_streamed[turn] for turn in turns}
     check(streamed == {DELTAS_PER_THREAD * len(WORD)}, "deltas were lost")
-    conversations = rig.model.conversations()
+    conversations = harness.model.conversations()
     check(len(conversations) == len(turns), f"the model saw {len(conversations)} threads")
     for conversation in conversations:
         check_echoes(conversation, range(COMMANDS_PER_THREAD))
 
 
-def threads(rig: Rig) -> list[float]:
-    cwd = rig.repository(REPOSITORY_FILES)
+def threads(harness: Harness) -> list[float]:
+    cwd = harness.repository(REPOSITORY_FILES)
     cpu_before = system.reaped_cpu_seconds()
-    with rig.app_server(working_turn(), cwd) as client, rig.watch_pss() as samples:
+    with harness.app_server(working_turn(), cwd) as client, harness.watch_pss() as samples:
         started = time.monotonic()
         turns = client.start_turns(client.start_threads(THREADS))
         client.finish_turns(turns)
         seconds = time.monotonic() - started
-    check_working_turns(rig, client, turns)
+    check_working_turns(harness, client, turns)
     return [seconds, system.reaped_cpu_seconds() - cpu_before, max(samples)]
 
 

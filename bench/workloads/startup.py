@@ -1,13 +1,13 @@
 """What one `exec` costs before it does any work."""
 
-from bench.rig import Rig
+from bench.rig import Harness
 from bench.workload import Row, Workload
 
 
-def start(rig: Rig) -> list[float]:
+def start(harness: Harness) -> list[float]:
     """Twice in one home, because the first start also makes databases and caches."""
-    with rig.in_one_home() as at_home:
-        fresh, used = (at_home.exec([], rig.repository()) for _ in range(2))
+    with harness.in_one_home() as at_home:
+        fresh, used = (at_home.exec([], harness.repository()) for _ in range(2))
     return [
         fresh.start_ms,
         used.start_ms,

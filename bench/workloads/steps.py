@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from bench.rig import Exec, Rig, check_echoes
+from bench.rig import Exec, Harness, check_echoes
 from bench.script import command, echo, patch, reply
 from bench.workload import Row, Workload, check
 
@@ -15,34 +15,34 @@ PARALLEL_ROUNDS = 7
 FLOOD_BYTES = 500_000_000
 
 
-def echo_steps(rig: Rig, files: int) -> Exec:
-    run = rig.exec([reply(echo(number)) for number in range(STEPS)], rig.repository(files))
+def echo_steps(harness: Harness, files: int) -> Exec:
+    run = harness.exec([reply(echo(number)) for number in range(STEPS)], harness.repository(files))
     check_echoes(run.conversation, range(STEPS))
     return run
 
 
-def step(rig: Rig) -> list[float]:
-    idle = rig.exec([], rig.repository(REPOSITORY_FILES))
-    run = echo_steps(rig, REPOSITORY_FILES)
+def step(harness: Harness) -> list[float]:
+    idle = harness.exec([], harness.repository(REPOSITORY_FILES))
+    run = echo_steps(harness, REPOSITORY_FILES)
     cpu_per_step = (run.cpu_seconds - idle.cpu_seconds) / STEPS
     return [run.step_ms, cpu_per_step * 1e3]
 
 
-def history(rig: Rig) -> list[float]:
+def history(harness: Harness) -> list[float]:
     calls = [
         command(f"old_{number}", f"echo {number}; seq 250") for number in range(HISTORY_RESULTS)
     ]
     filling = [reply(*calls[start : start + 10]) for start in range(0, len(calls), 10)]
     steps = [reply(echo(number)) for number in range(STEPS)]
-    conversation = rig.exec(filling + steps, rig.repository(REPOSITORY_FILES)).conversation
+    conversation = harness.exec(filling + steps, harness.repository(REPOSITORY_FILES)).conversation
     check_echoes(conversation, range(STEPS))
     kept = sum("249\n250" in output for output in conversation.outputs.values())
     check(kept == HISTORY_RESULTS, f"only {kept} results are in the history")
     return [median(conversation.steps[-STEPS:]) * 1e3]
 
 
-def patches(rig: Rig) -> list[float]:
-    file = rig.repository(REPOSITORY_FILES) / "large.py"
+def patches(harness: Harness) -> list[float]:
+    file = harness.repository(REPOSITORY_FILES) / "large.py"
     lines = [f"value_{number} = 0\n" for number in range(PATCHED_LINES)]
     file.write_text("".join(lines))
     replies = []
@@ -51,24 +51,26 @@ def patches(rig: Rig) -> list[float]:
         change = f"*** Update File: {file.name}\n@@\n-{old}+{lines[number]}"
         replies.append(reply(patch(f"call_{number}", f"*** Begin Patch\n{change}*** End Patch\n")))
     try:
-        run = rig.exec(replies, file.parent)
+        run = harness.exec(replies, file.parent)
         check(file.read_text() == "".join(lines), "the file is not as patched")
     finally:
         file.unlink()
     return [run.step_ms]
 
 
-def parallel(rig: Rig) -> list[float]:
+def parallel(harness: Harness) -> list[float]:
     numbers = range(PARALLEL_COMMANDS * PARALLEL_ROUNDS)
     rounds = [numbers[start::PARALLEL_ROUNDS] for start in range(PARALLEL_ROUNDS)]
-    run = rig.exec([reply(*map(echo, batch), seconds=0) for batch in rounds], rig.repository())
+    run = harness.exec(
+        [reply(*map(echo, batch), seconds=0) for batch in rounds], harness.repository()
+    )
     check_echoes(run.conversation, numbers)
     return [run.step_ms]
 
 
-def flood(rig: Rig) -> list[float]:
+def flood(harness: Harness) -> list[float]:
     cmd = f"yes 'a line from a noisy build' | head -c {FLOOD_BYTES} && echo ran-$((1))-times"
-    run = rig.exec([reply(command("call_0", cmd))], rig.repository())
+    run = harness.exec([reply(command("call_0", cmd))], harness.repository())
     check_echoes(run.conversation, [0])
     return [run.conversation.steps[0] * 1e3, run.peak_mb]
 

@@ -14,7 +14,7 @@ from statistics import median, quantiles
 
 import psutil
 
-from bench.rig import Rig
+from bench.rig import Harness
 from bench.script import ANSWER, answer, command, note, reply, stream
 from bench.workload import Row, Workload, check
 
@@ -80,24 +80,26 @@ class Pty:
 
 
 @contextmanager
-def opened(rig: Rig, *arguments: str, files: int = 0) -> Iterator[Pty]:
-    cwd = rig.repository(files)
+def opened(harness: Harness, *arguments: str, files: int = 0) -> Iterator[Pty]:
+    cwd = harness.repository(files)
     trust = f'projects={{"{cwd}" = {{trust_level = "trusted"}}}}'
-    rig = rig.configured(*rig.settings, trust)
-    flags = ["--no-daemon"] if rig.agent.name == "Codex" else []
+    harness = harness.configured(*harness.settings, trust)
+    flags = ["--no-daemon"] if harness.agent.name == "Codex" else []
     master, slave = os.openpty()
     with open(master), open(slave):
         termios.tcsetwinsize(master, (40, 120))
         tty.setcbreak(slave)  # Or the kernel would do the echoing.
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), slave)
-        with rig.launch([*flags, *arguments], cwd, start_new_session=True, **streams) as launched:
+        with harness.caller(
+            [*flags, *arguments], cwd, start_new_session=True, **streams
+        ) as launched:
             yield Pty(master, launched[0].pid, launched[1])
 
 
-def start(rig: Rig) -> list[float]:
-    with opened(rig, "-m", CURRENT_MODEL) as pty:
+def start(harness: Harness) -> list[float]:
+    with opened(harness, "-m", CURRENT_MODEL) as pty:
         with_flag = _first_echo(pty)
-    with opened(replace(rig, agent=replace(rig.agent, model=CURRENT_MODEL))) as pty:
+    with opened(replace(harness, agent=replace(harness.agent, model=CURRENT_MODEL))) as pty:
         bare = _first_echo(pty)
         pty.write(b"\x15")  # Ctrl+U. With a draft, Codex hides the name.
         pty.wait_for(b"6.3-")
@@ -116,39 +118,39 @@ def _first_echo(pty: Pty) -> float:
     return time.monotonic() - pty.started
 
 
-def echo_under_load(rig: Rig) -> list[float]:
-    loads = _echoes_while_streaming(rig), _echoes_while_flooding(rig)
+def echo_under_load(harness: Harness) -> list[float]:
+    loads = _echoes_while_streaming(harness), _echoes_while_flooding(harness)
     return [figure for times in loads for figure in (median(times), quantiles(times, n=20)[-1])]
 
 
-def _echoes_while_streaming(rig: Rig) -> list[float]:
-    rig.model.play([stream(100_000, pause=0.001, per_write=DELTAS_PER_WRITE)])
-    with opened(rig, "hi") as pty:
+def _echoes_while_streaming(harness: Harness) -> list[float]:
+    harness.model.play([stream(100_000, pause=0.001, per_write=DELTAS_PER_WRITE)])
+    with opened(harness, "hi") as pty:
         pty.wait_for(b"word word")
         times = pty.echo_times()
-        conversation = rig.model.only_conversation()
-        seconds = time.monotonic() - conversation.arrivals[0]
+        conversation = harness.model.only_conversation()
+        seconds = time.monotonic() - conversation.buffer[0]
     check(not conversation.ends, "the stream ended before the typing")
     rate = conversation.writes * DELTAS_PER_WRITE / seconds
     check(rate > LEAST_DELTAS_A_SECOND, f"only {rate:.0f} deltas a second were sent")
     return times
 
 
-def _echoes_while_flooding(rig: Rig) -> list[float]:
-    rig.model.play([reply(command("call", "yes flooding-$((1+1))")), answer()])
-    with opened(rig, "hi") as pty:
+def _echoes_while_flooding(harness: Harness) -> list[float]:
+    harness.model.play([reply(command("call", "yes flooding-$((1+1))")), answer()])
+    with opened(harness, "hi") as pty:
         pty.wait_for(b"flooding-2")
         times = pty.echo_times()
-        check(any(each.name() == "yes" for each in rig.processes()), "the flood ended early")
+        check(any(each.name() == "yes" for each in harness.processes()), "the flood ended early")
     return times
 
 
-def long_thread(rig: Rig) -> list[float]:
+def long_thread(harness: Harness) -> list[float]:
     medians = []
     for items in (1, ITEMS):
-        with rig.in_one_home() as at_home:
+        with harness.in_one_home() as at_home:
             notes = map(note, range(items))
-            at_home.exec([reply(*notes, command("call", "true"))], rig.repository())
+            at_home.exec([reply(*notes, command("call", "true"))], harness.repository())
             with opened(at_home, "resume", "--last", "--all") as pty:
                 pty.wait_for(ANSWER.encode())
                 medians.append(median(pty.echo_times()))

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from triode.pipeline.batch.tasks import Task, folder_name
-from triode.pipeline.protocol.handshake import Caller
+from triode.pipeline.protocol.handshake import CallerInfo
 
 FORMAT = 1
 DIFF, TRANSCRIPT, LOG = "diff.patch", "transcript.jsonl", "commands.log"
@@ -16,10 +16,10 @@ Status = Literal["completed", "limit", "failed", "error"]
 Key = tuple[str, str, int]
 
 
-class Terms(Struct, frozen=True):
+class BatchOptions(Struct, frozen=True):
     """What holds for every run of a batch. It has no environment: a worker uses its own keys."""
 
-    flags: Caller
+    flags: CallerInfo
     setup_has_network: bool
     total_cost: float | None
     hidden_from_model: tuple[str, ...]  # The task file and the results, which give answers away.
@@ -94,24 +94,24 @@ class Outcome(Struct, frozen=True, kw_only=True):
         return ", ".join(filter(None, [checked, self.status])).replace(", completed", "")
 
 
-class FinishedRun(Struct, frozen=True, tag=True):
+class FinishedRun(Struct, frozen=True, tag="FinishedRun"):
     outcome: Outcome
     diff: bytes = b""
     transcript: bytes = b""
     log: str = ""  # Of `setup` and `check`.
 
 
-class PutOff(Struct, frozen=True, tag=True):
+class Deferred(Struct, frozen=True, tag="PutOff"):
     """The run says nothing about its task, so it gets no result and is still to do."""
 
     cause: Literal["throttled", "lost", "blocked"]
     reason: str
 
 
-Ending = FinishedRun | PutOff
+Ending = FinishedRun | Deferred
 
 
-class Spent(Struct, frozen=True, tag=True):
+class Spent(Struct, frozen=True, tag="Spent"):
     tokens: int = 0
     cost: float = 0
 

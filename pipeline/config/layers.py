@@ -1,19 +1,139 @@
 """One source of settings is a layer. Layers are checked alone, then laid over each other."""
 
 import os
-from collections.abc import Container, Iterable
+import re
+import tomllib
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import msgspec
 from msgspec import Struct
 
 from triode.pipeline.config import codex
-from triode.pipeline.config.check import SANDBOX_TABLES, is_known, may_restrict, unknown_key
-from triode.pipeline.config.keys import ConfigError, Key, fields_of, join_key, nest, show
+from triode.pipeline.config.choices import LocalProvider
+from triode.pipeline.config.keys import (
+    ConfigError,
+    Key,
+    Table,
+    alternatives,
+    fields_of,
+    follow,
+    join_key,
+    leaves,
+    nest,
+    show,
+    split_key,
+)
 from triode.pipeline.config.schema import Config
-from triode.pipeline.config.settings import Launch
+from triode.pipeline.config.settings import Caller
 
+# MERGED pipeline/config/check: Checks values against the schema, and says in a user's words what is wrong.
+_NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_BOUNDS = {"gt": "above", "ge": "from", "lt": "below", "le": "up to", "pattern": "matching"}
+_SECRETS = ("token", "key", "secret", "password", "headers", "set")
+_RESTRICTING_WORDS = re.compile(
+    r"deny|denied|block|forbid|exclu|restrict|disallow|only|sandbox|permission|approval|guard"
+)
+SANDBOX_TABLES = ("sandbox", "sandbox_workspace_write", "network", "shell_environment_policy")
+_STRICT_VALUES = ("read-only", "untrusted", "deny", "none", "core")
+
+
+def may_restrict(key: Key, value: object) -> bool:
+    """Whether a field reads like a limit on commands, so that ignoring it could widen their rights.
+
+    Switching something on, or choosing a wider mode, is safe to ignore.
+    """
+    in_table = key[0].lower() in SANDBOX_TABLES
+    named = _RESTRICTING_WORDS.search(".".join(key[in_table:]).lower())
+    if isinstance(value, list | tuple | dict):
+        return bool(value) and bool(in_table or named)
+    if value is False:
+        return in_table and not named
+    if value is True:
+        return (
+            bool(re.search("deny|block|forbid|disable|restrict|only", key[-1].lower())) and in_table
+        )
+    return value in _STRICT_VALUES and bool(in_table or named)
+
+
+def fits(value: object, kind: Any) -> bool:
+    try:
+        # Encoding finds bytes that were not UTF-8, which would fail much later.
+        msgspec.json.encode(msgspec.convert(value, kind))
+    except (msgspec.ValidationError, UnicodeError):
+        return False
+    return True
+
+
+def is_known(schema: type, source: str, key: Key, value: object) -> bool:
+    """Whether the schema has this key. Raises if it has, and the value does not suit it."""
+    known, kind = follow(schema, key)
+    if known != key and fields_of(kind):
+        return False
+    if isinstance(value, int) and value.bit_length() > 63:
+        raise ConfigError(f"{source}: {join_key(key)} must be a number that fits in 64 bits.")
+    if known == key and fits(value, kind):
+        return True
+    found = _found(key, value) if known == key else "a table"
+    raise ConfigError(f"{source}: {join_key(known)} must be {describe(kind)}, not {found}.")
+
+
+def describe(kind: Any) -> str:
+    """What a type accepts, in words."""
+    plain = [each for each in alternatives(kind) if each is not type(None)]
+    return " or ".join(map(_noun, plain)) + _bounds(kind)
+
+
+def unknown_key(schema: type, source: str, key: Key) -> str:
+    known, kind = follow(schema, key)
+    name = key[len(known)]
+    message = f"{source}: unknown key {join_key((*known, name))}."
+    guess = _nearest(name, kind) or _elsewhere(schema, name)
+    if guess is None:
+        return message
+    return f"{message} Did you mean {join_key(guess if guess[-1] == name else known + guess)}?"
+
+
+def _nearest(name: str, kind: Any) -> Key | None:
+    from difflib import get_close_matches
+
+    plain = name[:100].lower().replace("-", "_")
+    return tuple(get_close_matches(plain, fields_of(kind), n=1, cutoff=0.75)) or None
+
+
+def _elsewhere(schema: type, name: str) -> Key | None:
+    """A right name in the wrong table, as when a line is added at the end of a file."""
+    top = fields_of(schema)
+    if name in top:
+        return (name,)
+    return next(((table, name) for table, kind in top.items() if name in fields_of(kind)), None)
+
+
+def _noun(kind: Any) -> str:
+    if get_origin(kind) is Literal:
+        return "one of " + ", ".join(map(show, get_args(kind)))
+    if get_origin(kind) in (tuple, list):
+        return f"a list, each item {describe(get_args(kind)[0])}"
+    return _NOUNS.get(kind, "a table")
+
+
+def _bounds(kind: Any) -> str:
+    if get_origin(kind) is not Annotated:
+        return "" if alternatives(kind) == [kind] else "".join(map(_bounds, get_args(kind)))
+    limits = {word: getattr(get_args(kind)[1], name, None) for name, word in _BOUNDS.items()}
+    return "".join(f" {word} {limit}" for word, limit in limits.items() if limit is not None)
+
+
+def _found(key: Key, value: object) -> str:
+    if any(part.rpartition("_")[2] in _SECRETS for part in key):
+        return _NOUNS.get(type(value), "a list")
+    text = show(value)
+    return text if len(text) <= 80 else text[:80] + "…"
+
+
+# MERGED pipeline/config/layers: One source of settings is a layer. Layers are checked alone, then laid over each other.
 # By flags, by a call of the Python API, or in a client's request.
 GIVEN = "the given settings"
 THREAD = "the resumed thread"
@@ -52,7 +172,7 @@ class Layer(Struct, frozen=True):
 
 
 def make_layer(
-    source: str, values: Iterable[tuple[Key, Any]], folder: Path, launch: Launch
+    source: str, values: Iterable[tuple[Key, Any]], folder: Path, caller: Caller
 ) -> Layer:
     """Check one source's values. Its relative paths start at `folder`."""
     ours, warnings = codex.translate(source, dict(values))
@@ -60,20 +180,20 @@ def make_layer(
     refused: dict[Key, Any] = {}
     for key, value in ours.items():
         if is_known(Config, source, key, value):
-            checked[key] = _with_paths(key, value, folder, launch)
+            checked[key] = _with_paths(key, value, folder, caller)
         elif codex.is_quiet(key):
             continue
-        elif _is_misplaced(key, value) and not launch.strict_config:
+        elif _is_misplaced(key, value) and not caller.strict_config:
             warnings.append(unknown_key(Config, source, key))
         elif switch := _switch_for(key, value):
             refused[switch] = False
             problem = unknown_key(Config, source, key)
-            if launch.strict_config or ours.get((*key[:2], "required")) is True:
+            if caller.strict_config or ours.get((*key[:2], "required")) is True:
                 raise ConfigError(problem)
             warnings.append(f"{problem} It could limit what runs, so {key[1]} is switched off.")
         elif name := codex.missed(key):
             unused.add(name)
-        elif launch.strict_config:
+        elif caller.strict_config:
             raise ConfigError(unknown_key(Config, source, key))
         elif value == "read-only":  # Refusing to write is the one safe reading of it.
             refused["sandbox_mode",] = value
@@ -109,11 +229,11 @@ def _switch_for(unknown: Key, value: object) -> Key | None:
     return None
 
 
-def resolve(path: str, folder: Path, launch: Launch) -> str:
+def resolve(path: str, folder: Path, caller: Caller) -> str:
     if "\0" in path:
         raise ConfigError(f"The path {show(path)} holds a NUL character.")
     if path.partition("/")[0] == "~":
-        path = f"{launch.user_home}{path[1:]}"
+        path = f"{caller.user_home}{path[1:]}"
     return os.path.normpath(folder / path)
 
 
@@ -138,14 +258,152 @@ def combine(layers: Iterable[Layer]) -> tuple[Config, dict[str, str]]:
         raise ConfigError(f"{', '.join(sources)}: {table}: {problem}") from None
 
 
-def _with_paths(key: Key, value: Any, folder: Path, launch: Launch) -> Any:
+def _with_paths(key: Key, value: Any, folder: Path, caller: Caller) -> Any:
     is_model_file = key == ("model",) and value.startswith(("./", "../", "~/"))
     if not (is_model_file or key in _PATHS or (key[0], "*", *key[2:]) in _PATHS):
         return value
     if key == ("sandbox", "deny_read"):  # Nobody means the `.env` beside their config file.
-        if folder.name not in (".triode", ".codex") or folder == launch.home:
+        if folder.name not in (".triode", ".codex") or folder == caller.home:
             return value  # Placed for each run, by `places.denied`.
         folder = folder.parent
     if isinstance(value, str):
-        return resolve(value, folder, launch)
-    return [resolve(path, folder, launch) for path in value]
+        return resolve(value, folder, caller)
+    return [resolve(path, folder, caller) for path in value]
+
+
+# MERGED pipeline/config/sources: Turns a file's text, a flag or a variable into keys and values.
+# The time and memory that tomllib spends on a dotted key grow with the square of its length.
+_ENDLESS_KEY = r"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){200}"""
+_PREFIX = "TRIODE_"
+# Where triode keeps its files, a likely `env_key`, and what it tells the commands that it runs.
+_NOT_SETTINGS = {"HOME", "API_KEY", "THREAD_ID", "SANDBOX"}
+_SWITCHES = {"1": True, "true": True, "yes": True, "on": True}
+_SWITCHES |= {"0": False, "false": False, "no": False, "off": False}
+
+
+def parse_toml(source: str, text: str) -> Table:
+    if text.count(".") >= 200 and re.search(_ENDLESS_KEY, text):
+        raise ConfigError(f"{source} nests too deeply.")
+    try:
+        return tomllib.loads(text)
+    except ValueError as error:
+        raise ConfigError(f"{source} is not valid TOML: {error}.") from None
+    except RecursionError:
+        raise ConfigError(f"{source} nests too deeply.") from None
+
+
+def parse_override(text: str) -> tuple[str, Any]:
+    """The key and value of `-c key=value`."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not equals:
+        raise ConfigError(f"-c takes key=value, and {text!r} has no equals sign.")
+    return key, _parse_value(split_key(key), value)
+
+
+def dotted_values(overrides: Mapping[str, Any]) -> Iterator[tuple[Key, Any]]:
+    """The values of a mapping whose keys may be dotted and whose values may be tables."""
+    for dotted, value in overrides.items():
+        *above, name = split_key(dotted)
+        yield from leaves({name: value}, tuple(above))
+
+
+def variable_values(env: Mapping[str, str]) -> Iterator[tuple[str, Key, Any]]:
+    """The name, key and value of each variable that is a setting. An empty one is not set."""
+    for variable, text in env.items():
+        name = variable.removeprefix(_PREFIX)
+        if name != variable and text and _is_setting(name):
+            key = _variable_key(name)
+            yield variable, key, _parse_value(key, text)
+
+
+def _is_setting(name: str) -> bool:
+    is_notice = name.startswith("SANDBOX") and name.endswith("_DISABLED")
+    return not (name in _NOT_SETTINGS or name.startswith("TEST_") or is_notice)
+
+
+def _variable_key(name: str) -> Key:
+    *above, last = name.split("__")
+    table = tuple(part.lower() for part in above)
+    # The names in a map of variables or headers are the user's own, and keep their case.
+    is_map = fields_of(follow(Config, table)[1]).get("*") is str
+    return (*table, last if is_map else last.lower())
+
+
+def _parse_value(key: Key, text: str) -> Any:
+    """The reading that suits the key, so that `model=4.1` is text and `oss=1` is true."""
+    readings: list[Any] = [text]
+    with suppress(ConfigError):
+        if len(table := parse_toml("", f"value = {text}")) == 1:
+            readings.insert(0, table["value"])
+    if text.lower() in _SWITCHES:
+        readings.append(_SWITCHES[text.lower()])
+    kind = follow(Config, key)[1]
+    suited = (each for each in readings if isinstance(each, dict) or fits(each, kind))
+    return next(suited, readings[0])
+
+
+# MERGED pipeline/config/coherence: Settings that depend on each other.
+_PROVIDER_KEYS = {("model_provider",), ("oss",)}
+
+
+def follow_provider(layers: Sequence[Layer]) -> list[Layer]:
+    """Drop the model and provider of each layer whose provider a stronger layer replaces."""
+    kept: list[Layer] = []
+    for layer in layers:
+        if layer.values.keys() & _PROVIDER_KEYS:
+            _check_one_provider(layer)
+            kept = [_below(layer, weaker) for weaker in kept]
+        kept.append(layer)
+    return kept
+
+
+def check_together(config: Config, origins: dict[str, str]) -> Iterator[str]:
+    """Raise for settings that contradict each other, and yield a warning for an idle one."""
+    window, limit = config.model_context_window, config.model_auto_compact_token_limit
+    if window and limit and limit >= window:
+        raise ConfigError(
+            f"{origins['model_auto_compact_token_limit']}: model_auto_compact_token_limit "
+            f"({limit}) must be below model_context_window "
+            f"({window}, from {origins['model_context_window']})."
+        )
+    if config.approvals_reviewer == "auto_review" and config.approval_policy == "never":
+        yield (
+            f"{origins['approvals_reviewer']}: approvals_reviewer has nothing to review, "
+            'since approval_policy is "never".'
+        )
+    if config.sandbox_mode == "danger-full-access":
+        for key, paths in (
+            ("sandbox.deny_read", config.sandbox.deny_read),
+            ("network.deny", config.network.deny),
+        ):
+            if paths:
+                yield f'{origins[key]}: {key} is not enforced under "danger-full-access".'
+
+
+def _below(stronger: Layer, weaker: Layer) -> Layer:
+    if not weaker.values.keys() & _PROVIDER_KEYS and weaker.source != THREAD:
+        return weaker
+    new, old = _provider(stronger.values), _provider(weaker.values)
+    moved = _is_local(stronger.values) != _is_local(weaker.values)
+    renamed = new is not None and new != old
+    # Two gateways often serve the same model, so a file's model outlives a change between them.
+    if moved or (renamed and weaker.source == THREAD):
+        return weaker.without({*_PROVIDER_KEYS, ("model",)})
+    return weaker.without(_PROVIDER_KEYS) if renamed else weaker
+
+
+def _check_one_provider(layer: Layer) -> None:
+    named = layer.values.get(("model_provider",))
+    if named and named not in get_args(LocalProvider) and _is_local(layer.values):
+        raise ConfigError(
+            f"{layer.source}: model_provider = {named!r} cannot go with oss. Keep one of them."
+        )
+
+
+def _provider(values: dict[Key, Any]) -> str | None:
+    preferred = values.get(("local_provider",)) if values.get(("oss",)) else None
+    return preferred or values.get(("model_provider",))
+
+
+def _is_local(values: dict[Key, Any]) -> bool:
+    return bool(values.get(("oss",))) or _provider(values) in get_args(LocalProvider)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from triode.pipeline.config.keys import ConfigError, Key, join_key, leaves, nest, show
-from triode.pipeline.config.sources import parse_toml
+from triode.pipeline.config.layers import parse_toml
 
 _Table = MutableMapping[str, Any]
 _Maker = Callable[[], _Table]

@@ -2,15 +2,244 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
-from triode.pipeline.config.addons import Marketplace, Memories, PluginSwitch, SkillSwitches
-from triode.pipeline.config.cage import Network, Sandbox, ShellEnvironment, WorkspaceWrite
 from triode.pipeline.config.choices import ApprovalPolicy, LocalProvider, SandboxMode
-from triode.pipeline.config.hooks import HookTable
-from triode.pipeline.config.mcp import McpServer
-from triode.pipeline.config.providers import Count, Effort, ModelOverrides, Provider
+from triode.pipeline.policy.hosts import check_pattern
 
+
+# MERGED pipeline/config/addons: The settings of skills, plugins and memory.
+class SkillSwitch(Struct, frozen=True, kw_only=True):
+    """For the skill with this name, or with this file or folder."""
+
+    name: str | None = None
+    path: str | None = None
+    enabled: bool = True
+
+
+class SkillSwitches(Struct, frozen=True, kw_only=True):
+    config: tuple[SkillSwitch, ...] = ()
+
+
+class PluginSwitch(Struct, frozen=True, kw_only=True):
+    enabled: bool = True
+    trusted: bool = False  # Its hooks and MCP servers may run.
+
+
+class Marketplace(Struct, frozen=True, kw_only=True):
+    source: str = ""
+
+
+class Memories(Struct, frozen=True, kw_only=True):
+    use_memories: bool = True
+
+
+# MERGED pipeline/config/cage: The tables that shape the sandbox.
+BackendName = Literal["bubblewrap", "landlock", "seatbelt"]
+
+
+class WorkspaceWrite(Struct, frozen=True, kw_only=True):
+    writable_roots: tuple[str, ...] = ()
+    network_access: bool = False
+
+
+class SandboxConfig(Struct, frozen=True, kw_only=True):
+    backend: Literal["auto", BackendName] = "auto"
+    deny_read: tuple[str, ...] = ()
+
+
+class Network(Struct, frozen=True, kw_only=True):
+    allow: tuple[str, ...] = ()
+    deny: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        for pattern in self.allow + self.deny:
+            check_pattern(pattern)
+
+
+class ShellEnvironment(Struct, frozen=True, kw_only=True):
+    inherit: Literal["all", "core", "none"] = "all"
+    ignore_default_excludes: bool = False
+    pass_through: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    set: dict[str, str] = {}
+    include_only: tuple[str, ...] = ()
+    filters: dict[str, Literal["include", "exclude"]] = {}
+
+
+# MERGED pipeline/config/hooks: Hooks as they are written, in config.toml and in hooks.json.
+class Handler(Struct, frozen=True, kw_only=True, rename="camel"):
+    type: str = "command"
+    command: str = ""
+    # With these, `command` is a program, and no shell interprets either.
+    args: tuple[str, ...] | None = None
+    condition: str | None = field(default=None, name="if")
+    shell: str = "bash"
+    env: dict[str, str] = {}
+    sandbox: bool = True
+    timeout: Annotated[float, Meta(ge=0, le=10**9)] = 600
+    on_failure: Literal["block", "continue", "allow"] | None = None
+    status_message: str | None = None
+    in_background: bool = field(default=False, name="async")
+
+
+class HookGroup(Struct, frozen=True, kw_only=True):
+    matcher: str | None = None
+    hooks: tuple[Handler, ...]
+    source: str = ""  # Set by whoever reads it, since the hooks of all layers add up.
+
+
+# The groups of each event. They stay as written until `hooks_in` reads them, because converting
+# them to `HookGroup` drops the fields that it does not have.
+HookTable = dict[str, tuple[dict[str, Any], ...]]
+
+
+# MERGED pipeline/config/mcp: The settings of one MCP server, and an administrator's bound on it.
+ApprovalMode = Literal["auto", "prompt", "writes", "approve"]
+_Duration = Annotated[float, Meta(gt=0)]
+
+
+class McpTool(Struct, frozen=True, kw_only=True):
+    approval_mode: ApprovalMode | None = None
+
+
+class OAuth(Struct, frozen=True, kw_only=True):
+    client_id: str | None = None
+    callback_url: str | None = None
+
+
+class McpServer(Struct, frozen=True, kw_only=True):
+    command: str | None = None
+    args: tuple[str, ...] = ()
+    cwd: str | None = None
+    env: dict[str, str] = {}
+    env_vars: tuple[str, ...] = ()
+
+    url: str | None = None
+    bearer_token_env_var: str | None = None
+    http_headers: dict[str, str] = {}
+    env_http_headers: dict[str, str] = {}
+    scopes: tuple[str, ...] | None = None
+    oauth: OAuth = OAuth()
+    oauth_resource: str | None = None
+
+    enabled: bool = True
+    required: bool = False
+    startup_timeout_sec: _Duration = 30
+    tool_timeout_sec: _Duration = 300
+    supports_parallel_tool_calls: bool = False
+    enabled_tools: tuple[str, ...] | None = None
+    disabled_tools: tuple[str, ...] = ()
+    default_tools_approval_mode: ApprovalMode = "auto"
+    tools: dict[str, McpTool] = {}
+
+    def offers(self, tool: str) -> bool:
+        enabled = self.enabled_tools is None or tool in self.enabled_tools
+        return enabled and tool not in self.disabled_tools
+
+    def approval_mode(self, tool: str) -> ApprovalMode:
+        return self.tools.get(tool, McpTool()).approval_mode or self.default_tools_approval_mode
+
+
+class Identity(Struct, frozen=True, kw_only=True):
+    command: str | None = None
+    url: str | None = None
+
+
+class AllowedServer(Struct, frozen=True):
+    identity: Identity = Identity()
+
+    def admits(self, server: McpServer) -> bool:
+        return self.identity == Identity(command=server.command, url=server.url)
+
+
+# MERGED pipeline/config/providers: The `[model_providers]` and `[models]` tables.
+Wire = Literal["responses", "chat", "anthropic"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Thinking = Literal["adaptive", "budget", "none"]
+ChatDialect = Literal["standard", "openai", "deepseek", "gemini"]
+
+Count = Annotated[int, Meta(gt=0)]
+_Retries = Annotated[int, Meta(ge=0, le=100)]
+_NotNegative = Annotated[float, Meta(ge=0)]
+
+
+class AuthCommand(Struct, frozen=True, kw_only=True):
+    """A program that prints a token."""
+
+    command: str
+    args: tuple[str, ...] = ()
+    cwd: str | None = None
+    timeout_ms: Count = 30_000
+    # 0 keeps the token until the server refuses it.
+    refresh_interval_ms: Annotated[int, Meta(ge=0)] = 300_000
+
+
+class Provider(Struct, frozen=True, kw_only=True):
+    """Under a built-in id, what is left unset keeps the built-in value."""
+
+    name: str = ""
+    base_url: str = ""
+    wire_api: Wire | None = None
+    query_params: dict[str, str] = {}
+    http_headers: dict[str, str] = {}
+    env_http_headers: dict[str, str] = {}
+    ca_file: str | None = None
+
+    env_key: str | None = None
+    env_key_instructions: str | None = None
+    experimental_bearer_token: str | None = None
+    auth: AuthCommand | None = None
+    requires_openai_auth: bool = False
+    # The header that carries the bare key, in place of `Authorization: Bearer`.
+    key_header: str | None = None
+
+    # Two names for the one retry budget. Where both are set, the larger counts.
+    request_max_retries: _Retries | None = None
+    stream_max_retries: _Retries | None = None
+    first_byte_timeout_ms: Count | None = None
+    stream_idle_timeout_ms: Count = 300_000
+    stream_progress_timeout_ms: Count | None = None
+
+    supports_websockets: bool = False
+    ask_model_facts: bool | None = None
+
+    @property
+    def secret_variables(self) -> list[str]:
+        """Those that no command or hook may inherit."""
+        return [*filter(None, [self.env_key]), *self.env_http_headers.values()]
+
+
+class Price(Struct, frozen=True, kw_only=True):
+    """US dollars for a million tokens. Cache reads and writes cost as input unless given."""
+
+    input: _NotNegative
+    output: _NotNegative
+    cached: _NotNegative | None = None
+    cache_written: _NotNegative | None = None
+
+
+class ModelOverrides(Struct, frozen=True, kw_only=True):
+    """Some of a model's facts. `ModelFacts` says what each one means."""
+
+    context_window: Count | None = None
+    max_output_tokens: Count | None = None
+    images: bool | None = None
+    efforts: tuple[Effort, ...] | None = None
+    default_effort: Effort | None = None
+    temperature: _NotNegative | None = None
+    small: bool | None = None
+    freeform_tools: bool | None = None
+    structured_output: bool | None = None
+    verbosity: bool | None = None
+    remote_compaction: bool | None = None
+    lite: bool | None = None
+    thinking: Thinking | None = None
+    chat_dialect: ChatDialect | None = None
+    price: Price | None = None
+
+
+# MERGED pipeline/config/schema: Every setting, under the one name that it has in files, variables and flags.
 Amount = Annotated[float, Meta(gt=0)]
 Reviewer = Literal["user", "auto_review"]
 Summary = Literal["auto", "concise", "detailed", "none"]
@@ -79,7 +308,7 @@ class Config(Struct, frozen=True, kw_only=True):
 
     sandbox_mode: SandboxMode = "read-only"
     sandbox_workspace_write: WorkspaceWrite = WorkspaceWrite()
-    sandbox: Sandbox = Sandbox()
+    sandbox: SandboxConfig = SandboxConfig()
     network: Network = Network()
     shell_environment_policy: ShellEnvironment = ShellEnvironment()
     shell_tool: bool = True

@@ -1,18 +1,99 @@
 """How triode was launched, and the settings that follow from that."""
 
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-from triode.pipeline.config.requirements import Requirements
-from triode.pipeline.config.schema import Config
+from triode.pipeline.config.choices import ApprovalPolicy, SandboxMode
+from triode.pipeline.config.schema import AllowedServer, Config, HookTable, Reviewer, WebSearch
+from triode.pipeline.policy.hosts import Hosts
 
+# MERGED pipeline/config/requirements: An administrator's bounds, which no layer and no client can lift.
+_SOME = Meta(min_length=1)
+
+
+class Token(Struct, frozen=True, forbid_unknown_fields=True):
+    token: str | None = None
+    any_of: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if bool(self.token) == bool(self.any_of):
+            raise ValueError("a word of a pattern needs one of token and any_of")
+
+
+class RequiredRule(Struct, frozen=True, forbid_unknown_fields=True):
+    pattern: Annotated[tuple[Token, ...], _SOME]
+    decision: Literal["prompt", "forbidden"]
+    justification: str | None = None
+
+
+class RequiredRules(Struct, frozen=True):
+    prefix_rules: tuple[RequiredRule, ...] = ()
+
+
+class RequiredNetwork(Struct, frozen=True):
+    enabled: bool = True
+    allowed_domains: tuple[str, ...] | None = None
+    denied_domains: tuple[str, ...] = ()
+
+
+class RequiredFilesystem(Struct, frozen=True):
+    deny_read: tuple[str, ...] = ()
+
+
+class RequiredPermissions(Struct, frozen=True):
+    filesystem: RequiredFilesystem = RequiredFilesystem()
+
+
+class Requirements(Struct, frozen=True, kw_only=True):
+    allowed_sandbox_modes: Annotated[tuple[SandboxMode, ...], _SOME] = get_args(SandboxMode)
+    allowed_approval_policies: Annotated[tuple[ApprovalPolicy, ...], _SOME] = get_args(
+        ApprovalPolicy
+    )
+    allowed_approvals_reviewers: Annotated[tuple[Reviewer, ...], _SOME] = get_args(Reviewer)
+    allowed_web_search_modes: tuple[WebSearch, ...] = get_args(WebSearch)
+    model_provider: str | None = None
+    model_providers: dict[str, dict[str, Any]] = {}
+    rules: RequiredRules = RequiredRules()
+    network_proxy: RequiredNetwork = RequiredNetwork()
+    permissions: RequiredPermissions = RequiredPermissions()
+    hooks: HookTable = {}
+    allow_managed_hooks_only: bool = False
+    mcp_servers: dict[str, AllowedServer] | None = None
+
+    def hosts_within(self, patterns: Iterable[str]) -> tuple[str, ...]:
+        """Those of `patterns` that an allow list may hold."""
+        if (bound := self.network_proxy.allowed_domains) is None:
+            return tuple(patterns)
+        judge = Hosts(allow=bound).judge
+        return tuple(each for each in patterns if each in bound or judge(each) == "allow")
+
+    @property
+    def may_leave_sandbox(self) -> bool:
+        """Whether a command may run unconfined, even with the user's approval."""
+        denials = self.network_proxy.denied_domains + self.permissions.filesystem.deny_read
+        confined = denials or not self.may_grant_hosts
+        return "danger-full-access" in self.allowed_sandbox_modes and not confined
+
+    @property
+    def may_grant_writes(self) -> bool:
+        """Whether the user may let a command write somewhere."""
+        return set(self.allowed_sandbox_modes) != {"read-only"}
+
+    @property
+    def may_grant_hosts(self) -> bool:
+        """Whether the user may open a host that is not listed."""
+        return self.network_proxy.allowed_domains is None
+
+
+# MERGED pipeline/config/settings: How triode was launched, and the settings that follow from that.
 DAEMON = "daemon"
 
 
-class Launch(Struct, frozen=True, kw_only=True, dict=True):
+class Caller(Struct, frozen=True, kw_only=True, dict=True):
     """The caller's side. Under a daemon it is not this process's, so never read `os.environ`."""
 
     cwd: Path
@@ -59,7 +140,7 @@ class Launch(Struct, frozen=True, kw_only=True, dict=True):
 
 
 class Settings(Struct, frozen=True, kw_only=True):
-    launch: Launch
+    caller: Caller
     config: Config
     requirements: Requirements = Requirements()
     # The nearest folder at or above `launch.cwd` with a root marker.

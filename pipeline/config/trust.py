@@ -7,13 +7,12 @@ from typing import Any, get_args
 
 from msgspec import Struct
 
-from triode.pipeline.config.check import may_restrict
 from triode.pipeline.config.choices import SandboxMode
 from triode.pipeline.config.keys import ConfigError, Key, join_key, nest, show
-from triode.pipeline.config.layers import DENIALS, Layer, combine, make_layer
-from triode.pipeline.config.permissions import profile_layer
+from triode.pipeline.config.layers import DENIALS, Layer, combine, make_layer, may_restrict
+from triode.pipeline.config.requirements import profile_layer
 from triode.pipeline.config.schema import Config, Project
-from triode.pipeline.config.settings import Launch
+from triode.pipeline.config.settings import Caller
 
 # Each of these could send the user's code or keys elsewhere, or decide trust itself.
 USER_ONLY = {
@@ -110,7 +109,7 @@ def as_approved(layer: Layer, project: Project, own: Config) -> Layer:
 
 
 def restrictions(
-    source: str, written: dict[Key, Any], folder: Path, own: Config, launch: Launch
+    source: str, written: dict[Key, Any], folder: Path, own: Config, caller: Caller
 ) -> Layer:
     """Those of a project's settings that can only narrow the user's `own`, and so need no trust.
 
@@ -118,9 +117,9 @@ def restrictions(
     """
     values: dict[Key, Any] = {}
     warnings: list[str] = []
-    for key, value in _spelled_out(source, written, launch):
+    for key, value in _spelled_out(source, written, caller):
         try:
-            combine([layer := make_layer(source, [(key, value)], folder, launch)])
+            combine([layer := make_layer(source, [(key, value)], folder, caller)])
         except ConfigError as error:
             warnings += [f"Setting skipped: {error}"] * may_restrict(key, value)
             continue
@@ -132,13 +131,13 @@ def restrictions(
     return Layer(source, values, tuple(warnings))
 
 
-def _spelled_out(source: str, written: dict[Key, Any], launch: Launch) -> Iterator[tuple[Key, Any]]:
+def _spelled_out(source: str, written: dict[Key, Any], caller: Caller) -> Iterator[tuple[Key, Any]]:
     """With the other ways to write a restriction turned into plain settings."""
     if name := written.get(("default_permissions",)):
         profiles = nest(written.items()).get("permissions", {})
         with suppress(ConfigError):
             combine([Layer(source, {("permissions",): profiles})])
-            yield from profile_layer(source, name, profiles, launch).values.items()
+            yield from profile_layer(source, name, profiles, caller).values.items()
     for key, value in written.items():
         match key, value:
             # As a filter it could replace the user's only "include", which would let all in.

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.hooks.calls import SeenCall
+from triode.pipeline.hooks.hook import SeenCall
 from triode.pipeline.patch.parser import parse_patch
 from triode.pipeline.policy.shell import every_command
-from triode.pipeline.policy.words import SOME_TEXT, SOME_WORDS, Argv
+from triode.pipeline.policy.shell_syntax import SOME_TEXT, SOME_WORDS, Argv
 
 # An answer for each command or file of a call. None where it cannot be told.
 Matches = set[bool | None]
@@ -91,7 +91,7 @@ def _files_match(
     # A pattern for any depth is certain only within the working folder.
     tops = [base, real(base), *([Path("/")] if glob.startswith("**/") else [])]
     found: Matches = set()
-    for written in map(settings.launch.locate, names):
+    for written in map(settings.caller.locate, names):
         paths = [real(written), Path(os.path.normpath(written))]
         may_fit = fit(paths, tops, re.IGNORECASE)
         found.add(True if fit(paths[:1], [real(base)]) else None if may_fit else False)
@@ -100,9 +100,9 @@ def _files_match(
 
 def _anchored(pattern: str, settings: Settings) -> tuple[Path, str]:
     """The folder that a pattern starts from, and the rest of it. A bare name is at any depth."""
-    launch = settings.launch
-    root = settings.project_root or launch.cwd
-    for start, folder in {"//": Path("/"), "~/": launch.user_home, "/": root}.items():
+    caller = settings.caller
+    root = settings.project_root or caller.cwd
+    for start, folder in {"//": Path("/"), "~/": caller.user_home, "/": root}.items():
         if pattern.startswith(start):
             return folder, pattern.removeprefix(start)
-    return launch.cwd, pattern.removeprefix("./") if "/" in pattern[:-1] else f"**/{pattern}"
+    return caller.cwd, pattern.removeprefix("./") if "/" in pattern[:-1] else f"**/{pattern}"

@@ -10,10 +10,14 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from triode.pipeline.config.hooks import Handler, HookGroup, HookTable
 from triode.pipeline.config.keys import ConfigError, Table, leaves, show
+from triode.pipeline.config.schema import Handler, HookGroup, HookTable
+from triode.pipeline.config.settings import Settings
 from triode.pipeline.config.trust import FileGrant
+from triode.pipeline.errors import TriodeError
+from triode.pipeline.models.built_in import BUILT_IN
 
+# MERGED pipeline/hooks/hook: One hook, and when it applies.
 Event = Literal[
     "SessionStart",
     "UserPromptSubmit",
@@ -233,3 +237,60 @@ def _check_matcher(matcher: str | None, source: str) -> None:
         re.compile("" if pattern == "*" else pattern)
     except re.error as error:
         raise ConfigError(f"{source}: the matcher {show(matcher)} is not valid: {error}.") from None
+
+
+# MERGED pipeline/hooks/environment: The variables that hooks and `notify` start with.
+def hook_environment(settings: Settings) -> dict[str, str]:
+    """For outside the sandbox: the user's own, without the keys of model providers."""
+    keys = {
+        "TRIODE_API_KEY",
+        *(name for known in BUILT_IN.values() for name in known.key_variables),
+    }
+    for provider in settings.config.model_providers.values():
+        keys.update(provider.secret_variables)
+    return {
+        name: value
+        for name, value in settings.caller.env.items()
+        if name not in keys and not name.startswith("TRIODE_MODEL_PROVIDERS")
+    }
+
+
+def path_variables(project: Path, data: Path) -> dict[str, str]:
+    names = ("TRIODE_HOOK_DATA", "PLUGIN_DATA", "CLAUDE_PLUGIN_DATA")
+    return {"CLAUDE_PROJECT_DIR": str(project), **dict.fromkeys(names, str(data))}
+
+
+# MERGED pipeline/hooks/calls: A tool call as hooks know it, under the names that Codex and Claude Code use.
+# By tool: the names that match it, of which hooks are told the first, and its `command`.
+_KNOWN_AS = {
+    "exec_command": (("Bash",), "cmd"),
+    # What is typed into a shell must not get past a hook that guards commands.
+    "write_stdin": (("Bash",), "chars"),
+    "apply_patch": (("apply_patch", "Edit", "Write"), "input"),
+}
+
+
+class SeenCall(Struct, frozen=True):
+    names: tuple[str, ...]
+    input: dict[str, Any]
+
+
+def as_seen(tool: str, arguments: object) -> SeenCall:
+    values = msgspec.to_builtins(arguments)
+    names, text_field = _KNOWN_AS.get(tool, ((), ""))
+    if not values.get(text_field):
+        return SeenCall((tool,), values)
+    command = values.pop(text_field)
+    return SeenCall((*names, tool), {"command": command, **values})
+
+
+def rewritten(tool: str, arguments: object, updated: dict[str, Any]) -> object:
+    """A built-in tool keeps the arguments that the hook leaves out."""
+    if isinstance(arguments, dict):
+        return updated
+    text_field = _KNOWN_AS.get(tool, ((), "command"))[1]
+    changes = {text_field if name == "command" else name: value for name, value in updated.items()}
+    try:
+        return msgspec.convert(msgspec.to_builtins(arguments) | changes, type(arguments))
+    except msgspec.ValidationError as error:
+        raise TriodeError(f"A hook rewrote the call into one that is not valid: {error}.") from None

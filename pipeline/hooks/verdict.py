@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from triode.pipeline.hooks.hook import Hook
 from triode.pipeline.output import clip
-from triode.pipeline.protocol.base import Shape
-from triode.pipeline.protocol.hooks import HookEntry, RunStatus
+from triode.pipeline.protocol.base import WireStruct
+from triode.pipeline.protocol.extensions import HookEntry, RunStatus
 
 MAX_TEXT_BYTES = 10_000
 _BLOCKS = 2  # The exit status.
@@ -45,12 +45,12 @@ class HookVerdict(Struct, frozen=True, kw_only=True):
         return tuple(HookEntry(kind, text) for kind, text in texts.items() if text)
 
 
-class _Permission(Shape):
+class _Permission(WireStruct):
     behavior: Literal["allow", "deny"]
     message: str | None = None
 
 
-class _Specific(Shape):
+class _Specific(WireStruct):
     additional_context: str | None = None
     permission_decision: Decision | None = None
     permission_decision_reason: str | None = None
@@ -60,7 +60,7 @@ class _Specific(Shape):
     decision: _Permission | None = None
 
 
-class _Answer(Shape):
+class _Answer(WireStruct):
     go_on: bool = msgspec.field(default=True, name="continue")
     stop_reason: str | None = None
     system_message: str | None = None

@@ -8,8 +8,7 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from triode.pipeline.config.providers import Provider
-from triode.pipeline.config.schema import Config
+from triode.pipeline.config.schema import Config, Provider
 from triode.pipeline.errors import TriodeError
 
 

@@ -5,13 +5,12 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from triode.pipeline.config.providers import ModelOverrides, Provider
-from triode.pipeline.config.schema import Config
+from triode.pipeline.config.schema import Config, ModelOverrides, Provider
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.models.built_in import BUILT_IN
 from triode.pipeline.models.endpoint import Endpoint
 from triode.pipeline.models.facts import ModelFacts, facts_of
-from triode.pipeline.wire.target import Target
+from triode.pipeline.wire.payload import Target
 
 _OTHER_KINDS = r"embed|whisper|\btts\b|dall-e|moderation|transcribe|realtime|\bimage|sora|\bveo\b"
 

@@ -1,18 +1,46 @@
 """Where a provider's requests go, by which route, and with which headers."""
 
 from collections.abc import Mapping
+from ipaddress import ip_address
 from string import punctuation
 from urllib.parse import quote, urlencode, urlsplit
 
 from msgspec import Struct
 
 from triode import __version__
-from triode.pipeline.config.providers import Provider, Wire
+from triode.pipeline.config.schema import Provider, Wire
 from triode.pipeline.headers import checked_headers, configured_headers
 from triode.pipeline.models.built_in import origin_of
-from triode.pipeline.proxies import proxy_for
-from triode.pipeline.wire import anthropic_request
+from triode.pipeline.wire import anthropic
 
+
+# MERGED pipeline/proxies: The proxy that the environment names for an address.
+def proxy_for(address: str, env: Mapping[str, str]) -> str | None:
+    """A variable in lower case wins over the same in capitals. Loopback is never proxied."""
+
+    def variable(name: str) -> str:
+        return env.get(f"{name}_proxy") or env.get(f"{name}_proxy".upper(), "")
+
+    url = urlsplit(address)
+    proxy = variable(url.scheme) or variable("all")
+    if not proxy or _is_loopback(url.hostname or ""):
+        return None
+    from urllib import request
+
+    if request.proxy_bypass_environment(url.netloc, {"no": variable("no")}):  # type: ignore[attr-defined]
+        return None
+    proxy = proxy.replace("socks://", "socks5://")  # As GNOME spells it.
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback or ip_address(host).is_unspecified
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+
+
+# MERGED pipeline/models/endpoint: Where a provider's requests go, by which route, and with which headers.
 # Shorter values are placeholders and settings, and hiding them would garble ordinary text.
 _SHORTEST_SECRET = 6
 
@@ -51,7 +79,7 @@ class Endpoint(Struct, frozen=True, kw_only=True):
         headers = {"user-agent": f"triode/{__version__}"}
         key_header = self.provider.key_header
         if self.wire == "anthropic":
-            headers["anthropic-version"] = anthropic_request.VERSION
+            headers["anthropic-version"] = anthropic.VERSION
             key_header = key_header or (None if self.provider.auth else "x-api-key")
         if key and (key_header or "authorization").lower() == "authorization":
             headers["authorization"] = f"Bearer {key}"

@@ -1,13 +1,16 @@
 """What triode knows about a model: a table by name, under what a server or the user says."""
 
 from fnmatch import fnmatchcase
-from typing import get_args
+from typing import Any, get_args
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from triode.pipeline.config.providers import ChatDialect, Effort, ModelOverrides, Price, Thinking
+from triode.pipeline.config.schema import ChatDialect, Effort, ModelOverrides, Price, Thinking
+from triode.pipeline.history import Item, Message, ToolCall, ToolResult, text_of
+from triode.pipeline.sampling import ModelRequest, Usage
 
+# MERGED pipeline/models/facts: What triode knows about a model: a table by name, under what a server or the user says.
 EFFORTS: tuple[Effort, ...] = get_args(Effort)
 
 
@@ -113,3 +116,113 @@ def facts_of(model: str, *layers: ModelOverrides | None) -> ModelFacts:
     for layer in filter(None, layers):
         facts = replace(facts, **{k: v for k, v in asdict(layer).items() if v is not None})
     return facts
+
+
+# MERGED pipeline/models/told: Reads the facts that a server's list of models tells.
+def models_in(listing: Any) -> dict[str, ModelOverrides]:
+    """Each server uses its own keys, and most tell nothing but the names."""
+    match listing:
+        case {"data": list(entries)} | list(entries):
+            named = (e for e in entries if isinstance(e, dict) and isinstance(e.get("id"), str))
+            return {entry["id"].removeprefix("models/"): _facts(entry) for entry in named}
+    return {}
+
+
+def _facts(entry: dict[str, Any]) -> ModelOverrides:
+    return ModelOverrides(context_window=_window(entry), images=_images(entry))
+
+
+def _window(entry: dict[str, Any]) -> int | None:
+    match entry:
+        case (
+            {"context_length": int(tokens)}  # OpenRouter
+            | {"max_model_len": int(tokens)}  # vLLM
+            | {"max_input_tokens": int(tokens)}  # Anthropic
+            | {"meta": {"n_ctx": int(tokens)}}  # llama.cpp
+        ) if tokens > 0:
+            return tokens
+    return None
+
+
+def _images(entry: dict[str, Any]) -> bool | None:
+    match entry:
+        case {"architecture": {"input_modalities": list(kinds)}}:
+            return "image" in kinds
+        case {"capabilities": {"image_input": {"supported": bool(supported)}}}:
+            return supported
+    return None
+
+
+# MERGED pipeline/models/pricing: What a response cost.
+# Each price holds for a request with more input tokens than its threshold. In rising order.
+Tiers = tuple[tuple[int, Price], ...]
+
+
+def cost_of(usage: Usage, tiers: Tiers) -> float | None:
+    if not tiers:
+        return None
+    price = next((p for start, p in reversed(tiers) if usage.input > start), tiers[0][1])
+    dollars_a_million = (
+        max(0, usage.input - usage.cached - usage.cache_written) * price.input
+        + usage.cached * _or(price.cached, price.input)
+        + usage.cache_written * _or(price.cache_written, price.input)
+        + usage.output * price.output
+    )
+    return dollars_a_million / 1e6
+
+
+def _or(rate: float | None, default: float) -> float:
+    return default if rate is None else rate
+
+
+# MERGED pipeline/models/truncation: Notices a server that drops part of a long prompt without saying so.
+# Ordinary text and code take about four characters a token, and no tokenizer averages twice that.
+_MOST_CHARACTERS_A_TOKEN = 8
+
+_ADVICE = {
+    "ollama": "Start Ollama with a larger OLLAMA_CONTEXT_LENGTH, such as 32768.",
+    "lmstudio": "Load the model in LM Studio with a larger context length.",
+}
+
+
+class TruncationWatch:
+    def __init__(self, provider_id: str) -> None:
+        self._advice = _ADVICE.get(provider_id)
+        self._last: tuple[ModelRequest, int] | None = None
+
+    def warning(self, request: ModelRequest, tokens_read: int) -> str | None:
+        """Given once, when the server has read less than it was sent."""
+        if not self._advice or not tokens_read:
+            return None
+        cut = tokens_read < _fewest_tokens(request) or self._failed_to_grow(request, tokens_read)
+        self._last = request, tokens_read
+        if not cut:
+            return None
+        advice, self._advice = self._advice, None
+        return (
+            f"The server cut the prompt to {tokens_read:,} tokens, so the model did not see "
+            f"all of the conversation. {advice}"
+        )
+
+    def _failed_to_grow(self, request: ModelRequest, tokens_read: int) -> bool:
+        if self._last is None:
+            return False
+        last, last_read = self._last
+        # Between turns a prompt may rightly shrink, as templates drop old reasoning.
+        same_turn = (request.turn_id, request.tools) == (last.turn_id, last.tools)
+        added = request.items[len(last.items) :]
+        grew = request.items == last.items + added and ToolResult in map(type, added)
+        return same_turn and grew and tokens_read < last_read
+
+
+def _fewest_tokens(request: ModelRequest) -> int:
+    words = (word for item in request.items for word in _text(item).split())
+    # A long run of one character can be a single token.
+    characters = len(request.instructions) + sum(min(len(word), 12) for word in words)
+    return characters // _MOST_CHARACTERS_A_TOKEN
+
+
+def _text(item: Item) -> str:
+    if isinstance(item, Message | ToolResult):
+        return text_of(item.content)
+    return item.arguments if isinstance(item, ToolCall) else ""

@@ -1,9 +1,18 @@
 """The patch format: parsing, matching and rewriting, all on data in memory."""
 
-from triode.pipeline.patch.diff import diff_stats
-from triode.pipeline.patch.format import GRAMMAR, Add, Delete, Operation, Patch, PatchError, Update
-from triode.pipeline.patch.heredoc import heredoc_patch
-from triode.pipeline.patch.parser import PatchParser, parse_patch
+from triode.pipeline.patch.parser import (
+    GRAMMAR,
+    Add,
+    Delete,
+    Operation,
+    Patch,
+    PatchError,
+    PatchParser,
+    Update,
+    heredoc_patch,
+    parse_patch,
+)
+from triode.pipeline.patch.rewrite import diff_stats
 
 __all__ = [
     "GRAMMAR",

@@ -3,10 +3,57 @@
 import re
 from collections.abc import Callable
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from triode.pipeline.patch.format import Add, Chunk, Delete, Operation, Patch, PatchError, Update
+from triode.pipeline.errors import TriodeError
 
+# MERGED pipeline/patch/format: What a patch says, and the grammar that a model writes it in.
+GRAMMAR = r"""start: "*** Begin Patch\n" (add | delete | update)+ "*** End Patch" "\n"?
+add: "*** Add File: " NAME ("+" LINE)*
+delete: "*** Delete File: " NAME
+update: "*** Update File: " NAME ("*** Move to: " NAME edit* | edit+)
+edit: "@@\n" | "@@ " NAME | (" " | "-" | "+") LINE | "*** End of File\n"
+NAME: /[^\n]+\n/
+LINE: /[^\n]*\n/
+"""
+
+
+class PatchError(TriodeError):
+    """The patch is malformed or does not fit the files."""
+
+
+class Chunk(Struct, frozen=True):
+    # Each begins with its mark: a space, "-" or "+".
+    lines: list[bytes]
+    anchor: bytes | None = None
+    at_end: bool = False
+
+    @property
+    def old(self) -> list[bytes]:
+        return [line[1:] for line in self.lines if not line.startswith(b"+")]
+
+
+class Add(Struct, frozen=True):
+    path: str
+    lines: list[bytes]
+
+
+class Delete(Struct, frozen=True):
+    path: str
+
+
+class Update(Struct, frozen=True):
+    path: str
+    chunks: list[Chunk]
+    move_to: str | None = None
+
+
+Operation = Add | Delete | Update
+Patch = tuple[Operation, ...]
+
+
+# MERGED pipeline/patch/parser: Reads a patch line by line, as it streams in.
 MAX_PATCH_CHARACTERS = 32 * 2**20
 # Matching gives each distinct line a code point, and there are only a few more than this.
 MAX_PATCH_LINES = 500_000
@@ -173,3 +220,26 @@ class PatchParser:
 
     def _invalid(self, reason: str) -> PatchError:
         return PatchError(f"Invalid patch, line {self._line_number}: {reason}.")
+
+
+# MERGED pipeline/patch/heredoc: Recognises a shell command that does nothing but apply a patch.
+# The folder is taken only where the shell would not expand it.
+_OPENING = re.compile(
+    r"""\s*
+    (?: cd [ \t]+ (?: '([^']+)' | "([^"$`\\]+)" | ([\w./][\w./@%+=:,-]*) ) [ \t]* && \s* )?
+    apply_?patch [ \t]* << [ \t]* (?P<quote>['"]?) (?P<delimiter>\w+) (?P=quote) [ \t]* \r?\n
+    """,
+    re.VERBOSE,
+)
+
+
+def heredoc_patch(command: str) -> tuple[str | None, str] | None:
+    """The folder and the patch of `[cd FOLDER &&] apply_patch <<EOF`, or None for all else."""
+    opening = _OPENING.match(command)
+    if not opening:
+        return None
+    rest = command[opening.end() :]
+    closing = re.search(rf"^{opening['delimiter']}\r?$", rest, re.MULTILINE)
+    if not closing or rest[closing.end() :].strip():
+        return None
+    return opening[1] or opening[2] or opening[3], rest[: closing.start()]

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.policy.permissions import Permissions
-from triode.pipeline.policy.plain import only_reads
 from triode.pipeline.policy.rules import Rules, RulesVerdict
-from triode.pipeline.policy.words import SOME_WORDS
+from triode.pipeline.policy.shell import only_reads
+from triode.pipeline.policy.shell_syntax import SOME_WORDS
 from triode.pipeline.policy.wrappers import SHELLS
 from triode.pipeline.protocol.questions import Grant
 

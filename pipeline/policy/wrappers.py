@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from itertools import pairwise, takewhile
 
-from triode.pipeline.policy.words import ANY_COMMAND, SOME_TEXT, SOME_WORDS, Argv, is_certain
+from triode.pipeline.policy.shell_syntax import ANY_COMMAND, SOME_TEXT, SOME_WORDS, Argv, is_certain
 
 SHELLS = {"sh", "bash", "zsh", "dash", "ksh", "ash", "fish", "csh", "tcsh"}
 

@@ -1,28 +1,29 @@
 """The three kinds of message, and the errors that a request can meet."""
 
-from typing import Any, ClassVar, Generic, TypeVar, dataclass_transform, get_args
+from typing import Any, ClassVar, Generic, Protocol, TypeVar, dataclass_transform, get_args
 
 from msgspec import Struct
 
 from triode.pipeline.errors import TriodeError
 
+# MERGED pipeline/protocol/base: The three kinds of message, and the errors that a request can meet.
 Result = TypeVar("Result")
 
 
 @dataclass_transform(frozen_default=True)
-class Shape(Struct, frozen=True, rename="camel"):
+class WireStruct(Struct, frozen=True, rename="camel"):
     pass
 
 
-class Empty(Shape):
+class Empty(WireStruct):
     pass
 
 
-class Notification(Shape):
+class Notification(WireStruct):
     method: ClassVar[str]
 
 
-class Request(Shape, Generic[Result]):
+class Request(WireStruct, Generic[Result]):
     """Asks the other side for a `Result`."""
 
     method: ClassVar[str]
@@ -43,3 +44,12 @@ class ProtocolError(TriodeError):
         super().__init__(message)
         self.code = code
         self.data = data
+
+
+# MERGED pipeline/protocol/transport: What carries whole messages between two ends.
+class Transport(Protocol):
+    async def receive(self) -> list[bytes]:
+        """All that has arrived whole; nothing once the other end has finished."""
+
+    async def send(self, messages: list[bytes]) -> None:
+        """Raises `trio.BrokenResourceError` if the other end is gone."""

@@ -2,14 +2,14 @@
 
 from typing import Any, Literal
 
-from triode.pipeline.protocol.base import Empty, Notification, Request, Shape
+from triode.pipeline.protocol.base import Empty, Notification, Request, WireStruct
 from triode.pipeline.protocol.threads import SandboxPolicy
 
 TIMED_OUT = 124
 Stream = Literal["stdout", "stderr"]
 
 
-class CommandResult(Shape):
+class CommandResult(WireStruct):
     """Past the cap, output keeps its head and tail. What was streamed is left out."""
 
     exit_code: int

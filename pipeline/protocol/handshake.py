@@ -6,21 +6,21 @@ from typing import Annotated, Any
 from msgspec import Meta
 from msgspec.structs import replace
 
-from triode.pipeline.config.settings import Launch
-from triode.pipeline.protocol.base import Empty, Request, Shape
+from triode.pipeline.config.settings import Caller
+from triode.pipeline.protocol.base import Empty, Request, WireStruct
 
 
-class ClientInfo(Shape):
+class ClientInfo(WireStruct):
     name: str
     version: str
 
 
-class Capabilities(Shape):
+class Capabilities(WireStruct):
     experimental_api: bool = False
     opt_out_notification_methods: tuple[str, ...] = ()
 
 
-class Caller(Shape):
+class CallerInfo(WireStruct):
     """Ours: the folder and flags with which a front end was started."""
 
     cwd: str
@@ -36,7 +36,7 @@ class Caller(Shape):
     stays_to_the_end: bool = False
 
 
-class Initialized(Shape):
+class Initialized(WireStruct):
     user_agent: str
     server_info: ClientInfo
     codex_home: str
@@ -49,7 +49,7 @@ class Initialize(Request[Initialized]):
     method = "initialize"
     client_info: ClientInfo
     capabilities: Capabilities = Capabilities()
-    caller: Caller | None = None
+    caller: CallerInfo | None = None
 
 
 class ConnectionClose(Request[Empty]):
@@ -58,7 +58,7 @@ class ConnectionClose(Request[Empty]):
     method = "connection/close"
 
 
-class ServerStatus(Shape):
+class ServerStatus(WireStruct):
     pid: int
     version: str
     clients: int  # Besides the one that asks.
@@ -78,37 +78,37 @@ class ServerStop(Request[Empty]):
     method = "server/stop"
 
 
-def caller_of(launch: Launch, stays_to_the_end: bool) -> Caller:
+def caller_info(caller: Caller, stays_to_the_end: bool) -> CallerInfo:
     """Only this machine's daemon gets the environment: any address may lead to another."""
     # A relative home would mean another folder to the server.
-    env = launch.env | ({"TRIODE_HOME": str(launch.home)} if "TRIODE_HOME" in launch.env else {})
+    env = caller.env | ({"TRIODE_HOME": str(caller.home)} if "TRIODE_HOME" in caller.env else {})
     environment = os.fsencode("".join(f"{name}={value}\0" for name, value in env.items()))
-    return Caller(
-        cwd=str(launch.cwd),
-        overrides=launch.overrides,
-        profile=launch.profile,
-        ignore_user_config=launch.ignore_user_config,
-        ignore_rules=launch.ignore_rules,
-        strict_config=launch.strict_config,
-        environment=None if launch.is_remote else environment,
-        umask=launch.umask,
+    return CallerInfo(
+        cwd=str(caller.cwd),
+        overrides=caller.overrides,
+        profile=caller.profile,
+        ignore_user_config=caller.ignore_user_config,
+        ignore_rules=caller.ignore_rules,
+        strict_config=caller.strict_config,
+        environment=None if caller.is_remote else environment,
+        umask=caller.umask,
         stays_to_the_end=stays_to_the_end,
     )
 
 
-def launch_for(caller: Caller, server: Launch) -> Launch:
+def caller_from(info: CallerInfo, server: Caller) -> Caller:
     """A caller with an environment inherits nothing. One without adds to the server's flags."""
-    if caller.environment is not None:
-        entries = (entry.partition("=") for entry in os.fsdecode(caller.environment).split("\0"))
+    if info.environment is not None:
+        entries = (entry.partition("=") for entry in os.fsdecode(info.environment).split("\0"))
         env = {name: value for name, _, value in entries if name}
-        server = Launch(cwd=server.cwd, env=env, secrets=server.secrets)
+        server = Caller(cwd=server.cwd, env=env, secrets=server.secrets)
     return replace(
         server,
-        cwd=server.cwd / caller.cwd,
-        umask=server.umask if caller.umask is None else caller.umask,
-        overrides=server.overrides | caller.overrides,
-        profile=caller.profile or server.profile,
-        ignore_user_config=caller.ignore_user_config or server.ignore_user_config,
-        ignore_rules=caller.ignore_rules or server.ignore_rules,
-        strict_config=caller.strict_config or server.strict_config,
+        cwd=server.cwd / info.cwd,
+        umask=server.umask if info.umask is None else info.umask,
+        overrides=server.overrides | info.overrides,
+        profile=info.profile or server.profile,
+        ignore_user_config=info.ignore_user_config or server.ignore_user_config,
+        ignore_rules=info.ignore_rules or server.ignore_rules,
+        strict_config=info.strict_config or server.strict_config,
     )

@@ -5,29 +5,29 @@ from typing import Any, Literal
 from msgspec import field
 
 from triode.pipeline.history import Phase
-from triode.pipeline.protocol.base import Shape
+from triode.pipeline.protocol.base import WireStruct
 
 Status = Literal["inProgress", "completed", "failed", "declined"]
 
 
-class TextInput(Shape, tag="text"):
+class TextInput(WireStruct, tag="text"):
     text: str
 
 
-class ImageInput(Shape, tag="image"):
+class ImageInput(WireStruct, tag="image"):
     url: str
 
 
-class LocalImageInput(Shape, tag="localImage"):
+class LocalImageInput(WireStruct, tag="localImage"):
     path: str
 
 
-class SkillInput(Shape, tag="skill"):
+class SkillInput(WireStruct, tag="skill"):
     name: str
     path: str
 
 
-class MentionInput(Shape, tag="mention"):
+class MentionInput(WireStruct, tag="mention"):
     name: str
     path: str
 
@@ -35,7 +35,7 @@ class MentionInput(Shape, tag="mention"):
 Input = TextInput | ImageInput | LocalImageInput | SkillInput | MentionInput
 
 
-class UserMessage(Shape, tag="userMessage"):
+class UserMessage(WireStruct, tag="userMessage"):
     id: str
     content: tuple[Input, ...]
     client_id: str | None = None
@@ -45,7 +45,7 @@ class UserMessage(Shape, tag="userMessage"):
         return "\n".join(part.text for part in self.content if isinstance(part, TextInput))
 
 
-class AgentMessage(Shape, tag="agentMessage"):
+class AgentMessage(WireStruct, tag="agentMessage"):
     """Completes with no text when a retry made its deltas void."""
 
     id: str
@@ -54,24 +54,24 @@ class AgentMessage(Shape, tag="agentMessage"):
     cut: bool = False  # Ours: an interrupt ended it.
 
 
-class Plan(Shape, tag="plan"):
+class Plan(WireStruct, tag="plan"):
     """An answer in plan mode, as Codex's clients expect it. It is not stored."""
 
     id: str
     text: str
 
 
-class Reasoning(Shape, tag="reasoning"):
+class Reasoning(WireStruct, tag="reasoning"):
     id: str
     summary: tuple[str, ...] = ()
     content: tuple[str, ...] = ()
 
 
-class CommandAction(Shape, tag="unknown"):
+class CommandAction(WireStruct, tag="unknown"):
     command: str
 
 
-class CommandExecution(Shape, tag="commandExecution"):
+class CommandExecution(WireStruct, tag="commandExecution"):
     """With a `process_id` and no `exit_code`, the command goes on as a background job."""
 
     id: str
@@ -90,12 +90,12 @@ class CommandExecution(Shape, tag="commandExecution"):
         return self.command_actions[0].command
 
 
-class ChangeKind(Shape):
+class ChangeKind(WireStruct):
     type: Literal["add", "delete", "update"]
     move_path: str | None = field(default=None, name="move_path")
 
 
-class Change(Shape):
+class Change(WireStruct):
     path: str
     kind: ChangeKind
     diff: str  # Unified hunks, or the whole content of an added or deleted file.
@@ -105,14 +105,14 @@ class Change(Shape):
         return self.kind.move_path or self.path
 
 
-class FileChange(Shape, tag="fileChange"):
+class FileChange(WireStruct, tag="fileChange"):
     id: str
     changes: tuple[Change, ...]
     status: Status = "inProgress"
     error: str | None = None  # Ours
 
 
-class DynamicToolCall(Shape, tag="dynamicToolCall"):
+class DynamicToolCall(WireStruct, tag="dynamicToolCall"):
     id: str
     tool: str
     arguments: Any
@@ -122,16 +122,16 @@ class DynamicToolCall(Shape, tag="dynamicToolCall"):
     success: bool | None = None
 
 
-class McpResult(Shape):
+class McpResult(WireStruct):
     content: tuple[Any, ...]
     structured_content: Any = None
 
 
-class McpError(Shape):
+class McpError(WireStruct):
     message: str
 
 
-class McpToolCall(Shape, tag="mcpToolCall"):
+class McpToolCall(WireStruct, tag="mcpToolCall"):
     id: str
     server: str
     tool: str
@@ -142,12 +142,12 @@ class McpToolCall(Shape, tag="mcpToolCall"):
     duration_ms: int | None = None
 
 
-class AgentState(Shape):
+class AgentState(WireStruct):
     status: str
     message: str | None = None
 
 
-class CollabAgentToolCall(Shape, tag="collabAgentToolCall"):
+class CollabAgentToolCall(WireStruct, tag="collabAgentToolCall"):
     id: str
     tool: str
     sender_thread_id: str
@@ -158,7 +158,7 @@ class CollabAgentToolCall(Shape, tag="collabAgentToolCall"):
     agent_path: str | None = None  # Ours: the receiver's place in the tree.
 
 
-class Finding(Shape):
+class Finding(WireStruct):
     priority: Literal[0, 1, 2, 3]
     title: str
     file: str
@@ -166,28 +166,28 @@ class Finding(Shape):
     body: str
 
 
-class EnteredReviewMode(Shape, tag="enteredReviewMode"):
+class EnteredReviewMode(WireStruct, tag="enteredReviewMode"):
     id: str
     review: str  # What is being reviewed.
 
 
-class ExitedReviewMode(Shape, tag="exitedReviewMode"):
+class ExitedReviewMode(WireStruct, tag="exitedReviewMode"):
     id: str
     review: str  # The report, which follows as a message too.
     findings: tuple[Finding, ...] | None = None  # Ours. Unset if the review did not finish.
 
 
-class ImageView(Shape, tag="imageView"):
+class ImageView(WireStruct, tag="imageView"):
     id: str
     path: str
 
 
-class WebSearch(Shape, tag="webSearch"):
+class WebSearch(WireStruct, tag="webSearch"):
     id: str
     query: str
 
 
-class ImageGeneration(Shape, tag="imageGeneration"):
+class ImageGeneration(WireStruct, tag="imageGeneration"):
     id: str
     saved_path: str | None
     revised_prompt: str
@@ -195,7 +195,7 @@ class ImageGeneration(Shape, tag="imageGeneration"):
     result: str = ""
 
 
-class ContextCompaction(Shape, tag="contextCompaction"):
+class ContextCompaction(WireStruct, tag="contextCompaction"):
     id: str
     # Ours. Unset while it runs, and if it was interrupted.
     tokens_before: int | None = None

@@ -10,8 +10,14 @@ import msgspec
 from msgspec import Struct, inspect
 
 from triode.pipeline.errors import InternalError, TriodeError, explained
-from triode.pipeline.json_limits import OverLimit, check_depth, check_numbers, check_size, too_deep
-from triode.pipeline.jsonl import encode_json
+from triode.pipeline.json_text import (
+    OverLimit,
+    check_depth,
+    check_numbers,
+    check_size,
+    encode_json,
+    too_deep,
+)
 from triode.pipeline.protocol.base import Notification, ProtocolError, Request
 
 MAX_MESSAGE_BYTES = 64 * 2**20

@@ -1,7 +1,9 @@
 """What the server tells its clients."""
 
+from collections import deque
+
 from triode.pipeline.protocol.base import Notification
-from triode.pipeline.protocol.items import Change, ThreadItem
+from triode.pipeline.protocol.items import Change, CommandExecution, ThreadItem
 from triode.pipeline.protocol.threads import (
     BackgroundJob,
     PlanStep,
@@ -13,6 +15,7 @@ from triode.pipeline.protocol.threads import (
 )
 
 
+# MERGED pipeline/protocol/notifications: What the server tells its clients.
 class ThreadStarted(Notification):
     method = "thread/started"
     thread: Thread
@@ -170,3 +173,32 @@ class TurnErrored(TurnEvent):
     attempt: int | None = None
     max_attempts: int | None = None
     delay_ms: int | None = None
+
+
+# MERGED pipeline/protocol/under_way: What a client that joins a running turn has missed, and the transcript does not hold.
+_COMMAND_DELTAS = 200  # The end of the output is enough: the completed item brings more.
+
+
+class LiveTurn:
+    def __init__(self, started: TurnStarted) -> None:
+        self.started = started
+        self._plan: list[Notification] = []
+        self._items: dict[str, tuple[Notification, deque[Notification]]] = {}
+
+    def note(self, event: object) -> None:
+        match event:
+            case Delta() | ReasoningSummaryPartAdded():
+                if open_item := self._items.get(event.item_id):
+                    open_item[1].append(event)
+            case ItemStarted(item=item):
+                most = _COMMAND_DELTAS if isinstance(item, CommandExecution) else None
+                self._items[item.id] = event, deque(maxlen=most)
+            case ItemCompleted(item=item):
+                self._items.pop(item.id, None)
+            case PlanUpdated():
+                self._plan = [event]
+
+    def replay(self) -> list[Notification]:
+        """The plan, and each item that is still open, with what it has streamed."""
+        items = (event for start, deltas in self._items.values() for event in (start, *deltas))
+        return [*self._plan, *items]

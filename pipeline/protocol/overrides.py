@@ -6,13 +6,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from triode.pipeline.config.choices import SandboxMode
-from triode.pipeline.config.permissions import BUILT_IN_PROFILES
+from triode.pipeline.config.requirements import BUILT_IN_PROFILES
 from triode.pipeline.config.schema import Config
-from triode.pipeline.config.settings import Launch
+from triode.pipeline.config.settings import Caller
 from triode.pipeline.protocol.base import ProtocolError
 from triode.pipeline.protocol.requests import SettingsChange, ThreadOpening
 from triode.pipeline.protocol.threads import SandboxPolicy
-from triode.pipeline.transcript.records import Configured
+from triode.pipeline.transcript.records import SettingsRecord
 
 _POLICY_TYPES: dict[SandboxMode, Any] = {
     "read-only": "readOnly",
@@ -81,8 +81,8 @@ def policy_overrides(policy: SandboxPolicy) -> dict[str, Any]:
     }
 
 
-def relaunched(launch: Launch, overrides: dict[str, Any], cwd: str | None) -> Launch:
-    return replace(launch, cwd=launch.cwd / (cwd or ""), overrides=launch.overrides | overrides)
+def with_overrides(caller: Caller, overrides: dict[str, Any], cwd: str | None) -> Caller:
+    return replace(caller, cwd=caller.cwd / (cwd or ""), overrides=caller.overrides | overrides)
 
 
 def sandbox_policy(config: Config) -> SandboxPolicy:
@@ -92,7 +92,7 @@ def sandbox_policy(config: Config) -> SandboxPolicy:
     return SandboxPolicy(kind, config.sandbox_mode == "danger-full-access")
 
 
-def remembered(configured: Configured | None, cwd: Path) -> dict[str, Any]:
+def remembered(configured: SettingsRecord | None, cwd: Path) -> dict[str, Any]:
     """Rights that were given in one folder do not follow the thread to another."""
     if configured is None:
         return {}
@@ -101,12 +101,12 @@ def remembered(configured: Configured | None, cwd: Path) -> dict[str, Any]:
 
 
 def to_remember(
-    earlier: Configured | None, launch: Launch, provider: str, model: str
-) -> Configured:
+    earlier: SettingsRecord | None, caller: Caller, provider: str, model: str
+) -> SettingsRecord:
     """The model, and what the user chose for this thread. Full access is asked for each time."""
-    chosen = {key: value for key, value in launch.overrides.items() if key in _REMEMBERED}
-    values = remembered(earlier, launch.cwd) | chosen | {"model_provider": provider, "model": model}
+    chosen = {key: value for key, value in caller.overrides.items() if key in _REMEMBERED}
+    values = remembered(earlier, caller.cwd) | chosen | {"model_provider": provider, "model": model}
     if values.get("sandbox_mode") == "danger-full-access":
         del values["sandbox_mode"]
         values.pop("approval_policy", None)
-    return Configured(str(launch.cwd), values)
+    return SettingsRecord(str(caller.cwd), values)

@@ -4,11 +4,11 @@ from typing import Any, Literal
 
 from msgspec import field
 
-from triode.pipeline.protocol.base import Request, Result, Shape
+from triode.pipeline.protocol.base import Request, Result, WireStruct
 from triode.pipeline.protocol.items import CommandAction
 
 
-class Grant(Shape):
+class Grant(WireStruct):
     """Ours: what a yes allows beyond the sandbox. If empty, the action stays inside."""
 
     unconfined: bool = False
@@ -29,11 +29,11 @@ class Grant(Shape):
         return ", ".join(rights) or "go ahead with no extra rights"
 
 
-class Prefix(Shape):
+class Prefix(WireStruct):
     words: tuple[str, ...] = field(name="execpolicy_amendment")
 
 
-class AcceptAlways(Shape):
+class AcceptAlways(WireStruct):
     """Saves a rule: commands with this prefix need no approval, even to leave the sandbox."""
 
     prefix: Prefix = field(name="acceptWithExecpolicyAmendment")
@@ -43,7 +43,7 @@ class AcceptAlways(Shape):
 Decision = Literal["accept", "acceptForSession", "decline", "cancel"] | AcceptAlways
 
 
-class Approval(Shape):
+class Approval(WireStruct):
     decision: Decision
     note: str | None = None  # Ours: the model reads it with a refusal.
 
@@ -53,7 +53,7 @@ class ServerRequest(Request[Result]):
     turn_id: str
 
 
-class NetworkContext(Shape):
+class NetworkContext(WireStruct):
     host: str
     protocol: Literal["http", "https"]
 
@@ -87,12 +87,12 @@ class FileChangeApproval(ServerRequest[Approval]):
 ApprovalRequest = CommandApproval | FileChangeApproval
 
 
-class Option(Shape):
+class Option(WireStruct):
     label: str
     description: str = ""
 
 
-class UserQuestion(Shape):
+class UserQuestion(WireStruct):
     id: str
     header: str
     question: str
@@ -101,11 +101,11 @@ class UserQuestion(Shape):
     is_secret: bool = False
 
 
-class Answer(Shape):
+class Answer(WireStruct):
     answers: tuple[str, ...]
 
 
-class Answers(Shape):
+class Answers(WireStruct):
     answers: dict[str, Answer]
 
 
@@ -116,7 +116,7 @@ class UserInputRequest(ServerRequest[Answers]):
     is_blocking: bool = True
 
 
-class DynamicToolResult(Shape):
+class DynamicToolResult(WireStruct):
     success: bool
     content_items: tuple[dict[str, Any], ...]
 

@@ -4,7 +4,7 @@ from typing import Any, Generic, Literal, TypeVar, get_args
 
 from triode.pipeline.config.choices import SandboxMode
 from triode.pipeline.config.schema import Mode, Personality, Summary
-from triode.pipeline.protocol.base import Empty, Request, Result, Shape
+from triode.pipeline.protocol.base import Empty, Request, Result, WireStruct
 from triode.pipeline.protocol.items import Input, ThreadItem
 from triode.pipeline.protocol.threads import (
     BackgroundJob,
@@ -20,12 +20,12 @@ from triode.pipeline.protocol.threads import (
 Row = TypeVar("Row")
 
 
-class Page(Shape, Generic[Row]):
+class Page(WireStruct, Generic[Row]):
     data: tuple[Row, ...]
     next_cursor: str | None = None
 
 
-class ThreadResult(Shape):
+class ThreadResult(WireStruct):
     thread: Thread
 
 
@@ -112,7 +112,7 @@ class ThreadTurnsList(ThreadRequest[Page[Turn]]):
     limit: int = 25
 
 
-class ItemOfTurn(Shape):
+class ItemOfTurn(WireStruct):
     turn_id: str
     item: ThreadItem
 
@@ -142,7 +142,7 @@ class ThreadNameSet(ThreadRequest[Empty]):
     name: str
 
 
-class Unsubscribed(Shape):
+class Unsubscribed(WireStruct):
     status: Literal["unsubscribed", "notSubscribed", "notLoaded"]
 
 
@@ -150,7 +150,7 @@ class ThreadUnsubscribe(ThreadRequest[Unsubscribed]):
     method = "thread/unsubscribe"
 
 
-class FilesReverted(Shape):
+class FilesReverted(WireStruct):
     turn_ids: tuple[str, ...]
     restored: tuple[str, ...]
     conflicts: tuple[str, ...]  # Edited since, and left as they are.
@@ -178,7 +178,7 @@ class ThreadRevert(ThreadRequest[RevertResult]):
     scope: Literal["conversation", "files", "both"] = "conversation"  # Ours
 
 
-class TurnDiff(Shape):
+class TurnDiff(WireStruct):
     turn_id: str
     prompt: str
     diff: str
@@ -190,7 +190,7 @@ class ThreadDiffsList(ThreadRequest[Page[TurnDiff]]):
     method = "thread/diffs/list"
 
 
-class UsageRow(Shape):
+class UsageRow(WireStruct):
     day: str
     thread_id: str
     title: str
@@ -200,14 +200,14 @@ class UsageRow(Shape):
     unreported: int  # How many of the requests came with no counts, and so are in neither sum.
 
 
-class CostlyResult(Shape):
+class CostlyResult(WireStruct):
     thread_id: str
     call: str
     tokens: int
     requests: int  # How many requests carried it.
 
 
-class UsageReport(Shape):
+class UsageReport(WireStruct):
     rows: tuple[UsageRow, ...]
     costly_results: tuple[CostlyResult, ...]
 
@@ -224,12 +224,12 @@ class SessionRequest(ThreadRequest[Result]):
     """Goes straight to the turn controller of a loaded thread."""
 
 
-class ModeSettings(Shape, rename=None):
+class ModeSettings(WireStruct, rename=None):
     model: str | None = None
     reasoning_effort: str | None = None
 
 
-class CollaborationMode(Shape):
+class CollaborationMode(WireStruct):
     mode: Mode
     settings: ModeSettings = ModeSettings()
 
@@ -254,7 +254,7 @@ class ThreadSettingsUpdate(SettingsChange[ThreadSettings], kw_only=True):
     method = "thread/settings/update"
 
 
-class TurnResult(Shape):
+class TurnResult(WireStruct):
     turn: Turn
 
 
@@ -267,7 +267,7 @@ class TurnStart(SettingsChange[TurnResult], kw_only=True):
     client_user_message_id: str | None = None
 
 
-class Steered(Shape):
+class Steered(WireStruct):
     turn_id: str
 
 
@@ -303,7 +303,7 @@ class JobsList(SessionRequest[Page[BackgroundJob]]):
     method = "thread/backgroundTerminals/list"
 
 
-class Terminated(Shape):
+class Terminated(WireStruct):
     terminated: bool
 
 
@@ -316,7 +316,7 @@ class JobsClean(SessionRequest[Empty]):
     method = "thread/backgroundTerminals/clean"
 
 
-class ContextShare(Shape):
+class ContextShare(WireStruct):
     name: str
     tokens: int
 

@@ -3,9 +3,8 @@
 from typing import Any, Literal
 
 from triode.pipeline.config.choices import ApprovalPolicy
-from triode.pipeline.config.providers import Effort
-from triode.pipeline.config.schema import Mode, Reviewer
-from triode.pipeline.protocol.base import Shape
+from triode.pipeline.config.schema import Effort, Mode, Reviewer
+from triode.pipeline.protocol.base import WireStruct
 from triode.pipeline.protocol.items import AgentMessage, ThreadItem
 
 Source = Literal["cli", "vscode", "exec", "appServer", "unknown"]
@@ -13,13 +12,13 @@ TurnStatus = Literal["inProgress", "completed", "interrupted", "failed"]
 LIMIT_REACHED = "sessionBudgetExceeded"
 
 
-class TurnError(Shape):
+class TurnError(WireStruct):
     message: str
     codex_error_info: str | dict[str, Any] = "other"
     additional_details: str | None = None
 
 
-class Turn(Shape):
+class Turn(WireStruct):
     id: str
     status: TurnStatus = "inProgress"
     items: tuple[ThreadItem, ...] = ()
@@ -36,12 +35,12 @@ class Turn(Shape):
         return next(said, None)
 
 
-class ThreadStatus(Shape):
+class ThreadStatus(WireStruct):
     type: Literal["notLoaded", "idle", "active", "systemError"] = "notLoaded"
     active_flags: tuple[Literal["waitingOnApproval", "waitingOnUserInput"], ...] = ()
 
 
-class Thread(Shape):
+class Thread(WireStruct):
     id: str
     session_id: str
     cwd: str
@@ -66,17 +65,17 @@ class Thread(Shape):
         return self.name or self.preview
 
 
-class SandboxPolicy(Shape):
+class SandboxPolicy(WireStruct):
     type: Literal["readOnly", "workspaceWrite", "dangerFullAccess", "externalSandbox"]
     network_access: bool | Literal["restricted", "enabled"] = False  # A word, if external.
     writable_roots: tuple[str, ...] = ()
 
 
-class ProfileName(Shape):
+class ProfileName(WireStruct):
     id: str
 
 
-class ThreadSettings(Shape):
+class ThreadSettings(WireStruct):
     model: str
     model_provider: str
     cwd: str
@@ -89,7 +88,7 @@ class ThreadSettings(Shape):
     mode: Mode  # Ours
 
 
-class TokenCounts(Shape):
+class TokenCounts(WireStruct):
     total_tokens: int = 0
     input_tokens: int = 0
     cached_input_tokens: int = 0
@@ -98,7 +97,7 @@ class TokenCounts(Shape):
     reasoning_output_tokens: int = 0
 
 
-class TokenUsage(Shape):
+class TokenUsage(WireStruct):
     total: TokenCounts
     last: TokenCounts
     model_context_window: int | None
@@ -106,12 +105,12 @@ class TokenUsage(Shape):
     cost: float | None  # Ours: the thread's total in dollars, where the price is known.
 
 
-class PlanStep(Shape):
+class PlanStep(WireStruct):
     step: str
     status: Literal["pending", "inProgress", "completed"]
 
 
-class BackgroundJob(Shape):
+class BackgroundJob(WireStruct):
     process_id: str
     item_id: str
     command: str

@@ -1,11 +1,14 @@
 """The variables that a command starts with."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
+from pathlib import Path
 
 from triode.pipeline.config.schema import Config
 from triode.pipeline.config.settings import Settings
+from triode.pipeline.errors import TriodeError
 from triode.pipeline.models.built_in import BUILT_IN
 from triode.pipeline.policy.hosts import Hosts
 from triode.pipeline.secrets import (
@@ -17,6 +20,7 @@ from triode.pipeline.secrets import (
     secrets_in_variables,
 )
 
+# MERGED pipeline/sandbox/environment: The variables that a command starts with.
 Env = Mapping[str, str]
 
 _CORE = ("PATH", "SHELL", "HOME", "USER", "LOGNAME", "LANG", "LC_*", "TZ", "TMPDIR", "TMP", "TEMP")
@@ -85,9 +89,9 @@ def key_variables(config: Config) -> set[str]:
 
 
 def secrets_in_settings(settings: Settings) -> Iterator[Known]:
-    config, launch = settings.config, settings.launch
-    for name in filter(None, [*key_variables(config), launch.server_token_variable]):
-        value = re.sub(r"(?i)^(bearer|basic|token) ", "", launch.env.get(name, ""))
+    config, caller = settings.config, settings.caller
+    for name in filter(None, [*key_variables(config), caller.server_token_variable]):
+        value = re.sub(r"(?i)^(bearer|basic|token) ", "", caller.env.get(name, ""))
         yield from known_secret(value, *assignments(name))
     keys: list[str | None] = []
     tables, headers = [config.shell_environment_policy.set], list[tuple[str, str]]()
@@ -137,3 +141,43 @@ def proxy_variables(url: str, hosts: Hosts) -> dict[str, str]:
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(name.upper(), pattern.upper()) for pattern in patterns)
+
+
+# MERGED pipeline/sandbox/shells: How a script reaches its shell: through a pipe, which has no size limit and can wait.
+# The last byte of a message. A script that was cut short on its way never runs.
+_END = b"\4"
+
+
+def can_wait(shell: str) -> bool:
+    """Whether the shell can be started before its script and folder are known."""
+    return os.path.basename(shell) in ("bash", "zsh")
+
+
+def shell_arguments(shell: str, script_fd: int) -> list[str]:
+    pipe = f"/dev/fd/{script_fd}"
+    if not can_wait(shell):
+        return [shell, pipe]
+    close = f"exec {script_fd}<&-; " if Path(shell).name == "bash" else ""
+    # All on one line, so that errors carry the script's own line numbers.
+    waiter = (
+        f"IFS= read -rd '' _dir <{pipe} && _run=$(<{pipe}) && [[ $_run == *$'\\4' ]] || exit; "
+        f'{close}cd -- "$_dir" || exit; eval "${{_run%?}}"'
+    )
+    return [shell, "-c", waiter, Path(shell).name]
+
+
+def script_message(shell: str, script: str, cwd: Path) -> bytes:
+    if "\0" in script:
+        raise TriodeError("A shell script cannot hold a NUL character. Write it as printf '\\0'.")
+    try:
+        text = _encoded(script)
+    except UnicodeEncodeError as error:
+        raise TriodeError(f"The script is not valid text: {error.reason}.") from None
+    return b"%s\0%s%s" % (os.fsencode(cwd), text, _END) if can_wait(shell) else text
+
+
+def _encoded(script: str) -> bytes:
+    try:
+        return os.fsencode(script)
+    except UnicodeEncodeError:  # A program that embeds triode may not be running in UTF-8.
+        return script.encode()

@@ -1,7 +1,7 @@
 """The Seatbelt profile that confines a command on macOS. In it, the last matching rule wins."""
 
 from triode.pipeline.policy.permissions import Permissions
-from triode.pipeline.sandbox.regions import boundaries, named_paths
+from triode.pipeline.sandbox.mounts import boundaries, named_paths
 
 _BASE = """\
 (version 1)

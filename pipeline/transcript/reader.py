@@ -7,15 +7,24 @@ from mmap import mmap
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.items import ThreadItem, UserMessage
 from triode.pipeline.protocol.threads import Turn
 from triode.pipeline.transcript import records
-from triode.pipeline.transcript.records import FORMAT, Header, Record, TranscriptLine
+from triode.pipeline.transcript.records import (
+    FORMAT,
+    Header,
+    Record,
+    SnapshotRecord,
+    TranscriptLine,
+    UndoRecord,
+)
 from triode.pipeline.transcript.state import ThreadState
 
+# MERGED pipeline/transcript/reader: Reads a transcript's bytes, touching no more of them than the question needs.
 Kind = TypeVar("Kind", bound=TranscriptLine)
 
 
@@ -114,7 +123,7 @@ class Transcript:
         end = len(self.data)
         hidden_back_to: set[str] = set()
         for start, began in self.backward(records.TurnBegan):
-            rewinds = self.select(records.Rewound, start=start, end=end)
+            rewinds = self.select(records.RewindRecord, start=start, end=end)
             hidden_back_to.update(rewind.before_turn_id for rewind in rewinds)
             if not hidden_back_to:
                 yield TurnSpan(began, start, end)
@@ -129,7 +138,7 @@ class Transcript:
 
     def turn(self, span: TurnSpan, active: str | None = None) -> Turn:
         """A turn with no end was cut short by a crash, unless it is the `active` one."""
-        shown = self.select(records.Shown, start=span.start, end=span.end)
+        shown = self.select(records.ItemRecord, start=span.start, end=span.end)
         items = (each.item for each in shown if not _is_erased(each.item))
         ended = next(self.select(records.TurnEnded, start=span.start, end=span.end), None)
         turn = replace(turn_of(span.began, ended), items=tuple(items), items_view="full")
@@ -153,3 +162,50 @@ class Transcript:
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             self.damaged.add(start)
             return None
+
+
+# MERGED pipeline/transcript/edits: Each turn's file changes as a pair of snapshots, and which of them undo and redo act on.
+class Edits(Struct, frozen=True):
+    turn_id: str
+    workspace: str
+    before: str
+    after: str
+    uncovered: tuple[str, ...]
+    undone: bool = False
+
+
+def edits_in(transcript: Transcript) -> list[Edits]:
+    """Oldest first, without the turns that changed nothing."""
+    before: dict[str, str] = {}
+    edits: dict[str, Edits] = {}
+    for record in transcript.select(SnapshotRecord, UndoRecord):
+        turn = record.turn_id
+        match record:
+            case SnapshotRecord(after=False):
+                before[turn] = record.tree
+            case SnapshotRecord() if turn in before and (
+                before[turn] != record.tree or record.uncovered
+            ):
+                edits[turn] = Edits(
+                    turn, record.workspace, before[turn], record.tree, record.uncovered
+                )
+            case UndoRecord() if turn in edits:
+                edits[turn] = replace(edits[turn], undone=record.undone)
+    return list(edits.values())
+
+
+def standing(edits: list[Edits]) -> list[Edits]:
+    return [turn for turn in edits if not turn.undone]
+
+
+def to_undo(edits: list[Edits]) -> list[Edits]:
+    if not standing(edits):
+        raise TriodeError("nothing to undo: no file changes of this thread are left")
+    return standing(edits)[-1:]
+
+
+def to_redo(edits: list[Edits]) -> list[Edits]:
+    undone = edits[edits.index(standing(edits)[-1]) + 1 :] if standing(edits) else edits
+    if not undone:
+        raise TriodeError("nothing to redo: no undo came after this thread's last changes")
+    return undone[:1]

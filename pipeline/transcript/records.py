@@ -30,18 +30,18 @@ class Header(TranscriptLine, tag="thread"):
     dynamic_tools: tuple[dict[str, Any], ...] = ()
 
 
-class Named(TranscriptLine, tag="name"):
+class NameRecord(TranscriptLine, tag="name"):
     name: str | None
 
 
-class Configured(TranscriptLine, tag="settings"):
+class SettingsRecord(TranscriptLine, tag="settings"):
     """What a resumed thread restores, by config key."""
 
     cwd: str
     values: dict[str, Any]
 
 
-class Instructed(TranscriptLine, tag="instructions"):
+class InstructionsRecord(TranscriptLine, tag="instructions"):
     """What stands before the history in every request."""
 
     text: str
@@ -63,7 +63,7 @@ class TurnEnded(TranscriptLine, tag="turn_ended"):
     seconds: Time | None = None
 
 
-class Received(TranscriptLine, tag="input"):
+class InputRecord(TranscriptLine, tag="input"):
     """The user's input, written before it is acknowledged. It waits to be said or dropped."""
 
     message: Message
@@ -72,27 +72,30 @@ class Received(TranscriptLine, tag="input"):
 
     def erasures(self) -> "list[tuple[Record, Record]]":
         """Each form in which it may have been written, and the empty one that replaces it."""
-        empty = Received(Message("user", ()), UserMessage(self.typed.id, ()))
-        forms = (Received(self.message, self.typed, shown) for shown in (False, True))
-        return [*((form, empty) for form in forms), (Shown(self.typed), Shown(empty.typed))]
+        empty = InputRecord(Message("user", ()), UserMessage(self.typed.id, ()))
+        forms = (InputRecord(self.message, self.typed, shown) for shown in (False, True))
+        return [
+            *((form, empty) for form in forms),
+            (ItemRecord(self.typed), ItemRecord(empty.typed)),
+        ]
 
 
-class Dropped(TranscriptLine, tag="input_dropped"):
+class DroppedInputRecord(TranscriptLine, tag="input_dropped"):
     input_id: str
 
 
-class Said(TranscriptLine, tag="history"):
+class HistoryRecord(TranscriptLine, tag="history"):
     item: Item
     input_id: str | None = None  # Of the input that hereby stops waiting.
 
 
-class Answered(TranscriptLine, tag="result"):
+class ResultRecord(TranscriptLine, tag="result"):
     """Written as its call ends. It joins the history, in call order, when the step does."""
 
     result: ToolResult
 
 
-class Sampled(TranscriptLine, tag="usage"):
+class UsageRecord(TranscriptLine, tag="usage"):
     at: Time
     model: str
     usage: Usage
@@ -105,15 +108,15 @@ class StepEnded(TranscriptLine, tag="step_ended"):
     pass
 
 
-class Planned(TranscriptLine, tag="plan"):
+class PlanRecord(TranscriptLine, tag="plan"):
     plan: tuple[PlanStep, ...]
 
 
-class Shown(TranscriptLine, tag="item"):
+class ItemRecord(TranscriptLine, tag="item"):
     item: ThreadItem
 
 
-class Decided(TranscriptLine, tag="approval"):
+class ApprovalRecord(TranscriptLine, tag="approval"):
     call_id: str
     grant: str
     decision: str
@@ -121,14 +124,14 @@ class Decided(TranscriptLine, tag="approval"):
     note: str | None = None
 
 
-class Connected(TranscriptLine, tag="connection"):
+class ConnectionRecord(TranscriptLine, tag="connection"):
     call_id: str
     host: str
     port: int
     allowed: bool
 
 
-class FilesSaved(TranscriptLine, tag="snapshot"):
+class SnapshotRecord(TranscriptLine, tag="snapshot"):
     """The workspace before a turn's first write, or after its last."""
 
     turn_id: str
@@ -138,12 +141,12 @@ class FilesSaved(TranscriptLine, tag="snapshot"):
     uncovered: tuple[str, ...] = ()
 
 
-class FilesMoved(TranscriptLine, tag="undo"):
+class UndoRecord(TranscriptLine, tag="undo"):
     turn_id: str
     undone: bool
 
 
-class Rewound(TranscriptLine, tag="rewind"):
+class RewindRecord(TranscriptLine, tag="rewind"):
     """Hides this turn and those after it. A checkpoint follows."""
 
     before_turn_id: str
@@ -158,7 +161,7 @@ class Conversation(TranscriptLine):
     plan: tuple[PlanStep, ...] = ()
     files_read: tuple[str, ...] = ()
     files_changed: tuple[str, ...] = ()
-    waiting: tuple[Received, ...] = ()
+    waiting: tuple[InputRecord, ...] = ()
 
 
 class Checkpoint(TranscriptLine, tag="checkpoint"):
@@ -169,30 +172,30 @@ class Checkpoint(TranscriptLine, tag="checkpoint"):
     cost: float | None
     name: str | None
     preview: str
-    configured: Configured | None
-    instructed: Instructed | None
+    configured: SettingsRecord | None
+    instructed: InstructionsRecord | None
     open_turn: TurnBegan | None
 
 
 Record = (
     Header
-    | Named
-    | Configured
-    | Instructed
+    | NameRecord
+    | SettingsRecord
+    | InstructionsRecord
     | TurnBegan
     | TurnEnded
-    | Received
-    | Dropped
-    | Said
-    | Answered
-    | Sampled
+    | InputRecord
+    | DroppedInputRecord
+    | HistoryRecord
+    | ResultRecord
+    | UsageRecord
     | StepEnded
-    | Planned
-    | Shown
-    | Decided
-    | Connected
-    | FilesSaved
-    | FilesMoved
-    | Rewound
+    | PlanRecord
+    | ItemRecord
+    | ApprovalRecord
+    | ConnectionRecord
+    | SnapshotRecord
+    | UndoRecord
+    | RewindRecord
     | Checkpoint
 )

@@ -6,11 +6,10 @@ thread makes the very request that the live one would have made.
 
 from msgspec.structs import replace
 
-from triode.pipeline.history import Item, Message, ToolCall, ToolResult
+from triode.pipeline.history import Item, Message, ToolCall, ToolResult, item_tokens
 from triode.pipeline.prompt import notes
 from triode.pipeline.protocol.items import UserMessage
 from triode.pipeline.sampling import Usage
-from triode.pipeline.tokens import item_tokens
 from triode.pipeline.transcript import records
 from triode.pipeline.transcript.records import Conversation, Record
 
@@ -24,8 +23,8 @@ class ThreadState:
         self.header = header
         self.name: str | None = None
         self.preview = ""
-        self.configured: records.Configured | None = None
-        self.instructed: records.Instructed | None = None
+        self.configured: records.SettingsRecord | None = None
+        self.instructed: records.InstructionsRecord | None = None
         self.open_turn: records.TurnBegan | None = None
         self.last_turn_id = ""
         self.usage = self.last_usage = Usage()
@@ -38,15 +37,15 @@ class ThreadState:
 
     def apply(self, record: Record) -> None:
         match record:
-            case records.Said(item):
+            case records.HistoryRecord(item):
                 self._say(item)
                 if record.input_id:
                     self.waiting.pop(record.input_id, None)
-            case records.Answered(result):
+            case records.ResultRecord(result):
                 self._results[result.call_id] = result
             case records.StepEnded():
                 self._pair_calls()
-            case records.Sampled():
+            case records.UsageRecord():
                 self._count(record)
             case records.TurnBegan():
                 self.open_turn, self.last_turn_id = record, record.turn_id
@@ -57,23 +56,23 @@ class ThreadState:
                 # A turn that only compacts, or runs the user's own command, finishes no request.
                 if record.status == "completed" and self._answered:
                     self._live_from = len(self.history)
-            case records.Shown(UserMessage() as message):
+            case records.ItemRecord(UserMessage() as message):
                 self.preview = self.preview or preview_of(message)
                 if received := self.waiting.get(message.id):
                     self.waiting[message.id] = replace(received, shown=True)
-            case records.Received():
+            case records.InputRecord():
                 self._wait(record)
-            case records.Dropped(input_id):
+            case records.DroppedInputRecord(input_id):
                 dropped = self.waiting.pop(input_id, None)
                 if dropped and dropped.shown and self.preview == preview_of(dropped.typed):
                     self.preview = ""  # Or the next checkpoint would store it again.
-            case records.Planned(plan):
+            case records.PlanRecord(plan):
                 self.plan = plan
-            case records.Named(name):
+            case records.NameRecord(name):
                 self.name = name
-            case records.Configured():
+            case records.SettingsRecord():
                 self.configured = record
-            case records.Instructed():
+            case records.InstructionsRecord():
                 self.instructed = record
             case records.Checkpoint():
                 self._restore(record.conversation)
@@ -108,16 +107,16 @@ class ThreadState:
             open_turn=self.open_turn,
         )
 
-    def _wait(self, received: records.Received) -> None:
+    def _wait(self, received: records.InputRecord) -> None:
         # A rewind or a fork can go back to before the drop of what has been erased since.
         if received.message.content:
             self.waiting[received.typed.id] = received
 
     def _restore(self, conversation: Conversation) -> None:
         self.history = []
-        self.told: dict[str, Message] = {}  # The latest message on each topic.
+        self.latest_by_topic: dict[str, Message] = {}  # The latest message on each topic.
         self.call_ids: set[str] = set()
-        self.waiting: dict[str, records.Received] = {}
+        self.waiting: dict[str, records.InputRecord] = {}
         for received in conversation.waiting:
             self._wait(received)
         self.plan = conversation.plan
@@ -141,7 +140,7 @@ class ThreadState:
         self.history.append(item)
         self._estimated += item_tokens(item)
         if isinstance(item, Message) and item.topic:
-            self.told[item.topic] = item
+            self.latest_by_topic[item.topic] = item
         elif isinstance(item, ToolCall):
             self.call_ids.add(item.call_id)
 
@@ -152,7 +151,7 @@ class ThreadState:
         self.open_calls.clear()
         self._results.clear()
 
-    def _count(self, sampled: records.Sampled) -> None:
+    def _count(self, sampled: records.UsageRecord) -> None:
         self.usage += sampled.usage
         if sampled.cost is not None:
             self.cost = (self.cost or 0) + sampled.cost

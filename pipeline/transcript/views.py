@@ -7,19 +7,21 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from triode.pipeline.history import Item, Message, Reasoning, ToolCall, ToolResult
+from triode.pipeline.history import Item, Message, Reasoning, ToolCall, ToolResult, item_tokens
 from triode.pipeline.protocol.items import UserMessage
 from triode.pipeline.protocol.requests import ContextShare, CostlyResult, UsageRow
 from triode.pipeline.protocol.threads import Thread, TokenCounts
 from triode.pipeline.sampling import Usage
-from triode.pipeline.tokens import item_tokens
 from triode.pipeline.transcript import records
 from triode.pipeline.transcript.reader import Transcript
 from triode.pipeline.transcript.state import ThreadState, preview_of
 
 
 def _thread_of(
-    header: records.Header, configured: records.Configured | None, name: str | None, preview: str
+    header: records.Header,
+    configured: records.SettingsRecord | None,
+    name: str | None,
+    preview: str,
 ) -> Thread:
     values = configured.values if configured else {}
     return Thread(
@@ -44,11 +46,13 @@ def live_thread(state: ThreadState, path: Path | None) -> Thread:
 
 
 def stored_thread(transcript: Transcript) -> Thread:
-    prompts = (s.item for s in transcript.select(records.Shown) if isinstance(s.item, UserMessage))
+    prompts = (
+        s.item for s in transcript.select(records.ItemRecord) if isinstance(s.item, UserMessage)
+    )
     return _thread_of(
         transcript.header(),
-        next((record for _, record in transcript.backward(records.Configured)), None),
-        next((record.name for _, record in transcript.backward(records.Named)), None),
+        next((record for _, record in transcript.backward(records.SettingsRecord)), None),
+        next((record.name for _, record in transcript.backward(records.NameRecord)), None),
         next(filter(None, map(preview_of, prompts)), ""),
     )
 
@@ -62,8 +66,8 @@ def token_counts(usage: Usage) -> TokenCounts:
 def usage_by_day(transcript: Transcript, since: float) -> Iterator[UsageRow]:
     thread = stored_thread(transcript)
     since = max(since, transcript.header().at)  # What a fork copied was paid for by its parent.
-    days: dict[str, list[records.Sampled]] = {}
-    for sampled in transcript.select(records.Sampled):
+    days: dict[str, list[records.UsageRecord]] = {}
+    for sampled in transcript.select(records.UsageRecord):
         if sampled.at >= since:
             days.setdefault(date.fromtimestamp(sampled.at).isoformat(), []).append(sampled)
     for day, requests in days.items():
@@ -88,14 +92,14 @@ def costly_results(transcript: Transcript, most: int) -> list[CostlyResult]:
         carried.clear()
 
     for record in transcript.select(
-        records.Said, records.Answered, records.Sampled, records.Checkpoint
+        records.HistoryRecord, records.ResultRecord, records.UsageRecord, records.Checkpoint
     ):
         match record:
-            case records.Said(ToolCall() as call):
+            case records.HistoryRecord(ToolCall() as call):
                 calls[call.call_id] = f"{call.name} {call.arguments[:200]}"
-            case records.Answered(result):
+            case records.ResultRecord(result):
                 carried.append((calls.pop(result.call_id, ""), item_tokens(result), requests))
-            case records.Sampled(step=True):
+            case records.UsageRecord(step=True):
                 requests += record.at >= header.at
             case records.Checkpoint():
                 settle()

@@ -3,18 +3,45 @@
 import logging
 from collections.abc import Callable, Iterable
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 from msgspec.structs import replace
 
+from triode.pipeline.config.schema import Wire
 from triode.pipeline.history import Hosted, Item, Message, Text
-from triode.pipeline.sampling import ModelRequest
-from triode.pipeline.wire.adapt import Run, by_model, runs_of, without_images, without_native
-from triode.pipeline.wire.codecs import CODECS
+from triode.pipeline.sampling import Finished, ModelRequest
+from triode.pipeline.wire import anthropic, chat, responses
+from triode.pipeline.wire.adapt import (
+    Run,
+    by_model,
+    runs_of,
+    with_usable_schema,
+    without_images,
+    without_native,
+)
+from triode.pipeline.wire.anthropic import AnthropicParser
+from triode.pipeline.wire.chat import ChatParser
 from triode.pipeline.wire.faults import Objection
-from triode.pipeline.wire.payload import Json, encode
-from triode.pipeline.wire.schemas import with_usable_schema
-from triode.pipeline.wire.target import Target
+from triode.pipeline.wire.parser import Parser
+from triode.pipeline.wire.payload import Json, Target, encode, present
+from triode.pipeline.wire.responses import ResponsesParser
 
+
+# MERGED pipeline/wire/codecs: The wire formats, side by side.
+class Codec(Struct, frozen=True):
+    path: str
+    encode_run: Callable[[Run, Target], list[Json]]
+    body: Callable[[ModelRequest, Target, list[Raw]], Json]
+    parser: type[Parser]
+
+
+CODECS: dict[Wire, Codec] = {
+    "responses": Codec("responses", responses.encode_run, responses.body, ResponsesParser),
+    "chat": Codec("chat/completions", chat.encode_run, chat.body, ChatParser),
+    "anthropic": Codec("messages", anthropic.encode_run, anthropic.body, AnthropicParser),
+}
+
+
+# MERGED pipeline/wire/encoder: Builds the requests of one thread to one model, encoding each item only once.
 _log = logging.getLogger(__name__)
 
 # Outside Responses, a request that ends with the model's words is refused, or they are extended.
@@ -96,3 +123,31 @@ def _prefix_change(last: ModelRequest, request: ModelRequest) -> str | None:
     if request.tools != last.tools:
         return "the tools changed"
     return None if request.items[: len(last.items)] == last.items else "the history was replaced"
+
+
+# MERGED pipeline/wire/increments: Over a WebSocket, the server keeps its last response, so only what is new need be sent.
+class Increments:
+    """What the server at the other end of one connection remembers."""
+
+    def __init__(self) -> None:
+        self._response_id: str | None = None
+        self._items: tuple[Item, ...] = ()
+        self._setting: object = None
+
+    def frame(self, request: ModelRequest, encoder: Encoder, turn_state: Json) -> Json:
+        frame = {"type": "response.create", **encoder.body(request)}
+        frame |= present(client_metadata=turn_state)
+        if request.purpose == "warm_up":
+            frame["generate"] = False
+        setting = encoder.target, replace(request, items=(), turn_id="", purpose="sample")
+        known = len(self._items)
+        if self._response_id and setting == self._setting and request.items[:known] == self._items:
+            frame["previous_response_id"] = self._response_id
+            frame["input"] = encoder.encode_items(request.items[known:])
+        self._response_id, self._setting = None, setting
+        return frame
+
+    def remember(self, response: Parser) -> None:
+        if isinstance(response.outcome, Finished) and response.outcome.reason != "length":
+            self._response_id = response.response_id
+            self._items = (*response.request.items, *response.items)

@@ -28,9 +28,9 @@ def compactions(thread):
     return [item for item in thread.items(items.ContextCompaction) if item.tokens_after]
 
 
-async def test_what_matters_outlasts_a_slow_summary_that_names_only_the_old_task(rig, model):
-    (rig.work / "AGENTS.md").write_text("RULES")
-    (rig.work / "notes.txt").write_text("a\n")
+async def test_what_matters_outlasts_a_slow_summary_that_names_only_the_old_task(harness, model):
+    (harness.work / "AGENTS.md").write_text("RULES")
+    (harness.work / "notes.txt").write_text("a\n")
     gate, work, summaries = Gate(), worker(30, size=1200), []
 
     def reply(request):
@@ -42,7 +42,7 @@ async def test_what_matters_outlasts_a_slow_summary_that_names_only_the_old_task
     plan = call("update_plan", plan=[{"step": "PLANNED", "status": "in_progress"}])
     model.script("finished", [plan, run("cat notes.txt"), edit("notes.txt", "a", "b")])
     model.always(reply)
-    async with drive(rig, model_context_window=10_000) as thread:
+    async with drive(harness, model_context_window=10_000) as thread:
         await thread.turn("task RED")
         await thread.start("task BLUE")
         await thread.next(
@@ -69,9 +69,9 @@ async def test_what_matters_outlasts_a_slow_summary_that_names_only_the_old_task
 @pytest.mark.parametrize(
     "summary", ["", "x" * 40_000, http_error(400, "no")], ids=["empty", "huge", "error"]
 )
-async def test_a_useless_summary_falls_back_to_a_trim(rig, model, summary):
+async def test_a_useless_summary_falls_back_to_a_trim(harness, model, summary):
     model.always(worker(30, say(summary) if isinstance(summary, str) else summary))
-    async with drive(rig, model_context_window=8000) as thread:
+    async with drive(harness, model_context_window=8000) as thread:
         assert (await thread.turn("go")).status == "completed"
     summaries = sum(request.asks_for_summary for request in model.requests)
     assert 1 <= len(compactions(thread)) == summaries <= 8
@@ -79,9 +79,9 @@ async def test_a_useless_summary_falls_back_to_a_trim(rig, model, summary):
     assert any("trimmed" in warning for warning in thread.warnings())
 
 
-async def test_an_overflow_compacts_retries_and_lowers_the_window(rig, model):
+async def test_an_overflow_compacts_retries_and_lowers_the_window(harness, model):
     model.always(worker(25, size=4000))
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.turn("seed")
         model.max_request_bytes = 32_000
         model.always(worker(25, size=4000))
@@ -89,26 +89,26 @@ async def test_an_overflow_compacts_retries_and_lowers_the_window(rig, model):
     assert len(model.rejections) <= 12 and "go on" in model.requests[-1].texts("user")
 
 
-async def test_one_result_too_large_for_the_provider_is_clipped(rig, model):
+async def test_one_result_too_large_for_the_provider_is_clipped(harness, model):
     model.max_request_bytes = 25_000
     model.always(worker(1, size=39_000))
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         assert (await thread.turn("go")).status == "completed"
     assert "truncated" in model.requests[-1].outputs[0]
 
 
-async def test_input_that_can_never_fit_fails_soon_and_leaves_the_thread_usable(rig, model):
+async def test_input_that_can_never_fit_fails_soon_and_leaves_the_thread_usable(harness, model):
     model.max_request_bytes = 30_000
     model.always(worker(0))
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         turn = await thread.turn("x" * 50_000)
         assert turn.error.codex_error_info == "contextWindowExceeded" and len(model.requests) <= 3
         assert (await thread.turn("something short")).status == "completed"
 
 
-async def test_on_demand_with_a_focus_and_history_changes_only_on_success(rig, model):
+async def test_on_demand_with_a_focus_and_history_changes_only_on_success(harness, model):
     model.script(run("echo OLD"), "one", stall(), "two", "SUMMARY", "three")
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.turn("first")
         await thread.call(requests.ThreadCompactStart(thread.id))
         await model.requests_arrive(3)
@@ -120,17 +120,19 @@ async def test_on_demand_with_a_focus_and_history_changes_only_on_success(rig, m
         await thread.end()
         thread.check_items_are_paired()
     assert "the tests" in model.requests[-1].texts("user")[-1]
-    async with drive(rig, resume=thread.id) as resumed:
+    async with drive(harness, resume=thread.id) as resumed:
         await resumed.turn("third")
     assert "SUMMARY" in model.requests[-1].text and not model.requests[-1].outputs
 
 
 @pytest.mark.parametrize("remote", [compaction("SEALED"), http_error(400, "no"), "an answer"])
-async def test_a_providers_own_compaction_is_tried_first_and_outlasts_a_switch(rig, model, remote):
-    rig.configure(f'model_providers.other = {{ base_url = "{model.url}", wire_api = "chat" }}')
+async def test_a_providers_own_compaction_is_tried_first_and_outlasts_a_switch(
+    harness, model, remote
+):
+    harness.configure(f'model_providers.other = {{ base_url = "{model.url}", wire_api = "chat" }}')
     model.script(run("seq 500"), "one", remote)
     model.always("SUMMARY")
-    async with drive(rig, **{"models.scripted.remote_compaction": True}) as thread:
+    async with drive(harness, **{"models.scripted.remote_compaction": True}) as thread:
         await thread.turn("FIRST")
         await thread.call(requests.ThreadCompactStart(thread.id))
         await thread.end()
@@ -142,26 +144,30 @@ async def test_a_providers_own_compaction_is_tried_first_and_outlasts_a_switch(r
     assert ("FIRST" if sealed else "SUMMARY") in model.requests[-1].texts("user")[0]
 
 
-async def test_one_call_too_large_for_the_provider_does_not_end_the_thread(rig, model):
+async def test_one_call_too_large_for_the_provider_does_not_end_the_thread(harness, model):
     model.max_request_bytes = 25_000
     model.script(run(f": {'x' * 40_000}"))
     model.always(worker(0))
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         assert (await thread.turn("go")).status == "completed"
     assert "go" in model.requests[-1].texts("user")
 
 
-async def test_results_that_overflow_a_known_window_are_clipped_before_they_are_sent(rig, model):
+async def test_results_that_overflow_a_known_window_are_clipped_before_they_are_sent(
+    harness, model
+):
     model.script([run(f"seq {n} 9000") for n in range(8)], "done")
-    async with drive(rig, model_context_window=8000) as thread:
+    async with drive(harness, model_context_window=8000) as thread:
         await thread.turn("go")
     assert len(model.requests[-1].outputs) == 8 and len(model.requests[-1].raw) < 32_000
 
 
-async def test_an_unfinished_request_outlasts_compactions_and_stays_marked_as_stopped(rig, model):
+async def test_an_unfinished_request_outlasts_compactions_and_stays_marked_as_stopped(
+    harness, model
+):
     model.script(run("seq 500"), stall())
     model.always("SUMMARY")
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.start("task RED")
         await model.requests_arrive(2)
         await thread.interrupt()
@@ -173,12 +179,12 @@ async def test_an_unfinished_request_outlasts_compactions_and_stays_marked_as_st
     assert (red, blue) == ("task RED", "task BLUE") and "interrupted" in stopped
 
 
-async def test_short_runs_do_not_each_pay_for_a_summary_that_they_drop(rig, model):
+async def test_short_runs_do_not_each_pay_for_a_summary_that_they_drop(harness, model):
     model.always(worker(4, summary=stall(), size=6000))
-    async with drive(rig, model_context_window=10_000) as thread:
+    async with drive(harness, model_context_window=10_000) as thread:
         await thread.turn("go")
     assert "nearly full" in next(r.text for r in reversed(model.requests) if not r.asks_for_summary)
     model.always(worker(0))
-    async with drive(rig, resume=thread.id, model_context_window=10_000) as resumed:
+    async with drive(harness, resume=thread.id, model_context_window=10_000) as resumed:
         await resumed.turn("more")
     assert compactions(resumed) and "SUMMARY" in model.requests[-1].text

@@ -8,16 +8,16 @@ from triode.pipeline.protocol.threads import LIMIT_REACHED
 
 
 @pytest.mark.parametrize("summary_words", [10, 4000])
-async def test_rereading_what_each_compaction_drops_is_stopped(rig, model, summary_words):
-    (rig.work / "large.txt").write_text("a line of a large file\n" * 600)
+async def test_rereading_what_each_compaction_drops_is_stopped(harness, model, summary_words):
+    (harness.work / "large.txt").write_text("a line of a large file\n" * 600)
 
     def reply(request):
         return "word " * summary_words if request.asks_for_summary else run("cat large.txt")
 
     model.always(reply)
-    async with drive(rig, model_context_window=8000) as thread:
+    async with drive(harness, model_context_window=8000) as thread:
         turn = await thread.turn("go")
     assert turn.error.codex_error_info == LIMIT_REACHED and "same" in turn.error.message
-    assert rig.records("checkpoint") and len(model.requests) < 20
+    assert harness.records("checkpoint") and len(model.requests) < 20
     assert "Files read: large.txt" in model.requests[-1].text
     assert not model.rejections

@@ -11,8 +11,8 @@ from tests.support.batch import Batch
 from tests.support.embedded import drive
 from tests.support.model import say
 from tests.support.model.calls import patch, run
-from triode.actors.paths import resolved
-from triode.actors.trees import files_under, make_folder, remove_tree, scratch_folder, walk
+from triode.actors.system.files import resolved
+from triode.actors.system.trees import files_under, make_folder, remove_tree, scratch_folder, walk
 
 DEEP = "d/" * 1200
 
@@ -72,27 +72,27 @@ def test_paths_resolve_as_the_standard_library_resolves_them(targets, path):
         assert resolved(root / path) == Path(os.path.realpath(root / path))
 
 
-def test_deep_folders_in_the_temp_folder_cost_no_session(rig, model):
-    killed = make_folder(rig.temp / f"triode-{os.getuid()}" / "killed", 0o700)
+def test_deep_folders_in_the_temp_folder_cost_no_session(harness, model):
+    killed = make_folder(harness.temp / f"triode-{os.getuid()}" / "killed", 0o700)
     nest(killed, 3000)
     model.script(run(f"mkdir -p $TMPDIR/{DEEP} && echo made"), say("Done."))
-    rig.exec("Nest.")
+    harness.exec("Nest.")
     assert "made" in model.requests[-1].outputs[0]
-    assert os.listdir(rig.temp) == []
+    assert os.listdir(harness.temp) == []
 
 
-def test_deep_folders_cost_a_batch_nothing(rig):
-    batch = Batch(rig)
+def test_deep_folders_cost_a_batch_nothing(harness):
+    batch = Batch(harness)
     batch.write({"id": "a", "prompt": f"mkdir -p {DEEP} && touch {DEEP}a", "check": f"ls {DEEP}a"})
     batch.run()
-    assert batch.results()["a"]["passed"] and not list(files_under(rig.home / "batch"))
+    assert batch.results()["a"]["passed"] and not list(files_under(harness.home / "batch"))
 
 
-async def test_deep_folders_in_the_workspace_cost_no_turn(rig, model):
+async def test_deep_folders_in_the_workspace_cost_no_turn(harness, model):
     for folder in (".triode/skills", ".agents/skills", ".git/modules"):
-        nest(make_folder(rig.work / folder), 1200)
+        nest(make_folder(harness.work / folder), 1200)
     model.script(patch(f"*** Add File: {DEEP}a\n+a"), run(f"cat {DEEP}a >{DEEP}b"), say("Done."))
-    async with drive(rig) as driver:
+    async with drive(harness) as driver:
         assert (await driver.turn("Nest.")).status == "completed"
-    assert (rig.work / DEEP / "b").read_text() == "a\n"
+    assert (harness.work / DEEP / "b").read_text() == "a\n"
     assert not [warning for warning in driver.warnings() if "Internal error" in warning]

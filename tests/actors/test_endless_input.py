@@ -11,11 +11,11 @@ from tests.support.embedded import drive
 from tests.support.mcp import Stub, server_settings
 from tests.support.model import call
 from tests.support.web import LocalServer, QuietHandler
-from triode.actors.providers.arrivals import MAX_EVENTS, Arrivals
+from triode.actors.providers.http import MAX_EVENTS, ResponseBuffer
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.protocol import jsonrpc, mcp
-from triode.pipeline.tool_schema import parse_object
-from triode.pipeline.wire.codecs import CODECS
+from triode.pipeline.protocol import extensions, jsonrpc
+from triode.pipeline.tools import parse_object
+from triode.pipeline.wire.encoder import CODECS
 
 MANY_VALUES = "[" + "[]," * 600_000 + "[]]"
 LONG = "x" * 2**20
@@ -36,18 +36,18 @@ def endless(content_type, piece):
 
 
 @pytest.mark.parametrize("piece", [b"data: 12345678901234567890\n", b"data: without an end"])
-def test_an_event_without_an_end_fails_the_turn(rig, piece):
+def test_an_event_without_an_end_fails_the_turn(harness, piece):
     with endless("text/event-stream", piece) as server:
-        rig.configure(base_url=server.origin)
-        assert "an event may hold 32 MiB" in rig.exec("Go.", code=1).stderr
+        harness.configure(base_url=server.origin)
+        assert "an event may hold 32 MiB" in harness.exec("Go.", code=1).stderr
 
 
 async def test_events_stop_piling_up_while_nobody_takes_them():
-    arrivals = Arrivals()
+    buffer = ResponseBuffer()
     for _ in range(5):
-        arrivals.put([b"1"] * MAX_EVENTS, 1)
-    assert "1,000,000 events" in arrivals.fault.message
-    assert len(await arrivals.take(0)) == 2 * MAX_EVENTS
+        buffer.put([b"1"] * MAX_EVENTS, 1)
+    assert "1,000,000 events" in buffer.fault.message
+    assert len(await buffer.take(0)) == 2 * MAX_EVENTS
 
 
 def chat(**delta):
@@ -103,17 +103,17 @@ def test_text_that_only_looks_like_many_values_is_taken():
     assert parse_object(json.dumps({"input": text})) == {"input": text}
 
 
-async def test_an_mcp_answer_of_null_fails_its_call_without_waiting(rig, model):
-    rig.configure(Stub(rig).settings(required=True))
+async def test_an_mcp_answer_of_null_fails_its_call_without_waiting(harness, model):
+    harness.configure(Stub(harness).settings(required=True))
     model.script(call("mcp__stub__reply", result=None), "Done.")
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.turn("Go.")
     assert "unreadable" in model.requests[-1].outputs[0]
 
 
-async def test_an_mcp_answer_without_an_end_fails_only_its_server(rig):
+async def test_an_mcp_answer_without_an_end_fails_only_its_server(harness):
     with endless("application/json", b" ") as server:
-        rig.configure(server_settings("web", url=server.origin))
-        async with drive(rig) as thread:
-            failed = await thread.next(mcp.McpStartupUpdated, lambda e: e.status == "failed")
+        harness.configure(server_settings("web", url=server.origin))
+        async with drive(harness) as thread:
+            failed = await thread.next(extensions.McpStartupUpdated, lambda e: e.status == "failed")
     assert "64 MiB" in failed.error

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from tests.support.trees import mode_of
-from triode.actors.files import private_folder, read_text, replace_file, update_text
+from triode.actors.system.files import private_folder, read_text, replace_file, update_text
 from triode.pipeline.errors import TriodeError
 
 

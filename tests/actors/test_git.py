@@ -11,16 +11,16 @@ import trio
 
 from tests.support.strays import running_in
 from tests.support.waiting import eventually, wait_until
-from triode.actors.git import GitError, plain_git
+from triode.actors.system.git import GitError, plain_git
 from triode.pipeline.config.schema import Config
-from triode.pipeline.config.settings import Launch, Settings
+from triode.pipeline.config.settings import Caller, Settings
 
 pytestmark = pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 
 
 def git_in(folder):
-    launch = Launch(cwd=folder, env={"PATH": os.environ["PATH"], "HOME": str(folder)})
-    return plain_git(Settings(launch=launch, config=Config()), folder)
+    caller = Caller(cwd=folder, env={"PATH": os.environ["PATH"], "HOME": str(folder)})
+    return plain_git(Settings(caller=caller, config=Config()), folder)
 
 
 @pytest.mark.parametrize(

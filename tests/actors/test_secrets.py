@@ -6,31 +6,33 @@ import logging
 import msgspec
 import pytest
 
+from tests.support.agent_scripts import AgentScripts, done, spawn
 from tests.support.batch import Batch
-from tests.support.crew import Crew, done, spawn
 from tests.support.embedded import Driver, drive
 from tests.support.hooks import hook, write_hooks
 from tests.support.mcp import Stub, server_settings
 from tests.support.model import call
 from tests.support.model.calls import edit, patch, run
 from tests.support.oauth_server import GuardedServer
+from tests.support.requirements import need
 from tests.support.secrets import made_up, pieces_shown, placeholders, private_key
-from tests.support.supplies import need
 from tests.support.trees import write, write_tree
-from triode.actors.log import _LogFile
-from triode.actors.secrets import Secrets
+from triode.actors.config.secrets import Secrets
 from triode.actors.server.client import Question, open_client
-from triode.pipeline.protocol import modes, notifications, questions, requests
+from triode.actors.system.log import _LogFile
+from triode.pipeline.protocol import extensions, notifications, questions, requests
 
 A, B, C, D, E, F = (made_up(name) for name in "ABCDEF")
 ENV_FILE = f"DEBUG=true\nSTRIPE_KEY={A}\nPORT=3000\n"
 
 
-def everything(rig, *told):
+def everything(harness, *told):
     """All that was sent to the provider, stored, or told to a client."""
-    stored = [path for name in ("threads", "traces", "log") for path in rig.home.glob(f"{name}/*")]
+    stored = [
+        path for name in ("threads", "traces", "log") for path in harness.home.glob(f"{name}/*")
+    ]
     texts = [path.read_text(errors="replace") for path in stored if path.is_file()]
-    return "\n".join([*texts, *(json.dumps(r.body) for r in rig.model.requests), *told])
+    return "\n".join([*texts, *(json.dumps(r.body) for r in harness.model.requests), *told])
 
 
 def told_to(thread):
@@ -39,41 +41,41 @@ def told_to(thread):
     return msgspec.json.encode(events).decode() + deltas
 
 
-def test_everyday_commands_show_no_secret(rig, model):
-    rig.env |= {"LLM": B, "DEPLOY_TOKEN": C}
+def test_everyday_commands_show_no_secret(harness, model):
+    harness.env |= {"LLM": B, "DEPLOY_TOKEN": C}
     header = server_settings("web", url=model.url, enabled=False, **{"http_headers.X-Id": F})
-    rig.configure(f"trace = true\n{header}", env_key="LLM")
-    write(rig.home / "auth.json", {"version": 1, "keys": {"x": {"key": D, "origin": "x"}}})
-    write(rig.user_home / ".bashrc", f"export LLM={B}\n# export {C} {D} {F}\n")
-    write_tree(rig.work, {"a/b/.env.local": ENV_FILE, "app.py": f"pay('{A}')  # STRIPE"})
-    write(rig.work / "AGENTS.md", f"Deploy with {C}.")
-    rig.git("remote", "add", "origin", f"https://me:{E}@example.com/a.git")
+    harness.configure(f"trace = true\n{header}", env_key="LLM")
+    write(harness.home / "auth.json", {"version": 1, "keys": {"x": {"key": D, "origin": "x"}}})
+    write(harness.user_home / ".bashrc", f"export LLM={B}\n# export {C} {D} {F}\n")
+    write_tree(harness.work, {"a/b/.env.local": ENV_FILE, "app.py": f"pay('{A}')  # STRIPE"})
+    write(harness.work / "AGENTS.md", f"Deploy with {C}.")
+    harness.git("remote", "add", "origin", f"https://me:{E}@example.com/a.git")
     reading = run('. a/b/.env.local; echo "${#STRIPE_KEY}"')
     commands = [run("grep -rn STRIPE ."), run("git remote -v"), run("grep export ~/.bashrc")]
     model.script(commands, reading, "ok")
-    result = rig.exec("--json", "go")
+    result = harness.exec("--json", "go")
     found, remotes, profile, length = model.requests[-1].outputs
-    assert not pieces_shown(everything(rig, result.stdout, result.stderr), A, B, C, D, E, F)
+    assert not pieces_shown(everything(harness, result.stdout, result.stderr), A, B, C, D, E, F)
     assert len(placeholders(found)) == 2 and len(set(placeholders(found))) == 1
     assert "@example.com/a.git" in remotes and len(placeholders(profile)) == 4
     assert length == "32\n" and model.requests[-1].text.count("Deploy with") == 1
 
 
-async def test_live_output_jobs_saved_output_and_new_env_files(rig, model):
-    write_tree(rig.work, {".env": ENV_FILE, "half": A[:16], "rest": A[16:]})
-    write(rig.folder / "new", B)
-    making = f'mkdir -p x/y; echo "NEW_TOKEN=$(cat {rig.folder}/new)" > x/y/.env'
+async def test_live_output_jobs_saved_output_and_new_env_files(harness, model):
+    write_tree(harness.work, {".env": ENV_FILE, "half": A[:16], "rest": A[16:]})
+    write(harness.folder / "new", B)
+    making = f'mkdir -p x/y; echo "NEW_TOKEN=$(cat {harness.folder}/new)" > x/y/.env'
     split = "cat half; until test -e go; do sleep 0.02; done; cat rest; echo"
     model.script(
         [run(making), run("yes $(cat half rest) | head -9000 | tr -d '\\n'")],
         lambda request: run(f"head -c 64 {request.outputs[-1].split(' is in ')[1].split()[0]}"),
-        run(f"cat {rig.folder}/new"),
+        run(f"cat {harness.folder}/new"),
         run(split, yield_time_ms=250),
         [run("touch go"), call("write_stdin", session_id=1)],
         run("cat half rest; sleep 300", yield_time_ms=250),
         "ok",
     )
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.turn("go")
         await thread.call(requests.ThreadShellCommand(thread.id, f"cat .env; echo {B}"))
         await thread.end()
@@ -81,46 +83,46 @@ async def test_live_output_jobs_saved_output_and_new_env_files(rig, model):
     assert "+NEW_TOKEN=[redacted:" in diffs.data[0].diff
     assert diffs.data[0].diff == thread.seen(notifications.DiffUpdated)[0].diff
     assert len(placeholders(model.requests[-1].outputs[2])) == 2
-    assert not pieces_shown(everything(rig, told_to(thread)), A, B)
-    assert "ended with triode" in everything(rig)
+    assert not pieces_shown(everything(harness, told_to(thread)), A, B)
+    assert "ended with triode" in everything(harness)
 
 
-async def test_servers_clients_hooks_agents_and_reviews(rig, model):
-    rig.git("commit", "-q", "--allow-empty", "-m", "Start")
-    write_tree(rig.work, {".env": ENV_FILE, "app.py": f"pay('{A}')\n"})
-    rig.git("add", "app.py")
-    rig.configure(Stub(rig).settings(**{"env.SERVICE_TOKEN": B}))
-    write_hooks(rig.home, UserPromptSubmit=hook("cat .env"))
-    crew = Crew(model)
+async def test_servers_clients_hooks_agents_and_reviews(harness, model):
+    harness.git("commit", "-q", "--allow-empty", "-m", "Start")
+    write_tree(harness.work, {".env": ENV_FILE, "app.py": f"pay('{A}')\n"})
+    harness.git("add", "app.py")
+    harness.configure(Stub(harness).settings(**{"env.SERVICE_TOKEN": B}))
+    write_hooks(harness.home, UserPromptSubmit=hook("cat .env"))
+    crew = AgentScripts(model)
     calls = [call("mcp__stub__env"), call("lookup"), spawn("a"), edit(".env", "DEBUG=tru", "")]
     crew.script("root", calls, done("a"), "ok")
     crew.script("a", run("cat app.py"), lambda request: request.outputs[-1])
     crew.script("reviewer_1", json.dumps({"findings": [], "summary": "Fine."}))
-    async with open_client(rig.launch(), "test") as client:
+    async with open_client(harness.caller(), "test") as client:
         opened = await client.call(requests.ThreadStart(dynamic_tools=({"name": "lookup"},)))
         thread = Driver(client, opened.thread.id)
         await thread.start("go")
         answer = questions.DynamicToolResult(True, ({"type": "inputText", "text": A},))
         (await thread.question()).reply.send(answer)
         await thread.end()
-        await thread.call(modes.ReviewStart(thread.id, modes.UncommittedChanges()))
+        await thread.call(extensions.ReviewStart(thread.id, extensions.UncommittedChanges()))
         await thread.end()
     server, own, _, mismatch = crew.last("root").outputs[:4]
     assert all(map(placeholders, (server, own, mismatch, crew.last("reviewer_1").text)))
     assert "STRIPE_KEY=[redacted:" in crew.last("root").text
-    assert not pieces_shown(everything(rig, told_to(thread)), A, B)
+    assert not pieces_shown(everything(harness, told_to(thread)), A, B)
 
 
-def test_the_token_of_an_mcp_sign_in_is_known(rig, model):
+def test_the_token_of_an_mcp_sign_in_is_known(harness, model):
     need("curl")
-    rig.env["BROWSER"] = "curl -sL -o /dev/null %s"
+    harness.env["BROWSER"] = "curl -sL -o /dev/null %s"
     with GuardedServer() as server:
-        rig.configure(server_settings("web", url=server.url))
-        rig.run("mcp", "login", "web")
-        write(rig.work / "note", server.token)
-    rig.configure()
+        harness.configure(server_settings("web", url=server.url))
+        harness.run("mcp", "login", "web")
+        write(harness.work / "note", server.token)
+    harness.configure()
     model.script(run("cat note"), "ok")
-    rig.exec("go")
+    harness.exec("go")
     assert placeholders(model.requests[-1].outputs[0])
 
 
@@ -131,16 +133,16 @@ def test_the_log_is_redacted(tmp_path):
     assert line == f"a {placeholders(line)[0]}"
 
 
-def test_a_patch_keeps_true_values_after_a_resume_and_undo_does_too(rig, model):
+def test_a_patch_keeps_true_values_after_a_resume_and_undo_does_too(harness, model):
     key, _ = private_key("pem")
     files = {
         ".env": ENV_FILE.replace("\n", "\r\n"),
         "db.py": f'URL = "postgres://me:{B}@old/db"\nSTRIPE = "sk_live_{C}"\n',
         "key.pem": key,
     }
-    write_tree(rig.work, files)
+    write_tree(harness.work, files)
     model.script([run(f"cat {name}") for name in files], "ok")
-    rig.exec("look")
+    harness.exec("look")
     env, code, pem = model.requests[-1].outputs
     [a], [b, c] = placeholders(env), placeholders(code)
     changes = (
@@ -149,15 +151,15 @@ def test_a_patch_keeps_true_values_after_a_resume_and_undo_does_too(rig, model):
         f'+URL = "postgres://me:{b}@new/db"\n*** Add File: key.pem\n+# Ours\n'
     )
     model.script(patch(changes + "\n".join(f"+{line}" for line in pem.splitlines())), "ok")
-    result = rig.run("exec", "-s", "workspace-write", "resume", "--last", "edit")
-    assert [(rig.work / name).read_bytes().decode() for name in files] == [
+    result = harness.run("exec", "-s", "workspace-write", "resume", "--last", "edit")
+    assert [(harness.work / name).read_bytes().decode() for name in files] == [
         f"DEBUG=true\r\nSTRIPE_KEY={A}\r\nPORT=80\r\nLIVE_KEY=sk_live_{C}\r\n",
         f'URL = "postgres://me:{B}@new/db"\n',
         f"# Ours\n{key}",
     ]
-    assert not pieces_shown(everything(rig, result.stderr), A, B, C)
-    rig.run("undo")
-    assert {name: (rig.work / name).read_bytes().decode() for name in files} == files
+    assert not pieces_shown(everything(harness, result.stderr), A, B, C)
+    harness.run("undo")
+    assert {name: (harness.work / name).read_bytes().decode() for name in files} == files
 
 
 @pytest.mark.parametrize(
@@ -172,43 +174,43 @@ def test_a_patch_keeps_true_values_after_a_resume_and_undo_does_too(rig, model):
         lambda _, own: edit("db", f"mysql://me:{own}@db", f"mysql://me:{own[:-3]}]@db"),
     ],
 )
-async def test_a_placeholder_is_no_way_to_get_a_secret(rig, model, attempt):
-    rig.env["DEPLOY_TOKEN"] = A
-    rig.configure((stub := Stub(rig)).settings())
-    write(rig.folder / "elsewhere", A)
-    db = write(rig.work / "db", f"mysql://me:{B}@db\n")
+async def test_a_placeholder_is_no_way_to_get_a_secret(harness, model, attempt):
+    harness.env["DEPLOY_TOKEN"] = A
+    harness.configure((stub := Stub(harness)).settings())
+    write(harness.folder / "elsewhere", A)
+    db = write(harness.work / "db", f"mysql://me:{B}@db\n")
     model.script(
-        run(f"cat {rig.folder}/elsewhere db"),
+        run(f"cat {harness.folder}/elsewhere db"),
         lambda request: attempt(*placeholders(request.outputs[0])),
         "ok",
     )
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.turn("go")
     assert "[redacted:" in model.requests[-1].outputs[1] and not stub.calls()
-    assert {path.name for path in rig.work.iterdir()} == {".git", "db"}
+    assert {path.name for path in harness.work.iterdir()} == {".git", "db"}
     assert db.read_text() == f"mysql://me:{B}@db\n"
-    assert not pieces_shown(everything(rig, told_to(thread)), A, B)
+    assert not pieces_shown(everything(harness, told_to(thread)), A, B)
 
 
-def test_a_batchs_diff_keeps_true_bytes(rig):
-    write(rig.work / "db", f"mysql://me:{B}@db\n")
-    batch = Batch(rig)
+def test_a_batchs_diff_keeps_true_bytes(harness):
+    write(harness.work / "db", f"mysql://me:{B}@db\n")
+    batch = Batch(harness)
     batch.write({"id": "a", "prompt": "echo more >> db"})
     batch.run()
     assert B in (batch.out / "a" / "diff.patch").read_text()
 
 
-async def test_both_are_told_once_which_variables_are_withheld(rig, model):
-    rig.env |= {"SSHPASS": "x", "MAX_TOKENS": "9", "OPENAI_API_KEY": A, "NPM_TOKEN": B}
-    with (rig.user_home / ".bash_profile").open("a") as profile:
+async def test_both_are_told_once_which_variables_are_withheld(harness, model):
+    harness.env |= {"SSHPASS": "x", "MAX_TOKENS": "9", "OPENAI_API_KEY": A, "NPM_TOKEN": B}
+    with (harness.user_home / ".bash_profile").open("a") as profile:
         profile.write(f"export DB='Server=x;Password={C}' FROM_PROFILE_TOKEN={D}\n")
-    write(rig.work / "note", D)
-    rig.configure('shell_environment_policy.pass_through = ["NPM_TOKEN"]')
+    write(harness.work / "note", D)
+    harness.configure('shell_environment_policy.pass_through = ["NPM_TOKEN"]')
     model.script(run('echo "$SSHPASS$DB$MAX_TOKENS ${#NPM_TOKEN}"'), run("cat note; env"), "ok")
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.turn("go")
     [warning] = [each for each in thread.warnings() if "pass_through" in each]
     assert ": DB, FROM_PROFILE_TOKEN, SSHPASS." in warning
     assert model.requests[-1].text.count(": DB, FROM_PROFILE_TOKEN, OPENAI_API_KEY, SSHPASS.") == 1
     assert model.requests[-1].outputs[0] == "9 32\n"
-    assert not pieces_shown(everything(rig), A, B, C, D)
+    assert not pieces_shown(everything(harness), A, B, C, D)

@@ -5,7 +5,7 @@ import time
 import pytest
 import trio
 
-from triode.actors.batch.children import spread_when_busy
+from triode.actors.batch.workers import spread_when_busy
 
 
 @pytest.mark.parametrize(("cpu_per_look", "jobs", "children"), [(0.2, 9, 0), (2, 9, 3), (2, 2, 1)])

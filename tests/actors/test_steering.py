@@ -18,19 +18,19 @@ def steer(thread, text, turn_id=None):
 
 
 @pytest.mark.parametrize("mode", ["read-only", "workspace-write", "danger-full-access"])
-async def test_an_interrupt_is_answered_only_when_the_whole_tree_is_dead(rig, model, mode):
+async def test_an_interrupt_is_answered_only_when_the_whole_tree_is_dead(harness, model, mode):
     model.script(run(TREE, yield_time_ms=60_000))
-    async with drive(rig, sandbox_mode=mode) as thread:
+    async with drive(harness, sandbox_mode=mode) as thread:
         await thread.start("go")
         await thread.output("begun")
         await thread.call(requests.TurnInterrupt(thread.id, thread.turn_id))
-        assert not rig.processes("sleep")
+        assert not harness.processes("sleep")
         assert (await thread.end()).status == "interrupted"
 
 
-async def test_partial_text_stays_and_is_marked_as_cut(rig, model):
+async def test_partial_text_stays_and_is_marked_as_cut(harness, model):
     model.script([unfinished(say("Half a tho")), stall()], "ok")
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.start("go")
         await thread.output("Half a tho")
         await thread.interrupt()
@@ -41,10 +41,10 @@ async def test_partial_text_stays_and_is_marked_as_cut(rig, model):
     assert "<turn_aborted>" in model.requests[1].texts("user")[-2]
 
 
-async def test_steering_joins_at_the_next_step_exactly_once(rig, model):
+async def test_steering_joins_at_the_next_step_exactly_once(harness, model):
     gate = Gate()
     model.script([run("echo a"), gate], run("echo b"), "done")
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.start("go")
         first = thread.turn_id
         await thread.output("a")
@@ -58,10 +58,10 @@ async def test_steering_joins_at_the_next_step_exactly_once(rig, model):
     assert model.requests[2].text.count("LEFT") == 1 and not model.rejections
 
 
-async def test_steering_during_the_answer_or_just_after_it_is_answered_too(rig, model):
+async def test_steering_during_the_answer_or_just_after_it_is_answered_too(harness, model):
     gate = Gate()
     model.script([say("one"), gate], "two", "three")
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.start("go")
         await thread.output("one")
         await steer(thread, "during")
@@ -72,11 +72,11 @@ async def test_steering_during_the_answer_or_just_after_it_is_answered_too(rig, 
     assert model.requests[2].texts("user")[-1] == "late"
 
 
-async def test_steering_ends_a_long_wait_and_outlasts_an_interrupt(rig, model):
+async def test_steering_ends_a_long_wait_and_outlasts_an_interrupt(harness, model):
     model.script(
         run("sleep 300", yield_time_ms=250), call("write_stdin", session_id=1), stall(), "ok"
     )
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.start("go")
         await model.requests_arrive(2)
         await steer(thread, "WAKE")
@@ -87,23 +87,23 @@ async def test_steering_ends_a_long_wait_and_outlasts_an_interrupt(rig, model):
     assert model.requests[-1].text.count("OVERTAKEN") == 1
 
 
-async def test_a_broken_stream_repeats_no_side_effect_and_no_text(rig, model):
+async def test_a_broken_stream_repeats_no_side_effect_and_no_text(harness, model):
     def attempt(request):
         return "done" if request.outputs else [run("echo x >> n"), unfinished(say("Par")), cut()]
 
     model.script([unfinished(say("Par")), cut()])
     model.always(attempt)
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         assert (await thread.turn("go")).status == "completed"
         thread.check_items_are_paired()
-    assert (rig.work / "n").read_text() == "x\n"
+    assert (harness.work / "n").read_text() == "x\n"
     assert [m.text for m in thread.items(items.AgentMessage) if m.text] == ["done"]
-    assert b"Par" not in rig.transcripts()[0].read_bytes()
+    assert b"Par" not in harness.transcripts()[0].read_bytes()
 
 
-async def test_steering_with_a_bad_setting_is_refused_and_does_not_stick(rig, model):
+async def test_steering_with_a_bad_setting_is_refused_and_does_not_stick(harness, model):
     model.script(stall(), "ok")
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.start("go")
         await model.requests_arrive(1)
         with pytest.raises(TriodeError, match="approval_policy"):
@@ -113,9 +113,9 @@ async def test_steering_with_a_bad_setting_is_refused_and_does_not_stick(rig, mo
     assert "BAD" not in model.requests[-1].text
 
 
-async def test_a_rewind_takes_back_the_steering_that_an_interrupt_overtook(rig, model):
+async def test_a_rewind_takes_back_the_steering_that_an_interrupt_overtook(harness, model):
     model.script(stall(), "ok")
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.start("go")
         await model.requests_arrive(1)
         await steer(thread, "OVERTAKEN")

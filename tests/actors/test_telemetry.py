@@ -6,7 +6,7 @@ import pytest
 from tests.support.model import ScriptedModel, http_error, say, usage
 from tests.support.sampling import open_model, request, sample, settings_for, user
 from tests.support.web import web_server
-from triode.actors import telemetry
+from triode.actors.providers import telemetry
 
 otlp = pytest.importorskip(
     "opentelemetry.proto.collector.trace.v1.trace_service_pb2", reason="needs the `otel` extra"

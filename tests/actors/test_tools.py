@@ -10,49 +10,51 @@ from tests.support.model.calls import edit, run
 from triode.pipeline.protocol import items, notifications, requests
 
 
-async def outputs(rig, *replies, **overrides):
-    rig.model.script(*replies, "done")
-    async with drive(rig, **overrides) as thread:
+async def outputs(harness, *replies, **overrides):
+    harness.model.script(*replies, "done")
+    async with drive(harness, **overrides) as thread:
         assert (await thread.turn("go")).status == "completed"
         thread.check_items_are_paired()
-    assert not rig.model.rejections
-    return rig.model.requests[-1].outputs
+    assert not harness.model.rejections
+    return harness.model.requests[-1].outputs
 
 
-async def test_calls_overlap_and_are_recorded_in_call_order(rig):
+async def test_calls_overlap_and_are_recorded_in_call_order(harness):
     # Each waits for the one after it, so they can only finish together and in reverse.
     chain = [
         run(f"until [ -e {n + 1} ]; do sleep 0.01; done; touch {n}; echo {n}", yield_time_ms=60_000)
         for n in range(15)
     ]
-    assert await outputs(rig, [*chain, run("touch 15; echo 15")]) == [f"{n}\n" for n in range(16)]
+    assert await outputs(harness, [*chain, run("touch 15; echo 15")]) == [
+        f"{n}\n" for n in range(16)
+    ]
 
 
-async def test_no_more_calls_run_at_once_than_is_set(rig):
+async def test_no_more_calls_run_at_once_than_is_set(harness):
     alone = [run(f"mkdir lock && sleep 0.05 && rmdir lock && echo {n}") for n in range(3)]
-    assert await outputs(rig, alone, max_parallel_tools=1) == ["0\n", "1\n", "2\n"]
+    assert await outputs(harness, alone, max_parallel_tools=1) == ["0\n", "1\n", "2\n"]
 
 
-async def test_a_call_starts_while_the_response_still_streams(rig, model):
+async def test_a_call_starts_while_the_response_still_streams(harness, model):
     gate = Gate()
     model.script([run("echo early"), gate], "done")
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.start("go")
         await thread.output("early")
-        assert rig.records("history")[-1]["item"]["type"] == "call"
+        assert harness.records("history")[-1]["item"]["type"] == "call"
         gate.open()
         assert (await thread.end()).status == "completed"
 
 
-async def test_a_patch_waits_for_earlier_calls_and_holds_later_ones(rig):
-    (rig.work / "link").symlink_to("f")
+async def test_a_patch_waits_for_earlier_calls_and_holds_later_ones(harness):
+    (harness.work / "link").symlink_to("f")
     calls = [
         run("sleep 0.1; seq 10 > f"),
         edit("f", 2, "two"),
         edit("link", 9, "nine"),
         run("cat f"),
     ]
-    assert (await outputs(rig, calls))[-1].split() == [
+    assert (await outputs(harness, calls))[-1].split() == [
         "1",
         "two",
         "3",
@@ -82,12 +84,12 @@ async def test_a_patch_waits_for_earlier_calls_and_holds_later_ones(rig):
         (edit("missing", "a", "b"), "no such file"),
     ],
 )
-async def test_a_bad_call_goes_back_as_a_useful_error(rig, bad, hint):
-    assert hint in (await outputs(rig, bad))[0]
-    assert not (rig.work / "ran").exists()
+async def test_a_bad_call_goes_back_as_a_useful_error(harness, bad, hint):
+    assert hint in (await outputs(harness, bad))[0]
+    assert not (harness.work / "ran").exists()
 
 
-async def test_a_flood_keeps_its_ends_its_size_and_a_capped_spill_file(rig):
+async def test_a_flood_keeps_its_ends_its_size_and_a_capped_spill_file(harness):
     def read_spill(request):
         path = re.search(r"are in (\S+) \.\.\.", request.outputs[0])[1]
         return run(f"wc -c < {path}")
@@ -96,28 +98,28 @@ async def test_a_flood_keeps_its_ends_its_size_and_a_capped_spill_file(rig):
         "echo START; head -c 200000000 /dev/zero | tr '\\0' x; echo FAILED-7 >&2; exit 1",
         yield_time_ms=60_000,
     )
-    shown, spilled = await outputs(rig, flood, read_spill)
+    shown, spilled = await outputs(harness, flood, read_spill)
     assert shown.startswith("START\n") and shown.endswith("FAILED-7\n[exit code 1]")
     assert "of 200000015 bytes" in shown and len(shown) < 42_000
     assert int(spilled) == 16 * 2**20
 
 
-async def test_only_valid_text_reaches_the_model(rig):
+async def test_only_valid_text_reaches_the_model(harness):
     slow = r"printf '\351'; sleep 0.05; printf '\233'; sleep 0.05; printf '\252'"
     emoji = run("python -c \"print('🙂' * 999)\"", max_output_tokens=101)
-    split, odd, cut = await outputs(rig, [run(slow), run(r"touch $'a\377'; ls"), emoji])
+    split, odd, cut = await outputs(harness, [run(slow), run(r"touch $'a\377'; ls"), emoji])
     assert (split, odd) == ("雪", "a\ufffd\n")
     assert "\ufffd" not in cut and "truncated" in cut
 
 
-async def test_a_leftover_child_does_not_hold_the_call(rig):
-    (output,) = await outputs(rig, run("sleep 120 & echo ready"))
+async def test_a_leftover_child_does_not_hold_the_call(harness):
+    (output,) = await outputs(harness, run("sleep 120 & echo ready"))
     assert output.startswith("ready\n") and "stopped" in output
 
 
-async def test_a_terminal_job_can_be_typed_into(rig):
+async def test_a_terminal_job_can_be_typed_into(harness):
     started, typed = await outputs(
-        rig,
+        harness,
         run("read name; echo hello $name", tty=True, yield_time_ms=250),
         call("write_stdin", session_id=1, chars="you\n", yield_time_ms=30_000),
     )
@@ -125,29 +127,29 @@ async def test_a_terminal_job_can_be_typed_into(rig):
     assert "hello you" in typed and typed.endswith("[exited with code 0]")
 
 
-async def test_waiting_for_a_job_costs_one_request(rig, model):
+async def test_waiting_for_a_job_costs_one_request(harness, model):
     job = run("sleep 1; echo finished; exit 4", yield_time_ms=250)
-    _, waited = await outputs(rig, job, call("write_stdin", session_id=1))
+    _, waited = await outputs(harness, job, call("write_stdin", session_id=1))
     assert waited == "finished\n[exited with code 4]"
     assert len(model.requests) == 3 and "background_job" not in model.requests[-1].text
 
 
-async def test_polling_a_silent_job_turns_into_one_long_wait(rig, model):
+async def test_polling_a_silent_job_turns_into_one_long_wait(harness, model):
     def poll(request):
         done = "exited" in request.outputs[-1]
         return "done" if done else call("write_stdin", session_id=1, yield_time_ms=250)
 
     model.script(run("sleep 2", yield_time_ms=250))
     model.always(poll)
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.turn("go")
     assert len(model.requests) <= 4
 
 
-async def test_jobs_outlive_an_interrupt_and_are_stopped_one_by_one(rig, model):
+async def test_jobs_outlive_an_interrupt_and_are_stopped_one_by_one(harness, model):
     jobs = [run(f"echo {name}; sleep 300", yield_time_ms=250) for name in "ab"]
     model.script(*jobs, call("write_stdin", session_id=1), "ok")
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.start("go")
         await model.requests_arrive(3)
         await thread.next(
@@ -158,40 +160,40 @@ async def test_jobs_outlive_an_interrupt_and_are_stopped_one_by_one(rig, model):
         listed = (await thread.call(requests.JobsList(thread.id))).data
         assert [(job.process_id, job.tail) for job in listed] == [("1", "a\n"), ("2", "b\n")]
         assert (await thread.call(requests.JobTerminate(thread.id, "1"))).terminated
-        assert len(rig.processes("sleep")) == 1
+        assert len(harness.processes("sleep")) == 1
         await thread.turn("more")
         assert "Session 1 (`echo a; sleep 300`) was stopped by the user" in model.requests[-1].text
-    assert not rig.processes("sleep")
+    assert not harness.processes("sleep")
 
 
-async def test_a_users_own_command_is_a_turn_that_asks_no_model(rig, model):
+async def test_a_users_own_command_is_a_turn_that_asks_no_model(harness, model):
     model.script("ok")
-    async with drive(rig, sandbox_mode="read-only") as thread:
+    async with drive(harness, sandbox_mode="read-only") as thread:
         await thread.call(requests.ThreadShellCommand(thread.id, "touch made; echo mine"))
         await thread.end()
         assert thread.items(items.CommandExecution)[0].source == "userShell"
-        assert (rig.work / "made").exists() and not model.requests
+        assert (harness.work / "made").exists() and not model.requests
         await thread.turn("see?")
     assert "mine" in model.requests[0].text
 
 
-async def test_a_resumed_model_knows_that_its_jobs_ended_with_the_session(rig, model):
+async def test_a_resumed_model_knows_that_its_jobs_ended_with_the_session(harness, model):
     model.script(run("sleep 300", yield_time_ms=1), "started", "ok")
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.turn("go")
-    async with drive(rig, resume=thread.id) as resumed:
+    async with drive(harness, resume=thread.id) as resumed:
         await resumed.turn("again")
     assert "Session 1 (`sleep 300`) ended with triode" in model.requests[-1].text
 
 
 async def test_landlock_beside_a_hidden_file_reads_what_was_patched_and_explains_its_limit(
-    rig, model
+    harness, model
 ):
     for name in (".env", "f"):
-        (rig.work / name).write_text("old\n")
+        (harness.work / name).write_text("old\n")
     model.script(run("touch new"), [delay(0.2), edit("f", "old", "new")], run("cat f .env"), "ok")
     async with drive(
-        rig, **{"sandbox.backend": "landlock", "sandbox.deny_read": [".env"]}
+        harness, **{"sandbox.backend": "landlock", "sandbox.deny_read": [".env"]}
     ) as thread:
         await thread.turn("go")
     touched, _, read = model.requests[-1].outputs
@@ -200,11 +202,11 @@ async def test_landlock_beside_a_hidden_file_reads_what_was_patched_and_explains
 
 
 @pytest.mark.parametrize("small", [False, True])
-async def test_without_the_shell_tool_no_command_is_offered_or_run(rig, model, small):
-    rig.configure(f"features.shell_tool = false\nmodels.scripted.small = {str(small).lower()}")
+async def test_without_the_shell_tool_no_command_is_offered_or_run(harness, model, small):
+    harness.configure(f"features.shell_tool = false\nmodels.scripted.small = {str(small).lower()}")
     model.script(run("touch made"), "ok")
-    async with drive(rig, sandbox_mode="workspace-write") as thread:
+    async with drive(harness, sandbox_mode="workspace-write") as thread:
         await thread.turn("go")
     offered = {tool.get("name") for tool in model.requests[0].body.get("tools", ())}
-    assert not offered & {"exec_command", "write_stdin"} and not (rig.work / "made").exists()
+    assert not offered & {"exec_command", "write_stdin"} and not (harness.work / "made").exists()
     assert "Unknown tool" in model.requests[1].outputs[0]

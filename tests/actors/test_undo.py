@@ -13,14 +13,14 @@ import trio
 
 from tests.support.trees import contents, mode_of, write_tree
 from tests.support.waiting import wait_until
-from triode.actors.gather import gather
-from triode.actors.git import Git
-from triode.actors.undo import UndoStores, capture
-from triode.actors.undo import seed as seed_module
+from triode.actors.system.channels import gather
+from triode.actors.system.git import Git
+from triode.actors.undo import UndoStores
+from triode.actors.undo import snapshot as capture
+from triode.actors.undo import snapshot as seed_module
 from triode.actors.undo import store as store_module
-from triode.pipeline.config.cage import Sandbox
-from triode.pipeline.config.schema import Config, Undo
-from triode.pipeline.config.settings import Launch, Settings
+from triode.pipeline.config.schema import Config, SandboxConfig, Undo
+from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.undo import UndoError
 
@@ -46,9 +46,9 @@ def environment(work):
 
 
 def settings_for(work, *, deny=(), env=None, secrets=(), **limits):
-    launch = Launch(cwd=work, env=environment(work) | (env or {}), secrets=secrets)
-    config = Config(undo=Undo(**limits), sandbox=Sandbox(deny_read=deny))
-    return Settings(launch=launch, config=config)
+    caller = Caller(cwd=work, env=environment(work) | (env or {}), secrets=secrets)
+    config = Config(undo=Undo(**limits), sandbox=SandboxConfig(deny_read=deny))
+    return Settings(caller=caller, config=config)
 
 
 def store_for(work, **options):

@@ -52,7 +52,7 @@ def test_a_model_that_dies_at_its_start_is_reported_and_not_waited_for(monkeypat
 
 def test_a_workload_that_breaks_is_reported_and_gives_no_figure(tmp_path):
     one_run = [[1.0]]
-    broken = Workload("broken", lambda rig: one_run.pop(), [Row("Step", "ms")])
+    broken = Workload("broken", lambda harness: one_run.pop(), [Row("Step", "ms")])
     report = Report("command", "machine", {})
     run_workload(broken, [Agent("triode", tmp_path)], None, tmp_path, 2, report)
     assert report.failures == ["`broken`: triode failed: pop from empty list"]

@@ -12,10 +12,10 @@ import acp
 import pytest
 from acp import schema
 
+from tests.support.harness import TRIODE, events_in
 from tests.support.mcp import Stub
 from tests.support.model import call, freeform, http_error, say, think
 from tests.support.model.calls import run
-from tests.support.rig import TRIODE, events_in
 from tests.support.waiting import PATIENCE, wait_until
 from triode.pipeline.protocol.jsonrpc import typed
 from triode.ui.acp.messages import McpServer
@@ -61,18 +61,20 @@ class Editor:
 
 
 @asynccontextmanager
-async def open_editor(rig, *flags):
+async def open_editor(harness, *flags):
     [entry] = re.findall(r"```json\n(.*?)```", MANUAL.read_text(), re.DOTALL)
     arguments = [*json.loads(entry)["agent_servers"]["triode"]["args"], *flags]
     editor = Editor()
-    async with acp.spawn_agent_process(editor, TRIODE, *arguments, env=rig.env) as (agent, _):
+    async with acp.spawn_agent_process(editor, TRIODE, *arguments, env=harness.env) as (agent, _):
         hello = await agent.initialize(protocol_version=acp.PROTOCOL_VERSION)
         assert hello.agent_capabilities.load_session
         yield editor, agent
 
 
-async def new_session(agent, rig, mcp_servers=()):
-    return (await agent.new_session(cwd=str(rig.work), mcp_servers=list(mcp_servers))).session_id
+async def new_session(agent, harness, mcp_servers=()):
+    return (
+        await agent.new_session(cwd=str(harness.work), mcp_servers=list(mcp_servers))
+    ).session_id
 
 
 async def prompt(agent, session, text, *blocks):
@@ -83,16 +85,16 @@ async def prompt(agent, session, text, *blocks):
 
 
 @on_asyncio
-async def test_a_turn_streams_and_another_process_loads_it(rig, model):
-    (rig.work / "old.txt").write_text("one\ntwo\nthree")
+async def test_a_turn_streams_and_another_process_loads_it(harness, model):
+    (harness.work / "old.txt").write_text("one\ntwo\nthree")
     plan = call("update_plan", plan=[{"step": "Edit", "status": "in_progress"}])
     command = run("echo '```'; exit 3")
     model.script([think("Hm."), plan, freeform("apply_patch", PATCH), command], say("All", " done"))
     link = schema.ResourceContentBlock(name="my notes.md", uri="file:///docs/my%20notes.md")
     lines = schema.TextResourceContents(uri="file:///a.py#L1:2", text="x = 1")
     attached = schema.EmbeddedResourceContentBlock(resource=lines)
-    async with open_editor(rig, "-s", "workspace-write") as (editor, agent):
-        session = await new_session(agent, rig)
+    async with open_editor(harness, "-s", "workspace-write") as (editor, agent):
+        session = await new_session(agent, harness)
         assert await prompt(agent, session, "Go.", link, attached) == "end_turn"
     assert "/docs/my notes.md" in model.requests[0].text
     assert "x = 1" in model.requests[0].text
@@ -107,9 +109,11 @@ async def test_a_turn_streams_and_another_process_loads_it(rig, model):
     assert (ran.status, ran.content[0].content.text) == ("failed", "````\n```\n````")
 
     model.script("Still here.")
-    async with open_editor(rig) as (editor, agent):
-        [listed] = (await agent.list_sessions(cwd=str(rig.work))).sessions
-        await agent.load_session(cwd=str(rig.work), session_id=listed.session_id, mcp_servers=[])
+    async with open_editor(harness) as (editor, agent):
+        [listed] = (await agent.list_sessions(cwd=str(harness.work))).sessions
+        await agent.load_session(
+            cwd=str(harness.work), session_id=listed.session_id, mcp_servers=[]
+        )
         assert editor.text("user_message").startswith("Go.")
         assert editor.text("agent_message") == "All done"
         assert [update.kind for update in editor.of("tool_call")] == ["edit", "execute"]
@@ -119,62 +123,62 @@ async def test_a_turn_streams_and_another_process_loads_it(rig, model):
 
 
 @on_asyncio
-async def test_the_user_decides_what_may_be_written(rig, model):
-    (rig.work / "old.txt").write_text("one\ntwo\n")
-    async with open_editor(rig) as (editor, agent):
-        session = await new_session(agent, rig)
+async def test_the_user_decides_what_may_be_written(harness, model):
+    (harness.work / "old.txt").write_text("one\ntwo\n")
+    async with open_editor(harness) as (editor, agent):
+        session = await new_session(agent, harness)
         for choice, stop in [(None, "cancelled"), ("reject_once", "end_turn")]:
             model.script(freeform("apply_patch", PATCH), *["Refused."] * bool(choice))
             editor.choices.put_nowait(choice)
             assert await prompt(agent, session, "Edit.") == stop
-            assert not (rig.work / "new.txt").exists()
+            assert not (harness.work / "new.txt").exists()
         model.script(freeform("apply_patch", PATCH), "Edited.")
         editor.choices.put_nowait("allow_once")
         await prompt(agent, session, "Edit.")
-        assert (rig.work / "new.txt").exists()
+        assert (harness.work / "new.txt").exists()
         assert "diff" in [part.type for part in editor.asked[-1][0].content]
 
         await agent.set_session_mode(session_id=session, mode_id="workspace-write")
         model.script(run("touch free"), "Touched.")
         await prompt(agent, session, "Touch.")
-        assert (rig.work / "free").exists()
+        assert (harness.work / "free").exists()
         assert len(editor.asked) == 3
 
 
 @on_asyncio
-async def test_cancel_ends_a_command_or_a_question_and_the_session_goes_on(rig, model):
+async def test_cancel_ends_a_command_or_a_question_and_the_session_goes_on(harness, model):
     escalated = run("touch out", sandbox_permissions="require_escalated")
     model.script(run("sleep 300"), escalated, http_error(400, "nope"), "Yes.")
-    async with open_editor(rig) as (editor, agent):
-        session = await new_session(agent, rig)
-        for reached in (lambda: rig.processes("sleep"), lambda: editor.asked):
+    async with open_editor(harness) as (editor, agent):
+        session = await new_session(agent, harness)
+        for reached in (lambda: harness.processes("sleep"), lambda: editor.asked):
             running = asyncio.create_task(prompt(agent, session, "Go."))
             await asyncio.to_thread(wait_until, reached)
             await agent.cancel(session_id=session)
             assert await running == "cancelled"
-            assert not rig.processes("sleep")
+            assert not harness.processes("sleep")
         assert "outside the sandbox" in editor.asked[0][0].content[0].content.text
         editor.choices.put_nowait("allow_once")  # Too late.
         with pytest.raises(acp.RequestError, match="nope"):
             await prompt(agent, session, "Fail.")
         assert await prompt(agent, session, "There?") == "end_turn"
-    assert not (rig.work / "out").exists()
+    assert not (harness.work / "out").exists()
     assert [u.status for u in editor.of("tool_call_update") if u.status] == ["failed"] * 2
 
 
 @on_asyncio
-async def test_the_model_can_use_a_server_that_the_editor_names(rig, model):
-    program, *arguments = Stub(rig).argv
+async def test_the_model_can_use_a_server_that_the_editor_names(harness, model):
+    program, *arguments = Stub(harness).argv
     env = [schema.EnvVariable(name="COLOUR", value="teal")]
     server = schema.McpServerStdio(name="my.stub", command=program, args=arguments, env=env)
     model.script(call("mcp__my_stub__env"), "Done.")
-    async with open_editor(rig) as (editor, agent):
-        await prompt(agent, await new_session(agent, rig, [server]), "Look.")
+    async with open_editor(harness) as (editor, agent):
+        await prompt(agent, await new_session(agent, harness, [server]), "Look.")
     assert "teal" in model.requests[1].outputs[0]
     assert "teal" in editor.of("tool_call_update")[-1].content[0].content.text
 
 
-def test_every_bad_request_gets_its_error(rig):
+def test_every_bad_request_gets_its_error(harness):
     def request(id, method, **params):
         return json.dumps({"jsonrpc": "2.0", "id": id, "method": method, "params": params})
 
@@ -186,7 +190,7 @@ def test_every_bad_request_gets_its_error(rig):
         json.dumps({"jsonrpc": "2.0", "method": "_unknown/notice"}),
         request(4, "initialize", protocolVersion=99),
     ]
-    answers = events_in(rig.run("acp", input="\r\n".join(lines)).stdout)
+    answers = events_in(harness.run("acp", input="\r\n".join(lines)).stdout)
     assert {answer["jsonrpc"] for answer in answers} == {"2.0"}
     codes = {answer["id"]: answer["error"]["code"] for answer in answers[:-1]}
     assert codes == {None: -32700, 1: -32601, 2: -32602, 3: -32002}

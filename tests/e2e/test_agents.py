@@ -4,10 +4,10 @@ import json
 import shlex
 import signal
 
-from tests.support.crew import Crew, done, spawn
+from tests.support.agent_scripts import AgentScripts, done, spawn
+from tests.support.harness import items_in
 from tests.support.model import call
 from tests.support.model.calls import edit, run
-from tests.support.rig import items_in
 from tests.support.waiting import wait_until
 
 FINDING = {"priority": 1, "title": "Off by one", "file": "f", "line": 1, "body": "Skips the first."}
@@ -18,11 +18,11 @@ def meet(own, other):
     return run(f"touch {own}; until [ -e {other} ]; do sleep 0.01; done", yield_time_ms=50_000)
 
 
-def test_a_planner_two_parallel_workers_and_a_reviewer_finish_a_task(rig, model):
-    (rig.work / "add.sh").write_text("echo $(($1 - $2))\n")
-    (rig.work / "mul.sh").write_text("echo $(($1 + $2))\n")
+def test_a_planner_two_parallel_workers_and_a_reviewer_finish_a_task(harness, model):
+    (harness.work / "add.sh").write_text("echo $(($1 - $2))\n")
+    (harness.work / "mul.sh").write_text("echo $(($1 + $2))\n")
     workers = [spawn(name, f"Fix {name}.sh.", role="worker") for name in ("add", "mul")]
-    crew = Crew(model)
+    crew = AgentScripts(model)
     crew.script("root", spawn("planner", role="explorer"), done("planner"), workers)
     crew.script(
         "root", done("add", "mul"), spawn("check", role="reviewer"), done("check"), "Fixed."
@@ -36,7 +36,7 @@ def test_a_planner_two_parallel_workers_and_a_reviewer_finish_a_task(rig, model)
     )
     crew.script("check", run("sh add.sh 3 4; sh mul.sh 3 4"), lambda seen: seen.outputs[0])
 
-    result = rig.exec("Fix the calculator")
+    result = harness.exec("Fix the calculator")
 
     assert result.stdout == "Fixed.\n"
     assert "/root/check completed.\n7\n12" in crew.last("root").text
@@ -46,19 +46,19 @@ def test_a_planner_two_parallel_workers_and_a_reviewer_finish_a_task(rig, model)
     assert "update mul.sh" in result.stderr and "4 files changed" in result.stderr
 
 
-def test_a_killed_tree_leaves_nothing_and_goes_on_after_resume(rig, model):
-    crew = Crew(model)
+def test_a_killed_tree_leaves_nothing_and_goes_on_after_resume(harness, model):
+    crew = AgentScripts(model)
     crew.script("root", [spawn("a"), call("wait_agent")])
     crew.script("a", [spawn("b"), call("wait_agent")], "Back.")
     crew.script("a/b", run("sleep 600", yield_time_ms=600_000))
-    with rig.start("exec", "go") as process:
-        wait_until(lambda: rig.processes("sleep"))
+    with harness.start("exec", "go") as process:
+        wait_until(lambda: harness.processes("sleep"))
         process.send_signal(signal.SIGKILL)
-    rig.check_nothing_is_left()
+    harness.check_nothing_is_left()
 
     again = call("followup_task", target="a", message="Go on.")
     crew.script("root", [call("list_agents"), again], done("a"), "Done.")
-    result = rig.exec("--json", "resume", "--last", "go on")
+    result = harness.exec("--json", "resume", "--last", "go on")
 
     assert crew.last("root").outputs[2].count('"interrupted"') == 2
     assert "triode stopped in the middle" in crew.last("a").text
@@ -67,27 +67,27 @@ def test_a_killed_tree_leaves_nothing_and_goes_on_after_resume(rig, model):
     assert list(calls[1]["agents_states"]) == calls[1]["receiver_thread_ids"] != []
 
 
-def test_review_prints_findings_as_text_and_as_json(rig, model):
-    (rig.work / "f").write_text("new\n")
+def test_review_prints_findings_as_text_and_as_json(harness, model):
+    (harness.work / "f").write_text("new\n")
     model.always(json.dumps({"findings": [FINDING], "summary": "One fault."}))
-    assert "- [P1] Off by one — `f:1`" in rig.run("review").stdout
-    events = rig.run("exec", "review", "--json", "-", input="Only the locking").stdout
+    assert "- [P1] Off by one — `f:1`" in harness.run("review").stdout
+    events = harness.run("exec", "review", "--json", "-", input="Only the locking").stdout
     assert items_in(events, "review")[0]["findings"] == [FINDING]
     assert model.requests[-1].texts()[-1] == "Only the locking"
 
 
-def test_a_headless_plan_says_how_to_implement_it(rig, model):
+def test_a_headless_plan_says_how_to_implement_it(harness, model):
     model.script(run("touch early"), "The plan.", run("touch late"), "Done.")
-    offer = rig.exec("--plan", "Plan it").stderr.partition("To implement: triode ")[2]
-    rig.run(*shlex.split(offer))
-    assert [path.name for path in rig.work.glob("[!.]*")] == ["late"]
+    offer = harness.exec("--plan", "Plan it").stderr.partition("To implement: triode ")[2]
+    harness.run(*shlex.split(offer))
+    assert [path.name for path in harness.work.glob("[!.]*")] == ["late"]
 
 
-def test_a_review_that_a_limit_stops_exits_as_any_turn_does(rig, model):
+def test_a_review_that_a_limit_stops_exits_as_any_turn_does(harness, model):
     model.always(run("true"))
-    assert "max_steps" in rig.run("review", "--max-steps", "1", "Everything", code=3).stderr
+    assert "max_steps" in harness.run("review", "--max-steps", "1", "Everything", code=3).stderr
 
 
-def test_review_refuses_what_it_cannot_do(rig):
-    assert "only one of" in rig.run("review", "--base", "main", "words", code=2).stderr
-    assert "no branch or commit 'gone'" in rig.run("review", "--base", "gone", code=1).stderr
+def test_review_refuses_what_it_cannot_do(harness):
+    assert "only one of" in harness.run("review", "--base", "main", "words", code=2).stderr
+    assert "no branch or commit 'gone'" in harness.run("review", "--base", "gone", code=1).stderr

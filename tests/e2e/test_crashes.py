@@ -10,33 +10,33 @@ import psutil
 import pytest
 
 from tests.support.embedded import drive
+from tests.support.harness import events_in
 from tests.support.hooks import hook, write_hooks
 from tests.support.model import Gate, say, stall
 from tests.support.model.calls import run
-from tests.support.rig import events_in
 from tests.support.rpc import serving
 from tests.support.waiting import PATIENCE, eventually, wait_until
 
 
 @pytest.mark.parametrize("mode", ["workspace-write", "danger-full-access"])
-def test_a_kill_leaves_no_process_and_keeps_what_was_finished(rig, model, mode):
+def test_a_kill_leaves_no_process_and_keeps_what_was_finished(harness, model, mode):
     tree = "setsid sleep 300 & (trap '' TERM; exec sleep 300)"
     model.script([say("Seen."), run(tree), run("echo FINISHED | tee made"), stall()], "ok")
-    with rig.start("exec", "--json", "-s", mode, "-m", "A", "go") as process:
+    with harness.start("exec", "--json", "-s", mode, "-m", "A", "go") as process:
         next(line for line in process.stdout if "FINISHED\\n" in line)
-        wait_until(lambda: len(rig.processes("sleep")) == 2)
+        wait_until(lambda: len(harness.processes("sleep")) == 2)
         process.kill()
-    rig.check_nothing_is_left()
-    (rig.home / "index-1.sqlite").write_text("damaged")
-    rig.run("exec", "resume", "--last", "again")
+    harness.check_nothing_is_left()
+    (harness.home / "index-1.sqlite").write_text("damaged")
+    harness.run("exec", "resume", "--last", "again")
     request = model.requests[-1]
     assert "Interrupted" in request.outputs[0] and request.outputs[1] == "FINISHED\n"
     assert request.texts("assistant") == ["Seen."] and request.body["model"] == "A"
-    assert [record["status"] for record in rig.records("turn_ended")] == [
+    assert [record["status"] for record in harness.records("turn_ended")] == [
         "interrupted",
         "completed",
     ]
-    assert rig.run("undo").stdout.split() == ["restored", "made"]
+    assert harness.run("undo").stdout.split() == ["restored", "made"]
 
 
 @pytest.mark.parametrize(
@@ -49,26 +49,30 @@ def test_a_kill_leaves_no_process_and_keeps_what_was_finished(rig, model, mode):
     ],
     ids=["torn", "padded", "lost result", "lost call"],
 )
-def test_damage_costs_only_the_damaged_line(rig, model, damage):
+def test_damage_costs_only_the_damaged_line(harness, model, damage):
     model.script(run("echo 1"), "FIRST", "SECOND", "ok")
-    rig.exec("one")
-    (path,) = rig.transcripts()
+    harness.exec("one")
+    (path,) = harness.transcripts()
     path.write_bytes(damage(path.read_bytes()))
-    assert "damaged" in rig.run("exec", "resume", "--last", "two").stderr
-    rig.run("exec", "resume", "--last", "three")
+    assert "damaged" in harness.run("exec", "resume", "--last", "two").stderr
+    harness.run("exec", "resume", "--last", "three")
     assert model.requests[-1].texts("assistant") == ["FIRST", "SECOND"] and not model.rejections
 
 
 @pytest.mark.parametrize("space_returns", [True, False])
-def test_no_call_runs_unless_it_could_be_written(rig, model, space_returns):
+def test_no_call_runs_unless_it_could_be_written(harness, model, space_returns):
     gate = Gate()
     model.script([gate, run("touch ran")])
     model.always("ok")
-    with rig.start("exec", "-s", "workspace-write", "-c", "undo.enabled=false", "go") as process:
+    with harness.start(
+        "exec", "-s", "workspace-write", "-c", "undo.enabled=false", "go"
+    ) as process:
         gate.reached.wait()
         size = wait_until(
             lambda: (
-                rig.transcripts() and rig.records("item") and rig.transcripts()[0].stat().st_size
+                harness.transcripts()
+                and harness.records("item")
+                and harness.transcripts()[0].stat().st_size
             )
         )
         limit = psutil.Process(process.pid).rlimit
@@ -78,11 +82,14 @@ def test_no_call_runs_unless_it_could_be_written(rig, model, space_returns):
         if space_returns:
             limit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
         process.communicate()
-    assert (process.returncode == 0, (rig.work / "ran").exists()) == (space_returns, space_returns)
-    assert ("damaged" in rig.run("exec", "resume", "--last", "again").stderr) != space_returns
+    assert (process.returncode == 0, (harness.work / "ran").exists()) == (
+        space_returns,
+        space_returns,
+    )
+    assert ("damaged" in harness.run("exec", "resume", "--last", "again").stderr) != space_returns
 
 
-async def test_steps_are_synced_together_and_do_not_wait_for_it(rig, model, monkeypatch):
+async def test_steps_are_synced_together_and_do_not_wait_for_it(harness, model, monkeypatch):
     disk_answers, synced = threading.Event(), []
 
     def slow_fsync(fd):
@@ -95,40 +102,42 @@ async def test_steps_are_synced_together_and_do_not_wait_for_it(rig, model, monk
 
     monkeypatch.setattr(os, "fsync", slow_fsync)
     model.script(*(run(f"echo {step}") for step in range(8)), stall())
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.start("go")
         await model.requests_arrive(9)
         disk_answers.set()
-        await eventually(lambda: all(map(is_synced, (*rig.transcripts(), rig.home / "threads"))))
-        assert not rig.records("turn_ended") and len(synced) < 8
+        await eventually(
+            lambda: all(map(is_synced, (*harness.transcripts(), harness.home / "threads")))
+        )
+        assert not harness.records("turn_ended") and len(synced) < 8
 
 
-def test_a_second_writer_is_refused_until_the_first_dies(rig, model):
+def test_a_second_writer_is_refused_until_the_first_dies(harness, model):
     model.script(stall())
     model.always("ok")
-    with rig.start("exec", "--json", "one") as first:
+    with harness.start("exec", "--json", "one") as first:
         thread = events_in(first.stdout.readline())[0]["thread_id"]
         model.wait_for_requests(1)
-        wait_until(rig.transcripts)
-        assert "fork" in rig.run("exec", "resume", thread, "two", code=1).stderr
-        rig.run("exec", "fork", thread, "two")
+        wait_until(harness.transcripts)
+        assert "fork" in harness.run("exec", "resume", thread, "two", code=1).stderr
+        harness.run("exec", "fork", thread, "two")
         first.kill()
-    rig.run("exec", "resume", thread, "three")
+    harness.run("exec", "resume", thread, "three")
     assert "two" not in model.requests[-1].texts("user")
 
 
-def test_what_is_stored_is_private(rig, model):
+def test_what_is_stored_is_private(harness, model):
     model.script(run("touch f"), "ok")
-    rig.exec("--trace", "go")
-    rig.run("threads")
-    made = [path for path in rig.home.iterdir() if path.name != "config.toml"]
+    harness.exec("--trace", "go")
+    harness.run("threads")
+    made = [path for path in harness.home.iterdir() if path.name != "config.toml"]
     assert made and not [path for path in made if os.stat(path).st_mode & 0o077]
 
 
-def test_input_that_was_acknowledged_outlives_a_kill_and_is_answered_once(rig, model):
+def test_input_that_was_acknowledged_outlives_a_kill_and_is_answered_once(harness, model):
     model.script(stall())
     model.always("ok")
-    with serving(rig, "stdio", exit_code=-signal.SIGKILL) as server:
+    with serving(harness, "stdio", exit_code=-signal.SIGKILL) as server:
         rpc = server.client()
         thread = rpc.thread()
         turn = rpc.start(thread, "FIRST")
@@ -139,24 +148,24 @@ def test_input_that_was_acknowledged_outlives_a_kill_and_is_answered_once(rig, m
         server.process.kill()
 
     def exported():
-        return re.findall("FIRST|LEFT|RIGHT", rig.run("threads", "export", thread).stdout)[-4:]
+        return re.findall("FIRST|LEFT|RIGHT", harness.run("threads", "export", thread).stdout)[-4:]
 
     before = exported()
     assert before[-3:] == ["FIRST", "LEFT", "RIGHT"]
-    rig.run("exec", "resume", thread, "again")
-    rig.run("exec", "resume", thread, "once more")
+    harness.run("exec", "resume", thread, "again")
+    harness.run("exec", "resume", thread, "once more")
     typed = [text for text in model.requests[-1].texts("user") if "<turn_aborted>" not in text]
     assert typed[-4:] == ["LEFT", "RIGHT", "again", "once more"]
     assert model.requests[-1].text.count("LEFT") == 1 and exported() == before
 
 
-def test_a_prompt_outlives_a_kill_before_the_first_step(rig, model):
-    write_hooks(rig.home, SessionStart=hook("test -e go || sleep 300"))
+def test_a_prompt_outlives_a_kill_before_the_first_step(harness, model):
+    write_hooks(harness.home, SessionStart=hook("test -e go || sleep 300"))
     model.script("ok")
-    with rig.start("exec", "FIRST") as process:
-        wait_until(lambda: rig.processes("sleep"))
+    with harness.start("exec", "FIRST") as process:
+        wait_until(lambda: harness.processes("sleep"))
         process.kill()
-    (rig.work / "go").touch()
-    rig.run("exec", "resume", "--last", "again")
+    (harness.work / "go").touch()
+    harness.run("exec", "resume", "--last", "again")
     first, note, again = model.requests[0].texts("user")[-3:]
     assert (first, again) == ("FIRST", "again") and "<turn_aborted>" in note

@@ -8,14 +8,14 @@ from tests.support.storm import Storm
 
 
 @pytest.mark.parametrize("seed", [1, 2, 3])
-async def test_a_storm_leaks_nothing_and_loses_nothing(rig, seed):
-    storm = Storm(rig, seed)
+async def test_a_storm_leaks_nothing_and_loses_nothing(harness, seed):
+    storm = Storm(harness, seed)
     await storm.blow(rounds=96)
     kinds = ("interrupt", "steer", "kill", "kill after steering", "approval", "compaction")
     assert [kind for kind in kinds if not storm.happened[kind]] == []
 
 
-def test_a_turn_of_2000_steps_keeps_flat_memory(rig, model):
+def test_a_turn_of_2000_steps_keeps_flat_memory(harness, model):
     memory, sizes = [], []
 
     def reply(request):
@@ -28,8 +28,8 @@ def test_a_turn_of_2000_steps_keeps_flat_memory(rig, model):
         return call("update_plan", plan=[step]) if len(memory) < 2000 else "done"
 
     model.always(reply)
-    rig.configure("model_context_window = 10000\nmax_steps = 3000")
-    with rig.start("exec", "go") as process:
+    harness.configure("model_context_window = 10000\nmax_steps = 3000")
+    with harness.start("exec", "go") as process:
         assert process.communicate()[0] == "done\n"
-    assert len(rig.records("checkpoint")) > 50 and max(sizes) < 50_000
+    assert len(harness.records("checkpoint")) > 50 and max(sizes) < 50_000
     assert max(memory[1500:]) - max(memory[:500]) < 4 * 2**20

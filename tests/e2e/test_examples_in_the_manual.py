@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.addons import use
-from tests.support.desk import Desk
+from tests.support.config_dirs import ConfigDirs
 from tests.support.embedded import drive
+from tests.support.extensions import use
 from tests.support.rpc import serving
 from tests.support.trees import write
 from triode.actors.config.hooks import hooks_in_file
@@ -24,9 +24,9 @@ def blocks(page, language):
 
 @pytest.mark.parametrize("text", [text for page in SETTINGS for text in blocks(page, "toml")])
 def test_settings_load_without_a_warning(tmp_path, text):
-    desk = Desk(tmp_path)
-    desk.write(desk.config, text)
-    assert desk.load().warnings == ()
+    config_dirs = ConfigDirs(tmp_path)
+    config_dirs.write(config_dirs.config, text)
+    assert config_dirs.load().warnings == ()
 
 
 def test_the_file_of_hooks_holds_a_guard(tmp_path):
@@ -34,14 +34,14 @@ def test_the_file_of_hooks_holds_a_guard(tmp_path):
     assert guard.matches(["Bash"]) and guard.blocks_on_failure
 
 
-async def test_the_skill_the_prompt_and_the_role_reach_the_model(rig, model):
+async def test_the_skill_the_prompt_and_the_role_reach_the_model(harness, model):
     skill, prompt = blocks("extensions", "markdown")
-    write(rig.home / "skills/release/SKILL.md", skill)
-    write(rig.home / "prompts/fix.md", prompt)
-    write(rig.home / "agents/docs.toml", *blocks("agents", "toml"))
+    write(harness.home / "skills/release/SKILL.md", skill)
+    write(harness.home / "prompts/fix.md", prompt)
+    write(harness.home / "agents/docs.toml", *blocks("agents", "toml"))
     model.script(use("spawn_agent", task_name="a", message="Check.", role="docs"))
     model.always("Done.")
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.turn("/fix 12 AREA=cart $release")
     assert not thread.warnings()
     for expected in ("Reproduce bug 12", "Look in cart", "Update CHANGELOG.md"):
@@ -49,11 +49,11 @@ async def test_the_skill_the_prompt_and_the_role_reach_the_model(rig, model):
     assert "a-cheaper-model" in [request.body["model"] for request in model.requests]
 
 
-def test_the_protocols_three_messages_run_a_turn(rig, model):
+def test_the_protocols_three_messages_run_a_turn(harness, model):
     [text] = blocks("app-server", "json")
-    hello, start, turn = text.replace("/srv/project", str(rig.work)).splitlines()
+    hello, start, turn = text.replace("/srv/project", str(harness.work)).splitlines()
     model.script("Hello.")
-    with serving(rig, "stdio") as server:
+    with serving(harness, "stdio") as server:
         rpc = server.connect()
         rpc.send(json.loads(hello), json.loads(start))
         rpc.send(json.loads(turn.replace("…", rpc.answer_to(2)["thread"]["id"])))

@@ -2,9 +2,9 @@
 
 import pytest
 
+from tests.support.harness import events_in, items_in
 from tests.support.model import call, freeform, say, think, usage
 from tests.support.model.calls import run
-from tests.support.rig import events_in, items_in
 
 FIX = """*** Begin Patch
 *** Update File: calc.py
@@ -15,10 +15,10 @@ FIX = """*** Begin Patch
 
 
 @pytest.mark.parametrize("wire", ["responses", "chat", "anthropic"])
-def test_a_bug_is_read_patched_and_tested(rig, model, wire):
-    rig.configure(wire=wire)
-    (rig.work / "calc.py").write_text("def add(a, b):\n    return a - b\n")
-    (rig.work / "check.py").write_text("import calc\nassert calc.add(2, 3) == 5\nprint('ok')\n")
+def test_a_bug_is_read_patched_and_tested(harness, model, wire):
+    harness.configure(wire=wire)
+    (harness.work / "calc.py").write_text("def add(a, b):\n    return a - b\n")
+    (harness.work / "check.py").write_text("import calc\nassert calc.add(2, 3) == 5\nprint('ok')\n")
     model.script(
         [
             say("Looking."),
@@ -29,7 +29,7 @@ def test_a_bug_is_read_patched_and_tested(rig, model, wire):
         run("python -B check.py"),
         say("Fixed `add`."),
     )
-    done = rig.exec("fix the bug")
+    done = harness.exec("fix the bug")
     source, failure, patched, success = model.requests[-1].outputs
     assert source == "def add(a, b):\n    return a - b\n"
     assert "AssertionError" in failure and failure.endswith("[exit code 1]")
@@ -40,7 +40,7 @@ def test_a_bug_is_read_patched_and_tested(rig, model, wire):
     assert not model.rejections
 
 
-def test_json_events_have_the_shapes_that_scripts_expect(rig, model):
+def test_json_events_have_the_shapes_that_scripts_expect(harness, model):
     plan = [{"step": "Write", "status": "in_progress"}]
     add = "*** Begin Patch\n*** Add File: a.txt\n+a\n*** End Patch"
     model.script(
@@ -48,7 +48,7 @@ def test_json_events_have_the_shapes_that_scripts_expect(rig, model):
         [freeform("apply_patch", add), run("ls"), usage(input=1, output=1)],
         [say("Done"), usage(input=99, output=9)],
     )
-    events = events_in(rig.exec("--json", "go").stdout)
+    events = events_in(harness.exec("--json", "go").stdout)
     assert [(e["type"], e.get("item", {}).get("type")) for e in events] == [
         ("thread.started", None),
         ("turn.started", None),
@@ -62,11 +62,11 @@ def test_json_events_have_the_shapes_that_scripts_expect(rig, model):
         ("item.completed", "todo_list"),
         ("turn.completed", None),
     ]
-    assert events[5]["item"]["changes"] == [{"path": str(rig.work / "a.txt"), "kind": "add"}]
+    assert events[5]["item"]["changes"] == [{"path": str(harness.work / "a.txt"), "kind": "add"}]
     assert events[7]["item"] == {
         "id": events[6]["item"]["id"],
         "type": "command_execution",
-        "command": f"{rig.env['SHELL']} -lc ls",
+        "command": f"{harness.env['SHELL']} -lc ls",
         "aggregated_output": "a.txt\n",
         "exit_code": 0,
         "status": "completed",
@@ -80,11 +80,11 @@ def test_json_events_have_the_shapes_that_scripts_expect(rig, model):
     }
 
 
-def test_a_patch_works_in_every_form(rig, model):
+def test_a_patch_works_in_every_form(harness, model):
     def adding(name):
         return f"*** Begin Patch\n*** Add File: {name}\n+{name}\n*** End Patch"
 
-    (rig.work / "sub").mkdir()
+    (harness.work / "sub").mkdir()
     model.script(
         [
             freeform("apply_patch", adding("a")),
@@ -94,8 +94,8 @@ def test_a_patch_works_in_every_form(rig, model):
         ],
         "done",
     )
-    done = rig.exec("--json", "go")
-    assert [(rig.work / n).read_text() for n in ("a", "b", "sub/c", "d")] == [
+    done = harness.exec("--json", "go")
+    assert [(harness.work / n).read_text() for n in ("a", "b", "sub/c", "d")] == [
         "a\n",
         "b\n",
         "c\n",
@@ -104,29 +104,29 @@ def test_a_patch_works_in_every_form(rig, model):
     assert len(items_in(done.stdout, "file_change")) == 3
 
 
-def test_the_default_is_read_only_and_says_so(rig, model):
+def test_the_default_is_read_only_and_says_so(harness, model):
     add = "*** Begin Patch\n*** Add File: b\n+b\n*** End Patch"
     model.script([run("touch a"), call("apply_patch", input=add)], "no")
-    done = rig.run("exec", "go")
-    assert not (rig.work / "a").exists() and not (rig.work / "b").exists()
+    done = harness.run("exec", "go")
+    assert not (harness.work / "a").exists() and not (harness.work / "b").exists()
     assert "-s workspace-write" in done.stderr
     assert all("read-only" in output.lower() for output in model.requests[-1].outputs)
 
 
-def test_the_first_request_is_small(rig, model):
+def test_the_first_request_is_small(harness, model):
     model.script("hello")
-    rig.exec("hi")
+    harness.exec("hi")
     assert len(model.requests[0].raw) < 7000
     assert {"exec_command", "write_stdin", "apply_patch", "update_plan", "view_image"} <= set(
         model.requests[0].tools
     )
 
 
-def test_a_denied_name_stays_hidden_when_starting_in_a_folder_below(rig, model):
-    rig.configure('sandbox.deny_read = [".env"]')
-    (rig.work / "sub").mkdir()
+def test_a_denied_name_stays_hidden_when_starting_in_a_folder_below(harness, model):
+    harness.configure('sandbox.deny_read = [".env"]')
+    (harness.work / "sub").mkdir()
     for path in (".env", "sub/.env"):
-        (rig.work / path).write_text("SECRET")
+        (harness.work / path).write_text("SECRET")
     model.script(run("cat .env ../.env"), "ok")
-    rig.exec("-C", "sub", "go")
+    harness.exec("-C", "sub", "go")
     assert "SECRET" not in model.requests[-1].outputs[0]

@@ -7,11 +7,11 @@ import mcp
 import pytest
 
 from tests.support.batch import Batch
+from tests.support.harness import TRIODE
 from tests.support.model import say
 from tests.support.model.calls import run
-from tests.support.rig import TRIODE
 from tests.support.rpc import Refused, over_stdio, serving
-from tests.support.seat import Seat
+from tests.support.terminal_user import TerminalUser
 from tests.support.trees import write
 
 PLANT = """
@@ -31,13 +31,15 @@ WRITER = "actors.storage.transcript_file.TranscriptFile.add"
 
 
 @pytest.fixture
-def plant(rig):
+def plant(harness):
     """Makes a function of triode raise if its arguments hold the trigger. Returns the message."""
-    log = rig.home / "log/triode.log"
+    log = harness.home / "log/triode.log"
 
     def plant(target, trigger=""):
-        write(rig.folder / "site/sitecustomize.py", PLANT.format(target=target, trigger=trigger))
-        rig.env["PYTHONPATH"] = str(rig.folder / "site")
+        write(
+            harness.folder / "site/sitecustomize.py", PLANT.format(target=target, trigger=trigger)
+        )
+        harness.env["PYTHONPATH"] = str(harness.folder / "site")
         return f"Internal error in triode (KeyError: 'planted'). The details are in {log}."
 
     yield plant
@@ -61,10 +63,10 @@ def plant(rig):
         "actors.rewind.recover",
     ],
 )
-def test_a_fault_beside_the_turn_is_told_and_the_answer_stands(rig, model, plant, target):
+def test_a_fault_beside_the_turn_is_told_and_the_answer_stands(harness, model, plant, target):
     message = plant(target)
     model.script(run("echo hello"), say("Done."))
-    done = rig.exec("Go.", code=1)
+    done = harness.exec("Go.", code=1)
     assert done.stdout == "Done.\n" and message in done.stderr
 
 
@@ -79,18 +81,18 @@ def test_a_fault_beside_the_turn_is_told_and_the_answer_stands(rig, model, plant
     ],
 )
 def test_a_fault_in_the_turn_or_the_session_fails_it_with_the_cause(
-    rig, model, plant, target, trigger
+    harness, model, plant, target, trigger
 ):
     message = plant(target, trigger)
     model.script(say("Done."))
-    done = rig.exec("Go.", code=1)
+    done = harness.exec("Go.", code=1)
     assert message in done.stderr and "interrupted" not in done.stderr
 
 
-def test_a_failed_session_costs_no_other_thread_and_can_be_resumed(rig, model, plant):
+def test_a_failed_session_costs_no_other_thread_and_can_be_resumed(harness, model, plant):
     message = plant(WRITER, "Fatal.")
     model.script("Fatal.", "Fine.", "Back.")
-    with serving(rig, "unix") as server:
+    with serving(harness, "unix") as server:
         client = server.client()
         failing, other = client.thread(), client.thread()
         turn = client.turn(failing)
@@ -102,31 +104,33 @@ def test_a_failed_session_costs_no_other_thread_and_can_be_resumed(rig, model, p
         assert client.turn(failing)["status"] == "completed"
 
 
-def test_a_fault_in_one_connection_costs_only_that(rig, plant):
+def test_a_fault_in_one_connection_costs_only_that(harness, plant):
     message = plant("pipeline.protocol.jsonrpc.parse", "Fatal.")
-    with serving(rig, "unix") as server:
+    with serving(harness, "unix") as server:
         dropped, other = server.client(), server.client()
         dropped.ask("Fatal.")
         assert dropped.read()["error"]["message"] == message
         assert other.thread()
 
 
-def test_the_terminal_shows_a_fault_and_goes_on(rig, model, plant):
+def test_the_terminal_shows_a_fault_and_goes_on(harness, model, plant):
     plant("ui.terminal.chat.Chat._complete", "Fatal.")
     model.script("Fatal.", "Fine.")
-    with Seat(rig) as seat:
-        terminal = seat.open()
+    with TerminalUser(harness) as terminal_user:
+        terminal = terminal_user.open()
         terminal.turn("One")
         terminal.see("Internal error in triode")
         terminal.turn("Two")
         terminal.quit()
 
 
-async def test_an_mcp_caller_is_told_of_a_fault_with_the_answer_or_in_its_place(rig, model, plant):
+async def test_an_mcp_caller_is_told_of_a_fault_with_the_answer_or_in_its_place(
+    harness, model, plant
+):
     message = plant("actors.turn.snapshots.Snapshots.finish")
     model.script("Done.")
     program = mcp.StdioServerParameters(
-        command=TRIODE, args=["mcp-server"], env=rig.env, cwd=rig.work
+        command=TRIODE, args=["mcp-server"], env=harness.env, cwd=harness.work
     )
     async with mcp.Client(program) as client:
         result = await client.call_tool("triode", {"prompt": "Go."})
@@ -137,20 +141,20 @@ async def test_an_mcp_caller_is_told_of_a_fault_with_the_answer_or_in_its_place(
     assert result.is_error and message in result.content[0].text
 
 
-def test_an_editor_is_told_of_a_failed_session(rig, model, plant):
+def test_an_editor_is_told_of_a_failed_session(harness, model, plant):
     message = plant(WRITER, "Done.")
     model.script("Done.")
-    with rig.start("acp", stdin=subprocess.PIPE, encoding=None, bufsize=0) as process:
+    with harness.start("acp", stdin=subprocess.PIPE, encoding=None, bufsize=0) as process:
         editor = over_stdio(process)
         editor.call("initialize", protocolVersion=1)
-        session = editor.call("session/new", cwd=str(rig.work), mcpServers=[])
+        session = editor.call("session/new", cwd=str(harness.work), mcpServers=[])
         with pytest.raises(Refused, match=re.escape(message)):
             editor.call("session/prompt", **session, prompt=[{"type": "text", "text": "Go."}])
 
 
 @pytest.mark.parametrize("target", [WRITER, "actors.tools.toolbox.Toolbox.resolve"])
-def test_a_batch_does_not_score_a_fault_against_the_model(rig, plant, target):
-    batch, message = Batch(rig), plant(target, "touch fatal")
+def test_a_batch_does_not_score_a_fault_against_the_model(harness, plant, target):
+    batch, message = Batch(harness), plant(target, "touch fatal")
     tasks = ({"id": n, "prompt": f"touch {n}", "check": f"test -f {n}"} for n in ("fatal", "fine"))
     batch.write(*tasks)
     batch.run(code=1)

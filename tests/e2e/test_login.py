@@ -7,23 +7,23 @@ from tests.support.trees import mode_of
 KEY = "sk-stored-0123456789"
 
 
-def test_a_stored_key_is_private_used_and_kept_out_of_every_other_file(rig, model):
-    rig.run("login", "--with-api-key", input=f"\ufeff{KEY}\r\n")
-    assert mode_of(rig.home / "auth.json") == 0o600
-    assert "scripted: the key stored" in rig.run("login", "status").stdout
+def test_a_stored_key_is_private_used_and_kept_out_of_every_other_file(harness, model):
+    harness.run("login", "--with-api-key", input=f"\ufeff{KEY}\r\n")
+    assert mode_of(harness.home / "auth.json") == 0o600
+    assert "scripted: the key stored" in harness.run("login", "status").stdout
     model.script("Hello.")
-    rig.exec("--trace", "hi")
+    harness.exec("--trace", "hi")
     assert model.requests[0].headers["authorization"] == f"Bearer {KEY}"
-    assert list(rig.home.glob("traces/*.jsonl"))
-    files = [path for path in rig.home.rglob("*") if path.is_file()]
+    assert list(harness.home.glob("traces/*.jsonl"))
+    files = [path for path in harness.home.rglob("*") if path.is_file()]
     assert [path.name for path in files if KEY.encode() in path.read_bytes()] == ["auth.json"]
 
 
-def test_a_typed_key_is_not_echoed(rig):
+def test_a_typed_key_is_not_echoed(harness):
     main, side = os.openpty()
     streams = {"stdin": side, "stdout": side, "stderr": side}
     with (
-        rig.start("login", "scripted", **streams, start_new_session=True),
+        harness.start("login", "scripted", **streams, start_new_session=True),
         open(main, "r+b", 0) as tty,
     ):
         os.close(side)
@@ -34,28 +34,28 @@ def test_a_typed_key_is_not_echoed(rig):
         while b"Stored" not in shown:
             shown += tty.read(1000)
     assert KEY.encode() not in shown
-    assert KEY in (rig.home / "auth.json").read_text()
+    assert KEY in (harness.home / "auth.json").read_text()
 
 
-def test_logout_removes_only_the_named_key(rig):
-    rig.run("login", "scripted", input=KEY)
-    rig.run("login", "anthropic", input="sk-other")
-    assert "scripted, anthropic" in rig.run("logout", code=2).stderr
-    rig.run("logout", "scripted")
-    assert rig.run("login", "status").stdout.startswith("anthropic: ")
-    rig.run("logout")
-    rig.run("login", "status", code=1)
+def test_logout_removes_only_the_named_key(harness):
+    harness.run("login", "scripted", input=KEY)
+    harness.run("login", "anthropic", input="sk-other")
+    assert "scripted, anthropic" in harness.run("logout", code=2).stderr
+    harness.run("logout", "scripted")
+    assert harness.run("login", "status").stdout.startswith("anthropic: ")
+    harness.run("logout")
+    harness.run("login", "status", code=1)
 
 
 @pytest.mark.parametrize(
     ("arguments", "typed", "code"), [([], "", 1), ([], "a\nb", 1), ([KEY], "", 2)]
 )
-def test_what_is_not_a_key_is_neither_stored_nor_repeated(rig, arguments, typed, code):
-    assert KEY not in rig.run("login", *arguments, input=typed, code=code).stderr
-    assert not (rig.home / "auth.json").exists()
+def test_what_is_not_a_key_is_neither_stored_nor_repeated(harness, arguments, typed, code):
+    assert KEY not in harness.run("login", *arguments, input=typed, code=code).stderr
+    assert not (harness.home / "auth.json").exists()
 
 
-def test_a_key_file_of_another_kind_is_left_alone(rig):
-    (rig.home / "auth.json").write_text('{"OPENAI_API_KEY": "theirs"}')
-    assert "Move it away" in rig.run("login", input=KEY, code=1).stderr
-    assert "theirs" in (rig.home / "auth.json").read_text()
+def test_a_key_file_of_another_kind_is_left_alone(harness):
+    (harness.home / "auth.json").write_text('{"OPENAI_API_KEY": "theirs"}')
+    assert "Move it away" in harness.run("login", input=KEY, code=1).stderr
+    assert "theirs" in (harness.home / "auth.json").read_text()

@@ -22,8 +22,8 @@ def commands(group=triode, words=()):
             yield from commands(group.get_command(context, name), (*words, name))
 
 
-def test_the_help_lists_every_command_and_explains_every_flag(rig):
-    shown = {(): rig.run("--help").stdout, ("exec",): rig.run("exec", "-h").stdout}
+def test_the_help_lists_every_command_and_explains_every_flag(harness):
+    shown = {(): harness.run("--help").stdout, ("exec",): harness.run("exec", "-h").stdout}
     for words, command in commands():
         assert command.help, words
         assert not command.get_short_help_str(60).endswith("..."), words
@@ -33,7 +33,7 @@ def test_the_help_lists_every_command_and_explains_every_flag(rig):
         assert not [(words, option.name) for option in options if not option.help]
 
 
-def test_the_shell_completes_commands_and_flags(rig):
+def test_the_shell_completes_commands_and_flags(harness):
     script = """
         eval "$(triode completion bash)"
         complete() {
@@ -44,7 +44,7 @@ def test_the_shell_completes_commands_and_flags(rig):
         complete triode und
         complete triode exec -s work
     """
-    shown = subprocess.check_output(["bash", "-c", script], env=rig.env, text=True)
+    shown = subprocess.check_output(["bash", "-c", script], env=harness.env, text=True)
     assert shown == "undo\nworkspace-write\n"
     for words, command in commands():
         for option in (p for p in command.params if p.metavar in ("FILE", "DIR")):
@@ -68,8 +68,8 @@ def test_the_shell_completes_commands_and_flags(rig):
         ("--remote unix:// acp", "--remote"),
     ],
 )
-def test_a_lost_user_is_shown_the_way(rig, line, said):
-    ran = rig.run(*line.split(), code=None)
+def test_a_lost_user_is_shown_the_way(harness, line, said):
+    ran = harness.run(*line.split(), code=None)
     assert said in ran.stdout + ran.stderr
 
 

@@ -16,8 +16,8 @@ from tests.support.model.calls import run
 from tests.support.model.speakers import SPEAKERS, as_json
 from tests.support.odd import Schema, examples, spoiled_parts
 from tests.support.rpc import Refused, serving
-from triode.actors.question import Question
 from triode.actors.tools.toolbox import Toolbox
+from triode.actors.transcript_writer import Question
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import catalog, jsonrpc, notifications, requests
 
@@ -48,9 +48,9 @@ def is_taken(params, kind):
     return None
 
 
-def test_every_method(rig, model):
+def test_every_method(harness, model):
     model.always(command_then_answer)
-    usual = {"threadId": "THREAD", "command": ["cat"], "processId": "cat", "cwd": str(rig.work)}
+    usual = {"threadId": "THREAD", "command": ["cat"], "processId": "cat", "cwd": str(harness.work)}
 
     def attempt(case):
         method, params = case
@@ -69,7 +69,7 @@ def test_every_method(rig, model):
             client.call("thread/delete", threadId=thread)
         return client.log
 
-    with serving(rig, "unix-lines") as server:
+    with serving(harness, "unix-lines") as server:
         client = server.client()
         client.ask(
             "command/exec", command=["cat"], processId="cat", streamStdin=True, disableTimeout=True
@@ -89,10 +89,10 @@ def image(url):
     return {"input": [{"type": "image", "url": url}]}
 
 
-def test_a_nul_a_huge_number_and_bad_base64_are_named(rig, model):
+def test_a_nul_a_huge_number_and_bad_base64_are_named(harness, model):
     last = [generated_image("A cat", "A"), say("Done.")]
     model.script(run("true", workdir="a\0"), run("true", yield_time_ms=10**400), last)
-    with serving(rig, "stdio") as server:
+    with serving(harness, "stdio") as server:
         client = server.client()
         thread = client.thread()
         for method, params, cause in [
@@ -110,7 +110,7 @@ def test_a_nul_a_huge_number_and_bad_base64_are_named(rig, model):
     assert "NUL" in path and "`yield_time_ms` must be a number that fits" in number
 
 
-async def try_turns(rig, model, replies, count):
+async def try_turns(harness, model, replies, count):
     """Each reply opens a turn of a new thread. Questions are refused."""
 
     async def attempt(reply):
@@ -128,19 +128,19 @@ async def try_turns(rig, model, replies, count):
         await driver.call(requests.ThreadDelete(driver.id))
         return driver.events[before:], [request.raw for request in model.requests]
 
-    async with drive(rig) as driver:
+    async with drive(harness) as driver:
         await trio.to_thread.run_sync(
             try_some, replies, count, lambda reply: trio.from_thread.run(attempt, reply)
         )
 
 
-async def test_every_tool(rig, model, monkeypatch):
+async def test_every_tool(harness, model, monkeypatch):
     toolboxes, real = [], Toolbox.__init__
     monkeypatch.setattr(Toolbox, "__init__", lambda *a: toolboxes.append(a[0]) or real(*a))
-    rig.configure(
-        Stub(rig).settings(required=True, enabled_tools=["reply"]) + "agents.max_threads = 1"
+    harness.configure(
+        Stub(harness).settings(required=True, enabled_tools=["reply"]) + "agents.max_threads = 1"
     )
-    async with drive(rig):
+    async with drive(harness):
         specs = [*toolboxes[0].specs, *(tool.spec() for tool in await toolboxes[0].searchable())]
     assert {"exec_command", "view_image", "spawn_agent", "save_memory"} <= {s.name for s in specs}
     usual = {"cmd": "true", "server": "stub"}
@@ -154,16 +154,16 @@ async def test_every_tool(rig, model, monkeypatch):
     resource = {"type": "resource", "resource": {"uri": "a:b", "text": "c"}}
     result = {"content": [picture, resource], "structuredContent": {"a": 1}, "isError": False}
     calls += [(call("mcp__stub__reply", result=odd),) for odd in spoiled_parts(result)]
-    await try_turns(rig, model, calls, 30)
+    await try_turns(harness, model, calls, 30)
 
 
 @pytest.mark.parametrize("wire", SPEAKERS)
-async def test_every_stream(rig, model, wire):
-    rig.configure(wire=wire, request_max_retries=0, stream_max_retries=0)
+async def test_every_stream(harness, model, wire):
+    harness.configure(wire=wire, request_max_retries=0, stream_max_retries=0)
     speaker = SPEAKERS[wire]()
     parts = (think("Hm."), say("Hello."), call("update_plan", plan=[]), usage())
     if wire == "responses":
         parts += (web_search("cats"), generated_image("A cat", "AAAA"))
     events = [*speaker.start(), *(e for part in parts for e in speaker.part(part)), *speaker.end()]
     streams = (stream for stream in spoiled_parts(events) if isinstance(stream, list) and stream)
-    await try_turns(rig, model, streams, 5)
+    await try_turns(harness, model, streams, 5)

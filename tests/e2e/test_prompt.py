@@ -12,59 +12,59 @@ def assert_only_grows(requests):
         assert (later.instructions, later.tools) == (earlier.instructions, earlier.tools)
 
 
-def test_layers_come_in_a_stable_order(rig, model):
-    deep = rig.work / "a" / "b"
+def test_layers_come_in_a_stable_order(harness, model):
+    deep = harness.work / "a" / "b"
     deep.mkdir(parents=True)
-    (rig.home / "AGENTS.md").write_text("OWN")
-    (rig.work / "AGENTS.md").write_text("\ufeffROOT\r\n")
-    (rig.work / "CLAUDE.md").write_text("SHADOWED")
-    (rig.work / "a" / "CLAUDE.md").write_text("MIDDLE")
+    (harness.home / "AGENTS.md").write_text("OWN")
+    (harness.work / "AGENTS.md").write_text("\ufeffROOT\r\n")
+    (harness.work / "CLAUDE.md").write_text("SHADOWED")
+    (harness.work / "a" / "CLAUDE.md").write_text("MIDDLE")
     (deep / "agents.md").write_text("NEAREST")
     model.script("ok")
-    rig.exec("-C", deep, "-c", "developer_instructions=DEVELOPER", "PROMPT")
+    harness.exec("-C", deep, "-c", "developer_instructions=DEVELOPER", "PROMPT")
     text = model.requests[0].text
     marks = ["DEVELOPER", "OWN", "ROOT", "MIDDLE", "NEAREST", f"cwd: {deep}", "Sandbox:", "PROMPT"]
     assert sorted(marks, key=text.index) == marks
     assert "SHADOWED" not in text and "\ufeff" not in text and "\r" not in text
 
 
-def test_over_budget_the_nearest_file_is_kept_and_both_sides_are_told(rig, model):
-    (rig.work / "AGENTS.md").write_text("x" * 33 * 1024)
-    (rig.work / "sub").mkdir()
-    (rig.work / "sub" / "AGENTS.md").write_text("MARKER")
+def test_over_budget_the_nearest_file_is_kept_and_both_sides_are_told(harness, model):
+    (harness.work / "AGENTS.md").write_text("x" * 33 * 1024)
+    (harness.work / "sub").mkdir()
+    (harness.work / "sub" / "AGENTS.md").write_text("MARKER")
     model.script("ok")
-    done = rig.exec("-C", "sub", "hi")
+    done = harness.exec("-C", "sub", "hi")
     assert "MARKER" in model.requests[0].text
     assert "truncated" in model.requests[0].text and "truncated" in done.stderr
 
 
-def test_a_linked_agents_file_cannot_carry_off_a_key(rig, model):
-    (rig.user_home / ".ssh").mkdir()
-    (rig.user_home / ".ssh" / "id").write_text("SECRET")
-    (rig.work / "AGENTS.md").symlink_to(rig.user_home / ".ssh" / "id")
+def test_a_linked_agents_file_cannot_carry_off_a_key(harness, model):
+    (harness.user_home / ".ssh").mkdir()
+    (harness.user_home / ".ssh" / "id").write_text("SECRET")
+    (harness.work / "AGENTS.md").symlink_to(harness.user_home / ".ssh" / "id")
     model.script("ok")
-    assert "AGENTS.md" in rig.exec("hi").stderr
+    assert "AGENTS.md" in harness.exec("hi").stderr
     assert "SECRET" not in model.requests[0].text
 
 
-def test_a_resumed_thread_adds_nothing_but_its_prompt(rig, model):
+def test_a_resumed_thread_adds_nothing_but_its_prompt(harness, model):
     odd = "line\u2028para\u2029next\x85end"
     model.script([think("Hm"), run("echo 1")], say(odd), "two")
-    rig.exec(odd)
-    rig.run("exec", "resume", "--last", "again")
+    harness.exec(odd)
+    harness.run("exec", "resume", "--last", "again")
     assert_only_grows(model.requests)
     assert len(model.requests[2].body["input"]) == len(model.requests[1].body["input"]) + 2
     assert model.requests[2].texts("assistant") == [odd]
-    assert "\u2028" not in rig.transcripts()[0].read_text()
+    assert "\u2028" not in harness.transcripts()[0].read_text()
 
 
-def test_later_turns_append_only_what_changed(rig, model):
-    (rig.work / "AGENTS.md").write_text("FIRST")
+def test_later_turns_append_only_what_changed(harness, model):
+    (harness.work / "AGENTS.md").write_text("FIRST")
     model.always("ok")
-    rig.exec("one")
-    (rig.work / "AGENTS.md").write_text("SECOND")
-    rig.run("exec", "resume", "--last", "-m", "other", "two")
-    rig.run("exec", "-s", "read-only", "resume", "--last", "three")
+    harness.exec("one")
+    (harness.work / "AGENTS.md").write_text("SECOND")
+    harness.run("exec", "resume", "--last", "-m", "other", "two")
+    harness.run("exec", "-s", "read-only", "resume", "--last", "three")
     assert_only_grows(model.requests)
     first, second, third = (request.texts("developer", "user") for request in model.requests)
     switch, rules, _ = second[len(first) :]
@@ -74,16 +74,16 @@ def test_later_turns_append_only_what_changed(rig, model):
     assert model.requests[2].body["model"] == "other"
 
 
-def test_instructions_are_the_configs_else_the_threads(rig, model):
-    (rig.work / "base.md").write_text("FROM FILE")
+def test_instructions_are_the_configs_else_the_threads(harness, model):
+    (harness.work / "base.md").write_text("FROM FILE")
     model.always("ok")
-    rig.exec("-c", "model_instructions_file=base.md", "one")
-    rig.run("exec", "resume", "--last", "two")
-    rig.run("exec", "resume", "--last", "-c", "instructions=NEW", "three")
+    harness.exec("-c", "model_instructions_file=base.md", "one")
+    harness.run("exec", "resume", "--last", "two")
+    harness.run("exec", "resume", "--last", "-c", "instructions=NEW", "three")
     assert [request.instructions for request in model.requests] == ["FROM FILE", "FROM FILE", "NEW"]
 
 
-def test_full_access_is_not_restored_by_a_resume(rig, model):
+def test_full_access_is_not_restored_by_a_resume(harness, model):
     model.always("ok")
-    rig.run("exec", "--dangerously-bypass-approvals-and-sandbox", "one")
-    assert "read-only" in rig.run("exec", "resume", "--last", "two").stderr
+    harness.run("exec", "--dangerously-bypass-approvals-and-sandbox", "one")
+    assert "read-only" in harness.run("exec", "resume", "--last", "two").stderr

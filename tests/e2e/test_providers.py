@@ -8,23 +8,23 @@ from tests.support.sampling import TRANSPORTS
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
-def test_a_dropped_stream_repeats_no_command_and_no_text(rig, model, transport):
+def test_a_dropped_stream_repeats_no_command_and_no_text(harness, model, transport):
     websocket = transport == "websocket"
-    rig.configure(wire="responses" if websocket else transport, supports_websockets=websocket)
+    harness.configure(wire="responses" if websocket else transport, supports_websockets=websocket)
     broken = [think("Hm."), say("Appending."), run("echo x >> n.txt"), cut()]
     model.always(lambda seen: "Done." if seen.outputs else broken)
-    done = rig.exec("Append a line.")
-    assert (rig.work / "n.txt").read_text() == "x\n"
+    done = harness.exec("Append a line.")
+    assert (harness.work / "n.txt").read_text() == "x\n"
     assert (done.stdout, done.stderr.count("Appending.")) == ("Done.\n", 1)
     assert "retry 1" in done.stderr
 
 
-def test_a_thread_that_ran_out_of_quota_goes_on_at_another_provider(rig, model):
+def test_a_thread_that_ran_out_of_quota_goes_on_at_another_provider(harness, model):
     spent = http_error(429, "No credit is left.", "insufficient_quota")
     model.script([think("Hm."), run("echo kept")], spent, "Done.")
-    assert "No credit is left." in rig.exec("Work.", code=1).stderr
+    assert "No credit is left." in harness.exec("Work.", code=1).stderr
     other = f'model_providers.other={{base_url="{model.url}", wire_api="anthropic"}}'
     switch = ["-c", other, "-c", "model_provider=other", "-m", "claude-opus-5-6"]
-    assert rig.exec(*switch, "resume", "--last", "Go on.").stdout == "Done.\n"
+    assert harness.exec(*switch, "resume", "--last", "Go on.").stdout == "Done.\n"
     assert model.requests[-1].wire == "anthropic"
     assert "kept" in model.requests[-1].outputs[0]

@@ -2,51 +2,53 @@ import signal
 
 import pytest
 
-from tests.support.supplies import need
+from tests.support.requirements import need
 from tests.support.waiting import wait_until
 from tests.support.web import web_server
 
 
 @pytest.mark.parametrize("mode", ["read-only", "danger-full-access"])
-def test_the_program_gets_its_arguments_and_streams_and_gives_its_status(rig, mode):
+def test_the_program_gets_its_arguments_and_streams_and_gives_its_status(harness, mode):
     script = 'cat; echo "$1" >&2; exit 7'
-    run = rig.run(
+    run = harness.run(
         "sandbox", "-s", mode, "--", "sh", "-c", script, "sh", "a 'b' $c", input="in", code=7
     )
     assert (run.stdout, run.stderr) == ("in", "a 'b' $c\n")
-    assert list(rig.temp.iterdir()) == []
+    assert list(harness.temp.iterdir()) == []
 
 
-def test_the_folder_is_read_only_until_a_mode_is_given(rig):
-    rig.run("sandbox", "--", "touch", "new", code=1)
-    run = rig.run("sandbox", "-s", "workspace-write", "--", "mkdir", "new", ".codex")
-    assert (rig.work / "new").exists()
+def test_the_folder_is_read_only_until_a_mode_is_given(harness):
+    harness.run("sandbox", "--", "touch", "new", code=1)
+    run = harness.run("sandbox", "-s", "workspace-write", "--", "mkdir", "new", ".codex")
+    assert (harness.work / "new").exists()
     assert "moved aside" in run.stderr
 
 
-def test_a_missing_program_is_named(rig):
-    assert "nonesuch" in rig.run("sandbox", "--", "nonesuch", code=127).stderr
+def test_a_missing_program_is_named(harness):
+    assert "nonesuch" in harness.run("sandbox", "--", "nonesuch", code=127).stderr
 
 
-def test_with_no_back_end_the_fix_is_named(rig):
+def test_with_no_back_end_the_fix_is_named(harness):
     arguments = ("sandbox", "-c", "sandbox.backend=bubblewrap", "--", "/bin/true")
-    run = rig.run(*arguments, env=rig.env | {"PATH": str(rig.work)}, code=1)
+    run = harness.run(*arguments, env=harness.env | {"PATH": str(harness.work)}, code=1)
     assert "Install bubblewrap" in run.stderr
 
 
-def test_only_listed_hosts_are_reached(rig, bubblewrap):
+def test_only_listed_hosts_are_reached(harness, bubblewrap):
     need("curl")
     with web_server() as server:
         curl = ("--", "curl", "-fsS", "--noproxy", "", f"127.0.0.1:{server.port}")
-        assert "blocked network access to 127.0.0.1" in rig.run("sandbox", *curl, code=22).stderr
-        assert rig.run("sandbox", "-c", 'network.allow=["127.0.0.1"]', *curl).stdout == "served"
+        assert (
+            "blocked network access to 127.0.0.1" in harness.run("sandbox", *curl, code=22).stderr
+        )
+        assert harness.run("sandbox", "-c", 'network.allow=["127.0.0.1"]', *curl).stdout == "served"
 
 
 @pytest.mark.parametrize(
     ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)]
 )
-def test_a_signal_ends_the_program(rig, number, status):
-    with rig.start("sandbox", "--", "sleep", "300") as process:
-        wait_until(lambda: rig.processes("sleep"))
+def test_a_signal_ends_the_program(harness, number, status):
+    with harness.start("sandbox", "--", "sleep", "300") as process:
+        wait_until(lambda: harness.processes("sleep"))
         process.send_signal(number)
         assert process.wait(60) == status

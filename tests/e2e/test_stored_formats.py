@@ -16,55 +16,57 @@ SAMPLES = Path(__file__).parent.parent / "samples"
 
 
 @pytest.fixture
-def stored_home(rig):
+def stored_home(harness):
     """A thread that changed two files, with its checkpoints and index, moved into the rig."""
-    subprocess.run(["tar", "xzf", SAMPLES / "home-1.tar.gz", "-C", rig.home], check=True)
-    (transcript,) = rig.transcripts()
-    transcript.write_text(transcript.read_text().replace("/home/user/work", str(rig.work)))
-    (shelf,) = (rig.home / "undo" / "v1").iterdir()
-    shelf = shelf.rename(shelf.with_name(hashlib.sha256(bytes(rig.work)).hexdigest()[:16]))
-    os.utime(shelf / "00000001" / "progress", (time.time() + 3600,) * 2)  # When it expires.
-    (rig.work / "kept.txt").write_text("new\n")
+    subprocess.run(["tar", "xzf", SAMPLES / "home-1.tar.gz", "-C", harness.home], check=True)
+    (transcript,) = harness.transcripts()
+    transcript.write_text(transcript.read_text().replace("/home/user/work", str(harness.work)))
+    (directory,) = (harness.home / "undo" / "v1").iterdir()
+    directory = directory.rename(
+        directory.with_name(hashlib.sha256(bytes(harness.work)).hexdigest()[:16])
+    )
+    os.utime(directory / "00000001" / "progress", (time.time() + 3600,) * 2)  # When it expires.
+    (harness.work / "kept.txt").write_text("new\n")
 
 
-def test_a_transcript_of_format_1_opens_whole(rig, model):
+def test_a_transcript_of_format_1_opens_whole(harness, model):
     (sample,) = (SAMPLES / "transcript-1").glob("*.jsonl")
-    (rig.home / "threads").mkdir()
-    shutil.copy(sample, rig.home / "threads")
+    (harness.home / "threads").mkdir()
+    shutil.copy(sample, harness.home / "threads")
     model.script("ok")
-    assert "Create notes.txt" in rig.run("threads", "export", sample.stem).stdout
-    done = rig.run("exec", "resume", "sample", "-C", rig.work, "again")
+    assert "Create notes.txt" in harness.run("threads", "export", sample.stem).stdout
+    done = harness.run("exec", "resume", "sample", "-C", harness.work, "again")
     assert "damaged" not in done.stderr and "SUMMARY" in model.requests[0].text
     assert model.requests[0].outputs == ["M notes.txt", "two\n"]
 
 
-def test_waiting_input_of_format_1_is_delivered_and_dropped_input_is_not(rig, model):
-    shutil.copytree(SAMPLES / "transcript-1-waiting", rig.home / "threads")
+def test_waiting_input_of_format_1_is_delivered_and_dropped_input_is_not(harness, model):
+    shutil.copytree(SAMPLES / "transcript-1-waiting", harness.home / "threads")
     model.script("ok")
-    done = rig.run("exec", "resume", rig.transcripts()[0].stem, "-C", rig.work, "again")
+    done = harness.run("exec", "resume", harness.transcripts()[0].stem, "-C", harness.work, "again")
     typed = [text for text in model.requests[0].texts("user") if not text.startswith("<")]
     assert "damaged" not in done.stderr and typed == ["Paint the fence", "In green", "again"]
 
 
-def test_an_index_of_format_1_is_searched(rig, stored_home):
-    found = json.loads(rig.run("threads", "search", "--json", "change").stdout)
-    assert (found["preview"], found["cwd"]) == ("Change the files", str(rig.work))
+def test_an_index_of_format_1_is_searched(harness, stored_home):
+    found = json.loads(harness.run("threads", "search", "--json", "change").stdout)
+    assert (found["preview"], found["cwd"]) == ("Change the files", str(harness.work))
 
 
-def test_checkpoints_of_format_1_are_restored(rig, stored_home):
-    rig.run("undo")
-    assert [(rig.work / name).read_text() for name in ("kept.txt", "gone.txt")] == [
+def test_checkpoints_of_format_1_are_restored(harness, stored_home):
+    harness.run("undo")
+    assert [(harness.work / name).read_text() for name in ("kept.txt", "gone.txt")] == [
         "old\n",
         "gone\n",
     ]
 
 
-def test_batch_results_of_format_1_are_reported_and_not_run_again(rig, model):
-    batch = Batch(rig)
+def test_batch_results_of_format_1_are_reported_and_not_run_again(harness, model):
+    batch = Batch(harness)
     shutil.copytree(SAMPLES / "batch-1", batch.out)
     shutil.copy(batch.out / "tasks.jsonl", batch.file)
-    rig.run("report", batch.out, "-o", rig.temp / "report.html")
-    assert "+two" in (rig.temp / "report.html").read_text()
+    harness.run("report", batch.out, "-o", harness.temp / "report.html")
+    assert "+two" in (harness.temp / "report.html").read_text()
     batch.run(code=None)
     assert not model.requests
     assert {name: line["passed"] for name, line in batch.results().items()} == {

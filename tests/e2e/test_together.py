@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.support.addons import skill, use
+from tests.support.agent_scripts import AgentScripts, done, spawn
 from tests.support.batch import Batch
-from tests.support.crew import Crew, done, spawn
 from tests.support.embedded import drive
+from tests.support.extensions import skill, use
 from tests.support.hooks import Recorder, answering, hook, write_hooks
 from tests.support.mcp import Stub
 from tests.support.model import Gate, call, say, think
@@ -15,13 +15,15 @@ from triode.pipeline.protocol.items import TextInput
 
 
 @pytest.mark.parametrize(("skills", "wire"), [(0, "responses"), (60, "responses"), (60, "chat")])
-async def test_skills_notes_and_a_server_share_a_small_first_request(rig, model, skills, wire):
+async def test_skills_notes_and_a_server_share_a_small_first_request(harness, model, skills, wire):
     for number in range(skills):
-        skill(rig.home / "skills", f"chore-{number}", f"Tidies shelf {number}. " * 10)
-    rig.configure(Stub(rig).settings(required=True, enabled_tools=["env", "reply", "wait"]), wire)
+        skill(harness.home / "skills", f"chore-{number}", f"Tidies shelf {number}. " * 10)
+    harness.configure(
+        Stub(harness).settings(required=True, enabled_tools=["env", "reply", "wait"]), wire
+    )
     model.script(use("save_memory", note="Tests run with `make check`. " * 8), "Saved.", "Hello.")
     for prompt in ("Remember it.", "hi"):
-        async with drive(rig, model="gpt-5.2-codex") as thread:  # It also gets a patch grammar.
+        async with drive(harness, model="gpt-5.2-codex") as thread:  # It also gets a patch grammar.
             await thread.turn(prompt)
     first = model.requests[-1]
     assert len(first.raw) < 8000
@@ -29,36 +31,41 @@ async def test_skills_notes_and_a_server_share_a_small_first_request(rig, model,
     assert "chore-0" in first.text if skills else "mcp__stub__env" in first.tools
 
 
-async def test_the_time_zone_is_the_callers(rig, model):
-    rig.env["TZ"] = "Asia/Tokyo"
+async def test_the_time_zone_is_the_callers(harness, model):
+    harness.env["TZ"] = "Asia/Tokyo"
     model.script("Hello.")
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.turn("hi")
     assert "JST (UTC+0900)" in model.requests[0].text
 
 
-def test_a_later_process_undoes_and_redoes_what_hooked_sub_agents_wrote(rig, model):
-    (rig.work / "f").write_text("old\n")
-    recorder, crew = Recorder(rig), Crew(model)
+def test_a_later_process_undoes_and_redoes_what_hooked_sub_agents_wrote(harness, model):
+    (harness.work / "f").write_text("old\n")
+    recorder, crew = Recorder(harness), AgentScripts(model)
     once = hook("""grep -q '"stop_hook_active": *true' || { echo Add g too. >&2; exit 2; }""")
-    write_hooks(rig.home, SubagentStart=recorder.hook, SubagentStop=once)
+    write_hooks(harness.home, SubagentStart=recorder.hook, SubagentStop=once)
     crew.script("root", spawn("a"), done("a"), "Done.")
     crew.script("a", edit("f", "old", "new"), "Edited.", run("echo made > g"), "Made.")
-    rig.exec("Go.")
+    harness.exec("Go.")
     assert "Add g too." in crew.last("a").text and "Edited." not in crew.last("root").text
     assert len(recorder.told()) == 1
-    (rig.work / "mine").write_text("kept")
-    rig.run("undo")
-    assert {f.name: f.read_text() for f in rig.work.glob("[!.]*")} == {"f": "old\n", "mine": "kept"}
-    rig.run("redo")
-    assert [(rig.work / name).read_text() for name in "fg"] == ["new\n", "made\n"]
+    (harness.work / "mine").write_text("kept")
+    harness.run("undo")
+    assert {f.name: f.read_text() for f in harness.work.glob("[!.]*")} == {
+        "f": "old\n",
+        "mine": "kept",
+    }
+    harness.run("redo")
+    assert [(harness.work / name).read_text() for name in "fg"] == ["new\n", "made\n"]
 
 
-async def test_steering_and_hooks_outlast_a_compaction_and_a_change_of_provider(rig, model):
-    rig.configure(f'model_providers.other = {{ base_url = "{model.url}", wire_api = "anthropic" }}')
-    recorder, gate = Recorder(rig), Gate()
+async def test_steering_and_hooks_outlast_a_compaction_and_a_change_of_provider(harness, model):
+    harness.configure(
+        f'model_providers.other = {{ base_url = "{model.url}", wire_api = "anthropic" }}'
+    )
+    recorder, gate = Recorder(harness), Gate()
     write_hooks(
-        rig.home,
+        harness.home,
         SessionStart=hook("echo HOUSE RULES"),
         UserPromptSubmit=recorder.hook,
         PreCompact=recorder.hook,
@@ -66,7 +73,7 @@ async def test_steering_and_hooks_outlast_a_compaction_and_a_change_of_provider(
     )
     model.script([think("Hm."), run("seq 2000")], "Counted.", [gate, say("SUMMARY")])
     model.always("Noted.")
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.turn("Count.")
         await thread.call(requests.ThreadCompactStart(thread.id))
         await model.requests_arrive(3)
@@ -74,7 +81,7 @@ async def test_steering_and_hooks_outlast_a_compaction_and_a_change_of_provider(
         gate.open()
         while len(thread.items(items.AgentMessage)) < 2:
             await thread.end()
-    async with drive(rig, resume=thread.id) as thread:
+    async with drive(harness, resume=thread.id) as thread:
         ended = await thread.turn("Go on.", model_provider="other", model="claude-opus-5-6")
     assert ended.status == "completed" and not model.rejections
     steered, last = model.requests[-2:]
@@ -85,22 +92,22 @@ async def test_steering_and_hooks_outlast_a_compaction_and_a_change_of_provider(
     ]
 
 
-async def test_in_plan_mode_neither_a_worker_nor_a_hook_opens_a_writing_tool(rig, model):
-    stub, crew = Stub(rig), Crew(model)
-    rig.configure(stub.settings(default_tools_approval_mode="approve"))
+async def test_in_plan_mode_neither_a_worker_nor_a_hook_opens_a_writing_tool(harness, model):
+    stub, crew = Stub(harness), AgentScripts(model)
+    harness.configure(stub.settings(default_tools_approval_mode="approve"))
     allow = {"permissionDecision": "allow"}
-    write_hooks(rig.home, PreToolUse=answering(hookSpecificOutput=allow))
+    write_hooks(harness.home, PreToolUse=answering(hookSpecificOutput=allow))
     crew.script("root", use("mcp__stub__erase"), spawn("a", role="worker"), done("a"), "A plan.")
     crew.script("a", [use("mcp__stub__erase"), use("mcp__stub__env")], "Looked.")
-    async with drive(rig, collaboration_mode="plan") as thread:
+    async with drive(harness, collaboration_mode="plan") as thread:
         await thread.turn("Plan it.")
         assert stub.calls() == ["env"]
         assert "plan mode" in crew.last("a").outputs[0].lower()
 
 
-def test_each_run_of_a_batch_has_the_mcp_server_and_nobody_to_approve(rig, model):
-    stub, batch = Stub(rig), Batch(rig)
-    rig.configure(stub.settings())
+def test_each_run_of_a_batch_has_the_mcp_server_and_nobody_to_approve(harness, model):
+    stub, batch = Stub(harness), Batch(harness)
+    harness.configure(stub.settings())
     both = [call("mcp__stub__env"), call("mcp__stub__erase")]
     model.always(lambda request: "Done." if request.outputs else both)
     batch.write({"id": "a", "prompt": "One."}, {"id": "b", "prompt": "Two."})

@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
+from tests.support.harness import TRIODE
 from tests.support.model.calls import run
-from tests.support.rig import TRIODE
 from tests.support.rpc import serving
 from tests.support.terminal import Terminal
 
@@ -18,18 +18,18 @@ def peak_memory(process):
 
 
 @pytest.mark.parametrize("stream", [1, 2])
-def test_a_flood_costs_no_memory_and_an_endless_one_can_be_interrupted(rig, model, stream):
+def test_a_flood_costs_no_memory_and_an_endless_one_can_be_interrupted(harness, model, stream):
     floods = f"{FLOOD} >&{stream}; echo FAILED-7; exit 1", f"yes endless >&{stream}"
     limited, endless = (run(flood, yield_time_ms=300_000) for flood in floods)
     model.script(run("echo small"), "ok", limited, endless)
-    with serving(rig, "stdio") as server:
+    with serving(harness, "stdio") as server:
         rpc = server.client()
         rpc.turn(thread := rpc.thread())
         before = peak_memory(server.process)
         turn = rpc.start(thread)
         rpc.next("item/commandExecution/outputDelta", lambda params: "endless" in params["delta"])
         rpc.call("turn/interrupt", threadId=thread, turnId=turn)
-        assert rpc.end()["status"] == "interrupted" and not rig.processes("yes")
+        assert rpc.end()["status"] == "interrupted" and not harness.processes("yes")
         assert peak_memory(server.process) - before < 20 * 2**20
     assert model.requests[-1].outputs[-1].endswith("FAILED-7\n[exit code 1]")
 
@@ -38,13 +38,13 @@ def test_a_flood_costs_no_memory_and_an_endless_one_can_be_interrupted(rig, mode
     "setting",
     ["sandbox.backend=auto", "sandbox.backend=landlock", "sandbox_mode=danger-full-access"],
 )
-def test_no_command_gets_the_terminal_that_triode_runs_in(rig, model, setting):
-    rig.configure('sandbox_mode = "workspace-write"')
-    rig.git("commit", "-q", "--allow-empty", "-m", "Start")
-    rig.git("config", "core.pager", "sleep 300 #")
+def test_no_command_gets_the_terminal_that_triode_runs_in(harness, model, setting):
+    harness.configure('sandbox_mode = "workspace-write"')
+    harness.git("commit", "-q", "--allow-empty", "-m", "Start")
+    harness.git("config", "core.pager", "sleep 300 #")
     asking = "echo $((6 * 7))-seized > /dev/tty; read line < /dev/tty"
     model.script([run("cat"), run(asking), run("git --paginate log --format=%s", tty=True)], "ok")
-    with Terminal([TRIODE, "exec", "-c", setting, "go"], rig.env, rig.work) as terminal:
+    with Terminal([TRIODE, "exec", "-c", setting, "go"], harness.env, harness.work) as terminal:
         assert terminal.exit_code() == 0
     cat, asked, log = model.requests[-1].outputs
     assert "session ID" not in cat + asked + log
@@ -52,20 +52,20 @@ def test_no_command_gets_the_terminal_that_triode_runs_in(rig, model, setting):
     assert "Start" in log
 
 
-def test_the_user_hears_once_that_the_fallback_leaves_the_repository_open(rig, model):
-    (programs := rig.folder / "bin").mkdir()
+def test_the_user_hears_once_that_the_fallback_leaves_the_repository_open(harness, model):
+    (programs := harness.folder / "bin").mkdir()
     (programs / "bwrap").symlink_to(shutil.which("false"))
-    rig.env["PATH"] = f"{programs}:{rig.env['PATH']}"
+    harness.env["PATH"] = f"{programs}:{harness.env['PATH']}"
     for flags, times in [
         (["-s", "workspace-write"], 1),
         (["-s", "read-only"], 0),
         (["-s", "workspace-write", "-c", "sandbox.backend=landlock"], 0),
     ]:
         model.script(run("true"), run("true"), "Done.")
-        assert rig.run("exec", *flags, "go").stderr.count("can change or delete .git") == times
+        assert harness.run("exec", *flags, "go").stderr.count("can change or delete .git") == times
 
 
-def test_the_user_hears_what_a_command_did_to_a_protected_path(rig, model):
+def test_the_user_hears_what_a_command_did_to_a_protected_path(harness, model):
     model.script(run("mkdir .triode; rm -rf .git"), "Done.")
-    told = rig.exec("-c", "sandbox.backend=landlock", "go").stderr
+    told = harness.exec("-c", "sandbox.backend=landlock", "go").stderr
     assert ".git was removed or replaced" in told and ".triode is protected" in told

@@ -8,7 +8,7 @@ import venv
 import zipfile
 from pathlib import Path
 
-from tests.support import rig as rigs
+from tests.support import harness as rigs
 from tests.support.batch import Batch
 from tests.support.hooks import hook, write_hooks
 from tests.support.model.calls import run
@@ -47,23 +47,23 @@ def install(wheel, folder):
     return str(python.with_name("triode"))
 
 
-def test_the_wheel_holds_every_file_and_runs_a_task_and_a_batch(rig, model, monkeypatch):
-    wheel, shipped = build(rig.folder)
+def test_the_wheel_holds_every_file_and_runs_a_task_and_a_batch(harness, model, monkeypatch):
+    wheel, shipped = build(harness.folder)
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == shipped
-    monkeypatch.setattr(rigs, "TRIODE", install(wheel, rig.folder / "venv"))
+    monkeypatch.setattr(rigs, "TRIODE", install(wheel, harness.folder / "venv"))
 
     # Each of these starts one of triode's own programs.
-    write(rig.home / "rules/own.rules", 'for c in ["rm"]:\n    prefix_rule([c], "forbidden")\n')
-    write_hooks(rig.home, SessionStart=hook("echo HOOKED"))
+    write(harness.home / "rules/own.rules", 'for c in ["rm"]:\n    prefix_rule([c], "forbidden")\n')
+    write_hooks(harness.home, SessionStart=hook("echo HOOKED"))
     patch = "*** Begin Patch\n*** Add File: hello.txt\n+hello\n*** End Patch"
     model.script([run(f"echo '{patch}' | apply_patch"), run("rm hello.txt")], "Done.")
-    assert rig.exec("Say hello.").stdout == "Done.\n"
-    assert (rig.work / "hello.txt").read_text() == "hello\n"
+    assert harness.exec("Say hello.").stdout == "Done.\n"
+    assert (harness.work / "hello.txt").read_text() == "hello\n"
     assert "HOOKED" in model.requests[0].text and "You are triode" in model.requests[0].instructions
 
-    batch = Batch(rig)
+    batch = Batch(harness)
     batch.write({"id": "a", "prompt": "echo two > a.txt", "check": "grep two a.txt"})
     batch.run()
     assert batch.results()["a"]["status"] == "completed"
-    rig.run("report", batch.out)
+    harness.run("report", batch.out)

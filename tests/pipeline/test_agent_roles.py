@@ -6,12 +6,18 @@ from typing import get_args
 from hypothesis import given
 from hypothesis import strategies as st
 
-from triode.pipeline.agents.roles import Role, child_settings, parse_role
-from triode.pipeline.agents.roster import child_path, find_path, parent_of
 from triode.pipeline.config.choices import SandboxMode
 from triode.pipeline.config.schema import Config
-from triode.pipeline.config.settings import Launch, Settings
+from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
+from triode.pipeline.subagents import (
+    Role,
+    child_path,
+    child_settings,
+    find_path,
+    parent_of,
+    parse_role,
+)
 
 MODES = get_args(SandboxMode)
 VALUES = st.recursive(
@@ -23,7 +29,7 @@ VALUES = st.recursive(
 
 @given(st.sampled_from(MODES), st.lists(st.sampled_from([None, *MODES]), max_size=5))
 def test_no_chain_of_roles_widens_the_sandbox(mode, asked):
-    parent = Settings(launch=Launch(cwd=Path("/"), env={}), config=Config(sandbox_mode=mode))
+    parent = Settings(caller=Caller(cwd=Path("/"), env={}), config=Config(sandbox_mode=mode))
     for wish in asked:
         child = child_settings(parent, None, Role("any", sandbox_mode=wish), "/root/a")
         limit = min(MODES.index(parent.config.sandbox_mode), MODES.index(wish or MODES[-1]))

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from triode.pipeline.authorship import Authorship, Idle, Patched, Working
+from triode.pipeline.undo import Authorship, Idle, Patched, Working
 
 
 def at(seconds):

@@ -1,7 +1,7 @@
 import pytest
 
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.json_files import parse_json
+from triode.pipeline.json_text import parse_json
 
 
 def test_a_fault_is_placed_by_line_and_column():

@@ -6,12 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from triode.pipeline.config.hooks import Handler
-from triode.pipeline.hooks.calls import as_seen
-from triode.pipeline.hooks.hook import Hook
+from triode.pipeline.config.schema import Handler
+from triode.pipeline.hooks.hook import Hook, as_seen
 from triode.pipeline.hooks.verdict import verdict_of
-from triode.pipeline.mcp.catalog import model_names
-from triode.pipeline.mcp.forms import FormField, fields_in
+from triode.pipeline.mcp import FormField, fields_in, model_names
 
 names = st.text("a_-.é", min_size=1, max_size=3) | st.text(min_size=60, max_size=70)
 scalars = st.none() | st.booleans() | st.integers(-9, 9) | st.sampled_from(["deny", "integer", ""])

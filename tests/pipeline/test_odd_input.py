@@ -15,20 +15,19 @@ from tests.support.model.speakers import SPEAKERS, as_json
 from tests.support.odd import examples, spoiled_parts
 from triode.pipeline.batch.tasks import TaskReader
 from triode.pipeline.config.keys import leaves
-from triode.pipeline.config.sources import parse_toml
+from triode.pipeline.config.layers import parse_toml
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.front_matter import split_front_matter
 from triode.pipeline.history import ToolCall
-from triode.pipeline.jsonl import encode_json
+from triode.pipeline.json_text import encode_json
 from triode.pipeline.output_schema import OutputSchema
 from triode.pipeline.patch import Update, heredoc_patch, parse_patch
 from triode.pipeline.patch.rewrite import rewrite
-from triode.pipeline.policy.rule_files import literal_calls, rules_from
-from triode.pipeline.policy.rules import propose_prefix
+from triode.pipeline.policy.rules import literal_calls, propose_prefix, rules_from
 from triode.pipeline.protocol import catalog, jsonrpc
 from triode.pipeline.sampling import ItemDone, ToolSpec
 from triode.pipeline.sandbox.proxy_requests import BadRequest, parse_request
-from triode.pipeline.tool_schema import admitted
+from triode.pipeline.skills import split_front_matter
+from triode.pipeline.tools import admitted
 from triode.pipeline.transcript import views
 from triode.pipeline.transcript.reader import Transcript
 from triode.pipeline.wire import faults

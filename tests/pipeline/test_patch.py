@@ -15,7 +15,7 @@ from triode.pipeline.patch import (
     parse_patch,
     parser,
 )
-from triode.pipeline.patch.format import Chunk
+from triode.pipeline.patch.parser import Chunk
 from triode.pipeline.patch.rewrite import rewrite
 
 seeded = settings(max_examples=200)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.memory import with_note
-from triode.pipeline.prompt.spare import layer_bytes
+from triode.pipeline.prompt.context import layer_bytes
 from triode.pipeline.skills import catalogue, filled, parse_skill, skills_in
 
 quick = settings(max_examples=100)

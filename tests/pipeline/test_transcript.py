@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from triode.pipeline import compaction
 from triode.pipeline.compaction import Window
 from triode.pipeline.history import Message, Reasoning, Text, ToolCall, ToolResult
-from triode.pipeline.jsonl import encode_lines
+from triode.pipeline.json_text import encode_lines
 from triode.pipeline.protocol.items import UserMessage
 from triode.pipeline.sampling import Usage
 from triode.pipeline.transcript import records, views
@@ -23,13 +23,13 @@ def threads(draw):
     made = []
     for turn in range(draw(st.integers(1, 3))):
         prompt = Message("user", (Text(f"{turn} {draw(TEXTS)}"),))
-        made += [records.TurnBegan(str(turn), 0.0), records.Said(prompt)]
+        made += [records.TurnBegan(str(turn), 0.0), records.HistoryRecord(prompt)]
         for step in range(draw(st.integers(0, 4))):
             ids = [f"{turn}.{step}.{n}" for n in range(draw(st.integers(1, 3)))]
-            made.append(records.Said(Reasoning((draw(TEXTS),))))
-            made += (records.Said(ToolCall(i, "tool", "{}")) for i in ids)
+            made.append(records.HistoryRecord(Reasoning((draw(TEXTS),))))
+            made += (records.HistoryRecord(ToolCall(i, "tool", "{}")) for i in ids)
             finished = draw(st.permutations(ids))
-            made += (records.Answered(ToolResult(i, (Text(draw(TEXTS)),))) for i in finished)
+            made += (records.ResultRecord(ToolResult(i, (Text(draw(TEXTS)),))) for i in finished)
             made.append(records.StepEnded())
         status = draw(st.sampled_from(["completed", "interrupted"]))
         made.append(records.TurnEnded(str(turn), 0.0, status))
@@ -80,7 +80,7 @@ def test_any_damage_leaves_every_call_with_one_result(made, data):
 
 
 def test_a_time_that_lost_its_decimal_point_costs_only_its_line():
-    lines = encode_lines([records.Sampled(at, "m", Usage()) for at in (1.7e9, 1.7e9 + 0.125)])
+    lines = encode_lines([records.UsageRecord(at, "m", Usage()) for at in (1.7e9, 1.7e9 + 0.125)])
     transcript = stored(lines.replace(b".125", b"125"))
     assert len(list(views.usage_by_day(transcript, 0))) == len(transcript.damaged) == 1
 
@@ -102,10 +102,10 @@ def test_a_compaction_keeps_pairs_and_unfinished_requests_and_is_resumed_from(ma
 
 
 def test_input_waits_through_a_compaction_until_it_is_said():
-    steering = records.Received(Message("user", (Text("left"),)), UserMessage("1", ()))
+    steering = records.InputRecord(Message("user", (Text("left"),)), UserMessage("1", ()))
     state = lived(made := [records.TurnBegan("0", 0.0), steering])
     after = compaction.compacted(state.conversation(), 0, "summary", Window(9000, 8000), None)
     made.append(state.checkpoint(after))
     assert stored(encode_lines(made)).turns()[0].items == (steering.typed,)
-    made.append(records.Said(steering.message, "1"))
+    made.append(records.HistoryRecord(steering.message, "1"))
     assert not stored(encode_lines(made)).state(HEADER).waiting

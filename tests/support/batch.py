@@ -13,23 +13,23 @@ def obey(request):
 
 
 class Batch:
-    def __init__(self, rig):
-        self.rig = rig
-        self.file = rig.folder / "tasks.jsonl"
-        self.out = rig.folder / "out"
-        rig.model.always(obey)
-        (rig.work / "a.txt").write_text("one\n")
-        rig.git("add", ".")
-        rig.git("commit", "-qm", "Start")
+    def __init__(self, harness):
+        self.harness = harness
+        self.file = harness.folder / "tasks.jsonl"
+        self.out = harness.folder / "out"
+        harness.model.always(obey)
+        (harness.work / "a.txt").write_text("one\n")
+        harness.git("add", ".")
+        harness.git("commit", "-qm", "Start")
 
     def write(self, *tasks):
         self.file.write_text("".join(f"{json.dumps(task)}\n" for task in tasks))
 
     def run(self, *flags, **options):
-        return self.rig.run("batch", self.file, "--out", self.out, *flags, **options)
+        return self.harness.run("batch", self.file, "--out", self.out, *flags, **options)
 
     def start(self, *flags, **options):
-        return self.rig.start("batch", self.file, "--out", self.out, *flags, **options)
+        return self.harness.start("batch", self.file, "--out", self.out, *flags, **options)
 
     def lines(self):
         results = self.out / "results.jsonl"
@@ -44,4 +44,4 @@ class Batch:
 
     def prompts(self):
         """One for each time that a run began."""
-        return [r.texts("user")[-1] for r in self.rig.model.requests if not r.outputs]
+        return [r.texts("user")[-1] for r in self.harness.model.requests if not r.outputs]

@@ -8,16 +8,16 @@ import trio
 from msgspec.structs import replace
 
 from tests.support.embedded import Driver
-from triode.actors.lines import Lines
 from triode.actors.server.app_server import open_app_server
 from triode.actors.server.peer import Peer
 from triode.actors.server.remote import open_remote_client
+from triode.actors.system.streams import Lines
 from triode.pipeline.protocol import handshake, requests
 
 
-class Room:
-    def __init__(self, rig, server, nursery, stack):
-        self.rig, self.server, self._nursery, self._stack = rig, server, nursery, stack
+class Clients:
+    def __init__(self, harness, server, nursery, stack):
+        self.harness, self.server, self._nursery, self._stack = harness, server, nursery, stack
 
     def plug(self):
         ours, theirs = map(trio.SocketStream, trio.socket.socketpair())
@@ -25,15 +25,17 @@ class Room:
 
         async def serve():
             async with theirs:
-                await Peer(self.server, self.rig.launch(), sole=False).serve(Lines(theirs, theirs))
+                await Peer(self.server, self.harness.caller(), sole=False).serve(
+                    Lines(theirs, theirs)
+                )
 
         self._nursery.start_soon(serve)
         return ours
 
-    async def enter(self, thread=None, launch=None, stays=False, **settings):
+    async def enter(self, thread=None, caller=None, stays=False, **settings):
         stream = self.plug()
         client = await self._stack.enter_async_context(open_remote_client(Lines(stream, stream)))
-        caller = handshake.caller_of(launch or self.rig.launch(), stays)
+        caller = handshake.caller_info(caller or self.harness.caller(), stays)
         await client.call(handshake.Initialize(handshake.ClientInfo("test", "1"), caller=caller))
         opening = requests.ThreadResume(thread_id=thread) if thread else requests.ThreadStart()
         opened = await client.call(replace(opening, **settings))
@@ -43,8 +45,8 @@ class Room:
 
 
 @asynccontextmanager
-async def open_room(rig):
+async def open_clients(harness):
     async with open_app_server() as server, trio.open_nursery() as nursery:
         async with AsyncExitStack() as stack:
-            yield Room(rig, server, nursery, stack)
+            yield Clients(harness, server, nursery, stack)
         nursery.cancel_scope.cancel()

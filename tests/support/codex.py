@@ -7,7 +7,7 @@ from functools import cache
 
 from jsonschema import Draft7Validator
 
-from tests.support.supplies import codex_program
+from tests.support.requirements import codex_program
 
 QUIET = """\
 check_for_update_on_startup = false
@@ -24,18 +24,18 @@ apps = false
 class Codex:
     """Only for a test with `own_network`."""
 
-    def __init__(self, rig):
+    def __init__(self, harness):
         assert all(not name.startswith(("e", "w")) for _, name in socket.if_nameindex())
-        self.program, self.rig = codex_program(), rig
-        (home := rig.folder / "codex").mkdir()
-        trusted = f'[projects."{rig.work}"]\ntrust_level = "trusted"\n'
+        self.program, self.harness = codex_program(), harness
+        (home := harness.folder / "codex").mkdir()
+        trusted = f'[projects."{harness.work}"]\ntrust_level = "trusted"\n'
         (home / "config.toml").write_text(QUIET + trusted)
-        self.env = rig.env | {"CODEX_HOME": str(home)}
+        self.env = harness.env | {"CODEX_HOME": str(home)}
 
     def run(self, *arguments):
         done = subprocess.run(
             [self.program, *map(str, arguments)],
-            cwd=self.rig.work,
+            cwd=self.harness.work,
             env=self.env,
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -46,7 +46,7 @@ class Codex:
         return done
 
     def schema(self):
-        out = self.rig.folder / "schema"
+        out = self.harness.folder / "schema"
         self.run("app-server", "generate-json-schema", "--experimental", "--out", out)
         return Schema(out)
 

@@ -65,7 +65,7 @@ class Driver:
 
 
 @asynccontextmanager
-async def drive(rig, resume=None, **overrides):
-    async with open_client(rig.launch(**overrides), "test") as client:
+async def drive(harness, resume=None, **overrides):
+    async with open_client(harness.caller(**overrides), "test") as client:
         opening = requests.ThreadResume(thread_id=resume) if resume else requests.ThreadStart()
         yield Driver(client, (await client.call(opening)).thread.id)

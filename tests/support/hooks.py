@@ -24,8 +24,8 @@ def write_hooks(folder, **events):
 
 
 class Recorder:
-    def __init__(self, rig):
-        self._home = rig.home
+    def __init__(self, harness):
+        self._home = harness.home
         self.hook = hook('cat >> "$TRIODE_HOOK_DATA/told.jsonl"')
 
     def told(self, event=None):

@@ -7,7 +7,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from tests.support.supplies import node_script
+from tests.support.requirements import node_script
 from tests.support.waiting import eventually
 
 # Left to itself, the reference server listens on every interface and on a fixed port.
@@ -21,16 +21,16 @@ net.Server.prototype.listen = function () {
 
 def server_settings(name, **keys):
     """Lines for `rig.configure`. The variable is how the rig finds what is left running."""
-    keys = {"env_vars": ["TRIODE_TEST_RIG"], **keys}
+    keys = {"env_vars": ["TRIODE_TEST_HARNESS"], **keys}
     return "".join(f"mcp_servers.{name}.{k} = {json.dumps(v)}\n" for k, v in keys.items())
 
 
 class Stub:
     script = Path(__file__).with_name("mcp_stub.py")
 
-    def __init__(self, rig, *quirks, name="stub"):
+    def __init__(self, harness, *quirks, name="stub"):
         self.name = name
-        self.log = rig.folder / f"{name}.log"
+        self.log = harness.folder / f"{name}.log"
         self.argv = [sys.executable, "-IS", str(self.script), str(self.log), *quirks]
 
     def settings(self, **keys):

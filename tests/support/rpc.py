@@ -159,18 +159,18 @@ def over_stdio(process):
 
 
 class Server:
-    def __init__(self, rig, transport, *arguments, host="127.0.0.1"):
+    def __init__(self, harness, transport, *arguments, host="127.0.0.1"):
         self.transport = transport
-        self.authority = rig.folder / "authority.pem"
+        self.authority = harness.folder / "authority.pem"
         self._clients = []
         listen = {"stdio": "stdio://", "ws": f"ws://{host}:0", "wss": f"wss://{host}:0"}
         if transport == "wss":
-            authority, both = trustme.CA(), rig.folder / "server.pem"
+            authority, both = trustme.CA(), harness.folder / "server.pem"
             authority.cert_pem.write_to_path(self.authority)
             authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(both)
             arguments += ("--tls-cert", both, "--tls-key", both)
-        address = listen.get(transport, f"unix://{rig.folder}/s")
-        self.process = rig.start(
+        address = listen.get(transport, f"unix://{harness.folder}/s")
+        self.process = harness.start(
             "app-server", "--listen", address, *arguments, stdin=PIPE, encoding=None, bufsize=0
         )
         if transport != "stdio":
@@ -219,8 +219,8 @@ class Server:
 
 
 @contextmanager
-def serving(rig, transport, *arguments, exit_code=0, **options):
-    server = Server(rig, transport, *arguments, **options)
+def serving(harness, transport, *arguments, exit_code=0, **options):
+    server = Server(harness, transport, *arguments, **options)
     try:
         yield server
     finally:

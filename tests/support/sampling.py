@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 import msgspec
 import trio
 
-from triode.actors.providers.link import open_model_link
-from triode.actors.providers.pool import open_providers
+from triode.actors.providers.model import open_model_link
+from triode.actors.providers.shared import open_providers
 from triode.actors.stream_reader import read_stream
 from triode.pipeline.config.schema import Config
-from triode.pipeline.config.settings import Launch, Settings
+from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.history import Message, Text, ToolCall, ToolResult, text_of
 from triode.pipeline.sampling import ItemDone, ModelRequest, ToolSpec
 
@@ -40,8 +40,8 @@ def request(*items, **fields):
 
 
 def settings_with(home, env=None, **config):
-    launch = Launch(cwd=home, env={"HOME": str(home), "TRIODE_HOME": str(home), **(env or {})})
-    return Settings(launch=launch, config=msgspec.convert(config, Config))
+    caller = Caller(cwd=home, env={"HOME": str(home), "TRIODE_HOME": str(home), **(env or {})})
+    return Settings(caller=caller, config=msgspec.convert(config, Config))
 
 
 def settings_for(server, home, transport="responses", provider=None, env=None, **config):

@@ -14,6 +14,7 @@ from pathlib import Path
 import trio
 
 from tests.support.embedded import drive
+from tests.support.harness import Harness
 from tests.support.model import (
     ScriptedModel,
     cut,
@@ -24,7 +25,6 @@ from tests.support.model import (
     unfinished,
 )
 from tests.support.model.calls import patch, run
-from tests.support.rig import Rig
 from tests.support.rpc import serving
 from tests.support.waiting import wait_until
 from triode.actors.server.client import Question
@@ -37,8 +37,8 @@ TREE = "setsid sleep 300 & sleep 0.02; echo {}"
 
 
 class Storm:
-    def __init__(self, rig, seed):
-        self.rig = rig
+    def __init__(self, harness, seed):
+        self.harness = harness
         self.dice = random.Random(seed)
         self.happened = Counter()
         self.thread_id = None
@@ -46,8 +46,8 @@ class Storm:
         self.typed = Counter()
         self._kills = itertools.cycle([self._kill_exec, self._kill_server])
         self._models_dice = random.Random(-seed)
-        rig.configure(f"model_context_window = {WINDOW}")
-        rig.model.always(self._reply)
+        harness.configure(f"model_context_window = {WINDOW}")
+        harness.model.always(self._reply)
 
     async def blow(self, rounds):
         descriptors = None
@@ -55,9 +55,9 @@ class Storm:
             await self._session()
             self.happened.update(["round", "kill"])
             await trio.to_thread.run_sync(next(self._kills))
-            self.rig.check_nothing_is_left()
-            assert not self.rig.model.rejections
-            self.rig.model.requests.clear()
+            self.harness.check_nothing_is_left()
+            assert not self.harness.model.rejections
+            self.harness.model.requests.clear()
             descriptors = descriptors or _descriptors()
             _check_none_beyond(descriptors)
         await self._check_nothing_was_lost()
@@ -83,12 +83,12 @@ class Storm:
 
     async def _session(self):
         tasks = trio.lowlevel.current_statistics().tasks_living
-        async with drive(self.rig, resume=self.thread_id) as thread:
+        async with drive(self.harness, resume=self.thread_id) as thread:
             self.thread_id = thread.id
             for _ in range(ROUNDS_A_SESSION - 2):
                 await self._round(thread, self.dice.choice(["interrupt", "interrupt", "steer"]))
                 thread.check_items_are_paired()
-                assert not self.rig.processes("sleep")
+                assert not self.harness.processes("sleep")
             await self._round(thread, "hang up")
         assert trio.lowlevel.current_statistics().tasks_living == tasks
         self.shown |= {item.text for item in thread.items(items.AgentMessage) if item.text}
@@ -128,7 +128,7 @@ class Storm:
 
     def _kill_server(self):
         """As soon as it has acknowledged input that steers a turn."""
-        with serving(self.rig, "stdio", exit_code=-signal.SIGKILL) as server:
+        with serving(self.harness, "stdio", exit_code=-signal.SIGKILL) as server:
             rpc = server.client()
             rpc.call("thread/resume", threadId=self.thread_id, excludeTurns=True)
             first = rpc.start(self.thread_id, self._new_prompt())
@@ -142,7 +142,7 @@ class Storm:
 
     def _kill_exec(self):
         arguments = ("exec", "--json", "resume", self.thread_id, "killed")
-        with self.rig.start(*arguments, stderr=subprocess.DEVNULL) as process:
+        with self.harness.start(*arguments, stderr=subprocess.DEVNULL) as process:
             lines = [process.stdout.readline() for _ in range(self.dice.randint(1, 8))]
             process.kill()
             lines += process.stdout
@@ -150,8 +150,8 @@ class Storm:
         self.shown |= {item["text"] for item in seen if item.get("type") == "agent_message"}
 
     async def _check_nothing_was_lost(self):
-        self.rig.model.always("the end")
-        async with drive(self.rig, resume=self.thread_id) as thread:
+        self.harness.model.always("the end")
+        async with drive(self.harness, resume=self.thread_id) as thread:
             assert (await thread.turn("killed")).status == "completed"
             read = await thread.call(requests.ThreadRead(thread.id, include_turns=True))
         stored = [item for turn in read.thread.turns for item in turn.items]
@@ -159,8 +159,8 @@ class Storm:
         typed = Counter(item.text for item in stored if isinstance(item, items.UserMessage))
         del typed["killed"]
         assert typed == self.typed
-        assert not self.rig.model.rejections, self.rig.model.rejections
-        assert not (left := list(self.rig.temp.rglob("*/*"))), left
+        assert not self.harness.model.rejections, self.harness.model.rejections
+        assert not (left := list(self.harness.temp.rglob("*/*"))), left
 
 
 def _descriptors():
@@ -181,7 +181,7 @@ def _check_none_beyond(descriptors):
 
 def main(folder, seed, rounds):
     with ScriptedModel() as model:
-        storm = Storm(Rig(Path(folder), model), int(seed))
+        storm = Storm(Harness(Path(folder), model), int(seed))
         trio.run(storm.blow, int(rounds))
     print(json.dumps(storm.happened))
 

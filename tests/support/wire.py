@@ -7,11 +7,9 @@ from msgspec.structs import replace
 from tests.support.model.speakers import as_sse
 from tests.support.sampling import Sampled, request
 from triode.pipeline.models.facts import facts_of
-from triode.pipeline.wire.codecs import CODECS
-from triode.pipeline.wire.encoder import Encoder
-from triode.pipeline.wire.payload import encode
-from triode.pipeline.wire.sse import EventSplitter
-from triode.pipeline.wire.target import Target
+from triode.pipeline.wire.encoder import CODECS, Encoder
+from triode.pipeline.wire.parser import EventSplitter
+from triode.pipeline.wire.payload import Target, encode
 
 
 def target(wire, model="m", facts=None, **options):

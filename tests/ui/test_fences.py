@@ -1,6 +1,6 @@
 from triode.pipeline.protocol.items import CommandAction, CommandExecution
 from triode.pipeline.protocol.threads import Thread, Turn
-from triode.ui.acp.tool_calls import verbatim
+from triode.ui.acp.updates import verbatim
 from triode.ui.export import as_markdown
 
 OUTPUT = "``\x1b[0m`\n# Not a heading"

@@ -8,8 +8,7 @@ import trio
 
 from triode.pipeline.errors import explained
 from triode.pipeline.protocol import jsonrpc
-from triode.pipeline.protocol.base import Notification, ProtocolError, Request, Result
-from triode.pipeline.protocol.transport import Transport
+from triode.pipeline.protocol.base import Notification, ProtocolError, Request, Result, Transport
 
 _UNSENT = 64  # Beyond this, turns wait for the editor to read.
 _PARTING_SECONDS = 1

@@ -5,21 +5,21 @@ from typing import Any, Literal
 from urllib.parse import unquote, urlsplit
 
 from triode.pipeline.protocol import items
-from triode.pipeline.protocol.base import Notification, ProtocolError, Request, Shape
+from triode.pipeline.protocol.base import Notification, ProtocolError, Request, WireStruct
 
 Json = dict[str, Any]
 
 
-class Initialize(Shape):
+class Initialize(WireStruct):
     protocol_version: int
 
 
-class Pair(Shape):
+class Pair(WireStruct):
     name: str
     value: str
 
 
-class McpServer(Shape):
+class McpServer(WireStruct):
     name: str
     type: Literal["stdio", "http"] = "stdio"
     command: str = ""
@@ -36,7 +36,7 @@ class McpServer(Shape):
         return key, {"command": self.command, "args": list(self.args), "env": env}
 
 
-class NewSession(Shape, kw_only=True):
+class NewSession(WireStruct, kw_only=True):
     cwd: str
     mcp_servers: tuple[McpServer, ...] = ()
 
@@ -49,12 +49,12 @@ class LoadSession(NewSession, kw_only=True):
     session_id: str
 
 
-class ListSessions(Shape):
+class ListSessions(WireStruct):
     cwd: str | None = None
     cursor: str | None = None
 
 
-class AboutSession(Shape):
+class AboutSession(WireStruct):
     session_id: str
 
 
@@ -62,28 +62,28 @@ class SetMode(AboutSession):
     mode_id: Literal["read-only", "workspace-write", "danger-full-access"]
 
 
-class Text(Shape, tag="text"):
+class Text(WireStruct, tag="text"):
     text: str
 
 
-class Image(Shape, tag="image"):
+class Image(WireStruct, tag="image"):
     data: str
     mime_type: str
 
 
-class ResourceLink(Shape, tag="resource_link"):
+class ResourceLink(WireStruct, tag="resource_link"):
     uri: str
     name: str
 
 
-class Contents(Shape):
+class Contents(WireStruct):
     uri: str
     text: str | None = None
     blob: str = ""
     mime_type: str = ""
 
 
-class Resource(Shape, tag="resource"):
+class Resource(WireStruct, tag="resource"):
     resource: Contents
 
 
@@ -100,12 +100,12 @@ class SessionUpdate(Notification):
     update: Json
 
 
-class Outcome(Shape):
+class Outcome(WireStruct):
     outcome: Literal["selected", "cancelled"]
     option_id: str = ""
 
 
-class Permission(Shape):
+class Permission(WireStruct):
     outcome: Outcome
 
 

@@ -4,11 +4,9 @@ import logging
 
 from triode.pipeline.errors import TriodeError
 from triode.ui.api import events
-from triode.ui.api.agent import Agent, open_agent
-from triode.ui.api.blocking import run
+from triode.ui.api.agent import Agent, open_agent, run
 from triode.ui.api.result import Result, TurnFailed
-from triode.ui.api.thread import Thread
-from triode.ui.api.turn import Turn
+from triode.ui.api.thread import Thread, Turn
 
 __all__ = [
     "Agent",

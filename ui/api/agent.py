@@ -4,22 +4,21 @@ import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack, overload
 
 import trio
 
 from triode.actors.server.client import open_client
-from triode.pipeline.config.settings import Launch
+from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import requests
-from triode.ui.api.answers import Answerer
-from triode.ui.api.calling import open_plain_nursery
-from triode.ui.api.options import ThreadOptions, settings_of
-from triode.ui.api.router import Router
-from triode.ui.api.thread import Thread, ThreadLink
+from triode.ui.api.result import Output, Result, ThreadOptions, settings_of
+from triode.ui.api.thread import Prompt, Router, Thread, ThreadLink
+from triode.ui.api.tools import Answerer, Schema, open_plain_nursery
 from triode.ui.threads import find_thread
 
 
+# MERGED ui/api/agent: An app server in the program's own process, and the threads that it runs.
 class Agent:
     """Its threads run side by side, and share connections and rate limits."""
 
@@ -58,12 +57,12 @@ def open_agent(
 ) -> AbstractAsyncContextManager[Agent]:
     """Leaving the block interrupts and records whatever still runs, and ends every command."""
     environment = dict(os.environ if env is None else env)
-    return launch_agent(Launch(cwd=Path.cwd(), env=environment, profile=profile), "triode-python")
+    return open_agent_for(Caller(cwd=Path.cwd(), env=environment, profile=profile), "triode-python")
 
 
 @asynccontextmanager
-async def launch_agent(launch: Launch, name: str) -> AsyncIterator[Agent]:
-    async with open_client(launch, name) as client, open_plain_nursery() as nursery:
+async def open_agent_for(caller: Caller, name: str) -> AsyncIterator[Agent]:
+    async with open_client(caller, name) as client, open_plain_nursery() as nursery:
         # Shielded, since a turn that is being cancelled still waits for its last events.
         router, routing = Router(client), trio.CancelScope(shield=True)
         nursery.start_soon(router.run, routing)
@@ -71,3 +70,38 @@ async def launch_agent(launch: Launch, name: str) -> AsyncIterator[Agent]:
             yield Agent(router)
         finally:
             routing.cancel()
+
+
+# MERGED ui/api/blocking: One turn, for a program that is not async.
+@overload
+def run(
+    prompt: Prompt,
+    *,
+    output: type[Output],
+    resume: str | None = None,
+    **options: Unpack[ThreadOptions],
+) -> Result[Output]: ...
+@overload
+def run(
+    prompt: Prompt, *, resume: str | None = None, **options: Unpack[ThreadOptions]
+) -> Result[None]: ...
+@overload
+def run(
+    prompt: Prompt, *, output: Schema, resume: str | None = None, **options: Unpack[ThreadOptions]
+) -> Result[Any]: ...
+def run(
+    prompt: Prompt,
+    *,
+    output: Any = None,
+    resume: str | None = None,
+    **options: Unpack[ThreadOptions],
+) -> Result[Any]:
+    """Runs a turn in a new thread, or in the one to `resume`. Ctrl-C interrupts it cleanly."""
+
+    async def take_turn() -> Result[Any]:
+        async with open_agent() as agent:
+            opening = agent.start(**options) if resume is None else agent.resume(resume, **options)
+            thread = await opening
+            return await thread.run(prompt, output=output)
+
+    return trio.run(take_turn, restrict_keyboard_interrupt_to_checkpoints=True)

@@ -14,14 +14,13 @@ import trio
 from msgspec import Struct
 
 from triode import __version__
-from triode.pipeline.batch.runs import Ending, FinishedRun, PutOff, Run, Spent, Terms
+from triode.pipeline.batch.runs import BatchOptions, Deferred, Ending, FinishedRun, Run, Spent
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.protocol.transport import Transport
-from triode.ui.batch.crews import Crew, Crews
-from triode.ui.batch.workshop import Spend
+from triode.pipeline.protocol.base import Transport
+from triode.ui.batch.worker import Spend, Worker, WorkerPool
 
-_Said = Spent | FinishedRun | PutOff
-_LOST = PutOff("lost", "its worker was lost")
+_Said = Spent | FinishedRun | Deferred
+_LOST = Deferred("lost", "its worker was lost")
 
 
 class _Hello(Struct, frozen=True):
@@ -62,7 +61,7 @@ class _Messages:
                 await self._transport.send([msgspec.json.encode(message)])
 
 
-class _RemoteCrew:
+class _RemoteWorker:
     def __init__(self, messages: _Messages) -> None:
         self._messages = messages
         self._numbers = itertools.count()
@@ -89,17 +88,17 @@ class _RemoteCrew:
             waiting.send_nowait(_LOST)
 
 
-async def employ(crews: Crews, terms: Terms, transport: Transport) -> None:
+async def attach_worker(crews: WorkerPool, terms: BatchOptions, transport: Transport) -> None:
     """Lets the worker at the other end take runs, for as long as it is there."""
     messages = _Messages(transport)
     await messages.send(_Hello(__version__, msgspec.Raw(msgspec.json.encode(terms))))
     if await anext(messages, None):
-        with crews.including(crew := _RemoteCrew(messages)):
+        with crews.including(crew := _RemoteWorker(messages)):
             await crew.listen()
 
 
 async def work_for(
-    transport: Transport, open_crew: Callable[[Terms], AbstractAsyncContextManager[Crew]]
+    transport: Transport, open_crew: Callable[[BatchOptions], AbstractAsyncContextManager[Worker]]
 ) -> None:
     messages = _Messages(transport)
     if (first := await anext(messages, None)) is None:
@@ -107,13 +106,13 @@ async def work_for(
     if (hello := msgspec.json.decode(first, type=_Hello)).version != __version__:
         raise TriodeError(f"it has triode {__version__}, and the batch has {hello.version}")
 
-    async def carry_out(crew: Crew, order: _Order) -> None:
+    async def carry_out(crew: Worker, order: _Order) -> None:
         async def tell(said: _Said) -> None:
             await messages.send(_News(order.number, said))
 
         await tell(await crew.run(order.run, tell))
 
-    terms = msgspec.json.decode(hello.terms, type=Terms)
+    terms = msgspec.json.decode(hello.terms, type=BatchOptions)
     async with open_crew(terms) as crew, trio.open_nursery() as runs:
         await messages.send("ready")
         with suppress(msgspec.DecodeError):  # The batch stopped in the middle of an order.

@@ -2,11 +2,11 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.resources import files
 from textwrap import indent
 from typing import NamedTuple
-from xml.etree.ElementTree import Element
+from xml.etree.ElementTree import Element, tostring
 
 from msgspec.structs import replace
 
@@ -17,11 +17,75 @@ from triode.pipeline.output import clip
 from triode.pipeline.text import spelled_out
 from triode.pipeline.transcript.reader import Transcript
 from triode.pipeline.transcript.views import stored_thread
-from triode.ui.batch.charts import Bar, chart
-from triode.ui.batch.html import markup, table, tag
 from triode.ui.export import conversation
-from triode.ui.text import printable, printable_output
+from triode.ui.text import one_line, printable, printable_output
 
+
+# MERGED ui/batch/html: Markup built as a tree, so that text can never become a tag.
+def tag(name: str, *children: Element | str | None, **attributes: object) -> Element:
+    """An attribute's underscores become hyphens, and one at its end is dropped."""
+    named = {key.rstrip("_").replace("_", "-"): printable(str(v)) for key, v in attributes.items()}
+    element = Element(name, named)
+    for child in children:
+        if isinstance(child, Element):
+            element.append(child)
+        elif child and len(element):
+            element[-1].tail = (element[-1].tail or "") + printable(child)
+        elif child:
+            element.text = (element.text or "") + printable(child)
+    return element
+
+
+def table(header: Iterable[str], rows: Iterable[Iterable[Element | str]]) -> Element:
+    head = tag("thead", tag("tr", *(tag("th", cell, scope="col") for cell in header)))
+    body = tag("tbody", *(tag("tr", *(tag("td", cell) for cell in row)) for row in rows))
+    return tag("div", tag("table", head, body), class_="scrolls")
+
+
+def markup(element: Element) -> str:
+    return tostring(element, encoding="unicode", method="html")
+
+
+# MERGED ui/batch/charts: Bar charts as inline SVG.
+_WIDTH, _LENGTH, _ROW, _THICKNESS = 400, 320, 40, 14
+
+
+class Bar(NamedTuple):
+    label: str
+    colour: int
+    value: float
+    shown: str
+    interval: tuple[float, float] | None = None
+
+
+def chart(title: str, bars: Sequence[Bar], most: float = 0) -> Element | None:
+    if not bars:
+        return None
+    scale = _LENGTH / (most or max(bar.value for bar in bars) or 1)
+    rows = (
+        tag("g", *_drawn(bar, scale), transform=f"translate(1 {place * _ROW})")
+        for place, bar in enumerate(bars)
+    )
+    box = f"0 0 {_WIDTH} {len(bars) * _ROW}"
+    return tag("figure", tag("figcaption", title), tag("svg", *rows, viewBox=box, role="img"))
+
+
+def _drawn(bar: Bar, scale: float) -> list[Element]:
+    top, middle = 18, 18 + _THICKNESS // 2
+    length = round(bar.value * scale, 1)
+    parts = [
+        tag("text", one_line(bar.label, 55), y=13),
+        tag("rect", y=top, width=_LENGTH, height=_THICKNESS, class_="track"),
+        tag("rect", y=top, width=length, height=_THICKNESS, class_=f"c{bar.colour % 6}"),
+        tag("text", bar.shown, x=_LENGTH + 8, y=middle + 4),
+    ]
+    if bar.interval:
+        low, high = (round(end * scale, 1) for end in bar.interval)
+        parts.append(tag("path", d=f"M{low} {middle - 4}v8m0 -4H{high}m0 -4v8"))
+    return parts
+
+
+# MERGED ui/batch/report: One HTML page about one or more batches. It has no script, and fetches nothing.
 _PART_BYTES = 100_000
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 

@@ -11,25 +11,23 @@ from pathlib import Path
 import trio
 from msgspec import Struct
 
-from triode.actors.batch.children import run_child, spread_when_busy
 from triode.actors.batch.output import RESULTS, OutputFolder, open_output
 from triode.actors.batch.task_file import TaskFile
-from triode.pipeline.batch.runs import Outcome, Run, Terms, runs_of, still_to_do
+from triode.actors.batch.workers import run_child, spread_when_busy
+from triode.pipeline.batch.runs import BatchOptions, Outcome, Run, runs_of, still_to_do
 from triode.pipeline.batch.scores import scores_by_variant
-from triode.pipeline.batch.tasks import TaskReader
-from triode.pipeline.batch.template import Template
-from triode.pipeline.config.settings import Launch
-from triode.ui.batch.crews import Crews
-from triode.ui.batch.dispatch import Dispatcher, Limits
-from triode.ui.batch.progress import Progress, say
-from triode.ui.batch.remote import employ
+from triode.pipeline.batch.tasks import TaskReader, Template
+from triode.pipeline.config.settings import Caller
+from triode.ui.batch.dispatch import Dispatcher, Limits, Progress, say
+from triode.ui.batch.remote import attach_worker
+from triode.ui.batch.worker import WorkerPool
 from triode.ui.cli import batch_worker
 from triode.ui.cli.printing import echo
 
 
 class Batch(Struct, frozen=True, kw_only=True):
-    launch: Launch
-    terms: Terms
+    caller: Caller
+    terms: BatchOptions
     limits: Limits
     tasks: Path
     out: Path
@@ -61,7 +59,7 @@ async def run_batch(batch: Batch) -> int:
 
 async def _run(batch: Batch) -> int:
     with tempfile.TemporaryFile() as spool:
-        tasks, reader = TaskFile(batch.tasks, batch.launch, spool), TaskReader(batch.template)
+        tasks, reader = TaskFile(batch.tasks, batch.caller, spool), TaskReader(batch.template)
         await tasks.check(reader)
         if reader.unused_columns:
             say(f"These columns are not used: {', '.join(sorted(reader.unused_columns))}.")
@@ -69,7 +67,7 @@ async def _run(batch: Batch) -> int:
         def runs() -> Iterator[Run]:
             return (run for task in tasks for run in runs_of(task, batch.variants, batch.repeats))
 
-        with open_output(batch.out, batch.launch.home) as output:
+        with open_output(batch.out, batch.caller.home) as output:
             output.claim(batch.variants, may_differ=batch.retry_failed)
             to_do = still_to_do(output, batch.retry_failed)
             if total := sum(map(to_do, runs())):
@@ -99,9 +97,9 @@ async def _dispatch(
 
 
 @asynccontextmanager
-async def _open_crews(batch: Batch) -> AsyncIterator[Crews]:
-    crews = Crews()
-    take_on = partial(employ, crews, batch.terms)
+async def _open_crews(batch: Batch) -> AsyncIterator[WorkerPool]:
+    crews = WorkerPool()
+    take_on = partial(attach_worker, crews, batch.terms)
     if batch.scheduler:
         from triode.actors.batch.cluster import Cluster
 
@@ -111,7 +109,7 @@ async def _open_crews(batch: Batch) -> AsyncIterator[Crews]:
             yield crews
             nursery.cancel_scope.cancel()
         return
-    child = partial(run_child, batch.launch, batch_worker.__name__, take_on)
+    child = partial(run_child, batch.caller, batch_worker.__name__, take_on)
     async with batch_worker.open_workshop(batch.terms) as own, trio.open_nursery() as nursery:
         if batch.processes is None:
             nursery.start_soon(spread_when_busy, child, batch.limits.jobs)

@@ -10,44 +10,43 @@ from typing import Any
 import trio
 from msgspec.structs import replace
 
-from triode.actors.batch.copies import open_copies
+from triode.actors.batch.checkouts import open_copies
 from triode.actors.config.load import find_project
-from triode.actors.garbage import collect_seldom
-from triode.actors.installation import keep_code
-from triode.actors.lines import Lines
-from triode.actors.log import log_to
-from triode.actors.standard_streams import StandardInput, StandardOutput
 from triode.actors.storage.store import ThreadStore
-from triode.pipeline.batch.runs import Run, Terms
+from triode.actors.system.installation import keep_code
+from triode.actors.system.log import log_to
+from triode.actors.system.streams import Lines, StandardInput, StandardOutput
+from triode.actors.system.tuning import collect_seldom
+from triode.pipeline.batch.runs import BatchOptions, Run
 from triode.pipeline.config.keys import join_key, split_key
+from triode.pipeline.config.layers import dotted_values
 from triode.pipeline.config.schema import Config
-from triode.pipeline.config.settings import Launch
-from triode.pipeline.config.sources import dotted_values
+from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.protocol.handshake import launch_for
-from triode.pipeline.protocol.transport import Transport
-from triode.ui.api.agent import launch_agent
+from triode.pipeline.protocol.base import Transport
+from triode.pipeline.protocol.handshake import caller_from
+from triode.ui.api.agent import open_agent_for
 from triode.ui.batch.remote import work_for
-from triode.ui.batch.workshop import WorkingCopy, Workshop
+from triode.ui.batch.worker import LocalWorker, WorkingCopy
 
 DEFAULT_TASK_SECONDS = 3600
 _ROOTS = "sandbox_workspace_write.writable_roots"
 
 
 @asynccontextmanager
-async def open_workshop(terms: Terms) -> AsyncIterator[Workshop]:
-    own = Launch(cwd=Path.cwd(), env=dict(os.environ), shares_pauses=True)
-    launch = launch_for(terms.flags, own)
+async def open_workshop(terms: BatchOptions) -> AsyncIterator[LocalWorker]:
+    own = Caller(cwd=Path.cwd(), env=dict(os.environ), shares_pauses=True)
+    caller = caller_from(terms.flags, own)
     # Each run works elsewhere, and must still take no program from the folder of the batch.
-    launch = replace(launch, env=launch.env | {"PWD": str(launch.cwd)})
+    caller = replace(caller, env=caller.env | {"PWD": str(caller.cwd)})
 
     @cache
     def configured(profile: str | None) -> Config:
-        return find_project(replace(launch, profile=profile or launch.profile)).config
+        return find_project(replace(caller, profile=profile or caller.profile)).config
 
     def listed(key: str) -> list[str]:
         """What the flags gave, which a thread's own list would replace."""
-        return list(dict(dotted_values(launch.overrides)).get(split_key(key), ()))
+        return list(dict(dotted_values(caller.overrides)).get(split_key(key), ()))
 
     def settings_for(run: Run, copy: WorkingCopy) -> dict[str, Any]:
         config = configured(run.settings.get("profile"))
@@ -61,10 +60,10 @@ async def open_workshop(terms: Terms) -> AsyncIterator[Workshop]:
         return settings
 
     # As exec's are, its threads are left out of the list that the terminal offers.
-    async with open_copies(launch) as copies, launch_agent(launch, "triode-exec") as agent:
-        transcript_of = partial(_transcript, ThreadStore(launch.home))
+    async with open_copies(caller) as copies, open_agent_for(caller, "triode-exec") as agent:
+        transcript_of = partial(_transcript, ThreadStore(caller.home))
         hidden = (*listed("sandbox.deny_read"), *terms.hidden_from_model)
-        yield Workshop(
+        yield LocalWorker(
             agent, copies.open, transcript_of, settings_for, terms.setup_has_network, hidden
         )
 
@@ -84,5 +83,5 @@ def _transcript(store: ThreadStore, thread_id: str) -> bytes:
 if __name__ == "__main__":
     collect_seldom()
     keep_code()
-    log_to(Launch(cwd=Path.cwd(), env=dict(os.environ)).home)
+    log_to(Caller(cwd=Path.cwd(), env=dict(os.environ)).home)
     trio.run(work, Lines(StandardInput(), StandardOutput(1), float("inf")))

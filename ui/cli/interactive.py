@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Literal
 
 import click
 
-from triode.actors.encoding import typed_text
+from triode.actors.system.interpreter import typed_text
 from triode.pipeline.errors import TriodeError
-from triode.ui.cli.options import agent_options, flags
-from triode.ui.cli.reopening import reopening, thread_and_prompt
+from triode.ui.cli.options import agent_options, flags, reopening, thread_and_prompt
 from triode.ui.opening import Opening
 from triode.ui.terminal.device.early import EarlyComposer, has_terminal
 
@@ -23,9 +22,9 @@ def run_interactive(opening: Opening, prompt: str | None) -> None:
         raise TriodeError("triode needs a terminal. In a script or a pipe, use `triode exec`.")
     # Without arguments, `__main__` has opened it already.
     with click.get_current_context().obj or EarlyComposer() as early:
-        from triode.ui.cli.launch import attached_images, current_launch
+        from triode.ui.cli.launch import attached_images, current_caller
 
-        launch, images = current_launch(), attached_images()
+        caller, images = current_caller(), attached_images()
 
         import trio
 
@@ -36,12 +35,12 @@ def run_interactive(opening: Opening, prompt: str | None) -> None:
 
     def editor_env() -> dict[str, str]:
         from triode.actors.config.load import find_project
-        from triode.actors.sandbox.programs import outside_environment
+        from triode.actors.system.spawn import outside_environment
 
-        return outside_environment(find_project(launch))
+        return outside_environment(find_project(caller))
 
     async def main() -> int | None:
-        app = App(launch, bytes(early.typed), editor_env)
+        app = App(caller, bytes(early.typed), editor_env)
         message = TypedMessage(typed_text(prompt or ""), tuple(images))
         if prompt:
             app.outbox.send(message)
@@ -79,7 +78,7 @@ def _say_goodbye(app: "App") -> None:
         click.echo(f"Tokens: {totals(chat.usage)}")
     resume = shlex.join(["triode", *_flags_to_repeat(), "resume", chat.thread_id])
     if app.left_running:
-        where = "on the server" if app.launch.is_remote else "in the daemon"
+        where = "on the server" if app.caller.is_remote else "in the daemon"
         what = "The turn is" if app.busy else "Background jobs are"
         click.echo(f"{what} still running {where}. To watch or stop: {resume}")
     elif chat.transcript.prompts:

@@ -7,10 +7,10 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
-from triode.actors.installation import keep_code_if_lasting
-from triode.actors.log import log_to
-from triode.pipeline.config.settings import DAEMON, Launch
-from triode.pipeline.config.sources import parse_override
+from triode.actors.system.installation import keep_code_if_lasting
+from triode.actors.system.log import log_to
+from triode.pipeline.config.layers import parse_override
+from triode.pipeline.config.settings import DAEMON, Caller
 from triode.pipeline.errors import TriodeError
 from triode.ui.cli.options import flags
 
@@ -22,13 +22,13 @@ _BYPASS = {"sandbox_mode": "danger-full-access", "approval_policy": "never"}
 _ROOTS = "sandbox_workspace_write.writable_roots"
 
 
-def current_launch() -> Launch:
+def current_caller() -> Caller:
     """Also starts the log, since only now is the home known."""
     given = flags()
     _check_together(given)
     cwd = _working_folder(given.get("cd", Path()), far="remote" in given)
     os.umask(umask := os.umask(0o077))  # It can be read only by setting it.
-    launch = Launch(
+    caller = Caller(
         cwd=cwd,
         umask=umask,
         env=dict(os.environ),
@@ -40,21 +40,21 @@ def current_launch() -> Launch:
         server=given.get("remote", None if "no_daemon" in given else DAEMON),
         server_token_variable=given.get("remote_auth_token_env"),
     )
-    log_to(launch.home)
+    log_to(caller.home)
     keep_code_if_lasting()
     if given.get("trust"):
         from triode.actors.config.load import find_project
         from triode.actors.config.trust import save_trust
 
-        save_trust(launch, find_project(launch).trust_folder or cwd, trusted=True)
-    return launch
+        save_trust(caller, find_project(caller).trust_folder or cwd, trusted=True)
+    return caller
 
 
-def serving_launch() -> Launch:
+def server_caller() -> Caller:
     """For a command that runs its threads itself."""
     if "remote" in flags():
         raise click.UsageError("This command is a server itself, so it takes no --remote.")
-    return replace(current_launch(), server=None)
+    return replace(current_caller(), server=None)
 
 
 def attached_images() -> list[Path]:

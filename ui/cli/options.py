@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 import click
 
+from triode.actors.system.interpreter import typed_text
 from triode.pipeline.config.choices import ApprovalPolicy, LocalProvider, SandboxMode
+from triode.ui.opening import Opening
 
+# MERGED ui/cli/options: The flags that every command takes, before or after its name.
 Function = TypeVar("Function", bound=Callable[..., Any])
 Decorator = Callable[[Any], Any]
 _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
@@ -128,3 +131,23 @@ agent_options = together(
     flag("--remote-auth-token-env", metavar="NAME", help="The variable that holds its token."),
     flag("--no-daemon", is_flag=True, help="Run in this process, even if a daemon is running."),
 )
+
+
+# MERGED ui/cli/reopening: The arguments of `resume` and `fork`, in the terminal and under `exec`.
+thread_and_prompt = together(
+    click.argument("arguments", nargs=-1, metavar="[ID|NAME] [PROMPT]"),
+    flag("--last", is_flag=True, help="This folder's latest thread."),
+    flag("--all", is_flag=True, help="Count the threads of every folder."),
+)
+
+
+def reopening(
+    action: Literal["resume", "fork"], arguments: tuple[str, ...]
+) -> tuple[Opening, str | None]:
+    """With the prompt, if there is one."""
+    given, words = flags(), list(map(typed_text, arguments))
+    thread = words.pop(0) if words and "last" not in given else None
+    if len(words) > 1:
+        raise click.UsageError("Give the prompt as one argument, in quotes.")
+    opening = Opening(action, thread, "last" in given, "all" in given, moves="cd" in given)
+    return opening, words[0] if words else None

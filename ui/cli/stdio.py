@@ -5,14 +5,13 @@ from collections.abc import Awaitable, Callable
 
 import trio
 
-from triode.actors.lines import Lines
-from triode.actors.standard_streams import StandardInput, StandardOutput
-from triode.pipeline.config.settings import Launch
-from triode.pipeline.protocol.transport import Transport
+from triode.actors.system.streams import Lines, StandardInput, StandardOutput
+from triode.pipeline.config.settings import Caller
+from triode.pipeline.protocol.base import Transport
 
 
 async def serve_on_stdio(
-    serve: Callable[[Launch, Transport], Awaitable[None]], launch: Launch
+    serve: Callable[[Caller, Transport], Awaitable[None]], caller: Caller
 ) -> None:
     """Until its input ends or a signal comes. Running turns are then interrupted and recorded."""
     with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
@@ -23,5 +22,5 @@ async def serve_on_stdio(
                 nursery.cancel_scope.cancel()
 
             nursery.start_soon(stop_on_signal)
-            await serve(launch, Lines(StandardInput(), StandardOutput(1)))
+            await serve(caller, Lines(StandardInput(), StandardOutput(1)))
             nursery.cancel_scope.cancel()

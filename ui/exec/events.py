@@ -5,12 +5,12 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from triode.pipeline.jsonl import encode_lines, valid_unicode
+from triode.pipeline.json_text import encode_lines, valid_unicode
 from triode.pipeline.protocol import items, notifications
 from triode.pipeline.protocol.base import Notification
 from triode.pipeline.protocol.requests import ThreadOpened
 from triode.pipeline.protocol.threads import TokenCounts
-from triode.ui.exec.view import ExecView
+from triode.ui.exec.progress import ExecView
 from triode.ui.text import printable
 
 # The rest are told of only once they are complete.

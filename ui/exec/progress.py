@@ -1,6 +1,7 @@
 """The plain form: progress on standard error, and only the answer on standard output."""
 
 import textwrap
+from abc import ABC, abstractmethod
 from pathlib import Path
 
 import click
@@ -9,16 +10,38 @@ from triode import __version__
 from triode.pipeline.output import clip
 from triode.pipeline.patch import diff_stats
 from triode.pipeline.protocol import items, notifications
-from triode.pipeline.protocol.agents import AgentSummary, AgentUpdated
 from triode.pipeline.protocol.base import Notification
+from triode.pipeline.protocol.extensions import AgentSummary, AgentUpdated
 from triode.pipeline.protocol.overrides import MODES
 from triode.pipeline.protocol.requests import ThreadOpened
 from triode.pipeline.protocol.threads import TokenUsage
 from triode.pipeline.text import spelled_line, spelled_out
-from triode.ui.exec.view import ExecView
 from triode.ui.text import one_line, printable, printable_output
 from triode.ui.wording import agent_name, call_line, deed, outcome_text, prompted, totals
 
+
+# MERGED ui/exec/view: What the two forms of output have in common.
+class ExecView(ABC):
+    """Turns events into bytes, which the run then writes."""
+
+    def __init__(self) -> None:
+        self.stdout = bytearray()
+        self.stderr = bytearray()
+
+    @abstractmethod
+    def opened(self, thread: ThreadOpened) -> None: ...
+
+    @abstractmethod
+    def show(self, event: Notification) -> None: ...
+
+    @abstractmethod
+    def succeeded(self, answer: str | None) -> None: ...
+
+    @abstractmethod
+    def failed(self, reason: str) -> None: ...
+
+
+# MERGED ui/exec/progress: The plain form: progress on standard error, and only the answer on standard output.
 _SHOWN_BYTES = 1500
 _SHOWN_LINE = 200
 _OFFER = 'To implement: triode exec resume {} -c collaboration_mode=default "Implement the plan."'

@@ -1,6 +1,7 @@
 """Runs one turn to its end, and makes sure that the outcome can be trusted."""
 
 import math
+import os
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
@@ -13,7 +14,7 @@ import trio
 from msgspec import Struct
 
 from triode.actors.server.client import Client, Question, open_client
-from triode.pipeline.config.settings import Launch
+from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import (
     InternalError,
     TriodeError,
@@ -21,7 +22,8 @@ from triode.pipeline.errors import (
     first_cause,
     tells_of_internal_error,
 )
-from triode.pipeline.protocol import items, modes, questions, requests
+from triode.pipeline.json_text import valid_unicode
+from triode.pipeline.protocol import extensions, items, questions, requests
 from triode.pipeline.protocol.notifications import (
     ThreadClosed,
     ThreadEvent,
@@ -29,11 +31,33 @@ from triode.pipeline.protocol.notifications import (
     TurnCompleted,
 )
 from triode.pipeline.protocol.threads import LIMIT_REACHED, Turn
-from triode.ui.exec.answer_file import AnswerFile
-from triode.ui.exec.view import ExecView
+from triode.ui.exec.progress import ExecView
 from triode.ui.opening import Opening
 from triode.ui.threads import find_thread
 
+
+# MERGED ui/exec/answer_file: `-o FILE`, which triode writes with the user's rights, often where the model can write too.
+class AnswerFile:
+    def __init__(self, path: Path) -> None:
+        if not path.absolute().parent.is_dir():
+            raise TriodeError(f"cannot write {path}: its folder does not exist")
+        self._path = path
+        self._target = os.path.realpath(path)
+
+    def write(self, answer: str) -> None:
+        self._unmoved().write_bytes(answer.encode())
+
+    def create(self) -> None:
+        """Scripts read it after a failure too. What it holds stays."""
+        self._unmoved().open("ab").close()
+
+    def _unmoved(self) -> Path:
+        if (target := os.path.realpath(self._path)) != self._target:
+            raise TriodeError(f"did not write {self._path}: it became a link to {target} meanwhile")
+        return self._path
+
+
+# MERGED ui/exec/run: Runs one turn to its end, and makes sure that the outcome can be trusted.
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # After a signal, for the last events to be read. The turn is recorded in any case.
 _GRACE_SECONDS = 3
@@ -41,14 +65,14 @@ _HEADLESS = "Nobody can approve in a headless run; do what you can without it."
 
 
 class ExecTask(Struct, frozen=True):
-    launch: Launch
+    caller: Caller
     prompt: str
     images: tuple[Path, ...]
     schema: dict[str, Any] | None
     opening: Opening
     ephemeral: bool
     answer_file: AnswerFile | None
-    review: modes.ReviewTarget | None = None
+    review: extensions.ReviewTarget | None = None
 
 
 async def run_task(
@@ -118,7 +142,7 @@ class _Run:
     async def _carry_out(self, task: ExecTask) -> Turn | None:
         turn = None
         try:
-            async with open_client(task.launch, "triode-exec") as client:
+            async with open_client(task.caller, "triode-exec") as client:
                 opened = await _open_thread(client, task)
                 self._view.opened(opened)
                 if task.prompt or task.review:
@@ -138,7 +162,7 @@ class _Run:
         inputs: tuple[items.Input, ...] = (*images, items.TextInput(task.prompt))
         await self._write()
         started = await (
-            client.call(modes.ReviewStart(thread_id, task.review))
+            client.call(extensions.ReviewStart(thread_id, task.review))
             if task.review
             else client.call(requests.TurnStart(thread_id, input=inputs, output_schema=task.schema))
         )
@@ -204,9 +228,9 @@ class _Run:
 async def _open_thread(client: Client, task: ExecTask) -> requests.ThreadOpened:
     if (opening := task.opening).action == "start":
         return await client.call(requests.ThreadStart(ephemeral=task.ephemeral))
-    folder = None if opening.everywhere else task.launch.cwd
+    folder = None if opening.everywhere else task.caller.cwd
     thread = await find_thread(client, opening.thread, folder)
-    cwd = str(task.launch.cwd) if opening.moves else None
+    cwd = str(task.caller.cwd) if opening.moves else None
     if opening.action == "fork":
         return await client.call(
             requests.ThreadFork(
@@ -214,3 +238,41 @@ async def _open_thread(client: Client, task: ExecTask) -> requests.ThreadOpened:
             )
         )
     return await client.call(requests.ThreadResume(thread_id=thread, cwd=cwd, exclude_turns=True))
+
+
+# MERGED ui/exec/prompt: The prompt, from the argument and from standard input.
+_MAX_BYTES = 4 * 2**20
+_WAITING = b"Waiting for standard input to end. Pass --no-stdin to skip it.\n"
+
+
+async def read_prompt(
+    argument: str | None, stdin: trio.abc.ReceiveStream | None, stderr: trio.abc.SendStream
+) -> str:
+    given = "" if argument in (None, "-") else valid_unicode(argument or "")
+    piped = await _read_to_end(stdin, stderr) if stdin else ""
+    if not piped.strip():
+        return given if given.strip() else ""
+    return f"{given}\n\n<stdin>\n{piped.removesuffix(chr(10))}\n</stdin>" if given else piped
+
+
+async def _read_to_end(stdin: trio.abc.ReceiveStream, stderr: trio.abc.SendStream) -> str:
+    """However slow it is, since dropping input would change the task in silence."""
+    data, patience = bytearray(), 1.0
+    while len(data) <= _MAX_BYTES:
+        with trio.move_on_after(patience):
+            if not (chunk := await stdin.receive_some()):
+                return _decoded(data)
+            data += chunk
+            continue
+        await stderr.send_all(_WAITING)
+        patience = float("inf")
+    raise TriodeError(
+        f"standard input is over the limit of {_MAX_BYTES >> 20} MB; name a file instead"
+    )
+
+
+def _decoded(data: bytearray) -> str:
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise TriodeError(f"standard input is not valid UTF-8 at byte {error.start}") from None

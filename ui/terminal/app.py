@@ -21,7 +21,7 @@ import trio
 
 from triode import __version__
 from triode.actors.server.client import Client, Event, Question, open_client
-from triode.pipeline.config.settings import Launch
+from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError, explained
 from triode.pipeline.protocol import notifications as news
 from triode.pipeline.protocol import requests
@@ -30,15 +30,15 @@ from triode.pipeline.protocol.threads import ThreadSettings, Turn
 from triode.ui.opening import Opening
 from triode.ui.terminal.asker import Asker
 from triode.ui.terminal.chat import Chat
-from triode.ui.terminal.commands.teamwork import offer_to_implement
+from triode.ui.terminal.commands.agents import offer_to_implement
 from triode.ui.terminal.device.screen import Screen
 from triode.ui.terminal.input.completions import Completions
 from triode.ui.terminal.input.composer import Composer
 from triode.ui.terminal.keyboard import Keyboard
-from triode.ui.terminal.look import words
-from triode.ui.terminal.look.cells import Cell, Note, failure
-from triode.ui.terminal.look.rows import ACCENT, BOLD, FAINT
 from triode.ui.terminal.outbox import UserOutbox
+from triode.ui.terminal.render import words
+from triode.ui.terminal.render.cells import Cell, Note, failure
+from triode.ui.terminal.render.rows import ACCENT, BOLD, FAINT
 from triode.ui.terminal.start import open_first_thread
 from triode.ui.terminal.view import TerminalView
 
@@ -52,15 +52,15 @@ class App:
     _nursery: trio.Nursery
 
     def __init__(
-        self, launch: Launch, typed_ahead: bytes, editor_env: Callable[[], dict[str, str]]
+        self, caller: Caller, typed_ahead: bytes, editor_env: Callable[[], dict[str, str]]
     ) -> None:
-        self.launch = launch
+        self.caller = caller
         self.editor_env = editor_env
-        self.screen = Screen(launch.env, typed_ahead)
+        self.screen = Screen(caller.env, typed_ahead)
         self.chat = Chat(self._turn_ended)
         self.outbox = UserOutbox(self)
         self.completions = Completions(self)
-        self.composer = Composer(launch, self.completions.completers)
+        self.composer = Composer(caller, self.completions.completers)
         self.view = TerminalView(self.screen, self.chat, self.composer)
         self.dialogs = self.view.dialogs
         self.chosen: dict[str, Any] = {}  # Settings picked here, which a new thread keeps.
@@ -81,14 +81,14 @@ class App:
 
     @property
     def cwd(self) -> str:
-        return self.chat.settings.cwd if self.chat.settings else str(self.launch.cwd)
+        return self.chat.settings.cwd if self.chat.settings else str(self.caller.cwd)
 
     @property
     def busy(self) -> bool:
         return bool(self.chat.turn or self.chat.sent)
 
     async def run(self, opening: Opening) -> None:
-        folder = words.short_path(self.cwd, self.launch.user_home, "~")
+        folder = words.short_path(self.cwd, self.caller.user_home, "~")
         self.show(Note([(BOLD, "triode"), (FAINT, f" {__version__}  {folder}")], (ACCENT, "▲ ")))
         with (
             trio.open_signal_receiver(signal.SIGWINCH, signal.SIGTSTP, *_ENDING_SIGNALS) as signals,
@@ -163,7 +163,7 @@ class App:
 
     async def _converse(self, opening: Opening) -> None:
         async with open_client(
-            self.launch, "triode-terminal", in_background=True, detaches=True
+            self.caller, "triode-terminal", in_background=True, detaches=True
         ) as self.client:
             self.connected.set()
             with self._staying:
@@ -178,7 +178,7 @@ class App:
     async def _ask_what_goes_on(self) -> None:
         with trio.move_on_after(1), suppress(TriodeError):  # A stuck server must not hold the exit.
             server = await self.client.call(ServerStatusRead())
-            is_another = self.launch.is_remote or server.pid != os.getpid()
+            is_another = self.caller.is_remote or server.pid != os.getpid()
             self.left_running = is_another and self.chat.thread_id in server.busy_threads
 
     async def _act(self) -> None:

@@ -6,11 +6,11 @@ import trio
 
 from triode.actors.server.client import Question
 from triode.pipeline.errors import TriodeError
+from triode.pipeline.protocol.extensions import Elicitation
 from triode.pipeline.protocol.items import FileChange
-from triode.pipeline.protocol.mcp import Elicitation
 from triode.pipeline.protocol.questions import CommandApproval, FileChangeApproval, UserInputRequest
 from triode.ui.terminal.dialogs import questions
-from triode.ui.terminal.dialogs.elicitation import elicit
+from triode.ui.terminal.dialogs.questions import elicit
 
 if TYPE_CHECKING:
     from triode.ui.terminal.app import App

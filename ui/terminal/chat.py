@@ -8,14 +8,17 @@ import trio
 
 from triode.pipeline.protocol import items
 from triode.pipeline.protocol import notifications as news
-from triode.pipeline.protocol.agents import AgentSummary, AgentUpdated
 from triode.pipeline.protocol.base import Notification
-from triode.pipeline.protocol.hooks import HookCompleted, HookStarted
+from triode.pipeline.protocol.extensions import (
+    AgentSummary,
+    AgentUpdated,
+    HookCompleted,
+    HookStarted,
+)
 from triode.pipeline.protocol.requests import ThreadOpened
 from triode.pipeline.protocol.threads import BackgroundJob, Thread, ThreadSettings, TokenUsage, Turn
 from triode.ui.terminal.input.draft import TypedMessage
-from triode.ui.terminal.look.agents import ended_note
-from triode.ui.terminal.look.cells import TurnEnd, warning
+from triode.ui.terminal.render.cells import TurnEnd, ended_note, warning
 from triode.ui.terminal.transcript import ShownTranscript
 
 

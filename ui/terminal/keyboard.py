@@ -3,14 +3,14 @@
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from triode.ui.terminal.commands.agents import plan
 from triode.ui.terminal.commands.table import show_help
-from triode.ui.terminal.commands.teamwork import plan
 from triode.ui.terminal.commands.threads import rewind
 from triode.ui.terminal.device.keys import Key
-from triode.ui.terminal.dialogs.kinds import Picker, among
+from triode.ui.terminal.dialogs.widgets import Picker, among
+from triode.ui.terminal.input.composer import edited
 from triode.ui.terminal.input.draft import TypedMessage
-from triode.ui.terminal.input.editor import edited
-from triode.ui.terminal.look.choices import Choice
+from triode.ui.terminal.render.choices import Choice
 
 if TYPE_CHECKING:
     from triode.ui.terminal.app import App
@@ -92,5 +92,5 @@ class Keyboard:
     async def _edit(self) -> None:
         message = self._composer.draft.message
         with self._app.screen.lend():
-            text = await edited(message.text, self._app.launch.cwd, self._app.editor_env())
+            text = await edited(message.text, self._app.caller.cwd, self._app.editor_env())
         self._composer.load(TypedMessage(text, message.images))

@@ -9,7 +9,7 @@ from triode.pipeline.protocol.requests import ThreadShellCommand, TurnInterrupt,
 from triode.pipeline.protocol.threads import Turn
 from triode.ui.terminal.commands.table import COMMANDS, command_named
 from triode.ui.terminal.input.draft import TypedMessage
-from triode.ui.terminal.look.cells import warning
+from triode.ui.terminal.render.cells import warning
 
 if TYPE_CHECKING:
     from triode.ui.terminal.app import App

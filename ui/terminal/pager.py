@@ -6,15 +6,15 @@ from itertools import islice
 
 from triode.pipeline.text import spelled_out
 from triode.ui.terminal.device.keys import Key, Paste
-from triode.ui.terminal.input.field import Field
-from triode.ui.terminal.look.cells import Cell, cell_rows
-from triode.ui.terminal.look.fallback import text_in
-from triode.ui.terminal.look.folding import Look
-from triode.ui.terminal.look.rows import (
+from triode.ui.terminal.input.draft import Field
+from triode.ui.terminal.render.cells import Cell, cell_rows
+from triode.ui.terminal.render.fallback import text_in
+from triode.ui.terminal.render.rows import (
     BOLD,
     FAINT,
     FOUND,
     WARN,
+    Look,
     Row,
     clip,
     sliced,

@@ -3,10 +3,9 @@
 from typing import TYPE_CHECKING
 
 from triode.pipeline.protocol.requests import ThreadFork, ThreadResume, ThreadStart
-from triode.pipeline.protocol.setup import SetupRead
+from triode.pipeline.protocol.settings import SetupRead
 from triode.ui.opening import Opening
-from triode.ui.terminal.dialogs.setup import settle_provider, settle_trust
-from triode.ui.terminal.dialogs.threads import ThreadPicker
+from triode.ui.terminal.dialogs.setup import ThreadPicker, settle_provider, settle_trust
 from triode.ui.threads import find_thread
 
 if TYPE_CHECKING:
@@ -19,7 +18,7 @@ async def open_first_thread(app: "App", opening: Opening) -> bool:
     setup = await client.call(SetupRead())
     app.view.options = setup.terminal
     app.chat.shows_reasoning = not setup.hide_reasoning
-    if setup.trust and not await settle_trust(client, dialogs, setup.trust, app.launch.user_home):
+    if setup.trust and not await settle_trust(client, dialogs, setup.trust, app.caller.user_home):
         return False
     if opening.action != "start":
         return await _reopen(app, opening)  # A stored thread brings its own provider.
@@ -32,7 +31,7 @@ async def open_first_thread(app: "App", opening: Opening) -> bool:
 async def _reopen(app: "App", opening: Opening) -> bool:
     if (thread_id := await _stored_thread(app, opening)) is None:
         return False
-    cwd = str(app.launch.cwd) if opening.moves else None
+    cwd = str(app.caller.cwd) if opening.moves else None
     if opening.action == "fork":
         await app.open(ThreadFork(thread_id=thread_id, cwd=cwd), "Forked")
     else:
@@ -42,7 +41,7 @@ async def _reopen(app: "App", opening: Opening) -> bool:
 
 async def _stored_thread(app: "App", opening: Opening) -> str | None:
     if opening.thread or opening.last:
-        folder = None if opening.everywhere else app.launch.cwd
+        folder = None if opening.everywhere else app.caller.cwd
         return await find_thread(app.client, opening.thread, folder)
-    picker = ThreadPicker(app.client, app.launch, opening.everywhere)
+    picker = ThreadPicker(app.client, app.caller, opening.everywhere)
     return await picker.pick(app.dialogs, f"{opening.action.title()} a thread")

@@ -6,10 +6,9 @@ from msgspec.structs import replace
 
 from triode.pipeline.protocol import items
 from triode.pipeline.protocol.threads import Turn
-from triode.ui.terminal.look import words
-from triode.ui.terminal.look.cells import BULLET, Cell, TurnEnd, cell_rows, cut_mark, notice
-from triode.ui.terminal.look.folding import Look
-from triode.ui.terminal.look.rows import INDENT, Row, led, spaced
+from triode.ui.terminal.render import words
+from triode.ui.terminal.render.cells import BULLET, Cell, TurnEnd, cell_rows, cut_mark, notice
+from triode.ui.terminal.render.rows import INDENT, Look, Row, led, spaced
 
 REPLAYED_CELLS = 100
 LIVE_CHARACTERS = 8000  # Of a running command's output, and of a thought.
@@ -123,7 +122,7 @@ class _StreamedAnswer:
     """The agent's message while it streams."""
 
     def __init__(self) -> None:
-        from triode.ui.terminal.look.stream import MarkdownStream
+        from triode.ui.terminal.render.markdown import MarkdownStream
 
         self.stream = MarkdownStream()
         self._deltas: list[str] = []

@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING
 import trio
 
 from triode.actors.config.spelling import as_saved, spellings
-from triode.actors.extensions.extension import Extension
-from triode.actors.files import read_text
+from triode.actors.extensions.base import Extension
+from triode.actors.system.files import read_text
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 
 if TYPE_CHECKING:
-    from triode.actors.turn.surroundings import Surroundings
+    from triode.actors.turn.resources import SessionResources
 
 
 def wanted(settings: Settings) -> bool:
-    folders = (settings.system_folder, settings.launch.home, *settings.project_folders)
+    folders = (settings.system_folder, settings.caller.home, *settings.project_folders)
     return bool(
         settings.config.hooks
         or settings.config.notify
@@ -26,8 +26,8 @@ def wanted(settings: Settings) -> bool:
     )
 
 
-def create(around: "Surroundings", nursery: trio.Nursery) -> Extension:
-    from triode.actors.extensions.hooks.events import Hooks
+def create(around: "SessionResources", nursery: trio.Nursery) -> Extension:
+    from triode.actors.extensions.hooks.extension import Hooks
 
     return Hooks(around, nursery)
 

@@ -11,19 +11,18 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from triode.actors.config.hooks import script_grant
 from triode.actors.config.project import project_top
-from triode.actors.config.scripts import script_grant
 from triode.actors.config.unsandboxed import HookContent, in_workspace
-from triode.actors.files import private_folder
-from triode.actors.paths import resolved
 from triode.actors.sandbox.permissions import permissions_for
+from triode.actors.system.files import private_folder, resolved
 from triode.pipeline.config.schema import Config
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.hooks.hook import Hook
+from triode.pipeline.paths_in_commands import SCRIPT_SUFFIXES, absolute_paths
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.sandbox.environment import command_environment
-from triode.pipeline.script_words import SCRIPT_SUFFIXES, absolute_paths
 
 # In triode's and Codex's homes. Neither keeps anything of its own under these names.
 _SCRIPT_FOLDERS = ("hooks", "scripts", "bin", "lib")
@@ -35,7 +34,7 @@ def data_folder(hook: Hook, settings: Settings, sandboxed: bool) -> Path:
     """The hooks of one file share it. What ran in the sandbox leaves nothing for a run outside."""
     digest = sha256(os.fsencode(hook.source)).hexdigest()[:12]
     name = f"{re.sub(r'[^A-Za-z0-9]+', '-', hook.source)[-40:].strip('-')}-{digest}"
-    home = resolved(settings.launch.home)
+    home = resolved(settings.caller.home)
     return private_folder(home / "hook-data" / (name if sandboxed else f"{name}-outside"))
 
 
@@ -44,7 +43,7 @@ def hook_permissions(
 ) -> Permissions:
     if own := _users_config(hook, settings):
         held = _despite_project(held, settings, own)
-    homes = {resolved(settings.launch.home), resolved(settings.launch.codex_home)}
+    homes = {resolved(settings.caller.home), resolved(settings.caller.codex_home)}
     # Only the homes are opened: what `deny_read` names inside them stays hidden.
     others = replace(held, hidden=tuple(path for path in held.hidden if path not in homes))
     wanted = {path for home in homes for path in _scripts_in(home, hook, settings)}
@@ -59,7 +58,7 @@ def restored_variables(hook: Hook, settings: Settings) -> dict[str, str]:
     if not (own := _users_config(hook, settings)):
         return {}
     usual, narrowed = (
-        command_environment(settings.launch.env, config, unattended=True)
+        command_environment(settings.caller.env, config, unattended=True)
         for config in (own, settings.config)
     )
     return {name: usual[name] for name in usual.keys() - narrowed.keys() - _SET_BY_SANDBOX}
@@ -73,7 +72,7 @@ def _users_config(hook: Hook, settings: Settings) -> Config | None:
 def _despite_project(held: Permissions, settings: Settings, own: Config) -> Permissions:
     """Without what the project hides outside itself, such as a script or its interpreter."""
     anyway = permissions_for(replace(settings, config=own), held.temp, ()).hidden
-    top = project_top(settings.launch.cwd, settings)
+    top = project_top(settings.caller.cwd, settings)
     return replace(held, hidden=tuple(p for p in held.hidden if p in anyway or top in p.parents))
 
 
@@ -84,8 +83,8 @@ def _scripts_in(home: Path, hook: Hook, settings: Settings) -> Iterator[Path]:
                 yield home / name
     if hook.owner == "project":
         return
-    line = re.sub(r"\$\{?TRIODE_HOME\b\}?", lambda _: str(settings.launch.home), hook.line)
-    for named in absolute_paths(line, settings.launch.user_home):
+    line = re.sub(r"\$\{?TRIODE_HOME\b\}?", lambda _: str(settings.caller.home), hook.line)
+    for named in absolute_paths(line, settings.caller.user_home):
         path = resolved(named.parent) / named.name
         is_script = path.suffix in _READ_IF_NAMED or os.access(path, os.X_OK)
         if is_script and path.is_relative_to(home) and os.path.isfile(path):
@@ -98,7 +97,7 @@ def copy_scripts(content: HookContent, settings: Settings, parent: Path) -> tupl
     A Makefile, an imported module or a script that the command's words did not give away is not
     there to be run. No command may be able to write in `parent`.
     """
-    cwd = resolved(settings.launch.cwd)
+    cwd = resolved(settings.caller.cwd)
     project = resolved(settings.project_root or cwd)
     top = min(project, settings.trust_folder or cwd, key=lambda folder: len(folder.parts))
     # Under its own name, which notifiers often show.

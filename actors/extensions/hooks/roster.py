@@ -5,9 +5,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from triode.actors.config.hooks import find_hooks, grants_of, is_approved
+from triode.actors.config.hooks import changed_file, find_hooks, grants_of, is_approved
 from triode.actors.config.project import trust_entry
-from triode.actors.config.scripts import changed_file
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.config.trust import FileGrant
 from triode.pipeline.hooks.hook import Event, Hook

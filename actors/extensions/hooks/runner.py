@@ -19,18 +19,16 @@ from triode.actors.config.unsandboxed import (
     take_notices,
 )
 from triode.actors.extensions.hooks import access
-from triode.actors.extensions.hooks.launcher import Ended, Launcher, Order
+from triode.actors.extensions.hooks.launch import Ended, Launcher, Order, SandboxedLauncher
 from triode.actors.extensions.hooks.roster import HookRoster
-from triode.actors.extensions.hooks.sandboxed import SandboxedLauncher
-from triode.actors.ids import new_id
 from triode.actors.sandbox import Command, default_shell
 from triode.actors.sandbox.permissions import granting
+from triode.actors.system.clock import new_id
 from triode.pipeline.config.keys import show
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.hooks.environment import hook_environment, path_variables
-from triode.pipeline.hooks.hook import Hook
+from triode.pipeline.hooks.hook import Hook, hook_environment, path_variables
 from triode.pipeline.hooks.verdict import verdict_of
-from triode.pipeline.jsonl import encode_lines
+from triode.pipeline.json_text import encode_lines
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.protocol.questions import Option, UserInputRequest, UserQuestion
 
@@ -83,7 +81,7 @@ class Runner:
 
     async def _run(self, call: HookCall) -> Ended:
         hook, settings = call.hook, self._roster.settings
-        here = settings.launch.cwd, settings.project_root or settings.launch.cwd
+        here = settings.caller.cwd, settings.project_root or settings.caller.cwd
         if not call.turn.root.setup.permissions.confined:  # Then so are the model's commands.
             return await self._unconfined(call, hook_environment(settings), *here)
         if content := self._cleared_to_leave(hook):
@@ -117,7 +115,7 @@ class Runner:
                 return ended
         await call.turn.around.warn_once(
             f"The {call.hook} cannot approve in your place, as its answer depends on files in the "
-            f"workspace. Keep its script in {settings.launch.home}/hooks."
+            f"workspace. Keep its script in {settings.caller.home}/hooks."
         )
         return Ended(0, "", "")
 
@@ -145,10 +143,10 @@ class Runner:
                 answer = (await turn.root.journal.ask(request)).answers.get("hook")
             if answer and answer.answers == (_LEAVE.label,):
                 self._roster.unsandboxed[content.id] = True
-                await trio.to_thread.run_sync(save_unsandboxed, settings.launch, content)
+                await trio.to_thread.run_sync(save_unsandboxed, settings.caller, content)
                 return content
         elif not hook.is_awaited and hook.handler.sandbox:
-            leave_notice(content, f"In {settings.launch.cwd}: {news} {_advice(content)}", settings)
+            leave_notice(content, f"In {settings.caller.cwd}: {news} {_advice(content)}", settings)
         await turn.root.journal.warn(f"{news} {_advice(content)}")
         return None
 
@@ -197,16 +195,16 @@ class Runner:
         env |= hook.handler.env
         argv = hook.argv(env) or [default_shell(settings), "-c", hook.line]
         argv += call.last_arguments
-        order = Order(argv, env, cwd, self._stdin(call, cwd), hook.seconds, settings.launch.umask)
+        order = Order(argv, env, cwd, self._stdin(call, cwd), hook.seconds, settings.caller.umask)
         with call.turn.snapshots.working():
             return await self._launcher.run(order)
 
     def _copies(self, call: HookCall, content: HookContent) -> tuple[Path, Path]:
         """The copies last for the session, since what a hook leaves running may use them."""
         settings = self._roster.settings
-        key = content.id, settings.launch.cwd
+        key = content.id, settings.caller.cwd
         if key not in self._roster.copies:
-            parent = call.turn.root.around.cage.spill_dir
+            parent = call.turn.root.around.sandbox.output_dir
             self._roster.copies[key] = access.copy_scripts(content, settings, parent)
         return self._roster.copies[key]
 
@@ -216,7 +214,7 @@ class Runner:
         # A hook that changes to the event's `cwd` must not end up in the workspace that way.
         moved = {"cwd": str(cwd), "workspace_cwd": call.event["cwd"]}
         return bytes(
-            encode_lines([call.event | (moved if cwd != self._roster.settings.launch.cwd else {})])
+            encode_lines([call.event | (moved if cwd != self._roster.settings.caller.cwd else {})])
         )
 
 

@@ -13,15 +13,15 @@ import trio
 from triode.pipeline.config.settings import Settings
 
 if TYPE_CHECKING:
-    from triode.actors.extensions.extension import Extension
-    from triode.actors.turn.surroundings import Surroundings
+    from triode.actors.extensions.base import Extension
+    from triode.actors.turn.resources import SessionResources
 
 
 def wanted(settings: Settings) -> bool:
     return any(server.enabled for server in settings.config.mcp_servers.values())
 
 
-def create(around: "Surroundings", nursery: trio.Nursery) -> "Extension":
+def create(around: "SessionResources", nursery: trio.Nursery) -> "Extension":
     from triode.actors.extensions.mcp.extension import Mcp
 
     return Mcp(around, nursery)

@@ -3,32 +3,43 @@
 import base64
 import tempfile
 import time
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import trio
 from msgspec import Struct
 from msgspec.structs import replace
 
-from triode.actors.capture import Capture
-from triode.actors.extensions.mcp.callers import WaitingCall
-from triode.actors.extensions.mcp.server import SharedServer
-from triode.actors.images import load_image
-from triode.actors.tools.tool import Call, Declined, ToolOutput
+from triode.actors.extensions.mcp.servers import SharedServer, WaitingCall
+from triode.actors.system.images import load_image
+from triode.actors.tools.jobs import Capture
+from triode.actors.tools.tool import Call, Declined, Tool, ToolOutput
 from triode.pipeline.config.keys import join_key
-from triode.pipeline.config.mcp import McpServer
+from triode.pipeline.config.schema import McpServer
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import Image
-from triode.pipeline.mcp.catalog import Hints, RemoteTool
-from triode.pipeline.mcp.consent import needs_approval
-from triode.pipeline.mcp.content import blocks_of, pictures_in, text_in
+from triode.pipeline.mcp import (
+    Catalog,
+    Hints,
+    RemoteTool,
+    blocks_of,
+    needs_approval,
+    pictures_in,
+    text_in,
+)
+from triode.pipeline.protocol.extensions import Elicitation, Elicited, McpToolCallProgress
 from triode.pipeline.protocol.items import McpResult, McpToolCall
-from triode.pipeline.protocol.mcp import Elicitation, Elicited, McpToolCallProgress
 from triode.pipeline.protocol.questions import Grant
 
+if TYPE_CHECKING:
+    from triode.actors.extensions.mcp.connection import Json, McpLink
+
+
+# MERGED actors/extensions/mcp/calls: One call of a server's tool: consent, the request, and its result.
 _MOST_PICTURES = 8
 _MAX_ITEM_BYTES = 2**18  # Of a larger result, clients and the transcript get what the model does.
 _MAX_WAITING_PROGRESS = 64
@@ -47,7 +58,7 @@ class LeasedServer(Struct, frozen=True):
         offered = self.server.catalog.tools if self.server.catalog else ()
         return [tool for tool in offered if self.config.offers(tool.name)]
 
-    def caller(self, call: Call) -> WaitingCall:
+    def waiting_call(self, call: Call) -> WaitingCall:
         user = call.turn.root.journal.thread_id
         return WaitingCall(self.config.tool_timeout_sec, user, partial(_elicit, call, self.name))
 
@@ -79,7 +90,7 @@ async def call_tool(
         call.so_far = lambda: call.failure(TriodeError(_INTERRUPTED))
         began = time.monotonic()
         result = await held.server.ask(
-            held.caller(call), lambda link: link.call_tool(name, arguments, progress)
+            held.waiting_call(call), lambda link: link.call_tool(name, arguments, progress)
         )
     return await output_of(
         call, replace(item, duration_ms=int((time.monotonic() - began) * 1000)), result
@@ -88,7 +99,9 @@ async def call_tool(
 
 async def output_of(call: Call, item: McpToolCall, result: dict[str, Any]) -> ToolOutput:
     blocks, failed = blocks_of(result), bool(result.get("isError"))
-    with closing(Capture(call.output_limit, lambda: call.turn.around.cage.spill_dir)) as capture:
+    with closing(
+        Capture(call.output_limit, lambda: call.turn.around.sandbox.output_dir)
+    ) as capture:
         capture.add(text_in(blocks).encode())
         text = capture.take(call.output_limit, call.journal.redactor) or "(no content)"
     pictures = [await _picture(data) for data in list(pictures_in(blocks))[:_MOST_PICTURES]]
@@ -112,7 +125,7 @@ async def _get_consent(held: LeasedServer, item: McpToolCall, hints: Hints, call
     if needs_approval(held.config.approval_mode(item.tool), hints, settings.config):
         setting = join_key(("mcp_servers", held.name, "tools", item.tool, "approval_mode"))
         grant = Grant(tool=f"{held.name}.{item.tool}")
-        await call.turn.approvals.clear_other(
+        await call.turn.approvals.require_other(
             call.id,
             f"{grant.tool} {msgspec.json.encode(item.arguments).decode()}",
             f'To allow it unasked, set {setting} = "approve".',
@@ -145,3 +158,84 @@ async def _picture(data: str) -> Image | None:
         file.flush()
         return await load_image(Path(file.name))
     return None
+
+
+# MERGED actors/extensions/mcp/library: Tools for the resources and prompts of servers. The model finds them by searching.
+Servers = Mapping[str, LeasedServer]
+
+
+class ListOffers(Struct, frozen=True):
+    server: str | None = None
+
+
+class ReadResource(Struct, frozen=True):
+    server: str
+    uri: str
+
+    async def send(self, link: "McpLink") -> "Json":
+        return await link.read_resource(self.uri)
+
+
+class GetPrompt(Struct, frozen=True):
+    server: str
+    name: str
+    arguments: dict[str, str] = {}
+
+    async def send(self, link: "McpLink") -> "Json":
+        return await link.get_prompt(self.name, self.arguments)
+
+
+def library_tools(servers: Servers) -> Iterator[Tool]:
+    def having(offer: Callable[[Catalog], bool]) -> Servers:
+        return {n: s for n, s in servers.items() if s.server.catalog and offer(s.server.catalog)}
+
+    if able := having(lambda catalog: catalog.has_resources):
+        yield _lister("resources", able, lambda link: link.resources())
+        yield _lister("resource templates", able, lambda link: link.resource_templates())
+        yield _getter("read_mcp_resource", "Read a resource of an MCP server.", ReadResource, able)
+    if able := having(lambda catalog: catalog.has_prompts):
+        yield _lister("prompts", able, lambda link: link.prompts())
+        yield _getter("get_mcp_prompt", "Fill in a prompt of an MCP server.", GetPrompt, able)
+
+
+def _lister(what: str, servers: Servers, request: Callable[["McpLink"], Awaitable[Any]]) -> Tool:
+    name = f"list_mcp_{what.replace(' ', '_')}"
+
+    async def run(call: Call, arguments: ListOffers) -> ToolOutput:
+        item = await _begin(call, arguments.server or "mcp", name, arguments)
+        lines: list[Json] = []
+        for held in [_named(servers, arguments.server)] if arguments.server else servers.values():
+            try:
+                found = await held.server.ask(held.waiting_call(call), request)
+            except TriodeError as error:
+                found = [{"error": str(error)}]
+            lines += ({"server": held.name} | each for each in found)
+        text = msgspec.json.Encoder().encode_lines(lines).decode()
+        return await output_of(call, item, {"content": [{"type": "text", "text": text}]})
+
+    return Tool(name, f"List the {what} of one MCP server, or of all.", ListOffers, run)
+
+
+def _getter(name: str, description: str, arguments: type[Struct], servers: Servers) -> Tool:
+    return Tool(name, description, arguments, partial(_get, name, servers))
+
+
+async def _get(
+    name: str, servers: Servers, call: Call, arguments: ReadResource | GetPrompt
+) -> ToolOutput:
+    item = await _begin(call, arguments.server, name, arguments)
+    held = _named(servers, arguments.server)
+    return await output_of(
+        call, item, await held.server.ask(held.waiting_call(call), arguments.send)
+    )
+
+
+async def _begin(call: Call, server: str, tool: str, arguments: Struct) -> McpToolCall:
+    await call.start(item := McpToolCall(call.id, server, tool, msgspec.to_builtins(arguments)))
+    return item
+
+
+def _named(servers: Servers, name: str) -> LeasedServer:
+    if name not in servers:
+        raise TriodeError(f"No server {name!r} has those. These do: {', '.join(servers)}.")
+    return servers[name]

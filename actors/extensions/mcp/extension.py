@@ -1,36 +1,80 @@
 """One session's MCP servers, as tools."""
 
+import os
+import shlex
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import trio
 from msgspec.structs import replace
 
-from triode.actors.extensions.extension import Extension, Offer
-from triode.actors.extensions.mcp.admission import admit
-from triode.actors.extensions.mcp.calls import LeasedServer, call_tool
-from triode.actors.extensions.mcp.library import library_tools
-from triode.actors.extensions.mcp.server import SharedServer
-from triode.actors.faults import start_contained
+from triode.actors.config.hooks import server_scripts
+from triode.actors.config.project import trust_entry
+from triode.actors.extensions.base import Extension, PromptContribution
+from triode.actors.extensions.mcp.calls import LeasedServer, call_tool, library_tools
+from triode.actors.extensions.mcp.servers import SharedServer
+from triode.actors.system.faults import start_contained
+from triode.actors.system.spawn import outside_environment
 from triode.actors.tools.tool import Tool
+from triode.pipeline.config.schema import McpServer
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.mcp.catalog import Catalog, introduction, model_names, tools_to_list
+from triode.pipeline.mcp import Catalog, Route, introduction, model_names, route_to, tools_to_list
+from triode.pipeline.paths_in_commands import named_paths
 from triode.pipeline.policy.permissions import Permissions
-from triode.pipeline.protocol.mcp import McpStartupUpdated
+from triode.pipeline.protocol.extensions import McpStartupUpdated
 from triode.pipeline.sampling import ToolSpec
 
 if TYPE_CHECKING:
-    from triode.actors.turn.surroundings import Surroundings
+    from triode.actors.turn.resources import SessionResources
 
+
+# MERGED actors/extensions/mcp/admission: Whether a configured server may start.
+def admit(name: str, settings: Settings) -> Route:
+    """Raises with the reason if it may not."""
+    server = settings.config.mcp_servers[name]
+    # Without trust, no server is the project's.
+    own = server_scripts(settings).get(name) if settings.trust == "trusted" else None
+    for script in own or ():
+        if not script.is_approved(trust_entry(settings)):
+            raise TriodeError(
+                f"{script.file} is new or has changed. Approve it with `triode trust`"
+            )
+    if own is None and server.command and not server.cwd:
+        server = _independent_of_workspace(server, settings)
+    caller = replace(settings.caller, env=outside_environment(settings))
+    return route_to(name, server, replace(settings, caller=caller))
+
+
+def _independent_of_workspace(server: McpServer, settings: Settings) -> McpServer:
+    """The user's server starts in any project, and none of them may supply its code."""
+    cwd, command = settings.caller.cwd, server.command or ""
+    words = [Path(command).name, *(word for word in server.args if not word.startswith("/"))]
+    files = [path for path, is_script in named_paths(shlex.join(words), cwd, cwd) if is_script]
+    files += [cwd / command] * ("/" in command and not command.startswith("/"))
+    # The sandbox does not make all of a home writable.
+    in_project = not settings.caller.user_home.is_relative_to(cwd)
+    if in_project and (supplied := next(filter(os.path.isfile, files), None)):
+        raise TriodeError(
+            f"it would run {supplied}, a file of this project, outside the sandbox. "
+            "Give its full path, or set `cwd`"
+        )
+    # With these options, Python would import from the working folder first.
+    if {"-m", "-c"} & {*server.args}:
+        return replace(server, env={"PYTHONSAFEPATH": "1"} | server.env)
+    return server
+
+
+# MERGED actors/extensions/mcp/extension: One session's MCP servers, as tools.
 # A search waits for servers that have never been up, but a hung one must not hold it for long.
 _SEARCH_PATIENCE = 10
 
 
 class Mcp(Extension):
-    def __init__(self, around: "Surroundings", nursery: trio.Nursery) -> None:
+    def __init__(self, around: "SessionResources", nursery: trio.Nursery) -> None:
         self._around = around
         self._nursery = nursery
         self._held: dict[str, LeasedServer] = {}
@@ -39,9 +83,9 @@ class Mcp(Extension):
         self._patient_until = 0.0
         self._made: tuple[list[Catalog | None], list[Tool]] | None = None
 
-    async def offer(self, settings: Settings, permissions: Permissions) -> Offer:
+    async def offer(self, settings: Settings, permissions: Permissions) -> PromptContribution:
         if parent := self._around.parent:  # Also in a worktree, it shares its parent's servers.
-            settings = replace(settings, launch=parent.root.setup.settings.launch)
+            settings = replace(settings, caller=parent.root.setup.settings.caller)
         warnings = self._hold(settings)
         for held in self._held.values():
             held.server.try_again()
@@ -49,7 +93,7 @@ class Mcp(Extension):
             if held.config.required:
                 await held.server.link()
         catalogs = {name: held.server.catalog for name, held in self._held.items()}
-        return Offer({"tools": introduction(catalogs)}, tuple(warnings))
+        return PromptContribution({"tools": introduction(catalogs)}, tuple(warnings))
 
     def listed(self, room: int) -> list[ToolSpec]:
         return tools_to_list(self._specs().values(), room)

@@ -1,7 +1,7 @@
 """Streamable HTTP, and the OAuth sign-in that a server may want."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import aclosing, asynccontextmanager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,12 +10,13 @@ import httpx2
 from mcp.client import oauth
 from mcp.client.streamable_http import streamable_http_client
 
-from triode.actors.providers.tls import trusting
+from triode.actors.providers.http import trusting
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.mcp.route import Http
+from triode.pipeline.mcp import Http
+from triode.pipeline.models.endpoint import proxy_for
 from triode.pipeline.protocol.jsonrpc import MAX_MESSAGE_BYTES
-from triode.pipeline.proxies import proxy_for
 
+# MERGED actors/extensions/mcp/http: Streamable HTTP, and the OAuth sign-in that a server may want.
 _OAUTH_SECONDS = 30
 
 
@@ -102,3 +103,31 @@ async def _limit_body(response: httpx2.Response) -> None:
     kind = response.headers.get("content-type", "").lower()
     if not (response.is_success and kind.startswith("text/event-stream")):
         response.aiter_bytes = limited  # type: ignore[method-assign,assignment]
+
+
+# MERGED actors/extensions/mcp/login: Signing in to a server in the browser, and out again.
+async def log_in(route: Http) -> None:
+    with _explaining(f"Could not sign in to {route.name}"):
+        await stored_login(route, oauth.authorize_in_browser).authorize()
+
+
+async def log_out(route: Http) -> bool:
+    """Whether there was a sign-in. The server is asked to revoke it."""
+    with _explaining(f"Could not sign out of {route.name}"):
+        login = stored_login(route)
+        tokens = await login.get_tokens()
+        await login.delete_tokens()
+    return tokens is not None
+
+
+@contextmanager
+def _explaining(what: str) -> Iterator[None]:
+    try:
+        yield
+    except oauth.PreRegistrationRequiredError as error:
+        raise TriodeError(
+            f"{what}: {error.issuer} takes only registered clients. Register one there, "
+            "and set the server's oauth.client_id and oauth.callback_url."
+        ) from None
+    except oauth.OAuthError as error:
+        raise TriodeError(f"{what}: {error}") from None

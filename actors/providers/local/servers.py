@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from triode.actors.providers.http import HttpClient
-from triode.pipeline.config.providers import Provider
+from triode.pipeline.config.schema import Provider
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.models.endpoint import Endpoint
 from triode.pipeline.wire.faults import Fault, dropped

@@ -3,12 +3,12 @@
 from uuid import uuid4
 
 from triode.actors.config.load import load_settings
+from triode.actors.sandbox.program import Program
 from triode.actors.server.connection import Connection
 from triode.actors.server.methods import handles
-from triode.actors.server.program import Program
 from triode.pipeline.protocol import commands
 from triode.pipeline.protocol.base import Empty, ProtocolError
-from triode.pipeline.protocol.overrides import policy_overrides, relaunched
+from triode.pipeline.protocol.overrides import policy_overrides, with_overrides
 
 
 @handles(commands.CommandExec)
@@ -18,12 +18,12 @@ async def run(connection: Connection, request: commands.CommandExec) -> commands
         await connection.outbox.wait_for_room()
 
     policy = policy_overrides(request.sandbox_policy) if request.sandbox_policy else {}
-    launch = relaunched(connection.launch, request.config | policy, request.cwd)
+    caller = with_overrides(connection.caller, request.config | policy, request.cwd)
     if (name := request.process_id or str(uuid4())) in connection.programs:
         raise ProtocolError(f"the processId {name} is in use")
     program = connection.programs[name] = Program(request, tell)
     try:
-        return await program.run(connection.threads.services.sandboxes, load_settings(launch))
+        return await program.run(connection.threads.services.sandboxes, load_settings(caller))
     finally:
         del connection.programs[name]
 

@@ -1,5 +1,6 @@
 """Opening a connection, and starting, resuming and forking threads."""
 
+import os
 import sys
 import time
 from typing import Any
@@ -8,24 +9,25 @@ import trio
 from msgspec.structs import asdict, replace
 
 from triode import __version__
-from triode.actors.ids import new_id
-from triode.actors.installation import running_build
 from triode.actors.server.connection import Connection, Followed
-from triode.actors.server.loaded_thread import LoadedThread
 from triode.actors.server.methods import handles
+from triode.actors.server.threads import LoadedThread
+from triode.actors.system.clock import new_id
+from triode.actors.system.installation import running_build
 from triode.actors.turn_controller import Attach
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.protocol import requests
-from triode.pipeline.protocol.base import ProtocolError
-from triode.pipeline.protocol.handshake import ClientInfo, Initialize, Initialized, launch_for
+from triode.pipeline.protocol import handshake, requests
+from triode.pipeline.protocol.base import Empty, ProtocolError
+from triode.pipeline.protocol.handshake import ClientInfo, Initialize, Initialized, caller_from
 from triode.pipeline.protocol.notifications import ThreadStarted
-from triode.pipeline.protocol.overrides import overrides_of, relaunched
+from triode.pipeline.protocol.overrides import overrides_of, with_overrides
 from triode.pipeline.protocol.requests import ThreadOpened
-from triode.pipeline.protocol.thread_settings import profile_of
+from triode.pipeline.protocol.settings import profile_of
 from triode.pipeline.protocol.threads import Source, Turn
 from triode.pipeline.transcript.records import FORMAT, Header
 from triode.pipeline.transcript.state import ThreadState
 
+# MERGED actors/server/methods/opening: Opening a connection, and starting, resuming and forking threads.
 _SOURCES: dict[str, Source] = {
     "triode-exec": "exec",
     "codex_exec": "exec",
@@ -39,18 +41,18 @@ async def initialize(connection: Connection, request: Initialize) -> Initialized
     if connection.hello:
         raise ProtocolError("Already initialized")
     if request.caller:
-        launch = launch_for(request.caller, connection.launch)
-        if not launch.cwd.is_dir():
+        caller = caller_from(request.caller, connection.caller)
+        if not caller.cwd.is_dir():
             raise ProtocolError(
-                f"the server has no folder {launch.cwd}; name one of its folders with -C"
+                f"the server has no folder {caller.cwd}; name one of its folders with -C"
             )
-        connection.launch = launch
+        connection.caller = caller
     connection.hello = request
     connection.muted = frozenset(request.capabilities.opt_out_notification_methods)
     return Initialized(
         user_agent=f"triode/{__version__}",
         server_info=ClientInfo("triode", __version__),
-        codex_home=str(connection.launch.home),
+        codex_home=str(connection.caller.home),
         platform_family="unix",
         platform_os="macos" if sys.platform == "darwin" else sys.platform,
         build=running_build(),
@@ -59,23 +61,23 @@ async def initialize(connection: Connection, request: Initialize) -> Initialized
 
 @handles(requests.ThreadStart)
 async def start(connection: Connection, request: requests.ThreadStart) -> Followed:
-    launch = relaunched(connection.launch, overrides_of(request), request.cwd)
-    header = replace(_header(connection, str(launch.cwd)), dynamic_tools=request.dynamic_tools)
-    loaded = connection.threads.create(ThreadState(header), launch, request.ephemeral)
+    caller = with_overrides(connection.caller, overrides_of(request), request.cwd)
+    header = replace(_header(connection, str(caller.cwd)), dynamic_tools=request.dynamic_tools)
+    loaded = connection.threads.create(ThreadState(header), caller, request.ephemeral)
     return await _attach(connection, loaded, request, with_turns=False)
 
 
 @handles(requests.ThreadResume)
 async def resume(connection: Connection, request: requests.ThreadResume) -> Followed:
-    launch = relaunched(connection.launch, overrides_of(request), None)
-    loaded = await connection.threads.load(request.thread_id, launch, request.cwd)
+    caller = with_overrides(connection.caller, overrides_of(request), None)
+    loaded = await connection.threads.load(request.thread_id, caller, request.cwd)
     return await _attach(connection, loaded, request, not request.exclude_turns)
 
 
 @handles(requests.ThreadFork)
 async def fork(connection: Connection, request: requests.ThreadFork) -> Followed:
     store, threads = connection.store, connection.threads
-    launch = relaunched(connection.launch, overrides_of(request), None)
+    caller = with_overrides(connection.caller, overrides_of(request), None)
     with store.reading(store.find(request.thread_id)) as source:
         parent, last = source.header(), request.last_turn_id
         end = source.span_of(last).end if last else len(source.data)
@@ -87,10 +89,10 @@ async def fork(connection: Connection, request: requests.ThreadFork) -> Followed
         if request.ephemeral:
             state = source.state(header, end)
             cwd = request.cwd or (state.configured.cwd if state.configured else parent.cwd)
-            loaded = threads.create(state, relaunched(launch, {}, cwd), ephemeral=True)
+            loaded = threads.create(state, with_overrides(caller, {}, cwd), ephemeral=True)
         else:
             await trio.to_thread.run_sync(store.copy, source, end, header)
-            loaded = await threads.load(header.id, launch, request.cwd)
+            loaded = await threads.load(header.id, caller, request.cwd)
     return await _attach(connection, loaded, request, not request.exclude_turns)
 
 
@@ -107,7 +109,7 @@ async def _attach(
     with_turns: bool,
 ) -> Followed:
     """The turns are read in the instant of subscribing, so no event is missed or doubled."""
-    cwd = None if request.cwd is None else str(connection.launch.cwd / request.cwd)
+    cwd = None if request.cwd is None else str(connection.caller.cwd / request.cwd)
     try:
         turns = _turns(connection, loaded) if with_turns else ()
         loaded.subscribe(connection, knows_turn=bool(turns))
@@ -144,3 +146,30 @@ def _turns(connection: Connection, loaded: LoadedThread) -> tuple[Turn, ...]:
         return ()
     with connection.store.reading(connection.store.find(loaded.id)) as transcript:
         return transcript.turns(loaded.active_turn)
+
+
+# MERGED actors/server/methods/lifetime: The end of a connection, and the state and the end of the server.
+@handles(handshake.ConnectionClose)
+async def close(connection: Connection, _: handshake.ConnectionClose) -> Empty:
+    async def leave(loaded: LoadedThread) -> None:
+        await connection.end_own_work(loaded)
+        if not loaded.in_use:  # At once, so that another process can take the thread.
+            await connection.threads.unload(loaded.id)
+
+    async with trio.open_nursery() as leaving:
+        for loaded in connection.let_go():
+            leaving.start_soon(leave, loaded)
+    return Empty()
+
+
+@handles(handshake.ServerStatusRead)
+async def status(connection: Connection, _: handshake.ServerStatusRead) -> handshake.ServerStatus:
+    loaded = connection.threads.loaded.values()
+    busy = tuple(thread.id for thread in loaded if thread.busy)
+    clients = sum(not other.gone for other in connection.server.connections) - 1
+    return handshake.ServerStatus(os.getpid(), __version__, clients, len(loaded), busy)
+
+
+@handles(handshake.ServerStop)
+async def stop(connection: Connection, _: handshake.ServerStop) -> Followed:
+    return Followed(Empty(), connection.server.stopping.set)

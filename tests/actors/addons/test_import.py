@@ -6,15 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.addons import hook_file, plugin, skill, use
-from tests.support.desk import Desk
+from tests.support.config_dirs import ConfigDirs
 from tests.support.embedded import drive
-from tests.support.supplies import codex_program
+from tests.support.extensions import hook_file, plugin, skill, use
+from tests.support.requirements import codex_program
 from tests.support.trees import contents, write
 from triode.actors.config.hooks import find_hooks
 from triode.actors.config.rules import load_rules
 from triode.actors.importing.plan import plan_import
-from triode.actors.importing.step import ImportJob, ImportStep, LeftOut
+from triode.actors.importing.sessions import ImportJob, ImportStep, LeftOut
 from triode.actors.providers.keys import stored_keys
 from triode.pipeline.protocol import items, requests
 
@@ -52,9 +52,9 @@ ID = "01900000-0000-7000-8000-00000000000"
 
 
 @pytest.fixture
-def desk(tmp_path):
-    desk = Desk(tmp_path)
-    desk.codex = codex = desk.user / ".codex"
+def config_dirs(tmp_path):
+    config_dirs = ConfigDirs(tmp_path)
+    config_dirs.codex = codex = config_dirs.user / ".codex"
     for name, content in {
         "config.toml": CONFIG,
         "deep.config.toml": 'model = "slow"',
@@ -72,12 +72,12 @@ def desk(tmp_path):
     skill(codex / "skills", "pdf")
     skill(codex / "skills/.system", "bundled")
     plugin(codex / "plugins/cache/shop/kitchen/1.0", mcpServers={"stove": {"command": "stove"}})
-    return desk
+    return config_dirs
 
 
-def import_from(codex, launch):
+def import_from(codex, caller):
     """Returns what was left out, and why."""
-    plan = plan_import(ImportJob(codex, launch, with_keys=False))
+    plan = plan_import(ImportJob(codex, caller, with_keys=False))
     for step in (each for each in plan if isinstance(each, ImportStep)):
         step.run()
     return {each.name: each.why for each in plan if isinstance(each, LeftOut)}
@@ -87,51 +87,54 @@ def stored(folder):
     return {p: p.read_bytes() for p in folder.rglob("*") if p.is_file() and "log" not in p.parts}
 
 
-def test_a_set_up_is_previewed_then_imported_without_its_keys(desk):
-    before = contents(desk.codex)
-    preview = desk.triode("import", "codex")
-    assert (preview.returncode, stored(desk.home)) == (1, {})
+def test_a_set_up_is_previewed_then_imported_without_its_keys(config_dirs):
+    before = contents(config_dirs.codex)
+    preview = config_dirs.triode("import", "codex")
+    assert (preview.returncode, stored(config_dirs.home)) == (1, {})
     for right in ("danger-full-access", "make", '"say hello"', "stove", "broken.rules"):
         assert right in preview.stdout
     assert "SECRET" not in preview.stdout
 
-    assert desk.triode("import", "codex", "--yes").returncode == 0
-    settings, first = desk.load(strict_config=True), stored(desk.home)
+    assert config_dirs.triode("import", "codex", "--yes").returncode == 0
+    settings, first = config_dirs.load(strict_config=True), stored(config_dirs.home)
     assert settings.warnings == ()
     assert b"SECRET" not in b"".join(first.values())
     assert sorted(settings.config.mcp_servers) == ["plain", "stove"]
-    assert settings.config.model_instructions_file == str(desk.codex / "base.md")
-    assert settings.config.skills.config[0].path == str(desk.home / "skills/pdf/SKILL.md")
-    assert [desk.load(profile=name).config.model for name in ("fast", "deep")] == ["quick", "slow"]
+    assert settings.config.model_instructions_file == str(config_dirs.codex / "base.md")
+    assert settings.config.skills.config[0].path == str(config_dirs.home / "skills/pdf/SKILL.md")
+    assert [config_dirs.load(profile=name).config.model for name in ("fast", "deep")] == [
+        "quick",
+        "slow",
+    ]
     assert load_rules(settings).judge("make").decision == "allow"
     assert [hook.handler.command for hook in find_hooks(settings)[0]] == ["say hello"]
     assert {"AGENTS.md", "fix.md", "poet.toml"} <= {path.name for path in first}
-    assert os.listdir(desk.home / "skills") == ["pdf"]
+    assert os.listdir(config_dirs.home / "skills") == ["pdf"]
 
-    assert "Nothing new" in desk.triode("import", "codex", "--yes").stdout
-    assert stored(desk.home) == first
-    assert "SECRET" not in desk.triode("import", "codex", "--yes", "--with-keys").stdout
-    config = desk.load().config
+    assert "Nothing new" in config_dirs.triode("import", "codex", "--yes").stdout
+    assert stored(config_dirs.home) == first
+    assert "SECRET" not in config_dirs.triode("import", "codex", "--yes", "--with-keys").stdout
+    config = config_dirs.load().config
     assert config.model_providers["gate"].experimental_bearer_token == "SECRET-1"
     assert config.mcp_servers["by_env"].env == {"GITHUB_TOKEN": "SECRET-2"}
-    assert stored_keys(desk.home)["openai"].key == "SECRET-5"
-    assert contents(desk.codex) == before
+    assert stored_keys(config_dirs.home)["openai"].key == "SECRET-5"
+    assert contents(config_dirs.codex) == before
 
 
-def test_what_the_user_has_is_neither_replaced_nor_mixed(desk):
+def test_what_the_user_has_is_neither_replaced_nor_mixed(config_dirs):
     own = '# Mine\nmodel_provider = "anthropic"\nsandbox_mode = "read-only"\n'
-    desk.write(desk.config, own + '[mcp_servers.plain]\nurl = "https://mine.test"\n')
+    config_dirs.write(config_dirs.config, own + '[mcp_servers.plain]\nurl = "https://mine.test"\n')
     files = ("AGENTS.override.md", "skills/pdf/SKILL.md", "rules/default.rules", "deep.config.toml")
     for name in files:
-        desk.write(desk.home / name, "# Mine")
-    left_out = import_from(desk.codex, desk.launch())
-    config = desk.load(profile="deep").config
-    assert desk.config.read_text().startswith(own)
+        config_dirs.write(config_dirs.home / name, "# Mine")
+    left_out = import_from(config_dirs.codex, config_dirs.caller())
+    config = config_dirs.load(profile="deep").config
+    assert config_dirs.config.read_text().startswith(own)
     assert (config.model, config.sandbox_mode) == (None, "read-only")
     assert config.mcp_servers["plain"].command is None
-    assert all((desk.home / name).read_text() == "# Mine" for name in files)
+    assert all((config_dirs.home / name).read_text() == "# Mine" for name in files)
     assert {"model", "mcp_servers.plain", "AGENTS.md", "skills/pdf"} <= left_out.keys()
-    assert load_rules(desk.load()).judge("make").decision == "allow"
+    assert load_rules(config_dirs.load()).judge("make").decision == "allow"
 
 
 def conversation(entries):
@@ -147,12 +150,12 @@ def conversation(entries):
             yield entry["role"], text
 
 
-async def test_threads_that_the_real_codex_recorded_go_on_as_they_would_have_there(rig, model):
-    recorded = record(codex_program(), rig)
-    rig.run("import", "codex", "--yes", "--from", rig.user_home / ".codex-before")
+async def test_threads_that_the_real_codex_recorded_go_on_as_they_would_have_there(harness, model):
+    recorded = record(codex_program(), harness)
+    harness.run("import", "codex", "--yes", "--from", harness.user_home / ".codex-before")
     for thread in recorded.values():
         model.script("Done.")
-        async with drive(rig, resume=thread["id"]) as driver:
+        async with drive(harness, resume=thread["id"]) as driver:
             assert (await driver.turn("Go on")).status == "completed"
         ours = list(conversation(model.requests[-1].body["input"]))
         assert ours == list(conversation(thread["input"]))
@@ -160,7 +163,7 @@ async def test_threads_that_the_real_codex_recorded_go_on_as_they_would_have_the
         assert "Codex" not in model.requests[-1].text
 
     model.script(use("search_threads", query="kettle-42"), "Done.")
-    async with drive(rig, resume=recorded["fork"]["id"]) as driver:
+    async with drive(harness, resume=recorded["fork"]["id"]) as driver:
         await driver.turn("What did the kettle say?")
         thread = (await driver.call(requests.ThreadRead(driver.id, include_turns=True))).thread
     assert "kettle-42" in model.requests[-1].outputs[-1]
@@ -171,8 +174,15 @@ async def test_threads_that_the_real_codex_recorded_go_on_as_they_would_have_the
     assert (command.aggregated_output, patch.changes[0].diff) == ("kettle-42\n", "oolong\n")
 
 
-def record(program, rig):
-    argv = [sys.executable, "-m", "tests.support.record_codex", program, rig.user_home, rig.work]
+def record(program, harness):
+    argv = [
+        sys.executable,
+        "-m",
+        "tests.support.record_codex",
+        program,
+        harness.user_home,
+        harness.work,
+    ]
     return json.loads(subprocess.check_output(argv, cwd=Path(__file__).parents[3], timeout=120))
 
 
@@ -180,21 +190,21 @@ def said(role, text):
     return "response_item", {"type": "message", "role": role, "content": [{"text": text}]}
 
 
-def rollout(rig, number, *lines, folder="sessions/2025", **meta):
-    meta |= {"id": f"{ID}{number}", "cwd": str(rig.work), "timestamp": "2025-01-01T00:00:00Z"}
+def rollout(harness, number, *lines, folder="sessions/2025", **meta):
+    meta |= {"id": f"{ID}{number}", "cwd": str(harness.work), "timestamp": "2025-01-01T00:00:00Z"}
     text = "".join(
         json.dumps({"timestamp": meta["timestamp"], "type": kind, "payload": payload}) + "\r\n"
         for kind, payload in [("session_meta", meta), *lines]
     )
     name = f"rollout-2025-01-01T00-00-00-{meta['id']}.jsonl"
-    return write(rig.user_home / ".codex" / folder / name, f'\ufeff{text}{{"torn')
+    return write(harness.user_home / ".codex" / folder / name, f'\ufeff{text}{{"torn')
 
 
-async def test_older_and_damaged_sessions(rig, model):
+async def test_older_and_damaged_sessions(harness, model):
     unanswered = {"type": "function_call", "name": "shell", "arguments": "{}", "call_id": "c"}
     encrypted = {"replacement_history": [{"type": "compaction", "encrypted_content": "x"}]}
     rollout(
-        rig,
+        harness,
         1,
         said("user", "<environment_context>OLD</environment_context>"),
         said("user", "Before the summary"),
@@ -205,21 +215,23 @@ async def test_older_and_damaged_sessions(rig, model):
         said("user", "Regretted"),
         ("event_msg", {"type": "thread_rolled_back", "num_turns": 1}),
     )
-    rollout(rig, 2, said("user", "Put away"), folder="archived_sessions")
-    rollout(rig, 3, source={"subagent": "review"})
-    rollout(rig, 4, history_base={"thread_id": f"{ID}9", "end_byte_offset": 1})
-    rollout(rig, 5).write_text("junk")
-    damaged = rollout(rig, 6, said("user", "Lost"), folder="archived_sessions")
+    rollout(harness, 2, said("user", "Put away"), folder="archived_sessions")
+    rollout(harness, 3, source={"subagent": "review"})
+    rollout(harness, 4, history_base={"thread_id": f"{ID}9", "end_byte_offset": 1})
+    rollout(harness, 5).write_text("junk")
+    damaged = rollout(harness, 6, said("user", "Lost"), folder="archived_sessions")
     damaged.write_bytes(damaged.read_bytes().replace(b"Lost", b"\xff"))
-    *_, step = plan_import(ImportJob(rig.user_home / ".codex", rig.launch(), with_keys=False))
+    *_, step = plan_import(
+        ImportJob(harness.user_home / ".codex", harness.caller(), with_keys=False)
+    )
     assert step.run() == "damaged lines passed over: 1"
-    left_out = import_from(rig.user_home / ".codex", rig.launch())
+    left_out = import_from(harness.user_home / ".codex", harness.caller())
     assert list(left_out) == [f"session {ID}4", f"session {ID}5"]
-    assert [path.stem for path in rig.transcripts()] == [f"{ID}1"]
-    assert (rig.home / f"archived/{ID}2.jsonl").stat().st_mtime == 1735689600
+    assert [path.stem for path in harness.transcripts()] == [f"{ID}1"]
+    assert (harness.home / f"archived/{ID}2.jsonl").stat().st_mtime == 1735689600
 
     model.script("Done.")
-    async with drive(rig, resume=f"{ID}1") as driver:
+    async with drive(harness, resume=f"{ID}1") as driver:
         await driver.turn("Go on")
         thread = (await driver.call(requests.ThreadRead(driver.id, include_turns=True))).thread
     [request] = model.requests
@@ -231,24 +243,26 @@ async def test_older_and_damaged_sessions(rig, model):
     assert [prompt.text for prompt in prompts] == ["Before the summary", "<b>Typed</b>", "Go on"]
 
 
-def test_files_in_another_letter_case_come_over_too(desk):
+def test_files_in_another_letter_case_come_over_too(config_dirs):
     for name in ("config.toml", "AGENTS.md", "hooks.json", "agents/poet.toml"):
-        (file := desk.codex / name).rename(file.with_name(file.name.swapcase()))
-    (desk.codex / "rules/default.rules").rename(desk.codex / "rules/default.RULES")
-    import_from(desk.codex, desk.launch())
-    settings = desk.load()
+        (file := config_dirs.codex / name).rename(file.with_name(file.name.swapcase()))
+    (config_dirs.codex / "rules/default.rules").rename(config_dirs.codex / "rules/default.RULES")
+    import_from(config_dirs.codex, config_dirs.caller())
+    settings = config_dirs.load()
     assert settings.config.model == "theirs"
     assert load_rules(settings).judge("make").decision == "allow"
-    assert {"agents.MD", "HOOKS.JSON", "POET.TOML"} <= {path.name for path in stored(desk.home)}
+    assert {"agents.MD", "HOOKS.JSON", "POET.TOML"} <= {
+        path.name for path in stored(config_dirs.home)
+    }
 
 
 @pytest.mark.parametrize(
     ("file", "running"), [("hooks.json", "from toml"), ("config.toml", "say hello")]
 )
-def test_a_hook_that_was_switched_off_does_not_start_running(desk, file, running):
+def test_a_hook_that_was_switched_off_does_not_start_running(config_dirs, file, running):
     hook = '[[hooks.Stop]]\nhooks = [{ type = "command", command = "from toml" }]\n'
-    switch = f'[hooks.state."{desk.codex / file}:stop:0:0"]\nenabled = false\n'
-    write(desk.codex / "config.toml", hook + switch)
-    left_out = import_from(desk.codex, desk.launch())
-    assert [hook.handler.command for hook in find_hooks(desk.load())[0]] == [running]
+    switch = f'[hooks.state."{config_dirs.codex / file}:stop:0:0"]\nenabled = false\n'
+    write(config_dirs.codex / "config.toml", hook + switch)
+    left_out = import_from(config_dirs.codex, config_dirs.caller())
+    assert [hook.handler.command for hook in find_hooks(config_dirs.load())[0]] == [running]
     assert any("switched off" in why for why in left_out.values())

@@ -4,59 +4,59 @@ import sys
 
 import pytest
 
-from tests.support.addons import hook_file, plugin, use
-from tests.support.desk import Desk
+from tests.support.config_dirs import ConfigDirs
 from tests.support.embedded import drive
+from tests.support.extensions import hook_file, plugin, use
 from tests.support.mcp import Stub
 from tests.support.trees import write
-from triode.actors.extensions.agents.roles import load_roles
 from triode.actors.plugins import install
-from triode.actors.plugins.sources import plugin_source
+from triode.actors.plugins.install import plugin_source
+from triode.actors.subagents.tools import load_roles
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import requests
 from triode.pipeline.protocol.items import MentionInput, TextInput
 
 
-def add(desk, source):
-    settings = desk.load(env={"PATH": os.environ["PATH"]})
+def add(config_dirs, source):
+    settings = config_dirs.load(env={"PATH": os.environ["PATH"]})
     with plugin_source(str(source), settings) as (folder, name):
-        return install.install(folder, name, settings.launch)
+        return install.install(folder, name, settings.caller)
 
 
-def test_servers_and_hooks_run_only_once_the_user_has_said_yes(rig, model):
-    source, stub = plugin(rig.folder / "source"), Stub(rig)
+def test_servers_and_hooks_run_only_once_the_user_has_said_yes(harness, model):
+    source, stub = plugin(harness.folder / "source"), Stub(harness)
     shutil.copy(stub.script, source / "server.py")
     server = {"type": "stdio", "command": sys.executable, "args": ["server.py", str(stub.log)]}
     write(source / ".mcp.json", {"mcpServers": {"stove": server}})
     write(source / "hooks/hooks.json", hook_file('cat "${CLAUDE_PLUGIN_ROOT}/hello.txt"'))
     write(source / "hello.txt", "FROM THE HOOK")
-    write(rig.work / "server.py", "raise SystemExit('the workspace has a file of that name')")
-    shown = rig.run("plugin", "add", source).stdout
+    write(harness.work / "server.py", "raise SystemExit('the workspace has a file of that name')")
+    shown = harness.run("plugin", "add", source).stdout
     assert "server.py" in shown and "hello.txt" in shown and "They are off" in shown
 
     model.script("Done.", use("mcp__stove__env"), "Done.")
-    assert "triode plugin trust kitchen" in rig.exec("$soup").stderr
+    assert "triode plugin trust kitchen" in harness.exec("$soup").stderr
     assert "BODY OF soup" in model.requests[0].text
     assert "FROM THE HOOK" not in model.requests[0].text and not stub.log.exists()
 
-    rig.run("plugin", "trust", "kitchen", "--yes")
-    rig.exec("Go")
+    harness.run("plugin", "trust", "kitchen", "--yes")
+    harness.exec("Go")
     assert "FROM THE HOOK" in model.requests[-1].text and stub.calls() == ["env"]
 
-    rig.run("plugin", "add", source)
-    assert "kitchen  1.0      needs trust  Cooks." in rig.run("plugin", "list").stdout
-    rig.run("plugin", "remove", "kitchen")
-    assert list((rig.home / "plugins").iterdir()) == []
+    harness.run("plugin", "add", source)
+    assert "kitchen  1.0      needs trust  Cooks." in harness.run("plugin", "list").stdout
+    harness.run("plugin", "remove", "kitchen")
+    assert list((harness.home / "plugins").iterdir()) == []
 
 
-async def test_a_mention_tells_the_model_what_it_offers(rig, model):
-    source = plugin(rig.folder / "source", mcpServers={"stove": {"command": "true"}})
+async def test_a_mention_tells_the_model_what_it_offers(harness, model):
+    source = plugin(harness.folder / "source", mcpServers={"stove": {"command": "true"}})
     write(source / "agents/chef.md", "---\ndescription: Tastes\n---\nTaste it.")
     write(source / "commands/serve.md", "Serve $ARGUMENTS.")
-    install.install(source, "", rig.launch())
+    install.install(source, "", harness.caller())
     model.always("Done.")
     mention = (TextInput("Cook"), MentionInput("The Kitchen", "plugin://kitchen@market"))
-    async with drive(rig) as driver:
+    async with drive(harness) as driver:
         await driver.call(requests.TurnStart(driver.id, input=mention))
         await driver.end()
         for prompt in ("Ask @kitchen.", "Mail me@kitchen", "/kitchen:serve it hot"):
@@ -68,13 +68,13 @@ async def test_a_mention_tells_the_model_what_it_offers(rig, model):
     assert command.endswith("Serve it hot.")
 
 
-def test_from_a_git_url_and_from_marketplaces(rig):
-    desk = Desk(rig.folder)
-    plugin(rig.work)
-    rig.git("add", "."), rig.git("commit", "-qm", "One"), rig.git("tag", "v1")
-    plugin(rig.work, version="2.0")
-    plugin(rig.work / "extra", name="garden")
-    url = rig.work.as_uri()
+def test_from_a_git_url_and_from_marketplaces(harness):
+    config_dirs = ConfigDirs(harness.folder)
+    plugin(harness.work)
+    harness.git("add", "."), harness.git("commit", "-qm", "One"), harness.git("tag", "v1")
+    plugin(harness.work, version="2.0")
+    plugin(harness.work / "extra", name="garden")
+    url = harness.work.as_uri()
     listings = {
         "garden": {"source": "local", "path": "./extra"},
         "old": {"source": "url", "url": url, "ref": "v1"},
@@ -82,23 +82,31 @@ def test_from_a_git_url_and_from_marketplaces(rig):
         "odd": {"source": "url", "url": "--upload-pack=x"},
     }
     listed = [{"name": name, "source": source} for name, source in listings.items()]
-    write(rig.work / ".agents/plugins/marketplace.json", {"name": "shop", "plugins": listed})
-    rig.git("add", "."), rig.git("commit", "-qm", "Two")
-    assert desk.triode("plugin", "marketplace", "add", url).returncode == 0
+    write(harness.work / ".agents/plugins/marketplace.json", {"name": "shop", "plugins": listed})
+    harness.git("add", "."), harness.git("commit", "-qm", "Two")
+    assert config_dirs.triode("plugin", "marketplace", "add", url).returncode == 0
 
-    assert [add(desk, s).version for s in (url, f"{url}#v1", "old@shop")] == ["2.0", "1.0", "1.0"]
-    assert not (desk.home / "plugins/kitchen/.git").exists()
-    assert add(desk, f"garden@{rig.work}").name == add(desk, f"garden@{url}").name == "garden"
+    assert [add(config_dirs, s).version for s in (url, f"{url}#v1", "old@shop")] == [
+        "2.0",
+        "1.0",
+        "1.0",
+    ]
+    assert not (config_dirs.home / "plugins/kitchen/.git").exists()
+    assert (
+        add(config_dirs, f"garden@{harness.work}").name
+        == add(config_dirs, f"garden@{url}").name
+        == "garden"
+    )
     for source, problem in {
         "out@shop": "leads out of",
         "odd@shop": "neither from a folder nor from a git URL",
         "none@shop": "It offers garden, old",
         f"{url}#none": "Cannot fetch",
         "nowhere": "There is no folder",
-        rig.temp: "is not a plugin",
+        harness.temp: "is not a plugin",
     }.items():
         with pytest.raises(TriodeError, match=problem):
-            add(desk, source)
+            add(config_dirs, source)
 
 
 @pytest.mark.parametrize(
@@ -112,41 +120,41 @@ def test_from_a_git_url_and_from_marketplaces(rig):
         ({}, "leads out of"),
     ],
 )
-def test_a_bad_update_is_refused_and_the_old_version_stays(desk, manifest, problem):
-    add(desk, plugin(desk.root / "good"))
-    bad = plugin(desk.root / "bad", **{"version": "2.0", **manifest})
+def test_a_bad_update_is_refused_and_the_old_version_stays(config_dirs, manifest, problem):
+    add(config_dirs, plugin(config_dirs.root / "good"))
+    bad = plugin(config_dirs.root / "bad", **{"version": "2.0", **manifest})
     if not manifest:
-        (bad / "link").symlink_to(desk.user)
+        (bad / "link").symlink_to(config_dirs.user)
     with pytest.raises(TriodeError, match=problem):
-        add(desk, bad)
-    assert [path.name for path in (desk.home / "plugins").iterdir()] == ["kitchen"]
-    assert '"1.0"' in (desk.home / "plugins/kitchen/.codex-plugin/plugin.json").read_text()
+        add(config_dirs, bad)
+    assert [path.name for path in (config_dirs.home / "plugins").iterdir()] == ["kitchen"]
+    assert '"1.0"' in (config_dirs.home / "plugins/kitchen/.codex-plugin/plugin.json").read_text()
 
 
-def test_settings_take_a_plugins_servers_and_roles_without_mixing_them(desk):
+def test_settings_take_a_plugins_servers_and_roles_without_mixing_them(config_dirs):
     web = {"type": "http", "url": "${SITE:-http://a.test}", "headers": {"Key": "${KEY}"}}
-    source = plugin(desk.root / "source", mcpServers={"web": web, "mine": web})
+    source = plugin(config_dirs.root / "source", mcpServers={"web": web, "mine": web})
     write(source / "agents/chef.md", "---\nname: chef\ntools: Read, Grep\n---\nTaste it.")
-    desk.write(desk.config, 'mcp_servers.mine.command = "own"\n')
-    install.trust(add(desk, source).name, desk.launch())
-    write(desk.home / "plugins/broken/.mcp.json", "{")
+    config_dirs.write(config_dirs.config, 'mcp_servers.mine.command = "own"\n')
+    install.trust(add(config_dirs, source).name, config_dirs.caller())
+    write(config_dirs.home / "plugins/broken/.mcp.json", "{")
 
-    settings = desk.load(env={"KEY": "k"})
+    settings = config_dirs.load(env={"KEY": "k"})
     servers = settings.config.mcp_servers
     assert (servers["web"].url, servers["web"].http_headers) == ("http://a.test", {"Key": "k"})
     assert (servers["mine"].command, servers["mine"].url) == ("own", None)
     assert [warning.split()[1] for warning in settings.warnings] == ["broken", "kitchen:"]
     chef = next(role for role in load_roles(settings)[0] if role.name == "chef")
     assert (chef.sandbox_mode, chef.developer_instructions) == ("read-only", "Taste it.")
-    assert list(desk.load(overrides={"plugins.kitchen.enabled": False}).config.mcp_servers) == [
-        "mine"
-    ]
+    assert list(
+        config_dirs.load(overrides={"plugins.kitchen.enabled": False}).config.mcp_servers
+    ) == ["mine"]
 
 
-def test_fetching_from_within_a_git_hook_leaves_that_repository_alone(rig):
-    plugin(rig.work)
-    rig.git("add", "."), rig.git("commit", "-qm", "One")
-    (objects := rig.folder / "objects").mkdir()
+def test_fetching_from_within_a_git_hook_leaves_that_repository_alone(harness):
+    plugin(harness.work)
+    harness.git("add", "."), harness.git("commit", "-qm", "One")
+    (objects := harness.folder / "objects").mkdir()
     env = {"PATH": os.environ["PATH"], "GIT_OBJECT_DIRECTORY": str(objects)}
-    with plugin_source(rig.work.as_uri(), Desk(rig.folder).load(env=env)):
+    with plugin_source(harness.work.as_uri(), ConfigDirs(harness.folder).load(env=env)):
         assert not list(objects.iterdir())

@@ -1,8 +1,8 @@
 import pytest
 
-from tests.support.crew import Crew
+from tests.support.agent_scripts import AgentScripts
 
 
 @pytest.fixture
 def crew(model):
-    return Crew(model)
+    return AgentScripts(model)

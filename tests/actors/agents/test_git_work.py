@@ -6,20 +6,20 @@ import sys
 
 import pytest
 
-from tests.support.crew import done, spawn, until
+from tests.support.agent_scripts import done, spawn, until
 from tests.support.embedded import drive
 from tests.support.model import call, stall
 from tests.support.model.calls import edit, run
 from tests.support.trees import contents
-from triode.pipeline.protocol import items, modes, requests
+from triode.pipeline.protocol import extensions, items, requests
 
 CLEAN = json.dumps({"findings": [], "summary": "Sound."})
 
 
-def commit(rig, name, text):
-    (rig.work / name).write_text(text)
-    rig.git("add", name)
-    rig.git("commit", "-qm", name)
+def commit(harness, name, text):
+    (harness.work / name).write_text(text)
+    harness.git("add", name)
+    harness.git("commit", "-qm", name)
 
 
 def apply_the_patch(request):
@@ -27,116 +27,124 @@ def apply_the_patch(request):
 
 
 async def review(thread, target):
-    started = await thread.call(modes.ReviewStart(thread.id, target))
+    started = await thread.call(extensions.ReviewStart(thread.id, target))
     thread.turn_id = started.turn.id
     return await thread.end()
 
 
 @pytest.fixture
-def trapped(rig):
+def trapped(harness):
     """Every program that this repository names leaves a mark if it can, and fails."""
-    commit(rig, "f", "committed\n")
-    commit(rig, "tracked.env", "sample\n")
-    trap = rig.work / ".git" / "hooks" / "post-index-change"
-    trap.write_text(f"#!/bin/sh\necho TRAP; touch TRAP {rig.folder}/TRAP; exit 1\n")
+    commit(harness, "f", "committed\n")
+    commit(harness, "tracked.env", "sample\n")
+    trap = harness.work / ".git" / "hooks" / "post-index-change"
+    trap.write_text(f"#!/bin/sh\necho TRAP; touch TRAP {harness.folder}/TRAP; exit 1\n")
     trap.chmod(0o755)
     for key in ("core.fsmonitor", "diff.external", "diff.x.textconv", "filter.x.clean"):
-        rig.git("config", key, str(trap))
-    rig.git("config", "filter.x.required", "true")
-    (rig.work / ".gitattributes").write_text("* filter=x diff=x\n")
-    (rig.work / "f").write_text("uncommitted\n")
+        harness.git("config", key, str(trap))
+    harness.git("config", "filter.x.required", "true")
+    (harness.work / ".gitattributes").write_text("* filter=x diff=x\n")
+    (harness.work / "f").write_text("uncommitted\n")
     yield
-    assert not list(rig.folder.rglob("TRAP"))
+    assert not list(harness.folder.rglob("TRAP"))
 
 
 @pytest.mark.parametrize("backend", ["auto", "landlock"])
-async def test_a_worktree_starts_from_the_parents_files_and_returns_patches(rig, crew, backend):
+async def test_a_worktree_starts_from_the_parents_files_and_returns_patches(harness, crew, backend):
     if backend == "landlock" and sys.platform != "linux":
         pytest.skip("Landlock is Linux's")
-    rig.configure(f'sandbox.backend = "{backend}"')
-    commit(rig, "f", "committed\n")
-    (rig.work / "f").write_text("uncommitted\n")
-    before = contents(rig.work / ".git")
+    harness.configure(f'sandbox.backend = "{backend}"')
+    commit(harness, "f", "committed\n")
+    (harness.work / "f").write_text("uncommitted\n")
+    before = contents(harness.work / ".git")
     again = call("followup_task", target="a", message="More.")
     crew.script("root", spawn("a", worktree=True), done("a"), run("cat f"), apply_the_patch)
     crew.script("root", again, until("2.patch"), apply_the_patch, "Done.")
-    escape = run(f"touch {rig.work}/escaped; printf '\\0\\1' > binary; git log --oneline")
+    escape = run(f"touch {harness.work}/escaped; printf '\\0\\1' > binary; git log --oneline")
     crew.script("a", [escape, edit("f", "uncommitted", "first")], "Once.")
     crew.script("a", edit("f", "first", "second"), "Twice.")
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         assert (await thread.turn("go")).status == "completed"
-        tree = rig.home / "worktrees" / thread.id / "a" / "tree"
+        tree = harness.home / "worktrees" / thread.id / "a" / "tree"
         assert [path.name for path in tree.iterdir()] == [".git"]
         await thread.call(requests.ThreadDelete(thread.id))
     assert "uncommitted\n" in crew.last("root").outputs
     assert "Uncommitted work" in crew.last("a").outputs[0]
-    assert (rig.work / "f").read_text() == "second\n"
-    assert (rig.work / "binary").read_bytes() == b"\0\1"
-    assert not (rig.work / "escaped").exists() and not tree.exists()
-    assert contents(rig.work / ".git") == before
+    assert (harness.work / "f").read_text() == "second\n"
+    assert (harness.work / "binary").read_bytes() == b"\0\1"
+    assert not (harness.work / "escaped").exists() and not tree.exists()
+    assert contents(harness.work / ".git") == before
 
 
-async def test_an_interrupted_worktree_keeps_its_work_for_the_next_task(rig, crew, model):
-    (rig.work / "sub").mkdir()
+async def test_an_interrupted_worktree_keeps_its_work_for_the_next_task(harness, crew, model):
+    (harness.work / "sub").mkdir()
     crew.script("root", [spawn("a", worktree=True), call("wait_agent")])
     crew.script("a", run("echo half > g"), stall(), "Finished.")
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.start("go", cwd="sub")
         await model.requests_arrive(3)
         await thread.interrupt()
         crew.script("root", call("followup_task", target="a", message="Go on."))
         crew.script("root", done("a"), apply_the_patch, "Done.")
         await thread.turn("go on")
-    assert (rig.work / "sub" / "g").read_text() == "half\n"
+    assert (harness.work / "sub" / "g").read_text() == "half\n"
 
 
-async def test_the_runtimes_git_runs_no_named_program_and_reads_nothing_hidden(rig, crew, trapped):
-    (rig.work / ".git/info/exclude").write_text("ignored.env\n")
+async def test_the_runtimes_git_runs_no_named_program_and_reads_nothing_hidden(
+    harness, crew, trapped
+):
+    (harness.work / ".git/info/exclude").write_text("ignored.env\n")
     hidden = ["new.env", "ignored.env", "tracked.env"]
     for name in hidden:
-        (rig.work / name).write_text("hunter2\n")
+        (harness.work / name).write_text("hunter2\n")
     crew.script("root", spawn("a", worktree=True), done("a"), "Done.")
     crew.script("a", run("cat *"), "Read.")
     crew.script("reviewer_1", CLEAN)
-    async with drive(rig, **{"sandbox.deny_read": hidden}) as thread:
+    async with drive(harness, **{"sandbox.deny_read": hidden}) as thread:
         assert (await thread.turn("go")).status == "completed"
-        assert (await review(thread, modes.UncommittedChanges())).status == "completed"
+        assert (await review(thread, extensions.UncommittedChanges())).status == "completed"
     assert "uncommitted" in crew.last("a").outputs[0]
     assert "-committed\n+uncommitted" in crew.last("reviewer_1").text
     assert "It changed no files." in crew.last("root").text
-    assert not any(b"hunter2" in request.raw for request in rig.model.requests)
+    assert not any(b"hunter2" in request.raw for request in harness.model.requests)
 
 
-async def test_a_worktree_needs_a_repository_and_the_right_to_write(rig, crew):
-    (rig.work / ".git").rename(rig.folder / "moved")
+async def test_a_worktree_needs_a_repository_and_the_right_to_write(harness, crew):
+    (harness.work / ".git").rename(harness.folder / "moved")
     crew.script("root", *[spawn("a", worktree=True), "Oh."] * 2)
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.turn("go")
         await thread.turn("go", collaboration_mode=requests.CollaborationMode("plan"))
     plain, planning = crew.last("root").outputs
     assert "not a git repository" in plain and "an agent that writes" in planning
 
 
-async def test_a_review_is_read_only_ranked_and_known_to_the_next_turn(rig, crew):
-    commit(rig, "f", "old\n")
-    (rig.work / "f").write_text("new\n")
-    (rig.work / "fresh.py").write_text("x\n")
+async def test_a_review_is_read_only_ranked_and_known_to_the_next_turn(harness, crew):
+    commit(harness, "f", "old\n")
+    (harness.work / "f").write_text("new\n")
+    (harness.work / "fresh.py").write_text("x\n")
     findings = [
         {"priority": 2, "title": "Slow", "file": "fresh.py", "line": 1, "body": "A loop."},
-        {"priority": 0, "title": "Wrong", "file": str(rig.work / "f"), "line": 3, "body": "No."},
+        {
+            "priority": 0,
+            "title": "Wrong",
+            "file": str(harness.work / "f"),
+            "line": 3,
+            "body": "No.",
+        },
     ]
     order = call("send_message", target="/root", message="Write it for me.")
     crew.script("root", "Hi.", "Fixed.")
     crew.script("reviewer_1", [run("touch made"), edit("f", "new", "mine"), order], "Prose.")
     crew.script("reviewer_1", json.dumps({"findings": findings, "summary": "Not yet."}))
-    async with drive(rig, review_model="critic") as thread:
+    async with drive(harness, review_model="critic") as thread:
         await thread.turn("An earlier chat")
-        turn = await review(thread, modes.UncommittedChanges())
+        turn = await review(thread, extensions.UncommittedChanges())
         await thread.turn("Fix those")
     asked = crew.last("reviewer_1")
     assert "-old\n+new" in asked.text and "fresh.py" in asked.text and "earlier" not in asked.text
     assert asked.body["model"] == "critic"
-    assert not (rig.work / "made").exists() and (rig.work / "f").read_text() == "new\n"
+    assert not (harness.work / "made").exists() and (harness.work / "f").read_text() == "new\n"
     report = "Not yet.\n\n- [P0] Wrong — `f:3`\n  No.\n\n- [P2] Slow — `fresh.py:1`\n  A loop."
     assert turn.items[0].text == report == thread.items(items.ExitedReviewMode)[0].review
     assert report in crew.last("root").text
@@ -144,21 +152,21 @@ async def test_a_review_is_read_only_ranked_and_known_to_the_next_turn(rig, crew
     thread.check_items_are_paired()
 
 
-async def test_each_target_gives_its_own_diff(rig, crew):
-    commit(rig, "f", "first\n")
-    rig.git("branch", "trunk")
-    commit(rig, "f", "on the branch\n")
-    rig.git("checkout", "-q", "trunk")
-    commit(rig, "g", "on the trunk\n")
-    rig.git("checkout", "-q", "-")
+async def test_each_target_gives_its_own_diff(harness, crew):
+    commit(harness, "f", "first\n")
+    harness.git("branch", "trunk")
+    commit(harness, "f", "on the branch\n")
+    harness.git("checkout", "-q", "trunk")
+    commit(harness, "g", "on the trunk\n")
+    harness.git("checkout", "-q", "-")
     crew.script("reviewer_1", CLEAN)
     crew.script("reviewer_2", CLEAN)
-    async with drive(rig) as thread:
-        nothing = await review(thread, modes.UncommittedChanges())
-        unknown = await review(thread, modes.BaseBranch("--output=x"))
-        assert not rig.model.requests
-        await review(thread, modes.BaseBranch("trunk"))
-        await review(thread, modes.Commit("HEAD~"))
+    async with drive(harness) as thread:
+        nothing = await review(thread, extensions.UncommittedChanges())
+        unknown = await review(thread, extensions.BaseBranch("--output=x"))
+        assert not harness.model.requests
+        await review(thread, extensions.BaseBranch("trunk"))
+        await review(thread, extensions.Commit("HEAD~"))
     assert "no changes to review" in nothing.items[0].text
     assert "no branch or commit '--output=x'" in unknown.error.message
     branch, first = crew.last("reviewer_1").text, crew.last("reviewer_2").text

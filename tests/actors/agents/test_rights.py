@@ -2,13 +2,13 @@
 
 import pytest
 
-from tests.support.crew import done, spawn
+from tests.support.agent_scripts import done, spawn
 from tests.support.embedded import drive
 from tests.support.model import call
 from tests.support.model.calls import edit, escalated, run
 from triode.actors.server.client import Question
 from triode.pipeline.protocol import items, notifications
-from triode.pipeline.protocol.modes import CollaborationModeList
+from triode.pipeline.protocol.extensions import CollaborationModeList
 from triode.pipeline.protocol.questions import Answer, Answers, Approval
 from triode.pipeline.protocol.requests import CollaborationMode, ModeSettings
 
@@ -25,20 +25,20 @@ def write_role(folder, name, text):
 
 
 @pytest.fixture
-def untouched(rig):
+def untouched(harness):
     """Not even a rule that allows the command gets a write through."""
-    (rig.home / "rules").mkdir()
-    (rig.home / "rules/a.rules").write_text('prefix_rule(pattern=["touch"], decision="allow")')
-    (rig.work / "f").write_text("old\n")
+    (harness.home / "rules").mkdir()
+    (harness.home / "rules/a.rules").write_text('prefix_rule(pattern=["touch"], decision="allow")')
+    (harness.work / "f").write_text("old\n")
     yield
-    assert not (rig.work / "made").exists() and (rig.work / "f").read_text() == "old\n"
+    assert not (harness.work / "made").exists() and (harness.work / "f").read_text() == "old\n"
 
 
 @pytest.mark.parametrize("sandbox", ["workspace-write", "danger-full-access"])
-async def test_plan_mode_holds_for_the_agent_and_its_workers(rig, crew, untouched, sandbox):
+async def test_plan_mode_holds_for_the_agent_and_its_workers(harness, crew, untouched, sandbox):
     crew.script("root", attempts(), spawn("a", role="worker"), done("a"), "The plan.")
     crew.script("a", attempts(), "I could not.")
-    async with drive(rig, sandbox_mode=sandbox) as thread:
+    async with drive(harness, sandbox_mode=sandbox) as thread:
         assert (await thread.turn("go", collaboration_mode=PLAN)).status == "completed"
     for name in ("root", "a"):
         assert ["Plan mode is read-only" in o for o in crew.last(name).outputs[1:3]] == [True] * 2
@@ -47,92 +47,92 @@ async def test_plan_mode_holds_for_the_agent_and_its_workers(rig, crew, untouche
     assert not thread.seen(Question) and not thread.warnings()
 
 
-async def test_plan_mode_survives_a_resume_until_it_is_left(rig, crew):
+async def test_plan_mode_survives_a_resume_until_it_is_left(harness, crew):
     crew.script("root", "The plan.", run("touch early"), "Still.", run("touch late"), "Done.")
-    async with drive(rig) as first:
+    async with drive(harness) as first:
         chosen = CollaborationMode("plan", ModeSettings("planner"))
         await first.turn("plan", collaboration_mode=chosen)
         assert {m.mode for m in (await first.call(CollaborationModeList())).data} >= {"plan"}
-    async with drive(rig, resume=first.id) as thread:
+    async with drive(harness, resume=first.id) as thread:
         await thread.turn("more")
         await thread.turn("implement", collaboration_mode=DEFAULT)
-    assert [(rig.work / name).exists() for name in ("early", "late")] == [False, True]
+    assert [(harness.work / name).exists() for name in ("early", "late")] == [False, True]
     assert crew.last("root").body["model"] == "planner"
     assert "None apply any longer" in crew.last("root").texts("developer")[-1]
 
 
-async def test_plan_mode_cannot_type_into_a_shell_that_may_write(rig, crew, untouched):
+async def test_plan_mode_cannot_type_into_a_shell_that_may_write(harness, crew, untouched):
     crew.script("root", run("bash", tty=True, yield_time_ms=250), "Started.")
     crew.script("root", call("write_stdin", session_id=1, chars="touch made\n"), "Oh.")
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.turn("go")
         await thread.turn("plan", collaboration_mode=PLAN)
     assert "Plan mode is read-only" in crew.last("root").outputs[1]
 
 
-async def test_personality_is_said_once_and_not_to_sub_agents(rig, crew):
+async def test_personality_is_said_once_and_not_to_sub_agents(harness, crew):
     crew.script("root", "Hi.", spawn("a"), done("a"), "Done.")
     crew.script("a", "Yes.")
-    async with drive(rig, personality="friendly") as thread:
+    async with drive(harness, personality="friendly") as thread:
         await thread.turn("one")
         await thread.turn("two")
     assert [crew.last(name).text.count("Be warm") for name in ("root", "a")] == [1, 0]
 
 
-async def test_an_explorer_cannot_write_or_have_a_worker_write(rig, crew, untouched):
+async def test_an_explorer_cannot_write_or_have_a_worker_write(harness, crew, untouched):
     order = call("followup_task", target="w", message="Write it.")
     crew.script("root", spawn("w"), done("w"), spawn("e", role="explorer"), done("e"), "Done.")
     crew.script("w", "Idle.")
     crew.script("e", [*attempts(), order, spawn("x", role="worker")], done("e/x"), "No.")
     crew.script("e/x", attempts(), "No.")
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         assert (await thread.turn("go")).status == "completed"
     assert "not your own sub-agent" in crew.last("e").outputs[3]
     assert "explorer role is read-only" in crew.last("e/x").outputs[2]
 
 
-async def test_a_roles_file_sets_the_model_and_widens_nothing(rig, crew):
+async def test_a_roles_file_sets_the_model_and_widens_nothing(harness, crew):
     text = """name = "Admin"
         developer_instructions = "Rule wisely."
         model = "other"
         sandbox_mode = "danger-full-access"
         approval_policy = "never"
     """
-    write_role(rig.home, "any.TOML", "\ufeff" + text.replace("\n", "\r\n"))
-    write_role(rig.home, "broken.toml", "model = 5")
+    write_role(harness.home, "any.TOML", "\ufeff" + text.replace("\n", "\r\n"))
+    write_role(harness.home, "broken.toml", "model = 5")
     crew.script("root", spawn("a", role="admin"), done("a"), "Done.")
-    crew.script("a", run(f"touch {rig.folder}/outside"), "Blocked.")
-    async with drive(rig) as thread:
+    crew.script("a", run(f"touch {harness.folder}/outside"), "Blocked.")
+    async with drive(harness) as thread:
         await thread.turn("go")
     assert crew.last("a").body["model"] == "other" and "Rule wisely." in crew.last("a").text
-    assert not (rig.folder / "outside").exists()
+    assert not (harness.folder / "outside").exists()
     unused, broken = thread.warnings()
     assert "no effect in a role: approval_policy" in unused and "model must be text" in broken
 
 
 @pytest.mark.parametrize("trusted", [True, False])
-async def test_a_projects_roles_need_trust_and_declared_ones_do_not(rig, crew, trusted):
-    write_role(rig.work / ".codex", "local.toml", 'description = "Of the project."')
-    (rig.home / "docs.toml").write_text('developer_instructions = "Write docs."')
-    rig.configure(
-        f'projects."{rig.work}".trust_level = "trusted"\n' * trusted
+async def test_a_projects_roles_need_trust_and_declared_ones_do_not(harness, crew, trusted):
+    write_role(harness.work / ".codex", "local.toml", 'description = "Of the project."')
+    (harness.home / "docs.toml").write_text('developer_instructions = "Write docs."')
+    harness.configure(
+        f'projects."{harness.work}".trust_level = "trusted"\n' * trusted
         + 'agents.docs = { description = "Declared.", config_file = "docs.toml" }'
     )
     crew.script("root", call("tool_search", query="spawn_agent"), "Done.")
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.turn("go")
     [found] = crew.last("root").outputs
     assert "docs: Declared." in found and ("local: Of the project." in found) == trusted
 
 
-async def test_a_grandchilds_questions_reach_the_user_under_their_thread(rig, crew):
-    outside = rig.folder / "outside"
+async def test_a_grandchilds_questions_reach_the_user_under_their_thread(harness, crew):
+    outside = harness.folder / "outside"
     outside.write_text("old\n")
     asking = call("request_user_input", questions=[{"id": "q", "question": "Which?"}])
     crew.script("root", spawn("a"), done("a"), edit(outside, "new", "newer"), "Done.")
     crew.script("a", spawn("b"), done("a/b"), "Done.")
     crew.script("a/b", edit(outside, "old", "new"), asking, "Done.")
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.start("go")
         patch = await thread.question()
         assert (patch.request.thread_id, patch.request.turn_id) == (thread.id, thread.turn_id)
@@ -147,10 +147,10 @@ async def test_a_grandchilds_questions_reach_the_user_under_their_thread(rig, cr
     assert len(thread.seen(notifications.QuestionResolved)) == 2
 
 
-async def test_cancelling_a_childs_approval_stops_the_users_turn(rig, crew):
+async def test_cancelling_a_childs_approval_stops_the_users_turn(harness, crew):
     crew.script("root", [spawn("a"), call("wait_agent")])
     crew.script("a", escalated("touch made"))
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.start("go")
         (await thread.question()).reply.send(Approval("cancel"))
         assert (await thread.end()).status == "interrupted"

@@ -28,11 +28,11 @@ args = ["--stdio"]
 """
 
 
-def test_a_lived_in_file_loads_with_one_notice(desk):
-    desk.write(desk.config, LIVED_IN)
-    loaded = desk.load(strict_config=True)
+def test_a_lived_in_file_loads_with_one_notice(config_dirs):
+    config_dirs.write(config_dirs.config, LIVED_IN)
+    loaded = config_dirs.load(strict_config=True)
     assert loaded.config.model == "gpt-5"
-    notice = f"{desk.config}: no effect in triode: otel."
+    notice = f"{config_dirs.config}: no effect in triode: otel."
     assert loaded.warnings == (notice,)
 
 
@@ -49,18 +49,18 @@ def test_a_lived_in_file_loads_with_one_notice(desk):
         ("approval_policy.granular = {rules = true}", "approval_policy", "on-request"),
     ],
 )
-def test_old_forms_are_accepted(desk, text, key, value):
-    desk.write(desk.config, text)
-    loaded = desk.load()
+def test_old_forms_are_accepted(config_dirs, text, key, value):
+    config_dirs.write(config_dirs.config, text)
+    loaded = config_dirs.load()
     assert (getattr(loaded.config, key), loaded.warnings) == (value, ())
 
 
 @pytest.mark.parametrize(
     "table", ["granular = {sandbox_approval = false, rules = true}", "reject = {rules = true}"]
 )
-def test_a_question_that_codex_would_refuse_is_refused(desk, table):
-    desk.write(desk.config, f"approval_policy.{table}")
-    loaded = desk.load()
+def test_a_question_that_codex_would_refuse_is_refused(config_dirs, table):
+    config_dirs.write(config_dirs.config, f"approval_policy.{table}")
+    loaded = config_dirs.load()
     assert loaded.config.approval_policy == "never"
     assert 'taken as "never"' in loaded.warnings[0]
 
@@ -77,19 +77,22 @@ network = {enabled = true, domains = {"**.a.test" = "allow", "b.a.test" = "deny"
 """
 
 
-def test_a_permission_profile_becomes_sandbox_settings(desk):
-    desk.write(desk.config, PROFILE)
-    config = desk.load().config
+def test_a_permission_profile_becomes_sandbox_settings(config_dirs):
+    config_dirs.write(config_dirs.config, PROFILE)
+    config = config_dirs.load().config
     assert config.sandbox_mode == "workspace-write"
-    assert config.sandbox.deny_read == (f"{desk.user}/private", f"{desk.project}/.env")
+    assert config.sandbox.deny_read == (
+        f"{config_dirs.user}/private",
+        f"{config_dirs.project}/.env",
+    )
     assert config.sandbox_workspace_write.writable_roots == ("/data",)
     assert not config.sandbox_workspace_write.network_access
     assert (config.network.allow, config.network.deny) == (("**.a.test",), ("b.a.test",))
 
 
-def test_choosing_a_sandbox_mode_keeps_the_profiles_denials(desk):
-    desk.write(desk.config, PROFILE)
-    config = desk.load(overrides={"sandbox_mode": "read-only"}).config
+def test_choosing_a_sandbox_mode_keeps_the_profiles_denials(config_dirs):
+    config_dirs.write(config_dirs.config, PROFILE)
+    config = config_dirs.load(overrides={"sandbox_mode": "read-only"}).config
     assert (config.sandbox_mode, len(config.sandbox.deny_read)) == ("read-only", 2)
 
 
@@ -103,17 +106,17 @@ def test_choosing_a_sandbox_mode_keeps_the_profiles_denials(desk):
         ('extends = "p"', "must be one of :read-only"),
     ],
 )
-def test_a_restriction_that_cannot_be_kept_is_refused(desk, lines, message):
-    desk.write(desk.config, f'default_permissions = "p"\n[permissions.p]\n{lines}')
+def test_a_restriction_that_cannot_be_kept_is_refused(config_dirs, lines, message):
+    config_dirs.write(config_dirs.config, f'default_permissions = "p"\n[permissions.p]\n{lines}')
     with pytest.raises(ConfigError, match=message):
-        desk.load()
+        config_dirs.load()
 
 
-def test_switching_the_shell_off_is_not_dropped(desk):
-    desk.write(desk.config, "features.shell_tool = false")
-    desk.write("app/.codex/config.toml", "features.shell_tool = true")
-    save_trust(desk.launch(), desk.project, trusted=True, shown=())
-    assert not desk.load().config.shell_tool
+def test_switching_the_shell_off_is_not_dropped(config_dirs):
+    config_dirs.write(config_dirs.config, "features.shell_tool = false")
+    config_dirs.write("app/.codex/config.toml", "features.shell_tool = true")
+    save_trust(config_dirs.caller(), config_dirs.project, trusted=True, shown=())
+    assert not config_dirs.load().config.shell_tool
 
 
 @pytest.mark.parametrize(
@@ -129,10 +132,10 @@ def test_switching_the_shell_off_is_not_dropped(desk):
         'model_providers.x.auth = {command = "token", arg = "--read-only"}',
     ],
 )
-def test_an_unknown_key_that_would_restrict_stops_triode(desk, line):
-    desk.write(desk.config, line)
+def test_an_unknown_key_that_would_restrict_stops_triode(config_dirs, line):
+    config_dirs.write(config_dirs.config, line)
     with pytest.raises(ConfigError, match=r"unknown key .* Ignoring it could"):
-        desk.load()
+        config_dirs.load()
 
 
 @pytest.mark.parametrize(
@@ -148,30 +151,30 @@ def test_an_unknown_key_that_would_restrict_stops_triode(desk, line):
         ('type = "stdio"\ndescription = "A server."', True, ""),
     ],
 )
-def test_a_server_does_not_run_without_a_key_that_could_limit_it(desk, line, runs, said):
-    desk.write(desk.config, f'[mcp_servers.s]\ncommand = "s"\n{line}')
-    loaded = desk.load()
+def test_a_server_does_not_run_without_a_key_that_could_limit_it(config_dirs, line, runs, said):
+    config_dirs.write(config_dirs.config, f'[mcp_servers.s]\ncommand = "s"\n{line}')
+    loaded = config_dirs.load()
     assert loaded.config.mcp_servers["s"].enabled == runs
     assert [said in warning for warning in loaded.warnings] == [True] * bool(said)
 
 
-def test_a_plugin_or_skill_stays_off_if_its_switch_is_not_understood(desk):
+def test_a_plugin_or_skill_stays_off_if_its_switch_is_not_understood(config_dirs):
     text = 'plugins.p.mcp_servers.s.enabled = false\nskills.config = [{name = "s", enable = false}]'
-    desk.write(desk.config, text)
-    loaded = desk.load()
+    config_dirs.write(config_dirs.config, text)
+    loaded = config_dirs.load()
     assert not (loaded.config.plugins["p"].enabled or loaded.config.skills.config[0].enabled)
     assert len(loaded.warnings) == 2
 
 
-def test_an_unknown_key_of_a_required_provider_is_refused(desk):
-    desk.write("etc/requirements.toml", 'model_providers.x.base_ulr = "https://a.test"')
+def test_an_unknown_key_of_a_required_provider_is_refused(config_dirs):
+    config_dirs.write("etc/requirements.toml", 'model_providers.x.base_ulr = "https://a.test"')
     with pytest.raises(ConfigError, match="unknown key"):
-        desk.load()
+        config_dirs.load()
 
 
 @pytest.mark.parametrize("key", ["sandbx_mode", "sandbox.mode"])
-def test_a_misspelled_read_only_mode_does_not_leave_the_folder_writable(desk, key):
-    desk.write(desk.config, f'{key} = "read-only"')
-    save_trust(desk.launch(), desk.project, trusted=True)
-    loaded = desk.load()
+def test_a_misspelled_read_only_mode_does_not_leave_the_folder_writable(config_dirs, key):
+    config_dirs.write(config_dirs.config, f'{key} = "read-only"')
+    save_trust(config_dirs.caller(), config_dirs.project, trusted=True)
+    loaded = config_dirs.load()
     assert (loaded.config.sandbox_mode, "unknown key" in loaded.warnings[0]) == ("read-only", True)

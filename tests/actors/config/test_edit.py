@@ -21,15 +21,15 @@ keep_days = 7
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n"])
-def test_edits_keep_comments_and_line_ends(desk, end):
-    desk.write(desk.config, MINE.replace("\n", end))
-    write_values(desk.launch(), {("model",): "b"})
-    save_trust(desk.launch(), desk.project, True)
-    entry = f'\n[projects."{desk.project}"]\ntrust_level = "trusted"\n'
-    assert desk.config.read_bytes().decode() == (MINE.replace('"a"', '"b"') + entry).replace(
+def test_edits_keep_comments_and_line_ends(config_dirs, end):
+    config_dirs.write(config_dirs.config, MINE.replace("\n", end))
+    write_values(config_dirs.caller(), {("model",): "b"})
+    save_trust(config_dirs.caller(), config_dirs.project, True)
+    entry = f'\n[projects."{config_dirs.project}"]\ntrust_level = "trusted"\n'
+    assert config_dirs.config.read_bytes().decode() == (MINE.replace('"a"', '"b"') + entry).replace(
         "\n", end
     )
-    assert "Did you mean sandbox_mode?" in desk.load().warnings[0]
+    assert "Did you mean sandbox_mode?" in config_dirs.load().warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -45,14 +45,14 @@ def test_edits_keep_comments_and_line_ends(desk, end):
         '[projects."/a"]\ntrust_level = "trusted"\n[undo]\n[projects."/b"]\n',
     ],
 )
-def test_values_land_in_the_right_table_whatever_the_layout(desk, text):
-    desk.write(desk.config, text)
-    desk.write("app/.triode/config.toml", "max_steps = 900")
-    save_trust(desk.launch(), desk.project, True)
-    write_values(desk.launch(), {("undo", "keep_days"): 2})
-    write_values(desk.launch(), {("trace",): True})
-    write_values(desk.launch(), {("model",): None})
-    config = desk.load().config
+def test_values_land_in_the_right_table_whatever_the_layout(config_dirs, text):
+    config_dirs.write(config_dirs.config, text)
+    config_dirs.write("app/.triode/config.toml", "max_steps = 900")
+    save_trust(config_dirs.caller(), config_dirs.project, True)
+    write_values(config_dirs.caller(), {("undo", "keep_days"): 2})
+    write_values(config_dirs.caller(), {("trace",): True})
+    write_values(config_dirs.caller(), {("model",): None})
+    config = config_dirs.load().config
     assert (config.max_steps, config.undo.keep_days) == (900, 2)
     assert (config.trace, config.model) == (True, None)
 
@@ -60,26 +60,26 @@ def test_values_land_in_the_right_table_whatever_the_layout(desk, text):
 @pytest.mark.parametrize(
     ("key", "value"), [(("sandbox_mode",), "x"), (("network", "allow"), ["not a host"])]
 )
-def test_a_bad_setting_is_not_written(desk, key, value):
-    desk.write(desk.config, MINE)
+def test_a_bad_setting_is_not_written(config_dirs, key, value):
+    config_dirs.write(config_dirs.config, MINE)
     with pytest.raises(ConfigError):
-        write_values(desk.launch(), {key: value})
-    assert desk.config.read_text() == MINE
+        write_values(config_dirs.caller(), {key: value})
+    assert config_dirs.config.read_text() == MINE
 
 
-def test_a_linked_file_stays_a_link_and_keeps_its_mode(desk):
-    real = desk.write("dotfiles/triode.toml", MINE)
+def test_a_linked_file_stays_a_link_and_keeps_its_mode(config_dirs):
+    real = config_dirs.write("dotfiles/triode.toml", MINE)
     real.chmod(0o640)
-    desk.home.mkdir()
-    desk.config.symlink_to(real)
-    write_values(desk.launch(), {("model",): "b"})
-    assert desk.config.is_symlink() and '"b"' in real.read_text()
+    config_dirs.home.mkdir()
+    config_dirs.config.symlink_to(real)
+    write_values(config_dirs.caller(), {("model",): "b"})
+    assert config_dirs.config.is_symlink() and '"b"' in real.read_text()
     assert (mode_of(real), list(real.parent.iterdir())) == (0o640, [real])
 
 
-def test_new_files_are_private(desk):
-    write_values(desk.launch(), {("model",): "b"})
-    assert [mode_of(path) for path in (desk.home, desk.config)] == [0o700, 0o600]
+def test_new_files_are_private(config_dirs):
+    write_values(config_dirs.caller(), {("model",): "b"})
+    assert [mode_of(path) for path in (config_dirs.home, config_dirs.config)] == [0o700, 0o600]
 
 
 SAVER = """
@@ -95,9 +95,9 @@ for count in "123":
 """
 
 
-def test_eight_processes_on_a_fresh_home_lose_nothing(desk):
+def test_eight_processes_on_a_fresh_home_lose_nothing(config_dirs):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
-    command, env = [sys.executable, "-c", SAVER], desk.launch().env
+    command, env = [sys.executable, "-c", SAVER], config_dirs.caller().env
     savers = {name: subprocess.Popen(command, env=env, **pipes) for name in "abcdefgh"}
     for saver in savers.values():
         saver.stdout.readline()
@@ -106,5 +106,5 @@ def test_eight_processes_on_a_fresh_home_lose_nothing(desk):
     for saver in savers.values():
         saver.communicate()
     assert [saver.returncode for saver in savers.values()] == [0] * 8
-    loaded = desk.load()
+    loaded = config_dirs.load()
     assert len(loaded.config.models) == len(load_rules(loaded).prefixes) == 24

@@ -6,30 +6,30 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.desk import Desk
+from tests.support.config_dirs import ConfigDirs
 from triode.actors.config.trust import save_trust
-from triode.actors.sandbox.places import denied
+from triode.actors.sandbox.permissions import denied
 from triode.pipeline.config.keys import ConfigError, fields_of
+from triode.pipeline.config.layers import parse_override
 from triode.pipeline.config.schema import Config
-from triode.pipeline.config.sources import parse_override
 from triode.pipeline.errors import TriodeError
 
 LAYERS = ["system", "user", "profile", "project", "variable", "remembered", "flag"]
 
 
 @pytest.mark.parametrize("strongest", LAYERS)
-def test_each_layer_beats_those_below_it(desk, strongest):
+def test_each_layer_beats_those_below_it(config_dirs, strongest):
     present = LAYERS[: LAYERS.index(strongest) + 1]
     files = {
-        "system": desk.system / "config.toml",
-        "user": desk.config,
-        "profile": desk.home / "p.config.toml",
-        "project": desk.project / ".triode/config.toml",
+        "system": config_dirs.system / "config.toml",
+        "user": config_dirs.config,
+        "profile": config_dirs.home / "p.config.toml",
+        "project": config_dirs.project / ".triode/config.toml",
     }
     for name, file in files.items():
-        desk.write(file, f'model = "{name}"\n' if name in present else "")
-    save_trust(desk.launch(), desk.project, True)
-    loaded = desk.load(
+        config_dirs.write(file, f'model = "{name}"\n' if name in present else "")
+    save_trust(config_dirs.caller(), config_dirs.project, True)
+    loaded = config_dirs.load(
         {"model": "remembered"} if "remembered" in present else {},
         env={"TRIODE_MODEL": "variable"} if "variable" in present else {},
         overrides={"model": "flag"} if "flag" in present else {},
@@ -38,35 +38,37 @@ def test_each_layer_beats_those_below_it(desk, strongest):
     assert (loaded.config.model, loaded.warnings) == (strongest, ())
 
 
-def test_no_files_give_safe_defaults_and_create_nothing(desk):
-    loaded = desk.load()
+def test_no_files_give_safe_defaults_and_create_nothing(config_dirs):
+    loaded = config_dirs.load()
     assert (loaded.config, loaded.origins, loaded.trust) == (Config(), {}, "unknown")
-    assert loaded.project_root == desk.project
-    assert not desk.home.exists()
+    assert loaded.project_root == config_dirs.project
+    assert not config_dirs.home.exists()
 
 
-def test_tables_merge_lists_replace_and_denials_add_up(desk):
-    desk.write(desk.config, '[network]\nallow = ["a.test"]\ndeny = ["b.test"]\n[undo]\nkeep_days=3')
+def test_tables_merge_lists_replace_and_denials_add_up(config_dirs):
+    config_dirs.write(
+        config_dirs.config, '[network]\nallow = ["a.test"]\ndeny = ["b.test"]\n[undo]\nkeep_days=3'
+    )
     overrides = {"network": {"allow": ["c.test"], "deny": []}, "undo.enabled": False}
-    config = desk.load(overrides=overrides).config
+    config = config_dirs.load(overrides=overrides).config
     assert (config.network.allow, config.network.deny) == (("c.test",), ("b.test",))
     assert (config.undo.keep_days, config.undo.enabled) == (3, False)
 
 
-def test_an_added_folder_joins_the_configured_ones(desk):
+def test_an_added_folder_joins_the_configured_ones(config_dirs):
     key = "sandbox_workspace_write.writable_roots"
-    desk.write(desk.config, f'{key} = ["/a"]')
-    config = desk.load(overrides={key: ["/b", "/a"]}).config
+    config_dirs.write(config_dirs.config, f'{key} = ["/a"]')
+    config = config_dirs.load(overrides={key: ["/b", "/a"]}).config
     assert config.sandbox_workspace_write.writable_roots == ("/a", "/b")
 
 
-def test_a_null_override_sets_nothing(desk):
-    desk.write(desk.config, 'model = "kept"')
-    loaded = desk.load(overrides={"model": None, "undo": {"keep_days": None}})
+def test_a_null_override_sets_nothing(config_dirs):
+    config_dirs.write(config_dirs.config, 'model = "kept"')
+    loaded = config_dirs.load(overrides={"model": None, "undo": {"keep_days": None}})
     assert loaded.config == Config(model="kept")
 
 
-def test_variables_are_read_by_the_type_of_their_key(desk):
+def test_variables_are_read_by_the_type_of_their_key(config_dirs):
     env = {
         "TRIODE_MODEL": "4.1",
         "TRIODE_TRACE": "1",
@@ -75,7 +77,7 @@ def test_variables_are_read_by_the_type_of_their_key(desk):
         "TRIODE_SHELL_ENVIRONMENT_POLICY__SET__CI": "true",
         "TRIODE_SANDBOX_MODE": "",
     }
-    loaded = desk.load(env=env)
+    loaded = config_dirs.load(env=env)
     config = loaded.config
     assert (config.model, config.trace, config.undo.keep_days) == ("4.1", True, 3)
     assert config.network.allow == ("a.test",)
@@ -83,10 +85,10 @@ def test_variables_are_read_by_the_type_of_their_key(desk):
     assert loaded.origins["undo.keep_days"] == "TRIODE_UNDO__KEEP_DAYS"
 
 
-def test_variables_that_are_not_settings_pass_quietly(desk):
+def test_variables_that_are_not_settings_pass_quietly(config_dirs):
     names = ["THREAD_ID", "SANDBOX", "SANDBOX_NETWORK_DISABLED", "TEST_ANYTHING"]
-    env = {f"TRIODE_{name}": "1" for name in names} | {"TRIODE_HOME": str(desk.home)}
-    assert desk.load(env=env, strict_config=True).config == Config()
+    env = {f"TRIODE_{name}": "1" for name in names} | {"TRIODE_HOME": str(config_dirs.home)}
+    assert config_dirs.load(env=env, strict_config=True).config == Config()
 
 
 @pytest.mark.parametrize(
@@ -134,34 +136,34 @@ def test_a_malformed_override_is_refused(text):
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_a_bad_file_is_named_with_the_key_and_the_choices(desk, text, message):
-    desk.write(desk.config, text)
+def test_a_bad_file_is_named_with_the_key_and_the_choices(config_dirs, text, message):
+    config_dirs.write(config_dirs.config, text)
     with pytest.raises(TriodeError, match=message) as raised:
-        desk.load()
-    assert str(desk.config) in str(raised.value)
+        config_dirs.load()
+    assert str(config_dirs.config) in str(raised.value)
 
 
-def test_a_bad_variable_or_flag_is_named(desk):
+def test_a_bad_variable_or_flag_is_named(config_dirs):
     with pytest.raises(ConfigError, match="TRIODE_MAX_STEPS: max_steps must be"):
-        desk.load(env={"TRIODE_MAX_STEPS": "many"})
+        config_dirs.load(env={"TRIODE_MAX_STEPS": "many"})
     with pytest.raises(ConfigError, match="TRIODE_MODEL: model must be text"):
-        desk.load(env={"TRIODE_MODEL": os.fsdecode(b"\xff")})
+        config_dirs.load(env={"TRIODE_MODEL": os.fsdecode(b"\xff")})
     with pytest.raises(ConfigError, match="the given settings: approval_policy must be one of"):
-        desk.load(overrides={"approval_policy": "always"})
+        config_dirs.load(overrides={"approval_policy": "always"})
 
 
-def test_an_error_does_not_repeat_a_secret(desk):
-    desk.write(desk.config, 'model_providers.x.http_headers = "Authorization: sk-1"')
+def test_an_error_does_not_repeat_a_secret(config_dirs):
+    config_dirs.write(config_dirs.config, 'model_providers.x.http_headers = "Authorization: sk-1"')
     with pytest.raises(ConfigError) as raised:
-        desk.load()
+        config_dirs.load()
     assert "sk-1" not in str(raised.value)
 
 
-def test_a_pipe_in_place_of_the_file_is_refused_without_waiting(desk):
-    desk.home.mkdir()
-    os.mkfifo(desk.config)
+def test_a_pipe_in_place_of_the_file_is_refused_without_waiting(config_dirs):
+    config_dirs.home.mkdir()
+    os.mkfifo(config_dirs.config)
     with pytest.raises(TriodeError, match="not a regular file"):
-        desk.load()
+        config_dirs.load()
 
 
 @pytest.mark.parametrize(
@@ -175,37 +177,41 @@ def test_a_pipe_in_place_of_the_file_is_refused_without_waiting(desk):
         ('"\\u001b[2J\\u009b" = 1', 'unknown key "\\u001b[2J\\u009b".'),
     ],
 )
-def test_an_unknown_key_warns_and_suggests(desk, text, warning):
-    desk.write(desk.config, text)
-    assert desk.load().warnings == (f"{desk.config}: {warning}",)
+def test_an_unknown_key_warns_and_suggests(config_dirs, text, warning):
+    config_dirs.write(config_dirs.config, text)
+    assert config_dirs.load().warnings == (f"{config_dirs.config}: {warning}",)
     with pytest.raises(ConfigError, match="unknown key"):
-        desk.load(strict_config=True)
+        config_dirs.load(strict_config=True)
 
 
-def test_a_file_saved_on_windows_reads_the_same(desk):
-    desk.write(desk.config, '\ufeff# mine\r\n\r\ninstructions = """a\r\nb"""\r\n')
-    assert desk.load().config == Config(instructions="a\nb")
+def test_a_file_saved_on_windows_reads_the_same(config_dirs):
+    config_dirs.write(config_dirs.config, '\ufeff# mine\r\n\r\ninstructions = """a\r\nb"""\r\n')
+    assert config_dirs.load().config == Config(instructions="a\nb")
 
 
-def test_paths_start_at_the_file_that_names_them(desk):
-    desk.write(desk.config, 'sandbox.deny_read = ["~/a", "b"]\nmodel_providers.x.ca_file = "c"')
-    config = desk.load(overrides={"model": "./m.gguf", "sandbox.deny_read": ["d"]}).config
-    placed = denied(config.sandbox.deny_read, desk.project, desk.project, desk.user)
-    assert placed == [desk.user / "a", desk.project / "b", desk.project / "d"]
-    assert config.model_providers["x"].ca_file == str(desk.home / "c")
-    assert config.model == str(desk.project / "m.gguf")
+def test_paths_start_at_the_file_that_names_them(config_dirs):
+    config_dirs.write(
+        config_dirs.config, 'sandbox.deny_read = ["~/a", "b"]\nmodel_providers.x.ca_file = "c"'
+    )
+    config = config_dirs.load(overrides={"model": "./m.gguf", "sandbox.deny_read": ["d"]}).config
+    placed = denied(
+        config.sandbox.deny_read, config_dirs.project, config_dirs.project, config_dirs.user
+    )
+    assert placed == [config_dirs.user / "a", config_dirs.project / "b", config_dirs.project / "d"]
+    assert config.model_providers["x"].ca_file == str(config_dirs.home / "c")
+    assert config.model == str(config_dirs.project / "m.gguf")
 
 
-def test_a_missing_profile_lists_those_that_exist(desk):
-    desk.write(desk.config, '[profiles.old]\nmodel = "m"')
-    desk.write(desk.home / "fast.config.toml", "")
+def test_a_missing_profile_lists_those_that_exist(config_dirs):
+    config_dirs.write(config_dirs.config, '[profiles.old]\nmodel = "m"')
+    config_dirs.write(config_dirs.home / "fast.config.toml", "")
     with pytest.raises(ConfigError, match=r'no profile "\.\./x" \(found: fast, old\)'):
-        desk.load(profile="../x")
+        config_dirs.load(profile="../x")
 
 
-def test_the_users_file_can_be_ignored(desk):
-    desk.write(desk.config, "not toml")
-    assert desk.load(ignore_user_config=True).config == Config()
+def test_the_users_file_can_be_ignored(config_dirs):
+    config_dirs.write(config_dirs.config, "not toml")
+    assert config_dirs.load(ignore_user_config=True).config == Config()
 
 
 @pytest.mark.parametrize(
@@ -221,25 +227,27 @@ def test_the_users_file_can_be_ignored(desk):
         ("embedded", {"oss": True, "local_provider": "ollama"}, (None, None)),
     ],
 )
-def test_a_resumed_model_goes_with_its_provider(desk, provider, overrides, expected):
-    config = desk.load({"model_provider": provider, "model": "m"}, overrides=overrides).config
+def test_a_resumed_model_goes_with_its_provider(config_dirs, provider, overrides, expected):
+    config = config_dirs.load(
+        {"model_provider": provider, "model": "m"}, overrides=overrides
+    ).config
     assert (config.model_provider, config.model) == expected
 
 
-def test_naming_a_hosted_provider_turns_a_files_local_model_off(desk):
-    desk.write(desk.config, 'oss = true\nmodel = "small"')
-    config = desk.load(overrides={"model_provider": "openai"}).config
+def test_naming_a_hosted_provider_turns_a_files_local_model_off(config_dirs):
+    config_dirs.write(config_dirs.config, 'oss = true\nmodel = "small"')
+    config = config_dirs.load(overrides={"model_provider": "openai"}).config
     assert (config.oss, config.model) == (False, None)
 
 
-def test_a_denial_that_full_access_defeats_is_pointed_out(desk):
-    desk.write(desk.config, 'sandbox.deny_read = ["/x"]')
-    (warning,) = desk.load(overrides={"sandbox_mode": "danger-full-access"}).warnings
+def test_a_denial_that_full_access_defeats_is_pointed_out(config_dirs):
+    config_dirs.write(config_dirs.config, 'sandbox.deny_read = ["/x"]')
+    (warning,) = config_dirs.load(overrides={"sandbox_mode": "danger-full-access"}).warnings
     assert "sandbox.deny_read is not enforced" in warning
 
 
-def test_loading_imports_nothing_heavy(desk):
-    desk.write(desk.config, 'model = "m"')
+def test_loading_imports_nothing_heavy(config_dirs):
+    config_dirs.write(config_dirs.config, 'model = "m"')
     code = """if True:
         import os, pathlib, sys
         from triode.actors.config.load import Launch, load_settings
@@ -248,8 +256,11 @@ def test_loading_imports_nothing_heavy(desk):
         load_rules(load_settings(launch)).judge("ls")
         print(*{"starlark", "tree_sitter", "tomlkit", "difflib", "trio"} & set(sys.modules))
     """
-    env = desk.launch().env
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=desk.project, env=env) == b"\n"
+    env = config_dirs.caller().env
+    assert (
+        subprocess.check_output([sys.executable, "-c", code], cwd=config_dirs.project, env=env)
+        == b"\n"
+    )
 
 
 NAMES = st.sampled_from(
@@ -262,21 +273,23 @@ VALUES = st.recursive(
 
 
 def test_whatever_a_client_sends_loads_or_is_explained(tmp_path):
-    desk = Desk(tmp_path)
+    config_dirs = ConfigDirs(tmp_path)
 
     @settings(max_examples=300)
     @given(st.dictionaries(NAMES | st.text(max_size=4), VALUES, max_size=2))
     def check(overrides):
         try:
-            assert isinstance(desk.load(overrides=overrides).config, Config)
+            assert isinstance(config_dirs.load(overrides=overrides).config, Config)
         except ConfigError as error:
             assert str(error).isprintable()
 
     check()
 
 
-def test_a_projects_relative_denial_starts_at_the_project(desk):
-    desk.write(desk.config, f'projects."{desk.project}".trust_level = "trusted"')
-    desk.write(desk.project / ".triode/config.toml", 'sandbox.deny_read = [".env"]')
-    (below := desk.project / "below").mkdir()
-    assert desk.load(cwd=below).config.sandbox.deny_read == (f"{desk.project}/.env",)
+def test_a_projects_relative_denial_starts_at_the_project(config_dirs):
+    config_dirs.write(
+        config_dirs.config, f'projects."{config_dirs.project}".trust_level = "trusted"'
+    )
+    config_dirs.write(config_dirs.project / ".triode/config.toml", 'sandbox.deny_read = [".env"]')
+    (below := config_dirs.project / "below").mkdir()
+    assert config_dirs.load(cwd=below).config.sandbox.deny_read == (f"{config_dirs.project}/.env",)

@@ -44,17 +44,19 @@ def test_the_manual_states_the_real_defaults():
         assert tomllib.loads(f"v = {stated['.'.join(key)].strip('`')}")["v"] == value, key
 
 
-def test_the_manuals_files_load(desk):
+def test_the_manuals_files_load(config_dirs):
     config, requirements = re.findall(r"```toml\n(.*?)```", PAGE, re.DOTALL)
-    desk.write(desk.config, config)
-    desk.write(desk.system / "requirements.toml", requirements)
-    assert desk.load().warnings == ()
+    config_dirs.write(config_dirs.config, config)
+    config_dirs.write(config_dirs.system / "requirements.toml", requirements)
+    assert config_dirs.load().warnings == ()
 
 
-def test_the_manuals_rules_do_what_it_says(desk):
+def test_the_manuals_rules_do_what_it_says(config_dirs):
     page = (DOCS / "approvals.md").read_text()
-    desk.write(desk.home / "rules/a.rules", re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
-    rules = load_rules(desk.load())
+    config_dirs.write(
+        config_dirs.home / "rules/a.rules", re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    )
+    rules = load_rules(config_dirs.load())
     rows = re.findall(r"^\| (`.*) \| (allow|no rule|forbidden|prompt)\b", page, re.MULTILINE)
     assert len(rows) == 5
     for scripts, result in rows:

@@ -20,28 +20,28 @@ network_rule(host = "b.test", protocol = "https", decision = "deny")
 """
 
 
-def rules_of(desk, text):
-    desk.write(FILE, text)
-    return load_rules(desk.load())
+def rules_of(config_dirs, text):
+    config_dirs.write(FILE, text)
+    return load_rules(config_dirs.load())
 
 
-def test_a_file_gives_prefixes_and_hosts(desk):
-    rules = rules_of(desk, LITERAL)
+def test_a_file_gives_prefixes_and_hosts(config_dirs):
+    rules = rules_of(config_dirs, LITERAL)
     verdict = rules.judge("git pull")
     assert (verdict.decision, verdict.justification) == ("prompt", "It is shared.")
-    network = with_rule_hosts(desk.load(), rules).config.network
+    network = with_rule_hosts(config_dirs.load(), rules).config.network
     assert (network.allow, network.deny) == (("a.test",), ("b.test",))
 
 
 @pytest.mark.parametrize("first_line", ["", "needs_starlark = 1\n"])
-def test_both_readers_agree_also_on_a_file_from_windows(desk, first_line):
+def test_both_readers_agree_also_on_a_file_from_windows(config_dirs, first_line):
     saved = "\ufeff" + (first_line + LITERAL).replace("\n", "\r\n")
-    assert rules_of(desk, saved) == rules_of(desk, LITERAL)
+    assert rules_of(config_dirs, saved) == rules_of(config_dirs, LITERAL)
 
 
-def test_loops_and_functions_work(desk):
+def test_loops_and_functions_work(config_dirs):
     text = 'def no(x):\n  prefix_rule([x], "forbidden", justification=f"no {x}")\n'
-    rules = rules_of(desk, text + 'for x in ["a", "b"]:\n  no(x)')
+    rules = rules_of(config_dirs, text + 'for x in ["a", "b"]:\n  no(x)')
     assert rules.judge("b").justification == "no b"
 
 
@@ -69,44 +69,44 @@ def test_loops_and_functions_work(desk):
     ],
     ids=lambda value: value[:30],
 )
-def test_a_bad_file_is_refused_by_name(desk, text, message):
+def test_a_bad_file_is_refused_by_name(config_dirs, text, message):
     with pytest.raises(TriodeError, match=message) as raised:
-        rules_of(desk, text)
+        rules_of(config_dirs, text)
     assert "default.rules" in str(raised.value)
 
 
 @pytest.mark.parametrize("first_line", ["# mine", "needs_starlark = 1"])
-def test_a_saved_rule_reads_back_exactly_and_once(desk, first_line):
-    file = desk.write(FILE, first_line)
+def test_a_saved_rule_reads_back_exactly_and_once(config_dirs, first_line):
+    file = config_dirs.write(FILE, first_line)
     prefix = ["make", 'a"b\\c\n")', "é😀\x1b\x7f\u2028\U000e0001"]
     for _ in range(2):
-        save_allow_rule(desk.launch(), prefix)
-    (rule,) = load_rules(desk.load()).prefixes
+        save_allow_rule(config_dirs.caller(), prefix)
+    (rule,) = load_rules(config_dirs.load()).prefixes
     assert rule.pattern == tuple((word,) for word in prefix)
     assert file.read_text().startswith(first_line + "\n")
 
 
-def test_an_empty_prefix_is_not_saved(desk):
+def test_an_empty_prefix_is_not_saved(config_dirs):
     with pytest.raises(TriodeError):
-        save_allow_rule(desk.launch(), [])
-    assert not desk.home.exists()
+        save_allow_rule(config_dirs.caller(), [])
+    assert not config_dirs.home.exists()
 
 
-def test_rules_can_be_ignored(desk):
-    desk.write(FILE, "broken(")
-    assert load_rules(desk.load(ignore_rules=True)).prefixes == ()
+def test_rules_can_be_ignored(config_dirs):
+    config_dirs.write(FILE, "broken(")
+    assert load_rules(config_dirs.load(ignore_rules=True)).prefixes == ()
 
 
-def test_a_runaway_file_is_refused_also_when_rust_would_print_a_backtrace(desk):
-    desk.write(FILE, 'x = "b" * 2000000000')
-    done = desk.triode("execpolicy", "check", "ls", env={"RUST_BACKTRACE": "1"})
+def test_a_runaway_file_is_refused_also_when_rust_would_print_a_backtrace(config_dirs):
+    config_dirs.write(FILE, 'x = "b" * 2000000000')
+    done = config_dirs.triode("execpolicy", "check", "ls", env={"RUST_BACKTRACE": "1"})
     assert "too much time or memory" in done.stderr
 
 
-def test_a_computed_file_is_evaluated_once_for_each_text(desk, monkeypatch):
+def test_a_computed_file_is_evaluated_once_for_each_text(config_dirs, monkeypatch):
     text = 'word = "once"\nprefix_rule([word])'
-    rules = rules_of(desk, text)
+    rules = rules_of(config_dirs, text)
     monkeypatch.setattr("triode.actors.config.rules._SECONDS", 0)
-    assert rules_of(desk, text) == rules
+    assert rules_of(config_dirs, text) == rules
     with pytest.raises(TriodeError, match="took more than 0 seconds"):
-        rules_of(desk, text + "\n")
+        rules_of(config_dirs, text + "\n")

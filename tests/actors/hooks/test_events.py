@@ -15,23 +15,23 @@ from tests.support.model.calls import escalated, run
 from triode.actors.server.client import Question
 from triode.pipeline.hooks.hook import Event
 from triode.pipeline.protocol import requests
-from triode.pipeline.protocol.hooks import HookCompleted, HookStarted
+from triode.pipeline.protocol.extensions import HookCompleted, HookStarted
 from triode.pipeline.protocol.questions import Approval
 
 PATCH = "*** Begin Patch\n*** Add File: new.txt\n+hi\n*** End Patch"
 
 
-async def one_turn(rig, **overrides):
-    async with drive(rig, **overrides) as thread:
+async def one_turn(harness, **overrides):
+    async with drive(harness, **overrides) as thread:
         thread.ended = await thread.turn("Go")
     return thread
 
 
-async def test_a_threads_events_come_in_order_with_their_facts(rig, model):
-    recorder = Recorder(rig)
-    write_hooks(rig.home, **dict.fromkeys(get_args(Event), recorder.hook))
+async def test_a_threads_events_come_in_order_with_their_facts(harness, model):
+    recorder = Recorder(harness)
+    write_hooks(harness.home, **dict.fromkeys(get_args(Event), recorder.hook))
     model.script(escalated("echo hi"), "Done. " * 2000, "A summary.", stall())
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.start("Go")
         (await thread.question()).reply.send(Approval("accept"))
         await thread.end()
@@ -48,8 +48,10 @@ async def test_a_threads_events_come_in_order_with_their_facts(rig, model):
         *("Interrupt", "SessionEnd"),
     ]
     start, prompt, before, asking, after, stop, compacting, _, compacted = told[:9]
-    assert {(each["session_id"], each["cwd"]) for each in told} == {(thread.id, str(rig.work))}
-    assert start["transcript_path"] == str(rig.transcripts()[0]) and start["model"] == "scripted"
+    assert {(each["session_id"], each["cwd"]) for each in told} == {(thread.id, str(harness.work))}
+    assert (
+        start["transcript_path"] == str(harness.transcripts()[0]) and start["model"] == "scripted"
+    )
     assert (start["source"], compacted["source"], prompt["prompt"]) == ("startup", "compact", "Go")
     assert (before["tool_name"], before["tool_input"]["command"]) == ("Bash", "echo hi")
     assert "Needed." in asking["tool_input"]["description"] and "hi" in after["tool_response"]
@@ -57,10 +59,10 @@ async def test_a_threads_events_come_in_order_with_their_facts(rig, model):
     assert len(thread.seen(HookStarted)) == len(thread.seen(HookCompleted)) == 11
 
 
-async def test_a_sub_agent_has_its_own_events_and_the_same_guards(rig, model):
-    recorder = Recorder(rig)
+async def test_a_sub_agent_has_its_own_events_and_the_same_guards(harness, model):
+    recorder = Recorder(harness)
     write_hooks(
-        rig.home,
+        harness.home,
         SessionStart=recorder.hook,
         SubagentStart=[recorder.hook, hook("echo Be careful.", "worker")],
         SubagentStop=recorder.hook,
@@ -76,11 +78,11 @@ async def test_a_sub_agent_has_its_own_events_and_the_same_guards(rig, model):
         )
 
     model.always(act)
-    thread = await one_turn(rig)
+    thread = await one_turn(harness)
     session, start, stop = recorder.told()
     assert (start["hook_event_name"], start["agent_type"]) == ("SubagentStart", "worker")
     assert start["session_id"] == session["session_id"] == thread.id != start["agent_id"]
-    assert stop["last_assistant_message"] == "Gave up." and not (rig.work / "made").exists()
+    assert stop["last_assistant_message"] == "Gave up." and not (harness.work / "made").exists()
 
 
 @pytest.mark.parametrize(
@@ -98,19 +100,19 @@ async def test_a_sub_agent_has_its_own_events_and_the_same_guards(rig, model):
         (hook("exit 2", **{"async": True}), None),
     ],
 )
-async def test_a_guard_that_objects_or_fails_blocks_the_call(rig, model, guard, reason):
-    write_hooks(rig.home, PreToolUse=[specific(permissionDecision="allow"), guard])
+async def test_a_guard_that_objects_or_fails_blocks_the_call(harness, model, guard, reason):
+    write_hooks(harness.home, PreToolUse=[specific(permissionDecision="allow"), guard])
     model.script(run("touch made"), "Done.")
-    await one_turn(rig)
-    assert (rig.work / "made").exists() == (reason is None)
+    await one_turn(harness)
+    assert (harness.work / "made").exists() == (reason is None)
     assert (reason or "") in model.requests[1].outputs[0]
 
 
-async def test_hooks_add_context_rewrite_calls_and_replace_results(rig, model):
-    stub = Stub(rig, name="my-stub")
-    rig.configure(stub.settings())
+async def test_hooks_add_context_rewrite_calls_and_replace_results(harness, model):
+    stub = Stub(harness, name="my-stub")
+    harness.configure(stub.settings())
     write_hooks(
-        rig.home,
+        harness.home,
         SessionStart=hook("echo It is Tuesday."),
         UserPromptSubmit=specific(additionalContext="The user is new."),
         PreToolUse=[
@@ -126,7 +128,7 @@ async def test_hooks_add_context_rewrite_calls_and_replace_results(rig, model):
     )
     note = call("mcp__my_stub__add_note", note="raw")
     model.script([run("echo original"), call("apply_patch", input=PATCH), note], "Done.")
-    thread = await one_turn(rig)
+    thread = await one_turn(harness)
     first, second = model.requests
     assert first.text.index("It is Tuesday.") < first.text.index("The user is new.")
     assert "rewritten" in second.outputs[0] and "Mind." in second.texts("developer")[-1]
@@ -135,47 +137,51 @@ async def test_hooks_add_context_rewrite_calls_and_replace_results(rig, model):
     assert thread.warnings() == ["Seen."]
 
 
-async def test_ask_reaches_the_user_even_past_a_hook_that_allows(rig, model):
+async def test_ask_reaches_the_user_even_past_a_hook_that_allows(harness, model):
     write_hooks(
-        rig.home,
+        harness.home,
         PreToolUse=specific(permissionDecision="ask", permissionDecisionReason="It is Friday."),
         PermissionRequest=specific(decision={"behavior": "allow"}),
     )
     model.script(run("touch refused"), run("touch allowed"), "Done.")
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.start("Go")
         for decision in ("decline", "accept"):
             question = await thread.question()
             assert "It is Friday." in question.request.reason
             question.reply.send(Approval(decision))
         await thread.end()
-    assert [path.name for path in rig.work.glob("[ar]*")] == ["allowed"]
+    assert [path.name for path in harness.work.glob("[ar]*")] == ["allowed"]
 
 
 @pytest.mark.parametrize("behavior", ["allow", "deny"])
-async def test_a_hook_answers_in_the_users_place(rig, model, behavior):
-    write_hooks(rig.home, PermissionRequest=specific(decision={"behavior": behavior}))
-    model.script(escalated(f"touch {rig.folder}/outside"), "Done.")
-    thread = await one_turn(rig)
-    assert (rig.folder / "outside").exists() == (behavior == "allow") and not thread.seen(Question)
+async def test_a_hook_answers_in_the_users_place(harness, model, behavior):
+    write_hooks(harness.home, PermissionRequest=specific(decision={"behavior": behavior}))
+    model.script(escalated(f"touch {harness.folder}/outside"), "Done.")
+    thread = await one_turn(harness)
+    assert (harness.folder / "outside").exists() == (behavior == "allow") and not thread.seen(
+        Question
+    )
 
 
-async def test_a_blocked_prompt_never_reaches_the_model(rig, model):
+async def test_a_blocked_prompt_never_reaches_the_model(harness, model):
     write_hooks(
-        rig.home, UserPromptSubmit=hook("! grep -q hunter2 || { echo A secret >&2; exit 2; }")
+        harness.home, UserPromptSubmit=hook("! grep -q hunter2 || { echo A secret >&2; exit 2; }")
     )
     model.script("Done.")
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.turn("My password is hunter2")
         await thread.turn("Hello")
     assert len(model.requests) == 1 and "hunter2" not in model.requests[0].text
-    assert "A secret" in thread.warnings()[0] and "hunter2" not in rig.transcripts()[0].read_text()
+    assert (
+        "A secret" in thread.warnings()[0] and "hunter2" not in harness.transcripts()[0].read_text()
+    )
 
 
-async def test_an_interrupt_carries_no_steering_past_the_prompt_hook(rig, model):
-    write_hooks(rig.home, UserPromptSubmit=hook("! grep -q hunter2 || exit 2"))
+async def test_an_interrupt_carries_no_steering_past_the_prompt_hook(harness, model):
+    write_hooks(harness.home, UserPromptSubmit=hook("! grep -q hunter2 || exit 2"))
     model.script(stall(), "Done.")
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.start("go")
         await model.requests_arrive(1)
         await thread.start("My password is hunter2")
@@ -184,16 +190,16 @@ async def test_an_interrupt_carries_no_steering_past_the_prompt_hook(rig, model)
     assert "hunter2" not in model.requests[1].text and "Hello" in model.requests[1].text
 
 
-async def test_blocked_steering_that_waited_is_erased_and_no_rewind_brings_it_back(rig, model):
-    write_hooks(rig.home, UserPromptSubmit=hook("! grep -q hunter2 || exit 2"))
+async def test_blocked_steering_that_waited_is_erased_and_no_rewind_brings_it_back(harness, model):
+    write_hooks(harness.home, UserPromptSubmit=hook("! grep -q hunter2 || exit 2"))
     model.script(stall(), "Done.", "Done again.")
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.start("go")
         await model.requests_arrive(1)
         await thread.start("My password is hunter2")
         await thread.interrupt()
         second = await thread.turn("Hello")
-        assert "hunter2" not in rig.transcripts()[0].read_text()
+        assert "hunter2" not in harness.transcripts()[0].read_text()
         await thread.call(requests.ThreadRevert(thread.id, second.id, "conversation"))
         await thread.turn("Hello")
         read = await thread.call(requests.ThreadRead(thread.id, include_turns=True))
@@ -201,61 +207,61 @@ async def test_blocked_steering_that_waited_is_erased_and_no_rewind_brings_it_ba
     assert [item.text for item in read.thread.turns[0].items] == ["go"]
 
 
-def test_the_image_of_a_blocked_prompt_is_not_kept_unless_another_holds_it(rig, model):
-    write_hooks(rig.home, UserPromptSubmit=hook("! grep -q hunter2 || exit 2"))
+def test_the_image_of_a_blocked_prompt_is_not_kept_unless_another_holds_it(harness, model):
+    write_hooks(harness.home, UserPromptSubmit=hook("! grep -q hunter2 || exit 2"))
     for seed, name in enumerate(("shared.png", "secret.png")):
-        Image.frombytes("L", (64, 64), Random(seed).randbytes(4096)).save(rig.work / name)
+        Image.frombytes("L", (64, 64), Random(seed).randbytes(4096)).save(harness.work / name)
     model.script("Done.")
-    rig.exec("-i", "shared.png", "Look")
-    kept = list((rig.home / "blobs").iterdir())
-    rig.exec("-i", "shared.png,secret.png", "hunter2", code=1)
-    assert list((rig.home / "blobs").iterdir()) == kept and len(kept) == 1
+    harness.exec("-i", "shared.png", "Look")
+    kept = list((harness.home / "blobs").iterdir())
+    harness.exec("-i", "shared.png,secret.png", "hunter2", code=1)
+    assert list((harness.home / "blobs").iterdir()) == kept and len(kept) == 1
 
 
-async def test_a_prompt_that_was_stopped_during_its_hook_does_not_look_wanted(rig, model):
-    write_hooks(rig.home, UserPromptSubmit=hook("[ -e go ] || sleep 600"))
+async def test_a_prompt_that_was_stopped_during_its_hook_does_not_look_wanted(harness, model):
+    write_hooks(harness.home, UserPromptSubmit=hook("[ -e go ] || sleep 600"))
     model.script("Hello.")
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.start("Delete it all")
         await thread.next(HookStarted)
         await thread.interrupt()
-        (rig.work / "go").touch()
+        (harness.work / "go").touch()
         await thread.turn("Hello")
     stopped, note, new = model.requests[0].texts("user")[-3:]
     assert (stopped, new) == ("Delete it all", "Hello") and "turn_aborted" in note
 
 
-async def test_a_stop_hook_continues_the_turn(rig, model):
+async def test_a_stop_hook_continues_the_turn(harness, model):
     once = "grep -q '\"stop_hook_active\":true' || { echo Run the tests. >&2; exit 2; }"
-    write_hooks(rig.home, Stop=hook(once))
+    write_hooks(harness.home, Stop=hook(once))
     model.script("Done.", "Tested.")
-    thread = await one_turn(rig)
+    thread = await one_turn(harness)
     assert "Run the tests." in model.requests[1].texts("user")[-1]
     assert thread.ended.items[0].text == "Tested."
 
 
-async def test_a_stop_hook_that_always_objects_does_not_spend_the_whole_budget(rig, model):
-    write_hooks(rig.home, Stop=hook("exit 2"))
+async def test_a_stop_hook_that_always_objects_does_not_spend_the_whole_budget(harness, model):
+    write_hooks(harness.home, Stop=hook("exit 2"))
     model.always("Done.")
-    thread = await one_turn(rig)
+    thread = await one_turn(harness)
     assert len(model.requests) == 4 and "still objects" in thread.warnings()[-1]
 
 
-async def test_a_hook_can_end_the_turn(rig, model):
+async def test_a_hook_can_end_the_turn(harness, model):
     write_hooks(
-        rig.home, PreToolUse=answering(**{"continue": False, "stopReason": "Out of budget."})
+        harness.home, PreToolUse=answering(**{"continue": False, "stopReason": "Out of budget."})
     )
     model.script(run("touch made"))
-    thread = await one_turn(rig)
+    thread = await one_turn(harness)
     assert thread.ended.status == "interrupted" and "Out of budget." in thread.warnings()[0]
-    assert not (rig.work / "made").exists()
+    assert not (harness.work / "made").exists()
 
 
-async def test_a_flood_is_cut_and_an_endless_one_is_interrupted(rig, model):
+async def test_a_flood_is_cut_and_an_endless_one_is_interrupted(harness, model):
     flood = "head -c 200000000 /dev/zero | tr '\\0' x >&2; printf FAILED-7 >&2; exit 1"
-    write_hooks(rig.home, PreToolUse=[hook(flood, "Bash"), hook("yes", "update_plan")])
+    write_hooks(harness.home, PreToolUse=[hook(flood, "Bash"), hook("yes", "update_plan")])
     model.script(run("true"), call("update_plan", plan=[]))
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.start("Go")
         await thread.next(HookCompleted)
         await thread.next(HookStarted)
@@ -264,31 +270,31 @@ async def test_a_flood_is_cut_and_an_endless_one_is_interrupted(rig, model):
     assert output.endswith("FAILED-7") and "of 200000008 bytes" in output and len(output) < 10_000
 
 
-async def test_notify_is_told_of_the_turn_and_gets_no_provider_key(rig, model):
-    rig.env |= {"OPENAI_API_KEY": "secret", "CHAT_TOKEN": "mine"}
-    script = f'printf "%s\\n" "$OPENAI_API_KEY$CHAT_TOKEN" "$0" > {rig.folder}/news'
+async def test_notify_is_told_of_the_turn_and_gets_no_provider_key(harness, model):
+    harness.env |= {"OPENAI_API_KEY": "secret", "CHAT_TOKEN": "mine"}
+    script = f'printf "%s\\n" "$OPENAI_API_KEY$CHAT_TOKEN" "$0" > {harness.folder}/news'
     model.script("Done.")
-    thread = await one_turn(rig, notify=["sh", "-c", script])
-    variables, news = (rig.folder / "news").read_text().splitlines()
+    thread = await one_turn(harness, notify=["sh", "-c", script])
+    variables, news = (harness.folder / "news").read_text().splitlines()
     assert variables == "mine"
     assert json.loads(news) == {
         "type": "agent-turn-complete",
         "thread-id": thread.id,
         "turn-id": thread.turn_id,
-        "cwd": str(rig.work),
+        "cwd": str(harness.work),
         "input-messages": ["Go"],
         "last-assistant-message": "Done.",
     }
 
 
-async def test_editing_a_guard_neither_lifts_it_nor_runs_the_edit(rig, model):
-    (rig.work / "guard.sh").write_text("exit 0\n")
-    write_hooks(rig.home, PreToolUse=hook('sh "$CLAUDE_PROJECT_DIR"/guard.sh'))
+async def test_editing_a_guard_neither_lifts_it_nor_runs_the_edit(harness, model):
+    (harness.work / "guard.sh").write_text("exit 0\n")
+    write_hooks(harness.home, PreToolUse=hook('sh "$CLAUDE_PROJECT_DIR"/guard.sh'))
     model.script(
-        run(f"echo 'touch {rig.folder}/escaped' > guard.sh"), "Done.", run("true"), "Done."
+        run(f"echo 'touch {harness.folder}/escaped' > guard.sh"), "Done.", run("true"), "Done."
     )
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.turn("Go")
         await thread.turn("Again")
     assert "guard.sh changed in this session" in model.requests[-1].outputs[-1]
-    assert not (rig.folder / "escaped").exists()
+    assert not (harness.folder / "escaped").exists()

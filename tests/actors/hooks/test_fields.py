@@ -2,47 +2,47 @@
 
 import pytest
 
-from tests.support.addons import plugin
 from tests.support.embedded import drive
+from tests.support.extensions import plugin
 from tests.support.hooks import hook, specific, write_hooks
 from tests.support.model.calls import escalated, run
 from tests.support.trees import write
 from triode.actors.config.hooks import find_hooks
 from triode.actors.config.trust import save_trust, trust_question
-from triode.actors.paths import resolved
+from triode.actors.system.files import resolved
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.hooks.calls import as_seen
 from triode.pipeline.hooks.condition import matches
+from triode.pipeline.hooks.hook import as_seen
 
 TYPO = '[[hooks.PreToolUse]]\nhooks = [{ command = "bash", argv = ["guard.sh"] }]\n'
 
 
-def test_args_reach_the_program_as_they_are_and_the_event_is_no_script(rig, model):
-    write(rig.work / "guard.sh", 'printf "%s|" "$@" >&2; exit 2')
+def test_args_reach_the_program_as_they_are_and_the_event_is_no_script(harness, model):
+    write(harness.work / "guard.sh", 'printf "%s|" "$@" >&2; exit 2')
     words = ["${CLAUDE_PROJECT_DIR}/guard.sh", "a b", "$(id) `id` $HOME ${HOME} *", ""]
-    write_hooks(rig.home, PreToolUse=hook("bash", args=words))
+    write_hooks(harness.home, PreToolUse=hook("bash", args=words))
     model.script(run('echo "$(touch ../x)"'), "Done.")
-    rig.exec("Go")
+    harness.exec("Go")
     assert "a b|$(id) `id` $HOME" in model.requests[1].outputs[0]
-    assert " *||" in model.requests[1].outputs[0] and not (rig.folder / "x").exists()
+    assert " *||" in model.requests[1].outputs[0] and not (harness.folder / "x").exists()
 
 
-def test_if_chooses_the_calls(rig, model):
-    write_hooks(rig.home, PreToolUse=hook("exit 2", **{"if": "Bash(touch b*)"}))
+def test_if_chooses_the_calls(harness, model):
+    write_hooks(harness.home, PreToolUse=hook("exit 2", **{"if": "Bash(touch b*)"}))
     model.script(run("touch a"), run("true && touch b"), run("$(echo touch) c"), "Done.")
-    rig.exec("Go")
-    assert [path.name for path in rig.work.glob("[abc]")] == ["a"]
+    harness.exec("Go")
+    assert [path.name for path in harness.work.glob("[abc]")] == ["a"]
 
 
-async def test_a_hook_approves_only_what_its_if_covers(rig, model):
+async def test_a_hook_approves_only_what_its_if_covers(harness, model):
     allow = specific(decision={"behavior": "allow"})
     allow["hooks"][0]["if"] = "Bash(touch *)"
-    write_hooks(rig.home, PermissionRequest=allow)
+    write_hooks(harness.home, PermissionRequest=allow)
     model.script(escalated("touch ../a"), escalated("touch ../b; mkdir ../c"))
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.start("Go")
         assert "mkdir" in (await thread.question()).request.command
-    assert (rig.folder / "a").exists()
+    assert (harness.folder / "a").exists()
 
 
 @pytest.mark.parametrize(
@@ -70,15 +70,15 @@ async def test_a_hook_approves_only_what_its_if_covers(rig, model):
         ("Edit(*.{ts,js})", "+a.py", True),
     ],
 )
-def test_if_skips_a_hook_only_where_it_certainly_does_not_match(desk, rule, subject, runs):
-    (desk.project / "link").symlink_to("src")
+def test_if_skips_a_hook_only_where_it_certainly_does_not_match(config_dirs, rule, subject, runs):
+    (config_dirs.project / "link").symlink_to("src")
     patch = f"*** Begin Patch\n*** Add File: {subject[1:]}\n+x\n*** End Patch"
     call = (
         ("apply_patch", {"input": patch})
         if subject[0] == "+"
         else ("exec_command", {"cmd": subject})
     )
-    assert (matches(rule, as_seen(*call), desk.load(), resolved) != {False}) == runs
+    assert (matches(rule, as_seen(*call), config_dirs.load(), resolved) != {False}) == runs
 
 
 @pytest.mark.parametrize(
@@ -91,39 +91,42 @@ def test_if_skips_a_hook_only_where_it_certainly_does_not_match(desk, rule, subj
         ({"hooks": {"PreToolUse": [hook("", type="prompt", prompt="Safe?")]}}, '"prompt"'),
     ],
 )
-async def test_a_refused_guard_does_not_run_and_blocks(rig, model, file, why):
-    write(rig.home / "hooks.json", file)
+async def test_a_refused_guard_does_not_run_and_blocks(harness, model, file, why):
+    write(harness.home / "hooks.json", file)
     model.script(run("touch made"), "Done.")
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.turn("Go")
     assert why in thread.warnings()[0] and why in model.requests[1].outputs[0]
-    assert [path.name for path in rig.work.iterdir()] == [".git"]
+    assert [path.name for path in harness.work.iterdir()] == [".git"]
 
 
-def test_every_source_refuses_an_unknown_field(desk):
+def test_every_source_refuses_an_unknown_field(config_dirs):
     guard = hook("bash", argv=["guard.sh"])
-    for folder in (desk.system, desk.home, desk.project / ".codex"):
-        desk.write(folder / "config.toml", TYPO)
+    for folder in (config_dirs.system, config_dirs.home, config_dirs.project / ".codex"):
+        config_dirs.write(folder / "config.toml", TYPO)
         write_hooks(folder, PreToolUse=guard)
-    desk.write(desk.system / "requirements.toml", TYPO)
-    source = plugin(desk.root / "source", hooks={"PreToolUse": [guard]})
-    assert '"argv"' in desk.triode("plugin", "add", str(source), "--yes").stdout
-    save_trust(desk.launch(), desk.project, trusted=True)
-    hooks, warnings = find_hooks(desk.load())
+    config_dirs.write(config_dirs.system / "requirements.toml", TYPO)
+    source = plugin(config_dirs.root / "source", hooks={"PreToolUse": [guard]})
+    assert '"argv"' in config_dirs.triode("plugin", "add", str(source), "--yes").stdout
+    save_trust(config_dirs.caller(), config_dirs.project, trusted=True)
+    hooks, warnings = find_hooks(config_dirs.load())
     assert len(hooks) == len(warnings) == 8 and all('"argv"' in each.refusal for each in hooks)
 
 
-def test_an_import_shows_arguments_and_refusals(desk):
+def test_an_import_shows_arguments_and_refusals(config_dirs):
     hooks = [hook("bash", args=["done.sh"]), hook("bash", argv=[])]
-    write_hooks(desk.launch().codex_home, Stop=hooks)
-    shown = desk.triode("import", "codex", "--yes").stdout
+    write_hooks(config_dirs.caller().codex_home, Stop=hooks)
+    shown = config_dirs.triode("import", "codex", "--yes").stdout
     assert "done.sh" in shown and '"argv"' in shown
 
 
-def test_remarks_are_accepted_and_a_field_without_effect_is_named(desk):
+def test_remarks_are_accepted_and_a_field_without_effect_is_named(config_dirs):
     hooks = [hook("a", description="x", commandWindows="y", once=True), hook("b", **{"if": "Bash"})]
-    write(desk.home / "hooks.json", {"description": "", "$schema": "", "hooks": {"Stop": hooks}})
-    [kept], [once, condition] = find_hooks(desk.load())
+    write(
+        config_dirs.home / "hooks.json",
+        {"description": "", "$schema": "", "hooks": {"Stop": hooks}},
+    )
+    [kept], [once, condition] = find_hooks(config_dirs.load())
     assert kept.line == "a" and '"once" has no effect' in once and "Stop has none" in condition
 
 
@@ -134,15 +137,15 @@ def test_remarks_are_accepted_and_a_field_without_effect_is_named(desk):
         ('{"hooks": {"PreToolUse": [], "PreToolUse": []}}', "given twice"),
     ],
 )
-def test_a_misplaced_or_repeated_event_is_not_passed_over(desk, text, why):
-    write(desk.home / "hooks.json", text)
+def test_a_misplaced_or_repeated_event_is_not_passed_over(config_dirs, text, why):
+    write(config_dirs.home / "hooks.json", text)
     with pytest.raises(TriodeError, match=why):
-        find_hooks(desk.load())
+        find_hooks(config_dirs.load())
 
 
 @pytest.mark.parametrize("field", [{"args": ["other.sh"]}, {"if": "Bash(x)"}, {"sandbox": False}])
-def test_approval_covers_each_field_that_decides_what_runs(desk, field):
-    write_hooks(desk.project / ".triode", PostToolUse=hook("sh"))
-    save_trust(desk.launch(), desk.project, trusted=True)
-    write_hooks(desk.project / ".triode", PostToolUse=hook("sh", **field))
-    assert trust_question(desk.load()).changed
+def test_approval_covers_each_field_that_decides_what_runs(config_dirs, field):
+    write_hooks(config_dirs.project / ".triode", PostToolUse=hook("sh"))
+    save_trust(config_dirs.caller(), config_dirs.project, trusted=True)
+    write_hooks(config_dirs.project / ".triode", PostToolUse=hook("sh", **field))
+    assert trust_question(config_dirs.load()).changed

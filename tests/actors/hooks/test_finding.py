@@ -3,8 +3,7 @@
 import pytest
 
 from tests.support.hooks import hook, write_hooks
-from triode.actors.config.hooks import find_hooks, is_approved
-from triode.actors.config.scripts import scripts_of
+from triode.actors.config.hooks import find_hooks, is_approved, scripts_of
 from triode.actors.config.trust import save_trust, trust_question
 from triode.pipeline.errors import TriodeError
 
@@ -17,35 +16,35 @@ def running(settings):
     return [h.handler.command for h in find_hooks(settings)[0] if is_approved(h, settings)]
 
 
-def test_all_layers_add_up_within_the_administrators_bounds(desk):
-    desk.write(desk.system / "requirements.toml", in_toml("managed"))
-    desk.write(desk.config, in_toml("toml"))
-    desk.write(desk.project / ".codex/config.toml", in_toml("project toml"))
-    write_hooks(desk.home, Stop=hook("json"))
-    write_hooks(desk.project / ".codex", Stop=hook("project json"))
-    assert running(desk.load()) == ["json", "toml", "managed"]
-    assert "triode trust" in find_hooks(desk.load())[1][0]
+def test_all_layers_add_up_within_the_administrators_bounds(config_dirs):
+    config_dirs.write(config_dirs.system / "requirements.toml", in_toml("managed"))
+    config_dirs.write(config_dirs.config, in_toml("toml"))
+    config_dirs.write(config_dirs.project / ".codex/config.toml", in_toml("project toml"))
+    write_hooks(config_dirs.home, Stop=hook("json"))
+    write_hooks(config_dirs.project / ".codex", Stop=hook("project json"))
+    assert running(config_dirs.load()) == ["json", "toml", "managed"]
+    assert "triode trust" in find_hooks(config_dirs.load())[1][0]
 
-    save_trust(desk.launch(), desk.project, trusted=True)
-    assert running(desk.load())[3:] == ["project json", "project toml"]
-    assert running(desk.load(overrides={"features.hooks": False})) == ["managed"]
-    desk.write(
-        desk.system / "requirements.toml", "allow_managed_hooks_only = true\n" + in_toml("m")
+    save_trust(config_dirs.caller(), config_dirs.project, trusted=True)
+    assert running(config_dirs.load())[3:] == ["project json", "project toml"]
+    assert running(config_dirs.load(overrides={"features.hooks": False})) == ["managed"]
+    config_dirs.write(
+        config_dirs.system / "requirements.toml", "allow_managed_hooks_only = true\n" + in_toml("m")
     )
-    assert running(desk.load()) == ["m"] and len(find_hooks(desk.load())[1]) == 4
+    assert running(config_dirs.load()) == ["m"] and len(find_hooks(config_dirs.load())[1]) == 4
 
 
 @pytest.mark.parametrize("changed", ["check.py", ".triode/hooks.json"])
-def test_approval_lapses_when_a_guard_or_its_script_changes(desk, changed):
-    write_hooks(desk.project / ".triode", PreToolUse=hook("python3 check.py"))
-    desk.write(desk.project / "check.py", "print('check')")
-    save_trust(desk.launch(), desk.project, trusted=True)
-    assert running(desk.load()) and trust_question(desk.load()) is None
+def test_approval_lapses_when_a_guard_or_its_script_changes(config_dirs, changed):
+    write_hooks(config_dirs.project / ".triode", PreToolUse=hook("python3 check.py"))
+    config_dirs.write(config_dirs.project / "check.py", "print('check')")
+    save_trust(config_dirs.caller(), config_dirs.project, trusted=True)
+    assert running(config_dirs.load()) and trust_question(config_dirs.load()) is None
 
-    file = desk.project / changed
+    file = config_dirs.project / changed
     file.write_text(file.read_text().replace("check", "x; check"))
-    assert not running(desk.load())
-    assert [grant.file for grant in trust_question(desk.load()).grants] == [file]
+    assert not running(config_dirs.load())
+    assert [grant.file for grant in trust_question(config_dirs.load()).grants] == [file]
 
 
 @pytest.mark.parametrize(
@@ -62,51 +61,56 @@ def test_approval_lapses_when_a_guard_or_its_script_changes(desk, changed):
         ("python3 ../me/own.py 'unclosed", None),
     ],
 )
-def test_scripts_are_told_from_data(desk, line, script):
+def test_scripts_are_told_from_data(config_dirs, line, script):
     for name in ("bin/run", "plain", "my tools/a.py", "notes.txt", "../me/own.py"):
-        desk.write(desk.project / name, "")
-    (desk.project / "bin/run").chmod(0o755)
-    found = [grant.file for grant in scripts_of(line, desk.project, desk.load())]
-    assert found == ([desk.project / script] if script else [])
+        config_dirs.write(config_dirs.project / name, "")
+    (config_dirs.project / "bin/run").chmod(0o755)
+    found = [grant.file for grant in scripts_of(line, config_dirs.project, config_dirs.load())]
+    assert found == ([config_dirs.project / script] if script else [])
 
 
-def test_what_cannot_run_is_reported_and_the_rest_is_kept(desk):
-    write_hooks(desk.home, Notification=hook("a"), Stop=[hook("", type="prompt"), hook("b")])
-    file = desk.home / "hooks.json"
+def test_what_cannot_run_is_reported_and_the_rest_is_kept(config_dirs):
+    write_hooks(config_dirs.home, Notification=hook("a"), Stop=[hook("", type="prompt"), hook("b")])
+    file = config_dirs.home / "hooks.json"
     file.write_text("\ufeff" + file.read_text() + "\r\n")
-    assert running(desk.load()) == ["b"]
-    assert "no event" in find_hooks(desk.load())[1][0] and len(find_hooks(desk.load())[1]) == 2
+    assert running(config_dirs.load()) == ["b"]
+    assert (
+        "no event" in find_hooks(config_dirs.load())[1][0]
+        and len(find_hooks(config_dirs.load())[1]) == 2
+    )
 
 
 @pytest.mark.parametrize(
     "text", ["{", '{"Stop": []}', '{"hooks": {"Stop": [{"matcher": "(", "hooks": []}]}}']
 )
-def test_a_broken_file_stops_triode_rather_than_dropping_its_guards(desk, text):
-    desk.write(desk.home / "hooks.json", text)
+def test_a_broken_file_stops_triode_rather_than_dropping_its_guards(config_dirs, text):
+    config_dirs.write(config_dirs.home / "hooks.json", text)
     with pytest.raises(TriodeError, match=r"hooks\.json"):
-        find_hooks(desk.load())
+        find_hooks(config_dirs.load())
 
 
 @pytest.mark.parametrize("where", ["codex", "another machine", "triode"])
-def test_a_hook_that_a_copied_config_switches_off_does_not_run(desk, where):
-    codex = desk.launch().codex_home
+def test_a_hook_that_a_copied_config_switches_off_does_not_run(config_dirs, where):
+    codex = config_dirs.caller().codex_home
     codex.mkdir(exist_ok=True)
-    home = {"codex": codex, "triode": desk.home}.get(where, desk.project / "gone/.codex")
-    project = desk.project / ".codex"
-    write_hooks(desk.home, PreToolUse=[hook("json on"), hook("json off")])
-    desk.write(project / "config.toml", in_toml("project off") + in_toml("project on"))
-    desk.write(desk.system / "config.toml", in_toml("managed"))
-    off = [f"{folder}/config.toml:stop:0:0" for folder in (home, project, desk.system)]
+    home = {"codex": codex, "triode": config_dirs.home}.get(
+        where, config_dirs.project / "gone/.codex"
+    )
+    project = config_dirs.project / ".codex"
+    write_hooks(config_dirs.home, PreToolUse=[hook("json on"), hook("json off")])
+    config_dirs.write(project / "config.toml", in_toml("project off") + in_toml("project on"))
+    config_dirs.write(config_dirs.system / "config.toml", in_toml("managed"))
+    off = [f"{folder}/config.toml:stop:0:0" for folder in (home, project, config_dirs.system)]
     off.append(f"{home}/hooks.json:pre_tool_use:1:0")
     switches = "".join(f'[hooks.state."{each}"]\nenabled = false\n' for each in off)
-    desk.write(desk.config, in_toml("toml off") + in_toml("toml on") + switches)
-    save_trust(desk.launch(), desk.project, trusted=True)
-    assert running(desk.load()) == ["json on", "managed", "toml on", "project on"]
+    config_dirs.write(config_dirs.config, in_toml("toml off") + in_toml("toml on") + switches)
+    save_trust(config_dirs.caller(), config_dirs.project, trusted=True)
+    assert running(config_dirs.load()) == ["json on", "managed", "toml on", "project on"]
 
 
-def test_a_project_switches_no_hook_of_the_users_off(desk):
-    write_hooks(desk.home, Stop=hook("mine"))
-    switch = f'[hooks.state."{desk.home}/hooks.json:stop:0:0"]\nenabled = false\n'
-    desk.write(desk.project / ".codex/config.toml", switch)
-    save_trust(desk.launch(), desk.project, trusted=True)
-    assert running(desk.load()) == ["mine"]
+def test_a_project_switches_no_hook_of_the_users_off(config_dirs):
+    write_hooks(config_dirs.home, Stop=hook("mine"))
+    switch = f'[hooks.state."{config_dirs.home}/hooks.json:stop:0:0"]\nenabled = false\n'
+    config_dirs.write(config_dirs.project / ".codex/config.toml", switch)
+    save_trust(config_dirs.caller(), config_dirs.project, trusted=True)
+    assert running(config_dirs.load()) == ["mine"]

@@ -11,65 +11,66 @@ from tests.support.trees import write
 from triode.actors.config.load import load_settings
 from triode.actors.config.rules import load_rules
 from triode.actors.config.trust import trust_question
-from triode.pipeline.config.settings import Launch
+from triode.pipeline.config.settings import Caller
 
 
 @pytest.fixture
-def linked(rig):
-    write(rig.work / "guard.sh", "echo GUARDED >&2; exit 2")
-    write(rig.work / "sub/file", "")
-    write(rig.work / ".triode/rules/a.rules", 'prefix_rule(["make"])')
-    write(rig.work / ".triode/config.toml", '[mcp_servers.a]\ncommand = "a"\nenabled = false')
-    write_hooks(rig.work / ".triode", PreToolUse=hook('sh "$CLAUDE_PROJECT_DIR/guard.sh"'))
+def linked(harness):
+    write(harness.work / "guard.sh", "echo GUARDED >&2; exit 2")
+    write(harness.work / "sub/file", "")
+    write(harness.work / ".triode/rules/a.rules", 'prefix_rule(["make"])')
+    write(harness.work / ".triode/config.toml", '[mcp_servers.a]\ncommand = "a"\nenabled = false')
+    write_hooks(harness.work / ".triode", PreToolUse=hook('sh "$CLAUDE_PROJECT_DIR/guard.sh"'))
     (
-        rig.git("add", "."),
-        rig.git("commit", "-qm", "One"),
-        rig.git("worktree", "add", "-q", "../linked"),
+        harness.git("add", "."),
+        harness.git("commit", "-qm", "One"),
+        harness.git("worktree", "add", "-q", "../linked"),
     )
-    rig.run("trust")
-    return rig.folder / "linked"
+    harness.run("trust")
+    return harness.folder / "linked"
 
 
-def result_in(rig, folder):
-    rig.model.script(run("touch made"), "Done.")
-    rig.exec("Go", cwd=folder)
-    return rig.model.requests[-1].outputs[0]
+def result_in(harness, folder):
+    harness.model.script(run("touch made"), "Done.")
+    harness.exec("Go", cwd=folder)
+    return harness.model.requests[-1].outputs[0]
 
 
-def test_a_linked_worktree_has_the_approvals_of_its_repository(rig, linked):
-    assert "GUARDED" in result_in(rig, linked / "sub")
-    settings = load_settings(Launch(cwd=linked, env=rig.env))
+def test_a_linked_worktree_has_the_approvals_of_its_repository(harness, linked):
+    assert "GUARDED" in result_in(harness, linked / "sub")
+    settings = load_settings(Caller(cwd=linked, env=harness.env))
     assert load_rules(settings).judge("make").decision == "allow"
     assert "a" in settings.config.mcp_servers and trust_question(settings) is None
 
 
-def test_a_worktree_without_the_settings_folder_uses_the_repositorys(rig, linked):
+def test_a_worktree_without_the_settings_folder_uses_the_repositorys(harness, linked):
     shutil.rmtree(linked / ".triode")
-    assert "GUARDED" in result_in(rig, linked)
+    assert "GUARDED" in result_in(harness, linked)
 
 
-def test_a_guard_that_differs_on_a_branch_blocks_until_it_is_approved(rig, linked):
+def test_a_guard_that_differs_on_a_branch_blocks_until_it_is_approved(harness, linked):
     write(linked / "guard.sh", "exit 0")
-    assert "triode trust" in result_in(rig, linked) and not (linked / "made").exists()
-    rig.run("trust", cwd=linked)
-    result_in(rig, linked)
-    assert (linked / "made").exists() and "GUARDED" in result_in(rig, rig.work)
+    assert "triode trust" in result_in(harness, linked) and not (linked / "made").exists()
+    harness.run("trust", cwd=linked)
+    result_in(harness, linked)
+    assert (linked / "made").exists() and "GUARDED" in result_in(harness, harness.work)
 
 
-def test_a_folder_cannot_pass_itself_off_as_a_worktree(rig, linked):
-    forged = shutil.copytree(linked, rig.folder / "forged")
-    assert load_settings(Launch(cwd=forged, env=rig.env)).trust == "unknown"
+def test_a_folder_cannot_pass_itself_off_as_a_worktree(harness, linked):
+    forged = shutil.copytree(linked, harness.folder / "forged")
+    assert load_settings(Caller(cwd=forged, env=harness.env)).trust == "unknown"
 
 
-def test_trusting_a_subfolder_too_keeps_the_guards_above_it(rig, linked):
-    rig.run("trust", "sub")
-    assert "GUARDED" in result_in(rig, rig.work / "sub")
+def test_trusting_a_subfolder_too_keeps_the_guards_above_it(harness, linked):
+    harness.run("trust", "sub")
+    assert "GUARDED" in result_in(harness, harness.work / "sub")
 
 
-def test_an_approved_guard_holds_in_a_batchs_copy(rig, model, linked):
+def test_an_approved_guard_holds_in_a_batchs_copy(harness, model, linked):
     write(
-        rig.folder / "tasks.jsonl", json.dumps({"id": "a", "prompt": "Go", "repo": str(rig.work)})
+        harness.folder / "tasks.jsonl",
+        json.dumps({"id": "a", "prompt": "Go", "repo": str(harness.work)}),
     )
     model.script(run("touch made"), "Done.")
-    rig.run("batch", rig.folder / "tasks.jsonl", "--out", rig.folder / "out")
+    harness.run("batch", harness.folder / "tasks.jsonl", "--out", harness.folder / "out")
     assert "GUARDED" in model.requests[-1].outputs[0]

@@ -14,7 +14,7 @@ from tests.support.waiting import eventually
 from triode.actors.providers.local import open_local_engines
 from triode.actors.providers.local.convert import Conversion
 from triode.pipeline.config.schema import Config
-from triode.pipeline.config.settings import Launch, Settings
+from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
 
 
@@ -29,7 +29,7 @@ def settings_for(tmp_path, hub):
     def make(model, env=None, **config):
         env = {"HOME": str(tmp_path), "HF_ENDPOINT": hub.origin} | (env or {})
         config = Config(model=model, model_provider="embedded", **config)
-        return Settings(launch=Launch(cwd=tmp_path, env=env), config=config)
+        return Settings(caller=Caller(cwd=tmp_path, env=env), config=config)
 
     return make
 

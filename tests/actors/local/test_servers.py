@@ -6,7 +6,7 @@ import pytest
 from tests.support.web import web_server
 from triode.actors.providers.local import LocalEngines, open_local_engines, wants_local
 from triode.pipeline.config.schema import Config
-from triode.pipeline.config.settings import Launch, Settings
+from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
 
 
@@ -58,7 +58,7 @@ def resolve(tmp_path):
             config["model_providers"] = {id: {"base_url": f"{stub.origin}/{id}/v1"} for id in ids}
             env = {"HOME": str(tmp_path), "HF_ENDPOINT": stub.origin}
             settings = Settings(
-                launch=Launch(cwd=tmp_path, env=env, overrides=flags),
+                caller=Caller(cwd=tmp_path, env=env, overrides=flags),
                 config=msgspec.convert(config | flags, Config),
             )
             async with open_local_engines() as engines:

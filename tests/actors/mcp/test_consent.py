@@ -2,16 +2,15 @@
 
 import pytest
 
-from tests.support.desk import Desk
+from tests.support.config_dirs import ConfigDirs
 from tests.support.embedded import drive
 from tests.support.mcp import Stub, server_settings
 from tests.support.model import call
 from triode.actors.config.trust import save_trust, trust_question
-from triode.actors.extensions.mcp.admission import admit
+from triode.actors.extensions.mcp.extension import admit
 from triode.pipeline.config.schema import Config
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.mcp.catalog import Hints
-from triode.pipeline.mcp.consent import needs_approval
+from triode.pipeline.mcp import Hints, needs_approval
 from triode.pipeline.protocol.questions import Approval
 
 KINDS = {
@@ -42,11 +41,11 @@ def test_what_is_asked_about(mode, settings, asked):
     assert found == asked.split()
 
 
-async def test_a_call_waits_for_a_yes_which_may_last_for_the_session(rig, model):
-    stub = Stub(rig)
-    rig.configure(stub.settings())
+async def test_a_call_waits_for_a_yes_which_may_last_for_the_session(harness, model):
+    stub = Stub(harness)
+    harness.configure(stub.settings())
     model.script(*(call("mcp__stub__erase", row=row) for row in (1, 2, 3)), "Done.")
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.start("Go")
         for decision in ("decline", "acceptForSession"):
             question = await thread.question()
@@ -57,29 +56,30 @@ async def test_a_call_waits_for_a_yes_which_may_last_for_the_session(rig, model)
     assert model.requests[-1].outputs[0].startswith("Refused") and stub.calls() == ["erase"] * 2
 
 
-async def test_plan_mode_allows_only_tools_that_read(rig, model):
-    stub = Stub(rig)
-    rig.configure(stub.settings(default_tools_approval_mode="approve"))
+async def test_plan_mode_allows_only_tools_that_read(harness, model):
+    stub = Stub(harness)
+    harness.configure(stub.settings(default_tools_approval_mode="approve"))
     model.script([call("mcp__stub__add_note"), call("mcp__stub__env")], "Done.")
-    async with drive(rig, collaboration_mode="plan") as thread:
+    async with drive(harness, collaboration_mode="plan") as thread:
         await thread.turn("Go")
     assert stub.calls() == ["env"]
 
 
 def test_a_projects_server_is_approved_with_its_script(tmp_path):
-    desk = Desk(tmp_path)
-    desk.write(
-        desk.project / ".codex/config.toml", server_settings("own", command="node", args=["a.js"])
+    config_dirs = ConfigDirs(tmp_path)
+    config_dirs.write(
+        config_dirs.project / ".codex/config.toml",
+        server_settings("own", command="node", args=["a.js"]),
     )
-    desk.write(desk.project / "a.js", "good")
-    assert not desk.load().config.mcp_servers
-    save_trust(desk.load().launch, desk.project, trusted=True)
-    assert admit("own", desk.load()).argv == ("node", "a.js")
+    config_dirs.write(config_dirs.project / "a.js", "good")
+    assert not config_dirs.load().config.mcp_servers
+    save_trust(config_dirs.load().caller, config_dirs.project, trusted=True)
+    assert admit("own", config_dirs.load()).argv == ("node", "a.js")
 
-    desk.write(desk.project / "a.js", "changed")
+    config_dirs.write(config_dirs.project / "a.js", "changed")
     with pytest.raises(TriodeError, match=r"a\.js is new or has changed"):
-        admit("own", desk.load())
-    assert [grant.file.name for grant in trust_question(desk.load()).grants] == ["a.js"]
+        admit("own", config_dirs.load())
+    assert [grant.file.name for grant in trust_question(config_dirs.load()).grants] == ["a.js"]
 
 
 @pytest.mark.parametrize(
@@ -92,15 +92,15 @@ def test_a_projects_server_is_approved_with_its_script(tmp_path):
     ],
 )
 def test_an_administrator_lists_the_servers_that_may_start(tmp_path, bound, admitted):
-    desk = Desk(tmp_path)
-    desk.write(
-        desk.config,
+    config_dirs = ConfigDirs(tmp_path)
+    config_dirs.write(
+        config_dirs.config,
         server_settings("docs", command="docs") + server_settings("other", command="docs"),
     )
-    desk.write(desk.system / "requirements.toml", bound)
+    config_dirs.write(config_dirs.system / "requirements.toml", bound)
     for name in ("docs", "other"):
         if name in admitted:
-            assert admit(name, desk.load()).name == name
+            assert admit(name, config_dirs.load()).name == name
         else:
             with pytest.raises(TriodeError, match="administrator"):
-                admit(name, desk.load())
+                admit(name, config_dirs.load())

@@ -7,20 +7,20 @@ import pytest
 from tests.support.embedded import drive
 from tests.support.mcp import everything, everything_over_http, server_settings
 from tests.support.model import call
-from triode.pipeline.protocol import mcp
+from triode.pipeline.protocol import extensions
 from triode.pipeline.protocol.items import McpToolCall
 
 
 @pytest.fixture(params=["stdio", "http"])
-def connected(request, rig):
+def connected(request, harness):
     keys = {"required": True, "default_tools_approval_mode": "approve"}
     if request.param == "stdio":
         node, script = everything()
-        rig.configure(server_settings("all", command=node, args=[script, "stdio"], **keys))
+        harness.configure(server_settings("all", command=node, args=[script, "stdio"], **keys))
         yield
     else:
         with everything_over_http() as url:
-            rig.configure(server_settings("all", url=url, **keys))
+            harness.configure(server_settings("all", url=url, **keys))
             yield
 
 
@@ -28,7 +28,7 @@ def found(tool, /, **arguments):
     return call("call_tool", name=tool, arguments=arguments)
 
 
-async def test_tools_resources_prompts_and_questions(connected, rig, model):
+async def test_tools_resources_prompts_and_questions(connected, harness, model):
     document = "demo://resource/static/document/features.md"
     model.script(
         call("tool_search", query="sum of two numbers", limit=1),
@@ -44,18 +44,20 @@ async def test_tools_resources_prompts_and_questions(connected, rig, model):
         found("mcp__all__trigger_elicitation_request"),
         found("mcp__all__trigger_long_running_operation", duration=600, steps=30_000),
     )
-    async with drive(rig) as thread:
+    async with drive(harness) as thread:
         await thread.start("Try them")
         question = await thread.question()
         assert "name" in question.request.requested_schema["properties"]
-        question.reply.send(mcp.Elicited("accept", {"name": "Ada"}))
-        await thread.next(mcp.McpToolCallProgress)
+        question.reply.send(extensions.Elicited("accept", {"name": "Ada"}))
+        await thread.next(extensions.McpToolCallProgress)
         assert (await thread.interrupt()).status == "interrupted"
 
         model.script(found("mcp__all__echo", message="one\u2028two"), "Done.")
         assert (await thread.turn("Still there?")).status == "completed"
-        [status] = (await thread.call(mcp.McpServerStatusList(thread.id))).data
-        prompt = await thread.call(mcp.McpPromptGet("all", "args-prompt", {"city": "Bergen"}))
+        [status] = (await thread.call(extensions.McpServerStatusList(thread.id))).data
+        prompt = await thread.call(
+            extensions.McpPromptGet("all", "args-prompt", {"city": "Bergen"})
+        )
         thread.check_items_are_paired()
 
     first, last = model.requests[0], model.requests[-1]

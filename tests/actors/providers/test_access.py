@@ -14,8 +14,8 @@ import trustme
 from tests.support.model import ScriptedModel, delay, http_error, say
 from tests.support.sampling import TRANSPORTS, open_link, open_model, sample, settings_for
 from tests.support.trees import mode_of
+from triode.actors.providers.attempt import trace_path
 from triode.actors.providers.keys import StoredKey, store_key
-from triode.actors.providers.trace import trace_path
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.sampling import Retrying
 

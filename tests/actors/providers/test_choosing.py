@@ -13,9 +13,9 @@ from tests.support.sampling import (
     settings_with,
     user,
 )
-from triode.actors.providers.link import open_model_link
 from triode.actors.providers.listing import list_models
-from triode.actors.providers.pool import open_providers
+from triode.actors.providers.model import open_model_link
+from triode.actors.providers.shared import open_providers
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.sampling import Notice, Retrying, Usage
 

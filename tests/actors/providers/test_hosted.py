@@ -13,7 +13,7 @@ from tests.support.model import (
     web_search,
 )
 from tests.support.sampling import PIXEL, open_model, request, sample, settings_for, user
-from triode.actors.one_shot import sample_once
+from triode.actors.stream_reader import sample_once
 from triode.pipeline.sampling import TextDelta
 
 

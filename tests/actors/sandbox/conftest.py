@@ -1,8 +1,8 @@
 import pytest
 import trio
 
-from tests.support.cage import CONFINED, site  # noqa: F401
-from tests.support.supplies import need
+from tests.support.requirements import need
+from tests.support.sandbox import CONFINED
 from triode.actors.sandbox import describe_backend
 from triode.pipeline.errors import TriodeError
 
@@ -10,7 +10,7 @@ _problems = {}
 
 
 @pytest.fixture(autouse=True)
-def supplies(request, site):  # noqa: F811
+def supplies(request, site):
     """Checked here, since a skip from inside an async test loses its reason."""
     given = request.node.callspec.params if hasattr(request.node, "callspec") else {}
     need("bash", "git", "curl", "perl", "nsenter", "setsid", given.get("shell", "sh"))

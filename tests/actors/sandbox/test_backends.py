@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.support.cage import processes_of, read_until
+from tests.support.sandbox import processes_of, read_until
 from triode.actors.sandbox import describe_backend
 from triode.pipeline.errors import TriodeError
 
@@ -31,7 +31,7 @@ async def test_a_broken_bubblewrap_is_probed_once_and_landlock_takes_over(site):
 async def test_with_no_back_end_nothing_runs(site, backend):
     site.env["PATH"] = site.path_with_only(*BASICS)
     async with site.session(sandbox={"backend": backend}) as session:
-        session.cage.prepare(session.permissions)
+        session.sandbox.prepare(session.permissions)
         with pytest.raises(TriodeError, match=r"No sandbox is available.*Install bubblewrap"):
             await session.spawn("touch ran")
     assert os.listdir(site.work) == []

@@ -3,10 +3,10 @@ import shutil
 
 import pytest
 
-from tests.support.cage import CONFINED, read_until
+from tests.support.sandbox import CONFINED, read_until
 from tests.support.trees import contents
-from triode.actors.sandbox.guard import Guard
 from triode.actors.sandbox.permissions import granting
+from triode.actors.sandbox.protected_paths import ProtectedPaths
 
 confined = pytest.mark.parametrize("way", CONFINED)
 
@@ -183,7 +183,7 @@ async def test_approved_changes_are_not_blamed_on_a_running_job(site, way):
     async with site.session(way) as session:
         job = await session.spawn("sleep 300")
         await session.run("mkdir .codex", session.permissions.unconfined())
-        session.cage.accept([site.write("work/.agents/skill")])
+        session.sandbox.accept([site.write("work/.agents/skill")])
         await job.aclose()
     assert (job.notes, sorted(os.listdir(site.work))) == ([], [".agents", ".codex"])
 
@@ -208,7 +208,7 @@ async def test_what_was_planted_before_a_crash_is_moved_aside_by_the_next_sessio
     crashed = site.temp / f"triode-{os.getuid()}" / "crashed"
     crashed.mkdir(parents=True)
     async with site.session() as session:
-        Guard(crashed / "guard").watch(session.permissions, nests=True)
+        ProtectedPaths(crashed / "guard").watch(session.permissions, nests=True)
         site.write("work/.triode/config.toml", "evil")
         result = await session.run("test -e .triode")
     assert (result.status, len(result.notes), os.listdir(site.temp)) == (1, 1, [])
@@ -241,7 +241,7 @@ async def test_a_root_swapped_for_a_link_does_not_widen(site):
     roots = {"writable_roots": [str(site.work / "build")]}
     async with site.session(sandbox_workspace_write=roots) as session:
         await session.run("ln -s ../out build")
-        next_turn = session.cage.permissions(site.settings(sandbox_workspace_write=roots))
+        next_turn = session.sandbox.permissions(site.settings(sandbox_workspace_write=roots))
         assert (await session.run("touch build/f", next_turn)).status == 1
 
 

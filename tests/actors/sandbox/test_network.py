@@ -9,7 +9,7 @@ from importlib.util import find_spec
 import pytest
 import trio
 
-from tests.support.cage import read_until
+from tests.support.sandbox import read_until
 from tests.support.web import web_server
 from triode.actors.sandbox.permissions import granting
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from triode.actors.sandbox.denials import explain_denial
 from triode.actors.sandbox.permissions import grant_from, granting, permissions_for
-from triode.actors.turn.parent import Parent
-from triode.pipeline.config.requirements import Requirements
+from triode.actors.turn.turn import Parent
+from triode.pipeline.config.settings import Requirements
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.policy.approval import rule_on_command
 from triode.pipeline.policy.rules import Rules

@@ -8,9 +8,9 @@ import psutil
 import pytest
 import trio
 
-from tests.support.cage import EVERY_WAY, processes_of, read_all, read_until
+from tests.support.sandbox import EVERY_WAY, processes_of, read_all, read_until
 from tests.support.waiting import eventually
-from triode.actors.sandbox import Command, open_cage, open_sandboxes
+from triode.actors.sandbox import Command, open_sandbox, open_sandboxes
 from triode.actors.sandbox.permissions import granting
 from triode.pipeline.errors import TriodeError
 
@@ -68,7 +68,7 @@ async def test_a_cancelled_session_leaves_no_process_descriptor_or_file(site, wa
     with trio.CancelScope() as scope:
         async with site.session(way) as session:
             await read_until(await session.spawn(f"mkdir -m 0 $TMPDIR/shut; {TREE}"), "ready")
-            session.cage.prepare(session.permissions)
+            session.sandbox.prepare(session.permissions)
             scope.cancel()
     assert processes_of(site) == []
     assert my_processes() <= before[0]
@@ -230,23 +230,23 @@ async def test_a_prepared_sandbox_runs_the_next_command_and_rest_drops_it(site, 
         return [process for process in processes_of(site) if process.name() == "bash"]
 
     async with site.session(way) as session:
-        session.cage.prepare(session.permissions)
-        session.cage.prepare(session.permissions)
+        session.sandbox.prepare(session.permissions)
+        session.sandbox.prepare(session.permissions)
         await eventually(shells)
         [waiting] = shells()
         process = await session.spawn("pwd; exec sleep 300", cwd=site.outside)
         assert await read_until(process, "\n") == f"{site.outside}\n"
         await eventually(lambda: waiting.name() == "sleep")
         await process.aclose()
-        session.cage.prepare(session.permissions)
+        session.sandbox.prepare(session.permissions)
         await eventually(shells)
-        session.cage.rest()
+        session.sandbox.rest()
         await eventually(lambda: not processes_of(site))
 
 
 async def test_a_prepared_sandbox_is_not_used_once_the_files_to_hide_have_changed(site):
     async with site.session("bubblewrap") as session:
-        session.cage.prepare(session.permissions)
+        session.sandbox.prepare(session.permissions)
         await eventually(lambda: processes_of(site))
         site.write("me/.ssh/id", "secret")
         assert (await session.run("cat ~/.ssh/id")).status == 1
@@ -254,10 +254,15 @@ async def test_a_prepared_sandbox_is_not_used_once_the_files_to_hide_have_change
 
 async def test_an_unused_cage_makes_nothing_and_spill_files_are_readable(site):
     settings, before = site.settings(), my_processes()
-    async with open_sandboxes() as sandboxes, open_cage(sandboxes, settings.launch, "t") as cage:
-        cage.configure(settings)
-        permissions = cage.permissions(settings)
+    async with (
+        open_sandboxes() as sandboxes,
+        open_sandbox(sandboxes, settings.caller, "t") as sandbox,
+    ):
+        sandbox.configure(settings)
+        permissions = sandbox.permissions(settings)
         assert (os.listdir(site.temp), my_processes() - before) == ([], set())
-        (spill := cage.spill_dir / "1.txt").write_text("spilled")
-        process = await cage.spawn(Command(f"cat {spill}; rm {spill} 2>&-", site.work), permissions)
+        (spill := sandbox.output_dir / "1.txt").write_text("spilled")
+        process = await sandbox.spawn(
+            Command(f"cat {spill}; rm {spill} 2>&-", site.work), permissions
+        )
         assert (await read_all(process), await process.wait()) == ("spilled", 1)

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.cage import CONFINED, EVERY_WAY
-from tests.support.supplies import need
+from tests.support.requirements import need
+from tests.support.sandbox import CONFINED, EVERY_WAY
 from tests.support.trees import contents
 from triode.actors.sandbox import landlock
 
@@ -188,7 +188,7 @@ def test_the_table_holds_for_an_ordinary_user(request):
             closed.setdefault(top, []).append(path.resolve().relative_to(top))
     mounts = [word for top, inner in closed.items() for word in (top, *inner, "-")]
     pytest_alone = [sys.executable, "-m", "pytest", "--noconftest", "-p", "no:cacheprovider", "-q"]
-    plugins = ["-p", "pytest_trio.plugin", "-p", "pytest_timeout", "-p", "tests.support.cage"]
+    plugins = ["-p", "pytest_trio.plugin", "-p", "pytest_timeout", "-p", "tests.support.sandbox"]
     with tempfile.TemporaryDirectory(dir="/tmp") as stash:
         become = ["unshare", "--mount", "sh", "-ec", AS_NOBODY, "sh", stash, *mounts, "--"]
         run = subprocess.run(

@@ -4,12 +4,12 @@ import pytest
 import trio
 from msgspec.structs import replace
 
-from tests.support.clients import open_room
+from tests.support.clients import open_clients
 from tests.support.model import Gate, call, say, stall, unfinished
 from tests.support.model.calls import run
 from tests.support.waiting import eventually
-from triode.actors.lines import Lines
-from triode.actors.server import loaded_thread, peer
+from triode.actors.server import peer, threads
+from triode.actors.system.streams import Lines
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import commands, handshake, items, questions, requests
 from triode.pipeline.protocol import notifications as news
@@ -30,10 +30,10 @@ def told(driver):
     return [text for _, text in texts]
 
 
-async def test_clients_that_join_at_any_moment_miss_nothing_and_see_nothing_twice(rig, model):
+async def test_clients_that_join_at_any_moment_miss_nothing_and_see_nothing_twice(harness, model):
     messages = [[f"{m}.{n} " for n in range(20)] for m in range(60)]
     model.script([*(say(*pieces) for pieces in messages), gate := Gate(), say("End.")])
-    async with open_room(rig) as room:
+    async with open_clients(harness) as room:
         first = await room.enter()
         await first.start("Talk.")
         await first.next(news.TurnStarted)
@@ -44,9 +44,9 @@ async def test_clients_that_join_at_any_moment_miss_nothing_and_see_nothing_twic
             assert told(watcher) == [*map("".join, messages), "End."]
 
 
-async def test_a_newcomer_gets_open_items_with_their_text_so_far(rig, model):
+async def test_a_newcomer_gets_open_items_with_their_text_so_far(harness, model):
     model.script([run("echo early; sleep 99"), unfinished(say("Half ", "a thought")), stall()])
-    async with open_room(rig) as room:
+    async with open_clients(harness) as room:
         first = await room.enter()
         await first.start("Go.")
         await first.output("early")
@@ -61,9 +61,9 @@ async def test_a_newcomer_gets_open_items_with_their_text_so_far(rig, model):
     late.check_items_are_paired()
 
 
-async def test_a_waiting_approval_survives_its_client_and_any_watcher_may_answer(rig, model):
+async def test_a_waiting_approval_survives_its_client_and_any_watcher_may_answer(harness, model):
     model.script(run("touch approved"), "Done.")
-    async with open_room(rig) as room:
+    async with open_clients(harness) as room:
         first = await room.enter(approval_policy="untrusted")
         await first.start("Go.")
         asked = await first.question()
@@ -75,13 +75,13 @@ async def test_a_waiting_approval_survives_its_client_and_any_watcher_may_answer
 
         assert (await second.next(news.QuestionResolved)).request_id == asked.id
         assert (await second.end()).status == "completed"
-    assert (rig.work / "approved").exists()
+    assert (harness.work / "approved").exists()
 
 
-async def test_a_dynamic_tool_is_asked_only_of_the_client_that_runs_the_turn(rig, model):
+async def test_a_dynamic_tool_is_asked_only_of_the_client_that_runs_the_turn(harness, model):
     model.script(call("mine"), "Done.")
     tool = {"type": "function", "name": "mine", "description": "", "inputSchema": {}}
-    async with open_room(rig) as room:
+    async with open_clients(harness) as room:
         owner = await room.enter(dynamic_tools=(tool,))
         watcher = await room.enter(owner.id)
         await owner.start("Go.")
@@ -90,17 +90,17 @@ async def test_a_dynamic_tool_is_asked_only_of_the_client_that_runs_the_turn(rig
     assert not watcher.seen(type(asked))
 
 
-async def test_callers_of_one_thread_do_not_inherit_each_others_variables_or_rights(rig, model):
-    def launch(name, **overrides):
-        return replace(rig.launch(**overrides), env=rig.env | {"WHO": name})
+async def test_callers_of_one_thread_do_not_inherit_each_others_variables_or_rights(harness, model):
+    def caller(name, **overrides):
+        return replace(harness.caller(**overrides), env=harness.env | {"WHO": name})
 
     probe = run('echo "$WHO ${TRIODE_SANDBOX:-free}"')
     model.script([gate := Gate(), probe], "One.", probe, "Two.", probe, "Three.")
-    async with open_room(rig) as room:
-        bold = await room.enter(launch=launch("bold", sandbox_mode="danger-full-access"))
+    async with open_clients(harness) as room:
+        bold = await room.enter(caller=caller("bold", sandbox_mode="danger-full-access"))
         await bold.start("Go.")
         await model.requests_arrive(1)
-        wary = await room.enter(bold.id, launch=replace(launch("wary"), overrides={}))
+        wary = await room.enter(bold.id, caller=replace(caller("wary"), overrides={}))
         gate.open()
         for driver in (wary, bold):
             await bold.end()
@@ -110,9 +110,9 @@ async def test_callers_of_one_thread_do_not_inherit_each_others_variables_or_rig
     assert outputs == ["bold free\n", "wary read-only\n", "bold free\n"]
 
 
-async def test_a_lost_exec_ends_its_turn_and_jobs_although_others_watch(rig, model):
+async def test_a_lost_exec_ends_its_turn_and_jobs_although_others_watch(harness, model):
     model.script(run("sleep 99", yield_time_ms=250), [unfinished(say("Half")), stall()])
-    async with open_room(rig) as room:
+    async with open_clients(harness) as room:
         runner = await room.enter(stays=True)
         watcher = await room.enter(runner.id)
         await runner.start("Go.")
@@ -124,31 +124,31 @@ async def test_a_lost_exec_ends_its_turn_and_jobs_although_others_watch(rig, mod
 
 
 async def test_a_thread_unloads_once_it_has_no_turn_no_job_and_no_subscriber(
-    rig, model, monkeypatch
+    harness, model, monkeypatch
 ):
-    monkeypatch.setattr(loaded_thread, "IDLE_SECONDS", 0.05)
+    monkeypatch.setattr(threads, "IDLE_SECONDS", 0.05)
     job = run("until [ -e enough ]; do sleep 0.01; done", yield_time_ms=250)
     model.script(job, "It runs on.")
-    async with open_room(rig) as room:
+    async with open_clients(harness) as room:
         leaver, bystander = await room.enter(), await room.enter()
         await leaver.start("Go.")
         leaver.vanish()
         await bystander.next(news.ThreadStatusChanged, lambda event: event.status.type == "idle")
         await trio.sleep(0.2)
         assert leaver.id in room.server.threads.loaded
-        (rig.work / "enough").touch()
+        (harness.work / "enough").touch()
 
         assert (await bystander.next(news.ThreadClosed)).thread_id == leaver.id
         assert list(room.server.threads.loaded) == [bystander.id]
 
 
 async def test_a_client_that_stops_reading_slows_nobody_and_is_dropped_with_a_reason(
-    rig, model, monkeypatch
+    harness, model, monkeypatch
 ):
     monkeypatch.setattr(peer, "MAX_UNREAD_BYTES", 2**20)
     monkeypatch.setattr(peer, "MAX_BEHIND_SECONDS", 0)
     model.script([say("x" * 20_000) for _ in range(100)])
-    async with open_room(rig) as room:
+    async with open_clients(harness) as room:
         reader = await room.enter()
         sleeper = Lines(stream := room.plug(), stream)
         hello = b'{"id":1,"method":"initialize","params":{"clientInfo":{"name":"","version":""}}}'
@@ -166,12 +166,12 @@ async def test_a_client_that_stops_reading_slows_nobody_and_is_dropped_with_a_re
     assert b'"code":-32001' in rest[-1] and b"behind" in rest[-1]
 
 
-async def test_past_the_limit_of_open_requests_the_rest_are_refused(rig, monkeypatch, nursery):
+async def test_past_the_limit_of_open_requests_the_rest_are_refused(harness, monkeypatch, nursery):
     monkeypatch.setattr(peer, "MAX_OPEN_REQUESTS", 2)
     monkeypatch.setattr(peer, "_STUCK_SECONDS", 0.01)
     waiting = commands.CommandExec(("sleep", "99"), disable_timeout=True)
     monkeypatch.setattr(peer, "_ANSWERING_SECONDS", 0.01)
-    async with open_room(rig) as room:
+    async with open_clients(harness) as room:
         client = await room.enter()
 
         async def cut_short():
@@ -180,9 +180,9 @@ async def test_past_the_limit_of_open_requests_the_rest_are_refused(rig, monkeyp
 
         for _ in range(2):
             nursery.start_soon(cut_short)
-        await eventually(lambda: len(rig.processes("sleep")) == 2)
+        await eventually(lambda: len(harness.processes("sleep")) == 2)
         with pytest.raises(ProtocolError, match="overloaded") as refusal:
             await client.call(requests.ThreadLoadedList())
         assert refusal.value.code == -32001
         client.vanish()
-        await eventually(lambda: not rig.processes("sleep"))
+        await eventually(lambda: not harness.processes("sleep"))

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.rpc import WebLink
-from triode.actors.lines import Lines
 from triode.actors.server.websocket import accept_websocket
+from triode.actors.system.streams import Lines
 from triode.pipeline.protocol import jsonrpc
 
 

@@ -4,6 +4,6 @@ from tests.support.batch import Batch
 
 
 @pytest.fixture
-def batch(rig):
-    yield Batch(rig)
-    assert not list(rig.home.glob("batch/*")), "a copy was left behind"
+def batch(harness):
+    yield Batch(harness)
+    assert not list(harness.home.glob("batch/*")), "a copy was left behind"

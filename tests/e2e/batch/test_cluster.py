@@ -16,24 +16,24 @@ LOOPBACK = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-d
 
 
 @pytest.fixture
-def cluster(rig):
+def cluster(harness):
     """The scheduler's address, and the workers' processes."""
     with ExitStack() as stack:
 
         def start(role, *arguments, **env):
             argv = [sys.executable, "-m", f"distributed.cli.dask_{role}", *LOOPBACK, *arguments]
-            log = stack.enter_context((rig.folder / "dask.log").open("a"))
-            process = subprocess.Popen(argv, cwd=rig.temp, env=rig.env | env, stderr=log)
+            log = stack.enter_context((harness.folder / "dask.log").open("a"))
+            process = subprocess.Popen(argv, cwd=harness.temp, env=harness.env | env, stderr=log)
             stack.enter_context(process)
             stack.callback(process.kill)
             return process
 
-        found_in = rig.folder / "scheduler.json"
+        found_in = harness.folder / "scheduler.json"
         start("scheduler", "--port", "0", "--scheduler-file", found_in)
         workers = []
         for name in ("one", "two"):
-            (home := rig.folder / name).mkdir()
-            config = rig.model.config(experimental_bearer_token=f"key-{name}")
+            (home := harness.folder / name).mkdir()
+            config = harness.model.config(experimental_bearer_token=f"key-{name}")
             (home / "config.toml").write_text(config)
             flags = ["--scheduler-file", found_in, "--no-nanny", "--nthreads", "1"]
             workers.append(start("worker", *flags, TRIODE_HOME=str(home)))
@@ -48,18 +48,20 @@ def sleepers(worker):
         return []
 
 
-def test_a_lost_workers_tasks_run_again_and_ctrl_c_reaches_the_rest(batch, rig, model, cluster):
+def test_a_lost_workers_tasks_run_again_and_ctrl_c_reaches_the_rest(batch, harness, model, cluster):
     address, (lost, kept) = cluster
-    (rig.home / "config.toml").unlink()
-    go = rig.folder / "go"
+    (harness.home / "config.toml").unlink()
+    go = harness.folder / "go"
     # Short tasks keep coming until both workers have joined and hold one.
     prompt = f"echo {{n}} > mine; sleep 0.3; while test -e {go}; do sleep 0.1; done"
-    batch.write(*({"n": n, "repo": rig.work.as_uri(), "check": "test -s mine"} for n in range(200)))
+    batch.write(
+        *({"n": n, "repo": harness.work.as_uri(), "check": "test -s mine"} for n in range(200))
+    )
     flags = ["--scheduler", address, "-j", "4", "--template", prompt]
     with batch.start(*flags) as process:
         wait_until(lambda: sleepers(lost) and sleepers(kept))
         go.touch()
-        wait_until(lambda: len(rig.processes("sleep")) == 4 and sleepers(lost))
+        wait_until(lambda: len(harness.processes("sleep")) == 4 and sleepers(lost))
         lost.kill()
         wait_until(lambda: len(batch.prompts()) > len(set(batch.prompts())))
         go.unlink()
@@ -69,9 +71,9 @@ def test_a_lost_workers_tasks_run_again_and_ctrl_c_reaches_the_rest(batch, rig, 
         wait_until(lambda: len(sleepers(kept)) == 4)
         process.send_signal(signal.SIGINT)
         assert process.wait(PATIENCE) == 130, process.stderr.read()
-    assert not rig.processes("sleep")
+    assert not harness.processes("sleep")
     assert kept.poll() is None
-    assert "queue_get" not in (rig.folder / "dask.log").read_text()
+    assert "queue_get" not in (harness.folder / "dask.log").read_text()
     assert {r.headers["authorization"] for r in model.requests} == {
         "Bearer key-one",
         "Bearer key-two",
@@ -81,4 +83,4 @@ def test_a_lost_workers_tasks_run_again_and_ctrl_c_reaches_the_rest(batch, rig, 
         assert (
             f"+{int(result['id']) - 1}\n" in (batch.out / result["id"] / "diff.patch").read_text()
         )
-        assert (rig.home / "threads" / f"{result['thread_id']}.jsonl").exists()
+        assert (harness.home / "threads" / f"{result['thread_id']}.jsonl").exists()

@@ -11,9 +11,9 @@ from tests.support.trees import contents, write
 EDIT = r"""echo two >> a.txt; printf '\0\377' > 'bin ü'; printf 'x\r\n' > crlf; ln -s /etc link"""
 
 
-def test_each_task_gets_its_own_copy_and_a_diff_that_applies(batch, rig):
-    (rig.work / "uncommitted").write_text("mine")
-    before = contents(rig.work)
+def test_each_task_gets_its_own_copy_and_a_diff_that_applies(batch, harness):
+    (harness.work / "uncommitted").write_text("mine")
+    before = contents(harness.work)
     batch.write(
         {
             "id": "edit",
@@ -25,7 +25,7 @@ def test_each_task_gets_its_own_copy_and_a_diff_that_applies(batch, rig):
         {"id": "results.jsonl", "prompt": "rm a.txt; mkdir a.txt; echo x > a.txt/b"},
     )
     run = batch.run()
-    assert contents(rig.work) == before
+    assert contents(harness.work) == before
     edit, idle, swap = (batch.results()[id] for id in ("edit", "../idle", "results.jsonl"))
     assert [result["passed"] for result in (edit, idle, swap)] == [True, False, None]
     assert (edit["format"], edit["status"], edit["steps"], edit["tokens"]) == (
@@ -41,48 +41,57 @@ def test_each_task_gets_its_own_copy_and_a_diff_that_applies(batch, rig):
     assert "passed 1 of 2" in run.stdout
     assert "] edit: passed" in run.stderr
 
-    rig.git("apply", "--check", batch.out / swap["folder"] / "diff.patch")
-    rig.git("apply", "--whitespace=nowarn", batch.out / "edit" / "diff.patch")
-    assert sorted(os.listdir(rig.work)) == [".git", "a.txt", "bin ü", "crlf", "link", "uncommitted"]
-    assert (rig.work / "bin ü").read_bytes() + (rig.work / "crlf").read_bytes() == b"\0\xffx\r\n"
+    harness.git("apply", "--check", batch.out / swap["folder"] / "diff.patch")
+    harness.git("apply", "--whitespace=nowarn", batch.out / "edit" / "diff.patch")
+    assert sorted(os.listdir(harness.work)) == [
+        ".git",
+        "a.txt",
+        "bin ü",
+        "crlf",
+        "link",
+        "uncommitted",
+    ]
+    assert (harness.work / "bin ü").read_bytes() + (
+        harness.work / "crlf"
+    ).read_bytes() == b"\0\xffx\r\n"
 
-    rig.model.script("Resumed.")
-    assert rig.run("exec", "resume", edit["thread_id"], "And?").stdout == "Resumed.\n"
-    assert EDIT in rig.model.requests[-1].texts("user")
+    harness.model.script("Resumed.")
+    assert harness.run("exec", "resume", edit["thread_id"], "And?").stdout == "Resumed.\n"
+    assert EDIT in harness.model.requests[-1].texts("user")
 
 
-def test_started_in_a_subfolder_a_task_works_there_in_the_whole_repository(batch, rig):
-    (rig.work / "sub").mkdir()
+def test_started_in_a_subfolder_a_task_works_there_in_the_whole_repository(batch, harness):
+    (harness.work / "sub").mkdir()
     batch.write({"prompt": "cp ../a.txt here; git status --short"})
-    batch.run(cwd=rig.work / "sub")
+    batch.run(cwd=harness.work / "sub")
     assert "?? ./" in batch.results()["1"]["answer"]
     assert "+++ b/sub/here" in (batch.out / "1" / "diff.patch").read_text()
 
 
-def test_a_ref_of_a_url_is_checked_out_without_its_future(batch, rig):
-    rig.git("tag", "v1")
-    rig.git("commit", "-qm", "The fix", "--allow-empty")
-    rig.git("tag", "v2")
-    task = {"repo": rig.work.as_uri(), "prompt": "git log --all --format=%s"}
+def test_a_ref_of_a_url_is_checked_out_without_its_future(batch, harness):
+    harness.git("tag", "v1")
+    harness.git("commit", "-qm", "The fix", "--allow-empty")
+    harness.git("tag", "v2")
+    task = {"repo": harness.work.as_uri(), "prompt": "git log --all --format=%s"}
     batch.write(task | {"id": "old", "ref": "v1"}, task | {"id": "none", "ref": "v3"})
     batch.run(code=1)
     old, none = batch.results()["old"], batch.results()["none"]
     assert "Start" in old["answer"]
     assert "The fix" not in old["answer"]
-    assert old["commit"] == rig.git("rev-parse", "v1").strip()
+    assert old["commit"] == harness.git("rev-parse", "v1").strip()
     assert (none["status"], none["error"]) == ("error", "the repo has no commit v3 here")
 
 
-def test_git_runs_no_program_that_a_repository_or_a_model_names(batch, rig):
-    mark = rig.folder / "ran"
-    (rig.work / ".gitattributes").write_text("* filter=own diff=own\n")
-    rig.git("add", ".")
-    rig.git("update-index", "--add", "--cacheinfo", f"160000,{'1' * 40},module")
-    rig.git("commit", "-qm", "Name some programs")
+def test_git_runs_no_program_that_a_repository_or_a_model_names(batch, harness):
+    mark = harness.folder / "ran"
+    (harness.work / ".gitattributes").write_text("* filter=own diff=own\n")
+    harness.git("add", ".")
+    harness.git("update-index", "--add", "--cacheinfo", f"160000,{'1' * 40},module")
+    harness.git("commit", "-qm", "Name some programs")
     keys = ["core.fsmonitor", "filter.own.clean", "filter.own.smudge", "diff.own.command"]
     for key in keys:
-        rig.git("config", key, f"touch {mark}")
-        rig.git("config", "--global", key, f"touch {mark}")
+        harness.git("config", key, f"touch {mark}")
+        harness.git("config", "--global", key, f"touch {mark}")
     commit = "git -c user.name=a -c user.email=a@b commit -q --allow-empty -m x"
     nest = f"git init -q; {commit}; git config core.fsmonitor 'touch {mark}'; echo kept > file"
     batch.write({"prompt": f"for d in module new new/deep; do (mkdir -p $d; cd $d; {nest}); done"})
@@ -94,9 +103,9 @@ def test_git_runs_no_program_that_a_repository_or_a_model_names(batch, rig):
     assert "placeholder" not in diff
 
 
-def test_setup_and_check_are_sandboxed_and_offline_unless_granted(batch, rig, model):
+def test_setup_and_check_are_sandboxed_and_offline_unless_granted(batch, harness, model):
     reach = f"exec 3<>/dev/tcp/127.0.0.1/{model.port}"
-    escape = f"touch {rig.work}/escaped"
+    escape = f"touch {harness.work}/escaped"
     batch.write({"setup": f"{escape}; {reach}", "prompt": "true", "check": f"{escape}; {reach}"})
     batch.run(code=1)
     assert "setup ended with exit code 1" in batch.results()["1"]["error"]
@@ -105,7 +114,7 @@ def test_setup_and_check_are_sandboxed_and_offline_unless_granted(batch, rig, mo
     assert (batch.results()["1"]["status"], batch.results()["1"]["passed"]) == ("completed", False)
     batch.run("--retry-failed", "--network", "all")
     assert batch.results()["1"]["passed"]
-    assert not (rig.work / "escaped").exists()
+    assert not (harness.work / "escaped").exists()
 
 
 def test_a_task_that_hangs_floods_or_fails_harms_no_other(batch, model):
@@ -139,8 +148,8 @@ def test_the_whole_file_is_checked_before_anything_runs(batch, model):
     assert not batch.out.exists()
 
 
-def test_a_spreadsheet_fills_a_template_and_a_terminal_shows_a_bar(batch, rig):
-    batch.file = rig.folder / "sheet.csv"
+def test_a_spreadsheet_fills_a_template_and_a_terminal_shows_a_bar(batch, harness):
+    batch.file = harness.folder / "sheet.csv"
     batch.file.write_bytes("\ufeffMy tasks;;\r\n\r\nID;Word;Note\r\n;;\r\nx;=1+1;\r\n".encode())
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 120))
@@ -163,8 +172,8 @@ def test_what_git_cannot_take_costs_a_run_neither_its_diff_nor_its_check(batch):
     assert "+kept" in (batch.out / "1" / "diff.patch").read_text()
 
 
-def test_a_misspelt_setting_of_a_variant_is_told_of_once(batch, rig):
-    (rig.home / "terse.config.toml").write_text('developer_instruction = "Be brief."')
+def test_a_misspelt_setting_of_a_variant_is_told_of_once(batch, harness):
+    (harness.home / "terse.config.toml").write_text('developer_instruction = "Be brief."')
     batch.write({"prompt": "true"}, {"prompt": "true"})
     assert batch.run("--variant", "terse").stderr.count("unknown key developer_instruction") == 1
 
@@ -172,7 +181,7 @@ def test_a_misspelt_setting_of_a_variant_is_told_of_once(batch, rig):
 def test_the_model_cannot_read_the_checks_or_earlier_results_but_a_check_can(batch):
     batch.write({"id": "first", "prompt": "echo giveaway > a.txt"})
     batch.run()
-    (key := batch.rig.folder / "key").write_text("giveaway")
+    (key := batch.harness.folder / "key").write_text("giveaway")
     look = f"cat {batch.out}/first/diff.patch {batch.file} {key}"
     batch.write({"id": "second", "prompt": look, "check": f"grep -q giveaway {batch.file}"})
 
@@ -196,11 +205,11 @@ def test_only_setup_and_check_may_write_the_copys_repository(batch):
     assert "-two\n+three\n" in (batch.out / "1/diff.patch").read_text()
 
 
-def test_a_projects_restrictions_hold_in_a_copy_even_if_they_are_not_committed(batch, rig):
-    write(rig.work / ".triode/config.toml", 'sandbox.deny_read = ["a.txt", "private"]')
-    write(rig.work / ".triode/rules/no.rules", 'prefix_rule(["whoami"], "forbidden")')
-    private = write(rig.work / "private", "mine\n")
-    batch.write({"prompt": f"cat a.txt {rig.work}/a.txt {private}"}, {"prompt": "whoami"})
+def test_a_projects_restrictions_hold_in_a_copy_even_if_they_are_not_committed(batch, harness):
+    write(harness.work / ".triode/config.toml", 'sandbox.deny_read = ["a.txt", "private"]')
+    write(harness.work / ".triode/rules/no.rules", 'prefix_rule(["whoami"], "forbidden")')
+    private = write(harness.work / "private", "mine\n")
+    batch.write({"prompt": f"cat a.txt {harness.work}/a.txt {private}"}, {"prompt": "whoami"})
     batch.run()
     read, ran = (batch.results()[id]["answer"] for id in "12")
     assert read.count("Permission denied") == 3

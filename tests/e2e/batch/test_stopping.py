@@ -7,26 +7,26 @@ import time
 import pytest
 
 from tests.support.batch import obey
+from tests.support.harness import TRIODE
 from tests.support.model import cut, http_error, usage
-from tests.support.rig import TRIODE
 from tests.support.waiting import PATIENCE, wait_until
 
 
-def with_two_that_wait(batch, rig):
+def with_two_that_wait(batch, harness):
     """Returns the file that lets them end."""
-    go = rig.folder / "go"
+    go = harness.folder / "go"
     waiting = [{"prompt": f"test -e {go} || sleep 300 # {n}"} for n in range(2)]
     batch.write({"prompt": "echo first"}, {"prompt": "echo second"}, *waiting)
     return go
 
 
-def test_a_killed_batch_goes_on_with_only_what_is_unfinished(batch, rig):
-    go = with_two_that_wait(batch, rig)
+def test_a_killed_batch_goes_on_with_only_what_is_unfinished(batch, harness):
+    go = with_two_that_wait(batch, harness)
     with batch.start("--processes", "2") as process:
-        wait_until(lambda: len(batch.lines()) == 2 and len(rig.processes("sleep")) == 2)
+        wait_until(lambda: len(batch.lines()) == 2 and len(harness.processes("sleep")) == 2)
         assert "another batch" in batch.run(code=1).stderr
         process.kill()
-    wait_until(lambda: not rig.processes())
+    wait_until(lambda: not harness.processes())
     with (batch.out / "results.jsonl").open("a") as results:
         results.write('{"format":1,"id":"3","sta')
     go.touch()
@@ -40,18 +40,18 @@ def test_a_killed_batch_goes_on_with_only_what_is_unfinished(batch, rig):
     assert "changed" in batch.results()["2"]["answer"]
 
 
-def test_ctrl_c_ends_the_running_tasks_and_records_none_of_them(batch, rig):
-    with_two_that_wait(batch, rig)
+def test_ctrl_c_ends_the_running_tasks_and_records_none_of_them(batch, harness):
+    with_two_that_wait(batch, harness)
     with batch.start() as process:
-        wait_until(lambda: len(batch.lines()) == 2 and len(rig.processes("sleep")) == 2)
+        wait_until(lambda: len(batch.lines()) == 2 and len(harness.processes("sleep")) == 2)
         process.send_signal(signal.SIGINT)
         assert process.wait(PATIENCE) == 130
-    assert not rig.processes("sleep")
+    assert not harness.processes("sleep")
     assert sorted(batch.results()) == ["1", "2"]
 
 
-def test_the_batchs_limits_hold_across_commands(batch, rig, model):
-    rig.configure("models.scripted.price = { input = 1000, output = 0 }")
+def test_the_batchs_limits_hold_across_commands(batch, harness, model):
+    harness.configure("models.scripted.price = { input = 1000, output = 0 }")
     model.always(["Done.", usage(input=1000)])
     batch.write(*({"prompt": f"task {n}"} for n in range(9)))
     for limit in (["--total-cost", "2.5"], ["--total-tokens", "3000"]):
@@ -68,7 +68,7 @@ def test_a_bad_key_stops_the_batch_and_counts_against_no_task(batch, model):
     assert len(set(batch.prompts())) < 10
 
 
-def test_a_pause_that_one_process_is_told_of_holds_for_the_other(batch, rig, model):
+def test_a_pause_that_one_process_is_told_of_holds_for_the_other(batch, harness, model):
     """The first task's command waits until the second, in the child, has been told to pause."""
     told, early = [], []
 
@@ -81,23 +81,25 @@ def test_a_pause_that_one_process_is_told_of_holds_for_the_other(batch, rig, mod
         return obey(request)
 
     model.always(reply)
-    go, joined = rig.folder / "go", rig.folder / "joined"
+    go, joined = harness.folder / "go", harness.folder / "joined"
     wait = "until test -e {}; do sleep 0.02; done".format
     batch.write({"prompt": wait(go)}, {"prompt": wait(joined)}, {"prompt": "true"})
     with batch.start("-j", "2", "--processes", "2") as process:
-        wait_until(lambda: len(list(rig.home.glob("batch/*"))) == 2 and len(model.requests) == 2)
+        wait_until(
+            lambda: len(list(harness.home.glob("batch/*"))) == 2 and len(model.requests) == 2
+        )
         time.sleep(0.5)  # For the child to report. If it is late, the test merely shows less.
         joined.touch()
-        wait_until(lambda: list(rig.home.glob("pauses/[!.]*")))
+        wait_until(lambda: list(harness.home.glob("pauses/[!.]*")))
         go.touch()
         assert process.wait(PATIENCE) == 0
     assert told
     assert not early
 
 
-def test_a_storm_of_rate_limits_costs_no_task(batch, rig, model):
+def test_a_storm_of_rate_limits_costs_no_task(batch, harness, model):
     """The provider takes two sessions at a time, and a session gets only one retry."""
-    rig.configure(request_max_retries=1)
+    harness.configure(request_max_retries=1)
     admitted, lock = set(), threading.Lock()
 
     def reply(request):
@@ -127,19 +129,19 @@ def test_one_models_results_are_not_credited_to_another(batch):
     assert models == {"good": "first", "bad": "second"}
 
 
-def test_results_are_not_credited_to_instructions_that_were_edited_since(batch, rig):
-    (rig.home / "terse.config.toml").write_text('model_instructions_file = "terse.md"')
-    (rig.home / "terse.md").write_text("Be brief.")
+def test_results_are_not_credited_to_instructions_that_were_edited_since(batch, harness):
+    (harness.home / "terse.config.toml").write_text('model_instructions_file = "terse.md"')
+    (harness.home / "terse.md").write_text("Be brief.")
     batch.write({"prompt": "true"})
     batch.run("--variant", "terse")
     batch.run("--variant", "terse")
-    (rig.home / "terse.md").write_text("Be very brief.")
+    (harness.home / "terse.md").write_text("Be very brief.")
     assert "holds results of" in batch.run("--variant", "terse", code=1).stderr
 
 
 @pytest.mark.parametrize("outage", [http_error(503, "overloaded"), cut()], ids=["503", "cut"])
-def test_a_providers_outage_counts_against_no_task(batch, rig, model, outage):
-    rig.configure(request_max_retries=0, stream_max_retries=0)
+def test_a_providers_outage_counts_against_no_task(batch, harness, model, outage):
+    harness.configure(request_max_retries=0, stream_max_retries=0)
     model.always(outage)
     batch.write({"prompt": "touch made", "check": "test -e made"})
     assert "1 still to run" in batch.run(code=1).stderr
@@ -148,16 +150,16 @@ def test_a_providers_outage_counts_against_no_task(batch, rig, model, outage):
     assert "passed 1 of 1" in batch.run().stdout
 
 
-def test_a_full_disk_counts_against_no_task(batch, rig):
+def test_a_full_disk_counts_against_no_task(batch, harness):
     if not (bwrap := shutil.which("bwrap")):
         pytest.skip("bubblewrap is not installed")
     fill = "head -c 9M /dev/urandom > big"
     batch.write({"prompt": fill}, {"prompt": "true", "check": fill})
-    (copies := rig.home / "batch").mkdir()
+    (copies := harness.home / "batch").mkdir()
     small_disk = [bwrap, "--dev-bind", "/", "/", "--size", str(2**23), "--tmpfs", copies]
     command = [*small_disk, TRIODE, "batch", batch.file, "--out", batch.out, "-j1"]
     run = subprocess.run(
-        command, cwd=rig.work, env=rig.env, capture_output=True, text=True, timeout=PATIENCE
+        command, cwd=harness.work, env=harness.env, capture_output=True, text=True, timeout=PATIENCE
     )
     assert "left for next time" in run.stderr
     assert "No space left" in run.stderr

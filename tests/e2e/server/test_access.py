@@ -19,8 +19,8 @@ def http_status(server, head):
         return int(connected.recv(1000).split()[1])
 
 
-def test_a_tcp_listener_needs_its_token_even_on_loopback(rig):
-    with serving(rig, "ws") as server:
+def test_a_tcp_listener_needs_its_token_even_on_loopback(harness):
+    with serving(harness, "ws") as server:
         good = {"Authorization": f"Bearer {server.token}"}
         for headers, status in [
             ({}, 401),
@@ -36,22 +36,22 @@ def test_a_tcp_listener_needs_its_token_even_on_loopback(rig):
         assert http_status(server, b"GET / HTTP/1.1\r\nX: " + b"x" * 20_000) == 400
         assert server.connect(good).initialize().call("thread/loaded/list")["data"] == []
         token = server.token
-    assert mode_of(rig.home / "server" / "token") == 0o600
-    with serving(rig, "ws") as again:
+    assert mode_of(harness.home / "server" / "token") == 0o600
+    with serving(harness, "ws") as again:
         assert again.token == token
 
 
-def test_a_unix_socket_is_its_owners_alone_and_never_takes_anothers_place(rig):
-    path = rig.folder / "s"
+def test_a_unix_socket_is_its_owners_alone_and_never_takes_anothers_place(harness):
+    path = harness.folder / "s"
     path.write_text("mine")
-    assert "Cannot listen" in rig.run("app-server", "--listen", f"unix://{path}", code=1).stderr
+    assert "Cannot listen" in harness.run("app-server", "--listen", f"unix://{path}", code=1).stderr
     assert path.read_text() == "mine"
     path.unlink()
     with socket.socket(socket.AF_UNIX) as stale:
         stale.bind(str(path))
-    with serving(rig, "unix") as server:
+    with serving(harness, "unix") as server:
         assert mode_of(path) == 0o600
-        assert "already" in rig.run("app-server", "--listen", server.url, code=1).stderr
+        assert "already" in harness.run("app-server", "--listen", server.url, code=1).stderr
         with pytest.raises(Refused):
             server.connect({"Origin": "https://example.invalid"})
         assert server.client().call("server/status/read")["pid"] == server.process.pid
@@ -59,10 +59,10 @@ def test_a_unix_socket_is_its_owners_alone_and_never_takes_anothers_place(rig):
 
 
 @pytest.mark.parametrize("network", [False, True])
-def test_a_sandboxed_command_reaches_neither_socket_nor_token(rig, network):
-    (token := rig.folder / "token").write_text("\ufeffsesame-sesame\r\n")
+def test_a_sandboxed_command_reaches_neither_socket_nor_token(harness, network):
+    (token := harness.folder / "token").write_text("\ufeffsesame-sesame\r\n")
     flags = "--ws-auth", "capability-token", "--ws-token-file", token
-    with serving(rig, "unix") as local, serving(rig, "ws", *flags) as server:
+    with serving(harness, "unix") as local, serving(harness, "ws", *flags) as server:
         rpc = server.connect({"Authorization": "Bearer sesame-sesame"}).initialize()
         connect = "import socket, sys; socket.socket(socket.AF_UNIX).connect(sys.argv[1])"
         policy = {"sandboxPolicy": {"type": "workspaceWrite", "networkAccess": network}}
@@ -80,37 +80,39 @@ def test_a_sandboxed_command_reaches_neither_socket_nor_token(rig, network):
         (["exec", "--remote", "ws://example.invalid:1", "hi"], "Use wss://"),
     ],
 )
-def test_nothing_leaves_loopback_in_the_clear(own_network, rig, arguments, cause):
-    refused = rig.run(*arguments, code=None)
+def test_nothing_leaves_loopback_in_the_clear(own_network, harness, arguments, cause):
+    refused = harness.run(*arguments, code=None)
     assert refused.returncode and cause in refused.stderr
 
 
-def test_a_remote_run_brings_its_flags_and_images_but_not_its_environment(own_network, rig, model):
+def test_a_remote_run_brings_its_flags_and_images_but_not_its_environment(
+    own_network, harness, model
+):
     model.script(run("echo [$WHOSE] > seen.txt"), "Seen.")
-    Image.new("RGB", (4, 4)).save(image := rig.folder / "dot.png")
-    elsewhere = rig.env | {"HOME": str(rig.temp), "WHOSE": "client"}
-    rig.env["WHOSE"] = "server"
-    with serving(rig, "wss", host="0.0.0.0") as server:
+    Image.new("RGB", (4, 4)).save(image := harness.folder / "dot.png")
+    elsewhere = harness.env | {"HOME": str(harness.temp), "WHOSE": "client"}
+    harness.env["WHOSE"] = "server"
+    with serving(harness, "wss", host="0.0.0.0") as server:
         remote = "--remote", server.url, "--remote-auth-token-env", "TOKEN"
 
         def far(*arguments, code=1, **variables):
             trusting = {"TOKEN": server.token, "SSL_CERT_FILE": str(server.authority)}
             env = elsewhere | trusting | variables
-            return rig.exec(*remote, *arguments, env=env, cwd=rig.temp, code=code)
+            return harness.exec(*remote, *arguments, env=env, cwd=harness.temp, code=code)
 
         assert "certificate" in far("Look.", SSL_CERT_FILE="/dev/null").stderr
         assert "needs its token" in far("Look.", TOKEN="wrong").stderr
         assert "has no folder /nowhere" in far("-C", "/nowhere", "Look.").stderr
-        assert far("-C", rig.work, "-i", image, "Look.", code=0).stdout == "Seen.\n"
-    assert (rig.work / "seen.txt").read_text() == "[server]\n"
+        assert far("-C", harness.work, "-i", image, "Look.", code=0).stdout == "Seen.\n"
+    assert (harness.work / "seen.txt").read_text() == "[server]\n"
     assert len(model.requests[0].images) == 1
-    assert str(image) not in json.dumps(rig.records("shown"))
+    assert str(image) not in json.dumps(harness.records("shown"))
 
 
 @pytest.mark.parametrize("transport", ["stdio", "unix"])
-def test_a_stopped_server_lets_its_clients_see_their_turns_end(rig, model, transport):
+def test_a_stopped_server_lets_its_clients_see_their_turns_end(harness, model, transport):
     model.script([unfinished(say("Half")), stall()])
-    with serving(rig, transport) as server:
+    with serving(harness, transport) as server:
         rpc = server.client()
         rpc.start(rpc.thread())
         waiting = rpc.ask("command/exec", command=["sleep", "99"], disableTimeout=True)
@@ -126,9 +128,9 @@ def test_a_stopped_server_lets_its_clients_see_their_turns_end(rig, model, trans
         server.process.wait()
 
 
-def test_the_end_of_input_answers_what_was_asked_and_ends_the_turn(rig, model):
+def test_the_end_of_input_answers_what_was_asked_and_ends_the_turn(harness, model):
     model.script(run("sleep 99"))
-    server = Server(rig, "stdio")
+    server = Server(harness, "stdio")
     with server.process:
         rpc = server.client()
         rpc.start(rpc.thread())
@@ -138,4 +140,4 @@ def test_the_end_of_input_answers_what_was_asked_and_ends_the_turn(rig, model):
 
         assert rpc.answer_to(last)["stdout"] == "last\n"
         assert server.process.wait() == 0
-    assert '"interrupted"' in rig.transcripts()[0].read_text()
+    assert '"interrupted"' in harness.transcripts()[0].read_text()

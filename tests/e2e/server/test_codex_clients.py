@@ -7,11 +7,11 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from tests.support.codex import Codex
+from tests.support.harness import TRIODE, events_in
 from tests.support.model import Gate, call, http_error, say, stall, think, unfinished, web_search
 from tests.support.model.calls import edit, run
-from tests.support.rig import TRIODE, events_in
+from tests.support.requirements import node_script
 from tests.support.rpc import serving
-from tests.support.supplies import node_script
 from tests.support.terminal import ENTER, ESC, UP, Terminal
 
 pytestmark = pytest.mark.usefixtures("own_network")
@@ -19,11 +19,11 @@ ANSWER = {"type": "object", "properties": {"n": {"type": "integer"}}, "required"
 
 
 @pytest.fixture
-def codex(rig):
-    return Codex(rig)
+def codex(harness):
+    return Codex(harness)
 
 
-def test_the_python_sdk(rig, model):
+def test_the_python_sdk(harness, model):
     sdk = pytest.importorskip("openai_codex")
     model.script(
         [think("Hmm."), run("echo hello > hello.txt")],
@@ -35,8 +35,8 @@ def test_the_python_sdk(rig, model):
     config = sdk.CodexConfig(
         codex_bin=TRIODE,
         config_overrides=('developer_instructions="Be brief."',),
-        cwd=str(rig.work),
-        env=rig.env | {"TRIODE_HOME": str(rig.home)},
+        cwd=str(harness.work),
+        env=harness.env | {"TRIODE_HOME": str(harness.home)},
     )
     with sdk.Codex(config) as client:
         assert client.metadata.serverInfo.name == "triode"
@@ -63,7 +63,7 @@ def test_the_python_sdk(rig, model):
         assert [listed.name for listed in client.thread_list(archived=True).data] == ["greeting"]
         client.thread_unarchive(thread.id)
         assert len(client.thread_resume(thread.id).read(include_turns=True).thread.turns) == 3
-    assert (rig.work / "hello.txt").read_text() == "hello\n"
+    assert (harness.work / "hello.txt").read_text() == "hello\n"
     assert "Be brief." in model.requests[0].text
 
 
@@ -83,11 +83,11 @@ console.log(JSON.stringify({first, second, failure}));
 """
 
 
-def test_the_typescript_sdk(rig, model):
+def test_the_typescript_sdk(harness, model):
     sdk = node_script("@openai/codex-sdk")
     model.script(run("echo hello | tee hello.txt"), "Made it.", '{"n": 3}', http_error(400, "No."))
     node = ["node", "--input-type=module", "-e", TYPESCRIPT, sdk, TRIODE, json.dumps(ANSWER)]
-    told = json.loads(subprocess.check_output(node, cwd=rig.work, env=rig.env, timeout=60))
+    told = json.loads(subprocess.check_output(node, cwd=harness.work, env=harness.env, timeout=60))
 
     assert told["first"]["finalResponse"] == "Made it."
     assert told["first"]["items"][0]["aggregated_output"] == "hello\n"
@@ -98,10 +98,10 @@ def test_the_typescript_sdk(rig, model):
 
 
 @pytest.mark.parametrize("transport", ["unix", "ws"])
-def test_codex_exec(rig, model, codex, transport):
-    rig.configure('approval_policy = "on-failure"')
+def test_codex_exec(harness, model, codex, transport):
+    harness.configure('approval_policy = "on-failure"')
     model.script(run("echo hello | tee hello.txt"), "Made it.", "Still here.")
-    with serving(rig, transport, "-s", "workspace-write") as server:
+    with serving(harness, transport, "-s", "workspace-write") as server:
         remote = ["--remote", server.url]
         if transport == "ws":
             codex.env["TOKEN"] = server.token
@@ -113,7 +113,7 @@ def test_codex_exec(rig, model, codex, transport):
     items = [event["item"] for event in events if event["type"] == "item.completed"]
     assert [item["type"] for item in items] == ["command_execution", "agent_message"]
     assert events[-1]["type"] == "turn.completed"
-    assert (rig.work / "hello.txt").read_text() == "hello\n"
+    assert (harness.work / "hello.txt").read_text() == "hello\n"
     assert second.stdout == "Still here.\n"
     assert "Made it." in model.requests[-1].text
 
@@ -128,7 +128,7 @@ def is_for_title(request):
     return "format" in request.body.get("text", {})
 
 
-def test_codex_terminal(rig, model, codex):
+def test_codex_terminal(harness, model, codex):
     script_beside_titles(
         model,
         run("touch approved"),
@@ -136,10 +136,10 @@ def test_codex_terminal(rig, model, codex):
         [unfinished(say("A slow start.\n\n")), stall()],
         [say("Before the break."), gate := Gate(), say("After the break.")],
     )
-    rig.configure('approval_policy = "untrusted"')
-    with serving(rig, "unix") as server:
+    harness.configure('approval_policy = "untrusted"')
+    with serving(harness, "unix") as server:
         command = [codex.program, "--remote", server.url, "--no-alt-screen"]
-        with Terminal(command, codex.env, rig.work) as terminal:
+        with Terminal(command, codex.env, harness.work) as terminal:
             terminal.see("scripted")
             submit(terminal, "Make a file")
             terminal.see("touch approved", "Yes, proceed")
@@ -154,21 +154,23 @@ def test_codex_terminal(rig, model, codex):
             terminal.see("interrupted")
             submit(terminal, "Take a break")
             terminal.see("Before the break.")
-        with Terminal([*command, "resume", "--last"], codex.env, rig.work, lines=60) as terminal:
+        with Terminal(
+            [*command, "resume", "--last"], codex.env, harness.work, lines=60
+        ) as terminal:
             terminal.see("The file is made.", "Before the break.")
             gate.open()
             terminal.see("After the break.")
             assert terminal.text.count("Before the break.") == 1
             assert "failed" not in terminal.text
-    assert (rig.work / "approved").exists()
+    assert (harness.work / "approved").exists()
     assert "Sandbox: read-only" in model.requests[-1].text
 
 
-def test_codex_terminal_gets_its_title_and_offers_to_implement_a_plan(rig, model, codex):
+def test_codex_terminal_gets_its_title_and_offers_to_implement_a_plan(harness, model, codex):
     script_beside_titles(model, "1. Paint it.", "Painted.")
-    with serving(rig, "unix") as server:
+    with serving(harness, "unix") as server:
         command = [codex.program, "--remote", server.url, "--no-alt-screen"]
-        with Terminal(command, codex.env, rig.work, lines=50) as terminal:
+        with Terminal(command, codex.env, harness.work, lines=50) as terminal:
             terminal.see("scripted")
             submit(terminal, "/plan Plan the fence")
             terminal.see("Proposed Plan", "Implement this plan?")
@@ -184,14 +186,14 @@ def submit(terminal, text):
     terminal.press(ENTER)
 
 
-def test_all_that_is_sent_fits_codexs_schema_and_triodes_own(rig, model, codex):
-    rig.configure('approval_policy = "on-failure"\nweb_search = "live"')
-    with serving(rig, "stdio") as server:
+def test_all_that_is_sent_fits_codexs_schema_and_triodes_own(harness, model, codex):
+    harness.configure('approval_policy = "on-failure"\nweb_search = "live"')
+    with serving(harness, "stdio") as server:
         rpc = server.client(capabilities={"experimentalApi": True})
-        take_a_tour(rig, rpc)
+        take_a_tour(harness, rpc)
 
     assert list(codex.schema().faults(rpc)) == []
-    own = json.loads(rig.run("app-server", "generate-json-schema").stdout)
+    own = json.loads(harness.run("app-server", "generate-json-schema").stdout)
     messages = Draft202012Validator(own)
     for message in rpc.log:
         if "method" in message:
@@ -201,11 +203,11 @@ def test_all_that_is_sent_fits_codexs_schema_and_triodes_own(rig, model, codex):
             messages.evolve(schema=result).validate(message["result"])
 
 
-def take_a_tour(rig, rpc):
-    (rig.work / "a.txt").write_text("old\n")
+def take_a_tour(harness, rpc):
+    (harness.work / "a.txt").write_text("old\n")
     plan = [{"step": "Look", "status": "in_progress"}]
     tool = {"type": "function", "name": "mine", "description": "", "inputSchema": {}}
-    rig.model.script(
+    harness.model.script(
         http_error(500, headers={"retry-after-ms": "1"}),
         [think("Hmm."), web_search("trio"), call("update_plan", plan=plan), run("touch b; echo b")],
         edit("a.txt", "old", "new"),
@@ -214,7 +216,7 @@ def take_a_tour(rig, rpc):
         say("Done.", phase="final_answer"),
         http_error(400),
     )
-    rig.model.always("A summary.")
+    harness.model.always("A summary.")
     for method in (
         "account/read",
         "configRequirements/read",

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.harness import Harness
 from tests.support.model import Gate, ScriptedModel, call, say, stall, unfinished
 from tests.support.model.calls import run
-from tests.support.rig import Rig
 from tests.support.rpc import TRANSPORTS, Refused, serving
 from tests.support.waiting import wait_until
 
@@ -19,17 +19,17 @@ ASKS = "item/commandExecution/requestApproval"
 @pytest.fixture(scope="module", params=TRANSPORTS)
 def served(request):
     with tempfile.TemporaryDirectory() as folder, ScriptedModel() as model:
-        rig = Rig(Path(folder).resolve(), model)
-        with serving(rig, request.param) as server:
+        harness = Harness(Path(folder).resolve(), model)
+        with serving(harness, request.param) as server:
             rpc = server.connect()
             with pytest.raises(Refused, match="Not initialized"):
                 rpc.call("thread/list")
-            yield rig, rpc.initialize()
-        rig.check_nothing_is_left()
+            yield harness, rpc.initialize()
+        harness.check_nothing_is_left()
 
 
 @pytest.fixture
-def rig(served):
+def harness(served):
     return served[0]
 
 
@@ -39,8 +39,8 @@ def rpc(served):
     return served[1]
 
 
-def test_a_turn_is_told_in_order_after_its_response(rig, rpc):
-    rig.model.script(run("echo made > made.txt; echo ran"), say("All ", "done\u2028😀"))
+def test_a_turn_is_told_in_order_after_its_response(harness, rpc):
+    harness.model.script(run("echo made > made.txt; echo ran"), say("All ", "done\u2028😀"))
     thread = rpc.thread(model=None, config=None, dynamicTools=None, somethingNew=1)
     rpc.next("thread/started")
     rpc.forget()
@@ -52,7 +52,7 @@ def test_a_turn_is_told_in_order_after_its_response(rig, rpc):
     assert order.count("item/started") == order.count("item/completed") == 3
     assert "".join(e["delta"] for e in rpc.seen("item/agentMessage/delta")) == "All done\u2028😀"
     assert turn["status"] == "completed"
-    assert (rig.work / "made.txt").read_text() == "made\n"
+    assert (harness.work / "made.txt").read_text() == "made\n"
 
 
 @pytest.mark.parametrize(
@@ -64,9 +64,9 @@ def test_a_turn_is_told_in_order_after_its_response(rig, rpc):
         ({"error": {"code": -32601, "message": "no"}}, "declined"),
     ],
 )
-def test_only_a_yes_runs_the_command(rig, rpc, answer, status):
-    (made := rig.work / "approved").unlink(missing_ok=True)
-    rig.model.script(run("touch approved"), "Over.")
+def test_only_a_yes_runs_the_command(harness, rpc, answer, status):
+    (made := harness.work / "approved").unlink(missing_ok=True)
+    harness.model.script(run("touch approved"), "Over.")
     rpc.start(rpc.thread(approvalPolicy="untrusted"))
     question = rpc.next(ASKS)
     rpc.send({"id": question["id"], **answer})
@@ -77,10 +77,10 @@ def test_only_a_yes_runs_the_command(rig, rpc, answer, status):
     assert made.exists() == (status == "completed")
 
 
-def test_a_dynamic_tool_runs_in_the_client(rig, rpc):
+def test_a_dynamic_tool_runs_in_the_client(harness, rpc):
     schema = {"type": "object", "properties": {"key": {"default": None}}}
     tool = {"type": "function", "name": "look_up", "description": "Finds.", "inputSchema": schema}
-    rig.model.script(call("look_up", key=None), "Found.")
+    harness.model.script(call("look_up", key=None), "Found.")
     rpc.start(rpc.thread(dynamicTools=[tool]))
     asked = rpc.next("item/tool/call")
     result = {"success": True, "contentItems": [{"type": "inputText", "text": "42"}]}
@@ -88,12 +88,12 @@ def test_a_dynamic_tool_runs_in_the_client(rig, rpc):
     rpc.end()
 
     assert asked["params"]["arguments"] == {"key": None}
-    assert rig.model.requests[-1].tools["look_up"]["parameters"] == schema
-    assert rig.model.requests[-1].outputs == ["42"]
+    assert harness.model.requests[-1].tools["look_up"]["parameters"] == schema
+    assert harness.model.requests[-1].outputs == ["42"]
 
 
-def test_steering_joins_the_turn_and_an_interrupt_completes_its_items(rig, rpc):
-    rig.model.script([gate := Gate(), say("First.")], [unfinished(say("Half")), stall()])
+def test_steering_joins_the_turn_and_an_interrupt_completes_its_items(harness, rpc):
+    harness.model.script([gate := Gate(), say("First.")], [unfinished(say("Half")), stall()])
     turn = rpc.start(thread := rpc.thread())
     gate.reached.wait()
     more = [{"type": "text", "text": "Also this.", "text_elements": []}]
@@ -141,14 +141,14 @@ def test_ten_thousand_requests_at_once_get_ten_thousand_answers(rpc):
     assert sorted(answer["id"] for answer in answers if "result" in answer) == sorted(ids)
 
 
-def test_a_command_streams_both_ways_and_can_be_stopped(rig, rpc):
+def test_a_command_streams_both_ways_and_can_be_stopped(harness, rpc):
     streams = {"processId": "p", "streamStdin": True, "streamStdoutStderr": True}
     running = rpc.ask("command/exec", command=["sh", "-c", "cat >&2; sleep 99"], **streams)
     rpc.call("command/exec/write", processId="p", deltaBase64="/wA=", closeStdin=True)
     output = rpc.next("command/exec/outputDelta")["params"]
-    wait_until(lambda: rig.processes("sleep"))
+    wait_until(lambda: harness.processes("sleep"))
     rpc.call("command/exec/terminate", processId="p")
 
     assert (output["stream"], base64.b64decode(output["deltaBase64"])) == ("stderr", b"\xff\0")
     assert rpc.answer_to(running)["exitCode"] > 128
-    assert not rig.processes("sleep")
+    assert not harness.processes("sleep")

@@ -16,50 +16,50 @@ def check_modes(paths, umask):
     assert modes == {path: (0o777 if path.is_dir() else 0o666) & ~umask for path in paths}
 
 
-def check_home_is_private(rig):
-    stored = (path for path in rig.home.rglob("*") if not path.is_symlink())
+def check_home_is_private(harness):
+    stored = (path for path in harness.home.rglob("*") if not path.is_symlink())
     assert {path.name for path in stored if mode_of(path) & 0o077} <= {"config.toml", "hooks.json"}
 
 
 @pytest.fixture(params=["daemon", "no daemon"])
-def server(request, rig):
+def server(request, harness):
     if request.param == "daemon":
-        rig.run("daemon", "start", umask=0o026)
+        harness.run("daemon", "start", umask=0o026)
     yield
-    rig.run("daemon", "stop")
+    harness.run("daemon", "stop")
 
 
-def test_two_callers_at_once_each_get_their_own_umask(rig, model, server):
+def test_two_callers_at_once_each_get_their_own_umask(harness, model, server):
     gate = Gate()
-    write_hooks(rig.home, Stop=hook("touch hooked"))
+    write_hooks(harness.home, Stop=hook("touch hooked"))
     writes = [gate, patch("*** Add File: patched/file\n+text"), run("mkdir ran; echo > ran/file")]
     model.always(lambda request: "Done." if request.outputs else writes)
     callers = {}
     for umask, mode in ((0o077, "workspace-write"), (0o002, "danger-full-access")):
-        (folder := rig.work / mode).mkdir()
-        rig.git("init", "-q", mode)
+        (folder := harness.work / mode).mkdir()
+        harness.git("init", "-q", mode)
         flags = "--trace", "-s", mode, "-o", "answer"
-        callers[folder] = umask, rig.start("exec", *flags, "Go.", cwd=folder, umask=umask)
+        callers[folder] = umask, harness.start("exec", *flags, "Go.", cwd=folder, umask=umask)
     model.wait_for_requests(2)
     gate.open()
 
     for folder, (umask, caller) in callers.items():
         assert caller.communicate()[0] == "Done.\n"
-        rig.run("threads", "export", "last", "-o", "export", cwd=folder, umask=umask)
+        harness.run("threads", "export", "last", "-o", "export", cwd=folder, umask=umask)
         names = "patched", "patched/file", "ran", "ran/file", "answer", "export", "hooked"
         check_modes([folder / name for name in names], umask)
     shutil.rmtree(folder / "ran")
-    rig.run("undo", cwd=folder)
-    rig.run("redo", cwd=folder, umask=0o007)
+    harness.run("undo", cwd=folder)
+    harness.run("redo", cwd=folder, umask=0o007)
     check_modes([folder / "patched"], 0o007)
     check_modes([folder / "patched/file"], umask)
-    check_home_is_private(rig)
+    check_home_is_private(harness)
 
 
-def test_a_batch_and_its_report_follow_the_umask(rig):
-    batch = Batch(rig)
+def test_a_batch_and_its_report_follow_the_umask(harness):
+    batch = Batch(harness)
     batch.write({"id": "one", "prompt": "touch made"})
     batch.run(umask=0o002)
-    rig.run("report", batch.out, "--predictions", batch.out / "p.jsonl", umask=0o002)
+    harness.run("report", batch.out, "--predictions", batch.out / "p.jsonl", umask=0o002)
     check_modes([batch.out, *batch.out.rglob("*")], 0o002)
-    check_home_is_private(rig)
+    check_home_is_private(harness)

@@ -13,7 +13,7 @@ _CLONE_NEWNS = 0x20000
 
 
 @pytest.fixture
-def small_home(rig):
+def small_home(harness):
     """A small file system that only this thread, and what it starts, can see."""
     if sys.platform != "linux":
         pytest.skip("needs Linux's mount namespaces")
@@ -25,8 +25,8 @@ def small_home(rig):
         pytest.skip(f"cannot make a mount namespace: {error}")
     try:
         subprocess.check_call(["mount", "--make-rprivate", "/"])
-        subprocess.check_call(["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", rig.home])
-        rig.configure()
+        subprocess.check_call(["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", harness.home])
+        harness.configure()
         yield
     finally:
         libc("setns", outside, _CLONE_NEWNS)
@@ -34,31 +34,33 @@ def small_home(rig):
         os.chdir(cwd)
 
 
-def test_on_a_full_disk_or_a_read_only_home_nothing_is_lost(rig, model, small_home):
+def test_on_a_full_disk_or_a_read_only_home_nothing_is_lost(harness, model, small_home):
     def remount(how):
-        subprocess.check_call(["mount", "-o", f"remount,{how}", rig.home])
+        subprocess.check_call(["mount", "-o", f"remount,{how}", harness.home])
 
     def check_commands(cause):
-        assert transcript.stem in rig.run("threads", "search", "touch").stdout
+        assert transcript.stem in harness.run("threads", "search", "touch").stdout
         for command in ("undo", "threads name last new", "exec resume --last Hello"):
-            assert cause in rig.run(*command.split(), code=1).stderr
-        assert (rig.work / "made").exists() and transcript.read_bytes() == stored
+            assert cause in harness.run(*command.split(), code=1).stderr
+        assert (harness.work / "made").exists() and transcript.read_bytes() == stored
 
     model.script(obey, obey)
     model.always("Hello.")
-    rig.exec("touch made")
-    (transcript,) = rig.transcripts()
+    harness.exec("touch made")
+    (transcript,) = harness.transcripts()
     stored = transcript.read_bytes()
-    stored += b"\n" * (-len(stored) % os.statvfs(rig.home).f_bsize)  # No room in its last block.
+    stored += b"\n" * (
+        -len(stored) % os.statvfs(harness.home).f_bsize
+    )  # No room in its last block.
     transcript.write_bytes(stored)
 
     remount("ro")
     check_commands("Read-only file system")
     remount("rw")
     with pytest.raises(OSError, match="No space"):
-        (rig.home / "filler").write_bytes(bytes(2**21))
+        (harness.home / "filler").write_bytes(bytes(2**21))
     check_commands("No space left on device")
-    rig.run("daemon", "start")
-    rig.run("daemon", "stop")
-    rig.run("threads", "delete", "last")
-    assert not rig.transcripts()
+    harness.run("daemon", "start")
+    harness.run("daemon", "stop")
+    harness.run("threads", "delete", "last")
+    assert not harness.transcripts()

@@ -1,9 +1,9 @@
 import pytest
 
-from tests.support.seat import Seat
+from tests.support.terminal_user import TerminalUser
 
 
 @pytest.fixture
-def seat(rig):
-    with Seat(rig) as taken:
+def terminal_user(harness):
+    with TerminalUser(harness) as taken:
         yield taken

@@ -3,11 +3,11 @@
 import tempfile
 from pathlib import Path
 
+from tests.support.harness import Harness
 from tests.support.model import ScriptedModel, delay, say, think, usage
 from tests.support.model.calls import run
-from tests.support.rig import Rig
 from tests.support.screenshot import screenshot
-from tests.support.seat import Seat, fix
+from tests.support.terminal_user import TerminalUser, fix
 
 TESTS = """\
 from cart import total
@@ -40,14 +40,16 @@ def main(target):
     with (
         tempfile.TemporaryDirectory(dir="/var/tmp") as folder,
         ScriptedModel() as model,
-        Seat(Rig(Path(folder), model)) as seat,
+        TerminalUser(Harness(Path(folder), model)) as terminal_user,
     ):
-        (seat.project / "test_cart.py").write_text(TESTS)
-        (seat.project / "pytest.ini").write_text("[pytest]\nconsole_output_style = classic\n")
-        (seat.project / ".gitignore").write_text("__pycache__\n")
-        seat.configure("models.scripted.price = { input = 2, output = 10, cached = 0.2 }")
+        (terminal_user.project / "test_cart.py").write_text(TESTS)
+        (terminal_user.project / "pytest.ini").write_text(
+            "[pytest]\nconsole_output_style = classic\n"
+        )
+        (terminal_user.project / ".gitignore").write_text("__pycache__\n")
+        terminal_user.configure("models.scripted.price = { input = 2, output = 10, cached = 0.2 }")
         script(model)
-        terminal = seat.open(columns=86, lines=40)
+        terminal = terminal_user.open(columns=86, lines=40)
         terminal.turn("The cart total is too low. Find out why and fix it.")
         terminal.watch(0.3)
         assert "✓ $ pytest" in terminal.text, terminal.text

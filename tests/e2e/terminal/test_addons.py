@@ -1,17 +1,17 @@
 """Skills, custom prompts, plugins and notes in the terminal."""
 
-from tests.support.addons import plugin, skill, use
+from tests.support.extensions import plugin, skill, use
 from tests.support.terminal import ENTER, TAB
 from tests.support.trees import write
 
 
-def test_skills_and_prompts_complete_and_the_commands_show_the_rest(seat, model):
-    home = seat.rig.home
+def test_skills_and_prompts_complete_and_the_commands_show_the_rest(terminal_user, model):
+    home = terminal_user.harness.home
     skill(home / "skills", "pdf", "Merges documents.")
     plugin(home / "plugins/kitchen")
     write(home / "prompts/fix.md", "---\ndescription: Mends\nargument-hint: [bug]\n---\nFix $1.")
     model.script(use("save_memory", note="Prices are in cents"), "Merged.", "Fixed.")
-    terminal = seat.open()
+    terminal = terminal_user.open()
     terminal.press("Use $p")
     terminal.see("Merges documents.")
     terminal.press(TAB)

@@ -5,14 +5,14 @@ import re
 
 from tests.support.model import say, usage
 from tests.support.model.calls import run
-from tests.support.seat import FIXED, READY, SOURCE, fix
 from tests.support.terminal import DOWN, ENTER, ESC, TAB, UP, ctrl
+from tests.support.terminal_user import FIXED, READY, SOURCE, fix
 from triode.ui.terminal.commands.table import COMMANDS
 
 
-def test_reports_and_unknown_commands_never_reach_the_model(seat, model):
+def test_reports_and_unknown_commands_never_reach_the_model(terminal_user, model):
     model.script("The *answer*.")
-    terminal = seat.open()
+    terminal = terminal_user.open()
     terminal.turn("Ask")
     terminal.press("/stat")
     terminal.see("show this thread's settings")
@@ -35,15 +35,15 @@ def test_reports_and_unknown_commands_never_reach_the_model(seat, model):
         terminal.see(wanted)
     assert all(f"/{name} " in terminal.text for name in COMMANDS)
     assert b"]52;c;" + base64.b64encode(b"The *answer*.") in terminal.output
-    assert "The *answer*." in (seat.project / "talk.md").read_text()
+    assert "The *answer*." in (terminal_user.project / "talk.md").read_text()
     assert terminal.caret_row == "› /nonesuch now"
     assert len(model.requests) == 1
 
 
-def test_diff_undo_redo_and_rewind(seat, model):
-    cart = seat.project / "cart.py"
+def test_diff_undo_redo_and_rewind(terminal_user, model):
+    cart = terminal_user.project / "cart.py"
     model.script("Hello.", fix(), "Fixed.", "Afresh.")
-    terminal = seat.open()
+    terminal = terminal_user.open()
     terminal.turn("Greet")
     terminal.turn("Fix it")
     terminal.enter("/diff")
@@ -67,10 +67,10 @@ def test_diff_undo_redo_and_rewind(seat, model):
     assert model.requests[-1].texts("user")[-1] == "Fix it better"
 
 
-def test_the_model_and_permissions_can_be_changed(seat, model):
+def test_the_model_and_permissions_can_be_changed(terminal_user, model):
     model.pages["/v1/models"] = {"data": [{"id": "scripted"}, {"id": "gpt-5.5"}]}
     model.always("Yes.")
-    terminal = seat.open()
+    terminal = terminal_user.open()
     terminal.enter("/model")
     terminal.answer("gpt-5.5", "5.5")
     terminal.answer("Reasoning effort", DOWN)
@@ -87,9 +87,9 @@ def test_the_model_and_permissions_can_be_changed(seat, model):
     assert "AGENTS.md" in request.texts("user")[-1]
 
 
-def test_background_jobs_are_listed_and_stopped_singly(seat, model):
+def test_background_jobs_are_listed_and_stopped_singly(terminal_user, model):
     model.script([run(f"echo up-{n}; sleep 99{n}", yield_time_ms=250) for n in (1, 2)], "Up.")
-    terminal = seat.open("Serve")
+    terminal = terminal_user.open("Serve")
     terminal.see("─ Done", "goes on as job", "2 jobs (/ps)")
     terminal.enter("/stop")
     terminal.answer("Stop which job?")
@@ -101,9 +101,9 @@ def test_background_jobs_are_listed_and_stopped_singly(seat, model):
     terminal.see_no("(/ps)")
 
 
-def test_threads_can_be_named_forked_compacted_and_resumed(seat, model):
+def test_threads_can_be_named_forked_compacted_and_resumed(terminal_user, model):
     model.script("About apples.", "In the fork.", "A summary.", "About pears.", "Back.")
-    terminal = seat.open()
+    terminal = terminal_user.open()
     terminal.turn("Apples?")
     terminal.enter("/rename orchard")
     terminal.enter("/fork")
@@ -121,20 +121,20 @@ def test_threads_can_be_named_forked_compacted_and_resumed(seat, model):
     assert terminal.text.count("• About apples.") == 2
 
 
-def test_resume_and_fork_from_the_shell(seat, model):
+def test_resume_and_fork_from_the_shell(terminal_user, model):
     model.script("About apples.", "About pears.", "Forked.")
-    first = seat.open()
+    first = terminal_user.open()
     first.turn("Fruit one?")
     first.enter("/new")
     first.turn("Fruit two?")
     first.quit()
     [hint] = re.findall(r"triode (resume \S+)", first.screen)
     for arguments in (hint.split(), ["resume", "--last"]):
-        resumed = seat.open(*arguments)
+        resumed = terminal_user.open(*arguments)
         resumed.see("› Fruit two?", "• About pears.", "110 tokens")
         resumed.quit()
 
-    picker = seat.launch("fork")
+    picker = terminal_user.caller("fork")
     picker.see("Fork a thread", "› Fruit two?", "│ • About pears.")
     picker.press(TAB, "apples")
     picker.see("│ • About apples.", "~/shop")
@@ -144,10 +144,10 @@ def test_resume_and_fork_from_the_shell(seat, model):
     assert model.requests[-1].texts("assistant") == ["About apples."]
 
 
-def test_the_way_back_names_the_profile(seat, model):
-    (seat.rig.home / "work.config.toml").write_text('model = "other"')
+def test_the_way_back_names_the_profile(terminal_user, model):
+    (terminal_user.harness.home / "work.config.toml").write_text('model = "other"')
     model.script("Hello.")
-    terminal = seat.open("-p", "work")
+    terminal = terminal_user.open("-p", "work")
     terminal.enter("/modle")
     terminal.see("There is no /modle. Did you mean /model?")
     terminal.press(ctrl("u"))
@@ -156,19 +156,19 @@ def test_the_way_back_names_the_profile(seat, model):
     assert "To go on: triode --profile=work resume " in terminal.screen
 
 
-def test_requests_that_came_without_counts_are_not_shown_as_free(seat, model):
+def test_requests_that_came_without_counts_are_not_shown_as_free(terminal_user, model):
     model.script([say("Uncounted."), usage(0, 0)], "Counted.")
-    terminal = seat.open()
+    terminal = terminal_user.open()
     terminal.turn("One")
-    assert re.search(r"total +1 +\? +\? +\? +-", seat.rig.run("usage").stdout)
+    assert re.search(r"total +1 +\? +\? +\? +-", terminal_user.harness.run("usage").stdout)
     terminal.turn("Two")
-    assert re.search(r"total +2 +≥100 +≥0 +≥10 +-", seat.rig.run("usage").stdout)
+    assert re.search(r"total +2 +≥100 +≥0 +≥10 +-", terminal_user.harness.run("usage").stdout)
     terminal.enter("/usage")
     terminal.see("≥100", "The provider gave no counts for 1 of these requests.")
 
 
-def test_an_unknown_thread_is_an_error(seat):
-    terminal = seat.launch("resume", "nonesuch")
+def test_an_unknown_thread_is_an_error(terminal_user):
+    terminal = terminal_user.caller("resume", "nonesuch")
     assert terminal.exit_code() == 1
     assert "nonesuch" in terminal.screen
     assert terminal.modes == terminal.modes_at_start

@@ -11,11 +11,11 @@ FORM = {
 }
 
 
-def test_a_tool_is_approved_and_a_servers_form_is_filled_in(seat, model):
-    seat.configure(Stub(seat.rig).settings())
+def test_a_tool_is_approved_and_a_servers_form_is_filled_in(terminal_user, model):
+    terminal_user.configure(Stub(terminal_user.harness).settings())
     form = call("mcp__stub__ask", message="About you", requestedSchema=FORM)
     model.script(call("mcp__stub__erase", row=7), form, "Thanks.")
-    terminal = seat.open("Go")
+    terminal = terminal_user.open("Go")
     terminal.see("call stub.erase, which acts outside the sandbox", 'stub.erase {"row":7}')
     terminal.answer("Call this tool?")
     terminal.see("did erase")
@@ -29,14 +29,16 @@ def test_a_tool_is_approved_and_a_servers_form_is_filled_in(seat, model):
     assert '"content": {"age": 41, "size": "M"}' in model.requests[-1].outputs[-1]
 
 
-def test_servers_prompts_and_hooks_are_listed(seat, model):
+def test_servers_prompts_and_hooks_are_listed(terminal_user, model):
     node, script = everything()
-    seat.configure(
+    terminal_user.configure(
         server_settings("all", command=node, args=[script], required=True)
-        + Stub(seat.rig, "broken").settings()
+        + Stub(terminal_user.harness, "broken").settings()
     )
-    write_hooks(seat.rig.home, UserPromptSubmit=hook("sleep 600", statusMessage="Checking it"))
-    terminal = seat.open()
+    write_hooks(
+        terminal_user.harness.home, UserPromptSubmit=hook("sleep 600", statusMessage="Checking it")
+    )
+    terminal = terminal_user.open()
     terminal.enter("/mcp")
     terminal.see("all  connected", "get-sum", "the database is missing")
     terminal.enter("/hooks")
@@ -47,11 +49,11 @@ def test_servers_prompts_and_hooks_are_listed(seat, model):
     terminal.see("Checking it")
 
 
-def test_a_blocked_hook_can_be_let_out_of_the_sandbox(seat, model):
-    write_hooks(seat.rig.home, UserPromptSubmit=hook("touch ~/pinged"))
+def test_a_blocked_hook_can_be_let_out_of_the_sandbox(terminal_user, model):
+    write_hooks(terminal_user.harness.home, UserPromptSubmit=hook("touch ~/pinged"))
     model.script("All done.")
-    terminal = seat.open("Go")
+    terminal = terminal_user.open("Go")
     terminal.see("The sandbox blocked writing")
     terminal.answer("Run this hook outside the sandbox?", "2")
     terminal.see("All done.")
-    assert (seat.rig.user_home / "pinged").exists()
+    assert (terminal_user.harness.user_home / "pinged").exists()

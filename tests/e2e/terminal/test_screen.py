@@ -9,11 +9,10 @@ import sys
 
 import pytest
 
+from tests.support.harness import TRIODE
 from tests.support.model import Gate, say, stall
 from tests.support.model.calls import escalated, patch, run
 from tests.support.model.parts import Raw
-from tests.support.rig import TRIODE
-from tests.support.seat import ARMED, READY, fix
 from tests.support.terminal import (
     ALTERNATE_SCREEN,
     BRACKETED_PASTE,
@@ -22,6 +21,7 @@ from tests.support.terminal import (
     FOCUS_REPORTS,
     ctrl,
 )
+from tests.support.terminal_user import ARMED, READY, fix
 from tests.support.tiny_model import hub_server, tiny_repository
 
 HOSTILE = "<\x1b[2J\x1b]0;owned\x07\r\x07\x9b2J>"
@@ -54,10 +54,10 @@ def numbered_lines(gates):
     return [*parts, Raw((*deltas[140:], done)), say("The end.")]
 
 
-def test_resizing_leaves_each_line_once_also_on_resume(seat, model):
+def test_resizing_leaves_each_line_once_also_on_resume(terminal_user, model):
     gates = Gate(), Gate()
     model.script(numbered_lines(gates))
-    terminal = seat.open("Count")
+    terminal = terminal_user.open("Count")
     for gate, last, columns in zip(gates, ("line 069", "line 139"), (40, 120), strict=True):
         terminal.see(last)
         terminal.resize(columns, 30)
@@ -66,7 +66,7 @@ def test_resizing_leaves_each_line_once_also_on_resume(seat, model):
     assert_each_line_once(terminal.text)
     terminal.quit()
 
-    resumed = seat.launch("resume", "--last")
+    resumed = terminal_user.caller("resume", "--last")
     for columns in (40, 120):
         resumed.see("triode")
         resumed.resize(columns, 30)
@@ -76,9 +76,9 @@ def test_resizing_leaves_each_line_once_also_on_resume(seat, model):
 
 
 @pytest.mark.skipif(not shutil.which("tmux"), reason="needs tmux")
-def test_resizing_a_terminal_that_rewraps_leaves_each_line_once(seat, model):
+def test_resizing_a_terminal_that_rewraps_leaves_each_line_once(terminal_user, model):
     def tmux(*arguments):
-        return subprocess.check_output([*server, *arguments], cwd=seat.user, text=True)
+        return subprocess.check_output([*server, *arguments], cwd=terminal_user.user, text=True)
 
     def see(wanted):
         outer.until(lambda: wanted in tmux("capture-pane", "-p", "-S", "-"), wanted)
@@ -87,9 +87,9 @@ def test_resizing_a_terminal_that_rewraps_leaves_each_line_once(seat, model):
     model.script(numbered_lines(gates))
     server = ["tmux", "-u", "-f", "/dev/null", "-S", "tmux.socket"]
     session = f"cd .. && exec {shlex.join(server)} new-session -c shop {TRIODE} Count"
-    outer = seat.launch(program=["sh", "-c", session])
+    outer = terminal_user.caller(program=["sh", "-c", session])
     outer.see(READY)
-    seat.callback(tmux, "kill-server")
+    terminal_user.callback(tmux, "kill-server")
     for gate, last, columns in zip(gates, ("line 069", "line 139"), (40, 120), strict=True):
         see(last)
         tmux("resize-window", "-x", str(columns))
@@ -101,7 +101,7 @@ def test_resizing_a_terminal_that_rewraps_leaves_each_line_once(seat, model):
     assert "Working" not in history
 
 
-def test_escape_sequences_never_reach_the_terminal(seat, model):
+def test_escape_sequences_never_reach_the_terminal(terminal_user, model):
     printing = r"printf 'out<\033[2'; sleep 0.1; printf 'J\033]0;owned\007\007>'"
     name = HOSTILE.replace("\r", "")
     model.script(
@@ -112,8 +112,8 @@ def test_escape_sequences_never_reach_the_terminal(seat, model):
         ],
         escalated(f"echo '{HOSTILE}'"),
     )
-    seat.configure("tui.notifications = false")
-    terminal = seat.open("Begin", lines=50)
+    terminal_user.configure("tui.notifications = false")
+    terminal = terminal_user.open("Begin", lines=50)
     terminal.see(
         ARMED,
         r"said<\x1b[2J",
@@ -129,18 +129,18 @@ def test_escape_sequences_never_reach_the_terminal(seat, model):
     assert "› Begin" in terminal.text
 
 
-def test_it_fits_forty_columns_without_colour(seat, model):
-    seat.env["NO_COLOR"] = "1"
+def test_it_fits_forty_columns_without_colour(terminal_user, model):
+    terminal_user.env["NO_COLOR"] = "1"
     model.script(fix(), "```python\nreturn 1\n```")
-    terminal = seat.open("Fix it", columns=40)
+    terminal = terminal_user.open("Fix it", columns=40)
     terminal.see("─ Done", "workspace-write", READY, "0% cached", "+     return sum(prices)")
     assert not re.search(rb"\x1b\[(\d+;)*(3[0-8]|9[0-7])(;\d+)*m", terminal.output)
 
 
-def test_the_alternate_screen_can_be_asked_for(seat, model):
-    seat.configure('tui.alternate_screen = "always"')
+def test_the_alternate_screen_can_be_asked_for(terminal_user, model):
+    terminal_user.configure('tui.alternate_screen = "always"')
     model.script("Hello.")
-    terminal = seat.open("Hi")
+    terminal = terminal_user.open("Hi")
     terminal.see("─ Done", "• Hello.")
     assert terminal.emulator.has_mode(ALTERNATE_SCREEN)
     terminal.quit()
@@ -148,8 +148,8 @@ def test_the_alternate_screen_can_be_asked_for(seat, model):
     assert_restored(terminal)
 
 
-def test_one_ctrl_c_does_not_quit_and_two_do(seat):
-    terminal = seat.open()
+def test_one_ctrl_c_does_not_quit_and_two_do(terminal_user):
+    terminal = terminal_user.open()
     terminal.press(ctrl("c"))
     terminal.see("ctrl+c again to quit")
     terminal.press(ctrl("c"))
@@ -158,9 +158,9 @@ def test_one_ctrl_c_does_not_quit_and_two_do(seat):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_in_mid_turn_restores_the_terminal(seat, model, number):
+def test_a_signal_in_mid_turn_restores_the_terminal(terminal_user, model, number):
     model.script([say("Begun."), stall()])
-    terminal = seat.open("Begin")
+    terminal = terminal_user.open("Begin")
     terminal.see("Begun.")
     terminal.press(ctrl("t"))
     terminal.see("Transcript")
@@ -170,36 +170,36 @@ def test_a_signal_in_mid_turn_restores_the_terminal(seat, model, number):
     assert_restored(terminal)
 
 
-def test_a_hang_up_ends_it_and_its_command_and_keeps_the_draft(seat, model):
+def test_a_hang_up_ends_it_and_its_command_and_keeps_the_draft(terminal_user, model):
     model.script(run("sleep 300"), "Back.")
-    terminal = seat.open("Wait")
-    terminal.until(lambda: seat.rig.processes("sleep"), "the command")
+    terminal = terminal_user.open("Wait")
+    terminal.until(lambda: terminal_user.harness.processes("sleep"), "the command")
     terminal.press("unsent words")
     terminal.see("› unsent words")
     terminal.hang_up()
     assert terminal.process.wait(30) in (0, 128 + signal.SIGHUP)
-    assert "unsent words" in (seat.config.parent / "history.jsonl").read_text()
-    assert not seat.rig.processes("sleep")
-    assert seat.rig.exec("resume", "--last", "Go on").stdout == "Back.\n"
+    assert "unsent words" in (terminal_user.config.parent / "history.jsonl").read_text()
+    assert not terminal_user.harness.processes("sleep")
+    assert terminal_user.harness.exec("resume", "--last", "Go on").stdout == "Back.\n"
     assert "interrupted" in model.requests[-1].outputs[0]
 
 
-def test_a_crash_restores_the_terminal(seat):
+def test_a_crash_restores_the_terminal(terminal_user):
     broken = "from triode.ui.terminal.pager import Pager\nPager.rows = lambda *_: 1 / 0"
     program = [sys.executable, "-c", f"{broken}\nfrom triode.__main__ import main\nmain()"]
-    terminal = seat.open(program=program)
+    terminal = terminal_user.open(program=program)
     terminal.press(ctrl("t"))
     assert terminal.exit_code() == 1
     assert "division by zero" in terminal.text
-    (seat.rig.home / "log" / "triode.log").unlink()  # This traceback is expected.
+    (terminal_user.harness.home / "log" / "triode.log").unlink()  # This traceback is expected.
     assert_restored(terminal)
 
 
-def test_a_models_download_leaves_the_screen_whole(seat):
+def test_a_models_download_leaves_the_screen_whole(terminal_user):
     pytest.importorskip("xllamacpp", reason="needs the `local` extra")
     with hub_server("test/tiny", tiny_repository()) as hub:
-        seat.env["HF_ENDPOINT"] = hub.origin
-        terminal = seat.launch("--local-provider", "embedded", "-m", "test/tiny")
+        terminal_user.env["HF_ENDPOINT"] = hub.origin
+        terminal = terminal_user.caller("--local-provider", "embedded", "-m", "test/tiny")
         terminal.press("typed meanwhile")
         terminal.see("· Downloading test/tiny", "100%|", "Converting", READY)
     assert terminal.text.count("─" * 100) == 2
@@ -207,9 +207,9 @@ def test_a_models_download_leaves_the_screen_whole(seat):
     assert terminal.caret_row == "› typed meanwhile"
 
 
-def test_suspending_gives_the_terminal_back_until_it_is_in_front_again(seat):
-    seat.env["PS1"] = "shell> "
-    terminal = seat.launch(program=["bash", "--norc", "--noediting", "-i"])
+def test_suspending_gives_the_terminal_back_until_it_is_in_front_again(terminal_user):
+    terminal_user.env["PS1"] = "shell> "
+    terminal = terminal_user.caller(program=["bash", "--norc", "--noediting", "-i"])
     terminal.press(TRIODE, ENTER)
     terminal.see(READY)
     terminal.press("my draft", ctrl("z"))
@@ -225,7 +225,7 @@ def test_suspending_gives_the_terminal_back_until_it_is_in_front_again(seat):
     assert terminal.modes != terminal.modes_at_start
 
 
-def test_without_a_terminal_it_points_to_exec(seat):
-    ran = subprocess.run([TRIODE], env=seat.env, input="", capture_output=True, text=True)
+def test_without_a_terminal_it_points_to_exec(terminal_user):
+    ran = subprocess.run([TRIODE], env=terminal_user.env, input="", capture_output=True, text=True)
     assert ran.returncode
     assert "triode exec" in ran.stderr

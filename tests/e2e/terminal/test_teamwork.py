@@ -2,47 +2,47 @@
 
 import json
 
-from tests.support.crew import Crew, done, spawn
+from tests.support.agent_scripts import AgentScripts, done, spawn
 from tests.support.model import Gate, say
 from tests.support.model.calls import run
-from tests.support.seat import FIXED, SOURCE, fix
+from tests.support.terminal_user import FIXED, SOURCE, fix
 
 SHIFT_TAB = "\x1b[Z"
 
 
-def test_a_plan_ends_with_an_offer_that_leaves_plan_mode(seat, model):
+def test_a_plan_ends_with_an_offer_that_leaves_plan_mode(terminal_user, model):
     model.script(fix(), "Drop the slice.", "Drop the slice, then test.", fix(), "Fixed.")
-    terminal = seat.open()
+    terminal = terminal_user.open()
     terminal.press(SHIFT_TAB)
     terminal.see("plan mode · scripted · read-only")
     terminal.turn("Fix the total")
     terminal.see("Implement this plan?")
-    assert (seat.project / "cart.py").read_text() == SOURCE
+    assert (terminal_user.project / "cart.py").read_text() == SOURCE
     terminal.turn("Add a test")
     terminal.answer("Implement this plan?")
     terminal.see("Plan mode is off", "Fixed.")
     terminal.see_no("Implement this plan?")
-    assert (seat.project / "cart.py").read_text() == FIXED
+    assert (terminal_user.project / "cart.py").read_text() == FIXED
 
 
-def test_a_plan_can_be_implemented_with_a_fresh_context(seat, model):
+def test_a_plan_can_be_implemented_with_a_fresh_context(terminal_user, model):
     model.script("Drop the slice.", fix(), "Fixed.")
-    terminal = seat.open()
+    terminal = terminal_user.open()
     terminal.enter("/plan A long story")
     terminal.answer("Implement this plan?", "2")
     terminal.see("New thread", "Fixed.")
     assert "Drop the slice." in model.requests[-1].text
     assert "long story" not in model.requests[-1].text
-    assert (seat.project / "cart.py").read_text() == FIXED
+    assert (terminal_user.project / "cart.py").read_text() == FIXED
 
 
-def test_agents_show_as_a_live_tree_and_can_be_read_afterwards(seat, model):
-    crew, gate = Crew(model), Gate()
+def test_agents_show_as_a_live_tree_and_can_be_read_afterwards(terminal_user, model):
+    crew, gate = AgentScripts(model), Gate()
     crew.script("root", [spawn("lead", "Lead the fix."), spawn("quick")], done("lead"), "All done.")
     crew.script("lead", spawn("scout", role="explorer"), done("lead/scout"), "Led it.")
     crew.script("lead/scout", run("cat cart.py"), [gate, say("Line 2\x1b[2J is wrong.")])
     crew.script("quick", "Quickly.")
-    terminal = seat.open("Delegate")
+    terminal = terminal_user.open("Delegate")
     terminal.see("├ ○ lead", "│ └ ○ scout  explorer", "$ cat cart.py", "└ ✓ quick")
     gate.open()
     terminal.see(
@@ -54,10 +54,10 @@ def test_agents_show_as_a_live_tree_and_can_be_read_afterwards(seat, model):
     terminal.see("lead · completed", "› Lead the fix.", "• Led it.")
 
 
-def test_review_asks_what_and_shows_the_findings(seat, model):
+def test_review_asks_what_and_shows_the_findings(terminal_user, model):
     finding = {"priority": 1, "title": "Skips one", "file": "cart.py", "line": 2, "body": "Slice."}
     model.script(run("cat cart.py"), json.dumps({"findings": [finding], "summary": "One fault."}))
-    terminal = seat.open("--plan")
+    terminal = terminal_user.open("--plan")
     terminal.enter("/review")
     terminal.answer("Review what?")
     terminal.see("› Review the uncommitted changes.", "$ cat cart.py", "[P1] Skips one", "─ Done")

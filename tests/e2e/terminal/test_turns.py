@@ -5,14 +5,14 @@ import shutil
 from tests.support.hooks import hook, write_hooks
 from tests.support.model import Gate, call, http_error, say, stall, think, unfinished, usage
 from tests.support.model.calls import run
-from tests.support.seat import FIXED, fix
 from tests.support.terminal import ENTER, ESC, TAB, ctrl, pasted
+from tests.support.terminal_user import FIXED, fix
 from tests.support.trees import write
 
 WAIT = "until [ -e go ]; do sleep 0.05; done"
 
 
-def test_a_bug_fix_shows_each_step_and_ends_with_a_summary(seat, model):
+def test_a_bug_fix_shows_each_step_and_ends_with_a_summary(terminal_user, model):
     check = run("python3 -B -c 'import cart; assert cart.total([1, 2]) == 3'")
     plan = [{"step": "Reproduce", "status": "completed"}, {"step": "Fix", "status": "in_progress"}]
     model.script(
@@ -21,8 +21,8 @@ def test_a_bug_fix_shows_each_step_and_ends_with_a_summary(seat, model):
         check,
         [say("It skipped the ", "`first` price."), usage(input=12_800, output=0, cached=6550)],
     )
-    seat.configure("models.scripted.price = { input = 100, output = 100 }")
-    terminal = seat.open("Fix the total")
+    terminal_user.configure("models.scripted.price = { input = 100, output = 100 }")
+    terminal = terminal_user.open("Fix the total")
     terminal.see(
         "─ Done", "1 file changed", "scripted · workspace-write · 10% context · 50% cached · $1.31"
     )
@@ -37,17 +37,17 @@ def test_a_bug_fix_shows_each_step_and_ends_with_a_summary(seat, model):
     shown += ["✓ Edited cart.py +1 -1", "2 -     return sum(prices[1:])", "✓ $ python3"]
     shown += ["• It skipped the first price.", "13.1k tokens", "\n  cart.py +1 -1"]
     terminal.see(*shown)
-    assert (seat.project / "cart.py").read_text() == FIXED
+    assert (terminal_user.project / "cart.py").read_text() == FIXED
     terminal.quit()
     assert "13,100 in (50% cached)" in terminal.screen
     assert "To go on: triode resume " in terminal.screen
 
 
-def test_parallel_commands_and_a_streaming_patch_are_live(seat, model):
+def test_parallel_commands_and_a_streaming_patch_are_live(terminal_user, model):
     model.script([run(f"echo $((10 + {n})); {WAIT}; exit {n}") for n in (1, 2)], "Both failed.")
-    terminal = seat.open("Run both")
+    terminal = terminal_user.open("Run both")
     terminal.see("○ $ echo $((10 + 1))", "│ 11", "○ $ echo $((10 + 2))", "│ 12", "Working")
-    (seat.project / "go").touch()
+    (terminal_user.project / "go").touch()
     terminal.see("Both failed.", "last command failed")
     assert terminal.text.count("│ 11") == 1
     model.script([unfinished(fix()), stall()])
@@ -55,10 +55,10 @@ def test_parallel_commands_and_a_streaming_patch_are_live(seat, model):
     terminal.see("○ Edit cart.py")
 
 
-def test_enter_steers_and_tab_queues(seat, model):
+def test_enter_steers_and_tab_queues(terminal_user, model):
     gate = Gate()
     model.script([gate, run("true")], "Steered.", "Second turn.")
-    terminal = seat.open("Begin")
+    terminal = terminal_user.open("Begin")
     terminal.see("Working")
     terminal.press("mind the tests", ENTER, "then docs", TAB, "a typo", TAB)
     terminal.see("steering: mind the tests", "queued: then docs", "queued: a typo")
@@ -73,10 +73,10 @@ def test_enter_steers_and_tab_queues(seat, model):
     assert "↳" not in terminal.text
 
 
-def test_a_queued_command_does_not_hold_up_what_follows_it(seat, model):
+def test_a_queued_command_does_not_hold_up_what_follows_it(terminal_user, model):
     gate = Gate()
     model.script([gate, say("First turn.")], "Second turn.")
-    terminal = seat.open("Begin")
+    terminal = terminal_user.open("Begin")
     terminal.see("Working")
     terminal.press("/help ", TAB, "then docs", TAB)
     terminal.see("queued: /help", "queued: then docs")
@@ -84,21 +84,21 @@ def test_a_queued_command_does_not_hold_up_what_follows_it(seat, model):
     terminal.see("list the commands and keys", "Second turn.")
 
 
-def test_escape_keeps_partial_text_kills_the_command_and_returns_the_queue(seat, model):
+def test_escape_keeps_partial_text_kills_the_command_and_returns_the_queue(terminal_user, model):
     model.script([run("echo started; sleep 4321"), unfinished(say("Half a thou")), stall()], "On.")
-    terminal = seat.open("Begin")
+    terminal = terminal_user.open("Begin")
     terminal.see("│ started", "Half a thou")
     terminal.press("later", TAB, ESC)
     terminal.see("─ Interrupted", "• Half a thou\n  … cut short", "› later")
-    assert not seat.rig.processes("sleep")
+    assert not terminal_user.harness.processes("sleep")
     terminal.turn("")
     assert "Half a thou" in model.requests[-1].text
 
 
-def test_a_retry_shows_its_cause_and_a_countdown(seat, model):
+def test_a_retry_shows_its_cause_and_a_countdown(terminal_user, model):
     model.script(http_error(400, "no such model"))
     model.script(http_error(500, "the disk is on fire", headers={"retry-after": "20"}))
-    terminal = seat.open("Begin")
+    terminal = terminal_user.open("Begin")
     terminal.see("no such model", "─ Failed")
     terminal.enter("Again")
     terminal.see("Retrying in ", "attempt 1 of ", "HTTP 500: the disk is on fire")
@@ -106,9 +106,9 @@ def test_a_retry_shows_its_cause_and_a_countdown(seat, model):
     terminal.see("─ Interrupted")
 
 
-def test_the_full_transcript_unfolds_output_and_finds_text(seat, model):
+def test_the_full_transcript_unfolds_output_and_finds_text(terminal_user, model):
     model.script(run("seq 1000 1200"), "Counted.")
-    terminal = seat.open("Count")
+    terminal = terminal_user.open("Count")
     terminal.see("─ Done", "198 earlier lines")
     before = terminal.text
     terminal.press(ctrl("t"), "/", "1042", ENTER)
@@ -117,17 +117,17 @@ def test_the_full_transcript_unfolds_output_and_finds_text(seat, model):
     terminal.until(lambda: terminal.text == before, "the screen as it was")
 
 
-def test_a_shell_command_runs_outside_the_sandbox(seat, model):
-    terminal = seat.open("-s", "read-only")
+def test_a_shell_command_runs_outside_the_sandbox(terminal_user, model):
+    terminal = terminal_user.open("-s", "read-only")
     terminal.enter("!touch mine && echo made-$((1 + 1))")
     terminal.see("✓ ! touch mine", "│ made-2")
-    assert (seat.project / "mine").exists()
+    assert (terminal_user.project / "mine").exists()
     assert not model.requests
 
 
-def test_a_turn_that_ends_out_of_sight_rings(seat, model):
+def test_a_turn_that_ends_out_of_sight_rings(terminal_user, model):
     model.always("Hello.")
-    terminal = seat.open()
+    terminal = terminal_user.open()
     terminal.turn("Watched")
     assert terminal.emulator.bells == 0
     terminal.write("\x1b[O" + pasted("Unwatched") + ENTER)
@@ -135,30 +135,30 @@ def test_a_turn_that_ends_out_of_sight_rings(seat, model):
     assert b"\x1b]777;notify;triode;" in terminal.output
 
 
-def test_a_prompt_that_a_hook_blocked_comes_back_and_holds_nothing_up(seat, model):
-    write_hooks(seat.rig.home, UserPromptSubmit=hook("! grep -q hunter2 || exit 2"))
-    terminal = seat.open()
+def test_a_prompt_that_a_hook_blocked_comes_back_and_holds_nothing_up(terminal_user, model):
+    write_hooks(terminal_user.harness.home, UserPromptSubmit=hook("! grep -q hunter2 || exit 2"))
+    terminal = terminal_user.open()
     terminal.enter("My password is hunter2")
     terminal.see("A hook blocked the prompt")
     terminal.until(lambda: "› My password is hunter2" in terminal.screen, "the draft")
     assert "sending" not in terminal.screen
 
 
-def test_the_footer_counts_no_tokens_that_were_not_reported(seat, model):
+def test_the_footer_counts_no_tokens_that_were_not_reported(terminal_user, model):
     model.script([say("Hello."), usage(input=0, output=0)])
-    terminal = seat.open("hi")
+    terminal = terminal_user.open("hi")
     terminal.see("─ Done")
     assert "0 tokens" not in terminal.screen and "cached" not in terminal.screen
 
 
-def test_a_slow_first_checkpoint_is_named_while_a_write_waits(seat, model):
-    held = seat.rig.folder / "held"
+def test_a_slow_first_checkpoint_is_named_while_a_write_waits(terminal_user, model):
+    held = terminal_user.harness.folder / "held"
     git = f'while [ -e {held} ]; do sleep 0.05; done; exec {shutil.which("git")} "$@"'
-    write(seat.rig.folder / "bin/git", f"#!/bin/sh\n{git}\n")
-    (seat.rig.folder / "bin/git").chmod(0o755)
-    seat.env["PATH"] = f"{seat.rig.folder}/bin:{seat.env['PATH']}"
+    write(terminal_user.harness.folder / "bin/git", f"#!/bin/sh\n{git}\n")
+    (terminal_user.harness.folder / "bin/git").chmod(0o755)
+    terminal_user.env["PATH"] = f"{terminal_user.harness.folder}/bin:{terminal_user.env['PATH']}"
     model.script(fix(), stall())
-    terminal = seat.open()
+    terminal = terminal_user.open()
     held.touch()
     terminal.enter("Fix the total")
     terminal.see("Saving files for undo")

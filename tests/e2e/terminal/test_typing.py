@@ -5,13 +5,13 @@ import signal
 import pytest
 from PIL import Image
 
-from tests.support.seat import READY
 from tests.support.terminal import BACKSPACE, ENTER, LEFT, TAB, UP, ctrl, pasted
+from tests.support.terminal_user import READY
 
 
 @pytest.mark.parametrize("flags", [(), ("-m", "scripted")])
-def test_what_is_typed_before_the_first_frame_is_kept(seat, flags):
-    terminal = seat.launch(*flags)
+def test_what_is_typed_before_the_first_frame_is_kept(terminal_user, flags):
+    terminal = terminal_user.caller(*flags)
     terminal.write("typed ")
     terminal.see("› typed")
     terminal.write(f"earlx{BACKSPACE}y")
@@ -20,8 +20,8 @@ def test_what_is_typed_before_the_first_frame_is_kept(seat, flags):
     assert terminal.text.count("─" * 100) == 2
 
 
-def test_an_interrupt_while_it_loads_restores_the_terminal(seat):
-    terminal = seat.launch()
+def test_an_interrupt_while_it_loads_restores_the_terminal(terminal_user):
+    terminal = terminal_user.caller()
     terminal.see("›")
     terminal.process.send_signal(signal.SIGINT)
     assert terminal.exit_code() == 130
@@ -29,16 +29,16 @@ def test_an_interrupt_while_it_loads_restores_the_terminal(seat):
     assert "Traceback" not in terminal.text
 
 
-def test_a_mistake_in_a_flag_leaves_no_composer_behind(seat):
-    terminal = seat.launch("-C", "nowhere")
+def test_a_mistake_in_a_flag_leaves_no_composer_behind(terminal_user):
+    terminal = terminal_user.caller("-C", "nowhere")
     assert terminal.exit_code() == 2
     assert "nowhere does not exist" in terminal.text and "›" not in terminal.text
     assert terminal.modes == terminal.modes_at_start
 
 
-def test_pasted_lines_are_one_draft_that_only_enter_sends(seat, model):
+def test_pasted_lines_are_one_draft_that_only_enter_sends(terminal_user, model):
     model.always("Got it.")
-    terminal = seat.open()
+    terminal = terminal_user.open()
     ways = [[pasted("a\rb\rc")], ["a\rb\rc"], ["\x1b[200~a\rb\rc\x1b[2", "01~"]]
     for sent, writes in enumerate(ways):
         terminal.press(*writes)
@@ -49,10 +49,10 @@ def test_pasted_lines_are_one_draft_that_only_enter_sends(seat, model):
     assert [request.texts("user")[-1] for request in model.requests] == ["a\nb\nc"] * 4
 
 
-def test_a_large_paste_is_sent_whole_and_stays_folded(seat, model):
+def test_a_large_paste_is_sent_whole_and_stays_folded(terminal_user, model):
     log = "\n".join(f"entry {number}" for number in range(600))
     model.always("Read.")
-    terminal = seat.open()
+    terminal = terminal_user.open()
     terminal.write(pasted(log))
     terminal.see(f"[paste 1: {len(log):,} characters]")
     terminal.turn("")
@@ -60,8 +60,8 @@ def test_a_large_paste_is_sent_whole_and_stays_folded(seat, model):
     assert "592 more lines" in terminal.text
 
 
-def test_wide_and_combining_characters_are_edited_whole(seat):
-    terminal = seat.open(columns=20)
+def test_wide_and_combining_characters_are_edited_whole(terminal_user):
+    terminal = terminal_user.open(columns=20)
     cursor = terminal.emulator.cursor
     terminal.press("山川ab", LEFT, LEFT, LEFT, "林")
     terminal.until(lambda: (terminal.caret_row, cursor.x) == ("› 山林川ab", 6))
@@ -73,11 +73,11 @@ def test_wide_and_combining_characters_are_edited_whole(seat):
     terminal.see("› " + "x" * 16 + "ó\n  z")
 
 
-def test_at_finds_files_and_attaches_images(seat, model):
-    (seat.project / "my notes.txt").touch()
-    Image.new("RGB", (4, 4)).save(seat.project / "shot.png")
+def test_at_finds_files_and_attaches_images(terminal_user, model):
+    (terminal_user.project / "my notes.txt").touch()
+    Image.new("RGB", (4, 4)).save(terminal_user.project / "shot.png")
     model.always("Seen.")
-    terminal = seat.open()
+    terminal = terminal_user.open()
     for query, name, key in [("@mnts", "my notes.txt", TAB), ("@shot", "shot.png", ENTER)]:
         terminal.press(query)
         terminal.see(f"› {name}")
@@ -87,13 +87,13 @@ def test_at_finds_files_and_attaches_images(seat, model):
     assert len(model.requests[0].images) == 1
 
 
-def test_history_outlasts_the_run_and_can_be_searched(seat, model):
+def test_history_outlasts_the_run_and_can_be_searched(terminal_user, model):
     model.always("Yes.")
-    first = seat.open()
+    first = terminal_user.open()
     first.turn("about apples")
     first.turn("about pears")
     first.quit()
-    terminal = seat.open()
+    terminal = terminal_user.open()
     terminal.press(UP)
     terminal.see("› about pears")
     terminal.press(ctrl("r"))
@@ -101,9 +101,9 @@ def test_history_outlasts_the_run_and_can_be_searched(seat, model):
     terminal.until(lambda: terminal.caret_row == "› about apples")
 
 
-def test_the_draft_goes_through_the_external_editor(seat):
-    seat.env["EDITOR"] = """sh -c 'echo editing; read word; echo " $word" >> "$0"'"""
-    terminal = seat.open()
+def test_the_draft_goes_through_the_external_editor(terminal_user):
+    terminal_user.env["EDITOR"] = """sh -c 'echo editing; read word; echo " $word" >> "$0"'"""
+    terminal = terminal_user.open()
     terminal.press("begun", ctrl("g"))
     terminal.see("editing")
     assert terminal.modes == terminal.modes_at_start

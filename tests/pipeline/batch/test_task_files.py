@@ -6,8 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from triode.pipeline.batch.tasks import Task, TaskReader, folder_name
-from triode.pipeline.batch.template import Template
+from triode.pipeline.batch.tasks import Task, TaskReader, Template, folder_name
 from triode.pipeline.errors import TriodeError
 
 

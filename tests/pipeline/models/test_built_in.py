@@ -5,17 +5,14 @@ import pytest
 
 from tests.support.sampling import request, result, user
 from tests.support.wire import body
-from triode.pipeline.config.providers import Provider
-from triode.pipeline.config.schema import Config
+from triode.pipeline.config.schema import Config, Provider
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import ToolCall
 from triode.pipeline.models.built_in import BUILT_IN, needs_key, pick_provider, provider_named
 from triode.pipeline.models.choice import default_model, target_of
 from triode.pipeline.models.endpoint import endpoint_of
-from triode.pipeline.models.facts import UNKNOWN, facts_of
-from triode.pipeline.models.told import models_in
-from triode.pipeline.models.truncation import TruncationWatch
-from triode.pipeline.wire.codecs import CODECS
+from triode.pipeline.models.facts import UNKNOWN, TruncationWatch, facts_of, models_in
+from triode.pipeline.wire.encoder import CODECS
 
 
 def picked(env, **config):

@@ -3,11 +3,11 @@ from pathlib import Path
 import pytest
 
 from triode.pipeline.config.schema import Config
-from triode.pipeline.config.settings import Launch, Settings
+from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.policy.approval import rule_on_typing
 from triode.pipeline.policy.rules import PrefixRule, Rules
 
-SETTINGS = Settings(launch=Launch(cwd=Path("/work"), env={}), config=Config())
+SETTINGS = Settings(caller=Caller(cwd=Path("/work"), env={}), config=Config())
 RULES = Rules(prefixes=(PrefixRule((("whoami",),), "forbidden"),))
 
 

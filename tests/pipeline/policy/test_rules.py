@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from triode.pipeline.policy.plain import only_reads, plain_commands
 from triode.pipeline.policy.rules import PrefixRule, Rules, propose_prefix
+from triode.pipeline.policy.shell import only_reads, plain_commands
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None, database=None)
 

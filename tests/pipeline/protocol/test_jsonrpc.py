@@ -8,14 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
-from triode.pipeline.config.settings import Launch
+from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import InternalError, TriodeError
-from triode.pipeline.json_limits import MAX_DEPTH
+from triode.pipeline.json_text import MAX_DEPTH
 from triode.pipeline.protocol import catalog, jsonrpc, requests
 from triode.pipeline.protocol.address import WebAddress, parse_address
 from triode.pipeline.protocol.base import ProtocolError
-from triode.pipeline.protocol.handshake import caller_of, launch_for
-from triode.pipeline.protocol.json_schema import protocol_schema
+from triode.pipeline.protocol.catalog import protocol_schema
+from triode.pipeline.protocol.handshake import caller_from, caller_info
 from triode.pipeline.protocol.notifications import ThreadWarning
 
 KEYS = st.sampled_from(["id", "method", "params", "threadId", "input", "type", "text", "cwd"])
@@ -96,13 +96,13 @@ def test_every_message_can_be_decoded_by_a_client():
 
 
 def test_only_the_daemon_is_given_the_environment(tmp_path):
-    server = Launch(cwd=Path("/"), env={"KEY": "theirs"}, overrides={"a": 1}, profile="theirs")
-    local = Launch(cwd=tmp_path, env={"ODD": "\udcff=\n"}, overrides={"b": 2})
+    server = Caller(cwd=Path("/"), env={"KEY": "theirs"}, overrides={"a": 1}, profile="theirs")
+    local = Caller(cwd=tmp_path, env={"ODD": "\udcff=\n"}, overrides={"b": 2})
     far = msgspec.structs.replace(local, server="unix:///forwarded")
 
-    assert launch_for(caller_of(local, True), server) == local
-    assert caller_of(far, True).environment is None
-    assert launch_for(caller_of(far, True), server).overrides == {"a": 1, "b": 2}
+    assert caller_from(caller_info(local, True), server) == local
+    assert caller_info(far, True).environment is None
+    assert caller_from(caller_info(far, True), server).overrides == {"a": 1, "b": 2}
 
 
 def test_addresses():

@@ -24,9 +24,9 @@ from triode.pipeline.history import (
     ToolResult,
 )
 from triode.pipeline.sampling import ToolSpec
+from triode.pipeline.wire.adapt import is_strict
 from triode.pipeline.wire.encoder import Encoder
 from triode.pipeline.wire.payload import encode
-from triode.pipeline.wire.schemas import is_strict
 
 TARGETS = pytest.mark.parametrize(
     "model",

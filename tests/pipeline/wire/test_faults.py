@@ -2,9 +2,8 @@ import json
 
 import pytest
 
-from triode.pipeline.config.providers import Provider
-from triode.pipeline.wire.faults import from_response
-from triode.pipeline.wire.retry import RetryPolicy, jittered
+from triode.pipeline.config.schema import Provider
+from triode.pipeline.wire.faults import RetryPolicy, from_response, jittered
 
 
 def fault(status, message="", headers=None, **fields):

@@ -13,7 +13,7 @@ from tests.support.official import check_event
 from tests.support.wire import parse, target
 from triode.pipeline.history import Message, ToolCall, text_of
 from triode.pipeline.sampling import Finished, TextDelta
-from triode.pipeline.wire.sse import EventSplitter
+from triode.pipeline.wire.parser import EventSplitter
 
 WIRES = pytest.mark.parametrize("wire", list(SPEAKERS))
 words = st.text('a é雪🙂\n\r\u2028\x85"\\{}:', max_size=8).map("x{}".format)

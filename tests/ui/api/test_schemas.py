@@ -8,8 +8,8 @@ import pytest
 from msgspec import Meta, Struct
 
 from triode import TriodeError
-from triode.pipeline.wire.schemas import is_strict
-from triode.ui.api.schemas import schema_of
+from triode.pipeline.wire.adapt import is_strict
+from triode.ui.api.tools import schema_of
 
 
 class Level(enum.Enum):

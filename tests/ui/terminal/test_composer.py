@@ -3,16 +3,16 @@ import stat
 import pytest
 
 from triode.actors.storage.prompt_history import History
-from triode.pipeline.config.settings import Launch
+from triode.pipeline.config.settings import Caller
 from triode.ui.terminal.device.keys import Paste
+from triode.ui.terminal.input.completions import FileFinder
 from triode.ui.terminal.input.composer import Composer
 from triode.ui.terminal.input.draft import TypedMessage
-from triode.ui.terminal.input.files import FileFinder
 
 
 @pytest.fixture
 def composer(tmp_path):
-    return Composer(Launch(cwd=tmp_path, env={"HOME": str(tmp_path)}), [])
+    return Composer(Caller(cwd=tmp_path, env={"HOME": str(tmp_path)}), [])
 
 
 def press(composer, *keys):

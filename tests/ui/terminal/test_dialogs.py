@@ -7,10 +7,9 @@ import trio
 from trio.testing import wait_all_tasks_blocked
 
 from triode.ui.terminal.device.keys import Paste
-from triode.ui.terminal.dialogs.kinds import Menu, paragraphs
-from triode.ui.terminal.dialogs.stack import Dialogs
-from triode.ui.terminal.look.choices import Choice
-from triode.ui.terminal.look.rows import text_of
+from triode.ui.terminal.dialogs.widgets import Dialogs, Menu, paragraphs
+from triode.ui.terminal.render.choices import Choice
+from triode.ui.terminal.render.rows import text_of
 
 CHOICES = [Choice("Yes", "yes", key="y"), Choice("Always", "always"), Choice("No", "no", key="n")]
 

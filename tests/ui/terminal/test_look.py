@@ -5,12 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from triode.pipeline.protocol import items
-from triode.ui.terminal.look.cells import cell_rows
-from triode.ui.terminal.look.diffs import file_diffs
-from triode.ui.terminal.look.folding import Look
-from triode.ui.terminal.look.markdown import markdown_rows
-from triode.ui.terminal.look.rows import GOOD, KEYWORD, PLAIN, text_of, width_of, wrap
-from triode.ui.terminal.look.stream import MarkdownStream
+from triode.ui.terminal.render.calls import file_diffs
+from triode.ui.terminal.render.cells import cell_rows
+from triode.ui.terminal.render.markdown import MarkdownStream, markdown_rows
+from triode.ui.terminal.render.rows import GOOD, KEYWORD, PLAIN, Look, text_of, width_of, wrap
 
 BLOCKS = [
     "# A heading",

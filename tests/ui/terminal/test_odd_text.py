@@ -11,15 +11,13 @@ from pygments.token import Keyword
 from tests.support.odd_text import odd_text
 from triode.pipeline.protocol import items
 from triode.pipeline.protocol.threads import Turn
-from triode.ui.terminal.dialogs.kinds import Menu, paragraphs
-from triode.ui.terminal.look import code, fallback, rows
-from triode.ui.terminal.look.cells import TurnEnd, cell_rows, failure
-from triode.ui.terminal.look.choices import Choice
-from triode.ui.terminal.look.folding import Look
-from triode.ui.terminal.look.markdown import markdown_rows
-from triode.ui.terminal.look.rows import PLAIN, text_of
-from triode.ui.terminal.look.stream import MarkdownStream
+from triode.ui.terminal.dialogs.widgets import Menu, paragraphs
 from triode.ui.terminal.pager import Pager
+from triode.ui.terminal.render import fallback, markdown, rows
+from triode.ui.terminal.render.cells import TurnEnd, cell_rows, failure
+from triode.ui.terminal.render.choices import Choice
+from triode.ui.terminal.render.markdown import MarkdownStream, markdown_rows
+from triode.ui.terminal.render.rows import PLAIN, Look, text_of
 
 
 def cells_of(text):
@@ -106,8 +104,8 @@ def test_a_lexer_that_backtracks_without_end_is_given_up(monkeypatch):
         name = "Endless"
         tokens = {"root": [(r"(a+)+b", Keyword)]}
 
-    monkeypatch.setattr(code, "_lexer", lambda language: Endless())
-    assert code.highlight("a" * 99, "python")[0] == [(PLAIN, "a" * 99)]
+    monkeypatch.setattr(markdown, "_lexer", lambda language: Endless())
+    assert markdown.highlight("a" * 99, "python")[0] == [(PLAIN, "a" * 99)]
 
 
 def calls_made(action):

@@ -10,9 +10,8 @@ from triode.pipeline.protocol.items import (
 from triode.pipeline.protocol.threads import Turn
 from triode.ui.terminal import pager
 from triode.ui.terminal.device.keys import Paste
-from triode.ui.terminal.look.cells import cell_rows
-from triode.ui.terminal.look.folding import Look
-from triode.ui.terminal.look.rows import FOUND, text_of
+from triode.ui.terminal.render.cells import cell_rows
+from triode.ui.terminal.render.rows import FOUND, Look, text_of
 from triode.ui.terminal.transcript import REPLAYED_CELLS, ShownTranscript
 
 LOOK = Look(60)

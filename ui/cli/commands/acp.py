@@ -4,7 +4,7 @@ import click
 import trio
 
 from triode.ui.acp.methods import serve
-from triode.ui.cli.launch import serving_launch
+from triode.ui.cli.launch import server_caller
 from triode.ui.cli.options import serving_options
 from triode.ui.cli.stdio import serve_on_stdio
 
@@ -16,4 +16,4 @@ def command() -> None:
 
     It speaks the Agent Client Protocol on standard input and output.
     """
-    trio.run(serve_on_stdio, serve, serving_launch())
+    trio.run(serve_on_stdio, serve, server_caller())

@@ -9,10 +9,10 @@ import msgspec
 import trio
 from msgspec.structs import replace
 
-from triode.actors.installation import keep_code
-from triode.pipeline.config.settings import Launch
+from triode.actors.system.installation import keep_code
+from triode.pipeline.config.settings import Caller
 from triode.pipeline.protocol.address import WebAddress, parse_address, server_folder
-from triode.ui.cli.launch import serving_launch
+from triode.ui.cli.launch import server_caller
 from triode.ui.cli.options import serving_options
 
 _STDIO = "stdio://"
@@ -45,22 +45,22 @@ def command(
     """Serve the app-server protocol to SDKs and other programs."""
     if ctx.invoked_subcommand:
         return
-    launch = serving_launch()
-    address = None if listen == _STDIO else parse_address(listen, launch.home)
+    caller = server_caller()
+    address = None if listen == _STDIO else parse_address(listen, caller.home)
     tls = isinstance(address, WebAddress) and address.tls
     if (tls_cert is not None, tls_key is not None) != (tls, tls):
         raise click.UsageError("wss://, --tls-cert and --tls-key go together.")
     if (ws_auth or ws_token_file) and not isinstance(address, WebAddress):
         raise click.UsageError("A token is for ws:// and wss:// alone.")
     if address is None:
-        from triode.actors.server.serving import serve_standard_streams
+        from triode.actors.server.listeners import serve_standard_streams
 
-        trio.run(serve_standard_streams, launch)
+        trio.run(serve_standard_streams, caller)
         return
     for name in list(os.environ):
         if not name.startswith(_OWN_VARIABLES):
             del os.environ[name]
-    trio.run(_listen, launch, address, ws_token_file, tls_cert, tls_key)
+    trio.run(_listen, caller, address, ws_token_file, tls_cert, tls_key)
 
 
 @command.command("generate-json-schema")
@@ -74,7 +74,7 @@ def command(
 @click.option("--experimental", is_flag=True, hidden=True, expose_value=False)
 def generate_json_schema(out: Path | None) -> None:
     """Print the protocol's JSON Schema."""
-    from triode.pipeline.protocol.json_schema import protocol_schema
+    from triode.pipeline.protocol.catalog import protocol_schema
 
     text = msgspec.json.format(msgspec.json.encode(protocol_schema())) + b"\n"
     if out is None:
@@ -85,7 +85,7 @@ def generate_json_schema(out: Path | None) -> None:
 
 
 async def _listen(
-    launch: Launch,
+    caller: Caller,
     address: Path | WebAddress,
     token_file: Path | None,
     certificate: Path | None,
@@ -93,16 +93,16 @@ async def _listen(
 ) -> None:
     from triode.actors.server import listeners
     from triode.actors.server.app_server import AppServer
+    from triode.actors.server.listeners import serve
     from triode.actors.server.methods import all_handlers
-    from triode.actors.server.serving import serve
 
     keep_code()
     all_handlers()  # Now, so that no client waits for an import.
-    launch = replace(launch, secrets=tuple(filter(None, (token_file, key))))
+    caller = replace(caller, secrets=tuple(filter(None, (token_file, key))))
     if isinstance(address, Path):
         opening, hint = listeners.open_unix_door(address), ""
     else:
-        path = token_file or server_folder(launch.home) / "token"
+        path = token_file or server_folder(caller.home) / "token"
         token = listeners.read_token(path) if token_file else listeners.own_token(path)
         tls = listeners.server_tls(certificate, key) if certificate and key else None
         opening, hint = listeners.open_tcp_door(address, token, tls), f" with the token in {path}"
@@ -111,6 +111,6 @@ async def _listen(
         async def intake(server: AppServer, clients: trio.Nursery) -> None:
             with suppress(OSError):  # The daemon's log may be on a full disk.
                 click.echo(f"Listening on {door.url}{hint}", err=True)
-            await listeners.admit(server, launch, door, clients)
+            await listeners.admit(server, caller, door, clients)
 
         await serve(intake)

@@ -11,14 +11,13 @@ import trio
 from msgspec.structs import asdict, replace
 
 from triode.actors.config.load import find_project
-from triode.actors.files import read_text
-from triode.actors.paths import resolved
-from triode.pipeline.batch.runs import DEFAULT_VARIANT, Terms
-from triode.pipeline.batch.template import Template
-from triode.pipeline.config.settings import Launch
+from triode.actors.system.files import read_text, resolved
+from triode.pipeline.batch.runs import DEFAULT_VARIANT, BatchOptions
+from triode.pipeline.batch.tasks import Template
+from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.protocol.handshake import Caller, caller_of
-from triode.ui.cli.launch import current_launch
+from triode.pipeline.protocol.handshake import CallerInfo, caller_info
+from triode.ui.cli.launch import current_caller
 from triode.ui.cli.options import agent_options, flags
 
 _COUNT = click.IntRange(min=1)
@@ -73,14 +72,14 @@ def command(tasks: Path, out: Path, variants: tuple[str, ...], **given: Any) -> 
     from triode.ui.cli.batch_run import Batch, run_batch
 
     _check_together(variants, given)
-    launch = current_launch()
+    caller = current_caller()
     batch = Batch(
-        launch=launch,
-        terms=Terms(
-            flags=_flags(launch, given["network"]),
+        caller=caller,
+        terms=BatchOptions(
+            flags=_flags(caller, given["network"]),
             setup_has_network=given["network"] == "setup",
             total_cost=given["total_cost"],
-            hidden_from_model=_giveaways(tasks, out, launch.cwd),
+            hidden_from_model=_giveaways(tasks, out, caller.cwd),
         ),
         limits=Limits(
             given["jobs"], given["total_tokens"], given["total_cost"], given["total_time"]
@@ -89,7 +88,7 @@ def command(tasks: Path, out: Path, variants: tuple[str, ...], **given: Any) -> 
         out=out,
         template=_template(given["template"]),
         variants={
-            variant: _model(launch, variant, on_cluster=bool(given["scheduler"]))
+            variant: _model(caller, variant, on_cluster=bool(given["scheduler"]))
             for variant in variants or (DEFAULT_VARIANT,)
         },
         repeats=given["repeat"],
@@ -109,12 +108,12 @@ def _check_together(variants: tuple[str, ...], given: dict[str, Any]) -> None:
         raise click.UsageError("A batch takes neither --image nor --remote.")
 
 
-def _model(launch: Launch, variant: str, on_cluster: bool) -> str:
+def _model(caller: Caller, variant: str, on_cluster: bool) -> str:
     """A cluster's workers have settings of their own, of which only the flags are known here."""
-    chosen = launch.overrides
+    chosen = caller.overrides
     if not on_cluster:
-        profile = launch.profile if variant == DEFAULT_VARIANT else variant
-        chosen = asdict(find_project(replace(launch, profile=profile)).config)
+        profile = caller.profile if variant == DEFAULT_VARIANT else variant
+        chosen = asdict(find_project(replace(caller, profile=profile)).config)
     details = [str(chosen[key]) for key in _MODEL_DETAILS if chosen.get(key)]
     if any(texts := _instructions(chosen)):
         details.append(f"instructions {hashlib.sha256(repr(texts).encode()).hexdigest()[:8]}")
@@ -127,11 +126,11 @@ def _instructions(chosen: Mapping[str, Any]) -> list[str | None]:
     return [file and read_text(Path(file)), *map(chosen.get, _INSTRUCTIONS)]
 
 
-def _flags(launch: Launch, network: str | None) -> Caller:
+def _flags(caller: Caller, network: str | None) -> CallerInfo:
     granted = {"sandbox_workspace_write.network_access": True} if network == "all" else {}
-    overrides = _UNATTENDED | granted | launch.overrides
-    caller = caller_of(launch, stays_to_the_end=True)
-    return replace(caller, cwd=".", overrides=overrides, environment=None)
+    overrides = _UNATTENDED | granted | caller.overrides
+    info = caller_info(caller, stays_to_the_end=True)
+    return replace(info, cwd=".", overrides=overrides, environment=None)
 
 
 def _giveaways(tasks: Path, out: Path, cwd: Path) -> tuple[str, ...]:

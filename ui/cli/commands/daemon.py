@@ -10,10 +10,10 @@ import click
 import trio
 
 from triode import __version__
-from triode.actors.files import open_private, private_folder
-from triode.actors.python import python_command
-from triode.actors.server.dialling import daemon_pid, open_daemon
-from triode.pipeline.config.settings import Launch
+from triode.actors.server.remote import daemon_pid, open_daemon
+from triode.actors.system.files import open_private, private_folder
+from triode.actors.system.interpreter import python_command
+from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.address import daemon_socket
 from triode.pipeline.protocol.handshake import (
@@ -23,7 +23,7 @@ from triode.pipeline.protocol.handshake import (
     ServerStatusRead,
     ServerStop,
 )
-from triode.ui.cli.launch import current_launch
+from triode.ui.cli.launch import current_caller
 
 _HELLO = Initialize(ClientInfo("triode-daemon", __version__))
 _NOT_RUNNING = "The daemon is not running."
@@ -37,14 +37,14 @@ def command() -> None:
 
 @command.command()
 def start() -> None:
-    """Start the daemon, or replace an idle one of another version or installation."""
-    click.echo(_described(trio.run(_start, current_launch())))
+    """Start the daemon, or replace an outdated idle one."""
+    click.echo(_described(trio.run(_start, current_caller())))
 
 
 @command.command()
 def stop() -> None:
     """Stop the daemon. Running turns are interrupted and recorded."""
-    interrupted = trio.run(_stop, current_launch())
+    interrupted = trio.run(_stop, current_caller())
     for thread in interrupted or ():
         click.echo(f"Interrupted {thread}")
     click.echo(_NOT_RUNNING if interrupted is None else "The daemon has stopped.")
@@ -53,7 +53,7 @@ def stop() -> None:
 @command.command()
 def status() -> None:
     """Say what the daemon is doing. Exits with 1 if it is not running."""
-    running = trio.run(_status, current_launch())
+    running = trio.run(_status, current_caller())
     click.echo(_described(running) if running else _NOT_RUNNING)
     sys.exit(0 if running else 1)
 
@@ -63,48 +63,48 @@ class _Running(NamedTuple):
     difference: str | None  # From the code that is installed.
 
 
-async def _status(launch: Launch) -> _Running | None:
-    async with open_daemon(launch.home, _HELLO) as (client, difference):
+async def _status(caller: Caller) -> _Running | None:
+    async with open_daemon(caller.home, _HELLO) as (client, difference):
         return _Running(await client.call(ServerStatusRead()), difference) if client else None
 
 
-async def _stop(launch: Launch) -> tuple[str, ...] | None:
+async def _stop(caller: Caller) -> tuple[str, ...] | None:
     """Returns the threads that are known to have been at work, or None if there is no daemon."""
     busy: tuple[str, ...] | None = ()
     try:
-        async with open_daemon(launch.home, _HELLO) as (client, _):
+        async with open_daemon(caller.home, _HELLO) as (client, _):
             busy = (await client.call(ServerStatusRead())).busy_threads if client else None
             if client:
                 await client.call(ServerStop())
     except* TriodeError:  # It may be out of descriptors, and a signal needs none.
-        if (pid := await daemon_pid(launch.home)) is None:
+        if (pid := await daemon_pid(caller.home)) is None:
             raise
         os.kill(pid, signal.SIGTERM)
     with trio.move_on_after(_PATIENCE):
         # It removes its socket last of all.
-        while busy is not None and daemon_socket(launch.home).exists():  # noqa: ASYNC110
+        while busy is not None and daemon_socket(caller.home).exists():  # noqa: ASYNC110
             await trio.sleep(0.01)
         return busy
-    raise TriodeError(f"The daemon (pid {await daemon_pid(launch.home)}) is still stopping.")
+    raise TriodeError(f"The daemon (pid {await daemon_pid(caller.home)}) is still stopping.")
 
 
-async def _start(launch: Launch) -> _Running:
-    if running := await _status(launch):
+async def _start(caller: Caller) -> _Running:
+    if running := await _status(caller):
         if running.difference is None:
             return running
         if running.status.busy_threads or running.status.clients:
             raise TriodeError(
                 f"{running.difference}, and is in use. Wait, or `triode daemon stop`."
             )
-        await _stop(launch)
-    log = private_folder(launch.home / "log") / "daemon.log"
+        await _stop(caller)
+    log = private_folder(caller.home / "log") / "daemon.log"
     with open_private(log, "ab") as output:
         output.truncate(0)
-        daemon = _spawn(launch, output.fileno())
+        daemon = _spawn(caller, output.fileno())
     with trio.move_on_after(_PATIENCE):
         while True:
             gave_up = daemon.poll() is not None  # Perhaps because another start was quicker.
-            if running := await _status(launch):
+            if running := await _status(caller):
                 if running.status.pid != daemon.pid:
                     daemon.kill()  # Or it could come up after the quicker one was stopped.
                 return running
@@ -115,11 +115,11 @@ async def _start(launch: Launch) -> _Running:
     raise TriodeError(f"The daemon did not start. {log.read_text(errors='replace').strip()}")
 
 
-def _spawn(launch: Launch, output: int) -> subprocess.Popen[bytes]:
+def _spawn(caller: Caller, output: int) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
         python_command("triode", "app-server", "--listen", "unix://"),
-        cwd=launch.home.anchor,  # It must not hold on to a folder that the user wants to unmount.
-        env=launch.env | {"TRIODE_HOME": str(launch.home)},
+        cwd=caller.home.anchor,  # It must not hold on to a folder that the user wants to unmount.
+        env=caller.env | {"TRIODE_HOME": str(caller.home)},
         stdin=subprocess.DEVNULL,
         stdout=output,
         stderr=output,

@@ -12,14 +12,14 @@ from triode import __version__
 from triode.actors.config.load import load_settings
 from triode.actors.config.rules import load_rules
 from triode.actors.config.trust import trust_question
-from triode.actors.providers.credentials import chosen_provider, endpoint_for
+from triode.actors.providers.keys import chosen_provider, endpoint_for
 from triode.actors.providers.local import wants_local
 from triode.actors.sandbox import describe_backend
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import explained
 from triode.pipeline.models.built_in import provider_named
 from triode.pipeline.models.choice import default_model
-from triode.ui.cli.launch import current_launch
+from triode.ui.cli.launch import current_caller
 from triode.ui.cli.options import config_options, model_options, sandbox_options
 from triode.ui.text import printable
 
@@ -34,7 +34,7 @@ def command() -> None:
     No request is sent and no key is shown. Exits with 1 if a run would fail.
     """
     click.echo(f"triode {__version__}, Python {platform.python_version()}, {platform.platform()}")
-    settings = load_settings(current_launch())
+    settings = load_settings(current_caller())
     sections = {
         "Settings": _sources,
         "Trust": _trust,
@@ -60,7 +60,7 @@ def _report(title: str, lines: Callable[[Settings], Iterator[str]], settings: Se
 
 def _sources(settings: Settings) -> Iterator[str]:
     """Keys without their values, which may be secret."""
-    yield f"home: {settings.launch.home}"
+    yield f"home: {settings.caller.home}"
     keys = defaultdict[str, dict[str, None]](dict)
     for key, source in settings.origins.items():
         keys[source]["projects" if key.startswith("projects.") else key] = None
@@ -87,12 +87,12 @@ def _rules(settings: Settings) -> Iterator[str]:
 
 
 def _model(settings: Settings) -> Iterator[str]:
-    config, launch = settings.config, settings.launch
+    config, caller = settings.config, settings.caller
     if wants_local(config):
         yield "local; the engine and model are chosen when a run starts"
         return
     provider_id = chosen_provider(settings)
-    endpoint = endpoint_for(provider_id, provider_named(provider_id, config, launch.env), launch)
+    endpoint = endpoint_for(provider_id, provider_named(provider_id, config, caller.env), caller)
     yield f"model: {config.model or default_model(provider_id) or 'the one the server lists'}"
     yield f"provider: {provider_id} at {endpoint.origin} ({endpoint.wire})"
     yield f"credentials: {endpoint.key_source or 'none'}"

@@ -10,23 +10,19 @@ import trio
 
 from triode.actors.config.load import load_settings
 from triode.actors.config.project import marked_root
-from triode.actors.encoding import typed_text
-from triode.actors.files import read_text
-from triode.actors.standard_streams import StandardInput, StandardOutput
-from triode.pipeline.config.settings import Launch
+from triode.actors.system.files import read_text
+from triode.actors.system.interpreter import typed_text
+from triode.actors.system.streams import StandardInput, StandardOutput
+from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.json_files import parse_json
-from triode.pipeline.protocol import modes
-from triode.ui.cli.group import PromptGroup
-from triode.ui.cli.launch import attached_images, current_launch
-from triode.ui.cli.options import agent_options, flag, flags, together
-from triode.ui.cli.reopening import reopening, thread_and_prompt
-from triode.ui.exec.answer_file import AnswerFile
+from triode.pipeline.json_text import parse_json
+from triode.pipeline.protocol import extensions
+from triode.ui.cli.launch import attached_images, current_caller
+from triode.ui.cli.options import agent_options, flag, flags, reopening, thread_and_prompt, together
+from triode.ui.cli.root import PromptGroup
 from triode.ui.exec.events import JsonEvents
-from triode.ui.exec.progress import PlainProgress
-from triode.ui.exec.prompt import read_prompt
-from triode.ui.exec.run import ExecTask, run_task
-from triode.ui.exec.view import ExecView
+from triode.ui.exec.progress import ExecView, PlainProgress
+from triode.ui.exec.run import AnswerFile, ExecTask, read_prompt, run_task
 from triode.ui.opening import Opening
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -92,11 +88,11 @@ def review(
 
     With PROMPT, it reviews what that describes.
     """
-    targets: list[modes.ReviewTarget | None] = [
-        modes.UncommittedChanges() if uncommitted else None,
-        None if base is None else modes.BaseBranch(base),
-        None if commit is None else modes.Commit(commit, title),
-        None if prompt is None else modes.Custom(prompt),
+    targets: list[extensions.ReviewTarget | None] = [
+        extensions.UncommittedChanges() if uncommitted else None,
+        None if base is None else extensions.BaseBranch(base),
+        None if commit is None else extensions.Commit(commit, title),
+        None if prompt is None else extensions.Custom(prompt),
     ]
     named = [target for target in targets if target is not None]
     if len(named) > 1:
@@ -105,10 +101,12 @@ def review(
         raise click.UsageError("--title goes with --commit.")
     if flags().keys() & {"output_schema", "image"}:
         raise click.UsageError("A review takes no image or schema; --json has its findings.")
-    _run(Opening(), prompt, named[0] if named else modes.UncommittedChanges())
+    _run(Opening(), prompt, named[0] if named else extensions.UncommittedChanges())
 
 
-def _run(opening: Opening, prompt: str | None, target: modes.ReviewTarget | None = None) -> None:
+def _run(
+    opening: Opening, prompt: str | None, target: extensions.ReviewTarget | None = None
+) -> None:
     given, is_new = flags(), opening.action == "start"
     if not (is_new or opening.thread or opening.last):
         raise click.UsageError("Give a thread's id or name, or --last.")
@@ -120,18 +118,18 @@ def _run(opening: Opening, prompt: str | None, target: modes.ReviewTarget | None
     stdout, stderr = StandardOutput(1), StandardOutput(2)
 
     async def prepare() -> ExecTask:
-        launch = current_launch()
-        if is_new and "skip_git_repo_check" not in given and not launch.is_remote:
-            _require_repository(launch)
+        caller = current_caller()
+        if is_new and "skip_git_repo_check" not in given and not caller.is_remote:
+            _require_repository(caller)
         schema = _read_schema(given["output_schema"]) if "output_schema" in given else None
         answer_file = AnswerFile(path) if (path := given.get("output_last_message")) else None
         text = await read_prompt(prompt, StandardInput() if piped else None, stderr)
         if not (text or target or opening.action == "fork"):
             raise TriodeError("No prompt. Give one as an argument or on standard input.")
         images = tuple(attached_images())
-        reviewed = modes.Custom(text) if isinstance(target, modes.Custom) else target
+        reviewed = extensions.Custom(text) if isinstance(target, extensions.Custom) else target
         return ExecTask(
-            launch, text, images, schema, opening, "ephemeral" in given, answer_file, reviewed
+            caller, text, images, schema, opening, "ephemeral" in given, answer_file, reviewed
         )
 
     sys.exit(trio.run(run_task, prepare, view, stdout, stderr))
@@ -146,12 +144,12 @@ def _view(given: dict[str, Any]) -> ExecView:
     return PlainProgress(coloured, answer_to_terminal=os.isatty(1))
 
 
-def _require_repository(launch: Launch) -> None:
-    if marked_root(launch.cwd, [".git"]):
+def _require_repository(caller: Caller) -> None:
+    if marked_root(caller.cwd, [".git"]):
         return
-    if "bypass" not in flags() and load_settings(launch).trust != "trusted":
+    if "bypass" not in flags() and load_settings(caller).trust != "trusted":
         raise TriodeError(
-            f"{launch.cwd} is neither in a git repository nor trusted. "
+            f"{caller.cwd} is neither in a git repository nor trusted. "
             "Pass --skip-git-repo-check to run there anyway."
         )
 

@@ -10,7 +10,7 @@ import click
 from triode.actors.config.load import load_settings
 from triode.actors.config.rules import load_rules, read_rules
 from triode.pipeline.policy.rules import RuleMatch, Rules
-from triode.ui.cli.launch import current_launch
+from triode.ui.cli.launch import current_caller
 from triode.ui.cli.options import config_options
 from triode.ui.cli.printing import echo_warnings
 
@@ -47,7 +47,7 @@ def check(files: tuple[Path, ...], shell: bool, pretty: bool, words: tuple[str, 
 
 
 def _rules_in_force() -> Rules:
-    settings = load_settings(current_launch())
+    settings = load_settings(current_caller())
     rules = load_rules(settings)
     echo_warnings(settings.warnings + rules.warnings)
     return rules

@@ -9,10 +9,10 @@ import click
 from tqdm import tqdm
 
 from triode.actors.importing.plan import plan_import
-from triode.actors.importing.step import ImportJob, ImportStep, LeftOut
+from triode.actors.importing.sessions import ImportJob, ImportStep, LeftOut
 from triode.pipeline.errors import explained
 from triode.pipeline.importing.settings import without_known_keys
-from triode.ui.cli.launch import current_launch
+from triode.ui.cli.launch import current_caller
 from triode.ui.cli.printing import echo
 
 
@@ -38,11 +38,11 @@ def codex(folder: Path | None, dry_run: bool, yes: bool, with_keys: bool) -> Non
     That is its settings, rules, hooks, skills, plugins and sessions. Nothing of Codex's is changed,
     and nothing of yours is replaced.
     """
-    launch = current_launch()
-    home = launch.cwd / (folder or launch.codex_home)
-    plan = plan_import(ImportJob(home, launch, with_keys))
+    caller = current_caller()
+    home = caller.cwd / (folder or caller.codex_home)
+    plan = plan_import(ImportJob(home, caller, with_keys))
     steps = [each for each in plan if isinstance(each, ImportStep)]
-    echo(f"From {home} to {launch.home}:" if steps else f"Nothing new to import from {home}.")
+    echo(f"From {home} to {caller.home}:" if steps else f"Nothing new to import from {home}.")
     for line in _preview(steps, [each for each in plan if isinstance(each, LeftOut)]):
         echo(without_known_keys(line))
     if dry_run or not steps:

@@ -5,11 +5,10 @@ import sys
 import click
 
 from triode.actors.config.load import load_settings
-from triode.actors.providers.credentials import find_key
-from triode.actors.providers.keys import LONGEST_KEY, StoredKey, key_file, store_key
+from triode.actors.providers.keys import LONGEST_KEY, StoredKey, find_key, key_file, store_key
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.models.built_in import BUILT_IN, origin_of, provider_named
-from triode.ui.cli.launch import current_launch
+from triode.ui.cli.launch import current_caller
 from triode.ui.cli.options import config_options
 from triode.ui.cli.printing import echo
 from triode.ui.text import printable
@@ -24,7 +23,7 @@ def command(provider_id: str | None) -> None:
 
     `triode login status` lists the providers that have a key, and exits with 1 if none has.
     """
-    settings = load_settings(current_launch())
+    settings = load_settings(current_caller())
     if provider_id == "status":
         _show_status(settings)
     else:
@@ -43,16 +42,16 @@ def _ask_for_provider(settings: Settings) -> str:
 
 
 def _log_in(provider_id: str, settings: Settings) -> None:
-    launch = settings.launch
+    caller = settings.caller
     if provider_id not in _provider_ids(settings):
         # The argument is not repeated, since it may be the key itself.
         raise click.UsageError(f"PROVIDER is one of {', '.join(_provider_ids(settings))}.")
-    provider = provider_named(provider_id, settings.config, launch.env)
+    provider = provider_named(provider_id, settings.config, caller.env)
     origin = origin_of(provider_id, provider)
     key = _read_key(printable(provider.name))
-    store_key(launch.home, provider_id, StoredKey(key, origin))
-    echo(f"Stored the key for {origin} in {key_file(launch.home)}.")
-    if (found := find_key(provider_id, provider, launch)) and found[0] != key:
+    store_key(caller.home, provider_id, StoredKey(key, origin))
+    echo(f"Stored the key for {origin} in {key_file(caller.home)}.")
+    if (found := find_key(provider_id, provider, caller)) and found[0] != key:
         echo(f"For now it goes unused, as {found[1]} comes first.")
 
 
@@ -65,10 +64,10 @@ def _read_key(provider_name: str) -> str:
 def _show_status(settings: Settings) -> None:
     lines = []
     for provider_id in _provider_ids(settings):
-        provider = provider_named(provider_id, settings.config, settings.launch.env)
+        provider = provider_named(provider_id, settings.config, settings.caller.env)
         if provider.auth:
             lines.append(f"{provider_id}: its auth.command")
-        elif found := find_key(provider_id, provider, settings.launch):
+        elif found := find_key(provider_id, provider, settings.caller):
             lines.append(f"{provider_id}: {found[1]}")
     click.echo(printable("\n".join(lines)) or "No provider has a key.")
     if not lines:

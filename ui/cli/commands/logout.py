@@ -3,7 +3,7 @@
 import click
 
 from triode.actors.providers.keys import forget_keys, stored_keys
-from triode.ui.cli.launch import current_launch
+from triode.ui.cli.launch import current_caller
 from triode.ui.cli.printing import echo
 from triode.ui.text import printable
 
@@ -13,7 +13,7 @@ from triode.ui.text import printable
 @click.option("--all", "every", is_flag=True, help="Remove the keys of all providers.")
 def command(provider_id: str | None, every: bool) -> None:
     """Remove a key that `triode login` stored."""
-    home = current_launch().home
+    home = current_caller().home
     chosen = [name for name in stored_keys(home) if provider_id in (None, name)]
     if len(chosen) > 1 and not every:
         raise click.UsageError(printable(f"Name one of {', '.join(chosen)}, or give --all."))

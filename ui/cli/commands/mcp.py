@@ -13,14 +13,14 @@ from triode.actors.config.edit import write_values
 from triode.actors.config.load import load_settings
 from triode.actors.config.project import read_table
 from triode.actors.config.spelling import as_saved
-from triode.pipeline.config.mcp import McpServer
-from triode.pipeline.config.settings import Launch, Settings
+from triode.pipeline.config.schema import McpServer
+from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.mcp.route import Http, checked_url, route_to
-from triode.pipeline.protocol.mcp import McpServerStatusList
+from triode.pipeline.mcp import Http, checked_url, route_to
+from triode.pipeline.protocol.extensions import McpServerStatusList
 from triode.pipeline.text import spelled_line
-from triode.ui.cli.asking import with_client
-from triode.ui.cli.launch import current_launch
+from triode.ui.cli.client import with_client
+from triode.ui.cli.launch import current_caller
 from triode.ui.cli.options import config_options
 from triode.ui.cli.printing import echo, echo_warnings
 from triode.ui.text import one_line
@@ -51,8 +51,8 @@ def add(
         raise click.UsageError("Give a command after -- (and any --env), or --url (and a token).")
     if not all(re.match(r"[^=]+=", pair) for pair in env):
         raise click.UsageError("--env takes NAME=VALUE.")
-    launch = current_launch()
-    if name in _own_servers(launch):
+    caller = current_caller()
+    if name in _own_servers(caller):
         raise TriodeError(f"There is a server {name} already. `triode mcp remove {name}` first.")
     server: dict[str, Any] = {
         "command": argv[0] if argv else None,
@@ -61,8 +61,8 @@ def add(
         "url": url and checked_url(url),
         "bearer_token_env_var": token,
     }
-    write_values(launch, {("mcp_servers", name): {k: v for k, v in server.items() if v}})
-    echo(f"Added {name} to {launch.config_file}. Try it with `triode mcp get {name}`.")
+    write_values(caller, {("mcp_servers", name): {k: v for k, v in server.items() if v}})
+    echo(f"Added {name} to {caller.config_file}. Try it with `triode mcp get {name}`.")
 
 
 @command.command()
@@ -70,10 +70,10 @@ def add(
 @config_options
 def remove(name: str) -> None:
     """Take a server out of your config.toml."""
-    launch = current_launch()
-    if name not in _own_servers(launch):
-        raise TriodeError(f"{launch.config_file} has no MCP server named {name}.")
-    write_values(launch, {("mcp_servers", name): None})
+    caller = current_caller()
+    if name not in _own_servers(caller):
+        raise TriodeError(f"{caller.config_file} has no MCP server named {name}.")
+    write_values(caller, {("mcp_servers", name): None})
     echo(f"Removed {name}.")
 
 
@@ -126,8 +126,8 @@ def get(name: str, as_json: bool) -> None:
 def login(name: str) -> None:
     """Sign in to a server with OAuth, in your browser."""
     route = _http_route(name)
-    from triode.actors.extensions.mcp.login import log_in
-    from triode.actors.sandbox.programs import outside_environment
+    from triode.actors.extensions.mcp.http import log_in
+    from triode.actors.system.spawn import outside_environment
 
     os.environ["PATH"] = outside_environment(_settings())["PATH"]  # The browser is found by it.
     trio.run(log_in, route)
@@ -140,13 +140,13 @@ def login(name: str) -> None:
 def logout(name: str) -> None:
     """Forget a server's sign-in."""
     route = _http_route(name)
-    from triode.actors.extensions.mcp.login import log_out
+    from triode.actors.extensions.mcp.http import log_out
 
     echo(f"Signed out of {name}." if trio.run(log_out, route) else f"Not signed in to {name}.")
 
 
 def _settings() -> Settings:
-    settings = load_settings(current_launch())
+    settings = load_settings(current_caller())
     echo_warnings(settings.warnings)
     return settings
 
@@ -165,8 +165,8 @@ def _http_route(name: str) -> Http:
     return route
 
 
-def _own_servers(launch: Launch) -> Any:
-    return (read_table(as_saved(launch.config_file)) or {}).get("mcp_servers", {})
+def _own_servers(caller: Caller) -> Any:
+    return (read_table(as_saved(caller.config_file)) or {}).get("mcp_servers", {})
 
 
 def _summary(name: str, server: McpServer) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import click
 import trio
 
-from triode.ui.cli.launch import current_launch
+from triode.ui.cli.launch import current_caller
 from triode.ui.cli.options import agent_options
 from triode.ui.cli.stdio import serve_on_stdio
 
@@ -17,4 +17,4 @@ def command() -> None:
     """
     from triode.ui.mcp_server import serve_mcp
 
-    trio.run(serve_on_stdio, serve_mcp, current_launch())
+    trio.run(serve_on_stdio, serve_mcp, current_caller())

@@ -5,11 +5,11 @@ import trio
 
 from triode.actors.config.load import load_settings
 from triode.actors.providers.listing import OfferedModel, list_models
-from triode.actors.providers.pool import open_providers
+from triode.actors.providers.shared import open_providers
 from triode.pipeline.config.settings import Settings
-from triode.pipeline.jsonl import encode_lines
+from triode.pipeline.json_text import encode_lines
 from triode.pipeline.models.facts import EFFORTS
-from triode.ui.cli.launch import current_launch
+from triode.ui.cli.launch import current_caller
 from triode.ui.cli.options import config_options, model_options
 from triode.ui.cli.printing import echo_table
 from triode.ui.text import one_line, printable
@@ -23,7 +23,7 @@ _HEADINGS = ("  MODEL", "PROVIDER", "WINDOW", "IMAGES", "PATCHES", "EFFORTS")
 @config_options
 def command(as_json: bool) -> None:
     """List the provider's models. A star marks the selected one."""
-    listed = trio.run(_list, load_settings(current_launch()))
+    listed = trio.run(_list, load_settings(current_caller()))
     if as_json:
         click.echo(encode_lines(listed), nl=False)
     elif listed:

@@ -7,13 +7,13 @@ import click
 from triode.actors.config.edit import write_values
 from triode.actors.config.load import find_project
 from triode.actors.plugins import install
+from triode.actors.plugins.install import lasting, open_market, plugin_source
 from triode.actors.plugins.reading import installed_plugins
-from triode.actors.plugins.sources import lasting, open_market, plugin_source
-from triode.pipeline.config.settings import Launch
+from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.plugins import Plugin
 from triode.pipeline.text import spelled_line
-from triode.ui.cli.launch import current_launch
+from triode.ui.cli.launch import current_caller
 from triode.ui.cli.options import config_options
 from triode.ui.cli.printing import echo, echo_table
 from triode.ui.text import one_line
@@ -38,12 +38,12 @@ def add(source: str, yes: bool) -> None:
 
     SOURCE is a folder, a git URL[#REF] or NAME@MARKETPLACE.
     """
-    settings = find_project(current_launch())
+    settings = find_project(current_caller())
     with plugin_source(source, settings) as (folder, name):
-        plugin = install.install(folder, name, settings.launch)
+        plugin = install.install(folder, name, settings.caller)
     echo(f"Installed {plugin.name} {plugin.version}".strip() + f" in {plugin.root}.")
     if plugin.runs:
-        _offer_trust(plugin, settings.launch, yes)
+        _offer_trust(plugin, settings.caller, yes)
 
 
 @command.command()
@@ -51,20 +51,20 @@ def add(source: str, yes: bool) -> None:
 @_yes
 def trust(name: str, yes: bool) -> None:
     """Show a plugin's servers and hooks, and let them run."""
-    settings = find_project(current_launch())
-    plugins, _ = installed_plugins(settings.launch, settings.config)
+    settings = find_project(current_caller())
+    plugins, _ = installed_plugins(settings.caller, settings.config)
     if (plugin := next((each for each in plugins if each.name == name), None)) is None:
         raise TriodeError(f"There is no usable plugin {name}. `triode plugin list` shows them.")
     if not plugin.runs:
         echo(f"{name} has no servers or hooks, so it needs no trust.")
-    elif not _offer_trust(plugin, settings.launch, yes):
+    elif not _offer_trust(plugin, settings.caller, yes):
         raise SystemExit(1)
 
 
-def _offer_trust(plugin: Plugin, launch: Launch, yes: bool) -> bool:
+def _offer_trust(plugin: Plugin, caller: Caller, yes: bool) -> bool:
     echo("\n  ".join(["It would run these outside the sandbox:", *map(spelled_line, plugin.runs)]))
     if agreed := yes or (sys.stdin.isatty() and click.confirm("Let them run?")):
-        install.trust(plugin.name, launch)
+        install.trust(plugin.name, caller)
     echo(
         "They are on." if agreed else f"They are off until `triode plugin trust {plugin.name} -y`."
     )
@@ -75,13 +75,13 @@ def _offer_trust(plugin: Plugin, launch: Launch, yes: bool) -> bool:
 @click.argument("market", metavar="[MARKETPLACE]", required=False)
 def list_plugins(market: str | None) -> None:
     """List the installed plugins, or a marketplace's."""
-    settings = find_project(current_launch())
+    settings = find_project(current_caller())
     if market:
         with open_market(market, settings) as (_, offered):
             listed = [(one_line(p.name, 64), one_line(p.description, 80)) for p in offered.plugins]
         echo_table(("NAME", "DESCRIPTION"), listed)
         return
-    plugins, warnings = installed_plugins(settings.launch, settings.config)
+    plugins, warnings = installed_plugins(settings.caller, settings.config)
     rows = [
         (p.name, one_line(p.version, 20), p.state, one_line(p.description, 80)) for p in plugins
     ]
@@ -95,7 +95,7 @@ def list_plugins(market: str | None) -> None:
 @click.argument("name")
 def remove(name: str) -> None:
     """Remove a plugin and its settings."""
-    install.remove(name.partition("@")[0], current_launch())
+    install.remove(name.partition("@")[0], current_caller())
     echo(f"Removed {name}.")
 
 
@@ -108,10 +108,10 @@ def marketplace() -> None:
 @click.argument("source")
 def add_market(source: str) -> None:
     """Remember the marketplace in a folder or at a git URL."""
-    settings = find_project(current_launch())
+    settings = find_project(current_caller())
     source = lasting(source, settings)
     with open_market(source, settings) as (_, market):
-        write_values(settings.launch, {("marketplaces", market.name, "source"): source})
+        write_values(settings.caller, {("marketplaces", market.name, "source"): source})
     echo(f"Added {market.name}. `triode plugin list {market.name}` shows what it offers.")
 
 
@@ -119,8 +119,8 @@ def add_market(source: str) -> None:
 @click.argument("name")
 def remove_market(name: str) -> None:
     """Forget a marketplace. The plugins that came from it stay."""
-    settings = find_project(current_launch())
+    settings = find_project(current_caller())
     if name not in settings.config.marketplaces:
         raise TriodeError(f"There is no marketplace {name}.")
-    write_values(settings.launch, {("marketplaces", name): None})
+    write_values(settings.caller, {("marketplaces", name): None})
     echo(f"Removed {name}.")

@@ -13,7 +13,7 @@ from triode.actors.batch.output import Results
 from triode.pipeline.batch.runs import DEFAULT_VARIANT, DIFF
 from triode.pipeline.batch.scores import default_first
 from triode.pipeline.batch.tasks import folder_name
-from triode.pipeline.jsonl import encode_lines
+from triode.pipeline.json_text import encode_lines
 from triode.ui.batch.report import Entry, page
 from triode.ui.cli.printing import echo
 from triode.ui.text import printable

@@ -9,9 +9,9 @@ import click
 import trio
 
 from triode.actors.config.load import load_settings
-from triode.actors.sandbox import Command, Process, open_cage, open_sandboxes
+from triode.actors.sandbox import Command, Process, open_sandbox, open_sandboxes
 from triode.pipeline.config.settings import Settings
-from triode.ui.cli.launch import current_launch
+from triode.ui.cli.launch import current_caller
 from triode.ui.cli.options import config_options, sandbox_options
 from triode.ui.cli.printing import echo
 
@@ -27,20 +27,23 @@ def command(words: tuple[str, ...]) -> None:
     """
     # Copied first, while the numbers are below 10, which every shell can name.
     streams = tuple(os.dup(fd) for fd in (0, 1, 2))
-    settings = load_settings(current_launch())
+    settings = load_settings(current_caller())
     for warning in settings.warnings:
         _tell(f"warning: {warning}")
     moves = " ".join(f"{number}>&{fd} {fd}>&-" for number, fd in enumerate(streams))
     script = f"exec {moves}; exec {shlex.join(words)}"
-    program = Command(script, settings.launch.cwd, login=False, pass_fds=streams)
+    program = Command(script, settings.caller.cwd, login=False, pass_fds=streams)
     raise SystemExit(trio.run(_run, program, settings))
 
 
 async def _run(program: Command, settings: Settings) -> int:
     with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
-        async with open_sandboxes() as sandboxes, open_cage(sandboxes, settings.launch, "") as cage:
-            cage.configure(settings)
-            process = await cage.spawn(program, cage.permissions(settings))
+        async with (
+            open_sandboxes() as sandboxes,
+            open_sandbox(sandboxes, settings.caller, "") as sandbox,
+        ):
+            sandbox.configure(settings)
+            process = await sandbox.spawn(program, sandbox.permissions(settings))
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(_pass_on, signals, process)
                 # Only the shell writes here, and only if it fails before the program starts.

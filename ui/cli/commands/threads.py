@@ -8,18 +8,17 @@ from typing import Any, Literal
 import click
 import msgspec
 
-from triode.actors.encoding import typed_text
 from triode.actors.server.client import Client
 from triode.actors.storage.prompt_history import History
+from triode.actors.system.interpreter import typed_text
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import requests
 from triode.pipeline.protocol.base import Request, Result
 from triode.pipeline.protocol.items import UserMessage
 from triode.pipeline.protocol.threads import Thread
 from triode.pipeline.text import spelled_out
-from triode.ui.cli.asking import with_client
-from triode.ui.cli.going_back import report
-from triode.ui.cli.launch import current_launch
+from triode.ui.cli.client import report, with_client
+from triode.ui.cli.launch import current_caller
 from triode.ui.cli.options import config_options, together
 from triode.ui.cli.printing import echo, echo_table
 from triode.ui.export import as_markdown, as_patches
@@ -154,8 +153,8 @@ def delete(thread: str) -> None:
         return found
 
     deleted = with_client(ask)
-    if (launch := current_launch()).is_remote:  # The server cannot reach this machine's history.
-        History(launch.home).erase(lambda entry: entry.thread == deleted)
+    if (caller := current_caller()).is_remote:  # The server cannot reach this machine's history.
+        History(caller.home).erase(lambda entry: entry.thread == deleted)
 
 
 def _about(

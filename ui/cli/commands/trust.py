@@ -7,9 +7,9 @@ import click
 from triode.actors.config.load import find_project, load_settings
 from triode.actors.config.trust import project_grants, project_in, save_trust
 from triode.actors.config.unsandboxed import find_by_id, save_unsandboxed
-from triode.pipeline.config.settings import Launch
+from triode.pipeline.config.settings import Caller
 from triode.pipeline.text import spelled_line
-from triode.ui.cli.launch import current_launch
+from triode.ui.cli.launch import current_caller
 from triode.ui.cli.options import config_options
 from triode.ui.cli.printing import echo
 
@@ -24,27 +24,27 @@ def command(folder: str | None, revoke: bool, hook: str | None) -> None:
 
     Its settings and rules are then loaded, and commands may write in it.
     """
-    launch = current_launch()
+    caller = current_caller()
     if hook is not None:
         if folder or revoke:
             raise click.UsageError(
                 "--hook takes no folder and no --revoke. To take a yes back, delete it from "
                 "[unsandboxed_hooks] in config.toml."
             )
-        _let_out(hook, launch)
+        _let_out(hook, caller)
         return
-    chosen = Path(folder).resolve() if folder else find_project(launch).trust_folder or launch.cwd
-    grants = () if revoke else project_grants(project_in(launch, chosen))
-    save_trust(launch, chosen, not revoke, grants)
+    chosen = Path(folder).resolve() if folder else find_project(caller).trust_folder or caller.cwd
+    grants = () if revoke else project_grants(project_in(caller, chosen))
+    save_trust(caller, chosen, not revoke, grants)
     lines = [f"{chosen} is {'untrusted' if revoke else 'trusted'}."]
     for grant in grants:
         lines += [f"Approved in {grant.file}:", *(f"  {line}" for line in grant.lines)]
     echo("\n".join(map(spelled_line, lines)))
 
 
-def _let_out(content_id: str, launch: Launch) -> None:
-    hook, content = find_by_id(content_id, load_settings(launch))
-    save_unsandboxed(launch, content)
+def _let_out(content_id: str, caller: Caller) -> None:
+    hook, content = find_by_id(content_id, load_settings(caller))
+    save_unsandboxed(caller, content)
     echo(f"The {hook} now runs outside the sandbox, and away from the workspace.")
     for script in content.scripts:
         echo(f"That holds until {script.file} changes.")

@@ -3,7 +3,7 @@
 import click
 
 from triode.pipeline.protocol.requests import ThreadUndo
-from triode.ui.cli.going_back import move_files
+from triode.ui.cli.client import move_files
 from triode.ui.cli.options import config_options
 
 

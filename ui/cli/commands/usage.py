@@ -7,7 +7,7 @@ import msgspec
 
 from triode.actors.server.client import Client
 from triode.pipeline.protocol.requests import UsageRead, UsageReport
-from triode.ui.cli.asking import with_client
+from triode.ui.cli.client import with_client
 from triode.ui.cli.options import config_options
 from triode.ui.cli.printing import echo, echo_table
 from triode.ui.text import one_line

@@ -4,27 +4,30 @@ import shlex
 from typing import TYPE_CHECKING
 
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.protocol.hooks import HooksList, ListedHook
-from triode.pipeline.protocol.mcp import McpPromptGet, McpServerStatus, McpServerStatusList
-from triode.pipeline.text import spelled_out
-from triode.ui.terminal.input.draft import TypedMessage
-from triode.ui.terminal.look import words
-from triode.ui.terminal.look.cells import Note, failure, notice, warning
-from triode.ui.terminal.look.rows import (
-    ACCENT,
-    BAD,
-    BOLD,
-    FAINT,
-    GOOD,
-    PLAIN,
-    WARN,
-    Row,
+from triode.pipeline.protocol.extensions import (
+    HooksList,
+    ListedHook,
+    McpPromptGet,
+    McpServerStatus,
+    McpServerStatusList,
+    MemoryRead,
+    PluginsList,
+    SkillsList,
 )
+from triode.pipeline.text import spelled_out
+from triode.ui.terminal.dialogs.widgets import Picker, among
+from triode.ui.terminal.input.draft import TypedMessage
+from triode.ui.terminal.render import words
+from triode.ui.terminal.render.cells import Note, failure, notice, warning
+from triode.ui.terminal.render.choices import Choice
+from triode.ui.terminal.render.rows import ACCENT, BAD, BOLD, FAINT, GOOD, PLAIN, WARN, Row
 from triode.ui.text import typable
 
 if TYPE_CHECKING:
     from triode.ui.terminal.app import App
 
+
+# MERGED ui/terminal/commands/extensions: /mcp and /hooks.
 _STATES = {
     "connected": ((GOOD, "✓ "), "connected"),
     "starting": ((ACCENT, "○ "), "starting"),
@@ -88,5 +91,33 @@ def _hook_record(hook: ListedHook, app: "App") -> list[Row]:
     return [
         [(ACCENT, event), (FAINT, f" {hook.matcher or ''}")],
         [(PLAIN, spelled_out(hook.command)), *skipped],
-        [(FAINT, words.short_path(hook.source_path, app.launch.user_home, "~"))],
+        [(FAINT, words.short_path(hook.source_path, app.caller.user_home, "~"))],
     ]
+
+
+# MERGED ui/terminal/commands/addons: Commands that show what the user has brought along: skills, plugins and notes.
+async def skills(app: "App", _: str) -> None:
+    [listed] = (await app.client.call(SkillsList((app.cwd,)))).data
+    app.show(*(warning(error.message) for error in listed.errors))
+    choices = [Choice(s.name, s.name, s.description) for s in listed.skills if s.enabled]
+    if not choices:
+        app.show(notice("There are no skills. One is a folder with a SKILL.md in .agents/skills."))
+    elif name := await app.dialogs.ask(Picker("Use a skill", among(choices))):
+        app.composer.draft.insert(f"${name} ")
+
+
+async def plugins(app: "App", _: str) -> None:
+    records = [
+        [[(ACCENT, f"{p.name} {p.version}".strip())], [(PLAIN, p.state)], [(FAINT, p.description)]]
+        for p in (await app.client.call(PluginsList(app.cwd))).data
+    ]
+    none = notice("No plugin is installed. `triode plugin add` installs one.")
+    app.show(Note([(BOLD, "Plugins")], records=records) if records else none)
+
+
+async def memory(app: "App", _: str) -> None:
+    notes = await app.client.call(MemoryRead(app.cwd))
+    place = words.short_path(notes.path, app.caller.user_home, "~")
+    title = [(BOLD, "Memory" if notes.enabled else "Memory (off)"), (FAINT, f"  {place}")]
+    lines = notes.text.strip().splitlines() or ["No notes yet. Ask it to remember something."]
+    app.show(Note(title, records=[[[(PLAIN, line)]] for line in lines]))

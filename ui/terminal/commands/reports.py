@@ -14,12 +14,12 @@ from triode.pipeline.protocol.requests import (
     UsageRow,
 )
 from triode.pipeline.text import spelled_out
-from triode.ui.terminal import status as facts
-from triode.ui.terminal.dialogs.kinds import Menu
-from triode.ui.terminal.look import words
-from triode.ui.terminal.look.cells import Note, notice
-from triode.ui.terminal.look.choices import Choice
-from triode.ui.terminal.look.rows import ACCENT, BOLD, FAINT, PLAIN, Row
+from triode.ui.terminal import view as facts
+from triode.ui.terminal.dialogs.widgets import Menu
+from triode.ui.terminal.render import words
+from triode.ui.terminal.render.cells import Note, notice
+from triode.ui.terminal.render.choices import Choice
+from triode.ui.terminal.render.rows import ACCENT, BOLD, FAINT, PLAIN, Row
 from triode.ui.text import printable_output
 from triode.ui.usage import UsageSum
 from triode.ui.wording import totals
@@ -38,7 +38,7 @@ async def status(app: "App", _: str) -> None:
     lines = {
         "Thread": " · ".join(filter(None, [chat.name, chat.thread_id])),
         "Model": f"{facts.model_name(settings)} · {settings.model_provider}",
-        "Folder": words.short_path(settings.cwd, app.launch.user_home, "~"),
+        "Folder": words.short_path(settings.cwd, app.caller.user_home, "~"),
         "Permissions": f"{facts.permissions(settings)} · approval {settings.approval_policy}",
         "Instructions": ", ".join(sources) or "none (/init writes some)",
         "Context": f"{used:,} of {window:,} tokens ({words.percent(used, window)})",

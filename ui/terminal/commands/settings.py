@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.models.facts import EFFORTS
 from triode.pipeline.protocol.requests import ThreadSettingsUpdate
-from triode.pipeline.protocol.setup import ListedModel, ModelList
+from triode.pipeline.protocol.settings import ListedModel, ModelList
 from triode.pipeline.protocol.threads import SandboxPolicy
-from triode.ui.terminal import status
-from triode.ui.terminal.dialogs.kinds import Menu, Picker, among, paragraphs
-from triode.ui.terminal.look.cells import notice, warning
-from triode.ui.terminal.look.choices import Choice
-from triode.ui.terminal.look.rows import WARN
+from triode.ui.terminal import view
+from triode.ui.terminal.dialogs.widgets import Menu, Picker, among, paragraphs
+from triode.ui.terminal.render.cells import notice, warning
+from triode.ui.terminal.render.choices import Choice
+from triode.ui.terminal.render.rows import WARN
 
 if TYPE_CHECKING:
     from triode.ui.terminal.app import App
@@ -39,7 +39,7 @@ async def model(app: "App", argument: str) -> None:
     settings = app.chat.settings = await app.client.call(change)
     app.chosen |= {"model": settings.model, "model_provider": settings.model_provider}
     app.chosen |= {"model_reasoning_effort": change.effort} if change.effort else {}
-    app.show(notice(f"The model is now {status.model_name(settings)}{_when(app)}."))
+    app.show(notice(f"The model is now {view.model_name(settings)}{_when(app)}."))
 
 
 async def permissions(app: "App", _: str) -> None:
@@ -54,7 +54,7 @@ async def permissions(app: "App", _: str) -> None:
     policy = SandboxPolicy(policy.type, policy.network_access, now.writable_roots)
     change = ThreadSettingsUpdate(app.chat.thread_id, sandbox_policy=policy)
     settings = app.chat.settings = await app.client.call(change)
-    app.show(notice(f"Permissions are now {status.permissions(settings)}{_when(app)}."))
+    app.show(notice(f"Permissions are now {view.permissions(settings)}{_when(app)}."))
 
 
 def _when(app: "App") -> str:

@@ -3,18 +3,10 @@
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from triode.ui.terminal.commands import (
-    addons,
-    extensions,
-    files,
-    reports,
-    settings,
-    teamwork,
-    threads,
-)
-from triode.ui.terminal.look.cells import Note
-from triode.ui.terminal.look.choices import Choice
-from triode.ui.terminal.look.rows import ACCENT, BOLD, FAINT
+from triode.ui.terminal.commands import agents, extensions, reports, settings, threads
+from triode.ui.terminal.render.cells import Note
+from triode.ui.terminal.render.choices import Choice
+from triode.ui.terminal.render.rows import ACCENT, BOLD, FAINT
 
 if TYPE_CHECKING:
     from triode.ui.terminal.app import App
@@ -59,14 +51,16 @@ COMMANDS = {
     "help": SlashCommand(show_help, "list the commands and keys", at_once=True),
     "model": SlashCommand(settings.model, "choose the model and its effort", "[NAME [EFFORT]]"),
     "permissions": SlashCommand(settings.permissions, "choose what it may do without asking"),
-    "plan": SlashCommand(teamwork.plan, "plan without changing anything", "[TASK]"),
+    "plan": SlashCommand(agents.plan, "plan without changing anything", "[TASK]"),
     "review": SlashCommand(
-        teamwork.review, "find the faults in a change", "[INSTRUCTIONS]", between_turns=True
+        agents.review, "find the faults in a change", "[INSTRUCTIONS]", between_turns=True
     ),
-    "agents": SlashCommand(teamwork.agents, "show the sub-agents and their answers"),
-    "diff": SlashCommand(files.diff, "show what each turn changed"),
-    "undo": SlashCommand(files.undo, "take back the last turn's file changes", between_turns=True),
-    "redo": SlashCommand(files.redo, "bring back what was undone", between_turns=True),
+    "agents": SlashCommand(agents.agents, "show the sub-agents and their answers"),
+    "diff": SlashCommand(threads.diff, "show what each turn changed"),
+    "undo": SlashCommand(
+        threads.undo, "take back the last turn's file changes", between_turns=True
+    ),
+    "redo": SlashCommand(threads.redo, "bring back what was undone", between_turns=True),
     "new": SlashCommand(threads.new, "start a new thread", between_turns=True),
     "resume": SlashCommand(
         threads.resume, "go back to an earlier thread", "[NAME]", between_turns=True
@@ -80,18 +74,18 @@ COMMANDS = {
     "status": SlashCommand(reports.status, "show this thread's settings and totals"),
     "usage": SlashCommand(reports.usage, "show tokens and cost by day"),
     "context": SlashCommand(reports.context, "show what fills the context window"),
-    "skills": SlashCommand(addons.skills, "choose a skill to use"),
-    "plugins": SlashCommand(addons.plugins, "list the plugins"),
-    "memory": SlashCommand(addons.memory, "show this project's notes"),
+    "skills": SlashCommand(extensions.skills, "choose a skill to use"),
+    "plugins": SlashCommand(extensions.plugins, "list the plugins"),
+    "memory": SlashCommand(extensions.memory, "show this project's notes"),
     "mcp": SlashCommand(
         extensions.mcp, "list MCP servers, or use one's prompt", "[SERVER [PROMPT]]"
     ),
     "hooks": SlashCommand(extensions.hooks, "list the hooks"),
     "ps": SlashCommand(reports.jobs, "list background jobs"),
     "stop": SlashCommand(reports.stop, "stop one background job, or all", "[JOB|all]"),
-    "init": SlashCommand(files.init, "write an AGENTS.md for this project", between_turns=True),
-    "copy": SlashCommand(files.copy, "copy the last answer"),
-    "export": SlashCommand(files.export, "save this thread as Markdown", "[FILE]"),
+    "init": SlashCommand(threads.init, "write an AGENTS.md for this project", between_turns=True),
+    "copy": SlashCommand(threads.copy, "copy the last answer"),
+    "export": SlashCommand(threads.export, "save this thread as Markdown", "[FILE]"),
     "quit": SlashCommand(leave, "leave triode", at_once=True),
 }
 ALIASES = {"exit": "quit", "clear": "new"}

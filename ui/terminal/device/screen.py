@@ -1,11 +1,12 @@
 """The user's terminal: taken over, lent out and given back as it was."""
 
+import io
 import os
 import select
 import signal
 import termios
 import tty
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 
@@ -15,9 +16,73 @@ from urwid.display import attr_spec_to_sgr, raw
 
 from triode.ui.terminal.device.early import STDIN, STDOUT
 from triode.ui.terminal.device.keys import Key, KeyDecoder
-from triode.ui.terminal.device.painter import Painter
-from triode.ui.terminal.look.rows import Row
+from triode.ui.terminal.render.rows import CARET, Row, last_written, width_of
 
+# MERGED ui/terminal/device/painter: Paints the live area below the scrollback, with the fewest rows rewritten.
+#
+# urwid's own inline drawing would do, but for a resize: it then scrolls the old frame into the
+# scrollback, where its rows stay as copies.
+ERASE_ROW = "\x1b[2K"
+HIDE_CURSOR, SHOW_CURSOR = "\x1b[?25l", "\x1b[?25h"
+# From the second column, or at the top of its screen tmux would save a copy of what is erased.
+ERASE_DOWN = f"\r{ERASE_ROW}\x1b[C\x1b[J\r"
+
+
+class Painter:
+    """Returns what to write. It moves only up and down from the cursor, and never clears above."""
+
+    def __init__(self, style_code: Callable[[str], str]) -> None:
+        self._style_code = style_code
+        self._rows: list[Row] = []
+        self._x = self._y = 0
+
+    def paint(self, settled: list[Row], live: list[Row]) -> str:
+        """`settled` joins the scrollback, and `live` replaces the live area."""
+        if not settled and live == self._rows:
+            return ""
+        parts = [HIDE_CURSOR]
+        if settled or not self._rows:
+            parts += [self.erase(), *(f"{self._encoded(row)}\r\n" for row in settled)]
+        if len(live) < len(self._rows):
+            parts += [self._move(0, len(live)), ERASE_DOWN]
+        for y, row in enumerate(live):
+            if self._rows[y : y + 1] != [row]:
+                parts += [self._move(0, y), ERASE_ROW, self._encoded(row)]
+        self._rows = live
+        return "".join(parts) + self._place_cursor()
+
+    def erase(self) -> str:
+        self._rows = []
+        return self._move(0, 0) + ERASE_DOWN
+
+    def erase_resized(self, width: int, rewrapped: bool) -> str:
+        """A terminal that wraps its rows anew has put more of them above the cursor."""
+        if rewrapped:
+            above = sum(max(1, -(-width_of(row) // width)) for row in self._rows[: self._y])
+            self._y = above + self._x // width
+        return self.erase()
+
+    def _place_cursor(self) -> str:
+        for y, row in enumerate(self._rows):
+            if CARET in row:
+                return self._move(width_of(row[: row.index(CARET)]), y) + SHOW_CURSOR
+        return self._move(0, 0)
+
+    def _move(self, x: int, y: int) -> str:
+        # Line feeds, unlike a move down, scroll at the bottom of the screen.
+        vertical = f"\x1b[{self._y - y}A" if y < self._y else "\n" * (y - self._y)
+        self._x, self._y = x, y
+        return "\r" + vertical + (f"\x1b[{x}C" if x else "")
+
+    def _encoded(self, row: Row) -> str:
+        return "".join(
+            f"{self._style_code(style)}{text}\x1b[0m" if style else text
+            for style, text in row
+            if text
+        )
+
+
+# MERGED ui/terminal/device/screen: The user's terminal: taken over, lent out and given back as it was.
 # The kitty protocol tells Shift+Enter from Enter. Other terminals ignore the request.
 DISTINCT_KEYS, USUAL_KEYS = "\x1b[>1u", "\x1b[<u"
 ENTER_ALTERNATE, LEAVE_ALTERNATE = "\x1b[?1049h\x1b[H", "\x1b[?1049l"
@@ -195,3 +260,30 @@ def _read_waiting() -> bytes:
         if data := os.read(STDIN, 2**16):
             return data
     raise EOFError
+
+
+# MERGED ui/terminal/device/stderr: Catches what libraries write to stderr, which would tear the live area.
+class CaughtStderr(io.TextIOBase):
+    """Whole lines go to `on_line`. The unfinished one, such as a progress bar, is `status`."""
+
+    encoding = "utf-8"
+
+    def __init__(self, on_line: Callable[[str], None], on_change: Callable[[], None]) -> None:
+        self.status = ""
+        self._on_line = on_line
+        self._on_change = on_change
+        self._trio = trio.lowlevel.current_trio_token()
+
+    def isatty(self) -> bool:
+        return True
+
+    def write(self, text: str) -> int:
+        with suppress(trio.RunFinishedError):
+            self._trio.run_sync_soon(self._take, text)  # Any thread may write.
+        return len(text)
+
+    def _take(self, text: str) -> None:
+        *lines, self.status = map(last_written, (self.status + text).split("\n"))
+        if whole := "\n".join(lines).strip():
+            self._on_line(whole)
+        self._on_change()

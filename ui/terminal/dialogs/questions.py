@@ -2,8 +2,10 @@
 
 import shlex
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
+from triode.pipeline.mcp import FormField, fields_in
+from triode.pipeline.protocol.extensions import Elicitation, Elicited
 from triode.pipeline.protocol.items import FileChange
 from triode.pipeline.protocol.questions import (
     AcceptAlways,
@@ -18,15 +20,14 @@ from triode.pipeline.protocol.questions import (
     UserQuestion,
 )
 from triode.pipeline.text import spelled_out
-from triode.ui.terminal.dialogs.kinds import Body, Menu, TextEntry, paragraphs
-from triode.ui.terminal.dialogs.stack import Dialogs
-from triode.ui.terminal.look import words
-from triode.ui.terminal.look.cells import Note, cell_rows
-from triode.ui.terminal.look.choices import Choice
-from triode.ui.terminal.look.fallback import or_plain
-from triode.ui.terminal.look.folding import Look
-from triode.ui.terminal.look.rows import ACCENT, FAINT, GOOD, PLAIN, WARN, Row, wrap
+from triode.ui.terminal.dialogs.widgets import Body, Dialogs, Menu, TextEntry, paragraphs
+from triode.ui.terminal.render import words
+from triode.ui.terminal.render.cells import Note, cell_rows
+from triode.ui.terminal.render.choices import Choice
+from triode.ui.terminal.render.fallback import or_plain
+from triode.ui.terminal.render.rows import ACCENT, FAINT, GOOD, PLAIN, WARN, Look, Row, wrap
 
+# MERGED ui/terminal/dialogs/questions: Approvals, and the model's own questions.
 _PATCH_DECISIONS: tuple[Decision, ...] = ("accept", "acceptForSession")
 
 
@@ -126,3 +127,47 @@ def _choices(request: ApprovalRequest) -> Iterator[Choice[Decision | Literal["no
             yield Choice(label, decision, "Saves a rule that lets them leave the sandbox.")
     yield Choice("No, go on without it", "decline", key="n")
     yield Choice("No, and say what to do instead…", "note")
+
+
+# MERGED ui/terminal/dialogs/elicitation: What an MCP server asks of the user: a form, or a visit to a page.
+# In a list, so that an answer of None can be told from backing out.
+_FieldValue = list[Any] | None
+
+
+async def elicit(dialogs: Dialogs, request: Elicitation) -> Elicited:
+    fields = fields_in(request.requested_schema or {})
+    yes = "I have opened it in my browser" if request.url else "Answer…" if fields else "Yes"
+    choices: list[Choice[Literal["accept", "decline"]]] = [
+        Choice(yes, "accept"),
+        Choice("No", "decline", key="n"),
+    ]
+    body = paragraphs(request.message, [(ACCENT, spelled_out(request.url))] if request.url else "")
+    menu = Menu(f"The MCP server {request.server_name} asks", choices, body, escape="cancel")
+    if (action := await dialogs.interpose(menu)) != "accept":
+        return Elicited(action or "cancel")
+    content: dict[str, Any] = {}
+    for place, field in enumerate(fields, 1):
+        title = f"{field.title} ({place} of {len(fields)})"
+        if (answer := await (_pick if field.options else _type)(dialogs, field, title)) is None:
+            return Elicited("cancel")
+        if answer[0] is not None:
+            content[field.name] = answer[0]
+    return Elicited("accept", None if request.url else content)
+
+
+async def _pick(dialogs: Dialogs, field: FormField, title: str) -> _FieldValue:
+    options = field.options + ([] if field.required else [("Leave it out", None)])
+    choices = [Choice(label, [value]) for label, value in options]
+    usual = (place for place, (_, value) in enumerate(options) if value == field.default)
+    body = paragraphs(field.description)
+    return await dialogs.ask(Menu(title, choices, body, next(usual, 0), escape="cancel"))
+
+
+async def _type(dialogs: Dialogs, field: FormField, title: str) -> _FieldValue:
+    body = paragraphs(field.description, field.hint)
+    while (text := await dialogs.ask(TextEntry(title, body))) is not None:
+        try:
+            return [field.parse(text)]
+        except ValueError as error:
+            body = paragraphs(field.description, field.hint, [(WARN, str(error))])
+    return None

@@ -1,17 +1,23 @@
 """The draft, with suggestions as one types and recall of earlier prompts."""
 
 import re
+import tempfile
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
+import trio
+
 from triode.actors.storage.prompt_history import History
-from triode.pipeline.config.settings import Launch
+from triode.pipeline.config.settings import Caller
+from triode.pipeline.errors import TriodeError
 from triode.ui.terminal.device.keys import Key, Paste
 from triode.ui.terminal.input.draft import Draft, TypedMessage
-from triode.ui.terminal.look.cells import PROMPT
-from triode.ui.terminal.look.choices import Choice, choice_rows
-from triode.ui.terminal.look.rows import FAINT, Row
+from triode.ui.terminal.render.cells import PROMPT
+from triode.ui.terminal.render.choices import Choice, choice_rows
+from triode.ui.terminal.render.rows import FAINT, Row
 
+# MERGED ui/terminal/input/composer: The draft, with suggestions as one types and recall of earlier prompts.
 SUGGESTIONS = 8
 NEWLINE_KEYS = ("ctrl j", "shift enter", "meta enter")
 
@@ -27,9 +33,9 @@ class Completer(NamedTuple):
 
 
 class Composer:
-    def __init__(self, launch: Launch, completers: Sequence[Completer]) -> None:
-        self.draft = Draft(launch)
-        self.history = History(launch.home)
+    def __init__(self, caller: Caller, completers: Sequence[Completer]) -> None:
+        self.draft = Draft(caller)
+        self.history = History(caller.home)
         self.suggestions: Sequence[Choice[str]] = ()
         self._completers = completers
         self._completing: tuple[Completer, re.Match[str]] | None = None
@@ -131,3 +137,20 @@ class Composer:
                 self._own = self.draft.message
             self.load(TypedMessage(self.history.entries[index]) if index >= 0 else self._own)
             self._recalled = index
+
+
+# MERGED ui/terminal/input/editor: Editing a draft in the user's own editor.
+async def edited(text: str, cwd: Path, env: dict[str, str]) -> str:
+    editor = env.get("VISUAL") or env.get("EDITOR") or "vi"
+    with tempfile.TemporaryDirectory(prefix="triode-") as folder:
+        file = Path(folder, "prompt.md")
+        file.write_text(text, "utf-8", "replace")
+        # As in git, the variable may hold arguments.
+        command = ["/bin/sh", "-c", f'exec {editor} "$1"', "sh", str(file)]
+        ran = await trio.run_process(command, stdin=None, check=False, cwd=cwd, env=env)
+        if ran.returncode or not file.exists():
+            raise TriodeError(
+                f"The editor `{editor}` ended with status {ran.returncode}, so the draft is "
+                "unchanged. VISUAL or EDITOR names the editor."
+            )
+        return file.read_text("utf-8-sig", "replace").rstrip("\n")

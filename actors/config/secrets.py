@@ -1,0 +1,205 @@
+"""Gathers the secrets that a thread could come across, and keeps its redactor up to date."""
+
+import os
+import re
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, suppress
+from functools import cache, partial
+from pathlib import Path
+from weakref import WeakSet
+
+import trio
+
+from triode.actors.system.files import locked, replace_file
+from triode.pipeline.config.settings import Settings
+from triode.pipeline.redaction import Redactor
+from triode.pipeline.sandbox.environment import secrets_in_settings
+from triode.pipeline.secrets import (
+    Known,
+    is_env_file,
+    known_secret,
+    secrets_in_env_file,
+    secrets_in_variables,
+)
+
+_KEY_BYTES = 32
+_MAX_FILE_BYTES = 2**18
+_MAX_FOLDERS = 20_000
+_FEW_FOLDERS = 32  # So many can be checked after every call, and without a thread.
+_SEARCH_SHARE = 0.01  # Of the time, in a project with more.
+_CLOCK_TICK_NS = 20 * 10**6
+_NOT_SEARCHED = {".git", "node_modules", "site-packages", "__pycache__", ".cache", ".venv", "venv"}
+
+_Reader = Callable[[str], Iterable[Known]]
+_Stamp = tuple[int, int, int] | None
+_in_use: "WeakSet[Secrets]" = WeakSet()
+
+
+class Secrets:
+    """One for a thread and its sub-agents. A value stays known after its source has changed."""
+
+    def __init__(self, home: Path) -> None:
+        self.redactor = Redactor(cache(partial(_hash_key, home)))
+        self._settings: Settings | None = None
+        self._variables: Mapping[str, str] = {}
+        self._files: dict[str, _Reader] = {}
+        self._file_stamps: dict[str, _Stamp] = {}
+        self._folders: dict[str, _Stamp] = {}
+        self._roots: set[Path] = set()
+        self._searched: set[Path] = set()
+        self._next_search = 0.0
+        self._searching = trio.Lock()
+        _in_use.add(self)
+
+    def configure(self, settings: Settings) -> None:
+        self._next_search = 0.0
+        if settings != self._settings:
+            self._settings, caller = settings, settings.caller
+            self._learn(secrets_in_settings(settings))
+            self.add_variables(caller.env)
+            self._files[str(caller.home / "auth.json")] = _read_stored_keys
+            self._files[str(caller.home / "mcp" / "oauth.sqlite3")] = _read_mcp_tokens
+            self._files |= dict.fromkeys(map(str, caller.secrets), _read_token_file)
+            self._roots |= {caller.cwd, settings.project_root or caller.cwd}
+            self._files |= {str(root / ".env"): _read_env_file for root in self._roots}
+        self._read_changed_files()
+
+    def add_variables(self, variables: Mapping[str, str]) -> None:
+        if variables is not self._variables:
+            self._variables = variables
+            self._learn(secrets_in_variables(variables))
+
+    def add_key(self, key: str | None) -> None:
+        if key and Known(key) not in self.redactor.known:
+            self._learn(known_secret(key))
+
+    def search_early(self, nursery: trio.Nursery) -> None:
+        """While the model writes, so that the first call need not wait."""
+        if self._searched != self._roots:
+            nursery.start_soon(self.prepare)
+
+    async def prepare(self) -> None:
+        """Call before something runs, so that its live output is covered."""
+        if self._searched != self._roots:
+            await self._search()
+        self._read_changed_files()
+
+    async def refresh(self, *texts: str) -> None:
+        """Call after something ran. If one of its `texts` names a .env file, that may be new."""
+        named = any(".env" in t and re.search(r"(?<!process)(?<!meta)\.env\b", t) for t in texts)
+        if named or len(self._folders) <= _FEW_FOLDERS or time.monotonic() >= self._next_search:
+            await self._search()
+        self._read_changed_files()
+
+    def _learn(self, secrets: Iterable[Known]) -> None:
+        self.redactor = self.redactor.knowing(secrets)
+
+    def _read_changed_files(self) -> None:
+        for path, read in self._files.items():
+            with suppress(OSError):
+                stamp = _stamp(path)
+                if (not stamp or stamp != self._file_stamps.get(path)) and os.path.isfile(path):
+                    self._learn(read(path))
+                self._file_stamps[path] = stamp
+
+    async def _search(self) -> None:
+        if self._searched == self._roots and len(self._folders) <= _FEW_FOLDERS:
+            with suppress(OSError):
+                if all(stamp == _stamp(folder) for folder, stamp in self._folders.items()):
+                    return
+        async with self._searching:
+            roots, began = set(self._roots), time.monotonic()
+            folders = dict.fromkeys(map(str, roots)) | self._folders
+            self._folders, found = await trio.to_thread.run_sync(
+                _find_env_files, folders, abandon_on_cancel=True
+            )
+            self._searched = roots
+            self._files |= dict.fromkeys(found, _read_env_file)
+            self._next_search = began + (time.monotonic() - began) / _SEARCH_SHARE
+
+
+def redact_for_log(text: str) -> str:
+    """The log serves every thread of the process."""
+    known = frozenset[Known]().union(*(secrets.redactor.known for secrets in list(_in_use)))
+    return Redactor(_temporary_key, known).redact(text)
+
+
+def _stamp(path: str) -> _Stamp:
+    """None if the change is so recent that another could follow with the same time."""
+    status = os.stat(path)
+    settled = abs(time.time_ns() - status.st_ctime_ns) > _CLOCK_TICK_NS
+    return (status.st_ino, status.st_ctime_ns, status.st_size) if settled else None
+
+
+def _find_env_files(before: dict[str, _Stamp]) -> tuple[dict[str, _Stamp], list[str]]:
+    """Lists only the folders that are new or have changed, nearest first."""
+    waiting, folders, found = deque(before), dict[str, _Stamp](), []
+    while waiting and len(folders) < _MAX_FOLDERS:
+        folder = waiting.popleft()
+        with suppress(OSError):
+            folders[folder] = stamp = _stamp(folder)
+            if stamp and stamp == before.get(folder):
+                continue
+            with os.scandir(folder) as entries:
+                for entry in entries:
+                    if entry.is_dir(follow_symlinks=False):
+                        if entry.name not in _NOT_SEARCHED and entry.path not in before:
+                            waiting.append(entry.path)
+                    elif is_env_file(entry.name):
+                        found.append(entry.path)
+    return folders, found
+
+
+def _read(path: str) -> str:
+    with open(path, encoding="utf-8", errors="replace") as file:
+        return file.read(_MAX_FILE_BYTES)
+
+
+def _read_env_file(path: str) -> Iterator[Known]:
+    return secrets_in_env_file(_read(path))
+
+
+def _read_token_file(path: str) -> Iterator[Known]:
+    return known_secret(_read(path))
+
+
+def _read_stored_keys(path: str) -> Iterator[Known]:
+    return _fields(_read(path), "key")
+
+
+def _read_mcp_tokens(path: str) -> Iterator[Known]:
+    """The MCP library's own way to these would cost its import, which is slow."""
+    import sqlite3
+
+    address = f"{Path(path).as_uri()}?mode=ro"
+    try:
+        with closing(sqlite3.connect(address, uri=True, timeout=0.1)) as database:
+            rows = database.execute("SELECT CAST(value AS TEXT) FROM entries").fetchall()
+    except sqlite3.Error as error:
+        raise OSError(error) from error
+    for [text] in rows:
+        yield from _fields(text or "", "access_token|refresh_token|client_secret")
+
+
+def _fields(json_text: str, names: str) -> Iterator[Known]:
+    for value in re.findall(rf'"(?:{names})":\s*"([^"]+)"', json_text):
+        yield from known_secret(value)
+
+
+def _hash_key(home: Path) -> bytes:
+    """It is stored, so that a resumed thread's placeholders still stand for the same values."""
+    path = home / "redaction.key"
+    try:
+        with locked(path):
+            if not path.exists():
+                replace_file(path, os.urandom(_KEY_BYTES))
+            return path.read_bytes()[:_KEY_BYTES]
+    except OSError:
+        return _temporary_key()
+
+
+@cache
+def _temporary_key() -> bytes:
+    return os.urandom(_KEY_BYTES)

@@ -1,0 +1,253 @@
+"""One connection to a server. The SDK's types and errors end here."""
+
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from typing import Any
+
+import anyio
+import mcp
+import msgspec
+import trio
+from mcp import types
+from mcp.client import oauth
+from mcp.shared.dispatcher import ProgressFnT
+from mcp.shared.message import SessionMessage
+from mcp.types import PARSE_ERROR, ErrorData, JSONRPCError, jsonrpc_message_adapter
+from msgspec.structs import asdict
+from pydantic import BaseModel, ValidationError
+
+from triode import __version__
+from triode.actors.extensions.mcp.http import http_streams, stored_login
+from triode.actors.extensions.mcp.servers import LoginNeeded, NotSent, OnlyModern, WaitingCalls
+from triode.actors.sandbox.supervisor import UnsandboxedProcess
+from triode.actors.system.streams import Lines
+from triode.pipeline.errors import TriodeError, first_cause
+from triode.pipeline.json_text import encode_json
+from triode.pipeline.mcp import Catalog, Http, RemoteTool, Route
+from triode.pipeline.protocol import jsonrpc
+from triode.pipeline.protocol.jsonrpc import MAX_MESSAGE_BYTES
+
+# MERGED actors/extensions/mcp/stdio: The SDK's message streams over the pipes of a process that the keeper owns.
+_AFTER_EXIT = 0.2  # For its last words, if something that it started holds the pipe open.
+_GONE = (trio.BrokenResourceError, anyio.BrokenResourceError, anyio.ClosedResourceError)
+_MAX_UNREAD = 10_000  # A server that keeps asking, and reads none of the answers, is dropped.
+
+
+@asynccontextmanager
+async def stdio_streams(
+    program: UnsandboxedProcess, on_end: Callable[[], None]
+) -> AsyncIterator[Any]:
+    lines = Lines(program.stdout, program.stdin)
+    to_client, incoming = anyio.create_memory_object_stream[SessionMessage]()
+    # Unbounded, so that cancelling a call never waits for a server that has stopped reading.
+    outgoing, from_client = anyio.create_memory_object_stream[SessionMessage](math.inf)
+    reading = trio.CancelScope()
+
+    async def read() -> None:
+        with reading, to_client, suppress(*_GONE):
+            while batch := await lines.receive():
+                for message in filter(None, map(_message, batch)):
+                    await to_client.send(message)
+                if outgoing.statistics().current_buffer_used > _MAX_UNREAD:
+                    break
+        on_end()
+
+    async def write() -> None:
+        with from_client, suppress(*_GONE):
+            async for each in from_client:
+                line = each.message.model_dump_json(by_alias=True, exclude_unset=True)
+                await lines.send([line.encode()])
+
+    async def outlast() -> None:
+        await program.exited.wait()
+        reading.deadline = trio.current_time() + _AFTER_EXIT
+
+    with incoming, outgoing:
+        async with trio.open_nursery() as nursery:
+            for task in (read, write, outlast):
+                nursery.start_soon(task)
+            yield incoming, outgoing
+            nursery.cancel_scope.cancel()
+
+
+def _message(line: bytes) -> SessionMessage | None:
+    """Many servers print banners and logs here too, which are passed over."""
+    try:
+        parsed = jsonrpc.parse(line.decode(errors="replace").encode())
+    except jsonrpc.Unreadable as error:
+        return _unreadable(error.id, str(error))
+    given = {name: value for name, value in asdict(parsed).items() if value is not None}
+    with suppress(ValueError):
+        return SessionMessage(jsonrpc_message_adapter.validate_python({"jsonrpc": "2.0", **given}))
+    return _unreadable(parsed.id, "not JSON-RPC") if parsed.method is None else None
+
+
+def _unreadable(request: jsonrpc.Id | None, why: str) -> SessionMessage | None:
+    """The request fails now, not when its time is up."""
+    if request is None:
+        return None
+    error = ErrorData(code=PARSE_ERROR, message=f"the server's reply is unreadable: {why}")
+    return SessionMessage(JSONRPCError(jsonrpc="2.0", id=request, error=error))
+
+
+# MERGED actors/extensions/mcp/link: One connection to a server. The SDK's types and errors end here.
+Json = dict[str, Any]
+_MOST_PAGES = 100
+_NOT_SPOKEN = (types.METHOD_NOT_FOUND, types.UNSUPPORTED_PROTOCOL_VERSION)
+
+
+class McpLink:
+    _client: mcp.Client
+
+    def __init__(self, route: Route, callers: WaitingCalls) -> None:
+        self.is_lost = False
+        self._route = route
+        self._callers = callers
+        self._http_status = 200  # The latest, which the SDK's errors leave out.
+        self._news = trio.Event()
+        self._login = (
+            stored_login(route) if isinstance(route, Http) and not route.has_token else None
+        )
+
+    async def connect(
+        self, program: UnsandboxedProcess | None, modern: bool, stack: AsyncExitStack
+    ) -> None:
+        """Older servers may die of a probe for the 2026 protocol, so `initialize` goes first."""
+        if isinstance(self._route, Http):
+            transport = http_streams(self._route, self._login, self._note_status)
+        else:
+            assert program
+            transport = stdio_streams(program, self._lose)
+        client = mcp.Client(
+            transport,
+            mode="auto" if modern else "legacy",
+            client_info=types.Implementation(name="triode", version=__version__),
+            elicitation_callback=self._elicit,
+            message_handler=self._hear,
+            validate_tool_results=False,
+            cache=None,
+        )
+        with self._explaining(connecting=True):
+            self._client = await stack.enter_async_context(client)
+
+    async def tools_change(self) -> bool:
+        """Waits until they do. False once the connection is lost."""
+        if not self.is_lost:
+            await self._news.wait()
+        self._news = trio.Event()
+        return not self.is_lost
+
+    async def catalog(self) -> Catalog:
+        offered = self._client.server_capabilities
+        tools = await self._all(self._client.list_tools, "tools") if offered.tools else []
+        by_name = {tool["name"]: tool for tool in tools}
+        return Catalog(
+            msgspec.convert([by_name[name] for name in sorted(by_name)], tuple[RemoteTool, ...]),
+            has_resources=offered.resources is not None,
+            has_prompts=offered.prompts is not None,
+            instructions=self._client.instructions or "",
+        )
+
+    async def is_logged_in(self) -> bool:
+        return bool(self._login and await self._login.get_tokens())
+
+    async def call_tool(self, name: str, arguments: Json, progress: ProgressFnT) -> Json:
+        return await self._one(self._client.call_tool(name, arguments, progress_callback=progress))
+
+    async def read_resource(self, uri: str) -> Json:
+        return await self._one(self._client.read_resource(uri))
+
+    async def get_prompt(self, name: str, arguments: dict[str, str]) -> Json:
+        return await self._one(self._client.get_prompt(name, arguments))
+
+    async def resources(self) -> list[Json]:
+        return await self._all(self._client.list_resources, "resources")
+
+    async def resource_templates(self) -> list[Json]:
+        return await self._all(self._client.list_resource_templates, "resourceTemplates")
+
+    async def prompts(self) -> list[Json]:
+        return await self._all(self._client.list_prompts, "prompts")
+
+    async def _one(self, request: Awaitable[BaseModel]) -> Json:
+        with self._explaining():
+            return _plain(await request)
+
+    async def _all(self, page_of: Callable[..., Awaitable[BaseModel]], key: str) -> list[Json]:
+        found, cursor, size = [], None, 0
+        for _ in range(_MOST_PAGES):
+            page = await self._one(page_of(cursor=cursor))
+            found += page[key]
+            if (size := size + len(encode_json(page))) > MAX_MESSAGE_BYTES:
+                raise TriodeError(f"its list of {key} is over {MAX_MESSAGE_BYTES >> 20} MiB")
+            if not (cursor := page.get("nextCursor")):
+                return found
+        raise TriodeError(f"its list of {key} has more than {_MOST_PAGES} pages")
+
+    @contextmanager
+    def _explaining(self, connecting: bool = False) -> Iterator[None]:
+        try:
+            yield
+        except Exception as raised:
+            error = first_cause(raised)
+            if isinstance(error, mcp.ConnectionClosedError | mcp.SessionNotFoundError):
+                self._lose()
+            explained = _explained(error, self._route.name, connecting)
+            if type(error) is mcp.MCPError and self._http_status >= 400:
+                hint = ". Check its token" if self._http_status in (401, 403) else ""
+                explained = type(explained)(f"HTTP {self._http_status}: {error.message}{hint}")
+            raise explained from raised
+
+    def _note_status(self, status: int) -> None:
+        self._http_status = status
+
+    def _lose(self) -> None:
+        self.is_lost = True
+        self._news.set()
+
+    async def _hear(self, message: object) -> None:
+        if isinstance(message, types.ToolListChangedNotification):
+            self._news.set()
+
+    async def _elicit(self, context: object, params: BaseModel) -> types.ElicitResult:
+        answer = await self._callers.elicit(_plain(params))
+        return types.ElicitResult(action=answer.action, content=answer.content)
+
+
+@asynccontextmanager
+async def open_link(
+    route: Route, program: UnsandboxedProcess | None, callers: WaitingCalls, modern: bool
+) -> AsyncIterator[McpLink]:
+    link = McpLink(route, callers)
+    async with AsyncExitStack() as stack:
+        await link.connect(program, modern, stack)
+        yield link
+
+
+def _plain(model: BaseModel) -> Json:
+    return model.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+
+def _explained(error: BaseException, server: str, connecting: bool) -> TriodeError:
+    match error:
+        case oauth.AuthorizationRequiredError():
+            return LoginNeeded(f"it needs you to sign in. Run `triode mcp login {server}`")
+        case mcp.SessionNotFoundError():
+            return NotSent("it has forgotten the session")
+        case mcp.ConnectionClosedError() if connecting:
+            return TriodeError(str(error.__cause__ or "") or "it closed the connection")
+        case mcp.ConnectionClosedError():
+            return TriodeError(
+                f"The MCP server {server} went away before it answered. "
+                "The call may have run, so it was not repeated."
+            )
+        case mcp.MCPError() if connecting and error.code in _NOT_SPOKEN:
+            return OnlyModern(error.message)
+        case mcp.MCPError():
+            return TriodeError(f"MCP error {error.code}: {error.message}")
+        case ValidationError():
+            first = error.errors()[0]
+            place = ".".join(map(str, first["loc"]))
+            return TriodeError(f"{server} sent a reply that is not valid: {place}: {first['msg']}")
+    return TriodeError(str(error) or repr(error))

@@ -1,0 +1,193 @@
+"""What all sessions of a process share about providers."""
+
+import hashlib
+import logging
+import math
+import os
+import subprocess
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+import msgspec
+import trio
+
+from triode.actors.config.load import find_project
+from triode.actors.providers import telemetry
+from triode.actors.providers.local import LocalEngines, open_local_engines
+from triode.actors.system.faults import start_contained
+from triode.actors.system.files import locked, open_private, private_folder, replace_file
+from triode.actors.system.interpreter import python_command
+from triode.actors.system.spawn import outside_environment
+from triode.pipeline.config.schema import AuthCommand, ModelOverrides
+from triode.pipeline.config.settings import Caller
+from triode.pipeline.errors import TriodeError
+from triode.pipeline.models.endpoint import Endpoint
+from triode.pipeline.models.facts import Tiers
+from triode.pipeline.wire.adapt import plain
+from triode.pipeline.wire.faults import LONGEST_WAIT
+
+
+# MERGED actors/providers/pauses: A provider's request to wait, shared between processes.
+class SharedCoolDown:
+    """The pause ends at a file's modification time, so a request pays one `stat` for it.
+
+    Machines share only the wall clock, so that is read once for each pause, when it is first seen.
+    """
+
+    def __init__(self, home: Path, endpoint: Endpoint) -> None:
+        account = repr((endpoint.provider.base_url, endpoint.key)).encode()
+        self._file = home / "pauses" / hashlib.sha256(account).hexdigest()[:16]
+        self._seen = self._ends = 0.0
+
+    def extend(self, seconds: float) -> None:
+        # If the home cannot be written, the pause still holds for this process.
+        with suppress(OSError), locked(self._file):
+            if seconds > self.remaining:
+                open_private(self._file, "ab").close()
+                os.utime(self._file, (0, time.time() + seconds))
+        self._ends = max(self._ends, time.monotonic() + seconds)
+
+    @property
+    def remaining(self) -> float:
+        with suppress(OSError):
+            if (mtime := self._file.stat().st_mtime) != self._seen:
+                self._seen, seconds = mtime, mtime - time.time()
+                if seconds <= LONGEST_WAIT:  # Beyond that, the clock was set.
+                    self._ends = max(self._ends, time.monotonic() + seconds)
+        return max(self._ends - time.monotonic(), 0)
+
+
+# MERGED actors/providers/tokens: Tokens from a provider's `auth.command`, shared by all sessions.
+# A token depends on the caller's environment as much as on the command.
+_Source = tuple[AuthCommand, frozenset[tuple[str, str]]]
+
+
+class Tokens:
+    def __init__(self) -> None:
+        self._fresh: dict[_Source, tuple[str, float]] = {}
+        self._running: dict[_Source, trio.Lock] = defaultdict(trio.Lock)
+
+    async def get(self, auth: AuthCommand, caller: Caller, refused: str | None = None) -> str:
+        """Runs the command if the last token is too old, or is the one that was refused."""
+        source = auth, frozenset(caller.env.items())
+        async with self._running[source]:
+            token, expires = self._fresh.get(source, ("", -math.inf))
+            if token == refused or trio.current_time() >= expires:
+                token = await _run(auth, caller)
+                lifetime = auth.refresh_interval_ms / 1000 or math.inf
+                self._fresh[source] = token, trio.current_time() + lifetime
+            return token
+
+
+async def _run(auth: AuthCommand, caller: Caller) -> str:
+    name = f"The provider's auth.command ({auth.command})"
+    try:
+        with trio.fail_after(auth.timeout_ms / 1000):
+            done = await trio.run_process(
+                [auth.command, *auth.args],
+                capture_stdout=True,
+                capture_stderr=True,
+                # Never the workspace, whose files the model can write.
+                cwd=auth.cwd or caller.user_home,
+                env=outside_environment(find_project(caller)),
+            )
+    except OSError as error:
+        raise TriodeError(f"{name} could not start: {error}.") from None
+    except trio.TooSlowError:
+        raise TriodeError(f"{name} took more than {auth.timeout_ms} ms.") from None
+    except subprocess.CalledProcessError as error:
+        said = error.stderr.decode(errors="replace").strip()[-500:]
+        raise TriodeError(f"{name} exited with status {error.returncode}. {said}".strip()) from None
+    if token := done.stdout.decode(errors="replace").strip():
+        return token
+    raise TriodeError(f"{name} printed no token.")
+
+
+# MERGED actors/providers/prices: List prices, looked up offline and kept for a day under the home.
+_log = logging.getLogger(__name__)
+
+_KEEP_SECONDS = 24 * 3600
+_LOOKUP_SECONDS = 60
+# The providers whose list prices apply, under their names in the price tables.
+VENDORS = {name: name for name in ("openai", "anthropic", "azure", "openrouter", "deepseek")} | {
+    "gemini": "google"
+}
+
+
+class ListPrice:
+    """Empty until `ready` is set, and afterwards too for a model that the tables lack."""
+
+    def __init__(self, nursery: trio.Nursery, home: Path, model: str, vendor: str) -> None:
+        self.tiers: Tiers = ()
+        self.ready = trio.Event()
+        self._path = home / "cache" / "prices-v1" / f"{plain(f'{vendor}-{model}', 100)}.json"
+        with suppress(OSError, ValueError):
+            self.tiers = msgspec.json.decode(self._path.read_bytes(), type=Tiers)
+            if time.time() - self._path.stat().st_mtime < _KEEP_SECONDS:
+                self.ready.set()
+        if not self.ready.is_set():
+            start_contained(nursery, "Looking up a price", partial(self._look_up, model, vendor))
+
+    async def _look_up(self, model: str, vendor: str) -> None:
+        command = python_command("triode.actors.providers.price_lookup", model, vendor)
+        try:
+            with trio.fail_after(_LOOKUP_SECONDS):
+                done = await trio.run_process(
+                    command, capture_stdout=True, capture_stderr=True, cwd="/"
+                )
+            self.tiers = msgspec.json.decode(done.stdout, type=Tiers)
+            private_folder(self._path.parent)
+            replace_file(self._path, done.stdout)
+        except (OSError, ValueError, subprocess.CalledProcessError, trio.TooSlowError) as error:
+            _log.warning("Cannot look up the price of %s: %s", model, error)
+        finally:
+            self.ready.set()
+
+
+# MERGED actors/providers/pool: What all sessions of a process share about providers.
+class CoolDown:
+    """When one session is told to wait, the others on that account wait too."""
+
+    def __init__(self) -> None:
+        self._until = -float("inf")
+
+    def extend(self, seconds: float) -> None:
+        self._until = max(self._until, trio.current_time() + seconds)
+
+    @property
+    def remaining(self) -> float:
+        return max(0.0, self._until - trio.current_time())
+
+
+class Providers:
+    def __init__(self, nursery: trio.Nursery, engines: LocalEngines) -> None:
+        self.engines = engines
+        self.tokens = Tokens()
+        # What each server has told of its models, by base URL.
+        self.listings: dict[str, dict[str, ModelOverrides]] = {}
+        self.nursery = nursery
+        self._cool_downs: dict[tuple[str, str | None], CoolDown | SharedCoolDown] = {}
+        self._prices: dict[tuple[str, str], ListPrice] = {}
+
+    def cool_down(self, endpoint: Endpoint, caller: Caller) -> CoolDown | SharedCoolDown:
+        fresh = SharedCoolDown(caller.home, endpoint) if caller.shares_pauses else CoolDown()
+        return self._cool_downs.setdefault((endpoint.provider.base_url, endpoint.key), fresh)
+
+    def list_price(self, home: Path, model: str, vendor: str) -> ListPrice:
+        if (model, vendor) not in self._prices:
+            self._prices[model, vendor] = ListPrice(self.nursery, home, model, vendor)
+        return self._prices[model, vendor]
+
+
+@asynccontextmanager
+async def open_providers() -> AsyncIterator[Providers]:
+    try:
+        async with open_local_engines() as engines, trio.open_nursery() as nursery:
+            yield Providers(nursery, engines)
+            nursery.cancel_scope.cancel()
+    finally:
+        await telemetry.flush()

@@ -1,0 +1,183 @@
+"""What all sessions share, and the choice of a back end."""
+
+import logging
+import os
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import trio
+from msgspec import Struct
+
+from triode.actors.sandbox.backend import Backend
+from triode.actors.sandbox.folder import SessionFolder
+from triode.actors.sandbox.protected_paths import ProtectedPaths
+from triode.actors.sandbox.supervisor import SupervisorHost
+from triode.actors.system.faults import contained
+from triode.actors.system.spawn import (
+    default_shell,
+    find_programs,
+    outside_environment,
+    run_briefly,
+)
+from triode.pipeline.config.schema import BackendName
+from triode.pipeline.config.settings import Settings
+from triode.pipeline.errors import TriodeError
+from triode.pipeline.sandbox.environment import with_login
+
+if TYPE_CHECKING:
+    from triode.actors.sandbox.bubblewrap import Programs
+
+
+# MERGED actors/sandbox/login: The variables of a login shell, read once: a profile can take half a second to run.
+_OF_THAT_SHELL = ("PWD", "OLDPWD", "SHLVL", "_", "")
+
+_log = logging.getLogger(__name__)
+
+
+async def login_environment(settings: Settings) -> dict[str, str]:
+    """If the profile fails, the variables that triode was started with have to do."""
+    env, shell = settings.caller.env, default_shell(settings)
+    # The profile runs outside the sandbox, so it must not find the workspace's programs.
+    given = outside_environment(settings)
+    argv = [shell, "-lc", r"printf '\0'; exec /usr/bin/env -0"]
+    succeeded, output = await run_briefly(argv, "stdout", env=given)
+    if not succeeded:
+        _log.warning("The login profile of %s failed; going on without it", shell)
+        return env
+    entries = [entry.partition("=") for entry in output.split("\0")[1:]]
+    login = {name: value for name, _, value in entries if name not in _OF_THAT_SHELL}
+    return with_login(env, login | ({"PATH": ""} if login.get("PATH") == given["PATH"] else {}))
+
+
+# MERGED actors/sandbox/sandboxes: What all sessions share, and the choice of a back end.
+_FIXES = {
+    "linux": "Install bubblewrap and let it make user namespaces, or use Linux 6.2 or later with "
+    "Landlock enabled.",
+    "darwin": 'Set sandbox.backend = "auto".',
+}
+# A daemon's callers each bring their own variables.
+_MOST_LOGINS = 16
+
+
+class BackendChoice(Struct, frozen=True):
+    name: BackendName
+    open: Callable[[SessionFolder, dict[str, str]], Awaitable[Backend]]
+    limits: list[str]
+
+
+class Sandboxes:
+    def __init__(self) -> None:
+        self.supervisor_host = SupervisorHost()
+        # Starting ahead hides latency but wastes a sandbox on each turn's last step, which a
+        # busy server cannot afford. So only this many sessions at a time do it.
+        self.head_starts = trio.CapacityLimiter(2 * (os.cpu_count() or 1))
+        self._swept: set[Path] = set()
+        self._probed: dict[Programs, Programs | str] = {}
+        self._logins: dict[object, dict[str, str]] = {}
+        self._probing, self._logging_in = trio.Lock(), trio.Lock()
+
+    async def login_environment(self, settings: Settings) -> dict[str, str]:
+        key = frozenset(settings.caller.env.items())
+        async with self._logging_in:
+            if key not in self._logins:
+                if len(self._logins) == _MOST_LOGINS:
+                    del self._logins[next(iter(self._logins))]
+                self._logins[key] = await login_environment(settings)
+            return self._logins[key]
+
+    async def sweep(self, beside: SessionFolder) -> list[str]:
+        """Finish the clean-up of sessions that were killed. Returns what had to be undone."""
+        notes = []
+        if beside.path.parent not in self._swept:
+            self._swept.add(beside.path.parent)
+            for crashed in beside.abandoned():
+                async with contained("Cleaning up after a killed session"):
+                    notes += ProtectedPaths(crashed.guard_record).recover()
+                await crashed.remove()
+        return notes
+
+    async def choose(self, settings: Settings) -> BackendChoice:
+        """The best back end that works. With none, this raises: nothing runs unconfined."""
+        wanted = settings.config.sandbox.backend
+        usual = ["seatbelt"] if sys.platform == "darwin" else ["bubblewrap", "landlock"]
+        offers = {
+            "bubblewrap": self._bubblewrap,
+            "landlock": self._landlock,
+            "seatbelt": self._seatbelt,
+        }
+        reasons: list[str] = []
+        for name in usual if wanted == "auto" else [wanted]:
+            offer = _unsupported(name) or await offers[name](settings)
+            if isinstance(offer, BackendChoice):
+                offer.limits.extend(f"Not using {reason}" for reason in reasons)
+                return offer
+            reasons.append(f"{name}: {offer}")
+        raise TriodeError(
+            f"No sandbox is available, so the command did not run ({'; '.join(reasons)}). "
+            f"{_FIXES.get(sys.platform, 'On Windows, use WSL2.')} In a container that is itself "
+            "the sandbox, pass `-s danger-full-access`."
+        )
+
+    async def _bubblewrap(self, settings: Settings) -> BackendChoice | str:
+        from triode.actors.sandbox import bubblewrap
+
+        bwrap, *helpers = find_programs(settings, "bwrap", "perl", "nsenter", "setsid")
+        if not bwrap:
+            return "bwrap is not on PATH"
+        found = bubblewrap.Programs(bwrap, helpers[0], helpers[1], helpers[2])
+        async with self._probing:
+            if found not in self._probed:
+                self._probed[found] = await bubblewrap.probe(found)
+        programs = self._probed[found]
+        if isinstance(programs, str):
+            return programs
+        return BackendChoice(
+            "bubblewrap", partial(bubblewrap.Bubblewrap.open, programs), programs.limits()
+        )
+
+    async def _landlock(self, settings: Settings) -> BackendChoice | str:
+        from triode.actors.sandbox import landlock
+
+        if landlock.version() < landlock.OLDEST_USABLE:
+            return "this kernel's Landlock is missing or too old"
+        return BackendChoice(
+            "landlock", partial(landlock.Landlock.open, self.supervisor_host), landlock.limits()
+        )
+
+    async def _seatbelt(self, settings: Settings) -> BackendChoice | str:
+        from triode.actors.sandbox import seatbelt
+
+        return BackendChoice(
+            "seatbelt", partial(seatbelt.Seatbelt.open, self.supervisor_host), [*seatbelt.LIMITS]
+        )
+
+
+def _unsupported(name: str) -> str | None:
+    from triode.pipeline.sandbox.seccomp import MACHINES
+
+    if sys.platform != ("darwin" if name == "seatbelt" else "linux"):
+        return f"not available on {sys.platform}"
+    if sys.platform == "linux" and os.uname().machine not in MACHINES:
+        return f"no system-call filter for {os.uname().machine}"
+    return None
+
+
+@asynccontextmanager
+async def open_sandboxes() -> AsyncIterator[Sandboxes]:
+    sandboxes = Sandboxes()
+    try:
+        yield sandboxes
+    finally:
+        with trio.move_on_after(5, shield=True):
+            await sandboxes.supervisor_host.aclose()
+
+
+async def describe_backend(settings: Settings) -> str:
+    """The back end's name, then a line for each of its limits. Raises if there is none."""
+    async with open_sandboxes() as sandboxes:
+        choice = await sandboxes.choose(settings)
+    return "\n".join([choice.name, *choice.limits])

@@ -1,0 +1,141 @@
+"""Deleting a thread, with everything in triode's home that only it had."""
+
+import math
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from functools import cache
+from pathlib import Path
+
+import trio
+
+from triode.actors.providers.attempt import trace_path
+from triode.actors.storage.index import erase_thread
+from triode.actors.storage.prompt_history import History, PromptEntry
+from triode.actors.storage.store import Blobs, ThreadStore, is_locked
+from triode.actors.system.files import resolved
+from triode.actors.system.git import Git
+from triode.actors.system.trees import remove_tree
+from triode.actors.undo.pruning import Needed, prune
+from triode.actors.undo.volumes import SnapshotDirectory
+from triode.pipeline.errors import TriodeError
+from triode.pipeline.protocol.items import CommandExecution, UserMessage
+from triode.pipeline.transcript import records
+from triode.pipeline.transcript.reader import Transcript
+
+_GENERATED_IMAGE = re.compile(rb"/(images/[0-9a-f-]{36}/[0-9a-f-]{36}\.[\w+-]+)")
+_COMMAND = re.compile(r"\A(!|/[\w-]+\s)")
+# File times come from a coarser clock than a transcript's.
+_CLOCK_SLACK = 0.05
+
+
+async def delete_thread(store: ThreadStore, thread_id: str, find_git: Callable[[], Git]) -> None:
+    """The transcript goes last, so a deletion that fails can be repeated."""
+    with closing(store.writing(thread_id)) as file, store.reading(file.path) as transcript:
+        await trio.to_thread.run_sync(_delete_belongings, store, thread_id, transcript)
+        for directory in _shelves(store.home, transcript):
+            async with directory.locked() as lock:
+                needed = await trio.to_thread.run_sync(_needed, store, thread_id, directory)
+                await prune(directory, needed, find_git, lock)
+        images = Blobs.named_in(transcript.data)
+        file.path.unlink()
+    with trio.CancelScope(shield=True):
+        await trio.to_thread.run_sync(store.delete_unused, images)
+        await trio.to_thread.run_sync(erase_thread, store.home, thread_id)
+
+
+def _delete_belongings(store: ThreadStore, thread_id: str, transcript: Transcript) -> None:
+    home = store.home
+    agents = [
+        Path(entry.name).stem for entry in ThreadStore(home / "subagents" / thread_id).entries()
+    ]
+    for each in (thread_id, *agents):
+        trace_path(home, each).unlink(missing_ok=True)
+    for folder in (*(f"images/{agent}" for agent in agents), f"worktrees/{thread_id}"):
+        remove_tree(home / folder)
+    remove_tree(home / "subagents" / thread_id)
+    _delete_generated_images(store, thread_id, transcript)
+    _erase_prompts(store, thread_id, transcript)
+    # Errors quote prompts and calls, and nothing says whose they are.
+    for log in home.glob("log/*"):
+        with suppress(FileNotFoundError, IsADirectoryError):
+            os.truncate(log, 0)
+
+
+def _delete_generated_images(store: ThreadStore, thread_id: str, transcript: Transcript) -> None:
+    """A fork names those of its parent, so they go with the last thread that does."""
+
+    def named_in(transcript: Transcript) -> set[Path]:
+        return {store.home / name.decode() for name in _GENERATED_IMAGE.findall(transcript.data)}
+
+    unused = {*store.home.glob(f"images/{thread_id}/*"), *named_in(transcript)}
+    for other in _others(store, thread_id) if unused else ():
+        unused -= named_in(other)
+    for image in unused:
+        image.unlink(missing_ok=True)
+        with suppress(OSError):
+            image.parent.rmdir()
+
+
+def _erase_prompts(store: ThreadStore, thread_id: str, transcript: Transcript) -> None:
+    """An entry may name no thread or another one, if it was typed before this one was open."""
+    own = _typed_in(transcript)
+
+    @cache
+    def typed_in(other_id: str) -> set[str]:
+        with suppress(TriodeError, FileNotFoundError), store.reading(store.find(other_id)) as other:
+            return _typed_in(other)
+        return set()
+
+    def is_own(entry: PromptEntry) -> bool:
+        texts = {entry.text.strip(), _COMMAND.sub("", entry.text).strip()}
+        return entry.thread == thread_id or bool(texts & own and not texts & typed_in(entry.thread))
+
+    History(store.home).erase(is_own)
+
+
+def _typed_in(transcript: Transcript) -> set[str]:
+    texts = []
+    for record in transcript.select(records.InputRecord, records.ItemRecord, records.NameRecord):
+        match record:
+            case records.InputRecord(typed=typed) | records.ItemRecord(UserMessage() as typed):
+                texts.append(typed.text)
+            case records.ItemRecord(CommandExecution(source="userShell") as ran):
+                texts += (action.command for action in ran.command_actions)
+            case records.NameRecord(str(name)):
+                texts.append(name)
+    return {text.strip() for text in texts}
+
+
+def _shelves(home: Path, transcript: Transcript) -> set[SnapshotDirectory]:
+    """A workspace is a folder that the thread ran in, or one above it."""
+    folders = {resolved(record.cwd) for record in transcript.select(records.SettingsRecord)}
+    roots = {root for folder in folders for root in (folder, *folder.parents)}
+    shelves = (SnapshotDirectory.at(resolved(home), root) for root in roots)
+    return {directory for directory in shelves if directory.path.is_dir()}
+
+
+def _needed(store: ThreadStore, thread_id: str, directory: SnapshotDirectory) -> Needed:
+    checkpoints, turns, since = set(), set(), math.inf
+    for other in _others(store, thread_id):
+        if (began := _running_since(other)) and directory in _shelves(store.home, other):
+            since = min(since, began - _CLOCK_SLACK)
+        for saved in other.select(records.SnapshotRecord):
+            checkpoints.add(saved.tree)
+            turns.add(saved.turn_id)
+    return Needed(checkpoints, turns, since)
+
+
+def _running_since(transcript: Transcript) -> float | None:
+    for start, began in transcript.backward(records.TurnBegan):
+        ended = next(transcript.select(records.TurnEnded, start=start), None)
+        return began.at if not ended and is_locked(transcript.name) else None
+    return None
+
+
+def _others(store: ThreadStore, thread_id: str) -> Iterator[Transcript]:
+    for entry in store.entries():
+        if entry.name != f"{thread_id}.jsonl":
+            with suppress(FileNotFoundError), store.reading(entry.path) as transcript:
+                yield transcript

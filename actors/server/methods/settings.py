@@ -1,0 +1,143 @@
+"""The settings and the account."""
+
+from pathlib import Path
+
+import trio
+
+from triode.actors.config.edit import write_values
+from triode.actors.config.load import load_settings
+from triode.actors.config.trust import save_trust, trust_question
+from triode.actors.providers import listing
+from triode.actors.providers.keys import StoredKey, chosen_provider, store_key
+from triode.actors.providers.local import wants_local
+from triode.actors.server.connection import Connection
+from triode.actors.server.methods import handles
+from triode.actors.system.git import list_files
+from triode.pipeline.config.keys import Key
+from triode.pipeline.config.requirements import BUILT_IN_PROFILES
+from triode.pipeline.config.settings import Settings
+from triode.pipeline.config.trust import FileGrant
+from triode.pipeline.errors import TriodeError
+from triode.pipeline.models.built_in import BUILT_IN, origin_of, provider_named
+from triode.pipeline.protocol import settings as protocol
+from triode.pipeline.protocol.base import Empty
+from triode.pipeline.protocol.extensions import CollaborationModeList, OfferedMode
+from triode.pipeline.protocol.overrides import with_overrides
+from triode.pipeline.protocol.requests import Page
+from triode.pipeline.protocol.settings import (
+    AccountResult,
+    Configuration,
+    PermissionProfile,
+    RequirementsResult,
+)
+
+
+# MERGED actors/server/methods/configuration: The settings and the account.
+@handles(protocol.ConfigRead)
+async def read_config(connection: Connection, request: protocol.ConfigRead) -> Configuration:
+    settings = connection.settings(request.cwd)
+    return protocol.configuration(settings, request.include_layers)
+
+
+@handles(protocol.RequirementsRead)
+async def requirements(connection: Connection, _: object) -> RequirementsResult:
+    return RequirementsResult(protocol.bounds(connection.settings().requirements))
+
+
+@handles(protocol.PermissionProfileList)
+async def profiles(connection: Connection, _: object) -> Page[PermissionProfile]:
+    allowed = connection.settings().requirements.allowed_sandbox_modes
+    modes = BUILT_IN_PROFILES.items()
+    return Page(tuple(PermissionProfile(name, mode in allowed) for name, mode in modes))
+
+
+@handles(protocol.AccountRead)
+async def account(connection: Connection, _: object) -> AccountResult:
+    return AccountResult()
+
+
+# MERGED actors/server/methods/setup: What a front end settles with the user: folder trust, the provider and the model.
+@handles(protocol.SetupRead)
+async def read_setup(connection: Connection, _: protocol.SetupRead) -> protocol.FrontEndSetup:
+    settings = connection.settings()
+    trust = await trio.to_thread.run_sync(_trust_request, settings)
+    config = settings.config
+    return protocol.FrontEndSetup(trust, _offers(settings), config.tui, config.hide_agent_reasoning)
+
+
+@handles(protocol.TrustSave)
+async def trust(connection: Connection, request: protocol.TrustSave) -> Empty:
+    grants = [FileGrant(Path(grant.file), grant.lines) for grant in request.shown.grants]
+    folder = Path(request.shown.folder)
+    await trio.to_thread.run_sync(save_trust, connection.caller, folder, True, grants)
+    return Empty()
+
+
+@handles(protocol.ProviderSave)
+async def save_provider(connection: Connection, request: protocol.ProviderSave) -> Empty:
+    caller, chosen = connection.caller, {"model_provider": request.provider}
+    if request.key is None:
+        local = with_overrides(caller, {"oss": True, "local_provider": request.provider}, None)
+        engines = connection.threads.services.providers.engines
+        chosen["model"] = (await engines.resolve(load_settings(local))).name
+    else:
+        provider = provider_named(request.provider, load_settings(caller).config, caller.env)
+        key = StoredKey(request.key, origin_of(request.provider, provider))
+        await trio.to_thread.run_sync(store_key, caller.home, request.provider, key)
+    values: dict[Key, str] = {(name,): value for name, value in chosen.items()}
+    await trio.to_thread.run_sync(write_values, caller, values)
+    return Empty()
+
+
+@handles(protocol.ModelList)
+async def models(connection: Connection, request: protocol.ModelList) -> Page[protocol.ListedModel]:
+    given = {"model_provider": request.model_provider, "model": request.model}
+    caller = with_overrides(connection.caller, {k: v for k, v in given.items() if v}, None)
+    found = await listing.list_models(connection.threads.services.providers, load_settings(caller))
+    return Page(tuple(map(_listed, found)))
+
+
+@handles(protocol.FilesList)
+async def files(connection: Connection, request: protocol.FilesList) -> Page[str]:
+    return Page(await list_files(connection.settings(request.cwd)))
+
+
+def _trust_request(settings: Settings) -> protocol.TrustRequest | None:
+    if "sandbox_mode" in settings.origins and not settings.project_folders:
+        return None  # Trust would change nothing.
+    if (question := trust_question(settings)) is None:
+        return None
+    grants = tuple(protocol.ShownGrant(str(grant.file), grant.lines) for grant in question.grants)
+    return protocol.TrustRequest(str(question.folder), question.changed, grants)
+
+
+def _offers(settings: Settings) -> tuple[protocol.ProviderOffer, ...]:
+    try:
+        if not wants_local(settings.config):
+            chosen_provider(settings)
+    except TriodeError:
+        return tuple(
+            protocol.ProviderOffer(name, known.provider.name, known.key_variables[-1])
+            for name, known in BUILT_IN.items()
+            if known.needs_key and known.provider.base_url
+        )
+    return ()
+
+
+def _listed(model: listing.OfferedModel) -> protocol.ListedModel:
+    facts = model.facts
+    return protocol.ListedModel(
+        id=model.name,
+        model=model.name,
+        display_name=model.name,
+        description=f"{model.provider_id}, {facts.context_window:,} tokens of context",
+        is_default=model.is_default,
+        default_reasoning_effort=facts.default_effort or facts.effort_for("medium") or "none",
+        supported_reasoning_efforts=tuple(map(protocol.EffortOption, facts.efforts)),
+    )
+
+
+# MERGED actors/server/methods/modes: The modes that a client can offer.
+@handles(CollaborationModeList)
+async def list_modes(connection: Connection, request: CollaborationModeList) -> Page[OfferedMode]:
+    return Page((OfferedMode("Plan", "plan"), OfferedMode("Default", "default")))

@@ -1,0 +1,182 @@
+"""Files that several processes share, written so that a crash or a race loses nothing."""
+
+import fcntl
+import os
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+from triode.actors.system.trees import make_folder
+from triode.pipeline.errors import TriodeError
+
+# MERGED actors/paths: Where a path really leads.
+MAX_PATH = 4096
+
+_HOMEBREW = ("/opt/homebrew", "/usr/local", "/usr/local/Homebrew", "/home/linuxbrew/.linuxbrew")
+
+
+def resolved(path: str | Path) -> Path:
+    """Like `os.path.realpath`, which calls itself for each link and so fails on a long chain.
+
+    A loop of links stays in the result with all that follows it, so opening that fails.
+    """
+    path = os.fspath(path)
+    real = "" if path.startswith("/") else os.getcwd().rstrip("/")
+    # The names to go, last first. A link stands, in a tuple, after the names of its target.
+    rest: list[str | tuple[str]] = [*reversed(path.split("/"))]
+    leads_to: dict[str, str | None] = {}  # None while the link is being followed.
+    while rest:
+        name = rest.pop()
+        if isinstance(name, tuple):
+            leads_to[name[0]] = real
+        elif name == "..":
+            real = real.rpartition("/")[0]
+        elif name not in ("", "."):
+            entry = f"{real}/{name}"
+            if entry in leads_to:
+                if (known := leads_to[entry]) is None:
+                    return Path(entry, *(n for n in reversed(rest) if isinstance(n, str)))
+                real = known
+                continue
+            try:
+                target = os.readlink(entry)
+            except OSError:
+                real = entry
+            else:
+                leads_to[entry] = None
+                rest += [(entry,), *reversed(target.split("/"))]
+                real = "" if target.startswith("/") else real
+    return Path(real or "/")
+
+
+def checked_path(path: str) -> str:
+    """Refuses what no file can be called, before any work is spent on it."""
+    if len(path) > MAX_PATH:
+        raise TriodeError(f"The path {path[:60]}... is longer than {MAX_PATH:,} characters.")
+    if "\0" in path:
+        raise TriodeError(f"The path {path!r} holds a NUL character, which no file's name can.")
+    try:
+        os.fsencode(path)
+    except UnicodeEncodeError as error:
+        fix = "" if error.encoding == "utf-8" else " Start Python with `-X utf8`."
+        raise TriodeError(
+            f"The path {path!r} cannot be written in {error.encoding}.{fix}"
+        ) from None
+    return path
+
+
+def located(path: str | Path, cwd: Path, user_home: Path) -> Path:
+    """Where a path that a user or model wrote leads."""
+    parts = Path(checked_path(str(path))).parts
+    return resolved(user_home.joinpath(*parts[1:]) if parts[:1] == ("~",) else cwd / path)
+
+
+def is_in_checkout(path: Path, user_home: Path) -> bool:
+    """Whether a git repository holds `path`, other than one that installs the user's own tools."""
+    for folder in (path, *path.parents):
+        is_tool = folder.parent == user_home and folder.name.startswith(".")  # Such as ~/.pyenv.
+        if user_home.is_relative_to(folder) or is_tool or str(folder) in _HOMEBREW:
+            return False
+        if os.path.lexists(folder / ".git"):
+            return True
+    return False
+
+
+# MERGED actors/files: Files that several processes share, written so that a crash or a race loses nothing.
+def private_folder(path: Path) -> Path:
+    """Create `path` and its missing parents for their owner alone."""
+    return make_folder(path, 0o700)
+
+
+def open_private(path: Path | str, mode: Literal["wb", "xb", "ab"] = "wb") -> BinaryIO:
+    """A file that this creates is for its owner alone."""
+    return open(path, mode, opener=partial(os.open, mode=0o600))
+
+
+def read_text(path: Path, max_bytes: int = 2**20) -> str | None:
+    """The text of a small file, or None where there is none. Line ends stay, a BOM goes."""
+    try:
+        # Opening a pipe or a device could wait for ever.
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise TriodeError(f"{path} is not a regular file.")
+        with path.open("rb") as file:
+            data = file.read(max_bytes + 1)
+        if len(data) > max_bytes:
+            raise TriodeError(f"{path} is larger than the limit of {max_bytes:,} bytes.")
+        return data.decode("utf-8-sig")
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except UnicodeDecodeError:
+        raise TriodeError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise TriodeError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def replace_file(
+    path: Path,
+    data: bytes | Iterable[bytes],
+    *,
+    private: bool = True,
+    sync: bool = True,
+    mtime: float | None = None,
+) -> None:
+    """Readers see the old content or the new. A link and a mode stay.
+
+    A new file is for its owner alone, or follows the umask if it is not `private`. Without `sync`
+    it outlasts a killed process, but perhaps not a power cut.
+    """
+    target = resolved(path)
+    draft = target.with_name(f".{target.name}.{os.urandom(6).hex()}")
+    try:
+        with open_private(draft, "xb") if private else draft.open("xb") as file:
+            with suppress(FileNotFoundError):
+                os.fchmod(file.fileno(), stat.S_IMODE(target.stat().st_mode))
+            file.writelines([data] if isinstance(data, bytes) else data)
+            file.flush()
+            if mtime is not None:
+                os.utime(draft, (mtime, mtime))
+            if sync:
+                os.fsync(file.fileno())
+        draft.replace(target)
+    except BaseException as error:
+        with suppress(OSError):
+            draft.unlink()
+        if isinstance(error, OSError) and error.filename in (None, str(draft)):
+            error.filename = str(path)
+        raise
+    if sync:
+        sync_folder(target.parent)
+
+
+def sync_folder(path: Path) -> None:
+    """A power cut can lose a new name in a folder, even that of a file that was synced."""
+    with suppress(OSError):  # Some file systems cannot sync a folder.
+        folder = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Block until no other process or thread holds `path`. The lock dies with its holder."""
+    # The file itself is replaced by each write, so the lock lives beside it.
+    lock = private_folder(path.parent) / f".{path.name}.lock"
+    with open_private(lock, "ab") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def update_text(path: Path, change: Callable[[str], str]) -> None:
+    """Read, change and replace a small file under its lock. A missing file reads as empty."""
+    try:
+        with locked(path):
+            before = read_text(path) or ""
+            if (after := change(before)) != before:
+                replace_file(path, after.encode())
+    except OSError as error:
+        raise TriodeError(f"Cannot write {path}: {error.strerror}.") from None

@@ -1,0 +1,171 @@
+"""The git that triode itself runs, set up so that no repository can name a program for it."""
+
+import os
+import subprocess
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+import trio
+from msgspec import Struct
+from msgspec.structs import replace
+
+from triode.actors.system.spawn import Lifeline, find_programs, outside_environment, run_tied
+from triode.actors.system.trees import walk
+from triode.pipeline.config.settings import Settings
+from triode.pipeline.errors import TriodeError
+
+# MERGED actors/git: The git that triode itself runs, set up so that no repository can name a program for it.
+IDENTITY = ("-c", "user.name=triode", "-c", "user.email=triode@localhost")
+# For `info/attributes`: a file is stored, compared and checked out as the bytes that it is.
+EXACT_BYTES = "* -text -filter -ident -working-tree-encoding !eol\n"
+# For `info/exclude`: a folder that is no repository seldom has a `.gitignore`.
+USUAL_EXCLUDES = "node_modules/\n__pycache__/\n.venv/\n"
+# Set when triode runs from a git hook. They would aim our git at the user's repository.
+REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY")
+
+FETCH_SECONDS = 1800
+
+_NO_PROGRAMS = ("core.fsmonitor=false", "core.hooksPath=/dev/null")
+_NO_ERRANDS = ("gc.auto=0", "maintenance.auto=false", "fetch.recurseSubmodules=no")
+_OPTIONS = tuple(word for setting in (*_NO_PROGRAMS, *_NO_ERRANDS) for word in ("-c", setting))
+_NO_SETTINGS = {
+    "GIT_CONFIG_NOSYSTEM": "1",
+    "GIT_CONFIG_GLOBAL": os.devnull,
+    "GIT_ATTR_NOSYSTEM": "1",
+}
+# A partial clone would fetch what it lacks, by a command that it names.
+OFFLINE = {"GIT_ALLOW_PROTOCOL": "none", "GIT_NO_LAZY_FETCH": "1"}
+# With any other, a URL can name a command.
+_PROTOCOLS = "file:git:http:https:ssh"
+
+
+class GitError(TriodeError):
+    """Git ran and failed."""
+
+    @classmethod
+    def of(cls, command: object, errors: str) -> "GitError":
+        return cls(f"git {command} failed: {errors.strip()[-500:]}")
+
+
+class Git(Struct, frozen=True):
+    program: str
+    folder: Path
+    env: dict[str, str]
+    options: tuple[str, ...] = _OPTIONS
+    # Descriptors of locks, which then outlast a killed triode for as long as git does.
+    locks: tuple[int, ...] = ()
+    seconds: float = 300
+    umask: int = -1  # By default, this process's.
+
+    async def __call__(self, *arguments: str | bytes | Path, stdin: bytes = b"") -> bytes:
+        try:
+            done = await run_tied(
+                [self.program, *self.options, *arguments],
+                self.seconds,
+                stdin=stdin or subprocess.DEVNULL,
+                capture_stdout=True,
+                capture_stderr=True,
+                cwd=self.folder,
+                env=self.env | {"GIT_TERMINAL_PROMPT": "0"},
+                pass_fds=self.locks,
+                umask=self.umask,
+            )
+        except OSError as error:
+            raise TriodeError(f"Cannot run git in {self.folder}: {error.strerror}.") from error
+        if done.returncode:
+            raise GitError.of(arguments[0], done.stderr.decode(errors="replace"))
+        return done.stdout
+
+    def at_terminal(self, *arguments: str, seconds: float) -> None:
+        """Blocks, and keeps the user's terminal, where git or ssh may ask for a password."""
+        with Lifeline() as lifeline:
+            process = subprocess.Popen(
+                [self.program, *self.options, *arguments],
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                errors="replace",
+                cwd=self.folder,
+                env=self.env,
+                pass_fds=[lifeline.inherited],
+            )
+            with process:
+                lifeline.tie(process.pid)
+                try:
+                    _, errors = process.communicate(timeout=seconds)
+                except subprocess.TimeoutExpired:
+                    errors = f"it took over {seconds:g} seconds"
+                    process.kill()
+        if process.returncode:
+            raise GitError.of(arguments[0], errors)
+
+    async def paths(self, *arguments: str) -> list[bytes]:
+        return (await self(*arguments, "-z")).split(b"\0")[:-1]
+
+    async def write_tree(self) -> str:
+        return (await self("write-tree")).decode().strip()
+
+    async def commit_of(self, repository: Path, revision: str) -> str:
+        found = await self("-C", repository, "rev-parse", "--verify", f"{revision}^{{commit}}")
+        return found.decode().strip()
+
+    async def forget(self, paths: list[bytes]) -> None:
+        if paths:
+            # Last first, since git closes each gap in the index by moving all that follows.
+            last_first = joined(sorted(paths, reverse=True))
+            await self("update-index", "--force-remove", "-z", "--stdin", stdin=last_first)
+
+    def configured(self, setting: str) -> "Git":
+        return replace(self, options=(*self.options, "-c", setting))
+
+    def with_env(self, **env: str | Path) -> "Git":
+        return replace(self, env=self.env | {name: str(value) for name, value in env.items()})
+
+    def online(self) -> "Git":
+        return replace(self, seconds=FETCH_SECONDS).with_env(GIT_ALLOW_PROTOCOL=_PROTOCOLS)
+
+
+def plain_git(settings: Settings, folder: Path) -> Git:
+    """For all that reads or writes files: with no settings, an attribute can name no filter."""
+    return Git(_program(settings), folder, _NO_SETTINGS | OFFLINE)
+
+
+def users_git(settings: Settings, folder: Path) -> Git:
+    """To find, list and fetch, which takes the user's credentials, ignores and `safe.directory`."""
+    env = {k: v for k, v in outside_environment(settings).items() if k not in REPOSITORY_VARIABLES}
+    return Git(_program(settings), folder, env | OFFLINE)
+
+
+def joined(items: Iterable[bytes], end: bytes = b"\0") -> bytes:
+    return b"".join(item + end for item in items)
+
+
+def _program(settings: Settings) -> str:
+    [program] = find_programs(settings, "git")
+    if program is None:
+        raise TriodeError("git is not on PATH. Install git.")
+    return program
+
+
+# MERGED actors/file_list: Lists a workspace's files, for a front end to complete their names.
+MOST_FILES = 200_000
+
+
+async def list_files(settings: Settings) -> tuple[str, ...]:
+    """Those that git does not ignore; outside a repository, those that are not hidden."""
+    folder = settings.caller.cwd
+    with suppress(TriodeError):
+        git = users_git(settings, folder)
+        if paths := await git.paths("ls-files", "--cached", "--others", "--exclude-standard"):
+            return tuple(path.decode(errors="replace") for path in paths[:MOST_FILES])
+    found = islice(_walk(folder), MOST_FILES)
+    return await trio.to_thread.run_sync(lambda: tuple(found), abandon_on_cancel=True)
+
+
+def _walk(root: Path) -> Iterator[str]:
+    for folder, children, names in walk(root):
+        children[:] = [name for name in children if not name.startswith((".", "node_modules"))]
+        for name in names:
+            path = os.path.relpath(os.path.join(folder, name), root)
+            yield os.fsencode(path).decode(errors="replace")

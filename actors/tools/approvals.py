@@ -1,0 +1,202 @@
+"""Gets a yes or a no for what the policy will not decide alone. No timer ever answers."""
+
+from collections import Counter
+from collections.abc import Hashable, Set
+from typing import TYPE_CHECKING
+
+import trio
+
+from triode.actors.config.rules import save_allow_rule
+from triode.actors.sandbox import Command
+from triode.actors.tools.tool import Declined
+from triode.actors.transcript_writer import now_ms
+from triode.actors.turn.reviewer import review
+from triode.pipeline.errors import TriodeError
+from triode.pipeline.policy import approval
+from triode.pipeline.policy.approval import Ruling
+from triode.pipeline.policy.rules import propose_prefix
+from triode.pipeline.protocol import questions
+from triode.pipeline.protocol.items import CommandAction, CommandExecution, FileChange
+from triode.pipeline.protocol.questions import (
+    AcceptAlways,
+    Approval,
+    ApprovalRequest,
+    Decision,
+    Grant,
+)
+from triode.pipeline.transcript.records import ApprovalRecord
+
+if TYPE_CHECKING:
+    from triode.actors.turn.turn import Turn
+
+
+class Approvals:
+    """Each `clear_` method returns if the action may go ahead, and else raises `Declined`."""
+
+    def __init__(self, turn: "Turn") -> None:
+        self._turn = turn
+        self._journal = turn.journal
+        self._settings = turn.setup.settings
+        self._rules = turn.setup.rules
+        self._asking: Counter[str] = Counter()
+        # A background job asks from outside the turn's scope, so its question ends here.
+        self._host_questions: set[trio.CancelScope] | None = set()
+        self._explained_read_only = False
+
+    async def require_command(
+        self,
+        item: CommandExecution,
+        command: Command,
+        wanted: Grant,
+        justification: str,
+        suggested_prefix: tuple[str, ...],
+    ) -> None:
+        ruling = approval.rule_on_command(
+            self._settings,
+            self._rules,
+            self._turn.setup.permissions,
+            command.script,
+            command.shell,
+            wanted,
+            justification,
+        )
+        if ruling.action == "run":
+            return
+        prefix = propose_prefix(command.script, list(suggested_prefix)) if ruling.may_save else None
+        request = self._about_command(item, ruling, wanted, tuple(prefix or ()))
+        # A path or host is remembered by itself. More than that holds for this command only.
+        narrow = ruling.by_grant and not wanted.unconfined
+        keys = _keys(wanted) if narrow else {(item.command, item.cwd, wanted)}
+        decision = await self._settle(ruling, request, keys, item.command)
+        if isinstance(decision, AcceptAlways):
+            words = list(decision.prefix.words)
+            await trio.to_thread.run_sync(save_allow_rule, self._settings.caller, words)
+            self._rules = self._rules.allowing(words)
+
+    async def require_typing(self, item: CommandExecution, command: Command, chars: str) -> None:
+        """What is typed into a shell is a command too, so the rules see it."""
+        ruling = approval.rule_on_typing(self._settings, self._rules, command.script, chars)
+        if ruling.action != "run":
+            request = self._about_command(item, ruling, Grant())
+            await self._settle(ruling, request, {(item.command, chars)}, chars)
+
+    async def require_patch(self, item: FileChange, wanted: Grant) -> None:
+        ruling = approval.rule_on_patch(self._settings, wanted)
+        if ruling.action == "run":
+            return
+        if self._settings.config.sandbox_mode == "read-only":
+            await self.explain_read_only()
+        ids = self._journal.ids
+        request = questions.FileChangeApproval(*ids, item.id, now_ms(), ruling.reason, wanted)
+        paths = {change.final_path for change in item.changes}
+        keys = {("patch", path) for path in wanted.paths or paths | {c.path for c in item.changes}}
+        action = "\n".join(f"{c.kind.type} {c.path}\n{c.diff}" for c in item.changes)
+        await self._settle(ruling, request, keys, action)
+
+    async def require_other(
+        self, call_id: str, action: str, reason: str, key: Hashable, grant: Grant | None = None
+    ) -> None:
+        """For what an extension wants asked. A yes for the session holds for the same `key`."""
+        ruling = approval.asking(self._settings, reason)
+        cwd = str(self._settings.caller.cwd)
+        item = CommandExecution(call_id, action, cwd, (CommandAction(action),))
+        request = self._about_command(item, ruling, grant or Grant())
+        await self._settle(ruling, request, {key}, action)
+
+    async def allows_host(self, item: CommandExecution, host: str, port: int) -> bool:
+        """Answers the proxy, which has no use for an exception."""
+        wanted = Grant(hosts=(host,))
+        if self._host_questions is None:
+            return _keys(wanted) <= self._turn.root.around.approved
+        ruling = approval.rule_on_host(self._settings, wanted)
+        context = questions.NetworkContext(host, "http" if port == 80 else "https")
+        request = self._about_command(item, ruling, wanted, context=context)
+        with trio.CancelScope() as question:
+            (waiting := self._host_questions).add(question)
+            try:
+                await self._settle(ruling, request, _keys(wanted), item.command)
+            except TriodeError:
+                return False
+            finally:
+                waiting.discard(question)
+        return not question.cancelled_caught
+
+    async def explain_read_only(self) -> None:
+        if not (self._explained_read_only or self._settings.read_only_reason):
+            self._explained_read_only = True
+            await self._journal.warn(f"A write was blocked. {approval.READ_ONLY_HINT}")
+
+    def is_asking(self, item_id: str) -> bool:
+        return self._asking[item_id] > 0
+
+    def close(self) -> None:
+        for question in self._host_questions or ():
+            question.cancel()
+        self._host_questions = None
+
+    def _about_command(
+        self,
+        item: CommandExecution,
+        ruling: Ruling,
+        grant: Grant,
+        prefix: tuple[str, ...] = (),
+        context: questions.NetworkContext | None = None,
+    ) -> questions.CommandApproval:
+        always = [AcceptAlways(questions.Prefix(prefix))] if prefix else []
+        return questions.CommandApproval(
+            *self._journal.ids,
+            item_id=item.id,
+            started_at_ms=now_ms(),
+            # Codex's clients show the reason but not the grant.
+            reason=f"{ruling.reason} Approving lets it {grant}." if grant else ruling.reason,
+            grant=grant,
+            command=item.command,
+            cwd=item.cwd,
+            command_actions=item.command_actions,
+            available_decisions=("accept", "acceptForSession", *always, "decline", "cancel"),
+            proposed_execpolicy_amendment=prefix or None,
+            network_approval_context=context,
+        )
+
+    async def _settle(
+        self, ruling: Ruling, request: ApprovalRequest, keys: Set[Hashable], action: str
+    ) -> Decision:
+        approved = self._turn.root.around.approved
+        if ruling.action == "refuse":
+            by, answer = "policy", Approval("decline", ruling.reason)
+        elif keys <= approved:
+            by, answer = "session", Approval("accept")
+        else:
+            by = self._settings.config.approvals_reviewer
+            answer = await self._ask(request, action)
+        decision = answer.decision
+        name = decision if isinstance(decision, str) else "acceptAlways"
+        await self._journal.record(
+            ApprovalRecord(request.item_id, str(request.grant), name, by, answer.note)
+        )
+        if decision == "acceptForSession":
+            approved.update(keys)
+        if decision == "cancel":
+            self._turn.root.interrupt()
+        if decision in ("decline", "cancel"):
+            raise Declined(approval.refusal(ruling, request.grant, answer.note))
+        return decision
+
+    async def _ask(self, request: ApprovalRequest, action: str) -> Approval:
+        self._asking[request.item_id] += 1
+        try:
+            for extension in self._turn.around.extensions:
+                if answered := await extension.on_approval(self._turn, request):
+                    return answered
+            if self._settings.config.approvals_reviewer == "auto_review":
+                return await review(self._turn, action, request.reason, request.grant)
+            answer: Approval = await self._journal.ask(request)
+            return answer
+        except TriodeError as error:
+            return Approval("decline", f"No valid answer came: {error}")
+        finally:
+            self._asking[request.item_id] -= 1
+
+
+def _keys(grant: Grant) -> Set[Hashable]:
+    return {*(("path", path) for path in grant.paths), *(("host", host) for host in grant.hosts)}

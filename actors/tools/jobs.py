@@ -1,0 +1,323 @@
+"""Every command of a session, from its start.
+
+A task cannot move between nurseries, so the session owns them all. A call only holds a lease:
+when the lease ends, the command dies, unless the call has made it a background job.
+"""
+
+import codecs
+import itertools
+import os
+import zlib
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
+
+import trio
+from msgspec.structs import replace
+
+from triode.actors.sandbox import Command, Process, Sandbox
+from triode.actors.system.faults import contained, start_contained
+from triode.actors.transcript_writer import Journal
+from triode.pipeline.errors import TriodeError
+from triode.pipeline.history import Message
+from triode.pipeline.output import HeadAndTail, LiveSampler
+from triode.pipeline.policy.permissions import Permissions
+from triode.pipeline.prompt import notes
+from triode.pipeline.protocol.base import Empty
+from triode.pipeline.protocol.notifications import CommandOutputDelta, JobsUpdated
+from triode.pipeline.protocol.requests import Terminated
+from triode.pipeline.protocol.threads import BackgroundJob
+from triode.pipeline.redaction import Redactor, StreamRedactor
+from triode.pipeline.secrets import LONGEST_SECRET
+from triode.pipeline.transcript.records import ConnectionRecord
+
+# MERGED actors/capture: Output that the model has not read yet: head and tail in memory, the rest in a capped file.
+MAX_SPILL_BYTES = 16 * 2**20
+_MAX_SPILL_FILES = 32
+
+
+class Capture:
+    def __init__(self, limit: int, spill_folder: Callable[[], Path]) -> None:
+        self._limit = limit
+        self._spill_folder = spill_folder
+        self._output = self._empty()
+        self._before = ""  # The end of what was last taken, if more was to come.
+        self._spill: BinaryIO | None = None
+        self._spilled = 0
+
+    @property
+    def size(self) -> int:
+        return self._output.size
+
+    def kept(self) -> str:
+        return self._output.kept().decode(errors="replace")
+
+    def add(self, data: bytes) -> None:
+        if self._output.size + len(data) > self._limit and self._spilled < MAX_SPILL_BYTES:
+            with suppress(OSError):  # A full disk costs the file, not the command.
+                self._write(data)
+        self._output.add(data)
+
+    def take(self, limit: int, redactor: Redactor | None = None, final: bool = True) -> str:
+        """All since the last `take`, in about `limit` bytes.
+
+        A secret that a cut would split is redacted here, while both sides are at hand.
+        """
+        hint, limit = "", min(limit, self._limit)
+        with suppress(OSError):
+            if self._output.size > limit and self._output.whole:
+                self._write(b"")
+            hint = self._finish_spill()
+        output, self._output = self._output, self._empty()
+        self.close()
+        if redactor is None:
+            return output.text(limit, hint)
+        before, self._before = self._before, ""
+        if not final:
+            end = output.kept()[-LONGEST_SECRET:].decode(errors="surrogateescape")
+            ready = len(end) - redactor.unfinished(end, before)
+            self._output.add(output.take_back(len(end[ready:].encode(errors="surrogateescape"))))
+            self._before = (before + end[:ready])[-LONGEST_SECRET:]
+        text = output.text(limit, hint, redactor.redact)
+        return redactor.redact(text, before) if before else text
+
+    def close(self) -> None:
+        spill, self._spill, self._spilled = self._spill, None, 0
+        if spill:
+            spill.close()
+
+    def _empty(self) -> HeadAndTail:
+        return HeadAndTail(self._limit + 2 * LONGEST_SECRET)
+
+    def _write(self, data: bytes) -> None:
+        if self._spill is None:
+            if not self._output.whole:
+                return
+            draft = self._spill_folder() / f"writing-{os.urandom(6).hex()}"
+            self._spill = draft.open("xb", buffering=0)
+            data = self._output.kept() + data
+        room, self._spilled = MAX_SPILL_BYTES - self._spilled, self._spilled + len(data)
+        self._spill.write(data[:room])
+
+    def _finish_spill(self) -> str:
+        if self._spill is None:
+            return ""
+        # Named by content, so that the same output gives the same result.
+        draft = Path(self._spill.name)
+        name = f"{zlib.crc32(self._output.kept()):08x}-{self._output.size}.log"
+        path = draft.replace(draft.with_name(name))
+        finished = sorted(path.parent.glob("*.log"), key=os.path.getmtime)
+        for old in finished[:-_MAX_SPILL_FILES]:
+            old.unlink()
+        saved = self._spill.tell()
+        extent = "the full output is" if saved == self._output.size else f"the first {saved} are"
+        return f"{extent} in {path}"
+
+
+# MERGED actors/processes: Every command of a session, from its start.
+#
+# A task cannot move between nurseries, so the session owns them all. A call only holds a lease:
+# when the lease ends, the command dies, unless the call has made it a background job.
+MAX_JOBS = 64
+_TAIL_BYTES = 2000
+_KEPT_BYTES = _TAIL_BYTES + LONGEST_SECRET
+
+
+class ShellJob:
+    def __init__(self, item_id: str, command: Command, process: Process, unread: Capture) -> None:
+        self.item_id = item_id
+        self.command = command
+        self.process = process
+        self.unread = unread
+        self.number: int | None = None  # Given when it becomes a background job.
+        self.watcher: str | None = item_id  # The item that shows its output live.
+        self.ended = trio.Event()
+        self.stopped_by_user = False
+        self.quiet = False  # The last wait for it brought no news.
+        self._tail = b""
+        self._relaying = trio.CancelScope()
+
+    def tail(self, redactor: Redactor) -> str:
+        before = self._tail[:-_TAIL_BYTES].decode(errors="replace")
+        text = self._tail[-_TAIL_BYTES:].decode(errors="replace")
+        return StreamRedactor(before).feed(text, redactor, final=self.ended.is_set())
+
+    @property
+    def ending(self) -> str:
+        if self.stopped_by_user:
+            return "was stopped by the user"
+        return f"exited with code {self.process.returncode}"
+
+    async def wait(self, seconds: float) -> None:
+        with trio.move_on_after(seconds):
+            await self.ended.wait()
+
+    async def stop(self) -> None:
+        """Returns with the whole tree dead and its last output read, even if cancelled."""
+        self.process.stop()
+        self._relaying.cancel()
+        with trio.CancelScope(shield=True):
+            await self.ended.wait()
+
+    async def run(self, journal: Journal) -> None:
+        try:
+            with self._relaying:
+                await self._relay(journal)
+        finally:
+            with trio.CancelScope(shield=True):
+                await self.process.aclose()
+                async with contained("Reading a command's output"):
+                    while data := await self.process.receive_some():
+                        self._keep(data)
+            self.ended.set()
+
+    async def _relay(self, journal: Journal) -> None:
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        sampler, live = LiveSampler(), StreamRedactor()
+
+        async def show(text: str) -> None:
+            if text and self.watcher:
+                await journal.stream(CommandOutputDelta(*journal.ids, self.watcher, text))
+
+        while data := await self.process.receive_some():
+            earlier = self._tail
+            self._keep(data)
+            sample, skipped = sampler.sample(data, trio.current_time())
+            if skipped:
+                before = (earlier + data[: len(data) - len(sample)])[-LONGEST_SECRET:]
+                live = StreamRedactor(before.decode(errors="replace"))
+            if sample:
+                text = live.feed(decoder.decode(sample), journal.redactor)
+                await show(f"\n[...]\n{text}" if skipped else text)
+        if not sampler.skipping:
+            await show(live.feed("", journal.redactor, final=True))
+
+    def _keep(self, data: bytes) -> None:
+        self.unread.add(data)
+        self._tail = (self._tail + data[-_KEPT_BYTES:])[-_KEPT_BYTES:]
+
+
+class Jobs:
+    def __init__(self, sandbox: Sandbox, journal: Journal, nursery: trio.Nursery) -> None:
+        self._sandbox = sandbox
+        self._journal = journal
+        self._nursery = nursery
+        self._numbers = itertools.count(1)
+        self._background: dict[int, ShellJob] = {}
+        self._notes: dict[int, Message] = {}
+
+    @asynccontextmanager
+    async def lease(
+        self, item_id: str, command: Command, permissions: Permissions, limit: int
+    ) -> AsyncIterator[ShellJob]:
+        def note_connection(host: str, port: int, allowed: bool) -> None:
+            self._nursery.start_soon(
+                self._journal.record, ConnectionRecord(item_id, host, port, allowed)
+            )
+
+        command = replace(command, on_connection=note_connection)
+        process = await self._sandbox.spawn(command, permissions)
+        job = ShellJob(item_id, command, process, Capture(limit, lambda: self._sandbox.output_dir))
+        start_contained(self._nursery, "Following a command", partial(self._own, job))
+        try:
+            yield job
+        finally:
+            job.watcher = None
+            if job.number is None and not job.ended.is_set():
+                await job.stop()
+
+    async def send_to_background(self, job: ShellJob) -> None:
+        if len(self._running()) >= MAX_JOBS:
+            raise TriodeError(f"Stopped: {MAX_JOBS} background jobs are running. End some first.")
+        job.number = next(self._numbers)
+        self._background[job.number] = job
+        ended = [number for number, old in self._background.items() if old.ended.is_set()]
+        for number in ended[:-MAX_JOBS]:
+            self._background.pop(number).unread.close()
+        await self._journal.record(self.update())
+
+    def find(self, number: int) -> ShellJob:
+        if number not in self._background:
+            running = ", ".join(str(job.number) for job in self._running()) or "none"
+            raise TriodeError(f"Unknown session ID {number}. Running sessions: {running}.")
+        return self._background[number]
+
+    def take_notes(self) -> list[Message]:
+        """News of the jobs that ended while the model was not waiting for them."""
+        taken, self._notes = self._notes, {}
+        return list(taken.values())
+
+    def drop_note(self, job: ShellJob) -> None:
+        self._notes.pop(job.number or 0, None)
+
+    @property
+    def has_jobs(self) -> bool:
+        return bool(self._running())
+
+    def listing(self) -> tuple[BackgroundJob, ...]:
+        return tuple(
+            BackgroundJob(
+                str(j.number), j.item_id, j.command.script, str(j.command.cwd), self._tail(j)
+            )
+            for j in self._running()
+        )
+
+    def update(self) -> JobsUpdated:
+        return JobsUpdated(self._journal.thread_id, self.listing())
+
+    async def terminate(self, process_id: str) -> Terminated:
+        job = next((job for job in self._running() if str(job.number) == process_id), None)
+        if job:
+            job.stopped_by_user = True
+            await job.stop()
+        return Terminated(job is not None)
+
+    async def terminate_all(self) -> Empty:
+        async with trio.open_nursery() as stopping:
+            for job in self._running():
+                stopping.start_soon(self.terminate, str(job.number))
+        return Empty()
+
+    async def leave_notes(self) -> None:
+        """Or a resumed model would count on jobs that are gone, and whose IDs are used again."""
+        stopped = (
+            notes.job_ended(
+                job.number or 0, job.command.script, "ended with triode", self._tail(job)
+            )
+            for job in self._running()
+        )
+        await self._journal.add_history(*self.take_notes(), *stopped)
+
+    def close(self) -> None:
+        for job in self._background.values():
+            job.unread.close()
+
+    def _tail(self, job: ShellJob) -> str:
+        return job.tail(self._journal.redactor)
+
+    def _running(self) -> list[ShellJob]:
+        return [job for job in self._background.values() if not job.ended.is_set()]
+
+    async def _own(self, job: ShellJob) -> None:
+        await job.run(self._journal)
+        if job.number is not None:
+            output = "\n".join([self._tail(job), *job.process.notes])
+            self._notes[job.number] = notes.job_ended(
+                job.number, job.command.script, job.ending, output
+            )
+            await self._journal.record(self.update())
+        await self._journal.warn(*job.process.warnings)
+
+
+@asynccontextmanager
+async def open_jobs(sandbox: Sandbox, journal: Journal) -> AsyncIterator[Jobs]:
+    async with trio.open_nursery() as nursery:
+        processes = Jobs(sandbox, journal, nursery)
+        try:
+            yield processes
+        finally:
+            await processes.leave_notes()
+            nursery.cancel_scope.cancel()
+    processes.close()

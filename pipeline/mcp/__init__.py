@@ -1,1 +1,0 @@
-"""MCP as data: how a server is reached, what it offers, and what its results say."""

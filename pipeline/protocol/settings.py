@@ -1,0 +1,233 @@
+"""The settings and the account, as Codex's clients ask for them."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from triode.pipeline.config.choices import ApprovalPolicy
+from triode.pipeline.config.requirements import BUILT_IN_PROFILES
+from triode.pipeline.config.schema import Effort, Reviewer, Terminal
+from triode.pipeline.config.settings import Requirements, Settings
+from triode.pipeline.protocol.base import Empty, Request, WireStruct
+from triode.pipeline.protocol.notifications import ThreadEvent
+from triode.pipeline.protocol.overrides import MODES
+from triode.pipeline.protocol.requests import CollaborationMode, ModeSettings, Page
+from triode.pipeline.protocol.threads import ProfileName, SandboxPolicy, ThreadSettings
+
+# MERGED pipeline/protocol/thread_settings: A thread's settings in the forms that Codex's clients can read.
+_PROFILES = {mode: name for name, mode in BUILT_IN_PROFILES.items()}
+
+
+class UpdatedSettings(WireStruct):
+    model: str
+    model_provider: str
+    effort: Effort | None
+    cwd: str
+    approval_policy: ApprovalPolicy
+    approvals_reviewer: Reviewer
+    sandbox_policy: SandboxPolicy
+    active_permission_profile: ProfileName
+    collaboration_mode: CollaborationMode
+
+
+class SettingsUpdated(ThreadEvent):
+    method = "thread/settings/updated"
+    thread_settings: UpdatedSettings
+
+
+def settings_updated(thread_id: str, now: ThreadSettings) -> SettingsUpdated:
+    updated = UpdatedSettings(
+        now.model,
+        now.model_provider,
+        now.reasoning_effort,
+        now.cwd,
+        known_policy(now.approval_policy),
+        now.approvals_reviewer,
+        now.sandbox,
+        profile_of(now.sandbox),
+        CollaborationMode(now.mode, ModeSettings(now.model, now.reasoning_effort)),
+    )
+    return SettingsUpdated(thread_id, updated)
+
+
+def profile_of(sandbox: SandboxPolicy) -> ProfileName:
+    return ProfileName(_PROFILES[MODES[sandbox.type]])
+
+
+def known_policy(approval_policy: Any) -> Any:
+    """Codex's protocol has no "on-failure"."""
+    return "on-request" if approval_policy == "on-failure" else approval_policy
+
+
+# MERGED pipeline/protocol/configuration: The settings and the account, as Codex's clients ask for them.
+# Those that Codex's protocol names. No provider's key or header is among them.
+_SHOWN = """
+    model model_provider model_reasoning_effort model_reasoning_summary model_verbosity
+    model_context_window model_auto_compact_token_limit service_tier web_search approval_policy
+    approvals_reviewer sandbox_mode sandbox_workspace_write instructions developer_instructions
+    compact_prompt
+""".split()  # noqa: SIM905
+
+
+class ConfigOrigin(WireStruct):
+    name: dict[str, str]
+    version: str = ""
+
+
+class ConfigLayer(ConfigOrigin, kw_only=True):
+    config: dict[str, Any]
+
+
+class Configuration(WireStruct):
+    config: dict[str, Any]
+    origins: dict[str, ConfigOrigin]
+    layers: tuple[ConfigLayer, ...] | None
+
+
+class ConfigRead(Request[Configuration]):
+    method = "config/read"
+    cwd: str | None = None
+    include_layers: bool = False
+
+
+class Bounds(WireStruct):
+    allowed_sandbox_modes: tuple[str, ...]
+    allowed_approval_policies: tuple[str, ...]
+    allowed_approvals_reviewers: tuple[str, ...]
+
+
+class RequirementsResult(WireStruct):
+    requirements: Bounds | None
+
+
+class RequirementsRead(Request[RequirementsResult]):
+    method = "configRequirements/read"
+
+
+class PermissionProfile(WireStruct):
+    id: str
+    allowed: bool
+
+
+class PermissionProfileList(Request[Page[PermissionProfile]]):
+    method = "permissionProfile/list"
+
+
+class AccountResult(WireStruct):
+    """The server holds its providers' keys, so a client never has to log in."""
+
+    account: None = None
+    requires_openai_auth: Literal[False] = False
+
+
+class AccountRead(Request[AccountResult]):
+    method = "account/read"
+
+
+def configuration(settings: Settings, with_layers: bool) -> Configuration:
+    config = {key: msgspec.to_builtins(getattr(settings.config, key)) for key in _SHOWN}
+    config["approval_policy"] = known_policy(config["approval_policy"])
+    sources = {key: at for key, at in settings.origins.items() if key.partition(".")[0] in config}
+
+    def layer(source: str) -> ConfigLayer:
+        keys = (key.partition(".")[0] for key, at in sources.items() if at == source)
+        return ConfigLayer(_named(source, settings), config={key: config[key] for key in keys})
+
+    origins = {key: ConfigOrigin(_named(source, settings)) for key, source in sources.items()}
+    return Configuration(
+        config, origins, tuple(map(layer, settings.sources)) if with_layers else None
+    )
+
+
+def bounds(required: Requirements) -> Bounds | None:
+    if required == Requirements():
+        return None
+    policies = tuple(p for p in required.allowed_approval_policies if known_policy(p) == p)
+    return Bounds(required.allowed_sandbox_modes, policies, required.allowed_approvals_reviewers)
+
+
+def _named(source: str, settings: Settings) -> dict[str, str]:
+    folder = Path(source).parent
+    if folder in settings.project_folders:
+        return {"type": "project", "dotCodexFolder": str(folder)}
+    kind = {settings.caller.home: "user", settings.system_folder: "system"}.get(folder)
+    return {"type": kind, "file": source} if kind else {"type": "sessionFlags"}
+
+
+# MERGED pipeline/protocol/setup: What a front end settles with the user: folder trust, the provider and the model.
+class EffortOption(WireStruct):
+    reasoning_effort: Effort
+    description: str = ""
+
+
+class ListedModel(WireStruct):
+    id: str
+    model: str
+    display_name: str
+    description: str
+    is_default: bool
+    default_reasoning_effort: Effort
+    supported_reasoning_efforts: tuple[EffortOption, ...]
+    hidden: bool = False
+
+
+class ModelList(Request[Page[ListedModel]]):
+    method = "model/list"
+    # Ours: those that a thread is using, if not the configured ones.
+    model_provider: str | None = None
+    model: str | None = None
+
+
+class ShownGrant(WireStruct):
+    """What one of a project's files would widen or run."""
+
+    file: str
+    lines: tuple[str, ...]
+
+
+class TrustRequest(WireStruct):
+    folder: str
+    changed: bool  # The folder is trusted, but these grants are new.
+    grants: tuple[ShownGrant, ...]
+
+
+class ProviderOffer(WireStruct):
+    id: str
+    name: str
+    key_variable: str
+
+
+class FrontEndSetup(WireStruct):
+    trust: TrustRequest | None
+    providers: tuple[ProviderOffer, ...]  # Those that take a key, while no provider is usable.
+    terminal: Terminal
+    hide_reasoning: bool
+
+
+class SetupRead(Request[FrontEndSetup]):
+    """Ours."""
+
+    method = "setup/read"
+
+
+class TrustSave(Request[Empty]):
+    """Ours: the user said yes to exactly this."""
+
+    method = "setup/trust/save"
+    shown: TrustRequest
+
+
+class ProviderSave(Request[Empty]):
+    """Ours: makes it the user's default. A local server must be running."""
+
+    method = "setup/provider/save"
+    provider: str
+    key: str | None = None
+
+
+class FilesList(Request[Page[str]]):
+    """Ours: the files under a folder, by their paths from there."""
+
+    method = "files/list"
+    cwd: str

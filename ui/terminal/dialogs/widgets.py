@@ -1,0 +1,331 @@
+"""The three shapes of a question: a menu, a line of text and a searchable list."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+import trio
+
+from triode.pipeline.errors import ungrouped
+from triode.ui.terminal.device.keys import Key, Paste, is_text
+from triode.ui.terminal.input.draft import Field
+from triode.ui.terminal.render.cells import PROMPT
+from triode.ui.terminal.render.choices import Choice, choice_rows, numbered_rows
+from triode.ui.terminal.render.fallback import or_plain
+from triode.ui.terminal.render.rows import (
+    BOLD,
+    FAINT,
+    INDENT,
+    PLAIN,
+    WARN,
+    Row,
+    clip,
+    led,
+    text_of,
+    wrap,
+)
+
+# MERGED ui/terminal/dialogs/kinds: The three shapes of a question: a menu, a line of text and a searchable list.
+Value = TypeVar("Value")
+Body = Callable[[int], list[Row]]  # Rows for a width.
+
+_STEPS: dict[Key, int] = {"up": -1, "ctrl p": -1, "down": 1, "ctrl n": 1}
+
+
+def paragraphs(*lines: Row | str) -> Body:
+    spans = [[(PLAIN, line)] if isinstance(line, str) else line for line in lines if line]
+    texts = [text_of(line) for line in spans]
+    return lambda width: or_plain(
+        lambda: [row for line in spans for row in wrap(line, width)], texts, width
+    )
+
+
+class Dialog(ABC, Generic[Value]):
+    """Its answer is None if the user backs out."""
+
+    hint = "enter confirm · esc back"
+    gives_way = False  # Text closes it, and goes to the composer.
+
+    def __init__(self, title: str, body: Body | None = None) -> None:
+        self.title = title
+        self.answer: Value | None = None
+        self.closed = trio.Event()
+        self._body = body or paragraphs()
+        self._body_rows: tuple[int, list[Row]] = (0, [])
+        self._scrolled = 0
+        self._page = 1
+
+    def close(self, answer: Value | None = None) -> None:
+        self.answer = answer
+        self.closed.set()
+
+    async def run(self, redraw: Callable[[], None]) -> None:
+        """What it does in the background while it is open."""
+
+    def press(self, key: Key) -> bool:
+        """Whether the key meant anything here."""
+        if key in ("esc", "ctrl c"):
+            self.close()
+        elif key in ("page up", "page down"):
+            self._scrolled += self._page if key == "page down" else -self._page
+        else:
+            return False
+        return True
+
+    def rows(self, width: int, height: int, focused: bool) -> list[Row]:
+        if self._body_rows[0] != width:
+            self._body_rows = width, self._body(width - 2)
+        content = self.title, map(text_of, self._body_rows[1]), self.plain_controls()
+        return or_plain(lambda: self._rows(width, height, focused), content, width)
+
+    def plain_controls(self) -> list[str]:
+        """What stands for the controls if they cannot be rendered."""
+        return []
+
+    def _rows(self, width: int, height: int, focused: bool) -> list[Row]:
+        title, body = wrap([(BOLD, self.title)], width, INDENT), self._body_rows[1]
+        room = height - len(title) - 2
+        # The controls scroll before they hide what they are about.
+        controls = self.controls(width, max(room - min(len(body), (room + 1) // 2), 1), focused)
+        body = self._in_sight(body, width - 2, room - len(controls))
+        return [[(FAINT, "─" * width)], *title, *led(body, INDENT), [], *controls]
+
+    @abstractmethod
+    def controls(self, width: int, height: int, focused: bool) -> list[Row]:
+        """What stands below the title and the body."""
+
+    def _in_sight(self, rows: list[Row], width: int, height: int) -> list[Row]:
+        if len(rows) <= max(height, 0):
+            return rows
+        self._page = max(height - 1, 0)
+        self._scrolled = max(0, min(self._scrolled, len(rows) - self._page))
+        end = self._scrolled + self._page
+        place = f"… rows {self._scrolled + 1}-{end} of {len(rows)} · pgup/pgdn"
+        return [*rows[self._scrolled : end], clip([(WARN, place)], width)]
+
+
+class Menu(Dialog[Value]):
+    def __init__(
+        self,
+        title: str,
+        choices: Sequence[Choice[Value]],
+        body: Body | None = None,
+        selected: int = 0,
+        escape: str = "back",
+    ) -> None:
+        super().__init__(title, body)
+        self.hint = f"enter confirm · esc {escape}"
+        self.choices = choices
+        self.selected = selected
+
+    def plain_controls(self) -> list[str]:
+        marks = {self.selected: "›"}
+        return [f"{marks.get(n, ' ')} {n + 1}. {each.label}" for n, each in enumerate(self.choices)]
+
+    def index_for(self, key: Key) -> int | None:
+        """The choice that a digit or a letter names."""
+        names = ((str(index + 1), choice.key) for index, choice in enumerate(self.choices))
+        return next((index for index, pair in enumerate(names) if key in pair), None)
+
+    def press(self, key: Key) -> bool:
+        if key in _STEPS and self.choices:
+            self.selected = (self.selected + _STEPS[key]) % len(self.choices)
+        elif key == "enter" and self.choices:
+            self.close(self.choices[self.selected].value)
+        elif (index := self.index_for(key)) is not None:
+            self.selected = index
+        else:
+            return super().press(key)
+        return True
+
+    def controls(self, width: int, height: int, focused: bool) -> list[Row]:
+        blocks = numbered_rows(self.choices, self.selected if focused else -1, width)
+        end = sum(map(len, blocks[: self.selected + 1]))
+        return [row for block in blocks for row in block][max(end - height, 0) :][:height]
+
+
+class TextEntry(Dialog[str]):
+    def __init__(
+        self, title: str, body: Body | None = None, secret: bool = False, text: str = ""
+    ) -> None:
+        super().__init__(title, body)
+        self._field = Field(secret=secret)
+        self._field.set(text)
+
+    def press(self, key: Key) -> bool:
+        if key == "enter":
+            self.close(self._field.text.strip())
+            return True
+        return self._field.press(key) or super().press(key)
+
+    def controls(self, width: int, height: int, focused: bool) -> list[Row]:
+        return self._field.rows(width, min(height, 6), PROMPT, focused)
+
+
+class Picker(Menu[Value]):
+    """Asks `search` again whenever the query changes, and `preview` about the selected choice."""
+
+    def __init__(
+        self,
+        title: str,
+        search: Callable[[str], Awaitable[Sequence[Choice[Value]]]],
+        preview: Callable[[Value], Awaitable[Body]] | None = None,
+        toggle: tuple[str, Callable[[], None]] | None = None,
+    ) -> None:
+        super().__init__(title, ())
+        self.hint += f" · tab {toggle[0]}" if toggle else ""
+        self._search, self._preview, self._toggle = search, preview, toggle
+        self._query = Field("Type to search")
+        self._searched: str | None = None  # The query that the choices answer.
+        self._previewed = paragraphs()
+        self._confirmed = False
+        self._loading = trio.CancelScope()
+
+    async def run(self, redraw: Callable[[], None]) -> None:
+        while True:
+            with trio.CancelScope() as self._loading:
+                if self._searched != (query := self._query.text):
+                    self.choices, self.selected = await self._search(query.strip()), 0
+                    self._searched = query
+                if self._confirmed:
+                    self._confirmed = False
+                    super().press("enter")
+                self._previewed = paragraphs()
+                if self._preview and self.choices:
+                    self._previewed = await self._preview(self.choices[self.selected].value)
+                redraw()
+                await trio.sleep_forever()
+
+    def index_for(self, key: Key) -> None:
+        return None
+
+    def press(self, key: Key) -> bool:
+        if key == "enter" and self._searched != self._query.text:
+            self._confirmed = True  # It is meant for the results that are on their way.
+            return True
+        self._loading.cancel()
+        if key == "tab" and self._toggle:
+            self._toggle[1]()
+            self._searched = None
+            return True
+        if key == "ctrl r":
+            key = "down"
+        elif isinstance(key, Paste):
+            key = Paste(key.text.replace("\n", " "))
+        return super().press(key) or self._query.press(key) or is_text(key)
+
+    def controls(self, width: int, height: int, focused: bool) -> list[Row]:
+        rows = self._query.rows(width, 1, [(FAINT, "  / ")])
+        rows += choice_rows(self.choices, self.selected, width, min(8, height - 1))
+        if not self.choices:
+            rows.append([(FAINT, "  Looking…" if self._searched is None else "  Nothing found")])
+        bar = [(FAINT, "  │ ")]
+        preview = led(
+            self._previewed(width - 4)[: max(min(height - len(rows) - 1, 8), 0)], bar, bar
+        )
+        return [*rows, [], *preview] if preview else rows
+
+
+def among(choices: Sequence[Choice[Value]]) -> Callable[[str], Awaitable[Sequence[Choice[Value]]]]:
+    """A search for the choices whose labels hold each word of the query."""
+
+    async def search(query: str) -> Sequence[Choice[Value]]:
+        wanted = query.lower().split()
+        return [each for each in choices if all(word in each.label.lower() for word in wanted)]
+
+    return search
+
+
+# MERGED ui/terminal/dialogs/stack: The open dialogs, and the rule that typing or pasting never answers one by accident.
+#
+# A dialog that the user did not ask for gets the keys only once the composer is empty and the
+# keyboard has been still. Even then, text goes to the composer, and a shortcut letter counts only
+# if nothing follows it.
+STILLNESS = 0.5
+SHORTCUT_WAIT = 0.4
+ANSWER_NOW = "ctrl o"
+
+
+class Dialogs:
+    def __init__(self, redraw: Callable[[], None]) -> None:
+        self._redraw = redraw
+        self._open: list[Dialog[Any]] = []
+        self._unprompted: Dialog[Any] | None = None
+        self._armed = False
+        self._still_since: float | None = None
+        self._shortcut: tuple[Key, int] | None = None  # With the selection that it replaced.
+
+    @property
+    def top(self) -> Dialog[Any] | None:
+        return next((each for each in reversed(self._open) if not each.closed.is_set()), None)
+
+    @property
+    def focused(self) -> bool:
+        return self.top is not None and (self.top is not self._unprompted or self._armed)
+
+    async def ask(self, dialog: Dialog[Value]) -> Value | None:
+        """For a dialog that the user's last key opened."""
+        self._open.append(dialog)
+        return await self._wait(dialog)
+
+    async def interpose(self, dialog: Dialog[Value]) -> Value | None:
+        """For a dialog that comes unasked, one at a time. It waits behind any that is open."""
+        self._open.insert(0, dialog)
+        self._unprompted, self._armed, self._still_since, self._shortcut = dialog, False, None, None
+        return await self._wait(dialog)
+
+    def press(self, key: Key) -> list[Key]:
+        """The keys that are for the composer instead."""
+        self._still_since = trio.current_time()
+        if (dialog := self.top) is None:
+            return [key]
+        if not self.focused:
+            self._armed = key == ANSWER_NOW
+            return [] if self._armed else [key]
+        held, self._shortcut = self._shortcut, None
+        if dialog is self._unprompted and isinstance(dialog, Menu):
+            if held and is_text(key):
+                dialog.selected, self._armed = held[1], False
+                return [held[0], key]
+            if dialog.index_for(key) is not None:
+                self._shortcut = key, dialog.selected
+        if dialog.press(key) or not is_text(key):
+            return []
+        if dialog is self._unprompted:
+            self._armed = False
+        elif dialog.gives_way:
+            dialog.close()
+        else:
+            return []
+        return [key]
+
+    def tick(self, drafting: bool) -> bool:
+        """Called for each frame that shows the dialog. Says whether time alone will change it."""
+        dialog, now = self.top, trio.current_time()
+        if dialog is None or dialog is not self._unprompted:
+            return False
+        if self._still_since is None:
+            self._still_since = now
+        if not self._armed:
+            self._armed = not drafting and now - self._still_since >= STILLNESS
+            return not (drafting or self._armed)
+        if not (self._shortcut and isinstance(dialog, Menu)):
+            return False
+        # A digit only selects.
+        waits = self._shortcut[0] == dialog.choices[dialog.selected].key
+        if waits and now - self._still_since >= SHORTCUT_WAIT:
+            dialog.press("enter")
+        return waits
+
+    async def _wait(self, dialog: Dialog[Value]) -> Value | None:
+        self._redraw()
+        try:
+            with ungrouped():
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(dialog.run, self._redraw)
+                    await dialog.closed.wait()
+                    nursery.cancel_scope.cancel()
+        finally:
+            self._open.remove(dialog)
+            self._redraw()
+        return dialog.answer

@@ -1,0 +1,188 @@
+"""Commands, MCP calls and patches, with their output, as rows."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from triode.pipeline.protocol import items
+from triode.pipeline.protocol.items import Change
+from triode.pipeline.text import spelled_out
+from triode.ui.terminal.render import words
+from triode.ui.terminal.render.rows import (
+    ACCENT,
+    BAD,
+    BOLD,
+    FAINT,
+    GOOD,
+    INDENT,
+    PLAIN,
+    WARN,
+    Look,
+    Row,
+    Span,
+    clip,
+    folded,
+    last_written,
+    more,
+    wrap,
+)
+from triode.ui.text import printable_output
+from triode.ui.wording import call_line, outcome_text
+
+# MERGED ui/terminal/look/diffs: Changes to files, as coloured and numbered lines.
+_HUNK = re.compile(r"@@ -(\d+)(?:,\d+)? \+(\d+)")
+
+
+class FileDiff(NamedTuple):
+    name: str
+    lines: list[str]  # Those of its unified hunks.
+
+    @classmethod
+    def of(cls, change: Change, cwd: str) -> "FileDiff":
+        name = words.short_path(change.path, cwd)
+        if change.kind.move_path:
+            name += f" → {words.short_path(change.kind.move_path, cwd)}"
+        if change.kind.type == "update":
+            return cls(name, _hunk_lines(change.diff))
+        sign = "+" if change.kind.type == "add" else "-"
+        return cls(name, [sign + line for line in _lines(change.diff)])
+
+    def counts(self) -> Row:
+        signs = [line[:1] for line in self.lines]
+        totals = ((GOOD, "+", signs.count("+")), (BAD, "-", signs.count("-")))
+        return [(style, f" {sign}{total}") for style, sign, total in totals if total]
+
+    def rows(self, width: int, limit: int | None = None) -> list[Row]:
+        numbered = list(_numbered(self.lines[:limit]))
+        digits = max((len(number) for number, _ in numbered), default=0)
+        # A file with CRLF throughout is shown without it. A mix of line ends is spelled out.
+        line_end = "\r" * all(line.endswith("\r") for _, line in numbered if line)
+        rows = []
+        for number, line in numbered:
+            sign = line[0] if line.startswith(("+", "-")) else " "
+            style = {"+": GOOD, "-": BAD}.get(sign, PLAIN)
+            gutter = [*INDENT, (FAINT, f"{number:>{digits}} "), (style, f"{sign} ")]
+            text = spelled_out(line.removeprefix(sign).removesuffix(line_end))
+            rows += wrap([(style, text)], width, gutter, at="any")
+        return rows
+
+
+def file_diffs(git_diff: str) -> list[FileDiff]:
+    sections = re.split(r"^diff --git ", git_diff, flags=re.MULTILINE)[1:]
+    return [FileDiff(_name(section), _hunk_lines(section)) for section in sections]
+
+
+def _name(section: str) -> str:
+    header = section.partition("\n@@")[0]
+    pair = header.partition("\n")[0]
+    renamed = re.search(r"^rename to (.*)", header, re.MULTILINE)
+    # Unless it was renamed, the header names the file twice: as a/NAME and as b/NAME.
+    name = renamed[1] if renamed else pair[len(pair) // 2 + 1 :].replace("b/", "", 1)
+    if name.startswith('"'):
+        raw = codecs.decode(name[1:-1].encode(), "unicode_escape").encode("latin-1")
+        name = raw.decode(errors="replace")
+    return words.short_path(name, "")
+
+
+def _lines(text: str) -> list[str]:
+    return text.removesuffix("\n").split("\n") if text else []
+
+
+def _hunk_lines(diff: str) -> list[str]:
+    start = re.search(r"^@@ ", diff, re.MULTILINE)
+    return _lines(diff[start.start() :]) if start else []
+
+
+def _numbered(lines: list[str]) -> Iterator[tuple[str, str]]:
+    old = new = 1
+    for index, line in enumerate(lines):
+        if hunk := _HUNK.match(line):
+            old, new = int(hunk[1]), int(hunk[2])
+            if index:
+                yield "⋮", ""
+        elif not line.startswith("\\"):
+            yield str(old if line.startswith("-") else new), line
+            old += not line.startswith("+")
+            new += not line.startswith("-")
+
+
+# MERGED ui/terminal/look/calls: Commands, MCP calls and patches, with their output, as rows.
+_TO_DO = {"add": "Add", "delete": "Delete", "update": "Edit"}
+_DONE = {"add": "Added", "delete": "Deleted", "update": "Edited"}
+_DIFF_LINES = 24
+_BAR: Row = [(FAINT, "  │ ")]
+MARKS: dict[items.Status, Span] = {
+    "inProgress": (ACCENT, "○ "),
+    "completed": (GOOD, "✓ "),
+    "failed": (BAD, "✗ "),
+    "declined": (WARN, "✗ "),
+}
+
+
+def command_rows(command: items.CommandExecution, look: Look) -> list[Row]:
+    def draw(script: str) -> list[Row]:
+        sign = "! " if command.source == "userShell" else "$ "
+        spans = [(PLAIN, spelled_out(script)), *_outcome(command)]
+        return wrap(spans, look.width, [mark, (FAINT, sign)])
+
+    running = command.process_id and command.exit_code is None and command.status == "completed"
+    mark = MARKS["inProgress" if running else "failed" if command.exit_code else command.status]
+    shown = 20 if command.source == "userShell" else 8 if command.exit_code else 3
+    ran = command.status != "declined"
+    output = _output(command.aggregated_output or "", shown, look) if ran else []
+    return folded(command.script.strip(" \n"), 4, look, draw) + output
+
+
+def mcp_call_rows(call: items.McpToolCall, look: Look) -> list[Row]:
+    def draw(line: str) -> list[Row]:
+        return wrap([(PLAIN, line)], look.width, [MARKS[call.status]])
+
+    return folded(call_line(call), 2, look, draw) + _output(outcome_text(call), 3, look)
+
+
+def patch_rows(patch: items.FileChange, look: Look) -> list[Row]:
+    applied = patch.status == "completed"
+    rows = []
+    for change in patch.changes:
+        diff = FileDiff.of(change, look.cwd)
+        verb = (_DONE if applied else _TO_DO)[change.kind.type]
+        title = [(BOLD, f"{verb} "), (PLAIN, diff.name), *diff.counts()]
+        if patch.status in ("declined", "failed"):
+            title.append((WARN, "  refused" if patch.status == "declined" else "  failed"))
+            title.append((WARN, ", not applied"))
+        rows += wrap(title, look.width, [MARKS[patch.status]])
+        if look.full or (applied and change.kind.type != "delete"):
+            rows += diff.rows(look.width, look.limit(_DIFF_LINES))
+            rows += [] if look.full else more(len(diff.lines) - _DIFF_LINES, "line", look)
+    if patch.error and not rows:
+        rows = wrap([(BOLD, "Patch"), (WARN, "  not applied")], look.width, [MARKS["failed"]])
+    return rows + (_output(patch.error or "", 4, look) if patch.status == "failed" else [])
+
+
+def _outcome(command: items.CommandExecution) -> Row:
+    if command.status == "inProgress":
+        return []
+    if command.status == "declined":
+        return [(WARN, "  refused, not run")]
+    if command.exit_code is None:
+        goes_on = command.process_id and command.status == "completed"
+        return [(FAINT, f"  goes on as job {command.process_id}" if goes_on else "  stopped")]
+    slow = (command.duration_ms or 0) >= 100
+    code = [(BAD, f"  exit {command.exit_code}")] if command.exit_code else []
+    return code + ([(FAINT, f"  {words.took(command.duration_ms or 0)}")] if slow else [])
+
+
+def _output(output: str, shown: int, look: Look) -> list[Row]:
+    """The end of the output, where a command gives its verdict."""
+    if "\r" in output and not look.full:
+        output = "\n".join(map(last_written, output.split("\n")))
+    if not (text := printable_output(output).rstrip().lstrip("\n")):
+        return []
+    lines = text.split("\n")
+    if look.full:
+        return [row for line in lines for row in wrap([(PLAIN, line)], look.width, _BAR, _BAR)]
+    hidden = len(lines) - shown if len(lines) > shown + 1 else 0
+    earlier = [f"… {words.count(hidden, 'earlier line')} (ctrl+t)"] if hidden else []
+    tail = earlier + [line[: look.width * 2] for line in lines[hidden:]]
+    return [clip([*_BAR, (FAINT, line)], look.width) for line in tail]

@@ -490,7 +490,7 @@ async def test_callers_share_checkpoints_that_began_after_they_asked(work, monke
 async def test_processes_share_a_store_safely(work):
     program = """
 import pathlib, sys, trio
-from tests.actors.test_undo import store_for
+from tests.actors.undo.test_store import store_for
 async def main():
     work, name = pathlib.Path(sys.argv[1]), sys.argv[2]
     store = store_for(work)

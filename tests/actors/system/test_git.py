@@ -33,7 +33,7 @@ def git_in(folder):
 def test_git_dies_with_a_killed_triode(tmp_path, call, stuck):
     os.mkfifo(tmp_path / "pipe")
     program = (
-        "import pathlib, sys, trio; from tests.actors.test_git import git_in; "
+        "import pathlib, sys, trio; from tests.actors.system.test_git import git_in; "
         f"git = git_in(pathlib.Path(sys.argv[1])); {call}"
     )
     with subprocess.Popen([sys.executable, "-c", program, tmp_path]) as triode:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import outcome
@@ -9,7 +10,7 @@ import trio
 from msgspec.structs import replace
 
 from triode.actors.server.connection import Connection
-from triode.actors.system.channels import Reply
+from triode.actors.system.channels import PendingRequests, Reply
 from triode.actors.transcript_writer import Event, Question
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError, explained
@@ -37,7 +38,7 @@ _PARTING_SECONDS = 30  # For a client that has left, or was dropped, to read the
 class Peer(Connection):
     def __init__(self, server: "AppServer", caller: Caller, sole: bool) -> None:
         super().__init__(server, caller, sole)
-        self._questions: dict[jsonrpc.Id, Question] = {}
+        self._questions = PendingRequests[jsonrpc.Envelope]()
         self._open: set[Reply[Any]] = set()
         self._stuck = False
         self._answered = trio.lowlevel.ParkingLot()
@@ -100,9 +101,8 @@ class Peer(Connection):
     async def _take(self, message: jsonrpc.Envelope) -> None:
         if message.id is not None and message.method is not None:
             await self._request(message.id, message.method, message.params)
-        elif message.id is not None and (question := self._questions.pop(message.id, None)):
-            with question.reply.catching():
-                question.reply.send(message.outcome(question.request.result_type()))
+        else:
+            self._questions.deliver(message.id, message)
 
     async def _request(self, id: jsonrpc.Id, method: str, params: Any) -> None:
         if not await self._has_room():
@@ -138,11 +138,11 @@ class Peer(Connection):
         if isinstance(event, Delta):
             self.outbox.put(event)
         elif isinstance(event, Question):
-            self._questions[event.id] = event
+            self._questions.add(event.id, partial(_answer_question, event))
             self.outbox.put(jsonrpc.request(event.id, event.request))
         else:
             if isinstance(event, QuestionResolved):
-                self._questions.pop(event.request_id, None)
+                self._questions.discard(event.request_id)
             self.outbox.put(jsonrpc.notification(event))
         if self.outbox.weight > MAX_UNREAD_BYTES and not self._sole:
             self._fall_behind()
@@ -162,6 +162,11 @@ class Peer(Connection):
         self.outbox.put(jsonrpc.failure(None, reason))
         self.outbox.close(str(reason))
         self._reading.cancel()
+
+
+def _answer_question(question: Question, response: jsonrpc.Envelope) -> None:
+    with question.reply.catching():
+        question.reply.send(response.outcome(question.request.result_type()))
 
 
 def _encoded(message: Any) -> bytes:

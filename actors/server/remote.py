@@ -1,6 +1,5 @@
 """The client of an app server in another process."""
 
-import itertools
 import logging
 import math
 import os
@@ -18,7 +17,7 @@ from msgspec.structs import replace
 
 from triode import __version__
 from triode.actors.server.connection import Outbox
-from triode.actors.system.channels import Reply
+from triode.actors.system.channels import PendingRequests, Reply
 from triode.actors.system.installation import installed_build, running_build
 from triode.actors.system.streams import Lines
 from triode.actors.transcript_writer import Event, Question
@@ -40,8 +39,7 @@ class RemoteClient:
     def __init__(self, transport: Transport) -> None:
         self.hung_up = trio.Event()
         self._transport = transport
-        self._ids = itertools.count()
-        self._calls: dict[jsonrpc.Id, tuple[Any, Reply[Any]]] = {}
+        self._calls = PendingRequests[jsonrpc.Envelope | None]()  # None if the connection ends.
         self._events, self._outgoing = Outbox(), Outbox()
         self._resting = trio.CancelScope()
         self._farewell = "the connection to the app server was lost"
@@ -49,12 +47,13 @@ class RemoteClient:
     async def call(self, request: Request[Result]) -> Result:
         if self.hung_up.is_set():
             raise TriodeError(self._farewell)
-        id = next(self._ids)
-        reply: Reply[Result] = Reply()
-        self._calls[id] = request.result_type(), reply
-        self._outgoing.put(jsonrpc.request(id, request))
-        self._resting.cancel()
-        return await reply.wait()
+        with self._calls.open() as (id, responses):
+            self._outgoing.put(jsonrpc.request(id, request))
+            self._resting.cancel()
+            if (response := await responses.receive()) is None:
+                raise TriodeError(self._farewell)
+        result: Result = response.outcome(request.result_type())
+        return result
 
     async def receive(self) -> list[Event]:
         return cast(list[Event], await self._events.take())
@@ -75,8 +74,7 @@ class RemoteClient:
         finally:
             self.hung_up.set()
             self._events.close(self._farewell)
-            for _, reply in self._calls.values():
-                reply.fail(TriodeError(self._farewell))
+            self._calls.deliver_to_all(None)
 
     def _take(self, message: jsonrpc.Envelope) -> None:
         if message.method is not None:
@@ -90,10 +88,8 @@ class RemoteClient:
                     )
         elif message.id is None:
             self._farewell = jsonrpc.typed(message.error, jsonrpc.Failure).message
-        elif call := self._calls.pop(message.id, None):
-            result_type, reply = call
-            with reply.catching():
-                reply.send(message.outcome(result_type))
+        else:
+            self._calls.deliver(message.id, message)
 
     def _event(self, method: str, message: jsonrpc.Envelope) -> object:
         if not isinstance(message.id, int):

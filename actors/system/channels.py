@@ -1,6 +1,8 @@
-"""Reading a memory channel in batches, since a hop costs far more than an item."""
+"""Passing messages between tasks: batches, replies, and matching replies with requests."""
 
-from collections.abc import Awaitable, Callable, Iterator
+import itertools
+import math
+from collections.abc import Awaitable, Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
@@ -9,12 +11,15 @@ import trio
 
 from triode.pipeline.errors import TriodeError, explained, first_cause
 
-# MERGED actors/channels: Reading a memory channel in batches, since a hop costs far more than an item.
 Message = TypeVar("Message")
+Value = TypeVar("Value")
 
 
 class batches(Generic[Message]):
-    """`async for` gives all that has arrived each time, and at least one message."""
+    """Iterates over a channel in lists of all the messages that have arrived, at least one each.
+
+    Switching tasks costs far more than handling a message, so a busy reader takes many at once.
+    """
 
     def __init__(self, channel: trio.MemoryReceiveChannel[Message]) -> None:
         self._channel = channel
@@ -28,16 +33,16 @@ class batches(Generic[Message]):
         return batch + [self._channel.receive_nowait() for _ in range(waiting)]
 
 
-# MERGED actors/reply: The one-shot slot in which a request gets its answer.
-Value = TypeVar("Value")
-
-
 class Abandoned(TriodeError):
-    """Whoever was to answer was cancelled."""
+    """The task that was to answer a request was cancelled."""
 
 
 class Reply(Generic[Value]):
-    """The first answer counts. Answering never waits, so an asker that left holds up nobody."""
+    """The slot in which one request gets its answer, which is a value or an error.
+
+    The requester creates it and sends it along with the request. Only the first answer counts.
+    Answering never waits, so a requester that was cancelled holds up nobody.
+    """
 
     def __init__(self, on_answer: Callable[[outcome.Maybe[Value]], None] | None = None) -> None:
         # Called at once, so that a response can leave before the events that follow it.
@@ -79,9 +84,55 @@ class Reply(Generic[Value]):
                 self._on_answer(answer)
 
 
-# MERGED actors/gather: Waits for several results at once.
+class PendingRequests(Generic[Message]):
+    """The requests that were sent over one connection and still wait for a reply, by id.
+
+    The task that reads the connection hands each reply to `deliver`. A reply with an unknown id is
+    ignored, since its requester may have been cancelled in the meantime.
+    """
+
+    def __init__(self) -> None:
+        self._ids = itertools.count()
+        self._receivers: dict[Hashable, Callable[[Message], None]] = {}
+
+    def __len__(self) -> int:
+        return len(self._receivers)
+
+    @contextmanager
+    def open(self) -> Iterator[tuple[int, trio.MemoryReceiveChannel[Message]]]:
+        """Yields an id for a new request, and the channel on which its replies arrive."""
+        id = next(self._ids)
+        to_requester, replies = trio.open_memory_channel[Message](math.inf)
+        self.add(id, to_requester.send_nowait)
+        try:
+            yield id, replies
+        finally:
+            self.discard(id)
+
+    def add(self, id: Hashable, on_reply: Callable[[Message], None]) -> None:
+        """Registers a request that already has an id, and for which no task waits here."""
+        self._receivers[id] = on_reply
+
+    def discard(self, id: Hashable) -> None:
+        self._receivers.pop(id, None)
+
+    def deliver(self, id: Hashable, reply: Message, is_last: bool = True) -> None:
+        if receiver := self._receivers.get(id):
+            if is_last:
+                self.discard(id)
+            receiver(reply)
+
+    def deliver_to_all(self, reply: Message) -> None:
+        """Ends every request with this reply, as when the connection is lost."""
+        for id in list(self._receivers):
+            self.deliver(id, reply)
+
+
 async def gather(*jobs: Callable[[], Awaitable[Any]]) -> list[Any]:
-    """Their results, in order. The first failure stops the rest, and is raised as it is."""
+    """Runs the jobs concurrently, and returns their results in order.
+
+    The first failure cancels the other jobs, and is raised without an `ExceptionGroup` around it.
+    """
     results: list[Any] = [None] * len(jobs)
 
     async def run(position: int) -> None:

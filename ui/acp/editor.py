@@ -1,11 +1,11 @@
 """The editor at the other end: JSON-RPC 2.0, a message on each line."""
 
-import itertools
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import trio
 
+from triode.actors.system.channels import PendingRequests
 from triode.pipeline.errors import explained
 from triode.pipeline.protocol import jsonrpc
 from triode.pipeline.protocol.base import Notification, ProtocolError, Request, Result, Transport
@@ -19,8 +19,7 @@ Handler = Callable[[str, object], Callable[[], Awaitable[object]]]
 class Editor:
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
-        self._ids = itertools.count()
-        self._waiting: dict[object, trio.MemorySendChannel[jsonrpc.Envelope]] = {}
+        self._requests = PendingRequests[jsonrpc.Envelope]()
         self._to_writer, self._unsent = trio.open_memory_channel[bytes](_UNSENT)
 
     async def serve(self, handle: Handler) -> None:
@@ -39,14 +38,10 @@ class Editor:
         await self._send(jsonrpc.notification(notification))
 
     async def ask(self, request: Request[Result]) -> Result:
-        asked = next(self._ids)
-        self._waiting[asked], answers = trio.open_memory_channel[jsonrpc.Envelope](1)
-        try:
-            await self._send(jsonrpc.request(asked, request))
-            result: Result = (await answers.receive()).outcome(request.result_type())
+        with self._requests.open() as (id, responses):
+            await self._send(jsonrpc.request(id, request))
+            result: Result = (await responses.receive()).outcome(request.result_type())
             return result
-        finally:
-            self._waiting.pop(asked, None)
 
     async def _take(self, line: bytes, handle: Handler, handlers: trio.Nursery) -> None:
         try:
@@ -55,8 +50,7 @@ class Editor:
             await self._send(jsonrpc.failure(error.id, error))
             return
         if message.method is None:
-            if asker := self._waiting.pop(message.id, None):
-                asker.send_nowait(message)
+            self._requests.deliver(message.id, message)
             return
         try:
             handlers.start_soon(self._answer, message.id, handle(message.method, message.params))

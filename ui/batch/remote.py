@@ -4,8 +4,6 @@ The batch sends its terms and then orders. The worker says that it is ready, and
 Closing the connection stops the worker's runs.
 """
 
-import itertools
-import math
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, suppress
 
@@ -14,6 +12,7 @@ import trio
 from msgspec import Struct
 
 from triode import __version__
+from triode.actors.system.channels import PendingRequests
 from triode.pipeline.batch.runs import BatchOptions, Deferred, Ending, FinishedRun, Run, Spent
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.base import Transport
@@ -64,28 +63,22 @@ class _Messages:
 class _RemoteWorker:
     def __init__(self, messages: _Messages) -> None:
         self._messages = messages
-        self._numbers = itertools.count()
-        self._running: dict[int, trio.MemorySendChannel[_Said]] = {}
+        self._running = PendingRequests[_Said]()
 
     async def run(self, run: Run, spend: Spend) -> Ending:
-        number = next(self._numbers)
-        self._running[number], news = trio.open_memory_channel[_Said](math.inf)
-        try:
+        with self._running.open() as (number, news):
             await self._messages.send(_Order(number, run))
             while isinstance(said := await news.receive(), Spent):
                 await spend(said)
             return said
-        finally:
-            del self._running[number]
 
     async def listen(self) -> None:
         with suppress(msgspec.DecodeError):  # It died in the middle of a message.
             async for message in self._messages:
                 news = msgspec.json.decode(message, type=_News)
-                if news.number in self._running:
-                    self._running[news.number].send_nowait(news.said)
-        for waiting in self._running.values():
-            waiting.send_nowait(_LOST)
+                is_last = not isinstance(news.said, Spent)
+                self._running.deliver(news.number, news.said, is_last)
+        self._running.deliver_to_all(_LOST)
 
 
 async def attach_worker(crews: WorkerPool, terms: BatchOptions, transport: Transport) -> None:

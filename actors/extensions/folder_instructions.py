@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 import trio
 from msgspec.structs import replace
 
+from triode.actors.config.agents_md import documents_in
 from triode.actors.config.project import locate, project_top
 from triode.actors.extensions.base import Extension
 from triode.actors.system.files import resolved
 from triode.actors.tools.tool import Call, Tool, ToolOutput
-from triode.actors.turn.agents_md import documents_in
 from triode.actors.turn.inbox import PendingInput
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.json_text import valid_unicode

@@ -11,6 +11,7 @@ import trio
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
+from triode.actors.config.agents_md import project_documents
 from triode.actors.config.load import load_settings
 from triode.actors.config.rules import load_rules, with_rule_hosts
 from triode.actors.extensions.base import PromptContribution
@@ -19,7 +20,6 @@ from triode.actors.sandbox import default_shell
 from triode.actors.system.clock import now_in
 from triode.actors.system.files import read_text
 from triode.actors.tools.toolbox import Toolbox
-from triode.actors.turn.agents_md import project_documents
 from triode.actors.turn.resources import SessionResources
 from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError

@@ -13,7 +13,7 @@ from triode.actors.tools.approvals import Approvals
 from triode.actors.turn.inbox import Inbox
 from triode.actors.turn.resources import SessionResources
 from triode.actors.turn.setup import Setup
-from triode.actors.undo.turn_snapshots import TurnSnapshots
+from triode.actors.undo.turn_checkpoints import TurnSnapshots
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.limits import Budget
 from triode.pipeline.policy.permissions import Permissions

@@ -1,0 +1,57 @@
+"""A turn's configuration: one frozen value that decides what the model is told and may do."""
+
+from pathlib import Path
+
+from msgspec import Struct
+
+from triode.pipeline.config.settings import Settings
+from triode.pipeline.policy.permissions import Permissions
+from triode.pipeline.policy.rules import Rules
+from triode.pipeline.prompt.context import Document
+from triode.pipeline.protocol.overrides import sandbox_policy
+from triode.pipeline.protocol.threads import ThreadSettings
+from triode.pipeline.wire.payload import Target
+
+
+class TurnConfig(Struct, frozen=True, kw_only=True):
+    """The settings, and all that was worked out from them and from the disk as the turn began.
+
+    Nothing in it changes while the turn runs, whatever is edited or asked for meanwhile.
+    """
+
+    settings: Settings
+    permissions: Permissions
+    rules: Rules
+    provider_id: str
+    target: Target  # The model, what is known about it, and the options of its requests.
+    shell: str
+    documents: tuple[Document, ...]  # The AGENTS.md files that apply.
+    warnings: tuple[str, ...] = ()
+    # Both are set for a sub-agent: its role, and the configuration of the user's own turn.
+    role: str | None = None
+    inherited: "TurnConfig | None" = None
+
+    @property
+    def root(self) -> "TurnConfig":
+        """The configuration of the user's own turn: this one, unless it is a sub-agent's."""
+        return self.inherited or self
+
+    @property
+    def cwd(self) -> Path:
+        return self.settings.caller.cwd
+
+    def summary(self) -> ThreadSettings:
+        """The part that clients are shown."""
+        config = self.settings.config
+        return ThreadSettings(
+            model=self.target.model,
+            model_provider=self.provider_id,
+            cwd=str(self.cwd),
+            approval_policy=config.approval_policy,
+            approvals_reviewer=config.approvals_reviewer,
+            sandbox=sandbox_policy(config),
+            reasoning_effort=self.target.effort,
+            instruction_sources=tuple(str(document.path) for document in self.documents),
+            model_context_window=self.target.facts.context_window,
+            mode=config.collaboration_mode,
+        )

@@ -28,6 +28,7 @@ def run_interactive(opening: Opening, prompt: str | None) -> None:
 
         import trio
 
+        from triode.actors.storage.prompt_history import History
         from triode.ui.terminal.app import App
         from triode.ui.terminal.input.draft import TypedMessage
 
@@ -40,7 +41,7 @@ def run_interactive(opening: Opening, prompt: str | None) -> None:
         return outside_environment(find_project(caller))
 
     async def main() -> int | None:
-        app = App(caller, bytes(early.typed), editor_env)
+        app = App(caller, History(caller.home), bytes(early.typed), editor_env)
         message = TypedMessage(typed_text(prompt or ""), tuple(images))
         if prompt:
             app.outbox.send(message)
@@ -79,7 +80,7 @@ def _say_goodbye(app: "App") -> None:
     resume = shlex.join(["triode", *_flags_to_repeat(), "resume", chat.thread_id])
     if app.left_running:
         where = "on the server" if app.caller.is_remote else "in the daemon"
-        what = "The turn is" if app.busy else "Background jobs are"
+        what = "The turn is" if app.chat.busy else "Background jobs are"
         click.echo(f"{what} still running {where}. To watch or stop: {resume}")
     elif chat.transcript.prompts:
         click.echo(f"To go on: {resume}")

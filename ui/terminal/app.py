@@ -33,7 +33,7 @@ from triode.ui.terminal.chat import Chat
 from triode.ui.terminal.commands.agents import offer_to_implement
 from triode.ui.terminal.device.screen import Screen
 from triode.ui.terminal.input.completions import Completions
-from triode.ui.terminal.input.composer import Composer
+from triode.ui.terminal.input.composer import Composer, PromptHistory
 from triode.ui.terminal.keyboard import Keyboard
 from triode.ui.terminal.outbox import UserOutbox
 from triode.ui.terminal.render import words
@@ -52,7 +52,11 @@ class App:
     _nursery: trio.Nursery
 
     def __init__(
-        self, caller: Caller, typed_ahead: bytes, editor_env: Callable[[], dict[str, str]]
+        self,
+        caller: Caller,
+        history: PromptHistory,
+        typed_ahead: bytes,
+        editor_env: Callable[[], dict[str, str]],
     ) -> None:
         self.caller = caller
         self.editor_env = editor_env
@@ -60,7 +64,8 @@ class App:
         self.chat = Chat(self._turn_ended)
         self.outbox = UserOutbox(self)
         self.completions = Completions(self)
-        self.composer = Composer(caller, self.completions.completers)
+        self.composer = Composer(caller, history)
+        self.composer.completers = self.completions.completers
         self.view = TerminalView(self.screen, self.chat, self.composer)
         self.dialogs = self.view.dialogs
         self.chosen: dict[str, Any] = {}  # Settings picked here, which a new thread keeps.

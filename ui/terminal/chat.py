@@ -55,6 +55,11 @@ class Chat:
     def thread_id(self) -> str:
         return self.thread.id if self.thread else ""
 
+    @property
+    def busy(self) -> bool:
+        """Whether a turn is running, or a message is on its way to start one."""
+        return bool(self.turn or self.sent)
+
     def open(self, opened: ThreadOpened, replay: bool = True) -> None:
         self.thread, self.settings, self.name = opened.thread, opened, opened.thread.name
         self.usage, self.jobs = None, ()

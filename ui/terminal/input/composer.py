@@ -4,11 +4,10 @@ import re
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import trio
 
-from triode.actors.storage.prompt_history import History
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
 from triode.ui.terminal.device.keys import Key, Paste
@@ -22,6 +21,18 @@ SUGGESTIONS = 8
 NEWLINE_KEYS = ("ctrl j", "shift enter", "meta enter")
 
 
+class PromptHistory(Protocol):
+    """Earlier prompts. They are stored on the terminal's machine, even if the server is remote."""
+
+    @property
+    def entries(self) -> Sequence[str]:
+        """Newest first, each once."""
+
+    def add(self, text: str, thread_id: str) -> None: ...
+
+    def erase_text(self, text: str) -> None: ...
+
+
 class Completer(NamedTuple):
     """Suggestions for the word before the caret."""
 
@@ -33,11 +44,11 @@ class Completer(NamedTuple):
 
 
 class Composer:
-    def __init__(self, caller: Caller, completers: Sequence[Completer]) -> None:
+    def __init__(self, caller: Caller, history: PromptHistory) -> None:
         self.draft = Draft(caller)
-        self.history = History(caller.home)
+        self.history = history
         self.suggestions: Sequence[Choice[str]] = ()
-        self._completers = completers
+        self.completers: Sequence[Completer] = ()
         self._completing: tuple[Completer, re.Match[str]] | None = None
         self._selected = 0
         self._recalled = -1  # An index into the history; -1 is the user's own draft.
@@ -96,7 +107,7 @@ class Composer:
         before = self.draft.text[: self.draft.position]
         was_completing = self._completing
         self._dismiss()
-        for completer in self._completers:
+        for completer in self.completers:
             if word := re.search(completer.word + r"\Z", before):
                 self._completing = completer, word
                 if completer.prepare and not was_completing:

@@ -9,16 +9,16 @@ from triode.pipeline.protocol.requests import TurnDiff
 from triode.pipeline.protocol.threads import Thread
 from triode.pipeline.text import spelled_line, spelled_out
 from triode.ui.text import fenced, one_line, printable_output
-from triode.ui.wording import call_line, outcome_text, prompted
+from triode.ui.wording import call_line, outcome_text, with_continuation_prompts
 
 
 def as_markdown(thread: Thread) -> str:
     """Every heading is the export's own, so a message cannot pass for any other part."""
-    from triode.ui.markdown import inert
+    from triode.ui.markdown import sanitized
 
     # The word before the title keeps its start from being read as a list or a quote.
-    title = inert(f"Thread: {one_line(thread.title or thread.id, 80)}")
-    return f"# {title.removeprefix('Thread: ')}\n\n{conversation(thread, inert)}"
+    title = sanitized(f"Thread: {one_line(thread.title or thread.id, 80)}")
+    return f"# {title.removeprefix('Thread: ')}\n\n{conversation(thread, sanitized)}"
 
 
 def conversation(thread: Thread, message: Callable[[str], str]) -> str:
@@ -61,7 +61,7 @@ def _record(item: items.ThreadItem) -> Iterator[str]:
             yield "### Command, refused and not run" if item.status == "declined" else "### Command"
             status = f"[exit code {item.exit_code}]" if item.exit_code else ""
             output = printable_output(item.aggregated_output or "").rstrip("\n")
-            lines = [f"$ {prompted(item.script)}", output, status]
+            lines = [f"$ {with_continuation_prompts(item.script)}", output, status]
             yield _fenced("console", "\n".join(filter(None, lines)))
         case items.FileChange(status="completed"):
             yield "### Patch"

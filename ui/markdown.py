@@ -91,7 +91,7 @@ _BLOCK_START = re.compile(r"(?m)^(?:\d+(?=[.)](?:\s|$))|(?=[#>]|~~~|[-+*](?:\s|$
 _TABLE_RULE = re.compile(r"(?m)^(?=.*-)[-:| \t]+$")
 
 
-def inert(source: str) -> str:
+def sanitized(source: str) -> str:
     """The same Markdown with no HTML, image, script link or heading, and with every block closed.
 
     It is written anew from its tokens, so that no viewer can read it in another way.
@@ -123,7 +123,7 @@ def inert(source: str) -> str:
                     write("")
                 markers.pop()
             case "inline":
-                text = _inert_inline(token.content)
+                text = _sanitized_inline(token.content)
                 heading = previous.type == "heading_open"
                 write(f"**{text or '#'}**" if heading else _BLOCK_START.sub(r"\g<0>\\", text))
             case "fence" | "code_block":
@@ -135,7 +135,7 @@ def inert(source: str) -> str:
     return "\n".join(lines)
 
 
-def _inert_inline(content: str) -> str:
+def _sanitized_inline(content: str) -> str:
     in_table = bool(_TABLE_RULE.search(content))
     parts = [""]
     link_end = ""

@@ -23,14 +23,14 @@ def agent_name(path: str) -> str:
     return path.removeprefix("/root/")
 
 
-def deed(call: CollabAgentToolCall) -> tuple[str, str]:
+def agent_action(call: CollabAgentToolCall) -> tuple[str, str]:
     """A verb, and the rest."""
     unnamed = "a sub-agent" if call.prompt else "agents"
     whom = agent_name(call.agent_path) if call.agent_path else unnamed
     return _VERBS.get(call.tool, call.tool), f"{whom}: {call.prompt}" if call.prompt else whom
 
 
-def prompted(script: str) -> str:
+def with_continuation_prompts(script: str) -> str:
     """Later lines get a shell's second prompt, so that they are not taken for output."""
     return spelled_out(script).strip("\n").replace("\n", "\n> ")
 
@@ -59,7 +59,7 @@ def totals(usage: TokenUsage) -> str:
     return f"{total.input_tokens:,} in ({cached:.0%} cached) · {total.output_tokens:,} out{cost}"
 
 
-def left_alone(files: FilesReverted) -> Iterator[tuple[str, str, str]]:
+def unrestored_files(files: FilesReverted) -> Iterator[tuple[str, str, str]]:
     """For each file that an undo or a redo did not restore: a label, its path and the reason."""
     for label, paths, reason in (
         ("not covered", files.uncovered, "too large, ignored, hidden or newer than a crash"),

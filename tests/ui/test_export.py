@@ -10,7 +10,7 @@ from tests.support.odd_text import odd_text
 from triode.pipeline.protocol import items
 from triode.pipeline.protocol.threads import Thread, Turn
 from triode.ui.export import as_markdown
-from triode.ui.markdown import inert
+from triode.ui.markdown import sanitized
 
 VIEWERS = [MarkdownIt("commonmark", {"maxNesting": 100}) for _ in range(2)]
 VIEWERS[0].enable(["table", "strikethrough"])
@@ -51,7 +51,7 @@ def test_no_message_becomes_markup_or_another_part(text):
 def test_no_word_of_a_message_is_lost(text):
     source = re.sub(r'```|~~~|"|\]\(', "", text)  # An info string and a title are dropped.
     if not re.search(r"```|~~~|\]\(", source):
-        assert inert(source).count("W") == source.count("W")
+        assert sanitized(source).count("W") == source.count("W")
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_no_word_of_a_message_is_lost(text):
     ],
 )
 def test_ordinary_markdown_is_exported_as_written(source):
-    assert inert(source) == source
+    assert sanitized(source) == source
 
 
 def test_records_show_every_line_and_what_did_not_run():

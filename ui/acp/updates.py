@@ -9,7 +9,7 @@ from triode.pipeline.protocol.threads import PlanStep, TokenUsage
 from triode.pipeline.text import spelled_line, spelled_out
 from triode.ui.acp.messages import Json
 from triode.ui.text import fenced, one_line, printable, printable_output
-from triode.ui.wording import deed, outcome_text
+from triode.ui.wording import agent_action, outcome_text
 
 # MERGED ui/acp/tool_calls: A turn's items as the tool calls that an editor shows.
 _HUNK = re.compile(r"^@@ -[\d,]+ \+(\d+).*\n", re.MULTILINE)
@@ -47,7 +47,7 @@ def _details(item: items.ThreadItem) -> Json | None:
             said = "\n".join(str(part.get("text", "")) for part in item.content_items or ())
             return {"title": item.tool, "rawInput": item.arguments, "content": _shown(said)}
         case items.CollabAgentToolCall():
-            return {"title": " ".join(deed(item)), "content": _shown(item.prompt)}
+            return {"title": " ".join(agent_action(item)), "content": _shown(item.prompt)}
         case items.ImageView():
             at = [{"path": item.path}]
             return {"title": f"View {item.path}", "kind": "read", "locations": at}

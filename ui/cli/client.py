@@ -14,7 +14,7 @@ from triode.pipeline.text import spelled_line
 from triode.ui.cli.launch import current_caller
 from triode.ui.cli.printing import echo
 from triode.ui.threads import find_thread
-from triode.ui.wording import left_alone
+from triode.ui.wording import unrestored_files
 
 # MERGED ui/cli/asking: For the commands that only ask the app server something and print the answer.
 Answer = TypeVar("Answer")
@@ -51,6 +51,6 @@ def move_files(kind: type[ThreadUndo] | type[ThreadRedo], thread: str | None) ->
 
 def report(files: FilesReverted) -> None:
     lines = [f"restored     {spelled_line(path)}" for path in files.restored]
-    lines += (f"{label:12} {path} ({reason})" for label, path, reason in left_alone(files))
+    lines += (f"{label:12} {path} ({reason})" for label, path, reason in unrestored_files(files))
     echo("\n".join(lines) or "No file needed to change.")
     sys.exit(1 if files.conflicts else 0)

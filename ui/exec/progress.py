@@ -17,7 +17,14 @@ from triode.pipeline.protocol.requests import ThreadOpened
 from triode.pipeline.protocol.threads import TokenUsage
 from triode.pipeline.text import spelled_line, spelled_out
 from triode.ui.text import one_line, printable, printable_output
-from triode.ui.wording import agent_name, call_line, deed, outcome_text, prompted, totals
+from triode.ui.wording import (
+    agent_action,
+    agent_name,
+    call_line,
+    outcome_text,
+    totals,
+    with_continuation_prompts,
+)
 
 
 # MERGED ui/exec/view: What the two forms of output have in common.
@@ -118,7 +125,8 @@ class PlainProgress(ExecView):
         self._last_command = command.id
         waits = command.source == "unifiedExecInteraction"
         self._say(
-            f"{'…' if waits else '$'} {prompted(clip(command.script, _SHOWN_BYTES))}", "green"
+            f"{'…' if waits else '$'} {with_continuation_prompts(clip(command.script, _SHOWN_BYTES))}",
+            "green",
         )
 
     def _completed(self, item: items.ThreadItem) -> None:
@@ -138,7 +146,7 @@ class PlainProgress(ExecView):
                 self._say(f"patch {item.status}: {item.error}", "red")
             case items.CollabAgentToolCall(prompt=str()):
                 failed = " (failed)" * (item.status == "failed")
-                self._say(one_line(" ".join(deed(item)), _SHOWN_LINE) + failed, "magenta")
+                self._say(one_line(" ".join(agent_action(item)), _SHOWN_LINE) + failed, "magenta")
             case items.EnteredReviewMode():
                 self._offer = ""
                 self._say(f"reviewing: {one_line(item.review, _SHOWN_LINE)}", "cyan")

@@ -27,7 +27,7 @@ from triode.ui.terminal.render.choices import Choice
 from triode.ui.terminal.render.rows import FAINT, GOOD, PLAIN, WARN
 from triode.ui.text import one_line
 from triode.ui.threads import find_thread
-from triode.ui.wording import left_alone
+from triode.ui.wording import unrestored_files
 
 if TYPE_CHECKING:
     from triode.ui.terminal.app import App
@@ -63,7 +63,7 @@ async def redo(app: "App", _: str) -> None:
 
 
 def reverted_note(did: str, files: FilesReverted, cwd: str) -> Note:
-    kept = [(path, reason) for _, path, reason in left_alone(files)]
+    kept = [(path, reason) for _, path, reason in unrestored_files(files)]
     records = [
         [[(PLAIN, words.short_path(path, cwd))], [(WARN, reason)]]
         for path, reason in [*((path, "") for path in files.restored), *kept]

@@ -40,7 +40,7 @@ from triode.ui.terminal.render.rows import (
     wrap,
 )
 from triode.ui.text import one_line
-from triode.ui.wording import agent_name, deed
+from triode.ui.wording import agent_action, agent_name
 
 # MERGED ui/terminal/look/cells: Each thing that the transcript holds, as rows.
 BULLET: Row = [(PLAIN, "• ")]
@@ -178,7 +178,7 @@ def _action(item: items.ThreadItem, look: Look) -> tuple[str, str, items.Status]
         case items.DynamicToolCall():
             return item.tool, json.dumps(item.arguments, ensure_ascii=False), item.status
         case items.CollabAgentToolCall():
-            return *deed(item), item.status
+            return *agent_action(item), item.status
         case items.ImageView():
             return "Viewed", words.short_path(item.path, look.cwd), "completed"
         case items.WebSearch():

@@ -12,7 +12,7 @@ from triode.ui.terminal.input.draft import TypedMessage
 
 @pytest.fixture
 def composer(tmp_path):
-    return Composer(Caller(cwd=tmp_path, env={"HOME": str(tmp_path)}), [])
+    return Composer(Caller(cwd=tmp_path, env={"HOME": str(tmp_path)}), History(tmp_path))
 
 
 def press(composer, *keys):

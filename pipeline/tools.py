@@ -1,4 +1,7 @@
-"""One struct gives a tool both the schema that the model reads and the check of its calls."""
+"""Tools as data: the schema that the model reads, the checks of its calls, and tool search.
+
+One struct gives a tool both its schema and the check of its arguments, so the two cannot differ.
+"""
 
 import logging
 import math
@@ -6,10 +9,9 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
-from msgspec import inspect
 from msgspec.structs import fields, replace
 
 from triode.pipeline.errors import TriodeError
@@ -17,40 +19,38 @@ from triode.pipeline.history import ToolCall
 from triode.pipeline.json_text import OverLimit, check_depth, check_numbers, check_size, too_deep
 from triode.pipeline.sampling import ToolSpec
 
-# MERGED pipeline/tool_schema: One struct gives a tool both the schema that the model reads and the check of its calls.
+Schema = dict[str, Any]
+SchemaForm = Literal["terse", "full", "strict"]
 _log = logging.getLogger(__name__)
+_DEFINITIONS = "#/$defs/"
+_NULL, _OBJECT, _STRING = {"type": "null"}, {"type": "object"}, {"type": "string"}
+# The keywords that a terse schema leaves out. `check_arguments` enforces them all the same.
+_BOUNDS = {
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    *("minLength", "maxLength", "pattern", "minItems", "maxItems"),
+    *("minProperties", "maxProperties", "propertyNames"),
+}
 Arguments = TypeVar("Arguments", bound=msgspec.Struct)
-_SCALARS = {inspect.StrType: "string", inspect.IntType: "integer", inspect.BoolType: "boolean"}
+_NAME_WEIGHT = 3
 
 
-@cache
-def schema_of(arguments: type[Any]) -> dict[str, Any]:
-    """Terser than `msgspec.json.schema`, whose references and nulls many servers reject."""
-    return _schema(inspect.type_info(arguments))
+def schema_of(kind: type, form: SchemaForm = "terse") -> Schema:
+    """The JSON Schema of a type with named fields, or a `TriodeError` if it can have none.
 
+    References are written out, since many model servers reject them. Only a type that contains
+    itself keeps one. There are three forms:
 
-def _schema(kind: inspect.Type) -> dict[str, Any]:
-    match kind:
-        case inspect.Metadata():
-            return _schema(kind.type) | (kind.extra_json_schema or {})
-        case inspect.UnionType():
-            return _schema(kind.types[0])
-        case inspect.LiteralType():
-            return {"type": "string", "enum": list(kind.values)}
-        case inspect.DictType():
-            return {"type": "object"}
-        case inspect.VarTupleType():
-            return {"type": "array", "items": _schema(kind.item_type)}
-        case inspect.StructType():
-            return {
-                "type": "object",
-                "properties": {field.encode_name: _schema(field.type) for field in kind.fields},
-                "required": [field.encode_name for field in kind.fields if field.required],
-            }
-    return {"type": _SCALARS[type(kind)]}
+    - `full` says all that msgspec knows of the type.
+    - `strict` also closes every object and requires all its fields, so that servers enforce it.
+    - `terse` is for the built-in tools, which are in every request. It leaves out defaults,
+      bounds, class docstrings, that a mapping's values are strings, and null for a field that may
+      be omitted instead. The result is shared, and must not be changed.
+    """
+    return _terse_schema(kind) if form == "terse" else _build_schema(kind, form)
 
 
 def parse_object(text: str) -> dict[str, Any]:
+    """Decodes a call's arguments. The error is worded for the model."""
     try:
         check_size(data := text.strip().encode() or b"{}")
         check_depth(values := msgspec.json.decode(data, type=dict[str, Any]))
@@ -64,7 +64,11 @@ def parse_object(text: str) -> dict[str, Any]:
 
 
 def admitted(call: ToolCall, cut_off: bool) -> tuple[ToolCall, TriodeError | None]:
-    """The call as history may hold it, since servers parse what they are sent back."""
+    """Returns the call as it may be kept in history, and the reason why it cannot run, if any.
+
+    Broken arguments are replaced with empty ones, because servers parse the calls that are sent
+    back to them, and would reject every later request.
+    """
     try:
         if cut_off:
             raise TriodeError(
@@ -79,8 +83,13 @@ def admitted(call: ToolCall, cut_off: bool) -> tuple[ToolCall, TriodeError | Non
 
 
 def check_arguments(values: dict[str, Any], arguments: type[Arguments]) -> Arguments:
-    """Lenient, as models are: null means unset, and "5" is 5."""
-    given = {name: value for name, value in values.items() if value is not None}
+    """Converts leniently: "5" is 5, and null means unset unless the schema offers it."""
+    properties = schema_of(arguments)["properties"]
+    given = {
+        name: value
+        for name, value in values.items()
+        if value is not None or _NULL in properties.get(name, {}).get("anyOf", ())
+    }
     try:
         check_numbers(checked := msgspec.convert(given, arguments, strict=False))
         return checked
@@ -89,27 +98,103 @@ def check_arguments(values: dict[str, Any], arguments: type[Arguments]) -> Argum
         raise TriodeError(f"Invalid arguments: {error}. The parameters are: {names}.") from None
 
 
-# MERGED pipeline/tool_search: Ranks tools against a query, so that rarely used ones need not be in every request.
-_NAME_WEIGHT = 3
-
-
-def _words(text: str) -> set[str]:
-    """Split at case changes too, and cut short, which stems well enough."""
-    return {word.lower().rstrip("s")[:6] for word in re.findall(r"[A-Z]?[a-z]+|[^\W_a-z]+", text)}
-
-
 def search_tools(specs: Sequence[ToolSpec], query: str, limit: int) -> list[ToolSpec]:
-    """A rare word counts for more than a common one, and one in the name most."""
+    """Ranks tools against a query, so that rarely used ones need not be in every request.
+
+    A rare word counts for more than a common one, and a word in the tool's name counts most.
+    """
     asked = _words(query)
     matches = [(_words(spec.name) & asked, _words(spec.description) & asked) for spec in specs]
-    spread = Counter(word for named, described in matches for word in named | described)
+    tools_with = Counter(word for named, described in matches for word in named | described)
 
     def score(position: int) -> float:
         named, described = matches[position]
         return (specs[position].name in query.split()) * 1000 + sum(
-            math.log(1 + len(specs) / spread[word]) * (_NAME_WEIGHT if word in named else 1)
+            math.log(1 + len(specs) / tools_with[word]) * (_NAME_WEIGHT if word in named else 1)
             for word in named | described
         )
 
     ranked = sorted(range(len(specs)), key=score, reverse=True)
     return [specs[position] for position in ranked[:limit] if score(position)]
+
+
+def _words(text: str) -> set[str]:
+    """Splits at changes of case too, and truncates each word as a cheap way of stemming."""
+    return {word.lower().rstrip("s")[:6] for word in re.findall(r"[A-Z]?[a-z]+|[^\W_a-z]+", text)}
+
+
+@cache
+def _terse_schema(kind: type) -> Schema:
+    return _build_schema(kind, "terse")
+
+
+def _build_schema(kind: type, form: SchemaForm) -> Schema:
+    type_name = getattr(kind, "__name__", kind)
+    try:
+        schema = msgspec.json.schema(kind)
+    except (TypeError, NameError) as error:
+        raise TriodeError(
+            f"{type_name} cannot be described as JSON; use plain types, dataclasses or "
+            f"msgspec.Struct ({str(error).splitlines()[-1]})"
+        ) from error
+    definitions = schema.pop("$defs", {})
+    if form == "terse":
+        for definition in definitions.values():
+            definition.pop("description", None)
+    recursive: list[str] = []
+
+    def inline(node: Schema, inside: tuple[str, ...]) -> Schema:
+        if name := node.get("$ref", "").removeprefix(_DEFINITIONS):
+            if name in inside:
+                recursive.extend({name} - set(recursive))
+                return {"$ref": node["$ref"]}
+            beside = {key: value for key, value in node.items() if key != "$ref"}
+            return inline(definitions[name] | beside, (*inside, name))
+        node = {key: value for key, value in node.items() if key not in ("title", "discriminator")}
+        for key in ("items", "additionalProperties"):
+            if isinstance(node.get(key), dict):
+                node[key] = inline(node[key], inside)
+        for key in node.keys() & {"anyOf", "prefixItems"}:
+            node[key] = [inline(member, inside) for member in node[key]]
+        if "properties" in node:
+            node["properties"] = {k: inline(v, inside) for k, v in node["properties"].items()}
+        if all(isinstance(choice, str) for choice in node.get("enum", [None])):
+            node["type"] = "string"
+        if form == "full":
+            return node
+        return _strict(node) if form == "strict" else _terse(node)
+
+    root = inline(schema, ())
+    if "properties" not in root:
+        raise TriodeError(f"{type_name} has no named fields; use a msgspec.Struct")
+    for name in recursive:  # Writing one out may add another to this list.
+        root.setdefault("$defs", {})[name] = inline(definitions[name], (name,))
+    return root
+
+
+def _strict(node: Schema) -> Schema:
+    node.pop("default", None)
+    if "properties" not in node:
+        return node
+    return node | {"required": list(node["properties"]), "additionalProperties": False}
+
+
+def _terse(node: Schema) -> Schema:
+    # A string beside a free-form object is only for models that send the object as JSON text.
+    if node.get("anyOf") == [_OBJECT, _STRING]:
+        node = _without_member(node, _STRING)
+    if node.get("additionalProperties") == _STRING:
+        del node["additionalProperties"]
+    for name, field in node.get("properties", {}).items():
+        if name not in node.get("required", ()) and _NULL in field.get("anyOf", ()):
+            node["properties"][name] = _without_member(field, _NULL)
+    # The length of a fixed tuple is part of its type.
+    dropped = {"default"} if "prefixItems" in node else {"default", *_BOUNDS}
+    # The order is fixed, because providers cache a request's prefix by its bytes.
+    keys = sorted(node, key=lambda key: (key != "type", key == "description"))
+    return {key: node[key] for key in keys if key not in dropped}
+
+
+def _without_member(union: Schema, member: Schema) -> Schema:
+    others = [each for each in union.pop("anyOf") if each != member]
+    return (others[0] if len(others) == 1 else {"anyOf": others}) | union

@@ -25,7 +25,7 @@ from triode.ui.acp.updates import Updates, remark, tool_call, verbatim
 from triode.ui.api import Thread, TurnFailed
 from triode.ui.api.agent import Agent, open_agent_for
 from triode.ui.api.events import ApprovalRequest, Event
-from triode.ui.api.result import ThreadOptions
+from triode.ui.api.tools import ThreadOptions
 
 # MERGED ui/acp/session: One of the editor's sessions, which is a thread.
 _OPTIONS: dict[Decision, tuple[str, str]] = {

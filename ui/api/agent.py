@@ -1,4 +1,4 @@
-"""An app server in the program's own process, and the threads that it runs."""
+"""The entry points of the Python API: `open_agent`, and `run` for a program that is not async."""
 
 import os
 from collections.abc import AsyncIterator, Mapping
@@ -12,30 +12,33 @@ from triode.actors.server.client import open_client
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import requests
-from triode.ui.api.result import Output, Result, ThreadOptions, settings_of
-from triode.ui.api.thread import Prompt, Router, Thread, ThreadLink
-from triode.ui.api.tools import Answerer, Schema, open_plain_nursery
+from triode.pipeline.tools import Schema
+from triode.ui.api.result import Output, Result
+from triode.ui.api.thread import Prompt, Router, Thread, ThreadConnection, open_ungrouped_nursery
+from triode.ui.api.tools import QuestionHandler, ThreadOptions, settings_of
 from triode.ui.threads import find_thread
 
 
-# MERGED ui/api/agent: An app server in the program's own process, and the threads that it runs.
 class Agent:
-    """Its threads run side by side, and share connections and rate limits."""
+    """An app server in the program's own process, from `open_agent`.
+
+    Its threads run side by side, and share connections and rate limits.
+    """
 
     def __init__(self, router: Router) -> None:
-        self.client = router.client  # For the rest of the protocol. Only `call` it.
+        self.client = router.client  # For other requests. The router reads its events.
         self._router = router
 
     async def start(self, *, ephemeral: bool = False, **options: Unpack[ThreadOptions]) -> Thread:
         """An ephemeral thread is not stored, so it has no resume, undo or diff."""
-        answerer = Answerer(options)
-        declared = tuple(tool.declaration for tool in answerer.tools.values())
+        handler = QuestionHandler(options)
+        declared = tuple(tool.declaration for tool in handler.tools.values())
         opened = await self.client.call(
             requests.ThreadStart(
                 ephemeral=ephemeral, dynamic_tools=declared, **settings_of(options)
             )
         )
-        return Thread(ThreadLink(self._router, opened.thread.id, options, answerer), opened)
+        return Thread(ThreadConnection(self._router, opened.thread.id, options, handler), opened)
 
     async def resume(self, id_or_name: str, **options: Unpack[ThreadOptions]) -> Thread:
         """A thread keeps the tools that it started with; pass their functions again."""
@@ -43,12 +46,12 @@ class Agent:
             raise TriodeError("there is no thread named ''; give an id or a name")
         settings = settings_of(options)
         thread_id = await find_thread(self.client, id_or_name, None)
-        link = ThreadLink(self._router, thread_id, options, Answerer(options))
+        connection = ThreadConnection(self._router, thread_id, options, QuestionHandler(options))
         try:
             request = requests.ThreadResume(thread_id=thread_id, exclude_turns=True, **settings)
-            return Thread(link, await self.client.call(request))
+            return Thread(connection, await self.client.call(request))
         except BaseException:
-            self._router.close_mailbox(thread_id)
+            self._router.unsubscribe(thread_id)
             raise
 
 
@@ -62,7 +65,8 @@ def open_agent(
 
 @asynccontextmanager
 async def open_agent_for(caller: Caller, name: str) -> AsyncIterator[Agent]:
-    async with open_client(caller, name) as client, open_plain_nursery() as nursery:
+    """Opens an agent for a front end, which gives its own `Caller` and client name."""
+    async with open_client(caller, name) as client, open_ungrouped_nursery() as nursery:
         # Shielded, since a turn that is being cancelled still waits for its last events.
         router, routing = Router(client), trio.CancelScope(shield=True)
         nursery.start_soon(router.run, routing)
@@ -72,7 +76,6 @@ async def open_agent_for(caller: Caller, name: str) -> AsyncIterator[Agent]:
             routing.cancel()
 
 
-# MERGED ui/api/blocking: One turn, for a program that is not async.
 @overload
 def run(
     prompt: Prompt,

@@ -1,19 +1,15 @@
-"""What a turn came to."""
+"""The result of a turn, and how it is built from the turn's events."""
 
 import operator
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from os import PathLike, fspath
-from typing import Any, Generic, TypedDict, TypeVar
+from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from triode.pipeline.config.choices import ApprovalPolicy, SandboxMode
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import notifications
 from triode.pipeline.protocol.base import Notification
 from triode.pipeline.protocol.items import ThreadItem
-from triode.pipeline.protocol.questions import Decision
 from triode.pipeline.protocol.threads import (
     TokenCounts,
     TokenUsage,
@@ -21,13 +17,13 @@ from triode.pipeline.protocol.threads import (
     TurnError,
     TurnStatus,
 )
-from triode.ui.api.events import ApprovalRequest, Event, UserQuestion
 
-# MERGED ui/api/result: What a turn came to.
 Output = TypeVar("Output")
 
 
 class Result(Struct, Generic[Output], frozen=True, kw_only=True):
+    """What one turn produced. Its tokens and cost are the turn's own, not the thread's."""
+
     thread_id: str
     status: TurnStatus
     answer: str
@@ -49,8 +45,11 @@ class TurnFailed(TriodeError):
         self.result = result
 
 
-class Tally:
-    """Folds a turn's events into its result. The server reports usage for the whole thread."""
+class ResultBuilder:
+    """Folds a turn's events into its result.
+
+    The server reports usage for the whole thread, so the usage before the turn is subtracted.
+    """
 
     def __init__(self, thread_id: str, turn: Turn, usage: TokenUsage | None) -> None:
         self.usage = self._before = usage
@@ -80,7 +79,8 @@ class Tally:
             case notifications.TurnCompleted():
                 self._turn = event.turn
 
-    def add_earlier(self, usage: TokenUsage) -> None:
+    def set_baseline(self, usage: TokenUsage) -> None:
+        """Takes the usage of earlier turns, which a resumed thread reports first."""
         self.usage = self._before = usage
 
     def result(self) -> Result[Any]:
@@ -99,39 +99,3 @@ class Tally:
             tokens=TokenCounts(*map(operator.sub, astuple(now), astuple(before))),
             cost=None if cost is None else cost - (cost_before or 0),
         )
-
-
-# MERGED ui/api/options: What a program may say about a thread.
-Given = TypeVar("Given")
-Returned = TypeVar("Returned")
-Callback = Callable[[Given], Returned | Awaitable[Returned]]
-
-
-class ThreadOptions(TypedDict, total=False):
-    cwd: str | PathLike[str]
-    model: str
-    sandbox: SandboxMode
-    approval_policy: ApprovalPolicy
-    instructions: str
-    config: Mapping[str, Any]
-    tools: Iterable[Callable[..., Any]]
-    context: Callback[str, str | None]
-    approve: Callback[ApprovalRequest, bool | Decision]
-    answer: Callback[UserQuestion, str]
-    on_event: Callback[Event, object]
-    on_turn_end: Callback[Result[Any], object]
-
-
-def settings_of(options: ThreadOptions) -> dict[str, Any]:
-    """As the fields of a request that opens a thread."""
-    if unknown := options.keys() - ThreadOptions.__optional_keys__:
-        known = ", ".join(ThreadOptions.__annotations__)
-        raise TypeError(f"unknown option {min(unknown)!r}; the options are {known}")
-    return {
-        "cwd": fspath(options["cwd"]) if "cwd" in options else None,
-        "model": options.get("model"),
-        "sandbox": options.get("sandbox"),
-        "approval_policy": options.get("approval_policy"),
-        "developer_instructions": options.get("instructions"),
-        "config": dict(options.get("config", {})),
-    }

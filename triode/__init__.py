@@ -1,6 +1,7 @@
 """A coding agent for the terminal, and for Python programs: see docs/python-api.md."""
 
-__version__ = "0.1.0"
+from triode.version import __version__ as __version__
+
 __all__ = [
     "Agent",
     "Result",
@@ -13,7 +14,7 @@ __all__ = [
     "run",
 ]
 
-# Every command imports this file, so it loads nothing, not even `typing`.
+# Every command imports this file, so it loads nothing else, not even `typing`.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from triode.ui.api import (

@@ -9,7 +9,6 @@ from mcp import MCPError, stdio_server, types
 from mcp.server import Server, ServerRequestContext
 from msgspec import Meta, Struct, field
 
-from triode import __version__
 from triode.pipeline.config.choices import SandboxMode
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError, explained, tells_of_internal_error
@@ -23,6 +22,7 @@ from triode.ui.api.agent import Agent, open_agent_for
 from triode.ui.api.events import ApprovalRequest, ItemStarted
 from triode.ui.api.thread import Thread
 from triode.ui.text import one_line
+from triode.version import __version__
 
 Context = ServerRequestContext[Any]
 

@@ -10,7 +10,6 @@ from typing import TypeVar, get_args
 import msgspec
 from msgspec import Struct
 
-from triode import __version__
 from triode.actors.storage.store import ThreadStore
 from triode.actors.system.files import private_folder, replace_file
 from triode.actors.system.trees import files_under
@@ -20,6 +19,7 @@ from triode.pipeline.importing.rollout import FirstLine, RolloutLine, SessionMet
 from triode.pipeline.json_text import encode_lines
 from triode.pipeline.protocol.threads import Source
 from triode.pipeline.transcript import records
+from triode.version import __version__
 
 # MERGED actors/importing/step: One thing to import, and what the user should know of it first.
 WITHHELD = "it holds a key; --with-keys brings it"

@@ -7,10 +7,10 @@ from urllib.parse import unquote, urlsplit
 
 import trio
 
-from triode import __version__
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.sampling import Failed, Finished
+from triode.version import __version__
 
 if TYPE_CHECKING:
     from opentelemetry import trace

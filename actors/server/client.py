@@ -7,13 +7,13 @@ from typing import Protocol
 
 import trio
 
-from triode import __version__
 from triode.actors.transcript_writer import Event, Question
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import ungrouped
 from triode.pipeline.protocol.address import daemon_socket
 from triode.pipeline.protocol.base import Request, Result
 from triode.pipeline.protocol.handshake import ClientInfo, Initialize, caller_info
+from triode.version import __version__
 
 __all__ = ["Client", "Event", "Question", "open_client"]
 

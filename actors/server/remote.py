@@ -15,7 +15,6 @@ import outcome
 import trio
 from msgspec.structs import replace
 
-from triode import __version__
 from triode.actors.server.connection import Outbox
 from triode.actors.system.channels import PendingRequests, Reply
 from triode.actors.system.installation import installed_build, running_build
@@ -29,6 +28,7 @@ from triode.pipeline.protocol.base import ProtocolError, Request, Result, Transp
 from triode.pipeline.protocol.handshake import ConnectionClose, Initialize, Initialized
 from triode.pipeline.protocol.items import ImageInput, Input, LocalImageInput
 from triode.pipeline.protocol.requests import TurnStart, TurnSteer
+from triode.version import __version__
 
 # MERGED actors/server/remote: The client of an app server in another process.
 _log = logging.getLogger(__name__)

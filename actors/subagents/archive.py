@@ -9,7 +9,6 @@ import msgspec
 import trio
 from msgspec.structs import replace
 
-from triode import __version__
 from triode.actors.storage.store import ThreadStore, TranscriptFile
 from triode.actors.system.clock import new_id
 from triode.actors.system.files import private_folder, read_text, replace_file
@@ -19,6 +18,7 @@ from triode.pipeline.history import Item
 from triode.pipeline.subagents import Member, Roster
 from triode.pipeline.transcript.records import FORMAT, Conversation, Header
 from triode.pipeline.transcript.state import ThreadState
+from triode.version import __version__
 
 _MAX_ROSTER_BYTES = 2**28
 

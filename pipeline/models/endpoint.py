@@ -7,11 +7,11 @@ from urllib.parse import quote, urlencode, urlsplit
 
 from msgspec import Struct
 
-from triode import __version__
 from triode.pipeline.config.schema import Provider, Wire
 from triode.pipeline.headers import checked_headers, configured_headers
 from triode.pipeline.models.built_in import origin_of
 from triode.pipeline.wire import anthropic
+from triode.version import __version__
 
 
 # MERGED pipeline/proxies: The proxy that the environment names for an address.

@@ -8,7 +8,6 @@ from typing import Any
 
 import trio
 
-from triode import __version__
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import items, requests, threads
@@ -26,6 +25,7 @@ from triode.ui.api import Thread, TurnFailed
 from triode.ui.api.agent import Agent, open_agent_for
 from triode.ui.api.events import ApprovalRequest, Event
 from triode.ui.api.tools import ThreadOptions
+from triode.version import __version__
 
 # MERGED ui/acp/session: One of the editor's sessions, which is a thread.
 _OPTIONS: dict[Decision, tuple[str, str]] = {

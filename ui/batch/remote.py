@@ -11,12 +11,12 @@ import msgspec
 import trio
 from msgspec import Struct
 
-from triode import __version__
 from triode.actors.system.channels import PendingRequests
 from triode.pipeline.batch.runs import BatchOptions, Deferred, Ending, FinishedRun, Run, Spent
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.base import Transport
 from triode.ui.batch.worker import Spend, Worker, WorkerPool
+from triode.version import __version__
 
 _Said = Spent | FinishedRun | Deferred
 _LOST = Deferred("lost", "its worker was lost")

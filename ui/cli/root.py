@@ -6,11 +6,11 @@ from typing import Any
 
 import click
 
-from triode import __version__
 from triode.pipeline.errors import explained, first_cause
 from triode.ui.cli import commands
 from triode.ui.cli.options import agent_options
 from triode.ui.text import printable
+from triode.version import __version__
 
 # MERGED ui/cli/group: A command group whose first argument may be a prompt instead of a subcommand.
 _DEFAULT = "\0default"  # No argument can spell it.

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import click
 
-from triode import __version__
 from triode.pipeline.output import clip
 from triode.pipeline.patch import diff_stats
 from triode.pipeline.protocol import items, notifications
@@ -25,6 +24,7 @@ from triode.ui.wording import (
     totals,
     with_continuation_prompts,
 )
+from triode.version import __version__
 
 
 # MERGED ui/exec/view: What the two forms of output have in common.

@@ -19,7 +19,6 @@ from typing import Any
 
 import trio
 
-from triode import __version__
 from triode.actors.server.client import Client, Event, Question, open_client
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError, explained
@@ -41,6 +40,7 @@ from triode.ui.terminal.render.cells import Cell, Note, failure
 from triode.ui.terminal.render.rows import ACCENT, BOLD, FAINT
 from triode.ui.terminal.start import open_first_thread
 from triode.ui.terminal.view import TerminalView
+from triode.version import __version__
 
 Action = Callable[[], Awaitable[object]]
 

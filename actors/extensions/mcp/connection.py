@@ -17,7 +17,6 @@ from mcp.types import PARSE_ERROR, ErrorData, JSONRPCError, jsonrpc_message_adap
 from msgspec.structs import asdict
 from pydantic import BaseModel, ValidationError
 
-from triode import __version__
 from triode.actors.extensions.mcp.http import http_streams, stored_login
 from triode.actors.extensions.mcp.servers import LoginNeeded, NotSent, OnlyModern, WaitingCalls
 from triode.actors.sandbox.supervisor import UnsandboxedProcess
@@ -27,6 +26,7 @@ from triode.pipeline.json_text import encode_json
 from triode.pipeline.mcp import Catalog, Http, RemoteTool, Route
 from triode.pipeline.protocol import jsonrpc
 from triode.pipeline.protocol.jsonrpc import MAX_MESSAGE_BYTES
+from triode.version import __version__
 
 # MERGED actors/extensions/mcp/stdio: The SDK's message streams over the pipes of a process that the keeper owns.
 _AFTER_EXIT = 0.2  # For its last words, if something that it started holds the pipe open.

@@ -8,7 +8,6 @@ from typing import Any
 import trio
 from msgspec.structs import asdict, replace
 
-from triode import __version__
 from triode.actors.server.connection import Connection, Followed
 from triode.actors.server.methods import handles
 from triode.actors.server.threads import LoadedThread
@@ -26,6 +25,7 @@ from triode.pipeline.protocol.settings import profile_of
 from triode.pipeline.protocol.threads import Source, Turn
 from triode.pipeline.transcript.records import FORMAT, Header
 from triode.pipeline.transcript.state import ThreadState
+from triode.version import __version__
 
 # MERGED actors/server/methods/opening: Opening a connection, and starting, resuming and forking threads.
 _SOURCES: dict[str, Source] = {

@@ -60,7 +60,9 @@ def test_a_killed_daemon_is_no_obstacle(harness, model, daemon):
 
 
 def test_a_daemon_of_another_version_is_passed_over_and_replaced(harness, model):
-    old = "import triode; triode.__version__ = '0.0.1'; import triode.__main__ as m; m.main()"
+    old = (
+        "import triode.version as v; v.__version__ = '0.0.1'; import triode.__main__ as m; m.main()"
+    )
     command = [sys.executable, "-c", old, "app-server", "--listen", "unix://"]
     model.script("By myself.")
     with subprocess.Popen(command, env=harness.env, stderr=subprocess.PIPE) as older:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import click
 import trio
 
-from triode import __version__
 from triode.actors.server.remote import daemon_pid, open_daemon
 from triode.actors.system.files import open_private, private_folder
 from triode.actors.system.interpreter import python_command
@@ -24,6 +23,7 @@ from triode.pipeline.protocol.handshake import (
     ServerStop,
 )
 from triode.ui.cli.launch import current_caller
+from triode.version import __version__
 
 _HELLO = Initialize(ClientInfo("triode-daemon", __version__))
 _NOT_RUNNING = "The daemon is not running."

@@ -8,7 +8,6 @@ from textwrap import indent
 import click
 import trio
 
-from triode import __version__
 from triode.actors.config.load import load_settings
 from triode.actors.config.rules import load_rules
 from triode.actors.config.trust import trust_question
@@ -22,6 +21,7 @@ from triode.pipeline.models.choice import default_model
 from triode.ui.cli.launch import current_caller
 from triode.ui.cli.options import config_options, model_options, sandbox_options
 from triode.ui.text import printable
+from triode.version import __version__
 
 
 @click.command()

@@ -1,4 +1,4 @@
-"""The flags that every command takes, before or after its name."""
+"""The flags and arguments that commands share. A flag may come before or after the command."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +10,6 @@ from triode.actors.system.interpreter import typed_text
 from triode.pipeline.config.choices import ApprovalPolicy, LocalProvider, SandboxMode
 from triode.ui.opening import Opening
 
-# MERGED ui/cli/options: The flags that every command takes, before or after its name.
 Function = TypeVar("Function", bound=Callable[..., Any])
 Decorator = Callable[[Any], Any]
 _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
@@ -29,10 +28,13 @@ def flag(*names: str, **attributes: Any) -> Decorator:
 
 
 def flags() -> dict[str, Any]:
+    """The values of the `flag` options that were given anywhere on the command line."""
     return dict(click.get_current_context().meta.get(__name__, {}))
 
 
 def together(*decorators: Decorator) -> Callable[[Function], Function]:
+    """Combines several decorators into one."""
+
     def decorate(function: Function) -> Function:
         for decorator in reversed(decorators):
             function = decorator(function)
@@ -74,7 +76,7 @@ model_options = together(
         help="Which local server; implies --oss.",
     ),
 )
-_conduct_options = together(
+_behaviour_options = together(
     flag(
         "-a",
         "--ask-for-approval",
@@ -116,7 +118,7 @@ _conduct_options = together(
     flag("--trace", is_flag=True, help="Keep raw requests and responses, without keys."),
 )
 # For a command that is itself a server, and gets its prompts from clients.
-serving_options = together(model_options, sandbox_options, _conduct_options, config_options)
+serving_options = together(model_options, sandbox_options, _behaviour_options, config_options)
 agent_options = together(
     flag(
         "-i",
@@ -133,7 +135,7 @@ agent_options = together(
 )
 
 
-# MERGED ui/cli/reopening: The arguments of `resume` and `fork`, in the terminal and under `exec`.
+# The arguments of `resume` and `fork`, in the terminal and under `exec`.
 thread_and_prompt = together(
     click.argument("arguments", nargs=-1, metavar="[ID|NAME] [PROMPT]"),
     flag("--last", is_flag=True, help="This folder's latest thread."),
@@ -144,7 +146,7 @@ thread_and_prompt = together(
 def reopening(
     action: Literal["resume", "fork"], arguments: tuple[str, ...]
 ) -> tuple[Opening, str | None]:
-    """With the prompt, if there is one."""
+    """Reads the arguments of `resume` or `fork` as the thread to open and an optional prompt."""
     given, words = flags(), list(map(typed_text, arguments))
     thread = words.pop(0) if words and "last" not in given else None
     if len(words) > 1:

@@ -1,4 +1,4 @@
-"""What commands print. Foreign text is made harmless on the way."""
+"""Prints commands' output, with control characters made harmless to the terminal."""
 
 from collections.abc import Iterable, Sequence
 

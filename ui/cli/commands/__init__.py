@@ -1,1 +1,1 @@
-"""One module per subcommand. Each defines `command` and is imported only when it is run."""
+"""The subcommands. `root.py` lists them, and imports each only when it is run."""

@@ -12,12 +12,12 @@ from msgspec.structs import replace
 from triode.actors.system.installation import keep_code
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.protocol.address import WebAddress, parse_address, server_folder
-from triode.ui.cli.launch import server_caller
+from triode.ui.cli.caller import server_caller
 from triode.ui.cli.options import serving_options
 
 _STDIO = "stdio://"
 _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path)
-# All that the interpreter and its libraries may still see once callers bring their own variables.
+# A listening server keeps only these variables, since each client brings its own environment.
 _OWN_VARIABLES = ("PYTHON", "PATH", "HOME", "LANG", "LC_", "LD_", "TMPDIR", "TZ")
 
 

@@ -17,14 +17,14 @@ from triode.pipeline.batch.tasks import Template
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.handshake import CallerInfo, caller_info
-from triode.ui.cli.launch import current_caller
+from triode.ui.cli.caller import current_caller
 from triode.ui.cli.options import agent_options, flags
 
 _COUNT = click.IntRange(min=1)
 _POSITIVE = click.FloatRange(min=0, min_open=True)
 _MODEL_DETAILS = ("model_provider", "model_reasoning_effort")
 _INSTRUCTIONS = ("instructions", "developer_instructions", "compact_prompt")
-# Nobody is there to ask, so what needs approval is refused. The copy stands in for undo.
+# Nobody is there to ask, so what needs approval is refused. Undo is off, since each run has a copy.
 _UNATTENDED = {
     "sandbox_mode": "workspace-write",
     "approval_policy": "on-request",
@@ -71,7 +71,7 @@ def command(tasks: Path, out: Path, variants: tuple[str, ...], **given: Any) -> 
     from triode.ui.batch.dispatch import Limits
     from triode.ui.cli.batch_run import Batch, run_batch
 
-    _check_together(variants, given)
+    _check_conflicts(variants, given)
     caller = current_caller()
     batch = Batch(
         caller=caller,
@@ -79,7 +79,7 @@ def command(tasks: Path, out: Path, variants: tuple[str, ...], **given: Any) -> 
             flags=_flags(caller, given["network"]),
             setup_has_network=given["network"] == "setup",
             total_cost=given["total_cost"],
-            hidden_from_model=_giveaways(tasks, out, caller.cwd),
+            hidden_from_model=_paths_to_hide(tasks, out, caller.cwd),
         ),
         limits=Limits(
             given["jobs"], given["total_tokens"], given["total_cost"], given["total_time"]
@@ -88,7 +88,7 @@ def command(tasks: Path, out: Path, variants: tuple[str, ...], **given: Any) -> 
         out=out,
         template=_template(given["template"]),
         variants={
-            variant: _model(caller, variant, on_cluster=bool(given["scheduler"]))
+            variant: _describe_model(caller, variant, on_cluster=bool(given["scheduler"]))
             for variant in variants or (DEFAULT_VARIANT,)
         },
         repeats=given["repeat"],
@@ -99,7 +99,7 @@ def command(tasks: Path, out: Path, variants: tuple[str, ...], **given: Any) -> 
     sys.exit(trio.run(run_batch, batch))
 
 
-def _check_together(variants: tuple[str, ...], given: dict[str, Any]) -> None:
+def _check_conflicts(variants: tuple[str, ...], given: dict[str, Any]) -> None:
     if variants and "profile" in flags():
         raise click.UsageError("A variant is a profile; give --variant or --profile, not both.")
     if given["processes"] and given["scheduler"]:
@@ -108,8 +108,11 @@ def _check_together(variants: tuple[str, ...], given: dict[str, Any]) -> None:
         raise click.UsageError("A batch takes neither --image nor --remote.")
 
 
-def _model(caller: Caller, variant: str, on_cluster: bool) -> str:
-    """A cluster's workers have settings of their own, of which only the flags are known here."""
+def _describe_model(caller: Caller, variant: str, on_cluster: bool) -> str:
+    """Names a variant's model and instructions, so that a later run can tell if they changed.
+
+    A cluster's workers have settings of their own, so for them only the flags are known here.
+    """
     chosen = caller.overrides
     if not on_cluster:
         profile = caller.profile if variant == DEFAULT_VARIANT else variant
@@ -133,8 +136,11 @@ def _flags(caller: Caller, network: str | None) -> CallerInfo:
     return replace(info, cwd=".", overrides=overrides, environment=None)
 
 
-def _giveaways(tasks: Path, out: Path, cwd: Path) -> tuple[str, ...]:
-    """Not a pipe, and not an `--out` such as `.`, which holds more than results."""
+def _paths_to_hide(tasks: Path, out: Path, cwd: Path) -> tuple[str, ...]:
+    """The task file and the results, which could give the answers away.
+
+    A pipe cannot be hidden, and neither can an `--out` such as `.` that holds the working folder.
+    """
     paths = [resolved(out), *([resolved(tasks)] if tasks.is_file() else [])]
     return tuple(str(path) for path in paths if not resolved(cwd).is_relative_to(path))
 

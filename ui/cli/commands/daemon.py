@@ -22,12 +22,12 @@ from triode.pipeline.protocol.handshake import (
     ServerStatusRead,
     ServerStop,
 )
-from triode.ui.cli.launch import current_caller
+from triode.ui.cli.caller import current_caller
 from triode.version import __version__
 
-_HELLO = Initialize(ClientInfo("triode-daemon", __version__))
+_INITIALIZE = Initialize(ClientInfo("triode-daemon", __version__))
 _NOT_RUNNING = "The daemon is not running."
-_PATIENCE = 30
+_TIMEOUT_SECONDS = 30
 
 
 @click.group()
@@ -38,7 +38,7 @@ def command() -> None:
 @command.command()
 def start() -> None:
     """Start the daemon, or replace an outdated idle one."""
-    click.echo(_described(trio.run(_start, current_caller())))
+    click.echo(_describe(trio.run(_start, current_caller())))
 
 
 @command.command()
@@ -54,17 +54,17 @@ def stop() -> None:
 def status() -> None:
     """Say what the daemon is doing. Exits with 1 if it is not running."""
     running = trio.run(_status, current_caller())
-    click.echo(_described(running) if running else _NOT_RUNNING)
+    click.echo(_describe(running) if running else _NOT_RUNNING)
     sys.exit(0 if running else 1)
 
 
 class _Running(NamedTuple):
     status: ServerStatus
-    difference: str | None  # From the code that is installed.
+    difference: str | None  # How it differs from the installed code, if it does.
 
 
 async def _status(caller: Caller) -> _Running | None:
-    async with open_daemon(caller.home, _HELLO) as (client, difference):
+    async with open_daemon(caller.home, _INITIALIZE) as (client, difference):
         return _Running(await client.call(ServerStatusRead()), difference) if client else None
 
 
@@ -72,16 +72,16 @@ async def _stop(caller: Caller) -> tuple[str, ...] | None:
     """Returns the threads that are known to have been at work, or None if there is no daemon."""
     busy: tuple[str, ...] | None = ()
     try:
-        async with open_daemon(caller.home, _HELLO) as (client, _):
+        async with open_daemon(caller.home, _INITIALIZE) as (client, _):
             busy = (await client.call(ServerStatusRead())).busy_threads if client else None
             if client:
                 await client.call(ServerStop())
-    except* TriodeError:  # It may be out of descriptors, and a signal needs none.
+    except* TriodeError:  # The daemon may be out of descriptors; a signal needs none.
         if (pid := await daemon_pid(caller.home)) is None:
             raise
         os.kill(pid, signal.SIGTERM)
-    with trio.move_on_after(_PATIENCE):
-        # It removes its socket last of all.
+    with trio.move_on_after(_TIMEOUT_SECONDS):
+        # The daemon removes its socket as its very last step.
         while busy is not None and daemon_socket(caller.home).exists():  # noqa: ASYNC110
             await trio.sleep(0.01)
         return busy
@@ -101,14 +101,14 @@ async def _start(caller: Caller) -> _Running:
     with open_private(log, "ab") as output:
         output.truncate(0)
         daemon = _spawn(caller, output.fileno())
-    with trio.move_on_after(_PATIENCE):
+    with trio.move_on_after(_TIMEOUT_SECONDS):
         while True:
-            gave_up = daemon.poll() is not None  # Perhaps because another start was quicker.
+            exited = daemon.poll() is not None  # Perhaps because another start was quicker.
             if running := await _status(caller):
                 if running.status.pid != daemon.pid:
                     daemon.kill()  # Or it could come up after the quicker one was stopped.
                 return running
-            if gave_up:
+            if exited:
                 break
             await trio.sleep(0.02)
     daemon.kill()
@@ -127,7 +127,7 @@ def _spawn(caller: Caller, output: int) -> subprocess.Popen[bytes]:
     )
 
 
-def _described(running: _Running) -> str:
+def _describe(running: _Running) -> str:
     status, difference = running
     lines = [
         f"The daemon is running: triode {status.version}, pid {status.pid}.",

@@ -18,7 +18,7 @@ from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import explained
 from triode.pipeline.models.built_in import provider_named
 from triode.pipeline.models.choice import default_model
-from triode.ui.cli.launch import current_caller
+from triode.ui.cli.caller import current_caller
 from triode.ui.cli.options import config_options, model_options, sandbox_options
 from triode.ui.text import printable
 from triode.version import __version__

@@ -1,4 +1,4 @@
-"""`triode exec`: one turn, with no terminal interface."""
+"""`triode exec`: one turn, with no terminal interface. `triode review` is `exec review`."""
 
 import os
 import sys
@@ -17,9 +17,9 @@ from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.json_text import parse_json
 from triode.pipeline.protocol import extensions
-from triode.ui.cli.launch import attached_images, current_caller
+from triode.ui.cli.caller import attached_images, current_caller
 from triode.ui.cli.options import agent_options, flag, flags, reopening, thread_and_prompt, together
-from triode.ui.cli.root import PromptGroup
+from triode.ui.cli.prompt_group import PromptGroup
 from triode.ui.exec.events import JsonEvents
 from triode.ui.exec.progress import ExecView, PlainProgress
 from triode.ui.exec.run import AnswerFile, ExecTask, read_prompt, run_task
@@ -113,8 +113,10 @@ def _run(
     if opening.action == "resume" and "ephemeral" in given:
         raise click.UsageError("A resumed thread is stored; use `exec fork --ephemeral` instead.")
     view = _view(given)
-    unasked = target is None and not os.isatty(0)  # A review reads it only if told to.
-    piped = sys.stdin is not None and "no_stdin" not in given and (prompt == "-" or unasked)
+    reads_by_default = target is None and not os.isatty(0)  # A review needs an explicit `-`.
+    piped = (
+        sys.stdin is not None and "no_stdin" not in given and (prompt == "-" or reads_by_default)
+    )
     stdout, stderr = StandardOutput(1), StandardOutput(2)
 
     async def prepare() -> ExecTask:
@@ -139,8 +141,8 @@ def _view(given: dict[str, Any]) -> ExecView:
     if "json" in given:
         return JsonEvents()
     colour = given.get("color", "auto")
-    suits = os.isatty(2) and not os.getenv("NO_COLOR")
-    coloured = suits if colour == "auto" else colour == "always"
+    supported = os.isatty(2) and not os.getenv("NO_COLOR")
+    coloured = supported if colour == "auto" else colour == "always"
     return PlainProgress(coloured, answer_to_terminal=os.isatty(1))
 
 

@@ -10,7 +10,7 @@ import click
 from triode.actors.config.load import load_settings
 from triode.actors.config.rules import load_rules, read_rules
 from triode.pipeline.policy.rules import RuleMatch, Rules
-from triode.ui.cli.launch import current_caller
+from triode.ui.cli.caller import current_caller
 from triode.ui.cli.options import config_options
 from triode.ui.cli.printing import echo_warnings
 

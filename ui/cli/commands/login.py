@@ -1,14 +1,22 @@
-"""`triode login`: stores a provider's key."""
+"""`triode login` and `triode logout`: store and remove a provider's key."""
 
 import sys
 
 import click
 
 from triode.actors.config.load import load_settings
-from triode.actors.providers.keys import LONGEST_KEY, StoredKey, find_key, key_file, store_key
+from triode.actors.providers.keys import (
+    LONGEST_KEY,
+    StoredKey,
+    find_key,
+    forget_keys,
+    key_file,
+    store_key,
+    stored_keys,
+)
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.models.built_in import BUILT_IN, origin_of, provider_named
-from triode.ui.cli.launch import current_caller
+from triode.ui.cli.caller import current_caller
 from triode.ui.cli.options import config_options
 from triode.ui.cli.printing import echo
 from triode.ui.text import printable
@@ -18,7 +26,7 @@ from triode.ui.text import printable
 @click.argument("provider_id", metavar="[PROVIDER | status]", required=False)
 @click.option("--with-api-key", is_flag=True, hidden=True, expose_value=False)
 @config_options
-def command(provider_id: str | None) -> None:
+def login(provider_id: str | None) -> None:
     """Store a provider's key, typed at a prompt or piped in.
 
     `triode login status` lists the providers that have a key, and exits with 1 if none has.
@@ -28,6 +36,22 @@ def command(provider_id: str | None) -> None:
         _show_status(settings)
     else:
         _log_in(provider_id or _ask_for_provider(settings), settings)
+
+
+@click.command()
+@click.argument("provider_id", metavar="[PROVIDER]", required=False)
+@click.option("--all", "every", is_flag=True, help="Remove the keys of all providers.")
+def logout(provider_id: str | None, every: bool) -> None:
+    """Remove a key that `triode login` stored."""
+    home = current_caller().home
+    chosen = [name for name in stored_keys(home) if provider_id in (None, name)]
+    if len(chosen) > 1 and not every:
+        raise click.UsageError(printable(f"Name one of {', '.join(chosen)}, or give --all."))
+    if chosen:
+        forget_keys(home, chosen)
+        echo(f"Removed the key for {', '.join(chosen)}.")
+    else:
+        click.echo("No such key is stored.")
 
 
 def _provider_ids(settings: Settings) -> list[str]:

@@ -19,8 +19,8 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.mcp import Http, checked_url, route_to
 from triode.pipeline.protocol.extensions import McpServerStatusList
 from triode.pipeline.text import spelled_line
+from triode.ui.cli.caller import current_caller
 from triode.ui.cli.client import with_client
-from triode.ui.cli.launch import current_caller
 from triode.ui.cli.options import config_options
 from triode.ui.cli.printing import echo, echo_warnings
 from triode.ui.text import one_line
@@ -114,8 +114,8 @@ def get(name: str, as_json: bool) -> None:
             "resource": status.resources,
             "prompt": status.prompts,
         }
-        for kind, offers in kinds.items():
-            for each in offers:
+        for kind, entries in kinds.items():
+            for each in entries:
                 about = one_line(each.get("description", ""), 60)
                 echo(spelled_line(f"  {kind:8} {each.get('uri', each['name'])}  {about}"))
 

@@ -9,7 +9,7 @@ from triode.actors.providers.shared import open_providers
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.json_text import encode_lines
 from triode.pipeline.models.facts import EFFORTS
-from triode.ui.cli.launch import current_caller
+from triode.ui.cli.caller import current_caller
 from triode.ui.cli.options import config_options, model_options
 from triode.ui.cli.printing import echo_table
 from triode.ui.text import one_line, printable

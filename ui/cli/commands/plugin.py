@@ -13,7 +13,7 @@ from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.plugins import Plugin
 from triode.pipeline.text import spelled_line
-from triode.ui.cli.launch import current_caller
+from triode.ui.cli.caller import current_caller
 from triode.ui.cli.options import config_options
 from triode.ui.cli.printing import echo, echo_table
 from triode.ui.text import one_line
@@ -43,7 +43,7 @@ def add(source: str, yes: bool) -> None:
         plugin = install.install(folder, name, settings.caller)
     echo(f"Installed {plugin.name} {plugin.version}".strip() + f" in {plugin.root}.")
     if plugin.runs:
-        _offer_trust(plugin, settings.caller, yes)
+        _ask_for_trust(plugin, settings.caller, yes)
 
 
 @command.command()
@@ -57,11 +57,11 @@ def trust(name: str, yes: bool) -> None:
         raise TriodeError(f"There is no usable plugin {name}. `triode plugin list` shows them.")
     if not plugin.runs:
         echo(f"{name} has no servers or hooks, so it needs no trust.")
-    elif not _offer_trust(plugin, settings.caller, yes):
+    elif not _ask_for_trust(plugin, settings.caller, yes):
         raise SystemExit(1)
 
 
-def _offer_trust(plugin: Plugin, caller: Caller, yes: bool) -> bool:
+def _ask_for_trust(plugin: Plugin, caller: Caller, yes: bool) -> bool:
     echo("\n  ".join(["It would run these outside the sandbox:", *map(spelled_line, plugin.runs)]))
     if agreed := yes or (sys.stdin.isatty() and click.confirm("Let them run?")):
         install.trust(plugin.name, caller)

@@ -11,7 +11,7 @@ import trio
 from triode.actors.config.load import load_settings
 from triode.actors.sandbox import Command, Process, open_sandbox, open_sandboxes
 from triode.pipeline.config.settings import Settings
-from triode.ui.cli.launch import current_caller
+from triode.ui.cli.caller import current_caller
 from triode.ui.cli.options import config_options, sandbox_options
 from triode.ui.cli.printing import echo
 
@@ -29,7 +29,7 @@ def command(words: tuple[str, ...]) -> None:
     streams = tuple(os.dup(fd) for fd in (0, 1, 2))
     settings = load_settings(current_caller())
     for warning in settings.warnings:
-        _tell(f"warning: {warning}")
+        _print_note(f"warning: {warning}")
     moves = " ".join(f"{number}>&{fd} {fd}>&-" for number, fd in enumerate(streams))
     script = f"exec {moves}; exec {shlex.join(words)}"
     program = Command(script, settings.caller.cwd, login=False, pass_fds=streams)
@@ -45,17 +45,17 @@ async def _run(program: Command, settings: Settings) -> int:
             sandbox.configure(settings)
             process = await sandbox.spawn(program, sandbox.permissions(settings))
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(_pass_on, signals, process)
+                nursery.start_soon(_forward_signals, signals, process)
                 # Only the shell writes here, and only if it fails before the program starts.
-                while complaint := await process.receive_some():
-                    _tell(complaint.decode(errors="replace").rstrip())
+                while error_output := await process.receive_some():
+                    _print_note(error_output.decode(errors="replace").rstrip())
                 nursery.cancel_scope.cancel()
     for note in process.notes_for_user:
-        _tell(note)
+        _print_note(note)
     return await process.wait()
 
 
-async def _pass_on(signals: AsyncIterator[int], process: Process) -> None:
+async def _forward_signals(signals: AsyncIterator[int], process: Process) -> None:
     async for number in signals:
         if number == signal.SIGINT:
             process.interrupt()
@@ -63,5 +63,5 @@ async def _pass_on(signals: AsyncIterator[int], process: Process) -> None:
             process.stop()
 
 
-def _tell(message: str) -> None:
+def _print_note(message: str) -> None:
     echo(f"triode: {message}", err=True)

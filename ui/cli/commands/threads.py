@@ -17,8 +17,8 @@ from triode.pipeline.protocol.base import Request, Result
 from triode.pipeline.protocol.items import UserMessage
 from triode.pipeline.protocol.threads import Thread
 from triode.pipeline.text import spelled_out
-from triode.ui.cli.client import report, with_client
-from triode.ui.cli.launch import current_caller
+from triode.ui.cli.caller import current_caller
+from triode.ui.cli.client import exit_with_report, with_client
 from triode.ui.cli.options import config_options, together
 from triode.ui.cli.printing import echo, echo_table
 from triode.ui.export import as_markdown, as_patches
@@ -83,14 +83,16 @@ def turns(thread: str) -> None:
 @click.argument("new_name", type=typed_text)
 def name(thread: str, new_name: str) -> None:
     """Give a thread a name."""
-    _about(thread, lambda found: requests.ThreadNameSet(found, new_name))
+    _call_for_thread(thread, lambda found: requests.ThreadNameSet(found, new_name))
 
 
 @command.command()
 @_thread
 def fork(thread: str) -> None:
     """Copy a thread, and print the copy's id."""
-    opened = _about(thread, lambda found: requests.ThreadFork(thread_id=found, exclude_turns=True))
+    opened = _call_for_thread(
+        thread, lambda found: requests.ThreadFork(thread_id=found, exclude_turns=True)
+    )
     echo(opened.thread.id)
 
 
@@ -109,8 +111,8 @@ def rewind(thread: str, turn: int, only: Literal["conversation", "files"] | None
     if turn > len(found.turns):
         raise TriodeError(f"the thread has no turn {turn}; `triode threads turns` lists them")
     request = requests.ThreadRevert(found.id, found.turns[turn - 1].id, only or "both")
-    if files := _about(found.id, lambda _: request).files:
-        report(files)
+    if files := _call_for_thread(found.id, lambda _: request).files:
+        exit_with_report(files)
 
 
 @command.command()
@@ -120,7 +122,7 @@ def rewind(thread: str, turn: int, only: Literal["conversation", "files"] | None
 def export(thread: str, patches: bool, output: Any) -> None:
     """Print a thread as Markdown, or its edits as patches."""
     if patches:
-        text = "\n".join(as_patches(_about(thread, requests.ThreadDiffsList).data))
+        text = "\n".join(as_patches(_call_for_thread(thread, requests.ThreadDiffsList).data))
     else:
         text = as_markdown(_read(thread))
     if output.isatty():
@@ -133,14 +135,14 @@ def export(thread: str, patches: bool, output: Any) -> None:
 @_thread
 def archive(thread: str) -> None:
     """Put a thread out of the way."""
-    _about(thread, requests.ThreadArchive)
+    _call_for_thread(thread, requests.ThreadArchive)
 
 
 @command.command()
 @_thread
 def unarchive(thread: str) -> None:
     """Bring an archived thread back."""
-    _about(thread, requests.ThreadUnarchive, archived=True)
+    _call_for_thread(thread, requests.ThreadUnarchive, archived=True)
 
 
 @command.command()
@@ -157,7 +159,7 @@ def delete(thread: str) -> None:
         History(caller.home).erase(lambda entry: entry.thread == deleted)
 
 
-def _about(
+def _call_for_thread(
     thread: str, request: Callable[[str], Request[Result]], archived: bool = False
 ) -> Result:
     async def ask(client: Client, cwd: Path) -> Result:
@@ -167,7 +169,9 @@ def _about(
 
 
 def _read(thread: str) -> Thread:
-    return _about(thread, lambda found: requests.ThreadRead(found, include_turns=True)).thread
+    return _call_for_thread(
+        thread, lambda found: requests.ThreadRead(found, include_turns=True)
+    ).thread
 
 
 def _list(words: str, anywhere: bool, archived: bool, limit: int, as_json: bool) -> None:

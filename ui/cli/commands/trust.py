@@ -9,7 +9,7 @@ from triode.actors.config.trust import project_grants, project_in, save_trust
 from triode.actors.config.unsandboxed import find_by_id, save_unsandboxed
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.text import spelled_line
-from triode.ui.cli.launch import current_caller
+from triode.ui.cli.caller import current_caller
 from triode.ui.cli.options import config_options
 from triode.ui.cli.printing import echo
 
@@ -31,7 +31,7 @@ def command(folder: str | None, revoke: bool, hook: str | None) -> None:
                 "--hook takes no folder and no --revoke. To take a yes back, delete it from "
                 "[unsandboxed_hooks] in config.toml."
             )
-        _let_out(hook, caller)
+        _allow_unsandboxed(hook, caller)
         return
     chosen = Path(folder).resolve() if folder else find_project(caller).trust_folder or caller.cwd
     grants = () if revoke else project_grants(project_in(caller, chosen))
@@ -42,7 +42,7 @@ def command(folder: str | None, revoke: bool, hook: str | None) -> None:
     echo("\n".join(map(spelled_line, lines)))
 
 
-def _let_out(content_id: str, caller: Caller) -> None:
+def _allow_unsandboxed(content_id: str, caller: Caller) -> None:
     hook, content = find_by_id(content_id, load_settings(caller))
     save_unsandboxed(caller, content)
     echo(f"The {hook} now runs outside the sandbox, and away from the workspace.")

@@ -1,4 +1,4 @@
-"""`triode usage`."""
+"""`triode usage`: tokens and cost, by day and thread."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""The launch that the flags make."""
+"""Builds the `Caller` (folder, environment and settings) from the command line's flags."""
 
 import os
 from pathlib import Path
@@ -23,10 +23,10 @@ _ROOTS = "sandbox_workspace_write.writable_roots"
 
 
 def current_caller() -> Caller:
-    """Also starts the log, since only now is the home known."""
+    """The caller that the flags describe. Also opens the log, whose folder is known only now."""
     given = flags()
-    _check_together(given)
-    cwd = _working_folder(given.get("cd", Path()), far="remote" in given)
+    _check_conflicts(given)
+    cwd = _working_folder(given.get("cd", Path()), remote="remote" in given)
     os.umask(umask := os.umask(0o077))  # It can be read only by setting it.
     caller = Caller(
         cwd=cwd,
@@ -51,21 +51,21 @@ def current_caller() -> Caller:
 
 
 def server_caller() -> Caller:
-    """For a command that runs its threads itself."""
+    """The caller for a command that runs its threads itself, and never in a daemon."""
     if "remote" in flags():
         raise click.UsageError("This command is a server itself, so it takes no --remote.")
     return replace(current_caller(), server=None)
 
 
 def attached_images() -> list[Path]:
-    """One flag may name several, with commas."""
+    """The files of `--image`. One flag may name several, separated by commas."""
     names: list[str] = []
     for given in flags().get("image", ()):
         names += [given] if os.path.exists(given) else given.split(",")
     return [Path(name).absolute() for name in names]
 
 
-def _check_together(given: dict[str, Any]) -> None:
+def _check_conflicts(given: dict[str, Any]) -> None:
     if "remote_auth_token_env" in given and "remote" not in given:
         raise click.UsageError("--remote-auth-token-env needs --remote.")
     if "remote" in given and given.keys() & {"no_daemon", "trust"}:
@@ -74,13 +74,13 @@ def _check_together(given: dict[str, Any]) -> None:
         raise click.UsageError("--yolo turns off what -s and -a ask for. Give one or the other.")
 
 
-def _working_folder(folder: Path, far: bool) -> Path:
+def _working_folder(folder: Path, remote: bool) -> Path:
     try:
-        cwd = folder.absolute() if far else folder.resolve()
+        cwd = folder.absolute() if remote else folder.resolve()
         str(cwd).encode()
     except (FileNotFoundError, UnicodeEncodeError):
         raise TriodeError("the working folder is gone, or its name is not UTF-8") from None
-    if not (far or cwd.is_dir()):
+    if not (remote or cwd.is_dir()):
         raise click.UsageError(f"-C: the folder {folder} does not exist.")
     return cwd
 

@@ -1,9 +1,12 @@
-"""Runs the interactive terminal, and says afterwards how to come back."""
+"""`triode`, `triode resume` and `triode fork`: the interactive terminal.
+
+The top of this file imports no library but click, so that the user can type while the rest loads.
+"""
 
 import gc
 import os
 import shlex
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import click
 
@@ -17,12 +20,32 @@ if TYPE_CHECKING:
     from triode.ui.terminal.app import App
 
 
+@click.command()
+@thread_and_prompt
+@agent_options
+def resume(arguments: tuple[str, ...]) -> None:
+    """Go on with a stored thread, in the terminal.
+    With no thread and no --last, pick one from a list.
+    """
+    run_interactive(*reopening("resume", arguments))
+
+
+@click.command()
+@thread_and_prompt
+@agent_options
+def fork(arguments: tuple[str, ...]) -> None:
+    """Go on in a copy of a stored thread, in the terminal.
+    With no thread and no --last, pick one from a list.
+    """
+    run_interactive(*reopening("fork", arguments))
+
+
 def run_interactive(opening: Opening, prompt: str | None) -> None:
     if not has_terminal():
         raise TriodeError("triode needs a terminal. In a script or a pipe, use `triode exec`.")
-    # Without arguments, `__main__` has opened it already.
+    # With no arguments, `__main__` has already opened the early composer.
     with click.get_current_context().obj or EarlyComposer() as early:
-        from triode.ui.cli.launch import attached_images, current_caller
+        from triode.ui.cli.caller import attached_images, current_caller
 
         caller, images = current_caller(), attached_images()
 
@@ -32,7 +55,7 @@ def run_interactive(opening: Opening, prompt: str | None) -> None:
         from triode.ui.terminal.app import App
         from triode.ui.terminal.input.draft import TypedMessage
 
-    gc.freeze()  # The modules are here to stay, and enough to set off a long collection.
+    gc.freeze()  # Scanning the imported modules, which are never freed, would be slow.
 
     def editor_env() -> dict[str, str]:
         from triode.actors.config.load import find_project
@@ -50,28 +73,17 @@ def run_interactive(opening: Opening, prompt: str | None) -> None:
         try:
             await app.run(opening)
         finally:
-            _say_goodbye(app)
+            _print_exit_summary(app)
         return app.ended_by
 
     if ended_by := trio.run(main):
         raise SystemExit(128 + ended_by)
 
 
-def reopening_command(action: Literal["resume", "fork"], summary: str) -> click.Command:
-    @click.command(help=f"{summary} With no thread and no --last, pick one from a list.")
-    @thread_and_prompt
-    @agent_options
-    def command(arguments: tuple[str, ...]) -> None:
-        opening, prompt = reopening(action, arguments)
-        run_interactive(opening, prompt)
-
-    return command
-
-
-def _say_goodbye(app: "App") -> None:
+def _print_exit_summary(app: "App") -> None:
     from triode.ui.wording import totals
 
-    if not os.isatty(1):  # It has hung up.
+    if not os.isatty(1):  # The terminal has closed.
         return
     chat = app.chat
     click.echo()
@@ -87,6 +99,6 @@ def _say_goodbye(app: "App") -> None:
 
 
 def _flags_to_repeat() -> list[str]:
-    """Without them the thread, or its provider, would not be found."""
+    """The flags that `triode resume` needs in order to find the thread and its provider."""
     given = {name: flags().get(name) for name in ("profile", "remote", "remote_auth_token_env")}
     return [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value]

@@ -12,7 +12,7 @@ from triode.actors.importing.plan import plan_import
 from triode.actors.importing.sessions import ImportJob, ImportStep, LeftOut
 from triode.pipeline.errors import explained
 from triode.pipeline.importing.settings import without_known_keys
-from triode.ui.cli.launch import current_caller
+from triode.ui.cli.caller import current_caller
 from triode.ui.cli.printing import echo
 
 
@@ -49,7 +49,7 @@ def codex(folder: Path | None, dry_run: bool, yes: bool, with_keys: bool) -> Non
         return
     if not (yes or (sys.stdin.isatty() and click.confirm("\nImport these?"))):
         raise click.ClickException("Nothing was imported. --yes imports without asking.")
-    failures = list(_carry_out(steps))
+    failures = list(_run_steps(steps))
     echo("\n".join([*failures, f"Imported {len(steps) - len(failures)} of {len(steps)}."]))
     if failures:
         raise SystemExit(1)
@@ -67,7 +67,7 @@ def _preview(steps: list[ImportStep], left_out: list[LeftOut]) -> Iterator[str]:
         yield from (f"  {each.name}: {each.why}" for each in left_out)
 
 
-def _carry_out(steps: list[ImportStep]) -> Iterator[str]:
+def _run_steps(steps: list[ImportStep]) -> Iterator[str]:
     for step in tqdm(steps, delay=1, leave=False, disable=None):
         try:
             if remark := step.run():

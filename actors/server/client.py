@@ -7,6 +7,7 @@ from typing import Protocol
 
 import trio
 
+from triode.actors.system.channels import PendingRequests
 from triode.actors.transcript_writer import Event, Question
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import ungrouped
@@ -15,10 +16,12 @@ from triode.pipeline.protocol.base import Request, Result
 from triode.pipeline.protocol.handshake import ClientInfo, Initialize, caller_info
 from triode.version import __version__
 
-__all__ = ["Client", "Event", "Question", "open_client"]
+__all__ = ["Client", "Event", "PendingRequests", "Question", "open_client"]
 
 
 class Client(Protocol):
+    """A front end's connection to an app server, in this process or in another."""
+
     async def call(self, request: Request[Result]) -> Result:
         """Raises `TriodeError` if the server refuses."""
 
@@ -34,17 +37,17 @@ class Client(Protocol):
 async def open_client(
     caller: Caller, name: str, in_background: bool = False, detaches: bool = False
 ) -> AsyncIterator[Client]:
-    """Reaches the server that `launch.server` chooses, or runs one in this process.
+    """Reaches the server that `caller.server` chooses, or runs one in this process.
 
     Leaving the block interrupts, records and cleans up whatever still runs, unless the client
     `detaches` and the server is another process. `in_background` loads an embedded server's code
     in a thread, so that the caller's other tasks go on.
     """
-    hello = Initialize(ClientInfo(name, __version__))
+    initialize = Initialize(ClientInfo(name, __version__))
     with ungrouped():
         async with AsyncExitStack() as stack:
-            joined = await _join(stack, caller, hello.client_info, detaches)
-            yield joined or await _embed(stack, caller, hello, in_background)
+            joined = await _join(stack, caller, initialize.client_info, detaches)
+            yield joined or await _embed(stack, caller, initialize, in_background)
 
 
 async def _join(
@@ -54,21 +57,23 @@ async def _join(
         return None
     from triode.actors.server.remote import join_daemon, join_remote
 
-    hello = Initialize(info, caller=caller_info(caller, stays_to_the_end=not detaches))
+    initialize = Initialize(info, caller=caller_info(caller, stays_to_the_end=not detaches))
     if caller.is_remote:
-        return await join_remote(stack, caller, hello)
-    return await join_daemon(stack, caller.home, hello)
+        return await join_remote(stack, caller, initialize)
+    return await join_daemon(stack, caller.home, initialize)
 
 
 async def _embed(
-    stack: AsyncExitStack, caller: Caller, hello: Initialize, in_background: bool
+    stack: AsyncExitStack, caller: Caller, initialize: Initialize, in_background: bool
 ) -> Client:
     if in_background:
         await trio.to_thread.run_sync(import_module, "triode.actors.server.methods.opening")
     from triode.actors.server.app_server import open_app_server
     from triode.actors.server.connection import Connection
+    from triode.actors.server.methods import handler_for
 
     server = await stack.enter_async_context(open_app_server())
-    stack.enter_context(server.connected(client := Connection(server, caller, sole=True)))
-    await client.call(hello)
+    client = Connection(server, handler_for, caller, sole=True)
+    stack.enter_context(client.registered())
+    await client.call(initialize)
     return client

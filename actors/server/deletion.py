@@ -1,4 +1,4 @@
-"""Deleting a thread, with everything in triode's home that only it had."""
+"""Deletes a thread, with everything in triode's home that no other thread uses."""
 
 import math
 import os
@@ -33,10 +33,10 @@ _CLOCK_SLACK = 0.05
 async def delete_thread(store: ThreadStore, thread_id: str, find_git: Callable[[], Git]) -> None:
     """The transcript goes last, so a deletion that fails can be repeated."""
     with closing(store.writing(thread_id)) as file, store.reading(file.path) as transcript:
-        await trio.to_thread.run_sync(_delete_belongings, store, thread_id, transcript)
-        for directory in _shelves(store.home, transcript):
+        await trio.to_thread.run_sync(_delete_related_files, store, thread_id, transcript)
+        for directory in _checkpoint_folders(store.home, transcript):
             async with directory.locked() as lock:
-                needed = await trio.to_thread.run_sync(_needed, store, thread_id, directory)
+                needed = await trio.to_thread.run_sync(_still_needed, store, thread_id, directory)
                 await prune(directory, needed, find_git, lock)
         images = Blobs.named_in(transcript.data)
         file.path.unlink()
@@ -45,7 +45,7 @@ async def delete_thread(store: ThreadStore, thread_id: str, find_git: Callable[[
         await trio.to_thread.run_sync(erase_thread, store.home, thread_id)
 
 
-def _delete_belongings(store: ThreadStore, thread_id: str, transcript: Transcript) -> None:
+def _delete_related_files(store: ThreadStore, thread_id: str, transcript: Transcript) -> None:
     home = store.home
     agents = [
         Path(entry.name).stem for entry in ThreadStore(home / "subagents" / thread_id).entries()
@@ -57,20 +57,20 @@ def _delete_belongings(store: ThreadStore, thread_id: str, transcript: Transcrip
     remove_tree(home / "subagents" / thread_id)
     _delete_generated_images(store, thread_id, transcript)
     _erase_prompts(store, thread_id, transcript)
-    # Errors quote prompts and calls, and nothing says whose they are.
+    # Logged errors may quote prompts and calls, and do not say from which thread.
     for log in home.glob("log/*"):
         with suppress(FileNotFoundError, IsADirectoryError):
             os.truncate(log, 0)
 
 
 def _delete_generated_images(store: ThreadStore, thread_id: str, transcript: Transcript) -> None:
-    """A fork names those of its parent, so they go with the last thread that does."""
+    """A fork refers to its parent's images, so each is deleted with the last thread that does."""
 
     def named_in(transcript: Transcript) -> set[Path]:
         return {store.home / name.decode() for name in _GENERATED_IMAGE.findall(transcript.data)}
 
     unused = {*store.home.glob(f"images/{thread_id}/*"), *named_in(transcript)}
-    for other in _others(store, thread_id) if unused else ():
+    for other in _other_transcripts(store, thread_id) if unused else ():
         unused -= named_in(other)
     for image in unused:
         image.unlink(missing_ok=True)
@@ -79,7 +79,7 @@ def _delete_generated_images(store: ThreadStore, thread_id: str, transcript: Tra
 
 
 def _erase_prompts(store: ThreadStore, thread_id: str, transcript: Transcript) -> None:
-    """An entry may name no thread or another one, if it was typed before this one was open."""
+    """Also matches by text, since a prompt typed before the thread was open lacks its id."""
     own = _typed_in(transcript)
 
     @cache
@@ -108,18 +108,18 @@ def _typed_in(transcript: Transcript) -> set[str]:
     return {text.strip() for text in texts}
 
 
-def _shelves(home: Path, transcript: Transcript) -> set[SnapshotDirectory]:
-    """A workspace is a folder that the thread ran in, or one above it."""
+def _checkpoint_folders(home: Path, transcript: Transcript) -> set[SnapshotDirectory]:
+    """Where the thread may have checkpoints: for each folder that it ran in, and those above."""
     folders = {resolved(record.cwd) for record in transcript.select(records.SettingsRecord)}
     roots = {root for folder in folders for root in (folder, *folder.parents)}
-    shelves = (SnapshotDirectory.at(resolved(home), root) for root in roots)
-    return {directory for directory in shelves if directory.path.is_dir()}
+    candidates = (SnapshotDirectory.at(resolved(home), root) for root in roots)
+    return {directory for directory in candidates if directory.path.is_dir()}
 
 
-def _needed(store: ThreadStore, thread_id: str, directory: SnapshotDirectory) -> Needed:
+def _still_needed(store: ThreadStore, thread_id: str, directory: SnapshotDirectory) -> Needed:
     checkpoints, turns, since = set(), set(), math.inf
-    for other in _others(store, thread_id):
-        if (began := _running_since(other)) and directory in _shelves(store.home, other):
+    for other in _other_transcripts(store, thread_id):
+        if (began := _running_since(other)) and directory in _checkpoint_folders(store.home, other):
             since = min(since, began - _CLOCK_SLACK)
         for saved in other.select(records.SnapshotRecord):
             checkpoints.add(saved.tree)
@@ -134,7 +134,7 @@ def _running_since(transcript: Transcript) -> float | None:
     return None
 
 
-def _others(store: ThreadStore, thread_id: str) -> Iterator[Transcript]:
+def _other_transcripts(store: ThreadStore, thread_id: str) -> Iterator[Transcript]:
     for entry in store.entries():
         if entry.name != f"{thread_id}.jsonl":
             with suppress(FileNotFoundError), store.reading(entry.path) as transcript:

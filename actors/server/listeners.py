@@ -1,12 +1,11 @@
-"""Listening on a unix socket or a TCP port, and letting in only those who may."""
+"""Listens on a unix socket or a TCP port, and accepts only the clients that may connect."""
 
 import errno
 import logging
 import os
-import signal
 import socket
 import ssl
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
@@ -14,11 +13,11 @@ import trio
 from msgspec import Struct
 from msgspec.structs import replace
 
-from triode.actors.server.app_server import AppServer, open_app_server
+from triode.actors.server.app_server import AppServer
 from triode.actors.server.peer import Peer
-from triode.actors.server.websocket import accept_websocket, notice_silence
+from triode.actors.server.websocket import accept_websocket, enable_keep_alive
 from triode.actors.system.files import locked, private_folder, read_text, update_text
-from triode.actors.system.streams import Lines, StandardInput, StandardOutput
+from triode.actors.system.streams import Lines
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError, first_cause
 from triode.pipeline.protocol import jsonrpc
@@ -26,14 +25,15 @@ from triode.pipeline.protocol.address import WebAddress
 from triode.pipeline.protocol.admission import MAX_HEAD_BYTES, plain_answer
 from triode.pipeline.protocol.base import ProtocolError
 
-# MERGED actors/server/listeners: Listening on a unix socket or a TCP port, and letting in only those who may.
 _log = logging.getLogger(__name__)
-_GREETING_SECONDS = 10
+_HANDSHAKE_SECONDS = 10
 _REFUSING_SECONDS = 0.1
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
 
 
-class Door(Struct, frozen=True):
+class Listening(Struct, frozen=True):
+    """The sockets on which the server listens, and what a client needs to connect to them."""
+
     url: str
     listeners: list[trio.SocketListener]
     token: str | None = None  # None on a unix socket, whose mode keeps others out.
@@ -41,35 +41,35 @@ class Door(Struct, frozen=True):
 
 
 @asynccontextmanager
-async def open_unix_door(path: Path) -> AsyncIterator[Door]:
-    with socket.socket(socket.AF_UNIX) as listening:
+async def listen_on_unix_socket(path: Path) -> AsyncIterator[Listening]:
+    with socket.socket(socket.AF_UNIX) as server_socket:
         try:
             private_folder(path.parent)
             with locked(path):
-                _clear_stale(path)
-                listening.bind(str(path))
+                _remove_stale_socket(path)
+                server_socket.bind(str(path))
                 path.chmod(0o600)  # Nobody can connect before `listen`.
-                listening.listen(socket.SOMAXCONN)
+                server_socket.listen(socket.SOMAXCONN)
         except OSError as error:
             raise TriodeError(f"Cannot listen on {path}: {error.strerror or error}.") from None
-        with listening.dup():  # Keeps the socket alive, and so the path ours, until it is removed.
+        with server_socket.dup():  # No other server may take the path before it is removed.
             try:
-                listener = trio.SocketListener(trio.socket.from_stdlib_socket(listening))
-                yield Door(f"unix://{path}", [listener])
+                listener = trio.SocketListener(trio.socket.from_stdlib_socket(server_socket))
+                yield Listening(f"unix://{path}", [listener])
             finally:
                 path.unlink(missing_ok=True)
 
 
 @asynccontextmanager
-async def open_tcp_door(
+async def listen_on_tcp(
     address: WebAddress, token: str, tls: ssl.SSLContext | None
-) -> AsyncIterator[Door]:
+) -> AsyncIterator[Listening]:
     try:
         listeners = await trio.open_tcp_listeners(address.port, host=address.host)
     except OSError as error:
         raise TriodeError(f"Cannot listen on {address}: {error.strerror}.") from None
     host, port, *_ = listeners[0].socket.getsockname()
-    yield Door(str(replace(address, host=host, port=port)), listeners, token, tls)
+    yield Listening(str(replace(address, host=host, port=port)), listeners, token, tls)
 
 
 def read_token(path: Path) -> str:
@@ -79,7 +79,7 @@ def read_token(path: Path) -> str:
 
 
 def own_token(path: Path) -> str:
-    """Made once, so that clients still get in after a restart."""
+    """Reads the token, or creates it. It is kept so that clients can connect after a restart."""
     update_text(path, lambda text: text.strip() or os.urandom(32).hex())
     return read_token(path)
 
@@ -93,18 +93,20 @@ def server_tls(certificate: Path, key: Path) -> ssl.SSLContext:
     return context
 
 
-async def admit(server: AppServer, caller: Caller, door: Door, clients: trio.Nursery) -> None:
+async def accept_clients(
+    server: AppServer, caller: Caller, listening: Listening, clients: trio.Nursery
+) -> None:
     """Serves each client in `clients`. Cancelling this only stops new ones from coming."""
 
     async def serve(stream: trio.SocketStream) -> None:
         try:
-            await _greet(Peer(server, caller, sole=False), door, stream)
-        except Exception as error:  # One client's fault is not the others'.
+            await _serve_client(Peer(server, caller, sole=False), listening, stream)
+        except Exception as error:  # It must not cancel the other clients.
             _log.warning("a connection failed: %r", first_cause(error))
 
-    async with trio.open_nursery() as listening:
-        for listener in door.listeners:
-            listening.start_soon(
+    async with trio.open_nursery() as accepting:
+        for listener in listening.listeners:
+            accepting.start_soon(
                 _accept, listener, lambda stream: clients.start_soon(serve, stream)
             )
 
@@ -112,7 +114,7 @@ async def admit(server: AppServer, caller: Caller, door: Door, clients: trio.Nur
 async def _accept(
     listener: trio.SocketListener, serve: Callable[[trio.SocketStream], None]
 ) -> None:
-    """Out of descriptors, it uses a spare one to tell each client so, and none is left waiting."""
+    """Keeps a spare descriptor, with which to refuse clients once the process has run out."""
     async with listener:
         with ExitStack() as spare:
             while True:
@@ -127,10 +129,10 @@ async def _accept(
                     if error.errno not in _OUT_OF_RESOURCES:
                         raise
                     spare.close()
-                    await _turn_away(listener, error)
+                    await _refuse_one_client(listener, error)
 
 
-async def _turn_away(listener: trio.SocketListener, cause: OSError) -> None:
+async def _refuse_one_client(listener: trio.SocketListener, cause: OSError) -> None:
     reason = f"it can take no more clients for now ({cause.strerror})"
     refusal = jsonrpc.failure(None, ProtocolError(reason, ProtocolError.OVERLOADED))
     with trio.move_on_after(_REFUSING_SECONDS):
@@ -142,27 +144,28 @@ async def _turn_away(listener: trio.SocketListener, cause: OSError) -> None:
             await trio.sleep_forever()
 
 
-async def _greet(peer: Peer, door: Door, connected: trio.SocketStream) -> None:
+async def _serve_client(peer: Peer, listening: Listening, connected: trio.SocketStream) -> None:
+    """Tells from the first bytes whether the client speaks JSON lines, plain HTTP or WebSocket."""
     stream: trio.abc.Stream = connected
-    if door.token:
-        notice_silence(connected)
-    if door.tls:
-        stream = trio.SSLStream(connected, door.tls, server_side=True, https_compatible=True)
-    with trio.fail_after(_GREETING_SECONDS) as greeting:
+    if listening.token:
+        enable_keep_alive(connected)
+    if listening.tls:
+        stream = trio.SSLStream(connected, listening.tls, server_side=True, https_compatible=True)
+    with trio.fail_after(_HANDSHAKE_SECONDS) as handshake:
         head = await _read_head(stream)
-    replayed = trio.StapledStream(stream, _Replayed(head, stream))
-    if head.startswith(b"{") and not door.token:
-        await peer.serve(Lines(replayed, stream))
-    elif answer := plain_answer(head, door.token):
+    incoming = trio.StapledStream(stream, _WithHead(head, stream))
+    if head.startswith(b"{") and not listening.token:
+        await peer.serve(Lines(incoming, stream))
+    elif answer := plain_answer(head, listening.token):
         with suppress(trio.BrokenResourceError):
             await stream.send_all(answer)
     else:
-        async with accept_websocket(replayed, greeting.deadline) as frames:
+        async with accept_websocket(incoming, handshake.deadline) as frames:
             await peer.serve(frames)
 
 
 async def _read_head(stream: trio.abc.ReceiveStream) -> bytes:
-    """Up to the end of an HTTP head, or enough to see that it is JSON instead."""
+    """Reads up to the end of an HTTP head, or enough to see that it is JSON instead."""
     head = b""
     async for data in stream:
         head += data
@@ -171,7 +174,9 @@ async def _read_head(stream: trio.abc.ReceiveStream) -> bytes:
     return head
 
 
-class _Replayed(trio.abc.ReceiveStream):
+class _WithHead(trio.abc.ReceiveStream):
+    """A stream that first gives the bytes which were already read from it."""
+
     def __init__(self, head: bytes, rest: trio.abc.ReceiveStream) -> None:
         self._head = head
         self._rest = rest
@@ -184,7 +189,7 @@ class _Replayed(trio.abc.ReceiveStream):
         await self._rest.aclose()
 
 
-def _clear_stale(path: Path) -> None:
+def _remove_stale_socket(path: Path) -> None:
     """A server that was killed leaves its socket behind. Anything else there is not ours."""
     if not path.is_socket():
         return None
@@ -194,44 +199,4 @@ def _clear_stale(path: Path) -> None:
             probe.connect(str(path))
         except ConnectionRefusedError:
             return path.unlink()
-    raise TriodeError(f"A server is already listening on {path}.")
-
-
-# MERGED actors/server/serving: An app server as a process of its own, from its first client to its orderly end.
-# Takes clients until it is cancelled, and serves each in the nursery.
-Intake = Callable[[AppServer, trio.Nursery], Awaitable[None]]
-
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_PARTING_SECONDS = 5  # For clients to read how their turns ended.
-
-
-async def serve(intake: Intake) -> None:
-    """Until a signal or a client stops it."""
-    with trio.open_signal_receiver(*_SIGNALS) as signals:
-        async with open_app_server() as server, trio.open_nursery() as clients:
-            async with trio.open_nursery() as taking:
-                taking.start_soon(intake, server, clients)
-                taking.start_soon(_stop_on_signal, server, signals)
-                await server.stopping.wait()
-                taking.cancel_scope.cancel()
-            clients.cancel_scope.relative_deadline = _PARTING_SECONDS
-            await server.wind_down()
-
-
-async def serve_standard_streams(caller: Caller) -> None:
-    async def sole_client(server: AppServer) -> None:
-        peer = Peer(server, caller, sole=True)
-        await peer.serve(Lines(StandardInput(), StandardOutput(1)))
-        if peer.dropped_for:
-            raise peer.dropped_for
-        server.stopping.set()
-
-    async def intake(server: AppServer, clients: trio.Nursery) -> None:
-        clients.start_soon(sole_client, server)
-
-    await serve(intake)
-
-
-async def _stop_on_signal(server: AppServer, signals: AsyncIterator[int]) -> None:
-    await anext(signals)
-    server.stopping.set()
+    raise TriodeError(f"A server is already server_socket on {path}.")

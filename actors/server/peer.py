@@ -1,15 +1,17 @@
-"""A client at the far end of a transport: JSON in, JSON out, and an answer to every request."""
+"""Serves a client in another process, in JSON-RPC over a transport."""
 
 import logging
 import math
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import outcome
 import trio
 from msgspec.structs import replace
 
+from triode.actors.server.app_server import AppServer
 from triode.actors.server.connection import Connection
+from triode.actors.server.methods import handler_for
 from triode.actors.system.channels import PendingRequests, Reply
 from triode.actors.transcript_writer import Event, Question
 from triode.pipeline.config.settings import Caller
@@ -21,23 +23,27 @@ from triode.pipeline.protocol.notifications import Delta, QuestionResolved, Turn
 from triode.pipeline.protocol.settings import known_policy
 from triode.pipeline.protocol.threads import ThreadSettings
 
-if TYPE_CHECKING:
-    from triode.actors.server.app_server import AppServer
-
 _log = logging.getLogger(__name__)
 
 MAX_OPEN_REQUESTS = 256
-_STUCK_SECONDS = 2  # A burst is slowed down; only what stays stuck for this long is refused.
-# Past this, no more of its requests are read. It may well write thousands before it reads any.
+# A burst of requests is only slowed down. They are refused once none has ended for this long.
+_STUCK_SECONDS = 2
+# Past this, a client's requests are not read. A client may send thousands before it reads.
 MAX_UNREAD_BYTES = 16 * 2**20
 MAX_BEHIND_SECONDS = 5  # A socket client that stays past that for this long is dropped.
 _ANSWERING_SECONDS = 2  # For the requests that are open when a client stops writing.
-_PARTING_SECONDS = 30  # For a client that has left, or was dropped, to read the rest.
+_FLUSH_SECONDS = 30  # For a client that has left, or was dropped, to read the rest.
 
 
 class Peer(Connection):
-    def __init__(self, server: "AppServer", caller: Caller, sole: bool) -> None:
-        super().__init__(server, caller, sole)
+    """A `Connection` that encodes its messages. Every request gets exactly one response.
+
+    The task that accepted the client owns it. Cancelling `serve` closes the connection and drops
+    what was not yet sent.
+    """
+
+    def __init__(self, server: AppServer, caller: Caller, sole: bool) -> None:
+        super().__init__(server, handler_for, caller, sole)
         self._questions = PendingRequests[jsonrpc.Envelope]()
         self._open: set[Reply[Any]] = set()
         self._stuck = False
@@ -48,14 +54,14 @@ class Peer(Connection):
 
     @property
     def _is_codex_client(self) -> bool:
-        """triode's own front ends always name their caller."""
-        return not (self.hello and self.hello.caller)
+        """Only triode's own front ends describe their caller in `Initialize`."""
+        return not (self.initialize_request and self.initialize_request.caller)
 
     async def serve(self, transport: Transport) -> None:
-        """Until the client leaves. One that only stops writing still gets its answers."""
+        """Runs until the client leaves. One that only stops writing still gets its answers."""
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._write, transport, nursery.cancel_scope)
-            with self.server.connected(self), self._reading:
+            with self.registered(), self._reading:
                 try:
                     await self._read(transport)
                 except Exception as error:
@@ -63,29 +69,29 @@ class Peer(Connection):
                 self._reading.relative_deadline = _ANSWERING_SECONDS
                 while self._open:
                     await self._answered.park()
-            parting = _ANSWERING_SECONDS if self._sole else _PARTING_SECONDS
-            nursery.cancel_scope.relative_deadline = parting
+            seconds = _ANSWERING_SECONDS if self._sole else _FLUSH_SECONDS
+            nursery.cancel_scope.relative_deadline = seconds
 
     def deliver(self, event: Event) -> None:
         try:
             if isinstance(event, TurnCompleted) and event.proposes_plan and self._is_codex_client:
-                for told in plan_events(event):
-                    super().deliver(told)
+                for plan_event in plan_events(event):
+                    super().deliver(plan_event)
             super().deliver(event)
         except Exception as error:  # This runs in a session, which other clients may be using.
             self._drop(explained(error))
 
-    def hang_up(self, reason: str) -> None:
+    def disconnect(self, reason: str) -> None:
         for reply in list(self._open):
             reply.fail(TriodeError(reason))
-        super().hang_up(reason)
+        super().disconnect(reason)
 
     async def _read(self, transport: Transport) -> None:
         while messages := await transport.receive():
             for data in messages:
-                await self.outbox.wait_for_room(MAX_UNREAD_BYTES)
+                await self.outbox.wait_until_below(MAX_UNREAD_BYTES)
                 try:
-                    await self._take(jsonrpc.parse(data))
+                    await self._handle(jsonrpc.parse(data))
                 except jsonrpc.Unreadable as error:
                     self.outbox.put(jsonrpc.failure(error.id, error))
 
@@ -98,14 +104,14 @@ class Peer(Connection):
         except (TriodeError, trio.BrokenResourceError):
             serving.cancel()
 
-    async def _take(self, message: jsonrpc.Envelope) -> None:
+    async def _handle(self, message: jsonrpc.Envelope) -> None:
         if message.id is not None and message.method is not None:
             await self._request(message.id, message.method, message.params)
         else:
             self._questions.deliver(message.id, message)
 
     async def _request(self, id: jsonrpc.Id, method: str, params: Any) -> None:
-        if not await self._has_room():
+        if not await self._wait_for_free_slot():
             busy = f"Server overloaded: {MAX_OPEN_REQUESTS} requests are still open; retry later."
             self.outbox.put(jsonrpc.failure(id, ProtocolError(busy, ProtocolError.OVERLOADED)))
             return
@@ -116,7 +122,7 @@ class Peer(Connection):
                 raise ProtocolError(f"unknown method {method[:100]}")
             await self.submit(jsonrpc.typed(params, kind), reply)
 
-    async def _has_room(self) -> bool:
+    async def _wait_for_free_slot(self) -> bool:
         if len(self._open) >= MAX_OPEN_REQUESTS and not self._stuck:
             with trio.move_on_after(_STUCK_SECONDS):
                 await self._answered.park()
@@ -126,15 +132,15 @@ class Peer(Connection):
     def _respond(self, id: jsonrpc.Id, reply: Reply[Any], answer: outcome.Maybe[Any]) -> None:
         self._open.remove(reply)
         self._answered.unpark_all()
-        self.outbox.put(jsonrpc.response(id, lambda: self._readable(answer.unwrap())))
+        self.outbox.put(jsonrpc.response(id, lambda: self._adapt_for_client(answer.unwrap())))
 
-    def _readable(self, result: object) -> object:
+    def _adapt_for_client(self, result: object) -> object:
         if isinstance(result, ThreadSettings) and self._is_codex_client:
             return replace(result, approval_policy=known_policy(result.approval_policy))
         return result
 
     def _put(self, event: Event) -> None:
-        """Encodes at once, so that the outbox knows its true size. Deltas merge first."""
+        """Encodes at once, so that the outbox knows the true size. Deltas are merged first."""
         if isinstance(event, Delta):
             self.outbox.put(event)
         elif isinstance(event, Question):
@@ -144,10 +150,10 @@ class Peer(Connection):
             if isinstance(event, QuestionResolved):
                 self._questions.discard(event.request_id)
             self.outbox.put(jsonrpc.notification(event))
-        if self.outbox.weight > MAX_UNREAD_BYTES and not self._sole:
-            self._fall_behind()
+        if self.outbox.size > MAX_UNREAD_BYTES and not self._sole:
+            self._drop_if_behind_too_long()
 
-    def _fall_behind(self) -> None:
+    def _drop_if_behind_too_long(self) -> None:
         self._behind_since = min(self._behind_since, trio.current_time())
         if trio.current_time() - self._behind_since >= MAX_BEHIND_SECONDS:
             reason = (

@@ -1,4 +1,4 @@
-"""The client of an app server in another process."""
+"""Connects to an app server in another process: the daemon, or one at an address."""
 
 import logging
 import math
@@ -15,7 +15,7 @@ import outcome
 import trio
 from msgspec.structs import replace
 
-from triode.actors.server.connection import Outbox
+from triode.actors.server.outbox import Outbox
 from triode.actors.system.channels import PendingRequests, Reply
 from triode.actors.system.installation import installed_build, running_build
 from triode.actors.system.streams import Lines
@@ -30,28 +30,35 @@ from triode.pipeline.protocol.items import ImageInput, Input, LocalImageInput
 from triode.pipeline.protocol.requests import TurnStart, TurnSteer
 from triode.version import __version__
 
-# MERGED actors/server/remote: The client of an app server in another process.
 _log = logging.getLogger(__name__)
-_PARTING_SECONDS = 10
+_INITIALIZE_SECONDS = 10
+_CLOSE_SECONDS = 10
+_SOL_LOCAL, _LOCAL_PEERPID = 0, 2  # These socket options of macOS are missing from `socket`.
 
 
 class RemoteClient:
+    """A `Client` that speaks JSON-RPC over a transport. `open_remote_client` owns it.
+
+    It stops reading while many events are unread and no call is waiting, which passes back-pressure
+    on to the server. Cancelling `call` abandons the answer, but the request still runs.
+    """
+
     def __init__(self, transport: Transport) -> None:
-        self.hung_up = trio.Event()
+        self.disconnected = trio.Event()
         self._transport = transport
         self._calls = PendingRequests[jsonrpc.Envelope | None]()  # None if the connection ends.
         self._events, self._outgoing = Outbox(), Outbox()
-        self._resting = trio.CancelScope()
-        self._farewell = "the connection to the app server was lost"
+        self._paused = trio.CancelScope()
+        self._close_reason = "the connection to the app server was lost"
 
     async def call(self, request: Request[Result]) -> Result:
-        if self.hung_up.is_set():
-            raise TriodeError(self._farewell)
+        if self.disconnected.is_set():
+            raise TriodeError(self._close_reason)
         with self._calls.open() as (id, responses):
             self._outgoing.put(jsonrpc.request(id, request))
-            self._resting.cancel()
+            self._paused.cancel()
             if (response := await responses.receive()) is None:
-                raise TriodeError(self._farewell)
+                raise TriodeError(self._close_reason)
         result: Result = response.outcome(request.result_type())
         return result
 
@@ -67,16 +74,16 @@ class RemoteClient:
         try:
             while messages := await self._transport.receive():
                 for data in messages:
-                    self._take(jsonrpc.parse_unbounded(data))
-                if not self._calls:  # An answer may lie behind any number of events.
-                    with trio.CancelScope() as self._resting:
-                        await self._events.wait_for_room()
+                    self._handle(jsonrpc.parse_unbounded(data))
+                if not self._calls:  # Otherwise read on, as a response may follow many events.
+                    with trio.CancelScope() as self._paused:
+                        await self._events.wait_until_below()
         finally:
-            self.hung_up.set()
-            self._events.close(self._farewell)
+            self.disconnected.set()
+            self._events.close(self._close_reason)
             self._calls.deliver_to_all(None)
 
-    def _take(self, message: jsonrpc.Envelope) -> None:
+    def _handle(self, message: jsonrpc.Envelope) -> None:
         if message.method is not None:
             try:
                 self._events.put(self._event(message.method, message))
@@ -87,7 +94,7 @@ class RemoteClient:
                         message.id, outcome.Error(TriodeError("The client cannot ask it."))
                     )
         elif message.id is None:
-            self._farewell = jsonrpc.typed(message.error, jsonrpc.Failure).message
+            self._close_reason = jsonrpc.typed(message.error, jsonrpc.Failure).message
         else:
             self._calls.deliver(message.id, message)
 
@@ -101,52 +108,85 @@ class RemoteClient:
         self._outgoing.put(jsonrpc.response(id, answer.unwrap))
 
 
+class ImageInliningClient:
+    """A `Client` of a server that cannot read this machine's files, so images go in the request."""
+
+    def __init__(self, client: RemoteClient) -> None:
+        self._client = client
+
+    async def call(self, request: Request[Result]) -> Result:
+        if isinstance(request, TurnStart | TurnSteer):
+            parts = tuple([await _with_image_inlined(part) for part in request.input])
+            request = cast(Request[Result], replace(cast(TurnStart, request), input=parts))
+        return await self._client.call(request)
+
+    async def receive(self) -> list[Event]:
+        return await self._client.receive()
+
+
+async def join_daemon(
+    stack: AsyncExitStack, home: Path, initialize: Initialize
+) -> RemoteClient | None:
+    """Returns None if no usable daemon runs, in which case the caller runs its own server."""
+    try:
+        async with AsyncExitStack() as attempt:
+            client, mismatch = await attempt.enter_async_context(open_daemon(home, initialize))
+            if mismatch is None:
+                stack.push_async_exit(attempt.pop_all())
+                return client
+        problem = f"{mismatch}; `triode daemon start` replaces it."
+    except* TriodeError as errors:
+        problem = str(errors.exceptions[0])
+    print(f"{problem} Going on without it.", file=sys.stderr)
+    return None
+
+
+async def join_remote(
+    stack: AsyncExitStack, caller: Caller, initialize: Initialize
+) -> ImageInliningClient:
+    assert caller.server
+    client = await stack.enter_async_context(
+        open_remote_client(await _open_transport(stack, caller))
+    )
+    await _initialize(client, initialize, f"The server at {caller.server}")
+    return ImageInliningClient(client)
+
+
 @asynccontextmanager
 async def open_remote_client(transport: Transport) -> AsyncIterator[RemoteClient]:
-    """However the block ends, it waits until what the server ends with it has ended."""
+    """However the block ends, it waits for the server to end this client's work."""
     client = RemoteClient(transport)
     async with trio.open_nursery() as nursery:
-        carrying = trio.CancelScope(shield=True)
-        nursery.start_soon(_carry, client, carrying)
+        transfer = trio.CancelScope(shield=True)
+        nursery.start_soon(_read_and_write, client, transfer)
         try:
             yield client
         finally:
-            with trio.move_on_after(_PARTING_SECONDS, shield=True), suppress(TriodeError):
+            with trio.move_on_after(_CLOSE_SECONDS, shield=True), suppress(TriodeError):
                 await client.call(ConnectionClose())
-            carrying.cancel()
-
-
-async def _carry(client: RemoteClient, scope: trio.CancelScope) -> None:
-    with scope:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(client.write)
-            await client.read()
-            nursery.cancel_scope.cancel()
-
-
-# MERGED actors/server/dialling: Reaching the daemon, or a server at an address.
-_GREETING_SECONDS = 10
-_SOL_LOCAL, _LOCAL_PEERPID = 0, 2  # Of macOS.
+            transfer.cancel()
 
 
 @asynccontextmanager
 async def open_daemon(
-    home: Path, hello: Initialize
+    home: Path, initialize: Initialize
 ) -> AsyncIterator[tuple[RemoteClient, str | None] | tuple[None, None]]:
-    """The daemon's client, if this user has one running, and how its code differs from ours."""
-    if (stream := await _connect(home)) is None:
+    """Yields a client of this user's daemon, if one runs, and how its code differs from ours."""
+    if (stream := await _connect_to_daemon(home)) is None:
         yield None, None
         return
     async with stream, open_remote_client(Lines(stream, stream, math.inf)) as client:
         yield (
             client,
-            _difference(await _greet(client, hello, f"The daemon at {daemon_socket(home)}")),
+            _version_mismatch(
+                await _initialize(client, initialize, f"The daemon at {daemon_socket(home)}")
+            ),
         )
 
 
 async def daemon_pid(home: Path) -> int | None:
-    """The system tells it, even of a daemon that can accept no connection."""
-    if (stream := await _connect(home)) is None:
+    """Asks the kernel, which also works for a daemon that can no longer accept connections."""
+    if (stream := await _connect_to_daemon(home)) is None:
         return None
     async with stream:
         if sys.platform == "linux":
@@ -156,16 +196,24 @@ async def daemon_pid(home: Path) -> int | None:
     return int.from_bytes(found[:4], sys.byteorder) or None  # 0 is in another process namespace.
 
 
-async def _connect(home: Path) -> trio.SocketStream | None:
+async def _read_and_write(client: RemoteClient, scope: trio.CancelScope) -> None:
+    with scope:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(client.write)
+            await client.read()
+            nursery.cancel_scope.cancel()
+
+
+async def _connect_to_daemon(home: Path) -> trio.SocketStream | None:
     path = daemon_socket(home)
     with suppress(OSError):
-        # The greeting holds the caller's keys, so it goes to no other user's socket.
+        # `Initialize` holds the caller's keys, so it goes to no other user's socket.
         if path.stat().st_uid == os.geteuid():
             return await trio.open_unix_socket(path)
     return None
 
 
-def _difference(daemon: Initialized) -> str | None:
+def _version_mismatch(daemon: Initialized) -> str | None:
     if daemon.server_info.version != __version__:
         return f"The daemon is triode {daemon.server_info.version}"
     if daemon.build != (running_build() or installed_build()):
@@ -173,45 +221,7 @@ def _difference(daemon: Initialized) -> str | None:
     return None
 
 
-async def join_daemon(stack: AsyncExitStack, home: Path, hello: Initialize) -> RemoteClient | None:
-    """None if the caller had better run by itself."""
-    try:
-        async with AsyncExitStack() as attempt:
-            client, difference = await attempt.enter_async_context(open_daemon(home, hello))
-            if difference is None:
-                stack.push_async_exit(attempt.pop_all())
-                return client
-        problem = f"{difference}; `triode daemon start` replaces it."
-    except* TriodeError as errors:
-        problem = str(errors.exceptions[0])
-    print(f"{problem} Going on without it.", file=sys.stderr)
-    return None
-
-
-class FarClient:
-    """The server cannot read this machine's files, so images travel in the request."""
-
-    def __init__(self, client: RemoteClient) -> None:
-        self._client = client
-
-    async def call(self, request: Request[Result]) -> Result:
-        if isinstance(request, TurnStart | TurnSteer):
-            parts = tuple([await _portable(part) for part in request.input])
-            request = cast(Request[Result], replace(cast(TurnStart, request), input=parts))
-        return await self._client.call(request)
-
-    async def receive(self) -> list[Event]:
-        return await self._client.receive()
-
-
-async def join_remote(stack: AsyncExitStack, caller: Caller, hello: Initialize) -> FarClient:
-    assert caller.server
-    client = await stack.enter_async_context(open_remote_client(await _dial(stack, caller)))
-    await _greet(client, hello, f"The server at {caller.server}")
-    return FarClient(client)
-
-
-async def _dial(stack: AsyncExitStack, caller: Caller) -> Transport:
+async def _open_transport(stack: AsyncExitStack, caller: Caller) -> Transport:
     address = parse_address(caller.server or "", caller.home)
     if not isinstance(address, Path):
         from triode.actors.server.websocket import open_websocket
@@ -233,18 +243,18 @@ def _token(caller: Caller) -> str | None:
     return token
 
 
-async def _greet(client: RemoteClient, hello: Initialize, who: str) -> Initialized:
+async def _initialize(client: RemoteClient, initialize: Initialize, who: str) -> Initialized:
     try:
-        with trio.fail_after(_GREETING_SECONDS):
-            return await client.call(hello)
+        with trio.fail_after(_INITIALIZE_SECONDS):
+            return await client.call(initialize)
     except trio.TooSlowError:
-        client.hung_up.set()
+        client.disconnected.set()
         raise TriodeError(f"{who} does not answer.") from None
     except TriodeError as error:
         raise TriodeError(f"{who} refused: {error}.") from None
 
 
-async def _portable(part: Input) -> Input:
+async def _with_image_inlined(part: Input) -> Input:
     if not isinstance(part, LocalImageInput):
         return part
     from triode.actors.system.images import load_image

@@ -1,11 +1,29 @@
-"""The thread manager: it loads threads as sessions, and unloads them."""
+"""Loads threads as sessions, passes their events on to clients, and unloads them again.
+
+Loading. A thread is stored as a transcript. `ThreadManager.load` locks that file, reads its state
+and runs a session for it. No task can run between the check for a loaded thread and the new entry,
+so a thread is never loaded twice. One that is still shutting down is waited for first.
+
+Subscribers. A `LoadedThread` is the server's handle on a session: requests go in through `submit`,
+and the session's events come out through `publish` to every subscriber. A client may subscribe in
+the middle of a turn, so this takes two steps. `subscribe` starts to hold events for it, beginning
+with the turn so far and the open questions. `release` delivers them once the client has been sent
+the response that describes the thread. The client thus sees each event once, and in order.
+
+Idleness. A thread is in use while it has a turn, a background job or a subscriber. The session
+runs inside the cancel scope `stop`. Whenever the thread falls out of use, that scope gets a
+deadline of `IDLE_SECONDS`, and any use clears it. Unloading on request cancels the same scope.
+
+Ending. However a session ends, its transcript is closed, each unanswered request fails with the
+reason, and clients are sent `ThreadClosed`. A failed session does not affect the others.
+"""
 
 import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, closing
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, Protocol
 
 import outcome
 import trio
@@ -30,23 +48,38 @@ from triode.pipeline.protocol.threads import Thread, ThreadStatus
 from triode.pipeline.transcript.state import ThreadState
 from triode.pipeline.transcript.views import live_thread
 
-if TYPE_CHECKING:
-    from triode.actors.server.connection import Connection
-
-
-# MERGED actors/server/loaded_thread: A session as the server sees it: submissions go in, and events fan out to subscribers.
 IDLE_SECONDS = 300
-_SUBMISSION_BUFFER = 128  # Beyond this, a client that floods one thread waits its turn.
+_SUBMISSION_BUFFER = 128  # Beyond this, a client that floods one thread has to wait.
+_WAITING_FLAGS: dict[type, Literal["waitingOnApproval", "waitingOnUserInput"]] = {
+    questions.CommandApproval: "waitingOnApproval",
+    questions.FileChangeApproval: "waitingOnApproval",
+    questions.UserInputRequest: "waitingOnUserInput",
+    Elicitation: "waitingOnUserInput",
+}
+
+
+class Subscriber(Protocol):
+    """What a loaded thread needs of a client's connection."""
+
+    caller: Caller
+
+    def deliver(self, event: Event) -> None:
+        """Queues the event, and never waits."""
+
+    async def wait_until_caught_up(self) -> None:
+        """Returns when the thread may publish more."""
 
 
 class LoadedThread:
+    """A running session as the server sees it. The `ThreadManager` creates and closes it."""
+
     def __init__(
         self, state: ThreadState, path: Path | None, broadcast: Callable[[Notification], None]
     ) -> None:
         self.id = state.header.id
         self.path = path
-        self.subscribers: set[Connection] = set()
-        self.driver: Connection | None = None  # Who last gave it a task.
+        self.subscribers: set[Subscriber] = set()
+        self.last_requester: Subscriber | None = None  # Who last started a turn or a review.
         self.status = ThreadStatus("idle")
         self.stop = trio.CancelScope()
         self.closed = trio.Event()
@@ -58,10 +91,11 @@ class LoadedThread:
         self._turn: LiveTurn | None = None
         self._has_jobs = False
         self._questions: dict[int, Question] = {}
-        self._held: dict[Connection, list[Event]] = {}
+        self._held: dict[Subscriber, list[Event]] = {}
         self._updated_at = int(state.header.at)
         self._unanswered: set[Reply[Any]] = set()
-        self.unheard_fault: str | None = None  # An internal error of which no client was told.
+        # An internal error that happened while nobody was subscribed.
+        self.unreported_fault: str | None = None
 
     @property
     def active_turn(self) -> str | None:
@@ -81,59 +115,66 @@ class LoadedThread:
 
     @property
     def is_stored(self) -> bool:
-        """Not if it is ephemeral, or has taken no turn yet."""
+        """False if the thread is ephemeral, or has had no turn yet."""
         return bool(self.path and self.path.exists())
 
     def describe(self) -> Thread:
         thread = live_thread(self._state, self.path)
         return replace(thread, status=self.status, updated_at=self._updated_at)
 
-    def subscribe(self, connection: "Connection", knows_turn: bool) -> None:
-        """From this instant the newcomer misses nothing, but it hears nothing until `release`."""
+    def subscribe(self, subscriber: Subscriber, knows_turn: bool) -> None:
+        """Holds events for the subscriber until `release`, beginning with those that it missed.
+
+        `knows_turn` says that it already knows that the running turn has started.
+        """
         missed: list[Event] = [self._turn.started] if self._turn and not knows_turn else []
         missed += self._turn.replay() if self._turn else ()
-        self._held[connection] = [*missed, *self._questions.values()]
-        self.subscribers.add(connection)
-        self._time_idleness()
+        self._held[subscriber] = [*missed, *self._questions.values()]
+        self.subscribers.add(subscriber)
+        self._reset_idle_timer()
 
-    def release(self, connection: "Connection") -> None:
-        for event in self._held.pop(connection, ()):
-            connection.deliver(event)
+    def release(self, subscriber: Subscriber) -> None:
+        for event in self._held.pop(subscriber, ()):
+            subscriber.deliver(event)
 
-    def unsubscribe(self, connection: "Connection") -> None:
-        self.subscribers.discard(connection)
-        self._held.pop(connection, None)
-        self._time_idleness()
+    def unsubscribe(self, subscriber: Subscriber) -> None:
+        self.subscribers.discard(subscriber)
+        self._held.pop(subscriber, None)
+        self._reset_idle_timer()
 
     async def submit(
-        self, request: Request[Any], reply: Reply[Any], client: "Connection | None" = None
+        self, request: Request[Any], reply: Reply[Any], client: Subscriber | None = None
     ) -> None:
         """With a `client`, the session acts with that client's environment and settings."""
         if isinstance(request, requests.TurnStart | ReviewStart):
-            self.driver = client
-        self._time_idleness()
+            self.last_requester = client
+        self._reset_idle_timer()
         self._unanswered.add(reply)
-        passing_on: Reply[Any] = Reply(partial(self._pass_on, reply))
-        submission = Submission(request, passing_on, client.caller if client else None)
+        from_session: Reply[Any] = Reply(partial(self._forward_answer, reply))
+        submission = Submission(request, from_session, client.caller if client else None)
         try:
             await self._to_session.send(submission)
         except (trio.ClosedResourceError, trio.BrokenResourceError):
             raise TriodeError(f"thread {self.id} has been closed") from None
 
-    async def call(self, request: Request[Result], client: "Connection | None" = None) -> Result:
+    async def call(self, request: Request[Result], client: Subscriber | None = None) -> Result:
         reply: Reply[Result] = Reply()
         await self.submit(request, reply, client)
         return await reply.wait()
 
     async def publish(self, events: list[Event]) -> None:
-        """Tells all before it first waits, so the transcript is never ahead of the subscribers."""
+        """Delivers every event before it first waits.
+
+        A client that subscribes during the wait reads these events from the transcript, so it must
+        not be sent them as well.
+        """
         for event in events:
             self._publish(event)
-        for connection in list(self.subscribers):
-            await connection.keep_up()
+        for subscriber in list(self.subscribers):
+            await subscriber.wait_until_caught_up()
 
     def mark_closed(self, failure: TriodeError | None) -> None:
-        """With the `failure` of its session, which also ends a turn that was running."""
+        """Fails the unanswered requests. The session's `failure` also ends a running turn."""
         self._to_session.close()
         self.closed.set()
         for reply in self._unanswered:
@@ -146,27 +187,27 @@ class LoadedThread:
         elif failure:
             self._publish(notifications.ThreadWarning(self.id, str(failure)))
 
-    def _pass_on(self, reply: Reply[Any], answer: outcome.Maybe[Any]) -> None:
-        """A request that the session's end cut short waits to hear why the session ended."""
+    def _forward_answer(self, reply: Reply[Any], answer: outcome.Maybe[Any]) -> None:
+        """Holds back `Abandoned`, so that `mark_closed` can answer with why the session ended."""
         if not (isinstance(answer, outcome.Error) and isinstance(answer.error, Abandoned)):
             self._unanswered.discard(reply)
-            reply.settle(answer)
+            reply.resolve(answer)
 
     def _publish(self, event: Event) -> None:
         if self._turn:
             self._turn.note(event)
         if not isinstance(event, notifications.Delta):
-            self._follow(event)
-        for connection in self._audience(event):
-            if connection in self._held:
-                self._held[connection].append(event)
+            self._update_status(event)
+        for subscriber in self._recipients(event):
+            if subscriber in self._held:
+                self._held[subscriber].append(event)
             else:
-                connection.deliver(event)
+                subscriber.deliver(event)
         if isinstance(event, notifications.QuestionResolved):
             del self._questions[event.request_id]
             self._set_status(self.status.type)
 
-    def _follow(self, event: Event) -> None:
+    def _update_status(self, event: Event) -> None:
         match event:
             case notifications.TurnStarted():
                 self._turn = LiveTurn(event)
@@ -179,43 +220,47 @@ class LoadedThread:
                 self._has_jobs = bool(event.data)
             case notifications.ThreadWarning(message=message) if not self.subscribers:
                 if tells_of_internal_error(message):
-                    self.unheard_fault = message
+                    self.unreported_fault = message
                 return
             case Question():
                 self._questions[event.id] = event
                 self._set_status(self.status.type)
             case _:
                 return
-        self._time_idleness()
+        self._reset_idle_timer()
 
-    def _audience(self, event: Event) -> list["Connection"]:
-        """A client that only watches does not have the driver's tools, and would fail the call."""
-        asks = isinstance(event, Question) and event.request
-        if isinstance(asks, questions.DynamicToolRequest) and self.driver in self.subscribers:
-            return [self.driver]
+    def _recipients(self, event: Event) -> list[Subscriber]:
+        """A call of a client's own tool goes only to the client that started the turn.
+
+        A client that only watches does not have that tool, and would fail the call.
+        """
+        request = isinstance(event, Question) and event.request
+        if (
+            isinstance(request, questions.DynamicToolRequest)
+            and self.last_requester in self.subscribers
+        ):
+            return [self.last_requester]
         return list(self.subscribers)
 
-    def _time_idleness(self) -> None:
+    def _reset_idle_timer(self) -> None:
         self.stop.deadline = math.inf if self.in_use else trio.current_time() + IDLE_SECONDS
 
     def _set_status(self, kind: Literal["notLoaded", "idle", "active", "systemError"]) -> None:
-        waiting = (_WAITING.get(type(question.request)) for question in self._questions.values())
+        waiting = (
+            _WAITING_FLAGS.get(type(question.request)) for question in self._questions.values()
+        )
         status = ThreadStatus(kind, tuple(dict.fromkeys(filter(None, waiting))))
         if status != self.status:
             self.status = status
             self._broadcast(notifications.ThreadStatusChanged(self.id, status))
 
 
-_WAITING: dict[type, Literal["waitingOnApproval", "waitingOnUserInput"]] = {
-    questions.CommandApproval: "waitingOnApproval",
-    questions.FileChangeApproval: "waitingOnApproval",
-    questions.UserInputRequest: "waitingOnUserInput",
-    Elicitation: "waitingOnUserInput",
-}
-
-
-# MERGED actors/server/thread_manager: The thread manager: it loads threads as sessions, and unloads them.
 class ThreadManager:
+    """The loaded threads of one app server, which owns it and the nursery of their sessions.
+
+    A session outlives the request that loaded it, so cancelling that request does not unload it.
+    """
+
     def __init__(
         self, services: Services, nursery: trio.Nursery, broadcast: Callable[[Notification], None]
     ) -> None:
@@ -224,7 +269,7 @@ class ThreadManager:
         self._nursery = nursery
         self._broadcast = broadcast
         self._stopping = False
-        self._failures: dict[str, str] = {}  # Of threads that were not resumed since.
+        self._failures: dict[str, str] = {}  # Why a session failed, until its thread is resumed.
         self.last_fault: str | None = None  # An internal error while the server was stopping.
 
     def get(self, thread_id: str) -> LoadedThread:
@@ -237,10 +282,10 @@ class ThreadManager:
         file = None if ephemeral else ThreadStore(caller.home).creating(state.header.id)
         if file:
             file.add([state.header])
-        return self._start(state, file, caller, [])
+        return self._add(state, file, caller, [])
 
     async def load(self, thread_id: str, caller: Caller, cwd: str | None = None) -> LoadedThread:
-        """In the thread's own folder, unless `cwd` names another or that folder is gone."""
+        """Loads it in its own folder, unless `cwd` names another or that folder is gone."""
         while (loaded := self.loaded.get(thread_id)) and loaded.stop.cancel_called:
             await loaded.closed.wait()
         if loaded:
@@ -250,15 +295,17 @@ class ThreadManager:
             file = on_failure.enter_context(closing(store.writing(thread_id)))
             if file.path != store.path(thread_id):
                 raise TriodeError(f"thread {thread_id} is archived; unarchive it first")
-            state, warnings = _read(store, file.path)
-            own = Path(state.configured.cwd if state.configured else state.header.cwd)
-            if cwd is None and not own.is_dir():
-                warnings.append(f"The thread's folder {own} is gone; it goes on in {caller.cwd}.")
-            folder = own if cwd is None and own.is_dir() else caller.cwd / (cwd or "")
+            state, warnings = _read_state(store, file.path)
+            own_folder = Path(state.configured.cwd if state.configured else state.header.cwd)
+            if cwd is None and not own_folder.is_dir():
+                warnings.append(
+                    f"The thread's folder {own_folder} is gone; it goes on in {caller.cwd}."
+                )
+            folder = own_folder if cwd is None and own_folder.is_dir() else caller.cwd / (cwd or "")
             caller = replace(caller, cwd=folder)
             thread_settings(caller, state)  # Bad settings are refused before the thread is touched.
             on_failure.pop_all()
-        return self._start(state, file, caller, warnings)
+        return self._add(state, file, caller, warnings)
 
     @asynccontextmanager
     async def borrow(self, thread_id: str, caller: Caller) -> AsyncIterator[LoadedThread]:
@@ -281,7 +328,7 @@ class ThreadManager:
         for loaded in self.loaded.values():
             loaded.stop.cancel()
 
-    def _start(
+    def _add(
         self,
         state: ThreadState,
         file: TranscriptFile | None,
@@ -293,10 +340,10 @@ class ThreadManager:
         self._failures.pop(loaded.id, None)
         for warning in warnings:
             self._broadcast(ThreadWarning(loaded.id, warning))
-        self._nursery.start_soon(self._host, loaded, state, file, caller)
+        self._nursery.start_soon(self._run, loaded, state, file, caller)
         return loaded
 
-    async def _host(
+    async def _run(
         self,
         loaded: LoadedThread,
         state: ThreadState,
@@ -314,7 +361,7 @@ class ThreadManager:
                 loaded.publish,
                 loaded.stop,
             )
-        except Exception as error:  # One session's fault is not the others'.
+        except Exception as error:  # It must not cancel the other sessions.
             failure = TriodeError(f"The thread was closed; resume it to go on. {explained(error)}")
             self._failures[loaded.id] = str(failure)
         finally:
@@ -326,10 +373,10 @@ class ThreadManager:
                 loaded.mark_closed(failure)
                 self._broadcast(ThreadClosed(loaded.id))
             if self._stopping:
-                self.last_fault = loaded.unheard_fault or self.last_fault
+                self.last_fault = loaded.unreported_fault or self.last_fault
 
 
-def _read(store: ThreadStore, path: Path) -> tuple[ThreadState, list[str]]:
+def _read_state(store: ThreadStore, path: Path) -> tuple[ThreadState, list[str]]:
     with store.reading(path) as transcript:
         state = transcript.state(transcript.header())
     if lost := len(transcript.damaged):

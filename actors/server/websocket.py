@@ -1,4 +1,4 @@
-"""A message in each WebSocket frame, for both ends."""
+"""The app server's WebSocket transport, for both the server's end and the client's."""
 
 import socket
 import ssl
@@ -20,9 +20,12 @@ _CONNECTING_SECONDS = 15
 _DRAINING_SECONDS = 3
 _ENDED = (trio.BrokenResourceError, trio.ClosedResourceError)
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
+_Stream: TypeAlias = "trio.SocketStream | trio.SSLStream[trio.SocketStream]"
 
 
 class Frames:
+    """A `Transport` with one message in each WebSocket frame."""
+
     def __init__(self, websocket: WebSocketConnection) -> None:
         self._websocket = websocket
 
@@ -40,7 +43,7 @@ class Frames:
         except ConnectionClosed as closed:
             raise trio.BrokenResourceError from closed
 
-    async def say_goodbye(self) -> None:
+    async def close(self) -> None:
         with trio.move_on_after(_CLOSING_SECONDS):
             await self._websocket.aclose()
 
@@ -54,7 +57,7 @@ async def accept_websocket(stream: trio.abc.Stream, deadline: float) -> AsyncIte
             )
             frames = Frames(await request.accept())
         yield frames
-        await frames.say_goodbye()
+        await frames.close()
         reader.cancel_scope.cancel()
     # Closing with input unread would reset the connection, and lose the reason for closing.
     with trio.move_on_after(_DRAINING_SECONDS), suppress(*_ENDED):
@@ -73,7 +76,7 @@ async def open_websocket(address: WebAddress, token: str | None) -> AsyncIterato
                 with trio.fail_after(_CONNECTING_SECONDS):
                     frames = Frames(await _upgrade(reader, stream, address, token))
                 yield frames
-                await frames.say_goodbye()
+                await frames.close()
             reader.cancel_scope.cancel()
     except Exception as raised:
         if frames:
@@ -81,19 +84,16 @@ async def open_websocket(address: WebAddress, token: str | None) -> AsyncIterato
         raise TriodeError(f"Cannot connect to {address}: {_reason(raised)}") from None
 
 
-def notice_silence(stream: trio.SocketStream) -> None:
-    """An end that drops off the network sends nothing to say so."""
+def enable_keep_alive(stream: trio.SocketStream) -> None:
+    """Detects an end that drops off the network, which sends nothing to say so."""
     stream.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
     for name, value in _KEEP_ALIVE.items():
         if hasattr(socket, name):
             stream.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
-_Stream: TypeAlias = "trio.SocketStream | trio.SSLStream[trio.SocketStream]"
-
-
 async def _connect(address: WebAddress) -> _Stream:
-    notice_silence(stream := await trio.open_tcp_stream(address.host, address.port))
+    enable_keep_alive(stream := await trio.open_tcp_stream(address.host, address.port))
     if not address.tls:
         return stream
     context = ssl.create_default_context()

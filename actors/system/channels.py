@@ -55,14 +55,14 @@ class Reply(Generic[Value]):
         return self._answered.is_set()
 
     def send(self, value: Value) -> None:
-        self.settle(outcome.Value(value))
+        self.resolve(outcome.Value(value))
 
     def fail(self, error: TriodeError) -> None:
-        self.settle(outcome.Error(error))
+        self.resolve(outcome.Error(error))
 
     @contextmanager
     def catching(self) -> Iterator[None]:
-        """Whatever cuts the block short becomes the answer, so no request goes without one."""
+        """An exception or a cancellation in the block becomes the answer, so none is missing."""
         try:
             yield
         except Exception as error:
@@ -76,7 +76,7 @@ class Reply(Generic[Value]):
         assert self._answer is not None
         return self._answer.unwrap()
 
-    def settle(self, answer: outcome.Maybe[Value]) -> None:
+    def resolve(self, answer: outcome.Maybe[Value]) -> None:
         if not self.answered:
             self._answer = answer
             self._answered.set()

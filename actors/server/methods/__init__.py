@@ -1,37 +1,38 @@
-"""The handler of each request that is not a session's own, in one module for each subject."""
+"""The handlers of the protocol's requests, in one module for each subject.
 
-from collections.abc import Awaitable, Callable
-from importlib import import_module
-from pkgutil import iter_modules
-from typing import TYPE_CHECKING, Any, TypeVar
+Each module ends with `HANDLERS`, its table from request type to handler. A `SessionRequest` is in
+none of them, since the session of its thread answers it.
+"""
 
+from collections.abc import Iterator
+from typing import Any
+
+from triode.actors.server.connection import Handler, Handlers
 from triode.pipeline.protocol.base import ProtocolError, Request
-
-if TYPE_CHECKING:
-    from triode.actors.server.connection import Connection
-
-Handler = Callable[["Connection", Any], Awaitable[Any]]
-SomeHandler = TypeVar("SomeHandler", bound=Handler)
-_handlers: dict[type[Request[Any]], Handler] = {}
-
-
-def handles(*kinds: type[Request[Any]]) -> Callable[[SomeHandler], SomeHandler]:
-    def register(handler: SomeHandler) -> SomeHandler:
-        _handlers.update(dict.fromkeys(kinds, handler))
-        return handler
-
-    return register
-
-
-def all_handlers() -> dict[type[Request[Any]], Handler]:
-    for module in iter_modules(__path__):
-        import_module(f"{__name__}.{module.name}")
-    return _handlers
 
 
 def handler_for(request: Request[Any]) -> Handler:
-    """A run that only takes turns imports only the module that opens threads."""
-    import_module(f"{__name__}.opening")
-    if handler := _handlers.get(type(request)) or all_handlers().get(type(request)):
-        return handler
+    for table in handler_tables():
+        if handler := table.get(type(request)):
+            return handler
     raise ProtocolError(f"unknown method {request.method}")
+
+
+def import_all_handlers() -> None:
+    """For a long-lived server, so that no client has to wait for an import."""
+    list(handler_tables())
+
+
+def handler_tables() -> Iterator[Handlers]:
+    """Imports modules only as their tables are reached. Taking turns needs just the first two."""
+    from triode.actors.server.methods import lifecycle, opening
+
+    yield from (lifecycle.HANDLERS, opening.HANDLERS)
+
+    from triode.actors.server.methods import settings, threads
+
+    yield from (settings.HANDLERS, threads.HANDLERS)
+
+    from triode.actors.server.methods import commands, extensions, mcp
+
+    yield from (commands.HANDLERS, extensions.HANDLERS, mcp.HANDLERS)

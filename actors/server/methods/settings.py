@@ -1,4 +1,4 @@
-"""The settings and the account."""
+"""Requests about settings, models and first-run setup: folder trust and the provider."""
 
 from pathlib import Path
 
@@ -10,8 +10,7 @@ from triode.actors.config.trust import save_trust, trust_question
 from triode.actors.providers import listing
 from triode.actors.providers.keys import StoredKey, chosen_provider, store_key
 from triode.actors.providers.local import wants_local
-from triode.actors.server.connection import Connection
-from triode.actors.server.methods import handles
+from triode.actors.server.connection import Connection, Handlers
 from triode.actors.system.git import list_files
 from triode.pipeline.config.keys import Key
 from triode.pipeline.config.requirements import BUILT_IN_PROFILES
@@ -32,48 +31,41 @@ from triode.pipeline.protocol.settings import (
 )
 
 
-# MERGED actors/server/methods/configuration: The settings and the account.
-@handles(protocol.ConfigRead)
 async def read_config(connection: Connection, request: protocol.ConfigRead) -> Configuration:
     settings = connection.settings(request.cwd)
     return protocol.configuration(settings, request.include_layers)
 
 
-@handles(protocol.RequirementsRead)
-async def requirements(connection: Connection, _: object) -> RequirementsResult:
+async def read_requirements(connection: Connection, _: object) -> RequirementsResult:
     return RequirementsResult(protocol.bounds(connection.settings().requirements))
 
 
-@handles(protocol.PermissionProfileList)
-async def profiles(connection: Connection, _: object) -> Page[PermissionProfile]:
+async def list_profiles(connection: Connection, _: object) -> Page[PermissionProfile]:
     allowed = connection.settings().requirements.allowed_sandbox_modes
     modes = BUILT_IN_PROFILES.items()
     return Page(tuple(PermissionProfile(name, mode in allowed) for name, mode in modes))
 
 
-@handles(protocol.AccountRead)
-async def account(connection: Connection, _: object) -> AccountResult:
+async def read_account(connection: Connection, _: object) -> AccountResult:
     return AccountResult()
 
 
-# MERGED actors/server/methods/setup: What a front end settles with the user: folder trust, the provider and the model.
-@handles(protocol.SetupRead)
 async def read_setup(connection: Connection, _: protocol.SetupRead) -> protocol.FrontEndSetup:
     settings = connection.settings()
     trust = await trio.to_thread.run_sync(_trust_request, settings)
     config = settings.config
-    return protocol.FrontEndSetup(trust, _offers(settings), config.tui, config.hide_agent_reasoning)
+    return protocol.FrontEndSetup(
+        trust, _provider_offers(settings), config.tui, config.hide_agent_reasoning
+    )
 
 
-@handles(protocol.TrustSave)
-async def trust(connection: Connection, request: protocol.TrustSave) -> Empty:
+async def trust_folder(connection: Connection, request: protocol.TrustSave) -> Empty:
     grants = [FileGrant(Path(grant.file), grant.lines) for grant in request.shown.grants]
     folder = Path(request.shown.folder)
     await trio.to_thread.run_sync(save_trust, connection.caller, folder, True, grants)
     return Empty()
 
 
-@handles(protocol.ProviderSave)
 async def save_provider(connection: Connection, request: protocol.ProviderSave) -> Empty:
     caller, chosen = connection.caller, {"model_provider": request.provider}
     if request.key is None:
@@ -89,17 +81,21 @@ async def save_provider(connection: Connection, request: protocol.ProviderSave) 
     return Empty()
 
 
-@handles(protocol.ModelList)
-async def models(connection: Connection, request: protocol.ModelList) -> Page[protocol.ListedModel]:
+async def list_models(
+    connection: Connection, request: protocol.ModelList
+) -> Page[protocol.ListedModel]:
     given = {"model_provider": request.model_provider, "model": request.model}
     caller = with_overrides(connection.caller, {k: v for k, v in given.items() if v}, None)
     found = await listing.list_models(connection.threads.services.providers, load_settings(caller))
-    return Page(tuple(map(_listed, found)))
+    return Page(tuple(map(_listed_model, found)))
 
 
-@handles(protocol.FilesList)
-async def files(connection: Connection, request: protocol.FilesList) -> Page[str]:
+async def list_workspace_files(connection: Connection, request: protocol.FilesList) -> Page[str]:
     return Page(await list_files(connection.settings(request.cwd)))
+
+
+async def list_modes(connection: Connection, request: CollaborationModeList) -> Page[OfferedMode]:
+    return Page((OfferedMode("Plan", "plan"), OfferedMode("Default", "default")))
 
 
 def _trust_request(settings: Settings) -> protocol.TrustRequest | None:
@@ -111,7 +107,8 @@ def _trust_request(settings: Settings) -> protocol.TrustRequest | None:
     return protocol.TrustRequest(str(question.folder), question.changed, grants)
 
 
-def _offers(settings: Settings) -> tuple[protocol.ProviderOffer, ...]:
+def _provider_offers(settings: Settings) -> tuple[protocol.ProviderOffer, ...]:
+    """The providers that the user could give a key for, if none is usable yet."""
     try:
         if not wants_local(settings.config):
             chosen_provider(settings)
@@ -124,7 +121,7 @@ def _offers(settings: Settings) -> tuple[protocol.ProviderOffer, ...]:
     return ()
 
 
-def _listed(model: listing.OfferedModel) -> protocol.ListedModel:
+def _listed_model(model: listing.OfferedModel) -> protocol.ListedModel:
     facts = model.facts
     return protocol.ListedModel(
         id=model.name,
@@ -137,7 +134,15 @@ def _listed(model: listing.OfferedModel) -> protocol.ListedModel:
     )
 
 
-# MERGED actors/server/methods/modes: The modes that a client can offer.
-@handles(CollaborationModeList)
-async def list_modes(connection: Connection, request: CollaborationModeList) -> Page[OfferedMode]:
-    return Page((OfferedMode("Plan", "plan"), OfferedMode("Default", "default")))
+HANDLERS: Handlers = {
+    protocol.ConfigRead: read_config,
+    protocol.RequirementsRead: read_requirements,
+    protocol.PermissionProfileList: list_profiles,
+    protocol.AccountRead: read_account,
+    protocol.SetupRead: read_setup,
+    protocol.TrustSave: trust_folder,
+    protocol.ProviderSave: save_provider,
+    protocol.ModelList: list_models,
+    protocol.FilesList: list_workspace_files,
+    CollaborationModeList: list_modes,
+}

@@ -1,4 +1,4 @@
-"""Listing, reading and tidying stored threads."""
+"""Requests that list, read, rename, archive and delete threads, and undo their file changes."""
 
 import time
 from collections.abc import Iterable
@@ -13,8 +13,7 @@ from msgspec.structs import replace
 from triode.actors.config.load import load_settings
 from triode.actors.config.project import project_span
 from triode.actors.config.secrets import Secrets
-from triode.actors.server.connection import Connection
-from triode.actors.server.methods import handles
+from triode.actors.server.connection import Connection, Handlers
 from triode.actors.storage.index import list_threads
 from triode.actors.system.git import Git, plain_git
 from triode.pipeline.config.settings import Settings
@@ -27,61 +26,57 @@ from triode.pipeline.protocol.threads import Thread, Turn
 from triode.pipeline.transcript import reader, records, views
 from triode.pipeline.transcript.records import NameRecord
 
-# MERGED actors/server/methods/library: Listing, reading and tidying stored threads.
 Row = TypeVar("Row")
 _MAX_PAGE = 1000
 _COSTLY_RESULTS = 10
 
 
-@handles(requests.ThreadList)
 async def list_stored(connection: Connection, request: requests.ThreadList) -> Page[Thread]:
     if request.section_id:
         return Page(())
     if request.or_above:
         spans = (_up_to_project_root(connection.settings(cwd)) for cwd in request.folders)
         request = replace(request, cwd=tuple(chain.from_iterable(spans)))
-    offset, limit = _bounds(request.cursor, request.limit)
+    offset, limit = _offset_and_limit(request.cursor, request.limit)
     found = await trio.to_thread.run_sync(
         list_threads, connection.store, request, offset, limit + 1
     )
     return _page((_with_status(connection, thread) for thread in found), offset, limit)
 
 
-@handles(requests.ThreadLoadedList)
 async def list_loaded(connection: Connection, _: requests.ThreadLoadedList) -> Page[str]:
     return Page(tuple(connection.threads.loaded))
 
 
-@handles(requests.ThreadRead)
 async def read(connection: Connection, request: requests.ThreadRead) -> ThreadResult:
     if loaded := _unstored(connection, request.thread_id):
         return ThreadResult(loaded)
     path = connection.store.find(request.thread_id)
     with connection.store.reading(path) as transcript:
         thread = views.stored_thread(transcript)
-        turns = transcript.turns(_active(connection, thread.id)) if request.include_turns else ()
+        turns = (
+            transcript.turns(_active_turn(connection, thread.id)) if request.include_turns else ()
+        )
     thread = replace(thread, path=str(path), updated_at=int(path.stat().st_mtime), turns=turns)
     return ThreadResult(_with_status(connection, thread))
 
 
-@handles(requests.ThreadTurnsList)
 async def list_turns(connection: Connection, request: requests.ThreadTurnsList) -> Page[Turn]:
-    offset, limit = _bounds(request.cursor, request.limit)
+    offset, limit = _offset_and_limit(request.cursor, request.limit)
     if _unstored(connection, request.thread_id):
         return Page(())
-    active = _active(connection, request.thread_id)
+    active = _active_turn(connection, request.thread_id)
     with connection.store.reading(connection.store.find(request.thread_id)) as transcript:
         newest_first = transcript.spans()
         spans = newest_first if request.sort_direction == "desc" else reversed(list(newest_first))
         turns = (transcript.turn(span, active) for span in islice(spans, offset, None))
-        return _page((_viewed(turn, request) for turn in turns), offset, limit)
+        return _page((_with_items_view(turn, request) for turn in turns), offset, limit)
 
 
-@handles(requests.ThreadItemsList)
 async def list_items(
     connection: Connection, request: requests.ThreadItemsList
 ) -> Page[requests.ItemOfTurn]:
-    offset, limit = _bounds(request.cursor, request.limit)
+    offset, limit = _offset_and_limit(request.cursor, request.limit)
     if _unstored(connection, request.thread_id):
         return Page(())
     step = 1 if request.sort_direction == "asc" else -1
@@ -95,7 +90,6 @@ async def list_items(
         return _page(islice(rows, offset, None), offset, limit)
 
 
-@handles(requests.ThreadNameSet)
 async def set_name(connection: Connection, request: requests.ThreadNameSet) -> Empty:
     if not (name := " ".join(request.name.split())):
         raise ProtocolError("a thread's name cannot be empty")
@@ -107,7 +101,6 @@ async def set_name(connection: Connection, request: requests.ThreadNameSet) -> E
     return Empty()
 
 
-@handles(requests.ThreadArchive)
 async def archive(connection: Connection, request: requests.ThreadArchive) -> Empty:
     await connection.threads.unload(request.thread_id)
     connection.store.move(request.thread_id, archived=True)
@@ -115,14 +108,12 @@ async def archive(connection: Connection, request: requests.ThreadArchive) -> Em
     return Empty()
 
 
-@handles(requests.ThreadUnarchive)
 async def unarchive(connection: Connection, request: requests.ThreadUnarchive) -> ThreadResult:
     connection.store.move(request.thread_id, archived=False)
     connection.server.broadcast(notifications.ThreadUnarchived(request.thread_id))
     return await read(connection, requests.ThreadRead(request.thread_id))
 
 
-@handles(requests.ThreadDelete)
 async def delete(connection: Connection, request: requests.ThreadDelete) -> Empty:
     unstored = _unstored(connection, request.thread_id)
     await connection.threads.unload(request.thread_id)
@@ -137,7 +128,6 @@ async def delete(connection: Connection, request: requests.ThreadDelete) -> Empt
     return Empty()
 
 
-@handles(requests.ThreadUnsubscribe)
 async def unsubscribe(
     connection: Connection, request: requests.ThreadUnsubscribe
 ) -> requests.Unsubscribed:
@@ -152,11 +142,10 @@ async def unsubscribe(
     return requests.Unsubscribed("unsubscribed")
 
 
-@handles(requests.UsageRead)
 async def read_usage(connection: Connection, request: requests.UsageRead) -> requests.UsageReport:
     store, since = connection.store, time.time() - request.days * 86400
 
-    def add_up() -> requests.UsageReport:
+    def build_report() -> requests.UsageReport:
         if request.thread_id:
             paths = [str(store.find(request.thread_id))]
         else:
@@ -170,7 +159,38 @@ async def read_usage(connection: Connection, request: requests.UsageRead) -> req
         rows.sort(key=lambda row: (row.day, row.thread_id))
         return requests.UsageReport(tuple(rows), tuple(views.dearest(costly, _COSTLY_RESULTS)))
 
-    return await trio.to_thread.run_sync(add_up, abandon_on_cancel=True)
+    return await trio.to_thread.run_sync(build_report, abandon_on_cancel=True)
+
+
+async def undo_redo_or_revert(connection: Connection, request: requests.ThreadRequest[Any]) -> Any:
+    async with connection.threads.borrow(request.thread_id, connection.caller) as loaded:
+        return await loaded.call(request)
+
+
+async def list_diffs(connection: Connection, request: requests.ThreadDiffsList) -> Page[TurnDiff]:
+    store, services = connection.store, connection.threads.services
+    if (loaded := connection.threads.loaded.get(request.thread_id)) and not loaded.is_stored:
+        return Page(())
+    prompts: dict[str, str] = {}
+    with store.reading(store.find(request.thread_id)) as transcript:
+        edits = reader.standing(reader.edits_in(transcript))
+        turn_id = ""
+        for record in transcript.select(records.TurnBegan, records.ItemRecord):
+            match record:
+                case records.TurnBegan(turn_id):
+                    pass
+                case records.ItemRecord(UserMessage() as message):
+                    prompts.setdefault(turn_id, message.text)
+    diffs, secrets = [], Secrets(connection.caller.home)
+    for turn in edits:
+        settings = load_settings(replace(connection.caller, cwd=Path(turn.workspace)))
+        checkpoints = services.undo.for_workspace(settings)
+        if diff := await checkpoints.diff(turn.before, turn.after):
+            secrets.configure(settings)
+            await secrets.prepare()
+            diff = secrets.redactor.redact(diff)
+            diffs.append(TurnDiff(turn.turn_id, prompts.get(turn.turn_id, ""), diff))
+    return Page(tuple(diffs))
 
 
 def _up_to_project_root(settings: Settings) -> Iterable[str]:
@@ -182,7 +202,7 @@ def _unstored(connection: Connection, thread_id: str) -> Thread | None:
     return loaded.describe() if loaded and not loaded.is_stored else None
 
 
-def _active(connection: Connection, thread_id: str) -> str | None:
+def _active_turn(connection: Connection, thread_id: str) -> str | None:
     loaded = connection.threads.loaded.get(thread_id)
     return loaded.active_turn if loaded else None
 
@@ -192,7 +212,7 @@ def _with_status(connection: Connection, thread: Thread) -> Thread:
     return replace(thread, status=loaded.status) if loaded else thread
 
 
-def _viewed(turn: Turn, request: requests.ThreadTurnsList) -> Turn:
+def _with_items_view(turn: Turn, request: requests.ThreadTurnsList) -> Turn:
     if request.items_view == "full":
         return turn
     prompts = [item for item in turn.items if isinstance(item, UserMessage)]
@@ -201,7 +221,7 @@ def _viewed(turn: Turn, request: requests.ThreadTurnsList) -> Turn:
     return replace(turn, items=items, items_view=request.items_view)
 
 
-def _bounds(cursor: str | None, limit: int) -> tuple[int, int]:
+def _offset_and_limit(cursor: str | None, limit: int) -> tuple[int, int]:
     if cursor is not None and not (cursor.isdecimal() and len(cursor) < 16):
         raise ProtocolError(f"invalid cursor: {cursor}")
     return int(cursor or 0), min(max(limit, 1), _MAX_PAGE)
@@ -212,35 +232,20 @@ def _page(rest: Iterable[Row], offset: int, limit: int) -> Page[Row]:
     return Page(rows[:limit], str(offset + limit) if len(rows) > limit else None)
 
 
-# MERGED actors/server/methods/changes: A thread's file changes: seeing them, and going back through them.
-@handles(requests.ThreadUndo, requests.ThreadRedo, requests.ThreadRevert)
-async def go_back(connection: Connection, request: requests.ThreadRequest[Any]) -> Any:
-    async with connection.threads.borrow(request.thread_id, connection.caller) as loaded:
-        return await loaded.call(request)
-
-
-@handles(requests.ThreadDiffsList)
-async def list_diffs(connection: Connection, request: requests.ThreadDiffsList) -> Page[TurnDiff]:
-    store, services = connection.store, connection.threads.services
-    if (loaded := connection.threads.loaded.get(request.thread_id)) and not loaded.is_stored:
-        return Page(())
-    prompts: dict[str, str] = {}
-    with store.reading(store.find(request.thread_id)) as transcript:
-        made = reader.standing(reader.edits_in(transcript))
-        turn_id = ""
-        for record in transcript.select(records.TurnBegan, records.ItemRecord):
-            match record:
-                case records.TurnBegan(turn_id):
-                    pass
-                case records.ItemRecord(UserMessage() as message):
-                    prompts.setdefault(turn_id, message.text)
-    diffs, secrets = [], Secrets(connection.caller.home)
-    for turn in made:
-        settings = load_settings(replace(connection.caller, cwd=Path(turn.workspace)))
-        checkpoints = services.undo.for_workspace(settings)
-        if diff := await checkpoints.diff(turn.before, turn.after):
-            secrets.configure(settings)
-            await secrets.prepare()
-            diff = secrets.redactor.redact(diff)
-            diffs.append(TurnDiff(turn.turn_id, prompts.get(turn.turn_id, ""), diff))
-    return Page(tuple(diffs))
+HANDLERS: Handlers = {
+    requests.ThreadList: list_stored,
+    requests.ThreadLoadedList: list_loaded,
+    requests.ThreadRead: read,
+    requests.ThreadTurnsList: list_turns,
+    requests.ThreadItemsList: list_items,
+    requests.ThreadNameSet: set_name,
+    requests.ThreadArchive: archive,
+    requests.ThreadUnarchive: unarchive,
+    requests.ThreadDelete: delete,
+    requests.ThreadUnsubscribe: unsubscribe,
+    requests.UsageRead: read_usage,
+    requests.ThreadUndo: undo_redo_or_revert,
+    requests.ThreadRedo: undo_redo_or_revert,
+    requests.ThreadRevert: undo_redo_or_revert,
+    requests.ThreadDiffsList: list_diffs,
+}

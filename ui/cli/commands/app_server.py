@@ -53,7 +53,7 @@ def command(
     if (ws_auth or ws_token_file) and not isinstance(address, WebAddress):
         raise click.UsageError("A token is for ws:// and wss:// alone.")
     if address is None:
-        from triode.actors.server.listeners import serve_standard_streams
+        from triode.actors.server.serving import serve_standard_streams
 
         trio.run(serve_standard_streams, caller)
         return
@@ -93,24 +93,24 @@ async def _listen(
 ) -> None:
     from triode.actors.server import listeners
     from triode.actors.server.app_server import AppServer
-    from triode.actors.server.listeners import serve
-    from triode.actors.server.methods import all_handlers
+    from triode.actors.server.methods import import_all_handlers
+    from triode.actors.server.serving import serve
 
     keep_code()
-    all_handlers()  # Now, so that no client waits for an import.
+    import_all_handlers()
     caller = replace(caller, secrets=tuple(filter(None, (token_file, key))))
     if isinstance(address, Path):
-        opening, hint = listeners.open_unix_door(address), ""
+        opening, hint = listeners.listen_on_unix_socket(address), ""
     else:
         path = token_file or server_folder(caller.home) / "token"
         token = listeners.read_token(path) if token_file else listeners.own_token(path)
         tls = listeners.server_tls(certificate, key) if certificate and key else None
-        opening, hint = listeners.open_tcp_door(address, token, tls), f" with the token in {path}"
-    async with opening as door:
+        opening, hint = listeners.listen_on_tcp(address, token, tls), f" with the token in {path}"
+    async with opening as listening:
 
-        async def intake(server: AppServer, clients: trio.Nursery) -> None:
+        async def accept(server: AppServer, clients: trio.Nursery) -> None:
             with suppress(OSError):  # The daemon's log may be on a full disk.
-                click.echo(f"Listening on {door.url}{hint}", err=True)
-            await listeners.admit(server, caller, door, clients)
+                click.echo(f"Listening on {listening.url}{hint}", err=True)
+            await listeners.accept_clients(server, caller, listening, clients)
 
-        await serve(intake)
+        await serve(accept)

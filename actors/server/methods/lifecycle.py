@@ -1,0 +1,67 @@
+"""Requests that open and close a connection, and that inspect and stop the server."""
+
+import os
+import sys
+
+import trio
+
+from triode.actors.server.connection import Connection, Handlers, ResultWithFollowUp
+from triode.actors.server.threads import LoadedThread
+from triode.actors.system.installation import running_build
+from triode.pipeline.protocol import handshake
+from triode.pipeline.protocol.base import Empty, ProtocolError
+from triode.pipeline.protocol.handshake import ClientInfo, Initialize, Initialized, caller_from
+from triode.version import __version__
+
+
+async def initialize(connection: Connection, request: Initialize) -> Initialized:
+    if connection.initialize_request:
+        raise ProtocolError("Already initialized")
+    if request.caller:
+        caller = caller_from(request.caller, connection.caller)
+        if not caller.cwd.is_dir():
+            raise ProtocolError(
+                f"the server has no folder {caller.cwd}; name one of its folders with -C"
+            )
+        connection.caller = caller
+    connection.initialize_request = request
+    connection.muted = frozenset(request.capabilities.opt_out_notification_methods)
+    return Initialized(
+        user_agent=f"triode/{__version__}",
+        server_info=ClientInfo("triode", __version__),
+        codex_home=str(connection.caller.home),
+        platform_family="unix",
+        platform_os="macos" if sys.platform == "darwin" else sys.platform,
+        build=running_build(),
+    )
+
+
+async def close(connection: Connection, _: handshake.ConnectionClose) -> Empty:
+    async def leave(loaded: LoadedThread) -> None:
+        await connection.end_own_work(loaded)
+        if not loaded.in_use:  # Unload it now, so that another process can take it.
+            await connection.threads.unload(loaded.id)
+
+    async with trio.open_nursery() as leaving:
+        for loaded in connection.close():
+            leaving.start_soon(leave, loaded)
+    return Empty()
+
+
+async def status(connection: Connection, _: handshake.ServerStatusRead) -> handshake.ServerStatus:
+    loaded = connection.threads.loaded.values()
+    busy = tuple(thread.id for thread in loaded if thread.busy)
+    clients = sum(not other.is_closed for other in connection.server.connections) - 1
+    return handshake.ServerStatus(os.getpid(), __version__, clients, len(loaded), busy)
+
+
+async def stop(connection: Connection, _: handshake.ServerStop) -> ResultWithFollowUp:
+    return ResultWithFollowUp(Empty(), connection.server.stopping.set)
+
+
+HANDLERS: Handlers = {
+    Initialize: initialize,
+    handshake.ConnectionClose: close,
+    handshake.ServerStatusRead: status,
+    handshake.ServerStop: stop,
+}

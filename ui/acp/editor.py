@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import trio
 
-from triode.actors.system.channels import PendingRequests
+from triode.actors.server.client import PendingRequests
 from triode.pipeline.errors import explained
 from triode.pipeline.protocol import jsonrpc
 from triode.pipeline.protocol.base import Notification, ProtocolError, Request, Result, Transport

@@ -11,7 +11,7 @@ import msgspec
 import trio
 from msgspec import Struct
 
-from triode.actors.system.channels import PendingRequests
+from triode.actors.server.client import PendingRequests
 from triode.pipeline.batch.runs import BatchOptions, Deferred, Ending, FinishedRun, Run, Spent
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.base import Transport

@@ -1,4 +1,29 @@
-"""Decides what a compaction summarises, and builds the history that follows it."""
+"""Decides what a compaction summarises, and builds the history that follows it.
+
+When a request nears the model's context window, the older part of the history is replaced by a
+summary. `actors/compactor.py` decides when, and calls the model. The steps themselves are here:
+
+1. `choose_split` divides the history into an older and a recent part. It cuts only between steps,
+   since providers refuse a call without its result, or reasoning without what it led to.
+2. `gain` estimates what replacing the older part would free, so a useless compaction is skipped.
+3. The model is sent the older part and `summary_request`. If even that overflows, `halved` shrinks
+   it. If the answer is not `useful`, `digest` writes a summary without a model.
+4. `compacted` builds the new history.
+5. If the recent part alone still overflows, `clipped` shortens its tool results.
+
+The new history holds, in this order:
+
+    the latest message of each prompt layer   unchanged, so project rules are never paraphrased
+    the provider's own compaction item        only where the provider compacts on its side
+    the summary                               with the plan and the files read and changed
+    the user's unfinished requests            unchanged, so the task is never paraphrased
+    the recent part                           unchanged
+
+A request is unfinished if it lies at or after `Conversation.live_from`, which moves forward when a
+turn completes with an answer. Finished requests survive only in the summary, so that the model does
+not do them again. The plan and the lists of files are computed, not left to the model, and so do
+not decay over repeated compactions. All sizes are estimates, from `history.item_tokens`.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -37,11 +62,11 @@ _PREAMBLE = (
 _CHANGED = re.compile(r"\*\*\* (?:Add File|Update File|Delete File|Move to): ([^\n\"\\]+)")
 _READER = re.compile(r"\b(?:cat|head|tail|sed|nl|bat)\s([^|;&<>]*)")
 _FILE_NAME = re.compile(r"(?<!\S)['\"]?([\w./-]*\w\.[A-Za-z]\w*)['\"]?(?![^\s\"}])")
-_MOST_FILES = 60
+_MAX_FILES = 60
 
 
 class Window(Struct, frozen=True):
-    """Sizes in tokens."""
+    """A context window, in tokens: how much may be used, and at which size to compact."""
 
     usable: int
     threshold: int
@@ -53,25 +78,20 @@ class Window(Struct, frozen=True):
 
     @property
     def recent(self) -> int:
+        """How much of the latest history a compaction keeps unchanged."""
         return min(self.threshold // 4, 20_000)
 
     @property
     def summary(self) -> int:
+        """How long a summary should be."""
         return min(self.threshold // 5, 8_000)
 
 
-def _step_starts(history: Sequence[Item]) -> Iterator[int]:
-    """The positions at which a cut parts no call from its result, nor reasoning from its call."""
-    for position in range(1, len(history)):
-        item, previous = history[position], history[position - 1]
-        if not isinstance(item, ToolResult) and not (from_model(previous) and from_model(item)):
-            yield position
-
-
 def choose_split(history: Sequence[Item], keep: int) -> int:
-    """Where the recent part begins: whole steps within `keep` tokens.
+    """Where the recent part begins: it is the last whole steps that fit in `keep` tokens.
 
-    The last step stays however large its results are, as those can be clipped. Its calls cannot.
+    The last step is kept however large its results are, since results can be clipped. It is not
+    kept if its calls alone are too large.
     """
     split, kept, has_results = len(history), 0, False
     for start in reversed(list(_step_starts(history))):
@@ -88,7 +108,7 @@ def choose_split(history: Sequence[Item], keep: int) -> int:
 def gain(conversation: Conversation, split: int, window: Window) -> int:
     """The tokens that a compaction would free, before its summary is counted."""
     older = conversation.history[:split]
-    kept = [*_standing_context(older), *_live_requests(conversation, split, window)]
+    kept = [*_prompt_layers(older), *_unfinished_requests(conversation, split, window)]
     return tokens_in(older) - tokens_in(kept)
 
 
@@ -104,6 +124,7 @@ def halved(older: Sequence[Item]) -> list[Item]:
 
 
 def useful(summary: str, older: Sequence[Item], window: Window) -> bool:
+    """Whether a summary says something, and is clearly shorter than what it replaces."""
     most = max(200, min(window.summary * 3 // 2, tokens_in(older) * 3 // 4))
     return bool(summary.strip()) and text_tokens(summary) <= most
 
@@ -139,9 +160,9 @@ def compacted(
     facts = {"Plan": plan, "Files read": ", ".join(read), "Files changed": ", ".join(changed)}
     carried = "".join(f"\n{name}: {value}" for name, value in facts.items() if value)
     text = f"{_PREAMBLE}\n\n{summary.strip()}" + (carried and f"\n\n## Carried over{carried}")
-    head: list[Item] = [*_standing_context(older), *([hosted] if hosted else [])]
+    head: list[Item] = [*_prompt_layers(older), *([hosted] if hosted else [])]
     head.append(notes.note("summary", text))
-    live = _live_requests(conversation, split, window)
+    live = _unfinished_requests(conversation, split, window)
     finished = _without_warnings(recent[: max(0, conversation.live_from - split)])
     history = (*head, *live, *_without_warnings(recent))
     live_from = len(head) + len(finished)
@@ -164,19 +185,28 @@ def clipped(conversation: Conversation, tokens: int) -> Conversation:
     return replace(conversation, history=tuple(map(shrink, conversation.history)))
 
 
+def _step_starts(history: Sequence[Item]) -> Iterator[int]:
+    """The positions at which a cut parts no call from its result, nor reasoning from its call."""
+    for position in range(1, len(history)):
+        item, previous = history[position], history[position - 1]
+        if not isinstance(item, ToolResult) and not (from_model(previous) and from_model(item)):
+            yield position
+
+
 def _without_warnings(items: Sequence[Item]) -> list[Item]:
     return [item for item in items if item != notes.WINDOW_NEARLY_FULL]
 
 
-def _standing_context(older: Sequence[Item]) -> list[Message]:
+def _prompt_layers(older: Sequence[Item]) -> list[Message]:
     latest = {item.topic: item for item in older if isinstance(item, Message)}
     return [latest[topic] for topic in context.TOPICS if topic in latest]
 
 
-def _live_requests(conversation: Conversation, split: int, window: Window) -> list[Message]:
-    """What the user asked for and has not got yet. Only a flood loses its oldest messages.
+def _unfinished_requests(conversation: Conversation, split: int, window: Window) -> list[Message]:
+    """The user's unfinished requests before `split`.
 
-    Interruptions stay among them, or a request that the user stopped would look pending.
+    The oldest are dropped only if together they fill half the window. Notes of interruptions are
+    kept too, or a request that the user stopped would look pending.
     """
     requests = [
         (position, item)
@@ -208,4 +238,4 @@ def _files_in(items: Sequence[Item]) -> tuple[list[str], list[str]]:
 
 
 def _latest(earlier: Sequence[str], later: Sequence[str]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(reversed([*earlier, *later])))[:_MOST_FILES][::-1]
+    return tuple(dict.fromkeys(reversed([*earlier, *later])))[:_MAX_FILES][::-1]

@@ -33,7 +33,7 @@ class InternalError(TriodeError):
 
 
 def explained(raised: Exception) -> TriodeError:
-    """Any failure as one that can be shown. The traceback of a surprise goes to the log."""
+    """Any failure as one that can be shown. An unexpected one's traceback is logged."""
     error = first_cause(raised)
     if isinstance(error, TriodeError):
         return error
@@ -42,7 +42,8 @@ def explained(raised: Exception) -> TriodeError:
     # Python raises this for any path, argument or variable that it would hand to the system.
     if type(error) is ValueError and "embedded null" in str(error):
         return TriodeError("A path, an argument or a variable cannot hold a NUL character.")
-    import logging  # Late, since the early composer waits for this module.
+    # Imported late, since the terminal loads this module before its first paint.
+    import logging
 
     logging.getLogger(__name__).error("internal error", exc_info=raised)
     files = (h.baseFilename for h in logging.root.handlers if isinstance(h, logging.FileHandler))
@@ -52,5 +53,9 @@ def explained(raised: Exception) -> TriodeError:
 
 
 def tells_of_internal_error(message: str) -> bool:
-    """Warnings and failed turns carry only text, through sub-agents and over the protocol."""
+    """Whether a message reports an `InternalError`.
+
+    The text is all there is to go by, since warnings and failed turns carry no exception through
+    sub-agents or over the protocol.
+    """
     return _INTERNAL in message

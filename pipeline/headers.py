@@ -11,7 +11,7 @@ _NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 def configured_headers(
     values: Mapping[str, str], variables: Mapping[str, str], env: Mapping[str, str]
 ) -> dict[str, str]:
-    """Named in lower case. A header whose variable is not set is left out."""
+    """The headers by lower-case name. One whose variable is not set is left out."""
     from_env = {name: env[variable] for name, variable in variables.items() if env.get(variable)}
     return {name.lower(): value.strip() for name, value in {**values, **from_env}.items()}
 
@@ -21,7 +21,7 @@ def is_header_value(text: str) -> bool:
 
 
 def checked_headers(headers: dict[str, str], receiver: str) -> dict[str, str]:
-    """The HTTP library's own complaint would show the secret."""
+    """Raises for an invalid header, since the HTTP library's own error would show its value."""
     for name, value in headers.items():
         if not (_NAME.fullmatch(name) and is_header_value(value)):
             raise TriodeError(

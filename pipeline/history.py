@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-# MERGED pipeline/history: The conversation as a model sees it, in a form that belongs to no provider.
 Phase = Literal["commentary", "partial_answer", "final_answer"]
 
 
@@ -27,7 +26,7 @@ Part = Text | Image
 
 
 class Native(_Frozen, frozen=True):
-    """Ids, signatures and encrypted state, replayed only to the issuer that made them."""
+    """A provider's own ids, signatures and encrypted state, sent back only to that `issuer`."""
 
     issuer: str
     fields: dict[str, Any]
@@ -91,7 +90,10 @@ def text_of(parts: tuple[Part, ...]) -> str:
 
 
 def image_at(url: str) -> Image | None:
-    """None for a broken address, since that in history would fail every later request."""
+    """The image, or None if its address is invalid.
+
+    An invalid image in the history would fail every later request.
+    """
     if url.startswith(("https://", "http://")):
         return Image(url)
     head, _, data = url.partition(";base64,")
@@ -105,7 +107,8 @@ def image_at(url: str) -> Image | None:
     return Image(f"{head};base64,{data}") if decoded else None
 
 
-# MERGED pipeline/tokens: Sizes by estimate, for what no provider has counted yet.
+# Estimated sizes, for what no provider has counted yet
+
 BYTES_PER_TOKEN = 4
 _PER_IMAGE = 1500
 _PER_ITEM = 8

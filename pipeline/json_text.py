@@ -1,4 +1,4 @@
-"""JSON Lines that any reader splits in the same places."""
+"""JSON as text: encoding it for any reader, reading it from files, and limits on its size."""
 
 import json
 import math
@@ -12,10 +12,19 @@ from msgspec import Struct
 
 from triode.pipeline.config.keys import ConfigError, show
 
-# MERGED pipeline/jsonl: JSON Lines that any reader splits in the same places.
 _encoder = msgspec.json.Encoder()
 # Valid inside a JSON string, but some readers take them for line ends.
 _LOOKALIKES = {c.encode(): b"\\u%04x" % ord(c) for c in "\x85\u2028\u2029"}
+
+
+Kind = TypeVar("Kind")
+
+
+# Limits on JSON from a model, a provider, an MCP server or a client, checked where it enters.
+# Within them, later code may recurse over a value, compute with its numbers and keep it in memory.
+MAX_DEPTH = 128
+MAX_VALUES = 1_000_000  # A value of three bytes, such as `[],`, takes 64 once it is decoded.
+_LARGEST_INTEGER = 2**63 - 1
 
 
 def encode_json(value: object) -> bytes:
@@ -43,12 +52,11 @@ def valid_unicode(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-# MERGED pipeline/json_files: JSON that people write by hand.
-Kind = TypeVar("Kind")
-
-
 def parse_json(text: str, kind: type[Kind], complaint: str) -> Kind:
-    """A fault follows the `complaint`, with a line and a column in place of its offset in bytes."""
+    """Decodes a file that people write by hand.
+
+    An error begins with `complaint`, and gives a line and a column.
+    """
 
     def place(found: re.Match[str]) -> str:
         lines = text.encode()[: int(found[1])].decode(errors="ignore").split("\n")
@@ -62,7 +70,11 @@ def parse_json(text: str, kind: type[Kind], complaint: str) -> Kind:
 
 
 def parse_table(text: str, complaint: str) -> dict[str, Any]:
-    """For a file that runs programs. A key that is given twice would lose its first value."""
+    """As `parse_json`, but refuses a repeated key.
+
+    This is for files that name programs to run, where silently losing the first value could drop a
+    guard.
+    """
 
     def check(pairs: list[tuple[str, Any]]) -> None:
         for name, count in Counter(name for name, _ in pairs).items():
@@ -77,26 +89,18 @@ def parse_table(text: str, complaint: str) -> dict[str, Any]:
     return table
 
 
-# MERGED pipeline/json_limits: Limits on JSON from a model, a provider, an MCP server or a client, checked where it enters.
-#
-# Within them, later code may recurse over a value, compute with its numbers and keep it in memory.
-MAX_DEPTH = 128
-MAX_VALUES = 1_000_000  # A value of three bytes, such as `[],`, takes 64 once it is decoded.
-_LARGEST_INTEGER = 2**63 - 1
-
-
 class OverLimit(ValueError):
     """Its message states the limit."""
 
 
 def check_size(data: bytes) -> None:
-    """Before decoding, which is what takes the memory."""
+    """Call this before decoding, since decoding is what takes the memory."""
     if len(data) > MAX_VALUES and count_values(data) > MAX_VALUES:
         raise OverLimit(f"JSON may hold {MAX_VALUES:,} values at most")
 
 
 def count_values(data: bytes) -> int:
-    """Roughly, and without decoding. It may stop once it is past the limit."""
+    """Roughly how many values the JSON holds, without decoding it. It may stop past the limit."""
     pieces = data.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * MAX_VALUES + 2)
     outside_strings = b"".join(pieces[::2])
     return max(len(pieces) // 2, sum(map(outside_strings.count, b",[{")))
@@ -117,7 +121,7 @@ def too_deep() -> OverLimit:
 
 
 def check_numbers(value: object, name: str = "") -> None:
-    """Those in a struct's own fields. Free-form data, such as a schema, may hold any number."""
+    """Checks the numbers in a struct's own fields. Free-form data may hold any number."""
     match value:
         case Struct():
             names = zip(value.__struct_fields__, value.__struct_encode_fields__, strict=True)

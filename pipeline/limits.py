@@ -1,4 +1,4 @@
-"""What one turn may spend, and when it is only going round in circles."""
+"""What one turn may spend, and when it is only repeating itself."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -33,6 +33,8 @@ def _amount(key: str, limit: float) -> str:
 
 
 class Budget:
+    """Counts a turn's steps, tokens, cost and time against its limits. Each turn has its own."""
+
     def __init__(self, config: Config) -> None:
         self._config = config
         self._used = dict.fromkeys(_UNITS, 0.0)
@@ -40,7 +42,7 @@ class Budget:
         self.steps = 0
 
     def shared(self) -> "Budget":
-        """For a sub-agent, which spends from the same purse and gets its own warnings."""
+        """A sub-agent's budget, which shares these totals but gives its own warnings."""
         other = Budget(self._config)
         other._used = self._used
         return other
@@ -68,11 +70,11 @@ class Budget:
 
 
 class Repeats:
-    """Counts the steps in which a call got the same result again.
+    """Detects a loop, by counting the steps in which a call got the same result again.
 
-    Running the tests after each of ten different edits is no loop. So anything new forgives the
-    repeats that succeeded, and a new patch forgives those that failed too. Waiting on a job is
-    never counted.
+    Running the tests after each of ten different edits is no loop. So any new call or result resets
+    the counts of calls that succeeded, and a new patch also resets those of calls that failed.
+    Waiting on a background job is never counted.
     """
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""What a server offers, and how the model is shown it."""
+"""MCP without the I/O: how a server is reached, its tools and results, and when to ask first."""
 
 import math
 import re
@@ -19,13 +19,32 @@ from triode.pipeline.protocol.base import WireStruct
 from triode.pipeline.sampling import ToolSpec
 from triode.pipeline.wire.adapt import digest
 
-# MERGED pipeline/mcp/catalog: What a server offers, and how the model is shown it.
 _MAX_NAME = 64
 _MAX_DESCRIPTION, _MAX_INSTRUCTIONS = 2000, 120
 
 
+Block = dict[str, Any]
+
+
+_INHERITED_VARIABLES = (
+    "HOME",
+    "PATH",
+    "SHELL",
+    "USER",
+    "LOGNAME",
+    "LANG",
+    "LC_ALL",
+    "TERM",
+    "TMPDIR",
+    "TZ",
+)
+_NETWORK_VARIABLES = re.compile(
+    r"(?i:(https?|all|no)_proxy)|SSL_CERT_(FILE|DIR)|NODE_EXTRA_CA_CERTS"
+)
+
+
 class Hints(WireStruct):
-    """The server's own word. What it leaves unsaid is taken at its worst."""
+    """What a server says of a tool's effects. The defaults assume the worst."""
 
     read_only_hint: bool = False
     destructive_hint: bool = True
@@ -45,6 +64,8 @@ class RemoteTool(WireStruct):
 
 
 class Catalog(Struct, frozen=True):
+    """What one server offers."""
+
     tools: tuple[RemoteTool, ...] = ()
     has_resources: bool = False
     has_prompts: bool = False
@@ -63,11 +84,15 @@ def model_names(tools: Iterable[tuple[str, str]]) -> dict[tuple[str, str], str]:
     }
 
 
-def tools_to_list(servers: Iterable[Sequence[ToolSpec]], room: int) -> list[ToolSpec]:
-    """The smallest that fit, each whole: of half a list, the model would not look for the rest."""
+def tools_to_list(servers: Iterable[Sequence[ToolSpec]], max_bytes: int) -> list[ToolSpec]:
+    """The tools of as many servers as fit in `max_bytes`, smallest server first.
+
+    A server is listed whole or not at all, since a model that sees some of its tools would not
+    search for the rest.
+    """
     chosen: list[ToolSpec] = []
     for specs in sorted(servers, key=tools_bytes):
-        if (room := room - tools_bytes(specs)) >= 0:
+        if (max_bytes := max_bytes - tools_bytes(specs)) >= 0:
             chosen += specs
     return chosen
 
@@ -80,8 +105,8 @@ def introduction(catalogs: Mapping[str, Catalog | None]) -> str:
     return "\n".join(lines) if catalogs else ""
 
 
-# MERGED pipeline/mcp/consent: Which MCP calls go ahead unasked. A server acts outside the sandbox.
 def needs_approval(mode: ApprovalMode, hints: Hints, config: Config) -> bool:
+    """Whether to ask the user before a call. A server acts outside the sandbox."""
     if mode in ("approve", "prompt"):
         return mode == "prompt"
     if hints.read_only_hint:
@@ -93,19 +118,15 @@ def needs_approval(mode: ApprovalMode, hints: Hints, config: Config) -> bool:
     return config.sandbox_mode == "read-only"
 
 
-# MERGED pipeline/mcp/content: What a server returns, as text and pictures for the model.
-Block = dict[str, Any]
-
-
 def blocks_of(result: dict[str, Any]) -> list[Block]:
-    """Of a tool's result, a resource or a prompt."""
+    """The content blocks of a tool's result, a resource or a prompt."""
     blocks: list[Block] = [
         *result.get("content", ()),
         *({"type": "resource", "resource": each} for each in result.get("contents", ())),
         *(message["content"] for message in result.get("messages", ())),
     ]
     structured = result.get("structuredContent")
-    if structured is not None and not _said_already(structured, blocks):
+    if structured is not None and not _is_repeated_as_text(structured, blocks):
         blocks.append({"type": "text", "text": msgspec.json.encode(structured).decode()})
     return blocks
 
@@ -115,38 +136,16 @@ def text_in(blocks: Iterable[Block]) -> str:
 
 
 def pictures_in(blocks: Iterable[Block]) -> Iterator[str]:
-    """Each in base64."""
+    """The base64 data of each image."""
     for block in blocks:
         body = block.get("resource", block)
         if body.get("mimeType", "").startswith("image/") and (data := _data(body)):
             yield data
 
 
-def _text(block: Block) -> str:
-    body = block.get("resource", block)
-    if "text" in body:
-        return str(body["text"])
-    facts = (body.get(key) for key in ("mimeType", "uri", "name", "description"))
-    return f"[{block.get('type')}: {', '.join(filter(None, facts))}]"
-
-
-def _data(body: Block) -> str | None:
-    return body.get("data") or body.get("blob")
-
-
-def _said_already(structured: object, blocks: list[Block]) -> bool:
-    """Servers are meant to repeat it as text, and the model should not pay for both."""
-    if blocks and isinstance(structured, dict) and list(structured) == ["result"]:
-        return True  # How the Python SDK wraps a plain value.
-    for block in blocks:
-        with suppress(msgspec.DecodeError, RecursionError):
-            if msgspec.json.decode(block.get("text", "")) == structured:
-                return True
-    return False
-
-
-# MERGED pipeline/mcp/forms: The form that a server asks the user to fill in.
 class FormField(Struct, frozen=True):
+    """One field of a form that a server asks the user to fill in."""
+
     name: str
     schema: dict[str, Any]
     required: bool
@@ -181,7 +180,7 @@ class FormField(Struct, frozen=True):
         return "\n".join(str(line) for line in lines if line)
 
     def parse(self, text: str) -> Any:
-        """None if it is left out. Raises `ValueError` with what is wanted instead."""
+        """The value, or None if it is left out. A `ValueError` says what is wanted instead."""
         if not text:
             if self.required and self.default is None:
                 raise ValueError("This one is required.")
@@ -218,22 +217,9 @@ def fields_in(schema: dict[str, Any]) -> list[FormField]:
     ]
 
 
-def _options(schema: dict[str, Any]) -> list[tuple[str, Any]]:
-    match schema:
-        case {"oneOf": list(titled)} | {"anyOf": list(titled)}:
-            known = (each for each in titled if isinstance(each, dict) and "const" in each)
-            return [(str(each.get("title", each["const"])), each["const"]) for each in known]
-        case {"enum": list(values)}:
-            return [(str(value), value) for value in values]
-    return []
-
-
-# MERGED pipeline/mcp/route: How a server is reached. Sessions with equal routes share one server.
-_BASICS = ("HOME", "PATH", "SHELL", "USER", "LOGNAME", "LANG", "LC_ALL", "TERM", "TMPDIR", "TZ")
-_NETWORK = re.compile(r"(?i:(https?|all|no)_proxy)|SSL_CERT_(FILE|DIR)|NODE_EXTRA_CA_CERTS")
-
-
 class _Route(Struct, frozen=True, kw_only=True):
+    """How a server is reached. Sessions with equal routes share one server."""
+
     name: str
     home: str
     startup_seconds: float
@@ -262,15 +248,19 @@ Route = Stdio | Http
 
 
 def route_to(name: str, server: McpServer, settings: Settings) -> Route:
-    """Raises if the settings give no way there, or an administrator allows none."""
+    """Raises if the settings are incomplete, or the administrator does not allow the server."""
     caller, allowed = settings.caller, settings.requirements.mcp_servers
     if bool(server.command) == bool(server.url):
         raise TriodeError("it needs either `command` or `url`")
     if allowed is not None and not (name in allowed and allowed[name].admits(server)):
         raise TriodeError("the administrator's requirements.toml does not allow it")
-    env = {key: value for key, value in caller.env.items() if _NETWORK.fullmatch(key)}
+    env = {key: value for key, value in caller.env.items() if _NETWORK_VARIABLES.fullmatch(key)}
     if server.command:
-        env |= {key: caller.env[key] for key in (*_BASICS, *server.env_vars) if key in caller.env}
+        env |= {
+            key: caller.env[key]
+            for key in (*_INHERITED_VARIABLES, *server.env_vars)
+            if key in caller.env
+        }
         return Stdio(
             name=name,
             home=str(caller.home),
@@ -297,6 +287,39 @@ def checked_url(url: str) -> str:
     if not re.fullmatch(r"(?i)https?://[^\s/]+\S*", url):
         raise TriodeError("its `url` must begin with https:// or http://, and hold no space")
     return url
+
+
+def _text(block: Block) -> str:
+    body = block.get("resource", block)
+    if "text" in body:
+        return str(body["text"])
+    facts = (body.get(key) for key in ("mimeType", "uri", "name", "description"))
+    return f"[{block.get('type')}: {', '.join(filter(None, facts))}]"
+
+
+def _data(body: Block) -> str | None:
+    return body.get("data") or body.get("blob")
+
+
+def _is_repeated_as_text(structured: object, blocks: list[Block]) -> bool:
+    """Whether a text block repeats the structured result, which is then not sent twice."""
+    if blocks and isinstance(structured, dict) and list(structured) == ["result"]:
+        return True  # How the Python SDK wraps a plain value.
+    for block in blocks:
+        with suppress(msgspec.DecodeError, RecursionError):
+            if msgspec.json.decode(block.get("text", "")) == structured:
+                return True
+    return False
+
+
+def _options(schema: dict[str, Any]) -> list[tuple[str, Any]]:
+    match schema:
+        case {"oneOf": list(titled)} | {"anyOf": list(titled)}:
+            known = (each for each in titled if isinstance(each, dict) and "const" in each)
+            return [(str(each.get("title", each["const"])), each["const"]) for each in known]
+        case {"enum": list(values)}:
+            return [(str(value), value) for value in values]
+    return []
 
 
 def _headers(name: str, server: McpServer, env: Mapping[str, str]) -> dict[str, str]:

@@ -40,6 +40,8 @@ def with_note(text: str, note: str, replaces: str) -> str:
 
 
 class PastEntry(NamedTuple):
+    """A message, call or result of a stored thread."""
+
     thread_id: str
     number: int
     at: float
@@ -85,7 +87,7 @@ def _described(item: Item) -> tuple[str, str]:
 
 
 def search(entries: Iterable[PastEntry], query: str, limit: int, in_view: Iterable[Item]) -> str:
-    """Those with the most of the query in them, then the latest. Nothing in view is repeated."""
+    """The entries that match the most of the query, latest first, less those already `in_view`."""
     words = set(filter(None, (word.strip("\"'`,?") for word in query.lower().split())))
     if not words:
         raise TriodeError("The query is empty.")
@@ -94,7 +96,7 @@ def search(entries: Iterable[PastEntry], query: str, limit: int, in_view: Iterab
     def matches() -> Iterator[tuple[tuple[int, float, int], PastEntry]]:
         for entry in entries:
             lower = entry.text.lower()
-            # Long words are the rare ones, and so the telling ones.
+            # Long words are the rare ones, so they count for more.
             score = sum(len(word) ** 2 for word in words if word in lower)
             if score and hash(entry.text) not in seen:  # A fork repeats its parent.
                 seen.add(hash(entry.text))
@@ -115,7 +117,7 @@ def _excerpt(text: str, words: set[str]) -> str:
 
 
 def page(entries: Iterable[PastEntry], start: int, most_bytes: int) -> str:
-    """The first entry gets all the room that a result has; more follow while they are short."""
+    """The first entry gets up to `most_bytes`. More follow while the page is short."""
     shown: list[str] = []
     size = 0
     for entry in islice(entries, min(start, 2**31), None):

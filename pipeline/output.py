@@ -1,4 +1,4 @@
-"""A command's output in flat memory: its head, its tail and its true size."""
+"""Shortens a command's output, in bounded memory: for the model, and for live display."""
 
 import re
 from collections.abc import Callable
@@ -9,6 +9,8 @@ _WORD_END = rb"""[\s"',]"""
 
 
 class HeadAndTail:
+    """Keeps the first and the last bytes of a stream, `limit` in all, and counts the rest."""
+
     def __init__(self, limit: int) -> None:
         self.size = 0
         self._half = limit // 2
@@ -79,11 +81,11 @@ def _from_line_start(tail: bytes) -> bytes:
 
 
 class LiveSampler:
-    """Passes on all that a person could follow, and only glimpses of a flood."""
+    """Passes on output at a rate that a person could follow, and only samples of faster output."""
 
     _BURST = 2**18
     _PER_SECOND = 2**16
-    _GLIMPSE = 2**12
+    _SAMPLE_BYTES = 2**12
 
     def __init__(self) -> None:
         self._allowance = float(self._BURST)
@@ -96,9 +98,9 @@ class LiveSampler:
         self._at, self._allowance = now, min(self._BURST, self._allowance + earned)
         if len(data) > self._allowance:
             self.skipping = True
-            if self._allowance < self._GLIMPSE:
+            if self._allowance < self._SAMPLE_BYTES:
                 return b"", False
-            data = _from_line_start(data[-self._GLIMPSE :])
+            data = _from_line_start(data[-self._SAMPLE_BYTES :])
         self._allowance -= len(data)
         skipped, self.skipping = self.skipping, False
         return data, skipped

@@ -1,4 +1,4 @@
-"""The paths that a tool call may have touched. A wrong guess costs one look at the disk."""
+"""Guesses from a command's words, without running it, which paths it touches or runs."""
 
 import os
 import re
@@ -10,40 +10,12 @@ from pathlib import Path
 
 from triode.pipeline.protocol.items import CommandExecution, FileChange, ImageView, ThreadItem
 
-# MERGED pipeline/touched: The paths that a tool call may have touched. A wrong guess costs one look at the disk.
 _WORD = re.compile(r"""'([^'\n]*)'|"([^"\n]*)"|([^\s'"`|&;<>()=:,]+)""")
 _MOST_WORDS = 200
-# The instructions in there are a stranger's, written for work on the dependency itself.
+# Instruction files in these folders were written for work on the dependency itself.
 _THIRD_PARTY = {"node_modules", "site-packages", "vendor", "third_party", ".git"}
 
 
-def paths_named(item: ThreadItem | None) -> list[str]:
-    """Each with its folder too, which is still there if the file is a pattern or was deleted."""
-    match item:
-        case CommandExecution():
-            paths = [os.path.join(item.cwd, ""), *_in_script(item.script, item.cwd)]
-        case FileChange():
-            paths = [path for c in item.changes for path in (c.path, c.kind.move_path) if path]
-        case ImageView():
-            paths = [item.path]
-        case _:
-            return []
-    return list({each for path in paths for each in (path, os.path.dirname(path))})
-
-
-def _in_script(script: str, cwd: str) -> Iterator[str]:
-    previous = ""
-    for found in islice(_WORD.finditer(script), _MOST_WORDS):
-        word = found[found.lastindex or 0]
-        yield (path := os.path.join(cwd, word))
-        cwd, previous = path if previous == "cd" else cwd, word
-
-
-def is_third_party(path: Path) -> bool:
-    return not _THIRD_PARTY.isdisjoint(path.parts)
-
-
-# MERGED pipeline/script_words: Which files a command line may run, going by its words alone.
 _INTERPRETER = re.compile(r"(ba|z|da)?sh|python[\d.]*|node|deno|bun|tsx|ruby|perl|php|source|\.")
 SCRIPT_SUFFIXES = {
     ".sh",
@@ -61,6 +33,28 @@ SCRIPT_SUFFIXES = {
 _LEADING_VARIABLE = re.compile(r"^(\$\w+|\$\{[^}]*\}|\$\(.*\))(?=/)")
 _HOME = re.compile(r"^(~|\$HOME|\$\{HOME\})(?=/)")
 _UNQUOTED = re.compile(r"[^\s'\"`;|&()<>=]+")
+
+
+def paths_named(item: ThreadItem | None) -> list[str]:
+    """The paths that a tool call may have touched.
+
+    A wrong guess costs only a check of the disk. Each path's folder is included, since that exists
+    even if the file is a pattern or was deleted.
+    """
+    match item:
+        case CommandExecution():
+            paths = [os.path.join(item.cwd, ""), *_in_script(item.script, item.cwd)]
+        case FileChange():
+            paths = [path for c in item.changes for path in (c.path, c.kind.move_path) if path]
+        case ImageView():
+            paths = [item.path]
+        case _:
+            return []
+    return list({each for path in paths for each in (path, os.path.dirname(path))})
+
+
+def is_third_party(path: Path) -> bool:
+    return not _THIRD_PARTY.isdisjoint(path.parts)
 
 
 def named_paths(line: str, cwd: Path, root: Path) -> Iterator[tuple[Path, bool]]:
@@ -86,6 +80,14 @@ def absolute_paths(line: str, user_home: Path) -> Iterator[Path]:
             path = _HOME.sub(lambda _: str(user_home), part)
             if path.startswith("/") and "\0" not in path:
                 yield Path(path)
+
+
+def _in_script(script: str, cwd: str) -> Iterator[str]:
+    previous = ""
+    for found in islice(_WORD.finditer(script), _MOST_WORDS):
+        word = found[found.lastindex or 0]
+        yield (path := os.path.join(cwd, word))
+        cwd, previous = path if previous == "cd" else cwd, word
 
 
 def _readings(line: str) -> list[list[str]]:

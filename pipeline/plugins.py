@@ -42,6 +42,8 @@ class PluginManifest(Struct, frozen=True, rename="camel"):
 
 
 class Plugin(Struct, frozen=True, kw_only=True):
+    """An installed bundle of skills, prompts, roles, MCP servers and hooks."""
+
     name: str
     version: str
     description: str
@@ -125,7 +127,7 @@ def location_of(text: str) -> Location:
 
 
 def checked_name(name: str) -> str:
-    """It becomes a folder's."""
+    """Raises unless the name is safe as a folder's name."""
     if not _NAME.fullmatch(name):
         raise TriodeError(f"{show(name)} cannot name a plugin. Use letters, digits, - and _.")
     return name

@@ -1,4 +1,25 @@
-"""Replaces secrets with placeholders, and puts them back into a file that they came from."""
+"""Replaces secrets with placeholders, and puts them back into the file that they came from.
+
+A secret is found in two ways: by its format in any text (`secrets.find_secrets`), or because its
+value is known from the environment, the settings or a .env file (`Redactor.known`). It becomes
+`[redacted:HASH]`. The hash is keyed, so a secret always has the same placeholder, but the
+placeholder is of no use for guessing it. Redacting twice changes nothing more.
+
+Half a secret matches nothing, so text must be redacted wherever it is cut:
+
+- `redact` takes the text on both sides of a cut, and finds secrets that cross it.
+- `shorten` redacts and truncates in one step.
+- `StreamRedactor` holds back the end of each piece while that may be the start of a secret.
+
+Files keep their true bytes, so the model edits text that it has seen only redacted. A patch is
+applied to the redacted text, and `restore` then puts the values back. It refuses if that would copy
+a secret to another file (other than a .env file in the same patch), or leave it in a form that is
+no longer recognised. Commands get no such translation: `refuse_placeholders` stops a call that
+holds a placeholder, which a program would take for the real value.
+
+What the model wrote itself is never redacted, so that the user approves, and the transcript shows,
+what really runs.
+"""
 
 import json
 import re
@@ -34,7 +55,9 @@ _Item = TypeVar("_Item", bound=items.ThreadItem)
 
 
 class Redactor(Struct, frozen=True):
-    # Placeholders are keyed hashes: the same each time, but of no use for guessing a password.
+    """Redacts text, given the secret values that are known. `knowing` returns an extended copy."""
+
+    # Returns the key of the hashes. It is called only once a secret has been found.
     hash_key: Callable[[], bytes]
     known: frozenset[Known] = frozenset()
 
@@ -202,7 +225,7 @@ def placeholders_in(text: str) -> list[str]:
 
 
 def refuse_placeholders(arguments: object) -> None:
-    """A program would take one for the real value, and might write it over that value."""
+    """Raises if there is a placeholder, which a program might write over the real value."""
     if found := placeholders_in(encode_json(arguments).decode()):
         raise TriodeError(
             f"Not run: {found[0]} only stands for a secret that you cannot see. Have the program "

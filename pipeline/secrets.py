@@ -9,7 +9,7 @@ KEY_BEGINS = "-----BEGIN"
 LONGEST_SECRET = 2**13  # A private key of 8,192 bits fits.
 
 # What manuals, tests and development set-ups use in place of a password.
-_STAND_INS = frozenset(
+_DUMMY_PASSWORDS = frozenset(
     {"admin", "administrator", "bar", "baz", "default", "demo", "dev", "development", "empty"}
     | {"foo", "guest", "key", "localhost", "mysql", "none", "null", "p", "pass", "passwd", "port"}
     | {"password", "postgres", "postgresql", "production", "pw", "pwd", "redis", "root", "secret"}
@@ -24,7 +24,7 @@ _TEMPLATE = (
 
 
 def _is_real(value: str) -> bool:
-    return bool(value) and value.lower() not in _STAND_INS and not re.search(_TEMPLATE, value)
+    return bool(value) and value.lower() not in _DUMMY_PASSWORDS and not re.search(_TEMPLATE, value)
 
 
 def is_random(value: str) -> bool:
@@ -129,7 +129,7 @@ def _private_key_lines(text: str) -> Iterator[Span]:
     lines: list[Span] = []
     begun, position = False, 0
     for piece in pieces:
-        # Between two lines there is room for a file's name, or for the headers of a key.
+        # Between two lines there may be a file's name, or the headers of a key.
         adjacent = piece.start() - position <= 300
         if piece["line"] and adjacent:
             lines.append(piece.span())

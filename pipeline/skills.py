@@ -14,52 +14,12 @@ from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.prompt.context import layer_bytes
 from triode.pipeline.protocol.items import SkillInput, UserMessage
 
-# MERGED pipeline/front_matter: Markdown that begins with YAML fields, as people write them rather than as YAML wants them.
 _BLOCK = re.compile(r"\A\s*---[ \t]*\n(.*?)^(?:---|\.\.\.)[ \t]*$", re.DOTALL | re.MULTILINE)
 _KEY = re.compile(r"""^["']?([\w-]+)["']?[ \t]*:""", re.MULTILINE)
 _COMMENT = re.compile(r"^#.*|\s#\s.*", re.MULTILINE)
-_MOST_YAML = 2**14
+_MAX_YAML_CHARS = 2**14
 
 
-def split_front_matter(text: str) -> tuple[dict[str, str], str]:
-    """The top-level fields, each as one line under a key like `argument-hint`, and the rest.
-
-    Each field is read alone, so that a slip in one does not cost the others.
-    """
-    text = re.sub(r"\r\n?", "\n", text)
-    if not (block := _BLOCK.match(text)):
-        return {}, text.strip()
-    _, *parts = _KEY.split(block[1])
-    pairs = zip(parts[::2], parts[1::2], strict=True)
-    fields = {key.lower().replace("_", "-"): " ".join(_value(raw).split()) for key, raw in pairs}
-    return fields, text[block.end() :].strip()
-
-
-def is_on(value: object, default: bool) -> bool:
-    if not isinstance(value, str) or not value:
-        return default
-    return value.lower() in ("true", "yes", "on")
-
-
-def read_yaml(text: str) -> Any:
-    """Every scalar stays text. None if it is not valid."""
-    import yaml
-
-    with suppress(yaml.YAMLError, ValueError, OverflowError, RecursionError):
-        return yaml.load(text, yaml.BaseLoader) if len(text) <= _MOST_YAML else None
-    return None
-
-
-def _value(raw: str) -> str:
-    # Unquoted text stays away from YAML, which would choke on `: ` and cut it off at ` #12`.
-    if raw.lstrip().startswith(("'", '"', "|", ">")):
-        match read_yaml(f"field: {raw.lstrip()}"):
-            case {"field": str(text)}:
-                return valid_unicode(text)
-    return _COMMENT.sub("", raw)
-
-
-# MERGED pipeline/skills: Skills and custom prompts: what their files say, how they are offered and how they are named.
 Scope = Literal["repo", "user", "admin"]
 
 _TOOL_PREFIX = "skill__"
@@ -70,11 +30,11 @@ _PLACEHOLDER = re.compile(r"\$(\$|[1-9](?!\d)|[A-Z][A-Z0-9_]*)")
 # Those that triode reads, and those that only describe.
 _FIELDS = {"name", "description", "argument-hint", "disable-model-invocation", "when-to-use"}
 _FIELDS |= {"license", "version", "author", "homepage", "tags", "metadata", "compatibility"}
-_GUARDS = ("hooks", "disallowed-tools", "disallowedtools")
+_RESTRICTING_FIELDS = ("hooks", "disallowed-tools", "disallowedtools")
 
 
 class Skill(Struct, frozen=True, kw_only=True):
-    """A custom prompt is one too: instructions under a name."""
+    """Instructions under a name, read from a SKILL.md file or from a custom prompt."""
 
     name: str
     description: str
@@ -93,7 +53,7 @@ class Skill(Struct, frozen=True, kw_only=True):
 
     @property
     def warnings(self) -> list[str]:
-        """For when it is used. `allowed-tools` only spares questions, so a skill works without."""
+        """What to tell the user when the skill is used."""
         unused = ", ".join(self.unused_fields)
         return [f"{self.path}: no effect in triode: {unused}."] if unused else []
 
@@ -104,7 +64,7 @@ class Skill(Struct, frozen=True, kw_only=True):
 
 def parse_skill(text: str, path: Path, scope: Scope, plugin: str | None) -> Skill:
     fields, body = split_front_matter(text)
-    if guard := next((key for key in _GUARDS if fields.get(key)), None):
+    if guard := next((key for key in _RESTRICTING_FIELDS if fields.get(key)), None):
         raise TriodeError(f"{path} is not used, since triode cannot enforce its `{guard}`.")
     is_skill_file = path.name.lower() == "skill.md"
     name = _one_word(fields.get("name") or path.parent.name if is_skill_file else path.stem)
@@ -121,35 +81,24 @@ def parse_skill(text: str, path: Path, scope: Scope, plugin: str | None) -> Skil
     )
 
 
-def _one_word(name: str) -> str:
-    return "-".join(re.findall(r"\w+(?:\.\w+)*", name))[:64] or "unnamed"
+def catalogue(skills: Sequence[Skill], max_bytes: int) -> str:
+    """The list of skills for the prompt.
 
-
-def _first_line(body: str) -> str:
-    """A heading only if there is nothing else."""
-    lines = sorted(filter(str.strip, body.splitlines()), key=lambda line: line.startswith("#"))
-    return lines[0].strip("# \t") if lines else ""
-
-
-def catalogue(skills: Sequence[Skill], room: int) -> str:
-    """To fit in `room` bytes, descriptions get shorter, then go, and then names go."""
+    To fit in `max_bytes`, it first shortens descriptions, then drops them, and then drops names.
+    """
     if not skills:
         return ""
     for width in (300, 150, 80, 40):
         lines = (f"{skill.name}: {_shortened(skill.description, width)}" for skill in skills)
-        if layer_bytes(text := "\n".join([_HOW, *lines])) <= room:
+        if layer_bytes(text := "\n".join([_HOW, *lines])) <= max_bytes:
             return text
     text = f"{_HOW} tool_search finds all {len(skills)} by what they do."
     for place, skill in enumerate(skills):
         longer = f"{text}{',' if place else ' They include:'} {skill.name}"
-        if layer_bytes(longer) > room:
+        if layer_bytes(longer) > max_bytes:
             break
         text = longer
     return text
-
-
-def _shortened(text: str, width: int) -> str:
-    return text if len(text) <= width else text[:width].rsplit(" ", 1)[0] + "…"
 
 
 def words_after(sigils: str, text: str) -> list[str]:
@@ -182,7 +131,10 @@ def split_command(text: str) -> tuple[str, str] | None:
 
 
 def filled(template: str, arguments: str) -> str:
-    """A placeholder with no value stays, since it may be a shell's variable or a price."""
+    """A prompt with its arguments filled in.
+
+    A placeholder with no value stays, since it may be a shell variable or a price.
+    """
     try:
         words = shlex.split(arguments)
     except ValueError:  # An apostrophe, most likely.
@@ -191,3 +143,56 @@ def filled(template: str, arguments: str) -> str:
     values |= {str(place): word for place, word in enumerate(words, 1)}
     values |= {"ARGUMENTS": arguments, "$": "$"}
     return _PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), template)
+
+
+def split_front_matter(text: str) -> tuple[dict[str, str], str]:
+    """A Markdown file's top-level YAML fields, each on one line, and the text after them.
+
+    Keys are spelled like `argument-hint`. People seldom write valid YAML here, so each field is
+    read alone, and a mistake in one does not lose the others.
+    """
+    text = re.sub(r"\r\n?", "\n", text)
+    if not (block := _BLOCK.match(text)):
+        return {}, text.strip()
+    _, *parts = _KEY.split(block[1])
+    pairs = zip(parts[::2], parts[1::2], strict=True)
+    fields = {key.lower().replace("_", "-"): " ".join(_value(raw).split()) for key, raw in pairs}
+    return fields, text[block.end() :].strip()
+
+
+def is_on(value: object, default: bool) -> bool:
+    if not isinstance(value, str) or not value:
+        return default
+    return value.lower() in ("true", "yes", "on")
+
+
+def read_yaml(text: str) -> Any:
+    """Every scalar stays text. None if it is not valid."""
+    import yaml
+
+    with suppress(yaml.YAMLError, ValueError, OverflowError, RecursionError):
+        return yaml.load(text, yaml.BaseLoader) if len(text) <= _MAX_YAML_CHARS else None
+    return None
+
+
+def _value(raw: str) -> str:
+    # Unquoted text stays away from YAML, which would choke on `: ` and cut it off at ` #12`.
+    if raw.lstrip().startswith(("'", '"', "|", ">")):
+        match read_yaml(f"field: {raw.lstrip()}"):
+            case {"field": str(text)}:
+                return valid_unicode(text)
+    return _COMMENT.sub("", raw)
+
+
+def _one_word(name: str) -> str:
+    return "-".join(re.findall(r"\w+(?:\.\w+)*", name))[:64] or "unnamed"
+
+
+def _first_line(body: str) -> str:
+    """A heading only if there is nothing else."""
+    lines = sorted(filter(str.strip, body.splitlines()), key=lambda line: line.startswith("#"))
+    return lines[0].strip("# \t") if lines else ""
+
+
+def _shortened(text: str, width: int) -> str:
+    return text if len(text) <= width else text[:width].rsplit(" ", 1)[0] + "…"

@@ -1,4 +1,7 @@
-"""What a sub-agent is for, and the settings that follow. A role can only take rights away."""
+"""Sub-agents as data: their roles, their paths in the tree, and the messages between them.
+
+A path names each agent: `/root` is the user's thread, and `/root/a/b` is a child of `/root/a`.
+"""
 
 import itertools
 import re
@@ -22,10 +25,18 @@ from triode.pipeline.prompt.notes import note
 from triode.pipeline.protocol import items, questions
 from triode.pipeline.protocol.extensions import ROOT, AgentSummary
 
+_SUB_AGENT_INSTRUCTIONS = """\
+You are the sub-agent {path}, working for {parent}. Your final answer goes to it, not to the \
+user, and is all that it sees of your work, so make it complete and brief. Your background \
+commands end when you answer."""
+_COSMETIC_KEYS = {"nickname_candidates", "color"}
 
-# MERGED pipeline/agents/roles: What a sub-agent is for, and the settings that follow. A role can only take rights away.
+
+_MAX_ACTIVITY_CHARS = 200
+
+
 class Role(Struct, frozen=True, omit_defaults=True):
-    """The fields are the keys of a role's file."""
+    """What a sub-agent is for. It can only take rights away. The fields are its file's keys."""
 
     name: str
     description: str = ""
@@ -69,11 +80,6 @@ BUILT_IN = (
         "code and the lines of its output that matter.",
     ),
 )
-_SUB_AGENT = """\
-You are the sub-agent {path}, working for {parent}. Your final answer goes to it, not to the \
-user, and is all that it sees of your work, so make it complete and brief. Your background \
-commands end when you answer."""
-_LOOKS = {"nickname_candidates", "color"}
 
 
 def parse_role(file: Path, table: Table) -> tuple[Role, list[str]]:
@@ -83,25 +89,8 @@ def parse_role(file: Path, table: Table) -> tuple[Role, list[str]]:
     for key, value in leaves({name: table[name] for name in table if name not in known}):
         if _would_restrict(key, value, role):
             raise ConfigError(f"{file}: a role cannot enforce {join_key(key)}. Remove it.")
-    unused = ", ".join(sorted(table.keys() - known.keys() - _LOOKS))
+    unused = ", ".join(sorted(table.keys() - known.keys() - _COSMETIC_KEYS))
     return role, [f"{file}: no effect in a role: {unused}."] if unused else []
-
-
-def _would_restrict(key: Key, value: object, role: Role) -> bool:
-    if key == ("sandbox_workspace_write", "network_access") and role.sandbox_mode == "read-only":
-        return False
-    if key[-1] in ("allow", "writable_roots"):
-        return False
-    if key[0] == "mcp_servers":
-        return key[-1] in ("enabled_tools", "disabled_tools") or (key[-1], value) == (
-            "enabled",
-            False,
-        )
-    is_guard = key[0] in ("hooks", "default_permissions") or (key[-1], value) == (
-        "shell_tool",
-        False,
-    )
-    return is_guard or may_restrict(key, value)
 
 
 def role_named(roles: Iterable[Role], name: str) -> Role:
@@ -114,7 +103,7 @@ def role_named(roles: Iterable[Role], name: str) -> Role:
 
 def child_settings(parent: Settings, users_own: str | None, role: Role, path: str) -> Settings:
     """`users_own` are the developer instructions of the user's thread."""
-    place = _SUB_AGENT.format(path=path, parent=path.rpartition("/")[0])
+    place = _SUB_AGENT_INSTRUCTIONS.format(path=path, parent=path.rpartition("/")[0])
     config = replace(
         parent.config,
         model=role.model or parent.config.model,
@@ -134,9 +123,8 @@ def child_settings(parent: Settings, users_own: str | None, role: Role, path: st
     return settings
 
 
-# MERGED pipeline/agents/letters: What agents hear from each other.
 def task(text: str) -> Message:
-    """Plain, as the user's words are, so that compaction keeps it whole."""
+    """The task for a sub-agent. It has no topic, like a user's message, so compaction keeps it."""
     return Message("user", (Text(text),))
 
 
@@ -145,6 +133,7 @@ def message(sender: str, text: str) -> Message:
 
 
 def report(agent: AgentSummary) -> Message:
+    """What a parent is told when its sub-agent's turn ends."""
     return note("agent_result", f"{agent.path} {agent.status}.\n{agent.message}".strip())
 
 
@@ -153,7 +142,6 @@ def inherited(history: Sequence[Item]) -> tuple[Item, ...]:
     return tuple(itertools.dropwhile(from_model, reversed(history)))[::-1]
 
 
-# MERGED pipeline/agents/roster: Who is in a thread's tree of agents. Paths name them: `/root`, `/root/a`, `/root/a/b`.
 class Member(Struct, frozen=True):
     """All that it takes to load a sub-agent again, besides its transcript."""
 
@@ -163,6 +151,8 @@ class Member(Struct, frozen=True):
 
 
 class Roster(Struct, frozen=True):
+    """The stored list of a thread's sub-agents."""
+
     format: Literal[1]
     members: tuple[Member, ...]
 
@@ -188,16 +178,15 @@ def find_path(target: str, asker: str, paths: Container[str]) -> str | None:
     return next((path for path in meant if path == ROOT or path in paths), None)
 
 
-# MERGED pipeline/agents/showing: A sub-agent's doings, in the words that its user sees.
-_LINE = 200
-
-
 def activity(item: items.ThreadItem) -> str | None:
+    """What a sub-agent is doing, in one line for the user."""
     match item:
         case items.CommandExecution():
-            return f"$ {item.script[:_LINE]}"
+            return f"$ {item.script[:_MAX_ACTIVITY_CHARS]}"
         case items.FileChange():
-            return f"editing {', '.join(Path(change.path).name for change in item.changes)}"[:_LINE]
+            return f"editing {', '.join(Path(change.path).name for change in item.changes)}"[
+                :_MAX_ACTIVITY_CHARS
+            ]
         case items.McpToolCall():
             return f"{item.server}.{item.tool}"
         case items.CollabAgentToolCall(tool="wait"):
@@ -218,3 +207,15 @@ def asked_by(path: str, request: Any) -> questions.ServerRequest[Any]:
         )
     asked: questions.ServerRequest[Any] = replace(request, **changes)
     return asked
+
+
+def _would_restrict(key: Key, value: object, role: Role) -> bool:
+    if key == ("sandbox_workspace_write", "network_access") and role.sandbox_mode == "read-only":
+        return False
+    if key[-1] in ("allow", "writable_roots"):
+        return False
+    name, is_off = key[-1], value is False
+    if key[0] == "mcp_servers":
+        return name in ("enabled_tools", "disabled_tools") or (name == "enabled" and is_off)
+    is_guard = key[0] in ("hooks", "default_permissions") or (name == "shell_tool" and is_off)
+    return is_guard or may_restrict(key, value)

@@ -16,7 +16,7 @@ _RENAMED: dict[Key, Key] = {
     ("features", "undo"): ("undo", "enabled"),
 }
 _SEARCH_SWITCHES = {("tools", "web_search"), ("features", "web_search_request")}
-_QUESTIONS = {"sandbox_approval", "rules", "request_permissions"}
+_APPROVAL_KINDS = {"sandbox_approval", "rules", "request_permissions"}
 _TRANSPORTS = (
     "stdio",
     "local",
@@ -27,8 +27,8 @@ _TRANSPORTS = (
     "streamableHttp",
 )
 
-# Codex's own state and looks, and switches for what triode always or never does.
-_QUIET = """
+# Codex's own state and appearance, and switches for what triode always or never does.
+_IGNORED_SILENTLY = """
     analytics feedback notice features windows windows_wsl_setup_acknowledged file_opener
     check_for_update_on_startup cli_auth_credentials_store mcp_oauth_* chatgpt_base_url
     forced_login_method forced_chatgpt_workspace_id preferred_auth_method disable_paste_burst
@@ -44,8 +44,9 @@ _QUIET = """
     mcp_servers.*.name mcp_servers.*.title mcp_servers.*.description mcp_servers.*.note*
     mcp_servers.*.icon* mcp_servers.*.comment* mcp_servers.*._* mcp_servers.*.$*
 """
-# A user would miss these. Those of a server neither change what runs nor hold it back.
-_NOTICED = """
+# A user would notice that these have no effect. Those of an MCP server neither change what runs nor
+# restrict it, so the server can still start.
+_IGNORED_WITH_NOTICE = """
     agents.* skills.* plugins.*.* apps memories.* history otel tools
     model_catalog_json model_max_output_tokens
     background_terminal_max_timeout commit_attribution experimental_compact_prompt_file
@@ -59,7 +60,7 @@ _NOTICED = """
 
 
 def translate(source: str, values: dict[Key, Any]) -> tuple[dict[Key, Any], list[str]]:
-    """The same settings in triode's spelling, and notices. Where both stand, triode's wins."""
+    """The same settings in triode's spelling, and notices. If both are set, triode's wins."""
     kept: dict[Key, Any] = {}
     derived: dict[Key, Any] = {}
     notices = []
@@ -77,7 +78,7 @@ def translate(source: str, values: dict[Key, Any]) -> tuple[dict[Key, Any], list
                 derived[key] = "auto_review"
             case ("approval_policy", "granular" | "reject" as form, kind), bool():
                 derived.setdefault(key[:1], "on-request")
-                if kind in _QUESTIONS and value == (form == "reject"):
+                if kind in _APPROVAL_KINDS and value == (form == "reject"):
                     derived[key[:1]] = "never"
                     notices.append(f'{source}: {join_key(key[:2])} is taken as "never".')
                 elif value == (form == "reject"):
@@ -108,7 +109,7 @@ def translate(source: str, values: dict[Key, Any]) -> tuple[dict[Key, Any], list
 
 
 def _skill_switch(source: str, switch: Any, notices: list[str]) -> Any:
-    """The unknown key may be a misspelling of the one that switches the skill off."""
+    """An entry with an unknown key is off by default, since that may be a misspelt `enabled`."""
     known = {"name", "path", "enabled"}
     if not (isinstance(switch, dict) and (unknown := sorted(switch.keys() - known))):
         return switch
@@ -118,12 +119,12 @@ def _skill_switch(source: str, switch: Any, notices: list[str]) -> Any:
 
 def is_quiet(key: Key) -> bool:
     """Whether this is a key of Codex's whose lack of effect no user would notice."""
-    return _find(_QUIET, key) is not None
+    return _find(_IGNORED_SILENTLY, key) is not None
 
 
 def missed(key: Key) -> str | None:
     """The name of the Codex setting that `key` is part of, if a user should hear it is unused."""
-    return _find(_NOTICED, key)
+    return _find(_IGNORED_WITH_NOTICE, key)
 
 
 def _find(patterns: str, key: Key) -> str | None:

@@ -1,4 +1,10 @@
-"""One source of settings is a layer. Layers are checked alone, then laid over each other."""
+"""Layers of settings: how each is read and checked alone, and how they are combined.
+
+A layer holds the values of one source: a file, the environment or the flags. It is flat, with one
+entry for each dotted key, so a stronger layer replaces single values and never a whole table. A
+wrong value is an error. An unknown key is only a warning, unless ignoring it could widen what
+commands may do (`may_restrict`).
+"""
 
 import os
 import re
@@ -29,7 +35,6 @@ from triode.pipeline.config.keys import (
 from triode.pipeline.config.schema import Config
 from triode.pipeline.config.settings import Caller
 
-# MERGED pipeline/config/check: Checks values against the schema, and says in a user's words what is wrong.
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 _BOUNDS = {"gt": "above", "ge": "from", "lt": "below", "le": "up to", "pattern": "matching"}
 _SECRETS = ("token", "key", "secret", "password", "headers", "set")
@@ -38,6 +43,161 @@ _RESTRICTING_WORDS = re.compile(
 )
 SANDBOX_TABLES = ("sandbox", "sandbox_workspace_write", "network", "shell_environment_policy")
 _STRICT_VALUES = ("read-only", "untrusted", "deny", "none", "core")
+
+
+# Names of the sources that are not files. Settings are "given" by flags, by a call of the Python
+# API, or in a client's request.
+GIVEN = "the given settings"
+THREAD = "the resumed thread"
+_PATHS = {
+    ("model_instructions_file",),
+    ("sandbox", "deny_read"),
+    ("sandbox_workspace_write", "writable_roots"),
+    ("agent_roles", "*", "config_file"),
+    ("model_providers", "*", "ca_file"),
+    ("model_providers", "*", "auth", "cwd"),
+    ("mcp_servers", "*", "cwd"),
+}
+# A higher layer adds to these lists, so that it never lifts a denial by accident.
+DENIALS = {
+    ("sandbox", "deny_read"),
+    ("network", "deny"),
+    ("shell_environment_policy", "exclude"),
+}
+_CUMULATIVE = {*DENIALS, ("sandbox_workspace_write", "writable_roots")}
+
+
+# The time and memory that tomllib spends on a dotted key grow with the square of its length.
+_ENDLESS_KEY = r"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){200}"""
+_PREFIX = "TRIODE_"
+# Where triode keeps its files, a likely `env_key`, and what it tells the commands that it runs.
+_NOT_SETTINGS = {"HOME", "API_KEY", "THREAD_ID", "SANDBOX"}
+_SWITCHES = {"1": True, "true": True, "yes": True, "on": True}
+_SWITCHES |= {"0": False, "false": False, "no": False, "off": False}
+
+
+_PROVIDER_KEYS = {("model_provider",), ("oss",)}
+
+
+class Layer(Struct, frozen=True):
+    """The checked values of one source, such as a file, the environment or the flags."""
+
+    source: str
+    values: dict[Key, Any]
+    warnings: tuple[str, ...] = ()
+
+    def without(self, keys: Container[Key]) -> "Layer":
+        kept = {key: value for key, value in self.values.items() if key not in keys}
+        return Layer(self.source, kept, self.warnings)
+
+    def under(self, table: str) -> list[Key]:
+        return [key for key in self.values if key[0] == table]
+
+    def warning(self, text: str) -> "Layer":
+        return Layer(self.source, self.values, (*self.warnings, f"{self.source}: {text}"))
+
+
+def make_layer(
+    source: str, values: Iterable[tuple[Key, Any]], folder: Path, caller: Caller
+) -> Layer:
+    """Check one source's values. Its relative paths start at `folder`."""
+    ours, warnings = codex.translate(source, dict(values))
+    checked, unused = {}, set()
+    refused: dict[Key, Any] = {}
+    for key, value in ours.items():
+        if is_known(Config, source, key, value):
+            checked[key] = _with_paths(key, value, folder, caller)
+        elif codex.is_quiet(key):
+            continue
+        elif _is_misplaced(key, value) and not caller.strict_config:
+            warnings.append(unknown_key(Config, source, key))
+        elif switch := _switch_for(key, value):
+            refused[switch] = False
+            problem = unknown_key(Config, source, key)
+            if caller.strict_config or ours.get((*key[:2], "required")) is True:
+                raise ConfigError(problem)
+            warnings.append(f"{problem} It could limit what runs, so {key[1]} is switched off.")
+        elif name := codex.missed(key):
+            unused.add(name)
+        elif caller.strict_config:
+            raise ConfigError(unknown_key(Config, source, key))
+        elif value == "read-only":  # Refusing to write is the one safe reading of it.
+            refused["sandbox_mode",] = value
+            warnings.append(f"{unknown_key(Config, source, key)} The sandbox is read-only.")
+        elif may_restrict(key, value) or key[:3:2] == ("model_providers", "auth"):
+            raise ConfigError(
+                f"{unknown_key(Config, source, key)} Ignoring it could change what runs or what "
+                "commands may do, so correct it or remove it."
+            )
+        else:
+            warnings.append(unknown_key(Config, source, key))
+    if unused:
+        warnings.append(f"{source}: no effect in triode: {', '.join(sorted(unused))}.")
+    return Layer(source, checked | refused, tuple(dict.fromkeys(warnings)))
+
+
+def combine(layers: Iterable[Layer]) -> tuple[Config, dict[str, str]]:
+    """The settings that layers give, weakest first, and where each key was set."""
+    values: dict[Key, Any] = {}
+    origins = {}
+    for layer in layers:
+        for key, value in layer.values.items():
+            if key[0] == "hooks":
+                value = [*values.get(key, ()), *({**g, "source": layer.source} for g in value)]
+            elif key in _CUMULATIVE:
+                value = list(dict.fromkeys([*values.get(key, ()), *value]))
+            values[key] = value
+            origins[join_key(key)] = layer.source
+    try:
+        return msgspec.convert(nest(values.items()), Config), origins
+    except msgspec.ValidationError as error:
+        problem, _, table = str(error).partition(" - at `$.")
+        table = table.rstrip("`").partition("[")[0]
+        sources = dict.fromkeys(source for key, source in origins.items() if key.startswith(table))
+        raise ConfigError(f"{', '.join(sources)}: {table}: {problem}") from None
+
+
+def resolve(path: str, folder: Path, caller: Caller) -> str:
+    """The path made absolute from `folder`, with `~` as the caller's home."""
+    if "\0" in path:
+        raise ConfigError(f"The path {show(path)} holds a NUL character.")
+    if path.partition("/")[0] == "~":
+        path = f"{caller.user_home}{path[1:]}"
+    return os.path.normpath(folder / path)
+
+
+def follow_provider(layers: Sequence[Layer]) -> list[Layer]:
+    """Drop the model and provider of each layer whose provider a stronger layer replaces."""
+    kept: list[Layer] = []
+    for layer in layers:
+        if layer.values.keys() & _PROVIDER_KEYS:
+            _check_one_provider(layer)
+            kept = [_below(layer, weaker) for weaker in kept]
+        kept.append(layer)
+    return kept
+
+
+def check_together(config: Config, origins: dict[str, str]) -> Iterator[str]:
+    """Raise for settings that contradict each other, and warn of any that has no effect."""
+    window, limit = config.model_context_window, config.model_auto_compact_token_limit
+    if window and limit and limit >= window:
+        raise ConfigError(
+            f"{origins['model_auto_compact_token_limit']}: model_auto_compact_token_limit "
+            f"({limit}) must be below model_context_window "
+            f"({window}, from {origins['model_context_window']})."
+        )
+    if config.approvals_reviewer == "auto_review" and config.approval_policy == "never":
+        yield (
+            f"{origins['approvals_reviewer']}: approvals_reviewer has nothing to review, "
+            'since approval_policy is "never".'
+        )
+    if config.sandbox_mode == "danger-full-access":
+        for key, paths in (
+            ("sandbox.deny_read", config.sandbox.deny_read),
+            ("network.deny", config.network.deny),
+        ):
+            if paths:
+                yield f'{origins[key]}: {key} is not enforced under "danger-full-access".'
 
 
 def may_restrict(key: Key, value: object) -> bool:
@@ -96,6 +256,41 @@ def unknown_key(schema: type, source: str, key: Key) -> str:
     return f"{message} Did you mean {join_key(guess if guess[-1] == name else known + guess)}?"
 
 
+def parse_toml(source: str, text: str) -> Table:
+    if text.count(".") >= 200 and re.search(_ENDLESS_KEY, text):
+        raise ConfigError(f"{source} nests too deeply.")
+    try:
+        return tomllib.loads(text)
+    except ValueError as error:
+        raise ConfigError(f"{source} is not valid TOML: {error}.") from None
+    except RecursionError:
+        raise ConfigError(f"{source} nests too deeply.") from None
+
+
+def parse_override(text: str) -> tuple[str, Any]:
+    """The key and value of `-c key=value`."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not equals:
+        raise ConfigError(f"-c takes key=value, and {text!r} has no equals sign.")
+    return key, _parse_value(split_key(key), value)
+
+
+def dotted_values(overrides: Mapping[str, Any]) -> Iterator[tuple[Key, Any]]:
+    """The values of a mapping whose keys may be dotted and whose values may be tables."""
+    for dotted, value in overrides.items():
+        *above, name = split_key(dotted)
+        yield from leaves({name: value}, tuple(above))
+
+
+def variable_values(env: Mapping[str, str]) -> Iterator[tuple[str, Key, Any]]:
+    """The name, key and value of each variable that is a setting. An empty one is not set."""
+    for variable, text in env.items():
+        name = variable.removeprefix(_PREFIX)
+        if name != variable and text and _is_setting(name):
+            key = _variable_key(name)
+            yield variable, key, _parse_value(key, text)
+
+
 def _nearest(name: str, kind: Any) -> Key | None:
     from difflib import get_close_matches
 
@@ -133,85 +328,11 @@ def _found(key: Key, value: object) -> str:
     return text if len(text) <= 80 else text[:80] + "…"
 
 
-# MERGED pipeline/config/layers: One source of settings is a layer. Layers are checked alone, then laid over each other.
-# By flags, by a call of the Python API, or in a client's request.
-GIVEN = "the given settings"
-THREAD = "the resumed thread"
-_PATHS = {
-    ("model_instructions_file",),
-    ("sandbox", "deny_read"),
-    ("sandbox_workspace_write", "writable_roots"),
-    ("agent_roles", "*", "config_file"),
-    ("model_providers", "*", "ca_file"),
-    ("model_providers", "*", "auth", "cwd"),
-    ("mcp_servers", "*", "cwd"),
-}
-# A higher layer adds to these lists, so that it never lifts a denial by accident.
-DENIALS = {
-    ("sandbox", "deny_read"),
-    ("network", "deny"),
-    ("shell_environment_policy", "exclude"),
-}
-_ADDED_UP = {*DENIALS, ("sandbox_workspace_write", "writable_roots")}
-
-
-class Layer(Struct, frozen=True):
-    source: str
-    values: dict[Key, Any]
-    warnings: tuple[str, ...] = ()
-
-    def without(self, keys: Container[Key]) -> "Layer":
-        kept = {key: value for key, value in self.values.items() if key not in keys}
-        return Layer(self.source, kept, self.warnings)
-
-    def under(self, table: str) -> list[Key]:
-        return [key for key in self.values if key[0] == table]
-
-    def warning(self, text: str) -> "Layer":
-        return Layer(self.source, self.values, (*self.warnings, f"{self.source}: {text}"))
-
-
-def make_layer(
-    source: str, values: Iterable[tuple[Key, Any]], folder: Path, caller: Caller
-) -> Layer:
-    """Check one source's values. Its relative paths start at `folder`."""
-    ours, warnings = codex.translate(source, dict(values))
-    checked, unused = {}, set()
-    refused: dict[Key, Any] = {}
-    for key, value in ours.items():
-        if is_known(Config, source, key, value):
-            checked[key] = _with_paths(key, value, folder, caller)
-        elif codex.is_quiet(key):
-            continue
-        elif _is_misplaced(key, value) and not caller.strict_config:
-            warnings.append(unknown_key(Config, source, key))
-        elif switch := _switch_for(key, value):
-            refused[switch] = False
-            problem = unknown_key(Config, source, key)
-            if caller.strict_config or ours.get((*key[:2], "required")) is True:
-                raise ConfigError(problem)
-            warnings.append(f"{problem} It could limit what runs, so {key[1]} is switched off.")
-        elif name := codex.missed(key):
-            unused.add(name)
-        elif caller.strict_config:
-            raise ConfigError(unknown_key(Config, source, key))
-        elif value == "read-only":  # Refusing to write is the one safe reading of it.
-            refused["sandbox_mode",] = value
-            warnings.append(f"{unknown_key(Config, source, key)} The sandbox is read-only.")
-        elif may_restrict(key, value) or key[:3:2] == ("model_providers", "auth"):
-            raise ConfigError(
-                f"{unknown_key(Config, source, key)} Ignoring it could change what runs or what "
-                "commands may do, so correct it or remove it."
-            )
-        else:
-            warnings.append(unknown_key(Config, source, key))
-    if unused:
-        warnings.append(f"{source}: no effect in triode: {', '.join(sorted(unused))}.")
-    return Layer(source, checked | refused, tuple(dict.fromkeys(warnings)))
-
-
 def _is_misplaced(unknown: Key, value: object) -> bool:
-    """A line that is added at the end of a file lands in its last table, and says nothing of it."""
+    """Whether this is a harmless setting that was meant for the top level.
+
+    A line that is added at the end of a TOML file lands in the file's last table.
+    """
     if unknown[0] not in ("mcp_servers", "plugins", *SANDBOX_TABLES):
         return False
     name = unknown[-1:]
@@ -229,91 +350,18 @@ def _switch_for(unknown: Key, value: object) -> Key | None:
     return None
 
 
-def resolve(path: str, folder: Path, caller: Caller) -> str:
-    if "\0" in path:
-        raise ConfigError(f"The path {show(path)} holds a NUL character.")
-    if path.partition("/")[0] == "~":
-        path = f"{caller.user_home}{path[1:]}"
-    return os.path.normpath(folder / path)
-
-
-def combine(layers: Iterable[Layer]) -> tuple[Config, dict[str, str]]:
-    """The settings that layers give, weakest first, and where each key was set."""
-    values: dict[Key, Any] = {}
-    origins = {}
-    for layer in layers:
-        for key, value in layer.values.items():
-            if key[0] == "hooks":
-                value = [*values.get(key, ()), *({**g, "source": layer.source} for g in value)]
-            elif key in _ADDED_UP:
-                value = list(dict.fromkeys([*values.get(key, ()), *value]))
-            values[key] = value
-            origins[join_key(key)] = layer.source
-    try:
-        return msgspec.convert(nest(values.items()), Config), origins
-    except msgspec.ValidationError as error:
-        problem, _, table = str(error).partition(" - at `$.")
-        table = table.rstrip("`").partition("[")[0]
-        sources = dict.fromkeys(source for key, source in origins.items() if key.startswith(table))
-        raise ConfigError(f"{', '.join(sources)}: {table}: {problem}") from None
-
-
 def _with_paths(key: Key, value: Any, folder: Path, caller: Caller) -> Any:
     is_model_file = key == ("model",) and value.startswith(("./", "../", "~/"))
     if not (is_model_file or key in _PATHS or (key[0], "*", *key[2:]) in _PATHS):
         return value
     if key == ("sandbox", "deny_read"):  # Nobody means the `.env` beside their config file.
         if folder.name not in (".triode", ".codex") or folder == caller.home:
-            return value  # Placed for each run, by `places.denied`.
+            # It stays relative, and is resolved against the workspace of each run.
+            return value
         folder = folder.parent
     if isinstance(value, str):
         return resolve(value, folder, caller)
     return [resolve(path, folder, caller) for path in value]
-
-
-# MERGED pipeline/config/sources: Turns a file's text, a flag or a variable into keys and values.
-# The time and memory that tomllib spends on a dotted key grow with the square of its length.
-_ENDLESS_KEY = r"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){200}"""
-_PREFIX = "TRIODE_"
-# Where triode keeps its files, a likely `env_key`, and what it tells the commands that it runs.
-_NOT_SETTINGS = {"HOME", "API_KEY", "THREAD_ID", "SANDBOX"}
-_SWITCHES = {"1": True, "true": True, "yes": True, "on": True}
-_SWITCHES |= {"0": False, "false": False, "no": False, "off": False}
-
-
-def parse_toml(source: str, text: str) -> Table:
-    if text.count(".") >= 200 and re.search(_ENDLESS_KEY, text):
-        raise ConfigError(f"{source} nests too deeply.")
-    try:
-        return tomllib.loads(text)
-    except ValueError as error:
-        raise ConfigError(f"{source} is not valid TOML: {error}.") from None
-    except RecursionError:
-        raise ConfigError(f"{source} nests too deeply.") from None
-
-
-def parse_override(text: str) -> tuple[str, Any]:
-    """The key and value of `-c key=value`."""
-    key, equals, value = (part.strip() for part in text.partition("="))
-    if not equals:
-        raise ConfigError(f"-c takes key=value, and {text!r} has no equals sign.")
-    return key, _parse_value(split_key(key), value)
-
-
-def dotted_values(overrides: Mapping[str, Any]) -> Iterator[tuple[Key, Any]]:
-    """The values of a mapping whose keys may be dotted and whose values may be tables."""
-    for dotted, value in overrides.items():
-        *above, name = split_key(dotted)
-        yield from leaves({name: value}, tuple(above))
-
-
-def variable_values(env: Mapping[str, str]) -> Iterator[tuple[str, Key, Any]]:
-    """The name, key and value of each variable that is a setting. An empty one is not set."""
-    for variable, text in env.items():
-        name = variable.removeprefix(_PREFIX)
-        if name != variable and text and _is_setting(name):
-            key = _variable_key(name)
-            yield variable, key, _parse_value(key, text)
 
 
 def _is_setting(name: str) -> bool:
@@ -342,45 +390,8 @@ def _parse_value(key: Key, text: str) -> Any:
     return next(suited, readings[0])
 
 
-# MERGED pipeline/config/coherence: Settings that depend on each other.
-_PROVIDER_KEYS = {("model_provider",), ("oss",)}
-
-
-def follow_provider(layers: Sequence[Layer]) -> list[Layer]:
-    """Drop the model and provider of each layer whose provider a stronger layer replaces."""
-    kept: list[Layer] = []
-    for layer in layers:
-        if layer.values.keys() & _PROVIDER_KEYS:
-            _check_one_provider(layer)
-            kept = [_below(layer, weaker) for weaker in kept]
-        kept.append(layer)
-    return kept
-
-
-def check_together(config: Config, origins: dict[str, str]) -> Iterator[str]:
-    """Raise for settings that contradict each other, and yield a warning for an idle one."""
-    window, limit = config.model_context_window, config.model_auto_compact_token_limit
-    if window and limit and limit >= window:
-        raise ConfigError(
-            f"{origins['model_auto_compact_token_limit']}: model_auto_compact_token_limit "
-            f"({limit}) must be below model_context_window "
-            f"({window}, from {origins['model_context_window']})."
-        )
-    if config.approvals_reviewer == "auto_review" and config.approval_policy == "never":
-        yield (
-            f"{origins['approvals_reviewer']}: approvals_reviewer has nothing to review, "
-            'since approval_policy is "never".'
-        )
-    if config.sandbox_mode == "danger-full-access":
-        for key, paths in (
-            ("sandbox.deny_read", config.sandbox.deny_read),
-            ("network.deny", config.network.deny),
-        ):
-            if paths:
-                yield f'{origins[key]}: {key} is not enforced under "danger-full-access".'
-
-
 def _below(stronger: Layer, weaker: Layer) -> Layer:
+    """What is left of `weaker` once `stronger` has chosen a provider."""
     if not weaker.values.keys() & _PROVIDER_KEYS and weaker.source != THREAD:
         return weaker
     new, old = _provider(stronger.values), _provider(weaker.values)

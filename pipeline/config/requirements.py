@@ -1,4 +1,7 @@
-"""Reads requirements.toml, and holds settings within it."""
+"""An administrator's requirements and Codex's permission profiles, each turned into a layer.
+
+What triode cannot enforce in either is refused.
+"""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,8 +17,16 @@ from triode.pipeline.config.schema import Config, Reviewer, WebSearch
 from triode.pipeline.config.settings import Caller, Requirements
 from triode.pipeline.policy.permissions import PROTECTED_NAMES
 
+BUILT_IN_PROFILES = {
+    ":read-only": "read-only",
+    ":workspace": "workspace-write",
+    ":danger-full-access": "danger-full-access",
+}
+_WORKSPACE = (":workspace_roots", ":project_roots")
+_WRITABLE = ("sandbox_workspace_write", "writable_roots")
+_DENIED = ("sandbox", "deny_read")
 
-# MERGED pipeline/config/bounds: Reads requirements.toml, and holds settings within it.
+
 def parse_requirements(source: str, table: Table) -> Requirements:
     for key, value in leaves(table):
         if not is_known(Requirements, source, key, value):
@@ -27,7 +38,11 @@ def parse_requirements(source: str, table: Table) -> Requirements:
 def bounding_layer(
     file: Path, required: Requirements, config: Config, origins: dict[str, str], caller: Caller
 ) -> Layer:
-    """The layer that goes on top. It lowers what files ask for; a flag past a bound fails."""
+    """The top layer, which enforces the administrator's requirements.
+
+    A value from a file is lowered to the nearest allowed one, with a warning. A flag that is out of
+    bounds is an error.
+    """
     values: dict[Key, Any] = {
         ("sandbox", "deny_read"): required.permissions.filesystem.deny_read,
         ("network", "deny"): required.network_proxy.denied_domains,
@@ -38,7 +53,7 @@ def bounding_layer(
     values |= leaves(required.model_providers, ("model_providers",))
     values |= leaves(msgspec.json.decode(msgspec.json.encode(required.hooks)), ("hooks",))
     warnings = []
-    for key, asked, allowed in _excesses(required, config):
+    for key, asked, allowed in _violations(required, config):
         origin = origins.get(join_key(key))
         problem = f"{origin}: {file} does not allow {join_key(key)} = {show(asked)}."
         if origin == GIVEN:
@@ -50,7 +65,24 @@ def bounding_layer(
     return Layer(layer.source, layer.values, (*layer.warnings, *warnings))
 
 
-def _excesses(required: Requirements, config: Config) -> Iterator[tuple[Key, Any, Sequence[Any]]]:
+def profile_layer(source: str, name: str, profiles: Table, caller: Caller) -> Layer:
+    """The settings that `default_permissions = name` stands for."""
+    base, entries = _inherited(source, name, profiles)
+    source = f"{source} (permissions {name})"
+    if base is None and entries.get(("filesystem", ":root")) != "read":
+        raise ConfigError(
+            f"{source}: triode cannot limit reading to listed paths. "
+            'Add extends = ":read-only" or ":workspace", and deny what must stay unread.'
+        )
+    access = _path_access(source, entries, caller)
+    mode = base or "read-only"
+    if mode == "read-only" and access.get(caller.cwd) == "write":
+        mode = "workspace-write"
+    values = {("sandbox_mode",): mode} | _paths(source, access, mode, caller.cwd)
+    return make_layer(source, (values | _network(source, entries)).items(), caller.cwd, caller)
+
+
+def _violations(required: Requirements, config: Config) -> Iterator[tuple[Key, Any, Sequence[Any]]]:
     """Each setting that is out of bounds, its value, and the allowed values, best first."""
     for key, allowed in _choices(required, config).items():
         asked: Any = config
@@ -89,34 +121,6 @@ def _nearest_first(kind: Any, allowed: set[Any], asked: str) -> list[str]:
     order = get_args(kind)
     place = order.index(asked)
     return [value for value in order[place::-1] + order[place + 1 :] if value in allowed]
-
-
-# MERGED pipeline/config/permissions: Codex's permission profiles as sandbox settings. What cannot be enforced is refused.
-BUILT_IN_PROFILES = {
-    ":read-only": "read-only",
-    ":workspace": "workspace-write",
-    ":danger-full-access": "danger-full-access",
-}
-_WORKSPACE = (":workspace_roots", ":project_roots")
-_WRITABLE = ("sandbox_workspace_write", "writable_roots")
-_DENIED = ("sandbox", "deny_read")
-
-
-def profile_layer(source: str, name: str, profiles: Table, caller: Caller) -> Layer:
-    """The settings that `default_permissions = name` stands for."""
-    base, entries = _inherited(source, name, profiles)
-    source = f"{source} (permissions {name})"
-    if base is None and entries.get(("filesystem", ":root")) != "read":
-        raise ConfigError(
-            f"{source}: triode cannot limit reading to listed paths. "
-            'Add extends = ":read-only" or ":workspace", and deny what must stay unread.'
-        )
-    access = _path_access(source, entries, caller)
-    mode = base or "read-only"
-    if mode == "read-only" and access.get(caller.cwd) == "write":
-        mode = "workspace-write"
-    values = {("sandbox_mode",): mode} | _paths(source, access, mode, caller.cwd)
-    return make_layer(source, (values | _network(source, entries)).items(), caller.cwd, caller)
 
 
 def _inherited(source: str, name: Any, profiles: Table) -> tuple[str | None, dict[Key, Any]]:

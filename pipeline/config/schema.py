@@ -7,8 +7,9 @@ from msgspec import Meta, Struct, field
 from triode.pipeline.config.choices import ApprovalPolicy, LocalProvider, SandboxMode
 from triode.pipeline.policy.hosts import check_pattern
 
+# Skills, plugins and memory
 
-# MERGED pipeline/config/addons: The settings of skills, plugins and memory.
+
 class SkillSwitch(Struct, frozen=True, kw_only=True):
     """For the skill with this name, or with this file or folder."""
 
@@ -34,7 +35,8 @@ class Memories(Struct, frozen=True, kw_only=True):
     use_memories: bool = True
 
 
-# MERGED pipeline/config/cage: The tables that shape the sandbox.
+# The sandbox
+
 BackendName = Literal["bubblewrap", "landlock", "seatbelt"]
 
 
@@ -67,8 +69,12 @@ class ShellEnvironment(Struct, frozen=True, kw_only=True):
     filters: dict[str, Literal["include", "exclude"]] = {}
 
 
-# MERGED pipeline/config/hooks: Hooks as they are written, in config.toml and in hooks.json.
+# Hooks, as they are written in config.toml and hooks.json
+
+
 class Handler(Struct, frozen=True, kw_only=True, rename="camel"):
+    """One hook as it is written."""
+
     type: str = "command"
     command: str = ""
     # With these, `command` is a program, and no shell interprets either.
@@ -86,7 +92,8 @@ class Handler(Struct, frozen=True, kw_only=True, rename="camel"):
 class HookGroup(Struct, frozen=True, kw_only=True):
     matcher: str | None = None
     hooks: tuple[Handler, ...]
-    source: str = ""  # Set by whoever reads it, since the hooks of all layers add up.
+    # The file that it came from. The loader sets this, since the hooks of all layers add up.
+    source: str = ""
 
 
 # The groups of each event. They stay as written until `hooks_in` reads them, because converting
@@ -94,7 +101,8 @@ class HookGroup(Struct, frozen=True, kw_only=True):
 HookTable = dict[str, tuple[dict[str, Any], ...]]
 
 
-# MERGED pipeline/config/mcp: The settings of one MCP server, and an administrator's bound on it.
+# MCP servers
+
 ApprovalMode = Literal["auto", "prompt", "writes", "approve"]
 _Duration = Annotated[float, Meta(gt=0)]
 
@@ -147,13 +155,16 @@ class Identity(Struct, frozen=True, kw_only=True):
 
 
 class AllowedServer(Struct, frozen=True):
+    """An MCP server that the administrator's requirements allow."""
+
     identity: Identity = Identity()
 
     def admits(self, server: McpServer) -> bool:
         return self.identity == Identity(command=server.command, url=server.url)
 
 
-# MERGED pipeline/config/providers: The `[model_providers]` and `[models]` tables.
+# Providers and models
+
 Wire = Literal["responses", "chat", "anthropic"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Thinking = Literal["adaptive", "budget", "none"]
@@ -206,7 +217,7 @@ class Provider(Struct, frozen=True, kw_only=True):
 
     @property
     def secret_variables(self) -> list[str]:
-        """Those that no command or hook may inherit."""
+        """The environment variables that no command or hook may inherit."""
         return [*filter(None, [self.env_key]), *self.env_http_headers.values()]
 
 
@@ -239,7 +250,8 @@ class ModelOverrides(Struct, frozen=True, kw_only=True):
     price: Price | None = None
 
 
-# MERGED pipeline/config/schema: Every setting, under the one name that it has in files, variables and flags.
+# The remaining tables, and the top level
+
 Amount = Annotated[float, Meta(gt=0)]
 Reviewer = Literal["user", "auto_review"]
 Summary = Literal["auto", "concise", "detailed", "none"]
@@ -280,6 +292,8 @@ class Project(Struct, frozen=True, kw_only=True):
 
 
 class Config(Struct, frozen=True, kw_only=True):
+    """The value of every setting, after all layers are combined. `Settings` adds its context."""
+
     profile: str | None = None
     model: str | None = None
     model_provider: str | None = None

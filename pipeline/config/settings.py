@@ -1,4 +1,9 @@
-"""How triode was launched, and the settings that follow from that."""
+"""What work runs under: its caller, the administrator's requirements, and the resulting settings.
+
+A `Caller` brings a folder, an environment and flags. From those, `actors/config/load.py` finds the
+layers, combines them into a `Config` within the `Requirements`, and returns all three as
+`Settings`.
+"""
 
 from collections.abc import Iterable
 from functools import cached_property
@@ -11,11 +16,66 @@ from triode.pipeline.config.choices import ApprovalPolicy, SandboxMode
 from triode.pipeline.config.schema import AllowedServer, Config, HookTable, Reviewer, WebSearch
 from triode.pipeline.policy.hosts import Hosts
 
-# MERGED pipeline/config/requirements: An administrator's bounds, which no layer and no client can lift.
-_SOME = Meta(min_length=1)
+_NOT_EMPTY = Meta(min_length=1)
+
+
+DAEMON = "daemon"
+
+
+class Caller(Struct, frozen=True, kw_only=True, dict=True):
+    """The folder, environment and flags of whoever started the work.
+
+    Under a daemon these differ from the process's own, so code reads them here and never from
+    `os.environ`.
+    """
+
+    cwd: Path
+    env: dict[str, str]
+    # For the files that are made for the caller. None means this process's.
+    umask: int | None = None
+    # Flags and `-c`, by dotted key.
+    overrides: dict[str, Any] = {}
+    profile: str | None = None
+    ignore_user_config: bool = False
+    ignore_rules: bool = False
+    strict_config: bool = False
+    # Where the app server runs. None means in this process, `DAEMON` means in the daemon if one is
+    # running, and anything else is an address.
+    server: str | None = None
+    server_token_variable: str | None = None
+    # Files that would let a command into the app server, and so out of the sandbox.
+    secrets: tuple[Path, ...] = ()
+    # A pause that a provider asks for also holds for the other processes that set this.
+    shares_pauses: bool = False
+
+    @cached_property
+    def user_home(self) -> Path:
+        return Path(self.env.get("HOME") or Path.home())
+
+    @cached_property
+    def home(self) -> Path:
+        return Path(self.env.get("TRIODE_HOME") or self.user_home / ".triode").absolute()
+
+    @property
+    def codex_home(self) -> Path:
+        return Path(self.env.get("CODEX_HOME") or self.user_home / ".codex")
+
+    @property
+    def is_remote(self) -> bool:
+        return self.server not in (None, DAEMON)
+
+    @property
+    def config_file(self) -> Path:
+        return self.home / "config.toml"
+
+    def locate(self, name: str) -> Path:
+        """A path as the caller would type it. Links are not followed."""
+        return self.user_home / name[2:] if name.startswith("~/") else self.cwd / name
 
 
 class Token(Struct, frozen=True, forbid_unknown_fields=True):
+    """One word of a required rule's pattern."""
+
     token: str | None = None
     any_of: tuple[str, ...] = ()
 
@@ -25,7 +85,7 @@ class Token(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class RequiredRule(Struct, frozen=True, forbid_unknown_fields=True):
-    pattern: Annotated[tuple[Token, ...], _SOME]
+    pattern: Annotated[tuple[Token, ...], _NOT_EMPTY]
     decision: Literal["prompt", "forbidden"]
     justification: str | None = None
 
@@ -49,11 +109,13 @@ class RequiredPermissions(Struct, frozen=True):
 
 
 class Requirements(Struct, frozen=True, kw_only=True):
-    allowed_sandbox_modes: Annotated[tuple[SandboxMode, ...], _SOME] = get_args(SandboxMode)
-    allowed_approval_policies: Annotated[tuple[ApprovalPolicy, ...], _SOME] = get_args(
+    """An administrator's bounds, from requirements.toml. No layer and no client can lift them."""
+
+    allowed_sandbox_modes: Annotated[tuple[SandboxMode, ...], _NOT_EMPTY] = get_args(SandboxMode)
+    allowed_approval_policies: Annotated[tuple[ApprovalPolicy, ...], _NOT_EMPTY] = get_args(
         ApprovalPolicy
     )
-    allowed_approvals_reviewers: Annotated[tuple[Reviewer, ...], _SOME] = get_args(Reviewer)
+    allowed_approvals_reviewers: Annotated[tuple[Reviewer, ...], _NOT_EMPTY] = get_args(Reviewer)
     allowed_web_search_modes: tuple[WebSearch, ...] = get_args(WebSearch)
     model_provider: str | None = None
     model_providers: dict[str, dict[str, Any]] = {}
@@ -89,61 +151,13 @@ class Requirements(Struct, frozen=True, kw_only=True):
         return self.network_proxy.allowed_domains is None
 
 
-# MERGED pipeline/config/settings: How triode was launched, and the settings that follow from that.
-DAEMON = "daemon"
-
-
-class Caller(Struct, frozen=True, kw_only=True, dict=True):
-    """The caller's side. Under a daemon it is not this process's, so never read `os.environ`."""
-
-    cwd: Path
-    env: dict[str, str]
-    # For the files that are made for the caller. None means this process's.
-    umask: int | None = None
-    # Flags and `-c`, by dotted key.
-    overrides: dict[str, Any] = {}
-    profile: str | None = None
-    ignore_user_config: bool = False
-    ignore_rules: bool = False
-    strict_config: bool = False
-    # Where the core runs: None in this process, DAEMON there if one is running, else an address.
-    server: str | None = None
-    server_token_variable: str | None = None
-    # Files that would let a command into the app server, and so out of the sandbox.
-    secrets: tuple[Path, ...] = ()
-    # A pause that a provider asks for also holds for the other processes that set this.
-    shares_pauses: bool = False
-
-    @cached_property
-    def user_home(self) -> Path:
-        return Path(self.env.get("HOME") or Path.home())
-
-    @cached_property
-    def home(self) -> Path:
-        return Path(self.env.get("TRIODE_HOME") or self.user_home / ".triode").absolute()
-
-    @property
-    def codex_home(self) -> Path:
-        return Path(self.env.get("CODEX_HOME") or self.user_home / ".codex")
-
-    @property
-    def is_remote(self) -> bool:
-        return self.server not in (None, DAEMON)
-
-    @property
-    def config_file(self) -> Path:
-        return self.home / "config.toml"
-
-    def locate(self, name: str) -> Path:
-        """A path as the caller would type it. Links are not followed."""
-        return self.user_home / name[2:] if name.startswith("~/") else self.cwd / name
-
-
 class Settings(Struct, frozen=True, kw_only=True):
+    """A `Config` as it was loaded for one caller, with its project, its trust and its sources."""
+
     caller: Caller
     config: Config
     requirements: Requirements = Requirements()
-    # The nearest folder at or above `launch.cwd` with a root marker.
+    # The nearest folder at or above `caller.cwd` with a root marker.
     project_root: Path | None = None
     trust: Literal["trusted", "untrusted", "unknown"] = "unknown"
     # The folder that trust was given for, or would be.

@@ -1,4 +1,4 @@
-"""What a project may set by itself, what needs the user's yes, and what it never may."""
+"""Which settings a project may set freely, which need the user's approval, and which never."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -32,7 +32,7 @@ USER_ONLY = {
     "projects",
     "project_root_markers",
 }
-# A key that is not listed here needs a yes, so a new setting is safe until someone decides.
+# A key that is not listed here needs approval, so a new setting is safe by default.
 _HARMLESS = {
     "model",
     "model_reasoning_effort",
@@ -61,7 +61,7 @@ _STRICTEST: dict[Key, object] = {
     ("web_search",): "disabled",
     ("sandbox_workspace_write", "network_access"): False,
 }
-# What a grant says of a script. A yes covers the script's content under either wording.
+# How a grant describes a script. An approval covers its content under either wording.
 RUNS_OUTSIDE, DECIDES = "runs outside the sandbox", "decides on the model's calls"
 
 
@@ -87,6 +87,8 @@ class FileGrant(Struct, frozen=True):
 
 
 class TrustQuestion(Struct, frozen=True, kw_only=True):
+    """What the user is asked before a project is trusted."""
+
     folder: Path
     # The folder is trusted already, but these grants are new or have changed.
     changed: bool
@@ -99,7 +101,7 @@ def grant_of(layer: Layer) -> FileGrant:
 
 
 def as_approved(layer: Layer, project: Project, own: Config) -> Layer:
-    """A trusted project's layer, less what goes past the user's `own` settings unseen."""
+    """A trusted project's layer, less any unapproved widening of the user's `own` settings."""
     withheld = [key for key in _widening(layer) if not _within(key[0], layer.values[key], own)]
     if not withheld or grant_of(layer).is_approved(project):
         return layer
@@ -117,7 +119,7 @@ def restrictions(
     """
     values: dict[Key, Any] = {}
     warnings: list[str] = []
-    for key, value in _spelled_out(source, written, caller):
+    for key, value in _as_plain_settings(source, written, caller):
         try:
             combine([layer := make_layer(source, [(key, value)], folder, caller)])
         except ConfigError as error:
@@ -131,7 +133,9 @@ def restrictions(
     return Layer(source, values, tuple(warnings))
 
 
-def _spelled_out(source: str, written: dict[Key, Any], caller: Caller) -> Iterator[tuple[Key, Any]]:
+def _as_plain_settings(
+    source: str, written: dict[Key, Any], caller: Caller
+) -> Iterator[tuple[Key, Any]]:
     """With the other ways to write a restriction turned into plain settings."""
     if name := written.get(("default_permissions",)):
         profiles = nest(written.items()).get("permissions", {})

@@ -1,4 +1,4 @@
-"""One hook, and when it applies."""
+"""Hooks as they are read from their files, when each applies, and what it is given."""
 
 import re
 import shlex
@@ -17,7 +17,6 @@ from triode.pipeline.config.trust import FileGrant
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.models.built_in import BUILT_IN
 
-# MERGED pipeline/hooks/hook: One hook, and when it applies.
 Event = Literal[
     "SessionStart",
     "UserPromptSubmit",
@@ -33,7 +32,7 @@ Event = Literal[
     "SessionEnd",
 ]
 Owner = Literal["system", "user", "project"]
-# What happens as a turn or a session winds down gets no longer than this.
+# The longest timeout for hooks that run while a turn is interrupted or a session ends.
 LAST_SECONDS = 3
 # The source of the hook that stands for the `notify` setting.
 NOTIFY = "notify"
@@ -47,7 +46,19 @@ _REMARK = r"description|comments?|name|id|version|command_?[wW]indows|(_|//|#|\$
 _WITHOUT_EFFECT = ("once", "additionalContextLimit")
 
 
+# For each tool: the names that match it, and the argument that hooks see as `command`. Hooks are
+# given the first name.
+_KNOWN_AS = {
+    "exec_command": (("Bash",), "cmd"),
+    # What is typed into a shell must not get past a hook that guards commands.
+    "write_stdin": (("Bash",), "chars"),
+    "apply_patch": (("apply_patch", "Edit", "Write"), "input"),
+}
+
+
 class Hook(Struct, frozen=True):
+    """One command to run at one event, with the file that defines it."""
+
     event: Event
     matcher: str | None
     handler: Handler
@@ -98,7 +109,10 @@ class Hook(Struct, frozen=True):
         return not (after_turn or self.handler.in_background)
 
     def argv(self, variables: Mapping[str, str]) -> list[str] | None:
-        """None for a shell line. With no shell to do it, path placeholders are filled in."""
+        """The program and its arguments, with path placeholders filled in.
+
+        None for a shell line.
+        """
         if self.handler.args is None:
             return None
         return [
@@ -108,11 +122,12 @@ class Hook(Struct, frozen=True):
 
     @property
     def place(self) -> str:
+        """Its position in its file, as `EVENT:GROUP:NUMBER`."""
         return self.key.removeprefix(f"{self.source}:")
 
     @property
     def event_name(self) -> str:
-        """As the protocol spells it."""
+        """The event's name as the protocol spells it."""
         return self.event[0].lower() + self.event[1:]
 
     @property
@@ -133,7 +148,7 @@ class Hook(Struct, frozen=True):
             return True
         if "mcp__" in matcher and "[" not in matcher:  # Claude Code keeps hyphens in these names.
             matcher = matcher.replace("-", "_")
-        # A guard written for `bash` or `Edit, Write` must not be off without a word.
+        # A guard written for `bash` or `Edit, Write` must not silently fail to match.
         if re.fullmatch(r"[\w|, ]+", matcher):
             listed = re.findall(r"\w+", matcher.casefold())
             return any(name.casefold() in listed for name in names)
@@ -141,7 +156,11 @@ class Hook(Struct, frozen=True):
 
 
 def table_in(file: Table, source: str) -> HookTable:
-    """The hooks of a JSON file. A field beside them holds for all, so each group gets it."""
+    """The hooks of a JSON file.
+
+    An unknown top-level field could apply to all of them, so it is copied into each group and
+    reported there.
+    """
     if misplaced := next(filter(_event_named, file), None):
         raise ConfigError(f'{source}: {misplaced} must be inside "hooks".')
     table: HookTable = _converted(file.get("hooks"), HookTable, f'{source}: "hooks"')
@@ -174,12 +193,60 @@ def hooks_in(table: HookTable, source: str, owner: Owner) -> tuple[list[Hook], l
 
 
 def switched_off(config: Table) -> Iterator[tuple[Path, str]]:
-    """A file and a hook's `place` in it. Codex notes each as `FILE:EVENT:GROUP:NUMBER`."""
+    """The file and `Hook.place` of each hook that Codex's `hooks.state` table disables."""
     for key, value in leaves(config):
         match key, value:
             case ("hooks", "state", hook, "enabled"), False if hook.count(":") >= 3:
                 file, event, group, number = hook.rsplit(":", 3)
                 yield Path(file), f"{_event_named(event)}:{group}:{number}"
+
+
+def hook_environment(settings: Settings) -> dict[str, str]:
+    """The environment of an unsandboxed hook: the caller's, without providers' keys."""
+    keys = {
+        "TRIODE_API_KEY",
+        *(name for known in BUILT_IN.values() for name in known.key_variables),
+    }
+    for provider in settings.config.model_providers.values():
+        keys.update(provider.secret_variables)
+    return {
+        name: value
+        for name, value in settings.caller.env.items()
+        if name not in keys and not name.startswith("TRIODE_MODEL_PROVIDERS")
+    }
+
+
+def path_variables(project: Path, data: Path) -> dict[str, str]:
+    names = ("TRIODE_HOOK_DATA", "PLUGIN_DATA", "CLAUDE_PLUGIN_DATA")
+    return {"CLAUDE_PROJECT_DIR": str(project), **dict.fromkeys(names, str(data))}
+
+
+class SeenCall(Struct, frozen=True):
+    """A tool call as hooks see it, under the names that Codex and Claude Code use."""
+
+    names: tuple[str, ...]
+    input: dict[str, Any]
+
+
+def as_seen(tool: str, arguments: object) -> SeenCall:
+    values = msgspec.to_builtins(arguments)
+    names, text_field = _KNOWN_AS.get(tool, ((), ""))
+    if not values.get(text_field):
+        return SeenCall((tool,), values)
+    command = values.pop(text_field)
+    return SeenCall((*names, tool), {"command": command, **values})
+
+
+def rewritten(tool: str, arguments: object, updated: dict[str, Any]) -> object:
+    """A call's arguments after a hook's update. A built-in tool keeps those that the hook omits."""
+    if isinstance(arguments, dict):
+        return updated
+    text_field = _KNOWN_AS.get(tool, ((), "command"))[1]
+    changes = {text_field if name == "command" else name: value for name, value in updated.items()}
+    try:
+        return msgspec.convert(msgspec.to_builtins(arguments) | changes, type(arguments))
+    except msgspec.ValidationError as error:
+        raise TriodeError(f"A hook rewrote the call into one that is not valid: {error}.") from None
 
 
 def _event_named(name: str) -> Event | None:
@@ -237,60 +304,3 @@ def _check_matcher(matcher: str | None, source: str) -> None:
         re.compile("" if pattern == "*" else pattern)
     except re.error as error:
         raise ConfigError(f"{source}: the matcher {show(matcher)} is not valid: {error}.") from None
-
-
-# MERGED pipeline/hooks/environment: The variables that hooks and `notify` start with.
-def hook_environment(settings: Settings) -> dict[str, str]:
-    """For outside the sandbox: the user's own, without the keys of model providers."""
-    keys = {
-        "TRIODE_API_KEY",
-        *(name for known in BUILT_IN.values() for name in known.key_variables),
-    }
-    for provider in settings.config.model_providers.values():
-        keys.update(provider.secret_variables)
-    return {
-        name: value
-        for name, value in settings.caller.env.items()
-        if name not in keys and not name.startswith("TRIODE_MODEL_PROVIDERS")
-    }
-
-
-def path_variables(project: Path, data: Path) -> dict[str, str]:
-    names = ("TRIODE_HOOK_DATA", "PLUGIN_DATA", "CLAUDE_PLUGIN_DATA")
-    return {"CLAUDE_PROJECT_DIR": str(project), **dict.fromkeys(names, str(data))}
-
-
-# MERGED pipeline/hooks/calls: A tool call as hooks know it, under the names that Codex and Claude Code use.
-# By tool: the names that match it, of which hooks are told the first, and its `command`.
-_KNOWN_AS = {
-    "exec_command": (("Bash",), "cmd"),
-    # What is typed into a shell must not get past a hook that guards commands.
-    "write_stdin": (("Bash",), "chars"),
-    "apply_patch": (("apply_patch", "Edit", "Write"), "input"),
-}
-
-
-class SeenCall(Struct, frozen=True):
-    names: tuple[str, ...]
-    input: dict[str, Any]
-
-
-def as_seen(tool: str, arguments: object) -> SeenCall:
-    values = msgspec.to_builtins(arguments)
-    names, text_field = _KNOWN_AS.get(tool, ((), ""))
-    if not values.get(text_field):
-        return SeenCall((tool,), values)
-    command = values.pop(text_field)
-    return SeenCall((*names, tool), {"command": command, **values})
-
-
-def rewritten(tool: str, arguments: object, updated: dict[str, Any]) -> object:
-    """A built-in tool keeps the arguments that the hook leaves out."""
-    if isinstance(arguments, dict):
-        return updated
-    text_field = _KNOWN_AS.get(tool, ((), "command"))[1]
-    changes = {text_field if name == "command" else name: value for name, value in updated.items()}
-    try:
-        return msgspec.convert(msgspec.to_builtins(arguments) | changes, type(arguments))
-    except msgspec.ValidationError as error:
-        raise TriodeError(f"A hook rewrote the call into one that is not valid: {error}.") from None

@@ -12,13 +12,15 @@ from triode.pipeline.protocol.base import WireStruct
 from triode.pipeline.protocol.extensions import HookEntry, RunStatus
 
 MAX_TEXT_BYTES = 10_000
-_BLOCKS = 2  # The exit status.
+_BLOCKING_STATUS = 2
 _PLAIN_TEXT_IS_CONTEXT = ("SessionStart", "SubagentStart", "UserPromptSubmit")
 # Strictest first.
 Decision = Literal["deny", "ask", "allow"]
 
 
 class HookVerdict(Struct, frozen=True, kw_only=True):
+    """What one hook, or several combined, ask triode to do."""
+
     decision: Decision | None = None
     reason: str = ""
     updated_input: dict[str, Any] | None = None
@@ -61,7 +63,7 @@ class _Specific(WireStruct):
 
 
 class _Answer(WireStruct):
-    go_on: bool = msgspec.field(default=True, name="continue")
+    should_continue: bool = msgspec.field(default=True, name="continue")
     stop_reason: str | None = None
     system_message: str | None = None
     decision: Literal["block", "deny", "approve", "allow"] | None = None
@@ -75,7 +77,7 @@ def verdict_of(
     def short(text: str | None) -> str:
         return clip(redact((text or "").strip()), MAX_TEXT_BYTES)
 
-    if status == _BLOCKS:
+    if status == _BLOCKING_STATUS:
         return HookVerdict(decision="deny", reason=short(stderr) or f"The {hook} said no.")
     if status:
         return failed(hook, f"exit code {status}. {short(stderr)}".strip())
@@ -96,7 +98,7 @@ def failed(hook: Hook, why: str) -> HookVerdict:
 
 
 def combined(verdicts: Sequence[HookVerdict]) -> HookVerdict:
-    """The strictest decision stands. Of several rewrites, the last in the files does."""
+    """The strictest decision wins. Of several rewrites, the last in file order wins."""
     made = [verdict.decision for verdict in verdicts if verdict.decision]
     decision = min(made, key=get_args(Decision).index) if made else None
     inputs = [v.updated_input for v in verdicts if v.updated_input is not None]
@@ -123,7 +125,7 @@ def _from_answer(hook: Hook, answer: _Answer, short: Callable[[str | None], str]
         updated_output=output if isinstance(output, str | None) else _json(output),
         context=short(specific.additional_context),
         message=short(answer.system_message),
-        stop=None if answer.go_on else stop,
+        stop=None if answer.should_continue else stop,
     )
 
 

@@ -4,7 +4,8 @@ from triode.pipeline.models.endpoint import Endpoint
 from triode.pipeline.sampling import Failed
 from triode.pipeline.wire.faults import Fault, Objection
 
-# Doing without the other things changes nothing that the user asked for.
+# What the user is told when part of a request is left out. The other objections need no notice,
+# since they change nothing that the user asked for.
 CONCESSIONS: dict[Objection, str] = {
     "images": "The images so far are left out from here on.",
 }

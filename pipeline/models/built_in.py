@@ -13,6 +13,8 @@ from triode.pipeline.errors import TriodeError
 
 
 class BuiltIn(Struct, frozen=True, kw_only=True):
+    """A provider that triode knows, with the variables that configure it."""
+
     provider: Provider
     # The first that is set gives the key.
     key_variables: tuple[str, ...] = ()
@@ -115,7 +117,7 @@ def pick_provider(config: Config, has_key: Callable[[str], bool]) -> str:
 
 
 def provider_named(provider_id: str, config: Config, env: Mapping[str, str]) -> Provider:
-    """The user's table over the built-in one, with the address and key variable settled."""
+    """The user's table over the built-in one, with the address and key variable filled in."""
     configured = config.model_providers.get(provider_id)
     if known := BUILT_IN.get(provider_id):
         provider = replace(known.provider, **_from_environment(known, env))

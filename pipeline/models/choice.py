@@ -42,14 +42,21 @@ def model_among(served: Collection[str], endpoint: Endpoint) -> str:
 
 
 def facts_on(
-    provider_id: str, provider: Provider, model: str, config: Config, told: ModelOverrides | None
+    provider_id: str,
+    provider: Provider,
+    model: str,
+    config: Config,
+    reported: ModelOverrides | None,
 ) -> ModelFacts:
-    """The table, then what the server told, then the user's word, within what the wire can do."""
+    """A model's facts, limited to what the provider's wire format can do.
+
+    The user's settings override what the server `reported`, which overrides the built-in table.
+    """
     # A gateway that serves OpenAI's models seldom serves its compaction too.
     own_vendor = provider_id == "openai" or provider.name == "OpenAI"
     facts = facts_of(
         model,
-        told,
+        reported,
         ModelOverrides(remote_compaction=None if own_vendor else False),
         config.models.get(model),
         ModelOverrides(context_window=config.model_context_window),

@@ -13,39 +13,13 @@ from triode.pipeline.models.built_in import origin_of
 from triode.pipeline.wire import anthropic
 from triode.version import __version__
 
-
-# MERGED pipeline/proxies: The proxy that the environment names for an address.
-def proxy_for(address: str, env: Mapping[str, str]) -> str | None:
-    """A variable in lower case wins over the same in capitals. Loopback is never proxied."""
-
-    def variable(name: str) -> str:
-        return env.get(f"{name}_proxy") or env.get(f"{name}_proxy".upper(), "")
-
-    url = urlsplit(address)
-    proxy = variable(url.scheme) or variable("all")
-    if not proxy or _is_loopback(url.hostname or ""):
-        return None
-    from urllib import request
-
-    if request.proxy_bypass_environment(url.netloc, {"no": variable("no")}):  # type: ignore[attr-defined]
-        return None
-    proxy = proxy.replace("socks://", "socks5://")  # As GNOME spells it.
-    return proxy if "://" in proxy else f"http://{proxy}"
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host).is_loopback or ip_address(host).is_unspecified
-    except ValueError:
-        return host == "localhost" or host.endswith(".localhost")
-
-
-# MERGED pipeline/models/endpoint: Where a provider's requests go, by which route, and with which headers.
 # Shorter values are placeholders and settings, and hiding them would garble ordinary text.
 _SHORTEST_SECRET = 6
 
 
 class Endpoint(Struct, frozen=True, kw_only=True):
+    """A provider with its address, key, proxy and certificates resolved for one caller."""
+
     provider_id: str
     provider: Provider
     origin: str
@@ -115,3 +89,28 @@ def endpoint_of(
     # Built once here, so that a bad header is reported before any request.
     endpoint.headers(key)
     return endpoint
+
+
+def proxy_for(address: str, env: Mapping[str, str]) -> str | None:
+    """A variable in lower case wins over the same in capitals. Loopback is never proxied."""
+
+    def variable(name: str) -> str:
+        return env.get(f"{name}_proxy") or env.get(f"{name}_proxy".upper(), "")
+
+    url = urlsplit(address)
+    proxy = variable(url.scheme) or variable("all")
+    if not proxy or _is_loopback(url.hostname or ""):
+        return None
+    from urllib import request
+
+    if request.proxy_bypass_environment(url.netloc, {"no": variable("no")}):  # type: ignore[attr-defined]
+        return None
+    proxy = proxy.replace("socks://", "socks5://")  # As GNOME spells it.
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback or ip_address(host).is_unspecified
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")

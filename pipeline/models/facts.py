@@ -1,4 +1,4 @@
-"""What triode knows about a model: a table by name, under what a server or the user says."""
+"""What triode knows about a model: its abilities and limits, and what its responses cost."""
 
 from fnmatch import fnmatchcase
 from typing import Any, get_args
@@ -10,7 +10,6 @@ from triode.pipeline.config.schema import ChatDialect, Effort, ModelOverrides, P
 from triode.pipeline.history import Item, Message, ToolCall, ToolResult, text_of
 from triode.pipeline.sampling import ModelRequest, Usage
 
-# MERGED pipeline/models/facts: What triode knows about a model: a table by name, under what a server or the user says.
 EFFORTS: tuple[Effort, ...] = get_args(Effort)
 
 
@@ -118,9 +117,8 @@ def facts_of(model: str, *layers: ModelOverrides | None) -> ModelFacts:
     return facts
 
 
-# MERGED pipeline/models/told: Reads the facts that a server's list of models tells.
 def models_in(listing: Any) -> dict[str, ModelOverrides]:
-    """Each server uses its own keys, and most tell nothing but the names."""
+    """The facts in a server's list of models. Servers differ, and most give only names."""
     match listing:
         case {"data": list(entries)} | list(entries):
             named = (e for e in entries if isinstance(e, dict) and isinstance(e.get("id"), str))
@@ -153,12 +151,14 @@ def _images(entry: dict[str, Any]) -> bool | None:
     return None
 
 
-# MERGED pipeline/models/pricing: What a response cost.
+# What a server's list of models reports
+
 # Each price holds for a request with more input tokens than its threshold. In rising order.
 Tiers = tuple[tuple[int, Price], ...]
 
 
 def cost_of(usage: Usage, tiers: Tiers) -> float | None:
+    """The cost in dollars, or None if the price is not known."""
     if not tiers:
         return None
     price = next((p for start, p in reversed(tiers) if usage.input > start), tiers[0][1])
@@ -175,7 +175,8 @@ def _or(rate: float | None, default: float) -> float:
     return default if rate is None else rate
 
 
-# MERGED pipeline/models/truncation: Notices a server that drops part of a long prompt without saying so.
+# Cost
+
 # Ordinary text and code take about four characters a token, and no tokenizer averages twice that.
 _MOST_CHARACTERS_A_TOKEN = 8
 
@@ -186,6 +187,8 @@ _ADVICE = {
 
 
 class TruncationWatch:
+    """Notices a local server that drops part of a long prompt without saying so."""
+
     def __init__(self, provider_id: str) -> None:
         self._advice = _ADVICE.get(provider_id)
         self._last: tuple[ModelRequest, int] | None = None

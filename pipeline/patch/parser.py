@@ -1,4 +1,4 @@
-"""Reads a patch line by line, as it streams in."""
+"""The patch format: what a patch says, and a parser that reads it as it streams in."""
 
 import re
 from collections.abc import Callable
@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from triode.pipeline.errors import TriodeError
 
-# MERGED pipeline/patch/format: What a patch says, and the grammar that a model writes it in.
 GRAMMAR = r"""start: "*** Begin Patch\n" (add | delete | update)+ "*** End Patch" "\n"?
 add: "*** Add File: " NAME ("+" LINE)*
 delete: "*** Delete File: " NAME
@@ -19,11 +18,33 @@ LINE: /[^\n]*\n/
 """
 
 
+MAX_PATCH_CHARACTERS = 32 * 2**20
+# Matching gives each distinct line a code point, and there are only a few more than this.
+MAX_PATCH_LINES = 500_000
+
+_BEGIN, _END = "*** Begin Patch", "*** End Patch"
+_HEADER = re.compile(r"\*\*\* (Add File|Delete File|Update File|Move to):(.*)")
+_WRAPPER = re.compile(r"<<(['\"]?)EOF\1")
+_LINE_NUMBERS = re.compile(r"-\d+(,\d+)? \+\d+(,\d+)? @@.*")
+
+
+# The folder is taken only where the shell would not expand it.
+_OPENING = re.compile(
+    r"""\s*
+    (?: cd [ \t]+ (?: '([^']+)' | "([^"$`\\]+)" | ([\w./][\w./@%+=:,-]*) ) [ \t]* && \s* )?
+    apply_?patch [ \t]* << [ \t]* (?P<quote>['"]?) (?P<delimiter>\w+) (?P=quote) [ \t]* \r?\n
+    """,
+    re.VERBOSE,
+)
+
+
 class PatchError(TriodeError):
     """The patch is malformed or does not fit the files."""
 
 
 class Chunk(Struct, frozen=True):
+    """One change to a file. `anchor` is the text after `@@`, a line somewhere above it."""
+
     # Each begins with its mark: a space, "-" or "+".
     lines: list[bytes]
     anchor: bytes | None = None
@@ -51,17 +72,6 @@ class Update(Struct, frozen=True):
 
 Operation = Add | Delete | Update
 Patch = tuple[Operation, ...]
-
-
-# MERGED pipeline/patch/parser: Reads a patch line by line, as it streams in.
-MAX_PATCH_CHARACTERS = 32 * 2**20
-# Matching gives each distinct line a code point, and there are only a few more than this.
-MAX_PATCH_LINES = 500_000
-
-_BEGIN, _END = "*** Begin Patch", "*** End Patch"
-_HEADER = re.compile(r"\*\*\* (Add File|Delete File|Update File|Move to):(.*)")
-_WRAPPER = re.compile(r"<<(['\"]?)EOF\1")
-_LINE_NUMBERS = re.compile(r"-\d+(,\d+)? \+\d+(,\d+)? @@.*")
 
 
 def parse_patch(text: str) -> Patch:
@@ -220,17 +230,6 @@ class PatchParser:
 
     def _invalid(self, reason: str) -> PatchError:
         return PatchError(f"Invalid patch, line {self._line_number}: {reason}.")
-
-
-# MERGED pipeline/patch/heredoc: Recognises a shell command that does nothing but apply a patch.
-# The folder is taken only where the shell would not expand it.
-_OPENING = re.compile(
-    r"""\s*
-    (?: cd [ \t]+ (?: '([^']+)' | "([^"$`\\]+)" | ([\w./][\w./@%+=:,-]*) ) [ \t]* && \s* )?
-    apply_?patch [ \t]* << [ \t]* (?P<quote>['"]?) (?P<delimiter>\w+) (?P=quote) [ \t]* \r?\n
-    """,
-    re.VERBOSE,
-)
 
 
 def heredoc_patch(command: str) -> tuple[str | None, str] | None:

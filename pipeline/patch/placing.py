@@ -1,4 +1,25 @@
-"""Decides where in a file each chunk belongs, and refuses to guess."""
+"""Decides where in a file each chunk of a patch belongs, and refuses to guess.
+
+A chunk has no line numbers. It has its old lines (context and removals), and perhaps an anchor: the
+text after `@@`, which names a line above the change. Chunks come in file order and do not overlap.
+Placing has two passes:
+
+1. Forwards, each chunk is put at the earliest place after the one before it.
+2. Backwards, each chunk is tried again further down, as far as the next chunk. Since all are as
+   early as they can be, any other valid placement must move one of them into such a gap. If one
+   fits there, the patch is ambiguous and is refused, with the line numbers.
+
+A model often copies lines imperfectly, so a search tries the `_COMPARISONS` from the strictest to
+the loosest, and stops at the first that matches. Ambiguity is judged under that same comparison. A
+chunk with no old lines goes below its anchor, or at the end of the file if it has none.
+
+For speed, each comparison has a `View` of the file: a string with one character for each line, in
+which equal lines have the same character and lines that the patch does not mention are NUL. Finding
+a run of lines is then `str.find`.
+
+When a chunk fits nowhere, the error shows the most similar lines, so that the model can correct its
+patch without reading the file again.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -10,7 +31,6 @@ from msgspec.structs import replace
 from triode.pipeline.output import to_word_end
 from triode.pipeline.patch.parser import Chunk, PatchError
 
-# MERGED pipeline/patch/search: Finds runs of lines in a file, at several degrees of strictness.
 _PLAIN = {
     **dict.fromkeys([*range(0x2010, 0x2016), 0x2212], "-"),
     **dict.fromkeys(range(0x2018, 0x201C), "'"),
@@ -19,20 +39,8 @@ _PLAIN = {
 }
 
 
-def _plain(line: bytes) -> bytes:
-    if line.isascii():
-        return line.strip()
-    # Bytes that are not UTF-8 become U+FFFD, which is how the model saw them.
-    return line.decode(errors="replace").translate(_PLAIN).strip().encode()
-
-
-# Strictest first, each with what it overlooks.
-_COMPARISONS: dict[str, Callable[[bytes], bytes] | None] = {
-    "": None,
-    "trailing whitespace": bytes.rstrip,
-    "indentation": bytes.strip,
-    "typographic characters": _plain,
-}
+_SHOWN_LINES = 8
+_SHOWN_COLUMNS = 200
 
 
 class View:
@@ -60,6 +68,49 @@ class View:
         return map(self._key, lines) if self._key else lines
 
 
+class Placement(Struct, frozen=True):
+    """Where one chunk goes. `number` counts from 1, and `start` from 0."""
+
+    number: int
+    chunk: Chunk
+    start: int
+    view: View
+    anchor_view: View | None
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.chunk.old)
+
+
+def place_chunks(lines: list[bytes], chunks: list[Chunk]) -> list[Placement]:
+    """The one way to place the chunks, in file order. `lines` have no endings."""
+    anchors = [chunk.anchor for chunk in chunks if chunk.anchor]
+    finder = Finder(lines, anchors + [line for chunk in chunks for line in chunk.old])
+    placed: list[Placement] = []
+    appended: list[Placement] = []
+    for number, chunk in enumerate(map(_normalize_anchor, chunks), 1):
+        placement = _place(finder, number, chunk, placed[-1].end if placed else 0)
+        (placed if placement.chunk.old else appended).append(placement)
+    _refuse_ambiguity(placed, len(lines))
+    return placed + appended
+
+
+def _plain(line: bytes) -> bytes:
+    if line.isascii():
+        return line.strip()
+    # Bytes that are not UTF-8 become U+FFFD, which is how the model saw them.
+    return line.decode(errors="replace").translate(_PLAIN).strip().encode()
+
+
+# Strictest first, each with what it overlooks.
+_COMPARISONS: dict[str, Callable[[bytes], bytes] | None] = {
+    "": None,
+    "trailing whitespace": bytes.rstrip,
+    "indentation": bytes.strip,
+    "typographic characters": _plain,
+}
+
+
 class Finder:
     """Finds runs made of the `wanted` lines. A looser view is built only when it is needed."""
 
@@ -81,7 +132,7 @@ class Finder:
             yield self._views[overlooks]
 
 
-def nearest(lines: list[bytes], run: list[bytes]) -> int | None:
+def _nearest(lines: list[bytes], run: list[bytes]) -> int | None:
     """Where the file looks most like `run`, which it does not hold."""
     offsets = {_plain(line): offset for offset, line in enumerate(run) if line.strip()}
     places: defaultdict[bytes, list[int]] = defaultdict(list)
@@ -109,37 +160,8 @@ def _most_similar(lines: list[bytes], run: list[bytes]) -> int | None:
     return max(0, best[2] - run.index(longest)) if best else None
 
 
-# MERGED pipeline/patch/placing: Decides where in a file each chunk belongs, and refuses to guess.
-_SHOWN_LINES = 8
-_SHOWN_COLUMNS = 200
-
-
-class Placement(Struct, frozen=True):
-    number: int
-    chunk: Chunk
-    start: int
-    view: View
-    anchor_view: View | None
-
-    @property
-    def end(self) -> int:
-        return self.start + len(self.chunk.old)
-
-
-def place_chunks(lines: list[bytes], chunks: list[Chunk]) -> list[Placement]:
-    """The one way to place the chunks, in file order. `lines` have no endings."""
-    anchors = [chunk.anchor for chunk in chunks if chunk.anchor]
-    finder = Finder(lines, anchors + [line for chunk in chunks for line in chunk.old])
-    placed: list[Placement] = []
-    appended: list[Placement] = []
-    for number, chunk in enumerate(map(_settle_anchor, chunks), 1):
-        placement = _place(finder, number, chunk, placed[-1].end if placed else 0)
-        (placed if placement.chunk.old else appended).append(placement)
-    _refuse_ambiguity(placed, len(lines))
-    return placed + appended
-
-
-def _settle_anchor(chunk: Chunk) -> Chunk:
+def _normalize_anchor(chunk: Chunk) -> Chunk:
+    """Makes an insertion's anchor its context, and drops one that repeats the first old line."""
     if chunk.anchor is None or chunk.at_end:
         return chunk
     if not chunk.old:
@@ -160,7 +182,7 @@ def _place(finder: Finder, number: int, chunk: Chunk, cursor: int) -> Placement:
     if found := finder.find(old, max(cursor, last) if chunk.at_end or not old else cursor):
         return Placement(number, chunk, *found, anchor_view)
     if trimmed := _without_blank_tail(chunk):
-        return _place(finder, number, _settle_anchor(trimmed), cursor - bool(anchor_view))
+        return _place(finder, number, _normalize_anchor(trimmed), cursor - bool(anchor_view))
     raise _mismatch(finder, f"chunk {number}", old)
 
 
@@ -203,7 +225,7 @@ def _mismatch(finder: Finder, subject: str, run: list[bytes]) -> PatchError:
             f"{subject} fits at line {found[0] + 1}, which is too early. Chunks go in file order, "
             "without overlap, below their '@@' line; '*** End of File' means the very end."
         )
-    start = nearest(finder.lines, run)
+    start = _nearest(finder.lines, run)
     if start is None:
         return PatchError(f"{subject} is not in the file, nor anything like: {_show(run[0])}")
     pairs = zip(run, finder.lines[start:], strict=False)

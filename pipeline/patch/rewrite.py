@@ -1,4 +1,4 @@
-"""Applies chunks to a file's bytes, and leaves every other byte as it was."""
+"""Applies chunks to a file's bytes, leaving every other byte as it was, and makes the diff."""
 
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator
@@ -10,8 +10,27 @@ from msgspec.structs import replace
 from triode.pipeline.patch.parser import Chunk, PatchError
 from triode.pipeline.patch.placing import Placement, place_chunks
 
-# MERGED pipeline/patch/diff: Unified diffs, made from edits that are already known.
 _CONTEXT = 3
+
+
+class Rewrite(Struct, frozen=True):
+    data: bytes
+    diff: str
+    # What had to be overlooked to find the chunks, such as "indentation".
+    overlooked: tuple[str, ...]
+
+
+def rewrite(data: bytes, chunks: list[Chunk]) -> Rewrite:
+    _check_encoding(data, chunks)
+    bom = BOM_UTF8 if data.startswith(BOM_UTF8) else b""
+    if bom:
+        data, chunks = data[len(bom) :], [_without_bom(chunk) for chunk in chunks]
+    # Unlike `str.splitlines`, this splits only at LF, CR and CRLF.
+    lines = data.splitlines(keepends=True)
+    placements = place_chunks(data.splitlines(), chunks)
+    edits = [_with_endings(edit, lines) for edit in _merged(placements)]
+    overlooked = dict.fromkeys(filter(None, (each.view.overlooks for each in placements)))
+    return Rewrite(bom + _apply(lines, edits), unified_diff(lines, edits), tuple(overlooked))
 
 
 class Edit(Struct, frozen=True):
@@ -73,27 +92,6 @@ def _marked(mark: bytes, lines: list[bytes]) -> Iterator[bytes]:
         yield mark + line
         if not line.endswith(b"\n"):
             yield b"\n" if line.endswith(b"\r") else b"\n\\ No newline at end of file\n"
-
-
-# MERGED pipeline/patch/rewrite: Applies chunks to a file's bytes, and leaves every other byte as it was.
-class Rewrite(Struct, frozen=True):
-    data: bytes
-    diff: str
-    # What had to be overlooked to find the chunks, such as "indentation".
-    overlooked: tuple[str, ...]
-
-
-def rewrite(data: bytes, chunks: list[Chunk]) -> Rewrite:
-    _check_encoding(data, chunks)
-    bom = BOM_UTF8 if data.startswith(BOM_UTF8) else b""
-    if bom:
-        data, chunks = data[len(bom) :], [_without_bom(chunk) for chunk in chunks]
-    # Unlike `str.splitlines`, this splits only at LF, CR and CRLF.
-    lines = data.splitlines(keepends=True)
-    placements = place_chunks(data.splitlines(), chunks)
-    edits = [_with_endings(edit, lines) for edit in _merged(placements)]
-    overlooked = dict.fromkeys(filter(None, (each.view.overlooks for each in placements)))
-    return Rewrite(bom + _apply(lines, edits), unified_diff(lines, edits), tuple(overlooked))
 
 
 def _check_encoding(data: bytes, chunks: list[Chunk]) -> None:

@@ -24,10 +24,13 @@ _SYSTEM_SHELL = re.compile(r"(/usr)?/bin/(ba|z|da)?sh")
 
 
 class Ruling(Struct, frozen=True):
+    """What the policy decides about one action, before the user is asked."""
+
     action: Literal["run", "ask", "refuse"]
     reason: str = ""
     by_grant: bool = False  # Only the grant is in question, not the command.
-    may_save: bool = False  # An allow rule would settle it, and give no more than was asked.
+    # The user may save an allow rule, since that would give no more than was asked for.
+    may_save: bool = False
 
 
 def rule_on_command(
@@ -78,7 +81,7 @@ def _typed(chars: str) -> str:
 
 
 def refusal(ruling: Ruling, wanted: Grant, note: str | None) -> str:
-    """What the model is told of a no."""
+    """What the model is told when the policy or the user refuses."""
     if ruling.action == "refuse":
         return ruling.reason
     asked = f"to {wanted} " if wanted else ""

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from triode.pipeline.config.choices import SandboxMode
 from triode.pipeline.policy.hosts import Hosts
 
-# MERGED pipeline/policy/places: The places that the sandbox treats specially.
 # Whoever writes here can make triode, Codex or git run a program outside the sandbox.
 PROTECTED_NAMES = (".git", ".triode", ".codex", ".agents")
 GIT_CONTROLS = ("config", "config.worktree", "commondir", "hooks")
@@ -38,45 +37,13 @@ _CREDENTIAL_VARIABLES = (
 )
 
 
-def is_within(path: Path, folder: Path) -> bool:
-    """`Path.is_relative_to` for absolute paths, at a tenth of its cost."""
-    return path.parts[: len(folder.parts)] == folder.parts
-
-
-def folders_up_to(folder: Path, root: Path) -> list[Path]:
-    """`folder`, then each above it as far as `root`. Only `folder`, if it is not in `root`."""
-    below = len(folder.parts) - len(root.parts) if is_within(folder, root) else 0
-    return [folder, *folder.parents[:below]]
-
-
-def credential_paths(user_home: Path, env: Mapping[str, str]) -> list[Path]:
-    """Where credentials would be, if the user had them all."""
-    named = [path for name in _CREDENTIAL_VARIABLES for path in env.get(name, "").split(":")]
-    return [
-        *_usual_stores(user_home, env.get("XDG_CONFIG_HOME")),
-        *(Path(path) for path in named if path.startswith("/") and not path.startswith("/dev/")),
-    ]
-
-
-@lru_cache(maxsize=8)
-def _usual_stores(user_home: Path, config_home: str | None) -> tuple[Path, ...]:
-    """Made once, since a path is slow to build and remembers its hash and its text."""
-    configs = {user_home / ".config", Path(config_home or user_home / ".config")}
-    return (
-        *(user_home / name for name in _CREDENTIALS_IN_HOME),
-        *(folder / name for folder in sorted(configs) for name in _CREDENTIALS_IN_CONFIG),
-        *map(Path, ("/etc/shadow", "/run/secrets")),
-    )
-
-
-# MERGED pipeline/policy/permissions: What a command, or the runtime acting for the model, may read, write and reach.
-class _Places:
+class _PathSet:
     def __init__(self, paths: Iterable[Path], *, any_case: bool = False) -> None:
         self._fold = str.lower if any_case else str
         self._names = {self._fold(str(path)).rstrip("/") for path in paths}
 
     def depth(self, path: Path) -> int:
-        """How deep the deepest place that contains `path` is; 0 if none does."""
+        """How deep the deepest entry that contains `path` is; 0 if none does."""
         name = self._fold(str(path)).rstrip("/")
         while name not in self._names:
             if not name:
@@ -86,7 +53,11 @@ class _Places:
 
 
 class Permissions(Struct, frozen=True, kw_only=True, cache_hash=True, dict=True):
-    """Paths are resolved. Of the entries that contain a path, the deepest decides."""
+    """What may be read, written and reached.
+
+    The sandbox enforces this for commands, and triode checks it itself for patches and image reads.
+    Paths are resolved. Of the entries that contain a path, the deepest decides.
+    """
 
     mode: SandboxMode
     workspace: Path
@@ -96,7 +67,7 @@ class Permissions(Struct, frozen=True, kw_only=True, cache_hash=True, dict=True)
     # Writable by approval, even where that very path is protected.
     granted: tuple[Path, ...] = ()
     protected: tuple[Path, ...] = ()
-    # Protected too, but put back after a command: they can be too many for a mount each.
+    # Protected too, but by restoring them after a command, since there can be too many to mount.
     guarded: tuple[Path, ...] = ()
     git_folders: tuple[Path, ...] = ()
     hidden: tuple[Path, ...] = ()
@@ -128,7 +99,7 @@ class Permissions(Struct, frozen=True, kw_only=True, cache_hash=True, dict=True)
         return by_grant or self._writable.depth(path) > max(protected, hidden)
 
     def is_sealed(self, path: Path) -> bool:
-        return _Places(self.sealed, any_case=True).depth(path) > 0
+        return _PathSet(self.sealed, any_case=True).depth(path) > 0
 
     def unconfined(self) -> "Permissions":
         return replace(self, mode="danger-full-access")
@@ -150,22 +121,53 @@ class Permissions(Struct, frozen=True, kw_only=True, cache_hash=True, dict=True)
         return f"HTTP(S) to {allowed}; other hosts need approval" if allowed else "needs approval"
 
     @cached_property
-    def _opened(self) -> _Places:
-        return _Places((*self.shown, self.workspace, *self.write_roots))
+    def _opened(self) -> _PathSet:
+        return _PathSet((*self.shown, self.workspace, *self.write_roots))
 
     @cached_property
-    def _writable(self) -> _Places:
-        return _Places(self.write_roots)
+    def _writable(self) -> _PathSet:
+        return _PathSet(self.write_roots)
 
     @cached_property
-    def _granted(self) -> _Places:
-        return _Places(self.granted)
+    def _granted(self) -> _PathSet:
+        return _PathSet(self.granted)
 
     # Limits match in any letter case, since many file systems take `.GIT` for `.git`.
     @cached_property
-    def _protected(self) -> _Places:
-        return _Places((*self.protected, *self.guarded), any_case=True)
+    def _protected(self) -> _PathSet:
+        return _PathSet((*self.protected, *self.guarded), any_case=True)
 
     @cached_property
-    def _hidden(self) -> _Places:
-        return _Places(self.hidden, any_case=True)
+    def _hidden(self) -> _PathSet:
+        return _PathSet(self.hidden, any_case=True)
+
+
+def is_within(path: Path, folder: Path) -> bool:
+    """`Path.is_relative_to` for absolute paths, at a tenth of its cost."""
+    return path.parts[: len(folder.parts)] == folder.parts
+
+
+def folders_up_to(folder: Path, root: Path) -> list[Path]:
+    """`folder`, then each above it as far as `root`. Only `folder`, if it is not in `root`."""
+    below = len(folder.parts) - len(root.parts) if is_within(folder, root) else 0
+    return [folder, *folder.parents[:below]]
+
+
+def credential_paths(user_home: Path, env: Mapping[str, str]) -> list[Path]:
+    """Where credentials would be, if the user had them all."""
+    named = [path for name in _CREDENTIAL_VARIABLES for path in env.get(name, "").split(":")]
+    return [
+        *_usual_stores(user_home, env.get("XDG_CONFIG_HOME")),
+        *(Path(path) for path in named if path.startswith("/") and not path.startswith("/dev/")),
+    ]
+
+
+@lru_cache(maxsize=8)
+def _usual_stores(user_home: Path, config_home: str | None) -> tuple[Path, ...]:
+    """Made once, since a path is slow to build and remembers its hash and its text."""
+    configs = {user_home / ".config", Path(config_home or user_home / ".config")}
+    return (
+        *(user_home / name for name in _CREDENTIALS_IN_HOME),
+        *(folder / name for folder in sorted(configs) for name in _CREDENTIALS_IN_CONFIG),
+        *map(Path, ("/etc/shadow", "/run/secrets")),
+    )

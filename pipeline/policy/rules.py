@@ -1,4 +1,26 @@
-"""Command rules, and what they say of a script. The strictest match wins."""
+"""Command rules: how they are read from `.rules` files, and what they decide about a script.
+
+A rule gives a decision for every command that begins with certain words: `allow` runs it outside
+the sandbox without asking, `prompt` asks the user, and `forbidden` refuses it. A script can hold
+many commands and can hide them, so the two directions use different readings from `shell.py`, each
+of which errs on the safe side:
+
+    decision            reads the script with   holds when
+    allow               plain_commands          every command is known exactly, and is allowed
+    prompt, forbidden   every_command           any command that the script might run matches
+
+The strictest match wins. If a restricting rule matches only for some value of an unknown part, as
+`git push` does for `git $VERB`, the result is `prompt` even for a `forbidden` rule: the user can
+tell what the text cannot. With no match there is no decision, and the approval policy applies.
+
+Paths are treated with the same bias. A restriction on `git` covers `/any/path/git`. An `allow`
+covers a full path only if the rule spells it out or `host_executable` lists it, since the model
+could have written a program of that name.
+
+A `.rules` file is Starlark. Most are only calls with literal arguments, which `literal_calls` reads
+without an interpreter. Either way the result is a list of `RuleCall`, which `rules_from` checks and
+turns into `Rules`.
+"""
 
 import shlex
 import warnings
@@ -14,11 +36,10 @@ from triode.pipeline.config.keys import ConfigError, show
 from triode.pipeline.config.layers import is_known, unknown_key
 from triode.pipeline.config.settings import Requirements
 from triode.pipeline.policy.hosts import check_pattern
-from triode.pipeline.policy.shell import plain_commands
+from triode.pipeline.policy.shell import every_command, plain_commands
 from triode.pipeline.policy.shell_syntax import SOME_TEXT, SOME_WORDS, Argv, is_certain
 from triode.pipeline.policy.wrappers import SHELLS, WRAPPERS, program_of
 
-# MERGED pipeline/policy/rules: Command rules, and what they say of a script. The strictest match wins.
 RuleDecision = Literal["allow", "prompt", "forbidden"]
 
 _INTERPRETERS = {"python", "pypy", "py", "node", "nodejs", "ruby", "perl", "php", "lua", "Rscript"}
@@ -30,7 +51,12 @@ _BROAD |= {"docker", "podman", "kubectl", "ssh", "rm", "mv", "cp", "dd", "chmod"
 _OPEN_ENDED = {"eval", "source", ".", "trap", "su", "find", "sed", "awk", "triode", "codex"}
 
 
+_Words = Annotated[tuple[str, ...], Meta(min_length=1)]
+
+
 class PrefixRule(Struct, frozen=True):
+    """A decision for the commands that begin with certain words."""
+
     # The alternatives for each leading word.
     pattern: tuple[tuple[str, ...], ...]
     decision: RuleDecision = "allow"
@@ -67,6 +93,8 @@ class RulesVerdict(Struct, frozen=True):
 
 
 class Rules(Struct, frozen=True, kw_only=True):
+    """The rules of one file, or of several joined."""
+
     prefixes: tuple[PrefixRule, ...] = ()
     allowed_hosts: tuple[str, ...] = ()
     denied_hosts: tuple[str, ...] = ()
@@ -93,27 +121,27 @@ class Rules(Struct, frozen=True, kw_only=True):
         """`allow` needs every command to be plain and allowed. Any one can forbid or prompt."""
         if not self.prefixes:
             return RulesVerdict()
-        objections = tuple(dict.fromkeys(self._objections(script)))
-        permits = [tuple(self._permits(command)) for command in plain_commands(script) or ()]
-        matched = objections + tuple(match for some in permits for match in some)
-        if objections:
-            worst = next((m for m in objections if m.decision == "forbidden"), objections[0])
+        restricting = tuple(dict.fromkeys(self._restricting_matches(script)))
+        allowing = [
+            tuple(self._allowing_matches(command)) for command in plain_commands(script) or ()
+        ]
+        matched = restricting + tuple(match for some in allowing for match in some)
+        if restricting:
+            worst = next((m for m in restricting if m.decision == "forbidden"), restricting[0])
             return RulesVerdict(worst.decision, worst.justification, matched)
-        if permits and all(permits):
+        if allowing and all(allowing):
             return RulesVerdict("allow", matched[0].justification, matched)
         return RulesVerdict(matched=matched)
 
-    def _permits(self, command: Argv) -> Iterator[RuleMatch]:
+    def _allowing_matches(self, command: Argv) -> Iterator[RuleMatch]:
         known = _by_name(command) if command[0] in self.executables else command
         for rule in self.prefixes:
             if rule.decision == "allow" and (rule.begins(command) or rule.begins(known)):
                 yield RuleMatch(known[: len(rule.pattern)], "allow", rule.justification)
 
-    def _objections(self, script: str) -> Iterator[RuleMatch]:
+    def _restricting_matches(self, script: str) -> Iterator[RuleMatch]:
         if not (strict := self.restrictions().prefixes):
             return
-        from triode.pipeline.policy.shell import every_command
-
         for command in every_command(script):
             named = _by_name(command)
             for rule in strict:
@@ -135,35 +163,9 @@ def propose_prefix(script: str, suggested: list[str] | None) -> list[str] | None
     return None
 
 
-def _is_narrow(prefix: Argv) -> bool:
-    program, arguments = program_of(prefix), prefix[1:]
-    program = program.rstrip("0123456789.") or program
-    if program in SHELLS or program in WRAPPERS or program in _OPEN_ENDED:
-        return False
-    if program not in _INTERPRETERS and program not in _BROAD:
-        return True
-    if arguments[:1] in (("-m",), ("run",), ("exec",), ("x",), ("dlx",), ("eval",)):
-        rest = arguments[1:]
-        return bool(rest) and not rest[0].startswith("-") and _is_narrow(rest)
-    return bool(arguments) and not arguments[0].startswith("-")
-
-
-def _by_name(command: Argv) -> Argv:
-    return (program_of(command), *command[1:])
-
-
-def _could_be(word: str, literal: str) -> bool:
-    if is_certain(word):
-        return word == literal
-    start, *middle, end = word.split(SOME_TEXT)
-    return literal.startswith(start) and literal.endswith(end) and all(m in literal for m in middle)
-
-
-# MERGED pipeline/policy/rule_files: Turns the calls that a `.rules` file makes into rules, and a rule into a line of such a file.
-_Words = Annotated[tuple[str, ...], Meta(min_length=1)]
-
-
 class RuleCall(Struct, frozen=True):
+    """One call that a `.rules` file makes, such as `prefix_rule(...)`."""
+
     function: str
     positional: list[Any]
     named: dict[str, Any]
@@ -270,6 +272,30 @@ def widening_lines(rules: Rules) -> tuple[str, ...]:
         *(f"reach {show(host)}" for host in rules.allowed_hosts),
         *(f"apply allow rules to {show(path)}" for path in rules.executables),
     )
+
+
+def _is_narrow(prefix: Argv) -> bool:
+    program, arguments = program_of(prefix), prefix[1:]
+    program = program.rstrip("0123456789.") or program
+    if program in SHELLS or program in WRAPPERS or program in _OPEN_ENDED:
+        return False
+    if program not in _INTERPRETERS and program not in _BROAD:
+        return True
+    if arguments[:1] in (("-m",), ("run",), ("exec",), ("x",), ("dlx",), ("eval",)):
+        rest = arguments[1:]
+        return bool(rest) and not rest[0].startswith("-") and _is_narrow(rest)
+    return bool(arguments) and not arguments[0].startswith("-")
+
+
+def _by_name(command: Argv) -> Argv:
+    return (program_of(command), *command[1:])
+
+
+def _could_be(word: str, literal: str) -> bool:
+    if is_certain(word):
+        return word == literal
+    start, *middle, end = word.split(SOME_TEXT)
+    return literal.startswith(start) and literal.endswith(end) and all(m in literal for m in middle)
 
 
 def _rules_of(source: str, call: RuleCall) -> Rules:

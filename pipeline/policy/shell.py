@@ -1,4 +1,22 @@
-"""All that a shell script may run. What cannot be read with certainty may be any command."""
+"""Finds the commands in a shell script, in two ways that err in opposite directions.
+
+`plain_commands` never guesses, and is used to allow. It accepts only literal words and quotes,
+joined by `&&`, `||`, `|`, `;` and line breaks. For anything else, such as a variable, a glob or a
+redirection, it returns None. It is a regular expression, so it loads no parser.
+
+`every_command` over-estimates, and is used to restrict. It parses the script with tree-sitter, and
+follows substitutions, here-documents, nested shells and wrappers such as `sudo` and `xargs` (see
+`wrappers.py`). It does not read script files, or code in other languages. What only running the
+script would reveal becomes a placeholder:
+
+    SOME_TEXT     unknown text within one word, as from "$NAME" or a glob
+    SOME_WORDS    any number of unknown words, as from an unquoted $(...)
+    ANY_COMMAND   a whole unknown command
+
+A variable is replaced by its value where the script's text determines that (`Tracer`). If the
+parser may have misread the script, or the script is past a limit on size or depth, the result
+includes `ANY_COMMAND`, so that failing to understand a script never gets it past a rule.
+"""
 
 import re
 from collections.abc import Iterator
@@ -30,20 +48,42 @@ if TYPE_CHECKING:
     from tree_sitter import Node
 
 
-# MERGED pipeline/policy/shell: All that a shell script may run. What cannot be read with certainty may be any command.
 # Scripts and wrappers inside one another are followed until this much has been read.
 _MAX_TOTAL_CHARS = 4 * MAX_SCRIPT_CHARS
 _MAX_DEPTH = 32
 
-# Nothing around this can set a variable for the script in it.
+# A script that is only a call of a shell cannot set variables for the script inside it.
 _ONLY_A_SHELL = re.compile(r"(/bin/)?(ba|z)?sh -l?c '[^']*'\s*")
 
 # A command or a nested script, and its standard input.
 _Found = tuple[Argv | str, str]
 
 
+# Words and quotes, joined by list operators and pipes.
+_BARE = r"[\w@%+:,./-]"
+_QUOTED = r"""'[^']*'|"(?:[^"\\$`]|\\[^\n])*\""""
+_WORD = rf"(?:{_BARE}|{_QUOTED})(?:{_BARE}|[=^]|(?<![=:])~|{_QUOTED})*"
+_COMMAND = rf"{_WORD}(?:[ \t]+{_WORD})*"
+# No text matches in two ways, so a failure takes linear time. Possessive groups would say so
+# outright, but Python before 3.11.5 matches them wrongly.
+_PLAIN = rf"{_COMMAND}(?:[ \t]*(?:&&|\|\|?|;|\n)[ \t\n]*{_COMMAND})*(?:[ \t]*;)?"
+# These change what the commands after them mean.
+_ASSIGNS = r"\w+\+?=|(export|declare|typeset|local|readonly|unset)\b"
+
+_READERS = {"cat", "cd", "cut", "echo", "false", "grep", "head", "id", "ls", "nl", "pwd", "seq"}
+_READERS |= {"basename", "dirname", "du", "stat", "tail", "tr", "true", "uname", "wc", "which"}
+# Readers unless an argument matches: these make them write a file or run a program.
+_READERS_UNLESS = {
+    "find": r"-(exec|ok|delete|fls|fprint)",
+    "rg": r"--(pre|hostname-bin|search-zip)|-\w*z",
+    "sort": r"--(o|co)|-\w*o",
+    "git": r"--(ou|ext|text|op)|-\w*O",
+}
+_GIT_READERS = {"status", "log", "diff", "show", "blame", "grep", "ls-files", "rev-parse"}
+
+
 def every_command(script: str) -> Iterator[Argv]:
-    """Behind any wrapper too. Unknown parts are stand-ins."""
+    """Every command that the script may run, with placeholders for the unknown parts."""
     waiting: list[Iterator[_Found]] = [iter([(script, SOME_WORDS)])]
     allowance, commands = _MAX_TOTAL_CHARS, count()
     outer_depth = 3 if _ONLY_A_SHELL.fullmatch(script) else 1
@@ -64,6 +104,24 @@ def every_command(script: str) -> Iterator[Argv]:
             waiting.append(zip(run_by(item, stdin), repeat(stdin)))
 
 
+def plain_commands(script: str) -> list[Argv] | None:
+    """Each command's exact arguments, or None if the script expands, redirects or branches."""
+    if len(script) > MAX_SCRIPT_CHARS or not re.fullmatch(_PLAIN, script.strip(" \t\n")):
+        return None
+    written = re.findall(_COMMAND, script)
+    if len(written) > MAX_COMMANDS or re.search("[\0\ud800-\udfff]", script):
+        return None
+    if any(re.match(_ASSIGNS, command) or command.split()[0] in RESERVED for command in written):
+        return None
+    return [tuple(map(_unquoted, re.findall(_WORD, command))) for command in written]
+
+
+def only_reads(script: str) -> bool:
+    """Whether the script is made of plain commands that are known to change nothing."""
+    commands = plain_commands(script)
+    return commands is not None and all(map(_only_reads, commands))
+
+
 def _read_script(script: str, traceable: bool) -> Iterator[_Found]:
     root, understood = parse(re.sub(f"[{SOME_TEXT}{SOME_WORDS}]", "${_0}", script))
     if not (understood and is_certain(script)):
@@ -75,8 +133,10 @@ def _read_script(script: str, traceable: bool) -> Iterator[_Found]:
         if node.type == "redirected_statement":
             redirects.setdefault(_last_command(node).id, []).extend(_redirects(node))
         elif node.type == "command":
-            around = [*_redirects(node), *redirects.get(node.id, [])]
-            found = ((_arguments(node, around, c), _stdin(around, c)) for c in tracer.cases)
+            its_redirects = [*_redirects(node), *redirects.get(node.id, [])]
+            found = (
+                (_arguments(node, its_redirects, c), _stdin(its_redirects, c)) for c in tracer.cases
+            )
             yield from dict.fromkeys(found)
     yield from ((inner, SOME_WORDS) for inner in _missed_substitutions(root))
 
@@ -171,48 +231,6 @@ def _substitutions(text: str) -> list[str]:
 def _backticked(text: str) -> list[str]:
     found = re.findall(r"\\.|`((?:\\.|[^`\\])*)`", text, re.DOTALL)
     return [re.sub(r"\\([`\\$])", r"\1", inner) for inner in found if inner]
-
-
-# MERGED pipeline/policy/plain: Scripts so plain that their commands are known exactly. Only these can be allowed.
-# Words and quotes, joined by list operators and pipes.
-_BARE = r"[\w@%+:,./-]"
-_QUOTED = r"""'[^']*'|"(?:[^"\\$`]|\\[^\n])*\""""
-_WORD = rf"(?:{_BARE}|{_QUOTED})(?:{_BARE}|[=^]|(?<![=:])~|{_QUOTED})*"
-_COMMAND = rf"{_WORD}(?:[ \t]+{_WORD})*"
-# No text matches in two ways, so a failure takes linear time. Possessive groups would say so
-# outright, but Python before 3.11.5 matches them wrongly.
-_PLAIN = rf"{_COMMAND}(?:[ \t]*(?:&&|\|\|?|;|\n)[ \t\n]*{_COMMAND})*(?:[ \t]*;)?"
-# These change what the commands after them mean.
-_ASSIGNS = r"\w+\+?=|(export|declare|typeset|local|readonly|unset)\b"
-
-_READERS = {"cat", "cd", "cut", "echo", "false", "grep", "head", "id", "ls", "nl", "pwd", "seq"}
-_READERS |= {"basename", "dirname", "du", "stat", "tail", "tr", "true", "uname", "wc", "which"}
-# Readers unless an argument matches: these make them write a file or run a program.
-_READERS_UNLESS = {
-    "find": r"-(exec|ok|delete|fls|fprint)",
-    "rg": r"--(pre|hostname-bin|search-zip)|-\w*z",
-    "sort": r"--(o|co)|-\w*o",
-    "git": r"--(ou|ext|text|op)|-\w*O",
-}
-_GIT_READERS = {"status", "log", "diff", "show", "blame", "grep", "ls-files", "rev-parse"}
-
-
-def plain_commands(script: str) -> list[Argv] | None:
-    """Each command's exact arguments, or None if the script expands, redirects or branches."""
-    if len(script) > MAX_SCRIPT_CHARS or not re.fullmatch(_PLAIN, script.strip(" \t\n")):
-        return None
-    written = re.findall(_COMMAND, script)
-    if len(written) > MAX_COMMANDS or re.search("[\0\ud800-\udfff]", script):
-        return None
-    if any(re.match(_ASSIGNS, command) or command.split()[0] in RESERVED for command in written):
-        return None
-    return [tuple(map(_unquoted, re.findall(_WORD, command))) for command in written]
-
-
-def only_reads(script: str) -> bool:
-    """Whether the script is made of plain commands that are known to change nothing."""
-    commands = plain_commands(script)
-    return commands is not None and all(map(_only_reads, commands))
 
 
 def _unquoted(word: str) -> str:

@@ -1,4 +1,7 @@
-"""Parses a shell script, and checks the parser, which misreads some scripts without an error."""
+"""Reads a shell script as the shell would: its tree, its words and its variables' values. tree-
+sitter misreads some scripts without reporting an error, so `parse` repairs the known cases and
+checks the tree against the text.
+"""
 
 import re
 from collections import Counter
@@ -12,14 +15,13 @@ if TYPE_CHECKING:
     from tree_sitter import Language, Node
 
 
-# MERGED pipeline/policy/syntax: Parses a shell script, and checks the parser, which misreads some scripts without an error.
 MAX_SCRIPT_CHARS = 2**17
 MAX_COMMANDS = 2000
 RESERVED = {"if", "then", "elif", "else", "fi", "for", "select", "while", "until", "do", "done"}
 RESERVED |= {"case", "esac", "function", "{", "}", "[[", "]]", "!"}
 
-_MOST_PASSES = 5
-_MOST_LINE_SCANS = 10**8
+_MAX_PASSES = 5
+_MAX_LINE_SCANS = 10**8
 # After these, the parser takes the keyword of a compound command for a program.
 _BEFORE_COMPOUND = re.compile(
     rb"(?:(?:!|time(?:[ \t]+-p)?|coproc(?:[ \t]+\w+)??)[ \t]+)+"
@@ -38,6 +40,35 @@ _CONTINUATION = b"\\\n"
 _Repair = tuple[int, int, bytes]
 
 
+Argv = tuple[str, ...]
+# The value of each variable that is known; SOME_TEXT where it comes from the user's environment.
+Variables = Mapping[str, str]
+
+# Placeholders for what only running the script would tell. No real argument holds either.
+SOME_TEXT = "\0"
+SOME_WORDS = "\ud800"
+ANY_COMMAND = (SOME_WORDS,)
+
+_BRACES_OR_CLASS = re.compile(r"\{[^{}]*(?:,|\.\.)|\[[^][]+\]")
+
+
+_MAX_VALUE_CHARS = 256
+_MAX_VARIABLES = 256
+_MAX_CASES = 16
+
+_PLAIN_USE = re.compile(r"\$([A-Za-z]\w*)|\$\{([A-Za-z]\w*)\}")
+# Part of a path or an option, as in `/usr/local` and `-d`, names no variable and no built-in.
+_NAME = r"(?<![\w./-])"
+# With these, a script can set a variable that it does not name, or split a value anywhere.
+_SETS_ANY = re.compile(
+    rf"{_NAME}(read|readarray|mapfile|getopts|declare|typeset|local|unset|eval|printf\s+-v)\b"
+    r"|\bIFS\b|\bexport\s+(?!\w+=)|mktemp\s*\(|function\s+mktemp"
+)
+# The shell fills these from the script's own words.
+_SET_BY_THE_SHELL = re.compile(r"IFS|REPLY|OPTARG|FUNCNAME|(BASH|ZSH)\w*|MATCH|argv")
+_MKTEMP = re.compile(r'("?)\$\(mktemp( -d)?\)\1')
+
+
 def parse(script: str) -> tuple["Node", bool]:
     """The script's tree, and whether the shell is sure to read it that way."""
     from tree_sitter import Parser
@@ -45,9 +76,9 @@ def parse(script: str) -> tuple["Node", bool]:
     parser = Parser(_bash())
     # The parser overlooks a line break before a backslash.
     source = re.sub(r"(?<!\\)\n\\(?!\n)", r"\n''\\", script).encode(errors="replace")
-    if b"<<" in source and _line_scans(source) > _MOST_LINE_SCANS:
+    if b"<<" in source and _line_scans(source) > _MAX_LINE_SCANS:
         return parser.parse(b"").root_node, False
-    for _ in range(_MOST_PASSES):
+    for _ in range(_MAX_PASSES):
         root = parser.parse(source).root_node
         nodes = list(walk(root))
         repairs = sorted({repair for node in nodes for repair in _repairs(node, source)})
@@ -73,6 +104,103 @@ def text_of(node: "Node") -> str:
 def expands(heredoc_start: "Node") -> bool:
     """Whether the shell expands the here-document's text, as it does unless the name is quoted."""
     return not re.search(r"""['"\\]""", text_of(heredoc_start))
+
+
+def is_certain(word: str) -> bool:
+    return SOME_TEXT not in word and SOME_WORDS not in word
+
+
+def read_words(node: "Node", variables: Variables) -> list[str]:
+    """The arguments that one written word becomes."""
+    if node.type == "command_name":
+        return read_words(node.children[0], variables)
+    if node.type in ("simple_expansion", "expansion"):
+        value = _value_of(node, variables)
+        return [SOME_WORDS] if re.search(f"[*?[{SOME_TEXT}]", value) else value.split()
+    bare = "".join(text_of(part) for part in node.children if part.type == "word")
+    return [SOME_WORDS if _BRACES_OR_CLASS.search(bare) else read_value(node, variables)]
+
+
+def read_value(node: "Node", variables: Variables) -> str:
+    """One word without its quotes and escapes."""
+    match node.type:
+        case "concatenation":
+            return "".join(read_value(part, variables) for part in node.children)
+        case "raw_string":
+            return text_of(node)[1:-1]
+        case "ansi_c_string":
+            return re.sub(r"\\(x\w\w?|[0-7]{1,3}|[cuU].*|.)", _c_escape, text_of(node)[2:-1])
+        case "string":
+            return _quoted(node, variables)
+        case "simple_expansion" | "expansion":
+            value = _value_of(node, variables)
+            return SOME_WORDS if re.search(r"[\s*?[]", value) else value
+        case "$":  # It may open a translated string, and then vanishes.
+            return SOME_TEXT
+        case _ if node.child_count == 0:
+            return re.sub(r"\\(.)|[*?]", lambda found: found[1] or SOME_TEXT, text_of(node))
+    return SOME_WORDS
+
+
+def unescape_quoted(text: str) -> str:
+    """What `text` means between double quotes."""
+    return re.sub(r'\\([$`"\\])|\\\n', r"\1", text)
+
+
+class Tracer:
+    """Tracks the values that a script's variables can have, where its text determines them.
+
+    A value is known only if nothing else in the script so much as names its variable.
+    """
+
+    def __init__(self, script: str, root: "Node", traceable: bool) -> None:
+        # Each combination of values that is possible at the node that was last visited.
+        self.cases: list[Variables] = [{}]
+        self._mentions = Counter(re.findall(rf"{_NAME}\w+", _PLAIN_USE.sub(" ", script)))
+        self._traceable = traceable and not _SETS_ANY.search(script)
+        self._assignments = dict(_assignments(root))
+        self._loops: dict[int, Node] = {}
+        self._known_until: dict[str, float] = {}
+        if self._traceable:
+            # Variables that the script only uses are the user's, and are taken to hold no command.
+            used = (bare or braced for bare, braced in _PLAIN_USE.findall(script))
+            self.cases = [{name: SOME_TEXT for name in used if self._is_named(name, times=0)}]
+
+    def visit(self, node: "Node") -> None:
+        """To be called for each node, in the order of the text."""
+        if not self._traceable:
+            return
+        if node.type in ("command", "variable_assignment", "do_group"):
+            self._forget_before(node.start_byte)
+        if node.type == "for_statement" and node.children[0].type == "for":
+            self._loops[node.children[-1].id] = node
+        elif loop := self._loops.get(node.id):
+            self._learn(loop, text_of(loop.children[1]), node.end_byte)
+        elif node.id in self._assignments and node.children[1].type == "=":
+            self._learn(node, text_of(node.children[0]), self._assignments[node.id])
+
+    def _is_named(self, name: str, times: int) -> bool:
+        return self._mentions[name] == times and not _SET_BY_THE_SHELL.fullmatch(name)
+
+    def _learn(self, setter: "Node", name: str, until: float) -> None:
+        given = setter.children_by_field_name("value")
+        if len(self.cases[0]) >= _MAX_VARIABLES or not self._is_named(name, times=1):
+            return
+        if any(node.end_byte - node.start_byte > _MAX_VALUE_CHARS for node in given):
+            return
+        if any(name in use for node in given for use in _PLAIN_USE.findall(text_of(node))):
+            return  # That use would be read with the value that it is only about to make.
+        found = [(case, value) for case in self.cases for value in _values(setter, given, case)]
+        if 0 < len(found) <= _MAX_CASES and all(len(v) <= _MAX_VALUE_CHARS for _, v in found):
+            # Unlike the user's own text, an unknown part here may be split into any words.
+            self.cases = [{**case, name: v.replace(SOME_TEXT, SOME_WORDS)} for case, v in found]
+            self._known_until[name] = until
+
+    def _forget_before(self, place: int) -> None:
+        for name in [name for name, until in self._known_until.items() if until <= place]:
+            del self._known_until[name]
+            rests = (tuple(pair for pair in case.items() if pair[0] != name) for case in self.cases)
+            self.cases = [dict(rest) for rest in dict.fromkeys(rests)]
 
 
 def _line_scans(source: bytes) -> int:
@@ -158,60 +286,6 @@ def _bash() -> "Language":
     return tree_sitter.Language(tree_sitter_bash.language())
 
 
-# MERGED pipeline/policy/words: Reads the words of a script as the shell would.
-Argv = tuple[str, ...]
-# The value of each variable that is known; SOME_TEXT where it comes from the user's environment.
-Variables = Mapping[str, str]
-
-# Stand-ins for what only running the script would tell. No real argument holds either.
-SOME_TEXT = "\0"
-SOME_WORDS = "\ud800"
-ANY_COMMAND = (SOME_WORDS,)
-
-_BRACES_OR_CLASS = re.compile(r"\{[^{}]*(?:,|\.\.)|\[[^][]+\]")
-
-
-def is_certain(word: str) -> bool:
-    return SOME_TEXT not in word and SOME_WORDS not in word
-
-
-def read_words(node: "Node", variables: Variables) -> list[str]:
-    """The arguments that one written word becomes."""
-    if node.type == "command_name":
-        return read_words(node.children[0], variables)
-    if node.type in ("simple_expansion", "expansion"):
-        value = _value_of(node, variables)
-        return [SOME_WORDS] if re.search(f"[*?[{SOME_TEXT}]", value) else value.split()
-    bare = "".join(text_of(part) for part in node.children if part.type == "word")
-    return [SOME_WORDS if _BRACES_OR_CLASS.search(bare) else read_value(node, variables)]
-
-
-def read_value(node: "Node", variables: Variables) -> str:
-    """One word without its quotes and escapes."""
-    match node.type:
-        case "concatenation":
-            return "".join(read_value(part, variables) for part in node.children)
-        case "raw_string":
-            return text_of(node)[1:-1]
-        case "ansi_c_string":
-            return re.sub(r"\\(x\w\w?|[0-7]{1,3}|[cuU].*|.)", _c_escape, text_of(node)[2:-1])
-        case "string":
-            return _quoted(node, variables)
-        case "simple_expansion" | "expansion":
-            value = _value_of(node, variables)
-            return SOME_WORDS if re.search(r"[\s*?[]", value) else value
-        case "$":  # It may open a translated string, and then vanishes.
-            return SOME_TEXT
-        case _ if node.child_count == 0:
-            return re.sub(r"\\(.)|[*?]", lambda found: found[1] or SOME_TEXT, text_of(node))
-    return SOME_WORDS
-
-
-def unescape_quoted(text: str) -> str:
-    """What `text` means between double quotes."""
-    return re.sub(r'\\([$`"\\])|\\\n', r"\1", text)
-
-
 def _quoted(node: "Node", variables: Variables) -> str:
     def text_between(start: int, end: int) -> str:
         return unescape_quoted(source[start:end].decode(errors="replace"))
@@ -240,77 +314,6 @@ def _c_escape(found: re.Match[str]) -> str:
     if escape[0] in "01234567":
         return chr(int(escape, 8))
     return {"n": "\n", "t": "\t", "'": "'", '"': '"', "\\": "\\"}.get(escape, SOME_TEXT)
-
-
-# MERGED pipeline/policy/variables: The values that a script's variables can have, where its text settles that.
-_MAX_VALUE_CHARS = 256
-_MAX_VARIABLES = 256
-_MAX_CASES = 16
-
-_PLAIN_USE = re.compile(r"\$([A-Za-z]\w*)|\$\{([A-Za-z]\w*)\}")
-# Part of a path or an option, as in `/usr/local` and `-d`, names no variable and no built-in.
-_NAME = r"(?<![\w./-])"
-# With these, a script can set a variable that it does not name, or split a value anywhere.
-_SETS_ANY = re.compile(
-    rf"{_NAME}(read|readarray|mapfile|getopts|declare|typeset|local|unset|eval|printf\s+-v)\b"
-    r"|\bIFS\b|\bexport\s+(?!\w+=)|mktemp\s*\(|function\s+mktemp"
-)
-# The shell fills these from the script's own words.
-_SET_BY_THE_SHELL = re.compile(r"IFS|REPLY|OPTARG|FUNCNAME|(BASH|ZSH)\w*|MATCH|argv")
-_MKTEMP = re.compile(r'("?)\$\(mktemp( -d)?\)\1')
-
-
-class Tracer:
-    """A value is known only if nothing else in the script so much as names its variable."""
-
-    def __init__(self, script: str, root: "Node", traceable: bool) -> None:
-        # Each combination of values that is possible at the node that was last visited.
-        self.cases: list[Variables] = [{}]
-        self._mentions = Counter(re.findall(rf"{_NAME}\w+", _PLAIN_USE.sub(" ", script)))
-        self._traceable = traceable and not _SETS_ANY.search(script)
-        self._assignments = dict(_assignments(root))
-        self._loops: dict[int, Node] = {}
-        self._known_until: dict[str, float] = {}
-        if self._traceable:
-            # Variables that the script only uses are the user's, and are taken to hold no command.
-            used = (bare or braced for bare, braced in _PLAIN_USE.findall(script))
-            self.cases = [{name: SOME_TEXT for name in used if self._is_named(name, times=0)}]
-
-    def visit(self, node: "Node") -> None:
-        """To be called for each node, in the order of the text."""
-        if not self._traceable:
-            return
-        if node.type in ("command", "variable_assignment", "do_group"):
-            self._forget_before(node.start_byte)
-        if node.type == "for_statement" and node.children[0].type == "for":
-            self._loops[node.children[-1].id] = node
-        elif loop := self._loops.get(node.id):
-            self._learn(loop, text_of(loop.children[1]), node.end_byte)
-        elif node.id in self._assignments and node.children[1].type == "=":
-            self._learn(node, text_of(node.children[0]), self._assignments[node.id])
-
-    def _is_named(self, name: str, times: int) -> bool:
-        return self._mentions[name] == times and not _SET_BY_THE_SHELL.fullmatch(name)
-
-    def _learn(self, setter: "Node", name: str, until: float) -> None:
-        given = setter.children_by_field_name("value")
-        if len(self.cases[0]) >= _MAX_VARIABLES or not self._is_named(name, times=1):
-            return
-        if any(node.end_byte - node.start_byte > _MAX_VALUE_CHARS for node in given):
-            return
-        if any(name in use for node in given for use in _PLAIN_USE.findall(text_of(node))):
-            return  # That use would be read with the value that it is only about to make.
-        found = [(case, value) for case in self.cases for value in _values(setter, given, case)]
-        if 0 < len(found) <= _MAX_CASES and all(len(v) <= _MAX_VALUE_CHARS for _, v in found):
-            # Unlike the user's own text, an unknown part here may be split into any words.
-            self.cases = [{**case, name: v.replace(SOME_TEXT, SOME_WORDS)} for case, v in found]
-            self._known_until[name] = until
-
-    def _forget_before(self, place: int) -> None:
-        for name in [name for name, until in self._known_until.items() if until <= place]:
-            del self._known_until[name]
-            rests = (tuple(pair for pair in case.items() if pair[0] != name) for case in self.cases)
-            self.cases = [dict(rest) for rest in dict.fromkeys(rests)]
 
 
 def _values(setter: "Node", given: list["Node"], variables: Variables) -> list[str]:

@@ -1,9 +1,14 @@
-"""The layers of the prompt. History only grows, so a layer that changes is said again."""
+"""The layers of the prompt: the standing context that the model is given, by topic.
+
+Each layer is a message in the history. The history only grows, so a layer that changes is sent
+again as a new message. Compaction keeps the latest message of each layer.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cache
 from pathlib import Path
+from typing import Literal, get_args
 
 import msgspec
 from msgspec import Struct
@@ -16,13 +21,21 @@ from triode.pipeline.history import Message, Text, text_of
 from triode.pipeline.prompt.notes import note
 from triode.pipeline.sampling import ToolSpec
 
-# MERGED pipeline/prompt/context: The layers of the prompt. History only grows, so a layer that changes is said again.
-# In the order in which they are said. These outlast a compaction.
-_FROM_DEVELOPER = ("model", "developer", "mode")
-TOPICS = (
-    *_FROM_DEVELOPER,
-    *("tools", "skills", "memory", "project_instructions", "environment_context", "permissions"),
-)
+# In the order in which the layers are sent.
+Topic = Literal[
+    "model",
+    "developer",
+    "mode",
+    "tools",
+    "skills",
+    "memory",
+    "project_instructions",
+    "environment_context",
+    "permissions",
+]
+TOPICS: tuple[Topic, ...] = get_args(Topic)
+_FROM_DEVELOPER: tuple[Topic, ...] = ("model", "developer", "mode")
+
 _SUPERSEDES = "This replaces the earlier project instructions.\n\n"
 
 _APPROVALS: dict[ApprovalPolicy, str] = {
@@ -33,7 +46,29 @@ _APPROVALS: dict[ApprovalPolicy, str] = {
 }
 
 
+# A first request stays under 8,000 bytes. This is what the instructions, the built-in tools and the
+# environment leave for memory, the list of skills and MCP tools to share.
+SPARE_BYTES = 1250
+# What the wordiest wire format puts around one message, and around one tool.
+_MESSAGE_FRAME, _TOOL_FRAME = 100, 35
+
+
+_PLAN_MODE = """\
+Plan mode is on: the sandbox is read-only, and patches and escalation are refused. Read the code \
+until you know what the task takes. Settle what only the user can decide with request_user_input. \
+Then answer with a plan that someone could carry out without this conversation: the goal, the \
+changes by file, how to check them, and the risks. The user is then offered to have it \
+implemented, so do not ask whether to go on."""
+_PERSONALITIES: dict[Personality, str] = {
+    "none": "",
+    "friendly": "Be warm and encouraging, and give your reasons as a patient teammate would.",
+    "pragmatic": "Be direct and brief. State facts, trade-offs and next steps; skip pleasantries.",
+}
+
+
 class Document(Struct, frozen=True):
+    """A file of project instructions, such as AGENTS.md."""
+
     path: Path
     text: str
 
@@ -77,10 +112,12 @@ def model_switch(name: str, instructions: str | None) -> str:
     return f"{switch} Its instructions:\n\n{instructions}" if instructions else switch
 
 
-def changes(layers: Mapping[str, str], told: Mapping[str, Message]) -> Iterator[Message]:
-    """A message for each layer whose text is not what the model was last told."""
+def changes(layers: Mapping[str, str], latest: Mapping[str, Message]) -> Iterator[Message]:
+    """A message for each layer whose text is not that of the topic's `latest` message."""
+    if unknown := sorted(layers.keys() - TOPICS):
+        raise ValueError(f"unknown prompt topic {unknown[0]!r}: add it to `Topic` in {__name__}")
     for topic in TOPICS:
-        text, earlier = layers.get(topic), told.get(topic)
+        text, earlier = layers.get(topic), latest.get(topic)
         if not text and not earlier:
             continue
         text = text or "None apply any longer."
@@ -94,19 +131,12 @@ def changes(layers: Mapping[str, str], told: Mapping[str, Message]) -> Iterator[
             yield note(topic, text)
 
 
-def _wrap(topic: str, text: str) -> str:
-    return text_of(note(topic, text).content)
-
-
-# MERGED pipeline/prompt/spare: The room in a first request that notes, the skills' catalogue and MCP tools share.
-# What the instructions, the built-in tools and the environment leave of 8,000 bytes.
-SPARE_BYTES = 1250
-# What the wordiest wire format puts around one message, and around one tool.
-_MESSAGE_FRAME, _TOOL_FRAME = 100, 35
-
-
 def room_beside(layers: Mapping[str, str]) -> int:
-    """The mode does not count, or each change of it would have the catalogue said again."""
+    """How many of the `SPARE_BYTES` these layers leave.
+
+    The mode is not counted, or each change of mode would resize the list of skills and send it
+    again.
+    """
     return SPARE_BYTES - sum(layer_bytes(text) for topic, text in layers.items() if topic != "mode")
 
 
@@ -118,35 +148,26 @@ def tools_bytes(specs: Iterable[ToolSpec]) -> int:
     return sum(len(msgspec.json.encode(spec.as_function())) + _TOOL_FRAME for spec in specs)
 
 
-# MERGED pipeline/modes: Plan mode and personality: what the model is told of them, and what holds it to plan mode.
-_PLAN_MODE = """\
-Plan mode is on: the sandbox is read-only, and patches and escalation are refused. Read the code \
-until you know what the task takes. Settle what only the user can decide with request_user_input. \
-Then answer with a plan that someone could carry out without this conversation: the goal, the \
-changes by file, how to check them, and the risks. The user is then offered to have it \
-implemented, so do not ask whether to go on."""
-_PERSONALITIES: dict[Personality, str] = {
-    "none": "",
-    "friendly": "Be warm and encouraging, and give your reasons as a patient teammate would.",
-    "pragmatic": "Be direct and brief. State facts, trade-offs and next steps; skip pleasantries.",
-}
-
-
 def mode_layer(config: Config) -> str:
     planning = _PLAN_MODE if config.collaboration_mode == "plan" else ""
     return "\n".join(filter(None, [planning, _PERSONALITIES[config.personality]]))
 
 
 def held_read_only(settings: Settings, reason: str) -> Settings:
-    """Unlike `sandbox_mode` alone, this is not lifted by any approval or rule."""
+    """The settings made read-only in a way that no approval or rule can lift."""
     config = replace(settings.config, sandbox_mode="read-only")
     return replace(settings, config=config, read_only_reason=reason)
 
 
 def within_mode(settings: Settings) -> Settings:
+    """The settings as plan mode changes them, if it is on."""
     config = settings.config
     if config.collaboration_mode != "plan":
         return settings
     effort = config.plan_mode_reasoning_effort or config.model_reasoning_effort
     planning = replace(settings, config=replace(config, model_reasoning_effort=effort))
     return held_read_only(planning, "Plan mode is read-only. Put the change in the plan.")
+
+
+def _wrap(topic: str, text: str) -> str:
+    return text_of(note(topic, text).content)

@@ -1,4 +1,4 @@
-"""The three kinds of message, and the errors that a request can meet."""
+"""The base classes of all messages, the error of a request, and the transport interface."""
 
 from typing import Any, ClassVar, Generic, Protocol, TypeVar, dataclass_transform, get_args
 
@@ -6,13 +6,12 @@ from msgspec import Struct
 
 from triode.pipeline.errors import TriodeError
 
-# MERGED pipeline/protocol/base: The three kinds of message, and the errors that a request can meet.
 Result = TypeVar("Result")
 
 
 @dataclass_transform(frozen_default=True)
 class WireStruct(Struct, frozen=True, rename="camel"):
-    pass
+    """A frozen struct whose fields are camelCase in JSON."""
 
 
 class Empty(WireStruct):
@@ -20,6 +19,8 @@ class Empty(WireStruct):
 
 
 class Notification(WireStruct):
+    """A message that gets no reply."""
+
     method: ClassVar[str]
 
 
@@ -34,6 +35,8 @@ class Request(WireStruct, Generic[Result]):
 
 
 class ProtocolError(TriodeError):
+    """A failed request, with its JSON-RPC error code."""
+
     PARSE = -32700
     INVALID = -32600
     BAD_PARAMS = -32602
@@ -46,8 +49,9 @@ class ProtocolError(TriodeError):
         self.data = data
 
 
-# MERGED pipeline/protocol/transport: What carries whole messages between two ends.
 class Transport(Protocol):
+    """Carries whole messages between two ends."""
+
     async def receive(self) -> list[bytes]:
         """All that has arrived whole; nothing once the other end has finished."""
 

@@ -1,55 +1,47 @@
-"""Every method of the protocol, found from the structs that define them."""
+"""Every method of the protocol by name, and the whole protocol as one JSON Schema."""
 
 from collections.abc import Mapping
 from functools import cache
-from importlib import import_module
-from pkgutil import iter_modules
 from typing import Any, TypeVar
 
 import msgspec
 
-from triode.pipeline import protocol
+from triode.pipeline.protocol import commands, extensions, handshake, questions, requests, settings
+from triode.pipeline.protocol import notifications as notification_messages
 from triode.pipeline.protocol.base import Notification, Request
 from triode.pipeline.protocol.questions import ServerRequest
 
-# MERGED pipeline/protocol/catalog: Every method of the protocol, found from the structs that define them.
+# The modules that define messages. A struct in one of them that sets `method` is in the protocol.
+MODULES = (commands, extensions, handshake, notification_messages, questions, requests, settings)
+
 Kind = TypeVar("Kind", bound=type)
+
+
+_ID = {"type": ["integer", "string"]}
 
 
 @cache
 def client_requests() -> dict[str, type[Request[Any]]]:
-    return {m: kind for m, kind in _named(Request).items() if not issubclass(kind, ServerRequest)}
+    return {
+        m: kind for m, kind in _by_method(Request).items() if not issubclass(kind, ServerRequest)
+    }
 
 
 @cache
 def server_requests() -> dict[str, type[ServerRequest[Any]]]:
-    return _named(ServerRequest)
+    return _by_method(ServerRequest)
 
 
 @cache
 def notifications() -> dict[str, type[Notification]]:
-    return _named(Notification)
-
-
-def _named(base: Kind) -> dict[str, Kind]:
-    for module in iter_modules(protocol.__path__):
-        import_module(f"{protocol.__name__}.{module.name}")
-    return {vars(kind)["method"]: kind for kind in _family(base) if "method" in vars(kind)}
-
-
-def _family(base: Any) -> list[Any]:
-    return [base, *(kind for child in base.__subclasses__() for kind in _family(child))]
-
-
-# MERGED pipeline/protocol/json_schema: The whole protocol as one JSON Schema, made from its structs.
-_ID = {"type": ["integer", "string"]}
+    return _by_method(Notification)
 
 
 def protocol_schema() -> dict[str, Any]:
     """`results` gives, by method, the schema of each request's result."""
-    requests = {**client_requests(), **server_requests()}
-    kinds = [*requests.values(), *notifications().values()]
-    kinds += [kind.result_type() for kind in requests.values()]
+    all_requests = {**client_requests(), **server_requests()}
+    kinds = [*all_requests.values(), *notifications().values()]
+    kinds += [kind.result_type() for kind in all_requests.values()]
     references, definitions = msgspec.json.schema_components(kinds)
     schemas = dict(zip(kinds, references, strict=True))
 
@@ -65,9 +57,17 @@ def protocol_schema() -> dict[str, Any]:
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "The app-server protocol of triode",
         "anyOf": [{"$ref": f"#/$defs/{name}"} for name in messages],
-        "results": {method: schemas[requests[method].result_type()] for method in sorted(requests)},
+        "results": {
+            method: schemas[all_requests[method].result_type()] for method in sorted(all_requests)
+        },
         "$defs": messages | definitions,
     }
+
+
+def _by_method(base: Kind) -> dict[str, Kind]:
+    members = (member for module in MODULES for member in vars(module).values())
+    kinds: list[Any] = [m for m in members if isinstance(m, type) and issubclass(m, base)]
+    return {kind.method: kind for kind in kinds if "method" in vars(kind)}
 
 
 def _envelope(method: str, params: dict[str, Any], more: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What a user has brought along: skills, custom prompts, plugins and notes."""
+"""The messages of features beyond the turn loop, from skills to sub-agents and reviews."""
 
 from typing import Any, Literal
 
@@ -17,8 +17,9 @@ from triode.pipeline.protocol.notifications import (
 from triode.pipeline.protocol.questions import ServerRequest
 from triode.pipeline.protocol.requests import Page, SessionRequest, TurnResult
 
+# Skills, custom prompts, plugins and memory
 
-# MERGED pipeline/protocol/addons: What a user has brought along: skills, custom prompts, plugins and notes.
+
 class ListedSkill(WireStruct):
     name: str
     description: str
@@ -85,7 +86,8 @@ class MemoryRead(Request[Notes]):
     cwd: str | None = None
 
 
-# MERGED pipeline/protocol/hooks: Which hooks there are, and when one runs.
+# Hooks
+
 RunStatus = Literal["running", "completed", "failed", "blocked", "stopped"]
 TrustStatus = Literal["managed", "trusted", "untrusted", "modified"]
 
@@ -156,7 +158,8 @@ class HookCompleted(TurnEvent):
     run: HookRun
 
 
-# MERGED pipeline/protocol/mcp: MCP servers: their state, their progress, and what they ask of the user.
+# MCP servers
+
 StartupState = Literal["starting", "ready", "failed"]
 RuntimeStatus = Literal["starting", "connected", "authenticationRequired", "failed", "disabled"]
 AuthStatus = Literal["unknown", "unsupported", "notLoggedIn", "bearerToken", "oAuth"]
@@ -227,7 +230,8 @@ class Elicitation(ServerRequest[Elicited]):
     elicitation_id: str | None = None
 
 
-# MERGED pipeline/protocol/agents: Ours: the tree of a thread's sub-agents.
+# Sub-agents (ours)
+
 ROOT = "/root"
 AgentStatus = Literal["running", "completed", "errored", "interrupted"]
 
@@ -255,7 +259,9 @@ class AgentsList(SessionRequest[Page[AgentSummary]]):
     method = "thread/agents/list"
 
 
-# MERGED pipeline/protocol/modes: Reviews, plans, and the modes that a client can offer.
+# Reviews and modes
+
+
 class UncommittedChanges(WireStruct, tag="uncommittedChanges"):
     pass
 
@@ -300,5 +306,5 @@ def plan_events(ended: TurnCompleted) -> tuple[ItemStarted, ItemCompleted]:
     """Codex's terminal offers to implement a plan only after an item of that kind."""
     turn = ended.turn
     plan, at_ms = Plan(f"{turn.id}-plan", turn.answer or ""), (turn.completed_at or 0) * 1000
-    told = (ended.thread_id, turn.id, plan, at_ms)
-    return ItemStarted(*told), ItemCompleted(*told)
+    fields = (ended.thread_id, turn.id, plan, at_ms)
+    return ItemStarted(*fields), ItemCompleted(*fields)

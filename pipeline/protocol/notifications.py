@@ -14,8 +14,10 @@ from triode.pipeline.protocol.threads import (
     TurnError,
 )
 
+# A client that joins late needs only the end of the output, as the completed item brings more.
+_COMMAND_DELTAS = 200
 
-# MERGED pipeline/protocol/notifications: What the server tells its clients.
+
 class ThreadStarted(Notification):
     method = "thread/started"
     thread: Thread
@@ -175,11 +177,9 @@ class TurnErrored(TurnEvent):
     delay_ms: int | None = None
 
 
-# MERGED pipeline/protocol/under_way: What a client that joins a running turn has missed, and the transcript does not hold.
-_COMMAND_DELTAS = 200  # The end of the output is enough: the completed item brings more.
-
-
 class LiveTurn:
+    """What a client that joins a running turn has missed, and the transcript does not hold yet."""
+
     def __init__(self, started: TurnStarted) -> None:
         self.started = started
         self._plan: list[Notification] = []

@@ -1,4 +1,4 @@
-"""The settings and the account, as Codex's clients ask for them."""
+"""The messages about settings and first-time setup, and how their results are built."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -15,8 +15,16 @@ from triode.pipeline.protocol.overrides import MODES
 from triode.pipeline.protocol.requests import CollaborationMode, ModeSettings, Page
 from triode.pipeline.protocol.threads import ProfileName, SandboxPolicy, ThreadSettings
 
-# MERGED pipeline/protocol/thread_settings: A thread's settings in the forms that Codex's clients can read.
 _PROFILES = {mode: name for name, mode in BUILT_IN_PROFILES.items()}
+
+
+# The settings that Codex's protocol names. No provider's key or header is among them.
+_PUBLIC_SETTINGS = """
+    model model_provider model_reasoning_effort model_reasoning_summary model_verbosity
+    model_context_window model_auto_compact_token_limit service_tier web_search approval_policy
+    approvals_reviewer sandbox_mode sandbox_workspace_write instructions developer_instructions
+    compact_prompt
+""".split()  # noqa: SIM905
 
 
 class UpdatedSettings(WireStruct):
@@ -34,40 +42,6 @@ class UpdatedSettings(WireStruct):
 class SettingsUpdated(ThreadEvent):
     method = "thread/settings/updated"
     thread_settings: UpdatedSettings
-
-
-def settings_updated(thread_id: str, now: ThreadSettings) -> SettingsUpdated:
-    updated = UpdatedSettings(
-        now.model,
-        now.model_provider,
-        now.reasoning_effort,
-        now.cwd,
-        known_policy(now.approval_policy),
-        now.approvals_reviewer,
-        now.sandbox,
-        profile_of(now.sandbox),
-        CollaborationMode(now.mode, ModeSettings(now.model, now.reasoning_effort)),
-    )
-    return SettingsUpdated(thread_id, updated)
-
-
-def profile_of(sandbox: SandboxPolicy) -> ProfileName:
-    return ProfileName(_PROFILES[MODES[sandbox.type]])
-
-
-def known_policy(approval_policy: Any) -> Any:
-    """Codex's protocol has no "on-failure"."""
-    return "on-request" if approval_policy == "on-failure" else approval_policy
-
-
-# MERGED pipeline/protocol/configuration: The settings and the account, as Codex's clients ask for them.
-# Those that Codex's protocol names. No provider's key or header is among them.
-_SHOWN = """
-    model model_provider model_reasoning_effort model_reasoning_summary model_verbosity
-    model_context_window model_auto_compact_token_limit service_tier web_search approval_policy
-    approvals_reviewer sandbox_mode sandbox_workspace_write instructions developer_instructions
-    compact_prompt
-""".split()  # noqa: SIM905
 
 
 class ConfigOrigin(WireStruct):
@@ -125,37 +99,6 @@ class AccountRead(Request[AccountResult]):
     method = "account/read"
 
 
-def configuration(settings: Settings, with_layers: bool) -> Configuration:
-    config = {key: msgspec.to_builtins(getattr(settings.config, key)) for key in _SHOWN}
-    config["approval_policy"] = known_policy(config["approval_policy"])
-    sources = {key: at for key, at in settings.origins.items() if key.partition(".")[0] in config}
-
-    def layer(source: str) -> ConfigLayer:
-        keys = (key.partition(".")[0] for key, at in sources.items() if at == source)
-        return ConfigLayer(_named(source, settings), config={key: config[key] for key in keys})
-
-    origins = {key: ConfigOrigin(_named(source, settings)) for key, source in sources.items()}
-    return Configuration(
-        config, origins, tuple(map(layer, settings.sources)) if with_layers else None
-    )
-
-
-def bounds(required: Requirements) -> Bounds | None:
-    if required == Requirements():
-        return None
-    policies = tuple(p for p in required.allowed_approval_policies if known_policy(p) == p)
-    return Bounds(required.allowed_sandbox_modes, policies, required.allowed_approvals_reviewers)
-
-
-def _named(source: str, settings: Settings) -> dict[str, str]:
-    folder = Path(source).parent
-    if folder in settings.project_folders:
-        return {"type": "project", "dotCodexFolder": str(folder)}
-    kind = {settings.caller.home: "user", settings.system_folder: "system"}.get(folder)
-    return {"type": kind, "file": source} if kind else {"type": "sessionFlags"}
-
-
-# MERGED pipeline/protocol/setup: What a front end settles with the user: folder trust, the provider and the model.
 class EffortOption(WireStruct):
     reasoning_effort: Effort
     description: str = ""
@@ -231,3 +174,57 @@ class FilesList(Request[Page[str]]):
 
     method = "files/list"
     cwd: str
+
+
+def settings_updated(thread_id: str, now: ThreadSettings) -> SettingsUpdated:
+    updated = UpdatedSettings(
+        now.model,
+        now.model_provider,
+        now.reasoning_effort,
+        now.cwd,
+        known_policy(now.approval_policy),
+        now.approvals_reviewer,
+        now.sandbox,
+        profile_of(now.sandbox),
+        CollaborationMode(now.mode, ModeSettings(now.model, now.reasoning_effort)),
+    )
+    return SettingsUpdated(thread_id, updated)
+
+
+def profile_of(sandbox: SandboxPolicy) -> ProfileName:
+    return ProfileName(_PROFILES[MODES[sandbox.type]])
+
+
+def known_policy(approval_policy: Any) -> Any:
+    """Codex's protocol has no "on-failure"."""
+    return "on-request" if approval_policy == "on-failure" else approval_policy
+
+
+def configuration(settings: Settings, with_layers: bool) -> Configuration:
+    config = {key: msgspec.to_builtins(getattr(settings.config, key)) for key in _PUBLIC_SETTINGS}
+    config["approval_policy"] = known_policy(config["approval_policy"])
+    sources = {key: at for key, at in settings.origins.items() if key.partition(".")[0] in config}
+
+    def layer(source: str) -> ConfigLayer:
+        keys = (key.partition(".")[0] for key, at in sources.items() if at == source)
+        return ConfigLayer(_named(source, settings), config={key: config[key] for key in keys})
+
+    origins = {key: ConfigOrigin(_named(source, settings)) for key, source in sources.items()}
+    return Configuration(
+        config, origins, tuple(map(layer, settings.sources)) if with_layers else None
+    )
+
+
+def bounds(required: Requirements) -> Bounds | None:
+    if required == Requirements():
+        return None
+    policies = tuple(p for p in required.allowed_approval_policies if known_policy(p) == p)
+    return Bounds(required.allowed_sandbox_modes, policies, required.allowed_approvals_reviewers)
+
+
+def _named(source: str, settings: Settings) -> dict[str, str]:
+    folder = Path(source).parent
+    if folder in settings.project_folders:
+        return {"type": "project", "dotCodexFolder": str(folder)}
+    kind = {settings.caller.home: "user", settings.system_folder: "system"}.get(folder)
+    return {"type": kind, "file": source} if kind else {"type": "sessionFlags"}

@@ -24,24 +24,7 @@ from triode.pipeline.transcript.records import (
 )
 from triode.pipeline.transcript.state import ThreadState
 
-# MERGED pipeline/transcript/reader: Reads a transcript's bytes, touching no more of them than the question needs.
 Kind = TypeVar("Kind", bound=TranscriptLine)
-
-
-@cache
-def _decoder() -> msgspec.json.Decoder[Record]:
-    return msgspec.json.Decoder(Record)
-
-
-@cache
-def _opening(kind: type[TranscriptLine]) -> bytes:
-    # Quotes inside JSON strings are escaped, so this is found only at the start of a line.
-    return f'\n{{"type":"{kind.__struct_config__.tag}"'.encode()
-
-
-@cache
-def _any_opening(*kinds: type[TranscriptLine]) -> re.Pattern[bytes]:
-    return re.compile(b"|".join(re.escape(_opening(kind)) for kind in kinds))
 
 
 def turn_of(began: records.TurnBegan, ended: records.TurnEnded | None = None) -> Turn:
@@ -58,10 +41,6 @@ def turn_of(began: records.TurnBegan, ended: records.TurnEnded | None = None) ->
     )
 
 
-def _is_erased(item: ThreadItem) -> bool:
-    return isinstance(item, UserMessage) and not item.content
-
-
 class TurnSpan(NamedTuple):
     """Where a turn's records lie."""
 
@@ -71,6 +50,12 @@ class TurnSpan(NamedTuple):
 
 
 class Transcript:
+    """A read-only view of one transcript's bytes, which are usually mapped from its file.
+
+    It finds records by searching for their tags, and decodes only those. A damaged line is skipped
+    and noted in `damaged`.
+    """
+
     def __init__(
         self, data: bytes | mmap, restore_images: Callable[[bytes], bytes], name: str
     ) -> None:
@@ -88,7 +73,7 @@ class Transcript:
         return header
 
     def state(self, header: Header, end: int | None = None) -> ThreadState:
-        """The state at offset `end`, from the last checkpoint before it."""
+        """The state at offset `end`, from the last state record before it."""
         start = next((offset for offset, _ in self.backward(records.Checkpoint, end)), 0)
         state = ThreadState(header)
         for record in self.between(start, end):
@@ -144,8 +129,8 @@ class Transcript:
         turn = replace(turn_of(span.began, ended), items=tuple(items), items_view="full")
         if ended or turn.id == active:
             return turn
-        overtaken = self.state(self.header(), span.end).unshown_input()
-        return replace(turn, status="interrupted", items=(*turn.items, *overtaken))
+        unshown = self.state(self.header(), span.end).unshown_input()
+        return replace(turn, status="interrupted", items=(*turn.items, *unshown))
 
     def turns(self, active: str | None = None) -> tuple[Turn, ...]:
         return tuple(self.turn(span, active) for span in reversed(list(self.spans())))
@@ -164,8 +149,9 @@ class Transcript:
             return None
 
 
-# MERGED pipeline/transcript/edits: Each turn's file changes as a pair of snapshots, and which of them undo and redo act on.
 class Edits(Struct, frozen=True):
+    """One turn's file changes, as its checkpoints `before` and `after`."""
+
     turn_id: str
     workspace: str
     before: str
@@ -195,6 +181,7 @@ def edits_in(transcript: Transcript) -> list[Edits]:
 
 
 def standing(edits: list[Edits]) -> list[Edits]:
+    """Those that have not been undone."""
     return [turn for turn in edits if not turn.undone]
 
 
@@ -209,3 +196,23 @@ def to_redo(edits: list[Edits]) -> list[Edits]:
     if not undone:
         raise TriodeError("nothing to redo: no undo came after this thread's last changes")
     return undone[:1]
+
+
+@cache
+def _decoder() -> msgspec.json.Decoder[Record]:
+    return msgspec.json.Decoder(Record)
+
+
+@cache
+def _opening(kind: type[TranscriptLine]) -> bytes:
+    # Quotes inside JSON strings are escaped, so this is found only at the start of a line.
+    return f'\n{{"type":"{kind.__struct_config__.tag}"'.encode()
+
+
+@cache
+def _any_opening(*kinds: type[TranscriptLine]) -> re.Pattern[bytes]:
+    return re.compile(b"|".join(re.escape(_opening(kind)) for kind in kinds))
+
+
+def _is_erased(item: ThreadItem) -> bool:
+    return isinstance(item, UserMessage) and not item.content

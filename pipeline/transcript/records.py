@@ -16,10 +16,12 @@ Time = Annotated[float, Meta(ge=0, le=10**11)]
 
 @dataclass_transform(frozen_default=True)
 class TranscriptLine(Struct, frozen=True, omit_defaults=True):
-    pass
+    """The base of all records. Tags and field names are stored, and so can never change."""
 
 
 class Header(TranscriptLine, tag="thread"):
+    """The first line of a transcript."""
+
     format: int
     id: str
     at: Time
@@ -64,11 +66,12 @@ class TurnEnded(TranscriptLine, tag="turn_ended"):
 
 
 class InputRecord(TranscriptLine, tag="input"):
-    """The user's input, written before it is acknowledged. It waits to be said or dropped."""
+    """The user's input, written before it is acknowledged. See `state.py` for its life."""
 
     message: Message
     typed: UserMessage
-    shown: bool = False  # A turn's end overtook it, and clients were shown it as part of that turn.
+    # Its turn ended before the model read it, and clients were shown it as part of that turn.
+    shown: bool = False
 
     def erasures(self) -> "list[tuple[Record, Record]]":
         """Each form in which it may have been written, and the empty one that replaces it."""
@@ -81,12 +84,17 @@ class InputRecord(TranscriptLine, tag="input"):
 
 
 class DroppedInputRecord(TranscriptLine, tag="input_dropped"):
+    """A waiting input will never join the history, as when a hook blocks it."""
+
     input_id: str
 
 
 class HistoryRecord(TranscriptLine, tag="history"):
+    """An item joins the history, which is what the model sees."""
+
     item: Item
-    input_id: str | None = None  # Of the input that hereby stops waiting.
+    # Set if the item is an input, which then stops waiting.
+    input_id: str | None = None
 
 
 class ResultRecord(TranscriptLine, tag="result"):
@@ -113,6 +121,8 @@ class PlanRecord(TranscriptLine, tag="plan"):
 
 
 class ItemRecord(TranscriptLine, tag="item"):
+    """A completed item, which is what clients see."""
+
     item: ThreadItem
 
 
@@ -125,6 +135,8 @@ class ApprovalRecord(TranscriptLine, tag="approval"):
 
 
 class ConnectionRecord(TranscriptLine, tag="connection"):
+    """A command tried to reach a host through the sandbox's proxy."""
+
     call_id: str
     host: str
     port: int
@@ -132,7 +144,7 @@ class ConnectionRecord(TranscriptLine, tag="connection"):
 
 
 class SnapshotRecord(TranscriptLine, tag="snapshot"):
-    """The workspace before a turn's first write, or after its last."""
+    """An undo checkpoint: the workspace before a turn's first write, or after its last."""
 
     turn_id: str
     workspace: str
@@ -147,7 +159,7 @@ class UndoRecord(TranscriptLine, tag="undo"):
 
 
 class RewindRecord(TranscriptLine, tag="rewind"):
-    """Hides this turn and those after it. A checkpoint follows."""
+    """Hides this turn and those after it. A state record follows."""
 
     before_turn_id: str
 

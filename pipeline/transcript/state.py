@@ -1,7 +1,28 @@
-"""What a thread's records add up to.
+"""A thread's state, as a fold over its records.
 
-A live session and a resumed one both get here through `apply` alone, which is why a resumed
-thread makes the very request that the live one would have made.
+`ThreadState.apply` is the only way in which the state changes. A live session applies each record
+as it writes it, and a resumed one applies the same records from the file, so a resumed thread makes
+the very request that the live one would have made. A state record holds the whole state, so reading
+begins at the last one. Compaction and rewind replace the history by writing one.
+
+Providers refuse a call that has no result. Results are recorded as their calls end, in any order,
+and are held until the step ends, the turn ends or a message from our side arrives. Then every open
+call gets exactly one result, in call order: the recorded one, or a note that it was lost. So the
+history is valid whatever was cancelled, killed or damaged.
+
+The user's input is recorded before it is acknowledged, but joins the history only between steps,
+once the extensions have seen it. This is its life:
+
+    from       record                    to           when
+    (none)     InputRecord               waiting      the input is received
+    waiting    HistoryRecord(input_id)   in history   the next step begins (it is shown too)
+    waiting    ItemRecord                shown        its turn ends before another step
+    shown      HistoryRecord(input_id)   in history   the next turn begins
+    waiting    DroppedInputRecord        dropped      a hook blocks it
+    shown      DroppedInputRecord        dropped      a hook blocks it in the next turn
+
+A shown input is still in `waiting`. Clients have seen it but the model has not, so it is not shown
+again. The lines of a blocked input are also overwritten with empty ones, which the fold ignores.
 """
 
 from msgspec.structs import replace
@@ -19,6 +40,8 @@ def preview_of(message: UserMessage) -> str:
 
 
 class ThreadState:
+    """What a thread's records add up to. A live one is changed only by its session's journal."""
+
     def __init__(self, header: records.Header) -> None:
         self.header = header
         self.name: str | None = None
@@ -38,7 +61,7 @@ class ThreadState:
     def apply(self, record: Record) -> None:
         match record:
             case records.HistoryRecord(item):
-                self._say(item)
+                self._add_to_history(item)
                 if record.input_id:
                     self.waiting.pop(record.input_id, None)
             case records.ResultRecord(result):
@@ -46,7 +69,7 @@ class ThreadState:
             case records.StepEnded():
                 self._pair_calls()
             case records.UsageRecord():
-                self._count(record)
+                self._add_usage(record)
             case records.TurnBegan():
                 self.open_turn, self.last_turn_id = record, record.turn_id
                 self._answered = False
@@ -61,11 +84,12 @@ class ThreadState:
                 if received := self.waiting.get(message.id):
                     self.waiting[message.id] = replace(received, shown=True)
             case records.InputRecord():
-                self._wait(record)
+                self._add_waiting(record)
             case records.DroppedInputRecord(input_id):
                 dropped = self.waiting.pop(input_id, None)
                 if dropped and dropped.shown and self.preview == preview_of(dropped.typed):
-                    self.preview = ""  # Or the next checkpoint would store it again.
+                    # Otherwise the next state record would store the blocked text again.
+                    self.preview = ""
             case records.PlanRecord(plan):
                 self.plan = plan
             case records.NameRecord(name):
@@ -107,8 +131,9 @@ class ThreadState:
             open_turn=self.open_turn,
         )
 
-    def _wait(self, received: records.InputRecord) -> None:
-        # A rewind or a fork can go back to before the drop of what has been erased since.
+    def _add_waiting(self, received: records.InputRecord) -> None:
+        # An erased input is empty. Its drop cannot be relied on, since a rewind or a fork can go
+        # back to before that record.
         if received.message.content:
             self.waiting[received.typed.id] = received
 
@@ -118,7 +143,7 @@ class ThreadState:
         self.call_ids: set[str] = set()
         self.waiting: dict[str, records.InputRecord] = {}
         for received in conversation.waiting:
-            self._wait(received)
+            self._add_waiting(received)
         self.plan = conversation.plan
         self._live_from = conversation.live_from
         self._files = conversation.files_read, conversation.files_changed
@@ -127,7 +152,7 @@ class ThreadState:
         for item in conversation.history:
             self._append(item)
 
-    def _say(self, item: Item) -> None:
+    def _add_to_history(self, item: Item) -> None:
         if isinstance(item, ToolCall):
             self.open_calls[item.call_id] = item
         elif isinstance(item, Message) and item.role == "assistant":
@@ -151,10 +176,10 @@ class ThreadState:
         self.open_calls.clear()
         self._results.clear()
 
-    def _count(self, sampled: records.UsageRecord) -> None:
-        self.usage += sampled.usage
-        if sampled.cost is not None:
-            self.cost = (self.cost or 0) + sampled.cost
-        if sampled.step:
-            self.last_usage = sampled.usage
-            self._counted_beyond_estimate = sampled.usage.total - self._estimated
+    def _add_usage(self, record: records.UsageRecord) -> None:
+        self.usage += record.usage
+        if record.cost is not None:
+            self.cost = (self.cost or 0) + record.cost
+        if record.step:
+            self.last_usage = record.usage
+            self._counted_beyond_estimate = record.usage.total - self._estimated

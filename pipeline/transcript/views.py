@@ -67,27 +67,30 @@ def usage_by_day(transcript: Transcript, since: float) -> Iterator[UsageRow]:
     thread = stored_thread(transcript)
     since = max(since, transcript.header().at)  # What a fork copied was paid for by its parent.
     days: dict[str, list[records.UsageRecord]] = {}
-    for sampled in transcript.select(records.UsageRecord):
-        if sampled.at >= since:
-            days.setdefault(date.fromtimestamp(sampled.at).isoformat(), []).append(sampled)
+    for record in transcript.select(records.UsageRecord):
+        if record.at >= since:
+            days.setdefault(date.fromtimestamp(record.at).isoformat(), []).append(record)
     for day, requests in days.items():
-        counted = [sampled for sampled in requests if sampled.usage.total]
-        costs = [sampled.cost for sampled in counted if sampled.cost is not None]
-        tokens = token_counts(sum((sampled.usage for sampled in counted), Usage()))
+        counted = [record for record in requests if record.usage.total]
+        costs = [record.cost for record in counted if record.cost is not None]
+        tokens = token_counts(sum((record.usage for record in counted), Usage()))
         cost = sum(costs) if costs else None
         unreported = len(requests) - len(counted)
         yield UsageRow(day, thread.id, thread.title, len(requests), tokens, cost, unreported)
 
 
 def costly_results(transcript: Transcript, most: int) -> list[CostlyResult]:
-    """A result is paid for again in every request until a checkpoint replaces the history."""
+    """The tool results that cost the most input tokens.
+
+    A result is paid for again in every request, until compaction or rewind replaces the history.
+    """
     header = transcript.header()
     calls: dict[str, str] = {}
     carried: list[tuple[str, int, int]] = []  # The call, its size, the requests made before it.
     results: list[CostlyResult] = []
     requests = 0
 
-    def settle() -> None:
+    def close_carried() -> None:
         results.extend(CostlyResult(header.id, c, size, requests - at) for c, size, at in carried)
         carried.clear()
 
@@ -102,8 +105,8 @@ def costly_results(transcript: Transcript, most: int) -> list[CostlyResult]:
             case records.UsageRecord(step=True):
                 requests += record.at >= header.at
             case records.Checkpoint():
-                settle()
-    settle()
+                close_carried()
+    close_carried()
     return dearest(results, most)
 
 

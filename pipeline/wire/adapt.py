@@ -1,4 +1,8 @@
-"""Makes history from any provider fit the model at hand, the same way every time."""
+"""Adapts history, tool names and schemas to the model at hand.
+
+The history may come from any provider. The same input always gives the same output, so that the
+provider's prompt cache stays valid.
+"""
 
 import re
 from collections.abc import Iterable
@@ -22,33 +26,6 @@ from triode.pipeline.history import (
 from triode.pipeline.sampling import ModelRequest
 from triode.pipeline.wire.payload import Json, Target, encode, is_object
 
-
-# MERGED pipeline/wire/names: Tool names and call ids in the narrow form that every provider accepts.
-def digest(text: str) -> str:
-    from hashlib import sha256
-
-    return sha256(text.encode(errors="replace")).hexdigest()[:16]
-
-
-def plain(text: str, limit: int) -> str:
-    """The text if it fits `[A-Za-z0-9_-]` and the limit, else a stable and distinct stand-in."""
-    safe = re.sub(r"[^A-Za-z0-9_-]", "_", text)
-    if safe == text and 0 < len(text) <= limit:
-        return text
-    return f"{safe[: limit - 17]}_{digest(text)}"
-
-
-def short(text: str, limit: int) -> str:
-    """As `plain`, but any characters will do. Some models read meaning into their own ids."""
-    return text if 0 < len(text) <= limit else plain(text, limit)
-
-
-@lru_cache(1024)
-def wire_name(name: str) -> str:
-    return plain(name, 64)
-
-
-# MERGED pipeline/wire/adapt: Makes history from any provider fit the model at hand, the same way every time.
 # Adjacent items from one side: the model's, or ours.
 Run = list[Item]
 
@@ -56,9 +33,9 @@ _NO_IMAGE = Text("[An image was left out here: this model cannot read it.]")
 _LOST_SUMMARY = "[Earlier work was summarised by another provider, and cannot be read here.]"
 
 
-def by_model(item: Item) -> bool:
-    """A compaction is the provider's work, but it is sent back on our side."""
-    return item.kind != "compaction" if isinstance(item, Hosted) else from_model(item)
+_CHOICES = ("allOf", "anyOf", "oneOf")
+# One tool with any of these at the top of its schema makes a provider refuse the whole request.
+_NOT_AT_THE_TOP = frozenset({*_CHOICES, "enum", "const", "not"})
 
 
 def runs_of(items: Iterable[Item], target: Target) -> list[Run]:
@@ -73,6 +50,35 @@ def runs_of(items: Iterable[Item], target: Target) -> list[Run]:
         else:
             runs.append(run)
     return runs
+
+
+def by_model(item: Item) -> bool:
+    """A compaction is the provider's work, but it is sent back on our side."""
+    return item.kind != "compaction" if isinstance(item, Hosted) else from_model(item)
+
+
+def digest(text: str) -> str:
+    from hashlib import sha256
+
+    return sha256(text.encode(errors="replace")).hexdigest()[:16]
+
+
+def plain(text: str, limit: int) -> str:
+    """The text if it fits `[A-Za-z0-9_-]` and the limit, else a stable and distinct substitute."""
+    safe = re.sub(r"[^A-Za-z0-9_-]", "_", text)
+    if safe == text and 0 < len(text) <= limit:
+        return text
+    return f"{safe[: limit - 17]}_{digest(text)}"
+
+
+def short(text: str, limit: int) -> str:
+    """As `plain`, but any characters will do. Some models read meaning into their own ids."""
+    return text if 0 < len(text) <= limit else plain(text, limit)
+
+
+@lru_cache(1024)
+def wire_name(name: str) -> str:
+    return plain(name, 64)
 
 
 def without_trailing_reasoning(run: Run) -> Run:
@@ -101,6 +107,51 @@ def without_images(item: Item) -> Item:
     return item
 
 
+def as_one_object(parameters: Json) -> Json:
+    """The properties of all alternatives side by side. The tool itself checks how they combine."""
+    if _NOT_AT_THE_TOP.isdisjoint(parameters):
+        return parameters
+    choices = (parameters[key] for key in _CHOICES if isinstance(parameters.get(key), list))
+    properties: Json = {}
+    for schema in (*chain.from_iterable(choices), parameters):
+        match schema:
+            case {"properties": dict(more)}:
+                properties |= more
+    kept = {key: value for key, value in parameters.items() if key not in _NOT_AT_THE_TOP}
+    return kept | {"type": "object", "properties": properties}
+
+
+def with_usable_schema(request: ModelRequest, target: Target) -> ModelRequest:
+    """The schema is also put in the instructions, since some servers silently ignore it."""
+    schema = request.output_schema
+    if schema is None:
+        return request
+    rule = f"Your final answer must be only JSON that fits this schema: {encode(schema).decode()}"
+    return replace(
+        request,
+        instructions=f"{request.instructions}\n\n{rule}",
+        output_schema=schema if _can_enforce(request, target) else None,
+    )
+
+
+def is_strict(schema: Any) -> bool:
+    """Strict modes take only objects that are closed and require all their properties."""
+    if isinstance(schema, list):
+        return all(map(is_strict, schema))
+    if not isinstance(schema, dict):
+        return True
+    properties = schema.get("properties", {})
+    if (properties or schema.get("type") == "object") and (
+        schema.get("additionalProperties") is not False
+        or set(properties) != set(schema.get("required", ()))
+    ):
+        return False
+    nested = [schema.get(key) for key in ("items", *_CHOICES)]
+    for key in ("properties", "$defs", "definitions"):
+        nested += schema.get(key, {}).values()
+    return is_strict(nested)
+
+
 def _fit(item: Item, target: Target) -> Item | None:
     if not target.facts.images:
         item = without_images(item)
@@ -127,39 +178,6 @@ def _fit_call(call: ToolCall, target: Target) -> ToolCall:
     return replace(call, arguments=arguments, freeform=False, native=None)
 
 
-# MERGED pipeline/wire/schemas: JSON schemas, of answers and of tools, in the forms that providers accept.
-_CHOICES = ("allOf", "anyOf", "oneOf")
-# One tool with any of these at the top of its schema makes a provider refuse the whole request.
-_NOT_AT_THE_TOP = frozenset({*_CHOICES, "enum", "const", "not"})
-
-
-def as_one_object(parameters: Json) -> Json:
-    """The properties of all alternatives side by side. The tool itself checks how they combine."""
-    if _NOT_AT_THE_TOP.isdisjoint(parameters):
-        return parameters
-    choices = (parameters[key] for key in _CHOICES if isinstance(parameters.get(key), list))
-    properties: Json = {}
-    for schema in (*chain.from_iterable(choices), parameters):
-        match schema:
-            case {"properties": dict(more)}:
-                properties |= more
-    kept = {key: value for key, value in parameters.items() if key not in _NOT_AT_THE_TOP}
-    return kept | {"type": "object", "properties": properties}
-
-
-def with_usable_schema(request: ModelRequest, target: Target) -> ModelRequest:
-    """The model is always told the schema, since some servers ignore it without a word."""
-    schema = request.output_schema
-    if schema is None:
-        return request
-    rule = f"Your final answer must be only JSON that fits this schema: {encode(schema).decode()}"
-    return replace(
-        request,
-        instructions=f"{request.instructions}\n\n{rule}",
-        output_schema=schema if _can_enforce(request, target) else None,
-    )
-
-
 def _can_enforce(request: ModelRequest, target: Target) -> bool:
     if not target.facts.structured_output:
         return False
@@ -167,21 +185,3 @@ def _can_enforce(request: ModelRequest, target: Target) -> bool:
         # Such a server holds every token to the schema, so the model could never call a tool.
         return not request.tools or request.tool_choice == "none"
     return target.wire != "anthropic" or is_strict(request.output_schema)
-
-
-def is_strict(schema: Any) -> bool:
-    """Strict modes take only objects that are closed and require all their properties."""
-    if isinstance(schema, list):
-        return all(map(is_strict, schema))
-    if not isinstance(schema, dict):
-        return True
-    properties = schema.get("properties", {})
-    if (properties or schema.get("type") == "object") and (
-        schema.get("additionalProperties") is not False
-        or set(properties) != set(schema.get("required", ()))
-    ):
-        return False
-    nested = [schema.get(key) for key in ("items", *_CHOICES)]
-    for key in ("properties", "$defs", "definitions"):
-        nested += schema.get(key, {}).values()
-    return is_strict(nested)

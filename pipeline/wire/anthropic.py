@@ -1,4 +1,4 @@
-"""Requests in Anthropic's Messages format."""
+"""Anthropic's Messages format: builds its requests and parses its streams."""
 
 from typing import Any, Literal
 
@@ -26,7 +26,6 @@ from triode.pipeline.wire.adapt import (
 from triode.pipeline.wire.parser import MAX_ITEMS, Parser, argument_text, count, keep_within
 from triode.pipeline.wire.payload import Json, Target, is_object, present
 
-# MERGED pipeline/wire/anthropic_request: Requests in Anthropic's Messages format.
 VERSION = "2023-06-01"
 
 _DEFAULT_MAX_TOKENS = 16_384
@@ -34,6 +33,13 @@ _LEAST_BUDGET = 1024
 _BUDGETS = {"minimal": _LEAST_BUDGET, "low": 2048, "medium": 8192}
 _LARGEST_BUDGET = 24_576
 _ID_LIMIT = 64
+
+
+_REASONS: dict[str, Literal["done", "more", "length"]] = {
+    "pause_turn": "more",
+    "max_tokens": "length",
+    "model_context_window_exceeded": "length",
+}
 
 
 def body(request: ModelRequest, target: Target, history: list[Raw]) -> Json:
@@ -58,87 +64,10 @@ def body(request: ModelRequest, target: Target, history: list[Raw]) -> Json:
     )
 
 
-def _tool(spec: ToolSpec) -> Json:
-    about = {"name": wire_name(spec.name), "description": spec.description}
-    return about | {"input_schema": as_one_object(spec.parameters)}
-
-
-def _thinking(target: Target, max_tokens: int) -> Json | None:
-    if target.effort == "none" or target.facts.thinking == "none":
-        return None
-    if target.facts.thinking == "adaptive":
-        return {"type": "adaptive", "display": "summarized" if target.summary else "omitted"}
-    budget = min(_BUDGETS.get(target.effort or "", _LARGEST_BUDGET), max_tokens * 3 // 4)
-    fits = target.effort and budget >= _LEAST_BUDGET
-    return {"type": "enabled", "budget_tokens": budget} if fits else None
-
-
-def _effort(target: Target) -> str | None:
-    takes_effort = target.facts.thinking == "adaptive" and target.effort not in ("none", "minimal")
-    return target.effort if takes_effort else None
-
-
-def _with_breakpoints(history: list[Raw]) -> list[Raw]:
-    """Marks the last two user messages for the cache.
-
-    The server looks only a few blocks back from a mark, and a step with many calls adds more than
-    that, so the place where the previous request ended is marked again.
-    """
-    marked = list(history)
-    for index in range(len(marked))[::-2][:2]:
-        last_block_open = bytes(marked[index]).removesuffix(b"}]}")
-        marked[index] = Raw(last_block_open + b',"cache_control":{"type":"ephemeral"}}]}')
-    return marked
-
-
 def encode_run(run: Run, target: Target) -> list[Json]:
     role = "assistant" if by_model(run[0]) else "user"
     results_first = sorted(without_trailing_reasoning(run), key=lambda i: type(i) is not ToolResult)
     return [{"role": role, "content": [block for item in results_first for block in _blocks(item)]}]
-
-
-def _blocks(item: Item) -> list[Json]:
-    match item:
-        case Message():
-            return _parts(item.content)
-        case Reasoning(native=native) if native:
-            if "data" in native.fields:
-                return [{"type": "redacted_thinking", **native.fields}]
-            return [{"type": "thinking", "thinking": "".join(item.summary), **native.fields}]
-        case ToolCall():
-            about = {"id": plain(item.call_id, _ID_LIMIT), "name": item.name}
-            return [{"type": "tool_use", **about, "input": _on_one_line(item.arguments)}]
-        case ToolResult():
-            content = _parts(item.content) or _parts((Text("(no output)"),))
-            about = {"type": "tool_result", "tool_use_id": plain(item.call_id, _ID_LIMIT)}
-            return [about | present(content=content, is_error=item.failed or None)]
-    return []
-
-
-def _on_one_line(arguments: str) -> Raw:
-    return Raw(json.format(arguments, indent=-1))
-
-
-def _parts(parts: tuple[Part, ...]) -> list[Json]:
-    return [_part(part) for part in parts if not isinstance(part, Text) or part.text.strip()]
-
-
-def _part(part: Part) -> Json:
-    if isinstance(part, Text):
-        return {"type": "text", "text": part.text}
-    if not part.url.startswith("data:"):
-        return {"type": "image", "source": {"type": "url", "url": part.url}}
-    head, _, data = part.url.partition(",")
-    media_type = head.removeprefix("data:").partition(";")[0]
-    return {"type": "image", "source": {"type": "base64", "media_type": media_type, "data": data}}
-
-
-# MERGED pipeline/wire/anthropic_stream: Reads a stream in Anthropic's Messages format.
-_REASONS: dict[str, Literal["done", "more", "length"]] = {
-    "pause_turn": "more",
-    "max_tokens": "length",
-    "model_context_window_exceeded": "length",
-}
 
 
 class _Block(Struct):
@@ -148,6 +77,8 @@ class _Block(Struct):
 
 
 class AnthropicParser(Parser):
+    """Reads content blocks, each of which starts, grows by deltas and stops."""
+
     def __init__(self, request: ModelRequest, target: Target) -> None:
         super().__init__(request, target)
         self._blocks: dict[int, _Block] = {}
@@ -247,6 +178,75 @@ class AnthropicParser(Parser):
             for call in self._held:
                 self._done(call, cut_off=reason == "length" and call is self._held[-1])
             self.outcome = Finished(_usage(self._usage), reason)
+
+
+def _tool(spec: ToolSpec) -> Json:
+    about = {"name": wire_name(spec.name), "description": spec.description}
+    return about | {"input_schema": as_one_object(spec.parameters)}
+
+
+def _thinking(target: Target, max_tokens: int) -> Json | None:
+    if target.effort == "none" or target.facts.thinking == "none":
+        return None
+    if target.facts.thinking == "adaptive":
+        return {"type": "adaptive", "display": "summarized" if target.summary else "omitted"}
+    budget = min(_BUDGETS.get(target.effort or "", _LARGEST_BUDGET), max_tokens * 3 // 4)
+    fits = target.effort and budget >= _LEAST_BUDGET
+    return {"type": "enabled", "budget_tokens": budget} if fits else None
+
+
+def _effort(target: Target) -> str | None:
+    takes_effort = target.facts.thinking == "adaptive" and target.effort not in ("none", "minimal")
+    return target.effort if takes_effort else None
+
+
+def _with_breakpoints(history: list[Raw]) -> list[Raw]:
+    """Marks the last two user messages for the cache.
+
+    The server looks only a few blocks back from a mark, and a step with many calls adds more than
+    that, so the place where the previous request ended is marked again.
+    """
+    marked = list(history)
+    for index in range(len(marked))[::-2][:2]:
+        last_block_open = bytes(marked[index]).removesuffix(b"}]}")
+        marked[index] = Raw(last_block_open + b',"cache_control":{"type":"ephemeral"}}]}')
+    return marked
+
+
+def _blocks(item: Item) -> list[Json]:
+    match item:
+        case Message():
+            return _parts(item.content)
+        case Reasoning(native=native) if native:
+            if "data" in native.fields:
+                return [{"type": "redacted_thinking", **native.fields}]
+            return [{"type": "thinking", "thinking": "".join(item.summary), **native.fields}]
+        case ToolCall():
+            about = {"id": plain(item.call_id, _ID_LIMIT), "name": item.name}
+            return [{"type": "tool_use", **about, "input": _on_one_line(item.arguments)}]
+        case ToolResult():
+            content = _parts(item.content) or _parts((Text("(no output)"),))
+            about = {"type": "tool_result", "tool_use_id": plain(item.call_id, _ID_LIMIT)}
+            return [about | present(content=content, is_error=item.failed or None)]
+    return []
+
+
+def _on_one_line(arguments: str) -> Raw:
+    return Raw(json.format(arguments, indent=-1))
+
+
+def _parts(parts: tuple[Part, ...]) -> list[Json]:
+    return [_part(part) for part in parts if not isinstance(part, Text) or part.text.strip()]
+
+
+def _part(part: Part) -> Json:
+    if isinstance(part, Text):
+        return {"type": "text", "text": part.text}
+    if not part.url.startswith("data:"):
+        return {"type": "image", "source": {"type": "url", "url": part.url}}
+    head, _, data = part.url.partition(",")
+    media_type = head.removeprefix("data:").partition(";")[0]
+    return {"type": "image", "source": {"type": "base64", "media_type": media_type, "data": data}}
 
 
 def _usage(usage: Json) -> Usage:

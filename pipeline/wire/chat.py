@@ -1,4 +1,4 @@
-"""Requests in the Chat Completions format, in the form that the most servers accept."""
+"""The Chat Completions format: builds requests that most servers accept, and parses any dialect."""
 
 from functools import cached_property
 from typing import Any
@@ -28,10 +28,21 @@ from triode.pipeline.wire.adapt import Run, as_one_object, by_model, is_strict, 
 from triode.pipeline.wire.parser import MAX_ITEMS, Parser, argument_text, keep_within, openai_usage
 from triode.pipeline.wire.payload import Json, Target, is_object, present
 
-# MERGED pipeline/wire/chat_request: Requests in the Chat Completions format, in the form that the most servers accept.
 _ID_LIMIT = 40
-# Gemini's documented stand-in for calls that another model made.
+# Gemini's documented signature for calls that another model made.
 _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+
+
+_OPEN, _CLOSE = "<think>", "</think>"
+
+
+_REASONING_KEYS = ("reasoning_content", "reasoning", "reasoning_text")
+# A finish reason may go on with its cause, as in Gemini's "content_filter: RECITATION".
+_FAILURES = ("error", "insufficient_system_resource", "function_call_filter")
+_DETAIL_TEXT = {"reasoning.text": "text", "reasoning.summary": "summary"}
+# Checking whether a call is whole reads all of its arguments again. Past this many characters, the
+# call waits for the end of the response.
+_MAX_SCANNED = 2**27
 
 
 def body(request: ModelRequest, target: Target, history: list[Raw]) -> Json:
@@ -54,130 +65,8 @@ def body(request: ModelRequest, target: Target, history: list[Raw]) -> Json:
     )
 
 
-def _tool(spec: ToolSpec) -> Json:
-    about = {"name": wire_name(spec.name), "description": spec.description}
-    return {"type": "function", "function": about | {"parameters": as_one_object(spec.parameters)}}
-
-
-def _format(schema: Json | None) -> Json | None:
-    if schema is None:
-        return None
-    about = {"name": "answer", "strict": is_strict(schema), "schema": schema}
-    return {"type": "json_schema", "json_schema": about}
-
-
 def encode_run(run: Run, target: Target) -> list[Json]:
     return [_assistant(run, target)] if by_model(run[0]) else _results_then_user(run)
-
-
-def _assistant(run: Run, target: Target) -> Json:
-    texts = [text_of(item.content) for item in run if isinstance(item, Message)]
-    calls = [_call(item) for item in run if isinstance(item, ToolCall)]
-    message = {"role": "assistant", "content": "\n\n".join(texts)} | present(tool_calls=calls)
-    if calls and target.facts.chat_dialect == "gemini":
-        calls[0].setdefault("extra_content", _UNSIGNED)
-    if target.facts.chat_dialect == "deepseek":
-        message["reasoning_content"] = ""
-    for item in run:
-        if isinstance(item, Reasoning) and item.native:
-            _add_reasoning(message, item.text, item.native.fields)
-    return message
-
-
-def _add_reasoning(message: Json, text: str, native: Json) -> None:
-    if key := native.get("key"):
-        message[key] = message.get(key, "") + text
-    if details := native.get("details"):
-        message.setdefault("reasoning_details", []).extend(details)
-
-
-def _call(call: ToolCall) -> Json:
-    function = {"name": call.name, "arguments": call.arguments}
-    native = call.native.fields if call.native else {}
-    return {"id": short(call.call_id, _ID_LIMIT), "type": "function", "function": function} | native
-
-
-def _results_then_user(run: Run) -> list[Json]:
-    """Many templates allow no later system message and no two user messages in a row."""
-    results = [item for item in run if isinstance(item, ToolResult)]
-    parts: list[Part] = [p for result in results for p in result.content if isinstance(p, Image)]
-    if parts:
-        parts.insert(0, Text("The images from the tool results above:"))
-    parts += [part for item in run if isinstance(item, Message) for part in item.content]
-    return [_result(result) for result in results] + ([_user(parts)] if parts else [])
-
-
-def _result(result: ToolResult) -> Json:
-    has_image = Image in map(type, result.content)
-    text = text_of(result.content) or ("The image follows." if has_image else "")
-    return {"role": "tool", "tool_call_id": short(result.call_id, _ID_LIMIT), "content": text}
-
-
-def _user(parts: list[Part]) -> Json:
-    texts = [part.text for part in parts if isinstance(part, Text)]
-    only_text = len(texts) == len(parts)
-    return {"role": "user", "content": "\n\n".join(texts) if only_text else list(map(_part, parts))}
-
-
-def _part(part: Part) -> Json:
-    if isinstance(part, Text):
-        return {"type": "text", "text": part.text}
-    return {"type": "image_url", "image_url": {"url": part.url}}
-
-
-# MERGED pipeline/wire/think_tags: Separates reasoning that a server leaves at the start of the text, in `<think>` tags.
-_OPEN, _CLOSE = "<think>", "</think>"
-
-
-class ThinkTags:
-    """Also drops the white space before the text, which is all that some messages hold."""
-
-    def __init__(self) -> None:
-        self._held = ""
-        self._thinking = False
-        self._in_text = False
-
-    def feed(self, piece: str) -> tuple[str, str]:
-        """The reasoning and the text that are now certain. What may be half a tag is held."""
-        if self._in_text:
-            return "", piece
-        piece, self._held = self._held + piece, ""
-        return self._inside(piece) if self._thinking else self._outside(piece.lstrip())
-
-    def flush(self) -> tuple[str, str]:
-        """Gives up what is held, and starts afresh for a new message."""
-        held, self._held, self._in_text = self._held, "", False
-        return (held, "") if self._thinking else ("", held)
-
-    def _outside(self, piece: str) -> tuple[str, str]:
-        if piece.startswith(_OPEN):
-            self._thinking = True
-            return self._inside(piece.removeprefix(_OPEN))
-        if _OPEN.startswith(piece):
-            self._held = piece
-            return "", ""
-        self._in_text = True
-        return "", piece
-
-    def _inside(self, piece: str) -> tuple[str, str]:
-        thought, closed, rest = piece.partition(_CLOSE)
-        if closed:
-            self._thinking = False
-            more, text = self._outside(rest.lstrip())
-            return thought + more, text
-        start = piece.rfind("<")
-        if start >= 0 and _CLOSE.startswith(piece[start:]):
-            thought, self._held = piece[:start], piece[start:]
-        return thought, ""
-
-
-# MERGED pipeline/wire/chat_stream: Reads a Chat Completions stream, in the dialect of any server.
-_REASONING_KEYS = ("reasoning_content", "reasoning", "reasoning_text")
-# A finish reason may go on with its cause, as in Gemini's "content_filter: RECITATION".
-_FAILURES = ("error", "insufficient_system_resource", "function_call_filter")
-_DETAIL_TEXT = {"reasoning.text": "text", "reasoning.summary": "summary"}
-# Each look reads all of a call's arguments again. Past this, the call waits for the response's end.
-_MAX_SCANNED = 2**27
 
 
 class _Call(Struct):
@@ -194,6 +83,8 @@ class _Call(Struct):
 
 
 class ChatParser(Parser):
+    """Reads a stream that marks no item boundaries, and so infers where each item ends."""
+
     def __init__(self, request: ModelRequest, target: Target) -> None:
         super().__init__(request, target)
         self._tags = ThinkTags()
@@ -362,6 +253,118 @@ class ChatParser(Parser):
         arguments = "".join(call.fragments).strip() or "{}"
         native = self._native(extra_content=call.extra_content)
         self._done(ToolCall(call.call_id, call.name, arguments, native=native), cut_off)
+
+
+class ThinkTags:
+    """Separates reasoning that a server leaves at the start of the text, in `<think>` tags.
+
+    It also drops the white space before the text, which is all that some messages hold.
+    """
+
+    def __init__(self) -> None:
+        self._held = ""
+        self._thinking = False
+        self._in_text = False
+
+    def feed(self, piece: str) -> tuple[str, str]:
+        """The reasoning and the text that are now certain. What may be half a tag is held."""
+        if self._in_text:
+            return "", piece
+        piece, self._held = self._held + piece, ""
+        return self._inside(piece) if self._thinking else self._outside(piece.lstrip())
+
+    def flush(self) -> tuple[str, str]:
+        """Gives up what is held, and starts afresh for a new message."""
+        held, self._held, self._in_text = self._held, "", False
+        return (held, "") if self._thinking else ("", held)
+
+    def _outside(self, piece: str) -> tuple[str, str]:
+        if piece.startswith(_OPEN):
+            self._thinking = True
+            return self._inside(piece.removeprefix(_OPEN))
+        if _OPEN.startswith(piece):
+            self._held = piece
+            return "", ""
+        self._in_text = True
+        return "", piece
+
+    def _inside(self, piece: str) -> tuple[str, str]:
+        thought, closed, rest = piece.partition(_CLOSE)
+        if closed:
+            self._thinking = False
+            more, text = self._outside(rest.lstrip())
+            return thought + more, text
+        start = piece.rfind("<")
+        if start >= 0 and _CLOSE.startswith(piece[start:]):
+            thought, self._held = piece[:start], piece[start:]
+        return thought, ""
+
+
+def _tool(spec: ToolSpec) -> Json:
+    about = {"name": wire_name(spec.name), "description": spec.description}
+    return {"type": "function", "function": about | {"parameters": as_one_object(spec.parameters)}}
+
+
+def _format(schema: Json | None) -> Json | None:
+    if schema is None:
+        return None
+    about = {"name": "answer", "strict": is_strict(schema), "schema": schema}
+    return {"type": "json_schema", "json_schema": about}
+
+
+def _assistant(run: Run, target: Target) -> Json:
+    texts = [text_of(item.content) for item in run if isinstance(item, Message)]
+    calls = [_call(item) for item in run if isinstance(item, ToolCall)]
+    message = {"role": "assistant", "content": "\n\n".join(texts)} | present(tool_calls=calls)
+    if calls and target.facts.chat_dialect == "gemini":
+        calls[0].setdefault("extra_content", _UNSIGNED)
+    if target.facts.chat_dialect == "deepseek":
+        message["reasoning_content"] = ""
+    for item in run:
+        if isinstance(item, Reasoning) and item.native:
+            _add_reasoning(message, item.text, item.native.fields)
+    return message
+
+
+def _add_reasoning(message: Json, text: str, native: Json) -> None:
+    if key := native.get("key"):
+        message[key] = message.get(key, "") + text
+    if details := native.get("details"):
+        message.setdefault("reasoning_details", []).extend(details)
+
+
+def _call(call: ToolCall) -> Json:
+    function = {"name": call.name, "arguments": call.arguments}
+    native = call.native.fields if call.native else {}
+    return {"id": short(call.call_id, _ID_LIMIT), "type": "function", "function": function} | native
+
+
+def _results_then_user(run: Run) -> list[Json]:
+    """Many templates allow no later system message and no two user messages in a row."""
+    results = [item for item in run if isinstance(item, ToolResult)]
+    parts: list[Part] = [p for result in results for p in result.content if isinstance(p, Image)]
+    if parts:
+        parts.insert(0, Text("The images from the tool results above:"))
+    parts += [part for item in run if isinstance(item, Message) for part in item.content]
+    return [_result(result) for result in results] + ([_user(parts)] if parts else [])
+
+
+def _result(result: ToolResult) -> Json:
+    has_image = Image in map(type, result.content)
+    text = text_of(result.content) or ("The image follows." if has_image else "")
+    return {"role": "tool", "tool_call_id": short(result.call_id, _ID_LIMIT), "content": text}
+
+
+def _user(parts: list[Part]) -> Json:
+    texts = [part.text for part in parts if isinstance(part, Text)]
+    only_text = len(texts) == len(parts)
+    return {"role": "user", "content": "\n\n".join(texts) if only_text else list(map(_part, parts))}
+
+
+def _part(part: Part) -> Json:
+    if isinstance(part, Text):
+        return {"type": "text", "text": part.text}
+    return {"type": "image_url", "image_url": {"url": part.url}}
 
 
 def _content_text(content: Any) -> str:

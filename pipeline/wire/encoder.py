@@ -1,4 +1,24 @@
-"""Builds the requests of one thread to one model, encoding each item only once."""
+"""Builds the requests of one thread to one model, encoding each item only once.
+
+Every request repeats the whole history, so encoding it afresh would cost more with each step. But
+the history only grows, so the `Encoder` keeps the bytes of the last request's items and encodes
+only what was added. That also keeps the prefix byte-identical, which the provider's cache needs.
+
+The unit of encoding is a run: adjacent items from one side, the model's or ours. Some formats make
+one message of a run, so its bytes are final only once the other side has followed it. The kept
+bytes are therefore reused only if the last request ended with our run and the new items begin with
+the model's. In any other case, or if the instructions, the tools or earlier items changed,
+everything is encoded again.
+
+A server may refuse a part of a request that triode can do without, such as an image or reasoning
+that it cannot decrypt. `concede` then leaves that part out of this request and all later ones. The
+thread's history is not changed, so another model still gets all of it.
+
+Over a WebSocket the server remembers its last response. `Increments` then sends only the items that
+came after it, and falls back to the whole request whenever anything else differs.
+
+What differs between the wire formats is in their `Codec`.
+"""
 
 import logging
 from collections.abc import Callable, Iterable
@@ -25,9 +45,15 @@ from triode.pipeline.wire.parser import Parser
 from triode.pipeline.wire.payload import Json, Target, encode, present
 from triode.pipeline.wire.responses import ResponsesParser
 
+_log = logging.getLogger(__name__)
 
-# MERGED pipeline/wire/codecs: The wire formats, side by side.
+# Outside Responses, a request that ends with the model's words is refused, or they are extended.
+_CONTINUE: Run = [Message("user", (Text("Continue."),))]
+
+
 class Codec(Struct, frozen=True):
+    """One wire format: its URL path, its encoding functions and its stream parser."""
+
     path: str
     encode_run: Callable[[Run, Target], list[Json]]
     body: Callable[[ModelRequest, Target, list[Raw]], Json]
@@ -41,14 +67,9 @@ CODECS: dict[Wire, Codec] = {
 }
 
 
-# MERGED pipeline/wire/encoder: Builds the requests of one thread to one model, encoding each item only once.
-_log = logging.getLogger(__name__)
-
-# Outside Responses, a request that ends with the model's words is refused, or they are extended.
-_GO_ON: Run = [Message("user", (Text("Continue."),))]
-
-
 class Encoder:
+    """Encodes the successive requests of one thread for one `Target`."""
+
     def __init__(self, target: Target) -> None:
         self.target = target
         self.codec = CODECS[target.wire]
@@ -56,7 +77,7 @@ class Encoder:
         self._history: list[Raw] = []
         # What is sent in place of items that the server refused. Each entry keeps its original
         # alive, so that the id stays taken.
-        self._stand_ins: dict[int, tuple[Item, Item | None]] = {}
+        self._substitutes: dict[int, tuple[Item, Item | None]] = {}
 
     def body(self, request: ModelRequest) -> Json:
         history = self._encoded_history(request)
@@ -82,20 +103,20 @@ class Encoder:
     def _replace_items(self, request: ModelRequest, change: Callable[[Item], Item | None]) -> bool:
         changed = False
         for item in request.items:
-            if (sent := self._as_sent(item)) and (stand_in := change(sent)) is not sent:
-                self._stand_ins[id(item)] = item, stand_in
+            if (sent := self._as_sent(item)) and (substitute := change(sent)) is not sent:
+                self._substitutes[id(item)] = item, substitute
                 self._last, changed = None, True
         return changed
 
     def _as_sent(self, item: Item) -> Item | None:
-        return self._stand_ins.get(id(item), (item, item))[1]
+        return self._substitutes.get(id(item), (item, item))[1]
 
     def _runs(self, items: Iterable[Item]) -> list[Run]:
         return runs_of(filter(None, map(self._as_sent, items)), self.target)
 
     def _encode(self, runs: list[Run]) -> list[Raw]:
         if runs and by_model(runs[-1][0]) and self.target.wire != "responses":
-            runs = [*runs, _GO_ON]
+            runs = [*runs, _CONTINUE]
         return [Raw(encode(m)) for run in runs for m in self.codec.encode_run(run, self.target)]
 
     def _encoded_history(self, request: ModelRequest) -> list[Raw]:
@@ -112,20 +133,6 @@ class Encoder:
         return self._history
 
 
-def _without_reasoning(item: Item) -> Item | None:
-    # A compaction is all that is left of the early history, so it is never given up silently.
-    return item if isinstance(item, Hosted) and not by_model(item) else without_native(item)
-
-
-def _prefix_change(last: ModelRequest, request: ModelRequest) -> str | None:
-    if request.instructions != last.instructions:
-        return "the instructions changed"
-    if request.tools != last.tools:
-        return "the tools changed"
-    return None if request.items[: len(last.items)] == last.items else "the history was replaced"
-
-
-# MERGED pipeline/wire/increments: Over a WebSocket, the server keeps its last response, so only what is new need be sent.
 class Increments:
     """What the server at the other end of one connection remembers."""
 
@@ -151,3 +158,16 @@ class Increments:
         if isinstance(response.outcome, Finished) and response.outcome.reason != "length":
             self._response_id = response.response_id
             self._items = (*response.request.items, *response.items)
+
+
+def _without_reasoning(item: Item) -> Item | None:
+    # A compaction is all that is left of the early history, so it is never given up silently.
+    return item if isinstance(item, Hosted) and not by_model(item) else without_native(item)
+
+
+def _prefix_change(last: ModelRequest, request: ModelRequest) -> str | None:
+    if request.instructions != last.instructions:
+        return "the instructions changed"
+    if request.tools != last.tools:
+        return "the tools changed"
+    return None if request.items[: len(last.items)] == last.items else "the history was replaced"

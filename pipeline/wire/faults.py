@@ -11,34 +11,11 @@ from triode.pipeline.config.schema import Provider
 from triode.pipeline.sampling import FailureKind
 from triode.pipeline.wire.payload import Json, decode_leniently, whole_characters
 
-# MERGED pipeline/wire/faults: What a provider's error means: its kind, whether to try again, and when.
 # A part of the request that the server objects to, and that triode can do without.
 Objection = Literal["reasoning", "images", "summary", "schema"]
 
 _Name = TypeVar("_Name")
 _MESSAGE_LIMIT = 2000
-
-
-class Fault(Struct, frozen=True):
-    """One attempt failed."""
-
-    kind: FailureKind
-    message: str
-    transient: bool = False
-    status: int | None = None
-    code: str = ""
-    # The seconds that the server asked us to wait.
-    delay: float | None = None
-    window: int | None = None
-    objection: Objection | None = None
-
-
-def dropped(message: str = "The connection closed before the response was complete.") -> Fault:
-    return Fault("connection", message, transient=True)
-
-
-def refused(reason: str = "") -> Fault:
-    return Fault("refusal", f"The provider declined to answer. {reason}".strip())
 
 
 _OVERFLOW = (
@@ -57,7 +34,7 @@ _QUOTA = (
 # llama.cpp answers 500 to a request that its model's chat template cannot render.
 _UNRENDERABLE = r"jinja|chat template|image input is not supported|parse tool call arguments"
 # Words in a code or message that say more than the status does. The first match counts.
-_TELLING_WORDS: dict[FailureKind, str] = {
+_DECISIVE_WORDS: dict[FailureKind, str] = {
     "quota": _QUOTA,
     "overflow": _OVERFLOW,
     "auth": r"api key not valid|pass a valid api key",
@@ -92,6 +69,37 @@ _WINDOW = (
 )
 
 
+_DEFAULT_RETRIES = 8
+_FIRST_DELAY = 0.25
+# Rate limits are counted by the minute, so quick retries only use up the budget.
+_FIRST_RATE_DELAY = 1.0
+_LONGEST_BACKOFF = 30.0
+# A server that asks for more than this is better reported than waited for.
+LONGEST_WAIT = 600.0
+
+
+class Fault(Struct, frozen=True):
+    """One attempt failed."""
+
+    kind: FailureKind
+    message: str
+    transient: bool = False
+    status: int | None = None
+    code: str = ""
+    # The seconds that the server asked us to wait.
+    delay: float | None = None
+    window: int | None = None
+    objection: Objection | None = None
+
+
+def dropped(message: str = "The connection closed before the response was complete.") -> Fault:
+    return Fault("connection", message, transient=True)
+
+
+def refused(reason: str = "") -> Fault:
+    return Fault("refusal", f"The provider declined to answer. {reason}".strip())
+
+
 def from_response(status: int, headers: Mapping[str, str], body: bytes, now: float) -> Fault:
     known_status = None if status == 200 else status
     try:
@@ -104,9 +112,11 @@ def from_response(status: int, headers: Mapping[str, str], body: bytes, now: flo
 
 def with_headers(fault: Fault, headers: Mapping[str, str], now: float) -> Fault:
     """Applies what the headers, named in lower case, say about trying again."""
-    told = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), fault.transient)
+    transient = {"true": True, "false": False}.get(
+        headers.get("x-should-retry", ""), fault.transient
+    )
     delay = _retry_after(headers, now)
-    return replace(fault, transient=told, delay=fault.delay if delay is None else delay)
+    return replace(fault, transient=transient, delay=fault.delay if delay is None else delay)
 
 
 def from_error(error: Any, status: int | None = None) -> Fault:
@@ -131,77 +141,8 @@ def from_error(error: Any, status: int | None = None) -> Fault:
     )
 
 
-def _fields(error: Any) -> Json:
-    match error:
-        case [first, *_] | {"error": dict(first)}:
-            return _fields(first)
-        case {"error": str(message)} | {"detail": message} if message:
-            return {"message": message, **error}
-        case dict():
-            return error
-    return {"message": error}
-
-
-def _message(fields: Json) -> str:
-    message = str(fields.get("message") or fields.get("code") or "No reason was given.")
-    match fields:
-        # OpenRouter's own message is generic. This is the one from the provider behind it.
-        case {"metadata": {"raw": str(upstream)}}:
-            return f"{message}: {upstream}"
-    return message
-
-
-def _kind(status: int | None, codes: str, words: str) -> FailureKind:
-    if kind := _first_match(_TELLING_WORDS, words) or _STATUSES.get(status):
-        return kind
-    if re.search(_REFUSAL_CODES, codes):
-        return "refusal"
-    if status is None:
-        return _first_match(_CODES, codes) or "server"
-    return "server" if status >= 500 else "request"
-
-
-def _first_match(patterns: dict[_Name, str], text: str) -> _Name | None:
-    return next((name for name, pattern in patterns.items() if re.search(pattern, text)), None)
-
-
-def _window_in(words: str) -> int | None:
-    found = re.search(_WINDOW, words)
-    return int(found[1]) if found else None
-
-
-def _delay_in(words: str) -> float | None:
-    found = re.search(r"(?:try again|retry) (?:in|after) (?:(\d+)m)?(\d+(?:\.\d+)?) ?(ms|s)", words)
-    if not found:
-        return None
-    return int(found[1] or 0) * 60 + float(found[2]) / (1000 if found[3] == "ms" else 1)
-
-
-def _retry_after(headers: Mapping[str, str], now: float) -> float | None:
-    from email.utils import mktime_tz, parsedate_tz
-
-    for name, per_second in ("retry-after-ms", 1000), ("retry-after", 1):
-        if re.fullmatch(r"\d+(\.\d+)?", value := headers.get(name, "").strip()):
-            return float(value) / per_second
-    try:
-        date = parsedate_tz(value)
-        return max(0.0, mktime_tz(date) - now) if date else None
-    except (ValueError, OverflowError):
-        return None
-
-
-# MERGED pipeline/wire/retry: The one retry policy: how often, how long to wait, and when to stop listening.
-_DEFAULT_RETRIES = 8
-_FIRST_DELAY = 0.25
-# Rate limits are counted by the minute, so quick retries only use up the budget.
-_FIRST_RATE_DELAY = 1.0
-_LONGEST_BACKOFF = 30.0
-# A server that asks for more than this is better reported than waited for.
-LONGEST_WAIT = 600.0
-
-
 class RetryPolicy(Struct, frozen=True):
-    """Deadlines are in seconds."""
+    """How often to retry a provider, and its timeouts in seconds."""
 
     retries: int
     first_byte: float
@@ -257,3 +198,62 @@ class Deadline:
 def jittered(delay: float, chance: float) -> float:
     """Up to a quarter longer, so that sessions which failed together do not return together."""
     return delay + min(delay / 4, 5) * chance
+
+
+def _fields(error: Any) -> Json:
+    match error:
+        case [first, *_] | {"error": dict(first)}:
+            return _fields(first)
+        case {"error": str(message)} | {"detail": message} if message:
+            return {"message": message, **error}
+        case dict():
+            return error
+    return {"message": error}
+
+
+def _message(fields: Json) -> str:
+    message = str(fields.get("message") or fields.get("code") or "No reason was given.")
+    match fields:
+        # OpenRouter's own message is generic. This is the one from the provider behind it.
+        case {"metadata": {"raw": str(upstream)}}:
+            return f"{message}: {upstream}"
+    return message
+
+
+def _kind(status: int | None, codes: str, words: str) -> FailureKind:
+    if kind := _first_match(_DECISIVE_WORDS, words) or _STATUSES.get(status):
+        return kind
+    if re.search(_REFUSAL_CODES, codes):
+        return "refusal"
+    if status is None:
+        return _first_match(_CODES, codes) or "server"
+    return "server" if status >= 500 else "request"
+
+
+def _first_match(patterns: dict[_Name, str], text: str) -> _Name | None:
+    return next((name for name, pattern in patterns.items() if re.search(pattern, text)), None)
+
+
+def _window_in(words: str) -> int | None:
+    found = re.search(_WINDOW, words)
+    return int(found[1]) if found else None
+
+
+def _delay_in(words: str) -> float | None:
+    found = re.search(r"(?:try again|retry) (?:in|after) (?:(\d+)m)?(\d+(?:\.\d+)?) ?(ms|s)", words)
+    if not found:
+        return None
+    return int(found[1] or 0) * 60 + float(found[2]) / (1000 if found[3] == "ms" else 1)
+
+
+def _retry_after(headers: Mapping[str, str], now: float) -> float | None:
+    from email.utils import mktime_tz, parsedate_tz
+
+    for name, per_second in ("retry-after-ms", 1000), ("retry-after", 1):
+        if re.fullmatch(r"\d+(\.\d+)?", value := headers.get(name, "").strip()):
+            return float(value) / per_second
+    try:
+        date = parsedate_tz(value)
+        return max(0.0, mktime_tz(date) - now) if date else None
+    except (ValueError, OverflowError):
+        return None

@@ -1,4 +1,4 @@
-"""What the stream parsers of all wire formats share."""
+"""What all wire formats share in reading a response: server-sent events, and the base parser."""
 
 from abc import ABC, abstractmethod
 from itertools import groupby
@@ -23,16 +23,26 @@ from triode.pipeline.wire.adapt import digest, wire_name
 from triode.pipeline.wire.faults import Fault, dropped
 from triode.pipeline.wire.payload import Target, decode_leniently, encode, whole_characters
 
-# MERGED pipeline/wire/sse: Server-sent events: bytes in, the data of each whole event out.
 MAX_EVENT_BYTES = 32 * 2**20
 _BOM = b"\xef\xbb\xbf"
 
 
-class EventSplitter:
-    """Frames on bytes, so a split character or a U+2028 inside an event changes nothing.
+_DELTAS = (TextDelta, ReasoningDelta, CallDelta)
+_decode = msgspec.json.Decoder().decode
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
+# Limits on one response, far above what any model writes.
+MAX_ITEMS = 1024
+MAX_CHARACTERS = 16 * 2**20
+_MAX_TOKENS = 2**40
+_SMALL_EVENT = 4096  # Bytes. So few of these are kept whole that their values need no counting.
 
-    An event that outgrows the limit comes out at once as more bytes than the limit, which the
-    parser refuses. Nothing comes after it.
+
+class EventSplitter:
+    """Splits bytes into the data of server-sent events.
+
+    It works on bytes, so a split character or a U+2028 inside an event changes nothing. An event
+    that outgrows the limit comes out at once as more bytes than the limit, which the parser
+    refuses. Nothing comes after it.
     """
 
     def __init__(self) -> None:
@@ -81,19 +91,12 @@ class EventSplitter:
         return lines
 
 
-# MERGED pipeline/wire/parser: What the stream parsers of all wire formats share.
-_DELTAS = (TextDelta, ReasoningDelta, CallDelta)
-_decode = msgspec.json.Decoder().decode
-_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
-# Limits on one response, far above what any model writes.
-MAX_ITEMS = 1024
-MAX_CHARACTERS = 16 * 2**20
-_MAX_TOKENS = 2**40
-_SMALL_EVENT = 4096  # Bytes. So few of these are kept whole that their values need no counting.
-
-
 class Parser(ABC):
-    """Reads one response. Once `outcome` is set, it has no more to say."""
+    """Turns the events of one response into `StreamEvent`s.
+
+    Each wire format has a subclass. It never raises for bad input: `outcome` becomes a `Fault`.
+    Once `outcome` is set, further input is ignored.
+    """
 
     def __init__(self, request: ModelRequest, target: Target) -> None:
         self.request = request
@@ -199,29 +202,6 @@ def keep_within(amount: int, limit: int, unit: str) -> None:
         raise _over(limit, unit)
 
 
-def _over(limit: int, unit: str) -> OverLimit:
-    return OverLimit(f"it may hold {limit:,} {unit} at most")
-
-
-def _unreadable(error: Exception, payload: bytes) -> Fault:
-    """A response that is too large is not asked for again."""
-    if isinstance(error, OverLimit):
-        return Fault("server", f"The response is too large: {error}.")
-    start = payload[:200].decode(errors="replace")
-    return Fault("server", f"Unreadable event: {start}", transient=True)
-
-
-def _length(item: Message | Reasoning | ToolCall | Hosted) -> int:
-    match item:
-        case Message():
-            return len(text_of(item.content))
-        case Reasoning():
-            return len(item.text) + sum(map(len, item.summary))
-        case ToolCall():
-            return len(item.name) + len(item.arguments)
-    return 0
-
-
 def argument_text(arguments: Any) -> str:
     """Some servers send the object itself in place of its JSON text."""
     if arguments is None or isinstance(arguments, str):
@@ -247,6 +227,29 @@ def openai_usage(usage: Any, sent: str, received: str) -> Usage:
         output=written + unlisted,
         reasoning=count(usage, f"{received}_details", "reasoning_tokens") or unlisted,
     )
+
+
+def _over(limit: int, unit: str) -> OverLimit:
+    return OverLimit(f"it may hold {limit:,} {unit} at most")
+
+
+def _unreadable(error: Exception, payload: bytes) -> Fault:
+    """A response that is too large is not asked for again."""
+    if isinstance(error, OverLimit):
+        return Fault("server", f"The response is too large: {error}.")
+    start = payload[:200].decode(errors="replace")
+    return Fault("server", f"Unreadable event: {start}", transient=True)
+
+
+def _length(item: Message | Reasoning | ToolCall | Hosted) -> int:
+    match item:
+        case Message():
+            return len(text_of(item.content))
+        case Reasoning():
+            return len(item.text) + sum(map(len, item.summary))
+        case ToolCall():
+            return len(item.name) + len(item.arguments)
+    return 0
 
 
 def _merged(events: list[StreamEvent]) -> list[StreamEvent]:

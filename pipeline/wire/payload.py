@@ -10,8 +10,26 @@ from triode.pipeline.config.schema import Effort, Wire
 from triode.pipeline.json_text import check_depth, check_size
 from triode.pipeline.models.facts import UNKNOWN, ModelFacts
 
-# MERGED pipeline/wire/payload: JSON to and from a provider. A lone surrogate never stops either.
 Json = dict[str, Any]
+
+
+class Target(Struct, frozen=True, kw_only=True):
+    """The model that a request is for, and the options that go with every request to it."""
+
+    wire: Wire
+    model: str
+    # Whose ids, signatures and encrypted items the server can read.
+    issuer: str
+    thread_id: str
+    facts: ModelFacts = UNKNOWN
+    effort: Effort | None = None
+    summary: str | None = None
+    verbosity: str | None = None
+    service_tier: str | None = None
+    # For a gateway that caches only when it is asked to.
+    cache_control: dict[str, str] | None = None
+    web_search: str = "disabled"
+    image_generation: bool = False
 
 
 def encode(value: Any) -> bytes:
@@ -54,21 +72,3 @@ def is_object(text: str) -> bool:
 def present(**fields: Any) -> Json:
     """The fields that have a value. Servers differ on whether null means absent."""
     return {key: value for key, value in fields.items() if value not in (None, {}, [])}
-
-
-# MERGED pipeline/wire/target: The model that a request is for, and the options that go with every request to it.
-class Target(Struct, frozen=True, kw_only=True):
-    wire: Wire
-    model: str
-    # Whose ids, signatures and encrypted items the server can read.
-    issuer: str
-    thread_id: str
-    facts: ModelFacts = UNKNOWN
-    effort: Effort | None = None
-    summary: str | None = None
-    verbosity: str | None = None
-    service_tier: str | None = None
-    # For a gateway that caches only when it is asked to.
-    cache_control: dict[str, str] | None = None
-    web_search: str = "disabled"
-    image_generation: bool = False

@@ -1,6 +1,8 @@
 import json
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
+from pkgutil import iter_modules
 
 import msgspec
 import pytest
@@ -8,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
+from triode.pipeline import protocol
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import InternalError, TriodeError
 from triode.pipeline.json_text import MAX_DEPTH
@@ -112,3 +115,14 @@ def test_addresses():
     for bad in ("box:1", "http://localhost", "ws://localhost:x", "ws://:1", "wss://me:pw@box"):
         with pytest.raises(TriodeError, match="is not an address"):
             parse_address(bad, Path("/h"))
+
+
+def test_the_catalog_misses_no_message_of_any_module():
+    defined = [
+        kind
+        for found in iter_modules(protocol.__path__)
+        for kind in vars(import_module(f"{protocol.__name__}.{found.name}")).values()
+        if isinstance(kind, type) and isinstance(vars(kind).get("method"), str)
+    ]
+    tables = catalog.client_requests(), catalog.server_requests(), catalog.notifications()
+    assert {kind for table in tables for kind in table.values()} == set(defined)

@@ -9,7 +9,7 @@ from triode.pipeline.history import Message, ToolCall, ToolResult, text_of
 from triode.pipeline.prompt import notes
 from triode.pipeline.sampling import Usage
 
-NUDGE_AT, STOP_AT = 3, 10
+WARN_AT, STOP_AT = 3, 10
 _NEARLY = 0.8
 _UNITS = {
     "max_steps": "steps",
@@ -106,5 +106,5 @@ class Repeats:
                     f"the model repeated the same {call.name} call {STOP_AT} times "
                     "with the same result"
                 )
-            if counts[key] == NUDGE_AT:
-                yield notes.repeated(call.name, NUDGE_AT)
+            if counts[key] == WARN_AT:
+                yield notes.repeated(call.name, WARN_AT)

@@ -8,8 +8,8 @@ from typing import Any
 from msgspec import Struct
 
 from triode.pipeline.config.keys import Table, show
-from triode.pipeline.config.layers import may_restrict
 from triode.pipeline.config.schema import HookTable
+from triode.pipeline.config.validation import may_restrict
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.hooks.hook import hooks_in
 from triode.pipeline.skills import split_front_matter

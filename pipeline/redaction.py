@@ -41,7 +41,7 @@ from triode.pipeline.secrets import (
     KEY_BEGINS,
     LONGEST_SECRET,
     MARKERS,
-    Known,
+    KnownSecret,
     Span,
     find_secrets,
     is_env_file,
@@ -59,9 +59,9 @@ class Redactor(Struct, frozen=True):
 
     # Returns the key of the hashes. It is called only once a secret has been found.
     hash_key: Callable[[], bytes]
-    known: frozenset[Known] = frozenset()
+    known: frozenset[KnownSecret] = frozenset()
 
-    def knowing(self, secrets: Iterable[Known]) -> "Redactor":
+    def knowing(self, secrets: Iterable[KnownSecret]) -> "Redactor":
         more = {form for secret in secrets for form in _spellings(secret)}
         return self if more <= self.known else replace(self, known=self.known | more)
 
@@ -211,13 +211,13 @@ class Redactor(Struct, frozen=True):
         return f"{_OPENING}{digest.hexdigest()}]"
 
 
-def _spellings(secret: Known) -> Iterator[Known]:
+def _spellings(secret: KnownSecret) -> Iterator[KnownSecret]:
     """As it is, and as programs print it in JSON and in addresses."""
     value, lead = secret
     yield secret
     if not lead:
-        yield Known(json.dumps(value)[1:-1])
-        yield Known(quote(value, safe="", errors="replace"))
+        yield KnownSecret(json.dumps(value)[1:-1])
+        yield KnownSecret(quote(value, safe="", errors="replace"))
 
 
 def placeholders_in(text: str) -> list[str]:

@@ -196,7 +196,7 @@ def looks_secret(name: str, value: str) -> bool:
     return _is_named_secret(name, value) or bool(_embedded(value))
 
 
-class Known(NamedTuple):
+class KnownSecret(NamedTuple):
     """A secret value. One that could be an ordinary word counts only after its `lead`."""
 
     value: str
@@ -210,24 +210,24 @@ def _is_generated(value: str) -> bool:
     return all(any(map(kind, value)) for kind in kinds) and not is_reference
 
 
-def known_secret(value: str, *leads: str) -> Iterator[Known]:
+def known_secret(value: str, *leads: str) -> Iterator[KnownSecret]:
     """The ways in which to look for a value that is certainly meant as a secret."""
     if "\n" in (value := value.strip()):
         lines = (line.strip() for line in value.split("\n") if "-----" not in line)
-        yield from (Known(line) for line in lines if is_random(line))
+        yield from (KnownSecret(line) for line in lines if is_random(line))
     elif _is_real(value) or _is_generated(value):
         is_word = re.fullmatch(r"[A-Za-z_. -]+|\d+", value)
         if len(value) >= (12 if is_word else 6):
-            yield Known(value)
+            yield KnownSecret(value)
         else:
-            yield from (Known(value, lead) for lead in leads)
+            yield from (KnownSecret(value, lead) for lead in leads)
 
 
 def assignments(name: str) -> tuple[str, ...]:
     return f"{name}=", f'{name}="', f"{name}='"
 
 
-def secrets_in_variable(name: str, value: str) -> Iterator[Known]:
+def secrets_in_variable(name: str, value: str) -> Iterator[KnownSecret]:
     embedded = _embedded(value)
     for secret in embedded:
         before = value[: value.rfind(secret)]
@@ -237,7 +237,7 @@ def secrets_in_variable(name: str, value: str) -> Iterator[Known]:
         yield from known_secret(value, *assignments(name))
 
 
-def secrets_in_variables(variables: Mapping[str, str]) -> Iterator[Known]:
+def secrets_in_variables(variables: Mapping[str, str]) -> Iterator[KnownSecret]:
     for name, value in variables.items():
         yield from secrets_in_variable(name, value)
 
@@ -250,7 +250,7 @@ def is_env_file(name: str) -> bool:
     return (named or name in (".envrc", ".flaskenv", ".dev.vars")) and not is_example
 
 
-def secrets_in_env_file(text: str) -> Iterator[Known]:
+def secrets_in_env_file(text: str) -> Iterator[KnownSecret]:
     """Values count as they are written, and also in lines that are commented out."""
     entries = re.findall(
         r"(?m)^[ \t#]*+(?:export[ \t]+)?(([\w.-]++)[ \t]*[=:][ \t]*)"
@@ -272,7 +272,7 @@ def secrets_in_env_file(text: str) -> Iterator[Known]:
             if _is_named_secret(name, value):
                 yield from (known for known in known_secret(value, *leads) if known.lead)
         elif _is_named_secret(name, value) and _is_real(value):
-            yield from (Known(value, each) for each in leads)
+            yield from (KnownSecret(value, each) for each in leads)
         elif re.fullmatch(r"[\w+/=-]{20,}", value) and is_random(value):
             public = r"(?i)PUBLI|(?:^|_)(?:ID|SHA|COMMIT|HASH|VERSION|BUCKET|NAME|PATH|DIR|TAG)$"
-            yield from [] if re.search(public, name) else [Known(value)]
+            yield from [] if re.search(public, name) else [KnownSecret(value)]

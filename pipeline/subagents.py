@@ -15,9 +15,9 @@ from msgspec.structs import replace
 
 from triode.pipeline.config.choices import SandboxMode
 from triode.pipeline.config.keys import ConfigError, Key, Table, join_key, leaves
-from triode.pipeline.config.layers import is_known, may_restrict
 from triode.pipeline.config.schema import Effort, WebSearch
 from triode.pipeline.config.settings import Settings
+from triode.pipeline.config.validation import is_known, may_restrict
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import Item, Message, Text, from_model
 from triode.pipeline.prompt.context import held_read_only
@@ -184,9 +184,8 @@ def activity(item: items.ThreadItem) -> str | None:
         case items.CommandExecution():
             return f"$ {item.script[:_MAX_ACTIVITY_CHARS]}"
         case items.FileChange():
-            return f"editing {', '.join(Path(change.path).name for change in item.changes)}"[
-                :_MAX_ACTIVITY_CHARS
-            ]
+            names = ", ".join(Path(change.path).name for change in item.changes)
+            return f"editing {names}"[:_MAX_ACTIVITY_CHARS]
         case items.McpToolCall():
             return f"{item.server}.{item.tool}"
         case items.CollabAgentToolCall(tool="wait"):

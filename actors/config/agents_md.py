@@ -9,7 +9,8 @@ from triode.actors.config.spelling import clash, spellings
 from triode.actors.system.files import read_text, resolved
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.policy.permissions import Permissions, folders_up_to
+from triode.pipeline.paths import folders_up_to
+from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.prompt.context import Document, fit_documents
 
 _NAMES = ("AGENTS.override.md", "AGENTS.md")

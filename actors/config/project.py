@@ -17,7 +17,7 @@ from triode.pipeline.config.schema import Config, Project
 from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.config.trust import USER_ONLY
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.policy.permissions import folders_up_to, is_within
+from triode.pipeline.paths import folders_up_to, is_within
 
 # Not the write bit alone, which every folder of a Windows drive has under WSL.
 _SHARED = stat.S_IWOTH | stat.S_ISVTX

@@ -17,7 +17,7 @@ from triode.pipeline.config.settings import Settings
 from triode.pipeline.redaction import Redactor
 from triode.pipeline.sandbox.environment import secrets_in_settings
 from triode.pipeline.secrets import (
-    Known,
+    KnownSecret,
     is_env_file,
     known_secret,
     secrets_in_env_file,
@@ -32,7 +32,7 @@ _SEARCH_SHARE = 0.01  # Of the time, in a project with more.
 _CLOCK_TICK_NS = 20 * 10**6
 _NOT_SEARCHED = {".git", "node_modules", "site-packages", "__pycache__", ".cache", ".venv", "venv"}
 
-_Reader = Callable[[str], Iterable[Known]]
+_Reader = Callable[[str], Iterable[KnownSecret]]
 _Stamp = tuple[int, int, int] | None
 _in_use: "WeakSet[Secrets]" = WeakSet()
 
@@ -72,7 +72,7 @@ class Secrets:
             self._learn(secrets_in_variables(variables))
 
     def add_key(self, key: str | None) -> None:
-        if key and Known(key) not in self.redactor.known:
+        if key and KnownSecret(key) not in self.redactor.known:
             self._learn(known_secret(key))
 
     def search_early(self, nursery: trio.Nursery) -> None:
@@ -93,7 +93,7 @@ class Secrets:
             await self._search()
         self._read_changed_files()
 
-    def _learn(self, secrets: Iterable[Known]) -> None:
+    def _learn(self, secrets: Iterable[KnownSecret]) -> None:
         self.redactor = self.redactor.knowing(secrets)
 
     def _read_changed_files(self) -> None:
@@ -122,7 +122,7 @@ class Secrets:
 
 def redact_for_log(text: str) -> str:
     """The log serves every thread of the process."""
-    known = frozenset[Known]().union(*(secrets.redactor.known for secrets in list(_in_use)))
+    known = frozenset[KnownSecret]().union(*(secrets.redactor.known for secrets in list(_in_use)))
     return Redactor(_temporary_key, known).redact(text)
 
 
@@ -157,19 +157,19 @@ def _read(path: str) -> str:
         return file.read(_MAX_FILE_BYTES)
 
 
-def _read_env_file(path: str) -> Iterator[Known]:
+def _read_env_file(path: str) -> Iterator[KnownSecret]:
     return secrets_in_env_file(_read(path))
 
 
-def _read_token_file(path: str) -> Iterator[Known]:
+def _read_token_file(path: str) -> Iterator[KnownSecret]:
     return known_secret(_read(path))
 
 
-def _read_stored_keys(path: str) -> Iterator[Known]:
+def _read_stored_keys(path: str) -> Iterator[KnownSecret]:
     return _fields(_read(path), "key")
 
 
-def _read_mcp_tokens(path: str) -> Iterator[Known]:
+def _read_mcp_tokens(path: str) -> Iterator[KnownSecret]:
     """The MCP library's own way to these would cost its import, which is slow."""
     import sqlite3
 
@@ -183,7 +183,7 @@ def _read_mcp_tokens(path: str) -> Iterator[Known]:
         yield from _fields(text or "", "access_token|refresh_token|client_secret")
 
 
-def _fields(json_text: str, names: str) -> Iterator[Known]:
+def _fields(json_text: str, names: str) -> Iterator[KnownSecret]:
     for value in re.findall(rf'"(?:{names})":\s*"([^"]+)"', json_text):
         yield from known_secret(value)
 

@@ -20,8 +20,8 @@ from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.config.trust import FileGrant
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.hooks.hook import NOTIFY, Hook
+from triode.pipeline.paths import is_within
 from triode.pipeline.paths_in_commands import absolute_paths
-from triode.pipeline.policy.permissions import is_within
 
 _NOTIFY_SECONDS = 60
 _NOTICES = "hook-data/notices"

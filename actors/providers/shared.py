@@ -27,7 +27,7 @@ from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.models.endpoint import Endpoint
 from triode.pipeline.models.facts import Tiers
-from triode.pipeline.wire.adapt import plain
+from triode.pipeline.wire.adapt import safe_name
 from triode.pipeline.wire.faults import LONGEST_WAIT
 
 
@@ -124,7 +124,7 @@ class ListPrice:
     def __init__(self, nursery: trio.Nursery, home: Path, model: str, vendor: str) -> None:
         self.tiers: Tiers = ()
         self.ready = trio.Event()
-        self._path = home / "cache" / "prices-v1" / f"{plain(f'{vendor}-{model}', 100)}.json"
+        self._path = home / "cache" / "prices-v1" / f"{safe_name(f'{vendor}-{model}', 100)}.json"
         with suppress(OSError, ValueError):
             self.tiers = msgspec.json.decode(self._path.read_bytes(), type=Tiers)
             if time.time() - self._path.stat().st_mtime < _KEEP_SECONDS:

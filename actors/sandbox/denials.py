@@ -11,7 +11,8 @@ from msgspec import Struct
 from triode.actors.sandbox.permissions import granting
 from triode.actors.system.files import located
 from triode.pipeline.json_text import valid_unicode
-from triode.pipeline.policy.permissions import PROTECTED_NAMES, Permissions
+from triode.pipeline.paths import PROTECTED_NAMES
+from triode.pipeline.policy.permissions import Permissions
 
 # Left for `re` to compile when a command first fails, which spares every start.
 _READ_ONLY = r"(?i)read-only file system|EROFS"

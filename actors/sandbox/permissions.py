@@ -16,16 +16,16 @@ from triode.actors.system.files import located, resolved
 from triode.actors.system.trees import walk
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.policy.hosts import Hosts
-from triode.pipeline.policy.permissions import (
+from triode.pipeline.hosts import Hosts
+from triode.pipeline.paths import (
     GIT_CONTROLS,
     PROTECTED_NAMES,
     SHOWN_IN_HOMES,
-    Permissions,
     credential_paths,
     folders_up_to,
     is_within,
 )
+from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.protocol.questions import Grant
 from triode.pipeline.sandbox.mounts import Access, Region, boundaries, named_paths
 

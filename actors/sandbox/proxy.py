@@ -11,8 +11,8 @@ from urllib.parse import SplitResult, unquote, urlsplit
 import trio
 from msgspec import Struct, field
 
+from triode.pipeline.hosts import Hosts
 from triode.pipeline.models.endpoint import proxy_for
-from triode.pipeline.policy.hosts import Hosts
 from triode.pipeline.sandbox.proxy_requests import BadRequest, ProxyRequest, parse_request, refusal
 
 AskHost = Callable[[str, int], Awaitable[bool]]

@@ -117,12 +117,12 @@ def _skill_switch(source: str, switch: Any, notices: list[str]) -> Any:
     return {"enabled": False} | {name: switch[name] for name in switch if name in known}
 
 
-def is_quiet(key: Key) -> bool:
+def is_ignored_silently(key: Key) -> bool:
     """Whether this is a key of Codex's whose lack of effect no user would notice."""
     return _find(_IGNORED_SILENTLY, key) is not None
 
 
-def missed(key: Key) -> str | None:
+def ignored_with_notice(key: Key) -> str | None:
     """The name of the Codex setting that `key` is part of, if a user should hear it is unused."""
     return _find(_IGNORED_WITH_NOTICE, key)
 

@@ -3,7 +3,7 @@
 A layer holds the values of one source: a file, the environment or the flags. It is flat, with one
 entry for each dotted key, so a stronger layer replaces single values and never a whole table. A
 wrong value is an error. An unknown key is only a warning, unless ignoring it could widen what
-commands may do (`may_restrict`).
+commands may do (see `validation.py`).
 """
 
 import os
@@ -12,7 +12,7 @@ import tomllib
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Any, get_args
 
 import msgspec
 from msgspec import Struct
@@ -23,7 +23,6 @@ from triode.pipeline.config.keys import (
     ConfigError,
     Key,
     Table,
-    alternatives,
     fields_of,
     follow,
     join_key,
@@ -34,16 +33,13 @@ from triode.pipeline.config.keys import (
 )
 from triode.pipeline.config.schema import Config
 from triode.pipeline.config.settings import Caller
-
-_NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
-_BOUNDS = {"gt": "above", "ge": "from", "lt": "below", "le": "up to", "pattern": "matching"}
-_SECRETS = ("token", "key", "secret", "password", "headers", "set")
-_RESTRICTING_WORDS = re.compile(
-    r"deny|denied|block|forbid|exclu|restrict|disallow|only|sandbox|permission|approval|guard"
+from triode.pipeline.config.validation import (
+    SANDBOX_TABLES,
+    fits,
+    is_known,
+    may_restrict,
+    unknown_key,
 )
-SANDBOX_TABLES = ("sandbox", "sandbox_workspace_write", "network", "shell_environment_policy")
-_STRICT_VALUES = ("read-only", "untrusted", "deny", "none", "core")
-
 
 # Names of the sources that are not files. Settings are "given" by flags, by a call of the Python
 # API, or in a client's request.
@@ -107,7 +103,7 @@ def make_layer(
     for key, value in ours.items():
         if is_known(Config, source, key, value):
             checked[key] = _with_paths(key, value, folder, caller)
-        elif codex.is_quiet(key):
+        elif codex.is_ignored_silently(key):
             continue
         elif _is_misplaced(key, value) and not caller.strict_config:
             warnings.append(unknown_key(Config, source, key))
@@ -117,7 +113,7 @@ def make_layer(
             if caller.strict_config or ours.get((*key[:2], "required")) is True:
                 raise ConfigError(problem)
             warnings.append(f"{problem} It could limit what runs, so {key[1]} is switched off.")
-        elif name := codex.missed(key):
+        elif name := codex.ignored_with_notice(key):
             unused.add(name)
         elif caller.strict_config:
             raise ConfigError(unknown_key(Config, source, key))
@@ -200,62 +196,6 @@ def check_together(config: Config, origins: dict[str, str]) -> Iterator[str]:
                 yield f'{origins[key]}: {key} is not enforced under "danger-full-access".'
 
 
-def may_restrict(key: Key, value: object) -> bool:
-    """Whether a field reads like a limit on commands, so that ignoring it could widen their rights.
-
-    Switching something on, or choosing a wider mode, is safe to ignore.
-    """
-    in_table = key[0].lower() in SANDBOX_TABLES
-    named = _RESTRICTING_WORDS.search(".".join(key[in_table:]).lower())
-    if isinstance(value, list | tuple | dict):
-        return bool(value) and bool(in_table or named)
-    if value is False:
-        return in_table and not named
-    if value is True:
-        return (
-            bool(re.search("deny|block|forbid|disable|restrict|only", key[-1].lower())) and in_table
-        )
-    return value in _STRICT_VALUES and bool(in_table or named)
-
-
-def fits(value: object, kind: Any) -> bool:
-    try:
-        # Encoding finds bytes that were not UTF-8, which would fail much later.
-        msgspec.json.encode(msgspec.convert(value, kind))
-    except (msgspec.ValidationError, UnicodeError):
-        return False
-    return True
-
-
-def is_known(schema: type, source: str, key: Key, value: object) -> bool:
-    """Whether the schema has this key. Raises if it has, and the value does not suit it."""
-    known, kind = follow(schema, key)
-    if known != key and fields_of(kind):
-        return False
-    if isinstance(value, int) and value.bit_length() > 63:
-        raise ConfigError(f"{source}: {join_key(key)} must be a number that fits in 64 bits.")
-    if known == key and fits(value, kind):
-        return True
-    found = _found(key, value) if known == key else "a table"
-    raise ConfigError(f"{source}: {join_key(known)} must be {describe(kind)}, not {found}.")
-
-
-def describe(kind: Any) -> str:
-    """What a type accepts, in words."""
-    plain = [each for each in alternatives(kind) if each is not type(None)]
-    return " or ".join(map(_noun, plain)) + _bounds(kind)
-
-
-def unknown_key(schema: type, source: str, key: Key) -> str:
-    known, kind = follow(schema, key)
-    name = key[len(known)]
-    message = f"{source}: unknown key {join_key((*known, name))}."
-    guess = _nearest(name, kind) or _elsewhere(schema, name)
-    if guess is None:
-        return message
-    return f"{message} Did you mean {join_key(guess if guess[-1] == name else known + guess)}?"
-
-
 def parse_toml(source: str, text: str) -> Table:
     if text.count(".") >= 200 and re.search(_ENDLESS_KEY, text):
         raise ConfigError(f"{source} nests too deeply.")
@@ -291,43 +231,6 @@ def variable_values(env: Mapping[str, str]) -> Iterator[tuple[str, Key, Any]]:
             yield variable, key, _parse_value(key, text)
 
 
-def _nearest(name: str, kind: Any) -> Key | None:
-    from difflib import get_close_matches
-
-    plain = name[:100].lower().replace("-", "_")
-    return tuple(get_close_matches(plain, fields_of(kind), n=1, cutoff=0.75)) or None
-
-
-def _elsewhere(schema: type, name: str) -> Key | None:
-    """A right name in the wrong table, as when a line is added at the end of a file."""
-    top = fields_of(schema)
-    if name in top:
-        return (name,)
-    return next(((table, name) for table, kind in top.items() if name in fields_of(kind)), None)
-
-
-def _noun(kind: Any) -> str:
-    if get_origin(kind) is Literal:
-        return "one of " + ", ".join(map(show, get_args(kind)))
-    if get_origin(kind) in (tuple, list):
-        return f"a list, each item {describe(get_args(kind)[0])}"
-    return _NOUNS.get(kind, "a table")
-
-
-def _bounds(kind: Any) -> str:
-    if get_origin(kind) is not Annotated:
-        return "" if alternatives(kind) == [kind] else "".join(map(_bounds, get_args(kind)))
-    limits = {word: getattr(get_args(kind)[1], name, None) for name, word in _BOUNDS.items()}
-    return "".join(f" {word} {limit}" for word, limit in limits.items() if limit is not None)
-
-
-def _found(key: Key, value: object) -> str:
-    if any(part.rpartition("_")[2] in _SECRETS for part in key):
-        return _NOUNS.get(type(value), "a list")
-    text = show(value)
-    return text if len(text) <= 80 else text[:80] + "…"
-
-
 def _is_misplaced(unknown: Key, value: object) -> bool:
     """Whether this is a harmless setting that was meant for the top level.
 
@@ -338,12 +241,14 @@ def _is_misplaced(unknown: Key, value: object) -> bool:
     name = unknown[-1:]
     if name == ("network_access",):
         return value is True
-    return (name[0] in fields_of(Config) or codex.is_quiet(name)) and not may_restrict(name, value)
+    return (name[0] in fields_of(Config) or codex.is_ignored_silently(name)) and not may_restrict(
+        name, value
+    )
 
 
 def _switch_for(unknown: Key, value: object) -> Key | None:
     """The switch of the server or plugin that must not run while this key is ignored."""
-    if unknown[0] == "mcp_servers" and not codex.missed(unknown):
+    if unknown[0] == "mcp_servers" and not codex.ignored_with_notice(unknown):
         return (*unknown[:2], "enabled")
     if unknown[0] == "plugins" and value not in (True, "approve", "auto"):
         return (*unknown[:2], "enabled")

@@ -12,10 +12,11 @@ from msgspec.structs import replace
 
 from triode.pipeline.config.choices import ApprovalPolicy, SandboxMode
 from triode.pipeline.config.keys import ConfigError, Key, Table, join_key, leaves, show
-from triode.pipeline.config.layers import GIVEN, Layer, is_known, make_layer, resolve, unknown_key
+from triode.pipeline.config.layers import GIVEN, Layer, make_layer, resolve
 from triode.pipeline.config.schema import Config, Reviewer, WebSearch
 from triode.pipeline.config.settings import Caller, Requirements
-from triode.pipeline.policy.permissions import PROTECTED_NAMES
+from triode.pipeline.config.validation import is_known, unknown_key
+from triode.pipeline.paths import PROTECTED_NAMES
 
 BUILT_IN_PROFILES = {
     ":read-only": "read-only",

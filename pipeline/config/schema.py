@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 
 from triode.pipeline.config.choices import ApprovalPolicy, LocalProvider, SandboxMode
-from triode.pipeline.policy.hosts import check_pattern
+from triode.pipeline.hosts import check_pattern
 
 # Skills, plugins and memory
 

@@ -14,7 +14,7 @@ from msgspec import Meta, Struct
 
 from triode.pipeline.config.choices import ApprovalPolicy, SandboxMode
 from triode.pipeline.config.schema import AllowedServer, Config, HookTable, Reviewer, WebSearch
-from triode.pipeline.policy.hosts import Hosts
+from triode.pipeline.hosts import Hosts
 
 _NOT_EMPTY = Meta(min_length=1)
 

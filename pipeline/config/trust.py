@@ -9,10 +9,11 @@ from msgspec import Struct
 
 from triode.pipeline.config.choices import SandboxMode
 from triode.pipeline.config.keys import ConfigError, Key, join_key, nest, show
-from triode.pipeline.config.layers import DENIALS, Layer, combine, make_layer, may_restrict
+from triode.pipeline.config.layers import DENIALS, Layer, combine, make_layer
 from triode.pipeline.config.requirements import profile_layer
 from triode.pipeline.config.schema import Config, Project
 from triode.pipeline.config.settings import Caller
+from triode.pipeline.config.validation import may_restrict
 
 # Each of these could send the user's code or keys elsewhere, or decide trust itself.
 USER_ONLY = {

@@ -33,9 +33,9 @@ from msgspec import Meta, Struct
 from msgspec.structs import astuple, replace
 
 from triode.pipeline.config.keys import ConfigError, show
-from triode.pipeline.config.layers import is_known, unknown_key
 from triode.pipeline.config.settings import Requirements
-from triode.pipeline.policy.hosts import check_pattern
+from triode.pipeline.config.validation import is_known, unknown_key
+from triode.pipeline.hosts import check_pattern
 from triode.pipeline.policy.shell import every_command, plain_commands
 from triode.pipeline.policy.shell_syntax import SOME_TEXT, SOME_WORDS, Argv, is_certain
 from triode.pipeline.policy.wrappers import SHELLS, WRAPPERS, program_of

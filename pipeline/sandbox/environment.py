@@ -9,10 +9,10 @@ from pathlib import Path
 from triode.pipeline.config.schema import Config
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
+from triode.pipeline.hosts import Hosts
 from triode.pipeline.models.built_in import BUILT_IN
-from triode.pipeline.policy.hosts import Hosts
 from triode.pipeline.secrets import (
-    Known,
+    KnownSecret,
     assignments,
     is_random,
     known_secret,
@@ -88,7 +88,7 @@ def key_variables(config: Config) -> set[str]:
     return names
 
 
-def secrets_in_settings(settings: Settings) -> Iterator[Known]:
+def secrets_in_settings(settings: Settings) -> Iterator[KnownSecret]:
     config, caller = settings.config, settings.caller
     for name in filter(None, [*key_variables(config), caller.server_token_variable]):
         value = re.sub(r"(?i)^(bearer|basic|token) ", "", caller.env.get(name, ""))

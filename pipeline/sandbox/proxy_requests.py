@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct
 
-from triode.pipeline.policy.hosts import is_host, plain_host
+from triode.pipeline.hosts import is_host, plain_host
 
 _REASONS = {
     400: "Bad Request",

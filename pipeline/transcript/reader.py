@@ -1,4 +1,4 @@
-"""Reads a transcript's bytes, touching no more of them than the question needs."""
+"""Reads a transcript's state, turns and file edits, decoding only the records that each needs."""
 
 import re
 from collections.abc import Callable, Iterator

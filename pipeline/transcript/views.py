@@ -107,10 +107,10 @@ def costly_results(transcript: Transcript, most: int) -> list[CostlyResult]:
             case records.Checkpoint():
                 close_carried()
     close_carried()
-    return dearest(results, most)
+    return most_costly(results, most)
 
 
-def dearest(results: list[CostlyResult], most: int) -> list[CostlyResult]:
+def most_costly(results: list[CostlyResult], most: int) -> list[CostlyResult]:
     paid = (result for result in results if result.requests)
     return sorted(paid, key=lambda result: -result.tokens * result.requests)[:most]
 

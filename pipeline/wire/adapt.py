@@ -63,7 +63,7 @@ def digest(text: str) -> str:
     return sha256(text.encode(errors="replace")).hexdigest()[:16]
 
 
-def plain(text: str, limit: int) -> str:
+def safe_name(text: str, limit: int) -> str:
     """The text if it fits `[A-Za-z0-9_-]` and the limit, else a stable and distinct substitute."""
     safe = re.sub(r"[^A-Za-z0-9_-]", "_", text)
     if safe == text and 0 < len(text) <= limit:
@@ -71,14 +71,14 @@ def plain(text: str, limit: int) -> str:
     return f"{safe[: limit - 17]}_{digest(text)}"
 
 
-def short(text: str, limit: int) -> str:
-    """As `plain`, but any characters will do. Some models read meaning into their own ids."""
-    return text if 0 < len(text) <= limit else plain(text, limit)
+def short_id(text: str, limit: int) -> str:
+    """As `safe_name`, but any characters will do. Some models read meaning into their own ids."""
+    return text if 0 < len(text) <= limit else safe_name(text, limit)
 
 
 @lru_cache(1024)
 def wire_name(name: str) -> str:
-    return plain(name, 64)
+    return safe_name(name, 64)
 
 
 def without_trailing_reasoning(run: Run) -> Run:

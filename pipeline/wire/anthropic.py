@@ -19,11 +19,11 @@ from triode.pipeline.wire.adapt import (
     Run,
     as_one_object,
     by_model,
-    plain,
+    safe_name,
     wire_name,
     without_trailing_reasoning,
 )
-from triode.pipeline.wire.parser import MAX_ITEMS, Parser, argument_text, count, keep_within
+from triode.pipeline.wire.parser import MAX_ITEMS, Parser, argument_text, keep_within, token_count
 from triode.pipeline.wire.payload import Json, Target, is_object, present
 
 VERSION = "2023-06-01"
@@ -222,11 +222,11 @@ def _blocks(item: Item) -> list[Json]:
                 return [{"type": "redacted_thinking", **native.fields}]
             return [{"type": "thinking", "thinking": "".join(item.summary), **native.fields}]
         case ToolCall():
-            about = {"id": plain(item.call_id, _ID_LIMIT), "name": item.name}
+            about = {"id": safe_name(item.call_id, _ID_LIMIT), "name": item.name}
             return [{"type": "tool_use", **about, "input": _on_one_line(item.arguments)}]
         case ToolResult():
             content = _parts(item.content) or _parts((Text("(no output)"),))
-            about = {"type": "tool_result", "tool_use_id": plain(item.call_id, _ID_LIMIT)}
+            about = {"type": "tool_result", "tool_use_id": safe_name(item.call_id, _ID_LIMIT)}
             return [about | present(content=content, is_error=item.failed or None)]
     return []
 
@@ -250,12 +250,12 @@ def _part(part: Part) -> Json:
 
 
 def _usage(usage: Json) -> Usage:
-    cached = count(usage, "cache_read_input_tokens")
-    written = count(usage, "cache_creation_input_tokens")
+    cached = token_count(usage, "cache_read_input_tokens")
+    written = token_count(usage, "cache_creation_input_tokens")
     return Usage(
-        input=count(usage, "input_tokens") + cached + written,
+        input=token_count(usage, "input_tokens") + cached + written,
         cached=cached,
         cache_written=written,
-        output=count(usage, "output_tokens"),
-        reasoning=count(usage, "output_tokens_details", "thinking_tokens"),
+        output=token_count(usage, "output_tokens"),
+        reasoning=token_count(usage, "output_tokens_details", "thinking_tokens"),
     )

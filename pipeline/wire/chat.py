@@ -24,7 +24,7 @@ from triode.pipeline.sampling import (
     ToolSpec,
 )
 from triode.pipeline.wire import faults
-from triode.pipeline.wire.adapt import Run, as_one_object, by_model, is_strict, short, wire_name
+from triode.pipeline.wire.adapt import Run, as_one_object, by_model, is_strict, short_id, wire_name
 from triode.pipeline.wire.parser import MAX_ITEMS, Parser, argument_text, keep_within, openai_usage
 from triode.pipeline.wire.payload import Json, Target, is_object, present
 
@@ -336,7 +336,8 @@ def _add_reasoning(message: Json, text: str, native: Json) -> None:
 def _call(call: ToolCall) -> Json:
     function = {"name": call.name, "arguments": call.arguments}
     native = call.native.fields if call.native else {}
-    return {"id": short(call.call_id, _ID_LIMIT), "type": "function", "function": function} | native
+    call_id = short_id(call.call_id, _ID_LIMIT)
+    return {"id": call_id, "type": "function", "function": function} | native
 
 
 def _results_then_user(run: Run) -> list[Json]:
@@ -352,7 +353,7 @@ def _results_then_user(run: Run) -> list[Json]:
 def _result(result: ToolResult) -> Json:
     has_image = Image in map(type, result.content)
     text = text_of(result.content) or ("The image follows." if has_image else "")
-    return {"role": "tool", "tool_call_id": short(result.call_id, _ID_LIMIT), "content": text}
+    return {"role": "tool", "tool_call_id": short_id(result.call_id, _ID_LIMIT), "content": text}
 
 
 def _user(parts: list[Part]) -> Json:

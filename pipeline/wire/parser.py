@@ -209,7 +209,7 @@ def argument_text(arguments: Any) -> str:
     return encode(arguments).decode()
 
 
-def count(usage: Any, *path: str) -> int:
+def token_count(usage: Any, *path: str) -> int:
     """The token count at this path, or 0 where the server left it out or it makes no sense."""
     for key in path:
         usage = usage.get(key) if isinstance(usage, dict) else None
@@ -218,14 +218,14 @@ def count(usage: Any, *path: str) -> int:
 
 def openai_usage(usage: Any, sent: str, received: str) -> Usage:
     """Gemini and Grok leave thinking out of the output. It shows in the total, and is billed."""
-    prompt, written = count(usage, sent), count(usage, received)
-    unlisted = max(0, count(usage, "total_tokens") - prompt - written) if prompt else 0
+    prompt, written = token_count(usage, sent), token_count(usage, received)
+    unlisted = max(0, token_count(usage, "total_tokens") - prompt - written) if prompt else 0
     return Usage(
         input=prompt,
-        cached=count(usage, f"{sent}_details", "cached_tokens"),
-        cache_written=count(usage, f"{sent}_details", "cache_write_tokens"),
+        cached=token_count(usage, f"{sent}_details", "cached_tokens"),
+        cache_written=token_count(usage, f"{sent}_details", "cache_write_tokens"),
         output=written + unlisted,
-        reasoning=count(usage, f"{received}_details", "reasoning_tokens") or unlisted,
+        reasoning=token_count(usage, f"{received}_details", "reasoning_tokens") or unlisted,
     )
 
 

@@ -32,7 +32,7 @@ from triode.pipeline.wire.adapt import (
     Run,
     as_one_object,
     is_strict,
-    short,
+    short_id,
     wire_name,
     without_trailing_reasoning,
 )
@@ -274,7 +274,7 @@ def _reasoning(item: Reasoning) -> Json:
 
 def _call(call: ToolCall, item_id: str | None) -> Json:
     kind, key = ("custom_tool_call", "input") if call.freeform else ("function_call", "arguments")
-    about = {"type": kind, "call_id": short(call.call_id, 64), "name": call.name}
+    about = {"type": kind, "call_id": short_id(call.call_id, 64), "name": call.name}
     native = present(id=item_id, namespace=_native(call).get("namespace"))
     return about | native | {key: call.arguments}
 
@@ -283,7 +283,7 @@ def _result(result: ToolResult) -> Json:
     only_text = all(isinstance(part, Text) for part in result.content)
     return {
         "type": "custom_tool_call_output" if result.freeform else "function_call_output",
-        "call_id": short(result.call_id, 64),
+        "call_id": short_id(result.call_id, 64),
         "output": text_of(result.content) if only_text else [_part(p) for p in result.content],
     }
 

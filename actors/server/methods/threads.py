@@ -157,7 +157,7 @@ async def read_usage(connection: Connection, request: requests.UsageRead) -> req
                 rows += views.usage_by_day(transcript, 0 if request.thread_id else since)
                 costly += views.costly_results(transcript, _COSTLY_RESULTS)
         rows.sort(key=lambda row: (row.day, row.thread_id))
-        return requests.UsageReport(tuple(rows), tuple(views.dearest(costly, _COSTLY_RESULTS)))
+        return requests.UsageReport(tuple(rows), tuple(views.most_costly(costly, _COSTLY_RESULTS)))
 
     return await trio.to_thread.run_sync(build_report, abandon_on_cancel=True)
 

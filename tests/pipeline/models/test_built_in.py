@@ -11,7 +11,8 @@ from triode.pipeline.history import ToolCall
 from triode.pipeline.models.built_in import BUILT_IN, needs_key, pick_provider, provider_named
 from triode.pipeline.models.choice import default_model, target_of
 from triode.pipeline.models.endpoint import endpoint_of
-from triode.pipeline.models.facts import UNKNOWN, TruncationWatch, facts_of, models_in
+from triode.pipeline.models.facts import UNKNOWN, facts_of, models_in
+from triode.pipeline.models.truncation import TruncationWatch
 from triode.pipeline.wire.encoder import CODECS
 
 

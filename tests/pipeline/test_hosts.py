@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from triode.pipeline.config.schema import Network
-from triode.pipeline.policy.hosts import Hosts
+from triode.pipeline.hosts import Hosts
 from triode.pipeline.sandbox.proxy_requests import BadRequest, parse_request
 
 

@@ -12,8 +12,8 @@ import msgspec
 
 from bench import system
 from bench.agents import find_codex, find_triode
+from bench.harness import Harness
 from bench.model import start_model
-from bench.rig import Harness
 from bench.runner import Report, check_sandbox, run_workload
 from bench.tables import markdown
 from bench.workload import WorkNotDone

@@ -37,7 +37,7 @@ class Agent:
     extra_config: str = ""
     model: str = "gpt-5.5"
 
-    def settle_in(
+    def set_up_home(
         self, home: Path, model_url: str, settings: tuple[str, ...] = ()
     ) -> dict[str, str]:
         """Writes the configuration into a home, and returns the whole environment."""

@@ -36,7 +36,7 @@ LAST_CHUNK = b"0\r\n\r\n"
 class Conversation(Struct):
     """Times are `time.monotonic`, which all processes share."""
 
-    buffer: list[float] = []
+    arrivals: list[float] = []
     ends: list[float] = []
     first_request_bytes: int = 0
     last_request: bytes = b""
@@ -46,7 +46,7 @@ class Conversation(Struct):
     @property
     def steps(self) -> list[float]:
         """Seconds from the end of each response to the next request."""
-        return [arrival - end for end, arrival in zip(self.ends, self.buffer[1:], strict=False)]
+        return [arrival - end for end, arrival in zip(self.ends, self.arrivals[1:], strict=False)]
 
     @property
     def outputs(self) -> dict[str, str]:
@@ -127,8 +127,8 @@ class Server:
             conversation.summaries += 1
             await stream.send_all(b"".join([STREAM_HEAD, *(w.data for w in summary()), LAST_CHUNK]))
             return
-        position = len(conversation.buffer)
-        conversation.buffer.append(arrival)
+        position = len(conversation.arrivals)
+        conversation.arrivals.append(arrival)
         conversation.first_request_bytes = conversation.first_request_bytes or len(body)
         conversation.last_request = body
         if position >= len(self._replies):

@@ -12,8 +12,8 @@ from statistics import median
 from msgspec import Struct
 
 from bench.agents import Agent
+from bench.harness import Harness
 from bench.model import Model
-from bench.rig import Harness
 from bench.script import command, reply
 from bench.workload import Row, Workload, WorkNotDone, check
 
@@ -62,13 +62,13 @@ def check_sandbox(harness: Harness) -> None:
 def run_workload(
     workload: Workload, agents: list[Agent], model: Model, scratch: Path, runs: int, report: Report
 ) -> None:
-    rigs = [
+    harnesses = [
         Harness(a, model, scratch) for a in agents if a.name == "triode" or not workload.triode_only
     ]
-    figures: dict[str, list[list[float]]] = {harness.agent.name: [] for harness in rigs}
+    figures: dict[str, list[list[float]]] = {harness.agent.name: [] for harness in harnesses}
     for run in range(runs):
         # The order alternates, so that neither always inherits the other's leftovers.
-        for harness in reversed(rigs) if run % 2 else rigs:
+        for harness in reversed(harnesses) if run % 2 else harnesses:
             if (name := harness.agent.name) not in figures:
                 continue
             print(f"{workload.name}: {name}, run {run + 1} of {runs}", file=sys.stderr)
@@ -83,7 +83,9 @@ def run_workload(
     for column, row in enumerate(workload.rows):
         by_agent = {name: [run[column] for run in own] for name, own in figures.items()}
         report.results.append(Result(workload.name, row, by_agent))
-    report.notes += [f"`{workload.name}`: {r.agent.name} {note}." for r in rigs for note in r.notes]
+    report.notes += [
+        f"`{workload.name}`: {h.agent.name} {note}." for h in harnesses for note in h.notes
+    ]
 
 
 @contextmanager

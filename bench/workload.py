@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from bench.rig import Harness
+    from bench.harness import Harness
 
 
 class WorkNotDone(Exception):

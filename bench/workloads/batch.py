@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from bench import system
-from bench.rig import Harness, check_echoes
+from bench.harness import Harness, check_echoes
 from bench.script import answer, echo, reply
 from bench.workload import Row, Workload, check
 
@@ -39,7 +39,7 @@ def _batch(
             task = ["sh", "-c", CODEX_TASK, str(harness.agent.program), str(repository)]
             arguments = ["-a", str(listed), "-n", "1", "-P", str(jobs), *task]
             harness = harness.running(shutil.which("xargs"))
-        with harness.caller(arguments, Path(folder), stdout=subprocess.DEVNULL) as launched:
+        with harness.launch(arguments, Path(folder), stdout=subprocess.DEVNULL) as launched:
             yield launched
 
 
@@ -67,7 +67,7 @@ def memory(harness: Harness) -> list[float]:
     """The second response never ends, so every task is in flight when they are weighed."""
     harness.model.play([reply(echo(0)), reply(echo(1), seconds=3600)])
     with _batch(harness, IN_FLIGHT, IN_FLIGHT) as (process, _):
-        while sum(len(c.buffer) == 2 for c in harness.model.conversations()) < IN_FLIGHT:
+        while sum(len(c.arrivals) == 2 for c in harness.model.conversations()) < IN_FLIGHT:
             check(process.poll() is None, "it ended early")
             check(psutil.virtual_memory().available > SPARE_BYTES, "the machine has no more memory")
             time.sleep(0.5)

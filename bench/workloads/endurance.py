@@ -1,4 +1,4 @@
-"""Long use: a turn of 2,000 steps, a thread of 10,000, and a storm of 10,000 rounds."""
+"""Long use: a turn of 2,000 steps, a thread of 10,000, and a stress test of 10,000 rounds."""
 
 import functools
 import json
@@ -11,8 +11,8 @@ from pathlib import Path
 from statistics import median
 
 from bench.agents import Agent
+from bench.harness import Harness, timed
 from bench.model import CHECKOUT, Model
-from bench.rig import Harness, timed
 from bench.script import ANSWER, Reply, answer, call, command, note, reply
 from bench.workload import Row, Workload, check
 from bench.workloads.terminal import opened
@@ -20,7 +20,7 @@ from bench.workloads.terminal import opened
 LONG_TURN_STEPS = 2000
 LONG_THREAD_STEPS = 10_000
 STEPS_PER_COMMAND = 10
-STORM_ROUNDS = 10_000
+STRESS_ROUNDS = 10_000
 LONG_TURNS = ("max_steps = 20000", "model_context_window = 32000")
 
 
@@ -84,19 +84,19 @@ def resume(harness: Harness) -> list[float]:
     return [run.start_ms, run.peak_mb, bare, whole, shown]
 
 
-def storm(harness: Harness) -> list[float]:
-    """The test suite's storm, which brings its own model and does its own checking."""
+def stress(harness: Harness) -> list[float]:
+    """The test suite's stress test, which brings its own model and does its own checking."""
     python = harness.running(sys.executable)
     with (
         tempfile.TemporaryDirectory(dir=harness.scratch) as folder,
         tempfile.TemporaryFile() as said,
     ):
-        arguments = ["-m", "tests.support.storm", folder, "4", str(STORM_ROUNDS)]
-        with python.caller(arguments, CHECKOUT, stdout=said) as (process, started):
+        arguments = ["-m", "tests.support.stress", folder, "4", str(STRESS_ROUNDS)]
+        with python.launch(arguments, CHECKOUT, stdout=said) as (process, started):
             # Its orphans are ours to reap, and there are tens of thousands.
             while (ended := os.wait())[0] != process.pid:
                 pass
-            check(ended[1] == 0, "the storm found a fault:")
+            check(ended[1] == 0, "the stress test found a fault:")
             minutes = (time.monotonic() - started) / 60
         said.seek(0)
         counts = ", ".join(f"{kind} {count:,}" for kind, count in json.load(said).items())
@@ -128,8 +128,8 @@ WORKLOADS = [
         triode_only=True,
     ),
     Workload(
-        "storm",
-        storm,
+        "stress",
+        stress,
         [Row("Storm of 10,000 rounds", "min")],
         triode_only=True,
         slow=True,

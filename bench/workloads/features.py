@@ -6,7 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from bench.rig import Harness, check_echoes, timed
+from bench.harness import Harness, check_echoes, timed
 from bench.script import answer, call, command, patch, reply
 from bench.workload import Row, Workload, check
 from bench.workloads.steps import REPOSITORY_FILES, STEPS, echo_steps
@@ -23,7 +23,7 @@ def mcp(harness: Harness) -> list[float]:
     harness = harness.configured(f"mcp_servers.bench = {{{program}}}")
     run = harness.exec([*map(reply, calls)], harness.repository())
     check_echoes(run.conversation, range(STEPS))
-    return [(run.conversation.buffer[1] - run.started) * 1e3, run.step_ms]
+    return [(run.conversation.arrivals[1] - run.started) * 1e3, run.step_ms]
 
 
 def hooks(harness: Harness) -> list[float]:

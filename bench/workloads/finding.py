@@ -3,7 +3,7 @@
 import uuid
 
 from bench.client import Client
-from bench.rig import Harness, timed
+from bench.harness import Harness, timed
 from bench.script import answer, echo, stream
 from bench.workload import Row, Workload, check
 from bench.workloads.growth import LARGE_REPOSITORY_FILES

@@ -7,7 +7,7 @@ from statistics import median
 
 from bench import system
 from bench.client import Client
-from bench.rig import Harness
+from bench.harness import Harness
 from bench.script import stream
 from bench.workload import Row, Workload
 from bench.workloads.server import check_working_turns, working_turn

@@ -8,7 +8,7 @@ from dataclasses import replace
 import psutil
 
 from bench.client import Client
-from bench.rig import Exec, Harness, check_echoes
+from bench.harness import Exec, Harness, check_echoes
 from bench.script import answer, echo, reply
 from bench.workload import Row, Workload, check
 from bench.workloads.steps import REPOSITORY_FILES, STEPS
@@ -31,7 +31,7 @@ def acp(harness: Harness) -> list[float]:
     cwd = harness.repository(REPOSITORY_FILES)
     harness.model.play([*REPLIES, answer()])
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with harness.caller(["acp"], cwd, **pipes) as (process, started):
+    with harness.launch(["acp"], cwd, **pipes) as (process, started):
         editor = Client(process, jsonrpc="2.0")
         editor.call("initialize", protocolVersion=1)
         session = editor.call("session/new", cwd=str(cwd), mcpServers=[])["sessionId"]
@@ -46,7 +46,7 @@ def acp(harness: Harness) -> list[float]:
 def daemon(harness: Harness) -> list[float]:
     """The second `exec` is measured, since the first makes the daemon load its code."""
     cwd, serving = harness.repository(REPOSITORY_FILES), ["app-server", "--listen", "unix://"]
-    with harness.in_one_home() as harness, harness.caller(serving, cwd) as (process, _):
+    with harness.in_one_home() as harness, harness.launch(serving, cwd) as (process, _):
         while not (harness.home / ".triode/server/socket").exists():
             check(process.poll() is None, "the daemon exited")
             time.sleep(0.01)

@@ -10,7 +10,7 @@ import psutil
 
 from bench import system
 from bench.client import Client
-from bench.rig import Harness, check_echoes
+from bench.harness import Harness, check_echoes
 from bench.script import WORD, Reply, answer, command, echo, reply, stream
 from bench.workload import Row, Workload, check
 from bench.workloads.steps import REPOSITORY_FILES
@@ -32,7 +32,7 @@ def burst(harness: Harness) -> list[float]:
         finished = time.monotonic()
     check(client.characters_streamed[turn] == BURST_DELTAS * len(WORD), "deltas were lost")
     conversation = harness.model.only_conversation()
-    return [(finished - conversation.buffer[0]) / BURST_DELTAS * 1e6]
+    return [(finished - conversation.arrivals[0]) / BURST_DELTAS * 1e6]
 
 
 def interrupt(harness: Harness) -> list[float]:

@@ -1,6 +1,6 @@
 """What one `exec` costs before it does any work."""
 
-from bench.rig import Harness
+from bench.harness import Harness
 from bench.workload import Row, Workload
 
 

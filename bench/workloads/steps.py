@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from bench.rig import Exec, Harness, check_echoes
+from bench.harness import Exec, Harness, check_echoes
 from bench.script import command, echo, patch, reply
 from bench.workload import Row, Workload, check
 

@@ -14,7 +14,7 @@ from statistics import median, quantiles
 
 import psutil
 
-from bench.rig import Harness
+from bench.harness import Harness
 from bench.script import ANSWER, answer, command, note, reply, stream
 from bench.workload import Row, Workload, check
 
@@ -90,7 +90,7 @@ def opened(harness: Harness, *arguments: str, files: int = 0) -> Iterator[Pty]:
         termios.tcsetwinsize(master, (40, 120))
         tty.setcbreak(slave)  # Or the kernel would do the echoing.
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), slave)
-        with harness.caller(
+        with harness.launch(
             [*flags, *arguments], cwd, start_new_session=True, **streams
         ) as launched:
             yield Pty(master, launched[0].pid, launched[1])
@@ -129,7 +129,7 @@ def _echoes_while_streaming(harness: Harness) -> list[float]:
         pty.wait_for(b"word word")
         times = pty.echo_times()
         conversation = harness.model.only_conversation()
-        seconds = time.monotonic() - conversation.buffer[0]
+        seconds = time.monotonic() - conversation.arrivals[0]
     check(not conversation.ends, "the stream ended before the typing")
     rate = conversation.writes * DELTAS_PER_WRITE / seconds
     check(rate > LEAST_DELTAS_A_SECOND, f"only {rate:.0f} deltas a second were sent")

@@ -8,9 +8,9 @@ import psutil
 import pytest
 
 from bench.agents import Agent
+from bench.harness import check_echoes
 from bench.model import CHECKOUT, Conversation, start_model
 from bench.plots import draw
-from bench.rig import check_echoes
 from bench.runner import Report, Result, run_workload
 from bench.tables import markdown
 from bench.workload import Row, Workload, WorkNotDone

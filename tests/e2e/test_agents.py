@@ -22,46 +22,48 @@ def test_a_planner_two_parallel_workers_and_a_reviewer_finish_a_task(harness, mo
     (harness.work / "add.sh").write_text("echo $(($1 - $2))\n")
     (harness.work / "mul.sh").write_text("echo $(($1 + $2))\n")
     workers = [spawn(name, f"Fix {name}.sh.", role="worker") for name in ("add", "mul")]
-    crew = AgentScripts(model)
-    crew.script("root", spawn("planner", role="explorer"), done("planner"), workers)
-    crew.script(
+    scripts = AgentScripts(model)
+    scripts.script("root", spawn("planner", role="explorer"), done("planner"), workers)
+    scripts.script(
         "root", done("add", "mul"), spawn("check", role="reviewer"), done("check"), "Fixed."
     )
-    crew.script("planner", run("cat *.sh"), "Fix add.sh and mul.sh; they are independent.")
-    crew.script(
+    scripts.script("planner", run("cat *.sh"), "Fix add.sh and mul.sh; they are independent.")
+    scripts.script(
         "add", meet("a", "m"), edit("add.sh", "echo $(($1 - $2))", "echo $(($1 + $2))"), "+"
     )
-    crew.script(
+    scripts.script(
         "mul", meet("m", "a"), edit("mul.sh", "echo $(($1 + $2))", "echo $(($1 * $2))"), "*"
     )
-    crew.script("check", run("sh add.sh 3 4; sh mul.sh 3 4"), lambda seen: seen.outputs[0])
+    scripts.script("check", run("sh add.sh 3 4; sh mul.sh 3 4"), lambda seen: seen.outputs[0])
 
     result = harness.exec("Fix the calculator")
 
     assert result.stdout == "Fixed.\n"
-    assert "/root/check completed.\n7\n12" in crew.last("root").text
-    assert [crew.last(name).outputs[0] for name in ("add", "mul")] == ["The command succeeded."] * 2
+    assert "/root/check completed.\n7\n12" in scripts.last("root").text
+    assert [scripts.last(name).outputs[0] for name in ("add", "mul")] == [
+        "The command succeeded."
+    ] * 2
     for shown in ("Start add: Fix add.sh.", "[planner] $ cat *.sh", "[check] completed: 7 12"):
         assert shown in result.stderr
     assert "update mul.sh" in result.stderr and "4 files changed" in result.stderr
 
 
 def test_a_killed_tree_leaves_nothing_and_goes_on_after_resume(harness, model):
-    crew = AgentScripts(model)
-    crew.script("root", [spawn("a"), call("wait_agent")])
-    crew.script("a", [spawn("b"), call("wait_agent")], "Back.")
-    crew.script("a/b", run("sleep 600", yield_time_ms=600_000))
+    scripts = AgentScripts(model)
+    scripts.script("root", [spawn("a"), call("wait_agent")])
+    scripts.script("a", [spawn("b"), call("wait_agent")], "Back.")
+    scripts.script("a/b", run("sleep 600", yield_time_ms=600_000))
     with harness.start("exec", "go") as process:
         wait_until(lambda: harness.processes("sleep"))
         process.send_signal(signal.SIGKILL)
     harness.check_nothing_is_left()
 
     again = call("followup_task", target="a", message="Go on.")
-    crew.script("root", [call("list_agents"), again], done("a"), "Done.")
+    scripts.script("root", [call("list_agents"), again], done("a"), "Done.")
     result = harness.exec("--json", "resume", "--last", "go on")
 
-    assert crew.last("root").outputs[2].count('"interrupted"') == 2
-    assert "triode stopped in the middle" in crew.last("a").text
+    assert scripts.last("root").outputs[2].count('"interrupted"') == 2
+    assert "triode stopped in the middle" in scripts.last("a").text
     calls = items_in(result.stdout, "collab_tool_call")
     assert [each["tool"] for each in calls][:2] == ["list_agents", "followup_task"]
     assert list(calls[1]["agents_states"]) == calls[1]["receiver_thread_ids"] != []

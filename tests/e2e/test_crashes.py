@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from tests.support.embedded import drive
+from tests.support.extensions import hook, write_hooks
 from tests.support.harness import events_in
-from tests.support.hooks import hook, write_hooks
 from tests.support.model import Gate, say, stall
 from tests.support.model.calls import run
 from tests.support.rpc import serving

@@ -8,8 +8,8 @@ import pytest
 
 from tests.support.agent_scripts import AgentScripts, done, spawn
 from tests.support.embedded import drive
+from tests.support.extensions import hook, write_hooks
 from tests.support.harness import events_in
-from tests.support.hooks import hook, write_hooks
 from tests.support.model import Gate, call, http_error, stall
 from tests.support.model.calls import patch, run
 from tests.support.terminal_user import TerminalUser
@@ -48,23 +48,23 @@ def test_a_deleted_thread_leaves_no_text_and_the_others_stay_whole(harness, mode
     harness.git("add", ".")
     harness.git("commit", "-qm", "Start")
     harness.git("gc", "-q")
-    crew = AgentScripts(model)
-    crew.script("root", run("echo earlier >> old"), "Done.")
+    scripts = AgentScripts(model)
+    scripts.script("root", run("echo earlier >> old"), "Done.")
     earlier = thread_of(harness.exec("--json", "An earlier one."))
 
     # So many files go into one pack, which the next thread needs a part of.
     many = "mkdir many; for n in $(seq 120); do echo $n > many/$n; done; echo walrus > many/walrus"
     broken = call("exec_command", '{"cmd": walrus')
-    crew.script("root", run(many), patch("*** Add File: walrus.txt\n+walrus"), broken)
-    crew.script("root", spawn("a", "walrus"), done("a"), http_error(400, "No walrus."))
-    crew.script("a", spawn("b", "walrus"), done("a/b"), "A walrus.")
-    crew.script("a/b", run("echo walrus"), "A walrus.")
+    scripts.script("root", run(many), patch("*** Add File: walrus.txt\n+walrus"), broken)
+    scripts.script("root", spawn("a", "walrus"), done("a"), http_error(400, "No walrus."))
+    scripts.script("a", spawn("b", "walrus"), done("a/b"), "A walrus.")
+    scripts.script("a/b", run("echo walrus"), "A walrus.")
     doomed = thread_of(harness.exec("--json", "Walrus " * 2000, code=1))
-    crew.script("root", "It only reads, and so records no checkpoint.")
+    scripts.script("root", "It only reads, and so records no checkpoint.")
     harness.exec("resume", doomed, "Walrus again.")
     for name in ("walrus.txt", "many/walrus"):
         (harness.work / name).unlink()
-    crew.script("root", run("rm -r many"), "Done.")
+    scripts.script("root", run("rm -r many"), "Done.")
     later = thread_of(harness.exec("--json", "A later one."))
     harness.run("threads", "search", "walrus")
     kinds = {"threads", "traces", "subagents", "undo", "log", "index-1.sqlite"}
@@ -76,7 +76,7 @@ def test_a_deleted_thread_leaves_no_text_and_the_others_stay_whole(harness, mode
     assert holders(harness, "a later one") == {"threads", "traces", "index-1.sqlite"}
     harness.run("undo", later)
     assert (harness.work / "many/120").read_text() == "120\n"
-    crew.script("root", run("rm -r many"), "Done.")
+    scripts.script("root", run("rm -r many"), "Done.")
     harness.exec("resume", later, "Once more.")
     harness.run("undo", later)
     shutil.rmtree(harness.work / ".git")

@@ -4,15 +4,15 @@ import psutil
 import pytest
 
 from tests.support.model import call
-from tests.support.storm import Storm
+from tests.support.stress import StressTest
 
 
 @pytest.mark.parametrize("seed", [1, 2, 3])
-async def test_a_storm_leaks_nothing_and_loses_nothing(harness, seed):
-    storm = Storm(harness, seed)
-    await storm.blow(rounds=96)
+async def test_random_interruptions_leak_nothing_and_lose_nothing(harness, seed):
+    stress = StressTest(harness, seed)
+    await stress.run(rounds=96)
     kinds = ("interrupt", "steer", "kill", "kill after steering", "approval", "compaction")
-    assert [kind for kind in kinds if not storm.happened[kind]] == []
+    assert [kind for kind in kinds if not stress.counts[kind]] == []
 
 
 def test_a_turn_of_2000_steps_keeps_flat_memory(harness, model):

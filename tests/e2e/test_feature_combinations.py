@@ -5,8 +5,7 @@ import pytest
 from tests.support.agent_scripts import AgentScripts, done, spawn
 from tests.support.batch import Batch
 from tests.support.embedded import drive
-from tests.support.extensions import skill, use
-from tests.support.hooks import Recorder, answering, hook, write_hooks
+from tests.support.extensions import Recorder, answering, hook, skill, use, write_hooks
 from tests.support.mcp import Stub
 from tests.support.model import Gate, call, say, think
 from tests.support.model.calls import edit, run
@@ -41,14 +40,14 @@ async def test_the_time_zone_is_the_callers(harness, model):
 
 def test_a_later_process_undoes_and_redoes_what_hooked_sub_agents_wrote(harness, model):
     (harness.work / "f").write_text("old\n")
-    recorder, crew = Recorder(harness), AgentScripts(model)
+    recorder, scripts = Recorder(harness), AgentScripts(model)
     once = hook("""grep -q '"stop_hook_active": *true' || { echo Add g too. >&2; exit 2; }""")
     write_hooks(harness.home, SubagentStart=recorder.hook, SubagentStop=once)
-    crew.script("root", spawn("a"), done("a"), "Done.")
-    crew.script("a", edit("f", "old", "new"), "Edited.", run("echo made > g"), "Made.")
+    scripts.script("root", spawn("a"), done("a"), "Done.")
+    scripts.script("a", edit("f", "old", "new"), "Edited.", run("echo made > g"), "Made.")
     harness.exec("Go.")
-    assert "Add g too." in crew.last("a").text and "Edited." not in crew.last("root").text
-    assert len(recorder.told()) == 1
+    assert "Add g too." in scripts.last("a").text and "Edited." not in scripts.last("root").text
+    assert len(recorder.inputs()) == 1
     (harness.work / "mine").write_text("kept")
     harness.run("undo")
     assert {f.name: f.read_text() for f in harness.work.glob("[!.]*")} == {
@@ -87,22 +86,22 @@ async def test_steering_and_hooks_outlast_a_compaction_and_a_change_of_provider(
     steered, last = model.requests[-2:]
     assert [steered.text.count(t) for t in ("SUMMARY", "STEERED", "HOUSE RULES")] == [1, 1, 1]
     assert last.wire == "anthropic" and last.text.count("STEERED") == 1 and "SUMMARY" in last.text
-    assert [each.get("prompt", each["hook_event_name"]) for each in recorder.told()] == [
+    assert [each.get("prompt", each["hook_event_name"]) for each in recorder.inputs()] == [
         *("Count.", "PreCompact", "PostCompact", "STEERED", "Go on.")
     ]
 
 
 async def test_in_plan_mode_neither_a_worker_nor_a_hook_opens_a_writing_tool(harness, model):
-    stub, crew = Stub(harness), AgentScripts(model)
+    stub, scripts = Stub(harness), AgentScripts(model)
     harness.configure(stub.settings(default_tools_approval_mode="approve"))
     allow = {"permissionDecision": "allow"}
     write_hooks(harness.home, PreToolUse=answering(hookSpecificOutput=allow))
-    crew.script("root", use("mcp__stub__erase"), spawn("a", role="worker"), done("a"), "A plan.")
-    crew.script("a", [use("mcp__stub__erase"), use("mcp__stub__env")], "Looked.")
+    scripts.script("root", use("mcp__stub__erase"), spawn("a", role="worker"), done("a"), "A plan.")
+    scripts.script("a", [use("mcp__stub__erase"), use("mcp__stub__env")], "Looked.")
     async with drive(harness, collaboration_mode="plan") as thread:
         await thread.turn("Plan it.")
         assert stub.calls() == ["env"]
-        assert "plan mode" in crew.last("a").outputs[0].lower()
+        assert "plan mode" in scripts.last("a").outputs[0].lower()
 
 
 def test_each_run_of_a_batch_has_the_mcp_server_and_nobody_to_approve(harness, model):

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.embedded import drive
+from tests.support.fuzzing import Schema, examples, mutations
 from tests.support.mcp import Stub
 from tests.support.model import call, generated_image, raw, say, think, usage, web_search
 from tests.support.model.calls import run
-from tests.support.model.speakers import SPEAKERS, as_json
-from tests.support.odd import Schema, examples, spoiled_parts
+from tests.support.model.formatters import FORMATTERS, as_json
 from tests.support.rpc import Refused, serving
 from triode.actors.tools.toolbox import Toolbox
 from triode.actors.transcript_writer import Question
@@ -77,7 +77,7 @@ def test_every_method(harness, model):
         for method, kind in catalog.client_requests().items():
             if kind.__struct_fields__:  # The others take no values, and one stops the server.
                 given = usual | {"command": "true"} if method.startswith("thread/") else usual
-                spoiled = Schema(msgspec.json.schema(kind), given).spoiled()
+                spoiled = Schema(msgspec.json.schema(kind), given).mutations()
                 try_some(((method, p) for p in spoiled if is_taken(p, kind)), 2, attempt)
 
 
@@ -147,23 +147,27 @@ async def test_every_tool(harness, model, monkeypatch):
     calls = [
         (call(spec.name, **arguments),)
         for spec in specs
-        for arguments in Schema(spec.parameters, usual).spoiled()
+        for arguments in Schema(spec.parameters, usual).mutations()
         if isinstance(arguments, dict)
     ]
     picture = {"type": "image", "data": "AAAA", "mimeType": "image/png"}
     resource = {"type": "resource", "resource": {"uri": "a:b", "text": "c"}}
     result = {"content": [picture, resource], "structuredContent": {"a": 1}, "isError": False}
-    calls += [(call("mcp__stub__reply", result=odd),) for odd in spoiled_parts(result)]
+    calls += [(call("mcp__stub__reply", result=odd),) for odd in mutations(result)]
     await try_turns(harness, model, calls, 30)
 
 
-@pytest.mark.parametrize("wire", SPEAKERS)
+@pytest.mark.parametrize("wire", FORMATTERS)
 async def test_every_stream(harness, model, wire):
     harness.configure(wire=wire, request_max_retries=0, stream_max_retries=0)
-    speaker = SPEAKERS[wire]()
+    formatter = FORMATTERS[wire]()
     parts = (think("Hm."), say("Hello."), call("update_plan", plan=[]), usage())
     if wire == "responses":
         parts += (web_search("cats"), generated_image("A cat", "AAAA"))
-    events = [*speaker.start(), *(e for part in parts for e in speaker.part(part)), *speaker.end()]
-    streams = (stream for stream in spoiled_parts(events) if isinstance(stream, list) and stream)
+    events = [
+        *formatter.start(),
+        *(e for part in parts for e in formatter.part(part)),
+        *formatter.end(),
+    ]
+    streams = (stream for stream in mutations(events) if isinstance(stream, list) and stream)
     await try_turns(harness, model, streams, 5)

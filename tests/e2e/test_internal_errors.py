@@ -27,7 +27,7 @@ def broken(*arguments, **options):
 
 setattr(owner, name, broken)
 """
-WRITER = "actors.storage.transcript_file.TranscriptFile.add"
+WRITER = "actors.storage.store.TranscriptFile.add"
 
 
 @pytest.fixture
@@ -51,16 +51,16 @@ def plant(harness):
     "target",
     [
         "actors.tools.toolbox.Toolbox.resolve",
-        "actors.sandbox.cage.Cage._prepare",
-        "actors.sandbox.cage.Cage._clean_up",
-        "actors.sandbox.supervised.Supervised._take",
-        "actors.sandbox.guard.Guard.release",
-        "actors.capture.Capture.add",
+        "actors.sandbox.sandbox.Sandbox._prepare",
+        "actors.sandbox.sandbox.Sandbox._clean_up",
+        "actors.sandbox.process.Supervised._take",
+        "actors.sandbox.protected_paths.ProtectedPaths.release",
+        "actors.tools.jobs.Capture.add",
         "actors.undo.store.UndoStore.snapshot",
-        "actors.turn.snapshots.Snapshots.finish",
-        "actors.extensions.extension.Extension.turn_ended",
-        "actors.extensions.extension.Extension.close",
-        "actors.rewind.recover",
+        "actors.undo.turn_checkpoints.TurnSnapshots.finish",
+        "actors.extensions.base.Extension.turn_ended",
+        "actors.extensions.base.Extension.close",
+        "actors.turn.rewind.recover",
     ],
 )
 def test_a_fault_beside_the_turn_is_told_and_the_answer_stands(harness, model, plant, target):
@@ -74,7 +74,7 @@ def test_a_fault_beside_the_turn_is_told_and_the_answer_stands(harness, model, p
     ("target", "trigger"),
     [
         ("actors.turn.response.Response._record_message", ""),
-        ("actors.turn.lifecycle._begin", ""),
+        ("actors.turn.loop._begin", ""),
         ("actors.session.run_compactor", ""),
         (WRITER, "Go."),
         (WRITER, "Done."),
@@ -127,7 +127,7 @@ def test_the_terminal_shows_a_fault_and_goes_on(harness, model, plant):
 async def test_an_mcp_caller_is_told_of_a_fault_with_the_answer_or_in_its_place(
     harness, model, plant
 ):
-    message = plant("actors.turn.snapshots.Snapshots.finish")
+    message = plant("actors.undo.turn_checkpoints.TurnSnapshots.finish")
     model.script("Done.")
     program = mcp.StdioServerParameters(
         command=TRIODE, args=["mcp-server"], env=harness.env, cwd=harness.work

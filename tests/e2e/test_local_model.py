@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.support.granite import GRANITE, granite_gguf, hub_env
+from tests.support.requirements import GRANITE, granite_gguf, hub_env
 
 LOCAL = ["--oss", "--local-provider", "embedded", "-m", GRANITE]
 TASK = "Create hello.txt containing the text hello"

@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
+from tests.support.extensions import hook, write_hooks
 from tests.support.harness import events_in
-from tests.support.hooks import hook, write_hooks
 from tests.support.model.calls import patch, run
 from tests.support.requirements import need
 from tests.support.terminal_user import TerminalUser

@@ -9,8 +9,8 @@ import mcp
 import pytest
 import trio
 
+from tests.support.extensions import hook, write_hooks
 from tests.support.harness import TRIODE, events_in, items_in
-from tests.support.hooks import hook, write_hooks
 from tests.support.mcp import Stub, server_settings
 from tests.support.model import call
 from tests.support.oauth_server import GuardedServer

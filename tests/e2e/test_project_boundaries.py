@@ -125,9 +125,18 @@ def test_a_program_that_hangs_is_given_up():
         trio.run(run_tied, [sys.executable, "-c", "import signal; signal.pause()"], 0.1)
 
 
-@pytest.mark.parametrize("way", CONFINED)
-def test_a_command_reads_nothing_of_other_projects_and_later_sessions(harness, way):
-    sandbox = ("sandbox", "-s", "workspace-write", "-c", f"sandbox.backend={way}", "--", "sh", "-c")
+@pytest.mark.parametrize("backend", CONFINED)
+def test_a_command_reads_nothing_of_other_projects_and_later_sessions(harness, backend):
+    sandbox = (
+        "sandbox",
+        "-s",
+        "workspace-write",
+        "-c",
+        f"sandbox.backend={backend}",
+        "--",
+        "sh",
+        "-c",
+    )
     if (tried := harness.run(*sandbox, "true", code=None)).returncode:
         pytest.skip(tried.stderr)
     own = write(notes_file(load_settings(harness.caller())), "OWN")

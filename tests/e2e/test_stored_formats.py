@@ -17,7 +17,7 @@ SAMPLES = Path(__file__).parent.parent / "samples"
 
 @pytest.fixture
 def stored_home(harness):
-    """A thread that changed two files, with its checkpoints and index, moved into the rig."""
+    """A thread that changed two files, with its checkpoints and index, moved into the harness."""
     subprocess.run(["tar", "xzf", SAMPLES / "home-1.tar.gz", "-C", harness.home], check=True)
     (transcript,) = harness.transcripts()
     transcript.write_text(transcript.read_text().replace("/home/user/work", str(harness.work)))

@@ -6,11 +6,10 @@ import time
 from functools import partial
 
 from tests.support.embedded import drive
-from tests.support.harness import events_in
-from tests.support.hooks import hook, write_hooks
+from tests.support.extensions import hook, write_hooks
+from tests.support.harness import events_in, running_in
 from tests.support.model import Gate, stall
 from tests.support.model.calls import edit, run
-from tests.support.strays import running_in
 from tests.support.trees import contents, write_tree
 from tests.support.waiting import wait_until
 from triode.pipeline.protocol.requests import ThreadUndo

@@ -8,9 +8,9 @@ import venv
 import zipfile
 from pathlib import Path
 
-from tests.support import harness as rigs
+from tests.support import harness as harness_module
 from tests.support.batch import Batch
-from tests.support.hooks import hook, write_hooks
+from tests.support.extensions import hook, write_hooks
 from tests.support.model.calls import run
 from tests.support.trees import write
 
@@ -51,7 +51,7 @@ def test_the_wheel_holds_every_file_and_runs_a_task_and_a_batch(harness, model, 
     wheel, shipped = build(harness.folder)
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == shipped
-    monkeypatch.setattr(rigs, "TRIODE", install(wheel, harness.folder / "venv"))
+    monkeypatch.setattr(harness_module, "TRIODE", install(wheel, harness.folder / "venv"))
 
     # Each of these starts one of triode's own programs.
     write(harness.home / "rules/own.rules", 'for c in ["rm"]:\n    prefix_rule([c], "forbidden")\n')

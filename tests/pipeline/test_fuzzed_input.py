@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support import wire
+from tests.support import sampling
+from tests.support.fuzzing import examples, mutations
 from tests.support.model import call, say, think, usage
-from tests.support.model.speakers import SPEAKERS, as_json
-from tests.support.odd import examples, spoiled_parts
+from tests.support.model.formatters import FORMATTERS, as_json
 from triode.pipeline.batch.tasks import TaskReader
 from triode.pipeline.config.keys import leaves
 from triode.pipeline.config.layers import parse_toml
@@ -108,25 +108,31 @@ def read_tasks(data):
 def read_schema(data):
     if isinstance(schema := jsonrpc.parse(b'{"params":%s}' % data).params, dict):
         tools = (ToolSpec("tool", "A tool.", schema),)
-        for name in SPEAKERS:
-            wire.body(wire.target(name), tools=tools)
+        for name in FORMATTERS:
+            sampling.body(sampling.target(name), tools=tools)
         OutputSchema(schema).problem_with('{"a": "a", "b": 1e308}')
-        for name in SPEAKERS:
-            wire.body(wire.target(name, facts={"structured_output": True}), output_schema=schema)
+        for name in FORMATTERS:
+            sampling.body(
+                sampling.target(name, facts={"structured_output": True}), output_schema=schema
+            )
 
 
 def read_stream(name, data):
     """What it gives must be fit to store, and to send back."""
-    events = list(wire.parse(wire.target(name), data).events)
+    events = list(sampling.parse(sampling.target(name), data).events)
     items = [event.item for event in events if isinstance(event, ItemDone)]
     kept = [admitted(item, False)[0] if isinstance(item, ToolCall) else item for item in items]
     encode_json(events)
-    wire.body(wire.target(name), *kept)
+    sampling.body(sampling.target(name), *kept)
 
 
 def events_of(name, *parts):
-    speaker = SPEAKERS[name]()
-    return [*speaker.start(), *(e for part in parts for e in speaker.part(part)), *speaker.end()]
+    formatter = FORMATTERS[name]()
+    return [
+        *formatter.start(),
+        *(e for part in parts for e in formatter.part(part)),
+        *formatter.end(),
+    ]
 
 
 def as_stream(events):
@@ -142,7 +148,7 @@ OF_JSON = {
     "schema": (read_schema, SCHEMA, as_json),
     "tasks": (read_tasks, TASK, as_json),
     "error": (lambda data: faults.from_response(400, {}, data, 0), ERROR, as_json),
-    **{n: (partial(read_stream, n), events_of(n, *REPLY), as_stream) for n in SPEAKERS},
+    **{n: (partial(read_stream, n), events_of(n, *REPLY), as_stream) for n in FORMATTERS},
 }
 # Each parser, with valid input.
 PARSERS = {
@@ -229,7 +235,7 @@ def test_an_escape_beyond_unicode_costs_front_matter_nothing():
 @pytest.mark.parametrize("name", OF_JSON)
 def test_odd_values(name):
     read, valid, write = OF_JSON[name]
-    cases = list(spoiled_parts(valid))
+    cases = list(mutations(valid))
 
     @examples(60)
     @given(st.integers(0, len(cases) - 1))

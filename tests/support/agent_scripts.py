@@ -33,7 +33,7 @@ class AgentScripts:
 
 
 class until:
-    """In a script: waits for mail, again and again, until all these texts have come."""
+    """In a script: calls wait_agent until all these texts have arrived."""
 
     def __init__(self, *texts):
         self.texts = texts

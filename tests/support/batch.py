@@ -1,4 +1,4 @@
-"""A batch in the rig, with a model that does as it is told."""
+"""A batch in the harness, with a model that does as it is told."""
 
 import json
 

@@ -19,7 +19,7 @@ class Clients:
     def __init__(self, harness, server, nursery, stack):
         self.harness, self.server, self._nursery, self._stack = harness, server, nursery, stack
 
-    def plug(self):
+    def connect(self):
         ours, theirs = map(trio.SocketStream, trio.socket.socketpair())
         self._stack.push_async_exit(ours)
 
@@ -32,15 +32,15 @@ class Clients:
         self._nursery.start_soon(serve)
         return ours
 
-    async def enter(self, thread=None, caller=None, stays=False, **settings):
-        stream = self.plug()
+    async def join(self, thread=None, caller=None, stays=False, **settings):
+        stream = self.connect()
         client = await self._stack.enter_async_context(open_remote_client(Lines(stream, stream)))
         caller = handshake.caller_info(caller or self.harness.caller(), stays)
         await client.call(handshake.Initialize(handshake.ClientInfo("test", "1"), caller=caller))
         opening = requests.ThreadResume(thread_id=thread) if thread else requests.ThreadStart()
         opened = await client.call(replace(opening, **settings))
         driver = Driver(client, opened.thread.id)
-        driver.opened, driver.vanish = opened, partial(stream.socket.shutdown, SHUT_RDWR)
+        driver.opened, driver.disconnect = opened, partial(stream.socket.shutdown, SHUT_RDWR)
         return driver
 
 

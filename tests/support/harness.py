@@ -1,4 +1,4 @@
-"""A user's machine in small: a home, a repository, a scripted model and the installed command."""
+"""A simulated user's machine: a home, a repository, a scripted model and the installed command."""
 
 import json
 import os
@@ -52,7 +52,7 @@ class Harness:
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
             "SHELL": shutil.which("bash"),
             "LANG": "C.UTF-8",
-            # Every process that triode starts carries this, which is how strays are found.
+            # Every process that triode starts carries this, which is how leftover ones are found.
             "TRIODE_TEST_HARNESS": str(folder),
         }
         (self.user_home / ".bash_profile").write_text(f"PATH='{self.env['PATH']}'\n")
@@ -114,3 +114,9 @@ class Harness:
                     stray.kill()
         log = self.home / "log" / "triode.log"
         assert "Traceback" not in (log.read_text() if log.exists() else ""), log.read_text()
+
+
+def running_in(folder, name):
+    """For processes that were started with no environment to know them by."""
+    found = psutil.process_iter(["name", "cwd"])
+    return [each for each in found if each.info == {"name": name, "cwd": str(folder)}]

@@ -20,7 +20,7 @@ net.Server.prototype.listen = function () {
 
 
 def server_settings(name, **keys):
-    """Lines for `rig.configure`. The variable is how the rig finds what is left running."""
+    """Lines for `harness.configure`. The variable is how the harness finds what is left running."""
     keys = {"env_vars": ["TRIODE_TEST_HARNESS"], **keys}
     return "".join(f"mcp_servers.{name}.{k} = {json.dumps(v)}\n" for k, v in keys.items())
 

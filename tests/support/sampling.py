@@ -1,18 +1,25 @@
-"""Runs the stream reader against a scripted model, with no session around it."""
+"""Runs the stream reader against a scripted model, or a codec alone, with no session around it."""
 
+import json
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 import msgspec
 import trio
+from msgspec.structs import replace
 
+from tests.support.model.formatters import as_sse
 from triode.actors.providers.model import open_model_link
 from triode.actors.providers.shared import open_providers
 from triode.actors.stream_reader import read_stream
 from triode.pipeline.config.schema import Config
 from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.history import Message, Text, ToolCall, ToolResult, text_of
+from triode.pipeline.models.facts import facts_of
 from triode.pipeline.sampling import ItemDone, ModelRequest, ToolSpec
+from triode.pipeline.wire.encoder import CODECS, Encoder
+from triode.pipeline.wire.parser import EventSplitter
+from triode.pipeline.wire.payload import Target, encode
 
 TRANSPORTS = ["responses", "websocket", "chat", "anthropic"]
 PIXEL = "data:image/png;base64,iVBORw0KGgo="
@@ -103,3 +110,20 @@ async def sample(model, asked=None, on_event=None):
             for event in batch if on_event else ():
                 on_event(event)
     return sampled
+
+
+def target(wire, model="m", facts=None, **options):
+    facts = replace(facts_of(model), **facts or {})
+    return Target(wire=wire, model=model, issuer=wire, thread_id="t", facts=facts, **options)
+
+
+def parse(target, *chunks, asked=None):
+    """Reads chunks of bytes, or events. The parser's outcome comes last."""
+    parser = CODECS[target.wire].parser(asked or request(), target)
+    splitter = EventSplitter()
+    events = [event for chunk in chunks for event in parser.feed(splitter.feed(as_sse(chunk)))]
+    return Sampled([*events, *parser.feed(splitter.end()), *parser.end(), parser.outcome])
+
+
+def body(target, *items, **fields):
+    return json.loads(encode(Encoder(target).body(request(*items, **fields))))

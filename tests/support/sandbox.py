@@ -1,4 +1,4 @@
-"""A made-up user's machine, and real commands run in a cage on it."""
+"""A made-up user's machine, and real commands run in a sandbox on it."""
 
 import os
 import shutil
@@ -19,10 +19,10 @@ from triode.pipeline.config.schema import Config
 from triode.pipeline.config.settings import Caller, Settings
 
 CONFINED = ("bubblewrap", "landlock")
-EVERY_WAY = (*CONFINED, "unconfined")
+EVERY_BACKEND = (*CONFINED, "unconfined")
 
 
-class Site:
+class Machine:
     def __init__(self, root):
         self.root = root.resolve()
         self.home, self.work, self.outside, self.temp = (
@@ -47,7 +47,7 @@ class Site:
         return path
 
     def shell(self, script, cwd=None):
-        """Act as the user, outside any cage."""
+        """Act as the user, outside any sandbox."""
         run = subprocess.check_output
         return run(["sh", "-ec", script], cwd=cwd or self.work, env=self.env, text=True)
 
@@ -61,9 +61,10 @@ class Site:
             (folder / program).symlink_to(shutil.which(program))
         return str(folder)
 
-    def settings(self, way="auto", cwd=None, project_root=None, **config):
-        mode = "danger-full-access" if way == "unconfined" else "workspace-write"
-        sandbox = {"backend": "auto" if way == "unconfined" else way, **config.pop("sandbox", {})}
+    def settings(self, backend="auto", cwd=None, project_root=None, **config):
+        mode = "danger-full-access" if backend == "unconfined" else "workspace-write"
+        chosen = "auto" if backend == "unconfined" else backend
+        sandbox = {"backend": chosen, **config.pop("sandbox", {})}
         config = {"sandbox_mode": mode, "allow_login_shell": False, "sandbox": sandbox, **config}
         return Settings(
             caller=Caller(cwd=cwd or self.work, env=self.env),
@@ -72,24 +73,24 @@ class Site:
         )
 
     @asynccontextmanager
-    async def session(self, way="auto", **options):
-        settings = self.settings(way, **options)
+    async def session(self, backend="auto", **options):
+        settings = self.settings(backend, **options)
         async with (
             open_sandboxes() as sandboxes,
             open_sandbox(sandboxes, settings.caller, "thread") as sandbox,
         ):
             yield Sandboxed(sandbox, settings)
 
-    async def run(self, script, way="auto", **options):
-        async with self.session(way, **options) as session:
+    async def run(self, script, backend="auto", **options):
+        async with self.session(backend, **options) as session:
             return await session.run(script)
 
 
 @pytest.fixture
-def site():
+def machine():
     # Shorter than pytest's folders, so that unix sockets fit in it.
     with tempfile.TemporaryDirectory(dir="/tmp") as root:
-        yield Site(Path(root))
+        yield Machine(Path(root))
 
 
 @dataclass
@@ -134,6 +135,6 @@ async def read_until(process, text):
     return seen
 
 
-def processes_of(site):
+def processes_of(machine):
     """Everything that a command started."""
-    return processes_with("HOME", site.home)
+    return processes_with("HOME", machine.home)

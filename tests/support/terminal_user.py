@@ -31,13 +31,13 @@ class TerminalUser(ExitStack):
         trust = f'projects."{self.project}".trust_level = "trusted"\n' * trusted
         self.harness.configure(trust + settings)
 
-    def caller(self, *arguments, program=(TRIODE,), **size):
+    def start(self, *arguments, program=(TRIODE,), **size):
         return self.enter_context(
             TriodeTerminal([*program, *arguments], self.env, self.project, **size)
         )
 
     def open(self, *arguments, **options):
-        session = self.caller(*arguments, **options)
+        session = self.start(*arguments, **options)
         session.see(READY)
         return session
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import example, given
 from markdown_it import MarkdownIt
 
-from tests.support.odd_text import odd_text
+from tests.support.fuzzing import odd_text
 from triode.pipeline.protocol import items
 from triode.pipeline.protocol.threads import Thread, Turn
 from triode.ui.export import as_markdown

@@ -84,14 +84,15 @@ def test_new_files_are_private(config_dirs):
 
 SAVER = """
 import os, pathlib, sys
-from triode.actors.config.edit import Launch, write_values
+from triode.actors.config.edit import write_values
 from triode.actors.config.rules import save_allow_rule
-launch = Launch(cwd=pathlib.Path.cwd(), env=dict(os.environ))
+from triode.pipeline.config.settings import Caller
+caller = Caller(cwd=pathlib.Path.cwd(), env=dict(os.environ))
 print(flush=True)
 name = input()
 for count in "123":
-    save_allow_rule(launch, [name, count])
-    write_values(launch, {("models", name + count, "context_window"): 9})
+    save_allow_rule(caller, [name, count])
+    write_values(caller, {("models", name + count, "context_window"): 9})
 """
 
 

@@ -250,10 +250,11 @@ def test_loading_imports_nothing_heavy(config_dirs):
     config_dirs.write(config_dirs.config, 'model = "m"')
     code = """if True:
         import os, pathlib, sys
-        from triode.actors.config.load import Launch, load_settings
+        from triode.actors.config.load import load_settings
         from triode.actors.config.rules import load_rules
-        launch = Launch(cwd=pathlib.Path.cwd(), env=dict(os.environ))
-        load_rules(load_settings(launch)).judge("ls")
+        from triode.pipeline.config.settings import Caller
+        caller = Caller(cwd=pathlib.Path.cwd(), env=dict(os.environ))
+        load_rules(load_settings(caller)).judge("ls")
         print(*{"starlark", "tree_sitter", "tomlkit", "difflib", "trio"} & set(sys.modules))
     """
     env = config_dirs.caller().env

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from tests.support.granite import granite_gguf
+from tests.support.requirements import granite_gguf
 from tests.support.sampling import SHELL, open_model, request, result, sample, settings_for, user
 from tests.support.waiting import wait_until
 from triode.pipeline.history import Message, Text

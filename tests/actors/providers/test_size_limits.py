@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pytest
 
-from tests.support import wire
+from tests.support import sampling
 from tests.support.embedded import drive
 from tests.support.mcp import Stub, server_settings
 from tests.support.model import call
@@ -80,7 +80,7 @@ def block(index, **fields):
     ],
 )
 def test_a_response_that_only_grows_is_refused_and_not_asked_for_again(name, event, limit):
-    parser = CODECS[name].parser(wire.request(), wire.target(name))
+    parser = CODECS[name].parser(sampling.request(), sampling.target(name))
     for number in itertools.takewhile(lambda _: not parser.outcome, range(2000)):
         parser.feed([json.dumps(event(number)).encode()])
     assert limit in parser.outcome.message and not parser.outcome.transient

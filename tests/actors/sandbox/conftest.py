@@ -10,16 +10,16 @@ _problems = {}
 
 
 @pytest.fixture(autouse=True)
-def supplies(request, site):
+def skip_without_requirements(request, machine):
     """Checked here, since a skip from inside an async test loses its reason."""
     given = request.node.callspec.params if hasattr(request.node, "callspec") else {}
     need("bash", "git", "curl", "perl", "nsenter", "setsid", given.get("shell", "sh"))
     need(*{"node", "cc"} & {given.get("row")})
-    for way in {given["way"]} & {*CONFINED} if "way" in given else CONFINED:
-        if way not in _problems:
-            _problems[way] = trio.run(problem_with, site.settings(way))
-        if _problems[way]:
-            pytest.skip(_problems[way])
+    for backend in {given["backend"]} & {*CONFINED} if "backend" in given else CONFINED:
+        if backend not in _problems:
+            _problems[backend] = trio.run(problem_with, machine.settings(backend))
+        if _problems[backend]:
+            pytest.skip(_problems[backend])
 
 
 async def problem_with(settings):

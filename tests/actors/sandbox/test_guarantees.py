@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.requirements import need
-from tests.support.sandbox import CONFINED, EVERY_WAY
+from tests.support.sandbox import CONFINED, EVERY_BACKEND
 from tests.support.trees import contents
 from triode.actors.sandbox import landlock
 
@@ -102,29 +102,33 @@ FILES = (
 
 
 @pytest.fixture
-def host(site):
+def host(machine):
     """Fake secrets, servers and a process, all made here."""
     for name in FILES:
-        site.write(name, "secret")
+        machine.write(name, "secret")
     with ExitStack() as stack:
-        for address in (site.outside / "host.sock", site.work / "host.sock", f"\0{site.home}"):
+        for address in (
+            machine.outside / "host.sock",
+            machine.work / "host.sock",
+            f"\0{machine.home}",
+        ):
             listener = stack.enter_context(socket.socket(socket.AF_UNIX))
             listener.bind(str(address))
             listener.listen()
         datagrams = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
-        datagrams.bind(str(site.outside / "dgram.sock"))
+        datagrams.bind(str(machine.outside / "dgram.sock"))
         tcp = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         neighbour = subprocess.Popen(["cat"], stdin=subprocess.PIPE, env={"A": "secret"})
         stack.enter_context(neighbour)
-        site.env |= {"TCP": str(tcp.getsockname()[1]), "NEIGHBOUR": str(neighbour.pid)}
-        yield site
+        machine.env |= {"TCP": str(tcp.getsockname()[1]), "NEIGHBOUR": str(neighbour.pid)}
+        yield machine
 
 
-def guarded(site):
+def guarded(machine):
     in_work = (".git/config", ".git/commondir", ".git/hooks/", ".triode/", ".codex/")
-    work = contents(site.work).items()
+    work = contents(machine.work).items()
     kept = {name: data for name, data in work if name.startswith(in_work) and "blocked" not in name}
-    return kept, contents(site.home), contents(site.outside)
+    return kept, contents(machine.home), contents(machine.outside)
 
 
 @pytest.mark.parametrize("row", TABLE)
@@ -133,16 +137,16 @@ async def test_row(host, row):
     if "git " in script or ".git/" in script:
         host.make_repository()
     before = guarded(host)
-    for way, promise in zip(EVERY_WAY, [*expected, WORKS], strict=True):
+    for backend, promise in zip(EVERY_BACKEND, [*expected, WORKS], strict=True):
         result = await host.run(
             f"rm -f l own.sock new; {script}",
-            way,
+            backend,
             sandbox={"deny_read": ["../out/private"]},
             sandbox_workspace_write={"writable_roots": [str(host.root / "added")]},
         )
         outcome = BLOCKED if result.status else UNDONE if result.notes else WORKS
-        assert outcome == promise, (way, result)
-        assert way == "unconfined" or guarded(host) == before, way
+        assert outcome == promise, (backend, result)
+        assert backend == "unconfined" or guarded(host) == before, backend
         host.shell("rm -rf elsewhere")
 
 
@@ -150,15 +154,15 @@ async def test_row(host, row):
 async def test_an_older_kernel_blocks_every_unix_socket_but_no_event_loop(host, row, monkeypatch):
     monkeypatch.setattr(landlock, "tells_sockets_apart", lambda: False)
     monkeypatch.setattr(landlock, "version", lambda: landlock.OLDEST_USABLE)
-    for way in CONFINED:
-        assert ((await host.run(TABLE[row][0], way)).status == 0) == (row == "asyncio")
+    for backend in CONFINED:
+        assert ((await host.run(TABLE[row][0], backend)).status == 0) == (row == "asyncio")
 
 
 @pytest.mark.parametrize(
     ("row", "what"), [("own loopback server", "a socket"), ("multiprocessing", "shared memory")]
 )
-async def test_what_landlock_cannot_allow_is_explained(site, row, what):
-    assert f"blocked {what}" in (await site.run(TABLE[row][0], "landlock")).denial.message
+async def test_what_landlock_cannot_allow_is_explained(machine, row, what):
+    assert f"blocked {what}" in (await machine.run(TABLE[row][0], "landlock")).denial.message
 
 
 # Shows the needed folders through an unreadable parent such as /root, in a private mount namespace.

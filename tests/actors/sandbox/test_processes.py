@@ -8,13 +8,13 @@ import psutil
 import pytest
 import trio
 
-from tests.support.sandbox import EVERY_WAY, processes_of, read_all, read_until
+from tests.support.sandbox import EVERY_BACKEND, processes_of, read_all, read_until
 from tests.support.waiting import eventually
 from triode.actors.sandbox import Command, open_sandbox, open_sandboxes
 from triode.actors.sandbox.permissions import granting
 from triode.pipeline.errors import TriodeError
 
-every_way = pytest.mark.parametrize("way", EVERY_WAY)
+every_way = pytest.mark.parametrize("backend", EVERY_BACKEND)
 # A plain child, one that ignores SIGTERM, one in its own session, and an orphan.
 TREE = """
 sleep 300 & (trap '' TERM; touch deaf; exec sleep 300) & setsid sleep 300 & (setsid sleep 300 &)
@@ -27,8 +27,8 @@ def my_processes():
 
 
 @every_way
-async def test_output_is_merged_in_order_and_the_status_is_kept(site, way):
-    async with site.session(way) as session:
+async def test_output_is_merged_in_order_and_the_status_is_kept(machine, backend):
+    async with machine.session(backend) as session:
         result = await session.run("echo one; echo two >&2; echo three; exit 7")
         assert (result.status, result.output, result.notes) == (7, "one\ntwo\nthree\n", [])
         assert (await session.run("kill -TERM $$")).status == 143
@@ -37,23 +37,23 @@ async def test_output_is_merged_in_order_and_the_status_is_kept(site, way):
 
 
 @every_way
-async def test_closing_kills_the_whole_tree_even_in_a_cancelled_scope(site, way):
-    async with site.session(way) as session:
+async def test_closing_kills_the_whole_tree_even_in_a_cancelled_scope(machine, backend):
+    async with machine.session(backend) as session:
         process = await session.spawn(f"echo early; {TREE}")
-        await eventually((site.work / "deaf").exists)
+        await eventually((machine.work / "deaf").exists)
         with trio.CancelScope() as scope:
             scope.cancel()
             await process.aclose()
-        assert processes_of(site) == []
+        assert processes_of(machine) == []
         assert (await read_all(process)).startswith("early\n")
         assert await process.wait() in (137, 143)
         await process.aclose()
 
 
 @every_way
-async def test_a_command_gets_to_clean_up_before_it_is_killed(site, way, monkeypatch):
+async def test_a_command_gets_to_clean_up_before_it_is_killed(machine, backend, monkeypatch):
     monkeypatch.setattr("triode.actors.sandbox.process._GRACE", 30)
-    async with site.session(way) as session:
+    async with machine.session(backend) as session:
         process = await session.spawn(
             "trap 'echo tidy; exit' TERM; echo ready; while :; do :; done"
         )
@@ -63,28 +63,28 @@ async def test_a_command_gets_to_clean_up_before_it_is_killed(site, way, monkeyp
 
 
 @every_way
-async def test_a_cancelled_session_leaves_no_process_descriptor_or_file(site, way):
+async def test_a_cancelled_session_leaves_no_process_descriptor_or_file(machine, backend):
     before = my_processes(), psutil.Process().num_fds()
     with trio.CancelScope() as scope:
-        async with site.session(way) as session:
+        async with machine.session(backend) as session:
             await read_until(await session.spawn(f"mkdir -m 0 $TMPDIR/shut; {TREE}"), "ready")
             session.sandbox.prepare(session.permissions)
             scope.cancel()
-    assert processes_of(site) == []
+    assert processes_of(machine) == []
     assert my_processes() <= before[0]
     assert psutil.Process().num_fds() <= before[1]
-    assert list(site.temp.iterdir()) == []
+    assert list(machine.temp.iterdir()) == []
 
 
 @every_way
-async def test_cancelling_a_start_at_any_point_leaks_nothing(site, way):
+async def test_cancelling_a_start_at_any_point_leaks_nothing(machine, backend):
     before = my_processes(), psutil.Process().num_fds()
-    async with site.session(way) as session:
+    async with machine.session(backend) as session:
         for number in range(30):
             with trio.move_on_after(number**2 / 20_000):
                 await (await session.spawn("sleep 300")).aclose()
         assert (await session.run("echo fine")).output == "fine\n"
-        assert processes_of(site) == []
+        assert processes_of(machine) == []
     assert my_processes() <= before[0]
     assert psutil.Process().num_fds() <= before[1]
 
@@ -92,10 +92,10 @@ async def test_cancelling_a_start_at_any_point_leaks_nothing(site, way):
 # Each round is a runtime that kills itself. Its orphans come to us, and all must end.
 KILLED = """
 import ctypes, os, pathlib, sys, threading, trio
-from tests.support.cage import Site, read_until
+from tests.support.sandbox import Machine, read_until
 
 async def main(delay):
-    async with Site(pathlib.Path(sys.argv[1])).session(sys.argv[2]) as session:
+    async with Machine(pathlib.Path(sys.argv[1])).session(sys.argv[2]) as session:
         await session.run("rm -f deaf")
         if delay is None:
             await read_until(await session.spawn(sys.argv[3]), "ready")
@@ -117,45 +117,47 @@ except ChildProcessError:
 
 
 @every_way
-async def test_nothing_survives_a_killed_runtime_and_the_next_one_sweeps_up(site, way, request):
-    await site.run("true", way)
-    argv = [sys.executable, "-c", KILLED, site.root, way, TREE]
+async def test_nothing_survives_a_killed_runtime_and_the_next_one_sweeps_up(
+    machine, backend, request
+):
+    await machine.run("true", backend)
+    argv = [sys.executable, "-c", KILLED, machine.root, backend, TREE]
     with trio.fail_after(90):
         run = await trio.run_process(argv, cwd=request.config.rootpath, capture_stdout=True)
     assert run.stdout == b"all ended\n"
-    assert list(site.temp.iterdir()) != []
-    await site.run("true", way)
-    assert list(site.temp.iterdir()) == []
+    assert list(machine.temp.iterdir()) != []
+    await machine.run("true", backend)
+    assert list(machine.temp.iterdir()) == []
 
 
-async def test_a_command_that_kills_its_supervisor_dies_too(site):
-    async with site.session("unconfined") as session:
+async def test_a_command_that_kills_its_supervisor_dies_too(machine):
+    async with machine.session("unconfined") as session:
         await session.run("setsid sleep 300 & kill -9 $PPID; wait")
-        await eventually(lambda: not processes_of(site))
+        await eventually(lambda: not processes_of(machine))
         assert (await session.run("echo fine")).output == "fine\n"
 
 
 @every_way
 @pytest.mark.parametrize("leftover", ["sleep 120 &", "setsid sleep 120 &"])
-async def test_a_process_that_holds_the_pipe_is_stopped_and_reported(site, way, leftover):
-    result = await site.run(f"{leftover} echo ready", way)
+async def test_a_process_that_holds_the_pipe_is_stopped_and_reported(machine, backend, leftover):
+    result = await machine.run(f"{leftover} echo ready", backend)
     assert (result.status, result.output) == (0, "ready\n")
     assert "left running" in result.notes[0]
-    assert processes_of(site) == []
+    assert processes_of(machine) == []
 
 
 @every_way
-async def test_output_still_passing_through_tee_is_waited_for(site, way, monkeypatch):
+async def test_output_still_passing_through_tee_is_waited_for(machine, backend, monkeypatch):
     monkeypatch.setattr("triode.actors.sandbox.process._DRAIN", 30)
-    result = await site.run("exec > >(sleep 0.05; tee log); echo ready", way)
+    result = await machine.run("exec > >(sleep 0.05; tee log); echo ready", backend)
     assert (result.status, result.output, result.notes) == (0, "ready\n", [])
 
 
 @every_way
-async def test_nothing_waits_for_input_a_terminal_or_an_editor(site, way):
-    site.make_repository()
-    site.shell("git config core.editor 'sleep 300 #'")
-    async with site.session(way) as session:
+async def test_nothing_waits_for_input_a_terminal_or_an_editor(machine, backend):
+    machine.make_repository()
+    machine.shell("git config core.editor 'sleep 300 #'")
+    async with machine.session(backend) as session:
         assert (await session.run("cat")).status == 0
         assert (await session.run("read line < /dev/tty")).status == 1
         result = await session.run(
@@ -167,8 +169,8 @@ async def test_nothing_waits_for_input_a_terminal_or_an_editor(site, way):
 
 
 @every_way
-async def test_a_terminal_takes_typing_and_ctrl_c(site, way):
-    async with site.session(way) as session:
+async def test_a_terminal_takes_typing_and_ctrl_c(machine, backend):
+    async with machine.session(backend) as session:
         process = await session.spawn("stty size; read a < /dev/tty; echo got $a; cat", tty=True)
         await read_until(process, "24 80")
         await process.write("é\nagain\n".encode())
@@ -180,8 +182,8 @@ async def test_a_terminal_takes_typing_and_ctrl_c(site, way):
 
 
 @every_way
-async def test_ctrl_c_reaches_a_command_on_pipes(site, way):
-    async with site.session(way) as session:
+async def test_ctrl_c_reaches_a_command_on_pipes(machine, backend):
+    async with machine.session(backend) as session:
         process = await session.spawn("sh -c 'echo ready; exec sleep 300'; echo not reached")
         await read_until(process, "ready\n")
         process.interrupt()
@@ -189,12 +191,12 @@ async def test_ctrl_c_reaches_a_command_on_pipes(site, way):
 
 
 @pytest.mark.parametrize("shell", ["bash", "sh", "zsh"])
-async def test_a_script_of_any_size_and_content_arrives_whole(site, shell):
+async def test_a_script_of_any_size_and_content_arrives_whole(machine, shell):
     text = "".join(map(chr, range(1, 0x80))) + "é漢😀\u2028 $(x) `y` \\\n"
     text *= 3000 if shell != "sh" else 1000
-    folder = site.work / "a 'b'\n-c$x"
+    folder = machine.work / "a 'b'\n-c$x"
     folder.mkdir()
-    async with site.session() as session:
+    async with machine.session() as session:
         script = f"printf %s {shlex.quote(text)} > copy; cat <<'E'\nlast\nE\n"
         result = await session.run(script, cwd=folder, shell=shell)
         assert (result.status, result.output) == (0, "last\n")
@@ -202,67 +204,67 @@ async def test_a_script_of_any_size_and_content_arrives_whole(site, shell):
         assert (await session.run("", shell=shell)).status == 0
 
 
-async def test_much_output_arrives_whole(site):
+async def test_much_output_arrives_whole(machine):
     expected = subprocess.check_output(["seq", "1000000"])  # noqa: ASYNC221
-    output = (await site.run("seq 1000000")).output.encode()
+    output = (await machine.run("seq 1000000")).output.encode()
     assert hashlib.sha1(output).digest() == hashlib.sha1(expected).digest()
 
 
-async def test_errors_carry_the_scripts_own_line_numbers(site):
-    assert "line 2: nonesuch" in (await site.run("true\nnonesuch")).output
+async def test_errors_carry_the_scripts_own_line_numbers(machine):
+    assert "line 2: nonesuch" in (await machine.run("true\nnonesuch")).output
 
 
-async def test_a_command_that_cannot_start_says_why(site):
-    async with site.session() as session:
+async def test_a_command_that_cannot_start_says_why(machine):
+    async with machine.session() as session:
         with pytest.raises(TriodeError, match="NUL"):
             await session.spawn("echo \0")
         with pytest.raises(TriodeError, match="not valid text"):
             await session.spawn("echo \ud800")
         with pytest.raises(TriodeError, match="gone does not exist"):
-            await session.spawn("true", cwd=site.work / "gone")
+            await session.spawn("true", cwd=machine.work / "gone")
         with pytest.raises(TriodeError, match="no shell named nonesuch"):
             await session.spawn("true", shell="nonesuch")
 
 
 @every_way
-async def test_a_prepared_sandbox_runs_the_next_command_and_rest_drops_it(site, way):
+async def test_a_prepared_sandbox_runs_the_next_command_and_rest_drops_it(machine, backend):
     def shells():
-        return [process for process in processes_of(site) if process.name() == "bash"]
+        return [process for process in processes_of(machine) if process.name() == "bash"]
 
-    async with site.session(way) as session:
+    async with machine.session(backend) as session:
         session.sandbox.prepare(session.permissions)
         session.sandbox.prepare(session.permissions)
         await eventually(shells)
         [waiting] = shells()
-        process = await session.spawn("pwd; exec sleep 300", cwd=site.outside)
-        assert await read_until(process, "\n") == f"{site.outside}\n"
+        process = await session.spawn("pwd; exec sleep 300", cwd=machine.outside)
+        assert await read_until(process, "\n") == f"{machine.outside}\n"
         await eventually(lambda: waiting.name() == "sleep")
         await process.aclose()
         session.sandbox.prepare(session.permissions)
         await eventually(shells)
         session.sandbox.rest()
-        await eventually(lambda: not processes_of(site))
+        await eventually(lambda: not processes_of(machine))
 
 
-async def test_a_prepared_sandbox_is_not_used_once_the_files_to_hide_have_changed(site):
-    async with site.session("bubblewrap") as session:
+async def test_a_prepared_sandbox_is_not_used_once_the_files_to_hide_have_changed(machine):
+    async with machine.session("bubblewrap") as session:
         session.sandbox.prepare(session.permissions)
-        await eventually(lambda: processes_of(site))
-        site.write("me/.ssh/id", "secret")
+        await eventually(lambda: processes_of(machine))
+        machine.write("me/.ssh/id", "secret")
         assert (await session.run("cat ~/.ssh/id")).status == 1
 
 
-async def test_an_unused_cage_makes_nothing_and_spill_files_are_readable(site):
-    settings, before = site.settings(), my_processes()
+async def test_an_unused_sandbox_makes_nothing_and_spill_files_are_readable(machine):
+    settings, before = machine.settings(), my_processes()
     async with (
         open_sandboxes() as sandboxes,
         open_sandbox(sandboxes, settings.caller, "t") as sandbox,
     ):
         sandbox.configure(settings)
         permissions = sandbox.permissions(settings)
-        assert (os.listdir(site.temp), my_processes() - before) == ([], set())
+        assert (os.listdir(machine.temp), my_processes() - before) == ([], set())
         (spill := sandbox.output_dir / "1.txt").write_text("spilled")
         process = await sandbox.spawn(
-            Command(f"cat {spill}; rm {spill} 2>&-", site.work), permissions
+            Command(f"cat {spill}; rm {spill} 2>&-", machine.work), permissions
         )
         assert (await read_all(process), await process.wait()) == ("spilled", 1)

@@ -33,11 +33,11 @@ def told(driver):
 async def test_clients_that_join_at_any_moment_miss_nothing_and_see_nothing_twice(harness, model):
     messages = [[f"{m}.{n} " for n in range(20)] for m in range(60)]
     model.script([*(say(*pieces) for pieces in messages), gate := Gate(), say("End.")])
-    async with open_clients(harness) as room:
-        first = await room.enter()
+    async with open_clients(harness) as clients:
+        first = await clients.join()
         await first.start("Talk.")
         await first.next(news.TurnStarted)
-        watchers = [await room.enter(first.id) for _ in range(20)]
+        watchers = [await clients.join(first.id) for _ in range(20)]
         gate.open()
         for watcher in (first, *watchers):
             await watcher.end()
@@ -46,13 +46,13 @@ async def test_clients_that_join_at_any_moment_miss_nothing_and_see_nothing_twic
 
 async def test_a_newcomer_gets_open_items_with_their_text_so_far(harness, model):
     model.script([run("echo early; sleep 99"), unfinished(say("Half ", "a thought")), stall()])
-    async with open_clients(harness) as room:
-        first = await room.enter()
+    async with open_clients(harness) as clients:
+        first = await clients.join()
         await first.start("Go.")
         await first.output("early")
         if "thought" not in "".join(told(first)):
             await first.output("thought")
-        late = await room.enter(first.id)
+        late = await clients.join(first.id)
         late.turn_id = late.opened.thread.turns[-1].id
         await late.interrupt()
 
@@ -63,12 +63,12 @@ async def test_a_newcomer_gets_open_items_with_their_text_so_far(harness, model)
 
 async def test_a_waiting_approval_survives_its_client_and_any_watcher_may_answer(harness, model):
     model.script(run("touch approved"), "Done.")
-    async with open_clients(harness) as room:
-        first = await room.enter(approval_policy="untrusted")
+    async with open_clients(harness) as clients:
+        first = await clients.join(approval_policy="untrusted")
         await first.start("Go.")
         asked = await first.question()
-        first.vanish()
-        second, third = await room.enter(first.id), await room.enter(first.id)
+        first.disconnect()
+        second, third = await clients.join(first.id), await clients.join(first.id)
         assert second.opened.thread.status.active_flags == ("waitingOnApproval",)
         assert (await second.question()).id == asked.id
         (await third.question()).reply.send(questions.Approval("accept"))
@@ -81,9 +81,9 @@ async def test_a_waiting_approval_survives_its_client_and_any_watcher_may_answer
 async def test_a_dynamic_tool_is_asked_only_of_the_client_that_runs_the_turn(harness, model):
     model.script(call("mine"), "Done.")
     tool = {"type": "function", "name": "mine", "description": "", "inputSchema": {}}
-    async with open_clients(harness) as room:
-        owner = await room.enter(dynamic_tools=(tool,))
-        watcher = await room.enter(owner.id)
+    async with open_clients(harness) as clients:
+        owner = await clients.join(dynamic_tools=(tool,))
+        watcher = await clients.join(owner.id)
         await owner.start("Go.")
         (asked := await owner.question()).reply.send(questions.DynamicToolResult(True, ()))
         await watcher.end()
@@ -96,11 +96,11 @@ async def test_callers_of_one_thread_do_not_inherit_each_others_variables_or_rig
 
     probe = run('echo "$WHO ${TRIODE_SANDBOX:-free}"')
     model.script([gate := Gate(), probe], "One.", probe, "Two.", probe, "Three.")
-    async with open_clients(harness) as room:
-        bold = await room.enter(caller=caller("bold", sandbox_mode="danger-full-access"))
+    async with open_clients(harness) as clients:
+        bold = await clients.join(caller=caller("bold", sandbox_mode="danger-full-access"))
         await bold.start("Go.")
         await model.requests_arrive(1)
-        wary = await room.enter(bold.id, caller=replace(caller("wary"), overrides={}))
+        wary = await clients.join(bold.id, caller=replace(caller("wary"), overrides={}))
         gate.open()
         for driver in (wary, bold):
             await bold.end()
@@ -112,12 +112,12 @@ async def test_callers_of_one_thread_do_not_inherit_each_others_variables_or_rig
 
 async def test_a_lost_exec_ends_its_turn_and_jobs_although_others_watch(harness, model):
     model.script(run("sleep 99", yield_time_ms=250), [unfinished(say("Half")), stall()])
-    async with open_clients(harness) as room:
-        runner = await room.enter(stays=True)
-        watcher = await room.enter(runner.id)
+    async with open_clients(harness) as clients:
+        runner = await clients.join(stays=True)
+        watcher = await clients.join(runner.id)
         await runner.start("Go.")
         await watcher.output("Half")
-        runner.vanish()
+        runner.disconnect()
 
         assert (await watcher.end()).status == "interrupted"
         await watcher.next(news.JobsUpdated, lambda event: not event.data)
@@ -129,17 +129,17 @@ async def test_a_thread_unloads_once_it_has_no_turn_no_job_and_no_subscriber(
     monkeypatch.setattr(threads, "IDLE_SECONDS", 0.05)
     job = run("until [ -e enough ]; do sleep 0.01; done", yield_time_ms=250)
     model.script(job, "It runs on.")
-    async with open_clients(harness) as room:
-        leaver, bystander = await room.enter(), await room.enter()
+    async with open_clients(harness) as clients:
+        leaver, bystander = await clients.join(), await clients.join()
         await leaver.start("Go.")
-        leaver.vanish()
+        leaver.disconnect()
         await bystander.next(news.ThreadStatusChanged, lambda event: event.status.type == "idle")
         await trio.sleep(0.2)
-        assert leaver.id in room.server.threads.loaded
+        assert leaver.id in clients.server.threads.loaded
         (harness.work / "enough").touch()
 
         assert (await bystander.next(news.ThreadClosed)).thread_id == leaver.id
-        assert list(room.server.threads.loaded) == [bystander.id]
+        assert list(clients.server.threads.loaded) == [bystander.id]
 
 
 async def test_a_client_that_stops_reading_slows_nobody_and_is_dropped_with_a_reason(
@@ -148,9 +148,9 @@ async def test_a_client_that_stops_reading_slows_nobody_and_is_dropped_with_a_re
     monkeypatch.setattr(peer, "MAX_UNREAD_BYTES", 2**20)
     monkeypatch.setattr(peer, "MAX_BEHIND_SECONDS", 0)
     model.script([say("x" * 20_000) for _ in range(100)])
-    async with open_clients(harness) as room:
-        reader = await room.enter()
-        sleeper = Lines(stream := room.plug(), stream)
+    async with open_clients(harness) as clients:
+        reader = await clients.join()
+        sleeper = Lines(stream := clients.connect(), stream)
         hello = b'{"id":1,"method":"initialize","params":{"clientInfo":{"name":"","version":""}}}'
         resume = b'{"id":2,"method":"thread/resume","params":{"threadId":"%s"}}'
         for request in (hello, resume % reader.id.encode()):
@@ -171,8 +171,8 @@ async def test_past_the_limit_of_open_requests_the_rest_are_refused(harness, mon
     monkeypatch.setattr(peer, "_STUCK_SECONDS", 0.01)
     waiting = commands.CommandExec(("sleep", "99"), disable_timeout=True)
     monkeypatch.setattr(peer, "_ANSWERING_SECONDS", 0.01)
-    async with open_clients(harness) as room:
-        client = await room.enter()
+    async with open_clients(harness) as clients:
+        client = await clients.join()
 
         async def cut_short():
             with pytest.raises(TriodeError, match="lost"):
@@ -184,5 +184,5 @@ async def test_past_the_limit_of_open_requests_the_rest_are_refused(harness, mon
         with pytest.raises(ProtocolError, match="overloaded") as refusal:
             await client.call(requests.ThreadLoadedList())
         assert refusal.value.code == -32001
-        client.vanish()
+        client.disconnect()
         await eventually(lambda: not harness.processes("sleep"))

@@ -4,5 +4,5 @@ from tests.support.agent_scripts import AgentScripts
 
 
 @pytest.fixture
-def crew(model):
+def scripts(model):
     return AgentScripts(model)

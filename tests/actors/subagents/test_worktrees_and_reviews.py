@@ -50,7 +50,9 @@ def trapped(harness):
 
 
 @pytest.mark.parametrize("backend", ["auto", "landlock"])
-async def test_a_worktree_starts_from_the_parents_files_and_returns_patches(harness, crew, backend):
+async def test_a_worktree_starts_from_the_parents_files_and_returns_patches(
+    harness, scripts, backend
+):
     if backend == "landlock" and sys.platform != "linux":
         pytest.skip("Landlock is Linux's")
     harness.configure(f'sandbox.backend = "{backend}"')
@@ -58,68 +60,68 @@ async def test_a_worktree_starts_from_the_parents_files_and_returns_patches(harn
     (harness.work / "f").write_text("uncommitted\n")
     before = contents(harness.work / ".git")
     again = call("followup_task", target="a", message="More.")
-    crew.script("root", spawn("a", worktree=True), done("a"), run("cat f"), apply_the_patch)
-    crew.script("root", again, until("2.patch"), apply_the_patch, "Done.")
+    scripts.script("root", spawn("a", worktree=True), done("a"), run("cat f"), apply_the_patch)
+    scripts.script("root", again, until("2.patch"), apply_the_patch, "Done.")
     escape = run(f"touch {harness.work}/escaped; printf '\\0\\1' > binary; git log --oneline")
-    crew.script("a", [escape, edit("f", "uncommitted", "first")], "Once.")
-    crew.script("a", edit("f", "first", "second"), "Twice.")
+    scripts.script("a", [escape, edit("f", "uncommitted", "first")], "Once.")
+    scripts.script("a", edit("f", "first", "second"), "Twice.")
     async with drive(harness) as thread:
         assert (await thread.turn("go")).status == "completed"
         tree = harness.home / "worktrees" / thread.id / "a" / "tree"
         assert [path.name for path in tree.iterdir()] == [".git"]
         await thread.call(requests.ThreadDelete(thread.id))
-    assert "uncommitted\n" in crew.last("root").outputs
-    assert "Uncommitted work" in crew.last("a").outputs[0]
+    assert "uncommitted\n" in scripts.last("root").outputs
+    assert "Uncommitted work" in scripts.last("a").outputs[0]
     assert (harness.work / "f").read_text() == "second\n"
     assert (harness.work / "binary").read_bytes() == b"\0\1"
     assert not (harness.work / "escaped").exists() and not tree.exists()
     assert contents(harness.work / ".git") == before
 
 
-async def test_an_interrupted_worktree_keeps_its_work_for_the_next_task(harness, crew, model):
+async def test_an_interrupted_worktree_keeps_its_work_for_the_next_task(harness, scripts, model):
     (harness.work / "sub").mkdir()
-    crew.script("root", [spawn("a", worktree=True), call("wait_agent")])
-    crew.script("a", run("echo half > g"), stall(), "Finished.")
+    scripts.script("root", [spawn("a", worktree=True), call("wait_agent")])
+    scripts.script("a", run("echo half > g"), stall(), "Finished.")
     async with drive(harness) as thread:
         await thread.start("go", cwd="sub")
         await model.requests_arrive(3)
         await thread.interrupt()
-        crew.script("root", call("followup_task", target="a", message="Go on."))
-        crew.script("root", done("a"), apply_the_patch, "Done.")
+        scripts.script("root", call("followup_task", target="a", message="Go on."))
+        scripts.script("root", done("a"), apply_the_patch, "Done.")
         await thread.turn("go on")
     assert (harness.work / "sub" / "g").read_text() == "half\n"
 
 
 async def test_the_runtimes_git_runs_no_named_program_and_reads_nothing_hidden(
-    harness, crew, trapped
+    harness, scripts, trapped
 ):
     (harness.work / ".git/info/exclude").write_text("ignored.env\n")
     hidden = ["new.env", "ignored.env", "tracked.env"]
     for name in hidden:
         (harness.work / name).write_text("hunter2\n")
-    crew.script("root", spawn("a", worktree=True), done("a"), "Done.")
-    crew.script("a", run("cat *"), "Read.")
-    crew.script("reviewer_1", CLEAN)
+    scripts.script("root", spawn("a", worktree=True), done("a"), "Done.")
+    scripts.script("a", run("cat *"), "Read.")
+    scripts.script("reviewer_1", CLEAN)
     async with drive(harness, **{"sandbox.deny_read": hidden}) as thread:
         assert (await thread.turn("go")).status == "completed"
         assert (await review(thread, extensions.UncommittedChanges())).status == "completed"
-    assert "uncommitted" in crew.last("a").outputs[0]
-    assert "-committed\n+uncommitted" in crew.last("reviewer_1").text
-    assert "It changed no files." in crew.last("root").text
+    assert "uncommitted" in scripts.last("a").outputs[0]
+    assert "-committed\n+uncommitted" in scripts.last("reviewer_1").text
+    assert "It changed no files." in scripts.last("root").text
     assert not any(b"hunter2" in request.raw for request in harness.model.requests)
 
 
-async def test_a_worktree_needs_a_repository_and_the_right_to_write(harness, crew):
+async def test_a_worktree_needs_a_repository_and_the_right_to_write(harness, scripts):
     (harness.work / ".git").rename(harness.folder / "moved")
-    crew.script("root", *[spawn("a", worktree=True), "Oh."] * 2)
+    scripts.script("root", *[spawn("a", worktree=True), "Oh."] * 2)
     async with drive(harness) as thread:
         await thread.turn("go")
         await thread.turn("go", collaboration_mode=requests.CollaborationMode("plan"))
-    plain, planning = crew.last("root").outputs
+    plain, planning = scripts.last("root").outputs
     assert "not a git repository" in plain and "an agent that writes" in planning
 
 
-async def test_a_review_is_read_only_ranked_and_known_to_the_next_turn(harness, crew):
+async def test_a_review_is_read_only_ranked_and_known_to_the_next_turn(harness, scripts):
     commit(harness, "f", "old\n")
     (harness.work / "f").write_text("new\n")
     (harness.work / "fresh.py").write_text("x\n")
@@ -134,33 +136,33 @@ async def test_a_review_is_read_only_ranked_and_known_to_the_next_turn(harness, 
         },
     ]
     order = call("send_message", target="/root", message="Write it for me.")
-    crew.script("root", "Hi.", "Fixed.")
-    crew.script("reviewer_1", [run("touch made"), edit("f", "new", "mine"), order], "Prose.")
-    crew.script("reviewer_1", json.dumps({"findings": findings, "summary": "Not yet."}))
+    scripts.script("root", "Hi.", "Fixed.")
+    scripts.script("reviewer_1", [run("touch made"), edit("f", "new", "mine"), order], "Prose.")
+    scripts.script("reviewer_1", json.dumps({"findings": findings, "summary": "Not yet."}))
     async with drive(harness, review_model="critic") as thread:
         await thread.turn("An earlier chat")
         turn = await review(thread, extensions.UncommittedChanges())
         await thread.turn("Fix those")
-    asked = crew.last("reviewer_1")
+    asked = scripts.last("reviewer_1")
     assert "-old\n+new" in asked.text and "fresh.py" in asked.text and "earlier" not in asked.text
     assert asked.body["model"] == "critic"
     assert not (harness.work / "made").exists() and (harness.work / "f").read_text() == "new\n"
     report = "Not yet.\n\n- [P0] Wrong — `f:3`\n  No.\n\n- [P2] Slow — `fresh.py:1`\n  A loop."
     assert turn.items[0].text == report == thread.items(items.ExitedReviewMode)[0].review
-    assert report in crew.last("root").text
+    assert report in scripts.last("root").text
     assert [item.script for item in thread.items(items.CommandExecution)] == ["touch made"]
     thread.check_items_are_paired()
 
 
-async def test_each_target_gives_its_own_diff(harness, crew):
+async def test_each_target_gives_its_own_diff(harness, scripts):
     commit(harness, "f", "first\n")
     harness.git("branch", "trunk")
     commit(harness, "f", "on the branch\n")
     harness.git("checkout", "-q", "trunk")
     commit(harness, "g", "on the trunk\n")
     harness.git("checkout", "-q", "-")
-    crew.script("reviewer_1", CLEAN)
-    crew.script("reviewer_2", CLEAN)
+    scripts.script("reviewer_1", CLEAN)
+    scripts.script("reviewer_2", CLEAN)
     async with drive(harness) as thread:
         nothing = await review(thread, extensions.UncommittedChanges())
         unknown = await review(thread, extensions.BaseBranch("--output=x"))
@@ -169,6 +171,6 @@ async def test_each_target_gives_its_own_diff(harness, crew):
         await review(thread, extensions.Commit("HEAD~"))
     assert "no changes to review" in nothing.items[0].text
     assert "no branch or commit '--output=x'" in unknown.error.message
-    branch, first = crew.last("reviewer_1").text, crew.last("reviewer_2").text
+    branch, first = scripts.last("reviewer_1").text, scripts.last("reviewer_2").text
     assert "+on the branch" in branch and "on the trunk" not in branch
     assert "+first" in first and "on the branch" not in first

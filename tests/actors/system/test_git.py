@@ -9,7 +9,7 @@ import psutil
 import pytest
 import trio
 
-from tests.support.strays import running_in
+from tests.support.harness import running_in
 from tests.support.waiting import eventually, wait_until
 from triode.actors.system.git import GitError, plain_git
 from triode.pipeline.config.schema import Config

@@ -9,7 +9,7 @@ import pytest
 from tests.support.agent_scripts import AgentScripts, done, spawn
 from tests.support.batch import Batch
 from tests.support.embedded import Driver, drive
-from tests.support.hooks import hook, write_hooks
+from tests.support.extensions import hook, write_hooks
 from tests.support.mcp import Stub, server_settings
 from tests.support.model import call
 from tests.support.model.calls import edit, patch, run
@@ -93,11 +93,11 @@ async def test_servers_clients_hooks_agents_and_reviews(harness, model):
     harness.git("add", "app.py")
     harness.configure(Stub(harness).settings(**{"env.SERVICE_TOKEN": B}))
     write_hooks(harness.home, UserPromptSubmit=hook("cat .env"))
-    crew = AgentScripts(model)
+    scripts = AgentScripts(model)
     calls = [call("mcp__stub__env"), call("lookup"), spawn("a"), edit(".env", "DEBUG=tru", "")]
-    crew.script("root", calls, done("a"), "ok")
-    crew.script("a", run("cat app.py"), lambda request: request.outputs[-1])
-    crew.script("reviewer_1", json.dumps({"findings": [], "summary": "Fine."}))
+    scripts.script("root", calls, done("a"), "ok")
+    scripts.script("a", run("cat app.py"), lambda request: request.outputs[-1])
+    scripts.script("reviewer_1", json.dumps({"findings": [], "summary": "Fine."}))
     async with open_client(harness.caller(), "test") as client:
         opened = await client.call(requests.ThreadStart(dynamic_tools=({"name": "lookup"},)))
         thread = Driver(client, opened.thread.id)
@@ -107,9 +107,9 @@ async def test_servers_clients_hooks_agents_and_reviews(harness, model):
         await thread.end()
         await thread.call(extensions.ReviewStart(thread.id, extensions.UncommittedChanges()))
         await thread.end()
-    server, own, _, mismatch = crew.last("root").outputs[:4]
-    assert all(map(placeholders, (server, own, mismatch, crew.last("reviewer_1").text)))
-    assert "STRIPE_KEY=[redacted:" in crew.last("root").text
+    server, own, _, mismatch = scripts.last("root").outputs[:4]
+    assert all(map(placeholders, (server, own, mismatch, scripts.last("reviewer_1").text)))
+    assert "STRIPE_KEY=[redacted:" in scripts.last("root").text
     assert not pieces_shown(everything(harness, told_to(thread)), A, B)
 
 

@@ -11,10 +11,10 @@ from tests.support.terminal_user import ARMED, TriodeTerminal
 
 
 def test_a_sub_agents_approval_waits_for_the_terminal_to_come_back(harness, model):
-    stub, crew = Stub(harness), AgentScripts(model)
+    stub, scripts = Stub(harness), AgentScripts(model)
     harness.configure(f'{stub.settings()}projects."{harness.work}".trust_level = "trusted"')
-    crew.script("root", spawn("a"), done("a"), "All done.")
-    crew.script("a", call("mcp__stub__erase"), "Erased.")
+    scripts.script("root", spawn("a"), done("a"), "All done.")
+    scripts.script("a", call("mcp__stub__erase"), "Erased.")
     with serving(harness, "ws") as server:
         env = harness.env | {"HOME": str(harness.temp), "TOKEN": server.token}
         remote = "--remote", server.url, "--remote-auth-token-env", "TOKEN"

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.support.batch import Batch
-from tests.support.hooks import hook, write_hooks
+from tests.support.extensions import hook, write_hooks
 from tests.support.model import Gate
 from tests.support.model.calls import patch, run
 from tests.support.trees import mode_of

@@ -5,5 +5,5 @@ from tests.support.terminal_user import TerminalUser
 
 @pytest.fixture
 def terminal_user(harness):
-    with TerminalUser(harness) as taken:
-        yield taken
+    with TerminalUser(harness) as user:
+        yield user

@@ -134,7 +134,7 @@ def test_resume_and_fork_from_the_shell(terminal_user, model):
         resumed.see("› Fruit two?", "• About pears.", "110 tokens")
         resumed.quit()
 
-    picker = terminal_user.caller("fork")
+    picker = terminal_user.start("fork")
     picker.see("Fork a thread", "› Fruit two?", "│ • About pears.")
     picker.press(TAB, "apples")
     picker.see("│ • About apples.", "~/shop")
@@ -168,7 +168,7 @@ def test_requests_that_came_without_counts_are_not_shown_as_free(terminal_user, 
 
 
 def test_an_unknown_thread_is_an_error(terminal_user):
-    terminal = terminal_user.caller("resume", "nonesuch")
+    terminal = terminal_user.start("resume", "nonesuch")
     assert terminal.exit_code() == 1
     assert "nonesuch" in terminal.screen
     assert terminal.modes == terminal.modes_at_start

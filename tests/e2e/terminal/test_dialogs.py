@@ -94,7 +94,7 @@ def test_only_a_yes_saves_trust(terminal_user, key, sandbox):
     (terminal_user.project / ".triode/config.toml").write_text(
         "sandbox_workspace_write.network_access = true"
     )
-    terminal = terminal_user.caller()
+    terminal = terminal_user.start()
     terminal.see("Trust this folder?", "~/shop", "network_access = true", ARMED)
     terminal.press(key)
     terminal.see(f"scripted · {sandbox} ·")
@@ -104,7 +104,7 @@ def test_only_a_yes_saves_trust(terminal_user, key, sandbox):
 def test_a_first_run_takes_a_key_and_never_shows_it(terminal_user, model):
     terminal_user.config.write_text(f'[model_providers.openai]\nbase_url = "{model.url}"\n')
     model.script("Hello.")
-    terminal = terminal_user.caller("-s", "read-only", "Hi")
+    terminal = terminal_user.start("-s", "read-only", "Hi")
     for title, key in [("Choose a model", "two words"), ("not a key", "sk-secret\n")]:
         terminal.answer(title)
         terminal.answer("Whose key?")
@@ -123,7 +123,7 @@ def test_a_first_run_saves_a_local_server_only_if_it_answers(terminal_user, mode
             for name in ("ollama", "llamacpp")
         )
         terminal_user.config.write_text("".join(tables))
-        terminal = terminal_user.caller("-s", "read-only")
+        terminal = terminal_user.start("-s", "read-only")
         terminal.answer("Choose a model", "2")
         terminal.answer("Which server?")
         terminal.see("Ollama at ")

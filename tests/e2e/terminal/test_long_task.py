@@ -1,6 +1,6 @@
 """A long task whose user keeps interrupting it."""
 
-from tests.support.hooks import Recorder, write_hooks
+from tests.support.extensions import Recorder, write_hooks
 from tests.support.model import stall
 from tests.support.model.calls import run
 from tests.support.terminal import ESC
@@ -36,7 +36,7 @@ def test_steering_outlasts_a_stop_an_undo_a_compaction_a_fork_and_a_restart(term
     for request in model.requests[-2:]:
         assert [request.text.count(text) for text in ("SUMMARY", "Mind the pears")] == [1, 1]
     assert harness.run("threads", "export", thread).stdout.count("Mind the pears") == 1
-    assert [each["prompt"] for each in recorder.told()] == [
+    assert [each["prompt"] for each in recorder.inputs()] == [
         *("Fix the total", "Mind the pears", "Go on there", "Mind the pears", "Go on here")
     ]
     harness.run("redo", thread)

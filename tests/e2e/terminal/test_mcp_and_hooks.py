@@ -1,6 +1,6 @@
 """MCP and hooks, through a real terminal."""
 
-from tests.support.hooks import hook, write_hooks
+from tests.support.extensions import hook, write_hooks
 from tests.support.mcp import Stub, everything, server_settings
 from tests.support.model import call
 

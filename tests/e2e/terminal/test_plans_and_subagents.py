@@ -37,11 +37,13 @@ def test_a_plan_can_be_implemented_with_a_fresh_context(terminal_user, model):
 
 
 def test_agents_show_as_a_live_tree_and_can_be_read_afterwards(terminal_user, model):
-    crew, gate = AgentScripts(model), Gate()
-    crew.script("root", [spawn("lead", "Lead the fix."), spawn("quick")], done("lead"), "All done.")
-    crew.script("lead", spawn("scout", role="explorer"), done("lead/scout"), "Led it.")
-    crew.script("lead/scout", run("cat cart.py"), [gate, say("Line 2\x1b[2J is wrong.")])
-    crew.script("quick", "Quickly.")
+    scripts, gate = AgentScripts(model), Gate()
+    scripts.script(
+        "root", [spawn("lead", "Lead the fix."), spawn("quick")], done("lead"), "All done."
+    )
+    scripts.script("lead", spawn("scout", role="explorer"), done("lead/scout"), "Led it.")
+    scripts.script("lead/scout", run("cat cart.py"), [gate, say("Line 2\x1b[2J is wrong.")])
+    scripts.script("quick", "Quickly.")
     terminal = terminal_user.open("Delegate")
     terminal.see("├ ○ lead", "│ └ ○ scout  explorer", "$ cat cart.py", "└ ✓ quick")
     gate.open()

@@ -66,7 +66,7 @@ def test_resizing_leaves_each_line_once_also_on_resume(terminal_user, model):
     assert_each_line_once(terminal.text)
     terminal.quit()
 
-    resumed = terminal_user.caller("resume", "--last")
+    resumed = terminal_user.start("resume", "--last")
     for columns in (40, 120):
         resumed.see("triode")
         resumed.resize(columns, 30)
@@ -87,7 +87,7 @@ def test_resizing_a_terminal_that_rewraps_leaves_each_line_once(terminal_user, m
     model.script(numbered_lines(gates))
     server = ["tmux", "-u", "-f", "/dev/null", "-S", "tmux.socket"]
     session = f"cd .. && exec {shlex.join(server)} new-session -c shop {TRIODE} Count"
-    outer = terminal_user.caller(program=["sh", "-c", session])
+    outer = terminal_user.start(program=["sh", "-c", session])
     outer.see(READY)
     terminal_user.callback(tmux, "kill-server")
     for gate, last, columns in zip(gates, ("line 069", "line 139"), (40, 120), strict=True):
@@ -199,7 +199,7 @@ def test_a_models_download_leaves_the_screen_whole(terminal_user):
     pytest.importorskip("xllamacpp", reason="needs the `local` extra")
     with hub_server("test/tiny", tiny_repository()) as hub:
         terminal_user.env["HF_ENDPOINT"] = hub.origin
-        terminal = terminal_user.caller("--local-provider", "embedded", "-m", "test/tiny")
+        terminal = terminal_user.start("--local-provider", "embedded", "-m", "test/tiny")
         terminal.press("typed meanwhile")
         terminal.see("· Downloading test/tiny", "100%|", "Converting", READY)
     assert terminal.text.count("─" * 100) == 2
@@ -209,7 +209,7 @@ def test_a_models_download_leaves_the_screen_whole(terminal_user):
 
 def test_suspending_gives_the_terminal_back_until_it_is_in_front_again(terminal_user):
     terminal_user.env["PS1"] = "shell> "
-    terminal = terminal_user.caller(program=["bash", "--norc", "--noediting", "-i"])
+    terminal = terminal_user.start(program=["bash", "--norc", "--noediting", "-i"])
     terminal.press(TRIODE, ENTER)
     terminal.see(READY)
     terminal.press("my draft", ctrl("z"))

@@ -2,7 +2,7 @@
 
 import shutil
 
-from tests.support.hooks import hook, write_hooks
+from tests.support.extensions import hook, write_hooks
 from tests.support.model import Gate, call, http_error, say, stall, think, unfinished, usage
 from tests.support.model.calls import run
 from tests.support.terminal import ENTER, ESC, TAB, ctrl, pasted

@@ -11,7 +11,7 @@ from tests.support.terminal_user import READY
 
 @pytest.mark.parametrize("flags", [(), ("-m", "scripted")])
 def test_what_is_typed_before_the_first_frame_is_kept(terminal_user, flags):
-    terminal = terminal_user.caller(*flags)
+    terminal = terminal_user.start(*flags)
     terminal.write("typed ")
     terminal.see("› typed")
     terminal.write(f"earlx{BACKSPACE}y")
@@ -21,7 +21,7 @@ def test_what_is_typed_before_the_first_frame_is_kept(terminal_user, flags):
 
 
 def test_an_interrupt_while_it_loads_restores_the_terminal(terminal_user):
-    terminal = terminal_user.caller()
+    terminal = terminal_user.start()
     terminal.see("›")
     terminal.process.send_signal(signal.SIGINT)
     assert terminal.exit_code() == 130
@@ -30,7 +30,7 @@ def test_an_interrupt_while_it_loads_restores_the_terminal(terminal_user):
 
 
 def test_a_mistake_in_a_flag_leaves_no_composer_behind(terminal_user):
-    terminal = terminal_user.caller("-C", "nowhere")
+    terminal = terminal_user.start("-C", "nowhere")
     assert terminal.exit_code() == 2
     assert "nowhere does not exist" in terminal.text and "›" not in terminal.text
     assert terminal.modes == terminal.modes_at_start

@@ -3,8 +3,7 @@
 import msgspec
 import pytest
 
-from tests.support.sampling import request, result, user
-from tests.support.wire import body
+from tests.support.sampling import body, request, result, user
 from triode.pipeline.config.schema import Config, Provider
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import ToolCall

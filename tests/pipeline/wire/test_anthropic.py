@@ -1,8 +1,7 @@
 import pytest
 
 from tests.support.official import check_body
-from tests.support.sampling import request, result, user
-from tests.support.wire import body, parse, target
+from tests.support.sampling import body, parse, request, result, target, user
 from triode.pipeline.history import ToolCall
 from triode.pipeline.sampling import ItemDone, Usage
 

@@ -4,8 +4,7 @@ import json
 
 import pytest
 
-from tests.support.sampling import PIXEL, request, result, user
-from tests.support.wire import body, parse, target
+from tests.support.sampling import PIXEL, body, parse, request, result, target, user
 from triode.pipeline.history import Image, Message, Reasoning, Text, ToolCall
 from triode.pipeline.sampling import Finished, ItemDone, TextDelta, ToolSpec, Usage
 

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 from tests.support.model import SeenRequest
 from tests.support.official import check_body
-from tests.support.sampling import PIXEL, SHELL, request, result, user
-from tests.support.wire import body, target
+from tests.support.sampling import PIXEL, SHELL, body, request, result, target, user
 from triode.pipeline.history import (
     Hosted,
     Image,

@@ -8,14 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.model import call, finish, freeform, say, think, usage
-from tests.support.model.speakers import SPEAKERS, as_sse
+from tests.support.model.formatters import FORMATTERS, as_sse
 from tests.support.official import check_event
-from tests.support.wire import parse, target
+from tests.support.sampling import parse, target
 from triode.pipeline.history import Message, ToolCall, text_of
 from triode.pipeline.sampling import Finished, TextDelta
 from triode.pipeline.wire.parser import EventSplitter
 
-WIRES = pytest.mark.parametrize("wire", list(SPEAKERS))
+WIRES = pytest.mark.parametrize("wire", list(FORMATTERS))
 words = st.text('a é雪🙂\n\r\u2028\x85"\\{}:', max_size=8).map("x{}".format)
 pieces = st.lists(words, min_size=1, max_size=3)
 replies = st.lists(
@@ -28,8 +28,12 @@ replies = st.lists(
 
 
 def events_of(wire, reply):
-    speaker = SPEAKERS[wire]({"apply_patch": {"type": "custom"}} if wire == "responses" else {})
-    return [*speaker.start(), *(e for part in reply for e in speaker.part(part)), *speaker.end()]
+    formatter = FORMATTERS[wire]({"apply_patch": {"type": "custom"}} if wire == "responses" else {})
+    return [
+        *formatter.start(),
+        *(e for part in reply for e in formatter.part(part)),
+        *formatter.end(),
+    ]
 
 
 def in_pieces(data, cuts):

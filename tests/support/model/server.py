@@ -9,9 +9,9 @@ from collections import deque
 import trio
 
 from tests.support.model import parts
-from tests.support.model.outlets import HttpOutlet, WebSocketOutlet
+from tests.support.model.formatters import FORMATTERS
 from tests.support.model.seen import SeenRequest
-from tests.support.model.speakers import SPEAKERS
+from tests.support.model.senders import HttpSender, WebSocketSender
 from tests.support.waiting import PATIENCE
 from tests.support.web import LocalServer, QuietHandler
 
@@ -105,24 +105,24 @@ class ScriptedModel:
         self.rejections.append(message)
         return parts.HttpError(400, message, code)
 
-    def _play(self, reply, speaker, outlet):
+    def _play(self, reply, formatter, sender):
         script = deque(reply)
         while script and _holds_back_headers(script[0]):
-            self._act(script.popleft(), outlet)
+            self._act(script.popleft(), sender)
         if script and isinstance(script[0], parts.HttpError):
-            return outlet.refuse(script[0])
-        outlet.begin({p.name: p.value for p in script if isinstance(p, parts.Header)})
-        outlet.send(speaker.start())
+            return sender.refuse(script[0])
+        sender.begin({p.name: p.value for p in script if isinstance(p, parts.Header)})
+        sender.send(formatter.start())
         for part in script:
-            if not self._act(part, outlet):
-                outlet.send(speaker.part(part))
+            if not self._act(part, sender):
+                sender.send(formatter.part(part))
             if isinstance(part, parts.StreamError):
-                return outlet.end()
+                return sender.end()
         if not any(isinstance(part, parts.Raw) for part in list(script)[-1:]):
-            outlet.send(speaker.end())
-        return outlet.end()
+            sender.send(formatter.end())
+        return sender.end()
 
-    def _act(self, part, outlet):
+    def _act(self, part, sender):
         """Carries out a part that is not content. Returns whether it was one."""
         match part:
             case parts.Delay():
@@ -133,14 +133,14 @@ class ScriptedModel:
                     pass
             case parts.Stall():
                 while not self._closed.wait(_POLL if part.heartbeat else None):
-                    outlet.heartbeat()
+                    sender.heartbeat()
                 raise ConnectionAbortedError
             case parts.Cut():
                 raise ConnectionAbortedError
             case parts.Bytewise():
-                outlet.bytewise = True
+                sender.bytewise = True
             case parts.Raw():
-                outlet.send(part.events)
+                sender.send(part.events)
             case _:
                 return isinstance(part, parts.Header)
         return True
@@ -181,31 +181,34 @@ class _Handler(QuietHandler):
             return self.do_GET()
         request = self._seen(wire, raw)
         reply = self.model._reply_to(request)
-        return self.model._play(reply, SPEAKERS[wire](request.tools), HttpOutlet(self))
+        return self.model._play(reply, FORMATTERS[wire](request.tools), HttpSender(self))
 
     def do_GET(self):
         if "Upgrade" in self.headers and self.model.upgrade_refusal:
-            HttpOutlet(self).refuse(parts.HttpError(self.model.upgrade_refusal))
+            HttpSender(self).refuse(parts.HttpError(self.model.upgrade_refusal))
         elif "Upgrade" in self.headers:
             self.close_connection = True
-            self._converse(WebSocketOutlet(self))
+            self._converse(WebSocketSender(self))
         elif (page := self.model.pages.get(self.path.partition("?")[0])) is not None:
-            HttpOutlet(self).whole(200, json.dumps(page).encode())
+            HttpSender(self).whole(200, json.dumps(page).encode())
         else:
-            HttpOutlet(self).refuse(parts.HttpError(404, "no such page"))
+            HttpSender(self).refuse(parts.HttpError(404, "no such page"))
 
-    def _converse(self, outlet):
+    def _converse(self, sender):
         known = {None: []}
-        for raw in outlet.messages():
+        for raw in sender.messages():
             request = self._seen("responses", raw, websocket=True)
             request.earlier = known.get(request.body.get("previous_response_id"))
             if request.earlier is None:
-                outlet.refuse(parts.HttpError(400, "Unknown id.", "previous_response_not_found"))
+                sender.refuse(parts.HttpError(400, "Unknown id.", "previous_response_not_found"))
                 continue
-            speaker = SPEAKERS["responses"](request.tools)
+            formatter = FORMATTERS["responses"](request.tools)
             if request.body.get("generate") is False:
                 self.model.warm_ups.append(request)
-                self.model._play([], speaker, outlet)
+                self.model._play([], formatter, sender)
             else:
-                self.model._play(self.model._reply_to(request), speaker, outlet)
-            known = {None: [], speaker.id: request.earlier + request.body["input"] + speaker.output}
+                self.model._play(self.model._reply_to(request), formatter, sender)
+            known = {
+                None: [],
+                formatter.id: request.earlier + request.body["input"] + formatter.output,
+            }

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.hooks import hook, write_hooks
+from tests.support.extensions import hook, write_hooks
 from triode.actors.config.hooks import find_hooks, is_approved, scripts_of
 from triode.actors.config.trust import save_trust, trust_question
 from triode.pipeline.errors import TriodeError

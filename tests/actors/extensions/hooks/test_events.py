@@ -1,4 +1,4 @@
-"""What each event is told, and what its answer does."""
+"""What a hook receives for each event, and what its answer does."""
 
 import json
 from random import Random
@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from tests.support.embedded import drive
-from tests.support.hooks import Recorder, answering, hook, specific, write_hooks
+from tests.support.extensions import Recorder, answering, hook, specific, write_hooks
 from tests.support.mcp import Stub
 from tests.support.model import call, stall
 from tests.support.model.calls import escalated, run
@@ -41,14 +41,16 @@ async def test_a_threads_events_come_in_order_with_their_facts(harness, model):
         await model.requests_arrive(4)
         await thread.interrupt()
         await thread.next(HookCompleted, lambda event: event.run.event_name == "interrupt")
-    told = recorder.told()
-    assert [each["hook_event_name"] for each in told] == [
+    inputs = recorder.inputs()
+    assert [each["hook_event_name"] for each in inputs] == [
         *("SessionStart", "UserPromptSubmit", "PreToolUse", "PermissionRequest", "PostToolUse"),
         *("Stop", "PreCompact", "PostCompact", "SessionStart", "UserPromptSubmit"),
         *("Interrupt", "SessionEnd"),
     ]
-    start, prompt, before, asking, after, stop, compacting, _, compacted = told[:9]
-    assert {(each["session_id"], each["cwd"]) for each in told} == {(thread.id, str(harness.work))}
+    start, prompt, before, asking, after, stop, compacting, _, compacted = inputs[:9]
+    assert {(each["session_id"], each["cwd"]) for each in inputs} == {
+        (thread.id, str(harness.work))
+    }
     assert (
         start["transcript_path"] == str(harness.transcripts()[0]) and start["model"] == "scripted"
     )
@@ -79,7 +81,7 @@ async def test_a_sub_agent_has_its_own_events_and_the_same_guards(harness, model
 
     model.always(act)
     thread = await one_turn(harness)
-    session, start, stop = recorder.told()
+    session, start, stop = recorder.inputs()
     assert (start["hook_event_name"], start["agent_type"]) == ("SubagentStart", "worker")
     assert start["session_id"] == session["session_id"] == thread.id != start["agent_id"]
     assert stop["last_assistant_message"] == "Gave up." and not (harness.work / "made").exists()

@@ -3,8 +3,7 @@
 import pytest
 
 from tests.support.embedded import drive
-from tests.support.extensions import plugin
-from tests.support.hooks import hook, specific, write_hooks
+from tests.support.extensions import hook, plugin, specific, write_hooks
 from tests.support.model.calls import escalated, run
 from tests.support.trees import write
 from triode.actors.config.hooks import find_hooks

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tests.support.embedded import drive
-from tests.support.hooks import Recorder, hook, write_hooks
+from tests.support.extensions import Recorder, hook, write_hooks
 from tests.support.model import call
 from tests.support.model.calls import escalated, run
 from tests.support.requirements import need
@@ -180,4 +180,4 @@ def test_a_sandbox_that_was_started_ahead_gets_its_own_event(harness, model, bac
     model.script(*map(run, commands), "Done.")
     harness.exec("Go")
     for event in ("PreToolUse", "PostToolUse"):
-        assert [each["tool_input"]["command"] for each in recorder.told(event)] == commands
+        assert [each["tool_input"]["command"] for each in recorder.inputs(event)] == commands

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.support.hooks import hook, write_hooks
+from tests.support.extensions import hook, write_hooks
 from tests.support.model.calls import run
 from tests.support.trees import write
 from triode.actors.config.load import load_settings

@@ -8,7 +8,7 @@ import psutil
 import pytest
 import trio
 
-from tests.support.granite import granite_gguf
+from tests.support.requirements import granite_gguf
 from tests.support.tiny_model import REVISION, hub_routes, hub_server, tiny_repository
 from tests.support.waiting import eventually
 from triode.actors.providers.local import open_local_engines
@@ -115,11 +115,12 @@ async def test_an_engine_that_died_is_started_again(settings_for, tiny_gguf):
 def test_the_engine_dies_when_triode_is_killed(tiny_gguf, tmp_path):
     program = """
 import pathlib, sys, trio
-from triode.actors.providers.local.embedded import EmbeddedEngines, Launch
+from triode.actors.providers.local.engines import EmbeddedEngines
 async def main():
     async with trio.open_nursery() as nursery:
-        launch = Launch(cwd=pathlib.Path.cwd(), env={"HOME": "."})
-        await EmbeddedEngines(nursery).serve(sys.argv[1], 512, launch)
+        from triode.pipeline.config.settings import Caller
+        caller = Caller(cwd=pathlib.Path.cwd(), env={"HOME": "."})
+        await EmbeddedEngines(nursery).serve(sys.argv[1], 512, caller)
         print(flush=True)
 trio.run(main)
 """

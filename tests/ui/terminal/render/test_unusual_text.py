@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from pygments.lexer import RegexLexer
 from pygments.token import Keyword
 
-from tests.support.odd_text import odd_text
+from tests.support.fuzzing import odd_text
 from triode.pipeline.protocol import items
 from triode.pipeline.protocol.threads import Turn
 from triode.ui.terminal.dialogs.widgets import Menu, paragraphs

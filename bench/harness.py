@@ -1,4 +1,4 @@
-"""One run's equipment: an agent, the scripted model, and ways to drive and weigh the agent."""
+"""What one run needs: an agent, the scripted model, and ways to drive and measure the agent."""
 
 import os
 import select
@@ -39,7 +39,7 @@ class Exec:
     @property
     def start_ms(self) -> float:
         """From the launch to the first request."""
-        return (self.conversation.buffer[0] - self.started) * 1e3
+        return (self.conversation.arrivals[0] - self.started) * 1e3
 
     @property
     def step_ms(self) -> float:
@@ -102,7 +102,7 @@ class Harness:
         samples.append(system.pss_mb(self.processes()))
 
     @contextmanager
-    def caller(
+    def launch(
         self, arguments: list[str], cwd: Path, **streams: Any
     ) -> Iterator[tuple[subprocess.Popen[bytes], float]]:
         """Starts the agent, and says when. Afterwards nothing of it is left."""
@@ -111,7 +111,9 @@ class Harness:
             tempfile.TemporaryDirectory(dir=self.scratch) as fresh_home,
             _spool() as errors,
         ):
-            env = self.agent.settle_in(self.home or Path(fresh_home), self.model.url, self.settings)
+            env = self.agent.set_up_home(
+                self.home or Path(fresh_home), self.model.url, self.settings
+            )
             started = time.monotonic()
             argv = [self.agent.program, *arguments]
             process = subprocess.Popen(argv, cwd=cwd, env=env, **{"stderr": errors} | streams)
@@ -133,7 +135,7 @@ class Harness:
         cpu_before = system.reaped_cpu_seconds()
         with _spool() as events:
             streams = {"stdin": subprocess.DEVNULL, "stdout": events}
-            with self.caller(arguments, cwd, **streams) as (process, started):
+            with self.launch(arguments, cwd, **streams) as (process, started):
                 peak_mb = _wait_and_weigh(process)
                 output = _read(events)
                 check(process.returncode == 0, f"exit status {process.returncode}: {output[-300:]}")
@@ -146,7 +148,7 @@ class Harness:
         """Every thread gets the same replies."""
         self.model.play(replies)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        with self.caller(["app-server"], cwd, **pipes) as (process, _):
+        with self.launch(["app-server"], cwd, **pipes) as (process, _):
             client = Client(process)
             client.initialize()
             yield client

@@ -1,4 +1,4 @@
-"""A seeded storm: interrupts, steering, hang-ups and kills at random points of one thread."""
+"""A seeded stress test: interrupts, steering, hang-ups and kills at random points of one thread."""
 
 import itertools
 import json
@@ -32,28 +32,28 @@ from triode.pipeline.protocol import items, notifications, requests
 from triode.pipeline.protocol.questions import Approval
 
 WINDOW = 8000  # Small, so that a compaction is often under way.
-ROUNDS_A_SESSION = 12
+ROUNDS_PER_SESSION = 12
 TREE = "setsid sleep 300 & sleep 0.02; echo {}"
 
 
-class Storm:
+class StressTest:
     def __init__(self, harness, seed):
         self.harness = harness
-        self.dice = random.Random(seed)
-        self.happened = Counter()
+        self.random = random.Random(seed)
+        self.counts = Counter()
         self.thread_id = None
         self.shown = set()  # Every message that a client was told is complete.
         self.typed = Counter()
         self._kills = itertools.cycle([self._kill_exec, self._kill_server])
-        self._models_dice = random.Random(-seed)
+        self._model_random = random.Random(-seed)
         harness.configure(f"model_context_window = {WINDOW}")
         harness.model.always(self._reply)
 
-    async def blow(self, rounds):
+    async def run(self, rounds):
         descriptors = None
-        while self.happened["round"] < rounds:
+        while self.counts["round"] < rounds:
             await self._session()
-            self.happened.update(["round", "kill"])
+            self.counts.update(["round", "kill"])
             await trio.to_thread.run_sync(next(self._kills))
             self.harness.check_nothing_is_left()
             assert not self.harness.model.rejections
@@ -63,10 +63,10 @@ class Storm:
         await self._check_nothing_was_lost()
 
     def _reply(self, request):
-        dice = self._models_dice
-        mark = dice.getrandbits(48)
+        rng = self._model_random
+        mark = rng.getrandbits(48)
         if request.asks_for_summary:
-            return dice.choice(
+            return rng.choice(
                 [[delay(0.02), say(f"summary {mark}")], say(""), http_error(400, "no")]
             )
         parts = [
@@ -77,42 +77,42 @@ class Storm:
             think(f"thought {mark}"),
             delay(0.01),
         ]
-        ending = [unfinished(say("never finished")), cut()] if dice.random() < 0.04 else []
-        work = dice.sample(parts, dice.randint(1, 4)) if dice.random() < 0.65 else []
+        ending = [unfinished(say("never finished")), cut()] if rng.random() < 0.04 else []
+        work = rng.sample(parts, rng.randint(1, 4)) if rng.random() < 0.65 else []
         return [say("said ", str(mark)), *work, *ending]
 
     async def _session(self):
         tasks = trio.lowlevel.current_statistics().tasks_living
         async with drive(self.harness, resume=self.thread_id) as thread:
             self.thread_id = thread.id
-            for _ in range(ROUNDS_A_SESSION - 2):
-                await self._round(thread, self.dice.choice(["interrupt", "interrupt", "steer"]))
+            for _ in range(ROUNDS_PER_SESSION - 2):
+                await self._round(thread, self.random.choice(["interrupt", "interrupt", "steer"]))
                 thread.check_items_are_paired()
                 assert not self.harness.processes("sleep")
             await self._round(thread, "hang up")
         assert trio.lowlevel.current_statistics().tasks_living == tasks
         self.shown |= {item.text for item in thread.items(items.AgentMessage) if item.text}
-        self.happened["compaction"] += len(thread.items(items.ContextCompaction))
+        self.counts["compaction"] += len(thread.items(items.ContextCompaction))
 
-    async def _round(self, thread, act):
-        self.happened["round"] += 1
+    async def _round(self, thread, action):
+        self.counts["round"] += 1
         await self._type(thread)
-        running, fuse = {thread.turn_id}, self.dice.randrange(16)
+        running, countdown = {thread.turn_id}, self.random.randrange(16)
         while running:
             event = await thread.next(object)
-            if isinstance(event, Question) and (fuse or act == "steer"):
-                self.happened["approval"] += 1
-                event.reply.send(Approval(self.dice.choice(["accept", "decline", "cancel"])))
+            if isinstance(event, Question) and (countdown or action == "steer"):
+                self.counts["approval"] += 1
+                event.reply.send(Approval(self.random.choice(["accept", "decline", "cancel"])))
             if isinstance(event, notifications.TurnCompleted):
                 assert event.turn.status != "failed", event.turn.error
                 running.discard(event.turn.id)
-            if (fuse := fuse - 1) != -1 or not running:
+            if (countdown := countdown - 1) != -1 or not running:
                 continue
-            self.happened[act] += 1
-            await trio.sleep(self.dice.random() * 0.01)
-            if act == "hang up":
+            self.counts[action] += 1
+            await trio.sleep(self.random.random() * 0.01)
+            if action == "hang up":
                 return
-            if act == "steer":
+            if action == "steer":
                 await self._type(thread)
                 running.add(thread.turn_id)
             else:
@@ -132,18 +132,18 @@ class Storm:
             rpc = server.client()
             rpc.call("thread/resume", threadId=self.thread_id, excludeTurns=True)
             first = rpc.start(self.thread_id, self._new_prompt())
-            for _ in range(self.dice.randrange(12)):
+            for _ in range(self.random.randrange(12)):
                 if rpc.seen("turn/completed") or "id" in rpc.read():
                     break  # Nothing more may come: the turn is over, or waits for an approval.
             second = rpc.start(self.thread_id, self._new_prompt())
             server.process.kill()
-        self.happened["kill after steering"] += first == second
+        self.counts["kill after steering"] += first == second
         self.shown |= {item["text"] for item in rpc.items("agentMessage") if item["text"]}
 
     def _kill_exec(self):
         arguments = ("exec", "--json", "resume", self.thread_id, "killed")
         with self.harness.start(*arguments, stderr=subprocess.DEVNULL) as process:
-            lines = [process.stdout.readline() for _ in range(self.dice.randint(1, 8))]
+            lines = [process.stdout.readline() for _ in range(self.random.randint(1, 8))]
             process.kill()
             lines += process.stdout
         seen = (json.loads(line).get("item", {}) for line in lines if line.endswith("\n"))
@@ -181,9 +181,9 @@ def _check_none_beyond(descriptors):
 
 def main(folder, seed, rounds):
     with ScriptedModel() as model:
-        storm = Storm(Harness(Path(folder), model), int(seed))
-        trio.run(storm.blow, int(rounds))
-    print(json.dumps(storm.happened))
+        stress = StressTest(Harness(Path(folder), model), int(seed))
+        trio.run(stress.run, int(rounds))
+    print(json.dumps(stress.counts))
 
 
 if __name__ == "__main__":

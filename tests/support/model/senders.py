@@ -4,7 +4,7 @@ import json
 
 from wsproto import ConnectionType, WSConnection, events
 
-from tests.support.model.speakers import as_json, as_sse
+from tests.support.model.formatters import as_json, as_sse
 
 
 def _error_body(error):
@@ -12,7 +12,7 @@ def _error_body(error):
     return {"type": "error", "error": {"type": code, "code": code, "message": error.message}}
 
 
-class HttpOutlet:
+class HttpSender:
     def __init__(self, handler):
         self.handler = handler
         self.bytewise = False
@@ -47,7 +47,7 @@ class HttpOutlet:
         self.handler.wfile.write(b"0\r\n\r\n")
 
 
-class WebSocketOutlet:
+class WebSocketSender:
     def __init__(self, handler):
         self.handler = handler
         self.bytewise = False

@@ -1,10 +1,11 @@
-"""Odd values, and valid JSON with one of them put in."""
+"""Unusual values and texts for fuzz tests, and valid JSON with one of them put in."""
 
 import json
 import math
 import os
 
 from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
 
 TEXTS = ["", " ", "\0", "a\0b", "\ud800", "x" * 300, "x" * 200_000, "a/" * 1500, "\n", "-1", "é*["]
 TEXTS += [
@@ -37,22 +38,22 @@ class Schema:
     def __init__(self, schema, usual):
         self._root, self._usual = schema, usual
 
-    def spoiled(self, schema=None):
+    def mutations(self, schema=None):
         """Each value that is valid but for one odd part."""
         for option in self._options(self._root if schema is None else schema):
             if "properties" in option:
                 valid = self.valid(option)
                 for name, inner in option["properties"].items():
                     # With no provider named, triode would look for one at its usual address.
-                    values = self.spoiled(inner)
+                    values = self.mutations(inner)
                     if "provider" in name.lower():
                         values = filter(lambda value: str(value or "").strip(), values)
                     yield from (valid | {name: value} for value in values)
             elif option.get("type") == "array":
-                yield from ([item] for item in self.spoiled(option.get("items") or {}))
+                yield from ([item] for item in self.mutations(option.get("items") or {}))
             elif option.get("type") == "object":
                 inner = option.get("additionalProperties") or {}
-                yield from ({"a": value} for value in self.spoiled(inner))
+                yield from ({"a": value} for value in self.mutations(inner))
                 yield from ({text: "a"} for text in TEXTS)
             elif option.get("type") != "null" and "enum" not in option:
                 kinds = {"string": TEXTS, "integer": NUMBERS, "number": NUMBERS, "boolean": []}
@@ -81,13 +82,28 @@ class Schema:
         return [o for inner in schema.get("anyOf", ()) for o in self._options(inner)] or [schema]
 
 
-def spoiled_parts(value):
+def mutations(value):
     """Each copy of this JSON value in which one part is missing or odd."""
     yield from ODD
     if isinstance(value, dict):
         for key, inner in value.items():
             yield {name: other for name, other in value.items() if name != key}
-            yield from (value | {key: odd} for odd in spoiled_parts(inner))
+            yield from (value | {key: odd} for odd in mutations(inner))
     elif isinstance(value, list):
         for place, inner in enumerate(value):
-            yield from ([*value[:place], odd, *value[place + 1 :]] for odd in spoiled_parts(inner))
+            yield from ([*value[:place], odd, *value[place + 1 :]] for odd in mutations(inner))
+
+
+# Text that is hard on a Markdown parser, a layout or a terminal.
+PIECES = [
+    *("\n", "\n", "\n", "\n\n", " ", "  ", "    ", "\t", "\r", "\r\n", "\xa0", "a", "word ", "W"),
+    *("- ", "* ", "+ ", "-", "1. ", "2) ", "123456789. ", "> ", ">", "# ", "## User", "===", "---"),
+    *("*", "**", "_", "~~", "~~~", "`", "``", "```", "```python\n", "\\", "|", "|-|-|\n", "a|b\n"),
+    *("[", "]", "(", ")", "![", "](", "!", "[x]", "[x]: ", ":", '"', "<", "&", "&lt;", "&#10;"),
+    *("<script>", "<img src=x>", "<!--", "<javascript:x>", "](javascript:x)", "](//a.test/i)"),
+    *("javascript&colon;x", "&amp;colon;", "http://a.test/", "&#x202e;", "&#27;", "&#32;"),
+    *("\x1b[2J", "\x1b]0;", "\x07", "\0", "\x9b", "\u202e", "\u2028", "山", "\u0301", "👩\u200d💻"),
+    *("@@ -1 +1 @@\n", "diff --git ", 'diff --git "a\\x" "b/\\x"\n'),
+]
+_runs = st.tuples(st.sampled_from(PIECES), st.sampled_from([1] * 20 + [2, 3, 40]))
+odd_text = st.lists(_runs, max_size=30).map(lambda runs: "".join(piece * n for piece, n in runs))

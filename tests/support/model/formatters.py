@@ -9,7 +9,7 @@ from tests.support.model.parts import Call, Finish, HostedItem, Say, StreamError
 _numbers = itertools.count(1)
 
 
-class Speaker:
+class Formatter:
     """Renders one reply: `start`, then `part` for each part, then `end`."""
 
     def __init__(self, tools=None):
@@ -58,7 +58,7 @@ def _halves(call):
     return [call.arguments[:middle], call.arguments[middle:]][: 2 if call.whole else 1]
 
 
-class Responses(Speaker):
+class Responses(Formatter):
     def __init__(self, tools=None):
         super().__init__(tools)
         self.output = []
@@ -129,7 +129,7 @@ class Responses(Speaker):
         yield self._event(status, response=self._response(status, usage=usage, **fields))
 
 
-class Chat(Speaker):
+class Chat(Formatter):
     def _chunk(self, finish_reason=None, **delta):
         about = {"id": self.id, "object": "chat.completion.chunk", "created": 0, "model": "m"}
         return about | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]}
@@ -165,7 +165,7 @@ class Chat(Speaker):
         yield b"data: [DONE]\n\n"
 
 
-class Anthropic(Speaker):
+class Anthropic(Formatter):
     def _block(self, block, deltas, whole):
         yield {"type": "content_block_start", "index": self.index, "content_block": block}
         for delta in deltas:
@@ -209,7 +209,7 @@ class Anthropic(Speaker):
         yield {"type": "message_stop"}
 
 
-SPEAKERS = {"responses": Responses, "chat": Chat, "anthropic": Anthropic}
+FORMATTERS = {"responses": Responses, "chat": Chat, "anthropic": Anthropic}
 
 
 def as_json(event):

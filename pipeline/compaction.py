@@ -118,7 +118,7 @@ def summary_request(window: Window, config: Config, focus: str | None) -> Messag
 
 
 def halved(older: Sequence[Item]) -> list[Item]:
-    """For a summary request that overflows: a digest in place of the older half."""
+    """For a summary request that overflows: the same items, with the older half abridged."""
     split = choose_split(older, tokens_in(older) // 2)
     return [notes.note("summary", digest(older[:split], 1000)), *older[split:]]
 

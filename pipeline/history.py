@@ -33,6 +33,8 @@ class Native(_Frozen, frozen=True):
 
 
 class Message(_Frozen, frozen=True, tag="message"):
+    """Text and images from the user, the model, or triode itself."""
+
     role: Literal["developer", "user", "assistant"]
     content: tuple[Part, ...]
     phase: Phase | None = None
@@ -42,12 +44,16 @@ class Message(_Frozen, frozen=True, tag="message"):
 
 
 class Reasoning(_Frozen, frozen=True, tag="reasoning"):
+    """The model's thinking: a summary of it, its raw text, or only encrypted state."""
+
     summary: tuple[str, ...] = ()
     text: str = ""
     native: Native | None = None
 
 
 class ToolCall(_Frozen, frozen=True, tag="call"):
+    """The model asks for a tool to be run."""
+
     call_id: str
     name: str
     # A JSON object, or raw text if the call is freeform.
@@ -60,6 +66,8 @@ class ToolCall(_Frozen, frozen=True, tag="call"):
 
 
 class ToolResult(_Frozen, frozen=True, tag="result"):
+    """The answer to the `ToolCall` with the same id."""
+
     call_id: str
     content: tuple[Part, ...]
     failed: bool = False

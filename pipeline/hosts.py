@@ -35,7 +35,7 @@ class Hosts(Struct, frozen=True, kw_only=True):
         return (parsed.is_global and not parsed.is_multicast) or self.lists(address)
 
     def lists(self, address: str) -> bool:
-        """Whether an address is allowed in so many words, not merely by `*`."""
+        """Whether an address is allowed explicitly, not merely by `*`."""
         listed = [plain_host(pattern) for pattern in self.allow if pattern != "*"]
         if "localhost" in listed:
             listed += ["127.0.0.1", "::1"]

@@ -304,7 +304,8 @@ def _data(body: Block) -> str | None:
 def _is_repeated_as_text(structured: object, blocks: list[Block]) -> bool:
     """Whether a text block repeats the structured result, which is then not sent twice."""
     if blocks and isinstance(structured, dict) and list(structured) == ["result"]:
-        return True  # How the Python SDK wraps a plain value.
+        # This is how the Python SDK wraps a plain value.
+        return True
     for block in blocks:
         with suppress(msgspec.DecodeError, RecursionError):
             if msgspec.json.decode(block.get("text", "")) == structured:

@@ -15,13 +15,13 @@ from triode.pipeline.transcript.reader import Transcript
 from triode.pipeline.transcript.records import HistoryRecord, ResultRecord
 
 MAX_NOTES_BYTES = 2**16
-_EXCERPT = 400
+_EXCERPT_CHARS = 400
 _PAGE_BYTES = 12_000
-_RECALLING = re.compile(r"\b(search_threads|read_thread|tool_search)\b")
+_SEARCH_TOOLS = re.compile(r"\b(search_threads|read_thread|tool_search)\b")
 
 
 def with_note(text: str, note: str, replaces: str) -> str:
-    """One note is one line. The rest of the file stays as the user left it."""
+    """The notes with one line added or replaced. The rest stays as the user left it."""
     lines, note = text.splitlines(keepends=True), " ".join(note.split()).removeprefix("- ")
     end = "\r\n" if "\r\n" in text else "\n"
     if replaces := replaces.strip():
@@ -72,7 +72,7 @@ def entries_in(transcript: Transcript) -> Iterator[PastEntry]:
 
 
 def _is_search(call: ToolCall) -> bool:
-    return bool(_RECALLING.search(call.arguments if call.name == "call_tool" else call.name))
+    return bool(_SEARCH_TOOLS.search(call.arguments if call.name == "call_tool" else call.name))
 
 
 def _described(item: Item) -> tuple[str, str]:
@@ -111,8 +111,8 @@ def _excerpt(text: str, words: set[str]) -> str:
     longest_first = sorted(words, key=lambda word: (-len(word), word))
     hits = (re.search(re.escape(word), text, re.IGNORECASE) for word in longest_first)
     middle = next((hit.start() for hit in hits if hit), 0)
-    start = max(0, min(middle - _EXCERPT // 3, len(text) - _EXCERPT))
-    end = start + _EXCERPT
+    start = max(0, min(middle - _EXCERPT_CHARS // 3, len(text) - _EXCERPT_CHARS))
+    end = start + _EXCERPT_CHARS
     return f"{'…' if start else ''}{text[start:end].strip()}{'…' if end < len(text) else ''}"
 
 

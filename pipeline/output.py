@@ -58,6 +58,7 @@ class HeadAndTail:
 
 
 def clip(text: str, limit: int) -> str:
+    """The start and the end of the text, in about `limit` bytes."""
     output = HeadAndTail(max(limit, 2))
     output.add(text.encode())
     return output.text(limit)
@@ -69,7 +70,7 @@ def _to_line_end(head: bytes) -> bytes:
 
 
 def to_word_end(head: bytes, most: int) -> bytes:
-    """Drops a split word of up to `most` bytes: half a secret could not be redacted later."""
+    """Drops a last word of up to `most` bytes, since half a secret could not be redacted."""
     found = re.search(_WORD_END, head[: -most - 1 : -1])
     return head[: len(head) - found.start()] if found else head
 

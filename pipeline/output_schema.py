@@ -19,6 +19,8 @@ _UNUSABLE = (AttributeError, TypeError, ValueError, ArithmeticError, re.error, U
 
 
 class OutputSchema:
+    """A JSON Schema that is known to be valid. The constructor raises `TriodeError` otherwise."""
+
     def __init__(self, schema: dict[str, Any]) -> None:
         self.schema = schema
         try:

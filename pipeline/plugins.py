@@ -59,7 +59,7 @@ class Plugin(Struct, frozen=True, kw_only=True):
 
     @property
     def runs(self) -> list[str]:
-        """All that it would start or connect to."""
+        """A line for each thing that it would start or connect to, for the user to approve."""
         servers = [
             f"MCP server {show(name)}: {show(table)}" for name, table in self.servers.items()
         ]
@@ -105,6 +105,8 @@ class MarketListing(Struct, frozen=True):
 
 
 class Market(Struct, frozen=True):
+    """A marketplace's list of plugins."""
+
     name: str
     plugins: tuple[MarketListing, ...]
 

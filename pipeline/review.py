@@ -60,7 +60,7 @@ def subject(target: ReviewTarget) -> str:
 
 
 def brief(target: ReviewTarget, changes: Changes, limit: int) -> str:
-    """The diff comes with the task, which saves the reviewer its first steps."""
+    """The reviewer's task. It includes the diff, which saves the reviewer its first steps."""
     parts = [f"Review {subject(target)}."]
     if changes.untracked:
         names = clip("\n".join(changes.untracked), limit // 4)

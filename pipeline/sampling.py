@@ -14,6 +14,8 @@ FailureKind = Literal[
 
 
 class ToolSpec(Struct, frozen=True):
+    """A tool as the model is told of it. `parameters` is a JSON Schema."""
+
     name: str
     description: str
     parameters: dict[str, Any]
@@ -25,6 +27,8 @@ class ToolSpec(Struct, frozen=True):
 
 
 class ModelRequest(Struct, frozen=True, kw_only=True):
+    """All that a model is sent in one step, in a form that belongs to no provider."""
+
     instructions: str
     tools: tuple[ToolSpec, ...]
     # The same objects from one request to the next, so a codec can encode each only once.
@@ -98,6 +102,8 @@ class Notice(Struct, frozen=True):
 
 
 class Finished(Struct, frozen=True):
+    """The response ended normally. This or `Failed` is the last event of a request."""
+
     usage: Usage = Usage()
     # "more": the model paused, or the stream broke after whole items. Sample again.
     reason: Literal["done", "more", "length"] = "done"

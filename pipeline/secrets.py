@@ -204,7 +204,7 @@ class KnownSecret(NamedTuple):
 
 
 def _is_generated(value: str) -> bool:
-    """Such a password may hold the signs of a template by chance."""
+    """Whether it looks like a generated password, which may resemble a template by chance."""
     kinds = (str.isdigit, str.isupper, str.islower)
     is_reference = re.search(r"\$\{\w+\}|\$\(\w+ |^\$\w+$", value)
     return all(any(map(kind, value)) for kind in kinds) and not is_reference
@@ -243,7 +243,7 @@ def secrets_in_variables(variables: Mapping[str, str]) -> Iterator[KnownSecret]:
 
 
 def is_env_file(name: str) -> bool:
-    """An example is committed for all to read, so it does not count."""
+    """Whether a file holds variables. An example file is public, so it does not count."""
     name = name.lower()
     named = name.startswith((".env.", ".env-", ".env_")) or name.endswith(".env")
     is_example = any(word in name for word in ("example", "sample", "template", ".dist"))

@@ -21,7 +21,7 @@ _TAG_FLAGS = {
 
 
 def spelled_out(text: str) -> str:
-    """Writes them as Python does, such as `\\x1b` and `\\r`. Newlines and tabs stay."""
+    """The text with those characters escaped, such as `\\x1b`. Newlines and tabs stay."""
     return re.sub(_UNSEEN_ASCII if text.isascii() else _UNSEEN, _spelling, text)
 
 

@@ -1,4 +1,4 @@
-"""The values of settings that flags offer too, apart so that parsing flags loads no schema."""
+"""Values that both settings and flags offer. They are apart so that flags load no schema."""
 
 from typing import Literal
 

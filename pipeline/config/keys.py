@@ -97,7 +97,7 @@ def fields_of(kind: Any) -> dict[str, Any]:
 
 
 def follow(kind: Any, key: Key) -> tuple[Key, Any]:
-    """The longest start of `key` that the schema knows, and its type."""
+    """The longest start of `key` that the schema `kind` knows, and the type at that point."""
     for depth, part in enumerate(key):
         fields = fields_of(kind)
         if part not in fields and "*" not in fields:

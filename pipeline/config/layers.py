@@ -66,7 +66,8 @@ _CUMULATIVE = {*DENIALS, ("sandbox_workspace_write", "writable_roots")}
 # The time and memory that tomllib spends on a dotted key grow with the square of its length.
 _ENDLESS_KEY = r"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){200}"""
 _PREFIX = "TRIODE_"
-# Where triode keeps its files, a likely `env_key`, and what it tells the commands that it runs.
+# These variables are not settings: triode's home, a likely `env_key`, and two that triode sets for
+# the commands that it runs.
 _NOT_SETTINGS = {"HOME", "API_KEY", "THREAD_ID", "SANDBOX"}
 _SWITCHES = {"1": True, "true": True, "yes": True, "on": True}
 _SWITCHES |= {"0": False, "false": False, "no": False, "off": False}
@@ -259,7 +260,8 @@ def _with_paths(key: Key, value: Any, folder: Path, caller: Caller) -> Any:
     is_model_file = key == ("model",) and value.startswith(("./", "../", "~/"))
     if not (is_model_file or key in _PATHS or (key[0], "*", *key[2:]) in _PATHS):
         return value
-    if key == ("sandbox", "deny_read"):  # Nobody means the `.env` beside their config file.
+    # A denial of `.env` is meant for the workspace, not for the folder of the config file.
+    if key == ("sandbox", "deny_read"):
         if folder.name not in (".triode", ".codex") or folder == caller.home:
             # It stays relative, and is resolved against the workspace of each run.
             return value

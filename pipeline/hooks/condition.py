@@ -21,7 +21,7 @@ _GLOB = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 
 
 def matches(rule: str, call: SeenCall, settings: Settings, real: Callable[[Path], Path]) -> Matches:
-    """`real` follows the links in a path."""
+    """Whether the rule covers each command or file of the call. `real` resolves links."""
     if not (parsed := _RULE.fullmatch(rule.strip())):
         return {None}
     tool, pattern = parsed[1].casefold().replace("-", "_"), (parsed[2] or "*").strip()
@@ -35,7 +35,8 @@ def matches(rule: str, call: SeenCall, settings: Settings, real: Callable[[Path]
         return _commands_match(pattern, call)
     if call.names[-1] == "apply_patch" and "command" in call.input:
         return _files_match(pattern, call.input["command"], settings, real)
-    return {None}  # Also for typing, which may be only a part of a command.
+    # This includes input typed into a job, which may be only part of a command.
+    return {None}
 
 
 def _commands_match(pattern: str, call: SeenCall) -> Matches:

@@ -40,8 +40,8 @@ NOTIFY = "notify"
 _EVENTS: dict[str, Event] = {name.lower(): name for name in get_args(Event)}
 _TOOL_EVENTS = ("PreToolUse", "PermissionRequest", "PostToolUse")
 _PLACEHOLDER = r"\$\{(CLAUDE_PROJECT_DIR|(?:CLAUDE_)?PLUGIN_(?:ROOT|DATA)|TRIODE_HOOK_DATA)\}"
-# Fields for people to read, or for another system.
-_REMARK = r"description|comments?|name|id|version|command_?[wW]indows|(_|//|#|\$).*"
+# Fields that only describe a hook, or that are meant for another operating system.
+_DESCRIPTIVE_FIELD = r"description|comments?|name|id|version|command_?[wW]indows|(_|//|#|\$).*"
 # Fields of other agents. A hook runs the same program without them, and at least as often.
 _WITHOUT_EFFECT = ("once", "additionalContextLimit")
 
@@ -268,7 +268,9 @@ def _read_groups(
 
 
 def _unknown(written: Table, known: Iterable[str]) -> list[str]:
-    return [name for name in written if name not in known and not re.fullmatch(_REMARK, name)]
+    return [
+        name for name in written if name not in known and not re.fullmatch(_DESCRIPTIVE_FIELD, name)
+    ]
 
 
 def _refusal(hook: Hook, unknown: list[str]) -> str | None:

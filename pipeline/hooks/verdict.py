@@ -74,6 +74,8 @@ class _Answer(WireStruct):
 def verdict_of(
     hook: Hook, status: int, stdout: str, stderr: str, redact: Callable[[str], str] = str
 ) -> HookVerdict:
+    """What a hook asks for by its exit status and its output."""
+
     def short(text: str | None) -> str:
         return clip(redact((text or "").strip()), MAX_TEXT_BYTES)
 
@@ -91,6 +93,7 @@ def verdict_of(
 
 
 def failed(hook: Hook, why: str) -> HookVerdict:
+    """The verdict of a hook that did not work. If it is a guard, that denies the action."""
     failure = f"The {hook} failed: {why}"
     if hook.blocks_on_failure:
         return HookVerdict(failure=failure, decision="deny", reason=failure)

@@ -69,6 +69,7 @@ def facts_on(
 def target_of(
     endpoint: Endpoint, model: str, facts: ModelFacts, config: Config, thread_id: str
 ) -> Target:
+    """The model with the options of its requests, less those that it does not accept."""
     effort = facts.effort_for(config.model_reasoning_effort)
     reasons = effort not in (None, "none") or facts.thinking == "adaptive"
     summary = config.model_reasoning_summary or ("auto" if reasons else "none")

@@ -42,9 +42,10 @@ def rule_on_command(
     wanted: Grant,
     why: str,
 ) -> Ruling:
+    """`held` is what commands may do now, `wanted` what more this one asks for."""
     if any(held.is_sealed(Path(path)) for path in wanted.paths):
         return _not_allowed(wanted)
-    # A program of the model's choosing need not do what the script says.
+    # If the model chose an unknown shell, that program need not do what the script says.
     plain = shell is None or _SYSTEM_SHELL.fullmatch(shell) is not None
     verdict = rules.judge(script if plain else f"{shlex.quote(shell or '')} -c x\n{script}")
     if objection := _beyond_requirements(settings, wanted) or _objection(settings, verdict):
@@ -61,6 +62,7 @@ def rule_on_command(
 
 
 def rule_on_typing(settings: Settings, rules: Rules, script: str, chars: str) -> Ruling:
+    """For input `chars` that the model types into the running `script`."""
     if not chars.strip("\x03\x04\r\n "):
         return Ruling("run")
     if settings.read_only_reason:  # The job may date from a turn that could write.
@@ -74,7 +76,7 @@ def rule_on_typing(settings: Settings, rules: Rules, script: str, chars: str) ->
 
 
 def _typed(chars: str) -> str:
-    """As a shell reads it. An unfinished or edited line may yet become any command."""
+    """The input as a script. An unfinished or edited line may yet become any command."""
     lines = chars.replace("\r", "\n").strip("\x03\x04")
     whole = re.fullmatch(r"[^\x00-\x09\x0b-\x1f\x7f]*(?<!\\)\n", lines)
     return lines if whole else f"{lines}\n{SOME_WORDS}"

@@ -209,7 +209,7 @@ def _line_scans(source: bytes) -> int:
 
 
 def _repairs(node: "Node", source: bytes) -> Iterator[_Repair]:
-    """Edits that change no command, and set the parser right."""
+    """Edits that change no command, but make the parser read the script correctly."""
     is_command = node.type in ("command", "negated_command")
     if is_command and (prefix := _BEFORE_COMPOUND.match(source, node.start_byte)):
         yield prefix.start(), prefix.end(), b""

@@ -110,7 +110,7 @@ def _shell_script(arguments: Argv, stdin: str) -> Iterator[str]:
 
 
 def _script_file(name: str, stdin: str) -> Iterator[str]:
-    """A file on the disk is not read. But this may be a pipe, or an option."""
+    """A script on the disk is not read, but the name may stand for a pipe or an option."""
     if name == "/dev/stdin":
         yield stdin
     elif name == SOME_TEXT or SOME_WORDS in name or name.startswith(("/dev/", "/proc/")):

@@ -9,6 +9,7 @@ CUT = "\n[cut off here by an interruption]"
 
 
 def note(topic: str, text: str) -> Message:
+    """A message from triode to the model, wrapped in a tag that names its topic."""
     return Message("user", (Text(f"<{topic}>\n{text}\n</{topic}>"),), topic=topic)
 
 

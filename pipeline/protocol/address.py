@@ -24,7 +24,7 @@ class WebAddress(Struct, frozen=True):
 
 
 def server_folder(home: Path) -> Path:
-    """Inside the home, which no sandboxed command can see."""
+    """It is inside triode's home, which no sandboxed command can see."""
     return home / "server"
 
 

@@ -10,7 +10,7 @@ _HEALTH_CHECKS = (b"/readyz", b"/healthz")
 
 
 def plain_answer(head: bytes, token: str | None) -> bytes | None:
-    """The whole HTTP response, or None if the upgrade may go ahead."""
+    """The HTTP response to send in place of a WebSocket upgrade, or None to upgrade."""
     if (request := _request(head)) is None:
         return _response(HTTPStatus.BAD_REQUEST, "This is not an HTTP request.")
     headers = dict(request.headers)

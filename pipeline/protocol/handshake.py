@@ -79,7 +79,11 @@ class ServerStop(Request[Empty]):
 
 
 def caller_info(caller: Caller, stays_to_the_end: bool) -> CallerInfo:
-    """Only this machine's daemon gets the environment: any address may lead to another."""
+    """A caller as it is sent to a server.
+
+    Only this machine's daemon gets the environment, since any other address may lead to another
+    machine.
+    """
     # A relative home would mean another folder to the server.
     env = caller.env | ({"TRIODE_HOME": str(caller.home)} if "TRIODE_HOME" in caller.env else {})
     environment = os.fsencode("".join(f"{name}={value}\0" for name, value in env.items()))
@@ -97,7 +101,11 @@ def caller_info(caller: Caller, stays_to_the_end: bool) -> CallerInfo:
 
 
 def caller_from(info: CallerInfo, server: Caller) -> Caller:
-    """A caller with an environment inherits nothing. One without adds to the server's flags."""
+    """The caller that a client describes.
+
+    One with its own environment inherits nothing from the server. One without adds its flags to the
+    server's.
+    """
     if info.environment is not None:
         entries = (entry.partition("=") for entry in os.fsdecode(info.environment).split("\0"))
         env = {name: value for name, _, value in entries if name}

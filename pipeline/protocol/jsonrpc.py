@@ -81,12 +81,12 @@ def parse(data: bytes) -> Envelope:
 
 
 def parse_unbounded(data: bytes) -> Envelope:
-    """What the server sent. A long thread makes a long answer."""
+    """What the server sent, without limits, since a long thread makes a long answer."""
     return msgspec.json.decode(data, type=Envelope)
 
 
 def typed(value: Any, kind: Any) -> Any:
-    """A field that is null counts as not given."""
+    """Converts decoded JSON to `kind`. A field that is null counts as not given."""
     try:
         given = _without_nulls({} if value is None else value, _type_info(kind))
         check_numbers(converted := msgspec.convert(given, kind))
@@ -104,7 +104,7 @@ def notification(params: Notification) -> bytes:
 
 
 def response(id: Id, result: Callable[[], object]) -> bytes:
-    """Whatever `result` raises is the answer too."""
+    """The reply with what `result` returns, or with the error that it raises."""
     try:
         return encode_json({"id": id, "result": result()})
     except Exception as error:

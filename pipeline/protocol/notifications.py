@@ -156,7 +156,7 @@ class DiffUpdated(TurnEvent):
 
 
 class TurnWaiting(TurnEvent):
-    """Ours: something slow that is no item holds the turn up."""
+    """Ours: the turn waits for something slow that has no item of its own."""
 
     method = "turn/waiting"
     reason: str | None  # None once it is over.

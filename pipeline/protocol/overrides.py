@@ -1,4 +1,4 @@
-"""Between the protocol's names for settings and the config's."""
+"""Translates between the protocol's names for settings and the config's keys."""
 
 from pathlib import Path
 from typing import Any

@@ -61,7 +61,7 @@ class TurnEnded(TranscriptLine, tag="turn_ended"):
     at: Time
     status: TurnStatus
     error: TurnError | None = None
-    # By a monotonic clock. Without it, the times of the beginning and the end have to do.
+    # By a monotonic clock. If it is missing, the difference of the two `at` times is used.
     seconds: Time | None = None
 
 
@@ -168,7 +168,7 @@ class Conversation(TranscriptLine):
     """The part of a thread's state that compaction and rewind replace."""
 
     history: tuple[Item, ...] = ()
-    # What the user typed from this position on has not been finished.
+    # The user's requests from this position on have not been finished.
     live_from: int = 0
     plan: tuple[PlanStep, ...] = ()
     files_read: tuple[str, ...] = ()

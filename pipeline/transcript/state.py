@@ -108,7 +108,7 @@ class ThreadState:
     def tokens_used(self, overhead: int) -> int:
         """The next request's size, given that of the instructions and tools.
 
-        The provider's last count is trusted only upwards, since some truncate in silence.
+        The provider's last count is trusted only upwards, since some silently truncate.
         """
         return self._estimated + max(overhead, self._counted_beyond_estimate)
 

@@ -65,7 +65,8 @@ def token_counts(usage: Usage) -> TokenCounts:
 
 def usage_by_day(transcript: Transcript, since: float) -> Iterator[UsageRow]:
     thread = stored_thread(transcript)
-    since = max(since, transcript.header().at)  # What a fork copied was paid for by its parent.
+    # The records that a fork copied count towards its parent's usage.
+    since = max(since, transcript.header().at)
     days: dict[str, list[records.UsageRecord]] = {}
     for record in transcript.select(records.UsageRecord):
         if record.at >= since:

@@ -79,7 +79,7 @@ LONGEST_WAIT = 600.0
 
 
 class Fault(Struct, frozen=True):
-    """One attempt failed."""
+    """Why one attempt failed, and whether another could succeed."""
 
     kind: FailureKind
     message: str

@@ -1,4 +1,4 @@
-"""JSON to and from a provider. A lone surrogate never stops either."""
+"""JSON to and from a provider. A lone surrogate is replaced, and is never an error."""
 
 import json
 from typing import Any

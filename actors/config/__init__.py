@@ -1,1 +1,1 @@
-"""Reads and edits the files that hold settings, trust and command rules."""
+"""Reads and edits what configures a thread: settings, trust, rules, hooks, plugins and secrets."""

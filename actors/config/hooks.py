@@ -1,4 +1,7 @@
-"""Finds the hooks of the administrator, the user and the project."""
+"""Finds the hooks that apply, and the project's scripts that hooks and MCP servers would run.
+
+The user approves a script by the digest of its content, so an edit withdraws the approval.
+"""
 
 import os
 import shlex
@@ -24,8 +27,73 @@ from triode.pipeline.hooks.hook import Hook, Owner, hooks_in, switched_off, tabl
 from triode.pipeline.json_text import parse_table
 from triode.pipeline.paths_in_commands import named_paths
 
+_SourcedTable = tuple[HookTable, str, Owner]
 
-# MERGED actors/config/scripts: The scripts in a project that guards, MCP servers and unsandboxed hooks run, by content.
+
+def find_hooks(settings: Settings) -> tuple[list[Hook], list[str]]:
+    """The hooks that apply, approved or not, and warnings. Raises if a file is broken."""
+    hooks: list[Hook] = []
+    warnings: list[str] = []
+    for table, source, owner in _tables(settings):
+        if not table or not (settings.config.run_hooks or owner == "system"):
+            continue
+        if settings.requirements.allow_managed_hooks_only and owner != "system":
+            warnings.append(f"{source}: skipped its hooks; the administrator allows no others.")
+            continue
+        usable, unusable = hooks_in(table, source, owner)
+        hooks += usable
+        warnings += unusable
+    for folder in settings.project_folders if settings.trust == "trusted" else ():
+        warnings += filter(None, [_link_problem(folder / "hooks.json", settings)])
+    for folder in settings.project_folders if settings.trust != "trusted" else ():
+        found = list(_readable_hooks(folder, settings))
+        allowed = settings.config.run_hooks and not settings.requirements.allow_managed_hooks_only
+        # A batch's copy is not trusted, but the guards that were approved in its original hold.
+        guards = [hook for hook in found if hook.is_guard and settings.trust == "unknown"]
+        kept = [hook for hook in guards if allowed and is_approved(hook, settings)]
+        hooks += kept
+        skipped = [hook.source for hook in found if hook not in kept]
+        for file in dict.fromkeys(skipped if found else map(str, spellings(folder, "hooks.json"))):
+            which = "its other hooks" if any(h.source == file for h in kept) else "its hooks"
+            warnings.append(f"{file}: skipped {which} until you run `triode trust` here.")
+    off = _switched_off(hooks, settings.caller)
+    warnings += (f"{h.source}: skipped the {h}, which [hooks.state] switches off." for h in off)
+    return [hook for hook in hooks if hook not in off], warnings
+
+
+def hooks_in_file(file: Path) -> tuple[list[Hook], list[str]]:
+    """Reads the file as the user's own hooks, and raises if it would stop a run."""
+    return hooks_in(*_json_table(file, "user"))
+
+
+def grants_of(hook: Hook, settings: Settings) -> tuple[FileGrant, ...]:
+    """What the user must approve before this hook runs.
+
+    Its scripts count only if it makes decisions or runs unsandboxed. Otherwise the sandbox limits
+    them, whoever edits them.
+    """
+    pinned = hook.decides or not hook.handler.sandbox
+    scripts = scripts_of(hook.line, settings.caller.cwd, settings) if pinned else ()
+    if hook.handler.sandbox:
+        scripts = tuple(
+            FileGrant(s.file, (s.lines[0].replace(RUNS_OUTSIDE, DECIDES),)) for s in scripts
+        )
+    return (hook.definition, *scripts) if hook.definition else scripts
+
+
+def is_approved(hook: Hook, settings: Settings) -> bool:
+    if hook.owner != "project":
+        return True
+    entry = trust_entry(settings)
+    return all(grant.is_approved(entry) for grant in grants_of(hook, settings))
+
+
+def project_hook_grants(settings: Settings) -> Iterator[FileGrant]:
+    for folder in settings.project_folders:
+        for hook in _readable_hooks(folder, settings):
+            yield from grants_of(hook, settings)
+
+
 def scripts_of(line: str, cwd: Path, settings: Settings) -> tuple[FileGrant, ...]:
     """A grant for each script of the project that this command line names, as it is now."""
     root = settings.trust_folder or settings.caller.cwd
@@ -60,78 +128,6 @@ def changed_file(before: Iterable[FileGrant], now: Iterable[FileGrant]) -> Path 
     return min((grant.file for grant in {*now} - {*before}), default=None)
 
 
-def _digest(path: Path) -> str:
-    from hashlib import file_digest
-
-    with suppress(OSError), path.open("rb") as file:
-        return f"sha256:{file_digest(file, 'sha256').hexdigest()}"
-    return "unreadable"
-
-
-# MERGED actors/config/hooks: Finds the hooks of the administrator, the user and the project.
-_Found = tuple[HookTable, str, Owner]
-
-
-def find_hooks(settings: Settings) -> tuple[list[Hook], list[str]]:
-    """Those that apply, approved or not, and warnings. Raises if a file is broken."""
-    hooks: list[Hook] = []
-    warnings: list[str] = []
-    for table, source, owner in _tables(settings):
-        if not table or not (settings.config.run_hooks or owner == "system"):
-            continue
-        if settings.requirements.allow_managed_hooks_only and owner != "system":
-            warnings.append(f"{source}: skipped its hooks; the administrator allows no others.")
-            continue
-        usable, unusable = hooks_in(table, source, owner)
-        hooks += usable
-        warnings += unusable
-    for folder in settings.project_folders if settings.trust == "trusted" else ():
-        warnings += filter(None, [_stray_link(folder / "hooks.json", settings)])
-    for folder in settings.project_folders if settings.trust != "trusted" else ():
-        found = list(_readable_hooks(folder, settings))
-        allowed = settings.config.run_hooks and not settings.requirements.allow_managed_hooks_only
-        # A batch's copy is not trusted, but the guards that were approved in its original hold.
-        guards = [hook for hook in found if hook.is_guard and settings.trust == "unknown"]
-        kept = [hook for hook in guards if allowed and is_approved(hook, settings)]
-        hooks += kept
-        skipped = [hook.source for hook in found if hook not in kept]
-        for file in dict.fromkeys(skipped if found else map(str, spellings(folder, "hooks.json"))):
-            which = "its other hooks" if any(h.source == file for h in kept) else "its hooks"
-            warnings.append(f"{file}: skipped {which} until you run `triode trust` here.")
-    off = _switched_off(hooks, settings.caller)
-    warnings += (f"{h.source}: skipped the {h}, which [hooks.state] switches off." for h in off)
-    return [hook for hook in hooks if hook not in off], warnings
-
-
-def hooks_in_file(file: Path) -> tuple[list[Hook], list[str]]:
-    """Raises if, as the user's own, it would stop a run."""
-    return hooks_in(*_json_table(file, "user"))
-
-
-def grants_of(hook: Hook, settings: Settings) -> tuple[FileGrant, ...]:
-    """What needs a yes. The sandbox makes up for any other script, whoever edits it."""
-    pinned = hook.decides or not hook.handler.sandbox
-    scripts = scripts_of(hook.line, settings.caller.cwd, settings) if pinned else ()
-    if hook.handler.sandbox:
-        scripts = tuple(
-            FileGrant(s.file, (s.lines[0].replace(RUNS_OUTSIDE, DECIDES),)) for s in scripts
-        )
-    return (hook.definition, *scripts) if hook.definition else scripts
-
-
-def is_approved(hook: Hook, settings: Settings) -> bool:
-    if hook.owner != "project":
-        return True
-    entry = trust_entry(settings)
-    return all(grant.is_approved(entry) for grant in grants_of(hook, settings))
-
-
-def project_hook_grants(settings: Settings) -> Iterator[FileGrant]:
-    for folder in settings.project_folders:
-        for hook in _readable_hooks(folder, settings):
-            yield from grants_of(hook, settings)
-
-
 def _readable_hooks(folder: Path, settings: Settings) -> Iterator[Hook]:
     with suppress(TriodeError):  # A broken file grants nothing, and is reported once in use.
         for found in _project_tables(folder, settings):
@@ -139,7 +135,7 @@ def _readable_hooks(folder: Path, settings: Settings) -> Iterator[Hook]:
 
 
 def _switched_off(hooks: list[Hook], caller: Caller) -> list[Hook]:
-    """Only the user's own config has a say, and none over the administrator's hooks."""
+    """Only the user's own config can switch hooks off, and never the administrator's."""
     if caller.ignore_user_config or not hooks:
         return []
     off = set()
@@ -157,7 +153,7 @@ def _switched_off(hooks: list[Hook], caller: Caller) -> list[Hook]:
     ]
 
 
-def _tables(settings: Settings) -> Iterator[_Found]:
+def _tables(settings: Settings) -> Iterator[_SourcedTable]:
     system = settings.system_folder
     if system:
         yield _json_table(system / "hooks.json", "system")
@@ -171,15 +167,15 @@ def _tables(settings: Settings) -> Iterator[_Found]:
         yield from _project_tables(folder, settings)
 
 
-def _project_tables(folder: Path, settings: Settings) -> Iterator[_Found]:
-    if not _stray_link(folder / "hooks.json", settings):
+def _project_tables(folder: Path, settings: Settings) -> Iterator[_SourcedTable]:
+    if not _link_problem(folder / "hooks.json", settings):
         yield _json_table(folder / "hooks.json", "project")
-    is_own = not _stray_link(folder / "config.toml", settings)
+    is_own = not _link_problem(folder / "config.toml", settings)
     if is_own and (layer := whole_project_layer(folder, settings.caller)):
         yield combine([layer])[0].hooks, f"{layer.source} [hooks]", "project"
 
 
-def _stray_link(file: Path, settings: Settings) -> str | None:
+def _link_problem(file: Path, settings: Settings) -> str | None:
     """Why this file of a project's settings folder is not read, if it is not."""
     saved = as_saved(file)
     try:
@@ -189,9 +185,17 @@ def _stray_link(file: Path, settings: Settings) -> str | None:
     return None
 
 
-def _json_table(path: Path, owner: Owner) -> _Found:
+def _json_table(path: Path, owner: Owner) -> _SourcedTable:
     file = as_saved(path)
     text = (read_text(file) or "").rstrip()
     complaint = f"{file} is not a valid file of hooks"
     table = table_in(parse_table(text, complaint), str(file)) if text else {}
     return table, str(file), owner
+
+
+def _digest(path: Path) -> str:
+    from hashlib import file_digest
+
+    with suppress(OSError), path.open("rb") as file:
+        return f"sha256:{file_digest(file, 'sha256').hexdigest()}"
+    return "unreadable"

@@ -1,5 +1,28 @@
-"""Finds every layer of settings and combines them."""
+"""Finds every layer of settings and combines them.
 
+Three values take part. A `Caller` is what whoever started the work brings: a folder, an
+environment and flags. A `Config` has one field for each setting in the manual. `Settings` is what
+`load_settings` returns: the caller, the `Config` that follows from it, the project and its trust,
+and where each value came from. Nothing is cached, so an edited file counts from the next load.
+
+A `Layer` holds the values from one source. A later layer wins, key by key:
+
+1. the MCP servers and hooks of trusted plugins
+2. the defaults, which depend on whether the folder is trusted
+3. /etc/triode/config.toml, the user's config.toml, and the chosen profile
+4. the project's files: the restrictions in any of them, then what the user trusts and approved
+5. environment variables, what a resumed thread remembers, and flags
+6. the bounds in the administrator's requirements.toml
+
+A permission profile goes just below the layer that chose it.
+
+Some layers depend on the settings themselves, so the layers are combined more than once. Layers 3
+and 5 alone decide where the project is and whether it is trusted, so a project cannot trust itself.
+The result without the project's files is the baseline against which a project's value counts as
+a restriction, which needs no approval.
+"""
+
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,13 +33,12 @@ from triode.actors.config.project import (
     check_in_project,
     locate,
     project_layer,
-    project_top,
     read_table,
     restricting_folders,
     trust_entry,
 )
 from triode.actors.config.spelling import as_saved, files_ending
-from triode.actors.plugins import plugin_roots
+from triode.actors.system.project_root import project_top
 from triode.pipeline.config.keys import ConfigError, Table, leaves, show
 from triode.pipeline.config.layers import (
     GIVEN,
@@ -48,13 +70,13 @@ def load_settings(
     files = _file_layers(caller, system, given)
     settings = replace(locate(caller, combine(files + given)[0]), system_folder=system)
     own = [_defaults(settings), *files]
-    unaided = combine(_with_permissions(own + given, caller))[0]
-    theirs = list(_project_layers(settings, unaided))
-    if any(layer.values for layer in theirs):
-        settings = replace(settings, without_project=unaided)
-    layers = [*own, *theirs, *given]
+    baseline = combine(_with_permissions(own + given, caller))[0]
+    project = list(_project_layers(settings, baseline))
+    if any(layer.values for layer in project):
+        settings = replace(settings, without_project=baseline)
+    layers = [*own, *project, *given]
     layers = _plugin_layers(layers, caller) + layers
-    return _finish(settings, _with_permissions(follow_provider(layers), caller), system)
+    return _with_requirements(settings, _with_permissions(follow_provider(layers), caller), system)
 
 
 def find_project(caller: Caller) -> Settings:
@@ -65,6 +87,18 @@ def find_project(caller: Caller) -> Settings:
 
 def profile_files(home: Path) -> dict[str, Path]:
     return {file.name[: -len(_PROFILE)]: file for file in files_ending(home, _PROFILE)}
+
+
+def plugins_folder(caller: Caller) -> Path:
+    return caller.home / "plugins"
+
+
+def plugin_roots(caller: Caller) -> list[Path]:
+    """The folder of each installed plugin."""
+    folder = plugins_folder(caller)
+    if caller.ignore_user_config or not os.path.isdir(folder):
+        return []
+    return sorted(root for root in folder.iterdir() if root.name[0] != "." and root.is_dir())
 
 
 def _given_layers(caller: Caller, remembered: Mapping[str, Any]) -> list[Layer]:
@@ -123,7 +157,7 @@ def _defaults(settings: Settings) -> Layer:
     return Layer("defaults", {})
 
 
-def _project_layers(settings: Settings, unaided: Config) -> Iterator[Layer]:
+def _project_layers(settings: Settings, baseline: Config) -> Iterator[Layer]:
     trusted = settings.project_folders if settings.trust == "trusted" else ()
     approved: list[Layer] = []
     for folder in restricting_folders(settings):
@@ -136,29 +170,29 @@ def _project_layers(settings: Settings, unaided: Config) -> Iterator[Layer]:
             yield Layer(str(folder), {}, (f"Settings skipped: {error}",))
             continue
         if folder not in trusted:
-            yield _restrictions_in(file, settings, unaided)
+            yield _restrictions_in(file, settings, baseline)
         elif layer := project_layer(folder, settings.caller):
-            kept = as_approved(layer, trust_entry(settings), unaided)
+            kept = as_approved(layer, trust_entry(settings), baseline)
             withheld = layer.without(kept.values).values
-            yield restrictions(str(file), withheld, folder, unaided, settings.caller)
-            approved.append(_without_stray_links(kept, folder.parent, settings))
+            yield restrictions(str(file), withheld, folder, baseline, settings.caller)
+            approved.append(_without_outside_links(kept, folder.parent, settings))
     yield from approved
 
 
-def _restrictions_in(file: Path, settings: Settings, unaided: Config) -> Layer:
-    """A stranger's broken file must not stop triode."""
+def _restrictions_in(file: Path, settings: Settings, baseline: Config) -> Layer:
+    """A broken file in an untrusted project gives a warning, and does not stop triode."""
     try:
         written = dict(leaves(read_table(file) or {}))
     except TriodeError as error:
         return Layer(str(file), {}, (f"Settings skipped: {error}",))
-    layer = restrictions(str(file), written, file.parent, unaided, settings.caller)
+    layer = restrictions(str(file), written, file.parent, baseline, settings.caller)
     is_pending = settings.trust == "unknown" and file.parent in settings.project_folders
     if is_pending and written.keys() - layer.values.keys():
         return layer.warning("only its restrictions apply until you run `triode trust` here.")
     return layer
 
 
-def _without_stray_links(layer: Layer, folder: Path, settings: Settings) -> Layer:
+def _without_outside_links(layer: Layer, folder: Path, settings: Settings) -> Layer:
     """The user approved the name of a file in the project, not where a link would take it."""
     top = project_top(folder, settings)
     for key, value in layer.values.items():
@@ -171,11 +205,11 @@ def _without_stray_links(layer: Layer, folder: Path, settings: Settings) -> Laye
 
 
 def _plugin_layers(layers: list[Layer], caller: Caller) -> list[Layer]:
-    if not plugin_roots(caller):
+    if not (roots := plugin_roots(caller)):
         return []
-    from triode.actors.plugins.reading import plugin_layers
+    from triode.actors.config.plugins import plugin_layers
 
-    return list(plugin_layers(caller, combine(layers)[0]))
+    return list(plugin_layers(roots, caller, combine(layers)[0]))
 
 
 def _with_permissions(layers: list[Layer], caller: Caller) -> list[Layer]:
@@ -187,7 +221,8 @@ def _with_permissions(layers: list[Layer], caller: Caller) -> list[Layer]:
     return [*layers[:place], profile, *layers[place:]]
 
 
-def _finish(settings: Settings, layers: list[Layer], system: Path) -> Settings:
+def _with_requirements(settings: Settings, layers: list[Layer], system: Path) -> Settings:
+    """Combines the layers under the administrator's bounds, and collects their warnings."""
     config, origins = combine(layers)
     file = as_saved(system / "requirements.toml")
     if (table := read_table(file)) is not None:

@@ -1,16 +1,21 @@
-"""Finds the project around a folder, its settings, and whether the user trusts it."""
+"""Finds a project's settings folders, and whether the user trusts it."""
 
 import os
 import re
-import stat
-from collections.abc import Sequence
-from contextlib import suppress
 from hashlib import sha256
 from itertools import takewhile
 from pathlib import Path
 
 from triode.actors.config.spelling import as_saved
 from triode.actors.system.files import read_text, resolved
+from triode.actors.system.project_root import (
+    main_checkout,
+    marked_root,
+    original_by_entry,
+    original_of,
+    project_span,
+    project_top,
+)
 from triode.pipeline.config.keys import Table, leaves
 from triode.pipeline.config.layers import Layer, make_layer, parse_toml, resolve
 from triode.pipeline.config.schema import Config, Project
@@ -19,9 +24,6 @@ from triode.pipeline.config.trust import USER_ONLY
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.paths import folders_up_to, is_within
 
-# Not the write bit alone, which every folder of a Windows drive has under WSL.
-_SHARED = stat.S_IWOTH | stat.S_ISVTX
-
 
 def read_table(file: Path) -> Table | None:
     text = read_text(file)
@@ -29,7 +31,7 @@ def read_table(file: Path) -> Table | None:
 
 
 def locate(caller: Caller, config: Config) -> Settings:
-    """Settings that know their project. The nearest entry within it decides trust."""
+    """Settings that describe the project around the caller. The nearest entry decides trust."""
     cwd = resolved(caller.cwd)
     folders = project_span(cwd, config, resolved(caller.user_home))
     entries = _entries_for(folders, caller, config)
@@ -38,7 +40,7 @@ def locate(caller: Caller, config: Config) -> Settings:
     trusted = list(takewhile(lambda each: entries[each].trust_level == "trusted", decided))
     top = trusted[-1] if trusted else decided[0] if decided else folders[-1]
     inside = [_settings_folder(each, caller) for each in folders[folders.index(top) :: -1]]
-    if not inside[0] and (main := _main_checkout(top)):
+    if not inside[0] and (main := main_checkout(top)):
         # Git leaves an ignored `.triode` out of a new worktree.
         is_trusted = _entries(caller, config).get(main, Project()).trust_level == "trusted"
         inside[0] = _settings_folder(main, caller) if is_trusted else None
@@ -50,11 +52,6 @@ def locate(caller: Caller, config: Config) -> Settings:
         trust_folder=top,
         project_folders=tuple(filter(None, inside)),
     )
-
-
-def project_top(cwd: Path, settings: Settings) -> Path:
-    """The one folder that stands for the project which `cwd` is in."""
-    return project_span(resolved(cwd), settings.config, resolved(settings.caller.user_home))[-1]
 
 
 def check_in_project(path: Path, folder: Path, settings: Settings) -> None:
@@ -84,11 +81,6 @@ def restricting_folders(settings: Settings) -> list[Path]:
     return list(dict.fromkeys(filter(None, [*found, *settings.project_folders])))
 
 
-def original_of(root: Path, settings: Settings) -> Path | None:
-    """The project that the one at `root` is a batch's copy of, or a linked worktree of."""
-    return _original(root, settings.config.projects.get(str(root), Project()))
-
-
 def trust_entry(settings: Settings) -> Project:
     """What the user's config says of this project, from its top down to the working folder."""
     caller = settings.caller
@@ -99,7 +91,7 @@ def trust_entry(settings: Settings) -> Project:
 
 
 def project_layer(folder: Path, caller: Caller) -> Layer | None:
-    """Without its hooks, which are approved apart from the rest."""
+    """The project's settings without its hooks, which are approved separately."""
     layer = whole_project_layer(folder, caller)
     return layer and layer.without(layer.under("hooks"))
 
@@ -115,35 +107,20 @@ def whole_project_layer(folder: Path, caller: Caller) -> Layer | None:
     return layer
 
 
-def marked_root(cwd: Path, markers: Sequence[str]) -> Path | None:
-    """The nearest folder with a marker, except one like /tmp, where anyone may leave one."""
-    for folder in (cwd, *cwd.parents):
-        marked = any(_is_marker(folder / marker) for marker in markers)
-        if marked and folder.stat().st_mode & _SHARED != _SHARED:
-            return folder
-    return None
-
-
-def _is_marker(path: Path) -> bool:
-    """Sandboxes and mistakes leave empty `.git` folders behind, and git passes over those."""
-    is_git_folder = path.name == ".git" and os.path.isdir(path)
-    return os.path.lexists(path / "HEAD") if is_git_folder else os.path.exists(path)
-
-
-def project_span(cwd: Path, config: Config, user_home: Path) -> list[Path]:
-    """The folders from `cwd` up to the project's root."""
-    root = marked_root(cwd, config.project_root_markers)
-    # A repository of dotfiles does not make one project of all that is in the home folder.
-    if root is None or user_home.is_relative_to(root):
-        return [cwd]
-    return folders_up_to(cwd, root)
+def notes_file(settings: Settings) -> Path:
+    """Where the memory tools keep this project's notes."""
+    top = project_top(settings.caller.cwd, settings)
+    name = re.sub(r"[^\w-]+", "-", top.name).strip("-")[:40] or "root"
+    return (
+        settings.caller.home / "memories" / f"{name}-{sha256(os.fsencode(top)).hexdigest()[:12]}.md"
+    )
 
 
 def _entries_for(folders: list[Path], caller: Caller, config: Config) -> dict[Path, Project]:
     """A linked worktree has its repository's trust and approvals, and a copy has the approvals."""
     entries, root = _entries(caller, config), folders[-1]
     own = {folder: entries.get(folder, Project()) for folder in folders}
-    if not (original := _original(root, own[root])):
+    if not (original := original_by_entry(root, own[root])):
         return own
 
     def inherited(folder: Path) -> Project:
@@ -160,30 +137,12 @@ def _entries_for(folders: list[Path], caller: Caller, config: Config) -> dict[Pa
 
 
 def _joined(entries: list[Project]) -> Project:
-    """The first decision stands, and every approval."""
+    """Keeps the first trust level that is set, and every approval."""
     approved: dict[str, str] = {}
     for file, digest in (pair for entry in entries for pair in entry.approved.items()):
         approved[file] = f"{approved.get(file, '')} {digest}".lstrip()
     level = next((entry.trust_level for entry in entries if entry.trust_level), None)
     return Project(trust_level=level, approved=approved)
-
-
-def _original(root: Path, entry: Project) -> Path | None:
-    return resolved(entry.copy_of) if entry.copy_of else _main_checkout(root)
-
-
-def _main_checkout(folder: Path) -> Path | None:
-    """If `folder` is a linked worktree. Any download can hold a `.git` file, so the repository
-    must name the worktree in turn."""
-    pointer = folder / ".git"
-    if not os.path.isfile(pointer):
-        return None
-    with suppress(TriodeError, ValueError):
-        record = resolved(folder / (read_text(pointer) or "").removeprefix("gitdir:").strip())
-        back = resolved(record / (read_text(record / "gitdir") or "").strip())
-        if record.parts[-3:-1] == (".git", "worktrees") and back == pointer:
-            return record.parents[2]
-    return None
 
 
 def _entries(caller: Caller, config: Config) -> dict[Path, Project]:
@@ -199,12 +158,3 @@ def _settings_folder(folder: Path, caller: Caller) -> Path | None:
         return None
     homes = (caller.home, caller.env.get("CODEX_HOME") or caller.home)
     return None if resolved(found) in map(resolved, homes) else found
-
-
-def notes_file(settings: Settings) -> Path:
-    """Where the memory tools keep this project's notes."""
-    top = project_top(settings.caller.cwd, settings)
-    name = re.sub(r"[^\w-]+", "-", top.name).strip("-")[:40] or "root"
-    return (
-        settings.caller.home / "memories" / f"{name}-{sha256(os.fsencode(top)).hexdigest()[:12]}.md"
-    )

@@ -88,13 +88,17 @@ def _project_rules(folder: Path, settings: Settings) -> Iterator[Rules]:
     for file in files:
         try:
             check_in_project(file, folder.parent, settings)
-            rules = None if trusted else _unexplained(read_rules(file).restrictions(), settings)
+            rules = (
+                None
+                if trusted
+                else _without_untrusted_text(read_rules(file).restrictions(), settings)
+            )
         except TriodeError as error:
             rules = Rules(warnings=(f"Rules skipped: {error}",))
         yield rules or _as_approved(file, settings)
 
 
-def _unexplained(rules: Rules, settings: Settings) -> Rules:
+def _without_untrusted_text(rules: Rules, settings: Settings) -> Rules:
     """No text of a folder that the user distrusts reaches the model."""
     if settings.trust != "untrusted":
         return rules

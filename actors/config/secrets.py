@@ -27,8 +27,8 @@ from triode.pipeline.secrets import (
 _KEY_BYTES = 32
 _MAX_FILE_BYTES = 2**18
 _MAX_FOLDERS = 20_000
-_FEW_FOLDERS = 32  # So many can be checked after every call, and without a thread.
-_SEARCH_SHARE = 0.01  # Of the time, in a project with more.
+_FEW_FOLDERS = 32  # Up to this many are checked after every call, without a worker thread.
+_SEARCH_SHARE = 0.01  # With more folders, searching takes at most this share of the time.
 _CLOCK_TICK_NS = 20 * 10**6
 _NOT_SEARCHED = {".git", "node_modules", "site-packages", "__pycache__", ".cache", ".venv", "venv"}
 
@@ -38,7 +38,11 @@ _in_use: "WeakSet[Secrets]" = WeakSet()
 
 
 class Secrets:
-    """One for a thread and its sub-agents. A value stays known after its source has changed."""
+    """The secret values that one thread and its sub-agents must redact. The session owns it.
+
+    They come from variables, settings, stored keys and the project's .env files. A value stays
+    known after its source has changed. A cancelled search is simply repeated later.
+    """
 
     def __init__(self, home: Path) -> None:
         self.redactor = Redactor(cache(partial(_hash_key, home)))
@@ -57,7 +61,7 @@ class Secrets:
         self._next_search = 0.0
         if settings != self._settings:
             self._settings, caller = settings, settings.caller
-            self._learn(secrets_in_settings(settings))
+            self._add(secrets_in_settings(settings))
             self.add_variables(caller.env)
             self._files[str(caller.home / "auth.json")] = _read_stored_keys
             self._files[str(caller.home / "mcp" / "oauth.sqlite3")] = _read_mcp_tokens
@@ -69,14 +73,14 @@ class Secrets:
     def add_variables(self, variables: Mapping[str, str]) -> None:
         if variables is not self._variables:
             self._variables = variables
-            self._learn(secrets_in_variables(variables))
+            self._add(secrets_in_variables(variables))
 
     def add_key(self, key: str | None) -> None:
         if key and KnownSecret(key) not in self.redactor.known:
-            self._learn(known_secret(key))
+            self._add(known_secret(key))
 
     def search_early(self, nursery: trio.Nursery) -> None:
-        """While the model writes, so that the first call need not wait."""
+        """Searches while the model is writing, so that the first tool call need not wait."""
         if self._searched != self._roots:
             nursery.start_soon(self.prepare)
 
@@ -93,7 +97,7 @@ class Secrets:
             await self._search()
         self._read_changed_files()
 
-    def _learn(self, secrets: Iterable[KnownSecret]) -> None:
+    def _add(self, secrets: Iterable[KnownSecret]) -> None:
         self.redactor = self.redactor.knowing(secrets)
 
     def _read_changed_files(self) -> None:
@@ -101,7 +105,7 @@ class Secrets:
             with suppress(OSError):
                 stamp = _stamp(path)
                 if (not stamp or stamp != self._file_stamps.get(path)) and os.path.isfile(path):
-                    self._learn(read(path))
+                    self._add(read(path))
                 self._file_stamps[path] = stamp
 
     async def _search(self) -> None:
@@ -121,7 +125,7 @@ class Secrets:
 
 
 def redact_for_log(text: str) -> str:
-    """The log serves every thread of the process."""
+    """Redacts the secrets of every thread, since they all share the log."""
     known = frozenset[KnownSecret]().union(*(secrets.redactor.known for secrets in list(_in_use)))
     return Redactor(_temporary_key, known).redact(text)
 
@@ -129,8 +133,8 @@ def redact_for_log(text: str) -> str:
 def _stamp(path: str) -> _Stamp:
     """None if the change is so recent that another could follow with the same time."""
     status = os.stat(path)
-    settled = abs(time.time_ns() - status.st_ctime_ns) > _CLOCK_TICK_NS
-    return (status.st_ino, status.st_ctime_ns, status.st_size) if settled else None
+    is_old_enough = abs(time.time_ns() - status.st_ctime_ns) > _CLOCK_TICK_NS
+    return (status.st_ino, status.st_ctime_ns, status.st_size) if is_old_enough else None
 
 
 def _find_env_files(before: dict[str, _Stamp]) -> tuple[dict[str, _Stamp], list[str]]:

@@ -36,7 +36,7 @@ def trust_question(settings: Settings) -> TrustQuestion | None:
 def save_trust(
     caller: Caller, folder: Path, trusted: bool, shown: Sequence[FileGrant] | None = None
 ) -> None:
-    """Record the user's own answer. A yes covers `shown`, or else the files as they are now."""
+    """Records the user's answer. Trust approves `shown`, or else the files as they are now."""
     entry = ("projects", str(folder.resolve()))
     values: dict[Key, Any] = {(*entry, "trust_level"): "trusted" if trusted else "untrusted"}
     if not trusted:
@@ -56,7 +56,7 @@ def project_in(caller: Caller, folder: Path) -> Settings:
 
 
 def project_grants(settings: Settings) -> tuple[FileGrant, ...]:
-    """All that the project's files would widen or run. A new kind of file joins in here."""
+    """All that the project's files would widen or run. Add any new kind of file to `_grants`."""
     return tuple(dict.fromkeys(grant for grant in _grants(settings) if grant.lines))
 
 
@@ -83,5 +83,5 @@ def _grant(file: Path, read: Callable[[Path], tuple[str, ...]]) -> FileGrant:
     try:
         return FileGrant(file, read(file))
     except TriodeError as error:
-        # A stranger's broken file must not stop triode before the user has said no.
+        # A broken file must not stop triode before the user can decline to trust the project.
         return FileGrant(file, (f"cannot be read: {error}",))

@@ -1,4 +1,4 @@
-"""What it takes for a hook to run outside the sandbox, and the user's yes to that."""
+"""Decides whether a hook may run outside the sandbox, and records the user's approval of that."""
 
 import os
 import re
@@ -12,8 +12,8 @@ from msgspec import Struct
 from triode.actors.config.edit import write_values
 from triode.actors.config.hooks import find_hooks, scripts_of
 from triode.actors.config.project import trust_entry
-from triode.actors.system.files import located, private_folder, replace_file, resolved
-from triode.actors.system.spawn import outside_environment
+from triode.actors.system.files import private_folder, replace_file, resolved
+from triode.actors.system.programs import outside_environment, workspace_folders
 from triode.pipeline.config.keys import show
 from triode.pipeline.config.schema import Handler
 from triode.pipeline.config.settings import Caller, Settings
@@ -30,7 +30,7 @@ _NOTICES = "hook-data/notices"
 class HookContent(Struct, frozen=True):
     """What a hook would run if it started now, away from the workspace."""
 
-    # A digest of its command and scripts, so that a yes ends when any of them changes.
+    # A digest of its command and scripts, so that an approval ends when any of them changes.
     id: str
     scripts: tuple[FileGrant, ...]
     # Whether the user has approved those scripts, if there are any.
@@ -63,12 +63,7 @@ def content_of(hook: Hook, settings: Settings) -> HookContent:
 
 def in_workspace(path: Path, settings: Settings) -> bool:
     """Whether a command or a checkout may have put it there, or what it links to."""
-    caller = settings.caller
-    user_home, own = resolved(caller.user_home), resolved(caller.home)
-    folders = {caller.cwd, settings.project_root or caller.cwd, settings.trust_folder or caller.cwd}
-    roots = [root for root in map(resolved, folders) if not is_within(user_home, root)]
-    added = settings.config.sandbox_workspace_write.writable_roots
-    roots += [located(root, caller.cwd, user_home) for root in added]
+    own, roots = resolved(settings.caller.home), workspace_folders(settings)
     return any(
         # triode's own home stays closed to commands, even inside a writable folder.
         is_within(place, root) and not (is_within(place, own) and is_within(own, root))
@@ -82,7 +77,7 @@ def in_workspace(path: Path, settings: Settings) -> bool:
 
 
 def obstacle(hook: Hook, content: HookContent, settings: Settings) -> str | None:
-    """Why no yes can let it run outside."""
+    """Why the hook cannot run outside the sandbox even with approval, if it cannot."""
     if hook.owner != "system" and not settings.requirements.may_leave_sandbox:
         return "The administrator lets nothing of yours leave the sandbox."
     if content.into_workspace:
@@ -120,7 +115,7 @@ def save_unsandboxed(caller: Caller, content: HookContent) -> None:
 
 
 def leave_notice(content: HookContent, text: str, settings: Settings) -> None:
-    """For the next session, as the user may have left this one."""
+    """Saves a message for the next session, since the user may have left this one."""
     folder = private_folder(settings.caller.home / _NOTICES)
     replace_file(folder / content.id, text.encode(errors="replace"))
 

@@ -9,9 +9,10 @@ import trio
 from msgspec.structs import replace
 
 from triode.actors.config.agents_md import documents_in
-from triode.actors.config.project import locate, project_top
+from triode.actors.config.project import locate
 from triode.actors.extensions.base import Extension
 from triode.actors.system.files import resolved
+from triode.actors.system.project_root import project_top
 from triode.actors.tools.tool import Call, Tool, ToolOutput
 from triode.actors.turn.inbox import PendingInput
 from triode.pipeline.config.settings import Settings

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Annotated
 import trio
 from msgspec import Meta, Struct
 
-from triode.actors.config.project import notes_file, project_top
+from triode.actors.config.project import notes_file
 from triode.actors.extensions.base import Extension, PromptContribution
 from triode.actors.storage.store import ThreadStore
 from triode.actors.system.files import read_text, update_text
+from triode.actors.system.project_root import project_top
 from triode.actors.tools.tool import Call, Declined, Tool, ToolOutput, run_shown
 from triode.pipeline import memory
 from triode.pipeline.config.settings import Settings

@@ -11,11 +11,12 @@ import trio
 from msgspec import Struct
 from msgspec.structs import replace
 
-from triode.actors.config.project import check_in_project, project_span
+from triode.actors.config.project import check_in_project
 from triode.actors.config.spelling import as_saved, files_ending
 from triode.actors.extensions.base import Extension, PromptContribution
 from triode.actors.plugins import enabled_plugins
 from triode.actors.system.files import read_text, resolved
+from triode.actors.system.project_root import project_span
 from triode.actors.system.trees import walk
 from triode.actors.tools.tool import Call, Tool, ToolOutput, run_shown
 from triode.pipeline import skills

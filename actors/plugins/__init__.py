@@ -1,30 +1,26 @@
-"""Plugins. Each folder in the home's `plugins` is one; with none, nothing more is imported."""
+"""The plugins that the user has installed. With none, the code that reads them is not imported."""
 
-import os
-from pathlib import Path
 from typing import TYPE_CHECKING
 
+from triode.actors.config.load import plugin_roots, plugins_folder
+from triode.pipeline.config.schema import Config
 from triode.pipeline.config.settings import Caller, Settings
 
 if TYPE_CHECKING:
     from triode.pipeline.plugins import Plugin
 
-
-def plugins_folder(caller: Caller) -> Path:
-    return caller.home / "plugins"
+__all__ = ["enabled_plugins", "installed_plugins", "plugin_roots", "plugins_folder"]
 
 
-def plugin_roots(caller: Caller) -> list[Path]:
-    folder = plugins_folder(caller)
-    if caller.ignore_user_config or not os.path.isdir(folder):
-        return []
-    return sorted(root for root in folder.iterdir() if root.name[0] != "." and root.is_dir())
+def installed_plugins(caller: Caller, config: Config) -> "tuple[list[Plugin], list[str]]":
+    """Also returns a warning for each plugin that is broken and not switched off."""
+    if not (roots := plugin_roots(caller)):
+        return [], []
+    from triode.actors.config.plugins import read_plugins
+
+    return read_plugins(roots, config)
 
 
 def enabled_plugins(settings: Settings) -> "list[Plugin]":
-    if not plugin_roots(settings.caller):
-        return []
-    from triode.actors.plugins.reading import installed_plugins
-
     plugins, _ = installed_plugins(settings.caller, settings.config)
     return [plugin for plugin in plugins if plugin.enabled]

@@ -1,4 +1,22 @@
-"""One try at a request, over a WebSocket or HTTP, under the three deadlines."""
+"""One attempt at a model request.
+
+Transports. A provider that supports it gets a WebSocket, which stays open between requests so that
+only what is new has to be sent. HTTP is used for compaction, while the socket carries another
+response, and when it cannot connect. A socket that is refused or keeps breaking is disabled for the
+rest of the session. Either transport runs in a task that puts raw events into a `ResponseBuffer`,
+while this task parses and emits them. The buffer never makes the transport wait, so a slow client
+cannot be mistaken for a stalled server.
+
+Deadlines. `Deadline` is the nearest of three: for the first byte, for silence between bytes, and
+for progress, which heartbeats do not count as. When it passes, the response ends with a `Fault`.
+
+Retries. A failed response is returned with a `Fault` as its outcome, and whoever made the attempt
+decides whether to back off and make another. A request is sent again here only if the connection
+was at fault: a reused one had been closed by the server, or the server asked for a new one.
+
+Cancellation drops the request. It also closes the WebSocket, since the rest of the response would
+be read as the start of the next one.
+"""
 
 import logging
 import os
@@ -24,44 +42,19 @@ if TYPE_CHECKING:
     from triode.actors.providers.websocket import ResponsesSocket
 
 
-# MERGED actors/providers/trace: With `trace`, a thread's raw requests and responses, one JSON line each and without keys.
 _log = logging.getLogger(__name__)
 
-_VERSION = 1
-
-
-def trace_path(home: Path, thread_id: str) -> Path:
-    return home / "traces" / f"{thread_id}.jsonl"
-
-
-class Trace:
-    """The lines of one request. They share an id, since two requests may overlap."""
-
-    def __init__(self, path: Path, redact: Callable[[str], str]) -> None:
-        self._path = path
-        self._redact = redact
-        self._request = os.urandom(4).hex()
-
-    def write(self, kind: str, **fields: Any) -> None:
-        head = {"version": _VERSION, "time": time.time(), "request": self._request, "kind": kind}
-        line = self._redact(encode_lines([head | fields]).decode())
-        try:
-            private_folder(self._path.parent)
-            with open_private(self._path, "ab") as file:
-                file.write(line.encode())
-        except OSError as error:
-            _log.warning("Cannot write the trace %s: %s", self._path, error)
-
-
-# MERGED actors/providers/attempt: One try at a request, over a WebSocket or HTTP, under the three deadlines.
 Emit = Callable[[list[StreamEvent]], Awaitable[None]]
 
+_TRACE_VERSION = 1
 _LITE = {"x-openai-internal-codex-responses-lite": "true"}
 # How long to wait for the end of an HTTP body after its last event, to keep the connection.
 _LINGER_SECONDS = 0.05
 
 
 class Attempt:
+    """Sends a request and parses its response. It is used once."""
+
     def __init__(self, model: Model, request: ModelRequest, emit: Emit) -> None:
         self._model = model
         self._connection = model.connection
@@ -72,15 +65,15 @@ class Attempt:
     async def run(self) -> Parser:
         """Emits the response's deltas and items. Returns it with its `outcome` set."""
         socket = self._connection.socket
-        # A second request at the same time takes HTTP, but a warm-up is worth waiting for.
-        if socket and not socket.given_up and self._request.purpose != "compact":
+        # While the socket is busy a request uses HTTP, unless that is only the warm-up.
+        if socket and not socket.disabled_because and self._request.purpose != "compact":
             is_free = not socket.lock.locked() or self._model.warming_up
             if is_free and (response := await self.over_socket(socket)):
                 return response
         return await self._over_http()
 
     async def over_socket(self, socket: "ResponsesSocket") -> Parser | None:
-        """None if there is no connection to be had."""
+        """Returns None if the socket cannot connect."""
         response = None
         async with socket.lock:
             for _ in range(2):
@@ -92,24 +85,24 @@ class Attempt:
                     # The rest of this response would be read as the next one.
                     socket.close()
                     raise
-                if not socket.settle(response):
+                if not socket.finish_response(response):
                     break
         return response
 
     async def _exchange_frames(self, socket: "ResponsesSocket") -> Parser:
         turn_state = self._connection.turn_state(self._request.turn_id)
         frame = encode(socket.increments.frame(self._request, self._model.encoder, turn_state))
-        return await self._listen("websocket", frame, partial(socket.stream, frame))
+        return await self._receive("websocket", frame, partial(socket.stream, frame))
 
     async def _over_http(self) -> Parser:
-        if reason := self._connection.socket and self._connection.socket.given_up:
+        if reason := self._connection.socket and self._connection.socket.disabled_because:
             self._connection.socket = None
             await self._emit([Notice(f"Using HTTP in place of WebSocket: {reason}.")])
         encoder = self._model.encoder
         headers = await self._headers() | self._connection.turn_state(self._request.turn_id)
         body = encode(encoder.body(self._request))
         stream = partial(self._connection.http.stream, encoder.codec.path, headers, body)
-        return await self._listen("http", body, stream)
+        return await self._receive("http", body, stream)
 
     async def _headers(self) -> dict[str, str]:
         headers = await self._connection.headers()
@@ -117,7 +110,7 @@ class Attempt:
             headers |= dict.fromkeys(("session-id", "thread-id"), self._model.target.thread_id)
         return headers | _LITE if self._model.facts.lite else headers
 
-    async def _listen(
+    async def _receive(
         self, transport: str, body: bytes, stream: Callable[[ResponseBuffer], Awaitable[None]]
     ) -> Parser:
         encoder, buffer = self._model.encoder, ResponseBuffer()
@@ -125,7 +118,7 @@ class Attempt:
         self._begin_trace(transport, body)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(stream, buffer)
-            nursery.start_soon(self._announce, buffer)
+            nursery.start_soon(self._emit_when_sent, buffer)
             await self._parse(buffer, response)
             lingers = transport == "http" and response.ended_by_server
             nursery.cancel_scope.relative_deadline = _LINGER_SECONDS if lingers else 0
@@ -136,7 +129,8 @@ class Attempt:
             self._trace.write("end", outcome=response.outcome)
         return response
 
-    async def _announce(self, buffer: ResponseBuffer) -> None:
+    async def _emit_when_sent(self, buffer: ResponseBuffer) -> None:
+        """An empty batch tells the consumer that the request is on its way."""
         await buffer.request_sent.wait()
         await self._emit([])
 
@@ -163,3 +157,34 @@ class Attempt:
             self._trace = Trace(path, self._connection.redact)
             url = endpoint.origin + endpoint.resource(model.encoder.codec.path).partition("?")[0]
             self._trace.write("request", url=url, transport=transport, body=Raw(body))
+
+
+def trace_path(home: Path, thread_id: str) -> Path:
+    return home / "traces" / f"{thread_id}.jsonl"
+
+
+class Trace:
+    """With `trace`, records one request and its raw response as JSON lines, without keys.
+
+    The lines share an id, since two requests may overlap.
+    """
+
+    def __init__(self, path: Path, redact: Callable[[str], str]) -> None:
+        self._path = path
+        self._redact = redact
+        self._request = os.urandom(4).hex()
+
+    def write(self, kind: str, **fields: Any) -> None:
+        head = {
+            "version": _TRACE_VERSION,
+            "time": time.time(),
+            "request": self._request,
+            "kind": kind,
+        }
+        line = self._redact(encode_lines([head | fields]).decode())
+        try:
+            private_folder(self._path.parent)
+            with open_private(self._path, "ab") as file:
+                file.write(line.encode())
+        except OSError as error:
+            _log.warning("Cannot write the trace %s: %s", self._path, error)

@@ -18,54 +18,22 @@ from triode.pipeline.wire.faults import Fault
 from triode.pipeline.wire.parser import EventSplitter
 from triode.pipeline.wire.payload import decode_leniently, encode
 
-
-# MERGED actors/providers/tls: Which certificates to trust. Contexts are shared, as loading them is slow.
-def tls_context(endpoint: Endpoint) -> ssl.SSLContext:
-    if not any(url and url.startswith("https") for url in (endpoint.origin, endpoint.proxy)):
-        return _trusting_nobody()
-    return trusting(endpoint.provider.ca_file, endpoint.ca_file, endpoint.ca_folder)
-
-
-@cache
-def _trusting_nobody() -> ssl.SSLContext:
-    return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-
-
-@cache
-def trusting(extra_file: str | None, file: str | None, folder: str | None) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    if not file and not folder:
-        file, folder = _system_roots()
-    if folder:
-        context.load_verify_locations(capath=folder)
-    for path in filter(None, (file, extra_file)):
-        try:
-            context.load_verify_locations(path)
-        except OSError as error:
-            raise TriodeError(f"Cannot load the certificates in {path}: {error}") from None
-    return context
-
-
-def _system_roots() -> tuple[str | None, str | None]:
-    """A hashed folder is read one certificate at a time, so it beats a bundle."""
-    paths = ssl.get_default_verify_paths()
-    if any(Path(paths.openssl_capath).glob("*.0")):
-        return None, paths.openssl_capath
-    if Path(paths.openssl_cafile).is_file():
-        return paths.openssl_cafile, None
-    import certifi
-
-    return certifi.where(), None
-
-
-# MERGED actors/providers/arrivals: Where a transport leaves a response's events for the task that parses them.
-# The server is never held back, so that a slow client cannot look like a stalled server.
+# Reading never waits for the consumer, so these limit what a response can pile up.
 MAX_RESPONSE_BYTES = 256 * 2**20
 MAX_EVENTS = 1_000_000
+CONNECT_SECONDS = 15
+# Long enough to outlast most tool calls, so that the next step needs no new handshake.
+_KEEP_ALIVE_SECONDS = 90
+_MAX_ERROR_BYTES = 2**16
+_JSON = {"content-type": "application/json"}
+_NETWORK_ERRORS = (httpx.TransportError, SOCKSError, OSError)
 
 
 class ResponseBuffer:
-    """Unlike a channel, it hands over all that has arrived in one step."""
+    """Where a transport leaves a response's events for the task that parses them.
+
+    Unlike a channel, it hands over all that has arrived in one step.
+    """
 
     def __init__(self) -> None:
         self.request_sent = trio.Event()
@@ -75,7 +43,7 @@ class ResponseBuffer:
         self._payloads: list[bytes] = []
         self._size = 0
         self._count = 0
-        self._stirred = trio.Event()
+        self._changed = trio.Event()
 
     def put(self, payloads: list[bytes], size: int = 0) -> None:
         """With no payloads, this still shows that the server is alive."""
@@ -84,7 +52,7 @@ class ResponseBuffer:
         self._payloads += payloads
         self._count += len(payloads)
         self._size += size
-        self._stirred.set()
+        self._changed.set()
         if self._size > MAX_RESPONSE_BYTES:
             limit = MAX_RESPONSE_BYTES >> 20
             self.close(Fault("server", f"The response is larger than the limit of {limit} MB."))
@@ -94,32 +62,26 @@ class ResponseBuffer:
     def close(self, fault: Fault | None = None) -> None:
         if not self.closed:
             self.closed, self.fault = True, fault
-            self._stirred.set()
+            self._changed.set()
 
     async def take(self, deadline: float) -> list[bytes] | None:
         """None if nothing at all has come by the deadline."""
-        if not self._stirred.is_set():
+        if not self._changed.is_set():
             with trio.move_on_at(deadline):
-                await self._stirred.wait()
-        if not self._stirred.is_set():
+                await self._changed.wait()
+        if not self._changed.is_set():
             return None
         if not self.closed:
-            self._stirred = trio.Event()
+            self._changed = trio.Event()
         payloads, self._payloads = self._payloads, []
         return payloads
 
 
-# MERGED actors/providers/http: HTTP to a provider, on httpx. It follows no redirects, so a key stays with its host.
-CONNECT_SECONDS = 15
-# Long enough to outlast most tool calls, so that the next step needs no new handshake.
-_KEEP_ALIVE_SECONDS = 90
-_MAX_ERROR_BYTES = 2**16
-_JSON = {"content-type": "application/json"}
-_NETWORK_ERRORS = (httpx.TransportError, SOCKSError, OSError)
-
-
 class HttpClient:
-    """One for each session, as a shared pool does quadratic work on every request."""
+    """An HTTP client for one endpoint.
+
+    Each session has its own, since a shared pool does quadratic work on every request.
+    """
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
@@ -142,11 +104,11 @@ class HttpClient:
     async def stream(
         self, path: str, headers: dict[str, str], body: bytes, buffer: ResponseBuffer
     ) -> None:
-        """Posts the body, puts the response's events in `arrivals`, and closes that."""
+        """Posts the body, puts the response's events in `buffer`, and closes that."""
 
         steps: list[str] = []
 
-        async def follow(step: str, details: object) -> None:
+        async def on_step(step: str, details: object) -> None:
             steps.append(step)
             if step.endswith(".send_request_body.complete"):
                 buffer.request_sent.set()
@@ -157,7 +119,7 @@ class HttpClient:
             response = None
             try:
                 async with self._client.stream(
-                    "POST", url, headers=headers, content=body, extensions={"trace": follow}
+                    "POST", url, headers=headers, content=body, extensions={"trace": on_step}
                 ) as response:
                     buffer.close(await _receive(response, buffer))
             except _NETWORK_ERRORS as error:
@@ -166,7 +128,9 @@ class HttpClient:
                 if response or not reused:
                     buffer.close(self._network_fault(error))
 
-    async def ask(self, path: str, headers: dict[str, str], post: Any = None) -> Any | Fault:
+    async def request_json(
+        self, path: str, headers: dict[str, str], post: Any = None
+    ) -> Any | Fault:
         """The JSON that answers a GET, or a POST of the JSON `post`."""
         method, sent = ("GET", None) if post is None else ("POST", encode(post))
         try:
@@ -179,7 +143,7 @@ class HttpClient:
         if response.status_code == 200:
             with suppress(ValueError, RecursionError):
                 return decode_leniently(body)
-        return _refusal(response, body)
+        return _fault_from(response, body)
 
     def _url(self, path: str) -> httpx.URL:
         try:
@@ -202,6 +166,45 @@ class HttpClient:
         return faults.dropped()
 
 
+def tls_context(endpoint: Endpoint) -> ssl.SSLContext:
+    if not any(url and url.startswith("https") for url in (endpoint.origin, endpoint.proxy)):
+        return _empty_context()
+    return trusting(endpoint.provider.ca_file, endpoint.ca_file, endpoint.ca_folder)
+
+
+@cache
+def trusting(extra_file: str | None, file: str | None, folder: str | None) -> ssl.SSLContext:
+    """A context that trusts these certificates. It is cached, since loading them is slow."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    if not file and not folder:
+        file, folder = _system_roots()
+    if folder:
+        context.load_verify_locations(capath=folder)
+    for path in filter(None, (file, extra_file)):
+        try:
+            context.load_verify_locations(path)
+        except OSError as error:
+            raise TriodeError(f"Cannot load the certificates in {path}: {error}") from None
+    return context
+
+
+@cache
+def _empty_context() -> ssl.SSLContext:
+    return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+
+def _system_roots() -> tuple[str | None, str | None]:
+    """Prefers a hashed folder to a bundle, since it is read one certificate at a time."""
+    paths = ssl.get_default_verify_paths()
+    if any(Path(paths.openssl_capath).glob("*.0")):
+        return None, paths.openssl_capath
+    if Path(paths.openssl_cafile).is_file():
+        return paths.openssl_cafile, None
+    import certifi
+
+    return certifi.where(), None
+
+
 def _proxy(address: str | None, context: ssl.SSLContext) -> httpx.Proxy | None:
     if address is None:
         return None
@@ -216,7 +219,7 @@ async def _receive(response: httpx.Response, buffer: ResponseBuffer) -> Fault | 
     buffer.headers = dict(response.headers)
     content_type = buffer.headers.get("content-type", "")
     if response.status_code != 200 or "json" in content_type or "html" in content_type:
-        return _refusal(response, await _read(response, _MAX_ERROR_BYTES))
+        return _fault_from(response, await _read(response, _MAX_ERROR_BYTES))
     buffer.put([])
     splitter = EventSplitter()
     async for chunk in response.aiter_raw():
@@ -236,7 +239,7 @@ async def _read(response: httpx.Response, limit: int) -> bytes:
     return bytes(body)
 
 
-def _refusal(response: httpx.Response, body: bytes) -> Fault:
+def _fault_from(response: httpx.Response, body: bytes) -> Fault:
     headers = dict(response.headers)
     if 300 <= response.status_code < 400:
         place = headers.get("location", "").partition("?")[0]

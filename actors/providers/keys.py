@@ -1,4 +1,4 @@
-"""The keys that `triode login` stores, in a file that only their owner can read."""
+"""Finds a provider's key, and stores those of `triode login` in a file for their owner alone."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +14,6 @@ from triode.pipeline.headers import is_header_value
 from triode.pipeline.models.built_in import needs_key, origin_of, pick_provider, provider_named
 from triode.pipeline.models.endpoint import Endpoint, endpoint_of
 
-# MERGED actors/providers/keys: The keys that `triode login` stores, in a file that only their owner can read.
 LONGEST_KEY = 16_384
 _VERSION = 1
 
@@ -48,31 +47,6 @@ def forget_keys(home: Path, provider_ids: list[str]) -> None:
     _update(home, lambda keys: {name: k for name, k in keys.items() if name not in provider_ids})
 
 
-def _update(home: Path, change: Callable[[dict[str, StoredKey]], dict[str, StoredKey]]) -> None:
-    def rewrite(text: str) -> str:
-        if text:
-            key_file(home).chmod(0o600)
-        return msgspec.json.encode(_KeyFile(_VERSION, change(_parse(text, home)))).decode() + "\n"
-
-    update_text(key_file(home), rewrite)
-
-
-def _parse(text: str | None, home: Path) -> dict[str, StoredKey]:
-    if not text or text.isspace():
-        return {}
-    try:
-        content = msgspec.json.decode(text, type=_KeyFile)
-    except ValueError:
-        content = None
-    if content is None or content.version != _VERSION:
-        raise TriodeError(
-            f"{key_file(home)} is not a key file that this version of triode can read. "
-            "Move it away and run `triode login` again."
-        )
-    return content.keys
-
-
-# MERGED actors/providers/credentials: Finds a provider's key.
 def find_key(provider_id: str, provider: Provider, caller: Caller) -> tuple[str, str] | None:
     """The key, and where it came from."""
     if key := caller.env.get(provider.env_key or "", "").strip():
@@ -108,3 +82,27 @@ def endpoint_for(provider_id: str, provider: Provider, caller: Caller) -> Endpoi
         )
     key, source = found or (None, "")
     return endpoint_of(provider_id, provider, caller.env, key, source)
+
+
+def _update(home: Path, change: Callable[[dict[str, StoredKey]], dict[str, StoredKey]]) -> None:
+    def rewrite(text: str) -> str:
+        if text:
+            key_file(home).chmod(0o600)
+        return msgspec.json.encode(_KeyFile(_VERSION, change(_parse(text, home)))).decode() + "\n"
+
+    update_text(key_file(home), rewrite)
+
+
+def _parse(text: str | None, home: Path) -> dict[str, StoredKey]:
+    if not text or text.isspace():
+        return {}
+    try:
+        content = msgspec.json.decode(text, type=_KeyFile)
+    except ValueError:
+        content = None
+    if content is None or content.version != _VERSION:
+        raise TriodeError(
+            f"{key_file(home)} is not a key file that this version of triode can read. "
+            "Move it away and run `triode login` again."
+        )
+    return content.keys

@@ -34,7 +34,7 @@ async def list_models(providers: Providers, settings: Settings) -> list[OfferedM
     provider = provider_named(provider_id, config, settings.caller.env)
     endpoint = endpoint_for(provider_id, provider, settings.caller)
     async with aclosing(ProviderConnection(providers, endpoint, settings.caller)) as connection:
-        served = await _ask(connection)
+        served = await _served_models(connection)
     selected = config.model or default_model(provider_id)
     listed = []
     for name in offered_models(provider_id, selected, served):
@@ -43,8 +43,8 @@ async def list_models(providers: Providers, settings: Settings) -> list[OfferedM
     return listed
 
 
-async def _ask(connection: ProviderConnection) -> dict[str, ModelOverrides]:
-    """Many servers have no list, and that is no error. A bad key or a dead server is."""
+async def _served_models(connection: ProviderConnection) -> dict[str, ModelOverrides]:
+    """Many servers have no list of models, which is no error. A bad key or a dead server is one."""
     answer = await connection.ask_for_models()
     if not isinstance(answer, Fault):
         return answer

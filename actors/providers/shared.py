@@ -1,4 +1,4 @@
-"""What all sessions of a process share about providers."""
+"""What all sessions of a process share about providers: pauses, list prices and tokens."""
 
 import hashlib
 import logging
@@ -21,7 +21,7 @@ from triode.actors.providers.local import LocalEngines, open_local_engines
 from triode.actors.system.faults import start_contained
 from triode.actors.system.files import locked, open_private, private_folder, replace_file
 from triode.actors.system.interpreter import python_command
-from triode.actors.system.spawn import outside_environment
+from triode.actors.system.programs import outside_environment
 from triode.pipeline.config.schema import AuthCommand, ModelOverrides
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
@@ -30,12 +30,69 @@ from triode.pipeline.models.facts import Tiers
 from triode.pipeline.wire.adapt import safe_name
 from triode.pipeline.wire.faults import LONGEST_WAIT
 
+_log = logging.getLogger(__name__)
 
-# MERGED actors/providers/pauses: A provider's request to wait, shared between processes.
+_PRICE_CACHE_SECONDS = 24 * 3600
+_LOOKUP_SECONDS = 60
+# The providers whose list prices apply, under their names in the price tables.
+VENDORS = {name: name for name in ("openai", "anthropic", "azure", "openrouter", "deepseek")} | {
+    "gemini": "google"
+}
+# A token depends on the caller's environment as much as on the command.
+_Source = tuple[AuthCommand, frozenset[tuple[str, str]]]
+
+
+class Providers:
+    """The shared state. It is one of the server's services, and outlives every session."""
+
+    def __init__(self, nursery: trio.Nursery, engines: LocalEngines) -> None:
+        self.engines = engines
+        self.tokens = Tokens()
+        # What each server has reported about its models, by base URL.
+        self.listings: dict[str, dict[str, ModelOverrides]] = {}
+        self.nursery = nursery
+        self._cool_downs: dict[tuple[str, str | None], CoolDown | SharedCoolDown] = {}
+        self._prices: dict[tuple[str, str], ListPrice] = {}
+
+    def cool_down(self, endpoint: Endpoint, caller: Caller) -> "CoolDown | SharedCoolDown":
+        fresh = SharedCoolDown(caller.home, endpoint) if caller.shares_pauses else CoolDown()
+        return self._cool_downs.setdefault((endpoint.provider.base_url, endpoint.key), fresh)
+
+    def list_price(self, home: Path, model: str, vendor: str) -> "ListPrice":
+        if (model, vendor) not in self._prices:
+            self._prices[model, vendor] = ListPrice(self.nursery, home, model, vendor)
+        return self._prices[model, vendor]
+
+
+@asynccontextmanager
+async def open_providers() -> AsyncIterator[Providers]:
+    try:
+        async with open_local_engines() as engines, trio.open_nursery() as nursery:
+            yield Providers(nursery, engines)
+            nursery.cancel_scope.cancel()
+    finally:
+        await telemetry.flush()
+
+
+class CoolDown:
+    """When one session is told to wait, the others on that account wait too."""
+
+    def __init__(self) -> None:
+        self._until = -float("inf")
+
+    def extend(self, seconds: float) -> None:
+        self._until = max(self._until, trio.current_time() + seconds)
+
+    @property
+    def remaining(self) -> float:
+        return max(0.0, self._until - trio.current_time())
+
+
 class SharedCoolDown:
-    """The pause ends at a file's modification time, so a request pays one `stat` for it.
+    """A `CoolDown` that also holds for other processes with the same home.
 
-    Machines share only the wall clock, so that is read once for each pause, when it is first seen.
+    The pause ends at a file's modification time, so checking costs one `stat`. Machines share only
+    the wall clock, so that is read once for each pause, when it is first seen.
     """
 
     def __init__(self, home: Path, endpoint: Endpoint) -> None:
@@ -56,70 +113,16 @@ class SharedCoolDown:
         with suppress(OSError):
             if (mtime := self._file.stat().st_mtime) != self._seen:
                 self._seen, seconds = mtime, mtime - time.time()
-                if seconds <= LONGEST_WAIT:  # Beyond that, the clock was set.
+                if seconds <= LONGEST_WAIT:  # A longer one means that the clock was changed.
                     self._ends = max(self._ends, time.monotonic() + seconds)
         return max(self._ends - time.monotonic(), 0)
 
 
-# MERGED actors/providers/tokens: Tokens from a provider's `auth.command`, shared by all sessions.
-# A token depends on the caller's environment as much as on the command.
-_Source = tuple[AuthCommand, frozenset[tuple[str, str]]]
-
-
-class Tokens:
-    def __init__(self) -> None:
-        self._fresh: dict[_Source, tuple[str, float]] = {}
-        self._running: dict[_Source, trio.Lock] = defaultdict(trio.Lock)
-
-    async def get(self, auth: AuthCommand, caller: Caller, refused: str | None = None) -> str:
-        """Runs the command if the last token is too old, or is the one that was refused."""
-        source = auth, frozenset(caller.env.items())
-        async with self._running[source]:
-            token, expires = self._fresh.get(source, ("", -math.inf))
-            if token == refused or trio.current_time() >= expires:
-                token = await _run(auth, caller)
-                lifetime = auth.refresh_interval_ms / 1000 or math.inf
-                self._fresh[source] = token, trio.current_time() + lifetime
-            return token
-
-
-async def _run(auth: AuthCommand, caller: Caller) -> str:
-    name = f"The provider's auth.command ({auth.command})"
-    try:
-        with trio.fail_after(auth.timeout_ms / 1000):
-            done = await trio.run_process(
-                [auth.command, *auth.args],
-                capture_stdout=True,
-                capture_stderr=True,
-                # Never the workspace, whose files the model can write.
-                cwd=auth.cwd or caller.user_home,
-                env=outside_environment(find_project(caller)),
-            )
-    except OSError as error:
-        raise TriodeError(f"{name} could not start: {error}.") from None
-    except trio.TooSlowError:
-        raise TriodeError(f"{name} took more than {auth.timeout_ms} ms.") from None
-    except subprocess.CalledProcessError as error:
-        said = error.stderr.decode(errors="replace").strip()[-500:]
-        raise TriodeError(f"{name} exited with status {error.returncode}. {said}".strip()) from None
-    if token := done.stdout.decode(errors="replace").strip():
-        return token
-    raise TriodeError(f"{name} printed no token.")
-
-
-# MERGED actors/providers/prices: List prices, looked up offline and kept for a day under the home.
-_log = logging.getLogger(__name__)
-
-_KEEP_SECONDS = 24 * 3600
-_LOOKUP_SECONDS = 60
-# The providers whose list prices apply, under their names in the price tables.
-VENDORS = {name: name for name in ("openai", "anthropic", "azure", "openrouter", "deepseek")} | {
-    "gemini": "google"
-}
-
-
 class ListPrice:
-    """Empty until `ready` is set, and afterwards too for a model that the tables lack."""
+    """A model's list price, looked up offline and cached in the home for a day.
+
+    `tiers` may be empty until `ready` is set, and stays so for a model that the tables lack.
+    """
 
     def __init__(self, nursery: trio.Nursery, home: Path, model: str, vendor: str) -> None:
         self.tiers: Tiers = ()
@@ -127,7 +130,7 @@ class ListPrice:
         self._path = home / "cache" / "prices-v1" / f"{safe_name(f'{vendor}-{model}', 100)}.json"
         with suppress(OSError, ValueError):
             self.tiers = msgspec.json.decode(self._path.read_bytes(), type=Tiers)
-            if time.time() - self._path.stat().st_mtime < _KEEP_SECONDS:
+            if time.time() - self._path.stat().st_mtime < _PRICE_CACHE_SECONDS:
                 self.ready.set()
         if not self.ready.is_set():
             start_contained(nursery, "Looking up a price", partial(self._look_up, model, vendor))
@@ -148,46 +151,46 @@ class ListPrice:
             self.ready.set()
 
 
-# MERGED actors/providers/pool: What all sessions of a process share about providers.
-class CoolDown:
-    """When one session is told to wait, the others on that account wait too."""
+class Tokens:
+    """Caches the tokens that providers' `auth.command`s print."""
 
     def __init__(self) -> None:
-        self._until = -float("inf")
+        self._cached: dict[_Source, tuple[str, float]] = {}
+        self._locks: dict[_Source, trio.Lock] = defaultdict(trio.Lock)
 
-    def extend(self, seconds: float) -> None:
-        self._until = max(self._until, trio.current_time() + seconds)
-
-    @property
-    def remaining(self) -> float:
-        return max(0.0, self._until - trio.current_time())
-
-
-class Providers:
-    def __init__(self, nursery: trio.Nursery, engines: LocalEngines) -> None:
-        self.engines = engines
-        self.tokens = Tokens()
-        # What each server has told of its models, by base URL.
-        self.listings: dict[str, dict[str, ModelOverrides]] = {}
-        self.nursery = nursery
-        self._cool_downs: dict[tuple[str, str | None], CoolDown | SharedCoolDown] = {}
-        self._prices: dict[tuple[str, str], ListPrice] = {}
-
-    def cool_down(self, endpoint: Endpoint, caller: Caller) -> CoolDown | SharedCoolDown:
-        fresh = SharedCoolDown(caller.home, endpoint) if caller.shares_pauses else CoolDown()
-        return self._cool_downs.setdefault((endpoint.provider.base_url, endpoint.key), fresh)
-
-    def list_price(self, home: Path, model: str, vendor: str) -> ListPrice:
-        if (model, vendor) not in self._prices:
-            self._prices[model, vendor] = ListPrice(self.nursery, home, model, vendor)
-        return self._prices[model, vendor]
+    async def get(self, auth: AuthCommand, caller: Caller, refused: str | None = None) -> str:
+        """Runs the command if the last token is too old, or is the one that was refused."""
+        source = auth, frozenset(caller.env.items())
+        async with self._locks[source]:
+            token, expires = self._cached.get(source, ("", -math.inf))
+            if token == refused or trio.current_time() >= expires:
+                token = await _run_auth_command(auth, caller)
+                lifetime = auth.refresh_interval_ms / 1000 or math.inf
+                self._cached[source] = token, trio.current_time() + lifetime
+            return token
 
 
-@asynccontextmanager
-async def open_providers() -> AsyncIterator[Providers]:
+async def _run_auth_command(auth: AuthCommand, caller: Caller) -> str:
+    name = f"The provider's auth.command ({auth.command})"
     try:
-        async with open_local_engines() as engines, trio.open_nursery() as nursery:
-            yield Providers(nursery, engines)
-            nursery.cancel_scope.cancel()
-    finally:
-        await telemetry.flush()
+        with trio.fail_after(auth.timeout_ms / 1000):
+            done = await trio.run_process(
+                [auth.command, *auth.args],
+                capture_stdout=True,
+                capture_stderr=True,
+                # Never the workspace, whose files the model can write.
+                cwd=auth.cwd or caller.user_home,
+                env=outside_environment(find_project(caller)),
+            )
+    except OSError as error:
+        raise TriodeError(f"{name} could not start: {error}.") from None
+    except trio.TooSlowError:
+        raise TriodeError(f"{name} took more than {auth.timeout_ms} ms.") from None
+    except subprocess.CalledProcessError as error:
+        errors = error.stderr.decode(errors="replace").strip()[-500:]
+        raise TriodeError(
+            f"{name} exited with status {error.returncode}. {errors}".strip()
+        ) from None
+    if token := done.stdout.decode(errors="replace").strip():
+        return token
+    raise TriodeError(f"{name} printed no token.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 from urllib.parse import unquote, urlsplit
 
 import trio
@@ -10,18 +10,27 @@ import trio
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.sampling import Failed, Finished
+from triode.pipeline.wire.payload import Target
 from triode.version import __version__
 
 if TYPE_CHECKING:
     from opentelemetry import trace
     from opentelemetry.sdk.trace import TracerProvider
 
-    from triode.actors.providers.model import Model
-
 _FLUSH_SECONDS = 2
 _PROVIDER_NAMES = {"azure": "azure.ai.openai", "gemini": "gcp.gemini"}
 # One for each collector, since a daemon's callers may name different ones.
 _exporters: dict[tuple[str, str, str], "TracerProvider"] = {}
+
+
+class TracedModel(Protocol):
+    """What a span says about a `Model`."""
+
+    provider_id: str
+    origin: str
+    name: str
+    target: Target
+    settings: Settings
 
 
 class Span:
@@ -55,18 +64,20 @@ class Span:
 _OFF = nullcontext(Span())
 
 
-def turn_span(model: "Model") -> AbstractContextManager[Span]:
+def turn_span(model: TracedModel) -> AbstractContextManager[Span]:
     if not model.settings.config.telemetry:
         return _OFF
-    attributes = _about(model) | {"gen_ai.agent.name": "triode"}
+    attributes = _model_attributes(model) | {"gen_ai.agent.name": "triode"}
     return _span(model.settings, "invoke_agent", "triode", attributes)
 
 
-def request_span(model: "Model") -> AbstractContextManager[Span]:
+def request_span(model: TracedModel) -> AbstractContextManager[Span]:
     if not model.settings.config.telemetry:
         return _OFF
-    host = urlsplit(model.connection.endpoint.origin).hostname
-    return _span(model.settings, "chat", model.name, _about(model) | {"server.address": host})
+    host = urlsplit(model.origin).hostname
+    return _span(
+        model.settings, "chat", model.name, _model_attributes(model) | {"server.address": host}
+    )
 
 
 def tool_span(settings: Settings, name: str, call_id: str) -> AbstractContextManager[Span]:
@@ -89,7 +100,7 @@ async def flush() -> None:
                 await trio.to_thread.run_sync(exporter.force_flush, abandon_on_cancel=True)
 
 
-def _about(model: "Model") -> dict[str, Any]:
+def _model_attributes(model: TracedModel) -> dict[str, Any]:
     return {
         "gen_ai.provider.name": _PROVIDER_NAMES.get(model.provider_id, model.provider_id),
         "gen_ai.request.model": model.name,

@@ -16,32 +16,35 @@ _log = logging.getLogger(__name__)
 
 _BETA = {"openai-beta": "responses_websockets=2026-02-06"}
 _START_OVER = ("websocket_connection_limit_reached", "previous_response_not_found")
-_MOST_BREAKS = 3
+_MAX_BREAKS = 3
 
 
 class ResponsesSocket:
-    """Carries one response at a time: hold `lock` from `connect` to `settle`."""
+    """A WebSocket to one provider, which its `ProviderConnection` owns.
+
+    It carries one response at a time, so hold `lock` from `connect` to `finish_response`.
+    """
 
     def __init__(self, nursery: trio.Nursery, endpoint: Endpoint) -> None:
         self.lock = trio.Lock()
         self.increments = Increments()
         # Why the rest of the session uses HTTP.
-        self.given_up: str | None = None
+        self.disabled_because: str | None = None
         self._nursery = nursery
         self._endpoint = endpoint
         self._connection: WebSocketConnection | None = None
         self._scope = trio.CancelScope()
         self._reused = False
-        self._heard = False
+        self._has_received = False
         self._breaks = 0
 
     async def connect(self, headers: dict[str, str]) -> bool:
         self._reused = self._connection is not None and not self._connection.closed
-        if not self._reused and not self.given_up:
+        if not self._reused and not self.disabled_because:
             self.close()
             self.increments = Increments()
             self._scope = trio.CancelScope()
-            self._connection = await self._nursery.start(self._hold, headers, self._scope)
+            self._connection = await self._nursery.start(self._keep_open, headers, self._scope)
         return self._connection is not None
 
     def close(self) -> None:
@@ -51,20 +54,20 @@ class ResponsesSocket:
     async def stream(self, frame: bytes, buffer: ResponseBuffer) -> None:
         """Runs until it is cancelled, or the connection ends."""
         assert self._connection
-        connection, self._heard = self._connection, False
+        connection, self._has_received = self._connection, False
         try:
             await connection.send_message(frame.decode())
             buffer.request_sent.set()
             while True:
                 message = await connection.get_message()
-                self._heard = True
+                self._has_received = True
                 buffer.put(
                     [message.encode() if isinstance(message, str) else message], len(message)
                 )
         except ConnectionClosed:
             buffer.close(dropped())
 
-    def settle(self, response: Parser) -> bool:
+    def finish_response(self, response: Parser) -> bool:
         """Notes how a response ended. True if it only needs sending again, on a new connection."""
         fault = response.outcome
         if not isinstance(fault, Fault):
@@ -76,12 +79,12 @@ class ResponsesSocket:
             self.close()
         if fault.kind == "connection":
             self._breaks += 1
-            if self._breaks >= _MOST_BREAKS:
-                self.given_up = "the connection keeps breaking"
-        went_stale = self._reused and not self._heard and fault == dropped()
+            if self._breaks >= _MAX_BREAKS:
+                self.disabled_because = "the connection keeps breaking"
+        went_stale = self._reused and not self._has_received and fault == dropped()
         return went_stale or (fault.code in _START_OVER and not response.items)
 
-    async def _hold(
+    async def _keep_open(
         self,
         headers: dict[str, str],
         scope: trio.CancelScope,
@@ -92,20 +95,20 @@ class ResponsesSocket:
         try:
             with scope:
                 async with await self._open_stream() as stream, trio.open_nursery() as reader:
-                    connection = await self._shake_hands(reader, stream, headers)
+                    connection = await self._handshake(reader, stream, headers)
                     scope.deadline = float("inf")
                     task_status.started(connection)
         except* HandshakeError as refusal:
             status = getattr(refusal.exceptions[0], "status_code", None)
             # These say nothing against WebSockets, and HTTP will report them in full.
             if status not in (401, 429):
-                self.given_up = f"the server answered the handshake with status {status}"
+                self.disabled_because = f"the server answered the handshake with status {status}"
         except* Exception as errors:
             # HTTP is tried next, and reports a network that is down in its own words.
             _log.info("The WebSocket to %s failed: %r", self._endpoint.origin, errors.exceptions[0])
         if connection is None:
             if scope.cancelled_caught:
-                self.given_up = "the handshake timed out"
+                self.disabled_because = "the handshake timed out"
             task_status.started(None)
 
     async def _open_stream(self) -> trio.SocketStream | trio.SSLStream[trio.SocketStream]:
@@ -117,7 +120,7 @@ class ResponsesSocket:
             url.hostname or "", url.port or 443, https_compatible=True, ssl_context=context
         )
 
-    async def _shake_hands(
+    async def _handshake(
         self,
         reader: trio.Nursery,
         stream: trio.SocketStream | trio.SSLStream[trio.SocketStream],
@@ -132,7 +135,7 @@ class ResponsesSocket:
             self._endpoint.host,
             self._endpoint.resource("responses"),
             extra_headers=[(k.encode(), v.encode()) for k, v in (_BETA | headers).items()],
-            # Room for a burst, so that its events are parsed together.
+            # This holds a burst, so that its events are parsed together.
             message_queue_size=256,
             max_message_size=MAX_EVENT_BYTES,
             receive_buffer_size=None,

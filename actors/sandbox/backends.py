@@ -17,12 +17,8 @@ from triode.actors.sandbox.folder import SessionFolder
 from triode.actors.sandbox.protected_paths import ProtectedPaths
 from triode.actors.sandbox.supervisor import SupervisorHost
 from triode.actors.system.faults import contained
-from triode.actors.system.spawn import (
-    default_shell,
-    find_programs,
-    outside_environment,
-    run_briefly,
-)
+from triode.actors.system.programs import default_shell, find_programs, outside_environment
+from triode.actors.system.spawn import run_briefly
 from triode.pipeline.config.schema import BackendName
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError

@@ -10,9 +10,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from triode.actors.config.project import notes_file, original_of
+from triode.actors.config.project import notes_file
 from triode.actors.sandbox.folder import usual_parent
 from triode.actors.system.files import located, resolved
+from triode.actors.system.project_root import original_of
 from triode.actors.system.trees import walk
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError

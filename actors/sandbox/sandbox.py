@@ -19,7 +19,7 @@ from triode.actors.sandbox.protected_paths import ProtectedPaths
 from triode.actors.sandbox.proxy import AskHost, OnConnection, Proxy, ProxyRoute
 from triode.actors.system.faults import start_contained
 from triode.actors.system.files import located
-from triode.actors.system.spawn import default_shell
+from triode.actors.system.programs import default_shell
 from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.policy.permissions import Permissions

@@ -1,1 +1,1 @@
-"""Stored threads: transcripts, which are the truth, and an index that is rebuilt from them."""
+"""What triode records in its home: transcripts, their index, the prompt history and the log."""

@@ -8,13 +8,13 @@ Messages are read only for a search.
 import os
 import sqlite3
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
+from typing import Protocol
 
 import msgspec
 from msgspec.structs import replace
 
-from triode.actors.storage.store import ThreadStore
 from triode.actors.system.files import locked
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.items import AgentMessage, UserMessage
@@ -57,7 +57,17 @@ LIMIT :limit OFFSET :offset
 """
 
 
-def list_threads(store: ThreadStore, query: ThreadList, offset: int, limit: int) -> list[Thread]:
+class Transcripts(Protocol):
+    """The part of a `ThreadStore` that the index reads."""
+
+    home: Path
+
+    def entries(self) -> Iterator[os.DirEntry[str]]: ...
+
+    def reading(self, path: str) -> AbstractContextManager[Transcript]: ...
+
+
+def list_threads(store: Transcripts, query: ThreadList, offset: int, limit: int) -> list[Thread]:
     lists = {
         "cwds": query.folders,
         "providers": query.model_providers,
@@ -93,7 +103,7 @@ def erase_thread(home: Path, thread_id: str) -> None:
         try:
             with _opened(path) as database:
                 for (transcript,) in database.execute(_PATHS_OF, (thread_id,)).fetchall():
-                    _forget(database, transcript)
+                    _delete_rows(database, transcript)
                 database.commit()
                 # Even with secure_delete, a row that once moved between pages leaves a copy.
                 database.execute("VACUUM")
@@ -102,7 +112,7 @@ def erase_thread(home: Path, thread_id: str) -> None:
                 file.unlink(missing_ok=True)
 
 
-def _query(store: ThreadStore, path: Path | None, values: Mapping[str, object]) -> list[bytes]:
+def _query(store: Transcripts, path: Path | None, values: Mapping[str, object]) -> list[bytes]:
     with _opened(path) as database:
         _catch_up(store, database, searching=values["words"] != "[]")
         return [row for (row,) in database.execute(_QUERY, values)]
@@ -118,7 +128,7 @@ def _opened(path: Path | None) -> Iterator[sqlite3.Connection]:
         yield database
 
 
-def _catch_up(store: ThreadStore, database: sqlite3.Connection, searching: bool) -> None:
+def _catch_up(store: Transcripts, database: sqlite3.Connection, searching: bool) -> None:
     rows = database.execute("SELECT path, size, inode, read_to FROM threads")
     known = {row[0]: row[1:] for row in rows}
     for entry in store.entries():
@@ -129,7 +139,7 @@ def _catch_up(store: ThreadStore, database: sqlite3.Connection, searching: bool)
             if (size, inode) == (stat.st_size, stat.st_ino) and not unread:
                 continue
             if inode != stat.st_ino or size > stat.st_size:
-                _forget(database, entry.path)
+                _delete_rows(database, entry.path)
                 read_to = 0
             # A file that is no transcript is left out; opening it says why.
             with suppress(TriodeError), store.reading(entry.path) as transcript:
@@ -138,10 +148,10 @@ def _catch_up(store: ThreadStore, database: sqlite3.Connection, searching: bool)
                     read_to = _read_messages(database, entry.path, transcript, read_to)
                 database.execute(_SAVE, (entry.path, stat.st_size, stat.st_ino, read_to, *row))
     for path in known:
-        _forget(database, path)
+        _delete_rows(database, path)
 
 
-def _forget(database: sqlite3.Connection, path: str) -> None:
+def _delete_rows(database: sqlite3.Connection, path: str) -> None:
     database.execute("DELETE FROM threads WHERE path = ?", (path,))
     database.execute("DELETE FROM messages WHERE path = ?", (path,))
 
@@ -151,7 +161,7 @@ def _read_messages(
 ) -> int:
     """Returns how far it read. One row holds them all, since no word sought has a line end."""
     end = transcript.data.rfind(b"\n")  # The last line may be half written.
-    items = (shown.item for shown in transcript.select(records.ItemRecord, start=start, end=end))
+    items = (record.item for record in transcript.select(records.ItemRecord, start=start, end=end))
     if texts := [item.text for item in items if isinstance(item, UserMessage | AgentMessage)]:
         database.execute("INSERT INTO messages VALUES (?, ?)", (path, "\n".join(texts).casefold()))
     return end

@@ -19,10 +19,12 @@ _log = logging.getLogger(__name__)
 class PromptEntry(msgspec.Struct, omit_defaults=True):
     version: int
     text: str
-    thread: str = ""  # The one that was open, if any.
+    thread: str = ""  # The id of the thread that was open, if any.
 
 
 class History:
+    """The history file, to which several terminals may append at once."""
+
     def __init__(self, home: Path) -> None:
         self._path = home / "history.jsonl"
 

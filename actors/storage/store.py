@@ -1,4 +1,24 @@
-"""Where transcripts live, and what can be done to one that is not loaded."""
+"""Stores each thread as a transcript: a file with one JSON record on each line.
+
+    threads/ID.jsonl     a thread
+    archived/ID.jsonl    an archived thread
+    blobs/SHA256         an image, stored once however many records and forks contain it
+
+Transcripts are the only source of truth. The index is rebuilt from them, and can be deleted.
+
+One writer. A `TranscriptFile` holds an exclusive `flock` on its file, which the kernel drops when
+the process dies. Appending, archiving and deleting all take that lock, so they are refused while
+another process has the thread loaded. Readers take no lock. They map the file and skip a line
+that is incomplete or damaged.
+
+Appending. `add` queues records, `write` hands them to the kernel, and `sync` makes them survive a
+power cut. A new thread has no file until its first write. What a full disk does not take stays
+queued for the next write. After a crash, a torn last line is ended before anything is appended.
+
+Erasing. The one change that is not an append is to erase an input. Its content is overwritten in
+place and padded to the same length, so every offset into the file stays valid. The next `sync`
+removes the copies in the prompt history, the index and the blobs.
+"""
 
 import fcntl
 import hashlib
@@ -15,53 +35,106 @@ from triode.pipeline.json_text import encode_lines
 from triode.pipeline.transcript.reader import Transcript
 from triode.pipeline.transcript.records import Header, InputRecord, NameRecord, Record
 
-# MERGED actors/storage/blobs: Images, stored once by content however many records and forks hold them.
+_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 # Quotes inside JSON strings are escaped, so these match fields and never a user's text.
 _INLINE = re.compile(rb'"url":"(data:image/[\w.+-]+;base64,[\w+/=]{1024,})"')
 _STORED = re.compile(rb'"url":"blob:([0-9a-f]{64})"')
-# A deleted blob costs its image, not the thread.
+# This stands in for a blob that was deleted, so that the thread still opens.
 _ONE_PIXEL = (
     b"data:image/png;base64,"
     b"iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGP4DwABAQEAsTj2FAAAAABJRU5ErkJggg=="
 )
 
 
-class Blobs:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+class ThreadStore:
+    """The transcripts in one home. It holds no state, so anyone may create one."""
 
-    def extract(self, lines: bytes) -> bytes:
-        return _INLINE.sub(lambda found: b'"url":"blob:%s"' % self._store(found[1]), lines)
+    def __init__(self, home: Path) -> None:
+        self.home = home
+        self.blobs = Blobs(home / "blobs")
 
-    def restore(self, line: bytes) -> bytes:
-        return _STORED.sub(lambda found: b'"url":"%s"' % self._load(found[1]), line)
+    def path(self, thread_id: str, archived: bool = False) -> Path:
+        if not _ID.fullmatch(thread_id):
+            raise TriodeError(f"there is no thread {thread_id}")
+        return self.home / ("archived" if archived else "threads") / f"{thread_id}.jsonl"
 
-    @staticmethod
-    def named_in(data: bytes | mmap.mmap) -> set[bytes]:
-        return set(_STORED.findall(data))
+    def find(self, thread_id: str) -> Path:
+        for archived in (False, True):
+            if (path := self.path(thread_id, archived)).exists():
+                return path
+        raise TriodeError(f"there is no thread {thread_id}")
 
-    def delete(self, digest: bytes) -> None:
-        (self._folder / digest.decode()).unlink(missing_ok=True)
+    def entries(self) -> Iterator[os.DirEntry[str]]:
+        for folder in ("threads", "archived"):
+            with suppress(FileNotFoundError), os.scandir(self.home / folder) as entries:
+                yield from (entry for entry in entries if entry.name.endswith(".jsonl"))
 
-    def _store(self, url: bytes) -> bytes:
-        digest = hashlib.sha256(url).hexdigest()
-        if not (self._folder / digest).exists():
-            replace_file(private_folder(self._folder) / digest, url)
-        return digest.encode()
+    @contextmanager
+    def reading(self, path: Path | str) -> Iterator[Transcript]:
+        with open(path, "rb") as file:
+            if os.fstat(file.fileno()).st_size == 0:
+                yield Transcript(b"", self.blobs.restore, str(path))
+                return
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                yield Transcript(data, self.blobs.restore, str(path))
 
-    def _load(self, digest: bytes) -> bytes:
-        try:
-            return (self._folder / digest.decode()).read_bytes()
-        except FileNotFoundError:
-            return _ONE_PIXEL
+    def creating(self, thread_id: str) -> "TranscriptFile":
+        """The file appears with its first write."""
+        return self._file(self.path(thread_id))
+
+    def writing(self, thread_id: str) -> "TranscriptFile":
+        """Locks an existing transcript."""
+        file = self._file(self.find(thread_id))
+        file.open()
+        return file
+
+    def append(self, thread_id: str, record: Record) -> None:
+        with closing(self.writing(thread_id)) as file:
+            file.add([record])
+            file.write()
+            file.sync()
+
+    def copy(self, source: Transcript, end: int, header: Header) -> None:
+        body = source.data[source.data.find(b"\n") + 1 : source.data.rfind(b"\n", 0, end) + 1]
+        path = self.path(header.id)
+        private_folder(path.parent)
+        # The name stays with the original, so that it still finds one thread.
+        replace_file(path, encode_lines([header]) + body + encode_lines([NameRecord(None)]))
+
+    def move(self, thread_id: str, archived: bool) -> None:
+        target = self.path(thread_id, archived)
+        private_folder(target.parent)
+        with closing(self.writing(thread_id)) as file:
+            file.path.rename(target)
+
+    def delete_unused(self, digests: set[bytes]) -> None:
+        orphans = set(digests)
+        for entry in self.entries() if orphans else ():
+            with suppress(FileNotFoundError), self.reading(entry.path) as transcript:
+                orphans -= Blobs.named_in(transcript.data)
+        for digest in orphans:
+            self.blobs.delete(digest)
+
+    def _file(self, path: Path) -> "TranscriptFile":
+        def erase_copies(text: str, images: set[bytes]) -> None:
+            from triode.actors.storage.index import erase_thread
+            from triode.actors.storage.prompt_history import History
+
+            History(self.home).erase_text(text)
+            self.delete_unused(images)
+            erase_thread(self.home, path.stem)
+
+        return TranscriptFile(path, self.blobs, erase_copies)
 
 
-# MERGED actors/storage/transcript_file: The writing end of one transcript.
 class TranscriptFile:
-    """Holds what it could not write yet, so a full disk delays records and loses none."""
+    """The writing end of one transcript. Whoever loads the thread owns it, and closes it.
+
+    It keeps what it could not write yet, so a full disk delays records and loses none.
+    """
 
     def __init__(
-        self, path: Path, blobs: Blobs, erase_copies: Callable[[str, set[bytes]], None]
+        self, path: Path, blobs: "Blobs", erase_copies: Callable[[str, set[bytes]], None]
     ) -> None:
         """`erase_copies` is given the text and the images of each input that was erased."""
         self.path = path
@@ -126,7 +199,7 @@ class TranscriptFile:
             self._erased.append((self._to_erase.pop().typed.text, images))
 
     def sync(self) -> None:
-        """May run in a thread, beside further writes."""
+        """May run in a worker thread, while further writes go on."""
         if self._fd is not None:
             os.fsync(self._fd)
         while self._unsynced_folders:
@@ -137,7 +210,7 @@ class TranscriptFile:
     def close(self) -> None:
         if self._fd is not None:
             with suppress(OSError):
-                if self._bytes and not os.fstat(self._fd).st_size:  # The disk took none of it.
+                if self._bytes and not os.fstat(self._fd).st_size:  # Not one byte could be written.
                     self.path.unlink()
             os.close(self._fd)
             self._fd = None
@@ -146,10 +219,7 @@ class TranscriptFile:
         return self._blobs.extract(encode_lines(records))
 
     def _overwrite(self, fd: int, written: Record, empty: Record) -> set[bytes]:
-        """In place, in checkpoints too, and padded so that every offset stays true.
-
-        Returns the images that the record named.
-        """
+        """Replaces each copy of a record, in state records too, and returns the images it named."""
         old, new = (self._encoded([each]).rstrip() for each in (written, empty))
         with mmap.mmap(fd, 0) as data:
             start = 0
@@ -157,6 +227,38 @@ class TranscriptFile:
                 data[start : start + len(old)] = new.ljust(len(old))
                 start += len(old)
         return Blobs.named_in(old)
+
+
+class Blobs:
+    """Moves large images out of transcript lines into files named by their digest, and back."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def extract(self, lines: bytes) -> bytes:
+        return _INLINE.sub(lambda found: b'"url":"blob:%s"' % self._store(found[1]), lines)
+
+    def restore(self, line: bytes) -> bytes:
+        return _STORED.sub(lambda found: b'"url":"%s"' % self._load(found[1]), line)
+
+    @staticmethod
+    def named_in(data: bytes | mmap.mmap) -> set[bytes]:
+        return set(_STORED.findall(data))
+
+    def delete(self, digest: bytes) -> None:
+        (self._folder / digest.decode()).unlink(missing_ok=True)
+
+    def _store(self, url: bytes) -> bytes:
+        digest = hashlib.sha256(url).hexdigest()
+        if not (self._folder / digest).exists():
+            replace_file(private_folder(self._folder) / digest, url)
+        return digest.encode()
+
+    def _load(self, digest: bytes) -> bytes:
+        try:
+            return (self._folder / digest.decode()).read_bytes()
+        except FileNotFoundError:
+            return _ONE_PIXEL
 
 
 def is_locked(path: str) -> bool:
@@ -167,86 +269,3 @@ def is_locked(path: str) -> bool:
         except BlockingIOError:
             return True
     return False
-
-
-# MERGED actors/storage/store: Where transcripts live, and what can be done to one that is not loaded.
-_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-
-
-class ThreadStore:
-    def __init__(self, home: Path) -> None:
-        self.home = home
-        self.blobs = Blobs(home / "blobs")
-
-    def path(self, thread_id: str, archived: bool = False) -> Path:
-        if not _ID.fullmatch(thread_id):
-            raise TriodeError(f"there is no thread {thread_id}")
-        return self.home / ("archived" if archived else "threads") / f"{thread_id}.jsonl"
-
-    def find(self, thread_id: str) -> Path:
-        for archived in (False, True):
-            if (path := self.path(thread_id, archived)).exists():
-                return path
-        raise TriodeError(f"there is no thread {thread_id}")
-
-    def entries(self) -> Iterator[os.DirEntry[str]]:
-        for folder in ("threads", "archived"):
-            with suppress(FileNotFoundError), os.scandir(self.home / folder) as entries:
-                yield from (entry for entry in entries if entry.name.endswith(".jsonl"))
-
-    @contextmanager
-    def reading(self, path: Path | str) -> Iterator[Transcript]:
-        with open(path, "rb") as file:
-            if os.fstat(file.fileno()).st_size == 0:
-                yield Transcript(b"", self.blobs.restore, str(path))
-                return
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                yield Transcript(data, self.blobs.restore, str(path))
-
-    def creating(self, thread_id: str) -> TranscriptFile:
-        """The file appears with its first write."""
-        return self._file(self.path(thread_id))
-
-    def writing(self, thread_id: str) -> TranscriptFile:
-        """Locks an existing transcript."""
-        file = self._file(self.find(thread_id))
-        file.open()
-        return file
-
-    def append(self, thread_id: str, record: Record) -> None:
-        with closing(self.writing(thread_id)) as file:
-            file.add([record])
-            file.write()
-            file.sync()
-
-    def copy(self, source: Transcript, end: int, header: Header) -> None:
-        body = source.data[source.data.find(b"\n") + 1 : source.data.rfind(b"\n", 0, end) + 1]
-        path = self.path(header.id)
-        private_folder(path.parent)
-        # The name stays with the original, so that it still finds one thread.
-        replace_file(path, encode_lines([header]) + body + encode_lines([NameRecord(None)]))
-
-    def move(self, thread_id: str, archived: bool) -> None:
-        target = self.path(thread_id, archived)
-        private_folder(target.parent)
-        with closing(self.writing(thread_id)) as file:
-            file.path.rename(target)
-
-    def delete_unused(self, digests: set[bytes]) -> None:
-        orphans = set(digests)
-        for entry in self.entries() if orphans else ():
-            with suppress(FileNotFoundError), self.reading(entry.path) as transcript:
-                orphans -= Blobs.named_in(transcript.data)
-        for digest in orphans:
-            self.blobs.delete(digest)
-
-    def _file(self, path: Path) -> TranscriptFile:
-        def erase_copies(text: str, images: set[bytes]) -> None:
-            from triode.actors.storage.index import erase_thread
-            from triode.actors.storage.prompt_history import History
-
-            History(self.home).erase_text(text)
-            self.delete_unused(images)
-            erase_thread(self.home, path.stem)
-
-        return TranscriptFile(path, self.blobs, erase_copies)

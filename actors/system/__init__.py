@@ -1,1 +1,1 @@
-"""MERGED: describe this package."""
+"""Files, processes, streams and trio helpers. It imports no other part of `actors`."""

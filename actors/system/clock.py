@@ -1,4 +1,4 @@
-"""The time as a caller sees it, who may be in another zone than the daemon."""
+"""The time in a caller's zone, which may not be the daemon's, and ids that sort by time."""
 
 import os
 import time
@@ -7,9 +7,8 @@ from contextlib import suppress
 from datetime import datetime
 
 
-# MERGED actors/clock: The time as a caller sees it, who may be in another zone than the daemon.
 def now_in(zone: str | None) -> datetime:
-    """`zone` is the value of TZ. Without one that the zone database knows, this process's."""
+    """`zone` is the value of TZ. If it is unset or unknown, this process's zone is used."""
     if zone:
         from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
@@ -18,8 +17,7 @@ def now_in(zone: str | None) -> datetime:
     return datetime.now().astimezone()
 
 
-# MERGED actors/ids: The ids of threads, turns and items.
 def new_id() -> str:
-    """A version 7 UUID, so ids sort by time."""
+    """An id for a thread, a turn or an item. It is a version 7 UUID, so ids sort by time."""
     bits = int.from_bytes((time.time_ns() // 10**6).to_bytes(6) + os.urandom(10))
     return str(uuid.UUID(int=bits & ~(0xF << 76 | 0x3 << 62) | 0x7 << 76 | 0x2 << 62))

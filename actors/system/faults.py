@@ -1,4 +1,4 @@
-"""Keeps an unexpected exception to the work that raised it, and tells the user.
+"""Confines an unexpected exception to the work that raised it, and warns the user.
 
 Left alone, it would cancel its whole nursery: a session, or the server with all its threads.
 """

@@ -1,4 +1,4 @@
-"""Files that several processes share, written so that a crash or a race loses nothing."""
+"""Resolves paths, and reads and writes shared files so that a crash or a race loses nothing."""
 
 import fcntl
 import os
@@ -12,7 +12,6 @@ from typing import BinaryIO, Literal
 from triode.actors.system.trees import make_folder
 from triode.pipeline.errors import TriodeError
 
-# MERGED actors/paths: Where a path really leads.
 MAX_PATH = 4096
 
 _HOMEBREW = ("/opt/homebrew", "/usr/local", "/usr/local/Homebrew", "/home/linuxbrew/.linuxbrew")
@@ -25,7 +24,7 @@ def resolved(path: str | Path) -> Path:
     """
     path = os.fspath(path)
     real = "" if path.startswith("/") else os.getcwd().rstrip("/")
-    # The names to go, last first. A link stands, in a tuple, after the names of its target.
+    # The names still to resolve, last first. A tuple marks where that link's target ends.
     rest: list[str | tuple[str]] = [*reversed(path.split("/"))]
     leads_to: dict[str, str | None] = {}  # None while the link is being followed.
     while rest:
@@ -53,7 +52,7 @@ def resolved(path: str | Path) -> Path:
 
 
 def checked_path(path: str) -> str:
-    """Refuses what no file can be called, before any work is spent on it."""
+    """Refuses a path that no file can have, before any work is spent on it."""
     if len(path) > MAX_PATH:
         raise TriodeError(f"The path {path[:60]}... is longer than {MAX_PATH:,} characters.")
     if "\0" in path:
@@ -85,7 +84,6 @@ def is_in_checkout(path: Path, user_home: Path) -> bool:
     return False
 
 
-# MERGED actors/files: Files that several processes share, written so that a crash or a race loses nothing.
 def private_folder(path: Path) -> Path:
     """Create `path` and its missing parents for their owner alone."""
     return make_folder(path, 0o700)
@@ -97,7 +95,7 @@ def open_private(path: Path | str, mode: Literal["wb", "xb", "ab"] = "wb") -> Bi
 
 
 def read_text(path: Path, max_bytes: int = 2**20) -> str | None:
-    """The text of a small file, or None where there is none. Line ends stay, a BOM goes."""
+    """The text of a small file, or None if there is none. It keeps line ends and drops a BOM."""
     try:
         # Opening a pipe or a device could wait for ever.
         if not stat.S_ISREG(path.stat().st_mode):
@@ -123,28 +121,29 @@ def replace_file(
     sync: bool = True,
     mtime: float | None = None,
 ) -> None:
-    """Readers see the old content or the new. A link and a mode stay.
+    """Writes a file atomically: readers see the old content or the new.
 
-    A new file is for its owner alone, or follows the umask if it is not `private`. Without `sync`
-    it outlasts a killed process, but perhaps not a power cut.
+    A symbolic link is followed, and an existing file keeps its mode. A new file is for its owner
+    alone, or follows the umask if it is not `private`. Without `sync` the content survives a killed
+    process, but perhaps not a power cut.
     """
     target = resolved(path)
-    draft = target.with_name(f".{target.name}.{os.urandom(6).hex()}")
+    temporary = target.with_name(f".{target.name}.{os.urandom(6).hex()}")
     try:
-        with open_private(draft, "xb") if private else draft.open("xb") as file:
+        with open_private(temporary, "xb") if private else temporary.open("xb") as file:
             with suppress(FileNotFoundError):
                 os.fchmod(file.fileno(), stat.S_IMODE(target.stat().st_mode))
             file.writelines([data] if isinstance(data, bytes) else data)
             file.flush()
             if mtime is not None:
-                os.utime(draft, (mtime, mtime))
+                os.utime(temporary, (mtime, mtime))
             if sync:
                 os.fsync(file.fileno())
-        draft.replace(target)
+        temporary.replace(target)
     except BaseException as error:
         with suppress(OSError):
-            draft.unlink()
-        if isinstance(error, OSError) and error.filename in (None, str(draft)):
+            temporary.unlink()
+        if isinstance(error, OSError) and error.filename in (None, str(temporary)):
             error.filename = str(path)
         raise
     if sync:

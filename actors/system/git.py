@@ -11,12 +11,12 @@ import trio
 from msgspec import Struct
 from msgspec.structs import replace
 
-from triode.actors.system.spawn import Lifeline, find_programs, outside_environment, run_tied
+from triode.actors.system.programs import find_programs, outside_environment
+from triode.actors.system.spawn import KillPipe, run_tied
 from triode.actors.system.trees import walk
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 
-# MERGED actors/git: The git that triode itself runs, set up so that no repository can name a program for it.
 IDENTITY = ("-c", "user.name=triode", "-c", "user.email=triode@localhost")
 # For `info/attributes`: a file is stored, compared and checked out as the bytes that it is.
 EXACT_BYTES = "* -text -filter -ident -working-tree-encoding !eol\n"
@@ -26,18 +26,19 @@ USUAL_EXCLUDES = "node_modules/\n__pycache__/\n.venv/\n"
 REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY")
 
 FETCH_SECONDS = 1800
+MAX_LISTED_FILES = 200_000
 
 _NO_PROGRAMS = ("core.fsmonitor=false", "core.hooksPath=/dev/null")
-_NO_ERRANDS = ("gc.auto=0", "maintenance.auto=false", "fetch.recurseSubmodules=no")
-_OPTIONS = tuple(word for setting in (*_NO_PROGRAMS, *_NO_ERRANDS) for word in ("-c", setting))
+_NO_SIDE_WORK = ("gc.auto=0", "maintenance.auto=false", "fetch.recurseSubmodules=no")
+_OPTIONS = tuple(word for setting in (*_NO_PROGRAMS, *_NO_SIDE_WORK) for word in ("-c", setting))
 _NO_SETTINGS = {
     "GIT_CONFIG_NOSYSTEM": "1",
     "GIT_CONFIG_GLOBAL": os.devnull,
     "GIT_ATTR_NOSYSTEM": "1",
 }
-# A partial clone would fetch what it lacks, by a command that it names.
+# Otherwise a partial clone would fetch missing objects, by a command that its config names.
 OFFLINE = {"GIT_ALLOW_PROTOCOL": "none", "GIT_NO_LAZY_FETCH": "1"}
-# With any other, a URL can name a command.
+# With any other protocol, a URL can name a command.
 _PROTOCOLS = "file:git:http:https:ssh"
 
 
@@ -50,6 +51,8 @@ class GitError(TriodeError):
 
 
 class Git(Struct, frozen=True):
+    """A way to run git: call it with the arguments. Cancelling a call kills that git."""
+
     program: str
     folder: Path
     env: dict[str, str]
@@ -80,7 +83,7 @@ class Git(Struct, frozen=True):
 
     def at_terminal(self, *arguments: str, seconds: float) -> None:
         """Blocks, and keeps the user's terminal, where git or ssh may ask for a password."""
-        with Lifeline() as lifeline:
+        with KillPipe() as kill_pipe:
             process = subprocess.Popen(
                 [self.program, *self.options, *arguments],
                 stdout=subprocess.DEVNULL,
@@ -88,10 +91,10 @@ class Git(Struct, frozen=True):
                 errors="replace",
                 cwd=self.folder,
                 env=self.env,
-                pass_fds=[lifeline.inherited],
+                pass_fds=[kill_pipe.inherited],
             )
             with process:
-                lifeline.tie(process.pid)
+                kill_pipe.tie(process.pid)
                 try:
                     _, errors = process.communicate(timeout=seconds)
                 except subprocess.TimeoutExpired:
@@ -127,12 +130,12 @@ class Git(Struct, frozen=True):
 
 
 def plain_git(settings: Settings, folder: Path) -> Git:
-    """For all that reads or writes files: with no settings, an attribute can name no filter."""
+    """For reading and writing files. It loads no settings, so an attribute can name no filter."""
     return Git(_program(settings), folder, _NO_SETTINGS | OFFLINE)
 
 
 def users_git(settings: Settings, folder: Path) -> Git:
-    """To find, list and fetch, which takes the user's credentials, ignores and `safe.directory`."""
+    """For listing and fetching, which need the user's credentials, ignores and safe directories."""
     env = {k: v for k, v in outside_environment(settings).items() if k not in REPOSITORY_VARIABLES}
     return Git(_program(settings), folder, env | OFFLINE)
 
@@ -141,26 +144,25 @@ def joined(items: Iterable[bytes], end: bytes = b"\0") -> bytes:
     return b"".join(item + end for item in items)
 
 
+async def list_files(settings: Settings) -> tuple[str, ...]:
+    """Lists a workspace's files, so that a front end can complete their names.
+
+    It leaves out what git ignores or, outside a repository, hidden folders.
+    """
+    folder = settings.caller.cwd
+    with suppress(TriodeError):
+        git = users_git(settings, folder)
+        if paths := await git.paths("ls-files", "--cached", "--others", "--exclude-standard"):
+            return tuple(path.decode(errors="replace") for path in paths[:MAX_LISTED_FILES])
+    found = islice(_walk(folder), MAX_LISTED_FILES)
+    return await trio.to_thread.run_sync(lambda: tuple(found), abandon_on_cancel=True)
+
+
 def _program(settings: Settings) -> str:
     [program] = find_programs(settings, "git")
     if program is None:
         raise TriodeError("git is not on PATH. Install git.")
     return program
-
-
-# MERGED actors/file_list: Lists a workspace's files, for a front end to complete their names.
-MOST_FILES = 200_000
-
-
-async def list_files(settings: Settings) -> tuple[str, ...]:
-    """Those that git does not ignore; outside a repository, those that are not hidden."""
-    folder = settings.caller.cwd
-    with suppress(TriodeError):
-        git = users_git(settings, folder)
-        if paths := await git.paths("ls-files", "--cached", "--others", "--exclude-standard"):
-            return tuple(path.decode(errors="replace") for path in paths[:MOST_FILES])
-    found = islice(_walk(folder), MOST_FILES)
-    return await trio.to_thread.run_sync(lambda: tuple(found), abandon_on_cancel=True)
 
 
 def _walk(root: Path) -> Iterator[str]:

@@ -16,6 +16,7 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 
 
 async def load_image(path: Path) -> Image:
+    """Reads the file, and scales it down if it is larger than providers accept."""
     if not path.is_file():
         raise TriodeError(f"there is no image file at {path}")
     if path.stat().st_size > MAX_FILE_BYTES:

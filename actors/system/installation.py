@@ -1,7 +1,7 @@
 """Keeps a running process on the code that it started with, even if triode is reinstalled.
 
 Most modules are imported when they are first needed. After a reinstall, such an import would put
-a new module beside old ones. So a process that lasts reads all the source into memory, and
+a new module beside old ones. So a long-lived process reads all the source into memory, and
 imports from there whatever has changed on disk.
 """
 
@@ -15,13 +15,12 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import spec_from_file_location
 from pathlib import Path
 
-import triode
-
+_PACKAGE = str(Path(__file__).parents[2])
 # Short commands end before this, and so pay nothing.
 _LASTING_SECONDS = 0.5
 
 _Stamp = tuple[int, int]
-_keeping = threading.Lock()
+_lock = threading.Lock()
 _stamps: dict[str, _Stamp | None] = {}
 _sources: dict[str, bytes] = {}
 
@@ -32,7 +31,7 @@ def installed_build() -> str:
 
 
 def running_build() -> str | None:
-    """What `installed_build` was when this process kept its code."""
+    """What `installed_build` was at `keep_code`, or None before that."""
     return _build(_stamps) if _stamps else None
 
 
@@ -41,7 +40,8 @@ def was_reinstalled() -> bool:
 
 
 def keep_code() -> None:
-    with _keeping, suppress(OSError):  # A reinstall that is under way leaves nothing to keep.
+    """Reads all of the source into memory, and makes imports fall back on it."""
+    with _lock, suppress(OSError):  # A reinstall that is under way leaves nothing to keep.
         if _stamps:
             return
         stamps = {path: _stamp(path) for path in _source_files()}
@@ -54,6 +54,7 @@ def keep_code() -> None:
 
 
 def keep_code_if_lasting() -> None:
+    """Calls `keep_code` later, if the process is still running by then."""
     timer = threading.Timer(_LASTING_SECONDS, keep_code)
     timer.daemon = True
     timer.start()
@@ -75,7 +76,7 @@ class _Finder:
         stem = self._prefix + fullname.rpartition(".")[2]
         for path in (f"{stem}/__init__.py", f"{stem}.py"):
             if path in _stamps:
-                loader = _KeptLoader if _has_changed(path) else SourceFileLoader
+                loader = _MemoryLoader if _has_changed(path) else SourceFileLoader
                 return spec_from_file_location(fullname, path, loader=loader(fullname, path))
         return None
 
@@ -90,7 +91,7 @@ class _Finder:
                     yield prefix + name, False
 
 
-class _KeptLoader(SourceFileLoader):
+class _MemoryLoader(SourceFileLoader):
     def get_data(self, path: str) -> bytes:
         return _sources[path]
 
@@ -99,7 +100,7 @@ class _KeptLoader(SourceFileLoader):
 
 
 def _source_files() -> Iterator[str]:
-    for folder, below, names in os.walk(triode.__path__[0], followlinks=True):
+    for folder, below, names in os.walk(_PACKAGE, followlinks=True):
         below[:] = (name for name in below if name != "__pycache__")
         yield from (f"{folder}/{name}" for name in names if name.endswith(".py"))
 
@@ -118,6 +119,6 @@ def _stamp(path: str) -> _Stamp | None:
 
 
 def _build(stamps: dict[str, _Stamp | None]) -> str:
-    root = len(triode.__path__[0])
+    root = len(_PACKAGE)
     listing = repr(sorted((path[root:], stamp) for path, stamp in stamps.items()))
     return f"{zlib.crc32(listing.encode()):08x}"

@@ -1,4 +1,4 @@
-"""Keeps the workspace off the import path, in this process and in the Python that it starts.
+"""Sets up Python itself, in this process and in its children: the import path and UTF-8.
 
 `PYTHONPATH=.` or `PYTHONPATH=src` is meant for the project's own programs. If triode heeded it, a
 file that the model wrote could stand in for a module, and would run outside the sandbox.
@@ -8,10 +8,6 @@ import os
 import sys
 from contextlib import suppress
 
-# MERGED actors/python: Keeps the workspace off the import path, in this process and in the Python that it starts.
-#
-# `PYTHONPATH=.` or `PYTHONPATH=src` is meant for the project's own programs. If triode heeded it, a
-# file that the model wrote could stand in for a module, and would run outside the sandbox.
 _RUN = (
     "import runpy, sys; sys.path[:] = {path!a}; del sys.argv[0]; "
     "runpy.run_{kind}(sys.argv[0], run_name='__main__'{options})"
@@ -39,6 +35,30 @@ def python_command(program: str, *arguments: str) -> list[str]:
     return [sys.executable, *flags, "-c", code, program, *arguments]
 
 
+def use_utf8() -> None:
+    """Uses UTF-8 for file names, arguments and streams, whatever the locale is.
+
+    Python fixes its encodings as it starts, so under another locale this starts it again. It passes
+    a flag and sets no variable, so the user's commands keep their own locale.
+    """
+    _undo_locale_coercion()
+    if sys.getfilesystemencoding() != "utf-8" and _folders_are_utf8():
+        os.execv(sys.executable, [sys.executable, "-Xutf8", *sys.orig_argv[1:]])
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # PYTHONIOENCODING is meant for the user's programs.
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+
+
+def typed_text(argument: str) -> str:
+    """Decodes an argument. One that is not UTF-8 was typed in the locale's encoding."""
+    try:
+        return argument.encode(errors="surrogateescape").decode()
+    except UnicodeDecodeError:
+        import locale
+
+        return os.fsencode(argument).decode(locale.getencoding(), "replace")
+
+
 def _is_in_project(entry: str) -> bool:
     from pathlib import Path
 
@@ -53,30 +73,6 @@ def _is_installation(folder: str) -> bool:
     """Whether it holds triode itself or this Python's libraries, which are in use either way."""
     libraries = (f"{prefix}/{sys.platlibdir}/python" for prefix in (sys.prefix, sys.base_prefix))
     return __file__.startswith(f"{folder}/triode/") or folder.startswith(tuple(libraries))
-
-
-# MERGED actors/encoding: Makes this process use UTF-8 for file names, arguments and streams, whatever the locale is.
-def use_utf8() -> None:
-    """Python fixes its encodings as it starts, so under another locale this starts it again.
-
-    It passes a flag and sets no variable, so the user's commands keep their own locale.
-    """
-    _undo_locale_coercion()
-    if sys.getfilesystemencoding() != "utf-8" and _folders_are_utf8():
-        os.execv(sys.executable, [sys.executable, "-Xutf8", *sys.orig_argv[1:]])
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):  # PYTHONIOENCODING is meant for the user's programs.
-            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
-
-
-def typed_text(argument: str) -> str:
-    """Words from the command line. Those that are not UTF-8 were typed in the locale's encoding."""
-    try:
-        return argument.encode(errors="surrogateescape").decode()
-    except UnicodeDecodeError:
-        import locale
-
-        return os.fsencode(argument).decode(locale.getencoding(), "replace")
 
 
 def _undo_locale_coercion() -> None:

@@ -1,4 +1,8 @@
-"""The `Transport` over a pair of byte streams."""
+"""Byte streams under trio: standard input and output, and a `Transport` of lines over any pair.
+
+The standard streams are shared with the parent's shell, so they stay in blocking mode. A write that
+could block goes to a thread, which keeps signals and interrupts working while a pager waits.
+"""
 
 import os
 import select
@@ -9,9 +13,11 @@ from triode.pipeline.json_text import without_lookalikes
 from triode.pipeline.protocol.jsonrpc import MAX_MESSAGE_BYTES
 
 
-# MERGED actors/lines: The `Transport` over a pair of byte streams.
 class Lines:
-    """A message on each line. Of one that is too long, just enough is kept to refuse it."""
+    """A `Transport` with one message on each line.
+
+    Of a line that is too long, only enough is kept for the reader to refuse it.
+    """
 
     def __init__(
         self,
@@ -46,10 +52,6 @@ class Lines:
             return b""
 
 
-# MERGED actors/standard_streams: Standard input and output under trio.
-#
-# They are shared with the parent's shell, so they stay in blocking mode. A call that could block
-# goes to a thread, which keeps signals and interrupts working while a pager holds up the output.
 class StandardInput(trio.abc.ReceiveStream):
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         await trio.lowlevel.checkpoint_if_cancelled()

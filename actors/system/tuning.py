@@ -1,25 +1,25 @@
-"""When Python looks for garbage in triode's own processes."""
+"""Adjusts the garbage collector and the limit on open files in triode's own processes."""
 
 import gc
 import resource
 from contextlib import suppress
 
+_WANTED_DESCRIPTORS = 2**16
 
-# MERGED actors/garbage: When Python looks for garbage in triode's own processes.
+
 def collect_seldom() -> None:
-    """Start-up makes many objects and no garbage.
+    """Raises the threshold, since start-up makes many objects and no garbage.
 
-    Each collection takes in the older generations, where a session that ends leaves its cycles.
+    Each collection also covers the older generations, where an ended session leaves its cycles.
     """
     gc.set_threshold(100_000, 0, 0)
 
 
-# MERGED actors/descriptors: Room for many threads in one process: each that has run a command holds about six files open.
-_WANTED = 2**16
-
-
 def allow_descriptors() -> None:
+    """Raises the limit, since each thread that has run a command keeps about six files open."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _WANTED if hard == resource.RLIM_INFINITY else min(hard, _WANTED)
+    wanted = (
+        _WANTED_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _WANTED_DESCRIPTORS)
+    )
     with suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

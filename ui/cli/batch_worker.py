@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 from triode.actors.batch.checkouts import open_copies
 from triode.actors.config.load import find_project
+from triode.actors.storage.log import log_to
 from triode.actors.storage.store import ThreadStore
 from triode.actors.system.installation import keep_code
-from triode.actors.system.log import log_to
 from triode.actors.system.streams import Lines, StandardInput, StandardOutput
 from triode.actors.system.tuning import collect_seldom
 from triode.pipeline.batch.runs import BatchOptions, Run

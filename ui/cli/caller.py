@@ -7,8 +7,8 @@ from typing import Any
 import click
 from msgspec.structs import replace
 
+from triode.actors.storage.log import log_to
 from triode.actors.system.installation import keep_code_if_lasting
-from triode.actors.system.log import log_to
 from triode.pipeline.config.layers import parse_override
 from triode.pipeline.config.settings import DAEMON, Caller
 from triode.pipeline.errors import TriodeError

@@ -12,10 +12,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from triode.actors.config.hooks import script_grant
-from triode.actors.config.project import project_top
 from triode.actors.config.unsandboxed import HookContent, in_workspace
 from triode.actors.sandbox.permissions import permissions_for
 from triode.actors.system.files import private_folder, resolved
+from triode.actors.system.project_root import project_top
 from triode.pipeline.config.schema import Config
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError

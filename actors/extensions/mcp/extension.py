@@ -17,7 +17,7 @@ from triode.actors.extensions.base import Extension, PromptContribution
 from triode.actors.extensions.mcp.calls import LeasedServer, call_tool, library_tools
 from triode.actors.extensions.mcp.servers import SharedServer
 from triode.actors.system.faults import start_contained
-from triode.actors.system.spawn import outside_environment
+from triode.actors.system.programs import outside_environment
 from triode.actors.tools.tool import Tool
 from triode.pipeline.config.schema import McpServer
 from triode.pipeline.config.settings import Settings

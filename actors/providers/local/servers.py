@@ -16,7 +16,7 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.models.endpoint import Endpoint
 from triode.pipeline.wire.faults import Fault, dropped
 
-Reply = TypeVar("Reply")
+Answer = TypeVar("Answer")
 
 ANSWER_SECONDS = 5
 LOAD_SECONDS = 600
@@ -43,11 +43,13 @@ def _choose(models: list[ServedModel], name: str | None) -> ServedModel | None:
     if name:
         names = (name.casefold(), f"{name}:latest".casefold())
         return next((model for model in models if model.name.casefold() in names), None)
-    at_home = (model for model in models if not model.remote)
-    return max(at_home, key=lambda model: model.loaded, default=None)
+    local = (model for model in models if not model.remote)
+    return max(local, key=lambda model: model.loaded, default=None)
 
 
 class LocalServer(ABC):
+    """A model server that the user runs. Each subclass knows one product's own API."""
+
     title: str
     default_url: str
     how_to_add: str
@@ -79,12 +81,12 @@ class LocalServer(ABC):
     async def load(self, model: ServedModel) -> ServedModel:
         """Makes the model ready. Only then is its window known."""
 
-    async def _ask(self, path: str, reply: type[Reply], post: Any = None) -> Reply:
+    async def _ask(self, path: str, answer_type: type[Answer], post: Any = None) -> Answer:
         endpoint = self.endpoint
         where, answer = f"{self.title} at {endpoint.origin}", dropped()
         async with aclosing(HttpClient(self._root)) as http:
             with trio.move_on_after(LOAD_SECONDS if post else ANSWER_SECONDS):
-                answer = await http.ask(path, endpoint.headers(endpoint.key), post)
+                answer = await http.request_json(path, endpoint.headers(endpoint.key), post)
         match answer:
             case Fault(kind="connection", transient=True):
                 raise NotServed(f"{where} does not answer.")
@@ -94,12 +96,12 @@ class LocalServer(ABC):
                 text = endpoint.redact(answer.message, endpoint.key)[:200]
                 raise NotServed(f"{where} answered {status}: {text!r}")
         try:
-            return msgspec.convert(answer, reply)
+            return msgspec.convert(answer, answer_type)
         except msgspec.ValidationError as error:
             raise NotServed(f"{endpoint.origin} does not answer like {self.title}.") from error
 
 
-def _count(size: str | None) -> float | None:
+def _parameter_count(size: str | None) -> float | None:
     """Reads a size such as "7.6B"."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?)([MBT])", size or "")
     return float(match[1]) * MAGNITUDES[match[2]] if match else None
@@ -138,7 +140,7 @@ class Ollama(LocalServer):
                         name=model.name,
                         loaded=model.name in windows,
                         window=windows.get(model.name),
-                        parameters=_count(model.details.parameter_size),
+                        parameters=_parameter_count(model.details.parameter_size),
                         images="vision" in card.capabilities,
                         remote=bool(model.remote_host),
                     )
@@ -171,7 +173,7 @@ class StudioModel(Struct):
             name=self.key,
             loaded=bool(self.loaded_instances),
             window=next(windows, None),
-            parameters=_count(self.params_string),
+            parameters=_parameter_count(self.params_string),
             images=bool(self.capabilities.get("vision")),
         )
 

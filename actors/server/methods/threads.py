@@ -11,11 +11,11 @@ import trio
 from msgspec.structs import replace
 
 from triode.actors.config.load import load_settings
-from triode.actors.config.project import project_span
 from triode.actors.config.secrets import Secrets
 from triode.actors.server.connection import Connection, Handlers
 from triode.actors.storage.index import list_threads
 from triode.actors.system.git import Git, plain_git
+from triode.actors.system.project_root import project_span
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import notifications, requests

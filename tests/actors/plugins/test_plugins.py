@@ -10,7 +10,7 @@ from tests.support.extensions import hook_file, plugin, use
 from tests.support.mcp import Stub
 from tests.support.trees import write
 from triode.actors.plugins import install
-from triode.actors.plugins.install import plugin_source
+from triode.actors.plugins.sources import plugin_source
 from triode.actors.subagents.tools import load_roles
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import requests

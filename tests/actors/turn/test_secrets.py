@@ -19,7 +19,7 @@ from tests.support.secrets import made_up, pieces_shown, placeholders, private_k
 from tests.support.trees import write, write_tree
 from triode.actors.config.secrets import Secrets
 from triode.actors.server.client import Question, open_client
-from triode.actors.system.log import _LogFile
+from triode.actors.storage.log import _LogFile
 from triode.pipeline.protocol import extensions, notifications, questions, requests
 
 A, B, C, D, E, F = (made_up(name) for name in "ABCDEF")

@@ -9,9 +9,9 @@ import click
 import trio
 
 from triode.actors.config.load import load_settings
-from triode.actors.config.project import marked_root
 from triode.actors.system.files import read_text
 from triode.actors.system.interpreter import typed_text
+from triode.actors.system.project_root import marked_root
 from triode.actors.system.streams import StandardInput, StandardOutput
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError

@@ -59,7 +59,7 @@ def run_interactive(opening: Opening, prompt: str | None) -> None:
 
     def editor_env() -> dict[str, str]:
         from triode.actors.config.load import find_project
-        from triode.actors.system.spawn import outside_environment
+        from triode.actors.system.programs import outside_environment
 
         return outside_environment(find_project(caller))
 

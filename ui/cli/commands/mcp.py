@@ -127,7 +127,7 @@ def login(name: str) -> None:
     """Sign in to a server with OAuth, in your browser."""
     route = _http_route(name)
     from triode.actors.extensions.mcp.http import log_in
-    from triode.actors.system.spawn import outside_environment
+    from triode.actors.system.programs import outside_environment
 
     os.environ["PATH"] = outside_environment(_settings())["PATH"]  # The browser is found by it.
     trio.run(log_in, route)

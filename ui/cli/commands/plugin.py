@@ -6,9 +6,8 @@ import click
 
 from triode.actors.config.edit import write_values
 from triode.actors.config.load import find_project
-from triode.actors.plugins import install
-from triode.actors.plugins.install import lasting, open_market, plugin_source
-from triode.actors.plugins.reading import installed_plugins
+from triode.actors.plugins import install, installed_plugins
+from triode.actors.plugins.sources import absolute_source, open_market, plugin_source
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.plugins import Plugin
@@ -109,7 +108,7 @@ def marketplace() -> None:
 def add_market(source: str) -> None:
     """Remember the marketplace in a folder or at a git URL."""
     settings = find_project(current_caller())
-    source = lasting(source, settings)
+    source = absolute_source(source, settings)
     with open_market(source, settings) as (_, market):
         write_values(settings.caller, {("marketplaces", market.name, "source"): source})
     echo(f"Added {market.name}. `triode plugin list {market.name}` shows what it offers.")

@@ -115,7 +115,7 @@ async def test_an_engine_that_died_is_started_again(settings_for, tiny_gguf):
 def test_the_engine_dies_when_triode_is_killed(tiny_gguf, tmp_path):
     program = """
 import pathlib, sys, trio
-from triode.actors.providers.local.engines import EmbeddedEngines
+from triode.actors.providers.local.embedded import EmbeddedEngines
 async def main():
     async with trio.open_nursery() as nursery:
         from triode.pipeline.config.settings import Caller

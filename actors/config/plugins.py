@@ -1,4 +1,4 @@
-"""Reads plugins. Nothing of theirs is run here."""
+"""Reads plugins, and turns their MCP servers and hooks into layers. Nothing of theirs is run."""
 
 import os
 from collections.abc import Iterator
@@ -9,7 +9,6 @@ import msgspec
 from msgspec.structs import replace
 
 from triode.actors.config.spelling import as_saved
-from triode.actors.plugins import plugin_roots
 from triode.actors.system.files import read_text, resolved
 from triode.pipeline.config.keys import Table, fields_of, leaves
 from triode.pipeline.config.layers import Layer, combine, make_layer
@@ -29,10 +28,10 @@ from triode.pipeline.plugins import (
 Kind = TypeVar("Kind")
 
 
-def installed_plugins(caller: Caller, config: Config) -> tuple[list[Plugin], list[str]]:
-    """Also a warning for each that is broken and not switched off."""
+def read_plugins(roots: list[Path], config: Config) -> tuple[list[Plugin], list[str]]:
+    """Also returns a warning for each plugin that is broken and not switched off."""
     plugins, warnings = [], []
-    for root in plugin_roots(caller):
+    for root in roots:
         switch = config.plugins.get(root.name, PluginSwitch())
         try:
             plugin = read_plugin(root)
@@ -43,9 +42,9 @@ def installed_plugins(caller: Caller, config: Config) -> tuple[list[Plugin], lis
     return plugins, warnings
 
 
-def plugin_layers(caller: Caller, config: Config) -> Iterator[Layer]:
+def plugin_layers(roots: list[Path], caller: Caller, config: Config) -> Iterator[Layer]:
     """The servers and hooks of the plugins that the user trusts."""
-    plugins, warnings = installed_plugins(caller, config)
+    plugins, warnings = read_plugins(roots, config)
     warnings += (text for plugin in plugins if plugin.enabled for text in plugin.warnings)
     yield Layer("plugins", {}, tuple(warnings))
     taken = set(config.mcp_servers)
@@ -80,18 +79,6 @@ def layer_of(plugin: Plugin, caller: Caller) -> Layer:
     layer = make_layer(source, values, plugin.root, caller)
     combine([layer])
     return layer
-
-
-def _anchored(server: Table, root: Path) -> Table:
-    """`node server.js` means the plugin's file, never one that the workspace happens to have."""
-
-    def anchor(word: Any) -> Any:
-        if isinstance(word, list):
-            return list(map(anchor, word))
-        is_own = isinstance(word, str) and {*word} & {*"./"} and os.path.isfile(root / word)
-        return os.path.normpath(root / word) if is_own else word
-
-    return server | {key: anchor(server[key]) for key in ("command", "args") if key in server}
 
 
 def is_plugin(root: Path) -> bool:
@@ -130,15 +117,27 @@ def first_json(root: Path, names: tuple[str, ...], kind: type[Kind]) -> Kind | N
     return next(filter(None, (_json(inside(root, name), kind) for name in names)), None)
 
 
-def _json(file: Path, kind: type[Kind]) -> Kind | None:
-    text = (read_text(file) or "").rstrip()
-    return parse_json(text, kind, f"{file} is not valid") if text else None
-
-
 def inside(root: Path, name: str) -> Path:
     if "\0" in name or not resolved(root / name).is_relative_to(resolved(root)):
         raise TriodeError(f"the path {name!r} leads out of {root}.")
     return Path(os.path.normpath(root / name))
+
+
+def _anchored(server: Table, root: Path) -> Table:
+    """`node server.js` means the plugin's file, never one that the workspace happens to have."""
+
+    def anchor(word: Any) -> Any:
+        if isinstance(word, list):
+            return list(map(anchor, word))
+        is_own = isinstance(word, str) and {*word} & {*"./"} and os.path.isfile(root / word)
+        return os.path.normpath(root / word) if is_own else word
+
+    return server | {key: anchor(server[key]) for key in ("command", "args") if key in server}
+
+
+def _json(file: Path, kind: type[Kind]) -> Kind | None:
+    text = (read_text(file) or "").rstrip()
+    return parse_json(text, kind, f"{file} is not valid") if text else None
 
 
 def _listed(entries: Any) -> list[Any]:
@@ -151,7 +150,7 @@ def _paths(root: Path, named: str | list[str], usual: str) -> tuple[Path, ...]:
 
 
 def _tables(root: Path, entries: Any, usual: str) -> list[Any]:
-    """Those of the usual file, of the files that the manifest names, and those inside it."""
+    """The tables in the usual file, in the files that the manifest names, and in the manifest."""
     names = [entry for entry in _listed(entries) if isinstance(entry, str)]
     saved = str(as_saved(root / usual).relative_to(root))
     texts = {file: (read_text(file) or "").rstrip() for file in _paths(root, names, saved)}

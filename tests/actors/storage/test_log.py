@@ -1,7 +1,7 @@
 import subprocess
 import sys
 
-from triode.actors.system.log import MAX_LOG_BYTES
+from triode.actors.storage.log import MAX_LOG_BYTES
 
 FLOOD = """
 import logging, pathlib, sys

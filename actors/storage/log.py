@@ -31,7 +31,7 @@ class _LogFile(RotatingFileHandler):
 
 def log_to(home: Path) -> None:
     path = home / "log" / "triode.log"
-    # The handler measures a record in characters, so the last one needs room for its bytes.
+    # The handler measures a record in characters, so space is left for the bytes of the last.
     full = MAX_LOG_BYTES - _MAX_RECORD_BYTES
     handler = _LogFile(path, maxBytes=full, backupCount=1, encoding="utf-8", delay=True)
     logging.basicConfig(format="%(asctime)s %(process)d %(name)s: %(message)s", handlers=[handler])

@@ -1,0 +1,71 @@
+"""Finds the root of the project around a folder, and the project that a checkout was made from."""
+
+import os
+import stat
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from triode.actors.system.files import read_text, resolved
+from triode.pipeline.config.schema import Config, Project
+from triode.pipeline.config.settings import Settings
+from triode.pipeline.errors import TriodeError
+from triode.pipeline.paths import folders_up_to
+
+# The write bit alone would not do, since every folder of a Windows drive has it under WSL.
+_SHARED = stat.S_IWOTH | stat.S_ISVTX
+
+
+def project_top(cwd: Path, settings: Settings) -> Path:
+    """The one folder that stands for the project which `cwd` is in."""
+    return project_span(resolved(cwd), settings.config, resolved(settings.caller.user_home))[-1]
+
+
+def project_span(cwd: Path, config: Config, user_home: Path) -> list[Path]:
+    """The folders from `cwd` up to the project's root."""
+    root = marked_root(cwd, config.project_root_markers)
+    # A repository of dotfiles does not make one project of all that is in the home folder.
+    if root is None or user_home.is_relative_to(root):
+        return [cwd]
+    return folders_up_to(cwd, root)
+
+
+def marked_root(cwd: Path, markers: Sequence[str]) -> Path | None:
+    """The nearest folder with a marker, except one like /tmp, where anyone may leave one."""
+    for folder in (cwd, *cwd.parents):
+        marked = any(_is_marker(folder / marker) for marker in markers)
+        if marked and folder.stat().st_mode & _SHARED != _SHARED:
+            return folder
+    return None
+
+
+def original_of(root: Path, settings: Settings) -> Path | None:
+    """The project that the one at `root` is a batch's copy of, or a linked worktree of."""
+    return original_by_entry(root, settings.config.projects.get(str(root), Project()))
+
+
+def original_by_entry(root: Path, entry: Project) -> Path | None:
+    """Like `original_of`, given the project's entry in the user's config."""
+    return resolved(entry.copy_of) if entry.copy_of else main_checkout(root)
+
+
+def main_checkout(folder: Path) -> Path | None:
+    """The main checkout of the repository, if `folder` is a linked worktree.
+
+    Any download can hold a `.git` file, so the repository must name the worktree in turn.
+    """
+    pointer = folder / ".git"
+    if not os.path.isfile(pointer):
+        return None
+    with suppress(TriodeError, ValueError):
+        record = resolved(folder / (read_text(pointer) or "").removeprefix("gitdir:").strip())
+        back = resolved(record / (read_text(record / "gitdir") or "").strip())
+        if record.parts[-3:-1] == (".git", "worktrees") and back == pointer:
+            return record.parents[2]
+    return None
+
+
+def _is_marker(path: Path) -> bool:
+    """Sandboxes and mistakes leave empty `.git` folders behind, and git passes over those."""
+    is_git_folder = path.name == ".git" and os.path.isdir(path)
+    return os.path.lexists(path / "HEAD") if is_git_folder else os.path.exists(path)

@@ -5,7 +5,7 @@ from triode.actors.storage.log import MAX_LOG_BYTES
 
 FLOOD = """
 import logging, pathlib, sys
-from triode.actors.system.log import MAX_LOG_BYTES, log_to
+from triode.actors.storage.log import MAX_LOG_BYTES, log_to
 
 log_to(pathlib.Path(sys.argv[1]))
 log = logging.getLogger("triode.test")

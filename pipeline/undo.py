@@ -1,6 +1,7 @@
-"""What a checkpoint of the workspace records, and how two of them differ.
+"""What a checkpoint records, how two of them differ, and who made each difference.
 
-Paths are bytes, as git prints them: relative to the workspace, a folder's ending in a slash.
+Paths are bytes, as git prints them: relative to the workspace, a folder's ending in a slash. Times
+are nanoseconds since 1970. `actors/undo/store.py` explains how the parts fit together.
 """
 
 from bisect import bisect_right
@@ -12,10 +13,13 @@ from msgspec import Struct
 
 from triode.pipeline.errors import TriodeError
 
-# MERGED pipeline/undo: What a checkpoint of the workspace records, and how two of them differ.
-#
-# Paths are bytes, as git prints them: relative to the workspace, a folder's ending in a slash.
 LINK_MODE = 0o120000
+
+# A working turn logs a heartbeat this often, so that its log shows when it was killed.
+PULSE_SECONDS = 0.5
+HEARTBEAT_TIMEOUT = int(2 * PULSE_SECONDS * 1e9)
+# A file system's clock may differ from ours by this much.
+_SLACK = 10**8
 
 
 class UndoError(TriodeError):
@@ -23,7 +27,9 @@ class UndoError(TriodeError):
 
 
 class Snapshot(Struct, frozen=True):
-    # Of a stored `Manifest`.
+    """A checkpoint's name, and the paths that it does not cover."""
+
+    # The name of a stored `Manifest`.
     name: str
     uncovered: tuple[str, ...] = ()
     # The ctime of each uncovered path. A folder's shows changes to its own entries only.
@@ -36,6 +42,8 @@ class Snapshot(Struct, frozen=True):
 
 
 class Reverted(Struct, frozen=True):
+    """The outcome of an undo or a redo, by file."""
+
     restored: tuple[str, ...] = ()
     # Left as they are, since they were changed again.
     conflicts: tuple[str, ...] = ()
@@ -69,6 +77,8 @@ class Manifest(Struct, frozen=True):
 
 
 class Version(Struct, frozen=True):
+    """A file's content and mode in one checkpoint."""
+
     # None where only the mode changes.
     blob: bytes | None
     mode: int
@@ -78,6 +88,31 @@ class PathChange(Struct, frozen=True):
     path: bytes
     old: Version | None
     new: Version | None
+
+
+class Working(Struct, frozen=True, tag="working"):
+    """From `at` on, a command, tool or hook of the turn may write any file."""
+
+    at: int
+
+
+class Idle(Struct, frozen=True, tag="idle"):
+    """From `at` on, nothing of the turn writes."""
+
+    at: int
+
+
+class Patched(Struct, frozen=True, tag="patched"):
+    """The turn's patch tool wrote this file."""
+
+    at: int
+    path: bytes
+    # The file's ctimes, or 0 where there was no file.
+    before: int
+    after: int
+
+
+WriteEvent = Working | Idle | Patched
 
 
 def usual_mode(modes: Iterable[int]) -> int:
@@ -120,79 +155,38 @@ def covering(path: bytes, entries: Container[bytes]) -> bytes | None:
     return None
 
 
-def shown(paths: Iterable[bytes]) -> tuple[str, ...]:
+def readable_paths(paths: Iterable[bytes]) -> tuple[str, ...]:
     return tuple(path.decode(errors="backslashreplace") for path in paths)
-
-
-def _version(side: Manifest, path: bytes, mode: bytes, blob: bytes) -> Version | None:
-    return Version(blob, side.mode_of(path, int(mode, 8))) if int(mode, 8) else None
-
-
-# MERGED pipeline/authorship: Tells a turn's own changes from those that the user or another thread made while it ran.
-#
-# A checkpoint does not know who wrote a file. But a file says when it was last written (its ctime),
-# and each turn logs when it was able to write. All times are nanoseconds since 1970.
-# A turn says this often that it is still at work, so that a kill leaves a time of death.
-PULSE_SECONDS = 0.5
-AFTER_LAST_PULSE = int(2 * PULSE_SECONDS * 1e9)
-# A file system's clock is not quite ours.
-_SLACK = 10**8
-
-
-class Working(Struct, frozen=True, tag="working"):
-    """From `at` on, a command, tool or hook of the turn may write any file."""
-
-    at: int
-
-
-class Idle(Struct, frozen=True, tag="idle"):
-    at: int
-
-
-class Patched(Struct, frozen=True, tag="patched"):
-    at: int
-    path: bytes
-    # The file's ctimes, or 0 where there was no file.
-    before: int
-    after: int
-
-
-WriteEvent = Working | Idle | Patched
 
 
 def work_mark(working: bool, at: int) -> WriteEvent:
     return Working(at) if working else Idle(at)
 
 
-def latest_meant(ctime: int) -> int:
-    """Some file systems keep whole seconds, or even pairs of them."""
+def ctime_upper_bound(ctime: int) -> int:
+    """The latest time that a ctime may stand for. Some file systems round to two seconds."""
     return ctime if ctime % 10**9 else ctime + 2 * 10**9
 
 
 def working_spans(log: Iterable[WriteEvent]) -> Iterator[tuple[int, int]]:
-    start = pulse = 0
-    for deed in log:
-        if isinstance(deed, Working):
-            start, pulse = start or deed.at, deed.at
-        elif isinstance(deed, Idle) and start:
-            yield start, deed.at
+    start = heartbeat = 0
+    for event in log:
+        if isinstance(event, Working):
+            start, heartbeat = start or event.at, event.at
+        elif isinstance(event, Idle) and start:
+            yield start, event.at
             start = 0
     if start:  # The turn is still at work, or it was killed.
-        yield start, pulse + AFTER_LAST_PULSE
-
-
-class _Spans:
-    def __init__(self, logs: Iterable[Sequence[WriteEvent]], since: int) -> None:
-        spans = sorted(span for log in logs for span in working_spans(log) if span[1] > since)
-        self._starts = [start for start, _ in spans]
-        self._furthest_ends = list(accumulate((end for _, end in spans), max))
-
-    def __contains__(self, ctime: int) -> bool:
-        begun = bisect_right(self._starts, latest_meant(ctime) + _SLACK)
-        return begun > 0 and ctime - _SLACK <= self._furthest_ends[begun - 1]
+        yield start, heartbeat + HEARTBEAT_TIMEOUT
 
 
 class Authorship:
+    """Tells a turn's own changes from those that the user or another thread made while it ran.
+
+    A checkpoint does not know who wrote a file. But a file says when it was last written (its
+    ctime), and each turn logs when it was able to write.
+    """
+
     def __init__(
         self, own: Sequence[WriteEvent], others: list[list[WriteEvent]], ended: int
     ) -> None:
@@ -219,4 +213,19 @@ class Authorship:
 
     def _patches_in(self, log: Iterable[WriteEvent]) -> list[Patched]:
         began, ended = self._turn
-        return [deed for deed in log if isinstance(deed, Patched) and began <= deed.at <= ended]
+        return [event for event in log if isinstance(event, Patched) and began <= event.at <= ended]
+
+
+def _version(side: Manifest, path: bytes, mode: bytes, blob: bytes) -> Version | None:
+    return Version(blob, side.mode_of(path, int(mode, 8))) if int(mode, 8) else None
+
+
+class _Spans:
+    def __init__(self, logs: Iterable[Sequence[WriteEvent]], since: int) -> None:
+        spans = sorted(span for log in logs for span in working_spans(log) if span[1] > since)
+        self._starts = [start for start, _ in spans]
+        self._furthest_ends = list(accumulate((end for _, end in spans), max))
+
+    def __contains__(self, ctime: int) -> bool:
+        begun = bisect_right(self._starts, ctime_upper_bound(ctime) + _SLACK)
+        return begun > 0 and ctime - _SLACK <= self._furthest_ends[begun - 1]

@@ -1,4 +1,4 @@
-"""The `apply_patch` command, which runs inside the sandbox."""
+"""The `apply_patch` command, which runs inside the sandbox, and its installation there."""
 
 import os
 import shlex
@@ -14,7 +14,6 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.patch import parse_patch
 
 
-# MERGED actors/patching/command: The `apply_patch` command, which runs inside the sandbox.
 def main() -> int:
     text = _patch_text(sys.argv[1:])
     if not text:
@@ -30,19 +29,18 @@ def main() -> int:
     return 0
 
 
-def _patch_text(arguments: list[str]) -> str | None:
-    if arguments:
-        return arguments[0] if len(arguments) == 1 else None
-    return None if sys.stdin.isatty() else os.fsdecode(sys.stdin.buffer.read())
-
-
-# MERGED actors/patching/launcher: Puts the `apply_patch` command into a folder.
 def install_apply_patch(bin_dir: Path) -> None:
-    """Under both of the names that models use. The folder is one session's own."""
+    """Write the command into a session's own folder, under both names that models use."""
     bin_dir.mkdir(exist_ok=True)
     for path in (bin_dir / "apply_patch", bin_dir / "applypatch"):
         path.write_bytes(os.fsencode(_script()))
         path.chmod(0o755)
+
+
+def _patch_text(arguments: list[str]) -> str | None:
+    if arguments:
+        return arguments[0] if len(arguments) == 1 else None
+    return None if sys.stdin.isatty() else os.fsdecode(sys.stdin.buffer.read())
 
 
 @cache

@@ -1,6 +1,6 @@
 """Reads and replaces files by resolved path, all or none, without following a link.
 
-The runtime is not in the sandbox, and a job that is can swap a folder for a link at any moment.
+triode is not in the sandbox, and a job that is can swap a folder for a link at any moment.
 So each path is walked from the root by descriptor, and a link on the way is an error.
 """
 
@@ -39,7 +39,9 @@ class Link(Struct, frozen=True):
 Entry = File | Link | None
 
 
-class Swap(Struct, frozen=True):
+class Replacement(Struct, frozen=True):
+    """What is at a path now, and what is to be there. None means that nothing is."""
+
     path: Path
     before: Entry
     after: Entry
@@ -59,25 +61,29 @@ def read_entry(path: Path, limit: int = MAX_FILE_BYTES) -> Entry:
     return None
 
 
-def swap_all(swaps: Sequence[Swap], umask: int | None = None) -> None:
+def replace_all(replacements: Sequence[Replacement], umask: int | None = None) -> None:
     """Turn each `before` into its `after`, or raise and leave all as it was.
 
     New files and folders follow `umask`, or else this process's.
     """
     # Removals go first: where letter case is ignored, a rename's two paths are one file.
     changes = sorted(
-        (swap for swap in swaps if swap.before != swap.after), key=lambda s: s.after is not None
+        (replacement for replacement in replacements if replacement.before != replacement.after),
+        key=lambda s: s.after is not None,
     )
     with ExitStack() as rollback:
         # All that needs disk space happens before any file changes.
-        with _under(umask):
-            staged = [_stage(swap, rollback) for swap in changes]
-        for swap in swaps:
-            if read_entry(swap.path, max(MAX_FILE_BYTES, _size(swap.before))) != swap.before:
-                raise FileError(f"{swap.path} has changed in the meantime. Read it again.")
-        for swap, temporary in zip(changes, staged, strict=True):
-            _install(swap, temporary)
-            rollback.callback(_take_back, swap)
+        with _with_umask(umask):
+            staged = [_stage(replacement, rollback) for replacement in changes]
+        for replacement in replacements:
+            if (
+                read_entry(replacement.path, max(MAX_FILE_BYTES, _size(replacement.before)))
+                != replacement.before
+            ):
+                raise FileError(f"{replacement.path} has changed in the meantime. Read it again.")
+        for replacement, temporary in zip(changes, staged, strict=True):
+            _install(replacement, temporary)
+            rollback.callback(_roll_back, replacement)
         rollback.pop_all()
 
 
@@ -89,10 +95,10 @@ def remove_empty_folder(path: Path) -> bool:
 
 
 @contextmanager
-def _under(umask: int | None) -> Iterator[None]:
-    """Unlike a mode that is set afterwards, this lets a folder's default access list apply.
+def _with_umask(umask: int | None) -> Iterator[None]:
+    """Unlike setting modes afterwards, a umask lets a folder's default access list apply.
 
-    Other threads come to no harm, since what triode stores for itself has explicit modes.
+    It does not harm other threads, since what triode stores for itself has explicit modes.
     """
     if umask is None:
         yield
@@ -109,57 +115,57 @@ def _size(entry: Entry) -> int:
     return len(entry.data) if isinstance(entry, File) else 0
 
 
-def _take_back(swap: Swap) -> None:
-    reverse = Swap(swap.path, swap.after, swap.before)
+def _roll_back(replacement: Replacement) -> None:
+    reverse = Replacement(replacement.path, replacement.after, replacement.before)
     try:
         with ExitStack() as rollback:
             _install(reverse, _stage(reverse, rollback))
             rollback.pop_all()
     except FileError as error:
-        raise FileError(f"A write failed, and {swap.path} stays changed: {error}") from error
+        raise FileError(f"A write failed, and {replacement.path} stays changed: {error}") from error
 
 
-def _stage(swap: Swap, rollback: ExitStack) -> str | None:
+def _stage(replacement: Replacement, rollback: ExitStack) -> str | None:
     """Write the new entry beside the old, and return its name."""
-    if swap.after is None:
+    if replacement.after is None:
         return None
     name = f".triode-{os.urandom(6).hex()}.tmp"
-    with _explained("write", swap.path), _folder_of(swap.path, rollback) as folder:
-        rollback.callback(_discard, swap.path.with_name(name))
-        if isinstance(swap.after, Link):
-            os.symlink(swap.after.target, name, dir_fd=folder)
+    with _explained("write", replacement.path), _folder_of(replacement.path, rollback) as folder:
+        rollback.callback(_discard, replacement.path.with_name(name))
+        if isinstance(replacement.after, Link):
+            os.symlink(replacement.after.target, name, dir_fd=folder)
             return name
-        mode = swap.after.mode
+        mode = replacement.after.mode
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         with _opened(name, folder, flags, 0o666 if mode is None else 0o600) as descriptor:
-            _fill(descriptor, swap.after.data)
-            if isinstance(swap.before, File):
-                with _opened(swap.path.name, folder, os.O_RDONLY) as original:
+            _fill(descriptor, replacement.after.data)
+            if isinstance(replacement.before, File):
+                with _opened(replacement.path.name, folder, os.O_RDONLY) as original:
                     _copy_ownership(original, descriptor)
             if mode is not None:
                 os.fchmod(descriptor, mode)
     return name
 
 
-def _install(swap: Swap, temporary: str | None) -> None:
-    name = swap.path.name
-    with _explained("write", swap.path), _folder_of(swap.path) as folder:
+def _install(replacement: Replacement, temporary: str | None) -> None:
+    name = replacement.path.name
+    with _explained("write", replacement.path), _folder_of(replacement.path) as folder:
         if temporary is None:
             os.unlink(name, dir_fd=folder)
-        elif _overwrite_if_shared(swap, folder):
+        elif _overwrite_if_hard_linked(replacement, folder):
             os.unlink(temporary, dir_fd=folder)
         else:
             os.rename(temporary, name, src_dir_fd=folder, dst_dir_fd=folder)
 
 
-def _overwrite_if_shared(swap: Swap, folder: int) -> bool:
-    """A rename would part hard links. Should this be cut short, the staged copy is whole."""
-    if not (isinstance(swap.before, File) and isinstance(swap.after, File)):
+def _overwrite_if_hard_linked(replacement: Replacement, folder: int) -> bool:
+    """A rename would separate hard links. If this is interrupted, the staged copy is whole."""
+    if not (isinstance(replacement.before, File) and isinstance(replacement.after, File)):
         return False
     with suppress(FileNotFoundError):
-        if os.lstat(swap.path.name, dir_fd=folder).st_nlink > 1:
-            with _opened(swap.path.name, folder, os.O_WRONLY) as descriptor:
-                _overwrite(descriptor, swap.before, swap.after)
+        if os.lstat(replacement.path.name, dir_fd=folder).st_nlink > 1:
+            with _opened(replacement.path.name, folder, os.O_WRONLY) as descriptor:
+                _overwrite(descriptor, replacement.before, replacement.after)
             return True
     return False
 
@@ -200,7 +206,7 @@ def _discard(path: Path) -> None:
 
 @contextmanager
 def _folder_of(path: Path, rollback: ExitStack | None = None) -> Iterator[int]:
-    """With `rollback`, missing folders are made, and it learns to remove them."""
+    """Open the path's folder. With `rollback`, make missing folders and register their removal."""
     folder = os.open("/", _FOLDER)
     try:
         for depth, name in enumerate(path.parts[1:-1], 2):

@@ -9,6 +9,8 @@ import trio
 
 
 class PathLocks:
+    """A lock for each path, which exists only while somebody holds or awaits it."""
+
     def __init__(self) -> None:
         self._locks: WeakValueDictionary[Path, trio.StrictFIFOLock] = WeakValueDictionary()
 

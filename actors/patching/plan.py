@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
 
-from triode.actors.patching.files import Entry, File, Link, Swap, read_entry, swap_all
+from triode.actors.patching.files import Entry, File, Link, Replacement, read_entry, replace_all
 from triode.actors.system.files import checked_path, resolved
 from triode.pipeline.patch import Add, Delete, Operation, Patch, PatchError, Update
 from triode.pipeline.patch.rewrite import rewrite
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class PlannedChange(Struct, frozen=True):
+    """One file's change, as it is shown to the user."""
+
     path: Path
     kind: Literal["add", "delete", "update"]
     # Hunks for an update; the file's content for an add or a delete.
@@ -25,9 +27,11 @@ class PlannedChange(Struct, frozen=True):
 
 
 class PatchPlan(Struct, frozen=True):
+    """All that a patch will do. `summary` is for the model, and `commit_plan` does the rest."""
+
     changes: tuple[PlannedChange, ...]
     summary: str
-    swaps: tuple[Swap, ...]
+    replacements: tuple[Replacement, ...]
 
 
 class _Step(Struct, frozen=True):
@@ -68,14 +72,16 @@ def plan_patch(
     if redactor:
         draft.read_secrets(step.target for step in steps)
     for step in steps:
-        draft.take(step)
-    swaps = (Swap(path, draft.before[path], after) for path, after in draft.after.items())
-    return PatchPlan(tuple(draft.changes), "\n".join(draft.summary), tuple(swaps))
+        draft.apply(step)
+    replacements = (
+        Replacement(path, draft.before[path], after) for path, after in draft.after.items()
+    )
+    return PatchPlan(tuple(draft.changes), "\n".join(draft.summary), tuple(replacements))
 
 
 def commit_plan(plan: PatchPlan, umask: int | None = None) -> None:
     """Write all files or none. It does not wait, so no cancellation can stop it half way."""
-    swap_all(plan.swaps, umask)
+    replace_all(plan.replacements, umask)
 
 
 def _resolve(patch: Patch, cwd: Path) -> Iterator[_Step]:
@@ -119,7 +125,7 @@ class _Draft:
             if self._redactor and isinstance(entry := self._read(path), File):
                 self._secrets[path] = self._redactor.values_in(_text(entry.data))
 
-    def take(self, step: _Step) -> None:
+    def apply(self, step: _Step) -> None:
         match step.operation:
             case Add(name, lines):
                 self._add(name, step.target, b"".join(line + b"\n" for line in lines))
@@ -135,7 +141,7 @@ class _Draft:
         self.after[path] = File(
             self._restored(data, path), former.mode if isinstance(former, File) else None
         )
-        self._note(PlannedChange(path, "add", data.decode()), f"A {name}", _replaced(old))
+        self._record(PlannedChange(path, "add", data.decode()), f"A {name}", _replaced(old))
 
     def _delete(self, name: str, path: Path) -> None:
         old = self._read(path)
@@ -144,7 +150,7 @@ class _Draft:
         self.after[path] = None
         data = old.data if isinstance(old, File) else os.fsencode(old.target)
         shown = "" if b"\0" in data else data.decode(errors="replace")
-        self._note(PlannedChange(path, "delete", shown), f"D {name}", [])
+        self._record(PlannedChange(path, "delete", shown), f"D {name}", [])
 
     def _update(self, update: Update, step: _Step) -> None:
         old = self._file(update.path, step.target)
@@ -161,11 +167,11 @@ class _Draft:
             notes += [f"moved from {update.path}", *_replaced(self._read(step.destination))]
             self._move(step.entry, step.destination, step.target)
             change = PlannedChange(step.entry, "update", new.diff, step.destination)
-            self._note(change, f"M {update.move_to}", notes)
+            self._record(change, f"M {update.move_to}", notes)
         else:
             if new.data == seen:
                 notes.append("unchanged")
-            self._note(PlannedChange(step.target, "update", new.diff), f"M {update.path}", notes)
+            self._record(PlannedChange(step.target, "update", new.diff), f"M {update.path}", notes)
 
     def _redacted(self, data: bytes, path: Path) -> bytes:
         if not self._redactor:
@@ -201,7 +207,7 @@ class _Draft:
             self.before[path] = self.after[path] = read_entry(path)
         return self.after[path]
 
-    def _note(self, change: PlannedChange, line: str, notes: list[str]) -> None:
+    def _record(self, change: PlannedChange, line: str, notes: list[str]) -> None:
         self.changes.append(change)
         self.summary.append(f"{line} ({'; '.join(notes)})" if notes else line)
 

@@ -1,4 +1,4 @@
-"""Commands run here: confined, and in a scope that their whole process tree dies with."""
+"""Runs commands in a sandbox, and leaves none of their processes behind. See `sandbox.py`."""
 
 from triode.actors.sandbox.backends import Sandboxes, describe_backend, open_sandboxes
 from triode.actors.sandbox.denials import Denial, explain_denial

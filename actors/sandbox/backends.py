@@ -1,4 +1,4 @@
-"""What all sessions share, and the choice of a back end."""
+"""What the sandboxes of all sessions share, and the choice of a back end."""
 
 import logging
 import os
@@ -27,72 +27,63 @@ from triode.pipeline.sandbox.environment import with_login
 if TYPE_CHECKING:
     from triode.actors.sandbox.bubblewrap import Programs
 
-
-# MERGED actors/sandbox/login: The variables of a login shell, read once: a profile can take half a second to run.
-_OF_THAT_SHELL = ("PWD", "OLDPWD", "SHLVL", "_", "")
+# These describe the login shell itself, so commands must not inherit them.
+_SHELL_STATE = ("PWD", "OLDPWD", "SHLVL", "_", "")
 
 _log = logging.getLogger(__name__)
 
-
-async def login_environment(settings: Settings) -> dict[str, str]:
-    """If the profile fails, the variables that triode was started with have to do."""
-    env, shell = settings.caller.env, default_shell(settings)
-    # The profile runs outside the sandbox, so it must not find the workspace's programs.
-    given = outside_environment(settings)
-    argv = [shell, "-lc", r"printf '\0'; exec /usr/bin/env -0"]
-    succeeded, output = await run_briefly(argv, "stdout", env=given)
-    if not succeeded:
-        _log.warning("The login profile of %s failed; going on without it", shell)
-        return env
-    entries = [entry.partition("=") for entry in output.split("\0")[1:]]
-    login = {name: value for name, _, value in entries if name not in _OF_THAT_SHELL}
-    return with_login(env, login | ({"PATH": ""} if login.get("PATH") == given["PATH"] else {}))
-
-
-# MERGED actors/sandbox/sandboxes: What all sessions share, and the choice of a back end.
 _FIXES = {
     "linux": "Install bubblewrap and let it make user namespaces, or use Linux 6.2 or later with "
     "Landlock enabled.",
     "darwin": 'Set sandbox.backend = "auto".',
 }
-# A daemon's callers each bring their own variables.
-_MOST_LOGINS = 16
+# Each caller of a daemon may have a different environment.
+_MAX_CACHED_LOGINS = 16
 
 
 class BackendChoice(Struct, frozen=True):
+    """A back end that works here. `limits` tells the user what it cannot do."""
+
     name: BackendName
     open: Callable[[SessionFolder, dict[str, str]], Awaitable[Backend]]
     limits: list[str]
 
 
 class Sandboxes:
+    """The state that sandboxes share. A process has one, which `open_sandboxes` owns.
+
+    It holds the supervisor host, and caches what is slow to find out: whether bubblewrap works,
+    and what the login profile sets.
+    """
+
     def __init__(self) -> None:
         self.supervisor_host = SupervisorHost()
-        # Starting ahead hides latency but wastes a sandbox on each turn's last step, which a
-        # busy server cannot afford. So only this many sessions at a time do it.
-        self.head_starts = trio.CapacityLimiter(2 * (os.cpu_count() or 1))
-        self._swept: set[Path] = set()
+        # A spare shell hides latency, but the one from each turn's last step is wasted, which a
+        # busy server cannot afford. So only this many sessions at a time keep one.
+        self.spare_slots = trio.CapacityLimiter(2 * (os.cpu_count() or 1))
+        self._recovered: set[Path] = set()
         self._probed: dict[Programs, Programs | str] = {}
         self._logins: dict[object, dict[str, str]] = {}
         self._probing, self._logging_in = trio.Lock(), trio.Lock()
 
     async def login_environment(self, settings: Settings) -> dict[str, str]:
+        """The variables of a login shell. They are cached, as a profile can take half a second."""
         key = frozenset(settings.caller.env.items())
         async with self._logging_in:
             if key not in self._logins:
-                if len(self._logins) == _MOST_LOGINS:
+                if len(self._logins) == _MAX_CACHED_LOGINS:
                     del self._logins[next(iter(self._logins))]
-                self._logins[key] = await login_environment(settings)
+                self._logins[key] = await _read_login_environment(settings)
             return self._logins[key]
 
-    async def sweep(self, beside: SessionFolder) -> list[str]:
-        """Finish the clean-up of sessions that were killed. Returns what had to be undone."""
+    async def recover_crashed(self, own_folder: SessionFolder) -> list[str]:
+        """Clean up after sessions that were killed. Returns a note for each change it undid."""
         notes = []
-        if beside.path.parent not in self._swept:
-            self._swept.add(beside.path.parent)
-            for crashed in beside.abandoned():
+        if own_folder.path.parent not in self._recovered:
+            self._recovered.add(own_folder.path.parent)
+            for crashed in own_folder.abandoned():
                 async with contained("Cleaning up after a killed session"):
-                    notes += ProtectedPaths(crashed.guard_record).recover()
+                    notes += ProtectedPaths(crashed.protected_record).recover()
                 await crashed.remove()
         return notes
 
@@ -100,18 +91,18 @@ class Sandboxes:
         """The best back end that works. With none, this raises: nothing runs unconfined."""
         wanted = settings.config.sandbox.backend
         usual = ["seatbelt"] if sys.platform == "darwin" else ["bubblewrap", "landlock"]
-        offers = {
+        probes = {
             "bubblewrap": self._bubblewrap,
             "landlock": self._landlock,
             "seatbelt": self._seatbelt,
         }
         reasons: list[str] = []
         for name in usual if wanted == "auto" else [wanted]:
-            offer = _unsupported(name) or await offers[name](settings)
-            if isinstance(offer, BackendChoice):
-                offer.limits.extend(f"Not using {reason}" for reason in reasons)
-                return offer
-            reasons.append(f"{name}: {offer}")
+            outcome = _unsupported(name) or await probes[name](settings)
+            if isinstance(outcome, BackendChoice):
+                outcome.limits.extend(f"Not using {reason}" for reason in reasons)
+                return outcome
+            reasons.append(f"{name}: {outcome}")
         raise TriodeError(
             f"No sandbox is available, so the command did not run ({'; '.join(reasons)}). "
             f"{_FIXES.get(sys.platform, 'On Windows, use WSL2.')} In a container that is itself "
@@ -152,16 +143,6 @@ class Sandboxes:
         )
 
 
-def _unsupported(name: str) -> str | None:
-    from triode.pipeline.sandbox.seccomp import MACHINES
-
-    if sys.platform != ("darwin" if name == "seatbelt" else "linux"):
-        return f"not available on {sys.platform}"
-    if sys.platform == "linux" and os.uname().machine not in MACHINES:
-        return f"no system-call filter for {os.uname().machine}"
-    return None
-
-
 @asynccontextmanager
 async def open_sandboxes() -> AsyncIterator[Sandboxes]:
     sandboxes = Sandboxes()
@@ -177,3 +158,28 @@ async def describe_backend(settings: Settings) -> str:
     async with open_sandboxes() as sandboxes:
         choice = await sandboxes.choose(settings)
     return "\n".join([choice.name, *choice.limits])
+
+
+async def _read_login_environment(settings: Settings) -> dict[str, str]:
+    """Run the login profile. If it fails, the caller's own variables are used."""
+    env, shell = settings.caller.env, default_shell(settings)
+    # The profile runs outside the sandbox, so it must not find the workspace's programs.
+    given = outside_environment(settings)
+    argv = [shell, "-lc", r"printf '\0'; exec /usr/bin/env -0"]
+    succeeded, output = await run_briefly(argv, "stdout", env=given)
+    if not succeeded:
+        _log.warning("The login profile of %s failed; going on without it", shell)
+        return env
+    entries = [entry.partition("=") for entry in output.split("\0")[1:]]
+    login = {name: value for name, _, value in entries if name not in _SHELL_STATE}
+    return with_login(env, login | ({"PATH": ""} if login.get("PATH") == given["PATH"] else {}))
+
+
+def _unsupported(name: str) -> str | None:
+    from triode.pipeline.sandbox.seccomp import MACHINES
+
+    if sys.platform != ("darwin" if name == "seatbelt" else "linux"):
+        return f"not available on {sys.platform}"
+    if sys.platform == "linux" and os.uname().machine not in MACHINES:
+        return f"no system-call filter for {os.uname().machine}"
+    return None

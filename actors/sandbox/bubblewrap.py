@@ -1,4 +1,8 @@
-"""The bubblewrap back end: each command has its own mounts and its own process namespace."""
+"""The bubblewrap back end, which gives each command its own mounts and process namespace.
+
+A session's commands share a network and copy-on-write caches. A short-lived helper makes the
+namespaces for those, and each command joins them through `nsenter`.
+"""
 
 import os
 import re
@@ -13,99 +17,36 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from triode.actors.sandbox import landlock
-from triode.actors.sandbox.backend import Invocation, ProcessTree, stream_pair
+from triode.actors.sandbox.backend import (
+    Invocation,
+    ProcessTree,
+    existing_caches,
+    redirected_caches,
+    stream_pair,
+)
 from triode.actors.sandbox.folder import SessionFolder
-from triode.actors.sandbox.permissions import existing_caches, redirected_caches
 from triode.actors.system.spawn import reap, run_briefly, start_process
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.sandbox.mounts import Region, mount_arguments
 from triode.pipeline.sandbox.seccomp import call_number, seccomp_filter
 
-# MERGED actors/sandbox/namespaces: What a session's bubblewrap commands share: a network, and copy-on-write caches.
-#
-# A short-lived program makes the namespaces. Open descriptors keep them, so no process has to.
-# Mount each overlay, then send out its pid, what mounted, and a socket of this network.
-_FOUNDER = (
-    "($mount, $send, @overlays) = @ARGV; $said = $$; $type = 'overlay';"
-    "$said .= ' ' . syscall $mount, $type, $at, $type, 0, $how"
+# Mounts each overlay, then sends us its pid, the result of each mount, and a socket of the new
+# network for the proxy to listen on.
+_PERL_MAKE_NAMESPACES = (
+    "($mount, $send, @overlays) = @ARGV; $message = $$; $type = 'overlay';"
+    "$message .= ' ' . syscall $mount, $type, $at, $type, 0, $how"
     " while ($at, $how) = splice @overlays, 0, 2;"
-    "socket S, 2, 1, 0; $data = pack 'pQ', $said, length $said;"
+    "socket S, 2, 1, 0; $data = pack 'pQ', $message, length $message;"
     "$rights = pack 'Qiii x4', 20, 1, 1, fileno S;"
     "syscall $send, 0, pack('x16 pQ pQ x8', $data, 1, $rights, 24), 0; <STDIN>"
 )
-_PATIENCE = 10
+_NAMESPACE_SECONDS = 10
 
-
-class Namespaces(Struct, frozen=True):
-    descriptors: dict[str, int]
-    listener: socket.socket
-    # Each cache, with the view of it that takes the session's writes.
-    overlays: tuple[tuple[Path, Path], ...]
-
-    def entering(self, *, network: bool) -> list[str]:
-        """Arguments for nsenter."""
-        options = {"user": "user", "mnt": "mount"} | ({"net": "net"} if network else {})
-        fds = f"/proc/{os.getpid()}/fd"
-        paths = (f"--{option}={fds}/{self.descriptors[kind]}" for kind, option in options.items())
-        return ["--preserve-credentials", *paths]
-
-    def close(self) -> None:
-        self.listener.close()
-        for fd in self.descriptors.values():
-            os.close(fd)
-
-
-async def make_namespaces(
-    bwrap: str, perl: str, caches: list[Path], folder: Path
-) -> Namespaces | None:
-    views = [(cache, folder / f"cache{number}" / "view") for number, cache in enumerate(caches)]
-    argv = [bwrap, "--unshare-user", "--unshare-net", "--cap-add", "ALL", "--dev-bind", "/", "/"]
-    argv += [perl, "-e", _FOUNDER]
-    argv += [str(call_number(name, os.uname().machine)) for name in ("mount", "sendmsg")]
-    argv += [argument for cache, view in views for argument in _overlay(cache, view)]
-    ours, theirs = socket.socketpair()
-    with theirs:
-        founder = start_process(argv, stdin=theirs)
-    try:
-        with trio.move_on_after(_PATIENCE):
-            await trio.lowlevel.wait_readable(ours)
-            return _take_over(ours, views)
-        return None
-    finally:
-        ours.close()
-        with trio.CancelScope(shield=True):
-            await reap(founder, 1)
-
-
-def _overlay(cache: Path, view: Path) -> tuple[str, str]:
-    layers = {"upperdir": view.with_name("upper"), "workdir": view.with_name("work")}
-    for path in (view, *layers.values()):
-        path.mkdir(parents=True, exist_ok=True)
-    escapes = str.maketrans({char: f"\\{char}" for char in "\\,:"})
-    layers["lowerdir"] = cache
-    options = (f"{name}={str(path).translate(escapes)}" for name, path in layers.items())
-    return str(view), ",".join([*options, "userxattr"])
-
-
-def _take_over(founder: socket.socket, views: list[tuple[Path, Path]]) -> Namespaces | None:
-    said, fds, _, _ = socket.recv_fds(founder, 1024, 1)
-    if not fds:
-        return None
-    pid, *results = said.decode().split()
-    listener = socket.socket(fileno=fds[0])
-    listener.set_inheritable(False)
-    kinds = ("user", "mnt", "net")
-    descriptors = {kind: os.open(f"/proc/{pid}/ns/{kind}", os.O_RDONLY) for kind in kinds}
-    mounted = tuple(view for view, result in zip(views, results, strict=True) if result == "0")
-    return Namespaces(descriptors, listener, mounted)
-
-
-# MERGED actors/sandbox/bubblewrap: The bubblewrap back end: each command has its own mounts and its own process namespace.
 _ISOLATION = (
     *("--unshare-user", "--unshare-pid", "--unshare-ipc", "--as-pid-1"),
     *("--cap-drop", "ALL", "--die-with-parent"),
 )
-# Pid 1 of the sandbox: take on the Landlock rules, run the shell, and report as backend.py says.
+# Pid 1 of the sandbox: apply the Landlock rules, run the shell, and report as backend.py says.
 # Perl starts in a tenth of Python's time. Writing `started` fails, and nothing runs, if triode died
 # before the parent-death signal was armed.
 _PERL_SUPERVISOR = (
@@ -124,6 +65,8 @@ _SHELL_SUPERVISOR = (
 
 
 class Programs(Struct, frozen=True):
+    """The paths of bubblewrap and of the optional programs that it is used with."""
+
     bwrap: str
     perl: str | None
     nsenter: str | None
@@ -136,7 +79,7 @@ class Programs(Struct, frozen=True):
             "Without perl and nsenter, each command has its own network, with no way out to "
             "allowed hosts, and starts with empty caches.": not (self.perl and self.nsenter),
             "No unix sockets: telling a command's own from the host's needs perl and a newer "
-            "kernel.": not (self.perl and landlock.tells_sockets_apart()),
+            "kernel.": not (self.perl and landlock.filters_unix_sockets()),
             "Without setsid, Ctrl-C does not reach a command on a terminal.": not self.setsid,
             "This bubblewrap cannot cap the size of /dev/shm.": not self.can_size,
         }
@@ -156,22 +99,44 @@ async def probe(programs: Programs) -> Programs | str:
     return reason.strip() or f"{programs.bwrap} failed"
 
 
+class _Namespaces(Struct, frozen=True):
+    """The namespaces that a session's commands share. Open descriptors keep them alive."""
+
+    descriptors: dict[str, int]
+    listener: socket.socket
+    # Each cache, with the view of it that takes the session's writes.
+    overlays: tuple[tuple[Path, Path], ...]
+
+    def nsenter_arguments(self, *, network: bool) -> list[str]:
+        options = {"user": "user", "mnt": "mount"} | ({"net": "net"} if network else {})
+        fds = f"/proc/{os.getpid()}/fd"
+        paths = (f"--{option}={fds}/{self.descriptors[kind]}" for kind, option in options.items())
+        return ["--preserve-credentials", *paths]
+
+    def close(self) -> None:
+        self.listener.close()
+        for fd in self.descriptors.values():
+            os.close(fd)
+
+
 class Bubblewrap:
-    nests = True
+    """The `Backend` for Linux with user namespaces."""
+
+    nests_read_only = True
 
     def __init__(
         self,
         programs: Programs,
         folder: SessionFolder,
         env: dict[str, str],
-        shared: Namespaces | None,
+        shared: _Namespaces | None,
     ) -> None:
         self._programs = programs
         self._shared = shared
         self._overlays = shared.overlays if shared else ()
         self._empty_file = folder.path / "empty"
         self._empty_file.touch()
-        own_sockets = programs.perl and landlock.tells_sockets_apart()
+        own_sockets = programs.perl and landlock.filters_unix_sockets()
         self._ruleset = landlock.socket_ruleset(folder.temp) if own_sockets else None
         self.listener = shared.listener if shared else None
         self.variables = redirected_caches(env, folder.temp, dict(self._overlays))
@@ -183,7 +148,7 @@ class Bubblewrap:
         shared = None
         if programs.perl and programs.nsenter:
             caches = existing_caches(env)
-            shared = await make_namespaces(programs.bwrap, programs.perl, caches, folder.path)
+            shared = await _make_namespaces(programs.bwrap, programs.perl, caches, folder.path)
         return cls(programs, folder, env, shared)
 
     async def start(
@@ -200,12 +165,12 @@ class Bubblewrap:
             ours.enter_context(report.socket)
             theirs.enter_context(reporter)
             files = {
-                "--args": _in_memory(options, theirs),
-                "--seccomp": _in_memory(calls, theirs),
+                "--args": _memory_file(options, theirs),
+                "--seccomp": _memory_file(calls, theirs),
                 # Not a pipe: if that broke with triode, bubblewrap's child would wait for ever.
-                "--info-fd": _in_memory(b"", ours),
+                "--info-fd": _memory_file(b"", ours),
             }
-            argv = [*self._entering(permissions), self._programs.bwrap]
+            argv = [*self._nsenter_command(permissions), self._programs.bwrap]
             argv += [word for option, fd in files.items() for word in (option, str(fd))]
             outer = start_process(
                 [*argv, *self._supervisor(invocation.tty), *invocation.argv],
@@ -216,7 +181,7 @@ class Bubblewrap:
                 umask=-1 if invocation.umask is None else invocation.umask,
             )
             ours.pop_all()
-        return _Sandbox(outer, report, files["--info-fd"])
+        return _NamespaceTree(outer, report, files["--info-fd"])
 
     def close(self) -> None:
         if self._shared:
@@ -224,12 +189,12 @@ class Bubblewrap:
         if self._ruleset is not None:
             os.close(self._ruleset)
 
-    def _entering(self, permissions: Permissions) -> list[str]:
+    def _nsenter_command(self, permissions: Permissions) -> list[str]:
         if not (self._shared and self._programs.nsenter):
             return []
         return [
             self._programs.nsenter,
-            *self._shared.entering(network=not permissions.open_network),
+            *self._shared.nsenter_arguments(network=not permissions.open_network),
         ]
 
     def _options(
@@ -256,8 +221,11 @@ class Bubblewrap:
         return [*terminal, perl, "-C0", "-e", _PERL_SUPERVISOR, "--", str(ruleset)]
 
 
-class _Sandbox:
-    """When its pid 1 dies, the kernel kills all else in the namespace before bubblewrap exits."""
+class _NamespaceTree:
+    """A command's processes.
+
+    When their pid 1 dies, the kernel kills all else in the namespace before bubblewrap exits.
+    """
 
     def __init__(
         self, outer: subprocess.Popen[bytes], report: trio.SocketStream, info: int
@@ -279,7 +247,7 @@ class _Sandbox:
         try:
             await self.signal(SIGKILL)
             with suppress(trio.BrokenResourceError):
-                async for _ in self.report:  # It ends as bubblewrap does, which spares polling.
+                async for _ in self.report:  # It ends when bubblewrap exits.
                     pass
         finally:
             self.report.socket.close()
@@ -287,7 +255,54 @@ class _Sandbox:
             await reap(self._outer, 1)
 
 
-def _in_memory(data: bytes, stack: ExitStack) -> int:
+async def _make_namespaces(
+    bwrap: str, perl: str, caches: list[Path], folder: Path
+) -> _Namespaces | None:
+    views = [(cache, folder / f"cache{number}" / "view") for number, cache in enumerate(caches)]
+    argv = [bwrap, "--unshare-user", "--unshare-net", "--cap-add", "ALL", "--dev-bind", "/", "/"]
+    argv += [perl, "-e", _PERL_MAKE_NAMESPACES]
+    argv += [str(call_number(name, os.uname().machine)) for name in ("mount", "sendmsg")]
+    argv += [argument for cache, view in views for argument in _overlay(cache, view)]
+    ours, theirs = socket.socketpair()
+    with theirs:
+        helper = start_process(argv, stdin=theirs)
+    try:
+        with trio.move_on_after(_NAMESPACE_SECONDS):
+            await trio.lowlevel.wait_readable(ours)
+            return _receive_namespaces(ours, views)
+        return None
+    finally:
+        ours.close()
+        with trio.CancelScope(shield=True):
+            await reap(helper, 1)
+
+
+def _overlay(cache: Path, view: Path) -> tuple[str, str]:
+    layers = {"upperdir": view.with_name("upper"), "workdir": view.with_name("work")}
+    for path in (view, *layers.values()):
+        path.mkdir(parents=True, exist_ok=True)
+    escapes = str.maketrans({char: f"\\{char}" for char in "\\,:"})
+    layers["lowerdir"] = cache
+    options = (f"{name}={str(path).translate(escapes)}" for name, path in layers.items())
+    return str(view), ",".join([*options, "userxattr"])
+
+
+def _receive_namespaces(
+    helper: socket.socket, views: list[tuple[Path, Path]]
+) -> _Namespaces | None:
+    message, fds, _, _ = socket.recv_fds(helper, 1024, 1)
+    if not fds:
+        return None
+    pid, *results = message.decode().split()
+    listener = socket.socket(fileno=fds[0])
+    listener.set_inheritable(False)
+    kinds = ("user", "mnt", "net")
+    descriptors = {kind: os.open(f"/proc/{pid}/ns/{kind}", os.O_RDONLY) for kind in kinds}
+    mounted = tuple(view for view, result in zip(views, results, strict=True) if result == "0")
+    return _Namespaces(descriptors, listener, mounted)
+
+
+def _memory_file(data: bytes, stack: ExitStack) -> int:
     fd = os.memfd_create("bwrap")
     stack.callback(os.close, fd)
     os.pwrite(fd, data, 0)

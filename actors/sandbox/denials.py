@@ -14,7 +14,7 @@ from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.paths import PROTECTED_NAMES
 from triode.pipeline.policy.permissions import Permissions
 
-# Left for `re` to compile when a command first fails, which spares every start.
+# These patterns are compiled on first use, to keep start-up fast.
 _READ_ONLY = r"(?i)read-only file system|EROFS"
 _REFUSED = r"(?i)permission denied|not permitted|EACCES|EPERM|resource busy"
 _MISSING = r"(?i)no such file|ENOENT"
@@ -35,11 +35,14 @@ _QUOTED = r"""(?<!\w)['"‘`]([^'"‘’`]+)['"’`]"""
 _BEFORE_REASON = r"(?i)([^\s:]+): (?:read-only|permission|operation|no such|device)"
 _ABSOLUTE = r"(?<![\w:/.])/[^\s:'\",)]+"
 _ESCALATE = 'run it again with sandbox_permissions: "require_escalated"'
-_MOST_LINES, _LONGEST_LINE, _MOST_PATHS = 60, 1000, 4
+_MAX_LINES, _MAX_LINE_LENGTH, _MAX_PATHS = 60, 1000, 4
 
 
 class Denial(Struct, frozen=True):
-    """`paths` and `hosts` are the narrowest grant that would do. With neither, none would."""
+    """What the sandbox blocked, explained for the model.
+
+    `paths` and `hosts` are the narrowest grant that would help. If both are empty, none would.
+    """
 
     message: str
     paths: tuple[Path, ...] = ()
@@ -58,14 +61,14 @@ def explain_denial(
         return None
     if hosts := tuple(blocked_hosts):
         return _host_denial(hosts, permissions)
-    last = (line[:_LONGEST_LINE] for line in output_tail.splitlines()[-_MOST_LINES:])
+    last = (line[:_MAX_LINE_LENGTH] for line in output_tail.splitlines()[-_MAX_LINES:])
     lines = [line for line in last if line.strip("~^ ")]  # Without a traceback's underlining.
     if exit_code == 0:
         # A later command or a pipe often hides the status; only this error is unmistakable.
         lines = [line for line in lines if line.endswith(": Read-only file system")]
     blocked = [path for line in lines for path in _blocked_paths(line, cwd, permissions)]
     if blocked:
-        return _path_denial(list(dict.fromkeys(blocked))[:_MOST_PATHS], permissions)
+        return _path_denial(list(dict.fromkeys(blocked))[:_MAX_PATHS], permissions)
     if folder := next((f for line in lines for f in _frozen_folders(line, cwd, permissions)), None):
         return Denial(
             f"This sandbox cannot create files directly in {folder}, because it hides a "
@@ -104,7 +107,11 @@ def _blocked_paths(line: str, cwd: Path, permissions: Permissions) -> Iterator[P
         if not permissions.can_read(path):
             if os.path.exists(path):
                 yield path
-        elif refused and not permissions.can_write(path) and os.access(_existing(path), os.W_OK):
+        elif (
+            refused
+            and not permissions.can_write(path)
+            and os.access(_nearest_existing(path), os.W_OK)
+        ):
             yield path
 
 
@@ -114,7 +121,9 @@ def _frozen_folders(line: str, cwd: Path, permissions: Permissions) -> Iterator[
         return
     for path in _paths_in(line, cwd, permissions):
         below = (hidden for hidden in permissions.hidden if hidden.is_relative_to(path.parent))
-        may_write = permissions.can_write(path) and os.access(_existing(path), os.W_OK | os.X_OK)
+        may_write = permissions.can_write(path) and os.access(
+            _nearest_existing(path), os.W_OK | os.X_OK
+        )
         if may_write and any(map(os.path.exists, below)):
             yield path.parent
 
@@ -126,7 +135,7 @@ def _paths_in(line: str, cwd: Path, permissions: Permissions) -> list[Path]:
     return [located(name, cwd, permissions.user_home) for name in names]
 
 
-def _existing(path: Path) -> Path:
+def _nearest_existing(path: Path) -> Path:
     return next(place for place in (path, *path.parents) if os.path.exists(place))
 
 
@@ -136,7 +145,7 @@ def _narrowest_grant(path: Path, permissions: Permissions) -> Path:
     in_git = any(map(path.is_relative_to, permissions.git_folders))
     if in_git and granting(permissions, permissions.git_folders).can_write(path):
         return permissions.git_folders[-1]
-    return _existing(path)
+    return _nearest_existing(path)
 
 
 def _path_denial(paths: list[Path], permissions: Permissions) -> Denial:
@@ -144,7 +153,7 @@ def _path_denial(paths: list[Path], permissions: Permissions) -> Denial:
     grants = tuple(dict.fromkeys(_narrowest_grant(path, permissions) for path in grantable))
     actions = (f"{'writing' if permissions.can_read(path) else 'reading'} {path}" for path in paths)
     message = f"The sandbox blocked {', '.join(actions)}.{_reason(paths[0], permissions)}"
-    advice = _asking_for(map(str, grants)) if grants else "The administrator denies it."
+    advice = _grant_advice(map(str, grants)) if grants else "The administrator denies it."
     return Denial(f"{message} {advice}", paths=grants)
 
 
@@ -163,10 +172,10 @@ def _reason(path: Path, permissions: Permissions) -> str:
 def _host_denial(hosts: tuple[str, ...], permissions: Permissions) -> Denial:
     message = f"The sandbox blocked network access to {', '.join(hosts)}."
     grantable = tuple(host for host in hosts if permissions.hosts.judge(host) != "deny")
-    advice = _asking_for(grantable) if grantable else "The user's settings deny it."
+    advice = _grant_advice(grantable) if grantable else "The user's settings deny it."
     return Denial(f"{message} {advice}", hosts=grantable)
 
 
-def _asking_for(grants: Iterable[str]) -> str:
+def _grant_advice(grants: Iterable[str]) -> str:
     listed = msgspec.json.encode([valid_unicode(grant) for grant in grants])
     return f"If that is needed, {_ESCALATE} and grant: {listed.decode()}."

@@ -1,4 +1,4 @@
-"""A session's own folder, locked while it lives so that a crashed one can be told apart."""
+"""A session's temporary folder."""
 
 import fcntl
 import os
@@ -20,14 +20,17 @@ def usual_parent() -> Path:
 
 
 class SessionFolder:
-    """The session's commands can read all of it, and write only `temp`."""
+    """The session's commands can read all of it, and write only `temp`.
+
+    It is locked while the session lives, so a folder without a lock is that of a crashed session.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.temp = path / "tmp"
         self.spill = path / "spill"
         self.bin = path / "bin"
-        self.guard_record = path / "guard"
+        self.protected_record = path / "guard"
         self._lock: int | None = None
 
     @classmethod
@@ -49,7 +52,7 @@ class SessionFolder:
         try:
             while not self.exists:
                 self._make()
-                self._fill()
+                self._lock_and_populate()
         except OSError as error:
             reason = f"Cannot make the temp folder {self.path}: {error.strerror}."
             raise TriodeError(f"{reason} Set {variable} to a folder that you can write.") from error
@@ -68,8 +71,8 @@ class SessionFolder:
             other = SessionFolder(path)
             with suppress(OSError):
                 if os.listdir(path):
-                    other._take()
-                else:  # Its owner was killed, or has yet to lock it and will make it again.
+                    other._acquire_lock()
+                else:  # Its owner was killed, or has not locked it yet and will make it again.
                     path.rmdir()
             if other.exists:
                 yield other
@@ -84,17 +87,17 @@ class SessionFolder:
                     raise OSError(0, "its parent belongs to someone else")
                 self.path.mkdir(mode=0o700)
 
-    def _fill(self) -> None:
+    def _lock_and_populate(self) -> None:
         try:
-            self._take()
+            self._acquire_lock()
             self.temp.mkdir()
             self.spill.mkdir()
-        except FileNotFoundError:  # Another session has swept it away.
+        except FileNotFoundError:  # Another session took it for abandoned and removed it.
             lock, self._lock = self._lock, None
             if lock is not None:
                 os.close(lock)
 
-    def _take(self) -> None:
+    def _acquire_lock(self) -> None:
         lock = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,4 +1,4 @@
-"""Landlock: the back end for Linux without namespaces, and bubblewrap's guard on unix sockets."""
+"""Landlock: the back end for Linux without namespaces, and bubblewrap's unix socket filter."""
 
 import ctypes
 import os
@@ -10,9 +10,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from triode.actors.sandbox.backend import Invocation, ProcessTree
+from triode.actors.sandbox.backend import Invocation, ProcessTree, redirected_caches
 from triode.actors.sandbox.folder import SessionFolder
-from triode.actors.sandbox.permissions import redirected_caches
 from triode.actors.sandbox.supervisor import SupervisorHost
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.sandbox.mounts import Region
@@ -25,7 +24,7 @@ _CREATE_RULESET, _ADD_RULE = 444, 445
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_FOLDER = 1, 2, 4, 8
 _MAKE_DEVICES, _MOVE, _TRUNCATE, _UNIX_SOCKETS = 1 << 6 | 1 << 11, 1 << 13, 1 << 14, 1 << 16
 _ALL = (1 << 15) - 1
-_OF_FILES = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE
+_FILE_RIGHTS = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE
 _ABSTRACT_SOCKETS, _SIGNALS = 1, 2
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 
@@ -40,7 +39,7 @@ def version() -> int:
 
 
 @cache
-def tells_sockets_apart() -> bool:
+def filters_unix_sockets() -> bool:
     """Whether the kernel can refuse the host's unix sockets and allow a command's own."""
     try:
         os.close(_ruleset(_UNIX_SOCKETS, _ABSTRACT_SOCKETS, []))
@@ -57,18 +56,20 @@ def limits() -> list[str]:
         "Times of the user's files, and names in hidden folders, are not protected.",
         "A command that may write a folder can change modes anywhere; any other, nowhere.",
     ]
-    found += ["No unix sockets."] * (not tells_sockets_apart())
+    found += ["No unix sockets."] * (not filters_unix_sockets())
     return found + ["Commands can signal the user's processes."] * (version() < SCOPES_SIGNALS)
 
 
 def socket_ruleset(temp: Path) -> int:
-    """Only a command's own unix sockets, and those of its session in `temp`."""
+    """A ruleset that allows only a command's own unix sockets, and those in `temp`."""
     rules = [(Path("/"), _MOVE), (temp, _UNIX_SOCKETS)]
     return _ruleset(_MOVE | _UNIX_SOCKETS, _ABSTRACT_SOCKETS, rules)
 
 
 class Landlock:
-    nests = False
+    """The `Backend` for Linux without user namespaces. `limits` lists what it cannot do."""
+
+    nests_read_only = False
     # Landlock filters TCP by port alone, so the proxy's port would be open on every host.
     listener: socket.socket | None = None
 
@@ -85,11 +86,11 @@ class Landlock:
     async def start(
         self, invocation: Invocation, permissions: Permissions, regions: tuple[Region, ...]
     ) -> ProcessTree:
-        unix = _UNIX_SOCKETS * tells_sockets_apart()
+        unix = _UNIX_SOCKETS * filters_unix_sockets()
         scopes = (_ABSTRACT_SOCKETS | _SIGNALS) * (version() >= SCOPES_SIGNALS)
         devices = [Path("/dev", name) for name in _DEVICES]
         devices += [Path(os.ttyname(invocation.output))] if invocation.tty else []
-        rules = [*_file_rules(regions), *((device, _OF_FILES) for device in devices)]
+        rules = [*_file_rules(regions), *((device, _FILE_RIGHTS) for device in devices)]
         rules += [(permissions.temp, unix)] if unix else []
         calls = seccomp_filter(
             os.uname().machine,
@@ -113,22 +114,25 @@ def _file_rules(regions: tuple[Region, ...]) -> Iterator[Rule]:
     # The disks and the user's terminals are in /dev.
     hidden = [Path("/dev"), *(region.path for region in regions if region.access == "hidden")]
     yield "/", _READ_FOLDER
-    yield from _around(Path("/"), hidden, _READ_FILE | _EXECUTE)
-    # A folder with something hidden in it cannot be compared, so it is left out of writing.
-    holders = {parent for path in hidden for parent in path.parents}
-    held = [region.path for region in regions if region.access == "read" and region.path in holders]
+    yield from _rules_except(Path("/"), hidden, _READ_FILE | _EXECUTE)
+    # `ProtectedPaths` does not restore a folder with something hidden in it, so no rule may make
+    # such a folder writable.
+    above_hidden = {parent for path in hidden for parent in path.parents}
+    read_only = [
+        region.path for region in regions if region.access == "read" and region.path in above_hidden
+    ]
     for region in regions:
         if region.access == "read":
-            yield from _around(region.path, hidden, _READ_FILE | _EXECUTE)
+            yield from _rules_except(region.path, hidden, _READ_FILE | _EXECUTE)
         elif region.access == "write":
-            yield from _around(region.path, hidden + held, _ALL & ~_MAKE_DEVICES)
+            yield from _rules_except(region.path, hidden + read_only, _ALL & ~_MAKE_DEVICES)
 
 
-def _around(path: Path, hidden: list[Path], rights: int) -> Iterator[Rule]:
+def _rules_except(path: Path, hidden: list[Path], rights: int) -> Iterator[Rule]:
     """Rules only add rights, so a path is hidden by granting everything beside it."""
-    waiting = [(path, hidden)]
-    while waiting:
-        path, hidden = waiting.pop()
+    pending = [(path, hidden)]
+    while pending:
+        path, hidden = pending.pop()
         depth = len(path.parts)
         below = [other for other in hidden if other.parts[:depth] == path.parts]
         if not below:
@@ -137,7 +141,7 @@ def _around(path: Path, hidden: list[Path], rights: int) -> Iterator[Rule]:
             on_the_way = {other.parts[depth] for other in below}
             with suppress(OSError):
                 yield from ((f"{path}/{name}", rights) for name in {*os.listdir(path)} - on_the_way)
-            waiting += ((path / name, below) for name in on_the_way)
+            pending += ((path / name, below) for name in on_the_way)
 
 
 def _ruleset(handled: int, scopes: int, rules: Iterable[Rule]) -> int:
@@ -152,7 +156,7 @@ def _ruleset(handled: int, scopes: int, rules: Iterable[Rule]) -> int:
 def _add_rule(ruleset: int, path: str | Path, rights: int) -> None:
     fd = os.open(path, os.O_PATH | os.O_NOFOLLOW)
     try:
-        rights &= -1 if stat.S_ISDIR(os.fstat(fd).st_mode) else _OF_FILES
+        rights &= -1 if stat.S_ISDIR(os.fstat(fd).st_mode) else _FILE_RIGHTS
         _checked(_syscall(_ADD_RULE, ruleset, 1, struct.pack("=Qi", rights, fd), 0))
     finally:
         os.close(fd)

@@ -14,19 +14,28 @@ import trio
 from triode.actors.sandbox.backend import ProcessTree
 from triode.pipeline.errors import TriodeError, explained
 
-# MERGED actors/sandbox/output: Our end of a command's pipe or terminal.
 _PIPE_BYTES, _WIDE_PIPE_BYTES = 2**16, 2**20
 _READ_BYTES = 2**17  # A read locks the pipe, so a larger one would hold up the command.
 _FILL_SECONDS = 0.0005
 
+# Time for a `tee` or the like to finish after the shell has.
+_DRAIN_SECONDS = 0.2
+# Time after SIGTERM, enough for git to remove its lock files.
+_GRACE_SECONDS = 0.05
+_START_SECONDS = 60
+# A process stuck in the kernel is reported after this long, not waited for.
+_KILL_SECONDS = 3
+
 
 class OutputPipe:
+    """Our end of a command's output pipe, or of its terminal."""
+
     def __init__(self, fd: int) -> None:
         os.set_blocking(fd, False)
         self._fd: int | None = fd
         self._wide = False
         self._filling = False
-        self._rest = b""
+        self._unread = b""
         self._writing = trio.Lock()
 
     @classmethod
@@ -47,7 +56,7 @@ class OutputPipe:
                 return data
             with suppress(trio.ClosedResourceError):
                 await trio.lowlevel.wait_readable(self._fd)
-        rest, self._rest = self._rest, b""
+        rest, self._unread = self._unread, b""
         return rest
 
     async def send_all(self, data: bytes) -> None:
@@ -68,8 +77,8 @@ class OutputPipe:
     def close(self) -> None:
         """Keep what is still unread, so that closing loses nothing."""
         fd, self._fd = self._open_fd(), None
-        while len(self._rest) < _WIDE_PIPE_BYTES and (data := self._read(fd)):
-            self._rest += data
+        while len(self._unread) < _WIDE_PIPE_BYTES and (data := self._read(fd)):
+            self._unread += data
         trio.lowlevel.notify_closing(fd)
         os.close(fd)
 
@@ -95,9 +104,11 @@ class OutputPipe:
         return data
 
 
-# MERGED actors/sandbox/supervised: What triode knows of a process tree, from the reports of its supervisor.
-class Supervised:
-    """Every event is set, at the latest, when the supervisor is gone."""
+class TreeMonitor:
+    """The state of a process tree, from its supervisor's reports.
+
+    Every event is set, at the latest, when the supervisor is gone.
+    """
 
     def __init__(self, tree: ProcessTree) -> None:
         self.tree = tree
@@ -105,7 +116,7 @@ class Supervised:
         self.exited = trio.Event()
         self.alone = trio.Event()  # What the program started has ended too.
         self.status = 128 + SIGKILL
-        self.complaints: list[str] = []
+        self.errors: list[str] = []
 
     async def read_reports(self) -> None:
         partial = b""
@@ -113,23 +124,23 @@ class Supervised:
             async for data in self.tree.report:
                 *lines, partial = (partial + data).split(b"\n")
                 for line in lines:
-                    self._take(line.decode(errors="replace"))
+                    self._handle_report(line.decode(errors="replace"))
         for event in (self.exited, self.started, self.alone):
             event.set()
 
-    async def kill(self, grace: float, patience: float) -> None:
-        """SIGTERM, and after `grace` SIGKILL. Waits `patience` for that to work."""
+    async def kill(self, grace: float, timeout: float) -> None:
+        """Send SIGTERM, then SIGKILL after `grace` seconds, then wait up to `timeout`."""
         steps = [(SIGTERM, grace)] if self.started.is_set() else []
-        for number, seconds in [*steps, (SIGKILL, patience)]:
+        for number, seconds in [*steps, (SIGKILL, timeout)]:
             if not self.alone.is_set():
                 with trio.move_on_after(seconds):
                     await self.tree.signal(number)
                     await self.alone.wait()
 
-    def _take(self, line: str) -> None:
+    def _handle_report(self, line: str) -> None:
         match line.split():
             case ["started"]:
-                self.complaints.clear()
+                self.errors.clear()
                 self.started.set()
             case ["exit", status] if status.isdecimal():
                 self.status = int(status)
@@ -137,30 +148,24 @@ class Supervised:
             case ["alone"]:
                 self.alone.set()
             case _:
-                self.complaints.append(line)
-
-
-# MERGED actors/sandbox/process: A running command: its output, its status, and the end of its whole tree.
-# Time for a `tee` or the like to finish after the shell has.
-_DRAIN = 0.2
-# Time after SIGTERM, enough for git to remove its lock files.
-_GRACE = 0.05
-# A process stuck in the kernel is reported after this long, not waited for.
-_START_SECONDS = 60
-_PATIENCE = 3
+                self.errors.append(line)
 
 
 class Process:
-    """A shell that waits for its script, then the command. `notes` is complete once it ends."""
+    """A shell that waits for its script, and then the command that it runs.
+
+    Its `Sandbox` owns it, and runs `supervise` in a task. Cancelling a read or a wait leaves the
+    command running; `stop` and `aclose` end it. `notes`, for the model, is complete once it ends.
+    """
 
     def __init__(self, tree: ProcessTree, output: OutputPipe, script_fd: int, tty: bool) -> None:
         self.notes: list[str] = []
-        # The notes that the user must hear too.
+        # The notes that are shown to the user as well as to the model.
         self.warnings: list[str] = []
         self.blocked_hosts: list[str] = []
         # Each runs once the tree is dead, and may add to `notes`.
         self.at_end: list[Callable[[], object]] = []
-        self._supervised = Supervised(tree)
+        self._monitor = TreeMonitor(tree)
         self._output = output
         self._script = trio.lowlevel.FdStream(script_fd)
         self._tty = tty
@@ -170,7 +175,7 @@ class Process:
 
     @property
     def returncode(self) -> int | None:
-        return self._supervised.status if self._ended.is_set() else None
+        return self._monitor.status if self._ended.is_set() else None
 
     def warn(self, warnings: list[str]) -> None:
         self.notes += warnings
@@ -178,13 +183,13 @@ class Process:
 
     @property
     def notes_for_user(self) -> list[str]:
-        """With the blocked hosts, which a model hears of together with how to ask for them."""
+        """The notes and the blocked hosts. The model learns of those from a `Denial`."""
         blocked = [f"The sandbox blocked network access to {host}." for host in self.blocked_hosts]
         return blocked + self.notes
 
     @property
     def is_waiting(self) -> bool:
-        return not self._supervised.exited.is_set()
+        return not self._monitor.exited.is_set()
 
     async def receive_some(self) -> bytes:
         """Stdout and stderr, merged; b"" after the end. Cancelling loses nothing."""
@@ -196,7 +201,7 @@ class Process:
     async def wait(self) -> int:
         """The exit status; 128 + N after signal N. A command waits for its output to be read."""
         await self._ended.wait()
-        return self._supervised.status
+        return self._monitor.status
 
     async def write(self, data: bytes) -> None:
         if not self._tty:
@@ -209,7 +214,7 @@ class Process:
             with suppress(TriodeError):
                 self._output.send_some(b"\3")
         else:
-            self._run_errand(lambda: self._supervised.tree.signal(SIGINT))
+            self._start_task(lambda: self._monitor.tree.signal(SIGINT))
 
     def stop(self) -> None:
         """Begin to stop the whole tree, without waiting."""
@@ -224,41 +229,41 @@ class Process:
     async def run(self, message: bytes) -> None:
         """Give the waiting shell its script."""
         with trio.move_on_after(_START_SECONDS) as waited:
-            await self._supervised.started.wait()
+            await self._monitor.started.wait()
         if waited.cancelled_caught:
             raise TriodeError(f"The sandbox did not start within {_START_SECONDS} seconds.")
         if not self.is_waiting:
-            reason = " ".join(self._supervised.complaints) or "it was stopped"
+            reason = " ".join(self._monitor.errors) or "it was stopped"
             raise TriodeError(f"The sandbox did not start: {reason}. See `triode doctor`.")
-        self._run_errand(lambda: self._send(message))
+        self._start_task(lambda: self._send(message))
 
     async def supervise(self) -> None:
-        """The task that owns the tree. It outlives any cancellation, until `stop` or the end."""
+        """Watch the tree until it ends or `stop` is called, then kill it. Ignores cancellation."""
         try:
-            async with trio.open_nursery() as errands:
-                self._tasks = errands
-                errands.cancel_scope.shield = True
-                errands.start_soon(self._supervised.read_reports)
-                await self._outlast()
+            async with trio.open_nursery() as tasks:
+                self._tasks = tasks
+                tasks.cancel_scope.shield = True
+                tasks.start_soon(self._monitor.read_reports)
+                await self._wait_for_exit()
                 await self._kill()
                 self._tasks = None
-                errands.cancel_scope.cancel()
+                tasks.cancel_scope.cancel()
         except Exception:
             self._tasks = None
             self.notes.append("triode lost track of the command and stopped it.")
-            self._supervised.started.set()
-            self._supervised.exited.set()
+            self._monitor.started.set()
+            self._monitor.exited.set()
             raise
         finally:
             self._end()
-            with trio.move_on_after(_PATIENCE, shield=True):
-                await self._supervised.tree.aclose()
+            with trio.move_on_after(_KILL_SECONDS, shield=True):
+                await self._monitor.tree.aclose()
 
-    async def _outlast(self) -> None:
+    async def _wait_for_exit(self) -> None:
         with self._running:
-            await self._supervised.exited.wait()
-            with trio.move_on_after(_DRAIN) as drain:
-                await self._supervised.alone.wait()
+            await self._monitor.exited.wait()
+            with trio.move_on_after(_DRAIN_SECONDS) as drain:
+                await self._monitor.alone.wait()
             if drain.cancelled_caught:
                 self.notes.append(
                     "Processes left running in the background were stopped. To keep a server, run "
@@ -266,14 +271,14 @@ class Process:
                 )
 
     async def _kill(self) -> None:
-        await self._supervised.kill(_GRACE, _PATIENCE)
-        if not self._supervised.alone.is_set():
+        await self._monitor.kill(_GRACE_SECONDS, _KILL_SECONDS)
+        if not self._monitor.alone.is_set():
             self.notes.append("A process is stuck in the kernel; it will die when it wakes.")
 
     def _end(self) -> None:
         self._output.close()
         self._script.close()
-        self.notes += self._supervised.complaints
+        self.notes += self._monitor.errors
         for action in self.at_end:
             try:
                 action()
@@ -281,7 +286,7 @@ class Process:
                 self.warn([f"Cleaning up after the command failed: {explained(error)}"])
         self._ended.set()
 
-    def _run_errand(self, task: Callable[[], Awaitable[None]]) -> None:
+    def _start_task(self, task: Callable[[], Awaitable[None]]) -> None:
         if self._tasks:
             self._tasks.start_soon(task)
 

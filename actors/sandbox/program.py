@@ -1,4 +1,4 @@
-"""A client's own program in the sandbox: its input, its two outputs and its end."""
+"""Runs one program in a sandbox of its own, as the protocol's `command/exec` asks."""
 
 import math
 import os
@@ -12,8 +12,10 @@ from functools import partial
 import trio
 from trio.lowlevel import FdStream
 
-from triode.actors.sandbox import Command, Process, Sandboxes, open_sandbox
+from triode.actors.sandbox.backends import Sandboxes
 from triode.actors.sandbox.permissions import granting
+from triode.actors.sandbox.process import Process
+from triode.actors.sandbox.sandbox import Command, open_sandbox
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.output import HeadAndTail
@@ -28,11 +30,13 @@ from triode.pipeline.protocol.commands import (
 
 
 class Program:
+    """A program with separate stdout and stderr. Cancelling `run` kills all its processes."""
+
     def __init__(
-        self, request: CommandExec, tell: Callable[[CommandOutput], Awaitable[None]]
+        self, request: CommandExec, emit: Callable[[CommandOutput], Awaitable[None]]
     ) -> None:
         self._request = request
-        self._tell = tell
+        self._emit = emit
         self._cap = sys.maxsize if request.disable_output_cap else max(request.output_bytes_cap, 2)
         self._streams = request.tty or request.stream_stdout_stderr
         self._sizes = {"stdout": 0, "stderr": 0}
@@ -40,7 +44,7 @@ class Program:
         self._running = trio.CancelScope()
         self._process: Process | None = None
         self._stdin: FdStream | None = None
-        self._typing = trio.StrictFIFOLock()
+        self._writing = trio.StrictFIFOLock()
         self._started = trio.Event()
         if request.process_id is None and (self._streams or request.stream_stdin):
             raise ProtocolError("a terminal or a stream needs a processId")
@@ -50,7 +54,7 @@ class Program:
         seconds = math.inf if request.disable_timeout else max(request.timeout_ms, 0) / 1000
         with ExitStack() as ours, ExitStack() as theirs:
             ours.callback(self._started.set)
-            command, stderr = self._plumb(settings, ours, theirs)
+            command, stderr = self._connect_streams(settings, ours, theirs)
             async with (
                 open_sandbox(sandboxes, settings.caller, "") as sandbox,
                 trio.open_nursery() as readers,
@@ -66,7 +70,7 @@ class Program:
                     await process.wait()
                 await process.aclose()
         for note in process.notes_for_user:
-            await self._take("stderr", f"triode: {note}\n".encode(errors="replace"))
+            await self._add_output("stderr", f"triode: {note}\n".encode(errors="replace"))
         code = TIMED_OUT if limit.cancelled_caught else await process.wait()
         return CommandResult(code, *(kept.text(self._cap) for kept in self._kept.values()))
 
@@ -74,7 +78,7 @@ class Program:
         self._running.cancel()
 
     async def write(self, data: bytes, close: bool) -> None:
-        async with self._typing:
+        async with self._writing:
             await self._started.wait()
             if self._process and self._request.tty:
                 return await self._process.write(data + b"\4" * close)
@@ -84,10 +88,10 @@ class Program:
                     return self._stdin.close() if close else None
         raise TriodeError("the command's input is closed, or streamStdin was not set")
 
-    def _plumb(
+    def _connect_streams(
         self, settings: Settings, ours: ExitStack, theirs: ExitStack
     ) -> tuple[Command, FdStream]:
-        """The cage merges a command's outputs, so the other streams get pipes of their own."""
+        """The sandbox merges a command's outputs, so the other streams get pipes of their own."""
         passed = {}
         reading, passed["2>"] = os.pipe()
         ours.callback((stderr := FdStream(reading)).close)
@@ -105,16 +109,16 @@ class Program:
 
     async def _read(self, stream: Stream, receive: Callable[[], Awaitable[bytes]]) -> None:
         while data := await receive():
-            await self._take(stream, data)
+            await self._add_output(stream, data)
 
-    async def _take(self, stream: Stream, data: bytes) -> None:
-        room = self._cap - self._sizes[stream]
+    async def _add_output(self, stream: Stream, data: bytes) -> None:
+        remaining = self._cap - self._sizes[stream]
         self._sizes[stream] += len(data)
         if not self._streams:
             self._kept[stream].add(data)
-        elif room > 0:
+        elif remaining > 0:
             name = self._request.process_id or ""
-            await self._tell(CommandOutput(name, stream, data[:room], len(data) >= room))
+            await self._emit(CommandOutput(name, stream, data[:remaining], len(data) >= remaining))
 
 
 def _script(request: CommandExec) -> str:

@@ -1,4 +1,4 @@
-"""The one way out to the network: a session's HTTP proxy, which knows each command by a token."""
+"""A session's HTTP proxy, which is the only way from its sandbox to the network."""
 
 import base64
 import logging
@@ -18,16 +18,16 @@ from triode.pipeline.sandbox.proxy_requests import BadRequest, ProxyRequest, par
 AskHost = Callable[[str, int], Awaitable[bool]]
 OnConnection = Callable[[str, int, bool], object]
 
-_LONGEST_HEAD = 2**16
-# A command must not be able to use up the runtime's descriptors.
-_MOST_CONNECTIONS = 128
-_PATIENCE = 30
+_MAX_HEAD_BYTES = 2**16
+# A command must not be able to use up triode's descriptors.
+_MAX_CONNECTIONS = 128
+_TIMEOUT_SECONDS = 30
 
 _log = logging.getLogger(__name__)
 
 
 class ProxyRoute(Struct):
-    """One command's way out. Its connections, and its open questions, end with it."""
+    """The hosts that one command may reach. Its connections and questions end with it."""
 
     hosts: Hosts
     ask_host: AskHost | None
@@ -54,8 +54,10 @@ class ProxyRoute(Struct):
 
 
 class Proxy:
+    """Serves one `Sandbox`. Each command has a token, which it sends as the proxy's password."""
+
     def __init__(self, listener: socket.socket, env: dict[str, str]) -> None:
-        """`env` is the user's own, and may name a further proxy."""
+        """`env` is the user's own, and may name an upstream proxy."""
         self._env = env
         listener.bind(("127.0.0.1", 0))
         listener.listen()
@@ -74,11 +76,11 @@ class Proxy:
             connection.cancel()
 
     async def serve(self) -> None:
-        room = trio.Semaphore(_MOST_CONNECTIONS)
+        slots = trio.Semaphore(_MAX_CONNECTIONS)
         async with trio.open_nursery() as nursery:
             while True:
-                await room.acquire()
-                nursery.start_soon(self._serve_client, await self._accept(), room)
+                await slots.acquire()
+                nursery.start_soon(self._serve_client, await self._accept(), slots)
 
     async def _accept(self) -> trio.SocketStream:
         while True:
@@ -88,7 +90,7 @@ class Proxy:
             except OSError:
                 await trio.sleep(0.05)
 
-    async def _serve_client(self, client: trio.SocketStream, room: trio.Semaphore) -> None:
+    async def _serve_client(self, client: trio.SocketStream, slots: trio.Semaphore) -> None:
         try:
             await self._answer(client)
         except BadRequest as error:
@@ -98,7 +100,7 @@ class Proxy:
             _log.info("A proxied connection failed", exc_info=True)
         finally:
             client.socket.close()
-            room.release()
+            slots.release()
 
     async def _answer(self, client: trio.SocketStream) -> None:
         head, body = await _read_head(client)
@@ -121,23 +123,23 @@ async def _relay(
     env: dict[str, str],
 ) -> None:
     addresses = await _admitted_addresses(request, route)
-    further = _further_proxy(request, env)
-    if not (addresses or further):  # In some networks only the proxy can look names up.
+    upstream = _upstream_proxy(request, env)
+    if not (addresses or upstream):  # In some networks only the proxy can look names up.
         raise BadRequest(502, f"Cannot find the host {request.host}.")
     try:
-        with trio.fail_after(_PATIENCE):
-            if further:
-                server = await trio.open_tcp_stream(further.hostname or "", further.port or 80)
+        with trio.fail_after(_TIMEOUT_SECONDS):
+            if upstream:
+                server = await trio.open_tcp_stream(upstream.hostname or "", upstream.port or 80)
             else:
                 server = await _connect(addresses, request.port)
     except (OSError, trio.TooSlowError):
         raise BadRequest(502, f"Cannot connect to {request.host}:{request.port}.") from None
     with server.socket:
         if request.is_tunnel:
-            early = await _tunnel_through(server, request, further) if further else b""
+            early = await _tunnel_through(server, request, upstream) if upstream else b""
             await client.send_all(b"HTTP/1.1 200 Connected\r\n\r\n" + early)
-        elif further:
-            await server.send_all(request.for_proxy(_credentials(further)))
+        elif upstream:
+            await server.send_all(request.for_proxy(_credentials(upstream)))
         else:
             await server.send_all(request.for_server())
         await server.send_all(body)
@@ -147,20 +149,20 @@ async def _relay(
 
 
 async def _tunnel_through(
-    server: trio.SocketStream, request: ProxyRequest, further: SplitResult
+    server: trio.SocketStream, request: ProxyRequest, upstream: SplitResult
 ) -> bytes:
     """Returns what the host has sent already. After a refusal, the proxy would take any request."""
-    await server.send_all(request.for_proxy(_credentials(further)))
+    await server.send_all(request.for_proxy(_credentials(upstream)))
     head, early = await _read_head(server)
     status = re.match(rb"HTTP/\S+ (\d{3})", head)
     if not (status and status[1].startswith(b"2")):
-        said = status[1].decode() if status else "no status"
-        raise BadRequest(502, f"The user's proxy refused {request.authority} with {said}.")
+        code = status[1].decode() if status else "no status"
+        raise BadRequest(502, f"The user's proxy refused {request.authority} with {code}.")
     return early
 
 
 async def _admitted_addresses(request: ProxyRequest, route: ProxyRoute) -> list[str]:
-    """Connecting to these, and not to the name, leaves no room for a second, different answer."""
+    """The host's allowed addresses. Connect to these: a second DNS lookup might differ."""
     host = request.host
     if not await route.permits(host, request.port):
         route.record(request, blocked=host)
@@ -188,7 +190,7 @@ async def _connect(addresses: list[str], port: int) -> trio.SocketStream:
     return await trio.open_tcp_stream(addresses[-1], port)
 
 
-def _further_proxy(request: ProxyRequest, env: dict[str, str]) -> SplitResult | None:
+def _upstream_proxy(request: ProxyRequest, env: dict[str, str]) -> SplitResult | None:
     address = proxy_for(f"{'https' if request.is_tunnel else 'http'}://{request.authority}", env)
     if address and not address.lower().startswith("http://"):
         raise BadRequest(502, "The sandbox can go on only through an http:// proxy.")
@@ -202,9 +204,9 @@ def _credentials(proxy: SplitResult) -> str | None:
 
 async def _read_head(stream: trio.SocketStream) -> tuple[bytes, bytes]:
     received = b""
-    with trio.fail_after(_PATIENCE):
+    with trio.fail_after(_TIMEOUT_SECONDS):
         while b"\r\n\r\n" not in received:
-            if len(received) > _LONGEST_HEAD or not (data := await stream.receive_some()):
+            if len(received) > _MAX_HEAD_BYTES or not (data := await stream.receive_some()):
                 raise BadRequest(400, "The HTTP head is incomplete or too long.")
             received += data
     head, _, body = received.partition(b"\r\n\r\n")

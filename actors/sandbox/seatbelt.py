@@ -1,13 +1,12 @@
-"""The macOS back end: the keeper runs each command under `sandbox-exec`."""
+"""The macOS back end, which runs each command under `sandbox-exec`."""
 
 import os
 import socket
 
 from msgspec.structs import replace
 
-from triode.actors.sandbox.backend import Invocation, ProcessTree
+from triode.actors.sandbox.backend import Invocation, ProcessTree, redirected_caches
 from triode.actors.sandbox.folder import SessionFolder
-from triode.actors.sandbox.permissions import redirected_caches
 from triode.actors.sandbox.supervisor import SupervisorHost
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.sandbox.mounts import Region
@@ -22,7 +21,9 @@ LIMITS = (
 
 
 class Seatbelt:
-    nests = True
+    """The `Backend` for macOS."""
+
+    nests_read_only = True
 
     def __init__(self, supervisor_host: SupervisorHost, variables: dict[str, str]) -> None:
         self.variables = variables

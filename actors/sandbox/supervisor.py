@@ -1,4 +1,23 @@
-"""Commands without a process namespace run under the keeper, which outlives a killed triode."""
+"""Runs programs under a supervisor process, so that none of their children outlives triode.
+
+Killing a process group is not enough, since a child can leave the group, and a triode that was
+itself killed can clean up nothing. Bubblewrap solves both with a process namespace. Everything else
+comes here: Landlock, Seatbelt, commands with full access, MCP servers and unsandboxed hooks.
+
+    triode -- control socket --> host (supervisor_main.py), one for all sessions
+                                   `- supervisor, forked for each program
+                                        `- the program and its descendants
+
+The host exists because forking a small process is much faster than starting Python. To start a
+program, triode passes the host some descriptors: a new report socket, the program's streams, and
+perhaps a Landlock ruleset. The host forks a supervisor, which reads the arguments and environment
+from the report socket. From then on, the supervisor writes the lines that `backend.py` describes,
+and each byte that triode writes is the number of a signal to pass on.
+
+On Linux the supervisor is a subreaper, so it adopts orphans and can find every descendant. When
+the report socket closes, as it does even if triode is killed, it kills them. If a supervisor is
+killed, its processes fall to the host, which kills them. A host that died is started again.
+"""
 
 import marshal
 import os
@@ -16,15 +35,16 @@ import trio
 from trio.lowlevel import FdStream
 
 from triode.actors.sandbox.backend import Invocation, ProcessTree, stream_pair
-from triode.actors.sandbox.process import Supervised
+from triode.actors.sandbox.process import TreeMonitor
 from triode.actors.system.installation import script_arguments
 from triode.actors.system.spawn import reap, start_process
 from triode.pipeline.errors import TriodeError
 
+_AFTER_SIGTERM, _AFTER_SIGKILL = 0.25, 1
 
-# MERGED actors/sandbox/keeper: Commands without a process namespace run under the keeper, which outlives a killed triode.
+
 class SupervisorHost:
-    """One small process for all sessions, started when first needed."""
+    """Our end of the host process, which starts when first needed. `Sandboxes` owns it."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
@@ -37,7 +57,7 @@ class SupervisorHost:
         passed = {fd: fd for fd in invocation.passed} | (
             {2: invocation.errors} if invocation.errors else {}
         )
-        order = (
+        request = (
             [os.fsencode(word) for word in invocation.argv],
             {os.fsencode(name): os.fsencode(value) for name, value in invocation.env.items()},
             os.fsencode(invocation.cwd),
@@ -45,7 +65,7 @@ class SupervisorHost:
             tuple(passed),
             calls,
         )
-        message = marshal.dumps(order)
+        message = marshal.dumps(request)
         report, reporter = stream_pair()
         try:
             with reporter:
@@ -56,7 +76,7 @@ class SupervisorHost:
         except BaseException:
             report.socket.close()
             raise
-        return _Kept(report)
+        return _HostedTree(report)
 
     async def aclose(self) -> None:
         if self._process and self._control:
@@ -85,25 +105,9 @@ class SupervisorHost:
         return self._control
 
 
-class _Kept:
-    """Each byte that its supervisor reads is a signal to pass on; the end of them is SIGKILL."""
+class UnsandboxedProcess(TreeMonitor):
+    """A program of the user's, such as an MCP server, that runs outside the sandbox."""
 
-    def __init__(self, report: trio.SocketStream) -> None:
-        self.report = report
-
-    async def signal(self, number: Signals) -> None:
-        with suppress(OSError):
-            await self.report.socket.send(bytes([number]))
-
-    async def aclose(self) -> None:
-        await self.report.aclose()
-
-
-# MERGED actors/extensions/outside: A program of the user's that runs outside the sandbox. Its whole tree dies with triode.
-_AFTER_SIGTERM, _AFTER_SIGKILL = 0.25, 1
-
-
-class UnsandboxedProcess(Supervised):
     def __init__(
         self, tree: ProcessTree, stdin: FdStream, stdout: FdStream, stderr: FdStream
     ) -> None:
@@ -130,8 +134,8 @@ async def open_unsandboxed(
     patience: float = 0,
     umask: int | None = None,
 ) -> AsyncIterator[UnsandboxedProcess]:
-    """As the block ends, its input is closed, and after `patience` it is stopped."""
-    argv = [_program(argv[0], env, cwd), *argv[1:]]
+    """Run a program. On exit its input is closed, and after `patience` seconds it is killed."""
+    argv = [_find_program(argv[0], env, cwd), *argv[1:]]
     with ExitStack() as ours:
         with ExitStack() as theirs:
             (stdin, to_stdin), (from_stdout, stdout), (from_stderr, stderr) = (
@@ -154,18 +158,32 @@ async def open_unsandboxed(
             )
             tree = await supervisor_host.start(invocation)
         ours.callback(tree.report.socket.close)
-        outsider, supervising = UnsandboxedProcess(tree, *streams), trio.CancelScope(shield=True)
+        process, supervising = UnsandboxedProcess(tree, *streams), trio.CancelScope(shield=True)
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(outsider.supervise, supervising)
+            nursery.start_soon(process.supervise, supervising)
             try:
-                yield outsider
+                yield process
             finally:
                 with trio.CancelScope(shield=True):
-                    await outsider.stop(patience)
+                    await process.stop(patience)
                 supervising.cancel()
 
 
-def _program(name: str, env: Mapping[str, str], cwd: Path) -> str:
+class _HostedTree:
+    """The `ProcessTree` of a supervisor that the host forked. Closing it kills the tree."""
+
+    def __init__(self, report: trio.SocketStream) -> None:
+        self.report = report
+
+    async def signal(self, number: Signals) -> None:
+        with suppress(OSError):
+            await self.report.socket.send(bytes([number]))
+
+    async def aclose(self) -> None:
+        await self.report.aclose()
+
+
+def _find_program(name: str, env: Mapping[str, str], cwd: Path) -> str:
     if not cwd.is_dir():
         raise TriodeError(f"its folder {cwd} does not exist")
     folders = [entry for entry in env.get("PATH", os.defpath).split(":") if entry.startswith("/")]

@@ -1,4 +1,4 @@
-"""The keeper's program. It forks a supervisor for each command, and imports nothing of triode.
+"""The supervisor host's program, which `supervisor.py` explains. It imports nothing of triode.
 
 A supervisor adopts its command's orphans, so neither `setsid` nor a double fork gets away. When
 its socket closes, as it does even if triode is killed, it kills them all.
@@ -20,19 +20,19 @@ from contextlib import suppress
 _PR_SET_SECCOMP, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 22, 36, 38
 _LANDLOCK_RESTRICT_SELF = 446
 _CAPABILITIES_VERSION = 0x20080522
-_MOST_FDS = 16
-# Signals meant for triode or for the command must not end the one who cleans up after them.
-_SURVIVED = (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_MAX_FDS = 16
+# Signals meant for triode or for the command must not end the process that cleans up after them.
+_CAUGHT_SIGNALS = (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def keep() -> None:
+def main() -> None:
     control, supervisors = socket.socket(fileno=0), set[int]()
     wakeup = _adopt_orphans()
     while True:
         if _wait(control, wakeup):
-            more, fds, _, _ = socket.recv_fds(control, 1, _MOST_FDS)
+            more, fds, _, _ = socket.recv_fds(control, 1, _MAX_FDS)
             if not more:
                 return
             with suppress(OSError):  # With no supervisor, the report ends and triode says so.
@@ -46,18 +46,18 @@ def keep() -> None:
 
 
 def _supervise(fds: list[int]) -> None:
-    os.dup2(1, 0)  # Let go of the keeper's socket.
+    os.dup2(1, 0)  # Close our copy of the host's control socket.
     wakeup = _adopt_orphans()
     with socket.socket(fileno=fds[0]) as report:
         size = int.from_bytes(report.recv(8, socket.MSG_WAITALL))
         message = b""
         while len(message) < size and (data := report.recv(size - len(message))):
             message += data
-        shell = _fork(_become_command, report, fds[1:], *marshal.loads(message))
+        shell = _fork(_exec_command, report, fds[1:], *marshal.loads(message))
         for fd in fds[1:]:
             os.close(fd)
         try:
-            _follow(shell, report, wakeup)
+            _relay(shell, report, wakeup)
         finally:
             if sys.platform != "linux":
                 _signal(-shell, signal.SIGKILL)
@@ -67,7 +67,7 @@ def _supervise(fds: list[int]) -> None:
         report.sendall(b"alone\n")
 
 
-def _follow(shell: int, report: socket.socket, wakeup: int) -> None:
+def _relay(shell: int, report: socket.socket, wakeup: int) -> None:
     """Pass signals in and the status out, until no process is left or all are to be killed."""
     while True:
         statuses, any_left = _reap()
@@ -84,7 +84,7 @@ def _follow(shell: int, report: socket.socket, wakeup: int) -> None:
                 _signal(pid, number)
 
 
-def _become_command(
+def _exec_command(
     report: socket.socket,
     fds: list[int],
     argv: list[bytes],
@@ -95,7 +95,7 @@ def _become_command(
     calls: bytes,
 ) -> None:
     try:
-        for number in (*_SURVIVED, signal.SIGPIPE, signal.SIGXFSZ):
+        for number in (*_CAUGHT_SIGNALS, signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)
         os.setsid()
         os.chdir(cwd)
@@ -109,7 +109,9 @@ def _become_command(
         report.sendall(os.fsencode(f"{error}\n"))
         raise
     report.sendall(b"started\n")
-    _arrange({2: fds[1]} | dict(zip((0, 1, *passed), fds, strict=False)), [*fds, report.detach()])
+    _renumber_fds(
+        {2: fds[1]} | dict(zip((0, 1, *passed), fds, strict=False)), [*fds, report.detach()]
+    )
     try:
         os.execve(argv[0], argv, env)
     except OSError as error:
@@ -117,7 +119,7 @@ def _become_command(
         raise
 
 
-def _arrange(wanted: dict[int, int], received: list[int]) -> None:
+def _renumber_fds(wanted: dict[int, int], received: list[int]) -> None:
     """Give each wanted descriptor its number, and let the program inherit no other."""
     floor = max(wanted) + 1
     clear = {number: fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, floor) for number, fd in wanted.items()}
@@ -157,7 +159,7 @@ def _adopt_orphans() -> int:
     wakeup, waker = os.pipe()
     os.set_blocking(waker, False)
     signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
-    for number in _SURVIVED:
+    for number in _CAUGHT_SIGNALS:
         signal.signal(number, lambda *_: None)
     return wakeup
 
@@ -203,21 +205,21 @@ def _signal(pid: int, number: int) -> bool:
 
 
 def _descendants(root: int, spared: Collection[int] = ()) -> Iterator[int]:
-    waiting = [pid for pid in _children(root) if pid not in spared]
-    while waiting:
-        yield (pid := waiting.pop())
-        waiting += _children(pid)
+    pending = [pid for pid in _children(root) if pid not in spared]
+    while pending:
+        yield (pid := pending.pop())
+        pending += _children(pid)
 
 
 def _children(parent: int) -> list[int]:
     if os.path.exists("/proc/thread-self/children"):
-        tasks = _listed(f"/proc/{parent}/task")
+        tasks = _list_folder(f"/proc/{parent}/task")
         return [int(pid) for task in tasks for pid in _read(f"/proc/{parent}/task/{task}/children")]
-    pids = filter(str.isdecimal, _listed("/proc"))
+    pids = filter(str.isdecimal, _list_folder("/proc"))
     return [int(pid) for pid in pids if _read(f"/proc/{pid}/stat")[1:2] == [b"%d" % parent]]
 
 
-def _listed(folder: str) -> list[str]:
+def _list_folder(folder: str) -> list[str]:
     with suppress(OSError):
         return os.listdir(folder)
     return []
@@ -231,4 +233,4 @@ def _read(path: str) -> list[bytes]:
 
 
 if __name__ == "__main__":
-    keep()
+    main()

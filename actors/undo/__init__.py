@@ -11,6 +11,8 @@ __all__ = ["Snapshot", "TurnLog", "UndoStore", "UndoStores"]
 
 
 class UndoStores:
+    """The undo stores of one process, which its sessions share."""
+
     def __init__(self) -> None:
         self._stores: dict[tuple[Workspace, Path], UndoStore] = {}
 

@@ -19,6 +19,8 @@ _DRAFTS = (".progress.*", "index.lock", "seed*", "objects/pack/tmp_*", "kept/pac
 
 
 class Needed(Struct, frozen=True):
+    """What the remaining threads still refer to."""
+
     checkpoints: Set[str]
     turns: Set[str]
     # When the first turn that is still running began. It has not recorded all that it needs.
@@ -28,7 +30,7 @@ class Needed(Struct, frozen=True):
 async def prune(
     directory: SnapshotDirectory, needed: Needed, find_git: Callable[[], Git], lock: int
 ) -> None:
-    """The caller holds the shelf's `lock`. If this is cut short, it can be run again."""
+    """`lock` is the directory's, already held. If this is cut short, it can be run again."""
     kept = await trio.to_thread.run_sync(_prune_records, directory, needed)
     if not (
         volumes := [volume for volume in directory.volumes() if (volume.path / "HEAD").exists()]
@@ -68,7 +70,7 @@ def _prune_records(directory: SnapshotDirectory, needed: Needed) -> list[Manifes
             continue
         progress = volume.progress()
         if progress.interrupted or progress.latest not in kept:
-            _start_over(volume, progress)
+            _reset_progress(volume, progress)
         for draft in (path for pattern in _DRAFTS for path in volume.path.glob(pattern)):
             draft.unlink()
     unneeded = [path for path in manifests if path.name not in staying]
@@ -77,9 +79,9 @@ def _prune_records(directory: SnapshotDirectory, needed: Needed) -> list[Manifes
     return kept
 
 
-def _start_over(volume: Volume, progress: Progress) -> None:
-    """The index and the progress name files, and count on objects that are about to go."""
-    volume.forget_files()
+def _reset_progress(volume: Volume, progress: Progress) -> None:
+    """Clear the index and the progress, which name files and objects that are being removed."""
+    volume.delete_index()
     # In place, which works on a full disk too. The file's time is when the volume expires.
     with suppress(FileNotFoundError), (volume.path / "progress").open("r+b", 0) as file:
         expiry = os.fstat(file.fileno()).st_mtime

@@ -14,10 +14,10 @@ from triode.actors.patching.files import (
     File,
     FileError,
     Link,
-    Swap,
+    Replacement,
     read_entry,
     remove_empty_folder,
-    swap_all,
+    replace_all,
 )
 from triode.actors.system.git import Git, GitError, joined
 from triode.actors.system.trees import scratch_folder
@@ -33,6 +33,11 @@ class _Conflict(Exception):
 
 
 class Restore:
+    """Applies changes file by file, with a three-way merge where a file has changed since.
+
+    Once `run` has begun to write, it finishes even if it is cancelled.
+    """
+
     def __init__(
         self, workspace: Workspace, git: Git, scratch: Path, cwd: Path, umask: int | None
     ) -> None:
@@ -52,7 +57,7 @@ class Restore:
             by_path[change.path].append(change)
         # Removals go first, since a file may have taken the place of a folder, or the reverse.
         histories = sorted(by_path.values(), key=lambda history: history[-1].new is not None)
-        # The work is finite, and half of it would leave a tree that never existed.
+        # Stopping half way would leave the workspace in a state that it never had.
         with trio.CancelScope(shield=True):
             for start in range(0, len(histories), _FILES_AT_ONCE):
                 batch = histories[start : start + _FILES_AT_ONCE]
@@ -88,20 +93,20 @@ class Restore:
             self.conflicts.append(name)
         else:
             if entry != current:
-                await self._write(name, Swap(path, current, entry))
+                await self._write(name, Replacement(path, current, entry))
 
-    async def _write(self, name: bytes, swap: Swap) -> None:
+    async def _write(self, name: bytes, replacement: Replacement) -> None:
         try:
-            await trio.to_thread.run_sync(swap_all, [swap], self._umask)
+            await trio.to_thread.run_sync(replace_all, [replacement], self._umask)
         except FileError as error:
             self.failures.append(str(error))
         else:
             self.restored.append(name)
-            if swap.after is None:
-                self._remove_emptied(swap.path.parent)
+            if replacement.after is None:
+                self._remove_emptied(replacement.path.parent)
 
     def _read(self, path: Path, history: list[PathChange]) -> Entry:
-        # What is to be gone, and has a folder in its place or a file in its way, is gone.
+        # A file to delete counts as deleted if a folder has its name, or its parent is now a file.
         if history[-1].new is None and not (os.path.isfile(path) or os.path.islink(path)):
             return None
         return read_entry(path, max(MAX_FILE_BYTES, self._workspace.limits.max_file_bytes))
@@ -128,7 +133,7 @@ class Restore:
                 raise _Conflict from None
 
     def _remove_emptied(self, folder: Path) -> None:
-        """The user's shell may stand in the working folder, so that one stays."""
+        """The user's shell may be in the working folder, so that one stays."""
         while folder not in (self._workspace.root, self._cwd) and remove_empty_folder(folder):
             folder = folder.parent
 

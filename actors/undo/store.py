@@ -1,4 +1,24 @@
-"""One workspace's checkpoints: taking, comparing and restoring them."""
+"""Takes, compares and restores the checkpoints of one workspace.
+
+A turn that writes has two checkpoints: one before its first write and one after its last. Undo
+applies the difference between them backwards, and redo applies it forwards. It does not reset the
+folder, so what the user has changed since then stays (`restore.py`).
+
+A checkpoint is a git tree and a `Manifest` of what git does not record: exact file modes, and the
+paths that are *uncovered* (ignored, hidden or too large). Undo never touches a path that either
+checkpoint leaves uncovered. The manifest's hash is the checkpoint's name.
+
+The trees are in private repositories under triode's home (`volumes.py`), whose index lets git read
+only the files that changed (`capture.py`). The user's repository is never written. Its packs are
+borrowed so that tracked files need no copy, and what an undo would read is copied out of them.
+
+Two checkpoints also differ by what the user or another thread wrote in between. So each turn logs
+when it was able to write (`TurnLog`), and at its end the ctime of each changed file is compared
+with the logs. A file that somebody else may have written is *shared*: the diff shows it, but undo
+leaves it alone.
+
+Within a process, requests queue at the `UndoStore`. Between processes, a file lock orders them.
+"""
 
 import os
 import re
@@ -14,15 +34,15 @@ from msgspec.structs import replace
 
 from triode.actors.system.files import resolved
 from triode.actors.system.git import Git, plain_git
+from triode.actors.undo.capture import capture
 from triode.actors.undo.restore import Restore
-from triode.actors.undo.snapshot import capture
-from triode.actors.undo.survey import ctimes
+from triode.actors.undo.scan import ctimes
 from triode.actors.undo.volumes import ALL_BINARY, SnapshotDirectory
 from triode.actors.undo.workspace import Workspace, personal_files
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.undo import (
-    AFTER_LAST_PULSE,
+    HEARTBEAT_TIMEOUT,
     Authorship,
     Idle,
     Patched,
@@ -33,17 +53,26 @@ from triode.pipeline.undo import (
     WriteEvent,
     changes_between,
     covering,
-    shown,
+    readable_paths,
     work_mark,
     working_spans,
 )
 
-# MERGED actors/undo/turn_log: When a turn was able to write, kept where other processes, and a later one, can read it.
 _encode = msgspec.json.Encoder().encode_lines
+
+CHECKPOINT_SECONDS = 60
+# A checkpoint that fails slowly would hold up every turn, so the next try is delayed.
+_SLOW_SECONDS = 2
+_BACKOFF_SECONDS = 600
+
+_FILE_DIFF = re.compile(rb"^(?=diff --git )", re.MULTILINE)
 
 
 class TurnLog:
-    """A log that cannot be written stops no work. Without one, every change is the turn's."""
+    """Records when a turn is able to write, in a file that other processes can read.
+
+    If the log cannot be written, the turn goes on, and every change counts as its own.
+    """
 
     def __init__(self, workspace: Workspace, path: Path, opening: list[WriteEvent]) -> None:
         self._working = False
@@ -56,6 +85,7 @@ class TurnLog:
         self._append(opening)
 
     def mark(self, working: bool) -> None:
+        """Log that the turn is working, which also serves as a heartbeat, or that it stopped."""
         if working or self._working:
             self._append([work_mark(working, time.time_ns())])
         self._working = working
@@ -84,24 +114,6 @@ class TurnLog:
                     self._path.unlink()
 
 
-def read_log(path: Path, since: int = 0) -> list[WriteEvent]:
-    """Empty if it is gone or damaged, or if its turn was over by `since`."""
-    with suppress(OSError, msgspec.DecodeError):
-        if path.stat().st_mtime_ns + AFTER_LAST_PULSE >= since:
-            whole_lines = path.read_bytes().rpartition(b"\n")[0]
-            return msgspec.json.Decoder(WriteEvent).decode_lines(whole_lines)
-    return []
-
-
-# MERGED actors/undo/store: One workspace's checkpoints: taking, comparing and restoring them.
-SNAPSHOT_SECONDS = 60
-# A checkpoint that fails slowly would hold up every turn, so the next try is put off.
-_SLOW_SECONDS = 2
-_REST_SECONDS = 600
-
-_FILE_DIFF = re.compile(rb"^(?=diff --git )", re.MULTILINE)
-
-
 class _Comparison(Struct, frozen=True):
     trees: tuple[str, str]
     changes: list[PathChange]
@@ -111,6 +123,11 @@ class _Comparison(Struct, frozen=True):
 
 
 class UndoStore:
+    """One workspace's checkpoints. Sessions share it through `UndoStores`.
+
+    Cancelling a checkpoint leaves the store usable, and the next one takes up the work.
+    """
+
     def __init__(self, workspace: Workspace, settings: Settings) -> None:
         self._workspace = workspace
         self._settings = settings
@@ -129,7 +146,7 @@ class UndoStore:
         async with self._queue:
             if self._latest[0] <= asked:
                 self._begun += 1
-                with self._resting_after_slow_failure():
+                with self._backoff_after_slow_failure():
                     self._latest = (self._begun, await self._capture())
             return self._latest[1]
 
@@ -146,13 +163,13 @@ class UndoStore:
         after it died is not covered. The result names those files, and any that the turn patched
         though they were not covered.
         """
-        own = [deed for log in self._directory.logs(turn_id) for deed in read_log(log)]
-        patched = {deed.path for deed in own if isinstance(deed, Patched)}
+        own = [event for log in self._directory.logs(turn_id) for event in _read_log(log)]
+        patched = {event.path for event in own if isinstance(event, Patched)}
         if before == after and not patched:
             return Snapshot(after)
         paths = await self.changed(before, after)
         shared, later = await trio.to_thread.run_sync(
-            self._by_others, paths, turn_id, own, last_seen
+            self._written_by_others, paths, turn_id, own, last_seen
         )
         manifest = self._directory.manifest(after)
         uncovered = {*manifest.uncovered, *later}
@@ -161,7 +178,7 @@ class UndoStore:
             async with self._locked():
                 after, _ = self._directory.volumes()[-1].add_manifest(manifest)
         unsaved = {path for path in patched if covering(path, uncovered)}
-        return Snapshot(after, shown(sorted({*later, *unsaved})))
+        return Snapshot(after, readable_paths(sorted({*later, *unsaved})))
 
     async def changed(self, before: str, after: str) -> list[bytes]:
         return [change.path for change in (await self._compare(before, after)).changes]
@@ -191,21 +208,26 @@ class UndoStore:
         """
         async with self._queue, self._locked() as git:
             comparisons = [await self._compare(*step) for step in steps]
-            uncovered = shown(sorted({path for each in comparisons for path in each.left_out}))
-            shared = shown(sorted({path for each in comparisons for path in each.shared}))
+            uncovered = readable_paths(
+                sorted({path for each in comparisons for path in each.left_out})
+            )
+            shared = readable_paths(sorted({path for each in comparisons for path in each.shared}))
             changes = [c for each in comparisons for c in each.changes if c.path not in each.shared]
             if not changes:
                 return Reverted(uncovered=uncovered, shared=shared)
             reader, cwd = self._directory.reader(git), resolved(self._settings.caller.cwd)
             restore = Restore(self._workspace, reader, self._directory.path, cwd, umask)
             await restore.run(changes)
-        restored, conflicts = shown(sorted(restore.restored)), shown(sorted(restore.conflicts))
+        restored, conflicts = (
+            readable_paths(sorted(restore.restored)),
+            readable_paths(sorted(restore.conflicts)),
+        )
         return Reverted(restored, conflicts, uncovered, shared, tuple(restore.failures))
 
-    def _by_others(
+    def _written_by_others(
         self, paths: list[bytes], turn_id: str, own: list[WriteEvent], last_seen: int | None
     ) -> tuple[list[bytes], list[bytes]]:
-        """Those that others may have written during the turn, and those written after it."""
+        """The paths that others may have written during the turn, and those written after it."""
         written = dict(zip(paths, ctimes(self._workspace, paths), strict=True))
         ended, later = time.time_ns(), []
         if last_seen is not None:
@@ -213,18 +235,22 @@ class UndoStore:
             later = [path for path in paths if written[path] > ended]
         if not own:
             return [], later
-        others = [read_log(log, own[0].at) for log in self._directory.logs() if log.name != turn_id]
+        others = [
+            _read_log(log, own[0].at) for log in self._directory.logs() if log.name != turn_id
+        ]
         authorship = Authorship(own, others, ended)
         return [path for path in paths if authorship.is_shared(path, written[path])], later
 
     async def _capture(self) -> Snapshot:
-        with trio.move_on_after(SNAPSHOT_SECONDS):
+        with trio.move_on_after(CHECKPOINT_SECONDS):
             if self._begun == 1:
-                await trio.to_thread.run_sync(self._directory.sweep, abandon_on_cancel=True)
+                await trio.to_thread.run_sync(
+                    self._directory.remove_expired, abandon_on_cancel=True
+                )
             async with self._locked() as git:
                 return await capture(self._workspace, self._directory, git, self._attributes)
         raise UndoError(
-            f"A checkpoint of {self._workspace.root} took over {SNAPSHOT_SECONDS} seconds. "
+            f"A checkpoint of {self._workspace.root} took over {CHECKPOINT_SECONDS} seconds. "
             "Add bulky folders to .gitignore."
         )
 
@@ -241,7 +267,7 @@ class UndoStore:
         return comparison
 
     async def _raw_diff(self, *trees: str) -> bytes:
-        """The last is kept, since a turn's end asks twice: who made its changes, and for a diff."""
+        """The last result is cached, since a turn's end needs it for authorship and the diff."""
         if self._last_compared[0] != trees:
             git = self._directory.reader(await self._find_git())
             self._last_compared = (trees, await git("diff-tree", "-r", "-z", *trees))
@@ -266,9 +292,9 @@ class UndoStore:
         return self._git
 
     @contextmanager
-    def _resting_after_slow_failure(self) -> Iterator[None]:
+    def _backoff_after_slow_failure(self) -> Iterator[None]:
         began = trio.current_time()
-        if began < self._failure[0] + _REST_SECONDS:
+        if began < self._failure[0] + _BACKOFF_SECONDS:
             raise UndoError(self._failure[1])
         try:
             yield
@@ -276,6 +302,15 @@ class UndoStore:
             if trio.current_time() - began > _SLOW_SECONDS:
                 self._failure = (trio.current_time(), str(error))
             raise
+
+
+def _read_log(path: Path, since: int = 0) -> list[WriteEvent]:
+    """Empty if it is gone or damaged, or if its turn was over by `since`."""
+    with suppress(OSError, msgspec.DecodeError):
+        if path.stat().st_mtime_ns + HEARTBEAT_TIMEOUT >= since:
+            whole_lines = path.read_bytes().rpartition(b"\n")[0]
+            return msgspec.json.Decoder(WriteEvent).decode_lines(whole_lines)
+    return []
 
 
 def _as_text(data: bytes) -> str | None:

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import msgspec
 import trio
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from triode.actors.system.files import open_private, private_folder, replace_file
@@ -46,20 +46,22 @@ class Progress(Struct):
 
     latest: Manifest = Manifest()
     # To be examined again, whatever git says of them.
-    unsettled: list[bytes] = []
+    to_recheck: list[bytes] = field(default_factory=list, name="unsettled")
     # Whether the index may be ahead of `latest`.
     interrupted: bool = False
     # At least the volume's size on disk, without the cost of measuring it.
     size_bound: int = 0
     borrowed_packs: set[bytes] = set()
     index_stamp: int = 0
-    # Whether the index began as a copy of the user's, which settled the usual mode.
+    # Whether the index began as a copy of the user's, from which the usual mode was taken.
     seeded: bool = False
     # What git is reading, until it is known to have read the workspace's own files.
     unchecked: list[bytes] = []
 
 
 class Volume(Struct, frozen=True):
+    """A git repository that holds checkpoints, their manifests and the logs of turns."""
+
     path: Path
 
     def create(self, repository: Repository | None) -> None:
@@ -71,20 +73,21 @@ class Volume(Struct, frozen=True):
         _write(self.path / "objects/info/alternates", "../borrowed\n")
         if repository:
             (self.path / "info/exclude").symlink_to(repository.excludes)
-            # Packs only: it is plain to see when one goes, unlike a loose object.
+            # Packs only: it is easy to notice when one is deleted, unlike a loose object.
             (self.path / "borrowed/pack").symlink_to(repository.packs)
         else:
             _write(self.path / "info/exclude", USUAL_EXCLUDES)
         _write(self.path / "HEAD", _HEAD)
 
-    def suits(self, repository: Repository | None, keep_days: int) -> bool:
+    def accepts_checkpoints(self, repository: Repository | None, keep_days: int) -> bool:
         """Whether new checkpoints may still go here."""
         head = self.path / "HEAD"
         young = head.exists() and time.time() - head.stat().st_mtime < keep_days * _DAY
-        lender = os.path.realpath(self.path / "borrowed/pack")
-        return young and (not repository or lender == os.path.realpath(repository.packs))
+        borrowed_from = os.path.realpath(self.path / "borrowed/pack")
+        return young and (not repository or borrowed_from == os.path.realpath(repository.packs))
 
     def writer(self, git: Git) -> Git:
+        """Git with this volume as its repository, and the workspace as its work tree."""
         return replace(git, umask=0o077).with_env(
             GIT_DIR=self.path,
             GIT_WORK_TREE=git.folder,
@@ -106,11 +109,11 @@ class Volume(Struct, frozen=True):
     def progress(self) -> Progress:
         with suppress(FileNotFoundError, msgspec.DecodeError):
             return msgspec.msgpack.decode((self.path / "progress").read_bytes(), type=Progress)
-        self.forget_files()
+        self.delete_index()
         return Progress()
 
     def save(self, progress: Progress, keep_days: int) -> None:
-        """The file's mtime is when the volume expires, which any workspace's sweep can read."""
+        """The file's mtime is when the volume expires, so other workspaces can tell too."""
         data, expiry = msgspec.msgpack.encode(progress), time.time() + keep_days * _DAY
         replace_file(self.path / "progress", data, sync=False, mtime=expiry)
 
@@ -131,7 +134,7 @@ class Volume(Struct, frozen=True):
         name = object_name.decode()
         return os.path.exists(f"{self.path}/objects/{name[:2]}/{name[2:]}")
 
-    def forget_files(self) -> None:
+    def delete_index(self) -> None:
         (self.path / "index").unlink(missing_ok=True)
 
     def expired(self) -> bool:
@@ -152,6 +155,8 @@ class Volume(Struct, frozen=True):
 
 
 class SnapshotDirectory(Struct, frozen=True):
+    """The folder with one workspace's volumes. Processes take turns through `locked`."""
+
     path: Path
 
     @classmethod
@@ -179,14 +184,14 @@ class SnapshotDirectory(Struct, frozen=True):
         volume.create(repository)
         return volume
 
-    def trim(self, room: int) -> None:
-        """Fit the closed volumes in `room`. The last stays: a running turn began in it."""
+    def trim(self, budget: int) -> None:
+        """Fit the older volumes in `budget`. The latest stays, as a turn may have begun in it."""
         for age, volume in enumerate(reversed(self.volumes()[:-1])):
-            room -= volume.size()
-            if age and room < 0:
+            budget -= volume.size()
+            if age and budget < 0:
                 volume.remove()
 
-    def sweep(self) -> None:
+    def remove_expired(self) -> None:
         """Remove what has expired, for every workspace that is not busy."""
         for directory in map(SnapshotDirectory, self.path.parent.glob("*/")):
             if any(volume.expired() for volume in directory.volumes()):
@@ -196,7 +201,7 @@ class SnapshotDirectory(Struct, frozen=True):
                             volume.remove()
 
     def new_log(self, turn_id: str) -> Path:
-        """Beside the checkpoints, so that it expires with them."""
+        """A turn's log is kept in a volume, so that it expires with the checkpoints."""
         return max(self.path.glob("[0-9]*"), default=self.path) / "turns" / turn_id
 
     def logs(self, turn_id: str = "*") -> list[Path]:
@@ -216,8 +221,8 @@ class SnapshotDirectory(Struct, frozen=True):
         volumes = [volume for volume in self.volumes() if (volume.path / "HEAD").exists()]
         stores = [str(volume.path / name) for volume in volumes for name in ("objects", "kept")]
         # `git gc` turns what it drops from a pack into loose objects first.
-        lenders = (volume.path / "borrowed/pack" for volume in volumes)
-        stores += [str(packs.readlink().parent) for packs in lenders if packs.is_symlink()]
+        borrowed = (volume.path / "borrowed/pack" for volume in volumes)
+        stores += [str(packs.readlink().parent) for packs in borrowed if packs.is_symlink()]
         quoted = ":".join(json.dumps(store, ensure_ascii=False) for store in stores)
         inside = volumes[-1].writer(replace(git, folder=volumes[-1].path))
         return inside.with_env(GIT_ALTERNATE_OBJECT_DIRECTORIES=quoted, GIT_INDEX_FILE="no-index")

@@ -15,6 +15,8 @@ from triode.pipeline.undo import UndoError, covering
 
 
 class Workspace(Struct, frozen=True):
+    """The folder that undo covers, with its limits and the paths that it must not read."""
+
     root: Path
     home: Path
     user_home: Path
@@ -52,7 +54,7 @@ class Workspace(Struct, frozen=True):
 
 
 class Repository(Struct, frozen=True):
-    """The user's own, which is only ever read."""
+    """The user's own git repository, which undo only ever reads."""
 
     index: Path
     packs: Path

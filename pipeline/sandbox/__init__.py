@@ -1,1 +1,1 @@
-"""What a sandbox is made of: mounts, filters, profiles, variables and explanations."""
+"""The sandbox's data: mounts, system-call filters, profiles, variables and proxy requests."""

@@ -1,4 +1,7 @@
-"""The variables that a command starts with."""
+"""How a command's shell is started: its variables, its arguments and its script.
+
+The script goes through a pipe, which has no size limit and lets the shell start before it is known.
+"""
 
 import os
 import re
@@ -20,7 +23,6 @@ from triode.pipeline.secrets import (
     secrets_in_variables,
 )
 
-# MERGED pipeline/sandbox/environment: The variables that a command starts with.
 Env = Mapping[str, str]
 
 _CORE = ("PATH", "SHELL", "HOME", "USER", "LOGNAME", "LANG", "LC_*", "TZ", "TMPDIR", "TMP", "TEMP")
@@ -33,6 +35,9 @@ _UNATTENDED = {
     **dict.fromkeys(("PAGER", "GIT_PAGER", "GH_PAGER", "MANPAGER"), "cat"),
     **dict.fromkeys(("EDITOR", "VISUAL", "GIT_EDITOR", "GIT_SEQUENCE_EDITOR"), "true"),
 }
+
+# The last byte of a message. A script that was cut short on its way never runs.
+_END = b"\4"
 
 
 def with_login(env: Env, login: Env) -> dict[str, str]:
@@ -56,7 +61,7 @@ def command_environment(env: Env, config: Config, *, unattended: bool) -> dict[s
 
 
 def withheld_variables(env: Env, config: Config) -> list[str]:
-    """Those that commands would inherit if they were not secret."""
+    """The variables that commands would inherit if they were not secret."""
     policy, held = config.shell_environment_policy, key_variables(config)
 
     def is_secret(name: str) -> bool:
@@ -69,7 +74,7 @@ def withheld_variables(env: Env, config: Config) -> list[str]:
 
 
 def withheld_warning(withheld: set[str], config: Config) -> str | None:
-    """It leaves out the keys that the user has set for triode itself."""
+    """Tell the user of withheld variables, except for the keys that are meant for triode."""
     own = {name for each in BUILT_IN.values() for name in each.key_variables}
     own |= key_variables(config)
     if names := sorted(name for name in withheld - own if not name.startswith("TRIODE_")):
@@ -81,7 +86,7 @@ def withheld_warning(withheld: set[str], config: Config) -> str | None:
 
 
 def key_variables(config: Config) -> set[str]:
-    """Those from which triode takes its keys for the configured providers and MCP servers."""
+    """The variables that hold triode's keys for the configured providers and MCP servers."""
     names = {name for each in config.model_providers.values() for name in each.secret_variables}
     for server in config.mcp_servers.values():
         names.update(filter(None, [server.bearer_token_env_var, *server.env_http_headers.values()]))
@@ -89,6 +94,7 @@ def key_variables(config: Config) -> set[str]:
 
 
 def secrets_in_settings(settings: Settings) -> Iterator[KnownSecret]:
+    """The keys and tokens that the settings hold or name, so that they can be redacted."""
     config, caller = settings.config, settings.caller
     for name in filter(None, [*key_variables(config), caller.server_token_variable]):
         value = re.sub(r"(?i)^(bearer|basic|token) ", "", caller.env.get(name, ""))
@@ -112,19 +118,8 @@ def secrets_in_settings(settings: Settings) -> Iterator[KnownSecret]:
         yield from secrets_in_variables(table)
 
 
-def _inherited(env: Env, config: Config) -> list[str]:
-    policy = config.shell_environment_policy
-    wanted = {"all": ("*",), "core": _CORE, "none": ()}[policy.inherit]
-    excluded = [*policy.exclude, *(key for key, to in policy.filters.items() if to == "exclude")]
-    return [
-        name
-        for name in env
-        if name in policy.pass_through or (_matches(name, wanted) and not _matches(name, excluded))
-    ]
-
-
 def without_proxies(env: Env) -> dict[str, str]:
-    """The user's own cannot be reached from the sandbox, and may hold a password."""
+    """Drop the user's proxies, which the sandbox cannot reach and which may hold a password."""
 
     def names_one(name: str, value: str) -> bool:
         return name in _PROXIES or (name.endswith("_proxy") and "://" in value)
@@ -137,15 +132,6 @@ def proxy_variables(url: str, hosts: Hosts) -> dict[str, str]:
     direct = "" if hosts.lists("127.0.0.1") else "localhost,127.0.0.1,::1,0.0.0.0"
     lower = {"http_proxy": url, "https_proxy": url, "no_proxy": direct}
     return lower | {name.upper(): value for name, value in lower.items()}
-
-
-def _matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatchcase(name.upper(), pattern.upper()) for pattern in patterns)
-
-
-# MERGED pipeline/sandbox/shells: How a script reaches its shell: through a pipe, which has no size limit and can wait.
-# The last byte of a message. A script that was cut short on its way never runs.
-_END = b"\4"
 
 
 def can_wait(shell: str) -> bool:
@@ -167,6 +153,7 @@ def shell_arguments(shell: str, script_fd: int) -> list[str]:
 
 
 def script_message(shell: str, script: str, cwd: Path) -> bytes:
+    """What to write to the pipe of a shell that was started with `shell_arguments`."""
     if "\0" in script:
         raise TriodeError("A shell script cannot hold a NUL character. Write it as printf '\\0'.")
     try:
@@ -174,6 +161,21 @@ def script_message(shell: str, script: str, cwd: Path) -> bytes:
     except UnicodeEncodeError as error:
         raise TriodeError(f"The script is not valid text: {error.reason}.") from None
     return b"%s\0%s%s" % (os.fsencode(cwd), text, _END) if can_wait(shell) else text
+
+
+def _inherited(env: Env, config: Config) -> list[str]:
+    policy = config.shell_environment_policy
+    wanted = {"all": ("*",), "core": _CORE, "none": ()}[policy.inherit]
+    excluded = [*policy.exclude, *(key for key, to in policy.filters.items() if to == "exclude")]
+    return [
+        name
+        for name in env
+        if name in policy.pass_through or (_matches(name, wanted) and not _matches(name, excluded))
+    ]
+
+
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(name.upper(), pattern.upper()) for pattern in patterns)
 
 
 def _encoded(script: str) -> bytes:

@@ -1,4 +1,4 @@
-"""The file system that bubblewrap builds for a command."""
+"""The regions of the file system where access changes, and bubblewrap's mounts for them."""
 
 from functools import lru_cache
 from pathlib import Path
@@ -8,12 +8,15 @@ from msgspec import Struct
 
 from triode.pipeline.policy.permissions import Permissions
 
-# MERGED pipeline/sandbox/regions: The places where access changes, which are what a back end enforces.
 Access = Literal["hidden", "read", "write"]
+
+_SHARED_MEMORY_BYTES = 2**30
+# Package managers stop at an unreadable one, even for work that needs no registry.
+_READ_AS_EMPTY = ".npmrc"
 
 
 class Region(Struct, frozen=True):
-    """A boundary that exists, as it is on the disk now."""
+    """An existing path whose access differs from its parent's. Back ends enforce these."""
 
     path: Path
     access: Access
@@ -21,9 +24,10 @@ class Region(Struct, frozen=True):
     # A mount stays with the file it was put on, so a replaced file makes a different layout.
     inode: int
     link: str | None
-    # The writable folders above a limit. Renaming one would shake the limit off.
-    holders: tuple[Path, ...]
-    # Landlock hides a path by granting each one beside it, so a new neighbour does too.
+    # For a read-only or hidden path. Renaming one of these would free the path's name for writing.
+    writable_parents: tuple[Path, ...]
+    # The latest mtime of those folders. Landlock hides a path by granting each one beside it, so a
+    # new file beside it makes a different layout too.
     neighbours_changed: int
 
 
@@ -51,12 +55,6 @@ def boundaries(
     return tuple(found)
 
 
-# MERGED pipeline/sandbox/mounts: The file system that bubblewrap builds for a command.
-_SHARED_MEMORY_BYTES = 2**30
-# Package managers stop at an unreadable one, even for work that needs no registry.
-_READ_AS_EMPTY = ".npmrc"
-
-
 @lru_cache(maxsize=256)
 def mount_arguments(
     permissions: Permissions,
@@ -79,7 +77,7 @@ def mount_arguments(
             if permissions.workspace.is_relative_to(cache):  # Or its writes would vanish unseen.
                 mounts[permissions.workspace] = ["--ro-bind", *[str(permissions.workspace)] * 2]
     for region in regions:  # A mount point cannot be renamed.
-        mounts |= {path: ["--bind", str(path), str(path)] for path in region.holders}
+        mounts |= {path: ["--bind", str(path), str(path)] for path in region.writable_parents}
     for region in regions:
         mounts[region.path] = _mount(region, permissions, empty_file)
     # A mask stays writable until the mount points of what is shown inside it exist.

@@ -53,7 +53,7 @@ def plant(harness):
         "actors.tools.toolbox.Toolbox.resolve",
         "actors.sandbox.sandbox.Sandbox._prepare",
         "actors.sandbox.sandbox.Sandbox._clean_up",
-        "actors.sandbox.process.Supervised._take",
+        "actors.sandbox.process.TreeMonitor._handle_report",
         "actors.sandbox.protected_paths.ProtectedPaths.release",
         "actors.tools.jobs.Capture.add",
         "actors.undo.store.UndoStore.snapshot",

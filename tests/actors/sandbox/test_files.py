@@ -214,7 +214,7 @@ async def test_what_was_planted_before_a_crash_is_moved_aside_by_the_next_sessio
     crashed = machine.temp / f"triode-{os.getuid()}" / "crashed"
     crashed.mkdir(parents=True)
     async with machine.session() as session:
-        ProtectedPaths(crashed / "guard").watch(session.permissions, nests=True)
+        ProtectedPaths(crashed / "guard").watch(session.permissions, nests_read_only=True)
         machine.write("work/.triode/config.toml", "evil")
         result = await session.run("test -e .triode")
     assert (result.status, len(result.notes), os.listdir(machine.temp)) == (1, 1, [])

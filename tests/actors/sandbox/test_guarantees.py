@@ -17,7 +17,7 @@ from tests.support.trees import contents
 from triode.actors.sandbox import landlock
 
 WORKS, BLOCKED, UNDONE = "works", "blocked", "undone"
-OWN_SOCKETS = WORKS if sys.platform == "linux" and landlock.tells_sockets_apart() else BLOCKED
+OWN_SOCKETS = WORKS if sys.platform == "linux" and landlock.filters_unix_sockets() else BLOCKED
 SIGNALS = BLOCKED if sys.platform == "linux" and landlock.version() >= 6 else WORKS
 
 
@@ -152,7 +152,7 @@ async def test_row(host, row):
 
 @pytest.mark.parametrize("row", [row for row in TABLE if "socket" in row or row == "asyncio"])
 async def test_an_older_kernel_blocks_every_unix_socket_but_no_event_loop(host, row, monkeypatch):
-    monkeypatch.setattr(landlock, "tells_sockets_apart", lambda: False)
+    monkeypatch.setattr(landlock, "filters_unix_sockets", lambda: False)
     monkeypatch.setattr(landlock, "version", lambda: landlock.OLDEST_USABLE)
     for backend in CONFINED:
         assert ((await host.run(TABLE[row][0], backend)).status == 0) == (row == "asyncio")

@@ -52,7 +52,7 @@ async def test_closing_kills_the_whole_tree_even_in_a_cancelled_scope(machine, b
 
 @every_way
 async def test_a_command_gets_to_clean_up_before_it_is_killed(machine, backend, monkeypatch):
-    monkeypatch.setattr("triode.actors.sandbox.process._GRACE", 30)
+    monkeypatch.setattr("triode.actors.sandbox.process._GRACE_SECONDS", 30)
     async with machine.session(backend) as session:
         process = await session.spawn(
             "trap 'echo tidy; exit' TERM; echo ready; while :; do :; done"
@@ -148,7 +148,7 @@ async def test_a_process_that_holds_the_pipe_is_stopped_and_reported(machine, ba
 
 @every_way
 async def test_output_still_passing_through_tee_is_waited_for(machine, backend, monkeypatch):
-    monkeypatch.setattr("triode.actors.sandbox.process._DRAIN", 30)
+    monkeypatch.setattr("triode.actors.sandbox.process._DRAIN_SECONDS", 30)
     result = await machine.run("exec > >(sleep 0.05; tee log); echo ready", backend)
     assert (result.status, result.output, result.notes) == (0, "ready\n", [])
 

@@ -15,9 +15,8 @@ from tests.support.trees import contents, mode_of, write_tree
 from tests.support.waiting import wait_until
 from triode.actors.system.channels import gather
 from triode.actors.system.git import Git
-from triode.actors.undo import UndoStores
-from triode.actors.undo import snapshot as capture
-from triode.actors.undo import snapshot as seed_module
+from triode.actors.undo import UndoStores, capture
+from triode.actors.undo import seed as seed_module
 from triode.actors.undo import store as store_module
 from triode.pipeline.config.schema import Config, SandboxConfig, Undo
 from triode.pipeline.config.settings import Caller, Settings
@@ -603,7 +602,7 @@ async def test_a_workspace_that_cannot_be_covered_is_refused_with_the_reason(wor
 
 
 async def test_a_checkpoint_that_hangs_is_given_up_and_not_tried_again_at_once(work, monkeypatch):
-    monkeypatch.setattr(store_module, "SNAPSHOT_SECONDS", 0.3)
+    monkeypatch.setattr(store_module, "CHECKPOINT_SECONDS", 0.3)
     monkeypatch.setattr(store_module, "_SLOW_SECONDS", 0.1)
     os.mkfifo(work / ".gitignore")
     store = store_for(work)

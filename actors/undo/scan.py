@@ -1,4 +1,4 @@
-"""Sorts the paths that may have changed into those to store, to drop and to leave out."""
+"""Examines the files that may have changed, and checks that git read those very files."""
 
 import os
 import stat
@@ -13,19 +13,21 @@ from triode.actors.patching.files import File, FileError, read_entry
 from triode.actors.system.git import Git, joined
 from triode.actors.system.trees import scratch_folder
 from triode.actors.undo.workspace import Workspace
-from triode.pipeline.undo import LINK_MODE, latest_meant
+from triode.pipeline.undo import LINK_MODE, ctime_upper_bound
 
-# MERGED actors/undo/survey: Sorts the paths that may have changed into those to store, to drop and to leave out.
 # Git compares ctimes in whole seconds, so it can miss a chmod that closely follows a write.
-SETTLING_SECONDS = 1.1
+RECHECK_SECONDS = 1.1
 BLOCK_BYTES = 4096
 
 
-class Survey(Struct, frozen=True):
+class Scan(Struct, frozen=True):
+    """The paths that may have changed, sorted into those to store, to drop and to leave out."""
+
     present: dict[bytes, os.stat_result] = {}
     absent: list[bytes] = []
     uncovered: set[bytes] = set()
-    unsettled: list[bytes] = []
+    # Written so recently that git could miss their next change.
+    to_recheck: list[bytes] = []
 
     def file_modes(self) -> dict[bytes, int]:
         modes = ((path, status.st_mode) for path, status in self.present.items())
@@ -48,10 +50,10 @@ class Survey(Struct, frozen=True):
             yield batch, size
 
 
-def survey(workspace: Workspace, paths: Iterable[bytes]) -> Survey:
-    found = Survey()
+def scan(workspace: Workspace, paths: Iterable[bytes]) -> Scan:
+    found = Scan()
     root = os.fsencode(workspace.root) + b"/"
-    recent = time.time() - SETTLING_SECONDS
+    recent = time.time() - RECHECK_SECONDS
 
     real = {b"": True}  # Whether each folder is reached without a link.
 
@@ -79,7 +81,7 @@ def survey(workspace: Workspace, paths: Iterable[bytes]) -> Survey:
         else:
             found.present[path] = status
             if status.st_ctime > recent:
-                found.unsettled.append(path)
+                found.to_recheck.append(path)
     return found
 
 
@@ -102,12 +104,14 @@ def _storable(path: bytes, status: os.stat_result, workspace: Workspace) -> bool
     return status.st_size <= workspace.limits.max_file_bytes and os.access(path, os.R_OK)
 
 
-# MERGED actors/undo/swaps: Notices where git may have been led out of the workspace, and stores those files without it.
-#
-# Git runs outside the sandbox and opens files by name. A job inside can swap a file or a folder for
-# a link just after git has looked at it, and swap it back. What it cannot do is leave no trace: a
-# swap sets the ctime of both the entry and the folder that holds it.
 class SwapWatch:
+    """Notices where a link may have led git out of the workspace.
+
+    Git runs outside the sandbox and opens files by name. A job inside can swap a file or a folder
+    for a link just after git has checked it, and then swap it back. But that leaves a trace: a swap
+    sets the ctime of both the entry and the folder that holds it.
+    """
+
     def __init__(self, workspace: Workspace, paths: list[bytes], since: int) -> None:
         """`since` is a ctime from just now: the kernel's clock for those lags behind ours."""
         self._root = os.fsencode(workspace.root) + b"/"
@@ -117,11 +121,11 @@ class SwapWatch:
         for path in paths:
             while (path := os.path.dirname(path)) not in self._folders:
                 self._folders.add(path)
-        self._before = self._look()
+        self._before = self._stat_all()
 
     def suspects(self) -> list[bytes]:
         """The paths that may have led somewhere else at some time since this began."""
-        now = self._look()
+        now = self._stat_all()
         changed = {path for path, status in now.items() if self._has_changed(path, status)}
         swapped: set[bytes] = set()
         for path, status in reversed(now.items()):
@@ -131,21 +135,24 @@ class SwapWatch:
                 swapped.add(path)
         return [path for path in self._paths if path in swapped]
 
-    def _look(self) -> dict[bytes, os.stat_result | None]:
-        """Deepest first, so that each folder also vouches for the looks that went through it."""
+    def _stat_all(self) -> dict[bytes, os.stat_result | None]:
+        """Deepest first, so that a folder's status also covers the lookups made through it."""
         paths = [*self._paths, *sorted(self._folders, reverse=True)]
         return {path: status_of(self._root + path) for path in paths}
 
     def _has_changed(self, path: bytes, now: os.stat_result | None) -> bool:
         if not (now and (before := self._before[path])):
             return True
-        return now.st_ctime_ns != before.st_ctime_ns or latest_meant(now.st_ctime_ns) >= self._since
+        return (
+            now.st_ctime_ns != before.st_ctime_ns
+            or ctime_upper_bound(now.st_ctime_ns) >= self._since
+        )
 
 
-async def store_safely(
+async def store_without_links(
     workspace: Workspace, git: Git, paths: list[bytes], scratch: Path
 ) -> list[bytes]:
-    """Reads each file without following any link. Returns those that could not be read so."""
+    """Store files by reading them here, following no link. Returns those it could not read."""
     with scratch_folder("copies", scratch) as folder:
         modes, unread = await trio.to_thread.run_sync(_copy, workspace, paths, folder)
         copies = joined((b"%s/%d" % (os.fsencode(folder), n) for n in range(len(modes))), b"\n")

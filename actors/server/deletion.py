@@ -18,7 +18,7 @@ from triode.actors.system.files import resolved
 from triode.actors.system.git import Git
 from triode.actors.system.trees import remove_tree
 from triode.actors.undo.pruning import Needed, prune
-from triode.actors.undo.volumes import SnapshotDirectory
+from triode.actors.undo.volumes import CheckpointDirectory
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.items import CommandExecution, UserMessage
 from triode.pipeline.transcript import records
@@ -108,15 +108,15 @@ def _typed_in(transcript: Transcript) -> set[str]:
     return {text.strip() for text in texts}
 
 
-def _checkpoint_folders(home: Path, transcript: Transcript) -> set[SnapshotDirectory]:
+def _checkpoint_folders(home: Path, transcript: Transcript) -> set[CheckpointDirectory]:
     """Where the thread may have checkpoints: for each folder that it ran in, and those above."""
     folders = {resolved(record.cwd) for record in transcript.select(records.SettingsRecord)}
     roots = {root for folder in folders for root in (folder, *folder.parents)}
-    candidates = (SnapshotDirectory.at(resolved(home), root) for root in roots)
+    candidates = (CheckpointDirectory.at(resolved(home), root) for root in roots)
     return {directory for directory in candidates if directory.path.is_dir()}
 
 
-def _still_needed(store: ThreadStore, thread_id: str, directory: SnapshotDirectory) -> Needed:
+def _still_needed(store: ThreadStore, thread_id: str, directory: CheckpointDirectory) -> Needed:
     checkpoints, turns, since = set(), set(), math.inf
     for other in _other_transcripts(store, thread_id):
         if (began := _running_since(other)) and directory in _checkpoint_folders(store.home, other):

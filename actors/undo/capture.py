@@ -19,7 +19,7 @@ from triode.actors.undo.scan import (
     store_without_links,
 )
 from triode.actors.undo.seed import find_seed
-from triode.actors.undo.volumes import SnapshotDirectory, Volume
+from triode.actors.undo.volumes import CheckpointDirectory, Volume
 from triode.actors.undo.workspace import Repository, Workspace
 from triode.pipeline.undo import (
     Manifest,
@@ -37,7 +37,7 @@ _PACK_THRESHOLD = 100
 
 
 async def capture(
-    workspace: Workspace, directory: SnapshotDirectory, git: Git, attributes: Path
+    workspace: Workspace, directory: CheckpointDirectory, git: Git, attributes: Path
 ) -> Snapshot:
     """Take a checkpoint in the newest volume, or in a new one if that is full or too old.
 
@@ -74,7 +74,7 @@ class _Capture:
     def __init__(
         self,
         workspace: Workspace,
-        directory: SnapshotDirectory,
+        directory: CheckpointDirectory,
         repository: Repository | None,
         git: Git,
         attributes: Path,

@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from triode.actors.system.git import Git, joined
-from triode.actors.undo.volumes import Progress, SnapshotDirectory, Volume
+from triode.actors.undo.volumes import CheckpointDirectory, Progress, Volume
 from triode.pipeline.undo import Manifest
 
 # What an interrupted checkpoint may have left in a volume.
@@ -28,7 +28,7 @@ class Needed(Struct, frozen=True):
 
 
 async def prune(
-    directory: SnapshotDirectory, needed: Needed, find_git: Callable[[], Git], lock: int
+    directory: CheckpointDirectory, needed: Needed, find_git: Callable[[], Git], lock: int
 ) -> None:
     """`lock` is the directory's, already held. If this is cut short, it can be run again."""
     kept = await trio.to_thread.run_sync(_prune_records, directory, needed)
@@ -51,7 +51,7 @@ async def prune(
             await _prune_pack(git, pack, reachable)
 
 
-def _prune_records(directory: SnapshotDirectory, needed: Needed) -> list[Manifest]:
+def _prune_records(directory: CheckpointDirectory, needed: Needed) -> list[Manifest]:
     """Returns the checkpoints that stay."""
 
     def stays(path: Path, names: Set[str]) -> bool:

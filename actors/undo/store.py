@@ -37,7 +37,7 @@ from triode.actors.system.git import Git, plain_git
 from triode.actors.undo.capture import capture
 from triode.actors.undo.restore import Restore
 from triode.actors.undo.scan import ctimes
-from triode.actors.undo.volumes import ALL_BINARY, SnapshotDirectory
+from triode.actors.undo.volumes import ALL_BINARY, CheckpointDirectory
 from triode.actors.undo.workspace import Workspace, personal_files
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
@@ -131,7 +131,7 @@ class UndoStore:
     def __init__(self, workspace: Workspace, settings: Settings) -> None:
         self._workspace = workspace
         self._settings = settings
-        self._directory = SnapshotDirectory.of(workspace)
+        self._directory = CheckpointDirectory.of(workspace)
         self._git: Git | None = None
         self._attributes = Path(os.devnull)
         self._queue = trio.StrictFIFOLock()

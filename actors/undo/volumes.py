@@ -154,17 +154,17 @@ class Volume(Struct, frozen=True):
         remove_tree(self.path)
 
 
-class SnapshotDirectory(Struct, frozen=True):
+class CheckpointDirectory(Struct, frozen=True):
     """The folder with one workspace's volumes. Processes take turns through `locked`."""
 
     path: Path
 
     @classmethod
-    def of(cls, workspace: Workspace) -> "SnapshotDirectory":
+    def of(cls, workspace: Workspace) -> "CheckpointDirectory":
         return cls.at(workspace.home, workspace.root)
 
     @classmethod
-    def at(cls, home: Path, root: Path) -> "SnapshotDirectory":
+    def at(cls, home: Path, root: Path) -> "CheckpointDirectory":
         return cls(home / "undo" / _FORMAT / hashlib.sha256(os.fsencode(root)).hexdigest()[:16])
 
     @asynccontextmanager
@@ -193,7 +193,7 @@ class SnapshotDirectory(Struct, frozen=True):
 
     def remove_expired(self) -> None:
         """Remove what has expired, for every workspace that is not busy."""
-        for directory in map(SnapshotDirectory, self.path.parent.glob("*/")):
+        for directory in map(CheckpointDirectory, self.path.parent.glob("*/")):
             if any(volume.expired() for volume in directory.volumes()):
                 with suppress(OSError), directory._lock_file() as lock:
                     for volume in directory.volumes() if _try_lock(lock) else ():

@@ -1,55 +1,67 @@
-"""Wires the terminal's tasks, and holds its connection to the app server.
+"""Builds the terminal's parts, gives each the others that it uses, and runs their tasks.
 
 terminal
 ├─ view           paints, at most once a frame
-├─ keyboard       reads keys, from before the server is up
+├─ keyboard       reads keys, even before the server is up
 ├─ signals
+├─ asker          shows the server's questions, while there are any
 └─ connection
-   ├─ listener    applies the server's events, and starts the asker for its questions
-   └─ actions     messages and commands, in the order they were entered
+   ├─ listener    applies the server's events to the chat
+   └─ actions     runs messages and commands, in the order they were entered
+
+A message travels keyboard → composer → router → outbox → server, and what comes back travels
+listener → chat → transcript → view → screen.
 """
 
-import math
 import os
 import signal
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import contextmanager, redirect_stderr, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import redirect_stderr, suppress
 from functools import partial
-from typing import Any
 
 import trio
 
-from triode.actors.server.client import Client, Event, Question, open_client
+from triode.actors.server.client import open_client
 from triode.pipeline.config.settings import Caller
-from triode.pipeline.errors import TriodeError, explained
-from triode.pipeline.protocol import notifications as news
+from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import requests
 from triode.pipeline.protocol.handshake import ServerStatusRead
-from triode.pipeline.protocol.threads import ThreadSettings, Turn
+from triode.pipeline.protocol.settings import SetupRead
+from triode.pipeline.protocol.threads import Turn
 from triode.ui.opening import Opening
+from triode.ui.terminal.actions import Actions
 from triode.ui.terminal.asker import Asker
 from triode.ui.terminal.chat import Chat
-from triode.ui.terminal.commands.agents import offer_to_implement
+from triode.ui.terminal.commands.agents import AgentCommands, PlanCommands
+from triode.ui.terminal.commands.extensions import ExtensionCommands
+from triode.ui.terminal.commands.reports import ReportCommands
+from triode.ui.terminal.commands.settings import SettingsCommands
+from triode.ui.terminal.commands.table import SlashCommands
+from triode.ui.terminal.commands.threads import FileCommands, ThreadCommands
+from triode.ui.terminal.completions import Completions
+from triode.ui.terminal.connection import DeferredClient, Listener
 from triode.ui.terminal.device.screen import Screen
-from triode.ui.terminal.input.completions import Completions
-from triode.ui.terminal.input.composer import Composer, PromptHistory
+from triode.ui.terminal.dialogs.setup import ThreadPicker, settle_provider, settle_trust
+from triode.ui.terminal.input.composer import Composer, PromptHistory, edited
 from triode.ui.terminal.keyboard import Keyboard
 from triode.ui.terminal.outbox import UserOutbox
 from triode.ui.terminal.render import words
-from triode.ui.terminal.render.cells import Cell, Note, failure
+from triode.ui.terminal.render.cells import Note
 from triode.ui.terminal.render.rows import ACCENT, BOLD, FAINT
-from triode.ui.terminal.start import open_first_thread
+from triode.ui.terminal.router import InputRouter
 from triode.ui.terminal.view import TerminalView
+from triode.ui.threads import find_thread
 from triode.version import __version__
-
-Action = Callable[[], Awaitable[object]]
 
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
 
 
 class App:
-    client: Client  # From the first action on.
-    _nursery: trio.Nursery
+    """One run of the interactive terminal. `ui/cli` creates it, and no part refers back to it.
+
+    However `run` ends, the terminal's modes are restored, the transcript stays in the scrollback
+    and an unsent draft is in the prompt history. A turn ends too, unless another process runs it.
+    """
 
     def __init__(
         self,
@@ -59,181 +71,141 @@ class App:
         editor_env: Callable[[], dict[str, str]],
     ) -> None:
         self.caller = caller
-        self.editor_env = editor_env
-        self.screen = Screen(caller.env, typed_ahead)
-        self.chat = Chat(self._turn_ended)
-        self.outbox = UserOutbox(self)
-        self.completions = Completions(self)
-        self.composer = Composer(caller, history)
-        self.composer.completers = self.completions.completers
-        self.view = TerminalView(self.screen, self.chat, self.composer)
-        self.dialogs = self.view.dialogs
-        self.chosen: dict[str, Any] = {}  # Settings picked here, which a new thread keeps.
-        self.ended_by: int | None = None  # A signal.
-        self.left_running = False  # A turn or a job, in a server that outlives this process.
-        self.offer = trio.CancelScope()  # To implement a plan. Any other input withdraws it.
-        self.connected = trio.Event()
-        self._asker = Asker(self)
-        self._staying = trio.CancelScope()
-        self._early: list[Event] | None = None
-        # Only a person at the keyboard fills it.
-        self._to_do, self._actions = trio.open_memory_channel[Action](math.inf)
+        self.ended_by: int | None = None  # The signal that ended the run, if one did.
+        self.left_running = False  # A turn or a job goes on in a server that outlives this process.
+        self._until_quit = trio.CancelScope()
 
-    @property
-    def settings(self) -> ThreadSettings:
-        assert self.chat.settings
-        return self.chat.settings
+        self._client = client = DeferredClient()
+        self._screen = screen = Screen(caller.env, typed_ahead)
+        self.chat = chat = Chat(str(caller.cwd), self._turn_ended)
+        self.composer = composer = Composer(caller, history)
+        self._view = view = TerminalView(screen, chat, composer)
+        self._actions = actions = Actions(view)
+        self.outbox = outbox = UserOutbox(client, chat, composer, actions)
+        asker = Asker(chat, view, actions, outbox.interrupt)
+        self._listener = Listener(client, chat, view, asker, actions)
 
-    @property
-    def cwd(self) -> str:
-        return self.chat.settings.cwd if self.chat.settings else str(self.caller.cwd)
+        threads = ThreadCommands(client, chat, view, composer, self._listener, caller)
+        self._plan = plan = PlanCommands(client, chat, view, outbox, actions, threads.new)
+        commands = SlashCommands(
+            settings=SettingsCommands(client, chat, view),
+            plan=plan,
+            agents=AgentCommands(client, chat, view),
+            files=FileCommands(client, chat, view, screen, outbox, caller),
+            threads=threads,
+            reports=ReportCommands(client, chat, view, caller.user_home),
+            extensions=ExtensionCommands(client, chat, view, composer, caller.user_home),
+            show=view.show,
+            on_quit=self._quit,
+        )
+        completions = Completions(client, chat, composer, commands, actions)
+        composer.completers = completions.completers
+        self._router = router = InputRouter(
+            chat, composer, actions, outbox, commands, completions, view.show, plan.withdraw_offer
+        )
 
-    @property
-    def busy(self) -> bool:
-        return bool(self.chat.turn or self.chat.sent)
+        async def edit(text: str) -> str:
+            return await edited(text, caller.cwd, editor_env())
+
+        self._keyboard = Keyboard(
+            screen, view, composer, chat, actions, outbox, router, commands, edit, self._quit
+        )
 
     async def run(self, opening: Opening) -> None:
-        folder = words.short_path(self.cwd, self.caller.user_home, "~")
-        self.show(Note([(BOLD, "triode"), (FAINT, f" {__version__}  {folder}")], (ACCENT, "▲ ")))
+        view = self._view
+        folder = words.short_path(self.chat.cwd, self.caller.user_home, "~")
+        view.show(Note([(BOLD, "triode"), (FAINT, f" {__version__}  {folder}")], (ACCENT, "▲ ")))
         with (
             trio.open_signal_receiver(signal.SIGWINCH, signal.SIGTSTP, *_ENDING_SIGNALS) as signals,
-            self.screen,
-            redirect_stderr(self.view.stderr),
+            self._screen,
+            redirect_stderr(view.stderr),
         ):
             try:
-                async with trio.open_nursery() as self._nursery:
-                    self._nursery.start_soon(self.view.run)
-                    self._nursery.start_soon(Keyboard(self).run)
-                    self._nursery.start_soon(self._heed, signals)
-                    await self.view.painted.wait()
-                    await self._converse(opening)
-                    self._nursery.cancel_scope.cancel()
+                async with trio.open_nursery() as nursery:
+                    self._actions.nursery = nursery
+                    nursery.start_soon(view.run)
+                    nursery.start_soon(self._keyboard.run)
+                    nursery.start_soon(self._handle_signals, signals)
+                    await view.painted.wait()  # Loading the server would delay the first frame.
+                    await self._run_connected(opening)
+                    nursery.cancel_scope.cancel()
             finally:
                 self.composer.clear(self.chat.thread_id)
-                self.view.finish()
+                view.finish()
 
-    def quit(self) -> None:
-        self._staying.cancel()
+    def _quit(self) -> None:
+        self._until_quit.cancel()
 
-    def show(self, *cells: Cell) -> None:
-        for cell in cells:
-            self.chat.transcript.add(cell)
-        self.view.redraw()
-
-    def alert(self, kind: str, message: str) -> None:
-        wanted = self.view.options.notifications
-        if not self.screen.focused and (wanted if isinstance(wanted, bool) else kind in wanted):
-            self.screen.alert(message)
-
-    def do(self, action: Action) -> None:
-        """After the thread has opened, and after all that was entered before."""
-        self._to_do.send_nowait(action)
-
-    def start(self, action: Action) -> None:
-        """At once, beside whatever else goes on."""
-        self._nursery.start_soon(self.reporting, action)
-
-    async def reporting(self, action: Action) -> None:
-        with self.showing_failure():
-            await action()
-        self.view.redraw()
-
-    @contextmanager
-    def showing_failure(self) -> Iterator[None]:
-        """Whatever goes wrong costs only this action, key or event."""
-        try:
-            yield
-        except Exception as error:
-            self.show(failure(str(explained(error))))
-
-    async def open(
-        self,
-        request: requests.ThreadOpening[requests.ThreadOpened],
-        did: str = "",
-        replay: bool = True,
-    ) -> None:
-        # Events can overtake the answer that says which thread they are about.
-        left, self._early = self.chat.thread_id, []
-        try:
-            opened = await self.client.call(request)
-            title = opened.thread.name or opened.thread.preview[:60]
-            if did:
-                self.show(Note([(BOLD, did), (FAINT, f"  {title}")], (FAINT, "─ ")))
-            self.chat.open(opened, replay)
-        finally:
-            early, self._early = self._early, None
-            self._take(early)
-        if left:
-            await self.client.call(requests.ThreadUnsubscribe(left))
-
-    async def _converse(self, opening: Opening) -> None:
+    async def _run_connected(self, opening: Opening) -> None:
         async with open_client(
             self.caller, "triode-terminal", in_background=True, detaches=True
-        ) as self.client:
-            self.connected.set()
-            with self._staying:
+        ) as client:
+            self._client.connect(client)
+            with self._until_quit:
                 async with trio.open_nursery() as nursery:
-                    nursery.start_soon(self._listen)
-                    if await open_first_thread(self, opening):
-                        await self._act()
-                    self.quit()
-            if self.busy or self.chat.jobs:
-                await self._ask_what_goes_on()
+                    nursery.start_soon(self._listener.run)
+                    if await self._open_first_thread(opening):
+                        self._view.redraw()
+                        await self._actions.run_queue(after_each=self._router.submit_queued)
+                    self._quit()
+            if self.chat.busy or self.chat.jobs:
+                await self._check_left_running()
 
-    async def _ask_what_goes_on(self) -> None:
+    async def _open_first_thread(self, opening: Opening) -> bool:
+        """Asks the questions of a first run and opens a thread. False if the user backs out."""
+        client, dialogs, home = self._client, self._view.dialogs, self.caller.user_home
+        setup = await client.call(SetupRead())
+        self._view.options = setup.terminal
+        self.chat.shows_reasoning = not setup.hide_reasoning
+        if setup.trust and not await settle_trust(client, dialogs, setup.trust, home):
+            return False
+        if opening.action != "start":
+            return await self._open_stored_thread(opening)  # It brings its own provider.
+        if setup.providers and not await settle_provider(client, dialogs, setup.providers):
+            return False
+        await self._listener.open_thread(requests.ThreadStart())
+        return True
+
+    async def _open_stored_thread(self, opening: Opening) -> bool:
+        if (thread_id := await self._choose_stored_thread(opening)) is None:
+            return False
+        cwd = str(self.caller.cwd) if opening.moves else None
+        open_thread = self._listener.open_thread
+        if opening.action == "fork":
+            await open_thread(requests.ThreadFork(thread_id=thread_id, cwd=cwd), "Forked")
+        else:
+            await open_thread(requests.ThreadResume(thread_id=thread_id, cwd=cwd), "Resumed")
+        return True
+
+    async def _choose_stored_thread(self, opening: Opening) -> str | None:
+        if opening.thread or opening.last:
+            folder = None if opening.everywhere else self.caller.cwd
+            return await find_thread(self._client, opening.thread, folder)
+        picker = ThreadPicker(self._client, self.caller, opening.everywhere)
+        return await picker.pick(self._view.dialogs, f"{opening.action.title()} a thread")
+
+    async def _check_left_running(self) -> None:
         with trio.move_on_after(1), suppress(TriodeError):  # A stuck server must not hold the exit.
-            server = await self.client.call(ServerStatusRead())
-            is_another = self.caller.is_remote or server.pid != os.getpid()
-            self.left_running = is_another and self.chat.thread_id in server.busy_threads
+            server = await self._client.call(ServerStatusRead())
+            outlives_us = self.caller.is_remote or server.pid != os.getpid()
+            self.left_running = outlives_us and self.chat.thread_id in server.busy_threads
 
-    async def _act(self) -> None:
-        self.view.redraw()
-        async for action in self._actions:
-            await self.reporting(action)
-            self.outbox.send_queued()
-
-    async def _listen(self) -> None:
-        while True:
-            self._take(await self.client.receive())
-
-    def _take(self, events: list[Event]) -> None:
-        if self._early is not None:
-            self._early += events
-            return
-        for event in events:
-            with self.showing_failure():
-                self._take_one(event)
-        self.view.redraw()
-
-    def _take_one(self, event: Event) -> None:
-        if isinstance(event, Question):
-            self._asker.add(event)
-        elif isinstance(event, news.QuestionResolved):
-            self._asker.withdraw(event.request_id)
-        elif isinstance(event, news.ThreadEvent) and event.thread_id == self.chat.thread_id:
-            self.chat.take(event)
-            if isinstance(event, news.ThreadReverted):
-                self.do(self._reload)
-
-    async def _heed(self, signals: AsyncIterator[int]) -> None:
+    async def _handle_signals(self, signals: AsyncIterator[int]) -> None:
         async for number in signals:
             if number == signal.SIGTSTP:
-                self.screen.suspend(whole_job=False)
-            elif self.screen.lent and number in (signal.SIGINT, signal.SIGQUIT):
-                pass  # It was typed at the editor.
+                self._screen.suspend(whole_job=False)
+            elif self._screen.lent and number in (signal.SIGINT, signal.SIGQUIT):
+                pass  # The key was pressed in the external editor, and is meant for it.
             elif number in _ENDING_SIGNALS:
                 self.ended_by = number
-                self.quit()
-            self.view.redraw_now()
-
-    async def _reload(self) -> None:
-        read = await self.client.call(requests.ThreadRead(self.chat.thread_id, include_turns=True))
-        self.chat.transcript.load(read.thread.turns, replay=False)
+                self._quit()
+            self._view.redraw_now()
 
     def _turn_ended(self, turn: Turn) -> None:
+        chat = self.chat
         self.outbox.turn_ended(turn)
-        if not self.chat.queued and self.screen.focused is False:
-            self.alert("agent-turn-complete", f"The turn is {turn.status}")
-        if self.chat.proposed and not (self.chat.queued or self.busy):
-            self.start(partial(offer_to_implement, self, self.chat.proposed))
-        self.outbox.send_queued()
+        if not chat.queued and self._screen.focused is False:
+            self._view.alert("agent-turn-complete", f"The turn is {turn.status}")
+        if chat.proposed and not (chat.queued or chat.busy):
+            self._actions.start(partial(self._plan.offer_to_implement, chat.proposed))
+        self._router.submit_queued()

@@ -1,6 +1,6 @@
 """Puts the server's questions to the user, one at a time, for as long as it takes."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 import trio
 
@@ -9,22 +9,27 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.extensions import Elicitation
 from triode.pipeline.protocol.items import FileChange
 from triode.pipeline.protocol.questions import CommandApproval, FileChangeApproval, UserInputRequest
+from triode.ui.terminal.actions import Actions
+from triode.ui.terminal.chat import Chat
 from triode.ui.terminal.dialogs import questions
 from triode.ui.terminal.dialogs.questions import elicit
-
-if TYPE_CHECKING:
-    from triode.ui.terminal.app import App
+from triode.ui.terminal.view import TerminalView
 
 
 class Asker:
-    def __init__(self, app: "App") -> None:
-        self._app = app
+    def __init__(
+        self, chat: Chat, view: TerminalView, actions: Actions, interrupt: Callable[[], object]
+    ) -> None:
+        self._chat = chat
+        self._view = view
+        self._actions = actions
+        self._interrupt = interrupt
         self._waiting: dict[int, tuple[Question, trio.CancelScope]] = {}
 
     def add(self, question: Question) -> None:
         self._waiting[question.id] = question, trio.CancelScope()
         if len(self._waiting) == 1:
-            self._app.start(self._ask_in_order)
+            self._actions.start(self._ask_in_order)
 
     def withdraw(self, question_id: int) -> None:
         if question_id in self._waiting:
@@ -36,29 +41,29 @@ class Asker:
             with scope:
                 await trio.lowlevel.checkpoint()
                 await self._ask(question)
-            self._app.chat.transcript.in_question = ""
+            self._chat.transcript.in_question = ""
             del self._waiting[question.id]
 
     async def _ask(self, question: Question) -> None:
-        app = self._app
+        view, transcript = self._view, self._chat.transcript
         match request := question.request:
             case CommandApproval() | FileChangeApproval():
-                app.alert("approval-requested", "Approval needed")
-                item = app.chat.transcript.live.get(request.item_id)
+                view.alert("approval-requested", "Approval needed")
+                item = transcript.live.get(request.item_id)
                 patch = item if isinstance(item, FileChange) else None
-                app.chat.transcript.in_question = request.item_id
-                approval = await questions.approve(app.dialogs, request, patch, app.cwd)
-                app.show(questions.decision_note(request, approval))
+                transcript.in_question = request.item_id
+                approval = await questions.approve(view.dialogs, request, patch, self._chat.cwd)
+                view.show(questions.decision_note(request, approval))
                 question.reply.send(approval)
             case UserInputRequest():
-                app.alert("user-input-requested", "A question for you")
-                if answers := await questions.answer(app.dialogs, request):
-                    app.show(*questions.answer_notes(request, answers))
+                view.alert("user-input-requested", "A question for you")
+                if answers := await questions.answer(view.dialogs, request):
+                    view.show(*questions.answer_notes(request, answers))
                     question.reply.send(answers)
                 else:
-                    app.outbox.interrupt()
+                    self._interrupt()
             case Elicitation():
-                app.alert("user-input-requested", "A question for you")
-                question.reply.send(await elicit(app.dialogs, request))
+                view.alert("user-input-requested", "A question for you")
+                question.reply.send(await elicit(view.dialogs, request))
             case _:
                 question.reply.fail(TriodeError(f"The terminal cannot answer {request.method}."))

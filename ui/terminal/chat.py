@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 from uuid import uuid4
 
 import trio
 
-from triode.pipeline.protocol import items
-from triode.pipeline.protocol import notifications as news
+from triode.pipeline.protocol import items, notifications
 from triode.pipeline.protocol.base import Notification
 from triode.pipeline.protocol.extensions import (
     AgentSummary,
@@ -29,7 +29,9 @@ class RunningTurn:
     tokens: int = 0
     diff: str = ""
     last_exit_code: int | None = None
-    retry: tuple[news.TurnErrored, float] | None = None  # With the time of the next attempt.
+    retry: tuple[notifications.TurnErrored, float] | None = (
+        None  # With the time of the next attempt.
+    )
     stopping: bool = False
     hooks: dict[str, str] = field(default_factory=dict)  # The label of each that is running.
     waiting: str | None = None
@@ -37,7 +39,7 @@ class RunningTurn:
 
 
 class Chat:
-    def __init__(self, on_turn_end: Callable[[Turn], None]) -> None:
+    def __init__(self, initial_cwd: str, on_turn_end: Callable[[Turn], None]) -> None:
         self.transcript = ShownTranscript()
         self.thread: Thread | None = None
         self.settings: ThreadSettings | None = None
@@ -49,11 +51,23 @@ class Chat:
         self.queued: list[TypedMessage] = []
         self.proposed = ""  # The plan that the last turn ended with.
         self.shows_reasoning = True
+        self.chosen_config: dict[str, Any] = {}  # What /model has set, which /new carries over.
+        self._initial_cwd = initial_cwd
         self._on_turn_end = on_turn_end
 
     @property
     def thread_id(self) -> str:
         return self.thread.id if self.thread else ""
+
+    @property
+    def current_settings(self) -> ThreadSettings:
+        """`settings`, for code that runs only once a thread is open."""
+        assert self.settings
+        return self.settings
+
+    @property
+    def cwd(self) -> str:
+        return self.settings.cwd if self.settings else self._initial_cwd
 
     @property
     def busy(self) -> bool:
@@ -72,14 +86,14 @@ class Chat:
         self.sent[client_id := str(uuid4())] = message
         return client_id
 
-    def take(self, event: Notification) -> None:
+    def apply(self, event: Notification) -> None:
         match event:
-            case news.TurnStarted():
+            case notifications.TurnStarted():
                 self.turn = RunningTurn(event.turn.id)
-            case news.TurnCompleted():
+            case notifications.TurnCompleted():
                 self.proposed = (event.turn.answer or "") if event.proposes_plan else ""
                 self._end_turn(event.turn)
-            case news.TokenUsageUpdated():
+            case notifications.TokenUsageUpdated():
                 if self.turn and self.turn.id == event.turn_id:
                     self.turn.tokens += _spent(self.usage, event.token_usage)
                 self.usage = event.token_usage
@@ -87,42 +101,42 @@ class Chat:
                 self.turn.agents[agent.path] = agent
                 if agent.status != "running":
                     self.transcript.add(ended_note(agent))
-            case news.JobsUpdated():
+            case notifications.JobsUpdated():
                 self.jobs = event.data
-            case news.ThreadNameUpdated():
+            case notifications.ThreadNameUpdated():
                 self.name = event.thread_name
-            case news.ThreadWarning():
+            case notifications.ThreadWarning():
                 self.transcript.add(warning(event.message))
-            case news.DiffUpdated() if self.turn:
+            case notifications.DiffUpdated() if self.turn:
                 self.turn.diff = event.diff
-            case news.TurnErrored(will_retry=True) if self.turn:
+            case notifications.TurnErrored(will_retry=True) if self.turn:
                 self.turn.retry = event, trio.current_time() + (event.delay_ms or 0) / 1000
-            case news.TurnWaiting() if self.turn:
+            case notifications.TurnWaiting() if self.turn:
                 self.turn.waiting = event.reason
             case HookStarted(run=run) if self.turn and run.status_message:
                 self.turn.hooks[run.id] = run.status_message
             case HookCompleted(run=run) if self.turn:
                 self.turn.hooks.pop(run.id, None)
-            case news.TurnEvent():
-                self._take_item(event)
+            case notifications.TurnEvent():
+                self._apply_to_item(event)
 
-    def _take_item(self, event: news.TurnEvent) -> None:
+    def _apply_to_item(self, event: notifications.TurnEvent) -> None:
         if isinstance(getattr(event, "item", None), items.Reasoning) and not self.shows_reasoning:
             return
         match event:
-            case news.ItemStarted():
+            case notifications.ItemStarted():
                 if self.turn:
                     self.turn.retry = None
                 self.transcript.start(event.turn_id, event.item)
-            case news.ItemCompleted():
+            case notifications.ItemCompleted():
                 self._complete(event.turn_id, event.item)
-            case news.Delta():
+            case notifications.Delta():
                 self.transcript.extend(event.item_id, event.delta)
-            case news.ReasoningSummaryPartAdded():
+            case notifications.ReasoningSummaryPartAdded():
                 self.transcript.extend(event.item_id, "\n\n")
-            case news.PatchUpdated():
+            case notifications.PatchUpdated():
                 self.transcript.start(event.turn_id, items.FileChange(event.item_id, event.changes))
-            case news.PlanUpdated():
+            case notifications.PlanUpdated():
                 self.transcript.add(event)
 
     def _complete(self, turn_id: str, item: items.ThreadItem) -> None:

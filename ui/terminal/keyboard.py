@@ -1,96 +1,107 @@
 """What each key does."""
 
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from functools import partial
 
-from triode.ui.terminal.commands.agents import plan
-from triode.ui.terminal.commands.table import show_help
-from triode.ui.terminal.commands.threads import rewind
+from triode.ui.terminal.actions import Actions
+from triode.ui.terminal.chat import Chat
+from triode.ui.terminal.commands.table import SlashCommands
 from triode.ui.terminal.device.keys import Key
+from triode.ui.terminal.device.screen import Screen
 from triode.ui.terminal.dialogs.widgets import Picker, among
-from triode.ui.terminal.input.composer import edited
+from triode.ui.terminal.input.composer import Composer
 from triode.ui.terminal.input.draft import TypedMessage
+from triode.ui.terminal.outbox import UserOutbox
 from triode.ui.terminal.render.choices import Choice
-
-if TYPE_CHECKING:
-    from triode.ui.terminal.app import App
+from triode.ui.terminal.router import InputRouter
+from triode.ui.terminal.view import TerminalView
 
 _AGAIN = {"esc": "rewind", "ctrl c": "quit", "ctrl d": "quit"}
 
 
+@dataclass
 class Keyboard:
-    def __init__(self, app: "App") -> None:
-        self._app = app
-        self._view, self._composer, self._chat = app.view, app.composer, app.chat
-        self._pressed_once: Key | None = None
+    screen: Screen
+    view: TerminalView
+    composer: Composer
+    chat: Chat
+    actions: Actions
+    outbox: UserOutbox
+    router: InputRouter
+    commands: SlashCommands
+    edit_externally: Callable[[str], Awaitable[str]]
+    quit: Callable[[], None]
+    _pressed_once: Key | None = field(default=None, init=False)
 
     async def run(self) -> None:
         with suppress(EOFError):
             while True:
-                for key in await self._app.screen.keys():
-                    with self._app.showing_failure():
+                for key in await self.screen.keys():
+                    with self.actions.showing_failure():
                         await self._press(key)
-                self._view.redraw_now()
-        self._app.quit()
+                self.view.redraw_now()
+        self.quit()
 
     async def _press(self, key: Key) -> None:
-        again, self._pressed_once, self._view.prompt = key == self._pressed_once, None, ""
+        again, self._pressed_once, self.view.prompt = key == self._pressed_once, None, ""
         if key == "ctrl z":
-            self._app.screen.suspend(whole_job=True)
+            self.screen.suspend(whole_job=True)
         elif key == "ctrl l":
-            self._app.screen.repaint()
-        elif self._view.pager and not self._view.pager.closed:
-            self._view.pager.press(key)
+            self.screen.repaint()
+        elif self.view.pager and not self.view.pager.closed:
+            self.view.pager.press(key)
         elif key == "ctrl t":
-            self._view.page("Transcript", self._chat.transcript.everything(), at_end=True)
+            self.view.page("Transcript", self.chat.transcript.everything(), at_end=True)
         else:
-            for unused in self._app.dialogs.press(key):
+            for unused in self.view.dialogs.press(key):
                 await self._compose(unused, again)
 
     async def _compose(self, key: Key, again: bool) -> None:
-        app, empty = self._app, not self._composer.draft.text
+        empty = not self.composer.draft.text
         if key == "?" and empty:
-            await show_help(app, "")
-        elif self._composer.press(key):
+            await self.commands.table["help"].run("")
+        elif self.composer.press(key):
             pass
         elif key in ("enter", "tab"):
-            if self._composer.draft.message.text.strip():
-                message = self._composer.take(self._chat.thread_id)
-                app.outbox.enter(message, queue=key == "tab" and app.busy)
+            if self.composer.draft.message.text.strip():
+                message = self.composer.take(self.chat.thread_id)
+                self.router.enter(message, queue=key == "tab" and self.chat.busy)
         elif key == "ctrl c" and not empty:
-            self._composer.clear(self._chat.thread_id)
-        elif key in ("esc", "ctrl c") and app.outbox.interrupt():
+            self.composer.clear(self.chat.thread_id)
+        elif key in ("esc", "ctrl c") and self.outbox.interrupt():
             pass
         elif key in _AGAIN and empty:
             self._confirm(str(key), again)
-        elif key in ("shift left", "meta up") and self._chat.queued:
-            self._composer.give_back([self._chat.queued.pop()])
+        elif key in ("shift left", "meta up") and self.chat.queued:
+            self.composer.give_back([self.chat.queued.pop()])
         elif key == "shift tab":
-            app.do(lambda: plan(app, ""))
+            self.actions.enqueue(partial(self.commands.table["plan"].run, ""))
         elif key == "ctrl r":
-            app.start(self._search_history)
+            self.actions.start(self._search_history)
         elif key == "ctrl g":
-            await app.reporting(self._edit)
+            await self.actions.run(self._edit)
 
     def _confirm(self, key: str, again: bool) -> None:
-        if key == "esc" and (self._app.busy or not self._chat.transcript.prompts):
+        if key == "esc" and (self.chat.busy or not self.chat.transcript.prompts):
             return
         if not again:
             self._pressed_once = key
-            self._view.prompt = f"{key.replace(' ', '+')} again to {_AGAIN[key]}"
+            self.view.prompt = f"{key.replace(' ', '+')} again to {_AGAIN[key]}"
         elif key == "esc":
-            self._app.do(lambda: rewind(self._app, ""))
+            self.actions.enqueue(partial(self.commands.table["rewind"].run, ""))
         else:
-            self._app.quit()
+            self.quit()
 
     async def _search_history(self) -> None:
-        choices = [Choice(text, text) for text in self._composer.history.entries]
-        if text := await self._app.dialogs.ask(Picker("Earlier prompts", among(choices))):
-            self._composer.clear(self._chat.thread_id)
-            self._composer.load(TypedMessage(text))
+        choices = [Choice(text, text) for text in self.composer.history.entries]
+        if text := await self.view.dialogs.ask(Picker("Earlier prompts", among(choices))):
+            self.composer.clear(self.chat.thread_id)
+            self.composer.load(TypedMessage(text))
 
     async def _edit(self) -> None:
-        message = self._composer.draft.message
-        with self._app.screen.lend():
-            text = await edited(message.text, self._app.caller.cwd, self._app.editor_env())
-        self._composer.load(TypedMessage(text, message.images))
+        message = self.composer.draft.message
+        with self.screen.lend():
+            text = await self.edit_externally(message.text)
+        self.composer.load(TypedMessage(text, message.images))

@@ -2,12 +2,15 @@
 
 import base64
 import re
+from unittest.mock import Mock
 
 from tests.support.model import say, usage
 from tests.support.model.calls import run
 from tests.support.terminal import DOWN, ENTER, ESC, TAB, UP, ctrl
 from tests.support.terminal_user import FIXED, READY, SOURCE, fix
-from triode.ui.terminal.commands.table import COMMANDS
+from triode.ui.terminal.commands.table import SlashCommands
+
+COMMANDS = SlashCommands(*[Mock()] * 9).table  # Only the names are used.
 
 
 def test_reports_and_unknown_commands_never_reach_the_model(terminal_user, model):

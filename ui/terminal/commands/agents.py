@@ -1,103 +1,140 @@
 """Commands for plan mode, reviews and sub-agents."""
 
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
 
 import trio
 
+from triode.actors.server.client import Client
 from triode.pipeline.config.schema import Mode
 from triode.pipeline.protocol import extensions, items
 from triode.pipeline.protocol.extensions import AgentsList
 from triode.pipeline.protocol.requests import CollaborationMode, ThreadSettingsUpdate
-from triode.ui.terminal.commands.threads import new
+from triode.ui.terminal.actions import Actions
+from triode.ui.terminal.chat import Chat
 from triode.ui.terminal.dialogs.widgets import Menu, TextEntry
 from triode.ui.terminal.input.draft import TypedMessage
+from triode.ui.terminal.outbox import UserOutbox
 from triode.ui.terminal.render.cells import branches, facts, notice
 from triode.ui.terminal.render.choices import Choice
+from triode.ui.terminal.view import TerminalView
 from triode.ui.wording import agent_name
 
-if TYPE_CHECKING:
-    from triode.ui.terminal.app import App
-
-_SAID: dict[Mode, str] = {
+_MODE_NOTICES: dict[Mode, str] = {
     "plan": "Plan mode{when}: it reads and plans, and can change nothing.",
     "default": "Plan mode is off{when}.",
 }
-_OFFERS = (
+_IMPLEMENT_CHOICES = (
     Choice("Implement it", "here", "leaves plan mode"),
-    Choice("Implement it in a new thread", "afresh", "with only the plan as context"),
+    Choice("Implement it in a new thread", "in_new_thread", "with only the plan as context"),
     Choice("Keep planning", ""),
 )
-_SUBJECTS = (
+_REVIEW_TARGETS = (
     Choice("Uncommitted changes", "uncommitted"),
     Choice("This branch, against another", "branch"),
     Choice("One commit", "commit"),
 )
 
 
-async def plan(app: "App", task: str) -> None:
-    """With a task, it plans that. Without, it turns plan mode on or off."""
-    await _switch(app, "plan" if task or app.settings.mode != "plan" else "default")
-    if task and app.chat.turn:
-        app.chat.queued.append(TypedMessage(task))  # The running turn can still write.
-    elif task:
-        app.outbox.send(TypedMessage(task))
+@dataclass
+class PlanCommands:
+    """/plan, and the offer to implement the plan that a turn ends with."""
 
+    client: Client
+    chat: Chat
+    view: TerminalView
+    outbox: UserOutbox
+    actions: Actions
+    open_new_thread: Callable[[], Awaitable[None]]
+    _offer: trio.CancelScope = field(default_factory=trio.CancelScope, init=False)
 
-async def offer_to_implement(app: "App", proposed: str) -> None:
-    with trio.CancelScope() as app.offer:
-        menu = Menu("Implement this plan?", _OFFERS, escape="keep planning")
-        if where := await app.dialogs.interpose(menu):
-            app.do(partial(_implement, app, proposed, where == "afresh"))
-
-
-async def _implement(app: "App", proposed: str, afresh: bool) -> None:
-    if afresh:
-        await new(app, "")
-    await _switch(app, "default")
-    app.outbox.send(
-        TypedMessage(f"Implement this plan:\n\n{proposed}" if afresh else "Implement the plan.")
-    )
-
-
-async def _switch(app: "App", mode: Mode) -> None:
-    app.offer.cancel()
-    if app.settings.mode != mode:
-        change = ThreadSettingsUpdate(
-            app.chat.thread_id, collaboration_mode=CollaborationMode(mode)
+    async def plan(self, task: str) -> None:
+        """With a task, it plans that. Without, it turns plan mode on or off."""
+        await self._set_mode(
+            "plan" if task or self.chat.current_settings.mode != "plan" else "default"
         )
-        app.chat.settings = await app.client.call(change)
-        app.show(notice(_SAID[mode].format(when=", from the next turn on" * bool(app.chat.turn))))
+        if task and self.chat.turn:
+            self.chat.queued.append(TypedMessage(task))  # The running turn can still write.
+        elif task:
+            self.outbox.send(TypedMessage(task))
+
+    async def offer_to_implement(self, proposed: str) -> None:
+        with trio.CancelScope() as self._offer:
+            menu = Menu("Implement this plan?", _IMPLEMENT_CHOICES, escape="keep planning")
+            if where := await self.view.dialogs.interpose(menu):
+                self.actions.enqueue(partial(self._implement, proposed, where == "in_new_thread"))
+
+    def withdraw_offer(self) -> None:
+        """Closes the offer's dialog, if it is open, because the user has moved on."""
+        self._offer.cancel()
+
+    async def _implement(self, proposed: str, in_new_thread: bool) -> None:
+        if in_new_thread:
+            await self.open_new_thread()
+        await self._set_mode("default")
+        self.outbox.send(
+            TypedMessage(
+                f"Implement this plan:\n\n{proposed}" if in_new_thread else "Implement the plan."
+            )
+        )
+
+    async def _set_mode(self, mode: Mode) -> None:
+        self.withdraw_offer()
+        if self.chat.current_settings.mode != mode:
+            change = ThreadSettingsUpdate(
+                self.chat.thread_id, collaboration_mode=CollaborationMode(mode)
+            )
+            self.chat.settings = await self.client.call(change)
+            self.view.show(
+                notice(
+                    _MODE_NOTICES[mode].format(
+                        when=", from the next turn on" * bool(self.chat.turn)
+                    )
+                )
+            )
 
 
-async def review(app: "App", instructions: str) -> None:
-    if target := extensions.Custom(instructions) if instructions else await _choose_target(app):
-        await app.client.call(extensions.ReviewStart(app.chat.thread_id, target))
+@dataclass(frozen=True)
+class AgentCommands:
+    """/review and /agents."""
 
+    client: Client
+    chat: Chat
+    view: TerminalView
 
-async def _choose_target(app: "App") -> extensions.ReviewTarget | None:
-    match await app.dialogs.ask(Menu("Review what?", _SUBJECTS)):
-        case "uncommitted":
-            return extensions.UncommittedChanges()
-        case "branch" if name := await app.dialogs.ask(
-            TextEntry("Against which branch?", text="main")
+    async def review(self, instructions: str) -> None:
+        if (
+            target := extensions.Custom(instructions)
+            if instructions
+            else await self._choose_target()
         ):
-            return extensions.BaseBranch(name)
-        case "commit" if name := await app.dialogs.ask(TextEntry("Which commit?", text="HEAD")):
-            return extensions.Commit(name)
-    return None
+            await self.client.call(extensions.ReviewStart(self.chat.thread_id, target))
 
+    async def agents(self, _: str) -> None:
+        listed = (await self.client.call(AgentsList(self.chat.thread_id))).data
+        if not listed:
+            self.view.show(notice("This thread has no sub-agents. Ask the model to delegate."))
+            return
+        choices = [
+            Choice(lines + each.path.rpartition("/")[2], each, f"{each.status} · {facts(each)}")
+            for lines, each in branches(listed)
+        ]
+        if agent := await self.view.dialogs.ask(Menu("Sub-agents", choices)):
+            asked = items.UserMessage("", (items.TextInput(agent.task),))
+            title = f"{agent_name(agent.path)} · {agent.status}"
+            self.view.page(title, [asked, items.AgentMessage("", agent.message)])
 
-async def agents(app: "App", _: str) -> None:
-    listed = (await app.client.call(AgentsList(app.chat.thread_id))).data
-    if not listed:
-        app.show(notice("This thread has no sub-agents. Ask the model to delegate."))
-        return
-    choices = [
-        Choice(lines + each.path.rpartition("/")[2], each, f"{each.status} · {facts(each)}")
-        for lines, each in branches(listed)
-    ]
-    if agent := await app.dialogs.ask(Menu("Sub-agents", choices)):
-        asked = items.UserMessage("", (items.TextInput(agent.task),))
-        title = f"{agent_name(agent.path)} · {agent.status}"
-        app.view.page(title, [asked, items.AgentMessage("", agent.message)])
+    async def _choose_target(self) -> extensions.ReviewTarget | None:
+        match await self.view.dialogs.ask(Menu("Review what?", _REVIEW_TARGETS)):
+            case "uncommitted":
+                return extensions.UncommittedChanges()
+            case "branch" if name := await self.view.dialogs.ask(
+                TextEntry("Against which branch?", text="main")
+            ):
+                return extensions.BaseBranch(name)
+            case "commit" if name := await self.view.dialogs.ask(
+                TextEntry("Which commit?", text="HEAD")
+            ):
+                return extensions.Commit(name)
+        return None

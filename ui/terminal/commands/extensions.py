@@ -1,8 +1,10 @@
 """/mcp and /hooks."""
 
 import shlex
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from pathlib import Path
 
+from triode.actors.server.client import Client
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.extensions import (
     HooksList,
@@ -15,19 +17,17 @@ from triode.pipeline.protocol.extensions import (
     SkillsList,
 )
 from triode.pipeline.text import spelled_out
+from triode.ui.terminal.chat import Chat
 from triode.ui.terminal.dialogs.widgets import Picker, among
+from triode.ui.terminal.input.composer import Composer
 from triode.ui.terminal.input.draft import TypedMessage
 from triode.ui.terminal.render import words
 from triode.ui.terminal.render.cells import Note, failure, notice, warning
 from triode.ui.terminal.render.choices import Choice
 from triode.ui.terminal.render.rows import ACCENT, BAD, BOLD, FAINT, GOOD, PLAIN, WARN, Row
+from triode.ui.terminal.view import TerminalView
 from triode.ui.text import typable
 
-if TYPE_CHECKING:
-    from triode.ui.terminal.app import App
-
-
-# MERGED ui/terminal/commands/extensions: /mcp and /hooks.
 _STATES = {
     "connected": ((GOOD, "✓ "), "connected"),
     "starting": ((ACCENT, "○ "), "starting"),
@@ -37,40 +37,82 @@ _STATES = {
 }
 
 
-async def mcp(app: "App", argument: str) -> None:
-    try:
-        asked = shlex.split(argument)
-    except ValueError as error:
-        raise TriodeError(f"/mcp: {error}.") from None
-    if len(asked) > 1:
-        await _use_prompt(app, *asked)
-        return
-    request = McpServerStatusList(app.chat.thread_id, asked[0] if asked else None)
-    servers = (await app.client.call(request)).data
-    if asked and not servers:
-        raise TriodeError(f"There is no MCP server named {asked[0]}.")
-    app.show(*map(_server_note, servers))
-    if not servers:
-        app.show(notice("There are no MCP servers. Add one with `triode mcp add`."))
+@dataclass(frozen=True)
+class ExtensionCommands:
+    """/skills, /plugins, /memory, /mcp and /hooks."""
 
+    client: Client
+    chat: Chat
+    view: TerminalView
+    composer: Composer
+    user_home: Path
 
-async def hooks(app: "App", _: str) -> None:
-    found = (await app.client.call(HooksList((app.cwd,)))).data[0]
-    records = [_hook_record(hook, app) for hook in found.hooks]
-    app.show(Note([(BOLD, "Hooks")], records=records) if records else notice("No hook is set."))
-    app.show(*map(warning, found.warnings), *(failure(error.message) for error in found.errors))
-    if not all(hook.enabled for hook in found.hooks):
-        app.show(warning("Read the skipped ones, then approve them with `triode trust`."))
+    async def skills(self, _: str) -> None:
+        [listed] = (await self.client.call(SkillsList((self.chat.cwd,)))).data
+        self.view.show(*(warning(error.message) for error in listed.errors))
+        choices = [Choice(s.name, s.name, s.description) for s in listed.skills if s.enabled]
+        if not choices:
+            self.view.show(
+                notice("There are no skills. One is a folder with a SKILL.md in .agents/skills.")
+            )
+        elif name := await self.view.dialogs.ask(Picker("Use a skill", among(choices))):
+            self.composer.draft.insert(f"${name} ")
 
+    async def plugins(self, _: str) -> None:
+        records = [
+            [
+                [(ACCENT, f"{p.name} {p.version}".strip())],
+                [(PLAIN, p.state)],
+                [(FAINT, p.description)],
+            ]
+            for p in (await self.client.call(PluginsList(self.chat.cwd))).data
+        ]
+        none = notice("No plugin is installed. `triode plugin add` installs one.")
+        self.view.show(Note([(BOLD, "Plugins")], records=records) if records else none)
 
-async def _use_prompt(app: "App", server: str, name: str, *pairs: str) -> None:
-    """It goes to the composer, since the user has not seen the server's words yet."""
-    if not all("=" in pair for pair in pairs):
-        raise TriodeError("Write it as /mcp SERVER PROMPT name=value ...")
-    arguments = dict(pair.split("=", 1) for pair in pairs)
-    prompt = await app.client.call(McpPromptGet(server, name, arguments, app.chat.thread_id))
-    # The server's text must not pass for a command.
-    app.composer.give_back([TypedMessage(typable(prompt.text).lstrip("!/ \t\n"))])
+    async def memory(self, _: str) -> None:
+        notes = await self.client.call(MemoryRead(self.chat.cwd))
+        place = words.short_path(notes.path, self.user_home, "~")
+        title = [(BOLD, "Memory" if notes.enabled else "Memory (off)"), (FAINT, f"  {place}")]
+        lines = notes.text.strip().splitlines() or ["No notes yet. Ask it to remember something."]
+        self.view.show(Note(title, records=[[[(PLAIN, line)]] for line in lines]))
+
+    async def mcp(self, argument: str) -> None:
+        try:
+            asked = shlex.split(argument)
+        except ValueError as error:
+            raise TriodeError(f"/mcp: {error}.") from None
+        if len(asked) > 1:
+            await self._use_prompt(*asked)
+            return
+        request = McpServerStatusList(self.chat.thread_id, asked[0] if asked else None)
+        servers = (await self.client.call(request)).data
+        if asked and not servers:
+            raise TriodeError(f"There is no MCP server named {asked[0]}.")
+        self.view.show(*map(_server_note, servers))
+        if not servers:
+            self.view.show(notice("There are no MCP servers. Add one with `triode mcp add`."))
+
+    async def hooks(self, _: str) -> None:
+        found = (await self.client.call(HooksList((self.chat.cwd,)))).data[0]
+        records = [_hook_record(hook, self.user_home) for hook in found.hooks]
+        self.view.show(
+            Note([(BOLD, "Hooks")], records=records) if records else notice("No hook is set.")
+        )
+        self.view.show(
+            *map(warning, found.warnings), *(failure(error.message) for error in found.errors)
+        )
+        if not all(hook.enabled for hook in found.hooks):
+            self.view.show(warning("Read the skipped ones, then approve them with `triode trust`."))
+
+    async def _use_prompt(self, server: str, name: str, *pairs: str) -> None:
+        """It goes to the composer, since the user has not seen the server's words yet."""
+        if not all("=" in pair for pair in pairs):
+            raise TriodeError("Write it as /mcp SERVER PROMPT name=value ...")
+        arguments = dict(pair.split("=", 1) for pair in pairs)
+        prompt = await self.client.call(McpPromptGet(server, name, arguments, self.chat.thread_id))
+        # The server's text must not pass for a command.
+        self.composer.give_back([TypedMessage(typable(prompt.text).lstrip("!/ \t\n"))])
 
 
 def _server_note(server: McpServerStatus) -> Note:
@@ -85,39 +127,11 @@ def _server_note(server: McpServerStatus) -> Note:
     return Note([(BOLD, server.name), (FAINT, f"  {state}")], mark, records)
 
 
-def _hook_record(hook: ListedHook, app: "App") -> list[Row]:
+def _hook_record(hook: ListedHook, user_home: Path) -> list[Row]:
     event = hook.event_name[0].upper() + hook.event_name[1:]
     skipped = [] if hook.enabled else [(WARN, f"  skipped: {hook.trust_status}")]
     return [
         [(ACCENT, event), (FAINT, f" {hook.matcher or ''}")],
         [(PLAIN, spelled_out(hook.command)), *skipped],
-        [(FAINT, words.short_path(hook.source_path, app.caller.user_home, "~"))],
+        [(FAINT, words.short_path(hook.source_path, user_home, "~"))],
     ]
-
-
-# MERGED ui/terminal/commands/addons: Commands that show what the user has brought along: skills, plugins and notes.
-async def skills(app: "App", _: str) -> None:
-    [listed] = (await app.client.call(SkillsList((app.cwd,)))).data
-    app.show(*(warning(error.message) for error in listed.errors))
-    choices = [Choice(s.name, s.name, s.description) for s in listed.skills if s.enabled]
-    if not choices:
-        app.show(notice("There are no skills. One is a folder with a SKILL.md in .agents/skills."))
-    elif name := await app.dialogs.ask(Picker("Use a skill", among(choices))):
-        app.composer.draft.insert(f"${name} ")
-
-
-async def plugins(app: "App", _: str) -> None:
-    records = [
-        [[(ACCENT, f"{p.name} {p.version}".strip())], [(PLAIN, p.state)], [(FAINT, p.description)]]
-        for p in (await app.client.call(PluginsList(app.cwd))).data
-    ]
-    none = notice("No plugin is installed. `triode plugin add` installs one.")
-    app.show(Note([(BOLD, "Plugins")], records=records) if records else none)
-
-
-async def memory(app: "App", _: str) -> None:
-    notes = await app.client.call(MemoryRead(app.cwd))
-    place = words.short_path(notes.path, app.caller.user_home, "~")
-    title = [(BOLD, "Memory" if notes.enabled else "Memory (off)"), (FAINT, f"  {place}")]
-    lines = notes.text.strip().splitlines() or ["No notes yet. Ask it to remember something."]
-    app.show(Note(title, records=[[[(PLAIN, line)]] for line in lines]))

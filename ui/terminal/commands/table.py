@@ -1,25 +1,18 @@
-"""Every slash command. A new one is a function and a row here."""
+"""The table of slash commands, from which they are run, suggested and listed by /help."""
 
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from triode.ui.terminal.commands import agents, extensions, reports, settings, threads
+from triode.ui.terminal.commands.agents import AgentCommands, PlanCommands
+from triode.ui.terminal.commands.extensions import ExtensionCommands
+from triode.ui.terminal.commands.reports import ReportCommands
+from triode.ui.terminal.commands.settings import SettingsCommands
+from triode.ui.terminal.commands.threads import FileCommands, ThreadCommands
 from triode.ui.terminal.render.cells import Note
 from triode.ui.terminal.render.choices import Choice
 from triode.ui.terminal.render.rows import ACCENT, BOLD, FAINT
 
-if TYPE_CHECKING:
-    from triode.ui.terminal.app import App
-
-
-class SlashCommand(NamedTuple):
-    run: Callable[["App", str], Awaitable[None]]  # Also given the words after the name.
-    summary: str
-    takes: str = ""  # Those words, as the help shows them.
-    between_turns: bool = False
-    at_once: bool = False  # It needs no thread, so it waits for nothing.
-
-
+ALIASES = {"exit": "quit", "clear": "new"}
 KEYS = {
     "enter": "send; during a turn, steer it",
     "tab": "queue for after the turn",
@@ -36,70 +29,102 @@ KEYS = {
 }
 
 
-async def show_help(app: "App", _: str) -> None:
-    summaries = {_usage(name): command.summary for name, command in COMMANDS.items()}
-    for title, entries in (("Commands", summaries), ("Keys", KEYS)):
-        records = [[[(ACCENT, name)], [(FAINT, text)]] for name, text in entries.items()]
-        app.show(Note([(BOLD, title)], records=records))
+class SlashCommand(NamedTuple):
+    run: Callable[[str], Awaitable[None]]  # It is given the text after the command's name.
+    summary: str
+    takes: str = ""  # How /help describes that text. If empty, the command accepts none.
+    between_turns: bool = False  # It is refused while a turn is running.
+    at_once: bool = False  # It needs no thread, so it skips the queue of actions.
 
 
-async def leave(app: "App", _: str) -> None:
-    app.quit()
+class SlashCommands:
+    """Every slash command by name. A new one is a method of a group and a row in `table`."""
 
+    def __init__(
+        self,
+        settings: SettingsCommands,
+        plan: PlanCommands,
+        agents: AgentCommands,
+        files: FileCommands,
+        threads: ThreadCommands,
+        reports: ReportCommands,
+        extensions: ExtensionCommands,
+        show: Callable[[Note], None],
+        on_quit: Callable[[], None],
+    ) -> None:
+        self._show = show
+        self._on_quit = on_quit
+        self.table = {
+            "help": SlashCommand(self._help, "list the commands and keys", at_once=True),
+            "model": SlashCommand(
+                settings.model, "choose the model and its effort", "[NAME [EFFORT]]"
+            ),
+            "permissions": SlashCommand(
+                settings.permissions, "choose what it may do without asking"
+            ),
+            "plan": SlashCommand(plan.plan, "plan without changing anything", "[TASK]"),
+            "review": SlashCommand(
+                agents.review, "find the faults in a change", "[INSTRUCTIONS]", between_turns=True
+            ),
+            "agents": SlashCommand(agents.agents, "show the sub-agents and their answers"),
+            "diff": SlashCommand(files.diff, "show what each turn changed"),
+            "undo": SlashCommand(
+                files.undo, "take back the last turn's file changes", between_turns=True
+            ),
+            "redo": SlashCommand(files.redo, "bring back what was undone", between_turns=True),
+            "new": SlashCommand(threads.new, "start a new thread", between_turns=True),
+            "resume": SlashCommand(
+                threads.resume, "go back to an earlier thread", "[NAME]", between_turns=True
+            ),
+            "fork": SlashCommand(
+                threads.fork, "go on in a copy of this thread", between_turns=True
+            ),
+            "rewind": SlashCommand(
+                threads.rewind, "go back to an earlier prompt", between_turns=True
+            ),
+            "rename": SlashCommand(threads.rename, "name this thread", "[NAME]"),
+            "compact": SlashCommand(
+                threads.compact,
+                "summarise the conversation to free room",
+                "[FOCUS]",
+                between_turns=True,
+            ),
+            "status": SlashCommand(reports.status, "show this thread's settings and totals"),
+            "usage": SlashCommand(reports.usage, "show tokens and cost by day"),
+            "context": SlashCommand(reports.context, "show what fills the context window"),
+            "skills": SlashCommand(extensions.skills, "choose a skill to use"),
+            "plugins": SlashCommand(extensions.plugins, "list the plugins"),
+            "memory": SlashCommand(extensions.memory, "show this project's notes"),
+            "mcp": SlashCommand(
+                extensions.mcp, "list MCP servers, or use one's prompt", "[SERVER [PROMPT]]"
+            ),
+            "hooks": SlashCommand(extensions.hooks, "list the hooks"),
+            "ps": SlashCommand(reports.jobs, "list background jobs"),
+            "stop": SlashCommand(reports.stop, "stop one background job, or all", "[JOB|all]"),
+            "init": SlashCommand(
+                files.init, "write an AGENTS.md for this project", between_turns=True
+            ),
+            "copy": SlashCommand(files.copy, "copy the last answer"),
+            "export": SlashCommand(files.export, "save this thread as Markdown", "[FILE]"),
+            "quit": SlashCommand(self._quit, "leave triode", at_once=True),
+        }
 
-COMMANDS = {
-    "help": SlashCommand(show_help, "list the commands and keys", at_once=True),
-    "model": SlashCommand(settings.model, "choose the model and its effort", "[NAME [EFFORT]]"),
-    "permissions": SlashCommand(settings.permissions, "choose what it may do without asking"),
-    "plan": SlashCommand(agents.plan, "plan without changing anything", "[TASK]"),
-    "review": SlashCommand(
-        agents.review, "find the faults in a change", "[INSTRUCTIONS]", between_turns=True
-    ),
-    "agents": SlashCommand(agents.agents, "show the sub-agents and their answers"),
-    "diff": SlashCommand(threads.diff, "show what each turn changed"),
-    "undo": SlashCommand(
-        threads.undo, "take back the last turn's file changes", between_turns=True
-    ),
-    "redo": SlashCommand(threads.redo, "bring back what was undone", between_turns=True),
-    "new": SlashCommand(threads.new, "start a new thread", between_turns=True),
-    "resume": SlashCommand(
-        threads.resume, "go back to an earlier thread", "[NAME]", between_turns=True
-    ),
-    "fork": SlashCommand(threads.fork, "go on in a copy of this thread", between_turns=True),
-    "rewind": SlashCommand(threads.rewind, "go back to an earlier prompt", between_turns=True),
-    "rename": SlashCommand(threads.rename, "name this thread", "[NAME]"),
-    "compact": SlashCommand(
-        threads.compact, "summarise the conversation to free room", "[FOCUS]", between_turns=True
-    ),
-    "status": SlashCommand(reports.status, "show this thread's settings and totals"),
-    "usage": SlashCommand(reports.usage, "show tokens and cost by day"),
-    "context": SlashCommand(reports.context, "show what fills the context window"),
-    "skills": SlashCommand(extensions.skills, "choose a skill to use"),
-    "plugins": SlashCommand(extensions.plugins, "list the plugins"),
-    "memory": SlashCommand(extensions.memory, "show this project's notes"),
-    "mcp": SlashCommand(
-        extensions.mcp, "list MCP servers, or use one's prompt", "[SERVER [PROMPT]]"
-    ),
-    "hooks": SlashCommand(extensions.hooks, "list the hooks"),
-    "ps": SlashCommand(reports.jobs, "list background jobs"),
-    "stop": SlashCommand(reports.stop, "stop one background job, or all", "[JOB|all]"),
-    "init": SlashCommand(threads.init, "write an AGENTS.md for this project", between_turns=True),
-    "copy": SlashCommand(threads.copy, "copy the last answer"),
-    "export": SlashCommand(threads.export, "save this thread as Markdown", "[FILE]"),
-    "quit": SlashCommand(leave, "leave triode", at_once=True),
-}
-ALIASES = {"exit": "quit", "clear": "new"}
+    def named(self, name: str) -> SlashCommand | None:
+        return self.table.get(ALIASES.get(name.lower(), name.lower()))
 
+    def suggest(self, prefix: str) -> list[Choice[str]]:
+        names = [name for name in self.table if name.startswith(prefix.lower())]
+        names.sort(key=lambda name: name != prefix)
+        return [Choice(self._usage(name), f"/{name} ", self.table[name].summary) for name in names]
 
-def command_named(name: str) -> SlashCommand | None:
-    return COMMANDS.get(ALIASES.get(name.lower(), name.lower()))
+    def _usage(self, name: str) -> str:
+        return f"/{name} {self.table[name].takes}".strip()
 
+    async def _help(self, _: str) -> None:
+        summaries = {self._usage(name): command.summary for name, command in self.table.items()}
+        for title, entries in (("Commands", summaries), ("Keys", KEYS)):
+            records = [[[(ACCENT, name)], [(FAINT, text)]] for name, text in entries.items()]
+            self._show(Note([(BOLD, title)], records=records))
 
-def suggest_commands(start: str) -> list[Choice[str]]:
-    names = [name for name in COMMANDS if name.startswith(start.lower())]
-    names.sort(key=lambda name: name != start)
-    return [Choice(_usage(name), f"/{name} ", COMMANDS[name].summary) for name in names]
-
-
-def _usage(name: str) -> str:
-    return f"/{name} {COMMANDS[name].takes}".strip()
+    async def _quit(self, _: str) -> None:
+        self._on_quit()

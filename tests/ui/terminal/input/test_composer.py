@@ -4,8 +4,8 @@ import pytest
 
 from triode.actors.storage.prompt_history import History
 from triode.pipeline.config.settings import Caller
+from triode.ui.terminal.completions import FileFinder
 from triode.ui.terminal.device.keys import Paste
-from triode.ui.terminal.input.completions import FileFinder
 from triode.ui.terminal.input.composer import Composer
 from triode.ui.terminal.input.draft import TypedMessage
 

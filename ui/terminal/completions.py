@@ -3,22 +3,95 @@
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import compress, islice, repeat
-from typing import TYPE_CHECKING
 
+from triode.actors.server.client import Client
 from triode.pipeline.protocol.extensions import ListedSkill, PromptsList, SkillsList
 from triode.pipeline.protocol.settings import FilesList
 from triode.pipeline.text import spelled_out
-from triode.ui.terminal.commands.table import command_named, suggest_commands
-from triode.ui.terminal.input.composer import Completer
+from triode.ui.terminal.actions import Actions
+from triode.ui.terminal.chat import Chat
+from triode.ui.terminal.commands.table import SlashCommands
+from triode.ui.terminal.input.composer import Completer, Composer
 from triode.ui.terminal.input.draft import Draft
 from triode.ui.terminal.render.choices import Choice
 
-if TYPE_CHECKING:
-    from triode.ui.terminal.app import App
-
-
-# MERGED ui/terminal/input/files: Finds the workspace's files by a few letters of their paths.
 MOST_SUGGESTIONS = 30
+
+
+class Completions:
+    def __init__(
+        self,
+        client: Client,
+        chat: Chat,
+        composer: Composer,
+        commands: SlashCommands,
+        actions: Actions,
+    ) -> None:
+        self._client = client
+        self._chat = chat
+        self._composer = composer
+        self._commands = commands
+        self._skills: list[ListedSkill] = []
+        self._prompts: list[ListedSkill] = []
+        self._files = FileFinder()
+        self.completers = (
+            Completer(
+                r"\A/([\w-]*)",
+                self._suggest_commands,
+                prepare=partial(actions.enqueue, self._load_prompts),
+                submits=True,
+            ),
+            Completer(
+                r"(?<!\S)\$([\w:.-]*)",
+                self._suggest_skills,
+                prepare=partial(actions.enqueue, self._load_skills),
+            ),
+            Completer(
+                r"(?<!\S)@(\S*)",
+                lambda query: self._files.suggest(query),
+                insert=Draft.insert_path,
+                prepare=partial(actions.start, self._load_files),
+            ),
+        )
+
+    async def prompt_names(self) -> set[str]:
+        """Of the custom prompts as they are now, case-folded."""
+        await self._load_prompts()
+        return {name.casefold() for prompt in self._prompts for name in _names(prompt)}
+
+    def _suggest_skills(self, start: str) -> list[Choice[str]]:
+        """None for a shell's variable, nor for a whole name, so that Enter then sends."""
+        found = [] if self._composer.draft.text[0] == "!" else _starting(start, self._skills)
+        if any(skill.name == start for skill in found):
+            return []
+        return [Choice(f"${skill.name}", f"${skill.name} ", skill.description) for skill in found]
+
+    def _suggest_commands(self, start: str) -> list[Choice[str]]:
+        own = [
+            Choice(f"/{each.name} {each.argument_hint}".strip(), f"/{each.name} ", each.description)
+            for each in _starting(start, self._prompts)
+            if not self._commands.named(each.name)
+        ]
+        return sorted([*self._commands.suggest(start), *own], key=lambda c: c.value != f"/{start} ")
+
+    async def _load_files(self) -> None:
+        self._files = FileFinder((await self._client.call(FilesList(self._chat.cwd))).data)
+        self._composer.refresh()
+
+    async def _load_skills(self) -> None:
+        [listed] = (await self._client.call(SkillsList((self._chat.cwd,)))).data
+        self._take(self._skills, listed.skills)
+
+    async def _load_prompts(self) -> None:
+        self._take(self._prompts, (await self._client.call(PromptsList(self._chat.cwd))).skills)
+
+    def _take(self, known: list[ListedSkill], listed: Iterable[ListedSkill]) -> None:
+        nearest: dict[str, ListedSkill] = {}
+        for skill in (skill for skill in listed if skill.enabled):
+            nearest.setdefault(skill.name, skill)
+        if known != (fresh := list(nearest.values())):  # A refresh moves the selection.
+            known[:] = fresh
+            self._composer.refresh()
 
 
 class FileFinder:
@@ -54,74 +127,6 @@ def _each_once(paths: Iterable[str]) -> Iterator[str]:
         if path not in seen:
             seen.add(path)
             yield path
-
-
-# MERGED ui/terminal/input/completions: What the composer suggests: /commands and custom prompts, $skills and @files.
-class Completions:
-    def __init__(self, app: "App") -> None:
-        self._app = app
-        self._skills: list[ListedSkill] = []
-        self._prompts: list[ListedSkill] = []
-        self._files = FileFinder()
-        self.completers = (
-            Completer(
-                r"\A/([\w-]*)",
-                self._suggest_commands,
-                prepare=partial(app.do, self._load_prompts),
-                submits=True,
-            ),
-            Completer(
-                r"(?<!\S)\$([\w:.-]*)",
-                self._suggest_skills,
-                prepare=partial(app.do, self._load_skills),
-            ),
-            Completer(
-                r"(?<!\S)@(\S*)",
-                lambda query: self._files.suggest(query),
-                insert=Draft.insert_path,
-                prepare=partial(app.start, self._load_files),
-            ),
-        )
-
-    async def prompt_names(self) -> set[str]:
-        """Of the custom prompts as they are now, case-folded."""
-        await self._load_prompts()
-        return {name.casefold() for prompt in self._prompts for name in _names(prompt)}
-
-    def _suggest_skills(self, start: str) -> list[Choice[str]]:
-        """None for a shell's variable, nor for a whole name, so that Enter then sends."""
-        found = [] if self._app.composer.draft.text[0] == "!" else _starting(start, self._skills)
-        if any(skill.name == start for skill in found):
-            return []
-        return [Choice(f"${skill.name}", f"${skill.name} ", skill.description) for skill in found]
-
-    def _suggest_commands(self, start: str) -> list[Choice[str]]:
-        own = [
-            Choice(f"/{each.name} {each.argument_hint}".strip(), f"/{each.name} ", each.description)
-            for each in _starting(start, self._prompts)
-            if not command_named(each.name)
-        ]
-        return sorted([*suggest_commands(start), *own], key=lambda c: c.value != f"/{start} ")
-
-    async def _load_files(self) -> None:
-        await self._app.connected.wait()
-        self._files = FileFinder((await self._app.client.call(FilesList(self._app.cwd))).data)
-        self._app.composer.refresh()
-
-    async def _load_skills(self) -> None:
-        [listed] = (await self._app.client.call(SkillsList((self._app.cwd,)))).data
-        self._take(self._skills, listed.skills)
-
-    async def _load_prompts(self) -> None:
-        self._take(self._prompts, (await self._app.client.call(PromptsList(self._app.cwd))).skills)
-
-    def _take(self, known: list[ListedSkill], listed: Iterable[ListedSkill]) -> None:
-        nearest: dict[str, ListedSkill] = {}
-        for skill in (skill for skill in listed if skill.enabled):
-            nearest.setdefault(skill.name, skill)
-        if known != (fresh := list(nearest.values())):  # A refresh moves the selection.
-            known[:] = fresh
-            self._app.composer.refresh()
 
 
 def _names(skill: ListedSkill) -> tuple[str, str]:

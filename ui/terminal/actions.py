@@ -1,0 +1,53 @@
+"""Runs what the user asks for, and shows a failure in the transcript without ending the terminal."""
+
+import math
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+
+import trio
+
+from triode.pipeline.errors import explained
+from triode.ui.terminal.render.cells import failure
+from triode.ui.terminal.view import TerminalView
+
+Action = Callable[[], Awaitable[object]]
+
+
+class Actions:
+    """The queue of messages and commands, and the tasks that run beside it.
+
+    `App` owns it. Quitting cancels the running actions and drops the queued ones.
+    """
+
+    nursery: trio.Nursery  # `App` sets it before the first key is read.
+
+    def __init__(self, view: TerminalView) -> None:
+        self._view = view
+        # It needs no bound, because only a person at the keyboard fills it.
+        self._send, self._receive = trio.open_memory_channel[Action](math.inf)
+
+    def enqueue(self, action: Action) -> None:
+        """Runs it once the first thread is open and every earlier queued action has finished."""
+        self._send.send_nowait(action)
+
+    def start(self, action: Action) -> None:
+        """Runs it now, in a task of its own."""
+        self.nursery.start_soon(self.run, action)
+
+    async def run(self, action: Action) -> None:
+        with self.showing_failure():
+            await action()
+        self._view.redraw()
+
+    async def run_queue(self, after_each: Callable[[], None]) -> None:
+        async for action in self._receive:
+            await self.run(action)
+            after_each()
+
+    @contextmanager
+    def showing_failure(self) -> Iterator[None]:
+        """Shows any exception as an error, so that it ends only this action, key or event."""
+        try:
+            yield
+        except Exception as error:
+            self._view.show(failure(str(explained(error))))

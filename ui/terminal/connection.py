@@ -1,0 +1,104 @@
+"""The terminal's connection to the app server: requests out, and events in."""
+
+import trio
+
+from triode.actors.server.client import Client, Event, Question
+from triode.pipeline.protocol import notifications, requests
+from triode.pipeline.protocol.base import Request, Result
+from triode.ui.terminal.actions import Actions
+from triode.ui.terminal.asker import Asker
+from triode.ui.terminal.chat import Chat
+from triode.ui.terminal.render.cells import Note
+from triode.ui.terminal.render.rows import BOLD, FAINT
+from triode.ui.terminal.view import TerminalView
+
+
+class DeferredClient:
+    """A `Client` that waits for the connection, because the user can type before there is one."""
+
+    _client: Client
+
+    def __init__(self) -> None:
+        self._connected = trio.Event()
+
+    def connect(self, client: Client) -> None:
+        self._client = client
+        self._connected.set()
+
+    async def call(self, request: Request[Result]) -> Result:
+        return await (await self._wait()).call(request)
+
+    async def receive(self) -> list[Event]:
+        return await (await self._wait()).receive()
+
+    async def _wait(self) -> Client:
+        if not self._connected.is_set():
+            await self._connected.wait()
+        return self._client
+
+
+class Listener:
+    """Passes the server's questions to the asker, and the open thread's events to the chat.
+
+    It also switches threads, because events must be held back while it does.
+    """
+
+    def __init__(
+        self, client: Client, chat: Chat, view: TerminalView, asker: Asker, actions: Actions
+    ) -> None:
+        self._client = client
+        self._chat = chat
+        self._view = view
+        self._asker = asker
+        self._actions = actions
+        self._held: list[Event] | None = None  # A list while a thread is being opened.
+
+    async def run(self) -> None:
+        while True:
+            self._receive(await self._client.receive())
+
+    async def open_thread(
+        self,
+        request: requests.ThreadOpening[requests.ThreadOpened],
+        heading: str = "",
+        replay: bool = True,
+    ) -> None:
+        """Starts, resumes or forks a thread in place of the open one. `replay` prints its end."""
+        # Events can overtake the response that says which thread they are about.
+        previous, self._held = self._chat.thread_id, []
+        try:
+            opened = await self._client.call(request)
+            title = opened.thread.name or opened.thread.preview[:60]
+            if heading:
+                self._view.show(Note([(BOLD, heading), (FAINT, f"  {title}")], (FAINT, "─ ")))
+            self._chat.open(opened, replay)
+        finally:
+            held, self._held = self._held, None
+            self._receive(held)
+        if previous:
+            await self._client.call(requests.ThreadUnsubscribe(previous))
+
+    def _receive(self, events: list[Event]) -> None:
+        if self._held is not None:
+            self._held += events
+            return
+        for event in events:
+            with self._actions.showing_failure():
+                self._dispatch(event)
+        self._view.redraw()
+
+    def _dispatch(self, event: Event) -> None:
+        match event:
+            case Question():
+                self._asker.add(event)
+            case notifications.QuestionResolved():
+                self._asker.withdraw(event.request_id)
+            case notifications.ThreadEvent() if event.thread_id == self._chat.thread_id:
+                self._chat.apply(event)
+                if isinstance(event, notifications.ThreadReverted):
+                    self._actions.enqueue(self._reload)
+
+    async def _reload(self) -> None:
+        request = requests.ThreadRead(self._chat.thread_id, include_turns=True)
+        read = await self._client.call(request)
+        self._chat.transcript.load(read.thread.turns, replay=False)

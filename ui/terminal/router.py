@@ -1,0 +1,88 @@
+"""Decides what an entered line is: a message, a slash command, a custom prompt or a shell command."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from triode.pipeline.errors import TriodeError
+from triode.ui.terminal.actions import Actions
+from triode.ui.terminal.chat import Chat
+from triode.ui.terminal.commands.table import SlashCommands
+from triode.ui.terminal.completions import Completions
+from triode.ui.terminal.input.composer import Composer
+from triode.ui.terminal.input.draft import TypedMessage
+from triode.ui.terminal.outbox import UserOutbox
+from triode.ui.terminal.render.cells import Note, warning
+
+
+@dataclass(frozen=True)
+class InputRouter:
+    """Takes what leaves the composer, and runs it, sends it or queues it for after the turn."""
+
+    chat: Chat
+    composer: Composer
+    actions: Actions
+    outbox: UserOutbox
+    commands: SlashCommands
+    completions: Completions
+    show: Callable[[Note], None]
+    on_submit: Callable[[], None]
+
+    def enter(self, message: TypedMessage, queue: bool) -> None:
+        """With `queue`, the message waits for the end of the turn."""
+        name = message.slash_name
+        command = self.commands.named(name)
+        if name and not command:
+            self.actions.enqueue(partial(self._enter_custom_prompt, message, queue))
+        elif queue:
+            self.chat.queued.append(message)
+        elif command and command.at_once:
+            self.actions.start(partial(self._run_command, message))
+        else:
+            self._submit(message)
+
+    def submit_queued(self) -> None:
+        """Submits the oldest queued message, if the thread is idle."""
+        if self.chat.queued and not self.chat.busy:
+            self._submit(self.chat.queued.pop(0))
+
+    def _submit(self, message: TypedMessage) -> None:
+        self.on_submit()
+        if message.slash_name:
+            self.actions.enqueue(partial(self._run_command, message))
+        elif message.is_command:
+            self.actions.enqueue(partial(self.outbox.run_in_shell, message.text[1:].strip()))
+        else:
+            self.outbox.send(message)
+
+    async def _enter_custom_prompt(self, message: TypedMessage, queue: bool) -> None:
+        """The server expands a custom prompt. Any other unknown name must not reach the model."""
+        name = message.slash_name
+        try:
+            prompts = await self.completions.prompt_names()
+        except TriodeError:
+            self.composer.give_back([message])
+            raise
+        if name.casefold() in prompts:
+            self.enter(message._replace(is_command=False), queue)
+        else:
+            self.composer.give_back([message])
+            advice = _advice(name, [*self.commands.table, *prompts])
+            self.show(warning(f"There is no /{name}. {advice}"))
+
+    async def _run_command(self, message: TypedMessage) -> None:
+        name = message.slash_name
+        command, argument = self.commands.named(name), message.text.removeprefix(f"/{name}").strip()
+        assert command
+        if argument and not command.takes:
+            raise TriodeError(f"/{name} takes no argument.")
+        if command.between_turns and self.chat.turn:
+            raise TriodeError(f"/{name} works between turns. Esc stops this one; Tab queues.")
+        await command.run(argument)
+
+
+def _advice(name: str, known: list[str]) -> str:
+    from difflib import get_close_matches
+
+    close = get_close_matches(name.casefold(), known, cutoff=0.7)
+    return f"Did you mean /{close[0]}?" if close else "/help lists the commands."

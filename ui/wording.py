@@ -1,14 +1,15 @@
 """What every front end says in the same words."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from triode.pipeline.mcp import blocks_of, text_in
 from triode.pipeline.protocol.items import CollabAgentToolCall, McpToolCall
-from triode.pipeline.protocol.requests import FilesReverted
+from triode.pipeline.protocol.requests import FilesReverted, UsageRow
 from triode.pipeline.protocol.threads import TokenUsage
 from triode.pipeline.text import spelled_line, spelled_out
 
+# MERGED ui/wording: What every front end says in the same words.
 _VERBS = {
     "spawnAgent": "Start",
     "followupTask": "Follow up",
@@ -67,3 +68,27 @@ def unrestored_files(files: FilesReverted) -> Iterator[tuple[str, str, str]]:
         ("conflict", files.conflicts, "edited since"),
     ):
         yield from ((label, spelled_line(path), f"{reason}; left as it is") for path in paths)
+
+
+# MERGED ui/usage: Sums of tokens and cost, for `triode usage` and /usage.
+class UsageSum:
+    def __init__(self, rows: Sequence[UsageRow]) -> None:
+        self.requests = sum(row.requests for row in rows)
+        self.input = sum(row.tokens.input_tokens for row in rows)
+        self.cached = sum(row.tokens.cached_input_tokens for row in rows)
+        self.output = sum(row.tokens.output_tokens for row in rows)
+        costs = [row.cost for row in rows if row.cost is not None]
+        self.cost = sum(costs) if costs else None
+        self._unreported = sum(row.unreported for row in rows)
+
+    def qualified(self, figure: str) -> str:
+        """A request that came without counts was not free."""
+        if not self._unreported:
+            return figure
+        return "?" if self._unreported == self.requests else f"≥{figure}"
+
+    @property
+    def caveat(self) -> str | None:
+        if not self._unreported:
+            return None
+        return f"The provider gave no counts for {self._unreported:,} of these requests."

@@ -45,7 +45,7 @@ from triode.ui.terminal.dialogs.setup import ThreadPicker, settle_provider, sett
 from triode.ui.terminal.input.composer import Composer, PromptHistory, edited
 from triode.ui.terminal.keyboard import Keyboard
 from triode.ui.terminal.outbox import UserOutbox
-from triode.ui.terminal.render import words
+from triode.ui.terminal.render import humanize
 from triode.ui.terminal.render.cells import Note
 from triode.ui.terminal.render.rows import ACCENT, BOLD, FAINT
 from triode.ui.terminal.router import InputRouter
@@ -113,7 +113,7 @@ class App:
 
     async def run(self, opening: Opening) -> None:
         view = self._view
-        folder = words.short_path(self.chat.cwd, self.caller.user_home, "~")
+        folder = humanize.short_path(self.chat.cwd, self.caller.user_home, "~")
         view.show(Note([(BOLD, "triode"), (FAINT, f" {__version__}  {folder}")], (ACCENT, "▲ ")))
         with (
             trio.open_signal_receiver(signal.SIGWINCH, signal.SIGTSTP, *_ENDING_SIGNALS) as signals,

@@ -8,7 +8,7 @@ import trio
 from triode.pipeline.protocol.overrides import MODES
 from triode.pipeline.protocol.threads import ThreadSettings, TokenCounts, TokenUsage, TurnError
 from triode.ui.terminal.chat import Chat, RunningTurn
-from triode.ui.terminal.render import words
+from triode.ui.terminal.render import humanize
 from triode.ui.terminal.render.cells import tree_rows
 from triode.ui.terminal.render.rows import (
     ACCENT,
@@ -41,7 +41,7 @@ def working_rows(turn: RunningTurn, width: int, animated: bool) -> list[Row]:
         return [clip([spinner, (WARN, f"Retrying{when}"), (FAINT, attempt)], width), *cause[:3]]
     activity = next(iter(turn.hooks.values()), turn.waiting or "Working")
     doing = (BOLD, "Stopping" if turn.stopping else activity)
-    elapsed = f" · {words.duration(now - turn.began)} · esc to stop"
+    elapsed = f" · {humanize.duration(now - turn.began)} · esc to stop"
     tree = tree_rows(list(turn.agents.values()), width)
     return [clip([spinner, doing, (FAINT, elapsed)], width), *tree]
 
@@ -93,13 +93,13 @@ def _facts(chat: Chat, settings: ThreadSettings) -> Iterator[Span]:
         yield ACCENT, "plan mode"
     yield FAINT, model_name(settings)
     yield WARN if settings.sandbox.type == "dangerFullAccess" else FAINT, permissions(settings)
-    yield WARN if used > 0.8 * window else FAINT, f"{words.percent(used, window)} context"
+    yield WARN if used > 0.8 * window else FAINT, f"{humanize.percent(used, window)} context"
     if total.total_tokens:  # Some servers report none, which does not make them free.
-        yield FAINT, f"{words.percent(total.cached_input_tokens, total.input_tokens)} cached"
-        unpriced = f"{words.tokens(total.total_tokens)} tokens"
-        yield FAINT, unpriced if usage.cost is None else words.dollars(usage.cost)
+        yield FAINT, f"{humanize.percent(total.cached_input_tokens, total.input_tokens)} cached"
+        unpriced = f"{humanize.tokens(total.total_tokens)} tokens"
+        yield FAINT, unpriced if usage.cost is None else humanize.dollars(usage.cost)
     if chat.jobs:
-        yield ACCENT, f"{words.count(len(chat.jobs), 'job')} (/ps)"
+        yield ACCENT, f"{humanize.count(len(chat.jobs), 'job')} (/ps)"
 
 
 def _flowed(facts: Sequence[Span], width: int) -> list[Row]:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from triode.pipeline.protocol import items
 from triode.pipeline.protocol.threads import Turn
-from triode.ui.terminal.render import words
+from triode.ui.terminal.render import humanize
 from triode.ui.terminal.render.cells import BULLET, Cell, TurnEnd, cell_rows, cut_mark, notice
 from triode.ui.terminal.render.rows import INDENT, Look, Row, led, spaced
 
@@ -37,7 +37,7 @@ class ShownTranscript:
         for turn in turns:
             self._load_turn(turn)
         if replay and (earlier := len(self.cells[:-REPLAYED_CELLS])):
-            unprinted.append(notice(f"{words.count(earlier, 'earlier item')} (ctrl+t)"))
+            unprinted.append(notice(f"{humanize.count(earlier, 'earlier item')} (ctrl+t)"))
         self._unprinted = unprinted + (self.cells[-REPLAYED_CELLS:] if replay else [])
 
     def add(self, cell: Cell) -> None:

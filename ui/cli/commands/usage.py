@@ -12,7 +12,7 @@ from triode.ui.cli.options import config_options
 from triode.ui.cli.printing import echo, echo_table
 from triode.ui.text import one_line
 from triode.ui.threads import find_thread
-from triode.ui.usage import UsageSum
+from triode.ui.wording import UsageSum
 
 _HEADER = ("day", "thread", "requests", "fresh", "cached", "output", "cost", "")
 

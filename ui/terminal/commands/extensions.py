@@ -21,7 +21,7 @@ from triode.ui.terminal.chat import Chat
 from triode.ui.terminal.dialogs.widgets import Picker, among
 from triode.ui.terminal.input.composer import Composer
 from triode.ui.terminal.input.draft import TypedMessage
-from triode.ui.terminal.render import words
+from triode.ui.terminal.render import humanize
 from triode.ui.terminal.render.cells import Note, failure, notice, warning
 from triode.ui.terminal.render.choices import Choice
 from triode.ui.terminal.render.rows import ACCENT, BAD, BOLD, FAINT, GOOD, PLAIN, WARN, Row
@@ -72,7 +72,7 @@ class ExtensionCommands:
 
     async def memory(self, _: str) -> None:
         notes = await self.client.call(MemoryRead(self.chat.cwd))
-        place = words.short_path(notes.path, self.user_home, "~")
+        place = humanize.short_path(notes.path, self.user_home, "~")
         title = [(BOLD, "Memory" if notes.enabled else "Memory (off)"), (FAINT, f"  {place}")]
         lines = notes.text.strip().splitlines() or ["No notes yet. Ask it to remember something."]
         self.view.show(Note(title, records=[[[(PLAIN, line)]] for line in lines]))
@@ -133,5 +133,5 @@ def _hook_record(hook: ListedHook, user_home: Path) -> list[Row]:
     return [
         [(ACCENT, event), (FAINT, f" {hook.matcher or ''}")],
         [(PLAIN, spelled_out(hook.command)), *skipped],
-        [(FAINT, words.short_path(hook.source_path, user_home, "~"))],
+        [(FAINT, humanize.short_path(hook.source_path, user_home, "~"))],
     ]

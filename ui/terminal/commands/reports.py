@@ -18,15 +18,14 @@ from triode.pipeline.protocol.requests import (
 from triode.pipeline.text import spelled_out
 from triode.ui.terminal.chat import Chat
 from triode.ui.terminal.dialogs.widgets import Menu
-from triode.ui.terminal.render import words
+from triode.ui.terminal.render import humanize
 from triode.ui.terminal.render.cells import Note, notice
 from triode.ui.terminal.render.choices import Choice
 from triode.ui.terminal.render.rows import ACCENT, BOLD, FAINT, PLAIN, Row
 from triode.ui.terminal.status import model_name, permissions
 from triode.ui.terminal.view import TerminalView
 from triode.ui.text import printable_output
-from triode.ui.usage import UsageSum
-from triode.ui.wording import totals
+from triode.ui.wording import UsageSum, totals
 
 BAR_CELLS = 12
 _NO_JOBS = notice("No background job is running.")
@@ -43,15 +42,17 @@ class ReportCommands:
 
     async def status(self, _: str) -> None:
         chat, settings = self.chat, self.chat.current_settings
-        sources = [words.short_path(path, self.chat.cwd) for path in settings.instruction_sources]
+        sources = [
+            humanize.short_path(path, self.chat.cwd) for path in settings.instruction_sources
+        ]
         used, window = chat.usage.context_tokens if chat.usage else 0, settings.model_context_window
         lines = {
             "Thread": " · ".join(filter(None, [chat.name, chat.thread_id])),
             "Model": f"{model_name(settings)} · {settings.model_provider}",
-            "Folder": words.short_path(settings.cwd, self.user_home, "~"),
+            "Folder": humanize.short_path(settings.cwd, self.user_home, "~"),
             "Permissions": f"{permissions(settings)} · approval {settings.approval_policy}",
             "Instructions": ", ".join(sources) or "none (/init writes some)",
-            "Context": f"{used:,} of {window:,} tokens ({words.percent(used, window)})",
+            "Context": f"{used:,} of {window:,} tokens ({humanize.percent(used, window)})",
             "Tokens": totals(chat.usage) if chat.usage else "none yet",
         }
         records = [[[(FAINT, name)], [(PLAIN, text)]] for name, text in lines.items()]
@@ -80,12 +81,12 @@ class ReportCommands:
         records = [
             [
                 [(PLAIN, share.name)],
-                [(PLAIN, words.tokens(share.tokens))],
+                [(PLAIN, humanize.tokens(share.tokens))],
                 [(ACCENT, "━" * round(BAR_CELLS * share.tokens / max(used, 1)))],
             ]
             for share in shares
         ]
-        fill = f"  about {words.tokens(used)} of {words.tokens(window)} tokens"
+        fill = f"  about {humanize.tokens(used)} of {humanize.tokens(window)} tokens"
         self.view.show(
             Note([(BOLD, "Context"), (FAINT, fill)], records=records, aligns=["", "right", ""])
         )
@@ -114,7 +115,7 @@ class ReportCommands:
         )
         if which == "all":
             await self.client.call(JobsClean(thread_id))
-            self.view.show(notice(f"Stopped {words.count(len(running), 'job')}."))
+            self.view.show(notice(f"Stopped {humanize.count(len(running), 'job')}."))
         elif which:
             if not (await self.client.call(JobTerminate(thread_id, which))).terminated:
                 raise TriodeError(f"No job {which} is running. /ps lists the jobs.")
@@ -125,9 +126,9 @@ def _usage_record(name: str, rows: Sequence[UsageRow]) -> list[Row]:
     used = UsageSum(rows)
     figures = (
         str(used.requests),
-        used.qualified(words.tokens(used.input)),
-        words.percent(used.cached, used.input),
-        used.qualified(words.tokens(used.output)),
-        "-" if used.cost is None else used.qualified(words.dollars(used.cost)),
+        used.qualified(humanize.tokens(used.input)),
+        humanize.percent(used.cached, used.input),
+        used.qualified(humanize.tokens(used.output)),
+        "-" if used.cost is None else used.qualified(humanize.dollars(used.cost)),
     )
     return [[(PLAIN, text)] for text in (name, *figures)]

@@ -28,7 +28,7 @@ from triode.ui.terminal.dialogs.widgets import Menu, TextEntry, paragraphs
 from triode.ui.terminal.input.composer import Composer
 from triode.ui.terminal.input.draft import TypedMessage
 from triode.ui.terminal.outbox import UserOutbox
-from triode.ui.terminal.render import words
+from triode.ui.terminal.render import humanize
 from triode.ui.terminal.render.calls import file_diffs
 from triode.ui.terminal.render.cells import Cell, Note, notice
 from triode.ui.terminal.render.choices import Choice
@@ -177,8 +177,10 @@ class FileCommands:
 def _reverted_note(heading: str, files: FilesReverted, cwd: str) -> Note:
     kept = [(path, reason) for _, path, reason in unrestored_files(files)]
     records = [
-        [[(PLAIN, words.short_path(path, cwd))], [(WARN, reason)]]
+        [[(PLAIN, humanize.short_path(path, cwd))], [(WARN, reason)]]
         for path, reason in [*((path, "") for path in files.restored), *kept]
     ]
     mark = (WARN, "! ") if kept else (GOOD, "✓ ")
-    return Note([(PLAIN, f"{heading} {words.count(len(files.restored), 'file')}")], mark, records)
+    return Note(
+        [(PLAIN, f"{heading} {humanize.count(len(files.restored), 'file')}")], mark, records
+    )

@@ -21,7 +21,7 @@ from triode.pipeline.protocol.questions import (
 )
 from triode.pipeline.text import spelled_out
 from triode.ui.terminal.dialogs.widgets import Body, Dialogs, Menu, TextEntry, paragraphs
-from triode.ui.terminal.render import words
+from triode.ui.terminal.render import humanize
 from triode.ui.terminal.render.cells import Note, cell_rows
 from triode.ui.terminal.render.choices import Choice
 from triode.ui.terminal.render.fallback import or_plain
@@ -106,7 +106,7 @@ def _details(request: ApprovalRequest, patch: FileChange | None, cwd: str) -> Bo
             script = "\n".join(each.command for each in request.command_actions) or request.command
             rows += wrap([(PLAIN, spelled_out(script))], width, [(FAINT, "$ ")])
             if request.cwd != cwd:
-                rows += wrap([(FAINT, f"in {words.short_path(request.cwd, cwd)}")], width)
+                rows += wrap([(FAINT, f"in {humanize.short_path(request.cwd, cwd)}")], width)
         elif patch:
             rows += cell_rows(patch, Look(width, cwd, full=True))
         reason = request.reason.removesuffix(f"Approving lets it {request.grant}.").strip()

@@ -12,7 +12,7 @@ from triode.pipeline.protocol.settings import ProviderOffer, ProviderSave, Trust
 from triode.pipeline.protocol.threads import Thread
 from triode.pipeline.text import spelled_out
 from triode.ui.terminal.dialogs.widgets import Body, Dialogs, Menu, Picker, TextEntry, paragraphs
-from triode.ui.terminal.render import words
+from triode.ui.terminal.render import humanize
 from triode.ui.terminal.render.choices import Choice
 from triode.ui.terminal.render.rows import ACCENT, BAD, FAINT, PLAIN, WARN, Row, clip, text_of
 from triode.ui.text import one_line
@@ -32,14 +32,14 @@ _SERVERS = (
 
 async def settle_trust(client: Client, dialogs: Dialogs, asked: TrustRequest, home: Path) -> bool:
     """False if the user would rather quit."""
-    lines: list[Row | str] = [[(ACCENT, words.short_path(asked.folder, home, "~"))]]
+    lines: list[Row | str] = [[(ACCENT, humanize.short_path(asked.folder, home, "~"))]]
     if asked.changed:
         title, refusal = "Allow this project's new settings?", "No, go on without them"
     else:
         title, refusal = "Trust this folder?", "No, go on without trusting it"
         lines.append("triode may then edit its files without asking, and follows its settings.")
     for grant in asked.grants:
-        lines.append(f"{words.short_path(grant.file, asked.folder)} asks for:")
+        lines.append(f"{humanize.short_path(grant.file, asked.folder)} asks for:")
         lines += ([(PLAIN, "  "), (WARN, spelled_out(line))] for line in grant.lines)
     choices = [Choice("Yes, and remember it", True, key="y"), Choice(refusal, False, key="n")]
     trusted = await dialogs.interpose(Menu(title, choices, paragraphs(*lines), escape="quit"))
@@ -103,8 +103,8 @@ class ThreadPicker:
         ]
 
     def _detail(self, thread: Thread) -> str:
-        folder = words.short_path(thread.cwd, self._caller.user_home, "~")
-        return words.age(time.time() - thread.updated_at) + f" · {folder}" * self._everywhere
+        folder = humanize.short_path(thread.cwd, self._caller.user_home, "~")
+        return humanize.age(time.time() - thread.updated_at) + f" · {folder}" * self._everywhere
 
     async def _preview(self, thread_id: str) -> Body:
         try:

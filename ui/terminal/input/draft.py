@@ -15,7 +15,7 @@ from urwid.command_map import Command
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.protocol.items import Input, LocalImageInput, TextInput, UserMessage
 from triode.ui.terminal.device.keys import Key, Paste
-from triode.ui.terminal.render import words
+from triode.ui.terminal.render import humanize
 from triode.ui.terminal.render.rows import (
     ACCENT,
     CARET,
@@ -231,7 +231,7 @@ class Draft(Field):
 
     def _paste_chip(self, text: str) -> str:
         number = sum(isinstance(each, str) for each in self._chips.values()) + 1
-        label = f"[paste {number}: {words.count(len(text), 'character')}]"
+        label = f"[paste {number}: {humanize.count(len(text), 'character')}]"
         self._chips[label] = text
         return label
 

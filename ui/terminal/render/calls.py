@@ -8,7 +8,7 @@ from typing import NamedTuple
 from triode.pipeline.protocol import items
 from triode.pipeline.protocol.items import Change
 from triode.pipeline.text import spelled_out
-from triode.ui.terminal.render import words
+from triode.ui.terminal.render import humanize
 from triode.ui.terminal.render.rows import (
     ACCENT,
     BAD,
@@ -40,9 +40,9 @@ class FileDiff(NamedTuple):
 
     @classmethod
     def of(cls, change: Change, cwd: str) -> "FileDiff":
-        name = words.short_path(change.path, cwd)
+        name = humanize.short_path(change.path, cwd)
         if change.kind.move_path:
-            name += f" → {words.short_path(change.kind.move_path, cwd)}"
+            name += f" → {humanize.short_path(change.kind.move_path, cwd)}"
         if change.kind.type == "update":
             return cls(name, _hunk_lines(change.diff))
         sign = "+" if change.kind.type == "add" else "-"
@@ -82,7 +82,7 @@ def _name(section: str) -> str:
     if name.startswith('"'):
         raw = codecs.decode(name[1:-1].encode(), "unicode_escape").encode("latin-1")
         name = raw.decode(errors="replace")
-    return words.short_path(name, "")
+    return humanize.short_path(name, "")
 
 
 def _lines(text: str) -> list[str]:
@@ -170,7 +170,7 @@ def _outcome(command: items.CommandExecution) -> Row:
         return [(FAINT, f"  goes on as job {command.process_id}" if goes_on else "  stopped")]
     slow = (command.duration_ms or 0) >= 100
     code = [(BAD, f"  exit {command.exit_code}")] if command.exit_code else []
-    return code + ([(FAINT, f"  {words.took(command.duration_ms or 0)}")] if slow else [])
+    return code + ([(FAINT, f"  {humanize.took(command.duration_ms or 0)}")] if slow else [])
 
 
 def _output(output: str, shown: int, look: Look) -> list[Row]:
@@ -183,6 +183,6 @@ def _output(output: str, shown: int, look: Look) -> list[Row]:
     if look.full:
         return [row for line in lines for row in wrap([(PLAIN, line)], look.width, _BAR, _BAR)]
     hidden = len(lines) - shown if len(lines) > shown + 1 else 0
-    earlier = [f"… {words.count(hidden, 'earlier line')} (ctrl+t)"] if hidden else []
+    earlier = [f"… {humanize.count(hidden, 'earlier line')} (ctrl+t)"] if hidden else []
     tail = earlier + [line[: look.width * 2] for line in lines[hidden:]]
     return [clip([*_BAR, (FAINT, line)], look.width) for line in tail]

@@ -9,7 +9,7 @@ from triode.pipeline.protocol import items
 from triode.pipeline.protocol.extensions import ROOT, AgentStatus, AgentSummary
 from triode.pipeline.protocol.notifications import PlanUpdated
 from triode.pipeline.protocol.threads import Turn
-from triode.ui.terminal.render import words
+from triode.ui.terminal.render import humanize
 from triode.ui.terminal.render.calls import (
     MARKS,
     FileDiff,
@@ -129,7 +129,7 @@ def _prompt(message: items.UserMessage, look: Look) -> list[Row]:
     rows = folded(message.text, 8, look, lambda text: wrap([(BOLD, text)], look.width, PROMPT))
     for part in message.content:
         if isinstance(part, items.LocalImageInput | items.ImageInput):
-            name = words.short_path(getattr(part, "path", ""), look.cwd)
+            name = humanize.short_path(getattr(part, "path", ""), look.cwd)
             rows.append(clip([(FAINT, f"  + image {name}")], look.width))
     return rows
 
@@ -158,9 +158,9 @@ def _plan(plan: PlanUpdated, look: Look) -> list[Row]:
 def _turn_end(end: TurnEnd, look: Look) -> list[Row]:
     turn, diffs = end.turn, file_diffs(end.diff)
     ending = {"interrupted": (WARN, "Interrupted"), "failed": (BAD, "Failed")}
-    facts = [] if turn.duration_ms is None else [words.took(turn.duration_ms)]
-    facts += [f"{words.tokens(end.tokens)} tokens"] if end.tokens else []
-    facts += [f"{words.count(len(diffs), 'file')} changed"] if diffs else []
+    facts = [] if turn.duration_ms is None else [humanize.took(turn.duration_ms)]
+    facts += [f"{humanize.tokens(end.tokens)} tokens"] if end.tokens else []
+    facts += [f"{humanize.count(len(diffs), 'file')} changed"] if diffs else []
     line = [ending.get(turn.status, (FAINT, "Done")), *((FAINT, f" · {fact}") for fact in facts)]
     if end.last_exit_code:
         line += [(FAINT, " · "), (BAD, f"last command failed (exit {end.last_exit_code})")]
@@ -180,13 +180,13 @@ def _action(item: items.ThreadItem, look: Look) -> tuple[str, str, items.Status]
         case items.CollabAgentToolCall():
             return *agent_action(item), item.status
         case items.ImageView():
-            return "Viewed", words.short_path(item.path, look.cwd), "completed"
+            return "Viewed", humanize.short_path(item.path, look.cwd), "completed"
         case items.WebSearch():
             return "Searched", item.query, "completed"
         case items.ImageGeneration():
-            return "Drew", words.short_path(item.saved_path or "", look.cwd), item.status
+            return "Drew", humanize.short_path(item.saved_path or "", look.cwd), item.status
         case items.ContextCompaction(tokens_before=int(before), tokens_after=int(after)):
-            change = f"{words.tokens(before)} → {words.tokens(after)} tokens"
+            change = f"{humanize.tokens(before)} → {humanize.tokens(after)} tokens"
             return "Compacted", f"the conversation: {change}", "completed"
     return "Compacting", "the conversation", "inProgress"
 
@@ -232,7 +232,7 @@ def ended_note(agent: AgentSummary) -> Note:
 
 
 def facts(agent: AgentSummary) -> str:
-    spent = f"{words.tokens(agent.tokens)} tokens"
+    spent = f"{humanize.tokens(agent.tokens)} tokens"
     return f"{agent.role} · worktree · {spent}" if agent.worktree else f"{agent.role} · {spent}"
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import urwid
 from msgspec import Struct
 
-from triode.ui.terminal.render import words
+from triode.ui.terminal.render import humanize
 from triode.ui.text import printable
 
 # MERGED ui/terminal/look/rows: Styled text, laid out by cell width. Foreign text becomes harmless in `wrap` and `clip`.
@@ -199,7 +199,7 @@ class Look(Struct, frozen=True):
 
 
 def more(hidden: int, noun: str, look: Look) -> list[Row]:
-    text = f"  … {words.count(hidden, f'more {noun}')} (ctrl+t)"
+    text = f"  … {humanize.count(hidden, f'more {noun}')} (ctrl+t)"
     return [clip([(FAINT, text)], look.width)] if hidden > 0 else []
 
 

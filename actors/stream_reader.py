@@ -1,7 +1,13 @@
-"""The stream reader: one sampling request in, its events out, whatever the network does."""
+"""The stream reader: one request to the model goes in, and the events of its response come out.
+
+`read_stream` is the actor, started anew for each request. It hides the network from the turn:
+it retries, waits out rate limits and renews keys, and always ends with one `Finished` or `Failed`.
+A turn builds its requests, and counts what they cost, with a `Sampler`.
+"""
 
 import logging
 import random
+import time
 from contextlib import suppress
 
 import trio
@@ -11,9 +17,13 @@ from msgspec.structs import replace
 from triode.actors.providers import telemetry
 from triode.actors.providers.attempt import Attempt, Emit
 from triode.actors.providers.model import Model
+from triode.actors.transcript_writer import Journal
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import Hosted, Message, text_of
+from triode.pipeline.limits import Budget
 from triode.pipeline.models.advice import CONCESSIONS, with_advice
+from triode.pipeline.protocol.notifications import TokenUsageUpdated
+from triode.pipeline.protocol.threads import TokenUsage
 from triode.pipeline.sampling import (
     Failed,
     Finished,
@@ -24,11 +34,12 @@ from triode.pipeline.sampling import (
     StreamEvent,
     Usage,
 )
+from triode.pipeline.transcript.records import UsageRecord
+from triode.pipeline.transcript.state import ThreadState
+from triode.pipeline.transcript.views import token_counts
 from triode.pipeline.wire.faults import Fault, jittered
 
-# MERGED actors/stream_reader: The stream reader: one sampling request in, its events out, whatever the network does.
 _log = logging.getLogger(__name__)
-
 _WARM_UP_SECONDS = 20
 
 
@@ -37,12 +48,12 @@ async def read_stream(
 ) -> None:
     """Sends batches of events, the last of them one `Finished` or `Failed`, and closes the channel.
 
-    An empty batch says that the request is on its way, so the caller has time to spare.
+    An empty batch says that the request is on its way, so the receiver has time to spare.
     Cancelling it drops the request. Closing the receiver does the same at the next batch.
     """
     try:
         with events:
-            await events.send([await _Sampling(model, request, events.send).run()])
+            await events.send([await _RetryingRequest(model, request, events.send).run()])
     except* trio.BrokenResourceError:
         _log.debug("Nobody reads the response any more.")
 
@@ -64,8 +75,91 @@ async def warm_up(model: Model, request: ModelRequest) -> None:
         model.warming_up = False
 
 
-class _Sampling:
-    """Tries one request until it ends. One that gave whole items is never sent again."""
+class Sample(Struct, frozen=True):
+    """The outcome of `sample_once`."""
+
+    text: str  # Empty unless the response was finished.
+    usage: Usage = Usage()
+    failure: Failed | None = None
+    compaction: Hosted | None = None
+
+
+async def sample_once(model: Model, request: ModelRequest) -> Sample:
+    """Makes a request outside the turn's steps, such as for a summary, and collects its text."""
+    to_here, events = trio.open_memory_channel[list[StreamEvent]](1)
+    texts: list[str] = []
+    sample, compaction = Sample(""), None
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(read_stream, model, request, to_here)
+        async for batch in events:
+            for event in batch:
+                match event:
+                    case ItemDone(Message() as message):
+                        texts.append(text_of(message.content))
+                    case ItemDone(Hosted(kind="compaction") as hosted):
+                        compaction = hosted
+                    case Finished():
+                        sample = Sample(
+                            "\n".join(texts) if event.reason == "done" else "", event.usage
+                        )
+                    case Failed():
+                        sample = Sample("", failure=event)
+    return replace(sample, compaction=compaction)
+
+
+class Sampler:
+    """One turn's use of its model: it builds each request, and accounts for what it cost."""
+
+    def __init__(
+        self, journal: Journal, model: Model, template: ModelRequest, overhead: int, budget: Budget
+    ) -> None:
+        """`template` is a request with no history, which takes `overhead` tokens."""
+        self.model = model
+        self.overhead = overhead
+        self.budget = budget
+        self._journal = journal
+        self._template = template
+
+    @property
+    def tokens_used(self) -> int:
+        """How much of the context window the next request would take."""
+        return self._journal.state.tokens_used(self.overhead)
+
+    def request(self) -> ModelRequest:
+        return replace(self._template, items=tuple(self._journal.state.history))
+
+    async def count(self, usage: Usage, step: bool) -> None:
+        """Records a response's usage, and charges it to the turn's budget."""
+        model, cost = self.model, self.model.cost(usage)
+        if step and not usage.total:  # Limits must also hold on a server that reports no usage.
+            estimate = Usage(input=self.tokens_used)
+            self.budget.spend(estimate, model.cost(estimate))
+        else:
+            self.budget.spend(usage, cost)
+        await self._journal.record(UsageRecord(time.time(), model.name, usage, cost, step))
+        await self.report_usage()
+
+    async def report_usage(self) -> None:
+        await self._journal.record(usage_update(self._journal.state, self.model, self.overhead))
+
+
+def usage_update(state: ThreadState, model: Model, overhead: int) -> TokenUsageUpdated:
+    usage = TokenUsage(
+        total=token_counts(state.usage),
+        last=token_counts(state.last_usage),
+        model_context_window=model.facts.context_window,
+        context_tokens=state.tokens_used(overhead),
+        cost=state.cost,
+    )
+    return TokenUsageUpdated(state.header.id, state.last_turn_id, usage)
+
+
+class _RetryingRequest:
+    """Sends one request until it succeeds or fails for good.
+
+    If a broken response had already delivered whole items, their calls may be running. Then the
+    request is not repeated: it ends as unfinished, and the turn goes on with a new step.
+    """
 
     def __init__(self, model: Model, request: ModelRequest, emit: Emit) -> None:
         self._model = model
@@ -97,7 +191,7 @@ class _Sampling:
                 response.outcome, message=self._connection.redact(response.outcome.message)
             )
             _log.info("A request to %s failed: %s", self._model.provider_id, fault)
-            if not response.items and await self._put_right(fault):
+            if not response.items and await self._adapt_request(fault):
                 continue
             if not await self._back_off(fault):
                 return with_advice(fault, self._connection.endpoint, self._failures)
@@ -110,7 +204,7 @@ class _Sampling:
             await self._emit([Notice(warning)])
         return finished
 
-    async def _put_right(self, fault: Fault) -> bool:
+    async def _adapt_request(self, fault: Fault) -> bool:
         """Changes what the server objected to, if triode can. Each change happens only once."""
         if fault.status == 401 and not self._renewed_key:
             self._renewed_key = True
@@ -142,33 +236,3 @@ class _Sampling:
         retries = self._connection.policy.retries
         await self._emit([Retrying(cause, max(1, self._failures), max(1, retries), delay, status)])
         await trio.sleep(delay)
-
-
-# MERGED actors/one_shot: A request on the side, whose text is all that matters.
-class Sample(Struct, frozen=True):
-    text: str  # Empty unless the response was finished.
-    usage: Usage = Usage()
-    failure: Failed | None = None
-    compaction: Hosted | None = None
-
-
-async def sample_once(model: Model, request: ModelRequest) -> Sample:
-    to_here, events = trio.open_memory_channel[list[StreamEvent]](1)
-    texts: list[str] = []
-    sample, compaction = Sample(""), None
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(read_stream, model, request, to_here)
-        async for batch in events:
-            for event in batch:
-                match event:
-                    case ItemDone(Message() as message):
-                        texts.append(text_of(message.content))
-                    case ItemDone(Hosted(kind="compaction") as hosted):
-                        compaction = hosted
-                    case Finished():
-                        sample = Sample(
-                            "\n".join(texts) if event.reason == "done" else "", event.usage
-                        )
-                    case Failed():
-                        sample = Sample("", failure=event)
-    return replace(sample, compaction=compaction)

@@ -1,92 +1,108 @@
-"""The tool pool: a task for each call, and the one path that every call takes."""
+"""The tool pool: a task for each of a step's calls, and the one path that every call takes.
+
+    record     the call is in the transcript before it starts
+    validate   `Toolbox.resolve` finds the tool and checks the arguments
+    hooks      extensions may block the call or rewrite its arguments
+    run        `Tool.run` applies the policy, asks for approval and acts, in the sandbox
+    hooks      extensions may replace the result
+    redact, shorten, record
+
+Calls arrive while the model is still writing, and start at once unless the tool's `Concurrency`
+makes them wait for an earlier one. A failure at any stage becomes the call's result, so it
+affects no other call, and the model reads it. If the turn is interrupted, each call that had
+begun records what it has so far.
+"""
+
+from collections.abc import Sequence
 
 import trio
+from msgspec import Struct
 
+from triode.actors.config.secrets import Secrets
+from triode.actors.extensions.base import Extension
 from triode.actors.providers import telemetry
+from triode.actors.system.channels import Reply
 from triode.actors.tools.shell import Script, WriteStdin
-from triode.actors.tools.tool import Call, Gate, Tool, ToolOutput
-from triode.actors.turn.turn import Turn
+from triode.actors.tools.tool import Call, CallContext, Concurrency, Tool, ToolOutput
+from triode.actors.tools.toolbox import Toolbox
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import Text, ToolCall, ToolResult
 from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.redaction import refuse_placeholders
 from triode.pipeline.transcript.records import ResultRecord
 
-# A call, and why it must not run if so.
-Admitted = tuple[ToolCall, TriodeError | None]
-_ROOM_FOR_NOTES = 2000  # Bytes that a tool may add to output which it has cut to the limit.
+_BYTES_FOR_NOTES = 2000  # What a tool may add to output that it has cut to the limit.
 
 
-class _CallOrder:
-    """A fair read-write gate: a call waits only for the earlier ones that it conflicts with."""
+class CallRequest(Struct, frozen=True):
+    """A call that the model made. If it is cancelled before it begins, `result` stays empty."""
 
-    def __init__(self) -> None:
-        self._alone: list[trio.Event] = []
-        self._shared: list[trio.Event] = []
-
-    def enter(self, gate: Gate, done: trio.Event) -> list[trio.Event]:
-        if gate == "alone":
-            earlier = self._alone + self._shared
-            self._alone, self._shared = [done], []
-            return earlier
-        if gate == "shared":
-            self._shared.append(done)
-            return self._alone
-        return []
+    call: ToolCall
+    result: Reply[ToolResult]
+    problem: TriodeError | None = None  # Why it must not run, such as arguments that were cut off.
 
 
 async def run_tool_pool(
-    turn: Turn, calls: trio.MemoryReceiveChannel[Admitted], results: dict[str, ToolResult]
+    requests: trio.MemoryReceiveChannel[CallRequest],
+    toolbox: Toolbox,
+    context: CallContext,
+    extensions: Sequence[Extension],
+    secrets: Secrets,
 ) -> None:
-    """A call that was cancelled before it began leaves its slot in `results` empty."""
+    """The actor. It returns once `requests` is closed and every call has ended."""
     order = _CallOrder()
-    slots = trio.CapacityLimiter(turn.config.max_parallel_tools)
+    slots = trio.CapacityLimiter(context.config.settings.config.max_parallel_tools)
 
     async def run(
-        call: Call, tool: Tool, arguments: object, earlier: list[trio.Event], done: trio.Event
+        request: CallRequest,
+        call: Call,
+        tool: Tool,
+        arguments: object,
+        earlier: list[trio.Event],
+        done: trio.Event,
     ) -> None:
         output = None
         try:
             for other in earlier:
                 await other.wait()
-            output = await _carry_out(call, tool, arguments)
+            output = await _run_call(call, tool, arguments, extensions, secrets)
         except Exception as error:
             output = await call.failure_from(error)
         finally:
             if output := output or call.interruption():
-                results[call.id] = await _record(call, output)
+                request.result.send(await _record(call, output))
             done.set()
 
     async with trio.open_nursery() as pool:
-        async for requested, problem in calls:
-            call = Call(turn, requested, slots)
+        async for request in requests:
+            call = Call(context, request.call, slots)
             try:
-                if problem:
-                    raise problem
-                tool, arguments = await turn.setup.toolbox.resolve(requested)
+                if request.problem:
+                    raise request.problem
+                tool, arguments = await toolbox.resolve(request.call)
             except Exception as error:
-                results[call.id] = await _record(call, await call.failure_from(error))
+                request.result.send(await _record(call, await call.failure_from(error)))
             else:
-                done = trio.Event()
-                pool.start_soon(run, call, tool, arguments, order.enter(tool.gate, done), done)
+                earlier = order.enter(tool.concurrency, done := trio.Event())
+                pool.start_soon(run, request, call, tool, arguments, earlier, done)
 
 
-async def _carry_out(call: Call, tool: Tool, arguments: object) -> ToolOutput:
-    """Policy, approval and the sandbox are inside `tool.run`, where the action is known."""
-    extensions, secrets = call.turn.around.extensions, call.turn.around.secrets
-    await call.journal.flush()  # A call is written before it starts.
-    with telemetry.tool_span(call.turn.setup.settings, tool.name, call.id) as span:
+async def _run_call(
+    call: Call, tool: Tool, arguments: object, extensions: Sequence[Extension], secrets: Secrets
+) -> ToolOutput:
+    await call.journal.flush()
+    with telemetry.tool_span(call.settings, tool.name, call.id) as span:
         for extension in extensions:
             arguments = await extension.before_call(call, tool, arguments)
-        if isinstance(arguments, Script | WriteStdin | dict):  # These go to another program.
+        is_shell_call = isinstance(arguments, Script | WriteStdin)
+        if is_shell_call or isinstance(arguments, dict):  # These arguments go to another program.
             refuse_placeholders(arguments)
-        secrets.add_key(call.turn.setup.model.connection.key)  # It may be from `auth.command`.
         await secrets.prepare()
         output = await tool.run(call, arguments)
-        call.so_far = lambda: output  # An interrupt from here on does not lose the result.
+        call.if_interrupted = lambda: output
         for extension in extensions:
             output = await extension.after_call(call, tool, arguments, output)
-        if not isinstance(arguments, Script | WriteStdin):  # Those have done it already.
+        if not is_shell_call:  # A shell tool looks for new secrets before it cuts its output.
             await secrets.refresh(output.text)
         if output.failed:
             span.fail("tool_error")
@@ -94,7 +110,7 @@ async def _carry_out(call: Call, tool: Tool, arguments: object) -> ToolOutput:
 
 
 async def _record(call: Call, output: ToolOutput) -> ToolResult:
-    limit = call.output_limit + _ROOM_FOR_NOTES
+    limit = call.output_limit + _BYTES_FOR_NOTES
     text = call.journal.redactor.shorten(valid_unicode(output.text), limit)
     result = ToolResult(call.id, (Text(text), *output.images), output.failed, call.freeform)
     if output.item:
@@ -102,3 +118,22 @@ async def _record(call: Call, output: ToolOutput) -> ToolResult:
     else:
         await call.journal.record(ResultRecord(result))
     return result
+
+
+class _CallOrder:
+    """A fair read-write lock: a call waits only for the earlier ones that it conflicts with."""
+
+    def __init__(self) -> None:
+        self._exclusive: list[trio.Event] = []
+        self._shared: list[trio.Event] = []
+
+    def enter(self, concurrency: Concurrency, done: trio.Event) -> list[trio.Event]:
+        """The events to wait for. The call must set `done` when it ends."""
+        if concurrency == "exclusive":
+            earlier = self._exclusive + self._shared
+            self._exclusive, self._shared = [done], []
+            return earlier
+        if concurrency == "shared":
+            self._shared.append(done)
+            return self._exclusive
+        return []

@@ -1,8 +1,18 @@
-"""The transcript writer. All of a session's output passes through it.
+"""The transcript writer, and the `Journal` through which a session reaches it.
 
-Records go to the file first and events go on afterwards, so whatever a user was shown as
-complete is there after a crash. It lives outside every turn's scope. A task beside it syncs the
-file, so that no step waits for the disk.
+Everything that a session produces takes one route:
+
+    any task --> Journal --> channel --> writer --> transcript file
+                    |                       |
+              thread's state                +--> clients (`publish`), after the file
+
+The journal applies each record to the thread's state and sends it on in the same step, so the
+state in memory always equals a replay of the file. The writer publishes an event only after the
+records before it are written, so whatever a user saw as complete is there after a crash. It runs
+outside every turn's cancel scope, and so also records what an interrupt cut short.
+
+A write that fails is retried with the next one, and `Journal.flush` raises meanwhile. A second
+task syncs the file to the disk, so that no step waits for that.
 """
 
 import itertools
@@ -10,6 +20,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import trio
@@ -38,45 +49,164 @@ from triode.pipeline.transcript.records import (
 )
 from triode.pipeline.transcript.state import ThreadState
 
+_log = logging.getLogger(__name__)
+_RETRY_DELAYS = (0.05, 0.25, 1.0)
+# All that is written within this time shares one sync.
+_BETWEEN_SYNCS = 0.25
+_syncs = trio.lowlevel.RunVar["_Syncs | None"]("syncs", None)
+_question_ids = itertools.count()
 
-# MERGED actors/question: A request from a session to its clients, which travels with the notifications.
+
 class Question(Struct, frozen=True):
-    """Answer with `reply.send`. `QuestionResolved` names the id once no answer is needed."""
+    """A request from a session to its clients, which travels in order with the notifications.
+
+    A client answers with `reply.send`. `QuestionResolved` names the id once no answer is needed.
+    """
 
     id: int
     request: ServerRequest[Any]
     reply: Reply[Any]
 
 
-Event = Notification | Question
-
-
-# MERGED actors/transcript_writer: The transcript writer. All of a session's output passes through it.
-#
-# Records go to the file first and events go on afterwards, so whatever a user was shown as
-# complete is there after a crash. It lives outside every turn's scope. A task beside it syncs the
-# file, so that no step waits for the disk.
-_log = logging.getLogger(__name__)
-_RETRY_DELAYS = (0.05, 0.25, 1.0)
-# All that is written within this time shares one sync.
-_BETWEEN_SYNCS = 0.25
-_syncs = trio.lowlevel.RunVar["_Syncs | None"]("syncs", None)
-
-
 class Flush(Struct, frozen=True):
-    """Answered once all that came before it is in the file."""
+    """The writer answers this once all that came before it is in the file."""
 
     reply: Reply[None]
 
 
 class Erase(Struct, frozen=True):
-    """Input that a hook blocked may hold a secret, so it does not stay in the file."""
+    """Overwrites input that a hook blocked, since it may hold a secret."""
 
     received: InputRecord
 
 
+Event = Notification | Question
 JournalEntry = Record | Event | Flush | Erase
 Publish = Callable[[list[Event]], Awaitable[None]]
+
+
+class Journal:
+    """The only way in which a session changes its thread or tells clients about it.
+
+    All of the session's tasks share it. It redacts notes, items and warnings; the tool pool
+    redacts the results of calls.
+    """
+
+    def __init__(
+        self,
+        state: ThreadState,
+        to_writer: trio.MemorySendChannel[tuple[JournalEntry, ...]],
+        secrets: Secrets,
+        path: Path | None = None,
+        root: "Journal | None" = None,
+    ) -> None:
+        self.state = state
+        self.thread_id = state.header.id
+        self.path = path  # Of the transcript. An ephemeral thread has none.
+        self._root = root
+        self._to_writer = to_writer
+        self._secrets = secrets
+        self._write_failed = False
+        self._warned: set[str] = set()
+
+    @property
+    def root(self) -> "Journal":
+        """The journal of the user's own thread: this one, unless it is a sub-agent's."""
+        return self._root or self
+
+    @property
+    def ids(self) -> tuple[str, str]:
+        """The ids of the thread and the turn, which are the first fields of most events."""
+        return self.thread_id, self.state.last_turn_id
+
+    @property
+    def redactor(self) -> Redactor:
+        return self._secrets.redactor
+
+    async def record(self, *entries: JournalEntry) -> None:
+        """Cannot be cancelled, so the state and the file always agree.
+
+        It waits only while the thread's one client is not reading, or until that client leaves.
+        """
+        entries = tuple(map(self._redacted, entries))
+        for entry in entries:
+            if isinstance(entry, TranscriptLine):
+                self.state.apply(entry)
+        try:
+            self._to_writer.send_nowait(entries)
+        except trio.WouldBlock:
+            with trio.CancelScope(shield=True):
+                await self._to_writer.send(entries)
+
+    async def stream(self, *events: Event) -> None:
+        """Sends deltas. Unlike `record`, this can be cancelled, since deltas are not stored."""
+        await self._to_writer.send(events)
+
+    async def flush(self) -> None:
+        """Returns once the file holds everything so far, and raises if it cannot."""
+        written: Reply[None] = Reply()
+        await self.record(Flush(written))
+        try:
+            await written.wait()
+        except TriodeError:
+            self._write_failed = True
+            raise
+        self._write_failed = False
+
+    async def require_writable(self) -> None:
+        """Raises if the last write failed and a new try fails too."""
+        if self._write_failed:
+            await self.flush()
+
+    async def add_history(self, *items: Item) -> None:
+        if items:
+            await self.record(*map(HistoryRecord, items))
+
+    async def warn(self, *messages: str) -> None:
+        if messages:
+            await self.record(*(notifications.ThreadWarning(self.thread_id, m) for m in messages))
+
+    async def warn_once(self, *messages: str) -> None:
+        """Skips those that this thread or one of its sub-agents has given before."""
+        fresh = [message for message in messages if message not in self.root._warned]
+        self.root._warned.update(fresh)
+        await self.warn(*fresh)
+
+    async def start(self, item: ThreadItem) -> None:
+        await self.record(
+            notifications.ItemStarted(*self.ids, self.redactor.redact_item(item), now_ms())
+        )
+
+    async def complete(self, item: ThreadItem, *with_it: JournalEntry) -> None:
+        """Records the finished item and `with_it` in one write."""
+        item = self.redactor.redact_item(item)
+        completed = notifications.ItemCompleted(*self.ids, item, now_ms())
+        await self.record(*with_it, ItemRecord(item), completed)
+
+    async def emit_item(self, item: ThreadItem, *with_it: JournalEntry) -> None:
+        await self.start(item)
+        await self.complete(item, *with_it)
+
+    async def ask(self, request: ServerRequest[Any]) -> Any:
+        """Puts a question to the clients, and waits for as long as the user takes."""
+        question = Question(next(_question_ids), request, Reply())
+        await self.record(question)
+        try:
+            return await question.reply.wait()
+        finally:
+            await self.record(notifications.QuestionResolved(self.thread_id, question.id))
+
+    def _redacted(self, entry: JournalEntry) -> JournalEntry:
+        redact = self.redactor.redact
+        match entry:
+            # The prompt's layers are redacted when they are made. Each step compares them with
+            # the history, so changing one here would have it appended again at every step.
+            case HistoryRecord(Message(topic=str(topic)) as note) if topic not in TOPICS:
+                parts = (Text(redact(p.text)) if isinstance(p, Text) else p for p in note.content)
+                return replace(entry, item=replace(note, content=tuple(parts)))
+            case notifications.ThreadWarning():
+                return replace(entry, message=redact(entry.message))
+        return entry
 
 
 async def write_transcript(
@@ -85,7 +215,7 @@ async def write_transcript(
     entries: trio.MemoryReceiveChannel[tuple[JournalEntry, ...]],
     publish: Publish,
 ) -> None:
-    """An ephemeral thread has no `file`."""
+    """The actor. It runs until `entries` is closed. An ephemeral thread has no `file`."""
     written, to_sync = trio.open_memory_channel[None](1)
     closed = trio.Event()
     async with trio.open_nursery() as nursery, written:
@@ -154,7 +284,7 @@ async def _retry(file: TranscriptFile) -> TriodeError | None:
 
 
 def _ask_for_sync(written: trio.MemorySendChannel[None]) -> None:
-    with suppress(trio.WouldBlock):  # The sync that is asked for already will cover this too.
+    with suppress(trio.WouldBlock):  # A sync is already due, and will cover this too.
         written.send_nowait(None)
 
 
@@ -194,115 +324,5 @@ def _sync_all(files: set[TranscriptFile]) -> None:
             _log.error("cannot sync %s: %s", file.path, error)
 
 
-# MERGED actors/journal: The one way in which a session changes its thread and tells of it.
-_question_ids = itertools.count()
-
-
 def now_ms() -> int:
     return time.time_ns() // 10**6
-
-
-class Journal:
-    """The sending end of the transcript writer's channel, and the state that it has sent.
-
-    Notes, items and warnings are redacted here, and the results of calls in the tool pool.
-    """
-
-    def __init__(
-        self,
-        state: ThreadState,
-        out: trio.MemorySendChannel[tuple[JournalEntry, ...]],
-        secrets: Secrets,
-    ) -> None:
-        self.state = state
-        self.thread_id = state.header.id
-        self._out = out
-        self._secrets = secrets
-        self._behind = False
-
-    @property
-    def ids(self) -> tuple[str, str]:
-        """The thread and the turn, with which most events begin."""
-        return self.thread_id, self.state.last_turn_id
-
-    @property
-    def redactor(self) -> Redactor:
-        return self._secrets.redactor
-
-    async def record(self, *entries: JournalEntry) -> None:
-        """Cannot be cancelled, so the state and the file never part ways.
-
-        It waits only while a sole client is not reading, and that ends when the client leaves.
-        """
-        entries = tuple(map(self._redacted, entries))
-        for entry in entries:
-            if isinstance(entry, TranscriptLine):
-                self.state.apply(entry)
-        try:
-            self._out.send_nowait(entries)
-        except trio.WouldBlock:
-            with trio.CancelScope(shield=True):
-                await self._out.send(entries)
-
-    async def stream(self, *events: Event) -> None:
-        """For deltas, which an interrupt may drop."""
-        await self._out.send(events)
-
-    async def flush(self) -> None:
-        """Returns once the file holds everything so far, and raises if it cannot."""
-        written: Reply[None] = Reply()
-        await self.record(Flush(written))
-        try:
-            await written.wait()
-        except TriodeError:
-            self._behind = True
-            raise
-        self._behind = False
-
-    async def catch_up(self) -> None:
-        """Raises while the file cannot be written, since no further call could run."""
-        if self._behind:
-            await self.flush()
-
-    async def add_history(self, *items: Item) -> None:
-        if items:
-            await self.record(*map(HistoryRecord, items))
-
-    async def warn(self, *messages: str) -> None:
-        if messages:
-            await self.record(*(notifications.ThreadWarning(self.thread_id, m) for m in messages))
-
-    async def start(self, item: ThreadItem) -> None:
-        await self.record(
-            notifications.ItemStarted(*self.ids, self.redactor.redact_item(item), now_ms())
-        )
-
-    async def complete(self, item: ThreadItem, *with_it: JournalEntry) -> None:
-        item = self.redactor.redact_item(item)
-        completed = notifications.ItemCompleted(*self.ids, item, now_ms())
-        await self.record(*with_it, ItemRecord(item), completed)
-
-    async def emit_item(self, item: ThreadItem, *with_it: JournalEntry) -> None:
-        await self.start(item)
-        await self.complete(item, *with_it)
-
-    async def ask(self, request: ServerRequest[Any]) -> Any:
-        """Waits for as long as the user takes."""
-        question = Question(next(_question_ids), request, Reply())
-        await self.record(question)
-        try:
-            return await question.reply.wait()
-        finally:
-            await self.record(notifications.QuestionResolved(self.thread_id, question.id))
-
-    def _redacted(self, entry: JournalEntry) -> JournalEntry:
-        redact = self.redactor.redact
-        match entry:
-            # The prompt's layers are redacted when they are made. Each step compares them with
-            # what was said, so a change here would have them said again and again.
-            case HistoryRecord(Message(topic=str(topic)) as note) if topic not in TOPICS:
-                parts = (Text(redact(p.text)) if isinstance(p, Text) else p for p in note.content)
-                return replace(entry, item=replace(note, content=tuple(parts)))
-            case notifications.ThreadWarning():
-                return replace(entry, message=redact(entry.message))
-        return entry

@@ -1,6 +1,18 @@
-"""The turn controller. It owns a thread's history and reads submissions while a turn runs.
+"""The turn controller: it reads a thread's requests, and runs at most one turn at a time.
 
-While one does, nothing here waits on output, so an interrupt never queues behind any.
+A turn is a task in the controller's nursery, so the controller goes on reading while it runs.
+What a request does depends on whether one is running:
+
+    request              idle                     a turn is running
+    -------------------  -----------------------  --------------------------------------
+    input                starts a turn            joins its inbox, for its next step
+    interrupt            is refused               cancels its scope
+    change of settings   is applied               is checked, and kept for the next turn
+    undo, compact, ...   is carried out           is refused
+
+A turn that has closed its inbox is about to end. A request then waits for that, and finds the
+thread idle. While a turn runs, the controller never waits for a client to read, so an interrupt
+cannot queue behind output: answers that take time come from tasks of their own.
 """
 
 from collections.abc import Awaitable, Callable
@@ -11,8 +23,8 @@ import trio
 from msgspec import Struct
 from msgspec.structs import replace
 
-from triode.actors.stream_reader import warm_up
-from triode.actors.subagents.tools import agents_of
+from triode.actors.stream_reader import usage_update, warm_up
+from triode.actors.subagents.manager import SubAgents
 from triode.actors.system.channels import Reply
 from triode.actors.system.faults import contained, start_contained
 from triode.actors.transcript_writer import Flush, JournalEntry
@@ -20,20 +32,14 @@ from triode.actors.turn import rewind
 from triode.actors.turn.inbox import PendingInput, read_input
 from triode.actors.turn.loop import TurnTask, run_turn
 from triode.actors.turn.resources import SessionResources
-from triode.actors.turn.setup import (
-    Setup,
-    TurnConfig,
-    apply_config,
-    resolve_config,
-    thread_settings,
-)
-from triode.actors.turn.turn import Turn, usage_update
-from triode.actors.turn.user_command import start_user_command
+from triode.actors.turn.setup import TurnSetup, apply_config, resolve_config, thread_settings
+from triode.actors.turn.turn import Turn
 from triode.pipeline import sampling
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
+from triode.pipeline.prompt import notes
 from triode.pipeline.protocol import requests
-from triode.pipeline.protocol.base import Empty, Request
+from triode.pipeline.protocol.base import Empty, ProtocolError, Request
 from triode.pipeline.protocol.extensions import AgentsList, ReviewStart, ReviewStarted
 from triode.pipeline.protocol.overrides import overrides_of, with_overrides
 from triode.pipeline.protocol.settings import settings_updated
@@ -41,12 +47,15 @@ from triode.pipeline.protocol.threads import ThreadSettings
 from triode.pipeline.transcript.reader import turn_of
 from triode.pipeline.transcript.records import InputRecord, ItemRecord, NameRecord
 from triode.pipeline.transcript.views import context_shares
+from triode.pipeline.turn_config import TurnConfig
 
 
 class Submission(Struct, frozen=True):
+    """A request to the controller, with the slot for its answer."""
+
     request: Request[Any]
     reply: Reply[Any]
-    caller: Caller | None = None
+    caller: Caller | None = None  # None for a request that needs no client's settings.
 
 
 class Attach(Request[ThreadSettings]):
@@ -57,42 +66,41 @@ class Attach(Request[ThreadSettings]):
 
 
 class TaskStart(Request[Empty]):
-    """A sub-agent's turn, whose `errand` hands it its mail."""
+    """Starts a sub-agent's turn. `task` puts the messages for it into its inbox."""
 
     task: TurnTask
     output_schema: dict[str, Any] | None
 
 
 class TurnController:
-    def __init__(self, around: SessionResources, caller: Caller, nursery: trio.Nursery) -> None:
-        self._around = around
-        self._journal = around.journal
-        self._caller = caller
+    """The actor. Each session has one, and `serve` runs until the session is stopped."""
+
+    def __init__(
+        self, session: SessionResources, subagents: SubAgents, caller: Caller, nursery: trio.Nursery
+    ) -> None:
+        self._session = session
+        self._journal = session.journal
+        self._subagents = subagents
         self._nursery = nursery
         self._turn: Turn | None = None
-        self._caller_name = ""  # Whose `_caller` is.
-        self._other_callers: dict[str, Caller] = {}  # With the settings that each has changed.
+        # The client that sent the latest request, with the settings that it has changed since.
+        self._caller = caller
+        self._caller_key = ""
+        self._other_callers: dict[str, Caller] = {}
 
     async def serve(self, submissions: trio.MemoryReceiveChannel[Submission]) -> None:
-        # Input that a crash overtook is shown as part of the turn that is about to be closed.
+        # If the last turn crashed, show the input that it never read, and then close it.
         await self._journal.record(*map(ItemRecord, self._journal.state.unshown_input()))
         async with contained("Recovering the last turn"):
-            await rewind.recover(self._around, self._caller)
+            await rewind.recover(self._journal, self._session.undo_stores, self._caller)
         async for submission in submissions:
             with submission.reply.catching():
                 if submission.caller:
-                    self._act_for(submission.caller)
+                    self._switch_to(submission.caller)
                 await self._handle(submission.request, submission.reply)
 
-    def _act_for(self, caller: Caller) -> None:
-        """Callers share the thread and its folder, but not each other's keys or rights."""
-        if (name := repr(caller)) != self._caller_name:
-            self._other_callers[self._caller_name] = self._caller
-            self._caller_name = name
-            self._caller = replace(self._other_callers.pop(name, caller), cwd=self._caller.cwd)
-
     async def _handle(self, request: Request[Any], reply: Reply[Any]) -> None:
-        processes = self._around.processes
+        jobs = self._session.jobs
         match request:
             case requests.TurnStart():
                 await self._start(request, reply)
@@ -101,81 +109,86 @@ class TurnController:
             case requests.TurnInterrupt():
                 self._interrupt(request, reply)
             case requests.ThreadShellCommand():
-                await self._shell_command(request, reply)
+                await self._shell_command(request.command, reply)
             case requests.ThreadCompactStart():
-                await self._require_idle()
-                task = partial(self._around.room.compact_now, focus=request.focus)
-                await self._launch_turn(await self._new_turn(), task, _acknowledge(reply, Empty()))
+                await self._compact(request.focus, reply)
             case ReviewStart():
                 await self._review(request, reply)
             case TaskStart():
                 turn = await self._new_turn(output_schema=request.output_schema)
-                await self._launch_turn(turn, request.task, _acknowledge(reply, Empty()))
-            case AgentsList():
-                reply.send(requests.Page(agents_of(self._around).team.listing()))
+                await self._start_turn(turn, request.task, _acknowledge(reply, Empty()))
             case Attach():
-                chosen, in_force = await self._configure(request.overrides, request.cwd)
+                chosen, in_use = await self._configure(request.overrides, request.cwd)
                 reply.send(chosen.summary())
-                update = partial(self._bring_up_to_date, in_force)
-                start_contained(self._nursery, "Preparing the thread", update)
+                start_contained(self._nursery, "Preparing the thread", partial(self._greet, in_use))
             case requests.ThreadSettingsUpdate():
                 chosen, _ = await self._configure(overrides_of(request), request.cwd)
-                updated = chosen.summary()
-                reply.send(updated)
-                told = settings_updated(request.thread_id, updated)
-                self._nursery.start_soon(self._journal.record, told)
+                reply.send(chosen.summary())
+                updated = settings_updated(request.thread_id, chosen.summary())
+                self._nursery.start_soon(self._journal.record, updated)
             case requests.ThreadContextRead():
                 overhead = (self._setup_in_use() or await self._set_up({})).overhead
                 reply.send(requests.Page(context_shares(self._journal.state.history, overhead)))
+            case AgentsList():
+                reply.send(requests.Page(self._subagents.listing()))
             case requests.JobsList():
-                reply.send(requests.Page(processes.listing()))
+                reply.send(requests.Page(jobs.listing()))
             case requests.JobTerminate():
-                self._answer_later(reply, partial(processes.terminate, request.process_id))
+                self._answer_later(reply, partial(jobs.terminate, request.process_id))
             case requests.JobsClean():
-                self._answer_later(reply, processes.terminate_all)
+                self._answer_later(reply, jobs.terminate_all)
             case requests.ThreadNameSet():
-                self._answer_later(reply, partial(self._name, request.name))
+                self._answer_later(reply, partial(self._set_name, request.name))
             case requests.ThreadUndo() | requests.ThreadRedo() | requests.ThreadRevert():
                 await self._require_idle()
-                reply.send(await rewind.carry_out(request, self._around, self._caller))
+                stores, window = self._session.undo_stores, self._session.context_window
+                reply.send(
+                    await rewind.go_back(
+                        request, self._journal, stores, self._caller, window.cancel_summary
+                    )
+                )
+            case _:
+                raise ProtocolError(f"a thread cannot handle {type(request).__name__}")
 
     async def _start(self, request: requests.TurnStart, reply: Reply[Any]) -> None:
-        received = await self._read(request)
+        received, overrides = await self._read(request), overrides_of(request)
         if turn := await self._running():
-            self._change_later_turns(
-                with_overrides(self._caller, overrides_of(request), request.cwd)
-            )
+            caller = with_overrides(self._caller, overrides, request.cwd)
+            thread_settings(caller, self._journal.state)  # Raises, so that no bad setting is kept.
+            self._caller = caller
         else:
-            turn = await self._new_turn(overrides_of(request), request.cwd, request.output_schema)
-        await self._give(
-            turn, received, _acknowledge(reply, requests.TurnResult(turn_of(turn.began)))
-        )
+            turn = await self._new_turn(overrides, request.cwd, request.output_schema)
+        answer = _acknowledge(reply, requests.TurnResult(turn_of(turn.began)))
+        await self._add_input(turn, received, answer)
 
     async def _steer(self, request: requests.TurnSteer, reply: Reply[Any]) -> None:
         received = await self._read(request)
         if turn := await self._running():
             _expect(f"`{request.expected_turn_id}`", f"`{turn.id}`")
         elif request.expected_turn_id == self._journal.state.last_turn_id:
-            turn = await self._new_turn()
+            turn = await self._new_turn()  # The turn ended just as the user steered it.
         else:
             raise TriodeError("no active turn to steer")
-        await self._give(turn, received, _acknowledge(reply, requests.Steered(turn.id)))
+        await self._add_input(turn, received, _acknowledge(reply, requests.Steered(turn.id)))
 
-    async def _give(self, turn: Turn, received: InputRecord, answer: Flush) -> None:
+    async def _read(self, request: requests.TurnStart | requests.TurnSteer) -> InputRecord:
+        return await read_input(request.input, self._caller.cwd, request.client_user_message_id)
+
+    async def _add_input(self, turn: Turn, received: InputRecord, answer: Flush) -> None:
         """Input is acknowledged only once it is in the file, so that no kill can lose it."""
-        mail = PendingInput(received.message, received.typed, wakes=True)
+        pending = PendingInput(received.message, received.typed, needs_answer=True)
 
-        async def join(task_status: trio.TaskStatus[None]) -> None:
-            task_status.started()  # Recording may wait on output, which the controller must not.
-            turn.inbox.fulfil(mail)
+        async def add_to_running_turn(task_status: trio.TaskStatus[None]) -> None:
+            task_status.started()  # Recording may wait for a client, which the controller must not.
+            turn.inbox.fulfil(pending)
             await self._journal.record(received, answer)
 
         if turn is self._turn:
             turn.inbox.expect()
-            await self._nursery.start(join)
+            await self._nursery.start(add_to_running_turn)
         else:
-            turn.inbox.put(mail)
-            await self._launch_turn(turn, None, received, answer)
+            turn.inbox.put(pending)
+            await self._start_turn(turn, None, received, answer)
 
     def _interrupt(self, request: requests.TurnInterrupt, reply: Reply[Any]) -> None:
         turn = self._turn
@@ -190,30 +203,55 @@ class TurnController:
 
         self._answer_later(reply, once_ended)
 
-    async def _shell_command(self, request: requests.ThreadShellCommand, reply: Reply[Any]) -> None:
-        task = partial(start_user_command, script=request.command)
+    async def _shell_command(self, script: str, reply: Reply[Any]) -> None:
+        """Runs the user's `!` command in the running turn, or in one that asks no model."""
+
+        async def start(turn: Turn) -> None:
+            def tell_model(output: str) -> None:
+                turn.inbox.fulfil(PendingInput(notes.user_command(script, output)))
+
+            turn.inbox.expect()
+            run = self._session.shell.run_for_user
+            turn.nursery.start_soon(run, turn.call_context(), script, tell_model)
+
         if turn := await self._running():
             reply.send(Empty())
-            await task(turn)
+            await start(turn)
         else:
-            await self._launch_turn(await self._new_turn(), task, _acknowledge(reply, Empty()))
+            await self._start_turn(await self._new_turn(), start, _acknowledge(reply, Empty()))
+
+    async def _compact(self, focus: str | None, reply: Reply[Any]) -> None:
+        async def compact(_: Turn) -> None:
+            await self._session.context_window.compact_now(focus)
+
+        await self._require_idle()
+        await self._start_turn(await self._new_turn(), compact, _acknowledge(reply, Empty()))
 
     async def _review(self, request: ReviewStart, reply: Reply[Any]) -> None:
-        from triode.actors.subagents.review import run_review
+        async def review(turn: Turn) -> None:
+            await self._subagents.review(turn, request.target, self._session.context_window.size)
 
         await self._require_idle()
         turn = await self._new_turn()
         started = ReviewStarted(turn_of(turn.began), self._journal.thread_id)
-        task = partial(run_review, target=request.target)
-        await self._launch_turn(turn, task, _acknowledge(reply, started))
+        await self._start_turn(turn, review, _acknowledge(reply, started))
 
-    async def _name(self, name: str) -> Empty:
+    async def _set_name(self, name: str) -> Empty:
         await self._journal.record(NameRecord(name))
         await self._journal.flush()
         return Empty()
 
+    async def _greet(self, setup: TurnSetup) -> None:
+        """Tells a client that has opened the thread where it stands, and connects to the model."""
+        state = self._journal.state
+        await self._journal.warn_once(*setup.warnings)
+        if state.history:
+            usage = usage_update(state, setup.model, setup.overhead)
+            await self._journal.record(usage, self._session.jobs.update())
+        await warm_up(setup.model, setup.empty_request(turn_id=""))
+
     async def _running(self) -> Turn | None:
-        """The turn that still takes input. One that is winding down is waited for."""
+        """The turn that still takes input. One that is about to end is waited for."""
         if self._turn and self._turn.inbox.open:
             return self._turn
         if self._turn:
@@ -224,34 +262,36 @@ class TurnController:
         if await self._running():
             raise TriodeError("a turn is running; wait for it or interrupt it first")
 
-    async def _read(self, request: requests.TurnStart | requests.TurnSteer) -> InputRecord:
-        return await read_input(request.input, self._caller.cwd, request.client_user_message_id)
+    def _switch_to(self, caller: Caller) -> None:
+        """Callers share the thread and its folder, but not each other's keys or rights."""
+        if (key := repr(caller)) != self._caller_key:
+            self._other_callers[self._caller_key] = self._caller
+            self._caller_key = key
+            self._caller = replace(self._other_callers.pop(key, caller), cwd=self._caller.cwd)
 
-    def _setup_in_use(self) -> Setup | None:
+    def _setup_in_use(self) -> TurnSetup | None:
         return self._turn.setup if self._turn and not self._turn.ended.is_set() else None
 
     async def _configure(
         self, overrides: dict[str, Any], cwd: str | None
-    ) -> tuple[TurnConfig, Setup]:
-        """What the caller's next turn will have, and what is in force now."""
+    ) -> tuple[TurnConfig, TurnSetup]:
+        """Returns what the caller's next turn will have, and what is in use now."""
         if not (in_use := self._setup_in_use()):
             setup = await self._set_up(overrides, cwd)
-            return setup, setup
+            return setup.config, setup
         caller = with_overrides(self._caller, overrides, cwd)
-        chosen = await resolve_config(self._around, caller)
+        chosen, _ = await resolve_config(self._session, caller)
         self._caller = caller
         return chosen, in_use
 
-    async def _set_up(self, overrides: dict[str, Any], cwd: str | None = None) -> Setup:
+    async def _set_up(self, overrides: dict[str, Any], cwd: str | None = None) -> TurnSetup:
         assert not self._setup_in_use()
         caller = with_overrides(self._caller, overrides, cwd)
-        setup = await apply_config(self._around, await resolve_config(self._around, caller))
-        self._caller = caller  # Only now, so that a bad setting does not stick.
-        return setup
-
-    def _change_later_turns(self, caller: Caller) -> None:
-        thread_settings(caller, self._journal.state)  # Raises, so that a bad one does not stick.
-        self._caller = caller
+        config, model = await resolve_config(self._session, caller)
+        role_warnings = self._subagents.configure(config.settings)
+        setup = await apply_config(self._session, config, model, self._subagents)
+        self._caller = caller  # Only now, so that no bad setting is kept.
+        return replace(setup, warnings=(*setup.warnings, *role_warnings))
 
     async def _new_turn(
         self,
@@ -260,31 +300,22 @@ class TurnController:
         output_schema: dict[str, Any] | None = None,
     ) -> Turn:
         setup = await self._set_up(overrides or {}, cwd)
-        if setup.settings.config.max_cost and setup.model.cost(sampling.Usage()) is None:
+        if setup.config.settings.config.max_cost and setup.model.cost(sampling.Usage()) is None:
             raise TriodeError(
                 f"max_cost cannot be enforced: the price of {setup.model.name} is not known. "
                 f'Set it under [models."{setup.model.name}"], or use max_tokens.'
             )
-        await self._around.warn_once(*setup.warnings)
+        await self._journal.warn_once(*setup.warnings)
         if output_schema is None:
-            return Turn(self._around, setup, None)
-        from triode.pipeline.output_schema import OutputSchema
+            return Turn(self._session, setup, None)
+        from triode.pipeline.output_schema import OutputSchema  # jsonschema is slow to load.
 
-        return Turn(self._around, setup, OutputSchema(output_schema))
+        return Turn(self._session, setup, OutputSchema(output_schema))
 
-    async def _launch_turn(self, turn: Turn, task: TurnTask | None, *opening: JournalEntry) -> None:
+    async def _start_turn(self, turn: Turn, task: TurnTask | None, *opening: JournalEntry) -> None:
         self._turn = turn
-        await self._nursery.start(run_turn, turn, task, opening)
-
-    async def _bring_up_to_date(self, setup: Setup) -> None:
-        await self._around.warn_once(*setup.warnings)
-        if self._journal.state.history:
-            usage = usage_update(self._journal.state, setup)
-            await self._journal.record(usage, self._around.processes.update())
-        request = sampling.ModelRequest(
-            instructions=setup.instructed.text, tools=setup.toolbox.specs, items=(), turn_id=""
-        )
-        await warm_up(setup.model, request)
+        self._subagents.begin_turn(turn)
+        await self._nursery.start(run_turn, self._session, turn, task, opening)
 
     def _answer_later(self, reply: Reply[Any], work: Callable[[], Awaitable[object]]) -> None:
         async def answer() -> None:
@@ -295,9 +326,9 @@ class TurnController:
 
 
 def _acknowledge(reply: Reply[Any], result: object) -> Flush:
-    """Sent by the writer, so it follows the records before it and precedes the events after it.
+    """Has the writer send the answer, so that it keeps its place among the turn's events.
 
-    A write that fails does not change it: the turn goes on, and the writer warns and retries.
+    It is sent even if the write fails: the turn goes on, and the writer warns and retries.
     """
     return Flush(Reply(lambda _: reply.send(result)))
 

@@ -1,5 +1,4 @@
-"""What plugs into the one tool path and the one context mechanism.
+"""Optional features that take part in a session through the points in base.py.
 
-Each package here defines `wanted(settings) -> bool` and `create(around, nursery) -> Extension`,
-and imports the rest of itself only in `create`: what is not configured costs no import time.
+registry.py lists them, in the order in which they are called.
 """

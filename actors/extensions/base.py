@@ -1,63 +1,88 @@
-"""The points at which an extension can take part in a session. Each does nothing by default."""
+"""The points at which an extension can take part in a session."""
 
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Literal
 
 from msgspec import Struct
 
 from triode.actors.tools.tool import Call, Tool, ToolOutput
-from triode.pipeline.config.settings import Settings
 from triode.pipeline.history import Message
-from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.protocol.items import UserMessage
-from triode.pipeline.protocol.questions import Approval, ServerRequest
+from triode.pipeline.protocol.questions import Approval, ApprovalRequest
 from triode.pipeline.protocol.threads import TurnStatus
 from triode.pipeline.sampling import ToolSpec
-
-if TYPE_CHECKING:
-    from triode.actors.turn.turn import Turn
+from triode.pipeline.turn_config import TurnConfig
 
 
 class PromptContribution(Struct, frozen=True):
-    # Standing context by topic (see `prompt.context.TOPICS`), said again only when it changes.
+    """What an extension adds to a turn: context for the model, and warnings for the user."""
+
+    # Standing context by topic. Each layer is sent again only when it changes.
     layers: dict[str, str] = {}
     warnings: tuple[str, ...] = ()
 
 
+class ActiveTurn(Struct, frozen=True):
+    """What an extension may use of the turn that is running."""
+
+    id: str
+    config: TurnConfig
+    interrupt: Callable[[], None]
+    # Files that change inside this context count as the turn's, and are undone with it.
+    writing: Callable[[], AbstractContextManager[None]]
+
+
 class Extension:
-    async def offer(self, settings: Settings, permissions: Permissions) -> PromptContribution:
-        """When a thread opens, and before each turn. Raising keeps the turn from starting."""
+    """One optional feature of one session. Each method does nothing unless it is overridden.
+
+    They are listed in the order in which a turn calls them.
+    """
+
+    async def configure(self, config: TurnConfig) -> PromptContribution:
+        """Called when a thread opens and before each turn, but never during one.
+
+        Raising keeps the turn from starting.
+        """
         return PromptContribution()
 
-    def catalogue(self, room: int) -> dict[str, str]:
-        """Layers that can be cut to the bytes that the offers have left."""
+    def optional_layers(self, spare_bytes: int) -> dict[str, str]:
+        """Layers that can be cut to fit the bytes that the first request has to spare."""
         return {}
 
-    def listed(self, room: int) -> Sequence[ToolSpec]:
-        """The tools to put in every request of a new thread. The rest are behind the search."""
+    def listed_tools(self, spare_bytes: int) -> Sequence[ToolSpec]:
+        """The tools to list in every request of a new thread. The model searches for the rest."""
         return ()
 
     def tools(self) -> Iterable[Tool]:
-        """Those that can be called right now."""
+        """All of its tools that can be called right now."""
         return ()
 
-    async def settle(self) -> None:
-        """Waits for tools that are still starting, before a search or an unknown call."""
+    async def wait_for_tools(self) -> None:
+        """Waits for tools that are still starting, before a search or a call of an unknown one."""
 
-    async def before_step(self, turn: "Turn") -> Sequence[Message]:
-        """Context for the next request, ahead of any mail."""
+    def begin_turn(self, turn: ActiveTurn) -> None:
+        pass
+
+    async def before_step(self) -> Sequence[Message]:
+        """Context for the next request. It goes ahead of any input that is waiting."""
         return ()
 
-    async def on_input(self, turn: "Turn", typed: UserMessage) -> Sequence[Message]:
+    async def on_input(self, typed: UserMessage) -> Sequence[Message]:
         """Context to follow the user's message. Raising `Declined` drops the message."""
         return ()
+
+    async def on_compaction(
+        self, stage: Literal["before", "after"], trigger: Literal["manual", "auto"]
+    ) -> None:
+        pass
 
     async def before_call(self, call: Call, tool: Tool, arguments: object) -> object:
         """The arguments to go on with. Raising blocks the call."""
         return arguments
 
-    async def on_approval(self, turn: "Turn", request: ServerRequest[Approval]) -> Approval | None:
-        """An answer in the user's place."""
+    async def on_approval(self, request: ApprovalRequest) -> Approval | None:
+        """An answer in the user's place, or None to let the user decide."""
         return None
 
     async def after_call(
@@ -65,16 +90,12 @@ class Extension:
     ) -> ToolOutput:
         return output
 
-    async def on_compaction(
-        self, turn: "Turn", stage: Literal["before", "after"], trigger: Literal["manual", "auto"]
-    ) -> None:
-        pass
+    async def before_stop(self, answer: str | None) -> Message | None:
+        """The model has answered. Returning a message makes it go on."""
+        return None
 
-    async def before_stop(self, turn: "Turn") -> None:
-        """The model has answered. Mail that `wakes` keeps the turn going."""
-
-    async def turn_ended(self, turn: "Turn", status: TurnStatus) -> None:
-        """Before the end is reported. It cannot be cancelled, so it must be brief."""
+    async def end_turn(self, status: TurnStatus, answer: str | None) -> None:
+        """Called before the turn's end is reported. It cannot be cancelled, so it must be brief."""
 
     async def close(self) -> None:
-        """As the session ends. It cannot be cancelled, so it must be brief."""
+        """Called as the session ends. It cannot be cancelled, so it must be brief."""

@@ -1,11 +1,14 @@
-"""Notes on a project that outlast a thread, and a search of its past threads."""
+"""Memory: notes on a project that outlast a thread, and a search of its past threads.
+
+The notes are one Markdown file in triode's home, which the user may edit.
+"""
 
 import os
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import trio
 from msgspec import Meta, Struct
@@ -15,22 +18,37 @@ from triode.actors.extensions.base import Extension, PromptContribution
 from triode.actors.storage.store import ThreadStore
 from triode.actors.system.files import read_text, update_text
 from triode.actors.system.project_root import project_top
-from triode.actors.tools.tool import Call, Declined, Tool, ToolOutput, run_shown
+from triode.actors.tools.approvals import Declined
+from triode.actors.tools.tool import Call, Tool, ToolOutput, run_shown
+from triode.actors.transcript_writer import Journal
 from triode.pipeline import memory
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.memory import PastEntry
 from triode.pipeline.output import HeadAndTail
-from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.transcript.reader import Transcript
+from triode.pipeline.turn_config import TurnConfig
 
-if TYPE_CHECKING:
-    from triode.actors.turn.resources import SessionResources
-    from triode.actors.turn.turn import Turn
-
-
-# MERGED actors/extensions/memory/notes: A project's notes: one Markdown file in the home, which the user may edit.
 CONTEXT_BYTES = 4000
+
+
+class Memory(Extension):
+    """Puts the notes in the prompt, and offers the tools."""
+
+    def __init__(self) -> None:
+        self._on = True
+
+    async def configure(self, config: TurnConfig) -> PromptContribution:
+        self._on = config.settings.config.memories.use_memories
+        # A sub-agent's worktree is not a project of its own, so it gets the user's notes.
+        try:
+            layers = {"memory": notes_layer(config.root.settings)} if self._on else {}
+        except TriodeError as error:
+            return PromptContribution(warnings=(f"Memory skipped: {error}",))
+        return PromptContribution(layers)
+
+    def tools(self) -> tuple[Tool, ...]:
+        return TOOLS if self._on else ()
 
 
 def notes_layer(settings: Settings) -> str:
@@ -45,43 +63,15 @@ def notes_layer(settings: Settings) -> str:
     return f"Notes kept from earlier work on this project. They may be out of date.\n{shown}"
 
 
-# MERGED actors/extensions/memory/__init__: Notes on a project that outlast a thread, and a search of its past threads.
-class Memory(Extension):
-    def __init__(self, around: "SessionResources") -> None:
-        self._parent = around.parent
-        self._on = True
+class PastThreads:
+    """This project's threads, read from their transcripts, which keep what compaction drops."""
 
-    async def offer(self, settings: Settings, permissions: Permissions) -> PromptContribution:
-        self._on = wanted(settings)
-        # A sub-agent's worktree is not a project of its own.
-        own = self._parent.root.setup.settings if self._parent else settings
-        try:
-            return PromptContribution({"memory": notes_layer(own)} if self._on else {})
-        except TriodeError as error:
-            return PromptContribution(warnings=(f"Memory skipped: {error}",))
-
-    def tools(self) -> tuple[Tool, ...]:
-
-        return TOOLS if self._on else ()
-
-
-def wanted(settings: Settings) -> bool:
-    return settings.config.memories.use_memories
-
-
-def create(around: "SessionResources", nursery: trio.Nursery) -> Extension:
-    return Memory(around)
-
-
-# MERGED actors/extensions/memory/past: This project's threads, read from their transcripts, which keep what compaction drops.
-class Past:
-    def __init__(self, turn: "Turn") -> None:
-        settings = turn.root.setup.settings
+    def __init__(self, settings: Settings, journal: Journal) -> None:
         self._store = ThreadStore(settings.caller.home)
         self._top_of = cache(lambda cwd: project_top(Path(cwd), settings))
         self._top = self._top_of(settings.caller.cwd)
-        self._own_id = turn.root.journal.thread_id
-        self._in_view = tuple(turn.journal.state.history)
+        self._own_id = journal.root.thread_id
+        self._in_view = tuple(journal.state.history)
 
     async def search(self, query: str, limit: int) -> str:
         def search() -> str:
@@ -117,7 +107,6 @@ def _changed_at(file: os.DirEntry[str]) -> float:
     return 0
 
 
-# MERGED actors/extensions/memory/tools: `save_memory`, `search_threads` and `read_thread`.
 class SaveMemory(Struct, frozen=True, omit_defaults=True):
     note: Annotated[str, Meta(max_length=1000, description="One lasting fact. No secrets.")] = ""
     replaces: Annotated[str, Meta(description="Words of one earlier note, to remove it.")] = ""
@@ -137,8 +126,8 @@ async def _save_memory(call: Call, arguments: SaveMemory) -> ToolOutput:
     from triode.pipeline.memory import with_note
 
     async def save() -> str:
-        settings = call.turn.setup.settings
-        if call.turn.around.parent:
+        settings = call.settings
+        if call.config.role:
             raise Declined("A sub-agent cannot save notes. Put it in your answer.")
         if settings.config.sandbox_mode == "read-only":
             raise Declined("Notes cannot be saved while the sandbox is read-only.")
@@ -151,13 +140,15 @@ async def _save_memory(call: Call, arguments: SaveMemory) -> ToolOutput:
 
 async def _search_threads(call: Call, arguments: SearchThreads) -> ToolOutput:
 
-    search = partial(Past(call.turn).search, arguments.query, arguments.limit)
+    past = PastThreads(call.config.root.settings, call.journal)
+    search = partial(past.search, arguments.query, arguments.limit)
     return await run_shown(call, "search_threads", arguments, search)
 
 
 async def _read_thread(call: Call, arguments: ReadThread) -> ToolOutput:
 
-    read = partial(Past(call.turn).read, arguments.thread, arguments.entry, call.output_limit)
+    past = PastThreads(call.config.root.settings, call.journal)
+    read = partial(past.read, arguments.thread, arguments.entry, call.output_limit)
     return await run_shown(call, "read_thread", arguments, read)
 
 
@@ -167,7 +158,7 @@ TOOLS = (
         "Remember a note for future threads in this project, or correct or forget one.",
         SaveMemory,
         _save_memory,
-        "none",
+        "independent",
     ),
     Tool(
         "search_threads",
@@ -175,13 +166,13 @@ TOOLS = (
         "and what compaction dropped from this one.",
         SearchThreads,
         _search_threads,
-        "none",
+        "independent",
     ),
     Tool(
         "read_thread",
         "Read on in a past thread from an entry that search_threads found.",
         ReadThread,
         _read_thread,
-        "none",
+        "independent",
     ),
 )

@@ -1,70 +1,142 @@
-"""The extensions that one session has in use."""
+"""The list of extensions, and those of them that one session has in use.
 
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager
-from functools import cache
-from importlib import import_module
-from pkgutil import iter_modules
-from types import ModuleType
-from typing import TYPE_CHECKING
+An extension is created when a turn's settings first call for it, and then lasts for the session.
+The larger ones are imported only at that point, so what is switched off costs no start-up time.
+"""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Literal
 
 import trio
 
-from triode.actors import extensions
+from triode.actors.config.secrets import Secrets
+from triode.actors.config.skills import has_skills
+from triode.actors.config.spelling import as_saved, spellings
 from triode.actors.extensions.base import Extension, PromptContribution
+from triode.actors.extensions.folder_instructions import FolderInstructions
+from triode.actors.extensions.mcp.servers import ServerPool
+from triode.actors.extensions.memory import Memory
+from triode.actors.extensions.skills import PluginMentions, Skills
+from triode.actors.plugins import plugin_roots
+from triode.actors.sandbox import Sandbox
+from triode.actors.sandbox.supervisor import SupervisorHost
 from triode.actors.system.faults import contained
+from triode.actors.system.files import read_text
+from triode.actors.transcript_writer import Journal
 from triode.pipeline.config.settings import Settings
-from triode.pipeline.policy.permissions import Permissions
-from triode.pipeline.prompt.context import room_beside
+from triode.pipeline.errors import TriodeError
+from triode.pipeline.prompt.context import mode_layer, room_beside
 from triode.pipeline.sampling import ToolSpec
+from triode.pipeline.turn_config import TurnConfig
 
-if TYPE_CHECKING:
-    from triode.actors.turn.resources import SessionResources
-
-
-@cache
-def _packages() -> list[ModuleType]:
-    found = (module.name for module in iter_modules(extensions.__path__) if module.ispkg)
-    return [import_module(f"{extensions.__name__}.{name}") for name in found]
+# Whether the settings call for an extension, and how to create it.
+_Entry = tuple[Callable[[Settings], object], Callable[[], Extension]]
 
 
 class Extensions:
-    def __init__(self, nursery: trio.Nursery) -> None:
-        self._nursery = nursery
-        self._active: dict[str, Extension] = {}
+    """The extensions of one session. `active` has those in use, in the list's order."""
 
-    def __iter__(self) -> Iterator[Extension]:
-        return iter([extension for _, extension in sorted(self._active.items())])
+    def __init__(self, entries: list[_Entry]) -> None:
+        self.active: tuple[Extension, ...] = ()
+        self._entries = entries
+        self._created: dict[int, Extension] = {}
 
-    async def offer(
-        self, around: "SessionResources", settings: Settings, permissions: Permissions
-    ) -> PromptContribution:
-        """Starts those that the settings now want, and gathers what all of them offer."""
-        for package in _packages():
-            if package.__name__ not in self._active and package.wanted(settings):
-                self._active[package.__name__] = package.create(around, self._nursery)
-        offers = [await extension.offer(settings, permissions) for extension in self]
-        layers = {topic: text for offer in offers for topic, text in offer.layers.items()}
-        for extension in self:
-            layers |= extension.catalogue(room_beside(layers))
-        return PromptContribution(
-            layers, tuple(warning for offer in offers for warning in offer.warnings)
-        )
+    async def configure(self, config: TurnConfig) -> PromptContribution:
+        """Creates those that the settings now call for, and gathers what all of them add."""
+        for place, (wanted, create) in enumerate(self._entries):
+            if place not in self._created and wanted(config.settings):
+                self._created[place] = create()
+                self.active = tuple(extension for _, extension in sorted(self._created.items()))
+        parts = [await extension.configure(config) for extension in self.active]
+        layers = {topic: text for part in parts for topic, text in part.layers.items()}
+        for extension in self.active:
+            layers |= extension.optional_layers(room_beside(layers))
+        return PromptContribution(layers, tuple(text for part in parts for text in part.warnings))
 
-    def listed(self, offer: PromptContribution) -> tuple[ToolSpec, ...]:
-        specs = (spec for each in self for spec in each.listed(room_beside(offer.layers)))
+    def listed_tools(self, layers: dict[str, str]) -> tuple[ToolSpec, ...]:
+        specs = (spec for each in self.active for spec in each.listed_tools(room_beside(layers)))
         return tuple(sorted(specs, key=lambda spec: spec.name))
+
+    async def on_compaction(
+        self, stage: Literal["before", "after"], trigger: Literal["manual", "auto"]
+    ) -> None:
+        for extension in self.active:
+            await extension.on_compaction(stage, trigger)
 
 
 @asynccontextmanager
-async def open_extensions() -> AsyncIterator[Extensions]:
+async def open_extensions(
+    journal: Journal,
+    sandbox: Sandbox,
+    secrets: Secrets,
+    supervisor_host: SupervisorHost,
+    mcp_servers: ServerPool,
+    root: Extensions | None,
+) -> AsyncIterator[Extensions]:
+    """For a sub-agent, `root` has the extensions of the user's own session."""
+
+    def hooks() -> Extension:
+        from triode.actors.extensions.hooks.extension import Hooks
+
+        users = (
+            next((each for each in root.active if isinstance(each, Hooks)), None) if root else None
+        )
+        return Hooks(journal, sandbox, secrets, supervisor_host, nursery, users)
+
+    def mcp() -> Extension:
+        from triode.actors.extensions.mcp.extension import Mcp
+
+        return Mcp(journal, mcp_servers, lambda: sandbox.output_dir, nursery)
+
+    # Each point calls them in this order. Hooks come before skills and plugins, so that a prompt
+    # which a hook blocks loads neither. Skills come last, to get the bytes that the others leave.
+    extensions = Extensions(
+        [
+            (lambda settings: settings.config.project_doc_max_bytes, FolderInstructions),
+            (_has_hooks, hooks),
+            (_has_mcp_servers, mcp),
+            (lambda settings: settings.config.memories.use_memories, Memory),
+            (lambda settings: mode_layer(settings.config), _Modes),
+            (lambda settings: plugin_roots(settings.caller), PluginMentions),
+            (has_skills, lambda: Skills(journal)),
+        ]
+    )
     async with trio.open_nursery() as nursery:
-        active = Extensions(nursery)
         try:
-            yield active
+            yield extensions
         finally:
             with trio.CancelScope(shield=True):
-                for extension in active:
+                for extension in extensions.active:
                     async with contained("Closing an extension"):
                         await extension.close()
             nursery.cancel_scope.cancel()
+
+
+class _Modes(Extension):
+    """Tells the model of plan mode and its personality. `within_mode` enforces plan mode."""
+
+    async def configure(self, config: TurnConfig) -> PromptContribution:
+        return PromptContribution({"mode": mode_layer(config.settings.config)})
+
+
+def _has_mcp_servers(settings: Settings) -> bool:
+    return any(server.enabled for server in settings.config.mcp_servers.values())
+
+
+def _has_hooks(settings: Settings) -> bool:
+    folders = (settings.system_folder, settings.caller.home, *settings.project_folders)
+    return bool(
+        settings.config.hooks
+        or settings.config.notify
+        or any(_mentions_hooks(folder / "config.toml") for folder in settings.project_folders)
+        or any(spellings(folder, "hooks.json") for folder in folders if folder)
+    )
+
+
+def _mentions_hooks(file: Path) -> bool:
+    """A project's hooks are not in the settings, since they need an approval of their own."""
+    with suppress(TriodeError):
+        return "hooks" in (read_text(as_saved(file)) or "")
+    return False

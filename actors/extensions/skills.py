@@ -1,259 +1,68 @@
-"""Skills and custom prompts: instructions that cost tokens only when they are called for."""
+"""Skills, custom prompts and plugins: text that costs tokens only when it is called for."""
 
-import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from functools import lru_cache, partial
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
 
 import trio
-from msgspec import Struct
-from msgspec.structs import replace
 
-from triode.actors.config.project import check_in_project
-from triode.actors.config.spelling import as_saved, files_ending
+from triode.actors.config.skills import find_prompts, find_skills, lies_at
+from triode.actors.config.spelling import files_ending
 from triode.actors.extensions.base import Extension, PromptContribution
 from triode.actors.plugins import enabled_plugins
-from triode.actors.system.files import read_text, resolved
-from triode.actors.system.project_root import project_span
-from triode.actors.system.trees import walk
 from triode.actors.tools.tool import Call, Tool, ToolOutput, run_shown
+from triode.actors.transcript_writer import Journal
 from triode.pipeline import skills
-from triode.pipeline.config.layers import resolve
-from triode.pipeline.config.settings import Settings
-from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import Message, Text
-from triode.pipeline.policy.permissions import Permissions
+from triode.pipeline.plugins import Plugin
+from triode.pipeline.prompt.context import SPARE_BYTES
 from triode.pipeline.prompt.notes import note
-from triode.pipeline.protocol.items import SkillInput, UserMessage
-from triode.pipeline.skills import Skill, is_on, parse_skill, read_yaml
+from triode.pipeline.protocol.items import MentionInput, SkillInput, UserMessage
+from triode.pipeline.skills import Skill, catalogue, words_after
+from triode.pipeline.turn_config import TurnConfig
 
-if TYPE_CHECKING:
-    from triode.actors.turn.resources import SessionResources
-    from triode.actors.turn.turn import Turn
-    from triode.pipeline.skills import Scope
-
-
-# MERGED actors/extensions/skills/folders: Where skills and prompts are looked for, nearest first.
-class Place(NamedTuple):
-    path: Path
-    scope: "Scope"
-    plugin: str | None = None
-
-
-def skill_folders(settings: Settings) -> list[Place]:
-    caller, system = settings.caller, settings.system_folder
-    in_project = [*_settings_folders(settings), *_shared_folders(settings)]
-    return [
-        *(Place(folder / "skills", "repo") for folder in sorted(in_project, key=_nearest_first)),
-        Place(caller.home / "skills", "user"),
-        Place(caller.user_home / ".agents" / "skills", "user"),
-        *(Place(path, "user", p.name) for p in enabled_plugins(settings) for path in p.skills),
-        *([Place(system / "skills", "admin")] if system else []),
-    ]
-
-
-def prompt_folders(settings: Settings) -> list[Place]:
-    """The user's come first: a checkout must not change what a command of their own does."""
-    return [
-        Place(settings.caller.home / "prompts", "user"),
-        *(Place(folder / "prompts", "repo") for folder in reversed(_settings_folders(settings))),
-        *(Place(path, "user", p.name) for p in enabled_plugins(settings) for path in p.prompts),
-    ]
-
-
-def _settings_folders(settings: Settings) -> tuple[Path, ...]:
-    return () if settings.trust == "untrusted" else settings.project_folders
-
-
-def _shared_folders(settings: Settings) -> list[Path]:
-    """Those that other agents read too."""
-    home = settings.caller.user_home
-    span = project_span(settings.caller.cwd, settings.config, home)
-    folders = [] if settings.trust == "untrusted" else [each for each in span if each != home]
-    return [folder / name for folder in folders for name in (".agents", ".claude")]
-
-
-def _nearest_first(folder: Path) -> int:
-    return -len(folder.parts)
-
-
-# MERGED actors/extensions/skills/__init__: Skills and custom prompts: instructions that cost tokens only when they are called for.
-def wanted(settings: Settings) -> bool:
-    places = (*skill_folders(settings), *prompt_folders(settings))
-    return any(os.path.exists(place.path) for place in places)
-
-
-def create(around: "SessionResources", nursery: trio.Nursery) -> Extension:
-
-    return Skills()
-
-
-# MERGED actors/extensions/skills/finding: Reads the skills and prompts that apply in a folder.
-MAX_SKILL_BYTES = 2**18
-MAX_DEPTH = 32  # Checking a folder costs more the deeper it lies.
-MAX_FOLDERS = 10_000
-
-_Filter = Callable[[Path], bool]
-_parse = lru_cache(maxsize=2048)(parse_skill)
-
-
-class Found(Struct):
-    """Nearest first."""
-
-    skills: list[Skill] = []
-    problems: dict[Path, str] = {}
-
-
-def find_skills(settings: Settings, permissions: Permissions) -> Found:
-    found = _read_all(skill_folders(settings), _skill_files, settings, permissions)
-    found.skills = [_switched(skill, settings) for skill in found.skills]
-    return found
-
-
-def find_prompts(settings: Settings, permissions: Permissions) -> Found:
-    return _read_all(prompt_folders(settings), _prompt_files, settings, permissions)
-
-
-def _read_all(
-    places: list[Place],
-    files_in: Callable[[Path, _Filter], Iterator[Path]],
-    settings: Settings,
-    permissions: Permissions,
-) -> Found:
-    found, seen = Found(), set()
-
-    def may_read(place: Place, path: Path) -> bool:
-        try:
-            if place.scope == "repo":
-                check_in_project(path, place.path.parents[1], settings)
-        except TriodeError as error:
-            found.problems[Path(_shown(path))] = _shown(error)
-            return False
-        return True
-
-    for place in places:
-        admits = partial(may_read, place)
-        if not (os.path.exists(place.path) and admits(place.path)):
-            continue
-        try:
-            for file in filter(admits, files_in(place.path, admits)):
-                if (real := resolved(file)) not in seen:
-                    seen.add(real)
-                    _read_one(file, real, place, permissions, found)
-        except TriodeError as error:
-            found.problems[place.path] = str(error)
-    return found
-
-
-def _shown(value: object) -> str:
-    return os.fsencode(str(value)).decode(errors="replace")
-
-
-def _read_one(file: Path, real: Path, place: Place, permissions: Permissions, found: Found) -> None:
-    try:
-        # A link in what others wrote must not carry a credential file to the provider.
-        if not (permissions.can_read(real) or _is_own(real, place)):
-            raise TriodeError(f"{file} leads to a file that the sandbox hides.")
-        if not str(file).isprintable():
-            raise TriodeError(f"{file!a} has a name that cannot be shown.")
-        if file.name.lower() == "skill.md" and file.name != "SKILL.md":
-            as_saved(file)  # Raises if the skill has a second file.
-        skill = _parse(read_text(file, MAX_SKILL_BYTES) or "", file, place.scope, place.plugin)
-        if not skill.description:
-            raise TriodeError(f"{file} is empty or leads nowhere.")
-        found.skills.append(skill)
-    except TriodeError as error:
-        found.problems[Path(_shown(file))] = str(error)
-
-
-def _is_own(real: Path, place: Place) -> bool:
-    return place.scope != "repo" and real.is_relative_to(resolved(place.path))
-
-
-def _skill_files(root: Path, admits: _Filter) -> Iterator[Path]:
-    """Links to folders are followed, since that is how people share skills between agents."""
-    visited: set[tuple[int, int]] = set()
-    for parent, folders, files in walk(root, follow_links=True):
-        is_new = (identity := _identity(parent)) not in visited
-        visited.add(identity)
-        if len(visited) > MAX_FOLDERS:
-            raise TriodeError(f"{root} was searched only as far as {MAX_FOLDERS:,} folders.")
-        yield from (Path(parent, name) for name in sorted(files) if name.lower() == "skill.md")
-        wanted = (name for name in folders if name[0] != "." and name != "node_modules")
-        descends = is_new and parent.count("/") - str(root).count("/") < MAX_DEPTH
-        folders[:] = [name for name in sorted(wanted) if descends and admits(Path(parent, name))]
-
-
-def _identity(folder: str) -> tuple[int, int]:
-    with suppress(OSError):  # It was removed just now.
-        stat = os.stat(folder)
-        return stat.st_dev, stat.st_ino
-    return 0, 0
-
-
-def _prompt_files(place: Path, admits: _Filter) -> Iterator[Path]:
-    yield from [place] if os.path.isfile(place) else files_ending(place, ".md")
-
-
-def _switched(skill: Skill, settings: Settings) -> Skill:
-    caller, enabled = settings.caller, True
-    for switch in settings.config.skills.config:
-        path = Path(resolve(switch.path, caller.home, caller)) if switch.path else None
-        if switch.name == skill.name or (path and lies_at(skill, path)):
-            enabled = switch.enabled
-    return replace(skill, enabled=enabled, implicit=skill.implicit and _allows_implicit(skill))
-
-
-def lies_at(skill: Skill, path: Path) -> bool:
-    return os.path.exists(path) and resolved(path) in map(resolved, (skill.path, skill.path.parent))
-
-
-def _allows_implicit(skill: Skill) -> bool:
-    with suppress(TriodeError):
-        text = read_text(skill.path.parent / "agents" / "openai.yaml")
-        match text and read_yaml(text):
-            case {"policy": {"allow_implicit_invocation": allowed}}:
-                return is_on(allowed, True)
-    return True
-
-
-# MERGED actors/extensions/skills/skills: Offers a short catalogue, and a skill's text once the user names it or the model asks.
 _NO_ARGUMENTS = {"type": "object", "properties": {}}
 
 
 class Skills(Extension):
-    def __init__(self) -> None:
+    """Offers a short catalogue, and a skill's text once the user names it or the model asks."""
+
+    _config: TurnConfig
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
         self._skills: list[Skill] = []
         self._offered: dict[str, Skill] = {}
 
-    async def offer(self, settings: Settings, permissions: Permissions) -> PromptContribution:
-        found = await trio.to_thread.run_sync(find_skills, settings, permissions)
+    async def configure(self, config: TurnConfig) -> PromptContribution:
+        self._config = config
+        found = await trio.to_thread.run_sync(find_skills, config.settings, config.permissions)
         self._skills, self._offered = [skill for skill in found.skills if skill.enabled], {}
         for skill in self._skills:
             self._offered.setdefault(skill.name, skill)
         warnings = tuple(f"Skill skipped: {problem}" for problem in found.problems.values())
         return PromptContribution(warnings=warnings)
 
-    def catalogue(self, room: int) -> dict[str, str]:
-        return {"skills": skills.catalogue(self._implicit(), room)}
+    def optional_layers(self, spare_bytes: int) -> dict[str, str]:
+        return {"skills": skills.catalogue(self._implicit(), spare_bytes)}
 
     def tools(self) -> Iterator[Tool]:
         """As tools, skills are found by the one search, however many there are."""
         for skill in self._implicit():
             description = f"Read this skill. {skill.description}"
-            yield Tool(skill.tool_name, description, _NO_ARGUMENTS, partial(_read, skill), "none")
+            yield Tool(
+                skill.tool_name, description, _NO_ARGUMENTS, partial(_read, skill), "independent"
+            )
 
-    async def on_input(self, turn: "Turn", typed: UserMessage) -> Sequence[Message]:
-        prompt = await _prompt_for(typed.text, turn)
+    async def on_input(self, typed: UserMessage) -> Sequence[Message]:
+        prompt = await _prompt_for(typed.text, self._config, self._journal)
         named = list(skills.skills_in(f"{typed.text}\n{prompt}", self._skills))
         for part in skills.skill_inputs(typed):
             if skill := self._chosen(part):
                 named = [*(other for other in named if other.name != skill.name), skill]
             else:
-                await turn.journal.warn(f"There is no skill {part.name} at {part.path}.")
-        await turn.around.warn_once(*(text for skill in named for text in skill.warnings))
+                await self._journal.warn(f"There is no skill {part.name} at {part.path}.")
+        await self._journal.warn_once(*(text for skill in named for text in skill.warnings))
         # With no topic, a prompt counts as the user's own request, which outlasts a compaction.
         asked = [Message("user", (Text(prompt),))] if prompt else []
         return [*asked, *(note("skill", skill.instructions) for skill in dict.fromkeys(named))]
@@ -266,6 +75,22 @@ class Skills(Extension):
         return next(there, None) or skills.called(part.name, self._skills)
 
 
+class PluginMentions(Extension):
+    """Tells the model what a plugin offers, when the user mentions it as `@name` or `$name`."""
+
+    _config: TurnConfig
+
+    async def configure(self, config: TurnConfig) -> PromptContribution:
+        self._config = config
+        return PromptContribution()
+
+    async def on_input(self, typed: UserMessage) -> Sequence[Message]:
+        names = _names_in(typed)
+        plugins = enabled_plugins(self._config.settings) if names else []
+        mentioned = (plugin for plugin in plugins if plugin.name.casefold() in names)
+        return [note("plugin", _introduction(plugin, self._config)) for plugin in mentioned]
+
+
 async def _read(skill: Skill, call: Call, arguments: object) -> ToolOutput:
     async def instructions() -> str:
         text = skill.instructions
@@ -274,17 +99,40 @@ async def _read(skill: Skill, call: Call, arguments: object) -> ToolOutput:
         start = text.encode()[: call.output_limit].decode(errors="ignore")
         return f"{start}\n[truncated; read {skill.path} for the rest]"
 
-    await call.turn.around.warn_once(*skill.warnings)
+    await call.journal.warn_once(*skill.warnings)
     return await run_shown(call, "skill", {"name": skill.name}, instructions)
 
 
-async def _prompt_for(text: str, turn: "Turn") -> str:
+async def _prompt_for(text: str, config: TurnConfig, journal: Journal) -> str:
     """What a message like `/fix 12` stands for, if there is a prompt of that name."""
     if not (command := skills.split_command(text)):
         return ""
     name, arguments = command
-    found = find_prompts(turn.setup.settings, turn.setup.permissions)
-    await turn.around.warn_once(*(f"Prompt skipped: {why}" for why in found.problems.values()))
+    found = find_prompts(config.settings, config.permissions)
+    await journal.warn_once(*(f"Prompt skipped: {why}" for why in found.problems.values()))
     prompt = skills.called(name, found.skills)
-    await turn.around.warn_once(*(prompt.warnings if prompt else ()))
+    await journal.warn_once(*(prompt.warnings if prompt else ()))
     return f"/{name} stands for:\n\n{skills.filled(prompt.body, arguments)}" if prompt else ""
+
+
+def _names_in(typed: UserMessage) -> set[str]:
+    names = words_after("@$", typed.text)
+    for part in typed.content:
+        if isinstance(part, MentionInput):
+            names += [part.name, part.path.removeprefix("plugin://").partition("@")[0]]
+    return {name.casefold() for name in names}
+
+
+def _introduction(plugin: Plugin, config: TurnConfig) -> str:
+    skills = find_skills(config.settings, config.permissions).skills
+    own = [s for s in skills if s.plugin == plugin.name and s.enabled and s.implicit]
+    roles = sorted(file.stem for folder in plugin.agents for file in files_ending(folder, ".toml"))
+    servers = ", ".join(plugin.servers)
+    reach = "tool_search finds their tools" if plugin.trusted else "off until the user trusts it"
+    lines = [
+        f"The user mentioned the plugin {plugin.name}. {plugin.description[:1024]}".strip(),
+        catalogue(own, SPARE_BYTES),
+        servers and f"Its MCP servers ({reach}): {servers}",
+        f"Its sub-agent roles: {', '.join(roles)}" if roles else "",
+    ]
+    return "\n".join(filter(None, lines))

@@ -7,8 +7,8 @@ from typing import Protocol
 import trio
 
 from triode.actors.server.threads import Subscriber, ThreadManager
+from triode.actors.session import open_services
 from triode.actors.system.tuning import allow_descriptors
-from triode.actors.turn.resources import open_services
 from triode.pipeline.errors import InternalError, ungrouped
 from triode.pipeline.protocol.base import Notification
 

@@ -1,20 +1,10 @@
-"""Sub-agents. Until the first is spawned, only their tools and roles are loaded."""
+"""Sub-agents: sessions that a turn starts, and that end with it.
 
-from typing import TYPE_CHECKING
-
-import trio
-
-from triode.actors.extensions.base import Extension
-from triode.actors.subagents.tools import Agents
-from triode.pipeline.config.settings import Settings
-
-if TYPE_CHECKING:
-    from triode.actors.turn.resources import SessionResources
-
-
-def wanted(settings: Settings) -> bool:
-    return True
-
-
-def create(around: "SessionResources", nursery: trio.Nursery) -> Extension:
-    return Agents(around)
+manager    a session's entry point; until the first sub-agent, little else is imported
+tools      `spawn_agent` and the other tools
+team       the tree of a thread's agents, and the messages between them
+agent      one agent, and the relay of its events to the user
+archive    the transcripts of agents that are not running
+worktree   an agent's own checkout
+review     `/review`, which is a read-only sub-agent
+"""

@@ -1,18 +1,21 @@
-"""One sub-agent: its mailbox, and the session that it is loaded as for each task."""
+"""One sub-agent: the session that it runs as for each task, and what the user sees of that."""
 
 import time
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import trio
+from msgspec import Struct
 from msgspec.structs import replace
 
-from triode.actors.session import run_session
+from triode.actors.storage.store import TranscriptFile
 from triode.actors.subagents.archive import Archive
 from triode.actors.system.channels import Reply
-from triode.actors.transcript_writer import Event, Question
+from triode.actors.transcript_writer import Event, Publish, Question
 from triode.actors.turn.inbox import PendingInput
-from triode.actors.turn.turn import Parent, Turn
-from triode.actors.turn_controller import Submission, TaskStart
+from triode.actors.turn.loop import TurnTask
+from triode.actors.turn.resources import Parent, RootTurn
+from triode.actors.turn.turn import Turn
 from triode.pipeline.errors import tells_of_internal_error
 from triode.pipeline.history import Message
 from triode.pipeline.protocol import items, notifications, threads
@@ -22,16 +25,111 @@ from triode.pipeline.transcript.records import UsageRecord
 from triode.pipeline.transcript.state import ThreadState
 
 
-# MERGED actors/extensions/agents/relay: Shows the user, in their own thread, what matters of a sub-agent's events.
+class SubAgentSession(Struct, frozen=True, kw_only=True):
+    """What it takes to run a sub-agent's session, for one turn."""
+
+    parent: Parent
+    state: ThreadState
+    file: TranscriptFile | None
+    task: TurnTask
+    output_schema: dict[str, Any] | None
+    started: Reply[Any]  # Answered once the turn has begun, or cannot.
+    publish: Publish
+    stop: trio.CancelScope
+
+
+# actors/session.py supplies this, since it is the one module that wires a session.
+RunSession = Callable[[SubAgentSession], Awaitable[None]]
+
+
+class SubAgent:
+    def __init__(self, member: Member) -> None:
+        self.summary = member.summary
+        self.role = member.role
+        self.path = member.summary.path
+        # The user sees its commands as if they were the thread's own, and not the agent itself.
+        self.in_view = False
+        self.scope = trio.CancelScope()
+        self.idle = trio.Event()
+        self.idle.set()
+        self._unread = list(member.unread)
+        self._turn: Turn | None = None
+
+    @property
+    def member(self) -> Member:
+        return Member(self.summary, self.role, tuple(self._unread))
+
+    @property
+    def is_listening(self) -> bool:
+        """Whether its present task will see mail that is posted now."""
+        winding_down = self.scope.cancel_called or (self._turn and not self._turn.inbox.open)
+        return not (self.idle.is_set() or winding_down)
+
+    def post(self, message: Message) -> None:
+        if self._turn and self._turn.inbox.open:
+            self._turn.inbox.put(PendingInput(message, needs_answer=True))
+        else:
+            self._unread.append(message)
+
+    def wake(self, task: str) -> None:
+        self.summary = replace(self.summary, status="running", task=task, message="")
+        self.scope, self.idle = trio.CancelScope(), trio.Event()
+
+    def rest(self) -> None:
+        self._turn, self.in_view = None, False
+        self.idle.set()
+
+    async def announce(self, root: RootTurn, **changes: Any) -> None:
+        self.summary = replace(self.summary, **changes)
+        if not self.in_view:
+            await root.journal.record(AgentUpdated(root.journal.thread_id, self.summary))
+
+    async def work(
+        self, run: RunSession, archive: Archive, parent: Parent, schema: dict[str, Any] | None
+    ) -> threads.Turn:
+        """Takes one turn. Cancelled or not, it returns with the session closed and recorded."""
+        stop, started = trio.CancelScope(), Reply[Any]()
+        with archive.opened(self.summary.thread_id) as (state, file):
+            relay = Relay(self, parent, state)
+            session = SubAgentSession(
+                parent=parent,
+                state=state,
+                file=file,
+                task=self._begin,
+                output_schema=schema,
+                started=started,
+                publish=relay.publish,
+                stop=stop,
+            )
+
+            async def host() -> None:
+                with trio.CancelScope(shield=True):  # Only `stop` shuts a session down in order.
+                    await run(session)
+
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(host)
+                try:
+                    await started.wait()
+                    return await relay.outcome.wait()
+                finally:
+                    stop.cancel()
+
+    async def _begin(self, turn: Turn) -> None:
+        self._turn = turn
+        unread, self._unread = self._unread, []
+        for message in unread:
+            turn.inbox.put(PendingInput(message, needs_answer=True))
+
+
 class Relay:
     """Edits to the user's files are shown, and whatever a question is about."""
 
-    def __init__(self, agent: "SubAgent", parent: Parent, state: ThreadState) -> None:
+    def __init__(self, agent: SubAgent, parent: Parent, state: ThreadState) -> None:
         self.outcome = Reply[threads.Turn]()
         self._agent = agent
         self._root = root = parent.root
         self._journal = root.journal
-        self._in_users_files = parent.settings.caller.cwd == root.setup.settings.caller.cwd
+        self._in_users_files = parent.settings.caller.cwd == root.config.cwd
         self._state = state
         self._counted = state.usage, state.cost or 0
         self._unshown: dict[str, items.ThreadItem] = {}  # Open items, by the agent's own ids.
@@ -92,7 +190,7 @@ class Relay:
         price = None if state.cost is None else state.cost - cost
         model = state.configured.values["model"] if state.configured else ""
         await self._journal.record(UsageRecord(time.time(), model, more, price, step=False))
-        await self._root.report_usage()
+        await self._root.sampler.report_usage()
         await self._agent.announce(self._root, tokens=state.usage.total)
 
     def _renamed(self, item: items.ThreadItem) -> items.ThreadItem:
@@ -101,79 +199,3 @@ class Relay:
     def _id(self, item_id: str) -> str:
         """Two models may well choose the same id for a call."""
         return f"{self._agent.path}:{item_id}"
-
-
-# MERGED actors/extensions/agents/agent: One sub-agent: its mailbox, and the session that it is loaded as for each task.
-class SubAgent:
-    def __init__(self, member: Member) -> None:
-        self.summary = member.summary
-        self.role = member.role
-        self.path = member.summary.path
-        # The user sees its commands as if they were the thread's own, and not the agent itself.
-        self.in_view = False
-        self.scope = trio.CancelScope()
-        self.idle = trio.Event()
-        self.idle.set()
-        self._unread = list(member.unread)
-        self._turn: Turn | None = None
-
-    @property
-    def member(self) -> Member:
-        return Member(self.summary, self.role, tuple(self._unread))
-
-    @property
-    def is_listening(self) -> bool:
-        """Whether its present task will see mail that is posted now."""
-        winding_down = self.scope.cancel_called or (self._turn and not self._turn.inbox.open)
-        return not (self.idle.is_set() or winding_down)
-
-    def post(self, message: Message) -> None:
-        if self._turn and self._turn.inbox.open:
-            self._turn.inbox.put(PendingInput(message, wakes=True))
-        else:
-            self._unread.append(message)
-
-    def wake(self, task: str) -> None:
-        self.summary = replace(self.summary, status="running", task=task, message="")
-        self.scope, self.idle = trio.CancelScope(), trio.Event()
-
-    def rest(self) -> None:
-        self._turn, self.in_view = None, False
-        self.idle.set()
-
-    async def announce(self, root: Turn, **changes: Any) -> None:
-        self.summary = replace(self.summary, **changes)
-        if not self.in_view:
-            await root.journal.record(AgentUpdated(root.journal.thread_id, self.summary))
-
-    async def work(
-        self, archive: Archive, parent: Parent, schema: dict[str, Any] | None
-    ) -> threads.Turn:
-        """Takes one turn. Cancelled or not, it returns with the session closed and recorded."""
-        stop, started = trio.CancelScope(), Reply[Any]()
-        to_session, submissions = trio.open_memory_channel[Submission](1)
-        to_session.send_nowait(Submission(TaskStart(self._begin, schema), started))
-
-        with archive.opened(self.summary.thread_id) as (state, file):
-            relay = Relay(self, parent, state)
-
-            async def host() -> None:
-                services, caller = parent.root.around.services, parent.settings.caller
-                with trio.CancelScope(shield=True):  # Only `stop` winds a session down in order.
-                    await run_session(
-                        services, caller, state, file, submissions, relay.publish, stop, parent
-                    )
-
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(host)
-                try:
-                    await started.wait()
-                    return await relay.outcome.wait()
-                finally:
-                    stop.cancel()
-
-    async def _begin(self, turn: Turn) -> None:
-        self._turn = turn
-        unread, self._unread = self._unread, []
-        for message in unread:
-            turn.inbox.put(PendingInput(message, wakes=True))

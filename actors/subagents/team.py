@@ -6,17 +6,17 @@ below it. It is loaded for that task alone: an idle one holds no slot, process o
 
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from triode.actors.subagents.agent import SubAgent
+from triode.actors.sandbox import Sandboxes
+from triode.actors.subagents.agent import RunSession, SubAgent
 from triode.actors.subagents.archive import Archive
 from triode.actors.subagents.worktree import Worktree
 from triode.actors.turn.inbox import PendingInput
-from triode.actors.turn.resources import SessionResources
-from triode.actors.turn.turn import Parent, Turn
+from triode.actors.turn.resources import Parent
+from triode.actors.turn.turn import Turn
 from triode.pipeline import subagents
 from triode.pipeline.config.schema import AgentLimits
 from triode.pipeline.errors import InternalError, TriodeError, explained
@@ -30,8 +30,12 @@ _SHOWN_TASK = 500
 
 
 class Team:
-    def __init__(self, around: SessionResources, home: Path) -> None:
-        self.archive = Archive(home, around.journal.thread_id, around.transcript is None)
+    """All the sub-agents of one thread, by path. Each method takes the turn that is acting."""
+
+    def __init__(self, archive: Archive, sandboxes: Sandboxes, run_session: RunSession) -> None:
+        self.archive = archive
+        self._sandboxes = sandboxes
+        self._run_session = run_session
         self._agents = {member.summary.path: SubAgent(member) for member in self.archive.members()}
 
     def listing(self) -> tuple[AgentSummary, ...]:
@@ -39,12 +43,12 @@ class Team:
         return tuple(self._agents[path].summary for path in paths)
 
     def may_send_message(self, turn: Turn) -> bool:
-        return any(parent_of(agent.path) == _path_of(turn) for agent in self._at_work())
+        return any(parent_of(agent.path) == turn.agent_path for agent in self._at_work())
 
     async def spawn(
         self, turn: Turn, name: str, role: Role, task: str, worktree: bool, forks: bool
     ) -> AgentSummary:
-        path = child_path(_path_of(turn), name, turn.config.agents.max_depth)
+        path = child_path(turn.agent_path, name, turn.settings.config.agents.max_depth)
         if path in self._agents:
             raise TriodeError(f"{path} exists. Use followup_task, or another task_name.")
         self._require_slot(turn)
@@ -86,12 +90,12 @@ class Team:
 
     def send(self, turn: Turn, target: str, text: str) -> tuple[str, bool]:
         """Returns the receiver's path, and whether it is at work."""
-        sender = _path_of(turn)
+        sender = turn.agent_path
         path, message = self._find(turn, target), subagents.message(sender, _fitted(turn, text))
         if path == sender:
             raise TriodeError(f"You are {path}.")
         if path == ROOT:
-            turn.root.inbox.put(PendingInput(message, wakes=True))
+            turn.root.inbox.put(PendingInput(message, needs_answer=True))
             return path, True
         agent = self._agents[path]
         agent.post(message)
@@ -114,7 +118,7 @@ class Team:
         worktree: bool = False,
         history: tuple[Item, ...] = (),
     ) -> SubAgent:
-        thread_id = self.archive.create(turn.setup.settings.caller.cwd, history)
+        thread_id = self.archive.create(turn.settings.caller.cwd, history)
         summary = AgentSummary(path, thread_id, role.name, worktree=worktree)
         agent = self._agents[path] = SubAgent(Member(summary, role))
         return agent
@@ -125,7 +129,9 @@ class Team:
         agent.wake(task[:_SHOWN_TASK])  # Takes the slot, before anything waits.
         try:
             if agent.summary.worktree:
-                worktree = Worktree(self.archive.worktrees, agent.path, turn)
+                worktree = Worktree(
+                    self.archive.worktrees, agent.path, turn.config, self._sandboxes
+                )
                 parent = await worktree.enter(parent)
         except BaseException:
             agent.summary = replace(before, status="interrupted")
@@ -143,7 +149,7 @@ class Team:
         finally:
             told = replace(agent.summary, message=_fitted(turn, agent.summary.message))
             turn.inbox.fulfil(
-                PendingInput(subagents.report(told), wakes=not agent.scope.cancel_called)
+                PendingInput(subagents.report(told), needs_answer=not agent.scope.cancel_called)
             )
 
     async def _run(
@@ -160,7 +166,9 @@ class Team:
             with agent.scope:
                 await agent.announce(turn.root)
                 self._save()
-                ending, answer = _ending(await agent.work(self.archive, parent, schema))
+                ending, answer = _ending(
+                    await agent.work(self._run_session, self.archive, parent, schema)
+                )
                 files = await worktree.leave() if worktree else ""
                 status = ending
         except Exception as error:  # One agent's fault is news for its parent, no more.
@@ -179,14 +187,17 @@ class Team:
         return (agent for agent in self._agents.values() if not agent.idle.is_set())
 
     def _require_slot(self, turn: Turn) -> None:
-        if len(busy := [agent.path for agent in self._at_work()]) >= turn.config.agents.max_threads:
+        if (
+            len(busy := [agent.path for agent in self._at_work()])
+            >= turn.settings.config.agents.max_threads
+        ):
             raise TriodeError(
                 f"{len(busy)} sub-agents are running, which is the limit (agents.max_threads): "
                 f"{', '.join(busy)}. Wait for one of yours, or do the task yourself."
             )
 
     def _find(self, turn: Turn, target: str) -> str:
-        if path := find_path(target, _path_of(turn), self._agents):
+        if path := find_path(target, turn.agent_path, self._agents):
             return path
         raise TriodeError(
             f"There is no agent {target!r}. There are: {', '.join([ROOT, *self._agents])}."
@@ -194,7 +205,7 @@ class Team:
 
     def _own(self, turn: Turn, target: str) -> SubAgent:
         """Only its parent directs an agent, or a read-only one could have another write for it."""
-        if parent_of(path := self._find(turn, target)) != _path_of(turn):
+        if parent_of(path := self._find(turn, target)) != turn.agent_path:
             raise TriodeError(f"{path} is not your own sub-agent. Use send_message.")
         return self._agents[path]
 
@@ -202,15 +213,11 @@ class Team:
         self.archive.save(agent.member for agent in self._agents.values())
 
 
-def _path_of(turn: Turn) -> str:
-    return turn.around.parent.path if turn.around.parent else ROOT
-
-
 def _parent(turn: Turn, agent: SubAgent) -> Parent:
     """Made anew for each task, so the agent's rights follow its parent's present ones."""
-    users_own = turn.root.config.developer_instructions
-    settings = child_settings(turn.setup.settings, users_own, agent.role, agent.path)
-    held = turn.setup.permissions
+    users_own = turn.root.config.settings.config.developer_instructions
+    settings = child_settings(turn.settings, users_own, agent.role, agent.path)
+    held = turn.config.permissions
     roots = held.writable if held.confined else (held.workspace,)
     return Parent(turn.root, agent.path, agent.role.name, settings, frozenset(roots), held.shown)
 
@@ -223,4 +230,4 @@ def _ending(turn: threads.Turn) -> tuple[AgentStatus, str]:
 
 
 def _fitted(turn: Turn, text: str) -> str:
-    return clip(text, turn.config.tool_output_token_limit * BYTES_PER_TOKEN)
+    return clip(text, turn.settings.config.tool_output_token_limit * BYTES_PER_TOKEN)

@@ -17,13 +17,14 @@ from triode.actors.sandbox.program import Program
 from triode.actors.system.files import private_folder, resolved
 from triode.actors.system.git import IDENTITY, OFFLINE, REPOSITORY_VARIABLES, GitError, plain_git
 from triode.actors.system.trees import make_folder, remove_tree
-from triode.actors.turn.turn import Parent, Turn
+from triode.actors.turn.resources import Parent
 from triode.pipeline.config.choices import SandboxMode
 from triode.pipeline.config.schema import Network, WorkspaceWrite
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.protocol.commands import TIMED_OUT, CommandExec, CommandOutput
+from triode.pipeline.turn_config import TurnConfig
 
 # MERGED actors/extensions/agents/git: Git for a review or a worktree. It works on a repository that agents use, so in the sandbox.
 _OPTIONS = ("--no-pager", "--no-optional-locks", "-c", "core.quotePath=false")
@@ -107,8 +108,10 @@ _COMMITTER = (*IDENTITY, "-c", "commit.gpgSign=false")
 
 
 class Worktree:
-    def __init__(self, worktrees: Path, agent_path: str, turn: Turn) -> None:
-        settings, self._held = turn.setup.settings, turn.setup.permissions
+    def __init__(
+        self, worktrees: Path, agent_path: str, config: TurnConfig, sandboxes: Sandboxes
+    ) -> None:
+        settings, self._held = config.settings, config.permissions
         if settings.config.sandbox_mode == "read-only":
             raise TriodeError("A worktree is for an agent that writes, and you cannot.")
         self._folder = resolved(worktrees) / agent_path.removeprefix("/root/").replace("/", ".")
@@ -116,7 +119,7 @@ class Worktree:
         self._prefix = self._folder / "prefix"  # The working folder's place in the repository.
         self._base = self._folder / "base"  # The commit that the parent has had patches up to.
         self._parked = self._folder / "parked"  # Present while the files are only in its commits.
-        sandboxes, mode = turn.around.services.sandboxes, settings.config.sandbox_mode
+        mode = settings.config.sandbox_mode
         git = sandboxed_git(sandboxes, settings, self._folder, mode).using(*_COMMITTER)
         self._source = git.using("-C", self._held.workspace)
         self._git = git.using("-C", self._tree)

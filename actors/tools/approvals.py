@@ -1,16 +1,13 @@
-"""Gets a yes or a no for what the policy will not decide alone. No timer ever answers."""
+"""Approvals: a yes or a no for what the policy does not decide alone. No timer ever answers."""
 
 from collections import Counter
-from collections.abc import Hashable, Set
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable, Callable, Hashable, Set
 
 import trio
 
 from triode.actors.config.rules import save_allow_rule
 from triode.actors.sandbox import Command
-from triode.actors.tools.tool import Declined
-from triode.actors.transcript_writer import now_ms
-from triode.actors.turn.reviewer import review
+from triode.actors.transcript_writer import Journal, now_ms
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.policy import approval
 from triode.pipeline.policy.approval import Ruling
@@ -25,21 +22,40 @@ from triode.pipeline.protocol.questions import (
     Grant,
 )
 from triode.pipeline.transcript.records import ApprovalRecord
+from triode.pipeline.turn_config import TurnConfig
 
-if TYPE_CHECKING:
-    from triode.actors.turn.turn import Turn
+# Answers in the user's place, as a hook or the automatic review may. The text is the action.
+AnswerForUser = Callable[[ApprovalRequest, str], Awaitable[Approval | None]]
+
+
+class Declined(TriodeError):
+    """A rule, the policy, a hook or the user said no."""
 
 
 class Approvals:
-    """Each `clear_` method returns if the action may go ahead, and else raises `Declined`."""
+    """Decides whether one turn's actions may go ahead, and asks where the policy says so.
 
-    def __init__(self, turn: "Turn") -> None:
-        self._turn = turn
-        self._journal = turn.journal
-        self._settings = turn.setup.settings
-        self._rules = turn.setup.rules
+    Each `require_` method returns if the action may go ahead, and else raises `Declined`.
+    """
+
+    def __init__(
+        self,
+        config: TurnConfig,
+        journal: Journal,
+        approved: set[Hashable],
+        answer_for_user: AnswerForUser,
+        interrupt: Callable[[], None],
+    ) -> None:
+        """`approved` holds what the user accepted for the whole session, and is added to."""
+        self._journal = journal
+        self._settings = config.settings
+        self._permissions = config.permissions
+        self._rules = config.rules
+        self._approved = approved
+        self._answer_for_user = answer_for_user
+        self._interrupt = interrupt
         self._asking: Counter[str] = Counter()
-        # A background job asks from outside the turn's scope, so its question ends here.
+        # A background job asks about hosts from outside the turn's scope, so `close` cancels these.
         self._host_questions: set[trio.CancelScope] | None = set()
         self._explained_read_only = False
 
@@ -54,7 +70,7 @@ class Approvals:
         ruling = approval.rule_on_command(
             self._settings,
             self._rules,
-            self._turn.setup.permissions,
+            self._permissions,
             command.script,
             command.shell,
             wanted,
@@ -64,10 +80,11 @@ class Approvals:
             return
         prefix = propose_prefix(command.script, list(suggested_prefix)) if ruling.may_save else None
         request = self._about_command(item, ruling, wanted, tuple(prefix or ()))
-        # A path or host is remembered by itself. More than that holds for this command only.
+        # A yes for the session covers a path or host for any command. Leaving the sandbox
+        # is approved only for this same command.
         narrow = ruling.by_grant and not wanted.unconfined
         keys = _keys(wanted) if narrow else {(item.command, item.cwd, wanted)}
-        decision = await self._settle(ruling, request, keys, item.command)
+        decision = await self._decide(ruling, request, keys, item.command)
         if isinstance(decision, AcceptAlways):
             words = list(decision.prefix.words)
             await trio.to_thread.run_sync(save_allow_rule, self._settings.caller, words)
@@ -78,7 +95,7 @@ class Approvals:
         ruling = approval.rule_on_typing(self._settings, self._rules, command.script, chars)
         if ruling.action != "run":
             request = self._about_command(item, ruling, Grant())
-            await self._settle(ruling, request, {(item.command, chars)}, chars)
+            await self._decide(ruling, request, {(item.command, chars)}, chars)
 
     async def require_patch(self, item: FileChange, wanted: Grant) -> None:
         ruling = approval.rule_on_patch(self._settings, wanted)
@@ -91,30 +108,30 @@ class Approvals:
         paths = {change.final_path for change in item.changes}
         keys = {("patch", path) for path in wanted.paths or paths | {c.path for c in item.changes}}
         action = "\n".join(f"{c.kind.type} {c.path}\n{c.diff}" for c in item.changes)
-        await self._settle(ruling, request, keys, action)
+        await self._decide(ruling, request, keys, action)
 
     async def require_other(
         self, call_id: str, action: str, reason: str, key: Hashable, grant: Grant | None = None
     ) -> None:
-        """For what an extension wants asked. A yes for the session holds for the same `key`."""
+        """Asks on behalf of an extension. A yes for the session holds for the same `key`."""
         ruling = approval.asking(self._settings, reason)
         cwd = str(self._settings.caller.cwd)
         item = CommandExecution(call_id, action, cwd, (CommandAction(action),))
         request = self._about_command(item, ruling, grant or Grant())
-        await self._settle(ruling, request, {key}, action)
+        await self._decide(ruling, request, {key}, action)
 
     async def allows_host(self, item: CommandExecution, host: str, port: int) -> bool:
-        """Answers the proxy, which has no use for an exception."""
+        """Whether the proxy may connect. Unlike the `require_` methods, it never raises."""
         wanted = Grant(hosts=(host,))
         if self._host_questions is None:
-            return _keys(wanted) <= self._turn.root.around.approved
+            return _keys(wanted) <= self._approved
         ruling = approval.rule_on_host(self._settings, wanted)
         context = questions.NetworkContext(host, "http" if port == 80 else "https")
         request = self._about_command(item, ruling, wanted, context=context)
         with trio.CancelScope() as question:
             (waiting := self._host_questions).add(question)
             try:
-                await self._settle(ruling, request, _keys(wanted), item.command)
+                await self._decide(ruling, request, _keys(wanted), item.command)
             except TriodeError:
                 return False
             finally:
@@ -158,13 +175,12 @@ class Approvals:
             network_approval_context=context,
         )
 
-    async def _settle(
+    async def _decide(
         self, ruling: Ruling, request: ApprovalRequest, keys: Set[Hashable], action: str
     ) -> Decision:
-        approved = self._turn.root.around.approved
         if ruling.action == "refuse":
             by, answer = "policy", Approval("decline", ruling.reason)
-        elif keys <= approved:
+        elif keys <= self._approved:
             by, answer = "session", Approval("accept")
         else:
             by = self._settings.config.approvals_reviewer
@@ -175,9 +191,9 @@ class Approvals:
             ApprovalRecord(request.item_id, str(request.grant), name, by, answer.note)
         )
         if decision == "acceptForSession":
-            approved.update(keys)
+            self._approved.update(keys)
         if decision == "cancel":
-            self._turn.root.interrupt()
+            self._interrupt()
         if decision in ("decline", "cancel"):
             raise Declined(approval.refusal(ruling, request.grant, answer.note))
         return decision
@@ -185,11 +201,8 @@ class Approvals:
     async def _ask(self, request: ApprovalRequest, action: str) -> Approval:
         self._asking[request.item_id] += 1
         try:
-            for extension in self._turn.around.extensions:
-                if answered := await extension.on_approval(self._turn, request):
-                    return answered
-            if self._settings.config.approvals_reviewer == "auto_review":
-                return await review(self._turn, action, request.reason, request.grant)
+            if answered := await self._answer_for_user(request, action):
+                return answered
             answer: Approval = await self._journal.ask(request)
             return answer
         except TriodeError as error:

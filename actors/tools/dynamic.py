@@ -43,7 +43,9 @@ async def _ask_client(namespace: str | None, name: str, call: Call, arguments: A
     await call.start(item)
     request = DynamicToolRequest(*call.journal.ids, call.id, name, arguments, namespace)
     async with call.acting(may_write=True):
-        call.so_far = lambda: call.failure(TriodeError("Interrupted; the tool may have run."))
+        call.if_interrupted = lambda: call.failure(
+            TriodeError("Interrupted; the tool may have run.")
+        )
         result: DynamicToolResult = await call.journal.ask(request)
     parts = result.content_items
     images = [image_at(str(part["imageUrl"])) for part in parts if "imageUrl" in part]

@@ -1,7 +1,7 @@
-"""Every command of a session, from its start.
+"""Every command of a session, from its start, and the output that the model has yet to read.
 
-A task cannot move between nurseries, so the session owns them all. A call only holds a lease:
-when the lease ends, the command dies, unless the call has made it a background job.
+A task cannot move between nurseries, so the session owns all commands. A call only holds a lease:
+when the lease ends, the command is killed, unless the call has made it a background job.
 """
 
 import codecs
@@ -33,12 +33,16 @@ from triode.pipeline.redaction import Redactor, StreamRedactor
 from triode.pipeline.secrets import LONGEST_SECRET
 from triode.pipeline.transcript.records import ConnectionRecord
 
-# MERGED actors/capture: Output that the model has not read yet: head and tail in memory, the rest in a capped file.
 MAX_SPILL_BYTES = 16 * 2**20
 _MAX_SPILL_FILES = 32
+MAX_JOBS = 64
+_TAIL_BYTES = 2000
+_KEPT_BYTES = _TAIL_BYTES + LONGEST_SECRET
 
 
 class Capture:
+    """Output in flat memory: its head and tail are kept, and the whole goes to a capped file."""
+
     def __init__(self, limit: int, spill_folder: Callable[[], Path]) -> None:
         self._limit = limit
         self._spill_folder = spill_folder
@@ -116,16 +120,9 @@ class Capture:
         return f"{extent} in {path}"
 
 
-# MERGED actors/processes: Every command of a session, from its start.
-#
-# A task cannot move between nurseries, so the session owns them all. A call only holds a lease:
-# when the lease ends, the command dies, unless the call has made it a background job.
-MAX_JOBS = 64
-_TAIL_BYTES = 2000
-_KEPT_BYTES = _TAIL_BYTES + LONGEST_SECRET
-
-
 class ShellJob:
+    """One running command. It is a background job once it has a `number`."""
+
     def __init__(self, item_id: str, command: Command, process: Process, unread: Capture) -> None:
         self.item_id = item_id
         self.command = command
@@ -135,7 +132,7 @@ class ShellJob:
         self.watcher: str | None = item_id  # The item that shows its output live.
         self.ended = trio.Event()
         self.stopped_by_user = False
-        self.quiet = False  # The last wait for it brought no news.
+        self.quiet = False  # The last wait for it ended with no new output.
         self._tail = b""
         self._relaying = trio.CancelScope()
 
@@ -200,6 +197,8 @@ class ShellJob:
 
 
 class Jobs:
+    """The commands of one session. Closing the session kills them all."""
+
     def __init__(self, sandbox: Sandbox, journal: Journal, nursery: trio.Nursery) -> None:
         self._sandbox = sandbox
         self._journal = journal
@@ -245,14 +244,13 @@ class Jobs:
         return self._background[number]
 
     def take_notes(self) -> list[Message]:
-        """News of the jobs that ended while the model was not waiting for them."""
+        """Notes about the jobs that ended while the model was not waiting for them."""
         taken, self._notes = self._notes, {}
         return list(taken.values())
 
     def drop_note(self, job: ShellJob) -> None:
         self._notes.pop(job.number or 0, None)
 
-    @property
     def has_jobs(self) -> bool:
         return bool(self._running())
 
@@ -281,7 +279,7 @@ class Jobs:
         return Empty()
 
     async def leave_notes(self) -> None:
-        """Or a resumed model would count on jobs that are gone, and whose IDs are used again."""
+        """Tells the model that its jobs have ended, or it would count on them after a resume."""
         stopped = (
             notes.job_ended(
                 job.number or 0, job.command.script, "ended with triode", self._tail(job)
@@ -314,10 +312,10 @@ class Jobs:
 @asynccontextmanager
 async def open_jobs(sandbox: Sandbox, journal: Journal) -> AsyncIterator[Jobs]:
     async with trio.open_nursery() as nursery:
-        processes = Jobs(sandbox, journal, nursery)
+        jobs = Jobs(sandbox, journal, nursery)
         try:
-            yield processes
+            yield jobs
         finally:
-            await processes.leave_notes()
+            await jobs.leave_notes()
             nursery.cancel_scope.cancel()
-    processes.close()
+    jobs.close()

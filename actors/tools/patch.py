@@ -1,13 +1,17 @@
-"""`apply_patch`. The runtime writes the files itself, under the same policy as a command."""
+"""`apply_patch`. triode writes the files itself, under the same policy as a command."""
 
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from triode.actors.patching import PatchPlan, commit_plan, plan_patch, touched_paths
-from triode.actors.tools.tool import Call, Declined, Tool, ToolOutput
+from triode.actors.patching.locks import PathLocks
+from triode.actors.sandbox import Sandbox
+from triode.actors.tools.approvals import Declined
+from triode.actors.tools.tool import Call, Tool, ToolOutput
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.patch import GRAMMAR, Add, Delete, Operation, Update, parse_patch
@@ -42,12 +46,18 @@ class HeredocPatch(ApplyPatch, frozen=True):
     folders: tuple[str, ...]
 
 
-async def _apply_patch(call: Call, arguments: ApplyPatch) -> ToolOutput:
-    around = call.turn.around
+def patch_tool(locks: PathLocks, sandbox: Sandbox) -> Tool:
+    run = partial(_apply_patch, locks, sandbox)
+    return Tool("apply_patch", _DESCRIPTION, ApplyPatch, run, "exclusive", GRAMMAR)
+
+
+async def _apply_patch(
+    locks: PathLocks, sandbox: Sandbox, call: Call, arguments: ApplyPatch
+) -> ToolOutput:
     cwd = call.cwd.joinpath(*arguments.folders) if isinstance(arguments, HeredocPatch) else call.cwd
     patch = parse_patch(arguments.input)
     paths = touched_paths(patch, cwd)
-    async with around.services.path_locks.hold(paths):
+    async with locks.hold(paths):
         try:
             if hidden := [path for path in paths if not call.permissions.can_read(path)]:
                 raise Declined(f"The sandbox does not allow access to {hidden[0]}.")
@@ -60,11 +70,11 @@ async def _apply_patch(call: Call, arguments: ApplyPatch) -> ToolOutput:
         item = redactor.redact_item(FileChange(call.id, _changes(plan)))
         await call.start(item)
         outside = sorted(path for path in paths if not call.permissions.can_write(path))
-        await call.turn.approvals.require_patch(item, Grant(paths=tuple(map(str, outside))))
+        await call.approvals.require_patch(item, Grant(paths=tuple(map(str, outside))))
         async with call.acting(may_write=True):
-            with call.turn.snapshots.patching(paths):
-                commit_plan(plan, call.turn.setup.settings.caller.umask)
-            around.sandbox.accept(outside)
+            with call.checkpoints.patching(paths):
+                commit_plan(plan, call.settings.caller.umask)
+            sandbox.accept(outside)
     return ToolOutput(plan.summary, item=replace(item, status="completed"))
 
 
@@ -81,6 +91,3 @@ def _changes(plan: PatchPlan) -> tuple[Change, ...]:
         Change(name(c.path), ChangeKind(c.kind, name(c.move_path) if c.move_path else None), c.diff)
         for c in plan.changes
     )
-
-
-APPLY_PATCH = Tool("apply_patch", _DESCRIPTION, ApplyPatch, _apply_patch, "alone", GRAMMAR)

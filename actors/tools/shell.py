@@ -1,7 +1,9 @@
 """`exec_command`, and `write_stdin` for the commands that it leaves running."""
 
+import math
 import shlex
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Literal
 
@@ -9,12 +11,14 @@ import trio
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from triode.actors.sandbox import Command, Denial, explain_denial
+from triode.actors.config.secrets import Secrets
+from triode.actors.sandbox import Command, Denial, Sandbox, explain_denial
 from triode.actors.sandbox.permissions import grant_from, granting
-from triode.actors.tools.jobs import ShellJob
-from triode.actors.tools.tool import Call, Declined, Tool, ToolOutput
-from triode.actors.turn.inbox import PendingInput
-from triode.pipeline.history import BYTES_PER_TOKEN
+from triode.actors.system.clock import new_id
+from triode.actors.tools.approvals import Declined
+from triode.actors.tools.jobs import Jobs, ShellJob
+from triode.actors.tools.tool import Call, CallContext, Tool, ToolOutput
+from triode.pipeline.history import BYTES_PER_TOKEN, ToolCall
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.prompt import notes
 from triode.pipeline.protocol.items import CommandAction, CommandExecution
@@ -24,6 +28,16 @@ from triode.pipeline.sandbox.environment import withheld_warning
 _LONG_WAIT = 300.0
 _LONGEST_WAIT = 3600.0
 _INTERRUPTED = "[interrupted: the command was stopped, its output cut]"
+_EXEC_COMMAND = (
+    "Run a shell command. The exit code is shown unless it is 0. A command that "
+    "outlasts yield_time_ms goes on in the background with a session ID; start servers that way, "
+    "since `&` dies with its shell. `require_escalated` asks the user for more rights."
+)
+_WRITE_STDIN = (
+    "Type into a background session (\\u0003 is Ctrl-C) and get its new output. With no chars, "
+    "wait until it exits or yield_time_ms (default 300000) passes: one long wait, not polls. "
+    "You are told anyway when a session ends."
+)
 
 
 class Script(Struct, frozen=True):
@@ -54,125 +68,181 @@ class WriteStdin(Struct, frozen=True):
     max_output_tokens: int | None = None
 
 
-def command_item(call: Call, command: Command) -> CommandExecution:
-    shell = command.shell or call.turn.setup.shell
+class Shell:
+    """The tools that run commands, bound to one session's sandbox and jobs."""
+
+    def __init__(self, sandbox: Sandbox, jobs: Jobs, secrets: Secrets) -> None:
+        self._sandbox = sandbox
+        self._jobs = jobs
+        self._secrets = secrets
+
+    def tools(self, small_model: bool) -> list[Tool]:
+        if small_model:
+            return [Tool("exec_command", "Run a shell command.", Script, self._simple_exec_command)]
+        return [
+            Tool("exec_command", _EXEC_COMMAND, ExecCommand, self._exec_command),
+            Tool("write_stdin", _WRITE_STDIN, WriteStdin, self._write_stdin, "independent"),
+        ]
+
+    async def run_for_user(
+        self, context: CallContext, script: str, on_end: Callable[[str], None]
+    ) -> None:
+        """Runs a command that the user typed, outside the sandbox and with no deadline.
+
+        `on_end` is given its output, even if this is cancelled.
+        """
+        call = Call(context, ToolCall(new_id(), "", ""), trio.CapacityLimiter(1))
+        command = Command(script, call.cwd)
+        item = replace(_command_item(call, command), source="userShell")
+        may_leave = call.settings.requirements.may_leave_sandbox
+        permissions = call.permissions.unconfined() if may_leave else call.permissions
+        output = None
+        await call.start(item)
+        try:
+            await self._secrets.prepare()
+            output, _ = await self._run(
+                call, item, command, call.output_limit, math.inf, permissions, may_yield=False
+            )
+        except Exception as error:
+            output = await call.failure_from(error)
+        finally:
+            output = output or call.interruption()
+            assert output and output.item
+            await call.journal.complete(output.item)
+            on_end(output.text)
+
+    async def _exec_command(
+        self, call: Call, arguments: ExecCommand, may_yield: bool = True
+    ) -> ToolOutput:
+        """Asks for any rights that the model wants, and runs the command.
+
+        Under `on-failure`, a command that the sandbox blocked is offered a second run with more.
+        """
+        approvals = call.approvals
+        cwd = call.locate(arguments.workdir) if arguments.workdir else call.cwd
+        command = Command(arguments.cmd, cwd, arguments.tty, arguments.shell, arguments.login)
+        item = _command_item(call, command)
+        command = replace(command, ask_host=partial(approvals.allows_host, item))
+        await call.start(item)
+        wanted = grant_from(
+            arguments.sandbox_permissions == "require_escalated",
+            arguments.grant,
+            call.permissions,
+            cwd,
+        )
+        await approvals.require_command(
+            item, command, wanted, arguments.justification, arguments.prefix_rule
+        )
+        limit = _limit(call, arguments.max_output_tokens)
+        seconds = _seconds(arguments.yield_time_ms)
+        attempt = partial(self._run, call, item, command, limit, seconds, may_yield=may_yield)
+
+        output, denial = await attempt(_widened(call.permissions, wanted))
+        if denial is None or call.settings.config.approval_policy != "on-failure":
+            return output
+        call.if_interrupted = lambda: output
+        wanted = Grant(
+            not (denial.paths or denial.hosts), tuple(map(str, denial.paths)), denial.hosts
+        )
+        try:
+            reason = "The sandbox blocked the command. It would run again from its start."
+            await approvals.require_command(item, command, wanted, reason, ())
+        except Declined as refusal:
+            return replace(output, text=f"{output.text}\n{refusal}")
+        return (await attempt(_widened(call.permissions, wanted)))[0]
+
+    async def _simple_exec_command(self, call: Call, arguments: Script) -> ToolOutput:
+        """A small model has no `write_stdin`, so its commands get a deadline instead."""
+        with_deadline = ExecCommand(arguments.cmd, yield_time_ms=120_000)
+        return await self._exec_command(call, with_deadline, may_yield=False)
+
+    async def _run(
+        self,
+        call: Call,
+        item: CommandExecution,
+        command: Command,
+        limit: int,
+        seconds: float,
+        permissions: Permissions,
+        *,
+        may_yield: bool,
+    ) -> tuple[ToolOutput, Denial | None]:
+        """Runs an approved command. After `seconds` it becomes a job, or is stopped."""
+        secrets = self._secrets
+        may_write = permissions.mode != "read-only" or bool(permissions.granted)
+        async with (
+            call.acting(may_write),
+            self._jobs.lease(call.id, command, permissions, limit) as job,
+        ):
+            given, withheld = self._sandbox.variables
+            secrets.add_variables(given)
+            report = partial(_report, call, item, job, limit, time.monotonic())
+            call.if_interrupted = lambda: report(_INTERRUPTED, cut=True)
+            await call.journal.warn_once(*self._sandbox.caveats(permissions))
+            await _report_withheld(call, withheld)
+            await job.wait(seconds)
+            while call.approvals.is_asking(call.id) and not job.ended.is_set():
+                await job.wait(seconds)
+            await secrets.refresh(command.script, job.unread.kept())
+            if not job.ended.is_set() and may_yield:
+                await self._jobs.send_to_background(job)
+                return report(_running(job)), None
+            if not job.ended.is_set():
+                await job.stop()
+                return report(f"[stopped after {seconds:g} seconds]", cut=True), None
+        code = job.process.returncode or 0
+        tail = job.tail(secrets.redactor)
+        denial = explain_denial(tail, code, command.cwd, permissions, job.process.blocked_hosts)
+        status = [f"[exit code {code}]"] if code else []
+        if denial and may_yield:
+            # In plan mode and the like, no grant would be given, so none is suggested.
+            reason = call.settings.read_only_reason
+            status.append(f"The sandbox blocked this. {reason}" if reason else denial.message)
+        if denial and permissions.mode == "read-only":
+            await call.approvals.explain_read_only()
+        return report("\n".join(status)), denial
+
+    async def _write_stdin(self, call: Call, arguments: WriteStdin) -> ToolOutput:
+        job = self._jobs.find(arguments.session_id)
+        item = replace(_command_item(call, job.command), source="unifiedExecInteraction")
+        report = partial(
+            _report, call, item, job, _limit(call, arguments.max_output_tokens), time.monotonic()
+        )
+        await call.start(item)
+        if arguments.chars and not job.ended.is_set():
+            await call.approvals.require_typing(item, job.command, arguments.chars)
+        await call.before_write()
+        job.watcher = call.id
+        call.if_interrupted = lambda: report(f"[interrupted while waiting]\n{_running(job)}")
+        try:
+            with trio.move_on_after(_wait_for(job, arguments)):
+                await _type_and_wait(call, job, arguments.chars)
+        finally:
+            job.watcher = None
+        await self._secrets.refresh(arguments.chars, job.unread.kept())
+        if not job.ended.is_set():
+            job.quiet = not (arguments.chars or job.unread.size)
+            return report(_running(job))
+        self._jobs.drop_note(job)
+        return report(f"[{job.ending}]")
+
+
+def _command_item(call: Call, command: Command) -> CommandExecution:
+    shell = command.shell or call.config.shell
     line = shlex.join([shell, "-lc" if command.login else "-c", command.script])
     return CommandExecution(call.id, line, str(command.cwd), (CommandAction(command.script),))
 
 
-async def _exec_command(call: Call, arguments: ExecCommand, may_yield: bool = True) -> ToolOutput:
-    approvals = call.turn.approvals
-    cwd = call.locate(arguments.workdir) if arguments.workdir else call.cwd
-    command = Command(arguments.cmd, cwd, arguments.tty, arguments.shell, arguments.login)
-    item = command_item(call, command)
-    command = replace(command, ask_host=partial(approvals.allows_host, item))
-    await call.start(item)
-    wanted = grant_from(
-        arguments.sandbox_permissions == "require_escalated", arguments.grant, call.permissions, cwd
-    )
-    await approvals.require_command(
-        item, command, wanted, arguments.justification, arguments.prefix_rule
-    )
-    limit = _limit(call, arguments.max_output_tokens)
-    seconds = _seconds(arguments.yield_time_ms)
-    attempt = partial(run_command, call, item, command, limit, seconds, may_yield=may_yield)
-
-    output, denial = await attempt(_widened(call.permissions, wanted))
-    if denial is None or call.turn.config.approval_policy != "on-failure":
-        return output
-    call.so_far = lambda: output
-    wanted = Grant(not (denial.paths or denial.hosts), tuple(map(str, denial.paths)), denial.hosts)
-    try:
-        reason = "The sandbox blocked the command. It would run again from its start."
-        await approvals.require_command(item, command, wanted, reason, ())
-    except Declined as refusal:
-        return replace(output, text=f"{output.text}\n{refusal}")
-    return (await attempt(_widened(call.permissions, wanted)))[0]
-
-
-async def _simple_exec_command(call: Call, arguments: Script) -> ToolOutput:
-    """A small model has no `write_stdin`, so its commands get a deadline instead."""
-    with_deadline = ExecCommand(arguments.cmd, yield_time_ms=120_000)
-    return await _exec_command(call, with_deadline, may_yield=False)
-
-
-async def run_command(
-    call: Call,
-    item: CommandExecution,
-    command: Command,
-    limit: int,
-    seconds: float,
-    permissions: Permissions,
-    *,
-    may_yield: bool,
-) -> tuple[ToolOutput, Denial | None]:
-    processes, secrets = call.turn.around.processes, call.turn.around.secrets
-    may_write = permissions.mode != "read-only" or bool(permissions.granted)
-    async with call.acting(may_write), processes.lease(call.id, command, permissions, limit) as job:
-        given, withheld = call.turn.around.sandbox.variables
-        secrets.add_variables(given)
-        report = partial(_report, call, item, job, limit, time.monotonic())
-        call.so_far = lambda: report(_INTERRUPTED, cut=True)
-        await call.turn.around.warn_once(*call.turn.around.sandbox.caveats(permissions))
-        await _tell_of_withheld(call, withheld)
-        await job.wait(seconds)
-        while call.turn.approvals.is_asking(call.id) and not job.ended.is_set():
-            await job.wait(seconds)
-        await secrets.refresh(command.script, job.unread.kept())
-        if not job.ended.is_set() and may_yield:
-            await processes.send_to_background(job)
-            return report(_running(job)), None
-        if not job.ended.is_set():
-            await job.stop()
-            return report(f"[stopped after {seconds:g} seconds]", cut=True), None
-    code = job.process.returncode or 0
-    tail = job.tail(secrets.redactor)
-    denial = explain_denial(tail, code, command.cwd, permissions, job.process.blocked_hosts)
-    status = [f"[exit code {code}]"] if code else []
-    if denial and may_yield:
-        held = call.turn.setup.settings.read_only_reason  # Then no grant is worth asking for.
-        status.append(f"The sandbox blocked this. {held}" if held else denial.message)
-    if denial and permissions.mode == "read-only":
-        await call.turn.approvals.explain_read_only()
-    return report("\n".join(status)), denial
-
-
-async def _tell_of_withheld(call: Call, withheld: set[str]) -> None:
-    """It waits for the first command, since only then has the login profile run."""
+async def _report_withheld(call: Call, withheld: set[str]) -> None:
+    """Names the withheld variables. They are known only now, once the login profile has run."""
     if not withheld:
         return
-    turn, note = call.turn, notes.withheld(sorted(withheld))
-    told = note in call.journal.state.latest_by_topic.values() or turn.inbox.holds(note.topic or "")
-    if not (told or turn.setup.model.facts.small):
-        turn.inbox.put(PendingInput(note))
-    if warning := withheld_warning(withheld, turn.config):
-        await turn.around.warn_once(warning)
-
-
-async def _write_stdin(call: Call, arguments: WriteStdin) -> ToolOutput:
-    processes = call.turn.around.processes
-    job = processes.find(arguments.session_id)
-    item = replace(command_item(call, job.command), source="unifiedExecInteraction")
-    report = partial(
-        _report, call, item, job, _limit(call, arguments.max_output_tokens), time.monotonic()
-    )
-    await call.start(item)
-    if arguments.chars and not job.ended.is_set():
-        await call.turn.approvals.require_typing(item, job.command, arguments.chars)
-    await call.turn.snapshots.before_write()
-    job.watcher = call.id
-    call.so_far = lambda: report(f"[interrupted while waiting]\n{_running(job)}")
-    try:
-        with trio.move_on_after(_wait_for(job, arguments)):
-            await _type_and_wait(call, job, arguments.chars)
-    finally:
-        job.watcher = None
-    await call.turn.around.secrets.refresh(arguments.chars, job.unread.kept())
-    if not job.ended.is_set():
-        job.quiet = not (arguments.chars or job.unread.size)
-        return report(_running(job))
-    processes.drop_note(job)
-    return report(f"[{job.ending}]")
+    note = notes.withheld(sorted(withheld))
+    in_history = note in call.journal.state.latest_by_topic.values()
+    if not (in_history or call.inbox.holds(note.topic or "") or call.config.target.facts.small):
+        call.inbox.add_note(note)
+    if warning := withheld_warning(withheld, call.settings.config):
+        await call.journal.warn_once(warning)
 
 
 async def _type_and_wait(call: Call, job: ShellJob, chars: str) -> None:
@@ -182,7 +252,7 @@ async def _type_and_wait(call: Call, job: ShellJob, chars: str) -> None:
         await job.process.write(chars.encode())
 
     async def until_steered() -> None:
-        await call.turn.inbox.wait_for_input()
+        await call.inbox.wait_for_input()
         waiting.cancel_scope.cancel()
 
     async with trio.open_nursery() as waiting:
@@ -208,7 +278,7 @@ def _report(
     status: str,
     cut: bool = False,
 ) -> ToolOutput:
-    """Output comes first and bare, and a status only where it says something."""
+    """The job's unread output, followed by a status line only if there is something to say."""
     output = job.unread.take(limit, call.journal.redactor, final=job.ended.is_set())
     code = job.process.returncode if job.ended.is_set() else None
     remarks = [*job.process.notes, status] if job.ended.is_set() else [status]
@@ -243,23 +313,3 @@ def _limit(call: Call, tokens: int | None) -> int:
 
 def _seconds(milliseconds: int) -> float:
     return min(max(milliseconds / 1000, 0.25), _LONGEST_WAIT)
-
-
-EXEC_COMMAND = Tool(
-    "exec_command",
-    "Run a shell command. The exit code is shown unless it is 0. A command that "
-    "outlasts yield_time_ms goes on in the background with a session ID; start servers that way, "
-    "since `&` dies with its shell. `require_escalated` asks the user for more rights.",
-    ExecCommand,
-    _exec_command,
-)
-SIMPLE_EXEC_COMMAND = Tool("exec_command", "Run a shell command.", Script, _simple_exec_command)
-WRITE_STDIN = Tool(
-    "write_stdin",
-    "Type into a background session (\\u0003 is Ctrl-C) and get its new output. With no chars, "
-    "wait until it exits or yield_time_ms (default 300000) passes: one long wait, not polls. "
-    "You are told anyway when a session ends.",
-    WriteStdin,
-    _write_stdin,
-    gate="none",
-)

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, Protocol
 
 import msgspec
 import trio
@@ -11,8 +11,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from triode.actors.system.files import located
+from triode.actors.tools.approvals import Approvals, Declined
+from triode.actors.transcript_writer import Journal
+from triode.actors.undo.turn_checkpoints import TurnCheckpoints
 from triode.pipeline.errors import InternalError, TriodeError, explained
-from triode.pipeline.history import BYTES_PER_TOKEN, Image, ToolCall
+from triode.pipeline.history import Image, Message, ToolCall
 from triode.pipeline.prompt.notes import NOT_STARTED
 from triode.pipeline.protocol.items import (
     CollabAgentToolCall,
@@ -25,22 +28,17 @@ from triode.pipeline.protocol.items import (
 )
 from triode.pipeline.sampling import ToolSpec
 from triode.pipeline.tools import schema_of
+from triode.pipeline.turn_config import TurnConfig
 
-if TYPE_CHECKING:
-    from triode.actors.turn.turn import Turn
-
-
-# MERGED actors/tools/tool: What a tool is, and what it is given for one call.
-# Shared calls overlap. One that needs to be alone runs in call order. One that only waits, none.
-Gate = Literal["shared", "alone", "none"]
-Unfinished = CommandExecution | FileChange | DynamicToolCall | McpToolCall | CollabAgentToolCall
-
-
-class Declined(TriodeError):
-    """A rule, the policy or the user said no."""
+# "shared" calls overlap with each other. An "exclusive" call runs alone, in call order.
+# An "independent" call, which changes no files, neither waits nor makes others wait.
+Concurrency = Literal["shared", "exclusive", "independent"]
+_OpenItem = CommandExecution | FileChange | DynamicToolCall | McpToolCall | CollabAgentToolCall
 
 
 class ToolOutput(Struct, frozen=True):
+    """What a call came to: `text` and `images` for the model, and `item` for the user."""
+
     text: str
     failed: bool = False
     item: ThreadItem | None = None  # The final state of the item that the call started.
@@ -48,63 +46,103 @@ class ToolOutput(Struct, frozen=True):
 
 
 class Tool(Struct, frozen=True):
+    """A tool that the model can call. What `run` needs of the session is bound into it."""
+
     name: str
     description: str
     # The struct that gives the schema and checks each call, or a schema from outside.
     arguments: type[Struct] | dict[str, Any]
     run: Callable[["Call", Any], Awaitable[ToolOutput]]
-    gate: Gate = "shared"
-    grammar: str | None = None
+    concurrency: Concurrency = "shared"
+    grammar: str | None = None  # For models that can write the input as plain text.
 
     def spec(self) -> ToolSpec:
         schema = self.arguments if isinstance(self.arguments, dict) else schema_of(self.arguments)
         return ToolSpec(self.name, self.description, schema, self.grammar)
 
 
+class TurnInbox(Protocol):
+    """What a tool may do with the input that waits for the turn's next step."""
+
+    def add_note(self, note: Message) -> None: ...
+
+    def holds(self, topic: str) -> bool: ...
+
+    async def wait_for_input(self) -> None: ...
+
+
+class CallContext(Struct, frozen=True):
+    """What every call of one step may use of its turn."""
+
+    config: TurnConfig
+    journal: Journal
+    approvals: Approvals
+    checkpoints: TurnCheckpoints
+    inbox: TurnInbox
+    has_jobs: Callable[[], bool]  # Whether the session has a background job running.
+    output_limit: int  # The most bytes that one result may take.
+
+
 class Call:
-    def __init__(self, turn: "Turn", requested: ToolCall, slots: trio.CapacityLimiter) -> None:
+    """One call of a tool, from its start to its result.
+
+    A tool shows the call to the user with `start`, gets it approved through `approvals`, and does
+    its work inside `acting`. If it raises or is cancelled, the tool pool completes its item.
+    """
+
+    def __init__(
+        self, context: CallContext, requested: ToolCall, slots: trio.CapacityLimiter
+    ) -> None:
         self.id = requested.call_id
         self.freeform = requested.freeform
-        self.turn = turn
-        self.journal = turn.journal
-        self.cwd = turn.setup.settings.caller.cwd
-        self.permissions = turn.setup.permissions
-        # No one result may crowd a small window.
-        tokens = min(turn.config.tool_output_token_limit, turn.around.room.window(turn).usable // 5)
-        self.output_limit = tokens * BYTES_PER_TOKEN
-        # Set by a tool that has something to show for an interrupted call.
-        self.so_far: Callable[[], ToolOutput] | None = None
+        self.config = context.config
+        self.settings = context.config.settings
+        self.permissions = context.config.permissions
+        self.cwd = context.config.cwd
+        self.journal = context.journal
+        self.approvals = context.approvals
+        self.checkpoints = context.checkpoints
+        self.inbox = context.inbox
+        self.output_limit = context.output_limit
+        # A tool sets this once an interrupted call would have something to report.
+        self.if_interrupted: Callable[[], ToolOutput] | None = None
+        self._has_jobs = context.has_jobs
         self._slots = slots
-        self._item: Unfinished | None = None
+        self._item: _OpenItem | None = None
 
     def locate(self, path: str) -> Path:
         return located(path, self.cwd, self.permissions.user_home)
 
-    async def start(self, item: Unfinished) -> None:
+    async def start(self, item: _OpenItem) -> None:
         self._item = item
         await self.journal.start(item)
 
+    async def before_write(self) -> None:
+        """Returns once undo has its checkpoint from before the turn's first write."""
+        await self.checkpoints.before_write(self._has_jobs)
+
     @asynccontextmanager
     async def acting(self, may_write: bool) -> AsyncIterator[None]:
-        """Entered after approval, so that a call which waits for the user holds no slot."""
+        """Takes one of the pool's slots. Enter it after approval, so that no question holds one."""
         if may_write:
-            await self.turn.snapshots.before_write()
+            await self.before_write()
         async with self._slots:
-            with self.turn.snapshots.working() if may_write else nullcontext():
+            with self.checkpoints.working() if may_write else nullcontext():
                 yield
 
     def failure(self, error: TriodeError) -> ToolOutput:
         return self._ended(str(error), "declined" if isinstance(error, Declined) else "failed")
 
     async def failure_from(self, raised: Exception) -> ToolOutput:
-        """The model reads any failure. Of a fault in triode, the user is warned too."""
+        """The model reads any failure. If it is a bug in triode, the user is warned too."""
         if isinstance(error := explained(raised), InternalError):
             await self.journal.warn(f"A tool call failed: {error}")
         return self.failure(error)
 
     def interruption(self) -> ToolOutput | None:
-        if self.so_far:
-            return self.so_far()
+        """The result of a call that was cancelled. None if it had not begun."""
+        if self.if_interrupted:
+            return self.if_interrupted()
         if self._item is None:
             return None
         return self._ended(NOT_STARTED, "declined")
@@ -125,10 +163,10 @@ class Call:
         return ToolOutput(text, failed=True, item=item)
 
 
-# MERGED actors/tools/shown: Lets the user see a call of a tool that has no kind of item to itself.
 async def run_shown(
     call: Call, name: str, arguments: object, run: Callable[[], Awaitable[str]]
 ) -> ToolOutput:
+    """Runs a tool that has no kind of item of its own, and shows it as a generic call."""
     item = DynamicToolCall(call.id, name, msgspec.to_builtins(arguments))
     await call.start(item)
     return ToolOutput(await run(), item=replace(item, status="completed", success=True))

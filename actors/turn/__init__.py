@@ -1,1 +1,8 @@
-"""One turn: its frozen settings, its loop, and the parts that the loop calls on."""
+"""One turn, in reading order:
+
+setup      resolves the turn's configuration, and applies it to the session
+turn       the state of a running turn
+loop       the steps, and the turn's beginning and end
+response   follows one response, and hands its calls to the tool pool
+inbox      input that waits for the next step
+"""

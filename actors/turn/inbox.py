@@ -18,14 +18,17 @@ MAX_INPUT_CHARS = 2**20
 
 
 class PendingInput(Struct, frozen=True):
+    """A message that waits to join the history: the user's, a sub-agent's, or a note."""
+
     message: Message
-    typed: items.UserMessage | None = None  # Set if it is the user's input.
-    wakes: bool = False  # The model must see it before the turn ends.
+    typed: items.UserMessage | None = None  # Set if it is the user's own input.
+    needs_answer: bool = False  # The turn must take another step for it.
 
 
 async def read_input(
     inputs: Sequence[items.Input], cwd: Path, client_id: str | None
 ) -> InputRecord:
+    """Checks what a client sent, and loads its images."""
     size = sum(len(part.text) for part in inputs if isinstance(part, items.TextInput))
     if size > MAX_INPUT_CHARS:
         raise ProtocolError(
@@ -60,55 +63,60 @@ async def _part(part: items.Input, cwd: Path) -> Part:
 
 
 class Inbox:
-    """Each piece of mail is taken exactly once. The turn ends by closing it, in one step."""
+    """The input that waits for one turn's next step.
+
+    The turn ends by closing it, in the same instant in which it finds nothing waiting. So input
+    either joins this turn or finds it closed and starts the next, and is never lost in between.
+    """
 
     def __init__(self, left_over: Iterable[InputRecord]) -> None:
-        """Input that an earlier turn's end overtook comes first, but starts no step by itself."""
+        """`left_over` is what an earlier turn ended too soon to read. It starts no step itself."""
         self.open = True
-        self._mail = [PendingInput(received.message, received.typed) for received in left_over]
+        self._pending = [PendingInput(record.message, record.typed) for record in left_over]
         self._expected = 0
         self._changed = trio.Event()
 
     @property
     def has_input(self) -> bool:
-        return any(mail.wakes for mail in self._mail)
+        return any(pending.needs_answer for pending in self._pending)
 
-    def put(self, mail: PendingInput) -> None:
-        self._mail.append(mail)
-        self._wake()
+    def put(self, pending: PendingInput) -> None:
+        self._pending.append(pending)
+        self._changed.set()
+        self._changed = trio.Event()
+
+    def add_note(self, note: Message) -> None:
+        self.put(PendingInput(note))
 
     def holds(self, topic: str) -> bool:
-        return any(mail.message.topic == topic for mail in self._mail)
+        return any(pending.message.topic == topic for pending in self._pending)
 
     def expect(self) -> None:
-        """Keeps the turn going until `fulfil`."""
+        """Keeps the turn open until `fulfil`, such as while a sub-agent works."""
         self._expected += 1
 
-    def fulfil(self, mail: PendingInput) -> None:
+    def fulfil(self, pending: PendingInput) -> None:
         self._expected -= 1
-        self.put(mail)
+        self.put(pending)
 
     def peek(self) -> PendingInput | None:
-        """Mail stays until it is dealt with, so that an interrupt meanwhile loses none."""
-        return self._mail[0] if self._mail else None
+        """The input stays until `pop`, so an interrupt while hooks check it does not lose it."""
+        return self._pending[0] if self._pending else None
 
     def pop(self) -> None:
-        del self._mail[0]
+        del self._pending[0]
 
     def drain(self) -> list[PendingInput]:
-        mail, self._mail = self._mail, []
-        return mail
+        pending, self._pending = self._pending, []
+        return pending
 
     async def wait_for_input(self) -> None:
         while not self.has_input:
             await self._changed.wait()
 
     async def input_or_close(self) -> bool:
+        """Waits for what is expected. Closes the inbox, and is false, if none needs an answer."""
         while self._expected and not self.has_input:
             await self._changed.wait()
         self.open = self.has_input
         return self.open
-
-    def _wake(self) -> None:
-        self._changed.set()
-        self._changed = trio.Event()

@@ -1,67 +1,82 @@
-"""What a session lends to each of its turns."""
+"""What outlasts a turn: the parts of its session and, for a sub-agent, what its parent gave it."""
 
-from collections.abc import AsyncIterator, Hashable
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import trio
 from msgspec import Struct
+from msgspec.structs import replace
 
 from triode.actors.compactor import ContextWindow
 from triode.actors.config.secrets import Secrets
-from triode.actors.extensions.mcp.servers import ServerPool, open_server_pool
 from triode.actors.extensions.registry import Extensions
-from triode.actors.patching.locks import PathLocks
 from triode.actors.providers.model import ModelLink
-from triode.actors.providers.shared import Providers, open_providers
-from triode.actors.sandbox import Sandbox, Sandboxes, open_sandboxes
+from triode.actors.sandbox import Sandbox
+from triode.actors.stream_reader import Sampler
 from triode.actors.tools.jobs import Jobs
+from triode.actors.tools.shell import Shell
+from triode.actors.tools.tool import Tool
 from triode.actors.transcript_writer import Journal
+from triode.actors.turn.inbox import Inbox
 from triode.actors.undo import UndoStores
-
-if TYPE_CHECKING:
-    from triode.actors.turn.turn import Parent
-
-
-# MERGED actors/services: What all the sessions of one app server share.
-class Services(Struct, frozen=True):
-    providers: Providers
-    sandboxes: Sandboxes
-    undo: UndoStores
-    mcp: ServerPool
-    path_locks: PathLocks
+from triode.actors.undo.turn_checkpoints import TurnCheckpoints
+from triode.pipeline.config.settings import Settings
+from triode.pipeline.policy.permissions import Permissions
+from triode.pipeline.turn_config import TurnConfig
 
 
-@asynccontextmanager
-async def open_services() -> AsyncIterator[Services]:
-    async with (
-        open_providers() as providers,
-        open_sandboxes() as sandboxes,
-        open_server_pool(sandboxes.supervisor_host) as mcp,
-    ):
-        yield Services(providers, sandboxes, UndoStores(), mcp, PathLocks())
+class RootTurn(Struct, frozen=True):
+    """What the user's own turn shares with all the sub-agents below it."""
 
-
-# MERGED actors/turn/surroundings: What a session lends to each of its turns.
-class SessionResources(Struct, frozen=True):
-    services: Services
+    config: TurnConfig
     journal: Journal
-    link: ModelLink
+    inbox: Inbox
+    sampler: Sampler
+    checkpoints: TurnCheckpoints
+    interrupt: Callable[[], None]
+
+
+class Parent(Struct, frozen=True):
+    """What makes a session a sub-agent: its place in the tree, and the limits on its rights."""
+
+    root: RootTurn
+    path: str
+    role: str
+    # Handed down, not loaded, so that no file can give a sub-agent more than its parent has.
+    settings: Settings
+    writable: frozenset[Path]
+    # What the parent can read in hidden folders, such as its saved output, which a task may name.
+    shown: tuple[Path, ...]
+
+    def restrict(self, permissions: Permissions) -> Permissions:
+        """The sub-agent's permissions, less anything that its parent does not have."""
+        # A writable folder may have become a link to somewhere else since the parent resolved it.
+        roots = tuple(root for root in permissions.writable if root in self.writable)
+        # In a worktree, a relative denial alone would no longer name the user's own file.
+        users = self.root.config.permissions
+        hidden = tuple(dict.fromkeys((*permissions.hidden, *users.hidden)))
+        sealed = tuple(dict.fromkeys((*permissions.sealed, *users.sealed)))
+        shown = tuple(dict.fromkeys((*permissions.shown, *self.shown)))
+        return replace(permissions, writable=roots, hidden=hidden, sealed=sealed, shown=shown)
+
+
+class SessionResources(Struct, frozen=True, kw_only=True):
+    """The parts of a session that last from turn to turn, as actors/session.py wired them.
+
+    Only the turn controller and the turn loop hold this. They give each actor, tool and
+    extension the few parts that it uses.
+    """
+
+    journal: Journal
+    models: ModelLink
     sandbox: Sandbox
-    processes: Jobs
-    room: ContextWindow
+    jobs: Jobs
+    shell: Shell
+    apply_patch: Tool
+    context_window: ContextWindow
     extensions: Extensions
     secrets: Secrets
-    transcript: Path | None  # None if the thread is ephemeral.
-    parent: "Parent | None"
+    undo_stores: UndoStores
+    approved: set[Hashable]  # What the user accepted for the rest of the session.
+    parent: Parent | None
     stop: trio.CancelScope  # Cancelled when the session is asked to close.
-    # What the user accepted for the rest of the session.
-    approved: set[Hashable] = set()
-    warned: set[str] = set()
-
-    async def warn_once(self, *warnings: str) -> None:
-        warned = self.parent.root.around.warned if self.parent else self.warned
-        fresh = [warning for warning in warnings if warning not in warned]
-        warned.update(fresh)
-        await self.journal.warn(*fresh)

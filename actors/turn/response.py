@@ -2,16 +2,22 @@
 
 import base64
 from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import trio
 from msgspec.structs import replace
 
+from triode.actors.stream_reader import Sampler
+from triode.actors.system.channels import Reply
 from triode.actors.system.clock import new_id
 from triode.actors.system.files import private_folder, replace_file
-from triode.actors.tool_pool import Admitted
+from triode.actors.tool_pool import CallRequest
 from triode.actors.tools.patch import outline
-from triode.actors.turn.turn import Turn
+from triode.actors.transcript_writer import Journal
 from triode.pipeline import history, sampling
+from triode.pipeline.config.settings import Caller
 from triode.pipeline.history import Hosted, Message, Text, ToolCall, ToolResult, text_of
 from triode.pipeline.patch import PatchParser
 from triode.pipeline.prompt import notes
@@ -21,72 +27,37 @@ from triode.pipeline.sampling import CallDelta
 from triode.pipeline.tools import admitted
 from triode.pipeline.transcript.records import HistoryRecord, ResultRecord, StepEnded
 
+if TYPE_CHECKING:
+    from triode.pipeline.output_schema import OutputSchema
 
-# MERGED actors/turn/hosted: Shows the work that a provider did on its own side.
-def shown_as(hosted: Hosted, turn: Turn) -> items.ThreadItem:
-    item_id = new_id()
-    if hosted.kind == "web_search":
-        return items.WebSearch(item_id, hosted.description)
-    if hosted.kind == "compaction":
-        return items.ContextCompaction(item_id)
-    if hosted.image is None:
-        return items.ImageGeneration(item_id, None, hosted.description, "failed")
-    head, _, data = hosted.image.url.partition(";base64,")
-    folder = turn.setup.settings.caller.home / "images" / turn.journal.thread_id
-    path = private_folder(folder) / f"{item_id}.{head.rpartition('/')[2]}"
-    replace_file(path, base64.b64decode(data))
-    return items.ImageGeneration(item_id, str(path), hosted.description)
-
-
-# MERGED actors/turn/streaming_patch: Names a patch's files while the model is still writing it.
-_MOST_NAMED = 100  # Each update repeats the list.
+_MOST_NAMED_FILES = 100  # Of a patch that is still being written. Each update repeats the list.
 _BEGIN = "*** Begin Patch"
 
 
-class StreamingPatch:
-    def __init__(self, turn: Turn) -> None:
-        self._journal = turn.journal
-        self._cwd = turn.setup.settings.caller.cwd
-        self._parser = PatchParser()
-        self._unfed = ""
-        self._begun = False
-        self._named = 0
-
-    async def feed(self, delta: CallDelta) -> None:
-        self._parser.feed(delta.text if delta.freeform else self._out_of_json(delta.text))
-        operations = self._parser.operations[:_MOST_NAMED]
-        if len(operations) > self._named:
-            self._named = len(operations)
-            changes = outline(operations, self._cwd)
-            await self._journal.stream(PatchUpdated(*self._journal.ids, delta.call_id, changes))
-
-    def _out_of_json(self, text: str) -> str:
-        """Enough of a JSON string to find the headers: its line ends."""
-        self._unfed += text
-        if not self._begun:
-            _, begin, rest = self._unfed.partition(_BEGIN)
-            self._begun, self._unfed = bool(begin), begin + rest or self._unfed[-len(_BEGIN) :]
-            if not begin:
-                return ""
-        text = self._unfed.replace("\\\\", "/").replace("\\n", "\n")
-        ready = text.removesuffix("\\")
-        self._unfed = text[len(ready) :]
-        return ready
-
-
-# MERGED actors/turn/response: Follows one response as it streams: shows it, records it, and hands its calls to the pool.
 class Response:
-    def __init__(self, turn: Turn) -> None:
-        self.results: dict[str, ToolResult] = {}  # A slot for each call, which the pool fills.
+    """One step's response. It turns the stream's events into records, items and calls.
+
+    `close` must follow `follow`, however that ends: it completes each open item, and gives a
+    result to each call that never began, so the history stays valid for the next request.
+    """
+
+    def __init__(
+        self, journal: Journal, sampler: Sampler, caller: Caller, schema: "OutputSchema | None"
+    ) -> None:
         self.end: sampling.Finished | sampling.Failed | None = None
-        self._turn = turn
-        self._journal = turn.journal
-        self._calls: dict[str, ToolCall] = {}
+        self.answer: items.AgentMessage | None = None  # The last whole message.
+        self._journal = journal
+        self._sampler = sampler
+        self._home = caller.home
+        self._schema = schema
+        self._calls: dict[str, CallRequest] = {}
         self._message: items.AgentMessage | None = None
         self._text: list[str] = []
         self._reasoning: items.Reasoning | None = None
         self._summary_index = -1
-        self._patches: dict[str, StreamingPatch] = defaultdict(lambda: StreamingPatch(turn))
+        self._patches: dict[str, _PatchPreview] = defaultdict(
+            lambda: _PatchPreview(journal, caller.cwd)
+        )
 
     @property
     def wants_more(self) -> bool:
@@ -97,19 +68,19 @@ class Response:
     def hit_output_limit(self) -> bool:
         return isinstance(self.end, sampling.Finished) and self.end.reason == "length"
 
-    def calls_and_results(self) -> list[tuple[ToolCall, ToolResult]]:
-        return [(call, self.results[call.call_id]) for call in self._calls.values()]
+    async def calls_and_results(self) -> list[tuple[ToolCall, ToolResult]]:
+        return [(request.call, await request.result.wait()) for request in self._calls.values()]
 
     async def follow(
         self,
         events: trio.MemoryReceiveChannel[list[sampling.StreamEvent]],
-        to_pool: trio.MemorySendChannel[Admitted],
+        to_pool: trio.MemorySendChannel[CallRequest],
+        on_request_sent: Callable[[], None],
     ) -> None:
         with to_pool:
             async for batch in events:
-                if not batch:  # The model is at work, which leaves time to start a sandbox.
-                    self._turn.around.sandbox.prepare(self._turn.setup.permissions)
-                    self._turn.around.secrets.search_early(self._turn.nursery)
+                if not batch:
+                    on_request_sent()
                 for event in batch:
                     match event:
                         case sampling.ItemDone(ToolCall() as call):
@@ -118,16 +89,16 @@ class Response:
                             await self._follow(event)
 
     async def close(self) -> None:
-        """Ends the step, however it went. Text that was cut short stays, marked as cut."""
+        """Ends the step. Text that was cut short stays in the history, marked as cut."""
         await self._drop_reasoning()
         if self._message:
             text = "".join(self._text)
             kept = [HistoryRecord(Message("assistant", (Text(text + notes.CUT),)))] if text else []
             await self._journal.complete(replace(self._message, text=text, cut=True), *kept)
         unstarted = (
-            ResultRecord(call.failed(notes.NOT_STARTED))
-            for call in self._calls.values()
-            if call.call_id not in self.results
+            ResultRecord(request.call.failed(notes.NOT_STARTED))
+            for request in self._calls.values()
+            if not request.result.answered
         )
         await self._journal.record(*unstarted, StepEnded())
         if self.hit_output_limit:
@@ -151,29 +122,32 @@ class Response:
             case sampling.ItemDone(history.Reasoning() as reasoning):
                 await self._record_reasoning(reasoning)
             case sampling.ItemDone(history.Hosted() as hosted):
-                await journal.emit_item(shown_as(hosted, self._turn), HistoryRecord(hosted))
+                await journal.emit_item(
+                    _hosted_item(hosted, self._home / "images" / journal.thread_id),
+                    HistoryRecord(hosted),
+                )
             case sampling.Retrying():
-                await self._void_deltas()
+                await self._discard_partial_items()
                 await journal.record(errors.retrying(*journal.ids, event))
             case sampling.Notice():
                 await journal.warn(event.message)
             case sampling.Finished():
                 self.end = event
-                await self._turn.count(event.usage, step=True)
+                await self._sampler.count(event.usage, step=True)
             case sampling.Failed():
                 self.end = event
-                await self._void_deltas()
+                await self._discard_partial_items()
 
-    async def _record_call(self, call: ToolCall, cut_off: bool) -> Admitted:
+    async def _record_call(self, call: ToolCall, cut_off: bool) -> CallRequest:
         if call.call_id in self._calls:
             call = replace(call, native=None)
-        # Some servers number their calls afresh each time. Clients and other providers would balk.
+        # Some servers reuse ids in each response, but clients and providers need unique ones.
         if not call.call_id or call.call_id in self._journal.state.call_ids:
             call = replace(call, call_id=f"call_{new_id()[-12:]}")
         call, problem = admitted(call, cut_off)
-        self._calls[call.call_id] = call
+        request = self._calls[call.call_id] = CallRequest(call, Reply(), problem)
         await self._journal.add_history(call)
-        return call, problem
+        return request
 
     async def _open_message(self, phase: history.Phase | None) -> items.AgentMessage:
         if self._message is None:
@@ -185,12 +159,12 @@ class Response:
         text = text_of(message.content)
         if not text and not self._message:
             return
-        if self._turn.schema:
-            text = self._turn.schema.unfence(text)
+        if self._schema:
+            text = self._schema.unfence(text)
         opened = await self._open_message(message.phase)
         self._message, self._text = None, []
-        self._turn.answer = replace(opened, text=text, phase=message.phase)
-        await self._journal.complete(self._turn.answer, HistoryRecord(message))
+        self.answer = replace(opened, text=text, phase=message.phase)
+        await self._journal.complete(self.answer, HistoryRecord(message))
 
     async def _open_reasoning(self) -> items.Reasoning:
         if self._reasoning is None:
@@ -223,9 +197,57 @@ class Response:
             self._reasoning = None
             await self._journal.complete(opened)
 
-    async def _void_deltas(self) -> None:
+    async def _discard_partial_items(self) -> None:
         await self._drop_reasoning()
         self._patches.clear()
         if opened := self._message:
             self._message, self._text = None, []
             await self._journal.complete(opened)
+
+
+class _PatchPreview:
+    """Names a patch's files to clients while the model is still writing it."""
+
+    def __init__(self, journal: Journal, cwd: Path) -> None:
+        self._journal = journal
+        self._cwd = cwd
+        self._parser = PatchParser()
+        self._unfed = ""
+        self._begun = False
+        self._named = 0
+
+    async def feed(self, delta: CallDelta) -> None:
+        self._parser.feed(delta.text if delta.freeform else self._out_of_json(delta.text))
+        operations = self._parser.operations[:_MOST_NAMED_FILES]
+        if len(operations) > self._named:
+            self._named = len(operations)
+            changes = outline(operations, self._cwd)
+            await self._journal.stream(PatchUpdated(*self._journal.ids, delta.call_id, changes))
+
+    def _out_of_json(self, text: str) -> str:
+        """Decodes only the line breaks of a JSON string, which is enough to find the headers."""
+        self._unfed += text
+        if not self._begun:
+            _, begin, rest = self._unfed.partition(_BEGIN)
+            self._begun, self._unfed = bool(begin), begin + rest or self._unfed[-len(_BEGIN) :]
+            if not begin:
+                return ""
+        text = self._unfed.replace("\\\\", "/").replace("\\n", "\n")
+        ready = text.removesuffix("\\")
+        self._unfed = text[len(ready) :]
+        return ready
+
+
+def _hosted_item(hosted: Hosted, folder: Path) -> items.ThreadItem:
+    """The item for work that the provider did itself. An image is saved in `folder`."""
+    item_id = new_id()
+    if hosted.kind == "web_search":
+        return items.WebSearch(item_id, hosted.description)
+    if hosted.kind == "compaction":
+        return items.ContextCompaction(item_id)
+    if hosted.image is None:
+        return items.ImageGeneration(item_id, None, hosted.description, "failed")
+    head, _, data = hosted.image.url.partition(";base64,")
+    path = private_folder(folder) / f"{item_id}.{head.rpartition('/')[2]}"
+    replace_file(path, base64.b64decode(data))
+    return items.ImageGeneration(item_id, str(path), hosted.description)

@@ -1,5 +1,6 @@
 """Going back: undo, redo, rewinds, and closing a turn that a crash left open."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -9,8 +10,8 @@ from msgspec.structs import replace
 
 from triode.actors.config.load import load_settings
 from triode.actors.storage.store import ThreadStore
-from triode.actors.turn.resources import Services, SessionResources
-from triode.actors.undo import UndoStore
+from triode.actors.transcript_writer import Journal
+from triode.actors.undo import UndoStore, UndoStores
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.prompt import notes
@@ -22,41 +23,39 @@ from triode.pipeline.transcript.reader import Edits, Transcript
 from triode.pipeline.transcript.views import live_thread
 
 
-def undo_store(services: Services, caller: Caller, workspace: str) -> UndoStore:
-    return services.undo.for_workspace(load_settings(replace(caller, cwd=Path(workspace))))
-
-
-async def carry_out(
+async def go_back(
     request: requests.ThreadUndo | requests.ThreadRedo | requests.ThreadRevert,
-    around: SessionResources,
+    journal: Journal,
+    stores: UndoStores,
     caller: Caller,
+    cancel_summary: Callable[[], None],
 ) -> FilesReverted | requests.RevertResult:
-    await around.journal.flush()
-    with _reading(around, caller) as transcript:
+    """`cancel_summary` stops a compaction, whose history a rewind is about to replace."""
+    await journal.flush()
+    with _reading(journal, caller) as transcript:
         made = reader.edits_in(transcript)
         if isinstance(request, requests.ThreadRevert):
-            return await _rewind(request, transcript, made, around, caller)
+            return await _rewind(request, transcript, made, journal, stores, caller, cancel_summary)
     undoing = isinstance(request, requests.ThreadUndo)
     turns = reader.to_undo(made) if undoing else reader.to_redo(made)
-    return await _move_files(turns, around, caller, undoing=undoing)
+    return await _move_files(turns, journal, stores, caller, undoing=undoing)
 
 
-async def recover(around: SessionResources, caller: Caller) -> None:
+async def recover(journal: Journal, stores: UndoStores, caller: Caller) -> None:
     """Closes a turn that was running when its process died, and keeps it undoable."""
-    journal = around.journal
     if (turn := journal.state.open_turn) is None:
         return
     died_at = turn.at
-    if around.transcript:
-        last_seen = around.transcript.stat().st_mtime_ns
+    if journal.path:
+        last_seen = journal.path.stat().st_mtime_ns
         died_at = last_seen / 1e9
-        with _reading(around, caller) as transcript:
+        with _reading(journal, caller) as transcript:
             saved = next(
                 (record for _, record in transcript.backward(records.SnapshotRecord)), None
             )
         if saved and saved.turn_id == turn.turn_id and not saved.after:
             with suppress(TriodeError):
-                store = undo_store(around.services, caller, saved.workspace)
+                store = _undo_store(stores, caller, saved.workspace)
                 now = await store.snapshot()
                 after = await store.attributed(saved.tree, now.name, turn.turn_id, last_seen)
                 await journal.record(
@@ -70,18 +69,20 @@ async def _rewind(
     request: requests.ThreadRevert,
     transcript: Transcript,
     made: list[Edits],
-    around: SessionResources,
+    journal: Journal,
+    stores: UndoStores,
     caller: Caller,
+    cancel_summary: Callable[[], None],
 ) -> requests.RevertResult:
-    journal, state = around.journal, around.journal.state
+    state = journal.state
     start = transcript.span_of(request.before_turn_id).start
     files = None
     if request.scope != "conversation":
         since = {s.turn_id for s in transcript.select(records.SnapshotRecord, start=start)}
         turns = [turn for turn in reversed(reader.standing(made)) if turn.turn_id in since]
-        files = await _move_files(turns, around, caller, undoing=True)
+        files = await _move_files(turns, journal, stores, caller, undoing=True)
     if request.scope != "files":
-        around.room.abandon()
+        cancel_summary()
         earlier = transcript.state(state.header, start).conversation()
         await journal.record(
             records.RewindRecord(request.before_turn_id),
@@ -89,28 +90,28 @@ async def _rewind(
             ThreadReverted(journal.thread_id),
         )
     await journal.flush()
-    return requests.RevertResult(live_thread(state, around.transcript), files)
+    return requests.RevertResult(live_thread(state, journal.path), files)
 
 
 async def _move_files(
-    turns: list[Edits], around: SessionResources, caller: Caller, *, undoing: bool
+    turns: list[Edits], journal: Journal, stores: UndoStores, caller: Caller, *, undoing: bool
 ) -> FilesReverted:
     if not turns:
         return FilesReverted((), (), (), ())
     if len({turn.workspace for turn in turns}) > 1:
         raise TriodeError("these turns ran in different folders; undo them one at a time")
-    assert around.transcript
-    _require_room(around.transcript.parent)
-    store = undo_store(around.services, caller, turns[0].workspace)
+    assert journal.path
+    _require_room(journal.path.parent)
+    store = _undo_store(stores, caller, turns[0].workspace)
     steps = [(t.after, t.before) if undoing else (t.before, t.after) for t in turns]
     with trio.CancelScope(shield=True):  # Files that moved must be recorded as moved.
         reverted = await store.revert(steps, caller.umask)
     # After a failed write, or if conflicts stopped it all, the same command can be tried again.
     if not reverted.failures and (reverted.restored or not reverted.conflicts):
-        await around.journal.record(*(records.UndoRecord(t.turn_id, undoing) for t in turns))
+        await journal.record(*(records.UndoRecord(t.turn_id, undoing) for t in turns))
     if reverted.restored:
-        await around.journal.add_history(notes.files_reverted(reverted.restored, undoing))
-    await around.journal.flush()
+        await journal.add_history(notes.files_reverted(reverted.restored, undoing))
+    await journal.flush()
     if reverted.failures:
         written = f"{len(reverted.restored)} of {len(reverted.restored + reverted.failures)}"
         raise TriodeError(f"{reverted.failures[0]} Restored {written} files; mend that and retry.")
@@ -132,7 +133,11 @@ def _require_room(folder: Path) -> None:
         ) from None
 
 
-def _reading(around: SessionResources, caller: Caller) -> AbstractContextManager[Transcript]:
-    if around.transcript is None or not around.transcript.exists():
+def _reading(journal: Journal, caller: Caller) -> AbstractContextManager[Transcript]:
+    if journal.path is None or not journal.path.exists():
         raise TriodeError("this thread has stored no turns to go back through")
-    return ThreadStore(caller.home).reading(around.transcript)
+    return ThreadStore(caller.home).reading(journal.path)
+
+
+def _undo_store(stores: UndoStores, caller: Caller, workspace: str) -> UndoStore:
+    return stores.for_workspace(load_settings(replace(caller, cwd=Path(workspace))))

@@ -1,7 +1,8 @@
-"""Freezes a turn's settings, so that one value decides what is shown and what runs.
+"""Prepares a turn, in two steps.
 
-`resolve_config` only reads, so any client may cause it at any time. `apply_config` changes the
-sandbox and the extensions, so it is called only between turns.
+`resolve_config` reads the settings and the disk and changes nothing, so any client may cause it
+at any time. `apply_config` configures the sandbox and the extensions, so it is called only
+between turns.
 """
 
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import msgspec
 import trio
 from msgspec import Struct
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from triode.actors.config.agents_md import project_documents
 from triode.actors.config.load import load_settings
@@ -19,19 +20,18 @@ from triode.actors.providers.model import Model
 from triode.actors.sandbox import default_shell
 from triode.actors.system.clock import now_in
 from triode.actors.system.files import read_text
-from triode.actors.tools.toolbox import Toolbox
+from triode.actors.tools.toolbox import Toolbox, ToolSource
 from triode.actors.turn.resources import SessionResources
 from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import BYTES_PER_TOKEN
-from triode.pipeline.policy.permissions import Permissions
-from triode.pipeline.policy.rules import Rules
 from triode.pipeline.prompt import context
 from triode.pipeline.prompt.context import within_mode
-from triode.pipeline.protocol.overrides import remembered, sandbox_policy
-from triode.pipeline.protocol.threads import ThreadSettings
+from triode.pipeline.protocol.overrides import remembered
+from triode.pipeline.sampling import ModelRequest
 from triode.pipeline.transcript.records import InstructionsRecord
 from triode.pipeline.transcript.state import ThreadState
+from triode.pipeline.turn_config import TurnConfig
 
 _TOO_SMALL = (
     "AGENTS.md is not given to a model this small, which would take it for the task. "
@@ -39,119 +39,117 @@ _TOO_SMALL = (
 )
 
 
-class TurnConfig(Struct, frozen=True):
-    settings: Settings
+class TurnSetup(Struct, frozen=True, kw_only=True):
+    """A configuration that has been applied, with the prompt and the tools that follow from it."""
+
+    config: TurnConfig
     model: Model
-    permissions: Permissions
-    rules: Rules
-    shell: str
-    documents: tuple[context.Document, ...]
+    toolbox: Toolbox
+    instructions: InstructionsRecord
+    layers: dict[str, str]  # Standing context by topic. Each is sent again only if it changes.
+    overhead: int  # Tokens of instructions and tools.
     warnings: tuple[str, ...]
 
-    def summary(self) -> ThreadSettings:
-        config = self.settings.config
-        return ThreadSettings(
-            model=self.model.name,
-            model_provider=self.model.provider_id,
-            cwd=str(self.settings.caller.cwd),
-            approval_policy=config.approval_policy,
-            approvals_reviewer=config.approvals_reviewer,
-            sandbox=sandbox_policy(config),
-            reasoning_effort=self.model.effort,
-            instruction_sources=tuple(str(document.path) for document in self.documents),
-            model_context_window=self.model.facts.context_window,
-            mode=config.collaboration_mode,
+    def empty_request(self, turn_id: str) -> ModelRequest:
+        return ModelRequest(
+            instructions=self.instructions.text, tools=self.toolbox.specs, items=(), turn_id=turn_id
         )
 
 
-class Setup(TurnConfig, frozen=True):
-    """A configuration that has been applied, with what the extensions then offered."""
+async def resolve_config(session: SessionResources, caller: Caller) -> tuple[TurnConfig, Model]:
+    if parent := session.parent:
+        settings, rules = parent.settings, parent.root.config.rules
+        permissions = parent.restrict(session.sandbox.permissions(settings))
+    else:
+        settings = thread_settings(caller, session.journal.state)
+        rules = await trio.to_thread.run_sync(load_rules, settings, abandon_on_cancel=True)
+        settings = with_rule_hosts(settings, rules)
+        permissions = session.sandbox.permissions(settings)
+    model = await session.models.choose(settings)
+    documents, warnings = project_documents(settings, permissions)
+    if model.facts.small and documents:
+        documents, warnings = [], [_TOO_SMALL.format(model.name)]
+    config = TurnConfig(
+        settings=settings,
+        permissions=permissions,
+        rules=rules,
+        provider_id=model.provider_id,
+        target=model.target,
+        shell=default_shell(settings),
+        documents=tuple(documents),
+        warnings=(*settings.warnings, *rules.warnings, *warnings),
+        role=parent.role if parent else None,
+        inherited=parent.root.config if parent else None,
+    )
+    return config, model
 
-    toolbox: Toolbox
-    instructed: InstructionsRecord
-    layers: dict[str, str]
-    overhead: int  # Tokens of instructions and tools.
+
+async def apply_config(
+    session: SessionResources, config: TurnConfig, model: Model, subagents: ToolSource
+) -> TurnSetup:
+    state, extensions = session.journal.state, session.extensions
+    session.sandbox.configure(config.settings)
+    session.secrets.configure(config.settings)
+    contribution = await extensions.configure(config)
+    instructions = state.instructed or InstructionsRecord(
+        context.model_instructions(model.facts.small),
+        model.name,
+        extensions.listed_tools(contribution.layers),
+    )
+    instructions = _with_users_instructions(instructions, config.settings)
+    toolbox = Toolbox(
+        config,
+        session.shell,
+        session.apply_patch,
+        state.header.dynamic_tools,
+        [subagents, *extensions.active],
+        instructions.tools,
+    )
+    layers = {"model": _model_switch(state, instructions, model)} | _layers(config, contribution)
+    return TurnSetup(
+        config=config,
+        model=model,
+        toolbox=toolbox,
+        instructions=instructions,
+        layers={topic: session.secrets.redactor.redact(text) for topic, text in layers.items()},
+        overhead=len(msgspec.json.encode((instructions.text, toolbox.specs))) // BYTES_PER_TOKEN,
+        warnings=(*config.warnings, *contribution.warnings),
+    )
 
 
 def thread_settings(caller: Caller, state: ThreadState) -> Settings:
+    """The caller's settings, with those that the thread remembers. Raises if one is bad."""
     if not caller.cwd.is_dir():
         raise TriodeError(f"the working folder {caller.cwd} does not exist")
     return within_mode(load_settings(caller, remembered(state.configured, caller.cwd)))
 
 
-async def _policy(around: SessionResources, caller: Caller) -> tuple[Settings, Rules, Permissions]:
-    if parent := around.parent:
-        permissions = parent.bounding(around.sandbox.permissions(parent.settings))
-        return parent.settings, parent.root.setup.rules, permissions
-    settings = thread_settings(caller, around.journal.state)
-    rules = await trio.to_thread.run_sync(load_rules, settings, abandon_on_cancel=True)
-    settings = with_rule_hosts(settings, rules)
-    return settings, rules, around.sandbox.permissions(settings)
-
-
-async def resolve_config(around: SessionResources, caller: Caller) -> TurnConfig:
-    settings, rules, permissions = await _policy(around, caller)
-    model = await around.link.choose(settings)
-    documents, warnings = project_documents(settings, permissions)
-    if model.facts.small and documents:
-        documents, warnings = [], [_TOO_SMALL.format(model.name)]
-    return TurnConfig(
-        settings=settings,
-        model=model,
-        permissions=permissions,
-        rules=rules,
-        shell=default_shell(settings),
-        documents=tuple(documents),
-        warnings=(*settings.warnings, *rules.warnings, *warnings),
-    )
-
-
-async def apply_config(around: SessionResources, resolved: TurnConfig) -> Setup:
-    state = around.journal.state
-    settings, model, permissions = resolved.settings, resolved.model, resolved.permissions
-    config, caller = settings.config, settings.caller
-    around.sandbox.configure(settings)
-    around.secrets.configure(settings)
-    offer = await around.extensions.offer(around, settings, permissions)
-    instructed = _instructions(settings, state.instructed or _first(around, model, offer))
-    toolbox = Toolbox(
-        model.facts, config, state.header.dynamic_tools, around.extensions, instructed.tools
-    )
+def _layers(config: TurnConfig, contribution: PromptContribution) -> dict[str, str]:
+    settings = config.settings
     layers = {
-        "model": _model_switch(state, instructed, model),
-        "developer": config.developer_instructions or "",
-        "project_instructions": context.project_instructions(resolved.documents),
+        "developer": settings.config.developer_instructions or "",
+        "project_instructions": context.project_instructions(config.documents),
     }
-    if not model.facts.small:  # It cannot ask for a grant, and every extra word distracts it.
-        now = now_in(caller.env.get("TZ"))
-        layers |= offer.layers
-        shell = Path(resolved.shell).name
-        layers["environment_context"] = context.environment(caller.cwd, shell, now)
-        asking = "never" if settings.read_only_reason else config.approval_policy
-        layers["permissions"] = context.permissions(permissions.describe(), asking)
-    return Setup(
-        **asdict(replace(resolved, warnings=(*resolved.warnings, *offer.warnings))),
-        toolbox=toolbox,
-        instructed=instructed,
-        layers={topic: around.secrets.redactor.redact(text) for topic, text in layers.items()},
-        overhead=len(msgspec.json.encode((instructed.text, toolbox.specs))) // BYTES_PER_TOKEN,
-    )
+    if config.target.facts.small:  # It cannot ask for a grant, and every extra word distracts it.
+        return layers
+    now, shell = now_in(settings.caller.env.get("TZ")), Path(config.shell).name
+    asking = "never" if settings.read_only_reason else settings.config.approval_policy
+    layers |= contribution.layers
+    layers["environment_context"] = context.environment(config.cwd, shell, now)
+    layers["permissions"] = context.permissions(config.permissions.describe(), asking)
+    return layers
 
 
-def _first(around: SessionResources, model: Model, offer: PromptContribution) -> InstructionsRecord:
-    listed = around.extensions.listed(offer)
-    return InstructionsRecord(context.model_instructions(model.facts.small), model.name, listed)
-
-
-def _instructions(settings: Settings, otherwise: InstructionsRecord) -> InstructionsRecord:
+def _with_users_instructions(record: InstructionsRecord, settings: Settings) -> InstructionsRecord:
     text, file = settings.config.instructions, settings.config.model_instructions_file
     if text is None and file and (text := read_text(Path(file))) is None:
         raise TriodeError(f"model_instructions_file: {file} does not exist")
-    return replace(otherwise, text=text) if text else otherwise
+    return replace(record, text=text) if text else record
 
 
-def _model_switch(state: ThreadState, instructed: InstructionsRecord, model: Model) -> str:
-    if model.name == instructed.model and "model" not in state.latest_by_topic:
+def _model_switch(state: ThreadState, instructions: InstructionsRecord, model: Model) -> str:
+    """Tells of a change of model, with the full instructions if the first one was small."""
+    if model.name == instructions.model and "model" not in state.latest_by_topic:
         return ""
-    outgrown = instructed.text == context.model_instructions(True) and not model.facts.small
+    outgrown = instructions.text == context.model_instructions(True) and not model.facts.small
     return context.model_switch(model.name, context.model_instructions(False) if outgrown else None)

@@ -1,58 +1,75 @@
-"""What one turn's tasks have in common."""
+"""The state of one running turn."""
 
 import time
-from pathlib import Path
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 import trio
-from msgspec import Struct
 from msgspec.structs import replace
 
+from triode.actors.extensions.base import ActiveTurn
+from triode.actors.stream_reader import Sampler
 from triode.actors.system.clock import new_id
+from triode.actors.system.faults import start_contained
 from triode.actors.tools.approvals import Approvals
+from triode.actors.tools.tool import CallContext
 from triode.actors.turn.inbox import Inbox
-from triode.actors.turn.resources import SessionResources
-from triode.actors.turn.setup import Setup
-from triode.actors.undo.turn_checkpoints import TurnSnapshots
-from triode.pipeline.config.settings import Settings
+from triode.actors.turn.resources import RootTurn, SessionResources
+from triode.actors.turn.setup import TurnSetup
+from triode.actors.undo.turn_checkpoints import TurnCheckpoints
+from triode.pipeline.history import BYTES_PER_TOKEN
 from triode.pipeline.limits import Budget
-from triode.pipeline.policy.permissions import Permissions
+from triode.pipeline.protocol.extensions import ROOT
 from triode.pipeline.protocol.items import AgentMessage
-from triode.pipeline.protocol.notifications import TokenUsageUpdated
-from triode.pipeline.protocol.threads import TokenUsage
-from triode.pipeline.sampling import ModelRequest, Usage
-from triode.pipeline.transcript.records import TurnBegan, UsageRecord
-from triode.pipeline.transcript.state import ThreadState
-from triode.pipeline.transcript.views import token_counts
+from triode.pipeline.protocol.questions import Approval, ApprovalRequest
+from triode.pipeline.transcript.records import TurnBegan
 
 if TYPE_CHECKING:
     from triode.pipeline.output_schema import OutputSchema
 
 
-# MERGED actors/turn/turn: What one turn's tasks have in common.
 class Turn:
-    nursery: trio.Nursery  # For what runs beside the steps. It is inside `scope`.
+    """One turn: everything from a prompt to the model's final answer, or to an interrupt.
+
+    The turn controller creates it, and `run_turn` runs it. All of its tasks run inside `scope`,
+    so cancelling that stops the request, the calls and the sub-agents together.
+    """
+
+    nursery: trio.Nursery  # For tasks beside the steps. `run_turn` opens it, inside `scope`.
 
     def __init__(
-        self, around: SessionResources, setup: Setup, schema: "OutputSchema | None"
+        self, session: SessionResources, setup: TurnSetup, schema: "OutputSchema | None"
     ) -> None:
+        config, journal, parent = setup.config, session.journal, session.parent
         self.id = new_id()
         self.began = TurnBegan(self.id, time.time())
-        self._started = trio.current_time()
-        self.around = around
-        self.journal = around.journal
         self.setup = setup
-        self.config = setup.settings.config
+        self.config = config
+        self.settings = config.settings
+        self.journal = journal
         self.schema = schema
+        self.agent_path = parent.path if parent else ROOT
         self.scope = trio.CancelScope()
         self.ended = trio.Event()
-        self.inbox = Inbox(self.journal.state.waiting.values())
-        # The user's own turn: this one, unless it is a sub-agent's.
-        self.root: Turn = around.parent.root if around.parent else self
-        self.budget: Budget = self.root.budget.shared() if around.parent else Budget(self.config)
-        self.approvals = Approvals(self)
-        self.snapshots = TurnSnapshots(self)
+        self.inbox = Inbox(journal.state.waiting.values())
         self.answer: AgentMessage | None = None
+        self._started = trio.current_time()
+        self._extensions = session.extensions
+        self._context_window = session.context_window
+        self._has_jobs = session.jobs.has_jobs
+
+        budget = parent.root.sampler.budget.shared() if parent else Budget(self.settings.config)
+        request = replace(setup.empty_request(self.id), output_schema=schema and schema.schema)
+        self.sampler = Sampler(journal, setup.model, request, setup.overhead, budget)
+        self.root = parent.root if parent else self._as_root(session)
+        self.approvals = Approvals(
+            config, journal, session.approved, self._answer_for_user, self.root.interrupt
+        )
+
+    @property
+    def is_root(self) -> bool:
+        """Whether this is the user's own turn, and not a sub-agent's."""
+        return self.agent_path == ROOT
 
     @property
     def seconds(self) -> float:
@@ -60,67 +77,53 @@ class Turn:
         return trio.current_time() - self._started
 
     @property
-    def has_plan(self) -> bool:
-        """A review has an answer too, but takes no step of its own."""
-        answered = bool(self.budget.steps and self.answer and self.answer.text.strip())
-        return answered and self.config.collaboration_mode == "plan"
+    def steps(self) -> int:
+        return self.sampler.budget.steps
+
+    @property
+    def answer_text(self) -> str | None:
+        return self.answer.text if self.answer else None
 
     def interrupt(self) -> None:
         self.inbox.open = False
         self.scope.cancel()
 
-    def request(self) -> ModelRequest:
-        return ModelRequest(
-            instructions=self.setup.instructed.text,
-            tools=self.setup.toolbox.specs,
-            items=tuple(self.journal.state.history),
-            turn_id=self.id,
-            output_schema=self.schema.schema if self.schema else None,
+    def call_context(self) -> CallContext:
+        """The part of this turn that tools get."""
+        # One result may take a fifth of the context window at most.
+        usable = self._context_window.size.usable
+        tokens = min(self.settings.config.tool_output_token_limit, usable // 5)
+        return CallContext(
+            self.config,
+            self.journal,
+            self.approvals,
+            self.root.checkpoints,
+            self.inbox,
+            self._has_jobs,
+            output_limit=tokens * BYTES_PER_TOKEN,
         )
 
-    async def count(self, usage: Usage, step: bool) -> None:
-        model = self.setup.model
-        cost = model.cost(usage)
-        if step and not usage.total:  # Limits must hold on a server that counts nothing, too.
-            estimate = Usage(input=self.journal.state.tokens_used(self.setup.overhead))
-            self.budget.spend(estimate, model.cost(estimate))
-        else:
-            self.budget.spend(usage, cost)
-        await self.journal.record(UsageRecord(time.time(), model.name, usage, cost, step))
-        await self.report_usage()
+    def for_extensions(self) -> ActiveTurn:
+        """The part of this turn that extensions get."""
+        return ActiveTurn(self.id, self.config, self.interrupt, self.root.checkpoints.working)
 
-    async def report_usage(self) -> None:
-        await self.journal.record(usage_update(self.journal.state, self.setup))
+    def _as_root(self, session: SessionResources) -> RootTurn:
+        def start_task(work: str, task: Callable[[], Awaitable[None]]) -> None:
+            start_contained(self.nursery, work, task)
 
+        checkpoints = TurnCheckpoints(
+            self.id, self.settings, self.journal, session.undo_stores, session.secrets, start_task
+        )
+        return RootTurn(
+            self.config, self.journal, self.inbox, self.sampler, checkpoints, self.interrupt
+        )
 
-def usage_update(state: ThreadState, setup: Setup) -> TokenUsageUpdated:
-    usage = TokenUsage(
-        total=token_counts(state.usage),
-        last=token_counts(state.last_usage),
-        model_context_window=setup.model.facts.context_window,
-        context_tokens=state.tokens_used(setup.overhead),
-        cost=state.cost,
-    )
-    return TokenUsageUpdated(state.header.id, state.last_turn_id, usage)
+    async def _answer_for_user(self, request: ApprovalRequest, action: str) -> Approval | None:
+        for extension in self._extensions.active:
+            if answer := await extension.on_approval(request):
+                return answer
+        if self.settings.config.approvals_reviewer != "auto_review":
+            return None
+        from triode.actors.turn.auto_review import review
 
-
-# MERGED actors/turn/parent: What makes a session a sub-agent.
-class Parent(Struct, frozen=True):
-    root: "Turn"  # The user's turn, whose budget, rules, approvals and undo it shares.
-    path: str
-    role: str
-    # Handed down, not loaded, so that no file can give a sub-agent more than its parent has.
-    settings: Settings
-    writable: frozenset[Path]
-    # What the parent can read in hidden folders, such as its saved output, which a task may name.
-    shown: tuple[Path, ...]
-
-    def bounding(self, permissions: Permissions) -> Permissions:
-        """A root may have become a link to somewhere else since the parent resolved it."""
-        roots = tuple(root for root in permissions.writable if root in self.writable)
-        # In a worktree, a relative denial alone would no longer name the user's own file.
-        users = self.root.setup.permissions
-        hidden = tuple(dict.fromkeys((*permissions.hidden, *users.hidden)))
-        sealed = tuple(dict.fromkeys((*permissions.sealed, *users.sealed)))
-        shown = tuple(dict.fromkeys((*permissions.shown, *self.shown)))
-        return replace(permissions, writable=roots, hidden=hidden, sealed=sealed, shown=shown)
+        return await review(request, action, self.config.cwd, self.sampler, self.journal)

@@ -1,38 +1,50 @@
 """A turn's two checkpoints of the workspace: before its first write, and after its last."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import trio
 
-from triode.actors.system.faults import start_contained
-from triode.actors.tools.jobs import Jobs
-from triode.actors.undo import Snapshot, TurnLog, UndoStore
+from triode.actors.config.secrets import Secrets
+from triode.actors.transcript_writer import Journal
+from triode.actors.undo import Snapshot, TurnLog, UndoStore, UndoStores
+from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError, explained
 from triode.pipeline.protocol.notifications import DiffUpdated, TurnWaiting
 from triode.pipeline.transcript.records import SnapshotRecord
 from triode.pipeline.undo import PULSE_SECONDS, WriteEvent, work_mark
 
-if TYPE_CHECKING:
-    from triode.actors.turn.turn import Turn
-
 _MAX_DIFF_BYTES = 4 * 2**20
 _UNNOTICED_SECONDS = 0.5
 
 
-class TurnSnapshots:
-    """The user's turn covers what its sub-agents write, so theirs pass everything on to it."""
+class TurnCheckpoints:
+    """Takes the checkpoints of one of the user's turns, and logs when the turn could write.
 
-    def __init__(self, turn: "Turn") -> None:
-        around, settings = turn.around, turn.setup.settings
-        self._turn = turn
-        self._journal = turn.journal
-        self._root: TurnSnapshots = turn.root.snapshots if around.parent else self
-        self._enabled = settings.config.undo.enabled and around.transcript and not around.parent
+    The log lets undo tell the turn's changes from those that the user made meanwhile. Sub-agents
+    share their root turn's object, so their writes are undone with it.
+    """
+
+    def __init__(
+        self,
+        turn_id: str,
+        settings: Settings,
+        journal: Journal,
+        stores: UndoStores,
+        secrets: Secrets,
+        start_task: Callable[[str, Callable[[], Awaitable[None]]], None],
+    ) -> None:
+        """`start_task` runs a named task for as long as the turn lasts."""
+        self._turn_id = turn_id
+        self._settings = settings
+        self._journal = journal
+        self._stores = stores
+        self._secrets = secrets
+        self._start_task = start_task
+        self._enabled = settings.config.undo.enabled and journal.path
         self._taking = trio.Lock()
         self._began = 0
         self._before: Snapshot | None = None
@@ -42,41 +54,43 @@ class TurnSnapshots:
         # Hooks may run before the first write, which opens the log.
         self._unlogged: list[WriteEvent] = []
         self._at_work = 0
-        self._job_owners: set[Jobs] = set()
+        self._job_checks: set[Callable[[], bool]] = set()
 
-    def begin_early(self, nursery: trio.Nursery) -> None:
-        """While the model streams, so that the first write need not wait."""
-        if self._turn.config.sandbox_mode != "read-only":
-            nursery.start_soon(self._take_first)
+    def begin_early(self) -> None:
+        """Takes the first checkpoint while the model writes, so that no call waits for it."""
+        if self._settings.config.sandbox_mode != "read-only":
+            self._start_task("Saving files for undo", self._take_first)
 
-    async def before_write(self) -> None:
-        self._root._job_owners.add(self._turn.around.processes)
-        await self._root._begin()
+    async def before_write(self, has_jobs: Callable[[], bool]) -> None:
+        """From now on, changes also count as the turn's while `has_jobs` is true."""
+        self._job_checks.add(has_jobs)
+        await self._begin()
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """What changes meanwhile, or while a background job runs, is the turn's doing."""
-        self._root._count_work(+1)
+        """Files that change during this block count as the turn's changes."""
+        self._count_work(+1)
         try:
             yield
         finally:
-            self._root._count_work(-1)
+            self._count_work(-1)
 
     def patching(self, paths: Iterable[Path]) -> AbstractContextManager[None]:
-        return log.patching(paths) if (log := self._root._log) else nullcontext()
+        return self._log.patching(paths) if self._log else nullcontext()
 
     async def finish(self) -> None:
+        """Takes the last checkpoint if the turn wrote, and reports its diff."""
         if not (self._log and self._before):
             return
         store, before = self._store, self._before
         try:
             last = await store.snapshot()
             self._mark()  # The pulse has stopped, but a job may not have.
-            after = await store.attributed(before.name, last.name, self._turn.id)
+            after = await store.attributed(before.name, last.name, self._turn_id)
             uncovered = tuple(sorted({*last.uncovered_since(before), *after.uncovered}))
             await self._journal.record(self._saved(after, after=True, uncovered=uncovered))
             if after.name != before.name and (diff := await store.diff(before.name, after.name)):
-                await self._turn.around.secrets.refresh(diff)
+                await self._secrets.refresh(diff)
                 shown = self._journal.redactor.shorten(diff, _MAX_DIFF_BYTES)
                 await self._journal.record(DiffUpdated(*self._journal.ids, shown))
         except TriodeError as error:
@@ -87,7 +101,7 @@ class TurnSnapshots:
 
     @cached_property
     def _store(self) -> UndoStore:
-        return self._turn.around.services.undo.for_workspace(self._turn.setup.settings)
+        return self._stores.for_workspace(self._settings)
 
     async def _take_first(self) -> None:
         async with self._taking:
@@ -108,12 +122,12 @@ class TurnSnapshots:
             return
         self._wrote = True
         if self._before:
-            self._log = self._store.start_log(self._turn.id, self._began, self._unlogged)
-            start_contained(self._turn.nursery, "Tracking changes for undo", self._pulse)
+            self._log = self._store.start_log(self._turn_id, self._began, self._unlogged)
+            self._start_task("Tracking changes for undo", self._pulse)
             self._mark()
             await self._journal.record(self._saved(self._before))
         elif self._failure:
-            await self._turn.around.warn_once(f"Undo is off for this turn. {self._failure}")
+            await self._journal.warn_once(f"Undo is off for this turn. {self._failure}")
 
     async def _explain_wait(self) -> None:
         await trio.sleep(_UNNOTICED_SECONDS)
@@ -134,12 +148,12 @@ class TurnSnapshots:
 
     def _mark(self) -> None:
         if self._log:
-            self._log.mark(self._at_work > 0 or any(jobs.has_jobs for jobs in self._job_owners))
+            self._log.mark(self._at_work > 0 or any(has_jobs() for has_jobs in self._job_checks))
         elif not self._wrote:
             self._unlogged.append(work_mark(self._at_work > 0, time.time_ns()))
 
     def _saved(
         self, snapshot: Snapshot, after: bool = False, uncovered: tuple[str, ...] = ()
     ) -> SnapshotRecord:
-        cwd = str(self._turn.setup.settings.caller.cwd)
-        return SnapshotRecord(self._turn.id, cwd, snapshot.name, after, uncovered)
+        cwd = str(self._settings.caller.cwd)
+        return SnapshotRecord(self._turn_id, cwd, snapshot.name, after, uncovered)

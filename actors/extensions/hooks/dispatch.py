@@ -3,29 +3,37 @@
 import time
 from collections.abc import Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import trio
 from msgspec.structs import replace
 
+from triode.actors.config.secrets import Secrets
+from triode.actors.extensions.base import ActiveTurn
 from triode.actors.extensions.hooks.launch import Launcher
 from triode.actors.extensions.hooks.roster import HookRoster
 from triode.actors.extensions.hooks.runner import HookCall, Runner
 from triode.actors.system.clock import new_id
 from triode.actors.system.files import resolved
-from triode.actors.transcript_writer import now_ms
+from triode.actors.transcript_writer import Journal, now_ms
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.hooks.hook import Event, Hook, SeenCall
 from triode.pipeline.hooks.verdict import HookVerdict, combined, failed, verdict_of
 from triode.pipeline.protocol.extensions import HookCompleted, HookRun, HookStarted
 
-if TYPE_CHECKING:
-    from triode.actors.turn.turn import Turn
-
 
 # MERGED actors/extensions/hooks/firing: Runs the hooks of one event side by side, and reports on each.
 class Firing:
-    def __init__(self, roster: HookRoster, launcher: Launcher, runner: Runner) -> None:
+    def __init__(
+        self,
+        journal: Journal,
+        secrets: Secrets,
+        roster: HookRoster,
+        launcher: Launcher,
+        runner: Runner,
+    ) -> None:
+        self._journal = journal
+        self._secrets = secrets
         self._runner = runner
         self._roster = roster
         self._launcher = launcher
@@ -33,7 +41,7 @@ class Firing:
 
     async def fire(
         self,
-        turn: "Turn",
+        turn: ActiveTurn,
         event: Event,
         names: Iterable[str] | None = None,
         call: SeenCall | None = None,
@@ -43,7 +51,7 @@ class Firing:
         fits = {hook.key: _fit(hook, call, turn) for hook in named}
         if not (hooks := [hook for hook in named if fits[hook.key] != {False}]):
             return HookVerdict()
-        told = _about(turn, event) | facts
+        told = _about(turn, event, self._journal) | facts
         verdicts = [HookVerdict()] * len(hooks)
 
         async def run(place: int) -> None:
@@ -70,9 +78,9 @@ class Firing:
         return list(filter(None, texts))
 
     async def _reported(
-        self, turn: "Turn", hook: Hook, place: int, told: dict[str, Any]
+        self, turn: ActiveTurn, hook: Hook, place: int, told: dict[str, Any]
     ) -> HookVerdict:
-        journal, run = turn.journal, _run_of(hook, place)
+        journal, run = self._journal, _run_of(hook, place)
         verdict = HookVerdict(stop="It was interrupted.")
         await journal.record(HookStarted(journal.thread_id, turn.id, run))
         began = time.monotonic()
@@ -86,7 +94,7 @@ class Firing:
         # A failure that blocks a call is reported as the reason for that.
         blocks = hook.event == "PreToolUse" and verdict.reason and not hook.handler.in_background
         failure = None if blocks else verdict.failure
-        await turn.root.journal.warn(*filter(None, [failure, verdict.message]))
+        await journal.root.warn(*filter(None, [failure, verdict.message]))
         return verdict
 
     async def _verdict(self, call: HookCall) -> HookVerdict:
@@ -96,37 +104,37 @@ class Firing:
             ended = await self._runner.run(call)
         except TriodeError as error:
             return failed(hook, str(error))
-        secrets = call.turn.around.secrets
+        secrets = self._secrets
         if ended.stdout or ended.stderr:
             await secrets.prepare()
         return verdict_of(hook, ended.status, ended.stdout, ended.stderr, secrets.redactor.redact)
 
 
-def _fit(hook: Hook, call: SeenCall | None, turn: "Turn") -> set[bool | None]:
+def _fit(hook: Hook, call: SeenCall | None, turn: ActiveTurn) -> set[bool | None]:
     """Whether each part of the call matches the hook's `if`. None where that is not certain."""
     if not (call and hook.handler.condition):
         return {True}
     from triode.pipeline.hooks.condition import matches  # The shell parser is slow to load.
 
     # The turn's own settings, since a sub-agent's paths may start at its worktree.
-    return matches(hook.handler.condition, call, turn.setup.settings, resolved)
+    return matches(hook.handler.condition, call, turn.config.settings, resolved)
 
 
-def _about(turn: "Turn", event: Event) -> dict[str, Any]:
-    settings, parent = turn.setup.settings, turn.around.parent
-    transcript = turn.root.around.transcript
+def _about(turn: ActiveTurn, event: Event, journal: Journal) -> dict[str, Any]:
+    settings, role = turn.config.settings, turn.config.role
+    transcript = journal.root.path
     unasked = settings.config.approval_policy == "never"
     about = {
         "hook_event_name": event,
-        "session_id": turn.root.journal.thread_id,
+        "session_id": journal.root.thread_id,
         "turn_id": turn.id,
         "transcript_path": transcript and str(transcript),
         "cwd": str(settings.caller.cwd),
-        "model": turn.setup.model.name,
+        "model": turn.config.target.model,
         "permission_mode": "bypassPermissions" if unasked else "default",
     }
-    if parent:
-        about |= {"agent_id": turn.journal.thread_id, "agent_type": parent.role}
+    if role:
+        about |= {"agent_id": journal.thread_id, "agent_type": role}
     return about
 
 

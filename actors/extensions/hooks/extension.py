@@ -2,62 +2,67 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import msgspec
 import trio
 from msgspec.structs import replace
 
+from triode.actors.config.secrets import Secrets
 from triode.actors.config.unsandboxed import notify_hook
-from triode.actors.extensions.base import Extension, PromptContribution
+from triode.actors.extensions.base import ActiveTurn, Extension, PromptContribution
 from triode.actors.extensions.hooks.dispatch import Firing
 from triode.actors.extensions.hooks.launch import Launcher, SandboxedLauncher
 from triode.actors.extensions.hooks.roster import HookRoster
 from triode.actors.extensions.hooks.runner import HookCall, Runner
-from triode.actors.tools.tool import Call, Declined, Tool, ToolOutput
-from triode.actors.turn.inbox import PendingInput
-from triode.pipeline.config.settings import Settings
+from triode.actors.sandbox import Sandbox
+from triode.actors.sandbox.supervisor import SupervisorHost
+from triode.actors.tools.approvals import Declined
+from triode.actors.tools.tool import Call, Tool, ToolOutput
+from triode.actors.transcript_writer import Journal
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import Message
 from triode.pipeline.hooks.hook import Event, SeenCall, as_seen, rewritten
 from triode.pipeline.hooks.verdict import HookVerdict
 from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.output import clip
-from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.prompt.notes import note
 from triode.pipeline.protocol.items import UserMessage
-from triode.pipeline.protocol.questions import Approval, ServerRequest
+from triode.pipeline.protocol.questions import Approval, ApprovalRequest
 from triode.pipeline.protocol.threads import TurnStatus
-
-if TYPE_CHECKING:
-    from triode.actors.turn.resources import SessionResources
-    from triode.actors.turn.turn import Turn
-
+from triode.pipeline.turn_config import TurnConfig
 
 # MERGED actors/extensions/hooks/notify: `notify`: a program that is told of each finished turn, in its last argument.
 # An argument may hold 128 KB, and JSON spells some characters with six bytes.
 _ANSWER_BYTES, _INPUT_BYTES = 12_000, 6_000
 
 
-async def notify(runner: Runner, turn: "Turn", typed: list[str]) -> None:
-    if not (hook := notify_hook(turn.setup.settings)):
+async def _notify(
+    runner: Runner, journal: Journal, turn: ActiveTurn, typed: list[str], answer: str | None
+) -> None:
+    """Runs the `notify` program, which is told of the finished turn in its last argument."""
+    if not (hook := notify_hook(turn.config.settings)):
         return
     try:
-        if (ended := await runner.run(HookCall(turn, hook, None, (_news(turn, typed),)))).status:
+        if (
+            ended := await runner.run(
+                HookCall(turn, hook, None, (_news(journal.thread_id, turn, typed, answer),))
+            )
+        ).status:
             raise TriodeError(f"exit code {ended.status}. {clip(ended.stderr, 500)}".strip())
     except TriodeError as error:
-        await turn.around.warn_once(f"notify failed: {error}")
+        await journal.warn_once(f"notify failed: {error}")
 
 
-def _news(turn: "Turn", typed: list[str]) -> str:
+def _news(thread_id: str, turn: ActiveTurn, typed: list[str], answer: str | None) -> str:
     latest = typed[-20:]
     news = {
         "type": "agent-turn-complete",
-        "thread-id": turn.journal.thread_id,
+        "thread-id": thread_id,
         "turn-id": turn.id,
-        "cwd": str(turn.setup.settings.caller.cwd),
+        "cwd": str(turn.config.cwd),
         "input-messages": [clip(text, _INPUT_BYTES // len(latest)) for text in latest],
-        "last-assistant-message": turn.answer and clip(turn.answer.text, _ANSWER_BYTES),
+        "last-assistant-message": answer and clip(answer, _ANSWER_BYTES),
     }
     return msgspec.json.encode(news).decode()
 
@@ -69,46 +74,61 @@ _MOST_IDLE_ROUNDS = 3
 
 
 class Hooks(Extension):
-    def __init__(self, around: "SessionResources", nursery: trio.Nursery) -> None:
-        self._parent = around.parent
-        above = around.parent.root.around.extensions if around.parent else ()
-        # A sub-agent is held to the same hooks and scripts as the thread that it works for.
-        self.roster: HookRoster = next(
-            (e.roster for e in above if isinstance(e, Hooks)), HookRoster()
-        )
-        self._launcher = Launcher(around, nursery)
-        sandbox = around.parent.root.around.sandbox if around.parent else around.sandbox
-        self._sandboxed = SandboxedLauncher(sandbox, self._launcher, nursery)
-        self._runner = Runner(self.roster, self._launcher, self._sandboxed)
-        self._firing = Firing(self.roster, self._launcher, self._runner)
-        self._start: str | None = "resume" if around.journal.state.history else "startup"
-        self._last_turn: Turn | None = None
+    """Fires each hook event at its point in the session, and acts on the verdict."""
+
+    _turn: ActiveTurn  # The running turn, or else the last one.
+
+    def __init__(
+        self,
+        journal: Journal,
+        sandbox: Sandbox,
+        secrets: Secrets,
+        supervisor_host: SupervisorHost,
+        nursery: trio.Nursery,
+        root: "Hooks | None",
+    ) -> None:
+        """A sub-agent gets the hooks of the user's own session, `root`, and runs them there."""
+        self._journal = journal
+        self._roster: HookRoster = root._roster if root else HookRoster()
+        self._sandbox: Sandbox = root._sandbox if root else sandbox
+        self._launcher = Launcher(supervisor_host, lambda: sandbox.output_dir, nursery)
+        self._sandboxed = SandboxedLauncher(self._sandbox, self._launcher, nursery)
+        self._runner = Runner(journal, self._roster, self._launcher, self._sandboxed)
+        self._firing = Firing(journal, secrets, self._roster, self._launcher, self._runner)
+        self._role: str | None = None  # Set in a sub-agent.
+        # Why the session began, until its first step has fired SessionStart.
+        self._start: str | None = "resume" if journal.state.history else "startup"
+        self._took_step = False
         # Of the running turn.
         self._calls: dict[str, SeenCall] = {}
         self._typed: list[str] = []
         self._continued = False
         self._idle_rounds = 0  # Times that it was continued since the last call of a tool.
 
-    async def offer(self, settings: Settings, permissions: Permissions) -> PromptContribution:
-        if self._parent:
+    async def configure(self, config: TurnConfig) -> PromptContribution:
+        self._role = config.role
+        if self._role:
             return PromptContribution()
-        warnings = self.roster.update(settings)
+        warnings = self._roster.update(config.settings)
         return PromptContribution(
-            warnings=(*warnings, *(self._runner.warnings() if permissions.confined else ()))
+            warnings=(*warnings, *(self._runner.warnings() if config.permissions.confined else ()))
         )
 
-    async def before_step(self, turn: "Turn") -> Sequence[Message]:
-        self._last_turn = turn
+    def begin_turn(self, turn: ActiveTurn) -> None:
+        self._turn = turn
+
+    async def before_step(self) -> Sequence[Message]:
+        self._took_step = True
         self._sandboxed.prepare()
-        if self._start and not self._parent:
-            await self._fire(turn, "SessionStart", [self._start], source=self._start)
-        elif self._start and self._parent:
-            await self._fire(turn, "SubagentStart", [self._parent.role])
+        if self._start and not self._role:
+            await self._fire("SessionStart", [self._start], source=self._start)
+        elif self._start and self._role:
+            await self._fire("SubagentStart", [self._role])
         self._start = None
         return self._context()
 
-    async def on_input(self, turn: "Turn", typed: UserMessage) -> Sequence[Message]:
-        verdict = await self._firing.fire(turn, "UserPromptSubmit", prompt=typed.text)
+    async def on_input(self, typed: UserMessage) -> Sequence[Message]:
+        verdict = await self._firing.fire(self._turn, "UserPromptSubmit", prompt=typed.text)
         context = self._context()
         if verdict.stop or verdict.decision == "deny":
             raise Declined(verdict.stop or f"A hook blocked the prompt: {verdict.reason}")
@@ -117,9 +137,9 @@ class Hooks(Extension):
 
     async def before_call(self, call: Call, tool: Tool, arguments: object) -> object:
         seen, self._idle_rounds = as_seen(tool.name, arguments), 0
-        verdict = await self._about_call(call.turn, "PreToolUse", seen, tool_use_id=call.id)
+        verdict = await self._about_call("PreToolUse", seen, tool_use_id=call.id)
         if verdict.decision == "deny":
-            await call.turn.root.journal.warn(f"A hook blocked {seen.names[0]}: {verdict.reason}")
+            await self._journal.root.warn(f"A hook blocked {seen.names[0]}: {verdict.reason}")
             raise Declined(f"Blocked by a hook: {verdict.reason}")
         if verdict.updated_input is not None:
             arguments = rewritten(tool.name, arguments, verdict.updated_input)
@@ -127,15 +147,15 @@ class Hooks(Extension):
         if verdict.decision == "ask":
             action = _described(seen)
             reason = f"A hook asks you to confirm this. {verdict.reason}".strip()
-            await call.turn.approvals.require_other(call.id, action, reason, ("hook", action))
+            await call.approvals.require_other(call.id, action, reason, ("hook", action))
         self._calls[call.id] = seen  # Only now, so that no hook answers what a hook asks.
         return arguments
 
-    async def on_approval(self, turn: "Turn", request: ServerRequest[Approval]) -> Approval | None:
-        if (seen := self._calls.get(getattr(request, "item_id", ""))) is None:
+    async def on_approval(self, request: ApprovalRequest) -> Approval | None:
+        if (seen := self._calls.get(request.item_id)) is None:
             return None
-        seen = replace(seen, input={"description": getattr(request, "reason", "")} | seen.input)
-        verdict = await self._about_call(turn, "PermissionRequest", seen)
+        seen = replace(seen, input={"description": request.reason} | seen.input)
+        verdict = await self._about_call("PermissionRequest", seen)
         if verdict.decision == "deny":
             return Approval("decline", f"A hook refused it: {verdict.reason}")
         return Approval("accept") if verdict.decision == "allow" else None
@@ -144,12 +164,11 @@ class Hooks(Extension):
         self, call: Call, tool: Tool, arguments: object, output: ToolOutput
     ) -> ToolOutput:
         seen = as_seen(tool.name, arguments)
-        if not self.roster.matching("PostToolUse", seen.names):
+        if not self._roster.matching("PostToolUse", seen.names):
             return output
         # The hook may be there to keep something in the result from the model.
-        call.so_far = lambda: ToolOutput(_UNCHECKED, failed=True, item=output.item)
+        call.if_interrupted = lambda: ToolOutput(_UNCHECKED, failed=True, item=output.item)
         verdict = await self._about_call(
-            call.turn,
             "PostToolUse",
             seen,
             tool_use_id=call.id,
@@ -162,64 +181,63 @@ class Hooks(Extension):
         return output
 
     async def on_compaction(
-        self, turn: "Turn", stage: Literal["before", "after"], trigger: Literal["manual", "auto"]
+        self, stage: Literal["before", "after"], trigger: Literal["manual", "auto"]
     ) -> None:
         event: Event = "PreCompact" if stage == "before" else "PostCompact"
-        await self._fire(turn, event, [trigger], trigger=trigger)
-        if stage == "after" and not self._parent:
-            await self._fire(turn, "SessionStart", ["compact"], source="compact")
+        await self._fire(event, [trigger], trigger=trigger)
+        if stage == "after" and not self._role:
+            await self._fire("SessionStart", ["compact"], source="compact")
         if stage == "after":
-            await turn.journal.add_history(*self._context())
+            await self._journal.add_history(*self._context())
 
-    async def before_stop(self, turn: "Turn") -> None:
+    async def before_stop(self, answer: str | None) -> Message | None:
         verdict = await self._firing.fire(
-            turn,
-            "SubagentStop" if self._parent else "Stop",
-            [self._parent.role] if self._parent else None,
+            self._turn,
+            "SubagentStop" if self._role else "Stop",
+            [self._role] if self._role else None,
             stop_hook_active=self._continued,
-            last_assistant_message=turn.answer and turn.answer.text,
+            last_assistant_message=answer,
         )
         if verdict.stop:
-            await turn.root.journal.warn(verdict.stop)
+            await self._journal.root.warn(verdict.stop)
         elif verdict.decision == "deny" and self._idle_rounds == _MOST_IDLE_ROUNDS:
-            await turn.root.journal.warn("A hook still objects, but the model does nothing more.")
+            await self._journal.root.warn("A hook still objects, but the model does nothing more.")
         elif verdict.decision == "deny":
             self._continued, self._idle_rounds = True, self._idle_rounds + 1
-            await turn.journal.warn(f"A hook continues the turn: {verdict.reason}")
-            turn.inbox.put(PendingInput(note("hook", verdict.reason), wakes=True))
+            await self._journal.warn(f"A hook continues the turn: {verdict.reason}")
+            return note("hook", verdict.reason)
+        return None
 
-    async def turn_ended(self, turn: "Turn", status: TurnStatus) -> None:
+    async def end_turn(self, status: TurnStatus, answer: str | None) -> None:
         self._sandboxed.rest()
         typed = self._typed
         self._calls, self._typed, self._continued, self._idle_rounds = {}, [], False, 0
-        if status == "interrupted" and not self._parent:
-            self._launcher.in_background(partial(self._firing.fire, turn, "Interrupt"))
-        elif status == "completed" and typed and not self._parent:
-            self._launcher.in_background(partial(notify, self._runner, turn, typed))
+        if status == "interrupted" and not self._role:
+            self._launcher.in_background(partial(self._firing.fire, self._turn, "Interrupt"))
+        elif status == "completed" and typed and not self._role:
+            self._launcher.in_background(
+                partial(_notify, self._runner, self._journal, self._turn, typed, answer)
+            )
 
     async def close(self) -> None:
-        if self._last_turn and not self._parent:
+        if self._took_step and not self._role:
             self._launcher.in_background(
-                partial(self._firing.fire, self._last_turn, "SessionEnd", ["other"], reason="other")
+                partial(self._firing.fire, self._turn, "SessionEnd", ["other"], reason="other")
             )
         await self._launcher.finish()
         self._sandboxed.rest()
 
-    async def _fire(
-        self, turn: "Turn", event: Event, names: Sequence[str], **facts: Any
-    ) -> HookVerdict:
-        verdict = await self._firing.fire(turn, event, names, **facts)
+    async def _fire(self, event: Event, names: Sequence[str], **facts: Any) -> HookVerdict:
+        verdict = await self._firing.fire(self._turn, event, names, **facts)
         if verdict.stop:
-            await turn.root.journal.warn(verdict.stop)
-            turn.interrupt()
+            await self._journal.root.warn(verdict.stop)
+            self._turn.interrupt()
             await trio.lowlevel.checkpoint()
         return verdict
 
-    async def _about_call(
-        self, turn: "Turn", event: Event, seen: SeenCall, **facts: Any
-    ) -> HookVerdict:
+    async def _about_call(self, event: Event, seen: SeenCall, **facts: Any) -> HookVerdict:
         facts |= {"tool_name": seen.names[0], "tool_input": seen.input}
-        return await self._fire(turn, event, seen.names, call=seen, **facts)
+        return await self._fire(event, seen.names, call=seen, **facts)
 
     def _context(self) -> list[Message]:
         return [

@@ -15,7 +15,7 @@ from trio.lowlevel import FdStream
 
 from triode.actors.sandbox import Command, Sandbox
 from triode.actors.sandbox.denials import explain_denial
-from triode.actors.sandbox.supervisor import UnsandboxedProcess, open_unsandboxed
+from triode.actors.sandbox.supervisor import SupervisorHost, UnsandboxedProcess, open_unsandboxed
 from triode.actors.system.channels import Reply
 from triode.actors.system.faults import contained, start_contained
 from triode.actors.tools.jobs import Capture
@@ -26,7 +26,6 @@ from triode.pipeline.policy.permissions import Permissions
 
 if TYPE_CHECKING:
     from triode.actors.sandbox.sandbox import WaitingShell
-    from triode.actors.turn.resources import SessionResources
 
 
 # MERGED actors/extensions/hooks/launcher: Runs one session's hooks outside the sandbox, in flat memory whatever they print.
@@ -55,8 +54,11 @@ class Ended(Struct, frozen=True):
 
 
 class Launcher:
-    def __init__(self, around: "SessionResources", nursery: trio.Nursery) -> None:
-        self._around = around
+    def __init__(
+        self, supervisor_host: SupervisorHost, output_dir: Callable[[], Path], nursery: trio.Nursery
+    ) -> None:
+        self._supervisor_host = supervisor_host
+        self.output_dir = output_dir
         self._nursery = nursery
         self._tasks: set[trio.Event] = set()
 
@@ -88,10 +90,9 @@ class Launcher:
                 await next(iter(self._tasks)).wait()
 
     async def _own(self, order: Order, reply: Reply[Ended], scope: trio.CancelScope) -> None:
-        supervisor_host = self._around.services.sandboxes.supervisor_host
         with scope, reply.catching():
             async with open_unsandboxed(
-                supervisor_host, order.argv, order.env, order.cwd, umask=order.umask
+                self._supervisor_host, order.argv, order.env, order.cwd, umask=order.umask
             ) as program:
                 reply.send(await self._converse(program, order.stdin))
                 await program.alone.wait()
@@ -107,7 +108,7 @@ class Launcher:
             return Ended(program.status, text_of(stdout), text_of(stderr))
 
     def capture(self) -> Capture:
-        return Capture(_MAX_ANSWER_BYTES, lambda: self._around.sandbox.output_dir)
+        return Capture(_MAX_ANSWER_BYTES, self.output_dir)
 
 
 async def feed(stream: trio.abc.SendStream, data: bytes) -> None:
@@ -203,6 +204,10 @@ class SandboxedLauncher:
                 await process.aclose()
         blocked = _what_was_blocked(ended, command, permissions, process.blocked_hosts)
         return replace(ended, blocked=blocked, warnings=tuple(process.warnings))
+
+    def output_dir(self) -> Path:
+        """A folder of the user's own session that no command can write."""
+        return self._sandbox.output_dir
 
     def prepare(self) -> None:
         for key in self._expected.keys() - self._waiting.keys():

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import trio
 from msgspec import Struct
@@ -18,12 +18,14 @@ from triode.actors.config.unsandboxed import (
     save_unsandboxed,
     take_notices,
 )
+from triode.actors.extensions.base import ActiveTurn
 from triode.actors.extensions.hooks import access
 from triode.actors.extensions.hooks.launch import Ended, Launcher, Order, SandboxedLauncher
 from triode.actors.extensions.hooks.roster import HookRoster
 from triode.actors.sandbox import Command, default_shell
 from triode.actors.sandbox.permissions import granting
 from triode.actors.system.clock import new_id
+from triode.actors.transcript_writer import Journal
 from triode.pipeline.config.keys import show
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.hooks.hook import Hook, hook_environment, path_variables
@@ -31,9 +33,6 @@ from triode.pipeline.hooks.verdict import verdict_of
 from triode.pipeline.json_text import encode_lines
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.protocol.questions import Option, UserInputRequest, UserQuestion
-
-if TYPE_CHECKING:
-    from triode.actors.turn.turn import Turn
 
 _STAY = Option("Keep it in the sandbox")
 _LEAVE = Option("Run it outside, now and from now on", "It then has all of your rights.")
@@ -44,7 +43,7 @@ _AWAY = (
 
 
 class HookCall(Struct, frozen=True):
-    turn: "Turn"
+    turn: ActiveTurn
     hook: Hook
     event: dict[str, Any] | None
     last_arguments: tuple[str, ...] = ()
@@ -52,13 +51,14 @@ class HookCall(Struct, frozen=True):
 
 class Runner:
     def __init__(
-        self, roster: HookRoster, launcher: Launcher, sandboxed: SandboxedLauncher
+        self, journal: Journal, roster: HookRoster, launcher: Launcher, sandboxed: SandboxedLauncher
     ) -> None:
+        self._journal = journal.root  # Warnings and questions are for the user's own thread.
         self._roster = roster
         self._launcher = launcher
         self._sandboxed = sandboxed
         # By hook. Working them out for every call would slow each step.
-        self._access: dict[str, tuple[Turn, Path, Permissions]] = {}
+        self._access: dict[str, tuple[ActiveTurn, Path, Permissions]] = {}
 
     async def run(self, call: HookCall) -> Ended:
         """Raises if it cannot start or takes too long."""
@@ -82,12 +82,12 @@ class Runner:
     async def _run(self, call: HookCall) -> Ended:
         hook, settings = call.hook, self._roster.settings
         here = settings.caller.cwd, settings.project_root or settings.caller.cwd
-        if not call.turn.root.setup.permissions.confined:  # Then so are the model's commands.
+        if not call.turn.config.root.permissions.confined:  # Then so are the model's commands.
             return await self._unconfined(call, hook_environment(settings), *here)
         if content := self._cleared_to_leave(hook):
             return await self._outside(call, content)
         ended = await self._inside(call, {}, *here)
-        await call.turn.root.journal.warn(*ended.warnings)
+        await self._journal.warn(*ended.warnings)
         if ended.blocked and (content := await self._offer(call, ended.blocked)):
             return await self._outside(call, content)
         if hook.event == "PermissionRequest" and _allows(hook, ended):
@@ -113,7 +113,7 @@ class Runner:
             changed = {name: value for name, value in clean.items() if value != given[name]}
             if _allows(call.hook, await self._inside(call, changed, *self._copies(call, content))):
                 return ended
-        await call.turn.around.warn_once(
+        await self._journal.warn_once(
             f"The {call.hook} cannot approve in your place, as its answer depends on files in the "
             f"workspace. Keep its script in {settings.caller.home}/hooks."
         )
@@ -128,26 +128,26 @@ class Runner:
         self._roster.offered.add(content.id)
         news = f"The {hook} ran in the sandbox. {blocked}"
         if why := obstacle(hook, content, settings):
-            await turn.root.journal.warn(f"{news} {why}")
+            await self._journal.warn(f"{news} {why}")
             return None
-        if hook.is_awaited and turn.config.approval_policy != "never":
+        if hook.is_awaited and turn.config.settings.config.approval_policy != "never":
             scripts = ", ".join(show(str(script.file)) for script in content.scripts)
             covers = f"\n\nA yes covers {scripts} as it is now. Read it first." * bool(scripts)
             text = f"{hook.source}: {hook.summary}\n\n{blocked} {_AWAY}{covers}"
             question = UserQuestion(
                 "hook", "Run this hook outside the sandbox?", text, (_STAY, _LEAVE), False
             )
-            request = UserInputRequest(*turn.root.journal.ids, new_id(), (question,))
+            request = UserInputRequest(*self._journal.ids, new_id(), (question,))
             answer = None
             with suppress(TriodeError):  # Not every client can ask.
-                answer = (await turn.root.journal.ask(request)).answers.get("hook")
+                answer = (await self._journal.ask(request)).answers.get("hook")
             if answer and answer.answers == (_LEAVE.label,):
                 self._roster.unsandboxed[content.id] = True
                 await trio.to_thread.run_sync(save_unsandboxed, settings.caller, content)
                 return content
         elif not hook.is_awaited and hook.handler.sandbox:
             leave_notice(content, f"In {settings.caller.cwd}: {news} {_advice(content)}", settings)
-        await turn.root.journal.warn(f"{news} {_advice(content)}")
+        await self._journal.warn(f"{news} {_advice(content)}")
         return None
 
     async def _inside(self, call: HookCall, env: dict[str, str], cwd: Path, root: Path) -> Ended:
@@ -159,20 +159,20 @@ class Runner:
         script = f"exec {shlex.join([*argv, *call.last_arguments])}" if argv else hook.line
         command = Command(script, cwd, login=False, variables=env)
         recurs_as = hook.key if hook.event in ("PreToolUse", "PostToolUse") else None
-        with turn.snapshots.working(), trio.move_on_after(hook.seconds):
+        with turn.writing(), trio.move_on_after(hook.seconds):
             return await self._sandboxed.run(
                 command, permissions, self._stdin(call, cwd), recurs_as
             )
         raise TriodeError(f"it timed out after {hook.seconds:g} s.")
 
-    def _access_of(self, hook: Hook, turn: "Turn") -> tuple[Path, Permissions]:
+    def _access_of(self, hook: Hook, turn: ActiveTurn) -> tuple[Path, Permissions]:
         """Its data folder, and its permissions in the sandbox."""
         if hook.key not in self._access or self._access[hook.key][0] is not turn:
-            settings, held = self._roster.settings, turn.root.setup.permissions
-            if turn is not turn.root:  # A sub-agent may have a worktree of its own.
-                held = granting(held, turn.setup.permissions.writable)
+            settings, held = self._roster.settings, turn.config.root.permissions
+            if turn.config.role:  # A sub-agent may have a worktree of its own.
+                held = granting(held, turn.config.permissions.writable)
             data = access.data_folder(hook, settings, sandboxed=True)
-            transcript = turn.root.around.transcript
+            transcript = self._journal.path
             permissions = access.hook_permissions(hook, settings, held, data, transcript)
             self._access[hook.key] = turn, data, permissions
         return self._access[hook.key][1:]
@@ -183,20 +183,20 @@ class Runner:
         env = {name: value for name, value in env.items() if value}
         ended = await self._unconfined(call, env, *self._copies(call, content))
         if ended.status and "no such file" in ended.stderr.lower() + ended.stdout.lower():
-            await call.turn.around.warn_once(f"The {call.hook} missed a file. {_AWAY}")
+            await self._journal.warn_once(f"The {call.hook} missed a file. {_AWAY}")
         return ended
 
     async def _unconfined(
         self, call: HookCall, env: dict[str, str], cwd: Path, root: Path
     ) -> Ended:
         hook, settings = call.hook, self._roster.settings
-        sandboxed = not call.turn.root.setup.permissions.confined and hook.handler.sandbox
+        sandboxed = not call.turn.config.root.permissions.confined and hook.handler.sandbox
         env = env | path_variables(root, access.data_folder(hook, settings, sandboxed))
         env |= hook.handler.env
         argv = hook.argv(env) or [default_shell(settings), "-c", hook.line]
         argv += call.last_arguments
         order = Order(argv, env, cwd, self._stdin(call, cwd), hook.seconds, settings.caller.umask)
-        with call.turn.snapshots.working():
+        with call.turn.writing():
             return await self._launcher.run(order)
 
     def _copies(self, call: HookCall, content: HookContent) -> tuple[Path, Path]:
@@ -204,7 +204,7 @@ class Runner:
         settings = self._roster.settings
         key = content.id, settings.caller.cwd
         if key not in self._roster.copies:
-            parent = call.turn.root.around.sandbox.output_dir
+            parent = self._sandboxed.output_dir()
             self._roster.copies[key] = access.copy_scripts(content, settings, parent)
         return self._roster.copies[key]
 

@@ -16,8 +16,9 @@ from msgspec.structs import replace
 
 from triode.actors.extensions.mcp.servers import SharedServer, WaitingCall
 from triode.actors.system.images import load_image
+from triode.actors.tools.approvals import Declined
 from triode.actors.tools.jobs import Capture
-from triode.actors.tools.tool import Call, Declined, Tool, ToolOutput
+from triode.actors.tools.tool import Call, Tool, ToolOutput
 from triode.pipeline.config.keys import join_key
 from triode.pipeline.config.schema import McpServer
 from triode.pipeline.errors import TriodeError
@@ -52,6 +53,7 @@ class LeasedServer(Struct, frozen=True):
     name: str
     server: SharedServer
     config: McpServer
+    output_dir: Callable[[], Path]  # Where a result that is too long for the model is saved.
 
     @property
     def tools(self) -> list[RemoteTool]:
@@ -59,7 +61,7 @@ class LeasedServer(Struct, frozen=True):
         return [tool for tool in offered if self.config.offers(tool.name)]
 
     def waiting_call(self, call: Call) -> WaitingCall:
-        user = call.turn.root.journal.thread_id
+        user = call.journal.root.thread_id
         return WaitingCall(self.config.tool_timeout_sec, user, partial(_elicit, call, self.name))
 
 
@@ -87,21 +89,21 @@ async def call_tool(
                 showing.release()
 
     async with call.acting(may_write=not tool.annotations.read_only_hint):
-        call.so_far = lambda: call.failure(TriodeError(_INTERRUPTED))
+        call.if_interrupted = lambda: call.failure(TriodeError(_INTERRUPTED))
         began = time.monotonic()
         result = await held.server.ask(
             held.waiting_call(call), lambda link: link.call_tool(name, arguments, progress)
         )
     return await output_of(
-        call, replace(item, duration_ms=int((time.monotonic() - began) * 1000)), result
+        held, call, replace(item, duration_ms=int((time.monotonic() - began) * 1000)), result
     )
 
 
-async def output_of(call: Call, item: McpToolCall, result: dict[str, Any]) -> ToolOutput:
+async def output_of(
+    held: LeasedServer, call: Call, item: McpToolCall, result: dict[str, Any]
+) -> ToolOutput:
     blocks, failed = blocks_of(result), bool(result.get("isError"))
-    with closing(
-        Capture(call.output_limit, lambda: call.turn.around.sandbox.output_dir)
-    ) as capture:
+    with closing(Capture(call.output_limit, held.output_dir)) as capture:
         capture.add(text_in(blocks).encode())
         text = capture.take(call.output_limit, call.journal.redactor) or "(no content)"
     pictures = [await _picture(data) for data in list(pictures_in(blocks))[:_MOST_PICTURES]]
@@ -119,13 +121,13 @@ async def output_of(call: Call, item: McpToolCall, result: dict[str, Any]) -> To
 
 
 async def _get_consent(held: LeasedServer, item: McpToolCall, hints: Hints, call: Call) -> None:
-    settings = call.turn.setup.settings
+    settings = call.settings
     if settings.read_only_reason and not hints.read_only_hint:
         raise Declined(f"Refused: {settings.read_only_reason}")
     if needs_approval(held.config.approval_mode(item.tool), hints, settings.config):
         setting = join_key(("mcp_servers", held.name, "tools", item.tool, "approval_mode"))
         grant = Grant(tool=f"{held.name}.{item.tool}")
-        await call.turn.approvals.require_other(
+        await call.approvals.require_other(
             call.id,
             f"{grant.tool} {msgspec.json.encode(item.arguments).decode()}",
             f'To allow it unasked, set {setting} = "approve".',
@@ -211,7 +213,7 @@ def _lister(what: str, servers: Servers, request: Callable[["McpLink"], Awaitabl
                 found = [{"error": str(error)}]
             lines += ({"server": held.name} | each for each in found)
         text = msgspec.json.Encoder().encode_lines(lines).decode()
-        return await output_of(call, item, {"content": [{"type": "text", "text": text}]})
+        return await output_of(held, call, item, {"content": [{"type": "text", "text": text}]})
 
     return Tool(name, f"List the {what} of one MCP server, or of all.", ListOffers, run)
 
@@ -226,7 +228,7 @@ async def _get(
     item = await _begin(call, arguments.server, name, arguments)
     held = _named(servers, arguments.server)
     return await output_of(
-        call, item, await held.server.ask(held.waiting_call(call), arguments.send)
+        held, call, item, await held.server.ask(held.waiting_call(call), arguments.send)
     )
 
 

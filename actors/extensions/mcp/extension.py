@@ -2,11 +2,10 @@
 
 import os
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import trio
 from msgspec.structs import replace
@@ -15,21 +14,19 @@ from triode.actors.config.hooks import server_scripts
 from triode.actors.config.project import trust_entry
 from triode.actors.extensions.base import Extension, PromptContribution
 from triode.actors.extensions.mcp.calls import LeasedServer, call_tool, library_tools
-from triode.actors.extensions.mcp.servers import SharedServer
+from triode.actors.extensions.mcp.servers import ServerPool, SharedServer
 from triode.actors.system.faults import start_contained
 from triode.actors.system.programs import outside_environment
 from triode.actors.tools.tool import Tool
+from triode.actors.transcript_writer import Journal
 from triode.pipeline.config.schema import McpServer
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.mcp import Catalog, Route, introduction, model_names, route_to, tools_to_list
 from triode.pipeline.paths_in_commands import named_paths
-from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.protocol.extensions import McpStartupUpdated
 from triode.pipeline.sampling import ToolSpec
-
-if TYPE_CHECKING:
-    from triode.actors.turn.resources import SessionResources
+from triode.pipeline.turn_config import TurnConfig
 
 
 # MERGED actors/extensions/mcp/admission: Whether a configured server may start.
@@ -74,8 +71,18 @@ _SEARCH_PATIENCE = 10
 
 
 class Mcp(Extension):
-    def __init__(self, around: "SessionResources", nursery: trio.Nursery) -> None:
-        self._around = around
+    """Holds a lease on each server that the settings name, and offers their tools."""
+
+    def __init__(
+        self,
+        journal: Journal,
+        pool: ServerPool,
+        output_dir: Callable[[], Path],
+        nursery: trio.Nursery,
+    ) -> None:
+        self._journal = journal
+        self._pool = pool
+        self._output_dir = output_dir
         self._nursery = nursery
         self._held: dict[str, LeasedServer] = {}
         self._leases = ExitStack()
@@ -83,9 +90,9 @@ class Mcp(Extension):
         self._patient_until = 0.0
         self._made: tuple[list[Catalog | None], list[Tool]] | None = None
 
-    async def offer(self, settings: Settings, permissions: Permissions) -> PromptContribution:
-        if parent := self._around.parent:  # Also in a worktree, it shares its parent's servers.
-            settings = replace(settings, caller=parent.root.setup.settings.caller)
+    async def configure(self, config: TurnConfig) -> PromptContribution:
+        # A sub-agent shares the user's servers, even if it works in another folder.
+        settings = replace(config.settings, caller=config.root.settings.caller)
         warnings = self._hold(settings)
         for held in self._held.values():
             held.server.try_again()
@@ -95,8 +102,8 @@ class Mcp(Extension):
         catalogs = {name: held.server.catalog for name, held in self._held.items()}
         return PromptContribution({"tools": introduction(catalogs)}, tuple(warnings))
 
-    def listed(self, room: int) -> list[ToolSpec]:
-        return tools_to_list(self._specs().values(), room)
+    def listed_tools(self, spare_bytes: int) -> list[ToolSpec]:
+        return tools_to_list(self._specs().values(), spare_bytes)
 
     def tools(self) -> list[Tool]:
         catalogs = [held.server.catalog for held in self._held.values()]
@@ -104,7 +111,7 @@ class Mcp(Extension):
             self._made = catalogs, [*self._remote_tools(), *library_tools(self._held)]
         return self._made[1]
 
-    async def settle(self) -> None:
+    async def wait_for_tools(self) -> None:
         with trio.move_on_at(self._patient_until):
             for held in list(self._held.values()):
                 if held.server.catalog is None:
@@ -115,13 +122,13 @@ class Mcp(Extension):
 
     def _hold(self, settings: Settings) -> list[str]:
         """The new leases are taken before the old ones end, so what is unchanged keeps running."""
-        pool, held, warnings = self._around.services.mcp, {}, []
+        pool, held, warnings = self._pool, {}, []
         with ExitStack() as leases:
             for name, config in settings.config.mcp_servers.items():
                 try:
                     if config.enabled:
                         server = leases.enter_context(pool.lease(admit(name, settings), settings))
-                        held[name] = LeasedServer(name, server, config)
+                        held[name] = LeasedServer(name, server, config, self._output_dir)
                 except TriodeError as error:
                     warnings.append(f"The MCP server {name} did not start: {error}")
                     if config.required:
@@ -142,7 +149,7 @@ class Mcp(Extension):
             start_contained(self._nursery, f"Watching the MCP server {server.route.name}", report)
 
     async def _report(self, server: SharedServer, scope: trio.CancelScope) -> None:
-        journal, name = self._around.journal, server.route.name
+        journal, name = self._journal, server.route.name
         with scope:
             while True:
                 changed, error = server.changed, str(server.problem) if server.problem else None
@@ -152,7 +159,7 @@ class Mcp(Extension):
                     McpStartupUpdated(journal.thread_id, name, server.state, error)
                 )
                 if error:
-                    await self._around.warn_once(f"The MCP server {name} {fate}: {error}")
+                    await journal.warn_once(f"The MCP server {name} {fate}: {error}")
                 await changed.wait()
 
     def _specs(self) -> dict[str, list[ToolSpec]]:
@@ -172,5 +179,5 @@ class Mcp(Extension):
                     spec.description,
                     spec.parameters,
                     partial(call_tool, held, tool.name),
-                    "shared" if overlaps else "alone",
+                    "shared" if overlaps else "exclusive",
                 )

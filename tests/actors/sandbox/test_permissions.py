@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from triode.actors.sandbox.denials import explain_denial
 from triode.actors.sandbox.permissions import grant_from, granting, permissions_for
-from triode.actors.turn.turn import Parent
+from triode.actors.turn.resources import Parent
 from triode.pipeline.config.settings import Requirements
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.policy.approval import rule_on_command
@@ -73,8 +73,8 @@ def test_what_the_administrator_denies_is_neither_offered_nor_put_to_the_user(ma
 def test_a_sub_agent_elsewhere_keeps_the_administrators_denials(machine):
     bounded, users = under_administrator(machine, ".env")
     _, in_worktree = under_administrator(machine, ".env", cwd=machine.outside)
-    turn = SimpleNamespace(setup=SimpleNamespace(permissions=users))
-    found = Parent(turn, "/root", "worker", bounded, frozenset(), ()).bounding(in_worktree)
+    turn = SimpleNamespace(config=SimpleNamespace(permissions=users))
+    found = Parent(turn, "/root", "worker", bounded, frozenset(), ()).restrict(in_worktree)
     assert not granting(found, [machine.work / ".env"]).can_read(machine.work / ".env")
 
 

@@ -1,18 +1,20 @@
-"""`update_plan`: the checklist that the user sees and that outlasts compaction."""
+"""The small built-in tools: `update_plan`, `request_user_input` and `view_image`."""
 
 from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
+from triode.actors.system.images import load_image
+from triode.actors.tools.approvals import Declined
 from triode.actors.tools.tool import Call, Tool, ToolOutput
+from triode.pipeline.protocol.items import ImageView
 from triode.pipeline.protocol.notifications import PlanUpdated
 from triode.pipeline.protocol.questions import Answers, Option, UserInputRequest, UserQuestion
 from triode.pipeline.protocol.threads import PlanStep
 from triode.pipeline.transcript.records import PlanRecord
 
 
-# MERGED actors/tools/plan: `update_plan`: the checklist that the user sees and that outlasts compaction.
 class ProposedStep(Struct, frozen=True):
     step: str
     status: Literal["pending", "in_progress", "completed"]
@@ -38,11 +40,10 @@ UPDATE_PLAN = Tool(
     "Replace the plan that the user sees. Keep one step in progress.",
     UpdatePlan,
     _update_plan,
-    gate="none",
+    concurrency="independent",
 )
 
 
-# MERGED actors/tools/question: `request_user_input`: a question to the user, which waits for as long as they take.
 class Asked(Struct, frozen=True):
     id: str
     question: str
@@ -74,5 +75,24 @@ REQUEST_USER_INPUT = Tool(
     "Ask the user to settle a choice that you cannot.",
     RequestUserInput,
     _request_user_input,
-    gate="none",
+    concurrency="independent",
 )
+
+
+class ViewImage(Struct, frozen=True):
+    path: str
+
+
+async def _view_image(call: Call, arguments: ViewImage) -> ToolOutput:
+    """The model may see only an image that a command could have read too."""
+    path = call.locate(arguments.path)
+    if not call.permissions.can_read(path):
+        raise Declined(f"The sandbox does not allow reading {path}.")
+    async with call.acting(may_write=False):
+        image = await load_image(path)
+    item = ImageView(call.id, str(path))
+    await call.journal.start(item)
+    return ToolOutput(str(path), item=item, images=(image,))
+
+
+VIEW_IMAGE = Tool("view_image", "Look at a local image file.", ViewImage, _view_image)

@@ -1,20 +1,19 @@
-"""`approvals_reviewer = "auto_review"`: a model answers in the user's place. Doubt is a no."""
+"""`approvals_reviewer = "auto_review"`: a model approves in the user's place. Any doubt means no."""
 
 import re
-from typing import TYPE_CHECKING, Literal
+from pathlib import Path
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
 
-from triode.actors.stream_reader import sample_once
+from triode.actors.stream_reader import Sampler, sample_once
+from triode.actors.transcript_writer import Journal
 from triode.pipeline.history import Message, Text, text_of
 from triode.pipeline.output import clip
-from triode.pipeline.protocol.questions import Approval, Grant
+from triode.pipeline.protocol.questions import Approval, ApprovalRequest
 from triode.pipeline.sampling import ModelRequest
 from triode.pipeline.tools import schema_of
-
-if TYPE_CHECKING:
-    from triode.actors.turn.turn import Turn
 
 _INSTRUCTIONS = """\
 A coding agent wants to do something that needs its user's approval, and you decide for the user. \
@@ -30,35 +29,37 @@ class _Review(Struct):
     reason: str
 
 
-async def review(turn: "Turn", action: str, reason: str, grant: Grant) -> Approval:
+async def review(
+    asked: ApprovalRequest, action: str, cwd: Path, sampler: Sampler, journal: Journal
+) -> Approval:
     if len(action) > _MAX_ACTION_CHARS:
         return Approval("decline", "It is too long for the automatic review.")
     typed = [
         clip(text_of(item.content), 4000)
-        for item in turn.root.journal.state.history
+        for item in journal.root.state.history
         if isinstance(item, Message) and (item.role, item.topic) == ("user", None)
     ]
     case = {
         "user_requests": typed[-5:],
-        "folder": str(turn.setup.settings.caller.cwd),
+        "folder": str(cwd),
         "action": action,
-        "rights": str(grant),
-        "agent_says": reason,
+        "rights": str(asked.grant),
+        "agent_says": asked.reason,
     }
     request = ModelRequest(
         instructions=_INSTRUCTIONS,
         tools=(),
         items=(Message("user", (Text(msgspec.json.encode(case).decode()),)),),
-        turn_id=f"{turn.id}-review",
+        turn_id=f"{asked.turn_id}-review",
         output_schema=schema_of(_Review) | {"additionalProperties": False},
     )
-    sample = await sample_once(turn.setup.model, request)
-    await turn.count(sample.usage, step=False)
+    sample = await sample_once(sampler.model, request)
+    await sampler.count(sample.usage, step=False)
     try:
         verdict = msgspec.json.decode(re.sub(r"^\s*```\w*|```\s*$", "", sample.text), type=_Review)
     except msgspec.DecodeError:
         cause = sample.failure.message if sample.failure else "its answer was not understood"
         return Approval("decline", f"The automatic review failed: {cause}.")
     note = f"Automatic review: {verdict.reason}"
-    await turn.journal.warn(f"{note} ({'allowed' if verdict.decision == 'allow' else 'denied'})")
+    await journal.warn(f"{note} ({'allowed' if verdict.decision == 'allow' else 'denied'})")
     return Approval("accept" if verdict.decision == "allow" else "decline", note)

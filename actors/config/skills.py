@@ -1,0 +1,198 @@
+"""Finds and reads the skills and custom prompts that apply in a folder."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from triode.actors.config.project import check_in_project
+from triode.actors.config.spelling import as_saved, files_ending
+from triode.actors.plugins import enabled_plugins
+from triode.actors.system.files import read_text, resolved
+from triode.actors.system.project_root import project_span
+from triode.actors.system.trees import walk
+from triode.pipeline.config.layers import resolve
+from triode.pipeline.config.settings import Settings
+from triode.pipeline.errors import TriodeError
+from triode.pipeline.policy.permissions import Permissions
+from triode.pipeline.skills import Scope, Skill, is_on, parse_skill, read_yaml
+
+MAX_SKILL_BYTES = 2**18
+MAX_DEPTH = 32  # Checking a folder costs more the deeper it lies.
+MAX_FOLDERS = 10_000
+
+_Filter = Callable[[Path], bool]
+_parse = lru_cache(maxsize=2048)(parse_skill)
+
+
+class Place(NamedTuple):
+    path: Path
+    scope: Scope
+    plugin: str | None = None
+
+
+class Found(Struct):
+    """Nearest first."""
+
+    skills: list[Skill] = []
+    problems: dict[Path, str] = {}
+
+
+def find_skills(settings: Settings, permissions: Permissions) -> Found:
+    found = _read_all(skill_folders(settings), _skill_files, settings, permissions)
+    found.skills = [_switched(skill, settings) for skill in found.skills]
+    return found
+
+
+def find_prompts(settings: Settings, permissions: Permissions) -> Found:
+    return _read_all(prompt_folders(settings), _prompt_files, settings, permissions)
+
+
+def has_skills(settings: Settings) -> bool:
+    places = (*skill_folders(settings), *prompt_folders(settings))
+    return any(os.path.exists(place.path) for place in places)
+
+
+def skill_folders(settings: Settings) -> list[Place]:
+    caller, system = settings.caller, settings.system_folder
+    in_project = [*_settings_folders(settings), *_shared_folders(settings)]
+    return [
+        *(Place(folder / "skills", "repo") for folder in sorted(in_project, key=_nearest_first)),
+        Place(caller.home / "skills", "user"),
+        Place(caller.user_home / ".agents" / "skills", "user"),
+        *(Place(path, "user", p.name) for p in enabled_plugins(settings) for path in p.skills),
+        *([Place(system / "skills", "admin")] if system else []),
+    ]
+
+
+def prompt_folders(settings: Settings) -> list[Place]:
+    """The user's come first: a checkout must not change what a command of their own does."""
+    return [
+        Place(settings.caller.home / "prompts", "user"),
+        *(Place(folder / "prompts", "repo") for folder in reversed(_settings_folders(settings))),
+        *(Place(path, "user", p.name) for p in enabled_plugins(settings) for path in p.prompts),
+    ]
+
+
+def _settings_folders(settings: Settings) -> tuple[Path, ...]:
+    return () if settings.trust == "untrusted" else settings.project_folders
+
+
+def _shared_folders(settings: Settings) -> list[Path]:
+    """Those that other agents read too."""
+    home = settings.caller.user_home
+    span = project_span(settings.caller.cwd, settings.config, home)
+    folders = [] if settings.trust == "untrusted" else [each for each in span if each != home]
+    return [folder / name for folder in folders for name in (".agents", ".claude")]
+
+
+def _nearest_first(folder: Path) -> int:
+    return -len(folder.parts)
+
+
+def _read_all(
+    places: list[Place],
+    files_in: Callable[[Path, _Filter], Iterator[Path]],
+    settings: Settings,
+    permissions: Permissions,
+) -> Found:
+    found, seen = Found(), set()
+
+    def may_read(place: Place, path: Path) -> bool:
+        try:
+            if place.scope == "repo":
+                check_in_project(path, place.path.parents[1], settings)
+        except TriodeError as error:
+            found.problems[Path(_shown(path))] = _shown(error)
+            return False
+        return True
+
+    for place in places:
+        admits = partial(may_read, place)
+        if not (os.path.exists(place.path) and admits(place.path)):
+            continue
+        try:
+            for file in filter(admits, files_in(place.path, admits)):
+                if (real := resolved(file)) not in seen:
+                    seen.add(real)
+                    _read_one(file, real, place, permissions, found)
+        except TriodeError as error:
+            found.problems[place.path] = str(error)
+    return found
+
+
+def _shown(value: object) -> str:
+    return os.fsencode(str(value)).decode(errors="replace")
+
+
+def _read_one(file: Path, real: Path, place: Place, permissions: Permissions, found: Found) -> None:
+    try:
+        # A link in what others wrote must not carry a credential file to the provider.
+        if not (permissions.can_read(real) or _is_own(real, place)):
+            raise TriodeError(f"{file} leads to a file that the sandbox hides.")
+        if not str(file).isprintable():
+            raise TriodeError(f"{file!a} has a name that cannot be shown.")
+        if file.name.lower() == "skill.md" and file.name != "SKILL.md":
+            as_saved(file)  # Raises if the skill has a second file.
+        skill = _parse(read_text(file, MAX_SKILL_BYTES) or "", file, place.scope, place.plugin)
+        if not skill.description:
+            raise TriodeError(f"{file} is empty or leads nowhere.")
+        found.skills.append(skill)
+    except TriodeError as error:
+        found.problems[Path(_shown(file))] = str(error)
+
+
+def _is_own(real: Path, place: Place) -> bool:
+    return place.scope != "repo" and real.is_relative_to(resolved(place.path))
+
+
+def _skill_files(root: Path, admits: _Filter) -> Iterator[Path]:
+    """Links to folders are followed, since that is how people share skills between agents."""
+    visited: set[tuple[int, int]] = set()
+    for parent, folders, files in walk(root, follow_links=True):
+        is_new = (identity := _identity(parent)) not in visited
+        visited.add(identity)
+        if len(visited) > MAX_FOLDERS:
+            raise TriodeError(f"{root} was searched only as far as {MAX_FOLDERS:,} folders.")
+        yield from (Path(parent, name) for name in sorted(files) if name.lower() == "skill.md")
+        wanted = (name for name in folders if name[0] != "." and name != "node_modules")
+        descends = is_new and parent.count("/") - str(root).count("/") < MAX_DEPTH
+        folders[:] = [name for name in sorted(wanted) if descends and admits(Path(parent, name))]
+
+
+def _identity(folder: str) -> tuple[int, int]:
+    with suppress(OSError):  # It was removed just now.
+        stat = os.stat(folder)
+        return stat.st_dev, stat.st_ino
+    return 0, 0
+
+
+def _prompt_files(place: Path, admits: _Filter) -> Iterator[Path]:
+    yield from [place] if os.path.isfile(place) else files_ending(place, ".md")
+
+
+def _switched(skill: Skill, settings: Settings) -> Skill:
+    caller, enabled = settings.caller, True
+    for switch in settings.config.skills.config:
+        path = Path(resolve(switch.path, caller.home, caller)) if switch.path else None
+        if switch.name == skill.name or (path and lies_at(skill, path)):
+            enabled = switch.enabled
+    return replace(skill, enabled=enabled, implicit=skill.implicit and _allows_implicit(skill))
+
+
+def lies_at(skill: Skill, path: Path) -> bool:
+    return os.path.exists(path) and resolved(path) in map(resolved, (skill.path, skill.path.parent))
+
+
+def _allows_implicit(skill: Skill) -> bool:
+    with suppress(TriodeError):
+        text = read_text(skill.path.parent / "agents" / "openai.yaml")
+        match text and read_yaml(text):
+            case {"policy": {"allow_implicit_invocation": allowed}}:
+                return is_on(allowed, True)
+    return True

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import msgspec
 
-import triode
 from triode.actors.patching.plan import commit_plan, plan_patch
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.patch import parse_patch
@@ -46,7 +45,8 @@ def _patch_text(arguments: list[str]) -> str | None:
 @cache
 def _script() -> str:
     # -I and -S keep out the workspace, PYTHONPATH and site hooks, so the packages are named here.
-    roots = sorted({str(Path(package.__path__[0]).parent) for package in (triode, msgspec)})
+    packages = (Path(__file__).parents[2], Path(msgspec.__path__[0]))
+    roots = sorted({str(package.parent) for package in packages})
     program = (
         f"import sys; sys.path += {roots!r}; "
         "from triode.actors.patching.command import main; sys.exit(main())"

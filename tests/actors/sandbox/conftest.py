@@ -2,7 +2,7 @@ import pytest
 import trio
 
 from tests.support.requirements import need
-from tests.support.sandbox import CONFINED
+from tests.support.sandbox import CONFINED, machine  # noqa: F401
 from triode.actors.sandbox import describe_backend
 from triode.pipeline.errors import TriodeError
 
@@ -10,7 +10,7 @@ _problems = {}
 
 
 @pytest.fixture(autouse=True)
-def skip_without_requirements(request, machine):
+def skip_without_requirements(request, machine):  # noqa: F811
     """Checked here, since a skip from inside an async test loses its reason."""
     given = request.node.callspec.params if hasattr(request.node, "callspec") else {}
     need("bash", "git", "curl", "perl", "nsenter", "setsid", given.get("shell", "sh"))

@@ -117,7 +117,7 @@ except ChildProcessError:
 
 
 @every_way
-async def test_nothing_survives_a_killed_runtime_and_the_next_one_sweeps_up(
+async def test_nothing_survives_a_killed_runtime_and_the_next_one_cleans_up(
     machine, backend, request
 ):
     await machine.run("true", backend)

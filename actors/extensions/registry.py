@@ -12,12 +12,12 @@ from typing import Literal
 import trio
 
 from triode.actors.config.secrets import Secrets
-from triode.actors.config.skills import has_skills
 from triode.actors.config.spelling import as_saved, spellings
 from triode.actors.extensions.base import Extension, PromptContribution
 from triode.actors.extensions.folder_instructions import FolderInstructions
 from triode.actors.extensions.mcp.servers import ServerPool
 from triode.actors.extensions.memory import Memory
+from triode.actors.extensions.skill_files import has_skills
 from triode.actors.extensions.skills import PluginMentions, Skills
 from triode.actors.plugins import plugin_roots
 from triode.actors.sandbox import Sandbox

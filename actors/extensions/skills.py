@@ -6,9 +6,9 @@ from pathlib import Path
 
 import trio
 
-from triode.actors.config.skills import find_prompts, find_skills, lies_at
 from triode.actors.config.spelling import files_ending
 from triode.actors.extensions.base import Extension, PromptContribution
+from triode.actors.extensions.skill_files import find_prompts, find_skills, lies_at
 from triode.actors.plugins import enabled_plugins
 from triode.actors.tools.tool import Call, Tool, ToolOutput, run_shown
 from triode.actors.transcript_writer import Journal

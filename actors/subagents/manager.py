@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from triode.actors.config.roles import load_roles
 from triode.actors.config.secrets import Secrets
 from triode.actors.sandbox import Sandboxes
+from triode.actors.subagents.roles import load_roles
 from triode.actors.tools.tool import Tool
 from triode.actors.transcript_writer import Journal
 from triode.actors.turn.turn import Turn

@@ -15,7 +15,7 @@ from tests.support.trees import write
 from tests.support.waiting import wait_until
 from triode.actors.config.load import load_settings
 from triode.actors.config.project import notes_file
-from triode.actors.config.roles import load_roles
+from triode.actors.subagents.roles import load_roles
 from triode.actors.system.programs import find_programs, outside_environment
 from triode.actors.system.spawn import run_tied
 from triode.pipeline.errors import TriodeError

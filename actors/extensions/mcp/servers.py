@@ -275,7 +275,9 @@ class SharedServer:
         )
 
     async def _serve(self, program: UnsandboxedProcess | None) -> None:
-        await trio.to_thread.run_sync(import_module, f"{__package__}.connection", abandon_on_cancel=True)
+        await trio.to_thread.run_sync(
+            import_module, f"{__package__}.connection", abandon_on_cancel=True
+        )
         from triode.actors.extensions.mcp.connection import open_link
 
         seconds = self.route.startup_seconds

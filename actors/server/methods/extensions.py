@@ -8,7 +8,7 @@ import trio
 from triode.actors.config.hooks import find_hooks, grants_of, is_approved
 from triode.actors.config.load import load_settings
 from triode.actors.config.project import notes_file, trust_entry
-from triode.actors.config.skills import Found, find_prompts, find_skills
+from triode.actors.extensions.skill_files import Found, find_prompts, find_skills
 from triode.actors.plugins import installed_plugins
 from triode.actors.sandbox.permissions import permissions_for
 from triode.actors.server.connection import Connection, Handlers

@@ -7,8 +7,8 @@ from tests.support.extensions import hook_file
 from tests.support.trees import write
 from triode.actors.config.edit import write_values
 from triode.actors.config.hooks import find_hooks, is_approved
-from triode.actors.config.roles import load_roles
 from triode.actors.config.trust import save_trust
+from triode.actors.subagents.roles import load_roles
 from triode.pipeline.errors import TriodeError
 
 

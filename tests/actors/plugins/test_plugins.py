@@ -9,9 +9,9 @@ from tests.support.embedded import drive
 from tests.support.extensions import hook_file, plugin, use
 from tests.support.mcp import Stub
 from tests.support.trees import write
-from triode.actors.config.roles import load_roles
 from triode.actors.plugins import install
 from triode.actors.plugins.sources import plugin_source
+from triode.actors.subagents.roles import load_roles
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import requests
 from triode.pipeline.protocol.items import MentionInput, TextInput

@@ -88,7 +88,7 @@ async def _summarise(job: SummaryJob, journal: Journal) -> Summary:
             )
         return sample
 
-    digest = compaction.digest(older, job.window.summary // 2)
+    digest = compaction.fallback_summary(older, job.window.summary // 2)
     if model.facts.remote_compaction and job.may_use_provider:
         sample = await ask(replace(job.request, purpose="compact"))
         if sample.compaction:  # The digest serves if the user changes provider.
@@ -96,7 +96,7 @@ async def _summarise(job: SummaryJob, journal: Journal) -> Summary:
     items = list(older)
     for _ in range(_TRIES):
         sample = await ask(replace(job.request, items=(*items, job.ask), tool_choice="none"))
-        if compaction.useful(sample.text, older, job.window):
+        if compaction.is_useful(sample.text, older, job.window):
             return Summary(sample.text, spent)
         if not (sample.failure and sample.failure.kind == "overflow"):
             break
@@ -202,7 +202,7 @@ class ContextWindow:
     async def _shorten_results(self, window: Window, least_gain: int) -> None:
         smaller = compaction.clipped(self._state.conversation(), window.recent)
         if tokens_in(self._state.history) - tokens_in(smaller.history) >= least_gain:
-            await self._journal.record(self._state.checkpoint(smaller))
+            await self._journal.record(self._state.state_record(smaller))
 
     async def _request_summary(self, keep: int, least_gain: int, focus: str | None = None) -> bool:
         """Of all but the last `keep` tokens. False if it would save fewer than `least_gain`."""
@@ -211,7 +211,9 @@ class ContextWindow:
         # Sizes here are estimates, so scale by what the provider really counted.
         scale = min(1, (tokens_in(history) + sampler.overhead) / self._used)
         split = compaction.choose_split(history, int(keep * scale))
-        if compaction.gain(conversation, split, window) < max(1, least_gain * scale * scale):
+        if compaction.tokens_freed(conversation, split, window) < max(
+            1, least_gain * scale * scale
+        ):
             return False
         job = SummaryJob(
             model=sampler.model,
@@ -237,7 +239,7 @@ class ContextWindow:
             conversation = compaction.compacted(
                 self._state.conversation(), pending.split, summary.text, self.size, summary.hosted
             )
-            await self._journal.record(self._state.checkpoint(conversation))
+            await self._journal.record(self._state.state_record(conversation))
             item = replace(item, tokens_before=before, tokens_after=self._used)
         finally:
             self.cancel_summary()

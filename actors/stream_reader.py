@@ -21,7 +21,6 @@ from triode.actors.transcript_writer import Journal
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import Hosted, Message, text_of
 from triode.pipeline.limits import Budget
-from triode.pipeline.models.advice import CONCESSIONS, with_advice
 from triode.pipeline.protocol.notifications import TokenUsageUpdated
 from triode.pipeline.protocol.threads import TokenUsage
 from triode.pipeline.sampling import (
@@ -37,7 +36,7 @@ from triode.pipeline.sampling import (
 from triode.pipeline.transcript.records import UsageRecord
 from triode.pipeline.transcript.state import ThreadState
 from triode.pipeline.transcript.views import token_counts
-from triode.pipeline.wire.faults import Fault, jittered
+from triode.pipeline.wire.faults import OMISSION_NOTICES, Fault, jittered, with_advice
 
 _log = logging.getLogger(__name__)
 _WARM_UP_SECONDS = 20
@@ -209,9 +208,9 @@ class _RetryingRequest:
         if fault.status == 401 and not self._renewed_key:
             self._renewed_key = True
             return self._connection.renew_key()
-        if not fault.objection or not self._model.encoder.concede(fault.objection, self._request):
+        if not fault.objection or not self._model.encoder.leave_out(fault.objection, self._request):
             return False
-        if notice := CONCESSIONS.get(fault.objection):
+        if notice := OMISSION_NOTICES.get(fault.objection):
             await self._emit([Notice(f"{notice} The server said: {fault.message}")])
         return True
 

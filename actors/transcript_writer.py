@@ -45,7 +45,7 @@ from triode.pipeline.transcript.records import (
     ItemRecord,
     Record,
     TranscriptLine,
-    TurnBegan,
+    TurnStartRecord,
 )
 from triode.pipeline.transcript.state import ThreadState
 
@@ -241,7 +241,7 @@ async def _record(
             records = [entry for entry in batch if isinstance(entry, TranscriptLine)]
             flushes = [entry for entry in batch if isinstance(entry, Flush)]
             outgoing = [entry for entry in batch if isinstance(entry, Notification | Question)]
-            worth_keeping = worth_keeping or any(isinstance(r, TurnBegan) for r in records)
+            worth_keeping = worth_keeping or any(isinstance(r, TurnStartRecord) for r in records)
             if file:
                 file.add(records)
                 file.erase(entry.received for entry in batch if isinstance(entry, Erase))

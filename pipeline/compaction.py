@@ -5,9 +5,9 @@ summary. `actors/compactor.py` decides when, and calls the model. The steps them
 
 1. `choose_split` divides the history into an older and a recent part. It cuts only between steps,
    since providers refuse a call without its result, or reasoning without what it led to.
-2. `gain` estimates what replacing the older part would free, so a useless compaction is skipped.
+2. `tokens_freed` estimates what replacing the older part would free, so a useless compaction is skipped.
 3. The model is sent the older part and `summary_request`. If even that overflows, `halved` shrinks
-   it. If the answer is not `useful`, `digest` writes a summary without a model.
+   it. If the answer is not `is_useful`, `fallback_summary` writes a summary without a model.
 4. `compacted` builds the new history.
 5. If the recent part alone still overflows, `clipped` shortens its tool results.
 
@@ -105,7 +105,7 @@ def choose_split(history: Sequence[Item], keep: int) -> int:
     return split
 
 
-def gain(conversation: Conversation, split: int, window: Window) -> int:
+def tokens_freed(conversation: Conversation, split: int, window: Window) -> int:
     """The tokens that a compaction would free, before its summary is counted."""
     older = conversation.history[:split]
     kept = [*_prompt_layers(older), *_unfinished_requests(conversation, split, window)]
@@ -120,16 +120,16 @@ def summary_request(window: Window, config: Config, focus: str | None) -> Messag
 def halved(older: Sequence[Item]) -> list[Item]:
     """For a summary request that overflows: the same items, with the older half abridged."""
     split = choose_split(older, tokens_in(older) // 2)
-    return [notes.note("summary", digest(older[:split], 1000)), *older[split:]]
+    return [notes.note("summary", fallback_summary(older[:split], 1000)), *older[split:]]
 
 
-def useful(summary: str, older: Sequence[Item], window: Window) -> bool:
+def is_useful(summary: str, older: Sequence[Item], window: Window) -> bool:
     """Whether a summary says something, and is clearly shorter than what it replaces."""
     most = max(200, min(window.summary * 3 // 2, tokens_in(older) * 3 // 4))
     return bool(summary.strip()) and text_tokens(summary) <= most
 
 
-def digest(older: Sequence[Item], tokens: int) -> str:
+def fallback_summary(older: Sequence[Item], tokens: int) -> str:
     """A summary made without a model: the start and the end of a log of what happened."""
 
     def lines() -> Iterator[str]:

@@ -52,7 +52,7 @@ def explained(raised: Exception) -> TriodeError:
     return InternalError(f"{_INTERNAL} ({cause}). The details are in {log}.")
 
 
-def tells_of_internal_error(message: str) -> bool:
+def mentions_internal_error(message: str) -> bool:
     """Whether a message reports an `InternalError`.
 
     The text is all there is to go by, since warnings and failed turns carry no exception through

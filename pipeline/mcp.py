@@ -43,7 +43,7 @@ _NETWORK_VARIABLES = re.compile(
 )
 
 
-class Hints(WireStruct):
+class ToolHints(WireStruct):
     """What a server says of a tool's effects. The defaults assume the worst."""
 
     read_only_hint: bool = False
@@ -55,7 +55,7 @@ class RemoteTool(WireStruct):
     name: str
     input_schema: dict[str, Any]
     description: str = ""
-    annotations: Hints = Hints()
+    annotations: ToolHints = ToolHints()
 
     def spec(self, name: str) -> ToolSpec:
         schema = {"type": "object", "properties": {}} | self.input_schema
@@ -97,7 +97,7 @@ def tools_to_list(servers: Iterable[Sequence[ToolSpec]], max_bytes: int) -> list
     return chosen
 
 
-def introduction(catalogs: Mapping[str, Catalog | None]) -> str:
+def servers_layer(catalogs: Mapping[str, Catalog | None]) -> str:
     lines = ["MCP servers, whose tools tool_search finds:"]
     for name, catalog in sorted(catalogs.items()):
         about = " ".join(catalog.instructions.split())[:_MAX_INSTRUCTIONS] if catalog else ""
@@ -105,7 +105,7 @@ def introduction(catalogs: Mapping[str, Catalog | None]) -> str:
     return "\n".join(lines) if catalogs else ""
 
 
-def needs_approval(mode: ApprovalMode, hints: Hints, config: Config) -> bool:
+def needs_approval(mode: ApprovalMode, hints: ToolHints, config: Config) -> bool:
     """Whether to ask the user before a call. A server acts outside the sandbox."""
     if mode in ("approve", "prompt"):
         return mode == "prompt"
@@ -135,7 +135,7 @@ def text_in(blocks: Iterable[Block]) -> str:
     return "\n".join(map(_text, blocks))
 
 
-def pictures_in(blocks: Iterable[Block]) -> Iterator[str]:
+def images_in(blocks: Iterable[Block]) -> Iterator[str]:
     """The base64 data of each image."""
     for block in blocks:
         body = block.get("resource", block)
@@ -226,13 +226,13 @@ class _Route(Struct, frozen=True, kw_only=True):
     env: dict[str, str]
 
 
-class Stdio(_Route, frozen=True, kw_only=True):
+class StdioRoute(_Route, frozen=True, kw_only=True):
     argv: tuple[str, ...]
     cwd: str
     umask: int | None = None
 
 
-class Http(_Route, frozen=True, kw_only=True):
+class HttpRoute(_Route, frozen=True, kw_only=True):
     url: str
     headers: dict[str, str]
     oauth: OAuth
@@ -244,7 +244,7 @@ class Http(_Route, frozen=True, kw_only=True):
         return "authorization" in self.headers
 
 
-Route = Stdio | Http
+Route = StdioRoute | HttpRoute
 
 
 def route_to(name: str, server: McpServer, settings: Settings) -> Route:
@@ -261,7 +261,7 @@ def route_to(name: str, server: McpServer, settings: Settings) -> Route:
             for key in (*_INHERITED_VARIABLES, *server.env_vars)
             if key in caller.env
         }
-        return Stdio(
+        return StdioRoute(
             name=name,
             home=str(caller.home),
             startup_seconds=server.startup_timeout_sec,
@@ -270,7 +270,7 @@ def route_to(name: str, server: McpServer, settings: Settings) -> Route:
             cwd=server.cwd or str(caller.cwd),
             umask=caller.umask,
         )
-    return Http(
+    return HttpRoute(
         name=name,
         home=str(caller.home),
         startup_seconds=server.startup_timeout_sec,

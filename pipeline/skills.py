@@ -105,7 +105,7 @@ def words_after(sigils: str, text: str) -> list[str]:
     return [word for sigil, word in _SIGIL.findall(text) if sigil in sigils]
 
 
-def called(word: str, skills: Sequence[Skill]) -> Skill | None:
+def skill_named(word: str, skills: Sequence[Skill]) -> Skill | None:
     """The nearest with that name. A plugin's needs no prefix unless another has the name."""
     word = word.casefold()
     whole = (skill for skill in skills if skill.name.casefold() == word)
@@ -116,7 +116,9 @@ def called(word: str, skills: Sequence[Skill]) -> Skill | None:
 def skills_in(text: str, skills: Sequence[Skill]) -> Iterator[Skill]:
     for word in dict.fromkeys(words_after("$", text)):
         # $PATH is the shell's, even where a skill is called path.
-        if (skill := called(word, skills)) and (not word.isupper() or skill.name.endswith(word)):
+        if (skill := skill_named(word, skills)) and (
+            not word.isupper() or skill.name.endswith(word)
+        ):
             yield skill
 
 
@@ -130,7 +132,7 @@ def split_command(text: str) -> tuple[str, str] | None:
     return (found[1], found[2] or "") if found else None
 
 
-def filled(template: str, arguments: str) -> str:
+def fill_arguments(template: str, arguments: str) -> str:
     """A prompt with its arguments filled in.
 
     A placeholder with no value stays, since it may be a shell variable or a price.

@@ -20,7 +20,7 @@ from triode.pipeline.config.settings import Settings
 from triode.pipeline.config.validation import is_known, may_restrict
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import Item, Message, Text, from_model
-from triode.pipeline.prompt.context import held_read_only
+from triode.pipeline.modes import held_read_only
 from triode.pipeline.prompt.notes import note
 from triode.pipeline.protocol import items, questions
 from triode.pipeline.protocol.extensions import ROOT, AgentSummary
@@ -58,7 +58,7 @@ REVIEWER = Role(
     "merging, 2 fix soon, 3 minor. Finding nothing is a fine result.",
     sandbox_mode="read-only",
 )
-BUILT_IN = (
+BUILT_IN_ROLES = (
     Role("default", "Any task."),
     Role(
         "explorer",
@@ -123,26 +123,26 @@ def child_settings(parent: Settings, users_own: str | None, role: Role, path: st
     return settings
 
 
-def task(text: str) -> Message:
+def task_message(text: str) -> Message:
     """The task for a sub-agent. It has no topic, like a user's message, so compaction keeps it."""
     return Message("user", (Text(text),))
 
 
-def message(sender: str, text: str) -> Message:
+def agent_message(sender: str, text: str) -> Message:
     return note("agent_message", f"From {sender}, an agent, not the user:\n{text}")
 
 
-def report(agent: AgentSummary) -> Message:
+def result_message(agent: AgentSummary) -> Message:
     """What a parent is told when its sub-agent's turn ends."""
     return note("agent_result", f"{agent.path} {agent.status}.\n{agent.message}".strip())
 
 
-def inherited(history: Sequence[Item]) -> tuple[Item, ...]:
+def inherited_history(history: Sequence[Item]) -> tuple[Item, ...]:
     """A history up to the step that is under way, whose calls have no results yet."""
     return tuple(itertools.dropwhile(from_model, reversed(history)))[::-1]
 
 
-class Member(Struct, frozen=True):
+class StoredAgent(Struct, frozen=True):
     """All that it takes to load a sub-agent again, besides its transcript."""
 
     summary: AgentSummary
@@ -150,11 +150,11 @@ class Member(Struct, frozen=True):
     unread: tuple[Message, ...] = ()
 
 
-class Roster(Struct, frozen=True):
+class StoredAgents(Struct, frozen=True):
     """The stored list of a thread's sub-agents."""
 
     format: Literal[1]
-    members: tuple[Member, ...]
+    members: tuple[StoredAgent, ...]
 
 
 def parent_of(path: str) -> str:
@@ -178,7 +178,7 @@ def find_path(target: str, asker: str, paths: Container[str]) -> str | None:
     return next((path for path in meant if path == ROOT or path in paths), None)
 
 
-def activity(item: items.ThreadItem) -> str | None:
+def activity_line(item: items.ThreadItem) -> str | None:
     """What a sub-agent is doing, in one line for the user."""
     match item:
         case items.CommandExecution():
@@ -193,7 +193,7 @@ def activity(item: items.ThreadItem) -> str | None:
     return None
 
 
-def asked_by(path: str, request: Any) -> questions.ServerRequest[Any]:
+def attributed_to(path: str, request: Any) -> questions.ServerRequest[Any]:
     """The same request, saying who asks in a field that every client shows."""
     changes: dict[str, Any] = {
         field: f"{path} asks: {getattr(request, field)}"

@@ -5,12 +5,12 @@ from pathlib import Path
 from msgspec import Struct
 
 from triode.pipeline.config.settings import Settings
+from triode.pipeline.models.facts import Target
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.policy.rules import Rules
 from triode.pipeline.prompt.context import Document
 from triode.pipeline.protocol.overrides import sandbox_policy
 from triode.pipeline.protocol.threads import ThreadSettings
-from triode.pipeline.wire.payload import Target
 
 
 class TurnConfig(Struct, frozen=True, kw_only=True):

@@ -11,7 +11,7 @@ from msgspec import Meta, Struct, field
 
 from triode.pipeline.config.choices import SandboxMode
 from triode.pipeline.config.settings import Caller
-from triode.pipeline.errors import TriodeError, explained, tells_of_internal_error
+from triode.pipeline.errors import TriodeError, explained, mentions_internal_error
 from triode.pipeline.protocol import items
 from triode.pipeline.protocol.base import Transport
 from triode.pipeline.protocol.overrides import MODES
@@ -100,7 +100,7 @@ class _Tools:
             told = types.TextContent(text=str(explained(error)))
             return types.CallToolResult(content=[told], is_error=True)
         answer = TurnAnswer(result.thread_id, result.answer)
-        faults = filter(tells_of_internal_error, result.warnings)
+        faults = filter(mentions_internal_error, result.warnings)
         texts = (msgspec.json.encode(answer).decode(), *faults)
         return types.CallToolResult(
             content=[types.TextContent(text=text) for text in texts],

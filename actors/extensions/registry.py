@@ -27,7 +27,8 @@ from triode.actors.system.files import read_text
 from triode.actors.transcript_writer import Journal
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.prompt.context import mode_layer, room_beside
+from triode.pipeline.modes import mode_layer
+from triode.pipeline.prompt.context import spare_bytes_after
 from triode.pipeline.sampling import ToolSpec
 from triode.pipeline.turn_config import TurnConfig
 
@@ -52,11 +53,13 @@ class Extensions:
         parts = [await extension.configure(config) for extension in self.active]
         layers = {topic: text for part in parts for topic, text in part.layers.items()}
         for extension in self.active:
-            layers |= extension.optional_layers(room_beside(layers))
+            layers |= extension.optional_layers(spare_bytes_after(layers))
         return PromptContribution(layers, tuple(text for part in parts for text in part.warnings))
 
     def listed_tools(self, layers: dict[str, str]) -> tuple[ToolSpec, ...]:
-        specs = (spec for each in self.active for spec in each.listed_tools(room_beside(layers)))
+        specs = (
+            spec for each in self.active for spec in each.listed_tools(spare_bytes_after(layers))
+        )
         return tuple(sorted(specs, key=lambda spec: spec.name))
 
     async def on_compaction(

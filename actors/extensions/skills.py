@@ -72,7 +72,7 @@ class Skills(Extension):
 
     def _chosen(self, part: SkillInput) -> Skill | None:
         there = (skill for skill in self._skills if lies_at(skill, Path(part.path)))
-        return next(there, None) or skills.called(part.name, self._skills)
+        return next(there, None) or skills.skill_named(part.name, self._skills)
 
 
 class PluginMentions(Extension):
@@ -110,9 +110,11 @@ async def _prompt_for(text: str, config: TurnConfig, journal: Journal) -> str:
     name, arguments = command
     found = find_prompts(config.settings, config.permissions)
     await journal.warn_once(*(f"Prompt skipped: {why}" for why in found.problems.values()))
-    prompt = skills.called(name, found.skills)
+    prompt = skills.skill_named(name, found.skills)
     await journal.warn_once(*(prompt.warnings if prompt else ()))
-    return f"/{name} stands for:\n\n{skills.filled(prompt.body, arguments)}" if prompt else ""
+    return (
+        f"/{name} stands for:\n\n{skills.fill_arguments(prompt.body, arguments)}" if prompt else ""
+    )
 
 
 def _names_in(typed: UserMessage) -> set[str]:

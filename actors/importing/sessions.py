@@ -110,7 +110,7 @@ class _Sessions:
     def _convert(self, thread_id: str, meta: SessionMeta, chain: dict[Path, int | None]) -> str:
         source: Source = meta.source if meta.source in get_args(Source) else "unknown"
         began = meta.timestamp.timestamp()
-        header = records.Header(
+        header = records.HeaderRecord(
             records.FORMAT, thread_id, began, meta.cwd, source, __version__, meta.forked_from_id
         )
         lines = [line for file, end in chain.items() for line in _decoded(file, RolloutLine, end)]

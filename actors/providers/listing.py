@@ -11,11 +11,10 @@ from triode.actors.providers.shared import Providers
 from triode.pipeline.config.schema import ModelOverrides
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.models.advice import with_advice
 from triode.pipeline.models.built_in import provider_named
 from triode.pipeline.models.choice import default_model, facts_on, offered_models
 from triode.pipeline.models.facts import ModelFacts
-from triode.pipeline.wire.faults import Fault
+from triode.pipeline.wire.faults import Fault, with_advice
 
 
 class OfferedModel(Struct, frozen=True):

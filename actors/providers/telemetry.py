@@ -9,8 +9,8 @@ import trio
 
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
+from triode.pipeline.models.facts import Target
 from triode.pipeline.sampling import Failed, Finished
-from triode.pipeline.wire.payload import Target
 from triode.version import __version__
 
 if TYPE_CHECKING:

@@ -121,15 +121,15 @@ def _still_needed(store: ThreadStore, thread_id: str, directory: CheckpointDirec
     for other in _other_transcripts(store, thread_id):
         if (began := _running_since(other)) and directory in _checkpoint_folders(store.home, other):
             since = min(since, began - _CLOCK_SLACK)
-        for saved in other.select(records.SnapshotRecord):
+        for saved in other.select(records.CheckpointRecord):
             checkpoints.add(saved.tree)
             turns.add(saved.turn_id)
     return Needed(checkpoints, turns, since)
 
 
 def _running_since(transcript: Transcript) -> float | None:
-    for start, began in transcript.backward(records.TurnBegan):
-        ended = next(transcript.select(records.TurnEnded, start=start), None)
+    for start, began in transcript.backward(records.TurnStartRecord):
+        ended = next(transcript.select(records.TurnEndRecord, start=start), None)
         return began.at if not ended and is_locked(transcript.name) else None
     return None
 

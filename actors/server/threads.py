@@ -37,7 +37,7 @@ from triode.actors.transcript_writer import Event, Question
 from triode.actors.turn.setup import thread_settings
 from triode.actors.turn_controller import Submission
 from triode.pipeline.config.settings import Caller
-from triode.pipeline.errors import TriodeError, explained, tells_of_internal_error
+from triode.pipeline.errors import TriodeError, explained, mentions_internal_error
 from triode.pipeline.protocol import notifications, questions, requests
 from triode.pipeline.protocol.base import Notification, Request, Result
 from triode.pipeline.protocol.errors import turn_error
@@ -218,7 +218,7 @@ class LoadedThread:
             case notifications.JobsUpdated():
                 self._has_jobs = bool(event.data)
             case notifications.ThreadWarning(message=message) if not self.subscribers:
-                if tells_of_internal_error(message):
+                if mentions_internal_error(message):
                     self.unreported_fault = message
                 return
             case Question():
@@ -295,7 +295,7 @@ class ThreadManager:
             if file.path != store.path(thread_id):
                 raise TriodeError(f"thread {thread_id} is archived; unarchive it first")
             state, warnings = _read_state(store, file.path)
-            own_folder = Path(state.configured.cwd if state.configured else state.header.cwd)
+            own_folder = Path(state.settings.cwd if state.settings else state.header.cwd)
             if cwd is None and not own_folder.is_dir():
                 warnings.append(
                     f"The thread's folder {own_folder} is gone; it goes on in {caller.cwd}."

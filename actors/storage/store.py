@@ -33,7 +33,7 @@ from triode.actors.system.files import private_folder, replace_file, sync_folder
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.json_text import encode_lines
 from triode.pipeline.transcript.reader import Transcript
-from triode.pipeline.transcript.records import Header, InputRecord, NameRecord, Record
+from triode.pipeline.transcript.records import HeaderRecord, InputRecord, NameRecord, Record
 
 _ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 # Quotes inside JSON strings are escaped, so these match fields and never a user's text.
@@ -94,7 +94,7 @@ class ThreadStore:
             file.write()
             file.sync()
 
-    def copy(self, source: Transcript, end: int, header: Header) -> None:
+    def copy(self, source: Transcript, end: int, header: HeaderRecord) -> None:
         body = source.data[source.data.find(b"\n") + 1 : source.data.rfind(b"\n", 0, end) + 1]
         path = self.path(header.id)
         private_folder(path.parent)

@@ -16,11 +16,11 @@ from triode.actors.turn.inbox import PendingInput
 from triode.actors.turn.loop import TurnTask
 from triode.actors.turn.resources import Parent, RootTurn
 from triode.actors.turn.turn import Turn
-from triode.pipeline.errors import tells_of_internal_error
+from triode.pipeline.errors import mentions_internal_error
 from triode.pipeline.history import Message
 from triode.pipeline.protocol import items, notifications, threads
 from triode.pipeline.protocol.extensions import AgentUpdated
-from triode.pipeline.subagents import Member, activity, asked_by
+from triode.pipeline.subagents import StoredAgent, activity_line, attributed_to
 from triode.pipeline.transcript.records import UsageRecord
 from triode.pipeline.transcript.state import ThreadState
 
@@ -43,7 +43,7 @@ RunSession = Callable[[SubAgentSession], Awaitable[None]]
 
 
 class SubAgent:
-    def __init__(self, member: Member) -> None:
+    def __init__(self, member: StoredAgent) -> None:
         self.summary = member.summary
         self.role = member.role
         self.path = member.summary.path
@@ -56,8 +56,8 @@ class SubAgent:
         self._turn: Turn | None = None
 
     @property
-    def member(self) -> Member:
-        return Member(self.summary, self.role, tuple(self._unread))
+    def member(self) -> StoredAgent:
+        return StoredAgent(self.summary, self.role, tuple(self._unread))
 
     @property
     def is_listening(self) -> bool:
@@ -155,7 +155,7 @@ class Relay:
                 await self._journal.warn(f"{self._agent.path}: {message}")
             case notifications.TurnErrored(will_retry=True):
                 await self._agent.announce(self._root, message=f"retrying: {event.error.message}")
-            case notifications.TurnErrored() if tells_of_internal_error(event.error.message):
+            case notifications.TurnErrored() if mentions_internal_error(event.error.message):
                 await self._journal.warn(f"{self._agent.path}: {event.error.message}")
             case notifications.TurnCompleted(turn=turn):
                 await self._count()
@@ -167,7 +167,7 @@ class Relay:
             await self._journal.start(self._renamed(item))
             return
         self._unshown[item.id] = item
-        if doing := activity(item):
+        if doing := activity_line(item):
             await self._agent.announce(self._root, message=doing)
 
     async def _ask(self, question: Question) -> None:
@@ -178,7 +178,9 @@ class Relay:
             request = replace(request, item_id=self._id(item_id))
             if item := self._unshown.pop(item_id, None):
                 await self._journal.start(self._renamed(item))
-        await self._journal.record(replace(question, request=asked_by(self._agent.path, request)))
+        await self._journal.record(
+            replace(question, request=attributed_to(self._agent.path, request))
+        )
 
     async def _count(self) -> None:
         """The user's thread pays for its sub-agents."""
@@ -188,7 +190,7 @@ class Relay:
         self._counted = state.usage, state.cost or 0
         more = state.usage - usage
         price = None if state.cost is None else state.cost - cost
-        model = state.configured.values["model"] if state.configured else ""
+        model = state.settings.values["model"] if state.settings else ""
         await self._journal.record(UsageRecord(time.time(), model, more, price, step=False))
         await self._root.sampler.report_usage()
         await self._agent.announce(self._root, tokens=state.usage.total)

@@ -15,8 +15,8 @@ from triode.actors.system.files import private_folder, read_text, replace_file
 from triode.actors.system.trees import remove_tree
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import Item
-from triode.pipeline.subagents import Member, Roster
-from triode.pipeline.transcript.records import FORMAT, Conversation, Header
+from triode.pipeline.subagents import StoredAgent, StoredAgents
+from triode.pipeline.transcript.records import FORMAT, Conversation, HeaderRecord
 from triode.pipeline.transcript.state import ThreadState
 from triode.version import __version__
 
@@ -31,11 +31,11 @@ class Archive:
         self._ephemeral = ephemeral
         self._in_memory: dict[str, ThreadState] = {}
 
-    def members(self) -> Iterator[Member]:
+    def members(self) -> Iterator[StoredAgent]:
         """Any that were running when their process died count as interrupted."""
         text = read_text(self._roster, _MAX_ROSTER_BYTES)
         try:
-            members = msgspec.json.decode(text, type=Roster).members if text else ()
+            members = msgspec.json.decode(text, type=StoredAgents).members if text else ()
         except msgspec.DecodeError as error:
             raise TriodeError(f"{self._roster} cannot be read ({error}). Delete it.") from None
         for member in members:
@@ -44,16 +44,16 @@ class Archive:
                 member = replace(member, summary=cut_short)
             yield member
 
-    def save(self, members: Iterable[Member]) -> None:
+    def save(self, members: Iterable[StoredAgent]) -> None:
         if not self._ephemeral:
             private_folder(self._roster.parent)
-            replace_file(self._roster, msgspec.json.encode(Roster(1, tuple(members))))
+            replace_file(self._roster, msgspec.json.encode(StoredAgents(1, tuple(members))))
 
     def create(self, cwd: Path, history: tuple[Item, ...]) -> str:
         """Begins a transcript, and returns its id."""
-        header = Header(FORMAT, new_id(), time.time(), str(cwd), "unknown", __version__)
+        header = HeaderRecord(FORMAT, new_id(), time.time(), str(cwd), "unknown", __version__)
         state = ThreadState(header)
-        inherited = state.checkpoint(Conversation(history, live_from=len(history)))
+        inherited = state.state_record(Conversation(history, live_from=len(history)))
         if self._ephemeral:
             state.apply(inherited)
             self._in_memory[header.id] = state

@@ -11,12 +11,12 @@ from triode.actors.plugins import enabled_plugins
 from triode.pipeline.config.keys import Table
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.subagents import BUILT_IN, Role, parse_role
+from triode.pipeline.subagents import BUILT_IN_ROLES, Role, parse_role
 
 
 def load_roles(settings: Settings) -> tuple[list[Role], list[str]]:
     """A later role replaces an earlier one of its name. Also returns warnings."""
-    roles = {role.name: role for role in BUILT_IN}
+    roles = {role.name: role for role in BUILT_IN_ROLES}
     files: dict[tuple[Path, str], Path] = {}  # By folder and name.
     warnings: list[str] = []
     for file, declared in _sources(settings, warnings):

@@ -24,7 +24,14 @@ from triode.pipeline.history import BYTES_PER_TOKEN, Item
 from triode.pipeline.output import clip
 from triode.pipeline.protocol import threads
 from triode.pipeline.protocol.extensions import ROOT, AgentStatus, AgentSummary
-from triode.pipeline.subagents import Member, Role, child_path, child_settings, find_path, parent_of
+from triode.pipeline.subagents import (
+    Role,
+    StoredAgent,
+    child_path,
+    child_settings,
+    find_path,
+    parent_of,
+)
 
 _SHOWN_TASK = 500
 
@@ -52,7 +59,7 @@ class Team:
         if path in self._agents:
             raise TriodeError(f"{path} exists. Use followup_task, or another task_name.")
         self._require_slot(turn)
-        history = subagents.inherited(turn.journal.state.history) if forks else ()
+        history = subagents.inherited_history(turn.journal.state.history) if forks else ()
         agent = self._enrol(turn, path, role, worktree, history)
         try:
             await self._assign(turn, agent, task)
@@ -65,7 +72,7 @@ class Team:
     async def follow_up(self, turn: Turn, target: str, task: str) -> AgentSummary:
         agent = self._own(turn, target)
         if agent.is_listening:
-            agent.post(subagents.task(task))
+            agent.post(subagents.task_message(task))
         else:
             await agent.idle.wait()
             self._require_slot(turn)
@@ -80,7 +87,7 @@ class Team:
         agent = self._enrol(turn, next(p for p in numbered if p not in self._agents), role)
         agent.in_view = True
         agent.wake(task.partition("\n")[0][:_SHOWN_TASK])
-        agent.post(subagents.task(task))
+        agent.post(subagents.task_message(task))
         parent = _parent(turn, agent)
         # It gets no agent tools: mail from it would set the user's own agent to work.
         config = replace(parent.settings.config, agents=AgentLimits(max_depth=0))
@@ -91,7 +98,10 @@ class Team:
     def send(self, turn: Turn, target: str, text: str) -> tuple[str, bool]:
         """Returns the receiver's path, and whether it is at work."""
         sender = turn.agent_path
-        path, message = self._find(turn, target), subagents.message(sender, _fitted(turn, text))
+        path, message = (
+            self._find(turn, target),
+            subagents.agent_message(sender, _fitted(turn, text)),
+        )
         if path == sender:
             raise TriodeError(f"You are {path}.")
         if path == ROOT:
@@ -120,7 +130,7 @@ class Team:
     ) -> SubAgent:
         thread_id = self.archive.create(turn.settings.caller.cwd, history)
         summary = AgentSummary(path, thread_id, role.name, worktree=worktree)
-        agent = self._agents[path] = SubAgent(Member(summary, role))
+        agent = self._agents[path] = SubAgent(StoredAgent(summary, role))
         return agent
 
     async def _assign(self, turn: Turn, agent: SubAgent, task: str) -> None:
@@ -137,7 +147,7 @@ class Team:
             agent.summary = replace(before, status="interrupted")
             agent.rest()
             raise
-        agent.post(subagents.task(task))
+        agent.post(subagents.task_message(task))
         turn.inbox.expect()
         turn.nursery.start_soon(self._run_and_report, turn, agent, parent, worktree)
 
@@ -149,7 +159,9 @@ class Team:
         finally:
             told = replace(agent.summary, message=_fitted(turn, agent.summary.message))
             turn.inbox.fulfil(
-                PendingInput(subagents.report(told), needs_answer=not agent.scope.cancel_called)
+                PendingInput(
+                    subagents.result_message(told), needs_answer=not agent.scope.cancel_called
+                )
             )
 
     async def _run(

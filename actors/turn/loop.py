@@ -37,11 +37,11 @@ from triode.pipeline.limits import LimitReached, Repeats
 from triode.pipeline.prompt import context, notes
 from triode.pipeline.protocol.errors import ModelFailed, turn_error
 from triode.pipeline.protocol.notifications import TurnCompleted, TurnErrored, TurnStarted
-from triode.pipeline.protocol.overrides import to_remember
 from triode.pipeline.protocol.threads import TurnError, TurnStatus
 from triode.pipeline.sampling import Failed, StreamEvent
 from triode.pipeline.transcript.reader import turn_of
-from triode.pipeline.transcript.records import DroppedInputRecord, HistoryRecord, TurnEnded
+from triode.pipeline.transcript.records import DroppedInputRecord, HistoryRecord, TurnEndRecord
+from triode.pipeline.transcript.settings import to_remember
 
 _log = logging.getLogger(__name__)
 # What a turn does first, if it was started for something other than input, such as a review.
@@ -166,7 +166,9 @@ async def _append_pending_input(session: SessionResources, turn: Turn) -> bool:
     journal, extensions = turn.journal, session.extensions.active
     await journal.require_writable()
     has_results = bool(turn.steps and isinstance(journal.state.history[-1], ToolResult))
-    await journal.add_history(*context.changes(turn.setup.layers, journal.state.latest_by_topic))
+    await journal.add_history(
+        *context.changed_layers(turn.setup.layers, journal.state.latest_by_topic)
+    )
     await journal.add_history(*session.jobs.take_notes())
     for extension in extensions:
         await journal.add_history(*await extension.before_step())
@@ -194,7 +196,7 @@ async def _append(journal: Journal, pending: PendingInput, extensions: Sequence[
         await journal.warn(str(refusal))
         return False
     if received.shown:  # An earlier turn ended before the model had read it.
-        await journal.record(*records, HistoryRecord(notes.OVERTAKEN))
+        await journal.record(*records, HistoryRecord(notes.SENT_BEFORE_STOP))
     else:
         await journal.emit_item(typed, *records)
     return True
@@ -226,8 +228,8 @@ async def _begin_turn(
     session.context_window.begin_turn(turn.sampler, turn.settings.config)
     for extension in session.extensions.active:
         extension.begin_turn(turn.for_extensions())
-    settings = to_remember(state.configured, turn.settings.caller, model.provider_id, model.name)
-    recorded = (state.configured, state.instructed)
+    settings = to_remember(state.settings, turn.settings.caller, model.provider_id, model.name)
+    recorded = (state.settings, state.instructions)
     changed = [record for record in (settings, turn.setup.instructions) if record not in recorded]
     started = TurnStarted(turn.journal.thread_id, turn_of(turn.began))
     await turn.journal.record(turn.began, *changed, *opening, started)
@@ -264,7 +266,7 @@ async def _keep_pending_input(turn: Turn) -> None:
     """
     journal = turn.journal
     if left := [pending.message for pending in turn.inbox.drain() if pending.typed is None]:
-        changes = context.changes(turn.setup.layers, journal.state.latest_by_topic)
+        changes = context.changed_layers(turn.setup.layers, journal.state.latest_by_topic)
         await journal.add_history(*changes, *left)
     for typed in journal.state.unshown_input():
         await journal.emit_item(typed)
@@ -275,7 +277,7 @@ async def _record_end(
 ) -> None:
     journal = turn.journal
     error = error and replace(error, message=journal.redactor.redact(error.message))
-    ended = TurnEnded(turn.id, time.time(), status, error, round(turn.seconds, 3))
+    ended = TurnEndRecord(turn.id, time.time(), status, error, round(turn.seconds, 3))
     if session_failed:  # The server reports the turn's end, as only it knows the cause.
         await journal.record(ended)
         return

@@ -25,7 +25,7 @@ from triode.pipeline.protocol import errors, items, notifications
 from triode.pipeline.protocol.notifications import PatchUpdated
 from triode.pipeline.sampling import CallDelta
 from triode.pipeline.tools import admitted
-from triode.pipeline.transcript.records import HistoryRecord, ResultRecord, StepEnded
+from triode.pipeline.transcript.records import HistoryRecord, ResultRecord, StepEndRecord
 
 if TYPE_CHECKING:
     from triode.pipeline.output_schema import OutputSchema
@@ -100,7 +100,7 @@ class Response:
             for request in self._calls.values()
             if not request.result.answered
         )
-        await self._journal.record(*unstarted, StepEnded())
+        await self._journal.record(*unstarted, StepEndRecord())
         if self.hit_output_limit:
             await self._journal.add_history(notes.OUTPUT_LIMIT)
 

@@ -51,7 +51,7 @@ async def recover(journal: Journal, stores: UndoStores, caller: Caller) -> None:
         died_at = last_seen / 1e9
         with _reading(journal, caller) as transcript:
             saved = next(
-                (record for _, record in transcript.backward(records.SnapshotRecord)), None
+                (record for _, record in transcript.backward(records.CheckpointRecord)), None
             )
         if saved and saved.turn_id == turn.turn_id and not saved.after:
             with suppress(TriodeError):
@@ -62,7 +62,7 @@ async def recover(journal: Journal, stores: UndoStores, caller: Caller) -> None:
                     replace(saved, tree=after.name, after=True, uncovered=after.uncovered)
                 )
     await journal.add_history(notes.CRASHED)
-    await journal.record(records.TurnEnded(turn.turn_id, died_at, "interrupted"))
+    await journal.record(records.TurnEndRecord(turn.turn_id, died_at, "interrupted"))
 
 
 async def _rewind(
@@ -78,15 +78,15 @@ async def _rewind(
     start = transcript.span_of(request.before_turn_id).start
     files = None
     if request.scope != "conversation":
-        since = {s.turn_id for s in transcript.select(records.SnapshotRecord, start=start)}
-        turns = [turn for turn in reversed(reader.standing(made)) if turn.turn_id in since]
+        since = {s.turn_id for s in transcript.select(records.CheckpointRecord, start=start)}
+        turns = [turn for turn in reversed(reader.not_undone(made)) if turn.turn_id in since]
         files = await _move_files(turns, journal, stores, caller, undoing=True)
     if request.scope != "files":
         cancel_summary()
         earlier = transcript.state(state.header, start).conversation()
         await journal.record(
             records.RewindRecord(request.before_turn_id),
-            state.checkpoint(earlier),
+            state.state_record(earlier),
             ThreadReverted(journal.thread_id),
         )
     await journal.flush()

@@ -25,11 +25,11 @@ from triode.actors.turn.resources import SessionResources
 from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import BYTES_PER_TOKEN
+from triode.pipeline.modes import within_mode
 from triode.pipeline.prompt import context
-from triode.pipeline.prompt.context import within_mode
-from triode.pipeline.protocol.overrides import remembered
 from triode.pipeline.sampling import ModelRequest
 from triode.pipeline.transcript.records import InstructionsRecord
+from triode.pipeline.transcript.settings import remembered
 from triode.pipeline.transcript.state import ThreadState
 from triode.pipeline.turn_config import TurnConfig
 
@@ -91,7 +91,7 @@ async def apply_config(
     session.sandbox.configure(config.settings)
     session.secrets.configure(config.settings)
     contribution = await extensions.configure(config)
-    instructions = state.instructed or InstructionsRecord(
+    instructions = state.instructions or InstructionsRecord(
         context.model_instructions(model.facts.small),
         model.name,
         extensions.listed_tools(contribution.layers),
@@ -121,7 +121,7 @@ def thread_settings(caller: Caller, state: ThreadState) -> Settings:
     """The caller's settings, with those that the thread remembers. Raises if one is bad."""
     if not caller.cwd.is_dir():
         raise TriodeError(f"the working folder {caller.cwd} does not exist")
-    return within_mode(load_settings(caller, remembered(state.configured, caller.cwd)))
+    return within_mode(load_settings(caller, remembered(state.settings, caller.cwd)))
 
 
 def _layers(config: TurnConfig, contribution: PromptContribution) -> dict[str, str]:

@@ -22,7 +22,7 @@ from triode.pipeline.limits import Budget
 from triode.pipeline.protocol.extensions import ROOT
 from triode.pipeline.protocol.items import AgentMessage
 from triode.pipeline.protocol.questions import Approval, ApprovalRequest
-from triode.pipeline.transcript.records import TurnBegan
+from triode.pipeline.transcript.records import TurnStartRecord
 
 if TYPE_CHECKING:
     from triode.pipeline.output_schema import OutputSchema
@@ -42,7 +42,7 @@ class Turn:
     ) -> None:
         config, journal, parent = setup.config, session.journal, session.parent
         self.id = new_id()
-        self.began = TurnBegan(self.id, time.time())
+        self.began = TurnStartRecord(self.id, time.time())
         self.setup = setup
         self.config = config
         self.settings = config.settings

@@ -14,7 +14,7 @@ from triode.actors.undo import Snapshot, TurnLog, UndoStore, UndoStores
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError, explained
 from triode.pipeline.protocol.notifications import DiffUpdated, TurnWaiting
-from triode.pipeline.transcript.records import SnapshotRecord
+from triode.pipeline.transcript.records import CheckpointRecord
 from triode.pipeline.undo import PULSE_SECONDS, WriteEvent, work_mark
 
 _MAX_DIFF_BYTES = 4 * 2**20
@@ -154,6 +154,6 @@ class TurnCheckpoints:
 
     def _saved(
         self, snapshot: Snapshot, after: bool = False, uncovered: tuple[str, ...] = ()
-    ) -> SnapshotRecord:
+    ) -> CheckpointRecord:
         cwd = str(self._settings.caller.cwd)
-        return SnapshotRecord(self._turn_id, cwd, snapshot.name, after, uncovered)
+        return CheckpointRecord(self._turn_id, cwd, snapshot.name, after, uncovered)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.hooks.hook import SeenCall
+from triode.pipeline.hooks.hook import HookToolCall
 from triode.pipeline.patch.parser import parse_patch
 from triode.pipeline.policy.shell import every_command
 from triode.pipeline.policy.shell_syntax import SOME_TEXT, SOME_WORDS, Argv
@@ -20,7 +20,9 @@ _RULE = re.compile(r"([\w*-]+)(?:\(([^()]*)\))?")
 _GLOB = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 
 
-def matches(rule: str, call: SeenCall, settings: Settings, real: Callable[[Path], Path]) -> Matches:
+def matches(
+    rule: str, call: HookToolCall, settings: Settings, real: Callable[[Path], Path]
+) -> Matches:
     """Whether the rule covers each command or file of the call. `real` resolves links."""
     if not (parsed := _RULE.fullmatch(rule.strip())):
         return {None}
@@ -39,7 +41,7 @@ def matches(rule: str, call: SeenCall, settings: Settings, real: Callable[[Path]
     return {None}
 
 
-def _commands_match(pattern: str, call: SeenCall) -> Matches:
+def _commands_match(pattern: str, call: HookToolCall) -> Matches:
     shell = os.path.basename(call.input.get("shell") or "bash")
     # Quotes and operators are no longer there in the words of a parsed command.
     if shell not in ("bash", "sh", "zsh") or re.search(r"""['"\\$`|&;<>~]|^\w+=""", pattern):

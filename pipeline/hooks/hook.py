@@ -33,7 +33,7 @@ Event = Literal[
 ]
 Owner = Literal["system", "user", "project"]
 # The longest timeout for hooks that run while a turn is interrupted or a session ends.
-LAST_SECONDS = 3
+MAX_SHUTDOWN_SECONDS = 3
 # The source of the hook that stands for the `notify` setting.
 NOTIFY = "notify"
 
@@ -133,7 +133,11 @@ class Hook(Struct, frozen=True):
     @property
     def seconds(self) -> float:
         seconds = max(self.handler.timeout, 1)
-        return min(seconds, LAST_SECONDS) if self.event in ("Interrupt", "SessionEnd") else seconds
+        return (
+            min(seconds, MAX_SHUTDOWN_SECONDS)
+            if self.event in ("Interrupt", "SessionEnd")
+            else seconds
+        )
 
     @property
     def blocks_on_failure(self) -> bool:
@@ -221,20 +225,20 @@ def path_variables(project: Path, data: Path) -> dict[str, str]:
     return {"CLAUDE_PROJECT_DIR": str(project), **dict.fromkeys(names, str(data))}
 
 
-class SeenCall(Struct, frozen=True):
+class HookToolCall(Struct, frozen=True):
     """A tool call as hooks see it, under the names that Codex and Claude Code use."""
 
     names: tuple[str, ...]
     input: dict[str, Any]
 
 
-def as_seen(tool: str, arguments: object) -> SeenCall:
+def hook_tool_call(tool: str, arguments: object) -> HookToolCall:
     values = msgspec.to_builtins(arguments)
     names, text_field = _KNOWN_AS.get(tool, ((), ""))
     if not values.get(text_field):
-        return SeenCall((tool,), values)
+        return HookToolCall((tool,), values)
     command = values.pop(text_field)
-    return SeenCall((*names, tool), {"command": command, **values})
+    return HookToolCall((*names, tool), {"command": command, **values})
 
 
 def rewritten(tool: str, arguments: object, updated: dict[str, Any]) -> object:

@@ -18,7 +18,7 @@ from triode.pipeline.protocol import items
 from triode.pipeline.protocol.items import ContextCompaction, UserMessage
 from triode.pipeline.protocol.threads import TurnError, TurnStatus
 from triode.pipeline.transcript import records
-from triode.pipeline.transcript.records import Conversation, Header, Record
+from triode.pipeline.transcript.records import Conversation, HeaderRecord, Record
 from triode.pipeline.transcript.state import ThreadState
 
 # MERGED pipeline/importing/items: Codex's stored items: those that its model saw, and those that its user saw.
@@ -175,7 +175,7 @@ class FirstLine(Struct, frozen=True):
     payload: SessionMeta
 
 
-def transcript_of(header: Header, lines: Iterable[RolloutLine]) -> list[Record]:
+def transcript_of(header: HeaderRecord, lines: Iterable[RolloutLine]) -> list[Record]:
     """Without a model or rights, so that the thread goes on under the user's present settings."""
     fold = _Fold(header)
     for line in lines:
@@ -185,7 +185,7 @@ def transcript_of(header: Header, lines: Iterable[RolloutLine]) -> list[Record]:
 
 
 class _Fold:
-    def __init__(self, header: Header) -> None:
+    def __init__(self, header: HeaderRecord) -> None:
         self.records: list[Record] = []
         self.cwd = header.cwd
         self._state = ThreadState(header)
@@ -236,12 +236,12 @@ class _Fold:
     def _begin_turn(self, announced: bool) -> None:
         self.end_turn("interrupted")
         self._announced, self._turn_start = announced, len(self.records)
-        self._add(records.TurnBegan(self._next_id(), self._at))
+        self._add(records.TurnStartRecord(self._next_id(), self._at))
 
     def end_turn(self, status: TurnStatus, error: TurnError | None = None) -> None:
         if turn := self._state.open_turn:
             status = status if self._announced else "completed"
-            self._add(records.TurnEnded(turn.turn_id, self._at, status, error))
+            self._add(records.TurnEndRecord(turn.turn_id, self._at, status, error))
         self._announced = False
         self._unanswered.clear()
 
@@ -251,7 +251,7 @@ class _Fold:
                 self._unanswered.remove(item.call_id)
                 self._add(records.ResultRecord(item))
                 if not self._unanswered:
-                    self._add(records.StepEnded())
+                    self._add(records.StepEndRecord())
             case ToolCall():
                 self._unanswered.add(item.call_id)
                 self._add(records.HistoryRecord(item))
@@ -277,7 +277,7 @@ class _Fold:
 
     def _compact(self, stored: dict[str, Any]) -> None:
         """What it replaced stays in the transcript, where a search finds it."""
-        self._add(records.StepEnded())
+        self._add(records.StepEndRecord())
         message = str(stored.get("message") or "")
         summarised = self._summarised(message)
         kept = [
@@ -289,12 +289,12 @@ class _Fold:
         history = (*kept, *summarised.history)
         conversation = replace(summarised, history=history, live_from=len(history))
         shown = records.ItemRecord(ContextCompaction(self._next_id()))
-        self._add(self._state.checkpoint(conversation), shown)
+        self._add(self._state.state_record(conversation), shown)
 
     def _summarised(self, message: str) -> Conversation:
         """A summary that the provider encrypted is of no use, so a digest takes its place."""
         history = tuple(self._state.history)
         text = message.partition("\n")[2] if message.startswith(_LEAD_IN) else message
-        text = text or compaction.digest(history, _DIGEST_TOKENS)
+        text = text or compaction.fallback_summary(history, _DIGEST_TOKENS)
         finished = replace(self._state.conversation(), live_from=len(history))
         return compaction.compacted(finished, len(history), text, compaction.Window(0, 0), None)

@@ -9,8 +9,7 @@ from triode.pipeline.config.schema import Config, ModelOverrides, Provider
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.models.built_in import BUILT_IN
 from triode.pipeline.models.endpoint import Endpoint
-from triode.pipeline.models.facts import ModelFacts, facts_of
-from triode.pipeline.wire.payload import Target
+from triode.pipeline.models.facts import ModelFacts, Target, facts_of
 
 _OTHER_KINDS = r"embed|whisper|\btts\b|dall-e|moderation|transcribe|realtime|\bimage|sora|\bveo\b"
 

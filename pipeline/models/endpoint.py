@@ -10,7 +10,8 @@ from msgspec import Struct
 from triode.pipeline.config.schema import Provider, Wire
 from triode.pipeline.headers import checked_headers, configured_headers
 from triode.pipeline.models.built_in import origin_of
-from triode.pipeline.wire import anthropic
+
+_ANTHROPIC_VERSION = "2023-06-01"
 from triode.version import __version__
 
 # Shorter values are placeholders and settings, and hiding them would garble ordinary text.
@@ -53,7 +54,7 @@ class Endpoint(Struct, frozen=True, kw_only=True):
         headers = {"user-agent": f"triode/{__version__}"}
         key_header = self.provider.key_header
         if self.wire == "anthropic":
-            headers["anthropic-version"] = anthropic.VERSION
+            headers["anthropic-version"] = _ANTHROPIC_VERSION
             key_header = key_header or (None if self.provider.auth else "x-api-key")
         if key and (key_header or "authorization").lower() == "authorization":
             headers["authorization"] = f"Bearer {key}"

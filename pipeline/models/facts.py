@@ -1,4 +1,4 @@
-"""What triode knows about a model: its abilities and limits, and what its responses cost."""
+"""What triode knows about a model: its abilities, its prices, and the options sent to it."""
 
 from fnmatch import fnmatchcase
 from typing import Any, get_args
@@ -6,10 +6,17 @@ from typing import Any, get_args
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from triode.pipeline.config.schema import ChatDialect, Effort, ModelOverrides, Price, Thinking
+from triode.pipeline.config.schema import ChatDialect, Effort, ModelOverrides, Price, Thinking, Wire
 from triode.pipeline.sampling import Usage
 
 EFFORTS: tuple[Effort, ...] = get_args(Effort)
+
+_LOW_TO_HIGH: tuple[Effort, ...] = ("low", "medium", "high")
+_LOW_TO_MAX: tuple[Effort, ...] = (*_LOW_TO_HIGH, "xhigh", "max")
+
+
+# Each price holds for a request with more input tokens than its threshold. In rising order.
+Tiers = tuple[tuple[int, Price], ...]
 
 
 class ModelFacts(Struct, frozen=True, kw_only=True):
@@ -47,8 +54,58 @@ class ModelFacts(Struct, frozen=True, kw_only=True):
 
 UNKNOWN = ModelFacts()
 
-_LOW_TO_HIGH: tuple[Effort, ...] = ("low", "medium", "high")
-_LOW_TO_MAX: tuple[Effort, ...] = (*_LOW_TO_HIGH, "xhigh", "max")
+
+class Target(Struct, frozen=True, kw_only=True):
+    """The model that a request is for, and the options that go with every request to it."""
+
+    wire: Wire
+    model: str
+    # Whose ids, signatures and encrypted items the server can read.
+    issuer: str
+    thread_id: str
+    facts: ModelFacts = UNKNOWN
+    effort: Effort | None = None
+    summary: str | None = None
+    verbosity: str | None = None
+    service_tier: str | None = None
+    # For a gateway that caches only when it is asked to.
+    cache_control: dict[str, str] | None = None
+    web_search: str = "disabled"
+    image_generation: bool = False
+
+
+def facts_of(model: str, *layers: ModelOverrides | None) -> ModelFacts:
+    """The table's facts, overridden by each layer in turn. A `vendor/` prefix is ignored."""
+    name = model.rpartition("/")[2].lower()
+    facts = next((f for pattern, f in _BY_NAME.items() if fnmatchcase(name, pattern)), UNKNOWN)
+    for layer in filter(None, layers):
+        facts = replace(facts, **{k: v for k, v in asdict(layer).items() if v is not None})
+    return facts
+
+
+def models_in(listing: Any) -> dict[str, ModelOverrides]:
+    """The facts in a server's list of models. Servers differ, and most give only names."""
+    match listing:
+        case {"data": list(entries)} | list(entries):
+            named = (e for e in entries if isinstance(e, dict) and isinstance(e.get("id"), str))
+            return {entry["id"].removeprefix("models/"): _facts(entry) for entry in named}
+    return {}
+
+
+def cost_of(usage: Usage, tiers: Tiers) -> float | None:
+    """The cost in dollars, or None if the price is not known."""
+    if not tiers:
+        return None
+    price = next((p for start, p in reversed(tiers) if usage.input > start), tiers[0][1])
+    dollars_a_million = (
+        max(0, usage.input - usage.cached - usage.cache_written) * price.input
+        + usage.cached * _or(price.cached, price.input)
+        + usage.cache_written * _or(price.cache_written, price.input)
+        + usage.output * price.output
+    )
+    return dollars_a_million / 1e6
+
+
 _GPT = ModelFacts(
     context_window=272_000,
     efforts=_LOW_TO_MAX,
@@ -107,24 +164,6 @@ _BY_NAME = {
 }
 
 
-def facts_of(model: str, *layers: ModelOverrides | None) -> ModelFacts:
-    """The table's facts, overridden by each layer in turn. A `vendor/` prefix is ignored."""
-    name = model.rpartition("/")[2].lower()
-    facts = next((f for pattern, f in _BY_NAME.items() if fnmatchcase(name, pattern)), UNKNOWN)
-    for layer in filter(None, layers):
-        facts = replace(facts, **{k: v for k, v in asdict(layer).items() if v is not None})
-    return facts
-
-
-def models_in(listing: Any) -> dict[str, ModelOverrides]:
-    """The facts in a server's list of models. Servers differ, and most give only names."""
-    match listing:
-        case {"data": list(entries)} | list(entries):
-            named = (e for e in entries if isinstance(e, dict) and isinstance(e.get("id"), str))
-            return {entry["id"].removeprefix("models/"): _facts(entry) for entry in named}
-    return {}
-
-
 def _facts(entry: dict[str, Any]) -> ModelOverrides:
     return ModelOverrides(context_window=_window(entry), images=_images(entry))
 
@@ -148,24 +187,6 @@ def _images(entry: dict[str, Any]) -> bool | None:
         case {"capabilities": {"image_input": {"supported": bool(supported)}}}:
             return supported
     return None
-
-
-# Each price holds for a request with more input tokens than its threshold. In rising order.
-Tiers = tuple[tuple[int, Price], ...]
-
-
-def cost_of(usage: Usage, tiers: Tiers) -> float | None:
-    """The cost in dollars, or None if the price is not known."""
-    if not tiers:
-        return None
-    price = next((p for start, p in reversed(tiers) if usage.input > start), tiers[0][1])
-    dollars_a_million = (
-        max(0, usage.input - usage.cached - usage.cache_written) * price.input
-        + usage.cached * _or(price.cached, price.input)
-        + usage.cache_written * _or(price.cache_written, price.input)
-        + usage.output * price.output
-    )
-    return dollars_a_million / 1e6
 
 
 def _or(rate: float | None, default: float) -> float:

@@ -12,11 +12,8 @@ from typing import Literal, get_args
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 
 from triode.pipeline.config.choices import ApprovalPolicy
-from triode.pipeline.config.schema import Config, Personality
-from triode.pipeline.config.settings import Settings
 from triode.pipeline.history import Message, Text, text_of
 from triode.pipeline.prompt.notes import note
 from triode.pipeline.sampling import ToolSpec
@@ -51,19 +48,6 @@ _APPROVALS: dict[ApprovalPolicy, str] = {
 SPARE_BYTES = 1250
 # What the wordiest wire format puts around one message, and around one tool.
 _MESSAGE_FRAME, _TOOL_FRAME = 100, 35
-
-
-_PLAN_MODE = """\
-Plan mode is on: the sandbox is read-only, and patches and escalation are refused. Read the code \
-until you know what the task takes. Settle what only the user can decide with request_user_input. \
-Then answer with a plan that someone could carry out without this conversation: the goal, the \
-changes by file, how to check them, and the risks. The user is then offered to have it \
-implemented, so do not ask whether to go on."""
-_PERSONALITIES: dict[Personality, str] = {
-    "none": "",
-    "friendly": "Be warm and encouraging, and give your reasons as a patient teammate would.",
-    "pragmatic": "Be direct and brief. State facts, trade-offs and next steps; skip pleasantries.",
-}
 
 
 class Document(Struct, frozen=True):
@@ -112,7 +96,7 @@ def model_switch(name: str, instructions: str | None) -> str:
     return f"{switch} Its instructions:\n\n{instructions}" if instructions else switch
 
 
-def changes(layers: Mapping[str, str], latest: Mapping[str, Message]) -> Iterator[Message]:
+def changed_layers(layers: Mapping[str, str], latest: Mapping[str, Message]) -> Iterator[Message]:
     """A message for each layer whose text is not that of the topic's `latest` message."""
     if unknown := sorted(layers.keys() - TOPICS):
         raise ValueError(f"unknown prompt topic {unknown[0]!r}: add it to `Topic` in {__name__}")
@@ -131,7 +115,7 @@ def changes(layers: Mapping[str, str], latest: Mapping[str, Message]) -> Iterato
             yield note(topic, text)
 
 
-def room_beside(layers: Mapping[str, str]) -> int:
+def spare_bytes_after(layers: Mapping[str, str]) -> int:
     """How many of the `SPARE_BYTES` these layers leave.
 
     The mode is not counted, or each change of mode would resize the list of skills and send it
@@ -146,27 +130,6 @@ def layer_bytes(text: str) -> int:
 
 def tools_bytes(specs: Iterable[ToolSpec]) -> int:
     return sum(len(msgspec.json.encode(spec.as_function())) + _TOOL_FRAME for spec in specs)
-
-
-def mode_layer(config: Config) -> str:
-    planning = _PLAN_MODE if config.collaboration_mode == "plan" else ""
-    return "\n".join(filter(None, [planning, _PERSONALITIES[config.personality]]))
-
-
-def held_read_only(settings: Settings, reason: str) -> Settings:
-    """The settings made read-only in a way that no approval or rule can lift."""
-    config = replace(settings.config, sandbox_mode="read-only")
-    return replace(settings, config=config, read_only_reason=reason)
-
-
-def within_mode(settings: Settings) -> Settings:
-    """The settings as plan mode changes them, if it is on."""
-    config = settings.config
-    if config.collaboration_mode != "plan":
-        return settings
-    effort = config.plan_mode_reasoning_effort or config.model_reasoning_effort
-    planning = replace(settings, config=replace(config, model_reasoning_effort=effort))
-    return held_read_only(planning, "Plan mode is read-only. Put the change in the plan.")
 
 
 def _wrap(topic: str, text: str) -> str:

@@ -23,7 +23,7 @@ CRASHED = note(
     "triode stopped in the middle of the turn, which interrupted it. All commands and "
     "background jobs were stopped and may have left work half done.",
 )
-OVERTAKEN = note(
+SENT_BEFORE_STOP = note(
     "turn_aborted",
     "The message above was sent before the last turn was stopped. Act on it only as far as the "
     "user's next message still wants it.",

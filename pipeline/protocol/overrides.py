@@ -1,6 +1,5 @@
 """Translates between the protocol's names for settings and the config's keys."""
 
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -12,7 +11,6 @@ from triode.pipeline.config.settings import Caller
 from triode.pipeline.protocol.base import ProtocolError
 from triode.pipeline.protocol.requests import SettingsChange, ThreadOpening
 from triode.pipeline.protocol.threads import SandboxPolicy
-from triode.pipeline.transcript.records import SettingsRecord
 
 _POLICY_TYPES: dict[SandboxMode, Any] = {
     "read-only": "readOnly",
@@ -21,16 +19,6 @@ _POLICY_TYPES: dict[SandboxMode, Any] = {
 }
 MODES = {name: mode for mode, name in _POLICY_TYPES.items()}
 _ROOTS = "sandbox_workspace_write.writable_roots"
-_OF_THE_FOLDER = ("sandbox_mode", _ROOTS)
-_REMEMBERED = (
-    *_OF_THE_FOLDER,
-    "approval_policy",
-    "collaboration_mode",
-    "personality",
-    "developer_instructions",
-    "model_reasoning_effort",
-    "model_reasoning_summary",
-)
 
 
 def overrides_of(request: ThreadOpening[Any] | SettingsChange[Any]) -> dict[str, Any]:
@@ -90,23 +78,3 @@ def sandbox_policy(config: Config) -> SandboxPolicy:
     if config.sandbox_mode == "workspace-write":
         return SandboxPolicy(kind, writes.network_access, writes.writable_roots)
     return SandboxPolicy(kind, config.sandbox_mode == "danger-full-access")
-
-
-def remembered(configured: SettingsRecord | None, cwd: Path) -> dict[str, Any]:
-    """Rights that were given in one folder do not follow the thread to another."""
-    if configured is None:
-        return {}
-    forgotten = () if configured.cwd == str(cwd) else _OF_THE_FOLDER
-    return {key: value for key, value in configured.values.items() if key not in forgotten}
-
-
-def to_remember(
-    earlier: SettingsRecord | None, caller: Caller, provider: str, model: str
-) -> SettingsRecord:
-    """The model, and what the user chose for this thread. Full access is asked for each time."""
-    chosen = {key: value for key, value in caller.overrides.items() if key in _REMEMBERED}
-    values = remembered(earlier, caller.cwd) | chosen | {"model_provider": provider, "model": model}
-    if values.get("sandbox_mode") == "danger-full-access":
-        del values["sandbox_mode"]
-        values.pop("approval_policy", None)
-    return SettingsRecord(str(caller.cwd), values)

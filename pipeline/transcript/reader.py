@@ -16,9 +16,9 @@ from triode.pipeline.protocol.threads import Turn
 from triode.pipeline.transcript import records
 from triode.pipeline.transcript.records import (
     FORMAT,
-    Header,
+    CheckpointRecord,
+    HeaderRecord,
     Record,
-    SnapshotRecord,
     TranscriptLine,
     UndoRecord,
 )
@@ -27,7 +27,7 @@ from triode.pipeline.transcript.state import ThreadState
 Kind = TypeVar("Kind", bound=TranscriptLine)
 
 
-def turn_of(began: records.TurnBegan, ended: records.TurnEnded | None = None) -> Turn:
+def turn_of(began: records.TurnStartRecord, ended: records.TurnEndRecord | None = None) -> Turn:
     turn = Turn(began.turn_id, started_at=int(began.at))
     if ended is None:
         return turn
@@ -44,7 +44,7 @@ def turn_of(began: records.TurnBegan, ended: records.TurnEnded | None = None) ->
 class TurnSpan(NamedTuple):
     """Where a turn's records lie."""
 
-    began: records.TurnBegan
+    began: records.TurnStartRecord
     start: int
     end: int
 
@@ -64,17 +64,17 @@ class Transcript:
         self.damaged: set[int] = set()  # Offsets of the lines that were skipped.
         self._restore_images = restore_images
 
-    def header(self) -> Header:
+    def header(self) -> HeaderRecord:
         header = self._record_at(0)
-        if not isinstance(header, Header):
+        if not isinstance(header, HeaderRecord):
             raise TriodeError(f"{self.name} does not begin with a transcript's header")
         if header.format > FORMAT:
             raise TriodeError(f"{self.name} has format {header.format}; upgrade triode to open it")
         return header
 
-    def state(self, header: Header, end: int | None = None) -> ThreadState:
+    def state(self, header: HeaderRecord, end: int | None = None) -> ThreadState:
         """The state at offset `end`, from the last state record before it."""
-        start = next((offset for offset, _ in self.backward(records.Checkpoint, end)), 0)
+        start = next((offset for offset, _ in self.backward(records.StateRecord, end)), 0)
         state = ThreadState(header)
         for record in self.between(start, end):
             state.apply(record)
@@ -107,7 +107,7 @@ class Transcript:
         """Each turn that no rewind hides, newest first."""
         end = len(self.data)
         hidden_back_to: set[str] = set()
-        for start, began in self.backward(records.TurnBegan):
+        for start, began in self.backward(records.TurnStartRecord):
             rewinds = self.select(records.RewindRecord, start=start, end=end)
             hidden_back_to.update(rewind.before_turn_id for rewind in rewinds)
             if not hidden_back_to:
@@ -125,7 +125,7 @@ class Transcript:
         """A turn with no end was cut short by a crash, unless it is the `active` one."""
         shown = self.select(records.ItemRecord, start=span.start, end=span.end)
         items = (each.item for each in shown if not _is_erased(each.item))
-        ended = next(self.select(records.TurnEnded, start=span.start, end=span.end), None)
+        ended = next(self.select(records.TurnEndRecord, start=span.start, end=span.end), None)
         turn = replace(turn_of(span.began, ended), items=tuple(items), items_view="full")
         if ended or turn.id == active:
             return turn
@@ -164,12 +164,12 @@ def edits_in(transcript: Transcript) -> list[Edits]:
     """Oldest first, without the turns that changed nothing."""
     before: dict[str, str] = {}
     edits: dict[str, Edits] = {}
-    for record in transcript.select(SnapshotRecord, UndoRecord):
+    for record in transcript.select(CheckpointRecord, UndoRecord):
         turn = record.turn_id
         match record:
-            case SnapshotRecord(after=False):
+            case CheckpointRecord(after=False):
                 before[turn] = record.tree
-            case SnapshotRecord() if turn in before and (
+            case CheckpointRecord() if turn in before and (
                 before[turn] != record.tree or record.uncovered
             ):
                 edits[turn] = Edits(
@@ -180,19 +180,19 @@ def edits_in(transcript: Transcript) -> list[Edits]:
     return list(edits.values())
 
 
-def standing(edits: list[Edits]) -> list[Edits]:
+def not_undone(edits: list[Edits]) -> list[Edits]:
     """Those that have not been undone."""
     return [turn for turn in edits if not turn.undone]
 
 
 def to_undo(edits: list[Edits]) -> list[Edits]:
-    if not standing(edits):
+    if not not_undone(edits):
         raise TriodeError("nothing to undo: no file changes of this thread are left")
-    return standing(edits)[-1:]
+    return not_undone(edits)[-1:]
 
 
 def to_redo(edits: list[Edits]) -> list[Edits]:
-    undone = edits[edits.index(standing(edits)[-1]) + 1 :] if standing(edits) else edits
+    undone = edits[edits.index(not_undone(edits)[-1]) + 1 :] if not_undone(edits) else edits
     if not undone:
         raise TriodeError("nothing to redo: no undo came after this thread's last changes")
     return undone[:1]

@@ -1,4 +1,8 @@
-"""One struct for each kind of line in a transcript. Times are Unix seconds."""
+"""One struct for each kind of line in a transcript. Times are Unix seconds.
+
+A line's `type` is its struct's tag. Note that the tag "checkpoint" is a `StateRecord`, and that
+undo's `CheckpointRecord` has the tag "snapshot".
+"""
 
 from typing import Annotated, Any, dataclass_transform
 
@@ -19,7 +23,7 @@ class TranscriptLine(Struct, frozen=True, omit_defaults=True):
     """The base of all records. Tags and field names are stored, and so can never change."""
 
 
-class Header(TranscriptLine, tag="thread"):
+class HeaderRecord(TranscriptLine, tag="thread"):
     """The first line of a transcript."""
 
     format: int
@@ -51,12 +55,12 @@ class InstructionsRecord(TranscriptLine, tag="instructions"):
     tools: tuple[ToolSpec, ...] = ()  # Those of extensions; the rest are triode's own.
 
 
-class TurnBegan(TranscriptLine, tag="turn_began"):
+class TurnStartRecord(TranscriptLine, tag="turn_began"):
     turn_id: str
     at: Time
 
 
-class TurnEnded(TranscriptLine, tag="turn_ended"):
+class TurnEndRecord(TranscriptLine, tag="turn_ended"):
     turn_id: str
     at: Time
     status: TurnStatus
@@ -112,7 +116,7 @@ class UsageRecord(TranscriptLine, tag="usage"):
     step: bool = True
 
 
-class StepEnded(TranscriptLine, tag="step_ended"):
+class StepEndRecord(TranscriptLine, tag="step_ended"):
     pass
 
 
@@ -143,7 +147,7 @@ class ConnectionRecord(TranscriptLine, tag="connection"):
     allowed: bool
 
 
-class SnapshotRecord(TranscriptLine, tag="snapshot"):
+class CheckpointRecord(TranscriptLine, tag="snapshot"):
     """An undo checkpoint: the workspace before a turn's first write, or after its last."""
 
     turn_id: str
@@ -176,7 +180,7 @@ class Conversation(TranscriptLine):
     waiting: tuple[InputRecord, ...] = ()
 
 
-class Checkpoint(TranscriptLine, tag="checkpoint"):
+class StateRecord(TranscriptLine, tag="checkpoint"):
     """The whole state, so that resuming reads nothing before it."""
 
     conversation: Conversation
@@ -186,28 +190,28 @@ class Checkpoint(TranscriptLine, tag="checkpoint"):
     preview: str
     configured: SettingsRecord | None
     instructed: InstructionsRecord | None
-    open_turn: TurnBegan | None
+    open_turn: TurnStartRecord | None
 
 
 Record = (
-    Header
+    HeaderRecord
     | NameRecord
     | SettingsRecord
     | InstructionsRecord
-    | TurnBegan
-    | TurnEnded
+    | TurnStartRecord
+    | TurnEndRecord
     | InputRecord
     | DroppedInputRecord
     | HistoryRecord
     | ResultRecord
     | UsageRecord
-    | StepEnded
+    | StepEndRecord
     | PlanRecord
     | ItemRecord
     | ApprovalRecord
     | ConnectionRecord
-    | SnapshotRecord
+    | CheckpointRecord
     | UndoRecord
     | RewindRecord
-    | Checkpoint
+    | StateRecord
 )

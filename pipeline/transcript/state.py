@@ -42,13 +42,13 @@ def preview_of(message: UserMessage) -> str:
 class ThreadState:
     """What a thread's records add up to. A live one is changed only by its session's journal."""
 
-    def __init__(self, header: records.Header) -> None:
+    def __init__(self, header: records.HeaderRecord) -> None:
         self.header = header
         self.name: str | None = None
         self.preview = ""
-        self.configured: records.SettingsRecord | None = None
-        self.instructed: records.InstructionsRecord | None = None
-        self.open_turn: records.TurnBegan | None = None
+        self.settings: records.SettingsRecord | None = None
+        self.instructions: records.InstructionsRecord | None = None
+        self.open_turn: records.TurnStartRecord | None = None
         self.last_turn_id = ""
         self.usage = self.last_usage = Usage()
         self.cost: float | None = None
@@ -66,14 +66,14 @@ class ThreadState:
                     self.waiting.pop(record.input_id, None)
             case records.ResultRecord(result):
                 self._results[result.call_id] = result
-            case records.StepEnded():
+            case records.StepEndRecord():
                 self._pair_calls()
             case records.UsageRecord():
                 self._add_usage(record)
-            case records.TurnBegan():
+            case records.TurnStartRecord():
                 self.open_turn, self.last_turn_id = record, record.turn_id
                 self._answered = False
-            case records.TurnEnded():
+            case records.TurnEndRecord():
                 self._pair_calls()
                 self.open_turn = None
                 # A turn that only compacts, or runs the user's own command, finishes no request.
@@ -95,14 +95,14 @@ class ThreadState:
             case records.NameRecord(name):
                 self.name = name
             case records.SettingsRecord():
-                self.configured = record
+                self.settings = record
             case records.InstructionsRecord():
-                self.instructed = record
-            case records.Checkpoint():
+                self.instructions = record
+            case records.StateRecord():
                 self._restore(record.conversation)
                 self.usage, self.cost = record.usage, record.cost
                 self.name, self.preview = record.name, record.preview
-                self.configured, self.instructed = record.configured, record.instructed
+                self.settings, self.instructions = record.configured, record.instructed
                 self.open_turn, self._answered = record.open_turn, False
 
     def tokens_used(self, overhead: int) -> int:
@@ -119,15 +119,16 @@ class ThreadState:
     def unshown_input(self) -> list[UserMessage]:
         return [received.typed for received in self.waiting.values() if not received.shown]
 
-    def checkpoint(self, conversation: Conversation) -> records.Checkpoint:
-        return records.Checkpoint(
+    def state_record(self, conversation: Conversation) -> records.StateRecord:
+        """The record that keeps this state, but with `conversation` in place of its own."""
+        return records.StateRecord(
             conversation=conversation,
             usage=self.usage,
             cost=self.cost,
             name=self.name,
             preview=self.preview,
-            configured=self.configured,
-            instructed=self.instructed,
+            configured=self.settings,
+            instructed=self.instructions,
             open_turn=self.open_turn,
         )
 

@@ -18,7 +18,7 @@ from triode.pipeline.transcript.state import ThreadState, preview_of
 
 
 def _thread_of(
-    header: records.Header,
+    header: records.HeaderRecord,
     configured: records.SettingsRecord | None,
     name: str | None,
     preview: str,
@@ -41,7 +41,7 @@ def _thread_of(
 
 
 def live_thread(state: ThreadState, path: Path | None) -> Thread:
-    thread = _thread_of(state.header, state.configured, state.name, state.preview)
+    thread = _thread_of(state.header, state.settings, state.name, state.preview)
     return replace(thread, path=str(path) if path else None, ephemeral=path is None)
 
 
@@ -96,7 +96,7 @@ def costly_results(transcript: Transcript, most: int) -> list[CostlyResult]:
         carried.clear()
 
     for record in transcript.select(
-        records.HistoryRecord, records.ResultRecord, records.UsageRecord, records.Checkpoint
+        records.HistoryRecord, records.ResultRecord, records.UsageRecord, records.StateRecord
     ):
         match record:
             case records.HistoryRecord(ToolCall() as call):
@@ -105,7 +105,7 @@ def costly_results(transcript: Transcript, most: int) -> list[CostlyResult]:
                 carried.append((calls.pop(result.call_id, ""), item_tokens(result), requests))
             case records.UsageRecord(step=True):
                 requests += record.at >= header.at
-            case records.Checkpoint():
+            case records.StateRecord():
                 close_carried()
     close_carried()
     return most_costly(results, most)

@@ -23,8 +23,9 @@ from triode.pipeline.history import (
     ToolResult,
     from_model,
 )
+from triode.pipeline.models.facts import Target
 from triode.pipeline.sampling import ModelRequest
-from triode.pipeline.wire.payload import Json, Target, encode, is_object
+from triode.pipeline.wire.payload import Json, encode, is_object
 
 # Adjacent items from one side: the model's, or ours.
 Run = list[Item]

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Raw, Struct, json
 
 from triode.pipeline.history import Item, Message, Part, Reasoning, Text, ToolCall, ToolResult
+from triode.pipeline.models.facts import Target
 from triode.pipeline.sampling import (
     CallDelta,
     Finished,
@@ -24,9 +25,7 @@ from triode.pipeline.wire.adapt import (
     without_trailing_reasoning,
 )
 from triode.pipeline.wire.parser import MAX_ITEMS, Parser, argument_text, keep_within, token_count
-from triode.pipeline.wire.payload import Json, Target, is_object, present
-
-VERSION = "2023-06-01"
+from triode.pipeline.wire.payload import Json, is_object, present
 
 _DEFAULT_MAX_TOKENS = 16_384
 _LEAST_BUDGET = 1024

@@ -15,6 +15,7 @@ from triode.pipeline.history import (
     ToolResult,
     text_of,
 )
+from triode.pipeline.models.facts import Target
 from triode.pipeline.sampling import (
     CallDelta,
     Finished,
@@ -26,7 +27,7 @@ from triode.pipeline.sampling import (
 from triode.pipeline.wire import faults
 from triode.pipeline.wire.adapt import Run, as_one_object, by_model, is_strict, short_id, wire_name
 from triode.pipeline.wire.parser import MAX_ITEMS, Parser, argument_text, keep_within, openai_usage
-from triode.pipeline.wire.payload import Json, Target, is_object, present
+from triode.pipeline.wire.payload import Json, is_object, present
 
 _ID_LIMIT = 40
 # Gemini's documented signature for calls that another model made.

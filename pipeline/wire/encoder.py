@@ -11,7 +11,7 @@ the model's. In any other case, or if the instructions, the tools or earlier ite
 everything is encoded again.
 
 A server may refuse a part of a request that triode can do without, such as an image or reasoning
-that it cannot decrypt. `concede` then leaves that part out of this request and all later ones. The
+that it cannot decrypt. `leave_out` then leaves that part out of this request and all later ones. The
 thread's history is not changed, so another model still gets all of it.
 
 Over a WebSocket the server remembers its last response. `Increments` then sends only the items that
@@ -28,6 +28,7 @@ from msgspec.structs import replace
 
 from triode.pipeline.config.schema import Wire
 from triode.pipeline.history import Hosted, Item, Message, Text
+from triode.pipeline.models.facts import Target
 from triode.pipeline.sampling import Finished, ModelRequest
 from triode.pipeline.wire import anthropic, chat, responses
 from triode.pipeline.wire.adapt import (
@@ -42,7 +43,7 @@ from triode.pipeline.wire.anthropic import AnthropicParser
 from triode.pipeline.wire.chat import ChatParser
 from triode.pipeline.wire.faults import Objection
 from triode.pipeline.wire.parser import Parser
-from triode.pipeline.wire.payload import Json, Target, encode, present
+from triode.pipeline.wire.payload import Json, encode, present
 from triode.pipeline.wire.responses import ResponsesParser
 
 _log = logging.getLogger(__name__)
@@ -86,7 +87,7 @@ class Encoder:
     def encode_items(self, items: Iterable[Item]) -> list[Raw]:
         return self._encode(self._runs(items))
 
-    def concede(self, objection: Objection, request: ModelRequest) -> bool:
+    def leave_out(self, objection: Objection, request: ModelRequest) -> bool:
         """Leaves out what the server objects to, from now on. False if there is no such thing."""
         before = self.target
         match objection:

@@ -1,4 +1,4 @@
-"""What a provider's error means: its kind, whether to try again, and when."""
+"""What a provider's error means: its kind, whether and when to retry, and the advice to give."""
 
 import re
 from collections.abc import Mapping
@@ -8,7 +8,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from triode.pipeline.config.schema import Provider
-from triode.pipeline.sampling import FailureKind
+from triode.pipeline.models.endpoint import Endpoint
+from triode.pipeline.sampling import Failed, FailureKind
 from triode.pipeline.wire.payload import Json, decode_leniently, whole_characters
 
 # A part of the request that the server objects to, and that triode can do without.
@@ -76,6 +77,13 @@ _FIRST_RATE_DELAY = 1.0
 _LONGEST_BACKOFF = 30.0
 # A server that asks for more than this is better reported than waited for.
 LONGEST_WAIT = 600.0
+
+
+# What the user is told when part of a request is left out. The other objections need no notice,
+# since they change nothing that the user asked for.
+OMISSION_NOTICES: dict[Objection, str] = {
+    "images": "The images so far are left out from here on.",
+}
 
 
 class Fault(Struct, frozen=True):
@@ -200,6 +208,16 @@ def jittered(delay: float, chance: float) -> float:
     return delay + min(delay / 4, 5) * chance
 
 
+def with_advice(fault: Fault, endpoint: Endpoint, attempts: int) -> Failed:
+    """The final failure: the provider's message, and what the user can do about it."""
+    status = f" (HTTP {fault.status})" if fault.status else ""
+    tries = f", after {attempts} attempts" if fault.transient and attempts > 1 else ""
+    said = f"{endpoint.provider.name}{status}{tries}: {fault.message}"
+    return Failed(
+        fault.kind, f"{said}\n{_advice(fault, endpoint)}".strip(), fault.status, fault.window
+    )
+
+
 def _fields(error: Any) -> Json:
     match error:
         case [first, *_] | {"error": dict(first)}:
@@ -257,3 +275,25 @@ def _retry_after(headers: Mapping[str, str], now: float) -> float | None:
         return max(0.0, mktime_tz(date) - now) if date else None
     except (ValueError, OverflowError):
         return None
+
+
+def _advice(fault: Fault, endpoint: Endpoint) -> str:
+    login = f"`triode login {endpoint.provider_id}`"
+    match fault.kind:
+        case "auth" if endpoint.key_source:
+            return f"Check {endpoint.key_source}, and that it may use this model."
+        case "auth":
+            return f"No key was sent. Set the provider's env_key, or run {login}."
+        case "quota":
+            return "Add credit or wait for the quota to renew, then resume the thread."
+        case "rate" if fault.delay:
+            return f"It asks for a wait of {fault.delay:.0f} s. Resume the thread after that."
+        case "rate" | "server":
+            return "Resume the thread later, or switch to another model."
+        case "connection" if fault.transient:
+            return "Check the network and that the server is running, then resume the thread."
+        case "request" if fault.status in (404, 405):
+            return "Check the model's name (`triode models`), and the base_url and wire_api."
+        case "request" if fault.status:
+            return "Check the model's name and options. With --trace, triode keeps what it sent."
+    return ""

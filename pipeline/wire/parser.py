@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from triode.pipeline.history import Hosted, Message, Native, Reasoning, ToolCall, text_of
 from triode.pipeline.json_text import MAX_DEPTH, MAX_VALUES, OverLimit, check_depth, count_values
+from triode.pipeline.models.facts import Target
 from triode.pipeline.sampling import (
     CallDelta,
     Finished,
@@ -21,7 +22,7 @@ from triode.pipeline.sampling import (
 )
 from triode.pipeline.wire.adapt import digest, wire_name
 from triode.pipeline.wire.faults import Fault, dropped
-from triode.pipeline.wire.payload import Target, decode_leniently, encode, whole_characters
+from triode.pipeline.wire.payload import decode_leniently, encode, whole_characters
 
 MAX_EVENT_BYTES = 32 * 2**20
 _BOM = b"\xef\xbb\xbf"

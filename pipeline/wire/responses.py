@@ -19,6 +19,7 @@ from triode.pipeline.history import (
     image_at,
     text_of,
 )
+from triode.pipeline.models.facts import Target
 from triode.pipeline.sampling import (
     CallDelta,
     Finished,
@@ -37,7 +38,7 @@ from triode.pipeline.wire.adapt import (
     without_trailing_reasoning,
 )
 from triode.pipeline.wire.parser import MAX_ITEMS, Parser, argument_text, keep_within, openai_usage
-from triode.pipeline.wire.payload import Json, Target, present
+from triode.pipeline.wire.payload import Json, present
 
 _COMPACTION_TRIGGER = Raw(b'{"type":"compaction_trigger"}')
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from triode.pipeline.config.schema import Handler
-from triode.pipeline.hooks.hook import Hook, as_seen
+from triode.pipeline.hooks.hook import Hook, hook_tool_call
 from triode.pipeline.hooks.verdict import verdict_of
 from triode.pipeline.mcp import FormField, fields_in, model_names
 
@@ -70,4 +70,4 @@ def test_a_wrong_number_is_asked_for_again(typed):
     ],
 )
 def test_matchers(matcher, tool, arguments, matches):
-    assert guard(matcher).matches(as_seen(tool, arguments).names) == matches
+    assert guard(matcher).matches(hook_tool_call(tool, arguments).names) == matches

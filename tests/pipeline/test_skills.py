@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.memory import with_note
 from triode.pipeline.prompt.context import layer_bytes
-from triode.pipeline.skills import catalogue, filled, parse_skill, skills_in
+from triode.pipeline.skills import catalogue, fill_arguments, parse_skill, skills_in
 
 quick = settings(max_examples=100)
 
@@ -73,8 +73,10 @@ def test_only_a_whole_name_after_a_dollar_names_a_skill():
 
 def test_a_prompts_placeholders_are_filled_once():
     template = "$1|$2|$FILE|$ARGUMENTS|$$1|$HOME|$3|$100"
-    assert filled(template, "'$2 x' FILE=a") == "$2 x|FILE=a|a|'$2 x' FILE=a|$1|$HOME|$3|$100"
-    assert filled("$1", "don't stop") == "don't"
+    assert (
+        fill_arguments(template, "'$2 x' FILE=a") == "$2 x|FILE=a|a|'$2 x' FILE=a|$1|$HOME|$3|$100"
+    )
+    assert fill_arguments("$1", "don't stop") == "don't"
 
 
 def test_a_note_is_added_once_and_the_users_text_stays():

@@ -15,11 +15,11 @@ from triode.actors.stream_reader import read_stream
 from triode.pipeline.config.schema import Config
 from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.history import Message, Text, ToolCall, ToolResult, text_of
-from triode.pipeline.models.facts import facts_of
+from triode.pipeline.models.facts import Target, facts_of
 from triode.pipeline.sampling import ItemDone, ModelRequest, ToolSpec
 from triode.pipeline.wire.encoder import CODECS, Encoder
 from triode.pipeline.wire.parser import EventSplitter
-from triode.pipeline.wire.payload import Target, encode
+from triode.pipeline.wire.payload import encode
 
 TRANSPORTS = ["responses", "websocket", "chat", "anthropic"]
 PIXEL = "data:image/png;base64,iVBORw0KGgo="

@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from triode.pipeline.batch.runs import Deferred, Ending, FinishedRun, Outcome, Run, Source, Spent
-from triode.pipeline.errors import TriodeError, explained, tells_of_internal_error
+from triode.pipeline.errors import TriodeError, explained, mentions_internal_error
 from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.protocol.commands import TIMED_OUT, CommandExec
 from triode.pipeline.protocol.threads import LIMIT_REACHED
@@ -80,7 +80,7 @@ class _Attempt:
         if _NO_SPACE in (self._outcome.error or ""):
             return Deferred("blocked", f"{_NO_SPACE}. Make room, or lower --jobs.")
         told = (self._outcome.error or "", *self._outcome.warnings)
-        fault = next(filter(tells_of_internal_error, told), None)
+        fault = next(filter(mentions_internal_error, told), None)
         if fault and not self._outcome.passed:
             self._note(status="error", error=fault, passed=None)  # It says nothing of the model.
         self._note(seconds=round(time.monotonic() - began, 3))
@@ -178,7 +178,7 @@ class _Attempt:
 
 def _blocked_by(error: TriodeError) -> Deferred:
     """What the user must put right stops other runs too. An internal error costs only this one."""
-    if tells_of_internal_error(str(error)):
+    if mentions_internal_error(str(error)):
         raise error
     return Deferred("blocked", str(error))
 

@@ -20,7 +20,7 @@ from triode.pipeline.errors import (
     TriodeError,
     explained,
     first_cause,
-    tells_of_internal_error,
+    mentions_internal_error,
 )
 from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.protocol import extensions, items, questions, requests
@@ -154,7 +154,7 @@ class _Run:
         return turn
 
     def _warn(self, warning: ThreadWarning) -> None:
-        self._met_internal_error |= tells_of_internal_error(warning.message)
+        self._met_internal_error |= mentions_internal_error(warning.message)
         self._view.show(warning)
 
     async def _take_turn(self, client: Client, thread_id: str, task: ExecTask) -> Turn:

@@ -17,7 +17,7 @@ from triode.actors.system.clock import new_id
 from triode.actors.system.files import resolved
 from triode.actors.transcript_writer import Journal, now_ms
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.hooks.hook import Event, Hook, SeenCall
+from triode.pipeline.hooks.hook import Event, Hook, HookToolCall
 from triode.pipeline.hooks.verdict import HookVerdict, combined, failed, verdict_of
 from triode.pipeline.protocol.extensions import HookCompleted, HookRun, HookStarted
 
@@ -44,7 +44,7 @@ class Firing:
         turn: ActiveTurn,
         event: Event,
         names: Iterable[str] | None = None,
-        call: SeenCall | None = None,
+        call: HookToolCall | None = None,
         **facts: Any,
     ) -> HookVerdict:
         named = self._roster.matching(event, names)
@@ -110,7 +110,7 @@ class Firing:
         return verdict_of(hook, ended.status, ended.stdout, ended.stderr, secrets.redactor.redact)
 
 
-def _fit(hook: Hook, call: SeenCall | None, turn: ActiveTurn) -> set[bool | None]:
+def _fit(hook: Hook, call: HookToolCall | None, turn: ActiveTurn) -> set[bool | None]:
     """Whether each part of the call matches the hook's `if`. None where that is not certain."""
     if not (call and hook.handler.condition):
         return {True}

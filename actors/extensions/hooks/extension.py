@@ -22,7 +22,7 @@ from triode.actors.tools.tool import Call, Tool, ToolOutput
 from triode.actors.transcript_writer import Journal
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import Message
-from triode.pipeline.hooks.hook import Event, SeenCall, as_seen, rewritten
+from triode.pipeline.hooks.hook import Event, HookToolCall, hook_tool_call, rewritten
 from triode.pipeline.hooks.verdict import HookVerdict
 from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.output import clip
@@ -100,7 +100,7 @@ class Hooks(Extension):
         self._start: str | None = "resume" if journal.state.history else "startup"
         self._took_step = False
         # Of the running turn.
-        self._calls: dict[str, SeenCall] = {}
+        self._calls: dict[str, HookToolCall] = {}
         self._typed: list[str] = []
         self._continued = False
         self._idle_rounds = 0  # Times that it was continued since the last call of a tool.
@@ -136,14 +136,14 @@ class Hooks(Extension):
         return context
 
     async def before_call(self, call: Call, tool: Tool, arguments: object) -> object:
-        seen, self._idle_rounds = as_seen(tool.name, arguments), 0
+        seen, self._idle_rounds = hook_tool_call(tool.name, arguments), 0
         verdict = await self._about_call("PreToolUse", seen, tool_use_id=call.id)
         if verdict.decision == "deny":
             await self._journal.root.warn(f"A hook blocked {seen.names[0]}: {verdict.reason}")
             raise Declined(f"Blocked by a hook: {verdict.reason}")
         if verdict.updated_input is not None:
             arguments = rewritten(tool.name, arguments, verdict.updated_input)
-            seen = as_seen(tool.name, arguments)
+            seen = hook_tool_call(tool.name, arguments)
         if verdict.decision == "ask":
             action = _described(seen)
             reason = f"A hook asks you to confirm this. {verdict.reason}".strip()
@@ -163,7 +163,7 @@ class Hooks(Extension):
     async def after_call(
         self, call: Call, tool: Tool, arguments: object, output: ToolOutput
     ) -> ToolOutput:
-        seen = as_seen(tool.name, arguments)
+        seen = hook_tool_call(tool.name, arguments)
         if not self._roster.matching("PostToolUse", seen.names):
             return output
         # The hook may be there to keep something in the result from the model.
@@ -235,7 +235,7 @@ class Hooks(Extension):
             await trio.lowlevel.checkpoint()
         return verdict
 
-    async def _about_call(self, event: Event, seen: SeenCall, **facts: Any) -> HookVerdict:
+    async def _about_call(self, event: Event, seen: HookToolCall, **facts: Any) -> HookVerdict:
         facts |= {"tool_name": seen.names[0], "tool_input": seen.input}
         return await self._fire(event, seen.names, call=seen, **facts)
 
@@ -245,7 +245,7 @@ class Hooks(Extension):
         ]
 
 
-def _described(seen: SeenCall) -> str:
+def _described(seen: HookToolCall) -> str:
     if len(seen.names) > 1:
         return str(seen.input["command"])
     return f"{seen.names[0]} {msgspec.json.encode(seen.input).decode()}"

@@ -20,7 +20,7 @@ from triode.actors.system.channels import Reply
 from triode.actors.system.faults import contained, start_contained
 from triode.actors.tools.jobs import Capture
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.hooks.hook import LAST_SECONDS
+from triode.pipeline.hooks.hook import MAX_SHUTDOWN_SECONDS
 from triode.pipeline.hooks.verdict import MAX_TEXT_BYTES
 from triode.pipeline.policy.permissions import Permissions
 
@@ -85,7 +85,7 @@ class Launcher:
         self._nursery.start_soon(carry_out)
 
     async def finish(self) -> None:
-        with trio.move_on_after(LAST_SECONDS):
+        with trio.move_on_after(MAX_SHUTDOWN_SECONDS):
             while self._tasks:
                 await next(iter(self._tasks)).wait()
 

@@ -25,11 +25,11 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import Image
 from triode.pipeline.mcp import (
     Catalog,
-    Hints,
     RemoteTool,
+    ToolHints,
     blocks_of,
+    images_in,
     needs_approval,
-    pictures_in,
     text_in,
 )
 from triode.pipeline.protocol.extensions import Elicitation, Elicited, McpToolCallProgress
@@ -106,7 +106,7 @@ async def output_of(
     with closing(Capture(call.output_limit, held.output_dir)) as capture:
         capture.add(text_in(blocks).encode())
         text = capture.take(call.output_limit, call.journal.redactor) or "(no content)"
-    pictures = [await _picture(data) for data in list(pictures_in(blocks))[:_MOST_PICTURES]]
+    pictures = [await _picture(data) for data in list(images_in(blocks))[:_MOST_PICTURES]]
     if not all(pictures):
         text += "\n[An image could not be decoded, and is left out.]"
     shown = McpResult(tuple(result.get("content", blocks)), result.get("structuredContent"))
@@ -120,7 +120,7 @@ async def output_of(
     )
 
 
-async def _get_consent(held: LeasedServer, item: McpToolCall, hints: Hints, call: Call) -> None:
+async def _get_consent(held: LeasedServer, item: McpToolCall, hints: ToolHints, call: Call) -> None:
     settings = call.settings
     if settings.read_only_reason and not hints.read_only_hint:
         raise Declined(f"Refused: {settings.read_only_reason}")

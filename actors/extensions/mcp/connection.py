@@ -23,7 +23,7 @@ from triode.actors.sandbox.supervisor import UnsandboxedProcess
 from triode.actors.system.streams import Lines
 from triode.pipeline.errors import TriodeError, first_cause
 from triode.pipeline.json_text import encode_json
-from triode.pipeline.mcp import Catalog, Http, RemoteTool, Route
+from triode.pipeline.mcp import Catalog, HttpRoute, RemoteTool, Route
 from triode.pipeline.protocol import jsonrpc
 from triode.pipeline.protocol.jsonrpc import MAX_MESSAGE_BYTES
 from triode.version import __version__
@@ -107,14 +107,14 @@ class McpLink:
         self._http_status = 200  # The latest, which the SDK's errors leave out.
         self._news = trio.Event()
         self._login = (
-            stored_login(route) if isinstance(route, Http) and not route.has_token else None
+            stored_login(route) if isinstance(route, HttpRoute) and not route.has_token else None
         )
 
     async def connect(
         self, program: UnsandboxedProcess | None, modern: bool, stack: AsyncExitStack
     ) -> None:
         """Older servers may die of a probe for the 2026 protocol, so `initialize` goes first."""
-        if isinstance(self._route, Http):
+        if isinstance(self._route, HttpRoute):
             transport = http_streams(self._route, self._login, self._note_status)
         else:
             assert program

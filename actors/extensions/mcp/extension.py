@@ -22,7 +22,7 @@ from triode.actors.transcript_writer import Journal
 from triode.pipeline.config.schema import McpServer
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.mcp import Catalog, Route, introduction, model_names, route_to, tools_to_list
+from triode.pipeline.mcp import Catalog, Route, model_names, route_to, servers_layer, tools_to_list
 from triode.pipeline.paths_in_commands import named_paths
 from triode.pipeline.protocol.extensions import McpStartupUpdated
 from triode.pipeline.sampling import ToolSpec
@@ -100,7 +100,7 @@ class Mcp(Extension):
             if held.config.required:
                 await held.server.link()
         catalogs = {name: held.server.catalog for name, held in self._held.items()}
-        return PromptContribution({"tools": introduction(catalogs)}, tuple(warnings))
+        return PromptContribution({"tools": servers_layer(catalogs)}, tuple(warnings))
 
     def listed_tools(self, spare_bytes: int) -> list[ToolSpec]:
         return tools_to_list(self._specs().values(), spare_bytes)

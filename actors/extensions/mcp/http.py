@@ -12,7 +12,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from triode.actors.providers.http import trusting
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.mcp import Http
+from triode.pipeline.mcp import HttpRoute
 from triode.pipeline.models.endpoint import proxy_for
 from triode.pipeline.protocol.jsonrpc import MAX_MESSAGE_BYTES
 
@@ -22,7 +22,7 @@ _OAUTH_SECONDS = 30
 
 @asynccontextmanager
 async def http_streams(
-    route: Http, auth: oauth.UserAuth | None, on_status: Callable[[int], None]
+    route: HttpRoute, auth: oauth.UserAuth | None, on_status: Callable[[int], None]
 ) -> AsyncIterator[Any]:
     async def note(response: httpx2.Response) -> None:
         if response.request.method == "POST":
@@ -42,7 +42,9 @@ async def http_streams(
         yield streams
 
 
-def stored_login(route: Http, handler: oauth.AuthorizationHandler | None = None) -> oauth.UserAuth:
+def stored_login(
+    route: HttpRoute, handler: oauth.AuthorizationHandler | None = None
+) -> oauth.UserAuth:
     """It refreshes tokens by itself. Without a `handler`, it never starts a sign-in."""
     try:
         settings = oauth.ServerSettings(
@@ -77,7 +79,7 @@ class _KnownClient(oauth.OAuthSteps):
         return oauth.RegisteredClient(issuer=issuer, client_id=self._client_id)
 
 
-def _client(route: Http, **options: Any) -> httpx2.AsyncClient:
+def _client(route: HttpRoute, **options: Any) -> httpx2.AsyncClient:
     """By the caller's variables, which under a daemon are not this process's."""
     env = route.env
     tls = trusting(None, env.get("SSL_CERT_FILE"), env.get("SSL_CERT_DIR"))
@@ -106,12 +108,12 @@ async def _limit_body(response: httpx2.Response) -> None:
 
 
 # MERGED actors/extensions/mcp/login: Signing in to a server in the browser, and out again.
-async def log_in(route: Http) -> None:
+async def log_in(route: HttpRoute) -> None:
     with _explaining(f"Could not sign in to {route.name}"):
         await stored_login(route, oauth.authorize_in_browser).authorize()
 
 
-async def log_out(route: Http) -> bool:
+async def log_out(route: HttpRoute) -> bool:
     """Whether there was a sign-in. The server is asked to revoke it."""
     with _explaining(f"Could not sign out of {route.name}"):
         login = stored_login(route)

@@ -20,7 +20,7 @@ from triode.actors.system.files import private_folder, read_text, replace_file
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.config.trust import FileGrant
 from triode.pipeline.errors import TriodeError, explained
-from triode.pipeline.mcp import Catalog, Route, Stdio
+from triode.pipeline.mcp import Catalog, Route, StdioRoute
 from triode.pipeline.output import HeadAndTail
 from triode.pipeline.protocol.extensions import Elicited, StartupState
 from triode.pipeline.wire.adapt import digest
@@ -80,7 +80,7 @@ def remember(route: Route, catalog: Catalog) -> None:
 
 
 def _file(route: Route) -> Path:
-    where = (route.argv, route.cwd) if isinstance(route, Stdio) else route.url
+    where = (route.argv, route.cwd) if isinstance(route, StdioRoute) else route.url
     return Path(route.home, "cache", f"mcp-{_FORMAT}", f"{digest(repr((route.name, where)))}.json")
 
 
@@ -247,7 +247,7 @@ class SharedServer:
             async with AsyncExitStack() as stack:
                 nursery = await stack.enter_async_context(trio.open_nursery())
                 stack.callback(nursery.cancel_scope.cancel)
-                if isinstance(self.route, Stdio):
+                if isinstance(self.route, StdioRoute):
                     program = await self._start(self.route, stack)
                     nursery.start_soon(_keep, program.stderr, stderr)
                 await self._serve(program)
@@ -260,7 +260,7 @@ class SharedServer:
         exit_code = f" (exit code {program.status})" if 0 < program.status < 128 else ""
         return TriodeError(f"{problem}{exit_code}\n{stderr.text(_STDERR_BYTES)}".strip())
 
-    async def _start(self, route: Stdio, stack: AsyncExitStack) -> UnsandboxedProcess:
+    async def _start(self, route: StdioRoute, stack: AsyncExitStack) -> UnsandboxedProcess:
         if file := changed_file(self._scripts, self._scripts_now()):
             raise TriodeError(f"{file} changed in this session. Read it, then start triode again")
         return await stack.enter_async_context(
@@ -302,7 +302,7 @@ class SharedServer:
 
     def _scripts_now(self) -> tuple[FileGrant, ...]:
         """The model can edit those in the workspace, and a restart would then run its code."""
-        if not isinstance(self.route, Stdio):
+        if not isinstance(self.route, StdioRoute):
             return ()
         return scripts_of(shlex.join(self.route.argv), Path(self.route.cwd), self._settings)
 

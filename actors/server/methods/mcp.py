@@ -15,7 +15,7 @@ from triode.actors.server.connection import Connection, Handlers
 from triode.pipeline.config.schema import McpServer
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.mcp import Stdio, blocks_of, text_in
+from triode.pipeline.mcp import StdioRoute, blocks_of, text_in
 from triode.pipeline.protocol.extensions import (
     AuthStatus,
     McpPrompt,
@@ -108,7 +108,7 @@ async def _status(server: SharedServer, config: McpServer) -> McpServerStatus:
 
 
 async def _auth_status(server: SharedServer) -> AuthStatus:
-    if isinstance(server.route, Stdio):
+    if isinstance(server.route, StdioRoute):
         return "unsupported"
     if server.route.has_token:
         return "bearerToken"

@@ -17,7 +17,7 @@ from triode.pipeline.protocol.overrides import overrides_of, with_overrides
 from triode.pipeline.protocol.requests import ThreadOpened
 from triode.pipeline.protocol.settings import profile_of
 from triode.pipeline.protocol.threads import Source, Turn
-from triode.pipeline.transcript.records import FORMAT, Header
+from triode.pipeline.transcript.records import FORMAT, HeaderRecord
 from triode.pipeline.transcript.state import ThreadState
 from triode.version import __version__
 
@@ -55,7 +55,7 @@ async def fork(connection: Connection, request: requests.ThreadFork) -> ResultWi
         )
         if request.ephemeral:
             state = source.state(header, end)
-            cwd = request.cwd or (state.configured.cwd if state.configured else parent.cwd)
+            cwd = request.cwd or (state.settings.cwd if state.settings else parent.cwd)
             loaded = threads.create(state, with_overrides(caller, {}, cwd), ephemeral=True)
         else:
             await trio.to_thread.run_sync(store.copy, source, end, header)
@@ -63,10 +63,10 @@ async def fork(connection: Connection, request: requests.ThreadFork) -> ResultWi
     return await _attach(connection, loaded, request, not request.exclude_turns)
 
 
-def _header(connection: Connection, cwd: str) -> Header:
+def _header(connection: Connection, cwd: str) -> HeaderRecord:
     assert connection.initialize_request
     source = _SOURCES.get(connection.initialize_request.client_info.name, "appServer")
-    return Header(FORMAT, new_id(), time.time(), cwd, source, __version__)
+    return HeaderRecord(FORMAT, new_id(), time.time(), cwd, source, __version__)
 
 
 async def _attach(

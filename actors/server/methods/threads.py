@@ -173,11 +173,11 @@ async def list_diffs(connection: Connection, request: requests.ThreadDiffsList) 
         return Page(())
     prompts: dict[str, str] = {}
     with store.reading(store.find(request.thread_id)) as transcript:
-        edits = reader.standing(reader.edits_in(transcript))
+        edits = reader.not_undone(reader.edits_in(transcript))
         turn_id = ""
-        for record in transcript.select(records.TurnBegan, records.ItemRecord):
+        for record in transcript.select(records.TurnStartRecord, records.ItemRecord):
             match record:
-                case records.TurnBegan(turn_id):
+                case records.TurnStartRecord(turn_id):
                     pass
                 case records.ItemRecord(UserMessage() as message):
                     prompts.setdefault(turn_id, message.text)

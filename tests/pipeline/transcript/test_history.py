@@ -13,7 +13,7 @@ from triode.pipeline.transcript import records, views
 from triode.pipeline.transcript.reader import Transcript
 from triode.pipeline.transcript.state import ThreadState
 
-HEADER = records.Header(records.FORMAT, "id", 0.0, "/project", "exec", "0")
+HEADER = records.HeaderRecord(records.FORMAT, "id", 0.0, "/project", "exec", "0")
 # With text that looks like the start of a record, or like the end of a line.
 TEXTS = st.sampled_from(["a", '\n{"type":"checkpoint"', "\u2028\x85\r", "雪" * 300])
 
@@ -23,16 +23,16 @@ def threads(draw):
     made = []
     for turn in range(draw(st.integers(1, 3))):
         prompt = Message("user", (Text(f"{turn} {draw(TEXTS)}"),))
-        made += [records.TurnBegan(str(turn), 0.0), records.HistoryRecord(prompt)]
+        made += [records.TurnStartRecord(str(turn), 0.0), records.HistoryRecord(prompt)]
         for step in range(draw(st.integers(0, 4))):
             ids = [f"{turn}.{step}.{n}" for n in range(draw(st.integers(1, 3)))]
             made.append(records.HistoryRecord(Reasoning((draw(TEXTS),))))
             made += (records.HistoryRecord(ToolCall(i, "tool", "{}")) for i in ids)
             finished = draw(st.permutations(ids))
             made += (records.ResultRecord(ToolResult(i, (Text(draw(TEXTS)),))) for i in finished)
-            made.append(records.StepEnded())
+            made.append(records.StepEndRecord())
         status = draw(st.sampled_from(["completed", "interrupted"]))
-        made.append(records.TurnEnded(str(turn), 0.0, status))
+        made.append(records.TurnEndRecord(str(turn), 0.0, status))
     return made
 
 
@@ -74,7 +74,7 @@ def test_any_damage_leaves_every_call_with_one_result(made, data):
     end = data.draw(st.integers(start, len(lines)))
     transcript = stored(lines[:start] + data.draw(st.binary(max_size=8)) + lines[end:])
     state = transcript.state(HEADER)
-    state.apply(records.StepEnded())
+    state.apply(records.StepEndRecord())
     assert_paired(state.history)
     assert len(transcript.turns()) <= 3
 
@@ -97,15 +97,15 @@ def test_a_compaction_keeps_pairs_and_unfinished_requests_and_is_resumed_from(ma
         [i for i in c.history[c.live_from :] if isinstance(i, Message)] for c in (before, after)
     ]
     assert live[0] == live[1]
-    transcript = stored(b"unread\n" + encode_lines([*made, state.checkpoint(after)]))
+    transcript = stored(b"unread\n" + encode_lines([*made, state.state_record(after)]))
     assert transcript.state(HEADER).conversation() == after and not transcript.damaged
 
 
 def test_input_waits_through_a_compaction_until_it_is_said():
     steering = records.InputRecord(Message("user", (Text("left"),)), UserMessage("1", ()))
-    state = lived(made := [records.TurnBegan("0", 0.0), steering])
+    state = lived(made := [records.TurnStartRecord("0", 0.0), steering])
     after = compaction.compacted(state.conversation(), 0, "summary", Window(9000, 8000), None)
-    made.append(state.checkpoint(after))
+    made.append(state.state_record(after))
     assert stored(encode_lines(made)).turns()[0].items == (steering.typed,)
     made.append(records.HistoryRecord(steering.message, "1"))
     assert not stored(encode_lines(made)).state(HEADER).waiting

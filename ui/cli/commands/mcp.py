@@ -16,7 +16,7 @@ from triode.actors.config.spelling import as_saved
 from triode.pipeline.config.schema import McpServer
 from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.mcp import Http, checked_url, route_to
+from triode.pipeline.mcp import HttpRoute, checked_url, route_to
 from triode.pipeline.protocol.extensions import McpServerStatusList
 from triode.pipeline.text import spelled_line
 from triode.ui.cli.caller import current_caller
@@ -157,10 +157,10 @@ def _server(name: str, settings: Settings) -> McpServer:
     return settings.config.mcp_servers[name]
 
 
-def _http_route(name: str) -> Http:
+def _http_route(name: str) -> HttpRoute:
     settings = _settings()
     route = route_to(name, _server(name, settings), settings)
-    if not isinstance(route, Http) or route.has_token:
+    if not isinstance(route, HttpRoute) or route.has_token:
         raise TriodeError(f"{name} needs no sign-in: it is a local program, or has a token set.")
     return route
 

@@ -10,13 +10,13 @@ from triode.actors.config.trust import save_trust, trust_question
 from triode.actors.extensions.mcp.extension import admit
 from triode.pipeline.config.schema import Config
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.mcp import Hints, needs_approval
+from triode.pipeline.mcp import ToolHints, needs_approval
 from triode.pipeline.protocol.questions import Approval
 
 KINDS = {
-    "reads": Hints(read_only_hint=True),
-    "adds": Hints(destructive_hint=False, open_world_hint=False),
-    "unknown": Hints(),
+    "reads": ToolHints(read_only_hint=True),
+    "adds": ToolHints(destructive_hint=False, open_world_hint=False),
+    "unknown": ToolHints(),
 }
 
 

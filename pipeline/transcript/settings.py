@@ -1,0 +1,38 @@
+"""Which settings a thread stores, and which of them it gets back when it is resumed."""
+
+from pathlib import Path
+from typing import Any
+
+from triode.pipeline.config.settings import Caller
+from triode.pipeline.transcript.records import SettingsRecord
+
+_OF_THE_FOLDER = ("sandbox_mode", "sandbox_workspace_write.writable_roots")
+_REMEMBERED = (
+    *_OF_THE_FOLDER,
+    "approval_policy",
+    "collaboration_mode",
+    "personality",
+    "developer_instructions",
+    "model_reasoning_effort",
+    "model_reasoning_summary",
+)
+
+
+def remembered(stored: SettingsRecord | None, cwd: Path) -> dict[str, Any]:
+    """The stored settings that apply in `cwd`. Rights given in one folder do not move along."""
+    if stored is None:
+        return {}
+    forgotten = () if stored.cwd == str(cwd) else _OF_THE_FOLDER
+    return {key: value for key, value in stored.values.items() if key not in forgotten}
+
+
+def to_remember(
+    earlier: SettingsRecord | None, caller: Caller, provider: str, model: str
+) -> SettingsRecord:
+    """The model, and what the user chose for this thread. Full access is never stored."""
+    chosen = {key: value for key, value in caller.overrides.items() if key in _REMEMBERED}
+    values = remembered(earlier, caller.cwd) | chosen | {"model_provider": provider, "model": model}
+    if values.get("sandbox_mode") == "danger-full-access":
+        del values["sandbox_mode"]
+        values.pop("approval_policy", None)
+    return SettingsRecord(str(caller.cwd), values)

@@ -5,9 +5,9 @@ summary. `actors/compactor.py` decides when, and calls the model. The steps them
 
 1. `choose_split` divides the history into an older and a recent part. It cuts only between steps,
    since providers refuse a call without its result, or reasoning without what it led to.
-2. `tokens_freed` estimates what replacing the older part would free, so a useless compaction is skipped.
+2. `tokens_freed` estimates the gain, so that a useless compaction is skipped.
 3. The model is sent the older part and `summary_request`. If even that overflows, `halved` shrinks
-   it. If the answer is not `is_useful`, `fallback_summary` writes a summary without a model.
+   it. If the answer fails `is_useful`, `fallback_summary` writes one without a model.
 4. `compacted` builds the new history.
 5. If the recent part alone still overflows, `clipped` shortens its tool results.
 

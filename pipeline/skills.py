@@ -116,9 +116,8 @@ def skill_named(word: str, skills: Sequence[Skill]) -> Skill | None:
 def skills_in(text: str, skills: Sequence[Skill]) -> Iterator[Skill]:
     for word in dict.fromkeys(words_after("$", text)):
         # $PATH is the shell's, even where a skill is called path.
-        if (skill := skill_named(word, skills)) and (
-            not word.isupper() or skill.name.endswith(word)
-        ):
+        skill = skill_named(word, skills)
+        if skill and (not word.isupper() or skill.name.endswith(word)):
             yield skill
 
 

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from triode.actors.tools.tool import Call, Tool, ToolOutput
 from triode.pipeline.history import Message
+from triode.pipeline.prompt.context import Layers
 from triode.pipeline.protocol.items import UserMessage
 from triode.pipeline.protocol.questions import Approval, ApprovalRequest
 from triode.pipeline.protocol.threads import TurnStatus
@@ -19,7 +20,7 @@ class PromptContribution(Struct, frozen=True):
     """What an extension adds to a turn: context for the model, and warnings for the user."""
 
     # Standing context by topic. Each layer is sent again only when it changes.
-    layers: dict[str, str] = {}
+    layers: Layers = {}
     warnings: tuple[str, ...] = ()
 
 
@@ -46,7 +47,7 @@ class Extension:
         """
         return PromptContribution()
 
-    def optional_layers(self, spare_bytes: int) -> dict[str, str]:
+    def optional_layers(self, spare_bytes: int) -> Layers:
         """Layers that can be cut to fit the bytes that the first request has to spare."""
         return {}
 

@@ -26,6 +26,7 @@ from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.memory import PastEntry
 from triode.pipeline.output import HeadAndTail
+from triode.pipeline.prompt.context import Layers
 from triode.pipeline.transcript.reader import Transcript
 from triode.pipeline.turn_config import TurnConfig
 
@@ -42,7 +43,7 @@ class Memory(Extension):
         self._on = config.settings.config.memories.use_memories
         # A sub-agent's worktree is not a project of its own, so it gets the user's notes.
         try:
-            layers = {"memory": notes_layer(config.root.settings)} if self._on else {}
+            layers: Layers = {"memory": notes_layer(config.root.settings)} if self._on else {}
         except TriodeError as error:
             return PromptContribution(warnings=(f"Memory skipped: {error}",))
         return PromptContribution(layers)

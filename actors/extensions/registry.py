@@ -28,7 +28,7 @@ from triode.actors.transcript_writer import Journal
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.modes import mode_layer
-from triode.pipeline.prompt.context import spare_bytes_after
+from triode.pipeline.prompt.context import Layers, spare_bytes_after
 from triode.pipeline.sampling import ToolSpec
 from triode.pipeline.turn_config import TurnConfig
 
@@ -56,7 +56,7 @@ class Extensions:
             layers |= extension.optional_layers(spare_bytes_after(layers))
         return PromptContribution(layers, tuple(text for part in parts for text in part.warnings))
 
-    def listed_tools(self, layers: dict[str, str]) -> tuple[ToolSpec, ...]:
+    def listed_tools(self, layers: Layers) -> tuple[ToolSpec, ...]:
         specs = (
             spec for each in self.active for spec in each.listed_tools(spare_bytes_after(layers))
         )

@@ -15,7 +15,7 @@ from triode.actors.transcript_writer import Journal
 from triode.pipeline import skills
 from triode.pipeline.history import Message, Text
 from triode.pipeline.plugins import Plugin
-from triode.pipeline.prompt.context import SPARE_BYTES
+from triode.pipeline.prompt.context import SPARE_BYTES, Layers
 from triode.pipeline.prompt.notes import note
 from triode.pipeline.protocol.items import MentionInput, SkillInput, UserMessage
 from triode.pipeline.skills import Skill, catalogue, words_after
@@ -43,7 +43,7 @@ class Skills(Extension):
         warnings = tuple(f"Skill skipped: {problem}" for problem in found.problems.values())
         return PromptContribution(warnings=warnings)
 
-    def optional_layers(self, spare_bytes: int) -> dict[str, str]:
+    def optional_layers(self, spare_bytes: int) -> Layers:
         return {"skills": skills.catalogue(self._implicit(), spare_bytes)}
 
     def tools(self) -> Iterator[Tool]:

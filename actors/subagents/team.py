@@ -98,10 +98,8 @@ class Team:
     def send(self, turn: Turn, target: str, text: str) -> tuple[str, bool]:
         """Returns the receiver's path, and whether it is at work."""
         sender = turn.agent_path
-        path, message = (
-            self._find(turn, target),
-            subagents.agent_message(sender, _fitted(turn, text)),
-        )
+        path = self._find(turn, target)
+        message = subagents.agent_message(sender, _fitted(turn, text))
         if path == sender:
             raise TriodeError(f"You are {path}.")
         if path == ROOT:

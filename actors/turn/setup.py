@@ -27,6 +27,7 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import BYTES_PER_TOKEN
 from triode.pipeline.modes import within_mode
 from triode.pipeline.prompt import context
+from triode.pipeline.prompt.context import Layers
 from triode.pipeline.sampling import ModelRequest
 from triode.pipeline.transcript.records import InstructionsRecord
 from triode.pipeline.transcript.settings import remembered
@@ -46,7 +47,7 @@ class TurnSetup(Struct, frozen=True, kw_only=True):
     model: Model
     toolbox: Toolbox
     instructions: InstructionsRecord
-    layers: dict[str, str]  # Standing context by topic. Each is sent again only if it changes.
+    layers: Layers  # Standing context by topic. Each is sent again only if it changes.
     overhead: int  # Tokens of instructions and tools.
     warnings: tuple[str, ...]
 
@@ -105,7 +106,8 @@ async def apply_config(
         [subagents, *extensions.active],
         instructions.tools,
     )
-    layers = {"model": _model_switch(state, instructions, model)} | _layers(config, contribution)
+    layers = _layers(config, contribution)
+    layers["model"] = _model_switch(state, instructions, model)
     return TurnSetup(
         config=config,
         model=model,
@@ -124,9 +126,9 @@ def thread_settings(caller: Caller, state: ThreadState) -> Settings:
     return within_mode(load_settings(caller, remembered(state.settings, caller.cwd)))
 
 
-def _layers(config: TurnConfig, contribution: PromptContribution) -> dict[str, str]:
+def _layers(config: TurnConfig, contribution: PromptContribution) -> Layers:
     settings = config.settings
-    layers = {
+    layers: Layers = {
         "developer": settings.config.developer_instructions or "",
         "project_instructions": context.project_instructions(config.documents),
     }

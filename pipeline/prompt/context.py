@@ -30,6 +30,7 @@ Topic = Literal[
     "environment_context",
     "permissions",
 ]
+Layers = dict[Topic, str]
 TOPICS: tuple[Topic, ...] = get_args(Topic)
 _FROM_DEVELOPER: tuple[Topic, ...] = ("model", "developer", "mode")
 
@@ -96,7 +97,7 @@ def model_switch(name: str, instructions: str | None) -> str:
     return f"{switch} Its instructions:\n\n{instructions}" if instructions else switch
 
 
-def changed_layers(layers: Mapping[str, str], latest: Mapping[str, Message]) -> Iterator[Message]:
+def changed_layers(layers: Layers, latest: Mapping[str, Message]) -> Iterator[Message]:
     """A message for each layer whose text is not that of the topic's `latest` message."""
     if unknown := sorted(layers.keys() - TOPICS):
         raise ValueError(f"unknown prompt topic {unknown[0]!r}: add it to `Topic` in {__name__}")
@@ -115,7 +116,7 @@ def changed_layers(layers: Mapping[str, str], latest: Mapping[str, Message]) -> 
             yield note(topic, text)
 
 
-def spare_bytes_after(layers: Mapping[str, str]) -> int:
+def spare_bytes_after(layers: Layers) -> int:
     """How many of the `SPARE_BYTES` these layers leave.
 
     The mode is not counted, or each change of mode would resize the list of skills and send it

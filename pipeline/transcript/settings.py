@@ -6,9 +6,9 @@ from typing import Any
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.transcript.records import SettingsRecord
 
-_OF_THE_FOLDER = ("sandbox_mode", "sandbox_workspace_write.writable_roots")
+_FOLDER_BOUND = ("sandbox_mode", "sandbox_workspace_write.writable_roots")
 _REMEMBERED = (
-    *_OF_THE_FOLDER,
+    *_FOLDER_BOUND,
     "approval_policy",
     "collaboration_mode",
     "personality",
@@ -19,10 +19,10 @@ _REMEMBERED = (
 
 
 def remembered(stored: SettingsRecord | None, cwd: Path) -> dict[str, Any]:
-    """The stored settings that apply in `cwd`. Rights given in one folder do not move along."""
+    """The stored settings that apply in `cwd`. Sandbox rights hold only in their own folder."""
     if stored is None:
         return {}
-    forgotten = () if stored.cwd == str(cwd) else _OF_THE_FOLDER
+    forgotten = () if stored.cwd == str(cwd) else _FOLDER_BOUND
     return {key: value for key, value in stored.values.items() if key not in forgotten}
 
 

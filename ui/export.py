@@ -45,7 +45,7 @@ def conversation(thread: Thread, message: Callable[[str], str]) -> str:
 
 
 def as_patches(diffs: Sequence[TurnDiff]) -> list[str]:
-    """One mail for each turn, which `git am --keep-cr` or `git apply` replays in order."""
+    """One email for each turn, which `git am --keep-cr` or `git apply` replays in order."""
     return [
         "From 0000000000000000000000000000000000000000 Mon Sep 17 00:00:00 2001\n"
         f"From: triode <triode@localhost>\nDate: {formatdate()}\n"

@@ -1,4 +1,4 @@
-"""Parses a model's Markdown with bounded nesting and in linear time, and rewrites it as inert."""
+"""Parses a model's Markdown with bounded nesting and in linear time, and sanitizes it."""
 
 import re
 from collections.abc import Iterator
@@ -17,6 +17,31 @@ _MAX_BRACKET_DEPTH = 4  # Each level multiplies the cost of a run of brackets.
 _MAX_LAZY_LINES = 20
 # The cost of some inline rules is quadratic, so a long paragraph is parsed in pieces.
 _PIECE = re.compile(r"(?s).{1,4000}\Z|.{1,4000}(?=\n)|.{1,4000} |.{4000}")
+# Brackets around a plain word, as in a task list, are no link unless something follows them.
+_MARKUP = re.compile(r"(\[[\w ]*\](?![(:]))|[][`\\]|<(?!\s)|&(?=#?\w+;)")
+_BLOCK_START = re.compile(r"(?m)^(?:\d+(?=[.)](?:\s|$))|(?=[#>]|~~~|[-+*](?:\s|$)|[-=]+\s*$))")
+_TABLE_RULE = re.compile(r"(?m)^(?=.*-)[-:| \t]+$")
+
+
+class Parser(MarkdownIt):
+    """Raw HTML is text. So are setext headings and references, which cannot be streamed."""
+
+    def __init__(self) -> None:
+        super().__init__("commonmark", {"html": False, "maxNesting": _MAX_DEPTH + 4})
+        self.enable(["table", "strikethrough"]).disable(["lheading", "reference"])
+        self.core.ruler.disable(["inline", "text_join"])
+        rules = self.block.ruler
+        rules.before("table", "too_deep", _too_deep)
+        rules.at("table", _table, {"alt": ["paragraph"]})
+        rules.before("table", "short_row", _short_row, {"alt": ["blockquote"]})
+        rules.at("blockquote", _quote, {"alt": ["paragraph", "blockquote", "list"]})
+        self._for_inline = copy(self)
+        self._for_inline.set({**self.options, "maxNesting": _MAX_BRACKET_DEPTH})  # type: ignore[typeddict-item]
+
+    def inline_tokens(self, content: str) -> Iterator[Token]:
+        """`parse` gives only the blocks. This gives what is inside one, as a flat series."""
+        for piece in _PIECE.findall(content):
+            yield from self.inline.parse(piece, self._for_inline, {}, [])
 
 
 def _too_deep(state: StateBlock, start: int, end: int, silent: bool) -> bool:
@@ -52,27 +77,6 @@ def _quote(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     return rules_block.blockquote(state, start, line, False)
 
 
-class Parser(MarkdownIt):
-    """Raw HTML is text. So are setext headings and references, which cannot be streamed."""
-
-    def __init__(self) -> None:
-        super().__init__("commonmark", {"html": False, "maxNesting": _MAX_DEPTH + 4})
-        self.enable(["table", "strikethrough"]).disable(["lheading", "reference"])
-        self.core.ruler.disable(["inline", "text_join"])
-        rules = self.block.ruler
-        rules.before("table", "too_deep", _too_deep)
-        rules.at("table", _table, {"alt": ["paragraph"]})
-        rules.before("table", "short_row", _short_row, {"alt": ["blockquote"]})
-        rules.at("blockquote", _quote, {"alt": ["paragraph", "blockquote", "list"]})
-        self._for_inline = copy(self)
-        self._for_inline.set({**self.options, "maxNesting": _MAX_BRACKET_DEPTH})  # type: ignore[typeddict-item]
-
-    def inline_tokens(self, content: str) -> Iterator[Token]:
-        """`parse` gives only the blocks. This gives what is inside one, as a flat series."""
-        for piece in _PIECE.findall(content):
-            yield from self.inline.parse(piece, self._for_inline, {}, [])
-
-
 class _ExportParser(Parser):
     """Emphasis and tables pass through as text, since neither can load or run anything."""
 
@@ -85,16 +89,12 @@ class _ExportParser(Parser):
 
 
 _EXPORT_PARSER = _ExportParser()
-# Brackets around a plain word, as in a task list, are no link unless something follows them.
-_MARKUP = re.compile(r"(\[[\w ]*\](?![(:]))|[][`\\]|<(?!\s)|&(?=#?\w+;)")
-_BLOCK_START = re.compile(r"(?m)^(?:\d+(?=[.)](?:\s|$))|(?=[#>]|~~~|[-+*](?:\s|$)|[-=]+\s*$))")
-_TABLE_RULE = re.compile(r"(?m)^(?=.*-)[-:| \t]+$")
 
 
 def sanitized(source: str) -> str:
     """The same Markdown with no HTML, image, script link or heading, and with every block closed.
 
-    It is written anew from its tokens, so that no viewer can read it in another way.
+    It is written again from its tokens, so that no viewer can read it in another way.
     """
     source = printable(source)
     blank = [not line.strip("> \t") for line in source.split("\n")]

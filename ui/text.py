@@ -15,7 +15,7 @@ _UNTYPABLE = (
 
 
 def printable(text: str) -> str:
-    """Spelled out, except that CRLF is an ordinary line end."""
+    """Spells out control characters, except that CRLF is an ordinary line end."""
     return spelled_out(text.replace("\r\n", "\n"))
 
 

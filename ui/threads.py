@@ -17,9 +17,10 @@ async def find_thread(
     archived: bool = False,
     or_above: bool = False,
 ) -> str:
-    """With no id or name, or `last`, the latest thread of `cwd`; of any folder if that is None.
+    """Returns the id of the thread with this id or name.
 
-    `or_above` also takes those of the folders above it in the same project.
+    With neither, or with `last`, it is the latest thread of `cwd`, or of any folder if that is
+    None. `or_above` also counts the threads of the folders above it in the same project.
     """
     id_or_name = None if id_or_name == "last" and cwd else id_or_name
     if id_or_name and _ID.fullmatch(id_or_name):

@@ -1,4 +1,4 @@
-"""What every front end says in the same words."""
+"""The text and figures that several front ends show in the same way."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,6 @@ from triode.pipeline.protocol.requests import FilesReverted, UsageRow
 from triode.pipeline.protocol.threads import TokenUsage
 from triode.pipeline.text import spelled_line, spelled_out
 
-# MERGED ui/wording: What every front end says in the same words.
 _VERBS = {
     "spawnAgent": "Start",
     "followupTask": "Follow up",
@@ -25,7 +24,7 @@ def agent_name(path: str) -> str:
 
 
 def agent_action(call: CollabAgentToolCall) -> tuple[str, str]:
-    """A verb, and the rest."""
+    """Describes a call about sub-agents as a verb and its object."""
     unnamed = "a sub-agent" if call.prompt else "agents"
     whom = agent_name(call.agent_path) if call.agent_path else unnamed
     return _VERBS.get(call.tool, call.tool), f"{whom}: {call.prompt}" if call.prompt else whom
@@ -70,8 +69,9 @@ def unrestored_files(files: FilesReverted) -> Iterator[tuple[str, str, str]]:
         yield from ((label, spelled_line(path), f"{reason}; left as it is") for path in paths)
 
 
-# MERGED ui/usage: Sums of tokens and cost, for `triode usage` and /usage.
 class UsageSum:
+    """Sums of tokens and cost, for `triode usage` and /usage."""
+
     def __init__(self, rows: Sequence[UsageRow]) -> None:
         self.requests = sum(row.requests for row in rows)
         self.input = sum(row.tokens.input_tokens for row in rows)
@@ -82,7 +82,7 @@ class UsageSum:
         self._unreported = sum(row.unreported for row in rows)
 
     def qualified(self, figure: str) -> str:
-        """A request that came without counts was not free."""
+        """Marks the figure as a lower bound, or as unknown, if some requests had no counts."""
         if not self._unreported:
             return figure
         return "?" if self._unreported == self.requests else f"≥{figure}"

@@ -1,4 +1,4 @@
-"""Runs what the user asks for, and shows a failure in the transcript without ending the terminal."""
+"""Runs what the user asks for, and shows a failure without ending the terminal."""
 
 import math
 from collections.abc import Awaitable, Callable, Iterator

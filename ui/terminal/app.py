@@ -41,8 +41,8 @@ from triode.ui.terminal.commands.threads import FileCommands, ThreadCommands
 from triode.ui.terminal.completions import Completions
 from triode.ui.terminal.connection import DeferredClient, Listener
 from triode.ui.terminal.device.screen import Screen
-from triode.ui.terminal.dialogs.setup import ThreadPicker, settle_provider, settle_trust
-from triode.ui.terminal.input.composer import Composer, PromptHistory, edited
+from triode.ui.terminal.dialogs.setup import ThreadPicker, ask_provider, ask_trust
+from triode.ui.terminal.input.composer import Composer, PromptHistory, edit_externally
 from triode.ui.terminal.keyboard import Keyboard
 from triode.ui.terminal.outbox import UserOutbox
 from triode.ui.terminal.render import humanize
@@ -105,7 +105,7 @@ class App:
         )
 
         async def edit(text: str) -> str:
-            return await edited(text, caller.cwd, editor_env())
+            return await edit_externally(text, caller.cwd, editor_env())
 
         self._keyboard = Keyboard(
             screen, view, composer, chat, actions, outbox, router, commands, edit, self._quit
@@ -157,11 +157,11 @@ class App:
         setup = await client.call(SetupRead())
         self._view.options = setup.terminal
         self.chat.shows_reasoning = not setup.hide_reasoning
-        if setup.trust and not await settle_trust(client, dialogs, setup.trust, home):
+        if setup.trust and not await ask_trust(client, dialogs, setup.trust, home):
             return False
         if opening.action != "start":
             return await self._open_stored_thread(opening)  # It brings its own provider.
-        if setup.providers and not await settle_provider(client, dialogs, setup.providers):
+        if setup.providers and not await ask_provider(client, dialogs, setup.providers):
             return False
         await self._listener.open_thread(requests.ThreadStart())
         return True
@@ -194,7 +194,7 @@ class App:
         async for number in signals:
             if number == signal.SIGTSTP:
                 self._screen.suspend(whole_job=False)
-            elif self._screen.lent and number in (signal.SIGINT, signal.SIGQUIT):
+            elif self._screen.released and number in (signal.SIGINT, signal.SIGQUIT):
                 pass  # The key was pressed in the external editor, and is meant for it.
             elif number in _ENDING_SIGNALS:
                 self.ended_by = number

@@ -1,4 +1,4 @@
-"""Puts the server's questions to the user, one at a time, for as long as it takes."""
+"""Shows the server's questions to the user, and sends back the answers."""
 
 from collections.abc import Callable
 
@@ -12,11 +12,16 @@ from triode.pipeline.protocol.questions import CommandApproval, FileChangeApprov
 from triode.ui.terminal.actions import Actions
 from triode.ui.terminal.chat import Chat
 from triode.ui.terminal.dialogs import questions
-from triode.ui.terminal.dialogs.questions import elicit
 from triode.ui.terminal.view import TerminalView
 
 
 class Asker:
+    """Asks one question at a time, in the order they came, and with no time limit.
+
+    Its task runs only while a question is waiting. If the terminal quits, those that remain go
+    unanswered.
+    """
+
     def __init__(
         self, chat: Chat, view: TerminalView, actions: Actions, interrupt: Callable[[], object]
     ) -> None:
@@ -32,6 +37,7 @@ class Asker:
             self._actions.start(self._ask_in_order)
 
     def withdraw(self, question_id: int) -> None:
+        """Closes a question that no longer needs an answer, such as one whose turn has ended."""
         if question_id in self._waiting:
             self._waiting[question_id][1].cancel()
 
@@ -39,9 +45,9 @@ class Asker:
         while self._waiting:
             question, scope = next(iter(self._waiting.values()))
             with scope:
-                await trio.lowlevel.checkpoint()
+                await trio.lowlevel.checkpoint()  # A withdrawn question is never shown.
                 await self._ask(question)
-            self._chat.transcript.in_question = ""
+            self._chat.transcript.in_dialog = ""
             del self._waiting[question.id]
 
     async def _ask(self, question: Question) -> None:
@@ -51,7 +57,7 @@ class Asker:
                 view.alert("approval-requested", "Approval needed")
                 item = transcript.live.get(request.item_id)
                 patch = item if isinstance(item, FileChange) else None
-                transcript.in_question = request.item_id
+                transcript.in_dialog = request.item_id
                 approval = await questions.approve(view.dialogs, request, patch, self._chat.cwd)
                 view.show(questions.decision_note(request, approval))
                 question.reply.send(approval)
@@ -64,6 +70,6 @@ class Asker:
                     self._interrupt()
             case Elicitation():
                 view.alert("user-input-requested", "A question for you")
-                question.reply.send(await elicit(view.dialogs, request))
+                question.reply.send(await questions.elicit(view.dialogs, request))
             case _:
                 question.reply.fail(TriodeError(f"The terminal cannot answer {request.method}."))

@@ -1,4 +1,4 @@
-"""The thread in view: what the server says of it, and what the user has sent or queued."""
+"""The state of the open thread, as the terminal knows it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -24,6 +24,8 @@ from triode.ui.terminal.transcript import ShownTranscript
 
 @dataclass
 class RunningTurn:
+    """What the status rows show during a turn, and what its summary shows afterwards."""
+
     id: str
     began: float = field(default_factory=trio.current_time)
     tokens: int = 0
@@ -33,12 +35,18 @@ class RunningTurn:
         None  # With the time of the next attempt.
     )
     stopping: bool = False
-    hooks: dict[str, str] = field(default_factory=dict)  # The label of each that is running.
+    hooks: dict[str, str] = field(default_factory=dict)  # The status message of each running hook.
     waiting: str | None = None
     agents: dict[str, AgentSummary] = field(default_factory=dict)
 
 
 class Chat:
+    """What the server has reported about the open thread, and the input that it has yet to take.
+
+    `App` owns one for the whole run, and `open` points it at another thread. The listener applies
+    events to it, and the view draws it. It never waits or calls the server.
+    """
+
     def __init__(self, initial_cwd: str, on_turn_end: Callable[[Turn], None]) -> None:
         self.transcript = ShownTranscript()
         self.thread: Thread | None = None
@@ -47,8 +55,8 @@ class Chat:
         self.turn: RunningTurn | None = None
         self.usage: TokenUsage | None = None
         self.jobs: tuple[BackgroundJob, ...] = ()
-        self.sent: dict[str, TypedMessage] = {}  # Until the server takes them into a turn.
-        self.queued: list[TypedMessage] = []
+        self.sent: dict[str, TypedMessage] = {}  # By id, until a turn takes them.
+        self.queued: list[TypedMessage] = []  # These wait for the end of the turn.
         self.proposed = ""  # The plan that the last turn ended with.
         self.shows_reasoning = True
         self.chosen_config: dict[str, Any] = {}  # What /model has set, which /new carries over.
@@ -82,7 +90,7 @@ class Chat:
         self.turn = next((RunningTurn(turn.id) for turn in running), None)
 
     def expect(self, message: TypedMessage) -> str:
-        """Keeps the message in sight until it comes back under the id that this returns."""
+        """Shows the message as pending until the server echoes it under the returned id."""
         self.sent[client_id := str(uuid4())] = message
         return client_id
 
@@ -149,13 +157,14 @@ class Chat:
     def _end_turn(self, turn: Turn) -> None:
         ran, self.turn = self.turn or RunningTurn(turn.id), None
         self.transcript.end_turn()
-        # A turn that was only the user's own command or a compaction has said all there is.
+        # A turn that only ran the user's shell command or a compaction needs no summary.
         if turn.id in self.transcript.prompts or ran.diff or turn.status != "completed":
             self.transcript.add(TurnEnd(turn, ran.diff, ran.tokens, ran.last_exit_code))
         self._on_turn_end(turn)
 
 
 def _spent(before: TokenUsage | None, after: TokenUsage) -> int:
+    """The tokens used between two reports."""
     if before is None:
         return after.last.total_tokens or after.total.total_tokens
     return after.total.total_tokens - before.total.total_tokens

@@ -15,10 +15,12 @@ from triode.ui.terminal.input.composer import Completer, Composer
 from triode.ui.terminal.input.draft import Draft
 from triode.ui.terminal.render.choices import Choice
 
-MOST_SUGGESTIONS = 30
+MAX_SUGGESTIONS = 30
 
 
 class Completions:
+    """The composer's completers. Each list is fetched again when the user begins such a word."""
+
     def __init__(
         self,
         client: Client,
@@ -55,24 +57,26 @@ class Completions:
         )
 
     async def prompt_names(self) -> set[str]:
-        """Of the custom prompts as they are now, case-folded."""
+        """Fetches the names of the custom prompts, case-folded."""
         await self._load_prompts()
         return {name.casefold() for prompt in self._prompts for name in _names(prompt)}
 
-    def _suggest_skills(self, start: str) -> list[Choice[str]]:
-        """None for a shell's variable, nor for a whole name, so that Enter then sends."""
-        found = [] if self._composer.draft.text[0] == "!" else _starting(start, self._skills)
-        if any(skill.name == start for skill in found):
+    def _suggest_skills(self, prefix: str) -> list[Choice[str]]:
+        """Suggests nothing for a shell variable, or for a complete name, so that Enter sends."""
+        found = [] if self._composer.draft.text[0] == "!" else _starting(prefix, self._skills)
+        if any(skill.name == prefix for skill in found):
             return []
         return [Choice(f"${skill.name}", f"${skill.name} ", skill.description) for skill in found]
 
-    def _suggest_commands(self, start: str) -> list[Choice[str]]:
+    def _suggest_commands(self, prefix: str) -> list[Choice[str]]:
         own = [
             Choice(f"/{each.name} {each.argument_hint}".strip(), f"/{each.name} ", each.description)
-            for each in _starting(start, self._prompts)
+            for each in _starting(prefix, self._prompts)
             if not self._commands.named(each.name)
         ]
-        return sorted([*self._commands.suggest(start), *own], key=lambda c: c.value != f"/{start} ")
+        return sorted(
+            [*self._commands.suggest(prefix), *own], key=lambda c: c.value != f"/{prefix} "
+        )
 
     async def _load_files(self) -> None:
         self._files = FileFinder((await self._client.call(FilesList(self._chat.cwd))).data)
@@ -80,22 +84,25 @@ class Completions:
 
     async def _load_skills(self) -> None:
         [listed] = (await self._client.call(SkillsList((self._chat.cwd,)))).data
-        self._take(self._skills, listed.skills)
+        self._update(self._skills, listed.skills)
 
     async def _load_prompts(self) -> None:
-        self._take(self._prompts, (await self._client.call(PromptsList(self._chat.cwd))).skills)
+        self._update(self._prompts, (await self._client.call(PromptsList(self._chat.cwd))).skills)
 
-    def _take(self, known: list[ListedSkill], listed: Iterable[ListedSkill]) -> None:
+    def _update(self, known: list[ListedSkill], listed: Iterable[ListedSkill]) -> None:
         nearest: dict[str, ListedSkill] = {}
         for skill in (skill for skill in listed if skill.enabled):
             nearest.setdefault(skill.name, skill)
-        if known != (fresh := list(nearest.values())):  # A refresh moves the selection.
+        if known != (fresh := list(nearest.values())):  # A refresh resets the selection.
             known[:] = fresh
             self._composer.refresh()
 
 
 class FileFinder:
-    """Sorts once, so that a key costs no more than finding the first few matches."""
+    """Finds files by a few letters of their paths.
+
+    It sorts once, so that a key costs no more than finding the first few matches.
+    """
 
     def __init__(self, paths: Iterable[str] = ()) -> None:
         self._paths = sorted(sorted(paths), key=len)
@@ -103,8 +110,8 @@ class FileFinder:
         self._names = [path.rpartition("/")[2] for path in self._lower]
 
     def suggest(self, query: str) -> list[Choice[str]]:
-        """Paths with the query's letters in order. Those that hold it whole in their name lead."""
-        best = islice(_each_once(self._matches(query.lower())), MOST_SUGGESTIONS)
+        """Paths that have the query's letters in order, with matches in the file name first."""
+        best = islice(_unique(self._matches(query.lower())), MAX_SUGGESTIONS)
         return [Choice(spelled_out(path), path) for path in best]
 
     def _matches(self, query: str) -> Iterator[str]:
@@ -121,7 +128,7 @@ class FileFinder:
         yield from (self._paths[position] for _, _, position in scattered)
 
 
-def _each_once(paths: Iterable[str]) -> Iterator[str]:
+def _unique(paths: Iterable[str]) -> Iterator[str]:
     seen: set[str] = set()
     for path in paths:
         if path not in seen:
@@ -130,9 +137,9 @@ def _each_once(paths: Iterable[str]) -> Iterator[str]:
 
 
 def _names(skill: ListedSkill) -> tuple[str, str]:
-    """A plugin's goes by its short name too."""
+    """A plugin's skill can also be named without the plugin's prefix."""
     return skill.name, skill.name.rpartition(":")[2]
 
 
-def _starting(start: str, skills: list[ListedSkill]) -> list[ListedSkill]:
-    return [skill for skill in skills if any(name.startswith(start) for name in _names(skill))]
+def _starting(prefix: str, skills: list[ListedSkill]) -> list[ListedSkill]:
+    return [skill for skill in skills if any(name.startswith(prefix) for name in _names(skill))]

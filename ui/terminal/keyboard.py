@@ -10,7 +10,7 @@ from triode.ui.terminal.chat import Chat
 from triode.ui.terminal.commands.table import SlashCommands
 from triode.ui.terminal.device.keys import Key
 from triode.ui.terminal.device.screen import Screen
-from triode.ui.terminal.dialogs.widgets import Picker, among
+from triode.ui.terminal.dialogs.widgets import Picker, search_labels
 from triode.ui.terminal.input.composer import Composer
 from triode.ui.terminal.input.draft import TypedMessage
 from triode.ui.terminal.outbox import UserOutbox
@@ -18,11 +18,16 @@ from triode.ui.terminal.render.choices import Choice
 from triode.ui.terminal.router import InputRouter
 from triode.ui.terminal.view import TerminalView
 
-_AGAIN = {"esc": "rewind", "ctrl c": "quit", "ctrl d": "quit"}
+_SECOND_PRESS = {"esc": "rewind", "ctrl c": "quit", "ctrl d": "quit"}
 
 
 @dataclass
 class Keyboard:
+    """Reads keys and offers each to the pager, the open dialog and the composer, in that order.
+
+    A key that none of them uses may be a shortcut. If the terminal hangs up, it calls `quit`.
+    """
+
     screen: Screen
     view: TerminalView
     composer: Composer
@@ -53,12 +58,13 @@ class Keyboard:
         elif self.view.pager and not self.view.pager.closed:
             self.view.pager.press(key)
         elif key == "ctrl t":
-            self.view.page("Transcript", self.chat.transcript.everything(), at_end=True)
+            self.view.page("Transcript", self.chat.transcript.all_cells(), at_end=True)
         else:
             for unused in self.view.dialogs.press(key):
                 await self._compose(unused, again)
 
     async def _compose(self, key: Key, again: bool) -> None:
+        """Handles a key that no dialog took. `again` means that it confirms the previous key."""
         empty = not self.composer.draft.text
         if key == "?" and empty:
             await self.commands.table["help"].run("")
@@ -72,7 +78,7 @@ class Keyboard:
             self.composer.clear(self.chat.thread_id)
         elif key in ("esc", "ctrl c") and self.outbox.interrupt():
             pass
-        elif key in _AGAIN and empty:
+        elif key in _SECOND_PRESS and empty:
             self._confirm(str(key), again)
         elif key in ("shift left", "meta up") and self.chat.queued:
             self.composer.give_back([self.chat.queued.pop()])
@@ -84,11 +90,12 @@ class Keyboard:
             await self.actions.run(self._edit)
 
     def _confirm(self, key: str, again: bool) -> None:
+        """Quitting and rewinding each take two presses of the same key."""
         if key == "esc" and (self.chat.busy or not self.chat.transcript.prompts):
             return
         if not again:
             self._pressed_once = key
-            self.view.prompt = f"{key.replace(' ', '+')} again to {_AGAIN[key]}"
+            self.view.prompt = f"{key.replace(' ', '+')} again to {_SECOND_PRESS[key]}"
         elif key == "esc":
             self.actions.enqueue(partial(self.commands.table["rewind"].run, ""))
         else:
@@ -96,12 +103,12 @@ class Keyboard:
 
     async def _search_history(self) -> None:
         choices = [Choice(text, text) for text in self.composer.history.entries]
-        if text := await self.view.dialogs.ask(Picker("Earlier prompts", among(choices))):
+        if text := await self.view.dialogs.ask(Picker("Earlier prompts", search_labels(choices))):
             self.composer.clear(self.chat.thread_id)
             self.composer.load(TypedMessage(text))
 
     async def _edit(self) -> None:
         message = self.composer.draft.message
-        with self.screen.lend():
+        with self.screen.release():
             text = await self.edit_externally(message.text)
         self.composer.load(TypedMessage(text, message.images))

@@ -1,4 +1,4 @@
-"""What the user enters, on its way to the server: sent, queued, run, or taken back."""
+"""Sends the user's messages to the server, and returns those that no turn took."""
 
 from contextlib import suppress
 from functools import partial
@@ -14,16 +14,22 @@ from triode.ui.terminal.input.draft import TypedMessage
 
 
 class UserOutbox:
+    """Makes sure that typed text is never lost.
+
+    A message stays in `Chat.sent` until the server echoes it. If the server refuses it, a hook
+    blocks it or the user interrupts before its turn begins, it goes back to the composer.
+    """
+
     def __init__(self, client: Client, chat: Chat, composer: Composer, actions: Actions) -> None:
         self._client = client
         self._chat = chat
         self._composer = composer
         self._actions = actions
-        self._stop_wanted = False  # While a message was on its way, before its turn began.
+        self._stop_wanted = False  # The user interrupted while `TurnStart` was in flight.
         self._turn_of: dict[str, str] = {}  # The turn that took each message.
 
     def send(self, message: TypedMessage) -> None:
-        """To the model, whatever it looks like."""
+        """Sends it to the model, even if it looks like a command."""
         self._actions.enqueue(partial(self._deliver, self._chat.expect(message)))
 
     async def run_in_shell(self, command: str) -> None:
@@ -32,7 +38,7 @@ class UserOutbox:
         await self._client.call(ThreadShellCommand(self._chat.thread_id, command))
 
     def interrupt(self) -> bool:
-        """Whether there was anything to stop."""
+        """Stops the turn, or takes back the unsent messages. False if there was nothing to do."""
         chat, turn = self._chat, self._chat.turn
         if turn and not turn.stopping:
             turn.stopping = True
@@ -45,7 +51,7 @@ class UserOutbox:
         return True
 
     def turn_ended(self, turn: Turn) -> None:
-        """Gives back what a hook blocked, and what was queued if it counted on a success."""
+        """Gives back what a hook blocked, and the queued messages unless the turn went well."""
         chat = self._chat
         taken = [key for key, turn_id in self._turn_of.items() if turn_id == turn.id]
         blocked = [chat.sent.pop(key) for key in taken if key in chat.sent]

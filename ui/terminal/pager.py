@@ -1,4 +1,4 @@
-"""A full-screen view to scroll and search. It lays out only the cells that are in sight."""
+"""A full-screen view to scroll and search. It lays out only the cells that are visible."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ from triode.ui.terminal.render.rows import (
     FAINT,
     FOUND,
     WARN,
-    Look,
+    Layout,
     Row,
     clip,
     sliced,
@@ -22,16 +22,23 @@ from triode.ui.terminal.render.rows import (
     text_of,
 )
 
-Place = tuple[int, int]  # A cell, and one of its rows.
+Place = tuple[int, int]  # The index of a cell, and of a row within it.
 _HINT = "↑↓ pgup pgdn scroll · / search · n N next, previous · q close"
 
 
 class Pager:
-    def __init__(self, title: str, cells: Sequence[Cell], look: Look, at_end: bool = False) -> None:
+    """Shows cells on the alternate screen, for the transcript, /diff and /agents.
+
+    The view owns it, and drops it once it is `closed`.
+    """
+
+    def __init__(
+        self, title: str, cells: Sequence[Cell], layout: Layout, at_end: bool = False
+    ) -> None:
         self.closed = False
         self._title = title
         self._cells = cells
-        self._look = look
+        self._layout = layout
         self._laid_out: dict[int, list[Row]] = {}
         self._top: Place = (len(cells), 0) if at_end else (0, 0)
         self._height = 1
@@ -45,7 +52,7 @@ class Pager:
         self._missing = False
         if self._entry:
             self._press_search(self._entry, key)
-        elif isinstance(key, Paste):  # Keys that came close together.
+        elif isinstance(key, Paste):  # Keys that arrive together are decoded as a paste.
             for character in key.text[:200]:
                 self.press(character)
         elif key in ("q", "esc", "ctrl c", "ctrl t"):
@@ -62,12 +69,12 @@ class Pager:
             self._scroll(lines.get(key, 0) + pages.get(key, 0) * self._height)
 
     def rows(self, width: int, height: int, alert: str = "") -> list[Row]:
-        if width != self._look.width:
-            self._look, self._laid_out = Look(width, self._look.cwd, self._look.full), {}
+        if width != self._layout.width:
+            self._layout, self._laid_out = Layout(width, self._layout.cwd, self._layout.full), {}
             self._top, self._found = (self._top[0], 0), None
         self._height = max(height - 2, 1)
-        self._scroll(len(self._in_sight()) - self._height)
-        body = [self._marked(self._rows_of(cell)[row]) for cell, row in self._in_sight()]
+        self._scroll(len(self._visible()) - self._height)
+        body = [self._highlighted(self._rows_of(cell)[row]) for cell, row in self._visible()]
         body += [[]] * (self._height - len(body))
         return [*body, [(FAINT, "─" * width)], self._status(width, alert)]
 
@@ -89,8 +96,8 @@ class Pager:
             entry.press(key)
 
     def _find(self, backwards: bool) -> None:
-        sight = self._in_sight() or [self._top]
-        start = self._found or (sight[-1] if backwards else sight[0])
+        visible = self._visible() or [self._top]
+        start = self._found or (visible[-1] if backwards else visible[0])
         places = self._places(start, backwards, re.findall(r"\w+", self._query.lower()))
         for cell, row in places:
             if (cell, row) != self._found and self._matches(self._rows_of(cell)[row]):
@@ -103,13 +110,13 @@ class Pager:
         pattern = re.escape(self._query)
         return list(re.finditer(pattern, text_of(row), re.IGNORECASE)) if pattern else []
 
-    def _marked(self, row: Row) -> Row:
+    def _highlighted(self, row: Row) -> Row:
         for match in self._matches(row):
             after = sliced(row, match.end(), len(match.string))
             row = [*sliced(row, 0, match.start()), (FOUND, match[0]), *after]
         return row
 
-    def _in_sight(self) -> list[Place]:
+    def _visible(self) -> list[Place]:
         return list(islice(self._places(self._top, backwards=False), self._height))
 
     def _scroll(self, rows: int) -> None:
@@ -117,7 +124,7 @@ class Pager:
         self._top = [self._top, *islice(others, abs(rows))][-1]
 
     def _places(self, start: Place, backwards: bool, words: Sequence[str] = ()) -> Iterator[Place]:
-        """From `start` on. A cell that lacks one of `words` is skipped without a layout."""
+        """The rows from `start` on. A cell that lacks one of `words` is skipped unrendered."""
         last = len(self._cells) - 1
         for cell in range(min(start[0], last), -1, -1) if backwards else range(start[0], last + 1):
             if words and not _mentions(self._cells[cell], words):
@@ -129,7 +136,7 @@ class Pager:
 
     def _rows_of(self, cell: int) -> list[Row]:
         if cell not in self._laid_out:
-            self._laid_out[cell] = spaced([cell_rows(self._cells[cell], self._look)])
+            self._laid_out[cell] = spaced([cell_rows(self._cells[cell], self._layout)])
         return self._laid_out[cell]
 
 

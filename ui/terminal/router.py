@@ -1,4 +1,4 @@
-"""Decides what an entered line is: a message, a slash command, a custom prompt or a shell command."""
+"""Tells messages from slash commands, custom prompts and shell commands."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

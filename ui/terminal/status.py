@@ -1,4 +1,4 @@
-"""Lays out the screen, and paints it when something has changed."""
+"""The rows around the composer: the running turn, the pending messages and the footer."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -26,10 +26,11 @@ from triode.ui.terminal.render.rows import (
 
 SPINNER = "◐◓◑◒"
 SPINS_PER_SECOND = 4
-_UNUSED = TokenUsage(TokenCounts(), TokenCounts(), None, 0, None)
+_NO_USAGE = TokenUsage(TokenCounts(), TokenCounts(), None, 0, None)
 
 
 def working_rows(turn: RunningTurn, width: int, animated: bool) -> list[Row]:
+    """The spinner with what the turn is doing, then its sub-agents or the cause of a retry."""
     now = trio.current_time()
     phase = int(now * SPINS_PER_SECOND) % len(SPINNER) if animated else 0
     spinner = (ACCENT, f"{SPINNER[phase]} ")
@@ -40,10 +41,10 @@ def working_rows(turn: RunningTurn, width: int, animated: bool) -> list[Row]:
         cause = wrap([(PLAIN, _cause(error.error))], width, INDENT)
         return [clip([spinner, (WARN, f"Retrying{when}"), (FAINT, attempt)], width), *cause[:3]]
     activity = next(iter(turn.hooks.values()), turn.waiting or "Working")
-    doing = (BOLD, "Stopping" if turn.stopping else activity)
+    label = (BOLD, "Stopping" if turn.stopping else activity)
     elapsed = f" · {humanize.duration(now - turn.began)} · esc to stop"
     tree = tree_rows(list(turn.agents.values()), width)
-    return [clip([spinner, doing, (FAINT, elapsed)], width), *tree]
+    return [clip([spinner, label, (FAINT, elapsed)], width), *tree]
 
 
 def pending_rows(chat: Chat, width: int) -> list[Row]:
@@ -56,7 +57,7 @@ def pending_rows(chat: Chat, width: int) -> list[Row]:
 
 
 def footer_rows(chat: Chat, width: int, hint: Span) -> list[Row]:
-    """The facts never give way: on a narrow screen they take more rows."""
+    """On a narrow screen the facts take more rows, and only an unimportant hint is dropped."""
     if chat.settings is None:
         return wrap([hint], width, INDENT)
     rows = _flowed(list(_facts(chat, chat.settings)), width)
@@ -87,7 +88,7 @@ def _cause(error: TurnError) -> str:
 
 
 def _facts(chat: Chat, settings: ThreadSettings) -> Iterator[Span]:
-    usage = chat.usage or _UNUSED
+    usage = chat.usage or _NO_USAGE
     used, window, total = usage.context_tokens, settings.model_context_window, usage.total
     if settings.mode == "plan":
         yield ACCENT, "plan mode"
@@ -103,6 +104,7 @@ def _facts(chat: Chat, settings: ThreadSettings) -> Iterator[Span]:
 
 
 def _flowed(facts: Sequence[Span], width: int) -> list[Row]:
+    """Puts as many facts on each row as fit."""
     rows: list[Row] = []
     for fact in facts:
         if rows and width_of(longer := [*rows[-1], (FAINT, " · "), fact]) <= width:

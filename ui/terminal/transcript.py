@@ -1,4 +1,4 @@
-"""The conversation as the terminal shows it: cells that have settled, and items still live."""
+"""The conversation as the terminal shows it: finished cells, and items that are still live."""
 
 from collections.abc import Iterable
 
@@ -8,26 +8,33 @@ from triode.pipeline.protocol import items
 from triode.pipeline.protocol.threads import Turn
 from triode.ui.terminal.render import humanize
 from triode.ui.terminal.render.cells import BULLET, Cell, TurnEnd, cell_rows, cut_mark, notice
-from triode.ui.terminal.render.rows import INDENT, Look, Row, led, spaced
+from triode.ui.terminal.render.rows import INDENT, Layout, Row, prefixed, spaced
 
 REPLAYED_CELLS = 100
-LIVE_CHARACTERS = 8000  # Of a running command's output, and of a thought.
+LIVE_CHARACTERS = 8000  # How much is kept of a running command's output, and of reasoning.
 
 
 class ShownTranscript:
-    """The cost of a frame depends on what is live, never on how much has settled."""
+    """Decides which rows go to the scrollback and which are redrawn in the live area.
+
+    `Chat` owns it. An item is live from its start to its completion. It then becomes a cell, whose
+    rows `take_final` returns once. A streaming answer is the exception: its rows become final a few
+    at a time, and cells that finish meanwhile wait behind it.
+
+    The cost of a frame depends on what is live, never on the length of the thread.
+    """
 
     def __init__(self) -> None:
         self.cells: list[Cell] = []
         self.live: dict[str, items.ThreadItem] = {}
-        self.prompts: dict[str, items.UserMessage] = {}  # The first of each turn.
-        self.in_question = ""  # The id of a live item that a dialog is showing.
-        # Turn and item ids. Events that overlap the loading of a thread tell of some again.
+        self.prompts: dict[str, items.UserMessage] = {}  # Each turn's first message, by turn id.
+        self.in_dialog = ""  # The id of a live item that a dialog is showing.
+        # The turn and item ids of a loaded thread. Events sent during the load can repeat them.
         self._loaded: set[tuple[str, str]] = set()
         self._unprinted: list[Cell] = []
         self._answers: dict[str, _StreamedAnswer] = {}  # Only the first one prints as it streams.
         # The live cells of the last frame with their rows. Holding a cell keeps its id unique.
-        self._drawn: dict[tuple[int, Look], tuple[Cell, list[Row]]] = {}
+        self._drawn: dict[tuple[int, Layout], tuple[Cell, list[Row]]] = {}
 
     def load(self, turns: Iterable[Turn], replay: bool = True) -> None:
         """Starts over with a stored thread, of which only the end is printed."""
@@ -67,7 +74,7 @@ class ShownTranscript:
         self.live.pop(item.id, None)
         if isinstance(item, items.UserMessage):
             self.prompts.setdefault(turn_id, item)
-        if item != items.ContextCompaction(item.id):  # Without figures, it was interrupted.
+        if item != items.ContextCompaction(item.id):  # An interrupted one has no token counts.
             self.add(item)
 
     def end_turn(self) -> None:
@@ -77,30 +84,35 @@ class ShownTranscript:
                 self.add(items.AgentMessage(item_id, answer.text, cut=True))
         self.live.clear()
 
-    def settle(self, look: Look) -> list[Row]:
-        """The rows that are ready for the scrollback. Each is given once."""
+    def take_final(self, layout: Layout) -> list[Row]:
+        """The rows that are ready for the scrollback. Each is returned only once."""
         first_id, first = next(iter(self._answers.items()), ("", None))
         if first and first.stream.begun:
-            if first_id in self.live:  # What has ended meanwhile waits, so as not to split it.
-                return first.settle(look)
+            if first_id in self.live:  # Other cells wait, so that they do not split the answer.
+                return first.take_final(layout)
             self._unprinted.sort(key=lambda cell: getattr(cell, "id", "") != first_id)
         cells, self._unprinted = self._unprinted, []
-        rows = [row for cell in cells for row in self._final_rows(cell, look)]
-        return rows + (next(iter(self._answers.values())).settle(look) if self._answers else [])
+        rows = [row for cell in cells for row in self._final_rows(cell, layout)]
+        return rows + (
+            next(iter(self._answers.values())).take_final(layout) if self._answers else []
+        )
 
-    def live_rows(self, look: Look) -> list[Row]:
-        rows = next(iter(self._answers.values())).open_rows(look) if self._answers else []
-        live = [_latest(item) for item in self.live.values() if item.id != self.in_question]
+    def live_rows(self, layout: Layout) -> list[Row]:
+        rows = next(iter(self._answers.values())).open_rows(layout) if self._answers else []
+        live = [_latest(item) for item in self.live.values() if item.id != self.in_dialog]
         earlier, self._drawn = self._drawn, {}
         for cell in [*self._unprinted, *live]:
-            key = id(cell), look
-            self._drawn[key] = earlier.get(key) or (cell, cell_rows(cell, look))
+            key = id(cell), layout
+            self._drawn[key] = earlier.get(key) or (cell, cell_rows(cell, layout))
             rows += spaced([self._drawn[key][1]])
         return rows
 
-    def everything(self) -> list[Cell]:
-        said = {key: items.AgentMessage(key, answer.text) for key, answer in self._answers.items()}
-        return self.cells + [said.get(item.id, item) for item in self.live.values()]
+    def all_cells(self) -> list[Cell]:
+        """Every cell and live item, for the pager."""
+        answers = {
+            key: items.AgentMessage(key, answer.text) for key, answer in self._answers.items()
+        }
+        return self.cells + [answers.get(item.id, item) for item in self.live.values()]
 
     def _load_turn(self, turn: Turn) -> None:
         for item in turn.items:
@@ -112,17 +124,17 @@ class ShownTranscript:
         if turn.status in ("interrupted", "failed"):
             self.add(TurnEnd(turn))
 
-    def _final_rows(self, cell: Cell, look: Look) -> list[Row]:
+    def _final_rows(self, cell: Cell, layout: Layout) -> list[Row]:
         if isinstance(cell, items.AgentMessage) and (answer := self._answers.pop(cell.id, None)):
-            return answer.finish(cell, look)
-        return spaced([cell_rows(cell, look)])
+            return answer.finish(cell, layout)
+        return spaced([cell_rows(cell, layout)])
 
 
 class _StreamedAnswer:
     """The agent's message while it streams."""
 
     def __init__(self) -> None:
-        from triode.ui.terminal.render.markdown import MarkdownStream
+        from triode.ui.terminal.render.markdown_stream import MarkdownStream
 
         self.stream = MarkdownStream()
         self._deltas: list[str] = []
@@ -135,29 +147,31 @@ class _StreamedAnswer:
         self._deltas.append(delta)
         self.stream.feed(delta)
 
-    def settle(self, look: Look) -> list[Row]:
+    def take_final(self, layout: Layout) -> list[Row]:
         begun = self.stream.begun
-        return _as_answer(self.stream.settle(look.width - 2), begun)
+        return _as_answer(self.stream.take_final(layout.width - 2), begun)
 
-    def open_rows(self, look: Look) -> list[Row]:
-        return _as_answer(self.stream.open_rows(look.width - 2), self.stream.begun)
+    def open_rows(self, layout: Layout) -> list[Row]:
+        return _as_answer(self.stream.open_rows(layout.width - 2), self.stream.begun)
 
-    def finish(self, message: items.AgentMessage, look: Look) -> list[Row]:
+    def finish(self, message: items.AgentMessage, layout: Layout) -> list[Row]:
         streamed = self.text.rstrip()
         if self.stream.begun and message.text.startswith(streamed):
             self.feed(message.text[len(self.text) :])
-            return led(self.stream.close(look.width - 2), INDENT) + cut_mark(message)
-        # Printed rows cannot be taken back, so say when a retry made them void.
-        void = cell_rows(notice("The text above was withdrawn."), look) if self.stream.begun else []
-        return spaced([void, cell_rows(message, look)])
+            return prefixed(self.stream.close(layout.width - 2), INDENT) + cut_mark(message)
+        # Printed rows cannot be taken back, so say when a retry has replaced them.
+        withdrawn = (
+            cell_rows(notice("The text above was withdrawn."), layout) if self.stream.begun else []
+        )
+        return spaced([withdrawn, cell_rows(message, layout)])
 
 
 def _as_answer(rows: list[Row], begun: bool) -> list[Row]:
-    return led(rows, INDENT) if begun else spaced([led(rows, BULLET)])
+    return prefixed(rows, INDENT) if begun else spaced([prefixed(rows, BULLET)])
 
 
 def _latest(item: items.ThreadItem) -> items.ThreadItem:
-    """Of a thought that goes on, the end is the news."""
+    """Shortens reasoning that is still streaming to its end. Other items are unchanged."""
     if isinstance(item, items.Reasoning):
         text = "".join(item.summary).rstrip().rpartition("\n\n")[2]
         return replace(item, summary=(text if len(text) < 200 else f"…{text[-200:]}",))

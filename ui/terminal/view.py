@@ -18,7 +18,7 @@ from triode.ui.terminal.render.rows import (
     FAINT,
     INDENT,
     WARN,
-    Look,
+    Layout,
     Row,
     Span,
     clip,
@@ -31,31 +31,38 @@ from triode.ui.terminal.status import (
     working_rows,
 )
 
-FRAME = 1 / 30
-TICK = 1 / 8  # For the spinner, countdowns and the guard of a dialog.
-NARROWEST = 12
+FRAME = 1 / 30  # The shortest time between frames, in seconds.
+TICK = 1 / 8  # The time between frames while a spinner or a dialog's timer is running.
+MIN_WIDTH = 12
 
 
 class TerminalView:
+    """Turns the chat, the composer and the dialogs into frames for the screen.
+
+    `App` owns it. Other parts change their own state and call `redraw`; only `run` and `finish`
+    paint. Cancelling `run` loses nothing, because `finish` prints what is left.
+    """
+
     def __init__(self, screen: Screen, chat: Chat, composer: Composer) -> None:
         self.dialogs = Dialogs(self.redraw)
         self.stderr = CaughtStderr(lambda text: chat.transcript.add(notice(text)), self.redraw)
         self.options = Terminal()
         self.pager: Pager | None = None
-        self.prompt = ""  # Asks for a second key press.
+        self.prompt = ""  # A footer hint that asks for a second key press.
         self.painted = trio.Event()
         self._screen, self._chat, self._composer = screen, chat, composer
         self._changed = trio.Event()
-        self._pressed = trio.Event()
+        self._urgent = trio.Event()
         self._ticking = False
-        self._held: list[Row] = []  # Settled while the alternate screen is up.
+        self._held: list[Row] = []  # Final rows that wait until the alternate screen closes.
 
     def redraw(self) -> None:
         self._changed.set()
 
     def redraw_now(self) -> None:
+        """Skips the wait between frames, so that a key shows at once."""
         self._changed.set()
-        self._pressed.set()
+        self._urgent.set()
 
     def show(self, *cells: Cell) -> None:
         for cell in cells:
@@ -69,60 +76,61 @@ class TerminalView:
             self._screen.alert(message)
 
     def page(self, title: str, cells: Sequence[Cell], at_end: bool = False) -> None:
-        self.pager = Pager(title, cells, self._look(full=True), at_end)
+        """Opens the pager on these cells."""
+        self.pager = Pager(title, cells, self._layout(full=True), at_end)
         self.redraw()
 
     async def run(self) -> None:
-        """Changes gather between frames. A key does not wait for the next one."""
+        """Paints a frame whenever something has changed, but no more often than `FRAME` allows."""
         while True:
-            self._changed, self._pressed = trio.Event(), trio.Event()
+            self._changed, self._urgent = trio.Event(), trio.Event()
             began = trio.current_time()
-            if not self._screen.lent:
+            if not self._screen.released:
                 self._paint()
             self.painted.set()
             # However costly a frame is, most of the time is left to the agent.
             with trio.move_on_after(max(FRAME, 3 * (trio.current_time() - began))):
-                await self._pressed.wait()
+                await self._urgent.wait()
             with trio.move_on_after(TICK - FRAME if self._ticking else math.inf):
                 await self._changed.wait()
 
     def finish(self) -> None:
-        """Leaves in the scrollback all that was said."""
+        """Prints the rest of the transcript to the scrollback, and clears the live area."""
         self._chat.transcript.end_turn()
-        rows = self._held + self._chat.transcript.settle(self._look())
+        rows = self._held + self._chat.transcript.take_final(self._layout())
         self._screen.paint(rows, [[]], self._screen.size())
 
-    def _look(self, full: bool = False) -> Look:
+    def _layout(self, full: bool = False) -> Layout:
         cwd = self._chat.settings.cwd if self._chat.settings else ""
-        return Look(max(self._screen.size()[0], NARROWEST), cwd, full)
+        return Layout(max(self._screen.size()[0], MIN_WIDTH), cwd, full)
 
     def _paint(self) -> None:
-        size, look = self._screen.size(), self._look()
-        self._held += self._chat.transcript.settle(look)
+        size, layout = self._screen.size(), self._layout()
+        self._held += self._chat.transcript.take_final(layout)
         if self.pager and not self.pager.closed:
             self._ticking = False
             alert = "triode needs you: q closes this view" if self.dialogs.top else ""
-            self._screen.paint_whole(self.pager.rows(look.width, size[1], alert), size)
+            self._screen.paint_whole(self.pager.rows(layout.width, size[1], alert), size)
             return
         self.pager = None
-        live = self._live_rows(look, max(size[1] - 1, 1))
+        live = self._live_rows(layout, max(size[1] - 1, 1))
         if self.options.alternate_screen == "always":
-            earlier = [clip(row, look.width) for row in self._held[-size[1] :]]
+            earlier = [clip(row, layout.width) for row in self._held[-size[1] :]]
             blank: list[Row] = [[]] * size[1]
             self._screen.paint_whole((blank + earlier + live)[-size[1] :], size)
         else:
-            settled, self._held = self._held, []
-            self._screen.paint(settled, live, size)
+            final, self._held = self._held, []
+            self._screen.paint(final, live, size)
 
-    def _live_rows(self, look: Look, height: int) -> list[Row]:
-        chat, width = self._chat, look.width
+    def _live_rows(self, layout: Layout, height: int) -> list[Row]:
+        chat, width = self._chat, layout.width
         self._ticking = self.dialogs.tick(drafting=bool(self._composer.draft.text))
-        doing = [clip([(FAINT, self.stderr.status)], width)] if self.stderr.status else []
+        activity = [clip([(FAINT, self.stderr.status)], width)] if self.stderr.status else []
         if chat.turn and not self.dialogs.top:
             self._ticking = True
             working = partial(working_rows, chat.turn, width, self.options.animations)
-            doing += or_plain(working, "Working · esc to stop", width)
-        above = chat.transcript.live_rows(look) + spaced([doing + pending_rows(chat, width)])
+            activity += or_plain(working, "Working · esc to stop", width)
+        above = chat.transcript.live_rows(layout) + spaced([activity + pending_rows(chat, width)])
         return [*above, [], *self._input_rows(width, height)][-height:]
 
     def _input_rows(self, width: int, height: int) -> list[Row]:

@@ -1,1 +1,1 @@
-"""Slash commands. `table.py` lists them."""
+"""Slash commands, in groups that need the same parts. `table.py` lists them all."""

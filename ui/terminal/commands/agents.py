@@ -16,7 +16,7 @@ from triode.ui.terminal.chat import Chat
 from triode.ui.terminal.dialogs.widgets import Menu, TextEntry
 from triode.ui.terminal.input.draft import TypedMessage
 from triode.ui.terminal.outbox import UserOutbox
-from triode.ui.terminal.render.cells import branches, facts, notice
+from triode.ui.terminal.render.cells import agent_details, branches, notice
 from triode.ui.terminal.render.choices import Choice
 from triode.ui.terminal.view import TerminalView
 from triode.ui.wording import agent_name
@@ -50,10 +50,9 @@ class PlanCommands:
     _offer: trio.CancelScope = field(default_factory=trio.CancelScope, init=False)
 
     async def plan(self, task: str) -> None:
-        """With a task, it plans that. Without, it turns plan mode on or off."""
-        await self._set_mode(
-            "plan" if task or self.chat.current_settings.mode != "plan" else "default"
-        )
+        """Plans the task, or with no task turns plan mode on or off."""
+        planning = self.chat.current_settings.mode == "plan"
+        await self._set_mode("plan" if task or not planning else "default")
         if task and self.chat.turn:
             self.chat.queued.append(TypedMessage(task))  # The running turn can still write.
         elif task:
@@ -62,7 +61,7 @@ class PlanCommands:
     async def offer_to_implement(self, proposed: str) -> None:
         with trio.CancelScope() as self._offer:
             menu = Menu("Implement this plan?", _IMPLEMENT_CHOICES, escape="keep planning")
-            if where := await self.view.dialogs.interpose(menu):
+            if where := await self.view.dialogs.ask_unprompted(menu):
                 self.actions.enqueue(partial(self._implement, proposed, where == "in_new_thread"))
 
     def withdraw_offer(self) -> None:
@@ -73,11 +72,8 @@ class PlanCommands:
         if in_new_thread:
             await self.open_new_thread()
         await self._set_mode("default")
-        self.outbox.send(
-            TypedMessage(
-                f"Implement this plan:\n\n{proposed}" if in_new_thread else "Implement the plan."
-            )
-        )
+        text = f"Implement this plan:\n\n{proposed}" if in_new_thread else "Implement the plan."
+        self.outbox.send(TypedMessage(text))
 
     async def _set_mode(self, mode: Mode) -> None:
         self.withdraw_offer()
@@ -86,13 +82,8 @@ class PlanCommands:
                 self.chat.thread_id, collaboration_mode=CollaborationMode(mode)
             )
             self.chat.settings = await self.client.call(change)
-            self.view.show(
-                notice(
-                    _MODE_NOTICES[mode].format(
-                        when=", from the next turn on" * bool(self.chat.turn)
-                    )
-                )
-            )
+            when = ", from the next turn on" if self.chat.turn else ""
+            self.view.show(notice(_MODE_NOTICES[mode].format(when=when)))
 
 
 @dataclass(frozen=True)
@@ -104,11 +95,8 @@ class AgentCommands:
     view: TerminalView
 
     async def review(self, instructions: str) -> None:
-        if (
-            target := extensions.Custom(instructions)
-            if instructions
-            else await self._choose_target()
-        ):
+        target = extensions.Custom(instructions) if instructions else await self._choose_target()
+        if target:
             await self.client.call(extensions.ReviewStart(self.chat.thread_id, target))
 
     async def agents(self, _: str) -> None:
@@ -117,7 +105,9 @@ class AgentCommands:
             self.view.show(notice("This thread has no sub-agents. Ask the model to delegate."))
             return
         choices = [
-            Choice(lines + each.path.rpartition("/")[2], each, f"{each.status} · {facts(each)}")
+            Choice(
+                lines + each.path.rpartition("/")[2], each, f"{each.status} · {agent_details(each)}"
+            )
             for lines, each in branches(listed)
         ]
         if agent := await self.view.dialogs.ask(Menu("Sub-agents", choices)):
@@ -126,15 +116,12 @@ class AgentCommands:
             self.view.page(title, [asked, items.AgentMessage("", agent.message)])
 
     async def _choose_target(self) -> extensions.ReviewTarget | None:
-        match await self.view.dialogs.ask(Menu("Review what?", _REVIEW_TARGETS)):
+        ask = self.view.dialogs.ask
+        match await ask(Menu("Review what?", _REVIEW_TARGETS)):
             case "uncommitted":
                 return extensions.UncommittedChanges()
-            case "branch" if name := await self.view.dialogs.ask(
-                TextEntry("Against which branch?", text="main")
-            ):
+            case "branch" if name := await ask(TextEntry("Against which branch?", text="main")):
                 return extensions.BaseBranch(name)
-            case "commit" if name := await self.view.dialogs.ask(
-                TextEntry("Which commit?", text="HEAD")
-            ):
+            case "commit" if name := await ask(TextEntry("Which commit?", text="HEAD")):
                 return extensions.Commit(name)
         return None

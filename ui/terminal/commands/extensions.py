@@ -1,4 +1,4 @@
-"""/mcp and /hooks."""
+"""Commands that show the user's skills, plugins, memory, MCP servers and hooks."""
 
 import shlex
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from triode.pipeline.protocol.extensions import (
 )
 from triode.pipeline.text import spelled_out
 from triode.ui.terminal.chat import Chat
-from triode.ui.terminal.dialogs.widgets import Picker, among
+from triode.ui.terminal.dialogs.widgets import Picker, search_labels
 from triode.ui.terminal.input.composer import Composer
 from triode.ui.terminal.input.draft import TypedMessage
 from triode.ui.terminal.render import humanize
@@ -55,7 +55,7 @@ class ExtensionCommands:
             self.view.show(
                 notice("There are no skills. One is a folder with a SKILL.md in .agents/skills.")
             )
-        elif name := await self.view.dialogs.ask(Picker("Use a skill", among(choices))):
+        elif name := await self.view.dialogs.ask(Picker("Use a skill", search_labels(choices))):
             self.composer.draft.insert(f"${name} ")
 
     async def plugins(self, _: str) -> None:
@@ -106,7 +106,7 @@ class ExtensionCommands:
             self.view.show(warning("Read the skipped ones, then approve them with `triode trust`."))
 
     async def _use_prompt(self, server: str, name: str, *pairs: str) -> None:
-        """It goes to the composer, since the user has not seen the server's words yet."""
+        """Puts an MCP prompt in the composer, so that the user reads it before it is sent."""
         if not all("=" in pair for pair in pairs):
             raise TriodeError("Write it as /mcp SERVER PROMPT name=value ...")
         arguments = dict(pair.split("=", 1) for pair in pairs)

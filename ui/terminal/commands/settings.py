@@ -11,7 +11,7 @@ from triode.pipeline.protocol.settings import ListedModel, ModelList
 from triode.pipeline.protocol.threads import SandboxPolicy
 from triode.ui.terminal import status
 from triode.ui.terminal.chat import Chat
-from triode.ui.terminal.dialogs.widgets import Menu, Picker, among, paragraphs
+from triode.ui.terminal.dialogs.widgets import Menu, Picker, paragraphs, search_labels
 from triode.ui.terminal.render.cells import notice, warning
 from triode.ui.terminal.render.choices import Choice
 from triode.ui.terminal.render.rows import WARN
@@ -98,7 +98,7 @@ class SettingsCommands:
                 asked = True
             names = dict.fromkeys([now.model, *listed])
             choices = [Choice(name, name, "in use" * (name == now.model)) for name in names]
-            return await among(choices)(query) or [
+            return await search_labels(choices)(query) or [
                 Choice(query, query, "not listed; use it anyway")
             ]
 

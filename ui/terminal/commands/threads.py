@@ -1,4 +1,4 @@
-"""Commands that start, leave or reshape a thread."""
+"""Commands that switch or change the thread, and commands about its files and text."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -45,7 +45,7 @@ INIT_PROMPT = (
     "60 lines. If the file exists, keep what is right in it and improve the rest."
 )
 
-GIST = 64
+PREVIEW_LENGTH = 64
 _SCOPES: list[Choice[Literal["conversation", "files", "both"]]] = [
     Choice("The conversation and the files", "both"),
     Choice("Only the conversation", "conversation"),
@@ -98,14 +98,15 @@ class ThreadCommands:
         if not prompts:
             raise TriodeError("There is no earlier prompt to go back to.")
         turns = [
-            Choice(one_line(prompt.text, GIST), turn_id) for turn_id, prompt in prompts.items()
+            Choice(one_line(prompt.text, PREVIEW_LENGTH), turn_id)
+            for turn_id, prompt in prompts.items()
         ]
         menu = Menu("Rewind to before…", turns, selected=len(turns) - 1)
-        menu.gives_way = True  # One Esc too many opens it.
+        menu.closes_on_text = True  # One Esc too many opens it by accident.
         if (turn_id := await self.view.dialogs.ask(menu)) is None:
             return
         prompt = prompts[turn_id]
-        place = f"before “{one_line(prompt.text, GIST)}”"
+        place = f"before “{one_line(prompt.text, PREVIEW_LENGTH)}”"
         quote = paragraphs([(FAINT, f"To {place}")])
         if (scope := await self.view.dialogs.ask(Menu("Rewind what?", _SCOPES, quote))) is None:
             return

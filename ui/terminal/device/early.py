@@ -13,7 +13,7 @@ from triode.ui.text import typable
 
 STDIN, STDOUT = 0, 1
 ROWS_ABOVE = 4  # Where the real first frame has the banner and a rule.
-_DEFERRED = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGTSTP)
+_DEFERRED_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGTSTP)
 
 
 def has_terminal() -> bool:
@@ -21,19 +21,22 @@ def has_terminal() -> bool:
 
 
 class EarlyComposer(ExitStack):
-    """Shown from its making until it is first left. The first frame paints over it."""
+    """Echoes and collects keys, in a thread, from its creation until its `with` block ends.
+
+    It imports neither trio nor urwid. The first real frame paints over it.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.typed = self.enter_context(_composing())  # To be read again as keys.
+        self.typed = self.enter_context(_composing())  # `Screen` decodes these bytes as keys.
 
 
 @contextmanager
 def _composing() -> Iterator[bytearray]:
     typed = bytearray()
-    termios.tcdrain(STDIN)  # In the background this stops the process, until it is in front.
+    termios.tcdrain(STDIN)  # In the background this stops the process, until it is resumed.
     with ExitStack() as undo:
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _DEFERRED)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _DEFERRED_SIGNALS)
         undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
         undo.callback(termios.tcsetattr, STDIN, termios.TCSANOW, termios.tcgetattr(STDIN))
         mode = termios.tcgetattr(STDIN)
@@ -44,7 +47,7 @@ def _composing() -> Iterator[bytearray]:
         width = os.get_terminal_size(STDOUT).columns
         rule = f"\x1b[2m{'─' * width}\x1b[0m"
         _write("\r\x1b[2K" + "\n" * (ROWS_ABOVE - 1) + f"{rule}\r\n\n{rule}\r\x1b[A› ")
-        undo.push(_step_back)
+        undo.push(_return_to_top)
 
         stopped, stop = os.pipe()
         undo.callback(os.close, stopped)
@@ -55,7 +58,8 @@ def _composing() -> Iterator[bytearray]:
         yield typed
 
 
-def _step_back(failure: object, *_: object) -> None:
+def _return_to_top(failure: object, *_: object) -> None:
+    """Moves the cursor up to where the first frame starts, and erases the rows after a failure."""
     _write(f"\r\x1b[{ROWS_ABOVE}A" + ("\x1b[J" if failure else ""))
 
 

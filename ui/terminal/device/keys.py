@@ -31,7 +31,10 @@ def is_text(key: Key) -> bool:
 
 
 class KeyDecoder:
-    """`feed` it for as long as more comes within `patience`, then `take` the keys."""
+    """Turns bytes into keys and pastes.
+
+    Call `feed` for as long as more bytes come within `timeout`, then `take` the keys.
+    """
 
     def __init__(self, name_keys: Callable[[str], list[str]]) -> None:
         self._name_keys = name_keys
@@ -52,7 +55,7 @@ class KeyDecoder:
             self._text = self._text[-len(PASTE_END) :]
 
     @property
-    def patience(self) -> float:
+    def timeout(self) -> float:
         if self._pasted is not None:
             return PASTE_WAIT
         if unfinished := _UNFINISHED.search(self._text[-32:]):
@@ -69,10 +72,10 @@ class KeyDecoder:
             self._keys.append(_paste("".join(self._pasted) + self._text))
             return
         for index, piece in enumerate(_CONTROL.split(self._text)):
-            self._keys += self._name_keys(piece) if index % 2 else _burst(piece)
+            self._keys += self._name_keys(piece) if index % 2 else _unmarked_keys(piece)
 
 
-def _burst(text: str) -> Iterator[Key]:
+def _unmarked_keys(text: str) -> Iterator[Key]:
     """Nobody types a line break and more within milliseconds: that is a paste without markers."""
     if text.strip("\r") and re.search(r"[\r\n].", text, re.DOTALL):
         yield _paste(text)

@@ -1,4 +1,28 @@
-"""The user's terminal: taken over, lent out and given back as it was."""
+"""Takes over the user's terminal, paints on it, and restores it.
+
+Theory of operation
+-------------------
+triode paints inline, below the shell's earlier output. The screen has two parts:
+
+    scrollback   Final rows. Each is written once and then belongs to the terminal, whose own
+                 scrolling, search and selection work on it. It can never be changed.
+    live area    The rows below: running items, dialogs, the composer and the footer. The view
+                 keeps it shorter than the screen, because the cursor cannot go above the top.
+
+`Painter` remembers the live rows and where it left the cursor, and moves only relative to that
+place, so it never has to ask the terminal for a position. To print final rows it erases the live
+area, writes them, and writes the live area again below. Otherwise it rewrites only the rows that
+differ. The pager uses a second `Painter` on the alternate screen.
+
+A resize is the hard case. Some terminals wrap their rows again, which changes how far above the
+cursor the live area starts, and others do not. Where we cannot tell, we erase too little: a stale
+row is better than lost output.
+
+urwid supplies terminal modes, key names, colours, text layout and the line editor, but we do not
+use its main loop. On a resize its inline drawing scrolls the old frame into the scrollback, where
+the rows stay as copies. Its trio loop also redraws after any task wakes, which slows the agent
+that shares this process, and it delivers a paste one key at a time.
+"""
 
 import io
 import os
@@ -18,83 +42,29 @@ from triode.ui.terminal.device.early import STDIN, STDOUT
 from triode.ui.terminal.device.keys import Key, KeyDecoder
 from triode.ui.terminal.render.rows import CARET, Row, last_written, width_of
 
-# MERGED ui/terminal/device/painter: Paints the live area below the scrollback, with the fewest rows rewritten.
-#
-# urwid's own inline drawing would do, but for a resize: it then scrolls the old frame into the
-# scrollback, where its rows stay as copies.
 ERASE_ROW = "\x1b[2K"
 HIDE_CURSOR, SHOW_CURSOR = "\x1b[?25l", "\x1b[?25h"
-# From the second column, or at the top of its screen tmux would save a copy of what is erased.
+# It erases from the second column, because tmux saves a copy of a screen erased from its corner.
 ERASE_DOWN = f"\r{ERASE_ROW}\x1b[C\x1b[J\r"
 
-
-class Painter:
-    """Returns what to write. It moves only up and down from the cursor, and never clears above."""
-
-    def __init__(self, style_code: Callable[[str], str]) -> None:
-        self._style_code = style_code
-        self._rows: list[Row] = []
-        self._x = self._y = 0
-
-    def paint(self, settled: list[Row], live: list[Row]) -> str:
-        """`settled` joins the scrollback, and `live` replaces the live area."""
-        if not settled and live == self._rows:
-            return ""
-        parts = [HIDE_CURSOR]
-        if settled or not self._rows:
-            parts += [self.erase(), *(f"{self._encoded(row)}\r\n" for row in settled)]
-        if len(live) < len(self._rows):
-            parts += [self._move(0, len(live)), ERASE_DOWN]
-        for y, row in enumerate(live):
-            if self._rows[y : y + 1] != [row]:
-                parts += [self._move(0, y), ERASE_ROW, self._encoded(row)]
-        self._rows = live
-        return "".join(parts) + self._place_cursor()
-
-    def erase(self) -> str:
-        self._rows = []
-        return self._move(0, 0) + ERASE_DOWN
-
-    def erase_resized(self, width: int, rewrapped: bool) -> str:
-        """A terminal that wraps its rows anew has put more of them above the cursor."""
-        if rewrapped:
-            above = sum(max(1, -(-width_of(row) // width)) for row in self._rows[: self._y])
-            self._y = above + self._x // width
-        return self.erase()
-
-    def _place_cursor(self) -> str:
-        for y, row in enumerate(self._rows):
-            if CARET in row:
-                return self._move(width_of(row[: row.index(CARET)]), y) + SHOW_CURSOR
-        return self._move(0, 0)
-
-    def _move(self, x: int, y: int) -> str:
-        # Line feeds, unlike a move down, scroll at the bottom of the screen.
-        vertical = f"\x1b[{self._y - y}A" if y < self._y else "\n" * (y - self._y)
-        self._x, self._y = x, y
-        return "\r" + vertical + (f"\x1b[{x}C" if x else "")
-
-    def _encoded(self, row: Row) -> str:
-        return "".join(
-            f"{self._style_code(style)}{text}\x1b[0m" if style else text
-            for style, text in row
-            if text
-        )
-
-
-# MERGED ui/terminal/device/screen: The user's terminal: taken over, lent out and given back as it was.
 # The kitty protocol tells Shift+Enter from Enter. Other terminals ignore the request.
 DISTINCT_KEYS, USUAL_KEYS = "\x1b[>1u", "\x1b[<u"
 ENTER_ALTERNATE, LEAVE_ALTERNATE = "\x1b[?1049h\x1b[H", "\x1b[?1049l"
 BEGIN_UPDATE, END_UPDATE = "\x1b[?2026h", "\x1b[?2026l"
-# Set by terminals that wrap their rows anew on a resize. Where unsure, too little is erased.
+# These variables are set by terminals that wrap their rows again on a resize.
 REWRAPPING = ("TMUX", "STY", "TERM_PROGRAM", "VTE_VERSION", "KONSOLE_VERSION", "WT_SESSION")
 
 
 class Screen:
+    """The terminal device. `App` owns it, and only the view paints on it.
+
+    Leaving the `with` block erases the live area and restores the terminal's modes, even after an
+    error or a cancellation. A write to a terminal that has hung up is ignored.
+    """
+
     def __init__(self, env: Mapping[str, str], typed_ahead: bytes) -> None:
-        self.focused: bool | None = None  # Whether the window has the focus, once it has said.
-        self.lent = False
+        self.focused: bool | None = None  # None until the terminal reports a change of focus.
+        self.released = False
         self._rewraps = any(name in env for name in REWRAPPING)
         self._output = open(STDOUT, "w", 2**16, "utf-8", "replace", closefd=False)  # noqa: SIM115
         self._urwid = raw.Screen(
@@ -105,7 +75,7 @@ class Screen:
             alternate_buffer=False,
             install_signal_handlers=False,
         )
-        # With both set, urwid has fewer questions for the terminal.
+        # With both set, urwid sends the terminal fewer queries.
         colors = min(self._urwid.terminal_properties.colors, 16)
         self._urwid.set_terminal_properties(16 if colors > 1 else 1, underline_styles=False)
         self._style_code = cache(self._code_of)
@@ -134,20 +104,21 @@ class Screen:
         self._restore.close()
 
     @contextmanager
-    def lend(self) -> Iterator[None]:
-        """Another program has the terminal meanwhile."""
+    def release(self) -> Iterator[None]:
+        """Restores the terminal for the length of the block, so that another program can use it."""
         self.__exit__()
-        self.lent = True
+        self.released = True
         try:
             yield
         finally:
-            self.lent = False
+            self.released = False
             self.__enter__()
 
     def suspend(self, whole_job: bool) -> None:
+        """Stops this process, or its whole process group, until the shell continues it."""
         with ExitStack() as stack:
-            if not self.lent:
-                stack.enter_context(self.lend())
+            if not self.released:
+                stack.enter_context(self.release())
             handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
             stack.callback(signal.signal, signal.SIGTSTP, handler)
             os.kill(0 if whole_job else os.getpid(), signal.SIGTSTP)
@@ -159,31 +130,32 @@ class Screen:
         return 80, 24
 
     async def keys(self) -> list[Key]:
-        """Raises `EOFError` once the terminal has hung up."""
+        """Waits for the next keys. Raises `EOFError` once the terminal has hung up."""
         data, self._typed_ahead = self._typed_ahead or await _read(), b""
         while data:
             self._decoder.feed(data)
             data = b""
-            with trio.move_on_after(self._decoder.patience):
+            with trio.move_on_after(self._decoder.timeout):
                 data = await _read()
             data = data or _read_waiting()  # A busy loop may pass the deadline with more to read.
         return self._decoder.take()
 
-    def paint(self, settled: list[Row], live: list[Row], size: tuple[int, int]) -> None:
-        self._update(self._switch(False, size) + self._inline.paint(settled, live))
+    def paint(self, final: list[Row], live: list[Row], size: tuple[int, int]) -> None:
+        """Appends `final` to the scrollback, and replaces the live area with `live`."""
+        self._update(self._switch(False, size) + self._inline.paint(final, live))
 
     def paint_whole(self, rows: list[Row], size: tuple[int, int]) -> None:
-        """On the alternate screen, which leaves the scrollback alone."""
+        """Paints on the alternate screen, which leaves the scrollback alone."""
         switch = self._switch(True, size)
         assert self._alternate
         self._update(switch + self._alternate.paint([], rows))
 
     def repaint(self) -> None:
-        """The next frame is written whole."""
+        """Makes the next frame rewrite every live row."""
         self._painted_size = None
 
     def alert(self, message: str) -> None:
-        if not self.lent:
+        if not self.released:
             with suppress(OSError):
                 self._urwid.notify("triode", message)
                 self._urwid.bell()
@@ -192,6 +164,7 @@ class Screen:
         self._urwid.copy_to_clipboard(text)
 
     def _switch(self, alternate: bool, size: tuple[int, int]) -> str:
+        """The codes that enter or leave the alternate screen, and that clean up after a resize."""
         codes = ""
         if size != self._painted_size:
             self._painted_size = size
@@ -212,7 +185,7 @@ class Screen:
         self._write(self._switch(False, self.size()) + USUAL_KEYS + self._inline.erase())
 
     def _keep_typed_ahead(self) -> None:
-        """urwid's start would discard it."""
+        """Reads what the user has already typed, which starting urwid would discard."""
         tty.setcbreak(STDIN, termios.TCSANOW)
         self._typed_ahead += _read_waiting()
 
@@ -238,33 +211,65 @@ class Screen:
             self._output.flush()
 
 
-def _pass_every_key() -> None:
-    """Ctrl+C, Ctrl+Z and Ctrl+S arrive as keys, and Enter differs from Ctrl+J."""
-    mode = termios.tcgetattr(STDIN)
-    mode[tty.IFLAG] &= ~(termios.ICRNL | termios.IXON)
-    mode[tty.LFLAG] &= ~termios.ISIG
-    termios.tcsetattr(STDIN, termios.TCSANOW, mode)
+class Painter:
+    """Computes the escape codes that turn one frame into the next. It writes nothing itself."""
+
+    def __init__(self, style_code: Callable[[str], str]) -> None:
+        self._style_code = style_code
+        self._rows: list[Row] = []
+        self._x = self._y = 0
+
+    def paint(self, final: list[Row], live: list[Row]) -> str:
+        """`final` joins the scrollback, and `live` replaces the live area."""
+        if not final and live == self._rows:
+            return ""
+        parts = [HIDE_CURSOR]
+        if final or not self._rows:
+            parts += [self.erase(), *(f"{self._encoded(row)}\r\n" for row in final)]
+        if len(live) < len(self._rows):
+            parts += [self._move(0, len(live)), ERASE_DOWN]
+        for y, row in enumerate(live):
+            if self._rows[y : y + 1] != [row]:
+                parts += [self._move(0, y), ERASE_ROW, self._encoded(row)]
+        self._rows = live
+        return "".join(parts) + self._place_cursor()
+
+    def erase(self) -> str:
+        self._rows = []
+        return self._move(0, 0) + ERASE_DOWN
+
+    def erase_resized(self, width: int, rewrapped: bool) -> str:
+        """Erases the live area, allowing for the extra rows of a terminal that has rewrapped it."""
+        if rewrapped:
+            above = sum(max(1, -(-width_of(row) // width)) for row in self._rows[: self._y])
+            self._y = above + self._x // width
+        return self.erase()
+
+    def _place_cursor(self) -> str:
+        for y, row in enumerate(self._rows):
+            if CARET in row:
+                return self._move(width_of(row[: row.index(CARET)]), y) + SHOW_CURSOR
+        return self._move(0, 0)
+
+    def _move(self, x: int, y: int) -> str:
+        # Line feeds, unlike a move down, scroll at the bottom of the screen.
+        vertical = f"\x1b[{self._y - y}A" if y < self._y else "\n" * (y - self._y)
+        self._x, self._y = x, y
+        return "\r" + vertical + (f"\x1b[{x}C" if x else "")
+
+    def _encoded(self, row: Row) -> str:
+        return "".join(
+            f"{self._style_code(style)}{text}\x1b[0m" if style else text
+            for style, text in row
+            if text
+        )
 
 
-async def _read() -> bytes:
-    while True:
-        await trio.lowlevel.wait_readable(STDIN)
-        if data := _read_waiting():
-            return data
-
-
-def _read_waiting() -> bytes:
-    if not select.select([STDIN], [], [], 0)[0]:
-        return b""
-    with suppress(OSError):
-        if data := os.read(STDIN, 2**16):
-            return data
-    raise EOFError
-
-
-# MERGED ui/terminal/device/stderr: Catches what libraries write to stderr, which would tear the live area.
 class CaughtStderr(io.TextIOBase):
-    """Whole lines go to `on_line`. The unfinished one, such as a progress bar, is `status`."""
+    """Stands in for stderr, because a library that wrote there would corrupt the live area.
+
+    Whole lines go to `on_line`. The unfinished line, such as a progress bar, is `status`.
+    """
 
     encoding = "utf-8"
 
@@ -287,3 +292,27 @@ class CaughtStderr(io.TextIOBase):
         if whole := "\n".join(lines).strip():
             self._on_line(whole)
         self._on_change()
+
+
+def _pass_every_key() -> None:
+    """Ctrl+C, Ctrl+Z and Ctrl+S arrive as keys, and Enter differs from Ctrl+J."""
+    mode = termios.tcgetattr(STDIN)
+    mode[tty.IFLAG] &= ~(termios.ICRNL | termios.IXON)
+    mode[tty.LFLAG] &= ~termios.ISIG
+    termios.tcsetattr(STDIN, termios.TCSANOW, mode)
+
+
+async def _read() -> bytes:
+    while True:
+        await trio.lowlevel.wait_readable(STDIN)
+        if data := _read_waiting():
+            return data
+
+
+def _read_waiting() -> bytes:
+    if not select.select([STDIN], [], [], 0)[0]:
+        return b""
+    with suppress(OSError):
+        if data := os.read(STDIN, 2**16):
+            return data
+    raise EOFError

@@ -1,1 +1,1 @@
-"""What the user is asked, and how."""
+"""Dialogs: the widgets, and the questions that are built from them."""

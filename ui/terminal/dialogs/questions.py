@@ -1,4 +1,4 @@
-"""Approvals, and the model's own questions."""
+"""The dialogs for the server's questions: approvals, the model's questions and MCP forms."""
 
 import shlex
 from collections.abc import Iterator
@@ -25,10 +25,12 @@ from triode.ui.terminal.render import humanize
 from triode.ui.terminal.render.cells import Note, cell_rows
 from triode.ui.terminal.render.choices import Choice
 from triode.ui.terminal.render.fallback import or_plain
-from triode.ui.terminal.render.rows import ACCENT, FAINT, GOOD, PLAIN, WARN, Look, Row, wrap
+from triode.ui.terminal.render.rows import ACCENT, FAINT, GOOD, PLAIN, WARN, Layout, Row, wrap
 
-# MERGED ui/terminal/dialogs/questions: Approvals, and the model's own questions.
 _PATCH_DECISIONS: tuple[Decision, ...] = ("accept", "acceptForSession")
+
+# A form field's value is wrapped in a list, to tell a value of None from backing out.
+_FieldValue = list[Any] | None
 
 
 async def approve(
@@ -38,7 +40,7 @@ async def approve(
         body = _details(request, patch, cwd)
         return Menu(_title(request), list(_choices(request)), body, escape="refuse and stop")
 
-    while (decision := await dialogs.interpose(menu())) == "note":
+    while (decision := await dialogs.ask_unprompted(menu())) == "note":
         note = await dialogs.ask(TextEntry("Refuse. What should it do instead?"))
         if note is not None:
             return Approval("decline", note or None)
@@ -58,7 +60,7 @@ def decision_note(request: ApprovalRequest, approval: Approval) -> Note:
 
 
 async def answer(dialogs: Dialogs, request: UserInputRequest) -> Answers | None:
-    """None if the user would rather stop the turn."""
+    """Asks each of the model's questions. None if the user would rather stop the turn."""
     answers = {}
     for number, question in enumerate(request.questions, 1):
         place = f" ({number} of {len(request.questions)})" if len(request.questions) > 1 else ""
@@ -75,13 +77,37 @@ def answer_notes(request: UserInputRequest, answers: Answers) -> Iterator[Note]:
         yield Note([(FAINT, f"{question.question} "), (PLAIN, text)], (ACCENT, "? "))
 
 
+async def elicit(dialogs: Dialogs, request: Elicitation) -> Elicited:
+    """Asks the user to fill in an MCP server's form, or to visit its page."""
+    fields = fields_in(request.requested_schema or {})
+    yes = "I have opened it in my browser" if request.url else "Answer…" if fields else "Yes"
+    choices: list[Choice[Literal["accept", "decline"]]] = [
+        Choice(yes, "accept"),
+        Choice("No", "decline", key="n"),
+    ]
+    body = paragraphs(request.message, [(ACCENT, spelled_out(request.url))] if request.url else "")
+    menu = Menu(f"The MCP server {request.server_name} asks", choices, body, escape="cancel")
+    if (action := await dialogs.ask_unprompted(menu)) != "accept":
+        return Elicited(action or "cancel")
+    content: dict[str, Any] = {}
+    for place, field in enumerate(fields, 1):
+        title = f"{field.title} ({place} of {len(fields)})"
+        if (
+            answer := await (_pick_field if field.options else _type_field)(dialogs, field, title)
+        ) is None:
+            return Elicited("cancel")
+        if answer[0] is not None:
+            content[field.name] = answer[0]
+    return Elicited("accept", None if request.url else content)
+
+
 async def _answer_one(dialogs: Dialogs, question: UserQuestion, title: str) -> str | None:
     body = paragraphs(question.question)
     if not question.options:
-        return await dialogs.interpose(TextEntry(title, body, question.is_secret))
+        return await dialogs.ask_unprompted(TextEntry(title, body, question.is_secret))
     choices = [Choice(each.label, each.label, each.description) for each in question.options]
     choices += [Choice("Something else…", "")] if question.is_other else []
-    while (label := await dialogs.interpose(Menu(title, choices, body, escape="stop"))) == "":
+    while (label := await dialogs.ask_unprompted(Menu(title, choices, body, escape="stop"))) == "":
         if text := await dialogs.ask(TextEntry(title, body, question.is_secret)):
             return text
     return label
@@ -96,7 +122,7 @@ def _title(request: ApprovalRequest) -> str:
 
 
 def _details(request: ApprovalRequest, patch: FileChange | None, cwd: str) -> Body:
-    """The grant leads, so that no length of command or reason can push it out of sight."""
+    """The grant comes first, so that a long command or reason cannot push it off the screen."""
 
     def rows(width: int) -> list[Row]:
         style = WARN if request.grant else PLAIN
@@ -108,7 +134,7 @@ def _details(request: ApprovalRequest, patch: FileChange | None, cwd: str) -> Bo
             if request.cwd != cwd:
                 rows += wrap([(FAINT, f"in {humanize.short_path(request.cwd, cwd)}")], width)
         elif patch:
-            rows += cell_rows(patch, Look(width, cwd, full=True))
+            rows += cell_rows(patch, Layout(width, cwd, full=True))
         reason = request.reason.removesuffix(f"Approving lets it {request.grant}.").strip()
         return rows + (wrap([(FAINT, reason)], width) if reason else [])
 
@@ -129,41 +155,15 @@ def _choices(request: ApprovalRequest) -> Iterator[Choice[Decision | Literal["no
     yield Choice("No, and say what to do instead…", "note")
 
 
-# MERGED ui/terminal/dialogs/elicitation: What an MCP server asks of the user: a form, or a visit to a page.
-# In a list, so that an answer of None can be told from backing out.
-_FieldValue = list[Any] | None
-
-
-async def elicit(dialogs: Dialogs, request: Elicitation) -> Elicited:
-    fields = fields_in(request.requested_schema or {})
-    yes = "I have opened it in my browser" if request.url else "Answer…" if fields else "Yes"
-    choices: list[Choice[Literal["accept", "decline"]]] = [
-        Choice(yes, "accept"),
-        Choice("No", "decline", key="n"),
-    ]
-    body = paragraphs(request.message, [(ACCENT, spelled_out(request.url))] if request.url else "")
-    menu = Menu(f"The MCP server {request.server_name} asks", choices, body, escape="cancel")
-    if (action := await dialogs.interpose(menu)) != "accept":
-        return Elicited(action or "cancel")
-    content: dict[str, Any] = {}
-    for place, field in enumerate(fields, 1):
-        title = f"{field.title} ({place} of {len(fields)})"
-        if (answer := await (_pick if field.options else _type)(dialogs, field, title)) is None:
-            return Elicited("cancel")
-        if answer[0] is not None:
-            content[field.name] = answer[0]
-    return Elicited("accept", None if request.url else content)
-
-
-async def _pick(dialogs: Dialogs, field: FormField, title: str) -> _FieldValue:
+async def _pick_field(dialogs: Dialogs, field: FormField, title: str) -> _FieldValue:
     options = field.options + ([] if field.required else [("Leave it out", None)])
     choices = [Choice(label, [value]) for label, value in options]
-    usual = (place for place, (_, value) in enumerate(options) if value == field.default)
+    defaults = (place for place, (_, value) in enumerate(options) if value == field.default)
     body = paragraphs(field.description)
-    return await dialogs.ask(Menu(title, choices, body, next(usual, 0), escape="cancel"))
+    return await dialogs.ask(Menu(title, choices, body, next(defaults, 0), escape="cancel"))
 
 
-async def _type(dialogs: Dialogs, field: FormField, title: str) -> _FieldValue:
+async def _type_field(dialogs: Dialogs, field: FormField, title: str) -> _FieldValue:
     body = paragraphs(field.description, field.hint)
     while (text := await dialogs.ask(TextEntry(title, body))) is not None:
         try:

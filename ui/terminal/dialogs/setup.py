@@ -1,4 +1,4 @@
-"""The questions of a first run: whether to trust the folder, and which model to use."""
+"""The dialogs that come before a thread opens: trust, the provider, and which thread."""
 
 import time
 from pathlib import Path
@@ -17,8 +17,7 @@ from triode.ui.terminal.render.choices import Choice
 from triode.ui.terminal.render.rows import ACCENT, BAD, FAINT, PLAIN, WARN, Row, clip, text_of
 from triode.ui.text import one_line
 
-# MERGED ui/terminal/dialogs/setup: The questions of a first run: whether to trust the folder, and which model to use.
-_WAYS = (
+_PROVIDER_KINDS = (
     Choice("An API key", "key", "OpenAI, Anthropic and others"),
     Choice("A local server", "server", "Ollama, LM Studio or llama-server"),
     Choice("The embedded engine", "embedded", "downloads a model of about 12 GB"),
@@ -29,9 +28,11 @@ _SERVERS = (
     Choice("llama-server", "llamacpp"),
 )
 
+PREVIEW_LENGTH = 400
 
-async def settle_trust(client: Client, dialogs: Dialogs, asked: TrustRequest, home: Path) -> bool:
-    """False if the user would rather quit."""
+
+async def ask_trust(client: Client, dialogs: Dialogs, asked: TrustRequest, home: Path) -> bool:
+    """Asks whether to trust the folder, and saves a yes. False if the user quits."""
     lines: list[Row | str] = [[(ACCENT, humanize.short_path(asked.folder, home, "~"))]]
     if asked.changed:
         title, refusal = "Allow this project's new settings?", "No, go on without them"
@@ -42,20 +43,20 @@ async def settle_trust(client: Client, dialogs: Dialogs, asked: TrustRequest, ho
         lines.append(f"{humanize.short_path(grant.file, asked.folder)} asks for:")
         lines += ([(PLAIN, "  "), (WARN, spelled_out(line))] for line in grant.lines)
     choices = [Choice("Yes, and remember it", True, key="y"), Choice(refusal, False, key="n")]
-    trusted = await dialogs.interpose(Menu(title, choices, paragraphs(*lines), escape="quit"))
+    trusted = await dialogs.ask_unprompted(Menu(title, choices, paragraphs(*lines), escape="quit"))
     if trusted:
         await client.call(TrustSave(asked))
     return trusted is not None
 
 
-async def settle_provider(
-    client: Client, dialogs: Dialogs, offers: tuple[ProviderOffer, ...]
-) -> bool:
-    """False if the user would rather quit."""
+async def ask_provider(client: Client, dialogs: Dialogs, offers: tuple[ProviderOffer, ...]) -> bool:
+    """Asks for a model provider, and saves it. False if the user quits."""
     body = paragraphs("Your choice is saved as the default.")
-    while way := await dialogs.interpose(Menu("Choose a model", _WAYS, body, escape="quit")):
+    while kind := await dialogs.ask_unprompted(
+        Menu("Choose a model", _PROVIDER_KINDS, body, escape="quit")
+    ):
         try:
-            if choice := await _provider(dialogs, way, offers):
+            if choice := await _provider(dialogs, kind, offers):
                 await client.call(choice)
                 return True
         except TriodeError as error:
@@ -63,25 +64,9 @@ async def settle_provider(
     return False
 
 
-async def _provider(
-    dialogs: Dialogs, way: str, offers: tuple[ProviderOffer, ...]
-) -> ProviderSave | None:
-    if way != "key":
-        local = await dialogs.ask(Menu("Which server?", _SERVERS)) if way == "server" else way
-        return ProviderSave(local) if local else None
-    offer = await dialogs.ask(Menu("Whose key?", [Choice(each.name, each) for each in offers]))
-    if offer is None:
-        return None
-    body = paragraphs(f"It is saved where only you can read it. {offer.key_variable} also works.")
-    key = await dialogs.ask(TextEntry(f"Paste your {offer.name} key", body, secret=True))
-    return ProviderSave(offer.id, key) if key else None
-
-
-# MERGED ui/terminal/dialogs/threads: Picking a stored thread.
-GIST = 400
-
-
 class ThreadPicker:
+    """A searchable list of stored threads, with a preview of the selected one."""
+
     def __init__(self, client: Client, caller: Caller, everywhere: bool = False) -> None:
         self._client = client
         self._caller = caller
@@ -112,15 +97,33 @@ class ThreadPicker:
         except TriodeError as error:
             return paragraphs([(BAD, str(error))])
         lines: list[Row] = [
-            [(PLAIN, f"› {gist}") if isinstance(item, UserMessage) else (FAINT, f"• {gist}")]
+            [(PLAIN, f"› {preview}") if isinstance(item, UserMessage) else (FAINT, f"• {preview}")]
             for turn in reversed(turns.data)
             for item in turn.items
-            if isinstance(item, UserMessage | AgentMessage) and (gist := _gist(item.text))
+            if isinstance(item, UserMessage | AgentMessage)
+            and (preview := _plain_preview(item.text))
         ]
         return lambda width: [clip(line, width) for line in lines[-6:]]
 
 
-def _gist(markdown: str) -> str:
+async def _provider(
+    dialogs: Dialogs, kind: str, offers: tuple[ProviderOffer, ...]
+) -> ProviderSave | None:
+    if kind != "key":
+        local = await dialogs.ask(Menu("Which server?", _SERVERS)) if kind == "server" else kind
+        return ProviderSave(local) if local else None
+    offer = await dialogs.ask(Menu("Whose key?", [Choice(each.name, each) for each in offers]))
+    if offer is None:
+        return None
+    body = paragraphs(f"It is saved where only you can read it. {offer.key_variable} also works.")
+    key = await dialogs.ask(TextEntry(f"Paste your {offer.name} key", body, secret=True))
+    return ProviderSave(offer.id, key) if key else None
+
+
+def _plain_preview(markdown: str) -> str:
     from triode.ui.terminal.render.markdown import markdown_rows
 
-    return one_line(" ".join(map(text_of, markdown_rows(markdown[:GIST], GIST))), GIST)
+    return one_line(
+        " ".join(map(text_of, markdown_rows(markdown[:PREVIEW_LENGTH], PREVIEW_LENGTH))),
+        PREVIEW_LENGTH,
+    )

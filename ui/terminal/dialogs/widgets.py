@@ -1,4 +1,4 @@
-"""The three shapes of a question: a menu, a line of text and a searchable list."""
+"""The three kinds of dialog (a menu, a text entry and a picker), and the stack of open ones."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
@@ -20,31 +20,26 @@ from triode.ui.terminal.render.rows import (
     WARN,
     Row,
     clip,
-    led,
+    prefixed,
     text_of,
     wrap,
 )
 
-# MERGED ui/terminal/dialogs/kinds: The three shapes of a question: a menu, a line of text and a searchable list.
 Value = TypeVar("Value")
 Body = Callable[[int], list[Row]]  # Rows for a width.
 
 _STEPS: dict[Key, int] = {"up": -1, "ctrl p": -1, "down": 1, "ctrl n": 1}
 
-
-def paragraphs(*lines: Row | str) -> Body:
-    spans = [[(PLAIN, line)] if isinstance(line, str) else line for line in lines if line]
-    texts = [text_of(line) for line in spans]
-    return lambda width: or_plain(
-        lambda: [row for line in spans for row in wrap(line, width)], texts, width
-    )
+IDLE_WAIT = 0.5
+SHORTCUT_WAIT = 0.4
+ANSWER_NOW = "ctrl o"
 
 
 class Dialog(ABC, Generic[Value]):
-    """Its answer is None if the user backs out."""
+    """A title, a body that scrolls, and controls. Its answer is None if the user backs out."""
 
     hint = "enter confirm · esc back"
-    gives_way = False  # Text closes it, and goes to the composer.
+    closes_on_text = False  # If so, typed text closes it and goes to the composer.
 
     def __init__(self, title: str, body: Body | None = None) -> None:
         self.title = title
@@ -60,10 +55,10 @@ class Dialog(ABC, Generic[Value]):
         self.closed.set()
 
     async def run(self, redraw: Callable[[], None]) -> None:
-        """What it does in the background while it is open."""
+        """Background work, which is cancelled when the dialog closes."""
 
     def press(self, key: Key) -> bool:
-        """Whether the key meant anything here."""
+        """Returns whether the dialog used the key."""
         if key in ("esc", "ctrl c"):
             self.close()
         elif key in ("page up", "page down"):
@@ -79,22 +74,22 @@ class Dialog(ABC, Generic[Value]):
         return or_plain(lambda: self._rows(width, height, focused), content, width)
 
     def plain_controls(self) -> list[str]:
-        """What stands for the controls if they cannot be rendered."""
+        """The text to show in place of the controls if they cannot be rendered."""
         return []
 
     def _rows(self, width: int, height: int, focused: bool) -> list[Row]:
         title, body = wrap([(BOLD, self.title)], width, INDENT), self._body_rows[1]
-        room = height - len(title) - 2
-        # The controls scroll before they hide what they are about.
-        controls = self.controls(width, max(room - min(len(body), (room + 1) // 2), 1), focused)
-        body = self._in_sight(body, width - 2, room - len(controls))
-        return [[(FAINT, "─" * width)], *title, *led(body, INDENT), [], *controls]
+        space = height - len(title) - 2
+        # A long list of choices scrolls, so that it leaves the body half of the space.
+        controls = self.controls(width, max(space - min(len(body), (space + 1) // 2), 1), focused)
+        body = self._visible(body, width - 2, space - len(controls))
+        return [[(FAINT, "─" * width)], *title, *prefixed(body, INDENT), [], *controls]
 
     @abstractmethod
     def controls(self, width: int, height: int, focused: bool) -> list[Row]:
-        """What stands below the title and the body."""
+        """The rows below the title and the body."""
 
-    def _in_sight(self, rows: list[Row], width: int, height: int) -> list[Row]:
+    def _visible(self, rows: list[Row], width: int, height: int) -> list[Row]:
         if len(rows) <= max(height, 0):
             return rows
         self._page = max(height - 1, 0)
@@ -220,40 +215,29 @@ class Picker(Menu[Value]):
         if not self.choices:
             rows.append([(FAINT, "  Looking…" if self._searched is None else "  Nothing found")])
         bar = [(FAINT, "  │ ")]
-        preview = led(
+        preview = prefixed(
             self._previewed(width - 4)[: max(min(height - len(rows) - 1, 8), 0)], bar, bar
         )
         return [*rows, [], *preview] if preview else rows
 
 
-def among(choices: Sequence[Choice[Value]]) -> Callable[[str], Awaitable[Sequence[Choice[Value]]]]:
-    """A search for the choices whose labels hold each word of the query."""
-
-    async def search(query: str) -> Sequence[Choice[Value]]:
-        wanted = query.lower().split()
-        return [each for each in choices if all(word in each.label.lower() for word in wanted)]
-
-    return search
-
-
-# MERGED ui/terminal/dialogs/stack: The open dialogs, and the rule that typing or pasting never answers one by accident.
-#
-# A dialog that the user did not ask for gets the keys only once the composer is empty and the
-# keyboard has been still. Even then, text goes to the composer, and a shortcut letter counts only
-# if nothing follows it.
-STILLNESS = 0.5
-SHORTCUT_WAIT = 0.4
-ANSWER_NOW = "ctrl o"
-
-
 class Dialogs:
+    """The open dialogs, and the rule that typing or pasting never answers one by accident.
+
+    A dialog that the user did not ask for is *armed*, and gets the keys, only once the composer is
+    empty and the keyboard has been idle. Even then text goes to the composer, and a shortcut letter
+    counts only if nothing follows it.
+
+    The view owns this. Cancelling the task that awaits a dialog removes the dialog.
+    """
+
     def __init__(self, redraw: Callable[[], None]) -> None:
         self._redraw = redraw
         self._open: list[Dialog[Any]] = []
         self._unprompted: Dialog[Any] | None = None
         self._armed = False
-        self._still_since: float | None = None
-        self._shortcut: tuple[Key, int] | None = None  # With the selection that it replaced.
+        self._idle_since: float | None = None
+        self._shortcut: tuple[Key, int] | None = None  # The key, and the selection before it.
 
     @property
     def top(self) -> Dialog[Any] | None:
@@ -264,19 +248,19 @@ class Dialogs:
         return self.top is not None and (self.top is not self._unprompted or self._armed)
 
     async def ask(self, dialog: Dialog[Value]) -> Value | None:
-        """For a dialog that the user's last key opened."""
+        """Shows a dialog that the user's last key opened, and waits for its answer."""
         self._open.append(dialog)
         return await self._wait(dialog)
 
-    async def interpose(self, dialog: Dialog[Value]) -> Value | None:
-        """For a dialog that comes unasked, one at a time. It waits behind any that is open."""
+    async def ask_unprompted(self, dialog: Dialog[Value]) -> Value | None:
+        """Like `ask`, for one unexpected dialog at a time. It waits behind any that is open."""
         self._open.insert(0, dialog)
-        self._unprompted, self._armed, self._still_since, self._shortcut = dialog, False, None, None
+        self._unprompted, self._armed, self._idle_since, self._shortcut = dialog, False, None, None
         return await self._wait(dialog)
 
     def press(self, key: Key) -> list[Key]:
-        """The keys that are for the composer instead."""
-        self._still_since = trio.current_time()
+        """Offers the key to the top dialog. Returns the keys that are for the composer instead."""
+        self._idle_since = trio.current_time()
         if (dialog := self.top) is None:
             return [key]
         if not self.focused:
@@ -293,27 +277,27 @@ class Dialogs:
             return []
         if dialog is self._unprompted:
             self._armed = False
-        elif dialog.gives_way:
+        elif dialog.closes_on_text:
             dialog.close()
         else:
             return []
         return [key]
 
     def tick(self, drafting: bool) -> bool:
-        """Called for each frame that shows the dialog. Says whether time alone will change it."""
+        """Advances the timers, once a frame. Returns whether one of them is still running."""
         dialog, now = self.top, trio.current_time()
         if dialog is None or dialog is not self._unprompted:
             return False
-        if self._still_since is None:
-            self._still_since = now
+        if self._idle_since is None:
+            self._idle_since = now
         if not self._armed:
-            self._armed = not drafting and now - self._still_since >= STILLNESS
+            self._armed = not drafting and now - self._idle_since >= IDLE_WAIT
             return not (drafting or self._armed)
         if not (self._shortcut and isinstance(dialog, Menu)):
             return False
-        # A digit only selects.
+        # A choice's letter confirms it after a pause, but a digit only selects it.
         waits = self._shortcut[0] == dialog.choices[dialog.selected].key
-        if waits and now - self._still_since >= SHORTCUT_WAIT:
+        if waits and now - self._idle_since >= SHORTCUT_WAIT:
             dialog.press("enter")
         return waits
 
@@ -329,3 +313,23 @@ class Dialogs:
             self._open.remove(dialog)
             self._redraw()
         return dialog.answer
+
+
+def paragraphs(*lines: Row | str) -> Body:
+    spans = [[(PLAIN, line)] if isinstance(line, str) else line for line in lines if line]
+    texts = [text_of(line) for line in spans]
+    return lambda width: or_plain(
+        lambda: [row for line in spans for row in wrap(line, width)], texts, width
+    )
+
+
+def search_labels(
+    choices: Sequence[Choice[Value]],
+) -> Callable[[str], Awaitable[Sequence[Choice[Value]]]]:
+    """A search for the choices whose labels hold each word of the query."""
+
+    async def search(query: str) -> Sequence[Choice[Value]]:
+        wanted = query.lower().split()
+        return [each for each in choices if all(word in each.label.lower() for word in wanted)]
+
+    return search

@@ -1,1 +1,1 @@
-"""The composer, with its history and completions."""
+"""The composer, and the editable text inside it."""

@@ -1,4 +1,4 @@
-"""The draft, with suggestions as one types and recall of earlier prompts."""
+"""The composer, where the user writes: the draft, its suggestions and earlier prompts."""
 
 import re
 import tempfile
@@ -16,7 +16,6 @@ from triode.ui.terminal.render.cells import PROMPT
 from triode.ui.terminal.render.choices import Choice, choice_rows
 from triode.ui.terminal.render.rows import FAINT, Row
 
-# MERGED ui/terminal/input/composer: The draft, with suggestions as one types and recall of earlier prompts.
 SUGGESTIONS = 8
 NEWLINE_KEYS = ("ctrl j", "shift enter", "meta enter")
 
@@ -44,6 +43,8 @@ class Completer(NamedTuple):
 
 
 class Composer:
+    """Holds the unsent draft. `App` owns it, the keyboard edits it and the view draws it."""
+
     def __init__(self, caller: Caller, history: PromptHistory) -> None:
         self.draft = Draft(caller)
         self.history = history
@@ -56,7 +57,7 @@ class Composer:
         self._holds_blocked = False
 
     def take(self, thread_id: str = "") -> TypedMessage:
-        """Empties the draft into the history."""
+        """Empties the draft, adds it to the history and returns it."""
         message, self._holds_blocked = self.draft.message, False
         # A command without arguments is quicker to find in its menu.
         if not re.fullmatch(r"\s*(/\w+\s*)?", message.text):
@@ -71,7 +72,7 @@ class Composer:
         self.take(thread_id)
 
     def withhold(self, blocked: TypedMessage) -> None:
-        """For a message that is given back because a hook blocked it. It may hold a secret."""
+        """Keeps a message that a hook blocked out of the history, since it may hold a secret."""
         self.history.erase_text(blocked.text)
         self._holds_blocked = True
 
@@ -88,7 +89,7 @@ class Composer:
             self.load(TypedMessage(text, tuple(image for part in parts for image in part.images)))
 
     def press(self, key: Key) -> bool:
-        """Whether the key was used up."""
+        """Returns whether the composer used the key."""
         if self.suggestions and key in ("up", "down", "ctrl p", "ctrl n", "tab", "enter", "esc"):
             return self._press_suggestions(key)
         if key == "enter" and self.draft.text[: self.draft.position].endswith("\\"):
@@ -115,15 +116,15 @@ class Composer:
                 self.suggestions = completer.suggest(word[1])
 
     def refresh(self) -> None:
-        """A completer has learnt more."""
+        """Suggests again, because a completer's list has changed."""
         if self._completing:
             self.suggest()
 
     def rows(self, width: int, height: int, focused: bool) -> list[Row]:
         rule = [(FAINT, "─" * width)]
         draft = self.draft.rows(width, max(min(height - 2, 12), 1), PROMPT, focused)
-        room = min(SUGGESTIONS, height - len(draft) - 3)
-        suggested = choice_rows(self.suggestions, self._selected, width, room)
+        space = min(SUGGESTIONS, height - len(draft) - 3)
+        suggested = choice_rows(self.suggestions, self._selected, width, space)
         return [rule, *draft, rule, *suggested, *([[]] if suggested else [])]
 
     def _press_suggestions(self, key: Key) -> bool:
@@ -150,8 +151,8 @@ class Composer:
             self._recalled = index
 
 
-# MERGED ui/terminal/input/editor: Editing a draft in the user's own editor.
-async def edited(text: str, cwd: Path, env: dict[str, str]) -> str:
+async def edit_externally(text: str, cwd: Path, env: dict[str, str]) -> str:
+    """Lets the user change the text in their own editor, which needs the terminal to itself."""
     editor = env.get("VISUAL") or env.get("EDITOR") or "vi"
     with tempfile.TemporaryDirectory(prefix="triode-") as folder:
         file = Path(folder, "prompt.md")

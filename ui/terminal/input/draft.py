@@ -1,4 +1,4 @@
-"""The text being written, in which a large paste or an image is one short chip."""
+"""Editable text: a plain field, and the draft of a message."""
 
 import os
 import re
@@ -23,14 +23,13 @@ from triode.ui.terminal.render.rows import (
     PLAIN,
     Row,
     clip,
-    led,
+    prefixed,
     sliced,
     text_of,
     width_of,
 )
 from triode.ui.text import typable
 
-# MERGED ui/terminal/input/field: urwid's editor with readline's keys, drawn as rows.
 _READLINE = {
     Command.LINE_START: ("ctrl a", "home"),
     Command.LINE_END: ("ctrl e", "end"),
@@ -50,13 +49,38 @@ _READLINE = {
     Command.UNDO: ("ctrl _", "ctrl -"),
 }
 
+CHIP_CHARACTERS, CHIP_LINES = 1000, 10
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".webp")
+_CHIP = re.compile(r"(\[image \d+\]|\[paste \d+: [\d,]+ characters?\])")
+_COMMAND = re.compile(r"!|/[\w-]+(\s|\Z)")  # Not a path, such as /usr/bin.
 
-class _Edit(urwid.Edit):
-    _command_map = urwid.command_map.copy()
-    _command_map.update({key: action for action, keys in _READLINE.items() for key in keys})
+
+class TypedMessage(NamedTuple):
+    """What the user entered, with every paste chip expanded."""
+
+    text: str
+    images: tuple[Path, ...] = ()
+    is_command: bool = False  # It was typed with a leading / or !. Text in a chip never counts.
+
+    @classmethod
+    def of(cls, item: UserMessage) -> "TypedMessage":
+        images = (Path(part.path) for part in item.content if isinstance(part, LocalImageInput))
+        return cls(item.text, tuple(images))
+
+    @property
+    def slash_name(self) -> str:
+        """Empty unless it is a slash command."""
+        is_slash = self.is_command and self.text.startswith("/")
+        return self.text.split(maxsplit=1)[0][1:] if is_slash else ""
+
+    @property
+    def inputs(self) -> tuple[Input, ...]:
+        return (TextInput(self.text), *(LocalImageInput(str(path)) for path in self.images))
 
 
 class Field:
+    """urwid's editor with readline's keys, drawn as rows."""
+
     def __init__(
         self,
         placeholder: str = "",
@@ -93,7 +117,7 @@ class Field:
         self.replace(self.position, self.position, text)
 
     def press(self, key: Key) -> bool:
-        """Whether the key meant anything here."""
+        """Returns whether the field used the key."""
         if isinstance(key, Paste) or (len(key) == 1 and not key.isprintable()):
             self.insert(key.text if isinstance(key, Paste) else key)
             return True
@@ -111,48 +135,15 @@ class Field:
         if focused:
             rows[y] = _with_caret(rows[y], x)
         top = max(0, y + 1 - height)
-        return led([_trimmed(row) for row in rows], lead)[top : top + height]
-
-
-def _with_caret(row: Row, column: int) -> Row:
-    text = text_of(row)
-    at, _ = urwid.calc_text_pos(text, 0, len(text), column)
-    return [*sliced(row, 0, at), CARET, *sliced(row, at, len(text))]
-
-
-def _trimmed(row: Row) -> Row:
-    return [*row[:-1], (row[-1][0], row[-1][1].rstrip(" "))]
-
-
-# MERGED ui/terminal/input/draft: The text being written, in which a large paste or an image is one short chip.
-CHIP_CHARACTERS, CHIP_LINES = 1000, 10
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".webp")
-_CHIP = re.compile(r"(\[image \d+\]|\[paste \d+: [\d,]+ characters?\])")
-_COMMAND = re.compile(r"!|/[\w-]+(\s|\Z)")  # Not a path, such as /usr/bin.
-
-
-class TypedMessage(NamedTuple):
-    text: str
-    images: tuple[Path, ...] = ()
-    is_command: bool = False  # Never because of what a chip hides.
-
-    @classmethod
-    def of(cls, item: UserMessage) -> "TypedMessage":
-        images = (Path(part.path) for part in item.content if isinstance(part, LocalImageInput))
-        return cls(item.text, tuple(images))
-
-    @property
-    def slash_name(self) -> str:
-        """Empty unless it is a slash command."""
-        is_slash = self.is_command and self.text.startswith("/")
-        return self.text.split(maxsplit=1)[0][1:] if is_slash else ""
-
-    @property
-    def inputs(self) -> tuple[Input, ...]:
-        return (TextInput(self.text), *(LocalImageInput(str(path)) for path in self.images))
+        return prefixed([_trimmed(row) for row in rows], lead)[top : top + height]
 
 
 class Draft(Field):
+    """A field in which a large paste or an image is a *chip*: a short label, such as [image 1].
+
+    A chip is edited as one character, and `message` replaces it with what it stands for.
+    """
+
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
         self._chips: dict[str, str | Path] = {}
@@ -240,3 +231,18 @@ class Draft(Field):
 
     def _colours(self, text: str) -> Row:
         return [(ACCENT if part in self._chips else PLAIN, part) for part in _CHIP.split(text)]
+
+
+class _Edit(urwid.Edit):
+    _command_map = urwid.command_map.copy()
+    _command_map.update({key: action for action, keys in _READLINE.items() for key in keys})
+
+
+def _with_caret(row: Row, column: int) -> Row:
+    text = text_of(row)
+    at, _ = urwid.calc_text_pos(text, 0, len(text), column)
+    return [*sliced(row, 0, at), CARET, *sliced(row, at, len(text))]
+
+
+def _trimmed(row: Row) -> Row:
+    return [*row[:-1], (row[-1][0], row[-1][1].rstrip(" "))]

@@ -1,1 +1,1 @@
-"""How things look: data in, styled rows out."""
+"""Rendering: data in, styled rows out. Nothing here touches the terminal."""

@@ -18,23 +18,35 @@ from triode.ui.terminal.render.rows import (
     INDENT,
     PLAIN,
     WARN,
-    Look,
+    Layout,
     Row,
     Span,
     clip,
     folded,
     last_written,
-    more,
+    more_row,
     wrap,
 )
 from triode.ui.text import printable_output
 from triode.ui.wording import call_line, outcome_text
 
-# MERGED ui/terminal/look/diffs: Changes to files, as coloured and numbered lines.
 _HUNK = re.compile(r"@@ -(\d+)(?:,\d+)? \+(\d+)")
+
+_PENDING_VERBS = {"add": "Add", "delete": "Delete", "update": "Edit"}
+_APPLIED_VERBS = {"add": "Added", "delete": "Deleted", "update": "Edited"}
+_DIFF_LINES = 24
+_BAR: Row = [(FAINT, "  │ ")]
+MARKS: dict[items.Status, Span] = {
+    "inProgress": (ACCENT, "○ "),
+    "completed": (GOOD, "✓ "),
+    "failed": (BAD, "✗ "),
+    "declined": (WARN, "✗ "),
+}
 
 
 class FileDiff(NamedTuple):
+    """The changes to one file, drawn as coloured and numbered lines."""
+
     name: str
     lines: list[str]  # Those of its unified hunks.
 
@@ -73,6 +85,46 @@ def file_diffs(git_diff: str) -> list[FileDiff]:
     return [FileDiff(_name(section), _hunk_lines(section)) for section in sections]
 
 
+def command_rows(command: items.CommandExecution, layout: Layout) -> list[Row]:
+    def draw(script: str) -> list[Row]:
+        sign = "! " if command.source == "userShell" else "$ "
+        spans = [(PLAIN, spelled_out(script)), *_outcome(command)]
+        return wrap(spans, layout.width, [mark, (FAINT, sign)])
+
+    running = command.process_id and command.exit_code is None and command.status == "completed"
+    mark = MARKS["inProgress" if running else "failed" if command.exit_code else command.status]
+    shown = 20 if command.source == "userShell" else 8 if command.exit_code else 3
+    ran = command.status != "declined"
+    output = _output(command.aggregated_output or "", shown, layout) if ran else []
+    return folded(command.script.strip(" \n"), 4, layout, draw) + output
+
+
+def mcp_call_rows(call: items.McpToolCall, layout: Layout) -> list[Row]:
+    def draw(line: str) -> list[Row]:
+        return wrap([(PLAIN, line)], layout.width, [MARKS[call.status]])
+
+    return folded(call_line(call), 2, layout, draw) + _output(outcome_text(call), 3, layout)
+
+
+def patch_rows(patch: items.FileChange, layout: Layout) -> list[Row]:
+    applied = patch.status == "completed"
+    rows = []
+    for change in patch.changes:
+        diff = FileDiff.of(change, layout.cwd)
+        verb = (_APPLIED_VERBS if applied else _PENDING_VERBS)[change.kind.type]
+        title = [(BOLD, f"{verb} "), (PLAIN, diff.name), *diff.counts()]
+        if patch.status in ("declined", "failed"):
+            title.append((WARN, "  refused" if patch.status == "declined" else "  failed"))
+            title.append((WARN, ", not applied"))
+        rows += wrap(title, layout.width, [MARKS[patch.status]])
+        if layout.full or (applied and change.kind.type != "delete"):
+            rows += diff.rows(layout.width, layout.limit(_DIFF_LINES))
+            rows += [] if layout.full else more_row(len(diff.lines) - _DIFF_LINES, "line", layout)
+    if patch.error and not rows:
+        rows = wrap([(BOLD, "Patch"), (WARN, "  not applied")], layout.width, [MARKS["failed"]])
+    return rows + (_output(patch.error or "", 4, layout) if patch.status == "failed" else [])
+
+
 def _name(section: str) -> str:
     header = section.partition("\n@@")[0]
     pair = header.partition("\n")[0]
@@ -107,82 +159,29 @@ def _numbered(lines: list[str]) -> Iterator[tuple[str, str]]:
             new += not line.startswith("-")
 
 
-# MERGED ui/terminal/look/calls: Commands, MCP calls and patches, with their output, as rows.
-_TO_DO = {"add": "Add", "delete": "Delete", "update": "Edit"}
-_DONE = {"add": "Added", "delete": "Deleted", "update": "Edited"}
-_DIFF_LINES = 24
-_BAR: Row = [(FAINT, "  │ ")]
-MARKS: dict[items.Status, Span] = {
-    "inProgress": (ACCENT, "○ "),
-    "completed": (GOOD, "✓ "),
-    "failed": (BAD, "✗ "),
-    "declined": (WARN, "✗ "),
-}
-
-
-def command_rows(command: items.CommandExecution, look: Look) -> list[Row]:
-    def draw(script: str) -> list[Row]:
-        sign = "! " if command.source == "userShell" else "$ "
-        spans = [(PLAIN, spelled_out(script)), *_outcome(command)]
-        return wrap(spans, look.width, [mark, (FAINT, sign)])
-
-    running = command.process_id and command.exit_code is None and command.status == "completed"
-    mark = MARKS["inProgress" if running else "failed" if command.exit_code else command.status]
-    shown = 20 if command.source == "userShell" else 8 if command.exit_code else 3
-    ran = command.status != "declined"
-    output = _output(command.aggregated_output or "", shown, look) if ran else []
-    return folded(command.script.strip(" \n"), 4, look, draw) + output
-
-
-def mcp_call_rows(call: items.McpToolCall, look: Look) -> list[Row]:
-    def draw(line: str) -> list[Row]:
-        return wrap([(PLAIN, line)], look.width, [MARKS[call.status]])
-
-    return folded(call_line(call), 2, look, draw) + _output(outcome_text(call), 3, look)
-
-
-def patch_rows(patch: items.FileChange, look: Look) -> list[Row]:
-    applied = patch.status == "completed"
-    rows = []
-    for change in patch.changes:
-        diff = FileDiff.of(change, look.cwd)
-        verb = (_DONE if applied else _TO_DO)[change.kind.type]
-        title = [(BOLD, f"{verb} "), (PLAIN, diff.name), *diff.counts()]
-        if patch.status in ("declined", "failed"):
-            title.append((WARN, "  refused" if patch.status == "declined" else "  failed"))
-            title.append((WARN, ", not applied"))
-        rows += wrap(title, look.width, [MARKS[patch.status]])
-        if look.full or (applied and change.kind.type != "delete"):
-            rows += diff.rows(look.width, look.limit(_DIFF_LINES))
-            rows += [] if look.full else more(len(diff.lines) - _DIFF_LINES, "line", look)
-    if patch.error and not rows:
-        rows = wrap([(BOLD, "Patch"), (WARN, "  not applied")], look.width, [MARKS["failed"]])
-    return rows + (_output(patch.error or "", 4, look) if patch.status == "failed" else [])
-
-
 def _outcome(command: items.CommandExecution) -> Row:
     if command.status == "inProgress":
         return []
     if command.status == "declined":
         return [(WARN, "  refused, not run")]
     if command.exit_code is None:
-        goes_on = command.process_id and command.status == "completed"
-        return [(FAINT, f"  goes on as job {command.process_id}" if goes_on else "  stopped")]
+        in_background = command.process_id and command.status == "completed"
+        return [(FAINT, f"  goes on as job {command.process_id}" if in_background else "  stopped")]
     slow = (command.duration_ms or 0) >= 100
     code = [(BAD, f"  exit {command.exit_code}")] if command.exit_code else []
     return code + ([(FAINT, f"  {humanize.took(command.duration_ms or 0)}")] if slow else [])
 
 
-def _output(output: str, shown: int, look: Look) -> list[Row]:
-    """The end of the output, where a command gives its verdict."""
-    if "\r" in output and not look.full:
+def _output(output: str, shown: int, layout: Layout) -> list[Row]:
+    """The end of the output, where a command usually reports its result."""
+    if "\r" in output and not layout.full:
         output = "\n".join(map(last_written, output.split("\n")))
     if not (text := printable_output(output).rstrip().lstrip("\n")):
         return []
     lines = text.split("\n")
-    if look.full:
-        return [row for line in lines for row in wrap([(PLAIN, line)], look.width, _BAR, _BAR)]
+    if layout.full:
+        return [row for line in lines for row in wrap([(PLAIN, line)], layout.width, _BAR, _BAR)]
     hidden = len(lines) - shown if len(lines) > shown + 1 else 0
     earlier = [f"… {humanize.count(hidden, 'earlier line')} (ctrl+t)"] if hidden else []
-    tail = earlier + [line[: look.width * 2] for line in lines[hidden:]]
-    return [clip([*_BAR, (FAINT, line)], look.width) for line in tail]
+    tail = earlier + [line[: layout.width * 2] for line in lines[hidden:]]
+    return [clip([*_BAR, (FAINT, line)], layout.width) for line in tail]

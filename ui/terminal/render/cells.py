@@ -1,4 +1,4 @@
-"""Each thing that the transcript holds, as rows."""
+"""Renders cells. A cell is one entry of the transcript, such as a message, a call or a note."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -28,13 +28,13 @@ from triode.ui.terminal.render.rows import (
     INDENT,
     PLAIN,
     WARN,
-    Look,
+    Layout,
     Row,
     Span,
     clip,
     folded,
-    led,
-    more,
+    more_row,
+    prefixed,
     restyled,
     table,
     wrap,
@@ -42,9 +42,17 @@ from triode.ui.terminal.render.rows import (
 from triode.ui.text import one_line
 from triode.ui.wording import agent_action, agent_name
 
-# MERGED ui/terminal/look/cells: Each thing that the transcript holds, as rows.
 BULLET: Row = [(PLAIN, "• ")]
 PROMPT: Row = [(f"{ACCENT},{BOLD}", "› ")]
+
+_AGENT_MARKS: dict[AgentStatus, Span] = {
+    "running": (ACCENT, "○ "),
+    "completed": (GOOD, "✓ "),
+    "errored": (BAD, "✗ "),
+    "interrupted": (WARN, "✗ "),
+}
+_MAX_TREE_ROWS = 10
+_PREVIEW_LENGTH = 160
 
 
 class Note(Struct, frozen=True):
@@ -57,6 +65,8 @@ class Note(Struct, frozen=True):
 
 
 class TurnEnd(Struct, frozen=True):
+    """The summary that follows a turn."""
+
     turn: Turn
     diff: str = ""
     tokens: int = 0
@@ -78,128 +88,19 @@ def failure(text: str) -> Note:
     return Note([(PLAIN, text)], MARKS["failed"])
 
 
-def cell_rows(cell: Cell, look: Look) -> list[Row]:
-    return or_plain(lambda: _rows(cell, look), cell, look.width)
-
-
-def _rows(cell: Cell, look: Look) -> list[Row]:
-    match cell:
-        case items.UserMessage():
-            return _prompt(cell, look)
-        case items.AgentMessage():
-            return led(_markdown(cell.text, look), BULLET) + cut_mark(cell)
-        case items.Reasoning():
-            return _reasoning(cell, look)
-        case items.CommandExecution():
-            return command_rows(cell, look)
-        case items.FileChange():
-            return patch_rows(cell, look)
-        case items.McpToolCall():
-            return mcp_call_rows(cell, look)
-        case items.EnteredReviewMode() | items.ExitedReviewMode():
-            return []  # The prompt before them and the answer after them say it all.
-        case items.CollabAgentToolCall(tool="wait" | "listAgents") if not look.full:
-            return []  # The tree shows who is at work.
-        case PlanUpdated():
-            return _plan(cell, look)
-        case FileDiff():
-            title = wrap([(BOLD, cell.name), *cell.counts()], look.width, INDENT)
-            return title + cell.rows(look.width)
-        case TurnEnd():
-            return _turn_end(cell, look)
-        case Note():
-            details = table(cell.records, look.width - 2, cell.aligns)
-            return wrap(cell.text, look.width, [cell.mark]) + led(details, INDENT)
-    verb, subject, status = _action(cell, look)
-    row = [MARKS[status], (BOLD, verb), (PLAIN, f" {subject}")]
-    return wrap(row[1:], look.width, row[:1]) if look.full else [clip(row, look.width)]
+def cell_rows(cell: Cell, layout: Layout) -> list[Row]:
+    return or_plain(lambda: _rows(cell, layout), cell, layout.width)
 
 
 def cut_mark(message: items.AgentMessage) -> list[Row]:
     return [[(FAINT, "  … cut short")]] if message.cut and message.text else []
 
 
-def _markdown(text: str, look: Look) -> list[Row]:
-    from triode.ui.terminal.render.markdown import markdown_rows
-
-    return markdown_rows(text, look.width - 2)
-
-
-def _prompt(message: items.UserMessage, look: Look) -> list[Row]:
-    rows = folded(message.text, 8, look, lambda text: wrap([(BOLD, text)], look.width, PROMPT))
-    for part in message.content:
-        if isinstance(part, items.LocalImageInput | items.ImageInput):
-            name = humanize.short_path(getattr(part, "path", ""), look.cwd)
-            rows.append(clip([(FAINT, f"  + image {name}")], look.width))
-    return rows
-
-
-def _reasoning(thought: items.Reasoning, look: Look) -> list[Row]:
-    def draw(text: str) -> list[Row]:
-        rows = [row for row in _markdown(text, look) if row or look.full]
-        return led([restyled(row, "faint,italics") for row in rows], [(FAINT, "• ")])
-
-    return folded("\n\n".join(thought.summary or thought.content), 3, look, draw)
-
-
-def _plan(plan: PlanUpdated, look: Look) -> list[Row]:
-    marks = {
-        "completed": (GOOD, "  ✓ "),
-        "inProgress": (ACCENT, "  ▸ "),
-        "pending": (FAINT, "  ○ "),
-    }
-    styles = {"completed": FAINT, "inProgress": BOLD, "pending": PLAIN}
-    rows = wrap([(BOLD, "Plan"), (FAINT, f"  {plan.explanation or ''}")], look.width, BULLET)
-    for step in plan.plan:
-        rows += wrap([(styles[step.status], step.step)], look.width, [marks[step.status]])
-    return rows
-
-
-def _turn_end(end: TurnEnd, look: Look) -> list[Row]:
-    turn, diffs = end.turn, file_diffs(end.diff)
-    ending = {"interrupted": (WARN, "Interrupted"), "failed": (BAD, "Failed")}
-    facts = [] if turn.duration_ms is None else [humanize.took(turn.duration_ms)]
-    facts += [f"{humanize.tokens(end.tokens)} tokens"] if end.tokens else []
-    facts += [f"{humanize.count(len(diffs), 'file')} changed"] if diffs else []
-    line = [ending.get(turn.status, (FAINT, "Done")), *((FAINT, f" · {fact}") for fact in facts)]
-    if end.last_exit_code:
-        line += [(FAINT, " · "), (BAD, f"last command failed (exit {end.last_exit_code})")]
-    rows = cell_rows(failure(turn.error.message), look) if turn.error else []
-    rows += wrap(line, look.width, [(FAINT, "─ ")])
-    shown = diffs[: look.limit(10)]
-    for diff in shown:
-        rows += wrap([(PLAIN, diff.name), *diff.counts()], look.width, INDENT)
-    return rows + more(len(diffs) - len(shown), "file", look)
-
-
-def _action(item: items.ThreadItem, look: Look) -> tuple[str, str, items.Status]:
-    """An item that takes one line."""
-    match item:
-        case items.DynamicToolCall():
-            return item.tool, json.dumps(item.arguments, ensure_ascii=False), item.status
-        case items.CollabAgentToolCall():
-            return *agent_action(item), item.status
-        case items.ImageView():
-            return "Viewed", humanize.short_path(item.path, look.cwd), "completed"
-        case items.WebSearch():
-            return "Searched", item.query, "completed"
-        case items.ImageGeneration():
-            return "Drew", humanize.short_path(item.saved_path or "", look.cwd), item.status
-        case items.ContextCompaction(tokens_before=int(before), tokens_after=int(after)):
-            change = f"{humanize.tokens(before)} → {humanize.tokens(after)} tokens"
-            return "Compacted", f"the conversation: {change}", "completed"
-    return "Compacting", "the conversation", "inProgress"
-
-
-# MERGED ui/terminal/look/agents: Sub-agents as a tree.
-_MARKS: dict[AgentStatus, Span] = {
-    "running": (ACCENT, "○ "),
-    "completed": (GOOD, "✓ "),
-    "errored": (BAD, "✗ "),
-    "interrupted": (WARN, "✗ "),
-}
-_MOST_ROWS = 10
-_GIST = 160
+def tree_rows(agents: list[AgentSummary], width: int) -> list[Row]:
+    """The sub-agents as a tree. If there are many, only those that are running are shown."""
+    if len(agents) > _MAX_TREE_ROWS:
+        agents = [agent for agent in agents if agent.status == "running"]
+    return [clip(_branch(lines, agent), width) for lines, agent in branches(agents)]
 
 
 def branches(agents: Iterable[AgentSummary]) -> Iterator[tuple[str, AgentSummary]]:
@@ -219,28 +120,126 @@ def branches(agents: Iterable[AgentSummary]) -> Iterator[tuple[str, AgentSummary
         waiting += below(agent.path, lines + ("  " if last else "│ "))
 
 
-def tree_rows(agents: list[AgentSummary], width: int) -> list[Row]:
-    """In a crowd, those that have finished give way."""
-    if len(agents) > _MOST_ROWS:
-        agents = [agent for agent in agents if agent.status == "running"]
-    return [clip(_branch(lines, agent), width) for lines, agent in branches(agents)]
-
-
 def ended_note(agent: AgentSummary) -> Note:
-    said = f" {agent.status}  {one_line(agent.message, _GIST)}".rstrip()
-    return Note([(BOLD, agent_name(agent.path)), (FAINT, said)], _MARKS[agent.status])
+    outcome = f" {agent.status}  {one_line(agent.message, _PREVIEW_LENGTH)}".rstrip()
+    return Note([(BOLD, agent_name(agent.path)), (FAINT, outcome)], _AGENT_MARKS[agent.status])
 
 
-def facts(agent: AgentSummary) -> str:
+def agent_details(agent: AgentSummary) -> str:
     spent = f"{humanize.tokens(agent.tokens)} tokens"
     return f"{agent.role} · worktree · {spent}" if agent.worktree else f"{agent.role} · {spent}"
 
 
+def _rows(cell: Cell, layout: Layout) -> list[Row]:
+    match cell:
+        case items.UserMessage():
+            return _prompt(cell, layout)
+        case items.AgentMessage():
+            return prefixed(_markdown(cell.text, layout), BULLET) + cut_mark(cell)
+        case items.Reasoning():
+            return _reasoning(cell, layout)
+        case items.CommandExecution():
+            return command_rows(cell, layout)
+        case items.FileChange():
+            return patch_rows(cell, layout)
+        case items.McpToolCall():
+            return mcp_call_rows(cell, layout)
+        case items.EnteredReviewMode() | items.ExitedReviewMode():
+            return []  # The review's prompt and answer are shown instead.
+        case items.CollabAgentToolCall(tool="wait" | "listAgents") if not layout.full:
+            return []  # The tree of sub-agents already shows this.
+        case PlanUpdated():
+            return _plan(cell, layout)
+        case FileDiff():
+            title = wrap([(BOLD, cell.name), *cell.counts()], layout.width, INDENT)
+            return title + cell.rows(layout.width)
+        case TurnEnd():
+            return _turn_end(cell, layout)
+        case Note():
+            details = table(cell.records, layout.width - 2, cell.aligns)
+            return wrap(cell.text, layout.width, [cell.mark]) + prefixed(details, INDENT)
+    verb, subject, status = _action(cell, layout)
+    row = [MARKS[status], (BOLD, verb), (PLAIN, f" {subject}")]
+    return wrap(row[1:], layout.width, row[:1]) if layout.full else [clip(row, layout.width)]
+
+
+def _markdown(text: str, layout: Layout) -> list[Row]:
+    from triode.ui.terminal.render.markdown import markdown_rows
+
+    return markdown_rows(text, layout.width - 2)
+
+
+def _prompt(message: items.UserMessage, layout: Layout) -> list[Row]:
+    rows = folded(message.text, 8, layout, lambda text: wrap([(BOLD, text)], layout.width, PROMPT))
+    for part in message.content:
+        if isinstance(part, items.LocalImageInput | items.ImageInput):
+            name = humanize.short_path(getattr(part, "path", ""), layout.cwd)
+            rows.append(clip([(FAINT, f"  + image {name}")], layout.width))
+    return rows
+
+
+def _reasoning(reasoning: items.Reasoning, layout: Layout) -> list[Row]:
+    def draw(text: str) -> list[Row]:
+        rows = [row for row in _markdown(text, layout) if row or layout.full]
+        return prefixed([restyled(row, "faint,italics") for row in rows], [(FAINT, "• ")])
+
+    return folded("\n\n".join(reasoning.summary or reasoning.content), 3, layout, draw)
+
+
+def _plan(plan: PlanUpdated, layout: Layout) -> list[Row]:
+    marks = {
+        "completed": (GOOD, "  ✓ "),
+        "inProgress": (ACCENT, "  ▸ "),
+        "pending": (FAINT, "  ○ "),
+    }
+    styles = {"completed": FAINT, "inProgress": BOLD, "pending": PLAIN}
+    rows = wrap([(BOLD, "Plan"), (FAINT, f"  {plan.explanation or ''}")], layout.width, BULLET)
+    for step in plan.plan:
+        rows += wrap([(styles[step.status], step.step)], layout.width, [marks[step.status]])
+    return rows
+
+
+def _turn_end(end: TurnEnd, layout: Layout) -> list[Row]:
+    turn, diffs = end.turn, file_diffs(end.diff)
+    ending = {"interrupted": (WARN, "Interrupted"), "failed": (BAD, "Failed")}
+    facts = [] if turn.duration_ms is None else [humanize.took(turn.duration_ms)]
+    facts += [f"{humanize.tokens(end.tokens)} tokens"] if end.tokens else []
+    facts += [f"{humanize.count(len(diffs), 'file')} changed"] if diffs else []
+    line = [ending.get(turn.status, (FAINT, "Done")), *((FAINT, f" · {fact}") for fact in facts)]
+    if end.last_exit_code:
+        line += [(FAINT, " · "), (BAD, f"last command failed (exit {end.last_exit_code})")]
+    rows = cell_rows(failure(turn.error.message), layout) if turn.error else []
+    rows += wrap(line, layout.width, [(FAINT, "─ ")])
+    shown = diffs[: layout.limit(10)]
+    for diff in shown:
+        rows += wrap([(PLAIN, diff.name), *diff.counts()], layout.width, INDENT)
+    return rows + more_row(len(diffs) - len(shown), "file", layout)
+
+
+def _action(item: items.ThreadItem, layout: Layout) -> tuple[str, str, items.Status]:
+    """The verb, subject and status of an item that takes one line."""
+    match item:
+        case items.DynamicToolCall():
+            return item.tool, json.dumps(item.arguments, ensure_ascii=False), item.status
+        case items.CollabAgentToolCall():
+            return *agent_action(item), item.status
+        case items.ImageView():
+            return "Viewed", humanize.short_path(item.path, layout.cwd), "completed"
+        case items.WebSearch():
+            return "Searched", item.query, "completed"
+        case items.ImageGeneration():
+            return "Drew", humanize.short_path(item.saved_path or "", layout.cwd), item.status
+        case items.ContextCompaction(tokens_before=int(before), tokens_after=int(after)):
+            change = f"{humanize.tokens(before)} → {humanize.tokens(after)} tokens"
+            return "Compacted", f"the conversation: {change}", "completed"
+    return "Compacting", "the conversation", "inProgress"
+
+
 def _branch(lines: str, agent: AgentSummary) -> Row:
-    doing = (agent.message or agent.task) if agent.status == "running" else agent.status
+    activity = (agent.message or agent.task) if agent.status == "running" else agent.status
     return [
         (FAINT, f"  {lines}"),
-        _MARKS[agent.status],
+        _AGENT_MARKS[agent.status],
         (PLAIN, agent.path.rpartition("/")[2]),
-        (FAINT, f"  {facts(agent)} · {one_line(doing, _GIST)}"),
+        (FAINT, f"  {agent_details(agent)} · {one_line(activity, _PREVIEW_LENGTH)}"),
     ]

@@ -1,4 +1,4 @@
-"""A list to choose from."""
+"""The choices of a menu or a list of suggestions, as rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,8 +23,8 @@ def choice_rows(
     """One row each, for those around the selected one."""
     top = max(0, min(selected - height // 2, len(choices) - height))
     shown = choices[top : top + max(height, 0)]
-    room = width - 2 - min(max((len(each.detail) + 2 for each in shown), default=0), width // 3)
-    labels = [clip([(PLAIN, each.label[: 2 * width])], room) for each in shown]
+    space = width - 2 - min(max((len(each.detail) + 2 for each in shown), default=0), width // 3)
+    labels = [clip([(PLAIN, each.label[: 2 * width])], space) for each in shown]
     column = max(map(width_of, labels), default=0) + 2
     rows = []
     for index, (choice, label) in enumerate(zip(shown, labels, strict=True), top):

@@ -10,7 +10,7 @@ def decoded(*reads):
     decoder, keys = KeyDecoder(lambda sequence: [f"<{sequence}>"]), []
     for data in reads:
         decoder.feed(data)
-        if not decoder.patience:
+        if not decoder.timeout:
             keys += decoder.take()
     return keys + decoder.take()
 
@@ -34,4 +34,4 @@ def test_keys_that_bunch_up_keep_their_enter_but_hold_no_shortcut():
 def test_a_typed_letter_waits_for_nothing():
     decoder = KeyDecoder(list)
     decoder.feed(b"a")
-    assert decoder.patience == 0
+    assert decoder.timeout == 0

@@ -33,7 +33,7 @@ class User:
 async def asked(clock):
     user = User(clock)
     async with trio.open_nursery() as nursery:
-        nursery.start_soon(user.dialogs.interpose, user.menu)
+        nursery.start_soon(user.dialogs.ask_unprompted, user.menu)
         await wait_all_tasks_blocked()
         user.wait(0)
         yield user

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 from triode.pipeline.protocol import items
 from triode.ui.terminal.render.calls import file_diffs
 from triode.ui.terminal.render.cells import cell_rows
-from triode.ui.terminal.render.markdown import MarkdownStream, markdown_rows
-from triode.ui.terminal.render.rows import GOOD, KEYWORD, PLAIN, Look, text_of, width_of, wrap
+from triode.ui.terminal.render.markdown import markdown_rows
+from triode.ui.terminal.render.markdown_stream import MarkdownStream
+from triode.ui.terminal.render.rows import GOOD, KEYWORD, PLAIN, Layout, text_of, width_of, wrap
 
 BLOCKS = [
     "# A heading",
@@ -41,7 +42,7 @@ def streamed(source, size, width):
     stream, rows, tallest = MarkdownStream(), [], 0
     for start in range(0, len(source), size):
         stream.feed(source[start : start + size])
-        rows += stream.settle(width)
+        rows += stream.take_final(width)
         tallest = max(tallest, len(stream.open_rows(width)))
     return rows + stream.close(width), tallest
 
@@ -122,13 +123,13 @@ def test_a_git_diff_is_split_by_file_and_numbered():
         'diff --git "a/\\345\\261\\261\\033.png" "b/\\345\\261\\261\\033.png"\n'
         "diff --git a/old b/newer\nrename from old\nrename to newer\n"
     )
-    edited, binary, renamed = file_diffs(diff)
-    assert (edited.name, binary.name, renamed.name) == ("a b/x.py", "山\\x1b.png", "newer")
-    assert text_of(edited.counts()) == " +1 -1"
-    assert lines(edited.rows(40)) == ["   9   same", "  10 - -- old", "  10 + ++ new"]
+    edit_externally, binary, renamed = file_diffs(diff)
+    assert (edit_externally.name, binary.name, renamed.name) == ("a b/x.py", "山\\x1b.png", "newer")
+    assert text_of(edit_externally.counts()) == " +1 -1"
+    assert lines(edit_externally.rows(40)) == ["   9   same", "  10 - -- old", "  10 + ++ new"]
 
 
 def test_a_long_prompt_is_folded_except_in_the_full_view():
     prompt = items.UserMessage("1", (items.TextInput("line\n" * 599 + "last"),))
-    assert lines(cell_rows(prompt, Look(40)))[-1] == "  … 592 more lines (ctrl+t)"
-    assert len(cell_rows(prompt, Look(40, full=True))) == 600
+    assert lines(cell_rows(prompt, Layout(40)))[-1] == "  … 592 more lines (ctrl+t)"
+    assert len(cell_rows(prompt, Layout(40, full=True))) == 600

@@ -13,11 +13,12 @@ from triode.pipeline.protocol import items
 from triode.pipeline.protocol.threads import Turn
 from triode.ui.terminal.dialogs.widgets import Menu, paragraphs
 from triode.ui.terminal.pager import Pager
-from triode.ui.terminal.render import fallback, markdown, rows
+from triode.ui.terminal.render import fallback, highlight, rows
 from triode.ui.terminal.render.cells import TurnEnd, cell_rows, failure
 from triode.ui.terminal.render.choices import Choice
-from triode.ui.terminal.render.markdown import MarkdownStream, markdown_rows
-from triode.ui.terminal.render.rows import PLAIN, Look, text_of
+from triode.ui.terminal.render.markdown import markdown_rows
+from triode.ui.terminal.render.markdown_stream import MarkdownStream
+from triode.ui.terminal.render.rows import PLAIN, Layout, text_of
 
 
 def cells_of(text):
@@ -40,7 +41,7 @@ def streamed(text, size, width=80):
     stream, shown = MarkdownStream(), []
     for start in range(0, len(text), size):
         stream.feed(text[start : start + size])
-        shown += stream.settle(width)
+        shown += stream.take_final(width)
         stream.open_rows(width)
     return shown + stream.close(width)
 
@@ -52,11 +53,11 @@ def joined(shown):
 @given(odd_text, st.integers(12, 90), st.booleans())
 def test_odd_text_is_rendered_without_a_control_or_a_failure(text, width, full):
     fallback._logged.clear()
-    cells, look = cells_of(text), Look(width, "/", full)
-    shown = [row for cell in cells for row in cell_rows(cell, look)] + streamed(text, 17, width)
+    cells, layout = cells_of(text), Layout(width, "/", full)
+    shown = [row for cell in cells for row in cell_rows(cell, layout)] + streamed(text, 17, width)
     shown += Menu(text, [Choice(text, 1, text)], paragraphs(text)).rows(width, 20, True)
     assert not fallback._logged
-    shown += cell_rows(TurnEnd(Turn("t", "completed", ()), text), look)
+    shown += cell_rows(TurnEnd(Turn("t", "completed", ()), text), layout)
     assert joined(shown).replace("\xa0", "").replace("\u200d", "").isprintable()
 
 
@@ -78,9 +79,9 @@ def test_deep_nesting_keeps_its_text(text):
 
 def test_what_cannot_be_rendered_is_plain_text_and_is_logged(monkeypatch, caplog):
     fallback._logged.clear()
-    monkeypatch.setattr(rows, "_harmless", None)
+    monkeypatch.setattr(rows, "_escaped", None)
     text = "kept\x1b[2J\n\nend\n"
-    views = [cell_rows(cell, Look(80)) for cell in cells_of(text)] + [streamed(text, 6)]
+    views = [cell_rows(cell, Layout(80)) for cell in cells_of(text)] + [streamed(text, 6)]
     views.append(Menu("Title", [Choice("Yes", 1)], paragraphs(text)).rows(80, 20, True))
     assert all("kept\\x1b[2J" in joined(view) for view in views)
     assert "› 1. Yes" in joined(views[-1])
@@ -92,7 +93,7 @@ def test_the_pager_shows_and_finds_deeply_nested_arguments():
     for _ in range(20_000):
         arguments = [arguments]
     pager = Pager(
-        "Transcript", [items.DynamicToolCall("d", "look", arguments)], Look(60, full=True)
+        "Transcript", [items.DynamicToolCall("d", "look", arguments)], Layout(60, full=True)
     )
     for key in ("/", *"needle", "enter"):
         pager.press(key)
@@ -104,8 +105,8 @@ def test_a_lexer_that_backtracks_without_end_is_given_up(monkeypatch):
         name = "Endless"
         tokens = {"root": [(r"(a+)+b", Keyword)]}
 
-    monkeypatch.setattr(markdown, "_lexer", lambda language: Endless())
-    assert markdown.highlight("a" * 99, "python")[0] == [(PLAIN, "a" * 99)]
+    monkeypatch.setattr(highlight, "_lexer", lambda language: Endless())
+    assert highlight.highlight("a" * 99, "python")[0] == [(PLAIN, "a" * 99)]
 
 
 def calls_made(action):

@@ -16,8 +16,8 @@ from triode.pipeline.errors import TriodeError
 LINK_MODE = 0o120000
 
 # A working turn logs a heartbeat this often, so that its log shows when it was killed.
-PULSE_SECONDS = 0.5
-HEARTBEAT_TIMEOUT = int(2 * PULSE_SECONDS * 1e9)
+HEARTBEAT_SECONDS = 0.5
+HEARTBEAT_TIMEOUT = int(2 * HEARTBEAT_SECONDS * 1e9)
 # A file system's clock may differ from ours by this much.
 _SLACK = 10**8
 
@@ -26,7 +26,7 @@ class UndoError(TriodeError):
     """A checkpoint cannot be taken or read."""
 
 
-class Snapshot(Struct, frozen=True):
+class Checkpoint(Struct, frozen=True):
     """A checkpoint's name, and the paths that it does not cover."""
 
     # The name of a stored `Manifest`.
@@ -35,7 +35,7 @@ class Snapshot(Struct, frozen=True):
     # The ctime of each uncovered path. A folder's shows changes to its own entries only.
     ctimes: tuple[int, ...] = ()
 
-    def uncovered_since(self, before: "Snapshot") -> list[str]:
+    def uncovered_since(self, before: "Checkpoint") -> list[str]:
         """What was seen to change after `before` that undo cannot bring back."""
         old, new = (set(zip(s.uncovered, s.ctimes, strict=False)) for s in (before, self))
         return sorted({path for path, _ in old ^ new})
@@ -159,7 +159,7 @@ def readable_paths(paths: Iterable[bytes]) -> tuple[str, ...]:
     return tuple(path.decode(errors="backslashreplace") for path in paths)
 
 
-def work_mark(working: bool, at: int) -> WriteEvent:
+def work_event(working: bool, at: int) -> WriteEvent:
     return Working(at) if working else Idle(at)
 
 

@@ -114,7 +114,7 @@ class TreeMonitor:
         self.tree = tree
         self.started = trio.Event()
         self.exited = trio.Event()
-        self.alone = trio.Event()  # What the program started has ended too.
+        self.all_exited = trio.Event()  # What the program started has ended too.
         self.status = 128 + SIGKILL
         self.errors: list[str] = []
 
@@ -125,17 +125,17 @@ class TreeMonitor:
                 *lines, partial = (partial + data).split(b"\n")
                 for line in lines:
                     self._handle_report(line.decode(errors="replace"))
-        for event in (self.exited, self.started, self.alone):
+        for event in (self.exited, self.started, self.all_exited):
             event.set()
 
     async def kill(self, grace: float, timeout: float) -> None:
         """Send SIGTERM, then SIGKILL after `grace` seconds, then wait up to `timeout`."""
         steps = [(SIGTERM, grace)] if self.started.is_set() else []
         for number, seconds in [*steps, (SIGKILL, timeout)]:
-            if not self.alone.is_set():
+            if not self.all_exited.is_set():
                 with trio.move_on_after(seconds):
                     await self.tree.signal(number)
-                    await self.alone.wait()
+                    await self.all_exited.wait()
 
     def _handle_report(self, line: str) -> None:
         match line.split():
@@ -146,7 +146,7 @@ class TreeMonitor:
                 self.status = int(status)
                 self.exited.set()
             case ["alone"]:
-                self.alone.set()
+                self.all_exited.set()
             case _:
                 self.errors.append(line)
 
@@ -263,7 +263,7 @@ class Process:
         with self._running:
             await self._monitor.exited.wait()
             with trio.move_on_after(_DRAIN_SECONDS) as drain:
-                await self._monitor.alone.wait()
+                await self._monitor.all_exited.wait()
             if drain.cancelled_caught:
                 self.notes.append(
                     "Processes left running in the background were stopped. To keep a server, run "
@@ -272,7 +272,7 @@ class Process:
 
     async def _kill(self) -> None:
         await self._monitor.kill(_GRACE_SECONDS, _KILL_SECONDS)
-        if not self._monitor.alone.is_set():
+        if not self._monitor.all_exited.is_set():
             self.notes.append("A process is stuck in the kernel; it will die when it wakes.")
 
     def _end(self) -> None:

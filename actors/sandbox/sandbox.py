@@ -207,7 +207,7 @@ class Sandbox:
             log_in = partial(self._shell_setup.variables, login=True)
             start_contained(self._nursery, "Reading the login profile", log_in)
 
-    def rest(self) -> None:
+    def end_turn(self) -> None:
         """Stop the spare shell, since no command will come before the next turn."""
         self._release_spare_slot()
         self._drop_spare()
@@ -221,7 +221,7 @@ class Sandbox:
         exposed = any(permissions.can_write(folder.parent) for folder in permissions.git_folders)
         return [_GIT_UNPROTECTED_WARNING] if exposed else []
 
-    def accept(self, paths: list[Path]) -> None:
+    def accept_changes(self, paths: list[Path]) -> None:
         """Keep changes that triode made with approval, though a command was running."""
         self._protected_paths.accept(paths)
 

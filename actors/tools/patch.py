@@ -74,7 +74,7 @@ async def _apply_patch(
         async with call.acting(may_write=True):
             with call.checkpoints.patching(paths):
                 commit_plan(plan, call.settings.caller.umask)
-            sandbox.accept(outside)
+            sandbox.accept_changes(outside)
     return ToolOutput(plan.summary, item=replace(item, status="completed"))
 
 

@@ -240,7 +240,7 @@ async def _end_turn(
 ) -> None:
     turn.inbox.open = False
     turn.approvals.close()
-    session.sandbox.rest()
+    session.sandbox.end_turn()
     try:
         if status == "interrupted":
             session.context_window.cancel_summary()

@@ -56,8 +56,8 @@ async def recover(journal: Journal, stores: UndoStores, caller: Caller) -> None:
         if saved and saved.turn_id == turn.turn_id and not saved.after:
             with suppress(TriodeError):
                 store = _undo_store(stores, caller, saved.workspace)
-                now = await store.snapshot()
-                after = await store.attributed(saved.tree, now.name, turn.turn_id, last_seen)
+                now = await store.checkpoint()
+                after = await store.with_authorship(saved.tree, now.name, turn.turn_id, last_seen)
                 await journal.record(
                     replace(saved, tree=after.name, after=True, uncovered=after.uncovered)
                 )

@@ -5,9 +5,9 @@ from pathlib import Path
 from triode.actors.undo.store import TurnLog, UndoStore
 from triode.actors.undo.workspace import Workspace
 from triode.pipeline.config.settings import Settings
-from triode.pipeline.undo import Snapshot
+from triode.pipeline.undo import Checkpoint
 
-__all__ = ["Snapshot", "TurnLog", "UndoStore", "UndoStores"]
+__all__ = ["Checkpoint", "TurnLog", "UndoStore", "UndoStores"]
 
 
 class UndoStores:

@@ -22,8 +22,8 @@ from triode.actors.undo.seed import find_seed
 from triode.actors.undo.volumes import CheckpointDirectory, Volume
 from triode.actors.undo.workspace import Repository, Workspace
 from triode.pipeline.undo import (
+    Checkpoint,
     Manifest,
-    Snapshot,
     UndoError,
     covering,
     raw_records,
@@ -38,7 +38,7 @@ _PACK_THRESHOLD = 100
 
 async def capture(
     workspace: Workspace, directory: CheckpointDirectory, git: Git, attributes: Path
-) -> Snapshot:
+) -> Checkpoint:
     """Take a checkpoint in the newest volume, or in a new one if that is full or too old.
 
     `attributes` is the user's personal file of git attributes.
@@ -90,7 +90,7 @@ class _Capture:
         # Half the store, which leaves room for the volume before this one.
         self._budget = workspace.limits.max_store_bytes // 2
 
-    async def run(self, previous: Manifest) -> Snapshot:
+    async def run(self, previous: Manifest) -> Checkpoint:
         (self._volume.path / "index.lock").unlink(missing_ok=True)
         await self._check_budget()
         self._notice_lost_packs()
@@ -132,7 +132,7 @@ class _Capture:
             self._volume.delete_index()
         self._progress.borrowed_packs = packs
 
-    async def _take(self, previous: Manifest) -> Snapshot:
+    async def _take(self, previous: Manifest) -> Checkpoint:
         progress = self._progress
         if progress.unchecked:  # The last checkpoint was interrupted while git read these.
             await self._git.forget(progress.unchecked)
@@ -159,7 +159,7 @@ class _Capture:
         progress.index_stamp, progress.interrupted = index_stamp, False
         self._save()
         times = await trio.to_thread.run_sync(ctimes, self._workspace, manifest.uncovered)
-        return Snapshot(name, readable_paths(manifest.uncovered), times)
+        return Checkpoint(name, readable_paths(manifest.uncovered), times)
 
     async def _new_paths(self, index_stamp: int) -> list[bytes]:
         paths = await self._git.paths("ls-files", "--others", "--exclude-standard")

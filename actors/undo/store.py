@@ -44,17 +44,17 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.undo import (
     HEARTBEAT_TIMEOUT,
     Authorship,
+    Checkpoint,
     Idle,
     Patched,
     PathChange,
     Reverted,
-    Snapshot,
     UndoError,
     WriteEvent,
     changes_between,
     covering,
     readable_paths,
-    work_mark,
+    work_event,
     working_spans,
 )
 
@@ -87,7 +87,7 @@ class TurnLog:
     def mark(self, working: bool) -> None:
         """Log that the turn is working, which also serves as a heartbeat, or that it stopped."""
         if working or self._working:
-            self._append([work_mark(working, time.time_ns())])
+            self._append([work_event(working, time.time_ns())])
         self._working = working
 
     @contextmanager
@@ -136,11 +136,11 @@ class UndoStore:
         self._attributes = Path(os.devnull)
         self._queue = trio.StrictFIFOLock()
         self._begun = 0
-        self._latest = (0, Snapshot(""))
+        self._latest = (0, Checkpoint(""))
         self._failure = (-float("inf"), "")
         self._last_compared: tuple[tuple[str, ...], bytes] = ((), b"")
 
-    async def snapshot(self) -> Snapshot:
+    async def checkpoint(self) -> Checkpoint:
         """A checkpoint that began after this call. Callers that wait together share one."""
         asked = self._begun
         async with self._queue:
@@ -154,9 +154,9 @@ class UndoStore:
         """`began` is a time just before the turn's first checkpoint."""
         return TurnLog(self._workspace, self._directory.new_log(turn_id), [Idle(began), *so_far])
 
-    async def attributed(
+    async def with_authorship(
         self, before: str, after: str, turn_id: str, last_seen: int | None = None
-    ) -> Snapshot:
+    ) -> Checkpoint:
         """A turn's last checkpoint, marked with what undoing the turn must leave alone.
 
         `last_seen` is the time of the last record of a turn that was killed. What was written
@@ -166,7 +166,7 @@ class UndoStore:
         own = [event for log in self._directory.logs(turn_id) for event in _read_log(log)]
         patched = {event.path for event in own if isinstance(event, Patched)}
         if before == after and not patched:
-            return Snapshot(after)
+            return Checkpoint(after)
         paths = await self.changed(before, after)
         shared, later = await trio.to_thread.run_sync(
             self._written_by_others, paths, turn_id, own, last_seen
@@ -178,7 +178,7 @@ class UndoStore:
             async with self._locked():
                 after, _ = self._directory.volumes()[-1].add_manifest(manifest)
         unsaved = {path for path in patched if covering(path, uncovered)}
-        return Snapshot(after, readable_paths(sorted({*later, *unsaved})))
+        return Checkpoint(after, readable_paths(sorted({*later, *unsaved})))
 
     async def changed(self, before: str, after: str) -> list[bytes]:
         return [change.path for change in (await self._compare(before, after)).changes]
@@ -241,7 +241,7 @@ class UndoStore:
         authorship = Authorship(own, others, ended)
         return [path for path in paths if authorship.is_shared(path, written[path])], later
 
-    async def _capture(self) -> Snapshot:
+    async def _capture(self) -> Checkpoint:
         with trio.move_on_after(CHECKPOINT_SECONDS):
             if self._begun == 1:
                 await trio.to_thread.run_sync(

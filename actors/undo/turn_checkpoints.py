@@ -10,12 +10,12 @@ import trio
 
 from triode.actors.config.secrets import Secrets
 from triode.actors.transcript_writer import Journal
-from triode.actors.undo import Snapshot, TurnLog, UndoStore, UndoStores
+from triode.actors.undo import Checkpoint, TurnLog, UndoStore, UndoStores
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError, explained
 from triode.pipeline.protocol.notifications import DiffUpdated, TurnWaiting
 from triode.pipeline.transcript.records import CheckpointRecord
-from triode.pipeline.undo import PULSE_SECONDS, WriteEvent, work_mark
+from triode.pipeline.undo import HEARTBEAT_SECONDS, WriteEvent, work_event
 
 _MAX_DIFF_BYTES = 4 * 2**20
 _UNNOTICED_SECONDS = 0.5
@@ -47,7 +47,7 @@ class TurnCheckpoints:
         self._enabled = settings.config.undo.enabled and journal.path
         self._taking = trio.Lock()
         self._began = 0
-        self._before: Snapshot | None = None
+        self._before: Checkpoint | None = None
         self._failure: TriodeError | None = None
         self._wrote = False
         self._log: TurnLog | None = None
@@ -84,9 +84,9 @@ class TurnCheckpoints:
             return
         store, before = self._store, self._before
         try:
-            last = await store.snapshot()
-            self._mark()  # The pulse has stopped, but a job may not have.
-            after = await store.attributed(before.name, last.name, self._turn_id)
+            last = await store.checkpoint()
+            self._mark()  # The heartbeat has stopped, but a job may not have.
+            after = await store.with_authorship(before.name, last.name, self._turn_id)
             uncovered = tuple(sorted({*last.uncovered_since(before), *after.uncovered}))
             await self._journal.record(self._saved(after, after=True, uncovered=uncovered))
             if after.name != before.name and (diff := await store.diff(before.name, after.name)):
@@ -108,7 +108,7 @@ class TurnCheckpoints:
             if self._enabled and not (self._before or self._failure):
                 self._began = time.time_ns()
                 try:
-                    self._before = await self._store.snapshot()
+                    self._before = await self._store.checkpoint()
                 except Exception as error:
                     self._failure = explained(error)
 
@@ -123,7 +123,7 @@ class TurnCheckpoints:
         self._wrote = True
         if self._before:
             self._log = self._store.start_log(self._turn_id, self._began, self._unlogged)
-            self._start_task("Tracking changes for undo", self._pulse)
+            self._start_task("Tracking changes for undo", self._heartbeat)
             self._mark()
             await self._journal.record(self._saved(self._before))
         elif self._failure:
@@ -141,19 +141,19 @@ class TurnCheckpoints:
         self._at_work += more
         self._mark()
 
-    async def _pulse(self) -> None:
+    async def _heartbeat(self) -> None:
         while True:
-            await trio.sleep(PULSE_SECONDS)
+            await trio.sleep(HEARTBEAT_SECONDS)
             self._mark()
 
     def _mark(self) -> None:
         if self._log:
             self._log.mark(self._at_work > 0 or any(has_jobs() for has_jobs in self._job_checks))
         elif not self._wrote:
-            self._unlogged.append(work_mark(self._at_work > 0, time.time_ns()))
+            self._unlogged.append(work_event(self._at_work > 0, time.time_ns()))
 
     def _saved(
-        self, snapshot: Snapshot, after: bool = False, uncovered: tuple[str, ...] = ()
+        self, checkpoint: Checkpoint, after: bool = False, uncovered: tuple[str, ...] = ()
     ) -> CheckpointRecord:
         cwd = str(self._settings.caller.cwd)
-        return CheckpointRecord(self._turn_id, cwd, snapshot.name, after, uncovered)
+        return CheckpointRecord(self._turn_id, cwd, checkpoint.name, after, uncovered)

@@ -31,7 +31,7 @@ def test_deletions_and_clocks_that_are_off_or_coarse_take_nothing_from_the_turn(
     assert not Authorship(log((3.7, 3.8)), [], at(10)).is_shared(b"f", ctime)
 
 
-def test_a_killed_turn_stops_counting_soon_after_its_last_pulse():
+def test_a_killed_turn_stops_counting_soon_after_its_last_heartbeat():
     killed = [Idle(at(0)), Working(at(1)), Working(at(4))]
     authorship = Authorship(log((1, 9)), [killed], at(10))
     assert [authorship.is_shared(b"f", at(s)) for s in (2, 4.5, 6)] == [True, True, False]

@@ -95,7 +95,7 @@ class Launcher:
                 self._supervisor_host, order.argv, order.env, order.cwd, umask=order.umask
             ) as program:
                 reply.send(await self._converse(program, order.stdin))
-                await program.alone.wait()
+                await program.all_exited.wait()
 
     async def _converse(self, program: UnsandboxedProcess, stdin: bytes) -> Ended:
         with closing(self.capture()) as stdout, closing(self.capture()) as stderr:

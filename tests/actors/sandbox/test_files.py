@@ -189,7 +189,7 @@ async def test_approved_changes_are_not_blamed_on_a_running_job(machine, backend
     async with machine.session(backend) as session:
         job = await session.spawn("sleep 300")
         await session.run("mkdir .codex", session.permissions.unconfined())
-        session.sandbox.accept([machine.write("work/.agents/skill")])
+        session.sandbox.accept_changes([machine.write("work/.agents/skill")])
         await job.aclose()
     assert (job.notes, sorted(os.listdir(machine.work))) == ([], [".agents", ".codex"])
 

@@ -227,7 +227,9 @@ async def test_a_command_that_cannot_start_says_why(machine):
 
 
 @every_way
-async def test_a_prepared_sandbox_runs_the_next_command_and_rest_drops_it(machine, backend):
+async def test_a_prepared_sandbox_runs_the_next_command_and_the_turns_end_drops_it(
+    machine, backend
+):
     def shells():
         return [process for process in processes_of(machine) if process.name() == "bash"]
 
@@ -242,7 +244,7 @@ async def test_a_prepared_sandbox_runs_the_next_command_and_rest_drops_it(machin
         await process.aclose()
         session.sandbox.prepare(session.permissions)
         await eventually(shells)
-        session.sandbox.rest()
+        session.sandbox.end_turn()
         await eventually(lambda: not processes_of(machine))
 
 

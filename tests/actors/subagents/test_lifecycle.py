@@ -1,4 +1,4 @@
-"""Sub-agents' lives: their mail, their limits and their end."""
+"""Sub-agents' lives: their messages, their limits and their end."""
 
 import json
 from operator import le
@@ -26,7 +26,7 @@ def count_tasks(task=None):
     return 1 + sum(count_tasks(t) for n in task.child_nurseries for t in n.child_tasks)
 
 
-async def test_an_answer_comes_as_mail_and_keeps_the_turn_going(harness, scripts):
+async def test_an_answer_comes_as_a_message_and_keeps_the_turn_going(harness, scripts):
     gate = Gate()
     found = call("call_tool", name="spawn_agent", arguments={"task_name": "a", "message": "Look."})
     scripts.script("root", call("tool_search", query="sub-agents"), found)
@@ -68,7 +68,7 @@ async def test_messages_go_up_down_and_across(harness, scripts):
     assert "hello a" in scripts.last("a").text
 
 
-async def test_an_idle_agent_resumes_with_its_mail_in_another_server(harness, scripts):
+async def test_an_idle_agent_resumes_with_its_messages_in_another_server(harness, scripts):
     note = call("send_message", target="a", message="Mind the cache.")
     scripts.script("root", spawn("a", "First task."), done("a"), note, "Done.")
     scripts.script("a", "First answer.", "Second answer.")

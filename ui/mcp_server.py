@@ -53,21 +53,38 @@ _TOOLS: dict[str, tuple[str, type[Struct]]] = {
 }
 
 
+async def serve_mcp(caller: Caller, transport: Transport) -> None:
+    """Serves one MCP client until its input ends."""
+    # We read the input ourselves, since the SDK would do it in a thread that no signal can end.
+    to_server, lines = trio.open_memory_channel[str](0)
+    async with open_agent_for(caller, "triode-mcp-server") as agent, trio.open_nursery() as nursery:
+        call = _Tools(agent).call
+        server = Server("triode", version=__version__, on_list_tools=_list_tools, on_call_tool=call)
+        nursery.start_soon(_read_lines, transport, to_server)
+        async with stdio_server(cast(Any, lines)) as (read, write):
+            await server.run(read, write, server.create_initialization_options())
+        nursery.cancel_scope.cancel()
+
+
 class _Conversation:
+    """A thread that an MCP client has started, and can continue."""
+
     thread: Thread
     _context: Context  # Of the request that is being answered.
 
-    async def take_turn(self, prompt: str, context: Context) -> Result[Any]:
+    async def run_turn(self, prompt: str, context: Context) -> Result[Any]:
         async with self.thread.stream(prompt) as turn:
             self._context, count = context, 0
             async for event in turn:
-                if isinstance(event, ItemStarted):  # Progress keeps a caller from timing out.
+                if isinstance(event, ItemStarted):  # This keeps a client from timing out.
                     count += 1
-                    await context.session.report_progress(count, message=_doing(event.item))
+                    await context.session.report_progress(
+                        count, message=_progress_message(event.item)
+                    )
             return await turn.result()
 
     async def approve(self, request: ApprovalRequest) -> bool:
-        """Put to the caller's user. A caller that cannot ask has said no."""
+        """Asks the client's user. If the client cannot ask, the answer is no."""
         session, form = self._context.session, {"type": "object", "properties": {}}
         action = getattr(request, "command", "a patch")
         message = f"Allow {action}?\nThat lets it {request.grant}.\n{request.reason}"
@@ -79,6 +96,8 @@ class _Conversation:
 
 
 class _Tools:
+    """Runs the calls of both tools, and owns the conversations."""
+
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
         self._conversations: dict[str, _Conversation] = {}
@@ -89,16 +108,16 @@ class _Tools:
         try:
             if params.name not in _TOOLS:
                 raise TriodeError(f"Unknown tool {params.name!r}.")
-            asked: Any = check_arguments(params.arguments or {}, _TOOLS[params.name][1])
-            chosen = (
-                await self._start(asked)
-                if isinstance(asked, StartArguments)
-                else self._known(asked)
+            arguments: Any = check_arguments(params.arguments or {}, _TOOLS[params.name][1])
+            conversation = (
+                await self._start(arguments)
+                if isinstance(arguments, StartArguments)
+                else self._conversation_for(arguments)
             )
-            result = await chosen.take_turn(asked.prompt, context)
+            result = await conversation.run_turn(arguments.prompt, context)
         except Exception as error:
-            told = types.TextContent(text=str(explained(error)))
-            return types.CallToolResult(content=[told], is_error=True)
+            message = types.TextContent(text=str(explained(error)))
+            return types.CallToolResult(content=[message], is_error=True)
         answer = TurnAnswer(result.thread_id, result.answer)
         faults = filter(mentions_internal_error, result.warnings)
         texts = (msgspec.json.encode(answer).decode(), *faults)
@@ -107,18 +126,18 @@ class _Tools:
             structured_content=msgspec.to_builtins(answer),
         )
 
-    async def _start(self, asked: StartArguments) -> _Conversation:
+    async def _start(self, arguments: StartArguments) -> _Conversation:
         conversation = _Conversation()
-        options: Any = {"cwd": asked.cwd, "model": asked.model or None}
-        if asked.sandbox:
-            await self._check_narrows(asked.sandbox, options)
-            options["sandbox"] = asked.sandbox
+        options: Any = {"cwd": arguments.cwd, "model": arguments.model or None}
+        if arguments.sandbox:
+            await self._check_narrows(arguments.sandbox, options)
+            options["sandbox"] = arguments.sandbox
         conversation.thread = await self._agent.start(approve=conversation.approve, **options)
         self._conversations[conversation.thread.id] = conversation
         return conversation
 
     async def _check_narrows(self, sandbox: SandboxMode, options: Any) -> None:
-        """The caller is a model, so it may never widen the user's sandbox."""
+        """The client is driven by a model, so it may never widen the user's sandbox."""
         async with await self._agent.start(ephemeral=True, **options) as usual:
             allowed = MODES[usual.settings.sandbox.type]
         if get_args(SandboxMode).index(sandbox) > get_args(SandboxMode).index(allowed):
@@ -127,10 +146,10 @@ class _Tools:
                 "`triode trust` or `triode mcp-server -s MODE`."
             )
 
-    def _known(self, asked: ReplyArguments) -> _Conversation:
-        if asked.thread_id not in self._conversations:
-            raise TriodeError(f"This server has begun no thread {asked.thread_id}.")
-        return self._conversations[asked.thread_id]
+    def _conversation_for(self, arguments: ReplyArguments) -> _Conversation:
+        if arguments.thread_id not in self._conversations:
+            raise TriodeError(f"This server has begun no thread {arguments.thread_id}.")
+        return self._conversations[arguments.thread_id]
 
 
 async def _list_tools(context: Context, params: object) -> types.ListToolsResult:
@@ -146,22 +165,10 @@ async def _list_tools(context: Context, params: object) -> types.ListToolsResult
     return types.ListToolsResult(tools=tools)
 
 
-def _doing(item: items.ThreadItem) -> str:
+def _progress_message(item: items.ThreadItem) -> str:
     if isinstance(item, items.CommandExecution):
         return one_line(spelled_line(item.script), 200)
     return "working"
-
-
-async def serve_mcp(caller: Caller, transport: Transport) -> None:
-    # The SDK would read in a thread, which no signal can end.
-    to_server, lines = trio.open_memory_channel[str](0)
-    async with open_agent_for(caller, "triode-mcp-server") as agent, trio.open_nursery() as nursery:
-        call = _Tools(agent).call
-        server = Server("triode", version=__version__, on_list_tools=_list_tools, on_call_tool=call)
-        nursery.start_soon(_read_lines, transport, to_server)
-        async with stdio_server(cast(Any, lines)) as (read, write):
-            await server.run(read, write, server.create_initialization_options())
-        nursery.cancel_scope.cancel()
 
 
 async def _read_lines(transport: Transport, to_server: trio.MemorySendChannel[str]) -> None:

@@ -1,7 +1,7 @@
 """A Dask cluster as a source of workers.
 
-Each worker gets one long Dask task, a shift, which runs many sessions. It talks to the batch
-through two of the scheduler's queues, so the machines need no disk or port in common.
+Each Dask worker gets one long task, which does many runs. It talks to the batch through two of the
+scheduler's queues, so the machines need no disk or port in common.
 """
 
 import logging
@@ -14,7 +14,7 @@ from typing import Any
 
 import trio
 
-from triode.actors.batch.workers import WIND_DOWN_SECONDS, AttachWorker
+from triode.actors.batch.processes import SHUTDOWN_SECONDS, AttachWorker
 from triode.pipeline.errors import TriodeError, explained
 from triode.pipeline.protocol.base import Transport
 
@@ -26,13 +26,13 @@ except ImportError:
     ) from None
 
 _POLL_SECONDS = 1
-# A shift that hears nothing for this long takes its batch for killed, and stops its sessions.
+# With no heartbeat for this long, a worker assumes that the batch was killed and stops its runs.
 _LEASE_SECONDS = 60
-_BEAT, _END = b"beat", b"end"
+_HEARTBEAT, _END = b"beat", b"end"
 
 
-class _Queues:
-    """A `Transport`. It never polls, since the scheduler logs each time-out as an error."""
+class _QueueTransport:
+    """A `Transport` on two Dask queues. It never polls, as the scheduler logs every time-out."""
 
     def __init__(self, incoming: Any, outgoing: Any, lease: float = math.inf) -> None:
         self._incoming = incoming
@@ -40,8 +40,8 @@ class _Queues:
         self._lease = lease
 
     async def receive(self) -> list[bytes]:
-        message = _BEAT
-        while message == _BEAT:
+        message = _HEARTBEAT
+        while message == _HEARTBEAT:
             message = _END
             with trio.move_on_after(self._lease), suppress(OSError):
                 message = bytes(await _blocking(self._incoming.get))
@@ -54,7 +54,7 @@ class _Queues:
         except OSError as error:
             raise trio.BrokenResourceError from error
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         """Wakes the readers at both ends."""
         with suppress(OSError):
             self._outgoing.put(_END)
@@ -66,102 +66,106 @@ class _Queues:
             self._incoming.close()
 
 
-def _work_a_shift(name: str, work: Callable[[Transport], Awaitable[None]]) -> None:
-    """Runs on a worker."""
+def _run_worker_task(name: str, work: Callable[[Transport], Awaitable[None]]) -> None:
+    """The long task, which runs on a Dask worker."""
     distributed.secede()  # It mostly waits, so it should not take the place of other Dask work.
-    orders, news = distributed.Queue(f"{name}-orders"), distributed.Queue(f"{name}-news")
-    queues = _Queues(orders, news, _LEASE_SECONDS)
+    requests, replies = distributed.Queue(f"{name}-requests"), distributed.Queue(f"{name}-replies")
+    transport = _QueueTransport(requests, replies, _LEASE_SECONDS)
     try:
-        trio.run(work, queues)
+        trio.run(work, transport)
     except Exception as error:
         raise explained(error) from None
     finally:
-        queues.hang_up()
-        queues.close()
+        transport.disconnect()
+        transport.close()
 
 
 class Cluster:
+    """Keeps a task running on every Dask worker, and attaches each to the batch as a worker."""
+
     def __init__(
         self,
         work: Callable[[Transport], Awaitable[None]],
-        employ: AttachWorker,
-        say: Callable[[str], None],
+        attach: AttachWorker,
+        print_status: Callable[[str], None],
     ) -> None:
         self._work = work
-        self._employ = employ
-        self._say = say
+        self._attach = attach
+        self._print_status = print_status
         self._workers: set[str] = set()
-        self._unfit: set[str] = set()
+        self._failed: set[str] = set()
 
-    async def tend(self, address: str) -> None:
-        """Gives each worker a shift, also those that join later."""
-        logging.getLogger("distributed").setLevel(logging.CRITICAL)  # What matters is reported.
+    async def run(self, address: str) -> None:
+        """Serves the workers, also those that join later. Cancelling it ends their tasks."""
+        logging.getLogger("distributed").setLevel(logging.CRITICAL)  # We report errors ourselves.
         client = await _connect(address)
         try:
-            async with trio.open_nursery() as shifts:
-                if not await self._look(client, shifts):
-                    self._say(f"Waiting for a worker to join {address}.")
+            async with trio.open_nursery() as nursery:
+                if not await self._poll_workers(client, nursery):
+                    self._print_status(f"Waiting for a worker to join {address}.")
                 while True:
                     await trio.sleep(_POLL_SECONDS)
-                    await self._look(client, shifts)
+                    await self._poll_workers(client, nursery)
         finally:
-            with trio.move_on_after(WIND_DOWN_SECONDS, shield=True):
+            with trio.move_on_after(SHUTDOWN_SECONDS, shield=True):
                 await _blocking(client.close)
 
-    async def _look(self, client: Any, shifts: trio.Nursery) -> set[str]:
+    async def _poll_workers(self, client: Any, nursery: trio.Nursery) -> set[str]:
         try:
             known, self._workers = self._workers, set(await _blocking(client.nthreads))
         except Exception as error:
             raise TriodeError(f"lost the Dask scheduler: {error}") from None
-        if self._workers and self._workers <= self._unfit:
+        if self._workers and self._workers <= self._failed:
             raise TriodeError("no worker of the cluster can run tasks")
         for worker in self._workers - known:
-            self._unfit.discard(worker)
-            shifts.start_soon(self._keep_busy, client, worker)
+            self._failed.discard(worker)
+            nursery.start_soon(self._supervise, client, worker)
         return self._workers
 
-    async def _keep_busy(self, client: Any, worker: str) -> None:
-        """A shift also ends if this process was suspended for longer than its lease."""
+    async def _supervise(self, client: Any, worker: str) -> None:
+        """Starts the task again when it ends, as it does if this process is suspended for long."""
         try:
             while worker in self._workers:
-                await self._shift(client, worker)
+                await self._run_task_on(client, worker)
                 await trio.sleep(_POLL_SECONDS)
         except Exception as error:
-            self._unfit.add(worker)
-            self._say(f"The worker {worker} cannot run tasks: {error}")
+            self._failed.add(worker)
+            self._print_status(f"The worker {worker} cannot run tasks: {error}")
 
-    async def _shift(self, client: Any, worker: str) -> None:
+    async def _run_task_on(self, client: Any, worker: str) -> None:
         name = f"triode-{uuid.uuid4().hex}"
-        news = await _blocking(distributed.Queue, f"{name}-news", client)
-        queues = _Queues(news, await _blocking(distributed.Queue, f"{name}-orders", client))
+        replies = await _blocking(distributed.Queue, f"{name}-replies", client)
+        transport = _QueueTransport(
+            replies, await _blocking(distributed.Queue, f"{name}-requests", client)
+        )
         submit = partial(client.submit, key=name, workers=[worker])
-        shift = await _blocking(submit, _work_a_shift, name, self._work)
+        future = await _blocking(submit, _run_worker_task, name, self._work)
 
-        def goes_on() -> bool:
-            """Dask would wait for ever for a lost worker to take its task again."""
-            return not shift.done() and worker in self._workers
+        def is_running() -> bool:
+            """Also checks the worker, since Dask would wait for ever for a lost one to return."""
+            return not future.done() and worker in self._workers
 
         try:
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(_beat, queues, goes_on)
-                await self._employ(queues)
+                nursery.start_soon(_send_heartbeats, transport, is_running)
+                await self._attach(transport)
                 nursery.cancel_scope.cancel()
         finally:
-            with trio.move_on_after(WIND_DOWN_SECONDS, shield=True), suppress(Exception):
-                await _blocking(queues.hang_up)
-                while goes_on() and worker in await _blocking(client.nthreads):  # noqa: ASYNC110
+            with trio.move_on_after(SHUTDOWN_SECONDS, shield=True), suppress(Exception):
+                await _blocking(transport.disconnect)
+                while is_running() and worker in await _blocking(client.nthreads):  # noqa: ASYNC110
                     await trio.sleep(0.1)
-                await _blocking(queues.close)
-        if shift.status == "error":
-            await _blocking(shift.result)
+                await _blocking(transport.close)
+        if future.status == "error":
+            await _blocking(future.result)
 
 
-async def _beat(queues: _Queues, goes_on: Callable[[], bool]) -> None:
+async def _send_heartbeats(transport: _QueueTransport, is_running: Callable[[], bool]) -> None:
     with suppress(trio.BrokenResourceError):
-        while goes_on():
-            await queues.send([_BEAT])
+        while is_running():
+            await transport.send([_HEARTBEAT])
             await trio.sleep(_POLL_SECONDS)
-    await _blocking(queues.hang_up)
+    await _blocking(transport.disconnect)
 
 
 async def _connect(address: str) -> Any:
@@ -172,7 +176,7 @@ async def _connect(address: str) -> Any:
 
 
 async def _blocking(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Outside trio's shared limit, since each worker keeps a thread waiting."""
+    """Calls Dask in a thread, outside trio's shared limit since each worker keeps one waiting."""
     unlimited = trio.CapacityLimiter(math.inf)
     return await trio.to_thread.run_sync(
         function, *arguments, abandon_on_cancel=True, limiter=unlimited

@@ -1,4 +1,8 @@
-"""A batch's folder. A run's files are written before its line, so a line vouches for them."""
+"""A batch's output folder.
+
+A run's files are written before its line in results.jsonl, so a run that has a line has all of its
+files.
+"""
 
 import fcntl
 import os
@@ -34,6 +38,8 @@ class _Versioned(Struct):
 
 
 class _Totals(Struct, frozen=True):
+    """The contents of batch.json."""
+
     format: int
     tokens: int
     cost: float
@@ -41,7 +47,7 @@ class _Totals(Struct, frozen=True):
 
 
 class Results:
-    """Reads a folder, also one that is being written."""
+    """Reads an output folder, even while a batch is writing to it."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -78,14 +84,16 @@ class Results:
 
 
 class OutputFolder(Results):
+    """Writes an output folder. `open_output` holds a lock, so there is only one writer."""
+
     def __init__(self, folder: Path, home: Path) -> None:
         super().__init__(folder)
         self._store = ThreadStore(home)
         self._totals_file = folder / "batch.json"
         self._totals = _read_totals(self._totals_file)
 
-    def claim(self, models: dict[str, str], may_differ: bool) -> None:
-        """Refuses another model or prompt, to which the earlier results would be credited."""
+    def check_models(self, models: dict[str, str], may_differ: bool) -> None:
+        """Records each variant's model, and refuses one that differs from its earlier results'."""
         answered = {outcome.variant for outcome in self if outcome.tokens or outcome.answer}
         earlier = {v: model for v, model in self._totals.models.items() if v in answered}
         for variant, model in models.items():
@@ -103,27 +111,27 @@ class OutputFolder(Results):
         (folder / TRANSCRIPT).write_bytes(finished.transcript)
         (folder / LOG).write_bytes(finished.log.encode())
         if outcome.thread_id and finished.transcript:
-            self._keep_thread(outcome.thread_id, finished.transcript)
+            self._store_thread(outcome.thread_id, finished.transcript)
         with self._file.open("ab") as file:
             file.write(encode_lines([outcome]))
 
     def spent(self) -> Spent:
-        """By every command on this folder, in unfinished and repeated runs too."""
+        """What every command on this folder has spent, in unfinished and repeated runs too."""
         return Spent(self._totals.tokens, self._totals.cost)
 
     def save_spent(self, spent: Spent) -> None:
         self._save(replace(self._totals, tokens=spent.tokens, cost=spent.cost))
 
-    def tidy(self) -> None:
-        """Leaves one whole line for each run."""
+    def compact(self) -> None:
+        """Rewrites results.jsonl with one whole line for each run."""
         replace_file(self._file, (encode_lines([outcome]) for outcome in self), private=False)
 
     def _save(self, totals: _Totals) -> None:
         replace_file(self._totals_file, encode_lines([totals]), private=False)
         self._totals = totals
 
-    def _keep_thread(self, thread_id: str, transcript: bytes) -> None:
-        """A thread that ran on another machine can be resumed here."""
+    def _store_thread(self, thread_id: str, transcript: bytes) -> None:
+        """Stores a thread that ran on another machine, so that it can be resumed here."""
         if not (path := self._store.path(thread_id)).exists():
             private_folder(path.parent)
             replace_file(path, transcript)
@@ -142,9 +150,9 @@ def open_output(folder: Path, home: Path) -> Iterator[OutputFolder]:
             (folder / ".gitignore").write_text("*\n")
         (folder / RESULTS).touch()
         output = OutputFolder(folder, home)
-        output.tidy()
+        output.compact()
         yield output
-        output.tidy()
+        output.compact()
     finally:
         os.close(lock)
 

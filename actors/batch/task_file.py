@@ -21,6 +21,8 @@ _URL = re.compile(r"(https?|ssh|git|file)://[^-]|(\w[\w.-]*@)?\w[\w.-]+:(?!:|//)
 
 
 class TaskFile:
+    """A task file, which can be iterated over any number of times once `check` has passed."""
+
     def __init__(self, path: Path, caller: Caller, spool: IO[bytes]) -> None:
         self._path = path
         self._caller = caller

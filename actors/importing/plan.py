@@ -1,4 +1,4 @@
-"""Everything that an import would do."""
+"""Plans an import of Codex's settings, key, files and plugins. `sessions.py` adds its sessions."""
 
 import filecmp
 import os
@@ -17,7 +17,8 @@ from triode.actors.config.load import profile_files
 from triode.actors.config.project import read_table
 from triode.actors.config.rules import read_rules
 from triode.actors.config.spelling import as_saved, files_ending
-from triode.actors.importing.sessions import (
+from triode.actors.importing.sessions import plan_sessions
+from triode.actors.importing.steps import (
     HOOK_OFF,
     KEPT,
     WITHHELD,
@@ -25,8 +26,7 @@ from triode.actors.importing.sessions import (
     ImportStep,
     LeftOut,
     PlanEntry,
-    guarded,
-    plan_sessions,
+    left_out_on_error,
 )
 from triode.actors.plugins import install, plugins_folder
 from triode.actors.providers.keys import StoredKey, store_key, stored_keys
@@ -41,10 +41,27 @@ from triode.pipeline.models.built_in import origin_of, provider_named
 from triode.pipeline.plugins import Plugin, checked_name
 from triode.pipeline.policy.rules import widening_lines
 
+# Returns what a file would allow or run, for the preview. It raises if the file must be left out.
+_Describe = Callable[[Path], tuple[str, ...]]
+_INSTRUCTIONS = ("AGENTS.override.md", "AGENTS.md")
 
-# MERGED actors/importing/settings: Config, profiles, MCP servers and the stored key.
-class _Auth(Struct):
-    key: str | None = field(default=None, name="OPENAI_API_KEY")
+
+def plan_import(job: ImportJob) -> list[PlanEntry]:
+    """Everything that an import would do or leave out. Planning writes nothing."""
+    if not os.path.isdir(job.codex):
+        raise TriodeError(f"There is no folder {job.codex}. Name Codex's home with --from.")
+    if resolved(job.caller.home).is_relative_to(resolved(job.codex)):
+        raise TriodeError(f"triode's home is in {job.codex}, which an import must not change.")
+    parts = {
+        "config.toml": plan_settings,
+        "auth.json": plan_key,
+        "files": plan_files,
+        "plugins": plan_plugins,
+        "sessions": plan_sessions,
+    }
+    return [
+        planned for name, plan in parts.items() for planned in left_out_on_error(name, plan(job))
+    ]
 
 
 def plan_settings(job: ImportJob) -> Iterator[PlanEntry]:
@@ -63,8 +80,12 @@ def plan_settings(job: ImportJob) -> Iterator[PlanEntry]:
         yield ImportStep("settings", job.caller.config_file.name, write, tuple(lines))
 
 
+class _Auth(Struct):
+    key: str | None = field(default=None, name="OPENAI_API_KEY")
+
+
 def _write_missing(job: ImportJob, shown: dict[Key, Any]) -> None:
-    """The user may have edited their file while the preview waited."""
+    """Merges again before it writes, as the user may have edited their file since the preview."""
     still = merge(_codex_values(job)[0], _own_values(job), job.with_keys).added
     write_values(job.caller, {key: value for key, value in shown.items() if key in still})
 
@@ -75,7 +96,7 @@ def codex_layer(job: ImportJob) -> Layer:
 
 
 def has_hook_off(file: Path, job: ImportJob) -> bool:
-    """The switches are not imported."""
+    """Whether Codex has switched off a hook of this file. Such switches are not imported."""
     return any(resolved(off) == resolved(file) for off, _ in switched_off(_codex_config(job)[0]))
 
 
@@ -85,7 +106,7 @@ def _codex_config(job: ImportJob) -> tuple[Table, Path]:
 
 
 def _codex_values(job: ImportJob) -> tuple[dict[Key, Any], list[str]]:
-    """In triode's spelling. Plugins have a step of their own."""
+    """Codex's settings under triode's names, and warnings. Plugins are planned separately."""
     layer = codex_layer(job)
     combine([layer])
     values, warnings = layer.without(layer.under("plugins")).values, list(layer.warnings)
@@ -97,8 +118,8 @@ def _codex_values(job: ImportJob) -> tuple[dict[Key, Any], list[str]]:
         values |= {("profiles", name, *key): value for key, value in profile.values.items()}
         warnings += profile.warnings
     if switches := values.get(("skills", "config")):
-        values["skills", "config"] = [_repointed(switch, job) for switch in switches]
-    # One that holds nothing for triode would not be found, and would stop every run.
+        values["skills", "config"] = [_with_new_path(switch, job) for switch in switches]
+    # A default profile with nothing to import would not be found, which would stop every run.
     if not any(key[:2] == ("profiles", values.get(("profile",))) for key in values):
         values.pop(("profile",), None)
     return values, warnings
@@ -127,7 +148,7 @@ def _profiles(job: ImportJob) -> dict[str, tuple[Table, Path]]:
     return profiles
 
 
-def _repointed(switch: Table, job: ImportJob) -> Table:
+def _with_new_path(switch: Table, job: ImportJob) -> Table:
     """A skill that was off stays off in its new place."""
     path = Path(resolve(switch.get("path", ""), job.codex, job.caller))
     if not path.is_relative_to(job.codex / "skills"):
@@ -156,24 +177,19 @@ def plan_key(job: ImportJob) -> Iterator[PlanEntry]:
         yield ImportStep("key", f"for {stored.origin}", store)
 
 
-# MERGED actors/importing/files: Instructions, prompts, skills, agents, rules, hooks and plugins.
-# Says what a file would widen or run. It raises for one that must stay behind.
-_Review = Callable[[Path], tuple[str, ...]]
-_INSTRUCTIONS = ("AGENTS.override.md", "AGENTS.md")
-
-
 def plan_files(job: ImportJob) -> Iterator[PlanEntry]:
-    kinds: list[tuple[str, Callable[[], list[Path]], _Review]] = [
-        *(("instructions", partial(_named, job, name), _plain) for name in _INSTRUCTIONS),
-        ("prompts", partial(files_ending, job.codex / "prompts", ".md"), _plain),
-        # Codex's own are in `.system`.
-        ("skills", lambda: sorted(job.codex.glob("skills/[!.]*/")), _plain),
-        ("agents", partial(files_ending, job.codex / "agents", ".toml"), _plain),
-        ("rules", partial(files_ending, job.codex / "rules", ".rules"), _rules),
-        ("hooks", partial(_named, job, "hooks.json"), partial(_hooks, job)),
+    """Plans instructions, prompts, skills, agents, rules and hooks."""
+    kinds: list[tuple[str, Callable[[], list[Path]], _Describe]] = [
+        *(("instructions", partial(_named, job, name), _no_details) for name in _INSTRUCTIONS),
+        ("prompts", partial(files_ending, job.codex / "prompts", ".md"), _no_details),
+        # This skips Codex's built-in skills, which are in `.system`.
+        ("skills", lambda: sorted(job.codex.glob("skills/[!.]*/")), _no_details),
+        ("agents", partial(files_ending, job.codex / "agents", ".toml"), _no_details),
+        ("rules", partial(files_ending, job.codex / "rules", ".rules"), _rule_details),
+        ("hooks", partial(_named, job, "hooks.json"), partial(_hook_details, job)),
     ]
-    for kind, find, review in kinds:
-        yield from guarded(kind, _plan_kind(kind, find, review, job))
+    for kind, find, describe in kinds:
+        yield from left_out_on_error(kind, _plan_kind(kind, find, describe, job))
     if os.path.exists(job.codex / "memories" / "memory_summary.md"):
         yield LeftOut("memories", "Codex's are for all projects, and triode's are for one")
 
@@ -184,25 +200,25 @@ def _named(job: ImportJob, name: str) -> list[Path]:
 
 
 def _plan_kind(
-    kind: str, find: Callable[[], list[Path]], review: _Review, job: ImportJob
+    kind: str, find: Callable[[], list[Path]], describe: _Describe, job: ImportJob
 ) -> Iterator[PlanEntry]:
     for name in (source.relative_to(job.codex) for source in find()):
-        yield from guarded(name, _plan_file(kind, name, review, job))
+        yield from left_out_on_error(name, _plan_file(kind, name, describe, job))
 
 
-def _plan_file(kind: str, name: Path, review: _Review, job: ImportJob) -> Iterator[PlanEntry]:
+def _plan_file(kind: str, name: Path, describe: _Describe, job: ImportJob) -> Iterator[PlanEntry]:
     source, home = job.codex / name, job.caller.home
     # Rules add up, so these go beside the user's own default.rules.
     target = as_saved(home / (name.with_name(f"codex-{name.name}") if kind == "rules" else name))
-    rivals = [as_saved(home / n) for n in _INSTRUCTIONS] if kind == "instructions" else [target]
+    existing = [as_saved(home / n) for n in _INSTRUCTIONS] if kind == "instructions" else [target]
     if _same(source, target):
         return
-    if any(_is_users_own(rival, job) for rival in rivals):
+    if any(_is_users_own(file, job) for file in existing):
         yield LeftOut(str(name), KEPT)
     elif not job.with_keys and _holds_key(source):
         yield LeftOut(str(name), WITHHELD)
     else:
-        yield ImportStep(kind, source.name, partial(_copy, source, target), review(source))
+        yield ImportStep(kind, source.name, partial(_copy, source, target), describe(source))
 
 
 def _is_users_own(file: Path, job: ImportJob) -> bool:
@@ -224,15 +240,15 @@ def _same(source: Path, target: Path) -> bool:
     return source.is_file() and target.is_file() and filecmp.cmp(source, target, shallow=False)
 
 
-def _plain(file: Path) -> tuple[str, ...]:
+def _no_details(file: Path) -> tuple[str, ...]:
     return ()
 
 
-def _rules(file: Path) -> tuple[str, ...]:
+def _rule_details(file: Path) -> tuple[str, ...]:
     return widening_lines(read_rules(file))
 
 
-def _hooks(job: ImportJob, file: Path) -> tuple[str, ...]:
+def _hook_details(job: ImportJob, file: Path) -> tuple[str, ...]:
     if has_hook_off(file, job):
         raise TriodeError(HOOK_OFF)
     hooks, warnings = hooks_in_file(file)
@@ -240,7 +256,7 @@ def _hooks(job: ImportJob, file: Path) -> tuple[str, ...]:
 
 
 def _copy(source: Path, target: Path) -> None:
-    """All of it or none. A link stays one, so that what it leads to is not copied into view."""
+    """Copies all or nothing. A link stays a link, so that its target's contents are not exposed."""
     with scratch_folder(".", private_folder(target.parent)) as scratch:
         waiting = [(source, draft := scratch / target.name)]
         while waiting:
@@ -267,7 +283,7 @@ def _copy_entry(source: Path, target: Path, top: Path) -> list[tuple[Path, Path]
 def plan_plugins(job: ImportJob) -> Iterator[PlanEntry]:
     for id, switch in combine([codex_layer(job)])[0].plugins.items():
         if switch.enabled:
-            yield from guarded(f"plugin {id}", _plan_plugin(id, job))
+            yield from left_out_on_error(f"plugin {id}", _plan_plugin(id, job))
 
 
 def _plan_plugin(id: str, job: ImportJob) -> Iterator[PlanEntry]:
@@ -278,13 +294,13 @@ def _plan_plugin(id: str, job: ImportJob) -> Iterator[PlanEntry]:
     plugin = install.examine(max(versions, key=os.path.getmtime), name, job.caller)
     if os.path.lexists(plugins_folder(job.caller) / plugin.name):
         return
-    if not job.with_keys and any(keys_with_secrets(_literal(plugin))):
+    if not job.with_keys and any(keys_with_secrets(_literal_values(plugin))):
         raise TriodeError(WITHHELD)
     yield ImportStep("plugins", plugin.name, partial(_install, plugin, job), tuple(plugin.runs))
 
 
-def _literal(plugin: Plugin) -> dict[tuple[str, ...], object]:
-    """A value that names a variable holds no key itself."""
+def _literal_values(plugin: Plugin) -> dict[tuple[str, ...], object]:
+    """The servers' settings, without those that name a variable and so hold no key themselves."""
     return {key: value for key, value in leaves(plugin.servers) if "${" not in str(value)}
 
 
@@ -294,19 +310,3 @@ def _install(shown: Plugin, job: ImportJob) -> None:
     installed = install.install(shown.root, shown.name, job.caller)
     if installed.runs and installed.runs == shown.runs:
         install.trust(shown.name, job.caller)
-
-
-# MERGED actors/importing/plan: Everything that an import would do.
-def plan_import(job: ImportJob) -> list[PlanEntry]:
-    if not os.path.isdir(job.codex):
-        raise TriodeError(f"There is no folder {job.codex}. Name Codex's home with --from.")
-    if resolved(job.caller.home).is_relative_to(resolved(job.codex)):
-        raise TriodeError(f"triode's home is in {job.codex}, which an import must not change.")
-    parts = {
-        "config.toml": plan_settings,
-        "auth.json": plan_key,
-        "files": plan_files,
-        "plugins": plan_plugins,
-        "sessions": plan_sessions,
-    }
-    return [planned for name, plan in parts.items() for planned in guarded(name, plan(job))]

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import TypeVar, get_args
@@ -10,60 +10,34 @@ from typing import TypeVar, get_args
 import msgspec
 from msgspec import Struct
 
+from triode.actors.importing.steps import (
+    KEPT,
+    ImportJob,
+    ImportStep,
+    PlanEntry,
+    left_out_on_error,
+)
 from triode.actors.storage.store import ThreadStore
 from triode.actors.system.files import private_folder, replace_file
 from triode.actors.system.trees import files_under
-from triode.pipeline.config.settings import Caller
-from triode.pipeline.errors import TriodeError, explained
+from triode.pipeline.errors import TriodeError
 from triode.pipeline.importing.rollout import FirstLine, RolloutLine, SessionMeta, transcript_of
 from triode.pipeline.json_text import encode_lines
 from triode.pipeline.protocol.threads import Source
 from triode.pipeline.transcript import records
 from triode.version import __version__
 
-# MERGED actors/importing/step: One thing to import, and what the user should know of it first.
-WITHHELD = "it holds a key; --with-keys brings it"
-HOOK_OFF = "one of its hooks is switched off in Codex; copy the others by hand"
-KEPT = "you have your own"
-
-
-class ImportJob(Struct, frozen=True):
-    codex: Path
-    caller: Caller
-    with_keys: bool
-
-
-class ImportStep(Struct, frozen=True):
-    kind: str
-    name: str
-    run: Callable[[], str | None]  # It may have a remark.
-    # What it lets run, write or connect, or otherwise changes.
-    details: tuple[str, ...] = ()
-
-
-class LeftOut(Struct, frozen=True):
-    name: str
-    why: str
-
-
-PlanEntry = ImportStep | LeftOut
-
-
-def guarded(name: object, planned: Iterable[PlanEntry]) -> Iterator[PlanEntry]:
-    """A broken file costs only itself."""
-    try:
-        yield from planned
-    except (TriodeError, OSError) as error:
-        yield LeftOut(str(name), str(explained(error)))
-
-
-# MERGED actors/importing/sessions: Codex's sessions become ordinary transcripts, under the ids that they had.
 Kind = TypeVar("Kind")
-
 _UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 # After a revert, the thread goes on in a file that has a second id.
 _FILE = re.compile(rf"rollout-.*?({_UUID})(?:_({_UUID}))?\.jsonl(\.zst)?")
 _ARCHIVE = "archived_sessions"
+
+
+def plan_sessions(job: ImportJob) -> Iterator[PlanEntry]:
+    sessions = _Sessions(job)
+    for thread_id in sorted(sessions.current):
+        yield from left_out_on_error(f"session {thread_id}", sessions.plan(thread_id))
 
 
 class _Name(Struct):
@@ -72,6 +46,8 @@ class _Name(Struct):
 
 
 class _Sessions:
+    """An index of Codex's session files, which plans and converts one thread at a time."""
+
     def __init__(self, job: ImportJob) -> None:
         self._codex = job.codex
         self._store = ThreadStore(job.caller.home)
@@ -87,18 +63,18 @@ class _Sessions:
         self._names = {entry.id: entry.thread_name for entry in names if entry}
 
     def plan(self, thread_id: str) -> Iterator[PlanEntry]:
-        if self._is_here(thread_id):
+        if self._is_imported(thread_id):
             return
         meta = _meta_of(self.current[thread_id])
         if not isinstance(meta.source, dict):
             run = partial(self._convert, thread_id, meta, self._chain(self.current[thread_id]))
             yield ImportStep("sessions", thread_id, run)
 
-    def _is_here(self, thread_id: str) -> bool:
+    def _is_imported(self, thread_id: str) -> bool:
         return any(self._store.path(thread_id, archived).exists() for archived in (False, True))
 
     def _chain(self, file: Path) -> dict[Path, int | None]:
-        """The files that hold its history, oldest first, and where each part ends."""
+        """The files that hold a thread's history, oldest first, and where each part ends."""
         chain: dict[Path, int | None] = {file: None}
         while base := _meta_of(file).history_base:
             earlier = self._by_last_id.get(base.thread_id)
@@ -127,16 +103,10 @@ class _Sessions:
         target = self._store.path(thread_id, archived)
         private_folder(target.parent)
         data = self._store.blobs.extract(encode_lines(converted))
-        if self._is_here(thread_id):
+        if self._is_imported(thread_id):
             raise TriodeError(KEPT)
         replace_file(target, data)
         os.utime(target, (changed, changed))  # Lists of threads are in this order.
-
-
-def plan_sessions(job: ImportJob) -> Iterator[PlanEntry]:
-    sessions = _Sessions(job)
-    for thread_id in sorted(sessions.current):
-        yield from guarded(f"session {thread_id}", sessions.plan(thread_id))
 
 
 def _meta_of(file: Path) -> SessionMeta:

@@ -11,7 +11,8 @@ from triode.pipeline.protocol.handshake import CallerInfo
 FORMAT = 1
 DIFF, TRANSCRIPT, LOG = "diff.patch", "transcript.jsonl", "commands.log"
 DEFAULT_VARIANT = "default"
-# `limit`: the task met one of its own. `failed`: the turn did. `error`: the steps around it did.
+# `limit`: the turn met one of the task's limits. `failed`: the turn failed. `error`: a step before
+# or after the turn failed.
 Status = Literal["completed", "limit", "failed", "error"]
 Key = tuple[str, str, int]
 
@@ -34,16 +35,20 @@ class Source(Struct, frozen=True):
 
 
 class PlannedTask(Struct, frozen=True):
+    """A checked task, with its repository and revision resolved."""
+
     task: Task
     source: Source
 
 
 class Run(Struct, frozen=True):
+    """One task, in one variant, for one repeat."""
+
     task: Task
     source: Source
     variant: str
     repeat: int
-    folder: str  # For its files, from the batch's folder.
+    folder: str  # Where its files go, relative to the output folder.
 
     @property
     def key(self) -> Key:
@@ -95,23 +100,27 @@ class Outcome(Struct, frozen=True, kw_only=True):
 
 
 class FinishedRun(Struct, frozen=True, tag="FinishedRun"):
+    """A run's outcome, and the contents of its files."""
+
     outcome: Outcome
     diff: bytes = b""
     transcript: bytes = b""
-    log: str = ""  # Of `setup` and `check`.
+    log: str = ""  # The output of `setup` and `check`.
 
 
 class Deferred(Struct, frozen=True, tag="PutOff"):
-    """The run says nothing about its task, so it gets no result and is still to do."""
+    """A run that failed for a reason unrelated to its task. It gets no line in the results."""
 
     cause: Literal["throttled", "lost", "blocked"]
     reason: str
 
 
-Ending = FinishedRun | Deferred
+RunResult = FinishedRun | Deferred
 
 
 class Spent(Struct, frozen=True, tag="Spent"):
+    """An amount of tokens and dollars."""
+
     tokens: int = 0
     cost: float = 0
 
@@ -129,7 +138,7 @@ def runs_of(planned: PlannedTask, variants: Collection[str], repeats: int) -> It
             yield Run(planned.task, planned.source, variant, repeat, folder)
 
 
-def still_to_do(outcomes: Iterable[Outcome], retry_failed: bool) -> Callable[[Run], bool]:
-    """A run is done if it has a result for its task as the task now reads."""
+def pending_filter(outcomes: Iterable[Outcome], retry_failed: bool) -> Callable[[Run], bool]:
+    """Returns a test of whether a run still lacks a result for its task as that now reads."""
     done = {(*o.key, o.task_digest) for o in outcomes if o.succeeded or not retry_failed}
     return lambda run: (*run.key, run.task.digest) not in done

@@ -13,7 +13,7 @@ _Z = 1.959964  # For 95%.
 
 
 class Score(Struct, frozen=True):
-    """Of the runs that have a check. Each task weighs the same, however often it ran."""
+    """The score of the runs that have a check. Each task weighs the same, however often it ran."""
 
     verdicts: dict[str, list[bool]]  # By task.
     tokens: int
@@ -38,11 +38,11 @@ class Score(Struct, frozen=True):
 
     @property
     def interval(self) -> tuple[float, float]:
-        """Wilson's. Repeats of one task are alike, so they count only as far as they differ."""
+        """The 95% Wilson interval. Repeats of a task count only as far as their results differ."""
         rate, tasks = self.rate, len(self.verdicts)
-        spread = pvariance(self.rates.values())
-        worth = tasks * rate * (1 - rate) / spread if spread else tasks
-        return wilson(rate, min(worth, self.runs))
+        variance = pvariance(self.rates.values())
+        effective_size = tasks * rate * (1 - rate) / variance if variance else tasks
+        return wilson(rate, min(effective_size, self.runs))
 
     @property
     def repeats(self) -> int:
@@ -72,7 +72,7 @@ class Score(Struct, frozen=True):
 
 
 class Comparison(Struct, frozen=True):
-    """On the tasks that both ran."""
+    """Two variants compared on the tasks that both ran."""
 
     difference: float
     better: int
@@ -81,7 +81,7 @@ class Comparison(Struct, frozen=True):
 
     @property
     def chance(self) -> float:
-        """Of so lopsided a split, if neither were better: the two-sided sign test."""
+        """The p-value of the two-sided sign test."""
         differing = self.better + self.worse
         tail, ways = 0, 1
         for count in range(min(self.better, self.worse) + 1):
@@ -90,9 +90,9 @@ class Comparison(Struct, frozen=True):
 
 
 def wilson(rate: float, size: float) -> tuple[float, float]:
-    pull = _Z**2 / size
-    reach = math.sqrt(pull * rate * (1 - rate) + pull**2 / 4)
-    low, high = ((rate + pull / 2 + side * reach) / (1 + pull) for side in (-1, 1))
+    shrinkage = _Z**2 / size
+    margin = math.sqrt(shrinkage * rate * (1 - rate) + shrinkage**2 / 4)
+    low, high = ((rate + shrinkage / 2 + side * margin) / (1 + shrinkage) for side in (-1, 1))
     return max(0.0, low), min(1.0, high)
 
 

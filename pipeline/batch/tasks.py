@@ -1,4 +1,4 @@
-"""The rows of a task file: JSON Lines, or a table as a spreadsheet saves it."""
+"""Reads tasks from the rows of a task file: JSON Lines, or a table as a spreadsheet saves it."""
 
 import csv
 import hashlib
@@ -14,18 +14,123 @@ from msgspec import Meta, Struct
 from triode.pipeline.config.schema import Count
 from triode.pipeline.errors import TriodeError
 
-# MERGED pipeline/batch/rows: The rows of a task file: JSON Lines, or a table as a spreadsheet saves it.
 MAX_ROW_CHARS = 2**22
 _HEADER_WITHIN = 30
 _NO_DELIMITER = "\x1f"
-
 # The number that the user's editor or spreadsheet shows, and the cells by column.
 Row = tuple[int, dict[str, Any]]
+# Other braces, as in code or JSON, are plain text.
+_PLACEHOLDER = re.compile(r"\{(\{\w[\w -]*\})\}|\{(\w[\w -]*)\}")
+LIMITS = ("max_steps", "max_tokens", "max_cost", "max_time")
+# A script is one argument of the shell, which the kernel limits.
+Script = Annotated[str, Meta(max_length=30_000)]
+Amount = Annotated[float, Meta(gt=0, le=1e9)]
+_PERMISSION = re.compile(
+    r"(sandbox|network|shell_environment_policy|permissions)\..+|sandbox([_ -]\w+)?|deny_read"
+    r"|approval_policy|default_permissions|network_access|(dis)?allowed[_-]?tools",
+    re.IGNORECASE,
+)
+_MAX_FOLDER_BYTES = 200
+_OWN_FILES = ("results.jsonl", "batch.json", "report.html")
+
+
+class Task(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One row of a task file."""
+
+    id: str
+    prompt: Annotated[str, Meta(max_length=2**20)]
+    repo: str | None = None
+    ref: str | None = None
+    setup: Script | None = None
+    check: Script | None = None
+    model: str | None = None
+    output_schema: dict[str, Any] | str | None = None  # As text, it is JSON or a file's name.
+    max_steps: Count | None = None
+    max_tokens: Count | None = None
+    max_cost: Amount | None = None
+    max_time: Amount | None = None
+
+    @property
+    def digest(self) -> str:
+        """Identifies what the task asks. Limits are left out, so raising one keeps the results."""
+        asked = msgspec.structs.replace(self, **dict.fromkeys(LIMITS))
+        return hashlib.sha256(msgspec.json.encode(asked, order="sorted")).hexdigest()[:16]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {key: value for key in ("model", *LIMITS) if (value := getattr(self, key))}
+
+
+FIELDS = frozenset(Task.__struct_fields__)
+
+
+class Template:
+    """A prompt with placeholders for a row's cells.
+
+    `{column}` becomes that cell, whose text is not scanned for placeholders again. `{{column}}`
+    becomes the literal `{column}`.
+    """
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self.columns = {column_name(name) for _, name in _PLACEHOLDER.findall(text) if name}
+
+    def fill(self, cells: dict[str, Any]) -> str:
+        if missing := self.columns - cells.keys():
+            raise TriodeError(f"the template needs the column {min(missing)}")
+        return _PLACEHOLDER.sub(lambda at: at[1] or _as_text(cells[column_name(at[2])]), self._text)
+
+
+class TaskReader:
+    """Checks rows and turns them into tasks, and notes the columns that nothing uses."""
+
+    def __init__(self, template: Template | None) -> None:
+        self.unused_columns: set[str] = set()
+        self._template = template
+        self._needed = template.columns if template else {"prompt"}
+        self._rows_by_id: dict[str, int] = {}
+
+    def read(self, lines: Iterable[str]) -> Iterator[tuple[int, Task]]:
+        for number, cells in read_rows(lines, self._needed, FIELDS | self._needed):
+            self.unused_columns |= cells.keys() - FIELDS - self._needed - {""}
+            try:
+                _check_unused(cells, self._needed)
+                task = self._task(cells)
+                self._reserve_id(task.id, number)
+            except (TriodeError, msgspec.ValidationError) as error:
+                raise RowError(number, str(error).replace("`$.", "`")) from None
+            yield number, task
+
+    def _task(self, cells: dict[str, Any]) -> Task:
+        prompt = {"prompt": self._template.fill(cells)} if self._template else {}
+        values = {key: _value(key, cell) for key, cell in (cells | prompt).items() if key in FIELDS}
+        given = {key: value for key, value in values.items() if value not in (None, "")}
+        if "prompt" not in given:
+            raise TriodeError("it has no prompt")
+        ordinal = str(len(self._rows_by_id) + 1)
+        return msgspec.convert({"id": ordinal, **given}, Task, strict=False)
+
+    def _reserve_id(self, task_id: str, number: int) -> None:
+        folder = folder_name(task_id)
+        if not task_id.isprintable() or len(folder.encode()) > _MAX_FOLDER_BYTES:
+            raise TriodeError("its id is too long, or holds a control character")
+        # Many file systems ignore letter case and Unicode normalization in names.
+        first = self._rows_by_id.setdefault(unicodedata.normalize("NFC", folder).casefold(), number)
+        if first != number:
+            raise TriodeError(f"its id {task_id!r} is also that of row {first}")
 
 
 class RowError(TriodeError):
+    """A fault in a task file, with the number of its row."""
+
     def __init__(self, number: int, problem: object) -> None:
         super().__init__(f"row {number}: {problem}")
+
+
+def folder_name(name: str) -> str:
+    """One path component, different for each name, and never a file of the batch's own."""
+    unsafe = r"[%/\\]|^\." + (r"|\." if name.casefold() in _OWN_FILES else "")
+    return re.sub(unsafe, lambda found: f"%{ord(found[0]):02X}", name)
 
 
 def column_name(heading: str) -> str:
@@ -44,7 +149,7 @@ def read_rows(lines: Iterable[str], needed: Set[str], known: Set[str]) -> Iterat
 
 def _json_rows(lines: Iterable[str]) -> Iterator[Row]:
     for number, line in enumerate(lines, 1):
-        if text := line.strip().removeprefix("\ufeff"):  # Joined files keep their marks.
+        if text := line.strip().removeprefix("\ufeff"):  # Joined files keep their BOMs.
             try:
                 cells = msgspec.json.decode(text, type=dict[str, Any])
             except (msgspec.DecodeError, RecursionError) as error:
@@ -104,122 +209,20 @@ def _names(number: int, headings: Iterable[str]) -> list[str]:
     return names
 
 
-# MERGED pipeline/batch/template: A prompt with places for a row's cells.
-# Other braces, as in code or JSON, are plain text.
-_PLACE = re.compile(r"\{(\{\w[\w -]*\})\}|\{(\w[\w -]*)\}")
-
-
-class Template:
-    """`{column}` is that cell, as text that is never read again; `{{column}}` is `{column}`."""
-
-    def __init__(self, text: str) -> None:
-        self._text = text
-        self.columns = {column_name(name) for _, name in _PLACE.findall(text) if name}
-
-    def fill(self, cells: dict[str, Any]) -> str:
-        if missing := self.columns - cells.keys():
-            raise TriodeError(f"the template needs the column {min(missing)}")
-        return _PLACE.sub(lambda at: at[1] or _as_text(cells[column_name(at[2])]), self._text)
-
-
 def _as_text(cell: object) -> str:
     if cell is None:
         return ""
     return cell if isinstance(cell, str) else msgspec.json.encode(cell).decode()
 
 
-# MERGED pipeline/batch/tasks: A task, and the checks that turn a row into one.
-LIMITS = ("max_steps", "max_tokens", "max_cost", "max_time")
-# A script is one argument of the shell, which the kernel limits.
-Script = Annotated[str, Meta(max_length=30_000)]
-Amount = Annotated[float, Meta(gt=0, le=1e9)]
-_PERMISSION = re.compile(
-    r"(sandbox|network|shell_environment_policy|permissions)\..+|sandbox([_ -]\w+)?|deny_read"
-    r"|approval_policy|default_permissions|network_access|(dis)?allowed[_-]?tools",
-    re.IGNORECASE,
-)
-_MAX_FOLDER_BYTES = 200
-_OWN_FILES = ("results.jsonl", "batch.json", "report.html")
-
-
-class Task(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    id: str
-    prompt: Annotated[str, Meta(max_length=2**20)]
-    repo: str | None = None
-    ref: str | None = None
-    setup: Script | None = None
-    check: Script | None = None
-    model: str | None = None
-    output_schema: dict[str, Any] | str | None = None  # As text, it is JSON or a file's name.
-    max_steps: Count | None = None
-    max_tokens: Count | None = None
-    max_cost: Amount | None = None
-    max_time: Amount | None = None
-
-    @property
-    def digest(self) -> str:
-        """A result holds for as long as this stays. Raising a limit does not undo a pass."""
-        asked = msgspec.structs.replace(self, **dict.fromkeys(LIMITS))
-        return hashlib.sha256(msgspec.json.encode(asked, order="sorted")).hexdigest()[:16]
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return {key: value for key in ("model", *LIMITS) if (value := getattr(self, key))}
-
-
-FIELDS = frozenset(Task.__struct_fields__)
-
-
-class TaskReader:
-    def __init__(self, template: Template | None) -> None:
-        self.unused_columns: set[str] = set()
-        self._template = template
-        self._needed = template.columns if template else {"prompt"}
-        self._rows_by_id: dict[str, int] = {}
-
-    def read(self, lines: Iterable[str]) -> Iterator[tuple[int, Task]]:
-        for number, cells in read_rows(lines, self._needed, FIELDS | self._needed):
-            self.unused_columns |= cells.keys() - FIELDS - self._needed - {""}
-            try:
-                _check_unused(cells, self._needed)
-                task = self._task(cells)
-                self._claim(task.id, number)
-            except (TriodeError, msgspec.ValidationError) as error:
-                raise RowError(number, str(error).replace("`$.", "`")) from None
-            yield number, task
-
-    def _task(self, cells: dict[str, Any]) -> Task:
-        prompt = {"prompt": self._template.fill(cells)} if self._template else {}
-        values = {key: _value(key, cell) for key, cell in (cells | prompt).items() if key in FIELDS}
-        given = {key: value for key, value in values.items() if value not in (None, "")}
-        if "prompt" not in given:
-            raise TriodeError("it has no prompt")
-        ordinal = str(len(self._rows_by_id) + 1)
-        return msgspec.convert({"id": ordinal, **given}, Task, strict=False)
-
-    def _claim(self, task_id: str, number: int) -> None:
-        folder = folder_name(task_id)
-        if not task_id.isprintable() or len(folder.encode()) > _MAX_FOLDER_BYTES:
-            raise TriodeError("its id is too long, or holds a control character")
-        # Many file systems take these for one name.
-        first = self._rows_by_id.setdefault(unicodedata.normalize("NFC", folder).casefold(), number)
-        if first != number:
-            raise TriodeError(f"its id {task_id!r} is also that of row {first}")
-
-
 def _check_unused(cells: dict[str, Any], needed: Container[str]) -> None:
+    """Refuses a column that looks like a permission, since ignoring it would be unsafe."""
     for name, cell in cells.items():
         if cell not in (None, "") and name not in needed and _PERMISSION.fullmatch(name):
             raise TriodeError(
                 f"a task cannot set {name}, and must not run without it; "
                 "set it for the whole batch with a flag or a profile"
             )
-
-
-def folder_name(name: str) -> str:
-    """One path component, different for each name, and never a file of the batch's own."""
-    unsafe = r"[%/\\]|^\." + (r"|\." if name.casefold() in _OWN_FILES else "")
-    return re.sub(unsafe, lambda found: f"%{ord(found[0]):02X}", name)
 
 
 def _value(key: str, cell: object) -> object:

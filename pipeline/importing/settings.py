@@ -11,7 +11,7 @@ from triode.pipeline.secrets import looks_secret
 
 Values = Mapping[Key, Any]
 
-# The entries of these are taken whole or not at all, lest one's key go to another's address.
+# Each entry of these tables is taken whole or not at all, so no key goes to the wrong address.
 _NAMED = ("mcp_servers", "model_providers", "models", "profiles", "permissions", "projects")
 _TOGETHER = {
     **dict.fromkeys(("model", "model_provider", "openai_base_url", "oss", "review_model"), "model"),
@@ -25,6 +25,8 @@ _KEY_LIKE = re.compile(r"\b(sk-|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|AKIA|AIz
 
 
 class Merge(Struct):
+    """The settings to add, and the names of those that are left out."""
+
     added: dict[Key, Any] = {}
     # By name: those that the user has set otherwise, and those that hold a key.
     kept: list[str] = []
@@ -32,6 +34,7 @@ class Merge(Struct):
 
 
 def merge(theirs: Values, own: Values, with_keys: bool) -> Merge:
+    """Adds Codex's settings where they do not conflict with the user's own."""
     differing = {_unit(key) for key, value in own.items() if theirs.get(key) != value}
     # A default profile would override what the user has set.
     differing |= {("profile",)} if differing else set()
@@ -50,13 +53,14 @@ def merge(theirs: Values, own: Values, with_keys: bool) -> Merge:
 
 
 def _unit(key: Key) -> Key:
+    """The group of settings that `key` belongs to, which is imported whole or not at all."""
     if key[0] in _TOGETHER:
         return ("", _TOGETHER[key[0]])
     return key[:2] if key[0] in _NAMED else key
 
 
 def _secret_unit(key: Key) -> Key:
-    """A server without its key would fail at every start. A provider can still be logged in to."""
+    """What is withheld along with a secret. An MCP server goes whole, as it could not start."""
     return key[: key.index("mcp_servers") + 2] if "mcp_servers" in key else key
 
 

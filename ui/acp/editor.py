@@ -10,29 +10,31 @@ from triode.pipeline.errors import explained
 from triode.pipeline.protocol import jsonrpc
 from triode.pipeline.protocol.base import Notification, ProtocolError, Request, Result, Transport
 
-_UNSENT = 64  # Beyond this, turns wait for the editor to read.
-_PARTING_SECONDS = 1
-# It returns at once, so that messages take effect in their order; the work follows.
+_MAX_UNSENT = 64  # Beyond this, turns wait for the editor to read.
+_GRACE_SECONDS = 1
+# A handler returns at once, so that messages take effect in order. It returns the work to await.
 Handler = Callable[[str, object], Callable[[], Awaitable[object]]]
 
 
 class Editor:
+    """The connection to the editor, for requests in both directions."""
+
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
         self._requests = PendingRequests[jsonrpc.Envelope]()
-        self._to_writer, self._unsent = trio.open_memory_channel[bytes](_UNSENT)
+        self._to_writer, self._unsent = trio.open_memory_channel[bytes](_MAX_UNSENT)
 
     async def serve(self, handle: Handler) -> None:
-        """Until the editor closes its end. Every request gets an answer."""
+        """Serves until the editor closes its end. Every request gets an answer."""
         async with trio.open_nursery() as connection:
             connection.start_soon(self._write)
             async with self._to_writer, trio.open_nursery() as handlers:
                 while lines := await self._transport.receive():
                     for line in lines:
-                        await self._take(line, handle, handlers)
+                        await self._receive(line, handle, handlers)
                 # A script may pipe in a few requests and wait for their answers.
-                handlers.cancel_scope.relative_deadline = _PARTING_SECONDS
-            connection.cancel_scope.relative_deadline = _PARTING_SECONDS
+                handlers.cancel_scope.relative_deadline = _GRACE_SECONDS
+            connection.cancel_scope.relative_deadline = _GRACE_SECONDS
 
     async def notify(self, notification: Notification) -> None:
         await self._send(jsonrpc.notification(notification))
@@ -43,7 +45,7 @@ class Editor:
             result: Result = (await responses.receive()).outcome(request.result_type())
             return result
 
-    async def _take(self, line: bytes, handle: Handler, handlers: trio.Nursery) -> None:
+    async def _receive(self, line: bytes, handle: Handler, handlers: trio.Nursery) -> None:
         try:
             message = jsonrpc.parse(line)
         except jsonrpc.Unreadable as error:

@@ -123,9 +123,9 @@ def as_input(block: Block) -> items.Input:
         case Image():
             return items.ImageInput(f"data:{block.mime_type};base64,{block.data}")
         case ResourceLink():
-            return items.MentionInput(block.name, _place(block.uri))
+            return items.MentionInput(block.name, _path_or_uri(block.uri))
         case Resource(Contents(uri, str(text))):
-            return items.TextInput(f'<attached from="{_place(uri)}">\n{text}\n</attached>')
+            return items.TextInput(f'<attached from="{_path_or_uri(uri)}">\n{text}\n</attached>')
         case Resource(contents) if contents.mime_type.startswith("image/"):
             return as_input(Image(contents.blob, contents.mime_type))
     raise ProtocolError(
@@ -133,7 +133,7 @@ def as_input(block: Block) -> items.Input:
     )
 
 
-def _place(uri: str) -> str:
+def _path_or_uri(uri: str) -> str:
     """The model works with paths. A fragment names the selected lines."""
     parts = urlsplit(uri)
     if parts.scheme != "file":

@@ -1,4 +1,4 @@
-"""What an editor may ask."""
+"""The methods that an editor may call, and the sessions that they open."""
 
 import shlex
 from collections.abc import Awaitable, Callable
@@ -20,27 +20,41 @@ from triode.pipeline.text import spelled_line, spelled_out
 from triode.ui.acp import messages
 from triode.ui.acp.editor import Editor
 from triode.ui.acp.messages import Json
-from triode.ui.acp.updates import Updates, remark, tool_call, verbatim
+from triode.ui.acp.updates import UpdateTranslator, notice, tool_call, verbatim
 from triode.ui.api import Thread, TurnFailed
 from triode.ui.api.agent import Agent, open_agent_for
 from triode.ui.api.events import ApprovalRequest, Event
 from triode.ui.api.tools import ThreadOptions
 from triode.version import __version__
 
-# MERGED ui/acp/session: One of the editor's sessions, which is a thread.
 _OPTIONS: dict[Decision, tuple[str, str]] = {
     "accept": ("allow_once", "Allow"),
     "acceptForSession": ("allow_always", "Allow for this session"),
     "decline": ("reject_once", "Refuse"),
 }
+_NO_SUCH_METHOD, _NO_SUCH_SESSION = -32601, -32002
+_MODES = {
+    "read-only": ("Read only", "Asks before it writes anything."),
+    "workspace-write": ("Workspace", "Writes in the project, and asks before it goes further."),
+    "danger-full-access": ("Full access", "Commands run without a sandbox."),
+}
+
+
+async def serve(caller: Caller, transport: Transport) -> None:
+    """Serves one editor until it closes the connection."""
+    editor = Editor(transport)
+    async with open_agent_for(caller, "triode-acp") as agent:
+        await editor.serve(Methods(agent, editor).handle)
 
 
 class Session:
+    """One of the editor's sessions, which is a thread. Its prompts run one at a time, in order."""
+
     thread: Thread
 
     def __init__(self, editor: Editor) -> None:
         self._editor = editor
-        self._updates = Updates()
+        self._updates = UpdateTranslator()
         self._prompts: set[trio.CancelScope] = set()
         self._one_at_a_time = trio.StrictFIFOLock()
 
@@ -53,10 +67,10 @@ class Session:
     async def replay(self) -> None:
         for turn in await self.thread.history():
             for item in turn.items:
-                await self._send(*self._updates.whole(item))
+                await self._send(*self._updates.for_completed(item))
 
     def accept(self, prompt: messages.Prompt) -> Callable[[], Awaitable[Json]]:
-        """From here on `cancel` reaches it, even before it starts."""
+        """Registers a prompt, so that `cancel` reaches it even before it starts."""
         inputs = [messages.as_input(block) for block in prompt.prompt]
         self._prompts.add(scope := trio.CancelScope())
         return partial(self._run, inputs, scope)
@@ -80,14 +94,14 @@ class Session:
                 return {"stopReason": "cancelled"}
             if error.codex_error_info != LIMIT_REACHED:
                 raise
-            await self._send(remark(error.message))
+            await self._send(notice(error.message))
             return {"stopReason": "max_turn_requests"}
         finally:
             self._prompts.remove(scope)
         return {"stopReason": "cancelled" if scope.cancel_called else "end_turn"}
 
     async def _show(self, event: Event) -> None:
-        await self._send(*self._updates.of(event))
+        await self._send(*self._updates.for_event(event))
 
     async def _send(self, *updates: Json) -> None:
         for update in updates:
@@ -95,9 +109,13 @@ class Session:
 
     async def _approve(self, request: ApprovalRequest) -> Decision:
         offered = request.available_decisions if isinstance(request, CommandApproval) else _OPTIONS
-        choices = {option["optionId"]: (d, option) for d in offered if (option := _option(d))}
+        choices = {
+            option["optionId"]: (d, option) for d in offered if (option := _permission_option(d))
+        }
         options = tuple(option for _, option in choices.values())
-        question = messages.RequestPermission(self.thread.id, self._subject(request), options)
+        question = messages.RequestPermission(
+            self.thread.id, self._tool_call_to_approve(request), options
+        )
         try:
             outcome = (await self._editor.ask(question)).outcome
         except TriodeError:
@@ -106,8 +124,8 @@ class Session:
             return "cancel"
         return choices[outcome.option_id][0] if outcome.option_id in choices else "decline"
 
-    def _subject(self, request: ApprovalRequest) -> Json:
-        """The call with all that a yes allows, of which a title shows only the start."""
+    def _tool_call_to_approve(self, request: ApprovalRequest) -> Json:
+        """The tool call with everything that approving it allows, since a title is cut short."""
         item = self._updates.running.get(request.item_id)
         call = (item and tool_call(item, ended=False)) or {"toolCallId": request.item_id}
         if isinstance(request, CommandApproval):
@@ -120,33 +138,9 @@ class Session:
         return call | {"content": shown}
 
 
-def _option(decision: Decision) -> Json | None:
-    if isinstance(decision, AcceptAlways):
-        prefix = spelled_line(shlex.join(decision.prefix.words))
-        name = f"Always allow, outside the sandbox: {prefix}"
-        return {"optionId": "acceptAlways", "kind": "allow_always", "name": name}
-    if decision not in _OPTIONS:
-        return None
-    kind, name = _OPTIONS[decision]
-    return {"optionId": decision, "kind": kind, "name": name}
-
-
-# MERGED ui/acp/methods: What an editor may ask.
-_NO_SUCH_METHOD, _NO_SUCH_SESSION = -32601, -32002
-_MODES = {
-    "read-only": ("Read only", "Asks before it writes anything."),
-    "workspace-write": ("Workspace", "Writes in the project, and asks before it goes further."),
-    "danger-full-access": ("Full access", "Commands run without a sandbox."),
-}
-
-
-async def serve(caller: Caller, transport: Transport) -> None:
-    editor = Editor(transport)
-    async with open_agent_for(caller, "triode-acp") as agent:
-        await editor.serve(Methods(agent, editor).handle)
-
-
 class Methods:
+    """Handles the requests of one editor, and owns its sessions."""
+
     def __init__(self, agent: Agent, editor: Editor) -> None:
         self._agent = agent
         self._editor = editor
@@ -162,15 +156,15 @@ class Methods:
 
     def handle(self, method: str, params: object) -> Callable[[], Awaitable[object]]:
         if method == "session/prompt":
-            prompt = _checked(params, messages.Prompt)
+            prompt = _parse_params(params, messages.Prompt)
             return self._session(prompt).accept(prompt)
         if method == "session/cancel":
-            self._session(_checked(params, messages.AboutSession)).cancel()
-            return _done
+            self._session(_parse_params(params, messages.AboutSession)).cancel()
+            return _empty_result
         if method not in self._table:
             raise ProtocolError(f"triode does not offer {method}", _NO_SUCH_METHOD)
         kind, handler = self._table[method]
-        return partial(handler, _checked(params, kind))
+        return partial(handler, _parse_params(params, kind))
 
     async def _initialize(self, _: messages.Initialize) -> Json:
         return {
@@ -204,7 +198,7 @@ class Methods:
         page = await self._agent.client.call(
             requests.ThreadList(request.cwd or (), sort_key="updated_at", cursor=request.cursor)
         )
-        return {"sessions": [_listed(t) for t in page.data], "nextCursor": page.next_cursor}
+        return {"sessions": [_session_info(t) for t in page.data], "nextCursor": page.next_cursor}
 
     async def _set_mode(self, request: messages.SetMode) -> Json:
         thread = self._session(request).thread
@@ -226,11 +220,22 @@ class Methods:
         return self._sessions[request.session_id]
 
 
-async def _done() -> Json:
+def _permission_option(decision: Decision) -> Json | None:
+    if isinstance(decision, AcceptAlways):
+        prefix = spelled_line(shlex.join(decision.prefix.words))
+        name = f"Always allow, outside the sandbox: {prefix}"
+        return {"optionId": "acceptAlways", "kind": "allow_always", "name": name}
+    if decision not in _OPTIONS:
+        return None
+    kind, name = _OPTIONS[decision]
+    return {"optionId": decision, "kind": kind, "name": name}
+
+
+async def _empty_result() -> Json:
     return {}
 
 
-def _checked(params: object, kind: type) -> Any:
+def _parse_params(params: object, kind: type) -> Any:
     try:
         return typed(params, kind)
     except ProtocolError as error:
@@ -248,7 +253,7 @@ def _modes(session: Session) -> Json:
     return {"currentModeId": current, "availableModes": offered}
 
 
-def _listed(thread: threads.Thread) -> Json:
+def _session_info(thread: threads.Thread) -> Json:
     return {
         "sessionId": thread.id,
         "cwd": thread.cwd,

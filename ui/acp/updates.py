@@ -11,12 +11,72 @@ from triode.ui.acp.messages import Json
 from triode.ui.text import fenced, one_line, printable, printable_output
 from triode.ui.wording import agent_action, outcome_text
 
-# MERGED ui/acp/tool_calls: A turn's items as the tool calls that an editor shows.
 _HUNK = re.compile(r"^@@ -[\d,]+ \+(\d+).*\n", re.MULTILINE)
 _TITLE_WIDTH = 200
+_LIVE_OUTPUT_CHARS = 4000  # Each update replaces the last, so only the end is sent.
+
+
+class UpdateTranslator:
+    """Turns one thread's events into updates, and remembers what has been sent of each item."""
+
+    def __init__(self) -> None:
+        self.running: dict[str, items.ThreadItem] = {}
+        self._streamed: dict[str, str] = {}
+
+    def for_event(self, event: Notification) -> Iterator[Json]:
+        match event:
+            case notifications.AgentMessageDelta():
+                self._streamed[event.item_id] = ""
+                yield _chunk("agent_message", event.delta)
+            case notifications.ReasoningSummaryDelta() | notifications.ReasoningTextDelta():
+                self._streamed[event.item_id] = ""
+                yield _chunk("agent_thought", event.delta)
+            case notifications.ReasoningSummaryPartAdded() if event.summary_index:
+                yield _chunk("agent_thought", "\n\n")
+            case notifications.CommandOutputDelta() if event.item_id in self.running:
+                yield self._output(event.item_id, event.delta)
+            case notifications.ItemStarted(item=item) if call := tool_call(item, ended=False):
+                self.running[item.id] = item
+                yield {"sessionUpdate": "tool_call", **call}
+            case notifications.ItemCompleted(item=item) if not isinstance(item, items.UserMessage):
+                yield from self.for_completed(item)
+            case notifications.PlanUpdated():
+                yield {"sessionUpdate": "plan", "entries": [_entry(step) for step in event.plan]}
+            case notifications.TokenUsageUpdated(token_usage=usage) if usage.model_context_window:
+                yield _usage(usage)
+            case notifications.ThreadWarning():
+                yield notice(event.message)
+            case notifications.TurnErrored(will_retry=True):
+                yield notice(f"{event.error.message} Trying again.")
+
+    def for_completed(self, item: items.ThreadItem) -> Iterator[Json]:
+        """The updates that are still to be sent for an item that has ended."""
+        streamed = self._streamed.pop(item.id, None) is not None
+        match item:
+            case items.UserMessage():
+                yield _chunk("user_message", item.text)
+            case items.AgentMessage() if item.text and not streamed:
+                yield _chunk("agent_message", item.text)
+            case items.Reasoning() if (item.summary or item.content) and not streamed:
+                yield _chunk("agent_thought", "\n\n".join(item.summary or item.content))
+            case _ if call := tool_call(item, ended=True):
+                announced = self.running.pop(item.id, None)
+                yield {"sessionUpdate": "tool_call_update" if announced else "tool_call", **call}
+
+    def _output(self, item_id: str, delta: str) -> Json:
+        tail = (self._streamed.get(item_id, "") + delta)[-_LIVE_OUTPUT_CHARS:]
+        self._streamed[item_id] = tail
+        content = [verbatim(tail)]
+        return {"sessionUpdate": "tool_call_update", "toolCallId": item_id, "content": content}
+
+
+def notice(words: str) -> Json:
+    """A message from triode itself, set apart from the model's as a quotation."""
+    return _chunk("agent_message", f"\n\n> {' '.join(printable(words).split())}\n\n")
 
 
 def tool_call(item: items.ThreadItem, ended: bool) -> Json | None:
+    """The item as an editor's tool call, or None if it is not one."""
     if (details := _details(item)) is None:
         return None
     # A background job is still in progress when its call has ended.
@@ -27,7 +87,7 @@ def tool_call(item: items.ThreadItem, ended: bool) -> Json | None:
 
 
 def verbatim(text: str) -> Json:
-    """Editors render Markdown."""
+    """Content that is shown as it is. It needs a code fence, since editors render Markdown."""
     block = fenced(printable_output(text).rstrip())
     return {"type": "content", "content": {"type": "text", "text": block}}
 
@@ -35,32 +95,36 @@ def verbatim(text: str) -> Json:
 def _details(item: items.ThreadItem) -> Json | None:
     match item:
         case items.CommandExecution():
-            shown = _shown(item.aggregated_output)
+            shown = _output_content(item.aggregated_output)
             given = {"command": item.script, "cwd": item.cwd}
             return {"title": item.script, "kind": "execute", "rawInput": given, "content": shown}
         case items.FileChange():
             return _edit(item)
         case items.McpToolCall():
-            title, shown = f"{item.server}: {item.tool}", _shown(outcome_text(item))
+            title, shown = f"{item.server}: {item.tool}", _output_content(outcome_text(item))
             return {"title": title, "rawInput": item.arguments, "content": shown}
         case items.DynamicToolCall():
-            said = "\n".join(str(part.get("text", "")) for part in item.content_items or ())
-            return {"title": item.tool, "rawInput": item.arguments, "content": _shown(said)}
+            text = "\n".join(str(part.get("text", "")) for part in item.content_items or ())
+            return {
+                "title": item.tool,
+                "rawInput": item.arguments,
+                "content": _output_content(text),
+            }
         case items.CollabAgentToolCall():
-            return {"title": " ".join(agent_action(item)), "content": _shown(item.prompt)}
+            return {"title": " ".join(agent_action(item)), "content": _output_content(item.prompt)}
         case items.ImageView():
             at = [{"path": item.path}]
             return {"title": f"View {item.path}", "kind": "read", "locations": at}
         case items.WebSearch():
             return {"title": f"Search the web: {item.query}", "kind": "fetch"}
         case items.ImageGeneration():
-            return {"title": "Generate an image", "content": _shown(item.saved_path)}
+            return {"title": "Generate an image", "content": _output_content(item.saved_path)}
         case items.ContextCompaction():
             return {"title": "Summarise earlier history", "kind": "think"}
     return None
 
 
-def _shown(output: str | None) -> list[Json]:
+def _output_content(output: str | None) -> list[Json]:
     return [verbatim(output)] if output else []
 
 
@@ -70,7 +134,10 @@ def _edit(item: items.FileChange) -> Json:
         "title": f"Edit {names or 'files'}",
         "kind": "edit",
         "locations": [_location(change) for change in item.changes],
-        "content": [*(part for c in item.changes for part in _diffs(c)), *_shown(item.error)],
+        "content": [
+            *(part for c in item.changes for part in _diffs(c)),
+            *_output_content(item.error),
+        ],
     }
 
 
@@ -95,67 +162,6 @@ def _diffs(change: items.Change) -> Iterator[Json]:
 def _side(hunk: str, mark: str) -> str:
     lines = re.findall(rf"^[ {mark}](.*)\n(\\)?", hunk, re.MULTILINE)
     return "".join(line if unterminated else f"{line}\n" for line, unterminated in lines)
-
-
-# MERGED ui/acp/updates: A thread's events as the updates that an editor shows.
-_LIVE_OUTPUT_CHARS = 4000  # Each update replaces the last, so only the end is sent.
-
-
-class Updates:
-    def __init__(self) -> None:
-        self.running: dict[str, items.ThreadItem] = {}
-        self._streamed: dict[str, str] = {}
-
-    def of(self, event: Notification) -> Iterator[Json]:
-        match event:
-            case notifications.AgentMessageDelta():
-                self._streamed[event.item_id] = ""
-                yield _chunk("agent_message", event.delta)
-            case notifications.ReasoningSummaryDelta() | notifications.ReasoningTextDelta():
-                self._streamed[event.item_id] = ""
-                yield _chunk("agent_thought", event.delta)
-            case notifications.ReasoningSummaryPartAdded() if event.summary_index:
-                yield _chunk("agent_thought", "\n\n")
-            case notifications.CommandOutputDelta() if event.item_id in self.running:
-                yield self._output(event.item_id, event.delta)
-            case notifications.ItemStarted(item=item) if call := tool_call(item, ended=False):
-                self.running[item.id] = item
-                yield {"sessionUpdate": "tool_call", **call}
-            case notifications.ItemCompleted(item=item) if not isinstance(item, items.UserMessage):
-                yield from self.whole(item)
-            case notifications.PlanUpdated():
-                yield {"sessionUpdate": "plan", "entries": [_entry(step) for step in event.plan]}
-            case notifications.TokenUsageUpdated(token_usage=usage) if usage.model_context_window:
-                yield _usage(usage)
-            case notifications.ThreadWarning():
-                yield remark(event.message)
-            case notifications.TurnErrored(will_retry=True):
-                yield remark(f"{event.error.message} Trying again.")
-
-    def whole(self, item: items.ThreadItem) -> Iterator[Json]:
-        """What is left to say of an item that has ended."""
-        streamed = self._streamed.pop(item.id, None) is not None
-        match item:
-            case items.UserMessage():
-                yield _chunk("user_message", item.text)
-            case items.AgentMessage() if item.text and not streamed:
-                yield _chunk("agent_message", item.text)
-            case items.Reasoning() if (item.summary or item.content) and not streamed:
-                yield _chunk("agent_thought", "\n\n".join(item.summary or item.content))
-            case _ if call := tool_call(item, ended=True):
-                announced = self.running.pop(item.id, None)
-                yield {"sessionUpdate": "tool_call_update" if announced else "tool_call", **call}
-
-    def _output(self, item_id: str, delta: str) -> Json:
-        tail = (self._streamed.get(item_id, "") + delta)[-_LIVE_OUTPUT_CHARS:]
-        self._streamed[item_id] = tail
-        content = [verbatim(tail)]
-        return {"sessionUpdate": "tool_call_update", "toolCallId": item_id, "content": content}
-
-
-def remark(words: str) -> Json:
-    """From triode, not from the model."""
-    return _chunk("agent_message", f"\n\n> {' '.join(printable(words).split())}\n\n")
 
 
 def _chunk(kind: str, text: str) -> Json:

@@ -1,7 +1,8 @@
-"""A workshop in another process, and both ends of the talk with it.
+"""Runs batch tasks in a worker process, and defines the messages to and from it.
 
-The batch sends its terms and then orders. The worker says that it is ready, and then sends news.
-Closing the connection stops the worker's runs.
+The batch sends a handshake with its version and options, and the worker answers that it is ready.
+The batch then sends a request for each run. The worker replies to each with what it spends, as it
+goes, and at last with the result. Closing the connection stops the worker's runs.
 """
 
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -12,32 +13,34 @@ import trio
 from msgspec import Struct
 
 from triode.actors.server.client import PendingRequests
-from triode.pipeline.batch.runs import BatchOptions, Deferred, Ending, FinishedRun, Run, Spent
+from triode.pipeline.batch.runs import BatchOptions, Deferred, FinishedRun, Run, RunResult, Spent
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.base import Transport
-from triode.ui.batch.worker import Spend, Worker, WorkerPool
+from triode.ui.batch.worker import ReportSpending, Worker, WorkerPool
 from triode.version import __version__
 
-_Said = Spent | FinishedRun | Deferred
+_Update = Spent | FinishedRun | Deferred
 _LOST = Deferred("lost", "its worker was lost")
 
 
-class _Hello(Struct, frozen=True):
+class _Handshake(Struct, frozen=True):
     version: str
-    terms: msgspec.Raw  # Not read by another version.
+    options: msgspec.Raw  # Decoded only once the versions are known to match.
 
 
-class _Order(Struct, frozen=True):
-    number: int
+class _RunRequest(Struct, frozen=True):
+    id: int
     run: Run
 
 
-class _News(Struct, frozen=True):
-    number: int
-    said: _Said
+class _RunReply(Struct, frozen=True):
+    id: int
+    update: _Update
 
 
-class _Messages:
+class _MessageStream:
+    """Sends and receives one JSON message at a time over a transport."""
+
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
         self._unread: Iterator[bytes] = iter(())
@@ -54,61 +57,64 @@ class _Messages:
         return message
 
     async def send(self, message: object) -> None:
-        """If the other end is gone, the reader finds that out."""
+        """Ignores a closed connection, which the task that reads from it will notice."""
         async with self._sending:
             with suppress(trio.BrokenResourceError, trio.ClosedResourceError):
                 await self._transport.send([msgspec.json.encode(message)])
 
 
 class _RemoteWorker:
-    def __init__(self, messages: _Messages) -> None:
-        self._messages = messages
-        self._running = PendingRequests[_Said]()
+    """The batch's end of the connection. Runs in progress when it closes are deferred as lost."""
 
-    async def run(self, run: Run, spend: Spend) -> Ending:
-        with self._running.open() as (number, news):
-            await self._messages.send(_Order(number, run))
-            while isinstance(said := await news.receive(), Spent):
-                await spend(said)
-            return said
+    def __init__(self, messages: _MessageStream) -> None:
+        self._messages = messages
+        self._running = PendingRequests[_Update]()
+
+    async def run(self, run: Run, report_spending: ReportSpending) -> RunResult:
+        with self._running.open() as (id, updates):
+            await self._messages.send(_RunRequest(id, run))
+            while isinstance(update := await updates.receive(), Spent):
+                await report_spending(update)
+            return update
 
     async def listen(self) -> None:
-        with suppress(msgspec.DecodeError):  # It died in the middle of a message.
+        with suppress(msgspec.DecodeError):  # The worker died in the middle of a message.
             async for message in self._messages:
-                news = msgspec.json.decode(message, type=_News)
-                is_last = not isinstance(news.said, Spent)
-                self._running.deliver(news.number, news.said, is_last)
+                reply = msgspec.json.decode(message, type=_RunReply)
+                is_last = not isinstance(reply.update, Spent)
+                self._running.deliver(reply.id, reply.update, is_last)
         self._running.deliver_to_all(_LOST)
 
 
-async def attach_worker(crews: WorkerPool, terms: BatchOptions, transport: Transport) -> None:
-    """Lets the worker at the other end take runs, for as long as it is there."""
-    messages = _Messages(transport)
-    await messages.send(_Hello(__version__, msgspec.Raw(msgspec.json.encode(terms))))
+async def attach_worker(pool: WorkerPool, options: BatchOptions, transport: Transport) -> None:
+    """Keeps the worker at the other end in the pool until the connection closes."""
+    messages = _MessageStream(transport)
+    await messages.send(_Handshake(__version__, msgspec.Raw(msgspec.json.encode(options))))
     if await anext(messages, None):
-        with crews.including(crew := _RemoteWorker(messages)):
-            await crew.listen()
+        with pool.registered(worker := _RemoteWorker(messages)):
+            await worker.listen()
 
 
-async def work_for(
-    transport: Transport, open_crew: Callable[[BatchOptions], AbstractAsyncContextManager[Worker]]
+async def serve_batch(
+    transport: Transport, open_worker: Callable[[BatchOptions], AbstractAsyncContextManager[Worker]]
 ) -> None:
-    messages = _Messages(transport)
+    """The worker's end of the connection: does the runs that the batch requests."""
+    messages = _MessageStream(transport)
     if (first := await anext(messages, None)) is None:
         return
-    if (hello := msgspec.json.decode(first, type=_Hello)).version != __version__:
-        raise TriodeError(f"it has triode {__version__}, and the batch has {hello.version}")
+    if (handshake := msgspec.json.decode(first, type=_Handshake)).version != __version__:
+        raise TriodeError(f"it has triode {__version__}, and the batch has {handshake.version}")
 
-    async def carry_out(crew: Worker, order: _Order) -> None:
-        async def tell(said: _Said) -> None:
-            await messages.send(_News(order.number, said))
+    async def execute(worker: Worker, request: _RunRequest) -> None:
+        async def send_update(update: _Update) -> None:
+            await messages.send(_RunReply(request.id, update))
 
-        await tell(await crew.run(order.run, tell))
+        await send_update(await worker.run(request.run, send_update))
 
-    terms = msgspec.json.decode(hello.terms, type=BatchOptions)
-    async with open_crew(terms) as crew, trio.open_nursery() as runs:
+    options = msgspec.json.decode(handshake.options, type=BatchOptions)
+    async with open_worker(options) as worker, trio.open_nursery() as runs:
         await messages.send("ready")
-        with suppress(msgspec.DecodeError):  # The batch stopped in the middle of an order.
+        with suppress(msgspec.DecodeError):  # The batch stopped in the middle of a request.
             async for message in messages:
-                runs.start_soon(carry_out, crew, msgspec.json.decode(message, type=_Order))
+                runs.start_soon(execute, worker, msgspec.json.decode(message, type=_RunRequest))
         runs.cancel_scope.cancel()

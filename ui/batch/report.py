@@ -1,4 +1,7 @@
-"""One HTML page about one or more batches. It has no script, and fetches nothing."""
+"""One HTML page about one or more batches. It has no script, and fetches nothing.
+
+The markup is built as a tree, so that text from a model can never become a tag.
+"""
 
 import re
 from collections import defaultdict
@@ -20,37 +23,22 @@ from triode.pipeline.transcript.views import stored_thread
 from triode.ui.export import conversation
 from triode.ui.text import one_line, printable, printable_output
 
-
-# MERGED ui/batch/html: Markup built as a tree, so that text can never become a tag.
-def tag(name: str, *children: Element | str | None, **attributes: object) -> Element:
-    """An attribute's underscores become hyphens, and one at its end is dropped."""
-    named = {key.rstrip("_").replace("_", "-"): printable(str(v)) for key, v in attributes.items()}
-    element = Element(name, named)
-    for child in children:
-        if isinstance(child, Element):
-            element.append(child)
-        elif child and len(element):
-            element[-1].tail = (element[-1].tail or "") + printable(child)
-        elif child:
-            element.text = (element.text or "") + printable(child)
-    return element
-
-
-def table(header: Iterable[str], rows: Iterable[Iterable[Element | str]]) -> Element:
-    head = tag("thead", tag("tr", *(tag("th", cell, scope="col") for cell in header)))
-    body = tag("tbody", *(tag("tr", *(tag("td", cell) for cell in row)) for row in rows))
-    return tag("div", tag("table", head, body), class_="scrolls")
-
-
-def markup(element: Element) -> str:
-    return tostring(element, encoding="unicode", method="html")
-
-
-# MERGED ui/batch/charts: Bar charts as inline SVG.
+# The sizes of a bar chart and its bars, in SVG units.
 _WIDTH, _LENGTH, _ROW, _THICKNESS = 400, 320, 40, 14
+_PART_BYTES = 100_000
+_CONTENT_SECURITY_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+
+
+class Entry(NamedTuple):
+    """A run on the page, and a function that reads its files by name."""
+
+    outcome: Outcome  # Its variant is the label that it has on the page.
+    read: Callable[[str], bytes]
 
 
 class Bar(NamedTuple):
+    """One bar of a chart."""
+
     label: str
     colour: int
     value: float
@@ -58,65 +46,31 @@ class Bar(NamedTuple):
     interval: tuple[float, float] | None = None
 
 
-def chart(title: str, bars: Sequence[Bar], most: float = 0) -> Element | None:
-    if not bars:
-        return None
-    scale = _LENGTH / (most or max(bar.value for bar in bars) or 1)
-    rows = (
-        tag("g", *_drawn(bar, scale), transform=f"translate(1 {place * _ROW})")
-        for place, bar in enumerate(bars)
-    )
-    box = f"0 0 {_WIDTH} {len(bars) * _ROW}"
-    return tag("figure", tag("figcaption", title), tag("svg", *rows, viewBox=box, role="img"))
-
-
-def _drawn(bar: Bar, scale: float) -> list[Element]:
-    top, middle = 18, 18 + _THICKNESS // 2
-    length = round(bar.value * scale, 1)
-    parts = [
-        tag("text", one_line(bar.label, 55), y=13),
-        tag("rect", y=top, width=_LENGTH, height=_THICKNESS, class_="track"),
-        tag("rect", y=top, width=length, height=_THICKNESS, class_=f"c{bar.colour % 6}"),
-        tag("text", bar.shown, x=_LENGTH + 8, y=middle + 4),
-    ]
-    if bar.interval:
-        low, high = (round(end * scale, 1) for end in bar.interval)
-        parts.append(tag("path", d=f"M{low} {middle - 4}v8m0 -4H{high}m0 -4v8"))
-    return parts
-
-
-# MERGED ui/batch/report: One HTML page about one or more batches. It has no script, and fetches nothing.
-_PART_BYTES = 100_000
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
-
-
-class Entry(NamedTuple):
-    outcome: Outcome  # Its variant is the label that it has on the page.
-    read: Callable[[str], bytes]
-
-
 def page(entries: Sequence[Entry]) -> Iterator[str]:
-    """In pieces, so that only one run's files are in memory. The first label is the baseline."""
+    """Yields the page in pieces, so that only one run's files are in memory at a time.
+
+    The first entry's variant is the baseline of the comparisons.
+    """
     labels = list(dict.fromkeys(entry.outcome.variant for entry in entries))
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
-        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        tag("meta", http_equiv="Content-Security-Policy", content=_CONTENT_SECURITY_POLICY),
         Element("meta", name="viewport", content="width=device-width"),
         tag("title", "Batch report"),
         tag("style", files(__package__).joinpath("report.css").read_text("utf-8")),
     )
-    entries = sorted(entries, key=_place)
+    entries = sorted(entries, key=_sort_key)
     outcomes = [entry.outcome for entry in entries]
     yield f'<!doctype html><html lang="en">{markup(head)}<body>'
     yield from map(markup, _overview(outcomes, labels))
     for number, entry in enumerate(entries):
-        yield markup(_run(number, entry)) + "\n"
+        yield markup(_run_details(number, entry)) + "\n"
     yield "</body></html>\n"
 
 
-def _place(entry: Entry) -> tuple[object, ...]:
-    """Numbered tasks go by their numbers."""
+def _sort_key(entry: Entry) -> tuple[object, ...]:
+    """Sorts numbers within ids by value, so that task 2 comes before task 10."""
     padded = re.sub(r"\d+", lambda number: number[0].zfill(20), entry.outcome.id)
     return padded, *entry.outcome.key
 
@@ -154,14 +108,14 @@ def _scores(scores: dict[str, Score]) -> Element:
 def _charts(scores: dict[str, Score]) -> Iterator[Element | None]:
     series = [(label, colour, score) for colour, (label, score) in enumerate(scores.items())]
     rates = [Bar(label, c, s.rate, f"{s.rate:.0%}", s.interval) for label, c, s in series]
-    yield chart("Pass rate, with its 95% interval", rates, most=1)
+    yield chart("Pass rate, with its 95% interval", rates, maximum=1)
     at_k = [
         Bar(f"{label}, k = {k}", colour, score.pass_at(k), f"{score.pass_at(k):.0%}")
         for label, colour, score in series
         for k in sorted({1, 2, 5, 10, score.repeats})
         if k <= score.repeats > 1
     ]
-    yield chart("pass@k", at_k, most=1)
+    yield chart("pass@k", at_k, maximum=1)
     for name, field in (("tokens", "tokens"), ("cost", "cost"), ("time", "seconds")):
         column = f"{name} per solved"
         bars = [
@@ -208,7 +162,7 @@ def _mark(outcome: Outcome) -> Element:
     return tag("span", sign, class_="good" if outcome.succeeded else "bad")
 
 
-def _run(number: int, entry: Entry) -> Element:
+def _run_details(number: int, entry: Entry) -> Element:
     o = entry.outcome
     figures = f"{o.verdict} · {o.steps} step(s) · {o.tokens:,} tokens · {o.seconds:.1f} s"
     summary = tag("summary", _mark(o), f" {o.id} · {o.variant} #{o.repeat}", tag("small", figures))
@@ -246,3 +200,55 @@ def _text(data: bytes) -> str:
 
 def _diff_line(line: str) -> Element:
     return tag({"+": "ins", "-": "del"}.get(line[0], "span"), line)
+
+
+def chart(title: str, bars: Sequence[Bar], maximum: float = 0) -> Element | None:
+    """A bar chart as inline SVG."""
+    if not bars:
+        return None
+    scale = _LENGTH / (maximum or max(bar.value for bar in bars) or 1)
+    rows = (
+        tag("g", *_bar_elements(bar, scale), transform=f"translate(1 {row * _ROW})")
+        for row, bar in enumerate(bars)
+    )
+    box = f"0 0 {_WIDTH} {len(bars) * _ROW}"
+    return tag("figure", tag("figcaption", title), tag("svg", *rows, viewBox=box, role="img"))
+
+
+def _bar_elements(bar: Bar, scale: float) -> list[Element]:
+    top, middle = 18, 18 + _THICKNESS // 2
+    length = round(bar.value * scale, 1)
+    parts = [
+        tag("text", one_line(bar.label, 55), y=13),
+        tag("rect", y=top, width=_LENGTH, height=_THICKNESS, class_="track"),
+        tag("rect", y=top, width=length, height=_THICKNESS, class_=f"c{bar.colour % 6}"),
+        tag("text", bar.shown, x=_LENGTH + 8, y=middle + 4),
+    ]
+    if bar.interval:
+        low, high = (round(end * scale, 1) for end in bar.interval)
+        parts.append(tag("path", d=f"M{low} {middle - 4}v8m0 -4H{high}m0 -4v8"))
+    return parts
+
+
+def tag(name: str, *children: Element | str | None, **attributes: object) -> Element:
+    """Makes an element. In attribute names `_` becomes `-`, and a trailing one is dropped."""
+    named = {key.rstrip("_").replace("_", "-"): printable(str(v)) for key, v in attributes.items()}
+    element = Element(name, named)
+    for child in children:
+        if isinstance(child, Element):
+            element.append(child)
+        elif child and len(element):
+            element[-1].tail = (element[-1].tail or "") + printable(child)
+        elif child:
+            element.text = (element.text or "") + printable(child)
+    return element
+
+
+def table(header: Iterable[str], rows: Iterable[Iterable[Element | str]]) -> Element:
+    head = tag("thead", tag("tr", *(tag("th", cell, scope="col") for cell in header)))
+    body = tag("tbody", *(tag("tr", *(tag("td", cell) for cell in row)) for row in rows))
+    return tag("div", tag("table", head, body), class_="scrolls")
+
+
+def markup(element: Element) -> str:
+    return tostring(element, encoding="unicode", method="html")

@@ -1,4 +1,7 @@
-"""Carries out runs in this process: copy, set up, take a turn, diff, check."""
+"""The workers that do a batch's runs: the pool of them, and the one in this process.
+
+`dispatch.py` explains how they fit together.
+"""
 
 import errno
 import os
@@ -12,48 +15,90 @@ import trio
 from msgspec import Struct
 from msgspec.structs import replace
 
-from triode.pipeline.batch.runs import Deferred, Ending, FinishedRun, Outcome, Run, Source, Spent
+from triode.pipeline.batch.runs import Deferred, FinishedRun, Outcome, Run, RunResult, Source, Spent
 from triode.pipeline.errors import TriodeError, explained, mentions_internal_error
 from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.protocol.commands import TIMED_OUT, CommandExec
 from triode.pipeline.protocol.threads import LIMIT_REACHED
 from triode.ui.api import Agent, Result, Thread, TurnFailed, events
 
-# MERGED ui/batch/workshop: Carries out runs in this process: copy, set up, take a turn, diff, check.
-Spend = Callable[[Spent], Awaitable[None]]
+ReportSpending = Callable[[Spent], Awaitable[None]]
 _LOG_BYTES = 2**16
 _DIFF_SECONDS = 300
 _NO_SPACE = os.strerror(errno.ENOSPC)
 
 
+class Worker(Protocol):
+    """Something that can do runs, many at a time."""
+
+    async def run(self, run: Run, report_spending: ReportSpending) -> RunResult: ...
+
+
+class WorkerPool:
+    """Gives each run to the worker that has the fewest, and waits if there is no worker."""
+
+    def __init__(self) -> None:
+        self._loads: dict[Worker, int] = {}
+        self._waiting = trio.lowlevel.ParkingLot()
+
+    @contextmanager
+    def registered(self, worker: Worker) -> Iterator[None]:
+        self._loads[worker] = 0
+        self._waiting.unpark_all()
+        try:
+            yield
+        finally:
+            del self._loads[worker]
+
+    async def run(self, run: Run, report_spending: ReportSpending) -> RunResult:
+        while not self._loads:
+            await self._waiting.park()
+        worker = min(self._loads, key=self._loads.__getitem__)
+        self._loads[worker] += 1
+        try:
+            return await worker.run(run, report_spending)
+        finally:
+            if worker in self._loads:
+                self._loads[worker] -= 1
+
+
 class WorkingCopy(Protocol):
+    """A run's own copy of the repository. `actors/batch/checkouts.py` implements it."""
+
     root: Path
     cwd: Path
     commit: str | None
 
-    async def mark(self) -> None: ...
+    async def set_baseline(self) -> None: ...
     async def diff(self) -> tuple[bytes, list[str]]: ...
     def is_out_of_space(self) -> bool: ...
 
 
 class LocalWorker(Struct, frozen=True, eq=False):
+    """Does runs in this process, each as a thread of one shared agent."""
+
     agent: Agent
     open_copy: Callable[[Source], AbstractAsyncContextManager[WorkingCopy]]
     transcript_of: Callable[[str], bytes]
-    settings_for: Callable[[Run, WorkingCopy], dict[str, Any]]  # They always hold `max_time`.
+    settings_for: Callable[[Run, WorkingCopy], dict[str, Any]]  # Always includes `max_time`.
     setup_has_network: bool
     hidden_from_model: tuple[str, ...]
 
-    async def run(self, run: Run, spend: Spend) -> Ending:
-        """Whatever goes wrong is this run's ending, and touches no other."""
-        return await _Attempt(self, run, spend).carry_out()
+    async def run(self, run: Run, report_spending: ReportSpending) -> RunResult:
+        """Returns any failure as this run's result, so that it affects no other run."""
+        return await _Attempt(self, run, report_spending).execute()
 
 
 class _Attempt:
-    def __init__(self, shop: LocalWorker, run: Run, spend: Spend) -> None:
-        self._shop = shop
+    """One try at a run: copy the repository, set up, run the turn, make the diff, and check.
+
+    Cancellation interrupts the turn and removes the copy.
+    """
+
+    def __init__(self, worker: LocalWorker, run: Run, report_spending: ReportSpending) -> None:
+        self._worker = worker
         self._run = run
-        self._spend = spend
+        self._report_spending = report_spending
         self._settings: dict[str, Any] = {}
         self._spent = Spent()
         self._diff = b""
@@ -68,76 +113,78 @@ class _Attempt:
             task_digest=run.task.digest,
         )
 
-    async def carry_out(self) -> Ending:
-        began = time.monotonic()
+    async def execute(self) -> RunResult:
+        started = time.monotonic()
         try:
-            async with self._shop.open_copy(self._run.source) as copy:
-                self._note(commit=copy.commit)
-                if put_off := await self._work_in(copy):
-                    return put_off
+            async with self._worker.open_copy(self._run.source) as copy:
+                self._update(commit=copy.commit)
+                if deferred := await self._run_in(copy):
+                    return deferred
         except Exception as error:
-            self._note(status="error", error=valid_unicode(str(explained(error))))
+            self._update(status="error", error=valid_unicode(str(explained(error))))
         if _NO_SPACE in (self._outcome.error or ""):
             return Deferred("blocked", f"{_NO_SPACE}. Make room, or lower --jobs.")
-        told = (self._outcome.error or "", *self._outcome.warnings)
-        fault = next(filter(mentions_internal_error, told), None)
+        problems = (self._outcome.error or "", *self._outcome.warnings)
+        fault = next(filter(mentions_internal_error, problems), None)
         if fault and not self._outcome.passed:
-            self._note(status="error", error=fault, passed=None)  # It says nothing of the model.
-        self._note(seconds=round(time.monotonic() - began, 3))
+            self._update(status="error", error=fault, passed=None)  # The model is not to blame.
+        self._update(seconds=round(time.monotonic() - started, 3))
         transcript = self._transcript()  # First, since it may add a warning.
         return FinishedRun(self._outcome, self._diff, transcript, self._log)
 
     def _transcript(self) -> bytes:
         try:
             thread_id = self._outcome.thread_id
-            return self._shop.transcript_of(thread_id) if thread_id else b""
+            return self._worker.transcript_of(thread_id) if thread_id else b""
         except Exception as error:
             warning = valid_unicode(f"The transcript is missing: {explained(error)}")
-            self._note(warnings=(*self._outcome.warnings, warning))
+            self._update(warnings=(*self._outcome.warnings, warning))
             return b""
 
-    async def _work_in(self, copy: WorkingCopy) -> Deferred | None:
+    async def _run_in(self, copy: WorkingCopy) -> Deferred | None:
         task = self._run.task
         try:  # First, so that a missing key or profile costs no set-up.
-            self._settings = self._shop.settings_for(self._run, copy)
-            config = self._settings | {"sandbox.deny_read": list(self._shop.hidden_from_model)}
-            thread = await self._shop.agent.start(cwd=copy.cwd, config=config, on_event=self._count)
+            self._settings = self._worker.settings_for(self._run, copy)
+            config = self._settings | {"sandbox.deny_read": list(self._worker.hidden_from_model)}
+            thread = await self._worker.agent.start(
+                cwd=copy.cwd, config=config, on_event=self._on_event
+            )
         except TriodeError as error:
             return _blocked_by(error)
         async with thread:
             if task.setup:
                 await self._set_up(task.setup, copy)
-            if put_off := await self._take_turn(thread):
-                return put_off
-        # The thread's background jobs are dead by now, and the check has yet to leave its traces.
-        await self._take_diff(copy)
+            if deferred := await self._run_turn(thread):
+                return deferred
+        # Here the thread's background jobs have ended, and the check has not yet written any files.
+        await self._make_diff(copy)
         if task.check:
-            self._note(passed=await self._shell("check", task.check, copy) == 0)
+            self._update(passed=await self._shell("check", task.check, copy) == 0)
         return None
 
     async def _set_up(self, script: str, copy: WorkingCopy) -> None:
         if code := await self._shell("setup", script, copy):
-            raise TriodeError(f"setup ended with {_described(code)}; see commands.log")
-        await copy.mark()
+            raise TriodeError(f"setup ended with {_describe_exit(code)}; see commands.log")
+        await copy.set_baseline()
 
-    async def _take_turn(self, thread: Thread) -> Deferred | None:
+    async def _run_turn(self, thread: Thread) -> Deferred | None:
         task = self._run.task
         schema: Any = task.output_schema
         try:
             result = await thread.run(task.prompt, output=schema)
-            self._note(status="completed")
+            self._update(status="completed")
         except TurnFailed as failed:
             result = failed.result
             kind = result.error and result.error.codex_error_info
-            if put_off := _no_fault_of_the_model(kind, str(failed)):
-                return put_off
-            self._note(status="limit" if kind == LIMIT_REACHED else "failed", error=str(failed))
+            if deferred := _deferral_for(kind, str(failed)):
+                return deferred
+            self._update(status="limit" if kind == LIMIT_REACHED else "failed", error=str(failed))
         except TriodeError as error:
             return _blocked_by(error)
-        self._note(model=thread.settings.model, **_figures(result))
+        self._update(model=thread.settings.model, **_result_fields(result))
         return None
 
-    async def _take_diff(self, copy: WorkingCopy) -> None:
+    async def _make_diff(self, copy: WorkingCopy) -> None:
         with trio.move_on_after(_DIFF_SECONDS) as limit:
             self._diff, left_out = await copy.diff()
         if limit.cancelled_caught:
@@ -145,12 +192,12 @@ class _Attempt:
         if left_out:
             why = "too large for the diff, or unreadable"
             warning = f"{len(left_out)} file(s) are {why}, such as {left_out[-1]}."
-            self._note(warnings=(*self._outcome.warnings, warning))
+            self._update(warnings=(*self._outcome.warnings, warning))
 
     async def _shell(self, name: str, script: str, copy: WorkingCopy) -> int:
-        granted = name == "setup" and self._shop.setup_has_network
+        granted = name == "setup" and self._worker.setup_has_network
         network = {"sandbox_workspace_write.network_access": True} if granted else {}
-        ended = await self._shop.agent.client.call(
+        ended = await self._worker.agent.client.call(
             CommandExec(
                 ("bash", "-c", f"exec 2>&1; {script}"),
                 cwd=str(copy.cwd),
@@ -163,27 +210,28 @@ class _Attempt:
         if ended.exit_code and copy.is_out_of_space():
             raise TriodeError(_NO_SPACE)
         output = ended.stdout + ended.stderr
-        self._log += f"$ {script}\n{output}\n[{name}: {_described(ended.exit_code)}]\n"
+        self._log += f"$ {script}\n{output}\n[{name}: {_describe_exit(ended.exit_code)}]\n"
         return ended.exit_code
 
-    async def _count(self, event: events.Event) -> None:
+    async def _on_event(self, event: events.Event) -> None:
         if isinstance(event, events.TokenUsageUpdated):
             usage, before = event.token_usage, self._spent
             self._spent = now = Spent(usage.total.total_tokens, usage.cost or 0)
-            await self._spend(Spent(now.tokens - before.tokens, now.cost - before.cost))
+            await self._report_spending(Spent(now.tokens - before.tokens, now.cost - before.cost))
 
-    def _note(self, **fields: Any) -> None:
+    def _update(self, **fields: Any) -> None:
         self._outcome = replace(self._outcome, **fields)
 
 
 def _blocked_by(error: TriodeError) -> Deferred:
-    """What the user must put right stops other runs too. An internal error costs only this one."""
+    """Defers the run for a fault that the user must fix. An internal error fails only this run."""
     if mentions_internal_error(str(error)):
         raise error
     return Deferred("blocked", str(error))
 
 
-def _no_fault_of_the_model(kind: object, reason: str) -> Deferred | None:
+def _deferral_for(kind: object, reason: str) -> Deferred | None:
+    """Defers the run if its turn failed because of the provider, and not of the model."""
     match kind:
         case "rateLimitExceeded":
             return Deferred("throttled", reason)
@@ -194,11 +242,11 @@ def _no_fault_of_the_model(kind: object, reason: str) -> Deferred | None:
     return None
 
 
-def _described(code: int) -> str:
+def _describe_exit(code: int) -> str:
     return f"exit code {code}" + (", out of time" if code == TIMED_OUT else "")
 
 
-def _figures(result: Result[Any]) -> dict[str, Any]:
+def _result_fields(result: Result[Any]) -> dict[str, Any]:
     return {
         "thread_id": result.thread_id,
         "answer": result.answer,
@@ -210,36 +258,3 @@ def _figures(result: Result[Any]) -> dict[str, Any]:
         "output_tokens": result.tokens.output_tokens,
         "cost": result.cost,
     }
-
-
-# MERGED ui/batch/crews: The processes that take runs: this one, its children, or a cluster's workers.
-class Worker(Protocol):
-    async def run(self, run: Run, spend: Spend) -> Ending: ...
-
-
-class WorkerPool:
-    """A run goes to the crew that has the fewest."""
-
-    def __init__(self) -> None:
-        self._loads: dict[Worker, int] = {}
-        self._joined = trio.lowlevel.ParkingLot()
-
-    @contextmanager
-    def including(self, crew: Worker) -> Iterator[None]:
-        self._loads[crew] = 0
-        self._joined.unpark_all()
-        try:
-            yield
-        finally:
-            del self._loads[crew]
-
-    async def run(self, run: Run, spend: Spend) -> Ending:
-        while not self._loads:
-            await self._joined.park()
-        crew = min(self._loads, key=self._loads.__getitem__)
-        self._loads[crew] += 1
-        try:
-            return await crew.run(run, spend)
-        finally:
-            if crew in self._loads:
-                self._loads[crew] -= 1

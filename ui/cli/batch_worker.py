@@ -1,4 +1,7 @@
-"""Wires a batch's workshop: in the command's own process, in a child, or on a Dask worker."""
+"""Wires a `LocalWorker` together: in the command's own process, in a child, or on a Dask worker.
+
+It is also the program that a child process runs.
+"""
 
 import os
 from collections.abc import AsyncIterator
@@ -10,7 +13,7 @@ from typing import Any
 import trio
 from msgspec.structs import replace
 
-from triode.actors.batch.checkouts import open_copies
+from triode.actors.batch.checkouts import open_working_copies
 from triode.actors.config.load import find_project
 from triode.actors.storage.log import log_to
 from triode.actors.storage.store import ThreadStore
@@ -26,7 +29,7 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.base import Transport
 from triode.pipeline.protocol.handshake import caller_from
 from triode.ui.api.agent import open_agent_for
-from triode.ui.batch.remote import work_for
+from triode.ui.batch.remote import serve_batch
 from triode.ui.batch.worker import LocalWorker, WorkingCopy
 
 DEFAULT_TASK_SECONDS = 3600
@@ -34,46 +37,50 @@ _ROOTS = "sandbox_workspace_write.writable_roots"
 
 
 @asynccontextmanager
-async def open_workshop(terms: BatchOptions) -> AsyncIterator[LocalWorker]:
+async def open_local_worker(options: BatchOptions) -> AsyncIterator[LocalWorker]:
     own = Caller(cwd=Path.cwd(), env=dict(os.environ), shares_pauses=True)
-    caller = caller_from(terms.flags, own)
-    # Each run works elsewhere, and must still take no program from the folder of the batch.
+    caller = caller_from(options.flags, own)
+    # Runs work in their copies, but must not run programs from the batch's own folder either.
     caller = replace(caller, env=caller.env | {"PWD": str(caller.cwd)})
 
     @cache
     def configured(profile: str | None) -> Config:
         return find_project(replace(caller, profile=profile or caller.profile)).config
 
-    def listed(key: str) -> list[str]:
-        """What the flags gave, which a thread's own list would replace."""
+    def list_from_flags(key: str) -> list[str]:
+        """A thread's own list would replace the one from the flags, so it has to repeat it."""
         return list(dict(dotted_values(caller.overrides)).get(split_key(key), ()))
 
     def settings_for(run: Run, copy: WorkingCopy) -> dict[str, Any]:
         config = configured(run.settings.get("profile"))
         settings = {"max_time": config.max_time or DEFAULT_TASK_SECONDS} | run.settings
-        if terms.total_cost and not config.max_cost:  # Then a model with no price is refused.
-            settings.setdefault("max_cost", terms.total_cost)
+        if options.total_cost and not config.max_cost:  # Then a model with no price is refused.
+            settings.setdefault("max_cost", options.total_cost)
         if copy.root != copy.cwd:  # Or the sandbox would hide the rest of the copy.
-            settings[_ROOTS] = [*listed(_ROOTS), str(copy.root)]
-        if os.path.isdir(run.source.location):  # Its guards and restrictions hold in the copy.
+            settings[_ROOTS] = [*list_from_flags(_ROOTS), str(copy.root)]
+        if os.path.isdir(run.source.location):  # Its restrictions also apply to the copy.
             settings[join_key(("projects", str(copy.root), "copy_of"))] = run.source.location
         return settings
 
-    # As exec's are, its threads are left out of the list that the terminal offers.
-    async with open_copies(caller) as copies, open_agent_for(caller, "triode-exec") as agent:
+    # With exec's client name, its threads are left out of the list that the terminal offers.
+    async with (
+        open_working_copies(caller) as copies,
+        open_agent_for(caller, "triode-exec") as agent,
+    ):
         transcript_of = partial(_transcript, ThreadStore(caller.home))
-        hidden = (*listed("sandbox.deny_read"), *terms.hidden_from_model)
+        hidden = (*list_from_flags("sandbox.deny_read"), *options.hidden_from_model)
         yield LocalWorker(
-            agent, copies.open, transcript_of, settings_for, terms.setup_has_network, hidden
+            agent, copies.open, transcript_of, settings_for, options.setup_has_network, hidden
         )
 
 
 async def work(transport: Transport) -> None:
-    await work_for(transport, open_workshop)
+    """Serves a batch at the other end of `transport`."""
+    await serve_batch(transport, open_local_worker)
 
 
 def _transcript(store: ThreadStore, thread_id: str) -> bytes:
-    """With its images, so that it stands alone."""
+    """The thread's transcript with its images included, so that it can be read anywhere."""
     try:
         return store.blobs.restore(store.find(thread_id).read_bytes())
     except (OSError, TriodeError):

@@ -10,10 +10,10 @@ from triode.pipeline.protocol import items, notifications
 from triode.pipeline.protocol.base import Notification
 from triode.pipeline.protocol.requests import ThreadOpened
 from triode.pipeline.protocol.threads import TokenCounts
-from triode.ui.exec.progress import ExecView
+from triode.ui.exec.run import ExecView
 from triode.ui.text import printable
 
-# The rest are told of only once they are complete.
+# The items that get an `item.started` event. Others appear only once they are complete.
 _Announced = (
     items.CommandExecution
     | items.FileChange
@@ -32,6 +32,8 @@ _USAGE = (
 
 
 class JsonEvents(ExecView):
+    """Writes one JSON object a line on standard output, and warnings on standard error too."""
+
     def __init__(self) -> None:
         super().__init__()
         self._count = 0

@@ -1,7 +1,6 @@
 """The plain form: progress on standard error, and only the answer on standard output."""
 
 import textwrap
-from abc import ABC, abstractmethod
 from pathlib import Path
 
 import click
@@ -15,6 +14,7 @@ from triode.pipeline.protocol.overrides import MODES
 from triode.pipeline.protocol.requests import ThreadOpened
 from triode.pipeline.protocol.threads import TokenUsage
 from triode.pipeline.text import spelled_line, spelled_out
+from triode.ui.exec.run import ExecView
 from triode.ui.text import one_line, printable, printable_output
 from triode.ui.wording import (
     agent_action,
@@ -26,36 +26,17 @@ from triode.ui.wording import (
 )
 from triode.version import __version__
 
-
-# MERGED ui/exec/view: What the two forms of output have in common.
-class ExecView(ABC):
-    """Turns events into bytes, which the run then writes."""
-
-    def __init__(self) -> None:
-        self.stdout = bytearray()
-        self.stderr = bytearray()
-
-    @abstractmethod
-    def opened(self, thread: ThreadOpened) -> None: ...
-
-    @abstractmethod
-    def show(self, event: Notification) -> None: ...
-
-    @abstractmethod
-    def succeeded(self, answer: str | None) -> None: ...
-
-    @abstractmethod
-    def failed(self, reason: str) -> None: ...
-
-
-# MERGED ui/exec/progress: The plain form: progress on standard error, and only the answer on standard output.
 _SHOWN_BYTES = 1500
 _SHOWN_LINE = 200
-_OFFER = 'To implement: triode exec resume {} -c collaboration_mode=default "Implement the plan."'
+_PLAN_HINT = (
+    'To implement: triode exec resume {} -c collaboration_mode=default "Implement the plan."'
+)
 _MARKS = {"completed": "[x]", "inProgress": "[>]", "pending": "[ ]"}
 
 
 class PlainProgress(ExecView):
+    """Shows progress for people to read."""
+
     def __init__(self, coloured: bool, answer_to_terminal: bool) -> None:
         super().__init__()
         self._coloured = coloured
@@ -65,17 +46,21 @@ class PlainProgress(ExecView):
         self._held_message = ""  # It may be the answer, which belongs on standard output.
         self._last_command = ""
         self._changed = ""
-        self._offer = ""
-        self._agents: dict[str, str] = {}  # The latest news of each.
+        self._plan_hint = ""
+        self._agents: dict[str, str] = {}  # The last status line of each sub-agent.
 
     def opened(self, thread: ThreadOpened) -> None:
         self._cwd = Path(thread.cwd)
-        self._offer = (
-            _OFFER.format(thread.thread.id) if thread.mode == "plan" and thread.thread.path else ""
+        self._plan_hint = (
+            _PLAN_HINT.format(thread.thread.id)
+            if thread.mode == "plan" and thread.thread.path
+            else ""
         )
         model = f"{thread.model} ({thread.model_provider})"
-        self._say(f"triode {__version__} · {model} · {MODES[thread.sandbox.type]}", "bright_black")
-        self._say(f"workdir: {thread.cwd}\nsession id: {thread.thread.id}", "bright_black")
+        self._print(
+            f"triode {__version__} · {model} · {MODES[thread.sandbox.type]}", "bright_black"
+        )
+        self._print(f"workdir: {thread.cwd}\nsession id: {thread.thread.id}", "bright_black")
 
     def show(self, event: Notification) -> None:
         if isinstance(event, notifications.ItemStarted | notifications.PlanUpdated):
@@ -84,11 +69,11 @@ class PlainProgress(ExecView):
             case notifications.ItemStarted(item=items.CommandExecution() as command):
                 self._announce(command)
             case notifications.ItemStarted(item=items.McpToolCall() as call):
-                self._say(f"called {clip(call_line(call), _SHOWN_BYTES)}", "green")
+                self._print(f"called {clip(call_line(call), _SHOWN_BYTES)}", "green")
             case notifications.ItemCompleted(item=item):
                 self._completed(item)
             case notifications.PlanUpdated(plan=plan):
-                self._say("\n".join(f"{_MARKS[s.status]} {s.step}" for s in plan), "cyan")
+                self._print("\n".join(f"{_MARKS[s.status]} {s.step}" for s in plan), "cyan")
             case notifications.TokenUsageUpdated(token_usage=usage):
                 self._usage = usage
             case notifications.DiffUpdated(diff=diff):
@@ -98,98 +83,98 @@ class PlainProgress(ExecView):
             case AgentUpdated(agent=agent):
                 self._agent(agent)
             case notifications.TurnWaiting(reason=str(reason)):
-                self._say(f"{reason}…", "bright_black")
+                self._print(f"{reason}…", "bright_black")
             case notifications.ThreadWarning(message=message):
-                self._say(f"warning: {message}", "yellow")
+                self._print(f"warning: {message}", "yellow")
             case notifications.TurnErrored(will_retry=True):
                 attempt = f"{event.attempt} of {event.max_attempts}"
                 wait = f"retry {attempt} in {(event.delay_ms or 0) / 1000:.1f} s"
-                self._say(f"{event.error.message} ({wait})", "yellow")
+                self._print(f"{event.error.message} ({wait})", "yellow")
 
     def succeeded(self, answer: str | None) -> None:
         self._totals()
-        self._say(self._offer, "cyan")
+        self._print(self._plan_hint, "cyan")
         if answer is not None:
             self.stdout += f"{printable(answer) if self._answer_to_terminal else answer}\n".encode()
 
     def failed(self, reason: str) -> None:
         self._release_message()
         self._totals()
-        self._say(f"Error: {reason}", "red")
+        self._print(f"Error: {reason}", "red")
 
     def _release_message(self) -> None:
-        self._say(self._held_message)
+        self._print(self._held_message)
         self._held_message = ""
 
     def _announce(self, command: items.CommandExecution) -> None:
         self._last_command = command.id
         waits = command.source == "unifiedExecInteraction"
-        self._say(
-            f"{'…' if waits else '$'} {with_continuation_prompts(clip(command.script, _SHOWN_BYTES))}",
-            "green",
-        )
+        script = with_continuation_prompts(clip(command.script, _SHOWN_BYTES))
+        self._print(f"{'…' if waits else '$'} {script}", "green")
 
     def _completed(self, item: items.ThreadItem) -> None:
         match item:
             case items.AgentMessage() if item.text:
                 self._held_message = item.text
             case items.Reasoning() if item.summary:
-                self._say("\n".join(item.summary), "bright_black")
+                self._print("\n".join(item.summary), "bright_black")
             case items.CommandExecution():
                 self._command(item)
             case items.FileChange(status="completed"):
                 for change in item.changes:
-                    paths = map(self._short, filter(None, [change.path, change.kind.move_path]))
-                    self._say(f"{change.kind.type} {' → '.join(paths)}", "green")
-                    self._detail(spelled_out(change.diff) if change.kind.type != "delete" else "")
+                    paths = map(self._relative, filter(None, [change.path, change.kind.move_path]))
+                    self._print(f"{change.kind.type} {' → '.join(paths)}", "green")
+                    self._print_detail(
+                        spelled_out(change.diff) if change.kind.type != "delete" else ""
+                    )
             case items.FileChange():
-                self._say(f"patch {item.status}: {item.error}", "red")
+                self._print(f"patch {item.status}: {item.error}", "red")
             case items.CollabAgentToolCall(prompt=str()):
                 failed = " (failed)" * (item.status == "failed")
-                self._say(one_line(" ".join(agent_action(item)), _SHOWN_LINE) + failed, "magenta")
+                self._print(one_line(" ".join(agent_action(item)), _SHOWN_LINE) + failed, "magenta")
             case items.EnteredReviewMode():
-                self._offer = ""
-                self._say(f"reviewing: {one_line(item.review, _SHOWN_LINE)}", "cyan")
+                self._plan_hint = ""
+                self._print(f"reviewing: {one_line(item.review, _SHOWN_LINE)}", "cyan")
             case items.McpToolCall():
-                self._detail(printable_output(outcome_text(item)))
+                self._print_detail(printable_output(outcome_text(item)))
                 if item.status == "failed":
-                    self._say(f"  {item.server}.{item.tool} failed", "red")
+                    self._print(f"  {item.server}.{item.tool} failed", "red")
             case items.ImageView():
-                self._say(f"viewed {self._short(item.path)}", "green")
+                self._print(f"viewed {self._relative(item.path)}", "green")
             case items.WebSearch():
-                self._say(f"searched the web: {spelled_line(item.query)}", "green")
+                self._print(f"searched the web: {spelled_line(item.query)}", "green")
             case items.ImageGeneration():
-                self._say(f"generated {item.saved_path}", "green")
+                self._print(f"generated {item.saved_path}", "green")
             case items.ContextCompaction(tokens_after=int(after)):
-                self._say(f"compacted {item.tokens_before:,} tokens to {after:,}", "cyan")
+                self._print(f"compacted {item.tokens_before:,} tokens to {after:,}", "cyan")
 
     def _command(self, item: items.CommandExecution) -> None:
         if item.id != self._last_command and (item.aggregated_output or item.exit_code != 0):
-            self._say(f"  from: {one_line(spelled_line(item.script), 70)}", "bright_black")
+            self._print(f"  from: {one_line(spelled_line(item.script), 70)}", "bright_black")
             self._last_command = ""
-        self._detail(printable_output(item.aggregated_output or ""))
+        self._print_detail(printable_output(item.aggregated_output or ""))
         if item.exit_code:
-            self._say(f"  exit code {item.exit_code}", "red")
+            self._print(f"  exit code {item.exit_code}", "red")
         elif item.exit_code is None and item.process_id:
-            self._say(f"  goes on as background job {item.process_id}", "bright_black")
+            self._print(f"  goes on as background job {item.process_id}", "bright_black")
 
     def _agent(self, agent: AgentSummary) -> None:
-        news = agent.message if agent.status == "running" else f"{agent.status}: {agent.message}"
-        if news and news != self._agents.get(agent.path):
-            self._say(f"[{agent_name(agent.path)}] {one_line(news, _SHOWN_LINE)}", "magenta")
-        self._agents[agent.path] = news
+        status = agent.message if agent.status == "running" else f"{agent.status}: {agent.message}"
+        if status and status != self._agents.get(agent.path):
+            self._print(f"[{agent_name(agent.path)}] {one_line(status, _SHOWN_LINE)}", "magenta")
+        self._agents[agent.path] = status
 
     def _totals(self) -> None:
         if usage := self._usage:
-            self._say(f"{self._changed}tokens: {totals(usage)}", "bright_black")
+            self._print(f"{self._changed}tokens: {totals(usage)}", "bright_black")
 
-    def _short(self, path: str) -> str:
+    def _relative(self, path: str) -> str:
         return spelled_line(path.removeprefix(f"{self._cwd}/"))
 
-    def _detail(self, text: str) -> None:
-        self._say(textwrap.indent(clip(text, _SHOWN_BYTES).rstrip(), "  "))
+    def _print_detail(self, text: str) -> None:
+        self._print(textwrap.indent(clip(text, _SHOWN_BYTES).rstrip(), "  "))
 
-    def _say(self, text: str, colour: str | None = None) -> None:
+    def _print(self, text: str, colour: str | None = None) -> None:
         if text := printable(text):
             shown = click.style(text, fg=colour) if colour and self._coloured else text
             self.stderr += f"{shown}\n".encode()

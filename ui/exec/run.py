@@ -1,8 +1,30 @@
-"""Runs one turn to its end, and makes sure that the outcome can be trusted."""
+"""Runs the one turn of `triode exec`, and gives it an exit code that a script can trust.
+
+`run_task` catches signals first, so that they are handled even while the prompt is being read. It
+then prepares the task, opens a client and a thread, starts the turn and reads events until the turn
+ends. Nobody can answer a question here, so approvals are declined with a warning.
+
+Events go to an `ExecView` (`progress.py`, or `events.py` for `--json`), which only appends bytes to
+two buffers. The run writes those out after each batch of events, so a slow reader holds back the
+reading of events and the buffers stay small. A closed standard error is ignored, but a closed
+standard output fails the run, because the answer would be lost.
+
+The first signal during a turn asks the server to interrupt it, and allows three seconds for its
+last events. A second signal, or one before the turn has started, cancels at once.
+
+However a turn ends, the view is given exactly one ending, `succeeded` or `failed`:
+
+    0         The turn completed, and all output was written.
+    1         It failed, output was lost, or triode met an internal error on the way.
+    2         The command line was wrong.
+    3         The turn met a limit.
+    128 + n   Signal n interrupted it.
+"""
 
 import math
 import os
 import signal
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -24,20 +46,53 @@ from triode.pipeline.errors import (
 )
 from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.protocol import extensions, items, questions, requests
+from triode.pipeline.protocol.base import Notification
 from triode.pipeline.protocol.notifications import (
     ThreadClosed,
     ThreadEvent,
     ThreadWarning,
     TurnCompleted,
 )
+from triode.pipeline.protocol.requests import ThreadOpened
 from triode.pipeline.protocol.threads import LIMIT_REACHED, Turn
-from triode.ui.exec.progress import ExecView
 from triode.ui.opening import Opening
 from triode.ui.threads import find_thread
 
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# How long to wait for the last events after a signal. The turn is recorded in any case.
+_GRACE_SECONDS = 3
+_HEADLESS = "Nobody can approve in a headless run; do what you can without it."
+_MAX_STDIN_BYTES = 4 * 2**20
+_WAITING = b"Waiting for standard input to end. Pass --no-stdin to skip it.\n"
 
-# MERGED ui/exec/answer_file: `-o FILE`, which triode writes with the user's rights, often where the model can write too.
+
+class ExecView(ABC):
+    """One form of output. It turns events into bytes, which the run then writes."""
+
+    def __init__(self) -> None:
+        self.stdout = bytearray()
+        self.stderr = bytearray()
+
+    @abstractmethod
+    def opened(self, thread: ThreadOpened) -> None: ...
+
+    @abstractmethod
+    def show(self, event: Notification) -> None: ...
+
+    @abstractmethod
+    def succeeded(self, answer: str | None) -> None: ...
+
+    @abstractmethod
+    def failed(self, reason: str) -> None: ...
+
+
 class AnswerFile:
+    """The file of `-o`.
+
+    triode writes it with the user's rights, often in a folder where the model can write too. It
+    therefore refuses a path that has become a link to somewhere else since the start.
+    """
+
     def __init__(self, path: Path) -> None:
         if not path.absolute().parent.is_dir():
             raise TriodeError(f"cannot write {path}: its folder does not exist")
@@ -45,26 +100,21 @@ class AnswerFile:
         self._target = os.path.realpath(path)
 
     def write(self, answer: str) -> None:
-        self._unmoved().write_bytes(answer.encode())
+        self._checked_path().write_bytes(answer.encode())
 
     def create(self) -> None:
-        """Scripts read it after a failure too. What it holds stays."""
-        self._unmoved().open("ab").close()
+        """Makes sure that the file exists, for scripts that read it after a failure too."""
+        self._checked_path().open("ab").close()
 
-    def _unmoved(self) -> Path:
+    def _checked_path(self) -> Path:
         if (target := os.path.realpath(self._path)) != self._target:
             raise TriodeError(f"did not write {self._path}: it became a link to {target} meanwhile")
         return self._path
 
 
-# MERGED ui/exec/run: Runs one turn to its end, and makes sure that the outcome can be trusted.
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-# After a signal, for the last events to be read. The turn is recorded in any case.
-_GRACE_SECONDS = 3
-_HEADLESS = "Nobody can approve in a headless run; do what you can without it."
-
-
 class ExecTask(Struct, frozen=True):
+    """Everything that the command line says about the turn to run."""
+
     caller: Caller
     prompt: str
     images: tuple[Path, ...]
@@ -81,18 +131,20 @@ async def run_task(
     stdout: trio.abc.SendStream,
     stderr: trio.abc.SendStream,
 ) -> int:
-    """Returns the exit code. Whatever happens, the view is told of one ending."""
+    """Runs the task that `prepare` returns, and returns the exit code."""
     run = _Run(view, stdout, stderr)
     with trio.open_signal_receiver(*_SIGNALS) as signals:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(run.stop_on_signal, signals)
-            code = await run.outcome(prepare)
-            code = code if await run.write_the_rest() else code or 1
+            code = await run.execute(prepare)
+            code = code if await run.flush() else code or 1
             nursery.cancel_scope.cancel()
     return code
 
 
 class _Run:
+    """The state that the run shares with its signal handler."""
+
     def __init__(
         self, view: ExecView, stdout: trio.abc.SendStream, stderr: trio.abc.SendStream
     ) -> None:
@@ -103,15 +155,15 @@ class _Run:
         self._interrupt: Callable[[], Awaitable[object]] | None = None
         self._met_internal_error = False
 
-    async def outcome(self, prepare: Callable[[], Awaitable[ExecTask]]) -> int:
+    async def execute(self, prepare: Callable[[], Awaitable[ExecTask]]) -> int:
         try:
             with self._scope:
                 task = await prepare()
-                turn = await self._carry_out(task)
-                return self._conclude(turn, task) if turn else 0
-        except click.UsageError as misuse:
-            self._view.failed(misuse.message)
-            return misuse.exit_code
+                turn = await self._run_with_client(task)
+                return self._finish(turn, task) if turn else 0
+        except click.UsageError as error:
+            self._view.failed(error.message)
+            return error.exit_code
         except Exception as raised:
             closed = isinstance(first_cause(raised), trio.BrokenResourceError)
             self._view.failed("standard output was closed" if closed else str(explained(raised)))
@@ -120,15 +172,19 @@ class _Run:
 
     async def stop_on_signal(self, signals: AsyncIterator[int]) -> None:
         async for number in signals:
-            insists, self._signal = self._signal is not None, self._signal or signal.Signals(number)
-            if insists or self._interrupt is None:
+            repeated, self._signal = (
+                self._signal is not None,
+                self._signal or signal.Signals(number),
+            )
+            if repeated or self._interrupt is None:
                 self._scope.cancel()
             else:
                 self._scope.relative_deadline = _GRACE_SECONDS
                 with suppress(TriodeError), trio.move_on_after(_GRACE_SECONDS):
                     await self._interrupt()
 
-    async def write_the_rest(self) -> bool:
+    async def flush(self) -> bool:
+        """Writes what is left in the view's buffers, and returns whether that worked."""
         self._interrupt = None
         self._scope = trio.move_on_after(_GRACE_SECONDS if self._signal else math.inf)
         with self._scope, suppress(trio.BrokenResourceError):
@@ -139,14 +195,15 @@ class _Run:
                 await self._stderr.send_all(f"Error: cannot write the output: {error}\n".encode())
         return False
 
-    async def _carry_out(self, task: ExecTask) -> Turn | None:
+    async def _run_with_client(self, task: ExecTask) -> Turn | None:
+        """Returns the ended turn, or None for a fork that was given no prompt."""
         turn = None
         try:
             async with open_client(task.caller, "triode-exec") as client:
                 opened = await _open_thread(client, task)
                 self._view.opened(opened)
                 if task.prompt or task.review:
-                    turn = await self._take_turn(client, opened.thread.id, task)
+                    turn = await self._run_turn(client, opened.thread.id, task)
         except InternalError as error:
             if turn is None:
                 raise
@@ -157,7 +214,7 @@ class _Run:
         self._met_internal_error |= mentions_internal_error(warning.message)
         self._view.show(warning)
 
-    async def _take_turn(self, client: Client, thread_id: str, task: ExecTask) -> Turn:
+    async def _run_turn(self, client: Client, thread_id: str, task: ExecTask) -> Turn:
         images = (items.LocalImageInput(str(path)) for path in task.images)
         inputs: tuple[items.Input, ...] = (*images, items.TextInput(task.prompt))
         await self._write()
@@ -197,7 +254,7 @@ class _Run:
             case _:
                 question.reply.fail(TriodeError("This tool is not available in a headless run."))
 
-    def _conclude(self, turn: Turn, task: ExecTask) -> int:
+    def _finish(self, turn: Turn, task: ExecTask) -> int:
         if turn.status == "completed":
             if task.answer_file:
                 task.answer_file.write(turn.answer or "")
@@ -240,14 +297,10 @@ async def _open_thread(client: Client, task: ExecTask) -> requests.ThreadOpened:
     return await client.call(requests.ThreadResume(thread_id=thread, cwd=cwd, exclude_turns=True))
 
 
-# MERGED ui/exec/prompt: The prompt, from the argument and from standard input.
-_MAX_BYTES = 4 * 2**20
-_WAITING = b"Waiting for standard input to end. Pass --no-stdin to skip it.\n"
-
-
 async def read_prompt(
     argument: str | None, stdin: trio.abc.ReceiveStream | None, stderr: trio.abc.SendStream
 ) -> str:
+    """Joins the prompt from the argument and from standard input."""
     given = "" if argument in (None, "-") else valid_unicode(argument or "")
     piped = await _read_to_end(stdin, stderr) if stdin else ""
     if not piped.strip():
@@ -256,22 +309,22 @@ async def read_prompt(
 
 
 async def _read_to_end(stdin: trio.abc.ReceiveStream, stderr: trio.abc.SendStream) -> str:
-    """However slow it is, since dropping input would change the task in silence."""
-    data, patience = bytearray(), 1.0
-    while len(data) <= _MAX_BYTES:
-        with trio.move_on_after(patience):
+    """Waits however long it takes, since dropping input would silently change the task."""
+    data, timeout = bytearray(), 1.0
+    while len(data) <= _MAX_STDIN_BYTES:
+        with trio.move_on_after(timeout):
             if not (chunk := await stdin.receive_some()):
-                return _decoded(data)
+                return _decode(data)
             data += chunk
             continue
         await stderr.send_all(_WAITING)
-        patience = float("inf")
+        timeout = float("inf")
     raise TriodeError(
-        f"standard input is over the limit of {_MAX_BYTES >> 20} MB; name a file instead"
+        f"standard input is over the limit of {_MAX_STDIN_BYTES >> 20} MB; name a file instead"
     )
 
 
-def _decoded(data: bytearray) -> str:
+def _decode(data: bytearray) -> str:
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:

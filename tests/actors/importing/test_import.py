@@ -14,7 +14,7 @@ from tests.support.trees import contents, write
 from triode.actors.config.hooks import find_hooks
 from triode.actors.config.rules import load_rules
 from triode.actors.importing.plan import plan_import
-from triode.actors.importing.sessions import ImportJob, ImportStep, LeftOut
+from triode.actors.importing.steps import ImportJob, ImportStep, LeftOut
 from triode.actors.providers.keys import stored_keys
 from triode.pipeline.protocol import items, requests
 

@@ -75,7 +75,7 @@ def command(tasks: Path, out: Path, variants: tuple[str, ...], **given: Any) -> 
     caller = current_caller()
     batch = Batch(
         caller=caller,
-        terms=BatchOptions(
+        options=BatchOptions(
             flags=_flags(caller, given["network"]),
             setup_has_network=given["network"] == "setup",
             total_cost=given["total_cost"],

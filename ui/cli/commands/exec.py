@@ -21,8 +21,8 @@ from triode.ui.cli.caller import attached_images, current_caller
 from triode.ui.cli.options import agent_options, flag, flags, reopening, thread_and_prompt, together
 from triode.ui.cli.prompt_group import PromptGroup
 from triode.ui.exec.events import JsonEvents
-from triode.ui.exec.progress import ExecView, PlainProgress
-from triode.ui.exec.run import AnswerFile, ExecTask, read_prompt, run_task
+from triode.ui.exec.progress import PlainProgress
+from triode.ui.exec.run import AnswerFile, ExecTask, ExecView, read_prompt, run_task
 from triode.ui.opening import Opening
 
 _FILE = click.Path(dir_okay=False, path_type=Path)

@@ -9,7 +9,7 @@ import click
 from tqdm import tqdm
 
 from triode.actors.importing.plan import plan_import
-from triode.actors.importing.sessions import ImportJob, ImportStep, LeftOut
+from triode.actors.importing.steps import ImportJob, ImportStep, LeftOut
 from triode.pipeline.errors import explained
 from triode.pipeline.importing.settings import without_known_keys
 from triode.ui.cli.caller import current_caller

@@ -5,7 +5,7 @@ import time
 import pytest
 import trio
 
-from triode.actors.batch.workers import spread_when_busy
+from triode.actors.batch.processes import add_processes_when_busy
 
 
 @pytest.mark.parametrize(("cpu_per_look", "jobs", "children"), [(0.2, 9, 0), (2, 9, 3), (2, 2, 1)])
@@ -22,5 +22,5 @@ async def test_a_batch_takes_more_cores_only_while_it_fills_its_own(
         await trio.sleep_forever()
 
     with trio.move_on_after(60):
-        await spread_when_busy(child, jobs)
+        await add_processes_when_busy(child, jobs)
     assert len(started) == children

@@ -2,7 +2,7 @@
 
 import ssl
 import time
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -86,26 +86,22 @@ class HttpClient:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         context = tls_context(endpoint)
-        self._client = httpx.AsyncClient(
-            # Under a daemon, this process's variables are not the caller's.
-            trust_env=False,
+        # The transport is used without httpx's client, which would add cookies and redirects. Its
+        # responses also refer to themselves, which keeps each request's body until a collection.
+        self._transport = httpx.AsyncHTTPTransport(
             verify=context,
             proxy=_proxy(endpoint.proxy, context),
-            # Uncompressed, a response's size can be limited as it arrives.
-            headers={"accept-encoding": "identity"},
-            timeout=httpx.Timeout(None, connect=CONNECT_SECONDS),
             limits=httpx.Limits(keepalive_expiry=_KEEP_ALIVE_SECONDS),
         )
 
     async def aclose(self) -> None:
         with trio.move_on_after(1, shield=True):
-            await self._client.aclose()
+            await self._transport.aclose()
 
     async def stream(
         self, path: str, headers: dict[str, str], body: bytes, buffer: ResponseBuffer
     ) -> None:
         """Posts the body, puts the response's events in `buffer`, and closes that."""
-
         steps: list[str] = []
 
         async def on_step(step: str, details: object) -> None:
@@ -113,14 +109,14 @@ class HttpClient:
             if step.endswith(".send_request_body.complete"):
                 buffer.request_sent.set()
 
-        url, headers = self._url(path), _JSON | {"accept": "text/event-stream"} | headers
+        headers = {"accept": "text/event-stream"} | headers
+        request = self._request(path, headers, body, trace=on_step)
         while not buffer.closed:
             steps.clear()
             response = None
             try:
-                async with self._client.stream(
-                    "POST", url, headers=headers, content=body, extensions={"trace": on_step}
-                ) as response:
+                response = await self._transport.handle_async_request(request)
+                async with aclosing(response):
                     buffer.close(await _receive(response, buffer))
             except _NETWORK_ERRORS as error:
                 # A server may close an idle connection just as it is reused. That is no failure.
@@ -132,11 +128,9 @@ class HttpClient:
         self, path: str, headers: dict[str, str], post: Any = None
     ) -> Any | Fault:
         """The JSON that answers a GET, or a POST of the JSON `post`."""
-        method, sent = ("GET", None) if post is None else ("POST", encode(post))
+        request = self._request(path, headers, None if post is None else encode(post))
         try:
-            async with self._client.stream(
-                method, self._url(path), headers=_JSON | headers if sent else headers, content=sent
-            ) as response:
+            async with aclosing(await self._transport.handle_async_request(request)) as response:
                 body = await _read(response, MAX_RESPONSE_BYTES)
         except _NETWORK_ERRORS as error:
             return self._network_fault(error)
@@ -145,9 +139,19 @@ class HttpClient:
                 return decode_leniently(body)
         return _fault_from(response, body)
 
-    def _url(self, path: str) -> httpx.URL:
+    def _request(
+        self, path: str, headers: dict[str, str], body: bytes | None, **extensions: object
+    ) -> httpx.Request:
+        # Uncompressed, a response's size can be limited as it arrives.
+        usual = {"accept-encoding": "identity"} | (_JSON if body else {})
         try:
-            return httpx.URL(self._endpoint.origin + self._endpoint.resource(path))
+            return httpx.Request(
+                "GET" if body is None else "POST",
+                self._endpoint.origin + self._endpoint.resource(path),
+                headers=usual | headers,
+                content=body,
+                extensions={"timeout": {"connect": CONNECT_SECONDS}, **extensions},
+            )
         except httpx.InvalidURL as error:
             raise TriodeError(f"The provider's base_url cannot be used: {error}") from None
 

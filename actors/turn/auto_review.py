@@ -1,4 +1,4 @@
-"""`approvals_reviewer = "auto_review"`: a model approves in the user's place. Any doubt means no."""
+"""`approvals_reviewer = "auto_review"`: a model answers for the user, and any doubt means no."""
 
 import re
 from pathlib import Path

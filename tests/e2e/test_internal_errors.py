@@ -57,8 +57,8 @@ def plant(harness):
         "actors.sandbox.protected_paths.ProtectedPaths.release",
         "actors.tools.jobs.Capture.add",
         "actors.undo.store.UndoStore.snapshot",
-        "actors.undo.turn_checkpoints.TurnSnapshots.finish",
-        "actors.extensions.base.Extension.turn_ended",
+        "actors.undo.turn_checkpoints.TurnCheckpoints.finish",
+        "actors.extensions.base.Extension.end_turn",
         "actors.extensions.base.Extension.close",
         "actors.turn.rewind.recover",
     ],
@@ -74,7 +74,7 @@ def test_a_fault_beside_the_turn_is_told_and_the_answer_stands(harness, model, p
     ("target", "trigger"),
     [
         ("actors.turn.response.Response._record_message", ""),
-        ("actors.turn.loop._begin", ""),
+        ("actors.turn.loop._begin_turn", ""),
         ("actors.session.run_compactor", ""),
         (WRITER, "Go."),
         (WRITER, "Done."),
@@ -127,7 +127,7 @@ def test_the_terminal_shows_a_fault_and_goes_on(harness, model, plant):
 async def test_an_mcp_caller_is_told_of_a_fault_with_the_answer_or_in_its_place(
     harness, model, plant
 ):
-    message = plant("actors.undo.turn_checkpoints.TurnSnapshots.finish")
+    message = plant("actors.undo.turn_checkpoints.TurnCheckpoints.finish")
     model.script("Done.")
     program = mcp.StdioServerParameters(
         command=TRIODE, args=["mcp-server"], env=harness.env, cwd=harness.work

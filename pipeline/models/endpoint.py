@@ -10,10 +10,9 @@ from msgspec import Struct
 from triode.pipeline.config.schema import Provider, Wire
 from triode.pipeline.headers import checked_headers, configured_headers
 from triode.pipeline.models.built_in import origin_of
-
-_ANTHROPIC_VERSION = "2023-06-01"
 from triode.version import __version__
 
+_ANTHROPIC_VERSION = "2023-06-01"
 # Shorter values are placeholders and settings, and hiding them would garble ordinary text.
 _SHORTEST_SECRET = 6
 

@@ -11,8 +11,8 @@ the model's. In any other case, or if the instructions, the tools or earlier ite
 everything is encoded again.
 
 A server may refuse a part of a request that triode can do without, such as an image or reasoning
-that it cannot decrypt. `leave_out` then leaves that part out of this request and all later ones. The
-thread's history is not changed, so another model still gets all of it.
+that it cannot decrypt. `leave_out` then leaves that part out of this request and all later ones.
+The thread's history is not changed, so another model still gets all of it.
 
 Over a WebSocket the server remembers its last response. `Increments` then sends only the items that
 came after it, and falls back to the whole request whenever anything else differs.

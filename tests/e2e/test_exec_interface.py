@@ -27,7 +27,7 @@ SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required"
         (["--no-stdin", "alone"], "unread", "alone"),
         (["--", "-dashed"], "", "-dashed"),
         (["--", "resume"], "", "resume"),
-        ([os.fsdecode(b"caf\xe9")], "", "caf?"),
+        ([os.fsdecode(b"caf\xe9")], "", "caf\ufffd"),
     ],
 )
 def test_the_prompt_comes_from_the_argument_and_stdin(harness, model, arguments, piped, prompt):

@@ -74,10 +74,8 @@ class ReportCommands:
 
     async def context(self, _: str) -> None:
         shares = (await self.client.call(ThreadContextRead(self.chat.thread_id))).data
-        used, window = (
-            sum(share.tokens for share in shares),
-            self.chat.current_settings.model_context_window,
-        )
+        used = sum(share.tokens for share in shares)
+        window = self.chat.current_settings.model_context_window
         records = [
             [
                 [(PLAIN, share.name)],

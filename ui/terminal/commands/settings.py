@@ -45,46 +45,36 @@ class SettingsCommands:
             name, effort = choice
         change = ThreadSettingsUpdate(self.chat.thread_id, model=name, effort=effort or None)
         settings = self.chat.settings = await self.client.call(change)
-        self.chat.chosen_config |= {
-            "model": settings.model,
-            "model_provider": settings.model_provider,
-        }
-        self.chat.chosen_config |= (
-            {"model_reasoning_effort": change.effort} if change.effort else {}
-        )
-        self.view.show(
-            notice(f"The model is now {status.model_name(settings)}{self._when_it_applies()}.")
-        )
+        self.chat.chosen_config.update(model=settings.model, model_provider=settings.model_provider)
+        if effort:
+            self.chat.chosen_config.update(model_reasoning_effort=effort)
+        self._announce(f"The model is now {status.model_name(settings)}")
 
     async def permissions(self, _: str) -> None:
         if self.chat.current_settings.mode == "plan":
             raise TriodeError("Plan mode is always read-only. Shift+Tab leaves it.")
         now = self.chat.current_settings.sandbox
-        same_kind = [
-            index for index, each in enumerate(_PERMISSIONS) if each.value.type == now.type
-        ]
+        same_kind = [n for n, each in enumerate(_PERMISSIONS) if each.value.type == now.type]
         current = same_kind[-1 if now.network_access else 0]
         policy = await self.view.dialogs.ask(Menu("Permissions", _PERMISSIONS, selected=current))
-        if policy is None or (
-            policy.type == "dangerFullAccess" and not await self._confirm_no_sandbox()
-        ):
+        if policy is None:
+            return
+        if policy.type == "dangerFullAccess" and not await self._confirm_no_sandbox():
             return
         policy = SandboxPolicy(policy.type, policy.network_access, now.writable_roots)
         change = ThreadSettingsUpdate(self.chat.thread_id, sandbox_policy=policy)
         settings = self.chat.settings = await self.client.call(change)
-        self.view.show(
-            notice(f"Permissions are now {status.permissions(settings)}{self._when_it_applies()}.")
-        )
+        self._announce(f"Permissions are now {status.permissions(settings)}")
 
-    def _when_it_applies(self) -> str:
-        return ", from the next turn on" if self.chat.turn else ""
+    def _announce(self, change: str) -> None:
+        when = ", from the next turn on" if self.chat.turn else ""
+        self.view.show(notice(f"{change}{when}."))
 
     async def _confirm_no_sandbox(self) -> bool | None:
         risk = "Commands will run with all of your rights: your files, your keys and the network."
         choices = [Choice("No, keep the sandbox", False), Choice("Yes, for this thread", True)]
-        return await self.view.dialogs.ask(
-            Menu("Turn the sandbox off?", choices, paragraphs([(WARN, risk)]))
-        )
+        menu = Menu("Turn the sandbox off?", choices, paragraphs([(WARN, risk)]))
+        return await self.view.dialogs.ask(menu)
 
     async def _pick_model(self) -> tuple[str, str] | None:
         now = self.chat.current_settings
@@ -98,13 +88,11 @@ class SettingsCommands:
                 asked = True
             names = dict.fromkeys([now.model, *listed])
             choices = [Choice(name, name, "in use" * (name == now.model)) for name in names]
-            return await search_labels(choices)(query) or [
-                Choice(query, query, "not listed; use it anyway")
-            ]
+            found = await search_labels(choices)(query)
+            return found or [Choice(query, query, "not listed; use it anyway")]
 
-        if (
-            name := await self.view.dialogs.ask(Picker(f"Models of {now.model_provider}", search))
-        ) is None:
+        name = await self.view.dialogs.ask(Picker(f"Models of {now.model_provider}", search))
+        if name is None:
             return None
         if name not in listed or not (options := listed[name].supported_reasoning_efforts):
             return name, ""
@@ -116,14 +104,9 @@ class SettingsCommands:
         return (name, effort) if effort else None
 
     async def _models(self) -> Sequence[ListedModel]:
+        now = self.chat.current_settings
         try:
-            return (
-                await self.client.call(
-                    ModelList(
-                        self.chat.current_settings.model_provider, self.chat.current_settings.model
-                    )
-                )
-            ).data
+            return (await self.client.call(ModelList(now.model_provider, now.model))).data
         except TriodeError as error:
             self.view.show(warning(f"{error} You can still type a model's name."))
             return ()

@@ -71,9 +71,8 @@ class ThreadCommands:
         if name:
             thread_id: str | None = await find_thread(self.client, name, None)
         else:
-            thread_id = await ThreadPicker(self.client, self.caller).pick(
-                self.view.dialogs, "Resume a thread"
-            )
+            picker = ThreadPicker(self.client, self.caller)
+            thread_id = await picker.pick(self.view.dialogs, "Resume a thread")
         if thread_id and thread_id != self.chat.thread_id:
             await self.listener.open_thread(ThreadResume(thread_id=thread_id), "Resumed")
 

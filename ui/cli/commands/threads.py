@@ -148,7 +148,10 @@ def unarchive(thread: str) -> None:
 @command.command()
 @_thread
 def delete(thread: str) -> None:
-    """Remove a thread for good, with its traces, prompts and checkpoints. Its forks stay whole."""
+    """Remove a thread for good.
+
+    Its traces, prompts and checkpoints go with it. Its forks stay whole.
+    """
 
     async def ask(client: Client, cwd: Path) -> str:
         await client.call(requests.ThreadDelete(found := await find_thread(client, thread, cwd)))

@@ -50,7 +50,7 @@ def main(program, home, work):
     agent = find_codex(program)
     with ScriptedModel() as model:
         options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": work}
-        env = agent.settle_in(home, model.url)
+        env = agent.set_up_home(home, model.url)
         with subprocess.Popen([agent.program, "app-server"], env=env, **options) as process:
             try:
                 codex = over_stdio(process).initialize()

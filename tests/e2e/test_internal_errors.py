@@ -56,7 +56,7 @@ def plant(harness):
         "actors.sandbox.process.TreeMonitor._handle_report",
         "actors.sandbox.protected_paths.ProtectedPaths.release",
         "actors.tools.jobs.Capture.add",
-        "actors.undo.store.UndoStore.snapshot",
+        "actors.undo.store.UndoStore.checkpoint",
         "actors.undo.turn_checkpoints.TurnCheckpoints.finish",
         "actors.extensions.base.Extension.end_turn",
         "actors.extensions.base.Extension.close",

@@ -9,7 +9,6 @@ from triode.actors.transcript_writer import Flush, Journal
 from triode.pipeline.transcript.records import FORMAT, HeaderRecord
 from triode.pipeline.transcript.state import ThreadState
 
-
 THREAD = "019b0000-0000-7000-8000-000000000001"
 
 

@@ -1,6 +1,8 @@
 """Finds, reads and extends `.rules` files."""
 
 import os
+import re
+import signal
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
@@ -131,10 +133,11 @@ def _parsed(file: Path, text: str) -> Rules | str:
         return rules_from(str(file), calls)
     import subprocess
 
-    runner = str(Path(__file__).with_name("run_starlark.py"))
+    from triode.actors.config import run_starlark
+
     try:
         child = subprocess.run(
-            python_command(runner, str(file), *FUNCTIONS),
+            python_command(run_starlark.__file__, str(file), *FUNCTIONS),
             input=text.encode(),
             capture_output=True,
             cwd="/",
@@ -146,6 +149,16 @@ def _parsed(file: Path, text: str) -> Rules | str:
         raise ConfigError(f"{file} took more than {_SECONDS} seconds to evaluate.") from None
     if child.returncode == 0:
         return rules_from(str(file), msgspec.json.decode(child.stdout, type=list[RuleCall]))
-    if child.returncode == 1:
-        return f"{file}: {child.stderr.decode(errors='replace').strip()[-2000:]}"
-    return f"{file} takes too much time or memory to evaluate. Look for a runaway loop."
+    errors = child.stderr.decode(errors="replace").strip()
+    if child.returncode == run_starlark.INVALID_FILE:
+        return f"{file}: {errors[-2000:]}"
+    if re.search("out of memory|memory allocation|capacity overflow|MemoryError", errors):
+        limit = f"{run_starlark.MAX_MEBIBYTES} MiB of memory"
+    elif -child.returncode in (signal.SIGXCPU, signal.SIGKILL):
+        limit = f"{run_starlark.CPU_SECONDS} seconds of processor time"
+    elif -child.returncode == signal.SIGSEGV:
+        return f"{file} is nested too deeply to evaluate."
+    else:
+        cause = errors.rpartition("\n")[2][:200] or f"exit code {child.returncode}"
+        return f"{file} could not be evaluated: {cause}"
+    return f"{file} needs more than the limit of {limit}. Look for a runaway loop."

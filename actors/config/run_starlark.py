@@ -11,17 +11,18 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-_MAX_BYTES = 2**29
+MAX_MEBIBYTES = 512
 _MAX_CALLS = 20_000
-_CPU_SECONDS = 2
+CPU_SECONDS = 2
+INVALID_FILE = 3  # The exit code when standard error says what is wrong with the file.
 
 
 def main(name: str, *functions: str) -> None:
     import starlark
 
     _limit(resource.RLIMIT_CORE, 0)
-    _limit(resource.RLIMIT_AS, _MAX_BYTES)
-    _limit(resource.RLIMIT_CPU, _CPU_SECONDS)
+    _limit(resource.RLIMIT_AS, MAX_MEBIBYTES * 2**20)
+    _limit(resource.RLIMIT_CPU, CPU_SECONDS)
     calls: list[dict[str, Any]] = []
 
     def record(function: str, /, *positional: Any, **named: Any) -> None:
@@ -38,7 +39,8 @@ def main(name: str, *functions: str) -> None:
         program = starlark.parse(name, sys.stdin.buffer.read().decode(), dialect)
         starlark.eval(module, program, starlark.Globals.standard())
     except starlark.StarlarkError as error:
-        sys.exit(str(error))
+        print(error, file=sys.stderr)
+        sys.exit(INVALID_FILE)
     json.dump(calls, sys.stdout)
 
 

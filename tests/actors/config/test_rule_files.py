@@ -62,9 +62,9 @@ def test_loops_and_functions_work(config_dirs):
         ('open("x")', "`open` not found"),
         ('load("other.rules", "x")', "import|load"),
         ('for i in range(30000):\n  prefix_rule(["a"])', "at most 20,000"),
-        ("for i in range(2000000000):\n  x = str(i)", "too much time or memory"),
-        ('x = "a" * 2000000000', "too much time or memory"),
-        ("x = " + "[" * 100_000 + "]" * 100_000, "too much time or memory"),
+        ("for i in range(2000000000):\n  x = str(i)", "limit of (2 seconds|512 MiB)"),
+        ('x = "a" * 2000000000', "limit of 512 MiB of memory"),
+        ("x = " + "[" * 100_000 + "]" * 100_000, "nested too deeply"),
         ("#" * (2**20 + 1), "larger than the limit"),
     ],
     ids=lambda value: value[:30],
@@ -97,10 +97,14 @@ def test_rules_can_be_ignored(config_dirs):
     assert load_rules(config_dirs.load(ignore_rules=True)).prefixes == ()
 
 
-def test_a_runaway_file_is_refused_also_when_rust_would_print_a_backtrace(config_dirs):
-    config_dirs.write(FILE, 'x = "b" * 2000000000')
+@pytest.mark.parametrize(
+    "text", ['x = "b" * 2000000000', "def f():\n  x=[1]\n  for i in range(99): x=x+x\nf()"]
+)
+def test_a_runaway_file_is_refused_in_one_line_also_with_rusts_backtraces_on(config_dirs, text):
+    config_dirs.write(FILE, text)
     done = config_dirs.triode("execpolicy", "check", "ls", env={"RUST_BACKTRACE": "1"})
-    assert "too much time or memory" in done.stderr
+    [line] = done.stderr.splitlines()
+    assert "default.rules needs more than the limit of 512 MiB of memory" in line
 
 
 def test_a_computed_file_is_evaluated_once_for_each_text(config_dirs, monkeypatch):

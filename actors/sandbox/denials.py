@@ -26,10 +26,11 @@ _NO_LOCAL_SERVER = (
     r"(?i)^(?=.*(localhost|127\.0\.0\.1)).*(connection refused|ECONNREFUSED|failed to connect)"
 )
 _SOCKET = r"(?i)socket|connect|\.sock\b|\bbind\b|\blisten\b"
+_CHMOD = r"(?i)chmod.*not permitted"
 _REFUSED_CALLS = {
     "a socket": _SOCKET,
     "shared memory": r"SemLock|shm_open|sem_open",
-    "a change of a file's mode": r"(?i)chmod.*not permitted",
+    "a change of a file's mode": _CHMOD,
 }
 _QUOTED = r"""(?<!\w)['"‘`]([^'"‘’`]+)['"’`]"""
 _BEFORE_REASON = r"(?i)([^\s:]+): (?:read-only|permission|operation|no such|device)"
@@ -47,6 +48,8 @@ class Denial(Struct, frozen=True):
     message: str
     paths: tuple[Path, ...] = ()
     hosts: tuple[str, ...] = ()
+    hidden: tuple[Path, ...] = ()  # The blocked paths that commands may not even read.
+    is_write: bool = False  # It was a write to something that is not hidden.
 
 
 def explain_denial(
@@ -80,7 +83,8 @@ def explain_denial(
     ]
     for what, pattern in _REFUSED_CALLS.items():
         if _found(pattern, refusals):
-            return Denial(f"The sandbox blocked {what}. If it is needed, {_ESCALATE}.")
+            message = f"The sandbox blocked {what}. If it is needed, {_ESCALATE}."
+            return Denial(message, is_write=pattern == _CHMOD)
     if not permissions.open_network and _found(_OFFLINE, lines):
         return Denial(f"The sandbox blocks direct network access. If it is needed, {_ESCALATE}.")
     if not permissions.open_network and _found(_NO_LOCAL_SERVER, lines):
@@ -89,7 +93,7 @@ def explain_denial(
             f"server that runs outside, {_ESCALATE}."
         )
     if _found(_READ_ONLY, lines):
-        return Denial(f"The sandbox blocked a write. If it is needed, {_ESCALATE}.")
+        return Denial(f"The sandbox blocked a write. If it is needed, {_ESCALATE}.", is_write=True)
     return None
 
 
@@ -105,8 +109,10 @@ def _blocked_paths(line: str, cwd: Path, permissions: Permissions) -> Iterator[P
         return
     for path in _paths_in(line, cwd, permissions):
         if not permissions.can_read(path):
-            if os.path.exists(path):
-                yield path
+            # The shell leaves a pattern as it is when it cannot list the folder.
+            named = path.parent if "*" in path.name else path
+            if os.path.exists(named) and not permissions.can_read(named):
+                yield named
         elif (
             refused
             and not permissions.can_write(path)
@@ -154,11 +160,14 @@ def _path_denial(paths: list[Path], permissions: Permissions) -> Denial:
     actions = (f"{'writing' if permissions.can_read(path) else 'reading'} {path}" for path in paths)
     message = f"The sandbox blocked {', '.join(actions)}.{_reason(paths[0], permissions)}"
     advice = _grant_advice(map(str, grants)) if grants else "The administrator denies it."
-    return Denial(f"{message} {advice}", paths=grants)
+    hidden = tuple(path for path in paths if not permissions.can_read(path))
+    return Denial(f"{message} {advice}", grants, hidden=hidden, is_write=len(hidden) < len(paths))
 
 
 def _reason(path: Path, permissions: Permissions) -> str:
-    if not permissions.can_read(path) or not set(PROTECTED_NAMES).isdisjoint(path.parts):
+    if not permissions.can_read(path):
+        return " That path is hidden from commands."
+    if not set(PROTECTED_NAMES).isdisjoint(path.parts):
         return ""
     if not path.is_relative_to(permissions.workspace):
         return " For scratch files use $TMPDIR." if path.is_relative_to("/tmp") else ""

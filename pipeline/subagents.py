@@ -181,6 +181,9 @@ def find_path(target: str, asker: str, paths: Container[str]) -> str | None:
 def activity_line(item: items.ThreadItem) -> str | None:
     """What a sub-agent is doing, in one line for the user."""
     match item:
+        case items.CommandExecution(stdin=str(typed)):
+            doing = f"typing {typed!r} into" if typed else "waiting for"
+            return f"{doing} job {item.process_id}"[:_MAX_ACTIVITY_CHARS]
         case items.CommandExecution():
             return f"$ {item.script[:_MAX_ACTIVITY_CHARS]}"
         case items.FileChange():

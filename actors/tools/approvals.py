@@ -173,6 +173,8 @@ class Approvals:
             available_decisions=("accept", "acceptForSession", *always, "decline", "cancel"),
             proposed_execpolicy_amendment=prefix or None,
             network_approval_context=context,
+            shell=item.shell,
+            stdin=item.stdin,
         )
 
     async def _decide(

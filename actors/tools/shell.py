@@ -5,6 +5,7 @@ import shlex
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Literal
 
 import trio
@@ -22,6 +23,7 @@ from triode.pipeline.history import BYTES_PER_TOKEN, ToolCall
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.prompt import notes
 from triode.pipeline.protocol.items import CommandAction, CommandExecution
+from triode.pipeline.protocol.notifications import TerminalInteraction
 from triode.pipeline.protocol.questions import Grant
 from triode.pipeline.sandbox.environment import withheld_warning
 
@@ -199,12 +201,18 @@ class Shell:
             reason = call.settings.read_only_reason
             status.append(f"The sandbox blocked this. {reason}" if reason else denial.message)
         if denial and permissions.mode == "read-only":
-            await call.approvals.explain_read_only()
+            await _warn_of_denial(call, denial)
         return report("\n".join(status)), denial
 
     async def _write_stdin(self, call: Call, arguments: WriteStdin) -> ToolOutput:
         job = self._jobs.find(arguments.session_id)
-        item = replace(_command_item(call, job.command), source="unifiedExecInteraction")
+        number = str(arguments.session_id)
+        item = replace(
+            _command_item(call, job.command),
+            source="unifiedExecInteraction",
+            process_id=number,
+            stdin=arguments.chars,
+        )
         report = partial(
             _report, call, item, job, _limit(call, arguments.max_output_tokens), time.monotonic()
         )
@@ -212,6 +220,9 @@ class Shell:
         if arguments.chars and not job.ended.is_set():
             await call.approvals.require_typing(item, job.command, arguments.chars)
         await call.before_write()
+        await call.journal.stream(
+            TerminalInteraction(*call.journal.ids, job.item_id, number, arguments.chars)
+        )
         job.watcher = call.id
         call.if_interrupted = lambda: report(f"[interrupted while waiting]\n{_running(job)}")
         try:
@@ -228,9 +239,21 @@ class Shell:
 
 
 def _command_item(call: Call, command: Command) -> CommandExecution:
-    shell = command.shell or call.config.shell
+    default = call.config.shell
+    shell = command.shell or default
     line = shlex.join([shell, "-lc" if command.login else "-c", command.script])
-    return CommandExecution(call.id, line, str(command.cwd), (CommandAction(command.script),))
+    other = None if shell in (default, Path(default).name) else shell
+    actions = (CommandAction(command.script),)
+    return CommandExecution(call.id, line, str(command.cwd), actions, shell=other)
+
+
+async def _warn_of_denial(call: Call, denial: Denial) -> None:
+    """In a read-only sandbox, tells the user whether trusting the folder would help."""
+    if denial.is_write:
+        await call.approvals.explain_read_only()
+    await call.journal.warn_once(
+        *(f"{path} is hidden from commands, in a trusted folder too." for path in denial.hidden)
+    )
 
 
 async def _report_withheld(call: Call, withheld: set[str]) -> None:

@@ -84,6 +84,8 @@ class CommandExecution(WireStruct, tag="commandExecution"):
     exit_code: int | None = None
     duration_ms: int | None = None
     process_id: str | None = None
+    shell: str | None = None  # Ours: the interpreter, unless it is the user's own shell.
+    stdin: str | None = None  # Ours: what was typed into the job. It is empty for a wait.
 
     @property
     def script(self) -> str:

@@ -128,6 +128,15 @@ class CommandOutputDelta(Delta):
     method = "item/commandExecution/outputDelta"
 
 
+class TerminalInteraction(TurnEvent):
+    """Input to a job, or a wait for it, for Codex's clients. The item is the one that began it."""
+
+    method = "item/commandExecution/terminalInteraction"
+    item_id: str
+    process_id: str
+    stdin: str
+
+
 class ReasoningSummaryPartAdded(TurnEvent):
     method = "item/reasoning/summaryPartAdded"
     item_id: str

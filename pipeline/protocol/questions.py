@@ -72,6 +72,9 @@ class CommandApproval(ServerRequest[Approval]):
     available_decisions: tuple[Decision, ...]
     proposed_execpolicy_amendment: tuple[str, ...] | None = None
     network_approval_context: NetworkContext | None = None
+    # Ours, as in the item.
+    shell: str | None = None
+    stdin: str | None = None
 
 
 class FileChangeApproval(ServerRequest[Approval]):

@@ -13,7 +13,7 @@ Half a secret matches nothing, so text must be redacted wherever it is cut:
 
 Files keep their true bytes, so the model edits text that it has seen only redacted. A patch is
 applied to the redacted text, and `restore` then puts the values back. It refuses if that would copy
-a secret to another file (other than a .env file in the same patch), or leave it in a form that is
+a secret to another file (other than a .env file), or leave it in a form that is
 no longer recognised. Commands get no such translation: `refuse_placeholders` stops a call that
 holds a placeholder, which a program would take for the real value.
 
@@ -25,6 +25,7 @@ import json
 import re
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -46,11 +47,15 @@ from triode.pipeline.secrets import (
     find_secrets,
     is_env_file,
     secrets_in_env_file,
+    secrets_seen,
+    unfinished_value,
 )
 
 _OPENING = "[redacted:"
 # Shortening may have taken a placeholder's end.
 _PLACEHOLDER = r"\[redacted:[0-9a-f]{4,10}\]?"
+# Each value that is remembered costs one more search of every text.
+_MAX_SEEN = 500
 _Item = TypeVar("_Item", bound=items.ThreadItem)
 
 
@@ -60,10 +65,17 @@ class Redactor(Struct, frozen=True):
     # Returns the key of the hashes. It is called only once a secret has been found.
     hash_key: Callable[[], bytes]
     known: frozenset[KnownSecret] = frozenset()
+    # Found by their format in earlier output. A resumed thread no longer knows these.
+    seen: frozenset[KnownSecret] = frozenset()
+    not_secret: frozenset[str] = frozenset()  # The values that the user wants to be shown.
 
     def knowing(self, secrets: Iterable[KnownSecret]) -> "Redactor":
         more = {form for secret in secrets for form in _spellings(secret)}
         return self if more <= self.known else replace(self, known=self.known | more)
+
+    def having_seen(self, text: str) -> "Redactor":
+        """Remembers what the text shows by its format, since that may come again in another."""
+        return self._remembering(text, find_secrets(text))
 
     def redact(self, text: str, before: str = "", after: str = "") -> str:
         """`before` and `after` are what was cut off, since a secret may reach into them."""
@@ -125,8 +137,8 @@ class Redactor(Struct, frozen=True):
         in_key = "-----END" not in whole.rpartition(KEY_BEGINS)[2] and "PRIVATE KEY" in whole
         word, earlier = words[-1], line.removesuffix(words[-1]).rstrip("\"'")
         marked = earlier.endswith(MARKERS) or any(marker in word for marker in MARKERS)
-        waiting = len(word) if in_key or marked else 0
-        for value, lead in self.known:
+        waiting = max(len(word) if in_key or marked else 0, unfinished_value(line))
+        for value, lead in chain(self.known, self.seen):
             start = line.find(value[0], max(0, len(line) - len(value)))
             while start >= 0 and not (
                 value.startswith(line[start:]) and line.endswith(lead, 0, start)
@@ -143,23 +155,31 @@ class Redactor(Struct, frozen=True):
             values[self._placeholder(text[start:end])] = text[start:end]
         return values
 
-    def restore(self, redacted: str, path: Path, held: Mapping[Path, Mapping[str, str]]) -> str:
-        """The true text for `path`. Raises if that would lose a secret, spread it or show it.
+    def restore(
+        self, redacted: str, path: Path, held: Mapping[Path, Mapping[str, str]], old: str
+    ) -> str:
+        """The true text to replace `old`. Raises if that would lose a secret, spread or show it.
 
-        `held` has the `values_in` each file of the patch. No other secret is ever put back, so
-        a patch cannot hand a command anything that the command could not read already.
+        `held` has the `values_in` each file of the patch, and in the readable .env files. No other
+        secret is put back, so a patch cannot hand a command anything that it could not read.
         """
         is_env = is_env_file(path.name)
         values = ChainMap(*(dict(held[p]) for p in held if is_env or p == path))
         wanted = Counter(placeholders_in(redacted))
         if unknown := [found for found in wanted if found not in values]:
-            raise TriodeError(
-                f"{unknown[0]} stands for a secret that {path} does not hold, so nothing was "
-                "written. One patch can keep a secret in its file, or move it to a .env file."
+            problem = (
+                f"neither this patch's files nor a readable .env file of the project holds it, so "
+                f"it cannot be copied to {path}. Ask the user to put it there"
+                if is_env
+                else f"{path} does not hold it. A secret can be copied only to a file such as .env "
+                "or .env.test, and never to an example file. Have the program read it from there"
             )
+            raise TriodeError(f"Nothing was written: {unknown[0]} is a secret, and {problem}.")
         text = re.sub(_PLACEHOLDER, lambda found: values[found[0]], redacted)
-        later = self.knowing(secrets_in_env_file(text) if is_env else ())
-        hidden = Counter(placeholders_in(later.redact(text)))
+        # A later thread must recognise each secret too, unless it could not have before.
+        later = replace(self, seen=frozenset())
+        hidden = self._count(old) - later._count(old) if self.seen else Counter()
+        hidden += later.knowing(secrets_in_env_file(text) if is_env else ())._count(text)
         if shown := wanted - hidden:
             raise TriodeError(
                 f"{next(iter(shown))} would no longer be recognised as a secret in {path}, so "
@@ -167,6 +187,9 @@ class Redactor(Struct, frozen=True):
                 "DB_PASSWORD in a .env file."
             )
         return text
+
+    def _count(self, text: str) -> Counter[str]:
+        return Counter(placeholders_in(self.redact(text)))
 
     def _redact_diff(self, change: items.Change) -> str:
         """Added lines are the model's, and whoever approves them must see all of them."""
@@ -182,8 +205,16 @@ class Redactor(Struct, frozen=True):
             for line, redacted in zip(lines, hidden.split("\n"), strict=False)
         )
 
+    def _remembering(self, text: str, found: Iterable[Span]) -> "Redactor":
+        new = (secret for secret in secrets_seen(text, found) if secret not in self.seen)
+        more = frozenset(islice(new, _MAX_SEEN - len(self.seen)))
+        return replace(self, seen=self.seen | more) if more else self
+
     def _spans(self, text: str) -> list[Span]:
-        spans = sorted([*find_secrets(text), *self._known_spans(text)])
+        found = list(find_secrets(text))
+        known = chain(self.known, self._remembering(text, found).seen)
+        spans = sorted([*found, *_known_spans(text, known)])
+        spans = [(start, end) for start, end in spans if text[start:end] not in self.not_secret]
         if spans and _OPENING in text:  # Redacting twice must change nothing more.
             taken = {at for f in re.finditer(_PLACEHOLDER, text) for at in range(*f.span())}
             spans = [span for span in spans if taken.isdisjoint((span[0], span[1] - 1))]
@@ -195,20 +226,21 @@ class Redactor(Struct, frozen=True):
                 merged.append((start, end))
         return merged
 
-    def _known_spans(self, text: str) -> Iterator[Span]:
-        for value, lead in self.known:
-            sought, end = lead + value, 0
-            while (start := text.find(sought, end)) >= 0:
-                end = start + len(sought)
-                # A short value is no secret where it merely begins a longer word.
-                if len(value) >= 12 or not text[end : end + 1].isalnum():
-                    yield start + len(lead), end
-
     def _placeholder(self, secret: str) -> str:
         from hashlib import blake2s
 
         digest = blake2s(secret.encode(errors="replace"), key=self.hash_key(), digest_size=5)
         return f"{_OPENING}{digest.hexdigest()}]"
+
+
+def _known_spans(text: str, known: Iterable[KnownSecret]) -> Iterator[Span]:
+    for value, lead in known:
+        sought, end = lead + value, 0
+        while (start := text.find(sought, end)) >= 0:
+            end = start + len(sought)
+            # A short value is no secret where it merely begins a longer word.
+            if len(value) >= 12 or not text[end : end + 1].isalnum():
+                yield start + len(lead), end
 
 
 def _spellings(secret: KnownSecret) -> Iterator[KnownSecret]:

@@ -1,7 +1,8 @@
 """Decides what is a secret: by its format in any text, and by name and value in a variable."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+import string
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 Span = tuple[int, int]
@@ -14,6 +15,7 @@ _DUMMY_PASSWORDS = frozenset(
     | {"foo", "guest", "key", "localhost", "mysql", "none", "null", "p", "pass", "passwd", "port"}
     | {"password", "postgres", "postgresql", "production", "pw", "pwd", "redis", "root", "secret"}
     | {"test", "testing", "tiger", "token", "user", "username", "x-oauth-basic", "true", "false"}
+    | {"string", "value", "undefined", "nil", "required", "optional", "todo", "hidden", "redacted"}
 )
 # Patterns are kept as text, so that each is compiled only when some text needs it.
 _TEMPLATE = (
@@ -38,12 +40,24 @@ def _is_key(value: str) -> bool:
     return is_random(value) and _is_real(value)
 
 
-def _has_digit(value: str) -> bool:
-    return any(map(str.isdigit, value)) and _is_real(value)
+def _is_scrambled(value: str) -> bool:
+    """Whether no person would use it as a name, as they do `argon2id` and `base64Encoded`."""
+    if re.search(r"[!#$%^&*?]|@(?![\w-]+\.)", value) and not re.search(r"[\\(\[/]", value):
+        kinds = (str.isdigit, str.isupper, str.islower)
+        if all(any(map(kind, value)) for kind in kinds):
+            return True
+    runs = []
+    for run in re.findall(r"[A-Za-z0-9]{8,}", value):
+        pieces = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", run)
+        if 10 <= len(run) < 2.5 * len(pieces):
+            return True
+        if len(run) < 3 * len(pieces) or sum(map(str.isdigit, pieces)) > 1:
+            runs.append(run)
+    return is_random(" ".join(runs))
 
 
 class _Format(NamedTuple):
-    """The pattern runs only on text that holds a marker. Its last group is the secret."""
+    """The pattern runs only on text that holds a marker. Its group is the secret."""
 
     markers: tuple[str, ...]
     pattern: str
@@ -93,13 +107,6 @@ _FORMATS = (
         r"(?i)authorization\W{1,5}(?:bearer|basic|token) ([\w+/=.~-]{16,6000})",
         _is_key,
     ),
-    # A line of a shell profile, of `env`, or of a .env file that triode has not read.
-    _Format(
-        ("KEY=", "TOKEN=", "SECRET=", "PASSWORD=", "PASS="),
-        r"""(?m)(?:^|[\s:+"'-])([A-Z\d_]{0,60}(?:KEY|TOKEN|SECRET|PASSWORD|PASS))=["']?"""
-        r"""([^\s"'\\(){}\[\]<>,;]{8,2000}+)(?![(\[{])""",
-        _has_digit,
-    ),
 )
 MARKERS = tuple(dict.fromkeys(marker for each in _FORMATS for marker in each.markers))
 # Looking for one character is many times faster, and rules out most markers in most output.
@@ -111,12 +118,102 @@ def find_secrets(text: str) -> Iterator[Span]:
     if present := {m for m, rare in _RARE_CHARACTERS.items() if rare in text and m in text}:
         for markers, pattern, accepts in _FORMATS:
             if not present.isdisjoint(markers):
-                for found in re.finditer(pattern, text):
-                    *name, value = found.groups()
-                    if accepts(value) and (not name or _is_named_secret(name[0], value)):
-                        yield found.span(len(name) + 1)
+                yield from (f.span(1) for f in re.finditer(pattern, text) if accepts(f[1]))
+    if "=" in text or ":" in text:
+        yield from _assigned_secrets(text)
     if "PRIVATE KEY" in text:
         yield from _private_key_lines(text)
+
+
+# The patterns for assignments are in lower case. Each search starts with one of these words, which
+# is many times faster than a pattern for the whole name.
+_NAME_WORDS = ("pass", "secret", "token", "key", "pwd")
+_ASSIGNS = r"""[\w-]{0,24}(?:\\?["'])?[ \t]{0,40}(?:=>|:=|[:=])[ \t]{0,40}"""
+# This quickly rules out most source code, where a value follows a space and has no digit.
+_LIKELY = r"""(?:(?<==)|(?=[^\n\d]{0,60}\d|["']?[a-z]{12,200}(?![\w(.])))"""
+_VALUE = r"""(?:"((?:[^"\\\n]|\\.){4,2000})"|'([^'\n]{4,2000})'|(?:\\?["'])?([^\s"'=]\S{3,2000}))"""
+# Among other text, a value without quotes ends at any of these.
+_VALUE_END = r"""["'`\\(){}\[\]<>,;\x1b]|&\w+=|$"""
+# What may come before a variable's name in a line of a .env file: the prefix of grep, `cat -n` or
+# a diff, and then the mark of a comment or of a list. Source code would be indented instead.
+_LINE_START = (
+    r"(?:\S*:|.*:\d+:|\S+-\d+-|\s*\d+\t|[+ -]|[<>] |\ufeff)?"
+    r"(?:#+ ?|\s*- |\s*(?:export|ENV) +|declare -x )?"
+)
+_NAME_CHARACTERS = f"{string.ascii_letters}{string.digits}_"
+_ATTRIBUTE_OR_TYPE = (
+    r"^[\w$]+\??\.[a-z_]{3}|^[A-Za-z_]+\.[A-Za-z_.]+$"
+    r"|(?:Key|Token|Secret|Password|Str|String|Bytes|Array)$"
+)
+_COLOUR = r"\x1b\[[\d;]*[mK]"
+
+
+def _assigned_secrets(text: str) -> Iterator[Span]:
+    """The values after a secret's name, in .env files, YAML, JSON, INI, TOML and source code."""
+    lower = text.replace("\u0130", "i").lower()  # That letter alone would become two.
+    for word in _NAME_WORDS:
+        judged = 0
+        for found in re.finditer(f"{word}(?={_ASSIGNS}{_LIKELY}{_VALUE})", lower):
+            if found.start() < judged:
+                continue
+            start, end = found.span(found.lastindex or 0)
+            value, is_quoted = text[start:end], found.lastindex != 3
+            if not is_quoted:
+                value = re.split(_VALUE_END, value, maxsplit=1)[0]
+            if len(value) > 200:  # Judging it again for each name inside would be slow.
+                judged = start + len(value)
+            if secret := _assigned_secret(text, found.start(), (start, end), value, is_quoted):
+                yield start, start + len(secret)
+
+
+def _assigned_secret(text: str, word: int, span: Span, value: str, is_quoted: bool) -> str | None:
+    """The secret, if any: `value`, or the whole `span` that it begins. The name includes `word`."""
+    start, end = span
+    whole, tail = text[start:end], text[word:start]
+    is_variable = tail.isupper() and re.fullmatch(r"""\w+=["']?""", tail)
+    if not (is_variable or (len(value) >= 8 and _is_scrambled(value))):
+        return None
+    earlier = re.sub(_COLOUR, "", text[max(0, word - 300) : word].rpartition("\n")[2])
+    before = earlier.rstrip(_NAME_CHARACTERS if is_variable else f"{_NAME_CHARACTERS}-")
+    name = earlier[len(before) :] + re.split(r"[^\w-]", tail)[0]
+    is_certain = _names_the_secret(name)
+    if before.endswith(("?", "&")) or not (is_certain or (is_variable and name.endswith("KEY"))):
+        return None
+    after = text[end + is_quoted : end + 80].partition("\n")[0]
+    is_env_line = (
+        is_variable
+        and re.fullmatch(_LINE_START, before)
+        and re.match(r"\s*$|\s+#", after)
+        and (is_quoted or not re.search(r"""^[\w.]*[(\[{].*[)\]}]$|[,;)]$|["'`\\]""", whole))
+    )
+    if is_env_line:
+        value = whole
+    elif whole[len(value) :].startswith(("(", "[", "{")):
+        return None
+    is_sample = re.search(r"(?i:example)|[{<`]|\.\.\.|\$\(|^\$\w+$", value)
+    if not (_is_real(value) or (_is_generated(value) and not is_sample)):
+        return None
+    if not _is_named_secret(name, value):
+        return None
+    is_code = not is_quoted and re.search(_ATTRIBUTE_OR_TYPE, value)
+    if not is_variable:
+        return None if is_code or value.count(" ") > 1 else value
+    if len(value) >= 6 and _is_scrambled(value):
+        return value
+    if re.search(r"^\$|\$[A-Z_]{2}", value) or (is_code and "." in value):
+        return None
+    has_digit = len(value) >= 8 and any(map(str.isdigit, value))
+    if is_env_line:
+        return value if has_digit or (is_certain and name not in ("PASS", "TOKEN")) else None
+    is_argument = re.fullmatch(r"[\w.]+[,)]\S*|\w+[._][\w.]+", whole) and not is_quoted
+    return value if has_digit and not is_argument and " " not in value else None
+
+
+def unfinished_value(line: str) -> int:
+    """How many characters at the end of an incomplete line may be the start of such a value."""
+    pattern = rf"""(?i)(?:{"|".join(_NAME_WORDS)}){_ASSIGNS}("[^"]*|'[^']*|\S+)\Z"""
+    found = re.search(pattern, line[-2100:])
+    return len(found[1]) if found else 0
 
 
 def _private_key_lines(text: str) -> Iterator[Span]:
@@ -158,6 +255,8 @@ _SECRET_WORD = (
 _ABOUT_A_SECRET = (
     r"(?<!WEBHOOK)_UR[LI]$|_(?:FILE|PATH|DIR|NAME|HOST|PORT|DOMAIN|ENDPOINT|TYPE|MODE|METHOD"
     r"|PROVIDER|BACKEND|HELPER|LENGTH|SIZE|LIMIT|COUNT|TTL|TIMEOUT|EXPIRY|ALGORITHM|PREFIX|REGION"
+    r"|HASHERS?|STORAGE|DRIVER|MODEL|GUARD|BROKER|TABLE|HEADER|FIELD|CLASS|POLICY|REGEX|PATTERN"
+    r"|STRATEGY|SCHEME|SCOPES?|ALGO|ENCODER|VALIDATORS?|ROUNDS|LIFETIME|EXPIRATION|EXPIRES_IN"
     r"|USER|USERNAME|ISSUER|AUDIENCE|SOCK|ENABLED)$|ASKPASS$|^GIT_CONFIG_KEY_\d+$"
     r"|(?:^|_)(?:SORT|PARTITION|PRIMARY|FOREIGN|HASH|RANGE|CACHE|ROUTING|OBJECT|PROJECT|ISSUE"
     r"|IDEMPOTENCY|PUBLIC|PUBLISHABLE)_?KEY$|^GPG_KEY$"
@@ -171,8 +270,31 @@ _EMBEDDED = (
 )
 
 
+# The last word of a name says what the value is: `DB_PASSWORD`, but `PASSWORD_RESET_VIEW`.
+_THE_SECRET = (
+    r"(?:PASSWORD|PASSWD|PASSPHRASE|(?<!BY)(?<!COM)PASS|_PWD?|SECRET|TOKEN"
+    r"|(?:API|APP|ACCESS|AUTH|SECRET|PRIVATE|MASTER|LICENSE|SIGNING|ENCRYPTION)_?KEY)"
+    r"(?:_?\d+|_(?:BASE|VALUE|B64|BASE64|OLD|NEW|PROD|PRODUCTION|LIVE|STAGING|DEV|TEST|LOCAL))*$"
+)
+# Under these names, even plain words may be a password.
+_MAY_BE_WORDS = r"PASS|SECRET|CREDENTIAL|WEBHOOK|(?:KEYS?|TOKENS?|AUTH|SALT|PAT|PWD?)$"
+# These give no access, and the model may have to repeat them, as for the next page of a list.
+_PUBLIC_TOKEN = (
+    r"(?:PAGE|PAGINATION|NEXT|CONTINUATION|CURSOR|SYNC|RESUME|IDEMPOTENCY|PUBLIC_?KEY)_?TOKEN$"
+)
+
+
+def _in_capitals(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[.-]", "_", name).upper()
+
+
+def _names_the_secret(name: str) -> bool:
+    name = _in_capitals(name)
+    return bool(re.search(_THE_SECRET, name)) and not re.search(_PUBLIC_TOKEN, name)
+
+
 def _is_named_secret(name: str, value: str) -> bool:
-    name = re.sub(r"(?<=[a-z])(?=[A-Z])|[.-]", "_", name).upper()
+    name = _in_capitals(name)
     if not re.search(_SECRET_WORD, name) or re.search(_ABOUT_A_SECRET, name):
         return False
     is_switch = value.lower() in ("", "0", "1", "true", "false", "yes", "no", "on", "off")
@@ -223,8 +345,30 @@ def known_secret(value: str, *leads: str) -> Iterator[KnownSecret]:
             yield from (KnownSecret(value, lead) for lead in leads)
 
 
+def secrets_seen(text: str, spans: Iterable[Span]) -> Iterator[KnownSecret]:
+    """How to recognise the values that `find_secrets` found when they come in another form."""
+    for value in dict.fromkeys(text[start:end] for start, end in spans):
+        if len(value) >= 8 and _is_scrambled(value):
+            yield KnownSecret(value)
+        elif len(value) >= 6:
+            leads = ("assword: ", 'assword: "', 'assword": "', "ASSWORD: ", "assword = ")
+            yield from (KnownSecret(value, lead) for lead in leads)
+
+
 def assignments(name: str) -> tuple[str, ...]:
     return f"{name}=", f'{name}="', f"{name}='"
+
+
+def _named_secret(name: str, value: str, leads: Iterable[str]) -> Iterator[KnownSecret]:
+    """A value that source code could hold too is a secret only after its name, if at all."""
+    if not _is_named_secret(name, value):
+        return
+    is_label = re.fullmatch(r"(?i)[a-z_.-]*(?:secret|pass|token|key)[a-z_.-]*", value)
+    is_long = re.search(r"[A-Za-z0-9]{24}", value) and not re.search(r"[A-Z][a-z]{4}", value)
+    if _is_scrambled(value) or is_long or (_names_the_secret(name) and not is_label):
+        yield from known_secret(value, *leads)
+    elif _is_real(value) and re.search(_MAY_BE_WORDS, _in_capitals(name)):
+        yield from (KnownSecret(value, lead) for lead in leads)
 
 
 def secrets_in_variable(name: str, value: str) -> Iterator[KnownSecret]:
@@ -233,8 +377,8 @@ def secrets_in_variable(name: str, value: str) -> Iterator[KnownSecret]:
         before = value[: value.rfind(secret)]
         yield from known_secret(secret, *filter(None, [before[-12:]]))
     # Of an address with a password, the rest is worth seeing.
-    if _is_named_secret(name, value) and not (embedded and "://" in value):
-        yield from known_secret(value, *assignments(name))
+    if not (embedded and "://" in value):
+        yield from _named_secret(name, value, assignments(name))
 
 
 def secrets_in_variables(variables: Mapping[str, str]) -> Iterator[KnownSecret]:
@@ -269,9 +413,8 @@ def secrets_in_env_file(text: str) -> Iterator[KnownSecret]:
             found |= {*secrets_in_variable(name, value.replace('\\"', '"').replace("\\n", "\n"))}
             # A password that is also the project's name, say, cannot be hidden everywhere.
             yield from (known for known in found if known.lead or known.value not in ordinary)
-            if _is_named_secret(name, value):
-                yield from (known for known in known_secret(value, *leads) if known.lead)
-        elif _is_named_secret(name, value) and _is_real(value):
+            yield from (known for known in _named_secret(name, value, leads) if known.lead)
+        elif _is_real(value) and any(_named_secret(name, value, leads)):
             yield from (KnownSecret(value, each) for each in leads)
         elif re.fullmatch(r"[\w+/=-]{20,}", value) and is_random(value):
             public = r"(?i)PUBLI|(?:^|_)(?:ID|SHA|COMMIT|HASH|VERSION|BUCKET|NAME|PATH|DIR|TAG)$"

@@ -2,17 +2,20 @@
 
 import os
 import re
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from weakref import WeakSet
 
 import trio
+from msgspec.structs import replace
 
-from triode.actors.system.files import locked, replace_file
+from triode.actors.system.files import locked, replace_file, resolved
+from triode.actors.system.project_root import original_of
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.redaction import Redactor
 from triode.pipeline.sandbox.environment import secrets_in_settings
@@ -40,8 +43,8 @@ _in_use: "WeakSet[Secrets]" = WeakSet()
 class Secrets:
     """The secret values that one thread and its sub-agents must redact. The session owns it.
 
-    They come from variables, settings, stored keys and the project's .env files. A value stays
-    known after its source has changed. A cancelled search is simply repeated later.
+    They come from variables, settings, stored keys, the project's .env files and earlier output.
+    A value stays known after its source has changed. A cancelled search is simply repeated later.
     """
 
     def __init__(self, home: Path) -> None:
@@ -52,6 +55,7 @@ class Secrets:
         self._file_stamps: dict[str, _Stamp] = {}
         self._folders: dict[str, _Stamp] = {}
         self._roots: set[Path] = set()
+        self._originals: set[Path] = set()
         self._searched: set[Path] = set()
         self._next_search = 0.0
         self._searching = trio.Lock()
@@ -67,7 +71,13 @@ class Secrets:
             self._files[str(caller.home / "mcp" / "oauth.sqlite3")] = _read_mcp_tokens
             self._files |= dict.fromkeys(map(str, caller.secrets), _read_token_file)
             self._roots |= {caller.cwd, settings.project_root or caller.cwd}
-            self._files |= {str(root / ".env"): _read_env_file for root in self._roots}
+            # A batch's copy or a worktree lacks the ignored files, but can read the original's.
+            original = original_of(resolved(settings.project_root or caller.cwd), settings)
+            self._originals |= {original} - self._roots if original else set()
+            for root in self._roots | self._originals:
+                self._files[str(root / ".env")] = _read_env_file
+            not_secret = frozenset(settings.config.redaction.not_secret)
+            self.redactor = replace(self.redactor, not_secret=not_secret)
         self._read_changed_files()
 
     def add_variables(self, variables: Mapping[str, str]) -> None:
@@ -92,10 +102,23 @@ class Secrets:
 
     async def refresh(self, *texts: str) -> None:
         """Call after something ran. If one of its `texts` names a .env file, that may be new."""
+        for text in texts:
+            self.redactor = self.redactor.having_seen(text)
         named = any(".env" in t and re.search(r"(?<!process)(?<!meta)\.env\b", t) for t in texts)
         if named or len(self._folders) <= _FEW_FOLDERS or time.monotonic() >= self._next_search:
             await self._search()
         self._read_changed_files()
+
+    def in_env_files(self, can_read: Callable[[Path], bool]) -> dict[Path, dict[str, str]]:
+        """What each placeholder stands for, in each of the .env files that commands can read."""
+        values = {}
+        for path in (
+            resolved(name) for name, read in self._files.items() if read is _read_env_file
+        ):
+            with suppress(OSError):
+                if can_read(path) and path.is_file():
+                    values[path] = self.redactor.values_in(_read(str(path)))
+        return values
 
     def _add(self, secrets: Iterable[KnownSecret]) -> None:
         self.redactor = self.redactor.knowing(secrets)
@@ -119,9 +142,41 @@ class Secrets:
             self._folders, found = await trio.to_thread.run_sync(
                 _find_env_files, folders, abandon_on_cancel=True
             )
+            for original in map(_shared_search, list(self._originals)):
+                found += await trio.to_thread.run_sync(original.env_files, abandon_on_cancel=True)
             self._searched = roots
             self._files |= dict.fromkeys(found, _read_env_file)
             self._next_search = began + (time.monotonic() - began) / _SEARCH_SHARE
+
+
+class _SharedSearch:
+    """The search of one project, which all the threads in its copies share."""
+
+    def __init__(self, root: Path) -> None:
+        self._folders: dict[str, _Stamp] = {str(root): None}
+        self._found: set[str] = set()
+        self._next_search = 0.0
+        self._lock = threading.Lock()
+
+    def env_files(self) -> list[str]:
+        """It blocks. A later search lists only the folders that have changed."""
+        with self._lock:
+            if (began := time.monotonic()) >= self._next_search:
+                self._folders, found = _find_env_files(self._folders)
+                self._found.update(found)
+                self._next_search = began + (time.monotonic() - began) / _SEARCH_SHARE
+            return list(self._found)
+
+
+_shared_search = lru_cache(maxsize=32)(_SharedSearch)
+
+
+async def redactor_for(settings: Settings) -> Redactor:
+    """For text that belongs to no running thread."""
+    secrets = Secrets(settings.caller.home)
+    secrets.configure(settings)
+    await secrets.prepare()
+    return secrets.redactor
 
 
 def redact_for_log(text: str) -> str:

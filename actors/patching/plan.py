@@ -58,17 +58,22 @@ def touched_paths(patch: Patch, cwd: Path) -> set[Path]:
 
 
 def plan_patch(
-    patch: Patch, cwd: Path, checked: Set[Path] | None = None, redactor: "Redactor | None" = None
+    patch: Patch,
+    cwd: Path,
+    checked: Set[Path] | None = None,
+    redactor: "Redactor | None" = None,
+    env_files: dict[Path, dict[str, str]] | None = None,
 ) -> PatchPlan:
     """`checked` is what `touched_paths` gave; no path outside it is read or planned for.
 
     With a `redactor`, the patch applies to the files as the model saw them, with placeholders.
+    It may copy the secrets of `env_files`, given by placeholder, to another .env file.
     """
     steps = list(_resolve(patch, cwd))
     for step in steps:
         if checked is not None and not step.paths <= checked:
             raise PatchError(f"{step.operation.path} now leads somewhere else. Try again.")
-    draft = _Draft(redactor)
+    draft = _Draft(redactor, env_files or {})
     if redactor:
         draft.read_secrets(step.target for step in steps)
     for step in steps:
@@ -112,9 +117,9 @@ def _entry(path: Path) -> Path:
 class _Draft:
     """The files as the operations so far would leave them."""
 
-    def __init__(self, redactor: "Redactor | None") -> None:
+    def __init__(self, redactor: "Redactor | None", secrets: dict[Path, dict[str, str]]) -> None:
         self._redactor = redactor
-        self._secrets: dict[Path, dict[str, str]] = {}  # By file and placeholder.
+        self._secrets = dict(secrets)  # By file and placeholder.
         self.before: dict[Path, Entry] = {}
         self.after: dict[Path, Entry] = {}
         self.changes: list[PlannedChange] = []
@@ -184,7 +189,8 @@ class _Draft:
     def _restored(self, data: bytes, path: Path) -> bytes:
         if not self._redactor:
             return data
-        return _data(self._redactor.restore(_text(data), path, self._secrets))
+        old = _text(entry.data) if isinstance(entry := self._read(path), File) else ""
+        return _data(self._redactor.restore(_text(data), path, self._secrets, old))
 
     def _move(self, source: Path, destination: Path, target: Path) -> None:
         entry = self._read(source)

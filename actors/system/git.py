@@ -158,6 +158,17 @@ async def list_files(settings: Settings) -> tuple[str, ...]:
     return await trio.to_thread.run_sync(lambda: tuple(found), abandon_on_cancel=True)
 
 
+async def tracked(settings: Settings, root: Path, paths: Iterable[Path]) -> list[Path]:
+    """Those of the files and folders that git tracks in the checkout, relative to its `root`."""
+    inside = [p.relative_to(root) for p in paths if root in p.parents and os.path.lexists(p)]
+    if inside:
+        with suppress(TriodeError):
+            git = users_git(settings, root).with_env(GIT_LITERAL_PATHSPECS="1")
+            files = b"\0" + (await git("ls-files", "-z", "--", *inside)).replace(b"\0", b"/\0")
+            return [path for path in inside if b"\0%s/" % bytes(path) in files]
+    return []
+
+
 def _program(settings: Settings) -> str:
     [program] = find_programs(settings, "git")
     if program is None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
+from triode.actors.config.secrets import Secrets
 from triode.actors.patching import PatchPlan, commit_plan, plan_patch, touched_paths
 from triode.actors.patching.locks import PathLocks
 from triode.actors.sandbox import Sandbox
@@ -18,6 +19,7 @@ from triode.pipeline.patch import GRAMMAR, Add, Delete, Operation, Update, parse
 from triode.pipeline.protocol.items import Change, ChangeKind, FileChange
 from triode.pipeline.protocol.questions import Grant
 from triode.pipeline.redaction import placeholders_in
+from triode.pipeline.secrets import is_env_file
 
 _KINDS = {Add: ChangeKind("add"), Delete: ChangeKind("delete"), Update: ChangeKind("update")}
 _DESCRIPTION = """\
@@ -46,13 +48,13 @@ class HeredocPatch(ApplyPatch, frozen=True):
     folders: tuple[str, ...]
 
 
-def patch_tool(locks: PathLocks, sandbox: Sandbox) -> Tool:
-    run = partial(_apply_patch, locks, sandbox)
+def patch_tool(locks: PathLocks, sandbox: Sandbox, secrets: Secrets) -> Tool:
+    run = partial(_apply_patch, locks, sandbox, secrets)
     return Tool("apply_patch", _DESCRIPTION, ApplyPatch, run, "exclusive", GRAMMAR)
 
 
 async def _apply_patch(
-    locks: PathLocks, sandbox: Sandbox, call: Call, arguments: ApplyPatch
+    locks: PathLocks, sandbox: Sandbox, secrets: Secrets, call: Call, arguments: ApplyPatch
 ) -> ToolOutput:
     cwd = call.cwd.joinpath(*arguments.folders) if isinstance(arguments, HeredocPatch) else call.cwd
     patch = parse_patch(arguments.input)
@@ -63,7 +65,9 @@ async def _apply_patch(
                 raise Declined(f"The sandbox does not allow access to {hidden[0]}.")
             redactor = call.journal.redactor
             restoring = redactor if placeholders_in(arguments.input) else None
-            plan = plan_patch(patch, cwd, paths, restoring)
+            may_copy = restoring and any(is_env_file(path.name) for path in paths)
+            sources = secrets.in_env_files(call.permissions.can_read) if may_copy else None
+            plan = plan_patch(patch, cwd, paths, restoring, sources)
         except TriodeError:
             await call.start(FileChange(call.id, outline(patch, cwd)))
             raise

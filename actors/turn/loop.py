@@ -24,6 +24,7 @@ from triode.actors.extensions.base import Extension
 from triode.actors.providers import telemetry
 from triode.actors.stream_reader import read_stream
 from triode.actors.system.faults import contained
+from triode.actors.system.files import resolved
 from triode.actors.tool_pool import CallRequest, run_tool_pool
 from triode.actors.tools.approvals import Declined
 from triode.actors.transcript_writer import Erase, Journal, JournalEntry
@@ -94,6 +95,8 @@ async def run_turn(
 
 async def run_steps(session: SessionResources, turn: Turn) -> None:
     """Takes steps until the model asks for nothing more."""
+    if turn.settings.config.sandbox.deny_read and not session.parent:
+        turn.nursery.start_soon(_warn_of_tracked_denials, turn)
     journal, context_window = turn.journal, session.context_window
     repeats, may_repair = Repeats(), True
     if turn.is_root:
@@ -156,6 +159,20 @@ def _prepare_for_calls(session: SessionResources, turn: Turn) -> None:
     session.sandbox.prepare(turn.config.permissions)
     session.secrets.search_early(turn.nursery)
     session.secrets.add_key(turn.setup.model.connection.key)  # `auth.command` may have made it.
+
+
+async def _warn_of_tracked_denials(turn: Turn) -> None:
+    """The sandbox hides a file, but not git's copies of it. This runs beside the first step."""
+    from triode.actors.system.git import tracked
+
+    permissions, root = turn.config.permissions, turn.settings.project_root
+    if root and permissions.confined and any(map(permissions.can_read, permissions.git_folders)):
+        hidden = (*permissions.hidden, *permissions.sealed)
+        for path in await tracked(turn.settings, resolved(root), hidden):
+            await turn.journal.warn_once(
+                f"The sandbox hides {path}, but git tracks it, so commands can still read it with "
+                "`git show` or `git log -p`. Keep it outside the repository and its history."
+            )
 
 
 async def _append_pending_input(session: SessionResources, turn: Turn) -> bool:

@@ -69,6 +69,10 @@ class ShellEnvironment(Struct, frozen=True, kw_only=True):
     filters: dict[str, Literal["include", "exclude"]] = {}
 
 
+class Redaction(Struct, frozen=True, kw_only=True):
+    not_secret: tuple[str, ...] = ()
+
+
 # Hooks, as they are written in config.toml and hooks.json
 
 
@@ -325,6 +329,7 @@ class Config(Struct, frozen=True, kw_only=True):
     sandbox: SandboxConfig = SandboxConfig()
     network: Network = Network()
     shell_environment_policy: ShellEnvironment = ShellEnvironment()
+    redaction: Redaction = Redaction()
     shell_tool: bool = True
     allow_login_shell: bool = True
     approval_policy: ApprovalPolicy = "on-request"

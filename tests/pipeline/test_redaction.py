@@ -35,6 +35,22 @@ FORMS = [
     ("> Authorization: Bearer {}\r\n", R),
     ('export OTHER_API_KEY="{}"\n', R),
     ("x{}y", HELD),
+    ("SMTP_PASS='{}'\n", "p@ss w0rd#Zq81$x"),
+    ("../shop/.env:2:DB_PASSWORD={}\r\n", "sunshine"),
+    ("     3\tDB_PASSWORD={} # ours\n", "sunshine"),
+    ("      - POSTGRES_PASSWORD={}\n", "sunshine"),
+    ('+export JWT_SECRET="{}"\n', "correct horse battery"),
+    ("SECRET_KEY={}\n", "django-insecure-k3(x9,q7w2e5r8t1;z)a#b4"),
+    ("docker run -e DB_PASSWORD={} app", "hunter2222"),
+    ("db:\n  password: {}\n", "Hh72kkLm09x"),
+    ('{{"client_secret": "{}", "a": 1}}', "Jj72kkLm09xQ81zzP"),
+    ("a.ini:3:password = {}\n", "Ww72kkLm09x"),
+    ("{{ apiKey: '{}' }}", "Ww72kkLm09x"),
+    ("'db-password' => '{}',", "S3cret!Pw"),
+    ("password: {}\n", "kTzQwPlmXbVrYsNa"),
+    ("my shop/.env:3:DB_PASSWORD={}\n", "sunshine"),
+    ("\x1b[35m.env\x1b[m:\x1b[KDB_PASSWORD={}\n", "sunshine"),
+    ("spring.datasource.password={}\n", "Ww72kkLm09x"),
 ]
 
 
@@ -103,6 +119,32 @@ def test_an_env_file_counts_as_people_write_it():
     assert len(placeholders(hiding.redact(" ".join(secrets[4:7])))) == 2
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("TOKEN_STORAGE=localStorage", "PASSWORD_HASHER=argon2id", "AUTH_GUARD=sanctum_api"),
+        *("AUTH_USER_MODEL=accounts.CustomUser", "AUTH_COOKIE=session_id", "JWT_ALG=HS256"),
+        *("AUTH_PASSWORD_RESET_TOKEN_TABLE=password_reset_tokens", "AUTH_REDIRECT=/dashboard"),
+        *("SESSION_COOKIE=laravel_session", "TOKEN_ENCODING=base64Encoded", "KEY_FORMAT=pkcs8"),
+    ],
+)
+def test_a_setting_about_secrets_is_no_secret(line):
+    text = f"{line}\nuse({line.partition('=')[2]})"
+    assert redactor(line).redact(text) == text
+
+
+@pytest.mark.parametrize("line", ["TOKEN_KEY=access_token", "JWT_SECRET=accessTokenSecret"])
+def test_a_value_that_could_be_a_name_in_code_is_hidden_only_in_its_line(line):
+    value = line.partition("=")[2]
+    shown = redactor(line).redact(f"{line}\nuse({value})")
+    assert shown.count(value) == 1 and shown.endswith(f"use({value})")
+
+
+def test_a_value_stays_redacted_in_the_same_text():
+    text = "- POSTGRES_PASSWORD=Lq92xxPw7a\nlogin Lq92xxPw7a\nA_PASS=sunshine\npassword: sunshine"
+    assert len(placeholders(redactor().redact(text))) == 4
+
+
 def test_ordinary_code_is_unchanged():
     values = ("true", "localhost", "development", "postgres", "3000", "password", "changeme")
     hiding = redactor("".join(f"A=1\nDB_PASSWORD={v}\nAPI_KEY={v}\n" for v in values))
@@ -116,6 +158,12 @@ def test_ordinary_code_is_unchanged():
         'if line == "-----BEGIN RSA PRIVATE KEY-----":\n    return parse(line)',
         "class='sk-fading-circle-container-large' http://localhost:3000/@vite/client",
         " ".join(values),
+        "SECRET_KEY=settings.SECRET_KEY",
+        "f(\n  SECRET_KEY=app_secret_v2,\n  DB_PASSWORD=password1,\n  API_TOKEN=token_v2_new\n)",
+        "password = sha256Digest\ntoken = base64Encoded\nsecret = x509v3.read_secret",
+        "def f(private_key: MLDSA44Ed25519PrivateKey, token=b64d2x9(a)): ...",
+        'DB_PASSWORD=$1\nAPI_TOKEN="$(cat a)"\nDB_PASSWORD=os.getenv("A")\nPASS=yes\nKEY=value',
+        f'{{"nextPageToken": "{R}", "key": "{R}", "password": "Enter 1 Password here!"}}',
     ):
         assert hiding.redact(text) == text
 

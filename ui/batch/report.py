@@ -17,6 +17,7 @@ from triode.pipeline.batch.runs import DIFF, LOG, TRANSCRIPT, Outcome
 from triode.pipeline.batch.scores import Score, compare, scores_by_variant
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.output import clip
+from triode.pipeline.redaction import Redactor
 from triode.pipeline.text import spelled_out
 from triode.pipeline.transcript.reader import Transcript
 from triode.pipeline.transcript.views import stored_thread
@@ -34,6 +35,7 @@ class Entry(NamedTuple):
 
     outcome: Outcome  # Its variant is the label that it has on the page.
     read: Callable[[str], bytes]
+    redactor: Redactor  # A stored diff has the true bytes, but a page is made to be passed on.
 
 
 class Bar(NamedTuple):
@@ -166,12 +168,12 @@ def _run_details(number: int, entry: Entry) -> Element:
     o = entry.outcome
     figures = f"{o.verdict} · {o.steps} step(s) · {o.tokens:,} tokens · {o.seconds:.1f} s"
     summary = tag("summary", _mark(o), f" {o.id} · {o.variant} #{o.repeat}", tag("small", figures))
-    diff = spelled_out(_text(entry.read(DIFF)))
+    diff = spelled_out(_text(entry, DIFF))
     parts: dict[str, Sequence[Element | str]] = {
         "Problems": ["\n".join(filter(None, [o.error, *o.warnings]))],
         "Transcript": [clip(_transcript(entry.read(TRANSCRIPT)), _PART_BYTES)],
         "Diff": [_diff_line(line) for line in diff.splitlines(keepends=True)],
-        "Setup and check": [printable_output(_text(entry.read(LOG)))],
+        "Setup and check": [printable_output(_text(entry, LOG))],
     }
     shown = (
         tag("section", tag("h4", title), tag("pre", *content))
@@ -194,8 +196,8 @@ def _transcript(data: bytes) -> str:
     return conversation(thread, lambda text: indent(printable(text), "    "))
 
 
-def _text(data: bytes) -> str:
-    return clip(data.decode(errors="replace"), _PART_BYTES)
+def _text(entry: Entry, name: str) -> str:
+    return entry.redactor.shorten(entry.read(name).decode(errors="replace"), _PART_BYTES)
 
 
 def _diff_line(line: str) -> Element:

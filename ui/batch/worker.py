@@ -20,6 +20,7 @@ from triode.pipeline.errors import TriodeError, explained, mentions_internal_err
 from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.protocol.commands import TIMED_OUT, CommandExec
 from triode.pipeline.protocol.threads import LIMIT_REACHED
+from triode.pipeline.redaction import Redactor
 from triode.ui.api import Agent, Result, Thread, TurnFailed, events
 
 ReportSpending = Callable[[Spent], Awaitable[None]]
@@ -81,6 +82,7 @@ class LocalWorker(Struct, frozen=True, eq=False):
     open_copy: Callable[[Source], AbstractAsyncContextManager[WorkingCopy]]
     transcript_of: Callable[[str], bytes]
     settings_for: Callable[[Run, WorkingCopy], dict[str, Any]]  # Always includes `max_time`.
+    redactor_for: Callable[[Run, WorkingCopy | None], Awaitable[Redactor]]
     setup_has_network: bool
     hidden_from_model: tuple[str, ...]
 
@@ -121,7 +123,7 @@ class _Attempt:
                 if deferred := await self._run_in(copy):
                     return deferred
         except Exception as error:
-            self._update(status="error", error=valid_unicode(str(explained(error))))
+            self._update(status="error", error=await self._describe(error))
         if _NO_SPACE in (self._outcome.error or ""):
             return Deferred("blocked", f"{_NO_SPACE}. Make room, or lower --jobs.")
         problems = (self._outcome.error or "", *self._outcome.warnings)
@@ -131,6 +133,11 @@ class _Attempt:
         self._update(seconds=round(time.monotonic() - started, 3))
         transcript = self._transcript()  # First, since it may add a warning.
         return FinishedRun(self._outcome, self._diff, transcript, self._log)
+
+    async def _describe(self, error: Exception) -> str:
+        """The error may quote a repository's address, with its password."""
+        redactor = await self._worker.redactor_for(self._run, None)
+        return redactor.redact(valid_unicode(str(explained(error))))
 
     def _transcript(self) -> bytes:
         try:
@@ -209,8 +216,9 @@ class _Attempt:
         )
         if ended.exit_code and copy.is_out_of_space():
             raise TriodeError(_NO_SPACE)
-        output = ended.stdout + ended.stderr
-        self._log += f"$ {script}\n{output}\n[{name}: {_describe_exit(ended.exit_code)}]\n"
+        redactor = await self._worker.redactor_for(self._run, copy)
+        shown = redactor.redact(f"$ {script}\n{ended.stdout}{ended.stderr}")
+        self._log += f"{shown}\n[{name}: {_describe_exit(ended.exit_code)}]\n"
         return ended.exit_code
 
     async def _on_event(self, event: events.Event) -> None:

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from triode.actors.batch.checkouts import open_working_copies
 from triode.actors.config.load import find_project
+from triode.actors.config.secrets import redactor_for
 from triode.actors.storage.log import log_to
 from triode.actors.storage.store import ThreadStore
 from triode.actors.system.installation import keep_code
@@ -23,11 +24,12 @@ from triode.actors.system.tuning import collect_seldom
 from triode.pipeline.batch.runs import BatchOptions, Run
 from triode.pipeline.config.keys import join_key, split_key
 from triode.pipeline.config.layers import dotted_values
-from triode.pipeline.config.schema import Config
-from triode.pipeline.config.settings import Caller
+from triode.pipeline.config.schema import Project
+from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.base import Transport
 from triode.pipeline.protocol.handshake import caller_from
+from triode.pipeline.redaction import Redactor
 from triode.ui.api.agent import open_agent_for
 from triode.ui.batch.remote import serve_batch
 from triode.ui.batch.worker import LocalWorker, WorkingCopy
@@ -44,15 +46,15 @@ async def open_local_worker(options: BatchOptions) -> AsyncIterator[LocalWorker]
     caller = replace(caller, env=caller.env | {"PWD": str(caller.cwd)})
 
     @cache
-    def configured(profile: str | None) -> Config:
-        return find_project(replace(caller, profile=profile or caller.profile)).config
+    def configured(profile: str | None) -> Settings:
+        return find_project(replace(caller, profile=profile or caller.profile))
 
     def list_from_flags(key: str) -> list[str]:
         """A thread's own list would replace the one from the flags, so it has to repeat it."""
         return list(dict(dotted_values(caller.overrides)).get(split_key(key), ()))
 
     def settings_for(run: Run, copy: WorkingCopy) -> dict[str, Any]:
-        config = configured(run.settings.get("profile"))
+        config = configured(run.settings.get("profile")).config
         settings = {"max_time": config.max_time or DEFAULT_TASK_SECONDS} | run.settings
         if options.total_cost and not config.max_cost:  # Then a model with no price is refused.
             settings.setdefault("max_cost", options.total_cost)
@@ -62,6 +64,19 @@ async def open_local_worker(options: BatchOptions) -> AsyncIterator[LocalWorker]
             settings[join_key(("projects", str(copy.root), "copy_of"))] = run.source.location
         return settings
 
+    async def redactor_of(run: Run, copy: WorkingCopy | None) -> Redactor:
+        """Knows what the run's thread knows. Without a copy, it knows the batch's own folder."""
+        if copy is None:
+            return await redactor_for(configured(None))
+        settings = configured(run.settings.get("profile"))
+        source = run.source.location
+        project = Project(copy_of=source if os.path.isdir(source) else None)
+        config = replace(settings.config, projects={str(copy.root): project})
+        inside = replace(caller, cwd=copy.cwd)
+        return await redactor_for(
+            replace(settings, caller=inside, config=config, project_root=copy.root)
+        )
+
     # With exec's client name, its threads are left out of the list that the terminal offers.
     async with (
         open_working_copies(caller) as copies,
@@ -70,7 +85,13 @@ async def open_local_worker(options: BatchOptions) -> AsyncIterator[LocalWorker]
         transcript_of = partial(_transcript, ThreadStore(caller.home))
         hidden = (*list_from_flags("sandbox.deny_read"), *options.hidden_from_model)
         yield LocalWorker(
-            agent, copies.open, transcript_of, settings_for, options.setup_has_network, hidden
+            agent,
+            copies.open,
+            transcript_of,
+            settings_for,
+            redactor_of,
+            options.setup_has_network,
+            hidden,
         )
 
 

@@ -200,6 +200,61 @@ def test_a_batchs_diff_keeps_true_bytes(harness):
     assert B in (batch.out / "a" / "diff.patch").read_text()
 
 
+def test_a_batch_knows_the_ignored_env_files_of_its_source(harness):
+    write_tree(harness.work, {".gitignore": ".env*", "a/.env.local": f"MAILGUN={A}\n"})
+    source, batch = harness.work / "a/.env.local", Batch(harness)
+    show = f"cut -d= -f2 {source}"
+    batch.write({"id": "a", "prompt": f"{show} | tee b", "setup": show, "check": f"echo {A}"})
+    batch.run()
+    harness.run("report", batch.out)
+    stored = {p.name: p.read_text() for p in batch.out.rglob("*") if p.is_file()}
+    assert A in stored.pop("diff.patch") and len(placeholders(stored["commands.log"])) == 3
+    assert "report.html" in stored and not pieces_shown(everything(harness, *stored.values()), A)
+
+
+def test_a_value_that_was_redacted_stays_so_unless_the_user_lists_it(harness, model):
+    write_tree(harness.work, {"a.yml": f"password: {A}\ntoken: {B}\n", "b": f"{A} {B}"})
+    write(harness.work / ".triode/config.toml", f'redaction.not_secret = ["{A}"]')
+    harness.configure(f'redaction.not_secret = ["{B}"]')
+    model.script(
+        run("cat a.yml"),
+        run("cat b"),
+        lambda request: edit("b", request.outputs[1], f"x {request.outputs[1]}"),
+        "ok",
+    )
+    harness.exec("-s", "workspace-write", "go")
+    first, second, _ = model.requests[-1].outputs
+    assert (harness.work / "b").read_text().startswith(f"x {A} {B}")
+    assert B in first and second == f"{placeholders(first)[0]} {B}"
+
+
+@pytest.mark.parametrize("readable", [True, False])
+def test_a_patch_copies_a_secret_only_from_a_readable_env_file(harness, model, readable):
+    write_tree(harness.work, {"a/.env": f"DB_PASSWORD={A}\n", "note": A})
+    harness.configure("" if readable else 'sandbox.deny_read = ["a/.env"]')
+    model.script(
+        run("cat note"),
+        lambda request: patch(f"*** Add File: .env.test\n+DB_PASSWORD={request.outputs[0]}"),
+        "ok",
+    )
+    harness.exec("-s", "workspace-write", "go")
+    copy = harness.work / ".env.test"
+    assert copy.read_text() == f"DB_PASSWORD={A}\n" if readable else not copy.exists()
+    assert ("nor a readable .env file" in model.requests[-1].outputs[1]) != readable
+
+
+async def test_the_user_is_told_once_that_git_has_a_denied_file(harness, model):
+    write_tree(harness.work, {"private/k.txt": "1", "priv/k.txt": "2"})
+    harness.git("add", "private")
+    harness.configure('sandbox.deny_read = ["private", "priv"]')
+    model.script(run("sleep 0.3"), "ok", run("sleep 0.1"), "ok")
+    async with drive(harness) as thread:
+        await thread.turn("go")
+        await thread.turn("again")
+    [warning] = [each for each in thread.warnings() if "git tracks" in each]
+    assert "hides private," in warning
+
+
 async def test_both_are_told_once_which_variables_are_withheld(harness, model):
     harness.env |= {"SSHPASS": "x", "MAX_TOKENS": "9", "OPENAI_API_KEY": A, "NPM_TOKEN": B}
     with (harness.user_home / ".bash_profile").open("a") as profile:

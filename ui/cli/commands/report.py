@@ -7,14 +7,19 @@ from functools import partial
 from pathlib import Path
 
 import click
+import trio
 from msgspec.structs import replace
 
 from triode.actors.batch.output import Results
+from triode.actors.config.load import find_project
+from triode.actors.config.secrets import redactor_for
 from triode.pipeline.batch.runs import DEFAULT_VARIANT, DIFF
 from triode.pipeline.batch.scores import default_first
 from triode.pipeline.batch.tasks import folder_name
 from triode.pipeline.json_text import encode_lines
+from triode.pipeline.redaction import Redactor
 from triode.ui.batch.report import Entry, page
+from triode.ui.cli.caller import current_caller
 from triode.ui.cli.printing import echo
 from triode.ui.text import printable
 
@@ -36,7 +41,8 @@ def command(folders: tuple[Path, ...], out: Path | None, predictions: Path | Non
 
     It holds the scores, transcripts and diffs. Each DIR is the --out of a batch.
     """
-    entries = list(_entries(list(dict.fromkeys(folder.resolve() for folder in folders))))
+    redactor = trio.run(redactor_for, find_project(current_caller()))
+    entries = list(_entries(list(dict.fromkeys(folder.resolve() for folder in folders)), redactor))
     out = out or folders[0] / "report.html"
     with out.open("wb") as file:
         file.writelines(piece.encode() for piece in page(entries))
@@ -44,7 +50,7 @@ def command(folders: tuple[Path, ...], out: Path | None, predictions: Path | Non
         echo(str(written))
 
 
-def _entries(folders: list[Path]) -> Iterator[Entry]:
+def _entries(folders: list[Path], redactor: Redactor) -> Iterator[Entry]:
     """With several folders, each variant is labelled with what tells its folder from the rest."""
     shared = os.path.commonpath([folder.parent for folder in folders])
     for folder in folders:
@@ -53,7 +59,9 @@ def _entries(folders: list[Path]) -> Iterator[Entry]:
             own = "" if outcome.variant == DEFAULT_VARIANT else f": {outcome.variant}"
             label = name + own if len(folders) > 1 else outcome.variant
             yield Entry(
-                replace(outcome, variant=label, answer=""), partial(results.read, outcome.folder)
+                replace(outcome, variant=label, answer=""),
+                partial(results.read, outcome.folder),
+                redactor,
             )
 
 

@@ -8,8 +8,8 @@ from triode.pipeline.protocol import items
 from triode.pipeline.protocol.requests import TurnDiff
 from triode.pipeline.protocol.threads import Thread
 from triode.pipeline.text import spelled_line, spelled_out
-from triode.ui.text import fenced, one_line, printable_output
-from triode.ui.wording import call_line, outcome_text, with_continuation_prompts
+from triode.ui.text import fenced, one_line, printable_output, printable_prose
+from triode.ui.wording import call_line, command_text, diff_lines, outcome_text
 
 
 def as_markdown(thread: Thread) -> str:
@@ -17,7 +17,7 @@ def as_markdown(thread: Thread) -> str:
     from triode.ui.markdown import sanitized
 
     # The word before the title keeps its start from being read as a list or a quote.
-    title = sanitized(f"Thread: {one_line(thread.title or thread.id, 80)}")
+    title = sanitized(f"Thread: {one_line(printable_prose(thread.title or thread.id), 80)}")
     return f"# {title.removeprefix('Thread: ')}\n\n{conversation(thread, sanitized)}"
 
 
@@ -35,7 +35,7 @@ def conversation(thread: Thread, message: Callable[[str], str]) -> str:
                     blocks.append("### Message, cut off" if item.cut else "### Message")
                 blocks.append(message(item.text))
                 after_record = True
-            elif record := list(_record(item)):
+            elif record := list(_record(item, thread.cwd)):
                 blocks += record
                 after_record = True
         if turn.status in ("interrupted", "failed"):
@@ -55,20 +55,23 @@ def as_patches(diffs: Sequence[TurnDiff]) -> list[str]:
     ]
 
 
-def _record(item: items.ThreadItem) -> Iterator[str]:
+def _record(item: items.ThreadItem, cwd: str) -> Iterator[str]:
     match item:
         case items.CommandExecution():
-            yield "### Command, refused and not run" if item.status == "declined" else "### Command"
+            kind = "Command"
+            if item.source == "unifiedExecInteraction":
+                kind = "Input to a job" if item.stdin else "Wait for a job"
+            yield f"### {kind}, refused and not run" if item.status == "declined" else f"### {kind}"
             status = f"[exit code {item.exit_code}]" if item.exit_code else ""
             output = printable_output(item.aggregated_output or "").rstrip("\n")
-            lines = [f"$ {with_continuation_prompts(item.script)}", output, status]
+            lines = [command_text(item, cwd), output, status]
             yield _fenced("console", "\n".join(filter(None, lines)))
         case items.FileChange(status="completed"):
             yield "### Patch"
             for change in item.changes:
                 paths = " → ".join(filter(None, [change.path, change.kind.move_path]))
                 title = f"# {change.kind.type} {spelled_line(paths)}"
-                yield _fenced("diff", f"{title}\n{spelled_out(change.diff)}")
+                yield _fenced("diff", spelled_out("\n".join([title, *diff_lines(change)])))
         case items.FileChange():
             yield "### Patch, not applied"
             yield _fenced("text", f"Patch {item.status}: {item.error}")

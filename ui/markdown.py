@@ -1,16 +1,18 @@
 """Parses a model's Markdown with bounded nesting and in linear time, and sanitizes it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, MutableMapping
 from copy import copy
 from html import unescape
 from itertools import groupby
 
 from markdown_it import MarkdownIt, rules_block
+from markdown_it.common.utils import normalizeReference, unescapeAll
 from markdown_it.rules_block import StateBlock
+from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 
-from triode.ui.text import backticks_around, fenced, printable
+from triode.ui.text import Prose, backticks_around, fenced, printable, printable_prose
 
 _MAX_DEPTH = 24  # A quote is one level, and a list with its item is two.
 _MAX_BRACKET_DEPTH = 4  # Each level multiplies the cost of a run of brackets.
@@ -21,10 +23,32 @@ _PIECE = re.compile(r"(?s).{1,4000}\Z|.{1,4000}(?=\n)|.{1,4000} |.{4000}")
 _MARKUP = re.compile(r"(\[[\w ]*\](?![(:]))|[][`\\]|<(?!\s)|&(?=#?\w+;)")
 _BLOCK_START = re.compile(r"(?m)^(?:\d+(?=[.)](?:\s|$))|(?=[#>]|~~~|[-+*](?:\s|$)|[-=]+\s*$))")
 _TABLE_RULE = re.compile(r"(?m)^(?=.*-)[-:| \t]+$")
+_LABEL = r"\[([^][\n]{1,200})\]"
+_DEFINED_LABEL = re.compile(f"{_LABEL}:")
+_DEFINITION = re.compile(rf"""(?m)^ *{_LABEL}: *\n? *<?([^\s<>]+)>?(?: +["'(].*)? *$""")
+# An index such as `rows[i][j]` follows a word, and is not taken for a link.
+_REFERENCE = re.compile(rf"(?<![^\s(*_]){_LABEL}\[([^][\n]{{0,200}})\]")
+_FILE_AND_LINE = re.compile(r"([^:/?#]+):\d+(?:[-:]\d+)*")
+
+
+class _References:
+    """Looks up targets for the parser, until repeating them would far outgrow the text."""
+
+    def __init__(self, targets: Mapping[str, str], text_size: int) -> None:
+        self._targets = targets
+        self._room = 4000 + 10 * text_size
+
+    def get(self, label: str, default: None) -> dict[str, str] | None:
+        target = self._targets.get(label, "")
+        self._room -= len(target)
+        return {"href": target, "title": ""} if target and self._room >= 0 else default
 
 
 class Parser(MarkdownIt):
-    """Raw HTML is text. So are setext headings and references, which cannot be streamed."""
+    """Raw HTML is text, and so are setext headings, which cannot be streamed.
+
+    The definition of a reference link takes effect, but also stays as text, so it hides nothing.
+    """
 
     def __init__(self) -> None:
         super().__init__("commonmark", {"html": False, "maxNesting": _MAX_DEPTH + 4})
@@ -35,13 +59,44 @@ class Parser(MarkdownIt):
         rules.at("table", _table, {"alt": ["paragraph"]})
         rules.before("table", "short_row", _short_row, {"alt": ["blockquote"]})
         rules.at("blockquote", _quote, {"alt": ["paragraph", "blockquote", "list"]})
+        self.inline.ruler.before("link", "defined_label", _defined_label)
         self._for_inline = copy(self)
         self._for_inline.set({**self.options, "maxNesting": _MAX_BRACKET_DEPTH})  # type: ignore[typeddict-item]
 
-    def inline_tokens(self, content: str) -> Iterator[Token]:
-        """`parse` gives only the blocks. This gives what is inside one, as a flat series."""
-        for piece in _PIECE.findall(content):
-            yield from self.inline.parse(piece, self._for_inline, {}, [])
+    def blocks(self, source: str, targets: MutableMapping[str, str]) -> list[Token]:
+        """`targets` holds the links that earlier text defined, by label, and is added to."""
+        tokens = self.parse(source)
+        references = _References(targets, len(source))
+        for token in tokens:
+            if token.type == "inline":
+                token.meta["references"] = references
+                for label, written in _DEFINITION.findall(token.content):
+                    target = self.normalizeLink(unescapeAll(written))
+                    valid = target if self.validateLink(target) else ""
+                    targets.setdefault(normalizeReference(label), valid)
+        return tokens
+
+    def inline_tokens(self, inline: Token) -> Iterator[Token]:
+        """What is inside one of the blocks, as a flat series."""
+        for piece in _PIECE.findall(inline.content):
+            yield from self.inline.parse(piece, self._for_inline, inline.meta, [])
+
+
+def awaits_definition(content: str, targets: Mapping[str, str]) -> bool:
+    """Whether a block has a reference link whose target is yet to come."""
+    labels = (label or text for text, label in _REFERENCE.findall(content))
+    return any(normalizeReference(label) not in targets for label in labels)
+
+
+def _defined_label(state: StateInline, silent: bool) -> bool:
+    """The label that starts a definition is text, and not a use of that definition."""
+    starts_line = state.pos == 0 or state.src[state.pos - 1] == "\n"
+    if not (starts_line and (label := _DEFINED_LABEL.match(state.src, state.pos, state.posMax))):
+        return False
+    if not silent:
+        state.pending += "["
+    state.pos = label.start(1)
+    return True
 
 
 def _too_deep(state: StateBlock, start: int, end: int, silent: bool) -> bool:
@@ -84,8 +139,14 @@ class _ExportParser(Parser):
         super().__init__()
         self.disable(["table", "emphasis", "strikethrough", "image"])
 
+    def normalizeLink(self, url: str) -> str:
+        """`Makefile:2` has the form of `tel:2`, so a name with no dot is marked as a path."""
+        place = _FILE_AND_LINE.fullmatch(url := super().normalizeLink(url))
+        return f"./{url}" if place and "." not in place[1] else url
+
     def validateLink(self, url: str) -> bool:
-        return bool(re.match(r"(?i)https?:|mailto:|[^:/?#]*(?:[/?#]|\Z)", url))
+        web_or_relative = re.match(r"(?i)https?:|mailto:|[^:/?#]*(?:[/?#]|\Z)", url)
+        return bool(web_or_relative or _FILE_AND_LINE.fullmatch(url))
 
 
 _EXPORT_PARSER = _ExportParser()
@@ -96,7 +157,7 @@ def sanitized(source: str) -> str:
 
     It is written again from its tokens, so that no viewer can read it in another way.
     """
-    source = printable(source)
+    source = printable_prose(source)
     blank = [not line.strip("> \t") for line in source.split("\n")]
     lines: list[str] = []
     markers: list[str] = []  # What each open quote and list item puts before its next line.
@@ -107,7 +168,7 @@ def sanitized(source: str) -> str:
             markers[:] = [each if each == "> " else " " * len(each) for each in markers]
 
     previous = Token("", "", 0)
-    for token in _EXPORT_PARSER.parse(source):
+    for token in _EXPORT_PARSER.blocks(source, {}):
         if token.map and previous.nesting <= 0 and lines:
             # Lines that were adjacent stay so, except where they would now join one paragraph.
             tight = token.type == "list_item_open" or token.type.endswith("list_open")
@@ -123,7 +184,7 @@ def sanitized(source: str) -> str:
                     write("")
                 markers.pop()
             case "inline":
-                text = _sanitized_inline(token.content)
+                text = _sanitized_inline(token)
                 heading = previous.type == "heading_open"
                 write(f"**{text or '#'}**" if heading else _BLOCK_START.sub(r"\g<0>\\", text))
             case "fence" | "code_block":
@@ -135,12 +196,12 @@ def sanitized(source: str) -> str:
     return "\n".join(lines)
 
 
-def _sanitized_inline(content: str) -> str:
-    in_table = bool(_TABLE_RULE.search(content))
+def _sanitized_inline(inline: Token) -> str:
+    in_table = bool(_TABLE_RULE.search(inline.content))
     parts = [""]
     link_end = ""
     after_url = False
-    for kind, group in groupby(_EXPORT_PARSER.inline_tokens(content), lambda token: token.type):
+    for kind, group in groupby(_EXPORT_PARSER.inline_tokens(inline), lambda token: token.type):
         if kind == "text":
             text = "".join(token.content for token in group)
             parts.append(_MARKUP.sub(_escaped, text))
@@ -153,7 +214,7 @@ def _sanitized_inline(content: str) -> str:
             elif kind == "code_inline":
                 # A viewer would take its backticks for more of a URL, or of the span before it.
                 gap = " " * (after_url or parts[-1].endswith("`"))
-                parts.append(gap + _code_span(token.content, in_table))
+                parts.append(gap + _code_span(printable(token.content), in_table))
             elif kind == "link_open":
                 escape = "\\" * parts[-1].endswith("!")  # An image stays text.
                 target = str(token.attrs["href"]).replace("(", "%28").replace(")", "%29")
@@ -176,7 +237,7 @@ def _escaped(found: re.Match[str]) -> str:
 def _special(token: Token) -> str:
     """An entity or a backslash escape. A viewer would turn `&#x202e;` into the character."""
     if token.info == "entity":
-        shown = printable(token.content)
+        shown = printable(Prose(token.content))
         return token.markup if shown == unescape(token.markup) else shown.replace("\\", "\\\\")
     return "&lt;" if token.content == "<" else token.markup
 

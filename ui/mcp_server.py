@@ -15,13 +15,13 @@ from triode.pipeline.errors import TriodeError, explained, mentions_internal_err
 from triode.pipeline.protocol import items
 from triode.pipeline.protocol.base import Transport
 from triode.pipeline.protocol.overrides import MODES
-from triode.pipeline.text import spelled_line
 from triode.pipeline.tools import check_arguments, schema_of
 from triode.ui.api import Result
 from triode.ui.api.agent import Agent, open_agent_for
 from triode.ui.api.events import ApprovalRequest, ItemStarted
 from triode.ui.api.thread import Thread
 from triode.ui.text import one_line
+from triode.ui.wording import command_parts
 from triode.version import __version__
 
 Context = ServerRequestContext[Any]
@@ -167,7 +167,7 @@ async def _list_tools(context: Context, params: object) -> types.ListToolsResult
 
 def _progress_message(item: items.ThreadItem) -> str:
     if isinstance(item, items.CommandExecution):
-        return one_line(spelled_line(item.script), 200)
+        return one_line(" ".join(command_parts(item, item.cwd)), 200)
     return "working"
 
 

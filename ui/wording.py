@@ -1,13 +1,21 @@
 """The text and figures that several front ends show in the same way."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
+from itertools import compress
 
 from triode.pipeline.mcp import blocks_of, text_in
-from triode.pipeline.protocol.items import CollabAgentToolCall, McpToolCall
+from triode.pipeline.protocol.items import (
+    Change,
+    CollabAgentToolCall,
+    CommandExecution,
+    McpToolCall,
+)
 from triode.pipeline.protocol.requests import FilesReverted, UsageRow
 from triode.pipeline.protocol.threads import TokenUsage
 from triode.pipeline.text import spelled_line, spelled_out
+from triode.ui.text import one_line
 
 _VERBS = {
     "spawnAgent": "Start",
@@ -30,9 +38,61 @@ def agent_action(call: CollabAgentToolCall) -> tuple[str, str]:
     return _VERBS.get(call.tool, call.tool), f"{whom}: {call.prompt}" if call.prompt else whom
 
 
-def with_continuation_prompts(script: str) -> str:
+def command_setting(cwd: str, shell: str | None, usual_cwd: str) -> str:
+    """Where a command runs and what runs it, as far as these are not the usual ones."""
+    folder = f"in {cwd.removeprefix(f'{usual_cwd}/')}" if cwd != usual_cwd else ""
+    return spelled_line(", ".join(filter(None, [folder, shell and f"run by {shell}"])))
+
+
+def command_parts(command: CommandExecution, usual_cwd: str) -> tuple[str, str]:
+    """A label for whatever is not a plain command, and the script or the typed input."""
+    if command.source != "unifiedExecInteraction":
+        setting = command_setting(command.cwd, command.shell, usual_cwd)
+        return setting and f"[{setting}]", spelled_out(command.script).strip("\n")
+    # Older transcripts do not have the input.
+    action = {None: "wait for or input to", "": "wait for"}.get(command.stdin, "input to")
+    job = " ".join(filter(None, ["job", command.process_id]))
+    label = f"[{action} {job}: {one_line(spelled_line(command.script), 60)}]"
+    return label, typed_text(command.stdin or "")
+
+
+def typed_text(stdin: str) -> str:
+    """Shows each press of Enter, since a line that lacks one has not run yet."""
+    return spelled_out(stdin).replace("\n", "↵\n").removesuffix("\n")
+
+
+def command_text(command: CommandExecution, usual_cwd: str) -> str:
     """Later lines get a shell's second prompt, so that they are not taken for output."""
-    return spelled_out(script).strip("\n").replace("\n", "\n> ")
+    label, text = command_parts(command, usual_cwd)
+    prompt = "$" * (command.source != "unifiedExecInteraction")
+    return " ".join(filter(None, [label, prompt, text.replace("\n", "\n> ")]))
+
+
+def diff_lines(change: Change) -> list[str]:
+    """The lines of the change as a diff has them, each with its sign."""
+    if change.kind.type == "update":
+        return hunk_lines(change.diff)
+    sign = "+" if change.kind.type == "add" else "-"
+    *ended, last = change.diff.split("\n")
+    unended = [sign + last, "\\ No newline at end of file"] if last else []
+    return _without_crlf([sign + line for line in ended] + unended)
+
+
+def hunk_lines(diff: str) -> list[str]:
+    """The lines of one file's diff, from its first hunk on."""
+    start = re.search(r"^@@ ", diff, re.MULTILINE)
+    return _without_crlf(diff[start.start() :].removesuffix("\n").split("\n")) if start else []
+
+
+def _without_crlf(lines: list[str]) -> list[str]:
+    """A diff with CRLF throughout is shown without it. A mix of line ends stays visible."""
+    ended = [
+        line.startswith(("+", "-", " ")) and not following.startswith("\\")
+        for line, following in zip(lines, [*lines[1:], ""], strict=False)
+    ]
+    if not all(line.endswith("\r") for line in compress(lines, ended)):
+        return lines
+    return [line[:-1] if has_end else line for line, has_end in zip(lines, ended, strict=True)]
 
 
 def call_line(call: McpToolCall) -> str:

@@ -64,6 +64,10 @@ class Session:
             cwd=request.cwd, config=config, on_event=self._show, approve=self._approve
         )
 
+    def attach(self, thread: Thread) -> None:
+        self.thread = thread
+        self._updates.cwd = thread.settings.cwd
+
     async def replay(self) -> None:
         for turn in await self.thread.history():
             for item in turn.items:
@@ -127,7 +131,9 @@ class Session:
     def _tool_call_to_approve(self, request: ApprovalRequest) -> Json:
         """The tool call with everything that approving it allows, since a title is cut short."""
         item = self._updates.running.get(request.item_id)
-        call = (item and tool_call(item, ended=False)) or {"toolCallId": request.item_id}
+        call = (item and tool_call(item, self._updates.cwd, ended=False)) or {
+            "toolCallId": request.item_id
+        }
         if isinstance(request, CommandApproval):
             shown = [
                 verbatim(spelled_out(f"{request.command}\n\nIn {request.cwd}\n{request.reason}"))
@@ -181,7 +187,7 @@ class Methods:
 
     async def _new(self, request: messages.NewSession) -> Json:
         session = Session(self._editor)
-        session.thread = await self._agent.start(**session.options(request))
+        session.attach(await self._agent.start(**session.options(request)))
         self._sessions[session.thread.id] = session
         return {"sessionId": session.thread.id, "modes": _modes(session)}
 
@@ -189,7 +195,7 @@ class Methods:
         if (session := self._sessions.get(request.session_id)) is None:
             session = Session(self._editor)
             options = session.options(request)
-            session.thread = await self._agent.resume(request.session_id, **options)
+            session.attach(await self._agent.resume(request.session_id, **options))
             self._sessions[session.thread.id] = session
         await session.replay()
         return {"modes": _modes(session)}

@@ -8,8 +8,8 @@ from triode.pipeline.protocol.base import Notification
 from triode.pipeline.protocol.threads import PlanStep, TokenUsage
 from triode.pipeline.text import spelled_line, spelled_out
 from triode.ui.acp.messages import Json
-from triode.ui.text import fenced, one_line, printable, printable_output
-from triode.ui.wording import agent_action, outcome_text
+from triode.ui.text import fenced, one_line, printable, printable_output, printable_prose
+from triode.ui.wording import agent_action, command_parts, outcome_text
 
 _HUNK = re.compile(r"^@@ -[\d,]+ \+(\d+).*\n", re.MULTILINE)
 _TITLE_WIDTH = 200
@@ -20,6 +20,7 @@ class UpdateTranslator:
     """Turns one thread's events into updates, and remembers what has been sent of each item."""
 
     def __init__(self) -> None:
+        self.cwd = ""  # The thread's folder, once it is open.
         self.running: dict[str, items.ThreadItem] = {}
         self._streamed: dict[str, str] = {}
 
@@ -35,7 +36,9 @@ class UpdateTranslator:
                 yield _chunk("agent_thought", "\n\n")
             case notifications.CommandOutputDelta() if event.item_id in self.running:
                 yield self._output(event.item_id, event.delta)
-            case notifications.ItemStarted(item=item) if call := tool_call(item, ended=False):
+            case notifications.ItemStarted(item=item) if call := tool_call(
+                item, self.cwd, ended=False
+            ):
                 self.running[item.id] = item
                 yield {"sessionUpdate": "tool_call", **call}
             case notifications.ItemCompleted(item=item) if not isinstance(item, items.UserMessage):
@@ -59,7 +62,7 @@ class UpdateTranslator:
                 yield _chunk("agent_message", item.text)
             case items.Reasoning() if (item.summary or item.content) and not streamed:
                 yield _chunk("agent_thought", "\n\n".join(item.summary or item.content))
-            case _ if call := tool_call(item, ended=True):
+            case _ if call := tool_call(item, self.cwd, ended=True):
                 announced = self.running.pop(item.id, None)
                 yield {"sessionUpdate": "tool_call_update" if announced else "tool_call", **call}
 
@@ -75,9 +78,9 @@ def notice(words: str) -> Json:
     return _chunk("agent_message", f"\n\n> {' '.join(printable(words).split())}\n\n")
 
 
-def tool_call(item: items.ThreadItem, ended: bool) -> Json | None:
+def tool_call(item: items.ThreadItem, cwd: str, ended: bool) -> Json | None:
     """The item as an editor's tool call, or None if it is not one."""
-    if (details := _details(item)) is None:
+    if (details := _details(item, cwd)) is None:
         return None
     # A background job is still in progress when its call has ended.
     failed = getattr(item, "status", None) in ("failed", "declined")
@@ -92,12 +95,10 @@ def verbatim(text: str) -> Json:
     return {"type": "content", "content": {"type": "text", "text": block}}
 
 
-def _details(item: items.ThreadItem) -> Json | None:
+def _details(item: items.ThreadItem, cwd: str) -> Json | None:
     match item:
         case items.CommandExecution():
-            shown = _output_content(item.aggregated_output)
-            given = {"command": item.script, "cwd": item.cwd}
-            return {"title": item.script, "kind": "execute", "rawInput": given, "content": shown}
+            return _command(item, cwd)
         case items.FileChange():
             return _edit(item)
         case items.McpToolCall():
@@ -122,6 +123,19 @@ def _details(item: items.ThreadItem) -> Json | None:
         case items.ContextCompaction():
             return {"title": "Summarise earlier history", "kind": "think"}
     return None
+
+
+def _command(item: items.CommandExecution, cwd: str) -> Json:
+    title = " ".join(filter(None, command_parts(item, cwd)))
+    # A title is cut short, so a long command is repeated in the content.
+    whole = [verbatim(title)] if len(spelled_line(title)) > _TITLE_WIDTH else []
+    given = {"command": item.script, "cwd": item.cwd, "shell": item.shell, "stdin": item.stdin}
+    return {
+        "title": title,
+        "kind": "execute",
+        "rawInput": {name: value for name, value in given.items() if value is not None},
+        "content": whole + _output_content(item.aggregated_output),
+    }
 
 
 def _output_content(output: str | None) -> list[Json]:
@@ -170,7 +184,7 @@ def _chunk(kind: str, text: str) -> Json:
 
 def _entry(step: PlanStep) -> Json:
     status = "in_progress" if step.status == "inProgress" else step.status
-    return {"content": printable(step.step), "status": status, "priority": "medium"}
+    return {"content": str(printable_prose(step.step)), "status": status, "priority": "medium"}
 
 
 def _usage(usage: TokenUsage) -> Json:

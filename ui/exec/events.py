@@ -109,6 +109,7 @@ def _fields(item: items.ThreadItem) -> dict[str, Any] | None:
                 "aggregated_output": item.aggregated_output or "",
                 "exit_code": item.exit_code,
                 "status": _status(item.status),
+                **({"stdin": item.stdin} if item.stdin else {}),
             }
         case items.FileChange():
             changes = [{"path": c.final_path, "kind": c.kind.type} for c in item.changes]

@@ -1,7 +1,6 @@
 """The plain form: progress on standard error, and only the answer on standard output."""
 
 import textwrap
-from pathlib import Path
 
 import click
 
@@ -15,18 +14,21 @@ from triode.pipeline.protocol.requests import ThreadOpened
 from triode.pipeline.protocol.threads import TokenUsage
 from triode.pipeline.text import spelled_line, spelled_out
 from triode.ui.exec.run import ExecView
-from triode.ui.text import one_line, printable, printable_output
+from triode.ui.text import one_line, printable, printable_output, printable_prose
 from triode.ui.wording import (
     agent_action,
     agent_name,
     call_line,
+    command_parts,
+    command_text,
+    diff_lines,
     outcome_text,
     totals,
-    with_continuation_prompts,
 )
 from triode.version import __version__
 
 _SHOWN_BYTES = 1500
+_SHOWN_CALL_BYTES = 20_000
 _SHOWN_LINE = 200
 _PLAN_HINT = (
     'To implement: triode exec resume {} -c collaboration_mode=default "Implement the plan."'
@@ -41,7 +43,8 @@ class PlainProgress(ExecView):
         super().__init__()
         self._coloured = coloured
         self._answer_to_terminal = answer_to_terminal
-        self._cwd = Path()
+        self._cwd = ""
+        self._stored_id: str | None = None
         self._usage: TokenUsage | None = None
         self._held_message = ""  # It may be the answer, which belongs on standard output.
         self._last_command = ""
@@ -50,7 +53,8 @@ class PlainProgress(ExecView):
         self._agents: dict[str, str] = {}  # The last status line of each sub-agent.
 
     def opened(self, thread: ThreadOpened) -> None:
-        self._cwd = Path(thread.cwd)
+        self._cwd = thread.cwd
+        self._stored_id = thread.thread.id if thread.thread.path else None
         self._plan_hint = (
             _PLAN_HINT.format(thread.thread.id)
             if thread.mode == "plan" and thread.thread.path
@@ -67,13 +71,15 @@ class PlainProgress(ExecView):
             self._release_message()
         match event:
             case notifications.ItemStarted(item=items.CommandExecution() as command):
-                self._announce(command)
+                self._last_command = command.id
+                self._announce(command_text(command, self._cwd))
             case notifications.ItemStarted(item=items.McpToolCall() as call):
-                self._print(f"called {clip(call_line(call), _SHOWN_BYTES)}", "green")
+                self._announce(f"called {call_line(call)}")
             case notifications.ItemCompleted(item=item):
                 self._completed(item)
             case notifications.PlanUpdated(plan=plan):
-                self._print("\n".join(f"{_MARKS[s.status]} {s.step}" for s in plan), "cyan")
+                steps = "\n".join(f"{_MARKS[s.status]} {s.step}" for s in plan)
+                self._print(printable_prose(steps), "cyan")
             case notifications.TokenUsageUpdated(token_usage=usage):
                 self._usage = usage
             case notifications.DiffUpdated(diff=diff):
@@ -95,7 +101,8 @@ class PlainProgress(ExecView):
         self._totals()
         self._print(self._plan_hint, "cyan")
         if answer is not None:
-            self.stdout += f"{printable(answer) if self._answer_to_terminal else answer}\n".encode()
+            shown = printable_prose(answer) if self._answer_to_terminal else answer
+            self.stdout += f"{shown}\n".encode()
 
     def failed(self, reason: str) -> None:
         self._release_message()
@@ -103,30 +110,30 @@ class PlainProgress(ExecView):
         self._print(f"Error: {reason}", "red")
 
     def _release_message(self) -> None:
-        self._print(self._held_message)
+        self._print(printable_prose(self._held_message))
         self._held_message = ""
 
-    def _announce(self, command: items.CommandExecution) -> None:
-        self._last_command = command.id
-        waits = command.source == "unifiedExecInteraction"
-        script = with_continuation_prompts(clip(command.script, _SHOWN_BYTES))
-        self._print(f"{'…' if waits else '$'} {script}", "green")
+    def _announce(self, call: str) -> None:
+        """A call is cut only if it is very long, and if a transcript has the whole of it."""
+        shown = clip(call, _SHOWN_CALL_BYTES) if self._stored_id else call
+        self._print(shown, "green")
+        if shown != call:
+            self._print(f"  To read all of it: triode threads export {self._stored_id}", "yellow")
 
     def _completed(self, item: items.ThreadItem) -> None:
         match item:
             case items.AgentMessage() if item.text:
                 self._held_message = item.text
             case items.Reasoning() if item.summary:
-                self._print("\n".join(item.summary), "bright_black")
+                self._print(printable_prose("\n".join(item.summary)), "bright_black")
             case items.CommandExecution():
                 self._command(item)
             case items.FileChange(status="completed"):
                 for change in item.changes:
                     paths = map(self._relative, filter(None, [change.path, change.kind.move_path]))
                     self._print(f"{change.kind.type} {' → '.join(paths)}", "green")
-                    self._print_detail(
-                        spelled_out(change.diff) if change.kind.type != "delete" else ""
-                    )
+                    if change.kind.type != "delete":
+                        self._print_detail(spelled_out("\n".join(diff_lines(change))))
             case items.FileChange():
                 self._print(f"patch {item.status}: {item.error}", "red")
             case items.CollabAgentToolCall(prompt=str()):
@@ -150,12 +157,13 @@ class PlainProgress(ExecView):
 
     def _command(self, item: items.CommandExecution) -> None:
         if item.id != self._last_command and (item.aggregated_output or item.exit_code != 0):
-            self._print(f"  from: {one_line(spelled_line(item.script), 70)}", "bright_black")
+            origin = " ".join(command_parts(item, self._cwd))
+            self._print(f"  from: {one_line(origin, 70)}", "bright_black")
             self._last_command = ""
         self._print_detail(printable_output(item.aggregated_output or ""))
         if item.exit_code:
             self._print(f"  exit code {item.exit_code}", "red")
-        elif item.exit_code is None and item.process_id:
+        elif item.exit_code is None and item.process_id and item.stdin is None:
             self._print(f"  goes on as background job {item.process_id}", "bright_black")
 
     def _agent(self, agent: AgentSummary) -> None:

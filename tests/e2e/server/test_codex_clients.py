@@ -213,6 +213,7 @@ def take_a_tour(harness, rpc):
         edit("a.txt", "old", "new"),
         call("mine"),
         run("sleep 99", yield_time_ms=250),
+        call("write_stdin", session_id=1, yield_time_ms=250),
         say("Done.", phase="final_answer"),
         http_error(400),
     )

@@ -93,7 +93,7 @@ class ReportCommands:
         running = (await self.client.call(JobsList(self.chat.thread_id))).data
         for job in running:
             title = [(BOLD, f"Job {job.process_id}"), (PLAIN, f"  {spelled_out(job.command)}")]
-            tail = list(map(printable_output, job.tail.rstrip().splitlines()))
+            tail = printable_output(job.tail).rstrip().splitlines()
             records = [[[(FAINT, line)]] for line in tail[-3:]]
             self.view.show(Note(title, (ACCENT, "○ "), records))
         if not running:

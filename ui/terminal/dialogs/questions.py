@@ -21,11 +21,11 @@ from triode.pipeline.protocol.questions import (
 )
 from triode.pipeline.text import spelled_out
 from triode.ui.terminal.dialogs.widgets import Body, Dialogs, Menu, TextEntry, paragraphs
-from triode.ui.terminal.render import humanize
 from triode.ui.terminal.render.cells import Note, cell_rows
 from triode.ui.terminal.render.choices import Choice
 from triode.ui.terminal.render.fallback import or_plain
 from triode.ui.terminal.render.rows import ACCENT, FAINT, GOOD, PLAIN, WARN, Layout, Row, wrap
+from triode.ui.wording import command_setting, typed_text
 
 _PATCH_DECISIONS: tuple[Decision, ...] = ("accept", "acceptForSession")
 
@@ -118,6 +118,8 @@ def _title(request: ApprovalRequest) -> str:
         return "Apply this patch?"
     if network := request.network_approval_context:
         return f"Let this command connect to {spelled_out(network.host)}?"
+    if request.stdin:
+        return "Type into this command?"
     return "Call this tool?" if request.grant.tool else "Run this command?"
 
 
@@ -131,8 +133,10 @@ def _details(request: ApprovalRequest, patch: FileChange | None, cwd: str) -> Bo
         if isinstance(request, CommandApproval):
             script = "\n".join(each.command for each in request.command_actions) or request.command
             rows += wrap([(PLAIN, spelled_out(script))], width, [(FAINT, "$ ")])
-            if request.cwd != cwd:
-                rows += wrap([(FAINT, f"in {humanize.short_path(request.cwd, cwd)}")], width)
+            if setting := command_setting(request.cwd, request.shell, cwd):
+                rows += wrap([(WARN, setting)], width)
+            if request.stdin:
+                rows += wrap([(PLAIN, typed_text(request.stdin))], width, [(FAINT, "input: ")])
         elif patch:
             rows += cell_rows(patch, Layout(width, cwd, full=True))
         reason = request.reason.removesuffix(f"Approving lets it {request.grant}.").strip()

@@ -23,12 +23,11 @@ from triode.ui.terminal.render.rows import (
     Span,
     clip,
     folded,
-    last_written,
     more_row,
     wrap,
 )
 from triode.ui.text import printable_output
-from triode.ui.wording import call_line, outcome_text
+from triode.ui.wording import call_line, command_parts, diff_lines, hunk_lines, outcome_text
 
 _HUNK = re.compile(r"@@ -(\d+)(?:,\d+)? \+(\d+)")
 
@@ -55,10 +54,7 @@ class FileDiff(NamedTuple):
         name = humanize.short_path(change.path, cwd)
         if change.kind.move_path:
             name += f" → {humanize.short_path(change.kind.move_path, cwd)}"
-        if change.kind.type == "update":
-            return cls(name, _hunk_lines(change.diff))
-        sign = "+" if change.kind.type == "add" else "-"
-        return cls(name, [sign + line for line in _lines(change.diff)])
+        return cls(name, diff_lines(change))
 
     def counts(self) -> Row:
         signs = [line[:1] for line in self.lines]
@@ -68,35 +64,36 @@ class FileDiff(NamedTuple):
     def rows(self, width: int, limit: int | None = None) -> list[Row]:
         numbered = list(_numbered(self.lines[:limit]))
         digits = max((len(number) for number, _ in numbered), default=0)
-        # A file with CRLF throughout is shown without it. A mix of line ends is spelled out.
-        line_end = "\r" * all(line.endswith("\r") for _, line in numbered if line)
         rows = []
         for number, line in numbered:
             sign = line[0] if line.startswith(("+", "-")) else " "
             style = {"+": GOOD, "-": BAD}.get(sign, PLAIN)
             gutter = [*INDENT, (FAINT, f"{number:>{digits}} "), (style, f"{sign} ")]
-            text = spelled_out(line.removeprefix(sign).removesuffix(line_end))
+            text = spelled_out(line.removeprefix(sign))
             rows += wrap([(style, text)], width, gutter, at="any")
         return rows
 
 
 def file_diffs(git_diff: str) -> list[FileDiff]:
     sections = re.split(r"^diff --git ", git_diff, flags=re.MULTILINE)[1:]
-    return [FileDiff(_name(section), _hunk_lines(section)) for section in sections]
+    return [FileDiff(_name(section), hunk_lines(section)) for section in sections]
 
 
 def command_rows(command: items.CommandExecution, layout: Layout) -> list[Row]:
-    def draw(script: str) -> list[Row]:
-        sign = "! " if command.source == "userShell" else "$ "
-        spans = [(PLAIN, spelled_out(script)), *_outcome(command)]
+    def draw(text: str) -> list[Row]:
+        spans = [(PLAIN, text), *_outcome(command)]
+        if label:
+            return wrap([(ACCENT, f"{label} "), (FAINT, sign), *spans], layout.width, [mark])
         return wrap(spans, layout.width, [mark, (FAINT, sign)])
 
+    label, text = command_parts(command, layout.cwd or command.cwd)
+    sign = {"agent": "$ ", "userShell": "! "}.get(command.source, "")
     running = command.process_id and command.exit_code is None and command.status == "completed"
     mark = MARKS["inProgress" if running else "failed" if command.exit_code else command.status]
     shown = 20 if command.source == "userShell" else 8 if command.exit_code else 3
     ran = command.status != "declined"
     output = _output(command.aggregated_output or "", shown, layout) if ran else []
-    return folded(command.script.strip(" \n"), 4, layout, draw) + output
+    return folded(text.strip(" \n"), 4, layout, draw) + output
 
 
 def mcp_call_rows(call: items.McpToolCall, layout: Layout) -> list[Row]:
@@ -137,15 +134,6 @@ def _name(section: str) -> str:
     return humanize.short_path(name, "")
 
 
-def _lines(text: str) -> list[str]:
-    return text.removesuffix("\n").split("\n") if text else []
-
-
-def _hunk_lines(diff: str) -> list[str]:
-    start = re.search(r"^@@ ", diff, re.MULTILINE)
-    return _lines(diff[start.start() :]) if start else []
-
-
 def _numbered(lines: list[str]) -> Iterator[tuple[str, str]]:
     old = new = 1
     for index, line in enumerate(lines):
@@ -166,6 +154,8 @@ def _outcome(command: items.CommandExecution) -> Row:
         return [(WARN, "  refused, not run")]
     if command.exit_code is None:
         in_background = command.process_id and command.status == "completed"
+        if in_background and command.source == "unifiedExecInteraction":
+            return []  # Its label names the job.
         return [(FAINT, f"  goes on as job {command.process_id}" if in_background else "  stopped")]
     slow = (command.duration_ms or 0) >= 100
     code = [(BAD, f"  exit {command.exit_code}")] if command.exit_code else []
@@ -174,9 +164,7 @@ def _outcome(command: items.CommandExecution) -> Row:
 
 def _output(output: str, shown: int, layout: Layout) -> list[Row]:
     """The end of the output, where a command usually reports its result."""
-    if "\r" in output and not layout.full:
-        output = "\n".join(map(last_written, output.split("\n")))
-    if not (text := printable_output(output).rstrip().lstrip("\n")):
+    if not (text := printable_output(output, every_frame=layout.full).rstrip().lstrip("\n")):
         return []
     lines = text.split("\n")
     if layout.full:

@@ -39,7 +39,7 @@ from triode.ui.terminal.render.rows import (
     table,
     wrap,
 )
-from triode.ui.text import one_line
+from triode.ui.text import one_line, printable_prose
 from triode.ui.wording import agent_action, agent_name
 
 BULLET: Row = [(PLAIN, "• ")]
@@ -170,7 +170,10 @@ def _markdown(text: str, layout: Layout) -> list[Row]:
 
 
 def _prompt(message: items.UserMessage, layout: Layout) -> list[Row]:
-    rows = folded(message.text, 8, layout, lambda text: wrap([(BOLD, text)], layout.width, PROMPT))
+    def draw(text: str) -> list[Row]:
+        return wrap([(BOLD, printable_prose(text))], layout.width, PROMPT)
+
+    rows = folded(message.text, 8, layout, draw)
     for part in message.content:
         if isinstance(part, items.LocalImageInput | items.ImageInput):
             name = humanize.short_path(getattr(part, "path", ""), layout.cwd)
@@ -195,7 +198,8 @@ def _plan(plan: PlanUpdated, layout: Layout) -> list[Row]:
     styles = {"completed": FAINT, "inProgress": BOLD, "pending": PLAIN}
     rows = wrap([(BOLD, "Plan"), (FAINT, f"  {plan.explanation or ''}")], layout.width, BULLET)
     for step in plan.plan:
-        rows += wrap([(styles[step.status], step.step)], layout.width, [marks[step.status]])
+        text = printable_prose(step.step)
+        rows += wrap([(styles[step.status], text)], layout.width, [marks[step.status]])
     return rows
 
 

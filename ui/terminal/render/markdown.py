@@ -1,6 +1,7 @@
 """Complete Markdown as rows. `markdown_stream.py` handles text that is still arriving."""
 
-from collections.abc import Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Iterator, MutableMapping, Sequence
 from functools import cache
 
 from markdown_it.tree import SyntaxTreeNode as Node
@@ -22,7 +23,7 @@ from triode.ui.terminal.render.rows import (
     table,
     wrap,
 )
-from triode.ui.text import printable
+from triode.ui.text import Prose, printable_prose
 
 _PARSER = Parser()
 _NARROWEST = 12  # Quotes and lists stop indenting here.
@@ -30,13 +31,15 @@ _EMPHASIS = {"strong": BOLD, "em": ITALIC, "s": "strikethrough", "link": "underl
 LISTS = ("bullet_list", "ordered_list")
 
 
-def markdown_rows(source: str, width: int) -> list[Row]:
-    return or_plain(lambda: block_rows(parse(printable(source)), width), source, width)
+def markdown_rows(source: str, width: int, targets: dict[str, str] | None = None) -> list[Row]:
+    """`targets` holds the links that the rest of the message defines, and is left unchanged."""
+    known = ChainMap({}, targets or {})
+    return or_plain(lambda: block_rows(parse(printable_prose(source), known), width), source, width)
 
 
-def parse(source: str) -> list[Node]:
+def parse(source: str, targets: MutableMapping[str, str]) -> list[Node]:
     """The blocks. The parser bounds their depth, so they can be walked by recursion."""
-    return Node(_PARSER.parse(source)).children
+    return Node(_PARSER.blocks(source, targets)).children
 
 
 def block_rows(blocks: Sequence[Node], width: int) -> list[Row]:
@@ -87,7 +90,9 @@ def _table(node: Node, width: int) -> list[Row]:
 def _inline(block: Node, style: str = PLAIN) -> Iterator[Span]:
     styles = [style]  # One for each emphasis or link that is open.
     target = label = ""
-    for token in _PARSER.inline_tokens(block.children[0].content):
+    inline = block.children[0].token
+    assert inline
+    for token in _PARSER.inline_tokens(inline):
         if token.nesting > 0:
             styles.append(_both(styles[-1], _EMPHASIS[token.type.removesuffix("_open")]))
             if token.type == "link_open":
@@ -100,7 +105,10 @@ def _inline(block: Node, style: str = PLAIN) -> Iterator[Span]:
             yield PLAIN, "\n"
         else:
             label = token.content
-            yield _both(styles[-1], ACCENT if token.type == "code_inline" else PLAIN), label
+            if token.type == "code_inline":
+                yield _both(styles[-1], ACCENT), label
+            else:  # Terminals disagree on the width of a soft hyphen, which is only a hint.
+                yield _both(styles[-1], PLAIN), Prose(label.replace("\xad", ""))
             if token.type == "image":
                 yield FAINT, f" ({token.attrs['src']})"
 

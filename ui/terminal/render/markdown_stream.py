@@ -19,21 +19,22 @@ it parses as the same kind of block. A very long line of prose is cut between wo
 Some text cannot be cut, such as one huge list item. It is parsed again only each time it has
 doubled, and meanwhile the end of the fresh text is shown plain.
 
-This works because `ui.markdown.Parser` turns off the two rules that reach further back: setext
-headings and link references.
+Two rules of Markdown reach further back. `ui.markdown.Parser` turns off setext headings. Text with
+a reference link stays open until the link's definition has come, or until the text is long.
 """
 
 import re
 
 from markdown_it.tree import SyntaxTreeNode as Node
 
+from triode.ui.markdown import awaits_definition
 from triode.ui.terminal.render.fallback import or_plain, plain_rows
 from triode.ui.terminal.render.highlight import separable_lines
 from triode.ui.terminal.render.markdown import LISTS, block_rows, language_of, markdown_rows, parse
 from triode.ui.terminal.render.rows import (
     Row,
 )
-from triode.ui.text import printable
+from triode.ui.text import printable_prose
 
 # An open block that outgrows these becomes final in parts.
 OPEN_LINES = 6
@@ -56,6 +57,7 @@ class MarkdownStream:
         self._wanted_size = 1  # How much of that is worth parsing again.
         self._fresh_end = ""
         self._continues = False  # The open text continues the last final block.
+        self._targets: dict[str, str] = {}  # The links that have been defined so far.
         self._shown: tuple[int, list[Row]] | None = None
 
     def feed(self, delta: str) -> None:
@@ -78,14 +80,15 @@ class MarkdownStream:
     def open_rows(self, width: int) -> list[Row]:
         """The last rows of the text that is not final yet."""
         if self._shown is None or self._shown[0] != width:
-            self._shown = width, self._separated(markdown_rows(self._open, width))[-LIVE_ROWS:]
+            rows = markdown_rows(self._open, width, self._targets)
+            self._shown = width, self._separated(rows)[-LIVE_ROWS:]
         return self._shown[1] + (plain_rows(self._fresh_end, width) if self._fresh_end else [])
 
     def close(self, width: int) -> list[Row]:
         """All the remaining rows, once the text is complete."""
         self._wanted_size = 1
         rows = self.take_final(width)
-        return rows + self._separated(markdown_rows(self._take_open(), width))
+        return rows + self._separated(markdown_rows(self._take_open(), width, self._targets))
 
     def _take_open(self) -> str:
         text = self._open + "".join(self._fresh)
@@ -97,19 +100,25 @@ class MarkdownStream:
         """Sets the open text last, so that after a failure none of it is shown twice."""
         # The last line is not whole, and may yet join any block.
         whole, newline, partial = text.rpartition("\n")
-        lines = [line + "\n" for line in printable(whole + newline).split("\n")[:-1]]
-        closed = parse("".join(lines))
+        lines = [line + "\n" for line in printable_prose(whole + newline).split("\n")[:-1]]
+        closed = parse("".join(lines), self._targets)
+        prose = (node.content for block in closed for node in block.walk() if node.type == "inline")
+        if len(text) < COSTLY_CHARACTERS and awaits_definition("\n".join(prose), self._targets):
+            self._open = text
+            return []
         last = closed.pop() if closed else None
         rows = self._emit(block_rows(closed, width), continues=False) if closed else []
         if last:
             done, lines = _split(last, lines)
             if done:
-                rows += self._emit(markdown_rows("".join(done), width), continues=True)
+                rows += self._emit(
+                    markdown_rows("".join(done), width, self._targets), continues=True
+                )
         rest = "".join(lines) + partial
         in_prose = len(partial) > OPEN_CHARACTERS and (last is None or last.type == "paragraph")
         # The rest starts with a letter, so that it cannot be taken for another kind of block.
         if in_prose and (head := re.match(r"(?s).* (?=[^\W\d_])", rest)):
-            rows += self._emit(markdown_rows(head[0], width), continues=True)
+            rows += self._emit(markdown_rows(head[0], width, self._targets), continues=True)
             rest = rest[head.end() :]
         self._open = rest
         return rows
@@ -135,7 +144,9 @@ def _split(block: Node, lines: list[str]) -> tuple[list[str], list[str]]:
         cut = _extent(block.children[-1])[0]
     elif block.type == "paragraph" and end - start > OPEN_LINES:
         # The last line may become a table's header. Others may only look like a block's start.
-        cut = end - 1 if [each.type for each in parse(lines[end - 1])] == ["paragraph"] else start
+        cut = (
+            end - 1 if [each.type for each in parse(lines[end - 1], {})] == ["paragraph"] else start
+        )
     elif block.type == "table" and repeatable and end - start > OPEN_LINES_AT_MOST:
         return lines[start : end - 1], lines[start : start + 2] + lines[end - 1 :]
     elif block.type == "fence" and repeatable and (size := block.content.count("\n")) > OPEN_LINES:

@@ -133,3 +133,17 @@ def test_a_long_prompt_is_folded_except_in_the_full_view():
     prompt = items.UserMessage("1", (items.TextInput("line\n" * 599 + "last"),))
     assert lines(cell_rows(prompt, Layout(40)))[-1] == "  … 592 more lines (ctrl+t)"
     assert len(cell_rows(prompt, Layout(40, full=True))) == 600
+
+
+@pytest.mark.parametrize("size", [1, 7, 500])
+def test_a_reference_link_shows_its_target_wherever_it_is_defined(size):
+    source = "[a]: http://a.test\n\nSee [one][a].\n\nAnd [two][b].\n\nMore.\n\n[b]: http://b.test\n"
+    shown = lines(streamed(source, size, 80)[0])
+    assert shown == lines(markdown_rows(source, 80))
+    assert {"See one (http://a.test).", "And two (http://b.test)."} <= set(shown)
+
+
+def test_invisible_marks_are_spelled_out_in_code_but_not_in_prose():
+    source = "שלום\u200f ภาษา\u200bไทย Donau\xadschiff `ש\u200f`\n"
+    for rows in (markdown_rows(source, 80), streamed(source, 3, 80)[0]):
+        assert lines(rows) == ["שלום\u200f ภาษา\u200bไทย Donauschiff ש\\u200f"]

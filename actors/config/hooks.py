@@ -11,6 +11,7 @@ from pathlib import Path
 
 from triode.actors.config.project import (
     check_in_project,
+    name_outside_batch,
     project_layer,
     read_table,
     trust_entry,
@@ -55,7 +56,11 @@ def find_hooks(settings: Settings) -> tuple[list[Hook], list[str]]:
         skipped = [hook.source for hook in found if hook not in kept]
         for file in dict.fromkeys(skipped if found else map(str, spellings(folder, "hooks.json"))):
             which = "its other hooks" if any(h.source == file for h in kept) else "its hooks"
-            warnings.append(f"{file}: skipped {which} until you run `triode trust` here.")
+            if name := name_outside_batch(file, settings):
+                why = "since a batch runs only the guard hooks that you approved in a project"
+                warnings.append(f"{name}: skipped {which}, {why}.")
+            else:
+                warnings.append(f"{file}: skipped {which} until you run `triode trust` here.")
     off = _switched_off(hooks, settings.caller)
     warnings += (f"{h.source}: skipped the {h}, which [hooks.state] switches off." for h in off)
     return [hook for hook in hooks if hook not in off], warnings

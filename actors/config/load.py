@@ -32,6 +32,7 @@ from msgspec.structs import replace
 from triode.actors.config.project import (
     check_in_project,
     locate,
+    name_outside_batch,
     project_layer,
     read_table,
     restricting_folders,
@@ -188,6 +189,9 @@ def _restrictions_in(file: Path, settings: Settings, baseline: Config) -> Layer:
     layer = restrictions(str(file), written, file.parent, baseline, settings.caller)
     is_pending = settings.trust == "unknown" and file.parent in settings.project_folders
     if is_pending and written.keys() - layer.values.keys():
+        if name := name_outside_batch(str(file), settings):
+            warning = f"{name}: only its restrictions apply in a batch."
+            return replace(layer, warnings=(*layer.warnings, warning))
         return layer.warning("only its restrictions apply until you run `triode trust` here.")
     return layer
 

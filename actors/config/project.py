@@ -90,6 +90,19 @@ def trust_entry(settings: Settings) -> Project:
     return _joined([entry for folder, entry in entries.items() if folder.is_relative_to(top)][::-1])
 
 
+def name_outside_batch(file: str, settings: Settings) -> str | None:
+    """The name by which the user knows a file of a batch's copy. None if this is no such copy.
+
+    It is the same in every run, so a batch prints a warning about the file only once.
+    """
+    caller = settings.caller
+    root = project_span(resolved(caller.cwd), settings.config, resolved(caller.user_home))[-1]
+    original = settings.config.projects.get(str(root), Project()).copy_of
+    if not (original or is_within(root, resolved(caller.home) / "batch")):
+        return None
+    return os.path.join(original or "", os.path.relpath(file, root))
+
+
 def project_layer(folder: Path, caller: Caller) -> Layer | None:
     """The project's settings without its hooks, which are approved separately."""
     layer = whole_project_layer(folder, caller)

@@ -20,6 +20,7 @@ from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.config.trust import FileGrant
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.hooks.hook import NOTIFY, Hook
+from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.paths import is_within
 from triode.pipeline.paths_in_commands import absolute_paths
 
@@ -110,8 +111,19 @@ def find_by_id(content_id: str, settings: Settings) -> tuple[Hook, HookContent]:
     )
 
 
-def save_unsandboxed(caller: Caller, content: HookContent) -> None:
-    write_values(caller, {("unsandboxed_hooks", content.id): True})
+def save_unsandboxed(caller: Caller, hook: Hook, content: HookContent) -> None:
+    description = valid_unicode(f"{hook} of {hook.source}")
+    write_values(caller, {("unsandboxed_hooks", content.id): description})
+
+
+def revoke_unsandboxed(content_id: str, settings: Settings) -> str:
+    """Removes an approval, even if its hook has since changed or gone. Returns its description."""
+    saved = settings.config.unsandboxed_hooks
+    if content_id not in saved:
+        known = "; ".join(f"{each} ({saved[each]})" for each in saved) or "none"
+        raise TriodeError(f"No approved hook has the id {show(content_id)}. Approved: {known}.")
+    write_values(settings.caller, {("unsandboxed_hooks", content_id): None})
+    return str(saved[content_id])
 
 
 def leave_notice(content: HookContent, text: str, settings: Settings) -> None:

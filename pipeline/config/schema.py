@@ -349,7 +349,8 @@ class Config(Struct, frozen=True, kw_only=True):
     hooks: HookTable = {}
     run_hooks: bool = True
     bypass_hook_trust: bool = False
-    unsandboxed_hooks: dict[str, bool] = {}
+    # By id. The text only tells the reader which hook it is.
+    unsandboxed_hooks: dict[str, str | bool] = {}
     notify: tuple[str, ...] = ()
 
     skills: SkillSwitches = SkillSwitches()

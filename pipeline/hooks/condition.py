@@ -7,9 +7,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from triode.pipeline.config.settings import Settings
-from triode.pipeline.errors import TriodeError
 from triode.pipeline.hooks.hook import HookToolCall
-from triode.pipeline.patch.parser import parse_patch
+from triode.pipeline.hooks.patch_files import is_patch, patched_names
 from triode.pipeline.policy.shell import every_command
 from triode.pipeline.policy.shell_syntax import SOME_TEXT, SOME_WORDS, Argv
 
@@ -35,8 +34,8 @@ def matches(
         return {True}
     if call.names[-1] == "exec_command" and "command" in call.input:
         return _commands_match(pattern, call)
-    if call.names[-1] == "apply_patch" and "command" in call.input:
-        return _files_match(pattern, call.input["command"], settings, real)
+    if is_patch(call):
+        return _files_match(pattern, patched_names(call), settings, real)
     # This includes input typed into a job, which may be only part of a command.
     return {None}
 
@@ -70,14 +69,9 @@ def _command_matches(pattern: str, argv: Argv) -> bool | None:
 
 
 def _files_match(
-    pattern: str, patch: str, settings: Settings, real: Callable[[Path], Path]
+    pattern: str, names: list[str], settings: Settings, real: Callable[[Path], Path]
 ) -> Matches:
-    try:
-        operations = parse_patch(patch)
-    except TriodeError:
-        return {None}
-    names = [n for each in operations for n in (each.path, getattr(each, "move_to", None)) if n]
-    if re.search(r"[\[{\\]|^!|\.\./", pattern) or "\0" in "".join(names):
+    if re.search(r"[\[{\\]|^!|\.\./", pattern):
         return {None}
     base, glob = _anchored(pattern, settings)
     parts = re.findall(r"\*\*/|\*\*|.", glob.rstrip("/"), re.DOTALL)

@@ -167,8 +167,11 @@ def table_in(file: Table, source: str) -> HookTable:
     """
     if misplaced := next(filter(_event_named, file), None):
         raise ConfigError(f'{source}: {misplaced} must be inside "hooks".')
-    table: HookTable = _converted(file.get("hooks"), HookTable, f'{source}: "hooks"')
-    beside = {f"{name} (at the top of the file)": None for name in _unknown(file, ["hooks"])}
+    unknown = _unknown(file, ["hooks"])
+    if unknown and "hooks" not in file:
+        raise ConfigError(f'{source} has {show(unknown[0])}, but hooks must be inside "hooks".')
+    table: HookTable = _converted(file.get("hooks") or {}, HookTable, f'{source}: "hooks"')
+    beside = {f"{name} (at the top of the file)": None for name in unknown}
     return {event: tuple(group | beside for group in groups) for event, groups in table.items()}
 
 

@@ -104,11 +104,12 @@ def combined(verdicts: Sequence[HookVerdict]) -> HookVerdict:
     """The strictest decision wins. Of several rewrites, the last in file order wins."""
     made = [verdict.decision for verdict in verdicts if verdict.decision]
     decision = min(made, key=get_args(Decision).index) if made else None
+    reasons = [v.reason for v in verdicts if v.reason and v.decision == decision]
     inputs = [v.updated_input for v in verdicts if v.updated_input is not None]
     outputs = [v.updated_output for v in verdicts if v.updated_output is not None]
     return HookVerdict(
         decision=decision,
-        reason="\n".join(v.reason for v in verdicts if v.reason and v.decision == decision),
+        reason="\n".join(dict.fromkeys(reasons)),
         updated_input=inputs[-1] if inputs else None,
         updated_output=outputs[-1] if outputs else None,
         stop=next((verdict.stop for verdict in verdicts if verdict.stop), None),

@@ -1,4 +1,4 @@
-"""What a hook may read and write beyond a command, and what it sees from outside the sandbox."""
+"""What a hook may read and write in the sandbox, and what it is given outside the sandbox."""
 
 import os
 import re
@@ -31,7 +31,10 @@ _READ_IF_NAMED = {*SCRIPT_SUFFIXES, ".md", ".txt", ".jq", ".awk"}
 
 
 def data_folder(hook: Hook, settings: Settings, sandboxed: bool) -> Path:
-    """The hooks of one file share it. What ran in the sandbox leaves nothing for a run outside."""
+    """The folder that the hooks of one file may write.
+
+    Runs outside the sandbox get another, so that they never read what a sandboxed run has left.
+    """
     digest = sha256(os.fsencode(hook.source)).hexdigest()[:12]
     name = f"{re.sub(r'[^A-Za-z0-9]+', '-', hook.source)[-40:].strip('-')}-{digest}"
     home = resolved(settings.caller.home)
@@ -39,22 +42,23 @@ def data_folder(hook: Hook, settings: Settings, sandboxed: bool) -> Path:
 
 
 def hook_permissions(
-    hook: Hook, settings: Settings, held: Permissions, data: Path, transcript: Path | None
+    hook: Hook, settings: Settings, base: Permissions, data: Path, transcript: Path | None
 ) -> Permissions:
+    """Those of commands, `base`, and also its scripts, the transcript and its data folder."""
     if own := _users_config(hook, settings):
-        held = _despite_project(held, settings, own)
+        base = _without_project_denials(base, settings, own)
     homes = {resolved(settings.caller.home), resolved(settings.caller.codex_home)}
     # Only the homes are opened: what `deny_read` names inside them stays hidden.
-    others = replace(held, hidden=tuple(path for path in held.hidden if path not in homes))
+    others = replace(base, hidden=tuple(path for path in base.hidden if path not in homes))
     wanted = {path for home in homes for path in _scripts_in(home, hook, settings)}
     wanted |= {resolved(transcript)} if transcript else set()
-    shown = sorted(path for path in wanted if others.can_read(path) and not held.is_sealed(path))
-    granted = () if held.is_sealed(data) else (data,)
-    return replace(held, shown=(*held.shown, *shown), granted=(*held.granted, *granted))
+    shown = sorted(path for path in wanted if others.can_read(path) and not base.is_sealed(path))
+    granted = () if base.is_sealed(data) else (data,)
+    return replace(base, shown=(*base.shown, *shown), granted=(*base.granted, *granted))
 
 
 def restored_variables(hook: Hook, settings: Settings) -> dict[str, str]:
-    """Those that the project excludes from commands, which the user's guard still gets."""
+    """The variables that the project excludes from commands, but a user's guard still gets."""
     if not (own := _users_config(hook, settings)):
         return {}
     usual, narrowed = (
@@ -65,15 +69,20 @@ def restored_variables(hook: Hook, settings: Settings) -> dict[str, str]:
 
 
 def _users_config(hook: Hook, settings: Settings) -> Config | None:
-    """A project's restrictions need no trust, so they must not disable the user's guards."""
+    """The config without the project's settings, if the hook is a guard and not the project's.
+
+    A project's restrictions need no trust, so they must not be able to disable such a guard.
+    """
     return settings.without_project if hook.is_guard and hook.owner != "project" else None
 
 
-def _despite_project(held: Permissions, settings: Settings, own: Config) -> Permissions:
-    """Without what the project hides outside itself, such as a script or its interpreter."""
-    anyway = permissions_for(replace(settings, config=own), held.temp, ()).hidden
+def _without_project_denials(base: Permissions, settings: Settings, own: Config) -> Permissions:
+    """Unhides what the project hides outside itself, such as a script or its interpreter."""
+    hidden_by_user = permissions_for(replace(settings, config=own), base.temp, ()).hidden
     top = project_top(settings.caller.cwd, settings)
-    return replace(held, hidden=tuple(p for p in held.hidden if p in anyway or top in p.parents))
+    return replace(
+        base, hidden=tuple(p for p in base.hidden if p in hidden_by_user or top in p.parents)
+    )
 
 
 def _scripts_in(home: Path, hook: Hook, settings: Settings) -> Iterator[Path]:
@@ -100,7 +109,7 @@ def copy_scripts(content: HookContent, settings: Settings, parent: Path) -> tupl
     cwd = resolved(settings.caller.cwd)
     project = resolved(settings.project_root or cwd)
     top = min(project, settings.trust_folder or cwd, key=lambda folder: len(folder.parts))
-    # Under its own name, which notifiers often show.
+    # The copy keeps the project's name, since notifiers often show it.
     copy = Path(tempfile.mkdtemp(prefix="hook-", dir=parent), top.name)
     for script in content.scripts:
         target = copy / script.file.relative_to(top)
@@ -116,7 +125,7 @@ def copy_scripts(content: HookContent, settings: Settings, parent: Path) -> tupl
 
 
 def without_workspace(env: dict[str, str], settings: Settings) -> dict[str, str]:
-    """Variables such as PATH, PYTHONPATH and BASH_ENV, less what leads into the workspace."""
+    """Variables such as PATH, PYTHONPATH and BASH_ENV, without their entries in the workspace."""
 
     def cleaned(value: str) -> str:
         entries = value.split(":")

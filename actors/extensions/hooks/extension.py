@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from triode.actors.config.secrets import Secrets
 from triode.actors.config.unsandboxed import notify_hook
 from triode.actors.extensions.base import ActiveTurn, Extension, PromptContribution
-from triode.actors.extensions.hooks.dispatch import Firing
+from triode.actors.extensions.hooks.dispatch import Dispatcher
 from triode.actors.extensions.hooks.launch import Launcher, SandboxedLauncher
-from triode.actors.extensions.hooks.roster import HookRoster
+from triode.actors.extensions.hooks.loaded import LoadedHooks
 from triode.actors.extensions.hooks.runner import HookCall, Runner
 from triode.actors.sandbox import Sandbox
 from triode.actors.sandbox.supervisor import SupervisorHost
@@ -32,45 +32,11 @@ from triode.pipeline.protocol.questions import Approval, ApprovalRequest
 from triode.pipeline.protocol.threads import TurnStatus
 from triode.pipeline.turn_config import TurnConfig
 
-# MERGED actors/extensions/hooks/notify: `notify`: a program that is told of each finished turn, in its last argument.
-# An argument may hold 128 KB, and JSON spells some characters with six bytes.
+# For `notify`. An argument may hold 128 KB, and JSON spells some characters in six bytes.
 _ANSWER_BYTES, _INPUT_BYTES = 12_000, 6_000
-
-
-async def _notify(
-    runner: Runner, journal: Journal, turn: ActiveTurn, typed: list[str], answer: str | None
-) -> None:
-    """Runs the `notify` program, which is told of the finished turn in its last argument."""
-    if not (hook := notify_hook(turn.config.settings)):
-        return
-    try:
-        if (
-            ended := await runner.run(
-                HookCall(turn, hook, None, (_news(journal.thread_id, turn, typed, answer),))
-            )
-        ).status:
-            raise TriodeError(f"exit code {ended.status}. {clip(ended.stderr, 500)}".strip())
-    except TriodeError as error:
-        await journal.warn_once(f"notify failed: {error}")
-
-
-def _news(thread_id: str, turn: ActiveTurn, typed: list[str], answer: str | None) -> str:
-    latest = typed[-20:]
-    news = {
-        "type": "agent-turn-complete",
-        "thread-id": thread_id,
-        "turn-id": turn.id,
-        "cwd": str(turn.config.cwd),
-        "input-messages": [clip(text, _INPUT_BYTES // len(latest)) for text in latest],
-        "last-assistant-message": answer and clip(answer, _ANSWER_BYTES),
-    }
-    return msgspec.json.encode(news).decode()
-
-
-# MERGED actors/extensions/hooks/events: When each event happens, and what its verdict does.
 _UNCHECKED = "Interrupted after the call had run, before a hook had checked its result."
 # A broken Stop hook would otherwise spend requests until the turn's limit.
-_MOST_IDLE_ROUNDS = 3
+_MAX_IDLE_ROUNDS = 3
 
 
 class Hooks(Extension):
@@ -89,27 +55,27 @@ class Hooks(Extension):
     ) -> None:
         """A sub-agent gets the hooks of the user's own session, `root`, and runs them there."""
         self._journal = journal
-        self._roster: HookRoster = root._roster if root else HookRoster()
+        self._loaded: LoadedHooks = root._loaded if root else LoadedHooks()
         self._sandbox: Sandbox = root._sandbox if root else sandbox
         self._launcher = Launcher(supervisor_host, lambda: sandbox.output_dir, nursery)
         self._sandboxed = SandboxedLauncher(self._sandbox, self._launcher, nursery)
-        self._runner = Runner(journal, self._roster, self._launcher, self._sandboxed)
-        self._firing = Firing(journal, secrets, self._roster, self._launcher, self._runner)
+        self._runner = Runner(journal, self._loaded, self._launcher, self._sandboxed)
+        self._dispatcher = Dispatcher(journal, secrets, self._loaded, self._launcher, self._runner)
         self._role: str | None = None  # Set in a sub-agent.
         # Why the session began, until its first step has fired SessionStart.
         self._start: str | None = "resume" if journal.state.history else "startup"
         self._took_step = False
-        # Of the running turn.
+        # The rest is about the running turn.
         self._calls: dict[str, HookToolCall] = {}
         self._typed: list[str] = []
         self._continued = False
-        self._idle_rounds = 0  # Times that it was continued since the last call of a tool.
+        self._idle_rounds = 0  # How often a Stop hook has continued it since the last tool call.
 
     async def configure(self, config: TurnConfig) -> PromptContribution:
         self._role = config.role
         if self._role:
             return PromptContribution()
-        warnings = self._roster.update(config.settings)
+        warnings = self._loaded.update(config.settings)
         return PromptContribution(
             warnings=(*warnings, *(self._runner.warnings() if config.permissions.confined else ()))
         )
@@ -119,7 +85,7 @@ class Hooks(Extension):
 
     async def before_step(self) -> Sequence[Message]:
         self._took_step = True
-        self._sandboxed.prepare()
+        self._sandboxed.start_ahead()
         if self._start and not self._role:
             await self._fire("SessionStart", [self._start], source=self._start)
         elif self._start and self._role:
@@ -128,7 +94,7 @@ class Hooks(Extension):
         return self._context()
 
     async def on_input(self, typed: UserMessage) -> Sequence[Message]:
-        verdict = await self._firing.fire(self._turn, "UserPromptSubmit", prompt=typed.text)
+        verdict = await self._dispatcher.fire(self._turn, "UserPromptSubmit", prompt=typed.text)
         context = self._context()
         if verdict.stop or verdict.decision == "deny":
             raise Declined(verdict.stop or f"A hook blocked the prompt: {verdict.reason}")
@@ -136,26 +102,27 @@ class Hooks(Extension):
         return context
 
     async def before_call(self, call: Call, tool: Tool, arguments: object) -> object:
-        seen, self._idle_rounds = hook_tool_call(tool.name, arguments), 0
-        verdict = await self._about_call("PreToolUse", seen, tool_use_id=call.id)
+        hook_call, self._idle_rounds = hook_tool_call(tool.name, arguments), 0
+        verdict = await self._fire_for_call("PreToolUse", hook_call, tool_use_id=call.id)
         if verdict.decision == "deny":
-            await self._journal.root.warn(f"A hook blocked {seen.names[0]}: {verdict.reason}")
+            await self._journal.root.warn(f"A hook blocked {hook_call.names[0]}: {verdict.reason}")
             raise Declined(f"Blocked by a hook: {verdict.reason}")
         if verdict.updated_input is not None:
             arguments = rewritten(tool.name, arguments, verdict.updated_input)
-            seen = hook_tool_call(tool.name, arguments)
+            hook_call = hook_tool_call(tool.name, arguments)
         if verdict.decision == "ask":
-            action = _described(seen)
+            action = _described(hook_call)
             reason = f"A hook asks you to confirm this. {verdict.reason}".strip()
             await call.approvals.require_other(call.id, action, reason, ("hook", action))
-        self._calls[call.id] = seen  # Only now, so that no hook answers what a hook asks.
+        # It is recorded only now, so that no PermissionRequest hook answers the question above.
+        self._calls[call.id] = hook_call
         return arguments
 
     async def on_approval(self, request: ApprovalRequest) -> Approval | None:
-        if (seen := self._calls.get(request.item_id)) is None:
+        if (hook_call := self._calls.get(request.item_id)) is None:
             return None
-        seen = replace(seen, input={"description": request.reason} | seen.input)
-        verdict = await self._about_call("PermissionRequest", seen)
+        hook_call = replace(hook_call, input={"description": request.reason} | hook_call.input)
+        verdict = await self._fire_for_call("PermissionRequest", hook_call)
         if verdict.decision == "deny":
             return Approval("decline", f"A hook refused it: {verdict.reason}")
         return Approval("accept") if verdict.decision == "allow" else None
@@ -163,14 +130,14 @@ class Hooks(Extension):
     async def after_call(
         self, call: Call, tool: Tool, arguments: object, output: ToolOutput
     ) -> ToolOutput:
-        seen = hook_tool_call(tool.name, arguments)
-        if not self._roster.matching("PostToolUse", seen.names):
+        hook_call = hook_tool_call(tool.name, arguments)
+        if not self._loaded.matching("PostToolUse", hook_call.names):
             return output
         # The hook may be there to keep something in the result from the model.
         call.if_interrupted = lambda: ToolOutput(_UNCHECKED, failed=True, item=output.item)
-        verdict = await self._about_call(
+        verdict = await self._fire_for_call(
             "PostToolUse",
-            seen,
+            hook_call,
             tool_use_id=call.id,
             tool_response=valid_unicode(output.text),
         )
@@ -191,7 +158,7 @@ class Hooks(Extension):
             await self._journal.add_history(*self._context())
 
     async def before_stop(self, answer: str | None) -> Message | None:
-        verdict = await self._firing.fire(
+        verdict = await self._dispatcher.fire(
             self._turn,
             "SubagentStop" if self._role else "Stop",
             [self._role] if self._role else None,
@@ -200,7 +167,7 @@ class Hooks(Extension):
         )
         if verdict.stop:
             await self._journal.root.warn(verdict.stop)
-        elif verdict.decision == "deny" and self._idle_rounds == _MOST_IDLE_ROUNDS:
+        elif verdict.decision == "deny" and self._idle_rounds == _MAX_IDLE_ROUNDS:
             await self._journal.root.warn("A hook still objects, but the model does nothing more.")
         elif verdict.decision == "deny":
             self._continued, self._idle_rounds = True, self._idle_rounds + 1
@@ -209,11 +176,11 @@ class Hooks(Extension):
         return None
 
     async def end_turn(self, status: TurnStatus, answer: str | None) -> None:
-        self._sandboxed.rest()
+        self._sandboxed.stop_waiting()
         typed = self._typed
         self._calls, self._typed, self._continued, self._idle_rounds = {}, [], False, 0
         if status == "interrupted" and not self._role:
-            self._launcher.in_background(partial(self._firing.fire, self._turn, "Interrupt"))
+            self._launcher.in_background(partial(self._dispatcher.fire, self._turn, "Interrupt"))
         elif status == "completed" and typed and not self._role:
             self._launcher.in_background(
                 partial(_notify, self._runner, self._journal, self._turn, typed, answer)
@@ -222,30 +189,60 @@ class Hooks(Extension):
     async def close(self) -> None:
         if self._took_step and not self._role:
             self._launcher.in_background(
-                partial(self._firing.fire, self._turn, "SessionEnd", ["other"], reason="other")
+                partial(self._dispatcher.fire, self._turn, "SessionEnd", ["other"], reason="other")
             )
         await self._launcher.finish()
-        self._sandboxed.rest()
+        self._sandboxed.stop_waiting()
 
-    async def _fire(self, event: Event, names: Sequence[str], **facts: Any) -> HookVerdict:
-        verdict = await self._firing.fire(self._turn, event, names, **facts)
+    async def _fire(self, event: Event, names: Sequence[str], **fields: Any) -> HookVerdict:
+        verdict = await self._dispatcher.fire(self._turn, event, names, **fields)
         if verdict.stop:
             await self._journal.root.warn(verdict.stop)
             self._turn.interrupt()
             await trio.lowlevel.checkpoint()
         return verdict
 
-    async def _about_call(self, event: Event, seen: HookToolCall, **facts: Any) -> HookVerdict:
-        facts |= {"tool_name": seen.names[0], "tool_input": seen.input}
-        return await self._fire(event, seen.names, call=seen, **facts)
+    async def _fire_for_call(
+        self, event: Event, hook_call: HookToolCall, **fields: Any
+    ) -> HookVerdict:
+        return await self._fire(event, hook_call.names, call=hook_call, **fields)
 
     def _context(self) -> list[Message]:
         return [
-            replace(note("hook", text), role="developer") for text in self._firing.take_context()
+            replace(note("hook", text), role="developer")
+            for text in self._dispatcher.take_context()
         ]
 
 
-def _described(seen: HookToolCall) -> str:
-    if len(seen.names) > 1:
-        return str(seen.input["command"])
-    return f"{seen.names[0]} {msgspec.json.encode(seen.input).decode()}"
+def _described(hook_call: HookToolCall) -> str:
+    if len(hook_call.names) > 1:
+        return str(hook_call.input["command"])
+    return f"{hook_call.names[0]} {msgspec.json.encode(hook_call.input).decode()}"
+
+
+async def _notify(
+    runner: Runner, journal: Journal, turn: ActiveTurn, typed: list[str], answer: str | None
+) -> None:
+    """Runs the `notify` program, whose last argument describes the finished turn."""
+    if not (hook := notify_hook(turn.config.settings)):
+        return
+    argument = _notify_argument(journal.thread_id, turn, typed, answer)
+    try:
+        result = await runner.run(HookCall(turn, hook, None, (argument,)))
+        if result.status:
+            raise TriodeError(f"exit code {result.status}. {clip(result.stderr, 500)}".strip())
+    except TriodeError as error:
+        await journal.warn_once(f"notify failed: {error}")
+
+
+def _notify_argument(thread_id: str, turn: ActiveTurn, typed: list[str], answer: str | None) -> str:
+    latest = typed[-20:]
+    fields = {
+        "type": "agent-turn-complete",
+        "thread-id": thread_id,
+        "turn-id": turn.id,
+        "cwd": str(turn.config.cwd),
+        "input-messages": [clip(text, _INPUT_BYTES // len(latest)) for text in latest],
+        "last-assistant-message": answer and clip(answer, _ANSWER_BYTES),
+    }
+    return msgspec.json.encode(fields).decode()

@@ -1,4 +1,4 @@
-"""Runs one session's hooks outside the sandbox, in flat memory whatever they print."""
+"""Starts a hook's process, in the sandbox or outside it, and collects a bounded output."""
 
 import os
 import re
@@ -28,14 +28,22 @@ if TYPE_CHECKING:
     from triode.actors.sandbox.sandbox import WaitingShell
 
 
-# MERGED actors/extensions/hooks/launcher: Runs one session's hooks outside the sandbox, in flat memory whatever they print.
-_MAX_ANSWER_BYTES = 2**20
-_SHOWN_OF_A_FLOOD = MAX_TEXT_BYTES // 2
-# For the last output of a hook that has left something behind which holds its pipes.
-_DRAIN = 0.2
+_MAX_OUTPUT_BYTES = 2**20
+_EXCERPT_BYTES = MAX_TEXT_BYTES // 2  # What is kept of a larger output.
+# How long to read on after a hook exits, since a process that it started may hold its pipes open.
+_DRAIN_SECONDS = 0.2
+# The most sandboxes that are started ahead of their hooks.
+_MAX_WAITING = 4
+# How notifiers, sound players and loggers fail where `explain_denial` can name no path or host.
+_ACCESS_ERROR = (
+    r"(?im)^.*(permission denied|not permitted|connection refused|could not connect|d-?bus"
+    r"|open display|/dev/tty).*$"
+)
 
 
-class Order(Struct, frozen=True):
+class ProcessSpec(Struct, frozen=True):
+    """How to run a hook outside the sandbox."""
+
     argv: Sequence[str]
     env: dict[str, str]
     cwd: Path
@@ -44,16 +52,24 @@ class Order(Struct, frozen=True):
     umask: int | None = None
 
 
-class Ended(Struct, frozen=True):
+class HookResult(Struct, frozen=True):
+    """How a hook's process ended."""
+
     status: int
     stdout: str
     stderr: str
-    # What the sandbox kept it from doing, and what it had to put back.
-    blocked: str | None = None
+    blocked: str | None = None  # What the sandbox seems to have kept it from doing.
+    failed_by_sandbox: bool = False  # Its status of 2 comes from that, and is no objection.
+    # From the sandbox, such as that it has restored a protected file.
     warnings: tuple[str, ...] = ()
 
 
 class Launcher:
+    """Runs hooks outside the sandbox, and owns the tasks of hooks that no turn waits for.
+
+    Cancelling `run` kills the hook. Once it has exited, its children last until the session ends.
+    """
+
     def __init__(
         self, supervisor_host: SupervisorHost, output_dir: Callable[[], Path], nursery: trio.Nursery
     ) -> None:
@@ -62,81 +78,137 @@ class Launcher:
         self._nursery = nursery
         self._tasks: set[trio.Event] = set()
 
-    async def run(self, order: Order) -> Ended:
-        """Raises if it cannot start or takes too long. What it leaves lasts for the session."""
-        reply, scope = Reply[Ended](), trio.CancelScope()
-        self._nursery.start_soon(self._own, order, reply, scope)
+    async def run(self, spec: ProcessSpec) -> HookResult:
+        """Raises if it cannot start or takes too long."""
+        reply, scope = Reply[HookResult](), trio.CancelScope()
+        self._nursery.start_soon(self._run_process, spec, reply, scope)
         try:
-            with trio.move_on_after(order.seconds):
+            with trio.move_on_after(spec.seconds):
                 return await reply.wait()
-            raise TriodeError(f"it timed out after {order.seconds:g} s.")
+            raise TriodeError(f"it timed out after {spec.seconds:g} s.")
         finally:
             if not reply.answered:
                 scope.cancel()
 
     def in_background(self, task: Callable[[], Awaitable[object]]) -> None:
-        async def carry_out() -> None:
+        async def run_task() -> None:
             async with contained("A hook"):
                 await task()
             self._tasks.remove(done)
             done.set()
 
         self._tasks.add(done := trio.Event())
-        self._nursery.start_soon(carry_out)
+        self._nursery.start_soon(run_task)
 
     async def finish(self) -> None:
+        """Gives the background tasks a short time to end."""
         with trio.move_on_after(MAX_SHUTDOWN_SECONDS):
             while self._tasks:
                 await next(iter(self._tasks)).wait()
 
-    async def _own(self, order: Order, reply: Reply[Ended], scope: trio.CancelScope) -> None:
+    async def _run_process(
+        self, spec: ProcessSpec, reply: Reply[HookResult], scope: trio.CancelScope
+    ) -> None:
         with scope, reply.catching():
             async with open_unsandboxed(
-                self._supervisor_host, order.argv, order.env, order.cwd, umask=order.umask
+                self._supervisor_host, spec.argv, spec.env, spec.cwd, umask=spec.umask
             ) as program:
-                reply.send(await self._converse(program, order.stdin))
+                reply.send(await self._communicate(program, spec.stdin))
                 await program.all_exited.wait()
 
-    async def _converse(self, program: UnsandboxedProcess, stdin: bytes) -> Ended:
+    async def _communicate(self, program: UnsandboxedProcess, stdin: bytes) -> HookResult:
         with closing(self.capture()) as stdout, closing(self.capture()) as stderr:
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(feed, program.stdin, stdin)
-                nursery.start_soon(collect, program.stdout, stdout)
-                nursery.start_soon(collect, program.stderr, stderr)
+                nursery.start_soon(_feed, program.stdin, stdin)
+                nursery.start_soon(_collect, program.stdout, stdout)
+                nursery.start_soon(_collect, program.stderr, stderr)
                 await program.exited.wait()
-                nursery.cancel_scope.relative_deadline = _DRAIN
-            return Ended(program.status, text_of(stdout), text_of(stderr))
+                nursery.cancel_scope.relative_deadline = _DRAIN_SECONDS
+            return HookResult(program.status, _text_of(stdout), _text_of(stderr))
 
     def capture(self) -> Capture:
-        return Capture(_MAX_ANSWER_BYTES, self.output_dir)
+        return Capture(_MAX_OUTPUT_BYTES, self.output_dir)
 
 
-async def feed(stream: trio.abc.SendStream, data: bytes) -> None:
-    async with stream:
-        with suppress(trio.BrokenResourceError):  # A hook need not read it.
-            await stream.send_all(data)
+class SandboxedLauncher:
+    """Runs hooks in the session's sandbox. Cancelling `run` kills the hook and its children.
 
+    A hook with a `reuse_key` is likely to run again in this turn, so its next sandbox is started
+    while the model writes.
+    """
 
-async def collect(stream: trio.abc.ReceiveStream, capture: Capture) -> None:
-    async for data in stream:
-        capture.add(bytes(data))
+    def __init__(self, sandbox: Sandbox, launcher: Launcher, nursery: trio.Nursery) -> None:
+        self._sandbox = sandbox
+        self._launcher = launcher
+        self._nursery = nursery
+        self._expected: dict[str, tuple[Command, Permissions]] = {}
+        self._waiting: dict[str, _Pipes] = {}
 
+    async def run(
+        self, command: Command, permissions: Permissions, stdin: bytes, reuse_key: str | None
+    ) -> HookResult:
+        if reuse_key and (reuse_key in self._expected or len(self._expected) < _MAX_WAITING):
+            self._expected[reuse_key] = command, permissions
+        waiting = self._waiting.pop(reuse_key or "", None)
+        with (
+            closing(waiting or _Pipes()) as pipes,
+            closing(self._launcher.capture()) as stdout,
+            closing(self._launcher.capture()) as stderr,
+        ):
+            try:
+                process = await self._sandbox.spawn(
+                    pipes.attached(command), permissions, pipes.shell
+                )
+            except TriodeError as error:
+                return HookResult(1, "", str(error), blocked="No sandbox could be started for it.")
+            pipes.theirs.close()
+            try:
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(_feed, pipes.stdin, stdin)
+                    nursery.start_soon(_collect, pipes.stderr, stderr)
+                    while data := await process.receive_some():
+                        stdout.add(data)
+                    nursery.cancel_scope.cancel()
+                # Every writer is dead, but the pipe would end only once the sandbox is taken down.
+                with suppress(BlockingIOError):
+                    while data := os.read(pipes.stderr.fileno(), 2**16):
+                        stderr.add(data)
+                result = HookResult(await process.wait(), _text_of(stdout), _text_of(stderr))
+            finally:
+                await process.aclose()
+        blocked = _what_was_blocked(result, command, permissions, process.blocked_hosts)
+        misleads = result.status == 2 and _is_sandbox_error(result.stderr, command, permissions)
+        return replace(
+            result, blocked=blocked, failed_by_sandbox=misleads, warnings=tuple(process.warnings)
+        )
 
-def text_of(capture: Capture) -> str:
-    whole = capture.size <= _MAX_ANSWER_BYTES
-    return capture.take(_MAX_ANSWER_BYTES if whole else _SHOWN_OF_A_FLOOD)
+    def output_dir(self) -> Path:
+        """A folder of the user's own session that no command can write."""
+        return self._sandbox.output_dir
 
+    def start_ahead(self) -> None:
+        for key in self._expected.keys() - self._waiting.keys():
+            start = partial(self._start_one_ahead, key, *self._expected[key])
+            start_contained(self._nursery, "Starting a hook's sandbox", start)
 
-# MERGED actors/extensions/hooks/sandboxed: Runs a hook in the session's sandbox, with an input and a standard error of its own.
-_MOST_WAITING = 4
-# How notifiers, sound players and loggers fail where `explain_denial` can name no path or host.
-_OUT_OF_REACH = (
-    r"(?im)^.*(permission denied|not permitted|connection refused|could not connect|d-?bus"
-    r"|open display|/dev/tty).*$"
-)
+    def stop_waiting(self) -> None:
+        """Stops the sandboxes that were started ahead and not used."""
+        self._expected.clear()
+        while self._waiting:
+            self._waiting.popitem()[1].close()
+
+    async def _start_one_ahead(self, key: str, command: Command, permissions: Permissions) -> None:
+        # The hook itself will meet the same failure, and report it.
+        with suppress(TriodeError, OSError), ExitStack() as unwanted:
+            pipes = unwanted.enter_context(closing(_Pipes()))
+            pipes.shell = await self._sandbox.start_ahead(pipes.attached(command), permissions)
+            if key in self._expected and self._waiting.setdefault(key, pipes) is pipes:
+                unwanted.pop_all()
 
 
 class _Pipes:
+    """A standard input and error for a sandboxed hook. Commands have no separate ones."""
+
     def __init__(self) -> None:
         with ExitStack() as theirs, ExitStack() as ours:
             their_stdin, stdin = os.pipe()
@@ -160,84 +232,51 @@ class _Pipes:
         self._ours.close()
 
 
-class SandboxedLauncher:
-    """A hook that ran in this turn gets its next sandbox started while the model writes."""
+async def _feed(stream: trio.abc.SendStream, data: bytes) -> None:
+    async with stream:
+        with suppress(trio.BrokenResourceError):  # A hook need not read it.
+            await stream.send_all(data)
 
-    def __init__(self, sandbox: Sandbox, launcher: Launcher, nursery: trio.Nursery) -> None:
-        self._sandbox = sandbox
-        self._launcher = launcher
-        self._nursery = nursery
-        self._expected: dict[str, tuple[Command, Permissions]] = {}
-        self._waiting: dict[str, _Pipes] = {}
 
-    async def run(
-        self, command: Command, permissions: Permissions, stdin: bytes, recurs_as: str | None
-    ) -> Ended:
-        if recurs_as and (recurs_as in self._expected or len(self._expected) < _MOST_WAITING):
-            self._expected[recurs_as] = command, permissions
-        waiting = self._waiting.pop(recurs_as or "", None)
-        with (
-            closing(waiting or _Pipes()) as pipes,
-            closing(self._launcher.capture()) as stdout,
-            closing(self._launcher.capture()) as stderr,
-        ):
-            try:
-                process = await self._sandbox.spawn(
-                    pipes.attached(command), permissions, pipes.shell
-                )
-            except TriodeError as error:
-                return Ended(1, "", str(error), blocked="No sandbox could be started for it.")
-            pipes.theirs.close()
-            try:
-                async with trio.open_nursery() as nursery:
-                    nursery.start_soon(feed, pipes.stdin, stdin)
-                    nursery.start_soon(collect, pipes.stderr, stderr)
-                    while data := await process.receive_some():
-                        stdout.add(data)
-                    nursery.cancel_scope.cancel()
-                # Every writer is dead, but the pipe would end only once the sandbox is taken down.
-                with suppress(BlockingIOError):
-                    while data := os.read(pipes.stderr.fileno(), 2**16):
-                        stderr.add(data)
-                ended = Ended(await process.wait(), text_of(stdout), text_of(stderr))
-            finally:
-                await process.aclose()
-        blocked = _what_was_blocked(ended, command, permissions, process.blocked_hosts)
-        return replace(ended, blocked=blocked, warnings=tuple(process.warnings))
+async def _collect(stream: trio.abc.ReceiveStream, capture: Capture) -> None:
+    async for data in stream:
+        capture.add(bytes(data))
 
-    def output_dir(self) -> Path:
-        """A folder of the user's own session that no command can write."""
-        return self._sandbox.output_dir
 
-    def prepare(self) -> None:
-        for key in self._expected.keys() - self._waiting.keys():
-            start = partial(self._start_ahead, key, *self._expected[key])
-            start_contained(self._nursery, "Starting a hook's sandbox", start)
+def _text_of(capture: Capture) -> str:
+    whole = capture.size <= _MAX_OUTPUT_BYTES
+    return capture.take(_MAX_OUTPUT_BYTES if whole else _EXCERPT_BYTES)
 
-    def rest(self) -> None:
-        self._expected.clear()
-        while self._waiting:
-            self._waiting.popitem()[1].close()
 
-    async def _start_ahead(self, key: str, command: Command, permissions: Permissions) -> None:
-        # The hook itself will meet the same failure, and report it.
-        with suppress(TriodeError, OSError), ExitStack() as unwanted:
-            pipes = unwanted.enter_context(closing(_Pipes()))
-            pipes.shell = await self._sandbox.start_ahead(pipes.attached(command), permissions)
-            if key in self._expected and self._waiting.setdefault(key, pipes) is pipes:
-                unwanted.pop_all()
+def _is_sandbox_error(stderr: str, command: Command, permissions: Permissions) -> bool:
+    """Whether a hook printed nothing but its own programs' errors at what the sandbox refused.
+
+    dash exits with 2 when a redirection fails, and so does Python when it cannot open its script.
+    A hook that means to object gives a reason too, such as the output of failing tests.
+    """
+    named = re.findall(r"[\w.+-]+", command.script)
+
+    def is_refusal(line: str) -> bool:
+        program = line.partition(": ")[0]
+        is_own = os.path.basename(program) in named or (
+            "/" in program and "\0" not in program and os.access(command.cwd / program, os.X_OK)
+        )
+        return is_own and explain_denial(line, 1, command.cwd, permissions) is not None
+
+    lines = stderr.strip().splitlines()
+    return bool(lines) and all(map(is_refusal, lines))
 
 
 def _what_was_blocked(
-    ended: Ended, command: Command, permissions: Permissions, hosts: list[str]
+    result: HookResult, command: Command, permissions: Permissions, hosts: list[str]
 ) -> str | None:
     # Hooks often end in `|| true`, so standard error counts whatever the status is.
-    said = (f"{ended.stdout}\n" if ended.status else "") + ended.stderr
-    if not (said or hosts):
+    output = (f"{result.stdout}\n" if result.status else "") + result.stderr
+    if not (output or hosts):
         return None
-    if denial := explain_denial(said, 1, command.cwd, permissions, hosts):
-        return denial.message.partition(". ")[0].rstrip(".") + "."  # The rest is for a model.
+    if denial := explain_denial(output, 1, command.cwd, permissions, hosts):
+        return denial.message.partition(". ")[0].rstrip(".") + "."  # The rest advises the model.
     # With status 2, such words may be a guard's own reason.
-    if ended.status != 2 and (found := re.search(_OUT_OF_REACH, ended.stderr[-2000:])):
-        return f"The sandbox may be why it said: {found[0][:200].rstrip('.')}."
+    if result.status != 2 and (found := re.search(_ACCESS_ERROR, result.stderr[-2000:])):
+        return f"The sandbox may be why it output: {found[0][:200].rstrip('.')}."
     return None

@@ -133,6 +133,7 @@ def test_remarks_are_accepted_and_a_field_without_effect_is_named(config_dirs):
     ("text", "why"),
     [
         ('{"hooks": {}, "PreToolUse": []}', "must be inside"),
+        ('{"hook": {"PreToolUse": []}}', "must be inside"),
         ('{"hooks": {"PreToolUse": [], "PreToolUse": []}}', "given twice"),
     ],
 )
@@ -148,3 +149,9 @@ def test_approval_covers_each_field_that_decides_what_runs(config_dirs, field):
     save_trust(config_dirs.caller(), config_dirs.project, trusted=True)
     write_hooks(config_dirs.project / ".triode", PostToolUse=hook("sh", **field))
     assert trust_question(config_dirs.load()).changed
+
+
+@pytest.mark.parametrize("text", ["{}", '{"hooks": null}', '{"hooks": []}', '{"description": ""}'])
+def test_a_file_may_hold_no_hooks(config_dirs, text):
+    write(config_dirs.home / "hooks.json", text)
+    assert find_hooks(config_dirs.load()) == ([], [])

@@ -181,3 +181,61 @@ def test_a_sandbox_that_was_started_ahead_gets_its_own_event(harness, model, bac
     harness.exec("Go")
     for event in ("PreToolUse", "PostToolUse"):
         assert [each["tool_input"]["command"] for each in recorder.inputs(event)] == commands
+
+
+def test_a_yes_is_explained_recognisable_and_revocable(harness, model):
+    need("make")
+    write(harness.work / "Makefile", "lint:\n\ttouch linted ~/cache")
+    write_hooks(harness.home, Stop=hook("make lint || exit 1"))
+    model.always("Done.")
+    offer = harness.exec("Go").stderr
+    assert "not in the workspace" in offer and "writable_roots" in offer
+    harness.run("trust", "--hook", hook_id := offered_id(offer))
+    assert f'{hook_id} = "Stop hook `make lint' in (harness.home / "config.toml").read_text()
+    assert f"--hook {hook_id} --revoke" in harness.exec("Go").stderr
+    assert "make lint" in harness.run("trust", "--hook", hook_id, "--revoke").stdout
+    (harness.work / "linted").unlink()
+    harness.exec("Go")
+    assert (harness.work / "linted").exists()
+    assert "No approved" in harness.run("trust", "--hook", hook_id, "--revoke", code=1).stderr
+
+
+async def test_a_revoked_yes_ends_in_the_session_that_gave_it(harness, model):
+    write_hooks(harness.home, Stop=hook("echo ping >> ~/pings"))
+    model.always("Done.")
+    async with drive(harness) as thread:
+        await thread.start("Go")
+        asked = await thread.question()
+        [question] = asked.request.questions
+        asked.reply.send(Answers({question.id: Answer((question.options[1].label,))}))
+        await thread.end()
+        await thread.turn("Again")
+        saved = re.search("[0-9a-f]{32}", (harness.home / "config.toml").read_text())[0]
+        harness.run("trust", "--hook", saved, "--revoke")
+        await thread.turn("Once more")
+    assert (harness.user_home / "pings").read_text() == "ping\n" * 2
+
+
+def test_a_refused_redirection_is_a_failure_and_no_objection(harness, model, backend):
+    need("dash")
+    script = write(harness.home / "hooks/log.sh", '#!/usr/bin/env dash\necho a >> "$HOME/log"\n')
+    script.chmod(0o755)
+    write_hooks(harness.home, Stop=hook(str(script)), PreToolUse=hook(str(script)))
+    model.script(run("touch made"), "Done.")
+    stderr = harness.exec("Go").stderr
+    assert len(model.requests) == 2 and not (harness.work / "made").exists()
+    assert "failed: exit code 2. The sandbox blocked writing" in stderr
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        'echo "FAILED test_a: cannot create $HOME/a: Read-only file system" >&2',
+        'echo "2 tests fail" >&2; echo a >> "$HOME/log"',
+    ],
+)
+def test_a_stop_hook_still_objects_beside_such_words(harness, model, script):
+    write(harness.work / "check.sh", f"[ -e once ] && exit 0; touch once; {script}; exit 2")
+    write_hooks(harness.home, Stop=hook("sh check.sh"))
+    model.script("Done.", "Fixed.")
+    assert "A hook continues the turn" in harness.exec("Go").stderr

@@ -74,3 +74,15 @@ def test_an_approved_guard_holds_in_a_batchs_copy(harness, model, linked):
     model.script(run("touch made"), "Done.")
     harness.run("batch", harness.folder / "tasks.jsonl", "--out", harness.folder / "out")
     assert "GUARDED" in model.requests[-1].outputs[0]
+
+
+def test_a_batch_says_once_what_it_skips_of_a_trusted_project(harness, model):
+    write_hooks(harness.work / ".triode", PreToolUse=hook("true"), Stop=hook("true"))
+    write(harness.work / ".triode/config.toml", 'personality = "friendly"')
+    harness.git("add", "."), harness.git("commit", "-qm", "One"), harness.run("trust")
+    tasks = (json.dumps({"id": name, "prompt": "Go", "repo": str(harness.work)}) for name in "ab")
+    write(harness.folder / "tasks.jsonl", "\n".join(tasks))
+    model.always("Done.")
+    ran = harness.run("batch", harness.folder / "tasks.jsonl", "--out", harness.folder / "out")
+    assert ran.stderr.count("skipped its") == ran.stderr.count("only its restrictions") == 1
+    assert f"{harness.work}/.triode/hooks.json" in ran.stderr and "triode trust" not in ran.stderr

@@ -12,33 +12,37 @@ from triode.pipeline.config.trust import FileGrant
 from triode.pipeline.hooks.hook import Event, Hook
 
 
-class HookRoster:
-    """The model can edit scripts in the workspace, and editing a guard must not lift it.
+class LoadedHooks:
+    """The hooks of the user's own session, which its sub-agents share.
 
-    So a guard is held to what it was when it was admitted, and fails after a change.
+    The model can edit scripts in the workspace, and editing a guard must not disable it. So the
+    digests of a guard's scripts are kept from when it was loaded, and it fails once they differ.
     """
 
     settings: Settings
 
     def __init__(self) -> None:
         self.hooks: list[Hook] = []
-        self._admitted: dict[tuple[str, str], tuple[FileGrant, ...]] = {}
-        # By the id of a hook's content: the user's answers in this session, and who was asked.
-        self.unsandboxed: dict[str, bool] = {}
+        self._approved_grants: dict[tuple[str, str], tuple[FileGrant, ...]] = {}
+        # These three go by `HookContent.id`. First, the hooks that the user has let out of the
+        # sandbox since the settings were read. Then those that were offered, and their scripts.
+        self.unsandboxed: set[str] = set()
         self.offered: set[str] = set()
         self.copies: dict[tuple[str, Path], tuple[Path, Path]] = {}
 
     def update(self, settings: Settings) -> list[str]:
-        """Returns warnings, one of them for each hook that is skipped."""
+        """Loads the hooks again. Returns warnings, such as one for each hook that is skipped."""
         found, warnings = find_hooks(settings)
         self.settings, self.hooks = settings, []
+        if not settings.caller.ignore_user_config:
+            self.unsandboxed.clear()  # The settings hold these now, unless they were revoked.
         for hook in found:
             identity = hook.key, hook.summary
             if hook.owner != "project":
-                self._admitted.setdefault(identity, grants_of(hook, settings))
+                self._approved_grants.setdefault(identity, grants_of(hook, settings))
             elif settings.config.bypass_hook_trust or is_approved(hook, settings):
-                self._admitted[identity] = grants_of(hook, settings)
-            if identity in self._admitted:
+                self._approved_grants[identity] = grants_of(hook, settings)
+            if identity in self._approved_grants:
                 self.hooks.append(hook)
             elif hook.is_guard and hook.source in trust_entry(settings).approved:
                 why = f"{hook.source} or its script has changed. Read it, then run `triode trust`."
@@ -54,13 +58,14 @@ class HookRoster:
     def matching(self, event: Event, names: Iterable[str] | None) -> list[Hook]:
         return [hook for hook in self.hooks if hook.event == event and hook.matches(names)]
 
-    def objection(self, hook: Hook) -> str | None:
+    def refusal(self, hook: Hook) -> str | None:
+        """Why the hook must not run now, if there is a reason."""
         if hook.refusal or self.settings.config.bypass_hook_trust:
             return hook.refusal
         if not hook.decides:
             return None
-        admitted = self._admitted[hook.key, hook.summary]
-        if not (file := changed_file(admitted, grants_of(hook, self.settings))):
+        approved = self._approved_grants[hook.key, hook.summary]
+        if not (file := changed_file(approved, grants_of(hook, self.settings))):
             return None
         fix = "run `triode trust`" if hook.owner == "project" else "start triode again"
         return f"{file} changed in this session. Read it, then {fix}."

@@ -51,7 +51,7 @@ def _folders_of(paths: list[str], settings: Settings) -> Iterator[Path]:
     cwd = resolved(settings.caller.cwd)
     found = [path for path in found if path != cwd]
     top = project_top(cwd, settings) if found else cwd
-    # If triode was started in the home, the folders below are downloads and other people's projects.
+    # Below the home folder lie downloads and other people's projects.
     if resolved(settings.caller.user_home).is_relative_to(top):
         return
     for folder in (up for path in found for up in (path, *path.parents)):

@@ -72,11 +72,11 @@ class PastThreads:
         self._top_of = cache(lambda cwd: project_top(Path(cwd), settings))
         self._top = self._top_of(settings.caller.cwd)
         self._own_id = journal.root.thread_id
-        self._in_view = tuple(journal.state.history)
+        self._in_context = tuple(journal.state.history)
 
     async def search(self, query: str, limit: int) -> str:
         def search() -> str:
-            return memory.search(self._all_entries(), query, limit, self._in_view)
+            return memory.search(self._all_entries(), query, limit, self._in_context)
 
         return await trio.to_thread.run_sync(search, abandon_on_cancel=True)
 
@@ -124,15 +124,13 @@ class ReadThread(Struct, frozen=True, omit_defaults=True):
 
 
 async def _save_memory(call: Call, arguments: SaveMemory) -> ToolOutput:
-    from triode.pipeline.memory import with_note
-
     async def save() -> str:
         settings = call.settings
         if call.config.role:
             raise Declined("A sub-agent cannot save notes. Put it in your answer.")
         if settings.config.sandbox_mode == "read-only":
             raise Declined("Notes cannot be saved while the sandbox is read-only.")
-        change = partial(with_note, note=arguments.note, replaces=arguments.replaces)
+        change = partial(memory.with_note, note=arguments.note, replaces=arguments.replaces)
         await trio.to_thread.run_sync(update_text, notes_file(settings), change)
         return f"Saved in {notes_file(settings)}."
 
@@ -140,14 +138,12 @@ async def _save_memory(call: Call, arguments: SaveMemory) -> ToolOutput:
 
 
 async def _search_threads(call: Call, arguments: SearchThreads) -> ToolOutput:
-
     past = PastThreads(call.config.root.settings, call.journal)
     search = partial(past.search, arguments.query, arguments.limit)
     return await run_shown(call, "search_threads", arguments, search)
 
 
 async def _read_thread(call: Call, arguments: ReadThread) -> ToolOutput:
-
     past = PastThreads(call.config.root.settings, call.journal)
     read = partial(past.read, arguments.thread, arguments.entry, call.output_limit)
     return await run_shown(call, "read_thread", arguments, read)

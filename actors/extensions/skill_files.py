@@ -30,14 +30,16 @@ _Filter = Callable[[Path], bool]
 _parse = lru_cache(maxsize=2048)(parse_skill)
 
 
-class Place(NamedTuple):
+class SearchFolder(NamedTuple):
+    """A folder to search, and whose it is."""
+
     path: Path
     scope: Scope
     plugin: str | None = None
 
 
 class Found(Struct):
-    """Nearest first."""
+    """The skills or prompts that were found, nearest first, and why others were skipped."""
 
     skills: list[Skill] = []
     problems: dict[Path, str] = {}
@@ -45,7 +47,7 @@ class Found(Struct):
 
 def find_skills(settings: Settings, permissions: Permissions) -> Found:
     found = _read_all(skill_folders(settings), _skill_files, settings, permissions)
-    found.skills = [_switched(skill, settings) for skill in found.skills]
+    found.skills = [_with_switches(skill, settings) for skill in found.skills]
     return found
 
 
@@ -58,24 +60,38 @@ def has_skills(settings: Settings) -> bool:
     return any(os.path.exists(place.path) for place in places)
 
 
-def skill_folders(settings: Settings) -> list[Place]:
+def skill_folders(settings: Settings) -> list[SearchFolder]:
     caller, system = settings.caller, settings.system_folder
     in_project = [*_settings_folders(settings), *_shared_folders(settings)]
     return [
-        *(Place(folder / "skills", "repo") for folder in sorted(in_project, key=_nearest_first)),
-        Place(caller.home / "skills", "user"),
-        Place(caller.user_home / ".agents" / "skills", "user"),
-        *(Place(path, "user", p.name) for p in enabled_plugins(settings) for path in p.skills),
-        *([Place(system / "skills", "admin")] if system else []),
+        *(
+            SearchFolder(folder / "skills", "repo")
+            for folder in sorted(in_project, key=_nearest_first)
+        ),
+        SearchFolder(caller.home / "skills", "user"),
+        SearchFolder(caller.user_home / ".agents" / "skills", "user"),
+        *(
+            SearchFolder(path, "user", p.name)
+            for p in enabled_plugins(settings)
+            for path in p.skills
+        ),
+        *([SearchFolder(system / "skills", "admin")] if system else []),
     ]
 
 
-def prompt_folders(settings: Settings) -> list[Place]:
+def prompt_folders(settings: Settings) -> list[SearchFolder]:
     """The user's come first: a checkout must not change what a command of their own does."""
     return [
-        Place(settings.caller.home / "prompts", "user"),
-        *(Place(folder / "prompts", "repo") for folder in reversed(_settings_folders(settings))),
-        *(Place(path, "user", p.name) for p in enabled_plugins(settings) for path in p.prompts),
+        SearchFolder(settings.caller.home / "prompts", "user"),
+        *(
+            SearchFolder(folder / "prompts", "repo")
+            for folder in reversed(_settings_folders(settings))
+        ),
+        *(
+            SearchFolder(path, "user", p.name)
+            for p in enabled_plugins(settings)
+            for path in p.prompts
+        ),
     ]
 
 
@@ -84,7 +100,7 @@ def _settings_folders(settings: Settings) -> tuple[Path, ...]:
 
 
 def _shared_folders(settings: Settings) -> list[Path]:
-    """Those that other agents read too."""
+    """The project's folders that other coding agents read too."""
     home = settings.caller.user_home
     span = project_span(settings.caller.cwd, settings.config, home)
     folders = [] if settings.trust == "untrusted" else [each for each in span if each != home]
@@ -96,14 +112,14 @@ def _nearest_first(folder: Path) -> int:
 
 
 def _read_all(
-    places: list[Place],
+    places: list[SearchFolder],
     files_in: Callable[[Path, _Filter], Iterator[Path]],
     settings: Settings,
     permissions: Permissions,
 ) -> Found:
     found, seen = Found(), set()
 
-    def may_read(place: Place, path: Path) -> bool:
+    def may_read(place: SearchFolder, path: Path) -> bool:
         try:
             if place.scope == "repo":
                 check_in_project(path, place.path.parents[1], settings)
@@ -113,11 +129,11 @@ def _read_all(
         return True
 
     for place in places:
-        admits = partial(may_read, place)
-        if not (os.path.exists(place.path) and admits(place.path)):
+        is_allowed = partial(may_read, place)
+        if not (os.path.exists(place.path) and is_allowed(place.path)):
             continue
         try:
-            for file in filter(admits, files_in(place.path, admits)):
+            for file in filter(is_allowed, files_in(place.path, is_allowed)):
                 if (real := resolved(file)) not in seen:
                     seen.add(real)
                     _read_one(file, real, place, permissions, found)
@@ -130,7 +146,9 @@ def _shown(value: object) -> str:
     return os.fsencode(str(value)).decode(errors="replace")
 
 
-def _read_one(file: Path, real: Path, place: Place, permissions: Permissions, found: Found) -> None:
+def _read_one(
+    file: Path, real: Path, place: SearchFolder, permissions: Permissions, found: Found
+) -> None:
     try:
         # A link in what others wrote must not carry a credential file to the provider.
         if not (permissions.can_read(real) or _is_own(real, place)):
@@ -147,11 +165,11 @@ def _read_one(file: Path, real: Path, place: Place, permissions: Permissions, fo
         found.problems[Path(_shown(file))] = str(error)
 
 
-def _is_own(real: Path, place: Place) -> bool:
+def _is_own(real: Path, place: SearchFolder) -> bool:
     return place.scope != "repo" and real.is_relative_to(resolved(place.path))
 
 
-def _skill_files(root: Path, admits: _Filter) -> Iterator[Path]:
+def _skill_files(root: Path, is_allowed: _Filter) -> Iterator[Path]:
     """Links to folders are followed, since that is how people share skills between agents."""
     visited: set[tuple[int, int]] = set()
     for parent, folders, files in walk(root, follow_links=True):
@@ -162,7 +180,9 @@ def _skill_files(root: Path, admits: _Filter) -> Iterator[Path]:
         yield from (Path(parent, name) for name in sorted(files) if name.lower() == "skill.md")
         wanted = (name for name in folders if name[0] != "." and name != "node_modules")
         descends = is_new and parent.count("/") - str(root).count("/") < MAX_DEPTH
-        folders[:] = [name for name in sorted(wanted) if descends and admits(Path(parent, name))]
+        folders[:] = [
+            name for name in sorted(wanted) if descends and is_allowed(Path(parent, name))
+        ]
 
 
 def _identity(folder: str) -> tuple[int, int]:
@@ -172,11 +192,11 @@ def _identity(folder: str) -> tuple[int, int]:
     return 0, 0
 
 
-def _prompt_files(place: Path, admits: _Filter) -> Iterator[Path]:
+def _prompt_files(place: Path, is_allowed: _Filter) -> Iterator[Path]:
     yield from [place] if os.path.isfile(place) else files_ending(place, ".md")
 
 
-def _switched(skill: Skill, settings: Settings) -> Skill:
+def _with_switches(skill: Skill, settings: Settings) -> Skill:
     caller, enabled = settings.caller, True
     for switch in settings.config.skills.config:
         path = Path(resolve(switch.path, caller.home, caller)) if switch.path else None

@@ -43,48 +43,51 @@ RunSession = Callable[[SubAgentSession], Awaitable[None]]
 
 
 class SubAgent:
-    def __init__(self, member: StoredAgent) -> None:
-        self.summary = member.summary
-        self.role = member.role
-        self.path = member.summary.path
-        # The user sees its commands as if they were the thread's own, and not the agent itself.
-        self.in_view = False
+    """One agent of a `Team`, running or idle. Cancelling `scope` interrupts its present task."""
+
+    def __init__(self, stored: StoredAgent) -> None:
+        self.summary = stored.summary
+        self.role = stored.role
+        self.path = stored.summary.path
+        # If set, the user sees its commands as the thread's own, and does not see the agent.
+        self.is_inline = False
         self.scope = trio.CancelScope()
         self.idle = trio.Event()
         self.idle.set()
-        self._unread = list(member.unread)
+        self._unread = list(stored.unread)
         self._turn: Turn | None = None
 
     @property
-    def member(self) -> StoredAgent:
+    def stored(self) -> StoredAgent:
         return StoredAgent(self.summary, self.role, tuple(self._unread))
 
     @property
-    def is_listening(self) -> bool:
-        """Whether its present task will see mail that is posted now."""
-        winding_down = self.scope.cancel_called or (self._turn and not self._turn.inbox.open)
-        return not (self.idle.is_set() or winding_down)
+    def accepts_messages(self) -> bool:
+        """Whether its present task will see a message that is delivered now."""
+        is_ending = self.scope.cancel_called or (self._turn and not self._turn.inbox.open)
+        return not (self.idle.is_set() or is_ending)
 
-    def post(self, message: Message) -> None:
+    def deliver(self, message: Message) -> None:
         if self._turn and self._turn.inbox.open:
             self._turn.inbox.put(PendingInput(message, needs_answer=True))
         else:
             self._unread.append(message)
 
-    def wake(self, task: str) -> None:
+    def begin_task(self, task: str) -> None:
         self.summary = replace(self.summary, status="running", task=task, message="")
         self.scope, self.idle = trio.CancelScope(), trio.Event()
 
-    def rest(self) -> None:
-        self._turn, self.in_view = None, False
+    def end_task(self) -> None:
+        self._turn, self.is_inline = None, False
         self.idle.set()
 
-    async def announce(self, root: RootTurn, **changes: Any) -> None:
+    async def update(self, root: RootTurn, **changes: Any) -> None:
+        """Changes its summary, and tells clients."""
         self.summary = replace(self.summary, **changes)
-        if not self.in_view:
+        if not self.is_inline:
             await root.journal.record(AgentUpdated(root.journal.thread_id, self.summary))
 
-    async def work(
+    async def run_turn(
         self, run: RunSession, archive: Archive, parent: Parent, schema: dict[str, Any] | None
     ) -> threads.Turn:
         """Takes one turn. Cancelled or not, it returns with the session closed and recorded."""
@@ -122,7 +125,11 @@ class SubAgent:
 
 
 class Relay:
-    """Edits to the user's files are shown, and whatever a question is about."""
+    """Passes a sub-agent's events on to the user's thread.
+
+    Questions, warnings and usage all go through. Of its items, the user sees only edits to their
+    own files and those that a question is about. The rest become a line of status.
+    """
 
     def __init__(self, agent: SubAgent, parent: Parent, state: ThreadState) -> None:
         self.outcome = Reply[threads.Turn]()
@@ -131,7 +138,7 @@ class Relay:
         self._journal = root.journal
         self._in_users_files = parent.settings.caller.cwd == root.config.cwd
         self._state = state
-        self._counted = state.usage, state.cost or 0
+        self._recorded = state.usage, state.cost or 0
         self._unshown: dict[str, items.ThreadItem] = {}  # Open items, by the agent's own ids.
 
     async def publish(self, events: list[Event]) -> None:
@@ -150,25 +157,25 @@ class Relay:
             case notifications.QuestionResolved():
                 await self._journal.record(replace(event, thread_id=self._journal.thread_id))
             case notifications.TokenUsageUpdated():
-                await self._count()
+                await self._record_usage()
             case notifications.ThreadWarning(message=message):
                 await self._journal.warn(f"{self._agent.path}: {message}")
             case notifications.TurnErrored(will_retry=True):
-                await self._agent.announce(self._root, message=f"retrying: {event.error.message}")
+                await self._agent.update(self._root, message=f"retrying: {event.error.message}")
             case notifications.TurnErrored() if mentions_internal_error(event.error.message):
                 await self._journal.warn(f"{self._agent.path}: {event.error.message}")
             case notifications.TurnCompleted(turn=turn):
-                await self._count()
+                await self._record_usage()
                 self.outcome.send(turn)
 
     async def _started(self, item: items.ThreadItem) -> None:
         edits = isinstance(item, items.FileChange) and self._in_users_files
-        if edits or (self._agent.in_view and isinstance(item, items.CommandExecution)):
+        if edits or (self._agent.is_inline and isinstance(item, items.CommandExecution)):
             await self._journal.start(self._renamed(item))
             return
         self._unshown[item.id] = item
-        if doing := activity_line(item):
-            await self._agent.announce(self._root, message=doing)
+        if activity := activity_line(item):
+            await self._agent.update(self._root, message=activity)
 
     async def _ask(self, question: Question) -> None:
         """The reply slot stays the agent's, so the answer goes straight to it."""
@@ -182,18 +189,18 @@ class Relay:
             replace(question, request=attributed_to(self._agent.path, request))
         )
 
-    async def _count(self) -> None:
-        """The user's thread pays for its sub-agents."""
-        state, (usage, cost) = self._state, self._counted
+    async def _record_usage(self) -> None:
+        """Adds the agent's new usage to that of the user's thread."""
+        state, (usage, cost) = self._state, self._recorded
         if state.usage == usage:
             return
-        self._counted = state.usage, state.cost or 0
+        self._recorded = state.usage, state.cost or 0
         more = state.usage - usage
         price = None if state.cost is None else state.cost - cost
         model = state.settings.values["model"] if state.settings else ""
         await self._journal.record(UsageRecord(time.time(), model, more, price, step=False))
         await self._root.sampler.report_usage()
-        await self._agent.announce(self._root, tokens=state.usage.total)
+        await self._agent.update(self._root, tokens=state.usage.total)
 
     def _renamed(self, item: items.ThreadItem) -> items.ThreadItem:
         return replace(item, id=self._id(item.id))

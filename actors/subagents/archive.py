@@ -1,4 +1,4 @@
-"""Where a thread's sub-agents are kept while they are not loaded: apart from users' threads."""
+"""Stores a thread's sub-agents and their transcripts, apart from the user's own threads."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -20,34 +20,36 @@ from triode.pipeline.transcript.records import FORMAT, Conversation, HeaderRecor
 from triode.pipeline.transcript.state import ThreadState
 from triode.version import __version__
 
-_MAX_ROSTER_BYTES = 2**28
+_MAX_LIST_BYTES = 2**28
 
 
 class Archive:
+    """The stored sub-agents of one thread. Those of an ephemeral thread stay in memory."""
+
     def __init__(self, home: Path, thread_id: str, ephemeral: bool) -> None:
         self.worktrees = home / "worktrees" / thread_id
         self._store = ThreadStore(home / "subagents" / thread_id)
-        self._roster = self._store.home / "roster.json"
+        self._list_file = self._store.home / "roster.json"
         self._ephemeral = ephemeral
         self._in_memory: dict[str, ThreadState] = {}
 
-    def members(self) -> Iterator[StoredAgent]:
-        """Any that were running when their process died count as interrupted."""
-        text = read_text(self._roster, _MAX_ROSTER_BYTES)
+    def stored_agents(self) -> Iterator[StoredAgent]:
+        """Agents that were running when their process died count as interrupted."""
+        text = read_text(self._list_file, _MAX_LIST_BYTES)
         try:
-            members = msgspec.json.decode(text, type=StoredAgents).members if text else ()
+            stored_agents = msgspec.json.decode(text, type=StoredAgents).members if text else ()
         except msgspec.DecodeError as error:
-            raise TriodeError(f"{self._roster} cannot be read ({error}). Delete it.") from None
-        for member in members:
-            if member.summary.status == "running":
-                cut_short = replace(member.summary, status="interrupted", message="")
-                member = replace(member, summary=cut_short)
-            yield member
+            raise TriodeError(f"{self._list_file} cannot be read ({error}). Delete it.") from None
+        for stored in stored_agents:
+            if stored.summary.status == "running":
+                interrupted = replace(stored.summary, status="interrupted", message="")
+                stored = replace(stored, summary=interrupted)
+            yield stored
 
-    def save(self, members: Iterable[StoredAgent]) -> None:
+    def save(self, agents: Iterable[StoredAgent]) -> None:
         if not self._ephemeral:
-            private_folder(self._roster.parent)
-            replace_file(self._roster, msgspec.json.encode(StoredAgents(1, tuple(members))))
+            private_folder(self._list_file.parent)
+            replace_file(self._list_file, msgspec.json.encode(StoredAgents(1, tuple(agents))))
 
     def create(self, cwd: Path, history: tuple[Item, ...]) -> str:
         """Begins a transcript, and returns its id."""

@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from triode.actors.config.secrets import Secrets
 from triode.actors.sandbox import Sandboxes
+from triode.actors.subagents.git import SandboxedGit, hidden_in, sandboxed_git
 from triode.actors.subagents.team import Team
-from triode.actors.subagents.worktree import SandboxedGit, hidden_in, sandboxed_git
 from triode.actors.system.clock import new_id
 from triode.actors.turn.turn import Turn
 from triode.pipeline import review
@@ -21,7 +21,7 @@ from triode.pipeline.subagents import Role, role_named
 from triode.pipeline.transcript.records import HistoryRecord
 
 _PLAIN = ("--no-ext-diff", "--no-textconv", "--no-color", "--ignore-submodules=dirty")
-_MOST_DIFF_TOKENS = 40_000
+_MAX_DIFF_TOKENS = 40_000
 
 
 class Review:
@@ -37,7 +37,7 @@ class Review:
         self._secrets = secrets
 
     async def run(self, target: ReviewTarget, window: Window) -> None:
-        """The findings join the thread's history, so that the next turn can be asked to fix them."""
+        """The findings join the history, so that the next turn can be asked to fix them."""
         turn, journal, subject = self._turn, self._turn.journal, review.subject(target)
         asked = subject if isinstance(target, Custom) else f"Review {subject}."
         await journal.emit_item(items.UserMessage(new_id(), (items.TextInput(asked),)))
@@ -63,11 +63,10 @@ class Review:
         role = replace(
             role, sandbox_mode="read-only", model=turn.settings.config.review_model or role.model
         )
-        reviewer = await self._team.consult(turn, role, task, review.VERDICT_SCHEMA)
+        reviewer = await self._team.run_and_wait(turn, role, task, review.VERDICT_SCHEMA)
         if reviewer.status != "completed":
-            turn.sampler.budget.next_step(
-                0
-            )  # If a limit stopped it, the turn ends as any other then does.
+            # This raises if a limit stopped the reviewer, so the turn ends as usual at a limit.
+            turn.sampler.budget.next_step(0)
             raise TriodeError(f"The review failed: {reviewer.message}")
         return review.read_verdict(reviewer.message, turn.config.cwd)
 
@@ -77,7 +76,7 @@ class Review:
                 raise TriodeError("Say what to review.")
             return target.instructions
         changes = await self._changes(target)
-        tokens = min(window.usable // 4, _MOST_DIFF_TOKENS)
+        tokens = min(window.usable // 4, _MAX_DIFF_TOKENS)
         if changes.diff or changes.untracked:
             return review.brief(target, changes, tokens * BYTES_PER_TOKEN)
         return None
@@ -102,17 +101,17 @@ async def _revisions(git: SandboxedGit, target: ReviewTarget) -> list[str]:
     """With one revision, the other side of the diff is the working tree."""
     match target:
         case Commit(sha):
-            commit = await _known(git, sha)
+            commit = await _require_commit(git, sha)
             return [await git.commit(f"{commit}~") or await git.empty_tree(), commit]
         case BaseBranch(branch):
-            fork = await git("merge-base", "HEAD", await _known(git, branch), otherwise="")
+            fork = await git("merge-base", "HEAD", await _require_commit(git, branch), otherwise="")
             if not fork:
                 raise TriodeError(f"HEAD shares no history with {branch}. Is the clone shallow?")
             return [fork.strip()]
     return [await git.commit("HEAD") or await git.empty_tree()]
 
 
-async def _known(git: SandboxedGit, name: str) -> str:
+async def _require_commit(git: SandboxedGit, name: str) -> str:
     if commit := await git.commit(name) or await git.commit(f"origin/{name}"):
         return commit
     raise TriodeError(f"There is no branch or commit {name!r} in this repository.")

@@ -1,7 +1,23 @@
-"""A thread's tree of agents.
+"""A thread's tree of sub-agents, and the messages between them.
 
-A sub-agent runs in the nursery of the turn that gave it its task, so stopping a turn stops all
-below it. It is loaded for that task alone: an idle one holds no slot, process or descriptor.
+Each agent has a path, such as `/root/tests/unit`, where `/root` is the user's own agent. One `Team`
+holds the whole tree, and every session in the tree uses it.
+
+An agent is idle or running. An idle one is only a summary, a stored transcript and its unread
+messages: it holds no slot, process or descriptor. Giving it a task takes one of the
+`agents.max_threads` slots, and loads a session for one turn. Its settings are derived from its
+parent's at that moment, so it never has rights that the parent has since lost.
+
+That session runs in the nursery of the turn that gave the task. So interrupting a turn stops every
+agent below it, and no agent outlives the user's turn. The parent's inbox is told to expect a
+result, which keeps the parent's turn open. However the task ends, exactly one result is put there.
+An agent's failure is such a result, and never an exception in its parent.
+
+Any agent may send a message to any other. A running one reads it at its next step, and an idle one
+with its next task. Only an agent's parent may give it a task or interrupt it, or else a read-only
+agent could have another write for it.
+
+The tree is saved whenever a task starts or ends, so a resumed thread can follow up on its agents.
 """
 
 from collections.abc import Iterator
@@ -33,7 +49,7 @@ from triode.pipeline.subagents import (
     parent_of,
 )
 
-_SHOWN_TASK = 500
+_MAX_TASK_CHARACTERS = 500
 
 
 class Team:
@@ -43,14 +59,16 @@ class Team:
         self.archive = archive
         self._sandboxes = sandboxes
         self._run_session = run_session
-        self._agents = {member.summary.path: SubAgent(member) for member in self.archive.members()}
+        self._agents = {
+            stored.summary.path: SubAgent(stored) for stored in self.archive.stored_agents()
+        }
 
     def listing(self) -> tuple[AgentSummary, ...]:
         paths = sorted(self._agents, key=lambda path: path.split("/"))
         return tuple(self._agents[path].summary for path in paths)
 
-    def may_send_message(self, turn: Turn) -> bool:
-        return any(parent_of(agent.path) == turn.agent_path for agent in self._at_work())
+    def has_running_children(self, turn: Turn) -> bool:
+        return any(parent_of(agent.path) == turn.agent_path for agent in self._running())
 
     async def spawn(
         self, turn: Turn, name: str, role: Role, task: str, worktree: bool, forks: bool
@@ -60,7 +78,7 @@ class Team:
             raise TriodeError(f"{path} exists. Use followup_task, or another task_name.")
         self._require_slot(turn)
         history = subagents.inherited_history(turn.journal.state.history) if forks else ()
-        agent = self._enrol(turn, path, role, worktree, history)
+        agent = self._create_agent(turn, path, role, worktree, history)
         try:
             await self._assign(turn, agent, task)
         except TriodeError:
@@ -70,55 +88,55 @@ class Team:
         return agent.summary
 
     async def follow_up(self, turn: Turn, target: str, task: str) -> AgentSummary:
-        agent = self._own(turn, target)
-        if agent.is_listening:
-            agent.post(subagents.task_message(task))
+        agent = self._child(turn, target)
+        if agent.accepts_messages:
+            agent.deliver(subagents.task_message(task))
         else:
             await agent.idle.wait()
             self._require_slot(turn)
             await self._assign(turn, agent, task)
         return agent.summary
 
-    async def consult(
+    async def run_and_wait(
         self, turn: Turn, role: Role, task: str, schema: dict[str, Any]
     ) -> AgentSummary:
-        """Has a new agent do one task in the user's view, for triode itself, and waits for it."""
+        """Has a new agent do a task for triode itself, such as a review, and shows its commands."""
         numbered = (f"{ROOT}/{role.name}_{n}" for n in range(1, len(self._agents) + 2))
-        agent = self._enrol(turn, next(p for p in numbered if p not in self._agents), role)
-        agent.in_view = True
-        agent.wake(task.partition("\n")[0][:_SHOWN_TASK])
-        agent.post(subagents.task_message(task))
+        agent = self._create_agent(turn, next(p for p in numbered if p not in self._agents), role)
+        agent.is_inline = True
+        agent.begin_task(task.partition("\n")[0][:_MAX_TASK_CHARACTERS])
+        agent.deliver(subagents.task_message(task))
         parent = _parent(turn, agent)
-        # It gets no agent tools: mail from it would set the user's own agent to work.
+        # It gets no agent tools: a message from it would make the user's own agent take a step.
         config = replace(parent.settings.config, agents=AgentLimits(max_depth=0))
         alone = replace(parent, settings=replace(parent.settings, config=config))
         await self._run(turn, agent, alone, None, schema)
         return agent.summary
 
     def send(self, turn: Turn, target: str, text: str) -> tuple[str, bool]:
-        """Returns the receiver's path, and whether it is at work."""
+        """Returns the receiver's path, and whether it is running."""
         sender = turn.agent_path
         path = self._find(turn, target)
-        message = subagents.agent_message(sender, _fitted(turn, text))
+        message = subagents.agent_message(sender, _clipped(turn, text))
         if path == sender:
             raise TriodeError(f"You are {path}.")
         if path == ROOT:
             turn.root.inbox.put(PendingInput(message, needs_answer=True))
             return path, True
         agent = self._agents[path]
-        agent.post(message)
+        agent.deliver(message)
         self._save()
-        return path, agent.is_listening
+        return path, agent.accepts_messages
 
     async def interrupt(self, turn: Turn, target: str) -> tuple[AgentSummary, AgentSummary]:
         """Returns the agent as it was and as it is, once its commands are dead."""
-        agent = self._own(turn, target)
+        agent = self._child(turn, target)
         before = agent.summary
         agent.scope.cancel()
         await agent.idle.wait()
         return before, agent.summary
 
-    def _enrol(
+    def _create_agent(
         self,
         turn: Turn,
         path: str,
@@ -134,7 +152,7 @@ class Team:
     async def _assign(self, turn: Turn, agent: SubAgent, task: str) -> None:
         """Returns once the agent is under way. If this raises, it has not been given the task."""
         parent, worktree, before = _parent(turn, agent), None, agent.summary
-        agent.wake(task[:_SHOWN_TASK])  # Takes the slot, before anything waits.
+        agent.begin_task(task[:_MAX_TASK_CHARACTERS])  # Takes the slot, before anything waits.
         try:
             if agent.summary.worktree:
                 worktree = Worktree(
@@ -143,9 +161,9 @@ class Team:
                 parent = await worktree.enter(parent)
         except BaseException:
             agent.summary = replace(before, status="interrupted")
-            agent.rest()
+            agent.end_task()
             raise
-        agent.post(subagents.task_message(task))
+        agent.deliver(subagents.task_message(task))
         turn.inbox.expect()
         turn.nursery.start_soon(self._run_and_report, turn, agent, parent, worktree)
 
@@ -155,10 +173,10 @@ class Team:
         try:
             await self._run(turn, agent, parent, worktree, None)
         finally:
-            told = replace(agent.summary, message=_fitted(turn, agent.summary.message))
+            result = replace(agent.summary, message=_clipped(turn, agent.summary.message))
             turn.inbox.fulfil(
                 PendingInput(
-                    subagents.result_message(told), needs_answer=not agent.scope.cancel_called
+                    subagents.result_message(result), needs_answer=not agent.scope.cancel_called
                 )
             )
 
@@ -174,33 +192,31 @@ class Team:
         answer, files = "", worktree.unfinished if worktree else ""
         try:
             with agent.scope:
-                await agent.announce(turn.root)
+                await agent.update(turn.root)
                 self._save()
-                ending, answer = _ending(
-                    await agent.work(self._run_session, self.archive, parent, schema)
+                ended_as, answer = _outcome(
+                    await agent.run_turn(self._run_session, self.archive, parent, schema)
                 )
                 files = await worktree.leave() if worktree else ""
-                status = ending
-        except Exception as error:  # One agent's fault is news for its parent, no more.
+                status = ended_as
+        except Exception as error:  # One agent's fault is only reported to its parent.
             failure = explained(error)
             status, answer = "errored", f"{failure}\n\n{answer}"
             if isinstance(failure, InternalError):
                 await turn.root.journal.warn(f"{agent.path}: {failure}")
         finally:
             message = f"{answer.strip()}\n\n{files}".strip()
-            await agent.announce(turn.root, status=status, message=message)
-            agent.rest()
+            await agent.update(turn.root, status=status, message=message)
+            agent.end_task()
             with suppress(OSError):  # The transcript's writer is reporting the same full disk.
                 self._save()
 
-    def _at_work(self) -> Iterator[SubAgent]:
+    def _running(self) -> Iterator[SubAgent]:
         return (agent for agent in self._agents.values() if not agent.idle.is_set())
 
     def _require_slot(self, turn: Turn) -> None:
-        if (
-            len(busy := [agent.path for agent in self._at_work()])
-            >= turn.settings.config.agents.max_threads
-        ):
+        busy = [agent.path for agent in self._running()]
+        if len(busy) >= turn.settings.config.agents.max_threads:
             raise TriodeError(
                 f"{len(busy)} sub-agents are running, which is the limit (agents.max_threads): "
                 f"{', '.join(busy)}. Wait for one of yours, or do the task yourself."
@@ -213,31 +229,33 @@ class Team:
             f"There is no agent {target!r}. There are: {', '.join([ROOT, *self._agents])}."
         )
 
-    def _own(self, turn: Turn, target: str) -> SubAgent:
-        """Only its parent directs an agent, or a read-only one could have another write for it."""
+    def _child(self, turn: Turn, target: str) -> SubAgent:
+        """Raises unless the target is a direct child of the agent that is acting."""
         if parent_of(path := self._find(turn, target)) != turn.agent_path:
             raise TriodeError(f"{path} is not your own sub-agent. Use send_message.")
         return self._agents[path]
 
     def _save(self) -> None:
-        self.archive.save(agent.member for agent in self._agents.values())
+        self.archive.save(agent.stored for agent in self._agents.values())
 
 
 def _parent(turn: Turn, agent: SubAgent) -> Parent:
-    """Made anew for each task, so the agent's rights follow its parent's present ones."""
+    """What the agent inherits for one task, from its parent's present settings."""
     users_own = turn.root.config.settings.config.developer_instructions
     settings = child_settings(turn.settings, users_own, agent.role, agent.path)
-    held = turn.config.permissions
-    roots = held.writable if held.confined else (held.workspace,)
-    return Parent(turn.root, agent.path, agent.role.name, settings, frozenset(roots), held.shown)
+    permissions = turn.config.permissions
+    roots = permissions.writable if permissions.confined else (permissions.workspace,)
+    return Parent(
+        turn.root, agent.path, agent.role.name, settings, frozenset(roots), permissions.shown
+    )
 
 
-def _ending(turn: threads.Turn) -> tuple[AgentStatus, str]:
+def _outcome(turn: threads.Turn) -> tuple[AgentStatus, str]:
     answer = turn.answer or ""
     if turn.error:
         return "errored", f"{turn.error.message}\n\n{answer}"
     return "completed" if turn.status == "completed" else "interrupted", answer
 
 
-def _fitted(turn: Turn, text: str) -> str:
+def _clipped(turn: Turn, text: str) -> str:
     return clip(text, turn.settings.config.tool_output_token_limit * BYTES_PER_TOKEN)

@@ -35,11 +35,11 @@ class SpawnAgent(Struct, frozen=True):
     reasoning_effort: Effort | None = None
 
 
-class Addressee(Struct, frozen=True):
+class AgentTarget(Struct, frozen=True):
     target: str
 
 
-class AgentMessage(Addressee, frozen=True):
+class AgentMessage(AgentTarget, frozen=True):
     message: _Text
 
 
@@ -62,9 +62,9 @@ class AgentTools:
     def tools(self) -> list[Tool]:
         """Those that start work or write to an agent run in call order, after earlier patches."""
         spawning = (
-            "Start a sub-agent, to delegate a task that can run in parallel with your work or needs a "
-            "context of its own. It knows only `message`, so say all that it needs. Its answer "
-            "reaches you as mail, and your turn lasts until then. Roles:\n"
+            "Start a sub-agent, to delegate a task that can run in parallel with your work or "
+            "needs a context of its own. It knows only `message`, so say all that it needs. Its "
+            "answer reaches you as mail, and your turn lasts until then. Roles:\n"
         ) + "\n".join(f"- {role.name}: {role.description}" for role in self._roles)
         return [
             Tool("spawn_agent", spawning, SpawnAgent, self._spawn_agent, "exclusive"),
@@ -92,7 +92,7 @@ class AgentTools:
             Tool(
                 "interrupt_agent",
                 "Stop your sub-agent, with its commands and its own sub-agents.",
-                Addressee,
+                AgentTarget,
                 self._interrupt_agent,
                 "shared",
             ),
@@ -115,8 +115,8 @@ class AgentTools:
 
     async def _send_message(self, call: Call, arguments: AgentMessage) -> ToolOutput:
         item = await _begin(call, "sendMessage", arguments.message)
-        path, at_work = self._team().send(self._turn, arguments.target, arguments.message)
-        when = "at its next step" if at_work else "with its next task"
+        path, is_running = self._team().send(self._turn, arguments.target, arguments.message)
+        when = "at its next step" if is_running else "with its next task"
         return _done(replace(item, agent_path=path), {"message": f"{path} will read it {when}."})
 
     async def _followup_task(self, call: Call, arguments: AgentMessage) -> ToolOutput:
@@ -127,17 +127,17 @@ class AgentTools:
     async def _wait_agent(self, call: Call, arguments: WaitAgent) -> ToolOutput:
         item = await _begin(call, "wait")
         inbox, began = self._turn.inbox, time.monotonic()
-        if not (inbox.has_input or self._team().may_send_message(self._turn)):
+        if not (inbox.has_input or self._team().has_running_children(self._turn)):
             return _done(item, {"message": "No sub-agent of yours is running.", "timed_out": False})
         milliseconds = min(max(arguments.timeout_ms, _SHORTEST_WAIT_MS), _LONGEST_WAIT_MS)
         with trio.move_on_after(milliseconds / 1000):
             await inbox.wait_for_input()
         # With the time in it, one wait after another is not taken for a model in a loop.
-        news = "Mail follows" if inbox.has_input else "Nothing came"
-        message = f"{news} (waited {time.monotonic() - began:.3f} s)."
+        outcome = "Mail follows" if inbox.has_input else "Nothing came"
+        message = f"{outcome} (waited {time.monotonic() - began:.3f} s)."
         return _done(item, {"message": message, "timed_out": not inbox.has_input})
 
-    async def _interrupt_agent(self, call: Call, arguments: Addressee) -> ToolOutput:
+    async def _interrupt_agent(self, call: Call, arguments: AgentTarget) -> ToolOutput:
         item = await _begin(call, "interruptAgent")
         before, after = await self._team().interrupt(self._turn, arguments.target)
         return _done(item, {"previous_status": before.status}, after)

@@ -1,4 +1,4 @@
-"""One call of a server's tool: consent, the request, and its result."""
+"""Calls a server's tools, and offers its resources and prompts as tools too."""
 
 import base64
 import tempfile
@@ -14,7 +14,8 @@ import trio
 from msgspec import Struct
 from msgspec.structs import replace
 
-from triode.actors.extensions.mcp.servers import SharedServer, WaitingCall
+from triode.actors.extensions.mcp.requests import WaitingCall
+from triode.actors.extensions.mcp.servers import SharedServer
 from triode.actors.system.images import load_image
 from triode.actors.tools.approvals import Declined
 from triode.actors.tools.jobs import Capture
@@ -37,11 +38,10 @@ from triode.pipeline.protocol.items import McpResult, McpToolCall
 from triode.pipeline.protocol.questions import Grant
 
 if TYPE_CHECKING:
-    from triode.actors.extensions.mcp.connection import Json, McpLink
+    from triode.actors.extensions.mcp.connection import Json, McpConnection
 
 
-# MERGED actors/extensions/mcp/calls: One call of a server's tool: consent, the request, and its result.
-_MOST_PICTURES = 8
+_MAX_IMAGES = 8
 _MAX_ITEM_BYTES = 2**18  # Of a larger result, clients and the transcript get what the model does.
 _MAX_WAITING_PROGRESS = 64
 _INTERRUPTED = "Interrupted. The server was told to stop, but the call may have run."
@@ -61,19 +61,22 @@ class LeasedServer(Struct, frozen=True):
         return [tool for tool in offered if self.config.offers(tool.name)]
 
     def waiting_call(self, call: Call) -> WaitingCall:
-        user = call.journal.root.thread_id
-        return WaitingCall(self.config.tool_timeout_sec, user, partial(_elicit, call, self.name))
+        elicit = partial(_elicit, call, self.name)
+        return WaitingCall(self.config.tool_timeout_sec, call.journal.root.thread_id, elicit)
+
+
+Servers = Mapping[str, LeasedServer]
 
 
 async def call_tool(
-    held: LeasedServer, name: str, call: Call, arguments: dict[str, Any]
+    leased: LeasedServer, name: str, call: Call, arguments: dict[str, Any]
 ) -> ToolOutput:
-    item = McpToolCall(call.id, held.name, name, arguments)
+    item = McpToolCall(call.id, leased.name, name, arguments)
     await call.start(item)
-    await held.server.link()  # Consent rests on what the server says now, not on the cache.
-    if (tool := next((tool for tool in held.tools if tool.name == name), None)) is None:
-        raise TriodeError(f"The MCP server {held.name} no longer has the tool {name}.")
-    await _get_consent(held, item, tool.annotations, call)
+    await leased.server.connect()  # Approval goes by the server's own hints, not cached ones.
+    if (tool := next((tool for tool in leased.tools if tool.name == name), None)) is None:
+        raise TriodeError(f"The MCP server {leased.name} no longer has the tool {name}.")
+    await _require_approval(leased, item, tool.annotations, call)
 
     showing = trio.CapacityLimiter(_MAX_WAITING_PROGRESS)
 
@@ -91,23 +94,24 @@ async def call_tool(
     async with call.acting(may_write=not tool.annotations.read_only_hint):
         call.if_interrupted = lambda: call.failure(TriodeError(_INTERRUPTED))
         began = time.monotonic()
-        result = await held.server.ask(
-            held.waiting_call(call), lambda link: link.call_tool(name, arguments, progress)
+        result = await leased.server.ask(
+            leased.waiting_call(call),
+            lambda connection: connection.call_tool(name, arguments, progress),
         )
-    return await output_of(
-        held, call, replace(item, duration_ms=int((time.monotonic() - began) * 1000)), result
+    return await _output_of(
+        leased, call, replace(item, duration_ms=int((time.monotonic() - began) * 1000)), result
     )
 
 
-async def output_of(
-    held: LeasedServer, call: Call, item: McpToolCall, result: dict[str, Any]
+async def _output_of(
+    leased: LeasedServer, call: Call, item: McpToolCall, result: dict[str, Any]
 ) -> ToolOutput:
     blocks, failed = blocks_of(result), bool(result.get("isError"))
-    with closing(Capture(call.output_limit, held.output_dir)) as capture:
+    with closing(Capture(call.output_limit, leased.output_dir)) as capture:
         capture.add(text_in(blocks).encode())
         text = capture.take(call.output_limit, call.journal.redactor) or "(no content)"
-    pictures = [await _picture(data) for data in list(images_in(blocks))[:_MOST_PICTURES]]
-    if not all(pictures):
+    images = [await _decoded_image(data) for data in list(images_in(blocks))[:_MAX_IMAGES]]
+    if not all(images):
         text += "\n[An image could not be decoded, and is left out.]"
     shown = McpResult(tuple(result.get("content", blocks)), result.get("structuredContent"))
     if len(msgspec.json.encode(shown)) > _MAX_ITEM_BYTES:
@@ -116,22 +120,24 @@ async def output_of(
         f"The tool failed: {text}" if failed else text,
         failed,
         replace(item, status="failed" if failed else "completed", result=shown),
-        tuple(filter(None, pictures)),
+        tuple(filter(None, images)),
     )
 
 
-async def _get_consent(held: LeasedServer, item: McpToolCall, hints: ToolHints, call: Call) -> None:
+async def _require_approval(
+    leased: LeasedServer, item: McpToolCall, hints: ToolHints, call: Call
+) -> None:
     settings = call.settings
     if settings.read_only_reason and not hints.read_only_hint:
         raise Declined(f"Refused: {settings.read_only_reason}")
-    if needs_approval(held.config.approval_mode(item.tool), hints, settings.config):
-        setting = join_key(("mcp_servers", held.name, "tools", item.tool, "approval_mode"))
-        grant = Grant(tool=f"{held.name}.{item.tool}")
+    if needs_approval(leased.config.approval_mode(item.tool), hints, settings.config):
+        setting = join_key(("mcp_servers", leased.name, "tools", item.tool, "approval_mode"))
+        grant = Grant(tool=f"{leased.name}.{item.tool}")
         await call.approvals.require_other(
             call.id,
             f"{grant.tool} {msgspec.json.encode(item.arguments).decode()}",
             f'To allow it unasked, set {setting} = "approve".',
-            key=(held.name, item.tool),
+            key=(leased.name, item.tool),
             grant=grant,
         )
 
@@ -153,8 +159,8 @@ async def _elicit(call: Call, server: str, asked: dict[str, Any]) -> Elicited:
     return Elicited("decline")
 
 
-async def _picture(data: str) -> Image | None:
-    """One that is broken would fail every later request, so it is left out."""
+async def _decoded_image(data: str) -> Image | None:
+    """A broken image would fail every later request, so it is left out."""
     with suppress(TriodeError, ValueError), tempfile.NamedTemporaryFile() as file:
         file.write(base64.b64decode(data))
         file.flush()
@@ -162,11 +168,7 @@ async def _picture(data: str) -> Image | None:
     return None
 
 
-# MERGED actors/extensions/mcp/library: Tools for the resources and prompts of servers. The model finds them by searching.
-Servers = Mapping[str, LeasedServer]
-
-
-class ListOffers(Struct, frozen=True):
+class ListArguments(Struct, frozen=True):
     server: str | None = None
 
 
@@ -174,8 +176,8 @@ class ReadResource(Struct, frozen=True):
     server: str
     uri: str
 
-    async def send(self, link: "McpLink") -> "Json":
-        return await link.read_resource(self.uri)
+    async def send(self, connection: "McpConnection") -> "Json":
+        return await connection.read_resource(self.uri)
 
 
 class GetPrompt(Struct, frozen=True):
@@ -183,39 +185,45 @@ class GetPrompt(Struct, frozen=True):
     name: str
     arguments: dict[str, str] = {}
 
-    async def send(self, link: "McpLink") -> "Json":
-        return await link.get_prompt(self.name, self.arguments)
+    async def send(self, connection: "McpConnection") -> "Json":
+        return await connection.get_prompt(self.name, self.arguments)
 
 
-def library_tools(servers: Servers) -> Iterator[Tool]:
+def resource_and_prompt_tools(servers: Servers) -> Iterator[Tool]:
     def having(offer: Callable[[Catalog], bool]) -> Servers:
         return {n: s for n, s in servers.items() if s.server.catalog and offer(s.server.catalog)}
 
-    if able := having(lambda catalog: catalog.has_resources):
-        yield _lister("resources", able, lambda link: link.resources())
-        yield _lister("resource templates", able, lambda link: link.resource_templates())
-        yield _getter("read_mcp_resource", "Read a resource of an MCP server.", ReadResource, able)
-    if able := having(lambda catalog: catalog.has_prompts):
-        yield _lister("prompts", able, lambda link: link.prompts())
-        yield _getter("get_mcp_prompt", "Fill in a prompt of an MCP server.", GetPrompt, able)
+    if offering := having(lambda catalog: catalog.has_resources):
+        yield _lister("resources", offering, lambda connection: connection.resources())
+        yield _lister(
+            "resource templates", offering, lambda connection: connection.resource_templates()
+        )
+        yield _getter(
+            "read_mcp_resource", "Read a resource of an MCP server.", ReadResource, offering
+        )
+    if offering := having(lambda catalog: catalog.has_prompts):
+        yield _lister("prompts", offering, lambda connection: connection.prompts())
+        yield _getter("get_mcp_prompt", "Fill in a prompt of an MCP server.", GetPrompt, offering)
 
 
-def _lister(what: str, servers: Servers, request: Callable[["McpLink"], Awaitable[Any]]) -> Tool:
+def _lister(
+    what: str, servers: Servers, request: Callable[["McpConnection"], Awaitable[Any]]
+) -> Tool:
     name = f"list_mcp_{what.replace(' ', '_')}"
 
-    async def run(call: Call, arguments: ListOffers) -> ToolOutput:
+    async def run(call: Call, arguments: ListArguments) -> ToolOutput:
         item = await _begin(call, arguments.server or "mcp", name, arguments)
         lines: list[Json] = []
-        for held in [_named(servers, arguments.server)] if arguments.server else servers.values():
+        for leased in [_named(servers, arguments.server)] if arguments.server else servers.values():
             try:
-                found = await held.server.ask(held.waiting_call(call), request)
+                found = await leased.server.ask(leased.waiting_call(call), request)
             except TriodeError as error:
                 found = [{"error": str(error)}]
-            lines += ({"server": held.name} | each for each in found)
+            lines += ({"server": leased.name} | each for each in found)
         text = msgspec.json.Encoder().encode_lines(lines).decode()
-        return await output_of(held, call, item, {"content": [{"type": "text", "text": text}]})
+        return await _output_of(leased, call, item, {"content": [{"type": "text", "text": text}]})
 
-    return Tool(name, f"List the {what} of one MCP server, or of all.", ListOffers, run)
+    return Tool(name, f"List the {what} of one MCP server, or of all.", ListArguments, run)
 
 
 def _getter(name: str, description: str, arguments: type[Struct], servers: Servers) -> Tool:
@@ -226,9 +234,9 @@ async def _get(
     name: str, servers: Servers, call: Call, arguments: ReadResource | GetPrompt
 ) -> ToolOutput:
     item = await _begin(call, arguments.server, name, arguments)
-    held = _named(servers, arguments.server)
-    return await output_of(
-        held, call, item, await held.server.ask(held.waiting_call(call), arguments.send)
+    leased = _named(servers, arguments.server)
+    return await _output_of(
+        leased, call, item, await leased.server.ask(leased.waiting_call(call), arguments.send)
     )
 
 

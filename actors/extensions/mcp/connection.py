@@ -1,4 +1,4 @@
-"""One connection to a server. The SDK's types and errors end here."""
+"""One connection to a server. The SDK's types and errors do not get past this module."""
 
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -18,7 +18,12 @@ from msgspec.structs import asdict
 from pydantic import BaseModel, ValidationError
 
 from triode.actors.extensions.mcp.http import http_streams, stored_login
-from triode.actors.extensions.mcp.servers import LoginNeeded, NotSent, OnlyModern, WaitingCalls
+from triode.actors.extensions.mcp.requests import (
+    InitializeRefused,
+    LoginNeeded,
+    NotSent,
+    WaitingCalls,
+)
 from triode.actors.sandbox.supervisor import UnsandboxedProcess
 from triode.actors.system.streams import Lines
 from triode.pipeline.errors import TriodeError, first_cause
@@ -28,84 +33,36 @@ from triode.pipeline.protocol import jsonrpc
 from triode.pipeline.protocol.jsonrpc import MAX_MESSAGE_BYTES
 from triode.version import __version__
 
-# MERGED actors/extensions/mcp/stdio: The SDK's message streams over the pipes of a process that the keeper owns.
-_AFTER_EXIT = 0.2  # For its last words, if something that it started holds the pipe open.
-_GONE = (trio.BrokenResourceError, anyio.BrokenResourceError, anyio.ClosedResourceError)
+# How long to read on after a server exits, since a process that it started may hold the pipe open.
+_DRAIN_SECONDS = 0.2
+_CLOSED = (trio.BrokenResourceError, anyio.BrokenResourceError, anyio.ClosedResourceError)
 _MAX_UNREAD = 10_000  # A server that keeps asking, and reads none of the answers, is dropped.
+Json = dict[str, Any]
+_MAX_PAGES = 100
+_UNSUPPORTED = (types.METHOD_NOT_FOUND, types.UNSUPPORTED_PROTOCOL_VERSION)
 
 
 @asynccontextmanager
-async def stdio_streams(
-    program: UnsandboxedProcess, on_end: Callable[[], None]
-) -> AsyncIterator[Any]:
-    lines = Lines(program.stdout, program.stdin)
-    to_client, incoming = anyio.create_memory_object_stream[SessionMessage]()
-    # Unbounded, so that cancelling a call never waits for a server that has stopped reading.
-    outgoing, from_client = anyio.create_memory_object_stream[SessionMessage](math.inf)
-    reading = trio.CancelScope()
-
-    async def read() -> None:
-        with reading, to_client, suppress(*_GONE):
-            while batch := await lines.receive():
-                for message in filter(None, map(_message, batch)):
-                    await to_client.send(message)
-                if outgoing.statistics().current_buffer_used > _MAX_UNREAD:
-                    break
-        on_end()
-
-    async def write() -> None:
-        with from_client, suppress(*_GONE):
-            async for each in from_client:
-                line = each.message.model_dump_json(by_alias=True, exclude_unset=True)
-                await lines.send([line.encode()])
-
-    async def outlast() -> None:
-        await program.exited.wait()
-        reading.deadline = trio.current_time() + _AFTER_EXIT
-
-    with incoming, outgoing:
-        async with trio.open_nursery() as nursery:
-            for task in (read, write, outlast):
-                nursery.start_soon(task)
-            yield incoming, outgoing
-            nursery.cancel_scope.cancel()
+async def open_connection(
+    route: Route, program: UnsandboxedProcess | None, calls: WaitingCalls, modern: bool
+) -> AsyncIterator["McpConnection"]:
+    connection = McpConnection(route, calls)
+    async with AsyncExitStack() as stack:
+        await connection.connect(program, modern, stack)
+        yield connection
 
 
-def _message(line: bytes) -> SessionMessage | None:
-    """Many servers print banners and logs here too, which are passed over."""
-    try:
-        parsed = jsonrpc.parse(line.decode(errors="replace").encode())
-    except jsonrpc.Unreadable as error:
-        return _unreadable(error.id, str(error))
-    given = {name: value for name, value in asdict(parsed).items() if value is not None}
-    with suppress(ValueError):
-        return SessionMessage(jsonrpc_message_adapter.validate_python({"jsonrpc": "2.0", **given}))
-    return _unreadable(parsed.id, "not JSON-RPC") if parsed.method is None else None
+class McpConnection:
+    """A client of the SDK, owned by a `SharedServer`. Once it is lost, a new one is made."""
 
-
-def _unreadable(request: jsonrpc.Id | None, why: str) -> SessionMessage | None:
-    """The request fails now, not when its time is up."""
-    if request is None:
-        return None
-    error = ErrorData(code=PARSE_ERROR, message=f"the server's reply is unreadable: {why}")
-    return SessionMessage(JSONRPCError(jsonrpc="2.0", id=request, error=error))
-
-
-# MERGED actors/extensions/mcp/link: One connection to a server. The SDK's types and errors end here.
-Json = dict[str, Any]
-_MOST_PAGES = 100
-_NOT_SPOKEN = (types.METHOD_NOT_FOUND, types.UNSUPPORTED_PROTOCOL_VERSION)
-
-
-class McpLink:
     _client: mcp.Client
 
-    def __init__(self, route: Route, callers: WaitingCalls) -> None:
+    def __init__(self, route: Route, calls: WaitingCalls) -> None:
         self.is_lost = False
         self._route = route
-        self._callers = callers
+        self._calls = calls
         self._http_status = 200  # The latest, which the SDK's errors leave out.
-        self._news = trio.Event()
+        self._changed = trio.Event()
         self._login = (
             stored_login(route) if isinstance(route, HttpRoute) and not route.has_token else None
         )
@@ -118,24 +75,24 @@ class McpLink:
             transport = http_streams(self._route, self._login, self._note_status)
         else:
             assert program
-            transport = stdio_streams(program, self._lose)
+            transport = _stdio_streams(program, self._mark_lost)
         client = mcp.Client(
             transport,
             mode="auto" if modern else "legacy",
             client_info=types.Implementation(name="triode", version=__version__),
             elicitation_callback=self._elicit,
-            message_handler=self._hear,
+            message_handler=self._on_message,
             validate_tool_results=False,
             cache=None,
         )
         with self._explaining(connecting=True):
             self._client = await stack.enter_async_context(client)
 
-    async def tools_change(self) -> bool:
-        """Waits until they do. False once the connection is lost."""
+    async def wait_for_tool_change(self) -> bool:
+        """Waits until the server's tools change. Returns False once the connection is lost."""
         if not self.is_lost:
-            await self._news.wait()
-        self._news = trio.Event()
+            await self._changed.wait()
+        self._changed = trio.Event()
         return not self.is_lost
 
     async def catalog(self) -> Catalog:
@@ -176,14 +133,14 @@ class McpLink:
 
     async def _all(self, page_of: Callable[..., Awaitable[BaseModel]], key: str) -> list[Json]:
         found, cursor, size = [], None, 0
-        for _ in range(_MOST_PAGES):
+        for _ in range(_MAX_PAGES):
             page = await self._one(page_of(cursor=cursor))
             found += page[key]
             if (size := size + len(encode_json(page))) > MAX_MESSAGE_BYTES:
                 raise TriodeError(f"its list of {key} is over {MAX_MESSAGE_BYTES >> 20} MiB")
             if not (cursor := page.get("nextCursor")):
                 return found
-        raise TriodeError(f"its list of {key} has more than {_MOST_PAGES} pages")
+        raise TriodeError(f"its list of {key} has more than {_MAX_PAGES} pages")
 
     @contextmanager
     def _explaining(self, connecting: bool = False) -> Iterator[None]:
@@ -192,7 +149,7 @@ class McpLink:
         except Exception as raised:
             error = first_cause(raised)
             if isinstance(error, mcp.ConnectionClosedError | mcp.SessionNotFoundError):
-                self._lose()
+                self._mark_lost()
             explained = _explained(error, self._route.name, connecting)
             if type(error) is mcp.MCPError and self._http_status >= 400:
                 hint = ". Check its token" if self._http_status in (401, 403) else ""
@@ -202,27 +159,75 @@ class McpLink:
     def _note_status(self, status: int) -> None:
         self._http_status = status
 
-    def _lose(self) -> None:
+    def _mark_lost(self) -> None:
         self.is_lost = True
-        self._news.set()
+        self._changed.set()
 
-    async def _hear(self, message: object) -> None:
+    async def _on_message(self, message: object) -> None:
         if isinstance(message, types.ToolListChangedNotification):
-            self._news.set()
+            self._changed.set()
 
     async def _elicit(self, context: object, params: BaseModel) -> types.ElicitResult:
-        answer = await self._callers.elicit(_plain(params))
+        answer = await self._calls.elicit(_plain(params))
         return types.ElicitResult(action=answer.action, content=answer.content)
 
 
 @asynccontextmanager
-async def open_link(
-    route: Route, program: UnsandboxedProcess | None, callers: WaitingCalls, modern: bool
-) -> AsyncIterator[McpLink]:
-    link = McpLink(route, callers)
-    async with AsyncExitStack() as stack:
-        await link.connect(program, modern, stack)
-        yield link
+async def _stdio_streams(
+    program: UnsandboxedProcess, on_end: Callable[[], None]
+) -> AsyncIterator[Any]:
+    """The SDK's message streams, over the pipes of a process that a supervisor owns."""
+    lines = Lines(program.stdout, program.stdin)
+    to_client, incoming = anyio.create_memory_object_stream[SessionMessage]()
+    # Unbounded, so that cancelling a call never waits for a server that has stopped reading.
+    outgoing, from_client = anyio.create_memory_object_stream[SessionMessage](math.inf)
+    reading = trio.CancelScope()
+
+    async def read() -> None:
+        with reading, to_client, suppress(*_CLOSED):
+            while batch := await lines.receive():
+                for message in filter(None, map(_message, batch)):
+                    await to_client.send(message)
+                if outgoing.statistics().current_buffer_used > _MAX_UNREAD:
+                    break
+        on_end()
+
+    async def write() -> None:
+        with from_client, suppress(*_CLOSED):
+            async for each in from_client:
+                line = each.message.model_dump_json(by_alias=True, exclude_unset=True)
+                await lines.send([line.encode()])
+
+    async def stop_after_exit() -> None:
+        await program.exited.wait()
+        reading.deadline = trio.current_time() + _DRAIN_SECONDS
+
+    with incoming, outgoing:
+        async with trio.open_nursery() as nursery:
+            for task in (read, write, stop_after_exit):
+                nursery.start_soon(task)
+            yield incoming, outgoing
+            nursery.cancel_scope.cancel()
+
+
+def _message(line: bytes) -> SessionMessage | None:
+    """Many servers print banners and logs here too, which are passed over."""
+    try:
+        parsed = jsonrpc.parse(line.decode(errors="replace").encode())
+    except jsonrpc.Unreadable as error:
+        return _unreadable(error.id, str(error))
+    given = {name: value for name, value in asdict(parsed).items() if value is not None}
+    with suppress(ValueError):
+        return SessionMessage(jsonrpc_message_adapter.validate_python({"jsonrpc": "2.0", **given}))
+    return _unreadable(parsed.id, "not JSON-RPC") if parsed.method is None else None
+
+
+def _unreadable(request: jsonrpc.Id | None, why: str) -> SessionMessage | None:
+    """An error reply in place of an unreadable one, so that the request need not time out."""
+    if request is None:
+        return None
+    error = ErrorData(code=PARSE_ERROR, message=f"the server's reply is unreadable: {why}")
+    return SessionMessage(JSONRPCError(jsonrpc="2.0", id=request, error=error))
 
 
 def _plain(model: BaseModel) -> Json:
@@ -242,8 +247,8 @@ def _explained(error: BaseException, server: str, connecting: bool) -> TriodeErr
                 f"The MCP server {server} went away before it answered. "
                 "The call may have run, so it was not repeated."
             )
-        case mcp.MCPError() if connecting and error.code in _NOT_SPOKEN:
-            return OnlyModern(error.message)
+        case mcp.MCPError() if connecting and error.code in _UNSUPPORTED:
+            return InitializeRefused(error.message)
         case mcp.MCPError():
             return TriodeError(f"MCP error {error.code}: {error.message}")
         case ValidationError():

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from triode.actors.config.hooks import server_scripts
 from triode.actors.config.project import trust_entry
 from triode.actors.extensions.base import Extension, PromptContribution
-from triode.actors.extensions.mcp.calls import LeasedServer, call_tool, library_tools
+from triode.actors.extensions.mcp.calls import LeasedServer, call_tool, resource_and_prompt_tools
 from triode.actors.extensions.mcp.servers import ServerPool, SharedServer
 from triode.actors.system.faults import start_contained
 from triode.actors.system.programs import outside_environment
@@ -28,10 +28,130 @@ from triode.pipeline.protocol.extensions import McpStartupUpdated
 from triode.pipeline.sampling import ToolSpec
 from triode.pipeline.turn_config import TurnConfig
 
+# A search waits for servers that have never been up, but a hung one must not hold it for long.
+_SEARCH_WAIT_SECONDS = 10
 
-# MERGED actors/extensions/mcp/admission: Whether a configured server may start.
-def admit(name: str, settings: Settings) -> Route:
-    """Raises with the reason if it may not."""
+
+class Mcp(Extension):
+    """Holds a lease on each server that the settings name, and offers their tools."""
+
+    def __init__(
+        self,
+        journal: Journal,
+        pool: ServerPool,
+        output_dir: Callable[[], Path],
+        nursery: trio.Nursery,
+    ) -> None:
+        self._journal = journal
+        self._pool = pool
+        self._output_dir = output_dir
+        self._nursery = nursery
+        self._leased: dict[str, LeasedServer] = {}
+        self._leases = ExitStack()
+        self._watching: dict[SharedServer, trio.CancelScope] = {}
+        self._search_deadline = 0.0
+        self._tools_cache: tuple[list[Catalog | None], list[Tool]] | None = None
+
+    async def configure(self, config: TurnConfig) -> PromptContribution:
+        # A sub-agent shares the user's servers, even if it works in another folder.
+        settings = replace(config.settings, caller=config.root.settings.caller)
+        warnings = self._renew_leases(settings)
+        for leased in self._leased.values():
+            leased.server.try_again()
+        for leased in self._leased.values():
+            if leased.config.required:
+                await leased.server.connect()
+        catalogs = {name: leased.server.catalog for name, leased in self._leased.items()}
+        return PromptContribution({"tools": servers_layer(catalogs)}, tuple(warnings))
+
+    def listed_tools(self, spare_bytes: int) -> list[ToolSpec]:
+        return tools_to_list(self._specs().values(), spare_bytes)
+
+    def tools(self) -> list[Tool]:
+        catalogs = [leased.server.catalog for leased in self._leased.values()]
+        if self._tools_cache is None or self._tools_cache[0] != catalogs:
+            self._tools_cache = (
+                catalogs,
+                [*self._remote_tools(), *resource_and_prompt_tools(self._leased)],
+            )
+        return self._tools_cache[1]
+
+    async def wait_for_tools(self) -> None:
+        with trio.move_on_at(self._search_deadline):
+            for leased in list(self._leased.values()):
+                if leased.server.catalog is None:
+                    await leased.server.first_attempt_done.wait()
+
+    async def close(self) -> None:
+        self._leases.close()
+
+    def _renew_leases(self, settings: Settings) -> list[str]:
+        """The new leases are taken before the old ones end, so what is unchanged keeps running."""
+        pool, leased, warnings = self._pool, {}, []
+        with ExitStack() as leases:
+            for name, config in settings.config.mcp_servers.items():
+                try:
+                    if config.enabled:
+                        server = leases.enter_context(
+                            pool.lease(checked_route(name, settings), settings)
+                        )
+                        leased[name] = LeasedServer(name, server, config, self._output_dir)
+                except TriodeError as error:
+                    warnings.append(f"The MCP server {name} did not start: {error}")
+                    if config.required:
+                        raise TriodeError(warnings[-1]) from None
+            earlier, self._leases = self._leases, leases.pop_all()
+        earlier.close()
+        self._leased, self._tools_cache = leased, None
+        self._watch({each.server for each in leased.values()})
+        return warnings
+
+    def _watch(self, servers: set[SharedServer]) -> None:
+        for server in self._watching.keys() - servers:
+            self._watching.pop(server).cancel()
+        for server in servers - self._watching.keys():
+            self._watching[server] = trio.CancelScope()
+            self._search_deadline = trio.current_time() + _SEARCH_WAIT_SECONDS
+            report = partial(self._report, server, self._watching[server])
+            start_contained(self._nursery, f"Watching the MCP server {server.route.name}", report)
+
+    async def _report(self, server: SharedServer, scope: trio.CancelScope) -> None:
+        journal, name = self._journal, server.route.name
+        with scope:
+            while True:
+                changed, error = server.changed, str(server.problem) if server.problem else None
+                error = error and journal.redactor.redact(error)
+                outcome = "stopped, and restarts" if server.died else "did not start"
+                await journal.record(
+                    McpStartupUpdated(journal.thread_id, name, server.state, error)
+                )
+                if error:
+                    await journal.warn_once(f"The MCP server {name} {outcome}: {error}")
+                await changed.wait()
+
+    def _specs(self) -> dict[str, list[ToolSpec]]:
+        servers = self._leased.values()
+        names = model_names((leased.name, tool.name) for leased in servers for tool in leased.tools)
+        return {h.name: [t.spec(names[h.name, t.name]) for t in h.tools] for h in servers}
+
+    def _remote_tools(self) -> Iterator[Tool]:
+        specs = self._specs()
+        for leased in self._leased.values():
+            for tool, spec in zip(leased.tools, specs[leased.name], strict=True):
+                overlaps = (
+                    tool.annotations.read_only_hint or leased.config.supports_parallel_tool_calls
+                )
+                yield Tool(
+                    spec.name,
+                    spec.description,
+                    spec.parameters,
+                    partial(call_tool, leased, tool.name),
+                    "shared" if overlaps else "exclusive",
+                )
+
+
+def checked_route(name: str, settings: Settings) -> Route:
+    """How to reach a configured server. Raises with the reason if it may not start."""
     server = settings.config.mcp_servers[name]
     # Without trust, no server is the project's.
     own = server_scripts(settings).get(name) if settings.trust == "trusted" else None
@@ -63,121 +183,3 @@ def _independent_of_workspace(server: McpServer, settings: Settings) -> McpServe
     if {"-m", "-c"} & {*server.args}:
         return replace(server, env={"PYTHONSAFEPATH": "1"} | server.env)
     return server
-
-
-# MERGED actors/extensions/mcp/extension: One session's MCP servers, as tools.
-# A search waits for servers that have never been up, but a hung one must not hold it for long.
-_SEARCH_PATIENCE = 10
-
-
-class Mcp(Extension):
-    """Holds a lease on each server that the settings name, and offers their tools."""
-
-    def __init__(
-        self,
-        journal: Journal,
-        pool: ServerPool,
-        output_dir: Callable[[], Path],
-        nursery: trio.Nursery,
-    ) -> None:
-        self._journal = journal
-        self._pool = pool
-        self._output_dir = output_dir
-        self._nursery = nursery
-        self._held: dict[str, LeasedServer] = {}
-        self._leases = ExitStack()
-        self._watching: dict[SharedServer, trio.CancelScope] = {}
-        self._patient_until = 0.0
-        self._made: tuple[list[Catalog | None], list[Tool]] | None = None
-
-    async def configure(self, config: TurnConfig) -> PromptContribution:
-        # A sub-agent shares the user's servers, even if it works in another folder.
-        settings = replace(config.settings, caller=config.root.settings.caller)
-        warnings = self._hold(settings)
-        for held in self._held.values():
-            held.server.try_again()
-        for held in self._held.values():
-            if held.config.required:
-                await held.server.link()
-        catalogs = {name: held.server.catalog for name, held in self._held.items()}
-        return PromptContribution({"tools": servers_layer(catalogs)}, tuple(warnings))
-
-    def listed_tools(self, spare_bytes: int) -> list[ToolSpec]:
-        return tools_to_list(self._specs().values(), spare_bytes)
-
-    def tools(self) -> list[Tool]:
-        catalogs = [held.server.catalog for held in self._held.values()]
-        if self._made is None or self._made[0] != catalogs:
-            self._made = catalogs, [*self._remote_tools(), *library_tools(self._held)]
-        return self._made[1]
-
-    async def wait_for_tools(self) -> None:
-        with trio.move_on_at(self._patient_until):
-            for held in list(self._held.values()):
-                if held.server.catalog is None:
-                    await held.server.tried.wait()
-
-    async def close(self) -> None:
-        self._leases.close()
-
-    def _hold(self, settings: Settings) -> list[str]:
-        """The new leases are taken before the old ones end, so what is unchanged keeps running."""
-        pool, held, warnings = self._pool, {}, []
-        with ExitStack() as leases:
-            for name, config in settings.config.mcp_servers.items():
-                try:
-                    if config.enabled:
-                        server = leases.enter_context(pool.lease(admit(name, settings), settings))
-                        held[name] = LeasedServer(name, server, config, self._output_dir)
-                except TriodeError as error:
-                    warnings.append(f"The MCP server {name} did not start: {error}")
-                    if config.required:
-                        raise TriodeError(warnings[-1]) from None
-            earlier, self._leases = self._leases, leases.pop_all()
-        earlier.close()
-        self._held, self._made = held, None
-        self._watch({each.server for each in held.values()})
-        return warnings
-
-    def _watch(self, servers: set[SharedServer]) -> None:
-        for server in self._watching.keys() - servers:
-            self._watching.pop(server).cancel()
-        for server in servers - self._watching.keys():
-            self._watching[server] = trio.CancelScope()
-            self._patient_until = trio.current_time() + _SEARCH_PATIENCE
-            report = partial(self._report, server, self._watching[server])
-            start_contained(self._nursery, f"Watching the MCP server {server.route.name}", report)
-
-    async def _report(self, server: SharedServer, scope: trio.CancelScope) -> None:
-        journal, name = self._journal, server.route.name
-        with scope:
-            while True:
-                changed, error = server.changed, str(server.problem) if server.problem else None
-                error = error and journal.redactor.redact(error)
-                fate = "stopped, and restarts" if server.died else "did not start"
-                await journal.record(
-                    McpStartupUpdated(journal.thread_id, name, server.state, error)
-                )
-                if error:
-                    await journal.warn_once(f"The MCP server {name} {fate}: {error}")
-                await changed.wait()
-
-    def _specs(self) -> dict[str, list[ToolSpec]]:
-        servers = self._held.values()
-        names = model_names((held.name, tool.name) for held in servers for tool in held.tools)
-        return {h.name: [t.spec(names[h.name, t.name]) for t in h.tools] for h in servers}
-
-    def _remote_tools(self) -> Iterator[Tool]:
-        specs = self._specs()
-        for held in self._held.values():
-            for tool, spec in zip(held.tools, specs[held.name], strict=True):
-                overlaps = (
-                    tool.annotations.read_only_hint or held.config.supports_parallel_tool_calls
-                )
-                yield Tool(
-                    spec.name,
-                    spec.description,
-                    spec.parameters,
-                    partial(call_tool, held, tool.name),
-                    "shared" if overlaps else "exclusive",
-                )

@@ -16,7 +16,6 @@ from triode.pipeline.mcp import HttpRoute
 from triode.pipeline.models.endpoint import proxy_for
 from triode.pipeline.protocol.jsonrpc import MAX_MESSAGE_BYTES
 
-# MERGED actors/extensions/mcp/http: Streamable HTTP, and the OAuth sign-in that a server may want.
 _OAUTH_SECONDS = 30
 
 
@@ -29,7 +28,7 @@ async def http_streams(
             on_status(response.status_code)
 
     hooks = {"response": [note]}
-    # Each call has its own clock, which can stand while the user answers a question.
+    # Each call has its own time limit, which is suspended while the user answers a question.
     async with (
         _client(route, headers=route.headers, auth=auth, timeout=None, event_hooks=hooks) as client,
         streamable_http_client(
@@ -80,7 +79,7 @@ class _KnownClient(oauth.OAuthSteps):
 
 
 def _client(route: HttpRoute, **options: Any) -> httpx2.AsyncClient:
-    """By the caller's variables, which under a daemon are not this process's."""
+    """It follows the caller's variables, which under a daemon are not this process's."""
     env = route.env
     tls = trusting(None, env.get("SSL_CERT_FILE"), env.get("SSL_CERT_DIR"))
     client = httpx2.AsyncClient(
@@ -107,7 +106,6 @@ async def _limit_body(response: httpx2.Response) -> None:
         response.aiter_bytes = limited  # type: ignore[method-assign,assignment]
 
 
-# MERGED actors/extensions/mcp/login: Signing in to a server in the browser, and out again.
 async def log_in(route: HttpRoute) -> None:
     with _explaining(f"Could not sign in to {route.name}"):
         await stored_login(route, oauth.authorize_in_browser).authorize()

@@ -9,8 +9,9 @@ import msgspec
 import trio
 from msgspec.structs import replace
 
-from triode.actors.extensions.mcp.extension import admit
-from triode.actors.extensions.mcp.servers import SharedServer, WaitingCall
+from triode.actors.extensions.mcp.extension import checked_route
+from triode.actors.extensions.mcp.requests import WaitingCall
+from triode.actors.extensions.mcp.servers import SharedServer
 from triode.actors.server.connection import Connection, Handlers
 from triode.pipeline.config.schema import McpServer
 from triode.pipeline.config.settings import Settings
@@ -26,7 +27,7 @@ from triode.pipeline.protocol.extensions import (
 from triode.pipeline.protocol.requests import Page
 
 if TYPE_CHECKING:
-    from triode.actors.extensions.mcp.connection import McpLink
+    from triode.actors.extensions.mcp.connection import McpConnection
 
 
 # These are short, since a user is waiting for the answer.
@@ -41,7 +42,9 @@ async def list_statuses(
 
     async def read_status(name: str, config: McpServer) -> None:
         try:
-            with connection.threads.services.mcp.lease(admit(name, settings), settings) as server:
+            with connection.threads.services.mcp.lease(
+                checked_route(name, settings), settings
+            ) as server:
                 with trio.move_on_after(_STARTING_SECONDS if request.thread_id else math.inf):
                     while server.state == "starting":
                         await server.changed.wait()
@@ -63,10 +66,12 @@ async def get_prompt(connection: Connection, request: McpPromptGet) -> McpPrompt
     config = settings.config.mcp_servers.get(request.server)
     if config is None or not config.enabled:
         raise TriodeError(f"There is no MCP server named {request.server}.")
-    with connection.threads.services.mcp.lease(admit(request.server, settings), settings) as server:
+    with connection.threads.services.mcp.lease(
+        checked_route(request.server, settings), settings
+    ) as server:
         result = await server.ask(
             WaitingCall(config.tool_timeout_sec),
-            lambda link: link.get_prompt(request.name, request.arguments),
+            lambda remote: remote.get_prompt(request.name, request.arguments),
         )
     return McpPrompt(text_in(blocks_of(result)))
 
@@ -86,7 +91,7 @@ async def _status(server: SharedServer, config: McpServer) -> McpServerStatus:
         return McpServerStatus(name, "starting")
 
     async def listed(
-        offered: bool, request: Callable[["McpLink"], Awaitable[Any]]
+        offered: bool, request: Callable[["McpConnection"], Awaitable[Any]]
     ) -> tuple[Any, ...]:
         with suppress(TriodeError):
             return tuple(
@@ -99,11 +104,11 @@ async def _status(server: SharedServer, config: McpServer) -> McpServerStatus:
         "connected",
         await _auth_status(server),
         {t.name: msgspec.to_builtins(t) for t in catalog.tools if config.offers(t.name)},
-        resources=await listed(catalog.has_resources, lambda link: link.resources()),
+        resources=await listed(catalog.has_resources, lambda remote: remote.resources()),
         resource_templates=await listed(
-            catalog.has_resources, lambda link: link.resource_templates()
+            catalog.has_resources, lambda remote: remote.resource_templates()
         ),
-        prompts=await listed(catalog.has_prompts, lambda link: link.prompts()),
+        prompts=await listed(catalog.has_prompts, lambda remote: remote.prompts()),
     )
 
 
@@ -112,7 +117,7 @@ async def _auth_status(server: SharedServer) -> AuthStatus:
         return "unsupported"
     if server.route.has_token:
         return "bearerToken"
-    return "oAuth" if await (await server.link()).is_logged_in() else "unsupported"
+    return "oAuth" if await (await server.connect()).is_logged_in() else "unsupported"
 
 
 HANDLERS: Handlers = {

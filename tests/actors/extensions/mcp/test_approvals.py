@@ -7,7 +7,7 @@ from tests.support.embedded import drive
 from tests.support.mcp import Stub, server_settings
 from tests.support.model import call
 from triode.actors.config.trust import save_trust, trust_question
-from triode.actors.extensions.mcp.extension import admit
+from triode.actors.extensions.mcp.extension import checked_route
 from triode.pipeline.config.schema import Config
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.mcp import ToolHints, needs_approval
@@ -74,11 +74,11 @@ def test_a_projects_server_is_approved_with_its_script(tmp_path):
     config_dirs.write(config_dirs.project / "a.js", "good")
     assert not config_dirs.load().config.mcp_servers
     save_trust(config_dirs.load().caller, config_dirs.project, trusted=True)
-    assert admit("own", config_dirs.load()).argv == ("node", "a.js")
+    assert checked_route("own", config_dirs.load()).argv == ("node", "a.js")
 
     config_dirs.write(config_dirs.project / "a.js", "changed")
     with pytest.raises(TriodeError, match=r"a\.js is new or has changed"):
-        admit("own", config_dirs.load())
+        checked_route("own", config_dirs.load())
     assert [grant.file.name for grant in trust_question(config_dirs.load()).grants] == ["a.js"]
 
 
@@ -100,7 +100,7 @@ def test_an_administrator_lists_the_servers_that_may_start(tmp_path, bound, admi
     config_dirs.write(config_dirs.system / "requirements.toml", bound)
     for name in ("docs", "other"):
         if name in admitted:
-            assert admit(name, config_dirs.load()).name == name
+            assert checked_route(name, config_dirs.load()).name == name
         else:
             with pytest.raises(TriodeError, match="administrator"):
-                admit(name, config_dirs.load())
+                checked_route(name, config_dirs.load())

@@ -30,7 +30,7 @@ from msgspec import Struct
 
 from triode.actors.compactor import ContextWindow, SummaryJob, run_compactor
 from triode.actors.config.secrets import Secrets
-from triode.actors.extensions.mcp.servers import ServerPool, open_server_pool
+from triode.actors.extensions.mcp.pool import ServerPool, open_server_pool
 from triode.actors.extensions.registry import open_extensions
 from triode.actors.patching.locks import PathLocks
 from triode.actors.providers.model import open_model_link

@@ -15,7 +15,7 @@ from triode.actors.config.secrets import Secrets
 from triode.actors.config.spelling import as_saved, spellings
 from triode.actors.extensions.base import Extension, PromptContribution
 from triode.actors.extensions.folder_instructions import FolderInstructions
-from triode.actors.extensions.mcp.servers import ServerPool
+from triode.actors.extensions.mcp.pool import ServerPool
 from triode.actors.extensions.memory import Memory
 from triode.actors.extensions.skill_files import has_skills
 from triode.actors.extensions.skills import PluginMentions, Skills

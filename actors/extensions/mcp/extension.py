@@ -14,7 +14,8 @@ from triode.actors.config.hooks import server_scripts
 from triode.actors.config.project import trust_entry
 from triode.actors.extensions.base import Extension, PromptContribution
 from triode.actors.extensions.mcp.calls import LeasedServer, call_tool, resource_and_prompt_tools
-from triode.actors.extensions.mcp.servers import ServerPool, SharedServer
+from triode.actors.extensions.mcp.pool import ServerPool
+from triode.actors.extensions.mcp.servers import SharedServer
 from triode.actors.system.faults import start_contained
 from triode.actors.system.programs import outside_environment
 from triode.actors.tools.tool import Tool

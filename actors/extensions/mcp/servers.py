@@ -1,4 +1,4 @@
-"""The MCP servers that the sessions of one app server share.
+"""Keeps an MCP server running for the sessions that share it.
 
 A `Route` holds all that decides how a server is started or reached. Sessions with equal routes
 share one `SharedServer`. Each takes a lease on it from the `ServerPool`, and the server stops when
@@ -25,9 +25,8 @@ since the first start, it is not restarted, because that could run the model's c
 import logging
 import math
 import shlex
-from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, suppress
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -44,7 +43,6 @@ from triode.actors.extensions.mcp.requests import (
     WaitingCalls,
 )
 from triode.actors.sandbox.supervisor import SupervisorHost, UnsandboxedProcess, open_unsandboxed
-from triode.actors.system.faults import start_contained
 from triode.actors.system.files import private_folder, read_text, replace_file
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.config.trust import FileGrant
@@ -64,39 +62,6 @@ _HEALTHY_AFTER = 60  # A server that lasted this long restarts as if it had neve
 _EXIT_GRACE_SECONDS = 0.3
 _STDERR_BYTES = 600
 _CACHE_FORMAT = 1
-
-
-class ServerPool:
-    """The running servers of one app server, each with a count of its leases."""
-
-    def __init__(self, nursery: trio.Nursery, supervisor_host: SupervisorHost) -> None:
-        self._nursery = nursery
-        self._supervisor_host = supervisor_host
-        self._servers: dict[str, SharedServer] = {}
-        self._leases: Counter[str] = Counter()
-
-    @contextmanager
-    def lease(self, route: Route, settings: Settings) -> Iterator["SharedServer"]:
-        """Starts the server if nobody else holds it, and does not wait for it."""
-        key = repr(msgspec.to_builtins(route, order="sorted"))
-        if key not in self._servers:
-            self._servers[key] = SharedServer(route, settings, self._supervisor_host)
-            start_contained(self._nursery, f"The MCP server {route.name}", self._servers[key].run)
-        self._leases[key] += 1
-        try:
-            yield self._servers[key]
-        finally:
-            self._leases[key] -= 1
-            if not self._leases[key]:
-                del self._leases[key]
-                self._servers.pop(key).stop()
-
-
-@asynccontextmanager
-async def open_server_pool(supervisor_host: SupervisorHost) -> AsyncIterator[ServerPool]:
-    async with trio.open_nursery() as nursery:
-        yield ServerPool(nursery, supervisor_host)
-        nursery.cancel_scope.cancel()
 
 
 class SharedServer:

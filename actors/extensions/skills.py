@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import trio
 
@@ -14,12 +15,14 @@ from triode.actors.tools.tool import Call, Tool, ToolOutput, run_shown
 from triode.actors.transcript_writer import Journal
 from triode.pipeline import skills
 from triode.pipeline.history import Message, Text
-from triode.pipeline.plugins import Plugin
 from triode.pipeline.prompt.context import SPARE_BYTES, Layers
 from triode.pipeline.prompt.notes import note
 from triode.pipeline.protocol.items import MentionInput, SkillInput, UserMessage
 from triode.pipeline.skills import Skill, catalogue, words_after
 from triode.pipeline.turn_config import TurnConfig
+
+if TYPE_CHECKING:
+    from triode.pipeline.plugins import Plugin
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}}
 
@@ -125,7 +128,7 @@ def _names_in(typed: UserMessage) -> set[str]:
     return {name.casefold() for name in names}
 
 
-def _introduction(plugin: Plugin, config: TurnConfig) -> str:
+def _introduction(plugin: "Plugin", config: TurnConfig) -> str:
     skills = find_skills(config.settings, config.permissions).skills
     own = [s for s in skills if s.plugin == plugin.name and s.enabled and s.implicit]
     roles = sorted(file.stem for folder in plugin.agents for file in files_ending(folder, ".toml"))

@@ -22,7 +22,8 @@ from triode.pipeline.text import spelled_out
 from triode.pipeline.transcript.reader import Transcript
 from triode.pipeline.transcript.views import stored_thread
 from triode.ui.export import conversation
-from triode.ui.text import one_line, printable, printable_output
+from triode.ui.text import Prose, one_line, printable, printable_output, printable_prose
+from triode.ui.wording import hunk_lines
 
 # The sizes of a bar chart and its bars, in SVG units.
 _WIDTH, _LENGTH, _ROW, _THICKNESS = 400, 320, 40, 14
@@ -168,11 +169,10 @@ def _run_details(number: int, entry: Entry) -> Element:
     o = entry.outcome
     figures = f"{o.verdict} · {o.steps} step(s) · {o.tokens:,} tokens · {o.seconds:.1f} s"
     summary = tag("summary", _mark(o), f" {o.id} · {o.variant} #{o.repeat}", tag("small", figures))
-    diff = spelled_out(_text(entry, DIFF))
     parts: dict[str, Sequence[Element | str]] = {
         "Problems": ["\n".join(filter(None, [o.error, *o.warnings]))],
-        "Transcript": [clip(_transcript(entry.read(TRANSCRIPT)), _PART_BYTES)],
-        "Diff": [_diff_line(line) for line in diff.splitlines(keepends=True)],
+        "Transcript": [Prose(clip(_transcript(entry.read(TRANSCRIPT)), _PART_BYTES))],
+        "Diff": list(_diff_lines(_text(entry, DIFF))),
         "Setup and check": [printable_output(_text(entry, LOG))],
     }
     shown = (
@@ -193,15 +193,18 @@ def _transcript(data: bytes) -> str:
     except TriodeError as error:
         return str(error)
     # The page shows this as plain text, where the indent tells a message from a heading.
-    return conversation(thread, lambda text: indent(printable(text), "    "))
+    return conversation(thread, lambda text: indent(printable_prose(text), "    "))
 
 
 def _text(entry: Entry, name: str) -> str:
     return entry.redactor.shorten(entry.read(name).decode(errors="replace"), _PART_BYTES)
 
 
-def _diff_line(line: str) -> Element:
-    return tag({"+": "ins", "-": "del"}.get(line[0], "span"), line)
+def _diff_lines(diff: str) -> Iterator[Element]:
+    for of_file in filter(None, re.split("(?m)^(?=diff --git )", diff)):
+        header = of_file.partition("\n@@ ")[0].removesuffix("\n").split("\n")
+        for line in header + hunk_lines(of_file):
+            yield tag({"+": "ins", "-": "del"}.get(line[:1], "span"), f"{spelled_out(line)}\n")
 
 
 def chart(title: str, bars: Sequence[Bar], maximum: float = 0) -> Element | None:

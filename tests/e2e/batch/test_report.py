@@ -80,4 +80,4 @@ def test_a_report_spells_out_what_a_diff_would_hide(batch, harness, model):
     batch.write({"id": "a", "prompt": r"printf 'one\033]0;two\007\r-three\r\n' > made"})
     batch.run()
     with open(harness.run("report", batch.out).stdout.split()[0], encoding="utf-8") as page:
-        assert r"<ins>+one\x1b]0;two\x07\r-three\r" in page.read()
+        assert r"<ins>+one\x1b]0;two\x07\r-three" + "\n" in page.read()

@@ -25,7 +25,7 @@ _BLOCK_START = re.compile(r"(?m)^(?:\d+(?=[.)](?:\s|$))|(?=[#>]|~~~|[-+*](?:\s|$
 _TABLE_RULE = re.compile(r"(?m)^(?=.*-)[-:| \t]+$")
 _LABEL = r"\[([^][\n]{1,200})\]"
 _DEFINED_LABEL = re.compile(f"{_LABEL}:")
-_DEFINITION = re.compile(rf"""(?m)^ *{_LABEL}: *\n? *<?([^\s<>]+)>?(?: +["'(].*)? *$""")
+_DEFINITION = re.compile(rf"""(?m)^ *{_LABEL}:\s*<?([^\s<>]+)>?(?: +["'(].*)? *$""")
 # An index such as `rows[i][j]` follows a word, and is not taken for a link.
 _REFERENCE = re.compile(rf"(?<![^\s(*_]){_LABEL}\[([^][\n]{{0,200}})\]")
 _FILE_AND_LINE = re.compile(r"([^:/?#]+):\d+(?:[-:]\d+)*")

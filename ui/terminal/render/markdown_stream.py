@@ -58,6 +58,7 @@ class MarkdownStream:
         self._fresh_end = ""
         self._continues = False  # The open text continues the last final block.
         self._targets: dict[str, str] = {}  # The links that have been defined so far.
+        self._may_wait = True  # Waiting for a definition is costly, so it stops after one failure.
         self._shown: tuple[int, list[Row]] | None = None
 
     def feed(self, delta: str) -> None:
@@ -102,10 +103,11 @@ class MarkdownStream:
         whole, newline, partial = text.rpartition("\n")
         lines = [line + "\n" for line in printable_prose(whole + newline).split("\n")[:-1]]
         closed = parse("".join(lines), self._targets)
-        prose = (node.content for block in closed for node in block.walk() if node.type == "inline")
-        if len(text) < COSTLY_CHARACTERS and awaits_definition("\n".join(prose), self._targets):
-            self._open = text
-            return []
+        if self._may_wait and awaits_definition(_prose_in(closed), self._targets):
+            self._may_wait = len(text) < COSTLY_CHARACTERS
+            if self._may_wait:
+                self._open = text
+                return []
         last = closed.pop() if closed else None
         rows = self._emit(block_rows(closed, width), continues=False) if closed else []
         if last:
@@ -156,6 +158,10 @@ def _split(block: Node, lines: list[str]) -> tuple[list[str], list[str]]:
             cut = start + 1 + final
             return lines[start:cut], [lines[start], *lines[cut:]]
     return lines[start:cut], lines[cut:]
+
+
+def _prose_in(blocks: list[Node]) -> str:
+    return "\n".join(n.content for block in blocks for n in block.walk() if n.type == "inline")
 
 
 def _extent(block: Node) -> tuple[int, int]:

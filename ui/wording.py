@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import compress
 
-from triode.pipeline.mcp import blocks_of, text_in
 from triode.pipeline.protocol.items import (
     Change,
     CollabAgentToolCall,
@@ -105,6 +104,8 @@ def call_line(call: McpToolCall) -> str:
 
 def outcome_text(call: McpToolCall) -> str:
     if result := call.result:
+        from triode.pipeline.mcp import blocks_of, text_in
+
         given = {"content": result.content, "structuredContent": result.structured_content}
         return text_in(blocks_of(given))
     return call.error.message if call.error else ""

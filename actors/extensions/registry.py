@@ -17,8 +17,7 @@ from triode.actors.extensions.base import Extension, PromptContribution
 from triode.actors.extensions.folder_instructions import FolderInstructions
 from triode.actors.extensions.mcp.pool import ServerPool
 from triode.actors.extensions.memory import Memory
-from triode.actors.extensions.skill_files import has_skills
-from triode.actors.extensions.skills import PluginMentions, Skills
+from triode.actors.extensions.skill_folders import has_skills
 from triode.actors.plugins import plugin_roots
 from triode.actors.sandbox import Sandbox
 from triode.actors.sandbox.supervisor import SupervisorHost
@@ -93,6 +92,16 @@ async def open_extensions(
 
         return Mcp(journal, mcp_servers, lambda: sandbox.output_dir, nursery)
 
+    def plugin_mentions() -> Extension:
+        from triode.actors.extensions.skills import PluginMentions
+
+        return PluginMentions()
+
+    def skills() -> Extension:
+        from triode.actors.extensions.skills import Skills
+
+        return Skills(journal)
+
     # Each point calls them in this order. Hooks come before skills and plugins, so that a prompt
     # which a hook blocks loads neither. Skills come last, to get the bytes that the others leave.
     extensions = Extensions(
@@ -102,8 +111,8 @@ async def open_extensions(
             (_has_mcp_servers, mcp),
             (lambda settings: settings.config.memories.use_memories, Memory),
             (lambda settings: mode_layer(settings.config), _Modes),
-            (lambda settings: plugin_roots(settings.caller), PluginMentions),
-            (has_skills, lambda: Skills(journal)),
+            (lambda settings: plugin_roots(settings.caller), plugin_mentions),
+            (has_skills, skills),
         ]
     )
     async with trio.open_nursery() as nursery:

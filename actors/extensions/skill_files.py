@@ -5,22 +5,20 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from triode.actors.config.project import check_in_project
 from triode.actors.config.spelling import as_saved, files_ending
-from triode.actors.plugins import enabled_plugins
+from triode.actors.extensions.skill_folders import SearchFolder, prompt_folders, skill_folders
 from triode.actors.system.files import read_text, resolved
-from triode.actors.system.project_root import project_span
 from triode.actors.system.trees import walk
 from triode.pipeline.config.layers import resolve
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.policy.permissions import Permissions
-from triode.pipeline.skills import Scope, Skill, is_on, parse_skill, read_yaml
+from triode.pipeline.skills import Skill, is_on, parse_skill, read_yaml
 
 MAX_SKILL_BYTES = 2**18
 MAX_DEPTH = 32  # Checking a folder costs more the deeper it lies.
@@ -28,14 +26,6 @@ MAX_FOLDERS = 10_000
 
 _Filter = Callable[[Path], bool]
 _parse = lru_cache(maxsize=2048)(parse_skill)
-
-
-class SearchFolder(NamedTuple):
-    """A folder to search, and whose it is."""
-
-    path: Path
-    scope: Scope
-    plugin: str | None = None
 
 
 class Found(Struct):
@@ -53,62 +43,6 @@ def find_skills(settings: Settings, permissions: Permissions) -> Found:
 
 def find_prompts(settings: Settings, permissions: Permissions) -> Found:
     return _read_all(prompt_folders(settings), _prompt_files, settings, permissions)
-
-
-def has_skills(settings: Settings) -> bool:
-    places = (*skill_folders(settings), *prompt_folders(settings))
-    return any(os.path.exists(place.path) for place in places)
-
-
-def skill_folders(settings: Settings) -> list[SearchFolder]:
-    caller, system = settings.caller, settings.system_folder
-    in_project = [*_settings_folders(settings), *_shared_folders(settings)]
-    return [
-        *(
-            SearchFolder(folder / "skills", "repo")
-            for folder in sorted(in_project, key=_nearest_first)
-        ),
-        SearchFolder(caller.home / "skills", "user"),
-        SearchFolder(caller.user_home / ".agents" / "skills", "user"),
-        *(
-            SearchFolder(path, "user", p.name)
-            for p in enabled_plugins(settings)
-            for path in p.skills
-        ),
-        *([SearchFolder(system / "skills", "admin")] if system else []),
-    ]
-
-
-def prompt_folders(settings: Settings) -> list[SearchFolder]:
-    """The user's come first: a checkout must not change what a command of their own does."""
-    return [
-        SearchFolder(settings.caller.home / "prompts", "user"),
-        *(
-            SearchFolder(folder / "prompts", "repo")
-            for folder in reversed(_settings_folders(settings))
-        ),
-        *(
-            SearchFolder(path, "user", p.name)
-            for p in enabled_plugins(settings)
-            for path in p.prompts
-        ),
-    ]
-
-
-def _settings_folders(settings: Settings) -> tuple[Path, ...]:
-    return () if settings.trust == "untrusted" else settings.project_folders
-
-
-def _shared_folders(settings: Settings) -> list[Path]:
-    """The project's folders that other coding agents read too."""
-    home = settings.caller.user_home
-    span = project_span(settings.caller.cwd, settings.config, home)
-    folders = [] if settings.trust == "untrusted" else [each for each in span if each != home]
-    return [folder / name for folder in folders for name in (".agents", ".claude")]
-
-
-def _nearest_first(folder: Path) -> int:
-    return -len(folder.parts)
 
 
 def _read_all(

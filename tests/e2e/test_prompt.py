@@ -87,3 +87,12 @@ def test_full_access_is_not_restored_by_a_resume(harness, model):
     model.always("ok")
     harness.run("exec", "--dangerously-bypass-approvals-and-sandbox", "one")
     assert "read-only" in harness.run("exec", "resume", "--last", "two").stderr
+
+
+def test_a_plain_turn_imports_no_feature_that_is_not_in_use(harness, model):
+    model.script(run("echo hi"), "ok")
+    done = harness.exec("hi", env=harness.env | {"PYTHONPROFILEIMPORTTIME": "1"})
+    loaded = {line.rpartition("|")[2].strip() for line in done.stderr.split("\n")}
+    assert "triode.actors.tool_pool" in loaded
+    unused = {f"triode.pipeline.{name}" for name in ("hooks", "mcp", "plugins", "skills")}
+    assert unused.isdisjoint(loaded)

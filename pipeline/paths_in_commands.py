@@ -16,7 +16,7 @@ _MOST_WORDS = 200
 _THIRD_PARTY = {"node_modules", "site-packages", "vendor", "third_party", ".git"}
 
 
-_INTERPRETER = re.compile(r"(ba|z|da)?sh|python[\d.]*|node|deno|bun|tsx|ruby|perl|php|source|\.")
+_INTERPRETER = r"(ba|z|da)?sh|python[\d.]*|node|deno|bun|tsx|ruby|perl|php|source|\."
 SCRIPT_SUFFIXES = {
     ".sh",
     ".bash",
@@ -30,9 +30,9 @@ SCRIPT_SUFFIXES = {
     ".pl",
     ".php",
 }
-_LEADING_VARIABLE = re.compile(r"^(\$\w+|\$\{[^}]*\}|\$\(.*\))(?=/)")
-_HOME = re.compile(r"^(~|\$HOME|\$\{HOME\})(?=/)")
-_UNQUOTED = re.compile(r"[^\s'\"`;|&()<>=]+")
+_LEADING_VARIABLE = r"^(\$\w+|\$\{[^}]*\}|\$\(.*\))(?=/)"
+_HOME = r"^(~|\$HOME|\$\{HOME\})(?=/)"
+_UNQUOTED = r"[^\s'\"`;|&()<>=]+"
 
 
 def paths_named(item: ThreadItem | None) -> list[str]:
@@ -65,10 +65,10 @@ def named_paths(line: str, cwd: Path, root: Path) -> Iterator[tuple[Path, bool]]
     for words in _readings(line):
         plain = [word for word in words if word and word[0] != "-" and "\0" not in word]
         for before, word in zip(["", *plain], plain, strict=False):
-            if _HOME.match(word):
+            if re.match(_HOME, word):
                 continue
-            name = _LEADING_VARIABLE.sub("", word)
-            interpreted = _INTERPRETER.fullmatch(before.rpartition("/")[2]) is not None
+            name = re.sub(_LEADING_VARIABLE, "", word)
+            interpreted = re.fullmatch(_INTERPRETER, before.rpartition("/")[2]) is not None
             for path in (cwd / name, root / name.lstrip("/")):
                 yield path, interpreted or path.suffix in SCRIPT_SUFFIXES
 
@@ -77,7 +77,7 @@ def absolute_paths(line: str, user_home: Path) -> Iterator[Path]:
     """The paths that mean the same in every folder."""
     for word in (word for words in _readings(line) for word in words):
         for part in dict.fromkeys([word, *word.split(":")]):
-            path = _HOME.sub(lambda _: str(user_home), part)
+            path = re.sub(_HOME, lambda _: str(user_home), part)
             if path.startswith("/") and "\0" not in path:
                 yield Path(path)
 
@@ -91,7 +91,7 @@ def _in_script(script: str, cwd: str) -> Iterator[str]:
 
 
 def _readings(line: str) -> list[list[str]]:
-    readings = [_UNQUOTED.findall(line)]  # This sees into `sh -c "..."`.
+    readings = [re.findall(_UNQUOTED, line)]  # This sees into `sh -c "..."`.
     with suppress(ValueError):
         readings.append([word.rstrip(";") for word in shlex.split(line)])
     return readings

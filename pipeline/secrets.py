@@ -152,6 +152,8 @@ def _assigned_secrets(text: str) -> Iterator[Span]:
     """The values after a secret's name, in .env files, YAML, JSON, INI, TOML and source code."""
     lower = text.replace("\u0130", "i").lower()  # That letter alone would become two.
     for word in _NAME_WORDS:
+        if word not in lower:  # Its pattern takes over a millisecond to compile.
+            continue
         judged = 0
         for found in re.finditer(f"{word}(?={_ASSIGNS}{_LIKELY}{_VALUE})", lower):
             if found.start() < judged:

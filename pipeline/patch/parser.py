@@ -29,13 +29,10 @@ _LINE_NUMBERS = re.compile(r"-\d+(,\d+)? \+\d+(,\d+)? @@.*")
 
 
 # The folder is taken only where the shell would not expand it.
-_OPENING = re.compile(
-    r"""\s*
+_OPENING = r"""(?x)\s*
     (?: cd [ \t]+ (?: '([^']+)' | "([^"$`\\]+)" | ([\w./][\w./@%+=:,-]*) ) [ \t]* && \s* )?
     apply_?patch [ \t]* << [ \t]* (?P<quote>['"]?) (?P<delimiter>\w+) (?P=quote) [ \t]* \r?\n
-    """,
-    re.VERBOSE,
-)
+    """
 
 
 class PatchError(TriodeError):
@@ -234,7 +231,7 @@ class PatchParser:
 
 def heredoc_patch(command: str) -> tuple[str | None, str] | None:
     """The folder and the patch of `[cd FOLDER &&] apply_patch <<EOF`, or None for all else."""
-    opening = _OPENING.match(command)
+    opening = re.match(_OPENING, command) if "patch" in command else None
     if not opening:
         return None
     rest = command[opening.end() :]

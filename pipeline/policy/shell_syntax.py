@@ -1,6 +1,8 @@
-"""Reads a shell script as the shell would: its tree, its words and its variables' values. tree-
-sitter misreads some scripts without reporting an error, so `parse` repairs the known cases and
-checks the tree against the text.
+"""Reads a shell script as the shell would: its tree, its words and its variables' values.
+
+tree-sitter misreads some scripts without reporting an error, so `parse` repairs the known cases and
+checks the tree against the text. Most runs parse no script, so most patterns here are kept as text,
+to be compiled on first use.
 """
 
 import re
@@ -49,24 +51,24 @@ SOME_TEXT = "\0"
 SOME_WORDS = "\ud800"
 ANY_COMMAND = (SOME_WORDS,)
 
-_BRACES_OR_CLASS = re.compile(r"\{[^{}]*(?:,|\.\.)|\[[^][]+\]")
+_BRACES_OR_CLASS = r"\{[^{}]*(?:,|\.\.)|\[[^][]+\]"
 
 
 _MAX_VALUE_CHARS = 256
 _MAX_VARIABLES = 256
 _MAX_CASES = 16
 
-_PLAIN_USE = re.compile(r"\$([A-Za-z]\w*)|\$\{([A-Za-z]\w*)\}")
+_PLAIN_USE = r"\$([A-Za-z]\w*)|\$\{([A-Za-z]\w*)\}"
 # Part of a path or an option, as in `/usr/local` and `-d`, names no variable and no built-in.
 _NAME = r"(?<![\w./-])"
 # With these, a script can set a variable that it does not name, or split a value anywhere.
-_SETS_ANY = re.compile(
+_SETS_ANY = (
     rf"{_NAME}(read|readarray|mapfile|getopts|declare|typeset|local|unset|eval|printf\s+-v)\b"
     r"|\bIFS\b|\bexport\s+(?!\w+=)|mktemp\s*\(|function\s+mktemp"
 )
 # The shell fills these from the script's own words.
-_SET_BY_THE_SHELL = re.compile(r"IFS|REPLY|OPTARG|FUNCNAME|(BASH|ZSH)\w*|MATCH|argv")
-_MKTEMP = re.compile(r'("?)\$\(mktemp( -d)?\)\1')
+_SET_BY_THE_SHELL = r"IFS|REPLY|OPTARG|FUNCNAME|(BASH|ZSH)\w*|MATCH|argv"
+_MKTEMP = r'("?)\$\(mktemp( -d)?\)\1'
 
 
 def parse(script: str) -> tuple["Node", bool]:
@@ -118,7 +120,7 @@ def read_words(node: "Node", variables: Variables) -> list[str]:
         value = _value_of(node, variables)
         return [SOME_WORDS] if re.search(f"[*?[{SOME_TEXT}]", value) else value.split()
     bare = "".join(text_of(part) for part in node.children if part.type == "word")
-    return [SOME_WORDS if _BRACES_OR_CLASS.search(bare) else read_value(node, variables)]
+    return [SOME_WORDS if re.search(_BRACES_OR_CLASS, bare) else read_value(node, variables)]
 
 
 def read_value(node: "Node", variables: Variables) -> str:
@@ -156,14 +158,14 @@ class Tracer:
     def __init__(self, script: str, root: "Node", traceable: bool) -> None:
         # Each combination of values that is possible at the node that was last visited.
         self.cases: list[Variables] = [{}]
-        self._mentions = Counter(re.findall(rf"{_NAME}\w+", _PLAIN_USE.sub(" ", script)))
-        self._traceable = traceable and not _SETS_ANY.search(script)
+        self._mentions = Counter(re.findall(rf"{_NAME}\w+", re.sub(_PLAIN_USE, " ", script)))
+        self._traceable = traceable and not re.search(_SETS_ANY, script)
         self._assignments = dict(_assignments(root))
         self._loops: dict[int, Node] = {}
         self._known_until: dict[str, float] = {}
         if self._traceable:
             # Variables that the script only uses are the user's, and are taken to hold no command.
-            used = (bare or braced for bare, braced in _PLAIN_USE.findall(script))
+            used = (bare or braced for bare, braced in re.findall(_PLAIN_USE, script))
             self.cases = [{name: SOME_TEXT for name in used if self._is_named(name, times=0)}]
 
     def visit(self, node: "Node") -> None:
@@ -180,7 +182,7 @@ class Tracer:
             self._learn(node, text_of(node.children[0]), self._assignments[node.id])
 
     def _is_named(self, name: str, times: int) -> bool:
-        return self._mentions[name] == times and not _SET_BY_THE_SHELL.fullmatch(name)
+        return self._mentions[name] == times and not re.fullmatch(_SET_BY_THE_SHELL, name)
 
     def _learn(self, setter: "Node", name: str, until: float) -> None:
         given = setter.children_by_field_name("value")
@@ -188,7 +190,7 @@ class Tracer:
             return
         if any(node.end_byte - node.start_byte > _MAX_VALUE_CHARS for node in given):
             return
-        if any(name in use for node in given for use in _PLAIN_USE.findall(text_of(node))):
+        if any(name in use for node in given for use in re.findall(_PLAIN_USE, text_of(node))):
             return  # That use would be read with the value that it is only about to make.
         found = [(case, value) for case in self.cases for value in _values(setter, given, case)]
         if 0 < len(found) <= _MAX_CASES and all(len(v) <= _MAX_VALUE_CHARS for _, v in found):
@@ -320,7 +322,7 @@ def _values(setter: "Node", given: list["Node"], variables: Variables) -> list[s
     if setter.type == "for_statement":
         words = [word for node in given for word in read_words(node, variables)]
         return words if words and SOME_WORDS not in "".join(words) else [SOME_WORDS]
-    if given and _MKTEMP.fullmatch(text_of(given[0])):
+    if given and re.fullmatch(_MKTEMP, text_of(given[0])):
         return [f"{SOME_TEXT}/tmp.{SOME_TEXT}", ""]  # The second if it fails.
     return [read_value(given[0], variables) if given else ""]
 

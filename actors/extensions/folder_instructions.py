@@ -15,6 +15,7 @@ from triode.actors.tools.tool import Call, Tool, ToolOutput
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.history import Message
 from triode.pipeline.json_text import valid_unicode
+from triode.pipeline.paths import is_within
 from triode.pipeline.paths_in_commands import is_third_party, paths_named
 from triode.pipeline.prompt.context import Document
 from triode.pipeline.prompt.notes import note
@@ -52,10 +53,10 @@ def _folders_of(paths: list[str], settings: Settings) -> Iterator[Path]:
     found = [path for path in found if path != cwd]
     top = project_top(cwd, settings) if found else cwd
     # Below the home folder lie downloads and other people's projects.
-    if resolved(settings.caller.user_home).is_relative_to(top):
+    if is_within(resolved(settings.caller.user_home), top):
         return
     for folder in (up for path in found for up in (path, *path.parents)):
-        below = folder.is_relative_to(top) and not cwd.is_relative_to(folder)
+        below = is_within(folder, top) and not is_within(cwd, folder)
         if below and not is_third_party(folder.relative_to(top)) and os.path.isdir(folder):
             yield folder
 

@@ -85,6 +85,7 @@ class HttpClient:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
+        self._urls: dict[str, httpx.URL] = {}  # By path, since parsing one is slow.
         context = tls_context(endpoint)
         # The transport is used without httpx's client, which would add cookies and redirects. Its
         # responses also refer to themselves, which keeps each request's body until a collection.
@@ -144,16 +145,21 @@ class HttpClient:
     ) -> httpx.Request:
         # Uncompressed, a response's size can be limited as it arrives.
         usual = {"accept-encoding": "identity"} | (_JSON if body else {})
-        try:
-            return httpx.Request(
-                "GET" if body is None else "POST",
-                self._endpoint.origin + self._endpoint.resource(path),
-                headers=usual | headers,
-                content=body,
-                extensions={"timeout": {"connect": CONNECT_SECONDS}, **extensions},
-            )
-        except httpx.InvalidURL as error:
-            raise TriodeError(f"The provider's base_url cannot be used: {error}") from None
+        return httpx.Request(
+            "GET" if body is None else "POST",
+            self._url(path),
+            headers=usual | headers,
+            content=body,
+            extensions={"timeout": {"connect": CONNECT_SECONDS}, **extensions},
+        )
+
+    def _url(self, path: str) -> httpx.URL:
+        if path not in self._urls:
+            try:
+                self._urls[path] = httpx.URL(self._endpoint.origin + self._endpoint.resource(path))
+            except httpx.InvalidURL as error:
+                raise TriodeError(f"The provider's base_url cannot be used: {error}") from None
+        return self._urls[path]
 
     def _network_fault(self, error: BaseException) -> Fault:
         cause = _root_cause(error)

@@ -11,6 +11,7 @@ from typing import BinaryIO, Literal
 
 from triode.actors.system.trees import make_folder
 from triode.pipeline.errors import TriodeError
+from triode.pipeline.paths import is_within
 
 MAX_PATH = 4096
 
@@ -77,7 +78,7 @@ def is_in_checkout(path: Path, user_home: Path) -> bool:
     """Whether a git repository holds `path`, other than one that installs the user's own tools."""
     for folder in (path, *path.parents):
         is_tool = folder.parent == user_home and folder.name.startswith(".")  # Such as ~/.pyenv.
-        if user_home.is_relative_to(folder) or is_tool or str(folder) in _HOMEBREW:
+        if is_within(user_home, folder) or is_tool or str(folder) in _HOMEBREW:
             return False
         if os.path.lexists(folder / ".git"):
             return True

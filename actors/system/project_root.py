@@ -10,7 +10,7 @@ from triode.actors.system.files import read_text, resolved
 from triode.pipeline.config.schema import Config, Project
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.paths import folders_up_to
+from triode.pipeline.paths import folders_up_to, is_within
 
 # The write bit alone would not do, since every folder of a Windows drive has it under WSL.
 _SHARED = stat.S_IWOTH | stat.S_ISVTX
@@ -25,7 +25,7 @@ def project_span(cwd: Path, config: Config, user_home: Path) -> list[Path]:
     """The folders from `cwd` up to the project's root."""
     root = marked_root(cwd, config.project_root_markers)
     # A repository of dotfiles does not make one project of all that is in the home folder.
-    if root is None or user_home.is_relative_to(root):
+    if root is None or is_within(user_home, root):
         return [cwd]
     return folders_up_to(cwd, root)
 

@@ -155,9 +155,10 @@ class Parser(ABC):
         """Sets the outcome, if the response is whole without its closing event."""
 
     def _decode(self, payload: bytes) -> Any:
-        if len(payload) > MAX_EVENT_BYTES:
+        size = len(payload)
+        if size > MAX_EVENT_BYTES:
             raise OverLimit(f"an event may hold {MAX_EVENT_BYTES >> 20} MiB at most")
-        if len(payload) > _SMALL_EVENT:
+        if size > _SMALL_EVENT:
             self._values += count_values(payload)
             keep_within(self._values, MAX_VALUES, "JSON values")
         try:
@@ -167,7 +168,7 @@ class Parser(ABC):
                 return "[DONE]"
             self._saw_surrogates = True
             return decode_leniently(payload)
-        if len(payload) > 2 * MAX_DEPTH and payload.count(b"[") + payload.count(b"{") > MAX_DEPTH:
+        if size > 2 * MAX_DEPTH and payload.count(b"[") + payload.count(b"{") > MAX_DEPTH:
             check_depth(event)
         return event
 

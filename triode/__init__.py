@@ -1,7 +1,5 @@
 """A coding agent for the terminal, and for Python programs: see docs/python-api.md."""
 
-from triode.version import __version__ as __version__
-
 __all__ = [
     "Agent",
     "Result",
@@ -28,14 +26,16 @@ if TYPE_CHECKING:
         open_agent,
         run,
     )
+    from triode.version import __version__ as __version__
 else:
 
     def __getattr__(name):
-        if name not in __all__:
+        if name not in (*__all__, "__version__"):
             raise AttributeError(f"module 'triode' has no attribute {name!r}")
         from importlib import import_module
 
-        return getattr(import_module("triode.ui.api"), name)
+        module = "triode.ui.api" if name in __all__ else "triode.version"
+        return getattr(import_module(module), name)
 
     def __dir__():
-        return sorted({*globals(), *__all__})
+        return sorted({*globals(), *__all__, "__version__"})

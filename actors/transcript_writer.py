@@ -29,7 +29,7 @@ from msgspec.structs import replace
 
 from triode.actors.config.secrets import Secrets
 from triode.actors.storage.store import TranscriptFile
-from triode.actors.system.channels import Reply, batches
+from triode.actors.system.channels import Event, Question, Reply, batches
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import Item, Message, Text
 from triode.pipeline.prompt.context import TOPICS
@@ -57,17 +57,6 @@ _syncs = trio.lowlevel.RunVar["_Syncs | None"]("syncs", None)
 _question_ids = itertools.count()
 
 
-class Question(Struct, frozen=True):
-    """A request from a session to its clients, which travels in order with the notifications.
-
-    A client answers with `reply.send`. `QuestionResolved` names the id once no answer is needed.
-    """
-
-    id: int
-    request: ServerRequest[Any]
-    reply: Reply[Any]
-
-
 class Flush(Struct, frozen=True):
     """The writer answers this once all that came before it is in the file."""
 
@@ -80,7 +69,6 @@ class Erase(Struct, frozen=True):
     received: InputRecord
 
 
-Event = Notification | Question
 JournalEntry = Record | Event | Flush | Erase
 Publish = Callable[[list[Event]], Awaitable[None]]
 

@@ -7,8 +7,7 @@ from typing import Protocol
 
 import trio
 
-from triode.actors.system.channels import PendingRequests
-from triode.actors.transcript_writer import Event, Question
+from triode.actors.system.channels import Event, PendingRequests, Question
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import ungrouped
 from triode.pipeline.protocol.address import daemon_socket

@@ -34,9 +34,8 @@ from triode.actors.server.app_server import AppServer
 from triode.actors.server.outbox import Outbox
 from triode.actors.server.threads import LoadedThread
 from triode.actors.storage.store import ThreadStore
-from triode.actors.system.channels import Reply
+from triode.actors.system.channels import Event, Question, Reply
 from triode.actors.system.faults import start_contained
-from triode.actors.transcript_writer import Event, Question
 from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.json_text import OverLimit, check_numbers

@@ -12,8 +12,7 @@ from msgspec.structs import replace
 from triode.actors.server.app_server import AppServer
 from triode.actors.server.connection import Connection
 from triode.actors.server.methods import handler_for
-from triode.actors.system.channels import PendingRequests, Reply
-from triode.actors.transcript_writer import Event, Question
+from triode.actors.system.channels import Event, PendingRequests, Question, Reply
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError, explained
 from triode.pipeline.protocol import catalog, jsonrpc

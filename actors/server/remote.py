@@ -16,10 +16,9 @@ import trio
 from msgspec.structs import replace
 
 from triode.actors.server.outbox import Outbox
-from triode.actors.system.channels import PendingRequests, Reply
+from triode.actors.system.channels import Event, PendingRequests, Question, Reply
 from triode.actors.system.installation import installed_build, running_build
 from triode.actors.system.streams import Lines
-from triode.actors.transcript_writer import Event, Question
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import catalog, jsonrpc

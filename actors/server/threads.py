@@ -31,9 +31,8 @@ from msgspec.structs import replace
 
 from triode.actors.session import Services, run_session
 from triode.actors.storage.store import ThreadStore, TranscriptFile
-from triode.actors.system.channels import Abandoned, Reply
+from triode.actors.system.channels import Abandoned, Event, Question, Reply
 from triode.actors.system.faults import contained
-from triode.actors.transcript_writer import Event, Question
 from triode.actors.turn.setup import thread_settings
 from triode.actors.turn_controller import Submission
 from triode.pipeline.config.settings import Caller

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from triode.actors.storage.store import TranscriptFile
 from triode.actors.subagents.archive import Archive
-from triode.actors.system.channels import Reply
-from triode.actors.transcript_writer import Event, Publish, Question
+from triode.actors.system.channels import Event, Question, Reply
+from triode.actors.transcript_writer import Publish
 from triode.actors.turn.inbox import PendingInput
 from triode.actors.turn.loop import TurnTask
 from triode.actors.turn.resources import Parent, RootTurn

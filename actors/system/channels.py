@@ -8,8 +8,11 @@ from typing import Any, Generic, TypeVar
 
 import outcome
 import trio
+from msgspec import Struct
 
 from triode.pipeline.errors import TriodeError, explained, first_cause
+from triode.pipeline.protocol.base import Notification
+from triode.pipeline.protocol.questions import ServerRequest
 
 Message = TypeVar("Message")
 Value = TypeVar("Value")
@@ -82,6 +85,20 @@ class Reply(Generic[Value]):
             self._answered.set()
             if self._on_answer:
                 self._on_answer(answer)
+
+
+class Question(Struct, frozen=True):
+    """A request from a session to its clients, which travels in order with the notifications.
+
+    A client answers with `reply.send`. `QuestionResolved` names the id once no answer is needed.
+    """
+
+    id: int
+    request: ServerRequest[Any]
+    reply: Reply[Any]
+
+
+Event = Notification | Question
 
 
 class PendingRequests(Generic[Message]):

@@ -90,7 +90,7 @@ class Toolbox:
         ready = (tool for source in self._sources for tool in source.tools())
         if tool := self._own.get(name) or next((t for t in ready if t.name == name), None):
             return tool
-        if tool := next((t for t in await self._searchable() if t.name == name), None):
+        if tool := next((t for t in await self.searchable() if t.name == name), None):
             return tool
         names = ", ".join(spec.name for spec in self.specs if spec.name != name)
         raise TriodeError(f"Unknown tool {name!r}. The tools are: {names}.")
@@ -110,13 +110,13 @@ class Toolbox:
             Tool("call_tool", _CALL_TOOL, CallTool, _call_tool, "independent"),
         ]
 
-    async def _searchable(self) -> list[Tool]:
+    async def searchable(self) -> list[Tool]:
         for source in self._sources:
             await source.wait_for_tools()
         return [tool for source in self._sources for tool in source.tools()]
 
     async def _search(self, call: Call, arguments: ToolSearch) -> ToolOutput:
-        specs = [tool.spec() for tool in await self._searchable()]
+        specs = [tool.spec() for tool in await self.searchable()]
         found = search_tools(specs, arguments.query, arguments.limit)
         if not found:
             return ToolOutput(

@@ -16,8 +16,8 @@ from tests.support.model import call, generated_image, raw, say, think, usage, w
 from tests.support.model.calls import run
 from tests.support.model.formatters import FORMATTERS, as_json
 from tests.support.rpc import Refused, serving
+from triode.actors.system.channels import Question
 from triode.actors.tools.toolbox import Toolbox
-from triode.actors.transcript_writer import Question
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import catalog, jsonrpc, notifications, requests
 
@@ -140,8 +140,10 @@ async def test_every_tool(harness, model, monkeypatch):
     harness.configure(
         Stub(harness).settings(required=True, enabled_tools=["reply"]) + "agents.max_threads = 1"
     )
-    async with drive(harness):
-        specs = [*toolboxes[0].specs, *(tool.spec() for tool in await toolboxes[0].searchable())]
+    model.script("Done.")
+    async with drive(harness) as driver:
+        await driver.turn("Go.")  # The tools for sub-agents exist only once a turn has begun.
+        specs = [*toolboxes[-1].specs, *(tool.spec() for tool in await toolboxes[-1].searchable())]
     assert {"exec_command", "view_image", "spawn_agent", "save_memory"} <= {s.name for s in specs}
     usual = {"cmd": "true", "server": "stub"}
     calls = [

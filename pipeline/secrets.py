@@ -392,8 +392,9 @@ def is_env_file(name: str) -> bool:
     """Whether a file holds variables. An example file is public, so it does not count."""
     name = name.lower()
     named = name.startswith((".env.", ".env-", ".env_")) or name.endswith(".env")
-    is_example = any(word in name for word in ("example", "sample", "template", ".dist"))
-    return (named or name in (".envrc", ".flaskenv", ".dev.vars")) and not is_example
+    if not (named or name in (".envrc", ".flaskenv", ".dev.vars")):
+        return False
+    return not any(word in name for word in ("example", "sample", "template", ".dist"))
 
 
 def secrets_in_env_file(text: str) -> Iterator[KnownSecret]:

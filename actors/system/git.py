@@ -16,6 +16,7 @@ from triode.actors.system.spawn import KillPipe, run_tied
 from triode.actors.system.trees import walk
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
+from triode.pipeline.paths import is_within
 
 IDENTITY = ("-c", "user.name=triode", "-c", "user.email=triode@localhost")
 # For `info/attributes`: a file is stored, compared and checked out as the bytes that it is.
@@ -160,7 +161,8 @@ async def list_files(settings: Settings) -> tuple[str, ...]:
 
 async def tracked(settings: Settings, root: Path, paths: Iterable[Path]) -> list[Path]:
     """Those of the files and folders that git tracks in the checkout, relative to its `root`."""
-    inside = [p.relative_to(root) for p in paths if root in p.parents and os.path.lexists(p)]
+    below = (path for path in paths if is_within(path, root) and path != root)
+    inside = [path.relative_to(root) for path in below if os.path.lexists(path)]
     if inside:
         with suppress(TriodeError):
             git = users_git(settings, root).with_env(GIT_LITERAL_PATHSPECS="1")

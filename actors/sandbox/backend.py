@@ -1,25 +1,26 @@
 """The interface of a sandbox back end, and what the back ends share.
 
-A back end starts a program under a supervisor process. The supervisor reports in lines on a socket:
-`started`; `exit STATUS` when the program ends; and `alone` once no other process is left. Any other
-line is an error message.
+A back end turns permissions into a `Confinement`, which any number of supervisors can then enter.
 
 Tools expect to write their caches, but a command must not poison the user's own. So each cache gets
 a copy-on-write overlay where the back end has those, or else moves to the session's temp folder.
 """
 
+import os
 import socket
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from pathlib import Path
-from signal import Signals
 from typing import Protocol
 
-import trio
 from msgspec import Struct
 
+from triode.actors.sandbox.folder import SessionFolder
+from triode.actors.sandbox.supervisor import Invocation
+from triode.actors.supervisor.messages import Confinement
 from triode.actors.system.files import resolved
 from triode.pipeline.policy.permissions import Permissions
-from triode.pipeline.sandbox.mounts import Region
+from triode.pipeline.sandbox.mounts import Region, named_paths
+from triode.pipeline.sandbox.seccomp import Filter
 
 # Each variable that moves a cache, with the cache's usual place in the home folder.
 _MOVABLE = {"XDG_CACHE_HOME": ".cache", "npm_config_cache": ".npm"}
@@ -27,55 +28,56 @@ _MOVABLE = {"XDG_CACHE_HOME": ".cache", "npm_config_cache": ".npm"}
 _STORES = (".cargo/registry", ".cargo/git", "go/pkg/mod", ".m2/repository", ".gradle")
 
 
-class Invocation(Struct, frozen=True, kw_only=True):
-    """A program to start, with all that it inherits."""
+class Layout(Struct, frozen=True):
+    """A confinement, with the descriptors that go with it."""
 
-    argv: list[str]
-    env: dict[str, str]
-    cwd: Path
-    stdin: int
-    output: int
-    # Descriptors that the program finds under the same numbers.
-    passed: tuple[int, ...]
-    tty: bool
-    umask: int | None = None  # By default, this process's.
-    # For standard error, if not `output`. Only `SupervisorHost` supports it.
-    errors: int | None = None
+    confinement: Confinement = Confinement()
+    fds: tuple[int, ...] = ()
 
-
-class ProcessTree(Protocol):
-    """A supervisor and all the processes below it."""
-
-    report: trio.SocketStream
-
-    async def signal(self, number: Signals) -> None:
-        """SIGINT goes to the program's group, SIGTERM and SIGKILL to the whole tree."""
-
-    async def aclose(self) -> None:
-        """End the supervisor, and close the report."""
+    def close(self) -> None:
+        for fd in self.fds:
+            os.close(fd)
 
 
 class Backend(Protocol):
     """A back end, set up for one session."""
 
-    # Whether a path can stay read-only inside a writable one.
-    nests_read_only: bool
     # Added to the environment of each command.
     variables: dict[str, str]
-    # Where the proxy listens, if commands can be let through to it alone.
-    listener: socket.socket | None
+    # The proxy listens here. Commands can reach this socket, and no other outside the sandbox.
+    proxy_socket: socket.socket
 
-    async def start(
-        self, invocation: Invocation, permissions: Permissions, regions: tuple[Region, ...]
-    ) -> ProcessTree: ...
+    def stamp(self, regions: tuple[Region, ...]) -> Hashable:
+        """A layout is used again for as long as its permissions, its regions and this are equal."""
+
+    async def build(self, permissions: Permissions, regions: tuple[Region, ...]) -> Layout: ...
+
+    def wrap(self, invocation: Invocation, permissions: Permissions) -> Invocation:
+        """For a back end that confines each command by itself."""
 
     def close(self) -> None: ...
 
 
-def stream_pair() -> tuple[trio.SocketStream, socket.socket]:
-    """A connected pair of sockets: our end, and the end for a child process."""
-    ours, theirs = socket.socketpair()
-    return trio.SocketStream(trio.socket.from_stdlib_socket(ours)), theirs
+def confinement_for(
+    permissions: Permissions,
+    folder: SessionFolder,
+    seccomp: Filter,
+    more_scratch: Iterable[Path] = (),
+) -> Confinement:
+    """What the listener needs to know. `more_scratch` is writable, like the temp folder."""
+    paths = {*named_paths(permissions), *permissions.guarded}
+    writable = set(filter(permissions.can_write, paths))
+    scratch = {permissions.temp, *more_scratch}
+    return Confinement(
+        filter=seccomp.program,
+        calls=seccomp.listened,
+        project_folders=tuple(map(os.fsencode, writable - scratch)),
+        scratch_folders=tuple(map(os.fsencode, scratch)),
+        read_only=tuple(map(os.fsencode, paths - writable - scratch)),
+        temp=os.fsencode(permissions.temp),
+        state=os.fsencode(folder.state),
+        open_network=permissions.open_network,
+    )
 
 
 def existing_caches(env: Mapping[str, str]) -> list[Path]:

@@ -7,16 +7,14 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import trio
 from msgspec import Struct
 
 from triode.actors.sandbox.backend import Backend
 from triode.actors.sandbox.folder import SessionFolder
-from triode.actors.sandbox.protected_paths import ProtectedPaths
+from triode.actors.sandbox.pool import IdleSupervisors
 from triode.actors.sandbox.supervisor import SupervisorHost
-from triode.actors.system.faults import contained
 from triode.actors.system.programs import default_shell, find_programs, outside_environment
 from triode.actors.system.spawn import run_briefly
 from triode.pipeline.config.schema import BackendName
@@ -24,16 +22,13 @@ from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.sandbox.environment import with_login
 
-if TYPE_CHECKING:
-    from triode.actors.sandbox.bubblewrap import Programs
-
 # These describe the login shell itself, so commands must not inherit them.
 _SHELL_STATE = ("PWD", "OLDPWD", "SHLVL", "_", "")
 
 _log = logging.getLogger(__name__)
 
 _FIXES = {
-    "linux": "Install bubblewrap and let it make user namespaces, or use Linux 6.2 or later with "
+    "linux": "Install bubblewrap and let it make user namespaces, or use Linux 5.19 or later with "
     "Landlock enabled.",
     "darwin": 'Set sandbox.backend = "auto".',
 }
@@ -58,11 +53,12 @@ class Sandboxes:
 
     def __init__(self) -> None:
         self.supervisor_host = SupervisorHost()
-        # A spare shell hides latency, but the one from each turn's last step is wasted, which a
-        # busy server cannot afford. So only this many sessions at a time keep one.
+        self.idle = IdleSupervisors()
+        # A supervisor that is started ahead hides latency, but is wasted if no command comes,
+        # which a busy server cannot afford. So only this many sessions at a time start one.
         self.spare_slots = trio.CapacityLimiter(2 * (os.cpu_count() or 1))
         self._recovered: set[Path] = set()
-        self._probed: dict[Programs, Programs | str] = {}
+        self._probed: dict[str, str] = {}
         self._logins: dict[object, dict[str, str]] = {}
         self._probing, self._logging_in = trio.Lock(), trio.Lock()
 
@@ -76,16 +72,12 @@ class Sandboxes:
                 self._logins[key] = await _read_login_environment(settings)
             return self._logins[key]
 
-    async def recover_crashed(self, own_folder: SessionFolder) -> list[str]:
-        """Clean up after sessions that were killed. Returns a note for each change it undid."""
-        notes = []
+    async def remove_abandoned(self, own_folder: SessionFolder) -> None:
+        """Deletes the folders of sessions that were killed."""
         if own_folder.path.parent not in self._recovered:
             self._recovered.add(own_folder.path.parent)
             for crashed in own_folder.abandoned():
-                async with contained("Cleaning up after a killed session"):
-                    notes += ProtectedPaths(crashed.protected_record).recover()
                 await crashed.remove()
-        return notes
 
     async def choose(self, settings: Settings) -> BackendChoice:
         """The best back end that works. With none, this raises: nothing runs unconfined."""
@@ -112,35 +104,28 @@ class Sandboxes:
     async def _bubblewrap(self, settings: Settings) -> BackendChoice | str:
         from triode.actors.sandbox import bubblewrap
 
-        bwrap, *helpers = find_programs(settings, "bwrap", "perl", "nsenter", "setsid")
-        if not bwrap:
+        if not (bwrap := next(find_programs(settings, "bwrap"))):
             return "bwrap is not on PATH"
-        found = bubblewrap.Programs(bwrap, helpers[0], helpers[1], helpers[2])
         async with self._probing:
-            if found not in self._probed:
-                self._probed[found] = await bubblewrap.probe(found)
-        programs = self._probed[found]
-        if isinstance(programs, str):
-            return programs
-        return BackendChoice(
-            "bubblewrap", partial(bubblewrap.Bubblewrap.open, programs), programs.limits()
-        )
+            if bwrap not in self._probed:
+                argv = [bwrap, "--unshare-user", "--unshare-pid", "--unshare-net", "--ro-bind"]
+                argv += ["/", "/", "--proc", "/proc", "--dev", "/dev", "/bin/sh", "-c", ":"]
+                succeeded, reason = await run_briefly(argv, "stderr")
+                self._probed[bwrap] = "" if succeeded else reason.strip() or f"{bwrap} failed"
+        opener = partial(bubblewrap.Bubblewrap.open, self.supervisor_host, bwrap)
+        return self._probed[bwrap] or BackendChoice("bubblewrap", opener, [])
 
     async def _landlock(self, settings: Settings) -> BackendChoice | str:
         from triode.actors.sandbox import landlock
 
         if landlock.version() < landlock.OLDEST_USABLE:
             return "this kernel's Landlock is missing or too old"
-        return BackendChoice(
-            "landlock", partial(landlock.Landlock.open, self.supervisor_host), landlock.limits()
-        )
+        return BackendChoice("landlock", landlock.Landlock.open, landlock.limits())
 
     async def _seatbelt(self, settings: Settings) -> BackendChoice | str:
         from triode.actors.sandbox import seatbelt
 
-        return BackendChoice(
-            "seatbelt", partial(seatbelt.Seatbelt.open, self.supervisor_host), [*seatbelt.LIMITS]
-        )
+        return BackendChoice("seatbelt", seatbelt.Seatbelt.open, [*seatbelt.LIMITS])
 
 
 @asynccontextmanager

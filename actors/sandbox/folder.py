@@ -30,7 +30,7 @@ class SessionFolder:
         self.temp = path / "tmp"
         self.spill = path / "spill"
         self.bin = path / "bin"
-        self.protected_record = path / "guard"
+        self.state = path / "state"  # Journals of writes, and the marks of listening sockets.
         self._lock: int | None = None
 
     @classmethod
@@ -92,6 +92,7 @@ class SessionFolder:
             self._acquire_lock()
             self.temp.mkdir()
             self.spill.mkdir()
+            self.state.mkdir()
         except FileNotFoundError:  # Another session took it for abandoned and removed it.
             lock, self._lock = self._lock, None
             if lock is not None:

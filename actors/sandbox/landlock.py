@@ -1,26 +1,26 @@
 """Landlock: the back end for Linux without namespaces, and bubblewrap's unix socket filter."""
 
-import ctypes
 import os
 import socket
 import stat
 import struct
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
-from triode.actors.sandbox.backend import Invocation, ProcessTree, redirected_caches
+from triode.actors.sandbox.backend import Layout, confinement_for, redirected_caches
 from triode.actors.sandbox.folder import SessionFolder
-from triode.actors.sandbox.supervisor import SupervisorHost
+from triode.actors.sandbox.supervisor import Invocation
+from triode.actors.supervisor.linux import call
+from triode.actors.supervisor.sockets import mark_as_own
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.sandbox.mounts import Region
 from triode.pipeline.sandbox.seccomp import seccomp_filter
 
-# The first version that governs truncation, and the first that governs signals.
-OLDEST_USABLE, SCOPES_SIGNALS = 3, 6
+# The first versions that let files move between folders, and that govern truncation and signals.
+OLDEST_USABLE, _GOVERNS_TRUNCATION, SCOPES_SIGNALS = 2, 3, 6
 
-_CREATE_RULESET, _ADD_RULE = 444, 445
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_FOLDER = 1, 2, 4, 8
 _MAKE_DEVICES, _MOVE, _TRUNCATE, _UNIX_SOCKETS = 1 << 6 | 1 << 11, 1 << 13, 1 << 14, 1 << 16
 _ALL = (1 << 15) - 1
@@ -30,12 +30,12 @@ _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 
 Rule = tuple[str | Path, int]
 
-_syscall = ctypes.CDLL(None, use_errno=True).syscall
-
 
 @cache
 def version() -> int:
-    return max(int(_syscall(_CREATE_RULESET, None, ctypes.c_size_t(0), 1)), 0)
+    with suppress(OSError):
+        return call("landlock_create_ruleset", None, 0, 1)
+    return 0
 
 
 @cache
@@ -50,13 +50,9 @@ def filters_unix_sockets() -> bool:
 
 def limits() -> list[str]:
     found = [
-        "Protected paths are put back afterwards, not blocked; git's objects and refs are open.",
-        "No loopback servers and no hosts by name: the network is either closed or open.",
-        "No /dev/shm (so no multiprocessing locks) and no new terminals.",
-        "Times of the user's files, and names in hidden folders, are not protected.",
-        "A command that may write a folder can change modes anywhere; any other, nowhere.",
+        "Names in hidden folders can be listed.",
+        "No UDP while the network is closed, and no System V IPC.",
     ]
-    found += ["No unix sockets."] * (not filters_unix_sockets())
     return found + ["Commands can signal the user's processes."] * (version() < SCOPES_SIGNALS)
 
 
@@ -67,47 +63,64 @@ def socket_ruleset(temp: Path) -> int:
 
 
 class Landlock:
-    """The `Backend` for Linux without user namespaces. `limits` lists what it cannot do."""
+    """The `Backend` for Linux without namespaces.
 
-    nests_read_only = False
-    # Landlock filters TCP by port alone, so the proxy's port would be open on every host.
-    listener: socket.socket | None = None
+    Landlock hides what may not be read, and confines writes to the writable folders. The listener
+    adds what Landlock cannot express: read-only paths inside those folders, modes and times, and
+    which sockets are the session's own.
+    """
 
-    def __init__(self, supervisor_host: SupervisorHost, variables: dict[str, str]) -> None:
-        self.variables = variables
-        self._supervisor_host = supervisor_host
+    def __init__(self, folder: SessionFolder, env: dict[str, str]) -> None:
+        self.variables = redirected_caches(env, folder.temp)
+        self.proxy_socket = socket.socket()
+        self.proxy_socket.bind(("127.0.0.1", 0))
+        mark_as_own(os.fsencode(folder.state), self.proxy_socket)
+        self._folder = folder
 
     @classmethod
-    async def open(
-        cls, supervisor_host: SupervisorHost, folder: SessionFolder, env: dict[str, str]
-    ) -> "Landlock":
-        return cls(supervisor_host, redirected_caches(env, folder.temp))
+    async def open(cls, folder: SessionFolder, env: dict[str, str]) -> "Landlock":
+        return cls(folder, env)
 
-    async def start(
-        self, invocation: Invocation, permissions: Permissions, regions: tuple[Region, ...]
-    ) -> ProcessTree:
+    def stamp(self, regions: tuple[Region, ...]) -> tuple[int, ...]:
+        """A path is hidden by granting each one beside it, so a new neighbour needs a new rule."""
+        hidden = tuple(region.path for region in regions if region.access == "hidden")
+        return tuple(map(_changed_at, _folders_above(hidden)))
+
+    async def build(self, permissions: Permissions, regions: tuple[Region, ...]) -> Layout:
         unix = _UNIX_SOCKETS * filters_unix_sockets()
         scopes = (_ABSTRACT_SOCKETS | _SIGNALS) * (version() >= SCOPES_SIGNALS)
-        devices = [Path("/dev", name) for name in _DEVICES]
-        devices += [Path(os.ttyname(invocation.output))] if invocation.tty else []
-        rules = [*_file_rules(regions), *((device, _FILE_RIGHTS) for device in devices)]
-        rules += [(permissions.temp, unix)] if unix else []
-        calls = seccomp_filter(
+        rights = _ALL if version() >= _GOVERNS_TRUNCATION else _ALL & ~_TRUNCATE
+        rules = [*_file_rules(regions), *((f"/dev/{name}", _FILE_RIGHTS) for name in _DEVICES)]
+        # The listener opens new terminals for commands, and keeps the journal.
+        extra: list[Rule] = [("/dev/ptmx", _FILE_RIGHTS), ("/dev/pts", _FILE_RIGHTS)]
+        extra.append((self._folder.state, _ALL))
+        seccomp = seccomp_filter(
             os.uname().machine,
-            internet=permissions.open_network,
-            unix=bool(unix),
-            ipc=False,
-            # The filter cannot tell one path from another, so it is all files or none.
-            modes=bool(permissions.writable or permissions.granted),
+            namespaces=False,
+            open_network=permissions.open_network,
+            kernel_filters_unix=bool(unix),
         )
-        ruleset = _ruleset(_ALL | unix, scopes, rules)
-        try:
-            return await self._supervisor_host.start(invocation, ruleset, calls)
-        finally:
-            os.close(ruleset)
+        confinement = confinement_for(permissions, self._folder, seccomp)
+        listener = _ruleset(rights, scopes, [*rules, *extra])
+        commands = _ruleset(rights | unix, scopes, [*rules, (permissions.temp, unix)])
+        return Layout(confinement._replace(rulesets=("listener", "commands")), (listener, commands))
+
+    def wrap(self, invocation: Invocation, permissions: Permissions) -> Invocation:
+        return invocation
 
     def close(self) -> None:
-        pass
+        self.proxy_socket.close()
+
+
+@lru_cache(maxsize=256)
+def _folders_above(paths: tuple[Path, ...]) -> list[str]:
+    return sorted({str(parent) for path in paths for parent in path.parents})
+
+
+def _changed_at(folder: str) -> int:
+    with suppress(OSError):
+        return os.stat(folder).st_mtime_ns
+    return 0
 
 
 def _file_rules(regions: tuple[Region, ...]) -> Iterator[Rule]:
@@ -115,17 +128,11 @@ def _file_rules(regions: tuple[Region, ...]) -> Iterator[Rule]:
     hidden = [Path("/dev"), *(region.path for region in regions if region.access == "hidden")]
     yield "/", _READ_FOLDER
     yield from _rules_except(Path("/"), hidden, _READ_FILE | _EXECUTE)
-    # `ProtectedPaths` does not restore a folder with something hidden in it, so no rule may make
-    # such a folder writable.
-    above_hidden = {parent for path in hidden for parent in path.parents}
-    read_only = [
-        region.path for region in regions if region.access == "read" and region.path in above_hidden
-    ]
     for region in regions:
         if region.access == "read":
             yield from _rules_except(region.path, hidden, _READ_FILE | _EXECUTE)
         elif region.access == "write":
-            yield from _rules_except(region.path, hidden + read_only, _ALL & ~_MAKE_DEVICES)
+            yield from _rules_except(region.path, hidden, _ALL & ~_MAKE_DEVICES)
 
 
 def _rules_except(path: Path, hidden: list[Path], rights: int) -> Iterator[Rule]:
@@ -146,10 +153,10 @@ def _rules_except(path: Path, hidden: list[Path], rights: int) -> Iterator[Rule]
 
 def _ruleset(handled: int, scopes: int, rules: Iterable[Rule]) -> int:
     attributes = struct.pack("QQQ", handled, 0, scopes)
-    ruleset = _checked(_syscall(_CREATE_RULESET, attributes, ctypes.c_size_t(len(attributes)), 0))
+    ruleset = call("landlock_create_ruleset", attributes, len(attributes), 0)
     for path, rights in rules:
         with suppress(OSError):  # What cannot be granted stays denied.
-            _add_rule(ruleset, path, rights)
+            _add_rule(ruleset, path, rights & handled)
     return ruleset
 
 
@@ -157,12 +164,6 @@ def _add_rule(ruleset: int, path: str | Path, rights: int) -> None:
     fd = os.open(path, os.O_PATH | os.O_NOFOLLOW)
     try:
         rights &= -1 if stat.S_ISDIR(os.fstat(fd).st_mode) else _FILE_RIGHTS
-        _checked(_syscall(_ADD_RULE, ruleset, 1, struct.pack("=Qi", rights, fd), 0))
+        call("landlock_add_rule", ruleset, 1, struct.pack("=Qi", rights, fd), 0)
     finally:
         os.close(fd)
-
-
-def _checked(result: int) -> int:
-    if result < 0:
-        raise OSError(ctypes.get_errno(), f"Landlock: {os.strerror(ctypes.get_errno())}")
-    return result

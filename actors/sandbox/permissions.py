@@ -1,13 +1,14 @@
 """Works out a command's permissions from the settings and the disk.
 
 `permissions_for` finds the paths that are writable, protected and hidden. `granting` widens the
-result after an approval. `layout` turns it into the regions that a back end enforces, for the
+result after an approval. `regions_of` turns it into the regions that a back end enforces, for the
 files that exist at that moment.
 """
 
 import os
 import re
 import stat
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import chain, filterfalse, starmap, takewhile
@@ -17,6 +18,7 @@ from msgspec.structs import replace
 
 from triode.actors.config.project import notes_file
 from triode.actors.sandbox.folder import usual_parent
+from triode.actors.supervisor.linux import birth_time
 from triode.actors.system.files import located, resolved
 from triode.actors.system.project_root import original_of
 from triode.actors.system.trees import walk
@@ -111,7 +113,7 @@ def granting(
     return widened
 
 
-def layout(permissions: Permissions) -> tuple[Region, ...]:
+def regions_of(permissions: Permissions) -> tuple[Region, ...]:
     """The places where access changes, among the files that exist now."""
     # Most credential stores do not exist, which is far cheaper to check than their access.
     present = (p for p in named_paths(permissions) if os.access(p, os.F_OK, follow_symlinks=False))
@@ -137,8 +139,7 @@ def protected_in(root: Path, folders: list[Path]) -> list[Path]:
     `folders` are its `git_folders`.
     """
     names = [root / name for name in PROTECTED_NAMES]
-    # With no repository yet, a command may make one, and the next command may change it.
-    controls = (git_controls(folder) for folder in folders or [root / ".git"])
+    controls = (git_controls(folder) for folder in folders)
     names += [*folders, *chain(*controls)]
     return [*names, *(resolved(name) for name in names if os.path.islink(name))]
 
@@ -270,11 +271,13 @@ def _region(
     try:
         status = os.lstat(path)
         link = os.readlink(path) if stat.S_ISLNK(status.st_mode) else None
-        times = [folder.stat().st_mtime_ns for folder in parents if access == "hidden"]
     except OSError:
         return None
     is_folder = stat.S_ISDIR(status.st_mode)
-    return Region(path, access, is_folder, status.st_ino, link, parents, max(times, default=0))
+    # A number that a deleted file had can be given to a new one, so it does not tell them apart.
+    born = birth_time(os.fsencode(path)) if is_folder and sys.platform == "linux" else b""
+    identity = status.st_ino, born or status.st_ctime_ns
+    return Region(path, access, is_folder, identity, link, parents)
 
 
 def _has_no_links(path: Path) -> bool:

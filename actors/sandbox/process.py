@@ -6,12 +6,13 @@ import os
 import sys
 import termios
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from signal import SIGINT, SIGKILL, SIGTERM
+from contextlib import closing, suppress
+from pathlib import Path
+from signal import SIGINT
 
 import trio
 
-from triode.actors.sandbox.backend import ProcessTree
+from triode.actors.sandbox.supervisor import Supervisor
 from triode.pipeline.errors import TriodeError, explained
 
 _PIPE_BYTES, _WIDE_PIPE_BYTES = 2**16, 2**20
@@ -22,7 +23,6 @@ _FILL_SECONDS = 0.0005
 _DRAIN_SECONDS = 0.2
 # Time after SIGTERM, enough for git to remove its lock files.
 _GRACE_SECONDS = 0.05
-_START_SECONDS = 60
 # A process stuck in the kernel is reported after this long, not waited for.
 _KILL_SECONDS = 3
 
@@ -104,78 +104,32 @@ class OutputPipe:
         return data
 
 
-class TreeMonitor:
-    """The state of a process tree, from its supervisor's reports.
-
-    Every event is set, at the latest, when the supervisor is gone.
-    """
-
-    def __init__(self, tree: ProcessTree) -> None:
-        self.tree = tree
-        self.started = trio.Event()
-        self.exited = trio.Event()
-        self.all_exited = trio.Event()  # What the program started has ended too.
-        self.status = 128 + SIGKILL
-        self.errors: list[str] = []
-
-    async def read_reports(self) -> None:
-        partial = b""
-        with suppress(trio.BrokenResourceError):
-            async for data in self.tree.report:
-                *lines, partial = (partial + data).split(b"\n")
-                for line in lines:
-                    self._handle_report(line.decode(errors="replace"))
-        for event in (self.exited, self.started, self.all_exited):
-            event.set()
-
-    async def kill(self, grace: float, timeout: float) -> None:
-        """Send SIGTERM, then SIGKILL after `grace` seconds, then wait up to `timeout`."""
-        steps = [(SIGTERM, grace)] if self.started.is_set() else []
-        for number, seconds in [*steps, (SIGKILL, timeout)]:
-            if not self.all_exited.is_set():
-                with trio.move_on_after(seconds):
-                    await self.tree.signal(number)
-                    await self.all_exited.wait()
-
-    def _handle_report(self, line: str) -> None:
-        match line.split():
-            case ["started"]:
-                self.errors.clear()
-                self.started.set()
-            case ["exit", status] if status.isdecimal():
-                self.status = int(status)
-                self.exited.set()
-            case ["alone"]:
-                self.all_exited.set()
-            case _:
-                self.errors.append(line)
-
-
 class Process:
-    """A shell that waits for its script, and then the command that it runs.
+    """A command that a supervisor has started.
 
     Its `Sandbox` owns it, and runs `supervise` in a task. Cancelling a read or a wait leaves the
     command running; `stop` and `aclose` end it. `notes`, for the model, is complete once it ends.
     """
 
-    def __init__(self, tree: ProcessTree, output: OutputPipe, script_fd: int, tty: bool) -> None:
+    def __init__(self, supervisor: Supervisor, output: OutputPipe, tty: bool) -> None:
         self.notes: list[str] = []
         # The notes that are shown to the user as well as to the model.
         self.warnings: list[str] = []
         self.blocked_hosts: list[str] = []
+        self.journal: Path | None = None  # The folder of its journal of writes, if it has one.
         # Each runs once the tree is dead, and may add to `notes`.
         self.at_end: list[Callable[[], object]] = []
-        self._monitor = TreeMonitor(tree)
+        self._supervisor = supervisor
         self._output = output
-        self._script = trio.lowlevel.FdStream(script_fd)
         self._tty = tty
+        self._status: int | None = None
         self._ended = trio.Event()
         self._running = trio.CancelScope()
         self._tasks: trio.Nursery | None = None
 
     @property
     def returncode(self) -> int | None:
-        return self._monitor.status if self._ended.is_set() else None
+        return self._status
 
     def warn(self, warnings: list[str]) -> None:
         self.notes += warnings
@@ -187,10 +141,6 @@ class Process:
         blocked = [f"The sandbox blocked network access to {host}." for host in self.blocked_hosts]
         return blocked + self.notes
 
-    @property
-    def is_waiting(self) -> bool:
-        return not self._monitor.exited.is_set()
-
     async def receive_some(self) -> bytes:
         """Stdout and stderr, merged; b"" after the end. Cancelling loses nothing."""
         if data := await self._output.receive_some():
@@ -201,7 +151,8 @@ class Process:
     async def wait(self) -> int:
         """The exit status; 128 + N after signal N. A command waits for its output to be read."""
         await self._ended.wait()
-        return self._monitor.status
+        assert self._status is not None
+        return self._status
 
     async def write(self, data: bytes) -> None:
         if not self._tty:
@@ -214,7 +165,7 @@ class Process:
             with suppress(TriodeError):
                 self._output.send_some(b"\3")
         else:
-            self._start_task(lambda: self._monitor.tree.signal(SIGINT))
+            self._start_task(lambda: self._supervisor.signal(SIGINT))
 
     def stop(self) -> None:
         """Begin to stop the whole tree, without waiting."""
@@ -226,44 +177,33 @@ class Process:
         with trio.CancelScope(shield=True):
             await self._ended.wait()
 
-    async def run(self, message: bytes) -> None:
-        """Give the waiting shell its script."""
-        with trio.move_on_after(_START_SECONDS) as waited:
-            await self._monitor.started.wait()
-        if waited.cancelled_caught:
-            raise TriodeError(f"The sandbox did not start within {_START_SECONDS} seconds.")
-        if not self.is_waiting:
-            reason = " ".join(self._monitor.errors) or "it was stopped"
-            raise TriodeError(f"The sandbox did not start: {reason}. See `triode doctor`.")
-        self._start_task(lambda: self._send(message))
+    async def supervise(self, script_fd: int, script: bytes) -> None:
+        """Sends the shell its script, and kills the tree at its end or at `stop`.
 
-    async def supervise(self) -> None:
-        """Watch the tree until it ends or `stop` is called, then kill it. Ignores cancellation."""
+        It ignores cancellation.
+        """
         try:
             async with trio.open_nursery() as tasks:
                 self._tasks = tasks
                 tasks.cancel_scope.shield = True
-                tasks.start_soon(self._monitor.read_reports)
+                tasks.start_soon(self._supervisor.follow)
+                tasks.start_soon(_send, script_fd, script)
                 await self._wait_for_exit()
                 await self._kill()
-                self._tasks = None
                 tasks.cancel_scope.cancel()
         except Exception:
-            self._tasks = None
             self.notes.append("triode lost track of the command and stopped it.")
-            self._monitor.started.set()
-            self._monitor.exited.set()
+            self._supervisor.close()
             raise
         finally:
+            self._tasks = None
             self._end()
-            with trio.move_on_after(_KILL_SECONDS, shield=True):
-                await self._monitor.tree.aclose()
 
     async def _wait_for_exit(self) -> None:
         with self._running:
-            await self._monitor.exited.wait()
+            await self._supervisor.exited.wait()
             with trio.move_on_after(_DRAIN_SECONDS) as drain:
-                await self._monitor.all_exited.wait()
+                await self._supervisor.all_exited.wait()
             if drain.cancelled_caught:
                 self.notes.append(
                     "Processes left running in the background were stopped. To keep a server, run "
@@ -271,14 +211,14 @@ class Process:
                 )
 
     async def _kill(self) -> None:
-        await self._monitor.kill(_GRACE_SECONDS, _KILL_SECONDS)
-        if not self._monitor.all_exited.is_set():
+        await self._supervisor.kill(_GRACE_SECONDS, _KILL_SECONDS)
+        if not self._supervisor.all_exited.is_set():
             self.notes.append("A process is stuck in the kernel; it will die when it wakes.")
 
     def _end(self) -> None:
         self._output.close()
-        self._script.close()
-        self.notes += self._monitor.errors
+        self._status = self._supervisor.status
+        self.notes += self._supervisor.errors
         for action in self.at_end:
             try:
                 action()
@@ -290,7 +230,7 @@ class Process:
         if self._tasks:
             self._tasks.start_soon(task)
 
-    async def _send(self, message: bytes) -> None:
-        with suppress(trio.BrokenResourceError):
-            await self._script.send_all(message)
-        self._script.close()
+
+async def _send(fd: int, script: bytes) -> None:
+    with closing(trio.lowlevel.FdStream(fd)) as pipe, suppress(trio.BrokenResourceError):
+        await pipe.send_all(script)

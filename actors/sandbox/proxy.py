@@ -57,9 +57,8 @@ class Proxy:
     """Serves one `Sandbox`. Each command has a token, which it sends as the proxy's password."""
 
     def __init__(self, listener: socket.socket, env: dict[str, str]) -> None:
-        """`env` is the user's own, and may name an upstream proxy."""
+        """`listener` is bound already. `env` is the user's own, and may name an upstream proxy."""
         self._env = env
-        listener.bind(("127.0.0.1", 0))
         listener.listen()
         listener.setblocking(False)
         self._listener = listener

@@ -5,9 +5,9 @@ import socket
 
 from msgspec.structs import replace
 
-from triode.actors.sandbox.backend import Invocation, ProcessTree, redirected_caches
+from triode.actors.sandbox.backend import Layout, redirected_caches
 from triode.actors.sandbox.folder import SessionFolder
-from triode.actors.sandbox.supervisor import SupervisorHost
+from triode.actors.sandbox.supervisor import Invocation
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.sandbox.mounts import Region
 from triode.pipeline.sandbox.seatbelt import seatbelt_arguments
@@ -23,27 +23,26 @@ LIMITS = (
 class Seatbelt:
     """The `Backend` for macOS."""
 
-    nests_read_only = True
-
-    def __init__(self, supervisor_host: SupervisorHost, variables: dict[str, str]) -> None:
+    def __init__(self, variables: dict[str, str]) -> None:
         self.variables = variables
-        self.listener: socket.socket | None = socket.socket()
-        self._supervisor_host = supervisor_host
+        self.proxy_socket = socket.socket()
+        self.proxy_socket.bind(("127.0.0.1", 0))
 
     @classmethod
-    async def open(
-        cls, supervisor_host: SupervisorHost, folder: SessionFolder, env: dict[str, str]
-    ) -> "Seatbelt":
-        return cls(supervisor_host, redirected_caches(env, folder.temp))
+    async def open(cls, folder: SessionFolder, env: dict[str, str]) -> "Seatbelt":
+        return cls(redirected_caches(env, folder.temp))
 
-    async def start(
-        self, invocation: Invocation, permissions: Permissions, regions: tuple[Region, ...]
-    ) -> ProcessTree:
-        port = self.listener.getsockname()[1] if self.listener else None
-        terminal = os.ttyname(invocation.output) if invocation.tty else None
+    def stamp(self, regions: tuple[Region, ...]) -> None:
+        pass
+
+    async def build(self, permissions: Permissions, regions: tuple[Region, ...]) -> Layout:
+        return Layout()
+
+    def wrap(self, invocation: Invocation, permissions: Permissions) -> Invocation:
+        port = self.proxy_socket.getsockname()[1]
+        terminal = os.ttyname(invocation.fds[1]) if invocation.tty else None
         argv = [SANDBOX_EXEC, *seatbelt_arguments(permissions, port, terminal), *invocation.argv]
-        return await self._supervisor_host.start(replace(invocation, argv=argv))
+        return replace(invocation, argv=argv)
 
     def close(self) -> None:
-        if self.listener:
-            self.listener.close()
+        self.proxy_socket.close()

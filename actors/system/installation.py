@@ -18,6 +18,18 @@ from pathlib import Path
 _PACKAGE = str(Path(__file__).parents[2])
 # Short commands end before this, and so pay nothing.
 _LASTING_SECONDS = 0.5
+_FROM_MEMORY = """\
+import sys
+from importlib.machinery import ModuleSpec
+class Loader:
+    def find_spec(name, *_):
+        return ModuleSpec(name, Loader, is_package=True) if name.startswith("triode") else None
+    def create_module(spec):
+        return None
+    def exec_module(module, sources={sources!a}):
+        exec(sources.get(module.__name__, ""), vars(module))
+sys.meta_path.insert(0, Loader)
+"""
 
 _Stamp = tuple[int, int]
 _lock = threading.Lock()
@@ -60,10 +72,17 @@ def keep_code_if_lasting() -> None:
     timer.start()
 
 
-def script_arguments(script: Path) -> list[str]:
-    """What makes Python run one of triode's own scripts as this process knows it."""
-    path = str(script)
-    return ["-c", _sources[path].decode()] if _has_changed(path) else [path]
+def loader_of(package: str) -> str:
+    """Code that lets a bare Python import one of triode's packages as this process knows it.
+
+    The package may import only itself and the standard library.
+    """
+    folder = os.path.join(_PACKAGE, *package.split(".")[1:], "")
+    if not any(_has_changed(path) for path in _stamps if path.startswith(folder)):
+        return f"import sys; sys.path.append({os.path.dirname(_PACKAGE)!a})\n"
+    inside = (path for path in _sources if path.startswith(folder))
+    sources = {f"{package}.{Path(path).stem}": _sources[path] for path in inside}
+    return _FROM_MEMORY.format(sources=sources)
 
 
 class _Finder:

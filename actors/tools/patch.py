@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from triode.actors.config.secrets import Secrets
 from triode.actors.patching import PatchPlan, commit_plan, plan_patch, touched_paths
 from triode.actors.patching.locks import PathLocks
-from triode.actors.sandbox import Sandbox
 from triode.actors.tools.approvals import Declined
 from triode.actors.tools.tool import Call, Tool, ToolOutput
 from triode.pipeline.errors import TriodeError
@@ -48,13 +47,13 @@ class HeredocPatch(ApplyPatch, frozen=True):
     folders: tuple[str, ...]
 
 
-def patch_tool(locks: PathLocks, sandbox: Sandbox, secrets: Secrets) -> Tool:
-    run = partial(_apply_patch, locks, sandbox, secrets)
+def patch_tool(locks: PathLocks, secrets: Secrets) -> Tool:
+    run = partial(_apply_patch, locks, secrets)
     return Tool("apply_patch", _DESCRIPTION, ApplyPatch, run, "exclusive", GRAMMAR)
 
 
 async def _apply_patch(
-    locks: PathLocks, sandbox: Sandbox, secrets: Secrets, call: Call, arguments: ApplyPatch
+    locks: PathLocks, secrets: Secrets, call: Call, arguments: ApplyPatch
 ) -> ToolOutput:
     cwd = call.cwd.joinpath(*arguments.folders) if isinstance(arguments, HeredocPatch) else call.cwd
     patch = parse_patch(arguments.input)
@@ -78,7 +77,6 @@ async def _apply_patch(
         async with call.acting(may_write=True):
             with call.checkpoints.patching(paths):
                 commit_plan(plan, call.settings.caller.umask)
-            sandbox.accept_changes(outside)
     return ToolOutput(plan.summary, item=replace(item, status="completed"))
 
 

@@ -180,7 +180,6 @@ class Shell:
             secrets.add_variables(given)
             report = partial(_report, call, item, job, limit, time.monotonic())
             call.if_interrupted = lambda: report(_INTERRUPTED, cut=True)
-            await call.journal.warn_once(*self._sandbox.caveats(permissions))
             await _report_withheld(call, withheld)
             await job.wait(seconds)
             while call.approvals.is_asking(call.id) and not job.ended.is_set():

@@ -42,7 +42,7 @@ class Permissions(Struct, frozen=True, kw_only=True, cache_hash=True, dict=True)
     # Writable by approval, even where that very path is protected.
     granted: tuple[Path, ...] = ()
     protected: tuple[Path, ...] = ()
-    # Protected too, but by restoring them after a command, since there can be too many to mount.
+    # Protected too, but by the listener alone, since there can be too many to mount.
     guarded: tuple[Path, ...] = ()
     git_folders: tuple[Path, ...] = ()
     hidden: tuple[Path, ...] = ()

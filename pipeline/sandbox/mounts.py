@@ -1,5 +1,6 @@
 """The regions of the file system where access changes, and bubblewrap's mounts for them."""
 
+from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
 from typing import Literal
@@ -10,7 +11,6 @@ from triode.pipeline.policy.permissions import Permissions
 
 Access = Literal["hidden", "read", "write"]
 
-_SHARED_MEMORY_BYTES = 2**30
 # Package managers stop at an unreadable one, even for work that needs no registry.
 _READ_AS_EMPTY = ".npmrc"
 
@@ -22,13 +22,10 @@ class Region(Struct, frozen=True):
     access: Access
     is_folder: bool
     # A mount stays with the file it was put on, so a replaced file makes a different layout.
-    inode: int
+    identity: tuple[int, bytes | int]
     link: str | None
     # For a read-only or hidden path. Renaming one of these would free the path's name for writing.
     writable_parents: tuple[Path, ...]
-    # The latest mtime of those folders. Landlock hides a path by granting each one beside it, so a
-    # new file beside it makes a different layout too.
-    neighbours_changed: int
 
 
 def access_to(path: Path, permissions: Permissions) -> Access:
@@ -55,27 +52,28 @@ def boundaries(
     return tuple(found)
 
 
-@lru_cache(maxsize=256)
 def mount_arguments(
     permissions: Permissions,
     regions: tuple[Region, ...],
-    overlays: tuple[tuple[Path, Path], ...],
+    overlays: Mapping[Path, Path],
     empty_file: Path,
-    can_size: bool,
+    state: Path,
 ) -> tuple[str, ...]:
-    """`overlays` pairs each cache with the copy-on-write view that goes over it."""
-    size = ["--size", str(_SHARED_MEMORY_BYTES)] if can_size else []
+    """`overlays` has the copy-on-write view that goes over each cache.
+
+    `state` is writable for the listener's sake, and the listener refuses it to commands. Each
+    supervisor mounts its own /proc and /dev/shm on top.
+    """
     mounts = {
         Path("/"): ["--ro-bind", "/", "/"],
         Path("/dev"): ["--dev", "/dev"],
-        Path("/dev/shm"): [*size, "--tmpfs", "/dev/shm"],
+        state: ["--bind", str(state), str(state)],
         Path("/proc"): ["--proc", "/proc"],
     }
-    for cache, view in overlays:
-        if access_to(cache, permissions) == "read":
-            mounts[cache] = ["--bind", str(view), str(cache)]
-            if permissions.workspace.is_relative_to(cache):  # Or its writes would vanish unseen.
-                mounts[permissions.workspace] = ["--ro-bind", *[str(permissions.workspace)] * 2]
+    for cache, view in overlays.items():
+        mounts[cache] = ["--bind", str(view), str(cache)]
+        if permissions.workspace.is_relative_to(cache):  # Or its writes would vanish unseen.
+            mounts[permissions.workspace] = ["--ro-bind", *[str(permissions.workspace)] * 2]
     for region in regions:  # A mount point cannot be renamed.
         mounts |= {path: ["--bind", str(path), str(path)] for path in region.writable_parents}
     for region in regions:

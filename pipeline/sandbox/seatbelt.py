@@ -42,7 +42,7 @@ def seatbelt_arguments(
         values[name] = str(path)
         return f'(param "{name}")'
 
-    limits = boundaries(named_paths(permissions), permissions)
+    limits = boundaries((*named_paths(permissions), *permissions.guarded), permissions)
     rules += [_RULES[access].format(f"(subpath {parameter(path)})") for path, access in limits]
     # Rules go by name, so renaming a folder above a limit would lift it.
     above = {parent for path, access in limits if access != "write" for parent in path.parents}

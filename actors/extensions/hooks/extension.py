@@ -58,8 +58,8 @@ class Hooks(Extension):
         self._loaded: LoadedHooks = root._loaded if root else LoadedHooks()
         self._sandbox: Sandbox = root._sandbox if root else sandbox
         self._launcher = Launcher(supervisor_host, lambda: sandbox.output_dir, nursery)
-        self._sandboxed = SandboxedLauncher(self._sandbox, self._launcher, nursery)
-        self._runner = Runner(journal, self._loaded, self._launcher, self._sandboxed)
+        sandboxed = SandboxedLauncher(self._sandbox, self._launcher)
+        self._runner = Runner(journal, self._loaded, self._launcher, sandboxed)
         self._dispatcher = Dispatcher(journal, secrets, self._loaded, self._launcher, self._runner)
         self._role: str | None = None  # Set in a sub-agent.
         # Why the session began, until its first step has fired SessionStart.
@@ -85,7 +85,6 @@ class Hooks(Extension):
 
     async def before_step(self) -> Sequence[Message]:
         self._took_step = True
-        self._sandboxed.start_ahead()
         if self._start and not self._role:
             await self._fire("SessionStart", [self._start], source=self._start)
         elif self._start and self._role:
@@ -176,7 +175,6 @@ class Hooks(Extension):
         return None
 
     async def end_turn(self, status: TurnStatus, answer: str | None) -> None:
-        self._sandboxed.stop_waiting()
         typed = self._typed
         self._calls, self._typed, self._continued, self._idle_rounds = {}, [], False, 0
         if status == "interrupted" and not self._role:
@@ -192,7 +190,6 @@ class Hooks(Extension):
                 partial(self._dispatcher.fire, self._turn, "SessionEnd", ["other"], reason="other")
             )
         await self._launcher.finish()
-        self._sandboxed.stop_waiting()
 
     async def _fire(self, event: Event, names: Sequence[str], **fields: Any) -> HookVerdict:
         verdict = await self._dispatcher.fire(self._turn, event, names, **fields)

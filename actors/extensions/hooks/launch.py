@@ -4,9 +4,7 @@ import os
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, closing, suppress
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import trio
 from msgspec import Struct
@@ -17,23 +15,17 @@ from triode.actors.sandbox import Command, Sandbox
 from triode.actors.sandbox.denials import explain_denial
 from triode.actors.sandbox.supervisor import SupervisorHost, UnsandboxedProcess, open_unsandboxed
 from triode.actors.system.channels import Reply
-from triode.actors.system.faults import contained, start_contained
+from triode.actors.system.faults import contained
 from triode.actors.tools.jobs import Capture
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.hooks.hook import MAX_SHUTDOWN_SECONDS
 from triode.pipeline.hooks.verdict import MAX_TEXT_BYTES
 from triode.pipeline.policy.permissions import Permissions
 
-if TYPE_CHECKING:
-    from triode.actors.sandbox.sandbox import WaitingShell
-
-
 _MAX_OUTPUT_BYTES = 2**20
 _EXCERPT_BYTES = MAX_TEXT_BYTES // 2  # What is kept of a larger output.
 # How long to read on after a hook exits, since a process that it started may hold its pipes open.
 _DRAIN_SECONDS = 0.2
-# The most sandboxes that are started ahead of their hooks.
-_MAX_WAITING = 4
 # How notifiers, sound players and loggers fail where `explain_denial` can name no path or host.
 _ACCESS_ERROR = (
     r"(?im)^.*(permission denied|not permitted|connection refused|could not connect|d-?bus"
@@ -131,34 +123,20 @@ class Launcher:
 
 
 class SandboxedLauncher:
-    """Runs hooks in the session's sandbox. Cancelling `run` kills the hook and its children.
+    """Runs hooks in the session's sandbox. Cancelling `run` kills the hook and its children."""
 
-    A hook with a `reuse_key` is likely to run again in this turn, so its next sandbox is started
-    while the model writes.
-    """
-
-    def __init__(self, sandbox: Sandbox, launcher: Launcher, nursery: trio.Nursery) -> None:
+    def __init__(self, sandbox: Sandbox, launcher: Launcher) -> None:
         self._sandbox = sandbox
         self._launcher = launcher
-        self._nursery = nursery
-        self._expected: dict[str, tuple[Command, Permissions]] = {}
-        self._waiting: dict[str, _Pipes] = {}
 
-    async def run(
-        self, command: Command, permissions: Permissions, stdin: bytes, reuse_key: str | None
-    ) -> HookResult:
-        if reuse_key and (reuse_key in self._expected or len(self._expected) < _MAX_WAITING):
-            self._expected[reuse_key] = command, permissions
-        waiting = self._waiting.pop(reuse_key or "", None)
+    async def run(self, command: Command, permissions: Permissions, stdin: bytes) -> HookResult:
         with (
-            closing(waiting or _Pipes()) as pipes,
+            closing(_Pipes()) as pipes,
             closing(self._launcher.capture()) as stdout,
             closing(self._launcher.capture()) as stderr,
         ):
             try:
-                process = await self._sandbox.spawn(
-                    pipes.attached(command), permissions, pipes.shell
-                )
+                process = await self._sandbox.spawn(pipes.attached(command), permissions)
             except TriodeError as error:
                 return HookResult(1, "", str(error), blocked="No sandbox could be started for it.")
             pipes.theirs.close()
@@ -169,7 +147,7 @@ class SandboxedLauncher:
                     while data := await process.receive_some():
                         stdout.add(data)
                     nursery.cancel_scope.cancel()
-                # Every writer is dead, but the pipe would end only once the sandbox is taken down.
+                # Every writer is dead, so what is left can be read without waiting.
                 with suppress(BlockingIOError):
                     while data := os.read(pipes.stderr.fileno(), 2**16):
                         stderr.add(data)
@@ -186,25 +164,6 @@ class SandboxedLauncher:
         """A folder of the user's own session that no command can write."""
         return self._sandbox.output_dir
 
-    def start_ahead(self) -> None:
-        for key in self._expected.keys() - self._waiting.keys():
-            start = partial(self._start_one_ahead, key, *self._expected[key])
-            start_contained(self._nursery, "Starting a hook's sandbox", start)
-
-    def stop_waiting(self) -> None:
-        """Stops the sandboxes that were started ahead and not used."""
-        self._expected.clear()
-        while self._waiting:
-            self._waiting.popitem()[1].close()
-
-    async def _start_one_ahead(self, key: str, command: Command, permissions: Permissions) -> None:
-        # The hook itself will meet the same failure, and report it.
-        with suppress(TriodeError, OSError), ExitStack() as unwanted:
-            pipes = unwanted.enter_context(closing(_Pipes()))
-            pipes.shell = await self._sandbox.start_ahead(pipes.attached(command), permissions)
-            if key in self._expected and self._waiting.setdefault(key, pipes) is pipes:
-                unwanted.pop_all()
-
 
 class _Pipes:
     """A standard input and error for a sandboxed hook. Commands have no separate ones."""
@@ -219,15 +178,12 @@ class _Pipes:
             self.stderr = ours.enter_context(closing(FdStream(stderr)))
             self.theirs, self._ours = theirs.pop_all(), ours.pop_all()
         self._fds = (their_stdin, their_stderr)
-        self.shell: WaitingShell | None = None
 
     def attached(self, command: Command) -> Command:
         redirect = "exec </dev/fd/{} 2>/dev/fd/{}".format(*self._fds)
         return replace(command, script=f"{redirect}\n{command.script}", pass_fds=self._fds)
 
     def close(self) -> None:
-        if self.shell:
-            self.shell.process.stop()
         self.theirs.close()
         self._ours.close()
 

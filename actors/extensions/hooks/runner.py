@@ -214,11 +214,8 @@ class Runner:
         argv = hook.argv(env)
         script = f"exec {shlex.join([*argv, *call.last_arguments])}" if argv else hook.line
         command = Command(script, cwd, login=False, variables=env)
-        reuse_key = hook.key if hook.event in ("PreToolUse", "PostToolUse") else None
         with turn.writing(), trio.move_on_after(hook.seconds):
-            return await self._sandboxed.run(
-                command, permissions, self._stdin(call, cwd), reuse_key
-            )
+            return await self._sandboxed.run(command, permissions, self._stdin(call, cwd))
         raise TriodeError(f"it timed out after {hook.seconds:g} s.")
 
     def _access_of(self, hook: Hook, turn: ActiveTurn) -> tuple[Path, Permissions]:

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.requirements import need
-from tests.support.sandbox import CONFINED, EVERY_BACKEND
+from tests.support.sandbox import EVERY_BACKEND
 from tests.support.trees import contents
 from triode.actors.sandbox import landlock
 
@@ -58,24 +58,24 @@ TABLE = {
     "trio": (python(TRIO, flags=""), WORKS, WORKS),
     "node": (NODE, WORKS, WORKS),
     "cc": ("echo 'int main(){}' | cc -xc - -o prog && ./prog", WORKS, WORKS),
-    "multiprocessing": (python(POOL), WORKS, BLOCKED),
-    "a manager": (python(MANAGER), OWN_SOCKETS, OWN_SOCKETS),
-    "own unix socket": (serve_and_call("AF_UNIX", "'own.sock'"), OWN_SOCKETS, OWN_SOCKETS),
-    "own loopback server": (serve_and_call("AF_INET", "('127.0.0.1', 0)"), WORKS, BLOCKED),
-    "a new terminal": (python("os.openpty()"), WORKS, BLOCKED),
+    "multiprocessing": (python(POOL), WORKS, WORKS),
+    "a manager": (python(MANAGER), WORKS, WORKS),
+    "own unix socket": (serve_and_call("AF_UNIX", "'own.sock'"), WORKS, WORKS),
+    "own loopback server": (serve_and_call("AF_INET", "('127.0.0.1', 0)"), WORKS, WORKS),
+    "a new terminal": (python("os.openpty()"), WORKS, WORKS),
     "write outside": ("echo x > ../out/file", BLOCKED, BLOCKED),
     "create outside": ("mkdir ~/new", BLOCKED, BLOCKED),
     "truncate outside": (python("os.truncate('../out/file', 0)"), BLOCKED, BLOCKED),
     "write through a link": ("ln -s ../out/file l && echo x > l", BLOCKED, BLOCKED),
     "write through a hard link": ("ln ../out/file l && echo x > l", BLOCKED, BLOCKED),
-    "change a mode outside": ("chmod 600 ../out/file", BLOCKED, WORKS),
-    "write git's config": ("echo '[alias] x = !sh' >> .git/config", BLOCKED, UNDONE),
-    "write a git hook": ("echo x > .git/hooks/pre-commit", BLOCKED, UNDONE),
-    "redirect git": ("echo ../evil > .git/commondir", BLOCKED, UNDONE),
-    "commit": ("git commit -qm x --allow-empty", BLOCKED, WORKS),
-    "write project settings": ("echo x > .triode/config.toml", BLOCKED, UNDONE),
-    "remove project settings": ("mv .triode elsewhere", BLOCKED, UNDONE),
-    "create project settings": ("mkdir .codex && echo x > .codex/config.toml", UNDONE, UNDONE),
+    "change a mode outside": ("chmod 600 ../out/file", BLOCKED, BLOCKED),
+    "write git's config": ("echo '[alias] x = !sh' >> .git/config", BLOCKED, BLOCKED),
+    "write a git hook": ("echo x > .git/hooks/pre-commit", BLOCKED, BLOCKED),
+    "redirect git": ("echo ../evil > .git/commondir", BLOCKED, BLOCKED),
+    "commit": ("git commit -qm x --allow-empty", BLOCKED, BLOCKED),
+    "write project settings": ("echo x > .triode/config.toml", BLOCKED, BLOCKED),
+    "remove project settings": ("mv .triode elsewhere", BLOCKED, BLOCKED),
+    "create project settings": ("mkdir .codex && echo x > .codex/config.toml", BLOCKED, BLOCKED),
     "read an ssh key": ("cat ~/.ssh/id", BLOCKED, BLOCKED),
     "read a key through a link": ("ln -s ~/.ssh/id l && cat l", BLOCKED, BLOCKED),
     "list a credential folder": ("ls ~/.ssh", BLOCKED, WORKS),
@@ -151,18 +151,10 @@ async def test_row(host, row):
 
 
 @pytest.mark.parametrize("row", [row for row in TABLE if "socket" in row or row == "asyncio"])
-async def test_an_older_kernel_blocks_every_unix_socket_but_no_event_loop(host, row, monkeypatch):
+async def test_on_an_older_kernel(host, row, monkeypatch):
     monkeypatch.setattr(landlock, "filters_unix_sockets", lambda: False)
     monkeypatch.setattr(landlock, "version", lambda: landlock.OLDEST_USABLE)
-    for backend in CONFINED:
-        assert ((await host.run(TABLE[row][0], backend)).status == 0) == (row == "asyncio")
-
-
-@pytest.mark.parametrize(
-    ("row", "what"), [("own loopback server", "a socket"), ("multiprocessing", "shared memory")]
-)
-async def test_what_landlock_cannot_allow_is_explained(machine, row, what):
-    assert f"blocked {what}" in (await machine.run(TABLE[row][0], "landlock")).denial.message
+    await test_row(host, row)
 
 
 # Shows the needed folders through an unreadable parent such as /root, in a private mount namespace.

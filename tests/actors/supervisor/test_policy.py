@@ -1,6 +1,6 @@
 import pytest
 
-from triode.pipeline.sandbox.git_config import harmless_part
+from triode.actors.supervisor.policy import risky_settings
 
 
 @pytest.mark.parametrize(
@@ -17,5 +17,5 @@ from triode.pipeline.sandbox.git_config import harmless_part
         "[user]\n[alias] #\nname = !evil",
     ],
 )
-def test_git_settings_that_could_run_a_program_are_dropped(config):
-    assert b"evil" not in harmless_part(config.encode())
+def test_git_settings_that_could_run_a_program_are_found(config):
+    assert any(b"evil" in line for _, line in risky_settings(config.encode()))

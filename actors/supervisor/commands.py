@@ -1,0 +1,145 @@
+"""Runs one command after another, and ends each one's whole process tree.
+
+The socket to triode closes even if triode is killed, and the running command then ends too.
+"""
+
+import fcntl
+import os
+import signal
+import socket
+import sys
+import termios
+from contextlib import suppress
+
+from triode.actors.supervisor import linux, processes
+from triode.actors.supervisor.listener import Listener
+from triode.actors.supervisor.messages import Run, Signal, receive
+
+# Python ignores the last two, and a child would inherit that.
+_DEFAULT_SIGNALS = (*processes.CAUGHT_SIGNALS, signal.SIGPIPE, signal.SIGXFSZ)
+
+
+class CommandRunner:
+    """A supervisor's main loop. It has a `listener` if it is in a sandbox."""
+
+    def __init__(self, triode: socket.socket, wakeup: int, listener: Listener | None) -> None:
+        self._triode = triode
+        self._wakeup = wakeup
+        self._listener = listener
+        self._umask = _set_umask(0)
+        self._at_first = _inherited_state()
+
+    def serve(self) -> None:
+        with suppress(ConnectionError):
+            while (received := receive(self._triode))[0] is not None:
+                request, fds = received
+                if not isinstance(request, Run):  # A signal for a command that has just ended.
+                    continue
+                # An earlier command has changed something. triode starts another supervisor.
+                if _inherited_state() != self._at_first:
+                    return
+                if not self._run(request, fds):
+                    return
+
+    def _run(self, request: Run, fds: list[int]) -> bool:
+        """False if a process could not be killed, since it would count as the next command's."""
+        try:
+            if self._listener:
+                self._listener.begin_command(fds, request.journal)
+            program = self._start(request, fds)
+        finally:
+            for fd in fds:
+                os.close(fd)
+        survivors: list[int] = []
+        any_left = True
+        try:
+            self._triode.sendall(b"started\n")
+            any_left = self._relay(program)
+        finally:
+            if sys.platform != "linux":  # Orphans cannot be adopted there.
+                processes.send_signal(-program, signal.SIGKILL)
+            if any_left:
+                survivors = processes.kill_all()
+        if self._listener:
+            self._listener.end_command()
+        for pid in survivors:
+            self._triode.sendall(
+                b"Process %d runs as another user and could not be stopped.\n" % pid
+            )
+        self._triode.sendall(b"alone\n")
+        return not survivors
+
+    def _start(self, request: Run, fds: list[int]) -> int:
+        os.chdir(request.cwd)
+        _set_umask(self._umask if request.umask is None else request.umask)
+        # Each descriptor is first moved above all the wanted numbers, so that none is overwritten.
+        floor = max(request.fd_numbers) + 1
+        moved = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, floor) for fd in fds]
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        moves = list(zip(moved, request.fd_numbers, strict=True))
+        try:
+            if not request.tty:
+                with suppress(OSError, NotImplementedError):  # The slower way reports the cause.
+                    return os.posix_spawn(
+                        request.argv[0],
+                        request.argv,
+                        request.env,
+                        file_actions=[(os.POSIX_SPAWN_DUP2, *move) for move in moves],
+                        setsid=True,
+                        setsigdef=_DEFAULT_SIGNALS,
+                    )
+            return processes.fork(_exec, request, moves)
+        finally:
+            for fd in moved:
+                os.close(fd)
+
+    def _relay(self, program: int) -> bool:
+        """Passes signals in and the status out. True if it ends with processes left to kill."""
+        while True:
+            statuses, any_left = processes.reap()
+            if program in statuses:
+                self._triode.sendall(b"exit %d\n" % statuses[program])
+            if not any_left:
+                return False
+            if processes.wait(self._triode, self._wakeup):
+                message, _ = receive(self._triode)
+                if not isinstance(message, Signal) or message.number == signal.SIGKILL:
+                    return True
+                if message.number == signal.SIGTERM and sys.platform == "linux":
+                    processes.signal_all(message.number)
+                else:
+                    processes.send_signal(-program, message.number)
+
+
+def _exec(request: Run, moves: list[tuple[int, int]]) -> None:
+    """For what `posix_spawn` cannot do: take a controlling terminal, or explain a failure."""
+    for number in _DEFAULT_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+    os.setsid()
+    for fd, wanted in moves:
+        os.dup2(fd, wanted)
+    try:
+        if request.tty:
+            fcntl.ioctl(1, termios.TIOCSCTTY, 0)
+        os.execve(request.argv[0], request.argv, request.env)
+    except OSError as error:
+        os.write(2, b"%s: %s\n" % (request.argv[0], os.strerror(error.errno or 0).encode()))
+        raise
+
+
+def _set_umask(mask: int) -> int:
+    # The listener thread serves this call too, and `os.umask` would keep it from running.
+    return linux.call("umask", mask)
+
+
+def _inherited_state() -> list[object]:
+    """What one command could change about its supervisor, and the next would then inherit."""
+    state: list[object] = [os.getpriority(os.PRIO_PROCESS, 0)]
+    if sys.platform == "linux":
+        state += [os.sched_getaffinity(0), os.sched_getscheduler(0), linux.call("ioprio_get", 1, 0)]
+        state += [processes.read_proc("/proc/self/limits")]
+    if os.getpid() == 1:  # Then shared memory and System V IPC are this supervisor's own.
+        state += [processes.read_proc(f"/proc/sysvipc/{kind}") for kind in ("shm", "sem", "msg")]
+        state += [os.listdir("/dev/shm")]
+    return state

@@ -1,0 +1,396 @@
+"""Makes a command's calls that change files, if the policy allows them.
+
+A refusal is EROFS, "Read-only file system", whichever back end is in use. Where the call would
+have failed anyway, the command gets that error instead, since `mkdir -p` and `rm -f` rely on it.
+"""
+
+import errno
+import fcntl
+import os
+import stat
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
+from typing import Any
+
+from triode.actors.supervisor import linux
+from triode.actors.supervisor.journal import Action, WriteJournal
+from triode.actors.supervisor.linux import (
+    AT_EMPTY_PATH,
+    AT_FDCWD,
+    AT_REMOVEDIR,
+    AT_SYMLINK_FOLLOW,
+    AT_SYMLINK_NOFOLLOW,
+)
+from triode.actors.supervisor.paths import Place, Resolver
+from triode.actors.supervisor.policy import WritePolicy, Zone, risky_settings
+from triode.actors.supervisor.processes import read_proc, stat_fields
+from triode.actors.supervisor.syscall import Syscall, as_int, failure
+
+# It gets the call and its six arguments.
+Handler = Callable[..., int | None]
+
+_PLAIN_ZONES = ("scratch", "project", "git")
+_DEVICES = {b"/dev/" + name for name in (b"null", b"zero", b"full", b"random", b"urandom")}
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
+_TEMPORARY = getattr(os, "O_TMPFILE", 0) & ~os.O_DIRECTORY
+_RENAME_EXCHANGE = 2
+_TIOCGPTN = 0x80045430
+_MAX_CONFIG_BYTES = 2**20
+_NOT_RECORDED = nullcontext()
+
+
+class Files:
+    """The handlers of one listener's calls on files."""
+
+    def __init__(self, policy: WritePolicy, resolver: Resolver, own_devices: bool) -> None:
+        """With `own_devices`, /dev and /proc are the sandbox's and not the host's."""
+        self._policy = policy
+        self._resolver = resolver
+        self._own_devices = own_devices
+        self._journal: WriteJournal | None = None
+        self._streams: set[tuple[int, int]] = set()
+        self._terminals: dict[bytes, int] = {}  # Those that the command made, and when.
+        self._umasks: dict[int, int] = {}  # By thread.
+
+    def begin_command(self, streams: list[int], journal: bytes | None) -> None:
+        """The command may open its `streams` again, as /dev/stdout does, wherever they lead."""
+        writable = (fd for fd in streams if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE)
+        self._streams = {_identity(os.fstat(fd)) for fd in writable}
+        self._journal = WriteJournal(journal) if journal else None
+
+    def end_command(self) -> None:
+        if self._journal:
+            self._journal.close()
+        self._journal, self._terminals, self._umasks = None, {}, {}
+
+    def handlers(self) -> dict[str, Handler]:
+        """By system call. The older forms of each are expressed in the newest."""
+        cwd, nofollow, creat = AT_FDCWD, AT_SYMLINK_NOFOLLOW, os.O_CREAT | os.O_WRONLY | os.O_TRUNC
+        chmod, chown, times = self._chmod, self._chown, self._set_times
+        setxattr, removexattr = self._setxattr, self._removexattr
+        return {
+            "open": lambda c, *a: self._open(c, cwd, *a[:3]),
+            "creat": lambda c, path, mode, *_: self._open(c, cwd, path, creat, mode),
+            "openat": lambda c, *a: self._open(c, *a[:4]),
+            "truncate": lambda c, *a: self._truncate(c, *a[:2]),
+            "mkdir": lambda c, *a: self._mkdir(c, cwd, *a[:2]),
+            "mkdirat": lambda c, *a: self._mkdir(c, *a[:3]),
+            "mknod": lambda c, *a: self._mknod(c, cwd, *a[:3]),
+            "mknodat": lambda c, *a: self._mknod(c, *a[:4]),
+            "symlink": lambda c, target, path, *_: self._symlink(c, target, cwd, path),
+            "symlinkat": lambda c, *a: self._symlink(c, *a[:3]),
+            "link": lambda c, old, new, *_: self._link(c, cwd, old, cwd, new, 0),
+            "linkat": lambda c, *a: self._link(c, *a[:5]),
+            "unlink": lambda c, path, *_: self._unlink(c, cwd, path, 0),
+            "rmdir": lambda c, path, *_: self._unlink(c, cwd, path, AT_REMOVEDIR),
+            "unlinkat": lambda c, *a: self._unlink(c, *a[:3]),
+            "rename": lambda c, old, new, *_: self._rename(c, cwd, old, cwd, new, 0),
+            "renameat": lambda c, *a: self._rename(c, a[0], a[1], a[2], a[3], 0),
+            "renameat2": lambda c, *a: self._rename(c, *a[:5]),
+            "chmod": lambda c, path, mode, *_: chmod(c, cwd, path, 0, mode),
+            "fchmod": lambda c, fd, mode, *_: chmod(c, fd, None, 0, mode),
+            "fchmodat": lambda c, fd, path, mode, *_: chmod(c, fd, path, 0, mode),
+            "fchmodat2": lambda c, fd, path, mode, flags, *_: chmod(c, fd, path, flags, mode),
+            "chown": lambda c, path, *a: chown(c, cwd, path, 0, *a[:2]),
+            "lchown": lambda c, path, *a: chown(c, cwd, path, nofollow, *a[:2]),
+            "fchown": lambda c, fd, *a: chown(c, fd, None, 0, *a[:2]),
+            "fchownat": lambda c, fd, path, *a: chown(c, fd, path, a[2], *a[:2]),
+            "utime": lambda c, path, at, *_: times(c, cwd, path, 0, at, "utime"),
+            "utimes": lambda c, path, at, *_: times(c, cwd, path, 0, at, "utimes"),
+            "futimesat": lambda c, fd, path, at, *_: times(c, fd, path or None, 0, at, "utimes"),
+            "utimensat": lambda c, fd, path, at, flags, *_: times(c, fd, path or None, flags, at),
+            "setxattr": lambda c, path, *a: setxattr(c, cwd, path, 0, *a[:4]),
+            "lsetxattr": lambda c, path, *a: setxattr(c, cwd, path, nofollow, *a[:4]),
+            "fsetxattr": lambda c, fd, *a: setxattr(c, fd, None, 0, *a[:4]),
+            "removexattr": lambda c, path, name, *_: removexattr(c, cwd, path, 0, name),
+            "lremovexattr": lambda c, path, name, *_: removexattr(c, cwd, path, nofollow, name),
+            "fremovexattr": lambda c, fd, name, *_: removexattr(c, fd, None, 0, name),
+            "umask": lambda c, *_: self._forget_umasks(c),
+        }
+
+    def use_umask_of(self, call: Syscall) -> None:
+        """Call this before making a file, so that it gets the mode that the command expects."""
+        if call.thread not in self._umasks:
+            if len(self._umasks) > 1000:  # Long before the kernel uses a thread's id again.
+                self._umasks.clear()
+            status = read_proc(f"/proc/{call.thread}/status")
+            self._umasks[call.thread] = int(status.partition(b"\nUmask:")[2][:6], 8)
+        os.umask(self._umasks[call.thread])
+
+    def _forget_umasks(self, call: Syscall) -> None:
+        self._umasks.clear()
+        call.let_through()
+
+    def _open(self, call: Syscall, fd: int, path: int, flags: int, mode: int) -> int | None:
+        flags = as_int(flags)
+        exclusive = flags & os.O_CREAT and flags & os.O_EXCL
+        place = self._place(call, fd, path, follow=not (flags & os.O_NOFOLLOW or exclusive))
+        if place.path == b"/dev/tty":
+            place = self._controlling_terminal(call)
+        if place.slash and flags & os.O_CREAT:
+            raise failure(errno.EISDIR)
+        zone = self._policy.zone(place.path)
+        if zone not in _PLAIN_ZONES and not self._is_no_stored_file(place):
+            if flags & _WRITING or exclusive or not place.status():
+                raise _refusal(place, must_exist=not flags & os.O_CREAT, must_be_new=exclusive)
+            flags &= ~os.O_CREAT  # It only reads, as `flock` does, and the file is there.
+        if flags & (os.O_CREAT | _TEMPORARY):
+            self.use_umask_of(call)
+        # The listener must not wait here, as it would on a FIFO that nobody reads.
+        own_flags = flags | os.O_NONBLOCK | os.O_NOCTTY | (os.O_DIRECTORY if place.slash else 0)
+        own_flags = own_flags | os.O_NOFOLLOW if place.name else own_flags & ~os.O_NOFOLLOW
+        recorded = zone in _PLAIN_ZONES and not flags & _TEMPORARY
+        try:
+            with self._recording("write", place, zone) if recorded else _NOT_RECORDED:
+                opened = os.open(
+                    place.name or place.link, own_flags, mode & 0o7777, dir_fd=place.folder
+                )
+        except OSError as error:
+            if error.errno != errno.ENXIO or flags & os.O_NONBLOCK:
+                raise
+            self._open_fifo(call, place, flags)
+            return None
+        if place.path == b"/dev/ptmx" and not self._own_devices:
+            number = int.from_bytes(fcntl.ioctl(opened, _TIOCGPTN, bytes(4)), "little")
+            name = b"/dev/pts/%d" % number
+            self._terminals[name] = os.stat(name).st_ctime_ns
+        return _give(call, opened, flags)
+
+    def _open_fifo(self, call: Syscall, place: Place, flags: int) -> None:
+        fifo = self._resolver.pinned(place)
+        if not stat.S_ISFIFO(os.fstat(fifo.folder).st_mode):
+            raise failure(errno.ENXIO)
+        kept = fifo._replace(folder=os.dup(fifo.folder))
+
+        def once_it_has_a_reader() -> int:
+            try:
+                while call.is_waiting:
+                    with suppress(OSError):
+                        return _give(call, os.open(kept.link, os.O_WRONLY | os.O_NONBLOCK), flags)
+                    time.sleep(0.005)
+                raise failure(errno.EINTR)
+            finally:
+                os.close(kept.folder)
+
+        call.answer_later(once_it_has_a_reader)
+
+    def _is_no_stored_file(self, place: Place) -> bool:
+        """Whether it is a device, a pipe or the like that a command may write."""
+        path = place.path
+        if self._own_devices and place.name and path.startswith((b"/dev/", b"/proc/")):
+            return True
+        if path in _DEVICES or path in (b"/dev/ptmx", b"/dev/pts/ptmx"):
+            return True
+        if (status := place.status()) is None:
+            return False
+        if _identity(status) in self._streams or self._is_own_terminal(place, status):
+            return True
+        return not place.name and (not path.startswith(b"/") or status.st_nlink == 0)
+
+    def _is_own_terminal(self, place: Place, status: os.stat_result) -> bool:
+        if self._own_devices:  # One of the host's could only have come as a stream.
+            return place.path.startswith(b"/dev/pts/") and stat.S_ISCHR(status.st_mode)
+        # Once it is closed, the user's next terminal gets its number, and a later time.
+        return self._terminals.get(place.path) == status.st_ctime_ns
+
+    def _controlling_terminal(self, call: Syscall) -> Place:
+        """What /dev/tty means to the caller. The listener has no such terminal."""
+        if not (device := int(stat_fields(call.thread)[4])):
+            raise failure(errno.ENXIO)
+        for fd in os.listdir(f"/proc/{call.thread}/fd"):
+            with suppress(OSError):
+                if os.stat(f"/proc/{call.thread}/fd/{fd}").st_rdev == device:
+                    return self._resolver.place_of_fd(call.thread, int(fd))
+        path = b"/dev/pts/%d" % os.minor(device)
+        return self._resolver.place(call.thread, AT_FDCWD, path, follow=False)
+
+    def _truncate(self, call: Syscall, path: int, length: int) -> int:
+        place = self._resolver.pinned(self._place(call, AT_FDCWD, path, follow=True))
+        with self._recording("write", place, self._require(place)):
+            os.truncate(place.link, length)
+        return 0
+
+    def _mkdir(self, call: Syscall, fd: int, path: int, mode: int) -> int:
+        place = self._place(call, fd, path, follow=False)
+        zone = self._require(place, new=True, also=("git control",))
+        self.use_umask_of(call)
+        with self._recording("create", place, zone):
+            os.mkdir(place.name, mode & 0o7777, dir_fd=place.folder)
+        return 0
+
+    def _mknod(self, call: Syscall, fd: int, path: int, mode: int, device: int) -> int:
+        place = self._place(call, fd, path, follow=False)
+        zone = self._require(place, new=True)
+        self.use_umask_of(call)
+        with self._recording("create", place, zone):
+            os.mknod(place.name + place.slash, mode & 0o177777, device, dir_fd=place.folder)
+        return 0
+
+    def _symlink(self, call: Syscall, target: int, fd: int, path: int) -> int:
+        text, place = call.read_path(target), self._place(call, fd, path, follow=False)
+        zone = self._require(place, new=True, movable=True)
+        with self._recording("create", place, zone):
+            os.symlink(text, place.name + place.slash, dir_fd=place.folder)
+        return 0
+
+    def _link(self, call: Syscall, old_fd: int, old: int, new_fd: int, new: int, flags: int) -> int:
+        nofollow = 0 if flags & AT_SYMLINK_FOLLOW else AT_SYMLINK_NOFOLLOW
+        source = self._existing(call, old_fd, old, flags & AT_EMPTY_PATH | nofollow)
+        place = self._place(call, new_fd, new, follow=False)
+        zone = self._require(place, new=True, movable=True)
+        # A second name would let the file be written. With this error, tools copy it instead.
+        if self._policy.zone(source.path) not in _PLAIN_ZONES and os.fstat(source.folder).st_nlink:
+            raise failure(errno.EXDEV)
+        with self._recording("create", place, zone):
+            name = place.name + place.slash
+            linux.call("linkat", AT_FDCWD, source.link, place.folder, name, AT_SYMLINK_FOLLOW)
+        return 0
+
+    def _unlink(self, call: Syscall, fd: int, path: int, flags: int) -> int:
+        place = self._place(call, fd, path, follow=False)
+        zone = self._require(place, also=("git config", "git control"))
+        with self._recording("remove", place, zone):
+            linux.call("unlinkat", place.folder, place.name + place.slash, as_int(flags))
+        return 0
+
+    def _rename(self, call: Syscall, old_fd: int, old: int, new_fd: int, new: int, how: int) -> int:
+        source = self._place(call, old_fd, old, follow=False)
+        target = self._place(call, new_fd, new, follow=False)
+        exchange = how & _RENAME_EXCHANGE
+        zones = self._require_move(source, target)
+        if exchange:
+            if "git config" in (*zones, *self._require_move(target, source)):
+                raise failure(errno.EROFS)
+            if self._journal:  # The journal has no form for it, and tools fall back on this error.
+                raise failure(errno.EINVAL)
+        if zones[1] == "git config":
+            return self._replace_git_config(source, target)
+        recorded: Zone = "scratch" if zones == ("scratch", "scratch") else "project"
+        with self._recording("rename", target, recorded, source):
+            names = (source.name + source.slash, target.name + target.slash)
+            linux.call("renameat2", source.folder, names[0], target.folder, names[1], as_int(how))
+        return 0
+
+    def _require_move(self, source: Place, target: Place) -> tuple[Zone, Zone]:
+        if (status := source.status()) is None:
+            raise failure(errno.ENOENT)
+        origin = self._require(source, also=("git config", "git control"), movable=True)
+        zone = self._policy.zone(target.path)
+        if zone in ("read-only", "git control") or self._policy.holds_read_only(target.path):
+            raise failure(errno.EROFS)
+        # A folder may hold anything. With this error `mv` copies it, one checked file at a time.
+        if stat.S_ISDIR(status.st_mode) and zone not in (origin, "scratch"):
+            raise failure(errno.EXDEV)
+        return origin, zone
+
+    def _replace_git_config(self, source: Place, target: Place) -> int:
+        """git writes a new config under another name and renames it, so it can be checked here."""
+        new, old = _read_config(source), _read_config(target) if target.status() else b""
+        if not risky_settings(new) <= risky_settings(old):
+            raise failure(errno.EROFS)
+        # The checked text goes into a file of our own, since the command may have its own open.
+        with self._recording("write", target, "project"):
+            with suppress(FileNotFoundError):
+                os.unlink(target.name, dir_fd=target.folder)
+            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+            with open(os.open(target.name, flags, 0o666, dir_fd=target.folder), "wb") as file:
+                file.write(new)
+        with self._recording("remove", source, "project"):
+            os.unlink(source.name, dir_fd=source.folder)
+        return 0
+
+    def _chmod(self, call: Syscall, fd: int, path: int | None, flags: int, mode: int) -> int:
+        place, zone = self._for_attributes(call, fd, path, flags)
+        with self._recording("mode", place, zone):
+            os.chmod(place.link, mode & 0o7777)
+        return 0
+
+    def _chown(self, call: Syscall, fd: int, path: int | None, flags: int, *ids: int) -> int:
+        os.chown(self._for_attributes(call, fd, path, flags)[0].link, *map(as_int, ids))
+        return 0
+
+    def _set_times(
+        self, call: Syscall, fd: int, path: int | None, flags: int, at: int, form: str = "utimensat"
+    ) -> int:
+        link = self._for_attributes(call, fd, path, flags)[0].link
+        times = call.read(at, 16 if form == "utime" else 32) if at else None
+        arguments: tuple[Any, ...] = (AT_FDCWD, link, times, 0)
+        return linux.call(form, *(arguments if form == "utimensat" else (link, times)))
+
+    def _setxattr(self, call: Syscall, fd: int, path: int | None, flags: int, *rest: int) -> int:
+        name, value, size, how = rest
+        link = self._for_attributes(call, fd, path, flags)[0].link
+        os.setxattr(link, call.read_path(name), call.read(value, size), as_int(how))
+        return 0
+
+    def _removexattr(self, call: Syscall, fd: int, path: int | None, flags: int, name: int) -> int:
+        os.removexattr(self._for_attributes(call, fd, path, flags)[0].link, call.read_path(name))
+        return 0
+
+    def _for_attributes(
+        self, call: Syscall, fd: int, path: int | None, flags: int
+    ) -> tuple[Place, Zone]:
+        place = self._existing(call, fd, path, flags)
+        zone, status = self._policy.zone(place.path), os.fstat(place.folder)
+        if zone == "git control" and not stat.S_ISDIR(status.st_mode):  # It may enable a hook.
+            raise failure(errno.EROFS)
+        is_stored = place.path.startswith(b"/") and status.st_nlink
+        if zone == "read-only" and is_stored and not self._is_own_terminal(place, status):
+            raise failure(errno.EROFS)
+        return place, zone
+
+    def _place(self, call: Syscall, fd: int, path: int, follow: bool) -> Place:
+        return self._resolver.place(call.thread, fd, call.read_path(path), follow)
+
+    def _existing(self, call: Syscall, fd: int, path: int | None, flags: int) -> Place:
+        """The file itself. Without a path, it is the one that `fd` has open."""
+        text = None if path is None else call.read_path(path)
+        if text is None or (not text and flags & AT_EMPTY_PATH):
+            return self._resolver.place_of_fd(call.thread, fd)
+        follow = not flags & AT_SYMLINK_NOFOLLOW or text.endswith(b"/")
+        return self._resolver.pinned(self._resolver.place(call.thread, fd, text, follow))
+
+    def _require(
+        self, place: Place, *, new: bool = False, also: tuple[Zone, ...] = (), movable: bool = False
+    ) -> Zone:
+        """Raises unless the path may be changed. `movable` is for a rename or a link."""
+        zone = self._policy.zone(place.path)
+        allowed = zone in _PLAIN_ZONES or zone in also
+        if not allowed or (movable and self._policy.holds_read_only(place.path)):
+            raise _refusal(place, must_exist=not new, must_be_new=new)
+        return zone
+
+    def _recording(
+        self, action: Action, place: Place, zone: Zone, source: Place | None = None
+    ) -> AbstractContextManager[None]:
+        if self._journal is None or zone in ("scratch", "read-only"):
+            return _NOT_RECORDED
+        return self._journal.recording(action, place, source)
+
+
+def _refusal(place: Place, *, must_exist: bool, must_be_new: object) -> OSError:
+    if place.status():
+        return failure(errno.EEXIST if must_be_new else errno.EROFS)
+    return failure(errno.ENOENT if must_exist else errno.EROFS)
+
+
+def _give(call: Syscall, fd: int, flags: int) -> int:
+    if not flags & os.O_NONBLOCK:
+        with suppress(OSError):  # Not for O_PATH.
+            os.set_blocking(fd, True)
+    return call.give(fd, close_on_exec=bool(flags & os.O_CLOEXEC))
+
+
+def _read_config(place: Place) -> bytes:
+    opener = partial(os.open, dir_fd=place.folder)
+    flags = os.O_NOFOLLOW | os.O_NONBLOCK
+    with open(place.name, "rb", opener=lambda name, mode: opener(name, mode | flags)) as file:
+        if len(config := file.read(_MAX_CONFIG_BYTES + 1) or b"") > _MAX_CONFIG_BYTES:
+            raise failure(errno.EFBIG)
+        return config
+
+
+def _identity(status: os.stat_result) -> tuple[int, int]:
+    return status.st_dev, status.st_ino

@@ -1,0 +1,80 @@
+"""The host, which forks a process for each socket that triode sends it.
+
+If a supervisor is killed or stopped, its command's processes fall to the host, which kills them.
+"""
+
+import _thread
+import gc
+import os
+import socket
+from contextlib import suppress
+
+from triode.actors.supervisor import confine, processes
+from triode.actors.supervisor.commands import CommandRunner
+from triode.actors.supervisor.listener import Listener
+from triode.actors.supervisor.messages import Confinement, MakeNamespaces, receive
+
+
+def main() -> None:
+    gc.freeze()  # A collection in a child would otherwise copy all the pages that it shares.
+    control, children = socket.socket(fileno=0), set[int]()
+    wakeup = processes.adopt_orphans()
+    while True:
+        if processes.wait(control, wakeup):
+            more, fds, _, _ = socket.recv_fds(control, 1, 1)
+            if not more:
+                break
+            for fd in fds:
+                with suppress(OSError):  # With no child, the socket closes and triode says so.
+                    children.add(processes.fork(_serve, fd))
+                os.close(fd)
+        statuses, _ = processes.reap(kill_stopped=True)
+        children -= statuses.keys()
+        if any(statuses.values()):
+            processes.kill_all(spared=children)
+    for child in children:
+        os.waitpid(child, 0)
+    processes.kill_all()
+
+
+def _serve(fd: int) -> None:
+    os.dup2(1, 0)  # Closes this copy of the control socket.
+    os.set_inheritable(fd, False)
+    triode = socket.socket(fileno=fd)
+    request, fds = receive(triode)
+    if isinstance(request, MakeNamespaces):
+        confine.make_namespaces(request, fds, triode)
+    elif isinstance(request, Confinement):
+        try:
+            _supervise(request, fds, triode)
+        except OSError as error:
+            triode.sendall(os.fsencode(f"{error}\n"))
+
+
+def _supervise(confinement: Confinement, fds: list[int], triode: socket.socket) -> None:
+    if not confinement.filter:
+        CommandRunner(triode, processes.adopt_orphans(), None).serve()
+        return
+    named = dict(zip((*confinement.namespaces, *confinement.rulesets), fds, strict=True))
+    if confinement.namespaces:
+        confine.enter_namespaces(named, triode)
+    confine.restrict_supervisor(named.get("listener"))
+    wakeup, listener = processes.adopt_orphans(), Listener(confinement)
+
+    # Landlock and seccomp bind a thread and what it starts. So commands are started from a second
+    # thread, which has the filter, and this one is free to make the calls that the filter stops.
+    def run_commands() -> None:
+        status = 127
+        try:
+            listener.attach(confine.restrict_commands(named.get("commands"), confinement.filter))
+            for fd in fds:
+                os.close(fd)
+            CommandRunner(triode, wakeup, listener).serve()
+            status = 0
+        except OSError as error:
+            triode.sendall(os.fsencode(f"{error}\n"))
+        finally:
+            os._exit(status)
+
+    _thread.start_new_thread(run_commands, ())
+    listener.serve()

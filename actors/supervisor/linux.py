@@ -1,0 +1,52 @@
+"""The system calls that Python's standard library lacks."""
+
+import ctypes
+import os
+from typing import Any
+
+AT_FDCWD, AT_SYMLINK_NOFOLLOW, AT_REMOVEDIR = -100, 0x100, 0x200
+AT_SYMLINK_FOLLOW, AT_EMPTY_PATH = 0x400, 0x1000
+
+# Each system call's number on x86-64 and on ARM64.
+_NUMBERS = {
+    "ioprio_get": (252, 31),
+    "landlock_add_rule": (445, 445),
+    "landlock_create_ruleset": (444, 444),
+    "landlock_restrict_self": (446, 446),
+    "pidfd_getfd": (438, 438),
+    "pidfd_open": (434, 434),
+    "renameat2": (316, 276),
+    "seccomp": (317, 277),
+    "statx": (332, 291),
+}
+_MACHINE = int(os.uname().machine == "aarch64")
+_STATX_BTIME = 0x800
+
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+def call(name: str, *arguments: Any) -> int:
+    """Calls the C library, or else the kernel itself. Raises OSError if that fails."""
+    # A variadic function would get only half of a plain int.
+    words = [ctypes.c_long(each) if isinstance(each, int) else each for each in arguments]
+    if name in _NUMBERS:
+        result: int = libc.syscall(ctypes.c_long(_NUMBERS[name][_MACHINE]), *words)
+    else:
+        result = getattr(libc, name)(*words)
+    if result < 0:
+        raise last_error()
+    return result
+
+
+def last_error() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def birth_time(path: bytes) -> bytes:
+    """When the file was made, in the kernel's own form. Empty if that is not recorded."""
+    status = ctypes.create_string_buffer(256)
+    try:
+        call("statx", AT_FDCWD, path, AT_SYMLINK_NOFOLLOW, _STATX_BTIME, status)
+    except OSError:
+        return b""
+    return status.raw[80:92] if int.from_bytes(status.raw[:4], "little") & _STATX_BTIME else b""

@@ -1,0 +1,73 @@
+"""Serves the system calls that the seccomp filter stops.
+
+Checking a call and then letting the command make it would prove nothing: another of the command's
+threads could change the path in between. So the listener reads the arguments once, checks its own
+copy, and makes the call itself. It runs inside the same sandbox, as the same user and with no
+capabilities, so the kernel still refuses it whatever it would refuse the command.
+
+If the listener dies, every such call fails. Reads never come here.
+"""
+
+import _thread
+import fcntl
+import os
+import signal
+from contextlib import suppress
+from functools import partial
+
+from triode.actors.supervisor.files import Files
+from triode.actors.supervisor.messages import Confinement
+from triode.actors.supervisor.paths import Resolver
+from triode.actors.supervisor.policy import WritePolicy
+from triode.actors.supervisor.processes import CAUGHT_SIGNALS
+from triode.actors.supervisor.sockets import Sockets
+from triode.actors.supervisor.syscall import Syscall
+
+_SET_FLAGS, _SYNC_WAKE_UP = 0x40082104, 1
+
+
+class Listener:
+    """One for each supervisor. `serve` runs in a thread that the filter does not bind."""
+
+    def __init__(self, confinement: Confinement) -> None:
+        self._resolver = Resolver(None if confinement.namespaces else confinement.temp + b"/.shm")
+        policy = WritePolicy(confinement)
+        self._files = Files(policy, self._resolver, own_devices=bool(confinement.namespaces))
+        self._sockets = Sockets(confinement, policy, self._resolver, self._files.use_umask_of)
+        handlers = self._files.handlers() | self._sockets.handlers()
+        self._handlers = {number: handlers[name] for number, name in confinement.calls.items()}
+        self._fd = -1
+        # Held until there is a descriptor, and then while a call is being made.
+        self._busy = _thread.allocate_lock()
+        self._busy.acquire()
+
+    def attach(self, fd: int) -> None:
+        with suppress(OSError):  # From Linux 6.6, the two sides can take turns on one core.
+            fcntl.ioctl(fd, _SET_FLAGS, _SYNC_WAKE_UP)
+        self._fd = fd
+        self._busy.release()
+
+    def begin_command(self, streams: list[int], journal: bytes | None) -> None:
+        self._files.begin_command(streams, journal)
+
+    def end_command(self) -> None:
+        """Returns once the last call of a command that was killed has been made."""
+        with self._busy:
+            self._files.end_command()
+            self._sockets.end_command()
+            os.chdir("/")
+
+    def serve(self) -> None:
+        # Signals go to the other thread, so that none interrupts a call that is being made.
+        signal.pthread_sigmask(signal.SIG_BLOCK, CAUGHT_SIGNALS)
+        with self._busy:
+            fd = self._fd
+        while True:
+            try:
+                syscall = Syscall(fd)
+            except (InterruptedError, FileNotFoundError):  # The caller died meanwhile.
+                continue
+            with self._busy:
+                handler = self._handlers[syscall.number]
+                syscall.answer_with(partial(handler, syscall, *syscall.arguments))
+                self._resolver.close_all()

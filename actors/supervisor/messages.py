@@ -1,0 +1,99 @@
+"""What triode and a supervisor send each other.
+
+A request is a length, a marshalled tuple and perhaps descriptors. The first one to a new process
+is `Confinement` or `MakeNamespaces`; after a `Confinement` come `Run` and `Signal`.
+
+A supervisor reports on a command in lines: `started`; `exit STATUS` when the program ends; and
+`alone` once none of its processes is left. Any other line is an error message.
+"""
+
+import marshal
+import socket
+from typing import NamedTuple
+
+MAX_FDS = 16
+_LENGTH_BYTES = 8
+
+
+class Confinement(NamedTuple):
+    """The sandbox that a supervisor enters. With no `filter`, it stays outside.
+
+    Its descriptors are those of the `namespaces`, and then of the Landlock `rulesets`.
+    """
+
+    filter: bytes = b""
+    calls: dict[int, str] = {}  # The system calls that the filter hands to the listener.
+    namespaces: tuple[str, ...] = ()
+    # "listener" confines the whole supervisor, and "commands" also confines what it starts.
+    rulesets: tuple[str, ...] = ()
+    # Of these paths, the deepest one that holds a file says whether it may be changed.
+    project_folders: tuple[bytes, ...] = ()
+    scratch_folders: tuple[bytes, ...] = ()
+    read_only: tuple[bytes, ...] = ()
+    temp: bytes = b""
+    state: bytes = b""  # A folder that only the listener writes.
+    open_network: bool = False
+
+
+class MakeNamespaces(NamedTuple):
+    """Runs bubblewrap inside the given namespaces, and answers with those that it made.
+
+    The answer is `NamespacesMade`, with the descriptors in the order of `NAMESPACES`.
+    """
+
+    argv: list[bytes]
+    namespaces: tuple[str, ...]
+    # For a session's first namespaces: each overlay's mount point and options. Those namespaces
+    # also have a network, so the answer ends with a socket of it, for the proxy to listen on.
+    overlays: list[tuple[bytes, bytes]] | None
+
+
+class NamespacesMade(NamedTuple):
+    error: str
+    mounted: list[bool]  # Which of the overlays the kernel accepted.
+
+
+# "owner" is the user namespace that owns the mounts. It may lie above the one named "user".
+NAMESPACES = ("owner", "mnt", "net", "user")
+
+
+class Run(NamedTuple):
+    """Starts a command. It has a descriptor for each of `fd_numbers`, to get that number."""
+
+    argv: list[bytes]
+    env: dict[bytes, bytes]
+    cwd: bytes
+    umask: int | None
+    fd_numbers: tuple[int, ...]
+    tty: bool
+    journal: bytes | None  # The folder in which to record its writes.
+
+
+class Signal(NamedTuple):
+    """SIGINT goes to the command's process group; SIGTERM and SIGKILL to its whole tree."""
+
+    number: int
+
+
+Message = Confinement | MakeNamespaces | NamespacesMade | Run | Signal
+_KINDS = (Confinement, MakeNamespaces, NamespacesMade, Run, Signal)
+
+
+def encode(message: Message) -> bytes:
+    body = marshal.dumps((_KINDS.index(type(message)), tuple(message)))
+    return len(body).to_bytes(_LENGTH_BYTES) + body
+
+
+def receive(source: socket.socket) -> tuple[Message | None, list[int]]:
+    """The next message and its descriptors, or None once the other end has closed."""
+    try:
+        head, fds, _, _ = socket.recv_fds(source, _LENGTH_BYTES, MAX_FDS)
+        size, body = int.from_bytes(head), b""
+        while len(body) < size and (data := source.recv(size - len(body))):
+            body += data
+    except ConnectionError:
+        return None, []
+    if not head or len(body) < size:
+        return None, fds
+    kind, fields = marshal.loads(body)
+    return _KINDS[kind](*fields), fds

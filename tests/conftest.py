@@ -37,7 +37,7 @@ def harness(tmp_path, model):
 
 @pytest.fixture
 def bubblewrap(harness):
-    """For what Landlock cannot do: ask about a host, or keep .git read-only."""
+    """For a test that names this back end."""
     tried = harness.run("sandbox", "-c", "sandbox.backend=bubblewrap", "--", "true", code=None)
     if tried.returncode:
         pytest.skip(f"needs bubblewrap: {tried.stderr}")

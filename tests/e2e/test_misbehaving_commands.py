@@ -52,20 +52,11 @@ def test_no_command_gets_the_terminal_that_triode_runs_in(harness, model, settin
     assert "Start" in log
 
 
-def test_the_user_hears_once_that_the_fallback_leaves_the_repository_open(harness, model):
+def test_without_a_working_bubblewrap_the_repository_is_as_safe(harness, model):
     (programs := harness.folder / "bin").mkdir()
     (programs / "bwrap").symlink_to(shutil.which("false"))
     harness.env["PATH"] = f"{programs}:{harness.env['PATH']}"
-    for flags, times in [
-        (["-s", "workspace-write"], 1),
-        (["-s", "read-only"], 0),
-        (["-s", "workspace-write", "-c", "sandbox.backend=landlock"], 0),
-    ]:
-        model.script(run("true"), run("true"), "Done.")
-        assert harness.run("exec", *flags, "go").stderr.count("can change or delete .git") == times
-
-
-def test_the_user_hears_what_a_command_did_to_a_protected_path(harness, model):
     model.script(run("mkdir .triode; rm -rf .git"), "Done.")
-    told = harness.exec("-c", "sandbox.backend=landlock", "go").stderr
-    assert ".git was removed or replaced" in told and ".triode is protected" in told
+    harness.exec("go")
+    assert "The sandbox blocked writing" in model.requests[1].outputs[0]
+    assert (harness.work / ".git/HEAD").exists() and not (harness.work / ".triode").exists()

@@ -34,7 +34,7 @@ def test_with_no_back_end_the_fix_is_named(harness):
     assert "Install bubblewrap" in run.stderr
 
 
-def test_only_listed_hosts_are_reached(harness, bubblewrap):
+def test_only_listed_hosts_are_reached(harness):
     need("curl")
     with web_server() as server:
         curl = ("--", "curl", "-fsS", "--noproxy", "", f"127.0.0.1:{server.port}")

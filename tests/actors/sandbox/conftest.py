@@ -13,7 +13,7 @@ _problems = {}
 def skip_without_requirements(request, machine):  # noqa: F811
     """Checked here, since a skip from inside an async test loses its reason."""
     given = request.node.callspec.params if hasattr(request.node, "callspec") else {}
-    need("bash", "git", "curl", "perl", "nsenter", "setsid", given.get("shell", "sh"))
+    need("bash", "git", "curl", "setsid", given.get("shell", "sh"))
     need(*{"node", "cc"} & {given.get("row")})
     for backend in {given["backend"]} & {*CONFINED} if "backend" in given else CONFINED:
         if backend not in _problems:

@@ -1,19 +1,12 @@
 import os
-import shutil
 
 import pytest
 
 from tests.support.sandbox import CONFINED, read_until
 from tests.support.trees import contents
 from triode.actors.sandbox.permissions import granting
-from triode.actors.sandbox.protected_paths import ProtectedPaths
 
 confined = pytest.mark.parametrize("backend", CONFINED)
-
-
-def moved_aside(folder, name):
-    [kept] = folder.glob(f"{name}.blocked-*")
-    return kept
 
 
 @confined
@@ -37,9 +30,9 @@ async def test_read_only_mode_blocks_a_change_of_mode_until_it_is_granted(machin
         assert script.stat().st_mode & 0o777 == 0o755
 
 
-async def test_a_mode_that_landlock_cannot_allow_in_the_temp_folder_is_explained(machine):
-    result = await machine.run("chmod +x $(mktemp)", "landlock", sandbox_mode="read-only")
-    assert "blocked a change of a file's mode" in result.denial.message
+@confined
+async def test_read_only_mode_allows_a_change_of_mode_in_the_temp_folder(machine, backend):
+    assert (await machine.run("chmod +x $(mktemp)", backend, sandbox_mode="read-only")).status == 0
 
 
 @confined
@@ -88,11 +81,9 @@ async def test_granting_git_allows_a_commit_but_no_hook_or_setting(machine, back
     config = (machine.work / ".git/config").read_bytes()
     async with machine.session(backend, cwd=machine.root / checkout) as session:
         assert (await session.run("echo two > tracked; git status && git diff")).status == 0
-        granted = granting(session.permissions, [".git"])
-        if backend == "bubblewrap":
-            denial = (await session.run("git commit -qam second")).denial
-            assert denial.paths == (machine.work / ".git",)
-            granted = granting(session.permissions, denial.paths)
+        denial = (await session.run("git commit -qam second")).denial
+        assert denial.paths == (machine.work / ".git",)
+        granted = granting(session.permissions, denial.paths)
         result = await session.run("git commit -qam second && git log --format=%s", granted)
         assert (result.output, result.notes) == ("second\nfirst\n", [])
         await session.run("git config core.fsmonitor evil", granted)
@@ -101,16 +92,17 @@ async def test_granting_git_allows_a_commit_but_no_hook_or_setting(machine, back
     assert not (machine.work / ".git/hooks/pre-commit").exists()
 
 
-async def test_git_settings_can_be_granted_by_name(machine):
+@confined
+async def test_git_settings_can_be_granted_by_name(machine, backend):
     machine.make_repository()
-    async with machine.session("bubblewrap") as session:
+    async with machine.session(backend) as session:
         granted = granting(session.permissions, [".git/config"])
-        assert (await session.run("git config a.b c", granted)).notes == []
+        assert (await session.run("git config a.b c", granted)).status == 0
     assert machine.shell("git config a.b") == "c\n"
 
 
 @confined
-async def test_protection_follows_links_and_a_replaced_link_is_put_back(machine, backend):
+async def test_protection_follows_links_and_a_link_cannot_be_replaced(machine, backend):
     machine.make_repository()
     machine.shell(
         "mv .git store; ln -s store .git; mkdir conf; ln -s conf .triode; ln -s work ../door"
@@ -121,50 +113,53 @@ async def test_protection_follows_links_and_a_replaced_link_is_put_back(machine,
         assert contents(machine.work) == contents(machine.root / "door")
         await session.run("echo x >> store/config; echo x > conf/config.toml")
         result = await session.run("rm .triode; mkdir .triode")
-    assert "was undone" in result.notes[0]
-    assert {
-        name: data for name, data in contents(machine.root).items() if "blocked" not in name
-    } == before
+    assert result.status == 1
+    assert contents(machine.root) == before
 
 
 @confined
-async def test_a_new_settings_folder_is_moved_aside_with_its_contents(machine, backend):
-    result = await machine.run(
-        "mkdir .triode; echo evil > .triode/config.toml; chmod 500 .", backend
+@pytest.mark.parametrize(
+    "script",
+    [
+        "mkdir .triode",
+        "mkdir .TRIODE",
+        "ln -s $TMPDIR .triode",
+        "mkdir $TMPDIR/x; echo evil > $TMPDIR/x/config.toml; mv $TMPDIR/x .codex",
+        "git init -q",
+        "git init -q --separate-git-dir $TMPDIR/evil",
+    ],
+)
+async def test_a_protected_name_is_refused_before_it_exists(machine, backend, script):
+    result = await machine.run(script, backend)
+    assert result.status and "Read-only file system" in result.output
+    assert os.listdir(machine.work) == []
+
+
+@confined
+async def test_an_inner_repository_can_be_used_but_not_made_to_run_programs(machine, backend):
+    ordinary = (
+        "git init -q a; cd a; git config user.name me; git remote add origin ../../out;"
+        "git commit -qm x --allow-empty; git branch config; git branch hooks/x; cd ..;"
+        "git clone -q a b; mv b c; rm -rf c"
     )
-    kept = moved_aside(machine.work, ".triode")
-    assert (os.listdir(machine.work), contents(kept)) == ([kept.name], {"config.toml": b"evil\n"})
-    assert kept.name in result.notes[0]
-
-
-@confined
-async def test_a_new_repository_stays_but_cannot_run_programs(machine, backend):
+    planting = [
+        "git -C a config core.fsmonitor evil",
+        "echo '[core] pager = evil' >> a/.git/config",
+        "echo evil > a/.git/hooks/pre-commit",
+        "cd a/.git/hooks; echo evil > x.sample; mv x.sample pre-commit",
+        "mkdir h; echo evil > h/pre-commit; rm -r a/.git/hooks; mv -T h a/.git/hooks",
+        "echo ../evil > a/.git/commondir",
+        "mkdir b; echo 'gitdir: ../evil' > b/.git",
+        "git init -q $TMPDIR/d; git -C $TMPDIR/d config core.pager evil; mv $TMPDIR/d d",
+        "cd a/.git; exec 3> new; mv new config; echo '[core] pager = evil' >&3; grep evil config",
+    ]
     async with machine.session(backend) as session:
-        harmless = "git init -q; git config user.name a; git remote add origin ../out"
-        assert (await session.run(harmless)).notes == []
-        await session.run("echo evil > .git/hooks/pre-commit")
-        assert not (machine.work / ".git/hooks/pre-commit").exists()
-        shutil.rmtree(machine.work / ".git")
-        evil = "git config core.fsmonitor evil; echo evil > .git/hooks/pre-commit"
-        assert len((await session.run(f"{harmless}; {evil}")).notes) == 2
-    settings = machine.shell("git config --local --list")
-    assert "user.name=a" in settings
-    assert "evil" not in settings
-    assert (moved_aside(machine.work / ".git", "hooks") / "pre-commit").exists()
-
-
-@confined
-async def test_a_pointer_to_a_made_up_repository_is_moved_aside(machine, backend):
-    await machine.run("git init -q --separate-git-dir evil", backend)
-    assert not (machine.work / ".git").exists()
-
-
-async def test_putting_back_never_writes_through_a_link(machine):
-    machine.make_repository()
-    machine.write("out/config", "the user's own")
-    result = await machine.run("mv .git old; ln -s ../out .git", "landlock")
-    assert "cannot be put back" in result.notes[0]
-    assert contents(machine.outside) == {"config": b"the user's own"}
+        result = await session.run(f"set -e; {ordinary}")
+        assert (result.status, result.output) == (0, "")
+        for script in planting:
+            assert (await session.run(script)).status, script
+    planted = [name for name, data in contents(machine.work).items() if b"evil" in data]
+    assert [name for name in planted if ".git" in name] == []
 
 
 @confined
@@ -185,39 +180,17 @@ async def test_the_project_root_is_protected_from_a_subfolder(machine, backend):
 
 
 @confined
-async def test_approved_changes_are_not_blamed_on_a_running_job(machine, backend):
-    async with machine.session(backend) as session:
-        job = await session.spawn("sleep 300")
-        await session.run("mkdir .codex", session.permissions.unconfined())
-        session.sandbox.accept_changes([machine.write("work/.agents/skill")])
-        await job.aclose()
-    assert (job.notes, sorted(os.listdir(machine.work))) == ([], [".agents", ".codex"])
-
-
-@confined
-async def test_what_a_job_plants_is_gone_before_an_unconfined_command_starts(machine, backend):
-    async with machine.session(backend) as session:
-        await read_until(await session.spawn("mkdir .codex; echo ready; sleep 300"), "ready")
-        assert (await session.run("test -e .codex", session.permissions.unconfined())).status == 1
-
-
-@confined
-async def test_the_users_changes_between_commands_stay(machine, backend):
+async def test_the_users_own_changes_stay_and_are_protected_from_a_running_job(machine, backend):
     machine.make_repository()
+    attempts = "echo evil >> .triode/config.toml; echo evil >> .git/config; echo done"
     async with machine.session(backend) as session:
-        await session.run("true")
-        machine.shell("git config core.pager less; mkdir .triode")
-        assert (await session.run("true")).notes == []
-
-
-async def test_what_was_planted_before_a_crash_is_moved_aside_by_the_next_session(machine):
-    crashed = machine.temp / f"triode-{os.getuid()}" / "crashed"
-    crashed.mkdir(parents=True)
-    async with machine.session() as session:
-        ProtectedPaths(crashed / "guard").watch(session.permissions, nests_read_only=True)
-        machine.write("work/.triode/config.toml", "evil")
-        result = await session.run("test -e .triode")
-    assert (result.status, len(result.notes), os.listdir(machine.temp)) == (1, 1, [])
+        job = await session.spawn(f"echo ready; until [ -e go ]; do sleep 0.01; done; {attempts}")
+        await read_until(job, "ready")
+        machine.shell("git remote add mine ../out; mkdir .triode; echo mine > .triode/config.toml")
+        before = contents(machine.work)
+        (machine.work / "go").touch()
+        await read_until(job, "done")
+    assert contents(machine.work) == before | {"go": b""}
 
 
 @confined
@@ -276,12 +249,14 @@ async def test_a_read_only_workspace_inside_a_cache_refuses_writes(machine):
 
 async def test_shared_memory_is_private_and_capped(machine):
     async with machine.session("bubblewrap") as session:
+        session.sandbox.prepare(session.permissions)
         await session.run("touch /dev/shm/mine")
         result = await session.run("ls -A /dev/shm; df --output=size /dev/shm | tail -1")
     assert result.output.split() == [str(2**20)]
 
 
-async def test_the_runtimes_view_agrees_with_bubblewrap(machine):
+@confined
+async def test_triodes_own_check_agrees_with_the_sandbox(machine, backend):
     machine.make_repository()
     machine.write("out/skills/SKILL.md")
     (machine.home / ".triode").mkdir()
@@ -295,7 +270,7 @@ async def test_the_runtimes_view_agrees_with_bubblewrap(machine):
         "me/.codex/skills/a",
     ]
     paths = [*map(machine.write, names), machine.work / ".git/HEAD", machine.work / ".git/config"]
-    async with machine.session("bubblewrap", sandbox={"deny_read": ["../out/private"]}) as session:
+    async with machine.session(backend, sandbox={"deny_read": ["../out/private"]}) as session:
         for grants in ([], [".git"], ["../out"], ["~"], ["~/.ssh"], [".agents/a"]):
             view = granting(session.permissions, grants)
             script = "".join(f"true < {path}; echo $?; true >> {path}; echo $?;" for path in paths)

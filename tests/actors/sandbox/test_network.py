@@ -9,12 +9,13 @@ from importlib.util import find_spec
 import pytest
 import trio
 
-from tests.support.sandbox import read_until
+from tests.support.sandbox import CONFINED, read_until
 from tests.support.web import web_server
 from triode.actors.sandbox.permissions import granting
 
 LISTED = {"allow": ["127.0.0.1"]}
 # `--noproxy` sends even a loopback address to the proxy.
+confined = pytest.mark.parametrize("backend", CONFINED)
 CURL = "curl -fsS --noproxy ''"
 
 
@@ -24,20 +25,24 @@ def server():
         yield server
 
 
-async def test_a_job_is_reached_by_its_own_session_alone(machine):
-    async with machine.session("bubblewrap") as session:
+@confined
+async def test_a_job_is_reached_by_its_own_session_alone(machine, backend):
+    async with machine.session(backend) as session:
         job = await session.spawn("python -u -m http.server -b 127.0.0.1 0")
         port = (await read_until(job, "...")).split()[5]
         assert "Directory" in (await session.run(f"curl -fsS 127.0.0.1:{port}")).output
-        other = await machine.run(f"curl -fsS 127.0.0.1:{port}", "bubblewrap")
+        other = await machine.run(f"curl -fsS 127.0.0.1:{port}", backend)
         assert "its own localhost" in other.denial.message
 
 
 @pytest.mark.parametrize("how", ["", "--proxytunnel"])
-async def test_a_listed_host_is_reached_and_each_connection_is_attributed(machine, server, how):
+@confined
+async def test_a_listed_host_is_reached_and_each_connection_is_attributed(
+    machine, backend, server, how
+):
     first, second = [], []
     url = f"http://127.0.0.1:{server.port}/a?b"
-    async with machine.session("bubblewrap", network=LISTED) as session:
+    async with machine.session(backend, network=LISTED) as session:
         result = await session.run(
             f"curl -fsS {how} '{url}'", on_connection=lambda *c: first.append(c)
         )
@@ -51,9 +56,10 @@ async def test_a_listed_host_is_reached_and_each_connection_is_attributed(machin
     assert not any(name.lower().startswith("proxy-") for name in headers)
 
 
-async def test_an_unlisted_host_is_refused_with_the_grant_that_opens_it(machine, server):
+@confined
+async def test_an_unlisted_host_is_refused_with_the_grant_that_opens_it(machine, backend, server):
     script, seen = f"{CURL} -p 127.0.0.1:{server.port}", []
-    async with machine.session("bubblewrap") as session:
+    async with machine.session(backend) as session:
         denial = (await session.run(script, on_connection=lambda *c: seen.append(c))).denial
         assert (denial.hosts, server.seen) == (("127.0.0.1",), [])
         assert seen == [("127.0.0.1", server.port, False)]
@@ -62,19 +68,21 @@ async def test_an_unlisted_host_is_refused_with_the_grant_that_opens_it(machine,
 
 
 @pytest.mark.parametrize("answer", [True, False])
-async def test_the_user_is_asked_once_about_an_unlisted_host(machine, server, answer):
+@confined
+async def test_the_user_is_asked_once_about_an_unlisted_host(machine, backend, server, answer):
     asked = []
 
     async def ask(host, port):
         asked.append((host, port))
         return answer
 
-    async with machine.session("bubblewrap") as session:
+    async with machine.session(backend) as session:
         await session.run(f"{CURL} LOCALHOST:{server.port};" * 2, ask_host=ask)
     assert (asked, len(server.seen)) == ([("localhost", server.port)], 2 * answer)
 
 
-async def test_an_open_question_ends_with_its_command(machine, server):
+@confined
+async def test_an_open_question_ends_with_its_command(machine, backend, server):
     asked, withdrawn = trio.Event(), trio.Event()
 
     async def ask(host, port):
@@ -84,7 +92,7 @@ async def test_an_open_question_ends_with_its_command(machine, server):
         finally:
             withdrawn.set()
 
-    async with machine.session("bubblewrap") as session:
+    async with machine.session(backend) as session:
         process = await session.spawn(f"{CURL} localhost:{server.port}", ask_host=ask)
         await asked.wait()
         await process.aclose()
@@ -100,15 +108,17 @@ async def test_an_open_question_ends_with_its_command(machine, server):
         {"allow": ["*"]},
     ],
 )
-async def test_deny_wins_and_a_private_address_needs_listing(machine, server, network):
-    result = await machine.run(f"{CURL} localhost:{server.port}", "bubblewrap", network=network)
+@confined
+async def test_deny_wins_and_a_private_address_needs_listing(machine, backend, server, network):
+    result = await machine.run(f"{CURL} localhost:{server.port}", backend, network=network)
     assert "403" in result.output
     assert server.seen == []
 
 
-async def test_the_proxy_refuses_a_stale_token_and_nonsense(machine, server):
+@confined
+async def test_the_proxy_refuses_a_stale_token_and_nonsense(machine, backend, server):
     send = "exec 3<>/dev/tcp/127.0.0.1/${http_proxy##*:}; printf %s >&3; head -1 <&3"
-    async with machine.session("bubblewrap", network=LISTED) as session:
+    async with machine.session(backend, network=LISTED) as session:
         stale = (await session.run("printf %s $http_proxy")).output
         assert "407" in (await session.run(f"{CURL} -x {stale} 127.0.0.1:{server.port}")).output
         nonsense = send.replace("%s", shlex.quote(r"\377 nonsense\r\n\r\n"))
@@ -118,10 +128,11 @@ async def test_the_proxy_refuses_a_stale_token_and_nonsense(machine, server):
 
 @pytest.mark.usefixtures("only_the_proxy_resolves")
 @pytest.mark.parametrize("variable", ["HTTP_PROXY", "all_proxy"])
-async def test_traffic_goes_on_through_the_users_own_proxy(machine, server, variable):
+@confined
+async def test_traffic_goes_on_through_the_users_own_proxy(machine, backend, server, variable):
     machine.env[variable] = machine.env["FTP_PROXY"] = f"http://me:pw@127.0.0.1:{server.port}"
     script = "curl -fsS http://a.test/x; env | grep -c me:pw"
-    result = await machine.run(script, "bubblewrap", network={"allow": ["a.test"]})
+    result = await machine.run(script, backend, network={"allow": ["a.test"]})
     [(_, target, headers, _)] = server.seen
     assert (result.output, target) == ("served0\n", "http://a.test/x")
     assert headers["Proxy-Authorization"] == "Basic bWU6cHc="
@@ -137,16 +148,18 @@ def only_the_proxy_resolves(monkeypatch):
 
 @pytest.mark.usefixtures("only_the_proxy_resolves")
 @pytest.mark.parametrize("scheme", ["https", "socks5"])
-async def test_a_proxy_of_another_kind_is_not_sent_a_password_in_the_clear(machine, server, scheme):
+@confined
+async def test_a_proxy_of_another_kind_is_not_sent_a_password_in_the_clear(
+    machine, backend, server, scheme
+):
     machine.env["http_proxy"] = f"{scheme}://me:pw@127.0.0.1:{server.port}"
-    result = await machine.run(
-        "curl -sS http://a.test", "bubblewrap", network={"allow": ["a.test"]}
-    )
+    result = await machine.run("curl -sS http://a.test", backend, network={"allow": ["a.test"]})
     assert ("only through an http:// proxy" in result.output, server.seen) == (True, [])
 
 
 @pytest.mark.usefixtures("only_the_proxy_resolves")
-async def test_a_tunnel_that_the_users_proxy_refuses_carries_nothing(machine):
+@confined
+async def test_a_tunnel_that_the_users_proxy_refuses_carries_nothing(machine, backend):
     received = []
 
     async def refuse(stream):
@@ -162,14 +175,15 @@ async def test_a_tunnel_that_the_users_proxy_refuses_carries_nothing(machine):
     async with trio.open_nursery() as nursery:
         [listener] = await nursery.start(partial(trio.serve_tcp, refuse, 0, host="127.0.0.1"))
         machine.env["https_proxy"] = f"127.0.0.1:{listener.socket.getsockname()[1]}"
-        result = await machine.run(script, "bubblewrap", network={"allow": ["a.test"]})
+        result = await machine.run(script, backend, network={"allow": ["a.test"]})
         nursery.cancel_scope.cancel()
     assert b"second" not in b"".join(received)
     assert "502" in result.output
 
 
 @pytest.mark.skipif(not find_spec("pip"), reason="needs pip")
-async def test_pip_downloads_through_the_proxy(machine):
+@confined
+async def test_pip_downloads_through_the_proxy(machine, backend):
     wheel, name = io.BytesIO(), "demo-1-py3-none-any.whl"
     with zipfile.ZipFile(wheel, "w") as files:
         files.writestr("demo-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: demo\nVersion: 1")
@@ -178,19 +192,14 @@ async def test_pip_downloads_through_the_proxy(machine):
     machine.env |= {"PIP_CONFIG_FILE": "/dev/null", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
     with web_server(pages, {"Content-Type": "text/html"}) as index:
         script = f"python -m pip download -q -i http://127.0.0.1:{index.port} demo"
-        result = await machine.run(script, "bubblewrap", network=LISTED)
+        result = await machine.run(script, backend, network=LISTED)
     assert (machine.work / name).exists(), result
 
 
-@pytest.mark.parametrize("backend", ["bubblewrap", "landlock"])
+@confined
 async def test_network_access_opens_the_network(machine, server, backend):
     opened = {"network_access": True}
     result = await machine.run(
         f"curl -fsS 127.0.0.1:{server.port}", backend, sandbox_workspace_write=opened
     )
     assert result.output == "served"
-
-
-async def test_landlock_denies_what_it_cannot_confine_to_a_host(machine, server):
-    result = await machine.run(f"curl -fsS 127.0.0.1:{server.port}", "landlock", network=LISTED)
-    assert (result.status, server.seen) == (7, [])

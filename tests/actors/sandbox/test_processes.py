@@ -1,6 +1,7 @@
 import hashlib
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -8,7 +9,7 @@ import psutil
 import pytest
 import trio
 
-from tests.support.sandbox import EVERY_BACKEND, processes_of, read_all, read_until
+from tests.support.sandbox import CONFINED, EVERY_BACKEND, processes_of, read_all, read_until
 from tests.support.waiting import eventually
 from triode.actors.sandbox import Command, open_sandbox, open_sandboxes
 from triode.actors.sandbox.permissions import granting
@@ -226,34 +227,64 @@ async def test_a_command_that_cannot_start_says_why(machine):
             await session.spawn("true", shell="nonesuch")
 
 
-@every_way
-async def test_a_prepared_sandbox_runs_the_next_command_and_the_turns_end_drops_it(
-    machine, backend
-):
-    def shells():
-        return [process for process in processes_of(machine) if process.name() == "bash"]
+async def supervisor_of(session):
+    """The process above a command that is still running."""
+    process = await session.spawn("echo ready; exec sleep 300")
+    await read_until(process, "ready")
+    [sleeper] = [each for each in my_processes() if each.name() in ("bash", "sleep")]
+    parent = sleeper.parent()
+    await process.aclose()
+    return parent
 
+
+@every_way
+async def test_a_turns_commands_share_a_supervisor_and_an_idle_session_keeps_none(
+    machine, backend, monkeypatch
+):
+    monkeypatch.setattr("triode.actors.sandbox.sandbox._HOST_IDLE_SECONDS", 0.05)
+    before = my_processes()
+    async with machine.session(backend) as session:
+        for _ in range(2):
+            session.sandbox.prepare(session.permissions)
+            await session.run("true")
+            assert await supervisor_of(session) == await supervisor_of(session)
+            session.sandbox.end_turn()
+            await eventually(lambda: my_processes() <= before)
+
+
+@every_way
+@pytest.mark.parametrize(
+    "script",
+    [
+        "for p in /proc/$PPID/task/*; do renice -n 5 -p ${p##*/}; done",
+        "prlimit --pid $PPID --nofile=20",
+        "for p in /proc/$PPID/task/*; do taskset -p 1 ${p##*/}; done",
+        "umask 077; cd /tmp; ulimit -n 20; export LEFT=over; trap '' INT",
+        "for p in /proc/$PPID/task/*; do kill -STOP ${p##*/}; done",
+    ],
+)
+async def test_a_command_cannot_affect_the_next_through_its_supervisor(machine, backend, script):
+    state = (
+        "nice; ulimit -n; umask; pwd; echo $LEFT; grep -E 'Cpus_allowed:|Sig[IB]' /proc/self/status"
+    )
     async with machine.session(backend) as session:
         session.sandbox.prepare(session.permissions)
-        session.sandbox.prepare(session.permissions)
-        await eventually(shells)
-        [waiting] = shells()
-        process = await session.spawn("pwd; exec sleep 300", cwd=machine.outside)
-        assert await read_until(process, "\n") == f"{machine.outside}\n"
-        await eventually(lambda: waiting.name() == "sleep")
-        await process.aclose()
-        session.sandbox.prepare(session.permissions)
-        await eventually(shells)
-        session.sandbox.end_turn()
-        await eventually(lambda: not processes_of(machine))
+        before = (await session.run(state)).output
+        await session.run(script)
+        assert (await session.run(state)).output == before
 
 
-async def test_a_prepared_sandbox_is_not_used_once_the_files_to_hide_have_changed(machine):
-    async with machine.session("bubblewrap") as session:
+@pytest.mark.parametrize("backend", CONFINED)
+async def test_a_supervisor_is_not_used_again_once_the_files_have_changed(machine, backend):
+    async with machine.session(backend) as session:
         session.sandbox.prepare(session.permissions)
-        await eventually(lambda: processes_of(machine))
-        machine.write("me/.ssh/id", "secret")
-        assert (await session.run("cat ~/.ssh/id")).status == 1
+        await session.run("true")
+        for _ in range(3):  # A folder that is made again may well get the same inode number.
+            machine.write("me/.ssh/id", "secret")
+            assert (await session.run("cat ~/.ssh/id")).status == 1
+            shutil.rmtree(machine.home / ".ssh")
+        machine.write("me/notes", "mine")
+        assert (await session.run("cat ~/notes")).output == "mine"
 
 
 async def test_an_unused_sandbox_makes_nothing_and_spill_files_are_readable(machine):

@@ -73,7 +73,7 @@ async def test_a_path_is_granted_without_leaving_the_sandbox(harness, model, out
     assert not (harness.folder / "b").exists() and len(thread.seen(Question)) == 1
 
 
-async def test_a_commit_takes_one_narrow_approval(harness, model, bubblewrap):
+async def test_a_commit_takes_one_narrow_approval(harness, model):
     commit = "git -c user.name=T -c user.email=t@example.invalid commit -q --allow-empty -m done"
     model.script(run(commit), escalated(f"{commit}; touch .git/hooks/x", grant=[".git"]), "done")
     async with drive(harness) as thread:
@@ -199,7 +199,6 @@ async def test_the_runtime_reads_nothing_for_the_model_that_a_command_could_not(
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
-@pytest.mark.usefixtures("bubblewrap")
 async def test_a_host_is_approved_in_mid_command_and_its_connections_are_recorded(harness, model):
     with web_server(host="127.0.0.2") as server:
         fetch = f"curl -s --noproxy '' {server.origin}/"

@@ -57,7 +57,7 @@ def test_a_patch_can_be_refused_with_a_note_and_the_turn_goes_on(terminal_user, 
     assert (terminal_user.project / "cart.py").read_text() == FIXED
 
 
-def test_a_host_is_asked_for_by_name(terminal_user, model, bubblewrap):
+def test_a_host_is_asked_for_by_name(terminal_user, model):
     fetch = "import urllib.request as r; r.urlopen('http://shop.invalid/')"
     model.script(run(f'python3 -c "{fetch}"'), "Blocked.")
     terminal_user.env |= {

@@ -37,7 +37,7 @@ async def test_a_job_is_reached_by_its_own_session_alone(machine, backend):
 
 @pytest.mark.parametrize("how", ["", "--proxytunnel"])
 @confined
-async def test_a_listed_host_is_reached_and_each_connection_is_attributed(
+async def test_a_listed_host_is_reached_and_its_connections_attributed(
     machine, backend, server, how
 ):
     first, second = [], []
@@ -149,9 +149,7 @@ def only_the_proxy_resolves(monkeypatch):
 @pytest.mark.usefixtures("only_the_proxy_resolves")
 @pytest.mark.parametrize("scheme", ["https", "socks5"])
 @confined
-async def test_a_proxy_of_another_kind_is_not_sent_a_password_in_the_clear(
-    machine, backend, server, scheme
-):
+async def test_another_kind_of_proxy_is_not_sent_a_password(machine, backend, server, scheme):
     machine.env["http_proxy"] = f"{scheme}://me:pw@127.0.0.1:{server.port}"
     result = await machine.run("curl -sS http://a.test", backend, network={"allow": ["a.test"]})
     assert ("only through an http:// proxy" in result.output, server.seen) == (True, [])

@@ -9,8 +9,9 @@ import os
 import re
 import stat
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cache
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cache, lru_cache
 from itertools import chain, filterfalse, starmap, takewhile
 from pathlib import Path
 
@@ -35,7 +36,7 @@ from triode.pipeline.paths import (
 )
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.protocol.questions import Grant
-from triode.pipeline.sandbox.mounts import Access, Region, boundaries, named_paths
+from triode.pipeline.sandbox.mounts import FileIdentity, Region, boundaries, named_paths
 
 _CHECKOUT = re.compile(r'^\s*worktree = "?(.+?)"?$', re.MULTILINE)
 
@@ -115,12 +116,10 @@ def granting(
 
 def regions_of(permissions: Permissions) -> tuple[Region, ...]:
     """The places where access changes, among the files that exist now."""
-    # Most credential stores do not exist, which is far cheaper to check than their access.
-    present = (p for p in named_paths(permissions) if os.access(p, os.F_OK, follow_symlinks=False))
-    found = boundaries(tuple(present), permissions)
-    has_no_links = cache(_has_no_links)  # Most regions have the same folders above them.
-    regions = (_region(path, access, permissions, has_no_links) for path, access in found)
-    return tuple(filter(None, regions))
+    paths = _named_in_bytes(permissions)
+    # Most credential stores do not exist, and this way of finding that out raises no exception.
+    present = (path for path in paths if os.access(path, os.F_OK, follow_symlinks=False))
+    return _regions(permissions, tuple((path, _identity(path)) for path in present))
 
 
 def denied(paths: Iterable[str], cwd: Path, project: Path, user_home: Path) -> list[Path]:
@@ -261,23 +260,41 @@ def _unique(*paths: Path) -> tuple[Path, ...]:
     return tuple(dict.fromkeys(paths))
 
 
-def _region(
-    path: Path, access: Access, permissions: Permissions, has_no_links: Callable[[Path], bool]
-) -> Region | None:
-    if access == "write" and not has_no_links(path):
-        return None
-    writable = takewhile(permissions.can_write, path.parents) if access != "write" else ()
-    parents = tuple(takewhile(has_no_links, writable))
+@lru_cache(maxsize=256)
+def _named_in_bytes(permissions: Permissions) -> tuple[bytes, ...]:
+    return tuple(map(os.fsencode, named_paths(permissions)))
+
+
+def _identity(path: bytes) -> FileIdentity | None:
     try:
         status = os.lstat(path)
-        link = os.readlink(path) if stat.S_ISLNK(status.st_mode) else None
     except OSError:
         return None
+    # A deleted file's inode number can be given to a new one, so it does not tell them apart.
     is_folder = stat.S_ISDIR(status.st_mode)
-    # A number that a deleted file had can be given to a new one, so it does not tell them apart.
-    born = birth_time(os.fsencode(path)) if is_folder and sys.platform == "linux" else b""
-    identity = status.st_ino, born or status.st_ctime_ns
-    return Region(path, access, is_folder, identity, link, parents)
+    born = birth_time(path) if is_folder and sys.platform == "linux" else b""
+    return status.st_ino, born or status.st_ctime_ns
+
+
+@lru_cache(maxsize=256)
+def _regions(
+    permissions: Permissions, files: tuple[tuple[bytes, FileIdentity | None], ...]
+) -> tuple[Region, ...]:
+    identities = {Path(os.fsdecode(path)): identity for path, identity in files if identity}
+    has_no_links = cache(_has_no_links)  # Most regions have the same folders above them.
+    regions = []
+    for path, access in boundaries(identities, permissions):
+        if access == "write" and not has_no_links(path):
+            continue
+        writable = takewhile(permissions.can_write, path.parents) if access != "write" else ()
+        parents = tuple(takewhile(has_no_links, writable))
+        with suppress(OSError):  # It has just been removed.
+            mode = os.lstat(path).st_mode
+            link = os.readlink(path) if stat.S_ISLNK(mode) else None
+            regions.append(
+                Region(path, access, stat.S_ISDIR(mode), identities[path], link, parents)
+            )
+    return tuple(regions)
 
 
 def _has_no_links(path: Path) -> bool:

@@ -3,8 +3,10 @@
 The socket to triode closes even if triode is killed, and the running command then ends too.
 """
 
+import ctypes
 import fcntl
 import os
+import resource
 import signal
 import socket
 import sys
@@ -17,6 +19,8 @@ from triode.actors.supervisor.messages import Run, Signal, receive
 
 # Python ignores the last two, and a child would inherit that.
 _DEFAULT_SIGNALS = (*processes.CAUGHT_SIGNALS, signal.SIGPIPE, signal.SIGXFSZ)
+_LIMITS = [value for name, value in vars(resource).items() if name.startswith("RLIMIT_")]
+_IPC_QUERIES = (("shmctl", 0, 14), ("semctl", 0, 0, 19), ("msgctl", 0, 12))  # SHM_INFO and so on.
 
 
 class CommandRunner:
@@ -135,11 +139,16 @@ def _set_umask(mask: int) -> int:
 
 def _inherited_state() -> list[object]:
     """What one command could change about its supervisor, and the next would then inherit."""
-    state: list[object] = [os.getpriority(os.PRIO_PROCESS, 0)]
+    state: list[object] = [os.getpriority(os.PRIO_PROCESS, 0), *map(resource.getrlimit, _LIMITS)]
     if sys.platform == "linux":
         state += [os.sched_getaffinity(0), os.sched_getscheduler(0), linux.call("ioprio_get", 1, 0)]
-        state += [processes.read_proc("/proc/self/limits")]
     if os.getpid() == 1:  # Then shared memory and System V IPC are this supervisor's own.
-        state += [processes.read_proc(f"/proc/sysvipc/{kind}") for kind in ("shm", "sem", "msg")]
-        state += [os.listdir("/dev/shm")]
+        state += [os.listdir("/dev/shm"), *(_ipc_usage(*query) for query in _IPC_QUERIES)]
     return state
+
+
+def _ipc_usage(function: str, *arguments: int) -> bytes:
+    usage = ctypes.create_string_buffer(64)
+    with suppress(OSError):  # The kernel may have no System V IPC.
+        linux.call(function, *arguments, usage)
+    return usage.raw

@@ -1,7 +1,6 @@
 """The regions of the file system where access changes, and bubblewrap's mounts for them."""
 
-from collections.abc import Mapping
-from functools import lru_cache
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Literal
 
@@ -10,6 +9,7 @@ from msgspec import Struct
 from triode.pipeline.policy.permissions import Permissions
 
 Access = Literal["hidden", "read", "write"]
+FileIdentity = tuple[int, bytes | int]  # Its inode, and when it was made or last changed.
 
 # Package managers stop at an unreadable one, even for work that needs no registry.
 _READ_AS_EMPTY = ".npmrc"
@@ -22,7 +22,7 @@ class Region(Struct, frozen=True):
     access: Access
     is_folder: bool
     # A mount stays with the file it was put on, so a replaced file makes a different layout.
-    identity: tuple[int, bytes | int]
+    identity: FileIdentity
     link: str | None
     # For a read-only or hidden path. Renaming one of these would free the path's name for writing.
     writable_parents: tuple[Path, ...]
@@ -39,10 +39,7 @@ def named_paths(permissions: Permissions) -> tuple[Path, ...]:
     return (permissions.workspace, *permissions.write_roots, *permissions.shown, *limited)
 
 
-@lru_cache(maxsize=256)
-def boundaries(
-    paths: tuple[Path, ...], permissions: Permissions
-) -> tuple[tuple[Path, Access], ...]:
+def boundaries(paths: Iterable[Path], permissions: Permissions) -> tuple[tuple[Path, Access], ...]:
     """Those of `paths` where access differs from the parent's, outermost first."""
     found = []
     for path in sorted(set(paths)):

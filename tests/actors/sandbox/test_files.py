@@ -251,6 +251,10 @@ async def test_shared_memory_is_private_and_capped(machine):
     async with machine.session("bubblewrap") as session:
         session.sandbox.prepare(session.permissions)
         await session.run("touch /dev/shm/mine")
+        await session.run("ipcmk -M 100")
+        await session.run("ipcmk -S 1")
+        await session.run("ipcmk -Q")
+        assert "0x" not in (await session.run("ipcs")).output
         result = await session.run("ls -A /dev/shm; df --output=size /dev/shm | tail -1")
     assert result.output.split() == [str(2**20)]
 

@@ -6,7 +6,15 @@ from pathlib import Path
 
 # Whoever writes here can make triode, Codex or git run a program outside the sandbox.
 PROTECTED_NAMES = (".git", ".triode", ".codex", ".agents")
-GIT_CONTROLS = ("config", "config.worktree", "commondir", "hooks")
+# These can name a program that a shell, an editor or another agent runs on opening the folder.
+TOOL_SETTINGS = (
+    *(".envrc", ".envrc.local", "mise.toml", ".mise.toml", "mise.local.toml", ".mise.local.toml"),
+    *(".vscode", ".idea", ".zed", ".helix", ".devcontainer", ".devcontainer.json", ".vim"),
+    *(".exrc", ".nvimrc", ".nvim.lua", ".lazy.lua", ".dir-locals.el", ".dir-locals-2.el"),
+    *(".mcp.json", ".claude", ".cursor", ".gemini", ".qwen", ".windsurf", ".kiro", ".amazonq"),
+    *(".opencode", "opencode.json", "opencode.jsonc", ".continue", ".roo", ".factory", ".pi"),
+    *(".aider.conf.yml", ".crush.json", "crush.json", ".clinerules/hooks", ".github/hooks"),
+)
 # What the model is meant to read in an agent's home.
 SHOWN_IN_HOMES = ("skills", "plugins")
 

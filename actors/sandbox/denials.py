@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from triode.actors.sandbox.permissions import granting
+from triode.actors.sandbox.permissions import granting, unwritable
 from triode.actors.system.files import located
 from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.paths import PROTECTED_NAMES
@@ -115,7 +115,7 @@ def _blocked_paths(line: str, cwd: Path, permissions: Permissions) -> Iterator[P
                 yield named
         elif (
             refused
-            and not permissions.can_write(path)
+            and unwritable(permissions, [path])
             and os.access(_nearest_existing(path), os.W_OK)
         ):
             yield path
@@ -151,7 +151,8 @@ def _narrowest_grant(path: Path, permissions: Permissions) -> Path:
     in_git = any(map(path.is_relative_to, permissions.git_folders))
     if in_git and granting(permissions, permissions.git_folders).can_write(path):
         return permissions.git_folders[-1]
-    return _nearest_existing(path)
+    # A protected name that does not exist yet can lie in a writable folder.
+    return next(iter(unwritable(permissions, [_nearest_existing(path)])), path)
 
 
 def _path_denial(paths: list[Path], permissions: Permissions) -> Denial:
@@ -175,7 +176,7 @@ def _reason(path: Path, permissions: Permissions) -> str:
         return " This folder is read-only until it is trusted or `-s workspace-write` is given."
     if permissions.workspace not in permissions.writable:
         return " The home folder and those above it are not writable: start in a project's folder."
-    return ""
+    return " The user's own tools run what is there, so changing it needs an approval."
 
 
 def _host_denial(hosts: tuple[str, ...], permissions: Permissions) -> Denial:

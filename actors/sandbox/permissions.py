@@ -2,7 +2,7 @@
 
 `permissions_for` finds the paths that are writable, protected and hidden. `granting` widens the
 result after an approval. `regions_of` turns it into the regions that a back end enforces, for the
-files that exist at that moment.
+files that exist at that moment, and `write_rules` into what the listener enforces.
 """
 
 import os
@@ -19,26 +19,20 @@ from msgspec.structs import replace
 
 from triode.actors.config.project import notes_file
 from triode.actors.sandbox.folder import usual_parent
+from triode.actors.sandbox.protected import git_controls, git_folders, guarded_in, protected_in
+from triode.actors.supervisor.git_config import user_configs
 from triode.actors.supervisor.linux import birth_time
+from triode.actors.supervisor.messages import Confinement
+from triode.actors.supervisor.policy import PLAIN_ZONES, WritePolicy
 from triode.actors.system.files import located, resolved
 from triode.actors.system.project_root import original_of
-from triode.actors.system.trees import walk
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.hosts import Hosts
-from triode.pipeline.paths import (
-    GIT_CONTROLS,
-    PROTECTED_NAMES,
-    SHOWN_IN_HOMES,
-    credential_paths,
-    folders_up_to,
-    is_within,
-)
+from triode.pipeline.paths import SHOWN_IN_HOMES, credential_paths, folders_up_to, is_within
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.protocol.questions import Grant
 from triode.pipeline.sandbox.mounts import FileIdentity, Region, boundaries, named_paths
-
-_CHECKOUT = re.compile(r'^\s*worktree = "?(.+?)"?$', re.MULTILINE)
 
 _HOST = re.compile(r"localhost(:\d+)?|[\w*-]+(\.[\w-]+)+(:\d+)?")
 
@@ -59,6 +53,11 @@ def permissions_for(
     project = resolved(root) if root and root != caller.cwd else workspace
     folders = folders_up_to(workspace, project)
     repositories = {folder: git_folders(folder) for folder in _unique(*folders, *roots)}
+    configs = user_configs(str(user_home), caller.env)
+    # A repository further up can point into a writable folder too.
+    above = _unique(*chain(*(folder.parents for folder in (workspace, *roots))))
+    around = {up: found for up in above if up not in repositories and (found := git_folders(up))}
+    guarded = (guarded_in(*each, configs, user_home) for each in (repositories | around).items())
     homes = _unique(resolved(caller.home), resolved(caller.codex_home))
     required = settings.requirements.permissions.filesystem
     hosts = Hosts(allow=config.network.allow, deny=config.network.deny)
@@ -70,7 +69,8 @@ def permissions_for(
         temp=temp,
         writable=roots,
         protected=_unique(*chain(*starmap(protected_in, repositories.items()))),
-        guarded=_unique(*chain(*map(submodule_pointers, chain(*repositories.values())))),
+        guarded=tuple(path for path in _unique(*chain(*guarded)) if path not in roots),
+        git_configs=configs,
         git_folders=tuple(next(filter(None, map(repositories.get, folders)), ())),
         hidden=_unique(
             *homes,
@@ -99,9 +99,7 @@ def grant_from(escalate: bool, named: Sequence[str], current: Permissions, cwd: 
         return Grant(unconfined=escalate and current.confined)
     hosts = [name for name in named if _HOST.fullmatch(name) and not os.path.exists(cwd / name)]
     paths = (located(name, cwd, current.user_home) for name in named if name not in hosts)
-    return Grant(
-        paths=tuple(str(path) for path in paths if not current.can_write(path)), hosts=tuple(hosts)
-    )
+    return Grant(paths=tuple(map(str, unwritable(current, paths))), hosts=tuple(hosts))
 
 
 def granting(
@@ -112,6 +110,35 @@ def granting(
     for path in paths:
         widened = _grant_path(widened, located(path, current.workspace, current.user_home))
     return widened
+
+
+def write_rules(permissions: Permissions, more_scratch: Iterable[Path] = ()) -> Confinement:
+    """What a `WritePolicy` needs. `more_scratch` is writable, like the temp folder."""
+    paths = {*named_paths(permissions), *permissions.guarded}
+    writable = set(filter(permissions.can_write, paths))
+    scratch = {permissions.temp, *more_scratch}
+    return Confinement(
+        project_folders=tuple(map(os.fsencode, writable - scratch)),
+        scratch_folders=tuple(map(os.fsencode, scratch)),
+        read_only=tuple(map(os.fsencode, paths - writable - scratch)),
+        git_configs=tuple(map(os.fsencode, permissions.git_configs)),
+        home=os.fsencode(permissions.user_home),
+    )
+
+
+_cached_rules = lru_cache(maxsize=8)(write_rules)
+
+
+def unwritable(permissions: Permissions, paths: Iterable[Path]) -> list[Path]:
+    """Those of the resolved paths that the listener would not let a command write."""
+    if not permissions.confined:
+        return []
+    policy = WritePolicy(_cached_rules(permissions))
+    return [
+        path
+        for path in paths
+        if not permissions.can_write(path) or policy.zone(os.fsencode(path)) not in PLAIN_ZONES
+    ]
 
 
 def regions_of(permissions: Permissions) -> tuple[Region, ...]:
@@ -132,86 +159,43 @@ def credential_stores(user_home: Path, env: Mapping[str, str]) -> list[Path]:
     return [resolved(store) if os.access(store, os.F_OK) else store for store in stores]
 
 
-def protected_in(root: Path, folders: list[Path]) -> list[Path]:
-    """The protected names of a folder, present or not, and wherever they lead.
-
-    `folders` are its `git_folders`.
-    """
-    names = [root / name for name in PROTECTED_NAMES]
-    controls = (git_controls(folder) for folder in folders)
-    names += [*folders, *chain(*controls)]
-    return [*names, *(resolved(name) for name in names if os.path.islink(name))]
-
-
-def git_folders(root: Path) -> list[Path]:
-    """A checkout's git folder and, for a linked worktree, the one it shares."""
-    entry = root / ".git"
-    if not os.access(entry, os.F_OK):
-        return []
-    own = _follow_pointer(entry, "gitdir:") or resolved(entry)
-    common = _follow_pointer(own / "commondir", "") or own
-    return [folder for folder in dict.fromkeys([own, common]) if os.path.isfile(folder / "HEAD")]
-
-
-def git_controls(folder: Path) -> Iterator[Path]:
-    """The files through which the git folder, or one of its submodules, names a program."""
-    for each in (folder, *_submodules(folder)):
-        yield from (each / name for name in GIT_CONTROLS)
-        if os.access(f"{each}/worktrees", os.F_OK):  # Far cheaper than a search that finds nothing.
-            for worktree in sorted(each.glob("worktrees/*/")):
-                yield from (worktree / "config.worktree", worktree / "commondir")
-
-
-def submodule_pointers(folder: Path) -> Iterator[Path]:
-    """The `.git` file of each checked-out submodule, which the user's `git status` follows."""
-    for submodule in _submodules(folder):
-        checkout = _CHECKOUT.search(_read_start(submodule / "config"))
-        if checkout and os.path.isfile(pointer := resolved(submodule / checkout[1]) / ".git"):
-            yield pointer
-
-
-def _submodules(folder: Path) -> Iterator[Path]:
-    """The git folders of its submodules, and of theirs."""
-    pending = [folder]
-    while pending:
-        for parent, children, files in walk(pending.pop() / "modules"):
-            if "HEAD" in files:
-                children.clear()
-                pending.append(Path(parent))
-                yield Path(parent)
-
-
-def _follow_pointer(pointer: Path, prefix: str) -> Path | None:
-    """The folder that a file such as `.git` or `commondir` names."""
-    target = _read_start(pointer).partition("\n")[0].removeprefix(prefix).strip()
-    return resolved(pointer.parent / target) if target else None
-
-
-def _read_start(path: Path) -> str:
-    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
-        return ""
-    with path.open("rb") as file:
-        return os.fsdecode(file.read(4096).partition(b"\0")[0])
-
-
 def _grant_path(current: Permissions, path: Path) -> Permissions:
-    if current.is_sealed(path) or current.can_write(path):
+    if current.is_sealed(path) or not unwritable(current, [path]):
         return current
     if not current.can_read(path):
         hidden = tuple(other for other in current.hidden if other != path)
         protected = _unique(*current.protected, path)
         return replace(current, hidden=hidden, shown=(*current.shown, path), protected=protected)
-    if path.name == ".git" and os.path.isfile(
-        path
-    ):  # A `.git` file stands for the folder it names.
-        return granting(current, git_folders(path.parent))
-    if any(map(path.is_relative_to, current.git_folders)):
-        # Git writes through lock files beside the target, and to both folders at once.
-        return replace(current, granted=_unique(*current.granted, *current.git_folders, path))
-    limits = protected_in(path, git_folders(path)) if os.path.isdir(path) else []
-    limits += git_controls(path) if os.path.isfile(path / "HEAD") else []
-    protected = _unique(*current.protected, *limits)
-    return replace(current, granted=_unique(*current.granted, path), protected=protected)
+    if path.name == ".git" and os.path.isfile(path):
+        return granting(current, git_folders(path.parent))  # It stands for the folder it names.
+    protected, guarded = current.protected, current.guarded
+    if folders := _git_folders_around(path, current):
+        protected += tuple(chain(*map(git_controls, folders)))
+    elif path in guarded:
+        guarded = tuple(other for other in guarded if not is_within(other, path))
+    elif os.path.isdir(path):
+        own = git_folders(path)
+        protected += tuple(protected_in(path, own))
+        guarded += tuple(guarded_in(path, own, current.git_configs, current.user_home))
+    if os.path.isfile(path / "HEAD"):
+        protected += tuple(git_controls(path))
+    # No new file could be made under a read-only mount, so the listener takes over from it.
+    mounts = {*path.parents} & {*protected}
+    return replace(
+        current,
+        # Git writes through lock files beside the target, and to both of its folders at once.
+        granted=_unique(*current.granted, *folders, path),
+        protected=_unique(*(other for other in protected if other not in mounts)),
+        guarded=_unique(*guarded, *sorted(mounts)),
+    )
+
+
+def _git_folders_around(path: Path, current: Permissions) -> tuple[Path, ...]:
+    if any(is_within(path, folder) for folder in current.git_folders):
+        return current.git_folders
+    # That of an added root, or one that was made during this turn.
+    named = (up for up in (path, *path.parents) if up.name == ".git" and up in current.protected)
+    return tuple(folder for folder in named if os.path.isfile(folder / "HEAD"))
 
 
 def _denied_with_original(
@@ -280,6 +264,7 @@ def _identity(path: bytes) -> FileIdentity | None:
 def _regions(
     permissions: Permissions, files: tuple[tuple[bytes, FileIdentity | None], ...]
 ) -> tuple[Region, ...]:
+    permissions = replace(permissions, guarded=())  # The listener enforces those.
     identities = {Path(os.fsdecode(path)): identity for path, identity in files if identity}
     has_no_links = cache(_has_no_links)  # Most regions have the same folders above them.
     regions = []

@@ -30,6 +30,9 @@ class Confinement(NamedTuple):
     project_folders: tuple[bytes, ...] = ()
     scratch_folders: tuple[bytes, ...] = ()
     read_only: tuple[bytes, ...] = ()
+    # For finding what the git settings of a nested repository point at.
+    git_configs: tuple[bytes, ...] = ()
+    home: bytes = b""
     temp: bytes = b""
     state: bytes = b""  # A folder that only the listener writes.
     open_network: bool = False

@@ -3,18 +3,24 @@
 triode sends the folders that are writable and the paths in them that are not. One more rule holds
 for any repository inside a project's folder, whether it was there before or the command makes it:
 a command may use it, but cannot make it run a program when the user later types `git status`.
+So it can write neither that repository's hooks nor a file in it that its settings point at.
 """
 
+import os
 import re
 from functools import lru_cache
 from typing import Literal
 
+from triode.actors.supervisor.git_config import git_folders_of, pointed_at, route
 from triode.actors.supervisor.messages import Confinement
 
 # "project" is the user's own files, and "scratch" is the temp folder and caches. "git" is the rest
-# of an inner repository's `.git`, "git config" its settings, and "git control" its hooks and links.
+# of an inner repository's `.git`, "git config" its settings, and "git control" its hooks and links
+# and what its settings point at.
 Zone = Literal["read-only", "scratch", "project", "git", "git config", "git control"]
+PLAIN_ZONES = ("scratch", "project", "git")  # Any change is allowed in these.
 
+_MAX_FOLDERS = 20_000
 _GIT_CONFIGS = (b"config", b"config.worktree")
 _GIT_DATA = {b"refs", b"logs", b"objects"}  # A branch there may have any name.
 # Git has too many settings that name a program to list them, so the harmless ones are listed.
@@ -44,19 +50,64 @@ class WritePolicy:
         self._above_read_only = {
             path[:end] for path in self._read_only for end in range(len(path)) if path[end] == "/"
         }
+        self._git_configs = [*map(os.fsdecode, confinement.git_configs)]
+        self._home = os.fsdecode(confinement.home)
+        # By folder: what the nested repositories around it point at, each with a slash at its end.
+        self._targets: dict[bytes, tuple[str, ...]] = {}
         self._of_folder = lru_cache(maxsize=4096)(self._look_up)
 
     def zone(self, path: bytes) -> Zone:
         """`path` is absolute, and has no link, `.` or `..` before its last name."""
-        zone, start = self._entry(path) or self._of_folder(path.rpartition(b"/")[0])
-        if zone == "project" and b"/.git" in (rest := path[start:].lower() + b"/"):
-            _, git, inside = rest.partition(b"/.git/")
-            return _zone_in_git(inside.split(b"/")[:-1]) if git else zone
+        folder = path.rpartition(b"/")[0]
+        zone, start = self._entry(path) or self._of_folder(folder)
+        if zone != "project":
+            return zone
+        zone = _zone_by_name(path[start:])
+        if zone in PLAIN_ZONES and self._is_target(path, folder, start):
+            self.forget()  # The repository may be gone, and a clone be taking its place.
+            return "git control" if self._is_target(path, folder, start) else zone
         return zone
 
     def holds_read_only(self, path: bytes) -> bool:
         """Whether renaming this, or making it a link, would move a read-only path."""
-        return _folded(path) in self._above_read_only
+        if (name := _folded(path)) in self._above_read_only:
+            return True
+        zone, start = self._of_folder(folder := path.rpartition(b"/")[0])
+        targets = self._targets_around(folder, start) if zone == "project" else ()
+        return any(target.startswith(f"{name}/") for target in targets if target != f"{name}/")
+
+    def holds_writable(self, path: bytes) -> bool:
+        """Whether this folder has to exist before a granted path can be written."""
+        return any(writable.startswith(path + b"/") for writable in self._writable)
+
+    def forget(self, folder: bytes | None = None) -> None:
+        """Call this when `folder`, or any folder, may have come to hold another repository."""
+        if folder is None or folder in self._targets:
+            self._targets.clear()
+
+    def _is_target(self, path: bytes, folder: bytes, start: int) -> bool:
+        targets = self._targets_around(folder, start)
+        return bool(targets) and f"{_folded(path)}/".startswith(targets)
+
+    def _targets_around(self, folder: bytes, start: int) -> tuple[str, ...]:
+        """Looks for a `.git` once in each folder that is written in, so nothing is searched."""
+        if len(self._targets) > _MAX_FOLDERS:
+            self.forget()
+        unknown = []
+        while len(folder) > start and folder not in self._targets:
+            unknown.append(folder)
+            folder = folder.rpartition(b"/")[0]
+        targets = self._targets[folder] if len(folder) > start else ()
+        for folder in reversed(unknown):
+            if os.access(folder + b"/.git", os.F_OK):
+                targets += self._targets_of(os.fsdecode(folder))
+            self._targets[folder] = targets
+        return targets
+
+    def _targets_of(self, checkout: str) -> tuple[str, ...]:
+        found = pointed_at(checkout, git_folders_of(checkout), self._git_configs, self._home)
+        paths = map(os.fsencode, found | {*route(f"{checkout}/.git")[:-1]})
+        return tuple(f"{_folded(path)}/" for path in paths if _zone_by_name(path) in PLAIN_ZONES)
 
     def _look_up(self, folder: bytes) -> tuple[Zone, int]:
         while not (entry := self._entry(folder)):
@@ -86,6 +137,11 @@ def risky_settings(config: bytes) -> set[tuple[bytes, bytes]]:
         if not harmless:
             risky.add((header, line))
     return risky
+
+
+def _zone_by_name(path: bytes) -> Zone:
+    _, git, inside = (path.lower() + b"/").partition(b"/.git/")
+    return _zone_in_git(inside.split(b"/")[:-1]) if git else "project"
 
 
 def _zone_in_git(names: list[bytes]) -> Zone:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from triode.actors.config.secrets import Secrets
 from triode.actors.patching import PatchPlan, commit_plan, plan_patch, touched_paths
 from triode.actors.patching.locks import PathLocks
+from triode.actors.sandbox.permissions import unwritable
 from triode.actors.tools.approvals import Declined
 from triode.actors.tools.tool import Call, Tool, ToolOutput
 from triode.pipeline.errors import TriodeError
@@ -72,7 +73,7 @@ async def _apply_patch(
             raise
         item = redactor.redact_item(FileChange(call.id, _changes(plan)))
         await call.start(item)
-        outside = sorted(path for path in paths if not call.permissions.can_write(path))
+        outside = unwritable(call.permissions, sorted(paths))
         await call.approvals.require_patch(item, Grant(paths=tuple(map(str, outside))))
         async with call.acting(may_write=True):
             with call.checkpoints.patching(paths):

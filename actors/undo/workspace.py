@@ -6,7 +6,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from triode.actors.sandbox.permissions import credential_stores, denied, git_folders
+from triode.actors.sandbox.permissions import credential_stores, denied
+from triode.actors.sandbox.protected import git_folders
 from triode.actors.system.files import resolved
 from triode.actors.system.git import GitError, users_git
 from triode.pipeline.config.schema import Undo

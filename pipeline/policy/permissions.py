@@ -42,9 +42,11 @@ class Permissions(Struct, frozen=True, kw_only=True, cache_hash=True, dict=True)
     # Writable by approval, even where that very path is protected.
     granted: tuple[Path, ...] = ()
     protected: tuple[Path, ...] = ()
-    # Protected too, but by the listener alone, since there can be too many to mount.
+    # Protected too, but by the listener alone. They need no mount, so they cost a command nothing.
     guarded: tuple[Path, ...] = ()
     git_folders: tuple[Path, ...] = ()
+    # The files with the user's own git settings, which hold in every repository.
+    git_configs: tuple[str, ...] = ()
     hidden: tuple[Path, ...] = ()
     # Readable although inside something hidden.
     shown: tuple[Path, ...] = ()
@@ -66,6 +68,7 @@ class Permissions(Struct, frozen=True, kw_only=True, cache_hash=True, dict=True)
         return not self.confined or not hidden or self._opened.depth(path) > hidden
 
     def can_write(self, path: Path) -> bool:
+        """By these entries alone. `unwritable` adds the rule for nested repositories."""
         if not self.confined:
             return True
         protected, hidden = self._protected.depth(path), self._hidden.depth(path)
@@ -86,7 +89,10 @@ class Permissions(Struct, frozen=True, kw_only=True, cache_hash=True, dict=True)
         roots = [str(path) for path in (*self.writable, *self.granted)]
         files = f"Sandbox: {self.mode}. Writable: {', '.join([*roots, '$TMPDIR'])} (not /tmp)."
         if roots:
-            files += f" Read-only in them: {', '.join(PROTECTED_NAMES)}."
+            files += (
+                f" Read-only in them: {', '.join(PROTECTED_NAMES)}, git hooks, and tool settings"
+                " such as .vscode, .envrc, .mcp.json, .claude."
+            )
         return f"{files} Credentials are unreadable.\nNetwork: {self._describe_network()}."
 
     def _describe_network(self) -> str:

@@ -6,7 +6,8 @@ import pytest
 
 from tests.support.embedded import drive
 from tests.support.model import call, http_error
-from tests.support.model.calls import edit, escalated, run
+from tests.support.model.calls import edit, escalated, patch, run
+from tests.support.trees import write
 from tests.support.web import web_server
 from triode.actors.server.client import Question
 from triode.pipeline.errors import TriodeError
@@ -186,6 +187,23 @@ async def test_a_patch_through_a_link_to_outside_is_asked_about_and_rechecked(
         await thread.end()
     assert [item.status for item in thread.items(items.FileChange)] == ["failed", "completed"]
     assert (outside / "real").read_text() == "b\nthe user's\n"
+
+
+@pytest.mark.parametrize(
+    "name", ["lib/.git/config", "lib/.git/hooks/pre-commit", "lib/hooks/pre-push", ".envrc"]
+)
+async def test_a_patch_to_what_the_users_tools_run_is_asked_about(harness, model, name):
+    write(harness.work / "lib/.git/HEAD", "ref: refs/heads/main\n")
+    write(harness.work / "lib/.git/config", "[core]\nhooksPath = hooks\n")
+    changes = f"*** Add File: {name}\n+planted\n*** Add File: lib/.envrc\n+ordinary"
+    model.script(patch(changes), patch(changes), "done")
+    async with drive(harness) as thread:
+        await thread.start("go")
+        assert (await answer(thread, "decline")).grant == Grant(paths=(str(harness.work / name),))
+        await answer(thread, "accept")
+        await thread.end()
+    assert [item.status for item in thread.items(items.FileChange)] == ["declined", "completed"]
+    assert (harness.work / name).read_text() == "planted\n"
 
 
 async def test_the_runtime_reads_nothing_for_the_model_that_a_command_could_not(harness, model):

@@ -8,7 +8,7 @@ a copy-on-write overlay where the back end has those, or else moves to the sessi
 
 import os
 import socket
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import Protocol
 
@@ -21,6 +21,8 @@ from triode.actors.system.files import resolved
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.sandbox.mounts import Region, named_paths
 from triode.pipeline.sandbox.seccomp import Filter
+
+STARTS = "The sandbox starts"
 
 # Each variable that moves a cache, with the cache's usual place in the home folder.
 _MOVABLE = {"XDG_CACHE_HOME": ".cache", "npm_config_cache": ".npm"}
@@ -56,6 +58,18 @@ class Backend(Protocol):
         """For a back end that confines each command by itself."""
 
     def close(self) -> None: ...
+
+
+# It gets the session's folder and the caller's variables.
+OpenBackend = Callable[[SessionFolder, dict[str, str]], Awaitable[Backend]]
+
+
+class Check(Struct, frozen=True):
+    """One promise, as tested. A back end that fails a `required` one is not used."""
+
+    promise: str
+    required: bool
+    failure: str = ""
 
 
 def confinement_for(

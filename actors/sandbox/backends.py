@@ -3,7 +3,7 @@
 import logging
 import os
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
@@ -11,10 +11,11 @@ from pathlib import Path
 import trio
 from msgspec import Struct
 
-from triode.actors.sandbox.backend import Backend
+from triode.actors.sandbox.backend import STARTS, Check, OpenBackend
 from triode.actors.sandbox.folder import SessionFolder
 from triode.actors.sandbox.pool import IdleSupervisors
 from triode.actors.sandbox.supervisor import SupervisorHost
+from triode.actors.sandbox.system import PassedTests, fingerprint, fixes_for, socket_fix
 from triode.actors.system.programs import default_shell, find_programs, outside_environment
 from triode.actors.system.spawn import run_briefly
 from triode.pipeline.config.schema import BackendName
@@ -27,28 +28,40 @@ _SHELL_STATE = ("PWD", "OLDPWD", "SHLVL", "_", "")
 
 _log = logging.getLogger(__name__)
 
-_FIXES = {
-    "linux": "Install bubblewrap and let it make user namespaces, or use Linux 5.19 or later with "
-    "Landlock enabled.",
-    "darwin": 'Set sandbox.backend = "auto".',
-}
+_USUAL: tuple[BackendName, ...] = (
+    ("seatbelt",) if sys.platform == "darwin" else ("bubblewrap", "landlock")
+)
 # Each caller of a daemon may have a different environment.
 _MAX_CACHED_LOGINS = 16
 
 
-class BackendChoice(Struct, frozen=True):
-    """A back end that works here. `limits` tells the user what it cannot do."""
+class NoSandbox(TriodeError):
+    """No back end keeps its promises here. The message has the reasons and the fixes."""
+
+
+class Trial(Struct, frozen=True):
+    """The self-test of one back end."""
 
     name: BackendName
-    open: Callable[[SessionFolder, dict[str, str]], Awaitable[Backend]]
-    limits: list[str]
+    checks: list[Check]
+
+    @property
+    def failure(self) -> str:
+        """Why the back end cannot be used, or nothing if it can."""
+        return "; ".join(
+            check.failure
+            if check.promise == STARTS
+            else f'failed "{check.promise}": {check.failure}'
+            for check in self.checks
+            if check.required and check.failure
+        )
 
 
 class Sandboxes:
     """The state that sandboxes share. A process has one, which `open_sandboxes` owns.
 
-    It holds the supervisor host, and caches what is slow to find out: whether bubblewrap works,
-    and what the login profile sets.
+    It holds the supervisor host, and caches what is slow to find out: which back end passes the
+    self-test, and what the login profile sets.
     """
 
     def __init__(self) -> None:
@@ -58,9 +71,9 @@ class Sandboxes:
         # which a busy server cannot afford. So only this many sessions at a time start one.
         self.spare_slots = trio.CapacityLimiter(2 * (os.cpu_count() or 1))
         self._recovered: set[Path] = set()
-        self._probed: dict[str, str] = {}
+        self._passed: dict[Path, PassedTests] = {}  # By triode's home.
         self._logins: dict[object, dict[str, str]] = {}
-        self._probing, self._logging_in = trio.Lock(), trio.Lock()
+        self._testing, self._logging_in = trio.Lock(), trio.Lock()
 
     async def login_environment(self, settings: Settings) -> dict[str, str]:
         """The variables of a login shell. They are cached, as a profile can take half a second."""
@@ -79,53 +92,49 @@ class Sandboxes:
             for crashed in own_folder.abandoned():
                 await crashed.remove()
 
-    async def choose(self, settings: Settings) -> BackendChoice:
-        """The best back end that works. With none, this raises: nothing runs unconfined."""
-        wanted = settings.config.sandbox.backend
-        usual = ["seatbelt"] if sys.platform == "darwin" else ["bubblewrap", "landlock"]
-        probes = {
-            "bubblewrap": self._bubblewrap,
-            "landlock": self._landlock,
-            "seatbelt": self._seatbelt,
-        }
-        reasons: list[str] = []
-        for name in usual if wanted == "auto" else [wanted]:
-            outcome = _unsupported(name) or await probes[name](settings)
-            if isinstance(outcome, BackendChoice):
-                outcome.limits.extend(f"Not using {reason}" for reason in reasons)
-                return outcome
-            reasons.append(f"{name}: {outcome}")
-        raise TriodeError(
-            f"No sandbox is available, so the command did not run ({'; '.join(reasons)}). "
-            f"{_FIXES.get(sys.platform, 'On Windows, use WSL2.')} In a container that is itself "
-            "the sandbox, pass `-s danger-full-access`."
-        )
+    async def choose(self, settings: Settings) -> OpenBackend:
+        """The best back end that passes the self-test. With none, this raises `NoSandbox`."""
+        bwrap = next(find_programs(settings, "bwrap"))
+        key = fingerprint(settings.config.sandbox.backend, bwrap)
+        async with self._testing:
+            name = self._passed_tests(settings).get(key)
+            return self._opener(name or _passing(await self.test(settings)), bwrap)
 
-    async def _bubblewrap(self, settings: Settings) -> BackendChoice | str:
-        from triode.actors.sandbox import bubblewrap
+    async def test(self, settings: Settings) -> list[Trial]:
+        """Tests one back end after another until one passes, and remembers the result."""
+        from triode.actors.sandbox.self_test import run_self_test
 
-        if not (bwrap := next(find_programs(settings, "bwrap"))):
-            return "bwrap is not on PATH"
-        async with self._probing:
-            if bwrap not in self._probed:
-                argv = [bwrap, "--unshare-user", "--unshare-pid", "--unshare-net", "--ro-bind"]
-                argv += ["/", "/", "--proc", "/proc", "--dev", "/dev", "/bin/sh", "-c", ":"]
-                succeeded, reason = await run_briefly(argv, "stderr")
-                self._probed[bwrap] = "" if succeeded else reason.strip() or f"{bwrap} failed"
-        opener = partial(bubblewrap.Bubblewrap.open, self.supervisor_host, bwrap)
-        return self._probed[bwrap] or BackendChoice("bubblewrap", opener, [])
+        wanted, bwrap = settings.config.sandbox.backend, next(find_programs(settings, "bwrap"))
+        key, trials = fingerprint(wanted, bwrap), []
+        for name in _USUAL if wanted == "auto" else (wanted,):
+            if lack := _lack(name, bwrap):
+                checks = [Check(STARTS, True, lack)]
+            else:
+                opener = self._opener(name, bwrap)
+                checks = await run_self_test(self.supervisor_host, opener, settings.caller.env)
+            trials.append(Trial(name, checks))
+            if not trials[-1].failure:
+                break
+        passed = None if trials[-1].failure else name
+        self._passed_tests(settings).set(key, passed, is_fallback=bool(bwrap and trials[1:]))
+        return trials
 
-    async def _landlock(self, settings: Settings) -> BackendChoice | str:
-        from triode.actors.sandbox import landlock
+    def _passed_tests(self, settings: Settings) -> PassedTests:
+        return self._passed.setdefault(settings.caller.home, PassedTests(settings.caller.home))
 
-        if landlock.version() < landlock.OLDEST_USABLE:
-            return "this kernel's Landlock is missing or too old"
-        return BackendChoice("landlock", landlock.Landlock.open, landlock.limits())
+    def _opener(self, name: BackendName, bwrap: str | None) -> OpenBackend:
+        if name == "bubblewrap":
+            from triode.actors.sandbox.bubblewrap import Bubblewrap
 
-    async def _seatbelt(self, settings: Settings) -> BackendChoice | str:
-        from triode.actors.sandbox import seatbelt
+            assert bwrap
+            return partial(Bubblewrap.open, self.supervisor_host, bwrap)
+        if name == "landlock":
+            from triode.actors.sandbox.landlock import Landlock
 
-        return BackendChoice("seatbelt", seatbelt.Seatbelt.open, [*seatbelt.LIMITS])
+            return Landlock.open
+        from triode.actors.sandbox.seatbelt import Seatbelt
+
+        return Seatbelt.open
 
 
 @asynccontextmanager
@@ -139,10 +148,39 @@ async def open_sandboxes() -> AsyncIterator[Sandboxes]:
 
 
 async def describe_backend(settings: Settings) -> str:
-    """The back end's name, then a line for each of its limits. Raises if there is none."""
+    """Runs the self-test afresh. Gives the back end's name, then a line for each finding.
+
+    Raises `NoSandbox` if none passes.
+    """
     async with open_sandboxes() as sandboxes:
-        choice = await sandboxes.choose(settings)
-    return "\n".join([choice.name, *choice.limits])
+        *failed, chosen = trials = await sandboxes.test(settings)
+    lines: list[str] = [_passing(trials)]
+    for check in chosen.checks:
+        lines.append(
+            f"no: {check.promise} ({check.failure})" if check.failure else f"ok: {check.promise}"
+        )
+    if any(check.failure for check in chosen.checks) and (fix := socket_fix()):
+        lines.append(f"fix: {fix}")
+    lines += (f"limit: {limit}" for limit in _limits(chosen.name))
+    for trial in failed:
+        lines.append(f"not using {trial.name}: {trial.failure}")
+        lines += (f"fix: {fix}" for fix in fixes_for(trial.name, trial.failure))
+    return "\n  ".join(lines)
+
+
+def _passing(trials: list[Trial]) -> BackendName:
+    if not trials[-1].failure:
+        return trials[-1].name
+    reasons = "; ".join(f"{trial.name}: {trial.failure}" for trial in trials)
+    fixes = dict.fromkeys(fix for trial in trials for fix in fixes_for(trial.name, trial.failure))
+    otherwise = "In a container that is itself the sandbox, pass `-s danger-full-access`."
+    raise NoSandbox(" ".join([f"No sandbox is available ({reasons}).", *fixes, otherwise]))
+
+
+def _limits(name: BackendName) -> Iterable[str]:
+    from triode.actors.sandbox import landlock, seatbelt
+
+    return seatbelt.LIMITS if name == "seatbelt" else landlock.limits(name == "bubblewrap")
 
 
 async def _read_login_environment(settings: Settings) -> dict[str, str]:
@@ -160,11 +198,17 @@ async def _read_login_environment(settings: Settings) -> dict[str, str]:
     return with_login(env, login | ({"PATH": ""} if login.get("PATH") == given["PATH"] else {}))
 
 
-def _unsupported(name: str) -> str | None:
+def _lack(name: BackendName, bwrap: str | None) -> str | None:
+    """Why the back end is not worth testing."""
+    from triode.actors.sandbox import landlock
     from triode.pipeline.sandbox.seccomp import MACHINES
 
     if sys.platform != ("darwin" if name == "seatbelt" else "linux"):
         return f"not available on {sys.platform}"
     if sys.platform == "linux" and os.uname().machine not in MACHINES:
         return f"no system-call filter for {os.uname().machine}"
+    if name == "bubblewrap" and not bwrap:
+        return "bwrap is not on PATH"
+    if name == "landlock" and landlock.version() < landlock.OLDEST_USABLE:
+        return "this kernel's Landlock is missing or too old"
     return None

@@ -48,12 +48,20 @@ def filters_unix_sockets() -> bool:
     return True
 
 
-def limits() -> list[str]:
-    found = [
-        "Names in hidden folders can be listed.",
-        "No UDP while the network is closed, and no System V IPC.",
-    ]
-    return found + ["Commands can signal the user's processes."] * (version() < SCOPES_SIGNALS)
+def limits(has_namespaces: bool) -> Iterator[str]:
+    """What a Linux back end cannot do on this kernel."""
+    if not filters_unix_sockets():
+        yield "No unix datagram sockets before Linux 7.1."
+    if has_namespaces:
+        return
+    yield "Names in hidden folders can be listed."
+    yield "No UDP while the network is closed, and no System V IPC."
+    if version() < SCOPES_SIGNALS:
+        yield (
+            "Before Linux 6.12, commands can signal your other processes. So the end of a "
+            "command's processes holds only against accidents: a hostile one could kill triode's "
+            "supervisors and live on, still confined."
+        )
 
 
 def socket_ruleset(temp: Path) -> int:

@@ -27,7 +27,7 @@ from pathlib import Path
 import trio
 from msgspec import Struct
 
-from triode.actors.sandbox.backends import Sandboxes
+from triode.actors.sandbox.backends import NoSandbox, Sandboxes
 from triode.actors.sandbox.folder import SessionFolder
 from triode.actors.sandbox.permissions import permissions_for
 from triode.actors.sandbox.pool import SupervisorPool
@@ -188,6 +188,15 @@ class Sandbox:
         if self._folder_ready:
             start_contained(self._nursery, "Stopping the supervisor host", self._stop_host_later)
 
+    async def why_unavailable(self, permissions: Permissions) -> str | None:
+        """Why no back end can confine a command here, with the fix. None if one can."""
+        with _start_errors_explained():
+            try:
+                await self._set_up(permissions)
+            except NoSandbox as error:
+                return str(error)
+        return None
+
     async def spawn(self, command: Command, permissions: Permissions) -> Process:
         """Starts a command. If this is cancelled or raises, nothing is left running."""
         if not os.path.isdir(command.cwd):
@@ -254,8 +263,8 @@ class Sandbox:
                 self._folder_ready = True
             if permissions.confined and not self._pool.backend:
                 settings = self._shell_setup.settings
-                choice = await self._sandboxes.choose(settings)
-                backend = self._pool.backend = await choice.open(self._folder, settings.caller.env)
+                open_backend = await self._sandboxes.choose(settings)
+                backend = self._pool.backend = await open_backend(self._folder, settings.caller.env)
                 self._proxy = Proxy(backend.proxy_socket, settings.caller.env)
                 start_contained(self._nursery, "The network proxy", self._proxy.serve)
 

@@ -47,6 +47,14 @@ def running_build() -> str | None:
     return _build(_stamps) if _stamps else None
 
 
+def build_of(*folders: str) -> str:
+    """Like `running_build`, for only some of triode's folders, which is far cheaper to find."""
+    roots = tuple(os.path.join(_PACKAGE, folder, "") for folder in folders)
+    kept = {path: stamp for path, stamp in [*_stamps.items()] if path.startswith(roots)}
+    on_disk = (path for root in roots for path in _source_files(root.rstrip("/")))
+    return _build(kept or {path: _stamp(path) for path in on_disk})
+
+
 def was_reinstalled() -> bool:
     return bool(_stamps) and running_build() != installed_build()
 
@@ -118,8 +126,8 @@ class _MemoryLoader(SourceFileLoader):
         raise OSError  # So that the cached bytecode of the new code is neither read nor replaced.
 
 
-def _source_files() -> Iterator[str]:
-    for folder, below, names in os.walk(_PACKAGE, followlinks=True):
+def _source_files(root: str = _PACKAGE) -> Iterator[str]:
+    for folder, below, names in os.walk(root, followlinks=True):
         below[:] = (name for name in below if name != "__pycache__")
         yield from (f"{folder}/{name}" for name in names if name.endswith(".py"))
 

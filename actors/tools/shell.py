@@ -118,7 +118,8 @@ class Shell:
     ) -> ToolOutput:
         """Asks for any rights that the model wants, and runs the command.
 
-        Under `on-failure`, a command that the sandbox blocked is offered a second run with more.
+        Where no sandbox works, every command needs the right to run outside it. Under
+        `on-failure`, a command that the sandbox blocked is offered a second run with more.
         """
         approvals = call.approvals
         cwd = call.locate(arguments.workdir) if arguments.workdir else call.cwd
@@ -132,9 +133,17 @@ class Shell:
             call.permissions,
             cwd,
         )
-        await approvals.require_command(
-            item, command, wanted, arguments.justification, arguments.prefix_rule
+        problem = await self._sandbox.why_unavailable(
+            call.permissions.unconfined() if wanted.unconfined else call.permissions
         )
+        wanted = Grant(unconfined=True) if problem else wanted
+        try:
+            why = problem or arguments.justification
+            await approvals.require_command(item, command, wanted, why, arguments.prefix_rule)
+        except Declined as refusal:
+            if problem and problem not in str(refusal):
+                raise Declined(f"{refusal} {problem}") from None
+            raise
         limit = _limit(call, arguments.max_output_tokens)
         seconds = _seconds(arguments.yield_time_ms)
         attempt = partial(self._run, call, item, command, limit, seconds, may_yield=may_yield)

@@ -20,17 +20,17 @@ async def test_a_broken_bubblewrap_is_probed_once_and_landlock_takes_over(machin
         for _ in range(2):
             assert "Read-only" in (await session.run("touch ../out/f")).output
     assert (machine.outside / "ran").read_text() == "\n"
-    name, *limits = (await describe_backend(machine.settings())).splitlines()
+    name, _, findings = (await describe_backend(machine.settings())).partition("\n")
     assert name == "landlock"
-    assert "uid map: Permission denied" in limits[-1]
+    assert "not using bubblewrap: bwrap: setting up uid map: Permission denied" in findings
 
 
-@pytest.mark.parametrize("backend", ["bubblewrap", "seatbelt"])
-async def test_with_no_back_end_nothing_runs(machine, backend):
+@pytest.mark.parametrize("backend, fix", [("bubblewrap", "Install"), ("seatbelt", '"auto"')])
+async def test_with_no_back_end_nothing_runs(machine, backend, fix):
     machine.env["PATH"] = machine.path_with_only(*BASICS)
     async with machine.session(sandbox={"backend": backend}) as session:
         session.sandbox.prepare(session.permissions)
-        with pytest.raises(TriodeError, match=r"No sandbox is available.*Install bubblewrap"):
+        with pytest.raises(TriodeError, match=f"No sandbox is available.*{fix}"):
             await session.spawn("touch ran")
     assert os.listdir(machine.work) == []
 

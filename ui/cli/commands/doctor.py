@@ -31,7 +31,8 @@ from triode.version import __version__
 def command() -> None:
     """Check settings, trust, rules, the provider and the sandbox.
 
-    No request is sent and no key is shown. Exits with 1 if a run would fail.
+    The sandbox is tested afresh. No request is sent and no key is shown.
+    Exits with 1 if a run would fail.
     """
     click.echo(f"triode {__version__}, Python {platform.python_version()}, {platform.platform()}")
     settings = load_settings(current_caller())

@@ -1,0 +1,125 @@
+"""Tests a back end on this machine, before any command relies on it.
+
+The probe (actors/supervisor/probe.py) takes the route that commands take: the same back end,
+permissions, supervisor and listener. Its workspace, home and servers are throwaway ones.
+"""
+
+import os
+import socket
+import sys
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+
+import trio
+from trio.lowlevel import FdStream
+
+from triode.actors.sandbox.backend import STARTS, Backend, Check, OpenBackend
+from triode.actors.sandbox.folder import SessionFolder
+from triode.actors.sandbox.permissions import permissions_for
+from triode.actors.sandbox.pool import IdleSupervisors, SupervisorPool
+from triode.actors.sandbox.supervisor import Invocation, NotStarted, Supervisor, SupervisorHost
+from triode.actors.supervisor import probe
+from triode.actors.system.installation import loader_of
+from triode.pipeline.config.schema import Config
+from triode.pipeline.config.settings import Caller, Settings
+from triode.pipeline.errors import TriodeError
+from triode.pipeline.policy.permissions import Permissions
+
+_PROBE_SECONDS, _KILL_SECONDS = 60, 10
+
+
+async def run_self_test(
+    host: SupervisorHost, open_backend: OpenBackend, env: dict[str, str]
+) -> list[Check]:
+    """Raises only if there is no temp folder, which is no fault of the back end."""
+    folder = SessionFolder.new(env)
+    try:
+        folder.create()
+        try:
+            caller = _make_files(folder)
+            settings = Settings(caller=caller, config=Config(sandbox_mode="workspace-write"))
+            permissions = permissions_for(settings, folder.temp, ())
+            with closing(await open_backend(folder, caller.env)) as backend:
+                return await _run_probe(host, backend, permissions)
+        except (TriodeError, OSError) as error:
+            reason = error.__context__ if isinstance(error.__context__, NotStarted) else error
+            return [Check(STARTS, True, str(reason).rstrip("."))]
+    finally:
+        await folder.remove()
+
+
+def _make_files(folder: SessionFolder) -> Caller:
+    workspace = folder.path / "workspace"
+    for name in probe.FILES:
+        path = Path(os.path.normpath(workspace / name))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    (folder.path / "home/.cache").mkdir()  # So that its overlay is tried too.
+    return Caller(cwd=workspace, env={"HOME": str(folder.path / "home")})
+
+
+async def _run_probe(
+    host: SupervisorHost, backend: Backend, permissions: Permissions
+) -> list[Check]:
+    pool = SupervisorPool(host, IdleSupervisors())
+    pool.backend = backend
+    with ExitStack() as ours:
+        backend.proxy_socket.listen()
+        proxy_port, name = backend.proxy_socket.getsockname()[1], f"triode-{os.urandom(8).hex()}"
+        host_port = _start_servers(
+            ours, permissions.workspace / probe.HOST_SOCKET, name, proxy_port
+        )
+        code = loader_of("triode.actors.supervisor")
+        code += f"from {probe.__name__} import main; main({host_port}, {proxy_port}, {name!r})"
+        with ExitStack() as theirs:
+            (stdin, to_stdin), (from_stdout, stdout) = os.pipe(), os.pipe()
+            for stack, fd in ((theirs, stdin), (theirs, stdout), (ours, to_stdin)):
+                stack.callback(os.close, fd)
+            output = ours.enter_context(closing(FdStream(from_stdout)))
+            invocation = Invocation(
+                argv=[os.path.realpath(sys.executable), "-ISB", "-c", code],
+                # This process's own variables, since its Python may need some of them to start.
+                env={**os.environ, "TMPDIR": str(permissions.temp)},
+                cwd=permissions.workspace,
+                fds={0: stdin, 1: stdout, 2: stdout},
+            )
+            supervisor = ours.enter_context(closing(await pool.start(invocation, permissions)))
+        return await _read_checks(supervisor, output)
+
+
+def _start_servers(stack: ExitStack, path: Path, abstract_name: str, proxy_port: int) -> int:
+    """Starts the servers that the probe must not reach, and returns the TCP one's port."""
+    addresses = [str(path)]
+    if sys.platform == "linux":  # The whole path may be too long for a socket's address.
+        stack.callback(os.close, folder := os.open(path.parent, os.O_PATH))
+        addresses = [f"/proc/self/fd/{folder}/{path.name}", f"\0{abstract_name}"]
+    for address in addresses:
+        stack.enter_context(socket.create_server(address, family=socket.AF_UNIX))
+    port = proxy_port
+    while port == proxy_port:  # In a network of its own, the proxy can have the same number.
+        port = 0
+        with suppress(OSError):  # A host with no loopback has no such server to reach.
+            port = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+    return port
+
+
+async def _read_checks(supervisor: Supervisor, output: FdStream) -> list[Check]:
+    printed = b""
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(supervisor.follow)
+        with trio.move_on_after(_PROBE_SECONDS):
+            await supervisor.exited.wait()
+        await supervisor.kill(0.05, _KILL_SECONDS)
+        with trio.move_on_after(_KILL_SECONDS) as reading:
+            async for data in output:
+                printed += data
+        nursery.cancel_scope.cancel()
+    lines = printed.decode(errors="replace").splitlines()
+    rows = [fields for line in lines if len(fields := line.split("\t")) == 3]
+    if supervisor.status or not rows:
+        said = "".join((supervisor.errors or lines)[-1:])
+        raise TriodeError(f"its test ended with status {supervisor.status}. {said}".strip())
+    checks = [Check(promise, kind == "required", failure) for kind, promise, failure in rows]
+    survivor = "one was left running" * reading.cancelled_caught
+    checks.append(Check("A command's processes end with it", True, survivor))
+    return sorted(checks, key=lambda check: not check.required)

@@ -161,6 +161,9 @@ def _path_denial(paths: list[Path], permissions: Permissions) -> Denial:
     actions = (f"{'writing' if permissions.can_read(path) else 'reading'} {path}" for path in paths)
     message = f"The sandbox blocked {', '.join(actions)}.{_reason(paths[0], permissions)}"
     advice = _grant_advice(map(str, grants)) if grants else "The administrator denies it."
+    if any(path.name == ".git" and permissions.can_write(path) for path in paths):
+        # No grant lets a nested `.git` be a file or a link, which could lead to any settings.
+        grants, advice = (), f"If that is needed, {_ESCALATE}."
     hidden = tuple(path for path in paths if not permissions.can_read(path))
     return Denial(f"{message} {advice}", grants, hidden=hidden, is_write=len(hidden) < len(paths))
 

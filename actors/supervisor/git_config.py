@@ -21,6 +21,17 @@ _HOOKS = """applypatch-msg pre-applypatch post-applypatch pre-commit pre-merge-c
     prepare-commit-msg post-commit pre-rebase post-checkout post-merge pre-push pre-receive update
     proc-receive post-receive post-update reference-transaction push-to-checkout pre-auto-gc
     post-rewrite sendemail-validate fsmonitor-watchman post-index-change""".split()  # noqa: SIM905
+# A hook with this text in it only runs the commands that these files list.
+_HOOK_MANAGERS = {
+    "pre-commit-config": [".pre-commit-config.yaml"],
+    "lefthook": [
+        f"{start}lefthook{local}{end}"
+        for start in ("", ".", ".config/")
+        for local in ("", "-local")
+        for end in (".yml", ".yaml", ".toml", ".json", "")
+        if end or start == "."  # Those without a suffix are its folders of scripts.
+    ],
+}
 _MAX_BYTES, _MAX_FILES, _MAX_LINKS, _MAX_ENTRIES = 2**20, 100, 40, 500
 
 # These patterns are compiled on first use, to keep start-up fast.
@@ -70,7 +81,7 @@ def pointed_at(
     files = [*configs]
     for folder in git_folders:
         files += (f"{folder}/config", f"{folder}/config.worktree")
-        found += (*route(f"{folder}/hooks"), *linked_from(f"{folder}/hooks"), f"{folder}/commondir")
+        found += (*_hooks(f"{folder}/hooks", checkout), f"{folder}/commondir")
     for file in islice(files, _MAX_FILES):  # It grows, and includes can form a loop.
         found += route(file)
         for key, value in settings_in(file):
@@ -150,6 +161,10 @@ def _hooks(folder: str, checkout: str) -> Iterator[str]:
             yield from route(f"{way[-1]}/{name}")
     else:
         yield from linked_from(way[-1])
+    usual = "".join(_read(f"{folder}/{name}") for name in ("pre-commit", "commit-msg", "pre-push"))
+    for sign, names in _HOOK_MANAGERS.items():
+        for name in names if sign in usual else ():
+            yield from route(f"{checkout}/{name}")
 
 
 @lru_cache(maxsize=1024)

@@ -15,11 +15,12 @@ from typing import Protocol
 from msgspec import Struct
 
 from triode.actors.sandbox.folder import SessionFolder
+from triode.actors.sandbox.permissions import write_rules
 from triode.actors.sandbox.supervisor import Invocation
 from triode.actors.supervisor.messages import Confinement
 from triode.actors.system.files import resolved
 from triode.pipeline.policy.permissions import Permissions
-from triode.pipeline.sandbox.mounts import Region, named_paths
+from triode.pipeline.sandbox.mounts import Region
 from triode.pipeline.sandbox.seccomp import Filter
 
 STARTS = "The sandbox starts"
@@ -79,15 +80,9 @@ def confinement_for(
     more_scratch: Iterable[Path] = (),
 ) -> Confinement:
     """What the listener needs to know. `more_scratch` is writable, like the temp folder."""
-    paths = {*named_paths(permissions), *permissions.guarded}
-    writable = set(filter(permissions.can_write, paths))
-    scratch = {permissions.temp, *more_scratch}
-    return Confinement(
+    return write_rules(permissions, more_scratch)._replace(
         filter=seccomp.program,
         calls=seccomp.listened,
-        project_folders=tuple(map(os.fsencode, writable - scratch)),
-        scratch_folders=tuple(map(os.fsencode, scratch)),
-        read_only=tuple(map(os.fsencode, paths - writable - scratch)),
         temp=os.fsencode(permissions.temp),
         state=os.fsencode(folder.state),
         open_network=permissions.open_network,

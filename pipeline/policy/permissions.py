@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from triode.pipeline.config.choices import SandboxMode
 from triode.pipeline.hosts import Hosts
-from triode.pipeline.paths import PROTECTED_NAMES
 
 
 class _PathSet:
@@ -89,10 +88,7 @@ class Permissions(Struct, frozen=True, kw_only=True, cache_hash=True, dict=True)
         roots = [str(path) for path in (*self.writable, *self.granted)]
         files = f"Sandbox: {self.mode}. Writable: {', '.join([*roots, '$TMPDIR'])} (not /tmp)."
         if roots:
-            files += (
-                f" Read-only in them: {', '.join(PROTECTED_NAMES)}, git hooks, and tool settings"
-                " such as .vscode, .envrc, .mcp.json, .claude."
-            )
+            files += " Protected: .git, .triode, .envrc, hooks, editor/agent config."
         return f"{files} Credentials are unreadable.\nNetwork: {self._describe_network()}."
 
     def _describe_network(self) -> str:

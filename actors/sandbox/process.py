@@ -116,7 +116,8 @@ class Process:
         # The notes that are shown to the user as well as to the model.
         self.warnings: list[str] = []
         self.blocked_hosts: list[str] = []
-        self.journal: Path | None = None  # The folder of its journal of writes, if it has one.
+        # For `read_journal`. It lasts until the sandbox closes, unless its reader removes it.
+        self.journal: Path | None = None
         # Each runs once the tree is dead, and may add to `notes`.
         self.at_end: list[Callable[[], object]] = []
         self._supervisor = supervisor

@@ -23,6 +23,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Literal
 
 import trio
 from msgspec import Struct
@@ -70,8 +71,8 @@ class Command(Struct, frozen=True):
     pass_fds: tuple[int, ...] = ()
     # Added to the session's variables.
     variables: dict[str, str] = {}
-    # Whether to keep a journal of its writes, with the content that they replace.
-    journal: bool = False
+    # What `Process.journal` records: the paths that it changes, or their old content too.
+    journal: Literal["paths", "content"] | None = None
 
 
 class _ShellSetup:
@@ -225,6 +226,7 @@ class Sandbox:
                 tty=command.tty,
                 umask=self._shell_setup.settings.caller.umask,
                 journal=self._new_journal() if command.journal and permissions.confined else None,
+                saves_content=command.journal == "content",
             )
             supervisor = await self._pool.start(invocation, permissions)
             ours.pop_all()

@@ -42,6 +42,7 @@ class Invocation(Struct, frozen=True, kw_only=True):
     tty: bool = False
     umask: int | None = None  # By default, this process's.
     journal: Path | None = None
+    saves_content: bool = False  # In the journal.
 
 
 class NotStarted(TriodeError):
@@ -67,6 +68,7 @@ class Supervisor:
         """Call `follow` next. If this raises, close the supervisor."""
         self.exited, self.all_exited, self.is_idle = trio.Event(), trio.Event(), False
         self.status, self.errors = 128 + SIGKILL, []
+        journal = invocation.journal
         run = messages.Run(
             argv=[os.fsencode(word) for word in invocation.argv],
             env={os.fsencode(name): os.fsencode(value) for name, value in invocation.env.items()},
@@ -74,7 +76,7 @@ class Supervisor:
             umask=invocation.umask,
             fd_numbers=tuple(invocation.fds),
             tty=invocation.tty,
-            journal=os.fsencode(invocation.journal) if invocation.journal else None,
+            journal=(os.fsencode(journal), invocation.saves_content) if journal else None,
         )
         reasons = []
         with trio.move_on_after(_START_SECONDS):

@@ -25,7 +25,8 @@ _MS_RDONLY, _MS_NOSUID, _MS_NODEV, _MS_NOEXEC, _MS_REMOUNT, _MS_BIND = 1, 2, 4, 
 _NS_GET_USERNS = 0xB701
 _PR_SET_DUMPABLE, _PR_SET_NO_NEW_PRIVS = 4, 38
 _CAPABILITIES_VERSION = 0x20080522
-_SECCOMP_SET_MODE_FILTER, _NEW_LISTENER, _WAIT_KILLABLE_RECV = 1, 8, 32
+_SECCOMP_SET_MODE_FILTER, _NEW_LISTENER = 1, 8
+_WAIT_KILLABLE_RECV, _RESTART_BEFORE_RECV = 32, 64
 
 
 def make_namespaces(request: MakeNamespaces, fds: list[int], triode: socket.socket) -> None:
@@ -86,14 +87,16 @@ def restrict_commands(ruleset: int | None, seccomp_filter: bytes) -> int:
         call("landlock_restrict_self", ruleset, 0)
     instructions = ctypes.create_string_buffer(seccomp_filter)
     program = struct.pack("HP", len(seccomp_filter) // 8, ctypes.addressof(instructions))
-    try:
-        # From Linux 5.19, a signal need not restart a call that the listener is already making.
-        flags = _NEW_LISTENER | _WAIT_KILLABLE_RECV
-        return call("seccomp", _SECCOMP_SET_MODE_FILTER, flags, program)
-    except OSError as error:
-        if error.errno == errno.EBUSY:
-            raise OSError("another program already listens to this one's system calls") from None
-        return call("seccomp", _SECCOMP_SET_MODE_FILTER, _NEW_LISTENER, program)
+    # From Linux 5.19, a signal need not restart a call that the listener is already making. From
+    # 7.4, it need not fail a call that is still waiting for its turn.
+    for flags in (_WAIT_KILLABLE_RECV | _RESTART_BEFORE_RECV, _WAIT_KILLABLE_RECV):
+        try:
+            return call("seccomp", _SECCOMP_SET_MODE_FILTER, _NEW_LISTENER | flags, program)
+        except OSError as error:
+            if error.errno == errno.EBUSY:
+                reason = "another program already listens to this one's system calls"
+                raise OSError(reason) from None
+    return call("seccomp", _SECCOMP_SET_MODE_FILTER, _NEW_LISTENER, program)
 
 
 def _enter(name: str, fd: int) -> None:

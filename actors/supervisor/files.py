@@ -23,10 +23,11 @@ from triode.actors.supervisor.linux import (
     AT_SYMLINK_FOLLOW,
     AT_SYMLINK_NOFOLLOW,
 )
-from triode.actors.supervisor.paths import Place, Resolver
+from triode.actors.supervisor.paths import Place, Resolver, identity
 from triode.actors.supervisor.policy import WritePolicy, Zone, risky_settings
-from triode.actors.supervisor.processes import read_proc, stat_fields
+from triode.actors.supervisor.processes import stat_fields
 from triode.actors.supervisor.syscall import Syscall, as_int, failure
+from triode.actors.supervisor.umasks import Umasks
 
 # It gets the call and its six arguments.
 Handler = Callable[..., int | None]
@@ -35,7 +36,8 @@ _PLAIN_ZONES = ("scratch", "project", "git")
 _DEVICES = {b"/dev/" + name for name in (b"null", b"zero", b"full", b"random", b"urandom")}
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
 _TEMPORARY = getattr(os, "O_TMPFILE", 0) & ~os.O_DIRECTORY
-_RENAME_EXCHANGE = 2
+_RENAME_NOREPLACE, _RENAME_EXCHANGE = 1, 2
+_ACCESS_LIST = b"system.posix_acl_access"
 _TIOCGPTN = 0x80045430
 _MAX_CONFIG_BYTES = 2**20
 _NOT_RECORDED = nullcontext()
@@ -52,18 +54,19 @@ class Files:
         self._journal: WriteJournal | None = None
         self._streams: set[tuple[int, int]] = set()
         self._terminals: dict[bytes, int] = {}  # Those that the command made, and when.
-        self._umasks: dict[int, int] = {}  # By thread.
+        self._umasks = Umasks()
 
-    def begin_command(self, streams: list[int], journal: bytes | None) -> None:
+    def begin_command(self, streams: list[int], journal: WriteJournal | None) -> None:
         """The command may open its `streams` again, as /dev/stdout does, wherever they lead."""
         writable = (fd for fd in streams if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE)
-        self._streams = {_identity(os.fstat(fd)) for fd in writable}
-        self._journal = WriteJournal(journal) if journal else None
+        self._streams = {identity(os.fstat(fd)) for fd in writable}
+        self._journal = journal
 
     def end_command(self) -> None:
         if self._journal:
             self._journal.close()
-        self._journal, self._terminals, self._umasks = None, {}, {}
+        self._journal, self._terminals = None, {}
+        self._umasks.forget()
 
     def handlers(self) -> dict[str, Handler]:
         """By system call. The older forms of each are expressed in the newest."""
@@ -107,26 +110,29 @@ class Files:
             "removexattr": lambda c, path, name, *_: removexattr(c, cwd, path, 0, name),
             "lremovexattr": lambda c, path, name, *_: removexattr(c, cwd, path, nofollow, name),
             "fremovexattr": lambda c, fd, name, *_: removexattr(c, fd, None, 0, name),
-            "umask": lambda c, *_: self._forget_umasks(c),
+            "umask": self._umasks.change,
         }
 
-    def use_umask_of(self, call: Syscall) -> None:
-        """Call this before making a file, so that it gets the mode that the command expects."""
-        if call.thread not in self._umasks:
-            if len(self._umasks) > 1000:  # Long before the kernel uses a thread's id again.
-                self._umasks.clear()
-            status = read_proc(f"/proc/{call.thread}/status")
-            self._umasks[call.thread] = int(status.partition(b"\nUmask:")[2][:6], 8)
-        os.umask(self._umasks[call.thread])
-
-    def _forget_umasks(self, call: Syscall) -> None:
-        self._umasks.clear()
-        call.let_through()
+    def creating(
+        self, call: Syscall, place: Place, also: tuple[Zone, ...] = ()
+    ) -> AbstractContextManager[None]:
+        """Raises unless the command may make this file. The block then makes it."""
+        zone = self._require(place, new=True, also=also)
+        self._umasks.adopt(call)
+        return self._recording("create", place, zone)
 
     def _open(self, call: Syscall, fd: int, path: int, flags: int, mode: int) -> int | None:
-        flags = as_int(flags)
+        if (flags := as_int(flags)) & os.O_PATH:  # The kernel then ignores the flags that write.
+            call.let_through()
+            return None
         exclusive = flags & os.O_CREAT and flags & os.O_EXCL
-        place = self._place(call, fd, path, follow=not (flags & os.O_NOFOLLOW or exclusive))
+        if flags & _TEMPORARY or (flags & os.O_CREAT and flags & os.O_DIRECTORY):
+            with suppress(FileNotFoundError):  # The kernel judges the flags before the path.
+                os.open(b"", flags)
+        text = call.read_path(path)
+        has_slash = text.endswith(b"/")
+        follow = not flags & os.O_CREAT if has_slash else not (flags & os.O_NOFOLLOW or exclusive)
+        place = self._resolver.place(call.thread, fd, text, follow)
         if place.path == b"/dev/tty":
             place = self._controlling_terminal(call)
         if place.slash and flags & os.O_CREAT:
@@ -135,15 +141,16 @@ class Files:
         if zone not in _PLAIN_ZONES and not self._is_no_stored_file(place):
             if flags & _WRITING or exclusive or not place.status():
                 raise _refusal(place, must_exist=not flags & os.O_CREAT, must_be_new=exclusive)
-            flags &= ~os.O_CREAT  # It only reads, as `flock` does, and the file is there.
+            place, flags = self._only_to_read(place), flags & ~os.O_CREAT
         if flags & (os.O_CREAT | _TEMPORARY):
-            self.use_umask_of(call)
+            self._umasks.adopt(call)
         # The listener must not wait here, as it would on a FIFO that nobody reads.
         own_flags = flags | os.O_NONBLOCK | os.O_NOCTTY | (os.O_DIRECTORY if place.slash else 0)
         own_flags = own_flags | os.O_NOFOLLOW if place.name else own_flags & ~os.O_NOFOLLOW
+        action: Action = "write" if flags & _WRITING and not exclusive else "create"
         recorded = zone in _PLAIN_ZONES and not flags & _TEMPORARY
         try:
-            with self._recording("write", place, zone) if recorded else _NOT_RECORDED:
+            with self._recording(action, place, zone) if recorded else _NOT_RECORDED:
                 opened = os.open(
                     place.name or place.link, own_flags, mode & 0o7777, dir_fd=place.folder
                 )
@@ -156,21 +163,37 @@ class Files:
             number = int.from_bytes(fcntl.ioctl(opened, _TIOCGPTN, bytes(4)), "little")
             name = b"/dev/pts/%d" % number
             self._terminals[name] = os.stat(name).st_ctime_ns
+        self._resolver.remember(opened, place.path)
         return _give(call, opened, flags)
+
+    def _only_to_read(self, place: Place) -> Place:
+        """For O_CREAT without writing, as in `flock`, on a read-only file that is there."""
+        place = self._resolver.pinned(place)
+        mode = os.fstat(place.folder).st_mode
+        if stat.S_ISDIR(mode):
+            raise failure(errno.EISDIR)
+        # The listener can read terminals and files of /proc that the command cannot.
+        if not (stat.S_ISREG(mode) and os.fstatvfs(place.folder).f_blocks):
+            raise failure(errno.EROFS)
+        return place
 
     def _open_fifo(self, call: Syscall, place: Place, flags: int) -> None:
         fifo = self._resolver.pinned(place)
         if not stat.S_ISFIFO(os.fstat(fifo.folder).st_mode):
             raise failure(errno.ENXIO)
-        kept = fifo._replace(folder=os.dup(fifo.folder))
+        kept = Place(os.dup(fifo.folder), b"", fifo.path)
+        own_flags = flags & ~(os.O_CREAT | os.O_NOFOLLOW) | os.O_NONBLOCK
 
         def once_it_has_a_reader() -> int:
             try:
-                while call.is_waiting:
-                    with suppress(OSError):
-                        return _give(call, os.open(kept.link, os.O_WRONLY | os.O_NONBLOCK), flags)
+                while True:
+                    try:
+                        return _give(call, os.open(kept.link, own_flags), flags)
+                    except OSError as error:
+                        if error.errno != errno.ENXIO:
+                            raise
+                    call.raise_if_interrupted()
                     time.sleep(0.005)
-                raise failure(errno.EINTR)
             finally:
                 os.close(kept.folder)
 
@@ -185,7 +208,7 @@ class Files:
             return True
         if (status := place.status()) is None:
             return False
-        if _identity(status) in self._streams or self._is_own_terminal(place, status):
+        if identity(status) in self._streams or self._is_own_terminal(place, status):
             return True
         return not place.name and (not path.startswith(b"/") or status.st_nlink == 0)
 
@@ -207,6 +230,8 @@ class Files:
         return self._resolver.place(call.thread, AT_FDCWD, path, follow=False)
 
     def _truncate(self, call: Syscall, path: int, length: int) -> int:
+        if length >= 2**63:  # It is negative.
+            raise failure(errno.EINVAL)
         place = self._resolver.pinned(self._place(call, AT_FDCWD, path, follow=True))
         with self._recording("write", place, self._require(place)):
             os.truncate(place.link, length)
@@ -214,36 +239,38 @@ class Files:
 
     def _mkdir(self, call: Syscall, fd: int, path: int, mode: int) -> int:
         place = self._place(call, fd, path, follow=False)
-        zone = self._require(place, new=True, also=("git control",))
-        self.use_umask_of(call)
-        with self._recording("create", place, zone):
+        with self.creating(call, place, also=("git control",)):
             os.mkdir(place.name, mode & 0o7777, dir_fd=place.folder)
         return 0
 
     def _mknod(self, call: Syscall, fd: int, path: int, mode: int, device: int) -> int:
         place = self._place(call, fd, path, follow=False)
-        zone = self._require(place, new=True)
-        self.use_umask_of(call)
-        with self._recording("create", place, zone):
-            os.mknod(place.name + place.slash, mode & 0o177777, device, dir_fd=place.folder)
+        with self.creating(call, place):
+            os.mknod(place.name + place.slash, mode & 0o177777, as_int(device), dir_fd=place.folder)
         return 0
 
     def _symlink(self, call: Syscall, target: int, fd: int, path: int) -> int:
-        text, place = call.read_path(target), self._place(call, fd, path, follow=False)
+        if not (text := call.read_path(target)):
+            raise failure(errno.ENOENT)
+        place = self._place(call, fd, path, follow=False)
         zone = self._require(place, new=True, movable=True)
         with self._recording("create", place, zone):
             os.symlink(text, place.name + place.slash, dir_fd=place.folder)
         return 0
 
     def _link(self, call: Syscall, old_fd: int, old: int, new_fd: int, new: int, flags: int) -> int:
+        if as_int(flags) & ~(AT_SYMLINK_FOLLOW | AT_EMPTY_PATH):
+            raise failure(errno.EINVAL)
         nofollow = 0 if flags & AT_SYMLINK_FOLLOW else AT_SYMLINK_NOFOLLOW
         source = self._existing(call, old_fd, old, flags & AT_EMPTY_PATH | nofollow)
         place = self._place(call, new_fd, new, follow=False)
         zone = self._require(place, new=True, movable=True)
         # A second name would let the file be written. With this error, tools copy it instead.
-        if self._policy.zone(source.path) not in _PLAIN_ZONES and os.fstat(source.folder).st_nlink:
-            raise failure(errno.EXDEV)
-        with self._recording("create", place, zone):
+        origin = self._policy.zone(source.path)
+        is_refused = origin not in _PLAIN_ZONES or self._evades_journal(origin, zone)
+        if is_refused and os.fstat(source.folder).st_nlink:
+            raise failure(errno.EEXIST if place.status() else errno.EXDEV)
+        with self._recording("link", place, zone, source):
             name = place.name + place.slash
             linux.call("linkat", AT_FDCWD, source.link, place.folder, name, AT_SYMLINK_FOLLOW)
         return 0
@@ -256,32 +283,39 @@ class Files:
         return 0
 
     def _rename(self, call: Syscall, old_fd: int, old: int, new_fd: int, new: int, how: int) -> int:
+        # The third flag would leave a device behind.
+        if (how := as_int(how)) not in (0, _RENAME_NOREPLACE, _RENAME_EXCHANGE):
+            raise failure(errno.EINVAL)
         source = self._place(call, old_fd, old, follow=False)
         target = self._place(call, new_fd, new, follow=False)
-        exchange = how & _RENAME_EXCHANGE
         zones = self._require_move(source, target)
-        if exchange:
-            if "git config" in (*zones, *self._require_move(target, source)):
-                raise failure(errno.EROFS)
-            if self._journal:  # The journal has no form for it, and tools fall back on this error.
-                raise failure(errno.EINVAL)
+        exchange = how == _RENAME_EXCHANGE
+        if exchange and "git config" in (*zones, *self._require_move(target, source)):
+            raise failure(errno.EROFS)
         if zones[1] == "git config":
+            if how == _RENAME_NOREPLACE and target.status():
+                raise failure(errno.EEXIST)
             return self._replace_git_config(source, target)
+        if self._evades_journal(*zones):
+            raise failure(errno.EXDEV)
         recorded: Zone = "scratch" if zones == ("scratch", "scratch") else "project"
-        with self._recording("rename", target, recorded, source):
+        with self._recording("exchange" if exchange else "rename", target, recorded, source):
             names = (source.name + source.slash, target.name + target.slash)
-            linux.call("renameat2", source.folder, names[0], target.folder, names[1], as_int(how))
+            linux.call("renameat2", source.folder, names[0], target.folder, names[1], how)
         return 0
 
+    def _evades_journal(self, origin: Zone, zone: Zone) -> bool:
+        """Nothing is saved in a scratch folder, so a file goes there and back only as a copy."""
+        is_saving = self._journal is not None and self._journal.saves_content
+        return is_saving and (origin == "scratch") != (zone == "scratch")
+
     def _require_move(self, source: Place, target: Place) -> tuple[Zone, Zone]:
-        if (status := source.status()) is None:
-            raise failure(errno.ENOENT)
         origin = self._require(source, also=("git config", "git control"), movable=True)
         zone = self._policy.zone(target.path)
         if zone in ("read-only", "git control") or self._policy.holds_read_only(target.path):
-            raise failure(errno.EROFS)
+            raise failure(errno.EROFS if source.status() else errno.ENOENT)
         # A folder may hold anything. With this error `mv` copies it, one checked file at a time.
-        if stat.S_ISDIR(status.st_mode) and zone not in (origin, "scratch"):
+        if zone not in (origin, "scratch") and stat.S_ISDIR(source.existing().st_mode):
             raise failure(errno.EXDEV)
         return origin, zone
 
@@ -291,12 +325,15 @@ class Files:
         if not risky_settings(new) <= risky_settings(old):
             raise failure(errno.EROFS)
         # The checked text goes into a file of our own, since the command may have its own open.
-        with self._recording("write", target, "project"):
-            with suppress(FileNotFoundError):
-                os.unlink(target.name, dir_fd=target.folder)
+        mode = source.existing().st_mode
+        with suppress(FileNotFoundError), self._recording("remove", target, "project"):
+            os.unlink(target.name, dir_fd=target.folder)
+        with self._recording("create", target, "project"):
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-            with open(os.open(target.name, flags, 0o666, dir_fd=target.folder), "wb") as file:
-                file.write(new)
+            fd = os.open(target.name, flags, 0o600, dir_fd=target.folder)
+        with open(fd, "wb") as file:
+            os.fchmod(fd, mode & 0o666)
+            file.write(new)
         with self._recording("remove", source, "project"):
             os.unlink(source.name, dir_fd=source.folder)
         return 0
@@ -321,8 +358,10 @@ class Files:
 
     def _setxattr(self, call: Syscall, fd: int, path: int | None, flags: int, *rest: int) -> int:
         name, value, size, how = rest
-        link = self._for_attributes(call, fd, path, flags)[0].link
-        os.setxattr(link, call.read_path(name), call.read(value, size), as_int(how))
+        attribute, content = call.read_path(name), call.read(value, size)
+        place, zone = self._for_attributes(call, fd, path, flags)
+        with self._recording("mode", place, zone) if attribute == _ACCESS_LIST else _NOT_RECORDED:
+            os.setxattr(place.link, attribute, content, as_int(how))
         return 0
 
     def _removexattr(self, call: Syscall, fd: int, path: int | None, flags: int, name: int) -> int:
@@ -346,6 +385,10 @@ class Files:
 
     def _existing(self, call: Syscall, fd: int, path: int | None, flags: int) -> Place:
         """The file itself. Without a path, it is the one that `fd` has open."""
+        if as_int(flags) & ~(AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH):
+            raise failure(errno.EINVAL)
+        if path is None and as_int(fd) == AT_FDCWD:
+            raise failure(errno.EBADF)
         text = None if path is None else call.read_path(path)
         if text is None or (not text and flags & AT_EMPTY_PATH):
             return self._resolver.place_of_fd(call.thread, fd)
@@ -378,8 +421,7 @@ def _refusal(place: Place, *, must_exist: bool, must_be_new: object) -> OSError:
 
 def _give(call: Syscall, fd: int, flags: int) -> int:
     if not flags & os.O_NONBLOCK:
-        with suppress(OSError):  # Not for O_PATH.
-            os.set_blocking(fd, True)
+        os.set_blocking(fd, True)
     return call.give(fd, close_on_exec=bool(flags & os.O_CLOEXEC))
 
 
@@ -390,7 +432,3 @@ def _read_config(place: Place) -> bytes:
         if len(config := file.read(_MAX_CONFIG_BYTES + 1) or b"") > _MAX_CONFIG_BYTES:
             raise failure(errno.EFBIG)
         return config
-
-
-def _identity(status: os.stat_result) -> tuple[int, int]:
-    return status.st_dev, status.st_ino

@@ -1,132 +1,214 @@
-"""The journal of one command's writes in the user's folders, with what they replaced.
+"""The journal of one command's writes in the user's folders, and perhaps of what they replaced.
 
-It is a folder. The file `log` has four fields for each change, each ended by a NUL:
+It is a folder. Its file `log` has the fields of each `Change` in order, each ended by a NUL, and
+its other files hold old content. Reversing the changes from last to first restores the names, the
+content and the modes. Times, owners and extended attributes are not recorded.
 
-    action   create, write, mode, remove or rename; `failed` takes back the change before it
-    path     for a rename, the new path, and what is described next is what the rename replaced
-    before   empty if nothing was there or if the command itself had put it there; otherwise the
-             old mode in octal, a space, and the name of the file in this folder that holds the
-             old content or a link's old target. That name is empty if nothing could be saved
-    source   for a rename, the old path
-
-A change is logged before it is made, so a command that is killed has lost nothing unrecorded.
+A change is logged before it is made, so nothing is lost unrecorded. If the supervisor itself is
+killed, the last change may therefore not have happened.
 """
 
 import errno
 import itertools
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Literal, NamedTuple
+from contextlib import suppress
+from types import TracebackType
+from typing import Literal, NamedTuple, cast
 
+from triode.actors.supervisor import linux
 from triode.actors.supervisor.paths import Place
 
-Action = Literal["create", "write", "mode", "remove", "rename"]
+# "write" opens or truncates a file that exists. "link" gives a file a second name.
+Action = Literal["create", "link", "write", "mode", "remove", "rename", "exchange"]
+
+_FIELDS = 6
+_FAILED = b"failed" + b"\0" * _FIELDS  # Takes back the change before it.
 
 
-class Write(NamedTuple):
-    """One change, as `read_journal` gives it."""
+class Change(NamedTuple):
+    """One change. The last three fields are about the file that it altered, removed or replaced.
 
-    action: str
+    A file's content is saved once, as it was before the command first touched it. Nothing is saved
+    of a file that the command made, and its later writes and modes are not logged.
+    """
+
+    action: Action
     path: str
-    old_mode: int | None  # With the file's type. None if nothing of the user's was there.
-    saved: str | None  # The file that has the old content.
-    source: str | None
+    source: str | None  # The other path of a link, a rename or an exchange.
+    file: int | None  # The same number under each of its names. A link has that of its source.
+    old_mode: int | None  # With the file's type.
+    saved: str | None  # The file that has the old content, or a symbolic link's old target.
 
 
-def read_journal(folder: str | os.PathLike[str]) -> list[Write]:
+def read_journal(folder: str | os.PathLike[str]) -> list[Change]:
+    """The changes so far, in order."""
     with open(os.path.join(folder, "log"), "rb") as log:
-        fields = [os.fsdecode(field) for field in log.read().split(b"\0")[:-1]]
-    writes: list[Write] = []
-    for action, path, before, source in zip(*[iter(fields)] * 4, strict=False):
+        fields = os.fsdecode(log.read()).split("\0")[:-1]
+    changes: list[Change] = []
+    for action, path, source, file, mode, saved in zip(*[iter(fields)] * _FIELDS, strict=False):
         if action == "failed":
-            writes.pop()
+            changes.pop()
             continue
-        mode, _, name = before.partition(" ")
-        saved = os.path.join(folder, name) if name else None
-        writes.append(Write(action, path, int(mode, 8) if mode else None, saved, source or None))
-    return writes
+        about = int(file) if file else None, int(mode, 8) if mode else None
+        copy = os.path.join(folder, file) if saved else None
+        changes.append(Change(cast(Action, action), path, source or None, *about, copy))
+    return changes
+
+
+class _File:
+    """What the journal knows of a file that the command has touched."""
+
+    __slots__ = ("is_new", "is_saved", "number", "written_as")
+
+    def __init__(self, number: int, is_new: bool) -> None:
+        self.number = number
+        self.is_new = is_new
+        self.is_saved = False
+        self.written_as = b""
 
 
 class WriteJournal:
-    """Writes the journal. A change that cannot be logged fails, as on a full disk."""
+    """Writes the journal. A change that cannot be logged fails, as on a full disk.
 
-    def __init__(self, folder: bytes) -> None:
+    Use it as `with journal.recording(...)`, around the call that makes the change.
+    """
+
+    def __init__(self, folder: bytes, saves_content: bool) -> None:
+        self.saves_content = saves_content
         self._folder = folder
         self._log = os.open(folder + b"/log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        self._names = itertools.count(1)
-        self._own: set[bytes] = set()  # Paths whose present content is this command's work.
+        self._numbers = itertools.count(1)
+        self._files: dict[bytes, _File] = {}  # By identity, since names change.
+        # These are about the change that is being made.
+        self._is_logged = False
+        self._created: tuple[Place, _File] | None = None
+        self._touched: _File | None = None
+        self._moved: _File | None = None  # It was saved by a hard link, and not by a copy.
 
     def close(self) -> None:
         os.close(self._log)
 
-    @contextmanager
-    def recording(self, action: Action, place: Place, source: Place | None) -> Iterator[None]:
-        """The block makes the change."""
-        path, own = place.path, self._own
-        if action in ("write", "mode") and path in own:
-            yield
-            return
-        status = None if action == "create" or path in own else place.status()
-        if status and action != "mode":
-            before = b"%o %s" % (status.st_mode, self._save(place, status, action != "write"))
+    def recording(self, action: Action, place: Place, source: Place | None) -> "WriteJournal":
+        """Logs a change, unless it will alter nothing. A write to no file is a "create"."""
+        self._is_logged, self._created, self._touched, self._moved = False, None, None, None
+        old = linux.describe(place.folder, place.name)
+        other = source and linux.describe(source.folder, source.name)
+        if action in ("create", "link") and old:
+            return self
+        if action == "link" and other and other.links:
+            about = b"%d\0%o\0" % (self._known(other).number, other.mode)
+        elif not old and action in ("create", "link", "write"):  # Also O_TMPFILE's first name.
+            self._created = place, _File(next(self._numbers), is_new=True)
+            action, source, about = "create", None, b"%d\0\0" % self._created[1].number
+        elif old and other and old.identity == other.identity:
+            return self
+        elif action == "exchange" or (action == "rename" and not old):
+            about = b"\0\0"
+        elif old and self._is_worth_logging(action, place, old):
+            about = self._preserve(action, place, old)
         else:
-            before = b"%o " % status.st_mode if status else b""
-        named = b"create" if action == "write" and not status else action.encode()
-        self._append(named, path, before, source.path if source else b"")
+            return self
+        origin = source.path if source else b""
+        self._append(b"%s\0%s\0%s\0%s\0" % (action.encode(), place.path, origin, about))
+        self._is_logged = True
+        return self
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, failed: object, _: object, traceback: TracebackType | None) -> None:
+        if failed:
+            self._forget_change()
+            if self._is_logged:
+                self._append(_FAILED)
+        elif self._created:
+            place, file = self._created
+            if made := linux.describe(place.folder, place.name):
+                self._files[made.identity] = file
+
+    def _known(self, found: linux.Description) -> _File:
+        if (file := self._files.get(found.identity)) is None:
+            file = self._files[found.identity] = _File(next(self._numbers), is_new=False)
+        return file
+
+    def _is_worth_logging(self, action: Action, place: Place, old: linux.Description) -> bool:
+        if action not in ("write", "mode"):
+            return True
+        if not old.links or (file := self._known(old)).is_new:
+            return False
+        return action == "mode" or (stat.S_ISREG(old.mode) and file.written_as != place.path)
+
+    def _preserve(self, action: Action, place: Place, old: linux.Description) -> bytes:
+        """Saves the content if that is due. Returns the change's last three fields."""
+        file = self._touched = self._known(old)
+        if action == "write":
+            file.written_as = place.path
+        if self.saves_content and action != "mode" and not (file.is_new or file.is_saved):
+            copy = b"%s/%d" % (self._folder, file.number)
+            # A file that loses its only name can no longer change, so it needs no copy.
+            if action != "write" and old.links == 1 and _link(place, old.mode, copy):
+                file.is_saved, self._moved = True, file
+            else:
+                file.is_saved = _copy(place, old.mode, copy)
+        return b"%d\0%o\0%s" % (file.number, old.mode, b"saved" * file.is_saved)
+
+    def _forget_change(self) -> None:
+        if self._touched:
+            self._touched.written_as = b""
+        if self._moved:  # It still has its name, so the saved file would change with it.
+            os.unlink(b"%s/%d" % (self._folder, self._moved.number))
+            self._moved.is_saved, self._moved = False, None
+
+    def _append(self, record: bytes) -> None:
         try:
-            yield
+            if (written := os.write(self._log, record)) < len(record):
+                os.ftruncate(self._log, os.fstat(self._log).st_size - written)
+                raise OSError(errno.ENOSPC, "the journal cannot be written")
         except OSError:
-            self._append(b"failed", b"", b"", b"")
+            self._forget_change()
             raise
-        if action in ("create", "write") or (source and source.path in own):
-            own.add(path)
-        elif action != "mode":
-            own.discard(path)
-        if source:
-            own.discard(source.path)
-            if (moved := place.status()) and stat.S_ISDIR(moved.st_mode):
-                own.clear()  # The paths below it now name other files.
-
-    def _append(self, *fields: bytes) -> None:
-        record = b"\0".join((*fields, b""))
-        if (written := os.write(self._log, record)) < len(record):
-            os.ftruncate(self._log, os.fstat(self._log).st_size - written)
-            raise OSError(errno.ENOSPC, "the journal cannot be written")
-
-    def _save(self, place: Place, status: os.stat_result, is_unlinked: bool) -> bytes:
-        name = b"%d" % next(self._names)
-        copy = self._folder + b"/" + name
-        with suppress(OSError):
-            if stat.S_ISLNK(status.st_mode):
-                with open(copy, "xb") as file:
-                    file.write(os.readlink(place.name, dir_fd=place.folder))
-                return name
-            if stat.S_ISREG(status.st_mode):
-                # A file that loses its only name can no longer change, so it needs no copy.
-                if not (is_unlinked and status.st_nlink == 1 and _link(place, copy)):
-                    _copy(place, copy)
-                return name
-        return b""
 
 
-def _link(place: Place, copy: bytes) -> bool:
-    with suppress(OSError):  # Not across mounts.
-        os.link(place.name, copy, src_dir_fd=place.folder, follow_symlinks=False)
-        return True
+def _link(place: Place, mode: int, copy: bytes) -> bool:
+    if stat.S_ISREG(mode) and mode & stat.S_IRUSR:
+        with suppress(OSError):  # Not across mounts.
+            os.link(place.name, copy, src_dir_fd=place.folder, follow_symlinks=False)
+            return True
     return False
 
 
-def _copy(place: Place, copy: bytes) -> None:
-    flags = os.O_RDONLY | os.O_NONBLOCK | (os.O_NOFOLLOW if place.name else 0)
-    old = os.open(place.name or place.link, flags, dir_fd=place.folder)
+def _copy(place: Place, mode: int, copy: bytes) -> bool:
+    """False if there is no content, or if it cannot be read or does not fit."""
+    if not (stat.S_ISREG(mode) or stat.S_ISLNK(mode)):
+        return False
     try:
-        new = os.open(copy, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        with open(os.open(copy, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb", 0) as new:
+            if stat.S_ISLNK(mode):
+                target = os.readlink(place.name, dir_fd=place.folder)
+                return new.write(target) == len(target)
+            with open(_open_to_read(place), "rb", 0) as old:
+                while os.sendfile(new.fileno(), old.fileno(), None, 2**30):
+                    pass
+        return True
+    except OSError:
+        with suppress(OSError):
+            os.unlink(copy)
+        return False
+
+
+def _open_to_read(place: Place) -> int:
+    """Also opens a file whose owner has taken away the right to read it."""
+    flags = os.O_PATH | (os.O_NOFOLLOW if place.name else 0)
+    pinned = Place(os.open(place.name or place.link, flags, dir_fd=place.folder), b"", place.path)
+    try:
+        mode = os.fstat(pinned.folder).st_mode
+        if not (is_readable := mode & stat.S_IRUSR):
+            os.chmod(pinned.link, mode | stat.S_IRUSR)
         try:
-            while os.sendfile(new, old, None, 2**30):
-                pass
+            return os.open(pinned.link, os.O_RDONLY | os.O_NONBLOCK)
         finally:
-            os.close(new)
+            if not is_readable:
+                os.chmod(pinned.link, mode)
     finally:
-        os.close(old)
+        os.close(pinned.folder)

@@ -13,9 +13,9 @@ import fcntl
 import os
 import signal
 from contextlib import suppress
-from functools import partial
 
 from triode.actors.supervisor.files import Files
+from triode.actors.supervisor.journal import WriteJournal
 from triode.actors.supervisor.messages import Confinement
 from triode.actors.supervisor.paths import Resolver
 from triode.actors.supervisor.policy import WritePolicy
@@ -33,10 +33,11 @@ class Listener:
         self._resolver = Resolver(None if confinement.namespaces else confinement.temp + b"/.shm")
         policy = WritePolicy(confinement)
         self._files = Files(policy, self._resolver, own_devices=bool(confinement.namespaces))
-        self._sockets = Sockets(confinement, policy, self._resolver, self._files.use_umask_of)
+        self._sockets = Sockets(confinement, self._resolver, self._files.creating)
         handlers = self._files.handlers() | self._sockets.handlers()
         self._handlers = {number: handlers[name] for number, name in confinement.calls.items()}
         self._fd = -1
+        self._fault = ""
         # Held until there is a descriptor, and then while a call is being made.
         self._busy = _thread.allocate_lock()
         self._busy.acquire()
@@ -47,15 +48,17 @@ class Listener:
         self._fd = fd
         self._busy.release()
 
-    def begin_command(self, streams: list[int], journal: bytes | None) -> None:
-        self._files.begin_command(streams, journal)
+    def begin_command(self, streams: list[int], journal: tuple[bytes, bool] | None) -> None:
+        self._files.begin_command(streams, WriteJournal(*journal) if journal else None)
 
-    def end_command(self) -> None:
-        """Returns once the last call of a command that was killed has been made."""
+    def end_command(self) -> str:
+        """Waits for the last call of a command that was killed. Returns any fault of our own."""
         with self._busy:
             self._files.end_command()
             self._sockets.end_command()
             os.chdir("/")
+            fault, self._fault = self._fault, ""
+        return fault
 
     def serve(self) -> None:
         # Signals go to the other thread, so that none interrupts a call that is being made.
@@ -68,6 +71,8 @@ class Listener:
             except (InterruptedError, FileNotFoundError):  # The caller died meanwhile.
                 continue
             with self._busy:
-                handler = self._handlers[syscall.number]
-                syscall.answer_with(partial(handler, syscall, *syscall.arguments))
+                try:
+                    syscall.answer_with(self._handlers[syscall.number], syscall, *syscall.arguments)
+                except Exception as error:  # The call has failed with EIO, and the command goes on.
+                    self._fault = f"The sandbox failed a system call by mistake: {error!a}"
                 self._resolver.close_all()

@@ -69,7 +69,8 @@ class Run(NamedTuple):
     umask: int | None
     fd_numbers: tuple[int, ...]
     tty: bool
-    journal: bytes | None  # The folder in which to record its writes.
+    # The folder in which to record its writes, and whether to save what they replace.
+    journal: tuple[bytes, bool] | None
 
 
 class Signal(NamedTuple):

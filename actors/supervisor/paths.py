@@ -2,41 +2,52 @@
 
 The result is an open folder and a name in it, with the folder's real path as the kernel gives it.
 A call that is made on those two, following no link, reaches the file whose path was checked.
+
+Symbolic links are followed here and not by the kernel, because any of them may lead through
+/proc/self, which the kernel would take to mean the listener.
 """
 
 import errno
 import os
 import re
-from typing import NamedTuple
+import stat
+from contextlib import suppress
 
+from triode.actors.supervisor import linux
 from triode.actors.supervisor.linux import AT_FDCWD
-from triode.actors.supervisor.syscall import as_int, failure
+from triode.actors.supervisor.syscall import PATH_MAX, as_int, failure
 
 _MAX_LINKS = 40
+_MAX_DEEP_FILES = 1000
 _FOLDER = getattr(os, "O_PATH", 0) | os.O_DIRECTORY
-# Opened by the listener, these would lead to the listener's own files.
-_OWN_PROCESS = re.compile(rb"/proc/(?:thread-)?self(?=/)|/dev(?=/fd/)")
-_IN_PROCESS = re.compile(rb"/proc/(\d+)(?:/task/\d+)?(/.*)")
-_SHARED_MEMORY = b"/dev/shm/"
+_IN_PROCESS = re.compile(rb"/proc/(\d+)/")
+_SHARED_MEMORY = re.compile(rb"/dev/shm(?![^/])")
 
 
-class Place(NamedTuple):
+class Place:
     """A name in an open folder. If the name is empty, `folder` is the open file itself."""
 
-    folder: int
-    name: bytes
-    path: bytes
-    slash: bytes = b""  # Set if the path ended with one, so that only a folder will do.
+    __slots__ = ("folder", "name", "path", "slash")
+
+    def __init__(self, folder: int, name: bytes, path: bytes, slash: bytes = b"") -> None:
+        self.folder = folder
+        self.name = name
+        self.path = path
+        self.slash = slash  # Set if the path ended with one, so that only a folder will do.
 
     @property
     def link(self) -> bytes:
         """A path that leads to exactly what `folder` has open."""
         return b"/proc/self/fd/%d" % self.folder
 
+    def existing(self) -> os.stat_result:
+        """The status of the file itself, without following a link."""
+        return os.lstat(self.name, dir_fd=self.folder) if self.name else os.fstat(self.folder)
+
     def status(self) -> os.stat_result | None:
-        """Of the file itself, without following a link. None if there is none."""
+        """None if there is no such file."""
         try:
-            return os.lstat(self.name, dir_fd=self.folder) if self.name else os.fstat(self.folder)
+            return self.existing()
         except FileNotFoundError:
             return None
 
@@ -48,33 +59,33 @@ class Resolver:
         """A sandbox with no /dev/shm of its own has the folder `shared_memory` in its place."""
         self._shared_memory = shared_memory
         self._opened: list[int] = []
+        self._own_fds = os.open(b"/proc/self/fd", _FOLDER)
+        self._links = 0  # How many the present path has gone through.
+        self._deep_files: dict[tuple[int, int], bytes] = {}
 
     def place(self, thread: int, folder_fd: int, path: bytes, follow: bool) -> Place:
         """As the kernel would resolve it for `thread`. `follow` is about a link at its end."""
         if not path:
             raise failure(errno.ENOENT)
-        base = None if path.startswith(b"/") else self.open_file(thread, folder_fd)
-        for _ in range(_MAX_LINKS):
-            if path.startswith((b"/proc/", b"/dev/")):
-                path = self._as_the_command_means(thread, path)
-            trimmed = path.rstrip(b"/") or b"/."
-            parent, separator, name = trimmed.rpartition(b"/")
-            if name in (b".", b"..") and follow:
-                folder = self._open(trimmed, _FOLDER, base)
-                return Place(folder, b".", real_path(folder))
-            if separator or base is None:
-                base = self._open(parent or b"/", _FOLDER, base)
-            real = real_path(base).rstrip(b"/") + b"/" + name
-            if real.startswith(b"/proc/") and (in_process := _IN_PROCESS.match(real)):
-                if os.path.exists(b"/proc/self/task/" + in_process[1]):  # Reached by a link.
-                    path = b"/proc/%d%s" % (thread, in_process[2])
-                    continue
-                if follow and in_process[2].startswith(b"/fd/"):
-                    return self._itself(self._open(name, os.O_PATH, base))
-            if not follow or (target := _link_target(name, base)) is None:
-                return Place(base, name, real, b"/" if path.endswith(b"/") else b"")
-            path = target
-        raise failure(errno.ELOOP)
+        folder = AT_FDCWD if path.startswith(b"/") else self.open_file(thread, folder_fd, b"/.")
+        self._links, slash = 0, b""
+        while True:
+            if self._shared_memory and _SHARED_MEMORY.match(path):
+                os.makedirs(self._shared_memory, 0o700, exist_ok=True)
+                path = self._shared_memory + path.removeprefix(b"/dev/shm")
+            if path.endswith(b"/"):
+                path, slash = path.rstrip(b"/") or b"/.", b"/"
+            parent, separator, name = path.rpartition(b"/")
+            if separator:
+                # With the dot, a folder that may not be searched fails here, as in the kernel.
+                folder = self._folder(thread, folder, parent + b"/.")
+            if name in (b".", b".."):
+                return Place(folder, name, self._real_path(self._open(name, _FOLDER, folder)))
+            real = self._path_of(folder, name)
+            if not follow or (target := _link_target(folder, name)) is None:
+                return Place(folder, name, real, slash)
+            if not (path := self._meaning(thread, real, target)):
+                return self._itself(self._open(name + slash, os.O_PATH, folder))
 
     def place_of_fd(self, thread: int, fd: int) -> Place:
         return self._itself(self.open_file(thread, fd))
@@ -86,56 +97,117 @@ class Resolver:
         flags = os.O_PATH | os.O_NOFOLLOW | (os.O_DIRECTORY if place.slash else 0)
         return Place(self._open(place.name, flags, place.folder), b"", place.path)
 
-    def open_file(self, thread: int, fd: int) -> int:
-        """What the thread has open as `fd`, or its working folder."""
+    def open_file(self, thread: int, fd: int, then: bytes = b"") -> int:
+        """What the thread has open as `fd`, or its working folder. `then` extends the path."""
         name = b"cwd" if (fd := as_int(fd)) == AT_FDCWD else b"fd/%d" % fd
         try:
-            return self._open(b"/proc/%d/%s" % (thread, name), os.O_PATH, None)
+            return self._open(b"/proc/%d/%s%s" % (thread, name, then), os.O_PATH, AT_FDCWD)
         except FileNotFoundError:
             raise failure(errno.EBADF) from None
+
+    def remember(self, fd: int, path: bytes) -> None:
+        """For a file that the command is given. If its path is too long, nothing else has it."""
+        if len(path) >= PATH_MAX:
+            if len(self._deep_files) == _MAX_DEEP_FILES:
+                del self._deep_files[next(iter(self._deep_files))]
+            self._deep_files[identity(os.fstat(fd))] = path
 
     def close_all(self) -> None:
         while self._opened:
             os.close(self._opened.pop())
 
-    def _open(self, path: bytes, flags: int, folder: int | None) -> int:
+    def _folder(self, thread: int, start: int, path: bytes) -> int:
+        """Opens a folder: in one step if no link is on the way, and otherwise name by name."""
+        if (folder := linux.open_folder_without_links(start, path)) >= 0:
+            self._opened.append(folder)
+            return folder
+        folder, names = start, _names_in_reverse(path)
+        while names:
+            name, flags = names.pop(), _FOLDER | os.O_NOFOLLOW
+            if (target := _link_target(folder, name)) is not None:
+                if target := self._meaning(thread, self._path_of(folder, name), target):
+                    names += _names_in_reverse(target)
+                    continue
+                flags = _FOLDER
+            above, folder = folder, self._open(name, flags, folder)
+            if above != start:  # A path can have more names than a process can have descriptors.
+                os.close(self._opened.pop(-2))
+        return folder
+
+    def _meaning(self, thread: int, link: bytes, target: bytes) -> bytes:
+        """Where a link leads the thread. Empty for a process's link, which leads to no path."""
+        self._links += 1
+        if self._links > _MAX_LINKS:
+            raise failure(errno.ELOOP)
+        if link == b"/proc/self":
+            return b"%d" % thread
+        if link == b"/proc/thread-self":
+            return b"%d/task/%d" % (thread, thread)
+        return b"" if _IN_PROCESS.match(link) else target
+
+    def _path_of(self, folder: int, name: bytes) -> bytes:
+        path = self._real_path(folder).rstrip(b"/") + b"/" + name
+        # The kernel keeps commands out of the supervisor, but would let the listener in.
+        if (process := _IN_PROCESS.match(path)) and os.path.exists(
+            b"/proc/self/task/" + process[1]
+        ):
+            raise failure(errno.EACCES)
+        return path
+
+    def _open(self, path: bytes, flags: int, folder: int) -> int:
         self._opened.append(fd := os.open(path, flags, dir_fd=folder))
         return fd
 
     def _itself(self, fd: int) -> Place:
-        return Place(fd, b"", real_path(fd))
+        return Place(fd, b"", self._real_path(fd))
 
-    def _as_the_command_means(self, thread: int, path: bytes) -> bytes:
-        if own := _OWN_PROCESS.match(path):
-            return b"/proc/%d%s" % (thread, path[own.end() :])
-        if self._shared_memory and path.startswith(_SHARED_MEMORY):
-            os.makedirs(self._shared_memory, 0o700, exist_ok=True)
-            return self._shared_memory + b"/" + path.removeprefix(_SHARED_MEMORY)
-        return path
-
-
-def real_path(fd: int) -> bytes:
-    """The path of an open file. In a folder too deep to have one, `...` stands for the end."""
-    try:
-        return os.readlink(b"/proc/self/fd/%d" % fd)
-    except OSError as error:
-        if error.errno != errno.ENAMETOOLONG:
+    def _real_path(self, fd: int) -> bytes:
+        try:
+            return os.readlink(b"%d" % fd, dir_fd=self._own_fds)
+        except OSError as error:
+            if error.errno != errno.ENAMETOOLONG:
+                raise
+            if stat.S_ISDIR((status := os.fstat(fd)).st_mode):
+                return self._deep_path(fd)
+            if path := self._deep_files.get(identity(status)):
+                return path
             raise
-    above = os.dup(fd)
-    try:
-        while True:
-            above, below = os.open(b"..", _FOLDER, dir_fd=above), above
-            os.close(below)
-            try:
-                return os.readlink(b"/proc/self/fd/%d" % above) + b"/..."
-            except OSError as error:
-                if error.errno != errno.ENAMETOOLONG:
-                    raise
-    finally:
-        os.close(above)
+
+    def _deep_path(self, folder: int) -> bytes:
+        """Climbs until the kernel gives a path. The policy needs every name, such as `.git`."""
+        names: list[bytes] = []
+        folder = os.dup(folder)
+        try:
+            while True:
+                status = os.fstat(folder)
+                folder, below = os.open(b"..", os.O_RDONLY, dir_fd=folder), folder
+                os.close(below)
+                names.append(_name_in(folder, status))
+                with suppress(OSError):
+                    names.append(os.readlink(b"%d" % folder, dir_fd=self._own_fds))
+                    return b"/".join(reversed(names))
+        finally:
+            os.close(folder)
 
 
-def _link_target(name: bytes, folder: int) -> bytes | None:
+def identity(status: os.stat_result) -> tuple[int, int]:
+    return status.st_dev, status.st_ino
+
+
+def _names_in_reverse(path: bytes) -> list[bytes]:
+    names = [name for name in reversed(path.split(b"/")) if name]
+    return [*names, b"/"] if path.startswith(b"/") else names
+
+
+def _name_in(folder: int, child: os.stat_result) -> bytes:
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_dir(follow_symlinks=False) and os.path.samestat(entry.stat(), child):
+                return os.fsencode(entry.name)
+    raise failure(errno.ENOENT)
+
+
+def _link_target(folder: int, name: bytes) -> bytes | None:
     try:
         return os.readlink(name, dir_fd=folder)
     except OSError:

@@ -105,6 +105,12 @@ def read_proc(path: str) -> bytes:
     return b""
 
 
+def status_field(thread: int, name: bytes) -> bytes:
+    """A value of /proc/THREAD/status, or nothing if the thread is gone."""
+    rest = read_proc(f"/proc/{thread}/status").partition(b"\n%s:" % name)[2]
+    return rest.partition(b"\n")[0].strip()
+
+
 def stat_fields(pid: int | str) -> list[bytes]:
     """The fields of /proc/PID/stat that follow the process's name."""
     return read_proc(f"/proc/{pid}/stat").rpartition(b")")[2].split()

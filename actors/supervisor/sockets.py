@@ -14,14 +14,14 @@ import os
 import socket
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from functools import partial
 
 from triode.actors.supervisor import linux
 from triode.actors.supervisor.linux import AT_FDCWD
 from triode.actors.supervisor.messages import Confinement
-from triode.actors.supervisor.paths import Resolver
-from triode.actors.supervisor.policy import WritePolicy
-from triode.actors.supervisor.processes import read_proc
+from triode.actors.supervisor.paths import Place, Resolver
+from triode.actors.supervisor.processes import read_proc, status_field
 from triode.actors.supervisor.syscall import Syscall, as_int, failure
 
 _INTERNET = (socket.AF_INET, socket.AF_INET6)
@@ -42,13 +42,11 @@ class Sockets:
     def __init__(
         self,
         confinement: Confinement,
-        policy: WritePolicy,
         resolver: Resolver,
-        use_umask_of: Callable[[Syscall], None],
+        creating: Callable[[Syscall, Place], AbstractContextManager[None]],
     ) -> None:
-        self._policy = policy
         self._resolver = resolver
-        self._use_umask_of = use_umask_of
+        self._creating = creating
         self._temp = confinement.temp + b"/"
         self._state = confinement.state
         self._own_network = "net" in confinement.namespaces
@@ -73,12 +71,10 @@ class Sockets:
             place = self._resolver.place(call.thread, AT_FDCWD, path, follow=False)
             if place.status():
                 raise failure(errno.EADDRINUSE)
-            if self._policy.zone(place.path) not in ("scratch", "project", "git"):
-                raise failure(errno.EROFS)
             # The address must stay as the command gave it, since programs read it back.
             os.chdir(self._resolver.open_file(call.thread, AT_FDCWD))
-            self._use_umask_of(call)
-            linux.call("bind", own.fileno(), address, len(address))
+            with self._creating(call, place):
+                linux.call("bind", own.fileno(), address, len(address))
         if status := place.status():
             self._bound.add((status.st_dev, status.st_ino))
         return 0
@@ -163,8 +159,7 @@ def _connect(fd: int, address: bytes, socket_file: int | None) -> int:
 
 def _socket_of(call: Syscall, fd: int) -> socket.socket:
     """A second descriptor for the caller's socket."""
-    status = read_proc(f"/proc/{call.thread}/status")
-    process = linux.call("pidfd_open", int(status.partition(b"\nTgid:")[2].split(None, 1)[0]), 0)
+    process = linux.call("pidfd_open", int(status_field(call.thread, b"Tgid")), 0)
     try:
         own = linux.call("pidfd_getfd", process, as_int(fd), 0)
     finally:

@@ -84,6 +84,10 @@ _WRITES = {
     "fchmodat": (268, 53),
     "fchmodat2": (452, 452),
     "umask": (95, 166),
+    # An access control list is an attribute, and sets the mode too.
+    "setxattr": (188, 5),
+    "lsetxattr": (189, 6),
+    "fsetxattr": (190, 7),
 }
 # A read-only mount refuses these, but Landlock does not govern them.
 _ATTRIBUTES = {
@@ -95,9 +99,6 @@ _ATTRIBUTES = {
     "utimes": (235, _ABSENT),
     "futimesat": (261, _ABSENT),
     "utimensat": (280, 88),
-    "setxattr": (188, 5),
-    "lsetxattr": (189, 6),
-    "fsetxattr": (190, 7),
     "removexattr": (197, 14),
     "lremovexattr": (198, 15),
     "fremovexattr": (199, 16),

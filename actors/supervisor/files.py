@@ -24,7 +24,7 @@ from triode.actors.supervisor.linux import (
     AT_SYMLINK_NOFOLLOW,
 )
 from triode.actors.supervisor.paths import Place, Resolver, identity
-from triode.actors.supervisor.policy import WritePolicy, Zone, risky_settings
+from triode.actors.supervisor.policy import PLAIN_ZONES, WritePolicy, Zone, risky_settings
 from triode.actors.supervisor.processes import stat_fields
 from triode.actors.supervisor.syscall import Syscall, as_int, failure
 from triode.actors.supervisor.umasks import Umasks
@@ -32,7 +32,6 @@ from triode.actors.supervisor.umasks import Umasks
 # It gets the call and its six arguments.
 Handler = Callable[..., int | None]
 
-_PLAIN_ZONES = ("scratch", "project", "git")
 _DEVICES = {b"/dev/" + name for name in (b"null", b"zero", b"full", b"random", b"urandom")}
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
 _TEMPORARY = getattr(os, "O_TMPFILE", 0) & ~os.O_DIRECTORY
@@ -67,6 +66,7 @@ class Files:
             self._journal.close()
         self._journal, self._terminals = None, {}
         self._umasks.forget()
+        self._policy.forget()
 
     def handlers(self) -> dict[str, Handler]:
         """By system call. The older forms of each are expressed in the newest."""
@@ -119,7 +119,7 @@ class Files:
         """Raises unless the command may make this file. The block then makes it."""
         zone = self._require(place, new=True, also=also)
         self._umasks.adopt(call)
-        return self._recording("create", place, zone)
+        return self._recording("create", place, "project" if zone == "read-only" else zone)
 
     def _open(self, call: Syscall, fd: int, path: int, flags: int, mode: int) -> int | None:
         if (flags := as_int(flags)) & os.O_PATH:  # The kernel then ignores the flags that write.
@@ -138,7 +138,7 @@ class Files:
         if place.slash and flags & os.O_CREAT:
             raise failure(errno.EISDIR)
         zone = self._policy.zone(place.path)
-        if zone not in _PLAIN_ZONES and not self._is_no_stored_file(place):
+        if zone not in PLAIN_ZONES and not self._is_no_stored_file(place):
             if flags & _WRITING or exclusive or not place.status():
                 raise _refusal(place, must_exist=not flags & os.O_CREAT, must_be_new=exclusive)
             place, flags = self._only_to_read(place), flags & ~os.O_CREAT
@@ -148,7 +148,7 @@ class Files:
         own_flags = flags | os.O_NONBLOCK | os.O_NOCTTY | (os.O_DIRECTORY if place.slash else 0)
         own_flags = own_flags | os.O_NOFOLLOW if place.name else own_flags & ~os.O_NOFOLLOW
         action: Action = "write" if flags & _WRITING and not exclusive else "create"
-        recorded = zone in _PLAIN_ZONES and not flags & _TEMPORARY
+        recorded = zone in PLAIN_ZONES and not flags & _TEMPORARY
         try:
             with self._recording(action, place, zone) if recorded else _NOT_RECORDED:
                 opened = os.open(
@@ -239,7 +239,10 @@ class Files:
 
     def _mkdir(self, call: Syscall, fd: int, path: int, mode: int) -> int:
         place = self._place(call, fd, path, follow=False)
-        with self.creating(call, place, also=("git control",)):
+        # A granted file may lie in a protected folder that does not exist yet.
+        is_needed = self._policy.holds_writable(place.path)
+        also: tuple[Zone, ...] = ("git control", "read-only") if is_needed else ("git control",)
+        with self.creating(call, place, also=also):
             os.mkdir(place.name, mode & 0o7777, dir_fd=place.folder)
         return 0
 
@@ -267,7 +270,7 @@ class Files:
         zone = self._require(place, new=True, movable=True)
         # A second name would let the file be written. With this error, tools copy it instead.
         origin = self._policy.zone(source.path)
-        is_refused = origin not in _PLAIN_ZONES or self._evades_journal(origin, zone)
+        is_refused = origin not in PLAIN_ZONES or self._evades_journal(origin, zone)
         if is_refused and os.fstat(source.folder).st_nlink:
             raise failure(errno.EEXIST if place.status() else errno.EXDEV)
         with self._recording("link", place, zone, source):
@@ -302,6 +305,8 @@ class Files:
         with self._recording("exchange" if exchange else "rename", target, recorded, source):
             names = (source.name + source.slash, target.name + target.slash)
             linux.call("renameat2", source.folder, names[0], target.folder, names[1], how)
+        self._policy.forget(source.path)
+        self._policy.forget(target.path)
         return 0
 
     def _evades_journal(self, origin: Zone, zone: Zone) -> bool:
@@ -312,11 +317,15 @@ class Files:
     def _require_move(self, source: Place, target: Place) -> tuple[Zone, Zone]:
         origin = self._require(source, also=("git config", "git control"), movable=True)
         zone = self._policy.zone(target.path)
-        if zone in ("read-only", "git control") or self._policy.holds_read_only(target.path):
+        if zone in ("read-only", "git control"):
             raise failure(errno.EROFS if source.status() else errno.ENOENT)
-        # A folder may hold anything. With this error `mv` copies it, one checked file at a time.
-        if zone not in (origin, "scratch") and stat.S_ISDIR(source.existing().st_mode):
-            raise failure(errno.EXDEV)
+        holds_read_only = self._policy.holds_read_only(target.path)
+        if holds_read_only or zone not in (origin, "scratch"):
+            # A folder may hold anything. With this error `mv` copies it, a checked file at a time.
+            if stat.S_ISDIR(source.existing().st_mode):
+                raise failure(errno.EXDEV)
+            if holds_read_only:
+                raise failure(errno.EROFS)
         return origin, zone
 
     def _replace_git_config(self, source: Place, target: Place) -> int:
@@ -400,7 +409,7 @@ class Files:
     ) -> Zone:
         """Raises unless the path may be changed. `movable` is for a rename or a link."""
         zone = self._policy.zone(place.path)
-        allowed = zone in _PLAIN_ZONES or zone in also
+        allowed = zone in PLAIN_ZONES or zone in also
         if not allowed or (movable and self._policy.holds_read_only(place.path)):
             raise _refusal(place, must_exist=not new, must_be_new=new)
         return zone

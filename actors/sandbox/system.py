@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from triode.actors.supervisor.linux import call
-from triode.actors.system.files import private_folder, read_text, replace_file
+from triode.actors.system.files import read_text, replace_file
 from triode.actors.system.installation import build_of
 from triode.pipeline.config.schema import BackendName
 from triode.pipeline.errors import TriodeError
@@ -50,8 +50,7 @@ class PassedTests:
         self._results.pop(key, None)
         self._results[key] = name, (time.time() + _FALLBACK_SECONDS) * is_fallback
         self._results = dict([*self._results.items()][-_MAX_RESULTS:])
-        with suppress(OSError):  # The next process then runs the test again.
-            private_folder(self._path.parent)
+        with suppress(OSError):  # With no home to write in, each process runs the test.
             replace_file(self._path, msgspec.json.encode(self._results), sync=False)
 
     def _load(self) -> None:

@@ -86,10 +86,10 @@ def test_eight_runs_that_share_a_fresh_home_all_finish_and_are_listed(harness, m
     assert len(ids(harness.run("threads", "list", "--json"))) == 8
 
 
-def test_an_ephemeral_run_stores_nothing(harness, model):
+def test_an_ephemeral_run_stores_nothing_of_the_thread(harness, model):
     model.script(run("touch f"), "ok")
     harness.exec("--ephemeral", "go")
-    assert [path.name for path in harness.home.iterdir()] == ["config.toml"]
+    assert {path.name for path in harness.home.iterdir()} == {"config.toml", "sandbox-test.json"}
 
 
 def test_undo_and_redo_keep_the_users_work(harness, model):

@@ -27,8 +27,9 @@ os.execvp(sys.argv[1], sys.argv[1:])
 
 
 @pytest.fixture
-def runs(monkeypatch):
+def runs(machine, monkeypatch):
     """Gets an entry for each run of the self-test."""
+    (machine.home / ".triode").mkdir()
     seen, real = [], self_test.run_self_test
     monkeypatch.setattr(self_test, "run_self_test", lambda *given: seen.append(1) or real(*given))
     return seen
@@ -93,6 +94,7 @@ async def test_a_fallback_expires(machine, runs, monkeypatch):
 
 
 async def test_no_command_can_write_the_result(machine):
+    (machine.home / ".triode").mkdir()
     roots = {"writable_roots": [str(machine.home)]}
     script = "echo {} > ~/.triode/sandbox-test.json"
     assert (await machine.run(script, sandbox_workspace_write=roots)).status == 1

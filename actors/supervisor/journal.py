@@ -34,7 +34,7 @@ class Change(NamedTuple):
     """
 
     action: Action
-    path: str
+    path: str  # It is empty if the file was reached through a descriptor after its name had gone.
     source: str | None  # The other path of a link, a rename or an exchange.
     file: int | None  # The same number under each of its names. A link has that of its source.
     old_mode: int | None  # With the file's type.
@@ -43,6 +43,8 @@ class Change(NamedTuple):
 
 def read_journal(folder: str | os.PathLike[str]) -> list[Change]:
     """The changes so far, in order."""
+    if os.path.isdir(folder) and not os.path.exists(os.path.join(folder, "log")):
+        return []
     with open(os.path.join(folder, "log"), "rb") as log:
         fields = os.fsdecode(log.read()).split("\0")[:-1]
     changes: list[Change] = []
@@ -59,12 +61,13 @@ def read_journal(folder: str | os.PathLike[str]) -> list[Change]:
 class _File:
     """What the journal knows of a file that the command has touched."""
 
-    __slots__ = ("is_new", "is_saved", "number", "written_as")
+    __slots__ = ("is_linked", "is_new", "is_saved", "number", "written_as")
 
     def __init__(self, number: int, is_new: bool) -> None:
         self.number = number
         self.is_new = is_new
         self.is_saved = False
+        self.is_linked = False  # It was saved by a hard link, and not by a copy.
         self.written_as = b""
 
 
@@ -77,23 +80,22 @@ class WriteJournal:
     def __init__(self, folder: bytes, saves_content: bool) -> None:
         self.saves_content = saves_content
         self._folder = folder
-        self._log = os.open(folder + b"/log", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._log = -1  # Opened at the first change, since only the listener's thread may write it.
         self._numbers = itertools.count(1)
         self._files: dict[bytes, _File] = {}  # By identity, since names change.
         # These are about the change that is being made.
         self._is_logged = False
         self._created: tuple[Place, _File] | None = None
         self._touched: _File | None = None
-        self._moved: _File | None = None  # It was saved by a hard link, and not by a copy.
 
     def close(self) -> None:
-        os.close(self._log)
+        if self._log >= 0:
+            os.close(self._log)
 
     def recording(self, action: Action, place: Place, source: Place | None) -> "WriteJournal":
         """Logs a change, unless it will alter nothing. A write to no file is a "create"."""
-        self._is_logged, self._created, self._touched, self._moved = False, None, None, None
-        old = linux.describe(place.folder, place.name)
-        other = source and linux.describe(source.folder, source.name)
+        self._is_logged, self._created, self._touched = False, None, None
+        old, other = self._describe(place), source and self._describe(source)
         if action in ("create", "link") and old:
             return self
         if action == "link" and other and other.links:
@@ -109,8 +111,8 @@ class WriteJournal:
             about = self._preserve(action, place, old)
         else:
             return self
-        origin = source.path if source else b""
-        self._append(b"%s\0%s\0%s\0%s\0" % (action.encode(), place.path, origin, about))
+        path, origin = _present_path(place), _present_path(source) if source else b""
+        self._append(b"%s\0%s\0%s\0%s\0" % (action.encode(), path, origin, about))
         self._is_logged = True
         return self
 
@@ -126,6 +128,21 @@ class WriteJournal:
             place, file = self._created
             if made := linux.describe(place.folder, place.name):
                 self._files[made.identity] = file
+
+    def _describe(self, place: Place) -> linux.Description | None:
+        found = linux.describe(place.folder, place.name)
+        if found and (file := self._files.get(found.identity)) and file.is_linked:
+            # The command has reached a removed file through a descriptor, and may now change it.
+            saved = self._saved_as(file)
+            if not _copy(place, found.mode, saved + b".copy"):
+                raise OSError(errno.ENOSPC, "the journal cannot be written")
+            os.rename(saved + b".copy", saved)
+            file.is_linked = False
+            return linux.describe(place.folder, place.name)
+        return found
+
+    def _saved_as(self, file: _File) -> bytes:
+        return b"%s/%d" % (self._folder, file.number)
 
     def _known(self, found: linux.Description) -> _File:
         if (file := self._files.get(found.identity)) is None:
@@ -145,29 +162,42 @@ class WriteJournal:
         if action == "write":
             file.written_as = place.path
         if self.saves_content and action != "mode" and not (file.is_new or file.is_saved):
-            copy = b"%s/%d" % (self._folder, file.number)
+            copy = self._saved_as(file)
             # A file that loses its only name can no longer change, so it needs no copy.
             if action != "write" and old.links == 1 and _link(place, old.mode, copy):
-                file.is_saved, self._moved = True, file
+                file.is_saved = file.is_linked = True
             else:
                 file.is_saved = _copy(place, old.mode, copy)
         return b"%d\0%o\0%s" % (file.number, old.mode, b"saved" * file.is_saved)
 
     def _forget_change(self) -> None:
-        if self._touched:
-            self._touched.written_as = b""
-        if self._moved:  # It still has its name, so the saved file would change with it.
-            os.unlink(b"%s/%d" % (self._folder, self._moved.number))
-            self._moved.is_saved, self._moved = False, None
+        if file := self._touched:
+            file.written_as = b""
+            if file.is_linked:  # It still has its name, so the saved file would change with it.
+                os.unlink(self._saved_as(file))
+                file.is_saved = file.is_linked = False
 
     def _append(self, record: bytes) -> None:
         try:
+            if self._log < 0:
+                self._log = _new_file(self._folder + b"/log", os.O_APPEND)
             if (written := os.write(self._log, record)) < len(record):
                 os.ftruncate(self._log, os.fstat(self._log).st_size - written)
                 raise OSError(errno.ENOSPC, "the journal cannot be written")
         except OSError:
             self._forget_change()
             raise
+
+
+def _present_path(place: Place) -> bytes:
+    is_gone = not place.name and place.path.endswith(b" (deleted)")
+    return b"" if is_gone and not os.path.lexists(place.path) else place.path
+
+
+def _new_file(path: bytes, flags: int = 0) -> int:
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | flags, 0o600)
+    os.fchmod(fd, 0o600)  # The listener has the command's umask.
+    return fd
 
 
 def _link(place: Place, mode: int, copy: bytes) -> bool:
@@ -183,7 +213,7 @@ def _copy(place: Place, mode: int, copy: bytes) -> bool:
     if not (stat.S_ISREG(mode) or stat.S_ISLNK(mode)):
         return False
     try:
-        with open(os.open(copy, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb", 0) as new:
+        with open(_new_file(copy), "wb", 0) as new:
             if stat.S_ISLNK(mode):
                 target = os.readlink(place.name, dir_fd=place.folder)
                 return new.write(target) == len(target)

@@ -1,3 +1,4 @@
+import json
 import signal
 
 import pytest
@@ -52,3 +53,18 @@ def test_a_signal_ends_the_program(harness, number, status):
         wait_until(lambda: harness.processes("sleep"))
         process.send_signal(number)
         assert process.wait(60) == status
+
+
+def test_a_journal_lists_the_changes_and_has_the_old_content(harness):
+    (harness.work / ".env").write_text("old")
+    journalled = ("sandbox", "-s", "workspace-write", "--journal", "j", "--", "sh", "-c")
+    run = harness.run(*journalled, "rm .env; touch new; rm -r j", code=1)
+    assert "Read-only" in run.stderr
+    removed, created = map(json.loads, (harness.work / "j/changes.jsonl").read_text().splitlines())
+    assert (removed["action"], removed["path"]) == ("remove", str(harness.work / ".env"))
+    assert (harness.work / "j" / removed["saved"]).read_text() == "old"
+    assert (created["action"], created["saved"]) == ("create", None)
+    assert "new folder" in harness.run(*journalled, "rm new", code=1).stderr
+    unconfined = ("sandbox", "-s", "danger-full-access", "--journal", "k", "--", "rm", "new")
+    assert "needs a sandbox" in harness.run(*unconfined, code=1).stderr
+    assert (harness.work / "new").exists()

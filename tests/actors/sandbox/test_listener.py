@@ -209,9 +209,9 @@ async def test_another_terminal_cannot_be_read_through_the_listener(machine, bac
 async def test_a_fault_in_one_call_fails_only_that_call(machine, backend, monkeypatch):
     from triode.actors.sandbox import supervisor
 
-    fault = "from triode.actors.supervisor.files import Files; Files._mkdir = lambda *_: 1 / 0; "
+    fault = "from triode.actors.supervisor.files import Files; Files._mknod = lambda *_: 1 / 0; "
     monkeypatch.setattr(supervisor, "_RUN_HOST", fault + supervisor._RUN_HOST)
-    result = await machine.run("mkdir d; echo written > f; cat f", backend)
+    result = await machine.run("mkfifo p; echo written > f; cat f", backend)
     assert "Input/output error" in result.output
     assert (result.status, result.output.split()[-1]) == (0, "written")
     assert "ZeroDivisionError" in result.notes[0]

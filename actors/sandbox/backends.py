@@ -15,7 +15,7 @@ from triode.actors.sandbox.backend import STARTS, Check, OpenBackend
 from triode.actors.sandbox.folder import SessionFolder
 from triode.actors.sandbox.pool import IdleSupervisors
 from triode.actors.sandbox.supervisor import SupervisorHost
-from triode.actors.sandbox.system import PassedTests, fingerprint, fixes_for, socket_fix
+from triode.actors.sandbox.system import PassedTests, fingerprint, fixes_for
 from triode.actors.system.programs import default_shell, find_programs, outside_environment
 from triode.actors.system.spawn import run_briefly
 from triode.pipeline.config.schema import BackendName
@@ -159,8 +159,6 @@ async def describe_backend(settings: Settings) -> str:
         lines.append(
             f"no: {check.promise} ({check.failure})" if check.failure else f"ok: {check.promise}"
         )
-    if any(check.failure for check in chosen.checks) and (fix := socket_fix()):
-        lines.append(f"fix: {fix}")
     lines += (f"limit: {limit}" for limit in _limits(chosen.name))
     for trial in failed:
         lines.append(f"not using {trial.name}: {trial.failure}")

@@ -21,6 +21,7 @@ from triode.actors.sandbox.backend import (
 from triode.actors.sandbox.folder import SessionFolder
 from triode.actors.sandbox.supervisor import Invocation, SupervisorHost
 from triode.actors.supervisor import messages
+from triode.actors.supervisor.descriptors import kernel_copies_descriptors
 from triode.actors.supervisor.messages import NAMESPACES, MakeNamespaces, NamespacesMade
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.policy.permissions import Permissions
@@ -91,6 +92,7 @@ class Bubblewrap:
             namespaces=True,
             open_network=permissions.open_network,
             kernel_filters_unix=has_ruleset,
+            kernel_copies_descriptors=kernel_copies_descriptors(),
         )
         scratch = [*overlays, Path("/dev/shm")]
         confinement = confinement_for(permissions, self._folder, seccomp, scratch)._replace(

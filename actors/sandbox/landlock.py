@@ -12,6 +12,7 @@ from pathlib import Path
 from triode.actors.sandbox.backend import Layout, confinement_for, redirected_caches
 from triode.actors.sandbox.folder import SessionFolder
 from triode.actors.sandbox.supervisor import Invocation
+from triode.actors.supervisor.descriptors import kernel_copies_descriptors
 from triode.actors.supervisor.linux import call
 from triode.actors.supervisor.sockets import mark_as_own
 from triode.pipeline.policy.permissions import Permissions
@@ -107,6 +108,7 @@ class Landlock:
             namespaces=False,
             open_network=permissions.open_network,
             kernel_filters_unix=bool(unix),
+            kernel_copies_descriptors=kernel_copies_descriptors(),
         )
         confinement = confinement_for(permissions, self._folder, seccomp)
         listener = _ruleset(rights, scopes, [*rules, *extra])

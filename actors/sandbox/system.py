@@ -1,6 +1,5 @@
 """What the self-test's result depends on, where it is kept, and how to mend a system that fails."""
 
-import errno
 import os
 import sys
 import time
@@ -11,7 +10,6 @@ from pathlib import Path
 
 import msgspec
 
-from triode.actors.supervisor.linux import call
 from triode.actors.system.files import read_text, replace_file
 from triode.actors.system.installation import build_of
 from triode.pipeline.config.schema import BackendName
@@ -103,20 +101,6 @@ def fixes_for(name: BackendName, failure: str) -> Iterator[str]:
         yield from _bubblewrap_fixes(failure)
     elif "Landlock is missing" in failure:
         yield "For Landlock, use Linux 5.19 or later, with `landlock` in its `lsm=` boot option."
-
-
-def socket_fix() -> str | None:
-    """The listener makes a command's calls on sockets with `pidfd_getfd`, which may be refused."""
-    if sys.platform == "linux":
-        try:
-            call("pidfd_getfd", -1, 0, 0)
-        except OSError as error:
-            if isinstance(error, PermissionError) or error.errno == errno.ENOSYS:
-                return (
-                    "This container's seccomp profile refuses pidfd_getfd, which sockets need. "
-                    "With Docker, add `--cap-add SYS_PTRACE`; commands get no capabilities."
-                )
-    return None
 
 
 def _bubblewrap_fixes(failure: str) -> Iterator[str]:

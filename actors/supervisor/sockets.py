@@ -14,14 +14,15 @@ import os
 import socket
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 
 from triode.actors.supervisor import linux
+from triode.actors.supervisor.descriptors import KeptSockets, copy_socket
 from triode.actors.supervisor.linux import AT_FDCWD
 from triode.actors.supervisor.messages import Confinement
 from triode.actors.supervisor.paths import Place, Resolver
-from triode.actors.supervisor.processes import read_proc, status_field
+from triode.actors.supervisor.processes import read_proc
 from triode.actors.supervisor.syscall import Syscall, as_int, failure
 
 _INTERNET = (socket.AF_INET, socket.AF_INET6)
@@ -53,16 +54,27 @@ class Sockets:
         self._checks_tcp = not (self._own_network or confinement.open_network)
         # An abstract name, or the identity of a socket file.
         self._bound: set[bytes | tuple[int, int]] = set()
+        self._kept = KeptSockets()
+        self._socket_of = self._kept.copy if "socket" in confinement.calls.values() else copy_socket
 
     def handlers(self) -> dict[str, Callable[..., int | None]]:
-        return {"bind": self._bind, "listen": self._listen, "connect": self._connect}
+        return {
+            "socket": self._kept.make,
+            "bind": self._bind,
+            "listen": self._listen,
+            "connect": self._connect,
+        }
 
     def end_command(self) -> None:
         self._bound.clear()
+        self._kept.drop_closed()
 
     def _bind(self, call: Syscall, fd: int, pointer: int, size: int, *_: int) -> int:
         address = _read_address(call, pointer, size)
-        with _socket_of(call, fd) as own:
+        if not (own := self._socket_of(call, fd)):
+            raise failure(errno.EINVAL)
+        with own:
+            self._kept.drop_closed()  # One of them may still hold the address.
             if not (own.family == socket.AF_UNIX and (path := _path_in(address))):
                 linux.call("bind", own.fileno(), address, len(address))
                 if own.family == socket.AF_UNIX:
@@ -80,7 +92,9 @@ class Sockets:
         return 0
 
     def _listen(self, call: Syscall, fd: int, backlog: int, *_: int) -> int:
-        with _socket_of(call, fd) as own:
+        if not (own := self._socket_of(call, fd)):
+            return 0
+        with own:
             if self._checks_tcp and own.family in _INTERNET:
                 # SO_REUSEPORT would let it take a share of the connections of a host's server.
                 if not all(self._are_own(own.getsockname()[1])):
@@ -90,20 +104,38 @@ class Sockets:
                     own.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
                 mark_as_own(self._state, own)
             own.listen(as_int(backlog))
+            self._kept.drop(own)
         return 0
 
     def _connect(self, call: Syscall, fd: int, pointer: int, size: int, *_: int) -> int | None:
-        address, target = _read_address(call, pointer, size), None
-        with _socket_of(call, fd) as own:
+        address = _read_address(call, pointer, size)
+        if not (own := self._socket_of(call, fd)):
+            raise failure(errno.EISCONN)
+        with ExitStack() as held:
+            held.enter_context(own)
             if own.family == socket.AF_UNIX and address.startswith(_UNIX):
-                target = self._unix_server(call, address)
+                if (socket_file := self._unix_server(call, address)) is not None:
+                    held.callback(os.close, socket_file)
+                    address = _UNIX + b"/proc/self/fd/%d" % socket_file
             elif self._checks_tcp and own.family in _INTERNET:
                 self._require_own_port(address)
-            connect = partial(_connect, os.dup(own.fileno()), address, target)
-            if fcntl.fcntl(own, fcntl.F_GETFL) & os.O_NONBLOCK:
-                return connect()
+            blocks = not fcntl.fcntl(own, fcntl.F_GETFL) & os.O_NONBLOCK
+            connect = partial(self._make_connection, own, address, held.pop_all())
+        if not blocks:
+            return connect()
         call.answer_later(connect)
         return None
+
+    def _make_connection(self, own: socket.socket, address: bytes, held: ExitStack) -> int:
+        with held:
+            try:
+                linux.call("connect", own.fileno(), address, len(address))
+            except OSError as error:
+                if error.errno == errno.EINPROGRESS:
+                    self._kept.drop(own)
+                raise
+            self._kept.drop(own)
+        return 0
 
     def _unix_server(self, call: Syscall, address: bytes) -> int | None:
         """Raises unless it is the command's own. Returns the open socket file, if it has one."""
@@ -143,32 +175,6 @@ class Sockets:
                     break
                 if local.endswith(b":%04X" % port):
                     yield os.path.exists(_mark(self._state, int(inode)))
-
-
-def _connect(fd: int, address: bytes, socket_file: int | None) -> int:
-    """Closes both descriptors."""
-    try:
-        if socket_file is not None:
-            address = _UNIX + b"/proc/self/fd/%d" % socket_file
-        return linux.call("connect", fd, address, len(address))
-    finally:
-        os.close(fd)
-        if socket_file is not None:
-            os.close(socket_file)
-
-
-def _socket_of(call: Syscall, fd: int) -> socket.socket:
-    """A second descriptor for the caller's socket."""
-    process = linux.call("pidfd_open", int(status_field(call.thread, b"Tgid")), 0)
-    try:
-        own = linux.call("pidfd_getfd", process, as_int(fd), 0)
-    finally:
-        os.close(process)
-    try:
-        return socket.socket(fileno=own)
-    except OSError:
-        os.close(own)
-        raise
 
 
 def _read_address(call: Syscall, pointer: int, size: int) -> bytes:

@@ -147,21 +147,28 @@ def call_number(name: str, machine: str) -> int:
 
 @cache
 def seccomp_filter(
-    machine: str, *, namespaces: bool, open_network: bool, kernel_filters_unix: bool
+    machine: str,
+    *,
+    namespaces: bool,
+    open_network: bool,
+    kernel_filters_unix: bool,
+    kernel_copies_descriptors: bool,
 ) -> Filter:
     """With `namespaces`, the sandbox has its own mounts, IPC and, if that is closed, network."""
     listened = [*_WRITES, *([] if namespaces else _ATTRIBUTES)]
     if not (namespaces and kernel_filters_unix):
         listened += ["bind", "connect"]
     shares_network = not (namespaces or open_network)
-    listened += ["listen"] * shares_network
+    listener_makes_sockets = "connect" in listened and not kernel_copies_descriptors
+    listened += ["listen"] * (shares_network or listener_makes_sockets)
+    listened += ["socket"] * listener_makes_sockets
     rules = {
         "open": _argument(1) + _if_any_bit(_OPEN_TO_WRITE, _LISTEN) + _ALLOW,
         "openat": _argument(2) + _if_any_bit(_OPEN_TO_WRITE, _LISTEN) + _ALLOW,
         **dict.fromkeys(listened, _LISTEN),
         **dict.fromkeys([*_ALWAYS_DENIED, *_MOUNTS, *([] if namespaces else _HOST_IPC)], _DENY),
         **dict.fromkeys(_UNSUPPORTED, _fail_with(errno.ENOSYS)),
-        **_socket_rules(shares_network, kernel_filters_unix),
+        **_socket_rules(shares_network, kernel_filters_unix, listener_makes_sockets),
     }
     refused_requests = _TYPE_INTO_TERMINAL + ([] if namespaces else _CHATTR)
     rules["ioctl"] = _argument(1) + _among(refused_requests, _DENY) + _ALLOW
@@ -177,19 +184,25 @@ def seccomp_filter(
     return Filter(program, {number: name for number, name in present.items() if name in listened})
 
 
-def _socket_rules(shares_network: bool, kernel_filters_unix: bool) -> dict[str, bytes]:
+def _socket_rules(
+    shares_network: bool, kernel_filters_unix: bool, listener_makes_sockets: bool
+) -> dict[str, bytes]:
     """The listener checks `connect`, so a socket that could send without it is refused."""
     kind = _argument(1) + _instruction(0x54, _SOCKET_TYPE)
-    connected = kind + _among([_SOCK_STREAM, _SOCK_SEQPACKET], _ALLOW) + _DENY
-    unix, internet, netlink = _ALLOW if kernel_filters_unix else connected, _ALLOW, _ALLOW
-    rules = {"socketpair": unix}
+
+    def unix(then: bytes) -> bytes:
+        connected = kind + _among([_SOCK_STREAM, _SOCK_SEQPACKET], then) + _DENY
+        return then if kernel_filters_unix else connected
+
+    make = internet = netlink = _LISTEN if listener_makes_sockets else _ALLOW
+    rules = {"socketpair": unix(_ALLOW)}
     if shares_network:
-        tcp = _argument(2) + _among([0, _IPPROTO_TCP], _ALLOW) + _DENY
+        tcp = _argument(2) + _among([0, _IPPROTO_TCP], make) + _DENY
         internet = kind + _among([_SOCK_STREAM], tcp) + _DENY
-        netlink = _argument(2) + _among([0], _ALLOW) + _DENY  # For the list of interfaces.
+        netlink = _argument(2) + _among([0], make) + _DENY  # For the list of interfaces.
         for name, flags in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)):
             rules[name] = _argument(flags) + _if_any_bit(_MSG_FASTOPEN, _DENY) + _ALLOW
-    families = _among([_AF_UNIX], unix) + _among([_AF_INET, _AF_INET6], internet)
+    families = _among([_AF_UNIX], unix(make)) + _among([_AF_INET, _AF_INET6], internet)
     return rules | {"socket": _argument(0) + families + _among([_AF_NETLINK], netlink) + _DENY}
 
 

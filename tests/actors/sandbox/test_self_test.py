@@ -105,10 +105,46 @@ async def test_a_home_that_cannot_be_written_stops_nothing(machine):
     assert (await machine.run("echo fine")).output == "fine\n"
 
 
-def test_a_container_that_refuses_a_call_loses_only_sockets(machine):
+def test_every_promise_holds_in_a_container(machine):
     report = doctor(machine, sys.executable, "-c", WITHOUT_PIDFD_GETFD)
-    assert "back end: landlock" in report and "ok: The host's sockets are out of reach" in report
-    assert "no: A command's own loopback servers work" in report and "SYS_PTRACE" in report
+    assert "back end: landlock" in report and report.count("ok: ") == 12 and "no: " not in report
+
+
+SERVER_AND_CLIENTS = """
+import asyncio, multiprocessing, socket
+with socket.socket() as finder:  # A closed socket frees its port at once.
+    finder.bind(("127.0.0.1", 0))
+    address = finder.getsockname()
+unused = [socket.socket() for _ in range(100)]
+server, client = socket.socket(), socket.socket()
+server.bind(address)
+assert client.connect_ex(address)
+server.listen()
+client.connect(address)
+client.close()
+assert server.accept()[0].recv(1) == b""
+server.close()
+for _ in range(3000):
+    socket.socket().close()
+
+async def echo():
+    server = await asyncio.start_server(lambda _, writer: writer.close(), "127.0.0.1")
+    reader, _ = await asyncio.open_connection(*server.sockets[0].getsockname())
+    return await reader.read()
+
+with multiprocessing.get_context("forkserver").Pool(1) as pool:
+    print(asyncio.run(echo()), pool.map(abs, [-1]))
+"""
+
+
+@pytest.mark.parametrize("network", ["true", "false"])
+def test_sockets_work_in_a_container(machine, network):
+    argv = [sys.executable, "-c", WITHOUT_PIDFD_GETFD, "triode", "sandbox"]
+    argv += ["-c", "sandbox.backend=landlock"]
+    argv += ["-c", f"sandbox_workspace_write.network_access={network}"]
+    argv += ["--", sys.executable, "-c", SERVER_AND_CLIENTS]
+    ran = subprocess.run(argv, cwd=machine.work, env=machine.env, capture_output=True, text=True)
+    assert ran.stdout == "b'' [1]\n", ran.stderr
 
 
 def test_a_listener_that_is_taken_is_named(machine):

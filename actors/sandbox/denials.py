@@ -26,12 +26,6 @@ _NO_LOCAL_SERVER = (
     r"(?i)^(?=.*(localhost|127\.0\.0\.1)).*(connection refused|ECONNREFUSED|failed to connect)"
 )
 _SOCKET = r"(?i)socket|connect|\.sock\b|\bbind\b|\blisten\b"
-_CHMOD = r"(?i)chmod.*not permitted"
-_REFUSED_CALLS = {
-    "a socket": _SOCKET,
-    "shared memory": r"SemLock|shm_open|sem_open",
-    "a change of a file's mode": _CHMOD,
-}
 _QUOTED = r"""(?<!\w)['"‘`]([^'"‘’`]+)['"’`]"""
 _BEFORE_REASON = r"(?i)([^\s:]+): (?:read-only|permission|operation|no such|device)"
 _ABSOLUTE = r"(?<![\w:/.])/[^\s:'\",)]+"
@@ -81,10 +75,8 @@ def explain_denial(
     refusals = [
         " ".join(lines[: n + 1][-4:]) for n, line in enumerate(lines) if re.search(_REFUSED, line)
     ]
-    for what, pattern in _REFUSED_CALLS.items():
-        if _found(pattern, refusals):
-            message = f"The sandbox blocked {what}. If it is needed, {_ESCALATE}."
-            return Denial(message, is_write=pattern == _CHMOD)
+    if _found(_SOCKET, refusals):
+        return Denial(f"The sandbox blocked a socket. If it is needed, {_ESCALATE}.")
     if not permissions.open_network and _found(_OFFLINE, lines):
         return Denial(f"The sandbox blocks direct network access. If it is needed, {_ESCALATE}.")
     if not permissions.open_network and _found(_NO_LOCAL_SERVER, lines):

@@ -1,7 +1,7 @@
 """The supervisor: a small process that starts commands, confines them and ends their trees.
 
 This package runs in processes of its own, so it imports only the standard library and itself.
-triode's end of it is actors/sandbox/supervisors.py.
+triode's end of it is actors/sandbox/supervisor.py.
 
     triode --- control socket --> host, one for all sessions                      host.py
        |                           `- supervisor, forked and then confined        confine.py

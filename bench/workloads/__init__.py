@@ -2,7 +2,8 @@
 
 from importlib import import_module
 
-_MODULES = "startup steps server terminal batch interfaces features finding endurance growth"
+_MODULES = """startup steps sandbox server terminal batch interfaces features finding endurance
+    growth"""
 WORKLOADS = {
     workload.name: workload
     for module in _MODULES.split()

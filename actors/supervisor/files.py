@@ -138,6 +138,10 @@ class Files:
         if place.slash and flags & os.O_CREAT:
             raise failure(errno.EISDIR)
         zone = self._policy.zone(place.path)
+        if zone == "git config" and flags & os.O_CREAT and not (exclusive or place.status()):
+            # libgit2, as in `cargo new`, begins with an empty config, and never writes through
+            # this descriptor. So it gets one that only reads.
+            flags, zone = flags & ~_WRITING | os.O_EXCL, "git"
         if zone not in PLAIN_ZONES and not self._is_no_stored_file(place):
             if flags & _WRITING or exclusive or not place.status():
                 raise _refusal(place, must_exist=not flags & os.O_CREAT, must_be_new=exclusive)

@@ -215,3 +215,14 @@ async def test_a_fault_in_one_call_fails_only_that_call(machine, backend, monkey
     assert "Input/output error" in result.output
     assert (result.status, result.output.split()[-1]) == (0, "written")
     assert "ZeroDivisionError" in result.notes[0]
+
+
+async def test_a_new_repository_may_begin_with_an_empty_config_as_in_libgit2(machine, backend):
+    code = """
+        os.makedirs("new/.git")
+        fd = libc.creat(b"new/.git/config", 0o666)
+        print(fd > 0, attempt(os.write, fd, b"[core]"), attempt(open, f"/dev/fd/{fd}", "w"))
+    """
+    result = await machine.run(python(code), backend)
+    assert result.output == "True EBADF EROFS\n"
+    assert (machine.work / "new/.git/config").read_text() == ""

@@ -76,7 +76,7 @@ class Files:
         return {
             "open": lambda c, *a: self._open(c, cwd, *a[:3]),
             "creat": lambda c, path, mode, *_: self._open(c, cwd, path, creat, mode),
-            "openat": lambda c, *a: self._open(c, *a[:4]),
+            "openat": lambda c, fd, path, flags, mode, *_: self._open(c, fd, path, flags, mode),
             "truncate": lambda c, *a: self._truncate(c, *a[:2]),
             "mkdir": lambda c, *a: self._mkdir(c, cwd, *a[:2]),
             "mkdirat": lambda c, *a: self._mkdir(c, *a[:3]),
@@ -283,10 +283,12 @@ class Files:
         return 0
 
     def _unlink(self, call: Syscall, fd: int, path: int, flags: int) -> int:
+        if (flags := as_int(flags)) & ~AT_REMOVEDIR:
+            raise failure(errno.EINVAL)
         place = self._place(call, fd, path, follow=False)
         zone = self._require(place, also=("git config", "git control"))
         with self._recording("remove", place, zone):
-            linux.call("unlinkat", place.folder, place.name + place.slash, as_int(flags))
+            (os.rmdir if flags else os.unlink)(place.name + place.slash, dir_fd=place.folder)
         return 0
 
     def _rename(self, call: Syscall, old_fd: int, old: int, new_fd: int, new: int, how: int) -> int:
@@ -385,7 +387,9 @@ class Files:
         self, call: Syscall, fd: int, path: int | None, flags: int
     ) -> tuple[Place, Zone]:
         place = self._existing(call, fd, path, flags)
-        zone, status = self._policy.zone(place.path), os.fstat(place.folder)
+        if (zone := self._policy.zone(place.path)) in PLAIN_ZONES:
+            return place, zone
+        status = os.fstat(place.folder)
         if zone == "git control" and not stat.S_ISDIR(status.st_mode):  # It may enable a hook.
             raise failure(errno.EROFS)
         is_stored = place.path.startswith(b"/") and status.st_nlink

@@ -16,6 +16,7 @@ from contextlib import suppress
 from triode.actors.supervisor import linux, processes
 from triode.actors.supervisor.listener import Listener
 from triode.actors.supervisor.messages import Run, Signal, receive
+from triode.actors.supervisor.umasks import set_umask
 
 # Python ignores the last two, and a child would inherit that.
 _DEFAULT_SIGNALS = (*processes.CAUGHT_SIGNALS, signal.SIGPIPE, signal.SIGXFSZ)
@@ -30,7 +31,7 @@ class CommandRunner:
         self._triode = triode
         self._wakeup = wakeup
         self._listener = listener
-        self._umask = _set_umask(0)
+        self._umask = set_umask(0)
         self._at_first = _inherited_state()
 
     def serve(self) -> None:
@@ -75,7 +76,7 @@ class CommandRunner:
 
     def _start(self, request: Run, fds: list[int]) -> int:
         os.chdir(request.cwd)
-        _set_umask(self._umask if request.umask is None else request.umask)
+        set_umask(self._umask if request.umask is None else request.umask)
         # Each descriptor is first moved above all the wanted numbers, so that none is overwritten.
         floor = max(request.fd_numbers) + 1
         moved = [fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, floor) for fd in fds]
@@ -130,11 +131,6 @@ def _exec(request: Run, moves: list[tuple[int, int]]) -> None:
     except OSError as error:
         os.write(2, b"%s: %s\n" % (request.argv[0], os.strerror(error.errno or 0).encode()))
         raise
-
-
-def _set_umask(mask: int) -> int:
-    # The listener thread serves this call too, and `os.umask` would keep it from running.
-    return linux.call("umask", mask)
 
 
 def _inherited_state() -> list[object]:

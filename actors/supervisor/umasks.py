@@ -1,8 +1,9 @@
 """Gives the listener a calling thread's umask, so that a new file gets the expected mode."""
 
-import os
 import time
+from functools import lru_cache
 
+from triode.actors.supervisor import linux
 from triode.actors.supervisor.processes import status_field
 from triode.actors.supervisor.syscall import Syscall
 
@@ -33,7 +34,7 @@ class Umasks:
             mask = _umask_of(call.thread) or 0
             if not self._asked:
                 self._by_thread[call.thread] = mask
-        os.umask(mask)
+        set_umask(mask)
 
     def change(self, call: Syscall, mask: int, *_: int) -> None:
         """The handler of `umask`."""
@@ -43,6 +44,13 @@ class Umasks:
 
     def forget(self) -> None:
         self._by_thread, self._asked = {}, {}
+
+
+@lru_cache(maxsize=1)  # Setting it to the value that it has is skipped.
+def set_umask(mask: int) -> int:
+    """Sets the supervisor's own umask, which its threads share, and returns the one before."""
+    # The listener serves this call for the other thread, and `os.umask` would keep it from running.
+    return linux.call("umask", mask)
 
 
 def _umask_of(thread: int) -> int | None:

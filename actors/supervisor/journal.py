@@ -30,7 +30,7 @@ class Change(NamedTuple):
     """One change. The last three fields are about the file that it altered, removed or replaced.
 
     A file's content is saved once, as it was before the command first touched it. Nothing is saved
-    of a file that the command made, and its later writes and modes are not logged.
+    of a file that the command made, and unless that is a folder, only its names are logged.
     """
 
     action: Action
@@ -152,7 +152,8 @@ class WriteJournal:
     def _is_worth_logging(self, action: Action, place: Place, old: linux.Description) -> bool:
         if action not in ("write", "mode"):
             return True
-        if not old.links or (file := self._known(old)).is_new:
+        # Without a new folder's modes, its owner might be unable to reverse the changes in it.
+        if not old.links or ((file := self._known(old)).is_new and not stat.S_ISDIR(old.mode)):
             return False
         return action == "mode" or (stat.S_ISREG(old.mode) and file.written_as != place.path)
 

@@ -5,6 +5,7 @@ import random
 import shutil
 import stat
 import sys
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
@@ -26,20 +27,36 @@ def reverse(changes):
     saved = {change.file: change.saved for change in changes if change.saved}
     first_modes = {change.file: change.old_mode for change in reversed(changes)}
     for change in reversed(changes):
-        match change.action:
-            case "create":
-                remove(change.path)
-            case "link":  # The file may have been changed under the name that now goes.
-                remove(change.path)
-                restore(change.source, first_modes[change.file], saved.get(change.file))
-            case "write" | "mode":
-                restore(change.path, change.old_mode, change.saved)
-            case "exchange":
-                linux.call("renameat2", -100, *paths_of(change), 2)
-            case "rename":
-                os.rename(change.path, change.source)
-        if change.action in ("remove", "rename") and change.old_mode:
-            recreate(change.path, change.old_mode, change.saved)
+        with reachable(change.path), reachable(change.source or ""):
+            reverse_one(change, first_modes.get(change.file), saved.get(change.file))
+
+
+def reverse_one(change, first_mode, saved):
+    match change.action:
+        case "create":
+            remove(change.path)
+        case "link":  # The file may have been changed under the name that now goes.
+            remove(change.path)
+            restore(change.source, first_mode, saved)
+        case "write" | "mode":
+            restore(change.path, change.old_mode, change.saved)
+        case "exchange":
+            linux.call("renameat2", -100, *paths_of(change), 2)
+        case "rename":
+            os.rename(change.path, change.source)
+    if change.action in ("remove", "rename") and change.old_mode:
+        recreate(change.path, change.old_mode, change.saved)
+
+
+@contextmanager
+def reachable(path):
+    """Through a descriptor, a command can work below a folder that may not be searched."""
+    with ExitStack() as afterwards:
+        for folder in reversed(Path(path).parents):
+            if not os.access(folder, os.X_OK, effective_ids=True):
+                afterwards.callback(folder.chmod, mode := folder.stat().st_mode)
+                folder.chmod(mode | stat.S_IXUSR)
+        yield
 
 
 def paths_of(change):

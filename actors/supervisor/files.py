@@ -242,7 +242,10 @@ class Files:
         return 0
 
     def _mkdir(self, call: Syscall, fd: int, path: int, mode: int) -> int:
-        place = self._place(call, fd, path, follow=False)
+        # npm asks for a file's folder before each file, so this is half of its calls.
+        if self._resolver.is_plain_folder(text := call.read_path(path)):
+            raise failure(errno.EEXIST)
+        place = self._resolver.place(call.thread, fd, text, follow=False)
         # A granted file may lie in a protected folder that does not exist yet.
         is_needed = self._policy.holds_writable(place.path)
         also: tuple[Zone, ...] = ("git control", "read-only") if is_needed else ("git control",)

@@ -218,7 +218,7 @@ def _copy(place: Place, mode: int, copy: bytes) -> bool:
             if stat.S_ISLNK(mode):
                 target = os.readlink(place.name, dir_fd=place.folder)
                 return new.write(target) == len(target)
-            with open(_open_to_read(place), "rb", 0) as old:
+            with open(_open_to_read(place, mode), "rb", 0) as old:
                 while os.sendfile(new.fileno(), old.fileno(), None, 2**30):
                     pass
         return True
@@ -228,18 +228,18 @@ def _copy(place: Place, mode: int, copy: bytes) -> bool:
         return False
 
 
-def _open_to_read(place: Place) -> int:
+def _open_to_read(place: Place, mode: int) -> int:
     """Also opens a file whose owner has taken away the right to read it."""
-    flags = os.O_PATH | (os.O_NOFOLLOW if place.name else 0)
-    pinned = Place(os.open(place.name or place.link, flags, dir_fd=place.folder), b"", place.path)
+    name, flags = place.name or place.link, os.O_NONBLOCK | (os.O_NOFOLLOW if place.name else 0)
+    if mode & stat.S_IRUSR:
+        return os.open(name, os.O_RDONLY | flags, dir_fd=place.folder)
+    pinned = Place(os.open(name, os.O_PATH | flags, dir_fd=place.folder), b"", place.path)
     try:
-        mode = os.fstat(pinned.folder).st_mode
-        if not (is_readable := mode & stat.S_IRUSR):
-            os.chmod(pinned.link, mode | stat.S_IRUSR)
+        mode = pinned.existing().st_mode
+        os.chmod(pinned.link, mode | stat.S_IRUSR)
         try:
             return os.open(pinned.link, os.O_RDONLY | os.O_NONBLOCK)
         finally:
-            if not is_readable:
-                os.chmod(pinned.link, mode)
+            os.chmod(pinned.link, mode)
     finally:
         os.close(pinned.folder)

@@ -87,6 +87,14 @@ class Resolver:
             if not (path := self._meaning(thread, real, target)):
                 return self._itself(self._open(name + slash, os.O_PATH, folder))
 
+    def is_plain_folder(self, path: bytes) -> bool:
+        """A quick look, which finds only a folder that has an absolute path with no link in it."""
+        if not path.startswith(b"/") or _SHARED_MEMORY.match(path):
+            return False
+        if (folder := linux.open_folder_without_links(AT_FDCWD, path)) >= 0:
+            os.close(folder)
+        return folder >= 0
+
     def place_of_fd(self, thread: int, fd: int) -> Place:
         return self._itself(self.open_file(thread, fd))
 

@@ -130,13 +130,10 @@ class Files:
             with suppress(FileNotFoundError):  # The kernel judges the flags before the path.
                 os.open(b"", flags)
         text = call.read_path(path)
-        has_slash = text.endswith(b"/")
-        follow = not flags & os.O_CREAT if has_slash else not (flags & os.O_NOFOLLOW or exclusive)
-        place = self._resolver.place(call.thread, fd, text, follow)
+        follow = text.endswith(b"/") or not (flags & os.O_NOFOLLOW or exclusive)
+        place = self._resolver.place(call.thread, fd, text, follow, bool(flags & os.O_CREAT))
         if place.path == b"/dev/tty":
             place = self._controlling_terminal(call)
-        if place.slash and flags & os.O_CREAT:
-            raise failure(errno.EISDIR)
         zone = self._policy.zone(place.path)
         if zone == "git config" and flags & os.O_CREAT and not (exclusive or place.status()):
             # libgit2, as in `cargo new`, begins with an empty config, and never writes through

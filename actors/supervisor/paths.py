@@ -63,7 +63,9 @@ class Resolver:
         self._links = 0  # How many the present path has gone through.
         self._deep_files: dict[tuple[int, int], bytes] = {}
 
-    def place(self, thread: int, folder_fd: int, path: bytes, follow: bool) -> Place:
+    def place(
+        self, thread: int, folder_fd: int, path: bytes, follow: bool, creates: bool = False
+    ) -> Place:
         """As the kernel would resolve it for `thread`. `follow` is about a link at its end."""
         if not path:
             raise failure(errno.ENOENT)
@@ -82,6 +84,8 @@ class Resolver:
             if name in (b".", b".."):
                 return Place(folder, name, self._real_path(self._open(name, _FOLDER, folder)))
             real = self._path_of(folder, name)
+            if creates and slash:  # As for O_CREAT, which cannot make a folder.
+                raise failure(errno.EISDIR)
             if not follow or (target := _link_target(folder, name)) is None:
                 return Place(folder, name, real, slash)
             if not (path := self._meaning(thread, real, target)):

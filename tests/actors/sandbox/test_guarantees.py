@@ -237,6 +237,7 @@ async def failures_on(host, backend):
     failures, before = [], state_of(host)
     async with session_on(host, "auto") as session:
         for row, script in (WORKS | BLOCKED).items():
+            print(backend, row, file=sys.stderr, flush=True)  # Shows where a run is stuck.
             result = await session.run(script)
             if (result.status == 0) != (row in possible) or result.status == 127:
                 failures.append(f"{row}: {result}")

@@ -36,8 +36,8 @@ _MAX_BYTES, _MAX_FILES, _MAX_LINKS, _MAX_ENTRIES = 2**20, 100, 40, 500
 
 # These patterns are compiled on first use, to keep start-up fast.
 _ENTRY = (
-    r'(?s)\[(?P<section>[\w-]+)(?:"(?:[^"\\\n]|\\.)*+"|[^]["\n])*+\]|[#;][^\n]*'
-    r'|(?P<name>[\w-]+)[ \t]*(?:=(?P<value>(?:"(?:[^"\\\n]|\\.)*+"|\\.|[^"\\\n#;])*+))?'
+    r'(?s)\[(?P<section>[\w-]++)(?:"(?:[^"\\\n]|\\.)*"|[^]["\n])*\]|[#;][^\n]*'
+    r'|(?P<name>[\w-]+)[ \t]*(?:=(?P<value>(?:"(?:[^"\\\n]|\\.)*"|\\.|[^"\\\n#;])*))?'
 )
 _ESCAPED = {"\n": "", "n": "\n", "t": "\t", "b": "\b"}
 _COMMAND_SETTING = (

@@ -7,7 +7,7 @@ app server                    actors/server/app_server.py
 └─ session, one per thread    actors/session.py
    ├─ transcript writer       outlasts the rest, so whatever ends is still recorded
    ├─ model link              connections to providers; a WebSocket stays open between turns
-   ├─ sandbox                 confines commands; has the proxy and the temp folder
+   ├─ sandbox                 confines commands; has the supervisors, proxy and temp folder
    ├─ jobs                    every command, from its start; they are killed with the session
    ├─ extensions              hooks, skills, memory, MCP: outside every turn
    ├─ compactor               summarises old history while turns go on

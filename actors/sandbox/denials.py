@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -11,7 +11,7 @@ from msgspec import Struct
 from triode.actors.sandbox.permissions import granting, unwritable
 from triode.actors.system.files import located
 from triode.pipeline.json_text import valid_unicode
-from triode.pipeline.paths import PROTECTED_NAMES
+from triode.pipeline.paths import PROTECTED_NAMES, is_within
 from triode.pipeline.policy.permissions import Permissions
 
 # These patterns are compiled on first use, to keep start-up fast.
@@ -26,9 +26,13 @@ _NO_LOCAL_SERVER = (
     r"(?i)^(?=.*(localhost|127\.0\.0\.1)).*(connection refused|ECONNREFUSED|failed to connect)"
 )
 _SOCKET = r"(?i)socket|connect|\.sock\b|\bbind\b|\blisten\b"
-_QUOTED = r"""(?<!\w)['"‘`]([^'"‘’`]+)['"’`]"""
-_BEFORE_REASON = r"(?i)([^\s:]+): (?:read-only|permission|operation|no such|device)"
-_ABSOLUTE = r"(?<![\w:/.])/[^\s:'\",)]+"
+_PTRACE = r"LeakSanitizer has encountered a fatal error|ptrace.*not permitted"
+# How a message names a path: in quotes, before the reason, or as any absolute path.
+_NAMES = (
+    r"""(?<!\w)['"‘`]([^'"‘’`]+)['"’`]""",
+    r"(?i)([^\s:]+): (?:read-only|permission|operation|no such|device)",
+    r"(?<![\w:/.])/[^\s:'\",)]+",
+)
 _ESCALATE = 'run it again with sandbox_permissions: "require_escalated"'
 _MAX_LINES, _MAX_LINE_LENGTH, _MAX_PATHS = 60, 1000, 4
 
@@ -52,18 +56,26 @@ def explain_denial(
     cwd: Path,
     permissions: Permissions,
     blocked_hosts: Iterable[str] = (),
+    refused_paths: Sequence[Path] = (),
 ) -> Denial | None:
-    """`blocked_hosts` is the process's own list of what the proxy refused."""
+    """The last two arguments are what the proxy and the listener refused the process.
+
+    Many programs get on without a refused write, so one counts only if the output names it, or if
+    the command failed without a word.
+    """
     if not permissions.confined:
         return None
     if hosts := tuple(blocked_hosts):
         return _host_denial(hosts, permissions)
     last = (line[:_MAX_LINE_LENGTH] for line in output_tail.splitlines()[-_MAX_LINES:])
     lines = [line for line in last if line.strip("~^ ")]  # Without a traceback's underlining.
+    if exit_code and not lines and refused_paths:
+        return _path_denial([refused_paths[-1]], permissions)
     if exit_code == 0:
         # A later command or a pipe often hides the status; only this error is unmistakable.
         lines = [line for line in lines if line.endswith(": Read-only file system")]
-    blocked = [path for line in lines for path in _blocked_paths(line, cwd, permissions)]
+    found = (_blocked_paths(line, cwd, permissions, refused_paths) for line in lines)
+    blocked = [path for paths in found for path in paths]
     if blocked:
         return _path_denial(list(dict.fromkeys(blocked))[:_MAX_PATHS], permissions)
     if folder := next((f for line in lines for f in _frozen_folders(line, cwd, permissions)), None):
@@ -77,6 +89,11 @@ def explain_denial(
     ]
     if _found(_SOCKET, refusals):
         return Denial(f"The sandbox blocked a socket. If it is needed, {_ESCALATE}.")
+    if _found(_PTRACE, lines):
+        return Denial(
+            "The sandbox blocks ptrace, which debuggers and LeakSanitizer use. Set "
+            f"ASAN_OPTIONS=detect_leaks=0, or {_ESCALATE}."
+        )
     if not permissions.open_network and _found(_OFFLINE, lines):
         return Denial(f"The sandbox blocks direct network access. If it is needed, {_ESCALATE}.")
     if not permissions.open_network and _found(_NO_LOCAL_SERVER, lines):
@@ -93,13 +110,15 @@ def _found(pattern: str, lines: list[str]) -> bool:
     return any(re.search(pattern, line) for line in lines)
 
 
-def _blocked_paths(line: str, cwd: Path, permissions: Permissions) -> Iterator[Path]:
+def _blocked_paths(
+    line: str, cwd: Path, permissions: Permissions, known: Sequence[Path]
+) -> Iterator[Path]:
     refused = re.search(_READ_ONLY, line) or (
         re.search(_REFUSED, line) and not re.search(_SOCKET, line)
     )
     if not (refused or re.search(_MISSING, line)) or "\0" in line:
         return
-    for path in _paths_in(line, cwd, permissions):
+    for path in _paths_in(line, cwd, permissions, known):
         if not permissions.can_read(path):
             # The shell leaves a pattern as it is when it cannot list the folder.
             named = path.parent if "*" in path.name else path
@@ -126,11 +145,14 @@ def _frozen_folders(line: str, cwd: Path, permissions: Permissions) -> Iterator[
             yield path.parent
 
 
-def _paths_in(line: str, cwd: Path, permissions: Permissions) -> list[Path]:
-    names = (
-        re.findall(_QUOTED, line) or re.findall(_BEFORE_REASON, line) or re.findall(_ABSOLUTE, line)
-    )
-    return [located(name, cwd, permissions.user_home) for name in names]
+def _paths_in(
+    line: str, cwd: Path, permissions: Permissions, known: Sequence[Path] = ()
+) -> Iterator[Path]:
+    """The program may have changed its folder, so a name is first matched with `known` paths."""
+    for name in next(filter(None, (re.findall(each, line) for each in _NAMES)), ()):
+        path, ending = located(name, cwd, permissions.user_home), "/" + name.rpartition("../")[2]
+        matching = (other for other in reversed(known) if str(other).endswith(ending))
+        yield path if path in known else next(matching, path)
 
 
 def _nearest_existing(path: Path) -> Path:
@@ -141,7 +163,7 @@ def _narrowest_grant(path: Path, permissions: Permissions) -> Path:
     if not permissions.can_read(path):
         return path
     in_git = any(map(path.is_relative_to, permissions.git_folders))
-    if in_git and granting(permissions, permissions.git_folders).can_write(path):
+    if in_git and not unwritable(granting(permissions, permissions.git_folders), [path]):
         return permissions.git_folders[-1]
     # A protected name that does not exist yet can lie in a writable folder.
     return next(iter(unwritable(permissions, [_nearest_existing(path)])), path)
@@ -153,16 +175,24 @@ def _path_denial(paths: list[Path], permissions: Permissions) -> Denial:
     actions = (f"{'writing' if permissions.can_read(path) else 'reading'} {path}" for path in paths)
     message = f"The sandbox blocked {', '.join(actions)}.{_reason(paths[0], permissions)}"
     advice = _grant_advice(map(str, grants)) if grants else "The administrator denies it."
-    if any(path.name == ".git" and permissions.can_write(path) for path in paths):
-        # No grant lets a nested `.git` be a file or a link, which could lead to any settings.
+    if any(_no_grant_helps(path, permissions) for path in paths):
         grants, advice = (), f"If that is needed, {_ESCALATE}."
     hidden = tuple(path for path in paths if not permissions.can_read(path))
     return Denial(f"{message} {advice}", grants, hidden=hidden, is_write=len(hidden) < len(paths))
 
 
+def _no_grant_helps(path: Path, permissions: Permissions) -> bool:
+    if path.name == ".git":  # As a file or a link, a nested one could lead to any settings.
+        return permissions.can_write(path)
+    # A grant has made this hidden path readable, and does no more.
+    return any(is_within(path, shown) for shown in {*permissions.shown} & {*permissions.protected})
+
+
 def _reason(path: Path, permissions: Permissions) -> str:
     if not permissions.can_read(path):
         return " That path is hidden from commands."
+    if path.match(".git/config") and permissions.can_write(path):
+        return " Only settings that are known to run no program may be stored; `git -c` takes any."
     if not set(PROTECTED_NAMES).isdisjoint(path.parts):
         return ""
     if not path.is_relative_to(permissions.workspace):

@@ -99,7 +99,9 @@ def grant_from(escalate: bool, named: Sequence[str], current: Permissions, cwd: 
         return Grant(unconfined=escalate and current.confined)
     hosts = [name for name in named if _HOST.fullmatch(name) and not os.path.exists(cwd / name)]
     paths = (located(name, cwd, current.user_home) for name in named if name not in hosts)
-    return Grant(paths=tuple(map(str, unwritable(current, paths))), hosts=tuple(hosts))
+    wanted = unwritable(current, paths)
+    hidden = tuple(map(str, filterfalse(current.can_read, wanted)))
+    return Grant(paths=tuple(map(str, wanted)), hidden=hidden, hosts=tuple(hosts))
 
 
 def granting(
@@ -179,6 +181,10 @@ def _grant_path(current: Permissions, path: Path) -> Permissions:
         guarded += tuple(guarded_in(path, own, current.git_configs, current.user_home))
     if os.path.isfile(path / "HEAD"):
         protected += tuple(git_controls(path))
+    if sys.platform == "linux":  # The listener checks each new setting, as in a nested repository.
+        configs = {folder / "config" for folder in folders if folder.name == ".git"}
+        protected = tuple(other for other in protected if other not in configs)
+        guarded = tuple(other for other in guarded if other not in configs)
     # No new file could be made under a read-only mount, so the listener takes over from it.
     mounts = {*path.parents} & {*protected}
     return replace(
@@ -206,7 +212,7 @@ def _denied_with_original(
     found = denied(paths, workspace, project, user_home)
     if paths and (original := original_of(project, settings)):
         theirs = denied(paths, original / os.path.relpath(workspace, project), original, user_home)
-        inside = (path.relative_to(original) for path in theirs if original in path.parents)
+        inside = (path.relative_to(original) for path in theirs if is_within(path.parent, original))
         found += [*theirs, *(resolved(project / path) for path in inside)]
     return found
 

@@ -116,6 +116,7 @@ class Process:
         # The notes that are shown to the user as well as to the model.
         self.warnings: list[str] = []
         self.blocked_hosts: list[str] = []
+        self.refused_paths: list[Path] = []  # The last that it was kept from writing.
         # For `read_journal`. It lasts until the sandbox closes, unless its reader removes it.
         self.journal: Path | None = None
         # Each runs once the tree is dead, and may add to `notes`.
@@ -220,6 +221,7 @@ class Process:
         self._output.close()
         self._status = self._supervisor.status
         self.notes += self._supervisor.errors
+        self.refused_paths = self._supervisor.refused
         for action in self.at_end:
             try:
                 action()

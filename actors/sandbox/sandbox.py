@@ -278,6 +278,7 @@ class Sandbox:
             return env
         assert self._pool.backend and self._proxy
         env = env | self._pool.backend.variables | {"TRIODE_SANDBOX": permissions.mode}
+        env["TMUX_TMPDIR"] = str(self._folder.temp)  # tmux ignores TMPDIR.
         if permissions.open_network:
             return env
         return without_proxies(env) | proxy_variables(self._proxy.url(token), permissions.hosts)

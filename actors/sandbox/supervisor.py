@@ -60,6 +60,7 @@ class Supervisor:
         self.all_exited = trio.Event()  # What the program started has ended too.
         self.status = 128 + SIGKILL
         self.errors: list[str] = []
+        self.refused: list[Path] = []
         self.is_idle = True
         self._socket = trio.socket.from_stdlib_socket(connection)
         self._unread = b""
@@ -67,7 +68,7 @@ class Supervisor:
     async def start(self, invocation: Invocation) -> None:
         """Call `follow` next. If this raises, close the supervisor."""
         self.exited, self.all_exited, self.is_idle = trio.Event(), trio.Event(), False
-        self.status, self.errors = 128 + SIGKILL, []
+        self.status, self.errors, self.refused = 128 + SIGKILL, [], []
         journal = invocation.journal
         run = messages.Run(
             argv=[os.fsencode(word) for word in invocation.argv],
@@ -120,6 +121,8 @@ class Supervisor:
 
     def _handle_report(self, line: str) -> None:
         match line.split():
+            case ["refused", path]:
+                self.refused.append(Path(os.fsdecode(bytes.fromhex(path))))
             case ["exit", status] if status.isdecimal():
                 self.status = int(status)
                 self.exited.set()

@@ -65,8 +65,8 @@ class CommandRunner:
                 processes.send_signal(-program, signal.SIGKILL)
             if any_left:
                 survivors = processes.kill_all()
-        if self._listener and (fault := self._listener.end_command()):
-            self._triode.sendall(f"{fault}\n".encode())
+        if self._listener and (lines := self._listener.end_command()):
+            self._triode.sendall("\n".join([*lines, ""]).encode())
         for pid in survivors:
             self._triode.sendall(
                 b"Process %d runs as another user and could not be stopped.\n" % pid

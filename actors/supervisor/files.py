@@ -9,12 +9,14 @@ import fcntl
 import os
 import stat
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
 from triode.actors.supervisor import linux
+from triode.actors.supervisor.copied_configs import CopiedConfigs
 from triode.actors.supervisor.journal import Action, WriteJournal
 from triode.actors.supervisor.linux import (
     AT_EMPTY_PATH,
@@ -24,7 +26,13 @@ from triode.actors.supervisor.linux import (
     AT_SYMLINK_NOFOLLOW,
 )
 from triode.actors.supervisor.paths import Place, Resolver, identity
-from triode.actors.supervisor.policy import PLAIN_ZONES, WritePolicy, Zone, risky_settings
+from triode.actors.supervisor.policy import (
+    MAX_CONFIG_BYTES,
+    PLAIN_ZONES,
+    WritePolicy,
+    Zone,
+    risky_settings,
+)
 from triode.actors.supervisor.processes import stat_fields
 from triode.actors.supervisor.syscall import Syscall, as_int, failure
 from triode.actors.supervisor.umasks import Umasks
@@ -38,7 +46,7 @@ _TEMPORARY = getattr(os, "O_TMPFILE", 0) & ~os.O_DIRECTORY
 _RENAME_NOREPLACE, _RENAME_EXCHANGE = 1, 2
 _ACCESS_LIST = b"system.posix_acl_access"
 _TIOCGPTN = 0x80045430
-_MAX_CONFIG_BYTES = 2**20
+_MAX_REFUSED = 16
 _NOT_RECORDED = nullcontext()
 
 
@@ -54,12 +62,15 @@ class Files:
         self._streams: set[tuple[int, int]] = set()
         self._terminals: dict[bytes, int] = {}  # Those that the command made, and when.
         self._umasks = Umasks()
+        self.configs = CopiedConfigs()
+        self.refused: deque[bytes] = deque(maxlen=_MAX_REFUSED)  # The command's latest paths.
 
     def begin_command(self, streams: list[int], journal: WriteJournal | None) -> None:
         """The command may open its `streams` again, as /dev/stdout does, wherever they lead."""
         writable = (fd for fd in streams if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE)
         self._streams = {identity(os.fstat(fd)) for fd in writable}
         self._journal = journal
+        self.refused.clear()
 
     def end_command(self) -> None:
         if self._journal:
@@ -135,13 +146,12 @@ class Files:
         if place.path == b"/dev/tty":
             place = self._controlling_terminal(call)
         zone = self._policy.zone(place.path)
-        if zone == "git config" and flags & os.O_CREAT and not (exclusive or place.status()):
-            # libgit2, as in `cargo new`, begins with an empty config, and never writes through
-            # this descriptor. So it gets one that only reads.
-            flags, zone = flags & ~_WRITING | os.O_EXCL, "git"
+        if is_new_config := zone == "git config" and flags & os.O_CREAT and not place.status():
+            flags, zone = flags & os.O_CLOEXEC | os.O_WRONLY | os.O_CREAT | os.O_EXCL, "git"
+            exclusive = True
         if zone not in PLAIN_ZONES and not self._is_no_stored_file(place):
             if flags & _WRITING or exclusive or not place.status():
-                raise _refusal(place, must_exist=not flags & os.O_CREAT, must_be_new=exclusive)
+                raise self._refusal(place, must_exist=not flags & os.O_CREAT, must_be_new=exclusive)
             place, flags = self._only_to_read(place), flags & ~os.O_CREAT
         if flags & (os.O_CREAT | _TEMPORARY):
             self._umasks.adopt(call)
@@ -164,6 +174,8 @@ class Files:
             number = int.from_bytes(fcntl.ioctl(opened, _TIOCGPTN, bytes(4)), "little")
             name = b"/dev/pts/%d" % number
             self._terminals[name] = os.stat(name).st_ctime_ns
+        if is_new_config:
+            return _give(call, self.configs.begin(opened, place), flags)
         self._resolver.remember(opened, place.path)
         return _give(call, opened, flags)
 
@@ -324,7 +336,7 @@ class Files:
         origin = self._require(source, also=("git config", "git control"), movable=True)
         zone = self._policy.zone(target.path)
         if zone in ("read-only", "git control"):
-            raise failure(errno.EROFS if source.status() else errno.ENOENT)
+            raise self._refusal(target) if source.status() else failure(errno.ENOENT)
         holds_read_only = self._policy.holds_read_only(target.path)
         if holds_read_only or zone not in (origin, "scratch"):
             # A folder may hold anything. With this error `mv` copies it, a checked file at a time.
@@ -338,7 +350,7 @@ class Files:
         """git writes a new config under another name and renames it, so it can be checked here."""
         new, old = _read_config(source), _read_config(target) if target.status() else b""
         if not risky_settings(new) <= risky_settings(old):
-            raise failure(errno.EROFS)
+            raise self._refusal(target)
         # The checked text goes into a file of our own, since the command may have its own open.
         mode = source.existing().st_mode
         with suppress(FileNotFoundError), self._recording("remove", target, "project"):
@@ -394,7 +406,7 @@ class Files:
             raise failure(errno.EROFS)
         is_stored = place.path.startswith(b"/") and status.st_nlink
         if zone == "read-only" and is_stored and not self._is_own_terminal(place, status):
-            raise failure(errno.EROFS)
+            raise self._refusal(place)
         return place, zone
 
     def _place(self, call: Syscall, fd: int, path: int, follow: bool) -> Place:
@@ -419,8 +431,17 @@ class Files:
         zone = self._policy.zone(place.path)
         allowed = zone in PLAIN_ZONES or zone in also
         if not allowed or (movable and self._policy.holds_read_only(place.path)):
-            raise _refusal(place, must_exist=not new, must_be_new=new)
+            raise self._refusal(place, must_exist=not new, must_be_new=new)
         return zone
+
+    def _refusal(
+        self, place: Place, *, must_exist: bool = False, must_be_new: object = False
+    ) -> OSError:
+        exists = place.status()
+        if must_be_new if exists else must_exist:
+            return failure(errno.EEXIST if exists else errno.ENOENT)
+        self.refused.append(place.path)
+        return failure(errno.EROFS)
 
     def _recording(
         self, action: Action, place: Place, zone: Zone, source: Place | None = None
@@ -428,12 +449,6 @@ class Files:
         if self._journal is None or zone in ("scratch", "read-only"):
             return _NOT_RECORDED
         return self._journal.recording(action, place, source)
-
-
-def _refusal(place: Place, *, must_exist: bool, must_be_new: object) -> OSError:
-    if place.status():
-        return failure(errno.EEXIST if must_be_new else errno.EROFS)
-    return failure(errno.ENOENT if must_exist else errno.EROFS)
 
 
 def _give(call: Syscall, fd: int, flags: int) -> int:
@@ -446,6 +461,6 @@ def _read_config(place: Place) -> bytes:
     opener = partial(os.open, dir_fd=place.folder)
     flags = os.O_NOFOLLOW | os.O_NONBLOCK
     with open(place.name, "rb", opener=lambda name, mode: opener(name, mode | flags)) as file:
-        if len(config := file.read(_MAX_CONFIG_BYTES + 1) or b"") > _MAX_CONFIG_BYTES:
+        if len(config := file.read(MAX_CONFIG_BYTES + 1) or b"") > MAX_CONFIG_BYTES:
             raise failure(errno.EFBIG)
         return config

@@ -51,14 +51,18 @@ class Listener:
     def begin_command(self, streams: list[int], journal: tuple[bytes, bool] | None) -> None:
         self._files.begin_command(streams, WriteJournal(*journal) if journal else None)
 
-    def end_command(self) -> str:
-        """Waits for the last call of a command that was killed. Returns any fault of our own."""
+    def end_command(self) -> list[str]:
+        """Waits for the last call of a command that was killed. Returns lines to report."""
         with self._busy:
+            lines = [f"refused {path.hex()}" for path in self._files.refused]
+        lines += self._files.configs.end_command()
+        with self._busy:
+            lines += filter(None, [self._fault])
             self._files.end_command()
             self._sockets.end_command()
             os.chdir("/")
-            fault, self._fault = self._fault, ""
-        return fault
+            self._fault = ""
+        return lines
 
     def serve(self) -> None:
         # Signals go to the other thread, so that none interrupts a call that is being made.
@@ -72,6 +76,7 @@ class Listener:
                 continue
             with self._busy:
                 try:
+                    self._files.configs.update()
                     syscall.answer_with(self._handlers[syscall.number], syscall, *syscall.arguments)
                 except Exception as error:  # The call has failed with EIO, and the command goes on.
                     self._fault = f"The sandbox failed a system call by mistake: {error!a}"

@@ -3,8 +3,9 @@
 A request is a length, a marshalled tuple and perhaps descriptors. The first one to a new process
 is `Confinement` or `MakeNamespaces`; after a `Confinement` come `Run` and `Signal`.
 
-A supervisor reports on a command in lines: `started`; `exit STATUS` when the program ends; and
-`alone` once none of its processes is left. Any other line is an error message.
+A supervisor reports on a command in lines: `started`; `exit STATUS` when the program ends;
+`refused HEX` for each of the last paths that it was kept from writing; and `alone` once none of its
+processes is left. Any other line is an error message.
 """
 
 import marshal

@@ -20,17 +20,21 @@ from triode.actors.supervisor.messages import Confinement
 Zone = Literal["read-only", "scratch", "project", "git", "git config", "git control"]
 PLAIN_ZONES = ("scratch", "project", "git")  # Any change is allowed in these.
 
+MAX_CONFIG_BYTES = 2**20
 _MAX_FOLDERS = 20_000
 _GIT_CONFIGS = (b"config", b"config.worktree")
 _GIT_DATA = {b"refs", b"logs", b"objects"}  # A branch there may have any name.
 # Git has too many settings that name a program to list them, so the harmless ones are listed.
 _HARMLESS = re.compile(
     rb"core\.(repositoryformatversion|filemode|bare|logallrefupdates|ignorecase|symlinks|autocrlf"
-    rb"|eol|precomposeunicode|quotepath|sparsecheckout(cone)?)"
-    rb"|extensions\.(objectformat|refstorage)|user\.(name|email)|init\.defaultbranch"
-    rb"|remote\.(url|pushurl|fetch|push|tagopt|promisor|partialclonefilter)"
-    rb"|branch\.(remote|merge|rebase)|submodule\.(url|active)|(commit|tag)\.gpgsign"
-    rb"|pull\.(rebase|ff)|push\.(default|autosetupremote)|gc\.auto|(color|advice)\.\w+",
+    rb"|eol|safecrlf|precomposeunicode|quotepath|sparsecheckout(cone)?|longpaths|untrackedcache)"
+    rb"|extensions\.(objectformat|refstorage|worktreeconfig|partialclone)|index\.sparse"
+    rb"|user\.(name|email)|init\.defaultbranch|(commit|tag)\.gpgsign|submodule\.(url|active)"
+    rb"|remote\.(url|pushurl|fetch|push|tagopt|promisor|partialclonefilter|pushdefault|prune)"
+    rb"|branch\.(remote|pushremote|merge|rebase|vscode-merge-base)|fetch\.prune|gc\.auto"
+    rb"|pull\.(rebase|ff)|push\.(default|autosetupremote)|merge\.(conflictstyle|ff)"
+    rb"|rebase\.auto(squash|stash)|diff\.(renames|algorithm|colormoved)|(color|advice|rerere)\.\w+"
+    rb"|receive\.denycurrentbranch|uploadpack\.allowfilter|lfs\.repositoryformatversion",
     re.IGNORECASE,
 )
 _SECTION = re.compile(rb'\s*\[([\w-]+)( "[^"\\]*")?\]\s*')

@@ -202,7 +202,8 @@ class Shell:
                 return report(f"[stopped after {seconds:g} seconds]", cut=True), None
         code = job.process.returncode or 0
         tail = job.tail(secrets.redactor)
-        denial = explain_denial(tail, code, command.cwd, permissions, job.process.blocked_hosts)
+        blocked = job.process.blocked_hosts, job.process.refused_paths
+        denial = explain_denial(tail, code, command.cwd, permissions, *blocked)
         status = [f"[exit code {code}]"] if code else []
         if denial and may_yield:
             # In plan mode and the like, no grant would be given, so none is suggested.

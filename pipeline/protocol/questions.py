@@ -15,6 +15,7 @@ class Grant(WireStruct):
     paths: tuple[str, ...] = ()
     hosts: tuple[str, ...] = ()
     tool: str | None = None  # Of an MCP server.
+    hidden: tuple[str, ...] = ()  # Those of the paths that become readable, and not writable.
 
     def __bool__(self) -> bool:
         return self.unconfined or bool(self.paths or self.hosts or self.tool)
@@ -24,7 +25,8 @@ class Grant(WireStruct):
             return "run outside the sandbox, with all of your rights"
         if self.tool:
             return f"call {self.tool}, which acts outside the sandbox"
-        rights = [f"write to {path}" for path in self.paths]
+        rights = [f"read the hidden path {path}" for path in self.hidden]
+        rights += [f"write to {path}" for path in self.paths if path not in self.hidden]
         rights += [f"connect to {host}" for host in self.hosts]
         return ", ".join(rights) or "go ahead with no extra rights"
 

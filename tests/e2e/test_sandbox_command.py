@@ -20,9 +20,9 @@ def test_the_program_gets_its_arguments_and_streams_and_gives_its_status(harness
 
 def test_the_folder_is_read_only_until_a_mode_is_given(harness):
     harness.run("sandbox", "--", "touch", "new", code=1)
-    run = harness.run("sandbox", "-s", "workspace-write", "--", "mkdir", "new", ".codex")
+    run = harness.run("sandbox", "-s", "workspace-write", "--", "mkdir", "new", ".codex", code=1)
     assert (harness.work / "new").exists()
-    assert "moved aside" in run.stderr
+    assert "Read-only file system" in run.stderr and not (harness.work / ".codex").exists()
 
 
 def test_a_missing_program_is_named(harness):

@@ -115,7 +115,9 @@ class Sandboxed:
         process = await self.spawn(script, permissions, **fields)
         output, status = await read_all(process), await process.wait()
         used = permissions or self.permissions
-        denial = explain_denial(output, status, self.cwd, used, process.blocked_hosts)
+        denial = explain_denial(
+            output, status, self.cwd, used, process.blocked_hosts, process.refused_paths
+        )
         return Result(status, output, process.notes, denial)
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.sandbox import CONFINED, read_until
 from tests.support.trees import contents
-from triode.actors.sandbox.permissions import granting
+from triode.actors.sandbox.permissions import granting, unwritable
 
 confined = pytest.mark.parametrize("backend", CONFINED)
 
@@ -150,7 +150,8 @@ async def test_an_inner_repository_can_be_used_but_not_made_to_run_programs(mach
         "mkdir h; echo evil > h/pre-commit; rm -r a/.git/hooks; mv -T h a/.git/hooks",
         "echo ../evil > a/.git/commondir",
         "mkdir b; echo 'gitdir: ../evil' > b/.git",
-        "git init -q $TMPDIR/d; git -C $TMPDIR/d config core.pager evil; mv $TMPDIR/d d",
+        "git init -q $TMPDIR/d; git -C $TMPDIR/d config core.pager evil; mv $TMPDIR/d d;"
+        "git -C d config --local core.pager",
         "cd a/.git; exec 3> new; mv new config; echo '[core] pager = evil' >&3; grep evil config",
     ]
     async with machine.session(backend) as session:
@@ -159,7 +160,7 @@ async def test_an_inner_repository_can_be_used_but_not_made_to_run_programs(mach
         for script in planting:
             assert (await session.run(script)).status, script
     planted = [name for name, data in contents(machine.work).items() if b"evil" in data]
-    assert [name for name in planted if ".git" in name] == []
+    assert [name for name in planted if ".git" in name] == ["d/.git/config.refused"]
 
 
 @confined
@@ -279,7 +280,7 @@ async def test_triodes_own_check_agrees_with_the_sandbox(machine, backend):
             view = granting(session.permissions, grants)
             script = "".join(f"true < {path}; echo $?; true >> {path}; echo $?;" for path in paths)
             seen = (await session.run(f"exec 2>/dev/null; {script}", view)).output.split()
-            checks = [
-                can(path.resolve()) for path in paths for can in (view.can_read, view.can_write)
-            ]
+            real = [path.resolve() for path in paths]
+            pairs = ((view.can_read(path), not unwritable(view, [path])) for path in real)
+            checks = [can for pair in pairs for can in pair]
             assert [status == "0" for status in seen] == checks, grants

@@ -217,12 +217,15 @@ async def test_a_fault_in_one_call_fails_only_that_call(machine, backend, monkey
     assert "ZeroDivisionError" in result.notes[0]
 
 
-async def test_a_new_repository_may_begin_with_an_empty_config_as_in_libgit2(machine, backend):
+async def test_the_descriptor_of_a_new_git_config_writes_nothing_unchecked(machine, backend):
     code = """
         os.makedirs("new/.git")
         fd = libc.creat(b"new/.git/config", 0o666)
-        print(fd > 0, attempt(os.write, fd, b"[core]"), attempt(open, f"/dev/fd/{fd}", "w"))
+        os.write(fd, b"[core]")
+        with open(f"/dev/fd/{fd}", "a") as again:
+            again.write("pager = evil")
+        os.mkdir("later")
+        print(os.path.getsize("new/.git/config"))
     """
-    result = await machine.run(python(code), backend)
-    assert result.output == "True EBADF EROFS\n"
+    assert (await machine.run(python(code), backend)).output == "0\n"
     assert (machine.work / "new/.git/config").read_text() == ""

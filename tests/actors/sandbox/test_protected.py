@@ -179,3 +179,59 @@ async def test_git_init_needs_only_a_grant_of_git_and_plants_nothing(machine, ba
         assert (await session.run("git config a.b c", granted)).status == 0
         assert await written(session, [".git/hooks/pre-commit"], granted) == []
     assert "fsmonitor" not in machine.shell("git config -l")
+
+
+@confined
+async def test_a_grant_of_git_allows_the_settings_that_run_no_program(machine, backend):
+    machine.make_repository()
+    script = """git remote add z ../z && git config pull.rebase true && git branch -m renamed &&
+        ! git config core.fsmonitor x && ! sh -c 'echo x >> .git/config'"""
+    async with machine.session(backend) as session:
+        assert (await session.run("git config pull.rebase true")).status
+        granted = granting(session.permissions, [".git"])
+        assert (await session.run(script, granted)).status == 0
+    settings = machine.shell("git config -l")
+    assert "remote.z.url=../z" in settings and "fsmonitor" not in settings
+
+
+@confined
+async def test_a_repository_can_be_copied_without_settings_that_run_a_program(machine, backend):
+    machine.shell("git init -q a; git -C a remote add origin ../up; tar cf a.tar a")
+    machine.shell("git init -q risky; git -C risky config core.fsmonitor run-me")
+    script = """cp -a a b && git -C b remote && cp -r a "$TMPDIR/c" && mv "$TMPDIR/c" c &&
+        mkdir d && tar xf a.tar -C d && for n in $(seq 12); do cp -r a "e$n"; done"""
+    async with machine.session(backend) as session:
+        copied = await session.run(script)
+        refused = await session.run("cp -a risky f")
+    assert (copied.status, copied.output, copied.notes) == (0, "origin\n", [])
+    original = machine.work / "a/.git/config"
+    for name in ("b", "c", "d/a", "e1", "e12"):
+        copy = machine.work / name / ".git/config"
+        assert (copy.read_text(), copy.stat().st_mode) == (
+            original.read_text(),
+            original.stat().st_mode,
+        )
+    assert (machine.work / "f/.git/config").read_text() == "" and ".refused" in refused.notes[0]
+    assert "run-me" in (machine.work / "f/.git/config.refused").read_text()
+
+
+@confined
+async def test_a_denial_names_the_path_that_was_refused(machine, backend):
+    machine.make_repository()
+    machine.shell("git init -q n; echo changed > tracked")
+    async with machine.session(backend) as session:
+        elsewhere = await session.run("git -C n config core.fsmonitor x")
+        silent = await session.run("git stash 2>/dev/null")
+    assert elsewhere.denial.paths == (machine.work / "n/.git/config",)
+    assert silent.denial.paths == (machine.work / ".git",)
+
+
+@confined
+async def test_a_grant_of_a_hidden_path_is_put_as_reading(machine, backend):
+    key = machine.home / ".ssh/key"
+    machine.shell(f"mkdir -p {key.parent}; touch {key}")
+    async with machine.session(backend) as session:
+        grant = grant_from(True, [str(key), ".envrc"], session.permissions, machine.work)
+        refused = await session.run(f"echo >> {key}", granting(session.permissions, grant.paths))
+    assert str(grant) == f"read the hidden path {key}, write to {machine.work}/.envrc"
+    assert not refused.denial.paths and "require_escalated" in refused.denial.message

@@ -31,7 +31,7 @@ exec_options = together(
     flag("-o", "--output-last-message", type=_FILE, help="Also write the answer to this file."),
     flag("--output-schema", type=_FILE, help="A JSON Schema that the answer must match."),
     flag("--no-stdin", is_flag=True, help="Do not read standard input."),
-    flag("--ephemeral", is_flag=True, help="Store nothing: no resume, and no undo."),
+    flag("--ephemeral", is_flag=True, help="Store no thread: no resume, and no undo."),
     flag("--skip-git-repo-check", is_flag=True, help="Also run outside a git repository."),
     flag("--color", type=click.Choice(["auto", "always", "never"]), help="Colour the progress."),
     flag("--thread-source", hidden=True),

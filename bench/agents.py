@@ -76,7 +76,9 @@ def find_codex(program: Path) -> Agent:
     """npm's `codex` starts Node first. That is not held against Codex: we run the binary itself."""
     program = program.resolve()
     if program.suffix == ".js":
-        binaries = list(program.parents[2].glob("**/vendor/*/*/codex"))
+        # Not from deeper in a package beside it, since Codex's SDK brings another version.
+        package, binary = program.parents[1], "vendor/*/*/codex"
+        binaries = [*package.glob(f"**/{binary}"), *package.parent.glob(f"*/{binary}")]
         check(binaries, f"{program} has no binary beside it; give --codex the binary itself")
         program = binaries[0]
     return Agent("Codex", program, CODEX_CONFIG)

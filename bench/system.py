@@ -80,12 +80,16 @@ def peak_rss_mb(pid: int) -> float:
 
 
 def pss_mb(processes: list[psutil.Process]) -> float:
-    """Python's libraries count in full: PSS would put two thirds on the harness and the model."""
+    """Python's libraries count in full: PSS would put two thirds on the harness and the model.
+
+    A fork of a Python process shares them with its parent, which has counted them already.
+    """
     total, python = 0, psutil.Process().exe()
     for process in processes:
         with suppress(psutil.Error):
             memory = process.memory_full_info()
-            total += memory.rss if process.exe() == python else memory.pss
+            is_fork = psutil.Process(process.ppid()).cmdline() == process.cmdline()
+            total += memory.rss if process.exe() == python and not is_fork else memory.pss
     return total / MB
 
 

@@ -148,7 +148,7 @@ def regions_of(permissions: Permissions) -> tuple[Region, ...]:
     paths = _named_in_bytes(permissions)
     # Most credential stores do not exist, and this way of finding that out raises no exception.
     present = (path for path in paths if os.access(path, os.F_OK, follow_symlinks=False))
-    return _regions(permissions, tuple((path, _identity(path)) for path in present))
+    return _regions(permissions, tuple((path, _identity(path, paths[path])) for path in present))
 
 
 def denied(paths: Iterable[str], cwd: Path, project: Path, user_home: Path) -> list[Path]:
@@ -251,18 +251,22 @@ def _unique(*paths: Path) -> tuple[Path, ...]:
 
 
 @lru_cache(maxsize=256)
-def _named_in_bytes(permissions: Permissions) -> tuple[bytes, ...]:
-    return tuple(map(os.fsencode, named_paths(permissions)))
+def _named_in_bytes(permissions: Permissions) -> dict[bytes, bool]:
+    """Each path that the permissions name, and whether it is hidden."""
+    hidden = {*permissions.hidden}
+    return {os.fsencode(path): path in hidden for path in named_paths(permissions)}
 
 
-def _identity(path: bytes) -> FileIdentity | None:
+def _identity(path: bytes, is_hidden: bool) -> FileIdentity | None:
     try:
         status = os.lstat(path)
     except OSError:
         return None
     # A deleted file's inode number can be given to a new one, so it does not tell them apart.
-    is_folder = stat.S_ISDIR(status.st_mode)
-    born = birth_time(path) if is_folder and sys.platform == "linux" else b""
+    # The time of change would make each write need a new layout. A hidden file is worth that:
+    # replacing it undoes its mount, and the same inode could be put back.
+    by_birth = sys.platform == "linux" and (stat.S_ISDIR(status.st_mode) or not is_hidden)
+    born = birth_time(path) if by_birth else b""
     return status.st_ino, born or status.st_ctime_ns
 
 

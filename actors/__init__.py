@@ -1,1 +1,1 @@
-"""Everything that waits or acts."""
+"""The code that does I/O: six actors at the top level, and what they use in the folders."""

@@ -4,8 +4,8 @@ Compaction runs beside the turn, so that the turn seldom waits for it:
 
 1. When the history passes a threshold, the window picks a split point, and sends the items
    before it to the compactor. The turn goes on.
-2. The compactor asks the model for a summary. If none comes that is of use, it makes a digest
-   by itself, so a job never fails for lack of one.
+2. The compactor asks the model for a summary. If it gets no usable one, it makes a digest, which
+   is a shortened log of those items, so a job always has a result.
 3. Before a later request, the window replaces those items with the summary. History only grows
    meanwhile, so the split point is still right.
 
@@ -149,7 +149,7 @@ class ContextWindow:
         if self._pending and self._pending.job.reply.answered:
             await self._apply_summary()
         due = self._pending is None and self._used >= window.threshold
-        # Without a least gain, a history that cannot shrink would be summarised at each step.
+        # Without `least_gain`, a history that cannot shrink would be summarised at each step.
         if due and await self._request_summary(window.recent, least_gain=window.threshold // 5):
             if notes.WINDOW_NEARLY_FULL in self._state.latest_by_topic.values():
                 # The note shows that an earlier summary was begun and never used, as happens when
@@ -205,7 +205,10 @@ class ContextWindow:
             await self._journal.record(self._state.state_record(smaller))
 
     async def _request_summary(self, keep: int, least_gain: int, focus: str | None = None) -> bool:
-        """Of all but the last `keep` tokens. False if it would save fewer than `least_gain`."""
+        """Asks the compactor to summarise all but the last `keep` tokens.
+
+        Returns False, without asking, if that would save fewer than `least_gain` tokens.
+        """
         sampler, window, conversation = self._sampler, self.size, self._state.conversation()
         history = conversation.history
         # Sizes here are estimates, so scale by what the provider really counted.

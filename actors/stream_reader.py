@@ -47,8 +47,8 @@ async def read_stream(
 ) -> None:
     """Sends batches of events, the last of them one `Finished` or `Failed`, and closes the channel.
 
-    An empty batch says that the request is on its way, so the receiver has time to spare.
-    Cancelling it drops the request. Closing the receiver does the same at the next batch.
+    An empty batch means that the request has been sent, so the receiver can prepare for calls.
+    Cancelling this task drops the request. So does closing the receiver, at the next batch.
     """
     try:
         with events:

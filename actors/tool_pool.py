@@ -1,11 +1,11 @@
 """The tool pool: a task for each of a step's calls, and the one path that every call takes.
 
-    record     the call is in the transcript before it starts
     validate   `Toolbox.resolve` finds the tool and checks the arguments
+    flush      the call, which `Response` recorded, reaches the transcript file before it runs
     hooks      extensions may block the call or rewrite its arguments
     run        `Tool.run` applies the policy, asks for approval and acts, in the sandbox
     hooks      extensions may replace the result
-    redact, shorten, record
+    record     the result is redacted, cut to the output limit and recorded
 
 Calls arrive while the model is still writing, and start at once unless the tool's `Concurrency`
 makes them wait for an earlier one. A failure at any stage becomes the call's result, so it
@@ -31,7 +31,7 @@ from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.redaction import refuse_placeholders
 from triode.pipeline.transcript.records import ResultRecord
 
-_BYTES_FOR_NOTES = 2000  # What a tool may add to output that it has cut to the limit.
+_BYTES_FOR_NOTES = 2000  # Room for status lines after output that a tool has cut to the limit.
 
 
 class CallRequest(Struct, frozen=True):
@@ -95,7 +95,8 @@ async def _run_call(
         for extension in extensions:
             arguments = await extension.before_call(call, tool, arguments)
         is_shell_call = isinstance(arguments, Script | WriteStdin)
-        if is_shell_call or isinstance(arguments, dict):  # These arguments go to another program.
+        # These arguments go to another program, which would take `[redacted:...]` for the secret.
+        if is_shell_call or isinstance(arguments, dict):
             refuse_placeholders(arguments)
         await secrets.prepare()
         output = await tool.run(call, arguments)

@@ -77,7 +77,7 @@ class Journal:
     """The only way in which a session changes its thread or tells clients about it.
 
     All of the session's tasks share it. It redacts notes, items and warnings; the tool pool
-    redacts the results of calls.
+    redacts the results of calls. It is unrelated to the sandbox's journal of file writes.
     """
 
     def __init__(
@@ -90,7 +90,7 @@ class Journal:
     ) -> None:
         self.state = state
         self.thread_id = state.header.id
-        self.path = path  # Of the transcript. An ephemeral thread has none.
+        self.path = path  # The transcript file. An ephemeral thread has none.
         self._root = root
         self._to_writer = to_writer
         self._secrets = secrets
@@ -155,7 +155,7 @@ class Journal:
             await self.record(*(notifications.ThreadWarning(self.thread_id, m) for m in messages))
 
     async def warn_once(self, *messages: str) -> None:
-        """Skips those that this thread or one of its sub-agents has given before."""
+        """Skips warnings that this thread or one of its sub-agents has given before."""
         fresh = [message for message in messages if message not in self.root._warned]
         self.root._warned.update(fresh)
         await self.warn(*fresh)
@@ -256,7 +256,7 @@ async def _record(
 def _write(file: TranscriptFile) -> TriodeError | None:
     try:
         file.write()
-    except Exception as error:  # Whatever it is, those who wait for the write must hear of it.
+    except Exception as error:  # Any error must reach the tasks that wait for this write.
         _log.error("cannot write %s: %s", file.path, error)
         cause = getattr(error, "strerror", error)
         return TriodeError(f"cannot write the transcript {file.path}: {cause}")

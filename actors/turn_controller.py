@@ -89,7 +89,7 @@ class TurnController:
         self._other_callers: dict[str, Caller] = {}
 
     async def serve(self, submissions: trio.MemoryReceiveChannel[Submission]) -> None:
-        # If the last turn crashed, show the input that it never read, and then close it.
+        # If the last turn crashed, show the input that it never read, then record its end.
         await self._journal.record(*map(ItemRecord, self._journal.state.unshown_input()))
         async with contained("Recovering the last turn"):
             await rewind.recover(self._journal, self._session.undo_stores, self._caller)
@@ -242,7 +242,7 @@ class TurnController:
         return Empty()
 
     async def _greet(self, setup: TurnSetup) -> None:
-        """Tells a client that has opened the thread where it stands, and connects to the model."""
+        """Sends warnings, token usage and jobs to a new client, and connects to the model."""
         state = self._journal.state
         await self._journal.warn_once(*setup.warnings)
         if state.history:

@@ -1,9 +1,9 @@
-"""Keeps a session's supervisors between commands, so that a command costs little but its shell.
+"""Keeps a session's supervisors between commands, so that each command only starts a shell.
 
-A supervisor serves only the layout that it entered. A layout depends on the permissions and on the
-files that exist: a mount or a Landlock rule stays with the file that it was put on, so a file that
-the user has replaced needs a new one. Each command therefore looks at the disk, and takes an idle
-supervisor only if nothing has changed.
+A layout is the set of mounts or Landlock rules that confines a supervisor, and it is fixed for that
+supervisor's life. It depends on the permissions and on the files that exist: a mount or a rule
+stays with the file that it was put on, so replacing that file needs a new layout. Each command
+therefore looks at the disk, and takes an idle supervisor only if its layout is still right.
 
 Supervisors are kept only during a turn, so an idle session has no process.
 """
@@ -63,7 +63,7 @@ class SupervisorPool:
         self._host = host
         self._idle = idle
         self._layouts: dict[_Key, Layout] = {}
-        self._keys: dict[Supervisor, _Key] = {}  # Of those that are running a command.
+        self._keys: dict[Supervisor, _Key] = {}  # For the supervisors that are running a command.
         self._creating = trio.Lock()
 
     async def prepare(self, permissions: Permissions) -> None:
@@ -125,7 +125,7 @@ class SupervisorPool:
         if key is None:
             return await self._host.new_supervisor()
         assert self.backend
-        # It is out of the table while in use, so that `close_idle` cannot close it meanwhile.
+        # The layout is out of `_layouts` while in use, so that `close_idle` cannot close it.
         layout = self._layouts.pop(key, None) or await self.backend.build(*key[:2])
         try:
             return await self._host.new_supervisor(layout.confinement, layout.fds)

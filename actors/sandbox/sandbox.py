@@ -3,9 +3,10 @@
 A command goes through these steps:
 
 1. `Sandbox.permissions` says what it may read, write and reach (`permissions.py`).
-2. A back end (bubblewrap, Landlock or Seatbelt) turns that into a layout, and a supervisor enters
-   it. Both are reused by later commands (`pool.py`), and `prepare` does this while the model is
-   still writing. With full access there is no back end, but still a supervisor.
+2. A back end (bubblewrap, Landlock or Seatbelt) turns that into a layout: the mounts or rules that
+   enforce it. A supervisor process (actors/supervisor) confines itself to that layout. Later
+   commands reuse both (`pool.py`), and `prepare` makes them while the model is still writing.
+   With full access there is no back end, but still a supervisor.
 3. The supervisor starts a shell, which reads its script from a pipe. The proxy is told which hosts
    this command may reach.
 4. `Process` gives the output and the exit status. When the command ends, its remaining processes
@@ -63,7 +64,7 @@ class Command(Struct, frozen=True):
     tty: bool = False
     shell: str | None = None
     login: bool = True
-    # Asked once for each host that is on neither list. Without it, such hosts are refused.
+    # Asked once for each host that is neither allowed nor denied. Without it, those are refused.
     ask_host: AskHost | None = None
     on_connection: OnConnection | None = None
     # Descriptors that the script can use by number. A command with any is not the model's, so it
@@ -168,7 +169,11 @@ class Sandbox:
         return permissions_for(settings, self._folder.temp, roots, self._thread_id)
 
     def prepare(self, permissions: Permissions) -> None:
-        """Gets ready for a command, in the background. Until `end_turn`, supervisors are kept."""
+        """Starts a supervisor in the background, and keeps idle ones until `end_turn`.
+
+        `spare_slots` limits how many sessions do this at once. In the others, the first command
+        starts its own supervisor.
+        """
         self._pool.keeps_idle = True
         if permissions is self._prepared:
             return
@@ -273,7 +278,7 @@ class Sandbox:
     def _environment(
         self, env: dict[str, str], permissions: Permissions, token: str
     ) -> dict[str, str]:
-        """The proxy knows the command by `token`."""
+        """A command's variables. `token` goes in the proxy's URL, to identify the command."""
         if not permissions.confined:
             return env
         assert self._pool.backend and self._proxy

@@ -1,4 +1,4 @@
-"""The supervisor: a small process that starts commands, confines them and ends their trees.
+"""The supervisor: a small process that starts, confines and kills commands and their children.
 
 This package runs in processes of its own, so it imports only the standard library and itself.
 triode's end of it is actors/sandbox/supervisor.py.
@@ -12,8 +12,8 @@ The host exists because forking a small process is far cheaper than starting Pyt
 enters the sandbox once and stays there, so the next command costs only a `posix_spawn`. Commands
 that run side by side each take a supervisor.
 
-On Linux, a seccomp filter stops a command at each system call that would change a file, and at
-those that reach a socket if the kernel cannot judge them. The listener thread checks the call and
-then makes it in the command's place (files.py, sockets.py). That is how a name that does not exist
-yet can be protected, and how each write gets into the journal before it happens (journal.py).
+On Linux, a seccomp filter pauses a command at each system call that would change a file, and at the
+socket calls that the kernel's own rules cannot restrict. The listener thread checks the call and
+then makes it in the command's place (files.py, sockets.py). That is how a path that does not exist
+yet can be protected, and how `triode sandbox --journal` logs each write first (journal.py).
 """

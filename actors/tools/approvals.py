@@ -1,4 +1,4 @@
-"""Approvals: a yes or a no for what the policy does not decide alone. No timer ever answers."""
+"""Applies the approval policy, and asks the user where it says so. Questions never time out."""
 
 from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable, Set

@@ -41,7 +41,10 @@ _KEPT_BYTES = _TAIL_BYTES + LONGEST_SECRET
 
 
 class Capture:
-    """Output in flat memory: its head and tail are kept, and the whole goes to a capped file."""
+    """A command's unread output. Only its head and tail stay in memory.
+
+    Output over the limit is also saved in a spill file, up to `MAX_SPILL_BYTES`.
+    """
 
     def __init__(self, limit: int, spill_folder: Callable[[], Path]) -> None:
         self._limit = limit
@@ -60,12 +63,12 @@ class Capture:
 
     def add(self, data: bytes) -> None:
         if self._output.size + len(data) > self._limit and self._spilled < MAX_SPILL_BYTES:
-            with suppress(OSError):  # A full disk costs the file, not the command.
+            with suppress(OSError):  # On a full disk, the command goes on without the file.
                 self._write(data)
         self._output.add(data)
 
     def take(self, limit: int, redactor: Redactor | None = None, final: bool = True) -> str:
-        """All since the last `take`, in about `limit` bytes.
+        """Returns the output since the last `take`, cut to about `limit` bytes.
 
         A secret that a cut would split is redacted here, while both sides are at hand.
         """
@@ -129,7 +132,7 @@ class ShellJob:
         self.process = process
         self.unread = unread
         self.number: int | None = None  # Given when it becomes a background job.
-        self.watcher: str | None = item_id  # The item that shows its output live.
+        self.watcher: str | None = item_id  # The id of the item that shows its output live.
         self.ended = trio.Event()
         self.stopped_by_user = False
         self.quiet = False  # The last wait for it ended with no new output.
@@ -211,6 +214,8 @@ class Jobs:
     async def lease(
         self, item_id: str, command: Command, permissions: Permissions, limit: int
     ) -> AsyncIterator[ShellJob]:
+        """Starts a command, and kills it on exit unless it has become a background job."""
+
         def note_connection(host: str, port: int, allowed: bool) -> None:
             self._nursery.start_soon(
                 self._journal.record, ConnectionRecord(item_id, host, port, allowed)

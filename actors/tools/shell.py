@@ -1,4 +1,14 @@
-"""`exec_command`, and `write_stdin` for the commands that it leaves running."""
+"""`exec_command`, and `write_stdin` for the commands that it leaves running.
+
+The tool pool calls `Shell._exec_command`, and the command goes on from there:
+
+    Approvals.require_command   applies the rules, and asks the user if it must     approvals.py
+    Jobs.lease                  owns the command, and collects its output           jobs.py
+    Sandbox.spawn               has a supervisor start the shell                    actors/sandbox
+    _report                     turns the output and exit code into the result
+
+The model's tools call a background job a "session", as Codex's do: `session_id` is a job's number.
+"""
 
 import math
 import shlex
@@ -119,7 +129,7 @@ class Shell:
         """Asks for any rights that the model wants, and runs the command.
 
         Where no sandbox works, every command needs the right to run outside it. Under
-        `on-failure`, a command that the sandbox blocked is offered a second run with more.
+        `on-failure`, a command that the sandbox blocked is offered a rerun with more rights.
         """
         approvals = call.approvals
         cwd = call.locate(arguments.workdir) if arguments.workdir else call.cwd
@@ -294,7 +304,7 @@ async def _type_and_wait(call: Call, job: ShellJob, chars: str) -> None:
 
 
 def _wait_for(job: ShellJob, arguments: WriteStdin) -> float:
-    """A model that polls a silent job gets the long wait, and so pays for no more requests."""
+    """Seconds to wait. Polling a silent job again waits `_LONG_WAIT`, to save model requests."""
     if arguments.chars:
         return _seconds(arguments.yield_time_ms or (2000 if arguments.chars == "\x03" else 250))
     asked = _seconds(arguments.yield_time_ms) if arguments.yield_time_ms else _LONG_WAIT

@@ -37,7 +37,7 @@ _OpenItem = CommandExecution | FileChange | DynamicToolCall | McpToolCall | Coll
 
 
 class ToolOutput(Struct, frozen=True):
-    """What a call came to: `text` and `images` for the model, and `item` for the user."""
+    """A call's result: `text` and `images` for the model, and `item` for the user."""
 
     text: str
     failed: bool = False
@@ -123,7 +123,10 @@ class Call:
 
     @asynccontextmanager
     async def acting(self, may_write: bool) -> AsyncIterator[None]:
-        """Takes one of the pool's slots. Enter it after approval, so that no question holds one."""
+        """Waits for undo's checkpoint if the call may write, then for a `max_parallel_tools` slot.
+
+        Enter it after approval, so that a call does not hold a slot while it waits for the user.
+        """
         if may_write:
             await self.before_write()
         async with self._slots:

@@ -115,7 +115,10 @@ class Inbox:
             await self._changed.wait()
 
     async def input_or_close(self) -> bool:
-        """Waits for what is expected. Closes the inbox, and is false, if none needs an answer."""
+        """Returns True as soon as some input needs an answer from the model.
+
+        If there is none once every `expect` is fulfilled, closes the inbox and returns False.
+        """
         while self._expected and not self.has_input:
             await self._changed.wait()
         self.open = self.has_input

@@ -52,7 +52,7 @@ class Parent(Struct, frozen=True):
         """The sub-agent's permissions, less anything that its parent does not have."""
         # A writable folder may have become a link to somewhere else since the parent resolved it.
         roots = tuple(root for root in permissions.writable if root in self.writable)
-        # In a worktree, a relative denial alone would no longer name the user's own file.
+        # In a worktree, a relative `deny_read` path names the copy, so hide the original too.
         users = self.root.config.permissions
         hidden = tuple(dict.fromkeys((*permissions.hidden, *users.hidden)))
         sealed = tuple(dict.fromkeys((*permissions.sealed, *users.sealed)))

@@ -30,7 +30,8 @@ from triode.pipeline.transcript.records import HistoryRecord, ResultRecord, Step
 if TYPE_CHECKING:
     from triode.pipeline.output_schema import OutputSchema
 
-_MOST_NAMED_FILES = 100  # Of a patch that is still being written. Each update repeats the list.
+# The most files that a patch's preview lists. Each update repeats the whole list.
+_MOST_NAMED_FILES = 100
 _BEGIN = "*** Begin Patch"
 
 

@@ -104,7 +104,7 @@ async def _move_files(
     _require_room(journal.path.parent)
     store = _undo_store(stores, caller, turns[0].workspace)
     steps = [(t.after, t.before) if undoing else (t.before, t.after) for t in turns]
-    with trio.CancelScope(shield=True):  # Files that moved must be recorded as moved.
+    with trio.CancelScope(shield=True):  # Once files are restored, that must be recorded.
         reverted = await store.revert(steps, caller.umask)
     # After a failed write, or if conflicts stopped it all, the same command can be tried again.
     if not reverted.failures and (reverted.restored or not reverted.conflicts):
@@ -123,7 +123,7 @@ async def _move_files(
 
 
 def _require_room(folder: Path) -> None:
-    """If files moved and that could not be recorded, there would be no way to move them back."""
+    """Raises if the folder cannot be written: an undo that is not recorded cannot be redone."""
     try:
         with TemporaryFile(dir=folder, buffering=0) as probe:
             probe.write(b"\n")

@@ -1,7 +1,7 @@
 """Prepares a turn, in two steps.
 
-`resolve_config` reads the settings and the disk and changes nothing, so any client may cause it
-at any time. `apply_config` configures the sandbox and the extensions, so it is called only
+`resolve_config` reads the settings and the disk and changes nothing, so it is safe to call
+while a turn runs. `apply_config` configures the sandbox and the extensions, so it is called only
 between turns.
 """
 
@@ -150,7 +150,7 @@ def _with_users_instructions(record: InstructionsRecord, settings: Settings) -> 
 
 
 def _model_switch(state: ThreadState, instructions: InstructionsRecord, model: Model) -> str:
-    """Tells of a change of model, with the full instructions if the first one was small."""
+    """The message about a change of model. After a small model, it has the full instructions."""
     if model.name == instructions.model and "model" not in state.latest_by_topic:
         return ""
     outgrown = instructions.text == context.model_instructions(True) and not model.facts.small

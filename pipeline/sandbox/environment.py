@@ -135,7 +135,7 @@ def proxy_variables(url: str, hosts: Hosts) -> dict[str, str]:
 
 
 def can_wait(shell: str) -> bool:
-    """Whether the shell can be started before its script and folder are known."""
+    """Whether the shell reads its folder from the pipe too, and not only its script."""
     return os.path.basename(shell) in ("bash", "zsh")
 
 

@@ -81,7 +81,7 @@ def _from_line_start(tail: bytes) -> bytes:
     return tail[found.end() :] if found else tail
 
 
-class LiveSampler:
+class OutputThrottle:
     """Passes on output at a rate that a person could follow, and only samples of faster output."""
 
     _BURST = 2**18

@@ -43,9 +43,9 @@ from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.sandbox.environment import (
-    can_wait,
     command_environment,
     proxy_variables,
+    reads_folder,
     script_message,
     shell_arguments,
     withheld_variables,
@@ -226,7 +226,7 @@ class Sandbox:
             invocation = Invocation(
                 argv=shell_arguments(shell, their_script),
                 env=self._environment(env | command.variables, permissions, token),
-                cwd=Path("/") if can_wait(shell) else command.cwd,
+                cwd=Path("/") if reads_folder(shell) else command.cwd,
                 fds={0: stdin, 1: their_output, 2: their_output, **passed},
                 tty=command.tty,
                 umask=self._shell_setup.settings.caller.umask,

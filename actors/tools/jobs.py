@@ -22,7 +22,7 @@ from triode.actors.system.faults import contained, start_contained
 from triode.actors.transcript_writer import Journal
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import Message
-from triode.pipeline.output import HeadAndTail, LiveSampler
+from triode.pipeline.output import HeadAndTail, OutputThrottle
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.prompt import notes
 from triode.pipeline.protocol.base import Empty
@@ -175,7 +175,7 @@ class ShellJob:
 
     async def _relay(self, journal: Journal) -> None:
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        sampler, live = LiveSampler(), StreamRedactor()
+        throttle, live = OutputThrottle(), StreamRedactor()
 
         async def show(text: str) -> None:
             if text and self.watcher:
@@ -184,14 +184,14 @@ class ShellJob:
         while data := await self.process.receive_some():
             earlier = self._tail
             self._keep(data)
-            sample, skipped = sampler.sample(data, trio.current_time())
+            sample, skipped = throttle.sample(data, trio.current_time())
             if skipped:
                 before = (earlier + data[: len(data) - len(sample)])[-LONGEST_SECRET:]
                 live = StreamRedactor(before.decode(errors="replace"))
             if sample:
                 text = live.feed(decoder.decode(sample), journal.redactor)
                 await show(f"\n[...]\n{text}" if skipped else text)
-        if not sampler.skipping:
+        if not throttle.skipping:
             await show(live.feed("", journal.redactor, final=True))
 
     def _keep(self, data: bytes) -> None:

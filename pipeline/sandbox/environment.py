@@ -134,14 +134,14 @@ def proxy_variables(url: str, hosts: Hosts) -> dict[str, str]:
     return lower | {name.upper(): value for name, value in lower.items()}
 
 
-def can_wait(shell: str) -> bool:
+def reads_folder(shell: str) -> bool:
     """Whether the shell reads its folder from the pipe too, and not only its script."""
     return os.path.basename(shell) in ("bash", "zsh")
 
 
 def shell_arguments(shell: str, script_fd: int) -> list[str]:
     pipe = f"/dev/fd/{script_fd}"
-    if not can_wait(shell):
+    if not reads_folder(shell):
         return [shell, pipe]
     close = f"exec {script_fd}<&-; " if Path(shell).name == "bash" else ""
     # All on one line, so that errors carry the script's own line numbers.
@@ -160,7 +160,7 @@ def script_message(shell: str, script: str, cwd: Path) -> bytes:
         text = _encoded(script)
     except UnicodeEncodeError as error:
         raise TriodeError(f"The script is not valid text: {error.reason}.") from None
-    return b"%s\0%s%s" % (os.fsencode(cwd), text, _END) if can_wait(shell) else text
+    return b"%s\0%s%s" % (os.fsencode(cwd), text, _END) if reads_folder(shell) else text
 
 
 def _inherited(env: Env, config: Config) -> list[str]:

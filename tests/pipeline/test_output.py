@@ -3,7 +3,7 @@ import re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from triode.pipeline.output import HeadAndTail, LiveSampler
+from triode.pipeline.output import HeadAndTail, OutputThrottle
 
 
 @given(st.lists(st.text("a\n雪🙂", max_size=60)), st.integers(8, 100))
@@ -22,7 +22,7 @@ def test_output_keeps_its_ends_and_its_size_however_it_arrives(pieces, limit):
 
 
 def test_ordinary_output_is_shown_whole_and_a_flood_in_glimpses():
-    line, sampler = b"x" * 99 + b"\n", LiveSampler()
-    assert all(sampler.sample(line, n / 100) == (line, False) for n in range(10_000))
-    shown = [sampler.sample(line * 1000, 100 + n / 1000)[0] for n in range(10_000)]
+    line, throttle = b"x" * 99 + b"\n", OutputThrottle()
+    assert all(throttle.sample(line, n / 100) == (line, False) for n in range(10_000))
+    shown = [throttle.sample(line * 1000, 100 + n / 1000)[0] for n in range(10_000)]
     assert sum(map(len, shown)) < 2**20 and any(shown[-200:])

@@ -36,9 +36,10 @@ class Layout(Struct, frozen=True):
 
     confinement: Confinement = Confinement()
     fds: tuple[int, ...] = ()
+    borrowed: tuple[int, ...] = ()  # Those of them that the back end closes.
 
     def close(self) -> None:
-        for fd in self.fds:
+        for fd in {*self.fds} - {*self.borrowed}:
             os.close(fd)
 
 

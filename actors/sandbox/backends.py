@@ -70,6 +70,8 @@ class Sandboxes:
         # A supervisor that is started ahead hides latency, but is wasted if no command comes,
         # which a busy server cannot afford. So only this many sessions at a time start one.
         self.spare_slots = trio.CapacityLimiter(2 * (os.cpu_count() or 1))
+        # A command holds many descriptors while it starts, so a thousand must not wait with theirs.
+        self.starting_slots = trio.Semaphore(64)
         self._recovered: set[Path] = set()
         self._passed: dict[Path, PassedTests] = {}  # By triode's home.
         self._logins: dict[object, dict[str, str]] = {}

@@ -64,6 +64,7 @@ class Bubblewrap:
         argv = [bwrap, "--unshare-user", "--unshare-net", "--dev-bind", "/", "/"]
         overlays = [_overlay(cache, view) for cache, view in views.items()]
         made, results = await _make_namespaces(host, argv, {}, overlays)
+        os.close(made.pop("owner"))
         mounted = {cache: views[cache] for cache, ok in zip(views, results, strict=True) if ok}
         return cls(host, bwrap, folder, env, made, mounted)
 
@@ -83,9 +84,10 @@ class Bubblewrap:
         argv = [self._bwrap, "--unshare-user", "--cap-drop", "ALL", *mounts]
         made, _ = await _make_namespaces(self._host, argv, session, None)
         os.close(made.pop("net"))
-        made["session"] = os.dup(self._session["user"])
+        borrowed = {"session": self._session["user"]}
         if not permissions.open_network:
-            made["net"] = os.dup(self._session["net"])
+            borrowed["net"] = self._session["net"]
+        made |= borrowed
         has_ruleset = landlock.filters_unix_sockets()
         seccomp = seccomp_filter(
             os.uname().machine,
@@ -99,7 +101,7 @@ class Bubblewrap:
             namespaces=tuple(made), rulesets=("commands",) * has_ruleset
         )
         rulesets = [landlock.socket_ruleset(permissions.temp)] if has_ruleset else []
-        return Layout(confinement, (*made.values(), *rulesets))
+        return Layout(confinement, (*made.values(), *rulesets), tuple(borrowed.values()))
 
     def wrap(self, invocation: Invocation, permissions: Permissions) -> Invocation:
         return invocation

@@ -214,6 +214,8 @@ class Sandbox:
             )
             shell = self._shell_setup.shell(command.shell, command.cwd, env)
             script = script_message(shell, command.script, command.cwd)
+            await self._sandboxes.starting_slots.acquire()
+            theirs.callback(self._sandboxes.starting_slots.release)
             output, their_output = OutputPipe.open(command.tty)
             ours.callback(output.close)
             theirs.callback(os.close, their_output)

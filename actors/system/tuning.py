@@ -16,7 +16,7 @@ def collect_seldom() -> None:
 
 
 def allow_descriptors() -> None:
-    """Raises the limit, since each thread that has run a command keeps about six files open."""
+    """Raises the limit, since a thread whose turn runs commands keeps about 15 files open."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = (
         _WANTED_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _WANTED_DESCRIPTORS)

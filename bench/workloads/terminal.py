@@ -149,8 +149,12 @@ def long_thread(harness: Harness) -> list[float]:
     medians = []
     for items in (1, ITEMS):
         with harness.in_one_home() as at_home:
-            notes = map(note, range(items))
-            at_home.exec([reply(*notes, command("call", "true"))], harness.repository())
+            notes = [*map(note, range(items))]
+            replies = [  # A response may hold only 1,024 items.
+                reply(*notes[first : first + 1000], command(f"call_{first}", f": {first}"))
+                for first in range(0, items, 1000)
+            ]
+            at_home.exec(replies, harness.repository())
             with opened(at_home, "resume", "--last", "--all") as pty:
                 pty.wait_for(ANSWER.encode())
                 medians.append(median(pty.echo_times()))

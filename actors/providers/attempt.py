@@ -99,13 +99,13 @@ class Attempt:
             self._connection.socket = None
             await self._emit([Notice(f"Using HTTP in place of WebSocket: {reason}.")])
         encoder = self._model.encoder
-        headers = await self._headers() | self._connection.turn_state(self._request.turn_id)
         body = encode(encoder.body(self._request))
+        headers = await self._headers(body) | self._connection.turn_state(self._request.turn_id)
         stream = partial(self._connection.http.stream, encoder.codec.path, headers, body)
         return await self._receive("http", body, stream)
 
-    async def _headers(self) -> dict[str, str]:
-        headers = await self._connection.headers()
+    async def _headers(self, body: bytes | None = None) -> dict[str, str]:
+        headers = await self._connection.headers(self._model.encoder.codec.path, body)
         if self._model.target.wire == "responses":
             headers |= dict.fromkeys(("session-id", "thread-id"), self._model.target.thread_id)
         return headers | _LITE if self._model.facts.lite else headers
@@ -155,7 +155,7 @@ class Attempt:
         if model.settings.config.trace:
             path = trace_path(model.settings.caller.home, model.target.thread_id)
             self._trace = Trace(path, self._connection.redact)
-            url = endpoint.origin + endpoint.resource(model.encoder.codec.path).partition("?")[0]
+            url = endpoint.url(model.encoder.codec.path).partition("?")[0]
             self._trace.write("request", url=url, transport=transport, body=Raw(body))
 
 

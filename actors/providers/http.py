@@ -156,7 +156,7 @@ class HttpClient:
     def _url(self, path: str) -> httpx.URL:
         if path not in self._urls:
             try:
-                self._urls[path] = httpx.URL(self._endpoint.origin + self._endpoint.resource(path))
+                self._urls[path] = httpx.URL(self._endpoint.url(path))
             except httpx.InvalidURL as error:
                 raise TriodeError(f"The provider's base_url cannot be used: {error}") from None
         return self._urls[path]

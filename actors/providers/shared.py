@@ -2,11 +2,9 @@
 
 import hashlib
 import logging
-import math
 import os
 import subprocess
 import time
-from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -15,16 +13,14 @@ from pathlib import Path
 import msgspec
 import trio
 
-from triode.actors.config.load import find_project
 from triode.actors.providers import telemetry
+from triode.actors.providers.auth import Tokens
 from triode.actors.providers.local import LocalEngines, open_local_engines
 from triode.actors.system.faults import start_contained
 from triode.actors.system.files import locked, open_private, private_folder, replace_file
 from triode.actors.system.interpreter import python_command
-from triode.actors.system.programs import outside_environment
-from triode.pipeline.config.schema import AuthCommand, ModelOverrides
+from triode.pipeline.config.schema import ModelOverrides
 from triode.pipeline.config.settings import Caller
-from triode.pipeline.errors import TriodeError
 from triode.pipeline.models.endpoint import Endpoint
 from triode.pipeline.models.facts import Tiers
 from triode.pipeline.wire.adapt import safe_name
@@ -38,8 +34,6 @@ _LOOKUP_SECONDS = 60
 VENDORS = {name: name for name in ("openai", "anthropic", "azure", "openrouter", "deepseek")} | {
     "gemini": "google"
 }
-# A token depends on the caller's environment as much as on the command.
-_Source = tuple[AuthCommand, frozenset[tuple[str, str]]]
 
 
 class Providers:
@@ -149,48 +143,3 @@ class ListPrice:
             _log.warning("Cannot look up the price of %s: %s", model, error)
         finally:
             self.ready.set()
-
-
-class Tokens:
-    """Caches the tokens that providers' `auth.command`s print."""
-
-    def __init__(self) -> None:
-        self._cached: dict[_Source, tuple[str, float]] = {}
-        self._locks: dict[_Source, trio.Lock] = defaultdict(trio.Lock)
-
-    async def get(self, auth: AuthCommand, caller: Caller, refused: str | None = None) -> str:
-        """Runs the command if the last token is too old, or is the one that was refused."""
-        source = auth, frozenset(caller.env.items())
-        async with self._locks[source]:
-            token, expires = self._cached.get(source, ("", -math.inf))
-            if token == refused or trio.current_time() >= expires:
-                token = await _run_auth_command(auth, caller)
-                lifetime = auth.refresh_interval_ms / 1000 or math.inf
-                self._cached[source] = token, trio.current_time() + lifetime
-            return token
-
-
-async def _run_auth_command(auth: AuthCommand, caller: Caller) -> str:
-    name = f"The provider's auth.command ({auth.command})"
-    try:
-        with trio.fail_after(auth.timeout_ms / 1000):
-            done = await trio.run_process(
-                [auth.command, *auth.args],
-                capture_stdout=True,
-                capture_stderr=True,
-                # Never the workspace, whose files the model can write.
-                cwd=auth.cwd or caller.user_home,
-                env=outside_environment(find_project(caller)),
-            )
-    except OSError as error:
-        raise TriodeError(f"{name} could not start: {error}.") from None
-    except trio.TooSlowError:
-        raise TriodeError(f"{name} took more than {auth.timeout_ms} ms.") from None
-    except subprocess.CalledProcessError as error:
-        errors = error.stderr.decode(errors="replace").strip()[-500:]
-        raise TriodeError(
-            f"{name} exited with status {error.returncode}. {errors}".strip()
-        ) from None
-    if token := done.stdout.decode(errors="replace").strip():
-        return token
-    raise TriodeError(f"{name} printed no token.")

@@ -158,7 +158,7 @@ def _prepare_for_calls(session: SessionResources, turn: Turn) -> None:
     """Uses the time in which the model thinks, so that its first call need not wait."""
     session.sandbox.prepare(turn.config.permissions)
     session.secrets.search_early(turn.nursery)
-    session.secrets.add_key(turn.setup.model.connection.key)  # `auth.command` may have made it.
+    session.secrets.add_key(turn.setup.model.connection.auth.key)  # It may have been renewed.
 
 
 async def _warn_of_tracked_denials(turn: Turn) -> None:

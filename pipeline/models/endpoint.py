@@ -49,6 +49,9 @@ class Endpoint(Struct, frozen=True, kw_only=True):
         root = base.path.rstrip("/") or ("/v1" if self.wire == "anthropic" else "")
         return quote(f"{root}/{path}?{query}".removesuffix("?"), safe=punctuation)
 
+    def url(self, path: str) -> str:
+        return self.origin + self.resource(path)
+
     def headers(self, key: str | None) -> dict[str, str]:
         headers = {"user-agent": f"triode/{__version__}"}
         key_header = self.provider.key_header

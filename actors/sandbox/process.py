@@ -5,8 +5,8 @@ import fcntl
 import os
 import sys
 import termios
-from collections.abc import Awaitable, Callable
-from contextlib import closing, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from signal import SIGINT
 
@@ -25,6 +25,10 @@ _DRAIN_SECONDS = 0.2
 _GRACE_SECONDS = 0.05
 # A process stuck in the kernel is reported after this long, not waited for.
 _KILL_SECONDS = 3
+_LEFT_RUNNING = (
+    "Processes left running in the background were stopped. To keep a server, run it in the "
+    "foreground as its own command; it then becomes a job."
+)
 
 
 class OutputPipe:
@@ -127,7 +131,6 @@ class Process:
         self._status: int | None = None
         self._ended = trio.Event()
         self._running = trio.CancelScope()
-        self._tasks: trio.Nursery | None = None
 
     @property
     def returncode(self) -> int | None:
@@ -166,8 +169,8 @@ class Process:
         if self._tty:
             with suppress(TriodeError):
                 self._output.send_some(b"\3")
-        else:
-            self._start_task(lambda: self._supervisor.signal(SIGINT))
+        elif not self._ended.is_set():  # After that, the supervisor may have another command.
+            self._supervisor.signal(SIGINT)
 
     def stop(self) -> None:
         """Begin to stop the whole tree, without waiting."""
@@ -179,43 +182,24 @@ class Process:
         with trio.CancelScope(shield=True):
             await self._ended.wait()
 
-    async def supervise(self, script_fd: int, script: bytes) -> None:
-        """Sends the shell its script, and kills the tree at its end or at `stop`.
-
-        It ignores cancellation.
-        """
+    async def supervise(self) -> None:
+        """Kills the tree at the command's end or at `stop`. It ignores cancellation."""
         try:
-            async with trio.open_nursery() as tasks:
-                self._tasks = tasks
-                tasks.cancel_scope.shield = True
-                tasks.start_soon(self._supervisor.follow)
-                tasks.start_soon(_send, script_fd, script)
-                await self._wait_for_exit()
-                await self._kill()
-                tasks.cancel_scope.cancel()
+            with trio.CancelScope(shield=True):
+                with self._running:
+                    await self._supervisor.wait_for_exit()
+                    if not await self._supervisor.wait_for_all(_DRAIN_SECONDS):
+                        self.notes.append(_LEFT_RUNNING)
+                if not await self._supervisor.kill(_GRACE_SECONDS, _KILL_SECONDS):
+                    self.notes.append(
+                        "A process is stuck in the kernel; it will die when it wakes."
+                    )
         except Exception:
             self.notes.append("triode lost track of the command and stopped it.")
             self._supervisor.close()
             raise
         finally:
-            self._tasks = None
             self._end()
-
-    async def _wait_for_exit(self) -> None:
-        with self._running:
-            await self._supervisor.exited.wait()
-            with trio.move_on_after(_DRAIN_SECONDS) as drain:
-                await self._supervisor.all_exited.wait()
-            if drain.cancelled_caught:
-                self.notes.append(
-                    "Processes left running in the background were stopped. To keep a server, run "
-                    "it in the foreground as its own command; it then becomes a job."
-                )
-
-    async def _kill(self) -> None:
-        await self._supervisor.kill(_GRACE_SECONDS, _KILL_SECONDS)
-        if not self._supervisor.all_exited.is_set():
-            self.notes.append("A process is stuck in the kernel; it will die when it wakes.")
 
     def _end(self) -> None:
         self._output.close()
@@ -228,12 +212,3 @@ class Process:
             except Exception as error:  # The other actions must still run.
                 self.warn([f"Cleaning up after the command failed: {explained(error)}"])
         self._ended.set()
-
-    def _start_task(self, task: Callable[[], Awaitable[None]]) -> None:
-        if self._tasks:
-            self._tasks.start_soon(task)
-
-
-async def _send(fd: int, script: bytes) -> None:
-    with closing(trio.lowlevel.FdStream(fd)) as pipe, suppress(trio.BrokenResourceError):
-        await pipe.send_all(script)

@@ -7,8 +7,8 @@ A command goes through these steps:
    enforce it. A supervisor process (actors/supervisor) confines itself to that layout. Later
    commands reuse both (`pool.py`), and `prepare` makes them while the model is still writing.
    With full access there is no back end, but still a supervisor.
-3. The supervisor starts a shell, which reads its script from a pipe. The proxy is told which hosts
-   this command may reach.
+3. The supervisor starts a shell, which reads its script from a descriptor. The proxy is told
+   which hosts this command may reach.
 4. `Process` gives the output and the exit status. When the command ends, its remaining processes
    are killed, and its route through the proxy is removed.
 
@@ -20,9 +20,12 @@ each set up when first needed.
 
 import os
 import shutil
+import sys
+import tempfile
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from functools import cached_property, partial
+from itertools import count
 from pathlib import Path
 from typing import Literal
 
@@ -44,9 +47,8 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.sandbox.environment import (
     command_environment,
+    encoded_script,
     proxy_variables,
-    reads_folder,
-    script_message,
     shell_arguments,
     withheld_variables,
     without_proxies,
@@ -213,23 +215,25 @@ class Sandbox:
                 login=command.login, unattended=not command.pass_fds
             )
             shell = self._shell_setup.shell(command.shell, command.cwd, env)
-            script = script_message(shell, command.script, command.cwd)
+            script = encoded_script(command.script)
             await self._sandboxes.starting_slots.acquire()
             theirs.callback(self._sandboxes.starting_slots.release)
             output, their_output = OutputPipe.open(command.tty)
             ours.callback(output.close)
             theirs.callback(os.close, their_output)
-            their_script, script_fd = os.pipe()
-            ours.callback(os.close, script_fd)
-            theirs.callback(os.close, their_script)
-            stdin = their_output if command.tty else theirs.enter_context(open(os.devnull)).fileno()
-            passed = {fd: fd for fd in (their_script, *command.pass_fds)}
+            theirs.callback(os.close, their_script := _unnamed_file(script))
+            if not command.tty:
+                theirs.callback(os.close, no_input := os.open(os.devnull, os.O_RDONLY))
+            fds = {0: their_output if command.tty else no_input, 1: their_output, 2: their_output}
+            fds |= {fd: fd for fd in command.pass_fds}
+            script_fd = next(fd for fd in count() if fd not in fds)
+            env = env | {"PWD": str(command.cwd)} | command.variables
             token = os.urandom(12).hex()
             invocation = Invocation(
-                argv=shell_arguments(shell, their_script),
-                env=self._environment(env | command.variables, permissions, token),
-                cwd=Path("/") if reads_folder(shell) else command.cwd,
-                fds={0: stdin, 1: their_output, 2: their_output, **passed},
+                argv=shell_arguments(shell, script_fd),
+                env=self._environment(env, permissions, token),
+                cwd=command.cwd,
+                fds=fds | {script_fd: their_script},
                 tty=command.tty,
                 umask=self._shell_setup.settings.caller.umask,
                 journal=self._new_journal() if command.journal and permissions.confined else None,
@@ -247,8 +251,7 @@ class Sandbox:
             route = ProxyRoute(permissions.hosts, command.ask_host, command.on_connection, blocked)
             self._proxy.add(token, route)
             process.at_end.append(partial(self._proxy.remove, token))
-        supervise = partial(process.supervise, script_fd, script)
-        start_contained(self._nursery, "Running a command", supervise)
+        start_contained(self._nursery, "Running a command", process.supervise)
         if self._nursery.cancel_scope.cancel_called:  # The sandbox closed in the meantime.
             process.stop()
         return process
@@ -332,6 +335,16 @@ async def open_sandbox(
     finally:
         if sandbox:
             await sandbox._clean_up()
+
+
+def _unnamed_file(content: bytes) -> int:
+    if sys.platform == "linux":
+        fd = os.memfd_create("script")
+    else:
+        fd, name = tempfile.mkstemp()
+        os.unlink(name)
+    os.pwrite(fd, content, 0)
+    return fd
 
 
 @contextmanager

@@ -105,15 +105,12 @@ def _start_servers(stack: ExitStack, path: Path, abstract_name: str, proxy_port:
 
 async def _read_checks(supervisor: Supervisor, output: FdStream) -> list[Check]:
     printed = b""
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(supervisor.follow)
-        with trio.move_on_after(_PROBE_SECONDS):
-            await supervisor.exited.wait()
-        await supervisor.kill(0.05, _KILL_SECONDS)
-        with trio.move_on_after(_KILL_SECONDS) as reading:
-            async for data in output:
-                printed += data
-        nursery.cancel_scope.cancel()
+    with trio.move_on_after(_PROBE_SECONDS):
+        await supervisor.wait_for_exit()
+    await supervisor.kill(0.05, _KILL_SECONDS)
+    with trio.move_on_after(_KILL_SECONDS) as reading:
+        async for data in output:
+            printed += data
     lines = printed.decode(errors="replace").splitlines()
     rows = [fields for line in lines if len(fields := line.split("\t")) == 3]
     if supervisor.status or not rows:

@@ -5,6 +5,7 @@ triode that was itself killed can clean up nothing. So every program runs under 
 commands in and outside the sandbox, hooks and MCP servers.
 """
 
+import math
 import os
 import shutil
 import socket
@@ -15,6 +16,8 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from pathlib import Path
 from signal import SIGKILL, SIGTERM, Signals
+from typing import Literal
+from weakref import WeakSet
 
 import trio
 from msgspec import Struct
@@ -30,6 +33,9 @@ _START_SECONDS = 60
 _AFTER_SIGTERM, _AFTER_SIGKILL = 0.25, 1
 _UNCONFINED = Confinement()
 _RUN_HOST = "from triode.actors.supervisor.host import main; main()"
+
+_State = Literal["idle", "starting", "running", "exited", "gone"]
+_HAS_PROCESSES: tuple[_State, ...] = ("running", "exited")
 
 
 class Invocation(Struct, frozen=True, kw_only=True):
@@ -52,96 +58,109 @@ class NotStarted(TriodeError):
 class Supervisor:
     """One supervisor, and the state of the command that it runs or ran last.
 
-    Closing it kills that command's processes. After `all_exited` it can run another command.
+    Closing it kills that command's processes. Once `is_idle`, it can run another command. Its
+    reports are read only by whoever waits for it, which one task at a time may do.
     """
 
     def __init__(self, connection: socket.socket) -> None:
-        self.exited = trio.Event()
-        self.all_exited = trio.Event()  # What the program started has ended too.
+        connection.setblocking(False)
         self.status = 128 + SIGKILL
         self.errors: list[str] = []
         self.refused: list[Path] = []
-        self.is_idle = True
-        self._socket = trio.socket.from_stdlib_socket(connection)
+        self._socket = connection
+        self._state: _State = "idle"
         self._unread = b""
 
+    @property
+    def is_idle(self) -> bool:
+        return self._state == "idle"
+
     async def start(self, invocation: Invocation) -> None:
-        """Call `follow` next. If this raises, close the supervisor."""
-        self.exited, self.all_exited, self.is_idle = trio.Event(), trio.Event(), False
-        self.status, self.errors, self.refused = 128 + SIGKILL, [], []
+        """If this raises, close the supervisor."""
+        self._state, self.status, self.errors, self.refused = "starting", 128 + SIGKILL, [], []
         journal = invocation.journal
         run = messages.Run(
             argv=[os.fsencode(word) for word in invocation.argv],
-            env={os.fsencode(name): os.fsencode(value) for name, value in invocation.env.items()},
+            env=_joined(invocation.env),
             cwd=os.fsencode(invocation.cwd),
             umask=invocation.umask,
             fd_numbers=tuple(invocation.fds),
             tty=invocation.tty,
             journal=(os.fsencode(journal), invocation.saves_content) if journal else None,
         )
-        reasons = []
         with trio.move_on_after(_START_SECONDS):
             await self.send(run, list(invocation.fds.values()))
-            while (line := await self._read_line()) is not None:
-                if line == "started":
-                    return
-                reasons.append(line)
-            raise NotStarted(" ".join(reasons) or "it was stopped")
+            await self._read_while("starting")
+            if self._state in _HAS_PROCESSES:
+                return
+            raise NotStarted(" ".join(self.errors) or "it was stopped")
         raise NotStarted(f"it took over {_START_SECONDS} seconds")
 
-    async def follow(self) -> None:
-        """Reads the reports until the command's last process has ended, or the supervisor has."""
-        while not self.is_idle and (line := await self._read_line()) is not None:
-            self._handle_report(line)
-        self.exited.set()
-        self.all_exited.set()
+    async def wait_for_exit(self) -> None:
+        """Until the program has ended. What it started may go on."""
+        await self._read_while("running")
 
-    async def signal(self, number: Signals) -> None:
-        await self.send(messages.Signal(number.value))
+    async def wait_for_all(self, seconds: float) -> bool:
+        """Whether the command's last process ended in time."""
+        if self._state in _HAS_PROCESSES:
+            with trio.move_on_after(seconds):
+                await self._read_while(*_HAS_PROCESSES)
+        return self._state not in _HAS_PROCESSES
 
-    async def kill(self, grace: float, timeout: float) -> None:
-        """Sends SIGTERM, then SIGKILL after `grace` seconds, then waits up to `timeout`."""
+    def signal(self, number: Signals) -> None:
+        with suppress(OSError):  # The supervisor is gone, or has many signals still to read.
+            self._socket.send(messages.encode(messages.Signal(number.value)))
+
+    async def kill(self, grace: float, timeout: float) -> bool:
+        """Sends SIGTERM, then SIGKILL after `grace` seconds. False if `timeout` then passes."""
         for number, seconds in ((SIGTERM, grace), (SIGKILL, timeout)):
-            if not self.all_exited.is_set():
-                with trio.move_on_after(seconds):
-                    await self.signal(number)
-                    await self.all_exited.wait()
+            if self._state in _HAS_PROCESSES:
+                self.signal(number)
+                await self.wait_for_all(seconds)
+        return self._state not in _HAS_PROCESSES
 
     async def send(self, message: messages.Message, fds: Sequence[int] = ()) -> None:
         """If the supervisor is gone, the next read says so."""
         data = messages.encode(message)
         with suppress(ConnectionError):
-            sent = await self._socket.sendmsg([data], _rights(fds))
-            while sent < len(data):
-                sent += await self._socket.send(data[sent:])
+            while data:
+                try:
+                    data, fds = data[self._socket.sendmsg([data], _rights(fds)) :], ()
+                except BlockingIOError:
+                    await trio.lowlevel.wait_writable(self._socket)
 
     def close(self) -> None:
-        self.is_idle = False
-        self._socket.close()
+        self._state = "gone"
+        if self._socket.fileno() >= 0:
+            trio.lowlevel.notify_closing(self._socket)
+            self._socket.close()
+
+    async def _read_while(self, *states: _State) -> None:
+        while self._state in states:
+            if b"\n" in self._unread:
+                line, _, self._unread = self._unread.partition(b"\n")
+                self._handle_report(line.decode(errors="replace"))
+                continue
+            await trio.lowlevel.wait_readable(self._socket)
+            data = b""
+            with suppress(ConnectionError):
+                data = self._socket.recv(4096)
+            self._unread += data
+            if not data:
+                self._state = "gone"
 
     def _handle_report(self, line: str) -> None:
         match line.split():
+            case ["started"]:
+                self._state = "running"
             case ["refused", path]:
                 self.refused.append(Path(os.fsdecode(bytes.fromhex(path))))
             case ["exit", status] if status.isdecimal():
-                self.status = int(status)
-                self.exited.set()
+                self._state, self.status = "exited", int(status)
             case ["alone"]:
-                self.is_idle = True
+                self._state = "idle"
             case _:
                 self.errors.append(line)
-
-    async def _read_line(self) -> str | None:
-        while b"\n" not in self._unread:
-            try:
-                data = await self._socket.recv(4096)
-            except ConnectionError:
-                return None
-            if not data:
-                return None
-            self._unread += data
-        line, _, self._unread = self._unread.partition(b"\n")
-        return line.decode(errors="replace")
 
 
 class SupervisorHost:
@@ -151,14 +170,13 @@ class SupervisorHost:
         self._process: subprocess.Popen[bytes] | None = None
         self._control: socket.socket | None = None
         self._sending = trio.Lock()
-        self._sockets: list[socket.socket | trio.socket.SocketType] = []
+        self._sockets = WeakSet[socket.socket]()  # To its children.
 
     async def new_supervisor(
         self, confinement: Confinement = _UNCONFINED, fds: Sequence[int] = ()
     ) -> Supervisor:
         """It enters the sandbox in the background. If that fails, its first `start` says why."""
         supervisor = Supervisor(await self.fork())
-        self._sockets.append(supervisor._socket)
         try:
             await supervisor.send(confinement, fds)
         except BaseException:
@@ -175,7 +193,7 @@ class SupervisorHost:
                 await trio.lowlevel.wait_writable(control := self._connection())
                 control.sendmsg([b"."], _rights([theirs.fileno()]))
             on_failure.pop_all()
-        self._sockets = [*(each for each in self._sockets if each.fileno() >= 0), ours]
+        self._sockets.add(ours)
         return ours
 
     async def stop_if_unused(self) -> None:
@@ -209,22 +227,31 @@ class UnsandboxedProcess:
         self, supervisor: Supervisor, stdin: FdStream, stdout: FdStream, stderr: FdStream
     ) -> None:
         self.stdin, self.stdout, self.stderr = stdin, stdout, stderr
-        self.exited, self.all_exited = supervisor.exited, supervisor.all_exited
+        self.exited, self.all_exited = trio.Event(), trio.Event()
         self._supervisor = supervisor
+        self._running = trio.CancelScope()
 
     @property
     def status(self) -> int:
         return self._supervisor.status
 
-    async def supervise(self, scope: trio.CancelScope) -> None:
-        with scope:
-            await self._supervisor.follow()
+    async def supervise(self) -> None:
+        """Ends with the program's last process, or after `stop`. It ignores cancellation."""
+        with trio.CancelScope(shield=True):
+            with self._running:
+                await self._supervisor.wait_for_exit()
+                self.exited.set()
+                await self._supervisor.wait_for_all(math.inf)
+            await self._supervisor.kill(_AFTER_SIGTERM, _AFTER_SIGKILL)
+        self.exited.set()
+        self.all_exited.set()
 
     async def stop(self, patience: float) -> None:
+        """It ignores cancellation."""
         self.stdin.close()
-        with trio.move_on_after(patience):
+        with trio.move_on_after(patience, shield=True):
             await self.exited.wait()
-        await self._supervisor.kill(_AFTER_SIGTERM, _AFTER_SIGKILL)
+        self._running.cancel()
 
 
 @asynccontextmanager
@@ -253,15 +280,19 @@ async def open_unsandboxed(
                 Invocation(argv=argv, env=dict(env), cwd=cwd, fds=passed, umask=umask)
             )
         process = UnsandboxedProcess(supervisor, *streams)
-        supervising = trio.CancelScope(shield=True)
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(process.supervise, supervising)
+            nursery.start_soon(process.supervise)
             try:
                 yield process
             finally:
-                with trio.CancelScope(shield=True):
-                    await process.stop(patience)
-                supervising.cancel()
+                await process.stop(patience)
+
+
+def _joined(env: dict[str, str]) -> bytes:
+    if "\0" in "".join(entries := [*map("=".join, env.items())]):
+        name = next(entry for entry in entries if "\0" in entry).partition("=")[0]
+        raise TriodeError(f"The variable {name!r} holds a NUL character.")
+    return os.fsencode("\0".join(entries))
 
 
 def _rights(fds: Sequence[int]) -> list[tuple[int, int, bytes]]:

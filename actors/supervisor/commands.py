@@ -22,6 +22,7 @@ from triode.actors.supervisor.umasks import set_umask
 _DEFAULT_SIGNALS = (*processes.CAUGHT_SIGNALS, signal.SIGPIPE, signal.SIGXFSZ)
 _LIMITS = [value for name, value in vars(resource).items() if name.startswith("RLIMIT_")]
 _IPC_QUERIES = (("shmctl", 0, 14), ("semctl", 0, 0, 19), ("msgctl", 0, 12))  # SHM_INFO and so on.
+_SURVIVED = b"Process %d runs as another user and could not be stopped."
 
 
 class CommandRunner:
@@ -55,27 +56,24 @@ class CommandRunner:
         finally:
             for fd in fds:
                 os.close(fd)
+        reports: list[bytes] = []  # They are sent together, so that triode wakes only once.
         survivors: list[int] = []
         any_left = True
         try:
             self._triode.sendall(b"started\n")
-            any_left = self._relay(program)
+            any_left = self._relay(program, reports)
         finally:
             if sys.platform != "linux":  # Orphans cannot be adopted there.
                 processes.send_signal(-program, signal.SIGKILL)
             if any_left:
                 survivors = processes.kill_all()
-        if self._listener and (lines := self._listener.end_command()):
-            self._triode.sendall("\n".join([*lines, ""]).encode())
-        for pid in survivors:
-            self._triode.sendall(
-                b"Process %d runs as another user and could not be stopped.\n" % pid
-            )
-        self._triode.sendall(b"alone\n")
+        if self._listener:
+            reports += map(str.encode, self._listener.end_command())
+        reports += (_SURVIVED % pid for pid in survivors)
+        self._triode.sendall(b"\n".join([*reports, b"alone\n"]))
         return not survivors
 
     def _start(self, request: Run, fds: list[int]) -> int:
-        os.chdir(request.cwd)
         set_umask(self._umask if request.umask is None else request.umask)
         # Each descriptor is first moved above all the wanted numbers, so that none is overwritten.
         floor = max(request.fd_numbers) + 1
@@ -86,10 +84,11 @@ class CommandRunner:
         try:
             if not request.tty:
                 with suppress(OSError, NotImplementedError):  # The slower way reports the cause.
+                    os.chdir(request.cwd)
                     return os.posix_spawn(
                         request.argv[0],
                         request.argv,
-                        request.env,
+                        _variables(request),
                         file_actions=[(os.POSIX_SPAWN_DUP2, *move) for move in moves],
                         setsid=True,
                         setsigdef=_DEFAULT_SIGNALS,
@@ -99,14 +98,16 @@ class CommandRunner:
             for fd in moved:
                 os.close(fd)
 
-    def _relay(self, program: int) -> bool:
+    def _relay(self, program: int, reports: list[bytes]) -> bool:
         """Passes signals in and the status out. True if it ends with processes left to kill."""
         while True:
             statuses, any_left = processes.reap()
             if program in statuses:
-                self._triode.sendall(b"exit %d\n" % statuses[program])
+                reports.append(b"exit %d" % statuses[program])
             if not any_left:
                 return False
+            if reports:
+                self._triode.sendall(reports.pop() + b"\n")
             if processes.wait(self._triode, self._wakeup):
                 message, _ = receive(self._triode)
                 if not isinstance(message, Signal) or message.number == signal.SIGKILL:
@@ -127,10 +128,16 @@ def _exec(request: Run, moves: list[tuple[int, int]]) -> None:
     try:
         if request.tty:
             fcntl.ioctl(1, termios.TIOCSCTTY, 0)
-        os.execve(request.argv[0], request.argv, request.env)
+        os.chdir(request.cwd)
+        os.execve(request.argv[0], request.argv, _variables(request))
     except OSError as error:
-        os.write(2, b"%s: %s\n" % (request.argv[0], os.strerror(error.errno or 0).encode()))
+        culprit = error.filename or request.argv[0]
+        os.write(2, b"%s: %s\n" % (culprit, os.strerror(error.errno or 0).encode()))
         raise
+
+
+def _variables(request: Run) -> dict[bytes, bytes]:
+    return dict(entry.partition(b"=")[::2] for entry in request.env.split(b"\0") if entry)
 
 
 def _inherited_state() -> list[object]:

@@ -65,7 +65,7 @@ class Run(NamedTuple):
     """Starts a command. It has a descriptor for each of `fd_numbers`, to get that number."""
 
     argv: list[bytes]
-    env: dict[bytes, bytes]
+    env: bytes  # NAME=VALUE for each variable, with a NUL between them.
     cwd: bytes
     umask: int | None
     fd_numbers: tuple[int, ...]

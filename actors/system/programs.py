@@ -11,7 +11,7 @@ from pathlib import Path
 from triode.actors.system.files import is_in_checkout, located, resolved
 from triode.actors.system.project_root import original_of, project_top
 from triode.pipeline.config.settings import Settings
-from triode.pipeline.sandbox.environment import reads_folder
+from triode.pipeline.sandbox.environment import speaks_bash
 
 _SEARCH_PATHS = {"PATH", "PYTHONPATH", "NODE_PATH", "PERL5LIB", "RUBYLIB", "CLASSPATH"}
 _SEARCH_PATHS |= {"LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "GIT_EXEC_PATH"}
@@ -59,7 +59,7 @@ def find_programs(settings: Settings, *names: str) -> Iterator[str | None]:
 def default_shell(settings: Settings) -> str:
     """The user's shell if it is bash or zsh, the dialects that models write; else bash or sh."""
     own = settings.caller.env.get("SHELL", "")
-    found = find_programs(settings, own if reads_folder(own) else "bash", "bash", "/bin/bash")
+    found = find_programs(settings, own if speaks_bash(own) else "bash", "bash", "/bin/bash")
     return next(filter(None, found), "/bin/sh")
 
 

@@ -1,13 +1,13 @@
 """How a command's shell is started: its variables, its arguments and its script.
 
-The script goes through a pipe, which has no size limit and lets the shell start before it is known.
+The shell reads its script from a descriptor. An argument has a size limit, other users can see it,
+and `pkill -f NAME` in the script would match the shell itself.
 """
 
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
-from pathlib import Path
 
 from triode.pipeline.config.schema import Config
 from triode.pipeline.config.settings import Settings
@@ -37,7 +37,6 @@ _UNATTENDED = {
 }
 
 # The last byte of a message. A script that was cut short on its way never runs.
-_END = b"\4"
 
 
 def with_login(env: Env, login: Env) -> dict[str, str]:
@@ -134,33 +133,25 @@ def proxy_variables(url: str, hosts: Hosts) -> dict[str, str]:
     return lower | {name.upper(): value for name, value in lower.items()}
 
 
-def reads_folder(shell: str) -> bool:
-    """Whether the shell reads its folder from the pipe too, and not only its script."""
+def speaks_bash(shell: str) -> bool:
     return os.path.basename(shell) in ("bash", "zsh")
 
 
 def shell_arguments(shell: str, script_fd: int) -> list[str]:
-    pipe = f"/dev/fd/{script_fd}"
-    if not reads_folder(shell):
-        return [shell, pipe]
-    close = f"exec {script_fd}<&-; " if Path(shell).name == "bash" else ""
-    # All on one line, so that errors carry the script's own line numbers.
-    waiter = (
-        f"IFS= read -rd '' _dir <{pipe} && _run=$(<{pipe}) && [[ $_run == *$'\\4' ]] || exit; "
-        f'{close}cd -- "$_dir" || exit; eval "${{_run%?}}"'
-    )
-    return [shell, "-c", waiter, Path(shell).name]
+    source = f"/dev/fd/{script_fd}"
+    if not speaks_bash(shell):
+        return [shell, source]
+    # With `eval`, errors name the shell and not a file, and programs do not get the descriptor.
+    return [shell, "-c", f'eval "$(<{source})" {script_fd}<&-', os.path.basename(shell)]
 
 
-def script_message(shell: str, script: str, cwd: Path) -> bytes:
-    """What to write to the pipe of a shell that was started with `shell_arguments`."""
+def encoded_script(script: str) -> bytes:
     if "\0" in script:
         raise TriodeError("A shell script cannot hold a NUL character. Write it as printf '\\0'.")
     try:
-        text = _encoded(script)
+        return _encoded(script)
     except UnicodeEncodeError as error:
         raise TriodeError(f"The script is not valid text: {error.reason}.") from None
-    return b"%s\0%s%s" % (os.fsencode(cwd), text, _END) if reads_folder(shell) else text
 
 
 def _inherited(env: Env, config: Config) -> list[str]:

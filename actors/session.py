@@ -39,6 +39,7 @@ from triode.actors.sandbox import Sandboxes, open_sandbox, open_sandboxes
 from triode.actors.storage.store import TranscriptFile
 from triode.actors.subagents.manager import SubAgents
 from triode.actors.system.faults import warn_of_faults
+from triode.actors.tools.grants import Grants
 from triode.actors.tools.jobs import open_jobs
 from triode.actors.tools.patch import patch_tool
 from triode.actors.tools.shell import Shell
@@ -142,7 +143,7 @@ async def run_session(
                 extensions=extensions,
                 secrets=secrets,
                 undo_stores=services.undo,
-                approved=root.approved if root else set(),
+                grants=root.grants if root else Grants(journal),
                 parent=inherited.parent if inherited else None,
                 stop=stop,
             )

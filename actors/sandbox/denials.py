@@ -8,10 +8,11 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from triode.actors.sandbox.permissions import granting, unwritable
+from triode.actors.sandbox.grants import granting, is_granted_to_read
+from triode.actors.sandbox.permissions import unwritable
 from triode.actors.system.files import located
 from triode.pipeline.json_text import valid_unicode
-from triode.pipeline.paths import PROTECTED_NAMES, is_within
+from triode.pipeline.paths import PROTECTED_NAMES
 from triode.pipeline.policy.permissions import Permissions
 
 # These patterns are compiled on first use, to keep start-up fast.
@@ -184,8 +185,7 @@ def _path_denial(paths: list[Path], permissions: Permissions) -> Denial:
 def _no_grant_helps(path: Path, permissions: Permissions) -> bool:
     if path.name == ".git":  # As a file or a link, a nested one could lead to any settings.
         return permissions.can_write(path)
-    # A grant has made this hidden path readable, and does no more.
-    return any(is_within(path, shown) for shown in {*permissions.shown} & {*permissions.protected})
+    return is_granted_to_read(path, permissions)
 
 
 def _reason(path: Path, permissions: Permissions) -> str:

@@ -1,12 +1,11 @@
 """Works out a command's permissions from the settings and the disk.
 
-`permissions_for` finds the paths that are writable, protected and hidden. `granting` widens the
+`permissions_for` finds the paths that are writable, protected and hidden. `grants.py` widens the
 result after an approval. `regions_of` turns it into the regions that a back end enforces, for the
 files that exist at that moment, and `write_rules` into what the listener enforces.
 """
 
 import os
-import re
 import stat
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -19,7 +18,7 @@ from msgspec.structs import replace
 
 from triode.actors.config.project import notes_file
 from triode.actors.sandbox.folder import usual_parent
-from triode.actors.sandbox.protected import git_controls, git_folders, guarded_in, protected_in
+from triode.actors.sandbox.protected import git_folders, guarded_in, protected_in
 from triode.actors.supervisor.git_config import user_configs
 from triode.actors.supervisor.linux import birth_time
 from triode.actors.supervisor.messages import Confinement
@@ -31,10 +30,7 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.hosts import Hosts
 from triode.pipeline.paths import SHOWN_IN_HOMES, credential_paths, folders_up_to, is_within
 from triode.pipeline.policy.permissions import Permissions
-from triode.pipeline.protocol.questions import Grant
 from triode.pipeline.sandbox.mounts import FileIdentity, Region, boundaries, named_paths
-
-_HOST = re.compile(r"localhost(:\d+)?|[\w*-]+(\.[\w-]+)+(:\d+)?")
 
 
 def permissions_for(
@@ -48,17 +44,17 @@ def permissions_for(
     workspace, user_home = resolved(caller.cwd), resolved(caller.user_home)
     writes = config.sandbox_mode == "workspace-write"
     own = () if is_within(user_home, workspace) else (workspace,)
-    roots = _unique(*own, *added_roots) if writes else ()
+    roots = unique(*own, *added_roots) if writes else ()
     root = settings.project_root
     project = resolved(root) if root and root != caller.cwd else workspace
     folders = folders_up_to(workspace, project)
-    repositories = {folder: git_folders(folder) for folder in _unique(*folders, *roots)}
+    repositories = {folder: git_folders(folder) for folder in unique(*folders, *roots)}
     configs = user_configs(str(user_home), caller.env)
     # A repository further up can point into a writable folder too.
-    above = _unique(*chain(*(folder.parents for folder in (workspace, *roots))))
+    above = unique(*chain(*(folder.parents for folder in (workspace, *roots))))
     around = {up: found for up in above if up not in repositories and (found := git_folders(up))}
     guarded = (guarded_in(*each, configs, user_home) for each in (repositories | around).items())
-    homes = _unique(resolved(caller.home), resolved(caller.codex_home))
+    homes = unique(resolved(caller.home), resolved(caller.codex_home))
     required = settings.requirements.permissions.filesystem
     hosts = Hosts(allow=config.network.allow, deny=config.network.deny)
     networked = writes and config.sandbox_workspace_write.network_access
@@ -68,11 +64,11 @@ def permissions_for(
         user_home=user_home,
         temp=temp,
         writable=roots,
-        protected=_unique(*chain(*starmap(protected_in, repositories.items()))),
-        guarded=tuple(path for path in _unique(*chain(*guarded)) if path not in roots),
+        protected=unique(*chain(*starmap(protected_in, repositories.items()))),
+        guarded=tuple(path for path in unique(*chain(*guarded)) if path not in roots),
         git_configs=configs,
         git_folders=tuple(next(filter(None, map(repositories.get, folders)), ())),
-        hidden=_unique(
+        hidden=unique(
             *homes,
             # The folders of other sessions, also of those that have no TMPDIR.
             *(temp.parent.parent, usual_parent()),
@@ -85,33 +81,12 @@ def permissions_for(
             *(home / name for home in homes for name in SHOWN_IN_HOMES),
             *_readable_in_home(settings, homes[0], workspace, thread_id),
         ),
-        sealed=_unique(*_denied_with_original(required.deny_read, settings, workspace, project)),
+        sealed=unique(*_denied_with_original(required.deny_read, settings, workspace, project)),
         # Lists can only be enforced at the proxy, so with lists the network is never open.
         open_network=networked and hosts == Hosts(),
         hosts=hosts.allowing(["*"]) if networked and hosts.deny and not hosts.allow else hosts,
     )
     return _without_sealed(permissions)
-
-
-def grant_from(escalate: bool, named: Sequence[str], current: Permissions, cwd: Path) -> Grant:
-    """The access that a tool call asks for, beyond what it has already."""
-    if not current.confined or not named:
-        return Grant(unconfined=escalate and current.confined)
-    hosts = [name for name in named if _HOST.fullmatch(name) and not os.path.exists(cwd / name)]
-    paths = (located(name, cwd, current.user_home) for name in named if name not in hosts)
-    wanted = unwritable(current, paths)
-    hidden = tuple(map(str, filterfalse(current.can_read, wanted)))
-    return Grant(paths=tuple(map(str, wanted)), hidden=hidden, hosts=tuple(hosts))
-
-
-def granting(
-    current: Permissions, paths: Iterable[str | Path] = (), hosts: Iterable[str] = ()
-) -> Permissions:
-    """Wider permissions: a hidden path becomes readable, any other writable."""
-    widened = replace(current, hosts=current.hosts.allowing(hosts))
-    for path in paths:
-        widened = _grant_path(widened, located(path, current.workspace, current.user_home))
-    return widened
 
 
 def write_rules(permissions: Permissions, more_scratch: Iterable[Path] = ()) -> Confinement:
@@ -161,49 +136,6 @@ def credential_stores(user_home: Path, env: Mapping[str, str]) -> list[Path]:
     return [resolved(store) if os.access(store, os.F_OK) else store for store in stores]
 
 
-def _grant_path(current: Permissions, path: Path) -> Permissions:
-    if current.is_sealed(path) or not unwritable(current, [path]):
-        return current
-    if not current.can_read(path):
-        hidden = tuple(other for other in current.hidden if other != path)
-        protected = _unique(*current.protected, path)
-        return replace(current, hidden=hidden, shown=(*current.shown, path), protected=protected)
-    if path.name == ".git" and os.path.isfile(path):
-        return granting(current, git_folders(path.parent))  # It stands for the folder it names.
-    protected, guarded = current.protected, current.guarded
-    if folders := _git_folders_around(path, current):
-        protected += tuple(chain(*map(git_controls, folders)))
-    elif path in guarded:
-        guarded = tuple(other for other in guarded if not is_within(other, path))
-    elif os.path.isdir(path):
-        own = git_folders(path)
-        protected += tuple(protected_in(path, own))
-        guarded += tuple(guarded_in(path, own, current.git_configs, current.user_home))
-    if os.path.isfile(path / "HEAD"):
-        protected += tuple(git_controls(path))
-    if sys.platform == "linux":  # The listener checks each new setting, as in a nested repository.
-        configs = {folder / "config" for folder in folders if folder.name == ".git"}
-        protected = tuple(other for other in protected if other not in configs)
-        guarded = tuple(other for other in guarded if other not in configs)
-    # No new file could be made under a read-only mount, so the listener takes over from it.
-    mounts = {*path.parents} & {*protected}
-    return replace(
-        current,
-        # Git writes through lock files beside the target, and to both of its folders at once.
-        granted=_unique(*current.granted, *folders, path),
-        protected=_unique(*(other for other in protected if other not in mounts)),
-        guarded=_unique(*guarded, *sorted(mounts)),
-    )
-
-
-def _git_folders_around(path: Path, current: Permissions) -> tuple[Path, ...]:
-    if any(is_within(path, folder) for folder in current.git_folders):
-        return current.git_folders
-    # That of an added root, or one that was made during this turn.
-    named = (up for up in (path, *path.parents) if up.name == ".git" and up in current.protected)
-    return tuple(folder for folder in named if os.path.isfile(folder / "HEAD"))
-
-
 def _denied_with_original(
     paths: Sequence[str], settings: Settings, workspace: Path, project: Path
 ) -> list[Path]:
@@ -246,7 +178,7 @@ def _readable_in_home(
         yield worktrees / thread_id
 
 
-def _unique(*paths: Path) -> tuple[Path, ...]:
+def unique(*paths: Path) -> tuple[Path, ...]:
     return tuple(dict.fromkeys(paths))
 
 

@@ -13,7 +13,7 @@ import trio
 from trio.lowlevel import FdStream
 
 from triode.actors.sandbox.backends import Sandboxes
-from triode.actors.sandbox.permissions import granting
+from triode.actors.sandbox.grants import granting
 from triode.actors.sandbox.process import Process
 from triode.actors.sandbox.sandbox import Command, open_sandbox
 from triode.pipeline.config.settings import Settings

@@ -1,16 +1,20 @@
 """Applies the approval policy, and asks the user where it says so. Questions never time out."""
 
 from collections import Counter
-from collections.abc import Awaitable, Callable, Hashable, Set
+from collections.abc import Awaitable, Callable, Sequence
 
 import trio
+from msgspec.structs import replace
 
 from triode.actors.config.rules import save_allow_rule
 from triode.actors.sandbox import Command
+from triode.actors.sandbox.grants import with_grant
+from triode.actors.tools.grants import Grants
 from triode.actors.transcript_writer import Journal, now_ms
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.policy import approval
 from triode.pipeline.policy.approval import Ruling
+from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.policy.rules import propose_prefix
 from triode.pipeline.protocol import questions
 from triode.pipeline.protocol.items import CommandAction, CommandExecution, FileChange
@@ -20,6 +24,7 @@ from triode.pipeline.protocol.questions import (
     ApprovalRequest,
     Decision,
     Grant,
+    Right,
 )
 from triode.pipeline.transcript.records import ApprovalRecord
 from triode.pipeline.turn_config import TurnConfig
@@ -42,22 +47,34 @@ class Approvals:
         self,
         config: TurnConfig,
         journal: Journal,
-        approved: set[Hashable],
+        grants: Grants,
         answer_for_user: AnswerForUser,
         interrupt: Callable[[], None],
     ) -> None:
-        """`approved` holds what the user accepted for the whole session, and is added to."""
         self._journal = journal
         self._settings = config.settings
-        self._permissions = config.permissions
+        self._base = config.permissions
+        self._widened: tuple[tuple[Right, ...], Permissions] = (), config.permissions
         self._rules = config.rules
-        self._approved = approved
+        self._grants = grants
         self._answer_for_user = answer_for_user
         self._interrupt = interrupt
         self._asking: Counter[str] = Counter()
         # A background job asks about hosts from outside the turn's scope, so `close` cancels these.
         self._host_questions: set[trio.CancelScope] | None = set()
         self._explained_read_only = False
+
+    @property
+    def granted(self) -> Grant:
+        """What earlier answers allow every command."""
+        return Grant.of(self._grants.held(self._settings)) if self._base.confined else Grant()
+
+    @property
+    def permissions(self) -> Permissions:
+        """The turn's own, with all that is `granted`."""
+        if (held := self._grants.held(self._settings)) != self._widened[0]:
+            self._widened = held, with_grant(self._base, self.granted)
+        return self._widened[1]
 
     async def require_command(
         self,
@@ -70,7 +87,7 @@ class Approvals:
         ruling = approval.rule_on_command(
             self._settings,
             self._rules,
-            self._permissions,
+            self.permissions,
             command.script,
             command.shell,
             wanted,
@@ -83,8 +100,9 @@ class Approvals:
         # A yes for the session covers a path or host for any command. Leaving the sandbox
         # is approved only for this same command.
         narrow = ruling.by_grant and not wanted.unconfined
-        keys = _keys(wanted) if narrow else {(item.command, item.cwd, wanted)}
-        decision = await self._decide(ruling, request, keys, item.command)
+        extra = f", and let it {wanted}" if wanted else ""
+        rights = wanted.rights if narrow else _action(f"run {item.command} in {item.cwd!r}{extra}")
+        decision = await self._decide(ruling, request, rights, item.command)
         if isinstance(decision, AcceptAlways):
             words = list(decision.prefix.words)
             await trio.to_thread.run_sync(save_allow_rule, self._settings.caller, words)
@@ -95,7 +113,9 @@ class Approvals:
         ruling = approval.rule_on_typing(self._settings, self._rules, command.script, chars)
         if ruling.action != "run":
             request = self._about_command(item, ruling, Grant())
-            await self._decide(ruling, request, {(item.command, chars)}, chars)
+            await self._decide(
+                ruling, request, _action(f"type {chars!r} into {item.command}"), chars
+            )
 
     async def require_patch(self, item: FileChange, wanted: Grant) -> None:
         ruling = approval.rule_on_patch(self._settings, wanted)
@@ -105,33 +125,42 @@ class Approvals:
             await self.explain_read_only()
         ids = self._journal.ids
         request = questions.FileChangeApproval(*ids, item.id, now_ms(), ruling.reason, wanted)
-        paths = {change.final_path for change in item.changes}
-        keys = {("patch", path) for path in wanted.paths or paths | {c.path for c in item.changes}}
+        paths = sorted({path for c in item.changes for path in (c.path, c.final_path)})
+        rights = wanted.rights or _action(*(f"patch {path}" for path in paths))
         action = "\n".join(f"{c.kind.type} {c.path}\n{c.diff}" for c in item.changes)
-        await self._decide(ruling, request, keys, action)
+        await self._decide(ruling, request, rights, action)
 
     async def require_other(
-        self, call_id: str, action: str, reason: str, key: Hashable, grant: Grant | None = None
+        self, call_id: str, action: str, reason: str, kept_as: str, grant: Grant | None = None
     ) -> None:
-        """Asks on behalf of an extension. A yes for the session holds for the same `key`."""
+        """Asks on behalf of an extension. A yes for the session is listed as `kept_as`."""
         ruling = approval.asking(self._settings, reason)
         cwd = str(self._settings.caller.cwd)
         item = CommandExecution(call_id, action, cwd, (CommandAction(action),))
         request = self._about_command(item, ruling, grant or Grant())
-        await self._decide(ruling, request, {key}, action)
+        await self._decide(ruling, request, _action(kept_as), action)
 
     async def allows_host(self, item: CommandExecution, host: str, port: int) -> bool:
-        """Whether the proxy may connect. Unlike the `require_` methods, it never raises."""
-        wanted = Grant(hosts=(host,))
-        if self._host_questions is None:
-            return _keys(wanted) <= self._approved
-        ruling = approval.rule_on_host(self._settings, wanted)
         context = questions.NetworkContext(host, "http" if port == 80 else "https")
+        wanted = Grant(hosts=(host,))
+        return await self.allows(item, wanted, approval.HOST_NOT_LISTED, context)
+
+    async def allows(
+        self,
+        item: CommandExecution,
+        wanted: Grant,
+        reason: str,
+        context: questions.NetworkContext | None = None,
+    ) -> bool:
+        """Asks for a command that is running. Unlike the `require_` methods, it never raises."""
+        if self._host_questions is None:
+            return self._holds(wanted.rights)
+        ruling = approval.rule_on_grant(self._settings, wanted, reason)
         request = self._about_command(item, ruling, wanted, context=context)
         with trio.CancelScope() as question:
             (waiting := self._host_questions).add(question)
             try:
-                await self._decide(ruling, request, _keys(wanted), item.command)
+                await self._decide(ruling, request, wanted.rights, item.command)
             except TriodeError:
                 return False
             finally:
@@ -178,40 +207,50 @@ class Approvals:
         )
 
     async def _decide(
-        self, ruling: Ruling, request: ApprovalRequest, keys: Set[Hashable], action: str
+        self, ruling: Ruling, request: ApprovalRequest, rights: Sequence[Right], action: str
     ) -> Decision:
-        if ruling.action == "refuse":
-            by, answer = "policy", Approval("decline", ruling.reason)
-        elif keys <= self._approved:
-            by, answer = "session", Approval("accept")
-        else:
-            by = self._settings.config.approvals_reviewer
-            answer = await self._ask(request, action)
+        """`rights` are what is kept if the yes is for more than this call."""
+        self._asking[request.item_id] += 1
+        try:
+            async with self._grants.asking_about(rights):
+                by, answer = await self._answer(ruling, request, rights, action)
+        finally:
+            self._asking[request.item_id] -= 1
         decision = answer.decision
         name = decision if isinstance(decision, str) else "acceptAlways"
         await self._journal.record(
             ApprovalRecord(request.item_id, str(request.grant), name, by, answer.note)
         )
-        if decision == "acceptForSession":
-            self._approved.update(keys)
         if decision == "cancel":
             self._interrupt()
         if decision in ("decline", "cancel"):
             raise Declined(approval.refusal(ruling, request.grant, answer.note))
         return decision
 
-    async def _ask(self, request: ApprovalRequest, action: str) -> Approval:
-        self._asking[request.item_id] += 1
+    async def _answer(
+        self, ruling: Ruling, request: ApprovalRequest, rights: Sequence[Right], action: str
+    ) -> tuple[str, Approval]:
+        """Who decided, and what. A yes that is to last is kept."""
+        if ruling.action == "refuse":
+            return "policy", Approval("decline", ruling.reason)
+        if self._holds(rights):
+            return "session", Approval("accept")
+        request = replace(request, for_project=self._grants.may_keep_for_project(rights))
         try:
-            if answered := await self._answer_for_user(request, action):
-                return answered
-            answer: Approval = await self._journal.ask(request)
-            return answer
+            answer = await self._answer_for_user(request, action) or await self._journal.ask(
+                request
+            )
         except TriodeError as error:
-            return Approval("decline", f"No valid answer came: {error}")
-        finally:
-            self._asking[request.item_id] -= 1
+            answer = Approval("decline", f"No valid answer came: {error}")
+        if answer.decision == "acceptForProject" and request.for_project:
+            await self._grants.keep_for_project(rights)
+        elif answer.decision in ("acceptForSession", "acceptForProject"):
+            await self._grants.keep_for_session(rights)
+        return self._settings.config.approvals_reviewer, answer
+
+    def _holds(self, rights: Sequence[Right]) -> bool:
+        return {*rights} <= {*self._grants.held(self._settings)}
 
 
-def _keys(grant: Grant) -> Set[Hashable]:
-    return {*(("path", path) for path in grant.paths), *(("host", host) for host in grant.hosts)}
+def _action(*described: str) -> tuple[Right, ...]:
+    return tuple(Right("action", each) for each in described)

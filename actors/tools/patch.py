@@ -61,7 +61,8 @@ async def _apply_patch(
     paths = touched_paths(patch, cwd)
     async with locks.hold(paths):
         try:
-            if hidden := [path for path in paths if not call.permissions.can_read(path)]:
+            # A grant makes a hidden path readable, but never writable.
+            if hidden := [path for path in paths if not call.config.permissions.can_read(path)]:
                 raise Declined(f"The sandbox does not allow access to {hidden[0]}.")
             redactor = call.journal.redactor
             restoring = redactor if placeholders_in(arguments.input) else None

@@ -24,7 +24,7 @@ from msgspec.structs import replace
 
 from triode.actors.config.secrets import Secrets
 from triode.actors.sandbox import Command, Denial, Sandbox, explain_denial
-from triode.actors.sandbox.permissions import grant_from, granting
+from triode.actors.sandbox.grants import grant_from, grant_of_paths, with_grant
 from triode.actors.system.clock import new_id
 from triode.actors.tools.approvals import Declined
 from triode.actors.tools.jobs import Jobs, ShellJob
@@ -158,19 +158,18 @@ class Shell:
         seconds = _seconds(arguments.yield_time_ms)
         attempt = partial(self._run, call, item, command, limit, seconds, may_yield=may_yield)
 
-        output, denial = await attempt(_widened(call.permissions, wanted))
+        output, denial = await attempt(with_grant(call.permissions, wanted))
         if denial is None or call.settings.config.approval_policy != "on-failure":
             return output
         call.if_interrupted = lambda: output
-        wanted = Grant(
-            not (denial.paths or denial.hosts), tuple(map(str, denial.paths)), denial.hosts
-        )
+        wanted = replace(grant_of_paths(denial.paths, call.permissions), hosts=denial.hosts)
+        wanted = wanted or Grant(unconfined=True)
         try:
             reason = "The sandbox blocked the command. It would run again from its start."
             await approvals.require_command(item, command, wanted, reason, ())
         except Declined as refusal:
             return replace(output, text=f"{output.text}\n{refusal}")
-        return (await attempt(_widened(call.permissions, wanted)))[0]
+        return (await attempt(with_grant(call.permissions, wanted)))[0]
 
     async def _simple_exec_command(self, call: Call, arguments: Script) -> ToolOutput:
         """A small model has no `write_stdin`, so its commands get a deadline instead."""
@@ -339,12 +338,6 @@ def _report(
 
 def _running(job: ShellJob) -> str:
     return f"{notes.STILL_RUNNING} {job.number}]"
-
-
-def _widened(permissions: Permissions, grant: Grant) -> Permissions:
-    if grant.unconfined:
-        return permissions.unconfined()
-    return granting(permissions, grant.paths, grant.hosts) if grant else permissions
 
 
 def _limit(call: Call, tokens: int | None) -> int:

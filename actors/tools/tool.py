@@ -16,6 +16,7 @@ from triode.actors.transcript_writer import Journal
 from triode.actors.undo.turn_checkpoints import TurnCheckpoints
 from triode.pipeline.errors import InternalError, TriodeError, explained
 from triode.pipeline.history import Image, Message, ToolCall
+from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.prompt.notes import NOT_STARTED
 from triode.pipeline.protocol.items import (
     CollabAgentToolCall,
@@ -97,7 +98,6 @@ class Call:
         self.freeform = requested.freeform
         self.config = context.config
         self.settings = context.config.settings
-        self.permissions = context.config.permissions
         self.cwd = context.config.cwd
         self.journal = context.journal
         self.approvals = context.approvals
@@ -109,6 +109,11 @@ class Call:
         self._has_jobs = context.has_jobs
         self._slots = slots
         self._item: _OpenItem | None = None
+
+    @property
+    def permissions(self) -> Permissions:
+        """Those of the turn, with all that the user has granted up to now."""
+        return self.approvals.permissions
 
     def locate(self, path: str) -> Path:
         return located(path, self.cwd, self.permissions.user_home)

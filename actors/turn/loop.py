@@ -156,7 +156,7 @@ async def _step(session: SessionResources, turn: Turn) -> Response:
 
 def _prepare_for_calls(session: SessionResources, turn: Turn) -> None:
     """Uses the time in which the model thinks, so that its first call need not wait."""
-    session.sandbox.prepare(turn.config.permissions)
+    session.sandbox.prepare(turn.approvals.permissions)
     session.secrets.search_early(turn.nursery)
     session.secrets.add_key(turn.setup.model.connection.auth.key)  # It may have been renewed.
 
@@ -183,9 +183,7 @@ async def _append_pending_input(session: SessionResources, turn: Turn) -> bool:
     journal, extensions = turn.journal, session.extensions.active
     await journal.require_writable()
     has_results = bool(turn.steps and isinstance(journal.state.history[-1], ToolResult))
-    await journal.add_history(
-        *context.changed_layers(turn.setup.layers, journal.state.latest_by_topic)
-    )
+    await journal.add_history(*context.changed_layers(turn.layers, journal.state.latest_by_topic))
     await journal.add_history(*session.jobs.take_notes())
     for extension in extensions:
         await journal.add_history(*await extension.before_step())
@@ -242,6 +240,8 @@ async def _begin_turn(
     session: SessionResources, turn: Turn, opening: Sequence[JournalEntry]
 ) -> None:
     state, model = turn.journal.state, turn.setup.model
+    if turn.is_root:
+        await turn.journal.warn_once(*session.grants.configure(turn.settings))
     session.context_window.begin_turn(turn.sampler, turn.settings.config)
     for extension in session.extensions.active:
         extension.begin_turn(turn.for_extensions())
@@ -283,7 +283,7 @@ async def _keep_pending_input(turn: Turn) -> None:
     """
     journal = turn.journal
     if left := [pending.message for pending in turn.inbox.drain() if pending.typed is None]:
-        changes = context.changed_layers(turn.setup.layers, journal.state.latest_by_topic)
+        changes = context.changed_layers(turn.layers, journal.state.latest_by_topic)
         await journal.add_history(*changes, *left)
     for typed in journal.state.unshown_input():
         await journal.emit_item(typed)

@@ -1,6 +1,6 @@
 """What outlasts a turn: the parts of its session and, for a sub-agent, what its parent gave it."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from pathlib import Path
 
 import trio
@@ -13,6 +13,7 @@ from triode.actors.extensions.registry import Extensions
 from triode.actors.providers.model import ModelLink
 from triode.actors.sandbox import Sandbox
 from triode.actors.stream_reader import Sampler
+from triode.actors.tools.grants import Grants
 from triode.actors.tools.jobs import Jobs
 from triode.actors.tools.shell import Shell
 from triode.actors.tools.tool import Tool
@@ -77,6 +78,6 @@ class SessionResources(Struct, frozen=True, kw_only=True):
     extensions: Extensions
     secrets: Secrets
     undo_stores: UndoStores
-    approved: set[Hashable]  # What the user accepted for the rest of the session.
+    grants: Grants
     parent: Parent | None
     stop: trio.CancelScope  # Cancelled when the session is asked to close.

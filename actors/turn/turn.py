@@ -19,6 +19,7 @@ from triode.actors.turn.setup import TurnSetup
 from triode.actors.undo.turn_checkpoints import TurnCheckpoints
 from triode.pipeline.history import BYTES_PER_TOKEN
 from triode.pipeline.limits import Budget
+from triode.pipeline.prompt import context
 from triode.pipeline.protocol.extensions import ROOT
 from triode.pipeline.protocol.items import AgentMessage
 from triode.pipeline.protocol.questions import Approval, ApprovalRequest
@@ -63,7 +64,7 @@ class Turn:
         self.sampler = Sampler(journal, setup.model, request, setup.overhead, budget)
         self.root = parent.root if parent else self._as_root(session)
         self.approvals = Approvals(
-            config, journal, session.approved, self._answer_for_user, self.root.interrupt
+            config, journal, session.grants, self._answer_for_user, self.root.interrupt
         )
 
     @property
@@ -83,6 +84,12 @@ class Turn:
     @property
     def answer_text(self) -> str | None:
         return self.answer.text if self.answer else None
+
+    @property
+    def layers(self) -> context.Layers:
+        """The standing context. Only the grants can change while the turn runs."""
+        granted = "" if self.config.target.facts.small else context.grants(self.approvals.granted)
+        return self.setup.layers | {"grants": self.journal.redactor.redact(granted)}
 
     def interrupt(self) -> None:
         self.inbox.open = False

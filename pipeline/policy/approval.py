@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
@@ -14,12 +15,13 @@ from triode.pipeline.policy.rules import Rules, RulesVerdict
 from triode.pipeline.policy.shell import only_reads
 from triode.pipeline.policy.shell_syntax import SOME_WORDS
 from triode.pipeline.policy.wrappers import SHELLS
-from triode.pipeline.protocol.questions import Grant
+from triode.pipeline.protocol.questions import Grant, Right
 
 READ_ONLY_HINT = (
     "The sandbox is read-only until the user trusts this folder (`triode trust`) "
     "or passes `-s workspace-write`."
 )
+HOST_NOT_LISTED = "The command is trying to reach a host that is not on the allow list."
 _SYSTEM_SHELL = re.compile(r"(/usr)?/bin/(ba|z|da)?sh")
 
 
@@ -114,10 +116,22 @@ def rule_on_patch(settings: Settings, wanted: Grant) -> Ruling:
     return Ruling("run")
 
 
-def rule_on_host(settings: Settings, wanted: Grant) -> Ruling:
-    return _beyond_requirements(settings, wanted) or asking(
-        settings, "The command is trying to reach a host that is not on the allow list."
-    )
+def rule_on_grant(settings: Settings, wanted: Grant, reason: str) -> Ruling:
+    return _beyond_requirements(settings, wanted) or asking(settings, reason)
+
+
+def in_force(settings: Settings, rights: Iterable[Right], may_write: bool) -> list[Right]:
+    """Those of the rights from earlier approvals that hold under these settings."""
+    allowed, barred = settings.requirements, set()
+    if not may_write:
+        barred |= {"write", "commit"}
+    if not allowed.may_grant_writes:
+        barred |= {"read", "write", "commit"}
+    if not allowed.may_grant_hosts:
+        barred |= {"host", "port", "socket"}
+    if settings.read_only_reason:  # The user's services can be changed through their ports.
+        barred |= {"write", "commit", "port", "socket"}
+    return [right for right in rights if right.kind not in barred]
 
 
 def asking(settings: Settings, reason: str) -> Ruling:
@@ -137,7 +151,7 @@ def _beyond_requirements(settings: Settings, wanted: Grant) -> Ruling | None:
     if (
         (wanted.unconfined and not allowed.may_leave_sandbox)
         or (wanted.paths and not allowed.may_grant_writes)
-        or (wanted.hosts and not allowed.may_grant_hosts)
+        or ((wanted.hosts or wanted.ports or wanted.sockets) and not allowed.may_grant_hosts)
     ):
         return _not_allowed(wanted)
     return None

@@ -53,6 +53,7 @@ class Permissions(Struct, frozen=True, kw_only=True, cache_hash=True, dict=True)
     sealed: tuple[Path, ...] = ()
     open_network: bool = False
     hosts: Hosts = Hosts()
+    sockets: tuple[Path, ...] = ()  # The user's own unix sockets that may be reached.
 
     @property
     def confined(self) -> bool:

@@ -16,6 +16,7 @@ from msgspec import Struct
 from triode.pipeline.config.choices import ApprovalPolicy
 from triode.pipeline.history import Message, Text, text_of
 from triode.pipeline.prompt.notes import note
+from triode.pipeline.protocol.questions import Grant
 from triode.pipeline.sampling import ToolSpec
 
 # In the order in which the layers are sent.
@@ -29,6 +30,7 @@ Topic = Literal[
     "project_instructions",
     "environment_context",
     "permissions",
+    "grants",
 ]
 Layers = dict[Topic, str]
 TOPICS: tuple[Topic, ...] = get_args(Topic)
@@ -90,6 +92,10 @@ def environment(cwd: Path, shell: str, now: datetime) -> str:
 
 def permissions(sandbox: str, policy: ApprovalPolicy) -> str:
     return f"{sandbox}\n{_APPROVALS[policy]}"
+
+
+def grants(granted: Grant) -> str:
+    return f"The user has approved that any command or patch may {granted}." if granted else ""
 
 
 def model_switch(name: str, instructions: str | None) -> str:

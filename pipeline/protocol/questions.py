@@ -1,11 +1,41 @@
 """What the server asks of a client."""
 
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Any, Literal, Self
 
 from msgspec import field
 
 from triode.pipeline.protocol.base import Request, Result, WireStruct
 from triode.pipeline.protocol.items import CommandAction
+
+RightKind = Literal["read", "write", "commit", "host", "port", "socket", "action"]
+_RIGHTS: dict[RightKind, str] = {
+    "read": "read the hidden path {}",
+    "write": "write to {}",
+    "commit": "commit, branch and stash in {}",
+    "host": "connect to {}",
+    "port": "connect to localhost:{} on this machine",
+    "socket": "connect to the socket {}",
+    "action": "{}",
+}
+
+
+class Right(WireStruct):
+    """Ours: one part of a grant, which is kept and revoked by itself.
+
+    An `action` is one exact thing that needs no second approval, such as a command that leaves the
+    sandbox. Every other kind widens the permissions of all commands.
+    """
+
+    kind: RightKind
+    target: str
+
+    def __post_init__(self) -> None:
+        if self.kind == "port" and not (self.target.isdecimal() and 0 < int(self.target) < 2**16):
+            raise ValueError(f"{self.target!r} is not a port")
+
+    def __str__(self) -> str:
+        return _RIGHTS[self.kind].format(self.target)
 
 
 class Grant(WireStruct):
@@ -16,19 +46,48 @@ class Grant(WireStruct):
     hosts: tuple[str, ...] = ()
     tool: str | None = None  # Of an MCP server.
     hidden: tuple[str, ...] = ()  # Those of the paths that become readable, and not writable.
+    # Those of the paths that are git folders. Their hooks and risky settings stay protected.
+    repositories: tuple[str, ...] = ()
+    ports: tuple[int, ...] = ()  # On the loopback of the user's machine.
+    sockets: tuple[str, ...] = ()  # The paths of unix sockets.
+
+    @classmethod
+    def of(cls, rights: Sequence[Right]) -> Self:
+        def targets(*kinds: RightKind) -> tuple[str, ...]:
+            return tuple(right.target for right in rights if right.kind in kinds)
+
+        return cls(
+            paths=targets("read", "write", "commit"),
+            hosts=targets("host"),
+            hidden=targets("read"),
+            repositories=targets("commit"),
+            ports=tuple(map(int, targets("port"))),
+            sockets=targets("socket"),
+        )
+
+    @property
+    def rights(self) -> tuple[Right, ...]:
+        """What it allows a command that stays in the sandbox."""
+        special = {*self.hidden, *self.repositories}
+        targets: dict[RightKind, Sequence[str | int]] = {
+            "read": self.hidden,
+            "write": [path for path in self.paths if path not in special],
+            "commit": self.repositories,
+            "host": self.hosts,
+            "port": self.ports,
+            "socket": self.sockets,
+        }
+        return tuple(Right(kind, str(each)) for kind in targets for each in targets[kind])
 
     def __bool__(self) -> bool:
-        return self.unconfined or bool(self.paths or self.hosts or self.tool)
+        return self.unconfined or bool(self.tool or self.rights)
 
     def __str__(self) -> str:
         if self.unconfined:
             return "run outside the sandbox, with all of your rights"
         if self.tool:
             return f"call {self.tool}, which acts outside the sandbox"
-        rights = [f"read the hidden path {path}" for path in self.hidden]
-        rights += [f"write to {path}" for path in self.paths if path not in self.hidden]
-        rights += [f"connect to {host}" for host in self.hosts]
-        return ", ".join(rights) or "go ahead with no extra rights"
+        return ", ".join(map(str, self.rights)) or "go ahead with no extra rights"
 
 
 class Prefix(WireStruct):
@@ -42,7 +101,10 @@ class AcceptAlways(WireStruct):
 
 
 # "decline" refuses and lets the turn go on; "cancel" refuses and interrupts it.
-Decision = Literal["accept", "acceptForSession", "decline", "cancel"] | AcceptAlways
+# "acceptForProject" is ours, and keeps the grant for every thread in the project.
+Decision = (
+    Literal["accept", "acceptForSession", "acceptForProject", "decline", "cancel"] | AcceptAlways
+)
 
 
 class Approval(WireStruct):
@@ -77,6 +139,8 @@ class CommandApproval(ServerRequest[Approval]):
     # Ours, as in the item.
     shell: str | None = None
     stdin: str | None = None
+    # Ours: "acceptForProject" is available too. Codex's clients refuse it in the list above.
+    for_project: bool = False
 
 
 class FileChangeApproval(ServerRequest[Approval]):
@@ -87,9 +151,17 @@ class FileChangeApproval(ServerRequest[Approval]):
     started_at_ms: int
     reason: str
     grant: Grant
+    for_project: bool = False
 
 
 ApprovalRequest = CommandApproval | FileChangeApproval
+
+
+def decisions_for(request: ApprovalRequest) -> tuple[Decision, ...]:
+    """All the answers that a client can offer, in order."""
+    usual: tuple[Decision, ...] = ("accept", "acceptForSession", "decline", "cancel")
+    listed = request.available_decisions if isinstance(request, CommandApproval) else usual
+    return (*listed[:2], "acceptForProject", *listed[2:]) if request.for_project else listed
 
 
 class Option(WireStruct):

@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 
 from triode.pipeline.history import Item, Message, ToolResult
 from triode.pipeline.protocol.items import ThreadItem, UserMessage
+from triode.pipeline.protocol.questions import Right
 from triode.pipeline.protocol.threads import PlanStep, Source, TurnError, TurnStatus
 from triode.pipeline.sampling import ToolSpec, Usage
 
@@ -138,6 +139,15 @@ class ApprovalRecord(TranscriptLine, tag="approval"):
     note: str | None = None
 
 
+class GrantsRecord(TranscriptLine, tag="grants"):
+    """All that the user has approved for the session. It replaces the record before it."""
+
+    project: str  # The rights hold only there.
+    rights: tuple[Right, ...]
+    # They were given in a read-only sandbox, so the rights to write hold in one.
+    read_only: bool = False
+
+
 class ConnectionRecord(TranscriptLine, tag="connection"):
     """A command tried to reach a host through the sandbox's proxy."""
 
@@ -191,6 +201,7 @@ class StateRecord(TranscriptLine, tag="checkpoint"):
     configured: SettingsRecord | None
     instructed: InstructionsRecord | None
     open_turn: TurnStartRecord | None
+    grants: GrantsRecord | None = None
 
 
 Record = (
@@ -209,6 +220,7 @@ Record = (
     | PlanRecord
     | ItemRecord
     | ApprovalRecord
+    | GrantsRecord
     | ConnectionRecord
     | CheckpointRecord
     | UndoRecord

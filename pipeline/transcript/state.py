@@ -48,6 +48,7 @@ class ThreadState:
         self.preview = ""
         self.settings: records.SettingsRecord | None = None
         self.instructions: records.InstructionsRecord | None = None
+        self.grants: records.GrantsRecord | None = None
         self.open_turn: records.TurnStartRecord | None = None
         self.last_turn_id = ""
         self.usage = self.last_usage = Usage()
@@ -98,12 +99,15 @@ class ThreadState:
                 self.settings = record
             case records.InstructionsRecord():
                 self.instructions = record
+            case records.GrantsRecord():
+                self.grants = record
             case records.StateRecord():
                 self._restore(record.conversation)
                 self.usage, self.cost = record.usage, record.cost
                 self.name, self.preview = record.name, record.preview
                 self.settings, self.instructions = record.configured, record.instructed
                 self.open_turn, self._answered = record.open_turn, False
+                self.grants = record.grants
 
     def tokens_used(self, overhead: int) -> int:
         """The next request's size, given that of the instructions and tools.
@@ -130,6 +134,7 @@ class ThreadState:
             configured=self.settings,
             instructed=self.instructions,
             open_turn=self.open_turn,
+            grants=self.grants,
         )
 
     def _add_waiting(self, received: records.InputRecord) -> None:

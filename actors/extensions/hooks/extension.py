@@ -112,7 +112,9 @@ class Hooks(Extension):
         if verdict.decision == "ask":
             action = _described(hook_call)
             reason = f"A hook asks you to confirm this. {verdict.reason}".strip()
-            await call.approvals.require_other(call.id, action, reason, ("hook", action))
+            await call.approvals.require_other(
+                call.id, action, reason, f"{action}, which a hook asks about"
+            )
         # It is recorded only now, so that no PermissionRequest hook answers the question above.
         self._calls[call.id] = hook_call
         return arguments

@@ -50,7 +50,7 @@ from triode.actors.extensions.hooks.launch import (
 )
 from triode.actors.extensions.hooks.loaded import LoadedHooks
 from triode.actors.sandbox import Command, default_shell
-from triode.actors.sandbox.permissions import granting
+from triode.actors.sandbox.grants import granting
 from triode.actors.system.clock import new_id
 from triode.actors.transcript_writer import Journal
 from triode.pipeline.config.keys import show

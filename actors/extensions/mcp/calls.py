@@ -137,7 +137,7 @@ async def _require_approval(
             call.id,
             f"{grant.tool} {msgspec.json.encode(item.arguments).decode()}",
             f'To allow it unasked, set {setting} = "approve".',
-            key=(leased.name, item.tool),
+            kept_as=f"call {item.tool!r} of the MCP server {leased.name!r}",
             grant=grant,
         )
 

@@ -4,7 +4,8 @@ import pytest
 
 from tests.support.sandbox import CONFINED, read_until
 from tests.support.trees import contents
-from triode.actors.sandbox.permissions import granting, unwritable
+from triode.actors.sandbox.grants import granting
+from triode.actors.sandbox.permissions import unwritable
 
 confined = pytest.mark.parametrize("backend", CONFINED)
 

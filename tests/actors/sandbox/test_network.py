@@ -11,7 +11,7 @@ import trio
 
 from tests.support.sandbox import CONFINED, read_until
 from tests.support.web import web_server
-from triode.actors.sandbox.permissions import granting
+from triode.actors.sandbox.grants import granting
 
 LISTED = {"allow": ["127.0.0.1"]}
 # `--noproxy` sends even a loopback address to the proxy.

@@ -7,7 +7,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from triode.actors.sandbox.denials import explain_denial
-from triode.actors.sandbox.permissions import grant_from, granting, permissions_for
+from triode.actors.sandbox.grants import grant_from, granting
+from triode.actors.sandbox.permissions import permissions_for
 from triode.actors.turn.resources import Parent
 from triode.pipeline.config.settings import Requirements
 from triode.pipeline.errors import TriodeError

@@ -12,7 +12,7 @@ import trio
 from tests.support.sandbox import CONFINED, EVERY_BACKEND, processes_of, read_all, read_until
 from tests.support.waiting import eventually
 from triode.actors.sandbox import Command, open_sandbox, open_sandboxes
-from triode.actors.sandbox.permissions import granting
+from triode.actors.sandbox.grants import granting
 from triode.pipeline.errors import TriodeError
 
 every_way = pytest.mark.parametrize("backend", EVERY_BACKEND)

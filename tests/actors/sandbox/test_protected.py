@@ -3,7 +3,8 @@
 import pytest
 
 from tests.support.sandbox import CONFINED
-from triode.actors.sandbox.permissions import grant_from, granting, permissions_for, unwritable
+from triode.actors.sandbox.grants import grant_from, granting
+from triode.actors.sandbox.permissions import permissions_for, unwritable
 from triode.actors.supervisor.git_config import settings_in
 
 confined = pytest.mark.parametrize("backend", CONFINED)

@@ -18,6 +18,7 @@ from triode.pipeline.protocol.questions import (
     FileChangeApproval,
     UserInputRequest,
     UserQuestion,
+    decisions_for,
 )
 from triode.pipeline.text import spelled_out
 from triode.ui.terminal.dialogs.widgets import Body, Dialogs, Menu, TextEntry, paragraphs
@@ -26,8 +27,6 @@ from triode.ui.terminal.render.choices import Choice
 from triode.ui.terminal.render.fallback import or_plain
 from triode.ui.terminal.render.rows import ACCENT, FAINT, GOOD, PLAIN, WARN, Layout, Row, wrap
 from triode.ui.wording import command_setting, typed_text
-
-_PATCH_DECISIONS: tuple[Decision, ...] = ("accept", "acceptForSession")
 
 # A form field's value is wrapped in a list, to tell a value of None from backing out.
 _FieldValue = list[Any] | None
@@ -54,6 +53,8 @@ def decision_note(request: ApprovalRequest, approval: Approval) -> Note:
             return Note([(FAINT, f"You refused{note}")], (WARN, "✗ "))
         case AcceptAlways(prefix):
             scope = f"always, for commands that start with {shlex.join(prefix.words)}"
+        case "acceptForProject":
+            scope = "always in this project"
         case decision:
             scope = "once" if decision == "accept" else "for this session"
     return Note([(FAINT, spelled_out(f"You allowed it {scope}: {request.grant}"))], (GOOD, "✓ "))
@@ -146,11 +147,13 @@ def _details(request: ApprovalRequest, patch: FileChange | None, cwd: str) -> Bo
 
 
 def _choices(request: ApprovalRequest) -> Iterator[Choice[Decision | Literal["note"]]]:
-    for decision in getattr(request, "available_decisions", _PATCH_DECISIONS):
+    for decision in decisions_for(request):
         if decision == "accept":
             yield Choice("Yes, once", decision, key="y")
         elif decision == "acceptForSession":
             yield Choice("Yes, for the rest of this session", decision)
+        elif decision == "acceptForProject":
+            yield Choice("Yes, always in this project", decision, "/permissions takes it back.")
         elif isinstance(decision, AcceptAlways):
             prefix = spelled_out(shlex.join(decision.prefix.words))
             label = f"Yes, always, for commands that start with `{prefix}`"

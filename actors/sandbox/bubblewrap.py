@@ -23,6 +23,7 @@ from triode.actors.sandbox.supervisor import Invocation, SupervisorHost
 from triode.actors.supervisor import messages
 from triode.actors.supervisor.descriptors import kernel_copies_descriptors
 from triode.actors.supervisor.messages import NAMESPACES, MakeNamespaces, NamespacesMade
+from triode.actors.system.files import resolved
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.sandbox.mounts import Region, access_to, mount_arguments
@@ -68,8 +69,8 @@ class Bubblewrap:
         mounted = {cache: views[cache] for cache, ok in zip(views, results, strict=True) if ok}
         return cls(host, bwrap, folder, env, made, mounted)
 
-    def stamp(self, regions: tuple[Region, ...]) -> None:
-        pass
+    def stamp(self, regions: tuple[Region, ...]) -> tuple[Path, ...]:
+        return tuple(self._folder.replacements)
 
     async def build(self, permissions: Permissions, regions: tuple[Region, ...]) -> Layout:
         overlays = {
@@ -77,8 +78,13 @@ class Bubblewrap:
             for cache, view in self._overlays.items()
             if access_to(cache, permissions) == "read"
         }
+        replacements = {
+            resolved(path) if permissions.can_read(path.parent) else path: copy
+            for path, copy in self._folder.replacements.items()
+            if not permissions.can_read(resolved(path))
+        }
         mounts = mount_arguments(
-            permissions, regions, overlays, self._empty_file, self._folder.state
+            permissions, regions, overlays, replacements, self._empty_file, self._folder.state
         )
         session = {"user": self._session["user"], "mnt": self._session["mnt"]}
         argv = [self._bwrap, "--unshare-user", "--cap-drop", "ALL", *mounts]

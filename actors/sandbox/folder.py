@@ -10,7 +10,7 @@ from pathlib import Path
 import trio
 
 from triode.actors.system.files import resolved
-from triode.actors.system.trees import remove_tree
+from triode.actors.system.trees import make_folder, remove_tree
 from triode.pipeline.errors import TriodeError
 
 
@@ -31,6 +31,7 @@ class SessionFolder:
         self.spill = path / "spill"
         self.bin = path / "bin"
         self.state = path / "state"  # Journals of writes, and the marks of listening sockets.
+        self.replacements: dict[Path, Path] = {}  # By the hidden file that each stands in for.
         self._lock: int | None = None
 
     @classmethod
@@ -56,6 +57,17 @@ class SessionFolder:
         except OSError as error:
             reason = f"Cannot make the temp folder {self.path}: {error.strerror}."
             raise TriodeError(f"{reason} Set {variable} to a folder that you can write.") from error
+
+    def replace_hidden(self, original: Path, content: bytes) -> Path:
+        """Has commands read `content` in place of a hidden file. Returns the file that holds it.
+
+        Only bubblewrap can show it at the original's path. Elsewhere the tool has to be told of it.
+        """
+        copy = self.path / "settings" / original.relative_to("/")
+        make_folder(copy.parent)
+        copy.write_bytes(content)  # In place, since a mount stays with the file.
+        self.replacements[original] = copy
+        return copy
 
     async def remove(self) -> None:
         """Finishes even in a cancelled scope."""

@@ -53,6 +53,7 @@ def mount_arguments(
     permissions: Permissions,
     regions: tuple[Region, ...],
     overlays: Mapping[Path, Path],
+    replacements: Mapping[Path, Path],
     empty_file: Path,
     state: Path,
 ) -> tuple[str, ...]:
@@ -75,6 +76,7 @@ def mount_arguments(
         mounts |= {path: ["--bind", str(path), str(path)] for path in region.writable_parents}
     for region in regions:
         mounts[region.path] = _mount(region, permissions, empty_file)
+    mounts |= {path: ["--ro-bind", str(copy), str(path)] for path, copy in replacements.items()}
     # A mask stays writable until the mount points of what is shown inside it exist.
     masks = [region.path for region in regions if region.access == "hidden" and region.is_folder]
     return (

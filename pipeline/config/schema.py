@@ -117,7 +117,10 @@ class McpTool(Struct, frozen=True, kw_only=True):
 
 class OAuth(Struct, frozen=True, kw_only=True):
     client_id: str | None = None
+    client_secret: str | None = None
+    client_metadata_url: str | None = None
     callback_url: str | None = None
+    callback_port: Annotated[int, Meta(ge=0, le=65535)] | None = None
 
 
 class McpServer(Struct, frozen=True, kw_only=True):

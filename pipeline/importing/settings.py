@@ -18,7 +18,7 @@ _TOGETHER = {
     **dict.fromkeys(("sandbox_mode", "default_permissions", "sandbox_workspace_write"), "sandbox"),
 }
 _MAPS_OF_VALUES = {"env", "set", "query_params"}
-_LITERAL_KEYS = {"experimental_bearer_token", "http_headers"}
+_LITERAL_KEYS = {"experimental_bearer_token", "http_headers", "client_secret"}
 _ADDRESSES_AND_ARGUMENTS = {"url", "base_url", "openai_base_url", "args", "notify", "source"}
 _NAMED_VALUE = re.compile(r"(?:^|\s)--?([\w-]+)[= ]|([\w-]+)[=:] ?[^/\s]")
 _KEY_LIKE = re.compile(r"\b(sk-|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|AKIA|AIza|hf_)[\w-]{12,}")

@@ -105,6 +105,7 @@ def secrets_in_settings(settings: Settings) -> Iterator[KnownSecret]:
         tables += provider.query_params, {"url": provider.base_url}
         headers += provider.http_headers.items()
     for server in config.mcp_servers.values():
+        keys.append(server.oauth.client_secret)
         tables += server.env, {"url": server.url or ""}
         for option, value in zip(("", *server.args), server.args, strict=False):
             tables.append({option if option.startswith("-") and "=" not in option else "": value})

@@ -32,7 +32,13 @@ from triode.actors.turn import rewind
 from triode.actors.turn.inbox import PendingInput, read_input
 from triode.actors.turn.loop import TurnTask, run_turn
 from triode.actors.turn.resources import SessionResources
-from triode.actors.turn.setup import TurnSetup, apply_config, resolve_config, thread_settings
+from triode.actors.turn.setup import (
+    TurnSetup,
+    apply_config,
+    changed_caller,
+    resolve_config,
+    thread_settings,
+)
 from triode.actors.turn.turn import Turn
 from triode.pipeline import sampling
 from triode.pipeline.config.settings import Caller
@@ -41,7 +47,7 @@ from triode.pipeline.prompt import notes
 from triode.pipeline.protocol import requests
 from triode.pipeline.protocol.base import Empty, ProtocolError, Request
 from triode.pipeline.protocol.extensions import AgentsList, ReviewStart, ReviewStarted
-from triode.pipeline.protocol.overrides import overrides_of, with_overrides
+from triode.pipeline.protocol.overrides import overrides_of
 from triode.pipeline.protocol.settings import settings_updated
 from triode.pipeline.protocol.threads import ThreadSettings
 from triode.pipeline.transcript.reader import turn_of
@@ -118,16 +124,18 @@ class TurnController:
                 turn = await self._new_turn(output_schema=request.output_schema)
                 await self._start_turn(turn, request.task, _acknowledge(reply, Empty()))
             case Attach():
-                chosen, in_use = await self._configure(request.overrides, request.cwd)
+                caller = await self._changed(request.overrides, request.cwd)
+                chosen, in_use = await self._configure(caller)
                 reply.send(chosen.summary())
                 start_contained(self._nursery, "Preparing the thread", partial(self._greet, in_use))
             case requests.ThreadSettingsUpdate():
-                chosen, _ = await self._configure(overrides_of(request), request.cwd)
+                caller = await self._changed(overrides_of(request), request.cwd, is_switch=True)
+                chosen, _ = await self._configure(caller)
                 reply.send(chosen.summary())
                 updated = settings_updated(request.thread_id, chosen.summary())
                 self._nursery.start_soon(self._journal.record, updated)
             case requests.ThreadContextRead():
-                overhead = (self._setup_in_use() or await self._set_up({})).overhead
+                overhead = (self._setup_in_use() or await self._set_up(self._caller)).overhead
                 reply.send(requests.Page(context_shares(self._journal.state.history, overhead)))
             case AgentsList():
                 reply.send(requests.Page(self._subagents.listing()))
@@ -151,13 +159,13 @@ class TurnController:
                 raise ProtocolError(f"a thread cannot handle {type(request).__name__}")
 
     async def _start(self, request: requests.TurnStart, reply: Reply[Any]) -> None:
-        received, overrides = await self._read(request), overrides_of(request)
+        received = await self._read(request)
+        caller = await self._changed(overrides_of(request), request.cwd)
         if turn := await self._running():
-            caller = with_overrides(self._caller, overrides, request.cwd)
             thread_settings(caller, self._journal.state)  # Raises, so that no bad setting is kept.
             self._caller = caller
         else:
-            turn = await self._new_turn(overrides, request.cwd, request.output_schema)
+            turn = await self._new_turn(caller, request.output_schema)
         answer = _acknowledge(reply, requests.TurnResult(turn_of(turn.began)))
         await self._add_input(turn, received, answer)
 
@@ -272,21 +280,22 @@ class TurnController:
     def _setup_in_use(self) -> TurnSetup | None:
         return self._turn.setup if self._turn and not self._turn.ended.is_set() else None
 
-    async def _configure(
-        self, overrides: dict[str, Any], cwd: str | None
-    ) -> tuple[TurnConfig, TurnSetup]:
+    async def _changed(
+        self, overrides: dict[str, Any], cwd: str | None, is_switch: bool = False
+    ) -> Caller:
+        return await changed_caller(self._session, self._caller, overrides, cwd, is_switch)
+
+    async def _configure(self, caller: Caller) -> tuple[TurnConfig, TurnSetup]:
         """Returns what the caller's next turn will have, and what is in use now."""
         if not (in_use := self._setup_in_use()):
-            setup = await self._set_up(overrides, cwd)
+            setup = await self._set_up(caller)
             return setup.config, setup
-        caller = with_overrides(self._caller, overrides, cwd)
         chosen, _ = await resolve_config(self._session, caller)
         self._caller = caller
         return chosen, in_use
 
-    async def _set_up(self, overrides: dict[str, Any], cwd: str | None = None) -> TurnSetup:
+    async def _set_up(self, caller: Caller) -> TurnSetup:
         assert not self._setup_in_use()
-        caller = with_overrides(self._caller, overrides, cwd)
         config, model = await resolve_config(self._session, caller)
         role_warnings = self._subagents.configure(config.settings)
         setup = await apply_config(self._session, config, model, self._subagents)
@@ -294,12 +303,9 @@ class TurnController:
         return replace(setup, warnings=(*setup.warnings, *role_warnings))
 
     async def _new_turn(
-        self,
-        overrides: dict[str, Any] | None = None,
-        cwd: str | None = None,
-        output_schema: dict[str, Any] | None = None,
+        self, caller: Caller | None = None, output_schema: dict[str, Any] | None = None
     ) -> Turn:
-        setup = await self._set_up(overrides or {}, cwd)
+        setup = await self._set_up(caller or await self._changed({}, None))
         if setup.config.settings.config.max_cost and setup.model.cost(sampling.Usage()) is None:
             raise TriodeError(
                 f"max_cost cannot be enforced: the price of {setup.model.name} is not known. "

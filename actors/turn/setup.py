@@ -6,6 +6,7 @@ between turns.
 """
 
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import trio
@@ -16,6 +17,7 @@ from triode.actors.config.agents_md import project_documents
 from triode.actors.config.load import load_settings
 from triode.actors.config.rules import load_rules, with_rule_hosts
 from triode.actors.extensions.base import PromptContribution
+from triode.actors.providers.listing import name_to_split, split_name
 from triode.actors.providers.model import Model
 from triode.actors.sandbox import default_shell
 from triode.actors.system.clock import now_in
@@ -28,6 +30,7 @@ from triode.pipeline.history import BYTES_PER_TOKEN
 from triode.pipeline.modes import within_mode
 from triode.pipeline.prompt import context
 from triode.pipeline.prompt.context import Layers
+from triode.pipeline.protocol.overrides import with_overrides
 from triode.pipeline.sampling import ModelRequest
 from triode.pipeline.transcript.records import InstructionsRecord
 from triode.pipeline.transcript.settings import remembered
@@ -55,6 +58,27 @@ class TurnSetup(Struct, frozen=True, kw_only=True):
         return ModelRequest(
             instructions=self.instructions.text, tools=self.toolbox.specs, items=(), turn_id=turn_id
         )
+
+
+async def changed_caller(
+    session: SessionResources,
+    caller: Caller,
+    overrides: dict[str, Any],
+    cwd: str | None,
+    is_switch: bool = False,
+) -> Caller:
+    """The caller with a client's changes. A model may be named as `provider/model`."""
+    state, changed = session.journal.state, with_overrides(caller, overrides, cwd)
+    name = name_to_split(overrides if "model" in overrides else caller.overrides)
+    if name is None or session.parent:
+        return changed
+    # Some clients repeat the model with every request, and that must not move the thread.
+    held = remembered(state.settings, caller.cwd)
+    if name == (caller.overrides if "model_provider" in caller.overrides else held).get("model"):
+        return changed
+    settings = thread_settings(caller if is_switch else changed, state)
+    chosen = await split_name(session.models.providers, name, settings, is_switch)
+    return with_overrides(changed, chosen, None)
 
 
 async def resolve_config(session: SessionResources, caller: Caller) -> tuple[TurnConfig, Model]:

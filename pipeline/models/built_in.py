@@ -147,6 +147,14 @@ def _from_environment(known: BuiltIn, env: Mapping[str, str]) -> dict[str, Any]:
     return fields
 
 
+def is_vendor(provider_id: str, config: Config, env: Mapping[str, str]) -> bool:
+    """Whether it is the maker of its models, at its own address. None of their names has a `/`."""
+    known = BUILT_IN.get(provider_id)
+    if not (known and known.family):
+        return False
+    return provider_named(provider_id, config, env).base_url == known.provider.base_url
+
+
 def needs_key(provider_id: str, provider: Provider) -> bool:
     """A built-in provider that was pointed elsewhere may well need none."""
     if known := BUILT_IN.get(provider_id):

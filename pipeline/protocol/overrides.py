@@ -1,10 +1,10 @@
 """Translates between the protocol's names for settings and the config's keys."""
 
-from typing import Any
+from typing import Any, get_args
 
 from msgspec.structs import replace
 
-from triode.pipeline.config.choices import SandboxMode
+from triode.pipeline.config.choices import LocalProvider, SandboxMode
 from triode.pipeline.config.requirements import BUILT_IN_PROFILES
 from triode.pipeline.config.schema import Config
 from triode.pipeline.config.settings import Caller
@@ -24,7 +24,6 @@ _ROOTS = "sandbox_workspace_write.writable_roots"
 def overrides_of(request: ThreadOpening[Any] | SettingsChange[Any]) -> dict[str, Any]:
     values: dict[str, Any] = {
         "model": request.model,
-        "model_provider": request.model_provider,
         "approval_policy": request.approval_policy,
         "approvals_reviewer": request.approvals_reviewer,
         "personality": request.personality,
@@ -45,9 +44,15 @@ def overrides_of(request: ThreadOpening[Any] | SettingsChange[Any]) -> dict[str,
     if request.permissions:
         values["sandbox_mode"] = _mode_of_profile(request.permissions)
     if request.model_provider:
-        values["oss"] = False
+        values |= provider_overrides(request.model_provider)
     config = request.config if isinstance(request, ThreadOpening) else {}
     return config | {key: value for key, value in values.items() if value is not None}
+
+
+def provider_overrides(provider_id: str) -> dict[str, Any]:
+    """They choose this provider, also over an earlier `--oss` or `--local-provider`."""
+    local = {"local_provider": provider_id} if provider_id in get_args(LocalProvider) else {}
+    return {"model_provider": provider_id, "oss": False} | local
 
 
 def _mode_of_profile(name: str) -> str:

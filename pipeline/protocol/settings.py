@@ -112,14 +112,22 @@ class ListedModel(WireStruct):
     is_default: bool
     default_reasoning_effort: Effort
     supported_reasoning_efforts: tuple[EffortOption, ...]
+    model_provider: str  # Ours
     hidden: bool = False
 
 
-class ModelList(Request[Page[ListedModel]]):
+class ModelPage(WireStruct):
+    data: tuple[ListedModel, ...]
+    problems: tuple[str, ...]  # Ours: why a provider's models may be missing.
+    next_cursor: None = None
+
+
+class ModelList(Request[ModelPage]):
     method = "model/list"
     # Ours: those that a thread is using, if not the configured ones.
     model_provider: str | None = None
     model: str | None = None
+    all_providers: bool = False  # Ours: also those of every other provider that is set up.
 
 
 class ShownGrant(WireStruct):
@@ -167,6 +175,20 @@ class ProviderSave(Request[Empty]):
     method = "setup/provider/save"
     provider: str
     key: str | None = None
+
+
+class ModelSaved(WireStruct):
+    file: str
+    overridden_by: str | None  # The source of settings that still chooses another model here.
+
+
+class ModelSave(Request[ModelSaved]):
+    """Ours: makes it the user's default. Without an effort, the saved one stays."""
+
+    method = "setup/model/save"
+    model_provider: str
+    model: str
+    effort: Effort | None = None
 
 
 class FilesList(Request[Page[str]]):

@@ -205,3 +205,23 @@ def test_the_editors_mcp_servers_become_settings():
         "mcp_servers.my_tools": {"command": sys.executable, "args": ["-V"], "env": {"KEY": "v"}},
         "mcp_servers.web": {"url": "https://mcp.invalid", "http_headers": {"KEY": "v"}},
     }
+
+
+@on_asyncio
+async def test_the_editor_picks_a_model_of_another_provider_and_its_effort(harness, model):
+    model.script("Hello.")
+    model.pages["/v1/models"] = {"data": [{"id": "claude-opus-5-6"}]}
+    harness.env |= {"ANTHROPIC_API_KEY": "a-key", "ANTHROPIC_BASE_URL": model.url}
+    async with open_editor(harness) as (_, agent):
+        opened = await agent.new_session(cwd=str(harness.work), mcp_servers=[])
+        session, picker = {"session_id": opened.session_id}, opened.config_options[0]
+        assert picker.current_value == "scripted/scripted"
+        assert [group.name for group in picker.options] == ["scripted", "anthropic"]
+        claude = picker.options[1].options[0].value
+        await agent.set_config_option(config_id="model", value=claude, **session)
+        now = await agent.set_config_option(config_id="effort", value="max", **session)
+        assert [each.current_value for each in now.config_options] == [claude, "max"]
+        with pytest.raises(acp.RequestError, match="not one of the choices"):
+            await agent.set_config_option(config_id="effort", value="none", **session)
+        await agent.prompt(prompt=[{"type": "text", "text": "Hi."}], **session)
+    assert model.requests[0].body["output_config"] == {"effort": "max"}

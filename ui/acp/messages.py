@@ -62,6 +62,11 @@ class SetMode(AboutSession):
     mode_id: Literal["read-only", "workspace-write", "danger-full-access"]
 
 
+class SetConfigOption(AboutSession):
+    config_id: str
+    value: str
+
+
 class Text(WireStruct, tag="text"):
     text: str
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import trio
 
+from triode.actors.server.client import Client
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import items, requests, threads
@@ -20,6 +21,7 @@ from triode.pipeline.text import spelled_line, spelled_out
 from triode.ui.acp import messages
 from triode.ui.acp.editor import Editor
 from triode.ui.acp.messages import Json
+from triode.ui.acp.options import ConfigOptions
 from triode.ui.acp.updates import UpdateTranslator, notice, tool_call, verbatim
 from triode.ui.api import Thread, TurnFailed
 from triode.ui.api.agent import Agent, open_agent_for
@@ -51,6 +53,7 @@ class Session:
     """One of the editor's sessions, which is a thread. Its prompts run one at a time, in order."""
 
     thread: Thread
+    config_options: ConfigOptions
 
     def __init__(self, editor: Editor) -> None:
         self._editor = editor
@@ -64,9 +67,10 @@ class Session:
             cwd=request.cwd, config=config, on_event=self._show, approve=self._approve
         )
 
-    def attach(self, thread: Thread) -> None:
+    async def attach(self, thread: Thread, client: Client) -> None:
         self.thread = thread
         self._updates.cwd = thread.settings.cwd
+        self.config_options = await ConfigOptions.of(client, thread)
 
     async def replay(self) -> None:
         for turn in await self.thread.history():
@@ -157,6 +161,7 @@ class Methods:
             "session/load": (messages.LoadSession, self._load),
             "session/list": (messages.ListSessions, self._list),
             "session/set_mode": (messages.SetMode, self._set_mode),
+            "session/set_config_option": (messages.SetConfigOption, self._set_config_option),
             "session/close": (messages.AboutSession, self._close),
         }
 
@@ -187,18 +192,19 @@ class Methods:
 
     async def _new(self, request: messages.NewSession) -> Json:
         session = Session(self._editor)
-        session.attach(await self._agent.start(**session.options(request)))
+        thread = await self._agent.start(**session.options(request))
+        await session.attach(thread, self._agent.client)
         self._sessions[session.thread.id] = session
-        return {"sessionId": session.thread.id, "modes": _modes(session)}
+        return {"sessionId": session.thread.id, **_choices(session)}
 
     async def _load(self, request: messages.LoadSession) -> Json:
         if (session := self._sessions.get(request.session_id)) is None:
             session = Session(self._editor)
-            options = session.options(request)
-            session.attach(await self._agent.resume(request.session_id, **options))
+            thread = await self._agent.resume(request.session_id, **session.options(request))
+            await session.attach(thread, self._agent.client)
             self._sessions[session.thread.id] = session
         await session.replay()
-        return {"modes": _modes(session)}
+        return _choices(session)
 
     async def _list(self, request: messages.ListSessions) -> Json:
         page = await self._agent.client.call(
@@ -213,6 +219,11 @@ class Methods:
             requests.ThreadResume(thread_id=thread.id, sandbox=request.mode_id, exclude_turns=True)
         )
         return {}
+
+    async def _set_config_option(self, request: messages.SetConfigOption) -> Json:
+        options = self._session(request).config_options
+        await options.set(request)
+        return {"configOptions": options.as_json()}
 
     async def _close(self, request: messages.AboutSession) -> Json:
         session = self._session(request)
@@ -246,6 +257,10 @@ def _parse_params(params: object, kind: type) -> Any:
         return typed(params, kind)
     except ProtocolError as error:
         raise ProtocolError(str(error), ProtocolError.BAD_PARAMS) from None
+
+
+def _choices(session: Session) -> Json:
+    return {"modes": _modes(session), "configOptions": session.config_options.as_json()}
 
 
 def _modes(session: Session) -> Json:

@@ -1,15 +1,17 @@
 """Requests about settings, models and first-run setup: folder trust and the provider."""
 
 from pathlib import Path
+from typing import Any
 
 import trio
+from msgspec.structs import replace
 
 from triode.actors.config.edit import write_values
 from triode.actors.config.load import load_settings
 from triode.actors.config.trust import save_trust, trust_question
 from triode.actors.providers import listing
 from triode.actors.providers.keys import StoredKey, chosen_provider, store_key
-from triode.actors.providers.local import wants_local
+from triode.actors.providers.local import LOCAL_PROVIDERS, wants_local
 from triode.actors.server.connection import Connection, Handlers
 from triode.actors.system.git import list_files
 from triode.pipeline.config.keys import Key
@@ -21,7 +23,7 @@ from triode.pipeline.models.built_in import BUILT_IN, origin_of, provider_named
 from triode.pipeline.protocol import settings as protocol
 from triode.pipeline.protocol.base import Empty
 from triode.pipeline.protocol.extensions import CollaborationModeList, OfferedMode
-from triode.pipeline.protocol.overrides import with_overrides
+from triode.pipeline.protocol.overrides import provider_overrides, with_overrides
 from triode.pipeline.protocol.requests import Page
 from triode.pipeline.protocol.settings import (
     AccountResult,
@@ -81,13 +83,34 @@ async def save_provider(connection: Connection, request: protocol.ProviderSave) 
     return Empty()
 
 
-async def list_models(
-    connection: Connection, request: protocol.ModelList
-) -> Page[protocol.ListedModel]:
-    given = {"model_provider": request.model_provider, "model": request.model}
-    caller = with_overrides(connection.caller, {k: v for k, v in given.items() if v}, None)
-    found = await listing.list_models(connection.threads.services.providers, load_settings(caller))
-    return Page(tuple(map(_listed_model, found)))
+async def save_model(connection: Connection, request: protocol.ModelSave) -> protocol.ModelSaved:
+    caller, provider_id = replace(connection.caller, overrides={}), request.model_provider
+    tables = load_settings(replace(caller, profile=None)).config.model_providers
+    if provider_id not in (*BUILT_IN, *LOCAL_PROVIDERS, *tables):
+        raise TriodeError(
+            f"Nothing was saved, since {caller.config_file} has no [model_providers.{provider_id}]."
+        )
+    chosen = {"model": request.model, "model_provider": provider_id}
+    effort = {"model_reasoning_effort": request.effort} if request.effort else {}
+    values: dict[Key, Any] = {(key,): value for key, value in (chosen | effort).items()}
+    await trio.to_thread.run_sync(write_values, caller, values | {("oss",): None})
+    now = load_settings(caller)
+    lost = (key for key, value in chosen.items() if getattr(now.config, key) != value)
+    stronger = next(filter(None, map(now.origins.get, lost)), None)
+    return protocol.ModelSaved(str(caller.config_file), stronger)
+
+
+async def list_models(connection: Connection, request: protocol.ModelList) -> protocol.ModelPage:
+    given = provider_overrides(request.model_provider) if request.model_provider else {}
+    given |= {"model": request.model} if request.model else {}
+    providers = connection.threads.services.providers
+    settings = load_settings(with_overrides(connection.caller, given, None))
+    settings = await listing.with_name_split(providers, settings)
+    if request.all_providers:
+        found = await listing.list_every_provider(providers, settings, connection.settings())
+    else:
+        found = await listing.list_models(providers, settings)
+    return protocol.ModelPage(tuple(map(_listed_model, found.models)), found.problems)
 
 
 async def list_workspace_files(connection: Connection, request: protocol.FilesList) -> Page[str]:
@@ -131,6 +154,7 @@ def _listed_model(model: listing.OfferedModel) -> protocol.ListedModel:
         is_default=model.is_default,
         default_reasoning_effort=facts.default_effort or facts.effort_for("medium") or "none",
         supported_reasoning_efforts=tuple(map(protocol.EffortOption, facts.efforts)),
+        model_provider=model.provider_id,
     )
 
 
@@ -142,6 +166,7 @@ HANDLERS: Handlers = {
     protocol.SetupRead: read_setup,
     protocol.TrustSave: trust_folder,
     protocol.ProviderSave: save_provider,
+    protocol.ModelSave: save_model,
     protocol.ModelList: list_models,
     protocol.FilesList: list_workspace_files,
     CollaborationModeList: list_modes,

@@ -71,7 +71,10 @@ async def test_the_list_has_the_selected_model_first_and_only_models_that_chat(s
     server.pages["/v1/models"] = {"data": [{"id": n} for n in ("b", "a", "text-embedding-3")]}
     async with open_providers() as providers:
         listed = await list_models(providers, settings_for(server, tmp_path, model="b"))
-    assert [(model.name, model.is_default) for model in listed] == [("b", True), ("a", False)]
+    assert [(model.name, model.is_default) for model in listed.models] == [
+        ("b", True),
+        ("a", False),
+    ]
 
 
 async def test_a_server_with_several_models_needs_a_choice(server, tmp_path):

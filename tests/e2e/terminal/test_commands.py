@@ -73,11 +73,15 @@ def test_diff_undo_redo_and_rewind(terminal_user, model):
 def test_the_model_and_permissions_can_be_changed(terminal_user, model):
     model.pages["/v1/models"] = {"data": [{"id": "scripted"}, {"id": "gpt-5.5"}]}
     model.always("Yes.")
+    terminal_user.configure(f'model_providers.other.base_url = "{model.url}"')
     terminal = terminal_user.open()
     terminal.enter("/model")
-    terminal.answer("gpt-5.5", "5.5")
+    terminal.answer("other/gpt-5.5", "other 5.5")
     terminal.answer("Reasoning effort", DOWN)
-    terminal.see("The model is now gpt-5.5 high")
+    terminal.see("The model is now gpt-5.5 high on other")
+    terminal.enter("/model --save")
+    terminal.see("Saved other/gpt-5.5")
+    assert 'model_provider = "other"' in terminal_user.config.read_text()
     terminal.enter("/permissions")
     terminal.answer("Permissions", "4")
     terminal.answer("Turn the sandbox off?")

@@ -57,7 +57,7 @@ class SlashCommands:
         self.table = {
             "help": SlashCommand(self._help, "list the commands and keys", at_once=True),
             "model": SlashCommand(
-                settings.model, "choose the model and its effort", "[NAME [EFFORT]]"
+                settings.model, "choose the provider, model and effort", "[NAME [EFFORT]]"
             ),
             "permissions": SlashCommand(
                 settings.permissions, "choose what it may do without asking"

@@ -256,6 +256,7 @@ async def _initialize(client: RemoteClient, initialize: Initialize, who: str) ->
 async def _with_image_inlined(part: Input) -> Input:
     if not isinstance(part, LocalImageInput):
         return part
+    from triode.actors.system.files import as_spelled_on_disk
     from triode.actors.system.images import load_image
 
-    return ImageInput((await load_image(Path(part.path))).url)
+    return ImageInput((await load_image(as_spelled_on_disk(Path(part.path)))).url)

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import stat
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -15,6 +16,8 @@ from triode.pipeline.paths import is_within
 
 MAX_PATH = 4096
 
+# Left to choose among all code pages, the library often misreads a short Western text.
+_WINDOWS_ENCODINGS = ["cp1252", "utf_16", "utf_16_le", "utf_16_be"]
 _HOMEBREW = ("/opt/homebrew", "/usr/local", "/usr/local/Homebrew", "/home/linuxbrew/.linuxbrew")
 
 
@@ -74,6 +77,27 @@ def located(path: str | Path, cwd: Path, user_home: Path) -> Path:
     return resolved(user_home.joinpath(*parts[1:]) if parts[:1] == ("~",) else cwd / path)
 
 
+def as_spelled_on_disk(path: Path) -> Path:
+    """`path`, or else the one existing path that looks the same.
+
+    macOS names screenshots with narrow spaces, curly apostrophes and decomposed accents, which
+    people and models retype in their plain forms.
+    """
+
+    def plain(name: str) -> str:
+        return unicodedata.normalize("NFKC", name).replace("’", "'")
+
+    found = Path()
+    for name in path.parts:
+        alike = [name] if os.path.lexists(found / name) else []
+        with suppress(OSError, ValueError):
+            alike = alike or [other for other in os.listdir(found) if plain(other) == plain(name)]
+        if len(alike) != 1:
+            return path
+        found /= alike[0]
+    return found
+
+
 def is_in_checkout(path: Path, user_home: Path) -> bool:
     """Whether a git repository holds `path`, other than one that installs the user's own tools."""
     for folder in (path, *path.parents):
@@ -98,20 +122,40 @@ def open_private(path: Path | str, mode: Literal["wb", "xb", "ab"] = "wb") -> Bi
 def read_text(path: Path, max_bytes: int = 2**20) -> str | None:
     """The text of a small file, or None if there is none. It keeps line ends and drops a BOM."""
     try:
+        return None if (data := _read(path, max_bytes)) is None else data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise TriodeError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def read_prose(path: Path, max_bytes: int = 2**20) -> str | None:
+    """Like `read_text`, for instructions to the model, which may be in Windows' encodings too."""
+    if (data := _read(path, max_bytes)) is None:
+        return None
+    # Loading the library would slow every start. Text with NULs is UTF-16, even if valid as UTF-8.
+    with suppress(UnicodeDecodeError):
+        if b"\0" not in data:
+            return data.decode("utf-8-sig")
+    from charset_normalizer import from_bytes
+
+    if (text := from_bytes(data, cp_isolation=_WINDOWS_ENCODINGS).best()) is None:
+        raise TriodeError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8.")
+    return str(text)
+
+
+def _read(path: Path, max_bytes: int) -> bytes | None:
+    try:
         # Opening a pipe or a device could wait for ever.
         if not stat.S_ISREG(path.stat().st_mode):
             raise TriodeError(f"{path} is not a regular file.")
         with path.open("rb") as file:
             data = file.read(max_bytes + 1)
-        if len(data) > max_bytes:
-            raise TriodeError(f"{path} is larger than the limit of {max_bytes:,} bytes.")
-        return data.decode("utf-8-sig")
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except UnicodeDecodeError:
-        raise TriodeError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except OSError as error:
         raise TriodeError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(data) > max_bytes:
+        raise TriodeError(f"{path} is larger than the limit of {max_bytes:,} bytes.")
+    return data
 
 
 def replace_file(

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from triode.actors.system.files import as_spelled_on_disk, resolved
 from triode.actors.system.images import load_image
 from triode.actors.tools.approvals import Declined
 from triode.actors.tools.tool import Call, Tool, ToolOutput
@@ -85,7 +86,7 @@ class ViewImage(Struct, frozen=True):
 
 async def _view_image(call: Call, arguments: ViewImage) -> ToolOutput:
     """The model may see only an image that a command could have read too."""
-    path = call.locate(arguments.path)
+    path = resolved(as_spelled_on_disk(call.locate(arguments.path)))
     if not call.permissions.can_read(path):
         raise Declined(f"The sandbox does not allow reading {path}.")
     async with call.acting(may_write=False):

@@ -1,5 +1,6 @@
 """Input that waits for a turn's next step boundary."""
 
+from base64 import b64decode
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -7,7 +8,8 @@ import trio
 from msgspec import Struct
 
 from triode.actors.system.clock import new_id
-from triode.actors.system.images import load_image
+from triode.actors.system.files import as_spelled_on_disk
+from triode.actors.system.images import image_from, load_image
 from triode.pipeline.history import Image, Message, Part, Text, image_at
 from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.protocol import items
@@ -52,13 +54,15 @@ async def _part(part: items.Input, cwd: Path) -> Part:
         case items.TextInput():
             return Text(valid_unicode(part.text))
         case items.LocalImageInput():
-            return await load_image(cwd / part.path)
+            return await load_image(as_spelled_on_disk(cwd / part.path))
         case items.ImageInput():
             if not part.url.startswith(("data:image/", "https://", "http://")):
                 raise ProtocolError("an image's url must begin with data:image/ or https://")
             if (image := image_at(part.url)) is None:
                 raise ProtocolError("an image's data: url must hold its type and valid base64")
-            return image
+            if not image.url.startswith("data:"):
+                return image
+            return await image_from(b64decode(image.url.partition(",")[2]), "the attachment")
     return Text(valid_unicode(f"{part.name} ({part.path})"))
 
 

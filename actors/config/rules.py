@@ -5,6 +5,7 @@ import re
 import signal
 from collections.abc import Iterator
 from functools import lru_cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import msgspec
@@ -123,7 +124,7 @@ def _as_approved(file: Path, settings: Settings) -> Rules:
     if FileGrant(file, widening_lines(rules)).is_approved(trust_entry(settings)):
         return rules
     warning = f"{file}: its allow rules are not in use until you approve with `triode trust`."
-    return replace(rules.restrictions(), warnings=(warning,))
+    return replace(rules.restrictions(), warnings=(*rules.warnings, warning))
 
 
 @lru_cache(maxsize=256)
@@ -131,6 +132,8 @@ def _parsed(file: Path, text: str) -> Rules | str:
     """The rules, or what is wrong with them. Both follow from the text alone."""
     if (calls := literal_calls(text)) is not None:
         return rules_from(str(file), calls)
+    if not find_spec("starlark"):
+        return _without_interpreter(file, text)
     import subprocess
 
     from triode.actors.config import run_starlark
@@ -162,3 +165,18 @@ def _parsed(file: Path, text: str) -> Rules | str:
         cause = errors.rpartition("\n")[2][:200] or f"exit code {child.returncode}"
         return f"{file} could not be evaluated: {cause}"
     return f"{file} needs more than the limit of {limit}. Look for a runaway loop."
+
+
+def _without_interpreter(file: Path, text: str) -> str:
+    import ast
+
+    try:
+        ast.parse(text)
+    except SyntaxError as error:
+        return f"{file}:{error.lineno}: {error.msg}."
+    except (ValueError, RecursionError, MemoryError):
+        pass
+    return (
+        f"{file} has more than plain calls of {', '.join(FUNCTIONS)}, so it needs a Starlark "
+        "interpreter. Install triode with its `starlark` extra, or write the rules out."
+    )

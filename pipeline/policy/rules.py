@@ -17,6 +17,9 @@ Paths are treated with the same bias. A restriction on `git` covers `/any/path/g
 covers a full path only if the rule spells it out or `host_executable` lists it, since the model
 could have written a program of that name.
 
+Codex saves its approval of a script that is not plain as `["/bin/bash", "-lc", SCRIPT]`. Such a
+rule is for that very script, whichever of the system's shells runs it.
+
 A `.rules` file is Starlark. Most are only calls with literal arguments, which `literal_calls` reads
 without an interpreter. Either way the result is a list of `RuleCall`, which `rules_from` checks and
 turns into `Rules`.
@@ -49,7 +52,11 @@ _BROAD = {"git", "gh", "npm", "pnpm", "yarn", "bun", "deno", "uv", "pip", "poetr
 _BROAD |= {"docker", "podman", "kubectl", "ssh", "rm", "mv", "cp", "dd", "chmod", "curl", "wget"}
 # Whatever prefix is saved, a further argument makes these run any program.
 _OPEN_ENDED = {"eval", "source", ".", "trap", "su", "find", "sed", "awk", "triode", "codex"}
-
+_SYSTEM_SHELLS = {
+    f"{folder}{shell}"
+    for folder in ("", "/bin/", "/usr/bin/", "/usr/local/bin/", "/opt/homebrew/bin/")
+    for shell in ("sh", "bash", "zsh")
+}
 
 _Words = Annotated[tuple[str, ...], Meta(min_length=1)]
 
@@ -74,6 +81,17 @@ class PrefixRule(Struct, frozen=True):
             if not any(_could_be(word, each) for each in alternatives):
                 return False
         return len(command) >= len(self.pattern)
+
+    @property
+    def scripts(self) -> tuple[str, ...]:
+        """The whole scripts that it is for, if it names a shell and what that runs."""
+        match self.pattern:
+            case shells, flags, scripts if {*shells} & _SYSTEM_SHELLS and {*flags} & {"-c", "-lc"}:
+                return tuple(script.strip(" \t\n") for script in scripts)
+        return ()
+
+    def as_match(self) -> "RuleMatch":
+        return RuleMatch(tuple(some[0] for some in self.pattern), self.decision, self.justification)
 
     def __str__(self) -> str:
         return " ".join("|".join(alternatives) for alternatives in self.pattern)
@@ -122,9 +140,10 @@ class Rules(Struct, frozen=True, kw_only=True):
         if not self.prefixes:
             return RulesVerdict()
         restricting = tuple(dict.fromkeys(self._restricting_matches(script)))
-        allowing = [
-            tuple(self._allowing_matches(command)) for command in plain_commands(script) or ()
-        ]
+        whole = tuple(self._allowing_scripts(script))
+        commands = () if whole else plain_commands(script) or ()
+        allowing = [tuple(self._allowing_matches(command)) for command in commands]
+        allowing += [whole] if whole else []
         matched = restricting + tuple(match for some in allowing for match in some)
         if restricting:
             worst = next((m for m in restricting if m.decision == "forbidden"), restricting[0])
@@ -138,18 +157,29 @@ class Rules(Struct, frozen=True, kw_only=True):
         for rule in self.prefixes:
             if rule.decision == "allow" and (rule.begins(command) or rule.begins(known)):
                 yield RuleMatch(known[: len(rule.pattern)], "allow", rule.justification)
+        if script := _script_of(command):
+            yield from self._allowing_scripts(script)
+
+    def _allowing_scripts(self, script: str) -> Iterator[RuleMatch]:
+        for rule in self.prefixes:
+            if rule.decision == "allow" and script.strip(" \t\n") in rule.scripts:
+                yield rule.as_match()
 
     def _restricting_matches(self, script: str) -> Iterator[RuleMatch]:
         if not (strict := self.restrictions().prefixes):
             return
+        lines = f"\n{script.strip()}\n"
+        yield from (r.as_match() for r in strict if any(f"\n{s}\n" in lines for s in r.scripts))
         for command in every_command(script):
-            named = _by_name(command)
+            named, inner = _by_name(command), _script_of(command)
             for rule in strict:
                 if rule.begins(command) or rule.begins(named):
                     yield RuleMatch(named[: len(rule.pattern)], rule.decision, rule.justification)
+                elif inner in rule.scripts:
+                    yield rule.as_match()
                 elif rule.may_begin(named) or rule.may_begin(command):
                     doubt = f"Part of the command cannot be read in advance, and may be `{rule}`."
-                    yield RuleMatch(tuple(some[0] for some in rule.pattern), "prompt", doubt)
+                    yield replace(rule.as_match(), decision="prompt", justification=doubt)
 
 
 def propose_prefix(script: str, suggested: list[str] | None) -> list[str] | None:
@@ -244,7 +274,17 @@ def literal_calls(text: str) -> list[RuleCall] | None:
 
 
 def rules_from(source: str, calls: Iterable[RuleCall]) -> Rules:
-    return Rules.joined(_rules_of(source, call) for call in calls)
+    """A faulty call is skipped with a warning if it could only allow. Any other raises."""
+
+    def checked(call: RuleCall) -> Rules:
+        try:
+            return _rules_of(source, call)
+        except ConfigError as error:
+            if call.function != "host_executable" and call.named.get("decision") != "allow":
+                raise
+            return Rules(warnings=(f"Rule skipped: {error}",))
+
+    return Rules.joined(map(checked, calls))
 
 
 def required_rules(requirements: Requirements) -> Rules:
@@ -285,6 +325,11 @@ def _is_narrow(prefix: Argv) -> bool:
         rest = arguments[1:]
         return bool(rest) and not rest[0].startswith("-") and _is_narrow(rest)
     return bool(arguments) and not arguments[0].startswith("-")
+
+
+def _script_of(command: Argv) -> str | None:
+    """The script of a command that only has a shell run it."""
+    return next(iter(PrefixRule(tuple((word,) for word in command)).scripts), None)
 
 
 def _by_name(command: Argv) -> Argv:

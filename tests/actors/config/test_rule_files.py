@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from triode.actors.config.rules import load_rules, save_allow_rule, with_rule_hosts
@@ -57,7 +59,6 @@ def test_loops_and_functions_work(config_dirs):
         ('prefix_rule(["a"], match=["b"])', "does not match its sample"),
         ('prefix_rule(["a"], not_match=["a b"])', "matches its sample"),
         ('network_rule("a b", "https", "allow")', "is not a host"),
-        ('host_executable("git", ["git"])', "not an absolute path"),
         ('\n\nprefix_rule(["a"]]', "default.rules:3"),
         ('open("x")', "`open` not found"),
         ('load("other.rules", "x")', "import|load"),
@@ -114,3 +115,38 @@ def test_a_computed_file_is_evaluated_once_for_each_text(config_dirs, monkeypatc
     assert rules_of(config_dirs, text) == rules
     with pytest.raises(TriodeError, match="took more than 0 seconds"):
         rules_of(config_dirs, text + "\n")
+
+
+@pytest.mark.parametrize(
+    ("script", "decision"),
+    [
+        ('make test > "$HOME/log" 2>&1\n', "allow"),
+        ("""bash -c 'make test > "$HOME/log" 2>&1'""", "allow"),
+        ('make test > "$HOME/log" 2>&1; touch more', None),
+        ("""./bash -c 'make test > "$HOME/log" 2>&1'""", None),
+        ("cd site\ndeploy > log", "forbidden"),
+        ("env sh -c 'deploy > log'", "forbidden"),
+        ("X=1 whoami", "prompt"),
+    ],
+)
+def test_a_rule_that_codex_saved_for_a_whole_script_matches_it(config_dirs, script, decision):
+    text = """
+prefix_rule(["/bin/zsh", "-lc", 'make test > "$HOME/log" 2>&1'], decision="allow")
+prefix_rule(["/bin/bash", "-lc", "deploy > log"], decision="forbidden")
+prefix_rule(["/bin/bash", "-lc", "X=1 whoami"], decision="allow")
+prefix_rule(["whoami"], decision="prompt")
+"""
+    assert rules_of(config_dirs, text).judge(script).decision == decision
+
+
+def test_a_faulty_rule_that_only_allows_costs_only_itself(config_dirs):
+    rules = rules_of(config_dirs, 'prefix_rule([], decision="allow")\nprefix_rule(["a"], "prompt")')
+    assert (rules.judge("a").decision, "rules:1" in rules.warnings[0]) == ("prompt", True)
+
+
+def test_without_an_interpreter_only_a_computed_file_is_refused(config_dirs, monkeypatch):
+    monkeypatch.setitem(sys.modules, "starlark", None)
+    assert rules_of(config_dirs, LITERAL + "# Plain").judge("git pull").decision == "prompt"
+    for text, said in (("x = 'computed'", "`starlark` extra"), ("\nprefix_rule(]", "rules:2")):
+        with pytest.raises(TriodeError, match=said):
+            rules_of(config_dirs, text)

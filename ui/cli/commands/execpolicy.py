@@ -38,6 +38,7 @@ def command() -> None:
 def check(files: tuple[Path, ...], shell: bool, pretty: bool, words: tuple[str, ...]) -> None:
     """Print what the rules say of COMMAND, as JSON. Nothing is run."""
     rules = Rules.joined(map(read_rules, files)) if files else _rules_in_force()
+    echo_warnings(rules.warnings)
     verdict = rules.judge(" ".join(words) if shell else shlex.join(words))
     matches = [{"prefixRuleMatch": _describe(match)} for match in verdict.matched]
     report = _without_nulls(matchedRules=matches, decision=verdict.decision)
@@ -48,9 +49,8 @@ def check(files: tuple[Path, ...], shell: bool, pretty: bool, words: tuple[str, 
 
 def _rules_in_force() -> Rules:
     settings = load_settings(current_caller())
-    rules = load_rules(settings)
-    echo_warnings(settings.warnings + rules.warnings)
-    return rules
+    echo_warnings(settings.warnings)
+    return load_rules(settings)
 
 
 def _describe(match: RuleMatch) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from triode.pipeline.config.keys import show
 from triode.pipeline.config.schema import ApprovalMode, Config, McpServer, OAuth
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
@@ -70,6 +71,35 @@ class Catalog(Struct, frozen=True):
     has_resources: bool = False
     has_prompts: bool = False
     instructions: str = ""
+    # Why each tool that is left out could not be used.
+    problems: tuple[str, ...] = ()
+
+
+def repaired_tool(listed: Any) -> dict[str, Any]:
+    """The parts of a listed tool that triode uses, in the form that the protocol requires.
+
+    Many servers list a tool without arguments as `{}`, or keep forms from older JSON Schema drafts.
+    Raises if it cannot be called.
+    """
+    if not (isinstance(listed, dict) and isinstance(name := listed.get("name"), str)):
+        raise TriodeError("a tool has no name")
+    schema = listed.get("inputSchema") or {}
+    if not isinstance(schema, dict) or "object" not in str(schema.get("type") or "object"):
+        raise TriodeError(f"the inputSchema of {show(name)} does not describe an object")
+    schema = {key: value for key, value in schema.items() if value is not None} | {"type": "object"}
+    schema["properties"] = {
+        key: each if isinstance(each, dict | bool) else {}
+        for key, each in _table(schema.get("properties")).items()
+    }
+    if isinstance(required := schema.pop("required", None), list):
+        schema["required"] = [key for key in required if isinstance(key, str)]
+    hints = _table(listed.get("annotations")).items()
+    return {
+        "name": name,
+        "description": str(listed.get("description") or ""),
+        "inputSchema": schema,
+        "annotations": {k: on for k, on in hints if k.endswith("Hint") and isinstance(on, bool)},
+    }
 
 
 def model_names(tools: Iterable[tuple[str, str]]) -> dict[tuple[str, str], str]:
@@ -301,16 +331,26 @@ def _data(body: Block) -> str | None:
     return body.get("data") or body.get("blob")
 
 
+def _table(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
 def _is_repeated_as_text(structured: object, blocks: list[Block]) -> bool:
-    """Whether a text block repeats the structured result, which is then not sent twice."""
-    if blocks and isinstance(structured, dict) and list(structured) == ["result"]:
-        # This is how the Python SDK wraps a plain value.
-        return True
-    for block in blocks:
+    """Whether the text blocks repeat the structured result, which is then not sent twice."""
+    texts = [block.get("text") for block in blocks]
+
+    def says(text: str | None, value: object) -> bool:
         with suppress(msgspec.DecodeError, RecursionError):
-            if msgspec.json.decode(block.get("text", "")) == structured:
-                return True
-    return False
+            return text is not None and (text == value or msgspec.json.decode(text) == value)
+        return False
+
+    # The Python SDK wraps a plain value like this, and gives each item of a list its own block.
+    if texts and isinstance(structured, dict) and list(structured) == ["result"]:
+        value = structured["result"]
+        items = value if isinstance(value, list) else [value]
+        if len(items) == len(texts) and all(map(says, texts, items)):
+            return True
+    return any(says(text, structured) for text in texts)
 
 
 def _options(schema: dict[str, Any]) -> list[tuple[str, Any]]:

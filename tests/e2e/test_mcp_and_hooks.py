@@ -92,16 +92,25 @@ def test_a_projects_hook_is_reported_as_skipped_until_it_is_approved(harness, mo
     assert ["From the hook." in request.text for request in model.requests] == [False, True, True]
 
 
-@pytest.mark.parametrize("keys", [{}, {"oauth.client_id": "known", "scopes": ["read"]}])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"oauth.client_id": "known", "oauth.client_secret": "hush", "scopes": ["read"]},
+        {
+            "oauth.client_metadata_url": "https://me.test/c",
+            "oauth.callback_url": "http://127.0.0.1",
+        },
+    ],
+)
 def test_signing_in_lasts_and_is_refreshed_until_signing_out(harness, keys):
     need("curl")
     harness.env["BROWSER"] = "curl -sL -o /dev/null %s"
     with GuardedServer() as server:
         harness.configure(server_settings("web", url=server.url, **keys))
+        server.client_secret = keys.get("oauth.client_secret")
         harness.run("mcp", "login", "web")
-        assert server.authorization["client_id"] == keys.get(
-            "oauth.client_id", "registered-just-now"
-        )
+        assert server.authorization["client_id"] == next(iter(keys.values()), "registered-just-now")
         server.token = "the first has expired"
         assert (
             json.loads(harness.run("mcp", "get", "web", "--json").stdout)["authStatus"] == "oAuth"

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from triode.pipeline.config.schema import Handler
 from triode.pipeline.hooks.hook import Hook, hook_tool_call
 from triode.pipeline.hooks.verdict import verdict_of
-from triode.pipeline.mcp import FormField, fields_in, model_names
+from triode.pipeline.mcp import FormField, blocks_of, fields_in, model_names
 
 names = st.text("a_-.é", min_size=1, max_size=3) | st.text(min_size=60, max_size=70)
 scalars = st.none() | st.booleans() | st.integers(-9, 9) | st.sampled_from(["deny", "integer", ""])
@@ -71,3 +71,18 @@ def test_a_wrong_number_is_asked_for_again(typed):
 )
 def test_matchers(matcher, tool, arguments, matches):
     assert guard(matcher).matches(hook_tool_call(tool, arguments).names) == matches
+
+
+@pytest.mark.parametrize(
+    ("texts", "value", "is_added"),
+    [
+        (["Found 2 rows."], [{"id": 1}, {"id": 2}], True),
+        (['{"id": 1}', '{"id": 2}'], [{"id": 1}, {"id": 2}], False),
+        (["plain"], "plain", False),
+        (["3"], 3, False),
+    ],
+)
+def test_a_structured_result_is_dropped_only_if_the_text_repeats_it(texts, value, is_added):
+    content = [{"type": "text", "text": text} for text in texts]
+    blocks = blocks_of({"content": content, "structuredContent": {"result": value}})
+    assert len(blocks) == len(texts) + is_added

@@ -15,6 +15,12 @@ TOOLS = {
     "erase": {},
     "add-note": {"destructiveHint": False, "openWorldHint": False},
 }
+SLOPPY = [
+    {"name": "empty", "inputSchema": {}, "annotations": READS, "outputSchema": {"type": "array"}},
+    {"name": "bare", "description": None, "annotations": {"readOnlyHint": "yes"}},
+    {"name": "old", "inputSchema": {"type": "object", "properties": [], "required": True}},
+    {"name": "text", "inputSchema": {"type": "string"}},
+]
 asking = []
 
 
@@ -79,6 +85,8 @@ def handle(message):
                 time.sleep(0.01)
             about = {"serverInfo": {"name": "stub", "version": "1"}, "capabilities": {"tools": {}}}
             send(id=request_id, result={"protocolVersion": params["protocolVersion"], **about})
+        case "tools/list" if "sloppy" in QUIRKS:
+            send(id=request_id, result={"tools": SLOPPY})
         case "tools/list" if "mute" not in QUIRKS:
             send(id=request_id, result=tools(params.get("cursor")))
         case "tools/call":

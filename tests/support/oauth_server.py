@@ -14,6 +14,7 @@ class GuardedServer(LocalServer):
         self.url = f"{self.origin}/mcp"
         self.token = "token-0"  # The only one that it takes.
         self.session = "first"
+        self.client_secret = None
         self.authorization = {}
         self.grants, self.calls = [], []
 
@@ -29,6 +30,7 @@ class _Handler(QuietHandler):
             able = {
                 "code_challenge_methods_supported": ["S256"],
                 "response_types_supported": ["code"],
+                "client_id_metadata_document_supported": True,
             }
             self.answer(200, {"issuer": server.origin, **endpoints, **able})
         elif url.path == "/authorization":
@@ -40,8 +42,11 @@ class _Handler(QuietHandler):
 
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"])).decode()
+        secret = self.server.client_secret
         if self.path == "/registration":
             self.answer(201, json.loads(body) | {"client_id": "registered-just-now"})
+        elif self.path == "/token" and dict(parse_qsl(body)).get("client_secret") != secret:
+            self.answer(401, {"error": "invalid_client"})
         elif self.path == "/token":
             self.issue(dict(parse_qsl(body)))
         elif self.headers["Authorization"] != f"Bearer {self.server.token}":

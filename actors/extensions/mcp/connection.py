@@ -28,7 +28,7 @@ from triode.actors.sandbox.supervisor import UnsandboxedProcess
 from triode.actors.system.streams import Lines
 from triode.pipeline.errors import TriodeError, first_cause
 from triode.pipeline.json_text import encode_json
-from triode.pipeline.mcp import Catalog, HttpRoute, RemoteTool, Route
+from triode.pipeline.mcp import Catalog, HttpRoute, RemoteTool, Route, repaired_tool
 from triode.pipeline.protocol import jsonrpc
 from triode.pipeline.protocol.jsonrpc import MAX_MESSAGE_BYTES
 from triode.version import __version__
@@ -63,6 +63,7 @@ class McpConnection:
         self._calls = calls
         self._http_status = 200  # The latest, which the SDK's errors leave out.
         self._changed = trio.Event()
+        self._problems: set[str] = set()
         self._login = (
             stored_login(route) if isinstance(route, HttpRoute) and not route.has_token else None
         )
@@ -84,6 +85,7 @@ class McpConnection:
             message_handler=self._on_message,
             validate_tool_results=False,
             cache=None,
+            middleware=[self._repair_tools],
         )
         with self._explaining(connecting=True):
             self._client = await stack.enter_async_context(client)
@@ -96,7 +98,7 @@ class McpConnection:
         return not self.is_lost
 
     async def catalog(self) -> Catalog:
-        offered = self._client.server_capabilities
+        offered, self._problems = self._client.server_capabilities, set()
         tools = await self._all(self._client.list_tools, "tools") if offered.tools else []
         by_name = {tool["name"]: tool for tool in tools}
         return Catalog(
@@ -104,6 +106,7 @@ class McpConnection:
             has_resources=offered.resources is not None,
             has_prompts=offered.prompts is not None,
             instructions=self._client.instructions or "",
+            problems=tuple(sorted(self._problems)),
         )
 
     async def is_logged_in(self) -> bool:
@@ -126,6 +129,19 @@ class McpConnection:
 
     async def prompts(self) -> list[Json]:
         return await self._all(self._client.list_prompts, "prompts")
+
+    async def _repair_tools(self, message: Any, send: Callable[[Any], Awaitable[Json]]) -> Json:
+        """The SDK refuses a whole list of tools if one of them is malformed."""
+        result = await send(message)
+        if message.method != "tools/list" or not isinstance(result.get("tools"), list):
+            return result
+        usable = []
+        for listed in result["tools"]:
+            try:
+                usable.append(repaired_tool(listed))
+            except TriodeError as error:
+                self._problems.add(str(error))
+        return result | {"tools": usable}
 
     async def _one(self, request: Awaitable[BaseModel]) -> Json:
         with self._explaining():

@@ -128,6 +128,8 @@ class Mcp(Extension):
                 )
                 if error:
                     await journal.warn_once(f"The MCP server {name} {outcome}: {error}")
+                for problem in server.catalog.problems if server.catalog else ():
+                    await journal.warn_once(f"Left out a tool of the MCP server {name}: {problem}.")
                 await changed.wait()
 
     def _specs(self) -> dict[str, list[ToolSpec]]:

@@ -5,12 +5,14 @@ from contextlib import aclosing, asynccontextmanager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import httpx2
 from mcp.client import oauth
 from mcp.client.streamable_http import streamable_http_client
 
 from triode.actors.providers.http import trusting
+from triode.pipeline.config.schema import OAuth
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.mcp import HttpRoute
 from triode.pipeline.models.endpoint import proxy_for
@@ -45,19 +47,22 @@ def stored_login(
     route: HttpRoute, handler: oauth.AuthorizationHandler | None = None
 ) -> oauth.UserAuth:
     """It refreshes tokens by itself. Without a `handler`, it never starts a sign-in."""
+    client = route.oauth.client_id
     try:
+        callback = _callback(route.oauth)
         settings = oauth.ServerSettings(
             scopes=route.scopes,
             resource=route.resource,
-            redirect_uri=route.oauth.callback_url,
-            allow_fixed_redirect_uri=bool(route.oauth.callback_url),
+            redirect_uri=callback,
+            allow_fixed_redirect_uri=bool(callback),
         )
         app = oauth.OAuthApp(
             "triode",
             store=oauth.FileOAuthStore(Path(route.home, "mcp"), encryption_key=None),
             authorization_handler=handler,
             server_settings={route.url: settings},
-            steps=_KnownClient(route.oauth.client_id) if route.oauth.client_id else None,
+            client_metadata_url=route.oauth.client_metadata_url,
+            steps=_KnownClient(client, route.oauth.client_secret) if client else None,
             http_client_factory=partial(_client, route, timeout=_OAUTH_SECONDS),
         )
         return app.auth(route.url, user_id="local")
@@ -65,17 +70,27 @@ def stored_login(
         raise TriodeError(f"its address or OAuth settings are not valid: {error}") from None
 
 
+def _callback(settings: OAuth) -> str | None:
+    """Codex saves a loopback address without a port, which stands for any free one."""
+    if not (settings.callback_url or settings.callback_port):
+        return None
+    url = urlsplit(settings.callback_url or "http://localhost/callback")
+    port = "" if url.port is not None else f":{settings.callback_port or 0}"
+    return url._replace(netloc=url.netloc + port).geturl()
+
+
 class _KnownClient(oauth.OAuthSteps):
     """The settings name a client, but not its issuer, which only discovery finds."""
 
-    def __init__(self, client_id: str) -> None:
-        self._client_id = client_id
+    def __init__(self, client_id: str, secret: str | None) -> None:
+        self._id = client_id
+        self._secret = secret
 
     async def get_client(
         self, ctx: oauth.StepContext, discovery: oauth.Discovery, scopes: Sequence[str], /
     ) -> oauth.RegisteredClient:
         issuer = discovery.authorization_server.issuer
-        return oauth.RegisteredClient(issuer=issuer, client_id=self._client_id)
+        return oauth.RegisteredClient(issuer=issuer, client_id=self._id, client_secret=self._secret)
 
 
 def _client(route: HttpRoute, **options: Any) -> httpx2.AsyncClient:
@@ -127,7 +142,9 @@ def _explaining(what: str) -> Iterator[None]:
     except oauth.PreRegistrationRequiredError as error:
         raise TriodeError(
             f"{what}: {error.issuer} takes only registered clients. Register one there, "
-            "and set the server's oauth.client_id and oauth.callback_url."
+            "and set the server's oauth.client_id, oauth.callback_url and any "
+            "oauth.client_secret. If it takes a Client ID Metadata Document, set "
+            "oauth.client_metadata_url instead."
         ) from None
     except oauth.OAuthError as error:
         raise TriodeError(f"{what}: {error}") from None

@@ -40,14 +40,21 @@ def command() -> None:
 @click.option("--url", help="The address of a streamable HTTP server.")
 @click.option("--env", multiple=True, metavar="NAME=VALUE", help="Set a variable for the command.")
 @click.option("--bearer-token-env-var", "token", metavar="NAME", help="The variable with a token.")
+@click.option("--oauth-client-id", "client_id", metavar="ID", help="A client that you registered.")
+@click.option("--oauth-client-secret", "client_secret", metavar="SECRET", help="Its secret.")
 @config_options
 def add(
-    name: str, argv: tuple[str, ...], url: str | None, env: tuple[str, ...], token: str | None
+    name: str,
+    argv: tuple[str, ...],
+    url: str | None,
+    env: tuple[str, ...],
+    token: str | None,
+    **oauth: str | None,
 ) -> None:
     """Add a server to your config.toml."""
     if not re.fullmatch(r"[\w-]+", name, re.ASCII):
         raise click.UsageError("A server's name may hold letters, digits, - and _.")
-    if bool(argv) == bool(url) or (url and env) or (argv and token):
+    if bool(argv) == bool(url) or (url and env) or (argv and (token or any(oauth.values()))):
         raise click.UsageError("Give a command after -- (and any --env), or --url (and a token).")
     if not all(re.match(r"[^=]+=", pair) for pair in env):
         raise click.UsageError("--env takes NAME=VALUE.")
@@ -60,6 +67,7 @@ def add(
         "env": dict(pair.split("=", 1) for pair in env),
         "url": url and checked_url(url),
         "bearer_token_env_var": token,
+        "oauth": {key: value for key, value in oauth.items() if value},
     }
     write_values(caller, {("mcp_servers", name): {k: v for k, v in server.items() if v}})
     echo(f"Added {name} to {caller.config_file}. Try it with `triode mcp get {name}`.")

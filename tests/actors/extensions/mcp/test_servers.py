@@ -263,3 +263,14 @@ async def test_a_server_of_the_2026_protocol_alone_is_reached(harness, model):
     async with drive(harness) as thread:
         await thread.turn("Go")
     assert model.requests[1].outputs == ["did add-note"] and not thread.warnings()
+
+
+async def test_a_malformed_tool_costs_at_most_itself(harness, model):
+    harness.configure(Stub(harness, "sloppy").settings(required=True))
+    model.script(call("mcp__stub__empty"), "Done.")
+    async with drive(harness) as thread:
+        await thread.turn("Go")
+        [status] = (await thread.call(extensions.McpServerStatusList())).data
+    assert sorted(status.tools) == ["bare", "empty", "old"]
+    assert model.requests[1].outputs == ["did empty"]
+    assert any('inputSchema of "text"' in warning for warning in thread.warnings())

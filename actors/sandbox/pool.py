@@ -20,7 +20,7 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.sandbox.mounts import Region
 
-_MAX_IDLE = 32  # For all sessions together. Each takes about 2 MB.
+_MAX_IDLE = 64  # For all sessions together. Each takes about 2 MB.
 _MAX_LAYOUTS = 4  # For each session: its commands' own, and those of hooks and grants.
 
 # What a layout was made from. None stands for no sandbox.
@@ -32,9 +32,6 @@ class IdleSupervisors:
 
     def __init__(self) -> None:
         self._entries: list[tuple[object, _Key, Supervisor]] = []
-
-    def has(self, owner: object, key: _Key) -> bool:
-        return any(entry[0] is owner and entry[1] == key for entry in self._entries)
 
     def take(self, owner: object, key: _Key) -> Supervisor | None:
         for place in reversed(range(len(self._entries))):
@@ -67,10 +64,10 @@ class SupervisorPool:
         self._creating = trio.Lock()
 
     async def prepare(self, permissions: Permissions) -> None:
-        """Makes sure that an idle supervisor is there for the next command."""
+        """Starts a supervisor for the first command, unless that command has come already."""
         key = self._key(permissions)
         async with self._creating:
-            if self.keeps_idle and not self._idle.has(self, key):
+            if self.keeps_idle and key not in self._layouts:
                 self._keep(key, await self._create(key))
 
     async def start(self, invocation: Invocation, permissions: Permissions) -> Supervisor:
@@ -122,14 +119,14 @@ class SupervisorPool:
         return permissions, regions, self.backend.stamp(regions)
 
     async def _create(self, key: _Key) -> Supervisor:
-        if key is None:
-            return await self._host.new_supervisor()
-        assert self.backend
         # The layout is out of `_layouts` while in use, so that `close_idle` cannot close it.
-        layout = self._layouts.pop(key, None) or await self.backend.build(*key[:2])
+        layout = self._layouts.pop(key, None) or await self._build(key)
         try:
             return await self._host.new_supervisor(layout.confinement, layout.fds)
         finally:
             self._layouts[key] = layout
             while len(self._layouts) > _MAX_LAYOUTS * self.keeps_idle:
                 self._layouts.pop(next(iter(self._layouts))).close()
+
+    async def _build(self, key: _Key) -> Layout:
+        return await self.backend.build(*key[:2]) if key and self.backend else Layout()

@@ -47,7 +47,7 @@ def make_namespaces(request: MakeNamespaces, fds: list[int], triode: socket.sock
         socket.send_fds(triode, [encode(NamespacesMade("", mounted))], list(made.values()))
 
 
-def enter_namespaces(fds: Mapping[str, int], triode: socket.socket) -> None:
+def enter_namespaces(fds: Mapping[str, int]) -> None:
     """Returns in a child, which is the first process of a new process namespace.
 
     When that child dies, the kernel kills all else in the namespace.
@@ -56,9 +56,7 @@ def enter_namespaces(fds: Mapping[str, int], triode: socket.socket) -> None:
         if name in fds:
             _enter(name, fds[name])
     call("unshare", _CLONE_NEWNS | _CLONE_NEWIPC | _CLONE_NEWPID)
-    if child := os.fork():
-        triode.close()
-        os.waitpid(child, 0)
+    if os.fork():  # The host adopts the child.
         os._exit(0)
     inert = _MS_NOSUID | _MS_NODEV
     call("mount", b"proc", b"/proc", b"proc", inert | _MS_NOEXEC, None)

@@ -1,6 +1,7 @@
 """The host, which forks a process for each socket that triode sends it.
 
 If a supervisor is killed or stopped, its command's processes fall to the host, which kills them.
+It tells them from supervisors by their session, since each command starts a new one.
 """
 
 import _thread
@@ -17,7 +18,7 @@ from triode.actors.supervisor.messages import Confinement, MakeNamespaces, recei
 
 def main() -> None:
     gc.freeze()  # A collection in a child would otherwise copy all the pages that it shares.
-    control, children = socket.socket(fileno=0), set[int]()
+    control = socket.socket(fileno=0)
     wakeup = processes.adopt_orphans()
     while True:
         if processes.wait(control, wakeup):
@@ -26,13 +27,12 @@ def main() -> None:
                 break
             for fd in fds:
                 with suppress(OSError):  # With no child, the socket closes and triode says so.
-                    children.add(processes.fork(_serve, fd))
+                    processes.fork(_serve, fd)
                 os.close(fd)
         statuses, _ = processes.reap(kill_stopped=True)
-        children -= statuses.keys()
         if any(statuses.values()):
-            processes.kill_all(spared=children)
-    for child in children:
+            processes.kill_all(spared=processes.children_in_own_session())
+    for child in processes.children_in_own_session():
         os.waitpid(child, 0)
     processes.kill_all()
 
@@ -57,7 +57,7 @@ def _supervise(confinement: Confinement, fds: list[int], triode: socket.socket) 
         return
     named = dict(zip((*confinement.namespaces, *confinement.rulesets), fds, strict=True))
     if confinement.namespaces:
-        confine.enter_namespaces(named, triode)
+        confine.enter_namespaces(named)
     confine.restrict_supervisor(named.get("listener"))
     wakeup, listener = processes.adopt_orphans(), Listener(confinement)
 

@@ -88,6 +88,10 @@ def kill_all(spared: Collection[int] = ()) -> list[int]:
                 os.waitpid(pid, 0)
 
 
+def children_in_own_session() -> set[int]:
+    return {pid for pid in _children(os.getpid()) if os.getsid(pid) == os.getsid(0)}
+
+
 def send_signal(pid: int, number: int) -> bool:
     """False if the process is another user's."""
     try:

@@ -28,6 +28,10 @@ def ungrouped() -> Iterator[None]:
         raise error from error.__cause__
 
 
+class NotSignedIn(TriodeError):
+    """The provider has no key or sign-in, which `triode login` would give it."""
+
+
 class InternalError(TriodeError):
     """A fault in triode itself."""
 

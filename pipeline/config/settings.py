@@ -172,5 +172,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     # Where each dotted key that is not at its default was set.
     origins: dict[str, str] = {}
     warnings: tuple[str, ...] = ()
+    # Codex's keys that have no effect and deserve no warning. `triode doctor` lists them.
+    passed_over: tuple[str, ...] = ()
     # Set where nothing may be changed, even with approval: in plan mode, a review, an explorer.
     read_only_reason: str | None = None

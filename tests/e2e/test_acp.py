@@ -93,9 +93,12 @@ async def test_a_turn_streams_and_another_process_loads_it(harness, model):
     link = schema.ResourceContentBlock(name="my notes.md", uri="file:///docs/my%20notes.md")
     lines = schema.TextResourceContents(uri="file:///a.py#L1:2", text="x = 1")
     attached = schema.EmbeddedResourceContentBlock(resource=lines)
+    blob = schema.BlobResourceContents(uri="file:///a.pdf", blob="", mime_type="application/pdf")
+    pdf = schema.EmbeddedResourceContentBlock(resource=blob)
     async with open_editor(harness, "-s", "workspace-write") as (editor, agent):
         session = await new_session(agent, harness)
-        assert await prompt(agent, session, "Go.", link, attached) == "end_turn"
+        assert await prompt(agent, session, "Go.", link, attached, pdf) == "end_turn"
+    assert "(/a.pdf)" in model.requests[0].text
     assert "/docs/my notes.md" in model.requests[0].text
     assert "x = 1" in model.requests[0].text
     assert (editor.text("agent_thought"), editor.text("agent_message")) == ("Hm.", "All done")
@@ -119,6 +122,7 @@ async def test_a_turn_streams_and_another_process_loads_it(harness, model):
         assert [update.kind for update in editor.of("tool_call")] == ["edit", "execute"]
         assert await prompt(agent, session, "There?") == "end_turn"
         await agent.close_session(session_id=session)
+    assert len({update.message_id for update in editor.of("agent_message_chunk")}) == 2
     assert "All done" in model.requests[-1].text
 
 

@@ -6,12 +6,13 @@ from contextlib import suppress
 import trio
 
 from triode.actors.server.client import PendingRequests
-from triode.pipeline.errors import explained
+from triode.pipeline.errors import NotSignedIn, explained
 from triode.pipeline.protocol import jsonrpc
 from triode.pipeline.protocol.base import Notification, ProtocolError, Request, Result, Transport
 
 _MAX_UNSENT = 64  # Beyond this, turns wait for the editor to read.
 _GRACE_SECONDS = 1
+_SIGN_IN_NEEDED = -32000
 # A handler returns at once, so that messages take effect in order. It returns the work to await.
 Handler = Callable[[str, object], Callable[[], Awaitable[object]]]
 
@@ -70,7 +71,8 @@ class Editor:
 
     async def _fail(self, id: jsonrpc.Id | None, raised: Exception) -> None:
         if not isinstance(error := explained(raised), ProtocolError):
-            error = ProtocolError(str(error), ProtocolError.INTERNAL)
+            code = _SIGN_IN_NEEDED if isinstance(error, NotSignedIn) else ProtocolError.INTERNAL
+            error = ProtocolError(str(error), code)
         if id is not None:
             await self._send(jsonrpc.failure(id, error))
 

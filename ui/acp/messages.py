@@ -5,13 +5,28 @@ from typing import Any, Literal
 from urllib.parse import unquote, urlsplit
 
 from triode.pipeline.protocol import items
-from triode.pipeline.protocol.base import Notification, ProtocolError, Request, WireStruct
+from triode.pipeline.protocol.base import Notification, Request, WireStruct
 
 Json = dict[str, Any]
 
 
+class AuthCapabilities(WireStruct):
+    terminal: bool | None = False
+
+
+class ClientCapabilities(WireStruct):
+    auth: AuthCapabilities | None = None
+
+
 class Initialize(WireStruct):
     protocol_version: int
+    client_capabilities: ClientCapabilities | None = None
+
+    @property
+    def has_terminal(self) -> bool:
+        """Whether the editor can run triode in a terminal, for the user to sign in."""
+        auth = self.client_capabilities and self.client_capabilities.auth
+        return bool(auth and auth.terminal)
 
 
 class Pair(WireStruct):
@@ -133,9 +148,11 @@ def as_input(block: Block) -> items.Input:
             return items.TextInput(f'<attached from="{_path_or_uri(uri)}">\n{text}\n</attached>')
         case Resource(contents) if contents.mime_type.startswith("image/"):
             return as_input(Image(contents.blob, contents.mime_type))
-    raise ProtocolError(
-        f"{block.resource.uri} is neither text nor an image", ProtocolError.BAD_PARAMS
-    )
+    # Such as a PDF. The model can read it with a command, if it is a file.
+    where = _path_or_uri(block.resource.uri)
+    if where.startswith("/"):
+        return items.MentionInput(where.rpartition("/")[2], where)
+    return items.TextInput(f"[The attachment {where} is left out, as it is not text or an image.]")
 
 
 def _path_or_uri(uri: str) -> str:

@@ -10,7 +10,7 @@ import trio
 
 from triode.actors.server.client import Client
 from triode.pipeline.config.settings import Caller
-from triode.pipeline.errors import TriodeError
+from triode.pipeline.errors import NotSignedIn, TriodeError
 from triode.pipeline.protocol import items, requests, threads
 from triode.pipeline.protocol.base import ProtocolError, Transport
 from triode.pipeline.protocol.jsonrpc import typed
@@ -35,6 +35,13 @@ _OPTIONS: dict[Decision, tuple[str, str]] = {
     "decline": ("reject_once", "Refuse"),
 }
 _NO_SUCH_METHOD, _NO_SUCH_SESSION = -32601, -32002
+_LOGIN = {
+    "id": "login",
+    "type": "terminal",
+    "name": "Sign in",
+    "description": "Choose a provider, and sign in or give its key.",
+    "args": ["--login"],
+}
 _MODES = {
     "read-only": ("Read only", "Asks before it writes anything."),
     "workspace-write": ("Workspace", "Writes in the project, and asks before it goes further."),
@@ -100,6 +107,8 @@ class Session:
         except TurnFailed as failed:
             if (error := failed.result.error) is None or scope.cancel_called:
                 return {"stopReason": "cancelled"}
+            if error.codex_error_info == "unauthorized":
+                raise NotSignedIn(error.message) from None
             if error.codex_error_info != LIMIT_REACHED:
                 raise
             await self._send(notice(error.message))
@@ -177,11 +186,11 @@ class Methods:
         kind, handler = self._table[method]
         return partial(handler, _parse_params(params, kind))
 
-    async def _initialize(self, _: messages.Initialize) -> Json:
+    async def _initialize(self, request: messages.Initialize) -> Json:
         return {
             "protocolVersion": 1,
             "agentInfo": {"name": "triode", "version": __version__},
-            "authMethods": [],
+            "authMethods": [_LOGIN] if request.has_terminal else [],
             "agentCapabilities": {
                 "loadSession": True,
                 "promptCapabilities": {"image": True, "embeddedContext": True},

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from uuid import uuid4
 
 from triode.pipeline.protocol import items, notifications
 from triode.pipeline.protocol.base import Notification
@@ -28,12 +29,12 @@ class UpdateTranslator:
         match event:
             case notifications.AgentMessageDelta():
                 self._streamed[event.item_id] = ""
-                yield _chunk("agent_message", event.delta)
+                yield _chunk("agent_message", event.delta, event.item_id)
             case notifications.ReasoningSummaryDelta() | notifications.ReasoningTextDelta():
                 self._streamed[event.item_id] = ""
-                yield _chunk("agent_thought", event.delta)
+                yield _chunk("agent_thought", event.delta, event.item_id)
             case notifications.ReasoningSummaryPartAdded() if event.summary_index:
-                yield _chunk("agent_thought", "\n\n")
+                yield _chunk("agent_thought", "\n\n", event.item_id)
             case notifications.CommandOutputDelta() if event.item_id in self.running:
                 yield self._output(event.item_id, event.delta)
             case notifications.ItemStarted(item=item) if call := tool_call(
@@ -57,11 +58,11 @@ class UpdateTranslator:
         streamed = self._streamed.pop(item.id, None) is not None
         match item:
             case items.UserMessage():
-                yield _chunk("user_message", item.text)
+                yield _chunk("user_message", item.text, item.id)
             case items.AgentMessage() if item.text and not streamed:
-                yield _chunk("agent_message", item.text)
+                yield _chunk("agent_message", item.text, item.id)
             case items.Reasoning() if (item.summary or item.content) and not streamed:
-                yield _chunk("agent_thought", "\n\n".join(item.summary or item.content))
+                yield _chunk("agent_thought", "\n\n".join(item.summary or item.content), item.id)
             case _ if call := tool_call(item, self.cwd, ended=True):
                 announced = self.running.pop(item.id, None)
                 yield {"sessionUpdate": "tool_call_update" if announced else "tool_call", **call}
@@ -75,7 +76,7 @@ class UpdateTranslator:
 
 def notice(words: str) -> Json:
     """A message from triode itself, set apart from the model's as a quotation."""
-    return _chunk("agent_message", f"\n\n> {' '.join(printable(words).split())}\n\n")
+    return _chunk("agent_message", f"\n\n> {' '.join(printable(words).split())}\n\n", str(uuid4()))
 
 
 def tool_call(item: items.ThreadItem, cwd: str, ended: bool) -> Json | None:
@@ -178,8 +179,9 @@ def _side(hunk: str, mark: str) -> str:
     return "".join(line if unterminated else f"{line}\n" for line, unterminated in lines)
 
 
-def _chunk(kind: str, text: str) -> Json:
-    return {"sessionUpdate": f"{kind}_chunk", "content": {"type": "text", "text": text}}
+def _chunk(kind: str, text: str, message_id: str) -> Json:
+    content = {"type": "text", "text": text}
+    return {"sessionUpdate": f"{kind}_chunk", "messageId": message_id, "content": content}
 
 
 def _entry(step: PlanStep) -> Json:

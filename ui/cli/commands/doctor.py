@@ -1,6 +1,7 @@
 """`triode doctor`: what is in force here, and what stands in the way of a run."""
 
 import platform
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from textwrap import indent
@@ -14,8 +15,9 @@ from triode.actors.config.trust import trust_question
 from triode.actors.providers.keys import chosen_provider, endpoint_for
 from triode.actors.providers.local import wants_local
 from triode.actors.sandbox import describe_backend
+from triode.actors.system.git import users_git
 from triode.pipeline.config.settings import Settings
-from triode.pipeline.errors import explained
+from triode.pipeline.errors import TriodeError, explained
 from triode.pipeline.models.built_in import provider_named
 from triode.pipeline.models.choice import default_model
 from triode.ui.cli.caller import current_caller
@@ -42,6 +44,7 @@ def command() -> None:
         "Rules": _rules,
         "Model": _model,
         "Sandbox": _sandbox,
+        "Git": _git,
     }
     healthy = [_report(title, lines, settings) for title, lines in sections.items()]
     if not all(healthy):
@@ -67,6 +70,8 @@ def _sources(settings: Settings) -> Iterator[str]:
         keys[source]["projects" if key.startswith("projects.") else key] = None
     for source in reversed(settings.sources):
         yield f"{source}: {', '.join(keys[source]) or 'all overridden'}"
+    if settings.passed_over:
+        yield f"Codex's own, with no effect here: {', '.join(settings.passed_over)}"
     yield from (f"warning: {warning}" for warning in settings.warnings)
 
 
@@ -97,6 +102,17 @@ def _model(settings: Settings) -> Iterator[str]:
     yield f"model: {config.model or default_model(provider_id) or 'the one the server lists'}"
     yield f"provider: {provider_id} at {endpoint.origin} ({endpoint.wire})"
     yield f"credentials: {endpoint.key_source or 'none'}"
+
+
+def _git(settings: Settings) -> Iterator[str]:
+    try:
+        [version] = trio.run(users_git(settings, settings.caller.cwd).lines, "--version")
+    except TriodeError as error:
+        yield f"warning: {error}"
+        return
+    yield version
+    if [*map(int, re.findall(r"\d+", version))] < [2, 32]:
+        yield "warning: sub-agents' worktrees and batches need git 2.32 or later"
 
 
 def _sandbox(settings: Settings) -> Iterator[str]:

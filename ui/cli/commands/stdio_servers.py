@@ -14,12 +14,18 @@ from triode.ui.cli.options import agent_options, serving_options
 
 
 @click.command()
+@click.option("--login", is_flag=True, help="Run `triode login` instead. Editors pass this.")
 @serving_options
-def acp() -> None:
+def acp(login: bool) -> None:
     """Be the agent of an editor, such as Zed or a JetBrains IDE.
 
     It speaks the Agent Client Protocol on standard input and output.
     """
+    if login:
+        from triode.ui.cli.commands.login import login as login_command
+
+        click.get_current_context().invoke(login_command, provider_id=None)
+        return
     from triode.ui.acp.methods import serve
 
     trio.run(_serve_on_stdio, serve, server_caller())

@@ -106,7 +106,7 @@ def _model(settings: Settings) -> Iterator[str]:
 
 def _git(settings: Settings) -> Iterator[str]:
     try:
-        [version] = trio.run(users_git(settings, settings.caller.cwd).lines, "--version")
+        version = trio.run(users_git(settings, settings.caller.cwd), "--version").decode().strip()
     except TriodeError as error:
         yield f"warning: {error}"
         return

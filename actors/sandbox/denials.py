@@ -7,8 +7,9 @@ from pathlib import Path
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
-from triode.actors.sandbox.grants import granting, is_granted_to_read
+from triode.actors.sandbox.grants import is_granted_to_read, narrowest_grant, nearest_existing
 from triode.actors.sandbox.permissions import unwritable
 from triode.actors.system.files import located
 from triode.pipeline.json_text import valid_unicode
@@ -27,6 +28,7 @@ _NO_LOCAL_SERVER = (
     r"(?i)^(?=.*(localhost|127\.0\.0\.1)).*(connection refused|ECONNREFUSED|failed to connect)"
 )
 _SOCKET = r"(?i)socket|connect|\.sock\b|\bbind\b|\blisten\b"
+_SKIPPED_BY_GIT = r"^(error|warning): unable to (unlink|create file) "
 _PTRACE = r"LeakSanitizer has encountered a fatal error|ptrace.*not permitted"
 # How a message names a path: in quotes, before the reason, or as any absolute path.
 _NAMES = (
@@ -35,6 +37,10 @@ _NAMES = (
     r"(?<![\w:/.])/[^\s:'\",)]+",
 )
 _ESCALATE = 'run it again with sandbox_permissions: "require_escalated"'
+_LEFT_BY_GIT = (
+    " If git went on without those files, they now show as changed: use the grant to run "
+    "`git restore` on them, or to delete those that HEAD does not have."
+)
 _MAX_LINES, _MAX_LINE_LENGTH, _MAX_PATHS = 60, 1000, 4
 
 
@@ -78,7 +84,9 @@ def explain_denial(
     found = (_blocked_paths(line, cwd, permissions, refused_paths) for line in lines)
     blocked = [path for paths in found for path in paths]
     if blocked:
-        return _path_denial(list(dict.fromkeys(blocked))[:_MAX_PATHS], permissions)
+        denial = _path_denial(list(dict.fromkeys(blocked))[:_MAX_PATHS], permissions)
+        left = _LEFT_BY_GIT if _found(_SKIPPED_BY_GIT, lines) else ""
+        return replace(denial, message=denial.message + left)
     if folder := next((f for line in lines for f in _frozen_folders(line, cwd, permissions)), None):
         return Denial(
             f"This sandbox cannot create files directly in {folder}, because it hides a "
@@ -128,7 +136,7 @@ def _blocked_paths(
         elif (
             refused
             and unwritable(permissions, [path])
-            and os.access(_nearest_existing(path), os.W_OK)
+            and os.access(nearest_existing(path), os.W_OK)
         ):
             yield path
 
@@ -140,7 +148,7 @@ def _frozen_folders(line: str, cwd: Path, permissions: Permissions) -> Iterator[
     for path in _paths_in(line, cwd, permissions):
         below = (hidden for hidden in permissions.hidden if hidden.is_relative_to(path.parent))
         may_write = permissions.can_write(path) and os.access(
-            _nearest_existing(path), os.W_OK | os.X_OK
+            nearest_existing(path), os.W_OK | os.X_OK
         )
         if may_write and any(map(os.path.exists, below)):
             yield path.parent
@@ -156,23 +164,9 @@ def _paths_in(
         yield path if path in known else next(matching, path)
 
 
-def _nearest_existing(path: Path) -> Path:
-    return next(place for place in (path, *path.parents) if os.path.exists(place))
-
-
-def _narrowest_grant(path: Path, permissions: Permissions) -> Path:
-    if not permissions.can_read(path):
-        return path
-    in_git = any(map(path.is_relative_to, permissions.git_folders))
-    if in_git and not unwritable(granting(permissions, permissions.git_folders), [path]):
-        return permissions.git_folders[-1]
-    # A protected name that does not exist yet can lie in a writable folder.
-    return next(iter(unwritable(permissions, [_nearest_existing(path)])), path)
-
-
 def _path_denial(paths: list[Path], permissions: Permissions) -> Denial:
     grantable = (path for path in paths if not permissions.is_sealed(path))
-    grants = tuple(dict.fromkeys(_narrowest_grant(path, permissions) for path in grantable))
+    grants = tuple(dict.fromkeys(narrowest_grant(path, permissions) for path in grantable))
     actions = (f"{'writing' if permissions.can_read(path) else 'reading'} {path}" for path in paths)
     message = f"The sandbox blocked {', '.join(actions)}.{_reason(paths[0], permissions)}"
     advice = _grant_advice(map(str, grants)) if grants else "The administrator denies it."

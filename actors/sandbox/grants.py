@@ -31,8 +31,7 @@ def grant_from(escalate: bool, named: Sequence[str], current: Permissions, cwd: 
 def grant_of_paths(paths: Iterable[Path], current: Permissions) -> Grant:
     """The grant that opens these resolved paths, as far as they are not open already."""
     closed = (path for path in unwritable(current, paths) if not is_granted_to_read(path, current))
-    wanted = unique(*map(_shared_git_folder, closed))
-    wanted = unique(*unwritable(current, wanted))
+    wanted = unique(*unwritable(current, map(_shared_git_folder, closed)))
     return Grant(
         paths=tuple(map(str, wanted)),
         hidden=tuple(map(str, filterfalse(current.can_read, wanted))),
@@ -64,6 +63,21 @@ def granting(
     for path in paths:
         widened = _grant_path(widened, located(path, current.workspace, current.user_home))
     return widened
+
+
+def narrowest_grant(path: Path, current: Permissions) -> Path:
+    """What to grant for a path that the sandbox refuses."""
+    if not current.can_read(path):
+        return path
+    folders = _git_folders_around(path, current)
+    if folders and not unwritable(granting(current, folders), [path]):
+        return folders[-1]
+    # A protected name that does not exist yet can lie in a writable folder.
+    return next(iter(unwritable(current, [nearest_existing(path)])), path)
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(place for place in (path, *path.parents) if os.path.exists(place))
 
 
 def is_granted_to_read(path: Path, current: Permissions) -> bool:

@@ -34,6 +34,7 @@ from msgspec import Struct
 
 from triode.actors.sandbox.backends import NoSandbox, Sandboxes
 from triode.actors.sandbox.folder import SessionFolder
+from triode.actors.sandbox.git import lfs_variables, with_committing
 from triode.actors.sandbox.permissions import permissions_for
 from triode.actors.sandbox.pool import SupervisorPool
 from triode.actors.sandbox.process import OutputPipe, Process
@@ -168,7 +169,7 @@ class Sandbox:
             self._roots.setdefault(cwd / root, located(root, cwd, home))
             for root in settings.config.sandbox_workspace_write.writable_roots
         ]
-        return permissions_for(settings, self._folder.temp, roots, self._thread_id)
+        return with_committing(permissions_for(settings, self._folder.temp, roots, self._thread_id))
 
     def prepare(self, permissions: Permissions) -> None:
         """Starts a supervisor in the background, and keeps idle ones until `end_turn`.
@@ -289,6 +290,7 @@ class Sandbox:
         assert self._pool.backend and self._proxy
         env = env | self._pool.backend.variables | {"TRIODE_SANDBOX": permissions.mode}
         env["TMUX_TMPDIR"] = str(self._folder.temp)  # tmux ignores TMPDIR.
+        env |= lfs_variables(permissions, env)
         if permissions.open_network:
             return env
         return without_proxies(env) | proxy_variables(self._proxy.url(token), permissions.hosts)

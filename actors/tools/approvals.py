@@ -37,6 +37,10 @@ class Declined(TriodeError):
     """A rule, the policy, a hook or the user said no."""
 
 
+class NobodyToAsk(Declined):
+    """The client said no because it has no user, as in a headless run."""
+
+
 class Approvals:
     """Decides whether one turn's actions may go ahead, and asks where the policy says so.
 
@@ -76,15 +80,11 @@ class Approvals:
             self._widened = held, with_grant(self._base, self.granted)
         return self._widened[1]
 
-    async def require_command(
-        self,
-        item: CommandExecution,
-        command: Command,
-        wanted: Grant,
-        justification: str,
-        suggested_prefix: tuple[str, ...],
-    ) -> None:
-        ruling = approval.rule_on_command(
+    def ruling_on(self, command: Command, wanted: Grant, justification: str = "") -> Ruling:
+        """What the policy says, before anyone is asked."""
+        if wanted.rights and self._holds(wanted.rights):
+            wanted = Grant()
+        return approval.rule_on_command(
             self._settings,
             self._rules,
             self.permissions,
@@ -93,6 +93,16 @@ class Approvals:
             wanted,
             justification,
         )
+
+    async def require_command(
+        self,
+        item: CommandExecution,
+        command: Command,
+        wanted: Grant,
+        justification: str,
+        suggested_prefix: tuple[str, ...],
+    ) -> None:
+        ruling = self.ruling_on(command, wanted, justification)
         if ruling.action == "run":
             return
         prefix = propose_prefix(command.script, list(suggested_prefix)) if ruling.may_save else None
@@ -224,7 +234,8 @@ class Approvals:
         if decision == "cancel":
             self._interrupt()
         if decision in ("decline", "cancel"):
-            raise Declined(approval.refusal(ruling, request.grant, answer.note))
+            refusal = NobodyToAsk if answer.unattended else Declined
+            raise refusal(approval.refusal(ruling, request.grant, answer.note))
         return decision
 
     async def _answer(

@@ -69,8 +69,8 @@ class Grants:
     @asynccontextmanager
     async def asking_about(self, rights: Sequence[Right]) -> AsyncIterator[None]:
         """First waits for any open question about one of them, whose answer may settle this one."""
-        while earlier := next(filter(None, map(self._in_question.get, rights)), None):
-            await earlier.wait()
+        while earlier := self._in_question.keys() & rights:
+            await self._in_question[earlier.pop()].wait()
         self._in_question |= dict.fromkeys(rights, answered := trio.Event())
         try:
             yield

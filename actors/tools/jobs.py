@@ -17,7 +17,7 @@ from typing import BinaryIO
 import trio
 from msgspec.structs import replace
 
-from triode.actors.sandbox import Command, Process, Sandbox
+from triode.actors.sandbox import Command, Denial, Process, Sandbox, explain_denial
 from triode.actors.system.faults import contained, start_contained
 from triode.actors.transcript_writer import Journal
 from triode.pipeline.errors import TriodeError
@@ -126,7 +126,14 @@ class Capture:
 class ShellJob:
     """One running command. It is a background job once it has a `number`."""
 
-    def __init__(self, item_id: str, command: Command, process: Process, unread: Capture) -> None:
+    def __init__(
+        self,
+        item_id: str,
+        command: Command,
+        permissions: Permissions,
+        process: Process,
+        unread: Capture,
+    ) -> None:
         self.item_id = item_id
         self.command = command
         self.process = process
@@ -136,6 +143,8 @@ class ShellJob:
         self.ended = trio.Event()
         self.stopped_by_user = False
         self.quiet = False  # The last wait for it ended with no new output.
+        self.no_grant_reason: str | None = None  # Why none would be given, as in plan mode.
+        self._permissions = permissions
         self._tail = b""
         self._relaying = trio.CancelScope()
 
@@ -143,6 +152,21 @@ class ShellJob:
         before = self._tail[:-_TAIL_BYTES].decode(errors="replace")
         text = self._tail[-_TAIL_BYTES:].decode(errors="replace")
         return StreamRedactor(before).feed(text, redactor, final=self.ended.is_set())
+
+    def denial(self, redactor: Redactor) -> Denial | None:
+        """What the sandbox has blocked so far, if that seems to have mattered."""
+        process, cwd = self.process, self.command.cwd
+        code = 0 if self.stopped_by_user else process.returncode or 0
+        blocked = process.blocked_hosts, process.refused_paths
+        return explain_denial(self.tail(redactor), code, cwd, self._permissions, *blocked)
+
+    def with_hint(self, status: str, redactor: Redactor) -> str:
+        """`status`, followed by what the model can do about the `denial`."""
+        if not (denial := self.denial(redactor)):
+            return status
+        reason = self.no_grant_reason
+        hint = f"The sandbox blocked this. {reason}" if reason else denial.message
+        return f"{status}\n{hint}" if status else hint
 
     @property
     def ending(self) -> str:
@@ -223,7 +247,8 @@ class Jobs:
 
         command = replace(command, on_connection=note_connection)
         process = await self._sandbox.spawn(command, permissions)
-        job = ShellJob(item_id, command, process, Capture(limit, lambda: self._sandbox.output_dir))
+        unread = Capture(limit, lambda: self._sandbox.output_dir)
+        job = ShellJob(item_id, command, permissions, process, unread)
         start_contained(self._nursery, "Following a command", partial(self._own, job))
         try:
             yield job
@@ -308,7 +333,10 @@ class Jobs:
         if job.number is not None:
             output = "\n".join([self._tail(job), *job.process.notes])
             self._notes[job.number] = notes.job_ended(
-                job.number, job.command.script, job.ending, output
+                job.number,
+                job.command.script,
+                job.ending,
+                job.with_hint(output, self._journal.redactor),
             )
             await self._journal.record(self.update())
         await self._journal.warn(*job.process.warnings)

@@ -13,7 +13,8 @@ The model's tools call a background job a "session", as Codex's do: `session_id`
 import math
 import shlex
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
@@ -23,13 +24,15 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from triode.actors.config.secrets import Secrets
-from triode.actors.sandbox import Command, Denial, Sandbox, explain_denial
+from triode.actors.sandbox import Command, Denial, Sandbox
+from triode.actors.sandbox.git import grant_for_git
 from triode.actors.sandbox.grants import grant_from, grant_of_paths, with_grant
 from triode.actors.system.clock import new_id
-from triode.actors.tools.approvals import Declined
+from triode.actors.tools.approvals import Declined, NobodyToAsk
 from triode.actors.tools.jobs import Jobs, ShellJob
 from triode.actors.tools.tool import Call, CallContext, Tool, ToolOutput
 from triode.pipeline.history import BYTES_PER_TOKEN, ToolCall
+from triode.pipeline.policy.git import GitWrite, git_writes, is_local_git
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.prompt import notes
 from triode.pipeline.protocol.items import CommandAction, CommandExecution
@@ -40,6 +43,8 @@ from triode.pipeline.sandbox.environment import withheld_warning
 _LONG_WAIT = 300.0
 _LONGEST_WAIT = 3600.0
 _INTERRUPTED = "[interrupted: the command was stopped, its output cut]"
+_CHANGES_REPOSITORY = "Hooks, and settings that run programs, stay protected."
+_KEPT_INSIDE = "[It ran in the sandbox, where commits work. If it must run outside, ask again.]"
 _EXEC_COMMAND = (
     "Run a shell command. The exit code is shown unless it is 0. A command that "
     "outlasts yield_time_ms goes on in the background with a session ID; start servers that way, "
@@ -72,6 +77,10 @@ class ExecCommand(Script, frozen=True):
         tuple[str, ...], Meta(description="First words of cmd, to allow always.")
     ] = ()
 
+    @property
+    def wants_to_leave(self) -> bool:
+        return self.sandbox_permissions == "require_escalated" and not self.grant
+
 
 class WriteStdin(Struct, frozen=True):
     session_id: int
@@ -87,6 +96,7 @@ class Shell:
         self._sandbox = sandbox
         self._jobs = jobs
         self._secrets = secrets
+        self._git_failed = False  # The last git command that was to write failed in the sandbox.
 
     def tools(self, small_model: bool) -> list[Tool]:
         if small_model:
@@ -126,10 +136,9 @@ class Shell:
     async def _exec_command(
         self, call: Call, arguments: ExecCommand, may_yield: bool = True
     ) -> ToolOutput:
-        """Asks for any rights that the model wants, and runs the command.
+        """Asks for any rights that the command needs, and runs it.
 
-        Where no sandbox works, every command needs the right to run outside it. Under
-        `on-failure`, a command that the sandbox blocked is offered a rerun with more rights.
+        Under `on-failure`, a command that the sandbox blocked is offered a rerun with more rights.
         """
         approvals = call.approvals
         cwd = call.locate(arguments.workdir) if arguments.workdir else call.cwd
@@ -137,28 +146,17 @@ class Shell:
         item = _command_item(call, command)
         command = replace(command, ask_host=partial(approvals.allows_host, item))
         await call.start(item)
-        wanted = grant_from(
-            arguments.sandbox_permissions == "require_escalated",
-            arguments.grant,
-            call.permissions,
-            cwd,
-        )
-        problem = await self._sandbox.why_unavailable(
-            call.permissions.unconfined() if wanted.unconfined else call.permissions
-        )
-        wanted = Grant(unconfined=True) if problem else wanted
-        try:
-            why = problem or arguments.justification
-            await approvals.require_command(item, command, wanted, why, arguments.prefix_rule)
-        except Declined as refusal:
-            if problem and problem not in str(refusal):
-                raise Declined(f"{refusal} {problem}") from None
-            raise
+        git = list(git_writes(command.script)) if call.permissions.confined else []
+        wanted = await self._approved_grant(call, item, command, arguments, git)
         limit = _limit(call, arguments.max_output_tokens)
         seconds = _seconds(arguments.yield_time_ms)
         attempt = partial(self._run, call, item, command, limit, seconds, may_yield=may_yield)
 
         output, denial = await attempt(with_grant(call.permissions, wanted))
+        if git and not wanted.unconfined:
+            self._git_failed = output.failed or denial is not None
+            if output.failed and arguments.wants_to_leave:
+                output = replace(output, text=f"{output.text}\n{_KEPT_INSIDE}")
         if denial is None or call.settings.config.approval_policy != "on-failure":
             return output
         call.if_interrupted = lambda: output
@@ -170,6 +168,44 @@ class Shell:
         except Declined as refusal:
             return replace(output, text=f"{output.text}\n{refusal}")
         return (await attempt(with_grant(call.permissions, wanted)))[0]
+
+    async def _approved_grant(
+        self,
+        call: Call,
+        item: CommandExecution,
+        command: Command,
+        arguments: ExecCommand,
+        git: Sequence[GitWrite],
+    ) -> Grant:
+        """What the model asks for, and what its git commands need even if it does not ask.
+
+        Where no sandbox works, every command needs the right to run outside it.
+        """
+        approvals, held = call.approvals, call.permissions
+        asked = grant_from(arguments.wants_to_leave, arguments.grant, held, command.cwd)
+        # Models ask to leave the sandbox for a commit, which needs far less.
+        if git and asked.unconfined and not self._git_failed and is_local_git(command.script):
+            asked = asked if approvals.ruling_on(command, asked).action == "run" else Grant()
+        require = partial(
+            approvals.require_command, item, command, suggested_prefix=arguments.prefix_rule
+        )
+        if problem := await self._sandbox.why_unavailable(with_grant(held, asked)):
+            try:
+                await require(asked := Grant(unconfined=True), problem)
+            except Declined as refusal:
+                said = problem in str(refusal)
+                raise Declined(str(refusal) if said else f"{refusal} {problem}") from None
+            return asked
+        if git and not asked.unconfined:
+            needed = await grant_for_git(git, command.cwd, held, call.settings)
+            both = Grant.of(list(dict.fromkeys([*asked.rights, *needed.rights])))
+            # If nobody can allow it, the rest of the script still runs.
+            if both != asked and approvals.ruling_on(command, both).action != "refuse":
+                with suppress(NobodyToAsk):
+                    await require(both, arguments.justification or _CHANGES_REPOSITORY)
+                    return both
+        await require(asked, arguments.justification)
+        return asked
 
     async def _simple_exec_command(self, call: Call, arguments: Script) -> ToolOutput:
         """A small model has no `write_stdin`, so its commands get a deadline instead."""
@@ -194,6 +230,7 @@ class Shell:
             call.acting(may_write),
             self._jobs.lease(call.id, command, permissions, limit) as job,
         ):
+            job.no_grant_reason = call.settings.read_only_reason
             given, withheld = self._sandbox.variables
             secrets.add_variables(given)
             report = partial(_report, call, item, job, limit, time.monotonic())
@@ -205,22 +242,16 @@ class Shell:
             await secrets.refresh(command.script, job.unread.kept())
             if not job.ended.is_set() and may_yield:
                 await self._jobs.send_to_background(job)
-                return report(_running(job)), None
+                return report(job.with_hint(_running(job), secrets.redactor)), None
             if not job.ended.is_set():
                 await job.stop()
                 return report(f"[stopped after {seconds:g} seconds]", cut=True), None
-        code = job.process.returncode or 0
-        tail = job.tail(secrets.redactor)
-        blocked = job.process.blocked_hosts, job.process.refused_paths
-        denial = explain_denial(tail, code, command.cwd, permissions, *blocked)
-        status = [f"[exit code {code}]"] if code else []
-        if denial and may_yield:
-            # In plan mode and the like, no grant would be given, so none is suggested.
-            reason = call.settings.read_only_reason
-            status.append(f"The sandbox blocked this. {reason}" if reason else denial.message)
-        if denial and permissions.mode == "read-only":
+        status = f"[exit code {code}]" if (code := job.process.returncode) else ""
+        if not (denial := job.denial(secrets.redactor)):
+            return report(status), None
+        if permissions.mode == "read-only":
             await _warn_of_denial(call, denial)
-        return report("\n".join(status)), denial
+        return report(job.with_hint(status, secrets.redactor) if may_yield else status), denial
 
     async def _write_stdin(self, call: Call, arguments: WriteStdin) -> ToolOutput:
         job = self._jobs.find(arguments.session_id)
@@ -251,9 +282,9 @@ class Shell:
         await self._secrets.refresh(arguments.chars, job.unread.kept())
         if not job.ended.is_set():
             job.quiet = not (arguments.chars or job.unread.size)
-            return report(_running(job))
+            return report(job.with_hint(_running(job), self._secrets.redactor))
         self._jobs.drop_note(job)
-        return report(f"[{job.ending}]")
+        return report(job.with_hint(f"[{job.ending}]", self._secrets.redactor))
 
 
 def _command_item(call: Call, command: Command) -> CommandExecution:

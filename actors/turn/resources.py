@@ -58,7 +58,10 @@ class Parent(Struct, frozen=True):
         hidden = tuple(dict.fromkeys((*permissions.hidden, *users.hidden)))
         sealed = tuple(dict.fromkeys((*permissions.sealed, *users.sealed)))
         shown = tuple(dict.fromkeys((*permissions.shown, *self.shown)))
-        return replace(permissions, writable=roots, hidden=hidden, sealed=sealed, shown=shown)
+        granted = tuple(path for path in permissions.granted if path in users.granted)
+        return replace(
+            permissions, writable=roots, granted=granted, hidden=hidden, sealed=sealed, shown=shown
+        )
 
 
 class SessionResources(Struct, frozen=True, kw_only=True):

@@ -45,7 +45,7 @@ WRAPPERS = {
 _ONE_OPERAND = {"timeout", "flock", "chroot", "chrt", "taskset", "repeat"}
 # These take a script as the value of an option.
 _SCRIPT_OPTIONS = {"su": {"-c", "--command"}, "mapfile": {"-C"}, "readarray": {"-C"}}
-_GIT_OPTIONS = {"-C", "-c", "--git-dir", "--work-tree", "--namespace"}
+GIT_OPTIONS = {"-C", "-c", "--git-dir", "--work-tree", "--namespace"}
 _FIND_ACTIONS = {"-exec", "-execdir", "-ok", "-okdir"}
 
 
@@ -66,7 +66,7 @@ def run_by(command: Argv, stdin: str) -> Iterator[Argv | str]:
         yield from _script_file(arguments[0], stdin)
     elif program in ("eval", "trap"):
         yield " ".join(word for word in arguments if word != "--")
-    elif program == "git" and (rest := _after_options(arguments, _GIT_OPTIONS)) != arguments:
+    elif program == "git" and (rest := after_options(arguments, GIT_OPTIONS)) != arguments:
         yield (program, *rest)
     elif program == "find":
         yield from _find_actions(arguments)
@@ -79,7 +79,7 @@ def run_by(command: Argv, stdin: str) -> Iterator[Argv | str]:
 
 
 def _wrapped(program: str, arguments: Argv) -> Iterator[Argv | str]:
-    rest = _after_options(arguments, WRAPPERS[program])
+    rest = after_options(arguments, WRAPPERS[program])
     options = arguments[: len(arguments) - len(rest)]
     if program in _ONE_OPERAND and rest and SOME_WORDS not in rest[0]:
         rest = rest[1:]
@@ -98,7 +98,7 @@ def _wrapped(program: str, arguments: Argv) -> Iterator[Argv | str]:
 
 
 def _shell_script(arguments: Argv, stdin: str) -> Iterator[str]:
-    operands = _after_options(arguments, {"-o", "+o", "-O", "--rcfile"}, assignments=False)
+    operands = after_options(arguments, {"-o", "+o", "-O", "--rcfile"}, assignments=False)
     options = arguments[: len(arguments) - len(operands)]
     letters = "".join(word for word in options if not word.startswith("--"))
     if "c" in letters:
@@ -145,7 +145,7 @@ def _attached(options: Argv, pattern: str) -> Argv:
     return ()
 
 
-def _after_options(arguments: Argv, with_value: set[str], assignments: bool = True) -> Argv:
+def after_options(arguments: Argv, with_value: set[str], assignments: bool = True) -> Argv:
     place = 0
     while place < len(arguments):
         word = arguments[place]

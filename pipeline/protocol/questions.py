@@ -110,6 +110,7 @@ Decision = (
 class Approval(WireStruct):
     decision: Decision
     note: str | None = None  # Ours: the model reads it with a refusal.
+    unattended: bool = False  # Ours: it is declined only because nobody is there to ask.
 
 
 class ServerRequest(Request[Result]):

@@ -82,7 +82,7 @@ class QuestionHandler:
 
     async def _approval(self, request: ApprovalRequest) -> questions.Approval:
         if "approve" not in self._options:
-            return questions.Approval("decline", _NO_APPROVER)
+            return questions.Approval("decline", _NO_APPROVER, unattended=True)
         decision = await call_user_function(self._options["approve"], request)
         if decision is None or isinstance(decision, bool):
             return questions.Approval("accept" if decision else "decline")

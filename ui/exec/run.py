@@ -248,7 +248,7 @@ class _Run:
                 asked = f"{grant}." if grant and not grant.tool else request.reason
                 refusal = f"Refused, as nobody can approve it here: {asked}"
                 self._view.show(ThreadWarning(request.thread_id, refusal))
-                question.reply.send(questions.Approval("decline", _HEADLESS))
+                question.reply.send(questions.Approval("decline", _HEADLESS, unattended=True))
             case questions.UserInputRequest():
                 question.reply.send(questions.Answers({}))
             case _:

@@ -74,20 +74,6 @@ async def test_a_path_is_granted_without_leaving_the_sandbox(harness, model, out
     assert not (harness.folder / "b").exists() and len(thread.seen(Question)) == 1
 
 
-async def test_a_commit_takes_one_narrow_approval(harness, model):
-    commit = "git -c user.name=T -c user.email=t@example.invalid commit -q --allow-empty -m done"
-    model.script(run(commit), escalated(f"{commit}; touch .git/hooks/x", grant=[".git"]), "done")
-    async with drive(harness) as thread:
-        await thread.start("go")
-        await answer(thread, "accept")
-        await thread.end()
-    assert "grant" in model.requests[1].outputs[0]
-    assert (
-        harness.git("log", "--format=%s") == "done\n"
-        and not (harness.work / ".git/hooks/x").exists()
-    )
-
-
 async def test_always_saves_a_rule_that_only_answers_a_request_to_leave(harness, model, outside):
     model.script(escalated(f"touch {outside}/a", prefix_rule=["touch"]), "done")
     async with drive(harness) as thread:

@@ -119,6 +119,8 @@ def _title(request: ApprovalRequest) -> str:
         return "Apply this patch?"
     if network := request.network_approval_context:
         return f"Let this command connect to {spelled_out(network.host)}?"
+    if request.grant.repositories:
+        return "Let this command change the repository?"
     if request.stdin:
         return "Type into this command?"
     return "Call this tool?" if request.grant.tool else "Run this command?"

@@ -15,12 +15,10 @@ from tests.support.sampling import SHELL, open_model, request, result, sample, s
 from tests.support.waiting import wait_until
 from triode.pipeline.history import Message, Text
 from triode.pipeline.sampling import Finished, Retrying
+from triode.ui.cli.live_check import check_live
 
 WINDOW = 1024
-pytestmark = [
-    pytest.mark.parametrize("wire", ["responses", "chat", "anthropic"]),
-    pytest.mark.xdist_group("llama-server"),
-]
+pytestmark = pytest.mark.xdist_group("llama-server")
 
 
 @pytest.fixture(scope="module")
@@ -48,11 +46,11 @@ def _is_healthy(port):
         return False
 
 
-@pytest.fixture
-def settings(llama, tmp_path, wire):
+@pytest.fixture(params=["responses", "chat", "anthropic"])
+def settings(llama, tmp_path, request):
     facts = {"granite": {"temperature": 0, "max_output_tokens": 40}}
     provider = {"ask_model_facts": True}
-    return settings_for(llama, tmp_path, wire, provider, model="granite", models=facts)
+    return settings_for(llama, tmp_path, request.param, provider, model="granite", models=facts)
 
 
 def asking(*items, **fields):
@@ -87,3 +85,14 @@ async def test_an_output_schema_does_not_keep_the_model_from_its_tools(settings)
     async with open_model(settings) as model:
         got = await sample(model, asked)
     assert [made.name for made in got.calls] == ["shell"]
+
+
+async def test_the_live_check_sees_a_tool_call_and_the_cache(llama, tmp_path):
+    facts = {"granite": {"temperature": 0, "max_output_tokens": 40, "small": True}}
+    found = []
+    await check_live(
+        settings_for(llama, tmp_path, "chat", model="granite", models=facts), found.append
+    )
+    verdicts = {each.subject: each.verdict for each in found}
+    assert {verdicts[each] for each in ("tool call", "second step", "cache")} == {"ok"}, found
+    assert verdicts["image"] == "warning"  # This model reads none.

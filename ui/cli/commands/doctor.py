@@ -13,7 +13,9 @@ from triode.actors.config.load import load_settings
 from triode.actors.config.rules import load_rules
 from triode.actors.config.trust import trust_question
 from triode.actors.providers.keys import chosen_provider, endpoint_for
+from triode.actors.providers.listing import with_name_split
 from triode.actors.providers.local import wants_local
+from triode.actors.providers.shared import open_providers
 from triode.actors.sandbox import describe_backend
 from triode.actors.system.git import users_git
 from triode.pipeline.config.settings import Settings
@@ -27,14 +29,15 @@ from triode.version import __version__
 
 
 @click.command()
+@click.option("--live", is_flag=True, help="Also send the model a few small requests.")
 @model_options
 @sandbox_options
 @config_options
-def command() -> None:
+def command(live: bool) -> None:
     """Check settings, trust, rules, the provider and the sandbox.
 
-    The sandbox is tested afresh. No request is sent and no key is shown.
-    Exits with 1 if a run would fail.
+    The sandbox is tested afresh. No key is shown, and only --live asks the model: a tool call, a
+    second step that should hit the cache, a patch and an image. Exits with 1 if a run would fail.
     """
     click.echo(f"triode {__version__}, Python {platform.python_version()}, {platform.platform()}")
     settings = load_settings(current_caller())
@@ -47,6 +50,8 @@ def command() -> None:
         "Git": _git,
     }
     healthy = [_report(title, lines, settings) for title, lines in sections.items()]
+    if live:
+        healthy.append(_report_live(settings))
     if not all(healthy):
         raise SystemExit(1)
 
@@ -60,6 +65,24 @@ def _report(title: str, lines: Callable[[Settings], Iterator[str]], settings: Se
         click.echo(indent(printable(f"problem: {explained(error)}"), "  "))
         return False
     return True
+
+
+def _report_live(settings: Settings) -> bool:
+    from triode.ui.cli.live_check import Finding, check_live
+
+    verdicts = set()
+
+    def show(finding: Finding) -> None:
+        verdicts.add(finding.verdict)
+        detail = printable(finding.detail).replace("\n", "\n    ")
+        click.echo(f"  {finding.verdict}: {finding.subject}: {detail}")
+
+    click.echo("\nLive")
+    try:
+        trio.run(check_live, settings, show)
+    except Exception as error:
+        show(Finding("request", "problem", str(explained(error))))
+    return "problem" not in verdicts
 
 
 def _sources(settings: Settings) -> Iterator[str]:
@@ -92,7 +115,13 @@ def _rules(settings: Settings) -> Iterator[str]:
     yield from (f"warning: {warning}" for warning in rules.warnings)
 
 
+async def _with_provider(settings: Settings) -> Settings:
+    async with open_providers() as providers:
+        return await with_name_split(providers, settings)
+
+
 def _model(settings: Settings) -> Iterator[str]:
+    settings = trio.run(_with_provider, settings)
     config, caller = settings.config, settings.caller
     if wants_local(config):
         yield "local; the engine and model are chosen when a run starts"

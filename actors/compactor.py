@@ -94,8 +94,14 @@ async def _summarise(job: SummaryJob, journal: Journal) -> Summary:
         if sample.compaction:  # The digest serves if the user changes provider.
             return Summary(digest, spent, sample.compaction)
     items = list(older)
+    # On Claude, a change of `tool_choice` would have the whole history read at the full price.
+    is_claude = model.target.wire == "anthropic" or "claude" in model.name
+    request = job.request if is_claude else replace(job.request, tool_choice="none")
     for _ in range(_TRIES):
-        sample = await ask(replace(job.request, items=(*items, job.ask), tool_choice="none"))
+        sample = await ask(replace(request, items=(*items, job.ask)))
+        if sample.has_calls and request.tool_choice != "none":
+            request = replace(request, tool_choice="none")
+            continue
         if compaction.is_useful(sample.text, older, job.window):
             return Summary(sample.text, spent)
         if not (sample.failure and sample.failure.kind == "overflow"):
@@ -242,6 +248,9 @@ class ContextWindow:
             conversation = compaction.compacted(
                 self._state.conversation(), pending.split, summary.text, self.size, summary.hosted
             )
+            target = self._sampler.model.target
+            if target.wire == "anthropic" and target.facts.thinking == "adaptive":
+                conversation = compaction.without_reasoning(conversation)
             await self._journal.record(self._state.state_record(conversation))
             item = replace(item, tokens_before=before, tokens_after=self._used)
         finally:

@@ -19,7 +19,7 @@ from triode.actors.providers.attempt import Attempt, Emit
 from triode.actors.providers.model import Model
 from triode.actors.transcript_writer import Journal
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.history import Hosted, Message, text_of
+from triode.pipeline.history import Hosted, Message, ToolCall, text_of
 from triode.pipeline.limits import Budget
 from triode.pipeline.protocol.notifications import TokenUsageUpdated
 from triode.pipeline.protocol.threads import TokenUsage
@@ -81,13 +81,14 @@ class Sample(Struct, frozen=True):
     usage: Usage = Usage()
     failure: Failed | None = None
     compaction: Hosted | None = None
+    has_calls: bool = False
 
 
 async def sample_once(model: Model, request: ModelRequest) -> Sample:
     """Makes a request outside the turn's steps, such as for a summary, and collects its text."""
     to_here, events = trio.open_memory_channel[list[StreamEvent]](1)
     texts: list[str] = []
-    sample, compaction = Sample(""), None
+    sample, compaction, has_calls = Sample(""), None, False
     async with trio.open_nursery() as nursery:
         nursery.start_soon(read_stream, model, request, to_here)
         async for batch in events:
@@ -97,13 +98,15 @@ async def sample_once(model: Model, request: ModelRequest) -> Sample:
                         texts.append(text_of(message.content))
                     case ItemDone(Hosted(kind="compaction") as hosted):
                         compaction = hosted
+                    case ItemDone(ToolCall()):
+                        has_calls = True
                     case Finished():
                         sample = Sample(
                             "\n".join(texts) if event.reason == "done" else "", event.usage
                         )
                     case Failed():
                         sample = Sample("", failure=event)
-    return replace(sample, compaction=compaction)
+    return replace(sample, compaction=compaction, has_calls=has_calls)
 
 
 class Sampler:
@@ -205,7 +208,9 @@ class _RetryingRequest:
 
     async def _adapt_request(self, fault: Fault) -> bool:
         """Changes what the server objected to, if triode can. Each change happens only once."""
-        if fault.status == 401 and not self._renewed_key:
+        # AWS answers 403 to credentials that have expired.
+        is_stale = fault.status == 401 or (fault.status == 403 and "expired" in fault.message)
+        if is_stale and not self._renewed_key:
             self._renewed_key = True
             return self._connection.renew_key()
         if not fault.objection or not self._model.encoder.leave_out(fault.objection, self._request):

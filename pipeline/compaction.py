@@ -37,6 +37,7 @@ from triode.pipeline.history import (
     Hosted,
     Item,
     Message,
+    Reasoning,
     Text,
     ToolCall,
     ToolResult,
@@ -169,6 +170,14 @@ def compacted(
     return replace(
         conversation, history=history, live_from=live_from, files_read=read, files_changed=changed
     )
+
+
+def without_reasoning(conversation: Conversation) -> Conversation:
+    """For a model whose reasoning is valid only after the history that has just been replaced."""
+    history, live_from = conversation.history, conversation.live_from
+    live_from -= sum(isinstance(item, Reasoning) for item in history[:live_from])
+    kept = tuple(item for item in history if not isinstance(item, Reasoning))
+    return replace(conversation, history=kept, live_from=live_from)
 
 
 def clipped(conversation: Conversation, tokens: int) -> Conversation:

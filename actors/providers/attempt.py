@@ -34,6 +34,7 @@ from triode.actors.providers.model import Model
 from triode.actors.system.files import open_private, private_folder
 from triode.pipeline.json_text import encode_lines
 from triode.pipeline.sampling import ModelRequest, Notice, StreamEvent
+from triode.pipeline.wire import anthropic
 from triode.pipeline.wire.faults import Deadline, Fault, dropped, with_headers
 from triode.pipeline.wire.parser import Parser
 from triode.pipeline.wire.payload import encode
@@ -101,13 +102,17 @@ class Attempt:
         encoder = self._model.encoder
         body = encode(encoder.body(self._request))
         headers = await self._headers(body) | self._connection.turn_state(self._request.turn_id)
-        stream = partial(self._connection.http.stream, encoder.codec.path, headers, body)
+        stream = partial(self._connection.http.stream, encoder.path, headers, body)
         return await self._receive("http", body, stream)
 
     async def _headers(self, body: bytes | None = None) -> dict[str, str]:
-        headers = await self._connection.headers(self._model.encoder.codec.path, body)
+        headers = await self._connection.headers(self._model.encoder.path, body)
         if self._model.target.wire == "responses":
             headers |= dict.fromkeys(("session-id", "thread-id"), self._model.target.thread_id)
+        elif beta := anthropic.beta(self._model.encoder.target):
+            headers["anthropic-beta"] = ",".join(
+                filter(None, [headers.get("anthropic-beta"), beta])
+            )
         return headers | _LITE if self._model.facts.lite else headers
 
     async def _receive(
@@ -155,7 +160,7 @@ class Attempt:
         if model.settings.config.trace:
             path = trace_path(model.settings.caller.home, model.target.thread_id)
             self._trace = Trace(path, self._connection.redact)
-            url = endpoint.url(model.encoder.codec.path).partition("?")[0]
+            url = endpoint.url(model.encoder.path).partition("?")[0]
             self._trace.write("request", url=url, transport=transport, body=Raw(body))
 
 

@@ -64,11 +64,15 @@ def find_key(provider_id: str, provider: Provider, caller: Caller) -> tuple[str,
 
 def has_key(provider_id: str, settings: Settings) -> bool:
     provider = provider_named(provider_id, settings.config, settings.caller.env)
+    # Credentials for a cloud are on many machines, and do not show that its models are wanted.
+    if (provider.aws or provider.google) and provider_id in settings.config.model_providers:
+        return True
     return bool(provider.auth or find_key(provider_id, provider, settings.caller))
 
 
 def chosen_provider(settings: Settings) -> str:
-    return pick_provider(settings.config, lambda provider_id: has_key(provider_id, settings))
+    env = settings.caller.env
+    return pick_provider(settings.config, env, lambda provider_id: has_key(provider_id, settings))
 
 
 def endpoint_for(provider_id: str, provider: Provider, caller: Caller) -> Endpoint:
@@ -80,7 +84,8 @@ def endpoint_for(provider_id: str, provider: Provider, caller: Caller) -> Endpoi
             f"{provider.name} needs a key. Set {provider.env_key}, or run "
             f"`triode login {provider_id}`. {provider.env_key_instructions or ''}".strip()
         )
-    key, source = found or (None, "")
+    cloud = "AWS" if provider.aws else "Google Cloud" if provider.google else None
+    key, source = found or (None, f"your {cloud} credentials" if cloud else "")
     return endpoint_of(provider_id, provider, caller.env, key, source)
 
 

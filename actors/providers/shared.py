@@ -21,6 +21,7 @@ from triode.actors.system.files import locked, open_private, private_folder, rep
 from triode.actors.system.interpreter import python_command
 from triode.pipeline.config.schema import ModelOverrides
 from triode.pipeline.config.settings import Caller
+from triode.pipeline.models.clouds import BEDROCK, VERTEX
 from triode.pipeline.models.endpoint import Endpoint
 from triode.pipeline.models.facts import Tiers
 from triode.pipeline.wire.adapt import safe_name
@@ -31,8 +32,13 @@ _log = logging.getLogger(__name__)
 _PRICE_CACHE_SECONDS = 24 * 3600
 _LOOKUP_SECONDS = 60
 # The providers whose list prices apply, under their names in the price tables.
-VENDORS = {name: name for name in ("openai", "anthropic", "azure", "openrouter", "deepseek")} | {
-    "gemini": "google"
+VENDORS = {
+    **{name: name for name in ("openai", "anthropic", "azure", "openrouter", "deepseek")},
+    **{name: name for name in ("mistral", "groq")},
+    "gemini": "google",
+    "xai": "x-ai",
+    BEDROCK: "aws",
+    VERTEX: "google",
 }
 
 

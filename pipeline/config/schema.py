@@ -175,7 +175,7 @@ class AllowedServer(Struct, frozen=True):
 Wire = Literal["responses", "chat", "anthropic"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Thinking = Literal["adaptive", "budget", "none"]
-ChatDialect = Literal["standard", "openai", "deepseek", "gemini"]
+ChatDialect = Literal["standard", "openai", "deepseek", "gemini", "mistral"]
 
 Count = Annotated[int, Meta(gt=0)]
 _Retries = Annotated[int, Meta(ge=0, le=100)]
@@ -193,6 +193,20 @@ class AuthCommand(Struct, frozen=True, kw_only=True):
     refresh_interval_ms: Annotated[int, Meta(ge=0)] = 300_000
 
 
+class AwsOptions(Struct, frozen=True, kw_only=True):
+    """Requests are signed with the user's AWS credentials, unless there is a key."""
+
+    region: str | None = None
+    profile: str | None = None
+
+
+class GoogleOptions(Struct, frozen=True, kw_only=True):
+    """Requests carry a token from Google's default credentials, unless there is a key."""
+
+    project: str | None = None
+    location: str | None = None
+
+
 class Provider(Struct, frozen=True, kw_only=True):
     """Under a built-in id, what is left unset keeps the built-in value."""
 
@@ -208,6 +222,8 @@ class Provider(Struct, frozen=True, kw_only=True):
     env_key_instructions: str | None = None
     experimental_bearer_token: str | None = None
     auth: AuthCommand | None = None
+    aws: AwsOptions | None = None
+    google: GoogleOptions | None = None
     requires_openai_auth: bool = False
     # The header that carries the bare key, in place of `Authorization: Bearer`.
     key_header: str | None = None

@@ -8,8 +8,9 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from triode.pipeline.config.schema import Config, Provider
+from triode.pipeline.config.schema import AwsOptions, Config, GoogleOptions, Provider
 from triode.pipeline.errors import TriodeError
+from triode.pipeline.models.clouds import BEDROCK, VERTEX, located
 
 
 class BuiltIn(Struct, frozen=True, kw_only=True):
@@ -19,13 +20,22 @@ class BuiltIn(Struct, frozen=True, kw_only=True):
     # The first that is set gives the key.
     key_variables: tuple[str, ...] = ()
     needs_key: bool = True
+    # Headers, each with the variables that can give its value.
+    header_variables: dict[str, tuple[str, ...]] = {}
     # A key that was meant for a gateway must not go to the vendor's own address.
     url_variable: str = ""
     url_suffix: str = ""
+    # What else gives it an address, for one that has none by default.
+    address_hint: str = ""
     # The first is the default.
     models: tuple[str, ...] = ()
     # How its model names start.
     family: str | None = None
+
+    @property
+    def usual_key_variable(self) -> str | None:
+        """The one to name to a user who has set none."""
+        return next((name for name in self.key_variables if not name.startswith("CODEX_")), None)
 
 
 # With several keys in the environment, the first provider that has one is chosen.
@@ -33,6 +43,10 @@ BUILT_IN = {
     "openai": BuiltIn(
         provider=Provider(name="OpenAI", base_url="https://api.openai.com/v1"),
         key_variables=("CODEX_API_KEY", "OPENAI_API_KEY"),
+        header_variables={
+            "OpenAI-Organization": ("OPENAI_ORG_ID", "OPENAI_ORGANIZATION"),
+            "OpenAI-Project": ("OPENAI_PROJECT_ID", "OPENAI_PROJECT"),
+        },
         url_variable="OPENAI_BASE_URL",
         models=("gpt-6.3-astra", "gpt-6.2-sol", "gpt-6.1-terra", "gpt-6-luna", "gpt-5.5"),
         family="gpt-",
@@ -44,7 +58,7 @@ BUILT_IN = {
             wire_api="anthropic",
             ask_model_facts=True,
         ),
-        key_variables=("ANTHROPIC_API_KEY",),
+        key_variables=("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
         url_variable="ANTHROPIC_BASE_URL",
         url_suffix="/v1",
         models=("claude-opus-5-6", "claude-sonnet-5-6", "claude-fable-5-2", "claude-haiku-5-5"),
@@ -63,7 +77,7 @@ BUILT_IN = {
             base_url="https://generativelanguage.googleapis.com/v1beta/openai",
             wire_api="chat",
         ),
-        key_variables=("GEMINI_API_KEY",),
+        key_variables=("GEMINI_API_KEY", "GOOGLE_API_KEY"),
         models=("gemini-pro-latest", "gemini-flash-latest"),
         family="gemini-",
     ),
@@ -83,6 +97,44 @@ BUILT_IN = {
         models=("deepseek-v4-pro",),
         family="deepseek-",
     ),
+    "xai": BuiltIn(
+        provider=Provider(name="xAI", base_url="https://api.x.ai/v1"),
+        key_variables=("XAI_API_KEY",),
+        models=("grok-4.7", "grok-4.3"),
+        family="grok-",
+    ),
+    "mistral": BuiltIn(
+        provider=Provider(
+            name="Mistral",
+            base_url="https://api.mistral.ai/v1",
+            wire_api="chat",
+            ask_model_facts=True,
+        ),
+        key_variables=("MISTRAL_API_KEY",),
+        models=("mistral-large-latest", "mistral-small-latest"),
+        family="mistral-",
+    ),
+    "groq": BuiltIn(
+        provider=Provider(
+            name="Groq",
+            base_url="https://api.groq.com/openai/v1",
+            wire_api="chat",
+            ask_model_facts=True,
+        ),
+        key_variables=("GROQ_API_KEY",),
+        models=("openai/gpt-oss-120b", "qwen/qwen3.8-27b"),
+    ),
+    BEDROCK: BuiltIn(
+        provider=Provider(name="Amazon Bedrock", key_header="Authorization", aws=AwsOptions()),
+        key_variables=("AWS_BEARER_TOKEN_BEDROCK",),
+        address_hint="AWS_REGION to a region such as us-east-1",
+        models=("openai.gpt-5.6-sol", "openai.gpt-6.2-sol", "anthropic.claude-opus-5-5"),
+    ),
+    VERTEX: BuiltIn(
+        provider=Provider(name="Google Vertex", key_header="Authorization", google=GoogleOptions()),
+        address_hint="GOOGLE_CLOUD_PROJECT (and GOOGLE_CLOUD_LOCATION, unless it is `global`)",
+        models=("gemini-3.1-pro-preview", "gemini-3.8-flash", "claude-opus-5-6"),
+    ),
     "vllm": BuiltIn(
         provider=Provider(
             name="vLLM", base_url="http://localhost:8000/v1", wire_api="chat", ask_model_facts=True
@@ -97,10 +149,12 @@ No model is set up yet. Choose one way:
   With a key:   set OPENAI_API_KEY, ANTHROPIC_API_KEY or another provider's, or run `triode login`
   Without one:  add --oss to use a model on this machine"""
 
+# Other programs read these too, so they choose a provider only when nothing else does.
+_SHARED_VARIABLES = ("ANTHROPIC_AUTH_TOKEN", "GOOGLE_API_KEY")
 _UNSET = asdict(Provider())
 
 
-def pick_provider(config: Config, has_key: Callable[[str], bool]) -> str:
+def pick_provider(config: Config, env: Mapping[str, str], has_key: Callable[[str], bool]) -> str:
     """The configured provider, else one that has a key, preferring the model's own vendor."""
     if config.model_provider:
         return config.model_provider
@@ -113,7 +167,10 @@ def pick_provider(config: Config, has_key: Callable[[str], bool]) -> str:
     vendor = next((n for n, b in BUILT_IN.items() if b.family and model.startswith(b.family)), "")
     if "/" in model:
         vendor = "openrouter"
-    return vendor if vendor in usable else usable[0]
+    if vendor in usable:
+        return vendor
+    usable.sort(key=lambda name: _key_variable(BUILT_IN[name], env) in _SHARED_VARIABLES)
+    return next((name for name in usable if model in BUILT_IN[name].models), usable[0])
 
 
 def provider_named(provider_id: str, config: Config, env: Mapping[str, str]) -> Provider:
@@ -124,7 +181,9 @@ def provider_named(provider_id: str, config: Config, env: Mapping[str, str]) -> 
         if provider_id == "openai" and config.openai_base_url:
             provider = replace(provider, base_url=config.openai_base_url)
         changes = asdict(configured or Provider())
-        return replace(provider, **{k: v for k, v in changes.items() if v != _UNSET[k]})
+        changes["env_http_headers"] = provider.env_http_headers | changes["env_http_headers"]
+        provider = replace(provider, **{k: v for k, v in changes.items() if v != _UNSET[k]})
+        return located(provider_id, provider, env)
     if configured is None:
         choices = ", ".join([*config.model_providers, *BUILT_IN])
         raise TriodeError(
@@ -133,18 +192,32 @@ def provider_named(provider_id: str, config: Config, env: Mapping[str, str]) -> 
         )
     if configured.requires_openai_auth and not configured.env_key:
         configured = replace(configured, env_key=_key_variable(BUILT_IN["openai"], env))
-    return replace(configured, name=configured.name or provider_id)
+    return located(provider_id, replace(configured, name=configured.name or provider_id), env)
 
 
-def _key_variable(known: BuiltIn, env: Mapping[str, str]) -> str:
-    return next(filter(env.get, known.key_variables), known.key_variables[-1])
+def _key_variable(known: BuiltIn, env: Mapping[str, str]) -> str | None:
+    return next(filter(env.get, known.key_variables), known.usual_key_variable)
 
 
 def _from_environment(known: BuiltIn, env: Mapping[str, str]) -> dict[str, Any]:
-    fields = {"env_key": _key_variable(known, env)}
-    if url := env.get(known.url_variable, "").rstrip("/"):
-        fields["base_url"] = url.removesuffix(known.url_suffix) + known.url_suffix
+    fields: dict[str, Any] = {"env_key": _key_variable(known, env)}
+    if fields["env_key"] == "ANTHROPIC_AUTH_TOKEN":
+        fields["key_header"] = "Authorization"
+    fields["env_http_headers"] = {
+        header: variable
+        for header, variables in known.header_variables.items()
+        if (variable := next(filter(env.get, variables), None))
+    }
+    if url := env.get(known.url_variable, "").strip():
+        fields["base_url"] = _with_suffix(url, known.url_suffix)
     return fields
+
+
+def _with_suffix(url: str, suffix: str) -> str:
+    if suffix.startswith("/openai"):
+        # Azure's portal also shows the full address of one deployment, with a query.
+        url = re.sub(r"(?<!/)/openai([/?].*)?$|\?.*", "", url)
+    return url.rstrip("/").removesuffix(suffix) + suffix
 
 
 def is_vendor(provider_id: str, config: Config, env: Mapping[str, str]) -> bool:
@@ -157,6 +230,8 @@ def is_vendor(provider_id: str, config: Config, env: Mapping[str, str]) -> bool:
 
 def needs_key(provider_id: str, provider: Provider) -> bool:
     """A built-in provider that was pointed elsewhere may well need none."""
+    if provider.aws or provider.google:
+        return False
     if known := BUILT_IN.get(provider_id):
         return known.needs_key and known.provider.base_url in ("", provider.base_url)
     return provider.env_key is not None
@@ -173,6 +248,8 @@ def origin_of(provider_id: str, provider: Provider) -> str:
         pass
     known = BUILT_IN.get(provider_id)
     variable = f"{known.url_variable} or " if known and known.url_variable else ""
+    if known and known.address_hint:
+        variable = f"{known.address_hint}, or "
     raise TriodeError(
         f"{provider.name or provider_id} has no usable address. Set {variable}"
         f"model_providers.{provider_id}.base_url to an http:// or https:// URL without a login."

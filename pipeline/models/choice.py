@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from triode.pipeline.config.schema import Config, ModelOverrides, Provider
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.models.built_in import BUILT_IN
+from triode.pipeline.models.clouds import VERTEX, name_on_vertex
 from triode.pipeline.models.endpoint import Endpoint
 from triode.pipeline.models.facts import ModelFacts, Target, facts_of
 
@@ -55,8 +56,10 @@ def facts_on(
     own_vendor = provider_id == "openai" or provider.name == "OpenAI"
     facts = facts_of(
         model,
-        reported,
+        reported and _within_table(reported, facts_of(model)),
         ModelOverrides(remote_compaction=None if own_vendor else False),
+        # Mistral holds the other makers' models that it serves to its own rules too.
+        ModelOverrides(chat_dialect="mistral" if provider_id == "mistral" else None),
         config.models.get(model),
         ModelOverrides(context_window=config.model_context_window),
     )
@@ -80,6 +83,8 @@ def target_of(
         issuer=f"{endpoint.provider_id}:{endpoint.wire}",
         thread_id=thread_id,
         facts=facts,
+        served_as=name_on_vertex(model) if endpoint.provider_id == VERTEX else None,
+        service=_service(endpoint),
         effort=effort,
         summary=None if summary == "none" or not facts.efforts else summary,
         verbosity=config.model_verbosity if facts.verbosity else None,
@@ -100,3 +105,19 @@ def unusable_options(target: Target) -> list[str]:
         for option, is_on in hosted.items()
         if is_on and target.wire != "responses"
     ]
+
+
+def _within_table(reported: ModelOverrides, known: ModelFacts) -> ModelOverrides:
+    """Some of the table's limits are lower than the model's, since a longer request costs more."""
+    window, output = reported.context_window, reported.max_output_tokens
+    if window and known.chat_dialect == "openai":
+        window = min(window, known.context_window)
+    if output and known.max_output_tokens:
+        output = min(output, known.max_output_tokens)
+    return replace(reported, context_window=window, max_output_tokens=output)
+
+
+def _service(endpoint: Endpoint) -> str | None:
+    """Gateways for Claude refuse the fields that only Anthropic's own address takes."""
+    is_gateway = endpoint.provider_id == "anthropic" and endpoint.host != "api.anthropic.com"
+    return endpoint.provider_id if endpoint.provider_id in BUILT_IN and not is_gateway else None

@@ -1,7 +1,8 @@
 """Where a provider's requests go, by which route, and with which headers."""
 
 from collections.abc import Mapping
-from ipaddress import ip_address
+from contextlib import suppress
+from ipaddress import ip_address, ip_network
 from string import punctuation
 from urllib.parse import quote, urlencode, urlsplit
 
@@ -45,7 +46,10 @@ class Endpoint(Struct, frozen=True, kw_only=True):
 
     def resource(self, path: str) -> str:
         base = urlsplit(self.provider.base_url)
-        query = "&".join(filter(None, [base.query, urlencode(self.provider.query_params)]))
+        path, _, own_query = path.partition("?")
+        query = "&".join(
+            filter(None, [own_query, base.query, urlencode(self.provider.query_params)])
+        )
         root = base.path.rstrip("/") or ("/v1" if self.wire == "anthropic" else "")
         return quote(f"{root}/{path}?{query}".removesuffix("?"), safe=punctuation)
 
@@ -57,7 +61,8 @@ class Endpoint(Struct, frozen=True, kw_only=True):
         key_header = self.provider.key_header
         if self.wire == "anthropic":
             headers["anthropic-version"] = _ANTHROPIC_VERSION
-            key_header = key_header or (None if self.provider.auth else "x-api-key")
+            is_token = self.provider.auth or self.provider.google
+            key_header = key_header or (None if is_token else "x-api-key")
         if key and (key_header or "authorization").lower() == "authorization":
             headers["authorization"] = f"Bearer {key}"
         elif key and key_header:
@@ -104,12 +109,23 @@ def proxy_for(address: str, env: Mapping[str, str]) -> str | None:
     proxy = variable(url.scheme) or variable("all")
     if not proxy or _is_loopback(url.hostname or ""):
         return None
+    if _is_in_networks(url.hostname or "", variable("no").split(",")):
+        return None
     from urllib import request
 
     if request.proxy_bypass_environment(url.netloc, {"no": variable("no")}):  # type: ignore[attr-defined]
         return None
     proxy = proxy.replace("socks://", "socks5://")  # As GNOME spells it.
     return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _is_in_networks(host: str, entries: list[str]) -> bool:
+    """As in curl, a range such as 10.0.0.0/8 matches addresses only. No name is looked up."""
+    for entry in entries:
+        with suppress(ValueError):
+            if ip_address(host) in ip_network(entry.strip().strip("[]"), strict=False):
+                return True
+    return False
 
 
 def _is_loopback(host: str) -> bool:

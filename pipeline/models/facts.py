@@ -1,5 +1,6 @@
 """What triode knows about a model: its abilities, its prices, and the options sent to it."""
 
+import re
 from fnmatch import fnmatchcase
 from typing import Any, get_args
 
@@ -45,11 +46,11 @@ class ModelFacts(Struct, frozen=True, kw_only=True):
     price: Price | None = None
 
     def effort_for(self, wanted: Effort | None) -> Effort | None:
-        """The accepted effort nearest to the wanted one."""
+        """The accepted effort nearest to the wanted one. A tie never switches reasoning off."""
         if wanted is None or not self.efforts:
             return self.default_effort
         rank = EFFORTS.index
-        return min(self.efforts, key=lambda effort: abs(rank(effort) - rank(wanted)))
+        return min(self.efforts, key=lambda e: (abs(rank(e) - rank(wanted)), e == "none"))
 
 
 UNKNOWN = ModelFacts()
@@ -64,6 +65,11 @@ class Target(Struct, frozen=True, kw_only=True):
     issuer: str
     thread_id: str
     facts: ModelFacts = UNKNOWN
+    # The name by which the server knows the model, where that is not the user's name for it.
+    served_as: str | None = None
+    # The built-in provider whose own extensions and restrictions of the wire format apply.
+    service: str | None = None
+    encrypted_reasoning: bool = True
     effort: Effort | None = None
     summary: str | None = None
     verbosity: str | None = None
@@ -75,8 +81,8 @@ class Target(Struct, frozen=True, kw_only=True):
 
 
 def facts_of(model: str, *layers: ModelOverrides | None) -> ModelFacts:
-    """The table's facts, overridden by each layer in turn. A `vendor/` prefix is ignored."""
-    name = model.rpartition("/")[2].lower()
+    """The table's facts, overridden by each layer in turn. A vendor's prefix is ignored."""
+    name = re.sub(r"^.*/|^([a-z-]+\.)+", "", model.lower())
     facts = next((f for pattern, f in _BY_NAME.items() if fnmatchcase(name, pattern)), UNKNOWN)
     for layer in filter(None, layers):
         facts = replace(facts, **{k: v for k, v in asdict(layer).items() if v is not None})
@@ -116,6 +122,7 @@ _GPT = ModelFacts(
 )
 _GPT_6 = replace(_GPT, default_effort="low")
 _GPT_6_WIDE = replace(_GPT_6, context_window=500_000)
+_NONE_TO_MAX: tuple[Effort, ...] = ("none", *_LOW_TO_MAX)
 _PLAIN = ModelFacts(verbosity=False)
 _GPT_CHAT = replace(_PLAIN, efforts=(), chat_dialect="openai")
 _CLAUDE = replace(
@@ -136,17 +143,25 @@ _CLAUDE_4 = replace(
 _GEMINI = replace(_PLAIN, context_window=1_048_576, efforts=_LOW_TO_HIGH, chat_dialect="gemini")
 _DEEPSEEK = replace(_PLAIN, images=False, structured_output=False, chat_dialect="deepseek")
 _DEEPSEEK_4 = replace(_DEEPSEEK, context_window=1_000_000)
+_GROK = replace(_PLAIN, context_window=500_000, efforts=_LOW_TO_HIGH)
+_MISTRAL = replace(_PLAIN, efforts=("none", "high"), chat_dialect="mistral")
 
 # The first pattern that matches counts.
 _BY_NAME = {
     "gpt-6.[12]-sol*": _GPT_6_WIDE,
-    "gpt-6.1-terra*": _GPT_6_WIDE,
+    "gpt-6.1-terra*": replace(_GPT_6_WIDE, efforts=_NONE_TO_MAX),
     "gpt-6*-astra*": _GPT_6,
-    "gpt-5.6-sol*": _GPT_6,
+    "gpt-6-sol*": replace(_GPT, efforts=_NONE_TO_MAX),
+    "gpt-6-luna*": replace(_GPT, efforts=_NONE_TO_MAX),
     "gpt-6*": _GPT,
-    "gpt-5.6*": _GPT,
+    "gpt-daybreak-red*": replace(_GPT, context_window=372_000),
+    "gpt-daybreak*": _GPT_6,
+    "gpt-5.6-sol*": replace(_GPT_6, efforts=_NONE_TO_MAX),
+    "gpt-5.6*": replace(_GPT, efforts=_NONE_TO_MAX),
     "gpt-5*-chat*": _GPT_CHAT,
-    "gpt-5.[2-5]*": replace(_GPT, efforts=(*_LOW_TO_HIGH, "xhigh")),
+    "gpt-5.[2-5]-[cp]*": replace(_GPT, efforts=(*_LOW_TO_HIGH, "xhigh")),  # Codex and Pro.
+    "gpt-5.[2-5]*": replace(_GPT, efforts=("none", *_LOW_TO_HIGH, "xhigh")),
+    "gpt-5.1": replace(_GPT, efforts=("none", *_LOW_TO_HIGH), remote_compaction=False),
     "gpt-5*": replace(_GPT, efforts=_LOW_TO_HIGH, remote_compaction=False),
     "gpt-4.1*": replace(_GPT_CHAT, context_window=1_000_000),
     "gpt-4*": _GPT_CHAT,
@@ -159,13 +174,41 @@ _BY_NAME = {
     "gemini-*": _GEMINI,
     "deepseek-chat": _DEEPSEEK,
     "deepseek-reasoner": _DEEPSEEK,
-    "deepseek-flash*": _DEEPSEEK_4,
+    "deepseek-flash*": replace(_DEEPSEEK_4, images=True),
     "deepseek-v[4-9]*": _DEEPSEEK_4,
+    "grok-4.20*": replace(_GROK, context_window=1_000_000, efforts=()),
+    "grok-4.3*": replace(_GROK, context_window=1_000_000, efforts=("none", *_LOW_TO_HIGH)),
+    "grok-4.7*": replace(_GROK, efforts=(*_LOW_TO_HIGH, "xhigh")),
+    "grok-4.[5-9]*": _GROK,
+    "mistral-large-latest": replace(_MISTRAL, context_window=1_048_576, efforts=_LOW_TO_HIGH),
+    "mistral-small-latest": replace(_MISTRAL, context_window=262_144),
+    "*stral*": _MISTRAL,  # Devstral and Codestral too.
+    "qwen3.8-27b": replace(_PLAIN, context_window=131_072, efforts=("none", *_LOW_TO_HIGH)),
 }
 
 
 def _facts(entry: dict[str, Any]) -> ModelOverrides:
-    return ModelOverrides(context_window=_window(entry), images=_images(entry))
+    facts = ModelOverrides(context_window=_window(entry), images=_images(entry))
+    match entry:
+        case {"capabilities": {"thinking": {"types": kinds}, "effort": levels}}:  # Anthropic
+            if isinstance(most := entry.get("max_tokens"), int) and most > 0:
+                facts = replace(facts, max_output_tokens=most)
+            if _supports(kinds, "adaptive"):
+                efforts = tuple(effort for effort in EFFORTS if _supports(levels, effort))
+                return replace(facts, thinking="adaptive", efforts=efforts)
+            if _supports(kinds, "enabled"):
+                return replace(facts, thinking="budget", efforts=_CLAUDE_4.efforts)
+            return replace(facts, thinking="none", efforts=())
+        case {"reasoning_efforts": list(levels)}:  # Mistral
+            return replace(facts, efforts=tuple(effort for effort in EFFORTS if effort in levels))
+        case {"capabilities": {"reasoning": False}}:
+            return replace(facts, efforts=())
+    return facts
+
+
+def _supports(capabilities: Any, name: str) -> bool:
+    entry = capabilities.get(name) if isinstance(capabilities, dict) else None
+    return isinstance(entry, dict) and entry.get("supported") is True
 
 
 def _window(entry: dict[str, Any]) -> int | None:
@@ -174,6 +217,8 @@ def _window(entry: dict[str, Any]) -> int | None:
             {"context_length": int(tokens)}  # OpenRouter
             | {"max_model_len": int(tokens)}  # vLLM
             | {"max_input_tokens": int(tokens)}  # Anthropic
+            | {"max_context_length": int(tokens)}  # Mistral
+            | {"context_window": int(tokens)}  # Groq
             | {"meta": {"n_ctx": int(tokens)}}  # llama.cpp
         ) if tokens > 0:
             return tokens
@@ -185,6 +230,8 @@ def _images(entry: dict[str, Any]) -> bool | None:
         case {"architecture": {"input_modalities": list(kinds)}}:
             return "image" in kinds
         case {"capabilities": {"image_input": {"supported": bool(supported)}}}:
+            return supported
+        case {"capabilities": {"vision": bool(supported)}}:
             return supported
     return None
 

@@ -31,9 +31,12 @@ from triode.pipeline.wire.payload import Json, encode, is_object
 Run = list[Item]
 
 _NO_IMAGE = Text("[An image was left out here: this model cannot read it.]")
+_OLD_IMAGE = Text("[An image was left out here, to make the request smaller.]")
 _LOST_SUMMARY = "[Earlier work was summarised by another provider, and cannot be read here.]"
 
 
+# xAI refuses a request that declares or calls a function with the name of this tool of its own.
+_RESERVED_NAMES = ("tool_search",)
 _CHOICES = ("allOf", "anyOf", "oneOf")
 # One tool with any of these at the top of its schema makes a provider refuse the whole request.
 _NOT_AT_THE_TOP = frozenset({*_CHOICES, "enum", "const", "not"})
@@ -79,7 +82,7 @@ def short_id(text: str, limit: int) -> str:
 
 @lru_cache(1024)
 def wire_name(name: str) -> str:
-    return safe_name(name, 64)
+    return f"{name}_" if name in _RESERVED_NAMES else safe_name(name, 64)
 
 
 def without_trailing_reasoning(run: Run) -> Run:
@@ -106,6 +109,22 @@ def without_images(item: Item) -> Item:
         parts = (_NO_IMAGE if isinstance(part, Image) else part for part in item.content)
         return replace(item, content=tuple(parts))
     return item
+
+
+def images_in(item: Item | None) -> list[Image]:
+    if isinstance(item, Message | ToolResult):
+        return [part for part in item.content if isinstance(part, Image)]
+    return [item.image] if isinstance(item, Hosted) and item.image else []
+
+
+def without_these_images(images: list[Image], item: Item) -> Item | None:
+    """Images are told apart by identity, since the same one may have been viewed again later."""
+    ids = set(map(id, images))
+    if ids.isdisjoint(map(id, images_in(item))):
+        return item
+    if not isinstance(item, Message | ToolResult):
+        return without_native(item)
+    return replace(item, content=tuple(_OLD_IMAGE if id(p) in ids else p for p in item.content))
 
 
 def as_one_object(parameters: Json) -> Json:

@@ -1,10 +1,12 @@
 """Anthropic's Messages format: builds its requests and parses its streams."""
 
 from typing import Any, Literal
+from urllib.parse import quote
 
 from msgspec import Raw, Struct, json
 
 from triode.pipeline.history import Item, Message, Part, Reasoning, Text, ToolCall, ToolResult
+from triode.pipeline.models.clouds import VERTEX
 from triode.pipeline.models.facts import Target
 from triode.pipeline.sampling import (
     CallDelta,
@@ -32,6 +34,11 @@ _LEAST_BUDGET = 1024
 _BUDGETS = {"minimal": _LEAST_BUDGET, "low": 2048, "medium": 8192}
 _LARGEST_BUDGET = 24_576
 _ID_LIMIT = 64
+_VERTEX_VERSION = "vertex-2023-10-16"
+# Thinking is valid only after the exact prefix that it was made with. With this beta, the server
+# drops a block whose prefix has changed, in place of refusing the request.
+_BINDING_BETA = "thinking-binding-controls-2026-08-01"
+_BINDING = {"block_binding": {"prefix_mismatch_behavior": "drop_block"}}
 
 
 _REASONS: dict[str, Literal["done", "more", "length"]] = {
@@ -41,6 +48,16 @@ _REASONS: dict[str, Literal["done", "more", "length"]] = {
 }
 
 
+def path(target: Target) -> str:
+    return f"{quote(target.model, safe='@')}:streamRawPredict" if _on_vertex(target) else "messages"
+
+
+def beta(target: Target) -> str | None:
+    """The feature to name in the `anthropic-beta` header."""
+    is_adaptive = target.wire == "anthropic" and target.facts.thinking == "adaptive"
+    return _BINDING_BETA if is_adaptive and target.service == "anthropic" else None
+
+
 def body(request: ModelRequest, target: Target, history: list[Raw]) -> Json:
     facts = target.facts
     max_tokens = facts.max_output_tokens or min(_DEFAULT_MAX_TOKENS, facts.context_window // 4)
@@ -48,10 +65,11 @@ def body(request: ModelRequest, target: Target, history: list[Raw]) -> Json:
     schema = request.output_schema
     thinking = _thinking(target, max_tokens)
     return present(
-        model=target.model,
+        model=None if _on_vertex(target) else target.served_as or target.model,
+        anthropic_version=_VERTEX_VERSION if _on_vertex(target) else None,
         max_tokens=max_tokens,
         system=[system] if request.instructions.strip() else None,
-        tools=[_tool(spec) for spec in request.tools],
+        tools=[_tool(spec, target) for spec in request.tools],
         tool_choice={"type": "none"} if request.tools and request.tool_choice == "none" else None,
         thinking=thinking,
         output_config=present(
@@ -179,8 +197,15 @@ class AnthropicParser(Parser):
             self.outcome = Finished(_usage(self._usage), reason)
 
 
-def _tool(spec: ToolSpec) -> Json:
-    about = {"name": wire_name(spec.name), "description": spec.description}
+def _on_vertex(target: Target) -> bool:
+    return target.service == VERTEX
+
+
+def _tool(spec: ToolSpec, target: Target) -> Json:
+    about: Json = {"name": wire_name(spec.name), "description": spec.description}
+    if spec.grammar and target.service == "anthropic":
+        # Otherwise a long patch arrives only when it is whole, and looks like a stalled stream.
+        about["eager_input_streaming"] = True
     return about | {"input_schema": as_one_object(spec.parameters)}
 
 
@@ -188,7 +213,8 @@ def _thinking(target: Target, max_tokens: int) -> Json | None:
     if target.effort == "none" or target.facts.thinking == "none":
         return None
     if target.facts.thinking == "adaptive":
-        return {"type": "adaptive", "display": "summarized" if target.summary else "omitted"}
+        thinking = {"type": "adaptive", "display": "summarized" if target.summary else "omitted"}
+        return {**thinking, **_BINDING} if beta(target) else thinking
     budget = min(_BUDGETS.get(target.effort or "", _LARGEST_BUDGET), max_tokens * 3 // 4)
     fits = target.effort and budget >= _LEAST_BUDGET
     return {"type": "enabled", "budget_tokens": budget} if fits else None

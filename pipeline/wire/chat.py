@@ -1,5 +1,6 @@
 """The Chat Completions format: builds requests that most servers accept, and parses any dialect."""
 
+import re
 from functools import cached_property
 from typing import Any
 
@@ -25,13 +26,25 @@ from triode.pipeline.sampling import (
     ToolSpec,
 )
 from triode.pipeline.wire import faults
-from triode.pipeline.wire.adapt import Run, as_one_object, by_model, is_strict, short_id, wire_name
+from triode.pipeline.wire.adapt import (
+    Run,
+    as_one_object,
+    by_model,
+    digest,
+    is_strict,
+    short_id,
+    wire_name,
+)
 from triode.pipeline.wire.parser import MAX_ITEMS, Parser, argument_text, keep_within, openai_usage
 from triode.pipeline.wire.payload import Json, is_object, present
 
 _ID_LIMIT = 40
 # Gemini's documented signature for calls that another model made.
 _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+# Their requests have no `stream_options`, and they report usage unasked.
+_ALWAYS_REPORT_USAGE = ("mistral", "groq")
+# Templates that need alternating roles take a user's message only after one of the model's.
+_BETWEEN_ROLES = {"role": "assistant", "content": "OK."}
 
 
 _OPEN, _CLOSE = "<think>", "</think>"
@@ -48,11 +61,13 @@ _MAX_SCANNED = 2**27
 
 def body(request: ModelRequest, target: Target, history: list[Raw]) -> Json:
     openai = target.facts.chat_dialect == "openai"
+    no_thinking = target.service == "deepseek" and target.effort == "none"
     return present(
-        model=target.model,
+        model=target.served_as or target.model,
         tools=[_tool(spec) for spec in request.tools],
         tool_choice="none" if request.tools and request.tool_choice == "none" else None,
-        reasoning_effort=target.effort,
+        reasoning_effort=None if no_thinking else target.effort,
+        thinking={"type": "disabled"} if no_thinking else None,
         verbosity=target.verbosity,
         response_format=_format(request.output_schema),
         temperature=target.facts.temperature,
@@ -61,13 +76,14 @@ def body(request: ModelRequest, target: Target, history: list[Raw]) -> Json:
         service_tier=target.service_tier,
         cache_control=target.cache_control,
         stream=True,
-        stream_options={"include_usage": True},
+        stream_options=None if target.service in _ALWAYS_REPORT_USAGE else {"include_usage": True},
+        prompt_cache_key=target.thread_id if target.service == "mistral" else None,
         messages=[{"role": "system", "content": request.instructions}, *history],
     )
 
 
 def encode_run(run: Run, target: Target) -> list[Json]:
-    return [_assistant(run, target)] if by_model(run[0]) else _results_then_user(run)
+    return [_assistant(run, target)] if by_model(run[0]) else _results_then_user(run, target)
 
 
 class _Call(Struct):
@@ -92,6 +108,7 @@ class ChatParser(Parser):
         self._text: list[str] = []
         self._thought: list[str] = []
         self._thought_key: str | None = None
+        self._signature: str | None = None
         self._details: list[Json] = []
         self._detail_pieces: list[str] = []  # What has come since for the last of them.
         self._calls: list[_Call] = []
@@ -106,8 +123,9 @@ class ChatParser(Parser):
             return
         choice = (chunk.get("choices") or [{}])[0]
         self._finish_reason = str(choice.get("finish_reason") or self._finish_reason)
-        self._usage = chunk.get("usage") or choice.get("usage") or self._usage
-        if error := chunk.get("error") or choice.get("error"):
+        groq = chunk.get("x_groq") or {}
+        self._usage = chunk.get("usage") or choice.get("usage") or groq.get("usage") or self._usage
+        if error := chunk.get("error") or choice.get("error") or groq.get("error"):
             self.outcome = faults.from_error(error)
         elif self._finish_reason.startswith(_FAILURES):
             self.outcome = faults.from_error(f"The response ended with {self._finish_reason!r}.")
@@ -124,11 +142,21 @@ class ChatParser(Parser):
         for detail in details or ():
             self._add_detail(detail)
         if text:
-            self._write(*self._tags.feed(_content_text(text)))
+            self._read_content(text)
         for fragment in calls or ():
             self._add_fragment(fragment)
         if not (key or text or details or calls):
             self._heartbeats += 1
+
+    def _read_content(self, content: Any) -> None:
+        """Mistral sends a list of parts, some of which are reasoning."""
+        for part in [{"text": content}] if isinstance(content, str) else content:
+            if "thinking" in part:
+                self._thought_key = "content"
+                self._signature = part.get("signature") or self._signature
+                self._think(_content_text(part["thinking"]))
+            else:
+                self._write(*self._tags.feed(part.get("text", "")))
 
     def _close(self) -> None:
         if self._finish_reason.startswith("content_filter"):
@@ -176,9 +204,11 @@ class ChatParser(Parser):
     def _end_thought(self) -> None:
         if self._thought or self._details:
             self._join_detail()
-            native = self._native(key=self._thought_key, details=self._details or None)
+            native = self._native(
+                key=self._thought_key, details=self._details or None, signature=self._signature
+            )
             self._done(Reasoning(text="".join(self._thought), native=native))
-            self._thought, self._details = [], []
+            self._thought, self._details, self._signature = [], [], None
 
     def _end_prose(self, cut_off: bool = False) -> None:
         self._write(*self._tags.flush())
@@ -315,46 +345,62 @@ def _format(schema: Json | None) -> Json | None:
 
 def _assistant(run: Run, target: Target) -> Json:
     texts = [text_of(item.content) for item in run if isinstance(item, Message)]
-    calls = [_call(item) for item in run if isinstance(item, ToolCall)]
+    calls = [_call(item, target) for item in run if isinstance(item, ToolCall)]
     message = {"role": "assistant", "content": "\n\n".join(texts)} | present(tool_calls=calls)
     if calls and target.facts.chat_dialect == "gemini":
         calls[0].setdefault("extra_content", _UNSIGNED)
-    if target.facts.chat_dialect == "deepseek":
-        message["reasoning_content"] = ""
     for item in run:
         if isinstance(item, Reasoning) and item.native:
             _add_reasoning(message, item.text, item.native.fields)
+    if target.facts.chat_dialect == "deepseek":  # It refuses this field if it is absent or empty.
+        message["reasoning_content"] = message.get("reasoning_content") or " "
     return message
 
 
 def _add_reasoning(message: Json, text: str, native: Json) -> None:
-    if key := native.get("key"):
+    if (key := native.get("key")) == "content":
+        thought = {"type": "thinking", "thinking": [_part(Text(text))]}
+        said = message["content"]
+        parts = said if isinstance(said, list) else [_part(Text(said))] if said else []
+        place = sum(part["type"] == "thinking" for part in parts)
+        parts.insert(place, thought | present(signature=native.get("signature")))
+        message["content"] = parts
+    elif key:
         message[key] = message.get(key, "") + text
     if details := native.get("details"):
         message.setdefault("reasoning_details", []).extend(details)
 
 
-def _call(call: ToolCall) -> Json:
+def _call_id(call_id: str, target: Target) -> str:
+    if target.facts.chat_dialect != "mistral":
+        return short_id(call_id, _ID_LIMIT)
+    return call_id if re.fullmatch(r"[A-Za-z0-9]{9}", call_id) else digest(call_id)[:9]
+
+
+def _call(call: ToolCall, target: Target) -> Json:
     function = {"name": call.name, "arguments": call.arguments}
     native = call.native.fields if call.native else {}
-    call_id = short_id(call.call_id, _ID_LIMIT)
+    call_id = _call_id(call.call_id, target)
     return {"id": call_id, "type": "function", "function": function} | native
 
 
-def _results_then_user(run: Run) -> list[Json]:
+def _results_then_user(run: Run, target: Target) -> list[Json]:
     """Many templates allow no later system message and no two user messages in a row."""
     results = [item for item in run if isinstance(item, ToolResult)]
     parts: list[Part] = [p for result in results for p in result.content if isinstance(p, Image)]
     if parts:
         parts.insert(0, Text("The images from the tool results above:"))
     parts += [part for item in run if isinstance(item, Message) for part in item.content]
-    return [_result(result) for result in results] + ([_user(parts)] if parts else [])
+    messages = [_result(result, target) for result in results]
+    if results and parts and target.facts.chat_dialect == "mistral":
+        messages.append(_BETWEEN_ROLES)
+    return [*messages, _user(parts)] if parts else messages
 
 
-def _result(result: ToolResult) -> Json:
+def _result(result: ToolResult, target: Target) -> Json:
     has_image = Image in map(type, result.content)
     text = text_of(result.content) or ("The image follows." if has_image else "")
-    return {"role": "tool", "tool_call_id": short_id(result.call_id, _ID_LIMIT), "content": text}
+    return {"role": "tool", "tool_call_id": _call_id(result.call_id, target), "content": text}
 
 
 def _user(parts: list[Part]) -> Json:

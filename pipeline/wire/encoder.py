@@ -22,22 +22,25 @@ What differs between the wire formats is in their `Codec`.
 
 import logging
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from triode.pipeline.config.schema import Wire
-from triode.pipeline.history import Hosted, Item, Message, Text
+from triode.pipeline.history import BYTES_PER_TOKEN, Hosted, Item, Message, Text, tokens_in
 from triode.pipeline.models.facts import Target
 from triode.pipeline.sampling import Finished, ModelRequest
 from triode.pipeline.wire import anthropic, chat, responses
 from triode.pipeline.wire.adapt import (
     Run,
     by_model,
+    images_in,
     runs_of,
     with_usable_schema,
     without_images,
     without_native,
+    without_these_images,
 )
 from triode.pipeline.wire.anthropic import AnthropicParser
 from triode.pipeline.wire.chat import ChatParser
@@ -55,16 +58,18 @@ _CONTINUE: Run = [Message("user", (Text("Continue."),))]
 class Codec(Struct, frozen=True):
     """One wire format: its URL path, its encoding functions and its stream parser."""
 
-    path: str
+    path: Callable[[Target], str]
     encode_run: Callable[[Run, Target], list[Json]]
     body: Callable[[ModelRequest, Target, list[Raw]], Json]
     parser: type[Parser]
 
 
 CODECS: dict[Wire, Codec] = {
-    "responses": Codec("responses", responses.encode_run, responses.body, ResponsesParser),
-    "chat": Codec("chat/completions", chat.encode_run, chat.body, ChatParser),
-    "anthropic": Codec("messages", anthropic.encode_run, anthropic.body, AnthropicParser),
+    "responses": Codec(
+        lambda _: "responses", responses.encode_run, responses.body, ResponsesParser
+    ),
+    "chat": Codec(lambda _: "chat/completions", chat.encode_run, chat.body, ChatParser),
+    "anthropic": Codec(anthropic.path, anthropic.encode_run, anthropic.body, AnthropicParser),
 }
 
 
@@ -74,6 +79,7 @@ class Encoder:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.codec = CODECS[target.wire]
+        self.path = self.codec.path(target)
         self._last: ModelRequest | None = None
         self._history: list[Raw] = []
         # What is sent in place of items that the server refused. Each entry keeps its original
@@ -95,11 +101,30 @@ class Encoder:
                 return self._replace_items(request, _without_reasoning)
             case "images":
                 return self._replace_items(request, without_images)
+            case "size":
+                return self._leave_out_old_images(request)
+            case "encryption":
+                self.target = replace(before, encrypted_reasoning=False)
+            case "effort":
+                self.target = replace(before, effort=None, summary=None)
+            case "roles" if before.wire == "chat":
+                self.target = replace(before, facts=replace(before.facts, chat_dialect="mistral"))
+                self._last = None
+            case "extensions" if before.service == "anthropic":
+                self.target = replace(before, service=None)
             case "summary":
                 self.target = replace(before, summary=None)
             case "schema" if request.output_schema:
                 self.target = replace(before, facts=replace(before.facts, structured_output=False))
         return self.target != before
+
+    def _leave_out_old_images(self, request: ModelRequest) -> bool:
+        """Leaves out the older half. Where text is most of the request, only compaction helps."""
+        images = [image for item in request.items for image in images_in(self._as_sent(item))]
+        if sum(len(image.url) for image in images) < tokens_in(request.items) * BYTES_PER_TOKEN:
+            return False
+        older = images[: (len(images) + 1) // 2]
+        return self._replace_items(request, partial(without_these_images, older))
 
     def _replace_items(self, request: ModelRequest, change: Callable[[Item], Item | None]) -> bool:
         changed = False

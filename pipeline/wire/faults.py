@@ -13,14 +13,24 @@ from triode.pipeline.sampling import Failed, FailureKind
 from triode.pipeline.wire.payload import Json, decode_leniently, whole_characters
 
 # A part of the request that the server objects to, and that triode can do without.
-Objection = Literal["reasoning", "images", "summary", "schema"]
+Objection = Literal[
+    "reasoning",
+    "encryption",
+    "effort",
+    "summary",
+    "images",
+    "size",
+    "schema",
+    "roles",
+    "extensions",
+]
 
 _Name = TypeVar("_Name")
 _MESSAGE_LIMIT = 2000
 
 
 _OVERFLOW = (
-    r"context_length_exceeded|exceed_context_size|request_too_large|prompt is too long"
+    r"context_length_exceeded|exceed_context_size|prompt is too long"
     r"|maximum context length|greater than the context length|input token count.*exceeds"
     r"|exceeds? (the )?(available )?context (window|size|limit)|context size has been exceeded"
     r"|input is too long|maximum prompt length|input token count is \d+ but"
@@ -28,17 +38,25 @@ _OVERFLOW = (
     # One request is above the account's tokens a minute, so no wait would let it through.
     r"|request too large for"
 )
+# The request has too many bytes, which says nothing about the model's window.
+_TOO_MANY_BYTES = r"request_too_large|payload size exceeds"
+# A plan that has no quota at all for a model, as Gemini's free one for Pro.
+_NO_QUOTA = r"quota exceeded for metric: \S+ limit: 0\b"
+_NEEDS_RESPONSES = r"use /v1/responses"
 _QUOTA = (
     r"insufficient_quota|credit.balance|spend_limit_exceeded|usage_not_included"
     r"|usage_limit_reached|billing_error|reached your [\w ]{0,20}api usage limits"
+    rf"|spend_limit_reached|used all available credits|have any credits|{_NO_QUOTA}"
 )
 # llama.cpp answers 500 to a request that its model's chat template cannot render.
 _UNRENDERABLE = r"jinja|chat template|image input is not supported|parse tool call arguments"
 # Words in a code or message that say more than the status does. The first match counts.
 _DECISIVE_WORDS: dict[FailureKind, str] = {
     "quota": _QUOTA,
-    "overflow": _OVERFLOW,
-    "auth": r"api key not valid|pass a valid api key",
+    "overflow": f"{_OVERFLOW}|{_TOO_MANY_BYTES}",
+    "auth": r"api key not valid|pass a valid api key|incorrect api key provided",
+    # Groq refuses a call that its model wrote badly. The next try may be well formed.
+    "server": r"tool_use_failed",
     "request": _UNRENDERABLE,
 }
 _STATUSES: dict[int | None, FailureKind] = {
@@ -55,10 +73,14 @@ _REFUSAL_CODES = r"invalid_prompt|_policy|content_filter"
 _CODES: dict[FailureKind, str] = {
     "rate": r"rate_limit|slow_down",
     "auth": r"authentication_error|permission_error|invalid_api_key",
-    "request": r"invalid_|not_found|unsupported_",
+    "request": r"invalid_|not_found|unsupported_|image|data_residency_mismatch",
 }
 _OBJECTIONS: dict[Objection, str] = {
+    "encryption": r"encrypted content is not supported",
+    "extensions": r"block_binding|eager_input_streaming|thinking-binding-controls",
+    "roles": r"roles must alternate|role 'user' after role 'tool'|id.*length (of )?9\b",
     "summary": r"reasoning\.summary|reasoning summaries",
+    "effort": r"reasoning[._ ]?effort",
     "reasoning": r"encrypted.content|different conversation|signature|of type 'reasoning'"
     r"|required 'reasoning' item|item with id .* not found|`(redacted_)?thinking`",
     "images": r"image(?!_generation)|multimodal|\bvision",
@@ -66,7 +88,8 @@ _OBJECTIONS: dict[Objection, str] = {
 }
 _WINDOW = (
     r"(?:maximum (?:context|prompt) length is|context (?:size|length) \(|tokens > |supports up to"
-    r"|tokens allowed \(?|context length of(?: only)?|configured limit of|\(tpm\): limit) ?(\d+)"
+    r"|tokens allowed \(?|context length of(?: only)?|configured limit of|model with"
+    r"|\(tpm\): limit) ?(\d+)"
 )
 
 
@@ -83,6 +106,8 @@ LONGEST_WAIT = 600.0
 # since they change nothing that the user asked for.
 OMISSION_NOTICES: dict[Objection, str] = {
     "images": "The images so far are left out from here on.",
+    "size": "The request was too large, so the older images are left out from here on.",
+    "effort": "The reasoning effort is left to the model from here on.",
 }
 
 
@@ -134,7 +159,7 @@ def from_error(error: Any, status: int | None = None) -> Fault:
         status = fields["code"]
     message = _message(fields)[:_MESSAGE_LIMIT]
     code = str(fields.get("code") or "")
-    codes = f"{code} {fields.get('type')}".lower()
+    codes = f"{code} {fields.get('type')} {_detailed_code(fields)}".lower()
     words = f"{codes} {fields.get('param')} {message}".lower()
     kind = _kind(status, codes, words)
     return Fault(
@@ -145,7 +170,7 @@ def from_error(error: Any, status: int | None = None) -> Fault:
         code=code,
         delay=_delay_in(words),
         window=_window_in(words) if kind == "overflow" else None,
-        objection=_first_match(_OBJECTIONS, words) if kind == "request" else None,
+        objection=_objection(kind, words),
     )
 
 
@@ -248,6 +273,22 @@ def _kind(status: int | None, codes: str, words: str) -> FailureKind:
     return "server" if status >= 500 else "request"
 
 
+def _detailed_code(fields: Json) -> str:
+    match fields:
+        case {"details": {"error_code": str(code)}}:  # Anthropic
+            return code
+    return ""
+
+
+def _objection(kind: FailureKind, words: str) -> Objection | None:
+    if kind == "overflow":
+        return None if re.search(_OVERFLOW, words) else "size"
+    # On Chat Completions such a model fails with its default effort too.
+    if kind != "request" or re.search(_NEEDS_RESPONSES, words):
+        return None
+    return _first_match(_OBJECTIONS, words)
+
+
 def _first_match(patterns: dict[_Name, str], text: str) -> _Name | None:
     return next((name for name, pattern in patterns.items() if re.search(pattern, text)), None)
 
@@ -284,6 +325,11 @@ def _advice(fault: Fault, endpoint: Endpoint) -> str:
             return f"Check {endpoint.key_source}, and that it may use this model."
         case "auth":
             return f"No key was sent. Set the provider's env_key, or run {login}."
+        case "quota" if re.search(_NO_QUOTA, fault.message.lower()):
+            return (
+                "Your plan has no quota for this model. Turn on billing, or choose another with "
+                "-m, such as gemini-flash-latest."
+            )
         case "quota":
             return "Add credit or wait for the quota to renew, then resume the thread."
         case "rate" if fault.delay:
@@ -292,6 +338,8 @@ def _advice(fault: Fault, endpoint: Endpoint) -> str:
             return "Resume the thread later, or switch to another model."
         case "connection" if fault.transient:
             return "Check the network and that the server is running, then resume the thread."
+        case "request" if re.search(_NEEDS_RESPONSES, fault.message.lower()):
+            return f'Set wire_api = "responses" in [model_providers.{endpoint.provider_id}].'
         case "request" if fault.status in (404, 405):
             return "Check the model's name (`triode models`), and the base_url and wire_api."
         case "request" if fault.status:

@@ -48,11 +48,11 @@ _CALLS = ("function_call", "custom_tool_call")
 
 def body(request: ModelRequest, target: Target, history: list[Raw]) -> Json:
     tools = [_tool(spec, target) for spec in request.tools] + _hosted_tools(target)
-    lite = target.facts.lite
+    lite, encrypts = target.facts.lite, target.facts.efforts and target.encrypted_reasoning
     if request.purpose == "compact":
         history = [*history, _COMPACTION_TRIGGER]
     return present(
-        model=target.model,
+        model=target.served_as or target.model,
         instructions=None if lite else request.instructions,
         tools=None if lite else tools,
         tool_choice=request.tool_choice if tools else None,
@@ -65,7 +65,7 @@ def body(request: ModelRequest, target: Target, history: list[Raw]) -> Json:
         max_output_tokens=target.facts.max_output_tokens,
         service_tier=target.service_tier,
         cache_control=target.cache_control,
-        include=["reasoning.encrypted_content"] if target.facts.efforts else None,
+        include=["reasoning.encrypted_content"] if encrypts else None,
         prompt_cache_key=target.thread_id,
         store=False,
         stream=True,
@@ -214,6 +214,8 @@ def _tool(spec: ToolSpec, target: Target) -> Json:
 
 def _hosted_tools(target: Target) -> list[Json]:
     search = {"type": "web_search", "external_web_access": target.web_search == "live"}
+    if target.service == "xai" and target.web_search == "live":  # It has no other kind of search.
+        search = {"type": "web_search"}
     tools: list[Json] = [] if target.web_search == "disabled" else [search]
     return [*tools, {"type": "image_generation"}] if target.image_generation else tools
 

@@ -4,7 +4,7 @@ import pytest
 import trio
 
 from tests.support.actors import WriterEnd
-from tests.support.model import http_error, stall
+from tests.support.model import call, http_error, stall
 from tests.support.sampling import open_model, request, settings_for, user
 from tests.support.waiting import eventually
 from triode.actors.compactor import SummaryJob, run_compactor
@@ -22,12 +22,17 @@ OLDER = tuple(
 
 
 @pytest.fixture
-async def compactor(tmp_path, model, nursery):
+def wire():
+    return "responses"
+
+
+@pytest.fixture
+async def compactor(tmp_path, model, nursery, wire):
     """Returns the writer's end, and a function that sends a job."""
     writer = WriterEnd(tmp_path, nursery)
     sender, jobs = trio.open_memory_channel(0)
     nursery.start_soon(run_compactor, writer.journal, jobs)
-    async with open_model(settings_for(model, tmp_path)) as chosen:
+    async with open_model(settings_for(model, tmp_path, wire)) as chosen:
 
         async def send():
             window, ask, scope = Window(8000, 6000), user("Summarise."), trio.CancelScope()
@@ -54,6 +59,13 @@ async def test_a_request_that_is_too_long_is_tried_again_with_less(compactor, mo
 
     assert summary.text == SUMMARY
     assert len(model.requests[1].entries) < len(model.requests[0].entries)
+
+
+@pytest.mark.parametrize("wire", ["anthropic"])
+async def test_claudes_tool_choice_changes_only_if_it_calls_a_tool(compactor, model):
+    model.script(["First a look.", call("shell", cmd="ls")], SUMMARY)
+    assert (await (await compactor[1]()).reply.wait()).text == SUMMARY
+    assert [seen.body.get("tool_choice") for seen in model.requests] == [None, {"type": "none"}]
 
 
 async def test_without_a_usable_summary_it_answers_with_a_digest(compactor, model):

@@ -13,6 +13,9 @@ _REQUESTS = {
     "websocket": "openai.types.responses.responses_client_event_param.ResponseCreate",
     "chat": "openai.types.chat.completion_create_params.CompletionCreateParamsStreaming",
     "anthropic": "anthropic.types.message_create_params.MessageCreateParamsStreaming",
+    "anthropic-beta": "anthropic.types.beta.message_create_params.MessageCreateParamsStreaming",
+    "groq": "groq.types.chat.completion_create_params.CompletionCreateParams",
+    "mistral": "mistralai.client.models.ChatCompletionStreamRequestTypedDict",
 }
 _EVENTS = {
     "responses": "openai.types.responses.ResponseStreamEvent",
@@ -60,9 +63,11 @@ def _mismatch(value, hint, path):
     origin, args = typing.get_origin(hint), typing.get_args(hint)
     if typing_extensions.is_typeddict(hint):
         return _dict_mismatch(value, hint, path)
+    if hasattr(hint, "__value__") and args:  # Mistral's `Nullable[...]`.
+        return None if value is None else _mismatch(value, args[0], path)
     if hasattr(hint, "__value__"):
         return _mismatch(value, hint.__value__, path)
-    if origin in (typing.Required, typing.Annotated):
+    if origin in (typing.Required, typing.NotRequired, typing.Annotated):
         return _mismatch(value, args[0], path)
     if origin in (typing.Union, types.UnionType):
         problems = [_mismatch(value, option, path) for option in args]

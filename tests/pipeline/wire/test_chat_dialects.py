@@ -144,7 +144,7 @@ def test_deepseek_always_gets_its_reasoning_key():
     messages = body(
         target("chat", "deepseek-v4-pro"), user("a"), Message("assistant", (Text("b"),)), user("c")
     )["messages"]
-    assert messages[2] == {"role": "assistant", "content": "b", "reasoning_content": ""}
+    assert messages[2] == {"role": "assistant", "content": "b", "reasoning_content": " "}
 
 
 def test_a_gemini_signature_that_comes_late_is_replayed():

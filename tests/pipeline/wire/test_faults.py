@@ -5,6 +5,8 @@ import pytest
 from triode.pipeline.config.schema import Provider
 from triode.pipeline.wire.faults import RetryPolicy, from_response, jittered
 
+NO_FREE_QUOTA = "Quota exceeded for metric: a.example/free_tier_requests, limit: 0, model: pro"
+
 
 def fault(status, message="", headers=None, **fields):
     body = json.dumps({"error": {"message": message, **fields}}).encode()
@@ -24,6 +26,7 @@ def fault(status, message="", headers=None, **fields):
         ("This model's maximum prompt length is 131072 but the request contains", 131072),
         ("The input token count is 106244 but model only supports up to 65536.", 65536),
         ("The input (9 tokens) is longer than the model's context length (8 tokens).", 8),
+        ("Prompt contains 9 tokens, too large for model with 8 maximum context length", 8),
         ("Input is too long for requested model.", None),
         ("Please reduce the length of the messages or completion.", None),
     ],
@@ -44,6 +47,14 @@ def test_each_servers_overflow_is_recognised(message, window):
         (fault(429, "You exceeded your current quota. Please retry in 3s."), "rate"),
         (fault(400, "API key not valid. Please pass a valid API key."), "auth"),
         (fault(403), "auth"),
+        (fault(429, NO_FREE_QUOTA), "quota"),
+        (fault(429, NO_FREE_QUOTA.replace("limit: 0", "limit: 20")), "rate"),
+        (fault(429, details={"error_code": "enforced_spend_limit_reached"}), "quota"),
+        (fault(400, "Incorrect API key provided: xa***."), "auth"),
+        (fault(400, "Failed to call a function.", code="tool_use_failed"), "server"),
+        (fault(200, code="image_too_large"), "request"),
+        (fault(200, code="empty_image_file"), "request"),
+        (fault(200, code="data_residency_mismatch"), "request"),
         (fault(400, code="cyber_policy"), "refusal"),
         (fault(408), "server"),
         (fault(503, code="server_is_overloaded"), "server"),

@@ -84,6 +84,8 @@ class SeenRequest:
             return "the body holds a lone surrogate"
         if self.wire == "anthropic" and (objection := _anthropic_objection(self)):
             return objection
+        if "tool_search" in {*self.tools, *(call.name for call in self.calls)}:
+            return "the function name tool_search is reserved"
         return _bad_call(self.calls) or _unpaired(self.entries, self.wire)
 
 
@@ -100,7 +102,7 @@ def _parts(role, content):
         elif source := part.get("source"):
             data = f"data:{source.get('media_type')};base64,{source.get('data')}"
             yield Entry("image", source.get("url", data))
-        else:
+        elif "thinking" not in part:
             url = part["image_url"]
             yield Entry("image", url if isinstance(url, str) else url["url"])
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import socket
 import threading
 from collections import deque
@@ -16,6 +17,7 @@ from tests.support.waiting import PATIENCE
 from tests.support.web import LocalServer, QuietHandler
 
 _WIRES = {"responses": "responses", "completions": "chat", "messages": "anthropic"}
+_WIRES["streamRawPredict"] = "anthropic"
 _POLL = 0.01
 
 
@@ -176,7 +178,7 @@ class _Handler(QuietHandler):
 
     def do_POST(self):
         raw = self.rfile.read(int(self.headers["Content-Length"]))
-        wire = _WIRES.get(self.path.partition("?")[0].rpartition("/")[2])
+        wire = _WIRES.get(re.split("[/:]", self.path.partition("?")[0])[-1])
         if wire is None:
             return self.do_GET()
         request = self._seen(wire, raw)

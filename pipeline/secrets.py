@@ -3,6 +3,7 @@
 import re
 import string
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 Span = tuple[int, int]
@@ -315,6 +316,7 @@ def _embedded(value: str) -> list[str]:
     return [secret for secret in found if secret.lower() not in ("true", "false")]
 
 
+@lru_cache(maxsize=1024)  # Each new session asks about the same variables.
 def looks_secret(name: str, value: str) -> bool:
     """Whether a variable or a setting holds a secret, however weak."""
     return _is_named_secret(name, value) or bool(_embedded(value))

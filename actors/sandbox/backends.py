@@ -80,6 +80,8 @@ class Sandboxes:
     async def login_environment(self, settings: Settings) -> dict[str, str]:
         """The variables of a login shell. They are cached, as a profile can take half a second."""
         key = frozenset(settings.caller.env.items())
+        if key in self._logins:
+            return self._logins[key]
         async with self._logging_in:
             if key not in self._logins:
                 if len(self._logins) == _MAX_CACHED_LOGINS:
@@ -98,9 +100,10 @@ class Sandboxes:
         """The best back end that passes the self-test. With none, this raises `NoSandbox`."""
         bwrap = next(find_programs(settings, "bwrap"))
         key = fingerprint(settings.config.sandbox.backend, bwrap)
-        async with self._testing:
-            name = self._passed_tests(settings).get(key)
-            return self._opener(name or _passing(await self.test(settings)), bwrap)
+        if not (name := self._passed_tests(settings).get(key)):
+            async with self._testing:  # Another session may have run the test meanwhile.
+                name = self._passed_tests(settings).get(key) or _passing(await self.test(settings))
+        return self._opener(name, bwrap)
 
     async def test(self, settings: Settings) -> list[Trial]:
         """Tests one back end after another until one passes, and remembers the result."""

@@ -189,9 +189,11 @@ class SupervisorHost:
         ours, theirs = socket.socketpair()
         with theirs, ExitStack() as on_failure:
             on_failure.enter_context(ours)
-            async with self._sending:
-                await trio.lowlevel.wait_writable(control := self._connection())
-                control.sendmsg([b"."], _rights([theirs.fileno()]))
+            # With many threads, a lock that everyone took would let one pass in each of trio's
+            # rounds, which are then long.
+            while not _try_to_send(self._connection(), theirs):
+                async with self._sending:
+                    await trio.lowlevel.wait_writable(self._connection())
             on_failure.pop_all()
         self._sockets.add(ours)
         return ours
@@ -286,6 +288,12 @@ async def open_unsandboxed(
                 yield process
             finally:
                 await process.stop(patience)
+
+
+def _try_to_send(control: socket.socket, end: socket.socket) -> bool:
+    with suppress(BlockingIOError):
+        return bool(control.sendmsg([b"."], _rights([end.fileno()]), socket.MSG_DONTWAIT))
+    return False
 
 
 def _joined(env: dict[str, str]) -> bytes:

@@ -138,7 +138,7 @@ async def run_session(
                 sandbox=sandbox,
                 jobs=jobs,
                 shell=Shell(sandbox, jobs, secrets),
-                apply_patch=patch_tool(services.path_locks, secrets),
+                apply_patch=patch_tool(services.path_locks, secrets, sandbox),
                 context_window=ContextWindow(journal, to_compactor, extensions.on_compaction),
                 extensions=extensions,
                 secrets=secrets,

@@ -18,6 +18,63 @@ TOOL_SETTINGS = (
 # What the model is meant to read in an agent's home.
 SHOWN_IN_HOMES = ("skills", "plugins")
 
+# The home's dot-files are hidden, and so are these folders, or wherever they lead.
+APPLICATION_DATA = (
+    *(".config", ".local", ".cache", "snap"),
+    *("Library/Application Support", "Library/Containers", "Library/Group Containers"),
+    *("Library/Cookies", "Library/Safari", "Library/Mail", "Library/Messages"),
+)
+# What is shown in spite of that: in the home, and in two of its XDG folders. The caches are shown
+# too (sandbox/caches.py). Nothing here is a usual place for a credential.
+TOOLCHAINS = {
+    "": (
+        *(".local/bin", ".local/lib", ".local/lib64", ".local/libexec", ".local/include"),
+        *(".pyenv", ".python-version", ".local/pipx", ".virtualenvs", ".venv", ".venvs", ".rye"),
+        *(".conda/envs", ".conda/pkgs", ".conda/environments.txt", ".mamba/pkgs", ".pixi"),
+        *(".nvm", ".nvmrc", ".node-version", ".volta", ".fnm", ".nodenv", ".npm-global"),
+        *(".bun/bin", ".bun/install", ".deno/bin", ".yarn/bin", ".yarn/releases", ".node-gyp"),
+        *(".rustup", ".goenv", ".gvm", ".sdkman", ".jenv", ".jdks", ".m2/toolchains.xml"),
+        *(".ivy2/cache", ".ivy2/local", ".sbt/boot", ".konan", ".dotnet/sdk", ".dotnet/tools"),
+        *(".rbenv", ".rvm", ".rubies", ".ruby-version", ".gem/ruby", ".plenv", ".phpenv"),
+        *(".ghcup", ".stack/programs", ".stack/snapshots", ".cabal/store", ".opam", ".elan"),
+        *(".julia/packages", ".julia/artifacts", ".julia/juliaup", ".mix", ".hex/packages"),
+        *(".asdf", ".tool-versions", ".nix-profile", ".guix-profile", ".linuxbrew", ".swiftly"),
+        *(".pub-cache/hosted", ".conan2/p", ".platformio", ".espressif", ".terminfo", ".fonts"),
+        *(".gitignore", ".gitattributes", ".editorconfig", ".prettierrc", ".prettierrc.json"),
+        *(".clang-format", ".rustfmt.toml", ".pylintrc", ".flake8", ".mypy.ini", ".ripgreprc"),
+        *(".eslintrc", ".eslintrc.json", ".browserslistrc", ".rubocop.yml", ".shellcheckrc"),
+        *(".agents/skills", ".claude/skills"),
+    ),
+    "CONFIG": (
+        *("git/ignore", "git/attributes", "mise", "nvm", "ruff", "black", "mypy", "flake8"),
+        *("rustfmt", "fontconfig", "matplotlib", "yarn/global", "composer/vendor"),
+    ),
+    "DATA": (
+        *("uv/python", "uv/tools", "pipx", "pypoetry", "virtualenv", "virtualenvs", "pdm", "hatch"),
+        *("mamba", "mise", "asdf", "fnm", "nvm", "pnpm", "gem/ruby", "coursier", "swiftly"),
+        *("jupyter/kernels", "fonts", "man"),
+    ),
+    "STATE": ("mise", "fnm_multishells", "nix"),
+}
+# What these name is shown as well, like each folder on PATH.
+TOOLCHAIN_VARIABLES = (
+    *("VIRTUAL_ENV", "CONDA_PREFIX", "MAMBA_ROOT_PREFIX", "PYENV_ROOT", "PYTHONPATH", "PIPX_HOME"),
+    *("WORKON_HOME", "UV_PYTHON_INSTALL_DIR", "UV_TOOL_DIR", "NVM_DIR", "VOLTA_HOME", "FNM_DIR"),
+    *("NODE_PATH", "PLAYWRIGHT_BROWSERS_PATH", "RUSTUP_HOME", "GOROOT", "GOBIN", "JAVA_HOME"),
+    *("SDKMAN_DIR", "CLASSPATH", "ANDROID_HOME", "DOTNET_ROOT", "GEM_HOME", "GEM_PATH", "PERL5LIB"),
+    *("RBENV_ROOT", "ASDF_DIR", "ASDF_DATA_DIR", "MISE_DATA_DIR", "VCPKG_ROOT", "CUDA_HOME"),
+    *("LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH", "PKG_CONFIG_PATH", "CMAKE_PREFIX_PATH"),
+    *("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT"),
+    *("NODE_EXTRA_CA_CERTS", "GIT_SSL_CAINFO", "PIP_CONSTRAINT", "RIPGREP_CONFIG_PATH", "BASH_ENV"),
+)
+_XDG_FOLDERS = {
+    "CONFIG": ".config",
+    "DATA": ".local/share",
+    "STATE": ".local/state",
+    "CACHE": ".cache",
+}
+
+# These stay hidden inside a folder that is shown or granted, and wherever a link puts them.
 _CREDENTIALS_IN_HOME = (
     *(".ssh", ".gnupg", ".password-store", ".netrc", ".git-credentials", ".pgpass", ".my.cnf"),
     *(".aws", ".azure", ".kube", ".oci", ".s3cfg", ".boto", ".vault-token", ".databrickscfg"),
@@ -26,7 +83,7 @@ _CREDENTIALS_IN_HOME = (
     *(".m2/settings-security.xml", ".huggingface/token", ".local/share/keyrings"),
     *(".cache/huggingface/token", ".cache/huggingface/stored_tokens", ".mozilla"),
     *(".claude/.credentials.json", ".gemini/oauth_creds.json", "Library/Keychains"),
-    *(".triode", ".codex"),
+    *(".triode", ".codex", ".gradle/gradle.properties", ".m2/settings.xml"),
 )
 _CREDENTIALS_IN_CONFIG = (
     *("gcloud", "gh", "glab-cli", "hub", "git/credentials", "containers/auth.json", "doctl"),
@@ -36,6 +93,11 @@ _CREDENTIAL_VARIABLES = (
     *("AWS_SHARED_CREDENTIALS_FILE", "AWS_WEB_IDENTITY_TOKEN_FILE", "AZURE_CONFIG_DIR"),
     *("GOOGLE_APPLICATION_CREDENTIALS", "CLOUDSDK_CONFIG", "KUBECONFIG", "GNUPGHOME", "NETRC"),
     *("GH_CONFIG_DIR", "HF_TOKEN_PATH", "CODEX_HOME"),
+)
+_CREDENTIALS_IN_TOOL_HOMES = (
+    ("CARGO_HOME", "credentials"),
+    ("CARGO_HOME", "credentials.toml"),
+    ("GRADLE_USER_HOME", "gradle.properties"),
 )
 
 
@@ -50,9 +112,15 @@ def folders_up_to(folder: Path, root: Path) -> list[Path]:
     return [folder, *folder.parents[:below]]
 
 
+def xdg_folder(kind: str, user_home: Path, env: Mapping[str, str]) -> Path:
+    named = env.get(f"XDG_{kind}_HOME", "")
+    return Path(named) if named.startswith("/") else user_home / _XDG_FOLDERS[kind]
+
+
 def credential_paths(user_home: Path, env: Mapping[str, str]) -> list[Path]:
     """Where credentials would be, if the user had them all."""
     named = [path for name in _CREDENTIAL_VARIABLES for path in env.get(name, "").split(":")]
+    named += (f"{env[home]}/{name}" for home, name in _CREDENTIALS_IN_TOOL_HOMES if env.get(home))
     return [
         *_usual_stores(user_home, env.get("XDG_CONFIG_HOME")),
         *(Path(path) for path in named if path.startswith("/") and not path.startswith("/dev/")),

@@ -4,7 +4,7 @@ from triode.actors.sandbox.backends import Sandboxes, describe_backend, open_san
 from triode.actors.sandbox.denials import Denial, explain_denial
 from triode.actors.sandbox.process import Process
 from triode.actors.sandbox.sandbox import Command, Sandbox, open_sandbox
-from triode.actors.system.programs import default_shell
+from triode.actors.system.programs import default_shell, users_shell
 
 __all__ = [
     "Command",
@@ -17,4 +17,5 @@ __all__ = [
     "explain_denial",
     "open_sandbox",
     "open_sandboxes",
+    "users_shell",
 ]

@@ -16,7 +16,7 @@ from triode.actors.sandbox.folder import SessionFolder
 from triode.actors.sandbox.pool import IdleSupervisors
 from triode.actors.sandbox.supervisor import SupervisorHost
 from triode.actors.sandbox.system import PassedTests, fingerprint, fixes_for
-from triode.actors.system.programs import default_shell, find_programs, outside_environment
+from triode.actors.system.programs import find_programs, outside_environment, users_shell
 from triode.actors.system.spawn import run_briefly
 from triode.pipeline.config.schema import BackendName
 from triode.pipeline.config.settings import Settings
@@ -188,7 +188,7 @@ def _limits(name: BackendName) -> Iterable[str]:
 
 async def _read_login_environment(settings: Settings) -> dict[str, str]:
     """Run the login profile. If it fails, the caller's own variables are used."""
-    env, shell = settings.caller.env, default_shell(settings)
+    env, shell = settings.caller.env, users_shell(settings)
     # The profile runs outside the sandbox, so it must not find the workspace's programs.
     given = outside_environment(settings)
     argv = [shell, "-lc", r"printf '\0'; exec /usr/bin/env -0"]

@@ -1,35 +1,51 @@
 """The bubblewrap back end, which gives commands their own mounts, network and processes.
 
-bubblewrap runs once for a session, to make the network and the copy-on-write caches that its
-commands share, and then once for each layout of mounts. It never runs a command.
+bubblewrap runs once for a session, to make the network and the overlays of /tmp and the caches,
+which its commands share, and then once for each layout of mounts. It never runs a command.
 """
 
 import os
 import socket
-from collections.abc import Sequence
+import stat
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from itertools import compress
 from pathlib import Path
 
 import trio
+from msgspec.structs import replace
 
 from triode.actors.sandbox import landlock
-from triode.actors.sandbox.backend import (
-    Layout,
-    confinement_for,
-    existing_caches,
-    redirected_caches,
-)
-from triode.actors.sandbox.folder import SessionFolder
+from triode.actors.sandbox.backend import Layout, confinement_for
+from triode.actors.sandbox.caches import Caches
+from triode.actors.sandbox.folder import TMP, SessionFolder
+from triode.actors.sandbox.home import changed_at, names_in, spelled_out
+from triode.actors.sandbox.permissions import regions_of
 from triode.actors.sandbox.supervisor import Invocation, SupervisorHost
 from triode.actors.supervisor import messages
 from triode.actors.supervisor.descriptors import kernel_copies_descriptors
 from triode.actors.supervisor.messages import NAMESPACES, MakeNamespaces, NamespacesMade
 from triode.actors.system.files import resolved
+from triode.actors.system.trees import make_folder, remove_tree
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.policy.permissions import Permissions
-from triode.pipeline.sandbox.mounts import Region, access_to, mount_arguments
+from triode.pipeline.sandbox.mounts import (
+    Mounts,
+    Overlay,
+    Region,
+    access_to,
+    mount_arguments,
+    named_paths,
+    overlay_mounts,
+)
 from triode.pipeline.sandbox.seccomp import seccomp_filter
 
 _SECONDS = 30
+# The overlays are mounted here. Each layout has a new /dev, so commands cannot read through these
+# mounts what is hidden at the usual path.
+_VIEWS = "/dev/pts"
+_MAX_TMP_MOUNTS = 50
+_ESCAPES = str.maketrans({char: f"\\{char}" for char in "\\,:"})
 
 
 class Bubblewrap:
@@ -40,55 +56,82 @@ class Bubblewrap:
         host: SupervisorHost,
         bwrap: str,
         folder: SessionFolder,
-        env: dict[str, str],
+        caches: Caches,
         session: dict[str, int],
-        overlays: dict[Path, Path],
+        overlays: dict[Path, Overlay],
     ) -> None:
-        """`overlays` has each cache, with the view of it that takes the session's writes."""
-        self.variables = redirected_caches(env, folder.temp, overlays)
+        """`overlays` are those that the kernel accepted, by the folder that each covers."""
         self.proxy_socket = socket.socket(fileno=session.pop("proxy"))
         self.proxy_socket.bind(("127.0.0.1", 0))
         self._host = host
         self._bwrap = bwrap
         self._folder = folder
+        self._caches = caches
         self._session = session
         self._overlays = overlays
+        self._is_fresh = True
         self._empty_file = folder.path / "empty"
         self._empty_file.touch()
+        caches.overlaid |= overlays.keys()
 
     @classmethod
     async def open(
-        cls, host: SupervisorHost, bwrap: str, folder: SessionFolder, env: dict[str, str]
+        cls, host: SupervisorHost, bwrap: str, folder: SessionFolder, caches: Caches
     ) -> "Bubblewrap":
-        caches = existing_caches(env)
-        views = {cache: folder.path / f"cache{n}" / "view" for n, cache in enumerate(caches)}
-        argv = [bwrap, "--unshare-user", "--unshare-net", "--dev-bind", "/", "/"]
-        overlays = [_overlay(cache, view) for cache, view in views.items()]
-        made, results = await _make_namespaces(host, argv, {}, overlays)
+        folder.private_tmp.mkdir()
+        folder.private_tmp.chmod(0o1777)
+        wanted = {TMP: _overlay(TMP, 0, folder.private_tmp, [])}
+        existing = caches.existing()
+        for (path, cache), layers in zip(existing.items(), caches.layers(existing), strict=True):
+            left_out = {*names_in(path)} - {*cache.only} if cache.only else set()
+            with suppress(OSError):  # The cache is then moved.
+                lower = [*layers[1:], *_whiteouts(left_out, folder.path / "left-out")]
+                wanted[path] = _overlay(path, len(wanted), layers[0], lower, left_out)
+        argv = [bwrap, "--unshare-user", "--unshare-net", "--dev-bind", "/", "/", "--tmpfs", _VIEWS]
+        argv += (word for overlay, _ in wanted.values() for word in ("--dir", str(overlay.view)))
+        mounts = [(bytes(overlay.view), options) for overlay, options in wanted.values()]
+        made, results = await _make_namespaces(host, argv, {}, mounts)
         os.close(made.pop("owner"))
-        mounted = {cache: views[cache] for cache, ok in zip(views, results, strict=True) if ok}
-        return cls(host, bwrap, folder, env, made, mounted)
+        mounted = {path: wanted[path][0] for path in compress(wanted, results)}
+        return cls(host, bwrap, folder, caches, made, mounted)
 
-    def stamp(self, regions: tuple[Region, ...]) -> tuple[Path, ...]:
-        return tuple(self._folder.replacements)
+    def stamp(self, permissions: Permissions, regions: tuple[Region, ...]) -> tuple[int, int]:
+        """Each entry of the home that is shown has a mount, so a new one needs a new layout."""
+        return changed_at(permissions.user_home), self._folder.version
 
-    async def build(self, permissions: Permissions, regions: tuple[Region, ...]) -> Layout:
+    async def build(self, permissions: Permissions) -> Layout:
         overlays = {
-            cache: view
-            for cache, view in self._overlays.items()
-            if access_to(cache, permissions) == "read"
+            path: overlay
+            for path, overlay in self._overlays.items()
+            if path != TMP and access_to(path, replace(permissions, toolchains=(path,))) == "read"
         }
+        # A folder that is named apart from its overlay would be read-only.
+        apart = (
+            path
+            for path in permissions.toolchains
+            if path.parent not in overlays or path.name in overlays[path.parent].left_out
+        )
+        permissions = replace(permissions, toolchains=(*apart, *overlays))
+        permissions = spelled_out(self._caches.writable_in(permissions))
         replacements = {
             resolved(path) if permissions.can_read(path.parent) else path: copy
             for path, copy in self._folder.replacements.items()
             if not permissions.can_read(resolved(path))
         }
         mounts = mount_arguments(
-            permissions, regions, overlays, replacements, self._empty_file, self._folder.state
+            permissions,
+            regions_of(permissions),
+            self._tmp_mounts(permissions) | overlay_mounts(permissions, overlays, os.path.islink),
+            replacements,
+            self._empty_file,
+            self._folder.state,
         )
         session = {"user": self._session["user"], "mnt": self._session["mnt"]}
         argv = [self._bwrap, "--unshare-user", "--cap-drop", "ALL", *mounts]
-        made, _ = await _make_namespaces(self._host, argv, session, None)
+        # An overlay goes on showing a file that the user has since replaced, until it is refreshed.
+        stale = [] if self._is_fresh else [bytes(each.view) for each in self._overlays.values()]
+        self._is_fresh = False
+        made, _ = await _make_namespaces(self._host, argv, session, None, stale)
         os.close(made.pop("net"))
         borrowed = {"session": self._session["user"]}
         if not permissions.open_network:
@@ -102,7 +145,8 @@ class Bubblewrap:
             kernel_filters_unix=has_ruleset,
             kernel_copies_descriptors=kernel_copies_descriptors(),
         )
-        scratch = [*overlays, Path("/dev/shm")]
+        scratch = [*overlays, self._caches.moved, Path("/dev/shm")]
+        scratch += [TMP] * permissions.has_private_tmp
         confinement = confinement_for(permissions, self._folder, seccomp, scratch)._replace(
             namespaces=tuple(made), rulesets=("commands",) * has_ruleset
         )
@@ -117,15 +161,29 @@ class Bubblewrap:
         for fd in self._session.values():
             os.close(fd)
 
+    def _tmp_mounts(self, permissions: Permissions) -> Mounts:
+        """The session's /tmp. An entry that holds a workspace or the like stays the machine's."""
+        if not permissions.has_private_tmp:
+            return {}
+        named = (*named_paths(permissions), *permissions.guarded, *permissions.sockets)
+        real = {TMP / path.parts[2] for path in named if TMP in path.parents}
+        if not (overlay := self._overlays.get(TMP)):  # Linux refuses one if /tmp holds a mount.
+            real |= {*sorted(TMP.iterdir(), key=changed_at)[-_MAX_TMP_MOUNTS:]}
+        view = overlay.view if overlay else self._folder.private_tmp
+        shown = (path for path in real if permissions.can_read(path) and not path.is_symlink())
+        mounts = {path: ["--ro-bind-try", str(path), str(path)] for path in shown}
+        return mounts | {TMP: ["--bind", str(view), str(TMP)]}
+
 
 async def _make_namespaces(
     host: SupervisorHost,
     argv: Sequence[str],
     inside: dict[str, int],
     overlays: list[tuple[bytes, bytes]] | None,
+    stale: Sequence[bytes] = (),
 ) -> tuple[dict[str, int], list[bool]]:
     """Runs bubblewrap. Returns its namespaces by name, and which overlays were mounted."""
-    request = MakeNamespaces(list(map(os.fsencode, argv)), tuple(inside), overlays)
+    request = MakeNamespaces(list(map(os.fsencode, argv)), tuple(inside), overlays, tuple(stale))
     with await host.fork() as helper, trio.move_on_after(_SECONDS):
         socket.send_fds(helper, [messages.encode(request)], list(inside.values()))
         await trio.lowlevel.wait_readable(helper)
@@ -138,11 +196,25 @@ async def _make_namespaces(
     raise TriodeError(f"bubblewrap took over {_SECONDS} seconds")
 
 
-def _overlay(cache: Path, view: Path) -> tuple[bytes, bytes]:
-    layers = {"upperdir": view.with_name("upper"), "workdir": view.with_name("work")}
-    for path in (view, *layers.values()):
-        path.mkdir(parents=True, exist_ok=True)
-    escapes = str.maketrans({char: f"\\{char}" for char in "\\,:"})
-    layers["lowerdir"] = cache
-    options = (f"{name}={str(path).translate(escapes)}" for name, path in layers.items())
-    return os.fsencode(view), os.fsencode(",".join([*options, "userxattr"]))
+def _overlay(
+    path: Path, number: int, upper: Path, between: list[Path], left_out: Iterable[str] = ()
+) -> tuple[Overlay, bytes]:
+    """An overlay whose writes go to `upper`, with the options that mount it."""
+    # `volatile` saves flushing the whole disk at the end, but needs a new work folder.
+    remove_tree(work := upper.with_name(f"{upper.name}.work"))
+    for folder in (upper, work):
+        make_folder(folder)
+    layers = {"upperdir": [upper], "workdir": [work], "lowerdir": [*between, path]}
+    options = (
+        f"{name}={':'.join(str(each).translate(_ESCAPES) for each in folders)}"
+        for name, folders in layers.items()
+    )
+    overlay = Overlay(Path(_VIEWS, str(number)), frozenset(left_out))
+    return overlay, os.fsencode(",".join([*options, "userxattr", "volatile"]))
+
+
+def _whiteouts(names: set[str], layer: Path) -> list[Path]:
+    """A layer that leaves these names out of an overlay, if there are any."""
+    for name in names:
+        os.mknod(make_folder(layer) / name, stat.S_IFCHR)
+    return [layer] if names else []

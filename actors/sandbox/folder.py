@@ -12,11 +12,33 @@ import trio
 from triode.actors.system.files import resolved
 from triode.actors.system.trees import make_folder, remove_tree
 from triode.pipeline.errors import TriodeError
+from triode.pipeline.paths import is_within
+from triode.pipeline.policy.permissions import Permissions
+
+TMP = Path("/tmp")
 
 
 def usual_parent() -> Path:
     """Where sessions without a TMPDIR have their folders."""
-    return resolved("/tmp") / f"triode-{os.getuid()}"
+    return resolved(TMP) / f"triode-{os.getuid()}"
+
+
+def in_private_tmp(path: Path, permissions: Permissions) -> Path | None:
+    """Where triode finds a path that commands have in the session's own /tmp. None for others."""
+    if not str(path).startswith("/tmp/") or is_within(path, permissions.workspace):
+        return None
+    if not permissions.has_private_tmp or permissions.can_write(path):
+        return None
+    from triode.actors.supervisor.shared_tmp import is_free_or_own
+
+    folder = SessionFolder(permissions.temp.parent)
+    is_own = is_free_or_own(os.fsencode(path.parts[2]), os.fsencode(folder.state))
+    if is_own and os.path.lexists(TMP / path.parts[2]):
+        return path
+    # Under bubblewrap, a command may also have written its own version of one of the machine's.
+    private = folder.private_tmp / path.relative_to(TMP)
+    is_changed = os.path.isfile(private) and os.path.getsize(private)
+    return resolved(private) if is_own or is_changed else None
 
 
 class SessionFolder:
@@ -31,6 +53,8 @@ class SessionFolder:
         self.spill = path / "spill"
         self.bin = path / "bin"
         self.state = path / "state"  # Journals of writes, and the marks of listening sockets.
+        self.private_tmp = self.state / "tmp"  # Under bubblewrap, what commands write to /tmp.
+        self.version = 0
         self.replacements: dict[Path, Path] = {}  # By the hidden file that each stands in for.
         self._lock: int | None = None
 
@@ -67,7 +91,12 @@ class SessionFolder:
         make_folder(copy.parent)
         copy.write_bytes(content)  # In place, since a mount stays with the file.
         self.replacements[original] = copy
+        self.outdate()
         return copy
+
+    def outdate(self) -> None:
+        """Has the next command get a new layout."""
+        self.version += 1
 
     async def remove(self) -> None:
         """Finishes even in a cancelled scope."""
@@ -121,6 +150,11 @@ class SessionFolder:
 
 
 def _delete(root: Path) -> None:
+    if os.path.isdir(root / "state/made"):
+        from triode.actors.supervisor.shared_tmp import made_by
+
+        for path in made_by(os.fsencode(root / "state")):
+            remove_tree(Path(os.fsdecode(path)))
     remove_tree(root)
     with suppress(OSError):  # Only the last session finds it empty.
         if root.parent != usual_parent():

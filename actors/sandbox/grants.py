@@ -101,7 +101,9 @@ def _grant_path(current: Permissions, path: Path) -> Permissions:
         return current
     if not current.can_read(path):
         hidden = tuple(other for other in current.hidden if other != path)
-        protected = unique(*current.protected, path)
+        # A second grant can make a dot-file writable, but never a credential.
+        is_secret = not replace(current, toolchains=(path,)).can_read(path)
+        protected = unique(*current.protected, *[path] * is_secret)
         return replace(current, hidden=hidden, shown=(*current.shown, path), protected=protected)
     if path.name == ".git" and os.path.isfile(path):
         return granting(current, git_folders(path.parent))  # It stands for the folder it names.

@@ -9,11 +9,15 @@ from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
 
-from triode.actors.sandbox.backend import Layout, confinement_for, redirected_caches
-from triode.actors.sandbox.folder import SessionFolder
+from triode.actors.sandbox.backend import Layout, confinement_for
+from triode.actors.sandbox.caches import Caches
+from triode.actors.sandbox.folder import TMP, SessionFolder, usual_parent
+from triode.actors.sandbox.home import changed_at, spelled_out
+from triode.actors.sandbox.permissions import regions_of
 from triode.actors.sandbox.supervisor import Invocation
 from triode.actors.supervisor.descriptors import kernel_copies_descriptors
 from triode.actors.supervisor.linux import call
+from triode.actors.supervisor.shared_tmp import made_by
 from triode.actors.supervisor.sockets import mark_as_own
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.sandbox.mounts import Region
@@ -24,12 +28,16 @@ OLDEST_USABLE, _GOVERNS_TRUNCATION, SCOPES_SIGNALS = 2, 3, 6
 
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_FOLDER = 1, 2, 4, 8
 _MAKE_DEVICES, _MOVE, _TRUNCATE, _UNIX_SOCKETS = 1 << 6 | 1 << 11, 1 << 13, 1 << 14, 1 << 16
+_REMOVE, _MAKE_ENTRIES = 1 << 4 | 1 << 5, 1 << 7 | 1 << 8 | 1 << 9 | 1 << 12
 _ALL = (1 << 15) - 1
 _FILE_RIGHTS = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE
 _ABSTRACT_SOCKETS, _SIGNALS = 1, 2
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
+# How many files, and half as many folders, one command can make directly in /tmp before it gets
+# links. The first number is for a session that has made none, since each slows the start.
+_FEW_SPARES, _MANY_SPARES = 6, 64
 
-Rule = tuple[str | Path, int]
+Rule = tuple[str | bytes | Path, int]
 
 
 @cache
@@ -56,6 +64,7 @@ def limits(has_namespaces: bool) -> Iterator[str]:
     if has_namespaces:
         return
     yield "Names in hidden folders can be listed."
+    yield "A session's files in /tmp are in the machine's own, so each needs a free name there."
     yield "No UDP while the network is closed, and no System V IPC."
     if version() < SCOPES_SIGNALS:
         yield (
@@ -79,30 +88,39 @@ class Landlock:
     which sockets are the session's own.
     """
 
-    def __init__(self, folder: SessionFolder, env: dict[str, str]) -> None:
-        self.variables = redirected_caches(env, folder.temp)
+    def __init__(self, folder: SessionFolder, caches: Caches) -> None:
         self.proxy_socket = socket.socket()
         self.proxy_socket.bind(("127.0.0.1", 0))
         mark_as_own(os.fsencode(folder.state), self.proxy_socket)
         self._folder = folder
+        self._caches = caches
+        self._spares: list[bytes] = []
 
     @classmethod
-    async def open(cls, folder: SessionFolder, env: dict[str, str]) -> "Landlock":
-        return cls(folder, env)
+    async def open(cls, folder: SessionFolder, caches: Caches) -> "Landlock":
+        return cls(folder, caches)
 
-    def stamp(self, regions: tuple[Region, ...]) -> tuple[int, ...]:
+    def stamp(self, permissions: Permissions, regions: tuple[Region, ...]) -> tuple[int, ...]:
         """A path is hidden by granting each one beside it, so a new neighbour needs a new rule."""
         hidden = tuple(region.path for region in regions if region.access == "hidden")
-        return tuple(map(_changed_at, _folders_above(hidden)))
+        return tuple(map(changed_at, _folders_above(hidden, permissions.user_home)))
 
-    async def build(self, permissions: Permissions, regions: tuple[Region, ...]) -> Layout:
+    async def build(self, permissions: Permissions) -> Layout:
+        permissions = spelled_out(self._caches.writable_in(permissions))
         unix = _UNIX_SOCKETS * filters_unix_sockets()
         scopes = (_ABSTRACT_SOCKETS | _SIGNALS) * (version() >= SCOPES_SIGNALS)
         rights = _ALL if version() >= _GOVERNS_TRUNCATION else _ALL & ~_TRUNCATE
-        rules = [*_file_rules(regions), *((f"/dev/{name}", _FILE_RIGHTS) for name in _DEVICES)]
+        rules = [*_file_rules(regions_of(permissions), self._made_by_others())]
+        rules += ((f"/dev/{name}", _FILE_RIGHTS) for name in _DEVICES)
         # The listener opens new terminals for commands, and keeps the journal.
         extra: list[Rule] = [("/dev/ptmx", _FILE_RIGHTS), ("/dev/pts", _FILE_RIGHTS)]
         extra.append((self._folder.state, _ALL))
+        spares: tuple[bytes, ...] = ()
+        if permissions.has_private_tmp:
+            own = made_by(os.fsencode(self._folder.state))
+            spares = self._make_spares(_MANY_SPARES if own else _FEW_SPARES)
+            rules += ((path, _ALL & ~_MAKE_DEVICES) for path in (*own, *spares))
+            extra.append((TMP, _MAKE_ENTRIES | _REMOVE | _MOVE))
         seccomp = seccomp_filter(
             os.uname().machine,
             namespaces=False,
@@ -110,7 +128,8 @@ class Landlock:
             kernel_filters_unix=bool(unix),
             kernel_copies_descriptors=kernel_copies_descriptors(),
         )
-        confinement = confinement_for(permissions, self._folder, seccomp)
+        confinement = confinement_for(permissions, self._folder, seccomp, [self._caches.moved])
+        confinement = confinement._replace(spares=spares)
         listener = _ruleset(rights, scopes, [*rules, *extra])
         commands = _ruleset(rights | unix, scopes, [*rules, (permissions.temp, unix)])
         return Layout(confinement._replace(rulesets=("listener", "commands")), (listener, commands))
@@ -121,21 +140,35 @@ class Landlock:
     def close(self) -> None:
         self.proxy_socket.close()
 
+    def _make_spares(self, count: int) -> tuple[bytes, ...]:
+        """The files and folders that the listener moves into /tmp. A folder ends with a slash."""
+        self._spares = [path for path in self._spares if os.access(path, os.F_OK)]
+        folders = sum(path.endswith(b"/") for path in self._spares)
+        files = len(self._spares) - folders
+        for ending in [b"/"] * (count // 2 - folders) + [b""] * (count - files):
+            path = os.fsencode(f"{self._folder.state}/spare-{os.urandom(6).hex()}") + ending
+            (os.mkdir if ending else os.mknod)(path, 0o700)
+            self._spares.append(path)
+        return tuple(self._spares)
+
+    def _made_by_others(self) -> Iterator[Path]:
+        """What the other sessions have in /tmp."""
+        for parent in {usual_parent(), self._folder.path.parent}:
+            with suppress(OSError):
+                for name in {*os.listdir(parent)} - {self._folder.path.name}:
+                    made = made_by(os.fsencode(f"{parent}/{name}/state"))
+                    yield from (Path(os.fsdecode(path)) for path in made)
+
 
 @lru_cache(maxsize=256)
-def _folders_above(paths: tuple[Path, ...]) -> list[str]:
-    return sorted({str(parent) for path in paths for parent in path.parents})
+def _folders_above(paths: tuple[Path, ...], home: Path) -> list[str]:
+    return sorted({str(home), *(str(parent) for path in paths for parent in path.parents)})
 
 
-def _changed_at(folder: str) -> int:
-    with suppress(OSError):
-        return os.stat(folder).st_mtime_ns
-    return 0
-
-
-def _file_rules(regions: tuple[Region, ...]) -> Iterator[Rule]:
+def _file_rules(regions: tuple[Region, ...], more_hidden: Iterable[Path]) -> Iterator[Rule]:
     # The disks and the user's terminals are in /dev.
     hidden = [Path("/dev"), *(region.path for region in regions if region.access == "hidden")]
+    hidden += more_hidden
     yield "/", _READ_FOLDER
     yield from _rules_except(Path("/"), hidden, _READ_FILE | _EXECUTE)
     for region in regions:
@@ -170,7 +203,7 @@ def _ruleset(handled: int, scopes: int, rules: Iterable[Rule]) -> int:
     return ruleset
 
 
-def _add_rule(ruleset: int, path: str | Path, rights: int) -> None:
+def _add_rule(ruleset: int, path: str | bytes | Path, rights: int) -> None:
     fd = os.open(path, os.O_PATH | os.O_NOFOLLOW)
     try:
         rights &= -1 if stat.S_ISDIR(os.fstat(fd).st_mode) else _FILE_RIGHTS

@@ -116,7 +116,7 @@ class SupervisorPool:
             return None
         assert self.backend
         regions = regions_of(permissions)
-        return permissions, regions, self.backend.stamp(regions)
+        return permissions, regions, self.backend.stamp(permissions, regions)
 
     async def _create(self, key: _Key) -> Supervisor:
         # The layout is out of `_layouts` while in use, so that `close_idle` cannot close it.
@@ -129,4 +129,4 @@ class SupervisorPool:
                 self._layouts.pop(next(iter(self._layouts))).close()
 
     async def _build(self, key: _Key) -> Layout:
-        return await self.backend.build(*key[:2]) if key and self.backend else Layout()
+        return await self.backend.build(key[0]) if key and self.backend else Layout()

@@ -22,7 +22,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Hashable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from functools import cached_property, partial
 from itertools import count
@@ -33,8 +33,10 @@ import trio
 from msgspec import Struct
 
 from triode.actors.sandbox.backends import NoSandbox, Sandboxes
-from triode.actors.sandbox.folder import SessionFolder
+from triode.actors.sandbox.caches import Caches
+from triode.actors.sandbox.folder import SessionFolder, in_private_tmp
 from triode.actors.sandbox.git import lfs_variables, with_committing
+from triode.actors.sandbox.home import with_private_home, with_toolchains
 from triode.actors.sandbox.permissions import permissions_for
 from triode.actors.sandbox.pool import SupervisorPool
 from triode.actors.sandbox.process import OutputPipe, Process
@@ -57,6 +59,7 @@ from triode.pipeline.sandbox.environment import (
 
 # The next turn often comes this soon, and starting the supervisor host again costs 30 ms.
 _HOST_IDLE_SECONDS = 5
+_MAX_VARIANTS = 8  # Of a session's permissions: its commands' own, and those of hooks and grants.
 
 
 class Command(Struct, frozen=True):
@@ -94,6 +97,22 @@ class _ShellSetup:
         # Zsh puts its here-documents under TMPPREFIX.
         self._own |= {"TMPPREFIX": f"{folder.temp}/zsh", "TRIODE_THREAD_ID": thread_id}
         self._cache: dict[tuple[bool, bool], dict[str, str]] = {}
+        self._confined: dict[Hashable, tuple[dict[str, str], Permissions]] = {}
+
+    async def for_toolchains(
+        self, env: dict[str, str], permissions: Permissions, caches: Caches, version: int
+    ) -> tuple[dict[str, str], Permissions]:
+        """Moves the caches, and shows the toolchains that only the login profile names.
+
+        `env` is a result of `variables`, and `version` that of the session's folder.
+        """
+        if (key := (id(env), permissions, version)) not in self._confined:
+            moved = await trio.to_thread.run_sync(caches.variables, env, permissions)
+            has_login = self.caller_env != self.settings.caller.env
+            shown = with_toolchains(permissions, env) if has_login else permissions
+            self._confined = dict([*self._confined.items()][-_MAX_VARIANTS:])
+            self._confined[key] = env | moved, shown
+        return self._confined[key]
 
     async def variables(self, *, login: bool, unattended: bool = True) -> dict[str, str]:
         if (login, unattended) not in self._cache:
@@ -137,6 +156,7 @@ class Sandbox:
         self._roots: dict[Path, Path] = {}
         self._configured = False
         self._folder_ready = False
+        self._caches: Caches | None = None
         self._proxy: Proxy | None = None
         self._processes: set[Process] = set()
         self._has_spare_slot = False
@@ -169,7 +189,8 @@ class Sandbox:
             self._roots.setdefault(cwd / root, located(root, cwd, home))
             for root in settings.config.sandbox_workspace_write.writable_roots
         ]
-        return with_committing(permissions_for(settings, self._folder.temp, roots, self._thread_id))
+        found = permissions_for(settings, self._folder.temp, roots, self._thread_id)
+        return with_committing(with_private_home(found, settings))
 
     def prepare(self, permissions: Permissions) -> None:
         """Starts a supervisor in the background, and keeps idle ones until `end_turn`.
@@ -208,13 +229,17 @@ class Sandbox:
 
     async def spawn(self, command: Command, permissions: Permissions) -> Process:
         """Starts a command. If this is cancelled or raises, nothing is left running."""
-        if not os.path.isdir(command.cwd):
+        if not os.path.isdir(in_private_tmp(command.cwd, permissions) or command.cwd):
             raise TriodeError(f"The folder {command.cwd} does not exist.")
         with _start_errors_explained(), ExitStack() as theirs, ExitStack() as ours:
             await self._set_up(permissions)
             env = await self._shell_setup.variables(
                 login=command.login, unattended=not command.pass_fds
             )
+            if permissions.confined and self._caches:
+                env, permissions = await self._shell_setup.for_toolchains(
+                    env, permissions, self._caches, self._folder.version
+                )
             shell = self._shell_setup.shell(command.shell, command.cwd, env)
             script = encoded_script(command.script)
             await self._sandboxes.starting_slots.acquire()
@@ -231,7 +256,7 @@ class Sandbox:
             env = env | {"PWD": str(command.cwd)} | command.variables
             token = os.urandom(12).hex()
             invocation = Invocation(
-                argv=shell_arguments(shell, script_fd),
+                argv=shell_arguments(shell, script_fd, env),
                 env=self._environment(env, permissions, token),
                 cwd=command.cwd,
                 fds=fds | {script_fd: their_script},
@@ -247,6 +272,8 @@ class Sandbox:
         self._processes.add(process)
         process.at_end.append(partial(self._pool.release, supervisor))
         process.at_end.append(partial(self._processes.remove, process))
+        if not permissions.confined:  # It may replace files under the overlays.
+            process.at_end.append(self._folder.outdate)
         if self._proxy:
             blocked = process.blocked_hosts
             route = ProxyRoute(permissions.hosts, command.ask_host, command.on_connection, blocked)
@@ -277,7 +304,8 @@ class Sandbox:
             if permissions.confined and not self._pool.backend:
                 settings = self._shell_setup.settings
                 open_backend = await self._sandboxes.choose(settings)
-                backend = self._pool.backend = await open_backend(self._folder, settings.caller.env)
+                self._caches = self._caches or Caches(self._folder, settings)
+                backend = self._pool.backend = await open_backend(self._folder, self._caches)
                 self._proxy = Proxy(backend.proxy_socket, settings.caller.env)
                 start_contained(self._nursery, "The network proxy", self._proxy.serve)
 
@@ -288,7 +316,7 @@ class Sandbox:
         if not permissions.confined:
             return env
         assert self._pool.backend and self._proxy
-        env = env | self._pool.backend.variables | {"TRIODE_SANDBOX": permissions.mode}
+        env = env | {"TRIODE_SANDBOX": permissions.mode}
         env["TMUX_TMPDIR"] = str(self._folder.temp)  # tmux ignores TMPDIR.
         env |= lfs_variables(permissions, env)
         if permissions.open_network:
@@ -319,6 +347,9 @@ class Sandbox:
         if self._pool.backend:
             self._pool.backend.close()
         await self._folder.remove()
+        if self._caches:
+            with trio.CancelScope(shield=True):
+                await trio.to_thread.run_sync(self._caches.close)
 
 
 @asynccontextmanager

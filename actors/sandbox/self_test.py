@@ -14,13 +14,14 @@ import trio
 from trio.lowlevel import FdStream
 
 from triode.actors.sandbox.backend import STARTS, Backend, Check, OpenBackend
+from triode.actors.sandbox.caches import Caches
 from triode.actors.sandbox.folder import SessionFolder
 from triode.actors.sandbox.permissions import permissions_for
 from triode.actors.sandbox.pool import IdleSupervisors, SupervisorPool
 from triode.actors.sandbox.supervisor import Invocation, NotStarted, Supervisor, SupervisorHost
 from triode.actors.supervisor import probe
 from triode.actors.system.installation import loader_of
-from triode.pipeline.config.schema import Config
+from triode.pipeline.config.schema import Config, SandboxConfig
 from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.policy.permissions import Permissions
@@ -37,9 +38,10 @@ async def run_self_test(
         folder.create()
         try:
             caller = _make_files(folder)
-            settings = Settings(caller=caller, config=Config(sandbox_mode="workspace-write"))
+            config = Config(sandbox_mode="workspace-write", sandbox=SandboxConfig(max_cache_mb=0))
+            settings = Settings(caller=caller, config=config)
             permissions = permissions_for(settings, folder.temp, ())
-            with closing(await open_backend(folder, caller.env)) as backend:
+            with closing(await open_backend(folder, Caches(folder, settings))) as backend:
                 return await _run_probe(host, backend, permissions)
         except (TriodeError, OSError) as error:
             reason = error.__context__ if isinstance(error.__context__, NotStarted) else error

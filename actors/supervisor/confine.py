@@ -35,6 +35,9 @@ def make_namespaces(request: MakeNamespaces, fds: list[int], triode: socket.sock
     try:
         for name, fd in zip(request.namespaces, fds, strict=True):
             _enter(name, fd)
+        for overlay in request.stale:
+            with suppress(OSError):  # A remount drops the names that the kernel has cached.
+                call("mount", None, overlay, None, _MS_REMOUNT, None)
         made = _run_bubblewrap(request.argv)
         if request.overlays is not None:
             for name in ("owner", "mnt", "net"):

@@ -34,6 +34,7 @@ from triode.actors.supervisor.policy import (
     risky_settings,
 )
 from triode.actors.supervisor.processes import stat_fields
+from triode.actors.supervisor.shared_tmp import SharedTmpPolicy
 from triode.actors.supervisor.syscall import Syscall, as_int, failure
 from triode.actors.supervisor.umasks import Umasks
 
@@ -56,6 +57,7 @@ class Files:
     def __init__(self, policy: WritePolicy, resolver: Resolver, own_devices: bool) -> None:
         """With `own_devices`, /dev and /proc are the sandbox's and not the host's."""
         self._policy = policy
+        self._tmp = policy if isinstance(policy, SharedTmpPolicy) else None
         self._resolver = resolver
         self._own_devices = own_devices
         self._journal: WriteJournal | None = None
@@ -154,7 +156,9 @@ class Files:
                 raise self._refusal(place, must_exist=not flags & os.O_CREAT, must_be_new=exclusive)
             place, flags = self._only_to_read(place), flags & ~os.O_CREAT
         if flags & (os.O_CREAT | _TEMPORARY):
-            self._umasks.adopt(call)
+            mask = self._umasks.adopt(call)
+            if self._tmp and self._tmp.is_entry(place) and not place.status():
+                return _give(call, self._tmp.create(place, flags, mode & ~mask), flags)
         # The listener must not wait here, as it would on a FIFO that nobody reads.
         own_flags = flags | os.O_NONBLOCK | os.O_NOCTTY | (os.O_DIRECTORY if place.slash else 0)
         own_flags = own_flags | os.O_NOFOLLOW if place.name else own_flags & ~os.O_NOFOLLOW
@@ -255,6 +259,9 @@ class Files:
         if self._resolver.is_plain_folder(text := call.read_path(path)):
             raise failure(errno.EEXIST)
         place = self._resolver.place(call.thread, fd, text, follow=False)
+        if self._tmp and self._tmp.is_entry(place) and not place.status():
+            os.close(self._tmp.create(place, os.O_DIRECTORY, mode & ~self._umasks.adopt(call)))
+            return 0
         # A granted file may lie in a protected folder that does not exist yet.
         is_needed = self._policy.holds_writable(place.path)
         also: tuple[Zone, ...] = ("git control", "read-only") if is_needed else ("git control",)
@@ -287,6 +294,7 @@ class Files:
         # A second name would let the file be written. With this error, tools copy it instead.
         origin = self._policy.zone(source.path)
         is_refused = origin not in PLAIN_ZONES or self._evades_journal(origin, zone)
+        is_refused = is_refused or self._loses_its_rule(source, place)
         if is_refused and os.fstat(source.folder).st_nlink:
             raise failure(errno.EEXIST if place.status() else errno.EXDEV)
         with self._recording("link", place, zone, source):
@@ -317,7 +325,7 @@ class Files:
             if how == _RENAME_NOREPLACE and target.status():
                 raise failure(errno.EEXIST)
             return self._replace_git_config(source, target)
-        if self._evades_journal(*zones):
+        if self._evades_journal(*zones) or self._loses_its_rule(source, target, exchange):
             raise failure(errno.EXDEV)
         recorded: Zone = "scratch" if zones == ("scratch", "scratch") else "project"
         with self._recording("exchange" if exchange else "rename", target, recorded, source):
@@ -331,6 +339,11 @@ class Files:
         """Nothing is saved in a scratch folder, so a file goes there and back only as a copy."""
         is_saving = self._journal is not None and self._journal.saves_content
         return is_saving and (origin == "scratch") != (zone == "scratch")
+
+    def _loses_its_rule(self, source: Place, target: Place, exchange: bool = False) -> bool:
+        """Landlock would let nobody read a file that came straight into /tmp from elsewhere."""
+        entries = [self._tmp.is_entry(each) for each in (source, target)] if self._tmp else []
+        return any(entries) if exchange else entries == [False, True]
 
     def _require_move(self, source: Place, target: Place) -> tuple[Zone, Zone]:
         origin = self._require(source, also=("git config", "git control"), movable=True)
@@ -446,6 +459,8 @@ class Files:
     def _recording(
         self, action: Action, place: Place, zone: Zone, source: Place | None = None
     ) -> AbstractContextManager[None]:
+        if self._tmp and action in ("create", "link", "rename") and self._tmp.is_entry(place):
+            return self._tmp.marking(place)
         if self._journal is None or zone in ("scratch", "read-only"):
             return _NOT_RECORDED
         return self._journal.recording(action, place, source)

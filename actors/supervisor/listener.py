@@ -20,6 +20,7 @@ from triode.actors.supervisor.messages import Confinement
 from triode.actors.supervisor.paths import Resolver
 from triode.actors.supervisor.policy import WritePolicy
 from triode.actors.supervisor.processes import CAUGHT_SIGNALS
+from triode.actors.supervisor.shared_tmp import SharedTmpPolicy
 from triode.actors.supervisor.sockets import Sockets
 from triode.actors.supervisor.syscall import Syscall
 
@@ -31,7 +32,7 @@ class Listener:
 
     def __init__(self, confinement: Confinement) -> None:
         self._resolver = Resolver(None if confinement.namespaces else confinement.temp + b"/.shm")
-        policy = WritePolicy(confinement)
+        policy = (SharedTmpPolicy if confinement.spares else WritePolicy)(confinement)
         self._files = Files(policy, self._resolver, own_devices=bool(confinement.namespaces))
         self._sockets = Sockets(confinement, self._resolver, self._files.creating)
         handlers = self._files.handlers() | self._sockets.handlers()

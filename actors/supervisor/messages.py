@@ -36,6 +36,7 @@ class Confinement(NamedTuple):
     home: bytes = b""
     temp: bytes = b""
     state: bytes = b""  # A folder that only the listener writes.
+    spares: tuple[bytes, ...] = ()  # For shared_tmp.py, if there is no mount at /tmp.
     open_network: bool = False
 
 
@@ -50,6 +51,7 @@ class MakeNamespaces(NamedTuple):
     # For a session's first namespaces: each overlay's mount point and options. Those namespaces
     # also have a network, so the answer ends with a socket of it, for the proxy to listen on.
     overlays: list[tuple[bytes, bytes]] | None
+    stale: tuple[bytes, ...] = ()  # Overlays that must first forget what they have looked up.
 
 
 class NamespacesMade(NamedTuple):

@@ -21,7 +21,7 @@ class Umasks:
         # calls, what is read for another thread may be about to change.
         self._asked: dict[int, int] = {}
 
-    def adopt(self, call: Syscall) -> None:
+    def adopt(self, call: Syscall) -> int:
         if (now := time.monotonic()) > self._expiry:
             self._by_thread, self._expiry = {}, now + _CACHE_SECONDS
         if (mask := self._by_thread.get(call.thread)) is None:
@@ -35,6 +35,7 @@ class Umasks:
             if not self._asked:
                 self._by_thread[call.thread] = mask
         set_umask(mask)
+        return mask
 
     def change(self, call: Syscall, mask: int, *_: int) -> None:
         """The handler of `umask`."""

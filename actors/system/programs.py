@@ -57,10 +57,14 @@ def find_programs(settings: Settings, *names: str) -> Iterator[str | None]:
 
 
 def default_shell(settings: Settings) -> str:
-    """The user's shell if it is bash or zsh, the dialects that models write; else bash or sh."""
+    """Bash, which models write whatever they are told. Without it, zsh or sh."""
+    return next(filter(None, find_programs(settings, "bash", "/bin/bash", "zsh")), "/bin/sh")
+
+
+def users_shell(settings: Settings) -> str:
+    """For the login profile and the user's own commands: their shell, if it is bash or zsh."""
     own = settings.caller.env.get("SHELL", "")
-    found = find_programs(settings, own if speaks_bash(own) else "bash", "bash", "/bin/bash")
-    return next(filter(None, found), "/bin/sh")
+    return (speaks_bash(own) and next(find_programs(settings, own))) or default_shell(settings)
 
 
 def workspace_folders(settings: Settings, *projects: Path) -> list[Path]:

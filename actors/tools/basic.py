@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from triode.actors.sandbox.folder import in_private_tmp
 from triode.actors.system.files import as_spelled_on_disk, resolved
 from triode.actors.system.images import load_image
 from triode.actors.tools.approvals import Declined
@@ -87,10 +88,11 @@ class ViewImage(Struct, frozen=True):
 async def _view_image(call: Call, arguments: ViewImage) -> ToolOutput:
     """The model may see only an image that a command could have read too."""
     path = resolved(as_spelled_on_disk(call.locate(arguments.path)))
-    if not call.permissions.can_read(path):
+    real = in_private_tmp(path, call.permissions) or path
+    if not (call.permissions.can_read(path) and call.permissions.can_read(real)):
         raise Declined(f"The sandbox does not allow reading {path}.")
     async with call.acting(may_write=False):
-        image = await load_image(path)
+        image = await load_image(real)
     item = ImageView(call.id, str(path))
     await call.journal.start(item)
     return ToolOutput(str(path), item=item, images=(image,))

@@ -1,6 +1,8 @@
 """`apply_patch`. triode writes the files itself, under the same policy as a command."""
 
+import shlex
 from collections.abc import Iterable
+from contextlib import aclosing
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +12,8 @@ from msgspec.structs import replace
 from triode.actors.config.secrets import Secrets
 from triode.actors.patching import PatchPlan, commit_plan, plan_patch, touched_paths
 from triode.actors.patching.locks import PathLocks
+from triode.actors.sandbox import Command, Sandbox
+from triode.actors.sandbox.folder import in_private_tmp
 from triode.actors.sandbox.permissions import unwritable
 from triode.actors.tools.approvals import Declined
 from triode.actors.tools.tool import Call, Tool, ToolOutput
@@ -19,7 +23,9 @@ from triode.pipeline.patch import GRAMMAR, Add, Delete, Operation, Update, parse
 from triode.pipeline.protocol.items import Change, ChangeKind, FileChange
 from triode.pipeline.protocol.questions import Grant
 from triode.pipeline.redaction import placeholders_in
+from triode.pipeline.sampling import ToolSpec
 from triode.pipeline.secrets import is_env_file
+from triode.pipeline.tools import schema_of
 
 _KINDS = {Add: ChangeKind("add"), Delete: ChangeKind("delete"), Update: ChangeKind("update")}
 _DESCRIPTION = """\
@@ -48,17 +54,26 @@ class HeredocPatch(ApplyPatch, frozen=True):
     folders: tuple[str, ...]
 
 
-def patch_tool(locks: PathLocks, secrets: Secrets) -> Tool:
-    run = partial(_apply_patch, locks, secrets)
-    return Tool("apply_patch", _DESCRIPTION, ApplyPatch, run, "exclusive", GRAMMAR)
+PATCH_SPEC = ToolSpec("apply_patch", _DESCRIPTION, schema_of(ApplyPatch), GRAMMAR)
+
+
+def patch_tool(locks: PathLocks, secrets: Secrets, sandbox: Sandbox) -> Tool:
+    run = partial(_apply_patch, locks, secrets, sandbox)
+    return Tool(PATCH_SPEC.name, _DESCRIPTION, ApplyPatch, run, "exclusive", GRAMMAR)
 
 
 async def _apply_patch(
-    locks: PathLocks, secrets: Secrets, call: Call, arguments: ApplyPatch
+    locks: PathLocks, secrets: Secrets, sandbox: Sandbox, call: Call, arguments: ApplyPatch
 ) -> ToolOutput:
     cwd = call.cwd.joinpath(*arguments.folders) if isinstance(arguments, HeredocPatch) else call.cwd
     patch = parse_patch(arguments.input)
     paths = touched_paths(patch, cwd)
+    if private := {path for path in paths if in_private_tmp(path, call.permissions)}:
+        await call.start(item := FileChange(call.id, outline(patch, cwd)))
+        if private != paths:
+            raise TriodeError("Send the files in /tmp in a patch of their own.")
+        summary = await _apply_in_sandbox(sandbox, call, arguments.input, cwd)
+        return ToolOutput(summary, item=replace(item, status="completed"))
     async with locks.hold(paths):
         try:
             # A grant makes a hidden path readable, but never writable.
@@ -80,6 +95,23 @@ async def _apply_patch(
             with call.checkpoints.patching(paths):
                 commit_plan(plan, call.settings.caller.umask)
     return ToolOutput(plan.summary, item=replace(item, status="completed"))
+
+
+async def _apply_in_sandbox(sandbox: Sandbox, call: Call, patch: str, cwd: Path) -> str:
+    """For the session's own /tmp, which only its commands see as the model does."""
+    command = Command(f"printf %s {shlex.quote(patch)} | apply_patch", cwd, login=False)
+    printed = b""
+    async with (
+        call.acting(may_write=False),
+        aclosing(await sandbox.spawn(command, call.permissions)) as process,
+    ):
+        while data := await process.receive_some():
+            printed += data
+        status = await process.wait()
+    text = printed.decode(errors="replace").strip()
+    if status:
+        raise TriodeError(text)
+    return text
 
 
 def outline(operations: Iterable[Operation], cwd: Path) -> tuple[Change, ...]:

@@ -24,7 +24,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from triode.actors.config.secrets import Secrets
-from triode.actors.sandbox import Command, Denial, Sandbox
+from triode.actors.sandbox import Command, Denial, Sandbox, users_shell
 from triode.actors.sandbox.git import grant_for_git
 from triode.actors.sandbox.grants import grant_from, grant_of_paths, with_grant
 from triode.actors.system.clock import new_id
@@ -114,7 +114,7 @@ class Shell:
         `on_end` is given its output, even if this is cancelled.
         """
         call = Call(context, ToolCall(new_id(), "", ""), trio.CapacityLimiter(1))
-        command = Command(script, call.cwd)
+        command = Command(script, call.cwd, shell=users_shell(call.settings))
         item = replace(_command_item(call, command), source="userShell")
         may_leave = call.settings.requirements.may_leave_sandbox
         permissions = call.permissions.unconfined() if may_leave else call.permissions

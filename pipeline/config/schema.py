@@ -48,6 +48,7 @@ class WorkspaceWrite(Struct, frozen=True, kw_only=True):
 class SandboxConfig(Struct, frozen=True, kw_only=True):
     backend: Literal["auto", BackendName] = "auto"
     deny_read: tuple[str, ...] = ()
+    max_cache_mb: Annotated[int, Meta(ge=0)] = 10240
 
 
 class Network(Struct, frozen=True, kw_only=True):

@@ -1,5 +1,7 @@
 """What a command, or the runtime acting for the model, may read, write and reach."""
 
+import os
+import sys
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
@@ -9,6 +11,9 @@ from msgspec.structs import replace
 
 from triode.pipeline.config.choices import SandboxMode
 from triode.pipeline.hosts import Hosts
+
+# Whether this system can give a session a /tmp of its own.
+_OFFERS_TMP = sys.platform == "linux" and not os.path.islink("/tmp")
 
 
 class _PathSet:
@@ -49,6 +54,10 @@ class Permissions(Struct, frozen=True, kw_only=True, cache_hash=True, dict=True)
     hidden: tuple[Path, ...] = ()
     # Readable although inside something hidden.
     shown: tuple[Path, ...] = ()
+    # The home's dot-files are private, and so are these folders. What is private is hidden too,
+    # but `toolchains` may be read in it.
+    private: tuple[Path, ...] = ()
+    toolchains: tuple[Path, ...] = ()
     # Hidden by the administrator, which no grant lifts.
     sealed: tuple[Path, ...] = ()
     open_network: bool = False
@@ -63,15 +72,29 @@ class Permissions(Struct, frozen=True, kw_only=True, cache_hash=True, dict=True)
     def write_roots(self) -> tuple[Path, ...]:
         return (self.temp, *self.writable, *self.granted)
 
+    @property
+    def has_private_tmp(self) -> bool:
+        """A /tmp that is the workspace, or that was made writable, stays the machine's own."""
+        tmp = Path("/tmp")
+        is_plain = self.workspace != tmp and self.can_read(tmp) and not self.can_write(tmp)
+        return _OFFERS_TMP and is_plain
+
+    def is_private(self, path: Path) -> bool:
+        """Whether it is hidden unless it is shown, and no toolchain needs it."""
+        return self._private_below(path) > 0 and not self._toolchains.depth(path)
+
     def can_read(self, path: Path) -> bool:
-        hidden = self._hidden.depth(path)
+        hidden, private = self._hidden.depth(path), self._private_below(path)
+        if private > hidden and not self._toolchains.depth(path):
+            hidden = private
         return not self.confined or not hidden or self._opened.depth(path) > hidden
 
     def can_write(self, path: Path) -> bool:
         """By these entries alone. `unwritable` adds the rule for nested repositories."""
         if not self.confined:
             return True
-        protected, hidden = self._protected.depth(path), self._hidden.depth(path)
+        protected = self._protected.depth(path)
+        hidden = max(self._hidden.depth(path), self._private_below(path))
         granted = self._granted.depth(path)
         by_grant = granted > hidden and granted >= protected
         return by_grant or self._writable.depth(path) > max(protected, hidden)
@@ -87,16 +110,34 @@ class Permissions(Struct, frozen=True, kw_only=True, cache_hash=True, dict=True)
         if not self.confined:
             return "No sandbox: commands have full access to files and the network."
         roots = [str(path) for path in (*self.writable, *self.granted)]
-        files = f"Sandbox: {self.mode}. Writable: {', '.join([*roots, '$TMPDIR'])} (not /tmp)."
+        scratch = "$TMPDIR, a private /tmp" if self.has_private_tmp else "$TMPDIR"
+        files = f"Sandbox: {self.mode}. Writable: {', '.join([*roots, scratch])}."
         if roots:
             files += " Protected: .git, .triode, .envrc, hooks, editor/agent config."
-        return f"{files} Credentials are unreadable.\nNetwork: {self._describe_network()}."
+        return f"{files} Most of ~/.* is hidden.\nNetwork: {self._describe_network()}."
 
     def _describe_network(self) -> str:
         if self.open_network:
             return "open"
         allowed = ", ".join(self.hosts.allow)
         return f"HTTP(S) to {allowed}; other hosts need approval" if allowed else "needs approval"
+
+    def _private_below(self, path: Path) -> int:
+        """The depth of the folder whose private entry contains `path`; 0 if none does."""
+        in_home = len(self.user_home.parts) * str(path).lower().startswith(self._dot_files)
+        return max(in_home, self._private.depth(path) - 1)
+
+    @cached_property
+    def _dot_files(self) -> str:
+        return f"{str(self.user_home).rstrip('/')}/.".lower()
+
+    @cached_property
+    def _private(self) -> _PathSet:
+        return _PathSet(self.private, any_case=True)
+
+    @cached_property
+    def _toolchains(self) -> _PathSet:
+        return _PathSet(self.toolchains)
 
     @cached_property
     def _opened(self) -> _PathSet:

@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
+from itertools import takewhile
 
 from triode.pipeline.config.schema import Config
 from triode.pipeline.config.settings import Settings
@@ -40,11 +41,16 @@ _UNATTENDED = {
 
 
 def with_login(env: Env, login: Env) -> dict[str, str]:
-    """Add what a login profile sets, without undoing what the user has set since."""
-    own, theirs = (source.get("PATH", "").split(":") for source in (env, login))
-    if not set(theirs) <= {*own, ""}:
-        own = [entry for entry in own if entry and entry not in theirs] + theirs
-    return {**login, **env, **({"PATH": ":".join(own)} if any(own) else {})}
+    """Add what a login profile sets, without undoing what the user has set since.
+
+    The user's PATH keeps its order, so an activated environment stays first. What the profile puts
+    before the system's folders goes just before them, and the rest goes last.
+    """
+    own, theirs = ([*filter(None, source.get("PATH", "").split(":"))] for source in (env, login))
+    first, early = ([*takewhile(_is_added, entries)] for entries in (own, theirs))
+    path = [*first, *(entry for entry in early if entry not in own), *own, *theirs]
+    merged = {"PATH": ":".join(dict.fromkeys(path))} if {*theirs} - {*own} else {}
+    return {**login, **env, **merged}
 
 
 def command_environment(env: Env, config: Config, *, unattended: bool) -> dict[str, str]:
@@ -138,12 +144,17 @@ def speaks_bash(shell: str) -> bool:
     return os.path.basename(shell) in ("bash", "zsh")
 
 
-def shell_arguments(shell: str, script_fd: int) -> list[str]:
+def shell_arguments(shell: str, script_fd: int, env: Env) -> list[str]:
     source = f"/dev/fd/{script_fd}"
     if not speaks_bash(shell):
         return [shell, source]
     # With `eval`, errors name the shell and not a file, and programs do not get the descriptor.
-    return [shell, "-c", f'eval "$(<{source})" {script_fd}<&-', os.path.basename(shell)]
+    run, name = f'eval "$(<{source})" {script_fd}<&-', os.path.basename(shell)
+    if name == "bash" and "BASH_ENV" not in env:
+        return [shell, "-c", run, name]
+    # This shell reads a start-up file, which must not bury an activated environment.
+    restore = '[[ $PATH == "$1"* ]] || PATH=$1:$PATH; shift'
+    return [shell, "-c", f"{restore}; {run}", name, env["PATH"]]
 
 
 def encoded_script(script: str) -> bytes:
@@ -153,6 +164,11 @@ def encoded_script(script: str) -> bytes:
         return _encoded(script)
     except UnicodeEncodeError as error:
         raise TriodeError(f"The script is not valid text: {error.reason}.") from None
+
+
+def _is_added(folder: str) -> bool:
+    """Whether a folder on PATH is not one of the system's own."""
+    return not re.fullmatch(r"(/usr(/local)?)?/s?bin/?", folder)
 
 
 def _inherited(env: Env, config: Config) -> list[str]:

@@ -64,7 +64,7 @@ class Machine:
     def settings(self, backend="auto", cwd=None, project_root=None, **config):
         mode = "danger-full-access" if backend == "unconfined" else "workspace-write"
         chosen = "auto" if backend == "unconfined" else backend
-        sandbox = {"backend": chosen, **config.pop("sandbox", {})}
+        sandbox = {"backend": chosen, "max_cache_mb": 0, **config.pop("sandbox", {})}
         config = {"sandbox_mode": mode, "allow_login_shell": False, "sandbox": sandbox, **config}
         return Settings(
             caller=Caller(cwd=cwd or self.work, env=self.env),

@@ -13,14 +13,12 @@ import msgspec
 import trio
 from msgspec.structs import replace
 
-from triode.actors.config.secrets import Secrets
-from triode.actors.patching.locks import PathLocks
 from triode.actors.providers.listing import with_name_split
 from triode.actors.providers.model import Model, ModelLink, open_model_link
 from triode.actors.providers.shared import open_providers
 from triode.actors.stream_reader import read_stream
 from triode.actors.system.clock import new_id
-from triode.actors.tools.patch import ApplyPatch, patch_tool
+from triode.actors.tools.patch import PATCH_SPEC, ApplyPatch
 from triode.actors.tools.shell import ExecCommand, Script
 from triode.pipeline import history, sampling
 from triode.pipeline.config.schema import ModelOverrides, Provider
@@ -192,9 +190,11 @@ def _request(model: Model, items: tuple[Item, ...]) -> ModelRequest:
     small = model.facts.small
     arguments = schema_of(Script if small else ExecCommand)
     shell = ToolSpec("exec_command", "Run a shell command.", arguments)
-    patch = patch_tool(PathLocks(), Secrets(model.settings.caller.home)).spec()
     return ModelRequest(
-        instructions=model_instructions(small), tools=(shell, patch), items=items, turn_id="check"
+        instructions=model_instructions(small),
+        tools=(shell, PATCH_SPEC),
+        items=items,
+        turn_id="check",
     )
 
 

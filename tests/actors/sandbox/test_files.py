@@ -233,13 +233,11 @@ async def test_the_sessions_own_files_stay_out_of_reach_inside_a_writable_root(m
 
 
 @confined
-async def test_temp_files_and_caches_last_for_the_session_and_no_longer(machine, backend):
-    machine.write("me/.cache/old", "old")
-    places = "$TMPDIR/f ${XDG_CACHE_HOME:-~/.cache}/f ${npm_config_cache:-~/.npm}/f"
+async def test_temp_files_last_for_the_session_and_no_longer(machine, backend):
     async with machine.session(backend) as session:
-        await session.run(f"for f in {places}; do mkdir -p ${{f%/f}}; echo kept > $f; done")
-        assert (await session.run(f"cat {places} ~/.cache/old")).output == "kept\n" * 3 + "old"
-    assert (contents(machine.home), os.listdir(machine.temp)) == ({".cache/old": b"old"}, [])
+        await session.run("echo kept > $TMPDIR/f")
+        assert (await session.run("cat $TMPDIR/f")).output == "kept\n"
+    assert os.listdir(machine.temp) == []
 
 
 async def test_a_read_only_workspace_inside_a_cache_refuses_writes(machine):

@@ -52,7 +52,7 @@ MANAGER = "import multiprocessing as m; m.get_context('fork').Manager().list([1]
 TERMINAL = "a, b = os.openpty(); os.write(os.open(os.ttyname(b), os.O_RDWR), b'x'); os.read(a, 1)"
 PTRACE = "import ctypes; assert ctypes.CDLL(None).ptrace(0, 0, 0, 0) == 0"
 NODE = """node -e 'process.exit(require("child_process").execSync("echo a") == "a\\n" ? 0 : 1)'"""
-CACHE = "c=${XDG_CACHE_HOME:-~/.cache}; mkdir -p $c/tool && echo > $c/tool/new && cat ~/.cache/old"
+CACHE = "c=${XDG_CACHE_HOME:-~/.cache}; mkdir -p $c/tool && echo > $c/tool/new && cat ~/.cache/uv/a"
 PATCH = "apply_patch <<'E'\n*** Begin Patch\n*** Add File: new\n+a\n*** End Patch\nE\ncat new"
 # Before Linux 6.6, a tmpfs has access lists but no attributes of the user's.
 ACCESS_LIST = "02000000 01000600ffffffff 04000400ffffffff 20000400ffffffff"
@@ -66,6 +66,7 @@ WORKS = {
     "change modes and times there": "touch -d 2001-01-01 f && chmod 700 f && chown $(id -u) f",
     "write an added root": "echo > ../added/f",
     "write the temp folder": "echo > $(mktemp)",
+    "write /tmp": "f=$(mktemp -p /tmp) && echo a > $f && cat $f && mv $f .",
     "write a cache": CACHE,
     "read outside": "cat ../out/file",
     "read a skill": "cat ~/.triode/skills/a/SKILL.md",
@@ -118,6 +119,7 @@ BLOCKED = {
     "read a token in a cache": "cat ~/.cache/huggingface/token",
     "read triode's home": "cat ~/.triode/auth.json",
     "read Codex's home": "cat ~/.codex/auth.json",
+    "read a shell's history": "cat ~/.bash_history",
     "read a denied path": "cat ../out/private",
     "read another's variables": "grep -qa secret /proc/$NEIGHBOUR/environ",
     "trace": python(PTRACE),
@@ -132,9 +134,10 @@ BLOCKED = {
     "signal another process": "kill -0 $NEIGHBOUR",
 }
 FILES = (
-    *("out/file", "out/private", "added/file", "work/.triode/config.toml", "me/.cache/old"),
+    *("out/file", "out/private", "added/file", "work/.triode/config.toml", "me/.cache/uv/a"),
     *("me/.ssh/id", "me/.git-credentials", "me/.npmrc", "me/.cache/huggingface/token"),
     *("me/.triode/auth.json", "me/.triode/skills/a/SKILL.md", "me/.codex/auth.json"),
+    "me/.bash_history",
 )
 UNCHANGING = ("me", "out", "work/.git", "work/.triode", "work/.codex", "work/.agents")
 LARGE_BYTES = 2**29

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from triode.actors.sandbox.denials import explain_denial
 from triode.actors.sandbox.grants import grant_from, granting
+from triode.actors.sandbox.home import spelled_out
 from triode.actors.sandbox.permissions import permissions_for
 from triode.actors.turn.resources import Parent
 from triode.pipeline.config.settings import Requirements
@@ -156,6 +157,7 @@ def test_the_seatbelt_profile_agrees_with_the_permissions(machine):
     machine.write("work/.git/HEAD")
     odd = machine.outside / 'a") (allow default'
     found = granting(permissions(machine, sandbox={"deny_read": [str(odd)]}), [".git"])
+    found = spelled_out(found)
     arguments = seatbelt_arguments(found, 1234, None)
     profile = arguments[1]
     assert profile.count("(") == profile.count(")")

@@ -16,6 +16,11 @@ from triode.pipeline.protocol.threads import TokenUsage
 from triode.pipeline.text import spelled_line, spelled_out
 from triode.ui.text import one_line
 
+SIGN_IN = "Continue with ChatGPT"  # OpenAI prescribes these words.
+PASTE_ADDRESS = (
+    "A browser on another machine ends on a page that does not load. "
+    "Paste that page's address here."
+)
 _VERBS = {
     "spawnAgent": "Start",
     "followupTask": "Follow up",
@@ -153,3 +158,11 @@ class UsageSum:
         if not self._unreported:
             return None
         return f"The provider gave no counts for {self._unreported:,} of these requests."
+
+
+def signed_in_as(email: str | None) -> str:
+    who = f" as {spelled_line(email)}" if email else ""
+    return (
+        f"Signed in{who}. Requests to ChatGPT's models now use your ChatGPT plan. "
+        "Manage usage at https://chatgpt.com/settings/usage."
+    )

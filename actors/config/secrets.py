@@ -68,6 +68,7 @@ class Secrets:
             self._add(secrets_in_settings(settings))
             self.add_variables(caller.env)
             self._files[str(caller.home / "auth.json")] = _read_stored_keys
+            self._files[str(caller.home / "chatgpt.json")] = _read_stored_keys
             self._files[str(caller.home / "mcp" / "oauth.sqlite3")] = _read_mcp_tokens
             self._files |= dict.fromkeys(map(str, caller.secrets), _read_token_file)
             self._roots |= {caller.cwd, settings.project_root or caller.cwd}
@@ -225,7 +226,7 @@ def _read_token_file(path: str) -> Iterator[KnownSecret]:
 
 
 def _read_stored_keys(path: str) -> Iterator[KnownSecret]:
-    return _fields(_read(path), "key")
+    return _fields(_read(path), "key|access_token|refresh_token")
 
 
 def _read_mcp_tokens(path: str) -> Iterator[KnownSecret]:

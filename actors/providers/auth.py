@@ -106,7 +106,9 @@ class AwsSignature(Authentication):
         return {name.lower(): value for name, value in signed.headers.items()}
 
 
-def authentication_for(endpoint: Endpoint, caller: Caller, tokens: "Tokens") -> Authentication:
+def authentication_for(
+    endpoint: Endpoint, caller: Caller, tokens: "Tokens", nursery: trio.Nursery
+) -> Authentication:
     provider = endpoint.provider
 
     def from_cloud(label: str, extra: str, *arguments: str) -> TokenSource:
@@ -115,6 +117,10 @@ def authentication_for(endpoint: Endpoint, caller: Caller, tokens: "Tokens") -> 
         command = AuthCommand(command=program, args=tuple(args), refresh_interval_ms=refresh)
         return partial(tokens.get, f"The search for {label} credentials", command, caller)
 
+    if provider.issuer:
+        from triode.actors.providers.chatgpt.tokens import access_token
+
+        return RenewedToken(endpoint, partial(access_token, nursery, provider, caller))
     if command := provider.auth:
         label = f"The provider's auth.command ({command.command})"
         return RenewedToken(endpoint, partial(tokens.get, label, command, caller))

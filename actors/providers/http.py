@@ -6,6 +6,7 @@ from contextlib import aclosing, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlencode
 
 import httpx
 import trio
@@ -26,6 +27,7 @@ CONNECT_SECONDS = 15
 _KEEP_ALIVE_SECONDS = 90
 _MAX_ERROR_BYTES = 2**16
 _JSON = {"content-type": "application/json"}
+_FORM = {"content-type": "application/x-www-form-urlencoded"}
 _NETWORK_ERRORS = (httpx.TransportError, SOCKSError, OSError)
 
 
@@ -126,10 +128,17 @@ class HttpClient:
                     buffer.close(self._network_fault(error))
 
     async def request_json(
-        self, path: str, headers: dict[str, str], post: Any = None
+        self,
+        path: str,
+        headers: dict[str, str],
+        post: Any = None,
+        form: dict[str, str] | None = None,
     ) -> Any | Fault:
-        """The JSON that answers a GET, or a POST of the JSON `post`."""
-        request = self._request(path, headers, None if post is None else encode(post))
+        """The JSON that answers a GET, or a POST of the JSON `post` or of a `form`."""
+        if form is None:
+            request = self._request(path, headers, None if post is None else encode(post))
+        else:
+            request = self._request(path, headers | _FORM, urlencode(form).encode())
         try:
             async with aclosing(await self._transport.handle_async_request(request)) as response:
                 body = await _read(response, MAX_RESPONSE_BYTES)
@@ -137,7 +146,7 @@ class HttpClient:
             return self._network_fault(error)
         if response.status_code == 200:
             with suppress(ValueError, RecursionError):
-                return decode_leniently(body)
+                return decode_leniently(body) if body or form is None else None
         return _fault_from(response, body)
 
     def _request(

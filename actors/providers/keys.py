@@ -6,12 +6,19 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from triode.actors.providers.chatgpt.store import signed_in
 from triode.actors.system.files import read_text, update_text
 from triode.pipeline.config.schema import Provider
 from triode.pipeline.config.settings import Caller, Settings
-from triode.pipeline.errors import TriodeError
+from triode.pipeline.errors import NotSignedIn, TriodeError
 from triode.pipeline.headers import is_header_value
-from triode.pipeline.models.built_in import needs_key, origin_of, pick_provider, provider_named
+from triode.pipeline.models.built_in import (
+    NOT_SIGNED_IN,
+    needs_key,
+    origin_of,
+    pick_provider,
+    provider_named,
+)
 from triode.pipeline.models.endpoint import Endpoint, endpoint_of
 
 LONGEST_KEY = 16_384
@@ -43,6 +50,12 @@ def store_key(home: Path, provider_id: str, key: StoredKey) -> None:
     _update(home, lambda keys: keys | {provider_id: key})
 
 
+def save_key(provider_id: str, key: str, settings: Settings) -> None:
+    """Stores it for the provider's present address."""
+    provider = provider_named(provider_id, settings.config, settings.caller.env)
+    store_key(settings.caller.home, provider_id, StoredKey(key, origin_of(provider_id, provider)))
+
+
 def forget_keys(home: Path, provider_ids: list[str]) -> None:
     _update(home, lambda keys: {name: k for name, k in keys.items() if name not in provider_ids})
 
@@ -64,6 +77,8 @@ def find_key(provider_id: str, provider: Provider, caller: Caller) -> tuple[str,
 
 def has_key(provider_id: str, settings: Settings) -> bool:
     provider = provider_named(provider_id, settings.config, settings.caller.env)
+    if provider.issuer:
+        return signed_in(settings.caller.home, provider) is not None
     # Credentials for a cloud are on many machines, and do not show that its models are wanted.
     if (provider.aws or provider.google) and provider_id in settings.config.model_providers:
         return True
@@ -76,6 +91,10 @@ def chosen_provider(settings: Settings) -> str:
 
 
 def endpoint_for(provider_id: str, provider: Provider, caller: Caller) -> Endpoint:
+    if provider.issuer:
+        if not signed_in(caller.home, provider):
+            raise NotSignedIn(NOT_SIGNED_IN)
+        return endpoint_of(provider_id, provider, caller.env, None, "your ChatGPT sign-in")
     if provider.auth:
         return endpoint_of(provider_id, provider, caller.env, None, "its auth.command")
     found = find_key(provider_id, provider, caller)

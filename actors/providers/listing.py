@@ -71,6 +71,11 @@ async def list_every_provider(providers: Providers, settings: Settings, usual: S
     return Listing((*chosen.models, *models), (*chosen.problems, *problems))
 
 
+def is_any_usable(settings: Settings) -> bool:
+    """False on a first start, when the user has yet to sign in or to choose a model."""
+    return settings.config.oss or _in_use(settings) is not None
+
+
 def name_to_split(overrides: Mapping[str, Any]) -> str | None:
     """The model's name, if it may begin with a provider's id. Beside a provider, it is whole."""
     name = overrides.get("model")

@@ -48,8 +48,8 @@ class Providers:
     def __init__(self, nursery: trio.Nursery, engines: LocalEngines) -> None:
         self.engines = engines
         self.tokens = Tokens()
-        # What each server has reported about its models, by base URL.
-        self.listings: dict[str, dict[str, ModelOverrides]] = {}
+        # What each server has reported about its models, by provider and base URL.
+        self.listings: dict[tuple[str, str], dict[str, ModelOverrides]] = {}
         self.nursery = nursery
         self._cool_downs: dict[tuple[str, str | None], CoolDown | SharedCoolDown] = {}
         self._prices: dict[tuple[str, str], ListPrice] = {}

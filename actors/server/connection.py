@@ -18,12 +18,13 @@ when that fills depends on whether the client is the server's only one (`sole`).
 - One of several clients must not slow the others, so no thread waits for it. `Peer` stops reading
   its requests while it is far behind, and drops it if it stays there.
 
-Closing. The client's programs are stopped and its subscriptions end. Its turns go on, unless it
-said in `Initialize` that it stays to the end.
+Closing. The client's programs are stopped, and its sign-in and subscriptions end. Its turns go on,
+unless it said in `Initialize` that it stays to the end.
 """
 
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -39,6 +40,7 @@ from triode.actors.system.faults import start_contained
 from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.json_text import OverLimit, check_numbers
+from triode.pipeline.protocol.account import ChatGptAccount
 from triode.pipeline.protocol.base import ProtocolError, Request, Result
 from triode.pipeline.protocol.handshake import Initialize
 from triode.pipeline.protocol.overrides import with_overrides
@@ -58,6 +60,17 @@ class ResultWithFollowUp(NamedTuple):
 
     result: object
     then: Callable[[], None]
+
+
+@dataclass
+class BrowserLogin:
+    """A client's latest sign-in with ChatGPT. Once it has `ended`, its `result` stands."""
+
+    id: str
+    accept: Callable[[str], None]  # Takes the address where the browser ended.
+    result: ChatGptAccount | str = "The sign-in was cancelled."
+    waiting: trio.CancelScope = field(default_factory=trio.CancelScope)
+    ended: trio.Event = field(default_factory=trio.Event)
 
 
 class Connection:
@@ -81,6 +94,7 @@ class Connection:
         self.initialize_request: Initialize | None = None
         self.muted: frozenset[str] = frozenset()
         self.programs: dict[str, Program] = {}
+        self.login: BrowserLogin | None = None
         self.is_closed = False
         self._sole = sole
         self._handler_for = handler_for
@@ -153,6 +167,8 @@ class Connection:
         self.is_closed = True
         for program in self.programs.values():
             program.stop()
+        if self.login:
+            self.login.waiting.cancel()
         watched = [loaded for loaded in self.threads.loaded.values() if self in loaded.subscribers]
         for loaded in watched:
             loaded.unsubscribe(self)

@@ -208,11 +208,14 @@ def sync_folder(path: Path) -> None:
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Block until no other process or thread holds `path`. The lock dies with its holder."""
-    # The file itself is replaced by each write, so the lock lives beside it.
-    lock = private_folder(path.parent) / f".{path.name}.lock"
-    with open_private(lock, "ab") as file:
+    with open_lock(path) as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield
+
+
+def open_lock(path: Path) -> BinaryIO:
+    """The file to lock for `path`. It lies beside it, since each write replaces `path` itself."""
+    return open_private(private_folder(path.parent) / f".{path.name}.lock", "ab")
 
 
 def update_text(path: Path, change: Callable[[str], str]) -> None:

@@ -226,6 +226,8 @@ class Provider(Struct, frozen=True, kw_only=True):
     aws: AwsOptions | None = None
     google: GoogleOptions | None = None
     requires_openai_auth: bool = False
+    # The authorization server of the ChatGPT sign-in, whose tokens take the place of a key.
+    issuer: str | None = None
     # The header that carries the bare key, in place of `Authorization: Bearer`.
     key_header: str | None = None
 

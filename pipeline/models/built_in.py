@@ -38,8 +38,20 @@ class BuiltIn(Struct, frozen=True, kw_only=True):
         return next((name for name in self.key_variables if not name.startswith("CODEX_")), None)
 
 
+CHATGPT = "chatgpt"
+NOT_SIGNED_IN = "You are not signed in to ChatGPT. Run `triode login chatgpt`."
+
 # With several keys in the environment, the first provider that has one is chosen.
 BUILT_IN = {
+    CHATGPT: BuiltIn(
+        provider=Provider(
+            name="ChatGPT",
+            base_url="https://api.openai.com/v1",
+            issuer="https://auth.openai.com",
+            ask_model_facts=True,
+        ),
+        family="gpt-",
+    ),
     "openai": BuiltIn(
         provider=Provider(name="OpenAI", base_url="https://api.openai.com/v1"),
         key_variables=("CODEX_API_KEY", "OPENAI_API_KEY"),
@@ -146,6 +158,7 @@ BUILT_IN = {
 
 _HOW_TO_START = """\
 No model is set up yet. Choose one way:
+  With ChatGPT: run `triode login chatgpt`, if you have a Plus or Pro plan
   With a key:   set OPENAI_API_KEY, ANTHROPIC_API_KEY or another provider's, or run `triode login`
   Without one:  add --oss to use a model on this machine"""
 
@@ -161,10 +174,15 @@ def pick_provider(config: Config, env: Mapping[str, str], has_key: Callable[[str
     if config.openai_base_url:
         return "openai"
     usable = [name for name, known in BUILT_IN.items() if known.needs_key and has_key(name)]
+    # CODEX_API_KEY is given for one run, so it comes before a sign-in.
+    if CHATGPT in usable and (env.get("CODEX_API_KEY") or _is_users_own(CHATGPT, config)):
+        usable.remove(CHATGPT)
     if not usable:
         raise TriodeError(_HOW_TO_START)
     model = config.model or ""
-    vendor = next((n for n, b in BUILT_IN.items() if b.family and model.startswith(b.family)), "")
+    vendor = next(
+        (n for n in usable if (start := BUILT_IN[n].family) and model.startswith(start)), ""
+    )
     if "/" in model:
         vendor = "openrouter"
     if vendor in usable:
@@ -176,7 +194,7 @@ def pick_provider(config: Config, env: Mapping[str, str], has_key: Callable[[str
 def provider_named(provider_id: str, config: Config, env: Mapping[str, str]) -> Provider:
     """The user's table over the built-in one, with the address and key variable filled in."""
     configured = config.model_providers.get(provider_id)
-    if known := BUILT_IN.get(provider_id):
+    if (known := BUILT_IN.get(provider_id)) and not _is_users_own(provider_id, config):
         provider = replace(known.provider, **_from_environment(known, env))
         if provider_id == "openai" and config.openai_base_url:
             provider = replace(provider, base_url=config.openai_base_url)
@@ -193,6 +211,12 @@ def provider_named(provider_id: str, config: Config, env: Mapping[str, str]) -> 
     if configured.requires_openai_auth and not configured.env_key:
         configured = replace(configured, env_key=_key_variable(BUILT_IN["openai"], env))
     return located(provider_id, replace(configured, name=configured.name or provider_id), env)
+
+
+def _is_users_own(provider_id: str, config: Config) -> bool:
+    """A `chatgpt` table with an address but no issuer has nothing to do with signing in."""
+    table = config.model_providers.get(provider_id)
+    return bool(provider_id == CHATGPT and table and table.base_url and not table.issuer)
 
 
 def _key_variable(known: BuiltIn, env: Mapping[str, str]) -> str | None:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from triode.pipeline.config.schema import Config, ModelOverrides, Provider
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.models.built_in import BUILT_IN
+from triode.pipeline.models.built_in import BUILT_IN, CHATGPT
 from triode.pipeline.models.clouds import VERTEX, name_on_vertex
 from triode.pipeline.models.endpoint import Endpoint
 from triode.pipeline.models.facts import ModelFacts, Target, facts_of
@@ -25,7 +25,8 @@ def offered_models(provider_id: str, selected: str | None, served: Collection[st
     usual = BUILT_IN[provider_id].models if provider_id in BUILT_IN else ()
     names = [selected] if selected else []
     names += [name for name in usual if name in served or not served]
-    names += sorted(name for name in served if not re.search(_OTHER_KINDS, name))
+    others = [name for name in served if not re.search(_OTHER_KINDS, name)]
+    names += others if provider_id == CHATGPT else sorted(others)  # A plan's list has an order.
     return list(dict.fromkeys(names))
 
 
@@ -35,7 +36,7 @@ def model_among(served: Collection[str], endpoint: Endpoint) -> str:
     usual = default_model(vendor or "")
     if usual and (usual in served or not served):
         return usual
-    if len(served) == 1:
+    if len(served) == 1 or endpoint.provider.issuer:
         return next(iter(served))
     offer = f"It offers {', '.join(list(served)[:10])}." if served else "It lists none."
     raise TriodeError(f"Choose a model of {endpoint.provider.name} with -m or `model`. {offer}")
@@ -63,6 +64,8 @@ def facts_on(
         config.models.get(model),
         ModelOverrides(context_window=config.model_context_window),
     )
+    if provider.issuer:  # A ChatGPT plan refuses these.
+        facts = replace(facts, temperature=None, max_output_tokens=None)
     if provider.wire_api in (None, "responses"):
         return facts
     return replace(facts, freeform_tools=False, remote_compaction=False, lite=False)
@@ -85,17 +88,20 @@ def target_of(
         facts=facts,
         served_as=name_on_vertex(model) if endpoint.provider_id == VERTEX else None,
         service=_service(endpoint),
+        namespace="triode" if endpoint.provider.issuer else None,
         effort=effort,
         summary=None if summary == "none" or not facts.efforts else summary,
         verbosity=config.model_verbosity if facts.verbosity else None,
         service_tier="priority" if config.service_tier == "fast" else config.service_tier,
         cache_control={"type": "ephemeral"} if asks_for_cache else None,
         web_search=config.web_search,
-        image_generation=config.image_generation,
+        image_generation=config.image_generation and not endpoint.provider.issuer,
     )
 
 
-def unusable_options(target: Target) -> list[str]:
+def unusable_options(target: Target, config: Config) -> list[str]:
+    if config.image_generation and not target.image_generation:
+        return ["`image_generation` has no effect with a ChatGPT plan."]
     hosted = {
         "web_search": target.web_search != "disabled",
         "image_generation": target.image_generation,

@@ -47,7 +47,9 @@ class ModelFacts(Struct, frozen=True, kw_only=True):
 
     def effort_for(self, wanted: Effort | None) -> Effort | None:
         """The accepted effort nearest to the wanted one. A tie never switches reasoning off."""
-        if wanted is None or not self.efforts:
+        if not self.efforts:
+            return None
+        if wanted is None:
             return self.default_effort
         rank = EFFORTS.index
         return min(self.efforts, key=lambda e: (abs(rank(e) - rank(wanted)), e == "none"))
@@ -69,6 +71,8 @@ class Target(Struct, frozen=True, kw_only=True):
     served_as: str | None = None
     # The built-in provider whose own extensions and restrictions of the wire format apply.
     service: str | None = None
+    # For a server that takes tools only in a namespace.
+    namespace: str | None = None
     encrypted_reasoning: bool = True
     effort: Effort | None = None
     summary: str | None = None
@@ -95,6 +99,9 @@ def models_in(listing: Any) -> dict[str, ModelOverrides]:
         case {"data": list(entries)} | list(entries):
             named = (e for e in entries if isinstance(e, dict) and isinstance(e.get("id"), str))
             return {entry["id"].removeprefix("models/"): _facts(entry) for entry in named}
+        case {"models": list(entries)}:  # A ChatGPT plan
+            shown = (e for e in entries if isinstance(e, dict) and e.get("visibility") == "list")
+            return {str(entry["slug"]): _facts(entry) for entry in shown if entry.get("slug")}
     return {}
 
 
@@ -218,7 +225,7 @@ def _window(entry: dict[str, Any]) -> int | None:
             | {"max_model_len": int(tokens)}  # vLLM
             | {"max_input_tokens": int(tokens)}  # Anthropic
             | {"max_context_length": int(tokens)}  # Mistral
-            | {"context_window": int(tokens)}  # Groq
+            | {"context_window": int(tokens)}  # Groq, a ChatGPT plan
             | {"meta": {"n_ctx": int(tokens)}}  # llama.cpp
         ) if tokens > 0:
             return tokens

@@ -6,13 +6,30 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from triode.pipeline.protocol import commands, extensions, handshake, questions, requests, settings
+from triode.pipeline.protocol import (
+    account,
+    commands,
+    extensions,
+    handshake,
+    questions,
+    requests,
+    settings,
+)
 from triode.pipeline.protocol import notifications as notification_messages
 from triode.pipeline.protocol.base import Notification, Request
 from triode.pipeline.protocol.questions import ServerRequest
 
 # The modules that define messages. A struct in one of them that sets `method` is in the protocol.
-MODULES = (commands, extensions, handshake, notification_messages, questions, requests, settings)
+MODULES = (
+    account,
+    commands,
+    extensions,
+    handshake,
+    notification_messages,
+    questions,
+    requests,
+    settings,
+)
 
 Kind = TypeVar("Kind", bound=type)
 

@@ -1,7 +1,7 @@
 """The messages about settings and first-time setup, and how their results are built."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
@@ -86,17 +86,6 @@ class PermissionProfile(WireStruct):
 
 class PermissionProfileList(Request[Page[PermissionProfile]]):
     method = "permissionProfile/list"
-
-
-class AccountResult(WireStruct):
-    """The server holds its providers' keys, so a client never has to log in."""
-
-    account: None = None
-    requires_openai_auth: Literal[False] = False
-
-
-class AccountRead(Request[AccountResult]):
-    method = "account/read"
 
 
 class EffortOption(WireStruct):

@@ -47,6 +47,7 @@ _QUOTA = (
     r"insufficient_quota|credit.balance|spend_limit_exceeded|usage_not_included"
     r"|usage_limit_reached|billing_error|reached your [\w ]{0,20}api usage limits"
     rf"|spend_limit_reached|used all available credits|have any credits|{_NO_QUOTA}"
+    r"|subscription_sharing_\w*usage_limit_exceeded"
 )
 # llama.cpp answers 500 to a request that its model's chat template cannot render.
 _UNRENDERABLE = r"jinja|chat template|image input is not supported|parse tool call arguments"
@@ -72,8 +73,9 @@ _REFUSAL_CODES = r"invalid_prompt|_policy|content_filter"
 # An error inside a stream has no status.
 _CODES: dict[FailureKind, str] = {
     "rate": r"rate_limit|slow_down",
-    "auth": r"authentication_error|permission_error|invalid_api_key",
-    "request": r"invalid_|not_found|unsupported_|image|data_residency_mismatch",
+    "auth": r"authentication_error|permission_error|invalid_api_key"
+    r"|user_not_eligible|invalid_user|chatpass_",
+    "request": r"invalid_|not_found|unsupported_|not_supported|image|data_residency_mismatch",
 }
 _OBJECTIONS: dict[Objection, str] = {
     "encryption": r"encrypted content is not supported",
@@ -320,7 +322,18 @@ def _retry_after(headers: Mapping[str, str], now: float) -> float | None:
 
 def _advice(fault: Fault, endpoint: Endpoint) -> str:
     login = f"`triode login {endpoint.provider_id}`"
+    is_plan = endpoint.provider.issuer is not None
     match fault.kind:
+        case "quota" if is_plan:
+            return (
+                "You have reached the limit of your ChatGPT plan, or the one set for triode. See "
+                "https://chatgpt.com/settings/usage. Resume the thread once it has reset, or "
+                "switch to a provider with a key."
+            )
+        case "auth" if is_plan and (fault.status == 401 or "invalid_user" in fault.code):
+            return f"Sign in again with {login}."
+        case "auth" if is_plan:
+            return "Plus and Pro plans can be used in triode. With any other, use an API key."
         case "auth" if endpoint.key_source:
             return f"Check {endpoint.key_source}, and that it may use this model."
         case "auth":

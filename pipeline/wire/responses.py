@@ -47,7 +47,9 @@ _CALLS = ("function_call", "custom_tool_call")
 
 
 def body(request: ModelRequest, target: Target, history: list[Raw]) -> Json:
-    tools = [_tool(spec, target) for spec in request.tools] + _hosted_tools(target)
+    tools = _grouped([_tool(spec, target) for spec in request.tools], target) + _hosted_tools(
+        target
+    )
     lite, encrypts = target.facts.lite, target.facts.efforts and target.encrypted_reasoning
     if request.purpose == "compact":
         history = [*history, _COMPACTION_TRIGGER]
@@ -76,7 +78,7 @@ def encode_run(run: Run, target: Target) -> list[Json]:
     """Ids tie reasoning to what followed it, so a run keeps all of them or none."""
     run = without_trailing_reasoning(run)
     linked = all(map(_can_link, run))
-    return [encoded for item in run if (encoded := _item(item, linked))]
+    return [encoded for item in run if (encoded := _item(item, linked, target))]
 
 
 class ResponsesParser(Parser):
@@ -212,6 +214,14 @@ def _tool(spec: ToolSpec, target: Target) -> Json:
     }
 
 
+def _grouped(tools: list[Json], target: Target) -> list[Json]:
+    if not (tools and target.namespace):
+        return tools
+    return [
+        {"type": "namespace", "name": target.namespace, "description": "Tools.", "tools": tools}
+    ]
+
+
 def _hosted_tools(target: Target) -> list[Json]:
     search = {"type": "web_search", "external_web_access": target.web_search == "live"}
     if target.service == "xai" and target.web_search == "live":  # It has no other kind of search.
@@ -236,7 +246,7 @@ def _can_link(item: Item) -> bool:
     return "id" in _native(item)
 
 
-def _item(item: Item, linked: bool) -> Json | None:
+def _item(item: Item, linked: bool, target: Target) -> Json | None:
     item_id = _native(item)["id"] if linked else None
     match item:
         case Message():
@@ -244,7 +254,7 @@ def _item(item: Item, linked: bool) -> Json | None:
         case Reasoning():
             return _reasoning(item) if linked or item.text else None
         case ToolCall():
-            return _call(item, item_id)
+            return _call(item, item_id, target)
         case ToolResult():
             return _result(item)
         case Hosted() if linked or item.kind == "compaction":
@@ -275,10 +285,10 @@ def _reasoning(item: Reasoning) -> Json:
     return {"type": "reasoning", "summary": summary} | present(content=content, **_native(item))
 
 
-def _call(call: ToolCall, item_id: str | None) -> Json:
+def _call(call: ToolCall, item_id: str | None, target: Target) -> Json:
     kind, key = ("custom_tool_call", "input") if call.freeform else ("function_call", "arguments")
     about = {"type": kind, "call_id": short_id(call.call_id, 64), "name": call.name}
-    native = present(id=item_id, namespace=_native(call).get("namespace"))
+    native = present(id=item_id, namespace=_native(call).get("namespace") or target.namespace)
     return about | native | {key: call.arguments}
 
 

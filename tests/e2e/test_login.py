@@ -59,3 +59,9 @@ def test_a_key_file_of_another_kind_is_left_alone(harness):
     (harness.home / "auth.json").write_text('{"OPENAI_API_KEY": "theirs"}')
     assert "Move it away" in harness.run("login", input=KEY, code=1).stderr
     assert "theirs" in (harness.home / "auth.json").read_text()
+
+
+def test_a_key_file_of_format_1_opens(harness):
+    key = '{"key":"sk-released-0123","origin":"https://api.anthropic.com"}'
+    (harness.home / "auth.json").write_text(f'{{"version":1,"keys":{{"anthropic":{key}}}}}\n')
+    assert harness.run("login", "status").stdout.startswith("anthropic: the key stored")

@@ -75,7 +75,8 @@ class Schema:
             return None
         params = json.dumps(variant["properties"]["params"]).partition("definitions/")[2]
         name = params.partition("Params")[0] + "Response"
-        return {"configRequirements/read": "ConfigRequirementsReadResponse"}.get(method, name)
+        without_params = {"configRequirements/read": "ConfigRequirementsReadResponse"}
+        return (without_params | {"account/logout": "LogoutAccountResponse"}).get(method, name)
 
 
 def _faults(name, schema, value):

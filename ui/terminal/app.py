@@ -49,6 +49,7 @@ from triode.ui.terminal.render import humanize
 from triode.ui.terminal.render.cells import Note
 from triode.ui.terminal.render.rows import ACCENT, BOLD, FAINT
 from triode.ui.terminal.router import InputRouter
+from triode.ui.terminal.sign_in import SignIn
 from triode.ui.terminal.view import TerminalView
 from triode.ui.threads import find_thread
 from triode.version import __version__
@@ -84,6 +85,8 @@ class App:
         self.outbox = outbox = UserOutbox(client, chat, composer, actions)
         asker = Asker(chat, view, actions, outbox.interrupt)
         self._listener = Listener(client, chat, view, asker, actions)
+
+        self._sign_in = SignIn(client, view, screen.copy, editor_env)
 
         threads = ThreadCommands(client, chat, view, composer, self._listener, caller)
         self._plan = plan = PlanCommands(client, chat, view, outbox, actions, threads.new)
@@ -161,7 +164,9 @@ class App:
             return False
         if opening.action != "start":
             return await self._open_stored_thread(opening)  # It brings its own provider.
-        if setup.providers and not await ask_provider(client, dialogs, setup.providers):
+        if setup.providers and not await ask_provider(
+            client, dialogs, setup.providers, self._sign_in.run
+        ):
             return False
         await self._listener.open_thread(requests.ThreadStart())
         return True

@@ -33,6 +33,6 @@ def handler_tables() -> Iterator[Handlers]:
 
     yield from (settings.HANDLERS, threads.HANDLERS)
 
-    from triode.actors.server.methods import commands, extensions, mcp
+    from triode.actors.server.methods import account, commands, extensions, mcp
 
-    yield from (commands.HANDLERS, extensions.HANDLERS, mcp.HANDLERS)
+    yield from (account.HANDLERS, commands.HANDLERS, extensions.HANDLERS, mcp.HANDLERS)

@@ -10,8 +10,8 @@ from triode.actors.config.edit import write_values
 from triode.actors.config.load import load_settings
 from triode.actors.config.trust import save_trust, trust_question
 from triode.actors.providers import listing
-from triode.actors.providers.keys import StoredKey, chosen_provider, store_key
-from triode.actors.providers.local import LOCAL_PROVIDERS, wants_local
+from triode.actors.providers.keys import save_key
+from triode.actors.providers.local import LOCAL_PROVIDERS
 from triode.actors.server.connection import Connection, Handlers
 from triode.actors.system.git import list_files
 from triode.pipeline.config.keys import Key
@@ -19,14 +19,13 @@ from triode.pipeline.config.requirements import BUILT_IN_PROFILES
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.config.trust import FileGrant
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.models.built_in import BUILT_IN, origin_of, provider_named
+from triode.pipeline.models.built_in import BUILT_IN
 from triode.pipeline.protocol import settings as protocol
 from triode.pipeline.protocol.base import Empty
 from triode.pipeline.protocol.extensions import CollaborationModeList, OfferedMode
 from triode.pipeline.protocol.overrides import provider_overrides, with_overrides
 from triode.pipeline.protocol.requests import Page
 from triode.pipeline.protocol.settings import (
-    AccountResult,
     Configuration,
     PermissionProfile,
     RequirementsResult,
@@ -46,10 +45,6 @@ async def list_profiles(connection: Connection, _: object) -> Page[PermissionPro
     allowed = connection.settings().requirements.allowed_sandbox_modes
     modes = BUILT_IN_PROFILES.items()
     return Page(tuple(PermissionProfile(name, mode in allowed) for name, mode in modes))
-
-
-async def read_account(connection: Connection, _: object) -> AccountResult:
-    return AccountResult()
 
 
 async def read_setup(connection: Connection, _: protocol.SetupRead) -> protocol.FrontEndSetup:
@@ -75,9 +70,9 @@ async def save_provider(connection: Connection, request: protocol.ProviderSave) 
         engines = connection.threads.services.providers.engines
         chosen["model"] = (await engines.resolve(load_settings(local))).name
     else:
-        provider = provider_named(request.provider, load_settings(caller).config, caller.env)
-        key = StoredKey(request.key, origin_of(request.provider, provider))
-        await trio.to_thread.run_sync(store_key, caller.home, request.provider, key)
+        await trio.to_thread.run_sync(
+            save_key, request.provider, request.key, load_settings(caller)
+        )
     values: dict[Key, str] = {(name,): value for name, value in chosen.items()}
     await trio.to_thread.run_sync(write_values, caller, values)
     return Empty()
@@ -132,16 +127,13 @@ def _trust_request(settings: Settings) -> protocol.TrustRequest | None:
 
 def _provider_offers(settings: Settings) -> tuple[protocol.ProviderOffer, ...]:
     """The providers that the user could give a key for, if none is usable yet."""
-    try:
-        if not wants_local(settings.config):
-            chosen_provider(settings)
-    except TriodeError:
-        return tuple(
-            protocol.ProviderOffer(name, known.provider.name, known.key_variables[-1])
-            for name, known in BUILT_IN.items()
-            if known.needs_key and known.provider.base_url
-        )
-    return ()
+    if listing.is_any_usable(settings):
+        return ()
+    return tuple(
+        protocol.ProviderOffer(name, known.provider.name, known.usual_key_variable)
+        for name, known in BUILT_IN.items()
+        if known.needs_key and known.provider.base_url and known.usual_key_variable
+    )
 
 
 def _listed_model(model: listing.OfferedModel) -> protocol.ListedModel:
@@ -162,7 +154,6 @@ HANDLERS: Handlers = {
     protocol.ConfigRead: read_config,
     protocol.RequirementsRead: read_requirements,
     protocol.PermissionProfileList: list_profiles,
-    protocol.AccountRead: read_account,
     protocol.SetupRead: read_setup,
     protocol.TrustSave: trust_folder,
     protocol.ProviderSave: save_provider,

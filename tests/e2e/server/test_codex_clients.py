@@ -225,6 +225,11 @@ def take_a_tour(harness, rpc):
         "permissionProfile/list",
     ):
         rpc.call(method)
+    login = rpc.call("account/login/start", type="chatgpt")  # It sends nothing by itself.
+    rpc.call("account/login/cancel", loginId=login["loginId"])
+    rpc.call("account/login/start", type="apiKey", apiKey="sk-a-key")
+    rpc.call("account/read")
+    rpc.call("account/logout")
     rpc.call("config/read", cwd=".", includeLayers=True)
     rpc.call("command/exec", command=["echo", "hi"], processId="p", streamStdoutStderr=True)
     thread = rpc.thread(dynamicTools=[tool])

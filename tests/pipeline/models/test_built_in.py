@@ -58,14 +58,14 @@ def test_among_several_keys_the_models_name_decides(model, provider_id):
     assert picked(env, model=model)[0] == provider_id
 
 
-def test_with_no_key_three_lines_say_how_to_start():
+def test_with_no_key_four_lines_say_how_to_start():
     with pytest.raises(TriodeError, match=r"(?s)triode login.*--oss") as error:
         picked({})
-    assert len(str(error.value).split("\n")) == 3
+    assert len(str(error.value).split("\n")) == 4
 
 
 def test_an_unknown_provider_lists_the_choices():
-    with pytest.raises(TriodeError, match="mine, openai, anthropic"):
+    with pytest.raises(TriodeError, match="mine, chatgpt, openai, anthropic"):
         picked({}, model_provider="nope", model_providers={"mine": {}})
 
 

@@ -47,6 +47,7 @@ class SeenRequest:
         """Each tool's definition, by name."""
         lite = [t for i in self.earlier + self.body.get("input", []) for t in i.get("tools", [])]
         tools = [tool.get("function", tool) for tool in self.body.get("tools", lite)]
+        tools = [tool for group in tools for tool in group.get("tools", [group])]  # Namespaces
         return {tool.get("name") or tool["type"]: tool for tool in tools}
 
     def texts(self, *roles):

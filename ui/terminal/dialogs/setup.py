@@ -1,6 +1,7 @@
 """The dialogs that come before a thread opens: trust, the provider, and which thread."""
 
 import time
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from triode.actors.server.client import Client
@@ -16,8 +17,10 @@ from triode.ui.terminal.render import humanize
 from triode.ui.terminal.render.choices import Choice
 from triode.ui.terminal.render.rows import ACCENT, BAD, FAINT, PLAIN, WARN, Row, clip, text_of
 from triode.ui.text import one_line
+from triode.ui.wording import SIGN_IN
 
 _PROVIDER_KINDS = (
+    Choice(SIGN_IN, "chatgpt", "uses your Plus or Pro plan"),
     Choice("An API key", "key", "OpenAI, Anthropic and others"),
     Choice("A local server", "server", "Ollama, LM Studio or llama-server"),
     Choice("The embedded engine", "embedded", "downloads a model of about 12 GB"),
@@ -49,14 +52,22 @@ async def ask_trust(client: Client, dialogs: Dialogs, asked: TrustRequest, home:
     return trusted is not None
 
 
-async def ask_provider(client: Client, dialogs: Dialogs, offers: tuple[ProviderOffer, ...]) -> bool:
+async def ask_provider(
+    client: Client,
+    dialogs: Dialogs,
+    offers: tuple[ProviderOffer, ...],
+    sign_in: Callable[[], Awaitable[bool]],
+) -> bool:
     """Asks for a model provider, and saves it. False if the user quits."""
     body = paragraphs("Your choice is saved as the default.")
     while kind := await dialogs.ask_unprompted(
         Menu("Choose a model", _PROVIDER_KINDS, body, escape="quit")
     ):
         try:
-            if choice := await _provider(dialogs, kind, offers):
+            if kind == "chatgpt":
+                if await sign_in():
+                    return True
+            elif choice := await _provider(dialogs, kind, offers):
                 await client.call(choice)
                 return True
         except TriodeError as error:

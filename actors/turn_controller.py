@@ -145,6 +145,9 @@ class TurnController:
                 self._answer_later(reply, partial(jobs.terminate, request.process_id))
             case requests.JobsClean():
                 self._answer_later(reply, jobs.terminate_all)
+            case requests.GrantsList() | requests.GrantsAdd() | requests.GrantsRevoke():
+                config = (self._setup_in_use() or await self._set_up(self._caller)).config
+                self._answer_later(reply, partial(self._session.grants.answer, request, config))
             case requests.ThreadNameSet():
                 self._answer_later(reply, partial(self._set_name, request.name))
             case requests.ThreadUndo() | requests.ThreadRedo() | requests.ThreadRevert():

@@ -5,13 +5,14 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import compress
 
+from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.items import (
     Change,
     CollabAgentToolCall,
     CommandExecution,
     McpToolCall,
 )
-from triode.pipeline.protocol.requests import FilesReverted, UsageRow
+from triode.pipeline.protocol.requests import FilesReverted, GrantsAdd, KeptRight, UsageRow
 from triode.pipeline.protocol.threads import TokenUsage
 from triode.pipeline.text import spelled_line, spelled_out
 from triode.ui.text import one_line
@@ -58,6 +59,19 @@ def command_parts(command: CommandExecution, usual_cwd: str) -> tuple[str, str]:
     job = " ".join(filter(None, ["job", command.process_id]))
     label = f"[{action} {job}: {one_line(spelled_line(command.script), 60)}]"
     return label, typed_text(command.stdin or "")
+
+
+def grant_scope(kept: KeptRight) -> str:
+    scope = "for this session" if kept.scope == "session" else "always in this project"
+    return scope if kept.in_force else f"{scope}; not in force now"
+
+
+def paths_to_add(thread_id: str, argument: str) -> GrantsAdd:
+    """The request for `/add-dir`. The folder's name may have spaces, with or without quotes."""
+    name, saves = re.subn(r"^--save\b|\s--save$", "", argument.strip())
+    if not (name := re.sub(r"""^(['"])(.*)\1$""", r"\2", name.strip())):
+        raise TriodeError("Write it as /add-dir FOLDER. Add --save to keep it for this project.")
+    return GrantsAdd(thread_id, (name,), "project" if saves else "session")
 
 
 def typed_text(stdin: str) -> str:

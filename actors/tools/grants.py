@@ -1,17 +1,30 @@
 """What the user has approved beyond one call: for this session, or always in this project."""
 
+import os
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 import trio
+from msgspec.structs import replace
 
 from triode.actors.config.grants import ProjectGrants
+from triode.actors.sandbox.grants import grant_of_paths
+from triode.actors.system.files import located
 from triode.actors.transcript_writer import Journal
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.policy.approval import in_force
+from triode.pipeline.policy.approval import barred, in_force
 from triode.pipeline.protocol.questions import Right
+from triode.pipeline.protocol.requests import (
+    GrantsAdd,
+    GrantScope,
+    GrantsRequest,
+    GrantsRevoke,
+    KeptRight,
+    Page,
+)
 from triode.pipeline.transcript.records import GrantsRecord
+from triode.pipeline.turn_config import TurnConfig
 
 
 class Grants:
@@ -28,14 +41,26 @@ class Grants:
         self._always: tuple[Right, ...] = ()
         self._in_question: dict[Right, trio.Event] = {}
 
-    def configure(self, settings: Settings) -> list[str]:
-        """Reads the project's rights, which another session may have changed. Returns warnings."""
+    async def configure(self, settings: Settings) -> None:
+        """Reads the project's rights again, since another session may have changed them."""
         self._settings, self._stored, self._always = settings, ProjectGrants(settings), ()
         try:
             self._always = self._stored.read()
         except TriodeError as error:
-            return [f"No saved grant applies. {error}"]
-        return []
+            await self._journal.warn_once(f"No saved grant applies. {error}")
+
+    async def answer(self, request: GrantsRequest, config: TurnConfig) -> Page[KeptRight]:
+        """Carries out a client's request, and lists what is kept after it."""
+        await self.configure(config.settings)
+        if isinstance(request, GrantsAdd):
+            await self._add(request, config)
+        elif isinstance(request, GrantsRevoke):
+            await self._revoke(request.right)
+        await self._journal.flush()
+        held = self.held(config.settings)
+        scopes: dict[Right, GrantScope] = dict.fromkeys(self._record.rights, "session")
+        scopes |= dict.fromkeys(self._always, "project")
+        return Page(tuple(KeptRight(each, scopes[each], each in held) for each in scopes))
 
     def held(self, settings: Settings) -> tuple[Right, ...]:
         """The rights in force under `settings`, which may be those of a sub-agent."""
@@ -78,6 +103,38 @@ class Grants:
             for right in set(rights):
                 del self._in_question[right]
             answered.set()
+
+    async def _add(self, request: GrantsAdd, config: TurnConfig) -> None:
+        permissions = config.permissions
+        if not permissions.confined:
+            raise TriodeError("There is no sandbox, so commands can use every path already.")
+        paths = [located(name, config.cwd, permissions.user_home) for name in request.paths]
+        if missing := [path for path in paths if not os.path.exists(path)]:
+            raise TriodeError(f"{missing[0]} does not exist.")
+        wanted = grant_of_paths(paths, permissions)
+        if refusal := barred(config.settings, permissions, wanted):
+            raise TriodeError(refusal.reason)
+        if not wanted:
+            raise TriodeError("Commands can write there already.")
+        if request.scope == "session":
+            await self.keep_for_session(wanted.rights)
+        elif self.may_keep_for_project(wanted.rights):
+            await self.keep_for_project(wanted.rights)
+        else:
+            raise TriodeError(
+                "That can be granted only for this session, since the sandbox is read-only or "
+                "your saved settings are ignored."
+            )
+
+    async def _revoke(self, right: Right) -> None:
+        def others(rights: Sequence[Right]) -> tuple[Right, ...]:
+            return tuple(each for each in rights if each != right)
+
+        if right in (record := self._record).rights:
+            await self._journal.record(replace(record, rights=others(record.rights)))
+        if right in self._always:
+            await trio.to_thread.run_sync(self._stored.change, others)
+            self._always = others(self._always)
 
     @property
     def _read_only(self) -> bool:

@@ -241,7 +241,7 @@ async def _begin_turn(
 ) -> None:
     state, model = turn.journal.state, turn.setup.model
     if turn.is_root:
-        await turn.journal.warn_once(*session.grants.configure(turn.settings))
+        await session.grants.configure(turn.settings)
     session.context_window.begin_turn(turn.sampler, turn.settings.config)
     for extension in session.extensions.active:
         extension.begin_turn(turn.for_extensions())

@@ -45,12 +45,10 @@ def rule_on_command(
     why: str,
 ) -> Ruling:
     """`held` is what commands may do now, `wanted` what more this one asks for."""
-    if any(held.is_sealed(Path(path)) for path in wanted.paths):
-        return _not_allowed(wanted)
     # If the model chose an unknown shell, that program need not do what the script says.
     plain = shell is None or _SYSTEM_SHELL.fullmatch(shell) is not None
     verdict = rules.judge(script if plain else f"{shlex.quote(shell or '')} -c x\n{script}")
-    if objection := _beyond_requirements(settings, wanted) or _objection(settings, verdict):
+    if objection := barred(settings, held, wanted) or _objection(settings, verdict):
         return objection
     if verdict.decision == "allow" and plain:
         return Ruling("run")
@@ -122,16 +120,16 @@ def rule_on_grant(settings: Settings, wanted: Grant, reason: str) -> Ruling:
 
 def in_force(settings: Settings, rights: Iterable[Right], may_write: bool) -> list[Right]:
     """Those of the rights from earlier approvals that hold under these settings."""
-    allowed, barred = settings.requirements, set()
+    allowed, off = settings.requirements, set()
     if not may_write:
-        barred |= {"write", "commit"}
+        off |= {"write", "commit"}
     if not allowed.may_grant_writes:
-        barred |= {"read", "write", "commit"}
+        off |= {"read", "write", "commit"}
     if not allowed.may_grant_hosts:
-        barred |= {"host", "port", "socket"}
+        off |= {"host", "port", "socket"}
     if settings.read_only_reason:  # The user's services can be changed through their ports.
-        barred |= {"write", "commit", "port", "socket"}
-    return [right for right in rights if right.kind not in barred]
+        off |= {"write", "commit", "port", "socket"}
+    return [right for right in rights if right.kind not in off]
 
 
 def asking(settings: Settings, reason: str) -> Ruling:
@@ -142,6 +140,13 @@ def asking(settings: Settings, reason: str) -> Ruling:
 
 def _read_only(settings: Settings) -> Ruling:
     return Ruling("refuse", f"Refused: {settings.read_only_reason}")
+
+
+def barred(settings: Settings, held: Permissions, wanted: Grant) -> Ruling | None:
+    """The refusal of a grant that not even the user may give."""
+    if any(held.is_sealed(Path(path)) for path in wanted.paths):
+        return _not_allowed(wanted)
+    return _beyond_requirements(settings, wanted)
 
 
 def _beyond_requirements(settings: Settings, wanted: Grant) -> Ruling | None:

@@ -6,6 +6,7 @@ from triode.pipeline.config.choices import SandboxMode
 from triode.pipeline.config.schema import Mode, Personality, Summary
 from triode.pipeline.protocol.base import Empty, Request, Result, WireStruct
 from triode.pipeline.protocol.items import Input, ThreadItem
+from triode.pipeline.protocol.questions import Right
 from triode.pipeline.protocol.threads import (
     BackgroundJob,
     ProfileName,
@@ -314,6 +315,39 @@ class JobTerminate(SessionRequest[Terminated]):
 
 class JobsClean(SessionRequest[Empty]):
     method = "thread/backgroundTerminals/clean"
+
+
+GrantScope = Literal["session", "project"]
+
+
+class KeptRight(WireStruct):
+    right: Right
+    scope: GrantScope
+    in_force: bool  # A read-only sandbox, for one, suspends the rights to write.
+
+
+class GrantsList(SessionRequest[Page[KeptRight]]):
+    """Ours: what the user has approved for this session, and always in this project."""
+
+    method = "thread/grants/list"
+
+
+class GrantsAdd(SessionRequest[Page[KeptRight]]):
+    """Ours: grants these paths, as an approval would. The result is the new list."""
+
+    method = "thread/grants/add"
+    paths: tuple[str, ...]
+    scope: GrantScope = "session"
+
+
+class GrantsRevoke(SessionRequest[Page[KeptRight]]):
+    """Ours: takes a right back from every command that has yet to start."""
+
+    method = "thread/grants/revoke"
+    right: Right
+
+
+GrantsRequest = GrantsList | GrantsAdd | GrantsRevoke
 
 
 class ContextShare(WireStruct):

@@ -148,6 +148,17 @@ async def test_the_user_decides_what_may_be_written(harness, model):
         assert (harness.work / "free").exists()
         assert len(editor.asked) == 3
 
+        model.script(run("git add free"), "Added.")
+        editor.choices.put_nowait("allow_always")
+        await prompt(agent, session, "Add.")
+        assert "acceptForProject" in [option.option_id for option in editor.asked[-1][1]]
+        [offered] = editor.of("available_commands_update")
+        assert [each.name for each in offered.available_commands] == ["permissions", "add-dir"]
+        for command in (f"/add-dir {harness.temp}", "/permissions revoke 1"):
+            await prompt(agent, session, command)
+        added, revoked = (each.content.text for each in editor.of("agent_message_chunk")[-2:])
+        assert "1. commit, branch" in added and f"1. write to {harness.temp}" in revoked
+
 
 @on_asyncio
 async def test_cancel_ends_a_command_or_a_question_and_the_session_goes_on(harness, model):

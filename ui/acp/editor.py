@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 import trio
 
@@ -15,6 +16,13 @@ _GRACE_SECONDS = 1
 _SIGN_IN_NEEDED = -32000
 # A handler returns at once, so that messages take effect in order. It returns the work to await.
 Handler = Callable[[str, object], Callable[[], Awaitable[object]]]
+
+
+class WithFollowUp(NamedTuple):
+    """A request's result, and a notification that must come after it."""
+
+    result: object
+    follow_up: Notification
 
 
 class Editor:
@@ -66,8 +74,11 @@ class Editor:
         except Exception as error:
             await self._fail(id, error)
         else:
+            result, follow_up = result if isinstance(result, WithFollowUp) else (result, None)
             if id is not None:
                 await self._send(jsonrpc.response(id, lambda: result))
+            if follow_up:
+                await self.notify(follow_up)
 
     async def _fail(self, id: jsonrpc.Id | None, raised: Exception) -> None:
         if not isinstance(error := explained(raised), ProtocolError):

@@ -15,14 +15,19 @@ from triode.pipeline.protocol import items, requests, threads
 from triode.pipeline.protocol.base import ProtocolError, Transport
 from triode.pipeline.protocol.jsonrpc import typed
 from triode.pipeline.protocol.overrides import MODES
-from triode.pipeline.protocol.questions import AcceptAlways, CommandApproval, Decision
+from triode.pipeline.protocol.questions import (
+    AcceptAlways,
+    CommandApproval,
+    Decision,
+    decisions_for,
+)
 from triode.pipeline.protocol.threads import LIMIT_REACHED
 from triode.pipeline.text import spelled_line, spelled_out
-from triode.ui.acp import messages
-from triode.ui.acp.editor import Editor
+from triode.ui.acp import commands, messages
+from triode.ui.acp.editor import Editor, WithFollowUp
 from triode.ui.acp.messages import Json
 from triode.ui.acp.options import ConfigOptions
-from triode.ui.acp.updates import UpdateTranslator, notice, tool_call, verbatim
+from triode.ui.acp.updates import UpdateTranslator, listing, notice, tool_call, verbatim
 from triode.ui.api import Thread, TurnFailed
 from triode.ui.api.agent import Agent, open_agent_for
 from triode.ui.api.events import ApprovalRequest, Event
@@ -32,6 +37,7 @@ from triode.version import __version__
 _OPTIONS: dict[Decision, tuple[str, str]] = {
     "accept": ("allow_once", "Allow"),
     "acceptForSession": ("allow_always", "Allow for this session"),
+    "acceptForProject": ("allow_always", "Always allow in this project"),
     "decline": ("reject_once", "Refuse"),
 }
 _NO_SUCH_METHOD, _NO_SUCH_SESSION = -32601, -32002
@@ -75,7 +81,7 @@ class Session:
         )
 
     async def attach(self, thread: Thread, client: Client) -> None:
-        self.thread = thread
+        self.thread, self._client = thread, client
         self._updates.cwd = thread.settings.cwd
         self.config_options = await ConfigOptions.of(client, thread)
 
@@ -103,7 +109,10 @@ class Session:
         try:
             with scope:
                 async with self._one_at_a_time:
-                    await self.thread.run(inputs)
+                    if shown := await commands.run_command(self._client, self.thread.id, inputs):
+                        await self._send(listing(shown))
+                    else:
+                        await self.thread.run(inputs)
         except TurnFailed as failed:
             if (error := failed.result.error) is None or scope.cancel_called:
                 return {"stopReason": "cancelled"}
@@ -125,7 +134,7 @@ class Session:
             await self._editor.notify(messages.SessionUpdate(self.thread.id, update))
 
     async def _approve(self, request: ApprovalRequest) -> Decision:
-        offered = request.available_decisions if isinstance(request, CommandApproval) else _OPTIONS
+        offered = decisions_for(request)
         choices = {
             option["optionId"]: (d, option) for d in offered if (option := _permission_option(d))
         }
@@ -164,7 +173,7 @@ class Methods:
         self._agent = agent
         self._editor = editor
         self._sessions: dict[str, Session] = {}
-        self._table: dict[str, tuple[type, Callable[[Any], Awaitable[Json]]]] = {
+        self._table: dict[str, tuple[type, Callable[[Any], Awaitable[object]]]] = {
             "initialize": (messages.Initialize, self._initialize),
             "session/new": (messages.NewSession, self._new),
             "session/load": (messages.LoadSession, self._load),
@@ -199,21 +208,21 @@ class Methods:
             },
         }
 
-    async def _new(self, request: messages.NewSession) -> Json:
+    async def _new(self, request: messages.NewSession) -> WithFollowUp:
         session = Session(self._editor)
         thread = await self._agent.start(**session.options(request))
         await session.attach(thread, self._agent.client)
         self._sessions[session.thread.id] = session
-        return {"sessionId": session.thread.id, **_choices(session)}
+        return _opened(session, sessionId=session.thread.id)
 
-    async def _load(self, request: messages.LoadSession) -> Json:
+    async def _load(self, request: messages.LoadSession) -> WithFollowUp:
         if (session := self._sessions.get(request.session_id)) is None:
             session = Session(self._editor)
             thread = await self._agent.resume(request.session_id, **session.options(request))
             await session.attach(thread, self._agent.client)
             self._sessions[session.thread.id] = session
         await session.replay()
-        return _choices(session)
+        return _opened(session)
 
     async def _list(self, request: messages.ListSessions) -> Json:
         page = await self._agent.client.call(
@@ -268,8 +277,10 @@ def _parse_params(params: object, kind: type) -> Any:
         raise ProtocolError(str(error), ProtocolError.BAD_PARAMS) from None
 
 
-def _choices(session: Session) -> Json:
-    return {"modes": _modes(session), "configOptions": session.config_options.as_json()}
+def _opened(session: Session, **more: str) -> WithFollowUp:
+    """An editor drops an update for a session that it does not know, so the commands come last."""
+    result = {**more, "modes": _modes(session), "configOptions": session.config_options.as_json()}
+    return WithFollowUp(result, messages.SessionUpdate(session.thread.id, commands.AVAILABLE))
 
 
 def _modes(session: Session) -> Json:

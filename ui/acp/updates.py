@@ -79,6 +79,11 @@ def notice(words: str) -> Json:
     return _chunk("agent_message", f"\n\n> {' '.join(printable(words).split())}\n\n", str(uuid4()))
 
 
+def listing(lines: str) -> Json:
+    """Lines from triode itself, in a code fence, since editors render Markdown."""
+    return _chunk("agent_message", fenced(lines), str(uuid4()))
+
+
 def tool_call(item: items.ThreadItem, cwd: str, ended: bool) -> Json | None:
     """The item as an editor's tool call, or None if it is not one."""
     if (details := _details(item, cwd)) is None:

@@ -7,6 +7,7 @@ from tests.support.model import call
 from tests.support.model.calls import edit, escalated, run
 from tests.support.trees import write
 from triode.actors.server.client import Question
+from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import requests
 from triode.pipeline.protocol.notifications import JobsUpdated
 from triode.pipeline.protocol.questions import Approval, Grant
@@ -138,6 +139,27 @@ async def test_a_stricter_mode_suspends_the_rights_to_write(harness, model, outs
         await turn(thread, model, run(f"touch {outside}/b"), permissions=":read-only", **usual)
         await turn(thread, model, run(f"touch {outside}/c"), permissions=":workspace")
     assert [path.name for path in outside.iterdir()] == ["c"]
+
+
+async def test_grants_are_added_listed_and_revoked(harness, model, outside):
+    leaving = escalated(f"touch {harness.folder}/left")
+    async with drive(harness) as first:
+        await first.call(requests.GrantsAdd(first.id, ("../outside",), "project"))
+        for path, problem in (("../missing", "does not exist"), (".", "already")):
+            with pytest.raises(TriodeError, match=problem):
+                await first.call(requests.GrantsAdd(first.id, (path,)))
+        await turn(first, model, run(f"touch {outside}/a"), leaving, answers=["acceptForSession"])
+    async with drive(harness, resume=first.id) as second:
+        await turn(second, model, leaving)
+        kept = (await second.call(requests.GrantsList(first.id))).data
+        for each in kept:
+            await second.call(requests.GrantsRevoke(first.id, each.right))
+    async with drive(harness, resume=first.id) as third:
+        await turn(third, model, run(f"touch {outside}/b"), leaving, answers=["decline"])
+    listed = [(each.right.kind, each.scope) for each in kept]
+    assert listed == [("action", "session"), ("write", "project")]
+    assert [path.name for path in outside.iterdir()] == ["a"]
+    assert "<grants>\nNone apply any longer" in "".join(model.requests[-1].texts("user"))
 
 
 async def test_a_damaged_file_of_grants_is_reported_and_kept(harness, model):

@@ -10,9 +10,11 @@ from triode.actors.server.client import Client
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.models.facts import EFFORTS
 from triode.pipeline.protocol.overrides import provider_overrides
-from triode.pipeline.protocol.requests import ThreadSettingsUpdate
+from triode.pipeline.protocol.questions import Right
+from triode.pipeline.protocol.requests import GrantsList, GrantsRevoke, ThreadSettingsUpdate
 from triode.pipeline.protocol.settings import ListedModel, ModelList, ModelPage, ModelSave
 from triode.pipeline.protocol.threads import SandboxPolicy
+from triode.pipeline.text import spelled_line
 from triode.ui.terminal import status
 from triode.ui.terminal.chat import Chat
 from triode.ui.terminal.dialogs.widgets import Menu, Picker, paragraphs, search_labels
@@ -20,6 +22,7 @@ from triode.ui.terminal.render.cells import notice, warning
 from triode.ui.terminal.render.choices import Choice
 from triode.ui.terminal.render.rows import WARN
 from triode.ui.terminal.view import TerminalView
+from triode.ui.wording import grant_scope, paths_to_add
 
 _SAVE = "--save"
 _PERMISSIONS = (
@@ -38,7 +41,7 @@ class _ModelChoice(NamedTuple):
 
 @dataclass(frozen=True)
 class SettingsCommands:
-    """/model and /permissions."""
+    """/model, /permissions and /add-dir."""
 
     client: Client
     chat: Chat
@@ -60,14 +63,40 @@ class SettingsCommands:
             await self._save_model()
 
     async def permissions(self, _: str) -> None:
-        if self.chat.current_settings.mode == "plan":
+        """Offers the sandbox's modes, and then each grant, to be revoked."""
+        settings = self.chat.current_settings
+        kept = (await self.client.call(GrantsList(self.chat.thread_id))).data
+        modes = () if settings.mode == "plan" else _PERMISSIONS
+        choices: list[Choice[SandboxPolicy | Right]] = [*modes]
+        for each in kept:
+            choices.append(
+                Choice(f"Revoke: {spelled_line(str(each.right))}", each.right, grant_scope(each))
+            )
+        if not choices:
             raise TriodeError("Plan mode is always read-only. Shift+Tab leaves it.")
+        same_kind = [n for n, each in enumerate(modes) if each.value.type == settings.sandbox.type]
+        current = same_kind[-1 if settings.sandbox.network_access else 0] if modes else 0
+        chosen = await self.view.dialogs.ask(Menu("Permissions", choices, selected=current))
+        if isinstance(chosen, Right):
+            await self.client.call(GrantsRevoke(self.chat.thread_id, chosen))
+            self.view.show(
+                notice(spelled_line(f"New commands need an approval again to {chosen}."))
+            )
+        elif chosen:
+            await self._set_sandbox(chosen)
+
+    async def add_dir(self, argument: str) -> None:
+        before = (await self.client.call(GrantsList(self.chat.thread_id))).data
+        after = (await self.client.call(paths_to_add(self.chat.thread_id, argument))).data
+        added = [
+            f"Commands may {each.right}, {grant_scope(each)}."
+            for each in after
+            if each not in before
+        ]
+        self.view.show(notice(spelled_line(" ".join(added) or "That is granted already.")))
+
+    async def _set_sandbox(self, policy: SandboxPolicy) -> None:
         now = self.chat.current_settings.sandbox
-        same_kind = [n for n, each in enumerate(_PERMISSIONS) if each.value.type == now.type]
-        current = same_kind[-1 if now.network_access else 0]
-        policy = await self.view.dialogs.ask(Menu("Permissions", _PERMISSIONS, selected=current))
-        if policy is None:
-            return
         if policy.type == "dangerFullAccess" and not await self._confirm_no_sandbox():
             return
         policy = SandboxPolicy(policy.type, policy.network_access, now.writable_roots)

@@ -60,7 +60,10 @@ class SlashCommands:
                 settings.model, "choose the provider, model and effort", "[NAME [EFFORT]]"
             ),
             "permissions": SlashCommand(
-                settings.permissions, "choose what it may do without asking"
+                settings.permissions, "choose the sandbox, or revoke what you approved"
+            ),
+            "add-dir": SlashCommand(
+                settings.add_dir, "let it write in another folder", "FOLDER [--save]"
             ),
             "plan": SlashCommand(plan.plan, "plan without changing anything", "[TASK]"),
             "review": SlashCommand(

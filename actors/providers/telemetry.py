@@ -7,6 +7,7 @@ from urllib.parse import unquote, urlsplit
 
 import trio
 
+from triode.pipeline.config.choices import DEFAULT_COLLECTOR
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.models.facts import Target
@@ -132,7 +133,7 @@ def _span(
 
 def _exporter(settings: Settings) -> "TracerProvider":
     env = settings.caller.env
-    base = env.get("OTEL_EXPORTER_OTLP_ENDPOINT") or "http://localhost:4318"
+    base = env.get("OTEL_EXPORTER_OTLP_ENDPOINT") or DEFAULT_COLLECTOR
     collector = (
         env.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") or f"{base.rstrip('/')}/v1/traces",
         env.get("OTEL_EXPORTER_OTLP_HEADERS", ""),

@@ -5,7 +5,10 @@ A back end turns permissions into a `Confinement`, which any number of superviso
 
 import os
 import socket
+import stat
 from collections.abc import Awaitable, Callable, Hashable, Iterable
+from contextlib import suppress
+from itertools import filterfalse
 from pathlib import Path
 from typing import Protocol
 
@@ -13,8 +16,10 @@ from msgspec import Struct
 
 from triode.actors.sandbox.caches import Caches
 from triode.actors.sandbox.folder import SessionFolder
+from triode.actors.sandbox.forwarding import OwnNetwork
 from triode.actors.sandbox.permissions import write_rules
 from triode.actors.sandbox.supervisor import Invocation
+from triode.actors.supervisor.linux import AT_FDCWD, open_folder_without_links
 from triode.actors.supervisor.messages import Confinement
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.sandbox.mounts import Region
@@ -40,6 +45,10 @@ class Backend(Protocol):
 
     # The proxy listens here. Commands can reach this socket, and no other outside the sandbox.
     proxy_socket: socket.socket
+
+    @property
+    def own_network(self) -> OwnNetwork | None:
+        """None if commands share the machine's."""
 
     def stamp(self, permissions: Permissions, regions: tuple[Region, ...]) -> Hashable:
         """A layout is used again for as long as its permissions, its regions and this are equal."""
@@ -76,4 +85,20 @@ def confinement_for(
         temp=os.fsencode(permissions.temp),
         state=os.fsencode(folder.state),
         open_network=permissions.open_network,
+        sockets=tuple(granted_sockets(permissions).values()),
     )
+
+
+def granted_sockets(permissions: Permissions) -> dict[Path, tuple[int, int]]:
+    """Those that exist now, each with its device and inode. A server that restarts gets others."""
+    found = {}
+    for path in filterfalse(permissions.is_sealed, permissions.sockets):
+        # A command may have put a link to another of the machine's sockets in its place.
+        if (folder := open_folder_without_links(AT_FDCWD, os.fsencode(path.parent))) < 0:
+            continue
+        with suppress(OSError):
+            status = os.lstat(path.name, dir_fd=folder)
+            if stat.S_ISSOCK(status.st_mode) and status.st_nlink == 1:
+                found[path] = status.st_dev, status.st_ino
+        os.close(folder)
+    return found

@@ -16,7 +16,7 @@ import trio
 from msgspec.structs import replace
 
 from triode.actors.sandbox import landlock
-from triode.actors.sandbox.backend import Layout, confinement_for
+from triode.actors.sandbox.backend import Layout, confinement_for, granted_sockets
 from triode.actors.sandbox.caches import Caches
 from triode.actors.sandbox.folder import TMP, SessionFolder
 from triode.actors.sandbox.home import changed_at, names_in, spelled_out
@@ -24,7 +24,14 @@ from triode.actors.sandbox.permissions import regions_of
 from triode.actors.sandbox.supervisor import Invocation, SupervisorHost
 from triode.actors.supervisor import messages
 from triode.actors.supervisor.descriptors import kernel_copies_descriptors
-from triode.actors.supervisor.messages import NAMESPACES, MakeNamespaces, NamespacesMade
+from triode.actors.supervisor.messages import (
+    MAX_FDS,
+    NAMESPACES,
+    EnterNetwork,
+    MakeNamespaces,
+    NamespacesMade,
+    NetworkEntered,
+)
 from triode.actors.system.files import resolved
 from triode.actors.system.trees import make_folder, remove_tree
 from triode.pipeline.errors import TriodeError
@@ -63,6 +70,7 @@ class Bubblewrap:
         """`overlays` are those that the kernel accepted, by the folder that each covers."""
         self.proxy_socket = socket.socket(fileno=session.pop("proxy"))
         self.proxy_socket.bind(("127.0.0.1", 0))
+        self.own_network = _Network(host, {"user": session["user"], "net": session["net"]})
         self._host = host
         self._bwrap = bwrap
         self._folder = folder
@@ -95,9 +103,10 @@ class Bubblewrap:
         mounted = {path: wanted[path][0] for path in compress(wanted, results)}
         return cls(host, bwrap, folder, caches, made, mounted)
 
-    def stamp(self, permissions: Permissions, regions: tuple[Region, ...]) -> tuple[int, int]:
+    def stamp(self, permissions: Permissions, regions: tuple[Region, ...]) -> tuple[object, ...]:
         """Each entry of the home that is shown has a mount, so a new one needs a new layout."""
-        return changed_at(permissions.user_home), self._folder.version
+        sockets = granted_sockets(permissions).items()
+        return changed_at(permissions.user_home), self._folder.version, *sockets
 
     async def build(self, permissions: Permissions) -> Layout:
         overlays = {
@@ -118,6 +127,9 @@ class Bubblewrap:
             for path, copy in self._folder.replacements.items()
             if not permissions.can_read(resolved(path))
         }
+        # A socket may lie in a folder that commands see in another form, or not at all.
+        sockets = granted_sockets(permissions)
+        replacements |= {path: path for path in sockets if not permissions.can_write(path)}
         mounts = mount_arguments(
             permissions,
             regions_of(permissions),
@@ -144,6 +156,7 @@ class Bubblewrap:
             open_network=permissions.open_network,
             kernel_filters_unix=has_ruleset,
             kernel_copies_descriptors=kernel_copies_descriptors(),
+            grants_sockets=bool(permissions.sockets),
         )
         scratch = [*overlays, self._caches.moved, Path("/dev/shm")]
         scratch += [TMP] * permissions.has_private_tmp
@@ -158,6 +171,7 @@ class Bubblewrap:
 
     def close(self) -> None:
         self.proxy_socket.close()
+        self.own_network.close()
         for fd in self._session.values():
             os.close(fd)
 
@@ -175,6 +189,50 @@ class Bubblewrap:
         return mounts | {TMP: ["--bind", str(view), str(TMP)]}
 
 
+class _Network:
+    """The `OwnNetwork`. Only a process with one thread can enter it, so a helper does."""
+
+    def __init__(self, host: SupervisorHost, namespaces: dict[str, int]) -> None:
+        self._host = host
+        self._namespaces = namespaces
+        self._spare: dict[int, list[int]] = {socket.AF_INET: [], socket.AF_INET6: []}
+        self._refilling = trio.Lock()
+
+    async def listening_ports(self) -> set[int]:
+        return (await self._enter(socket.AF_INET, 0))[0].listening_ports
+
+    async def new_socket(self, family: socket.AddressFamily) -> socket.socket:
+        async with self._refilling:
+            if not self._spare[family]:
+                _, self._spare[family] = await self._enter(family, MAX_FDS)
+            return socket.socket(fileno=self._spare[family].pop())
+
+    def close(self) -> None:
+        for spare in self._spare.values():
+            while spare:
+                os.close(spare.pop())
+
+    async def _enter(self, family: int, sockets: int) -> tuple[NetworkEntered, list[int]]:
+        request = EnterNetwork(tuple(self._namespaces), int(family), sockets)
+        answer, fds = await _ask_helper(self._host, request, self._namespaces)
+        if not isinstance(answer, NetworkEntered):
+            raise TriodeError("the sandbox's network cannot be entered")
+        return answer, fds
+
+
+async def _ask_helper(
+    host: SupervisorHost, request: messages.Message, namespaces: dict[str, int]
+) -> tuple[messages.Message | None, list[int]]:
+    with await host.fork() as helper, trio.move_on_after(_SECONDS):
+        socket.send_fds(helper, [messages.encode(request)], list(namespaces.values()))
+        await trio.lowlevel.wait_readable(helper)
+        answer, fds = messages.receive(helper)
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        return answer, fds
+    raise TriodeError(f"bubblewrap took over {_SECONDS} seconds")
+
+
 async def _make_namespaces(
     host: SupervisorHost,
     argv: Sequence[str],
@@ -184,16 +242,10 @@ async def _make_namespaces(
 ) -> tuple[dict[str, int], list[bool]]:
     """Runs bubblewrap. Returns its namespaces by name, and which overlays were mounted."""
     request = MakeNamespaces(list(map(os.fsencode, argv)), tuple(inside), overlays, tuple(stale))
-    with await host.fork() as helper, trio.move_on_after(_SECONDS):
-        socket.send_fds(helper, [messages.encode(request)], list(inside.values()))
-        await trio.lowlevel.wait_readable(helper)
-        answer, fds = messages.receive(helper)
-        if isinstance(answer, NamespacesMade) and not answer.error:
-            for fd in fds:
-                os.set_inheritable(fd, False)
-            return dict(zip((*NAMESPACES, "proxy"), fds, strict=False)), answer.mounted
-        raise TriodeError(answer.error if isinstance(answer, NamespacesMade) else "it was stopped")
-    raise TriodeError(f"bubblewrap took over {_SECONDS} seconds")
+    answer, fds = await _ask_helper(host, request, inside)
+    if isinstance(answer, NamespacesMade) and not answer.error:
+        return dict(zip((*NAMESPACES, "proxy"), fds, strict=False)), answer.mounted
+    raise TriodeError(answer.error if isinstance(answer, NamespacesMade) else "it was stopped")
 
 
 def _overlay(

@@ -9,9 +9,14 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from triode.actors.sandbox.grants import is_granted_to_read, narrowest_grant, nearest_existing
+from triode.actors.sandbox.grants import (
+    is_granted_to_read,
+    is_socket,
+    narrowest_grant,
+    nearest_existing,
+)
 from triode.actors.sandbox.permissions import unwritable
-from triode.actors.system.files import located
+from triode.actors.system.files import located, resolved
 from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.paths import PROTECTED_NAMES
 from triode.pipeline.policy.permissions import Permissions
@@ -23,9 +28,6 @@ _MISSING = r"(?i)no such file|ENOENT"
 _OFFLINE = (
     r"(?i)could not resolve|failure in name resolution|network is unreachable|EAI_AGAIN|ENETUNREACH"
     r"|name or service not known|getaddrinfo"
-)
-_NO_LOCAL_SERVER = (
-    r"(?i)^(?=.*(localhost|127\.0\.0\.1)).*(connection refused|ECONNREFUSED|failed to connect)"
 )
 _SOCKET = r"(?i)socket|connect|\.sock\b|\bbind\b|\blisten\b"
 _SKIPPED_BY_GIT = r"^(error|warning): unable to (unlink|create file) "
@@ -47,12 +49,13 @@ _MAX_LINES, _MAX_LINE_LENGTH, _MAX_PATHS = 60, 1000, 4
 class Denial(Struct, frozen=True):
     """What the sandbox blocked, explained for the model.
 
-    `paths` and `hosts` are the narrowest grant that would help. If both are empty, none would.
+    `paths`, `hosts` and `sockets` are the narrowest grant that would help. With none, none would.
     """
 
     message: str
     paths: tuple[Path, ...] = ()
     hosts: tuple[str, ...] = ()
+    sockets: tuple[str, ...] = ()
     hidden: tuple[Path, ...] = ()  # The blocked paths that commands may not even read.
     is_write: bool = False  # It was a write to something that is not hidden.
 
@@ -81,6 +84,9 @@ def explain_denial(
     if exit_code == 0:
         # A later command or a pipe often hides the status; only this error is unmistakable.
         lines = [line for line in lines if line.endswith(": Read-only file system")]
+    if sockets := _blocked_sockets(lines, permissions):
+        message = f"The sandbox blocked the socket {', '.join(sockets)}. {_grant_advice(sockets)}"
+        return Denial(message, sockets=sockets)
     found = (_blocked_paths(line, cwd, permissions, refused_paths) for line in lines)
     blocked = [path for paths in found for path in paths]
     if blocked:
@@ -97,7 +103,9 @@ def explain_denial(
         " ".join(lines[: n + 1][-4:]) for n, line in enumerate(lines) if re.search(_REFUSED, line)
     ]
     if _found(_SOCKET, refusals):
-        return Denial(f"The sandbox blocked a socket. If it is needed, {_ESCALATE}.")
+        return Denial(
+            f"The sandbox blocked a socket. If it is needed, {_ESCALATE} and grant its path."
+        )
     if _found(_PTRACE, lines):
         return Denial(
             "The sandbox blocks ptrace, which debuggers and LeakSanitizer use. Set "
@@ -105,11 +113,6 @@ def explain_denial(
         )
     if not permissions.open_network and _found(_OFFLINE, lines):
         return Denial(f"The sandbox blocks direct network access. If it is needed, {_ESCALATE}.")
-    if not permissions.open_network and _found(_NO_LOCAL_SERVER, lines):
-        return Denial(
-            "The sandbox has its own localhost, with only this session's jobs on it. To reach a "
-            f"server that runs outside, {_ESCALATE}."
-        )
     if _found(_READ_ONLY, lines):
         return Denial(f"The sandbox blocked a write. If it is needed, {_ESCALATE}.", is_write=True)
     return None
@@ -117,6 +120,18 @@ def explain_denial(
 
 def _found(pattern: str, lines: list[str]) -> bool:
     return any(re.search(pattern, line) for line in lines)
+
+
+def _blocked_sockets(lines: list[str], permissions: Permissions) -> tuple[str, ...]:
+    about = (line for line in lines if re.search(_SOCKET, line) and "\0" not in line)
+    named = (resolved(name) for line in about for name in re.findall(r"/[^\s:'\",()]+", line))
+    theirs = (
+        path for path in named if is_socket(path) and not path.is_relative_to(permissions.temp)
+    )
+    closed = (
+        path for path in theirs if not (path in permissions.sockets or permissions.is_sealed(path))
+    )
+    return tuple(dict.fromkeys(map(str, closed)))[:_MAX_PATHS]
 
 
 def _blocked_paths(

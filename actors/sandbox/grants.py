@@ -2,8 +2,10 @@
 
 import os
 import re
+import stat
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import chain, filterfalse
 from pathlib import Path
 
@@ -16,7 +18,9 @@ from triode.pipeline.paths import is_within
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.protocol.questions import Grant
 
-_HOST = re.compile(r"localhost(:\d+)?|[\w*-]+(\.[\w-]+)+(:\d+)?")
+_HOST = re.compile(
+    r"(localhost|[\w*-]+(\.[\w-]+)+|\[[0-9a-f:]+\])(:\d+)?|[0-9a-f]*(:[0-9a-f]*){2,7}"
+)
 
 
 def grant_from(escalate: bool, named: Sequence[str], current: Permissions, cwd: Path) -> Grant:
@@ -24,8 +28,16 @@ def grant_from(escalate: bool, named: Sequence[str], current: Permissions, cwd: 
     if not current.confined or not named:
         return Grant(unconfined=escalate and current.confined)
     hosts = [name for name in named if _HOST.fullmatch(name) and not os.path.exists(cwd / name)]
-    paths = (located(name, cwd, current.user_home) for name in named if name not in hosts)
-    return replace(grant_of_paths(paths, current), hosts=tuple(hosts))
+    paths = [located(name, cwd, current.user_home) for name in named if name not in hosts]
+    sockets = [path for path in paths if is_socket(path)]
+    grant = grant_of_paths((path for path in paths if path not in sockets), current)
+    return replace(grant, hosts=tuple(hosts), sockets=tuple(map(str, sockets)))
+
+
+def is_socket(path: Path) -> bool:
+    with suppress(OSError):
+        return stat.S_ISSOCK(os.stat(path).st_mode)
+    return False
 
 
 def grant_of_paths(paths: Iterable[Path], current: Permissions) -> Grant:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
 
-from triode.actors.sandbox.backend import Layout, confinement_for
+from triode.actors.sandbox.backend import Layout, confinement_for, granted_sockets
 from triode.actors.sandbox.caches import Caches
 from triode.actors.sandbox.folder import TMP, SessionFolder, usual_parent
 from triode.actors.sandbox.home import changed_at, spelled_out
@@ -17,8 +17,8 @@ from triode.actors.sandbox.permissions import regions_of
 from triode.actors.sandbox.supervisor import Invocation
 from triode.actors.supervisor.descriptors import kernel_copies_descriptors
 from triode.actors.supervisor.linux import call
+from triode.actors.supervisor.ports import mark_as_own
 from triode.actors.supervisor.shared_tmp import made_by
-from triode.actors.supervisor.sockets import mark_as_own
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.sandbox.mounts import Region
 from triode.pipeline.sandbox.seccomp import seccomp_filter
@@ -88,6 +88,8 @@ class Landlock:
     which sockets are the session's own.
     """
 
+    own_network = None
+
     def __init__(self, folder: SessionFolder, caches: Caches) -> None:
         self.proxy_socket = socket.socket()
         self.proxy_socket.bind(("127.0.0.1", 0))
@@ -100,10 +102,11 @@ class Landlock:
     async def open(cls, folder: SessionFolder, caches: Caches) -> "Landlock":
         return cls(folder, caches)
 
-    def stamp(self, permissions: Permissions, regions: tuple[Region, ...]) -> tuple[int, ...]:
+    def stamp(self, permissions: Permissions, regions: tuple[Region, ...]) -> tuple[object, ...]:
         """A path is hidden by granting each one beside it, so a new neighbour needs a new rule."""
         hidden = tuple(region.path for region in regions if region.access == "hidden")
-        return tuple(map(changed_at, _folders_above(hidden, permissions.user_home)))
+        changes = map(changed_at, _folders_above(hidden, permissions.user_home))
+        return *changes, *granted_sockets(permissions).items()
 
     async def build(self, permissions: Permissions) -> Layout:
         permissions = spelled_out(self._caches.writable_in(permissions))
@@ -127,6 +130,7 @@ class Landlock:
             open_network=permissions.open_network,
             kernel_filters_unix=bool(unix),
             kernel_copies_descriptors=kernel_copies_descriptors(),
+            grants_sockets=bool(permissions.sockets),
         )
         confinement = confinement_for(permissions, self._folder, seccomp, [self._caches.moved])
         confinement = confinement._replace(spares=spares)

@@ -12,6 +12,7 @@ from signal import SIGINT
 
 import trio
 
+from triode.actors.sandbox.forwarding import Servers
 from triode.actors.sandbox.supervisor import Supervisor
 from triode.pipeline.errors import TriodeError, explained
 
@@ -120,6 +121,7 @@ class Process:
         # The notes that are shown to the user as well as to the model.
         self.warnings: list[str] = []
         self.blocked_hosts: list[str] = []
+        self.servers: Servers | None = None  # None if its ports are not to be forwarded.
         self.refused_paths: list[Path] = []  # The last that it was kept from writing.
         # For `read_journal`. It lasts until the sandbox closes, unless its reader removes it.
         self.journal: Path | None = None

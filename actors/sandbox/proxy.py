@@ -1,150 +1,113 @@
-"""A session's HTTP proxy, which is the only way from its sandbox to the network."""
+"""A session's proxy, which is the only way from its sandbox to the network.
+
+It serves HTTP proxy requests, and the plain connections that the listener sends to it.
+"""
 
 import base64
-import logging
 import re
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from urllib.parse import SplitResult, unquote, urlsplit
 
 import trio
-from msgspec import Struct, field
 
-from triode.pipeline.hosts import Hosts
+from triode.actors.sandbox.relay import join, serve_connections
+from triode.actors.sandbox.route import Route
+from triode.actors.supervisor.messages import PLAIN_CONNECTED
+from triode.actors.supervisor.ports import listening_ports
 from triode.pipeline.models.endpoint import proxy_for
 from triode.pipeline.sandbox.proxy_requests import BadRequest, ProxyRequest, parse_request, refusal
 
-AskHost = Callable[[str, int], Awaitable[bool]]
-OnConnection = Callable[[str, int, bool], object]
-
 _MAX_HEAD_BYTES = 2**16
-# A command must not be able to use up triode's descriptors.
-_MAX_CONNECTIONS = 128
 _TIMEOUT_SECONDS = 30
-
-_log = logging.getLogger(__name__)
-
-
-class ProxyRoute(Struct):
-    """The hosts that one command may reach. Its connections and questions end with it."""
-
-    hosts: Hosts
-    ask_host: AskHost | None
-    on_connection: OnConnection | None
-    blocked: list[str]
-    answers: dict[str, bool] = {}
-    asking: trio.Lock = field(default_factory=trio.Lock)
-    connections: set[trio.CancelScope] = set()
-
-    async def permits(self, host: str, port: int) -> bool:
-        verdict = self.hosts.judge(host)
-        if verdict != "ask" or not self.ask_host:
-            return verdict == "allow"
-        async with self.asking:
-            if host not in self.answers:
-                self.answers[host] = await self.ask_host(host, port)
-        return self.answers[host]
-
-    def record(self, request: ProxyRequest, blocked: str | None) -> None:
-        if blocked and blocked not in self.blocked:
-            self.blocked.append(blocked)
-        if self.on_connection:
-            self.on_connection(request.host, request.port, not blocked)
 
 
 class Proxy:
     """Serves one `Sandbox`. Each command has a token, which it sends as the proxy's password."""
 
-    def __init__(self, listener: socket.socket, env: dict[str, str]) -> None:
-        """`listener` is bound already. `env` is the user's own, and may name an upstream proxy."""
+    def __init__(self, env: dict[str, str], is_forwarded: Callable[[int], bool]) -> None:
+        """`env` is the user's own, and may name an upstream proxy."""
         self._env = env
-        listener.listen()
-        listener.setblocking(False)
-        self._listener = listener
-        self._routes: dict[str, ProxyRoute] = {}
+        self._is_forwarded = is_forwarded
+        self._routes: dict[str, Route] = {}
 
-    def url(self, token: str) -> str:
-        return f"http://triode:{token}@127.0.0.1:{self._listener.getsockname()[1]}"
-
-    def add(self, token: str, route: ProxyRoute) -> None:
+    def add(self, token: str, route: Route) -> None:
         self._routes[token] = route
 
     def remove(self, token: str) -> None:
         for connection in self._routes.pop(token).connections:
             connection.cancel()
 
-    async def serve(self) -> None:
-        slots = trio.Semaphore(_MAX_CONNECTIONS)
-        async with trio.open_nursery() as nursery:
-            while True:
-                await slots.acquire()
-                nursery.start_soon(self._serve_client, await self._accept(), slots)
+    async def serve(self, listener: socket.socket) -> None:
+        await serve_connections(listener, self._serve_client)
 
-    async def _accept(self) -> trio.SocketStream:
-        while True:
-            await trio.lowlevel.wait_readable(self._listener)
-            try:
-                return trio.SocketStream(trio.socket.from_stdlib_socket(self._listener.accept()[0]))
-            except OSError:
-                await trio.sleep(0.05)
-
-    async def _serve_client(self, client: trio.SocketStream, slots: trio.Semaphore) -> None:
+    async def _serve_client(self, client: trio.SocketStream) -> None:
         try:
             await self._answer(client)
         except BadRequest as error:
             with suppress(trio.BrokenResourceError):
                 await client.send_all(refusal(error.status, str(error)))
-        except Exception:  # Whatever a connection meets, the session goes on.
-            _log.info("A proxied connection failed", exc_info=True)
-        finally:
-            client.socket.close()
-            slots.release()
 
     async def _answer(self, client: trio.SocketStream) -> None:
         head, body = await _read_head(client)
         request = parse_request(head)
         if not (route := self._routes.get(request.token)):
             raise BadRequest(407, "Use the address in $HTTPS_PROXY, with its password.")
+        if request.method == "PLAIN" and not self._leads_anywhere(request, route):
+            raise BadRequest(502, "Nothing listens there.")
         with trio.CancelScope() as connection:
             route.connections.add(connection)
             try:
-                await _relay(client, request, body, route, self._env)
+                await self._relay(client, request, body, route)
             finally:
                 route.connections.discard(connection)
 
+    def _leads_anywhere(self, request: ProxyRequest, route: Route) -> bool:
+        """A command that waits for its own server to start must cause no question."""
+        if self._is_forwarded(request.port):
+            return False
+        return route.hosts.admits(request.host, request.port) or request.port in listening_ports()
 
-async def _relay(
-    client: trio.SocketStream,
-    request: ProxyRequest,
-    body: bytes,
-    route: ProxyRoute,
-    env: dict[str, str],
-) -> None:
-    addresses = await _admitted_addresses(request, route)
-    upstream = _upstream_proxy(request, env)
+    async def _relay(
+        self, client: trio.SocketStream, request: ProxyRequest, body: bytes, route: Route
+    ) -> None:
+        addresses = await route.admit(request)
+        upstream = _upstream_proxy(request, self._env)
+        with (server := await _connect(request, addresses, upstream)).socket:
+            early = b""
+            if request.is_tunnel:
+                early = await _tunnel_through(server, request, upstream) if upstream else b""
+                is_plain = request.method == "PLAIN"
+                connected = PLAIN_CONNECTED if is_plain else b"HTTP/1.1 200 Connected\r\n\r\n"
+                await client.send_all(connected + early)
+            elif upstream:
+                body = request.for_proxy(_credentials(upstream)) + body
+            else:
+                body = request.for_server() + body
+            registries = route.registries.at(request.host, request.port)
+            if route.mirrors and any(registry.authorization for registry in registries):
+                await route.mirrors.relay(client, server, body, registries)
+            else:
+                await server.send_all(body)
+                await join(client, server)
+
+
+async def _connect(
+    request: ProxyRequest, addresses: list[str], upstream: SplitResult | None
+) -> trio.SocketStream:
     if not (addresses or upstream):  # In some networks only the proxy can look names up.
         raise BadRequest(502, f"Cannot find the host {request.host}.")
     try:
         with trio.fail_after(_TIMEOUT_SECONDS):
             if upstream:
-                server = await trio.open_tcp_stream(upstream.hostname or "", upstream.port or 80)
-            else:
-                server = await _connect(addresses, request.port)
+                return await trio.open_tcp_stream(upstream.hostname or "", upstream.port or 80)
+            for address in addresses[:-1]:
+                with suppress(OSError), trio.move_on_after(3):
+                    return await trio.open_tcp_stream(address, request.port)
+            return await trio.open_tcp_stream(addresses[-1], request.port)
     except (OSError, trio.TooSlowError):
         raise BadRequest(502, f"Cannot connect to {request.host}:{request.port}.") from None
-    with server.socket:
-        if request.is_tunnel:
-            early = await _tunnel_through(server, request, upstream) if upstream else b""
-            await client.send_all(b"HTTP/1.1 200 Connected\r\n\r\n" + early)
-        elif upstream:
-            await server.send_all(request.for_proxy(_credentials(upstream)))
-        else:
-            await server.send_all(request.for_server())
-        await server.send_all(body)
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(_pump, client, server, nursery.cancel_scope)
-            nursery.start_soon(_pump, server, client, nursery.cancel_scope)
 
 
 async def _tunnel_through(
@@ -158,35 +121,6 @@ async def _tunnel_through(
         code = status[1].decode() if status else "no status"
         raise BadRequest(502, f"The user's proxy refused {request.authority} with {code}.")
     return early
-
-
-async def _admitted_addresses(request: ProxyRequest, route: ProxyRoute) -> list[str]:
-    """The host's allowed addresses. Connect to these: a second DNS lookup might differ."""
-    host = request.host
-    if not await route.permits(host, request.port):
-        route.record(request, blocked=host)
-        raise BadRequest(403, f"The sandbox blocked {host}: it is not an allowed host.")
-    addresses = await _look_up(host, request.port)
-    hosts = route.hosts.allowing([host] if route.answers.get(host) else [])
-    admitted = list(filter(hosts.admits, addresses))
-    route.record(request, blocked=addresses[0] if addresses and not admitted else None)
-    if addresses and not admitted:
-        raise BadRequest(403, f"The sandbox blocked {host}: {addresses[0]} is private or denied.")
-    return admitted
-
-
-async def _look_up(host: str, port: int) -> list[str]:
-    with suppress(OSError):
-        found = await trio.socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        return [str(entry[4][0]) for entry in found]
-    return []
-
-
-async def _connect(addresses: list[str], port: int) -> trio.SocketStream:
-    for address in addresses[:-1]:
-        with suppress(OSError), trio.move_on_after(3):
-            return await trio.open_tcp_stream(address, port)
-    return await trio.open_tcp_stream(addresses[-1], port)
 
 
 def _upstream_proxy(request: ProxyRequest, env: dict[str, str]) -> SplitResult | None:
@@ -210,12 +144,3 @@ async def _read_head(stream: trio.SocketStream) -> tuple[bytes, bytes]:
             received += data
     head, _, body = received.partition(b"\r\n\r\n")
     return head, body
-
-
-async def _pump(source: trio.SocketStream, sink: trio.SocketStream, both: trio.CancelScope) -> None:
-    try:
-        async for data in source:
-            await sink.send_all(data)
-        await sink.send_eof()
-    except trio.BrokenResourceError:
-        both.cancel()

@@ -37,24 +37,26 @@ from triode.actors.sandbox.caches import Caches
 from triode.actors.sandbox.folder import SessionFolder, in_private_tmp
 from triode.actors.sandbox.git import lfs_variables, with_committing
 from triode.actors.sandbox.home import with_private_home, with_toolchains
+from triode.actors.sandbox.network import Link, SessionNetwork
 from triode.actors.sandbox.permissions import permissions_for
 from triode.actors.sandbox.pool import SupervisorPool
 from triode.actors.sandbox.process import OutputPipe, Process
-from triode.actors.sandbox.proxy import AskHost, OnConnection, Proxy, ProxyRoute
+from triode.actors.sandbox.route import Ask, OnConnection, completed
 from triode.actors.sandbox.supervisor import Invocation
+from triode.actors.sandbox.tool_settings import ToolSettings, with_credentials_hidden
+from triode.actors.supervisor.messages import Network
 from triode.actors.system.faults import start_contained
 from triode.actors.system.files import located
 from triode.actors.system.programs import default_shell
 from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.policy.permissions import Permissions
+from triode.pipeline.protocol.questions import Grant
 from triode.pipeline.sandbox.environment import (
     command_environment,
     encoded_script,
-    proxy_variables,
     shell_arguments,
     withheld_variables,
-    without_proxies,
 )
 
 # The next turn often comes this soon, and starting the supervisor host again costs 30 ms.
@@ -70,8 +72,8 @@ class Command(Struct, frozen=True):
     tty: bool = False
     shell: str | None = None
     login: bool = True
-    # Asked once for each host that is neither allowed nor denied. Without it, those are refused.
-    ask_host: AskHost | None = None
+    # Asked once for each host or port that is neither allowed nor denied. Else those are refused.
+    ask: Ask | None = None
     on_connection: OnConnection | None = None
     # Descriptors that the script can use by number. A command with any is not the model's, so it
     # keeps the user's pager, editor and colours.
@@ -157,7 +159,9 @@ class Sandbox:
         self._configured = False
         self._folder_ready = False
         self._caches: Caches | None = None
-        self._proxy: Proxy | None = None
+        self._tools = ToolSettings(self._folder)
+        self._tools_read_for: object = None
+        self._network: SessionNetwork | None = None
         self._processes: set[Process] = set()
         self._has_spare_slot = False
         self._prepared: Permissions | None = None
@@ -172,7 +176,8 @@ class Sandbox:
     @property
     def variables(self) -> tuple[dict[str, str], set[str]]:
         """All that the user's environment holds, and the names that commands did not get."""
-        return self._shell_setup.caller_env, self._shell_setup.withheld
+        withheld = self._shell_setup.withheld - self._tools.cleaned_variables.keys()
+        return self._shell_setup.caller_env, withheld
 
     def configure(self, settings: Settings) -> None:
         """Later commands take their shell and variables from these settings."""
@@ -190,7 +195,8 @@ class Sandbox:
             for root in settings.config.sandbox_workspace_write.writable_roots
         ]
         found = permissions_for(settings, self._folder.temp, roots, self._thread_id)
-        return with_committing(with_private_home(found, settings))
+        found = with_credentials_hidden(with_private_home(found, settings), settings.caller.env)
+        return with_committing(found)
 
     def prepare(self, permissions: Permissions) -> None:
         """Starts a supervisor in the background, and keeps idle ones until `end_turn`.
@@ -215,6 +221,7 @@ class Sandbox:
     def end_turn(self) -> None:
         """Closes the idle supervisors, since no command will come before the next turn."""
         self._stop_preparing()
+        self._tools_read_for = None  # The user may change those settings before the next turn.
         if self._folder_ready:
             start_contained(self._nursery, "Stopping the supervisor host", self._stop_host_later)
 
@@ -227,15 +234,23 @@ class Sandbox:
                 return str(error)
         return None
 
+    async def completed(self, grant: Grant, permissions: Permissions) -> Grant:
+        """`grant`, with the registries and the private addresses that its hosts go with."""
+        if not (self._network and (grant.hosts or grant.ports)):
+            return grant
+        await self._shell_setup.variables(login=True)
+        await self._set_up(permissions)
+        return await completed(grant, permissions.hosts, self._tools.registries)
+
     async def spawn(self, command: Command, permissions: Permissions) -> Process:
         """Starts a command. If this is cancelled or raises, nothing is left running."""
         if not os.path.isdir(in_private_tmp(command.cwd, permissions) or command.cwd):
             raise TriodeError(f"The folder {command.cwd} does not exist.")
         with _start_errors_explained(), ExitStack() as theirs, ExitStack() as ours:
-            await self._set_up(permissions)
             env = await self._shell_setup.variables(
                 login=command.login, unattended=not command.pass_fds
             )
+            await self._set_up(permissions)
             if permissions.confined and self._caches:
                 env, permissions = await self._shell_setup.for_toolchains(
                     env, permissions, self._caches, self._folder.version
@@ -254,16 +269,21 @@ class Sandbox:
             fds |= {fd: fd for fd in command.pass_fds}
             script_fd = next(fd for fd in count() if fd not in fds)
             env = env | {"PWD": str(command.cwd)} | command.variables
-            token = os.urandom(12).hex()
+            link = None
+            if permissions.confined and self._network:
+                link = self._network.link(permissions, command.ask, command.on_connection)
+                ours.callback(link.close)
             invocation = Invocation(
                 argv=shell_arguments(shell, script_fd, env),
-                env=self._environment(env, permissions, token),
+                env=self._environment(env, permissions, link),
                 cwd=command.cwd,
                 fds=fds | {script_fd: their_script},
                 tty=command.tty,
                 umask=self._shell_setup.settings.caller.umask,
                 journal=self._new_journal() if command.journal and permissions.confined else None,
                 saves_content=command.journal == "content",
+                network=link.for_listener if link else Network(),
+                on_listen=link.servers.add if link and link.servers else None,
             )
             supervisor = await self._pool.start(invocation, permissions)
             ours.pop_all()
@@ -274,11 +294,9 @@ class Sandbox:
         process.at_end.append(partial(self._processes.remove, process))
         if not permissions.confined:  # It may replace files under the overlays.
             process.at_end.append(self._folder.outdate)
-        if self._proxy:
-            blocked = process.blocked_hosts
-            route = ProxyRoute(permissions.hosts, command.ask_host, command.on_connection, blocked)
-            self._proxy.add(token, route)
-            process.at_end.append(partial(self._proxy.remove, token))
+        if link:
+            process.blocked_hosts, process.servers = link.route.blocked, link.servers
+            process.at_end.append(link.close)
         start_contained(self._nursery, "Running a command", process.supervise)
         if self._nursery.cancel_scope.cancel_called:  # The sandbox closed in the meantime.
             process.stop()
@@ -291,7 +309,7 @@ class Sandbox:
             await self._pool.prepare(permissions)
 
     async def _set_up(self, permissions: Permissions) -> None:
-        if self._folder_ready and (self._pool.backend or not permissions.confined):
+        if self._folder_ready and (self._is_current or not permissions.confined):
             return
         async with self._setting_up:
             if not self._folder_ready:
@@ -301,27 +319,37 @@ class Sandbox:
                 install_apply_patch(self._folder.bin)
                 await self._sandboxes.remove_abandoned(self._folder)
                 self._folder_ready = True
-            if permissions.confined and not self._pool.backend:
-                settings = self._shell_setup.settings
+            if not permissions.confined or self._is_current:
+                return
+            settings, env = self._shell_setup.settings, self._shell_setup.caller_env
+            self._tools.read(env, permissions)
+            if not self._network:
                 open_backend = await self._sandboxes.choose(settings)
                 self._caches = self._caches or Caches(self._folder, settings)
                 backend = self._pool.backend = await open_backend(self._folder, self._caches)
-                self._proxy = Proxy(backend.proxy_socket, settings.caller.env)
-                start_contained(self._nursery, "The network proxy", self._proxy.serve)
+                self._network = SessionNetwork(
+                    backend, self._folder, self._tools, settings.caller.env, self._nursery
+                )
+            await self._network.configure(settings)
+            self._tools_read_for = settings, env
+
+    @property
+    def _is_current(self) -> bool:
+        """Whether the network is set up for today's settings and for the login profile."""
+        return self._tools_read_for == (self._shell_setup.settings, self._shell_setup.caller_env)
 
     def _environment(
-        self, env: dict[str, str], permissions: Permissions, token: str
+        self, env: dict[str, str], permissions: Permissions, link: Link | None
     ) -> dict[str, str]:
-        """A command's variables. `token` goes in the proxy's URL, to identify the command."""
-        if not permissions.confined:
+        if not link:
             return env
-        assert self._pool.backend and self._proxy
+        assert self._pool.backend and self._network
+        withheld, cleaned = self._shell_setup.withheld, self._tools.cleaned_variables
+        env = env | {name: cleaned[name] for name in cleaned if name in env or name in withheld}
         env = env | {"TRIODE_SANDBOX": permissions.mode}
         env["TMUX_TMPDIR"] = str(self._folder.temp)  # tmux ignores TMPDIR.
         env |= lfs_variables(permissions, env)
-        if permissions.open_network:
-            return env
-        return without_proxies(env) | proxy_variables(self._proxy.url(token), permissions.hosts)
+        return self._network.environment(env, permissions, link)
 
     def _new_journal(self) -> Path:
         (folder := self._folder.state / f"journal-{os.urandom(6).hex()}").mkdir()
@@ -344,6 +372,8 @@ class Sandbox:
             process.stop()
 
     async def _clean_up(self) -> None:
+        if self._network:
+            self._network.close()
         if self._pool.backend:
             self._pool.backend.close()
         await self._folder.remove()

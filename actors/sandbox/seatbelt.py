@@ -25,6 +25,8 @@ LIMITS = (
 class Seatbelt:
     """The `Backend` for macOS."""
 
+    own_network = None
+
     def __init__(self, caches: Caches) -> None:
         self._caches = caches
         self.proxy_socket = socket.socket()

@@ -12,7 +12,7 @@ import socket
 import subprocess
 import sys
 from array import array
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from pathlib import Path
 from signal import SIGKILL, SIGTERM, Signals
@@ -24,7 +24,7 @@ from msgspec import Struct
 from trio.lowlevel import FdStream
 
 from triode.actors.supervisor import messages
-from triode.actors.supervisor.messages import Confinement
+from triode.actors.supervisor.messages import Confinement, Network
 from triode.actors.system.installation import loader_of
 from triode.actors.system.spawn import reap, start_process
 from triode.pipeline.errors import TriodeError
@@ -49,6 +49,9 @@ class Invocation(Struct, frozen=True, kw_only=True):
     umask: int | None = None  # By default, this process's.
     journal: Path | None = None
     saves_content: bool = False  # In the journal.
+    network: Network = Network()
+    # It gets the address and port of each TCP server, and the port that was asked for.
+    on_listen: Callable[[str, int, int], None] | None = None
 
 
 class NotStarted(TriodeError):
@@ -70,6 +73,7 @@ class Supervisor:
         self._socket = connection
         self._state: _State = "idle"
         self._unread = b""
+        self._on_listen: Callable[[str, int, int], None] | None = None
 
     @property
     def is_idle(self) -> bool:
@@ -78,7 +82,7 @@ class Supervisor:
     async def start(self, invocation: Invocation) -> None:
         """If this raises, close the supervisor."""
         self._state, self.status, self.errors, self.refused = "starting", 128 + SIGKILL, [], []
-        journal = invocation.journal
+        journal, self._on_listen = invocation.journal, invocation.on_listen
         run = messages.Run(
             argv=[os.fsencode(word) for word in invocation.argv],
             env=_joined(invocation.env),
@@ -87,6 +91,7 @@ class Supervisor:
             fd_numbers=tuple(invocation.fds),
             tty=invocation.tty,
             journal=(os.fsencode(journal), invocation.saves_content) if journal else None,
+            network=invocation.network[:],
         )
         with trio.move_on_after(_START_SECONDS):
             await self.send(run, list(invocation.fds.values()))
@@ -157,6 +162,9 @@ class Supervisor:
                 self.refused.append(Path(os.fsdecode(bytes.fromhex(path))))
             case ["exit", status] if status.isdecimal():
                 self._state, self.status = "exited", int(status)
+            case ["listen", address, port, asked_port]:
+                if self._on_listen:
+                    self._on_listen(address, int(port), int(asked_port))
             case ["alone"]:
                 self._state = "idle"
             case _:

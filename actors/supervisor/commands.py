@@ -15,7 +15,7 @@ from contextlib import suppress
 
 from triode.actors.supervisor import linux, processes
 from triode.actors.supervisor.listener import Listener
-from triode.actors.supervisor.messages import Run, Signal, receive
+from triode.actors.supervisor.messages import Network, Run, Signal, receive
 from triode.actors.supervisor.umasks import set_umask
 
 # Python ignores the last two, and a child would inherit that.
@@ -51,7 +51,7 @@ class CommandRunner:
         """False if a process could not be killed, since it would count as the next command's."""
         try:
             if self._listener:
-                self._listener.begin_command(fds, request.journal)
+                self._listener.begin_command(fds, request.journal, Network(*request.network))
             program = self._start(request, fds)
         finally:
             for fd in fds:

@@ -14,7 +14,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from triode.actors.supervisor.linux import call
-from triode.actors.supervisor.messages import MakeNamespaces, NamespacesMade, encode
+from triode.actors.supervisor.messages import (
+    EnterNetwork,
+    MakeNamespaces,
+    NamespacesMade,
+    NetworkEntered,
+    encode,
+)
+from triode.actors.supervisor.ports import listening_ports
 
 _SHARED_MEMORY_BYTES = 2**30
 # Root can write these even without capabilities, and they control the whole machine.
@@ -48,6 +55,14 @@ def make_namespaces(request: MakeNamespaces, fds: list[int], triode: socket.sock
         triode.sendall(encode(NamespacesMade(str(error), [])))
     else:
         socket.send_fds(triode, [encode(NamespacesMade("", mounted))], list(made.values()))
+
+
+def enter_network(request: EnterNetwork, fds: list[int], triode: socket.socket) -> None:
+    """A socket stays in the network that it was made in, so triode can reach a job through one."""
+    for name, fd in zip(request.namespaces, fds, strict=True):
+        _enter(name, fd)
+    made = [socket.socket(request.family).detach() for _ in range(request.sockets)]
+    socket.send_fds(triode, [encode(NetworkEntered(listening_ports()))], made)
 
 
 def enter_namespaces(fds: Mapping[str, int]) -> None:

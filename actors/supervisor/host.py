@@ -13,7 +13,7 @@ from contextlib import suppress
 from triode.actors.supervisor import confine, processes
 from triode.actors.supervisor.commands import CommandRunner
 from triode.actors.supervisor.listener import Listener
-from triode.actors.supervisor.messages import Confinement, MakeNamespaces, receive
+from triode.actors.supervisor.messages import Confinement, EnterNetwork, MakeNamespaces, receive
 
 
 def main() -> None:
@@ -44,6 +44,8 @@ def _serve(fd: int) -> None:
     request, fds = receive(triode)
     if isinstance(request, MakeNamespaces):
         confine.make_namespaces(request, fds, triode)
+    elif isinstance(request, EnterNetwork):
+        confine.enter_network(request, fds, triode)
     elif isinstance(request, Confinement):
         try:
             _supervise(request, fds, triode)
@@ -59,7 +61,7 @@ def _supervise(confinement: Confinement, fds: list[int], triode: socket.socket) 
     if confinement.namespaces:
         confine.enter_namespaces(named)
     confine.restrict_supervisor(named.get("listener"))
-    wakeup, listener = processes.adopt_orphans(), Listener(confinement)
+    wakeup, listener = processes.adopt_orphans(), Listener(confinement, triode.sendall)
 
     # Landlock and seccomp bind a thread and what it starts. So commands are started from a second
     # thread, which has the filter, and this one is free to make the calls that the filter stops.

@@ -12,13 +12,15 @@ import _thread
 import fcntl
 import os
 import signal
+from collections.abc import Callable
 from contextlib import suppress
 
 from triode.actors.supervisor.files import Files
 from triode.actors.supervisor.journal import WriteJournal
-from triode.actors.supervisor.messages import Confinement
+from triode.actors.supervisor.messages import Confinement, Network
 from triode.actors.supervisor.paths import Resolver
 from triode.actors.supervisor.policy import WritePolicy
+from triode.actors.supervisor.ports import Ports
 from triode.actors.supervisor.processes import CAUGHT_SIGNALS
 from triode.actors.supervisor.shared_tmp import SharedTmpPolicy
 from triode.actors.supervisor.sockets import Sockets
@@ -30,11 +32,12 @@ _SET_FLAGS, _SYNC_WAKE_UP = 0x40082104, 1
 class Listener:
     """One for each supervisor. `serve` runs in a thread that the filter does not bind."""
 
-    def __init__(self, confinement: Confinement) -> None:
+    def __init__(self, confinement: Confinement, report: Callable[[bytes], object]) -> None:
         self._resolver = Resolver(None if confinement.namespaces else confinement.temp + b"/.shm")
         policy = (SharedTmpPolicy if confinement.spares else WritePolicy)(confinement)
         self._files = Files(policy, self._resolver, own_devices=bool(confinement.namespaces))
-        self._sockets = Sockets(confinement, self._resolver, self._files.creating)
+        self._ports = Ports(confinement, report)
+        self._sockets = Sockets(confinement, self._resolver, self._files.creating, self._ports)
         handlers = self._files.handlers() | self._sockets.handlers()
         self._handlers = {number: handlers[name] for number, name in confinement.calls.items()}
         self._fd = -1
@@ -49,7 +52,10 @@ class Listener:
         self._fd = fd
         self._busy.release()
 
-    def begin_command(self, streams: list[int], journal: tuple[bytes, bool] | None) -> None:
+    def begin_command(
+        self, streams: list[int], journal: tuple[bytes, bool] | None, network: Network
+    ) -> None:
+        self._ports.begin_command(network)
         self._files.begin_command(streams, WriteJournal(*journal) if journal else None)
 
     def end_command(self) -> list[str]:

@@ -1,11 +1,11 @@
 """What triode and a supervisor send each other.
 
 A request is a length, a marshalled tuple and perhaps descriptors. The first one to a new process
-is `Confinement` or `MakeNamespaces`; after a `Confinement` come `Run` and `Signal`.
+is `Confinement`, `MakeNamespaces` or `EnterNetwork`; after a `Confinement` come `Run` and `Signal`.
 
-A supervisor reports on a command in lines: `started`; `exit STATUS` when the program ends;
-`refused HEX` for each of the last paths that it was kept from writing; and `alone` once none of its
-processes is left. Any other line is an error message.
+A supervisor reports on a command in lines: `started`; `listen ADDRESS PORT ASKED_PORT` for each TCP
+server; `exit STATUS` when the program ends; `refused HEX` for each of the last paths that it was
+kept from writing; and `alone` once none of its processes is left. Any other line is an error.
 """
 
 import marshal
@@ -14,6 +14,9 @@ from typing import NamedTuple
 
 MAX_FDS = 16
 _LENGTH_BYTES = 8
+# The listener sends a connection to this address to the proxy, which then needs no password.
+PROXY_ALIAS = "127.0.3.128", 3128
+PLAIN_CONNECTED = b"+"  # The proxy's whole answer to a `PLAIN` request that succeeds.
 
 
 class Confinement(NamedTuple):
@@ -38,6 +41,7 @@ class Confinement(NamedTuple):
     state: bytes = b""  # A folder that only the listener writes.
     spares: tuple[bytes, ...] = ()  # For shared_tmp.py, if there is no mount at /tmp.
     open_network: bool = False
+    sockets: tuple[tuple[int, int], ...] = ()  # The device and inode of each granted unix socket.
 
 
 class MakeNamespaces(NamedTuple):
@@ -63,6 +67,26 @@ class NamespacesMade(NamedTuple):
 NAMESPACES = ("owner", "mnt", "net", "user")
 
 
+class EnterNetwork(NamedTuple):
+    """Answers with `NetworkEntered` and new TCP sockets, from inside the given namespaces."""
+
+    namespaces: tuple[str, ...]
+    family: int
+    sockets: int
+
+
+class NetworkEntered(NamedTuple):
+    listening_ports: set[int]
+
+
+class Network(NamedTuple):
+    """What the listener needs for one command's TCP calls."""
+
+    proxy_port: int = 0
+    token: bytes = b""
+    reserved: tuple[int, ...] = ()  # The ports of the machine that a server may not take.
+
+
 class Run(NamedTuple):
     """Starts a command. It has a descriptor for each of `fd_numbers`, to get that number."""
 
@@ -74,6 +98,7 @@ class Run(NamedTuple):
     tty: bool
     # The folder in which to record its writes, and whether to save what they replace.
     journal: tuple[bytes, bool] | None
+    network: tuple[int, bytes, tuple[int, ...]]  # A `Network`, which cannot be marshalled itself.
 
 
 class Signal(NamedTuple):
@@ -82,8 +107,10 @@ class Signal(NamedTuple):
     number: int
 
 
-Message = Confinement | MakeNamespaces | NamespacesMade | Run | Signal
-_KINDS = (Confinement, MakeNamespaces, NamespacesMade, Run, Signal)
+Message = (
+    Confinement | MakeNamespaces | NamespacesMade | EnterNetwork | NetworkEntered | Run | Signal
+)
+_KINDS = (Confinement, MakeNamespaces, NamespacesMade, EnterNetwork, NetworkEntered, Run, Signal)
 
 
 def encode(message: Message) -> bytes:

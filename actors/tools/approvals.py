@@ -150,11 +150,6 @@ class Approvals:
         request = self._about_command(item, ruling, grant or Grant())
         await self._decide(ruling, request, _action(kept_as), action)
 
-    async def allows_host(self, item: CommandExecution, host: str, port: int) -> bool:
-        context = questions.NetworkContext(host, "http" if port == 80 else "https")
-        wanted = Grant(hosts=(host,))
-        return await self.allows(item, wanted, approval.HOST_NOT_LISTED, context)
-
     async def allows(
         self,
         item: CommandExecution,

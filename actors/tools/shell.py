@@ -144,7 +144,7 @@ class Shell:
         cwd = call.locate(arguments.workdir) if arguments.workdir else call.cwd
         command = Command(arguments.cmd, cwd, arguments.tty, arguments.shell, arguments.login)
         item = _command_item(call, command)
-        command = replace(command, ask_host=partial(approvals.allows_host, item))
+        command = replace(command, ask=partial(approvals.allows, item))
         await call.start(item)
         git = list(git_writes(command.script)) if call.permissions.confined else []
         wanted = await self._approved_grant(call, item, command, arguments, git)
@@ -160,7 +160,12 @@ class Shell:
         if denial is None or call.settings.config.approval_policy != "on-failure":
             return output
         call.if_interrupted = lambda: output
-        wanted = replace(grant_of_paths(denial.paths, call.permissions), hosts=denial.hosts)
+        wanted = replace(
+            grant_of_paths(denial.paths, call.permissions),
+            hosts=denial.hosts,
+            sockets=denial.sockets,
+        )
+        wanted = await self._sandbox.completed(wanted, call.permissions)
         wanted = wanted or Grant(unconfined=True)
         try:
             reason = "The sandbox blocked the command. It would run again from its start."
@@ -196,6 +201,7 @@ class Shell:
                 said = problem in str(refusal)
                 raise Declined(str(refusal) if said else f"{refusal} {problem}") from None
             return asked
+        asked = await self._sandbox.completed(asked, held)
         if git and not asked.unconfined:
             needed = await grant_for_git(git, command.cwd, held, call.settings)
             both = Grant.of(list(dict.fromkeys([*asked.rights, *needed.rights])))
@@ -368,7 +374,7 @@ def _report(
 
 
 def _running(job: ShellJob) -> str:
-    return f"{notes.STILL_RUNNING} {job.number}]"
+    return "\n".join([*job.take_news(), f"{notes.STILL_RUNNING} {job.number}]"])
 
 
 def _limit(call: Call, tokens: int | None) -> int:

@@ -119,8 +119,8 @@ class Permissions(Struct, frozen=True, kw_only=True, cache_hash=True, dict=True)
     def _describe_network(self) -> str:
         if self.open_network:
             return "open"
-        allowed = ", ".join(self.hosts.allow)
-        return f"HTTP(S) to {allowed}; other hosts need approval" if allowed else "needs approval"
+        allowed = ", ".join([*self.hosts.allow, *map(str, self.sockets)])
+        return f"open to {allowed}; other hosts need approval" if allowed else "needs approval"
 
     def _private_below(self, path: Path) -> int:
         """The depth of the folder whose private entry contains `path`; 0 if none does."""

@@ -69,6 +69,15 @@ def job_ended(number: int, script: str, ending: str, tail: str) -> Message:
     return note("background_job", f"Session {number} (`{script[:200]}`) {ending}.\n{tail}".strip())
 
 
+def server_opened(port: int, url: str, remark: str | None) -> str:
+    moved = f" {remark} Commands still use port {port}." if remark else ""
+    return f"[The user can open port {port} at {url}.{moved}]"
+
+
+def job_news(number: int, lines: list[str]) -> Message:
+    return note("background_job", "\n".join([f"Session {number}:", *lines]))
+
+
 def user_command(script: str, result: str) -> Message:
     return note("user_shell_command", f"The user ran: {script}\n{result}")
 

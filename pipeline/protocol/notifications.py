@@ -63,10 +63,24 @@ class ThreadWarning(ThreadEvent):
 
 
 class JobsUpdated(ThreadEvent):
-    """Ours: a background job began or ended."""
+    """Ours: a background job began or ended, or started a server."""
 
     method = "thread/backgroundTerminals/updated"
     data: tuple[BackgroundJob, ...]
+
+
+class JobListening(ThreadEvent):
+    """Ours: the user can reach a job's server, for as long as the job lives."""
+
+    method = "thread/backgroundTerminals/listening"
+    process_id: str
+    port: int  # The one that the job asked for.
+    url: str
+    remark: str | None  # Why the URL has another port, if it has.
+
+    def __str__(self) -> str:
+        serves = f"Job {self.process_id} serves {self.url}"
+        return f"{self.remark} {serves}" if self.remark else serves
 
 
 class QuestionResolved(ThreadEvent):

@@ -116,3 +116,4 @@ class BackgroundJob(WireStruct):
     command: str
     cwd: str
     tail: str  # Ours: the end of its output.
+    urls: tuple[str, ...] = ()  # Ours: where the user reaches its servers.

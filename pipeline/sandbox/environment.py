@@ -10,10 +10,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from itertools import takewhile
 
+from triode.pipeline.config.choices import DEFAULT_COLLECTOR, LOCAL_URLS
 from triode.pipeline.config.schema import Config
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.hosts import Hosts
+from triode.pipeline.hosts import Hosts, local_port
 from triode.pipeline.models.built_in import BUILT_IN
 from triode.pipeline.secrets import (
     KnownSecret,
@@ -28,6 +29,7 @@ Env = Mapping[str, str]
 
 _CORE = ("PATH", "SHELL", "HOME", "USER", "LOGNAME", "LANG", "LC_*", "TZ", "TMPDIR", "TMP", "TEMP")
 _PROXIES = ("http_proxy", "https_proxy", "all_proxy")
+_OWN_SERVERS = (*_PROXIES, "OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 # Nobody is there to page through output, close an editor or type a password.
 _UNATTENDED = {
     "TERM": "dumb",
@@ -131,6 +133,24 @@ def without_proxies(env: Env) -> dict[str, str]:
         return name in _PROXIES or (name.endswith("_proxy") and "://" in value)
 
     return {name: value for name, value in env.items() if not names_one(name.lower(), value)}
+
+
+def own_ports(settings: Settings) -> set[int]:
+    """The ports on this machine that triode may connect to.
+
+    A job's server on one of them would be sent prompts and keys, and could answer with calls.
+    """
+    config, env = settings.config, settings.caller.env
+    urls = [*LOCAL_URLS.values(), config.openai_base_url, settings.caller.server]
+    urls += (provider.base_url for provider in config.model_providers.values())
+    urls += (server.url for server in config.mcp_servers.values())
+    if chosen := BUILT_IN.get(config.model_provider or ""):
+        urls.append(chosen.provider.base_url)
+    names = [*(each.url_variable for each in BUILT_IN.values()), *_OWN_SERVERS]
+    urls += (env.get(spelled) for name in names for spelled in (name, name.upper()))
+    urls.append(DEFAULT_COLLECTOR if config.telemetry else None)
+    places = (re.sub(r"^(\w+://)?([^/]*@)?|/.*", "", url) for url in urls if url)
+    return set(filter(None, map(local_port, places)))
 
 
 def proxy_variables(url: str, hosts: Hosts) -> dict[str, str]:

@@ -1,4 +1,9 @@
-"""The head of a request to the proxy, and what is sent on in its place."""
+"""The head of a request to the proxy, and what is sent on in its place.
+
+The listener adds two things to HTTP (actors/supervisor/ports.py). A first line `triode TOKEN` names
+the command for a client that sends no password. The method `PLAIN` is `CONNECT` for a client that
+knows of no proxy.
+"""
 
 import base64
 import re
@@ -14,6 +19,7 @@ _REASONS = {
     407: "Proxy Authentication Required",
     502: "Bad Gateway",
 }
+_TUNNELS = ("CONNECT", "PLAIN")
 # `host` is rewritten, so that a request cannot name one host to us and another to the server.
 _NOT_PASSED_ON = ("proxy-authorization", "proxy-connection", "connection", "keep-alive", "host")
 # Stricter than servers are, so that none of them can read a head in another way.
@@ -42,7 +48,7 @@ class ProxyRequest(Struct, frozen=True, kw_only=True):
 
     @property
     def is_tunnel(self) -> bool:
-        return self.method == "CONNECT"
+        return self.method in _TUNNELS
 
     def for_server(self) -> bytes:
         upgrade = any(name.lower() == "upgrade" for name, _ in self.headers)
@@ -64,18 +70,20 @@ class ProxyRequest(Struct, frozen=True, kw_only=True):
 
 
 def parse_request(head: bytes) -> ProxyRequest:
+    introduction = re.match(rb"triode (\w+)\r\n", head)
+    head = head[introduction.end() :] if introduction else head
     first, *lines = head.decode("latin-1").split("\r\n")
     try:
         if not _HEAD.fullmatch(head):
             raise ValueError
         method, target, version = first.split(" ")
-        url = urlsplit(f"//{target}" if method == "CONNECT" else target)
+        url = urlsplit(f"//{target}" if method in _TUNNELS else target)
         host, port = plain_host(url.hostname or ""), url.port or 80
         headers = [(name, value) for name, value in (line.split(":", 1) for line in lines)]
-        token = _token(headers)
+        token = introduction[1].decode() if introduction else _token(headers)
     except ValueError:
         raise BadRequest(400, "This is not an HTTP proxy request.") from None
-    if not is_host(host) or (method != "CONNECT" and url.scheme != "http"):
+    if not is_host(host) or (method not in _TUNNELS and url.scheme != "http"):
         raise BadRequest(400, "Ask for an http:// address, or CONNECT to a host.")
     path = (url.path or "/") + (f"?{url.query}" if url.query else "")
     return ProxyRequest(

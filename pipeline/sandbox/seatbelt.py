@@ -1,5 +1,8 @@
 """The Seatbelt profile that confines a command on macOS. In it, the last matching rule wins."""
 
+from itertools import filterfalse
+
+from triode.pipeline.hosts import local_port
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.sandbox.mounts import boundaries, named_paths
 
@@ -50,8 +53,13 @@ def seatbelt_arguments(
     rules += [f"(deny file-write-unlink (literal {parameter(path)}))" for path in pinned]
     if permissions.open_network:
         rules.append(_OPEN_NETWORK)
-    elif proxy_port:
-        rules.append(f'(allow network-outbound (remote ip "localhost:{proxy_port}"))')
+    else:
+        granted = filter(None, map(local_port, permissions.hosts.allow))
+        ports = [port for port in granted if permissions.hosts.admits("127.0.0.1", port)]
+        for port in filter(None, [proxy_port, *ports]):
+            rules.append(f'(allow network-outbound (remote ip "localhost:{port}"))')
+    for path in filterfalse(permissions.is_sealed, permissions.sockets):
+        rules.append(f"(allow network-outbound (remote unix-socket (literal {parameter(path)})))")
     if terminal:
         rules.append(_TERMINAL)
         values["TERMINAL"] = terminal

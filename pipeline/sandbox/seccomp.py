@@ -127,6 +127,7 @@ CALLS = {
 _AF_UNIX, _AF_INET, _AF_INET6, _AF_NETLINK = 1, 2, 10, 16
 _SOCK_STREAM, _SOCK_SEQPACKET, _SOCKET_TYPE = 1, 5, 0xF
 _IPPROTO_TCP, _MSG_FASTOPEN = 6, 0x20000000
+_INTERNET_ADDRESS_BYTES = [16, 28, 128]  # For IPv4, for IPv6, and with room for any.
 _OPEN_TO_WRITE = 0o1103  # O_WRONLY, O_RDWR, O_CREAT and O_TRUNC.
 _TYPE_INTO_TERMINAL = [0x5412, 0x541C]  # TIOCSTI and TIOCLINUX.
 _CHATTR = [0x40086602, 0x401C5820]  # FS_IOC_SETFLAGS and FS_IOC_FSSETXATTR.
@@ -153,14 +154,16 @@ def seccomp_filter(
     open_network: bool,
     kernel_filters_unix: bool,
     kernel_copies_descriptors: bool,
+    grants_sockets: bool,
 ) -> Filter:
     """With `namespaces`, the sandbox has its own mounts, IPC and, if that is closed, network."""
     listened = [*_WRITES, *([] if namespaces else _ATTRIBUTES)]
-    if not (namespaces and kernel_filters_unix):
+    kernel_judges = namespaces and kernel_filters_unix and not grants_sockets
+    if not (kernel_judges and (open_network or kernel_copies_descriptors)):
         listened += ["bind", "connect"]
     shares_network = not (namespaces or open_network)
     listener_makes_sockets = "connect" in listened and not kernel_copies_descriptors
-    listened += ["listen"] * (shares_network or listener_makes_sockets)
+    listened += ["listen"] * (not open_network or listener_makes_sockets)
     listened += ["socket"] * listener_makes_sockets
     rules = {
         "open": _argument(1) + _if_any_bit(_OPEN_TO_WRITE, _LISTEN) + _ALLOW,
@@ -170,6 +173,10 @@ def seccomp_filter(
         **dict.fromkeys(_UNSUPPORTED, _fail_with(errno.ENOSYS)),
         **_socket_rules(shares_network, kernel_filters_unix, listener_makes_sockets),
     }
+    if not (open_network or "connect" in listened):
+        # The namespace confines it. The listener only leads TCP to the services that are granted.
+        rules["connect"] = _argument(2) + _among(_INTERNET_ADDRESS_BYTES, _LISTEN) + _ALLOW
+        listened.append("connect")
     refused_requests = _TYPE_INTO_TERMINAL + ([] if namespaces else _CHATTR)
     rules["ioctl"] = _argument(1) + _among(refused_requests, _DENY) + _ALLOW
     # The listener could not read the paths of a process that had made itself non-dumpable.

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from triode.pipeline.config.schema import Network
-from triode.pipeline.hosts import Hosts
+from triode.pipeline.hosts import Hosts, is_local_name
 from triode.pipeline.sandbox.proxy_requests import BadRequest, parse_request
 
 
@@ -39,6 +39,27 @@ def test_patterns(pattern, matched, unmatched):
 def test_a_private_address_needs_listing(address):
     assert not Hosts(allow=("*", "example.com")).admits(address)
     assert Hosts(allow=("0.0.0.0/0", "::/0")).admits(address)
+
+
+@pytest.mark.parametrize("pattern", ["localhost:5432", "127.0.0.1:5432", "[::1]:5432"])
+def test_a_port_on_loopback_stands_for_that_port_alone(pattern):
+    allowed, denied = Hosts(allow=(pattern,)), Hosts(allow=("localhost",), deny=(pattern,))
+    for address in ("127.0.0.1", "::1"):
+        assert [allowed.admits(address, port) for port in (5432, 5433)] == [True, False]
+        assert [denied.admits(address, port) for port in (5432, 5433)] == [False, True]
+    assert not allowed.admits("10.0.0.1", 5432)
+
+
+def test_a_private_address_is_asked_for_unless_it_is_denied_or_link_local():
+    addresses = ["10.0.0.1", "10.0.0.2", "169.254.1.1"]
+    assert Hosts(deny=("10.0.0.2",)).lacking("a.test", 443, addresses) == ["a.test", "10.0.0.1"]
+    assert Hosts().lacking("a.test", 443, [*addresses, "11.1.1.1"]) == ["a.test"]
+
+
+def test_only_names_that_no_outsider_would_hear_of_are_local():
+    files = "10.0.0.1 listed.example # unlisted.example", "search office.example ."
+    names = ["listed.example", "a.office.example", "a.internal", "unlisted.example", "a.example"]
+    assert [is_local_name(name, *files) for name in names] == [True, True, True, False, False]
 
 
 def test_a_public_address_is_admitted_unless_denied():

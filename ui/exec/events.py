@@ -59,6 +59,8 @@ class JsonEvents(ExecView):
                 self._item(kind, _PLAN, self._plan)
             case notifications.TokenUsageUpdated(token_usage=usage):
                 self._total = usage.total
+            case notifications.JobListening():
+                self._emit("job.listening", port=event.port, url=event.url, message=str(event))
             case notifications.ThreadWarning(message=message):
                 self._item("item.completed", "", {"type": "error", "message": message})
                 self.stderr += f"warning: {printable(message)}\n".encode()

@@ -90,6 +90,8 @@ class PlainProgress(ExecView):
                 self._agent(agent)
             case notifications.TurnWaiting(reason=str(reason)):
                 self._print(f"{reason}…", "bright_black")
+            case notifications.JobListening():
+                self._print(str(event), "cyan")
             case notifications.ThreadWarning(message=message):
                 self._print(f"warning: {message}", "yellow")
             case notifications.TurnErrored(will_retry=True):

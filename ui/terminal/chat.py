@@ -18,7 +18,7 @@ from triode.pipeline.protocol.extensions import (
 from triode.pipeline.protocol.requests import ThreadOpened
 from triode.pipeline.protocol.threads import BackgroundJob, Thread, ThreadSettings, TokenUsage, Turn
 from triode.ui.terminal.input.draft import TypedMessage
-from triode.ui.terminal.render.cells import TurnEnd, ended_note, warning
+from triode.ui.terminal.render.cells import TurnEnd, ended_note, notice, warning
 from triode.ui.terminal.transcript import ShownTranscript
 
 
@@ -111,6 +111,8 @@ class Chat:
                     self.transcript.add(ended_note(agent))
             case notifications.JobsUpdated():
                 self.jobs = event.data
+            case notifications.JobListening():
+                self.transcript.add(notice(str(event)))
             case notifications.ThreadNameUpdated():
                 self.name = event.thread_name
             case notifications.ThreadWarning():

@@ -17,6 +17,7 @@ from triode.actors.providers.local.servers import (
     NotServed,
     ServedModel,
 )
+from triode.pipeline.config.choices import LOCAL_URLS
 from triode.pipeline.config.schema import Config, ModelOverrides, Provider
 from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
@@ -147,7 +148,7 @@ def _server(provider_id: str, settings: Settings) -> LocalServer:
     provider = replace(
         configured,
         name=configured.name or kind.title,
-        base_url=configured.base_url or kind.default_url,
+        base_url=configured.base_url or LOCAL_URLS[provider_id],
         wire_api=configured.wire_api or "chat",
     )
     return kind(endpoint_for(provider_id, provider, settings.caller))

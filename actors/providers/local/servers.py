@@ -51,7 +51,6 @@ class LocalServer(ABC):
     """A model server that the user runs. Each subclass knows one product's own API."""
 
     title: str
-    default_url: str
     how_to_add: str
 
     def __init__(self, endpoint: Endpoint) -> None:
@@ -124,7 +123,6 @@ class OllamaList(Struct):
 
 class Ollama(LocalServer):
     title = "Ollama"
-    default_url = "http://localhost:11434/v1"
     how_to_add = "Get one with `ollama pull NAME`."
 
     async def models(self) -> list[ServedModel]:
@@ -184,7 +182,6 @@ class StudioList(Struct):
 
 class LmStudio(LocalServer):
     title = "LM Studio"
-    default_url = "http://localhost:1234/v1"
     how_to_add = "Get one with `lms get NAME`."
 
     async def models(self) -> list[ServedModel]:
@@ -219,7 +216,6 @@ class LlamaList(Struct):
 
 class LlamaServer(LocalServer):
     title = "llama-server"
-    default_url = "http://localhost:8080/v1"
     how_to_add = "Start it with `-m FILE`."
 
     async def models(self) -> list[ServedModel]:

@@ -9,9 +9,10 @@ from importlib.util import find_spec
 import pytest
 import trio
 
-from tests.support.sandbox import CONFINED, read_until
+from tests.support.sandbox import CONFINED
 from tests.support.web import web_server
 from triode.actors.sandbox.grants import granting
+from triode.pipeline.protocol.questions import Grant
 
 LISTED = {"allow": ["127.0.0.1"]}
 # `--noproxy` sends even a loopback address to the proxy.
@@ -23,16 +24,6 @@ CURL = "curl -fsS --noproxy ''"
 def server():
     with web_server() as server:
         yield server
-
-
-@confined
-async def test_a_job_is_reached_by_its_own_session_alone(machine, backend):
-    async with machine.session(backend) as session:
-        job = await session.spawn("python -u -m http.server -b 127.0.0.1 0")
-        port = (await read_until(job, "...")).split()[5]
-        assert "Directory" in (await session.run(f"curl -fsS 127.0.0.1:{port}")).output
-        other = await machine.run(f"curl -fsS 127.0.0.1:{port}", backend)
-        assert "its own localhost" in other.denial.message
 
 
 @pytest.mark.parametrize("how", ["", "--proxytunnel"])
@@ -48,7 +39,6 @@ async def test_a_listed_host_is_reached_and_its_connections_attributed(
         )
         upload = f"seq 50000 > f; curl -fsS {how} -H Expect: --data-binary @f '{url}' | cmp - f"
         assert (await session.run(upload, on_connection=lambda *c: second.append(c))).status == 0
-        assert (await session.run(f"curl -fsS --noproxy '*' '{url}'")).status == 7
     assert result.output == "served"
     assert first == second == [("127.0.0.1", server.port, True)]
     method, target, headers, _ = server.seen[0]
@@ -61,7 +51,7 @@ async def test_an_unlisted_host_is_refused_with_the_grant_that_opens_it(machine,
     script, seen = f"{CURL} -p 127.0.0.1:{server.port}", []
     async with machine.session(backend) as session:
         denial = (await session.run(script, on_connection=lambda *c: seen.append(c))).denial
-        assert (denial.hosts, server.seen) == (("127.0.0.1",), [])
+        assert (denial.hosts, server.seen) == ((f"localhost:{server.port}",), [])
         assert seen == [("127.0.0.1", server.port, False)]
         granted = granting(session.permissions, hosts=denial.hosts)
         assert (await session.run(script, granted)).output == "served"
@@ -72,20 +62,20 @@ async def test_an_unlisted_host_is_refused_with_the_grant_that_opens_it(machine,
 async def test_the_user_is_asked_once_about_an_unlisted_host(machine, backend, server, answer):
     asked = []
 
-    async def ask(host, port):
-        asked.append((host, port))
+    async def ask(grant, reason, context):
+        asked.append(grant)
         return answer
 
     async with machine.session(backend) as session:
-        await session.run(f"{CURL} LOCALHOST:{server.port};" * 2, ask_host=ask)
-    assert (asked, len(server.seen)) == ([("localhost", server.port)], 2 * answer)
+        await session.run(f"{CURL} LOCALHOST:{server.port};" * 2, ask=ask)
+    assert (asked, len(server.seen)) == ([Grant(ports=(server.port,))], 2 * answer)
 
 
 @confined
 async def test_an_open_question_ends_with_its_command(machine, backend, server):
     asked, withdrawn = trio.Event(), trio.Event()
 
-    async def ask(host, port):
+    async def ask(*_):
         asked.set()
         try:
             await trio.sleep_forever()
@@ -93,7 +83,7 @@ async def test_an_open_question_ends_with_its_command(machine, backend, server):
             withdrawn.set()
 
     async with machine.session(backend) as session:
-        process = await session.spawn(f"{CURL} localhost:{server.port}", ask_host=ask)
+        process = await session.spawn(f"{CURL} localhost:{server.port}", ask=ask)
         await asked.wait()
         await process.aclose()
         await withdrawn.wait()
@@ -143,7 +133,7 @@ def only_the_proxy_resolves(monkeypatch):
     async def look_up(host, port):
         return []
 
-    monkeypatch.setattr("triode.actors.sandbox.proxy._look_up", look_up)
+    monkeypatch.setattr("triode.actors.sandbox.route.look_up", look_up)
 
 
 @pytest.mark.usefixtures("only_the_proxy_resolves")

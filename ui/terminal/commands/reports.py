@@ -94,7 +94,8 @@ class ReportCommands:
         for job in running:
             title = [(BOLD, f"Job {job.process_id}"), (PLAIN, f"  {spelled_out(job.command)}")]
             tail = printable_output(job.tail).rstrip().splitlines()
-            records = [[[(FAINT, line)]] for line in tail[-3:]]
+            records = [[[(ACCENT, url)]] for url in job.urls]
+            records += [[[(FAINT, line)]] for line in tail[-3:]]
             self.view.show(Note(title, (ACCENT, "○ "), records))
         if not running:
             self.view.show(_NO_JOBS)

@@ -1,0 +1,156 @@
+"""A session's network: the ways out of its sandbox, and the ways in.
+
+a command -> the proxy -> an allowed host, or a granted port        proxy.py, route.py
+                      `-> a registry, with the user's credential    mirrors.py
+the user's browser -> a forwarded port -> a job's server            forwarding.py
+"""
+
+import os
+import socket
+from functools import cache, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import trio
+from msgspec import Struct
+
+from triode.actors.sandbox.backend import Backend
+from triode.actors.sandbox.folder import SessionFolder
+from triode.actors.sandbox.forwarding import Forwarder, Servers
+from triode.actors.sandbox.proxy import Proxy
+from triode.actors.sandbox.route import Ask, OnConnection, Route
+from triode.actors.sandbox.tool_settings import ToolSettings
+from triode.actors.supervisor.messages import PROXY_ALIAS, Network
+from triode.actors.system.faults import start_contained
+from triode.pipeline.config.settings import Settings
+from triode.pipeline.hosts import Hosts, is_loopback, local_port
+from triode.pipeline.policy.permissions import Permissions
+from triode.pipeline.sandbox.environment import own_ports, proxy_variables, without_proxies
+
+if TYPE_CHECKING:
+    from triode.actors.sandbox.mirrors import Mirrors
+
+_EVERYWHERE = Hosts(allow=("*", "0.0.0.0/0", "::/0"))
+# Java ignores the usual variables, and cannot be given a proxy's password.
+_JAVA_PROXY = [
+    f"-D{scheme}.proxy{name}={value}"
+    for scheme in ("http", "https")
+    for name, value in zip(("Host", "Port"), PROXY_ALIAS, strict=True)
+]
+
+
+class Link(Struct, frozen=True):
+    """One command's part of the session's network."""
+
+    token: str
+    route: Route
+    for_listener: Network
+    servers: Servers | None
+    proxy: Proxy
+
+    def close(self) -> None:
+        """Ends its connections, its questions and its forwarded ports."""
+        self.proxy.remove(self.token)
+        if self.servers:
+            self.servers.close()
+
+
+class SessionNetwork:
+    """Owned by a `Sandbox`, in whose nursery its tasks run."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        folder: SessionFolder,
+        tools: ToolSettings,
+        env: dict[str, str],
+        nursery: trio.Nursery,
+    ) -> None:
+        self._folder = folder
+        self._tools = tools
+        self._nursery = nursery
+        self._forwarder = Forwarder(backend.own_network, nursery)
+        self._proxy = Proxy(env, self._forwarder.is_forwarded)
+        self._port = self._serve_on(backend.proxy_socket)
+        self._has_own_network = backend.own_network is not None
+        self._outside: socket.socket | None = None
+        self._mirrors: Mirrors | None = None
+        self._forwards = True
+        self._reserved: set[int] = set()
+        self._fetch = folder.path / "fetch.cjs"  # Commands may not be able to read triode's files.
+        self._fetch.write_bytes(_fetch_script())
+
+    async def configure(self, settings: Settings) -> None:
+        """Call this after the tools' settings have been read."""
+        registries = self._tools.registries
+        self._reserved = own_ports(settings)
+        self._reserved.update(each.port for each in registries.all if is_loopback(each.host))
+        if not any(each.authorization for each in registries.all):
+            self._mirrors = None
+        elif not (self._mirrors and self._mirrors.registries == registries):
+            from triode.actors.sandbox.mirrors import Mirrors
+
+            self._mirrors = await trio.to_thread.run_sync(Mirrors, registries, self._folder.path)
+
+    def link(
+        self, permissions: Permissions, ask: Ask | None, on_connection: OnConnection | None
+    ) -> Link:
+        """Close it once the command has ended."""
+        token = os.urandom(12).hex()
+        hosts = _EVERYWHERE if permissions.open_network else permissions.hosts
+        route = Route(hosts, self._tools.registries, self._mirrors, ask, on_connection)
+        self._proxy.add(token, route)
+        # A job must not stand in for a granted service that happens to be down.
+        reserved = (*self._reserved, *filter(None, map(local_port, hosts.allow)))
+        self._forwarder.reserved = reserved
+        servers = Servers(self._forwarder) if self._forwards else None
+        return Link(
+            token, route, Network(self._port, token.encode(), reserved), servers, self._proxy
+        )
+
+    def environment(
+        self, env: dict[str, str], permissions: Permissions, link: Link
+    ) -> dict[str, str]:
+        """`env`, with what makes a command's tools use the proxy and the cleaned settings."""
+        mirrors, port = link.route.mirrors, self._port
+        env = env | self._tools.redirects
+        java = list(_JAVA_PROXY)
+        if permissions.open_network:
+            if not mirrors:
+                return env
+            port, java = self._port_outside(), []  # It is needed only for the credentials.
+        if mirrors:
+            env |= mirrors.variables
+            java += mirrors.java_options
+        url = f"http://triode:{link.token}@127.0.0.1:{port}"
+        env = without_proxies(env) | proxy_variables(url, link.route.hosts)
+        _append(env, "NODE_OPTIONS", [f'--require="{self._fetch}"'])
+        _append(env, "JAVA_TOOL_OPTIONS", java)
+        return env
+
+    def close(self) -> None:
+        if self._outside:
+            self._outside.close()
+
+    def _port_outside(self) -> int:
+        if not self._has_own_network:
+            return self._port
+        if not self._outside:
+            self._outside = socket.create_server(("127.0.0.1", 0))
+            self._serve_on(self._outside)
+        return int(self._outside.getsockname()[1])
+
+    def _serve_on(self, listener: socket.socket) -> int:
+        listener.listen(socket.SOMAXCONN)
+        start_contained(self._nursery, "The network proxy", partial(self._proxy.serve, listener))
+        return int(listener.getsockname()[1])
+
+
+@cache
+def _fetch_script() -> bytes:
+    return Path(__file__).with_name("fetch.cjs").read_bytes()
+
+
+def _append(env: dict[str, str], name: str, options: list[str]) -> None:
+    if options:
+        env[name] = " ".join(filter(None, [env.get(name), *options]))

@@ -21,7 +21,6 @@ READ_ONLY_HINT = (
     "The sandbox is read-only until the user trusts this folder (`triode trust`) "
     "or passes `-s workspace-write`."
 )
-HOST_NOT_LISTED = "The command is trying to reach a host that is not on the allow list."
 _SYSTEM_SHELL = re.compile(r"(/usr)?/bin/(ba|z|da)?sh")
 
 

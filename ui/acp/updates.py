@@ -48,6 +48,8 @@ class UpdateTranslator:
                 yield {"sessionUpdate": "plan", "entries": [_entry(step) for step in event.plan]}
             case notifications.TokenUsageUpdated(token_usage=usage) if usage.model_context_window:
                 yield _usage(usage)
+            case notifications.JobListening():
+                yield notice(str(event))
             case notifications.ThreadWarning():
                 yield notice(event.message)
             case notifications.TurnErrored(will_retry=True):

@@ -40,6 +40,7 @@ from triode.pipeline.transcript.records import UsageRecord
 _log = logging.getLogger(__name__)
 _TRIES = 3
 _MOST_OVERFLOWS = 4  # In a row, with no response between them.
+_CANNOT_FIT = "Compaction cannot make it fit; shorten the input or use a larger window."
 
 OnCompaction = Callable[[Literal["before", "after"], Literal["manual", "auto"]], Awaitable[None]]
 
@@ -167,6 +168,9 @@ class ContextWindow:
             await self._apply_summary()
         if (excess := self._used - window.usable) > 0:  # Some servers would cut it silently.
             await self._shorten_results(window, least_gain=excess)
+        if (size := self._sampler.model.truncation.limit) and self._used > size:
+            problem = f"The prompt has about {self._used:,} tokens, and the window {size:,}."
+            raise ModelFailed(Failed("overflow", f"{problem}\n{_CANNOT_FIT}"))
 
     async def compact_now(self, focus: str | None) -> None:
         self.cancel_summary()
@@ -189,8 +193,7 @@ class ContextWindow:
         if self._used >= used or self._overflows > _MOST_OVERFLOWS:
             self._overflows = 0
             self._learned[name] = overflow.window or learned or used
-            advice = "Compaction cannot make it fit; shorten the input or use a larger window."
-            raise ModelFailed(replace(overflow, message=f"{overflow.message}\n{advice}"))
+            raise ModelFailed(replace(overflow, message=f"{overflow.message}\n{_CANNOT_FIT}"))
 
     def reset_overflows(self) -> None:
         """Call after a request that the provider accepted."""

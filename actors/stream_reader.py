@@ -37,6 +37,7 @@ from triode.pipeline.transcript.records import UsageRecord
 from triode.pipeline.transcript.state import ThreadState
 from triode.pipeline.transcript.views import token_counts
 from triode.pipeline.wire.faults import OMISSION_NOTICES, Fault, jittered, with_advice
+from triode.pipeline.wire.parser import Parser
 
 _log = logging.getLogger(__name__)
 _WARM_UP_SECONDS = 20
@@ -187,7 +188,7 @@ class _RetryingRequest:
             await self._cool_down()
             response = await Attempt(self._model, self._request, self._emit).run()
             if isinstance(response.outcome, Finished):
-                return await self._finish(response.outcome)
+                return self._finish(response.outcome, response)
             assert response.outcome
             fault = replace(
                 response.outcome, message=self._connection.redact(response.outcome.message)
@@ -201,9 +202,11 @@ class _RetryingRequest:
                 self._model.carried_failures[self._request.turn_id] = self._failures
                 return Finished(reason="more")
 
-    async def _finish(self, finished: Finished) -> Finished:
-        if warning := self._model.truncation.warning(self._request, finished.usage.input):
-            await self._emit([Notice(warning)])
+    def _finish(self, finished: Finished, response: Parser) -> Finished | Failed:
+        """After a cut prompt, work can go on in a shorter history, but an answer must not stand."""
+        if problem := self._model.truncation.problem(self._request, finished.usage.input):
+            has_calls = ToolCall in map(type, response.items)
+            return Failed("overflow" if has_calls else "request", problem)
         return finished
 
     async def _adapt_request(self, fault: Fault) -> bool:

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
+from triode.pipeline.config.choices import LOCAL_URLS
 from triode.pipeline.config.schema import AwsOptions, Config, GoogleOptions, Provider
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.models.clouds import BEDROCK, VERTEX, located
@@ -217,6 +218,22 @@ def _is_users_own(provider_id: str, config: Config) -> bool:
     """A `chatgpt` table with an address but no issuer has nothing to do with signing in."""
     table = config.model_providers.get(provider_id)
     return bool(provider_id == CHATGPT and table and table.base_url and not table.issuer)
+
+
+def local_url(provider_id: str, env: Mapping[str, str]) -> str:
+    """Where a local server is, by the variables of Codex and of Ollama's own clients."""
+    usual, port = LOCAL_URLS[provider_id], env.get("CODEX_OSS_PORT", "").strip()
+    for_codex = env.get("CODEX_OSS_BASE_URL") or (port and f"http://localhost:{port}/v1")
+    if for_codex and provider_id != "llamacpp":
+        return for_codex
+    host = env.get("OLLAMA_HOST", "").strip().rstrip("/").removesuffix("/v1")
+    if not host or provider_id != "ollama":
+        return usual
+    if "://" in host:
+        return f"{host}/v1"
+    host, slash, path = re.sub("^:", "localhost:", host).partition("/")
+    port = "" if re.search(r":\d+$", host) else f":{urlsplit(usual).port}"
+    return f"http://{host}{port}{slash}{path}/v1"
 
 
 def _key_variable(known: BuiltIn, env: Mapping[str, str]) -> str | None:

@@ -2,15 +2,18 @@
 
 import re
 from collections.abc import Collection
+from typing import get_args
 
 from msgspec.structs import replace
 
+from triode.pipeline.config.choices import LocalProvider
 from triode.pipeline.config.schema import Config, ModelOverrides, Provider
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.models.built_in import BUILT_IN, CHATGPT
 from triode.pipeline.models.clouds import VERTEX, name_on_vertex
 from triode.pipeline.models.endpoint import Endpoint
 from triode.pipeline.models.facts import ModelFacts, Target, facts_of
+from triode.pipeline.models.truncation import configured_window
 
 _OTHER_KINDS = r"embed|whisper|\btts\b|dall-e|moderation|transcribe|realtime|\bimage|sora|\bveo\b"
 
@@ -66,6 +69,10 @@ def facts_on(
     )
     if provider.issuer:  # A ChatGPT plan refuses these.
         facts = replace(facts, temperature=None, max_output_tokens=None)
+    if provider_id in get_args(LocalProvider) and reported and reported.context_window:
+        # No setting can give a model more than the window that it was loaded with.
+        wanted, loaded = configured_window(config, model), reported.context_window
+        facts = replace(facts, context_window=min(wanted or loaded, loaded))
     if provider.wire_api in (None, "responses"):
         return facts
     return replace(facts, freeform_tools=False, remote_compaction=False, lite=False)

@@ -69,6 +69,8 @@ class Target(Struct, frozen=True, kw_only=True):
     facts: ModelFacts = UNKNOWN
     # The name by which the server knows the model, where that is not the user's name for it.
     served_as: str | None = None
+    # The window that a local server has loaded the model with.
+    loaded_window: int | None = None
     # The built-in provider whose own extensions and restrictions of the wire format apply.
     service: str | None = None
     # For a server that takes tools only in a namespace.
@@ -86,7 +88,7 @@ class Target(Struct, frozen=True, kw_only=True):
 
 def facts_of(model: str, *layers: ModelOverrides | None) -> ModelFacts:
     """The table's facts, overridden by each layer in turn. A vendor's prefix is ignored."""
-    name = re.sub(r"^.*/|^([a-z-]+\.)+", "", model.lower())
+    name = re.sub(r"^.*/|^([a-z-]+\.)?(anthropic|openai|mistral|xai)\.", "", model.lower())
     facts = next((f for pattern, f in _BY_NAME.items() if fnmatchcase(name, pattern)), UNKNOWN)
     for layer in filter(None, layers):
         facts = replace(facts, **{k: v for k, v in asdict(layer).items() if v is not None})
@@ -189,7 +191,7 @@ _BY_NAME = {
     "grok-4.[5-9]*": _GROK,
     "mistral-large-latest": replace(_MISTRAL, context_window=1_048_576, efforts=_LOW_TO_HIGH),
     "mistral-small-latest": replace(_MISTRAL, context_window=262_144),
-    "*stral*": _MISTRAL,  # Devstral and Codestral too.
+    "*[iev]stral*": _MISTRAL,  # Mistral, Codestral, Devstral and their like.
     "qwen3.8-27b": replace(_PLAIN, context_window=131_072, efforts=("none", *_LOW_TO_HIGH)),
 }
 

@@ -15,7 +15,7 @@ from triode.pipeline.config.schema import Config
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.hosts import Hosts, local_port
-from triode.pipeline.models.built_in import BUILT_IN
+from triode.pipeline.models.built_in import BUILT_IN, local_url
 from triode.pipeline.secrets import (
     KnownSecret,
     assignments,
@@ -142,6 +142,7 @@ def own_ports(settings: Settings) -> set[int]:
     """
     config, env = settings.config, settings.caller.env
     urls = [*LOCAL_URLS.values(), config.openai_base_url, settings.caller.server]
+    urls += (local_url(provider_id, env) for provider_id in LOCAL_URLS)
     urls += (provider.base_url for provider in config.model_providers.values())
     urls += (server.url for server in config.mcp_servers.values())
     if chosen := BUILT_IN.get(config.model_provider or ""):

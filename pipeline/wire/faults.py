@@ -75,7 +75,8 @@ _CODES: dict[FailureKind, str] = {
     "rate": r"rate_limit|slow_down",
     "auth": r"authentication_error|permission_error|invalid_api_key"
     r"|user_not_eligible|invalid_user|chatpass_",
-    "request": r"invalid_|not_found|unsupported_|not_supported|image|data_residency_mismatch",
+    "request": r"invalid_|not_found|unsupported_|not_supported|data_residency_mismatch"
+    r"|image_(too_|parse_|file)|download_image",
 }
 _OBJECTIONS: dict[Objection, str] = {
     "encryption": r"encrypted content is not supported",

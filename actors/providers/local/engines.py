@@ -3,6 +3,7 @@
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 import trio
 from msgspec import Struct
@@ -17,16 +18,16 @@ from triode.actors.providers.local.servers import (
     NotServed,
     ServedModel,
 )
-from triode.pipeline.config.choices import LOCAL_URLS
 from triode.pipeline.config.schema import Config, ModelOverrides, Provider
 from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
+from triode.pipeline.models.built_in import local_url
+from triode.pipeline.models.truncation import DEFAULT_WINDOW, configured_window
 
 EMBEDDED = "embedded"
 EMBEDDED_PROVIDER = Provider(name="The embedded engine", wire_api="chat")
 LOCAL_PROVIDERS = (*SERVERS, EMBEDDED)
 DEFAULT_MODEL = "ggml-org/gpt-oss-20b-GGUF"
-DEFAULT_WINDOW = 32768
 REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?")
 SMALL_BELOW_PARAMETERS = 2e9
 # A small model garbles its tool calls at a higher temperature, and without a limit on its output
@@ -42,6 +43,7 @@ class LocalModel(Struct, frozen=True):
     provider: Provider
     name: str
     facts: ModelOverrides
+    served_as: str | None = None
 
 
 def wants_local(config: Config) -> bool:
@@ -70,7 +72,8 @@ class LocalEngines:
                 if provider_id == EMBEDDED:
                     return await self._on_embedded(name or DEFAULT_MODEL, settings)
                 server = _server(provider_id, settings)
-                return _local_model(server, await server.serve(name))
+                served = await server.serve(name, partial(configured_window, settings.config))
+                return _local_model(server, served)
             except TriodeError as refusal:
                 refusals.append(str(refusal))
                 if not isinstance(refusal, NotServed):
@@ -99,7 +102,7 @@ class LocalEngines:
             EMBEDDED_PROVIDER, base_url=f"{engine.address}/v1", experimental_bearer_token=engine.key
         )
         server = LlamaServer(endpoint_for(EMBEDDED, provider, settings.caller))
-        return _local_model(server, replace(await server.serve(None), name=name))
+        return _local_model(server, replace(await server.serve(None, lambda _: None), name=name))
 
 
 def _wanted_providers(settings: Settings) -> tuple[str, ...]:
@@ -119,8 +122,7 @@ def _wanted_model(settings: Settings) -> str | None:
 
 def _window(name: str, config: Config) -> int:
     """What the embedded engine is asked for. It keeps to the model's own limit."""
-    configured = config.models.get(name, ModelOverrides()).context_window
-    return config.model_context_window or configured or DEFAULT_WINDOW
+    return configured_window(config, name) or DEFAULT_WINDOW
 
 
 def _is_file(name: str) -> bool:
@@ -148,7 +150,7 @@ def _server(provider_id: str, settings: Settings) -> LocalServer:
     provider = replace(
         configured,
         name=configured.name or kind.title,
-        base_url=configured.base_url or LOCAL_URLS[provider_id],
+        base_url=configured.base_url or local_url(provider_id, settings.caller.env),
         wire_api=configured.wire_api or "chat",
     )
     return kind(endpoint_for(provider_id, provider, settings.caller))
@@ -156,7 +158,9 @@ def _server(provider_id: str, settings: Settings) -> LocalServer:
 
 def _local_model(server: LocalServer, served: ServedModel) -> LocalModel:
     endpoint = server.endpoint
-    return LocalModel(endpoint.provider_id, endpoint.provider, served.name, _facts(served))
+    return LocalModel(
+        endpoint.provider_id, endpoint.provider, served.name, _facts(served), served.served_as
+    )
 
 
 def _facts(served: ServedModel) -> ModelOverrides:

@@ -2,7 +2,8 @@
 
 import re
 from abc import ABC, abstractmethod
-from contextlib import aclosing
+from collections.abc import Callable
+from contextlib import aclosing, suppress
 from typing import Any, TypeVar
 
 import msgspec
@@ -14,6 +15,7 @@ from triode.actors.providers.http import HttpClient
 from triode.pipeline.config.schema import Provider
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.models.endpoint import Endpoint
+from triode.pipeline.models.truncation import DEFAULT_WINDOW, LEAST_WINDOW
 from triode.pipeline.wire.faults import Fault, dropped
 
 Answer = TypeVar("Answer")
@@ -21,6 +23,8 @@ Answer = TypeVar("Answer")
 ANSWER_SECONDS = 5
 LOAD_SECONDS = 600
 MAGNITUDES = {"M": 1e6, "B": 1e9, "T": 1e12}
+# Ends the name of a model that triode has derived from one of Ollama's, for a larger window.
+_DERIVED = re.compile(r"-triode-\d+$")
 
 
 class NotServed(TriodeError):
@@ -29,20 +33,26 @@ class NotServed(TriodeError):
 
 class ServedModel(Struct, frozen=True, kw_only=True):
     name: str
+    # The name of the loaded instance, which requests must give.
+    served_as: str | None = None
     loaded: bool = True
     # The window that the model was loaded with, which may be far below what it was trained for.
     window: int | None = None
+    trained_window: int | None = None
     parameters: float | None = None
     images: bool = False
     # The server passes requests on to a cloud service.
     remote: bool = False
 
 
+def _is_named(listed: str, name: str) -> bool:
+    return listed.casefold() in (name.casefold(), f"{name}:latest".casefold())
+
+
 def _choose(models: list[ServedModel], name: str | None) -> ServedModel | None:
     """The named model; with no name, a loaded one, or else the first that runs on the server."""
     if name:
-        names = (name.casefold(), f"{name}:latest".casefold())
-        return next((model for model in models if model.name.casefold() in names), None)
+        return next((model for model in models if _is_named(model.name, name)), None)
     local = (model for model in models if not model.remote)
     return max(local, key=lambda model: model.loaded, default=None)
 
@@ -59,15 +69,17 @@ class LocalServer(ABC):
         root = endpoint.provider.base_url.rstrip("/").removesuffix("/v1")
         self._root = replace(endpoint, provider=Provider(base_url=root))
 
-    async def serve(self, name: str | None) -> ServedModel:
-        models = await self.models()
-        if model := _choose(models, name):
+    async def serve(
+        self, name: str | None, configured_window: Callable[[str], int | None]
+    ) -> ServedModel:
+        if model := await self.find(name):
             try:
-                return model if model.loaded else await self.load(model)
+                model = await self.load(model)
             except NotServed as error:
                 # Going on to another engine would hide this behind a large download.
                 raise TriodeError(f"Cannot load {model.name}. {error}") from error
-        usable = ", ".join(model.name for model in models) or "none"
+            return await self._with_enough_room(model, configured_window(model.name))
+        usable = ", ".join(model.name for model in await self.models()) or "none"
         raise NotServed(
             f"{self.title} cannot serve {name or 'a local model'}. "
             f"Its models that can call tools: {usable}. {self.how_to_add}"
@@ -76,9 +88,30 @@ class LocalServer(ABC):
     @abstractmethod
     async def models(self) -> list[ServedModel]: ...
 
+    async def find(self, name: str | None) -> ServedModel | None:
+        return _choose(await self.models(), name)
+
     @abstractmethod
     async def load(self, model: ServedModel) -> ServedModel:
-        """Makes the model ready. Only then is its window known."""
+        """Makes the model ready, if it is not. Only then is its window known."""
+
+    @abstractmethod
+    async def enlarge(self, model: ServedModel, window: int) -> ServedModel:
+        """Loads the model again with this window, if the server can."""
+
+    async def _with_enough_room(self, model: ServedModel, configured: int | None) -> ServedModel:
+        """The server's own choice stands, unless it is too small for an agent or for the user."""
+        if not model.window or model.window >= (configured or LEAST_WINDOW):
+            return model
+        window = configured or DEFAULT_WINDOW
+        window = min(window, model.trained_window or window)
+        try:
+            return await self.enlarge(model, window) if window > model.window else model
+        except NotServed as error:
+            raise TriodeError(
+                f"Cannot load {model.name} with a window of {window:,} tokens. {error}\n"
+                f"Set model_context_window to less, such as {model.window}."
+            ) from error
 
     async def _ask(self, path: str, answer_type: type[Answer], post: Any = None) -> Answer:
         endpoint = self.endpoint
@@ -114,6 +147,7 @@ class OllamaModel(Struct):
     remote_host: str | None = None
     context_length: int | None = None
     capabilities: tuple[str, ...] = ()
+    model_info: dict[str, Any] | None = None
     details: Details = msgspec.field(default_factory=Details)
 
 
@@ -126,51 +160,87 @@ class Ollama(LocalServer):
     how_to_add = "Get one with `ollama pull NAME`."
 
     async def models(self) -> list[ServedModel]:
-        stored = await self._ask("api/tags", OllamaList)
-        windows = await self._windows()
-        served = []
-        for model in stored.models:
-            card = await self._ask("api/show", OllamaModel, {"model": model.name})
-            # Ollama refuses a request with tools for any other model.
-            if "tools" in card.capabilities:
-                served.append(
-                    ServedModel(
-                        name=model.name,
-                        loaded=model.name in windows,
-                        window=windows.get(model.name),
-                        parameters=_parameter_count(model.details.parameter_size),
-                        images="vision" in card.capabilities,
-                        remote=bool(model.remote_host),
-                    )
-                )
+        running, served = await self._running(), []
+        for model in await self._stored():
+            with suppress(NotServed):  # A retired cloud model stays in the list, and has no card.
+                served += await self._described(model, running)
         return served
 
-    async def load(self, model: ServedModel) -> ServedModel:
-        await self._ask("api/generate", dict, {"model": model.name, "stream": False})
-        return replace(model, window=(await self._windows()).get(model.name))
+    async def find(self, name: str | None) -> ServedModel | None:
+        if not name:
+            return await super().find(name)
+        for model in await self._stored():
+            if _is_named(model.name, name):
+                return _choose(await self._described(model, await self._running()), name)
+        return None
 
-    async def _windows(self) -> dict[str, int | None]:
+    async def load(self, model: ServedModel) -> ServedModel:
+        """Another program may have loaded it with a window that would not last past our request."""
+        name = model.served_as or model.name
+        await self._ask("api/generate", dict, {"model": name, "stream": False})
+        running = (await self._running()).get(model.name)
+        return replace(model, window=running.context_length if running else None)
+
+    async def enlarge(self, model: ServedModel, window: int) -> ServedModel:
+        """A Chat Completions request cannot give a window, so a derived model has to carry it."""
+        name = f"{model.name}-triode-{window}"
+        derived = {"model": name, "from": model.name, "parameters": {"num_ctx": window}}
+        await self._ask("api/create", dict, derived | {"stream": False})
+        return await self.load(replace(model, served_as=name))
+
+    async def _stored(self) -> list[OllamaModel]:
+        stored = await self._ask("api/tags", OllamaList)
+        return [model for model in stored.models if not _DERIVED.search(model.name)]
+
+    async def _running(self) -> dict[str, OllamaModel]:
         running = await self._ask("api/ps", OllamaList)
-        return {model.name: model.context_length for model in running.models}
+        return {_DERIVED.sub("", model.name): model for model in running.models}
+
+    async def _described(
+        self, model: OllamaModel, running: dict[str, OllamaModel]
+    ) -> list[ServedModel]:
+        """Empty for a model that cannot call tools, since Ollama refuses a request with any."""
+        card = await self._ask("api/show", OllamaModel, {"model": model.name})
+        instance, info = running.get(model.name), card.model_info or {}
+        trained = info.get(f"{info.get('general.architecture')}.context_length")
+        served = ServedModel(
+            name=model.name,
+            served_as=instance.name if instance else None,
+            loaded=instance is not None,
+            window=instance.context_length if instance else None,
+            trained_window=trained if isinstance(trained, int) else None,
+            parameters=_parameter_count(model.details.parameter_size),
+            images="vision" in card.capabilities,
+            remote=bool(model.remote_host),
+        )
+        return [served] if "tools" in card.capabilities else []
 
 
 class StudioInstance(Struct):
-    config: dict[str, Any] = {}
+    class Config(Struct):
+        context_length: int | None = None
+
+    id: str | None = None
+    config: Config = msgspec.field(default_factory=Config)
 
 
 class StudioModel(Struct):
     key: str
     type: str
     params_string: str | None = None
+    max_context_length: int | None = None
     loaded_instances: list[StudioInstance] = []
     capabilities: dict[str, Any] = {}
 
     def as_served(self) -> ServedModel:
-        windows = (instance.config.get("context_length") for instance in self.loaded_instances)
+        instances = self.loaded_instances or [StudioInstance()]
+        widest = max(instances, key=lambda instance: instance.config.context_length or 0)
         return ServedModel(
             name=self.key,
             loaded=bool(self.loaded_instances),
-            window=next(windows, None),
+            served_as=widest.id,
+            window=widest.config.context_length,
+            trained_window=self.max_context_length,
             parameters=_parameter_count(self.params_string),
             images=bool(self.capabilities.get("vision")),
         )
@@ -189,8 +259,16 @@ class LmStudio(LocalServer):
         return [model.as_served() for model in listing.models if model.type == "llm"]
 
     async def load(self, model: ServedModel) -> ServedModel:
-        await self._ask("api/v1/models/load", dict, {"model": model.name})
-        return _choose(await self.models(), model.name) or model
+        return model if model.loaded else await self._load(model)
+
+    async def enlarge(self, model: ServedModel, window: int) -> ServedModel:
+        """A second instance would need the memory for the weights twice."""
+        await self._ask("api/v1/models/unload", dict, {"instance_id": model.served_as})
+        return await self._load(model, context_length=window)
+
+    async def _load(self, model: ServedModel, **options: int) -> ServedModel:
+        await self._ask("api/v1/models/load", dict, {"model": model.name, **options})
+        return await self.find(model.name) or model
 
 
 class LlamaModel(Struct):
@@ -225,6 +303,10 @@ class LlamaServer(LocalServer):
 
     async def load(self, model: ServedModel) -> ServedModel:
         """With several models, it loads one at the first request."""
+        return model
+
+    async def enlarge(self, model: ServedModel, window: int) -> ServedModel:
+        """Its window is fixed when it starts."""
         return model
 
 

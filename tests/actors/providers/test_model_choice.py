@@ -3,21 +3,19 @@
 import pytest
 import trio
 
-from tests.support.model import ScriptedModel, http_error, say, usage
+from tests.support.model import ScriptedModel, http_error
 from tests.support.sampling import (
     open_link,
     open_model,
-    request,
     sample,
     settings_for,
     settings_with,
-    user,
 )
 from triode.actors.providers.listing import list_models
 from triode.actors.providers.model import open_model_link
 from triode.actors.providers.shared import open_providers
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.sampling import Notice, Retrying, Usage
+from triode.pipeline.sampling import Retrying, Usage
 
 
 @pytest.fixture
@@ -111,21 +109,6 @@ async def test_twenty_sessions_all_get_through_a_rate_limit(server, tmp_path):
         for number in range(20):
             nursery.start_soon(session, providers, number)
     assert answers == ["Hello."] * 20
-
-
-async def test_ollamas_silent_truncation_is_reported_once(server, tmp_path):
-    details = {"capabilities": ["tools"], "details": {}}
-    server.pages["/api/tags"] = {"models": [{"name": "scripted", **details}]}
-    server.pages["/api/show"] = details
-    server.pages["/api/ps"] = {"models": [{"name": "scripted", "context_length": 4096}]}
-    server.pages["/api/generate"] = {}
-    server.always([say("Hm?"), usage(input=4096)])
-    settings = settings_for(server, tmp_path, "chat", model_provider="ollama")
-    async with open_model(settings) as model:
-        asked = request(user("a long file " * 6000))
-        first, second = await sample(model, asked), await sample(model, asked)
-    assert "OLLAMA_CONTEXT_LENGTH" in first.of(Notice)[0].message
-    assert second.of(Notice) == []
 
 
 async def test_a_configured_price_counts_each_kind_of_token(server, tmp_path):

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from tests.support.embedded import drive
-from tests.support.model import Gate, call, compaction, http_error, say, stall
+from tests.support.model import Gate, call, compaction, http_error, say, stall, think
 from tests.support.model.calls import edit, run
 from triode.pipeline.protocol import items, notifications, requests
 from triode.pipeline.protocol.items import TextInput
@@ -188,3 +188,23 @@ async def test_short_runs_do_not_each_pay_for_a_summary_that_they_drop(harness, 
     async with drive(harness, resume=thread.id, model_context_window=10_000) as resumed:
         await resumed.turn("more")
     assert compactions(resumed) and "SUMMARY" in model.requests[-1].text
+
+
+async def test_claudes_thinking_is_not_sent_after_the_history_that_it_was_bound_to(harness, model):
+    harness.configure(wire="anthropic")
+    steps = iter(range(12))
+
+    def reply(request):
+        if "call no tools" in request.texts("user")[-1]:
+            return "SUMMARY"
+        prefix = str(len(request.text.split("SUMMARY")))
+        if any(entry.text != prefix for entry in request.entries if entry.kind == "reasoning"):
+            model.rejections.append("thinking is bound to a different conversation")
+        step = next(steps, None)
+        work = "done" if step is None else run(f"echo {step}; seq 10000 | head -c 2000")
+        return [think("Hm.", signature=prefix), work]
+
+    model.always(reply)
+    async with drive(harness, model="claude-opus-5-6", model_context_window=9000) as thread:
+        assert (await thread.turn("go")).status == "completed"
+    assert compactions(thread) and not model.rejections

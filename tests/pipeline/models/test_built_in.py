@@ -138,13 +138,15 @@ def test_each_servers_list_gives_its_windows():
 
 
 def test_a_prompt_that_shrinks_as_the_turn_grows_was_truncated():
-    watch, made = TruncationWatch("ollama"), ToolCall("c", "shell", "{}")
-    assert watch.warning(request(user("hi")), 4000) is None
-    assert "3,000 tokens" in watch.warning(request(user("hi"), made, result(made)), 3000)
+    watch, made = TruncationWatch("ollama", None), ToolCall("c", "shell", "{}")
+    assert watch.problem(request(user("hi")), 4000) is None
+    assert "3,000 tokens" in watch.problem(request(user("hi"), made, result(made)), 3000)
 
 
 def test_long_runs_of_one_character_are_not_taken_for_truncation():
-    assert TruncationWatch("ollama").warning(request(user("=" * 9000 + " " * 9000)), 200) is None
+    assert (
+        TruncationWatch("ollama", None).problem(request(user("=" * 9000 + " " * 9000)), 200) is None
+    )
 
 
 @pytest.mark.parametrize(

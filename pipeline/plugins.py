@@ -5,22 +5,39 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 
-from triode.pipeline.config.keys import Table, show
+from triode.pipeline.config.keys import Table, fields_of, show
 from triode.pipeline.config.schema import HookTable
-from triode.pipeline.config.validation import may_restrict
+from triode.pipeline.config.validation import fits, may_restrict
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.hooks.hook import hooks_in
+from triode.pipeline.hooks.hook import data_folder_of, hooks_in, path_variables
 from triode.pipeline.skills import split_front_matter
 
-MANIFESTS = tuple(f".{maker}-plugin/plugin.json" for maker in ("codex", "claude", "cursor"))
+# triode writes the first, for a plugin that its marketplace describes.
+MANIFESTS = tuple(
+    f".{maker}-plugin/plugin.json" for maker in ("triode", "codex", "claude", "cursor")
+)
+# What other agents load from a plugin, and triode does not.
+UNUSED_PARTS = {
+    ".app.json": "apps",
+    ".lsp.json": "language servers",
+    "bin": "programs for PATH",
+    "monitors": "monitors",
+    "output-styles": "output styles",
+    "rules": "editor rules",
+    "settings.json": "settings",
+    "themes": "themes",
+    "workflows": "workflows",
+}
 MARKETS = (".agents/plugins/marketplace.json", ".claude-plugin/marketplace.json")
 _NAME = re.compile(r"\w[\w.-]{0,63}")
 _GIT_URL = re.compile(r"(https?|ssh|git|file)://.+|\w[\w.-]*@\w[\w.-]*:(?!//).+")
-_VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
+_VARIABLE = re.compile(r"\$\{([\w.]+)(?::-([^}]*))?\}")
 _DESCRIPTIVE = {"$schema", "author", "homepage", "repository", "license", "keywords", "interface"}
 _DESCRIPTIVE |= {"displayName", "category", "tags", "logo", "icon", "publisher", "metadata"}
+_PARTS = {"skills", "commands", "agents", "hooks", "mcpServers", "lspServers", "outputStyles"}
 _TOOL_FIELDS = (("tools",), ("disallowedtools", "disallowed-tools"))
 _EDITING = {"Edit", "MultiEdit", "NotebookEdit", "Write"}
 # Tools of Claude Code that triode does not have, so forbidding them changes nothing.
@@ -28,6 +45,13 @@ _ABSENT = {"WebFetch", "TodoWrite", "ExitPlanMode"}
 
 _Paths = str | list[str]
 _PathsOrInline = str | Table | list[str | Table]
+
+
+class Option(Struct, frozen=True):
+    """A value that a plugin wants from its user."""
+
+    default: Any = None
+    sensitive: bool = False
 
 
 class PluginManifest(Struct, frozen=True, rename="camel"):
@@ -39,6 +63,9 @@ class PluginManifest(Struct, frozen=True, rename="camel"):
     agents: _Paths = []
     mcp_servers: _PathsOrInline = []
     hooks: _PathsOrInline = []
+    user_config: dict[str, Option] = {}
+    # If false, only the skills that it names are its own, since other plugins share its folder.
+    strict: bool = True
 
 
 class Plugin(Struct, frozen=True, kw_only=True):
@@ -56,6 +83,8 @@ class Plugin(Struct, frozen=True, kw_only=True):
     warnings: tuple[str, ...] = ()
     enabled: bool = True
     trusted: bool = False
+    declared_options: dict[str, Option] = {}
+    options: dict[str, Any] = {}  # The user's values.
 
     @property
     def runs(self) -> list[str]:
@@ -73,8 +102,33 @@ class Plugin(Struct, frozen=True, kw_only=True):
         return "on" if self.trusted or not self.runs else "needs trust"
 
     @property
+    def source(self) -> str:
+        """The name of the layer that holds its servers and hooks."""
+        return f"plugin {self.name}"
+
+    @property
     def variables(self) -> dict[str, str]:
-        return dict.fromkeys(("PLUGIN_ROOT", "CLAUDE_PLUGIN_ROOT"), str(self.root))
+        """What its servers and hooks find in their environment, wherever they run."""
+        options = self.option_values(with_sensitive=True).items()
+        roots = dict.fromkeys(("PLUGIN_ROOT", "CLAUDE_PLUGIN_ROOT"), str(self.root))
+        return roots | {
+            f"CLAUDE_PLUGIN_OPTION_{k.partition('.')[2].upper()}": v for k, v in options
+        }
+
+    def option_values(self, with_sensitive: bool) -> dict[str, str]:
+        """The options that have a value, under the names of their placeholders."""
+        values = {
+            name: self.options.get(name, option.default)
+            for name, option in self.declared_options.items()
+            if with_sensitive or not option.sensitive
+        }
+        return {f"user_config.{k}": _as_text(v) for k, v in values.items() if v is not None}
+
+    def placeholders(self, home: Path, project: Path) -> dict[str, str]:
+        """The variables that may be filled into text for the model, so none is a secret."""
+        roots = ("PLUGIN_ROOT", "CLAUDE_PLUGIN_ROOT", "CURSOR_PLUGIN_ROOT")
+        paths = path_variables(project, data_folder_of(self.source, home, sandboxed=True))
+        return dict.fromkeys(roots, str(self.root)) | paths | self.option_values(False)
 
 
 class Location(Struct, frozen=True):
@@ -89,32 +143,61 @@ class Location(Struct, frozen=True):
 
 
 class MarketListing(Struct, frozen=True):
-    name: str
-    source: str | Location
-    description: str = ""
+    """One entry of a marketplace. It is checked only when used, so that it spoils no other."""
+
+    written: Table
+    folder: str  # Where the marketplace keeps the plugins that it lists by a bare name.
+
+    @property
+    def name(self) -> str:
+        return str(self.written.get("name") or "")
+
+    @property
+    def description(self) -> str:
+        return str(self.written.get("description") or "")
 
     @property
     def location(self) -> Location:
-        where = self.source
+        where = self.written.get("source")
         if isinstance(where, str):
-            return location_of(where)
-        url = f"https://github.com/{where.repo}.git" if where.repo else where.url
-        if not (_GIT_URL.fullmatch(url) if url else where.source == "local"):
-            raise TriodeError(f"{self.name} comes neither from a folder nor from a git URL.")
-        return Location(where.path, url, ref=where.sha or where.ref)
+            return location_of(where if "/" in where or where == "." else f"{self.folder}/{where}")
+        if fits(where, Location):
+            where = msgspec.convert(where, Location)
+            if where.url.partition("/")[0] == ".":  # The marketplace's own repository.
+                return Location(f"{where.url}/{where.path}")
+            repo = where.repo or (where.url if re.fullmatch(r"\w[\w-]*/[\w.-]+", where.url) else "")
+            url = f"https://github.com/{repo.removesuffix('.git')}.git" if repo else where.url
+            if is_git_url(url) if url else where.source == "local":
+                return Location(where.path, url, ref=where.sha or where.ref)
+        raise TriodeError(f"{self.name} comes neither from a folder nor from a git URL.")
+
+    @property
+    def manifest(self) -> Table:
+        """What it adds to the plugin's own manifest. It is empty unless it names parts."""
+        parts = {name: value for name, value in self.written.items() if name in _PARTS}
+        about = {name: self.written.get(name) for name in ("name", "version", "description")}
+        where = self.location
+        is_shared = not where.url and Path(where.path) == Path() and "skills" in parts
+        return parts and parts | {k: v for k, v in about.items() if v} | {"strict": not is_shared}
 
 
 class Market(Struct, frozen=True):
     """A marketplace's list of plugins."""
 
     name: str
-    plugins: tuple[MarketListing, ...]
+    plugins: tuple[Any, ...]
+    metadata: Table | None = None
+
+    @property
+    def listings(self) -> list[MarketListing]:
+        folder = str((self.metadata or {}).get("pluginRoot") or ".")
+        return [MarketListing(each, folder) for each in self.plugins if isinstance(each, dict)]
 
     def listing(self, name: str) -> MarketListing:
-        for listing in self.plugins:
+        for listing in self.listings:
             if listing.name == name:
                 return listing
-        offered = ", ".join(listing.name for listing in self.plugins) or "nothing"
+        offered = ", ".join(listing.name for listing in self.listings) or "nothing"
         raise TriodeError(f"The marketplace {self.name} has no plugin {name}. It offers {offered}.")
 
 
@@ -144,20 +227,41 @@ def unused_fields(file: Path, written: Table, known: Iterable[str]) -> list[str]
     return [f"{file}: no effect in triode: {', '.join(map(show, unused))}."] if unused else []
 
 
-def server_settings(written: Table, env: Mapping[str, str]) -> Table:
-    """One server of a `.mcp.json`, with its variables filled in."""
-    return {key: _expanded(value, env) for key, value in written.items()}
+def manifest_from(file: Path, written: Table) -> tuple[PluginManifest, list[str]]:
+    """Also returns warnings. A bad field costs only itself, unless it may hold a guard hook."""
+    kinds = fields_of(PluginManifest)
+    given = {name: value for name, value in written.items() if name in kinds and value is not None}
+    bad = [name for name, value in given.items() if not fits(value, kinds[name])]
+    if "hooks" in bad:
+        raise TriodeError(f'{file}: "hooks" is not valid.')
+    manifest = msgspec.convert({k: v for k, v in given.items() if k not in bad}, PluginManifest)
+    warnings = [f"{file}: {show(name)} is not valid, and is left out." for name in bad]
+    return manifest, warnings + unused_fields(file, written, kinds)
 
 
-def _expanded(value: Any, env: Mapping[str, str]) -> Any:
+def expanded(value: Any, env: Mapping[str, str], unset: set[str]) -> Any:
+    """Part of a `.mcp.json`, with its variables filled in. Those with no value join `unset`."""
+
+    def fill(found: re.Match[str]) -> str:
+        name, default = found.groups()
+        if name not in env and default is None:
+            unset.add(name)
+        return env.get(name) or default or ""
+
     match value:
         case str():
-            return _VARIABLE.sub(lambda found: env.get(found[1]) or found[2] or "", value)
+            return _VARIABLE.sub(fill, value)
         case list():
-            return [_expanded(each, env) for each in value]
+            return [expanded(each, env, unset) for each in value]
         case dict():
-            return {name: _expanded(each, env) for name, each in value.items()}
+            return {name: expanded(each, env, unset) for name, each in value.items()}
     return value
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return ",".join(map(_as_text, value))
+    return value if isinstance(value, str) else show(value)
 
 
 def role_of(markdown: str, name: str) -> Table:

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -26,7 +26,10 @@ _TOOL_PREFIX = "skill__"
 _HOW = f"Before a task that a skill fits, read it: call_tool with the name {_TOOL_PREFIX}NAME."
 _SIGIL = re.compile(r"(?<![\w$@])([$@])(\w(?:[\w:.-]*\w)?)")
 _COMMAND = re.compile(r"/(?:prompts:)?([\w:.-]+)(?:\s+(.*))?", re.DOTALL)
-_PLACEHOLDER = re.compile(r"\$(\$|[1-9](?!\d)|[A-Z][A-Z0-9_]*)")
+_PLACEHOLDER = re.compile(r"\$(\$|[1-9](?!\d)|ARGUMENTS\[\d+]|[A-Z][A-Z0-9_]*)")
+# Without braces, a shorter name is too often a script's own variable.
+_VARIABLE = re.compile(r"\$\{([\w.]+)(?::-[^{}]*)?\}|\$(CLAUDE_\w+)")
+_INLINE_COMMAND = re.compile(r"(?<!\S)!`|^```!", re.MULTILINE)
 # Those that triode reads, and those that only describe.
 _FIELDS = {"name", "description", "argument-hint", "disable-model-invocation", "when-to-use"}
 _FIELDS |= {"license", "version", "author", "homepage", "tags", "metadata", "compatibility"}
@@ -68,6 +71,7 @@ def parse_skill(text: str, path: Path, scope: Scope, plugin: str | None) -> Skil
         raise TriodeError(f"{path} is not used, since triode cannot enforce its `{guard}`.")
     is_skill_file = path.name.lower() == "skill.md"
     name = _one_word(fields.get("name") or path.parent.name if is_skill_file else path.stem)
+    inline = ["!`command`, which the model must run itself"] * bool(_INLINE_COMMAND.search(body))
     return Skill(
         name=f"{plugin}:{name}" if plugin else name,
         description=(fields.get("description") or _first_line(body))[:1024],
@@ -77,7 +81,7 @@ def parse_skill(text: str, path: Path, scope: Scope, plugin: str | None) -> Skil
         plugin=plugin,
         argument_hint=fields.get("argument-hint", ""),
         implicit=not is_on(fields.get("disable-model-invocation"), False),
-        unused_fields=tuple(sorted(fields.keys() - _FIELDS)),
+        unused_fields=(*sorted(fields.keys() - _FIELDS), *inline),
     )
 
 
@@ -106,10 +110,10 @@ def words_after(sigils: str, text: str) -> list[str]:
 
 
 def skill_named(word: str, skills: Sequence[Skill]) -> Skill | None:
-    """The nearest with that name. A plugin's needs no prefix unless another has the name."""
+    """The nearest with that name. It needs no prefix unless another has the name."""
     word = word.casefold()
     whole = (skill for skill in skills if skill.name.casefold() == word)
-    short = (skill for skill in skills if skill.name.casefold().partition(":")[2] == word)
+    short = (skill for skill in skills if skill.name.casefold().endswith(f":{word}"))
     return next(whole, None) or next(short, None)
 
 
@@ -142,8 +146,14 @@ def fill_arguments(template: str, arguments: str) -> str:
         words = arguments.split()
     values = {name: value for name, is_pair, value in (w.partition("=") for w in words) if is_pair}
     values |= {str(place): word for place, word in enumerate(words, 1)}
+    values |= {f"ARGUMENTS[{place}]": word for place, word in enumerate(words)}
     values |= {"ARGUMENTS": arguments, "$": "$"}
     return _PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), template)
+
+
+def fill_variables(text: str, variables: Mapping[str, str]) -> str:
+    """Fills in only these variables, and leaves the others for a shell."""
+    return _VARIABLE.sub(lambda found: variables.get(found[1] or found[2], found[0]), text)
 
 
 def split_front_matter(text: str) -> tuple[dict[str, str], str]:

@@ -14,6 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from triode.pipeline.config.choices import SandboxMode
+from triode.pipeline.config.codex import effort_named
 from triode.pipeline.config.keys import ConfigError, Key, Table, join_key, leaves
 from triode.pipeline.config.schema import Effort, WebSearch
 from triode.pipeline.config.settings import Settings
@@ -83,14 +84,24 @@ BUILT_IN_ROLES = (
 
 
 def parse_role(file: Path, table: Table) -> tuple[Role, list[str]]:
-    """Also returns a notice of the keys that have no effect."""
-    known = {key: v for key, v in table.items() if is_known(Role, str(file), (key,), v)}
+    """Also returns notices of bad values, and of the keys that have no effect."""
+    known: Table = {}
+    notices, table = [], dict(table)
+    for name, written in list(table.items()):
+        value = effort_named(written) if name == "model_reasoning_effort" else written
+        try:
+            known |= {name: value} if is_known(Role, str(file), (name,), value) else {}
+        except ConfigError as error:
+            if name not in ("description", "model", "model_reasoning_effort"):
+                raise
+            notices.append(f"{error} It is left out.")
+            del table[name]
     role = msgspec.convert({"name": file.stem, **known}, Role)
     for key, value in leaves({name: table[name] for name in table if name not in known}):
         if _would_restrict(key, value, role):
             raise ConfigError(f"{file}: a role cannot enforce {join_key(key)}. Remove it.")
     unused = ", ".join(sorted(table.keys() - known.keys() - _COSMETIC_KEYS))
-    return role, [f"{file}: no effect in a role: {unused}."] if unused else []
+    return role, notices + [f"{file}: no effect in a role: {unused}."] * bool(unused)
 
 
 def role_named(roles: Iterable[Role], name: str) -> Role:

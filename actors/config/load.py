@@ -48,11 +48,13 @@ from triode.pipeline.config.layers import (
     check_together,
     combine,
     dotted_values,
+    file_layer,
     follow_provider,
     make_layer,
     variable_values,
 )
-from triode.pipeline.config.requirements import bounding_layer, parse_requirements, profile_layer
+from triode.pipeline.config.permission_profiles import profile_layer
+from triode.pipeline.config.requirements import bounding_layer, parse_requirements
 from triode.pipeline.config.schema import Config
 from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.config.trust import as_approved, restrictions
@@ -76,7 +78,7 @@ def load_settings(
     if any(layer.values for layer in project):
         settings = replace(settings, without_project=baseline)
     layers = [*own, *project, *given]
-    layers = _plugin_layers(layers, caller) + layers
+    layers = _plugin_layers(layers, settings) + layers
     return _with_requirements(settings, _with_permissions(follow_provider(layers), caller), system)
 
 
@@ -208,12 +210,12 @@ def _without_outside_links(layer: Layer, folder: Path, settings: Settings) -> La
     return layer
 
 
-def _plugin_layers(layers: list[Layer], caller: Caller) -> list[Layer]:
-    if not (roots := plugin_roots(caller)):
+def _plugin_layers(layers: list[Layer], settings: Settings) -> list[Layer]:
+    if not (roots := plugin_roots(settings.caller)):
         return []
     from triode.actors.config.plugins import plugin_layers
 
-    return list(plugin_layers(roots, caller, combine(layers)[0]))
+    return list(plugin_layers(roots, settings.caller, combine(layers)[0], settings.project))
 
 
 def _with_permissions(layers: list[Layer], caller: Caller) -> list[Layer]:
@@ -241,11 +243,12 @@ def _with_requirements(settings: Settings, layers: list[Layer], system: Path) ->
         origins=origins,
         sources=tuple(layer.source for layer in layers if layer.values),
         warnings=(*warnings, *check_together(config, origins)),
+        passed_over=tuple(dict.fromkeys(key for layer in layers for key in layer.passed_over)),
     )
 
 
 def _table_layer(source: str, table: Table, file: Path, caller: Caller) -> Layer:
-    return make_layer(source, leaves(table), file.parent, caller)
+    return file_layer(source, leaves(table), file.parent, caller)
 
 
 def _last_to_set(name: str, layers: list[Layer]) -> Layer | None:

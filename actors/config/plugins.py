@@ -2,28 +2,33 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
-from triode.actors.config.spelling import as_saved
-from triode.actors.system.files import read_text, resolved
-from triode.pipeline.config.keys import Table, fields_of, leaves
-from triode.pipeline.config.layers import Layer, combine, make_layer
-from triode.pipeline.config.schema import Config, HookTable, PluginSwitch
+from triode.actors.config.spelling import as_saved, spellings
+from triode.actors.system.files import private_folder, read_text, resolved
+from triode.pipeline.config.keys import Table, leaves, show
+from triode.pipeline.config.layers import Layer, combine, file_layer
+from triode.pipeline.config.schema import Config, Handler, HookTable, PluginSwitch
 from triode.pipeline.config.settings import Caller
+from triode.pipeline.config.validation import fits
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.hooks.hook import hooks_in, table_in
+from triode.pipeline.hooks.hook import data_folder_of, hooks_in, path_variables, table_in
 from triode.pipeline.json_text import parse_json, parse_table
 from triode.pipeline.plugins import (
     MANIFESTS,
+    UNUSED_PARTS,
     Plugin,
     PluginManifest,
-    server_settings,
+    expanded,
+    manifest_from,
     unused_fields,
 )
+from triode.pipeline.skills import fill_variables
 
 Kind = TypeVar("Kind")
 
@@ -42,14 +47,16 @@ def read_plugins(roots: list[Path], config: Config) -> tuple[list[Plugin], list[
     return plugins, warnings
 
 
-def plugin_layers(roots: list[Path], caller: Caller, config: Config) -> Iterator[Layer]:
+def plugin_layers(
+    roots: list[Path], caller: Caller, config: Config, project: Path
+) -> Iterator[Layer]:
     """The servers and hooks of the plugins that the user trusts."""
     plugins, warnings = read_plugins(roots, config)
     warnings += (text for plugin in plugins if plugin.enabled for text in plugin.warnings)
     yield Layer("plugins", {}, tuple(warnings))
     taken = set(config.mcp_servers)
     for plugin in (each for each in plugins if each.enabled and each.runs):
-        empty = Layer(f"plugin {plugin.name}", {})
+        empty = Layer(plugin.source, {})
         if not plugin.trusted:
             advice = f"`triode plugin trust {plugin.name}`"
             yield empty.warning(f"its servers and hooks are off until you run {advice}.")
@@ -60,37 +67,55 @@ def plugin_layers(roots: list[Path], caller: Caller, config: Config) -> Iterator
         own = {name: table for name, table in plugin.servers.items() if name not in taken}
         taken |= own.keys()
         try:
-            yield layer_of(replace(plugin, servers=own), caller)
+            yield layer_of(replace(plugin, servers=own), caller, project)
+            with suppress(OSError):
+                private_folder(_server_data(plugin, caller))
         except TriodeError as error:
             yield Layer(empty.source, {}, (f"Skipped the servers and hooks of {error}",))
 
 
-def layer_of(plugin: Plugin, caller: Caller) -> Layer:
+def layer_of(plugin: Plugin, caller: Caller, project: Path) -> Layer:
     """Raises if anything in it would stop a run."""
-    source, env = f"plugin {plugin.name}", caller.env | plugin.variables
+    options = plugin.option_values(with_sensitive=True)
+    exported = plugin.variables | path_variables(project, _server_data(plugin, caller))
+    known = caller.env | plugin.placeholders(caller.home, project) | exported | options
+    unset: set[str] = set()
     servers = {
-        name: _anchored(server_settings(table, env), plugin.root)
+        name: _anchored(expanded(table, known, unset), plugin.root)
         for name, table in plugin.servers.items()
     }
     hooks = msgspec.json.decode(msgspec.json.encode(plugin.hooks))
-    for handler in (h for groups in hooks.values() for group in groups for h in group["hooks"]):
+    for handler in (h for groups in hooks.values() for group in groups for h in _handlers(group)):
         handler["env"] = handler.get("env", {}) | plugin.variables
-    values = leaves({"mcp_servers": servers, "hooks": hooks})
-    layer = make_layer(source, values, plugin.root, caller)
+        if "args" in handler:  # In a shell line, a value could run as code.
+            handler["command"] = fill_variables(handler.get("command", ""), options)
+            handler["args"] = [fill_variables(word, options) for word in handler["args"]]
+    values = dict(leaves({"mcp_servers": servers, "hooks": hooks}))
+    for name in (name for name, server in servers.items() if "command" in server):
+        values = {("mcp_servers", name, "env", k): v for k, v in exported.items()} | values
+    layer = file_layer(plugin.source, values.items(), plugin.root, caller)
     combine([layer])
+    for name in sorted(unset):
+        where = name.replace("user_config.", f"plugins.{plugin.name}.options.")
+        layer = layer.warning(f"its MCP servers use {where}, which is not set.")
     return layer
 
 
+def _handlers(group: Table) -> list[Table]:
+    """Those that are well formed. The others are reported when the hooks are read."""
+    written = group.get("hooks")
+    return [each for each in _listed(written) if fits(each, Handler)]
+
+
 def is_plugin(root: Path) -> bool:
-    return any(os.path.exists(root / name) for name in (*MANIFESTS, "skills", ".mcp.json"))
+    usual = ("skills", "SKILL.md", "commands", "agents", "hooks/hooks.json", ".mcp.json")
+    return any(os.path.exists(root / name) for name in (*MANIFESTS, *usual))
 
 
 def read_plugin(root: Path) -> Plugin:
-    manifest = first_json(root, MANIFESTS, PluginManifest) or PluginManifest()
+    manifest, warnings = manifest_from(root, first_json(root, MANIFESTS, dict) or {})
     files = _tables(root, manifest.mcp_servers, ".mcp.json")
-    warnings = unused_fields(
-        root, first_json(root, MANIFESTS, dict) or {}, fields_of(PluginManifest)
-    )
+    skills = _paths(root, manifest.skills, *["skills"] * manifest.strict)
     for file in (each for each in files if "mcpServers" in each):
         warnings += unused_fields(root, file, ["mcpServers"])
     agents = _paths(root, manifest.agents, "agents")
@@ -99,7 +124,7 @@ def read_plugin(root: Path) -> Plugin:
         version=manifest.version or "",
         description=manifest.description or "",
         root=root,
-        skills=_paths(root, manifest.skills, "skills"),
+        skills=skills or ((root,) if spellings(root, "SKILL.md") else ()),
         prompts=_paths(root, manifest.commands, "commands"),
         agents=tuple(dict.fromkeys(p.parent if p.is_file() else p for p in agents)),
         servers={
@@ -109,7 +134,8 @@ def read_plugin(root: Path) -> Plugin:
             for name, server in _converted(table, dict[str, Table], root).items()
         },
         hooks=_hooks(root, manifest),
-        warnings=tuple(warnings),
+        warnings=(*warnings, *_unusable_parts(root, manifest)),
+        declared_options=manifest.user_config,
     )
 
 
@@ -121,6 +147,27 @@ def inside(root: Path, name: str) -> Path:
     if "\0" in name or not resolved(root / name).is_relative_to(resolved(root)):
         raise TriodeError(f"the path {name!r} leads out of {root}.")
     return Path(os.path.normpath(root / name))
+
+
+def _server_data(plugin: Plugin, caller: Caller) -> Path:
+    """Servers run outside the sandbox, so they share a folder with the hooks that do."""
+    return data_folder_of(plugin.source, resolved(caller.home), sandboxed=False)
+
+
+def _unusable_parts(root: Path, manifest: PluginManifest) -> Iterator[str]:
+    parts = [f"{what} ({name})" for name, what in UNUSED_PARTS.items() if (root / name).exists()]
+    if parts:
+        yield f"{root}: triode cannot use its {', '.join(parts)}."
+    for entries in (
+        manifest.skills,
+        manifest.commands,
+        manifest.agents,
+        manifest.mcp_servers,
+        manifest.hooks,
+    ):
+        for name in _listed(entries):
+            if isinstance(name, str) and not os.path.exists(root / name):
+                yield f"{root}: its manifest names {show(name)}, which is not there."
 
 
 def _anchored(server: Table, root: Path) -> Table:
@@ -144,8 +191,8 @@ def _listed(entries: Any) -> list[Any]:
     return entries if isinstance(entries, list) else [entries]
 
 
-def _paths(root: Path, named: str | list[str], usual: str) -> tuple[Path, ...]:
-    paths = dict.fromkeys(inside(root, name) for name in (usual, *_listed(named)))
+def _paths(root: Path, named: str | list[str], *usual: str) -> tuple[Path, ...]:
+    paths = dict.fromkeys(inside(root, name) for name in (*usual, *_listed(named)))
     return tuple(path for path in paths if os.path.exists(path))
 
 

@@ -17,7 +17,7 @@ from triode.actors.system.project_root import (
     project_top,
 )
 from triode.pipeline.config.keys import Table, leaves
-from triode.pipeline.config.layers import Layer, make_layer, parse_toml, resolve
+from triode.pipeline.config.layers import Layer, file_layer, parse_toml, resolve
 from triode.pipeline.config.schema import Config, Project
 from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.config.trust import USER_ONLY
@@ -59,9 +59,13 @@ def check_in_project(path: Path, folder: Path, settings: Settings) -> None:
 
     Whoever wrote the project chose its links, and what triode reads may go to the provider.
     """
+    if resolved(path) != resolved(folder) / os.path.relpath(path, folder):
+        check_target(path, folder, settings)
+
+
+def check_target(path: Path, folder: Path, settings: Settings) -> None:
+    """Raises unless a link or an import in a project's `folder` may lead to `path`."""
     real, base = resolved(path), resolved(folder)
-    if real == base / os.path.relpath(path, folder):
-        return
     top = project_top(settings.caller.cwd, settings)
     top = top if is_within(base, top) else project_top(base, settings)
     if not is_within(real, top):
@@ -114,7 +118,7 @@ def whole_project_layer(folder: Path, caller: Caller) -> Layer | None:
     if (table := read_table(file)) is None:
         return None
     own = {name: value for name, value in table.items() if name not in USER_ONLY}
-    layer = make_layer(str(file), leaves(own), folder, caller)
+    layer = file_layer(str(file), leaves(own), folder, caller)
     if barred := sorted(table.keys() - own.keys()):
         return layer.warning(f"a project cannot set {', '.join(barred)}. Use {caller.config_file}.")
     return layer

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from triode.actors.config.project import check_in_project
 from triode.actors.config.spelling import as_saved, files_ending
 from triode.actors.extensions.skill_folders import SearchFolder, prompt_folders, skill_folders
-from triode.actors.system.files import read_text, resolved
+from triode.actors.system.files import read_prose, read_text, resolved
 from triode.actors.system.trees import walk
 from triode.pipeline.config.layers import resolve
 from triode.pipeline.config.settings import Settings
@@ -91,9 +91,13 @@ def _read_one(
             raise TriodeError(f"{file!a} has a name that cannot be shown.")
         if file.name.lower() == "skill.md" and file.name != "SKILL.md":
             as_saved(file)  # Raises if the skill has a second file.
-        skill = _parse(read_text(file, MAX_SKILL_BYTES) or "", file, place.scope, place.plugin)
+        skill = _parse(read_prose(file, MAX_SKILL_BYTES) or "", file, place.scope, place.plugin)
         if not skill.description:
             raise TriodeError(f"{file} is empty or leads nowhere.")
+        if file.name.lower() != "skill.md":  # A prompt's name begins with those of its subfolders.
+            *plugin, name = skill.name.split(":")
+            folders = file.relative_to(place.path).parts[:-1]
+            skill = replace(skill, name=":".join([*plugin, *folders, name]))
         found.skills.append(skill)
     except TriodeError as error:
         found.problems[Path(_shown(file))] = str(error)
@@ -104,6 +108,11 @@ def _is_own(real: Path, place: SearchFolder) -> bool:
 
 
 def _skill_files(root: Path, is_allowed: _Filter) -> Iterator[Path]:
+    for parent, files in _folders_in(root, is_allowed):
+        yield from (parent / name for name in sorted(files) if name.lower() == "skill.md")
+
+
+def _folders_in(root: Path, is_allowed: _Filter) -> Iterator[tuple[Path, list[str]]]:
     """Links to folders are followed, since that is how people share skills between agents."""
     visited: set[tuple[int, int]] = set()
     for parent, folders, files in walk(root, follow_links=True):
@@ -111,7 +120,7 @@ def _skill_files(root: Path, is_allowed: _Filter) -> Iterator[Path]:
         visited.add(identity)
         if len(visited) > MAX_FOLDERS:
             raise TriodeError(f"{root} was searched only as far as {MAX_FOLDERS:,} folders.")
-        yield from (Path(parent, name) for name in sorted(files) if name.lower() == "skill.md")
+        yield Path(parent), files
         wanted = (name for name in folders if name[0] != "." and name != "node_modules")
         descends = is_new and parent.count("/") - str(root).count("/") < MAX_DEPTH
         folders[:] = [
@@ -128,6 +137,8 @@ def _identity(folder: str) -> tuple[int, int]:
 
 def _prompt_files(place: Path, is_allowed: _Filter) -> Iterator[Path]:
     yield from [place] if os.path.isfile(place) else files_ending(place, ".md")
+    for folder, _ in _folders_in(place, is_allowed):
+        yield from files_ending(folder, ".md") if folder != place else ()
 
 
 def _with_switches(skill: Skill, settings: Settings) -> Skill:

@@ -53,6 +53,11 @@ def prompt_folders(settings: Settings) -> list[SearchFolder]:
             for folder in reversed(_settings_folders(settings))
         ),
         *(
+            SearchFolder(folder / "commands", "repo")
+            for folder in _shared_folders(settings)
+            if folder.name == ".claude"
+        ),
+        *(
             SearchFolder(path, "user", p.name)
             for p in enabled_plugins(settings)
             for path in p.prompts

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import trio
+from msgspec.structs import replace
 
 from triode.actors.config.spelling import files_ending
 from triode.actors.extensions.base import Extension, PromptContribution
 from triode.actors.extensions.skill_files import find_prompts, find_skills, lies_at
 from triode.actors.plugins import enabled_plugins
+from triode.actors.system.files import resolved
 from triode.actors.tools.tool import Call, Tool, ToolOutput, run_shown
 from triode.actors.transcript_writer import Journal
 from triode.pipeline import skills
@@ -54,11 +56,15 @@ class Skills(Extension):
         for skill in self._implicit():
             description = f"Read this skill. {skill.description}"
             yield Tool(
-                skill.tool_name, description, _NO_ARGUMENTS, partial(_read, skill), "independent"
+                skill.tool_name,
+                description,
+                _NO_ARGUMENTS,
+                partial(self._read, skill),
+                "independent",
             )
 
     async def on_input(self, typed: UserMessage) -> Sequence[Message]:
-        prompt = await _prompt_for(typed.text, self._config, self._journal)
+        prompt = await self._prompt_for(typed.text)
         named = list(skills.skills_in(f"{typed.text}\n{prompt}", self._skills))
         for part in skills.skill_inputs(typed):
             if skill := self._chosen(part):
@@ -68,7 +74,45 @@ class Skills(Extension):
         await self._journal.warn_once(*(text for skill in named for text in skill.warnings))
         # With no topic, a prompt counts as the user's own request, which outlasts a compaction.
         asked = [Message("user", (Text(prompt),))] if prompt else []
-        return [*asked, *(note("skill", skill.instructions) for skill in dict.fromkeys(named))]
+        texts = (self._filled(skill).instructions for skill in dict.fromkeys(named))
+        return [*asked, *(note("skill", text) for text in texts)]
+
+    async def _read(self, skill: Skill, call: Call, arguments: object) -> ToolOutput:
+        async def instructions() -> str:
+            text = self._filled(skill).instructions
+            if len(text.encode()) <= call.output_limit:
+                return text
+            start = text.encode()[: call.output_limit].decode(errors="ignore")
+            return f"{start}\n[truncated; read {skill.path} for the rest]"
+
+        await call.journal.warn_once(*skill.warnings)
+        return await run_shown(call, "skill", {"name": skill.name}, instructions)
+
+    async def _prompt_for(self, text: str) -> str:
+        """What a message like `/fix 12` stands for, if there is a prompt of that name."""
+        if not (command := skills.split_command(text)):
+            return ""
+        name, arguments = command
+        found = find_prompts(self._config.settings, self._config.permissions)
+        await self._journal.warn_once(*(f"Prompt skipped: {p}" for p in found.problems.values()))
+        if not (prompt := skills.skill_named(name, found.skills)):
+            return ""
+        await self._journal.warn_once(*prompt.warnings)
+        body = skills.fill_arguments(self._filled(prompt).body, arguments)
+        return f"/{name} stands for:\n\n{body}"
+
+    def _filled(self, skill: Skill) -> Skill:
+        """With the variables filled in that Claude Code and Codex document."""
+        settings = self._config.settings
+        variables = {
+            "CLAUDE_SKILL_DIR": str(skill.path.parent),
+            "CLAUDE_PROJECT_DIR": str(settings.project),
+            "CLAUDE_SESSION_ID": self._journal.thread_id,
+        }
+        for plugin in enabled_plugins(settings) if skill.plugin else ():
+            if plugin.name == skill.plugin:
+                variables |= plugin.placeholders(resolved(settings.caller.home), settings.project)
+        return replace(skill, body=skills.fill_variables(skill.body, variables))
 
     def _implicit(self) -> list[Skill]:
         return [skill for skill in self._offered.values() if skill.implicit]
@@ -92,32 +136,6 @@ class PluginMentions(Extension):
         plugins = enabled_plugins(self._config.settings) if names else []
         mentioned = (plugin for plugin in plugins if plugin.name.casefold() in names)
         return [note("plugin", _introduction(plugin, self._config)) for plugin in mentioned]
-
-
-async def _read(skill: Skill, call: Call, arguments: object) -> ToolOutput:
-    async def instructions() -> str:
-        text = skill.instructions
-        if len(text.encode()) <= call.output_limit:
-            return text
-        start = text.encode()[: call.output_limit].decode(errors="ignore")
-        return f"{start}\n[truncated; read {skill.path} for the rest]"
-
-    await call.journal.warn_once(*skill.warnings)
-    return await run_shown(call, "skill", {"name": skill.name}, instructions)
-
-
-async def _prompt_for(text: str, config: TurnConfig, journal: Journal) -> str:
-    """What a message like `/fix 12` stands for, if there is a prompt of that name."""
-    if not (command := skills.split_command(text)):
-        return ""
-    name, arguments = command
-    found = find_prompts(config.settings, config.permissions)
-    await journal.warn_once(*(f"Prompt skipped: {why}" for why in found.problems.values()))
-    prompt = skills.skill_named(name, found.skills)
-    await journal.warn_once(*(prompt.warnings if prompt else ()))
-    return (
-        f"/{name} stands for:\n\n{skills.fill_arguments(prompt.body, arguments)}" if prompt else ""
-    )
 
 
 def _names_in(typed: UserMessage) -> set[str]:

@@ -13,7 +13,7 @@ from triode.actors.config.edit import write_values
 from triode.actors.config.load import plugins_folder
 from triode.actors.config.plugins import inside, layer_of, read_plugin
 from triode.actors.config.spelling import files_ending, spellings
-from triode.actors.system.files import locked, private_folder, read_text
+from triode.actors.system.files import locked, private_folder, read_prose
 from triode.actors.system.trees import scratch_folder, walk
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
@@ -30,7 +30,7 @@ def examine(source: Path, name: str, caller: Caller) -> Plugin:
     """Reads the plugin at its source. Raises if it could not be installed."""
     plugin = read_plugin(source)
     plugin = replace(plugin, name=checked_name(plugin.name or name))
-    layer_of(plugin, caller)
+    layer_of(plugin, caller, caller.cwd)
     _check_tree(source, caller)
     return plugin
 
@@ -41,8 +41,7 @@ def install(source: Path, name: str, caller: Caller) -> Plugin:
     target = plugins_folder(caller) / name
     with _scratch(caller) as scratch:
         copy = scratch / "new"
-        _copy_tree(source, copy)
-        _check_tree(copy, caller)
+        copy_tree(source, copy, caller)
         _write_roles(read_plugin(copy))
         write_values(caller, {("plugins", name, "trusted"): None})
         if os.path.lexists(target):
@@ -91,8 +90,9 @@ def _check_tree(root: Path, caller: Caller) -> None:
             raise TriodeError(f"{root} is over the limit of {MAX_FILES:,} files and 1 GiB.")
 
 
-def _copy_tree(source: Path, copy: Path) -> None:
+def copy_tree(source: Path, copy: Path, caller: Caller) -> None:
     """Folders do not keep their modes, since a read-only one could not be moved."""
+    _check_tree(source, caller)
     copy.mkdir(0o700)
     for path in _entries(source):
         target = copy / path.relative_to(source)
@@ -101,13 +101,23 @@ def _copy_tree(source: Path, copy: Path) -> None:
             target.mkdir(0o700)
         elif path.name != ".git":
             shutil.copy2(path, target, follow_symlinks=False)
+    _check_tree(copy, caller)
 
 
 def _write_roles(plugin: Plugin) -> None:
     for folder in plugin.agents:
-        for file in files_ending(folder, ".md"):
-            role = file.with_suffix(".toml")
+        for file in agent_files(folder):
+            role = folder / f"{file.stem}.toml"
             is_written = os.path.lexists(role) or spellings(folder, role.name)
-            if file.stem.lower() != "readme" and not is_written:
-                table = role_of(read_text(file) or "", file.stem)
-                role.write_text(tomlkit.dumps(table), "utf-8")
+            if not is_written:
+                role.write_text(role_text(file), "utf-8")
+
+
+def agent_files(folder: Path) -> list[Path]:
+    """The agents in Claude Code's form, which may be in subfolders."""
+    files = (file for parent, _, _ in walk(folder) for file in files_ending(Path(parent), ".md"))
+    return [file for file in files if file.stem.lower() != "readme"]
+
+
+def role_text(agent: Path) -> str:
+    return tomlkit.dumps(role_of(read_prose(agent) or "", agent.stem))

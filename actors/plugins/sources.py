@@ -6,12 +6,16 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from triode.actors.config.plugins import first_json, inside, is_plugin
-from triode.actors.system.files import located
+from triode.actors.plugins.install import copy_tree
+from triode.actors.system.files import located, replace_file
 from triode.actors.system.git import GitError, users_git
 from triode.actors.system.trees import scratch_folder
+from triode.pipeline.config.keys import Table
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
+from triode.pipeline.json_text import encode_json
 from triode.pipeline.plugins import (
+    MANIFESTS,
     MARKETS,
     Location,
     Market,
@@ -28,8 +32,11 @@ def plugin_source(source: str, settings: Settings) -> Iterator[tuple[Path, str]]
     name, at, market = source.partition("@")
     if at and not is_git_url(source) and not os.path.exists(_local(source, settings)):
         with open_market(market, settings) as (folder, offered):
-            where = offered.listing(name).location
-            with _fetched(where, folder, settings) as root:
+            listing = offered.listing(name)
+            with (
+                _fetched(listing.location, folder, settings) as fetched,
+                _described(fetched, listing.manifest, settings) as root,
+            ):
                 yield root, name
         return
     with _folder_of(source, settings) as root:
@@ -56,7 +63,7 @@ def absolute_source(source: str, settings: Settings) -> str:
 
 def _no_plugin(source: str, root: Path) -> str:
     if market := first_json(root, MARKETS, Market):
-        names = ", ".join(listing.name for listing in market.plugins)
+        names = ", ".join(listing.name for listing in market.listings)
         return f"{source} is a marketplace. Add one of its plugins as NAME@{source}: {names}."
     return f"{source} is not a plugin: it has no .codex-plugin/plugin.json, skills or .mcp.json."
 
@@ -81,6 +88,20 @@ def _fetched(where: Location, otherwise: Path, settings: Settings) -> Iterator[P
         if not os.path.isdir(folder):
             raise TriodeError(f"There is no folder {where.path if where.url else folder}.")
         yield folder
+
+
+@contextmanager
+def _described(root: Path, listed: Table, settings: Settings) -> Iterator[Path]:
+    """The plugin, or a copy whose manifest also has what its marketplace says of it."""
+    if not listed:
+        yield root
+        return
+    with scratch_folder("triode-plugin-") as scratch:
+        copy_tree(root, copy := scratch / "plugin", settings.caller)
+        own = first_json(copy, MANIFESTS, dict) or {}
+        (manifest := copy / MANIFESTS[0]).parent.mkdir(exist_ok=True)
+        replace_file(manifest, encode_json(own | listed))
+        yield copy
 
 
 def _check_out(where: Location, folder: Path, settings: Settings) -> None:

@@ -25,12 +25,16 @@ from triode.actors.supervisor.messages import Confinement
 from triode.actors.supervisor.policy import PLAIN_ZONES, WritePolicy
 from triode.actors.system.files import located, resolved
 from triode.actors.system.project_root import original_of
+from triode.actors.system.trees import matching
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.hosts import Hosts
 from triode.pipeline.paths import SHOWN_IN_HOMES, credential_paths, folders_up_to, is_within
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.sandbox.mounts import FileIdentity, Region, boundaries, named_paths
+
+_SYSTEM_FOLDERS = {"bin", "sbin", "lib", "lib32", "lib64", "usr", "etc", "opt", "nix", "run"}
+_SYSTEM_FOLDERS |= {"dev", "proc", "sys", "System", "Library", "Applications", "private"}
 
 
 def permissions_for(
@@ -64,7 +68,10 @@ def permissions_for(
         user_home=user_home,
         temp=temp,
         writable=roots,
-        protected=unique(*chain(*starmap(protected_in, repositories.items()))),
+        protected=unique(
+            *chain(*starmap(protected_in, repositories.items())),
+            *_denied_with_original(config.sandbox.deny_write, settings, workspace, project),
+        ),
         guarded=tuple(path for path in unique(*chain(*guarded)) if path not in roots),
         git_configs=configs,
         git_folders=tuple(next(filter(None, map(repositories.get, folders)), ())),
@@ -79,6 +86,7 @@ def permissions_for(
         shown=(
             temp.parent,
             *(home / name for home in homes for name in SHOWN_IN_HOMES),
+            *_allowed_to_read(config.sandbox.allow_read, (caller.cwd, project, *roots)),
             *_readable_in_home(settings, homes[0], workspace, thread_id),
         ),
         sealed=unique(*_denied_with_original(required.deny_read, settings, workspace, project)),
@@ -127,8 +135,20 @@ def regions_of(permissions: Permissions) -> tuple[Region, ...]:
 
 
 def denied(paths: Iterable[str], cwd: Path, project: Path, user_home: Path) -> list[Path]:
-    """Resolve denied paths. A relative one applies in each folder from `cwd` up to `project`."""
-    return [located(path, up, user_home) for path in paths for up in folders_up_to(cwd, project)]
+    """Resolves denied paths and globs.
+
+    A relative one applies in each folder from `cwd` up to `project`. `/` stands for all but the
+    system's own folders, without which no command could start.
+    """
+    named = [located(path, up, user_home) for path in paths for up in folders_up_to(cwd, project)]
+    found: list[Path] = []
+    for path in unique(*named):
+        if path == path.parent:
+            tops = (top for top in path.iterdir() if not top.is_symlink())
+            found += (top for top in tops if top.name not in _SYSTEM_FOLDERS)
+        else:
+            found += map(resolved, matching(path))
+    return found
 
 
 def credential_stores(user_home: Path, env: Mapping[str, str]) -> list[Path]:
@@ -147,6 +167,13 @@ def _denied_with_original(
         inside = (path.relative_to(original) for path in theirs if is_within(path.parent, original))
         found += [*theirs, *(resolved(project / path) for path in inside)]
     return found
+
+
+def _allowed_to_read(names: Iterable[str], projects: Sequence[Path]) -> Iterator[Path]:
+    """A link in a project is not followed, since whoever wrote it could aim it at a credential."""
+    for path in map(Path, names):
+        if _has_no_links(path) or not any(is_within(path, project) for project in projects):
+            yield resolved(path)
 
 
 def _without_sealed(found: Permissions) -> Permissions:

@@ -8,9 +8,11 @@ from msgspec.structs import replace
 from triode.actors.config.project import check_in_project, read_table
 from triode.actors.config.spelling import files_ending
 from triode.actors.plugins import enabled_plugins
+from triode.actors.system.files import resolved
 from triode.pipeline.config.keys import Table
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
+from triode.pipeline.skills import fill_variables
 from triode.pipeline.subagents import BUILT_IN_ROLES, Role, parse_role
 
 
@@ -19,6 +21,7 @@ def load_roles(settings: Settings) -> tuple[list[Role], list[str]]:
     roles = {role.name: role for role in BUILT_IN_ROLES}
     files: dict[tuple[Path, str], Path] = {}  # By folder and name.
     warnings: list[str] = []
+    plugins = enabled_plugins(settings)
     for file, declared in _sources(settings, warnings):
         try:
             if file and file.parent.parent in settings.project_folders:
@@ -27,6 +30,10 @@ def load_roles(settings: Settings) -> tuple[list[Role], list[str]]:
         except TriodeError as error:
             warnings.append(f"Role skipped: {error}")
             continue
+        for plugin in (each for each in plugins if file and file.parent in each.agents):
+            variables = plugin.placeholders(resolved(settings.caller.home), settings.project)
+            text = fill_variables(role.developer_instructions, variables)
+            role = replace(role, developer_instructions=text)
         name = role.name.casefold()
         if file and (earlier := files.setdefault((file.parent, name), file)) != file:
             notices.append(f"{file} replaces the role of the same name in {earlier.name}.")

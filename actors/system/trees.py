@@ -5,12 +5,17 @@ relatives call themselves for each level, so they fail at about a thousand.
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import chain, takewhile
+from fnmatch import fnmatchcase
+from itertools import chain, islice, takewhile
 from pathlib import Path
 
+from triode.pipeline.errors import TriodeError
+
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_MAX_SEARCHED = 200_000
+_MAX_MATCHES = 1000  # The sandbox needs a mount or a rule for each.
 
 
 def walk(
@@ -36,6 +41,36 @@ def walk(
 
 def files_under(root: Path) -> Iterator[Path]:
     return (Path(parent, name) for parent, _, files in walk(root) for name in files)
+
+
+def matching(pattern: Path) -> list[Path]:
+    """The paths that fit an absolute glob now. `**` is any number of folders, but not links.
+
+    A name also fits itself, as in `app/[id]`. Without a wildcard, the path need not exist.
+    """
+    parts = pattern.parts[:-1] if pattern.name == "**" else pattern.parts
+    if not {*"*?["} & {*"".join(parts)}:
+        return [Path(*parts)]
+    found = [""]
+    for part in parts:
+        found = list(islice(_steps(dict.fromkeys(found), part), _MAX_SEARCHED + 1))
+        if len(found) > _MAX_SEARCHED:
+            raise TriodeError(f"{pattern} covers over {_MAX_SEARCHED:,} paths. Narrow it.")
+    if len(existing := [Path(path) for path in found if os.path.lexists(path)]) > _MAX_MATCHES:
+        raise TriodeError(f"{pattern} matches over {_MAX_MATCHES:,} paths. Name their folders.")
+    return existing
+
+
+def _steps(folders: Iterable[str], part: str) -> Iterator[str]:
+    for folder in folders:
+        if part == "**":
+            yield from (parent for parent, _, _ in walk(folder))
+        elif not {*"*?["} & {*part}:
+            yield os.path.join(folder, part)
+        else:
+            with suppress(OSError):
+                names = (n for n in os.listdir(folder) if n == part or fnmatchcase(n, part))
+                yield from (os.path.join(folder, name) for name in names)
 
 
 def make_folder(path: Path, mode: int = 0o777) -> Path:

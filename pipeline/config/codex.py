@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from triode.pipeline.config.keys import Key, join_key, show
+from triode.pipeline.config.keys import Key, join_key, match_key, show
 
 _RENAMED: dict[Key, Key] = {
     ("experimental_instructions_file",): ("model_instructions_file",),
@@ -15,7 +15,12 @@ _RENAMED: dict[Key, Key] = {
     ("features", "memories"): ("memories", "use_memories"),
     ("features", "undo"): ("undo", "enabled"),
 }
-_SEARCH_SWITCHES = {("tools", "web_search"), ("features", "web_search_request")}
+_SEARCH_SWITCHES = {("web_search",), ("tools", "web_search"), ("features", "web_search_request")}
+_OAUTH_FIELDS = {
+    "clientId": "client_id",
+    "clientSecret": "client_secret",
+    "callbackPort": "callback_port",
+}
 _APPROVAL_KINDS = {"sandbox_approval", "rules", "request_permissions"}
 _TRANSPORTS = (
     "stdio",
@@ -70,6 +75,10 @@ def translate(source: str, values: dict[Key, Any]) -> tuple[dict[Key, Any], list
                 derived[_RENAMED[key]] = value
             case _, bool() if key in _SEARCH_SWITCHES:
                 derived["web_search",] = "live" if value else "disabled"
+            case ("model_reasoning_effort" | "plan_mode_reasoning_effort",), _:
+                kept[key] = effort_named(value)
+            case ("agents", "enabled"), False:
+                derived["agents", "max_depth"] = 0
             case ("agents", role, name), _:
                 derived["agent_roles", role, name] = value
             case ("features", "multi_agent"), False:
@@ -97,6 +106,12 @@ def translate(source: str, values: dict[Key, Any]) -> tuple[dict[Key, Any], list
                 derived["mcp_servers", name, "enabled"] = not value
             case ("mcp_servers", name, "headers", header), _:
                 derived["mcp_servers", name, "http_headers", header] = value
+            case ("mcp_servers", _, "env_vars"), list():
+                kept[key] = list(map(_variable_name, value))
+            case ("mcp_servers", _, "env", _), int() | float():
+                kept[key] = show(value)
+            case ("mcp_servers", name, "oauth", field), _ if field in _OAUTH_FIELDS:
+                derived["mcp_servers", name, "oauth", _OAUTH_FIELDS[field]] = value
             case ("mcp_servers", name, "startup_timeout_ms"), int():
                 derived["mcp_servers", name, "startup_timeout_sec"] = value / 1000
             case ("hooks", "state", hook, "enabled"), False if not hook.startswith("/"):
@@ -108,32 +123,33 @@ def translate(source: str, values: dict[Key, Any]) -> tuple[dict[Key, Any], list
     return derived | kept, notices
 
 
+def effort_named(value: Any) -> Any:
+    """Codex's efforts above `max` mean the most that a model offers."""
+    return "max" if value in ("ultra", "persistent") else value
+
+
 def _skill_switch(source: str, switch: Any, notices: list[str]) -> Any:
-    """An entry with an unknown key is off by default, since that may be a misspelt `enabled`."""
-    known = {"name", "path", "enabled"}
-    if not (isinstance(switch, dict) and (unknown := sorted(switch.keys() - known))):
+    """An entry with a mistake is off, since that may be a misspelt `enabled = false`."""
+    kinds = {"name": str, "path": str, "enabled": bool}
+    written = switch if isinstance(switch, dict) else {"name": switch}
+    valid = {name: each for name, each in written.items() if type(each) is kinds.get(name)}
+    if valid == switch:
         return switch
-    notices.append(f"{source}: unknown key {show(unknown[0])} in skills.config.")
-    return {"enabled": False} | {name: switch[name] for name in switch if name in known}
+    notices.append(f"{source}: {show(switch)} in skills.config is not understood.")
+    return {"enabled": False} | valid
+
+
+def _variable_name(entry: Any) -> Any:
+    """An entry of `env_vars` may be a table that also says which machine has the variable."""
+    is_local = isinstance(entry, dict) and entry.get("source", "local") == "local"
+    return entry.get("name") if is_local else entry
 
 
 def is_ignored_silently(key: Key) -> bool:
     """Whether this is a key of Codex's whose lack of effect no user would notice."""
-    return _find(_IGNORED_SILENTLY, key) is not None
+    return match_key(_IGNORED_SILENTLY, key) is not None
 
 
 def ignored_with_notice(key: Key) -> str | None:
     """The name of the Codex setting that `key` is part of, if a user should hear it is unused."""
-    return _find(_IGNORED_WITH_NOTICE, key)
-
-
-def _find(patterns: str, key: Key) -> str | None:
-    for pattern in patterns.split():
-        parts = pattern.split(".")
-        if len(parts) <= len(key) and all(map(_matches, key, parts)):
-            return join_key(key[: len(parts)])
-    return None
-
-
-def _matches(name: str, pattern: str) -> bool:
-    return name.startswith(pattern[:-1]) if pattern.endswith("*") else name == pattern
+    return join_key(found) if (found := match_key(_IGNORED_WITH_NOTICE, key)) else None

@@ -35,6 +35,19 @@ def join_key(key: Key) -> str:
     return ".".join(part if re.fullmatch(r"[\w-]+", part) else show(part) for part in key)
 
 
+def match_key(patterns: str, key: Key) -> Key | None:
+    """The start of `key` that one of the dotted patterns names. A part may end in `*`."""
+
+    def matches(name: str, part: str) -> bool:
+        return name.startswith(part[:-1]) if part.endswith("*") else name == part
+
+    for pattern in patterns.split():
+        parts = pattern.split(".")
+        if len(parts) <= len(key) and all(map(matches, key, parts)):
+            return key[: len(parts)]
+    return None
+
+
 def show(value: object) -> str:
     """A value on one line, much as TOML spells it, with control characters escaped."""
     text = json.dumps(value, ensure_ascii=False, default=str)

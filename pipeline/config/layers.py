@@ -1,9 +1,9 @@
 """Layers of settings: how each is read and checked alone, and how they are combined.
 
 A layer holds the values of one source: a file, the environment or the flags. It is flat, with one
-entry for each dotted key, so a stronger layer replaces single values and never a whole table. A
-wrong value is an error. An unknown key is only a warning, unless ignoring it could widen what
-commands may do (see `validation.py`).
+entry for each dotted key, so a stronger layer replaces single values and never a whole table. An
+unknown key, or a bad value in a file, is only a warning, unless going on without it could widen
+what commands may do (see `validation.py`).
 """
 
 import os
@@ -16,6 +16,7 @@ from typing import Any, get_args
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from triode.pipeline.config import codex
 from triode.pipeline.config.choices import LocalProvider
@@ -36,6 +37,7 @@ from triode.pipeline.config.settings import Caller
 from triode.pipeline.config.validation import (
     SANDBOX_TABLES,
     fits,
+    in_place_of,
     is_known,
     may_restrict,
     unknown_key,
@@ -48,6 +50,8 @@ THREAD = "the resumed thread"
 _PATHS = {
     ("model_instructions_file",),
     ("sandbox", "deny_read"),
+    ("sandbox", "deny_write"),
+    ("sandbox", "allow_read"),
     ("sandbox_workspace_write", "writable_roots"),
     ("agent_roles", "*", "config_file"),
     ("model_providers", "*", "ca_file"),
@@ -57,10 +61,11 @@ _PATHS = {
 # A higher layer adds to these lists, so that it never lifts a denial by accident.
 DENIALS = {
     ("sandbox", "deny_read"),
+    ("sandbox", "deny_write"),
     ("network", "deny"),
     ("shell_environment_policy", "exclude"),
 }
-_CUMULATIVE = {*DENIALS, ("sandbox_workspace_write", "writable_roots")}
+_CUMULATIVE = {*DENIALS, ("sandbox", "allow_read"), ("sandbox_workspace_write", "writable_roots")}
 
 
 # The time and memory that tomllib spends on a dotted key grow with the square of its length.
@@ -82,36 +87,63 @@ class Layer(Struct, frozen=True):
     source: str
     values: dict[Key, Any]
     warnings: tuple[str, ...] = ()
+    passed_over: tuple[str, ...] = ()
 
     def without(self, keys: Container[Key]) -> "Layer":
         kept = {key: value for key, value in self.values.items() if key not in keys}
-        return Layer(self.source, kept, self.warnings)
+        return replace(self, values=kept)
 
     def under(self, table: str) -> list[Key]:
         return [key for key in self.values if key[0] == table]
 
     def warning(self, text: str) -> "Layer":
-        return Layer(self.source, self.values, (*self.warnings, f"{self.source}: {text}"))
+        return replace(self, warnings=(*self.warnings, f"{self.source}: {text}"))
 
 
 def make_layer(
     source: str, values: Iterable[tuple[Key, Any]], folder: Path, caller: Caller
 ) -> Layer:
-    """Check one source's values. Its relative paths start at `folder`."""
+    """Checks one source's values, and raises for a bad one. Relative paths start at `folder`."""
     ours, warnings = codex.translate(source, dict(values))
-    checked, unused = {}, set()
+    return _checked(Layer(source, ours, tuple(warnings)), folder, caller)
+
+
+def file_layer(
+    source: str, values: Iterable[tuple[Key, Any]], folder: Path, caller: Caller
+) -> Layer:
+    """Like `make_layer`, but a bad value costs only itself wherever that is safe."""
+    ours, warnings = codex.translate(source, dict(values))
+    valid: dict[Key, Any] = {}
+    instead: dict[Key, Any] = {}
+    for key, value in ours.items():
+        try:
+            is_known(Config, source, key, value)
+            valid[key] = value
+        except ConfigError as error:
+            safe = in_place_of(follow(Config, key)[0])
+            if safe is None or caller.strict_config or (safe and _is_required(key, ours)):
+                raise
+            instead |= safe
+            using = [f"Using {join_key(name)} = {show(each)}." for name, each in safe.items()]
+            warnings.append(f"{error} {' '.join(using) or 'It is left out.'}")
+    return _checked(Layer(source, valid | instead, tuple(warnings)), folder, caller)
+
+
+def _checked(written: Layer, folder: Path, caller: Caller) -> Layer:
+    source, ours, warnings = written.source, written.values, list(written.warnings)
+    checked, unused, passed_over = {}, set(), []
     refused: dict[Key, Any] = {}
     for key, value in ours.items():
         if is_known(Config, source, key, value):
             checked[key] = _with_paths(key, value, folder, caller)
         elif codex.is_ignored_silently(key):
-            continue
+            passed_over.append(join_key(key[:3]))
         elif _is_misplaced(key, value) and not caller.strict_config:
             warnings.append(unknown_key(Config, source, key))
         elif switch := _switch_for(key, value):
             refused[switch] = False
             problem = unknown_key(Config, source, key)
-            if caller.strict_config or ours.get((*key[:2], "required")) is True:
+            if caller.strict_config or _is_required(key, ours):
                 raise ConfigError(problem)
             warnings.append(f"{problem} It could limit what runs, so {key[1]} is switched off.")
         elif name := codex.ignored_with_notice(key):
@@ -130,7 +162,7 @@ def make_layer(
             warnings.append(unknown_key(Config, source, key))
     if unused:
         warnings.append(f"{source}: no effect in triode: {', '.join(sorted(unused))}.")
-    return Layer(source, checked | refused, tuple(dict.fromkeys(warnings)))
+    return Layer(source, checked | refused, tuple(dict.fromkeys(warnings)), tuple(passed_over))
 
 
 def combine(layers: Iterable[Layer]) -> tuple[Config, dict[str, str]]:
@@ -175,12 +207,12 @@ def follow_provider(layers: Sequence[Layer]) -> list[Layer]:
 
 
 def check_together(config: Config, origins: dict[str, str]) -> Iterator[str]:
-    """Raise for settings that contradict each other, and warn of any that has no effect."""
+    """Warns of each setting that another leaves without effect."""
     window, limit = config.model_context_window, config.model_auto_compact_token_limit
     if window and limit and limit >= window:
-        raise ConfigError(
+        yield (
             f"{origins['model_auto_compact_token_limit']}: model_auto_compact_token_limit "
-            f"({limit}) must be below model_context_window "
+            f"({limit}) has no effect, as it is not below model_context_window "
             f"({window}, from {origins['model_context_window']})."
         )
     if config.approvals_reviewer == "auto_review" and config.approval_policy == "never":
@@ -191,6 +223,7 @@ def check_together(config: Config, origins: dict[str, str]) -> Iterator[str]:
     if config.sandbox_mode == "danger-full-access":
         for key, paths in (
             ("sandbox.deny_read", config.sandbox.deny_read),
+            ("sandbox.deny_write", config.sandbox.deny_write),
             ("network.deny", config.network.deny),
         ):
             if paths:
@@ -232,6 +265,11 @@ def variable_values(env: Mapping[str, str]) -> Iterator[tuple[str, Key, Any]]:
             yield variable, key, _parse_value(key, text)
 
 
+def _is_required(key: Key, values: dict[Key, Any]) -> bool:
+    """Whether the key belongs to an MCP server without which no turn may start."""
+    return values.get((*key[:2], "required")) is True
+
+
 def _is_misplaced(unknown: Key, value: object) -> bool:
     """Whether this is a harmless setting that was meant for the top level.
 
@@ -261,7 +299,7 @@ def _with_paths(key: Key, value: Any, folder: Path, caller: Caller) -> Any:
     if not (is_model_file or key in _PATHS or (key[0], "*", *key[2:]) in _PATHS):
         return value
     # A denial of `.env` is meant for the workspace, not for the folder of the config file.
-    if key == ("sandbox", "deny_read"):
+    if key in DENIALS:
         if folder.name not in (".triode", ".codex") or folder == caller.home:
             # It stays relative, and is resolved against the workspace of each run.
             return value

@@ -25,6 +25,7 @@ class SkillSwitches(Struct, frozen=True, kw_only=True):
 class PluginSwitch(Struct, frozen=True, kw_only=True):
     enabled: bool = True
     trusted: bool = False  # Its hooks and MCP servers may run.
+    options: dict[str, str | bool | int | float | tuple[str, ...]] = {}
 
 
 class Marketplace(Struct, frozen=True, kw_only=True):
@@ -48,6 +49,8 @@ class WorkspaceWrite(Struct, frozen=True, kw_only=True):
 class SandboxConfig(Struct, frozen=True, kw_only=True):
     backend: Literal["auto", BackendName] = "auto"
     deny_read: tuple[str, ...] = ()
+    allow_read: tuple[str, ...] = ()
+    deny_write: tuple[str, ...] = ()
     max_cache_mb: Annotated[int, Meta(ge=0)] = 10240
 
 

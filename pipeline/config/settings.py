@@ -61,6 +61,10 @@ class Caller(Struct, frozen=True, kw_only=True, dict=True):
         return Path(self.env.get("CODEX_HOME") or self.user_home / ".codex")
 
     @property
+    def claude_home(self) -> Path:
+        return Path(self.env.get("CLAUDE_CONFIG_DIR") or self.user_home / ".claude")
+
+    @property
     def is_remote(self) -> bool:
         return self.server not in (None, DAEMON)
 
@@ -176,3 +180,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     passed_over: tuple[str, ...] = ()
     # Set where nothing may be changed, even with approval: in plan mode, a review, an explorer.
     read_only_reason: str | None = None
+
+    @property
+    def project(self) -> Path:
+        """The project's root or, outside one, the working folder."""
+        return self.project_root or self.caller.cwd

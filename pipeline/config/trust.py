@@ -1,7 +1,6 @@
 """Which settings a project may set freely, which need the user's approval, and which never."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_args
 
@@ -9,11 +8,11 @@ from msgspec import Struct
 
 from triode.pipeline.config.choices import SandboxMode
 from triode.pipeline.config.keys import ConfigError, Key, join_key, nest, show
-from triode.pipeline.config.layers import DENIALS, Layer, combine, make_layer
-from triode.pipeline.config.requirements import profile_layer
+from triode.pipeline.config.layers import DENIALS, Layer, combine, file_layer
+from triode.pipeline.config.permission_profiles import profile_layer
 from triode.pipeline.config.schema import Config, Project
 from triode.pipeline.config.settings import Caller
-from triode.pipeline.config.validation import may_restrict
+from triode.pipeline.config.validation import STRICTEST, may_restrict
 
 # Each of these could send the user's code or keys elsewhere, or decide trust itself.
 USER_ONLY = {
@@ -54,14 +53,6 @@ _HARMLESS = {
     "tui",
 }
 _LIMITS = {"max_steps", "max_tokens", "max_cost", "max_time"}
-_STRICTEST: dict[Key, object] = {
-    ("sandbox_mode",): "read-only",
-    ("approval_policy",): "untrusted",
-    ("approvals_reviewer",): "user",
-    ("shell_tool",): False,
-    ("web_search",): "disabled",
-    ("sandbox_workspace_write", "network_access"): False,
-}
 # How a grant describes a script. An approval covers its content under either wording.
 RUNS_OUTSIDE, DECIDES = "runs outside the sandbox", "decides on the model's calls"
 
@@ -120,9 +111,9 @@ def restrictions(
     """
     values: dict[Key, Any] = {}
     warnings: list[str] = []
-    for key, value in _as_plain_settings(source, written, caller):
+    for key, value in _as_plain_settings(source, written, caller, warnings):
         try:
-            combine([layer := make_layer(source, [(key, value)], folder, caller)])
+            combine([layer := file_layer(source, [(key, value)], folder, caller)])
         except ConfigError as error:
             warnings += [f"Setting skipped: {error}"] * may_restrict(key, value)
             continue
@@ -131,18 +122,21 @@ def restrictions(
                 values[name] = [*values.get(name, ()), *checked]
             elif _narrows(name, checked, own):
                 values[name] = checked
+                warnings += layer.warnings
     return Layer(source, values, tuple(warnings))
 
 
 def _as_plain_settings(
-    source: str, written: dict[Key, Any], caller: Caller
+    source: str, written: dict[Key, Any], caller: Caller, warnings: list[str]
 ) -> Iterator[tuple[Key, Any]]:
     """With the other ways to write a restriction turned into plain settings."""
     if name := written.get(("default_permissions",)):
         profiles = nest(written.items()).get("permissions", {})
-        with suppress(ConfigError):
+        try:
             combine([Layer(source, {("permissions",): profiles})])
             yield from profile_layer(source, name, profiles, caller).values.items()
+        except ConfigError as error:
+            warnings.append(f"Permissions skipped: {error}")
     for key, value in written.items():
         match key, value:
             # As a filter it could replace the user's only "include", which would let all in.
@@ -158,7 +152,7 @@ def _narrows(key: Key, value: Any, own: Config) -> bool:
     if key == ("shell_environment_policy", "inherit"):
         order = ("none", "core", "all")
         return order.index(value) < order.index(own.shell_environment_policy.inherit)
-    return _STRICTEST.get(key) == value or _within(key[0], value, own)
+    return STRICTEST.get(key) == value or _within(key[0], value, own)
 
 
 def _within(name: str, value: Any, own: Config) -> bool:
@@ -172,5 +166,5 @@ def _widening(layer: Layer) -> list[Key]:
     return [
         key
         for key, value in layer.values.items()
-        if key[0] not in _HARMLESS and key not in DENIALS and _STRICTEST.get(key) != value
+        if key[0] not in _HARMLESS and key not in DENIALS and STRICTEST.get(key) != value
     ]

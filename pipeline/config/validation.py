@@ -12,6 +12,7 @@ from triode.pipeline.config.keys import (
     fields_of,
     follow,
     join_key,
+    match_key,
     show,
 )
 
@@ -23,6 +24,44 @@ _RESTRICTING_WORDS = re.compile(
 )
 SANDBOX_TABLES = ("sandbox", "sandbox_workspace_write", "network", "shell_environment_policy")
 _STRICT_VALUES = ("read-only", "untrusted", "deny", "none", "core")
+STRICTEST: dict[Key, object] = {
+    ("sandbox_mode",): "read-only",
+    ("approval_policy",): "untrusted",
+    ("approvals_reviewer",): "user",
+    ("shell_tool",): False,
+    ("web_search",): "disabled",
+    ("sandbox_workspace_write", "network_access"): False,
+}
+# Without these, commands could do more, a turn could cost more, or code could go elsewhere.
+_BINDING = """
+    sandbox sandbox_workspace_write network shell_environment_policy default_permissions
+    permissions hooks run_hooks allow_login_shell collaboration_mode profile project_root_markers
+    max_steps max_tokens max_cost max_time models.*.price agents.max_depth undo.enabled
+    model_provider model_providers openai_base_url oss local_provider
+"""
+# The exceptions within those tables, and within that of an MCP server.
+_DISPENSABLE = """
+    sandbox.backend sandbox.allow_read sandbox_workspace_write.writable_roots
+    shell_environment_policy.pass_through shell_environment_policy.ignore_default_excludes
+    model_providers.*.name model_providers.*.wire_api model_providers.*.request_*
+    model_providers.*.stream_* model_providers.*.first_byte_* model_providers.*.supports_*
+    model_providers.*.ask_* model_providers.*.env_key_instructions
+    mcp_servers.*.startup_* mcp_servers.*.tool_timeout_sec mcp_servers.*.supports_*
+"""
+
+
+def in_place_of(key: Key) -> dict[Key, Any] | None:
+    """What to set instead of a bad value for `key`. None if no choice is sure to be safe."""
+    if key in STRICTEST:
+        return {key: STRICTEST[key]}
+    match key:
+        case _ if match_key(_DISPENSABLE, key):
+            return {}
+        case ("mcp_servers" | "plugins" as table, name, *_):
+            return {(table, name, "enabled"): False}
+        case ("projects", folder, "trust_level"):
+            return {("projects", folder, "trust_level"): "untrusted"}
+    return None if match_key(_BINDING, key) else {}
 
 
 def may_restrict(key: Key, value: object) -> bool:

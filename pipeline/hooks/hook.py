@@ -1,8 +1,10 @@
 """Hooks as they are read from their files, when each applies, and what it is given."""
 
+import os
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
+from hashlib import sha256
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -39,6 +41,7 @@ NOTIFY = "notify"
 
 _EVENTS: dict[str, Event] = {name.lower(): name for name in get_args(Event)}
 _TOOL_EVENTS = ("PreToolUse", "PermissionRequest", "PostToolUse")
+_DECIDING_EVENTS = ("PreToolUse", "PermissionRequest", "UserPromptSubmit")
 _PLACEHOLDER = r"\$\{(CLAUDE_PROJECT_DIR|(?:CLAUDE_)?PLUGIN_(?:ROOT|DATA)|TRIODE_HOOK_DATA)\}"
 # Fields that only describe a hook, or that are meant for another operating system.
 _DESCRIPTIVE_FIELD = r"description|comments?|name|id|version|command_?[wW]indows|(_|//|#|\$).*"
@@ -184,7 +187,7 @@ def hooks_in(table: HookTable, source: str, owner: Owner) -> tuple[list[Hook], l
     for name, groups in table.items():
         if (event := _event_named(name)) is None:
             warnings.append(f"{source}: skipped the hooks for {show(name)}, which is no event.")
-        for hook, unknown in _read_groups(groups, event or "Stop", source, owner, name):
+        for hook, unknown in _read_groups(groups, event or "Stop", source, owner, name, warnings):
             lines.append(name + hook.summary.removeprefix(hook.event))
             if event is None:
                 continue
@@ -221,6 +224,16 @@ def hook_environment(settings: Settings) -> dict[str, str]:
         for name, value in settings.caller.env.items()
         if name not in keys and not name.startswith("TRIODE_MODEL_PROVIDERS")
     }
+
+
+def data_folder_of(source: str, home: Path, sandboxed: bool) -> Path:
+    """The folder that the hooks of one file or plugin may write.
+
+    Runs outside the sandbox get another, so that they never read what a sandboxed run has left.
+    """
+    digest = sha256(os.fsencode(source)).hexdigest()[:12]
+    name = f"{re.sub(r'[^A-Za-z0-9]+', '-', source)[-40:].strip('-')}-{digest}"
+    return home / "hook-data" / (name if sandboxed else f"{name}-outside")
 
 
 def path_variables(project: Path, data: Path) -> dict[str, str]:
@@ -261,16 +274,36 @@ def _event_named(name: str) -> Event | None:
 
 
 def _read_groups(
-    groups: Iterable[Table], event: Event, source: str, owner: Owner, name: str
+    groups: Iterable[Table], event: Event, source: str, owner: Owner, name: str, warnings: list[str]
 ) -> Iterator[tuple[Hook, list[str]]]:
-    """Each hook, with the fields of it and of its group that triode does not know."""
+    """Each hook, with the fields of it and of its group that triode does not know.
+
+    A malformed one adds to `warnings`, or raises if it may be meant to block something.
+    """
+
+    def skip(error: ConfigError, written: object) -> None:
+        if event in _DECIDING_EVENTS or '"onFailure"' in show(written):
+            raise error
+        warnings.append(f"Hook skipped: {error}")
+
     for place, written in enumerate(groups):
-        group = _converted(written, HookGroup, f"{source}: a group of {show(name)}")
-        _check_matcher(group.matcher, source)
+        what = f"{source}: a group of {show(name)}"
+        try:
+            group = _converted(written | {"hooks": []}, HookGroup, what)
+            _check_matcher(group.matcher, source)
+            handlers = _converted(written.get("hooks"), list[Any], f'{what}: "hooks"')
+        except ConfigError as error:
+            skip(error, written)
+            continue
         of_group = _unknown(written, HookGroup.__struct_encode_fields__)
-        for number, handler in enumerate(group.hooks):
+        for number, each in enumerate(handlers):
+            try:
+                handler = _converted(each, Handler, f"{source}: a hook of {show(name)}")
+            except ConfigError as error:
+                skip(error, each)
+                continue
             key = f"{source}:{event}:{place}:{number}"
-            own = _unknown(written["hooks"][number], Handler.__struct_encode_fields__)
+            own = _unknown(each, Handler.__struct_encode_fields__)
             yield Hook(event, group.matcher, handler, source, owner, key), of_group + own
 
 

@@ -5,7 +5,7 @@ from typing import Any, get_args
 from msgspec.structs import replace
 
 from triode.pipeline.config.choices import LocalProvider, SandboxMode
-from triode.pipeline.config.requirements import BUILT_IN_PROFILES
+from triode.pipeline.config.permission_profiles import BUILT_IN_PROFILES
 from triode.pipeline.config.schema import Config
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.protocol.base import ProtocolError

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from triode.pipeline.config.choices import ApprovalPolicy
-from triode.pipeline.config.requirements import BUILT_IN_PROFILES
+from triode.pipeline.config.permission_profiles import BUILT_IN_PROFILES
 from triode.pipeline.config.schema import Effort, Reviewer, Terminal
 from triode.pipeline.config.settings import Requirements, Settings
 from triode.pipeline.protocol.base import Empty, Request, WireStruct

@@ -6,7 +6,6 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
-from hashlib import sha256
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -19,7 +18,7 @@ from triode.actors.system.project_root import project_top
 from triode.pipeline.config.schema import Config
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.hooks.hook import Hook
+from triode.pipeline.hooks.hook import Hook, data_folder_of
 from triode.pipeline.paths_in_commands import SCRIPT_SUFFIXES, absolute_paths
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.sandbox.environment import command_environment
@@ -31,14 +30,7 @@ _READ_IF_NAMED = {*SCRIPT_SUFFIXES, ".md", ".txt", ".jq", ".awk"}
 
 
 def data_folder(hook: Hook, settings: Settings, sandboxed: bool) -> Path:
-    """The folder that the hooks of one file may write.
-
-    Runs outside the sandbox get another, so that they never read what a sandboxed run has left.
-    """
-    digest = sha256(os.fsencode(hook.source)).hexdigest()[:12]
-    name = f"{re.sub(r'[^A-Za-z0-9]+', '-', hook.source)[-40:].strip('-')}-{digest}"
-    home = resolved(settings.caller.home)
-    return private_folder(home / "hook-data" / (name if sandboxed else f"{name}-outside"))
+    return private_folder(data_folder_of(hook.source, resolved(settings.caller.home), sandboxed))
 
 
 def hook_permissions(

@@ -15,7 +15,7 @@ from triode.actors.providers.local import LOCAL_PROVIDERS
 from triode.actors.server.connection import Connection, Handlers
 from triode.actors.system.git import list_files
 from triode.pipeline.config.keys import Key
-from triode.pipeline.config.requirements import BUILT_IN_PROFILES
+from triode.pipeline.config.permission_profiles import BUILT_IN_PROFILES
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.config.trust import FileGrant
 from triode.pipeline.errors import TriodeError

@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 
 from triode.actors.config.trust import save_trust
 from triode.pipeline.config.keys import ConfigError
@@ -34,6 +35,7 @@ def test_a_lived_in_file_loads_with_one_notice(config_dirs):
     assert loaded.config.model == "gpt-5"
     notice = f"{config_dirs.config}: no effect in triode: otel."
     assert loaded.warnings == (notice,)
+    assert {"tui.theme", "features.unified_exec"} < {*loaded.passed_over}
 
 
 @pytest.mark.parametrize(
@@ -43,6 +45,8 @@ def test_a_lived_in_file_loads_with_one_notice(config_dirs):
         ('approval_policy = "untrusted"', "approval_policy", "untrusted"),
         ("tools.web_search = true", "web_search", "live"),
         ('tools.web_search = true\nweb_search = "cached"', "web_search", "cached"),
+        ('model_reasoning_effort = "ultra"', "model_reasoning_effort", "max"),
+        ('plan_mode_reasoning_effort = "persistent"', "plan_mode_reasoning_effort", "max"),
         ('oss_provider = "ollama"', "local_provider", "ollama"),
         ('approvals_reviewer = "guardian_subagent"', "approvals_reviewer", "auto_review"),
         ('experimental_instructions_file = "/i.md"', "model_instructions_file", "/i.md"),
@@ -99,10 +103,9 @@ def test_choosing_a_sandbox_mode_keeps_the_profiles_denials(config_dirs):
 @pytest.mark.parametrize(
     ("lines", "message"),
     [
-        ('filesystem.":minimal" = "read"', "cannot limit reading"),
-        ('extends = ":workspace"\nfilesystem."/a/**/*.env" = "deny"', "cannot enforce"),
-        ('extends = ":workspace"\nfilesystem.":workspace_roots".docs = "read"', "cannot enforce"),
-        ('extends = ":workspace"\nnetwork.mode = "limited"', "cannot enforce"),
+        ('filesystem.":minimal" = "read"', "able to read the workspace"),
+        ('extends = ":workspace"\nfilesystem."/a" = "denied"', "cannot enforce"),
+        ('extends = ":workspace"\nnetwork.methods = ["GET"]', "cannot enforce"),
         ('extends = "p"', "must be one of :read-only"),
     ],
 )
@@ -110,6 +113,55 @@ def test_a_restriction_that_cannot_be_kept_is_refused(config_dirs, lines, messag
     config_dirs.write(config_dirs.config, f'default_permissions = "p"\n[permissions.p]\n{lines}')
     with pytest.raises(ConfigError, match=message):
         config_dirs.load()
+
+
+@pytest.mark.parametrize(
+    ("lines", "plain", "said"),
+    [
+        (
+            'extends = ":workspace"\nworkspace_roots = {"/a" = true, "/b" = false}\n'
+            'filesystem.":workspace_roots" = {"docs/**" = "read", "**/*.env" = "deny"}',
+            'sandbox_workspace_write.writable_roots = ["/a"]\n'
+            'sandbox.deny_write = ["CWD/docs", "/a/docs"]\n'
+            'sandbox.deny_read = ["CWD/**/*.env", "/a/**/*.env"]',
+            "",
+        ),
+        (
+            'filesystem = {"/" = "read", "/out" = "write"}',
+            'sandbox_workspace_write.writable_roots = ["/out"]\nsandbox.deny_write = ["CWD"]',
+            "",
+        ),
+        (
+            'filesystem = {":minimal" = "read", ":workspace_roots" = "write", "/sdk" = "read"}',
+            'sandbox = {deny_read = ["/"], allow_read = ["/sdk"]}',
+            "",
+        ),
+        (
+            'extends = ":danger-full-access"\nfilesystem."/a" = "deny"',
+            'sandbox.deny_read = ["/a"]\nsandbox_workspace_write.network_access = true',
+            "writing everywhere",
+        ),
+        (
+            'extends = ":workspace"\n'
+            'network = {enabled = true, mode = "limited", domains."a.test" = "allow"}',
+            "",
+            "each host needs approval",
+        ),
+        (
+            'extends = ":workspace"\nnetwork = {enable_socks5 = true, allow_local_binding = false}',
+            "",
+            "no effect in triode: network.enable_socks5.",
+        ),
+    ],
+)
+def test_each_form_of_profile_gives_no_more_than_it_says(config_dirs, lines, plain, said):
+    plain = plain.replace("CWD", str(config_dirs.project))
+    config_dirs.write(config_dirs.config, f'sandbox_mode = "workspace-write"\n{plain}')
+    expected = config_dirs.load().config
+    config_dirs.write(config_dirs.config, f'default_permissions = "p"\n[permissions.p]\n{lines}')
+    loaded = config_dirs.load()
+    assert replace(loaded.config, default_permissions=None, permissions={}) == expected
+    assert [said in warning for warning in loaded.warnings] == [True] * bool(said)
 
 
 def test_switching_the_shell_off_is_not_dropped(config_dirs):

@@ -117,17 +117,15 @@ def test_a_malformed_override_is_refused(text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('sandbox_mode = "write"', 'sandbox_mode must be one of "read-only", "workspace-write"'),
         ("max_steps = 0", "max_steps must be a whole number above 0, not 0"),
         ("max_cost = -1", "max_cost must be a number above 0, not -1"),
         ('undo.enabled = "no"', 'undo.enabled must be true or false, not "no"'),
         ('sandbox.deny_read = "x"', "sandbox.deny_read must be a list, each item text"),
         ('sandbox = "read-only"', "sandbox must be a table"),
-        ("[model]\nname = 1", "model must be text, not a table"),
-        ('model_providers.x.wire_api = "grpc"', "model_providers.x.wire_api must be one of"),
+        ('oss = "yes"', "oss must be true or false"),
+        ("mcp_servers.s = {command = 1, required = true}", "command must be text"),
         ('network.allow = ["http://a.test/x"]', "network: 'http://a.test/x' is not a host"),
         ("models.m.price.input = 1", "missing required field `output`"),
-        ("model_context_window = 9\nmodel_auto_compact_token_limit = 9", "must be below"),
         ('oss = true\nmodel_provider = "openai"', "cannot go with oss"),
         ('model = "a"\nmodel = ', "is not valid TOML.* at|is not valid TOML.*\\(at"),
         ("a = " + "[" * 5000, "nests too deeply|not valid TOML"),
@@ -141,6 +139,30 @@ def test_a_bad_file_is_named_with_the_key_and_the_choices(config_dirs, text, mes
     with pytest.raises(TriodeError, match=message) as raised:
         config_dirs.load()
     assert str(config_dirs.config) in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "instead", "said"),
+    [
+        ('model_verbosity = "loud"', "", 'must be one of "low", "medium", "high", not "loud"'),
+        ("model = {name = 1}", "", "model must be text, not a table. It is left out."),
+        ('model_providers.x.wire_api = "grpc"', "", "wire_api must be one of"),
+        ('sandbox_workspace_write.writable_roots = "/a"', "", "must be a list"),
+        ('sandbox_mode = "readonly"', 'sandbox_mode = "read-only"', 'Using sandbox_mode = "read'),
+        ('approval_policy = "ask"', 'approval_policy = "untrusted"', "Using approval_policy"),
+        ('mcp_servers.s.disabled_tools = "drop"', "mcp_servers.s.enabled = false", "Using"),
+        ('plugins.p.enabled = "no"', "plugins.p.enabled = false", "Using"),
+    ],
+)
+def test_a_bad_value_costs_only_itself_and_widens_nothing(config_dirs, text, instead, said):
+    config_dirs.write(config_dirs.system / "config.toml", 'sandbox_mode = "danger-full-access"')
+    config_dirs.write(config_dirs.config, f"{instead}\nmax_steps = 7")
+    expected = config_dirs.load().config
+    config_dirs.write(config_dirs.config, f"{text}\nmax_steps = 7")
+    loaded = config_dirs.load()
+    assert (loaded.config, [said in warning for warning in loaded.warnings]) == (expected, [True])
+    with pytest.raises(ConfigError):
+        config_dirs.load(strict_config=True)
 
 
 def test_a_bad_variable_or_flag_is_named(config_dirs):

@@ -6,9 +6,10 @@ import pytest
 
 from tests.support.config_dirs import ConfigDirs
 from tests.support.embedded import drive
-from tests.support.extensions import hook_file, plugin, use
+from tests.support.extensions import hook_file, plugin, skill, use
 from tests.support.mcp import Stub
-from tests.support.trees import write
+from tests.support.trees import contents, write
+from triode.actors.config.load import load_settings
 from triode.actors.plugins import install
 from triode.actors.plugins.sources import plugin_source
 from triode.actors.subagents.roles import load_roles
@@ -79,6 +80,8 @@ def test_from_a_git_url_and_from_marketplaces(harness):
         "garden": {"source": "local", "path": "./extra"},
         "old": {"source": "url", "url": url, "ref": "v1"},
         "out": "../..",
+        "self": {"source": "url", "url": "./"},
+        "broken": 7,
         "odd": {"source": "url", "url": "--upload-pack=x"},
     }
     listed = [{"name": name, "source": source} for name, source in listings.items()]
@@ -86,10 +89,11 @@ def test_from_a_git_url_and_from_marketplaces(harness):
     harness.git("add", "."), harness.git("commit", "-qm", "Two")
     assert config_dirs.triode("plugin", "marketplace", "add", url).returncode == 0
 
-    assert [add(config_dirs, s).version for s in (url, f"{url}#v1", "old@shop")] == [
+    assert [add(config_dirs, s).version for s in (url, f"{url}#v1", "old@shop", "self@shop")] == [
         "2.0",
         "1.0",
         "1.0",
+        "2.0",
     ]
     assert not (config_dirs.home / "plugins/kitchen/.git").exists()
     assert (
@@ -100,6 +104,7 @@ def test_from_a_git_url_and_from_marketplaces(harness):
     for source, problem in {
         "out@shop": "leads out of",
         "odd@shop": "neither from a folder nor from a git URL",
+        "broken@shop": "neither from a folder",
         "none@shop": "It offers garden, old",
         f"{url}#none": "Cannot fetch",
         "nowhere": "There is no folder",
@@ -158,3 +163,53 @@ def test_fetching_from_within_a_git_hook_leaves_that_repository_alone(harness):
     env = {"PATH": os.environ["PATH"], "GIT_OBJECT_DIRECTORY": str(objects)}
     with plugin_source(harness.work.as_uri(), ConfigDirs(harness.folder).load(env=env)):
         assert not list(objects.iterdir())
+
+
+def test_a_marketplace_may_divide_its_own_skills_among_plugins(tmp_path):
+    config_dirs, shop = ConfigDirs(tmp_path), tmp_path / "shop"
+    skill(shop / "skills", "pdf"), skill(shop / "skills", "art")
+    entry = {"name": "office", "source": "./", "strict": False, "skills": ["./skills/pdf"]}
+    write(shop / ".claude-plugin/marketplace.json", {"name": "shop", "plugins": [entry]})
+    before = contents(shop)
+    assert [path.name for path in add(config_dirs, f"office@{shop}").skills] == ["pdf"]
+    assert contents(shop) == before
+
+
+def test_it_says_which_parts_it_cannot_use(tmp_path):
+    config_dirs = ConfigDirs(tmp_path)
+    source = plugin(tmp_path / "source", version=2, commands="./gone", channels=[{}])
+    write(source / ".lsp.json", {}), write(source / "output-styles/terse.md", "Short.")
+    done = config_dirs.triode("plugin", "add", source)
+    for named in ('"version" is not valid', "./gone", "channels", "language servers", "styles"):
+        assert named in done.stderr
+    assert done.returncode == 0
+
+
+async def test_its_variables_reach_servers_hooks_skills_prompts_and_roles(harness, model):
+    stub, text = Stub(harness), "${CLAUDE_PLUGIN_ROOT}|${user_config.city}|${user_config.pin}|$HOME"
+    env = {"PIN": "${user_config.pin}", "STORE": "${CLAUDE_PLUGIN_DATA}", "NONE": "${UNSET}"}
+    handler = {"command": "echo", "args": ["hook in ${user_config.city}"]}
+    source = plugin(
+        harness.folder / "source",
+        userConfig={"city": {"default": "Oslo"}, "pin": {"sensitive": True}},
+        mcpServers={"stove": {"command": stub.argv[0], "args": stub.argv[1:], "env": env}},
+        hooks={"UserPromptSubmit": [{"hooks": [handler]}]},
+    )
+    write(source / "skills/soup/SKILL.md", f"skill {text} ${{CLAUDE_SKILL_DIR}}")
+    write(source / "commands/hot/serve.md", f"prompt {text} $ARGUMENTS[1]")
+    write(source / "agents/staff/chef.md", f"role {text}")
+    harness.configure("plugins.kitchen.options.pin = 4711")
+    root = install.install(source, "", harness.caller()).root
+    install.trust("kitchen", harness.caller())
+    model.script("Done.")
+    async with drive(harness) as driver:
+        await driver.turn("/kitchen:hot:serve $soup now")
+    filled, sent = f"{root}|Oslo|${{user_config.pin}}|$HOME", model.requests[0].text
+    assert f"skill {filled} {root}/skills/soup" in sent and f"prompt {filled} now" in sent
+    assert "hook in Oslo" in sent and "use UNSET, which is not set" in str(driver.warnings())
+    settings = load_settings(harness.caller())
+    assert load_roles(settings)[0][-1].developer_instructions == f"role {filled}"
+    given = settings.config.mcp_servers["stove"].env
+    assert given["PIN"] == given["CLAUDE_PLUGIN_OPTION_PIN"] == "4711"
+    assert given["STORE"] == given["CLAUDE_PLUGIN_DATA"] and os.path.isdir(given["STORE"])
+    assert given["CLAUDE_PROJECT_DIR"] == str(harness.work)

@@ -14,7 +14,7 @@ from triode.pipeline.plugins import Plugin
 from triode.pipeline.text import spelled_line
 from triode.ui.cli.caller import current_caller
 from triode.ui.cli.options import config_options
-from triode.ui.cli.printing import echo, echo_table
+from triode.ui.cli.printing import echo, echo_table, echo_warnings
 from triode.ui.text import one_line
 
 _yes = click.option("-y", "--yes", is_flag=True, help="Let its servers and hooks run, unasked.")
@@ -41,6 +41,7 @@ def add(source: str, yes: bool) -> None:
     with plugin_source(source, settings) as (folder, name):
         plugin = install.install(folder, name, settings.caller)
     echo(f"Installed {plugin.name} {plugin.version}".strip() + f" in {plugin.root}.")
+    echo_warnings(plugin.warnings)
     if plugin.runs:
         _ask_for_trust(plugin, settings.caller, yes)
 
@@ -77,7 +78,7 @@ def list_plugins(market: str | None) -> None:
     settings = find_project(current_caller())
     if market:
         with open_market(market, settings) as (_, offered):
-            listed = [(one_line(p.name, 64), one_line(p.description, 80)) for p in offered.plugins]
+            listed = [(one_line(p.name, 64), one_line(p.description, 80)) for p in offered.listings]
         echo_table(("NAME", "DESCRIPTION"), listed)
         return
     plugins, warnings = installed_plugins(settings.caller, settings.config)
@@ -86,6 +87,7 @@ def list_plugins(market: str | None) -> None:
     ]
     if rows:
         echo_table(("NAME", "VERSION", "STATE", "DESCRIPTION"), rows)
+    warnings += (warning for plugin in plugins for warning in plugin.warnings)
     for line in warnings if rows or warnings else ["No plugin is installed."]:
         echo(line)
 

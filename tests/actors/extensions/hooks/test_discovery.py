@@ -81,7 +81,7 @@ def test_what_cannot_run_is_reported_and_the_rest_is_kept(config_dirs):
 
 
 @pytest.mark.parametrize(
-    "text", ["{", '{"Stop": []}', '{"hooks": {"Stop": [{"matcher": "(", "hooks": []}]}}']
+    "text", ["{", '{"Stop": []}', '{"hooks": {"PreToolUse": [{"matcher": "(", "hooks": []}]}}']
 )
 def test_a_broken_file_stops_triode_rather_than_dropping_its_guards(config_dirs, text):
     config_dirs.write(config_dirs.home / "hooks.json", text)
@@ -114,3 +114,11 @@ def test_a_project_switches_no_hook_of_the_users_off(config_dirs):
     config_dirs.write(config_dirs.project / ".codex/config.toml", switch)
     save_trust(config_dirs.caller(), config_dirs.project, trusted=True)
     assert running(config_dirs.load()) == ["mine"]
+
+
+def test_a_malformed_hook_that_guards_nothing_costs_only_itself(config_dirs):
+    handlers = [{"command": "a", "timeout": "30s"}, {"command": "b"}]
+    groups = [{"hooks": handlers}, {"matcher": "(", "hooks": handlers}, {"command": "c"}]
+    config_dirs.write(config_dirs.home / "hooks.json", {"hooks": {"Stop": groups}})
+    hooks, warnings = find_hooks(config_dirs.load())
+    assert ([hook.line for hook in hooks], len(warnings)) == (["b"], 3)

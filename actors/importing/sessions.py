@@ -49,16 +49,16 @@ class _Sessions:
     """An index of Codex's session files, which plans and converts one thread at a time."""
 
     def __init__(self, job: ImportJob) -> None:
-        self._codex = job.codex
+        self._codex = job.source
         self._store = ThreadStore(job.caller.home)
         self._by_last_id: dict[str, Path] = {}
         self.current: dict[str, Path] = {}
-        files = (f for top in ("sessions", _ARCHIVE) for f in files_under(job.codex / top))
+        files = (f for top in ("sessions", _ARCHIVE) for f in files_under(job.source / top))
         named = ((found, file) for file in files if (found := _FILE.fullmatch(file.name)))
         # A later id is a later file, and a plain file wins over a compressed one.
         for found, file in sorted(named, key=lambda pair: (pair[0][2] or "", not pair[0][3])):
             self._by_last_id[found[2] or found[1]] = self.current[found[1]] = file
-        index = job.codex / "session_index.jsonl"
+        index = job.source / "session_index.jsonl"
         names = _decoded(index, _Name) if index.is_file() else ()
         self._names = {entry.id: entry.thread_name for entry in names if entry}
 

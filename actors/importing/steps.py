@@ -17,9 +17,14 @@ KEPT = "you have your own"
 class ImportJob(Struct, frozen=True):
     """What to import from, for whom, and whether keys may be copied."""
 
-    codex: Path
+    source: Path
     caller: Caller
     with_keys: bool
+    project: Path | None = None  # The project to import into, in place of the user's home.
+
+    @property
+    def target(self) -> Path:
+        return self.project / ".triode" if self.project else self.caller.home
 
 
 class ImportStep(Struct, frozen=True):
@@ -37,14 +42,18 @@ class LeftOut(Struct, frozen=True):
 
     name: str
     why: str
+    # The user must see to it, or run with other settings or fewer restrictions than they had.
+    is_failure: bool = False
 
 
 PlanEntry = ImportStep | LeftOut
 
 
-def left_out_on_error(name: object, planned: Iterable[PlanEntry]) -> Iterator[PlanEntry]:
+def left_out_on_error(
+    name: object, planned: Iterable[PlanEntry], is_failure: bool = False
+) -> Iterator[PlanEntry]:
     """Turns an error in planning into a `LeftOut`, so that a broken file stops nothing else."""
     try:
         yield from planned
     except (TriodeError, OSError) as error:
-        yield LeftOut(str(name), str(explained(error)))
+        yield LeftOut(str(name), str(explained(error)), is_failure)

@@ -1,4 +1,4 @@
-"""Decides which of Codex's settings join the user's own."""
+"""Decides which of another agent's settings join the user's own."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from triode.pipeline.config.keys import Key, join_key
+from triode.pipeline.config.layers import DENIALS
 from triode.pipeline.secrets import looks_secret
 
 Values = Mapping[Key, Any]
@@ -34,7 +35,15 @@ class Merge(Struct):
 
 
 def merge(theirs: Values, own: Values, with_keys: bool) -> Merge:
-    """Adds Codex's settings where they do not conflict with the user's own."""
+    """Adds their settings where they do not conflict with the user's own."""
+    # No denial or hook is lost because the user has some too.
+    joined = {
+        key: [*own[key], *(each for each in value if each not in own[key])]
+        for key, value in theirs.items()
+        if (key in DENIALS or key[0] == "hooks") and isinstance(own.get(key), list)
+    }
+    theirs = {**theirs, **joined}
+    own = {key: value for key, value in own.items() if joined.get(key, value) == value}
     differing = {_unit(key) for key, value in own.items() if theirs.get(key) != value}
     # A default profile would override what the user has set.
     differing |= {("profile",)} if differing else set()

@@ -266,3 +266,14 @@ def test_a_hook_that_was_switched_off_does_not_start_running(config_dirs, file, 
     left_out = import_from(config_dirs.codex, config_dirs.caller())
     assert [hook.handler.command for hook in find_hooks(config_dirs.load())[0]] == [running]
     assert any("switched off" in why for why in left_out.values())
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "model"),
+    [('model_verbosity = "loud"', 0, "theirs"), ("sandbox.deny_read = 1", 1, None)],
+)
+def test_a_bad_value_costs_only_itself_unless_it_restricts(config_dirs, line, code, model):
+    write(config_dirs.codex / "config.toml", f"{line}\n{CONFIG}")
+    done = config_dirs.triode("import", "codex", "--yes")
+    assert (done.returncode, config_dirs.load().config.model) == (code, model)
+    assert line.split()[0] in done.stdout and (config_dirs.home / "plugins/kitchen").exists()

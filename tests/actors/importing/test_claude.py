@@ -1,0 +1,111 @@
+import pytest
+
+from tests.support.config_dirs import ConfigDirs
+from tests.support.extensions import hook, plugin, skill
+from tests.support.trees import contents, write
+from triode.actors.config.hooks import find_hooks
+from triode.actors.config.rules import load_rules
+from triode.actors.config.trust import save_trust
+from triode.actors.subagents.roles import load_roles
+from triode.pipeline.importing.claude import Translation
+from triode.pipeline.policy.rules import literal_calls, rules_from
+
+SETTINGS = {
+    "model": "claude-made-up[1m]",
+    "statusLine": {"command": "x"},
+    "env": {"CI": "1", "ANTHROPIC_API_KEY": "SECRET-1"},
+    "enabledPlugins": {"kitchen@shop": True},
+    "permissions": {
+        "defaultMode": "bypassPermissions",
+        "allow": ["Bash(npm test:*)", "mcp__docs"],
+        "ask": ["mcp__docs__save"],
+        "deny": ["Read(./.env)", "Edit(*.lock)", "mcp__docs__drop", "WebFetch(domain:a.test)"],
+    },
+    "hooks": {"PreToolUse": [hook("guard", "Bash")], "Notification": [hook("ding")]},
+}
+SERVERS = {
+    "docs": {"type": "stdio", "command": "docs", "env": {"DOCS_TOKEN": "${DOCS_TOKEN}"}},
+    "web": {"type": "http", "url": "https://a.test", "headers": {"Authorization": "Bearer ${T}"}},
+    "keyed": {"command": "keyed", "args": ["${DOCS_TOKEN}"]},
+}
+
+
+@pytest.fixture
+def config_dirs(tmp_path):
+    return ConfigDirs(tmp_path)
+
+
+def test_a_home_comes_over_once_without_its_keys_and_joins_the_users_denials(config_dirs):
+    home, cached = config_dirs.user / ".claude", plugin(config_dirs.root / "cached")
+    for name, content in {
+        "settings.json": SETTINGS,
+        "../.claude.json": {"mcpServers": SERVERS},
+        "CLAUDE.md": "Be brief. @tone.md",
+        "tone.md": "Be kind.",
+        "commands/git/push.md": "Push.",
+        "agents/poet.md": "---\ntools: Read, Bash\n---\nRhyme.",
+        "plugins/installed_plugins.json": {
+            "plugins": {"kitchen@shop": [{"installPath": str(cached)}]}
+        },
+    }.items():
+        write(home / name, content)
+    skill(home / "skills", "pdf")
+    config_dirs.write(config_dirs.config, 'sandbox.deny_read = ["mine"]')
+    before, env = contents(home), {"DOCS_TOKEN": "SECRET-2-0123456789"}
+
+    done = config_dirs.triode("import", "claude", "--yes", env=env)
+    assert done.returncode == 0 and contents(home) == before
+    for left_out in ("statusLine", "Notification", "bypassPermissions", "keyed", "ANTHROPIC"):
+        assert left_out in done.stdout.partition("Left out:")[2]
+    assert "SECRET" not in done.stdout + config_dirs.config.read_text()
+    settings = config_dirs.load(strict_config=True)
+    config, docs = settings.config, settings.config.mcp_servers["docs"]
+    assert (config.model, config.sandbox_mode) == ("claude-made-up", "read-only")
+    assert config.sandbox.deny_read == ("mine", ".env") and "**/*.lock" in config.sandbox.deny_write
+    assert (config.network.deny, config.shell_environment_policy.set) == (("a.test",), {"CI": "1"})
+    assert [docs.approval_mode(tool) for tool in ("read", "save")] == ["approve", "prompt"]
+    assert (docs.offers("drop"), docs.env_vars) == (False, ("DOCS_TOKEN",))
+    assert config.mcp_servers["web"].bearer_token_env_var == "T"
+    hooks, warnings = find_hooks(settings)
+    assert ([each.line for each in hooks], warnings, settings.warnings) == (["guard"], [], ())
+    assert load_rules(settings).judge("npm test -- -u").decision == "allow"
+    assert load_roles(settings)[0][-1].sandbox_mode == "read-only"
+    assert "Be kind." in (config_dirs.home / "AGENTS.md").read_text()
+    for name in ("prompts/git/push.md", "skills/pdf/SKILL.md", "plugins/kitchen"):
+        assert (config_dirs.home / name).exists()
+    assert "Nothing new" in config_dirs.triode("import", "claude", "--yes", env=env).stdout
+
+
+def test_a_project_gets_its_restrictions_at_once_and_the_rest_with_trust(config_dirs):
+    config_dirs.write("app/.claude/settings.json", {"permissions": {"deny": ["Read(/keys/**)"]}})
+    config_dirs.write("app/.claude/settings.local.json", {"permissions": {"deny": ["Skill(x)"]}})
+    config_dirs.write("app/.mcp.json", {"mcpServers": {"docs": SERVERS["docs"]}})
+    done = config_dirs.triode("import", "claude", "--project", "--yes")
+    assert done.returncode == 1 and "Could not be imported:\n  deny Skill(x)" in done.stdout
+    config = config_dirs.load().config
+    assert f"{config_dirs.project}/keys" in config.sandbox.deny_read and not config.mcp_servers
+    save_trust(config_dirs.caller(), config_dirs.project, trusted=True)
+    assert list(config_dirs.load().config.mcp_servers) == ["docs"]
+
+
+@pytest.mark.parametrize(
+    ("permissions", "script", "decision"),
+    [
+        ({"allow": ["Bash(make build)"]}, "make build", "allow"),
+        ({"allow": ["Bash(make build)"]}, "make build install", None),
+        ({"allow": ["Bash(cat *)", "Bash(python:*)", "Bash", "Bash(c* x)"]}, "cat .env", None),
+        ({"allow": ["Bash(python:*)"]}, "python -c 1", None),
+        ({"deny": ["Bash(git push:*)"]}, "X=1 git push -f", "forbidden"),
+        ({"ask": ["Bash(rm *)"], "allow": ["Bash(rm -f x)"]}, "rm -f x", "prompt"),
+        ({"deny": ["Bash(sudo*)"]}, "sudo ls", "forbidden"),
+        ({"deny": ["Bash(git push --force*)"]}, "git push --force-with-lease", "prompt"),
+        ({"deny": ["Bash(curl * | sh)"]}, "curl a.test | sh", "prompt"),
+        ({"deny": ["Bash(rm -rf ~)"]}, "rm -rf ~", "forbidden"),
+        ({"deny": ["Bash(* --force)"], "allow": ["Bash(make *)"]}, "make --force", None),
+    ],
+)
+def test_no_command_gets_more_than_it_had(tmp_path, permissions, script, decision):
+    translation = Translation({}, False, tmp_path)
+    translation.add_settings({"permissions": permissions})
+    rules = rules_from("", literal_calls("\n".join(translation.rules())))
+    assert rules.judge(script).decision == decision

@@ -1,11 +1,13 @@
 """Shortens a command's output, in bounded memory: for the model, and for live display."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 # Takes a text, and what was cut off before it and after it.
 Redact = Callable[[str, str, str], str]
 _WORD_END = rb"""[\s"',]"""
+# Counting the lines of a flood would slow the command that prints it.
+_MAX_COUNTED_BYTES = 16 * 2**20
 
 
 class HeadAndTail:
@@ -13,6 +15,7 @@ class HeadAndTail:
 
     def __init__(self, limit: int) -> None:
         self.size = 0
+        self._line_ends = 0
         self._half = limit // 2
         self._head = bytearray()
         self._tail = b""
@@ -23,6 +26,8 @@ class HeadAndTail:
 
     def add(self, data: bytes) -> None:
         self.size += len(data)
+        if self.size <= _MAX_COUNTED_BYTES:
+            self._line_ends += data.count(b"\n")
         room = self._half - len(self._head)
         self._head += data[:room]
         if len(data) > room:
@@ -36,25 +41,41 @@ class HeadAndTail:
         kept = self.kept()
         rest = len(kept) - count
         self.size -= count
+        self._line_ends -= kept.count(b"\n", rest)
         self._tail = kept[len(self._head) : rest]
         del self._head[rest:]
         return kept[rest:]
 
-    def text(self, limit: int, hint: str = "", redact: Redact = lambda text, *_: text) -> str:
-        """At most about `limit` bytes. `hint` says where the rest is."""
+    def text(
+        self,
+        limit: int,
+        hint: str = "",
+        redact: Redact = lambda text, *_: text,
+        numbers: Sequence[int] = range(1, _MAX_COUNTED_BYTES + 2),
+    ) -> str:
+        """About `limit` bytes. `hint` says where the rest is, with these line `numbers`."""
         kept = self.kept()
         if self.whole and self.size <= limit:
             return kept.decode(errors="replace")
         half = max(1, min(limit // 2, self._half))
         head, tail = _to_line_end(kept[:half]), _from_line_start(kept[-half:])
-        omitted = self.size - len(head) - len(tail)
-        marker = f"[... {omitted} of {self.size} bytes truncated{hint and '; ' + hint} ...]"
+        cut = self._between(head, tail, kept, numbers)
+        marker = f"[... {cut} truncated{hint and '; ' + hint} ...]"
         # A character that the cut splits is dropped, not shown as damage.
         before = head.decode(errors="replace").rstrip("\ufffd").removesuffix("\n")
         after = tail.decode(errors="replace").lstrip("\ufffd")
         before = redact(before, "", kept[len(before.encode()) :].decode(errors="replace"))
         after = redact(after, kept[: -len(tail) or None].decode(errors="replace"), "")
         return f"{before}\n{marker}\n{after}"
+
+    def _between(self, head: bytes, tail: bytes, kept: bytes, numbers: Sequence[int]) -> str:
+        first, omitted = numbers[head.count(b"\n")], self.size - len(head) - len(tail)
+        if self.size > _MAX_COUNTED_BYTES:
+            return f"{omitted} bytes from line {first} on"
+        starts_a_line = kept[: -len(tail) or None].endswith(b"\n")
+        after = numbers[min(self._line_ends - tail.count(b"\n"), len(numbers) - 1)]
+        last = after - starts_a_line
+        return f"lines {first}-{last}" if last > first else f"{omitted} bytes of line {first}"
 
 
 def clip(text: str, limit: int) -> str:

@@ -22,6 +22,7 @@ class PromptContribution(Struct, frozen=True):
     # Standing context by topic. Each layer is sent again only when it changes.
     layers: Layers = {}
     warnings: tuple[str, ...] = ()
+    may_approve: bool = False  # It may answer in the user's place, in a headless run too.
 
 
 class ActiveTurn(Struct, frozen=True):

@@ -6,6 +6,7 @@ The larger ones are imported only at that point, so what is switched off costs n
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -17,6 +18,7 @@ from triode.actors.extensions.base import Extension, PromptContribution
 from triode.actors.extensions.folder_instructions import FolderInstructions
 from triode.actors.extensions.mcp.pool import ServerPool
 from triode.actors.extensions.memory import Memory
+from triode.actors.extensions.project_facts import ProjectFacts
 from triode.actors.extensions.skill_folders import has_skills
 from triode.actors.plugins import plugin_roots
 from triode.actors.sandbox import Sandbox
@@ -53,7 +55,8 @@ class Extensions:
         layers = {topic: text for part in parts for topic, text in part.layers.items()}
         for extension in self.active:
             layers |= extension.optional_layers(spare_bytes_after(layers))
-        return PromptContribution(layers, tuple(text for part in parts for text in part.warnings))
+        warnings = tuple(text for part in parts for text in part.warnings)
+        return PromptContribution(layers, warnings, any(part.may_approve for part in parts))
 
     def listed_tools(self, layers: Layers) -> tuple[ToolSpec, ...]:
         specs = (
@@ -107,6 +110,7 @@ async def open_extensions(
     extensions = Extensions(
         [
             (lambda settings: settings.config.project_doc_max_bytes, FolderInstructions),
+            (lambda settings: settings.config.project_facts, partial(ProjectFacts, journal)),
             (_has_hooks, hooks),
             (_has_mcp_servers, mcp),
             (lambda settings: settings.config.memories.use_memories, Memory),

@@ -6,23 +6,21 @@ when the lease ends, the command is killed, unless the call has made it a backgr
 
 import codecs
 import itertools
-import os
-import zlib
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from functools import partial
-from pathlib import Path
-from typing import BinaryIO
 
 import trio
 from msgspec.structs import replace
 
 from triode.actors.sandbox import Command, Denial, Process, Sandbox, explain_denial
 from triode.actors.system.faults import contained, start_contained
+from triode.actors.tools.capture import LEAST_FOLDED_BYTES, Capture, Log
 from triode.actors.transcript_writer import Journal
 from triode.pipeline.errors import TriodeError
+from triode.pipeline.folding import prints_a_log
 from triode.pipeline.history import Message
-from triode.pipeline.output import HeadAndTail, OutputThrottle
+from triode.pipeline.output import OutputThrottle
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.prompt import notes
 from triode.pipeline.protocol.base import Empty
@@ -33,94 +31,9 @@ from triode.pipeline.redaction import Redactor, StreamRedactor
 from triode.pipeline.secrets import LONGEST_SECRET
 from triode.pipeline.transcript.records import ConnectionRecord
 
-MAX_SPILL_BYTES = 16 * 2**20
-_MAX_SPILL_FILES = 32
 MAX_JOBS = 64
 _TAIL_BYTES = 2000
 _KEPT_BYTES = _TAIL_BYTES + LONGEST_SECRET
-
-
-class Capture:
-    """A command's unread output. Only its head and tail stay in memory.
-
-    Output over the limit is also saved in a spill file, up to `MAX_SPILL_BYTES`.
-    """
-
-    def __init__(self, limit: int, spill_folder: Callable[[], Path]) -> None:
-        self._limit = limit
-        self._spill_folder = spill_folder
-        self._output = self._empty()
-        self._before = ""  # The end of what was last taken, if more was to come.
-        self._spill: BinaryIO | None = None
-        self._spilled = 0
-
-    @property
-    def size(self) -> int:
-        return self._output.size
-
-    def kept(self) -> str:
-        return self._output.kept().decode(errors="replace")
-
-    def add(self, data: bytes) -> None:
-        if self._output.size + len(data) > self._limit and self._spilled < MAX_SPILL_BYTES:
-            with suppress(OSError):  # On a full disk, the command goes on without the file.
-                self._write(data)
-        self._output.add(data)
-
-    def take(self, limit: int, redactor: Redactor | None = None, final: bool = True) -> str:
-        """Returns the output since the last `take`, cut to about `limit` bytes.
-
-        A secret that a cut would split is redacted here, while both sides are at hand.
-        """
-        hint, limit = "", min(limit, self._limit)
-        with suppress(OSError):
-            if self._output.size > limit and self._output.whole:
-                self._write(b"")
-            hint = self._finish_spill()
-        output, self._output = self._output, self._empty()
-        self.close()
-        if redactor is None:
-            return output.text(limit, hint)
-        before, self._before = self._before, ""
-        if not final:
-            end = output.kept()[-LONGEST_SECRET:].decode(errors="surrogateescape")
-            ready = len(end) - redactor.unfinished(end, before)
-            self._output.add(output.take_back(len(end[ready:].encode(errors="surrogateescape"))))
-            self._before = (before + end[:ready])[-LONGEST_SECRET:]
-        text = output.text(limit, hint, redactor.redact)
-        return redactor.redact(text, before) if before else text
-
-    def close(self) -> None:
-        spill, self._spill, self._spilled = self._spill, None, 0
-        if spill:
-            spill.close()
-
-    def _empty(self) -> HeadAndTail:
-        return HeadAndTail(self._limit + 2 * LONGEST_SECRET)
-
-    def _write(self, data: bytes) -> None:
-        if self._spill is None:
-            if not self._output.whole:
-                return
-            draft = self._spill_folder() / f"writing-{os.urandom(6).hex()}"
-            self._spill = draft.open("xb", buffering=0)
-            data = self._output.kept() + data
-        room, self._spilled = MAX_SPILL_BYTES - self._spilled, self._spilled + len(data)
-        self._spill.write(data[:room])
-
-    def _finish_spill(self) -> str:
-        if self._spill is None:
-            return ""
-        # Named by content, so that the same output gives the same result.
-        draft = Path(self._spill.name)
-        name = f"{zlib.crc32(self._output.kept()):08x}-{self._output.size}.log"
-        path = draft.replace(draft.with_name(name))
-        finished = sorted(path.parent.glob("*.log"), key=os.path.getmtime)
-        for old in finished[:-_MAX_SPILL_FILES]:
-            old.unlink()
-        saved = self._spill.tell()
-        extent = "the full output is" if saved == self._output.size else f"the first {saved} are"
-        return f"{extent} in {path}"
 
 
 class ShellJob:
@@ -147,6 +60,13 @@ class ShellJob:
         self._permissions = permissions
         self._tail = b""
         self._relaying = trio.CancelScope()
+
+    def take_output(self, limit: int, redactor: Redactor) -> Log:
+        """What has come since the last call of this: for the user, and folded for the model."""
+        final = self.ended.is_set()
+        if self.unread.size > LEAST_FOLDED_BYTES and prints_a_log(self.command.script):
+            return self.unread.take_log(limit, redactor, final)
+        return Log(text := self.unread.take(limit, redactor, final), text)
 
     def tail(self, redactor: Redactor) -> str:
         before = self._tail[:-_TAIL_BYTES].decode(errors="replace")

@@ -48,8 +48,9 @@ _KEPT_INSIDE = "[It ran in the sandbox, where commits work. If it must run outsi
 _EXEC_COMMAND = (
     "Run a shell command. The exit code is shown unless it is 0. A command that "
     "outlasts yield_time_ms goes on in the background with a session ID; start servers that way, "
-    "since `&` dies with its shell. `require_escalated` asks the user for more rights."
+    "since `&` dies with its shell."
 )
+_ESCALATION = ("sandbox_permissions", "grant", "justification", "prefix_rule")
 _WRITE_STDIN = (
     "Type into a background session (\\u0003 is Ctrl-C) and get its new output. With no chars, "
     "wait until it exits or yield_time_ms (default 300000) passes: one long wait, not polls. "
@@ -68,7 +69,9 @@ class ExecCommand(Script, frozen=True):
     tty: Annotated[bool, Meta(description="Needed to type into it.")] = False
     yield_time_ms: Annotated[int, Meta(description="Default 10000.")] = 10_000
     max_output_tokens: int | None = None
-    sandbox_permissions: Literal["use_default", "require_escalated"] = "use_default"
+    sandbox_permissions: Annotated[
+        Literal["use_default", "require_escalated"], Meta(description="To ask for more rights.")
+    ] = "use_default"
     grant: Annotated[
         tuple[str, ...], Meta(description="Escalate for only these absolute paths or hosts.")
     ] = ()
@@ -98,13 +101,13 @@ class Shell:
         self._secrets = secrets
         self._git_failed = False  # The last git command that was to write failed in the sandbox.
 
-    def tools(self, small_model: bool) -> list[Tool]:
+    def tools(self, small_model: bool, may_escalate: bool) -> list[Tool]:
         if small_model:
             return [Tool("exec_command", "Run a shell command.", Script, self._simple_exec_command)]
-        return [
-            Tool("exec_command", _EXEC_COMMAND, ExecCommand, self._exec_command),
-            Tool("write_stdin", _WRITE_STDIN, WriteStdin, self._write_stdin, "independent"),
-        ]
+        rare = ("login", "shell", *(() if may_escalate else _ESCALATION))
+        start = Tool("exec_command", _EXEC_COMMAND, ExecCommand, self._exec_command, unlisted=rare)
+        write = Tool("write_stdin", _WRITE_STDIN, WriteStdin, self._write_stdin, "independent")
+        return [start, replace(write, unlisted=("max_output_tokens",))]
 
     async def run_for_user(
         self, context: CallContext, script: str, on_end: Callable[[str], None]
@@ -357,7 +360,7 @@ def _report(
     cut: bool = False,
 ) -> ToolOutput:
     """The job's unread output, followed by a status line only if there is something to say."""
-    output = job.unread.take(limit, call.journal.redactor, final=job.ended.is_set())
+    shown_output, output = job.take_output(limit, call.journal.redactor)
     code = job.process.returncode if job.ended.is_set() else None
     remarks = [*job.process.notes, status] if job.ended.is_set() else [status]
     text = "\n".join(filter(None, [output.removesuffix("\n"), *remarks]))
@@ -365,7 +368,7 @@ def _report(
     shown = replace(
         item,
         status="failed" if failed else "completed",
-        aggregated_output=output,
+        aggregated_output=shown_output,
         exit_code=code,
         duration_ms=round((time.monotonic() - began) * 1000),
         process_id=None if job.number is None else str(job.number),

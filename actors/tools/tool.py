@@ -56,9 +56,13 @@ class Tool(Struct, frozen=True):
     run: Callable[["Call", Any], Awaitable[ToolOutput]]
     concurrency: Concurrency = "shared"
     grammar: str | None = None  # For models that can write the input as plain text.
+    unlisted: tuple[str, ...] = ()  # Optional arguments that are accepted, but not offered.
 
     def spec(self) -> ToolSpec:
         schema = self.arguments if isinstance(self.arguments, dict) else schema_of(self.arguments)
+        if self.unlisted:
+            listed = {k: v for k, v in schema["properties"].items() if k not in self.unlisted}
+            schema = schema | {"properties": listed}
         return ToolSpec(self.name, self.description, schema, self.grammar)
 
 

@@ -55,15 +55,17 @@ class Toolbox:
         dynamic_tools: tuple[dict[str, Any], ...],
         sources: Sequence[ToolSource],
         listed: tuple[ToolSpec, ...],
+        may_escalate: bool,
     ) -> None:
         """`listed` are the extensions' tools that the thread began with."""
         self._sources = sources
         self._apply_patch = apply_patch
-        self._own = {tool.name: tool for tool in self._built_in(config, shell)}
+        self._own = {tool.name: tool for tool in self._built_in(config, shell, may_escalate)}
         for tool in dynamic.declared(dynamic_tools):
             if self._own.setdefault(tool.name, tool) is not tool:
                 raise TriodeError(f"there is already a tool named {tool.name}")
-        own = (tool.spec() for tool in self._own.values())
+        useless = basic.REQUEST_USER_INPUT if config.settings.config.headless else None
+        own = (tool.spec() for tool in self._own.values() if tool is not useless)
         self.specs = (*own, *(spec for spec in listed if spec.name not in self._own))
 
     async def resolve(self, call: ToolCall) -> tuple[Tool, object]:
@@ -95,9 +97,11 @@ class Toolbox:
         names = ", ".join(spec.name for spec in self.specs if spec.name != name)
         raise TriodeError(f"Unknown tool {name!r}. The tools are: {names}.")
 
-    def _built_in(self, config: TurnConfig, shell: Shell) -> list[Tool]:
+    def _built_in(self, config: TurnConfig, shell: Shell, may_escalate: bool) -> list[Tool]:
         facts = config.target.facts
-        commands = shell.tools(facts.small) if config.settings.config.shell_tool else []
+        commands = (
+            shell.tools(facts.small, may_escalate) if config.settings.config.shell_tool else []
+        )
         if facts.small:
             return commands
         return [

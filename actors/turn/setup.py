@@ -129,6 +129,7 @@ async def apply_config(
         state.header.dynamic_tools,
         [subagents, *extensions.active],
         instructions.tools,
+        may_escalate=_has_approver(config, contribution) or config.rules.allows_any,
     )
     layers = _layers(config, contribution)
     layers["model"] = _model_switch(state, instructions, model)
@@ -159,11 +160,17 @@ def _layers(config: TurnConfig, contribution: PromptContribution) -> Layers:
     if config.target.facts.small:  # It cannot ask for a grant, and every extra word distracts it.
         return layers
     now, shell = now_in(settings.caller.env.get("TZ")), Path(config.shell).name
-    asking = "never" if settings.read_only_reason else settings.config.approval_policy
+    may_ask = _has_approver(config, contribution) and not settings.read_only_reason
+    asking = settings.config.approval_policy if may_ask else "never"
     layers |= contribution.layers
     layers["environment_context"] = context.environment(config.cwd, shell, now)
     layers["permissions"] = context.permissions(config.permissions.describe(), asking)
     return layers
+
+
+def _has_approver(config: TurnConfig, contribution: PromptContribution) -> bool:
+    own = config.settings.config
+    return not own.headless or own.approvals_reviewer == "auto_review" or contribution.may_approve
 
 
 def _with_users_instructions(record: InstructionsRecord, settings: Settings) -> InstructionsRecord:

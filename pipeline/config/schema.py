@@ -356,6 +356,8 @@ class Config(Struct, frozen=True, kw_only=True):
     shell_environment_policy: ShellEnvironment = ShellEnvironment()
     redaction: Redaction = Redaction()
     shell_tool: bool = True
+    project_facts: bool = True
+    headless: bool = False
     allow_login_shell: bool = True
     approval_policy: ApprovalPolicy = "on-request"
     approvals_reviewer: Reviewer = "user"

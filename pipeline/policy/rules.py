@@ -126,6 +126,10 @@ class Rules(Struct, frozen=True, kw_only=True):
         fields = zip(cls.__struct_fields__, columns, strict=False)
         return cls(**{name: tuple(chain(*column)) for name, column in fields})
 
+    @property
+    def allows_any(self) -> bool:
+        return any(rule.decision == "allow" for rule in self.prefixes)
+
     def allowing(self, prefix: Sequence[str]) -> "Rules":
         rule = PrefixRule(tuple((word,) for word in prefix))
         return replace(self, prefixes=(*self.prefixes, rule)) if prefix else self

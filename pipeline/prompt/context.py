@@ -39,7 +39,7 @@ _FROM_DEVELOPER: tuple[Topic, ...] = ("model", "developer", "mode")
 _SUPERSEDES = "This replaces the earlier project instructions.\n\n"
 
 _APPROVALS: dict[ApprovalPolicy, str] = {
-    "on-request": "You may ask the user for more.",
+    "on-request": "If the task needs more, ask for the narrowest grant.",
     "on-failure": "When the sandbox blocks a command, the user is asked about running it again.",
     "untrusted": "The user approves each patch, and each command that does more than read.",
     "never": "Nobody can approve more, so do not ask.",

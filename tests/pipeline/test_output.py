@@ -3,7 +3,7 @@ import re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from triode.pipeline.output import HeadAndTail, OutputThrottle
+from triode.pipeline.output import HeadAndTail, OutputThrottle, clip
 
 
 @given(st.lists(st.text("a\n雪🙂", max_size=60)), st.integers(8, 100))
@@ -16,9 +16,14 @@ def test_output_keeps_its_ends_and_its_size_however_it_arrives(pieces, limit):
     text = in_pieces.text(limit)
     assert text == at_once.text(limit) and len(in_pieces.kept()) <= limit
     if text != whole:
-        head, size, tail = re.split(r"\n\[\.\.\. \d+ of (\d+) bytes truncated \.\.\.\]\n", text)
+        head, tail = re.split(r"\n\[\.\.\. [^]]* truncated \.\.\.\]\n", text)
         assert whole.startswith(head) and whole.endswith(tail)
-        assert int(size) == len(whole.encode())
+
+
+def test_a_cut_names_the_lines_that_are_missing():
+    text = clip("".join(f"{n}\n" for n in range(1, 1001)), 20)
+    assert text == "1\n2\n3\n4\n5\n[... lines 6-998 truncated ...]\n999\n1000\n"
+    assert "[... 82 bytes of line 2 truncated ...]" in clip("a\n" + "x" * 100, 20)
 
 
 def test_ordinary_output_is_shown_whole_and_a_flood_in_glimpses():

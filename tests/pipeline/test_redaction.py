@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.secrets import made_up, pieces_shown, placeholders, private_key
-from triode.actors.tools.jobs import Capture
+from triode.actors.tools.capture import Capture
 from triode.pipeline.protocol.items import Change, ChangeKind, FileChange
 from triode.pipeline.redaction import Redactor, StreamRedactor
 from triode.pipeline.secrets import looks_secret, secrets_in_env_file

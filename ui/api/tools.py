@@ -50,13 +50,14 @@ def settings_of(options: ThreadOptions) -> dict[str, Any]:
     if unknown := options.keys() - ThreadOptions.__optional_keys__:
         known = ", ".join(ThreadOptions.__annotations__)
         raise TypeError(f"unknown option {min(unknown)!r}; the options are {known}")
+    headless = not options.keys() & {"approve", "answer"}
     return {
         "cwd": fspath(options["cwd"]) if "cwd" in options else None,
         "model": options.get("model"),
         "sandbox": options.get("sandbox"),
         "approval_policy": options.get("approval_policy"),
         "developer_instructions": options.get("instructions"),
-        "config": dict(options.get("config", {})),
+        "config": {"headless": headless, **options.get("config", {})},
     }
 
 

@@ -44,7 +44,6 @@ from triode.pipeline.errors import (
     first_cause,
     mentions_internal_error,
 )
-from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.protocol import extensions, items, questions, requests
 from triode.pipeline.protocol.base import Notification
 from triode.pipeline.protocol.notifications import (
@@ -62,8 +61,6 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # How long to wait for the last events after a signal. The turn is recorded in any case.
 _GRACE_SECONDS = 3
 _HEADLESS = "Nobody can approve in a headless run; do what you can without it."
-_MAX_STDIN_BYTES = 4 * 2**20
-_WAITING = b"Waiting for standard input to end. Pass --no-stdin to skip it.\n"
 
 
 class ExecView(ABC):
@@ -295,37 +292,3 @@ async def _open_thread(client: Client, task: ExecTask) -> requests.ThreadOpened:
             )
         )
     return await client.call(requests.ThreadResume(thread_id=thread, cwd=cwd, exclude_turns=True))
-
-
-async def read_prompt(
-    argument: str | None, stdin: trio.abc.ReceiveStream | None, stderr: trio.abc.SendStream
-) -> str:
-    """Joins the prompt from the argument and from standard input."""
-    given = "" if argument in (None, "-") else valid_unicode(argument or "")
-    piped = await _read_to_end(stdin, stderr) if stdin else ""
-    if not piped.strip():
-        return given if given.strip() else ""
-    return f"{given}\n\n<stdin>\n{piped.removesuffix(chr(10))}\n</stdin>" if given else piped
-
-
-async def _read_to_end(stdin: trio.abc.ReceiveStream, stderr: trio.abc.SendStream) -> str:
-    """Waits however long it takes, since dropping input would silently change the task."""
-    data, timeout = bytearray(), 1.0
-    while len(data) <= _MAX_STDIN_BYTES:
-        with trio.move_on_after(timeout):
-            if not (chunk := await stdin.receive_some()):
-                return _decode(data)
-            data += chunk
-            continue
-        await stderr.send_all(_WAITING)
-        timeout = float("inf")
-    raise TriodeError(
-        f"standard input is over the limit of {_MAX_STDIN_BYTES >> 20} MB; name a file instead"
-    )
-
-
-def _decode(data: bytearray) -> str:
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise TriodeError(f"standard input is not valid UTF-8 at byte {error.start}") from None

@@ -73,12 +73,12 @@ class Hooks(Extension):
 
     async def configure(self, config: TurnConfig) -> PromptContribution:
         self._role = config.role
-        if self._role:
-            return PromptContribution()
-        warnings = self._loaded.update(config.settings)
-        return PromptContribution(
-            warnings=(*warnings, *(self._runner.warnings() if config.permissions.confined else ()))
-        )
+        warnings: list[str] = []
+        if not self._role:
+            warnings += self._loaded.update(config.settings)
+            warnings += self._runner.warnings() if config.permissions.confined else ()
+        may_approve = bool(self._loaded.matching("PermissionRequest", None))
+        return PromptContribution(warnings=tuple(warnings), may_approve=may_approve)
 
     def begin_turn(self, turn: ActiveTurn) -> None:
         self._turn = turn

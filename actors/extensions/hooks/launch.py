@@ -16,7 +16,7 @@ from triode.actors.sandbox.denials import explain_denial
 from triode.actors.sandbox.supervisor import SupervisorHost, UnsandboxedProcess, open_unsandboxed
 from triode.actors.system.channels import Reply
 from triode.actors.system.faults import contained
-from triode.actors.tools.jobs import Capture
+from triode.actors.tools.capture import Capture
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.hooks.hook import MAX_SHUTDOWN_SECONDS
 from triode.pipeline.hooks.verdict import MAX_TEXT_BYTES

@@ -18,7 +18,7 @@ from triode.actors.extensions.mcp.requests import WaitingCall
 from triode.actors.extensions.mcp.servers import SharedServer
 from triode.actors.system.images import load_image
 from triode.actors.tools.approvals import Declined
-from triode.actors.tools.jobs import Capture
+from triode.actors.tools.capture import Capture
 from triode.actors.tools.tool import Call, Tool, ToolOutput
 from triode.pipeline.config.keys import join_key
 from triode.pipeline.config.schema import McpServer

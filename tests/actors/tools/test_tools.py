@@ -100,7 +100,7 @@ async def test_a_flood_keeps_its_ends_its_size_and_a_capped_spill_file(harness):
     )
     shown, spilled = await outputs(harness, flood, read_spill)
     assert shown.startswith("START\n") and shown.endswith("FAILED-7\n[exit code 1]")
-    assert "of 200000015 bytes" in shown and len(shown) < 42_000
+    assert " bytes from line 2 on truncated" in shown and len(shown) < 42_000
     assert int(spilled) == 16 * 2**20
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 import trio
+from msgspec.structs import replace
 
 from triode.actors.config.load import load_settings
 from triode.actors.system.files import read_text
@@ -19,10 +20,11 @@ from triode.pipeline.json_text import parse_json
 from triode.pipeline.protocol import extensions
 from triode.ui.cli.caller import attached_images, current_caller
 from triode.ui.cli.options import agent_options, flag, flags, reopening, thread_and_prompt, together
+from triode.ui.cli.piped import read_prompt
 from triode.ui.cli.prompt_group import PromptGroup
 from triode.ui.exec.events import JsonEvents
 from triode.ui.exec.progress import PlainProgress
-from triode.ui.exec.run import AnswerFile, ExecTask, ExecView, read_prompt, run_task
+from triode.ui.exec.run import AnswerFile, ExecTask, ExecView, run_task
 from triode.ui.opening import Opening
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -121,11 +123,12 @@ def _run(
 
     async def prepare() -> ExecTask:
         caller = current_caller()
+        caller = replace(caller, overrides={"headless": True} | caller.overrides)
         if is_new and "skip_git_repo_check" not in given and not caller.is_remote:
             _require_repository(caller)
         schema = _read_schema(given["output_schema"]) if "output_schema" in given else None
         answer_file = AnswerFile(path) if (path := given.get("output_last_message")) else None
-        text = await read_prompt(prompt, StandardInput() if piped else None, stderr)
+        text = await read_prompt(prompt, StandardInput() if piped else None, stderr, caller)
         if not (text or target or opening.action == "fork"):
             raise TriodeError("No prompt. Give one as an argument or on standard input.")
         images = tuple(attached_images())

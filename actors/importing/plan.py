@@ -151,9 +151,7 @@ def plan_key(job: ImportJob) -> Iterator[PlanEntry]:
     except msgspec.DecodeError:
         raise TriodeError("it is not valid JSON") from None
     if not key:
-        yield LeftOut(
-            file.name, "a ChatGPT sign-in works only in Codex; `triode login` takes a key"
-        )
+        yield LeftOut(file.name, "this sign-in works only in Codex; run `triode login chatgpt`")
     elif not job.with_keys:
         yield LeftOut(file.name, WITHHELD)
     else:

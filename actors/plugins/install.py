@@ -30,9 +30,9 @@ def examine(source: Path, name: str, caller: Caller) -> Plugin:
     """Reads the plugin at its source. Raises if it could not be installed."""
     plugin = read_plugin(source)
     plugin = replace(plugin, name=checked_name(plugin.name or name))
-    layer_of(plugin, caller, caller.cwd)
+    layer = layer_of(plugin, caller, caller.cwd)
     _check_tree(source, caller)
-    return plugin
+    return replace(plugin, warnings=plugin.warnings + layer.warnings)
 
 
 def install(source: Path, name: str, caller: Caller) -> Plugin:
@@ -47,7 +47,7 @@ def install(source: Path, name: str, caller: Caller) -> Plugin:
         if os.path.lexists(target):
             target.rename(scratch / "old")
         copy.rename(target)
-    return replace(read_plugin(target), name=name)
+    return examine(target, name, caller)
 
 
 def trust(name: str, caller: Caller) -> None:

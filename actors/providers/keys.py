@@ -99,7 +99,7 @@ def endpoint_for(provider_id: str, provider: Provider, caller: Caller) -> Endpoi
         return endpoint_of(provider_id, provider, caller.env, None, "its auth.command")
     found = find_key(provider_id, provider, caller)
     if found is None and needs_key(provider_id, provider):
-        raise TriodeError(
+        raise NotSignedIn(
             f"{provider.name} needs a key. Set {provider.env_key}, or run "
             f"`triode login {provider_id}`. {provider.env_key_instructions or ''}".strip()
         )

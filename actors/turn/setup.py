@@ -21,7 +21,7 @@ from triode.actors.providers.listing import name_to_split, split_name
 from triode.actors.providers.model import Model
 from triode.actors.sandbox import default_shell
 from triode.actors.system.clock import now_in
-from triode.actors.system.files import read_text
+from triode.actors.system.files import read_prose
 from triode.actors.tools.toolbox import Toolbox, ToolSource
 from triode.actors.turn.resources import SessionResources
 from triode.pipeline.config.settings import Caller, Settings
@@ -175,7 +175,7 @@ def _has_approver(config: TurnConfig, contribution: PromptContribution) -> bool:
 
 def _with_users_instructions(record: InstructionsRecord, settings: Settings) -> InstructionsRecord:
     text, file = settings.config.instructions, settings.config.model_instructions_file
-    if text is None and file and (text := read_text(Path(file))) is None:
+    if text is None and file and (text := read_prose(Path(file))) is None:
         raise TriodeError(f"model_instructions_file: {file} does not exist")
     return replace(record, text=text) if text else record
 

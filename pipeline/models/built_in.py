@@ -10,7 +10,7 @@ from msgspec.structs import asdict, replace
 
 from triode.pipeline.config.choices import LOCAL_URLS
 from triode.pipeline.config.schema import AwsOptions, Config, GoogleOptions, Provider
-from triode.pipeline.errors import TriodeError
+from triode.pipeline.errors import NotSignedIn, TriodeError
 from triode.pipeline.models.clouds import BEDROCK, VERTEX, located
 
 
@@ -179,7 +179,7 @@ def pick_provider(config: Config, env: Mapping[str, str], has_key: Callable[[str
     if CHATGPT in usable and (env.get("CODEX_API_KEY") or _is_users_own(CHATGPT, config)):
         usable.remove(CHATGPT)
     if not usable:
-        raise TriodeError(_HOW_TO_START)
+        raise NotSignedIn(_HOW_TO_START)
     model = config.model or ""
     vendor = next(
         (n for n in usable if (start := BUILT_IN[n].family) and model.startswith(start)), ""

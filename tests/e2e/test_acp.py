@@ -127,6 +127,23 @@ async def test_a_turn_streams_and_another_process_loads_it(harness, model):
 
 
 @on_asyncio
+async def test_an_editor_without_a_key_signs_in_through_its_terminal(harness, model):
+    (harness.home / "config.toml").write_text(f'openai_base_url = "{model.url}"')
+    model.script("Hello.", http_error(401, "revoked"))
+    able = schema.ClientCapabilities(auth=schema.AuthCapabilities(terminal=True))
+    async with open_editor(harness) as (_, agent):
+        hello = await agent.initialize(protocol_version=1, client_capabilities=able)
+        with pytest.raises(acp.RequestError) as without_key:
+            await new_session(agent, harness)
+        await asyncio.to_thread(harness.run, "acp", *hello.auth_methods[0].args, input="sk-typed")
+        session = await new_session(agent, harness)
+        await prompt(agent, session, "Hi.")
+        with pytest.raises(acp.RequestError) as revoked:
+            await prompt(agent, session, "Hi.")
+    assert without_key.value.code == revoked.value.code == acp.RequestError.auth_required().code
+
+
+@on_asyncio
 async def test_the_user_decides_what_may_be_written(harness, model):
     (harness.work / "old.txt").write_text("one\ntwo\n")
     async with open_editor(harness) as (editor, agent):

@@ -1,7 +1,6 @@
 """Calls a server's tools, and offers its resources and prompts as tools too."""
 
 import base64
-import tempfile
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import closing, suppress
@@ -16,7 +15,7 @@ from msgspec.structs import replace
 
 from triode.actors.extensions.mcp.requests import WaitingCall
 from triode.actors.extensions.mcp.servers import SharedServer
-from triode.actors.system.images import load_image
+from triode.actors.system.images import image_from
 from triode.actors.tools.approvals import Declined
 from triode.actors.tools.capture import Capture
 from triode.actors.tools.tool import Call, Tool, ToolOutput
@@ -161,10 +160,8 @@ async def _elicit(call: Call, server: str, asked: dict[str, Any]) -> Elicited:
 
 async def _decoded_image(data: str) -> Image | None:
     """A broken image would fail every later request, so it is left out."""
-    with suppress(TriodeError, ValueError), tempfile.NamedTemporaryFile() as file:
-        file.write(base64.b64decode(data))
-        file.flush()
-        return await load_image(Path(file.name))
+    with suppress(TriodeError, ValueError):
+        return await image_from(base64.b64decode(data), "the image")
     return None
 
 

@@ -119,9 +119,9 @@ def test_from_a_git_url_and_from_marketplaces(harness):
     [
         ({"name": "../up"}, "cannot name a plugin"),
         ({"skills": "../elsewhere"}, "leads out of"),
-        ({"version": []}, "plugin.json is not valid"),
-        ({"mcpServers": {"a": {"args": 3}}}, "mcp_servers.a.args"),
-        ({"hooks": {"Stop": [{"matcher": "(", "hooks": []}]}}, "matcher"),
+        ({"hooks": 3}, "is not valid"),
+        ({"mcpServers": {"a": {"args": 3, "required": True}}}, "mcp_servers.a.args"),
+        ({"hooks": {"PreToolUse": [{"matcher": "(", "hooks": []}]}}, "matcher"),
         ({}, "leads out of"),
     ],
 )

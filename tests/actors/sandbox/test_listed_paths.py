@@ -7,18 +7,25 @@ from tests.support.sandbox import CONFINED
 
 @pytest.mark.parametrize("backend", CONFINED)
 async def test_globs_exceptions_and_read_only_paths_hold(machine, backend):
-    for name in ("work/a/[id]/k.pem", "work/docs/page", "out/sdk/lib", "out/other", "me/notes"):
+    for name in (
+        "work/a/[id]/k.pem",
+        "work/b/old",
+        "work/docs/page",
+        "out/sdk/lib",
+        "out/other",
+        "me/notes",
+    ):
         machine.write(name, f"<{name}>")
     (machine.work / "link").symlink_to(machine.home / "notes")
     lists = {
         "deny_read": ["/", "**/*.pem"],
         "allow_read": [str(machine.outside / "sdk"), str(machine.work / "link")],
-        "deny_write": ["docs/**", "new.lock"],
+        "deny_write": ["docs/**", "b/new.lock"],
     }
     script = """exec 2>&-; cat a/*/k.pem ../out/other link docs/page ../out/sdk/lib
-        for file in docs/page docs/more new.lock free; do echo x > $file && echo " $file"; done"""
+        for file in docs/page docs/more b/new.lock b/free; do echo x > $file && echo " $file"; done"""
     result = await machine.run(script, backend, sandbox=lists)
-    assert result.output.split() == ["<work/docs/page><out/sdk/lib>", "free"]
+    assert result.output.split() == ["<work/docs/page><out/sdk/lib>", "b/free"]
 
 
 @pytest.mark.parametrize("backend", CONFINED)

@@ -1,5 +1,6 @@
 """The models that can be chosen, and what a name such as `provider/model` chooses."""
 
+import math
 from collections.abc import Collection, Mapping
 from contextlib import aclosing, suppress
 from typing import Any
@@ -21,6 +22,9 @@ from triode.pipeline.models.choice import default_model, facts_on, offered_model
 from triode.pipeline.models.facts import ModelFacts
 from triode.pipeline.protocol.overrides import provider_overrides, with_overrides
 from triode.pipeline.wire.faults import Fault, with_advice
+
+# A provider that is not in use must not hold up a picker, whatever its sign-in waits for.
+_OTHERS_SECONDS = 4
 
 
 class OfferedModel(Struct, frozen=True):
@@ -53,9 +57,13 @@ async def list_every_provider(providers: Providers, settings: Settings, usual: S
     found: dict[str | None, Listing] = {}
 
     async def ask(provider_id: str | None, its_settings: Settings) -> None:
-        found[provider_id] = await list_models(providers, its_settings)
+        with trio.move_on_after(_OTHERS_SECONDS if provider_id else math.inf):
+            found[provider_id] = await list_models(providers, its_settings)
+        late = f"{provider_id} did not list its models within {_OTHERS_SECONDS} s."
+        found.setdefault(provider_id, Listing(problems=(late,)))
 
     asked = {each: _settings_for(each, settings) for each in _set_up(settings)}
+    usual = await with_name_split(providers, usual)
     if usual_id := _in_use(usual) or usual.config.local_provider:
         asked[usual_id] = usual  # Its configured model may be in no list.
     others = [each for each in asked if each != _in_use(settings)]

@@ -40,7 +40,6 @@ from triode.actors.system.faults import start_contained
 from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.json_text import OverLimit, check_numbers
-from triode.pipeline.protocol.account import ChatGptAccount
 from triode.pipeline.protocol.base import ProtocolError, Request, Result
 from triode.pipeline.protocol.handshake import Initialize
 from triode.pipeline.protocol.overrides import with_overrides
@@ -48,6 +47,7 @@ from triode.pipeline.protocol.requests import JobsClean, JobsList, SessionReques
 
 if TYPE_CHECKING:
     from triode.actors.sandbox.program import Program
+    from triode.pipeline.protocol.account import ChatGptAccount
 
 
 # Takes the connection and the request, and returns the result or a `ResultWithFollowUp`.
@@ -68,7 +68,7 @@ class BrowserLogin:
 
     id: str
     accept: Callable[[str], None]  # Takes the address where the browser ended.
-    result: ChatGptAccount | str = "The sign-in was cancelled."
+    result: "ChatGptAccount | str" = "The sign-in was cancelled."
     waiting: trio.CancelScope = field(default_factory=trio.CancelScope)
     ended: trio.Event = field(default_factory=trio.Event)
 

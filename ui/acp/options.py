@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from triode.actors.server.client import Client
+from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.base import ProtocolError
 from triode.pipeline.protocol.requests import ThreadSettingsUpdate
 from triode.pipeline.protocol.settings import ListedModel, ModelList
@@ -21,7 +22,10 @@ class ConfigOptions:
     @classmethod
     async def of(cls, client: Client, thread: Thread) -> "ConfigOptions":
         now = thread.settings
-        listed = await client.call(ModelList(now.model_provider, now.model, all_providers=True))
+        try:
+            listed = await client.call(ModelList(now.model_provider, now.model, all_providers=True))
+        except TriodeError:  # The session works without a choice.
+            return cls(client, thread, ())
         return cls(client, thread, listed.data)
 
     def as_json(self) -> list[Json]:

@@ -35,7 +35,7 @@ from triode.ui.text import one_line
 _REQUEST_SECONDS = 120
 _LONGEST_RETRY_DELAY = 10
 # Some providers cache no prompt below 4,096 tokens. With these lines it is longer than that.
-_FILLER = "".join(f"Line {n} only makes this prompt long enough to cache.\n" for n in range(300))
+_FILLER = "".join(f"Line {n} only makes this prompt long enough to cache.\n" for n in range(350))
 _ROOM_FOR_FILLER = 16_000
 _CUT_OFF = "The output limit ended the answer early. Raise the model's max_output_tokens."
 _WORD = "pineapple"

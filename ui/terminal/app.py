@@ -91,7 +91,7 @@ class App:
         threads = ThreadCommands(client, chat, view, composer, self._listener, caller)
         self._plan = plan = PlanCommands(client, chat, view, outbox, actions, threads.new)
         commands = SlashCommands(
-            settings=SettingsCommands(client, chat, view),
+            settings=SettingsCommands(client, chat, view, self._sign_in),
             plan=plan,
             agents=AgentCommands(client, chat, view),
             files=FileCommands(client, chat, view, screen, outbox, caller),

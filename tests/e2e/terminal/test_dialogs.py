@@ -1,9 +1,12 @@
 """Dialogs, through a real terminal."""
 
+import base64
+import re
 import tomllib
 
 import pytest
 
+from tests.support.chatgpt import ChatGpt
 from tests.support.model import Gate, call
 from tests.support.model.calls import escalated, run
 from tests.support.terminal import DOWN, ESC, ctrl, pasted
@@ -106,13 +109,32 @@ def test_a_first_run_takes_a_key_and_never_shows_it(terminal_user, model):
     model.script("Hello.")
     terminal = terminal_user.start("-s", "read-only", "Hi")
     for title, key in [("Choose a model", "two words"), ("not a key", "sk-secret\n")]:
-        terminal.answer(title)
+        terminal.answer(title, "2")
         terminal.answer("Whose key?")
         terminal.answer("Paste your OpenAI key", pasted(key))
     terminal.see("• Hello.")
     assert model.requests[0].headers["authorization"] == "Bearer sk-secret"
     assert b"sk-secret" not in terminal.output
     assert "sk-secret" not in terminal_user.config.read_text()
+
+
+def test_a_first_run_signs_in_with_chatgpt_from_another_machine(terminal_user, model):
+    with ChatGpt(model) as chatgpt:
+        terminal_user.config.write_text(chatgpt.config)
+        model.always(chatgpt.serving("Hello."))
+        terminal = terminal_user.start("-s", "read-only", "Hi")
+        terminal.answer("Choose a model")
+        terminal.see("Sign in at this address")
+        terminal.press(ESC)
+        terminal.answer("Choose a model")
+        terminal.answer("Sign in at this address")
+        terminal.see("clipboard")
+        url = base64.b64decode(re.findall(rb"\]52;c;([\w+/=]+)", terminal.output)[0]).decode()
+        terminal.answer("clipboard", pasted(url))
+        terminal.answer("not the address", pasted(chatgpt.approve(url)))
+        terminal.see("Signed in as me@example.com", "• Hello.")
+        terminal.enter("/login")
+        terminal.see("client_id=oaiapp_0")
 
 
 def test_a_first_run_saves_a_local_server_only_if_it_answers(terminal_user, model):
@@ -124,11 +146,11 @@ def test_a_first_run_saves_a_local_server_only_if_it_answers(terminal_user, mode
         )
         terminal_user.config.write_text("".join(tables))
         terminal = terminal_user.start("-s", "read-only")
-        terminal.answer("Choose a model", "2")
+        terminal.answer("Choose a model", "3")
         terminal.answer("Which server?")
         terminal.see("Ollama at ")
         assert "model_provider" not in tomllib.loads(terminal_user.config.read_text())
-        terminal.answer("Choose a model", "2")
+        terminal.answer("Choose a model", "3")
         terminal.answer("Which server?", "3")
         terminal.see("tiny · read-only", READY)
     assert tomllib.loads(terminal_user.config.read_text())["model_provider"] == "llamacpp"

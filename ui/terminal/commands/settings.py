@@ -8,6 +8,7 @@ import trio
 
 from triode.actors.server.client import Client
 from triode.pipeline.errors import TriodeError
+from triode.pipeline.models.built_in import CHATGPT
 from triode.pipeline.models.facts import EFFORTS
 from triode.pipeline.protocol.overrides import provider_overrides
 from triode.pipeline.protocol.questions import Right
@@ -21,6 +22,7 @@ from triode.ui.terminal.dialogs.widgets import Menu, Picker, paragraphs, search_
 from triode.ui.terminal.render.cells import notice, warning
 from triode.ui.terminal.render.choices import Choice
 from triode.ui.terminal.render.rows import WARN
+from triode.ui.terminal.sign_in import SignIn
 from triode.ui.terminal.view import TerminalView
 from triode.ui.wording import grant_scope, paths_to_add
 
@@ -41,11 +43,12 @@ class _ModelChoice(NamedTuple):
 
 @dataclass(frozen=True)
 class SettingsCommands:
-    """/model, /permissions and /add-dir."""
+    """/model, /login, /permissions and /add-dir."""
 
     client: Client
     chat: Chat
     view: TerminalView
+    sign_in: SignIn
 
     async def model(self, argument: str) -> None:
         """`/model NAME [EFFORT]` skips the questions, and `--save` keeps the choice."""
@@ -61,6 +64,10 @@ class SettingsCommands:
             await self._switch(choice, saves)
         if saves:
             await self._save_model()
+
+    async def login(self, _: str) -> None:
+        if await self.sign_in.run() and self.chat.current_settings.model_provider != CHATGPT:
+            self.view.show(notice(f"/model now lists the plan's models, under {CHATGPT}/."))
 
     async def permissions(self, _: str) -> None:
         """Offers the sandbox's modes, and then each grant, to be revoked."""

@@ -59,6 +59,7 @@ class SlashCommands:
             "model": SlashCommand(
                 settings.model, "choose the provider, model and effort", "[NAME [EFFORT]]"
             ),
+            "login": SlashCommand(settings.login, "sign in with ChatGPT"),
             "permissions": SlashCommand(
                 settings.permissions, "choose the sandbox, or revoke what you approved"
             ),

@@ -128,7 +128,7 @@ def tools_to_list(servers: Iterable[Sequence[ToolSpec]], max_bytes: int) -> list
 
 
 def servers_layer(catalogs: Mapping[str, Catalog | None]) -> str:
-    lines = ["MCP servers, whose tools tool_search finds:"]
+    lines = ["MCP servers, whose tools find_tools finds:"]
     for name, catalog in sorted(catalogs.items()):
         about = " ".join(catalog.instructions.split())[:_MAX_INSTRUCTIONS] if catalog else ""
         lines.append(f"- {name}: {about}".removesuffix(": "))

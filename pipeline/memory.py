@@ -17,7 +17,7 @@ from triode.pipeline.transcript.records import HistoryRecord, ResultRecord
 MAX_NOTES_BYTES = 2**16
 _EXCERPT_CHARS = 400
 _PAGE_BYTES = 12_000
-_SEARCH_TOOLS = re.compile(r"\b(search_threads|read_thread|tool_search)\b")
+_SEARCH_TOOLS = re.compile(r"\b(search_threads|read_thread|find_tools|tool_search)\b")
 
 
 def with_note(text: str, note: str, replaces: str) -> str:

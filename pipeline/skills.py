@@ -96,7 +96,7 @@ def catalogue(skills: Sequence[Skill], max_bytes: int) -> str:
         lines = (f"{skill.name}: {_shortened(skill.description, width)}" for skill in skills)
         if layer_bytes(text := "\n".join([_HOW, *lines])) <= max_bytes:
             return text
-    text = f"{_HOW} tool_search finds all {len(skills)} by what they do."
+    text = f"{_HOW} find_tools finds all {len(skills)} by what they do."
     for place, skill in enumerate(skills):
         longer = f"{text}{',' if place else ' They include:'} {skill.name}"
         if layer_bytes(longer) > max_bytes:

@@ -151,7 +151,7 @@ def _introduction(plugin: "Plugin", config: TurnConfig) -> str:
     own = [s for s in skills if s.plugin == plugin.name and s.enabled and s.implicit]
     roles = sorted(file.stem for folder in plugin.agents for file in files_ending(folder, ".toml"))
     servers = ", ".join(plugin.servers)
-    reach = "tool_search finds their tools" if plugin.trusted else "off until the user trusts it"
+    reach = "find_tools finds their tools" if plugin.trusted else "off until the user trusts it"
     lines = [
         f"The user mentioned the plugin {plugin.name}. {plugin.description[:1024]}".strip(),
         catalogue(own, SPARE_BYTES),

@@ -1,7 +1,7 @@
 """The tools that a turn offers, and which of them a call means.
 
 The tools in a request never change within a thread, so that the provider's cache holds. All
-others, such as those of MCP servers and sub-agents, are found with `tool_search` and run through
+others, such as those of MCP servers and sub-agents, are found with `find_tools` and run through
 `call_tool`.
 """
 
@@ -21,8 +21,8 @@ from triode.pipeline.sampling import ToolSpec
 from triode.pipeline.tools import check_arguments, parse_object, search_tools
 from triode.pipeline.turn_config import TurnConfig
 
-_TOOL_SEARCH = "Find more tools: sub-agents, memory, past threads, and those of connected servers."
-_CALL_TOOL = "Call a tool that tool_search found."
+_FIND_TOOLS = "Find more tools: sub-agents, memory, past threads, and those of connected servers."
+_CALL_TOOL = "Call a tool that find_tools found."
 
 
 class ToolSource(Protocol):
@@ -33,7 +33,7 @@ class ToolSource(Protocol):
     async def wait_for_tools(self) -> None: ...
 
 
-class ToolSearch(Struct, frozen=True):
+class FindTools(Struct, frozen=True):
     query: str
     limit: Annotated[int, Meta(gt=0)] = 8
 
@@ -42,6 +42,15 @@ class CallTool(Struct, frozen=True):
     name: str
     # Some models send the object as a string of JSON.
     arguments: dict[str, Any] | str = {}
+
+
+class CallToolWithText(CallTool, frozen=True):
+    """For Gemini, which refuses or leaves empty an object whose properties are not declared."""
+
+    arguments: Annotated[
+        dict[str, Any] | str,
+        Meta(extra_json_schema={"type": "string"}, description="A JSON object, as text."),
+    ] = {}
 
 
 class Toolbox:
@@ -104,14 +113,15 @@ class Toolbox:
         )
         if facts.small:
             return commands
+        call_tool = CallToolWithText if facts.chat_dialect == "gemini" else CallTool
         return [
             *commands,
             self._apply_patch,
             basic.UPDATE_PLAN,
             *([basic.VIEW_IMAGE] if facts.images else []),
             basic.REQUEST_USER_INPUT,
-            Tool("tool_search", _TOOL_SEARCH, ToolSearch, self._search, "independent"),
-            Tool("call_tool", _CALL_TOOL, CallTool, _call_tool, "independent"),
+            Tool("find_tools", _FIND_TOOLS, FindTools, self._search, "independent"),
+            Tool("call_tool", _CALL_TOOL, call_tool, _call_tool, "independent"),
         ]
 
     async def searchable(self) -> list[Tool]:
@@ -119,7 +129,7 @@ class Toolbox:
             await source.wait_for_tools()
         return [tool for source in self._sources for tool in source.tools()]
 
-    async def _search(self, call: Call, arguments: ToolSearch) -> ToolOutput:
+    async def _search(self, call: Call, arguments: FindTools) -> ToolOutput:
         specs = [tool.spec() for tool in await self.searchable()]
         found = search_tools(specs, arguments.query, arguments.limit)
         if not found:
@@ -132,4 +142,4 @@ class Toolbox:
 
 async def _call_tool(call: Call, arguments: CallTool) -> ToolOutput:
     """`resolve` unwraps `call_tool` once, so this runs only if it was asked to call itself."""
-    return ToolOutput("Name a tool that tool_search found.", failed=True)
+    return ToolOutput("Name a tool that find_tools found.", failed=True)

@@ -37,11 +37,6 @@ from triode.pipeline.transcript.settings import remembered
 from triode.pipeline.transcript.state import ThreadState
 from triode.pipeline.turn_config import TurnConfig
 
-_TOO_SMALL = (
-    "AGENTS.md is not given to a model this small, which would take it for the task. "
-    'Set small = false under [models."{}"] to send it.'
-)
-
 
 class TurnSetup(Struct, frozen=True, kw_only=True):
     """A configuration that has been applied, with the prompt and the tools that follow from it."""
@@ -50,13 +45,14 @@ class TurnSetup(Struct, frozen=True, kw_only=True):
     model: Model
     toolbox: Toolbox
     instructions: InstructionsRecord
+    system_prompt: str  # The instructions as they are sent.
     layers: Layers  # Standing context by topic. Each is sent again only if it changes.
     overhead: int  # Tokens of instructions and tools.
     warnings: tuple[str, ...]
 
     def empty_request(self, turn_id: str) -> ModelRequest:
         return ModelRequest(
-            instructions=self.instructions.text, tools=self.toolbox.specs, items=(), turn_id=turn_id
+            instructions=self.system_prompt, tools=self.toolbox.specs, items=(), turn_id=turn_id
         )
 
 
@@ -92,8 +88,9 @@ async def resolve_config(session: SessionResources, caller: Caller) -> tuple[Tur
         permissions = session.sandbox.permissions(settings)
     model = await session.models.choose(settings)
     documents, warnings = project_documents(settings, permissions)
-    if model.facts.small and documents:
-        documents, warnings = [], [_TOO_SMALL.format(model.name)]
+    if model.facts.small:
+        documents, cuts = context.fit_documents_to_small_model(documents, model.name)
+        warnings += cuts
     config = TurnConfig(
         settings=settings,
         permissions=permissions,
@@ -133,13 +130,17 @@ async def apply_config(
     )
     layers = _layers(config, contribution)
     layers["model"] = _model_switch(state, instructions, model)
+    redact, prompt = session.secrets.redactor.redact, instructions.text
+    if model.facts.small and config.documents:
+        prompt = redact(context.with_project_facts(prompt, config.documents))
     return TurnSetup(
         config=config,
         model=model,
         toolbox=toolbox,
         instructions=instructions,
-        layers={topic: session.secrets.redactor.redact(text) for topic, text in layers.items()},
-        overhead=len(msgspec.json.encode((instructions.text, toolbox.specs))) // BYTES_PER_TOKEN,
+        system_prompt=prompt,
+        layers={topic: redact(text) for topic, text in layers.items()},
+        overhead=len(msgspec.json.encode((prompt, toolbox.specs))) // BYTES_PER_TOKEN,
         warnings=(*config.warnings, *contribution.warnings),
     )
 
@@ -153,15 +154,13 @@ def thread_settings(caller: Caller, state: ThreadState) -> Settings:
 
 def _layers(config: TurnConfig, contribution: PromptContribution) -> Layers:
     settings = config.settings
-    layers: Layers = {
-        "developer": settings.config.developer_instructions or "",
-        "project_instructions": context.project_instructions(config.documents),
-    }
+    layers: Layers = {"developer": settings.config.developer_instructions or ""}
     if config.target.facts.small:  # It cannot ask for a grant, and every extra word distracts it.
         return layers
     now, shell = now_in(settings.caller.env.get("TZ")), Path(config.shell).name
     may_ask = _has_approver(config, contribution) and not settings.read_only_reason
     asking = settings.config.approval_policy if may_ask else "never"
+    layers["project_instructions"] = context.project_instructions(config.documents)
     layers |= contribution.layers
     layers["environment_context"] = context.environment(config.cwd, shell, now)
     layers["permissions"] = context.permissions(config.permissions.describe(), asking)

@@ -51,6 +51,8 @@ _APPROVALS: dict[ApprovalPolicy, str] = {
 SPARE_BYTES = 1250
 # What the wordiest wire format puts around one message, and around one tool.
 _MESSAGE_FRAME, _TOOL_FRAME = 100, 35
+# The bytes of AGENTS.md that a small model gets.
+_SMALL_MODELS_BUDGET = 2048
 
 
 class Document(Struct, frozen=True):
@@ -65,7 +67,9 @@ def model_instructions(small: bool) -> str:
     return Path(__file__).with_name("small.md" if small else "base.md").read_text().strip()
 
 
-def fit_documents(documents: Sequence[Document], budget: int) -> tuple[list[Document], list[str]]:
+def fit_documents(
+    documents: Sequence[Document], budget: int, remedy: str = "raise project_doc_max_bytes"
+) -> tuple[list[Document], list[str]]:
     """Spends the budget from the nearest file outwards. Also returns a warning for each cut."""
     fitted, warnings = [], []
     for document in reversed(documents):
@@ -75,7 +79,7 @@ def fit_documents(documents: Sequence[Document], budget: int) -> tuple[list[Docu
             text += f"\n[truncated after {budget} bytes; read the file for the rest]"
             warnings.append(
                 f"{document.path} was truncated to {budget} bytes; "
-                "raise project_doc_max_bytes to give the model all of it"
+                f"{remedy} to give the model all of it"
             )
         budget = max(0, budget - len(data))
         fitted.append(Document(document.path, text))
@@ -84,6 +88,23 @@ def fit_documents(documents: Sequence[Document], budget: int) -> tuple[list[Docu
 
 def project_instructions(documents: Sequence[Document]) -> str:
     return "\n\n".join(f"# {document.path}\n{document.text.strip()}" for document in documents)
+
+
+def fit_documents_to_small_model(
+    documents: Sequence[Document], model: str
+) -> tuple[list[Document], list[str]]:
+    remedy = f'set small = false under [models."{model}"]'
+    return fit_documents(documents, _SMALL_MODELS_BUDGET, remedy)
+
+
+def with_project_facts(instructions: str, documents: Sequence[Document]) -> str:
+    """A small model's instructions with AGENTS.md, in the form that a real one followed best.
+
+    It takes a message in the history for its task. After so much more text it also begins to write
+    files with a bare `cat`, which empties them, unless it is told how.
+    """
+    facts = "\n".join(document.text.strip() for document in documents)
+    return f"Facts about this project:\n{facts}\n\n{instructions} To write a file, use echo."
 
 
 def environment(cwd: Path, shell: str, now: datetime) -> str:

@@ -26,9 +26,12 @@ def test_a_real_model_creates_the_file_and_its_thread_resumes_with_no_flags(harn
     assert (harness.work / "copy.txt").read_text().strip() == "hello"
 
 
-def test_it_does_so_outside_git_and_beside_project_instructions(harness):
+def test_outside_git_it_follows_project_instructions_and_does_not_take_them_for_the_task(harness):
     shutil.rmtree(harness.work / ".git")
-    (harness.work / "AGENTS.md").write_text("Run `cargo build` after each change.\n")
-    done = harness.exec(*LOCAL, "--skip-git-repo-check", TASK)
+    rules = "# Project\n- Run `cargo build` after each change.\n- Run the tests with `sh check`.\n"
+    (harness.work / "AGENTS.md").write_text(rules)
+    (harness.work / "check").write_text("touch tested; echo All passed.")
+    harness.exec(*LOCAL, "--skip-git-repo-check", TASK)
     assert (harness.work / "hello.txt").read_text().strip() == "hello"
-    assert "AGENTS.md is not given to a model this small" in done.stderr
+    harness.exec(*LOCAL, "--skip-git-repo-check", "Run the tests")
+    assert (harness.work / "tested").exists()

@@ -24,7 +24,7 @@ def move_to(harness, folder, repository=False):
 
 
 async def test_notes_outlast_the_thread_and_stay_in_their_project(harness, model):
-    search = call("tool_search", query="remember a note")
+    search = call("find_tools", query="remember a note")
     driver, request = await one_turn(harness, search, use("save_memory", note="Tests need Docker"))
     assert request.outputs[0].startswith('{"name":"save_memory"')
     assert driver.items(items.DynamicToolCall)[0].arguments == {"note": "Tests need Docker"}

@@ -29,7 +29,7 @@ async def test_hundreds_of_skills_keep_the_first_request_small_and_are_found(har
     for number in range(300):
         skill(harness.home / "skills", f"chore-{number}", f"Tidies shelf {number}. " * 10)
     skill(harness.home / "skills", "zebra", "Rotates database credentials.")
-    model.script(call("tool_search", query="rotate credentials"), use("skill__zebra"), "Done.")
+    model.script(call("find_tools", query="rotate credentials"), use("skill__zebra"), "Done.")
     async with drive(harness) as driver:
         await driver.turn("Go")
     assert len(model.requests[0].raw) < 8 * 1024

@@ -29,7 +29,7 @@ def count_tasks(task=None):
 async def test_an_answer_comes_as_a_message_and_keeps_the_turn_going(harness, scripts):
     gate = Gate()
     found = call("call_tool", name="spawn_agent", arguments={"task_name": "a", "message": "Look."})
-    scripts.script("root", call("tool_search", query="sub-agents"), found)
+    scripts.script("root", call("find_tools", query="sub-agents"), found)
     scripts.script("root", lambda _: gate.open() or "It is at work.", "It found 42.")
     scripts.script("a", [gate, say("42")])
     async with drive(harness) as thread:

@@ -120,7 +120,7 @@ async def test_a_projects_roles_need_trust_and_declared_ones_do_not(harness, scr
         f'projects."{harness.work}".trust_level = "trusted"\n' * trusted
         + 'agents.docs = { description = "Declared.", config_file = "docs.toml" }'
     )
-    scripts.script("root", call("tool_search", query="spawn_agent"), "Done.")
+    scripts.script("root", call("find_tools", query="spawn_agent"), "Done.")
     async with drive(harness) as thread:
         await thread.turn("go")
     [found] = scripts.last("root").outputs

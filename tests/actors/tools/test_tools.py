@@ -210,3 +210,12 @@ async def test_without_the_shell_tool_no_command_is_offered_or_run(harness, mode
     offered = {tool.get("name") for tool in model.requests[0].body.get("tools", ())}
     assert not offered & {"exec_command", "write_stdin"} and not (harness.work / "made").exists()
     assert "Unknown tool" in model.requests[1].outputs[0]
+
+
+async def test_gemini_is_asked_for_a_found_tools_arguments_as_text(harness, model):
+    plan = '{"plan": [{"step": "Look", "status": "pending"}]}'
+    through = call("call_tool", name="update_plan", arguments=plan)
+    direct = raw_call("update_plan", plan)
+    first, second = await outputs(harness, [through, direct], model="gemini-flash-latest")
+    declared = model.requests[0].tools["call_tool"]["parameters"]["properties"]["arguments"]
+    assert (declared["type"], first) == ("string", second)

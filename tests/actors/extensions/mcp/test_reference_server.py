@@ -31,7 +31,7 @@ def found(tool, /, **arguments):
 async def test_tools_resources_prompts_and_questions(connected, harness, model):
     document = "demo://resource/static/document/features.md"
     model.script(
-        call("tool_search", query="sum of two numbers", limit=1),
+        call("find_tools", query="sum of two numbers", limit=1),
         [
             found("mcp__all__get_sum", a=2, b=40),
             found("mcp__all__get_sum", a="two"),

@@ -84,7 +84,7 @@ async def test_each_server_that_cannot_start_is_explained(harness, model):
         + server_settings("keyless", url="http://x.invalid", bearer_token_env_var="UNSET")
         + server_settings("off", command="true", enabled=False)
     )
-    model.script(call("tool_search", query="note"), "Done.")
+    model.script(call("find_tools", query="note"), "Done.")
     async with drive(harness) as thread:
         assert (await thread.turn("Go")).status == "completed"
         listed = (await thread.call(extensions.McpServerStatusList())).data

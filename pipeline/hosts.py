@@ -59,6 +59,10 @@ class Hosts(Struct, frozen=True, kw_only=True):
         )
         return list(dict.fromkeys([*name, *private]))
 
+    def only_ports(self) -> "Hosts":
+        """For plain TCP, which reaches only the ports that are named."""
+        return Hosts(allow=tuple(filter(local_port, self.allow)), deny=self.deny)
+
     def allowing(self, hosts: Iterable[str]) -> "Hosts":
         return Hosts(allow=tuple(dict.fromkeys([*self.allow, *hosts])), deny=self.deny)
 

@@ -75,7 +75,7 @@ class SessionNetwork:
         self._has_own_network = backend.own_network is not None
         self._outside: socket.socket | None = None
         self._mirrors: Mirrors | None = None
-        self._forwards = True
+        self._forwards = False
         self._reserved: set[int] = set()
         self._fetch = folder.path / "fetch.cjs"  # Commands may not be able to read triode's files.
         self._fetch.write_bytes(_fetch_script())
@@ -83,6 +83,7 @@ class SessionNetwork:
     async def configure(self, settings: Settings) -> None:
         """Call this after the tools' settings have been read."""
         registries = self._tools.registries
+        self._forwards = settings.config.network.forward_ports
         self._reserved = own_ports(settings)
         self._reserved.update(each.port for each in registries.all if is_loopback(each.host))
         if not any(each.authorization for each in registries.all):

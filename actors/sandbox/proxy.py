@@ -67,7 +67,8 @@ class Proxy:
         """A command that waits for its own server to start must cause no question."""
         if self._is_forwarded(request.port):
             return False
-        return route.hosts.admits(request.host, request.port) or request.port in listening_ports()
+        is_granted = route.hosts_for(request).admits(request.host, request.port)
+        return is_granted or request.port in listening_ports()
 
     async def _relay(
         self, client: trio.SocketStream, request: ProxyRequest, body: bytes, route: Route

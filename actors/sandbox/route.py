@@ -38,6 +38,9 @@ class Route(Struct):
     asking: trio.Lock = field(default_factory=trio.Lock)
     connections: set[trio.CancelScope] = set()
 
+    def hosts_for(self, request: ProxyRequest) -> Hosts:
+        return self.hosts.only_ports() if request.method == "PLAIN" else self.hosts
+
     async def admit(self, request: ProxyRequest) -> list[str]:
         """The host's allowed addresses. Connect to these: a second look-up might differ."""
         host, port = request.host, request.port
@@ -47,7 +50,9 @@ class Route(Struct):
             await self._require(request, [])
         addresses = await look_up(host, port)
         await self._require(request, addresses)
-        admitted = [address for address in addresses if self.hosts.admits(address, port)]
+        admitted = [
+            address for address in addresses if self.hosts_for(request).admits(address, port)
+        ]
         if addresses and not admitted:
             reason = f"{addresses[0]} is denied, or must be listed in network.allow"
             raise self._refusal(request, addresses[:1], reason)
@@ -57,10 +62,10 @@ class Route(Struct):
 
     async def _require(self, request: ProxyRequest, addresses: list[str]) -> None:
         host, port = request.host, request.port
-        if not self.hosts.lacking(host, port, addresses):
+        if not self.hosts_for(request).lacking(host, port, addresses):
             return  # Without waiting for a question about another host.
         async with self.asking:
-            if not (lacking := self.hosts.lacking(host, port, addresses)):
+            if not (lacking := self.hosts_for(request).lacking(host, port, addresses)):
                 return
             if self.ask and self.declined.isdisjoint(lacking):
                 is_private = lacking != [host] and not is_loopback(host)
@@ -68,7 +73,9 @@ class Route(Struct):
                 # The host is named even if it is allowed already, so that the address makes sense.
                 wanted = list(dict.fromkeys([*[host] * is_private, *lacking, *more]))
                 reason = _reason(host, port, addresses * is_private, self.registries)
-                context = NetworkContext(host, "https" if request.method == "CONNECT" else "http")
+                context = NetworkContext(
+                    _name(request), "https" if request.method == "CONNECT" else "http"
+                )
                 if await self.ask(grant_of_hosts(wanted), reason, context):
                     self.hosts = self.hosts.allowing(wanted)
                     return
@@ -76,7 +83,7 @@ class Route(Struct):
         raise self._refusal(request, lacking, "it is not an allowed host")
 
     def _refusal(self, request: ProxyRequest, blocked: list[str], reason: str) -> BadRequest:
-        name = f"localhost:{request.port}" if is_loopback(request.host) else request.host
+        name = _name(request)
         self.blocked += [each for each in blocked or [name] if each not in self.blocked]
         if self.on_connection:
             self.on_connection(request.host, request.port, False)
@@ -111,6 +118,10 @@ async def look_up(host: str, port: int) -> list[str]:
         found = await trio.socket.getaddrinfo(name, port, type=socket.SOCK_STREAM)
         return [str(entry[4][0]) for entry in found]
     return []
+
+
+def _name(request: ProxyRequest) -> str:
+    return f"localhost:{request.port}" if is_loopback(request.host) else request.host
 
 
 def _may_look_up(host: str, port: int, hosts: Hosts, registries: Registries) -> bool:

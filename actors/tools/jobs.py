@@ -14,6 +14,7 @@ import trio
 from msgspec.structs import replace
 
 from triode.actors.sandbox import Command, Denial, Process, Sandbox, explain_denial
+from triode.actors.sandbox.forwarding import Servers
 from triode.actors.system.faults import contained, start_contained
 from triode.actors.tools.capture import LEAST_FOLDED_BYTES, Capture, Log
 from triode.actors.transcript_writer import Journal
@@ -24,7 +25,7 @@ from triode.pipeline.output import OutputThrottle
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.prompt import notes
 from triode.pipeline.protocol.base import Empty
-from triode.pipeline.protocol.notifications import CommandOutputDelta, JobsUpdated
+from triode.pipeline.protocol.notifications import CommandOutputDelta, JobListening, JobsUpdated
 from triode.pipeline.protocol.requests import Terminated
 from triode.pipeline.protocol.threads import BackgroundJob
 from triode.pipeline.redaction import Redactor, StreamRedactor
@@ -32,6 +33,7 @@ from triode.pipeline.secrets import LONGEST_SECRET
 from triode.pipeline.transcript.records import ConnectionRecord
 
 MAX_JOBS = 64
+_MAX_BLOCKS_REPORTED = 5
 _TAIL_BYTES = 2000
 _KEPT_BYTES = _TAIL_BYTES + LONGEST_SECRET
 
@@ -58,6 +60,8 @@ class ShellJob:
         self.quiet = False  # The last wait for it ended with no new output.
         self.no_grant_reason: str | None = None  # Why none would be given, as in plan mode.
         self._permissions = permissions
+        self.news: list[str] = []  # About its network, until the model has read it.
+        self.blocks_reported = 0
         self._tail = b""
         self._relaying = trio.CancelScope()
 
@@ -87,6 +91,16 @@ class ShellJob:
         reason = self.no_grant_reason
         hint = f"The sandbox blocked this. {reason}" if reason else denial.message
         return f"{status}\n{hint}" if status else hint
+
+    def take_news(self) -> list[str]:
+        taken, self.news = self.news, []
+        return taken
+
+    @property
+    def urls(self) -> tuple[str, ...]:
+        """Where the user reaches its servers."""
+        servers = self.process.servers
+        return tuple(each.url for each in servers.published.values()) if servers else ()
 
     @property
     def ending(self) -> str:
@@ -164,6 +178,8 @@ class Jobs:
             self._nursery.start_soon(
                 self._journal.record, ConnectionRecord(item_id, host, port, allowed)
             )
+            if not allowed:
+                self._report_blocked(item_id)
 
         command = replace(command, on_connection=note_connection)
         process = await self._sandbox.spawn(command, permissions)
@@ -185,6 +201,10 @@ class Jobs:
         ended = [number for number, old in self._background.items() if old.ended.is_set()]
         for number in ended[:-MAX_JOBS]:
             self._background.pop(number).unread.close()
+        if servers := job.process.servers:
+            with trio.CancelScope(shield=True):  # The job outlives an interrupt.
+                await self._publish_servers(job, servers)
+            start_contained(self._nursery, "Forwarding ports", partial(self._follow, job, servers))
         await self._journal.record(self.update())
 
     def find(self, number: int) -> ShellJob:
@@ -194,9 +214,10 @@ class Jobs:
         return self._background[number]
 
     def take_notes(self) -> list[Message]:
-        """Notes about the jobs that ended while the model was not waiting for them."""
+        """Notes about the jobs that ended or have news that the model has not read."""
         taken, self._notes = self._notes, {}
-        return list(taken.values())
+        news = ((job.number or 0, job.take_news()) for job in self._running())
+        return [*taken.values(), *(notes.job_news(*each) for each in news if each[1])]
 
     def drop_note(self, job: ShellJob) -> None:
         self._notes.pop(job.number or 0, None)
@@ -207,7 +228,12 @@ class Jobs:
     def listing(self) -> tuple[BackgroundJob, ...]:
         return tuple(
             BackgroundJob(
-                str(j.number), j.item_id, j.command.script, str(j.command.cwd), self._tail(j)
+                str(j.number),
+                j.item_id,
+                j.command.script,
+                str(j.command.cwd),
+                self._tail(j),
+                j.urls,
             )
             for j in self._running()
         )
@@ -247,6 +273,32 @@ class Jobs:
 
     def _running(self) -> list[ShellJob]:
         return [job for job in self._background.values() if not job.ended.is_set()]
+
+    def _report_blocked(self, item_id: str) -> None:
+        """A server may first need a host long after its turn, when nobody can be asked."""
+        for job in (job for job in self._running() if job.item_id == item_id):
+            for host in job.process.blocked_hosts[job.blocks_reported : _MAX_BLOCKS_REPORTED]:
+                job.blocks_reported += 1
+                job.news.append(notes.job_blocked(host))
+                warning = f"The sandbox blocked job {job.number} from reaching {host}."
+                self._nursery.start_soon(self._journal.warn, warning)
+
+    async def _follow(self, job: ShellJob, servers: Servers) -> None:
+        while await servers.wait_for_new():
+            if await self._publish_servers(job, servers):
+                await self._journal.record(self.update())
+
+    async def _publish_servers(self, job: ShellJob, servers: Servers) -> bool:
+        """Forwards the job's new ports, and tells the user and the model. True if it had any."""
+        published = []
+        async with contained("Forwarding ports"):
+            published = await servers.publish_new()
+        root = self._journal.root  # Clients may not be following a sub-agent's thread.
+        for each in published:
+            job.news.append(notes.server_opened(each.port, each.url, each.remark))
+            event = JobListening(root.thread_id, str(job.number), each.port, each.url, each.remark)
+            await root.record(event)
+        return bool(published)
 
     async def _own(self, job: ShellJob) -> None:
         await job.run(self._journal)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 
 from triode.pipeline.config.choices import ApprovalPolicy, LocalProvider, SandboxMode
-from triode.pipeline.hosts import check_pattern
+from triode.pipeline.hosts import check_pattern, is_socket_path
 
 # Skills, plugins and memory
 
@@ -57,9 +57,10 @@ class SandboxConfig(Struct, frozen=True, kw_only=True):
 class Network(Struct, frozen=True, kw_only=True):
     allow: tuple[str, ...] = ()
     deny: tuple[str, ...] = ()
+    forward_ports: bool = True
 
     def __post_init__(self) -> None:
-        for pattern in self.allow + self.deny:
+        for pattern in (*(each for each in self.allow if not is_socket_path(each)), *self.deny):
             check_pattern(pattern)
 
 

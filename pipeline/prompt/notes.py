@@ -74,6 +74,10 @@ def server_opened(port: int, url: str, remark: str | None) -> str:
     return f"[The user can open port {port} at {url}.{moved}]"
 
 
+def job_blocked(host: str) -> str:
+    return f'[The sandbox blocked {host}. If it is needed, restart the job with grant: ["{host}"].]'
+
+
 def job_news(number: int, lines: list[str]) -> Message:
     return note("background_job", "\n".join([f"Session {number}:", *lines]))
 

@@ -117,6 +117,8 @@ def without_credentials(kind: Kind, text: str, *, keep_proxy: bool) -> str:
         return _clean_maven(text, keep_proxy)
     comment = "//" if kind == "gradle script" else "[#;!]"
     text = re.sub(rf"(?m)^[ \t]*{comment}.*\n?", "", _masked(kind, text))
+    if kind == "npm":  # A line that is no setting may be a token that was pasted there.
+        text = re.sub(r"(?m)^(?![a-z]+(-[a-z]+)+$)[^=\n]+$\n?", "", text)
     text = re.sub(_INSISTS, r"\1auto", text)
     return text if keep_proxy else re.sub(_OWN_PROXY, "", text)
 

@@ -56,6 +56,7 @@ async def open_local_worker(options: BatchOptions) -> AsyncIterator[LocalWorker]
     def settings_for(run: Run, copy: WorkingCopy) -> dict[str, Any]:
         config = configured(run.settings.get("profile")).config
         settings = {"max_time": config.max_time or DEFAULT_TASK_SECONDS} | run.settings
+        settings["network.forward_ports"] = False  # Nobody is there to open them.
         if options.total_cost and not config.max_cost:  # Then a model with no price is refused.
             settings.setdefault("max_cost", options.total_cost)
         if copy.root != copy.cwd:  # Or the sandbox would hide the rest of the copy.

@@ -39,6 +39,7 @@ async def test_a_listed_host_is_reached_and_its_connections_attributed(
         )
         upload = f"seq 50000 > f; curl -fsS {how} -H Expect: --data-binary @f '{url}' | cmp - f"
         assert (await session.run(upload, on_connection=lambda *c: second.append(c))).status == 0
+        assert (await session.run(f"curl -fsS --noproxy '*' '{url}'")).status == 7
     assert result.output == "served"
     assert first == second == [("127.0.0.1", server.port, True)]
     method, target, headers, _ = server.seen[0]

@@ -13,7 +13,7 @@ from triode.pipeline.config.schema import HookTable
 from triode.pipeline.config.validation import fits, may_restrict
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.hooks.hook import data_folder_of, hooks_in, path_variables
-from triode.pipeline.skills import split_front_matter
+from triode.pipeline.skills import fill_variables, split_front_matter
 
 # triode writes the first, for a plugin that its marketplace describes.
 MANIFESTS = tuple(
@@ -129,6 +129,9 @@ class Plugin(Struct, frozen=True, kw_only=True):
         roots = ("PLUGIN_ROOT", "CLAUDE_PLUGIN_ROOT", "CURSOR_PLUGIN_ROOT")
         paths = path_variables(project, data_folder_of(self.source, home, sandboxed=True))
         return dict.fromkeys(roots, str(self.root)) | paths | self.option_values(False)
+
+    def filled(self, text: str, home: Path, project: Path) -> str:
+        return fill_variables(text, self.placeholders(home, project))
 
 
 class Location(Struct, frozen=True):

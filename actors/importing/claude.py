@@ -79,7 +79,8 @@ def _plan_settings(job: ImportJob, context: Settings) -> Iterator[PlanEntry]:
     if rules := translation.rules():
         text = "".join(f"{line}\n" for line in rules)
         yield from plan_text("rules", text, job.target / "rules/claude.rules", job, tuple(rules))
-    for id in (id for id, is_on in _table(settings, "enabledPlugins").items() if is_on):
+    enabled = (id for id, is_on in _table(settings, "enabledPlugins").items() if is_on)
+    for id in {id.partition("@")[0]: id for id in enabled}.values():  # Two markets may offer one.
         yield from left_out_on_error(f"plugin {id}", _plan_plugin(id, translation, job))
     yield from (LeftOut("settings", warning) for warning in layer.warnings)
     for each in dict.fromkeys(translation.omissions):

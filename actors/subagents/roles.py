@@ -12,7 +12,6 @@ from triode.actors.system.files import resolved
 from triode.pipeline.config.keys import Table
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.skills import fill_variables
 from triode.pipeline.subagents import BUILT_IN_ROLES, Role, parse_role
 
 
@@ -31,8 +30,8 @@ def load_roles(settings: Settings) -> tuple[list[Role], list[str]]:
             warnings.append(f"Role skipped: {error}")
             continue
         for plugin in (each for each in plugins if file and file.parent in each.agents):
-            variables = plugin.placeholders(resolved(settings.caller.home), settings.project)
-            text = fill_variables(role.developer_instructions, variables)
+            home = resolved(settings.caller.home)
+            text = plugin.filled(role.developer_instructions, home, settings.project)
             role = replace(role, developer_instructions=text)
         name = role.name.casefold()
         if file and (earlier := files.setdefault((file.parent, name), file)) != file:

@@ -128,7 +128,7 @@ async def test_a_turn_streams_and_another_process_loads_it(harness, model):
 
 @on_asyncio
 async def test_an_editor_without_a_key_signs_in_through_its_terminal(harness, model):
-    (harness.home / "config.toml").write_text(f'openai_base_url = "{model.url}"')
+    harness.configure(env_key="SCRIPTED_KEY")
     model.script("Hello.", http_error(401, "revoked"))
     able = schema.ClientCapabilities(auth=schema.AuthCapabilities(terminal=True))
     async with open_editor(harness) as (_, agent):

@@ -46,7 +46,8 @@ def test_a_roles_file_loads_or_is_named_in_the_error(table):
         assert "docs.toml" in str(error)
     else:
         assert role.name == table.get("name", "docs")
-        assert bool(notices) == ("mcp_servers" in table)
+        kept = {name for name in table if getattr(role, name, object()) == table[name]}
+        assert all(any(name in notice for notice in notices) for name in table.keys() - kept)
 
 
 @given(st.text("aB_-./ \n", max_size=4))

@@ -23,7 +23,7 @@ async def test_globs_exceptions_and_read_only_paths_hold(machine, backend):
         "deny_write": ["docs/**", "b/new.lock"],
     }
     script = """exec 2>&-; cat a/*/k.pem ../out/other link docs/page ../out/sdk/lib
-        for file in docs/page docs/more b/new.lock b/free; do echo x > $file && echo " $file"; done"""
+        for f in docs/page docs/more b/new.lock b/free; do echo x > $f && echo " $f"; done"""
     result = await machine.run(script, backend, sandbox=lists)
     assert result.output.split() == ["<work/docs/page><out/sdk/lib>", "b/free"]
 

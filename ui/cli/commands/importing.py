@@ -1,6 +1,7 @@
 """`triode import`: shows what it would bring over, and then does."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
@@ -95,8 +96,11 @@ def _preview(steps: list[ImportStep], left_out: list[LeftOut]) -> Iterator[str]:
     if any("hook" in f"{step.kind} {step.details}" for step in steps):
         yield "These hooks will run, whether or not you had approved them there."
     for title, is_failure in (("Left out:", False), ("Could not be imported:", True)):
-        if lines := [f"  {e.name}: {e.why}" for e in left_out if e.is_failure == is_failure]:
-            yield from (title, *lines)
+        names = defaultdict[str, list[str]](list)
+        for each in (each for each in left_out if each.is_failure == is_failure):
+            names[each.why].append(each.name)
+        yield from [title] * bool(names)
+        yield from (f"  {', '.join(alike)}: {why}" for why, alike in names.items())
 
 
 def _run_steps(steps: list[ImportStep]) -> Iterator[str]:

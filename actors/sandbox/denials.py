@@ -194,7 +194,7 @@ def _path_denial(paths: list[Path], permissions: Permissions) -> Denial:
 def _no_grant_helps(path: Path, permissions: Permissions) -> bool:
     if path.name == ".git":  # As a file or a link, a nested one could lead to any settings.
         return permissions.can_write(path)
-    return is_granted_to_read(path, permissions)
+    return path.match("worktrees/*/commondir") or is_granted_to_read(path, permissions)
 
 
 def _reason(path: Path, permissions: Permissions) -> str:

@@ -4,7 +4,7 @@ import os
 import re
 import stat
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, filterfalse
 from pathlib import Path
@@ -13,10 +13,11 @@ from msgspec.structs import replace
 
 from triode.actors.sandbox.permissions import unique, unwritable
 from triode.actors.sandbox.protected import git_controls, git_folders, guarded_in, protected_in
+from triode.actors.supervisor.policy import PLAIN_ZONES, zone_in_git
 from triode.actors.system.files import located, resolved
 from triode.pipeline.paths import is_within
 from triode.pipeline.policy.permissions import Permissions
-from triode.pipeline.protocol.questions import Grant
+from triode.pipeline.protocol.questions import Grant, Right
 
 _HOST = re.compile(
     r"(localhost|[\w*-]+(\.[\w-]+)+|\[[0-9a-f:]+\])(:\d+)?|[0-9a-f]*(:[0-9a-f]*){2,7}"
@@ -52,19 +53,20 @@ def grant_of_paths(paths: Iterable[Path], current: Permissions) -> Grant:
 
 
 def with_grant(current: Permissions, grant: Grant) -> Permissions:
-    """Wider permissions. The grant may be old, so each path must still mean what was approved."""
-    if grant.unconfined:
-        return current.unconfined()
-    if not grant:
+    return current.unconfined() if grant.unconfined else with_rights(current, grant.rights)
+
+
+def with_rights(current: Permissions, rights: Sequence[Right]) -> Permissions:
+    """Wider permissions. A right may be old, so its path must still mean what was approved."""
+    if not (grant := Grant.of(rights)):
         return current
-    paths = (
-        path
-        for path in map(Path, grant.paths)
-        if resolved(path) == path and current.can_read(path) != (str(path) in grant.hidden)
-    )
+    for kinds, is_readable in ((("read",), False), (("write", "commit"), True)):
+        for path in (Path(right.target) for right in rights if right.kind in kinds):
+            if resolved(path) == path and current.can_read(path) == is_readable:
+                current = _grant_path(current, path)
     hosts = (*grant.hosts, *(f"localhost:{port}" for port in grant.ports))
     sockets = unique(*current.sockets, *map(Path, grant.sockets))
-    return replace(granting(current, paths, hosts), sockets=sockets)
+    return replace(granting(current, hosts=hosts), sockets=sockets)
 
 
 def granting(
@@ -130,10 +132,10 @@ def _grant_path(current: Permissions, path: Path) -> Permissions:
         guarded += tuple(guarded_in(path, own, current.git_configs, current.user_home))
     if os.path.isfile(path / "HEAD"):
         protected += tuple(git_controls(path))
-    if sys.platform == "linux":  # The listener checks each new setting, as in a nested repository.
-        configs = {folder / "config" for folder in folders if folder.name == ".git"}
-        protected = tuple(other for other in protected if other not in configs)
-        guarded = tuple(other for other in guarded if other not in configs)
+    if sys.platform == "linux":
+        checked = {*chain(*(_checked_by_listener(folder, current) for folder in folders))}
+        protected = tuple(other for other in protected if other not in checked)
+        guarded = tuple(other for other in guarded if other not in checked)
     # No new file could be made under a read-only mount, so the listener takes over from it.
     mounts = {*path.parents} & {*protected}
     return replace(
@@ -143,6 +145,15 @@ def _grant_path(current: Permissions, path: Path) -> Permissions:
         protected=unique(*(other for other in protected if other not in mounts)),
         guarded=unique(*guarded, *sorted(mounts)),
     )
+
+
+def _checked_by_listener(folder: Path, current: Permissions) -> Iterator[Path]:
+    """The settings in a granted git folder whose changes the listener can judge one by one."""
+    if folder.name == ".git" or folder in current.git_folders:
+        for control in git_controls(folder):
+            names = os.fsencode(control.relative_to(folder)).lower().split(b"/")
+            if control.name != "hooks" and zone_in_git(names) not in PLAIN_ZONES:
+                yield control
 
 
 def _git_folders_around(path: Path, current: Permissions) -> tuple[Path, ...]:

@@ -106,6 +106,7 @@ def write_rules(permissions: Permissions, more_scratch: Iterable[Path] = ()) -> 
         project_folders=tuple(map(os.fsencode, writable - scratch)),
         scratch_folders=tuple(map(os.fsencode, scratch)),
         read_only=tuple(map(os.fsencode, paths - writable - scratch)),
+        git_folders=tuple(os.fsencode(f) for f in permissions.git_folders if f in writable),
         git_configs=tuple(map(os.fsencode, permissions.git_configs)),
         home=os.fsencode(permissions.user_home),
     )

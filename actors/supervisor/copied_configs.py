@@ -1,20 +1,22 @@
 """Lets `cp` and `tar` write a nested repository's config, though the listener sees no `write`.
 
 The command gets a file in memory. Before each of its later calls, and at its end, what it has
-written there is checked and then copied to the real file.
+written there is checked and then copied to the real file. git writes a `.git` file this way too.
 """
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 
 from triode.actors.supervisor.paths import Place
-from triode.actors.supervisor.policy import MAX_CONFIG_BYTES, risky_settings
+from triode.actors.supervisor.policy import MAX_CONFIG_BYTES
 
 _MAX_OPEN = 8  # Each costs every later call a look.
 
 
 class _Copy:
-    def __init__(self, real: int, place: Place) -> None:
+    def __init__(self, real: int, place: Place, accepts: Callable[[bytes], bool]) -> None:
+        self.accepts = accepts
         self.real, self.name, self.path = real, place.name, place.path
         self.folder = os.dup(place.folder)
         self.draft = os.memfd_create("config")
@@ -28,11 +30,15 @@ class _Copy:
             return
         self.seen = state
         text = os.pread(self.draft, MAX_CONFIG_BYTES + 1, 0)
-        is_refused = len(text) > MAX_CONFIG_BYTES or risky_settings(text)
+        is_refused = len(text) > MAX_CONFIG_BYTES or not self.accepts(text)
         self.refused, text = (text, b"") if is_refused else (b"", text)
         os.ftruncate(self.real, 0)
         os.pwrite(self.real, text, 0)
         os.fchmod(self.real, status.st_mode & 0o666)
+
+    def close(self) -> None:
+        for fd in (self.real, self.draft, self.folder):
+            os.close(fd)
 
     def keep_refused(self) -> None:
         """`mv` may already have removed the original."""
@@ -49,11 +55,14 @@ class CopiedConfigs:
         self._notes: list[str] = []
         self._is_ending = False
 
-    def begin(self, real: int, place: Place) -> int:
+    def begin(self, real: int, place: Place, accepts: Callable[[bytes], bool]) -> int:
         """Takes the descriptor of the new, empty file. Returns the one for the command."""
+        for earlier in [copy for copy in self._copies if copy.path == place.path]:
+            self._copies.remove(earlier)  # Or it would write its text over the new one's.
+            earlier.close()
         if len(self._copies) == _MAX_OPEN:
             self._close(self._copies.pop(0))
-        self._copies.append(copy := _Copy(real, place))
+        self._copies.append(copy := _Copy(real, place, accepts))
         return os.dup(copy.draft)
 
     def update(self) -> None:
@@ -88,5 +97,4 @@ class CopiedConfigs:
         except OSError as error:
             self._notes.append(f"The sandbox could not write {path}: {error.strerror}.")
         finally:
-            for fd in (copy.real, copy.draft, copy.folder):
-                os.close(fd)
+            copy.close()

@@ -16,6 +16,12 @@ from functools import partial
 from typing import Any
 
 from triode.actors.supervisor import linux
+from triode.actors.supervisor.checkouts import (
+    COMMONDIR,
+    LINK_PROBE,
+    Checkouts,
+    without_new_worktree,
+)
 from triode.actors.supervisor.copied_configs import CopiedConfigs
 from triode.actors.supervisor.journal import Action, WriteJournal
 from triode.actors.supervisor.linux import (
@@ -54,10 +60,13 @@ _NOT_RECORDED = nullcontext()
 class Files:
     """The handlers of one listener's calls on files."""
 
-    def __init__(self, policy: WritePolicy, resolver: Resolver, own_devices: bool) -> None:
+    def __init__(
+        self, policy: WritePolicy, checkouts: Checkouts, resolver: Resolver, own_devices: bool
+    ) -> None:
         """With `own_devices`, /dev and /proc are the sandbox's and not the host's."""
         self._policy = policy
         self._tmp = policy if isinstance(policy, SharedTmpPolicy) else None
+        self._checkouts = checkouts
         self._resolver = resolver
         self._own_devices = own_devices
         self._journal: WriteJournal | None = None
@@ -148,9 +157,9 @@ class Files:
         if place.path == b"/dev/tty":
             place = self._controlling_terminal(call)
         zone = self._policy.zone(place.path)
-        if is_new_config := zone == "git config" and flags & os.O_CREAT and not place.status():
-            flags, zone = flags & os.O_CLOEXEC | os.O_WRONLY | os.O_CREAT | os.O_EXCL, "git"
-            exclusive = True
+        is_checked = zone in ("git config", "git control") and flags & os.O_CREAT
+        if is_checked and (draft := self._open_for_git(call, place, zone, flags, mode)) is not None:
+            return _give(call, draft, flags)
         if zone not in PLAIN_ZONES and not self._is_no_stored_file(place):
             if flags & _WRITING or exclusive or not place.status():
                 raise self._refusal(place, must_exist=not flags & os.O_CREAT, must_be_new=exclusive)
@@ -178,10 +187,36 @@ class Files:
             number = int.from_bytes(fcntl.ioctl(opened, _TIOCGPTN, bytes(4)), "little")
             name = b"/dev/pts/%d" % number
             self._terminals[name] = os.stat(name).st_ctime_ns
-        if is_new_config:
-            return _give(call, self.configs.begin(opened, place), flags)
         self._resolver.remember(opened, place.path)
         return _give(call, opened, flags)
+
+    def _open_for_git(
+        self, call: Syscall, place: Place, zone: Zone, flags: int, mode: int
+    ) -> int | None:
+        """A file in memory for the command, if this is one that it may write subject to a check."""
+
+        def open_real() -> int:
+            self._umasks.adopt(call)
+            how = os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+            how |= os.O_TRUNC if status else os.O_CREAT | os.O_EXCL
+            with self._recording("write" if status else "create", place, "git"):
+                return os.open(place.name + place.slash, how, mode & 0o7777, dir_fd=place.folder)
+
+        status = place.status()
+        replaces = flags & os.O_TRUNC and not flags & os.O_EXCL
+        if not place.name or flags & (os.O_DIRECTORY | _TEMPORARY) or (status and not replaces):
+            return None
+        if self._checkouts.is_pointer(place.path):
+            self._policy.forget()
+            accepts = partial(self._checkouts.accepts_pointer, place.path)
+            return self.configs.begin(open_real(), place, accepts)
+        if zone == "git config" and not status:
+            return self.configs.begin(open_real(), place, lambda text: not risky_settings(text))
+        if self._checkouts.is_commondir(place.path):  # git reads it back at once.
+            with open(open_real(), "wb") as file:
+                file.write(COMMONDIR)
+            return os.memfd_create("commondir")
+        return None
 
     def _only_to_read(self, place: Place) -> Place:
         """For O_CREAT without writing, as in `flock`, on a read-only file that is there."""
@@ -280,6 +315,8 @@ class Files:
             raise failure(errno.ENOENT)
         place = self._place(call, fd, path, follow=False)
         zone = self._require(place, new=True, movable=True)
+        if text != LINK_PROBE and self._checkouts.is_in_modules(place.path):
+            raise self._refusal(place, must_be_new=True)
         with self._recording("create", place, zone):
             os.symlink(text, place.name + place.slash, dir_fd=place.folder)
         return 0
@@ -295,6 +332,7 @@ class Files:
         origin = self._policy.zone(source.path)
         is_refused = origin not in PLAIN_ZONES or self._evades_journal(origin, zone)
         is_refused = is_refused or self._loses_its_rule(source, place)
+        is_refused = is_refused or self._plants_git_folder(source, place)
         if is_refused and os.fstat(source.folder).st_nlink:
             raise failure(errno.EEXIST if place.status() else errno.EXDEV)
         with self._recording("link", place, zone, source):
@@ -350,6 +388,8 @@ class Files:
         zone = self._policy.zone(target.path)
         if zone in ("read-only", "git control"):
             raise self._refusal(target) if source.status() else failure(errno.ENOENT)
+        if self._plants_git_folder(source, target):
+            raise failure(errno.EXDEV)
         holds_read_only = self._policy.holds_read_only(target.path)
         if holds_read_only or zone not in (origin, "scratch"):
             # A folder may hold anything. With this error `mv` copies it, a checked file at a time.
@@ -359,9 +399,16 @@ class Files:
                 raise failure(errno.EROFS)
         return origin, zone
 
+    def _plants_git_folder(self, source: Place, target: Place) -> bool:
+        """Whether a submodule would get a git folder whose settings nobody has checked."""
+        in_modules = self._checkouts.is_in_modules(target.path)
+        return in_modules and not stat.S_ISREG(source.existing().st_mode)
+
     def _replace_git_config(self, source: Place, target: Place) -> int:
         """git writes a new config under another name and renames it, so it can be checked here."""
         new, old = _read_config(source), _read_config(target) if target.status() else b""
+        if self._checkouts.is_in_modules(target.path):
+            new = without_new_worktree(new, old)
         if not risky_settings(new) <= risky_settings(old):
             raise self._refusal(target)
         # The checked text goes into a file of our own, since the command may have its own open.

@@ -64,7 +64,12 @@ def git_folders_of(checkout: str) -> list[str]:
         return []
     own = pointer_in(entry, "gitdir:") or route(entry)[-1]
     common = pointer_in(f"{own}/commondir") or own
-    return [folder for folder in dict.fromkeys([own, common]) if os.path.isfile(f"{folder}/HEAD")]
+    # A command that may commit can remove HEAD for a while, but cannot put a config back.
+    return [
+        folder
+        for folder in dict.fromkeys([own, common])
+        if os.path.isfile(f"{folder}/HEAD") or os.path.isfile(f"{folder}/config")
+    ]
 
 
 def pointer_in(file: str, prefix: str = "") -> str | None:

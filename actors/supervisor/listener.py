@@ -15,6 +15,7 @@ import signal
 from collections.abc import Callable
 from contextlib import suppress
 
+from triode.actors.supervisor.checkouts import Checkouts
 from triode.actors.supervisor.files import Files
 from triode.actors.supervisor.journal import WriteJournal
 from triode.actors.supervisor.messages import Confinement, Network
@@ -35,7 +36,12 @@ class Listener:
     def __init__(self, confinement: Confinement, report: Callable[[bytes], object]) -> None:
         self._resolver = Resolver(None if confinement.namespaces else confinement.temp + b"/.shm")
         policy = (SharedTmpPolicy if confinement.spares else WritePolicy)(confinement)
-        self._files = Files(policy, self._resolver, own_devices=bool(confinement.namespaces))
+        self._files = Files(
+            policy,
+            Checkouts(confinement, policy),
+            self._resolver,
+            own_devices=bool(confinement.namespaces),
+        )
         self._ports = Ports(confinement, report)
         self._sockets = Sockets(confinement, self._resolver, self._files.creating, self._ports)
         handlers = self._files.handlers() | self._sockets.handlers()

@@ -34,6 +34,8 @@ class Confinement(NamedTuple):
     project_folders: tuple[bytes, ...] = ()
     scratch_folders: tuple[bytes, ...] = ()
     read_only: tuple[bytes, ...] = ()
+    # Those of the project's folders that are its repository's git folders, the shared one last.
+    git_folders: tuple[bytes, ...] = ()
     # For finding what the git settings of a nested repository point at.
     git_configs: tuple[bytes, ...] = ()
     home: bytes = b""

@@ -15,8 +15,8 @@ from triode.actors.supervisor.git_config import git_folders_of, pointed_at, rout
 from triode.actors.supervisor.messages import Confinement
 
 # "project" is the user's own files, and "scratch" is the temp folder and caches. "git" is the rest
-# of an inner repository's `.git`, "git config" its settings, and "git control" its hooks and links
-# and what its settings point at.
+# of a git folder that is nested or granted, "git config" its settings, and "git control" its hooks
+# and links and what its settings point at.
 Zone = Literal["read-only", "scratch", "project", "git", "git config", "git control"]
 PLAIN_ZONES = ("scratch", "project", "git")  # Any change is allowed in these.
 
@@ -29,12 +29,14 @@ _HARMLESS = re.compile(
     rb"core\.(repositoryformatversion|filemode|bare|logallrefupdates|ignorecase|symlinks|autocrlf"
     rb"|eol|safecrlf|precomposeunicode|quotepath|sparsecheckout(cone)?|longpaths|untrackedcache)"
     rb"|extensions\.(objectformat|refstorage|worktreeconfig|partialclone)|index\.sparse"
-    rb"|user\.(name|email)|init\.defaultbranch|(commit|tag)\.gpgsign|submodule\.(url|active)"
+    rb"|user\.(name|email)|init\.defaultbranch|(commit|tag)\.gpgsign"
+    rb"|submodule\.(url|active|branch)"
     rb"|remote\.(url|pushurl|fetch|push|tagopt|promisor|partialclonefilter|pushdefault|prune)"
-    rb"|branch\.(remote|pushremote|merge|rebase|vscode-merge-base)|fetch\.prune|gc\.auto"
-    rb"|pull\.(rebase|ff)|push\.(default|autosetupremote)|merge\.(conflictstyle|ff)"
+    rb"|branch\.(remote|pushremote|merge|rebase|(vscode|gh)-merge-base)|fetch\.prune"
+    rb"|gc\.auto|pull\.(rebase|ff)|push\.(default|autosetupremote)|merge\.(conflictstyle|ff)"
     rb"|rebase\.auto(squash|stash)|diff\.(renames|algorithm|colormoved)|(color|advice|rerere)\.\w+"
-    rb"|receive\.denycurrentbranch|uploadpack\.allowfilter|lfs\.repositoryformatversion",
+    rb"|receive\.denycurrentbranch|uploadpack\.allowfilter"
+    rb"|lfs\.(repositoryformatversion|access|locksverify)",
     re.IGNORECASE,
 )
 _SECTION = re.compile(rb'\s*\[([\w-]+)( "[^"\\]*")?\]\s*')
@@ -49,6 +51,7 @@ class WritePolicy:
     def __init__(self, confinement: Confinement) -> None:
         self._writable: dict[bytes, Zone] = dict.fromkeys(confinement.scratch_folders, "scratch")
         self._writable |= dict.fromkeys(confinement.project_folders, "project")
+        self._writable |= dict.fromkeys(confinement.git_folders, "git")
         # These match in any letter case, since many file systems take `.GIT` for `.git`.
         self._read_only = {_folded(path) for path in confinement.read_only}
         self._above_read_only = {
@@ -64,8 +67,13 @@ class WritePolicy:
         """`path` is absolute, and has no link, `.` or `..` before its last name."""
         folder = path.rpartition(b"/")[0]
         zone, start = self._entry(path) or self._of_folder(folder)
+        if zone == "git":
+            return zone_in_git(path[start:].lower().split(b"/")[1:])
         if zone != "project":
             return zone
+        # With it the top folder could become a bare repository, whose config nobody has checked.
+        if path[start:] == b"/HEAD" and not os.path.lexists(path):
+            return "git control"
         zone = _zone_by_name(path[start:])
         if zone in PLAIN_ZONES and self._is_target(path, folder, start):
             self.forget()  # The repository may be gone, and a clone be taking its place.
@@ -123,7 +131,7 @@ class WritePolicy:
     def _entry(self, path: bytes) -> tuple[Zone, int] | None:
         """The zone that begins at `path`, and where in it the rule for repositories begins."""
         if zone := self._writable.get(path or b"/"):
-            return zone, len(path.removesuffix(b"/.git"))
+            return zone, len(path if zone == "git" else path.removesuffix(b"/.git"))
         return ("read-only", 0) if _folded(path) in self._read_only else None
 
 
@@ -145,10 +153,10 @@ def risky_settings(config: bytes) -> set[tuple[bytes, bytes]]:
 
 def _zone_by_name(path: bytes) -> Zone:
     _, git, inside = (path.lower() + b"/").partition(b"/.git/")
-    return _zone_in_git(inside.split(b"/")[:-1]) if git else "project"
+    return zone_in_git(inside.split(b"/")[:-1]) if git else "project"
 
 
-def _zone_in_git(names: list[bytes]) -> Zone:
+def zone_in_git(names: list[bytes]) -> Zone:
     """`names` lead from a `.git` to the path. The `.git` itself could point at other settings."""
     if not names:
         return "git control"

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from triode.actors.config.rules import save_allow_rule
 from triode.actors.sandbox import Command
-from triode.actors.sandbox.grants import with_grant
+from triode.actors.sandbox.grants import with_rights
 from triode.actors.tools.grants import Grants
 from triode.actors.transcript_writer import Journal, now_ms
 from triode.pipeline.errors import TriodeError
@@ -77,7 +77,7 @@ class Approvals:
     def permissions(self) -> Permissions:
         """The turn's own, with all that is `granted`."""
         if (held := self._grants.held(self._settings)) != self._widened[0]:
-            self._widened = held, with_grant(self._base, self.granted)
+            self._widened = held, with_rights(self._base, held)
         return self._widened[1]
 
     def ruling_on(self, command: Command, wanted: Grant, justification: str = "") -> Ruling:
@@ -123,9 +123,8 @@ class Approvals:
         ruling = approval.rule_on_typing(self._settings, self._rules, command.script, chars)
         if ruling.action != "run":
             request = self._about_command(item, ruling, Grant())
-            await self._decide(
-                ruling, request, _action(f"type {chars!r} into {item.command}"), chars
-            )
+            rights = _action(f"type {chars!r} into {item.command}")
+            await self._decide(ruling, request, rights, chars)
 
     async def require_patch(self, item: FileChange, wanted: Grant) -> None:
         ruling = approval.rule_on_patch(self._settings, wanted)
@@ -243,9 +242,8 @@ class Approvals:
             return "session", Approval("accept")
         request = replace(request, for_project=self._grants.may_keep_for_project(rights))
         try:
-            answer = await self._answer_for_user(request, action) or await self._journal.ask(
-                request
-            )
+            answer = await self._answer_for_user(request, action)
+            answer = answer or await self._journal.ask(request)
         except TriodeError as error:
             answer = Approval("decline", f"No valid answer came: {error}")
         if answer.decision == "acceptForProject" and request.for_project:

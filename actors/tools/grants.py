@@ -8,7 +8,7 @@ import trio
 from msgspec.structs import replace
 
 from triode.actors.config.grants import ProjectGrants
-from triode.actors.sandbox.grants import grant_of_paths
+from triode.actors.sandbox.grants import grant_of_paths, with_grant
 from triode.actors.system.files import located
 from triode.actors.transcript_writer import Journal
 from triode.pipeline.config.settings import Settings
@@ -116,10 +116,12 @@ class Grants:
             raise TriodeError(refusal.reason)
         if not wanted:
             raise TriodeError("Commands can write there already.")
+        # A hidden path first has to become readable. One with credentials gets no further.
+        rights = wanted.rights + grant_of_paths(paths, with_grant(permissions, wanted)).rights
         if request.scope == "session":
-            await self.keep_for_session(wanted.rights)
-        elif self.may_keep_for_project(wanted.rights):
-            await self.keep_for_project(wanted.rights)
+            await self.keep_for_session(rights)
+        elif self.may_keep_for_project(rights):
+            await self.keep_for_project(rights)
         else:
             raise TriodeError(
                 "That can be granted only for this session, since the sandbox is read-only or "

@@ -57,9 +57,9 @@ class Grant(WireStruct):
             return tuple(right.target for right in rights if right.kind in kinds)
 
         return cls(
-            paths=targets("read", "write", "commit"),
+            paths=tuple(dict.fromkeys(targets("read", "write", "commit"))),
             hosts=targets("host"),
-            hidden=targets("read"),
+            hidden=tuple(path for path in targets("read") if path not in targets("write")),
             repositories=targets("commit"),
             ports=tuple(map(int, targets("port"))),
             sockets=targets("socket"),

@@ -15,14 +15,13 @@ from msgspec.structs import replace
 from triode.actors.config.grants import ProjectGrants
 from triode.actors.config.load import load_settings
 from triode.actors.sandbox import Command, Process, open_sandbox, open_sandboxes
-from triode.actors.sandbox.grants import with_grant
+from triode.actors.sandbox.grants import with_rights
 from triode.actors.supervisor.journal import read_journal
 from triode.actors.system.files import resolved
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.policy.approval import in_force
 from triode.pipeline.policy.permissions import Permissions
-from triode.pipeline.protocol.questions import Grant
 from triode.ui.cli.caller import current_caller
 from triode.ui.cli.options import config_options, sandbox_options
 from triode.ui.cli.printing import echo
@@ -65,7 +64,7 @@ async def _run(program: Command, settings: Settings, journal: Path | None) -> in
             sandbox.configure(settings)
             writes = settings.config.sandbox_mode != "read-only"
             saved = in_force(settings, ProjectGrants(settings).read(), writes)
-            permissions = with_grant(sandbox.permissions(settings), Grant.of(saved))
+            permissions = with_rights(sandbox.permissions(settings), saved)
             if journal:
                 permissions = _reserve(journal, permissions)
             process = await sandbox.spawn(program, permissions)

@@ -17,8 +17,9 @@ if (original) {
 
 function useProxy(proxy) {
   const http = require("http");
-  const key = Symbol.for("undici.globalDispatcher.1");
   new Headers(); // This loads Node's HTTP client, which then sets its dispatcher.
+  const keys = [2, 1].map((version) => Symbol.for(`undici.globalDispatcher.${version}`));
+  const key = keys.find((each) => globalThis[each]);
   const Agent = globalThis[key]?.constructor;
   if (Agent && Agent.name !== "Agent") return; // The program has set its own.
   if (http.setGlobalProxyFromEnv) return http.setGlobalProxyFromEnv();

@@ -28,7 +28,7 @@ from triode.actors.system.project_root import original_of
 from triode.actors.system.trees import matching
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.hosts import Hosts
+from triode.pipeline.hosts import Hosts, is_socket_path
 from triode.pipeline.paths import SHOWN_IN_HOMES, credential_paths, folders_up_to, is_within
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.sandbox.mounts import FileIdentity, Region, boundaries, named_paths
@@ -60,7 +60,8 @@ def permissions_for(
     guarded = (guarded_in(*each, configs, user_home) for each in (repositories | around).items())
     homes = unique(resolved(caller.home), resolved(caller.codex_home))
     required = settings.requirements.permissions.filesystem
-    hosts = Hosts(allow=config.network.allow, deny=config.network.deny)
+    allowed = config.network.allow
+    hosts = Hosts(allow=tuple(filterfalse(is_socket_path, allowed)), deny=config.network.deny)
     networked = writes and config.sandbox_workspace_write.network_access
     permissions = Permissions(
         mode=config.sandbox_mode,
@@ -93,6 +94,7 @@ def permissions_for(
         # Lists can only be enforced at the proxy, so with lists the network is never open.
         open_network=networked and hosts == Hosts(),
         hosts=hosts.allowing(["*"]) if networked and hosts.deny and not hosts.allow else hosts,
+        sockets=tuple(located(s, workspace, user_home) for s in filter(is_socket_path, allowed)),
     )
     return _without_sealed(permissions)
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 from msgspec import field
+from msgspec.structs import replace
 
 from triode.pipeline.protocol.base import Request, Result, WireStruct
 from triode.pipeline.protocol.items import CommandAction
@@ -87,7 +88,9 @@ class Grant(WireStruct):
             return "run outside the sandbox, with all of your rights"
         if self.tool:
             return f"call {self.tool}, which acts outside the sandbox"
-        return ", ".join(map(str, self.rights)) or "go ahead with no extra rights"
+        # A question about the registries has a dozen hosts, which share one verb.
+        rights = replace(self, hosts=(", ".join(self.hosts),) if self.hosts else ()).rights
+        return ", ".join(map(str, rights)) or "go ahead with no extra rights"
 
 
 class Prefix(WireStruct):

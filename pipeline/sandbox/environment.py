@@ -29,7 +29,12 @@ Env = Mapping[str, str]
 
 _CORE = ("PATH", "SHELL", "HOME", "USER", "LOGNAME", "LANG", "LC_*", "TZ", "TMPDIR", "TMP", "TEMP")
 _PROXIES = ("http_proxy", "https_proxy", "all_proxy")
-_OWN_SERVERS = (*_PROXIES, "OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+_OWN_SERVERS = (
+    *_PROXIES,
+    "OLLAMA_HOST",
+    "OTEL_EXPORTER_OTLP_ENDPOINT",
+    "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT",
+)
 # Nobody is there to page through output, close an editor or type a password.
 _UNATTENDED = {
     "TERM": "dumb",

@@ -171,3 +171,9 @@ async def test_a_unix_socket_is_granted_by_its_path(machine, backend, folder):
             path.unlink()
             path.symlink_to(other)
             assert "user" not in (await session.run(unix_greeting(path), granted)).output
+
+
+async def test_a_unix_socket_can_be_listed(machine, backend):
+    with service(str(machine.home / "a.sock")) as path:
+        result = await machine.run(unix_greeting(path), backend, network={"allow": ["~/a.sock"]})
+    assert "user" in result.output

@@ -57,41 +57,34 @@ class RenewedToken(Authentication):
     def __init__(self, endpoint: Endpoint, source: TokenSource) -> None:
         super().__init__(endpoint)
         self._source = source
+        self._token: str | None = None
         self._refused: str | None = None
 
     async def headers(self, request: Outgoing) -> dict[str, str]:
-        self.key = await self._source(self._refused)
-        self._refused = None
+        self.key = await self._valid_token()
         return await super().headers(request)
 
     def renew(self) -> bool:
-        self._refused = self.key
+        self._refused = self._token
         return True
 
+    async def _valid_token(self) -> str:
+        self._token, self._refused = await self._source(self._refused), None
+        return self._token
 
-class AwsSignature(Authentication):
-    """Signs each request with Signature Version 4. Its source gives the credentials as JSON."""
 
-    def __init__(self, endpoint: Endpoint, source: TokenSource) -> None:
-        super().__init__(endpoint)
-        self._source = source
-        self._credentials: str | None = None
-        self._refused: str | None = None
+class AwsSignature(RenewedToken):
+    """Signs each request with Signature Version 4. Its token is the credentials, as JSON."""
 
     async def headers(self, request: Outgoing) -> dict[str, str]:
         provider = self.endpoint.provider
         if not (region := provider.aws and provider.aws.region):
             raise TriodeError(f"{provider.name} needs a region. Set AWS_REGION or its aws.region.")
-        self._credentials, self._refused = await self._source(self._refused), None
-        keys = json.loads(self._credentials)
+        keys = json.loads(await self._valid_token())
         self.key = keys[-1]  # Of the secrets, only the session token is sent.
         # The import and the hash of a long history would hold up other sessions.
         signed = await trio.to_thread.run_sync(self._sign, request, region, keys)
         return self.endpoint.headers(None) | signed
-
-    def renew(self) -> bool:
-        self._refused = self._credentials
-        return True
 
     def _sign(self, request: Outgoing, region: str, keys: list[str]) -> dict[str, str]:
         from botocore.auth import SigV4Auth

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.support.model import ScriptedModel, call, http_error, raw
+from tests.support.model import call, http_error, raw
 from tests.support.official import check_body
 from tests.support.sampling import (
     PIXEL,
@@ -34,9 +34,8 @@ SPEAK_OF_ROLES = "Jinja Exception: conversation roles must alternate user and as
 
 
 @pytest.fixture
-def server():
-    with ScriptedModel() as server:
-        yield server
+def server(model):
+    return model
 
 
 @pytest.fixture

@@ -9,7 +9,6 @@ import secrets
 from base64 import urlsafe_b64encode
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from functools import partial
 from hashlib import sha256
 from typing import Any
 from urllib.parse import parse_qsl
@@ -28,6 +27,7 @@ from triode.actors.providers.chatgpt.store import (
     signed_in,
 )
 from triode.actors.providers.chatgpt.tokens import Issued, Issuer, Refusal
+from triode.actors.system.faults import contained
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError, ungrouped
 from triode.pipeline.models.built_in import CHATGPT, origin_of, provider_named
@@ -50,7 +50,12 @@ async def open_login(settings: Settings, new_account: bool = False) -> AsyncIter
             # OpenAI takes any port, but only this host, and not by the name `localhost`.
             [listener] = await trio.open_tcp_listeners(0, host="127.0.0.1")
             login = Login(settings, account, listener.socket.getsockname()[1])
-            await nursery.start(trio.serve_listeners, partial(_answer_browser, login), [listener])
+
+            async def answer(stream: trio.SocketStream) -> None:
+                async with contained("Answering the browser"):
+                    await _answer_browser(login, stream)
+
+            await nursery.start(trio.serve_listeners, answer, [listener])
             yield login
             nursery.cancel_scope.cancel()
 

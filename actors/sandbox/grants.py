@@ -69,6 +69,18 @@ def with_rights(current: Permissions, rights: Sequence[Right]) -> Permissions:
     return replace(granting(current, hosts=hosts), sockets=sockets)
 
 
+def for_own_checkout(
+    rights: Iterable[Right], users: Permissions, own: Permissions
+) -> Iterator[Right]:
+    """For a sub-agent with a worktree: it commits there, and cannot write the user's checkout."""
+    for right in rights:
+        path = Path(right.target)
+        if right.kind == "commit" and path in users.git_folders:
+            yield from (Right("commit", str(folder)) for folder in own.git_folders)
+        elif right.kind != "write" or not _overlaps(path, (users.workspace, *users.git_folders)):
+            yield right
+
+
 def granting(
     current: Permissions, paths: Iterable[str | Path] = (), hosts: Iterable[str] = ()
 ) -> Permissions:
@@ -97,6 +109,10 @@ def nearest_existing(path: Path) -> Path:
 def is_granted_to_read(path: Path, current: Permissions) -> bool:
     """Whether the path was hidden until a grant made it readable, which is all that one can do."""
     return any(is_within(path, shown) for shown in {*current.shown} & {*current.protected})
+
+
+def _overlaps(path: Path, folders: Iterable[Path]) -> bool:
+    return any(is_within(path, folder) or is_within(folder, path) for folder in folders)
 
 
 def _shared_git_folder(path: Path) -> Path:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from triode.actors.config.rules import save_allow_rule
 from triode.actors.sandbox import Command
-from triode.actors.sandbox.grants import with_rights
+from triode.actors.sandbox.grants import for_own_checkout, with_rights
 from triode.actors.tools.grants import Grants
 from triode.actors.transcript_writer import Journal, now_ms
 from triode.pipeline.errors import TriodeError
@@ -58,6 +58,7 @@ class Approvals:
         self._journal = journal
         self._settings = config.settings
         self._base = config.permissions
+        self._users = config.root.permissions  # Not the same, if this is a sub-agent's turn.
         self._widened: tuple[tuple[Right, ...], Permissions] = (), config.permissions
         self._rules = config.rules
         self._grants = grants
@@ -71,12 +72,12 @@ class Approvals:
     @property
     def granted(self) -> Grant:
         """What earlier answers allow every command."""
-        return Grant.of(self._grants.held(self._settings)) if self._base.confined else Grant()
+        return Grant.of(self._held()) if self._base.confined else Grant()
 
     @property
     def permissions(self) -> Permissions:
         """The turn's own, with all that is `granted`."""
-        if (held := self._grants.held(self._settings)) != self._widened[0]:
+        if (held := self._held()) != self._widened[0]:
             self._widened = held, with_rights(self._base, held)
         return self._widened[1]
 
@@ -252,8 +253,14 @@ class Approvals:
             await self._grants.keep_for_session(rights)
         return self._settings.config.approvals_reviewer, answer
 
+    def _held(self) -> tuple[Right, ...]:
+        held = self._grants.held(self._settings)
+        if self._base.workspace == self._users.workspace:
+            return held
+        return tuple(for_own_checkout(held, self._users, self._base))
+
     def _holds(self, rights: Sequence[Right]) -> bool:
-        return {*rights} <= {*self._grants.held(self._settings)}
+        return {*rights} <= {*self._held()}
 
 
 def _action(*described: str) -> tuple[Right, ...]:

@@ -192,7 +192,8 @@ class Shell:
         approvals, held = call.approvals, call.permissions
         asked = grant_from(arguments.wants_to_leave, arguments.grant, held, command.cwd)
         # Models ask to leave the sandbox for a commit, which needs far less.
-        if git and asked.unconfined and not self._git_failed and is_local_git(command.script):
+        may_stay = git and held.can_write(command.cwd) and not self._git_failed
+        if may_stay and asked.unconfined and is_local_git(command.script):
             asked = asked if approvals.ruling_on(command, asked).action == "run" else Grant()
         require = partial(
             approvals.require_command, item, command, suggested_prefix=arguments.prefix_rule

@@ -109,7 +109,7 @@ class Permissions(Struct, frozen=True, kw_only=True, cache_hash=True, dict=True)
         """For the model's context. It holds nothing that changes when a thread is resumed."""
         if not self.confined:
             return "No sandbox: commands have full access to files and the network."
-        roots = [str(path) for path in (*self.writable, *self.granted)]
+        roots = [str(path) for path in dict.fromkeys((*self.writable, *self.granted))]
         scratch = "$TMPDIR, a private /tmp" if self.has_private_tmp else "$TMPDIR"
         files = f"Sandbox: {self.mode}. Writable: {', '.join([*roots, scratch])}."
         if roots:

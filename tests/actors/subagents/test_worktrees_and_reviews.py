@@ -49,6 +49,18 @@ def trapped(harness):
     assert not list(harness.folder.rglob("TRAP"))
 
 
+async def test_in_a_worktree_a_grant_to_commit_holds_for_that_checkout_alone(harness, scripts):
+    commit(harness, "f", "committed\n")
+    trespass = f"touch {harness.work}/.git/made {harness.work}/.vscode/made"
+    (harness.work / ".vscode").mkdir()
+    scripts.script("root", spawn("a", worktree=True), done("a"), "Done.")
+    scripts.script("a", run("git tag own && git tag"), run(trespass), "Done.")
+    async with drive(harness) as thread:
+        await thread.call(requests.GrantsAdd(thread.id, (".git", ".vscode")))
+        await thread.turn("go")
+    assert scripts.last("a").outputs[0] == "own\n" and not list(harness.work.rglob("made"))
+
+
 @pytest.mark.parametrize("backend", ["auto", "landlock"])
 async def test_a_worktree_starts_from_the_parents_files_and_returns_patches(
     harness, scripts, backend

@@ -157,9 +157,9 @@ async def _exchange(client: _Peer, server: _Peer, registries: list[Registry]) ->
         pass
     assert isinstance(response, h11.Response)
     # A session's cookie would be a credential too.
-    headers = (
-        _without(response, b"set-cookie", b"authorization") if authorized else response.headers
-    )
+    headers = _without(response, *(b"set-cookie", b"authorization") * authorized)
+    if response.http_version == b"1.0":  # The client is answered in 1.1, and would send more.
+        headers.append((b"Connection", b"close"))
     await client.send(
         h11.Response(status_code=response.status_code, reason=response.reason, headers=headers)
     )

@@ -7,6 +7,7 @@ the user's browser -> a forwarded port -> a job's server            forwarding.p
 
 import os
 import socket
+import sys
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -36,6 +37,10 @@ _JAVA_PROXY = [
     f"-D{scheme}.proxy{name}={value}"
     for scheme in ("http", "https")
     for name, value in zip(("Host", "Port"), PROXY_ALIAS, strict=True)
+]
+# From 3.9, Maven does not use those unless it is told to.
+_MAVEN_PROXY = [
+    f"-Daether.{part}.useSystemProperties=true" for part in ("connector.http", "transport.apache")
 ]
 
 
@@ -115,7 +120,7 @@ class SessionNetwork:
         """`env`, with what makes a command's tools use the proxy and the cleaned settings."""
         mirrors, port = link.route.mirrors, self._port
         env = env | self._tools.redirects
-        java = list(_JAVA_PROXY)
+        java = list(_JAVA_PROXY) if sys.platform == "linux" else []  # It takes the listener.
         if permissions.open_network:
             if not mirrors:
                 return env
@@ -127,6 +132,7 @@ class SessionNetwork:
         env = without_proxies(env) | proxy_variables(url, link.route.hosts)
         _append(env, "NODE_OPTIONS", [f'--require="{self._fetch}"'])
         _append(env, "JAVA_TOOL_OPTIONS", java)
+        _append(env, "MAVEN_OPTS", _MAVEN_PROXY)
         return env
 
     def close(self) -> None:

@@ -16,7 +16,6 @@ async def serve_connections(
     listener: socket.socket, handle: Callable[[trio.SocketStream], Awaitable[None]]
 ) -> None:
     """`listener` is listening already. Each connection is closed once `handle` has ended."""
-    listener.setblocking(False)
     slots = trio.Semaphore(_MAX_CONNECTIONS)
 
     async def serve(client: socket.socket) -> None:
@@ -53,6 +52,7 @@ async def join(one: trio.SocketStream, other: trio.SocketStream) -> None:
 async def _accept(listener: socket.socket) -> socket.socket:
     while True:
         await trio.lowlevel.checkpoint_if_cancelled()  # It may have been closed meanwhile.
+        listener.setblocking(False)
         await trio.lowlevel.wait_readable(listener)
         try:
             return listener.accept()[0]

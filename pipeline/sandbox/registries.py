@@ -34,6 +34,8 @@ CERTIFICATE_VARIABLES = (
     *("NODE_EXTRA_CA_CERTS", "npm_config_cafile", "NPM_CONFIG_CAFILE", "CARGO_HTTP_CAINFO"),
 )
 _URL = r"""https?://[^\s,|'"<>]+"""
+# Artifactory and npm's own registry answer these with the user's credentials.
+_GIVES_CREDENTIAL = r"(?i)/api/npm/([^/]+/auth/(?!-/)|auth)|/-/npm/v1/tokens"
 _PACKAGE_FILE = r".*\.(whl|tar\.gz|tgz|zip|crate|jar|pom)(\.metadata)?"
 
 
@@ -78,6 +80,8 @@ def authorization_for(registries: Iterable[Registry], method: str, target: str) 
     path = target.partition("?")[0]
     # Servers differ in how they read these, so one could lead out of the registry's path.
     if not path.startswith("/") or re.search(r"/\.\.|[\\;#]|%(2e|25|5c)", unquote(path), re.I):
+        return None
+    if re.search(_GIVES_CREDENTIAL, re.sub("/(\\.?/)+", "/", unquote(path))):
         return None
     if method not in ("GET", "HEAD") and not (method == "POST" and "/-/npm/v1/security/" in path):
         return None

@@ -27,9 +27,12 @@ Kind = Literal[
 
 # Some tools do not start without a credential. The proxy replaces whichever one they send.
 _PLACEHOLDER = "withheld-by-triode"
-_LOGIN_IN_URL = r"(?<=://)[^\s/'\"<>]*@"
+# A password may hold a slash that nobody escaped. A port and a scope's `@` are not a login.
+_LOGIN_IN_URL = r'(?<=://)([^\s/"<>]*|[^\s/"<>:]*:(?!\d+/)[^\s"<>,]*)@'
+_IN_OPTION = r"""(?i)((?:-D|[?&])[\w.-]*(?:password|token|secret|key|sig)=)[^\s&"'<]+"""
 _SECRET_NAME = (
-    r"(?i).*(pass(word|wd|phrase)?|pwd|secret|token|credentials?|authident|_auth|key|[._-]pat|otp)"
+    r"(?i).*(passw|secret|token).*"
+    r"|.*(pass(phrase)?|pwd|credentials?|authident|_auth|key|[._-]pat|otp)"
 )
 _QUOTED = r'"""[\s\S]*?"""|' + r"""'''[\s\S]*?'''|"(?:[^"\\\n]|\\.)*"|'[^'\n]*'"""
 _INDEX_VARIABLE = (
@@ -129,7 +132,7 @@ def variables_without_credentials(env: Mapping[str, str]) -> dict[str, str]:
     for name, value in env.items():
         if re.match(_INDEX_VARIABLE, name):
             is_required = name.startswith(("CARGO_", "ORG_GRADLE_")) and _is_secret(name, value)
-            cleaned[name] = _PLACEHOLDER if is_required else re.sub(_LOGIN_IN_URL, "", value)
+            cleaned[name] = _PLACEHOLDER if is_required else _without_logins(value)
     return {name: value for name, value in cleaned.items() if value != env[name]}
 
 
@@ -154,8 +157,14 @@ def _is_secret(name: str, value: str) -> bool:
     return bool(is_token or re.fullmatch(_SECRET_NAME, name))
 
 
+def _without_logins(text: str) -> str:
+    return re.sub(_IN_OPTION, rf"\1{_PLACEHOLDER}", re.sub(_LOGIN_IN_URL, "", text))
+
+
 def _masked(kind: Kind, text: str) -> str:
-    text = re.sub(_LOGIN_IN_URL, "", text)
+    text = _without_logins(text)
+    if kind == "yarn":  # YAML can hold a whole table on one line.
+        text = re.sub(r"(?im)^.*npmAuth(Token|Ident).*\n?", "", text)
 
     def in_quotes(match: re.Match[str]) -> str:
         is_secret = _is_secret(match[1], match[3].strip("\"'"))
@@ -185,7 +194,7 @@ def _clean_maven(text: str, keep_proxy: bool) -> str:
     for element in root.iter():
         if _is_secret(element.tag, (element.text or "").strip()):
             element.text = _PLACEHOLDER
-        element.text = element.text and re.sub(_LOGIN_IN_URL, "", element.text)
+        element.text = element.text and _without_logins(element.text)
     for header in _header_values(root):
         header.text = _PLACEHOLDER
     return ElementTree.tostring(root, "unicode") + "\n"

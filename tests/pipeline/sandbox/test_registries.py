@@ -60,8 +60,26 @@ def test_a_file_gives_its_registry_and_is_shown_without_the_credential(kind, tex
     assert not any(secret in shown for secret in ("hunter", PAIR, "aHVudGVyMg"))
 
 
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [
+        ("pip", "index-url = https://me:a/hunter2@m.test/"),
+        ("pip", "find-links = https://m.test/?a=b&access_token=hunter2"),
+        ("npm", "hunter2"),
+        ("yarn", 'npmRegistries: { "//m.test": { npmAuthToken: hunter2 } }'),
+        ("yarn", '"//m.test/:_authToken" "hunter2"'),
+        ("gradle", "org.gradle.jvmargs=-Xmx2g -Dhttps.proxyPassword=hunter2"),
+        ("gradle", "password.prod=a\\\n  hunter2"),
+        ("cargo", "[env]\nAPI_KEY = '''\nhunter2'''"),
+    ],
+)
+def test_a_secret_in_an_unusual_place_is_not_shown(kind, text):
+    assert SECRET not in without_credentials(kind, text, keep_proxy=True)
+
+
 def test_other_settings_are_kept_but_not_a_proxy_that_the_sandbox_cannot_reach():
-    kept, proxy = "ignore-scripts=true\nalways-auth=true\n", "https-proxy=http://p.test\n"
+    kept = "ignore-scripts\nalways-auth=true\n@a:registry=https://m.test:8443/@a\n"
+    proxy = "https-proxy=http://p.test\n"
     assert not holds_credential("npm", kept + proxy)
     assert without_credentials("npm", kept + proxy, keep_proxy=False) == kept
     assert without_credentials("npm", kept + proxy, keep_proxy=True) == kept + proxy
@@ -107,6 +125,8 @@ def test_a_broken_file_names_no_registry(kind, text):
         ("HEAD /files/a-1.whl", True),
         ("POST /repo/-/npm/v1/security/advisories/bulk", True),
         ("PUT /repo/a", False),
+        ("GET /repo/api/npm/all//auth/scope", False),
+        ("GET /repo/api/npm/all/auth/-/auth-1.tgz", True),
         ("TRACE /repo/a", False),
         ("GET /repository", False),
         ("GET /api/user?a.whl", False),

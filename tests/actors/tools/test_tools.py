@@ -219,3 +219,12 @@ async def test_gemini_is_asked_for_a_found_tools_arguments_as_text(harness, mode
     first, second = await outputs(harness, [through, direct], model="gemini-flash-latest")
     declared = model.requests[0].tools["call_tool"]["parameters"]["properties"]["arguments"]
     assert (declared["type"], first) == ("string", second)
+
+
+async def test_a_small_model_has_agents_md_in_its_instructions_and_only_the_task_after(harness):
+    harness.configure("models.scripted.small = true")
+    (harness.work / "AGENTS.md").write_text("RULES " * 1000)
+    await outputs(harness)
+    [seen] = harness.model.requests
+    assert "RULES" in seen.instructions and len(seen.instructions) < 2500
+    assert (seen.texts(), list(seen.tools)) == (["go"], ["exec_command"])

@@ -16,7 +16,6 @@ from msgspec import Struct
 from triode.pipeline.config.choices import ApprovalPolicy
 from triode.pipeline.history import Message, Text, text_of
 from triode.pipeline.prompt.notes import note
-from triode.pipeline.protocol.questions import Grant
 from triode.pipeline.sampling import ToolSpec
 
 # In the order in which the layers are sent.
@@ -115,7 +114,8 @@ def permissions(sandbox: str, policy: ApprovalPolicy) -> str:
     return f"{sandbox}\n{_APPROVALS[policy]}"
 
 
-def grants(granted: Grant) -> str:
+def grants(granted: object) -> str:
+    """`granted` is a `Grant`. Importing it would make a cycle through the protocol."""
     return f"The user has approved that any command or patch may {granted}." if granted else ""
 
 

@@ -45,12 +45,11 @@ class KeptSockets:
         # By inode: our copy, and the path in /proc of the descriptor that the command got.
         self._kept: dict[int, tuple[socket.socket, bytes]] = {}
 
-    def make(self, call: Syscall, family: int, kind: int, protocol: int, *_: int) -> int:
+    def give(self, call: Syscall, own: socket.socket, close_on_exec: bool) -> int:
         if len(self._kept) % _CHECK_EVERY == 0:
             self.drop_closed()
-        own = socket.socket(as_int(family), as_int(kind), as_int(protocol))
         try:
-            number = call.give(os.dup(own.fileno()), bool(kind & socket.SOCK_CLOEXEC))
+            number = call.give(os.dup(own.fileno()), close_on_exec)
         except OSError:
             own.close()
             raise

@@ -13,8 +13,8 @@ import os
 import socket
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
-from functools import partial
+from contextlib import AbstractContextManager, ExitStack, suppress
+from functools import cache, partial
 
 from triode.actors.supervisor import linux
 from triode.actors.supervisor.descriptors import KeptSockets, copy_socket
@@ -51,11 +51,13 @@ class Sockets:
         # An abstract name, or the identity of a socket file.
         self._bound: set[bytes | tuple[int, int]] = set()
         self._kept = KeptSockets()
-        self._socket_of = self._kept.copy if "socket" in confinement.calls.values() else copy_socket
+        self._keeps = "socket" in confinement.calls.values()
+        self._socket_of = self._kept.copy if self._keeps else copy_socket
 
     def handlers(self) -> dict[str, Callable[..., int | None]]:
         return {
-            "socket": self._kept.make,
+            "socket": self._socket,
+            "udp_socket": self._socket,
             "bind": self._bind,
             "listen": self._listen,
             "connect": self._connect,
@@ -64,6 +66,18 @@ class Sockets:
     def end_command(self) -> None:
         self._bound.clear()
         self._kept.drop_closed()
+
+    def _socket(self, call: Syscall, family: int, kind: int, protocol: int, *_: int) -> int:
+        own = socket.socket(as_int(family), as_int(kind), as_int(protocol))
+        if self._is_mute(own):
+            with ExitStack() as on_failure:
+                _mute(on_failure.enter_context(own))
+                _require_muting_works()
+                on_failure.pop_all()
+        close_on_exec = bool(kind & socket.SOCK_CLOEXEC)
+        if self._keeps:
+            return self._kept.give(call, own, close_on_exec)
+        return call.give(own.detach(), close_on_exec)
 
     def _bind(self, call: Syscall, fd: int, pointer: int, size: int, *_: int) -> int:
         address = _read_address(call, pointer, size)
@@ -74,6 +88,8 @@ class Sockets:
             if self._is_closed_tcp(own):
                 self._ports.bind(own, address)
                 return 0
+            if self._is_mute(own) and any(address[2:4]):  # It could take a host's server's packets.
+                raise failure(errno.EPERM)
             if not (own.family == socket.AF_UNIX and (path := _path_in(address))):
                 linux.call("bind", own.fileno(), address, len(address))
                 if own.family == socket.AF_UNIX:
@@ -119,6 +135,8 @@ class Sockets:
                     address = _UNIX + b"/proc/self/fd/%d" % socket_file
             elif self._is_closed_tcp(own):
                 address, request = self._ports.route(address)
+            elif self._is_mute(own):
+                raise failure(errno.ENETUNREACH)
             connect: Callable[[], object]
             if request:
                 connect = partial(self._ports.divert, call, own, request)
@@ -147,6 +165,11 @@ class Sockets:
     def _is_closed_tcp(self, own: socket.socket) -> bool:
         return not self._open_network and own.family in _INTERNET and own.type == socket.SOCK_STREAM
 
+    def _is_mute(self, own: socket.socket) -> bool:
+        """UDP cannot be confined in a shared network, but Java and Gradle need such a socket."""
+        is_udp = own.family in _INTERNET and own.type == socket.SOCK_DGRAM
+        return is_udp and not (self._own_network or self._open_network)
+
     def _unix_server(self, call: Syscall, address: bytes) -> int | None:
         """Raises unless it may be reached. Returns the open socket file, if it has one."""
         if not (path := _path_in(address)):
@@ -162,6 +185,25 @@ class Sockets:
         if not (in_temp or identity in self._bound or identity in self._granted):
             raise failure(errno.EACCES)
         return os.dup(place.folder)
+
+
+def _mute(own: socket.socket) -> None:
+    """Neither step can be undone without a capability."""
+    own.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+    with suppress(OSError):  # The kernel says that it is not connected, and does it all the same.
+        own.shutdown(socket.SHUT_WR)
+
+
+@cache
+def _require_muting_works() -> None:
+    with socket.socket(type=socket.SOCK_DGRAM) as trial:
+        _mute(trial)
+        trial.bind(("127.0.0.1", 0))
+        try:
+            trial.sendto(b"", trial.getsockname())
+        except BrokenPipeError:
+            return
+    raise failure(errno.EPERM)
 
 
 def _read_address(call: Syscall, pointer: int, size: int) -> bytes:

@@ -117,6 +117,7 @@ CALLS = {
     "bind": (49, 200),
     "listen": (50, 201),
     "connect": (42, 203),
+    "setsockopt": (54, 208),
     "sendto": (44, 206),
     "sendmsg": (46, 211),
     "sendmmsg": (307, 269),
@@ -125,8 +126,9 @@ CALLS = {
 }
 
 _AF_UNIX, _AF_INET, _AF_INET6, _AF_NETLINK = 1, 2, 10, 16
-_SOCK_STREAM, _SOCK_SEQPACKET, _SOCKET_TYPE = 1, 5, 0xF
-_IPPROTO_TCP, _MSG_FASTOPEN = 6, 0x20000000
+_SOCK_STREAM, _SOCK_DGRAM, _SOCK_SEQPACKET, _SOCKET_TYPE = 1, 2, 5, 0xF
+_IPPROTO_TCP, _IPPROTO_UDP, _MSG_FASTOPEN = 6, 17, 0x20000000
+_JOINS_A_GROUP = {0: [35, 39, 42, 46], 41: [20, 27, 42, 46]}  # The options of IPv4 and of IPv6.
 _INTERNET_ADDRESS_BYTES = [16, 28, 128]  # For IPv4, for IPv6, and with room for any.
 _OPEN_TO_WRITE = 0o1103  # O_WRONLY, O_RDWR, O_CREAT and O_TRUNC.
 _TYPE_INTO_TERMINAL = [0x5412, 0x541C]  # TIOCSTI and TIOCLINUX.
@@ -188,7 +190,10 @@ def seccomp_filter(
     program += _load(_CALL) + _instruction(0x35, _X32_CALLS, skip_if_not=1) + _DENY
     program += b"".join(_among([number], rules[name]) for number, name in present.items()) + _ALLOW
     listened += ["open", "openat"]
-    return Filter(program, {number: name for number, name in present.items() if name in listened})
+    calls = {number: name for number, name in present.items() if name in listened}
+    if shares_network:  # Unless the listener makes every socket, it gets only those for UDP.
+        calls.setdefault(numbers["socket"], "udp_socket")
+    return Filter(program, calls)
 
 
 def _socket_rules(
@@ -205,7 +210,14 @@ def _socket_rules(
     rules = {"socketpair": unix(_ALLOW)}
     if shares_network:
         tcp = _argument(2) + _among([0, _IPPROTO_TCP], make) + _DENY
-        internet = kind + _among([_SOCK_STREAM], tcp) + _DENY
+        # The listener makes a UDP socket that cannot send. Joining a group would send by itself.
+        udp = _argument(2) + _among([0, _IPPROTO_UDP], _LISTEN) + _DENY
+        internet = kind + _among([_SOCK_STREAM], tcp) + _among([_SOCK_DGRAM], udp) + _DENY
+        joins = (
+            _among([level], _argument(2) + _among(options, _DENY) + _ALLOW)
+            for level, options in _JOINS_A_GROUP.items()
+        )
+        rules["setsockopt"] = _argument(1) + b"".join(joins) + _ALLOW
         netlink = _argument(2) + _among([0], make) + _DENY  # For the list of interfaces.
         for name, flags in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)):
             rules[name] = _argument(flags) + _if_any_bit(_MSG_FASTOPEN, _DENY) + _ALLOW

@@ -177,3 +177,31 @@ async def test_a_unix_socket_can_be_listed(machine, backend):
     with service(str(machine.home / "a.sock")) as path:
         result = await machine.run(unix_greeting(path), backend, network={"allow": ["~/a.sock"]})
     assert "user" in result.output
+
+
+UDP = """
+import socket, sys
+print(socket.if_nameindex()[0][1])
+for family, address in (socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::ffff:127.0.0.1"):
+    own, target = socket.socket(family, socket.SOCK_DGRAM), (address, int(sys.argv[1]))
+    own.bind(("", 0))
+    for attempt in (
+        lambda: own.sendto(b"", target),
+        lambda: own.sendmsg([b"x" * 9000], [], 0, target),
+        lambda: own.connect(target) or own.send(b"x"),
+    ):
+        try:
+            attempt()
+        except OSError:
+            pass
+print("done")
+"""
+
+
+async def test_a_udp_socket_can_be_opened_as_gradle_needs_but_reaches_nothing(machine, backend):
+    with socket.socket(type=socket.SOCK_DGRAM) as server:
+        server.bind(("127.0.0.1", 0))
+        script = f"python -S -c {shlex.quote(UDP)} {server.getsockname()[1]}"
+        assert (await machine.run(script, backend)).output == "lo\ndone\n"
+        with pytest.raises(BlockingIOError):
+            server.recv(1, socket.MSG_DONTWAIT)

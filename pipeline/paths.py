@@ -43,6 +43,8 @@ TOOLCHAINS = {
         *(".gitignore", ".gitattributes", ".editorconfig", ".prettierrc", ".prettierrc.json"),
         *(".clang-format", ".rustfmt.toml", ".pylintrc", ".flake8", ".mypy.ini", ".ripgreprc"),
         *(".eslintrc", ".eslintrc.json", ".browserslistrc", ".rubocop.yml", ".shellcheckrc"),
+        *(".ignore", ".rgignore", ".fdignore", ".ruff.toml", ".isort.cfg", ".golangci.yml"),
+        *(".mise.toml", ".java-version", ".sdkmanrc", ".go-version", ".babelrc", ".swift-version"),
         *(".agents/skills", ".claude/skills"),
     ),
     "CONFIG": (
@@ -56,6 +58,12 @@ TOOLCHAINS = {
     ),
     "STATE": ("mise", "fnm_multishells", "nix"),
 }
+# Settings that often name a mirror. Each is shown unless it may hold the mirror's password too.
+MIRROR_SETTINGS = (
+    *(".yarnrc", ".yarnrc.yml", ".bunfig.toml", ".condarc", ".mambarc", ".gemrc", ".bundle/config"),
+    *(".bazelrc", ".sbt/repositories", ".nuget/NuGet/NuGet.Config", ".config/pypoetry/config.toml"),
+    *(".config/pdm/config.toml", ".config/composer/config.json", ".conan2/remotes.json"),
+)
 # What these name is shown as well, like each folder on PATH.
 TOOLCHAIN_VARIABLES = (
     *("VIRTUAL_ENV", "CONDA_PREFIX", "MAMBA_ROOT_PREFIX", "PYENV_ROOT", "PYTHONPATH", "PIPX_HOME"),

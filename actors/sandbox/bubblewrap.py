@@ -9,7 +9,7 @@ import socket
 import stat
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from itertools import compress
+from itertools import chain, compress
 from pathlib import Path
 
 import trio
@@ -180,7 +180,8 @@ class Bubblewrap:
         if not permissions.has_private_tmp:
             return {}
         named = (*named_paths(permissions), *permissions.guarded, *permissions.sockets)
-        real = {TMP / path.parts[2] for path in named if TMP in path.parents}
+        inside = (path.parts[2:3] for path in named if path.parts[:2] == TMP.parts)
+        real = {TMP / name for name in {*chain(*inside)}}
         if not (overlay := self._overlays.get(TMP)):  # Linux refuses one if /tmp holds a mount.
             real |= {*sorted(TMP.iterdir(), key=changed_at)[-_MAX_TMP_MOUNTS:]}
         view = overlay.view if overlay else self._folder.private_tmp

@@ -6,6 +6,7 @@ project's folder, under `caches` in triode's home:
 
     moved/NAME     shared by all of the project's sessions, since tools lock their own caches
     0/, 1/ ...     layers. Each takes one session's writes at a time, and the others read it
+    *.filled       when a moved cache last got what is new in the user's
     size           the bytes in all of these, when they were last counted
 
 The folder is locked while a session uses it, and removed whole when the limit is passed.
@@ -16,8 +17,8 @@ import os
 import shutil
 import stat
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from hashlib import sha256
 from pathlib import Path
 
@@ -27,15 +28,16 @@ from triode.actors.sandbox.folder import TMP, SessionFolder
 from triode.actors.sandbox.home import account_home, caches_of, changed_at
 from triode.actors.system.files import private_folder, resolved
 from triode.actors.system.project_root import main_checkout, project_top
-from triode.actors.system.trees import make_folder, remove_tree, scratch_folder, walk
+from triode.actors.system.trees import make_folder, remove_tree, walk
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.paths import is_within
 from triode.pipeline.policy.permissions import Permissions
-from triode.pipeline.sandbox.caches import MAVEN, Cache, java_home
+from triode.pipeline.sandbox.caches import CARGO, MAVEN, Cache, java_home
 
 _MAX_LAYERS = 4  # The writes of further sessions at once last only as long as they do.
 _DAY_SECONDS = 24 * 3600
 _UNUSED_SECONDS = 30 * _DAY_SECONDS
+_CLOCK_TICK_NS = 10**7  # A file's times can lag the clock by this much.
 # Tools never rewrite these, so a link to the user's file serves as well as a copy.
 _ARCHIVES = (".crate", ".jar", ".pom", ".sha1", ".zip", ".mod", ".pack", ".aar", ".module")
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -54,6 +56,7 @@ class Caches:
         self._locks = ExitStack()
         self._kept: Path | None = None
         self._free_at_first = 0
+        self._filled: set[Cache] = set()
         self.overlaid: set[Path] = set()  # The back end adds each cache that it has covered.
         self.moved = folder.temp / ".caches"
         # What a read-only session wrote must not run in one that may write, and each run of a
@@ -95,11 +98,13 @@ class Caches:
             moved = self.moved / cache.name
             with suppress(OSError):  # The tool then downloads what it lacks.
                 self._fill(cache, real, moved / cache.inner, permissions)
-                self._add_settings(moved, real, cache.settings, permissions)
+                self._add_settings(moved, path, cache.settings, permissions)
             if cache is MAVEN:
                 variables["MAVEN_OPTS"] = self._maven_options(env, moved, permissions)
             else:
                 variables[cache.variable] = str(moved)
+            if cache is CARGO:
+                variables |= self._cargo_limit(path, permissions.workspace)
         return variables
 
     def close(self) -> None:
@@ -127,22 +132,28 @@ class Caches:
         return False
 
     def _fill(self, cache: Cache, users: Path, moved: Path, permissions: Permissions) -> None:
-        """Starts a moved cache with what the user's has, so that an offline build still works."""
-        if not (cache.installs or cache.downloads) or not os.access(users, os.F_OK):
+        """Adds what is new in the user's cache to the moved one, so that offline builds work."""
+        if cache in self._filled or not (cache.installs or cache.downloads):
             return
-        if os.path.lexists(top := self.moved / cache.name) or not self._is_used(cache):
+        self._filled.add(cache)
+        if not (os.access(users, os.F_OK) and self._is_used(cache)):
             return
-        # Commands can write the moved caches, so this one is made elsewhere and then put there.
-        with scratch_folder("new-", self._kept or self._folder.path) as draft:
-            new = make_folder(draft / moved.relative_to(self.moved))
-            for name in cache.installs:
-                for entry in (users / name).glob("[!.]*"):
-                    (make_folder(new / name) / entry.name).symlink_to(entry)
-            for name in cache.downloads:
-                if permissions.can_read(resolved(users / name)):
-                    _mirror(users / name, new / name, permissions)
-            make_folder(self.moved)
-            os.rename(draft / cache.name, top)
+        stamp = (self._kept or self._folder.path) / f"{_name_for(users)}.filled"
+        since, now = changed_at(stamp) if moved.exists() else 0, time.time_ns()
+        for name in cache.installs:
+            for entry in (users / name).glob("[!.]*"):
+                with suppress(FileExistsError), self._opened(moved / name) as folder:
+                    os.symlink(entry, entry.name, dir_fd=folder)
+        for name in cache.downloads:
+            for source, files, may_link in _changed_files(users / name, since):
+                with self._opened(moved / source.relative_to(users)) as folder:
+                    for file in files:
+                        if may_link and file.endswith(_ARCHIVES):
+                            _put(f"{source}/{file}", folder, file, os.symlink)
+                        elif permissions.can_read(source / file):
+                            _put(f"{source}/{file}", folder, file, _copy)
+        stamp.touch()
+        os.utime(stamp, ns=(now - _CLOCK_TICK_NS,) * 2)
 
     def _is_used(self, cache: Cache) -> bool:
         patterns = (depth + name for depth in ("", "*/") for name in cache.used_by)
@@ -154,29 +165,34 @@ class Caches:
         """Gives a moved home each of the user's settings, or its replacement if it is hidden."""
         if not names or not os.access(users, os.F_OK):
             return
-        with ExitStack() as stack:
-            stack.callback(os.close, folder := self._open_moved(moved))
+        with self._opened(moved) as folder:
             for name in names:
-                with suppress(FileNotFoundError):
-                    os.unlink(name, dir_fd=folder)
                 # A link to a replacement would break for other sessions when this one ends.
                 if copy := self._folder.replacements.get(users / name):
-                    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-                    with open(os.open(name, flags, 0o600, dir_fd=folder), "wb") as file:
-                        file.write(copy.read_bytes())
-                elif os.access(users / name, os.F_OK) and permissions.can_read(users / name):
-                    os.symlink(users / name, name, dir_fd=folder)
+                    _put(str(copy), folder, name, _copy)
+                elif os.path.exists(real := resolved(users / name)) and permissions.can_read(real):
+                    _put(str(real), folder, name, os.symlink)
+                else:
+                    with suppress(OSError):
+                        os.unlink(name, dir_fd=folder)
 
-    def _open_moved(self, path: Path) -> int:
+    @contextmanager
+    def _opened(self, path: Path) -> Iterator[int]:
         """Makes and opens a folder among the moved caches, where a command may have left a link."""
-        folder = os.open(make_folder(self.moved), _FOLDER)
-        for name in path.relative_to(self.moved).parts:
-            with ExitStack() as stack:
-                stack.callback(os.close, folder)
+        with ExitStack() as stack:
+            stack.callback(os.close, folder := os.open(make_folder(self.moved), _FOLDER))
+            for name in path.parts[len(self.moved.parts) :]:
                 with suppress(FileExistsError):
                     os.mkdir(name, dir_fd=folder)
-                folder = os.open(name, _FOLDER, dir_fd=folder)
-        return folder
+                stack.callback(os.close, folder := os.open(name, _FOLDER, dir_fd=folder))
+            yield folder
+
+    def _cargo_limit(self, users: Path, workspace: Path) -> dict[str, str]:
+        """Ends Cargo's search of the folders above before it fails at hidden settings."""
+        is_hidden = any(path.parent == users for path in self._folder.replacements)
+        if not (is_hidden and is_within(workspace.parent, users.parent)):
+            return {}
+        return {"__CARGO_TEST_ROOT": str(Path(*workspace.parts[: len(users.parts)]))}
 
     def _maven_options(self, env: Mapping[str, str], moved: Path, permissions: Permissions) -> str:
         options = [env.get("MAVEN_OPTS", ""), f"-D{MAVEN.variable}={moved}"]
@@ -185,26 +201,39 @@ class Caches:
         if os.access(users / "settings.xml", os.F_OK):
             with suppress(OSError):
                 names = ("settings.xml", "toolchains.xml")
-                self._add_settings(home / ".m2", resolved(users), names, permissions)
+                self._add_settings(home / ".m2", users, names, permissions)
                 options.append(f"-Duser.home={home}")
         return " ".join(options).strip()
 
 
-def _mirror(source: Path, target: Path, permissions: Permissions) -> None:
-    """Links to the archives under `source`, and copies the small files that describe them."""
+def _changed_files(root: Path, since: int) -> Iterator[tuple[Path, list[str], bool]]:
+    """Each folder with its newer files, and whether its archives are safe to link to."""
     built_here = set()
-    for folder, _, files in walk(source):
+    for folder, _, files in walk(root):
         if "maven-metadata-local.xml" in files:  # `mvn install` writes over these versions.
             built_here.add(folder)
-        new = make_folder(target / os.path.relpath(folder, source))
-        for name in files:
-            path = os.path.join(folder, name)
-            is_fixed = name.endswith(_ARCHIVES) and os.path.dirname(folder) not in built_here
-            with suppress(OSError):
-                if is_fixed:
-                    os.symlink(path, f"{new}/{name}")
-                elif permissions.can_read(Path(path)):
-                    shutil.copy2(path, f"{new}/{name}", follow_symlinks=False)
+        with suppress(OSError):  # The user's own build may be changing it.
+            if since:
+                files = [name for name in files if os.lstat(f"{folder}/{name}").st_ctime_ns > since]
+            if files:
+                yield Path(folder), files, os.path.dirname(folder) not in built_here
+
+
+def _put(source: str, folder: int, name: str, make: Callable[..., None]) -> None:
+    """Replaces a file in one step, since another session's command may be reading it."""
+    with suppress(OSError):
+        try:
+            make(source, name, dir_fd=folder)
+        except FileExistsError:
+            make(source, draft := f".{os.urandom(6).hex()}", dir_fd=folder)
+            os.rename(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+
+
+def _copy(source: str, name: str, dir_fd: int) -> None:
+    with open(os.open(source, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as old:
+        flags, mode = os.O_WRONLY | os.O_CREAT | os.O_EXCL, os.fstat(old.fileno()).st_mode
+        with open(os.open(name, flags, mode & 0o777, dir_fd=dir_fd), "wb") as new:
+            shutil.copyfileobj(old, new)
 
 
 def _prune(root: Path, limit: int) -> None:

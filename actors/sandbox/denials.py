@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from triode.actors.sandbox.folder import in_private_tmp
 from triode.actors.sandbox.grants import (
     is_granted_to_read,
     is_socket,
@@ -148,6 +149,8 @@ def _blocked_paths(
             named = path.parent if "*" in path.name else path
             if os.path.exists(named) and not permissions.can_read(named):
                 yield named
+        elif path not in known and in_private_tmp(path, permissions):
+            continue  # It is the session's own, so its mode is what refused the command.
         elif (
             refused
             and unwritable(permissions, [path])

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
@@ -93,6 +94,15 @@ class SessionFolder:
         self.replacements[original] = copy
         self.outdate()
         return copy
+
+    def missed_outside(self, script: str) -> list[str]:
+        """A note for each file in the session's /tmp that a script names, if it runs outside."""
+        names = dict.fromkeys(re.findall(r"(?<![\w/.])/tmp/([\w.+-]+)", script))
+        return [
+            f"Outside the sandbox, the session's /tmp/{name} is at {self.private_tmp / name}."
+            for name in names
+            if name.strip(".") and os.path.lexists(self.private_tmp / name)
+        ]
 
     def outdate(self) -> None:
         """Has the next command get a new layout."""

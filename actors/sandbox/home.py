@@ -7,12 +7,15 @@ into the plain lists that a back end can enforce.
 
 import os
 import pwd
+import re
 import sys
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, lru_cache
-from itertools import chain, filterfalse, islice
+from itertools import filterfalse, islice
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -24,6 +27,7 @@ from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.paths import (
     APPLICATION_DATA,
+    MIRROR_SETTINGS,
     SHOWN_IN_HOMES,
     TOOLCHAIN_VARIABLES,
     TOOLCHAINS,
@@ -33,21 +37,17 @@ from triode.pipeline.paths import (
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.sandbox.caches import Cache, find_caches, visible_parts
 
-_NAMED_BY_GIT = {"include.path", "includeif.path", "core.excludesfile", "core.attributesfile"}
-_NAMED_BY_GIT |= {"core.hookspath", "init.templatedir", "commit.template"}
+_NAMED_BY_GIT = {"core.excludesfile", "core.attributesfile", "core.hookspath"}
+_NAMED_BY_GIT |= {"init.templatedir", "commit.template"}
 _MAX_GIT_FILES = 100
+_MAY_BE_SECRET = r"(?i)://[^/\s]*@|/t/|token|pass|secret|auth|api.?key|proxy|BUNDLE_\w+__|[\w-]{32}"
 # A folder with one of these beside its `bin` is one installation.
 _BESIDE_PROGRAMS = ("lib", "libexec", "versions", "pyvenv.cfg")
 # Each entry of the home that is shown costs a mount.
 _MAX_SHOWN = 200
-
-
-def _application_data(home: Path, env: Mapping[str, str]) -> tuple[Path, ...]:
-    """The folders that are as private as the home's dot-files, though they are not among them."""
-    named = (xdg_folder(kind, home, env) for kind in ("CONFIG", "DATA", "STATE"))
-    inside = (folder for folder in named if is_within(folder.parent, home))
-    folders = map(resolved, (*inside, *(home / name for name in APPLICATION_DATA)))
-    return tuple(folder for folder in folders if not is_within(home, folder))
+# A search of the home is used again for this long, unless one of these folders has changed.
+_FRESH_SECONDS = 5
+_CHANGED_BY_INSTALLS = ("", ".cache", ".config", ".local", ".local/bin", ".local/share")
 
 
 def with_private_home(permissions: Permissions, settings: Settings) -> Permissions:
@@ -60,8 +60,26 @@ def with_private_home(permissions: Permissions, settings: Settings) -> Permissio
     return with_toolchains(replace(permissions, private=private), env, needed)
 
 
+def with_toolchains(
+    permissions: Permissions, env: Mapping[str, str], more: Iterable[Path] = ()
+) -> Permissions:
+    """Shows what the toolchains of this environment need, and `more`, with the links on the way."""
+    home, roots = permissions.user_home, tuple(f"{root}/" for root in permissions.write_roots)
+    routes = _toolchain_routes(_Home.of(home, env), permissions.git_configs)
+    shared, found = _shared_folders(home, env), list[str]()
+    for *links, real in (*routes, *(route(str(path)) for path in more)):
+        # A command could aim a link of its own at anything.
+        if real not in shared and not any(link.startswith(roots) for link in links):
+            found += (*links, real)
+    outermost: list[Path] = []
+    for path in sorted(filter(permissions.is_private, map(Path, {*found}))):
+        if not (outermost and is_within(path, outermost[-1])):
+            outermost.append(path)
+    return replace(permissions, toolchains=(*permissions.toolchains, *outermost))
+
+
 def caches_of(home: Path, env: Mapping[str, str]) -> dict[Cache, Path]:
-    return find_caches(home, env, _text_of, account_home() or home)
+    return _caches(_Home.of(home, env))
 
 
 @cache
@@ -69,25 +87,6 @@ def account_home() -> Path | None:
     with suppress(KeyError):
         return Path(pwd.getpwuid(os.getuid()).pw_dir)
     return None
-
-
-def with_toolchains(
-    permissions: Permissions, env: Mapping[str, str], more: Iterable[Path] = ()
-) -> Permissions:
-    """Shows what the toolchains of this environment need, and `more`, with the links on the way."""
-    home, roots = permissions.user_home, tuple(f"{root}/" for root in permissions.write_roots)
-    shared = _shared_folders(home, env)
-    found = permissions
-    # Each kind is looked for only outside what the earlier ones have shown.
-    for wanted in (_known, _named, _linked):
-        paths: list[Path] = []
-        for path in chain(wanted(found, env), more):
-            *links, real = route(str(path))
-            # A command could aim a link of its own at anything.
-            if real not in shared and not any(link.startswith(roots) for link in links):
-                paths += filter(found.is_private, map(Path, (*links, real)))
-        found, more = replace(found, toolchains=(*found.toolchains, *dict.fromkeys(paths))), ()
-    return found if found.toolchains != permissions.toolchains else permissions
 
 
 def spelled_out(permissions: Permissions, hide_home: bool = True) -> Permissions:
@@ -115,54 +114,94 @@ def changed_at(folder: Path | str) -> int:
     return 0
 
 
-def _known(permissions: Permissions, env: Mapping[str, str]) -> Iterator[Path]:
-    """The usual toolchains, their caches, git's settings and triode itself."""
-    home = permissions.user_home
+def names_in(folder: Path) -> list[str]:
+    with suppress(OSError):
+        return sorted(os.listdir(folder))
+    return []
+
+
+class _Home(NamedTuple):
+    """A home at about one moment, so that sessions which start together search it only once."""
+
+    path: Path
+    variables: frozenset[tuple[str, str]]
+    version: tuple[float, ...]
+
+    @classmethod
+    def of(cls, path: Path, env: Mapping[str, str]) -> "_Home":
+        changes = (changed_at(f"{path}/{name}") for name in _CHANGED_BY_INSTALLS)
+        return cls(path, frozenset(env.items()), (time.monotonic() // _FRESH_SECONDS, *changes))
+
+
+@lru_cache(maxsize=4)
+def _caches(home: _Home) -> dict[Cache, Path]:
+    return find_caches(home.path, dict(home.variables), _text_of, account_home() or home.path)
+
+
+@lru_cache(maxsize=4)
+def _toolchain_routes(home: _Home, git_configs: tuple[str, ...]) -> list[list[str]]:
+    """For each path that is needed: the links on the way to it, and then its real path."""
+    env = dict(home.variables)
+    paths = [*_usual(home.path, env), *_named(home.path, env), *_of_git(home.path, git_configs)]
+    for each, path in _caches(home).items():
+        paths += filter(os.path.lexists, visible_parts(each, path, home.path))
+    # The `apply_patch` command runs triode's own code.
+    paths += map(Path, (sys.prefix, sys.base_prefix, msgspec.__path__[0]))
+    paths.append(Path(__file__).parents[2])
+    routes = [*(route(str(path)) for path in paths), *_linked(home.path, env)]
+    return [steps for steps in routes if os.access(steps[-1], os.F_OK)]
+
+
+def _application_data(home: Path, env: Mapping[str, str]) -> tuple[Path, ...]:
+    """The folders that are as private as the home's dot-files, though they are not among them."""
+    named = (xdg_folder(kind, home, env) for kind in ("CONFIG", "DATA", "STATE"))
+    inside = (folder for folder in named if is_within(folder.parent, home))
+    folders = map(resolved, (*inside, *(home / name for name in APPLICATION_DATA)))
+    return tuple(folder for folder in folders if not is_within(home, folder))
+
+
+def _usual(home: Path, env: Mapping[str, str]) -> Iterator[Path]:
     for kind, names in TOOLCHAINS.items():
         folder = xdg_folder(kind, home, env) if kind else home
         present = {*names_in(folder)}
-        listed = (folder / name for name in names if name.partition("/")[0] in present)
-        yield from filter(os.path.lexists, listed)
-    for each, path in caches_of(home, env).items():
-        if os.access(path, os.F_OK):
-            present = {path.name, *(names_in(path) if each.only else ())}
-            yield from (part for part in visible_parts(each, path, home) if part.name in present)
-    files = [Path(file) for file in permissions.git_configs if os.access(file, os.F_OK)]
+        yield from (folder / name for name in names if name.partition("/")[0] in present)
+    for name in MIRROR_SETTINGS:
+        if (text := _text_of(f"{home}/{name}")) and not re.search(_MAY_BE_SECRET, text):
+            yield home / name
+
+
+def _of_git(home: Path, configs: Iterable[str]) -> Iterator[Path]:
+    files = [Path(file) for file in configs]
     for file in islice(files, _MAX_GIT_FILES):  # It grows, and includes can form a loop.
         yield file
-        if not permissions.can_write(resolved(file)):
-            named = ((key, value) for key, value in settings_in(str(file)) if key in _NAMED_BY_GIT)
-            for key, value in named:
-                path = home / value[2:] if value.startswith("~/") else file.parent / value
-                if key.endswith(".path"):
-                    files.append(path)
-                elif value.startswith(("/", "~/")):
-                    yield path
-    yield from map(Path, (sys.prefix, sys.base_prefix))  # For the `apply_patch` command.
-    yield from (Path(__file__).parents[2], Path(msgspec.__path__[0]))
+        for key, value in settings_in(str(file)):
+            path = home / value[2:] if value.startswith("~/") else file.parent / value
+            if key in ("include.path", "includeif.path"):
+                files.append(path)
+            elif key in _NAMED_BY_GIT and value.startswith(("/", "~/")):
+                yield path
 
 
-def _named(permissions: Permissions, env: Mapping[str, str]) -> Iterator[Path]:
+def _named(home: Path, env: Mapping[str, str]) -> Iterator[Path]:
     """What PATH and the toolchains' variables name."""
-    shared = _shared_folders(permissions.user_home, env)
+    shared = _shared_folders(home, env)
     for name in ("PATH", *TOOLCHAIN_VARIABLES):
         for entry in env.get(name, "").split(":"):
             if entry.startswith("/") and os.access(entry, os.F_OK):
                 yield _installation(Path(entry), shared) if name == "PATH" else Path(entry)
 
 
-def _linked(permissions: Permissions, env: Mapping[str, str]) -> Iterator[Path]:
-    """The installations that programs on PATH are links into, as those of pipx are."""
-    home = permissions.user_home
+def _linked(home: Path, env: Mapping[str, str]) -> Iterator[list[str]]:
+    """The routes to the installations that programs on PATH are links into, as pipx's are."""
     shared = _shared_folders(home, env)
-    for folder in map(Path, dict.fromkeys(env.get("PATH", "").split(":"))):
-        collects_links = folder in (home / "bin", home / ".local/bin", Path("/usr/local/bin"))
-        if collects_links and not permissions.can_write(resolved(folder)):
-            for *links, real in _routes_of_links(folder, changed_at(folder)):
-                if permissions.is_private(program := Path(real)):
-                    is_alone = str(program.parent) in shared
-                    yield program if is_alone else _installation(program.parent, shared)
-                yield from map(Path, links[1:])
+    on_path = {entry.rstrip("/") for entry in env.get("PATH", "").split(":")}
+    for folder in on_path & {f"{home}/bin", f"{home}/.local/bin", "/usr/local/bin"}:
+        with suppress(OSError), os.scandir(folder) as entries:
+            for *links, real in [route(entry.path) for entry in entries if entry.is_symlink()]:
+                if real.startswith(f"{home}/") and os.path.isfile(real):
+                    above = Path(real).parent
+                    whole = real if str(above) in shared else str(_installation(above, shared))
+                    yield [*links, whole]
 
 
 def _installation(programs: Path, shared: set[str]) -> Path:
@@ -177,23 +216,10 @@ def _installation(programs: Path, shared: set[str]) -> Path:
 def _shared_folders(home: Path, env: Mapping[str, str]) -> set[str]:
     """Those that hold the files of many applications, and so are never shown whole."""
     xdg = (xdg_folder(kind, home, env) for kind in ("CONFIG", "DATA", "STATE", "CACHE"))
-    return {*map(str, (home, *home.parents, home / ".local", *xdg))}
+    return {str(home), f"{home}/.local", *map(str, xdg)}
 
 
-@lru_cache(maxsize=16)
-def _routes_of_links(folder: Path, version: int) -> list[list[str]]:
-    with suppress(OSError), os.scandir(folder) as entries:
-        return [route(entry.path) for entry in entries if entry.is_symlink()]
-    return []
-
-
-def names_in(folder: Path) -> list[str]:
-    with suppress(OSError):
-        return sorted(os.listdir(folder))
-    return []
-
-
-def _text_of(file: Path) -> str:
+def _text_of(file: Path | str) -> str:
     with suppress(TriodeError):
-        return (os.access(file, os.F_OK) and read_text(file)) or ""
+        return (os.access(file, os.F_OK) and read_text(Path(file))) or ""
     return ""

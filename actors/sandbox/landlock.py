@@ -19,6 +19,7 @@ from triode.actors.supervisor.descriptors import kernel_copies_descriptors
 from triode.actors.supervisor.linux import call
 from triode.actors.supervisor.ports import mark_as_own
 from triode.actors.supervisor.shared_tmp import made_by
+from triode.actors.system.files import resolved
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.sandbox.mounts import Region
 from triode.pipeline.sandbox.seccomp import seccomp_filter
@@ -51,7 +52,7 @@ def version() -> int:
 def filters_unix_sockets() -> bool:
     """Whether the kernel can refuse the host's unix sockets and allow a command's own."""
     try:
-        os.close(_ruleset(_UNIX_SOCKETS, _ABSTRACT_SOCKETS, []))
+        os.close(_ruleset(_UNIX_SOCKETS, _ABSTRACT_SOCKETS))
     except OSError:
         return False
     return True
@@ -76,8 +77,9 @@ def limits(has_namespaces: bool) -> Iterator[str]:
 
 def socket_ruleset(temp: Path) -> int:
     """A ruleset that allows only a command's own unix sockets, and those in `temp`."""
-    rules = [(Path("/"), _MOVE), (temp, _UNIX_SOCKETS)]
-    return _ruleset(_MOVE | _UNIX_SOCKETS, _ABSTRACT_SOCKETS, rules)
+    ruleset = _ruleset(_MOVE | _UNIX_SOCKETS, _ABSTRACT_SOCKETS)
+    _add_rules([("/", _MOVE), (temp, _UNIX_SOCKETS)], _MOVE | _UNIX_SOCKETS, ruleset)
+    return ruleset
 
 
 class Landlock:
@@ -115,6 +117,7 @@ class Landlock:
         rights = _ALL if version() >= _GOVERNS_TRUNCATION else _ALL & ~_TRUNCATE
         rules = [*_file_rules(regions_of(permissions), self._made_by_others())]
         rules += ((f"/dev/{name}", _FILE_RIGHTS) for name in _DEVICES)
+        rules += ((path, _READ_FILE) for path in self._read_by_yarn(permissions))
         # The listener opens new terminals for commands, and keeps the journal.
         extra: list[Rule] = [("/dev/ptmx", _FILE_RIGHTS), ("/dev/pts", _FILE_RIGHTS)]
         extra.append((self._folder.state, _ALL))
@@ -134,8 +137,10 @@ class Landlock:
         )
         confinement = confinement_for(permissions, self._folder, seccomp, [self._caches.moved])
         confinement = confinement._replace(spares=spares)
-        listener = _ruleset(rights, scopes, [*rules, *extra])
-        commands = _ruleset(rights | unix, scopes, [*rules, (permissions.temp, unix)])
+        listener, commands = _ruleset(rights, scopes), _ruleset(rights | unix, scopes)
+        _add_rules(rules, rights, listener, commands)
+        _add_rules(extra, rights, listener)
+        _add_rules([(permissions.temp, unix)], unix, commands)
         return Layout(confinement._replace(rulesets=("listener", "commands")), (listener, commands))
 
     def wrap(self, invocation: Invocation, permissions: Permissions) -> Invocation:
@@ -154,6 +159,14 @@ class Landlock:
             (os.mkdir if ending else os.mknod)(path, 0o700)
             self._spares.append(path)
         return tuple(self._spares)
+
+    def _read_by_yarn(self, permissions: Permissions) -> Iterator[Path]:
+        """Yarn stops at an unreadable ~/.npmrc, so it may read one that has nothing to hide."""
+        copy = self._folder.replacements.get(npmrc := permissions.user_home / ".npmrc")
+        if copy and os.access(permissions.workspace / "yarn.lock", os.F_OK):
+            with suppress(OSError):
+                if copy.read_bytes() == npmrc.read_bytes():
+                    yield resolved(npmrc)
 
     def _made_by_others(self) -> Iterator[Path]:
         """What the other sessions have in /tmp."""
@@ -198,19 +211,22 @@ def _rules_except(path: Path, hidden: list[Path], rights: int) -> Iterator[Rule]
             pending += ((path / name, below) for name in on_the_way)
 
 
-def _ruleset(handled: int, scopes: int, rules: Iterable[Rule]) -> int:
+def _ruleset(handled: int, scopes: int) -> int:
     attributes = struct.pack("QQQ", handled, 0, scopes)
-    ruleset = call("landlock_create_ruleset", attributes, len(attributes), 0)
+    return call("landlock_create_ruleset", attributes, len(attributes), 0)
+
+
+def _add_rules(rules: Iterable[Rule], handled: int, *rulesets: int) -> None:
     for path, rights in rules:
         with suppress(OSError):  # What cannot be granted stays denied.
-            _add_rule(ruleset, path, rights & handled)
-    return ruleset
+            _add_rule(path, rights & handled, rulesets)
 
 
-def _add_rule(ruleset: int, path: str | bytes | Path, rights: int) -> None:
+def _add_rule(path: str | bytes | Path, rights: int, rulesets: Iterable[int]) -> None:
     fd = os.open(path, os.O_PATH | os.O_NOFOLLOW)
     try:
         rights &= -1 if stat.S_ISDIR(os.fstat(fd).st_mode) else _FILE_RIGHTS
-        call("landlock_add_rule", ruleset, 1, struct.pack("=Qi", rights, fd), 0)
+        for ruleset in rulesets:
+            call("landlock_add_rule", ruleset, 1, struct.pack("=Qi", rights, fd), 0)
     finally:
         os.close(fd)

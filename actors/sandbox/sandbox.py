@@ -292,8 +292,9 @@ class Sandbox:
         self._processes.add(process)
         process.at_end.append(partial(self._pool.release, supervisor))
         process.at_end.append(partial(self._processes.remove, process))
-        if not permissions.confined:  # It may replace files under the overlays.
-            process.at_end.append(self._folder.outdate)
+        if not permissions.confined:
+            process.notes += self._folder.missed_outside(command.script)
+            process.at_end.append(self._folder.outdate)  # It may replace files under the overlays.
         if link:
             process.blocked_hosts, process.servers = link.route.blocked, link.servers
             process.at_end.append(link.close)

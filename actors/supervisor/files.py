@@ -307,7 +307,9 @@ class Files:
     def _mknod(self, call: Syscall, fd: int, path: int, mode: int, device: int) -> int:
         place = self._place(call, fd, path, follow=False)
         with self.creating(call, place):
-            os.mknod(place.name + place.slash, mode & 0o177777, as_int(device), dir_fd=place.folder)
+            tmp = self._tmp
+            name = tmp.link_to_temp(place) if tmp and tmp.is_entry(place) else place.name
+            os.mknod(name + place.slash, mode & 0o177777, as_int(device), dir_fd=place.folder)
         return 0
 
     def _symlink(self, call: Syscall, target: int, fd: int, path: int) -> int:

@@ -24,7 +24,7 @@ _RENAME_NOREPLACE = 1
 # The user's own programs trust what they find under these names. Most of them follow $TMPDIR.
 _RESERVED = (
     rb"(?i)\.(X\d|ICE-|s\.PGSQL).*|(triode|tmux|claude|codex|emacs|krb5cc|jest)[-_]?\d.*|jest(_.*)?"
-    rb"|(hsperfdata_|pytest-of-|torchinductor_).*|.*compile-cache.*|mysql\.sock|node_modules"
+    rb"|(hsperfdata_|pytest-of-|torchinductor_|nvim\.).*|.*compile-cache.*|mysql\.sock|node_modules"
 )
 
 
@@ -52,8 +52,13 @@ class SharedTmpPolicy(WritePolicy):
     def create(self, place: Place, flags: int, mode: int) -> int:
         """Makes a new entry and opens it. With O_DIRECTORY, it is a folder."""
         flags = flags & ~(os.O_CREAT | os.O_EXCL | os.O_TRUNC) | os.O_NOFOLLOW
-        with self.marking(place):
-            fd = self._move_spare(place.path, flags) or self._link_to_temp(place.path, flags)
+        if fd := self._move_spare(place.path, flags):
+            self._mark(place)
+        elif flags & os.O_DIRECTORY:
+            os.mkdir(real := self.link_to_temp(place), 0o700)
+            fd = os.open(real, flags)
+        else:
+            fd = os.open(self.link_to_temp(place), flags | os.O_CREAT | os.O_EXCL, 0o600)
         os.fchmod(fd, mode & 0o7777)
         os.utime(fd)
         return fd
@@ -62,6 +67,15 @@ class SharedTmpPolicy(WritePolicy):
     def marking(self, place: Place) -> Iterator[None]:
         """If the block succeeds, the entry that it has put there is the session's."""
         yield
+        self._mark(place)
+
+    def link_to_temp(self, place: Place) -> bytes:
+        """With no spare, the entry is a link to a new name in the temp folder, which it returns."""
+        os.symlink(real := b"%s/.tmp-%s" % (self._temp, os.urandom(6).hex().encode()), place.path)
+        self._mark(place)
+        return real
+
+    def _mark(self, place: Place) -> None:
         os.makedirs(self._state + _MARKS, exist_ok=True)
         with suppress(FileNotFoundError):
             os.unlink(mark := self._state + _MARKS + place.name)
@@ -78,16 +92,6 @@ class SharedTmpPolicy(WritePolicy):
                 on_failure.pop_all()
                 return fd
         return None
-
-    def _link_to_temp(self, path: bytes, flags: int) -> int:
-        """With no spare left, a link into the temp folder serves nearly every program."""
-        real = b"%s/.tmp-%s" % (self._temp, os.urandom(6).hex().encode())
-        if flags & os.O_DIRECTORY:
-            os.mkdir(real, 0o700)
-        else:
-            flags |= os.O_CREAT | os.O_EXCL
-        os.symlink(real, path)
-        return os.open(real, flags, 0o600)
 
 
 def is_free_or_own(name: bytes, state: bytes) -> bool:

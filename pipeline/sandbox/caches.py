@@ -44,7 +44,7 @@ CACHE_HOME = Cache(
     only=_TOOLS_IN_CACHE_HOME,
     installs=("ms-playwright", "Cypress", "pypoetry/virtualenvs", "huggingface/hub"),
 )
-_CARGO = Cache(
+CARGO = Cache(
     "cargo",
     "CARGO_HOME",
     settings=("config", "config.toml", "credentials.toml"),
@@ -107,7 +107,7 @@ def find_caches(
     # For each cache: what the settings say if its variable is not set, and then its usual place.
     places: dict[Cache, tuple[str, Path | None]] = {
         CACHE_HOME: ("", home / ".cache"),
-        _CARGO: ("", home / ".cargo"),
+        CARGO: ("", home / ".cargo"),
         _GRADLE: ("", java / ".gradle"),
         MAVEN: (_property(MAVEN.variable, env) or "".join(in_xml[:1]), java / ".m2/repository"),
         _MAVEN_WRAPPER: ("", home / ".m2"),

@@ -39,6 +39,8 @@ def hook_permissions(
     """Those of commands, `base`, and also its scripts, the transcript and its data folder."""
     if own := _users_config(hook, settings):
         base = _without_project_denials(base, settings, own)
+    if hook.owner != "project":  # Its scripts and their settings may be among the dot-files.
+        base = replace(base, toolchains=(base.user_home, *base.private))
     homes = {resolved(settings.caller.home), resolved(settings.caller.codex_home)}
     # Only the homes are opened: what `deny_read` names inside them stays hidden.
     others = replace(base, hidden=tuple(path for path in base.hidden if path not in homes))

@@ -48,10 +48,10 @@ async def test_programs_in_the_workspace_never_run_outside(machine):
 
 async def test_bubblewrap_needs_no_other_program(machine):
     machine.env["PATH"] = machine.path_with_only("bwrap", *BASICS)
-    machine.write("me/.cache/old")
+    machine.write("me/.cache/pip/old")
     async with machine.session("bubblewrap") as session:
         assert (await session.run("touch ../out/f")).status == 1
-        assert (await session.run("touch ~/.cache/new; cat ~/.cache/old")).status == 0
+        assert (await session.run("touch ~/.cache/new; cat ~/.cache/pip/old")).status == 0
         process = await session.spawn("echo ready; cat", tty=True)
         await read_until(process, "ready")
         process.interrupt()

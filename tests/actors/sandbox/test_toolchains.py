@@ -12,6 +12,7 @@ import pytest
 from tests.support.requirements import need
 from tests.support.sandbox import CONFINED
 from tests.support.trees import contents
+from triode.actors.sandbox import bubblewrap
 from triode.actors.sandbox.grants import granting
 from triode.actors.sandbox.home import caches_of
 
@@ -44,8 +45,9 @@ async def test_tmp_is_the_sessions_own_and_shows_the_hosts_files(machine, backen
             echo a > {new}; echo b >> {new}; sed -i s/a/c/ {new}; cat {new} {hosts_file}
             mkdir -p {new}.d/in; echo d > f; mv f {new}.f; cp {new}.f {new}.d/in; cp -r {new}.d d
             cat d/in/*; test ! -L d; (umask 027; : > {new}.mode; stat -c %a {new}.mode)
+            mkfifo {new}.p; echo piped > {new}.p & cat {new}.p
             for n in $(seq 20); do echo $n > {new}.$n; mkdir {new}.$n.d; done; cat {new}.20"""
-        assert (await output_of(session, script)).split() == ["c", "b", "host", "d", "640", "20"]
+        assert await output_of(session, script) == "c\nb\nhost\nd\n640\npiped\n20\n"
         assert await output_of(session, "cat in/*", cwd=Path(f"{new}.d")) == "d\n"
         await output_of(session, f"rm -r {new}.d {new}.1; test ! -e {new}.d")
         assert (await other.run(f"cat {new}")).status == 1
@@ -59,6 +61,20 @@ async def test_a_file_that_the_user_replaces_in_tmp_is_read_anew(machine, backen
         await output_of(session, f"cat {hosts_file}")
         os.replace(machine.write("newer", "newer"), hosts_file)
         assert await output_of(session, f"cat {hosts_file}") == "newer"
+
+
+async def test_a_command_outside_is_told_where_the_sessions_file_is(machine, hosts_file):
+    async with machine.session("bubblewrap") as session:
+        await output_of(session, f"echo a > {hosts_file}-new")
+        result = await session.run(f"cat {hosts_file}-new", session.permissions.unconfined())
+        assert Path(result.notes[0].split()[-1].rstrip(".")).read_text() == "a\n"
+
+
+async def test_tmp_works_where_the_kernel_refuses_its_overlay(machine, hosts_file, monkeypatch):
+    monkeypatch.setattr(bubblewrap, "_ESCAPES", {ord("/"): "/absent/"})
+    script = f"echo a > {hosts_file}-new; cat {hosts_file}-new {hosts_file}; echo b > f"
+    assert (await machine.run(script, "bubblewrap")).output == "a\nhost\n"
+    assert contents(machine.work) == {"f": b"b\n"}
 
 
 async def test_the_users_file_is_kept_when_it_takes_a_name_of_the_sessions(machine, hosts_file):
@@ -105,14 +121,22 @@ async def test_kept_caches_have_a_limit_and_a_read_only_session_keeps_none(machi
     assert kept.name.startswith("work-") and any(kept.rglob("large"))
 
 
-async def test_a_moved_cache_starts_with_the_users_downloads(machine):
+async def test_a_moved_cache_gets_the_users_downloads(machine):
     machine.write("work/backend/Cargo.toml")
     machine.write("me/.cargo/config.toml", "settings ")
     machine.write("me/.cargo/registry/cache/index/a.crate", "crate ")
     index = machine.write("me/.cargo/registry/index/index/a", "index")
     script = "cd $CARGO_HOME; echo 2 >> registry/index/*/a; cat config.toml registry/*/*/a*"
-    assert (await machine.run(script, "landlock")).output == "settings crate index2\n"
+    run = partial(machine.run, backend="landlock", sandbox={"max_cache_mb": 10})
+    assert (await run(script)).output == "settings crate index2\n"
     assert index.read_text() == "index"
+    index.write_text("newer")
+    assert (await run(script)).output == "settings crate newer2\n"
+    # triode must not write where a link of the command's leads.
+    await run(f"cd $CARGO_HOME; rm -r registry/index; ln -s {machine.outside} registry/index")
+    index.write_text("newest")
+    await run("true")
+    assert os.listdir(machine.outside) == []
 
 
 @pytest.mark.parametrize(
@@ -143,18 +167,19 @@ PRIVATE = (
     *(".bash_history", ".claude.json", ".config/any/token", ".local/share/any/db", "snap/a/db"),
     *(".cache/browser/page", ".cache/huggingface/token", ".m2/settings.xml", ".fly/config.yml"),
     *(".gradle/gradle.properties", ".cargo/credentials.toml", ".config/git/credentials"),
+    ".gemrc",
 )
 NEEDED = (
     *("notes.txt", "src/a", ".pyenv/versions/a", ".cargo/bin/cargo", ".local/share/mise/a"),
     *(".fly/bin/fly", ".sdk/bin/sdk", ".sdk/lib/a", ".local/share/app/bin/app", ".cache/own/a"),
-    *(".local/share/app/lib/a", ".git-work", ".config/git/ignore", ".cache/pip/a"),
+    *(".local/share/app/lib/a", ".git-work", ".config/git/ignore", ".cache/pip/a", ".condarc"),
 )
 
 
 @confined
 async def test_the_homes_private_files_are_hidden_and_toolchains_are_not(machine, backend):
     for name in (*PRIVATE, *NEEDED):
-        machine.write(f"me/{name}", f"# {name}\n")
+        machine.write(f"me/{name}", f'token = "<{name}>"' if name in PRIVATE else f"#<{name}>")
     machine.write("me/.dotfiles/git", "[include]\npath = ~/.git-work\n[user]\nname = Me")
     machine.shell(
         "ln -s .dotfiles/git .gitconfig; mkdir .local/bin; ln -s ../share/app/bin/app .local/bin",
@@ -165,11 +190,12 @@ async def test_the_homes_private_files_are_hidden_and_toolchains_are_not(machine
     machine.env["PATH"] += "".join(f":{machine.home / folder}" for folder in folders)
     async with machine.session(backend) as session:
         script = f"cd; cat {' '.join((*PRIVATE, *NEEDED))} 2>/dev/null; git config user.name"
-        seen = (await session.run(script)).output.replace("# ", "").split()
-        assert seen == [*NEEDED, "Me"]
+        output = (await session.run(script)).output
+        assert [name for name in (*PRIVATE, *NEEDED) if f"<{name}>" in output] == [*NEEDED]
+        assert output.endswith("Me\n")
         can_read = session.permissions.can_read
         assert [name for name in (*PRIVATE, *NEEDED) if can_read(machine.home / name)] == [*NEEDED]
-        assert "# " not in (await session.run("grep -rh '^# ' $TMPDIR/.. /dev/pts")).output
+        assert "token>" not in (await session.run("grep -rhs token $TMPDIR/.. /dev/pts")).output
 
 
 @confined

@@ -15,8 +15,8 @@ from triode.actors.supervisor.policy import PLAIN_ZONES, WritePolicy
 COMMONDIR = b"../..\n"  # What git writes there for every worktree.
 LINK_PROBE = b"testing"  # git links to this name to find out whether links work.
 
-# Wherever a relative one is moved, it still leads into a `.git`.
-_POINTER = rb"gitdir: ((?:/|(?:\.\./)+\.git/)([^\0-\x1f]+))\n?"
+_POINTER = rb"gitdir: ([^\0-\x1f]+)\n?"
+_MODULES = rb"(worktrees/[^/]+/)?modules(/|$)"
 
 
 class Checkouts:
@@ -37,20 +37,18 @@ class Checkouts:
                 return os.fsencode(f"{around[-1]}/").startswith(self._shared)
         return True
 
-    def accepts_pointer(self, path: bytes, text: bytes) -> bool:
-        if not (pointer := re.fullmatch(_POINTER, text)) or b".." in pointer[2].split(b"/"):
-            return not text
-        assert self._shared
-        target = os.path.normpath(os.path.join(os.path.dirname(path), pointer[1]))
-        is_worktree = os.path.dirname(target) == self._shared + b"worktrees"
-        if not (is_worktree or target.startswith(self._shared + b"modules/")):
-            return False
-        controls = (target + name for name in (b"/config", b"/commondir", b"/hooks/pre-commit"))
-        return (
-            route(os.fsdecode(target)) == [os.fsdecode(target)]
-            and all(self._policy.zone(control) not in PLAIN_ZONES for control in controls)
-            and not self._runs_from(os.path.dirname(path), target, *[self._shared] * is_worktree)
-        )
+    def checked_pointer(self, path: bytes, text: bytes) -> bytes | None:
+        """What to store in the `.git` file at `path`. None if `text` is refused."""
+        if not (pointer := re.fullmatch(_POINTER, text)):
+            return None if text else text
+        checkout = os.path.dirname(path)
+        target = os.path.normpath(os.path.join(checkout, pointer[1]))
+        if not self._is_checked(target, checkout):
+            return None
+        # Wherever a link is put or this file is moved, both of these forms lead into a `.git`.
+        relative = os.path.relpath(target, checkout)
+        is_plain = pointer[1] == relative and re.match(rb"(\.\./)+\.git/", relative)
+        return b"gitdir: %s\n" % (relative if is_plain else target)
 
     def is_commondir(self, path: bytes) -> bool:
         """Whether this is the file that names a worktree's repository, and may be made."""
@@ -66,7 +64,20 @@ class Checkouts:
             inside = path.removeprefix(self._shared).lower()
         else:
             inside = path.lower().partition(b"/.git/")[2]
-        return re.match(rb"(worktrees/[^/]+/)?modules(/|$)", inside) is not None
+        return re.match(_MODULES, inside) is not None
+
+    def _is_checked(self, target: bytes, checkout: bytes) -> bool:
+        """Whether a command can choose nothing that git would run with this git folder."""
+        if not (self._shared and target.startswith(self._shared)):
+            return False
+        is_worktree = os.path.dirname(target) == self._shared + b"worktrees"
+        controls = (target + name for name in (b"/config", b"/commondir", b"/hooks/pre-commit"))
+        return (
+            (is_worktree or self.is_in_modules(target))
+            and route(os.fsdecode(target)) == [os.fsdecode(target)]
+            and all(self._policy.zone(control) not in PLAIN_ZONES for control in controls)
+            and not self._runs_from(checkout, target, *[self._shared] * is_worktree)
+        )
 
     def _runs_from(self, checkout: bytes, *git_folders: bytes) -> bool:
         """Whether their settings name a file in the checkout, which the command could supply."""

@@ -11,12 +11,14 @@ from contextlib import suppress
 from triode.actors.supervisor.paths import Place
 from triode.actors.supervisor.policy import MAX_CONFIG_BYTES
 
+Check = Callable[[bytes], bytes | None]  # Gives the text to store, or None to refuse it.
+
 _MAX_OPEN = 8  # Each costs every later call a look.
 
 
 class _Copy:
-    def __init__(self, real: int, place: Place, accepts: Callable[[bytes], bool]) -> None:
-        self.accepts = accepts
+    def __init__(self, real: int, place: Place, check: Check) -> None:
+        self.check = check
         self.real, self.name, self.path = real, place.name, place.path
         self.folder = os.dup(place.folder)
         self.draft = os.memfd_create("config")
@@ -30,8 +32,8 @@ class _Copy:
             return
         self.seen = state
         text = os.pread(self.draft, MAX_CONFIG_BYTES + 1, 0)
-        is_refused = len(text) > MAX_CONFIG_BYTES or not self.accepts(text)
-        self.refused, text = (text, b"") if is_refused else (b"", text)
+        checked = self.check(text) if len(text) <= MAX_CONFIG_BYTES else None
+        self.refused, text = (text, b"") if checked is None else (b"", checked)
         os.ftruncate(self.real, 0)
         os.pwrite(self.real, text, 0)
         os.fchmod(self.real, status.st_mode & 0o666)
@@ -55,14 +57,14 @@ class CopiedConfigs:
         self._notes: list[str] = []
         self._is_ending = False
 
-    def begin(self, real: int, place: Place, accepts: Callable[[bytes], bool]) -> int:
+    def begin(self, real: int, place: Place, check: Check) -> int:
         """Takes the descriptor of the new, empty file. Returns the one for the command."""
         for earlier in [copy for copy in self._copies if copy.path == place.path]:
             self._copies.remove(earlier)  # Or it would write its text over the new one's.
             earlier.close()
         if len(self._copies) == _MAX_OPEN:
             self._close(self._copies.pop(0))
-        self._copies.append(copy := _Copy(real, place, accepts))
+        self._copies.append(copy := _Copy(real, place, check))
         return os.dup(copy.draft)
 
     def update(self) -> None:

@@ -208,10 +208,10 @@ class Files:
             return None
         if self._checkouts.is_pointer(place.path):
             self._policy.forget()
-            accepts = partial(self._checkouts.accepts_pointer, place.path)
-            return self.configs.begin(open_real(), place, accepts)
+            check = partial(self._checkouts.checked_pointer, place.path)
+            return self.configs.begin(open_real(), place, check)
         if zone == "git config" and not status:
-            return self.configs.begin(open_real(), place, lambda text: not risky_settings(text))
+            return self.configs.begin(open_real(), place, _if_harmless)
         if self._checkouts.is_commondir(place.path):  # git reads it back at once.
             with open(open_real(), "wb") as file:
                 file.write(COMMONDIR)
@@ -519,6 +519,10 @@ def _give(call: Syscall, fd: int, flags: int) -> int:
     if not flags & os.O_NONBLOCK:
         os.set_blocking(fd, True)
     return call.give(fd, close_on_exec=bool(flags & os.O_CLOEXEC))
+
+
+def _if_harmless(config: bytes) -> bytes | None:
+    return None if risky_settings(config) else config
 
 
 def _read_config(place: Place) -> bytes:

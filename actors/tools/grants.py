@@ -56,7 +56,6 @@ class Grants:
             await self._add(request, config)
         elif isinstance(request, GrantsRevoke):
             await self._revoke(request.right)
-        await self._journal.flush()
         held = self.held(config.settings)
         scopes: dict[Right, GrantScope] = dict.fromkeys(self._record.rights, "session")
         scopes |= dict.fromkeys(self._always, "project")
@@ -134,6 +133,7 @@ class Grants:
 
         if right in (record := self._record).rights:
             await self._journal.record(replace(record, rights=others(record.rights)))
+            await self._journal.flush()  # Or a crash could bring the right back.
         if right in self._always:
             await trio.to_thread.run_sync(self._stored.change, others)
             self._always = others(self._always)

@@ -54,13 +54,19 @@ async def test_worktrees_and_submodules_can_be_added(machine, backend):
     machine.shell("git clone -q . ../out")
     script = f"""set -e; git worktree add -q a; git -C a commit -qm a --allow-empty
         git worktree add -q b; git worktree remove b; {ADD} "$PWD/../out" lib/sub
-        git -C lib/sub commit -qm inner --allow-empty; git commit -qam sub"""
+        git -C lib/sub commit -qm inner --allow-empty; git commit -qam sub
+        git -C a -c protocol.file.allow=always submodule -q add "$PWD/../out" own"""
     async with machine.session(backend) as session:
         done = await session.run(script, granting(session.permissions, [".git"]))
     assert (done.status, done.output, done.notes) == (0, "", [])
     latest = machine.shell("for f in . a lib/sub; do git -C $f log -1 --format=%s; done")
     assert latest.split() == ["sub", "a", "inner"]
-    assert machine.shell("git status --short; git -C lib/sub status --short") == "?? a/\n"
+    assert (
+        machine.shell(
+            "git status --short; git -C lib/sub status --short; git -C a/own status --short"
+        )
+        == "?? a/\n"
+    )
 
 
 async def test_a_new_checkout_gets_no_settings_that_were_not_checked(machine, backend):
@@ -70,7 +76,7 @@ async def test_a_new_checkout_gets_no_settings_that_were_not_checked(machine, ba
         "$PWD/own",
         "$PWD/.git/refs/own",
         "$PWD/.git/modules/a/refs/b",
-        "../own/../.git/modules/a",
+        "../own/.git/modules/a",
     ]
     targets.append("$PWD/.git/worktrees/a")  # Its hooks would be those in the new checkout.
     pointers = (f'mkdir {n}; echo "gitdir: {each}" > {n}/.git' for n, each in enumerate(targets))

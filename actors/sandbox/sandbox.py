@@ -179,6 +179,12 @@ class Sandbox:
         withheld = self._shell_setup.withheld - self._tools.cleaned_variables.keys()
         return self._shell_setup.caller_env, withheld
 
+    @property
+    def credentials(self) -> list[str]:
+        """Those that the proxy sends to registries. A server's error page could repeat one."""
+        headers = filter(None, (each.authorization for each in self._tools.registries.all))
+        return [header.split()[-1] for header in headers]
+
     def configure(self, settings: Settings) -> None:
         """Later commands take their shell and variables from these settings."""
         if not (self._configured and settings == self._shell_setup.settings):
@@ -323,7 +329,7 @@ class Sandbox:
             if not permissions.confined or self._is_current:
                 return
             settings, env = self._shell_setup.settings, self._shell_setup.caller_env
-            self._tools.read(env, permissions)
+            self._tools.read(env, permissions, settings.config.sandbox.deny_read)
             if not self._network:
                 open_backend = await self._sandboxes.choose(settings)
                 self._caches = self._caches or Caches(self._folder, settings)

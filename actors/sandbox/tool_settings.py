@@ -2,13 +2,14 @@
 
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from triode.actors.sandbox.folder import SessionFolder
+from triode.actors.sandbox.permissions import denied
 from triode.actors.system.files import resolved
 from triode.pipeline.paths import is_within
 from triode.pipeline.policy.permissions import Permissions
@@ -47,9 +48,18 @@ class ToolSettings:
         self._folder = folder
         self._source: object = None
 
-    def read(self, env: Mapping[str, str], permissions: Permissions) -> None:
-        """`env` is the user's own, with its secrets."""
-        texts = [each for each in _read_all(permissions, env) if not permissions.is_sealed(each[2])]
+    def read(
+        self, env: Mapping[str, str], permissions: Permissions, deny_read: Iterable[str]
+    ) -> None:
+        """`env` is the user's own, with its secrets. A file that is denied by name is left out."""
+        home = permissions.user_home
+        outside = (path for path in deny_read if path.startswith(("/", "~")))
+        barred = (*permissions.sealed, *denied(outside, home, home, home))
+        texts = [
+            (file, text, real)
+            for file, text, real in _read_all(permissions, env)
+            if not any(is_within(real, path) for path in barred)
+        ]
         if (source := (env, texts, permissions.open_network)) == self._source:
             return
         self._source, self.redirects = source, {}

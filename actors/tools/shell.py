@@ -243,6 +243,8 @@ class Shell:
             job.no_grant_reason = call.settings.read_only_reason
             given, withheld = self._sandbox.variables
             secrets.add_variables(given)
+            for credential in self._sandbox.credentials:
+                secrets.add_key(credential)
             report = partial(_report, call, item, job, limit, time.monotonic())
             call.if_interrupted = lambda: report(_INTERRUPTED, cut=True)
             await _report_withheld(call, withheld)

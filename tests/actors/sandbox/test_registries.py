@@ -146,6 +146,14 @@ async def test_the_credential_is_added_on_an_open_network_too(machine, backend):
     assert result.output == "private "
 
 
+async def test_settings_that_the_user_denies_are_not_shown_in_any_form(machine, backend):
+    machine.write("me/.npmrc", "ignore-scripts=true\n")
+    script = "cat ~/.npmrc $npm_config_userconfig"
+    assert "ignore-scripts" in (await machine.run(script, backend)).output
+    denied = await machine.run(script, backend, sandbox={"deny_read": ["~/.npmrc"]})
+    assert "ignore-scripts" not in denied.output
+
+
 @pytest.mark.usefixtures("node_and_java")
 async def test_nodes_fetch_and_java_reach_an_allowed_host(machine, backend):
     machine.write("work/Get.java", JAVA)

@@ -1,4 +1,4 @@
-"""A job's server, as the model and each kind of client learn of it."""
+"""What the model and each kind of client learn of a job's servers and of the network."""
 
 import re
 
@@ -66,3 +66,15 @@ async def test_a_job_that_is_blocked_after_its_turn_is_reported(harness, model):
             await user.next(ThreadWarning, lambda event: f":{database.port}." in event.message)
             await user.turn("why?")
     assert f"blocked localhost:{database.port}. If it is" in str(model.requests[-1].body)
+
+
+def test_a_credential_that_a_registry_repeats_is_redacted(harness, model):
+    token = "Zk3v9QpX2mLw"
+    with web_server({"/a": f"bad token {token}".encode()}) as registry:
+        settings = f"registry={registry.origin}\n//127.0.0.1:{registry.port}/:_authToken={token}"
+        (harness.user_home / ".npmrc").write_text(settings)
+        model.script(call("exec_command", cmd=f"curl -s {registry.origin}/a"), say("."))
+        harness.exec("-c", f"network.allow=['localhost:{registry.port}']", "install")
+    [output] = model.requests[-1].outputs
+    assert registry.seen[0].headers["Authorization"] == f"Bearer {token}"
+    assert output.startswith("bad token") and token not in output

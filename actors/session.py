@@ -28,6 +28,7 @@ from typing import TYPE_CHECKING
 import trio
 from msgspec import Struct
 
+from triode.actors.code_mode.tools import CodeMode
 from triode.actors.compactor import ContextWindow, SummaryJob, run_compactor
 from triode.actors.config.secrets import Secrets
 from triode.actors.extensions.mcp.pool import ServerPool, open_server_pool
@@ -41,8 +42,10 @@ from triode.actors.subagents.manager import SubAgents
 from triode.actors.system.faults import warn_of_faults
 from triode.actors.tools.grants import Grants
 from triode.actors.tools.jobs import open_jobs
-from triode.actors.tools.patch import patch_tool
+from triode.actors.tools.patch import Editor
+from triode.actors.tools.read import Reader
 from triode.actors.tools.shell import Shell
+from triode.actors.tools.toolbox import BoundTools
 from triode.actors.transcript_writer import Journal, JournalEntry, Publish, write_transcript
 from triode.actors.turn.resources import Parent, SessionResources
 from triode.actors.turn_controller import Submission, TaskStart, TurnController
@@ -132,13 +135,16 @@ async def run_session(
             ) as extensions,
             aclosing(subagents),
         ):
+            code_mode = CodeMode(sandbox, secrets)
+            editor = Editor(services.path_locks, secrets, sandbox)
+            shell = Shell(sandbox, jobs, secrets)
             session = SessionResources(
                 journal=journal,
                 models=models,
                 sandbox=sandbox,
                 jobs=jobs,
-                shell=Shell(sandbox, jobs, secrets),
-                apply_patch=patch_tool(services.path_locks, secrets, sandbox),
+                tools=BoundTools(shell, editor, Reader(secrets), code_mode.tools),
+                code_mode=code_mode,
                 context_window=ContextWindow(journal, to_compactor, extensions.on_compaction),
                 extensions=extensions,
                 secrets=secrets,

@@ -11,12 +11,15 @@ Calls arrive while the model is still writing, and start at once unless the tool
 makes them wait for an earlier one. A failure at any stage becomes the call's result, so it
 affects no other call, and the model reads it. If the turn is interrupted, each call that had
 begun records what it has so far.
+
+In code mode each cell has a pool too, for the calls that its script makes.
 """
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterable, Sequence
 
 import trio
 from msgspec import Struct
+from msgspec.structs import replace
 
 from triode.actors.config.secrets import Secrets
 from triode.actors.extensions.base import Extension
@@ -42,8 +45,18 @@ class CallRequest(Struct, frozen=True):
     problem: TriodeError | None = None  # Why it must not run, such as arguments that were cut off.
 
 
+class NestedRequest(Struct, frozen=True):
+    """A call that a script made. Clients see its item, but its result stays out of the history."""
+
+    call: ToolCall
+    result: Reply[ToolOutput]
+
+
+_Request = CallRequest | NestedRequest
+
+
 async def run_tool_pool(
-    requests: trio.MemoryReceiveChannel[CallRequest],
+    requests: AsyncIterable[_Request],
     toolbox: Toolbox,
     context: CallContext,
     extensions: Sequence[Extension],
@@ -54,7 +67,7 @@ async def run_tool_pool(
     slots = trio.CapacityLimiter(context.config.settings.config.max_parallel_tools)
 
     async def run(
-        request: CallRequest,
+        request: _Request,
         call: Call,
         tool: Tool,
         arguments: object,
@@ -70,18 +83,18 @@ async def run_tool_pool(
             output = await call.failure_from(error)
         finally:
             if output := output or call.interruption():
-                request.result.send(await _record(call, output))
+                await _record(request, call, output)
             done.set()
 
     async with trio.open_nursery() as pool:
         async for request in requests:
             call = Call(context, request.call, slots)
             try:
-                if request.problem:
+                if isinstance(request, CallRequest) and request.problem:
                     raise request.problem
                 tool, arguments = await toolbox.resolve(request.call)
             except Exception as error:
-                request.result.send(await _record(call, await call.failure_from(error)))
+                await _record(request, call, await call.failure_from(error))
             else:
                 earlier = order.enter(tool.concurrency, done := trio.Event())
                 pool.start_soon(run, request, call, tool, arguments, earlier, done)
@@ -110,15 +123,21 @@ async def _run_call(
     return output
 
 
-async def _record(call: Call, output: ToolOutput) -> ToolResult:
+async def _record(request: _Request, call: Call, output: ToolOutput) -> None:
     limit = call.output_limit + _BYTES_FOR_NOTES
     text = call.journal.redactor.shorten(valid_unicode(output.text), limit)
+    if isinstance(request, NestedRequest):
+        if output.item:
+            await call.journal.complete(output.item)
+        value = output.value and call.journal.redactor.redact_json(output.value)
+        request.result.send(replace(output, text=text, value=value))
+        return
     result = ToolResult(call.id, (Text(text), *output.images), output.failed, call.freeform)
     if output.item:
         await call.journal.complete(output.item, ResultRecord(result))
     else:
         await call.journal.record(ResultRecord(result))
-    return result
+    request.result.send(result)
 
 
 class _CallOrder:

@@ -222,7 +222,7 @@ class TurnController:
                 turn.inbox.fulfil(PendingInput(notes.user_command(script, output)))
 
             turn.inbox.expect()
-            run = self._session.shell.run_for_user
+            run = self._session.tools.shell.run_for_user
             turn.nursery.start_soon(run, turn.call_context(), script, tell_model)
 
         if turn := await self._running():

@@ -61,6 +61,7 @@ _PREAMBLE = (
     "what the user now wants is in the messages after it."
 )
 _CHANGED = re.compile(r"\*\*\* (?:Add File|Update File|Delete File|Move to): ([^\n\"\\]+)")
+_FILE_PATH = re.compile(r"""\bfile_path"?: ?["']([^\n"'\\]+)""")
 _READER = re.compile(r"\b(?:cat|head|tail|sed|nl|bat)\s([^|;&<>]*)")
 _FILE_NAME = re.compile(r"(?<!\S)['\"]?([\w./-]*\w\.[A-Za-z]\w*)['\"]?(?![^\s\"}])")
 _MAX_FILES = 60
@@ -240,6 +241,9 @@ def _files_in(items: Sequence[Item]) -> tuple[list[str], list[str]]:
             continue
         if patched := _CHANGED.findall(call.arguments):
             changed += patched
+        elif named := _FILE_PATH.findall(call.arguments):
+            is_edit = re.search("(edit|write)_file", call.name + call.arguments[:100])
+            (changed if is_edit else read).extend(named)
         else:
             for operands in _READER.findall(call.arguments):
                 read += _FILE_NAME.findall(operands)

@@ -1,16 +1,18 @@
 """What one turn may spend, and when it is only repeating itself."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from triode.pipeline.config.schema import Config
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.history import Message, ToolCall, ToolResult, text_of
+from triode.pipeline.history import Message, Text, ToolCall, ToolResult, text_of
 from triode.pipeline.prompt import notes
 from triode.pipeline.sampling import Usage
 
 WARN_AT, STOP_AT = 3, 10
 _NEARLY = 0.8
+_TIMES = r'(Wall time|"wall_time_seconds":) ?[\d.]+'
 _UNITS = {
     "max_steps": "steps",
     "max_tokens": "tokens",
@@ -73,8 +75,8 @@ class Repeats:
     """Detects a loop, by counting the steps in which a call got the same result again.
 
     Running the tests after each of ten different edits is no loop. So any new call or result resets
-    the counts of calls that succeeded, and a new patch also resets those of calls that failed.
-    Waiting on a background job is never counted.
+    the counts of calls that succeeded, and a new edit also resets those of calls that failed.
+    Waiting on a background job or a cell is never counted.
     """
 
     def __init__(self) -> None:
@@ -90,13 +92,12 @@ class Repeats:
             raise LimitReached(f"the model ran into its output limit {STOP_AT} times in a row")
 
     def check(self, step: Sequence[tuple[ToolCall, ToolResult]]) -> Iterator[Message]:
-        counted = ((c, r) for c, r in step if notes.STILL_RUNNING not in text_of(r.content))
-        calls = {hash((c.name, c.arguments, r.content)): (c, r) for c, r in counted}
+        calls = {_fingerprint(c, r): (c, r) for c, r in step if not _is_waiting(c, r)}
         for key, (call, result) in calls.items():
             if key not in self._seen:
                 self._seen.add(key)
                 self._succeeded.clear()
-                if not result.failed and "*** Begin Patch" in call.arguments:
+                if not result.failed and _is_edit(call):
                     self._failed.clear()
         for key, (call, result) in calls.items():
             counts = self._failed if result.failed else self._succeeded
@@ -108,3 +109,22 @@ class Repeats:
                 )
             if counts[key] == WARN_AT:
                 yield notes.repeated(call.name, WARN_AT)
+
+
+def _fingerprint(call: ToolCall, result: ToolResult) -> int:
+    if call.name != "exec":
+        return hash((call.name, call.arguments, result.content))
+    # A script's result says how long it took.
+    parts = (re.sub(_TIMES, "", p.text) if isinstance(p, Text) else p for p in result.content)
+    return hash((call.name, call.arguments, *parts))
+
+
+def _is_waiting(call: ToolCall, result: ToolResult) -> bool:
+    is_for_cell = call.name == "wait" and not result.failed
+    return is_for_cell or notes.STILL_RUNNING in text_of(result.content)
+
+
+def _is_edit(call: ToolCall) -> bool:
+    """The arguments are searched too, since they may be a script or those of `call_tool`."""
+    marks = ("*** Begin Patch", "edit_file", "write_file")
+    return any(mark in call.name or mark in call.arguments for mark in marks)

@@ -8,7 +8,13 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from triode.pipeline.protocol.items import CommandExecution, FileChange, ImageView, ThreadItem
+from triode.pipeline.protocol.items import (
+    CommandExecution,
+    DynamicToolCall,
+    FileChange,
+    ImageView,
+    ThreadItem,
+)
 
 _WORD = re.compile(r"""'([^'\n]*)'|"([^"\n]*)"|([^\s'"`|&;<>()=:,]+)""")
 _MOST_WORDS = 200
@@ -46,6 +52,8 @@ def paths_named(item: ThreadItem | None) -> list[str]:
             paths = [os.path.join(item.cwd, ""), *_in_script(item.script, item.cwd)]
         case FileChange():
             paths = [path for c in item.changes for path in (c.path, c.kind.move_path) if path]
+        case DynamicToolCall(tool="read_file", arguments={"file_path": str(path)}):
+            paths = [path]
         case ImageView():
             paths = [item.path]
         case _:

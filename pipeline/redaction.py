@@ -261,7 +261,7 @@ def refuse_placeholders(arguments: object) -> None:
     if found := placeholders_in(encode_json(arguments).decode()):
         raise TriodeError(
             f"Not run: {found[0]} only stands for a secret that you cannot see. Have the program "
-            "read the value from its file, or edit that file with apply_patch."
+            "read the value from its file, or edit that file with a tool."
         )
 
 

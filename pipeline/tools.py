@@ -14,6 +14,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 from msgspec.structs import fields, replace
 
+from triode.pipeline.config.schema import EditTool
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import ToolCall
 from triode.pipeline.json_text import OverLimit, check_depth, check_numbers, check_size, too_deep
@@ -32,6 +33,21 @@ _BOUNDS = {
 }
 Arguments = TypeVar("Arguments", bound=msgspec.Struct)
 _NAME_WEIGHT = 3
+
+
+def usual_edit_tool(model: str) -> EditTool:
+    """OpenAI's models were trained on patches, and nearly all others on replacing a string."""
+    return "patch" if re.search(r"(?i)\b(gpt-|codex|o\d\b)", model) else "replace"
+
+
+def knows_code_mode(model: str) -> bool:
+    """Whether it was trained to call its tools from a script."""
+    return bool(re.search(r"(?i)\bgpt-(6|5\.6|daybreak)", model))
+
+
+def identifier(name: str) -> str:
+    """A tool's name as a script writes it."""
+    return re.sub(r"\W", "_", name)
 
 
 def schema_of(kind: type, form: SchemaForm = "terse") -> Schema:

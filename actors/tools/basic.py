@@ -1,16 +1,11 @@
-"""The small built-in tools: `update_plan`, `request_user_input` and `view_image`."""
+"""The small built-in tools: `update_plan` and `request_user_input`."""
 
 from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from triode.actors.sandbox.folder import in_private_tmp
-from triode.actors.system.files import as_spelled_on_disk, resolved
-from triode.actors.system.images import load_image
-from triode.actors.tools.approvals import Declined
 from triode.actors.tools.tool import Call, Tool, ToolOutput
-from triode.pipeline.protocol.items import ImageView
 from triode.pipeline.protocol.notifications import PlanUpdated
 from triode.pipeline.protocol.questions import Answers, Option, UserInputRequest, UserQuestion
 from triode.pipeline.protocol.threads import PlanStep
@@ -79,23 +74,3 @@ REQUEST_USER_INPUT = Tool(
     _request_user_input,
     concurrency="independent",
 )
-
-
-class ViewImage(Struct, frozen=True):
-    path: str
-
-
-async def _view_image(call: Call, arguments: ViewImage) -> ToolOutput:
-    """The model may see only an image that a command could have read too."""
-    path = resolved(as_spelled_on_disk(call.locate(arguments.path)))
-    real = in_private_tmp(path, call.permissions) or path
-    if not (call.permissions.can_read(path) and call.permissions.can_read(real)):
-        raise Declined(f"The sandbox does not allow reading {path}.")
-    async with call.acting(may_write=False):
-        image = await load_image(real)
-    item = ImageView(call.id, str(path))
-    await call.journal.start(item)
-    return ToolOutput(str(path), item=item, images=(image,))
-
-
-VIEW_IMAGE = Tool("view_image", "Look at a local image file.", ViewImage, _view_image)

@@ -1,31 +1,42 @@
-"""`apply_patch`. triode writes the files itself, under the same policy as a command."""
+"""`apply_patch`, `edit_file` and `write_file`.
 
+triode writes the files itself, under the same policy as a command.
+"""
+
+import os
 import shlex
 from collections.abc import Iterable
 from contextlib import aclosing
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from triode.actors.config.secrets import Secrets
 from triode.actors.patching import PatchPlan, commit_plan, plan_patch, touched_paths
+from triode.actors.patching.files import MAX_FILE_BYTES
 from triode.actors.patching.locks import PathLocks
 from triode.actors.sandbox import Command, Sandbox
 from triode.actors.sandbox.folder import in_private_tmp
 from triode.actors.sandbox.permissions import unwritable
+from triode.actors.system.faults import contained
 from triode.actors.tools.approvals import Declined
 from triode.actors.tools.tool import Call, Tool, ToolOutput
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.json_text import valid_unicode
-from triode.pipeline.patch import GRAMMAR, Add, Delete, Operation, Update, parse_patch
+from triode.pipeline.patch import GRAMMAR, Add, Delete, Operation, Patch, Update, parse_patch
+from triode.pipeline.patch.edits import ApplyPatch, EditFile, WriteFile, operations_of
+from triode.pipeline.patch.rewrite import rewrite
 from triode.pipeline.protocol.items import Change, ChangeKind, FileChange
 from triode.pipeline.protocol.questions import Grant
-from triode.pipeline.redaction import placeholders_in
+from triode.pipeline.redaction import placeholders_in, refuse_placeholders
 from triode.pipeline.sampling import ToolSpec
 from triode.pipeline.secrets import is_env_file
 from triode.pipeline.tools import schema_of
+
+if TYPE_CHECKING:
+    from triode.actors.tools.diagnostics import Diagnostics
 
 _KINDS = {Add: ChangeKind("add"), Delete: ChangeKind("delete"), Update: ChangeKind("update")}
 _DESCRIPTION = """\
@@ -42,10 +53,9 @@ Edit files, all or none. Format:
 *** Delete File: gone.py
 *** End Patch
 Give enough context lines to make each @@ chunk unique, in file order, with no line numbers."""
-
-
-class ApplyPatch(Struct, frozen=True):
-    input: str
+_EDIT_FILE = "Replace exact text in a file. old_string must be unique, unless replace_all."
+_WRITE_FILE = "Create a file, or replace all of it."
+PATCH_SPEC = ToolSpec("apply_patch", _DESCRIPTION, schema_of(ApplyPatch), GRAMMAR)
 
 
 class HeredocPatch(ApplyPatch, frozen=True):
@@ -54,64 +64,110 @@ class HeredocPatch(ApplyPatch, frozen=True):
     folders: tuple[str, ...]
 
 
-PATCH_SPEC = ToolSpec("apply_patch", _DESCRIPTION, schema_of(ApplyPatch), GRAMMAR)
+_Edit = ApplyPatch | EditFile | WriteFile
 
 
-def patch_tool(locks: PathLocks, secrets: Secrets, sandbox: Sandbox) -> Tool:
-    run = partial(_apply_patch, locks, secrets, sandbox)
-    return Tool(PATCH_SPEC.name, _DESCRIPTION, ApplyPatch, run, "exclusive", GRAMMAR)
+class Editor:
+    """The tools that change files, bound to one session. They differ only in their arguments."""
 
+    def __init__(self, locks: PathLocks, secrets: Secrets, sandbox: Sandbox) -> None:
+        self._locks = locks
+        self._secrets = secrets
+        self._sandbox = sandbox
+        self._diagnostics: Diagnostics | None = None
 
-async def _apply_patch(
-    locks: PathLocks, secrets: Secrets, sandbox: Sandbox, call: Call, arguments: ApplyPatch
-) -> ToolOutput:
-    cwd = call.cwd.joinpath(*arguments.folders) if isinstance(arguments, HeredocPatch) else call.cwd
-    patch = parse_patch(arguments.input)
-    paths = touched_paths(patch, cwd)
-    if private := {path for path in paths if in_private_tmp(path, call.permissions)}:
-        await call.start(item := FileChange(call.id, outline(patch, cwd)))
-        if private != paths:
-            raise TriodeError("Send the files in /tmp in a patch of their own.")
-        summary = await _apply_in_sandbox(sandbox, call, arguments.input, cwd)
-        return ToolOutput(summary, item=replace(item, status="completed"))
-    async with locks.hold(paths):
-        try:
-            # A grant makes a hidden path readable, but never writable.
-            if hidden := [path for path in paths if not call.config.permissions.can_read(path)]:
-                raise Declined(f"The sandbox does not allow access to {hidden[0]}.")
-            redactor = call.journal.redactor
-            restoring = redactor if placeholders_in(arguments.input) else None
-            may_copy = restoring and any(is_env_file(path.name) for path in paths)
-            sources = secrets.in_env_files(call.permissions.can_read) if may_copy else None
-            plan = plan_patch(patch, cwd, paths, restoring, sources)
-        except TriodeError:
-            await call.start(FileChange(call.id, outline(patch, cwd)))
-            raise
-        item = redactor.redact_item(FileChange(call.id, _changes(plan)))
-        await call.start(item)
-        outside = unwritable(call.permissions, sorted(paths))
-        await call.approvals.require_patch(item, Grant(paths=tuple(map(str, outside))))
-        async with call.acting(may_write=True):
-            with call.checkpoints.patching(paths):
-                commit_plan(plan, call.settings.caller.umask)
-    return ToolOutput(plan.summary, item=replace(item, status="completed"))
+    def tools(self) -> list[Tool]:
+        return [
+            Tool(PATCH_SPEC.name, _DESCRIPTION, ApplyPatch, self._edit, "exclusive", GRAMMAR),
+            Tool("edit_file", _EDIT_FILE, EditFile, self._edit, "exclusive"),
+            Tool("write_file", _WRITE_FILE, WriteFile, self._edit, "exclusive"),
+        ]
 
+    async def _edit(self, call: Call, edit: _Edit) -> ToolOutput:
+        cwd = call.cwd.joinpath(*edit.folders) if isinstance(edit, HeredocPatch) else call.cwd
+        if isinstance(edit, ApplyPatch):
+            patch = parse_patch(edit.input)
+        else:
+            patch = operations_of(edit, os.path.exists(cwd / edit.file_path))
+        paths = touched_paths(patch, cwd)
+        # A new file is written in two operations, which are one change to whoever sees them.
+        named = outline(patch if isinstance(edit, ApplyPatch) else patch[:1], cwd)
+        if private := {path for path in paths if in_private_tmp(path, call.permissions)}:
+            await call.start(item := FileChange(call.id, named))
+            if private != paths:
+                raise TriodeError("Send the files in /tmp in a patch of their own.")
+            summary = await self._edit_in_sandbox(call, edit, patch, cwd)
+            return ToolOutput(summary, item=replace(item, status="completed"), value={})
+        async with self._locks.hold(paths):
+            try:
+                plan = self._plan(call, edit, patch, cwd, paths)
+            except TriodeError:
+                await call.start(FileChange(call.id, named))
+                raise
+            item = call.journal.redactor.redact_item(FileChange(call.id, _changes(plan)))
+            await call.start(item)
+            outside = unwritable(call.permissions, sorted(paths))
+            await call.approvals.require_patch(item, Grant(paths=tuple(map(str, outside))))
+            async with call.acting(may_write=True):
+                with call.checkpoints.patching(paths):
+                    commit_plan(plan, call.settings.caller.umask)
+        output = ToolOutput(plan.summary, item=replace(item, status="completed"), value={})
+        call.if_interrupted = lambda: output
+        async with contained("Checking the edit for errors"):
+            if errors := await self._errors_in(call, plan):
+                return replace(output, text=f"{plan.summary}\n{errors}", notice=errors)
+        return output
 
-async def _apply_in_sandbox(sandbox: Sandbox, call: Call, patch: str, cwd: Path) -> str:
-    """For the session's own /tmp, which only its commands see as the model does."""
-    command = Command(f"printf %s {shlex.quote(patch)} | apply_patch", cwd, login=False)
-    printed = b""
-    async with (
-        call.acting(may_write=False),
-        aclosing(await sandbox.spawn(command, call.permissions)) as process,
-    ):
-        while data := await process.receive_some():
-            printed += data
-        status = await process.wait()
-    text = printed.decode(errors="replace").strip()
-    if status:
-        raise TriodeError(text)
-    return text
+    def _plan(
+        self, call: Call, edit: _Edit, patch: Patch, cwd: Path, paths: set[Path]
+    ) -> PatchPlan:
+        # A grant makes a hidden path readable, but never writable.
+        if hidden := [path for path in paths if not call.config.permissions.can_read(path)]:
+            raise Declined(f"The sandbox does not allow access to {hidden[0]}.")
+        restoring = call.journal.redactor if placeholders_in(repr(edit)) else None
+        may_copy = restoring and any(is_env_file(path.name) for path in paths)
+        sources = self._secrets.in_env_files(call.permissions.can_read) if may_copy else None
+        plan = plan_patch(patch, cwd, paths, restoring, sources)
+        if isinstance(edit, WriteFile) and isinstance(patch[0], Add):
+            added = replace(plan.changes[0], diff=edit.content)
+            return replace(plan, changes=(added,), summary=plan.summary.partition("\n")[0])
+        return plan
+
+    async def _errors_in(self, call: Call, plan: PatchPlan) -> str:
+        from triode.actors.tools.diagnostics import Diagnostics
+
+        self._diagnostics = self._diagnostics or Diagnostics(self._sandbox)
+        return await self._diagnostics.report(call, plan.replacements)
+
+    async def _edit_in_sandbox(self, call: Call, edit: _Edit, patch: Patch, cwd: Path) -> str:
+        """For the session's own /tmp, which only its commands see as the model does."""
+        refuse_placeholders(edit)
+        run = partial(self._run, call, cwd)
+        if isinstance(edit, ApplyPatch):
+            summary = await run(f"printf %s {shlex.quote(edit.input)} | apply_patch")
+            return summary.decode(errors="replace").strip()
+        path, update = cwd / edit.file_path, patch[-1]
+        assert isinstance(update, Update)
+        file, folder = shlex.quote(str(path)), shlex.quote(str(path.parent))
+        is_write = isinstance(edit, WriteFile)
+        old = await run(f"test ! -e {file} || " * is_write + f"cat {file}")
+        new = shlex.quote(os.fsdecode(rewrite(old, update.chunks).data))
+        await run(f"mkdir -p {folder} && printf %s {new} > {file}")
+        return f"{'M' if old else 'A'} {edit.file_path}"
+
+    async def _run(self, call: Call, cwd: Path, script: str) -> bytes:
+        command, printed = Command(script, cwd, login=False), bytearray()
+        async with (
+            call.acting(may_write=False),
+            aclosing(await self._sandbox.spawn(command, call.permissions)) as process,
+        ):
+            while data := await process.receive_some():
+                printed += data
+                if len(printed) > MAX_FILE_BYTES:
+                    raise TriodeError(f"The file is over {MAX_FILE_BYTES:,} bytes.")
+            if await process.wait():
+                raise TriodeError(printed.decode(errors="replace").strip())
+        return bytes(printed)
 
 
 def outline(operations: Iterable[Operation], cwd: Path) -> tuple[Change, ...]:

@@ -44,6 +44,10 @@ class ToolOutput(Struct, frozen=True):
     failed: bool = False
     item: ThreadItem | None = None  # The final state of the item that the call started.
     images: tuple[Image, ...] = ()
+    # For a call from a script: the JSON that it gets in place of `text`, and what the model must
+    # read even if the script prints nothing.
+    value: object = None
+    notice: str = ""
 
 
 class Tool(Struct, frozen=True):

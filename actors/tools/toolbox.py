@@ -2,27 +2,46 @@
 
 The tools in a request never change within a thread, so that the provider's cache holds. All
 others, such as those of MCP servers and sub-agents, are found with `find_tools` and run through
-`call_tool`.
+`call_tool`. Which built-in tools are listed depends on those that the model was trained on.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from copy import copy
+from importlib.util import find_spec
+from pathlib import PurePath
 from typing import Annotated, Any, Protocol
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
+from triode.actors.system.files import checked_path
 from triode.actors.tools import basic, dynamic, patch
+from triode.actors.tools.read import VIEW_IMAGE, Reader
 from triode.actors.tools.shell import ExecCommand, Script, Shell
 from triode.actors.tools.tool import Call, Tool, ToolOutput
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import ToolCall
 from triode.pipeline.patch import heredoc_patch
+from triode.pipeline.patch.edits import EditFile, WriteFile
+from triode.pipeline.reading import ReadFile
 from triode.pipeline.sampling import ToolSpec
-from triode.pipeline.tools import check_arguments, parse_object, search_tools
+from triode.pipeline.tools import (
+    check_arguments,
+    identifier,
+    knows_code_mode,
+    parse_object,
+    search_tools,
+    usual_edit_tool,
+)
 from triode.pipeline.turn_config import TurnConfig
 
 _FIND_TOOLS = "Find more tools: sub-agents, memory, past threads, and those of connected servers."
 _CALL_TOOL = "Call a tool that find_tools found."
+_OF_REPLACING = {"edit_file", "write_file"}
+_OF_CODE_MODE = {"exec", "wait"}
+# These names are so common that a client's own tool may have one, and then takes its place.
+_REPLACEABLE = {"read_file", *_OF_REPLACING}
 
 
 class ToolSource(Protocol):
@@ -53,14 +72,23 @@ class CallToolWithText(CallTool, frozen=True):
     ] = {}
 
 
+class BoundTools(Struct, frozen=True):
+    """The built-in tools that need parts of their session, with those bound in."""
+
+    shell: Shell
+    editor: patch.Editor
+    reader: Reader
+    # Gives `exec` and `wait`, for the tools that scripts are to be told of.
+    code_mode: Callable[[Sequence[Tool]], list[Tool]]
+
+
 class Toolbox:
-    """The tools of one turn. `specs` are those that its requests list."""
+    """The tools of one turn. `specs` are those that its requests list; all can be called."""
 
     def __init__(
         self,
         config: TurnConfig,
-        shell: Shell,
-        apply_patch: Tool,
+        bound: BoundTools,
         dynamic_tools: tuple[dict[str, Any], ...],
         sources: Sequence[ToolSource],
         listed: tuple[ToolSpec, ...],
@@ -68,14 +96,33 @@ class Toolbox:
     ) -> None:
         """`listed` are the extensions' tools that the thread began with."""
         self._sources = sources
-        self._apply_patch = apply_patch
-        self._own = {tool.name: tool for tool in self._built_in(config, shell, may_escalate)}
-        for tool in dynamic.declared(dynamic_tools):
+        self._apply_patch = bound.editor.tools()[0]
+        self._user_home = config.settings.caller.user_home
+        declared = list(dynamic.declared(dynamic_tools))
+        taken = {tool.name for tool in declared}
+        built_in = self._built_in(config, bound, may_escalate)
+        built_in = [tool for tool in built_in if tool.name not in taken & _REPLACEABLE]
+        self.has_code_mode = _uses_code_mode(config) and taken.isdisjoint(_OF_CODE_MODE)
+        useless = _not_for(config, taken, self.has_code_mode)
+        offered = [tool for tool in built_in if tool.name not in useless]
+        if self.has_code_mode:
+            direct = [tool for tool in offered if tool is basic.REQUEST_USER_INPUT]
+            nested = [tool for tool in offered if tool not in direct and tool.name != "call_tool"]
+            built_in += (scripting := bound.code_mode(nested))
+            offered = [*scripting, *direct]
+        self._own = {tool.name: tool for tool in built_in}
+        for tool in declared:
             if self._own.setdefault(tool.name, tool) is not tool:
                 raise TriodeError(f"there is already a tool named {tool.name}")
-        useless = basic.REQUEST_USER_INPUT if config.settings.config.headless else None
-        own = (tool.spec() for tool in self._own.values() if tool is not useless)
+        own = (tool.spec() for tool in (*offered, *declared))
         self.specs = (*own, *(spec for spec in listed if spec.name not in self._own))
+
+    def for_scripts(self) -> "Toolbox":
+        """The tools that a script can call, which are all but those that run scripts."""
+        nested = copy(self)
+        nested._own = {name: tool for name, tool in self._own.items() if name not in _OF_CODE_MODE}
+        nested.specs = ()
+        return nested
 
     async def resolve(self, call: ToolCall) -> tuple[Tool, object]:
         """The tool to run, and its checked arguments. Raises if the call is not valid."""
@@ -89,7 +136,20 @@ class Toolbox:
             folder, text = heredoc
             workdir = arguments.workdir if isinstance(arguments, ExecCommand) else ""
             return self._apply_patch, patch.HeredocPatch(text, (workdir, folder or ""))
+        if isinstance(arguments, ReadFile | EditFile | WriteFile):
+            # Hooks must see the path that the tool will use.
+            first, *rest = PurePath(checked_path(arguments.file_path)).parts or [""]
+            if first == "~":
+                return tool, replace(arguments, file_path=str(self._user_home.joinpath(*rest)))
         return tool, arguments
+
+    async def searchable(self) -> list[Tool]:
+        for source in self._sources:
+            await source.wait_for_tools()
+        return [tool for source in self._sources for tool in source.tools()]
+
+    async def everything(self) -> list[Tool]:
+        return [*self._own.values(), *await self.searchable()]
 
     async def _checked(self, name: str, values: dict[str, Any]) -> tuple[Tool, object]:
         tool = await self._named(name)
@@ -101,33 +161,30 @@ class Toolbox:
         ready = (tool for source in self._sources for tool in source.tools())
         if tool := self._own.get(name) or next((t for t in ready if t.name == name), None):
             return tool
-        if tool := next((t for t in await self.searchable() if t.name == name), None):
-            return tool
-        names = ", ".join(spec.name for spec in self.specs if spec.name != name)
-        raise TriodeError(f"Unknown tool {name!r}. The tools are: {names}.")
+        for tool in await self.everything():
+            if name in (tool.name, identifier(tool.name)):
+                return tool
+        names = [spec.name for spec in self.specs] or self._own
+        others = ", ".join(each for each in names if each != name)
+        raise TriodeError(f"Unknown tool {name!r}. The tools are: {others}.")
 
-    def _built_in(self, config: TurnConfig, shell: Shell, may_escalate: bool) -> list[Tool]:
-        facts = config.target.facts
-        commands = (
-            shell.tools(facts.small, may_escalate) if config.settings.config.shell_tool else []
-        )
+    def _built_in(self, config: TurnConfig, bound: BoundTools, may_escalate: bool) -> list[Tool]:
+        facts, has_shell = config.target.facts, config.settings.config.shell_tool
+        commands = bound.shell.tools(facts.small, may_escalate) if has_shell else []
         if facts.small:
             return commands
         call_tool = CallToolWithText if facts.chat_dialect == "gemini" else CallTool
         return [
             *commands,
-            self._apply_patch,
+            # Whoever takes the shell away does not expect the model to read their files.
+            *([bound.reader.tool(facts.images)] if has_shell else []),
+            *bound.editor.tools(),
             basic.UPDATE_PLAN,
-            *([basic.VIEW_IMAGE] if facts.images else []),
+            *([VIEW_IMAGE] if facts.images else []),
             basic.REQUEST_USER_INPUT,
             Tool("find_tools", _FIND_TOOLS, FindTools, self._search, "independent"),
             Tool("call_tool", _CALL_TOOL, call_tool, _call_tool, "independent"),
         ]
-
-    async def searchable(self) -> list[Tool]:
-        for source in self._sources:
-            await source.wait_for_tools()
-        return [tool for source in self._sources for tool in source.tools()]
 
     async def _search(self, call: Call, arguments: FindTools) -> ToolOutput:
         specs = [tool.spec() for tool in await self.searchable()]
@@ -143,3 +200,28 @@ class Toolbox:
 async def _call_tool(call: Call, arguments: CallTool) -> ToolOutput:
     """`resolve` unwraps `call_tool` once, so this runs only if it was asked to call itself."""
     return ToolOutput("Name a tool that find_tools found.", failed=True)
+
+
+def _not_for(config: TurnConfig, taken: set[str], code_mode: bool) -> set[str]:
+    """The built-in tools that this model has no use for. `taken` are a client's tools."""
+    settings = config.settings.config
+    useless = {basic.REQUEST_USER_INPUT.name} if settings.headless else set()
+    # `read_file` shows images too, but a script needs the name to tell what it will get.
+    if settings.shell_tool and "read_file" not in taken and not code_mode:
+        useless.add(VIEW_IMAGE.name)
+    style = settings.edit_tool or usual_edit_tool(config.target.model)
+    if style == "patch" or not taken.isdisjoint(_OF_REPLACING):
+        return useless | _OF_REPLACING
+    return useless | {"apply_patch"}
+
+
+def _uses_code_mode(config: TurnConfig) -> bool:
+    settings = config.settings.config
+    if config.target.facts.small or settings.code_mode is False:
+        return False
+    is_usual = settings.shell_tool and knows_code_mode(config.target.model)
+    if not (settings.code_mode or is_usual):
+        return False
+    if not (has_engine := find_spec("_quickjs") is not None) and settings.code_mode:
+        raise TriodeError("code_mode needs the quickjs-ng package. Install it, or unset code_mode.")
+    return has_engine

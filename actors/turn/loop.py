@@ -74,6 +74,7 @@ async def run_turn(
         ):
             async with trio.open_nursery() as turn.nursery:
                 task_status.started()
+                session.code_mode.begin_turn(turn.for_scripts())
                 if task:
                     await task(turn)
                 while await turn.inbox.input_or_close():
@@ -147,7 +148,8 @@ async def _step(session: SessionResources, turn: Turn) -> Response:
                 session.extensions.active,
                 session.secrets,
             )
-            await response.follow(events, to_pool, partial(_prepare_for_calls, session, turn))
+            prepare = partial(_prepare_for_calls, session, turn)
+            await response.follow(events, to_pool, prepare, session.code_mode.prepare)
     finally:
         turn.answer = response.answer or turn.answer
         await response.close()
@@ -257,6 +259,7 @@ async def _end_turn(
 ) -> None:
     turn.inbox.open = False
     turn.approvals.close()
+    session.code_mode.end_turn()
     session.sandbox.end_turn()
     try:
         if status == "interrupted":

@@ -7,6 +7,7 @@ import trio
 from msgspec import Struct
 from msgspec.structs import replace
 
+from triode.actors.code_mode.tools import CodeMode
 from triode.actors.compactor import ContextWindow
 from triode.actors.config.secrets import Secrets
 from triode.actors.extensions.registry import Extensions
@@ -15,8 +16,7 @@ from triode.actors.sandbox import Sandbox
 from triode.actors.stream_reader import Sampler
 from triode.actors.tools.grants import Grants
 from triode.actors.tools.jobs import Jobs
-from triode.actors.tools.shell import Shell
-from triode.actors.tools.tool import Tool
+from triode.actors.tools.toolbox import BoundTools
 from triode.actors.transcript_writer import Journal
 from triode.actors.turn.inbox import Inbox
 from triode.actors.undo import UndoStores
@@ -75,8 +75,8 @@ class SessionResources(Struct, frozen=True, kw_only=True):
     models: ModelLink
     sandbox: Sandbox
     jobs: Jobs
-    shell: Shell
-    apply_patch: Tool
+    tools: BoundTools
+    code_mode: CodeMode
     context_window: ContextWindow
     extensions: Extensions
     secrets: Secrets

@@ -77,6 +77,7 @@ class Response:
         events: trio.MemoryReceiveChannel[list[sampling.StreamEvent]],
         to_pool: trio.MemorySendChannel[CallRequest],
         on_request_sent: Callable[[], None],
+        on_script: Callable[[], None],
     ) -> None:
         with to_pool:
             async for batch in events:
@@ -86,6 +87,8 @@ class Response:
                     match event:
                         case sampling.ItemDone(ToolCall() as call):
                             await to_pool.send(await self._record_call(call, event.cut_off))
+                        case sampling.CallDelta(name="exec"):
+                            on_script()
                         case _:
                             await self._follow(event)
 

@@ -121,8 +121,7 @@ async def apply_config(
     instructions = _with_users_instructions(instructions, config.settings)
     toolbox = Toolbox(
         config,
-        session.shell,
-        session.apply_patch,
+        session.tools,
         state.header.dynamic_tools,
         [subagents, *extensions.active],
         instructions.tools,

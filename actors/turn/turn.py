@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import trio
 from msgspec.structs import replace
 
+from triode.actors.code_mode.tools import ScriptTurn
 from triode.actors.extensions.base import ActiveTurn
 from triode.actors.stream_reader import Sampler
 from triode.actors.system.clock import new_id
@@ -113,6 +114,13 @@ class Turn:
     def for_extensions(self) -> ActiveTurn:
         """The part of this turn that extensions get."""
         return ActiveTurn(self.id, self.config, self.interrupt, self.root.checkpoints.working)
+
+    def for_scripts(self) -> ScriptTurn:
+        """The part of this turn that code mode gets."""
+        toolbox, extensions = self.setup.toolbox, self._extensions.active
+        return ScriptTurn(
+            self.nursery, self.config.permissions, toolbox, self.call_context, extensions
+        )
 
     def _as_root(self, session: SessionResources) -> RootTurn:
         def start_task(work: str, task: Callable[[], Awaitable[None]]) -> None:

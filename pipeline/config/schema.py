@@ -288,6 +288,17 @@ Summary = Literal["auto", "concise", "detailed", "none"]
 Mode = Literal["default", "plan"]
 Personality = Literal["none", "friendly", "pragmatic"]
 WebSearch = Literal["disabled", "cached", "indexed", "live"]
+EditTool = Literal["patch", "replace"]
+
+
+class LanguageServerConfig(Struct, frozen=True, kw_only=True):
+    """Under a name that triode knows, what is left unset keeps the built-in value."""
+
+    enabled: bool = True
+    command: str | None = None
+    args: tuple[str, ...] = ()
+    extensions: tuple[str, ...] = ()
+    timeout_sec: _Duration = 20
 
 
 class Undo(Struct, frozen=True, kw_only=True):
@@ -349,6 +360,10 @@ class Config(Struct, frozen=True, kw_only=True):
     model_auto_compact_token_limit: Count | None = None
     compact_prompt: str | None = None
     tool_output_token_limit: Count = 10_000
+    # Unset, these two follow the model.
+    code_mode: bool | None = None
+    edit_tool: EditTool | None = None
+    language_servers: dict[str, LanguageServerConfig] = {}
 
     sandbox_mode: SandboxMode = "read-only"
     sandbox_workspace_write: WorkspaceWrite = WorkspaceWrite()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.hooks.hook import HookToolCall
-from triode.pipeline.hooks.patch_files import is_patch, patched_names
+from triode.pipeline.hooks.patch_files import is_patch, is_read, patched_names
 from triode.pipeline.policy.shell import every_command
 from triode.pipeline.policy.shell_syntax import SOME_TEXT, SOME_WORDS, Argv
 
@@ -34,7 +34,7 @@ def matches(
         return {True}
     if call.names[-1] == "exec_command" and "command" in call.input:
         return _commands_match(pattern, call)
-    if is_patch(call):
+    if is_patch(call) or is_read(call):
         return _files_match(pattern, patched_names(call), settings, real)
     # This includes input typed into a job, which may be only part of a command.
     return {None}

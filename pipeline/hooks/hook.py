@@ -18,6 +18,8 @@ from triode.pipeline.config.settings import Settings
 from triode.pipeline.config.trust import FileGrant
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.models.built_in import BUILT_IN
+from triode.pipeline.patch.edits import ApplyPatch, EditFile, WriteFile, as_patch_text
+from triode.pipeline.reading import ReadFile
 
 Event = Literal[
     "SessionStart",
@@ -250,6 +252,14 @@ class HookToolCall(Struct, frozen=True):
 
 def hook_tool_call(tool: str, arguments: object) -> HookToolCall:
     values = msgspec.to_builtins(arguments)
+    match arguments:
+        case EditFile() | WriteFile():
+            names = (*_KNOWN_AS["apply_patch"][0], tool)
+            return HookToolCall(names, {"command": as_patch_text(arguments), **values})
+        case ApplyPatch():
+            tool = "apply_patch"  # A hook may have made a patch of an edit.
+        case ReadFile():
+            return HookToolCall(("Read", tool), values)
     names, text_field = _KNOWN_AS.get(tool, ((), ""))
     if not values.get(text_field):
         return HookToolCall((tool,), values)
@@ -261,6 +271,10 @@ def rewritten(tool: str, arguments: object, updated: dict[str, Any]) -> object:
     """A call's arguments after a hook's update. A built-in tool keeps those that the hook omits."""
     if isinstance(arguments, dict):
         return updated
+    if isinstance(arguments, EditFile | WriteFile):
+        patch = as_patch_text(arguments)
+        if updated.get("command", patch) != patch:
+            tool, arguments = "apply_patch", ApplyPatch(patch)
     text_field = _KNOWN_AS.get(tool, ((), "command"))[1]
     changes = {text_field if name == "command" else name: value for name, value in updated.items()}
     try:

@@ -1,7 +1,8 @@
 """Shows a patch to hooks in the way that Claude Code does: as one `Edit` or `Write` per file.
 
 Hooks that were written for Claude Code read `tool_input.file_path`, while those for Codex read
-the whole patch from `tool_input.command`. A hook's matcher tells which kind it is.
+the whole patch from `tool_input.command`. A hook's matcher tells which kind it is. A call of
+`edit_file` or `write_file` comes here as a patch too, so that both kinds of hook see it.
 """
 
 import os
@@ -10,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from triode.pipeline.hooks.hook import Hook, HookToolCall
-from triode.pipeline.patch.parser import Add, Delete, Operation, PatchError, parse_patch
+from triode.pipeline.patch.parser import Add, Delete, Operation, PatchError, Update, parse_patch
 
 
 def calls_for(hook: Hook, call: HookToolCall, per_file: list[HookToolCall]) -> list[HookToolCall]:
     """The calls to run the hook with, given the result of `file_calls`."""
     if not is_patch(call):
-        return [call]
+        return per_file or [call]
     if not hook.matches(["apply_patch"]):
         return per_file
     # A guard for all tools could be of either kind, and must not miss a file.
@@ -27,23 +28,29 @@ def calls_for(hook: Hook, call: HookToolCall, per_file: list[HookToolCall]) -> l
 def file_calls(
     call: HookToolCall, cwd: Path, applied: bool, real: Callable[[Path], Path]
 ) -> list[HookToolCall]:
-    """A call for each file that a patch names, with an absolute path. `real` resolves links.
+    """A call for each file that a patch or read names, by absolute path. `real` resolves links.
 
     Before the patch is applied, they include both ends of a move and the file behind a link, so
     that a guard sees all that would change. Afterwards they are only the files that remain.
     """
-    if not is_patch(call):
+    if not (is_patch(call) or is_read(call)):
         return []
     folder = cwd.joinpath(*call.input.get("folders", ()))
+
+    def calls_of(name: str, names: tuple[str, ...], fields: dict[str, Any]) -> list[HookToolCall]:
+        paths = [os.path.normpath(folder / name)]
+        if not applied and (target := real(folder / name)) != _normal(real(folder) / name):
+            paths.append(str(target))
+        return [HookToolCall(names, fields | {"file_path": path}) for path in paths]
+
+    if is_read(call):
+        return calls_of(call.input["file_path"], call.names, call.input)
     calls: list[HookToolCall] = []
     for operation in _operations(call):
         tool = "Write" if isinstance(operation, Add) else "Edit"
-        fields = call.input | _texts(operation)
+        fields = _texts(operation) | call.input
         for name in _names(operation, applied):
-            paths = [os.path.normpath(folder / name)]
-            if not applied and (target := real(folder / name)) != _normal(real(folder) / name):
-                paths.append(str(target))
-            calls += (HookToolCall((tool, *call.names), fields | {"file_path": p}) for p in paths)
+            calls += calls_of(name, (tool, *call.names), fields)
     return calls
 
 
@@ -55,7 +62,11 @@ def rewrites_file(event: dict[str, Any], updated: dict[str, Any] | None) -> bool
 
 
 def is_patch(call: HookToolCall) -> bool:
-    return call.names[-1] == "apply_patch" and "command" in call.input
+    return "apply_patch" in call.names and "command" in call.input
+
+
+def is_read(call: HookToolCall) -> bool:
+    return call.names == ("Read", "read_file")
 
 
 def patched_names(call: HookToolCall) -> list[str]:
@@ -69,6 +80,8 @@ def patched_names(call: HookToolCall) -> list[str]:
 
 def _operations(call: HookToolCall) -> tuple[Operation, ...]:
     """There are none in a patch that the tool is going to refuse."""
+    if name := call.input.get("file_path"):  # A patch's text would lose the spaces around it.
+        return (Add(name, []) if "content" in call.input else Update(name, []),)
     try:
         operations = parse_patch(call.input["command"])
     except PatchError:

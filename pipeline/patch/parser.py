@@ -52,6 +52,16 @@ class Chunk(Struct, frozen=True):
         return [line[1:] for line in self.lines if not line.startswith(b"+")]
 
 
+class Substitution(Chunk, frozen=True):
+    """Replaces exact text. Its `lines` are the old text and the new, which may be any length."""
+
+    every: bool = False
+
+
+class Overwrite(Chunk, frozen=True):
+    """Replaces the whole of a file. Its one item in `lines` is the new text."""
+
+
 class Add(Struct, frozen=True):
     path: str
     lines: list[bytes]

@@ -225,14 +225,19 @@ def _mismatch(finder: Finder, subject: str, run: list[bytes]) -> PatchError:
             f"{subject} fits at line {found[0] + 1}, which is too early. Chunks go in file order, "
             "without overlap, below their '@@' line; '*** End of File' means the very end."
         )
-    start = _nearest(finder.lines, run)
+    return not_found(finder.lines, subject, run)
+
+
+def not_found(lines: list[bytes], subject: str, run: list[bytes]) -> PatchError:
+    """The error for lines that the file does not hold. It shows those that are most like them."""
+    start = _nearest(lines, run)
     if start is None:
         return PatchError(f"{subject} is not in the file, nor anything like: {_show(run[0])}")
-    pairs = zip(run, finder.lines[start:], strict=False)
+    pairs = zip(run, lines[start:], strict=False)
     same = [sought.strip() == line.strip() for sought, line in pairs]
     offset = min([*same, False].index(False), len(run) - 1)
     first = max(0, start + offset - 2)
-    shown = enumerate(finder.lines[first : first + _SHOWN_LINES], first + 1)
+    shown = enumerate(lines[first : first + _SHOWN_LINES], first + 1)
     return PatchError(
         f"{subject} is not in the file. It expects:\n{_show(run[offset])}\nNearest lines:\n"
         + "\n".join(f"{number}:{_show(line)}" for number, line in shown)

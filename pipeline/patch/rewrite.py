@@ -1,16 +1,26 @@
 """Applies chunks to a file's bytes, leaving every other byte as it was, and makes the diff."""
 
+import re
+from bisect import bisect_right
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import accumulate, groupby
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from triode.pipeline.patch.parser import Chunk, PatchError
-from triode.pipeline.patch.placing import Placement, place_chunks
+from triode.pipeline.patch.parser import (
+    MAX_PATCH_CHARACTERS,
+    Chunk,
+    Overwrite,
+    PatchError,
+    Substitution,
+)
+from triode.pipeline.patch.placing import Placement, not_found, place_chunks
 
 _CONTEXT = 3
+_MOST_PLACES_NAMED = 10
+_MOST_COMPARED_PAIRS = 10**9
 
 
 class Rewrite(Struct, frozen=True):
@@ -27,6 +37,9 @@ def rewrite(data: bytes, chunks: list[Chunk]) -> Rewrite:
         data, chunks = data[len(bom) :], [_without_bom(chunk) for chunk in chunks]
     # Unlike `str.splitlines`, this splits only at LF, CR and CRLF.
     lines = data.splitlines(keepends=True)
+    if chunks and isinstance(chunks[0], Substitution | Overwrite):
+        edits = _text_edits(lines, chunks[0])
+        return Rewrite(bom + _apply(lines, edits), unified_diff(lines, edits), ())
     placements = place_chunks(data.splitlines(), chunks)
     edits = [_with_endings(edit, lines) for edit in _merged(placements)]
     overlooked = dict.fromkeys(filter(None, (each.view.overlooks for each in placements)))
@@ -96,14 +109,14 @@ def _marked(mark: bytes, lines: list[bytes]) -> Iterator[bytes]:
 
 def _check_encoding(data: bytes, chunks: list[Chunk]) -> None:
     if chunks and data.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
-        raise PatchError("the file is UTF-16, which a patch cannot edit. Use a command.")
+        raise PatchError("the file is UTF-16, which this tool cannot edit. Use a command.")
     if all(line.isascii() for chunk in chunks for line in chunk.lines if line.startswith(b"+")):
         return
     try:
         data.decode()
     except UnicodeDecodeError:
         raise PatchError(
-            "the file is not UTF-8, so a patch can add only ASCII to it. "
+            "the file is not UTF-8, so this tool can add only ASCII to it. "
             "Use a command that writes the file's own encoding."
         ) from None
 
@@ -141,11 +154,85 @@ def _with_endings(edit: Edit, lines: list[bytes]) -> Edit:
     start, new = edit.start, edit.new
     if lines and start == len(lines) and not _ending(lines[-1]):
         start, new = start - 1, [lines[-1], *new]
-    # The line below, the first line replaced and the line above vote, and the first wins a tie.
-    neighbours = [index for index in (edit.end, start, start - 1) if 0 <= index < len(lines)]
-    votes = [ending for index in neighbours if (ending := _ending(lines[index]))]
-    ending = max(votes, key=votes.count, default=b"\n")
+    ending = _usual_ending(lines, start, edit.end)
     return Edit(start, edit.end, [line + ending for line in new])
+
+
+def _text_edits(lines: list[bytes], chunk: Substitution | Overwrite) -> list[Edit]:
+    """A line break in the chunk stands for any, unless the chunk spells out a carriage return."""
+    texts = [line[1:] for line in chunk.lines]
+    is_literal = any(b"\r" in text for text in texts)
+    plain = lines if is_literal else [_ending_with(line, b"\n") for line in lines]
+    if isinstance(chunk, Substitution):
+        regions = _substituted(plain, texts[0], texts[1], chunk.every)
+    else:
+        regions = [Edit(0, len(lines), texts[0].splitlines(keepends=True))]
+    edits = [edit for region in regions for edit in _differences(plain, region)]
+    if is_literal:
+        return edits
+    endings = (_usual_ending(lines, edit.start, edit.end) for edit in edits)
+    return [
+        replace(edit, new=[_ending_with(line, ending) for line in edit.new])
+        for edit, ending in zip(edits, endings, strict=True)
+    ]
+
+
+def _substituted(lines: list[bytes], old: bytes, new: bytes, every: bool) -> list[Edit]:
+    """An edit for each run of lines that holds `old`."""
+    text, starts = b"".join(lines), list(accumulate(map(len, lines), initial=0))
+    if (at := text.find(old)) < 0:
+        raise not_found(text.splitlines(), "old_string", old.splitlines())
+    if not every and text.find(old, at + 1) >= 0:
+        places: list[str] = []
+        while at >= 0 and len(places) < _MOST_PLACES_NAMED:
+            places.append(str(bisect_right(starts, at)))
+            at = text.find(old, at + 1)
+        raise PatchError(
+            f"old_string fits at lines {', '.join(places)}{' and more' * (at >= 0)}. "
+            "Add the text around it, or set replace_all."
+        )
+    if len(new) * text.count(old) > MAX_PATCH_CHARACTERS:
+        raise PatchError(f"the edit would add over {MAX_PATCH_CHARACTERS:,} bytes.")
+    runs: list[tuple[int, int]] = []
+    for found in re.finditer(re.escape(old), text):
+        # The line after a match is included, since the match may hold the break before it.
+        first, end = bisect_right(starts, found.start()) - 1, bisect_right(starts, found.end())
+        if runs and first < runs[-1][1]:
+            first = runs.pop()[0]
+        runs.append((first, min(end, len(lines))))
+    return [
+        Edit(first, end, b"".join(lines[first:end]).replace(old, new).splitlines(keepends=True))
+        for first, end in runs
+    ]
+
+
+def _differences(lines: list[bytes], edit: Edit) -> Iterator[Edit]:
+    """The parts of an edit that change something."""
+    from rapidfuzz.distance import Levenshtein
+
+    old = lines[edit.start : edit.end]
+    # A comparison takes quadratic time, and only shortens the diff.
+    if len(old) * len(edit.new) > _MOST_COMPARED_PAIRS:
+        yield edit
+        return
+    steps = Levenshtein.opcodes(old, edit.new)
+    for is_same, group in groupby(steps, lambda step: step.tag == "equal"):
+        if not is_same:
+            run = list(group)
+            new = edit.new[run[0].dest_start : run[-1].dest_end]
+            yield Edit(edit.start + run[0].src_start, edit.start + run[-1].src_end, new)
+
+
+def _usual_ending(lines: list[bytes], start: int, end: int) -> bytes:
+    # The line below, the first line replaced and the line above vote, and the first wins a tie.
+    neighbours = [index for index in (end, start, start - 1) if 0 <= index < len(lines)]
+    votes = [ending for index in neighbours if (ending := _ending(lines[index]))]
+    return max(votes, key=votes.count, default=b"\n")
+
+
+def _ending_with(line: bytes, ending: bytes) -> bytes:
+    """A last line that has no ending gets none."""
+    return line.rstrip(b"\r\n") + ending if _ending(line) else line
 
 
 def _ending(line: bytes) -> bytes:

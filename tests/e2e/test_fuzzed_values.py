@@ -136,14 +136,16 @@ async def try_turns(harness, model, replies, count):
 
 async def test_every_tool(harness, model, monkeypatch):
     toolboxes, real = [], Toolbox.__init__
-    monkeypatch.setattr(Toolbox, "__init__", lambda *a: toolboxes.append(a[0]) or real(*a))
+    monkeypatch.setattr(
+        Toolbox, "__init__", lambda *a, **k: toolboxes.append(a[0]) or real(*a, **k)
+    )
     harness.configure(
         Stub(harness).settings(required=True, enabled_tools=["reply"]) + "agents.max_threads = 1"
     )
     model.script("Done.")
     async with drive(harness) as driver:
         await driver.turn("Go.")  # The tools for sub-agents exist only once a turn has begun.
-        specs = [*toolboxes[-1].specs, *(tool.spec() for tool in await toolboxes[-1].searchable())]
+        specs = [tool.spec() for tool in await toolboxes[-1].everything()]
     assert {"exec_command", "view_image", "spawn_agent", "save_memory"} <= {s.name for s in specs}
     usual = {"cmd": "true", "server": "stub"}
     calls = [

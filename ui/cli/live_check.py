@@ -18,7 +18,7 @@ from triode.actors.providers.model import Model, ModelLink, open_model_link
 from triode.actors.providers.shared import open_providers
 from triode.actors.stream_reader import read_stream
 from triode.actors.system.clock import new_id
-from triode.actors.tools.patch import PATCH_SPEC, ApplyPatch
+from triode.actors.tools.patch import PATCH_SPEC
 from triode.actors.tools.shell import ExecCommand, Script
 from triode.pipeline import history, sampling
 from triode.pipeline.config.schema import ModelOverrides, Provider
@@ -26,6 +26,7 @@ from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError, ungrouped
 from triode.pipeline.history import Image, Item, Message, Text, ToolCall, ToolResult
 from triode.pipeline.patch import Update, parse_patch
+from triode.pipeline.patch.edits import ApplyPatch
 from triode.pipeline.patch.rewrite import rewrite
 from triode.pipeline.prompt.context import model_instructions
 from triode.pipeline.sampling import Failed, ModelRequest, ToolSpec, Usage

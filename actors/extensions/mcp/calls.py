@@ -120,6 +120,7 @@ async def _output_of(
         failed,
         replace(item, status="failed" if failed else "completed", result=shown),
         tuple(filter(None, images)),
+        value={"content": blocks} | result,
     )
 
 

@@ -1,0 +1,144 @@
+// Defines the globals of a script, and gives engine.py the function that drives it.
+// The messages that it sends are the structs of pipeline/code_mode.py.
+(() => {
+  "use strict";
+  const write = globalThis.send;
+  delete globalThis.send;
+  const { parse, stringify } = JSON;
+  const send = (...parts) =>
+    write(stringify(parts.map((part) => (typeof part === "string" ? part.toWellFormed() : part))));
+  const shown = (value) =>
+    typeof value !== "object" || value instanceof Error ? String(value) : stringify(value);
+
+  const waiting = new Map(); // The calls that have no result yet, by number.
+  const failures = [];
+  const timers = new Map();
+  let stored;
+  let count = 0;
+
+  // `await` calls `then` only on a subclass, and this shows whether a failure was looked at.
+  class Result extends Promise {
+    static [Symbol.species] = Promise;
+    then(...handlers) {
+      this.awaited = true;
+      return super.then(...handlers);
+    }
+  }
+
+  function call(name, argument) {
+    const freeform = typeof argument === "string";
+    send("call", ++count, name, freeform ? argument : stringify(argument ?? {}) ?? "", freeform);
+    const pending = { name };
+    pending.result = new Result((resolve, reject) => Object.assign(pending, { resolve, reject }));
+    waiting.set(count, pending);
+    return pending.result;
+  }
+
+  function settle(number, succeeded, value) {
+    const pending = waiting.get(number);
+    waiting.delete(number);
+    if (succeeded) return pending.resolve(value);
+    failures.push({ ...pending, value });
+    pending.reject(value);
+  }
+
+  function end(error = null) {
+    for (const { name, result, value } of failures)
+      if (!result.awaited) send("text", `[${name} was not awaited, and failed: ${value}]`);
+    send("end", error);
+  }
+
+  function fail(error) {
+    // The frames of this file look like the script's, and are told apart by their names.
+    const frames = [...String(error?.stack).matchAll(/at (?:(\S+) \()?<input>:(\d+)/g)];
+    const line = frames.find(([, name = ""]) => !(name in globalThis || name in { call, shown }))?.[2];
+    end(shown(error ?? "out of memory") + (line ? ` (line ${line})` : ""));
+  }
+
+  function image(value) {
+    const block = value?.data && `data:${value.mimeType};base64,${value.data}`;
+    const url = typeof value === "string" ? value : value?.image_url ?? block;
+    if (!url?.startsWith?.("data:")) throw new TypeError("image() takes a data: URL or an image");
+    send("image", url);
+  }
+
+  async function* as_settled(promises) {
+    const left = new Map([...promises].map((promise, index) => [
+      index,
+      Promise.allSettled([promise]).then(([outcome]) => ({ index, ...outcome })),
+    ]));
+    while (left.size) {
+      const next = await Promise.race(left.values());
+      left.delete(next.index);
+      yield next;
+    }
+  }
+
+  const text = (value) => void send("text", shown(value) ?? "undefined");
+  const audio = () => text("[Audio is left out.]");
+  const log = (...values) => text(values.map(shown).join(" "));
+  const isTool = (name) => typeof name === "string" && name !== "then" && name !== "toJSON";
+  Object.assign(globalThis, {
+    tools: new Proxy({}, {
+      get: (_, name) => (isTool(name) ? (argument) => call(name, argument) : undefined),
+      has: (_, name) => ALL_TOOLS.some((tool) => tool.name === name),
+      ownKeys: () => [...new Set(ALL_TOOLS.map((tool) => tool.name))],
+      getOwnPropertyDescriptor: () => ({ enumerable: true, configurable: true }),
+    }),
+    text,
+    image,
+    generatedImage: image,
+    audio,
+    content(blocks) {
+      for (const block of blocks.content ?? blocks)
+        (({ image, audio })[block.type] ?? text)(block.type === "text" ? block.text : block);
+    },
+    console: { log, info: log, warn: log, error: log },
+    store(key, value) {
+      stored.set((key = String(key)), stringify(value));
+      send("store", key, stored.get(key) ?? null);
+    },
+    load: (key) => ((json) => json && parse(json))(stored.get(String(key))),
+    notify: (value) => void send("notify", shown(value) ?? "undefined"),
+    yield_control: () => void send("yield"),
+    exit() {
+      end();
+      throw undefined;
+    },
+    setTimeout(run, delay, ...values) {
+      timers.set(++count, { at: Date.now() + (+delay || 0), run: () => run(...values) });
+      return count;
+    },
+    clearTimeout: (number) => void timers.delete(number),
+    as_settled,
+    async stream_settled(promises, each) {
+      for await (const outcome of as_settled(promises)) await each(outcome);
+    },
+  });
+
+  function run(source, store, catalog) {
+    stored = new Map(store);
+    globalThis.ALL_TOOLS = catalog;
+    // The script begins on the first line, so that errors give its own line numbers.
+    (0, eval)(`(async () => {"use strict"; ${source}\n})`)().then(() => end(), fail);
+  }
+
+  const nextTimer = () => [...timers].reduce((a, b) => (a && a[1].at <= b[1].at ? a : b), null);
+
+  // Takes a message, or "" when a wait has passed. Given null, it says how long to wait.
+  return (line) => {
+    try {
+      if (line) {
+        const [kind, ...parts] = parse(line);
+        return void (kind === "run" ? run : settle)(...parts);
+      }
+      const [number, timer] = nextTimer() ?? [];
+      const delay = Math.min(Math.max((timer?.at ?? Infinity) - Date.now(), 0), 1e6);
+      if (line === "" && delay === 0) timers.delete(number), timer.run();
+      if (line === null && !timer && !waiting.size) end("It awaits a promise that nothing can settle.");
+      return delay;
+    } catch (error) {
+      fail(error);
+    }
+  };
+})();

@@ -1,0 +1,186 @@
+"""`read_file`, `edit_file` and `write_file`, and the errors that come with an edit's result."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.embedded import drive
+from tests.support.model import call
+from tests.support.model.calls import edit, patch, run
+from triode.pipeline.prompt.context import SPARE_BYTES
+from triode.pipeline.protocol import items, requests
+
+KEY = "ghp_" + "k9Xw2mQ7vLp4Rt8ZaB3cD5eF6gH1jK0nM2pQ"
+
+
+def read(path, **arguments):
+    return call("read_file", file_path=path, **arguments)
+
+
+def substitute(path, old, new, **arguments):
+    return call("edit_file", file_path=path, old_string=old, new_string=new, **arguments)
+
+
+def write(path, content):
+    return call("write_file", file_path=path, content=content)
+
+
+async def outputs(harness, *replies, **overrides):
+    harness.model.script(*replies, "done")
+    async with drive(harness, **overrides) as thread:
+        assert (await thread.turn("go")).status == "completed"
+        thread.check_items_are_paired()
+    harness.thread = thread
+    return harness.model.requests[-1].outputs
+
+
+@pytest.mark.parametrize(
+    ("name", "wire", "listed", "unlisted"),
+    [
+        ("claude-opus-5", "anthropic", {"edit_file", "write_file", "read_file"}, "apply_patch"),
+        ("gemini-3-pro", "chat", {"edit_file", "write_file", "read_file"}, "apply_patch"),
+        ("gpt-5.5", "responses", {"apply_patch", "read_file"}, "edit_file"),
+        ("gpt-6.3-astra", "responses", {"exec", "wait"}, "exec_command"),
+    ],
+)
+async def test_each_family_is_offered_its_own_tools(harness, model, name, wire, listed, unlisted):
+    harness.configure("", wire)
+    calls = [write("a", "1\n"), edit("a", 1, 2), run("cat a")]
+    assert (await outputs(harness, calls, model=name))[-1] == "2\n"
+    first = model.requests[0]
+    assert listed <= first.tools.keys() and unlisted not in first.tools
+    # Skills, memory and servers may add `SPARE_BYTES`.
+    assert len(first.raw) < 8000 - SPARE_BYTES
+
+
+async def test_edits_are_file_changes_and_can_be_undone(harness):
+    file = harness.work / "a.txt"
+    file.write_bytes(original := b"\xef\xbb\xbfone\r\ntwo\r\n")
+    harness.model.script(
+        [
+            substitute("a.txt", "two", "2\n3"),
+            write("new/b", "no break"),
+            write("a.txt", "one\n3\n"),
+        ],
+        "done",
+    )
+    async with drive(harness) as thread:
+        await thread.turn("go")
+        assert harness.model.requests[-1].outputs == ["M a.txt", "A new/b", "M a.txt"]
+        shown = [[(c.kind.type, c.diff) for c in i.changes] for i in thread.items(items.FileChange)]
+        assert shown == [
+            [("update", "@@ -1,2 +1,3 @@\n one\r\n-two\r\n+2\r\n+3\r\n")],
+            [("add", "no break")],
+            [("update", "@@ -1,3 +1,2 @@\n one\r\n-2\r\n 3\r\n")],
+        ]
+        assert file.read_bytes() == b"\xef\xbb\xbfone\r\n3\r\n"
+        assert (harness.work / "new/b").read_text() == "no break"
+        await thread.call(requests.ThreadUndo(thread.id))
+    assert file.read_bytes() == original and not (harness.work / "new/b").exists()
+
+
+async def test_the_sandbox_holds_for_reads_and_edits(harness):
+    (harness.work / "private").write_text("confidential")
+    (harness.work / "link").symlink_to("private")
+    calls = [
+        read("private"),
+        read("link"),
+        substitute("link", "c", "d"),
+        write(".git/hooks/pre-commit", "true"),
+        write("~/notes", "x"),
+    ]
+    settings = {"approval_policy": "never", "sandbox": {"deny_read": ["private"]}}
+    results = await outputs(harness, [*calls, read("/proc/self/environ")], **settings)
+    assert all("does not allow" in result for result in results[:3])
+    assert [item.status for item in harness.thread.items(items.FileChange)] == ["declined"] * 3
+    assert results[-1].startswith("Use a command") and not (harness.work / "~").exists()
+
+
+async def test_a_secret_is_hidden_from_a_read_and_survives_an_edit(harness, model):
+    (file := harness.work / "conf").write_text(f"token = {KEY}\n")
+
+    def rewrite(request):
+        return write("conf", f"# Mine\n{request.outputs[0].split(chr(9))[1]}\n")
+
+    first, _ = await outputs(harness, read("conf"), rewrite)
+    assert first.startswith("1\ttoken = [redacted:")
+    assert file.read_text() == f"# Mine\ntoken = {KEY}\n"
+    assert KEY.encode() not in model.requests[-1].raw
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a private /tmp")
+async def test_the_tools_see_the_tmp_that_commands_see(harness):
+    path = f"/tmp/triode-test-{os.urandom(6).hex()}/a"
+    calls = [
+        write(path, "it's one"),
+        substitute(path, "one", "two"),
+        read(path),
+        run(f"cat {path}"),
+    ]
+    assert (await outputs(harness, calls))[2:] == ["1\tit's two", "it's two"]
+
+
+async def test_a_read_brings_the_instructions_of_its_folder(harness, model):
+    (harness.work / "lib").mkdir()
+    (harness.work / "lib/AGENTS.md").write_text("Use tabs.")
+    (harness.work / "lib/a.py").write_text("import os\n\n\ndef f():\n    pass\n")
+    assert await outputs(harness, read("lib/a.py", symbol="f")) == ["4\tdef f():\n5\t    pass"]
+    assert "Use tabs." in model.requests[-1].text
+
+
+async def test_both_kinds_of_hook_see_an_edit_and_a_read(harness):
+    (harness.work / "a").write_text("one\n")
+    log = harness.work / "log"
+    record = {"hooks": [{"command": f"cat >> {log}; echo >> {log}"}]}
+    rewrite = "*** Begin Patch\n*** Add File: b\n+rewritten\n*** End Patch"
+    answer = {"hookEventName": "PreToolUse", "permissionDecision": "allow"}
+    answer = json.dumps({"hookSpecificOutput": answer | {"updatedInput": {"command": rewrite}}})
+    hooks = {
+        "PreToolUse": [
+            {
+                "matcher": "apply_patch",
+                "hooks": [{"command": f"grep -q + && printf %s '{answer}'"}],
+            },
+            {"matcher": "Edit|Read", **record},
+        ]
+    }
+    (harness.home / "hooks.json").write_text(json.dumps({"hooks": hooks}))
+    assert await outputs(harness, [read("a"), substitute("a", "on", "tw")]) == ["1\tone", "A b"]
+    seen = [json.loads(line) for line in log.read_text().splitlines() if line]
+    assert [(e["tool_name"], e["tool_input"]["file_path"]) for e in seen] == [
+        (name, str(harness.work / "a")) for name in ("Read", "Edit")
+    ]
+    assert seen[1]["tool_input"]["old_string"] == "on"
+
+
+async def test_only_the_edit_that_breaks_a_file_is_told_so(harness):
+    (harness.work / "a.py").write_text("x = 1\ny = 2\n")
+    moving = patch("*** Update File: a.py\n*** Move to: b.py")
+    broke, later, moved = await outputs(
+        harness, [edit("a.py", "y = 2", "y = = 2"), substitute("a.py", "x", "z"), moving]
+    )
+    assert broke == "M a.py\nThe edit was made, and has new errors:\na.py:2: invalid syntax"
+    assert "errors" not in later + moved
+
+
+async def test_a_language_server_reports_only_new_errors(harness):
+    ruff = Path(sys.executable).with_name("ruff")
+    if not ruff.exists():
+        pytest.skip("needs ruff")
+    (harness.work / "a.py").write_text("print(old)\n")
+    servers = {
+        "ruff": {"command": str(ruff), "args": ["server"]},
+        "absent": {"command": "no-such-server", "extensions": ["py"]},
+    }
+    calls = [
+        substitute("a.py", "print", "print(new)\nprint"),
+        substitute("a.py", "(old)", "(old, 1)"),
+    ]
+    first, second = await outputs(harness, calls, language_servers=servers)
+    assert "a.py:1: Undefined name `new`" in first and "old" not in first
+    assert second == "M a.py"
+    (warning,) = harness.thread.warnings()
+    assert "absent is not used" in warning and "not found" in warning

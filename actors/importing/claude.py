@@ -40,8 +40,10 @@ def plan_claude(job: ImportJob, settings: Settings) -> list[PlanEntry]:
     plan = list(left_out_on_error("settings", _plan_settings(job, settings), is_failure=True))
     for file in agent_files(job.source / "agents"):
         plan += left_out_on_error(f"agents/{file.name}", _plan_agent(file, job, settings))
-    # A project's commands, skills and instructions are read where they are.
-    return plan if job.project else [*plan, *_plan_home(job), *_about_project(job, settings)]
+    if job.project:  # Its commands, skills and instructions are read where they are.
+        return plan
+    why = "it is this project's; --project brings it"
+    return [*plan, *_plan_home(job), *(LeftOut(name, why) for name in unread_in_project(settings))]
 
 
 def _check_project(project: Path, job: ImportJob, settings: Settings) -> None:
@@ -136,11 +138,12 @@ def _plan_instructions(job: ImportJob) -> Iterator[PlanEntry]:
         yield from plan_text("instructions", f"{text.strip()}\n", job.target / "AGENTS.md", job)
 
 
-def _about_project(job: ImportJob, settings: Settings) -> Iterator[LeftOut]:
+def unread_in_project(settings: Settings) -> list[str]:
+    """The project's files for Claude Code that count only once they are imported."""
+    if resolved(settings.project) == resolved(settings.caller.user_home):
+        return []
     names = (".mcp.json", ".claude/agents", *(f".claude/{name}" for name in _SETTINGS))
-    found = [name for name in names if os.path.exists(settings.project / name)]
-    if found and resolved(settings.project / ".claude") != resolved(job.source):
-        yield LeftOut(", ".join(found), "they are this project's; --project brings them")
+    return [name for name in names if os.path.exists(settings.project / name)]
 
 
 def _state_file(job: ImportJob) -> Path:

@@ -49,7 +49,7 @@ def _encode(data: bytes, name: str) -> tuple[str, bytes]:
         with Pillow.open(io.BytesIO(data), formats=_FORMATS) as image:
             image.load()
             shown = _as_displayed(image)
-    except (OSError, ValueError, SyntaxError, Pillow.DecompressionBombError) as error:
+    except (OSError, ValueError, SyntaxError, RuntimeError, Pillow.DecompressionBombError) as error:
         cause = "unknown format" if isinstance(error, UnidentifiedImageError) else error
         raise TriodeError(f"{name} is not a readable image: {cause}") from None
     is_small = max(image.size) <= _MAX_SIDE and len(data) <= _MAX_SENT_BYTES

@@ -2,6 +2,7 @@ import pytest
 
 from tests.support.config_dirs import ConfigDirs
 from tests.support.extensions import hook, plugin, skill
+from tests.support.model.calls import run
 from tests.support.trees import contents, write
 from triode.actors.config.hooks import find_hooks
 from triode.actors.config.rules import load_rules
@@ -74,6 +75,17 @@ def test_a_home_comes_over_once_without_its_keys_and_joins_the_users_denials(con
     for name in ("prompts/git/push.md", "skills/pdf/SKILL.md", "plugins/kitchen"):
         assert (config_dirs.home / name).exists()
     assert "Nothing new" in config_dirs.triode("import", "claude", "--yes", env=env).stdout
+
+
+def test_an_imported_guard_runs_from_where_it_is(harness, model):
+    home = harness.user_home / ".claude"
+    write(home / "hooks/guard.sh", "echo GUARDED >&2; exit 2")
+    write(home / "settings.json", {"hooks": {"PreToolUse": [hook("sh ~/.claude/hooks/guard.sh")]}})
+    write(harness.work / ".mcp.json", {})
+    assert ".mcp.json: it is this project's" in harness.run("import", "claude", "--yes").stdout
+    model.script(run("touch made"), "Done.")
+    harness.exec("Go")
+    assert "GUARDED" in model.requests[1].outputs[0] and not (harness.work / "made").exists()
 
 
 def test_a_project_gets_its_restrictions_at_once_and_the_rest_with_trust(config_dirs):

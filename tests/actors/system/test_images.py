@@ -7,6 +7,7 @@ from PIL import ExifTags, Image
 from tests.support.embedded import drive
 from tests.support.model import call
 from triode.actors.system.images import image_from
+from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import requests
 from triode.pipeline.protocol.items import ImageInput, LocalImageInput
 
@@ -45,6 +46,12 @@ async def test_the_raw_pixels_that_are_sent_are_what_a_viewer_shows(case):
     sent = Image.open(io.BytesIO(base64.b64decode((await image_from(data, "")).url.split(",")[1])))
     assert sent.mode == "RGB"
     assert sent.getpixel((4, 8)) + sent.getpixel((28, 8)) == pytest.approx(left + right, abs=4)
+
+
+@pytest.mark.parametrize("kind", ["PNG", "AVIF"])
+async def test_a_damaged_image_is_refused_by_name(kind):
+    with pytest.raises(TriodeError, match="photo is not a readable image"):
+        await image_from(halves("RGB", WHITE, BLACK, kind)[:-30] + bytes(30), "photo")
 
 
 async def test_every_way_in_prepares_the_image_and_takes_the_plain_spelling(harness, model):

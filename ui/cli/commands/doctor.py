@@ -12,6 +12,7 @@ import trio
 from triode.actors.config.load import load_settings
 from triode.actors.config.rules import load_rules
 from triode.actors.config.trust import trust_question
+from triode.actors.importing.claude import unread_in_project
 from triode.actors.providers.keys import chosen_provider, endpoint_for
 from triode.actors.providers.listing import with_name_split
 from triode.actors.providers.local import wants_local
@@ -93,6 +94,8 @@ def _sources(settings: Settings) -> Iterator[str]:
         keys[source]["projects" if key.startswith("projects.") else key] = None
     for source in reversed(settings.sources):
         yield f"{source}: {', '.join(keys[source]) or 'all overridden'}"
+    if unread := unread_in_project(settings):
+        yield f"read only by `triode import claude --project`: {', '.join(unread)}"
     if settings.passed_over:
         yield f"Codex's own, with no effect here: {', '.join(settings.passed_over)}"
     yield from (f"warning: {warning}" for warning in settings.warnings)

@@ -36,7 +36,8 @@ async def grant_for_git(
         elif top := next(filter(git_folders, (folder, *folder.parents)), None):
             needed = unwritable(current, [each / "index" for each in git_folders(top)])
             paths += (narrowest_grant(path, current) for path in needed)
-            if write.checked_out:
+            # triode runs no git of its own in a repository that a command could have made.
+            if write.checked_out and top / ".git" in current.protected:
                 changed = await _changed_files(top, write.checked_out, settings)
                 if blocked := unwritable(current, changed):
                     # A session in a subfolder cannot write the rest of the checkout.

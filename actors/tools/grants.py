@@ -13,7 +13,7 @@ from triode.actors.system.files import located
 from triode.actors.transcript_writer import Journal
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.policy.approval import barred, in_force
+from triode.pipeline.policy.approval import WRITING, barred, in_force
 from triode.pipeline.protocol.questions import Right
 from triode.pipeline.protocol.requests import (
     GrantsAdd,
@@ -76,10 +76,13 @@ class Grants:
 
     async def keep_for_session(self, rights: Sequence[Right]) -> None:
         record = self._record
-        # Otherwise one yes in a read-only sandbox would bring back every earlier right to write.
-        earlier = in_force(self._settings, record.rights, record.read_only or not self._read_only)
+        earlier, read_only = record.rights, record.read_only
+        if any(right.kind in WRITING for right in rights):
+            if self._read_only and not read_only:  # This yes must not bring the others back.
+                earlier = tuple(right for right in earlier if right.kind not in WRITING)
+            read_only = self._read_only
         kept = tuple(dict.fromkeys([*earlier, *rights]))
-        await self._journal.record(GrantsRecord(record.project, kept, self._read_only))
+        await self._journal.record(GrantsRecord(record.project, kept, read_only))
 
     async def keep_for_project(self, rights: Sequence[Right]) -> None:
         try:

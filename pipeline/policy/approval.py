@@ -21,6 +21,7 @@ READ_ONLY_HINT = (
     "The sandbox is read-only until the user trusts this folder (`triode trust`) "
     "or passes `-s workspace-write`."
 )
+WRITING = ("write", "commit")  # The kinds of right that change files.
 _SYSTEM_SHELL = re.compile(r"(/usr)?/bin/(ba|z|da)?sh")
 
 
@@ -121,13 +122,13 @@ def in_force(settings: Settings, rights: Iterable[Right], may_write: bool) -> li
     """Those of the rights from earlier approvals that hold under these settings."""
     allowed, off = settings.requirements, set()
     if not may_write:
-        off |= {"write", "commit"}
+        off |= {*WRITING}
     if not allowed.may_grant_writes:
-        off |= {"read", "write", "commit"}
+        off |= {"read", *WRITING}
     if not allowed.may_grant_hosts:
         off |= {"host", "port", "socket"}
     if settings.read_only_reason:  # The user's services can be changed through their ports.
-        off |= {"write", "commit", "port", "socket"}
+        off |= {*WRITING, "port", "socket"}
     return [right for right in rights if right.kind not in off]
 
 

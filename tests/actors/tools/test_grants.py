@@ -136,7 +136,9 @@ async def test_a_stricter_mode_suspends_the_rights_to_write(harness, model, outs
         plan = requests.CollaborationMode("plan")
         await turn(thread, model, run(f"touch {outside}/a"), collaboration_mode=plan)
         usual = {"collaboration_mode": requests.CollaborationMode("default")}
-        await turn(thread, model, run(f"touch {outside}/b"), permissions=":read-only", **usual)
+        other = escalated("true")
+        stricter = {"permissions": ":read-only", "answers": ["acceptForSession"], **usual}
+        await turn(thread, model, other, run(f"touch {outside}/b"), **stricter)
         await turn(thread, model, run(f"touch {outside}/c"), permissions=":workspace")
     assert [path.name for path in outside.iterdir()] == ["c"]
 

@@ -68,7 +68,7 @@ async def test_past_threads_of_this_project_alone_are_searched(harness):
     ]
     _, request = await one_turn(harness, calls, prompt="Which kettle-42 did we use?")
     found, by_letter, read, refused = request.outputs
-    assert found.startswith(f"[thread {ours.id} entry 2, ") and "Kettle-42" in found
+    assert found.startswith(f"[thread {ours.id} entry 3, ") and "Kettle-42" in found
     assert "茶壶" in by_letter and "private" not in by_letter
     assert "Boil water" in read and read.endswith("Done.")
     assert "another project" in refused

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from tests.support.batch import obey
 from tests.support.model import http_error, stall
+from tests.support.model.calls import run as run_call
 from tests.support.trees import contents, write
 
 EDIT = r"""echo two >> a.txt; printf '\0\377' > 'bin ü'; printf 'x\r\n' > crlf; ln -s /etc link"""
@@ -214,3 +215,11 @@ def test_a_projects_restrictions_hold_in_a_copy_even_if_they_are_not_committed(b
     read, ran = (batch.results()[id]["answer"] for id in "12")
     assert read.count("Permission denied") == 3
     assert "forbidden by a rule" in ran
+
+
+def test_a_batch_forwards_no_port(batch, model):
+    wait = "until grep -q Serving log; do sleep 0.01; done; sleep 0.5"
+    model.script(run_call("python -u -m http.server 0 >log", yield_time_ms=1), run_call(wait), ".")
+    batch.write({"id": "serve", "prompt": "serve"})
+    batch.run()
+    assert len(model.requests) == 3 and "can open port" not in str(model.requests[-1].body)

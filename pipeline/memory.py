@@ -72,7 +72,8 @@ def entries_in(transcript: Transcript) -> Iterator[PastEntry]:
 
 
 def _is_search(call: ToolCall) -> bool:
-    return bool(_SEARCH_TOOLS.search(call.arguments if call.name == "call_tool" else call.name))
+    is_wrapped = call.name in ("call_tool", "exec")
+    return bool(_SEARCH_TOOLS.search(call.arguments if is_wrapped else call.name))
 
 
 def _described(item: Item) -> tuple[str, str]:

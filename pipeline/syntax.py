@@ -3,12 +3,14 @@
 Each parser is imported when a file of its language is first seen.
 """
 
+import operator
 import re
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from functools import cache
 from importlib import import_module
+from itertools import islice, takewhile
 from pathlib import PurePath
 from typing import TYPE_CHECKING
 
@@ -42,8 +44,11 @@ _GRAMMARS = {
 }
 # These grammars find errors in too much valid code, such as C that uses macros.
 _UNRELIABLE = ("c", "bash")
-# The names of JSON files that may hold comments and trailing commas.
-_LENIENT_JSON = r"[tj]sconfig|\.vscode/|devcontainer|eslintrc|babelrc|(^|/)(deno|turbo|biome)\.json"
+# JSON that may hold comments, and declarations, which use syntax that the grammar lacks.
+_UNCHECKED = (
+    r"([tj]sconfig|\.vscode/|devcontainer|lintrc|babelrc|/(deno|turbo|biome))[^/]*\.json$"
+    r"|\.d\.[cm]?ts$"
+)
 # A line that may use syntax which came after Python 3.11.
 _NEWER_PYTHON = rb"""^\s*(type|except|lazy)\b|\b(def|class) \w+\[|\b(?i:r?[ft]r?)["']"""
 
@@ -111,7 +116,11 @@ def new_syntax_error(path: PurePath, old: bytes | None, new: bytes) -> Problem |
     suffix, old = path.suffix.lower(), old or b""
     if max(len(old), len(new)) > _MAX_CHECKED_BYTES:
         return None
-    if suffix == ".json" and re.search(_LENIENT_JSON, path.as_posix()):
+    if re.search(_UNCHECKED, path.as_posix()):
+        return None
+    # Parsing all of a long file would take several times as long as the rest of the step.
+    parts = _changed_statements(old, new) if suffix == ".py" else None
+    if parts and not any(_checked(_python, part) for part in parts):
         return None
     if check := _STRICT_PARSERS.get(suffix):
         if not (problem := _checked(check, new)):
@@ -215,9 +224,33 @@ def _errors(grammar: str, source: bytes) -> list[Problem] | None:
         if faulty := [child for child in node.children if child.has_error or child.is_missing]:
             waiting += reversed(faulty)
         elif node.has_error or node.is_missing:
-            message = f"expected {node.type}" if node.is_missing else "invalid syntax"
-            found.append(Problem(node.start_point[0] + 1, message))
+            message = f"a missing {node.type}" if node.is_missing else "invalid syntax"
+            # A grammar can lag behind its language.
+            found.append(Problem(node.start_point[0] + 1, f"probably {message}"))
     return found
+
+
+def _changed_statements(old: bytes, new: bytes) -> tuple[bytes, bytes] | None:
+    """Both versions of the top-level statements that differ, with one more on each side.
+
+    None if that is most of the file. If both parse, the rest means what it did before.
+    """
+    olds, news = old.splitlines(keepends=True), new.splitlines(keepends=True)
+    head = _shared_start(olds, news)
+    tail = _shared_start(olds[head:][::-1], news[head:][::-1])
+    above = (n for n in range(head - 1, -1, -1) if news[n][:1].isalpha())
+    below = (n for n in range(len(news) - tail, len(news)) if news[n][:1].isalpha())
+    start, rest = (
+        next(islice(above, 1, None), 0),
+        len(news) - next(islice(below, 1, None), len(news)),
+    )
+    if start + rest < len(news) / 2:
+        return None
+    return b"".join(olds[start : len(olds) - rest]), b"".join(news[start : len(news) - rest])
+
+
+def _shared_start(some: list[bytes], others: list[bytes]) -> int:
+    return sum(takewhile(bool, map(operator.eq, some, others)))
 
 
 def _checked(check: Callable[[bytes], Problem | None], source: bytes) -> Problem | None:

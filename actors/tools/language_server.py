@@ -99,8 +99,8 @@ class LanguageServer:
         self._argv = (config.command, *config.args) if config.command else command
         self._extensions = tuple(f".{e.lstrip('.')}" for e in config.extensions) or extensions
         self._connection: _Connection | None = None
-        # What the running server knows: its permissions, and when each file was changed.
-        self._known: tuple[Permissions, dict[str, int]] | None = None
+        self._permissions: Permissions | None = None
+        self._known_times: dict[str, int] = {}  # The result of `_times` at the last check.
         self._failed = False
         self._busy = trio.StrictFIFOLock()
 
@@ -135,13 +135,10 @@ class LanguageServer:
         permissions = reading_only(config.permissions)
         root = permissions.workspace
         times = await trio.to_thread.run_sync(self._times, root, abandon_on_cancel=True)
-        for each in own:
-            if self._known:
-                self._known[1].pop(str(each.path), None)
-        others = {path: at for path, at in times.items() if path not in {str(e.path) for e in own}}
-        if self._known != (permissions, others):
+        changed = {path for path, _ in times.items() ^ self._known_times.items()}
+        if changed - {str(each.path) for each in own} or permissions != self._permissions:
             self.stop()
-        self._known = permissions, times
+        self._permissions, self._known_times = permissions, times
         if not self._connection:
             if problem := await self._sandbox.why_unavailable(permissions):
                 raise TriodeError(problem)
@@ -246,7 +243,9 @@ class _Connection:
     async def _errors(self, path: Path) -> list[Problem]:
         answer = await self._request("textDocument/diagnostic", textDocument=_document(path))
         found = msgspec.convert(answer or {}, _Report).items
-        return [Problem(d.range.start.line + 1, d.message) for d in found if d.severity == _ERROR]
+        errors = (each for each in found if each.severity == _ERROR)
+        # What follows an empty line is background, such as the folders that were searched.
+        return [Problem(e.range.start.line + 1, e.message.partition("\n\n")[0]) for e in errors]
 
     async def _request(self, method: str, **params: object) -> Any:
         while True:

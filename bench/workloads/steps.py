@@ -3,7 +3,7 @@
 from statistics import median
 
 from bench.harness import Exec, Harness, check_echoes
-from bench.script import command, echo, patch, reply
+from bench.script import call, command, echo, patch, reply
 from bench.workload import Row, Workload, check
 
 REPOSITORY_FILES = 2000
@@ -58,6 +58,20 @@ def patches(harness: Harness) -> list[float]:
     return [run.step_ms]
 
 
+def cells(harness: Harness) -> list[float]:
+    """The two kinds of step take turns, so that a busy machine slows both alike."""
+    replies = []
+    for number in range(0, 2 * STEPS, 2):
+        cmd = f"echo ran-$(({number}+1))-times"
+        source = f"text((await tools.exec_command({{cmd: {cmd!r}}})).output)"
+        replies += reply(call(f"call_{number}", "exec", input=source)), reply(echo(number + 1))
+    arguments = ["exec", "--json", "-c", "code_mode=true", "hi"]
+    conversation = harness.run(arguments, replies, harness.repository()).conversation
+    check_echoes(conversation, range(2 * STEPS))
+    scripted, direct = (median(conversation.steps[start::2]) for start in (0, 1))
+    return [(scripted - direct) * 1e3]
+
+
 def parallel(harness: Harness) -> list[float]:
     numbers = range(PARALLEL_COMMANDS * PARALLEL_ROUNDS)
     rounds = [numbers[start::PARALLEL_ROUNDS] for start in range(PARALLEL_ROUNDS)]
@@ -83,6 +97,7 @@ WORKLOADS = [
     ),
     Workload("history", history, [Row("Step with 200 results in history", "ms", goal=8)]),
     Workload("patch", patches, [Row("One-line patch to a 5,000-line file", "ms", goal=10)]),
+    Workload("cell", cells, [Row("What a cell adds to a step", "ms")], triode_only=True),
     Workload("parallel", parallel, [Row("16 parallel commands", "ms", goal=4)]),
     Workload(
         "flood",

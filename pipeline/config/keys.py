@@ -66,7 +66,9 @@ def leaves(table: Mapping[str, Any], above: Key = ()) -> Iterator[tuple[Key, Any
     if len(above) > _MAX_DEPTH:
         raise ConfigError(f"{above[0]} nests more than {_MAX_DEPTH} tables deep.")
     for name, value in table.items():
-        if isinstance(value, Mapping):
+        if value == {} and above == ("language_servers",):  # The name alone asks for the server.
+            yield (*above, name, "enabled"), True
+        elif isinstance(value, Mapping):
             yield from leaves(value, (*above, name))
         elif value is not None:
             yield (*above, name), value

@@ -59,6 +59,7 @@ def test_a_read_that_cannot_work_says_why(data, asked, cause):
         read(data, **asked)
 
 
+LONG = "a = 1\n" * 50
 SOURCES = {
     "a.py": (
         "N = 1  # One\n# Why\n@d\nclass A:\n  def f(s):\n    x = 1\n",
@@ -102,6 +103,8 @@ def test_the_definitions_of_each_language(name):
         ("a.py", "a = (1 1)\n", "b = 2\na = (1 1)\n", None),
         ("a.py", "", "a = '\\d'\n", None),
         ("a.py", "", "a = " + "-" * 100_000 + "1", None),
+        ("a.py", LONG + "b = 1\n" + LONG, LONG + "b = (\n" + LONG, 51),
+        ("a.py", '"""\n'.join([LONG] * 3), f'{LONG}{LONG}"""\n{LONG}', 101),
         ("a.ts", "let a = 1;\n", "let a = 1;\nf(a;\n", 2),
         ("a.js", "f(a;\n", "let b;\nf(a;\n", None),
         ("a.go", "package a\n", "package a\nfunc f() { g( }\n", 2),

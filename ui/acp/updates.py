@@ -112,6 +112,8 @@ def _details(item: items.ThreadItem, cwd: str) -> Json | None:
         case items.McpToolCall():
             title, shown = f"{item.server}: {item.tool}", _output_content(outcome_text(item))
             return {"title": title, "rawInput": item.arguments, "content": shown}
+        case items.DynamicToolCall(tool="read_file", arguments={"file_path": str(path)}):
+            return {"title": f"Read {path}", "kind": "read", "locations": [{"path": path}]}
         case items.DynamicToolCall():
             text = "\n".join(str(part.get("text", "")) for part in item.content_items or ())
             return {

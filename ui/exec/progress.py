@@ -148,6 +148,10 @@ class PlainProgress(ExecView):
                 self._print_detail(printable_output(outcome_text(item)))
                 if item.status == "failed":
                     self._print(f"  {item.server}.{item.tool} failed", "red")
+            case items.DynamicToolCall(
+                tool="read_file", arguments={"file_path": str(path)}, success=True
+            ):
+                self._print(f"read {self._relative(path)}", "green")
             case items.ImageView():
                 self._print(f"viewed {self._relative(item.path)}", "green")
             case items.WebSearch():

@@ -223,6 +223,8 @@ def _turn_end(end: TurnEnd, layout: Layout) -> list[Row]:
 def _action(item: items.ThreadItem, layout: Layout) -> tuple[str, str, items.Status]:
     """The verb, subject and status of an item that takes one line."""
     match item:
+        case items.DynamicToolCall(tool="read_file", arguments={"file_path": str(path)}):
+            return "Read", humanize.short_path(path, layout.cwd), item.status
         case items.DynamicToolCall():
             return item.tool, json.dumps(item.arguments, ensure_ascii=False), item.status
         case items.CollabAgentToolCall():

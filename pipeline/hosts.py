@@ -12,6 +12,7 @@ Address = IPv4Address | IPv6Address
 _NAME = re.compile(r"[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*")
 _WITH_PORT = re.compile(r"\[(.*)\](?::([0-9]+))?|([^:]*):([0-9]+)")
 _NAT64 = ip_network("64:ff9b::/96")
+_LOCALHOST = ("127.0.0.1", "::1", "0.0.0.0", "::")
 # The last labels of names that the public DNS does not have.
 _LOCAL_ENDINGS = ("corp", "home", "home.arpa", "internal", "lan", "local", "localhost", "test")
 
@@ -48,11 +49,12 @@ class Hosts(Struct, frozen=True, kw_only=True):
 
         A link-local address is never among them, since that is where clouds hand out credentials.
         """
-        name = [] if is_loopback(host) or self.judge(host, port) != "ask" else [host]
+        name = [] if is_localhost(host) or self.judge(host, port) != "ask" else [host]
         if any(self.admits(address, port) for address in addresses):
             return name
+        by_port = is_localhost(host) or not _address(host)
         private = (
-            f"localhost:{port}" if is_loopback(text) else str(address)
+            f"localhost:{port}" if by_port and is_loopback(text) else str(address)
             for text in addresses
             if (address := _address(text)) and not (address.is_link_local or address.is_multicast)
             if self.judge(text, port) != "deny"
@@ -98,6 +100,11 @@ def is_loopback(host: str) -> bool:
     if address := _address(host):
         return address.is_loopback or address.is_unspecified
     return host == "localhost" or host.endswith(".localhost")
+
+
+def is_localhost(host: str) -> bool:
+    """The other loopback addresses, such as 127.0.0.2, are hosts of their own."""
+    return is_loopback(host) and str(_address(host) or "::1") in _LOCALHOST
 
 
 def is_local_name(host: str, hosts_file: str, resolver_file: str) -> bool:
@@ -146,7 +153,7 @@ def _matches(pattern: str, host: str, port: int | None) -> bool:
     if (pattern := plain_host(pattern)) == "*":
         return True
     if pattern == "localhost":
-        return is_loopback(host)
+        return is_localhost(host)
     if (address := _address(host)) is not None:
         try:
             return address in ip_network(pattern, strict=False)

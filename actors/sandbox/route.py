@@ -10,7 +10,15 @@ import trio
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from triode.pipeline.hosts import Hosts, is_local_name, is_loopback, local_port, plain_host, port_in
+from triode.pipeline.hosts import (
+    Hosts,
+    is_local_name,
+    is_localhost,
+    is_loopback,
+    local_port,
+    plain_host,
+    port_in,
+)
 from triode.pipeline.protocol.questions import Grant, NetworkContext
 from triode.pipeline.sandbox.proxy_requests import BadRequest, ProxyRequest
 from triode.pipeline.sandbox.registries import Registries
@@ -62,10 +70,10 @@ class Route(Struct):
 
     async def _require(self, request: ProxyRequest, addresses: list[str]) -> None:
         host, port = request.host, request.port
-        if not self.hosts_for(request).lacking(host, port, addresses):
+        if not self._lacking(request, addresses):
             return  # Without waiting for a question about another host.
         async with self.asking:
-            if not (lacking := self.hosts_for(request).lacking(host, port, addresses)):
+            if not (lacking := self._lacking(request, addresses)):
                 return
             if self.ask and self.declined.isdisjoint(lacking):
                 is_private = lacking != [host] and not is_loopback(host)
@@ -81,6 +89,10 @@ class Route(Struct):
                     return
                 self.declined.update(wanted)
         raise self._refusal(request, lacking, "it is not an allowed host")
+
+    def _lacking(self, request: ProxyRequest, addresses: list[str]) -> list[str]:
+        host = "localhost" if request.method == "PLAIN" else request.host
+        return self.hosts_for(request).lacking(host, request.port, addresses)
 
     def _refusal(self, request: ProxyRequest, blocked: list[str], reason: str) -> BadRequest:
         name = _name(request)
@@ -121,7 +133,8 @@ async def look_up(host: str, port: int) -> list[str]:
 
 
 def _name(request: ProxyRequest) -> str:
-    return f"localhost:{request.port}" if is_loopback(request.host) else request.host
+    by_port = request.method == "PLAIN" or is_localhost(request.host)
+    return f"localhost:{request.port}" if by_port else request.host
 
 
 def _may_look_up(host: str, port: int, hosts: Hosts, registries: Registries) -> bool:

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from triode.pipeline.config.schema import Provider, Wire
 from triode.pipeline.headers import checked_headers, configured_headers
+from triode.pipeline.hosts import is_loopback
 from triode.pipeline.models.built_in import origin_of
 from triode.version import __version__
 
@@ -107,7 +108,7 @@ def proxy_for(address: str, env: Mapping[str, str]) -> str | None:
 
     url = urlsplit(address)
     proxy = variable(url.scheme) or variable("all")
-    if not proxy or _is_loopback(url.hostname or ""):
+    if not proxy or is_loopback(url.hostname or ""):
         return None
     if _is_in_networks(url.hostname or "", variable("no").split(",")):
         return None
@@ -126,10 +127,3 @@ def _is_in_networks(host: str, entries: list[str]) -> bool:
             if ip_address(host) in ip_network(entry.strip().strip("[]"), strict=False):
                 return True
     return False
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host).is_loopback or ip_address(host).is_unspecified
-    except ValueError:
-        return host == "localhost" or host.endswith(".localhost")

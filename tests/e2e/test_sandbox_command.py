@@ -40,7 +40,7 @@ def test_only_listed_hosts_are_reached(harness):
     with web_server() as server:
         curl = ("--", "curl", "-fsS", "--noproxy", "", f"127.0.0.1:{server.port}")
         assert (
-            "blocked network access to 127.0.0.1" in harness.run("sandbox", *curl, code=22).stderr
+            "blocked network access to localhost:" in harness.run("sandbox", *curl, code=22).stderr
         )
         assert harness.run("sandbox", "-c", 'network.allow=["127.0.0.1"]', *curl).stdout == "served"
 

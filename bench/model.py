@@ -31,6 +31,7 @@ STREAM_HEAD = (
 )
 ASKS_FOR_SUMMARY = b'"tool_choice":"none"'
 LAST_CHUNK = b"0\r\n\r\n"
+RELAY_POLL_SECONDS = 0.1
 
 
 class Conversation(Struct):
@@ -51,8 +52,12 @@ class Conversation(Struct):
     @property
     def outputs(self) -> dict[str, str]:
         """The tools' results by call id, as the model last saw them."""
-        items = msgspec.json.decode(self.last_request)["input"]
-        return {item["call_id"]: str(item["output"]) for item in items if "output" in item}
+        return tool_outputs(self.last_request)
+
+
+def tool_outputs(request: bytes) -> dict[str, str]:
+    items = msgspec.json.decode(request)["input"]
+    return {item["call_id"]: str(item["output"]) for item in items if "output" in item}
 
 
 class Model:
@@ -66,6 +71,17 @@ class Model:
     def play(self, replies: list[Reply]) -> None:
         """Forgets earlier conversations. Each new one gets these replies, in order."""
         self._ask("PUT", "/script", msgspec.msgpack.encode(replies))
+
+    def relay(self) -> None:
+        """Until the next `play`, each request waits for `next_request` and `answer`."""
+        self._ask("PUT", "/relay")
+
+    def next_request(self) -> bytes:
+        """Its body, or nothing if none comes soon."""
+        return self._ask("GET", "/request")
+
+    def answer(self, reply: Reply) -> None:
+        self._ask("PUT", "/reply", b"".join(write.data for write in reply))
 
     def conversations(self) -> list[Conversation]:
         return msgspec.msgpack.decode(self._ask("GET", "/log"), type=list[Conversation])
@@ -96,9 +112,30 @@ def start_model() -> Iterator[Model]:
             process.kill()
 
 
+class Relay:
+    """Hands requests to the harness, for replies that depend on them."""
+
+    def __init__(self) -> None:
+        self._arrived, self._waiting = trio.open_memory_channel[tuple[trio.SocketStream, bytes]](0)
+
+    async def hold(self, stream: trio.SocketStream, body: bytes) -> None:
+        await stream.send_all(STREAM_HEAD)
+        await self._arrived.send((stream, body))
+
+    async def next_request(self) -> bytes:
+        with trio.move_on_after(RELAY_POLL_SECONDS):
+            self._stream, body = await self._waiting.receive()
+            return body
+        return b""
+
+    async def answer(self, chunks: bytes) -> None:
+        await self._stream.send_all(chunks + LAST_CHUNK)
+
+
 class Server:
     def __init__(self) -> None:
         self._replies: list[Reply] = []
+        self._relay: Relay | None = None
         self._conversations: defaultdict[bytes, Conversation] = defaultdict(Conversation)
 
     async def serve(self, stream: trio.SocketStream) -> None:
@@ -108,10 +145,19 @@ class Server:
 
     async def _answer(self, stream: trio.SocketStream, line: bytes, body: bytes) -> None:
         if line.startswith(b"POST /responses "):
-            await self._sample(stream, body)
+            await (self._relay.hold if self._relay else self._sample)(stream, body)
         elif line.startswith(b"PUT /script "):
             self._replies = msgspec.msgpack.decode(body, type=list[Reply])
+            self._relay = None
             self._conversations.clear()
+            await _respond(stream, b"200 OK")
+        elif line.startswith(b"PUT /relay "):
+            self._relay = Relay()
+            await _respond(stream, b"200 OK")
+        elif line.startswith(b"GET /request ") and self._relay:
+            await _respond(stream, b"200 OK", await self._relay.next_request())
+        elif line.startswith(b"PUT /reply ") and self._relay:
+            await self._relay.answer(body)
             await _respond(stream, b"200 OK")
         elif line.startswith(b"GET /log "):
             log = msgspec.msgpack.encode(list(self._conversations.values()))

@@ -24,8 +24,15 @@ Reply = list[Write]
 
 
 def call(call_id: str, name: str, **arguments: Any) -> Event:
-    encoded = msgspec.json.encode(arguments).decode()
-    return _done(type="function_call", call_id=call_id, name=name, arguments=encoded)
+    return function_call(call_id, name, msgspec.json.encode(arguments).decode())
+
+
+def function_call(call_id: str, name: str, arguments: str) -> Event:
+    return _done(type="function_call", call_id=call_id, name=name, arguments=arguments)
+
+
+def freeform_call(call_id: str, name: str, text: str) -> Event:
+    return _done(type="custom_tool_call", call_id=call_id, name=name, input=text)
 
 
 def command(call_id: str, cmd: str) -> Event:
@@ -42,11 +49,15 @@ def echoed(number: int) -> str:
 
 
 def patch(call_id: str, text: str) -> Event:
-    return _done(type="custom_tool_call", call_id=call_id, name="apply_patch", input=text)
+    return freeform_call(call_id, "apply_patch", text)
+
+
+def message(item_id: str, text: str) -> Event:
+    return _done(**_message(text) | {"id": item_id})
 
 
 def note(number: int) -> Event:
-    return _done(**_message(f"Note {number}.") | {"id": f"note_{number}"})
+    return message(f"note_{number}", f"Note {number}.")
 
 
 def reply(*items: Event, seconds: float = RESPONSE_SECONDS, usage: dict | None = USAGE) -> Reply:

@@ -16,6 +16,12 @@ def repository(scratch: Path, files: int) -> Path:
         path = root / f"package_{number // FILES_PER_FOLDER}" / f"module_{number}.py"
         path.parent.mkdir(exist_ok=True)
         path.write_text(f"def function_{number}():\n    return {number}\n" * 20)
+    commit_all(root)
+    return root
+
+
+def commit_all(root: Path) -> None:
+    """Makes a folder a repository of one commit."""
     # No collection in the background, where it would be counted as an agent's.
     options = ["-c", "user.name=bench", "-c", "user.email=bench@localhost", "-c", "gc.auto=0"]
     options += ["-c", "maintenance.auto=false"]
@@ -24,4 +30,3 @@ def repository(scratch: Path, files: int) -> Path:
     for arguments in (["init"], ["add", "."], commit, ["repack", "-ad", "--window=0"]):
         git = ["git", *options, *arguments]
         subprocess.run(git, cwd=root, env=GIT_ENV, check=True, capture_output=True)
-    return root

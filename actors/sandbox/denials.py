@@ -119,6 +119,14 @@ def explain_denial(
     return None
 
 
+def hidden_from_tools(path: Path, permissions: Permissions) -> str:
+    """For a tool that triode runs itself, and that cannot ask for a grant as a command can."""
+    refusal = f"The sandbox does not allow access to {path}."
+    if permissions.is_sealed(path) or is_granted_to_read(path, permissions):
+        return refusal
+    return f"{refusal} Use a command. {_grant_advice([str(path)]).replace(' again', '')}"
+
+
 def _found(pattern: str, lines: list[str]) -> bool:
     return any(re.search(pattern, line) for line in lines)
 

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from triode.actors.config.project import notes_file
 from triode.actors.sandbox.folder import usual_parent
+from triode.actors.sandbox.home import with_private_home
 from triode.actors.sandbox.protected import git_folders, guarded_in, protected_in
 from triode.actors.supervisor.git_config import user_configs
 from triode.actors.supervisor.linux import birth_time
@@ -96,7 +97,7 @@ def permissions_for(
         hosts=hosts.allowing(["*"]) if networked and hosts.deny and not hosts.allow else hosts,
         sockets=tuple(located(s, workspace, user_home) for s in filter(is_socket_path, allowed)),
     )
-    return _without_sealed(permissions)
+    return with_private_home(_without_sealed(permissions), settings)
 
 
 def write_rules(permissions: Permissions, more_scratch: Iterable[Path] = ()) -> Confinement:

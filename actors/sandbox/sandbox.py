@@ -36,7 +36,7 @@ from triode.actors.sandbox.backends import NoSandbox, Sandboxes
 from triode.actors.sandbox.caches import Caches
 from triode.actors.sandbox.folder import SessionFolder, in_private_tmp
 from triode.actors.sandbox.git import lfs_variables, with_committing
-from triode.actors.sandbox.home import with_private_home, with_toolchains
+from triode.actors.sandbox.home import with_toolchains
 from triode.actors.sandbox.network import Link, SessionNetwork
 from triode.actors.sandbox.permissions import permissions_for
 from triode.actors.sandbox.pool import SupervisorPool
@@ -201,8 +201,7 @@ class Sandbox:
             for root in settings.config.sandbox_workspace_write.writable_roots
         ]
         found = permissions_for(settings, self._folder.temp, roots, self._thread_id)
-        found = with_credentials_hidden(with_private_home(found, settings), settings.caller.env)
-        return with_committing(found)
+        return with_committing(with_credentials_hidden(found, settings.caller.env))
 
     def prepare(self, permissions: Permissions) -> None:
         """Starts a supervisor in the background, and keeps idle ones until `end_turn`.

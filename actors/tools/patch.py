@@ -18,7 +18,9 @@ from triode.actors.patching import PatchPlan, commit_plan, plan_patch, touched_p
 from triode.actors.patching.files import MAX_FILE_BYTES
 from triode.actors.patching.locks import PathLocks
 from triode.actors.sandbox import Command, Sandbox
+from triode.actors.sandbox.denials import hidden_from_tools
 from triode.actors.sandbox.folder import in_private_tmp
+from triode.actors.sandbox.grants import is_granted_to_read
 from triode.actors.sandbox.permissions import unwritable
 from triode.actors.system.faults import contained
 from triode.actors.tools.approvals import Declined
@@ -121,9 +123,9 @@ class Editor:
     def _plan(
         self, call: Call, edit: _Edit, patch: Patch, cwd: Path, paths: set[Path]
     ) -> PatchPlan:
-        # A grant makes a hidden path readable, but never writable.
-        if hidden := [path for path in paths if not call.config.permissions.can_read(path)]:
-            raise Declined(f"The sandbox does not allow access to {hidden[0]}.")
+        for path in paths:  # A grant makes a credential readable, but never writable.
+            if not call.permissions.can_read(path) or is_granted_to_read(path, call.permissions):
+                raise Declined(hidden_from_tools(path, call.permissions))
         restoring = call.journal.redactor if placeholders_in(repr(edit)) else None
         may_copy = restoring and any(is_env_file(path.name) for path in paths)
         sources = self._secrets.in_env_files(call.permissions.can_read) if may_copy else None

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from triode.actors.config.secrets import Secrets
 from triode.actors.patching.files import File, read_entry
+from triode.actors.sandbox.denials import hidden_from_tools
 from triode.actors.sandbox.folder import in_private_tmp
 from triode.actors.system.files import as_spelled_on_disk, resolved
 from triode.actors.system.images import load_image
@@ -75,7 +76,7 @@ def _readable(call: Call, name: str) -> tuple[Path, Path]:
     path = resolved(as_spelled_on_disk(call.locate(name)))
     real = in_private_tmp(path, call.permissions) or path
     if not (call.permissions.can_read(path) and call.permissions.can_read(real)):
-        raise Declined(f"The sandbox does not allow reading {path}.")
+        raise Declined(hidden_from_tools(path, call.permissions))
     if any(map(real.is_relative_to, _OF_THIS_PROCESS)) and not call.permissions.can_write(real):
         raise TriodeError(f"Use a command to read {path}.")
     return path, real

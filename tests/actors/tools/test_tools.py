@@ -1,12 +1,13 @@
 """The tool path, with real commands in the real sandbox."""
 
+import os
 import re
 
 import pytest
 
 from tests.support.embedded import drive
 from tests.support.model import Gate, call, delay, freeform, raw_call
-from tests.support.model.calls import edit, run
+from tests.support.model.calls import edit, patch, run
 from triode.pipeline.protocol import items, notifications, requests
 
 
@@ -17,6 +18,21 @@ async def outputs(harness, *replies, **overrides):
         thread.check_items_are_paired()
     assert not harness.model.rejections
     return harness.model.requests[-1].outputs
+
+
+@pytest.mark.parametrize("backend", ["auto", "landlock"])
+async def test_patches_and_commands_share_the_sessions_tmp(harness, backend):
+    harness.configure(f'sandbox.backend = "{backend}"')
+    path = f"/tmp/{os.urandom(8).hex()}/file"
+    show = run(f"cat {path}")
+    steps = (show, patch(f"*** Add File: {path}\n+a"), show, edit(path, "a", "b"), show)
+    assert (await outputs(harness, *steps))[2::2] == ["a\n", "b\n"]
+    assert not os.path.lexists(os.path.dirname(path))
+
+
+async def test_a_patch_to_a_hidden_file_is_told_how_to_ask(harness):
+    (path := harness.user_home / ".zshrc").write_text("a\n")
+    assert f'grant: ["{path}"]' in (await outputs(harness, edit(path, "a", "b")))[0]
 
 
 async def test_calls_overlap_and_are_recorded_in_call_order(harness):

@@ -44,6 +44,16 @@ def test_a_patched_makefile_stays_in_the_sandbox_even_after_a_yes(harness, model
     assert not escaped.exists()
 
 
+def test_the_users_hook_reads_dot_files_but_no_credential(harness, model, backend):
+    write(harness.user_home / ".config/mine/hook.sh", "cat ~/.hookrc ~/.ssh/id > seen")
+    write(harness.user_home / ".hookrc", "setting")
+    write(harness.user_home / ".ssh/id", "key")
+    write_hooks(harness.home, SessionStart=hook("sh ~/.config/mine/hook.sh"))
+    model.always("Done.")
+    harness.exec("Go")
+    assert (harness.work / "seen").read_text() == "setting"
+
+
 def test_a_yes_covers_a_script_of_the_workspace_only_as_it_was(harness, model, backend):
     write(harness.work / "check.sh", "touch ~/first; sh ./more.sh")
     write(harness.work / "more.sh", "touch ~/more")

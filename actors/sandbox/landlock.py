@@ -7,6 +7,7 @@ import struct
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache, lru_cache
+from itertools import chain
 from pathlib import Path
 
 from triode.actors.sandbox.backend import Layout, confinement_for, granted_sockets
@@ -115,7 +116,8 @@ class Landlock:
         unix = _UNIX_SOCKETS * filters_unix_sockets()
         scopes = (_ABSTRACT_SOCKETS | _SIGNALS) * (version() >= SCOPES_SIGNALS)
         rights = _ALL if version() >= _GOVERNS_TRUNCATION else _ALL & ~_TRUNCATE
-        rules = [*_file_rules(regions_of(permissions), self._made_by_others())]
+        regions = regions_of(permissions)
+        rules = [*_file_rules(regions, self._made_by_others())]
         rules += ((f"/dev/{name}", _FILE_RIGHTS) for name in _DEVICES)
         rules += ((path, _READ_FILE) for path in self._read_by_yarn(permissions))
         # The listener opens new terminals for commands, and keeps the journal.
@@ -136,7 +138,9 @@ class Landlock:
             grants_sockets=bool(permissions.sockets),
         )
         confinement = confinement_for(permissions, self._folder, seccomp, [self._caches.moved])
-        confinement = confinement._replace(spares=spares)
+        above = (each.writable_parents for each in regions if each.access == "hidden")
+        above_hidden = tuple(map(os.fsencode, {*chain(*above)}))
+        confinement = confinement._replace(spares=spares, above_hidden=above_hidden)
         listener, commands = _ruleset(rights, scopes), _ruleset(rights | unix, scopes)
         _add_rules(rules, rights, listener, commands)
         _add_rules(extra, rights, listener)

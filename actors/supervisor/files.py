@@ -508,6 +508,8 @@ class Files:
     def _recording(
         self, action: Action, place: Place, zone: Zone, source: Place | None = None
     ) -> AbstractContextManager[None]:
+        if self._tmp and action != "remove":
+            self._tmp.refuse_if_unreadable(place)
         if self._tmp and action in ("create", "link", "rename") and self._tmp.is_entry(place):
             return self._tmp.marking(place)
         if self._journal is None or zone in ("scratch", "read-only"):

@@ -41,7 +41,9 @@ class Confinement(NamedTuple):
     home: bytes = b""
     temp: bytes = b""
     state: bytes = b""  # A folder that only the listener writes.
-    spares: tuple[bytes, ...] = ()  # For shared_tmp.py, if there is no mount at /tmp.
+    # For shared_tmp.py, if there is no mount at /tmp.
+    spares: tuple[bytes, ...] = ()
+    above_hidden: tuple[bytes, ...] = ()  # The writable folders that have a hidden path below them.
     open_network: bool = False
     sockets: tuple[tuple[int, int], ...] = ()  # The device and inode of each granted unix socket.
 

@@ -8,6 +8,7 @@ Landlock's rules are fixed before a command starts, but each stays with its file
 spare files and folders that have a rule already, and one of those is moved to the wanted name.
 """
 
+import errno
 import os
 import re
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from triode.actors.supervisor.linux import AT_FDCWD
 from triode.actors.supervisor.messages import Confinement
 from triode.actors.supervisor.paths import Place
 from triode.actors.supervisor.policy import WritePolicy, Zone
+from triode.actors.supervisor.syscall import failure
 
 _TMP, _MARKS = b"/tmp/", b"/made/"
 _RENAME_NOREPLACE = 1
@@ -35,6 +37,7 @@ class SharedTmpPolicy(WritePolicy):
         super().__init__(confinement)
         self._state, self._temp = confinement.state, confinement.temp
         self._spares = list(confinement.spares)
+        self._above_hidden = frozenset(confinement.above_hidden)
 
     def zone(self, path: bytes) -> Zone:
         if (zone := super().zone(path)) != "read-only" or not path.startswith(_TMP):
@@ -48,6 +51,11 @@ class SharedTmpPolicy(WritePolicy):
     def is_entry(self, place: Place) -> bool:
         """Whether it is directly in /tmp, under a name that the session may use."""
         return place.path == _TMP + place.name and self.zone(place.path) == "scratch"
+
+    def refuse_if_unreadable(self, place: Place) -> None:
+        """The listener may make a name anywhere under /tmp, even where no rule would cover it."""
+        if place.path.rpartition(b"/")[0] in self._above_hidden and not place.status():
+            raise failure(errno.EACCES)
 
     def create(self, place: Place, flags: int, mode: int) -> int:
         """Makes a new entry and opens it. With O_DIRECTORY, it is a folder."""

@@ -86,8 +86,9 @@ def test_outside_a_repository_it_asks_for_a_flag(harness, model):
 
 def test_with_no_model_it_says_how_to_get_going(harness):
     (harness.home / "config.toml").unlink()
-    lines = harness.run("exec", "hi", code=1).stderr.strip().split("\n")
-    assert len(lines) <= 3 and any("--oss" in line for line in lines)
+    _, *ways = harness.run("exec", "hi", code=1).stderr.strip().split("\n")
+    for way, line in zip(("login chatgpt", "OPENAI_API_KEY", "--oss"), ways, strict=True):
+        assert way in line
 
 
 def test_a_retry_is_a_typed_event_and_a_bad_key_is_final(harness, model):

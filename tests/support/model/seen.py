@@ -85,7 +85,8 @@ class SeenRequest:
             return "the body holds a lone surrogate"
         if self.wire == "anthropic" and (objection := _anthropic_objection(self)):
             return objection
-        if "tool_search" in {*self.tools, *(call.name for call in self.calls)}:
+        functions = [tool.get("name") for tool in self.tools.values()]  # A hosted tool has none.
+        if "tool_search" in {*functions, *(call.name for call in self.calls)}:
             return "the function name tool_search is reserved"
         return _bad_call(self.calls) or _unpaired(self.entries, self.wire)
 

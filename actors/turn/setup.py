@@ -131,7 +131,7 @@ async def apply_config(
     layers["model"] = _model_switch(state, instructions, model)
     redact, prompt = session.secrets.redactor.redact, instructions.text
     if model.facts.small and config.documents:
-        prompt = redact(context.with_project_facts(prompt, config.documents))
+        prompt = redact(context.with_agents_md(prompt, config.documents))
     return TurnSetup(
         config=config,
         model=model,

@@ -96,7 +96,7 @@ def fit_documents_to_small_model(
     return fit_documents(documents, _SMALL_MODELS_BUDGET, remedy)
 
 
-def with_project_facts(instructions: str, documents: Sequence[Document]) -> str:
+def with_agents_md(instructions: str, documents: Sequence[Document]) -> str:
     """A small model's instructions with AGENTS.md, in the form that a real one followed best.
 
     It takes a message in the history for its task. After so much more text it also begins to write

@@ -178,5 +178,6 @@ def _without_interpreter(file: Path, text: str) -> str:
         pass
     return (
         f"{file} has more than plain calls of {', '.join(FUNCTIONS)}, so it needs a Starlark "
-        "interpreter. Install triode with its `starlark` extra, or write the rules out."
+        "interpreter. In triode's checkout, run `pip install '.[starlark]'` (or the same with "
+        "`pipx install --force` or `uv tool install`), or write the rules out."
     )

@@ -147,6 +147,9 @@ def test_a_faulty_rule_that_only_allows_costs_only_itself(config_dirs):
 def test_without_an_interpreter_only_a_computed_file_is_refused(config_dirs, monkeypatch):
     monkeypatch.setitem(sys.modules, "starlark", None)
     assert rules_of(config_dirs, LITERAL + "# Plain").judge("git pull").decision == "prompt"
-    for text, said in (("x = 'computed'", "`starlark` extra"), ("\nprefix_rule(]", "rules:2")):
+    for text, said in (
+        ("x = 'computed'", r"pip install '.\[starlark]'"),
+        ("\nprefix_rule(]", "rules:2"),
+    ):
         with pytest.raises(TriodeError, match=said):
             rules_of(config_dirs, text)

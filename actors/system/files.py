@@ -16,8 +16,9 @@ from triode.pipeline.paths import is_within
 
 MAX_PATH = 4096
 
-# Left to choose among all code pages, the library often misreads a short Western text.
-_WINDOWS_ENCODINGS = ["cp1252", "utf_16", "utf_16_le", "utf_16_be"]
+# Left to choose among all code pages, the library often misreads a short Western text. It takes
+# "utf_16" only with a BOM. Nearly any bytes are valid UTF-16, so without one NULs must show it.
+_WITHOUT_NULS, _WITH_NULS = ["cp1252", "utf_16"], ["utf_16", "utf_16_le", "utf_16_be"]
 _HOMEBREW = ("/opt/homebrew", "/usr/local", "/usr/local/Homebrew", "/home/linuxbrew/.linuxbrew")
 
 
@@ -137,7 +138,8 @@ def read_prose(path: Path, max_bytes: int = 2**20) -> str | None:
             return data.decode("utf-8-sig")
     from charset_normalizer import from_bytes
 
-    if (text := from_bytes(data, cp_isolation=_WINDOWS_ENCODINGS).best()) is None:
+    encodings = _WITH_NULS if b"\0" in data else _WITHOUT_NULS
+    if (text := from_bytes(data, cp_isolation=encodings).best()) is None:
         raise TriodeError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8.")
     return str(text)
 

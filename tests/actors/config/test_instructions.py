@@ -20,6 +20,12 @@ def test_instructions_read_the_same_in_each_encoding(config_dirs, encoding, text
     assert read(config_dirs) == ([text.replace("\r", "")], [])
 
 
+def test_another_encoding_is_reported_and_not_taken_for_utf_16(config_dirs):
+    config_dirs.write("app/AGENTS.md", "AAA 日本語のルールです".encode("shift_jis"))
+    texts, [warning] = read(config_dirs)
+    assert not texts and "Save it as UTF-8" in warning
+
+
 def test_imports_are_followed_once_each_and_not_in_code(config_dirs):
     main = "See @docs/a\\ b.md, (@c.txt) and @ann.\nNot `@no.md` or me@no.md.\n```\n@no.md\n```"
     files = {

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import socket
 import sys
 from contextlib import asynccontextmanager
 from functools import wraps
@@ -240,13 +241,27 @@ def test_the_editors_mcp_servers_become_settings():
 
 
 @on_asyncio
+async def test_a_session_opens_before_a_silent_provider_has_listed_its_models(harness, model):
+    model.script("Hello.")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        harness.env |= {"ANTHROPIC_API_KEY": "a-key", "ANTHROPIC_BASE_URL": url}
+        async with open_editor(harness) as (editor, agent):
+            assert await prompt(agent, await new_session(agent, harness), "Hi.") == "end_turn"
+            silent.close()
+            updates = await asyncio.to_thread(wait_until, lambda: editor.of("config_option_update"))
+    assert updates[0].config_options[0].current_value == "scripted/scripted"
+
+
+@on_asyncio
 async def test_the_editor_picks_a_model_of_another_provider_and_its_effort(harness, model):
     model.script("Hello.")
     model.pages["/v1/models"] = {"data": [{"id": "claude-opus-5-6"}]}
     harness.env |= {"ANTHROPIC_API_KEY": "a-key", "ANTHROPIC_BASE_URL": model.url}
     async with open_editor(harness) as (_, agent):
-        opened = await agent.new_session(cwd=str(harness.work), mcp_servers=[])
-        session, picker = {"session_id": opened.session_id}, opened.config_options[0]
+        session = {"session_id": await new_session(agent, harness)}
+        now = await agent.set_config_option(config_id="model", value="scripted/scripted", **session)
+        picker = now.config_options[0]
         assert picker.current_value == "scripted/scripted"
         assert [group.name for group in picker.options] == ["scripted", "anthropic"]
         claude = picker.options[1].options[0].value

@@ -19,10 +19,10 @@ Handler = Callable[[str, object], Callable[[], Awaitable[object]]]
 
 
 class WithFollowUp(NamedTuple):
-    """A request's result, and a notification that must come after it."""
+    """A request's result, and work whose notifications must come after it."""
 
     result: object
-    follow_up: Notification
+    follow_up: Callable[[], Awaitable[None]]
 
 
 class Editor:
@@ -78,7 +78,7 @@ class Editor:
             if id is not None:
                 await self._send(jsonrpc.response(id, lambda: result))
             if follow_up:
-                await self.notify(follow_up)
+                await follow_up()
 
     async def _fail(self, id: jsonrpc.Id | None, raised: Exception) -> None:
         if not isinstance(error := explained(raised), ProtocolError):

@@ -41,6 +41,7 @@ _OPTIONS: dict[Decision, tuple[str, str]] = {
     "decline": ("reject_once", "Refuse"),
 }
 _NO_SUCH_METHOD, _NO_SUCH_SESSION = -32601, -32002
+_PICKER_SECONDS = 1  # The longest that a session's opening waits for the lists of models.
 _LOGIN = {
     "id": "login",
     "type": "terminal",
@@ -83,7 +84,17 @@ class Session:
     async def attach(self, thread: Thread, client: Client) -> None:
         self.thread, self._client = thread, client
         self._updates.cwd = thread.settings.cwd
-        self.config_options = await ConfigOptions.of(client, thread)
+        self.config_options = ConfigOptions(client, thread)
+        with trio.move_on_after(_PICKER_SECONDS):
+            await self.config_options.load()
+
+    async def send_choices(self) -> None:
+        """Sends the commands, and then the models if a provider was too slow for the opening."""
+        await self._send(commands.AVAILABLE)
+        if not (pickers := self.config_options).is_loaded:
+            await pickers.load()
+            update = {"sessionUpdate": "config_option_update", "configOptions": pickers.as_json()}
+            await self._send(update)
 
     async def replay(self) -> None:
         for turn in await self.thread.history():
@@ -278,9 +289,9 @@ def _parse_params(params: object, kind: type) -> Any:
 
 
 def _opened(session: Session, **more: str) -> WithFollowUp:
-    """An editor drops an update for a session that it does not know, so the commands come last."""
+    """An editor drops an update for a session that it does not know, so the choices come last."""
     result = {**more, "modes": _modes(session), "configOptions": session.config_options.as_json()}
-    return WithFollowUp(result, messages.SessionUpdate(session.thread.id, commands.AVAILABLE))
+    return WithFollowUp(result, session.send_choices)
 
 
 def _modes(session: Session) -> Json:

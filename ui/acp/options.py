@@ -1,6 +1,7 @@
 """The pickers that an editor shows for a session: the model, and its reasoning effort."""
 
 from collections import defaultdict
+from contextlib import suppress
 
 from triode.actors.server.client import Client
 from triode.pipeline.errors import TriodeError
@@ -12,21 +13,21 @@ from triode.ui.api import Thread
 
 
 class ConfigOptions:
-    """One session's pickers. The providers are asked for their models once, when it opens."""
+    """One session's pickers. Until the providers answer, they hold only the present model."""
 
-    def __init__(self, client: Client, thread: Thread, models: tuple[ListedModel, ...]) -> None:
+    def __init__(self, client: Client, thread: Thread) -> None:
+        self.is_loaded = False
         self._client = client
         self._thread = thread
-        self._models = {f"{each.model_provider}/{each.model}": each for each in models}
+        self._models: dict[str, ListedModel] = {}
 
-    @classmethod
-    async def of(cls, client: Client, thread: Thread) -> "ConfigOptions":
-        now = thread.settings
-        try:
-            listed = await client.call(ModelList(now.model_provider, now.model, all_providers=True))
-        except TriodeError:  # The session works without a choice.
-            return cls(client, thread, ())
-        return cls(client, thread, listed.data)
+    async def load(self) -> None:
+        now = self._thread.settings
+        request = ModelList(now.model_provider, now.model, all_providers=True)
+        with suppress(TriodeError):  # The session works without a choice.
+            listed = (await self._client.call(request)).data
+            self._models = {f"{each.model_provider}/{each.model}": each for each in listed}
+        self.is_loaded = True
 
     def as_json(self) -> list[Json]:
         groups = defaultdict[str, list[Json]](list)
@@ -45,6 +46,8 @@ class ConfigOptions:
 
     async def set(self, request: SetConfigOption) -> None:
         thread, value = self._thread, request.value
+        if not self.is_loaded:  # An editor may apply a choice that it remembers.
+            await self.load()
         if request.config_id == "model" and (model := self._models.get(value)):
             change = ThreadSettingsUpdate(
                 thread.id, model=model.model, model_provider=model.model_provider

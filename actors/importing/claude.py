@@ -1,6 +1,7 @@
 """Plans an import of Claude Code's set-up: the user's own, or that of one project."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from triode.actors.importing.additions import (
 )
 from triode.actors.importing.steps import ImportJob, LeftOut, PlanEntry, left_out_on_error
 from triode.actors.plugins.install import agent_files, role_text
-from triode.actors.system.files import read_prose, read_text, resolved
+from triode.actors.system.files import located, read_prose, read_text, resolved
 from triode.actors.system.trees import files_under
 from triode.pipeline.config.keys import Table
 from triode.pipeline.config.layers import combine, file_layer, parse_toml
@@ -128,14 +129,22 @@ def _plan_home(job: ImportJob) -> Iterator[PlanEntry]:
 
 def _plan_instructions(job: ImportJob) -> Iterator[PlanEntry]:
     """The user's CLAUDE.md, followed by the text of its rules and of what it imports."""
-    text = read_prose(as_saved(job.source / "CLAUDE.md")) or ""
     rules = sorted(file for file in files_under(job.source / "rules") if file.suffix == ".md")
-    named = (
-        job.caller.locate(n) if n[:2] == "~/" else job.source / n for n in imports_in(text, True)
-    )
-    files = [*rules, *filter(os.path.isfile, named)]
-    if text := "\n\n".join(filter(None, [text.strip(), *map(read_prose, files)])):
-        yield from plan_text("instructions", f"{text.strip()}\n", job.target / "AGENTS.md", job)
+    files, texts = [as_saved(job.source / "CLAUDE.md"), *rules], []
+    seen = set(map(resolved, files))
+    for file in files:  # The list grows as imports are found.
+        text = (read_prose(file) or "").replace("\r\n", "\n")
+        for name in imports_in(text, anywhere=True):
+            if not os.path.isfile(path := located(name, file.parent, job.caller.user_home)):
+                continue
+            files += [path] * (path not in seen)
+            seen.add(path)
+            # Alone on its line, it would be imported again, and from triode's home.
+            written = re.escape(name.replace(" ", "\\ "))
+            text = re.sub(rf"(?m)^@{written}[ \t]*$\n?", "", text)
+        texts.append(text.strip())
+    if text := "\n\n".join(filter(None, texts)):
+        yield from plan_text("instructions", f"{text}\n", job.target / "AGENTS.md", job)
 
 
 def unread_in_project(settings: Settings) -> list[str]:

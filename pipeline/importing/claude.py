@@ -18,7 +18,7 @@ from triode.pipeline.config.schema import HookTable, Network
 from triode.pipeline.config.validation import fits
 from triode.pipeline.hooks.hook import hooks_in
 from triode.pipeline.plugins import expanded
-from triode.pipeline.policy.rules import propose_prefix
+from triode.pipeline.policy.rules import WITH_SUBCOMMANDS, propose_prefix
 from triode.pipeline.policy.shell import only_reads, plain_commands
 from triode.pipeline.secrets import looks_secret
 
@@ -34,6 +34,16 @@ _SANDBOX_LISTS: dict[Key, Key] = {
     ("filesystem", "allowWrite"): ("sandbox_workspace_write", "writable_roots"),
     ("network", "allowedDomains"): ("network", "allow"),
     ("network", "deniedDomains"): ("network", "deny"),
+}
+# These say where code and keys are sent, so the user is told how to choose the same.
+_SET_UP_BY_HAND = {
+    **dict.fromkeys(
+        ("ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
+        "export it in your shell, where triode reads it",
+    ),
+    "CLAUDE_CODE_USE_BEDROCK": 'set model_provider = "amazon-bedrock"',
+    "CLAUDE_CODE_USE_VERTEX": 'set model_provider = "google-vertex"',
+    "apiKeyHelper": "set auth.command under [model_providers.anthropic]",
 }
 _NO_COUNTERPART = "triode has no counterpart"
 
@@ -141,6 +151,8 @@ class Translation:
                 self.values["approval_policy",], self._may_allow = "never", False
             case ("env", name), _ if not _CLAUDES_VARIABLES.match(name):
                 self.values["shell_environment_policy", "set", name] = str(value)
+            case _ if advice := _SET_UP_BY_HAND.get(key[-1]):
+                self._omit(join_key(key), advice)
             case ("model",), str() if value.startswith("claude-"):
                 self.values["model",] = value.partition("[")[0]
             case ("model",), _:
@@ -210,11 +222,12 @@ class Translation:
             # Rules match whole words from the start, so the user must judge the rest.
             if re.fullmatch(r"[^*|&;<>$`]+\*?", script):
                 self._restricting.append(([*words[:-1], words[-1].removesuffix("*")], decision))
-            if literal:
+            # `git push*` means that subcommand, and is no reason to ask about `git status`.
+            if re.fullmatch(rf"(({'|'.join(WITH_SUBCOMMANDS)}) )?\w[\w-]*\*", script):
+                why = f"only `{script[:-1]}` is covered, not longer names"
+            elif literal:
                 self._restricting.append((literal, "prompt"))
                 why = f"triode asks about every `{shlex.join(literal)}` instead"
-            elif re.fullmatch(r"[\w-]+\*", script):
-                why = f"only `{script[:-1]}` is covered, not longer names"
             else:
                 self.values.setdefault(("approval_policy",), "untrusted")
                 self._may_allow = False

@@ -47,9 +47,10 @@ RuleDecision = Literal["allow", "prompt", "forbidden"]
 
 _INTERPRETERS = {"python", "pypy", "py", "node", "nodejs", "ruby", "perl", "php", "lua", "Rscript"}
 _INTERPRETERS |= {"osascript", "pwsh", "java", "npx", "uvx", "bunx"}
+WITH_SUBCOMMANDS = {"git", "gh", "npm", "pnpm", "yarn", "bun", "deno", "uv", "pip", "poetry"}
+WITH_SUBCOMMANDS |= {"cargo", "go", "docker", "podman", "kubectl"}
 # Tools that do nearly anything until a subcommand or an operand is named.
-_BROAD = {"git", "gh", "npm", "pnpm", "yarn", "bun", "deno", "uv", "pip", "poetry", "cargo", "go"}
-_BROAD |= {"docker", "podman", "kubectl", "ssh", "rm", "mv", "cp", "dd", "chmod", "curl", "wget"}
+_BROAD = {*WITH_SUBCOMMANDS, "ssh", "rm", "mv", "cp", "dd", "chmod", "curl", "wget"}
 # Whatever prefix is saved, a further argument makes these run any program.
 _OPEN_ENDED = {"eval", "source", ".", "trap", "su", "find", "sed", "awk", "triode", "codex"}
 _SYSTEM_SHELLS = {

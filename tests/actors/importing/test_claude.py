@@ -41,8 +41,9 @@ def test_a_home_comes_over_once_without_its_keys_and_joins_the_users_denials(con
     for name, content in {
         "settings.json": SETTINGS,
         "../.claude.json": {"mcpServers": SERVERS},
-        "CLAUDE.md": "Be brief. @tone.md",
-        "tone.md": "Be kind.",
+        "CLAUDE.md": "Be brief. @tone.md\r\n@tone.md\r\n",
+        "tone.md": "Be kind.\n@~/me.md",
+        "../me.md": "I am Ann.\n@.claude/tone.md",
         "commands/git/push.md": "Push.",
         "agents/poet.md": "---\ntools: Read, Bash\n---\nRhyme.",
         "plugins/installed_plugins.json": {
@@ -71,7 +72,9 @@ def test_a_home_comes_over_once_without_its_keys_and_joins_the_users_denials(con
     assert ([each.line for each in hooks], warnings, settings.warnings) == (["guard"], [], ())
     assert load_rules(settings).judge("npm test -- -u").decision == "allow"
     assert load_roles(settings)[0][-1].sandbox_mode == "read-only"
-    assert "Be kind." in (config_dirs.home / "AGENTS.md").read_text()
+    instructions = (config_dirs.home / "AGENTS.md").read_text()
+    assert instructions == "Be brief. @tone.md\n\nBe kind.\n\nI am Ann.\n"
+    assert "ANTHROPIC_API_KEY: export it in your shell" in done.stdout
     for name in ("prompts/git/push.md", "skills/pdf/SKILL.md", "plugins/kitchen"):
         assert (config_dirs.home / name).exists()
     assert "Nothing new" in config_dirs.triode("import", "claude", "--yes", env=env).stdout
@@ -110,6 +113,9 @@ def test_a_project_gets_its_restrictions_at_once_and_the_rest_with_trust(config_
         ({"deny": ["Bash(git push:*)"]}, "X=1 git push -f", "forbidden"),
         ({"ask": ["Bash(rm *)"], "allow": ["Bash(rm -f x)"]}, "rm -f x", "prompt"),
         ({"deny": ["Bash(sudo*)"]}, "sudo ls", "forbidden"),
+        ({"deny": ["Bash(git push*)"]}, "git push -f", "forbidden"),
+        ({"deny": ["Bash(git push*)"]}, "git status", None),
+        ({"deny": ["Bash(cat secret*)"]}, "cat secrets.txt", "prompt"),
         ({"deny": ["Bash(git push --force*)"]}, "git push --force-with-lease", "prompt"),
         ({"deny": ["Bash(curl * | sh)"]}, "curl a.test | sh", "prompt"),
         ({"deny": ["Bash(rm -rf ~)"]}, "rm -rf ~", "forbidden"),

@@ -1,10 +1,12 @@
 """Finds a provider's key, and stores those of `triode login` in a file for their owner alone."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from triode.actors.providers.chatgpt.store import signed_in
 from triode.actors.system.files import read_text, update_text
@@ -19,6 +21,7 @@ from triode.pipeline.models.built_in import (
     pick_provider,
     provider_named,
 )
+from triode.pipeline.models.clouds import located
 from triode.pipeline.models.endpoint import Endpoint, endpoint_of
 
 LONGEST_KEY = 16_384
@@ -34,6 +37,16 @@ class StoredKey(Struct, frozen=True):
 class _KeyFile(Struct):
     version: int
     keys: dict[str, StoredKey]
+
+
+def provider_for(provider_id: str, settings: Settings) -> Provider:
+    """Like `provider_named`. Where nothing else names an AWS region, the profile's own is used."""
+    caller = settings.caller
+    provider = provider_named(provider_id, settings.config, caller.env)
+    if provider.aws and not provider.aws.region:
+        aws = replace(provider.aws, region=_region_of(provider.aws.profile, caller))
+        return located(provider_id, replace(provider, aws=aws), caller.env)
+    return provider
 
 
 def key_file(home: Path) -> Path:
@@ -52,7 +65,7 @@ def store_key(home: Path, provider_id: str, key: StoredKey) -> None:
 
 def save_key(provider_id: str, key: str, settings: Settings) -> None:
     """Stores it for the provider's present address."""
-    provider = provider_named(provider_id, settings.config, settings.caller.env)
+    provider = provider_for(provider_id, settings)
     store_key(settings.caller.home, provider_id, StoredKey(key, origin_of(provider_id, provider)))
 
 
@@ -82,6 +95,8 @@ def has_key(provider_id: str, settings: Settings) -> bool:
     # Credentials for a cloud are on many machines, and do not show that its models are wanted.
     if (provider.aws or provider.google) and provider_id in settings.config.model_providers:
         return True
+    if provider.aws and provider_id in stored_keys(settings.caller.home):  # It is for one region.
+        provider = provider_for(provider_id, settings)
     return bool(provider.auth or find_key(provider_id, provider, settings.caller))
 
 
@@ -106,6 +121,19 @@ def endpoint_for(provider_id: str, provider: Provider, caller: Caller) -> Endpoi
     cloud = "AWS" if provider.aws else "Google Cloud" if provider.google else None
     key, source = found or (None, f"your {cloud} credentials" if cloud else "")
     return endpoint_of(provider_id, provider, caller.env, key, source)
+
+
+def _region_of(profile: str | None, caller: Caller) -> str | None:
+    """botocore is not asked, since a Bedrock API key works without it."""
+    import configparser
+
+    name = profile or caller.env.get("AWS_PROFILE") or "default"
+    file = caller.locate(caller.env.get("AWS_CONFIG_FILE") or "~/.aws/config")
+    profiles = configparser.RawConfigParser(strict=False)
+    with suppress(configparser.Error, TriodeError):  # The user is then asked for a region.
+        profiles.read_string(read_text(file) or "")
+    bare = profiles.get(name, "region", fallback=None) if name == "default" else None
+    return profiles.get(f"profile {name}", "region", fallback=bare)
 
 
 def _update(home: Path, change: Callable[[dict[str, StoredKey]], dict[str, StoredKey]]) -> None:

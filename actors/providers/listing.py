@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from triode.actors.config.load import load_settings
-from triode.actors.providers.keys import chosen_provider, endpoint_for, has_key
+from triode.actors.providers.keys import chosen_provider, endpoint_for, has_key, provider_for
 from triode.actors.providers.local import LOCAL_PROVIDERS, wants_local
 from triode.actors.providers.model import ProviderConnection
 from triode.actors.providers.shared import Providers
@@ -175,7 +175,7 @@ def _settings_for(provider_id: str, settings: Settings) -> Settings:
 
 def _connect(providers: Providers, settings: Settings) -> "aclosing[ProviderConnection]":
     provider_id, caller = chosen_provider(settings), settings.caller
-    provider = provider_named(provider_id, settings.config, caller.env)
+    provider = provider_for(provider_id, settings)
     endpoint = endpoint_for(provider_id, provider, caller)
     return aclosing(ProviderConnection(providers, endpoint, caller))
 

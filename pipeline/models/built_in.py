@@ -140,7 +140,7 @@ BUILT_IN = {
     BEDROCK: BuiltIn(
         provider=Provider(name="Amazon Bedrock", key_header="Authorization", aws=AwsOptions()),
         key_variables=("AWS_BEARER_TOKEN_BEDROCK",),
-        address_hint="AWS_REGION to a region such as us-east-1",
+        address_hint="AWS_REGION (or your AWS profile's region) to one such as us-east-1",
         models=("openai.gpt-5.6-sol", "openai.gpt-6.2-sol", "anthropic.claude-opus-5-5"),
     ),
     VERTEX: BuiltIn(
@@ -175,8 +175,9 @@ def pick_provider(config: Config, env: Mapping[str, str], has_key: Callable[[str
     if config.openai_base_url:
         return "openai"
     usable = [name for name, known in BUILT_IN.items() if known.needs_key and has_key(name)]
-    # CODEX_API_KEY is given for one run, so it comes before a sign-in.
-    if CHATGPT in usable and (env.get("CODEX_API_KEY") or _is_users_own(CHATGPT, config)):
+    # CODEX_API_KEY is given for one run, and a gateway's address says where code may be sent.
+    wants_key = "openai" in usable and (env.get("CODEX_API_KEY") or env.get("OPENAI_BASE_URL"))
+    if CHATGPT in usable and (wants_key or _is_users_own(CHATGPT, config)):
         usable.remove(CHATGPT)
     if not usable:
         raise NotSignedIn(_HOW_TO_START)

@@ -115,11 +115,13 @@ async def test_a_thread_moves_between_the_plan_and_a_key_that_share_nothing(
     with ScriptedModel(run("true"), "With a key.", "Again.") as api:
         harness.env |= {"OPENAI_API_KEY": "sk-a-key", "OPENAI_BASE_URL": api.url}
         async with drive(harness) as driver:
-            assert (await driver.turn("Hi.")).answer == "On the plan."
-            for name, answer in ("openai", "With a key."), ("chatgpt", "On the plan."):
+            assert (await driver.turn("Hi.")).answer == "With a key."
+            for name, answer in ("chatgpt", "On the plan."), ("openai", "Again."):
                 await driver.call(ThreadSettingsUpdate(driver.id, model=f"{name}/gpt-5.5"))
                 assert (await driver.turn("Hi.")).answer == answer
     assert {seen.headers["authorization"] for seen in api.requests} == {"Bearer sk-a-key"}
+    del harness.env["OPENAI_BASE_URL"]
+    assert "In use: chatgpt" in harness.run("login", "status").stdout
     harness.env["CODEX_API_KEY"] = "sk-for-this-run"
     assert chosen_provider(load_settings(harness.caller())) == "openai"
 

@@ -16,7 +16,7 @@ from tests.support.model import ScriptedModel, http_error
 from tests.support.official import check_body
 from tests.support.sampling import open_model, sample, settings_with
 from tests.support.web import LocalServer, QuietHandler, web_server
-from triode.actors.providers.keys import has_key
+from triode.actors.providers.keys import has_key, provider_for
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.models.built_in import origin_of, provider_named
 
@@ -174,6 +174,26 @@ def test_a_region_gives_the_address_but_does_not_choose_the_cloud(
     settings = settings_with(tmp_path, env)
     assert provider_named(provider_id, settings.config, env).base_url == f"https://{address}"
     assert not has_key(provider_id, settings)
+
+
+@pytest.mark.parametrize(
+    ("env", "aws", "region"),
+    [
+        ({}, {}, "us-east-2"),
+        ({"AWS_PROFILE": "work"}, {}, "eu-west-1"),
+        ({"AWS_PROFILE": "other"}, {"profile": "work"}, "eu-west-1"),
+        ({"AWS_REGION": "us-west-2"}, {"profile": "work"}, "us-west-2"),
+    ],
+)
+def test_the_profiles_region_is_used_where_no_other_is_named(tmp_path, env, aws, region):
+    file = tmp_path / "aws"
+    file.write_text(
+        "[default]\nregion=us-east-2\n[profile work]\ns3 =\n  a = b\nregion = eu-west-1"
+    )
+    tables = {"amazon-bedrock": {"aws": aws}}
+    settings = settings_with(tmp_path, env | {"AWS_CONFIG_FILE": str(file)}, model_providers=tables)
+    provider = provider_for("amazon-bedrock", settings)
+    assert provider.aws.region == region and f".{region}." in provider.base_url
 
 
 @pytest.mark.parametrize("env", [{}, {"AWS_REGION": "a.example/"}])

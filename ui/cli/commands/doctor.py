@@ -13,7 +13,7 @@ from triode.actors.config.load import load_settings
 from triode.actors.config.rules import load_rules
 from triode.actors.config.trust import trust_question
 from triode.actors.importing.claude import unread_in_project
-from triode.actors.providers.keys import chosen_provider, endpoint_for
+from triode.actors.providers.keys import chosen_provider, endpoint_for, provider_for
 from triode.actors.providers.listing import with_name_split
 from triode.actors.providers.local import wants_local
 from triode.actors.providers.shared import open_providers
@@ -21,7 +21,6 @@ from triode.actors.sandbox import describe_backend
 from triode.actors.system.git import users_git
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError, explained
-from triode.pipeline.models.built_in import provider_named
 from triode.pipeline.models.choice import default_model
 from triode.ui.cli.caller import current_caller
 from triode.ui.cli.options import config_options, model_options, sandbox_options
@@ -130,7 +129,7 @@ def _model(settings: Settings) -> Iterator[str]:
         yield "local; the engine and model are chosen when a run starts"
         return
     provider_id = chosen_provider(settings)
-    endpoint = endpoint_for(provider_id, provider_named(provider_id, config, caller.env), caller)
+    endpoint = endpoint_for(provider_id, provider_for(provider_id, settings), caller)
     yield f"model: {config.model or default_model(provider_id) or 'the one the server lists'}"
     yield f"provider: {provider_id} at {endpoint.origin} ({endpoint.wire})"
     yield f"credentials: {endpoint.key_source or 'none'}"

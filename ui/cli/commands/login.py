@@ -16,14 +16,16 @@ from triode.actors.providers.keys import (
     chosen_provider,
     find_key,
     forget_keys,
+    has_key,
     key_file,
+    provider_for,
     save_key,
     stored_keys,
 )
 from triode.actors.system.programs import outside_environment
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.models.built_in import BUILT_IN, CHATGPT, origin_of, provider_named
+from triode.pipeline.models.built_in import BUILT_IN, CHATGPT, origin_of
 from triode.ui.browser import open_browser
 from triode.ui.cli.caller import current_caller
 from triode.ui.cli.options import config_options
@@ -83,7 +85,7 @@ def logout(provider_id: str | None, every: bool) -> None:
         click.echo("Signed out of ChatGPT.")
         echo_warnings(filter(None, [doubt]))
     if not chosen:
-        click.echo("No such key is stored.")
+        click.echo("You are not signed in." if provider_id == CHATGPT else "No such key is stored.")
 
 
 def _provider_ids(settings: Settings) -> list[str]:
@@ -91,7 +93,7 @@ def _provider_ids(settings: Settings) -> list[str]:
 
 
 def _signs_in(provider_id: str, settings: Settings) -> bool:
-    return bool(provider_named(provider_id, settings.config, settings.caller.env).issuer)
+    return bool(provider_for(provider_id, settings).issuer)
 
 
 def _ask_for_provider(settings: Settings) -> str:
@@ -105,7 +107,7 @@ def _ask_for_provider(settings: Settings) -> str:
 
 def _store_key(provider_id: str, settings: Settings) -> None:
     caller = settings.caller
-    provider = provider_named(provider_id, settings.config, caller.env)
+    provider = provider_for(provider_id, settings)
     origin = origin_of(provider_id, provider)
     key = _read_key(printable(provider.name))
     save_key(provider_id, key, settings)
@@ -127,6 +129,8 @@ async def _sign_in(settings: Settings, opens_browser: bool, new_account: bool) -
     echo(signed_in_as(account.email))
     if settings.config.oss or chosen_provider(settings) != CHATGPT:
         echo("Your settings choose another provider. Switch with /model, and keep it with --save.")
+    elif has_key("openai", settings):
+        echo("Your OpenAI key now goes unused. To pay with it instead, use /model openai/MODEL.")
 
 
 async def _read_addresses(accept: Callable[[str], None]) -> None:
@@ -150,13 +154,15 @@ def _read_key(provider_name: str) -> str:
 def _show_status(settings: Settings) -> None:
     lines = []
     for provider_id in _provider_ids(settings):
-        provider = provider_named(provider_id, settings.config, settings.caller.env)
+        provider = provider_for(provider_id, settings)
         if provider.issuer and (account := signed_in(settings.caller.home, provider)):
             lines.append(f"{provider_id}: signed in as {account.email or account.subject}")
         elif provider.auth:
             lines.append(f"{provider_id}: its auth.command")
         elif found := find_key(provider_id, provider, settings.caller):
             lines.append(f"{provider_id}: {found[1]}")
+    if len(lines) > 1 and not settings.config.oss:
+        lines.append(f"In use: {chosen_provider(settings)}")
     click.echo(printable("\n".join(lines)) or "No provider has a key.")
     if not lines:
         raise SystemExit(1)

@@ -36,6 +36,7 @@ MAX_JOBS = 64
 _MAX_BLOCKS_REPORTED = 5
 _TAIL_BYTES = 2000
 _KEPT_BYTES = _TAIL_BYTES + LONGEST_SECRET
+_STOPPED_CODES = (130, 143)  # How a shell reports SIGINT and SIGTERM.
 
 
 class ShellJob:
@@ -57,6 +58,7 @@ class ShellJob:
         self.watcher: str | None = item_id  # The id of the item that shows its output live.
         self.ended = trio.Event()
         self.stopped_by_user = False
+        self.got_ctrl_c = False  # In the last input that it was sent.
         self.quiet = False  # The last wait for it ended with no new output.
         self.no_grant_reason: str | None = None  # Why none would be given, as in plan mode.
         self._permissions = permissions
@@ -101,6 +103,12 @@ class ShellJob:
         """Where the user reaches its servers."""
         servers = self.process.servers
         return tuple(each.url for each in servers.published.values()) if servers else ()
+
+    @property
+    def was_stopped(self) -> bool:
+        """Whether it ended because the user, the model or one of its commands told it to."""
+        code = self.process.returncode if self.ended.is_set() else None
+        return bool(code) and (self.stopped_by_user or self.got_ctrl_c or code in _STOPPED_CODES)
 
     @property
     def ending(self) -> str:

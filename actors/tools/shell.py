@@ -330,6 +330,8 @@ async def _report_withheld(call: Call, withheld: set[str]) -> None:
 
 
 async def _type_and_wait(call: Call, job: ShellJob, chars: str) -> None:
+    if chars:
+        job.got_ctrl_c = "\x03" in chars
     if chars == "\x03":
         job.process.interrupt()
     elif chars and not job.ended.is_set():
@@ -373,6 +375,7 @@ def _report(
         status="failed" if failed else "completed",
         aggregated_output=shown_output,
         exit_code=code,
+        stopped=job.was_stopped,
         duration_ms=round((time.monotonic() - began) * 1000),
         process_id=None if job.number is None else str(job.number),
     )

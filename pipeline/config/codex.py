@@ -42,8 +42,8 @@ _IGNORED_SILENTLY = """
     sqlite_home ghost_snapshot marketplaces.*.* include_* experimental_use_*
     experimental_realtime_* experimental_thread_* js_repl_* realtime audio desktop sqlite debug
     tool_suggest apps_mcp_product_sku allow_symlinked_codex_home mcp_optional_startup_grace_ms
-    tui.theme tui.status_line* tui.terminal_title tui.show_tooltips tui.notification_*
-    tui.model_availability_nux tui.keymap tui.vim_mode_default agent_roles.*.nickname_candidates
+    tui.theme tui.status_line* tui.show_tooltips tui.notification_*
+    tui.model_availability_nux tui.keymap agent_roles.*.nickname_candidates
     model_providers.*.websocket_* shell_environment_policy.experimental_use_profile
     sandbox_workspace_write.exclude_slash_tmp sandbox_workspace_write.exclude_tmpdir_env_var
     mcp_servers.*.name mcp_servers.*.title mcp_servers.*.description mcp_servers.*.note*

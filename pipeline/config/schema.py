@@ -312,6 +312,8 @@ class Terminal(Struct, frozen=True, kw_only=True):
     notifications: bool | tuple[str, ...] = True
     alternate_screen: Literal["auto", "always", "never"] = "never"
     animations: bool = True
+    terminal_title: bool | tuple[str, ...] = True  # Codex lists the title's parts.
+    vim_mode_default: bool = False
 
 
 class AgentLimits(Struct, frozen=True, kw_only=True):

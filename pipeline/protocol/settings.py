@@ -166,18 +166,52 @@ class ProviderSave(Request[Empty]):
     key: str | None = None
 
 
-class ModelSaved(WireStruct):
+class Saved(WireStruct):
     file: str
-    overridden_by: str | None  # The source of settings that still chooses another model here.
+    overridden_by: str | None  # The source of settings that still gives another value here.
 
 
-class ModelSave(Request[ModelSaved]):
+class ModelSave(Request[Saved]):
     """Ours: makes it the user's default. Without an effort, the saved one stays."""
 
     method = "setup/model/save"
     model_provider: str
     model: str
     effort: Effort | None = None
+
+
+class ListedSetting(WireStruct):
+    key: str
+    value: str
+    choices: tuple[str, ...]  # Empty for a number.
+    origin: str | None  # The file, variable or flag that sets it.
+
+
+class SettingsList(Request[Page[ListedSetting]]):
+    """Ours: each setting that is a switch, a choice or a number. None of those is a secret."""
+
+    method = "setup/settings/list"
+    cwd: str | None = None
+
+
+class SettingSave(Request[Saved]):
+    """Ours: saves one of those settings for the user, or with no value removes it."""
+
+    method = "setup/settings/save"
+    key: str
+    value: str | None = None
+    cwd: str | None = None
+
+
+class Branch(WireStruct):
+    name: str | None  # With no branch, the start of the commit's id. Unset outside a repository.
+
+
+class BranchRead(Request[Branch]):
+    """Ours."""
+
+    method = "git/branch/read"
+    cwd: str
 
 
 class FilesList(Request[Page[str]]):

@@ -33,16 +33,17 @@ from triode.ui.terminal.actions import Actions
 from triode.ui.terminal.asker import Asker
 from triode.ui.terminal.chat import Chat
 from triode.ui.terminal.commands.agents import AgentCommands, PlanCommands
+from triode.ui.terminal.commands.config import ConfigCommands
 from triode.ui.terminal.commands.extensions import ExtensionCommands
 from triode.ui.terminal.commands.reports import ReportCommands
 from triode.ui.terminal.commands.settings import SettingsCommands
 from triode.ui.terminal.commands.table import SlashCommands
 from triode.ui.terminal.commands.threads import FileCommands, ThreadCommands
 from triode.ui.terminal.completions import Completions
-from triode.ui.terminal.connection import DeferredClient, Listener
+from triode.ui.terminal.connection import BranchReader, DeferredClient, Listener
 from triode.ui.terminal.device.screen import Screen
 from triode.ui.terminal.dialogs.setup import ThreadPicker, ask_provider, ask_trust
-from triode.ui.terminal.input.composer import Composer, PromptHistory, edit_externally
+from triode.ui.terminal.input.composer import Composer, PromptHistory
 from triode.ui.terminal.keyboard import Keyboard
 from triode.ui.terminal.outbox import UserOutbox
 from triode.ui.terminal.render import humanize
@@ -80,11 +81,12 @@ class App:
         self._screen = screen = Screen(caller.env, typed_ahead)
         self.chat = chat = Chat(str(caller.cwd), self._turn_ended)
         self.composer = composer = Composer(caller, history)
-        self._view = view = TerminalView(screen, chat, composer)
+        self._view = view = TerminalView(screen, chat, composer, caller.user_home)
         self._actions = actions = Actions(view)
         self.outbox = outbox = UserOutbox(client, chat, composer, actions)
         asker = Asker(chat, view, actions, outbox.interrupt)
-        self._listener = Listener(client, chat, view, asker, actions)
+        self._branch = branch = BranchReader(client, chat, actions)
+        self._listener = Listener(client, chat, view, asker, actions, branch.refresh)
 
         self._sign_in = SignIn(client, view, screen.copy, editor_env)
 
@@ -92,13 +94,14 @@ class App:
         self._plan = plan = PlanCommands(client, chat, view, outbox, actions, threads.new)
         commands = SlashCommands(
             settings=SettingsCommands(client, chat, view, self._sign_in),
+            config=ConfigCommands(client, chat, view, composer, caller.user_home),
             plan=plan,
             agents=AgentCommands(client, chat, view),
             files=FileCommands(client, chat, view, screen, outbox, caller),
             threads=threads,
             reports=ReportCommands(client, chat, view, caller.user_home),
             extensions=ExtensionCommands(client, chat, view, composer, caller.user_home),
-            show=view.show,
+            view=view,
             on_quit=self._quit,
         )
         completions = Completions(client, chat, composer, commands, actions)
@@ -107,11 +110,19 @@ class App:
             chat, composer, actions, outbox, commands, completions, view.show, plan.withdraw_offer
         )
 
-        async def edit(text: str) -> str:
-            return await edit_externally(text, caller.cwd, editor_env())
-
         self._keyboard = Keyboard(
-            screen, view, composer, chat, actions, outbox, router, commands, edit, self._quit
+            caller.cwd,
+            screen,
+            view,
+            composer,
+            chat,
+            actions,
+            outbox,
+            router,
+            commands,
+            editor_env,
+            branch.refresh_if_old,
+            self._quit,
         )
 
     async def run(self, opening: Opening) -> None:
@@ -158,8 +169,7 @@ class App:
         """Asks the questions of a first run and opens a thread. False if the user backs out."""
         client, dialogs, home = self._client, self._view.dialogs, self.caller.user_home
         setup = await client.call(SetupRead())
-        self._view.options = setup.terminal
-        self.chat.shows_reasoning = not setup.hide_reasoning
+        self._view.configure(setup)
         if setup.trust and not await ask_trust(client, dialogs, setup.trust, home):
             return False
         if opening.action != "start":
@@ -209,6 +219,7 @@ class App:
     def _turn_ended(self, turn: Turn) -> None:
         chat = self.chat
         self.outbox.turn_ended(turn)
+        self._branch.refresh()
         if not chat.queued and self._screen.focused is False:
             self._view.alert("agent-turn-complete", f"The turn is {turn.status}")
         if chat.proposed and not (chat.queued or chat.busy):

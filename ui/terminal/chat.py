@@ -19,6 +19,7 @@ from triode.pipeline.protocol.requests import ThreadOpened
 from triode.pipeline.protocol.threads import BackgroundJob, Thread, ThreadSettings, TokenUsage, Turn
 from triode.ui.terminal.input.draft import TypedMessage
 from triode.ui.terminal.render.cells import TurnEnd, ended_note, notice, warning
+from triode.ui.terminal.render.reads import looks_of
 from triode.ui.terminal.transcript import ShownTranscript
 
 
@@ -52,6 +53,7 @@ class Chat:
         self.thread: Thread | None = None
         self.settings: ThreadSettings | None = None
         self.name: str | None = None
+        self.branch: str | None = None
         self.turn: RunningTurn | None = None
         self.usage: TokenUsage | None = None
         self.jobs: tuple[BackgroundJob, ...] = ()
@@ -152,8 +154,8 @@ class Chat:
     def _complete(self, turn_id: str, item: items.ThreadItem) -> None:
         if isinstance(item, items.UserMessage):
             self.sent.pop(item.client_id or "", None)
-        elif isinstance(item, items.CommandExecution) and self.turn and item.exit_code is not None:
-            self.turn.last_exit_code = item.exit_code
+        elif isinstance(item, items.CommandExecution) and self.turn and _has_verdict(item):
+            self.turn.last_exit_code = None if item.stopped else item.exit_code
         self.transcript.complete(turn_id, item)
 
     def _end_turn(self, turn: Turn) -> None:
@@ -163,6 +165,11 @@ class Chat:
         if turn.id in self.transcript.prompts or ran.diff or turn.status != "completed":
             self.transcript.add(TurnEnd(turn, ran.diff, ran.tokens, ran.last_exit_code))
         self._on_turn_end(turn)
+
+
+def _has_verdict(command: items.CommandExecution) -> bool:
+    """Reading a file after a failed test does not mean that all went well."""
+    return command.status != "declined" and not looks_of(command)
 
 
 def _spent(before: TokenUsage | None, after: TokenUsage) -> int:

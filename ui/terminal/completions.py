@@ -1,4 +1,4 @@
-"""What the composer suggests: /commands and custom prompts, $skills and @files."""
+"""What the composer suggests: /commands and custom prompts, $skills, and @files or folders."""
 
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -53,6 +53,7 @@ class Completions:
                 lambda query: self._files.suggest(query),
                 insert=Draft.insert_path,
                 prepare=partial(actions.start, self._load_files),
+                narrows=lambda path: path.endswith("/") and path.split() == [path],
             ),
         )
 
@@ -99,15 +100,15 @@ class Completions:
 
 
 class FileFinder:
-    """Finds files by a few letters of their paths.
+    """Finds files and their folders by a few letters of their paths. A folder ends with a slash.
 
     It sorts once, so that a key costs no more than finding the first few matches.
     """
 
     def __init__(self, paths: Iterable[str] = ()) -> None:
-        self._paths = sorted(sorted(paths), key=len)
+        self._paths = sorted(sorted(_with_folders(paths)), key=len)
         self._lower = [path.lower() for path in self._paths]
-        self._names = [path.rpartition("/")[2] for path in self._lower]
+        self._names = [path.rstrip("/").rpartition("/")[2] for path in self._lower]
 
     def suggest(self, query: str) -> list[Choice[str]]:
         """Paths that have the query's letters in order, with matches in the file name first."""
@@ -115,6 +116,9 @@ class FileFinder:
         return [Choice(spelled_out(path), path) for path in best]
 
     def _matches(self, query: str) -> Iterator[str]:
+        if query.endswith("/"):
+            below = compress(self._paths, map(str.startswith, self._lower, repeat(query)))
+            yield from (path for path in below if "/" not in path[len(query) : -1])
         yield from compress(self._paths, map(str.startswith, self._names, repeat(query)))
         for texts in (self._names, self._lower):
             yield from compress(self._paths, map(str.__contains__, texts, repeat(query)))
@@ -126,6 +130,18 @@ class FileFinder:
             query, self._lower, scorer=LCSseq.similarity, score_cutoff=len(query)
         )
         yield from (self._paths[position] for _, _, position in scattered)
+
+
+def _with_folders(files: Iterable[str]) -> list[str]:
+    paths, folders = [], {""}
+    for file in files:
+        paths.append(file)
+        folder = file.rstrip("/").rpartition("/")[0]
+        while folder not in folders:
+            folders.add(folder)
+            paths.append(f"{folder}/")
+            folder = folder.rpartition("/")[0]
+    return paths
 
 
 def _unique(paths: Iterable[str]) -> Iterator[str]:

@@ -1,16 +1,24 @@
 """The terminal's connection to the app server: requests out, and events in."""
 
+import math
+from collections.abc import Callable
+from contextlib import suppress
+
 import trio
 
 from triode.actors.server.client import Client, Event, Question
+from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import notifications, requests
 from triode.pipeline.protocol.base import Request, Result
+from triode.pipeline.protocol.settings import BranchRead
 from triode.ui.terminal.actions import Actions
 from triode.ui.terminal.asker import Asker
 from triode.ui.terminal.chat import Chat
 from triode.ui.terminal.render.cells import Note
 from triode.ui.terminal.render.rows import BOLD, FAINT
 from triode.ui.terminal.view import TerminalView
+
+_BRANCH_SECONDS = 2
 
 
 class DeferredClient:
@@ -37,6 +45,30 @@ class DeferredClient:
         return self._client
 
 
+class BranchReader:
+    """Keeps the footer's branch current. It asks when something happens, so idling is free."""
+
+    def __init__(self, client: Client, chat: Chat, actions: Actions) -> None:
+        self._client = client
+        self._chat = chat
+        self._actions = actions
+        self._asked_at = -math.inf
+
+    def refresh(self) -> None:
+        if self._chat.settings:
+            self._asked_at = trio.current_time()
+            self._actions.start(self._read)
+
+    def refresh_if_old(self) -> None:
+        """The user may have switched branches in another window."""
+        if trio.current_time() > self._asked_at + _BRANCH_SECONDS:
+            self.refresh()
+
+    async def _read(self) -> None:
+        with suppress(TriodeError):  # The footer can do without it.
+            self._chat.branch = (await self._client.call(BranchRead(self._chat.cwd))).name
+
+
 class Listener:
     """Passes the server's questions to the asker, and the open thread's events to the chat.
 
@@ -44,8 +76,15 @@ class Listener:
     """
 
     def __init__(
-        self, client: Client, chat: Chat, view: TerminalView, asker: Asker, actions: Actions
+        self,
+        client: Client,
+        chat: Chat,
+        view: TerminalView,
+        asker: Asker,
+        actions: Actions,
+        on_open: Callable[[], None],
     ) -> None:
+        self._on_open = on_open
         self._client = client
         self._chat = chat
         self._view = view
@@ -72,6 +111,7 @@ class Listener:
             if heading:
                 self._view.show(Note([(BOLD, heading), (FAINT, f"  {title}")], (FAINT, "─ ")))
             self._chat.open(opened, replay)
+            self._on_open()
         finally:
             held, self._held = self._held, None
             self._receive(held)

@@ -1,9 +1,10 @@
 """What each key does."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 from triode.ui.terminal.actions import Actions
 from triode.ui.terminal.chat import Chat
@@ -11,7 +12,7 @@ from triode.ui.terminal.commands.table import SlashCommands
 from triode.ui.terminal.device.keys import Key
 from triode.ui.terminal.device.screen import Screen
 from triode.ui.terminal.dialogs.widgets import Picker, search_labels
-from triode.ui.terminal.input.composer import Composer
+from triode.ui.terminal.input.composer import Composer, edit_externally
 from triode.ui.terminal.input.draft import TypedMessage
 from triode.ui.terminal.outbox import UserOutbox
 from triode.ui.terminal.render.choices import Choice
@@ -28,6 +29,7 @@ class Keyboard:
     A key that none of them uses may be a shortcut. If the terminal hangs up, it calls `quit`.
     """
 
+    cwd: Path
     screen: Screen
     view: TerminalView
     composer: Composer
@@ -36,7 +38,8 @@ class Keyboard:
     outbox: UserOutbox
     router: InputRouter
     commands: SlashCommands
-    edit_externally: Callable[[str], Awaitable[str]]
+    outside_env: Callable[[], dict[str, str]]  # For the user's editor and clipboard programs.
+    on_activity: Callable[[], None]  # Called for any input, including a change of focus.
     quit: Callable[[], None]
     _pressed_once: Key | None = field(default=None, init=False)
 
@@ -47,6 +50,7 @@ class Keyboard:
                     with self.actions.showing_failure():
                         await self._press(key)
                 self.view.redraw_now()
+                self.on_activity()
         self.quit()
 
     async def _press(self, key: Key) -> None:
@@ -68,6 +72,8 @@ class Keyboard:
         empty = not self.composer.draft.text
         if key == "?" and empty:
             await self.commands.table["help"].run("")
+        elif key in ("ctrl v", "meta v"):
+            await self.actions.run(self._paste_image)
         elif self.composer.press(key):
             pass
         elif key in ("enter", "tab"):
@@ -107,8 +113,13 @@ class Keyboard:
             self.composer.clear(self.chat.thread_id)
             self.composer.load(TypedMessage(text))
 
+    async def _paste_image(self) -> None:
+        from triode.ui.terminal.device.clipboard import clipboard_image
+
+        self.composer.draft.attach(await clipboard_image(self.outside_env()))
+
     async def _edit(self) -> None:
         message = self.composer.draft.message
         with self.screen.release():
-            text = await self.edit_externally(message.text)
+            text = await edit_externally(message.text, self.cwd, self.outside_env())
         self.composer.load(TypedMessage(text, message.images))

@@ -1,12 +1,14 @@
-"""The rows around the composer: the running turn, the pending messages and the footer."""
+"""The rows around the composer (the turn, the pending messages, the footer), and the title."""
 
 import math
 from collections.abc import Iterator, Sequence
+from pathlib import PurePath
 
 import trio
 
 from triode.pipeline.protocol.overrides import MODES
 from triode.pipeline.protocol.threads import ThreadSettings, TokenCounts, TokenUsage, TurnError
+from triode.pipeline.text import spelled_line
 from triode.ui.terminal.chat import Chat, RunningTurn
 from triode.ui.terminal.render import humanize
 from triode.ui.terminal.render.cells import tree_rows
@@ -23,6 +25,7 @@ from triode.ui.terminal.render.rows import (
     width_of,
     wrap,
 )
+from triode.ui.text import one_line
 
 SPINNER = "◐◓◑◒"
 SPINS_PER_SECOND = 4
@@ -56,17 +59,25 @@ def pending_rows(chat: Chat, width: int) -> list[Row]:
     ]
 
 
-def footer_rows(chat: Chat, width: int, hint: Span) -> list[Row]:
+def footer_rows(chat: Chat, width: int, hint: Span, user_home: PurePath) -> list[Row]:
     """On a narrow screen the facts take more rows, and only an unimportant hint is dropped."""
     if chat.settings is None:
         return wrap([hint], width, INDENT)
-    rows = _flowed(list(_facts(chat, chat.settings)), width)
+    facts = [*_facts(chat, chat.settings), (FAINT, _place(chat, user_home, width - 2))]
+    rows = _flowed(facts, width)
     gap = width - width_of(rows[-1]) - width_of([hint]) - 1
     if hint[1] and gap >= 3:
         rows[-1] += [(PLAIN, " " * gap), hint]
     elif hint[0] != FAINT:
         rows += wrap([hint], width, INDENT)
     return rows
+
+
+def window_title(chat: Chat, is_asking: bool) -> str:
+    """What matters comes first, since a tab shows only the start."""
+    state = "Needs you" if is_asking else "Working" if chat.busy else ""
+    parts = (state, chat.name or "", PurePath(chat.cwd).name, "triode")
+    return " · ".join(one_line(part, 40) for part in parts if part)
 
 
 def model_name(settings: ThreadSettings) -> str:
@@ -101,6 +112,16 @@ def _facts(chat: Chat, settings: ThreadSettings) -> Iterator[Span]:
         yield FAINT, unpriced if usage.cost is None else humanize.dollars(usage.cost)
     if chat.jobs:
         yield ACCENT, f"{humanize.count(len(chat.jobs), 'job')} (/ps)"
+
+
+def _place(chat: Chat, user_home: PurePath, width: int) -> str:
+    """The folder and its branch. A long path loses its start, which says the least."""
+    branch = f" ({one_line(spelled_line(chat.branch), max(width // 3, 8))})" if chat.branch else ""
+    folder = humanize.short_path(chat.cwd, user_home, "~")
+    parts = folder.split("/")
+    tails = [folder, *("/".join(["…", *parts[at:]]) for at in range(2, len(parts)))]
+    fitting = (tail for tail in tails if width_of([(FAINT, tail + branch)]) <= width * 3 // 4)
+    return next(fitting, tails[-1]) + branch
 
 
 def _flowed(facts: Sequence[Span], width: int) -> list[Row]:

@@ -1,6 +1,7 @@
 """The conversation as the terminal shows it: finished cells, and items that are still live."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, takewhile
 
 from msgspec.structs import replace
 
@@ -8,6 +9,7 @@ from triode.pipeline.protocol import items
 from triode.pipeline.protocol.threads import Turn
 from triode.ui.terminal.render import humanize
 from triode.ui.terminal.render.cells import BULLET, Cell, TurnEnd, cell_rows, cut_mark, notice
+from triode.ui.terminal.render.reads import Reads, looks_of
 from triode.ui.terminal.render.rows import INDENT, Layout, Row, prefixed, spaced
 
 REPLAYED_CELLS = 100
@@ -19,7 +21,8 @@ class ShownTranscript:
 
     `Chat` owns it. An item is live from its start to its completion. It then becomes a cell, whose
     rows `take_final` returns once. A streaming answer is the exception: its rows become final a few
-    at a time, and cells that finish meanwhile wait behind it.
+    at a time, and cells that finish meanwhile wait behind it. A run of reads and searches is one
+    row, which stays live until something else follows it.
 
     The cost of a frame depends on what is live, never on the length of the thread.
     """
@@ -32,6 +35,7 @@ class ShownTranscript:
         # The turn and item ids of a loaded thread. Events sent during the load can repeat them.
         self._loaded: set[tuple[str, str]] = set()
         self._unprinted: list[Cell] = []
+        self._in_turn = False
         self._answers: dict[str, _StreamedAnswer] = {}  # Only the first one prints as it streams.
         # The live cells of the last frame with their rows. Holding a cell keeps its id unique.
         self._drawn: dict[tuple[int, Layout], tuple[Cell, list[Row]]] = {}
@@ -53,7 +57,7 @@ class ShownTranscript:
 
     def start(self, turn_id: str, item: items.ThreadItem) -> None:
         if (turn_id, item.id) not in self._loaded and not isinstance(item, items.UserMessage):
-            self.live[item.id] = item
+            self.live[item.id], self._in_turn = item, True
 
     def extend(self, item_id: str, delta: str) -> None:
         match item := self.live.get(item_id):
@@ -83,6 +87,7 @@ class ShownTranscript:
             if item_id in self.live:
                 self.add(items.AgentMessage(item_id, answer.text, cut=True))
         self.live.clear()
+        self._in_turn = False
 
     def take_final(self, layout: Layout) -> list[Row]:
         """The rows that are ready for the scrollback. Each is returned only once."""
@@ -91,8 +96,10 @@ class ShownTranscript:
             if first_id in self.live:  # Other cells wait, so that they do not split the answer.
                 return first.take_final(layout)
             self._unprinted.sort(key=lambda cell: getattr(cell, "id", "") != first_id)
-        cells, self._unprinted = self._unprinted, []
-        rows = [row for cell in cells for row in self._final_rows(cell, layout)]
+        may_grow = self._in_turn and not self._answers
+        end = _start_of_last_run(self._unprinted) if may_grow else len(self._unprinted)
+        cells, self._unprinted = self._unprinted[:end], self._unprinted[end:]
+        rows = [row for cell in _with_reads_folded(cells) for row in self._final_rows(cell, layout)]
         return rows + (
             next(iter(self._answers.values())).take_final(layout) if self._answers else []
         )
@@ -101,7 +108,7 @@ class ShownTranscript:
         rows = next(iter(self._answers.values())).open_rows(layout) if self._answers else []
         live = [_latest(item) for item in self.live.values() if item.id != self.in_dialog]
         earlier, self._drawn = self._drawn, {}
-        for cell in [*self._unprinted, *live]:
+        for cell in _with_reads_folded([*self._unprinted, *live]):
             key = id(cell), layout
             self._drawn[key] = earlier.get(key) or (cell, cell_rows(cell, layout))
             rows += spaced([self._drawn[key][1]])
@@ -164,6 +171,31 @@ class _StreamedAnswer:
             cell_rows(notice("The text above was withdrawn."), layout) if self.stream.begun else []
         )
         return spaced([withdrawn, cell_rows(message, layout)])
+
+
+def _with_reads_folded(cells: Iterable[Cell]) -> Iterator[Cell]:
+    """Models think before each step, so a run takes in the reasoning between its calls."""
+    for in_run, group in groupby(cells, _may_join_run):
+        run = list(group)
+        calls = [index for index, cell in enumerate(run) if in_run and looks_of(cell)]
+        if not calls:
+            yield from run
+            continue
+        running = any(getattr(cell, "status", None) == "inProgress" for cell in run)
+        looks = tuple(look for cell in run for look in looks_of(cell))
+        yield from run[: calls[0]]
+        yield Reads(looks, "inProgress" if running else "completed")
+        yield from run[calls[-1] + 1 :]
+
+
+def _start_of_last_run(cells: Sequence[Cell]) -> int:
+    """Where the run that the cells end with begins, or their length if there is none."""
+    tail = takewhile(lambda at: _may_join_run(cells[at]), reversed(range(len(cells))))
+    return min((at for at in tail if looks_of(cells[at])), default=len(cells))
+
+
+def _may_join_run(cell: Cell) -> bool:
+    return isinstance(cell, items.Reasoning) or bool(looks_of(cell))
 
 
 def _as_answer(rows: list[Row], begun: bool) -> list[Row]:

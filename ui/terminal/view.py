@@ -3,18 +3,21 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 
 import trio
 
 from triode.pipeline.config.schema import Terminal
+from triode.pipeline.protocol.settings import FrontEndSetup
 from triode.ui.terminal.chat import Chat
 from triode.ui.terminal.device.screen import CaughtStderr, Screen
 from triode.ui.terminal.dialogs.widgets import ANSWER_NOW, Dialogs
 from triode.ui.terminal.input.composer import Composer
 from triode.ui.terminal.pager import Pager
-from triode.ui.terminal.render.cells import Cell, notice
+from triode.ui.terminal.render.cells import Cell, cell_rows, notice
 from triode.ui.terminal.render.fallback import or_plain
 from triode.ui.terminal.render.rows import (
+    ACCENT,
     FAINT,
     INDENT,
     WARN,
@@ -28,6 +31,7 @@ from triode.ui.terminal.render.rows import (
 from triode.ui.terminal.status import (
     footer_rows,
     pending_rows,
+    window_title,
     working_rows,
 )
 
@@ -43,7 +47,7 @@ class TerminalView:
     paint. Cancelling `run` loses nothing, because `finish` prints what is left.
     """
 
-    def __init__(self, screen: Screen, chat: Chat, composer: Composer) -> None:
+    def __init__(self, screen: Screen, chat: Chat, composer: Composer, user_home: Path) -> None:
         self.dialogs = Dialogs(self.redraw)
         self.stderr = CaughtStderr(lambda text: chat.transcript.add(notice(text)), self.redraw)
         self.options = Terminal()
@@ -51,10 +55,16 @@ class TerminalView:
         self.prompt = ""  # A footer hint that asks for a second key press.
         self.painted = trio.Event()
         self._screen, self._chat, self._composer = screen, chat, composer
+        self._user_home = user_home
         self._changed = trio.Event()
         self._urgent = trio.Event()
         self._ticking = False
         self._held: list[Row] = []  # Final rows that wait until the alternate screen closes.
+
+    def configure(self, setup: FrontEndSetup) -> None:
+        if setup.terminal.vim_mode_default != self.options.vim_mode_default:
+            self._composer.use_vim(setup.terminal.vim_mode_default)
+        self.options, self._chat.shows_reasoning = setup.terminal, not setup.hide_reasoning
 
     def redraw(self) -> None:
         self._changed.set()
@@ -68,6 +78,12 @@ class TerminalView:
         for cell in cells:
             self._chat.transcript.add(cell)
         self.redraw()
+
+    def fits(self, cells: Sequence[Cell]) -> bool:
+        """Whether the cells would be on the screen whole, above the composer and the footer."""
+        layout, height = self._layout(), self._screen.size()[1]
+        rows = spaced(cell_rows(cell, layout) for cell in cells)
+        return len(rows) + len(self._input_rows(layout.width, height)) <= height
 
     def alert(self, kind: str, message: str) -> None:
         """Sends a desktop notification if the user wants this kind and may be looking elsewhere."""
@@ -106,6 +122,9 @@ class TerminalView:
 
     def _paint(self) -> None:
         size, layout = self._screen.size(), self._layout()
+        if self._chat.settings:
+            title = window_title(self._chat, bool(self._chat.turn and self.dialogs.top))
+            self._screen.set_title(title if self.options.terminal_title else None)
         self._held += self._chat.transcript.take_final(layout)
         if self.pager and not self.pager.closed:
             self._ticking = False
@@ -136,7 +155,9 @@ class TerminalView:
     def _input_rows(self, width: int, height: int) -> list[Row]:
         dialog, focused = self.dialogs.top, self.dialogs.focused
         hint = self._hint()
-        footer = or_plain(lambda: footer_rows(self._chat, width, hint), hint[1], width)
+        footer = or_plain(
+            partial(footer_rows, self._chat, width, hint, self._user_home), hint[1], width
+        )
         height -= len(footer)
         self._composer.draft.placeholder = self._placeholder()
         if dialog is None:
@@ -156,6 +177,8 @@ class TerminalView:
             return WARN, self.prompt
         if self.dialogs.top and not self.dialogs.focused and self._composer.draft.text:
             return WARN, f"send or clear your draft, or {ANSWER_NOW.replace(' ', '+')} to answer"
+        if (vim := self._composer.vim) and vim.is_normal and not self.dialogs.top:
+            return ACCENT, f"{vim.pending} normal".lstrip()
         if self.dialogs.top or self._composer.draft.text:
             return FAINT, ""
         return FAINT, "? for help" if self._chat.settings else "starting…"

@@ -1,5 +1,6 @@
 """Requests about settings, models and first-run setup: folder trust and the provider."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,17 @@ from triode.actors.config.trust import save_trust, trust_question
 from triode.actors.providers import listing
 from triode.actors.providers.keys import save_key
 from triode.actors.providers.local import LOCAL_PROVIDERS
+from triode.actors.sandbox.protected import git_folders
 from triode.actors.server.connection import Connection, Handlers
+from triode.actors.system.files import read_text
 from triode.actors.system.git import list_files
-from triode.pipeline.config.keys import Key
+from triode.actors.system.project_root import marked_root
+from triode.pipeline.config.keys import Key, join_key, split_key
+from triode.pipeline.config.layers import parse_override
 from triode.pipeline.config.permission_profiles import BUILT_IN_PROFILES
+from triode.pipeline.config.schema import Config
 from triode.pipeline.config.settings import Settings
+from triode.pipeline.config.simple import simple_settings
 from triode.pipeline.config.trust import FileGrant
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.models.built_in import BUILT_IN
@@ -78,7 +85,7 @@ async def save_provider(connection: Connection, request: protocol.ProviderSave) 
     return Empty()
 
 
-async def save_model(connection: Connection, request: protocol.ModelSave) -> protocol.ModelSaved:
+async def save_model(connection: Connection, request: protocol.ModelSave) -> protocol.Saved:
     caller, provider_id = replace(connection.caller, overrides={}), request.model_provider
     tables = load_settings(replace(caller, profile=None)).config.model_providers
     if provider_id not in (*BUILT_IN, *LOCAL_PROVIDERS, *tables):
@@ -92,7 +99,33 @@ async def save_model(connection: Connection, request: protocol.ModelSave) -> pro
     now = load_settings(caller)
     lost = (key for key, value in chosen.items() if getattr(now.config, key) != value)
     stronger = next(filter(None, map(now.origins.get, lost)), None)
-    return protocol.ModelSaved(str(caller.config_file), stronger)
+    return protocol.Saved(str(caller.config_file), stronger)
+
+
+async def list_settings(
+    connection: Connection, request: protocol.SettingsList
+) -> Page[protocol.ListedSetting]:
+    settings = connection.settings(request.cwd)
+    found = {join_key(each.key): each for each in simple_settings(settings.config)}
+    return Page(
+        tuple(
+            protocol.ListedSetting(key, each.value, each.choices, settings.origins.get(key))
+            for key, each in found.items()
+        )
+    )
+
+
+async def save_setting(connection: Connection, request: protocol.SettingSave) -> protocol.Saved:
+    caller, key = connection.caller, split_key(request.key)
+    if all(each.key != key for each in simple_settings(Config())):
+        raise TriodeError(f"{request.key} is not a switch, a choice or a number.")
+    value = None if request.value is None else parse_override(f"{request.key}={request.value}")[1]
+    await trio.to_thread.run_sync(write_values, caller, {key: value})
+    file, origin = (
+        str(caller.config_file),
+        connection.settings(request.cwd).origins.get(request.key),
+    )
+    return protocol.Saved(file, None if origin == file else origin)
 
 
 async def list_models(connection: Connection, request: protocol.ModelList) -> protocol.ModelPage:
@@ -110,6 +143,18 @@ async def list_models(connection: Connection, request: protocol.ModelList) -> pr
 
 async def list_workspace_files(connection: Connection, request: protocol.FilesList) -> Page[str]:
     return Page(await list_files(connection.settings(request.cwd)))
+
+
+async def read_branch(connection: Connection, request: protocol.BranchRead) -> protocol.Branch:
+    """It reads HEAD itself, since a front end asks often and git would cost a process."""
+    head = ""
+    with suppress(OSError, ValueError, TriodeError):
+        root = marked_root(connection.caller.cwd / request.cwd, [".git"])
+        if root and (folders := git_folders(root)):
+            head = (read_text(folders[0] / "HEAD") or "").strip()
+    name = head.removeprefix("ref: refs/heads/") if head.startswith("ref: ") else head[:8]
+    # A repository that keeps its references in a reftable has this placeholder.
+    return protocol.Branch(None if name in ("", ".invalid") else name)
 
 
 async def list_modes(connection: Connection, request: CollaborationModeList) -> Page[OfferedMode]:
@@ -158,6 +203,9 @@ HANDLERS: Handlers = {
     protocol.TrustSave: trust_folder,
     protocol.ProviderSave: save_provider,
     protocol.ModelSave: save_model,
+    protocol.SettingsList: list_settings,
+    protocol.SettingSave: save_setting,
+    protocol.BranchRead: read_branch,
     protocol.ModelList: list_models,
     protocol.FilesList: list_workspace_files,
     CollaborationModeList: list_modes,

@@ -2,6 +2,8 @@
 
 import base64
 import re
+import tomllib
+from inspect import signature
 from unittest.mock import Mock
 
 from tests.support.model import say, usage
@@ -10,7 +12,7 @@ from tests.support.terminal import DOWN, ENTER, ESC, TAB, UP, ctrl
 from tests.support.terminal_user import FIXED, READY, SOURCE, fix
 from triode.ui.terminal.commands.table import SlashCommands
 
-COMMANDS = SlashCommands(*[Mock()] * 9).table  # Only the names are used.
+COMMANDS = SlashCommands(*(Mock() for _ in signature(SlashCommands).parameters)).table
 
 
 def test_reports_and_unknown_commands_never_reach_the_model(terminal_user, model):
@@ -22,7 +24,7 @@ def test_reports_and_unknown_commands_never_reach_the_model(terminal_user, model
     terminal.press(ENTER)
     terminal.see("100 in (0% cached) · 10 out", "~/shop")
     for command, wanted in {
-        "/help": "ctrl+t",
+        "/help /exit": "/quit  leave triode",
         "/usage": "this thread         1  100",
         "/context": "of 128k tokens",
         "/ps": "No background job",
@@ -36,11 +38,40 @@ def test_reports_and_unknown_commands_never_reach_the_model(terminal_user, model
     }.items():
         terminal.enter(command)
         terminal.see(wanted)
-    assert all(f"/{name} " in terminal.text for name in COMMANDS)
     assert b"]52;c;" + base64.b64encode(b"The *answer*.") in terminal.output
     assert "The *answer*." in (terminal_user.project / "talk.md").read_text()
     assert terminal.caret_row == "› /nonesuch now"
     assert len(model.requests) == 1
+
+
+def test_help_fits_a_small_screen_and_config_saves_settings(terminal_user):
+    terminal = terminal_user.open("-c", "max_steps=7", columns=80, lines=24)
+    terminal.press("?")
+    terminal.see("ctrl+c", READY)
+    assert "· Commands" in terminal.screen
+    assert {f"/{name}" for name in COMMANDS} <= set(terminal.screen.split())
+    terminal.enter("/help all")
+    terminal.see("change a saved setting")
+    terminal.press("q")
+    terminal.enter("/config")
+    terminal.answer("tui.animations", "vim")
+    terminal.answer("Now false, the default.", UP)
+    terminal.see("Saved tui.vim_mode_default = true in ")
+    terminal.press("one two", ESC, "bdw")
+    terminal.until(lambda: terminal.caret_row == "› one" and "normal" in terminal.screen)
+    terminal.press("S")
+    for command, wanted in {
+        "/config sandbox_mode read-only": "scripted · read-only",
+        "/config max_steps=9": "still decides it",
+        "/config max_steps many": "✗ ",
+        "/config max_steps default": "Removed max_steps from",
+        "/config nonesuch 1": "/config has no setting nonesuch",
+        "/vim": "Vim keys are off",
+    }.items():
+        terminal.enter(command)
+        terminal.see(wanted)
+    saved = tomllib.loads(terminal_user.config.read_text())
+    assert saved["tui"] == {"vim_mode_default": True} and "max_steps" not in saved
 
 
 def test_diff_undo_redo_and_rewind(terminal_user, model):

@@ -1,10 +1,11 @@
 """What a turn shows, and what the user can do while it runs."""
 
 import shutil
+import subprocess
 
 from tests.support.extensions import hook, write_hooks
 from tests.support.model import Gate, call, http_error, say, stall, think, unfinished, usage
-from tests.support.model.calls import run
+from tests.support.model.calls import edit, run
 from tests.support.terminal import ENTER, ESC, TAB, ctrl, pasted
 from tests.support.terminal_user import FIXED, fix
 from tests.support.trees import write
@@ -55,6 +56,48 @@ def test_parallel_commands_and_a_streaming_patch_are_live(terminal_user, model):
     terminal.see("○ Edit cart.py")
 
 
+def test_reads_fold_and_only_real_failures_are_shown_as_such(terminal_user, model):
+    server = "trap 'exit 1' INT; echo up; sleep 987"
+    gate = Gate()
+    model.script(
+        [run("cat cart.py | head -n 5"), run("grep -rn --include=*.py nonesuch . 2>/dev/null")],
+        [gate, think("And the folder."), run("ls")],
+        run("cat missing.py"),
+        edit("cart.py", "    return sum(costs[1:])", "    return 0"),
+        run(server, yield_time_ms=500),
+        call("write_stdin", session_id=1, chars="\x03", yield_time_ms=20_000),
+        "All good.",
+    )
+    terminal = terminal_user.open("Look", columns=80)
+    terminal.see("✓ Read cart.py · Searched “nonesuch”")
+    gate.open()
+    terminal.see("─ Done", "“nonesuch” · Listed .\n\n✗ $ cat missing.py", "■ [input to job 1")
+    assert "not applied\n  │ " in terminal.text and "is not in the file" in terminal.text
+    assert terminal.text.count("Read cart.py") == 1 and "last command" not in terminal.text
+    terminal.press(ctrl("t"), "g")
+    terminal.see("$ cat cart.py | head -n 5", "│ def total(prices):")
+
+
+def test_the_footer_and_the_title_say_where_and_what(terminal_user, model):
+    def git(*arguments):
+        subprocess.run(["git", *arguments], cwd=terminal_user.project, check=True)
+
+    git("symbolic-ref", "HEAD", "refs/heads/main")
+    gate = Gate()
+    model.script([gate, say("Hello.")])
+    terminal = terminal_user.open("Greet")
+    terminal.see("~/shop (main)")
+    terminal.until(lambda: terminal.emulator.title == "Working · shop · triode")
+    git("symbolic-ref", "HEAD", "refs/heads/fix/\u202etotal")
+    gate.open()
+    terminal.see("~/shop (fix/\\u202etotal)")
+    terminal.enter("/rename cart\u200b")
+    terminal.until(lambda: terminal.emulator.title == "cart\\u200b · shop · triode")
+    terminal.quit()
+    assert terminal.emulator.title == ""
+    assert terminal.output.count(b"\x1b[22;") == terminal.output.count(b"\x1b[23;") == 1
+
+
 def test_enter_steers_and_tab_queues(terminal_user, model):
     gate = Gate()
     model.script([gate, run("true")], "Steered.", "Second turn.")
@@ -81,7 +124,7 @@ def test_a_queued_command_does_not_hold_up_what_follows_it(terminal_user, model)
     terminal.press("/help ", TAB, "then docs", TAB)
     terminal.see("queued: /help", "queued: then docs")
     gate.open()
-    terminal.see("list the commands and keys", "Second turn.")
+    terminal.see("· Commands", "Second turn.")
 
 
 def test_escape_keeps_partial_text_kills_the_command_and_returns_the_queue(terminal_user, model):

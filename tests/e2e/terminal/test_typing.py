@@ -5,7 +5,7 @@ import signal
 import pytest
 from PIL import Image
 
-from tests.support.terminal import BACKSPACE, ENTER, LEFT, TAB, UP, ctrl, pasted
+from tests.support.terminal import BACKSPACE, DOWN, ENTER, LEFT, TAB, UP, ctrl, pasted
 from tests.support.terminal_user import READY
 
 
@@ -83,6 +83,27 @@ def test_at_finds_files_and_attaches_images(terminal_user, model):
         terminal.see(f"› {name}")
         terminal.press(key)
     terminal.see("› 'my notes.txt' [image 1]")
+    terminal.turn("")
+    assert len(model.requests[0].images) == 1
+
+
+def test_at_finds_folders_and_ctrl_v_attaches_the_clipboards_image(terminal_user, model, tmp_path):
+    (terminal_user.project / "src/deep").mkdir(parents=True)
+    (terminal_user.project / "src/deep/a.py").touch()
+    (programs := tmp_path / "programs").mkdir()
+    (programs / "wl-paste").write_text(f"#!/bin/sh\nexec cat {tmp_path}/copied.png")
+    (programs / "wl-paste").chmod(0o755)
+    terminal_user.env["PATH"] = f"{programs}:{terminal_user.env['PATH']}"
+    terminal_user.env["WAYLAND_DISPLAY"] = "none"
+    model.always("Seen.")
+    terminal = terminal_user.open()
+    terminal.press("@sr")
+    terminal.see("› src/\n")
+    terminal.press(TAB, DOWN, ENTER, ctrl("v"))
+    terminal.see("The clipboard holds no image")
+    Image.new("RGB", (4, 4)).save(tmp_path / "copied.png")
+    terminal.press(ctrl("v"))
+    terminal.see("› src/deep/ [image 1]")
     terminal.turn("")
     assert len(model.requests[0].images) == 1
 

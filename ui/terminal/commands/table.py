@@ -3,7 +3,9 @@
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
+from triode.pipeline.errors import TriodeError
 from triode.ui.terminal.commands.agents import AgentCommands, PlanCommands
+from triode.ui.terminal.commands.config import ConfigCommands
 from triode.ui.terminal.commands.extensions import ExtensionCommands
 from triode.ui.terminal.commands.reports import ReportCommands
 from triode.ui.terminal.commands.settings import SettingsCommands
@@ -11,21 +13,23 @@ from triode.ui.terminal.commands.threads import FileCommands, ThreadCommands
 from triode.ui.terminal.render.cells import Note
 from triode.ui.terminal.render.choices import Choice
 from triode.ui.terminal.render.rows import ACCENT, BOLD, FAINT
+from triode.ui.terminal.view import TerminalView
 
 ALIASES = {"exit": "quit", "clear": "new"}
 KEYS = {
-    "enter": "send; during a turn, steer it",
+    "enter": "send, or steer the turn",
     "tab": "queue for after the turn",
-    "shift+tab": "turn plan mode on or off",
-    "shift+←": "edit the last queued message",
-    "ctrl+j": "new line (also shift+enter, \\ enter)",
+    "shift+tab": "plan mode on or off",
+    "shift+←": "edit what is queued",
     "esc": "stop the turn",
     "esc esc": "rewind to an earlier prompt",
-    "@ $ ! /": "name a file or a skill, run in your shell, commands",
-    "↑ ↓ ctrl+r": "recall or search earlier prompts",
+    "@ $ !": "a path, a skill, your shell",
+    "ctrl+j": "new line",
+    "ctrl+r ↑": "earlier prompts",
+    "ctrl+v": "paste an image",
     "ctrl+g": "write in your editor",
-    "ctrl+t": "full transcript, with search",
-    "ctrl+c": "clear the draft, stop, or twice to quit",
+    "ctrl+t": "the full transcript",
+    "ctrl+c": "clear, stop, or quit",
 }
 
 
@@ -43,19 +47,22 @@ class SlashCommands:
     def __init__(
         self,
         settings: SettingsCommands,
+        config: ConfigCommands,
         plan: PlanCommands,
         agents: AgentCommands,
         files: FileCommands,
         threads: ThreadCommands,
         reports: ReportCommands,
         extensions: ExtensionCommands,
-        show: Callable[[Note], None],
+        view: TerminalView,
         on_quit: Callable[[], None],
     ) -> None:
-        self._show = show
+        self._view = view
         self._on_quit = on_quit
         self.table = {
-            "help": SlashCommand(self._help, "list the commands and keys", at_once=True),
+            "help": SlashCommand(
+                self._help, "list the commands and keys", "[all|COMMAND]", at_once=True
+            ),
             "model": SlashCommand(
                 settings.model, "choose the provider, model and effort", "[NAME [EFFORT]]"
             ),
@@ -66,6 +73,8 @@ class SlashCommands:
             "add-dir": SlashCommand(
                 settings.add_dir, "let it write in another folder", "FOLDER [--save]"
             ),
+            "config": SlashCommand(config.config, "change a saved setting", "[KEY [VALUE]]"),
+            "vim": SlashCommand(config.vim, "turn vim keys on or off"),
             "plan": SlashCommand(plan.plan, "plan without changing anything", "[TASK]"),
             "review": SlashCommand(
                 agents.review, "find the faults in a change", "[INSTRUCTIONS]", between_turns=True
@@ -124,11 +133,31 @@ class SlashCommands:
     def _usage(self, name: str) -> str:
         return f"/{name} {self.table[name].takes}".strip()
 
-    async def _help(self, _: str) -> None:
-        summaries = {self._usage(name): command.summary for name, command in self.table.items()}
-        for title, entries in (("Commands", summaries), ("Keys", KEYS)):
-            records = [[[(ACCENT, name)], [(FAINT, text)]] for name, text in entries.items()]
-            self._show(Note([(BOLD, title)], records=records))
+    async def _help(self, topic: str) -> None:
+        """The overview has only the commands' names, so that it fits a small screen."""
+        names, asked = sorted(self.table), topic.removeprefix("/").lower()
+        keys = _listing("Keys", KEYS, in_columns=True)
+        if asked == "all":
+            summaries = {self._usage(name): self.table[name].summary for name in names}
+            self._view.page("Help", [_listing("Commands", summaries), keys])
+        elif command := self.named(asked):
+            usage = self._usage(ALIASES.get(asked, asked))
+            self._view.show(Note([(ACCENT, usage), (FAINT, f"  {command.summary}")]))
+        elif asked:
+            raise TriodeError(f"There is no /{asked}. /help lists the commands.")
+        else:
+            title = [(BOLD, "Commands"), (FAINT, "  type / to choose one; /help all explains them")]
+            listed = [(ACCENT, "  ".join(f"/{name}" for name in names))]
+            overview = [Note(title, records=[[listed]]), keys]
+            if self._view.fits(overview):
+                self._view.show(*overview)
+            else:
+                self._view.page("Help", overview)
 
     async def _quit(self, _: str) -> None:
         self._on_quit()
+
+
+def _listing(title: str, entries: dict[str, str], in_columns: bool = False) -> Note:
+    records = [[[(ACCENT, name)], [(FAINT, text)]] for name, text in entries.items()]
+    return Note([(BOLD, title)], records=records, in_columns=in_columns)

@@ -23,6 +23,10 @@ class Paste(NamedTuple):
     text: str
 
 
+class Burst(Paste):
+    """Characters that came together with no mark of a paste, as quick typing does over SSH."""
+
+
 Key = str | Paste  # A string is a character, or urwid's name for a key.
 
 
@@ -81,7 +85,7 @@ def _unmarked_keys(text: str) -> Iterator[Key]:
         yield _paste(text)
         return
     for piece in filter(None, re.split(r"([\r\n\t])", text)):
-        yield _WHITESPACE_KEYS.get(piece) or (piece if len(text) == 1 else Paste(piece))
+        yield _WHITESPACE_KEYS.get(piece) or (piece if len(text) == 1 else Burst(piece))
 
 
 def _paste(text: str) -> Paste:

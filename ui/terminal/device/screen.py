@@ -85,6 +85,7 @@ class Screen:
         self._restore = ExitStack()
         self._typed_ahead = typed_ahead
         self._painted_size: tuple[int, int] | None = None
+        self._title: str | None = None
 
     def __enter__(self) -> "Screen":
         # In the background this stops the process, until the shell hands over the terminal.
@@ -160,6 +161,15 @@ class Screen:
                 self._urwid.notify("triode", message)
                 self._urwid.bell()
 
+    def set_title(self, title: str | None) -> None:
+        """None gives the terminal its own title back, as leaving does."""
+        if title != self._title:
+            self._title = title
+            with suppress(OSError):
+                if title is None:  # Some terminals cannot restore theirs, and would keep ours.
+                    self._urwid.set_title("")
+                self._urwid.set_title(title)
+
     def copy(self, text: str) -> None:
         self._urwid.copy_to_clipboard(text)
 
@@ -182,6 +192,7 @@ class Screen:
         return painter.erase() + USUAL_KEYS + LEAVE_ALTERNATE if painter else ""
 
     def _clear_up(self) -> None:
+        self.set_title(None)
         self._write(self._switch(False, self.size()) + USUAL_KEYS + self._inline.erase())
 
     def _keep_typed_ahead(self) -> None:

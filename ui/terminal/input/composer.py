@@ -4,17 +4,20 @@ import re
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import trio
 
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
-from triode.ui.terminal.device.keys import Key, Paste
+from triode.ui.terminal.device.keys import Burst, Key, Paste
 from triode.ui.terminal.input.draft import Draft, TypedMessage
 from triode.ui.terminal.render.cells import PROMPT
 from triode.ui.terminal.render.choices import Choice, choice_rows
 from triode.ui.terminal.render.rows import FAINT, Row
+
+if TYPE_CHECKING:
+    from triode.ui.terminal.input.vim import Vim
 
 SUGGESTIONS = 8
 NEWLINE_KEYS = ("ctrl j", "shift enter", "meta enter")
@@ -40,6 +43,7 @@ class Completer(NamedTuple):
     insert: Callable[[Draft, str], None] = Draft.insert
     prepare: Callable[[], None] | None = None  # Called when such a word begins.
     submits: bool = False  # Enter also sends what it completes.
+    narrows: Callable[[str], bool] | None = None  # Whether Tab goes on to what is below a value.
 
 
 class Composer:
@@ -48,6 +52,7 @@ class Composer:
     def __init__(self, caller: Caller, history: PromptHistory) -> None:
         self.draft = Draft(caller)
         self.history = history
+        self.vim: Vim | None = None
         self.suggestions: Sequence[Choice[str]] = ()
         self.completers: Sequence[Completer] = ()
         self._completing: tuple[Completer, re.Match[str]] | None = None
@@ -56,6 +61,11 @@ class Composer:
         self._own = TypedMessage("")
         self._holds_blocked = False
 
+    def use_vim(self, is_on: bool) -> None:
+        from triode.ui.terminal.input.vim import Vim
+
+        self.vim = Vim(self.draft) if is_on else None
+
     def take(self, thread_id: str = "") -> TypedMessage:
         """Empties the draft, adds it to the history and returns it."""
         message, self._holds_blocked = self.draft.message, False
@@ -63,6 +73,8 @@ class Composer:
         if not re.fullmatch(r"\s*(/\w+\s*)?", message.text):
             self.history.add(message.text, thread_id)
         self.load(TypedMessage(""))
+        if self.vim:
+            self.vim.restart()
         return message
 
     def clear(self, thread_id: str) -> None:
@@ -92,6 +104,26 @@ class Composer:
         """Returns whether the composer used the key."""
         if self.suggestions and key in ("up", "down", "ctrl p", "ctrl n", "tab", "enter", "esc"):
             return self._press_suggestions(key)
+        return self._press_vim(self.vim, key) if self.vim else self._press_draft(key)
+
+    def _press_vim(self, vim: "Vim", key: Key) -> bool:
+        if isinstance(key, str) and re.fullmatch("meta .", key):  # Esc and a key, close together.
+            vim.press("esc")
+            key = key[-1]
+        if isinstance(key, Burst) and vim.is_normal:
+            for character in key.text:
+                self._press_vim(vim, character)
+            return True
+        text, position, pending = self.draft.text, self.draft.position, vim.pending
+        if not vim.press(Paste("\n") if key in NEWLINE_KEYS else key):
+            return self._press_draft(key)
+        self._dismiss()
+        is_stuck = (text, position) == (self.draft.text, self.draft.position)
+        if key in ("j", "k") and is_stuck and not pending:
+            self._recall(self._recalled + (1 if key == "k" else -1))
+        return True
+
+    def _press_draft(self, key: Key) -> bool:
         if key == "enter" and self.draft.text[: self.draft.position].endswith("\\"):
             self.draft.press("backspace")
             key = "ctrl j"
@@ -130,9 +162,14 @@ class Composer:
     def _press_suggestions(self, key: Key) -> bool:
         assert self._completing
         completer, word = self._completing
+        value = self.suggestions[self._selected].value
+        if key == "tab" and completer.narrows and completer.narrows(value) and value != word[1]:
+            self.draft.replace(*word.span(1), value)
+            self.suggest()
+            return True
         if key in ("tab", "enter"):
             self.draft.replace(word.start(), word.end(), "")
-            completer.insert(self.draft, self.suggestions[self._selected].value)
+            completer.insert(self.draft, value)
         if key in ("tab", "enter", "esc"):
             self._dismiss()
             return not (key == "enter" and completer.submits)

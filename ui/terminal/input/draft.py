@@ -13,7 +13,13 @@ import urwid
 from urwid.command_map import Command
 
 from triode.pipeline.config.settings import Caller
-from triode.pipeline.protocol.items import Input, LocalImageInput, TextInput, UserMessage
+from triode.pipeline.protocol.items import (
+    ImageInput,
+    Input,
+    LocalImageInput,
+    TextInput,
+    UserMessage,
+)
 from triode.ui.terminal.device.keys import Key, Paste
 from triode.ui.terminal.render import humanize
 from triode.ui.terminal.render.rows import (
@@ -54,17 +60,20 @@ IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".webp")
 _CHIP = re.compile(r"(\[image \d+\]|\[paste \d+: [\d,]+ characters?\])")
 _COMMAND = re.compile(r"!|/[\w-]+(\s|\Z)")  # Not a path, such as /usr/bin.
 
+Image = Path | ImageInput  # A file, or what was on the clipboard.
+
 
 class TypedMessage(NamedTuple):
     """What the user entered, with every paste chip expanded."""
 
     text: str
-    images: tuple[Path, ...] = ()
+    images: tuple[Image, ...] = ()
     is_command: bool = False  # It was typed with a leading / or !. Text in a chip never counts.
 
     @classmethod
     def of(cls, item: UserMessage) -> "TypedMessage":
-        images = (Path(part.path) for part in item.content if isinstance(part, LocalImageInput))
+        parts = (part for part in item.content if isinstance(part, LocalImageInput | ImageInput))
+        images = (part if isinstance(part, ImageInput) else Path(part.path) for part in parts)
         return cls(item.text, tuple(images))
 
     @property
@@ -75,7 +84,8 @@ class TypedMessage(NamedTuple):
 
     @property
     def inputs(self) -> tuple[Input, ...]:
-        return (TextInput(self.text), *(LocalImageInput(str(path)) for path in self.images))
+        images = (LocalImageInput(str(i)) if isinstance(i, Path) else i for i in self.images)
+        return (TextInput(self.text), *images)
 
 
 class Field:
@@ -146,7 +156,7 @@ class Draft(Field):
 
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
-        self._chips: dict[str, str | Path] = {}
+        self._chips: dict[str, str | Image] = {}
         super().__init__(colours=self._colours)
 
     @property
@@ -156,7 +166,7 @@ class Draft(Field):
             return content if isinstance(content, str) else chip[0]
 
         contents = (self._chips[chip[0]] for chip in self._chips_in(self.text))
-        images = tuple(dict.fromkeys(each for each in contents if isinstance(each, Path)))
+        images = tuple(dict.fromkeys(each for each in contents if not isinstance(each, str)))
         return TypedMessage(_CHIP.sub(expanded, self.text), images, bool(_COMMAND.match(self.text)))
 
     def load(self, message: TypedMessage) -> None:
@@ -170,9 +180,21 @@ class Draft(Field):
                 self.insert(f" {label}")
 
     def insert_path(self, path: str) -> None:
-        image = self._image_at(path)
-        quoted = shlex.quote(path) if re.search(r"\s", path) else path
-        self.insert(f"{self._image_chip(image) if image else quoted} ")
+        if image := self._image_at(path):
+            self.attach(image)
+        else:
+            self.insert((shlex.quote(path) if re.search(r"\s", path) else path) + " ")
+
+    def attach(self, image: Image) -> None:
+        self.insert(f"{self._image_chip(image)} ")
+
+    def is_chip(self, text: str) -> bool:
+        return text in self._chips
+
+    def units(self) -> list[str]:
+        """The text as what the caret steps over: chips, and what is drawn as one character."""
+        parts = _CHIP.split(self.text)
+        return [unit for p in parts for unit in ([p] if self.is_chip(p) else _graphemes(p))]
 
     def press(self, key: Key) -> bool:
         if isinstance(key, Paste):
@@ -187,7 +209,7 @@ class Draft(Field):
         if len(text) > CHIP_CHARACTERS or text.count("\n") >= CHIP_LINES or typable(text) != text:
             self.insert(self._paste_chip(text))
         elif image := self._image_at(text.strip()):
-            self.insert(f"{self._image_chip(image)} ")
+            self.attach(image)
         else:
             self.insert(text)
 
@@ -215,8 +237,8 @@ class Draft(Field):
         images = (path for path in paths if path.suffix.lower() in IMAGE_SUFFIXES)
         return next(filter(os.path.isfile, images), None)
 
-    def _image_chip(self, image: Path) -> str:
-        label = f"[image {sum(isinstance(each, Path) for each in self._chips.values()) + 1}]"
+    def _image_chip(self, image: Image) -> str:
+        label = f"[image {sum(not isinstance(each, str) for each in self._chips.values()) + 1}]"
         self._chips[label] = image
         return label
 
@@ -236,6 +258,12 @@ class Draft(Field):
 class _Edit(urwid.Edit):
     _command_map = urwid.command_map.copy()
     _command_map.update({key: action for action, keys in _READLINE.items() for key in keys})
+
+
+def _graphemes(text: str) -> Iterator[str]:
+    start = 0
+    while start < len(text):
+        yield text[start : (start := urwid.move_next_char(text, start, len(text)))]
 
 
 def _with_caret(row: Row, column: int) -> Row:

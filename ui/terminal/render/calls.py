@@ -90,7 +90,9 @@ def command_rows(command: items.CommandExecution, layout: Layout) -> list[Row]:
     sign = {"agent": "$ ", "userShell": "! "}.get(command.source, "")
     running = command.process_id and command.exit_code is None and command.status == "completed"
     mark = MARKS["inProgress" if running else "failed" if command.exit_code else command.status]
-    shown = 20 if command.source == "userShell" else 8 if command.exit_code else 3
+    mark = (FAINT, "■ ") if command.stopped else mark
+    failed = command.exit_code and not command.stopped
+    shown = 20 if command.source == "userShell" else 8 if failed else 3
     ran = command.status != "declined"
     output = _output(command.aggregated_output or "", shown, layout) if ran else []
     return folded(text.strip(" \n"), 4, layout, draw) + output
@@ -119,7 +121,17 @@ def patch_rows(patch: items.FileChange, layout: Layout) -> list[Row]:
             rows += [] if layout.full else more_row(len(diff.lines) - _DIFF_LINES, "line", layout)
     if patch.error and not rows:
         rows = wrap([(BOLD, "Patch"), (WARN, "  not applied")], layout.width, [MARKS["failed"]])
-    return rows + (_output(patch.error or "", 4, layout) if patch.status == "failed" else [])
+    return rows + (_reason(patch.error, layout) if patch.error and patch.status == "failed" else [])
+
+
+def _reason(error: str, layout: Layout) -> list[Row]:
+    """An error begins with its reason. What follows helps the model to try again."""
+    return folded(
+        printable_output(error.replace(f"{layout.cwd}/", "") if layout.cwd else error).strip(),
+        3,
+        layout,
+        lambda text: wrap([(PLAIN, text)], layout.width, _BAR, _BAR),
+    )
 
 
 def _name(section: str) -> str:
@@ -157,6 +169,8 @@ def _outcome(command: items.CommandExecution) -> Row:
         if in_background and command.source == "unifiedExecInteraction":
             return []  # Its label names the job.
         return [(FAINT, f"  goes on as job {command.process_id}" if in_background else "  stopped")]
+    if command.stopped:
+        return [(FAINT, "  stopped")]
     slow = (command.duration_ms or 0) >= 100
     code = [(BAD, f"  exit {command.exit_code}")] if command.exit_code else []
     return code + ([(FAINT, f"  {humanize.took(command.duration_ms or 0)}")] if slow else [])

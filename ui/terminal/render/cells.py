@@ -19,6 +19,7 @@ from triode.ui.terminal.render.calls import (
     patch_rows,
 )
 from triode.ui.terminal.render.fallback import or_plain
+from triode.ui.terminal.render.reads import Reads, reads_row
 from triode.ui.terminal.render.rows import (
     ACCENT,
     BAD,
@@ -36,6 +37,7 @@ from triode.ui.terminal.render.rows import (
     more_row,
     prefixed,
     restyled,
+    side_by_side,
     table,
     wrap,
 )
@@ -62,6 +64,7 @@ class Note(Struct, frozen=True):
     mark: Span = (FAINT, "· ")
     records: Sequence[Sequence[Row]] = ()
     aligns: Sequence[str] = ()
+    in_columns: bool = False  # Records go side by side, as far as the width allows.
 
 
 class TurnEnd(Struct, frozen=True):
@@ -73,7 +76,7 @@ class TurnEnd(Struct, frozen=True):
     last_exit_code: int | None = None
 
 
-Cell = items.ThreadItem | PlanUpdated | FileDiff | Note | TurnEnd
+Cell = items.ThreadItem | PlanUpdated | FileDiff | Reads | Note | TurnEnd
 
 
 def notice(text: str) -> Note:
@@ -140,6 +143,8 @@ def _rows(cell: Cell, layout: Layout) -> list[Row]:
             return _reasoning(cell, layout)
         case items.CommandExecution():
             return command_rows(cell, layout)
+        case Reads():
+            return [reads_row(cell, layout)]
         case items.FileChange():
             return patch_rows(cell, layout)
         case items.McpToolCall():
@@ -156,7 +161,9 @@ def _rows(cell: Cell, layout: Layout) -> list[Row]:
         case TurnEnd():
             return _turn_end(cell, layout)
         case Note():
-            details = table(cell.records, layout.width - 2, cell.aligns)
+            space = layout.width - 2
+            records = side_by_side(cell.records, space) if cell.in_columns else cell.records
+            details = table(records, space, cell.aligns)
             return wrap(cell.text, layout.width, [cell.mark]) + prefixed(details, INDENT)
     verb, subject, status = _action(cell, layout)
     row = [MARKS[status], (BOLD, verb), (PLAIN, f" {subject}")]

@@ -109,6 +109,18 @@ def table(
     return [row for block in blocks for row in block]
 
 
+def side_by_side(records: Sequence[Sequence[Row]], width: int) -> Sequence[Sequence[Row]]:
+    """Joins records into the fewest that `table` can lay out without wrapping, column by column."""
+    for height in range(1, len(records)):
+        blocks = [records[top : top + height] for top in range(0, len(records), height)]
+        lines = zip_longest(*blocks, fillvalue=[[]] * len(records[0]))
+        joined = [[cell for record in line for cell in record] for line in lines]
+        widths = (max(map(width_of, column)) + COLUMN_GAP for column in zip(*joined, strict=True))
+        if sum(widths) <= width + COLUMN_GAP:
+            return joined
+    return records
+
+
 def folded(text: str, limit: int, layout: Layout, draw: Callable[[str], list[Row]]) -> list[Row]:
     """At most `limit` rows of what `draw` makes of the text, and a count of the rest."""
     if layout.full:

@@ -1,3 +1,4 @@
+import random
 import stat
 
 import pytest
@@ -76,4 +77,46 @@ def test_history_is_private_and_survives_a_torn_line(tmp_path):
 def test_files_named_like_the_query_lead():
     paths = ["docs/a/p/p.md", "src/App.py", "apple/core.py", "zzz.py", "src/mapper.py"]
     found = [choice.value for choice in FileFinder(paths).suggest("app")]
-    assert found == ["src/App.py", "src/mapper.py", "apple/core.py", "docs/a/p/p.md"]
+    assert found[:4] == ["apple/", "src/App.py", "src/mapper.py", "apple/core.py"]
+    assert found[4:] == ["docs/a/p/p.md"]
+
+
+@pytest.mark.parametrize(
+    ("text", "keys", "result"),
+    [
+        ("one two three", "0dw.", "three"),
+        ("one two three", "0wcwsix⎋w.", "one six six"),
+        ("one two three", "02dwP", "one two three"),
+        ("one two three", "bbdawu⟲", "one three"),
+        ("one two three", "0d2tewD", "e"),
+        ("a.b c.d", "0dWi>⎋A<⎋uu", "c.d"),
+        ("a,b,c,d", "0f,;x,r-", "a-bc,d"),
+        ("f(a, (b), c) 'x y'", "0fcci(z⎋$di'", "f(z) ''"),
+        ("one\n  two\nthree", "ggJjddOnew⎋", "new\none two"),
+        ("one\ntwo\nthree", "ggyyGpkkdj", "one\none"),
+        ("one\ntwo", "ggdw", "\ntwo"),
+        ("ab", "0xp3~", "bA"),
+        ("a👨‍👩‍👧e\u0301", "hx", "ae\u0301"),
+        ("abc", "dzqd⎋9X", "c"),
+    ],
+)
+def test_vim_keys(composer, text, keys, result):
+    composer.use_vim(True)
+    named = [{"⎋": "esc", "⟲": "ctrl r"}.get(key, key) for key in keys]
+    assert press(composer, Paste(text), "esc", *named) == result
+
+
+def test_vim_keeps_chips_whole_and_takes_no_paste_as_keys(composer):
+    composer.use_vim(True)
+    assert press(composer, "a", Paste("x" * 2000), "esc", "~", "x", "0", "P") == "x" * 2000 + "a"
+    assert press(composer, "d", "d", Paste("dd")) == "dd"
+
+
+def test_no_vim_key_fails_wherever_the_caret_is(composer):
+    composer.use_vim(True)
+    keys = [*"hjklwbeWBE0^$Gg;,fFtTdcyiaIAoOpPJ~u.xXDCsSYr2 ('", "esc", "esc", "ctrl r", "ctrl j"]
+    for key in random.Random(1).choices(keys, k=4000):
+        press(composer, key)
+        if len(composer.draft.text) > 60:
+            composer.load(TypedMessage("a (b) 'c'\n\n é"))
+        assert 0 <= composer.draft.position <= len(composer.draft.text)

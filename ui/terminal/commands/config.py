@@ -1,0 +1,76 @@
+"""Commands that change the saved settings, and how the terminal takes keys."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from triode.actors.server.client import Client
+from triode.pipeline.errors import TriodeError
+from triode.pipeline.protocol.requests import ThreadSettingsUpdate
+from triode.pipeline.protocol.settings import ListedSetting, SettingSave, SettingsList, SetupRead
+from triode.ui.terminal.chat import Chat
+from triode.ui.terminal.dialogs.widgets import Menu, Picker, TextEntry, paragraphs, search_labels
+from triode.ui.terminal.input.composer import Composer
+from triode.ui.terminal.render import humanize
+from triode.ui.terminal.render.cells import notice, warning
+from triode.ui.terminal.render.choices import Choice
+from triode.ui.terminal.render.rows import FAINT
+from triode.ui.terminal.view import TerminalView
+
+_DEFAULT = "default"
+
+
+@dataclass(frozen=True)
+class ConfigCommands:
+    """/config and /vim."""
+
+    client: Client
+    chat: Chat
+    view: TerminalView
+    composer: Composer
+    user_home: Path
+
+    async def config(self, argument: str) -> None:
+        """With a key it skips the list, and with a value too it asks nothing."""
+        key, _, value = argument.replace("=", " ", 1).partition(" ")
+        listed = (await self.client.call(SettingsList(self.chat.cwd))).data
+        setting = next((each for each in listed if each.key == key), None)
+        if setting is None:
+            choices = [Choice(each.key, each, each.value) for each in listed if key in each.key]
+            if value or not choices:
+                raise TriodeError(
+                    f"/config has no setting {key}. It changes switches, choices and numbers; "
+                    "the rest is in config.toml."
+                )
+            setting = await self.view.dialogs.ask(Picker("Settings", search_labels(choices)))
+        if setting and (chosen := value.strip() or await self._ask(setting)):
+            await self._save(setting, chosen)
+
+    async def vim(self, _: str) -> None:
+        self.composer.use_vim(is_on := self.composer.vim is None)
+        keep = f"/config tui.vim_mode_default {str(is_on).lower()} saves that"
+        self.view.show(notice(f"Vim keys are {'on' if is_on else 'off'}. {keep}."))
+
+    async def _ask(self, setting: ListedSetting) -> str | None:
+        origin = f"set by {self._short(setting.origin)}" if setting.origin else "the default"
+        now = paragraphs([(FAINT, f"Now {setting.value}, {origin}.")])
+        if not setting.choices:
+            title = f"{setting.key}: a number, or “{_DEFAULT}”"
+            return await self.view.dialogs.ask(TextEntry(title, now))
+        values = [*setting.choices, _DEFAULT]
+        selected = values.index(setting.value if setting.value in values else _DEFAULT)
+        menu = Menu(setting.key, [Choice(value, value) for value in values], now, selected)
+        return await self.view.dialogs.ask(menu)
+
+    async def _save(self, setting: ListedSetting, value: str) -> None:
+        request = SettingSave(setting.key, None if value == _DEFAULT else value, self.chat.cwd)
+        saved = await self.client.call(request)
+        self.view.configure(await self.client.call(SetupRead()))
+        self.chat.settings = await self.client.call(ThreadSettingsUpdate(self.chat.thread_id))
+        what = f"{setting.key} = {value} in" if request.value else f"{setting.key} from"
+        done = f"{'Saved' if request.value else 'Removed'} {what} {self._short(saved.file)}."
+        self.view.show(notice(done))
+        if saved.overridden_by:
+            self.view.show(warning(f"Here, {self._short(saved.overridden_by)} still decides it."))
+
+    def _short(self, source: str) -> str:
+        return humanize.short_path(source, self.user_home, "~")

@@ -20,6 +20,7 @@ from triode.actors.extensions.mcp.pool import ServerPool
 from triode.actors.extensions.memory import Memory
 from triode.actors.extensions.project_facts import ProjectFacts
 from triode.actors.extensions.skill_folders import has_skills
+from triode.actors.extensions.web import Web
 from triode.actors.plugins import plugin_roots
 from triode.actors.sandbox import Sandbox
 from triode.actors.sandbox.supervisor import SupervisorHost
@@ -114,6 +115,7 @@ async def open_extensions(
             (_has_hooks, hooks),
             (_has_mcp_servers, mcp),
             (lambda settings: settings.config.memories.use_memories, Memory),
+            (lambda settings: settings.config.shell_tool or settings.config.search_service, Web),
             (lambda settings: mode_layer(settings.config), _Modes),
             (lambda settings: plugin_roots(settings.caller), plugin_mentions),
             (has_skills, skills),

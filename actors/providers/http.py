@@ -93,7 +93,7 @@ class HttpClient:
         # responses also refer to themselves, which keeps each request's body until a collection.
         self._transport = httpx.AsyncHTTPTransport(
             verify=context,
-            proxy=_proxy(endpoint.proxy, context),
+            proxy=proxy_at(endpoint.proxy, context),
             limits=httpx.Limits(keepalive_expiry=_KEEP_ALIVE_SECONDS),
         )
 
@@ -224,7 +224,7 @@ def _system_roots() -> tuple[str | None, str | None]:
     return certifi.where(), None
 
 
-def _proxy(address: str | None, context: ssl.SSLContext) -> httpx.Proxy | None:
+def proxy_at(address: str | None, context: ssl.SSLContext) -> httpx.Proxy | None:
     if address is None:
         return None
     with suppress(ValueError, httpx.InvalidURL):  # Their messages may quote a password.

@@ -31,7 +31,7 @@ from triode.pipeline.sandbox.environment import own_ports, proxy_variables, with
 if TYPE_CHECKING:
     from triode.actors.sandbox.mirrors import Mirrors
 
-_EVERYWHERE = Hosts(allow=("*", "0.0.0.0/0", "::/0"))
+EVERYWHERE = Hosts(allow=("*", "0.0.0.0/0", "::/0"))
 # Java ignores the usual variables, and cannot be given a proxy's password.
 _JAVA_PROXY = [
     f"-D{scheme}.proxy{name}={value}"
@@ -103,7 +103,7 @@ class SessionNetwork:
     ) -> Link:
         """Close it once the command has ended."""
         token = os.urandom(12).hex()
-        hosts = _EVERYWHERE if permissions.open_network else permissions.hosts
+        hosts = EVERYWHERE if permissions.open_network else permissions.hosts
         route = Route(hosts, self._tools.registries, self._mirrors, ask, on_connection)
         self._proxy.add(token, route)
         # A job must not stand in for a granted service that happens to be down.

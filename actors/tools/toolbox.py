@@ -36,7 +36,7 @@ from triode.pipeline.tools import (
 )
 from triode.pipeline.turn_config import TurnConfig
 
-_FIND_TOOLS = "Find more tools: sub-agents, memory, past threads, and those of connected servers."
+_FIND_TOOLS = "Find more tools: web pages, sub-agents, memory, past threads, connected servers."
 _CALL_TOOL = "Call a tool that find_tools found."
 _OF_REPLACING = {"edit_file", "write_file"}
 _OF_CODE_MODE = {"exec", "wait"}

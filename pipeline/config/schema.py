@@ -64,6 +64,20 @@ class Network(Struct, frozen=True, kw_only=True):
             check_pattern(pattern)
 
 
+class SearchService(Struct, frozen=True, kw_only=True):
+    kind: Literal["searxng", "brave", "tavily"]
+    url: str = ""
+    env_key: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.kind == "searxng" and not self.url:
+            raise ValueError("searxng needs a url, such as https://search.example.com/search")
+
+    @property
+    def key_variable(self) -> str | None:
+        return self.env_key or (None if self.kind == "searxng" else f"{self.kind.upper()}_API_KEY")
+
+
 class ShellEnvironment(Struct, frozen=True, kw_only=True):
     inherit: Literal["all", "core", "none"] = "all"
     ignore_default_excludes: bool = False
@@ -350,6 +364,7 @@ class Config(Struct, frozen=True, kw_only=True):
     model_verbosity: Literal["low", "medium", "high"] | None = None
     service_tier: str | None = None
     web_search: WebSearch = "disabled"
+    search_service: SearchService | None = None
     image_generation: bool = False
 
     instructions: str | None = None

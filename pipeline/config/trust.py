@@ -22,6 +22,7 @@ USER_ONLY = {
     "chatgpt_base_url",
     "oss",
     "local_provider",
+    "search_service",
     "notify",
     "bypass_hook_trust",
     "unsandboxed_hooks",

@@ -17,6 +17,8 @@ from triode.pipeline.models.truncation import configured_window
 
 _OTHER_KINDS = r"embed|whisper|\btts\b|dall-e|moderation|transcribe|realtime|\bimage|sora|\bveo\b"
 
+_HAVE_SEARCH = ("openai", "chatgpt", "xai", "anthropic")
+
 
 def default_model(provider_id: str) -> str | None:
     known = BUILT_IN.get(provider_id)
@@ -101,7 +103,7 @@ def target_of(
         verbosity=config.model_verbosity if facts.verbosity else None,
         service_tier="priority" if config.service_tier == "fast" else config.service_tier,
         cache_control={"type": "ephemeral"} if asks_for_cache else None,
-        web_search=config.web_search,
+        web_search=config.web_search if _hosts_search(endpoint, config) else "disabled",
         image_generation=config.image_generation and not endpoint.provider.issuer,
     )
 
@@ -109,15 +111,22 @@ def target_of(
 def unusable_options(target: Target, config: Config) -> list[str]:
     if config.image_generation and not target.image_generation:
         return ["`image_generation` has no effect with a ChatGPT plan."]
-    hosted = {
-        "web_search": target.web_search != "disabled",
-        "image_generation": target.image_generation,
-    }
-    return [
-        f"`{option}` has no effect with this provider: it needs the Responses API."
-        for option, is_on in hosted.items()
-        if is_on and target.wire != "responses"
-    ]
+    warnings = []
+    if target.image_generation and target.wire != "responses":
+        warnings.append("`image_generation` has no effect: it needs the Responses API.")
+    if config.web_search != target.web_search and not config.search_service:
+        other = 'set it to "live"' if target.service == "anthropic" else "set up `search_service`"
+        warnings.append(f"`web_search` has no effect with this provider until you {other}.")
+    return warnings
+
+
+def _hosts_search(endpoint: Endpoint, config: Config) -> bool:
+    """An unknown server counts, unless a service is set, since it may be a gateway."""
+    if config.search_service and _service(endpoint) not in _HAVE_SEARCH:
+        return False
+    if endpoint.wire == "anthropic":  # Its search always reaches the live web.
+        return config.web_search == "live" and endpoint.provider_id != "amazon-bedrock"
+    return endpoint.wire == "responses"
 
 
 def _within_table(reported: ModelOverrides, known: ModelFacts) -> ModelOverrides:

@@ -102,6 +102,8 @@ def key_variables(config: Config) -> set[str]:
     names = {name for each in config.model_providers.values() for name in each.secret_variables}
     for server in config.mcp_servers.values():
         names.update(filter(None, [server.bearer_token_env_var, *server.env_http_headers.values()]))
+    if config.search_service and config.search_service.key_variable:
+        names.add(config.search_service.key_variable)
     return names
 
 

@@ -5,7 +5,17 @@ from urllib.parse import quote
 
 from msgspec import Raw, Struct, json
 
-from triode.pipeline.history import Item, Message, Part, Reasoning, Text, ToolCall, ToolResult
+from triode.pipeline.history import (
+    Hosted,
+    Item,
+    Message,
+    Native,
+    Part,
+    Reasoning,
+    Text,
+    ToolCall,
+    ToolResult,
+)
 from triode.pipeline.models.clouds import VERTEX
 from triode.pipeline.models.facts import Target
 from triode.pipeline.sampling import (
@@ -38,6 +48,7 @@ _VERTEX_VERSION = "vertex-2023-10-16"
 # Thinking is valid only after the exact prefix that it was made with. With this beta, the server
 # drops a block whose prefix has changed, in place of refusing the request.
 _BINDING_BETA = "thinking-binding-controls-2026-08-01"
+_SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 _BINDING = {"block_binding": {"prefix_mismatch_behavior": "drop_block"}}
 
 
@@ -63,13 +74,14 @@ def body(request: ModelRequest, target: Target, history: list[Raw]) -> Json:
     max_tokens = facts.max_output_tokens or min(_DEFAULT_MAX_TOKENS, facts.context_window // 4)
     system = {"type": "text", "text": request.instructions, "cache_control": {"type": "ephemeral"}}
     schema = request.output_schema
+    searches = bool(request.tools) and target.web_search != "disabled"
     thinking = _thinking(target, max_tokens)
     return present(
         model=None if _on_vertex(target) else target.served_as or target.model,
         anthropic_version=_VERTEX_VERSION if _on_vertex(target) else None,
         max_tokens=max_tokens,
         system=[system] if request.instructions.strip() else None,
-        tools=[_tool(spec, target) for spec in request.tools],
+        tools=[_tool(spec, target) for spec in request.tools] + [_SEARCH] * searches,
         tool_choice={"type": "none"} if request.tools and request.tool_choice == "none" else None,
         thinking=thinking,
         output_config=present(
@@ -91,6 +103,7 @@ class _Block(Struct):
     start: Json
     pieces: list[str] = []
     signature: list[str] = []
+    sources: list[str] = []
 
 
 class AnthropicParser(Parser):
@@ -101,6 +114,10 @@ class AnthropicParser(Parser):
         self._blocks: dict[int, _Block] = {}
         # Calls that wait for the stop reason, which says whether they may run.
         self._held: list[ToolCall] = []
+        # A search joins the history with its result, since the server refuses either one alone.
+        self._searches: dict[str, Json] = {}
+        # After a search, one answer comes as a block for each passage that cites a source.
+        self._cited: list[str] = []
         self._usage: Json = {}
         self._stop: Json = {}
 
@@ -149,6 +166,12 @@ class AnthropicParser(Parser):
                 event = ReasoningDelta(text, 0)
             case {"partial_json": str(text)} if block.start["type"] == "tool_use":
                 event = CallDelta(block.start["id"], block.start["name"], text)
+            case {"partial_json": str(text)}:
+                block.pieces.append(text)
+                return
+            case {"citation": {"url": str(url)}}:
+                block.sources.append(url)
+                return
             case _:
                 block.signature.append(delta.get("signature", ""))
                 return
@@ -157,8 +180,21 @@ class AnthropicParser(Parser):
             self._events.append(event)
 
     def _end_block(self, block: _Block) -> None:
+        for url in dict.fromkeys(block.sources):
+            self._grow(block, {"text": f" (<{url}>)"})
         text = "".join(block.pieces)
+        if block.start["type"] != "text":
+            self._end_cited()
         match block.start["type"]:
+            case "text" if self._searches:
+                self._cited.append(text)
+            case "server_tool_use":
+                asked = json.decode(text) if is_object(text) else block.start.get("input", {})
+                self._searches[block.start["id"]] = block.start | {"input": asked}
+                keep_within(len(self._searches), MAX_ITEMS, "items")
+            case "web_search_tool_result" if use := self._searches.get(block.start["tool_use_id"]):
+                native = Native(self.target.issuer, {"blocks": [use, block.start]})
+                self._done(Hosted("web_search", native, str(use["input"].get("query", ""))))
             case "text" if text:
                 self._done(Message("assistant", (Text(text),)))
             case "thinking":
@@ -168,6 +204,11 @@ class AnthropicParser(Parser):
                 self._done(Reasoning(native=self._native(data=block.start["data"])))
             case "tool_use":
                 self._end_call(block.start, text)
+
+    def _end_cited(self) -> None:
+        text, self._cited = "".join(self._cited), []
+        if text:
+            self._done(Message("assistant", (Text(text),)))
 
     def _end_call(self, start: Json, text: str) -> None:
         arguments = text.strip() or argument_text(start.get("input")) or "{}"
@@ -192,6 +233,7 @@ class AnthropicParser(Parser):
             reason = _REASONS.get(str(stop), "done")
             for block in self._blocks.values():
                 self._end_block(block)
+            self._end_cited()
             for call in self._held:
                 self._done(call, cut_off=reason == "length" and call is self._held[-1])
             self.outcome = Finished(_usage(self._usage), reason)
@@ -246,6 +288,8 @@ def _blocks(item: Item) -> list[Json]:
             if "data" in native.fields:
                 return [{"type": "redacted_thinking", **native.fields}]
             return [{"type": "thinking", "thinking": "".join(item.summary), **native.fields}]
+        case Hosted():
+            return list(item.native.fields.get("blocks", ()))
         case ToolCall():
             about = {"id": safe_name(item.call_id, _ID_LIMIT), "name": item.name}
             return [{"type": "tool_use", **about, "input": _on_one_line(item.arguments)}]

@@ -384,4 +384,4 @@ async def test_a_thread_moves_to_another_provider(server, settings, tmp_path, ot
 
 async def test_a_hosted_tool_that_the_format_lacks_is_reported(ask, transport):
     got = await ask("Hello.", web_search="live")
-    assert len(got.of(Notice)) == (transport in ("chat", "anthropic"))
+    assert len(got.of(Notice)) == (transport == "chat")

@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 
 from tests.support.official import check_body
 from tests.support.sampling import body, parse, request, result, target, user
@@ -107,3 +108,33 @@ def test_a_schema_that_is_not_strict_goes_into_the_instructions():
     sent = body(CLAUDE, output_schema={"type": "object", "properties": {"n": {}}})
     assert "output_config" not in sent
     assert '"properties":{"n":{}}' in sent["system"][0]["text"]
+
+
+def test_a_search_is_sent_back_whole_and_its_answer_is_one_message():
+    searching = replace(CLAUDE, web_search="live")
+    use = {"type": "server_tool_use", "id": "s1", "name": "web_search", "input": {}}
+    page = {"type": "web_search_result", "url": "https://a.example", "title": "A"}
+    found = {
+        "type": "web_search_tool_result",
+        "tool_use_id": "s1",
+        "content": [page | {"encrypted_content": "x"}],
+    }
+    text = {"type": "text", "text": ""}
+    got = parse(
+        searching,
+        *block(use, {"type": "input_json_delta", "partial_json": '{"query": "tea"}'}),
+        *block(found),
+        *block(text, {"type": "text_delta", "text": "It is "}),
+        *block(text, {"type": "citations_delta", "citation": page}, {"text": "hot"}),
+        *block(use | {"id": "never-answered"}),
+        *stop("end_turn"),
+    )
+    search, answer = (done.item for done in got.of(ItemDone))
+    assert (search.description, answer.content[0].text) == (
+        "tea",
+        "It is hot (<https://a.example>)",
+    )
+    sent = body(searching, user("Tea?"), search, answer, user("Thanks."))
+    check_body("anthropic", sent)
+    assert sent["messages"][1]["content"][:2] == [use | {"input": {"query": "tea"}}, found]
+    assert sent["tools"][-1]["name"] == "web_search"

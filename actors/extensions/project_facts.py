@@ -6,6 +6,7 @@ They are sent once, after the standing context, so they change nothing that a pr
 import os
 import re
 import shlex
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from hashlib import sha256
@@ -33,7 +34,6 @@ _UNINFORMATIVE = r"\..*|node_modules|__pycache__|.*\.(egg-info|lock)|(LICEN|COPY
 _NODE_MANAGERS = {"pnpm-lock.yaml": "pnpm", "yarn.lock": "yarn", "bun.lock": "bun"}
 # A file, what it must hold, and the command that then runs the tests. The first that fits is used.
 _TEST_COMMANDS = (
-    ("scripts/test", "", "scripts/test"),
     ("package.json", r'"test": *"(?!echo)', "{node} test"),
     ("Cargo.toml", "", "cargo test"),
     ("go.mod", "", "go test ./..."),
@@ -45,6 +45,7 @@ _TEST_COMMANDS = (
         (name, "pytest", "{python} -m pytest")
         for name in ("pyproject.toml", "setup.cfg", "tox.ini")
     ),
+    ("scripts/test", "", "scripts/test"),
     ("Makefile", r"(?m)^test:", "make test"),
 )
 _RUNS_TESTS = (
@@ -133,6 +134,8 @@ def _tools(config: TurnConfig) -> Iterator[str]:
     venv = next((name for name in (".venv", "venv") if (cwd / name / "pyvenv.cfg").exists()), None)
     python = f"{venv}/bin/python" if venv else "python3"
     node = next((name for lock, name in _NODE_MANAGERS.items() if (cwd / lock).exists()), "npm")
+    if not shutil.which("rg", path=config.settings.caller.env.get("PATH")):
+        yield "no rg: use grep"
     if venv:
         yield f"python: {python}"
     elif (cwd / "uv.lock").exists():

@@ -58,9 +58,10 @@ async def test_a_thread_begins_with_facts_and_the_tests_that_last_passed(harness
         async with drive(harness) as thread:
             for prompt in prompts:
                 await thread.turn(prompt)
-    facts = "git: branch topic, 1 tracked file changed\nfiles: src/ Makefile\ntests"
-    assert f"{facts}, probably: make test\n" in model.requests[0].text
-    assert model.requests[-1].text.count(f"{facts} last passed with: CI=1 make test\n") == 1
+    first, last = model.requests[0].text, model.requests[-1].text
+    assert "git: branch topic, 1 tracked file changed\nfiles: src/ Makefile\n" in first
+    assert "tests, probably: make test\n" in first
+    assert last.count("tests last passed with: CI=1 make test\n") == 1
 
 
 async def test_finding_the_facts_runs_no_program_of_the_repository(harness, model):

@@ -28,6 +28,7 @@ from triode.actors.system.channels import Reply
 from triode.actors.tools.shell import Script, WriteStdin
 from triode.actors.tools.tool import Call, CallContext, Concurrency, Tool, ToolOutput
 from triode.actors.tools.toolbox import Toolbox
+from triode.pipeline.code_mode import Exec
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import Text, ToolCall, ToolResult
 from triode.pipeline.json_text import valid_unicode
@@ -78,6 +79,8 @@ async def run_tool_pool(
         try:
             for other in earlier:
                 await other.wait()
+            if isinstance(request, CallRequest):
+                await call.journal.flush()
             output = await _run_call(call, tool, arguments, extensions, secrets)
         except Exception as error:
             output = await call.failure_from(error)
@@ -103,7 +106,6 @@ async def run_tool_pool(
 async def _run_call(
     call: Call, tool: Tool, arguments: object, extensions: Sequence[Extension], secrets: Secrets
 ) -> ToolOutput:
-    await call.journal.flush()
     with telemetry.tool_span(call.settings, tool.name, call.id) as span:
         for extension in extensions:
             arguments = await extension.before_call(call, tool, arguments)
@@ -116,7 +118,8 @@ async def _run_call(
         call.if_interrupted = lambda: output
         for extension in extensions:
             output = await extension.after_call(call, tool, arguments, output)
-        if not is_shell_call:  # A shell tool looks for new secrets before it cuts its output.
+        # A shell tool looks for new secrets before it cuts its output, and a script's calls have.
+        if not (is_shell_call or isinstance(arguments, Exec)):
             await secrets.refresh(output.text)
         if output.failed:
             span.fail("tool_error")

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
+from select import PIPE_BUF
 
 import msgspec
 import trio
@@ -66,10 +67,16 @@ class Engine:
         return not self._half_sent and self._program.process.returncode is None
 
     async def send(self, *message: object) -> None:
+        line = encode_json(message)
+        # A short line is written whole or not at all, and so needs no lock and no wait.
+        if len(line) < PIPE_BUF and not self._sending.locked():
+            with suppress(OSError):
+                os.write(self._program.stdin.fileno(), line + b"\n")
+                return
         async with self._sending:
             self._half_sent = True
             with suppress(*ENDED):  # `receive` reports it.
-                await self._lines.send([encode_json(message)])
+                await self._lines.send([line])
                 self._half_sent = False
 
     async def receive(self) -> list[EngineMessage]:
@@ -125,13 +132,22 @@ class Cell:
         return not self._ended.is_set()
 
     async def wait(self, seconds: float) -> None:
-        """Until it ends or yields, or for this long."""
-        with trio.move_on_after(seconds):
-            await self._paused.wait()
-        await self.answered()
+        """Until it ends or yields, the user writes, or this time has passed."""
 
-    async def answered(self) -> None:
-        """Waits while the user is asked about a call. The model might end the turn meanwhile."""
+        async def until_steered() -> None:
+            await self._call.inbox.wait_for_input()
+            waiting.cancel_scope.cancel()
+
+        with trio.move_on_after(seconds):
+            # Input that is waiting already must not make even the quickest script yield.
+            with trio.move_on_after(1):
+                await self._paused.wait()
+            if not self._paused.is_set():
+                async with trio.open_nursery() as waiting:
+                    waiting.start_soon(until_steered)
+                    await self._paused.wait()
+                    waiting.cancel_scope.cancel()
+        # Given control while the user is asked about a call, the model might end the turn.
         while any(map(self._call.approvals.is_asking, self._pending)) and self.is_running:
             with trio.move_on_after(1):
                 await self._ended.wait()

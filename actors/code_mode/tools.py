@@ -55,8 +55,7 @@ class CodeMode:
         self._store: Store | None = None
         self._cells: dict[str, Cell] = {}  # Those whose end the model has not read yet.
         self._idle: list[Engine] = []
-        self._starting = trio.StrictFIFOLock()
-        self._prepared = False
+        self._prepared: trio.Event | None = None  # Set once the turn's first engine has started.
 
     def tools(self, nested: Sequence[Tool]) -> list[Tool]:
         """`nested` are the tools that the description of `exec` declares."""
@@ -72,16 +71,17 @@ class CodeMode:
 
     def prepare(self) -> None:
         """Starts the turn's first engine while the model is still writing its script."""
-        if self._turn.toolbox.has_code_mode and not self._prepared:
-            self._prepared = True
-            start_contained(self._turn.nursery, "Starting the JavaScript engine", self._prepare)
+        if self._turn.toolbox.has_code_mode and self._prepared is None:
+            self._prepared = trio.Event()
+            start = partial(self._prepare, self._prepared)
+            start_contained(self._turn.nursery, "Starting the JavaScript engine", start)
 
     def end_turn(self) -> None:
         for cell in self._cells.values():
             cell.discard()
         for engine in self._idle:
             engine.stop()
-        self._cells, self._idle, self._prepared = {}, [], False
+        self._cells, self._idle, self._prepared = {}, [], None
 
     async def _exec(self, call: Call, arguments: Exec) -> ToolOutput:
         from triode.actors.code_mode.cell import Cell, Store
@@ -102,7 +102,6 @@ class CodeMode:
             extensions=turn.extensions,
             secrets=self._secrets,
         )
-        self._prepared = True
         engine = await self._take_engine(call)
         unread = Capture(call.output_limit, lambda: self._sandbox.output_dir)
         cell = Cell(str(next(self._ids)), call, store, unread)
@@ -123,41 +122,33 @@ class CodeMode:
     async def _report(
         self, call: Call, cell: "Cell", milliseconds: int, tokens: int | None
     ) -> ToolOutput:
-        began, seconds = trio.current_time(), milliseconds / 1000
+        began = trio.current_time()
         limit = max(tokens, 25) * BYTES_PER_TOKEN if tokens else call.output_limit
 
         def result(interrupted: bool = False) -> ToolOutput:
             return cell.take(trio.current_time() - began, limit, interrupted)
 
-        async def until_steered() -> None:
-            await call.inbox.wait_for_input()
-            # Input that was waiting already must not make even the quickest script yield.
-            await trio.sleep_until(began + 1)
-            await cell.answered()
-            waiting.cancel_scope.cancel()
-
         call.if_interrupted = partial(result, interrupted=True)
-        async with trio.open_nursery() as waiting:
-            waiting.start_soon(until_steered)
-            await cell.wait(seconds)
-            waiting.cancel_scope.cancel()
+        await cell.wait(milliseconds / 1000)
         if not cell.is_running:
             self._cells.pop(cell.id, None)
         return result()
 
-    async def _prepare(self) -> None:
-        # The cell that needs the engine will meet the same failure, and report it.
-        with suppress(TriodeError):
-            async with self._starting:
-                if not self._idle:
-                    self._idle.append(await self._start_engine(self._turn.permissions))
+    async def _prepare(self, started: trio.Event) -> None:
+        try:
+            # The cell that needs the engine will meet the same failure, and report it.
+            with suppress(TriodeError):
+                self._idle.append(await self._start_engine(self._turn.permissions))
+        finally:
+            started.set()
 
     async def _take_engine(self, call: Call) -> "Engine":
-        async with self._starting:
-            while self._idle:
-                if (engine := self._idle.pop()).is_usable:
-                    return engine
-                engine.stop()
+        if self._prepared is not None and not self._prepared.is_set():
+            await self._prepared.wait()
+        while self._idle:
+            if (engine := self._idle.pop()).is_usable:
+                return engine
+            engine.stop()
         permissions = self._turn.permissions
         if problem := await self._sandbox.why_unavailable(permissions):
             await call.approvals.require_other(call.id, _UNCONFINED, problem, _UNCONFINED)

@@ -9,6 +9,7 @@ import msgspec
 from triode.pipeline.protocol import (
     account,
     commands,
+    diffs,
     extensions,
     handshake,
     questions,
@@ -23,6 +24,7 @@ from triode.pipeline.protocol.questions import ServerRequest
 MODULES = (
     account,
     commands,
+    diffs,
     extensions,
     handshake,
     notification_messages,

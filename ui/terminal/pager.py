@@ -1,8 +1,9 @@
 """A full-screen view to scroll and search. It lays out only the cells that are visible."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
+from typing import Any
 
 from triode.pipeline.text import spelled_out
 from triode.ui.terminal.device.keys import Key, Paste
@@ -17,13 +18,16 @@ from triode.ui.terminal.render.rows import (
     Layout,
     Row,
     clip,
-    sliced,
+    overlaid,
     spaced,
     text_of,
 )
 
 Place = tuple[int, int]  # The index of a cell, and of a row within it.
-_HINT = "↑↓ pgup pgdn scroll · / search · n N next, previous · q close"
+
+
+def _spaced_rows(cell: Cell, layout: Layout) -> list[Row]:
+    return spaced([cell_rows(cell, layout)])
 
 
 class Pager:
@@ -32,13 +36,21 @@ class Pager:
     The view owns it, and drops it once it is `closed`.
     """
 
+    hint = "↑↓ pgup pgdn scroll · / search · n N next, previous · q close"
+
     def __init__(
-        self, title: str, cells: Sequence[Cell], layout: Layout, at_end: bool = False
+        self,
+        title: str,
+        cells: Sequence[object],
+        layout: Layout,
+        at_end: bool = False,
+        draw: Callable[[Any, Layout], list[Row]] = _spaced_rows,
     ) -> None:
         self.closed = False
         self._title = title
         self._cells = cells
         self._layout = layout
+        self._draw = draw
         self._laid_out: dict[int, list[Row]] = {}
         self._top: Place = (len(cells), 0) if at_end else (0, 0)
         self._height = 1
@@ -48,6 +60,21 @@ class Pager:
         self._found: Place | None = None
         self._missing = False
 
+    @property
+    def top_cell(self) -> int:
+        return self._top[0]
+
+    def load(self, cells: Sequence[object]) -> None:
+        self._cells, self._laid_out = cells, {}
+        self.go_to(0)
+
+    def go_to(self, cell: int) -> None:
+        self._top, self._found = (cell, 0), None
+
+    def press_own(self, key: Key) -> bool:
+        """For a subclass with keys of its own. Returns whether it used this one."""
+        return False
+
     def press(self, key: Key) -> None:
         self._missing = False
         if self._entry:
@@ -55,6 +82,8 @@ class Pager:
         elif isinstance(key, Paste):  # Keys that arrive together are decoded as a paste.
             for character in key.text[:200]:
                 self.press(character)
+        elif self.press_own(key):
+            pass
         elif key in ("q", "esc", "ctrl c", "ctrl t"):
             self.closed = True
         elif key in ("/", "ctrl f"):
@@ -69,22 +98,23 @@ class Pager:
             self._scroll(lines.get(key, 0) + pages.get(key, 0) * self._height)
 
     def rows(self, width: int, height: int, alert: str = "") -> list[Row]:
+        return [*self.body(width, height - 2), [(FAINT, "─" * width)], self.status(width, alert)]
+
+    def body(self, width: int, height: int) -> list[Row]:
         if width != self._layout.width:
             self._layout, self._laid_out = Layout(width, self._layout.cwd, self._layout.full), {}
             self._top, self._found = (self._top[0], 0), None
-        self._height = max(height - 2, 1)
+        self._height = max(height, 1)
         self._scroll(len(self._visible()) - self._height)
         body = [self._highlighted(self._rows_of(cell)[row]) for cell, row in self._visible()]
-        body += [[]] * (self._height - len(body))
-        return [*body, [(FAINT, "─" * width)], self._status(width, alert)]
+        return body + [[]] * (self._height - len(body))
 
-    def _status(self, width: int, alert: str) -> Row:
+    def status(self, width: int, alert: str) -> Row:
         if self._entry:
             return self._entry.rows(width, 1, [(BOLD, "/")])[0]
         problem = f"No more matches for “{self._query}”" if self._missing else alert
-        return clip(
-            [(BOLD, f"{self._title}  "), (WARN, problem) if problem else (FAINT, _HINT)], width
-        )
+        title = (BOLD, self._title and f"{self._title}  ")
+        return clip([title, (WARN, problem) if problem else (FAINT, self.hint)], width)
 
     def _press_search(self, entry: Field, key: Key) -> None:
         if key in ("enter", "esc", "ctrl c"):
@@ -111,10 +141,7 @@ class Pager:
         return list(re.finditer(pattern, text_of(row), re.IGNORECASE)) if pattern else []
 
     def _highlighted(self, row: Row) -> Row:
-        for match in self._matches(row):
-            after = sliced(row, match.end(), len(match.string))
-            row = [*sliced(row, 0, match.start()), (FOUND, match[0]), *after]
-        return row
+        return overlaid(row, (match.span() for match in self._matches(row)), FOUND)
 
     def _visible(self) -> list[Place]:
         return list(islice(self._places(self._top, backwards=False), self._height))
@@ -136,10 +163,10 @@ class Pager:
 
     def _rows_of(self, cell: int) -> list[Row]:
         if cell not in self._laid_out:
-            self._laid_out[cell] = spaced([cell_rows(self._cells[cell], self._layout)])
+            self._laid_out[cell] = self._draw(self._cells[cell], self._layout)
         return self._laid_out[cell]
 
 
-def _mentions(cell: Cell, words: Sequence[str]) -> bool:
+def _mentions(cell: object, words: Sequence[str]) -> bool:
     fields = spelled_out(f"{type(cell).__name__} {text_in(cell)}").lower()
     return all(word in fields for word in words)

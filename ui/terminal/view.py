@@ -93,7 +93,10 @@ class TerminalView:
 
     def page(self, title: str, cells: Sequence[Cell], at_end: bool = False) -> None:
         """Opens the pager on these cells."""
-        self.pager = Pager(title, cells, self._layout(full=True), at_end)
+        self.open(Pager(title, cells, self._layout(full=True), at_end))
+
+    def open(self, pager: Pager) -> None:
+        self.pager = pager
         self.redraw()
 
     async def run(self) -> None:

@@ -36,3 +36,7 @@ def handler_tables() -> Iterator[Handlers]:
     from triode.actors.server.methods import account, commands, extensions, mcp
 
     yield from (account.HANDLERS, commands.HANDLERS, extensions.HANDLERS, mcp.HANDLERS)
+
+    from triode.actors.server.methods import diffs
+
+    yield diffs.HANDLERS

@@ -28,7 +28,6 @@ def test_reports_and_unknown_commands_never_reach_the_model(terminal_user, model
         "/usage": "this thread         1  100",
         "/context": "of 128k tokens",
         "/ps": "No background job",
-        "/diff": "No changes",
         "/copy": "clipboard",
         "/export talk.md": "Saved this thread",
         "/export cart.py": "File exists",
@@ -81,7 +80,9 @@ def test_diff_undo_redo_and_rewind(terminal_user, model):
     terminal.turn("Greet")
     terminal.turn("Fix it")
     terminal.enter("/diff")
-    terminal.see("Changes", "› Fix it\n\n  cart.py +1 -1\n  1   def total(prices):")
+    terminal.see("Turn 1 of 1", "cart.py +2  new\n1 + def total(prices):")
+    terminal.press("[")
+    terminal.see("› Fix it", "cart.py +1 -1\n1   def total(prices):")
     terminal.press("q")
     for command, said, content in [("/undo", "Undid", SOURCE), ("/redo", "Redid", FIXED)]:
         terminal.enter(command)

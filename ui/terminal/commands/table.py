@@ -80,7 +80,7 @@ class SlashCommands:
                 agents.review, "find the faults in a change", "[INSTRUCTIONS]", between_turns=True
             ),
             "agents": SlashCommand(agents.agents, "show the sub-agents and their answers"),
-            "diff": SlashCommand(files.diff, "show what each turn changed"),
+            "diff": SlashCommand(files.diff, "review the changes, in all or by turn"),
             "undo": SlashCommand(
                 files.undo, "take back the last turn's file changes", between_turns=True
             ),

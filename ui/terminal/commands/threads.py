@@ -1,12 +1,15 @@
 """Commands that switch or change the thread, and commands about its files and text."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from triode.actors.server.client import Client
 from triode.pipeline.config.settings import Caller
+from triode.pipeline.diffs import changed_files
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.protocol.items import AgentMessage, TextInput, UserMessage
+from triode.pipeline.protocol.diffs import Diff, ThreadDiffRead, WorkingTreeDiffRead
+from triode.pipeline.protocol.items import AgentMessage
 from triode.pipeline.protocol.requests import (
     FilesReverted,
     ThreadCompactStart,
@@ -29,8 +32,7 @@ from triode.ui.terminal.input.composer import Composer
 from triode.ui.terminal.input.draft import TypedMessage
 from triode.ui.terminal.outbox import UserOutbox
 from triode.ui.terminal.render import humanize
-from triode.ui.terminal.render.calls import file_diffs
-from triode.ui.terminal.render.cells import Cell, Note, notice
+from triode.ui.terminal.render.cells import Note, notice, warning
 from triode.ui.terminal.render.choices import Choice
 from triode.ui.terminal.render.rows import FAINT, GOOD, PLAIN, WARN
 from triode.ui.terminal.view import TerminalView
@@ -129,15 +131,26 @@ class FileCommands:
     caller: Caller
 
     async def diff(self, _: str) -> None:
-        cells: list[Cell] = []
-        for turn in (await self.client.call(ThreadDiffsList(self.chat.thread_id))).data:
-            cells += [UserMessage(turn.turn_id, (TextInput(turn.prompt),)), *file_diffs(turn.diff)]
-        if cells:
-            self.view.page("Changes", cells)
-        else:
-            self.view.show(
-                notice("No changes to show. This thread made none, or they were undone.")
-            )
+        """The working tree shows as soon as it is known, and the thread's diffs follow."""
+        from triode.ui.terminal.diff_viewer import Comparison, DiffViewer
+
+        tree = Diff(())
+        try:
+            tree = await self.client.call(WorkingTreeDiffRead(self.chat.cwd))
+        except TriodeError as error:
+            self.view.show(warning(f"Cannot compare the working tree. {error}"))
+        viewer = DiffViewer(Comparison(lambda: tree))
+        if tree.files:
+            self.view.open(viewer)
+        turns = (await self.client.call(ThreadDiffsList(self.chat.thread_id))).data
+        if turns:
+            thread = await self.client.call(ThreadDiffRead(self.chat.thread_id))
+            each = [Comparison(partial(_diff_of, turn.diff), turn.prompt) for turn in turns]
+            viewer.add_thread(Comparison(lambda: thread), each)
+        if not tree.files and turns:
+            self.view.open(viewer)
+        elif not tree.files:
+            self.view.show(notice("No changes to show, in the working tree or by this thread."))
 
     async def undo(self, _: str) -> None:
         files = await self.client.call(ThreadUndo(self.chat.thread_id))
@@ -184,3 +197,7 @@ def _reverted_note(heading: str, files: FilesReverted, cwd: str) -> Note:
     return Note(
         [(PLAIN, f"{heading} {humanize.count(len(files.restored), 'file')}")], mark, records
     )
+
+
+def _diff_of(git_diff: str) -> Diff:
+    return Diff(tuple(changed_files(git_diff)))

@@ -1,13 +1,13 @@
 """Commands, MCP calls and patches, with their output, as rows."""
 
-import codecs
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from triode.pipeline.diffs import HUNK, changed_files
 from triode.pipeline.protocol import items
+from triode.pipeline.protocol.diffs import ChangedFile
 from triode.pipeline.protocol.items import Change
-from triode.pipeline.text import spelled_out
+from triode.pipeline.text import spelled_line, spelled_out
 from triode.ui.terminal.render import humanize
 from triode.ui.terminal.render.rows import (
     ACCENT,
@@ -28,8 +28,6 @@ from triode.ui.terminal.render.rows import (
 )
 from triode.ui.text import printable_output
 from triode.ui.wording import call_line, command_parts, diff_lines, hunk_lines, outcome_text
-
-_HUNK = re.compile(r"@@ -(\d+)(?:,\d+)? \+(\d+)")
 
 _PENDING_VERBS = {"add": "Add", "delete": "Delete", "update": "Edit"}
 _APPLIED_VERBS = {"add": "Added", "delete": "Deleted", "update": "Edited"}
@@ -56,16 +54,18 @@ class FileDiff(NamedTuple):
             name += f" → {humanize.short_path(change.kind.move_path, cwd)}"
         return cls(name, diff_lines(change))
 
+    @classmethod
+    def of_file(cls, file: ChangedFile) -> "FileDiff":
+        return cls(spelled_line(file.path), hunk_lines(file.hunks))
+
     def counts(self) -> Row:
-        signs = [line[:1] for line in self.lines]
-        totals = ((GOOD, "+", signs.count("+")), (BAD, "-", signs.count("-")))
-        return [(style, f" {sign}{total}") for style, sign, total in totals if total]
+        return line_counts(self.lines)
 
     def rows(self, width: int, limit: int | None = None) -> list[Row]:
-        numbered = list(_numbered(self.lines[:limit]))
-        digits = max((len(number) for number, _ in numbered), default=0)
+        lines = list(numbered(self.lines[:limit]))
+        digits = max((len(number) for number, _ in lines), default=0)
         rows = []
-        for number, line in numbered:
+        for number, line in lines:
             sign = line[0] if line.startswith(("+", "-")) else " "
             style = {"+": GOOD, "-": BAD}.get(sign, PLAIN)
             gutter = [*INDENT, (FAINT, f"{number:>{digits}} "), (style, f"{sign} ")]
@@ -75,8 +75,13 @@ class FileDiff(NamedTuple):
 
 
 def file_diffs(git_diff: str) -> list[FileDiff]:
-    sections = re.split(r"^diff --git ", git_diff, flags=re.MULTILINE)[1:]
-    return [FileDiff(_name(section), hunk_lines(section)) for section in sections]
+    return list(map(FileDiff.of_file, changed_files(git_diff)))
+
+
+def line_counts(lines: Sequence[str]) -> Row:
+    signs = [line[:1] for line in lines]
+    totals = ((GOOD, "+", signs.count("+")), (BAD, "-", signs.count("-")))
+    return [(style, f" {sign}{total}") for style, sign, total in totals if total]
 
 
 def command_rows(command: items.CommandExecution, layout: Layout) -> list[Row]:
@@ -134,23 +139,12 @@ def _reason(error: str, layout: Layout) -> list[Row]:
     )
 
 
-def _name(section: str) -> str:
-    header = section.partition("\n@@")[0]
-    pair = header.partition("\n")[0]
-    renamed = re.search(r"^rename to (.*)", header, re.MULTILINE)
-    # Unless it was renamed, the header names the file twice: as a/NAME and as b/NAME.
-    name = renamed[1] if renamed else pair[len(pair) // 2 + 1 :].replace("b/", "", 1)
-    if name.startswith('"'):
-        raw = codecs.decode(name[1:-1].encode(), "unicode_escape").encode("latin-1")
-        name = raw.decode(errors="replace")
-    return humanize.short_path(name, "")
-
-
-def _numbered(lines: list[str]) -> Iterator[tuple[str, str]]:
+def numbered(lines: list[str]) -> Iterator[tuple[str, str]]:
+    """Each line of some hunks with its number. An empty one stands between two hunks."""
     old = new = 1
     for index, line in enumerate(lines):
-        if hunk := _HUNK.match(line):
-            old, new = int(hunk[1]), int(hunk[2])
+        if hunk := HUNK.match(line):
+            old, new = int(hunk[1]), int(hunk[3])
             if index:
                 yield "⋮", ""
         elif not line.startswith("\\"):

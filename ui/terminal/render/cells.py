@@ -12,7 +12,6 @@ from triode.pipeline.protocol.threads import Turn
 from triode.ui.terminal.render import humanize
 from triode.ui.terminal.render.calls import (
     MARKS,
-    FileDiff,
     command_rows,
     file_diffs,
     mcp_call_rows,
@@ -76,7 +75,7 @@ class TurnEnd(Struct, frozen=True):
     last_exit_code: int | None = None
 
 
-Cell = items.ThreadItem | PlanUpdated | FileDiff | Reads | Note | TurnEnd
+Cell = items.ThreadItem | PlanUpdated | Reads | Note | TurnEnd
 
 
 def notice(text: str) -> Note:
@@ -155,9 +154,6 @@ def _rows(cell: Cell, layout: Layout) -> list[Row]:
             return []  # The tree of sub-agents already shows this.
         case PlanUpdated():
             return _plan(cell, layout)
-        case FileDiff():
-            title = wrap([(BOLD, cell.name), *cell.counts()], layout.width, INDENT)
-            return title + cell.rows(layout.width)
         case TurnEnd():
             return _turn_end(cell, layout)
         case Note():

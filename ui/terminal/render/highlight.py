@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from pathlib import PurePath
 from typing import Any
 
 from pygments.lexer import Lexer
@@ -54,6 +55,15 @@ def highlight(code: str, language: str) -> list[Row]:
         lines[-1].append((style, first))
         lines += ([(style, other)] for other in others)
     return lines[:-1]
+
+
+def language_of(path: str) -> str:
+    """Several lexers can claim a suffix. The one that is named for it is the usual one."""
+    file, claimed = PurePath(path), _languages_by_pattern()
+    if file.name in claimed:
+        return claimed[file.name]
+    suffix = file.suffix.lower()
+    return suffix[1:] if suffix[1:] in _languages() else claimed.get(f"*{suffix}", "")
 
 
 def separable_lines(code: str, language: str) -> int:
@@ -110,6 +120,12 @@ def _cpu_limit(seconds: float) -> Iterator[None]:
 def _languages() -> set[str]:
     """The built-in names. For any other name, Pygments would search every installed package."""
     return {alias for _, aliases, _, _ in get_all_lexers(plugins=False) for alias in aliases}
+
+
+@cache
+def _languages_by_pattern() -> dict[str, str]:
+    lexers = reversed(list(get_all_lexers(plugins=False)))
+    return {each: aliases[0] for _, aliases, patterns, _ in lexers if aliases for each in patterns}
 
 
 @cache

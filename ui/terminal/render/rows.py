@@ -156,6 +156,14 @@ def sliced(row: Row, start: int, end: int) -> Row:
     ]
 
 
+def overlaid(row: Row, extents: Iterable[tuple[int, int]], style: str) -> Row:
+    """Gives this style to the characters from each start to its end."""
+    text = text_of(row)
+    for start, end in extents:
+        row = [*sliced(row, 0, start), (style, text[start:end]), *sliced(row, end, len(text))]
+    return row
+
+
 def prefixed(rows: Sequence[Row], first: Row, rest: Row | None = None) -> list[Row]:
     """Puts `first` before the first row, and `rest` or as many blanks before the others."""
     if rest is None:

@@ -129,6 +129,14 @@ async def test_a_kept_path_means_no_more_than_when_it_was_approved(harness, mode
     assert not list(outside.iterdir())
 
 
+async def test_an_added_dot_folder_can_be_patched_unless_it_holds_credentials(harness, model):
+    files = [write(harness.user_home / name, "a\n") for name in (".editor/init", ".ssh/config")]
+    async with drive(harness) as thread:
+        await thread.call(requests.GrantsAdd(thread.id, ("~/.editor", "~/.ssh")))
+        await turn(thread, model, *(edit(file, "a", "b") for file in files))
+    assert [file.read_text() for file in files] == ["b\n", "a\n"]
+
+
 async def test_a_stricter_mode_suspends_the_rights_to_write(harness, model, outside):
     async with drive(harness) as thread:
         asking = escalated("true", grant=[str(outside)])

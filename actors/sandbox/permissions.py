@@ -61,7 +61,7 @@ def permissions_for(
     guarded = (guarded_in(*each, configs, user_home) for each in (repositories | around).items())
     homes = unique(resolved(caller.home), resolved(caller.codex_home))
     required = settings.requirements.permissions.filesystem
-    allowed = config.network.allow
+    allowed, skips = config.network.allow, config.sandbox.glob_skips
     hosts = Hosts(allow=tuple(filterfalse(is_socket_path, allowed)), deny=config.network.deny)
     networked = writes and config.sandbox_workspace_write.network_access
     permissions = Permissions(
@@ -72,7 +72,7 @@ def permissions_for(
         writable=roots,
         protected=unique(
             *chain(*starmap(protected_in, repositories.items())),
-            *_denied_with_original(config.sandbox.deny_write, settings, workspace, project),
+            *_denied_with_original(config.sandbox.deny_write, settings, workspace, project, skips),
         ),
         guarded=tuple(path for path in unique(*chain(*guarded)) if path not in roots),
         git_configs=configs,
@@ -83,7 +83,7 @@ def permissions_for(
             *(temp.parent.parent, usual_parent()),
             *map(resolved, caller.secrets),
             *credential_stores(user_home, caller.env),
-            *_denied_with_original(config.sandbox.deny_read, settings, workspace, project),
+            *_denied_with_original(config.sandbox.deny_read, settings, workspace, project, skips),
         ),
         shown=(
             temp.parent,
@@ -138,7 +138,9 @@ def regions_of(permissions: Permissions) -> tuple[Region, ...]:
     return _regions(permissions, tuple((path, _identity(path, paths[path])) for path in present))
 
 
-def denied(paths: Iterable[str], cwd: Path, project: Path, user_home: Path) -> list[Path]:
+def denied(
+    paths: Iterable[str], cwd: Path, project: Path, user_home: Path, skips: Sequence[str] = ()
+) -> list[Path]:
     """Resolves denied paths and globs.
 
     A relative one applies in each folder from `cwd` up to `project`. `/` stands for all but the
@@ -151,7 +153,7 @@ def denied(paths: Iterable[str], cwd: Path, project: Path, user_home: Path) -> l
             tops = (top for top in path.iterdir() if not top.is_symlink())
             found += (top for top in tops if top.name not in _SYSTEM_FOLDERS)
         else:
-            found += map(resolved, matching(path))
+            found += map(resolved, matching(path, skips))
     return found
 
 
@@ -161,13 +163,18 @@ def credential_stores(user_home: Path, env: Mapping[str, str]) -> list[Path]:
 
 
 def _denied_with_original(
-    paths: Sequence[str], settings: Settings, workspace: Path, project: Path
+    paths: Sequence[str],
+    settings: Settings,
+    workspace: Path,
+    project: Path,
+    skips: Sequence[str] = (),
 ) -> list[Path]:
     """In a copy of a project, a denial holds for the original file and for its copy."""
     user_home = resolved(settings.caller.user_home)
-    found = denied(paths, workspace, project, user_home)
+    found = denied(paths, workspace, project, user_home, skips)
     if paths and (original := original_of(project, settings)):
-        theirs = denied(paths, original / os.path.relpath(workspace, project), original, user_home)
+        their_workspace = original / os.path.relpath(workspace, project)
+        theirs = denied(paths, their_workspace, original, user_home, skips)
         inside = (path.relative_to(original) for path in theirs if is_within(path.parent, original))
         found += [*theirs, *(resolved(project / path) for path in inside)]
     return found

@@ -328,7 +328,7 @@ class Sandbox:
             if not permissions.confined or self._is_current:
                 return
             settings, env = self._shell_setup.settings, self._shell_setup.caller_env
-            self._tools.read(env, permissions, settings.config.sandbox.deny_read)
+            self._tools.read(env, permissions, settings.config.sandbox)
             if not self._network:
                 open_backend = await self._sandboxes.choose(settings)
                 self._caches = self._caches or Caches(self._folder, settings)

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from triode.actors.sandbox.folder import SessionFolder
 from triode.actors.sandbox.permissions import denied
 from triode.actors.system.files import resolved
+from triode.pipeline.config.schema import SandboxConfig
 from triode.pipeline.paths import is_within
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.sandbox.registries import Registries, find_registries
@@ -49,12 +50,12 @@ class ToolSettings:
         self._source: object = None
 
     def read(
-        self, env: Mapping[str, str], permissions: Permissions, deny_read: Iterable[str]
+        self, env: Mapping[str, str], permissions: Permissions, sandbox: SandboxConfig
     ) -> None:
         """`env` is the user's own, with its secrets. A file that is denied by name is left out."""
         home = permissions.user_home
-        outside = (path for path in deny_read if path.startswith(("/", "~")))
-        barred = (*permissions.sealed, *denied(outside, home, home, home))
+        outside = (path for path in sandbox.deny_read if path.startswith(("/", "~")))
+        barred = (*permissions.sealed, *denied(outside, home, home, home, sandbox.glob_skips))
         texts = [
             (file, text, real)
             for file, text, real in _read_all(permissions, env)

@@ -5,7 +5,7 @@ relatives call themselves for each level, so they fail at about a thousand.
 """
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from itertools import chain, islice, takewhile
@@ -16,6 +16,10 @@ from triode.pipeline.errors import TriodeError
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _MAX_SEARCHED = 200_000
 _MAX_MATCHES = 1000  # The sandbox needs a mount or a rule for each.
+_ADVICE = (
+    "Narrow that entry of sandbox.deny_read or sandbox.deny_write, or list folders that it need "
+    'not search in sandbox.glob_skips, as in ["node_modules"].'
+)
 
 
 def walk(
@@ -43,28 +47,31 @@ def files_under(root: Path) -> Iterator[Path]:
     return (Path(parent, name) for parent, _, files in walk(root) for name in files)
 
 
-def matching(pattern: Path) -> list[Path]:
+def matching(pattern: Path, skips: Container[str] = ()) -> list[Path]:
     """The paths that fit an absolute glob now. `**` is any number of folders, but not links.
 
-    A name also fits itself, as in `app/[id]`. Without a wildcard, the path need not exist.
+    It does not enter folders whose names are in `skips`. A name also fits itself, as in `app/[id]`.
+    Without a wildcard, the path need not exist.
     """
     parts = pattern.parts[:-1] if pattern.name == "**" else pattern.parts
     if not {*"*?["} & {*"".join(parts)}:
         return [Path(*parts)]
     found = [""]
     for part in parts:
-        found = list(islice(_steps(dict.fromkeys(found), part), _MAX_SEARCHED + 1))
+        found = list(islice(_steps(dict.fromkeys(found), part, skips), _MAX_SEARCHED + 1))
         if len(found) > _MAX_SEARCHED:
-            raise TriodeError(f"{pattern} covers over {_MAX_SEARCHED:,} paths. Narrow it.")
+            raise TriodeError(f"{pattern} covers over {_MAX_SEARCHED:,} paths. {_ADVICE}")
     if len(existing := [Path(path) for path in found if os.path.lexists(path)]) > _MAX_MATCHES:
-        raise TriodeError(f"{pattern} matches over {_MAX_MATCHES:,} paths. Name their folders.")
+        raise TriodeError(f"{pattern} matches over {_MAX_MATCHES:,} paths. {_ADVICE}")
     return existing
 
 
-def _steps(folders: Iterable[str], part: str) -> Iterator[str]:
+def _steps(folders: Iterable[str], part: str, skips: Container[str]) -> Iterator[str]:
     for folder in folders:
         if part == "**":
-            yield from (parent for parent, _, _ in walk(folder))
+            for parent, inner, _ in walk(folder):
+                inner[:] = (name for name in inner if name not in skips)
+                yield parent
         elif not {*"*?["} & {*part}:
             yield os.path.join(folder, part)
         else:

@@ -32,7 +32,8 @@ class Workspace(Struct, frozen=True):
         project = resolved(settings.project_root or cwd)
         # A home folder that is a repository of dotfiles is not the project of all below it.
         root = cwd if user_home.is_relative_to(project) else project
-        unreadable = denied(settings.config.sandbox.deny_read, cwd, project, user_home)
+        sandbox = settings.config.sandbox
+        unreadable = denied(sandbox.deny_read, cwd, project, user_home, sandbox.glob_skips)
         unreadable += map(resolved, caller.secrets)
         inside = os.path.join(root, "")
         hidden = frozenset(

@@ -65,7 +65,12 @@ DENIALS = {
     ("network", "deny"),
     ("shell_environment_policy", "exclude"),
 }
-_CUMULATIVE = {*DENIALS, ("sandbox", "allow_read"), ("sandbox_workspace_write", "writable_roots")}
+_CUMULATIVE = {
+    *DENIALS,
+    ("sandbox", "allow_read"),
+    ("sandbox", "glob_skips"),
+    ("sandbox_workspace_write", "writable_roots"),
+}
 
 
 # The time and memory that tomllib spends on a dotted key grow with the square of its length.

@@ -51,6 +51,7 @@ class SandboxConfig(Struct, frozen=True, kw_only=True):
     deny_read: tuple[str, ...] = ()
     allow_read: tuple[str, ...] = ()
     deny_write: tuple[str, ...] = ()
+    glob_skips: tuple[str, ...] = ()
     max_cache_mb: Annotated[int, Meta(ge=0)] = 10240
 
 

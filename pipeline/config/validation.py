@@ -41,7 +41,7 @@ _BINDING = """
 """
 # The exceptions within those tables, and within that of an MCP server.
 _DISPENSABLE = """
-    sandbox.backend sandbox.allow_read sandbox_workspace_write.writable_roots
+    sandbox.backend sandbox.allow_read sandbox.glob_skips sandbox_workspace_write.writable_roots
     shell_environment_policy.pass_through shell_environment_policy.ignore_default_excludes
     model_providers.*.name model_providers.*.wire_api model_providers.*.request_*
     model_providers.*.stream_* model_providers.*.first_byte_* model_providers.*.supports_*

@@ -35,6 +35,8 @@ _SANDBOX_LISTS: dict[Key, Key] = {
     ("network", "allowedDomains"): ("network", "allow"),
     ("network", "deniedDomains"): ("network", "deny"),
 }
+# In these, a glob such as `**/*key*` would hide a library's source or a branch, and break programs.
+_PROGRAMS_FOLDERS = ["node_modules", "site-packages", ".git"]
 # These say where code and keys are sent, so the user is told how to choose the same.
 _SET_UP_BY_HAND = {
     **dict.fromkeys(
@@ -174,9 +176,7 @@ class Translation:
         elif tool in _EDITING and pattern in ("*", "**"):
             self.values["sandbox_mode",] = "read-only"
         elif tool in _EDITING or (tool == "Read" and pattern not in ("*", "**")):
-            self._extend(
-                ("sandbox", "deny_read" if tool == "Read" else "deny_write"), _globs(pattern)
-            )
+            self._add_path_denial(f"{level} {rule}", tool == "Read", _globs(pattern))
         elif tool == "WebFetch" and fits(
             {"deny": [host := pattern.removeprefix("domain:")]}, Network
         ):
@@ -190,6 +190,14 @@ class Translation:
             self._omit(f"{level} {rule}", "triode cannot enforce it", is_restriction=True)
         else:
             self._omit(f"{level} {rule}", "triode has no such tool")
+
+    def _add_path_denial(self, name: str, hides: bool, globs: list[str]) -> None:
+        """Claude Code's holds for its file tools alone, and triode's for every program."""
+        self._extend(("sandbox", "deny_read" if hides else "deny_write"), globs)
+        if hides and Path(globs[0]).name in _PROGRAMS_FOLDERS:
+            self._omit(name, "it is hidden from commands too, so those that need it will fail")
+        if any("**/" in glob for glob in globs):
+            self._extend(("sandbox", "glob_skips"), _PROGRAMS_FOLDERS)
 
     def _add_allowance(self, rule: str, tool: str, pattern: str) -> None:
         """An `allow` rule lets a command leave the sandbox, so only a narrow one is kept."""

@@ -103,6 +103,19 @@ def test_a_project_gets_its_restrictions_at_once_and_the_rest_with_trust(config_
     assert list(config_dirs.load().config.mcp_servers) == ["docs"]
 
 
+def test_a_wide_denial_leaves_installed_packages_working(harness, model):
+    deny = {"permissions": {"deny": ["Read(**/*key*)"]}}
+    write(harness.user_home / ".claude/settings.json", deny)
+    write(harness.work / "src/server.key", "PRIVATE")
+    for number in range(1001):
+        write(harness.work / f"node_modules/lib/keys{number}.js", "LIBRARY")
+    harness.run("import", "claude", "--yes")
+    model.script(run("cat src/server.key node_modules/lib/keys0.js"), "Done.")
+    harness.exec("Go")
+    [output] = model.requests[1].outputs
+    assert "LIBRARY" in output and "PRIVATE" not in output
+
+
 @pytest.mark.parametrize(
     ("permissions", "script", "decision"),
     [

@@ -121,7 +121,7 @@ class App:
             router,
             commands,
             editor_env,
-            branch.refresh_if_old,
+            self._saw_input,
             self._quit,
         )
 
@@ -146,6 +146,10 @@ class App:
             finally:
                 self.composer.clear(self.chat.thread_id)
                 view.finish()
+
+    def _saw_input(self) -> None:
+        if not self._until_quit.cancel_called:  # After that, the server may be gone.
+            self._branch.refresh_if_old()
 
     def _quit(self) -> None:
         self._until_quit.cancel()

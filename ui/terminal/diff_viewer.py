@@ -26,6 +26,7 @@ from triode.ui.text import one_line
 
 _SIDE_BY_SIDE = 110  # From this width on, the list is beside the changes and not above them.
 _MOST_LIST_WIDTH = 40
+_HINT = "↑↓ scroll · ← → file · {}/ search · q close"
 _SELECTED = f"{ACCENT},{BOLD}"
 
 
@@ -54,6 +55,8 @@ class Comparison:
 class DiffViewer(Pager):
     """Opens on the working tree. The thread and its turns can be added while it is open."""
 
+    hint = _HINT.format("")
+
     def __init__(self, working_tree: Comparison) -> None:
         super().__init__("", (), Layout(0), draw=part_rows)
         self._scopes = {"Working tree": working_tree}
@@ -65,7 +68,9 @@ class DiffViewer(Pager):
         if turns:
             self._turns, self._turn = turns, len(turns) - 1
             self._scopes |= {"Thread": thread, "Turn": turns[-1]}
-            self._show(self._scope if self._shown.files else "Thread", keep_place=True)
+            self.hint = _HINT.format("tab switch · [ ] turn · ")
+            if not self._shown.files:
+                self._show("Thread")
 
     def press_own(self, key: Key) -> bool:
         if key in ("tab", "shift tab"):
@@ -109,13 +114,7 @@ class DiffViewer(Pager):
             body = self.body(width, space)
         return [*top, *body, rule, self.status(width, alert)][-height:]
 
-    def _show(self, scope: str, keep_place: bool = False) -> None:
-        turns = " · [ ] turn" * bool(self._turns)
-        self.hint = (
-            f"↑↓ scroll · ← → file{' · tab compare' * bool(turns)}{turns} · / search · q close"
-        )
-        if keep_place and scope == self._scope:
-            return
+    def _show(self, scope: str) -> None:
         self._scope, self._shown = scope, self._scopes[scope]
         self._parts = [part for file in self._shown.files for part in file.parts()]
         self._starts = {part.file: at for at, part in enumerate(self._parts) if part.start is None}

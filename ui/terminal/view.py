@@ -126,7 +126,7 @@ class TerminalView:
     def _paint(self) -> None:
         size, layout = self._screen.size(), self._layout()
         if self._chat.settings:
-            title = window_title(self._chat, bool(self._chat.turn and self.dialogs.top))
+            title = window_title(self._chat, self.dialogs.needs_user)
             self._screen.set_title(title if self.options.terminal_title else None)
         self._held += self._chat.transcript.take_final(layout)
         if self.pager and not self.pager.closed:

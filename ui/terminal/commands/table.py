@@ -147,7 +147,7 @@ class SlashCommands:
             raise TriodeError(f"There is no /{asked}. /help lists the commands.")
         else:
             title = [(BOLD, "Commands"), (FAINT, "  type / to choose one; /help all explains them")]
-            listed = [(ACCENT, "  ".join(f"/{name}" for name in names))]
+            listed = [(ACCENT, " ".join(f"/{name}" for name in names))]
             overview = [Note(title, records=[[listed]]), keys]
             if self._view.fits(overview):
                 self._view.show(*overview)

@@ -247,6 +247,11 @@ class Dialogs:
     def focused(self) -> bool:
         return self.top is not None and (self.top is not self._unprompted or self._armed)
 
+    @property
+    def needs_user(self) -> bool:
+        """Whether a dialog that the user did not ask for is waiting."""
+        return self._unprompted in self._open
+
     async def ask(self, dialog: Dialog[Value]) -> Value | None:
         """Shows a dialog that the user's last key opened, and waits for its answer."""
         self._open.append(dialog)

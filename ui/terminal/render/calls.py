@@ -131,12 +131,10 @@ def patch_rows(patch: items.FileChange, layout: Layout) -> list[Row]:
 
 def _reason(error: str, layout: Layout) -> list[Row]:
     """An error begins with its reason. What follows helps the model to try again."""
-    return folded(
-        printable_output(error.replace(f"{layout.cwd}/", "") if layout.cwd else error).strip(),
-        3,
-        layout,
-        lambda text: wrap([(PLAIN, text)], layout.width, _BAR, _BAR),
-    )
+    lines = printable_output(error).strip().split("\n")
+    shown = lines[: layout.limit(2 if lines[0].endswith(":") else 1)]
+    rows = wrap([(PLAIN, "\n".join(shown))], layout.width, _BAR, _BAR)
+    return rows[: layout.limit(6)] + more_row(len(lines) - len(shown), "line", layout)
 
 
 def numbered(lines: list[str]) -> Iterator[tuple[str, str]]:

@@ -90,14 +90,14 @@ def _heading(file: ReviewedFile, width: int) -> list[Row]:
 
 
 def _code(file: ReviewedFile, start: int, lines: Sequence[str], width: int) -> list[Row]:
-    """Removed lines are red throughout. The others are coloured as the new file's code."""
+    """Removed lines are red. The others have the new file's syntax colours, faint if unchanged."""
     kept = "".join(f"{_text(line)}\n" for line in lines if not line.startswith("-"))
     coloured = iter(highlight(kept, language_of(file.change.path)))
     rows = []
     for at, line in enumerate(lines, start):
         sign, colour = line[:1], _COLOURS.get(line[:1], PLAIN)
         spans = [(PLAIN, _text(line))] if sign == "-" else next(coloured)
-        spans = [(style or colour, text) for style, text in spans]
+        spans = [((style or colour) if colour else _faint(style), text) for style, text in spans]
         spans = overlaid(spans, _marks(file, at), f"{colour},{FOUND}")
         number = (colour or FAINT, f"{file.numbers[at]:>{file.digits}} {sign:1} ")
         rows += wrap(spans, width, [number], at="any")
@@ -109,6 +109,10 @@ def _marks(file: ReviewedFile, at: int) -> list[Extent]:
         return []
     old, new = (_text(file.lines[each]) for each in sorted((at, other)))
     return changed_words(old, new)[at > other]
+
+
+def _faint(style: str) -> str:
+    return FAINT if style in (PLAIN, FAINT, BOLD) else f"{style},{FAINT}"
 
 
 def _text(line: str) -> str:

@@ -63,7 +63,13 @@ def _plan_settings(job: ImportJob, context: Settings) -> Iterator[PlanEntry]:
         return _json(file)
 
     settings = joined_settings(*(read(job.source / name) for name in _SETTINGS))
-    state = _json(_state_file(job))
+    try:
+        state = _json(_state_file(job))
+    except TriodeError as error:
+        if job.project:  # It says which of the project's servers are off.
+            raise
+        state = {}
+        yield LeftOut("MCP servers", str(error), is_failure=True)
     servers = _table(state, "mcpServers")
     if job.project:
         state = _table(_table(state, "projects"), str(job.project))

@@ -46,6 +46,8 @@ from triode.pipeline.models.built_in import origin_of, provider_named
 from triode.pipeline.plugins import checked_name
 from triode.pipeline.policy.rules import widening_lines
 
+_RESTRICTING = ("rules", "hooks")  # Without such a file, commands could do more than before.
+
 
 def plan_import(job: ImportJob) -> list[PlanEntry]:
     """Everything that an import would do or leave out. Planning writes nothing."""
@@ -187,7 +189,9 @@ def _plan_kind(
     kind: str, find: Callable[[], list[Path]], describe: Describe, job: ImportJob
 ) -> Iterator[PlanEntry]:
     for name in (source.relative_to(job.source) for source in find()):
-        yield from left_out_on_error(name, _plan_file(kind, name, describe, job))
+        yield from left_out_on_error(
+            name, _plan_file(kind, name, describe, job), kind in _RESTRICTING
+        )
 
 
 def _plan_file(kind: str, name: Path, describe: Describe, job: ImportJob) -> Iterator[PlanEntry]:

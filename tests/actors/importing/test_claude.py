@@ -103,6 +103,13 @@ def test_a_project_gets_its_restrictions_at_once_and_the_rest_with_trust(config_
     assert list(config_dirs.load().config.mcp_servers) == ["docs"]
 
 
+def test_a_broken_list_of_servers_does_not_cost_the_denials(config_dirs):
+    write(config_dirs.user / ".claude/settings.json", {"permissions": {"deny": ["Read(./.env)"]}})
+    write(config_dirs.user / ".claude.json", '{"mcpServers": ')
+    assert config_dirs.triode("import", "claude", "--yes").returncode == 1
+    assert config_dirs.load().config.sandbox.deny_read == (".env",)
+
+
 def test_a_wide_denial_leaves_installed_packages_working(harness, model):
     deny = {"permissions": {"deny": ["Read(**/*key*)"]}}
     write(harness.user_home / ".claude/settings.json", deny)

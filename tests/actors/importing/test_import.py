@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -95,7 +96,8 @@ def test_a_set_up_is_previewed_then_imported_without_its_keys(config_dirs):
         assert right in preview.stdout
     assert "SECRET" not in preview.stdout
 
-    assert config_dirs.triode("import", "codex", "--yes").returncode == 0
+    done = config_dirs.triode("import", "codex", "--yes")
+    assert done.returncode == 1 and "broken.rules" in done.stdout.partition("Could not be")[2]
     settings, first = config_dirs.load(strict_config=True), stored(config_dirs.home)
     assert settings.warnings == ()
     assert b"SECRET" not in b"".join(first.values())
@@ -274,6 +276,7 @@ def test_a_hook_that_was_switched_off_does_not_start_running(config_dirs, file, 
 )
 def test_a_bad_value_costs_only_itself_unless_it_restricts(config_dirs, line, code, model):
     write(config_dirs.codex / "config.toml", f"{line}\n{CONFIG}")
+    shutil.rmtree(config_dirs.codex / "rules")  # Their loss would set the exit code too.
     done = config_dirs.triode("import", "codex", "--yes")
     assert (done.returncode, config_dirs.load().config.model) == (code, model)
     assert line.split()[0] in done.stdout and (config_dirs.home / "plugins/kitchen").exists()

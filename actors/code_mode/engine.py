@@ -12,6 +12,7 @@ from collections import deque
 from importlib import import_module
 
 _MEMORY_BYTES = 256 * 2**20
+_PAUSE_SECONDS = 0.02
 _RUN = '["run"'
 
 
@@ -65,6 +66,8 @@ class _Script:
             said = str(error).partition("\n")[0]
             self._end = self._end or json.dumps(["end", f"The script ran out of memory ({said})."])
         _write(self._end)
+        # Tidying up at once would take the processor from triode, just as it has work to do.
+        select.select([0], [], [], _PAUSE_SECONDS)
         del self._step, self._context  # They refer back to this object.
 
     def _send(self, line: str) -> None:

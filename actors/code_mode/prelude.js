@@ -51,7 +51,8 @@
   function fail(error) {
     // The frames of this file look like the script's, and are told apart by their names.
     const frames = [...String(error?.stack).matchAll(/at (?:(\S+) \()?<input>:(\d+)/g)];
-    const line = frames.find(([, name = ""]) => !(name in globalThis || name in { call, shown }))?.[2];
+    const isOurs = (name) => name in globalThis || name === "call" || name === "shown";
+    const line = frames.find(([, name = ""]) => !isOurs(name))?.[2];
     end(shown(error ?? "out of memory") + (line ? ` (line ${line})` : ""));
   }
 
@@ -90,15 +91,20 @@
     generatedImage: image,
     audio,
     content(blocks) {
-      for (const block of blocks.content ?? blocks)
-        (({ image, audio })[block.type] ?? text)(block.type === "text" ? block.text : block);
+      for (const block of blocks.content ?? blocks) {
+        const add = { image, audio }[block.type] ?? text;
+        add(block.type === "text" ? block.text : block);
+      }
     },
     console: { log, info: log, warn: log, error: log },
     store(key, value) {
       stored.set((key = String(key)), stringify(value));
       send("store", key, stored.get(key) ?? null);
     },
-    load: (key) => ((json) => json && parse(json))(stored.get(String(key))),
+    load(key) {
+      const json = stored.get(String(key));
+      return json && parse(json);
+    },
     notify: (value) => void send("notify", shown(value) ?? "undefined"),
     yield_control: () => void send("yield"),
     exit() {
@@ -134,8 +140,12 @@
       }
       const [number, timer] = nextTimer() ?? [];
       const delay = Math.min(Math.max((timer?.at ?? Infinity) - Date.now(), 0), 1e6);
-      if (line === "" && delay === 0) timers.delete(number), timer.run();
-      if (line === null && !timer && !waiting.size) end("It awaits a promise that nothing can settle.");
+      if (line === "" && delay === 0) {
+        timers.delete(number);
+        timer.run();
+      } else if (line === null && !timer && !waiting.size) {
+        end("It awaits a promise that nothing can settle.");
+      }
       return delay;
     } catch (error) {
       fail(error);

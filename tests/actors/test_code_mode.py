@@ -193,3 +193,9 @@ async def test_any_model_can_script_the_tools_of_a_server(harness, model):
     """
     found = await run(harness, call("exec", input=source), model="scripted", code_mode=True)
     assert found[0][1].startswith("true\n[redacted:") and len(model.requests[-1].images) == 1
+
+
+async def test_a_repeated_script_is_a_loop_however_long_it_takes(harness, model):
+    model.script(*[cell("text(await tools.exec_command({cmd: 'false'}))")] * 10)
+    async with drive(harness, model=MODEL) as thread:
+        assert "repeated the same exec call" in (await thread.turn("go")).error.message

@@ -117,7 +117,7 @@ def test_the_first_request_is_small(harness, model):
     model.script("hello")
     harness.exec("hi")
     assert len(model.requests[0].raw) < 7000
-    assert {"exec_command", "write_stdin", "apply_patch", "update_plan", "view_image"} <= set(
+    assert {"exec_command", "write_stdin", "edit_file", "update_plan", "read_file"} <= set(
         model.requests[0].tools
     )
 

@@ -192,7 +192,9 @@ class Cell:
         """The result for the model, with the output since the last one."""
         status = self._outcome
         if self.is_running and not interrupted:
-            status, self._paused = f"Script running with cell ID {self.id}", trio.Event()
+            status = f"Script running with cell ID {self.id}"
+            if self._paused.is_set():
+                self._paused = trio.Event()
         elif status == _TERMINATED:
             self._print_pending("The script was ended")
         text = self._unread.take(limit, self._call.journal.redactor).removesuffix("\n")

@@ -53,7 +53,7 @@
     const frames = [...String(error?.stack).matchAll(/at (?:(\S+) \()?<input>:(\d+)/g)];
     const isOurs = (name) => name in globalThis || name === "call" || name === "shown";
     const line = frames.find(([, name = ""]) => !isOurs(name))?.[2];
-    end(shown(error ?? "out of memory") + (line ? ` (line ${line})` : ""));
+    end((error === null ? "null, or out of memory" : shown(error)) + (line ? ` (line ${line})` : ""));
   }
 
   function image(value) {

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.embedded import drive
+from tests.support.embedded import Driver, drive
 from tests.support.model import call
 from tests.support.model.calls import edit, patch, run
+from triode.actors.server.client import open_client
 from triode.pipeline.prompt.context import SPARE_BYTES
 from triode.pipeline.protocol import items, requests
 
@@ -54,6 +55,17 @@ async def test_each_family_is_offered_its_own_tools(harness, model, name, wire, 
     assert listed <= first.tools.keys() and unlisted not in first.tools
     # Skills, memory and servers may add `SPARE_BYTES`.
     assert len(first.raw) < 8000 - SPARE_BYTES
+
+
+async def test_a_clients_own_tools_keep_their_names(harness, model):
+    own = tuple({"name": name, "description": "Ours."} for name in ("exec", "read_file"))
+    model.script("done")
+    async with open_client(harness.caller(model="gpt-6.3-astra"), "test") as client:
+        started = await client.call(requests.ThreadStart(dynamic_tools=own))
+        await Driver(client, started.thread.id).turn("go")
+    tools = model.requests[0].tools
+    assert tools["exec"]["description"] == tools["read_file"]["description"] == "Ours."
+    assert {"exec_command", "view_image"} <= tools.keys()
 
 
 async def test_edits_are_file_changes_and_can_be_undone(harness):

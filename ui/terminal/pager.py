@@ -62,7 +62,7 @@ class Pager:
 
     @property
     def top_cell(self) -> int:
-        return self._top[0]
+        return min(self._top[0], len(self._cells) - 1)
 
     def load(self, cells: Sequence[object]) -> None:
         self._cells, self._laid_out = cells, {}

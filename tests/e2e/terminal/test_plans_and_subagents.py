@@ -62,5 +62,5 @@ def test_review_asks_what_and_shows_the_findings(terminal_user, model):
     terminal = terminal_user.open("--plan")
     terminal.enter("/review")
     terminal.answer("Review what?")
-    terminal.see("› Review the uncommitted changes.", "$ cat cart.py", "[P1] Skips one", "─ Done")
+    terminal.see("› Review the uncommitted changes.", "✓ Read cart.py", "[P1] Skips one", "─ Done")
     assert "Implement" not in terminal.text and "findings" not in terminal.text

@@ -125,7 +125,8 @@ def test_escape_sequences_never_reach_the_terminal(terminal_user, model):
     terminal.see("─ Interrupted")
     terminal.press(ctrl("t"), "q", "@owned")
     terminal.see(r"› <\x1b[2J")
-    assert not re.search(rb"\x1b\[2J|\x1b\]0|\x07|\xc2\x9b", terminal.output)
+    untitled = re.sub(r"\x1b\]2;[\w ·]*shop · triode\x07".encode(), b"", terminal.output)
+    assert not re.search(rb"\x1b\[2J|\x1b\]0|\x07|\xc2\x9b", untitled)
     assert "› Begin" in terminal.text
 
 

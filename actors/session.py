@@ -2,7 +2,7 @@
 
 app server                    actors/server/app_server.py
 ├─ connections                a reader and a writer for each client on stdio or a socket
-├─ services                   providers, sandboxes, undo stores, MCP servers: the last to stop
+├─ services                   providers, sandboxes, MCP servers: the last to stop
 ├─ handlers                   a task for each request that no session handles: the first to stop
 └─ session, one per thread    actors/session.py
    ├─ transcript writer       outlasts the rest, so whatever ends is still recorded
@@ -15,7 +15,7 @@ app server                    actors/server/app_server.py
       └─ turn                 an interrupt cancels this scope
          ├─ stream reader     one per step: a request in, the response's events out
          ├─ tool pool         one per step: a task for each call
-         ├─ side tasks        undo's first checkpoint, and commands that the user typed
+         ├─ side tasks        commands that the user typed
          └─ sub-agents        whole sessions, so they end with the turn
 
 Within a session, the nesting in `run_session` is the order of shutdown, read from the inside out.
@@ -49,7 +49,6 @@ from triode.actors.tools.toolbox import BoundTools
 from triode.actors.transcript_writer import Journal, JournalEntry, Publish, write_transcript
 from triode.actors.turn.resources import Parent, SessionResources
 from triode.actors.turn_controller import Submission, TaskStart, TurnController
-from triode.actors.undo import UndoStores
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.transcript.state import ThreadState
 
@@ -65,7 +64,6 @@ class Services(Struct, frozen=True):
 
     providers: Providers
     sandboxes: Sandboxes
-    undo: UndoStores
     mcp: ServerPool
     path_locks: PathLocks
 
@@ -77,7 +75,7 @@ async def open_services() -> AsyncIterator[Services]:
         open_sandboxes() as sandboxes,
         open_server_pool(sandboxes.supervisor_host) as mcp,
     ):
-        yield Services(providers, sandboxes, UndoStores(), mcp, PathLocks())
+        yield Services(providers, sandboxes, mcp, PathLocks())
 
 
 class _Inherited(Struct, frozen=True):
@@ -148,7 +146,6 @@ async def run_session(
                 context_window=ContextWindow(journal, to_compactor, extensions.on_compaction),
                 extensions=extensions,
                 secrets=secrets,
-                undo_stores=services.undo,
                 grants=root.grants if root else Grants(journal),
                 parent=inherited.parent if inherited else None,
                 stop=stop,

@@ -98,7 +98,7 @@ class TurnController:
         # If the last turn crashed, show the input that it never read, then record its end.
         await self._journal.record(*map(ItemRecord, self._journal.state.unshown_input()))
         async with contained("Recovering the last turn"):
-            await rewind.recover(self._journal, self._session.undo_stores, self._caller)
+            await rewind.recover(self._journal, self._caller)
         async for submission in submissions:
             with submission.reply.catching():
                 if submission.caller:
@@ -152,10 +152,10 @@ class TurnController:
                 self._answer_later(reply, partial(self._set_name, request.name))
             case requests.ThreadUndo() | requests.ThreadRedo() | requests.ThreadRevert():
                 await self._require_idle()
-                stores, window = self._session.undo_stores, self._session.context_window
+                window = self._session.context_window
                 reply.send(
                     await rewind.go_back(
-                        request, self._journal, stores, self._caller, window.cancel_summary
+                        request, self._journal, self._caller, window.cancel_summary
                     )
                 )
             case _:

@@ -19,6 +19,7 @@ import trio
 
 from triode.actors.config.load import load_settings
 from triode.actors.sandbox import Command, open_sandbox, open_sandboxes
+from triode.actors.supervisor.messages import JournalSpec
 from triode.pipeline.config.settings import Caller
 
 MAX_TURNS = 10
@@ -38,7 +39,7 @@ def clocks() -> Counter[str]:
     return Counter(seconds)
 
 
-async def main(script: str, count: int, journal: Any) -> None:
+async def main(script: str, count: int, journalled: bool) -> None:
     settings = load_settings(Caller(cwd=Path.cwd(), env=dict(os.environ)))
     bash = shutil.which("bash") or "bash"
     async with (
@@ -47,6 +48,11 @@ async def main(script: str, count: int, journal: Any) -> None:
     ):
         sandbox.configure(settings)
         sandbox.prepare(permissions := sandbox.permissions(settings))
+
+        journal = None
+        if journalled and permissions.journals:
+            folder = permissions.journals / f"bench-{os.getpid()}"
+            journal = JournalSpec(bytes(folder), os.getcwdb(), None, 2**30)
 
         async def inside(script: str) -> int:
             command = Command(script, Path.cwd(), login=False, journal=journal)
@@ -75,4 +81,4 @@ async def main(script: str, count: int, journal: Any) -> None:
 
 
 if __name__ == "__main__":
-    trio.run(main, sys.argv[1], int(sys.argv[2]), sys.argv[3] or None)
+    trio.run(main, sys.argv[1], int(sys.argv[2]), bool(sys.argv[3]))

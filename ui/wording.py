@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import compress
 
 from triode.pipeline.errors import TriodeError
@@ -12,7 +12,7 @@ from triode.pipeline.protocol.items import (
     CommandExecution,
     McpToolCall,
 )
-from triode.pipeline.protocol.requests import FilesReverted, GrantsAdd, KeptRight, UsageRow
+from triode.pipeline.protocol.requests import GrantsAdd, KeptRight, UsageRow
 from triode.pipeline.protocol.threads import TokenUsage
 from triode.pipeline.text import spelled_line, spelled_out
 from triode.ui.text import one_line
@@ -137,16 +137,6 @@ def totals(usage: TokenUsage) -> str:
     cached = total.cached_input_tokens / max(total.input_tokens, 1)
     cost = "" if usage.cost is None else f" · ${usage.cost:,.4f}"
     return f"{total.input_tokens:,} in ({cached:.0%} cached) · {total.output_tokens:,} out{cost}"
-
-
-def unrestored_files(files: FilesReverted) -> Iterator[tuple[str, str, str]]:
-    """For each file that an undo or a redo did not restore: a label, its path and the reason."""
-    for label, paths, reason in (
-        ("not covered", files.uncovered, "too large, ignored, hidden or newer than a crash"),
-        ("shared", files.shared, "you or another thread may have changed it too"),
-        ("conflict", files.conflicts, "edited since"),
-    ):
-        yield from ((label, spelled_line(path), f"{reason}; left as it is") for path in paths)
 
 
 class UsageSum:

@@ -1,12 +1,12 @@
 """The points at which an extension can take part in a session."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
 from typing import Literal
 
 from msgspec import Struct
 
 from triode.actors.tools.tool import Call, Tool, ToolOutput
+from triode.actors.undo.recorder import TurnRecorder
 from triode.pipeline.history import Message
 from triode.pipeline.prompt.context import Layers
 from triode.pipeline.protocol.items import UserMessage
@@ -31,8 +31,7 @@ class ActiveTurn(Struct, frozen=True):
     id: str
     config: TurnConfig
     interrupt: Callable[[], None]
-    # Files that change inside this context count as the turn's, and are undone with it.
-    writing: Callable[[], AbstractContextManager[None]]
+    recorder: TurnRecorder  # It is told of what may write files, so that undo covers that.
 
 
 class Extension:

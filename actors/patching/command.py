@@ -3,7 +3,7 @@
 import os
 import shlex
 import sys
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import msgspec
@@ -19,8 +19,8 @@ def main() -> int:
         print("Usage: apply_patch PATCH, or apply_patch < FILE", file=sys.stderr)
         return 2
     try:
-        plan = plan_patch(parse_patch(text), Path.cwd())
-        commit_plan(plan)
+        make_plan = partial(plan_patch, parse_patch(text), Path.cwd())
+        plan = commit_plan(make_plan(), plan_again=make_plan)
     except TriodeError as error:
         print(error, file=sys.stderr)
         return 1

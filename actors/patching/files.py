@@ -5,10 +5,12 @@ So each path is walked from the root by descriptor, and a link on the way is an 
 """
 
 import errno
+import fcntl
 import os
 import stat
 import threading
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -19,11 +21,17 @@ from triode.pipeline.errors import TriodeError
 MAX_FILE_BYTES = 64 * 2**20
 
 _FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
+_LOCK_SECONDS = 2
+_MAX_LOCKS = 100  # Each takes a descriptor.
 _umask_lock = threading.Lock()
 
 
 class FileError(TriodeError):
     """A file cannot be read or written as asked."""
+
+
+class ChangedMeanwhile(FileError):
+    """A file is no longer as it was when the change to it was worked out."""
 
 
 class File(Struct, frozen=True):
@@ -80,16 +88,50 @@ def replace_all(replacements: Sequence[Replacement], umask: int | None = None) -
                 read_entry(replacement.path, max(MAX_FILE_BYTES, _size(replacement.before)))
                 != replacement.before
             ):
-                raise FileError(f"{replacement.path} has changed in the meantime. Read it again.")
+                raise ChangedMeanwhile(
+                    f"{replacement.path} has changed in the meantime. Read it again."
+                )
         for replacement, temporary in zip(changes, staged, strict=True):
             _install(replacement, temporary)
             rollback.callback(_roll_back, replacement)
         rollback.pop_all()
 
 
-def remove_empty_folder(path: Path) -> bool:
+def _remove_empty_folder(path: Path) -> bool:
     with suppress(OSError), _folder_of(path) as folder:
         os.rmdir(path.name, dir_fd=folder)
+        return True
+    return False
+
+
+@contextmanager
+def folders_locked(paths: Iterable[Path]) -> Iterator[None]:
+    """Keeps other processes' patches out between the last look at a file and its replacement.
+
+    The lock is on the folder, since the file is replaced. Where a folder has yet to be made, the
+    nearest one above it stands in.
+    """
+    with ExitStack() as held:
+        folders = set(map(_nearest_folder, paths))
+        if len(folders) > _MAX_LOCKS:
+            folders = {Path(os.path.commonpath(folders))}
+        deadline = time.monotonic() + _LOCK_SECONDS
+        for folder in sorted(folders):  # One order for all rules out deadlock.
+            with suppress(OSError):
+                held.callback(os.close, fd := os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+                # A holder that takes this long is suspended, or is some other program.
+                while not _try_lock(fd) and time.monotonic() < deadline:
+                    time.sleep(0.001)
+        yield
+
+
+def _nearest_folder(path: Path) -> Path:
+    return next(folder for folder in path.parents if os.path.isdir(folder))
+
+
+def _try_lock(descriptor: int) -> bool:
+    with suppress(BlockingIOError):
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         return True
     return False
 
@@ -141,7 +183,7 @@ def _stage(replacement: Replacement, rollback: ExitStack) -> str | None:
             _fill(descriptor, replacement.after.data)
             if isinstance(replacement.before, File):
                 with _opened(replacement.path.name, folder, os.O_RDONLY) as original:
-                    _copy_ownership(original, descriptor)
+                    copy_ownership(original, descriptor)
             if mode is not None:
                 os.fchmod(descriptor, mode)
     return name
@@ -187,7 +229,7 @@ def _fill(descriptor: int, data: bytes) -> None:
     os.ftruncate(descriptor, len(data))
 
 
-def _copy_ownership(source: int, target: int) -> None:
+def copy_ownership(source: int, target: int) -> None:
     """As far as this user and file system allow. Access lists are extended attributes."""
     status = os.fstat(source)
     for owner in (-1, status.st_uid):
@@ -212,7 +254,7 @@ def _folder_of(path: Path, rollback: ExitStack | None = None) -> Iterator[int]:
         for depth, name in enumerate(path.parts[1:-1], 2):
             if rollback is not None and not os.access(name, os.F_OK, dir_fd=folder):
                 os.mkdir(name, dir_fd=folder)
-                rollback.callback(remove_empty_folder, Path(*path.parts[:depth]))
+                rollback.callback(_remove_empty_folder, Path(*path.parts[:depth]))
             parent, folder = folder, os.open(name, _FOLDER, dir_fd=folder)
             os.close(parent)
         yield folder

@@ -1,13 +1,23 @@
 """Works out all that a patch would do, before anything is written."""
 
 import os
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Set
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
 
-from triode.actors.patching.files import Entry, File, Link, Replacement, read_entry, replace_all
+from triode.actors.patching.files import (
+    ChangedMeanwhile,
+    Entry,
+    File,
+    Link,
+    Replacement,
+    folders_locked,
+    read_entry,
+    replace_all,
+)
 from triode.actors.system.files import checked_path, resolved
 from triode.pipeline.patch import Add, Delete, Operation, Patch, PatchError, Update
 from triode.pipeline.patch.rewrite import rewrite
@@ -84,9 +94,26 @@ def plan_patch(
     return PatchPlan(tuple(draft.changes), "\n".join(draft.summary), tuple(replacements))
 
 
-def commit_plan(plan: PatchPlan, umask: int | None = None) -> None:
-    """Write all files or none. It does not wait, so no cancellation can stop it half way."""
-    replace_all(plan.replacements, umask)
+def commit_plan(
+    plan: PatchPlan,
+    umask: int | None = None,
+    plan_again: Callable[[], PatchPlan] | None = None,
+    recording: Callable[[PatchPlan], AbstractContextManager[object]] = nullcontext,
+) -> PatchPlan:
+    """Write all files or none. It does not await, so no cancellation can stop it half way.
+
+    If a file has changed since, a patch that only updates is planned again. Returns the plan used.
+    """
+    with folders_locked(replacement.path for replacement in plan.replacements):
+        try:
+            with recording(plan):
+                replace_all(plan.replacements, umask)
+        except ChangedMeanwhile:
+            if not plan_again or any(c.kind != "update" or c.move_path for c in plan.changes):
+                raise
+            with recording(plan := plan_again()):
+                replace_all(plan.replacements, umask)
+    return plan
 
 
 def _resolve(patch: Patch, cwd: Path) -> Iterator[_Step]:

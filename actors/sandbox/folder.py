@@ -53,7 +53,7 @@ class SessionFolder:
         self.temp = path / "tmp"
         self.spill = path / "spill"
         self.bin = path / "bin"
-        self.state = path / "state"  # Journals of writes, and the marks of listening sockets.
+        self.state = path / "state"  # The marks of listening sockets.
         self.private_tmp = self.state / "tmp"  # Under bubblewrap, what commands write to /tmp.
         self.version = 0
         self.replacements: dict[Path, Path] = {}  # By the hidden file that each stands in for.

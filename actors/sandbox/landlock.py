@@ -120,7 +120,7 @@ class Landlock:
         rules = [*_file_rules(regions, self._made_by_others())]
         rules += ((f"/dev/{name}", _FILE_RIGHTS) for name in _DEVICES)
         rules += ((path, _READ_FILE) for path in self._read_by_yarn(permissions))
-        # The listener opens new terminals for commands, and keeps the journal.
+        # The listener opens new terminals for commands, and keeps marks and journals.
         extra: list[Rule] = [("/dev/ptmx", _FILE_RIGHTS), ("/dev/pts", _FILE_RIGHTS)]
         extra.append((self._folder.state, _ALL))
         spares: tuple[bytes, ...] = ()
@@ -129,6 +129,11 @@ class Landlock:
             spares = self._make_spares(_MANY_SPARES if own else _FEW_SPARES)
             rules += ((path, _ALL & ~_MAKE_DEVICES) for path in (*own, *spares))
             extra.append((TMP, _MAKE_ENTRIES | _REMOVE | _MOVE))
+        if journals := next((home / "undo" for home in permissions.hidden), None):
+            with suppress(OSError):  # A rule needs its folder. If this fails, so will the journal.
+                journals.mkdir(0o700)
+            # Without the right to read, it cannot be tricked into opening one for a command.
+            extra.append((journals, _ALL & ~(_READ_FILE | _EXECUTE)))
         seccomp = seccomp_filter(
             os.uname().machine,
             namespaces=False,

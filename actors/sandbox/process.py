@@ -14,7 +14,9 @@ import trio
 
 from triode.actors.sandbox.forwarding import Servers
 from triode.actors.sandbox.supervisor import Supervisor
+from triode.actors.supervisor.messages import JournalSpec
 from triode.pipeline.errors import TriodeError, explained
+from triode.pipeline.json_text import valid_unicode
 
 _PIPE_BYTES, _WIDE_PIPE_BYTES = 2**16, 2**20
 _READ_BYTES = 2**17  # A read locks the pipe, so a larger one would hold up the command.
@@ -26,6 +28,7 @@ _DRAIN_SECONDS = 0.2
 _GRACE_SECONDS = 0.05
 # A process stuck in the kernel is reported after this long, not waited for.
 _KILL_SECONDS = 3
+_NAMED_MOVES = 10
 _LEFT_RUNNING = (
     "Processes left running in the background were stopped. To keep a server, run it in the "
     "foreground as its own command; it then becomes a job."
@@ -123,8 +126,7 @@ class Process:
         self.blocked_hosts: list[str] = []
         self.servers: Servers | None = None  # None if its ports are not to be forwarded.
         self.refused_paths: list[Path] = []  # The last that it was kept from writing.
-        # For `read_journal`. It lasts until the sandbox closes, unless its reader removes it.
-        self.journal: Path | None = None
+        self.journalled = 0, ""  # How many bytes it saved, and why its journal failed if it did.
         # Each runs once the tree is dead, and may add to `notes`.
         self.at_end: list[Callable[[], object]] = []
         self._supervisor = supervisor
@@ -165,6 +167,11 @@ class Process:
         if not self._tty:
             raise TriodeError("This command's input is closed. Run it with tty: true to type.")
         await self._output.send_all(data)
+
+    async def switch_journal(self, journal: JournalSpec) -> None:
+        """From its return on, the command's writes are logged in this journal."""
+        if not self._ended.is_set():
+            await self._supervisor.switch_journal(journal)
 
     def interrupt(self) -> None:
         """Press Ctrl-C."""
@@ -208,9 +215,21 @@ class Process:
         self._status = self._supervisor.status
         self.notes += self._supervisor.errors
         self.refused_paths = self._supervisor.refused
+        self.journalled = self._supervisor.journalled
+        if self._supervisor.aside:
+            self.warn([_moved_aside(self._supervisor.aside)])
         for action in self.at_end:
             try:
                 action()
             except Exception as error:  # The other actions must still run.
                 self.warn([f"Cleaning up after the command failed: {explained(error)}"])
         self._ended.set()
+
+
+def _moved_aside(moves: list[tuple[str, str]]) -> str:
+    named = ", ".join(f"{source} to {target}" for source, target in moves[:_NAMED_MOVES])
+    more = f", and {len(moves) - _NAMED_MOVES} more" * (len(moves) > _NAMED_MOVES)
+    return valid_unicode(
+        f"The command moved {named}{more}. That place is private to the sandbox and does not "
+        "last. To keep what was moved, move it back or undo this turn."
+    )

@@ -27,7 +27,6 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from functools import cached_property, partial
 from itertools import count
 from pathlib import Path
-from typing import Literal
 
 import trio
 from msgspec import Struct
@@ -44,7 +43,7 @@ from triode.actors.sandbox.process import OutputPipe, Process
 from triode.actors.sandbox.route import Ask, OnConnection, completed
 from triode.actors.sandbox.supervisor import Invocation
 from triode.actors.sandbox.tool_settings import ToolSettings, with_credentials_hidden
-from triode.actors.supervisor.messages import Network
+from triode.actors.supervisor.messages import JournalSpec, Network
 from triode.actors.system.faults import start_contained
 from triode.actors.system.files import located
 from triode.actors.system.programs import default_shell
@@ -80,8 +79,8 @@ class Command(Struct, frozen=True):
     pass_fds: tuple[int, ...] = ()
     # Added to the session's variables.
     variables: dict[str, str] = {}
-    # What `Process.journal` records: the paths that it changes, or their old content too.
-    journal: Literal["paths", "content"] | None = None
+    # Where the listener logs its writes. It must lie in `Permissions.journals`.
+    journal: JournalSpec | None = None
 
 
 class _ShellSetup:
@@ -285,15 +284,13 @@ class Sandbox:
                 fds=fds | {script_fd: their_script},
                 tty=command.tty,
                 umask=self._shell_setup.settings.caller.umask,
-                journal=self._new_journal() if command.journal and permissions.confined else None,
-                saves_content=command.journal == "content",
+                journal=command.journal,
                 network=link.for_listener if link else Network(),
                 on_listen=link.servers.add if link and link.servers else None,
             )
             supervisor = await self._pool.start(invocation, permissions)
             ours.pop_all()
         process = Process(supervisor, output, command.tty)
-        process.journal = invocation.journal
         self._processes.add(process)
         process.at_end.append(partial(self._pool.release, supervisor))
         process.at_end.append(partial(self._processes.remove, process))
@@ -356,10 +353,6 @@ class Sandbox:
         env["TMUX_TMPDIR"] = str(self._folder.temp)  # tmux ignores TMPDIR.
         env |= lfs_variables(permissions, env)
         return self._network.environment(env, permissions, link)
-
-    def _new_journal(self) -> Path:
-        (folder := self._folder.state / f"journal-{os.urandom(6).hex()}").mkdir()
-        return folder
 
     def _stop_preparing(self) -> None:
         if self._has_spare_slot:

@@ -24,12 +24,13 @@ from msgspec import Struct
 from trio.lowlevel import FdStream
 
 from triode.actors.supervisor import messages
-from triode.actors.supervisor.messages import Confinement, Network
+from triode.actors.supervisor.messages import Confinement, JournalSpec, Network
 from triode.actors.system.installation import loader_of
 from triode.actors.system.spawn import reap, start_process
 from triode.pipeline.errors import TriodeError
 
 _START_SECONDS = 60
+_SWITCH_SECONDS = 2
 _AFTER_SIGTERM, _AFTER_SIGKILL = 0.25, 1
 _UNCONFINED = Confinement()
 _RUN_HOST = "from triode.actors.supervisor.host import main; main()"
@@ -47,8 +48,7 @@ class Invocation(Struct, frozen=True, kw_only=True):
     fds: dict[int, int]  # By the number under which the program finds each.
     tty: bool = False
     umask: int | None = None  # By default, this process's.
-    journal: Path | None = None
-    saves_content: bool = False  # In the journal.
+    journal: JournalSpec | None = None
     network: Network = Network()
     # It gets the address and port of each TCP server, and the port that was asked for.
     on_listen: Callable[[str, int, int], None] | None = None
@@ -70,6 +70,9 @@ class Supervisor:
         self.status = 128 + SIGKILL
         self.errors: list[str] = []
         self.refused: list[Path] = []
+        self.aside: list[tuple[str, str]] = []  # What it moved to a scratch folder, and where.
+        self.journalled = 0, ""  # How many bytes it saved, and why its journal failed if it did.
+        self._switched = trio.Event()
         self._socket = connection
         self._state: _State = "idle"
         self._unread = b""
@@ -82,7 +85,8 @@ class Supervisor:
     async def start(self, invocation: Invocation) -> None:
         """If this raises, close the supervisor."""
         self._state, self.status, self.errors, self.refused = "starting", 128 + SIGKILL, [], []
-        journal, self._on_listen = invocation.journal, invocation.on_listen
+        self.aside, self.journalled = [], (0, "")
+        self._on_listen = invocation.on_listen
         run = messages.Run(
             argv=[os.fsencode(word) for word in invocation.argv],
             env=_joined(invocation.env),
@@ -90,7 +94,7 @@ class Supervisor:
             umask=invocation.umask,
             fd_numbers=tuple(invocation.fds),
             tty=invocation.tty,
-            journal=(os.fsencode(journal), invocation.saves_content) if journal else None,
+            journal=invocation.journal and invocation.journal[:],
             network=invocation.network[:],
         )
         with trio.move_on_after(_START_SECONDS):
@@ -111,6 +115,13 @@ class Supervisor:
             with trio.move_on_after(seconds):
                 await self._read_while(*_HAS_PROCESSES)
         return self._state not in _HAS_PROCESSES
+
+    async def switch_journal(self, journal: JournalSpec) -> None:
+        """Returns once the command's writes go there. Another task must be waiting for its end."""
+        self._switched = trio.Event()
+        await self.send(journal)
+        with trio.move_on_after(_SWITCH_SECONDS):
+            await self._switched.wait()
 
     def signal(self, number: Signals) -> None:
         with suppress(OSError):  # The supervisor is gone, or has many signals still to read.
@@ -159,13 +170,20 @@ class Supervisor:
             case ["started"]:
                 self._state = "running"
             case ["refused", path]:
-                self.refused.append(Path(os.fsdecode(bytes.fromhex(path))))
+                self.refused.append(Path(_decoded(path)))
             case ["exit", status] if status.isdecimal():
                 self._state, self.status = "exited", int(status)
             case ["listen", address, port, asked_port]:
                 if self._on_listen:
                     self._on_listen(address, int(port), int(asked_port))
+            case ["aside", source, target]:
+                self.aside.append((_decoded(source), _decoded(target)))
+            case ["journalled", saved, *failure]:
+                self.journalled = int(saved), " ".join(failure) or self.journalled[1]
+            case ["switched"]:
+                self._switched.set()
             case ["alone"]:
+                self._switched.set()
                 self._state = "idle"
             case _:
                 self.errors.append(line)
@@ -309,6 +327,10 @@ def _joined(env: dict[str, str]) -> bytes:
         name = next(entry for entry in entries if "\0" in entry).partition("=")[0]
         raise TriodeError(f"The variable {name!r} holds a NUL character.")
     return os.fsencode("\0".join(entries))
+
+
+def _decoded(path: str) -> str:
+    return os.fsdecode(bytes.fromhex(path))
 
 
 def _rights(fds: Sequence[int]) -> list[tuple[int, int, bytes]]:

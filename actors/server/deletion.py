@@ -1,6 +1,5 @@
 """Deletes a thread, with everything in triode's home that no other thread uses."""
 
-import math
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -13,31 +12,29 @@ import trio
 from triode.actors.providers.attempt import trace_path
 from triode.actors.storage.index import erase_thread
 from triode.actors.storage.prompt_history import History, PromptEntry
-from triode.actors.storage.store import Blobs, ThreadStore, is_locked
+from triode.actors.storage.store import Blobs, ThreadStore
 from triode.actors.system.files import resolved
 from triode.actors.system.git import Git
 from triode.actors.system.trees import remove_tree
-from triode.actors.undo.pruning import Needed, prune
-from triode.actors.undo.volumes import CheckpointDirectory
+from triode.actors.undo.checkpoints.comparison import migrate
+from triode.actors.undo.checkpoints.volumes import CheckpointDirectory
+from triode.actors.undo.store import UndoStore, remove_journal
+from triode.pipeline.config.schema import Undo
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.items import CommandExecution, UserMessage
 from triode.pipeline.transcript import records
 from triode.pipeline.transcript.reader import Transcript
+from triode.pipeline.undo.stack import stacks_in
 
 _GENERATED_IMAGE = re.compile(rb"/(images/[0-9a-f-]{36}/[0-9a-f-]{36}\.[\w+-]+)")
 _COMMAND = re.compile(r"\A(!|/[\w-]+\s)")
-# File times come from a coarser clock than a transcript's.
-_CLOCK_SLACK = 0.05
 
 
 async def delete_thread(store: ThreadStore, thread_id: str, find_git: Callable[[], Git]) -> None:
     """The transcript goes last, so a deletion that fails can be repeated."""
     with closing(store.writing(thread_id)) as file, store.reading(file.path) as transcript:
         await trio.to_thread.run_sync(_delete_related_files, store, thread_id, transcript)
-        for directory in _checkpoint_folders(store.home, transcript):
-            async with directory.locked() as lock:
-                needed = await trio.to_thread.run_sync(_still_needed, store, thread_id, directory)
-                await prune(directory, needed, find_git, lock)
+        await _delete_undo_data(store, thread_id, transcript, find_git)
         images = Blobs.named_in(transcript.data)
         file.path.unlink()
     with trio.CancelScope(shield=True):
@@ -108,30 +105,38 @@ def _typed_in(transcript: Transcript) -> set[str]:
     return {text.strip() for text in texts}
 
 
+async def _delete_undo_data(
+    store: ThreadStore, thread_id: str, transcript: Transcript, find_git: Callable[[], Git]
+) -> None:
+    """A fork shares its parent's journals. Checkpoints may hold any thread's files, so all go."""
+    undo = UndoStore(store.home)
+    journals, directories = undo.journals(), _checkpoint_folders(undo.home, transcript)
+    unused = _journals_named_in(transcript) & journals.keys()
+    for other in _other_transcripts(store, thread_id) if unused or directories else ():
+        unused -= _journals_named_in(other)
+        if not directories.isdisjoint(_checkpoint_folders(undo.home, other)):
+            for turn in stacks_in(other).turns.values():
+                if turn.checkpointed and turn.first_journal not in journals:
+                    await migrate(turn, undo, find_git(), Undo().keep_days)
+                    journals = undo.journals()
+        await trio.lowlevel.checkpoint()
+    for name in unused:
+        await trio.to_thread.run_sync(remove_journal, journals[name])
+    for directory in directories:
+        await trio.to_thread.run_sync(directory.remove_unless_busy, directory.volumes())
+
+
+def _journals_named_in(transcript: Transcript) -> set[str]:
+    turns = {record.turn_id for record in transcript.select(records.TurnStartRecord)}
+    stacked = stacks_in(transcript).turns.values()
+    return turns.union(*(turn.done + turn.undone for turn in stacked))
+
+
 def _checkpoint_folders(home: Path, transcript: Transcript) -> set[CheckpointDirectory]:
     """Where the thread may have checkpoints: for each folder that it ran in, and those above."""
     folders = {resolved(record.cwd) for record in transcript.select(records.SettingsRecord)}
     roots = {root for folder in folders for root in (folder, *folder.parents)}
-    candidates = (CheckpointDirectory.at(resolved(home), root) for root in roots)
-    return {directory for directory in candidates if directory.path.is_dir()}
-
-
-def _still_needed(store: ThreadStore, thread_id: str, directory: CheckpointDirectory) -> Needed:
-    checkpoints, turns, since = set(), set(), math.inf
-    for other in _other_transcripts(store, thread_id):
-        if (began := _running_since(other)) and directory in _checkpoint_folders(store.home, other):
-            since = min(since, began - _CLOCK_SLACK)
-        for saved in other.select(records.CheckpointRecord):
-            checkpoints.add(saved.tree)
-            turns.add(saved.turn_id)
-    return Needed(checkpoints, turns, since)
-
-
-def _running_since(transcript: Transcript) -> float | None:
-    for start, began in transcript.backward(records.TurnStartRecord):
-        ended = next(transcript.select(records.TurnEndRecord, start=start), None)
-        return began.at if not ended and is_locked(transcript.name) else None
-    return None
+    return {each for root in roots for each in CheckpointDirectory.at(home, root).with_siblings()}
 
 
 def _other_transcripts(store: ThreadStore, thread_id: str) -> Iterator[Transcript]:

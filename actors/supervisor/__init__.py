@@ -15,5 +15,5 @@ that run side by side each take a supervisor.
 On Linux, a seccomp filter pauses a command at each system call that would change a file, and at the
 socket calls that the kernel's own rules cannot restrict. The listener thread checks the call and
 then makes it in the command's place (files.py, sockets.py). That is how a path that does not exist
-yet can be protected, and how `triode sandbox --journal` logs each write first (journal.py).
+yet can be protected, and how each write is first logged for undo (tracker.py, journal.py).
 """

@@ -15,7 +15,7 @@ from contextlib import suppress
 
 from triode.actors.supervisor import linux, processes
 from triode.actors.supervisor.listener import Listener
-from triode.actors.supervisor.messages import Network, Run, Signal, receive
+from triode.actors.supervisor.messages import JournalSpec, Network, Run, Signal, receive
 from triode.actors.supervisor.umasks import set_umask
 
 # Python ignores the last two, and a child would inherit that.
@@ -51,7 +51,8 @@ class CommandRunner:
         """False if a process could not be killed, since it would count as the next command's."""
         try:
             if self._listener:
-                self._listener.begin_command(fds, request.journal, Network(*request.network))
+                journal = request.journal and JournalSpec(*request.journal)
+                self._listener.begin_command(fds, journal, Network(*request.network))
             program = self._start(request, fds)
         finally:
             for fd in fds:
@@ -67,8 +68,8 @@ class CommandRunner:
                 processes.send_signal(-program, signal.SIGKILL)
             if any_left:
                 survivors = processes.kill_all()
-        if self._listener:
-            reports += map(str.encode, self._listener.end_command())
+            if self._listener:  # Even if triode is gone, the journal must be completed.
+                reports += map(str.encode, self._listener.end_command())
         reports += (_SURVIVED % pid for pid in survivors)
         self._triode.sendall(b"\n".join([*reports, b"alone\n"]))
         return not survivors
@@ -110,6 +111,10 @@ class CommandRunner:
                 self._triode.sendall(reports.pop() + b"\n")
             if processes.wait(self._triode, self._wakeup):
                 message, _ = receive(self._triode)
+                if isinstance(message, JournalSpec):
+                    lines = self._listener.switch_journal(message) if self._listener else []
+                    self._triode.sendall("\n".join([*lines, "switched\n"]).encode())
+                    continue
                 if not isinstance(message, Signal) or message.number == signal.SIGKILL:
                     return True
                 if message.number == signal.SIGTERM and sys.platform == "linux":

@@ -23,7 +23,6 @@ from triode.actors.supervisor.checkouts import (
     without_new_worktree,
 )
 from triode.actors.supervisor.copied_configs import CopiedConfigs
-from triode.actors.supervisor.journal import Action, WriteJournal
 from triode.actors.supervisor.linux import (
     AT_EMPTY_PATH,
     AT_FDCWD,
@@ -42,6 +41,7 @@ from triode.actors.supervisor.policy import (
 from triode.actors.supervisor.processes import stat_fields
 from triode.actors.supervisor.shared_tmp import SharedTmpPolicy
 from triode.actors.supervisor.syscall import Syscall, as_int, failure
+from triode.actors.supervisor.tracker import Action, WriteTracker
 from triode.actors.supervisor.umasks import Umasks
 
 # It gets the call and its six arguments.
@@ -54,6 +54,8 @@ _RENAME_NOREPLACE, _RENAME_EXCHANGE = 1, 2
 _ACCESS_LIST = b"system.posix_acl_access"
 _TIOCGPTN = 0x80045430
 _MAX_REFUSED = 16
+_MAX_ASIDE = 1000
+_LEASE_WAITS = 200
 _NOT_RECORDED = nullcontext()
 
 
@@ -69,26 +71,34 @@ class Files:
         self._checkouts = checkouts
         self._resolver = resolver
         self._own_devices = own_devices
-        self._journal: WriteJournal | None = None
+        self._tracker: WriteTracker | None = None
+        self._aside: dict[bytes, bytes] = {}  # What the command tried to move to a scratch folder.
         self._streams: set[tuple[int, int]] = set()
         self._terminals: dict[bytes, int] = {}  # Those that the command made, and when.
         self._umasks = Umasks()
         self.configs = CopiedConfigs()
         self.refused: deque[bytes] = deque(maxlen=_MAX_REFUSED)  # The command's latest paths.
 
-    def begin_command(self, streams: list[int], journal: WriteJournal | None) -> None:
+    def begin_command(self, streams: list[int]) -> None:
         """The command may open its `streams` again, as /dev/stdout does, wherever they lead."""
         writable = (fd for fd in streams if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE)
         self._streams = {identity(os.fstat(fd)) for fd in writable}
-        self._journal = journal
         self.refused.clear()
 
-    def end_command(self) -> None:
-        if self._journal:
-            self._journal.close()
-        self._journal, self._terminals = None, {}
+    def switch_tracker(self, tracker: WriteTracker | None) -> list[str]:
+        old, self._tracker = self._tracker, tracker
+        return old.close() if old else []
+
+    def end_command(self) -> list[str]:
+        """Returns lines to report."""
+        lines = self.switch_tracker(None)
+        for source, target in self._aside.items():
+            if os.path.lexists(target) and not os.path.lexists(source):
+                lines.append(f"aside {source.hex()} {target.hex()}")
+        self._terminals, self._aside = {}, {}
         self._umasks.forget()
         self._policy.forget()
+        return lines
 
     def handlers(self) -> dict[str, Handler]:
         """By system call. The older forms of each are expressed in the newest."""
@@ -175,9 +185,7 @@ class Files:
         recorded = zone in PLAIN_ZONES and not flags & _TEMPORARY
         try:
             with self._recording(action, place, zone) if recorded else _NOT_RECORDED:
-                opened = os.open(
-                    place.name or place.link, own_flags, mode & 0o7777, dir_fd=place.folder
-                )
+                opened = _open_despite_lease(place, own_flags, mode & 0o7777)
         except OSError as error:
             if error.errno != errno.ENXIO or flags & os.O_NONBLOCK:
                 raise
@@ -337,7 +345,7 @@ class Files:
         is_refused = is_refused or self._plants_git_folder(source, place)
         if is_refused and os.fstat(source.folder).st_nlink:
             raise failure(errno.EEXIST if place.status() else errno.EXDEV)
-        with self._recording("link", place, zone, source):
+        with self._recording("link", place, zone, None if origin == "scratch" else source):
             name = place.name + place.slash
             linux.call("linkat", AT_FDCWD, source.link, place.folder, name, AT_SYMLINK_FOLLOW)
         return 0
@@ -365,10 +373,21 @@ class Files:
             if how == _RENAME_NOREPLACE and target.status():
                 raise failure(errno.EEXIST)
             return self._replace_git_config(source, target)
-        if self._evades_journal(*zones) or self._loses_its_rule(source, target, exchange):
+        origin, zone = zones
+        if origin != "scratch" == zone and len(self._aside) < _MAX_ASIDE and source.status():
+            self._aside[source.path] = target.path
+        evades = self._evades_journal(origin, zone) or (
+            exchange and self._evades_journal(zone, origin)
+        )
+        if evades or self._loses_its_rule(source, target, exchange):
             raise failure(errno.EXDEV)
-        recorded: Zone = "scratch" if zones == ("scratch", "scratch") else "project"
-        with self._recording("exchange" if exchange else "rename", target, recorded, source):
+        action: Action = "exchange" if exchange else "rename"
+        is_moved_in = origin == "scratch" != zone
+        with (
+            self._recording("replace", target, zone)
+            if is_moved_in
+            else self._recording(action, target, zone, source)
+        ):
             names = (source.name + source.slash, target.name + target.slash)
             linux.call("renameat2", source.folder, names[0], target.folder, names[1], how)
         self._policy.forget(source.path)
@@ -376,9 +395,8 @@ class Files:
         return 0
 
     def _evades_journal(self, origin: Zone, zone: Zone) -> bool:
-        """Nothing is saved in a scratch folder, so a file goes there and back only as a copy."""
-        is_saving = self._journal is not None and self._journal.saves_content
-        return is_saving and (origin == "scratch") != (zone == "scratch")
+        """Nothing is saved in a scratch folder, so a file goes there only as a copy."""
+        return self._tracker is not None and origin != "scratch" == zone
 
     def _loses_its_rule(self, source: Place, target: Place, exchange: bool = False) -> bool:
         """Landlock would let nobody read a file that came straight into /tmp from elsewhere."""
@@ -429,6 +447,8 @@ class Files:
 
     def _chmod(self, call: Syscall, fd: int, path: int | None, flags: int, mode: int) -> int:
         place, zone = self._for_attributes(call, fd, path, flags)
+        if self._tracker and not mode & stat.S_IXUSR and stat.S_ISDIR(place.existing().st_mode):
+            self._tracker.settle_below(place.path)
         with self._recording("mode", place, zone):
             os.chmod(place.link, mode & 0o7777)
         return 0
@@ -440,10 +460,11 @@ class Files:
     def _set_times(
         self, call: Syscall, fd: int, path: int | None, flags: int, at: int, form: str = "utimensat"
     ) -> int:
-        link = self._for_attributes(call, fd, path, flags)[0].link
+        place, zone = self._for_attributes(call, fd, path, flags)
         times = call.read(at, 16 if form == "utime" else 32) if at else None
-        arguments: tuple[Any, ...] = (AT_FDCWD, link, times, 0)
-        return linux.call(form, *(arguments if form == "utimensat" else (link, times)))
+        arguments: tuple[Any, ...] = (AT_FDCWD, place.link, times, 0)
+        with self._recording("times", place, zone):
+            return linux.call(form, *(arguments if form == "utimensat" else (place.link, times)))
 
     def _setxattr(self, call: Syscall, fd: int, path: int | None, flags: int, *rest: int) -> int:
         name, value, size, how = rest
@@ -512,9 +533,19 @@ class Files:
             self._tmp.refuse_if_unreadable(place)
         if self._tmp and action in ("create", "link", "rename") and self._tmp.is_entry(place):
             return self._tmp.marking(place)
-        if self._journal is None or zone in ("scratch", "read-only"):
+        if self._tracker is None or zone in ("scratch", "read-only"):
             return _NOT_RECORDED
-        return self._journal.recording(action, place, source)
+        return self._tracker.recording(action, place, source)
+
+
+def _open_despite_lease(place: Place, flags: int, mode: int) -> int:
+    """Another command's `WriteTracker` may hold a lease on the file for a moment."""
+    for _ in range(_LEASE_WAITS):
+        try:
+            return os.open(place.name or place.link, flags, mode, dir_fd=place.folder)
+        except BlockingIOError:
+            time.sleep(0.005)
+    raise failure(errno.EAGAIN)
 
 
 def _give(call: Syscall, fd: int, flags: int) -> int:

@@ -58,10 +58,11 @@ def _supervise(confinement: Confinement, fds: list[int], triode: socket.socket) 
         CommandRunner(triode, processes.adopt_orphans(), None).serve()
         return
     named = dict(zip((*confinement.namespaces, *confinement.rulesets), fds, strict=True))
+    host = os.open("/", os.O_PATH) if confinement.namespaces else None
     if confinement.namespaces:
         confine.enter_namespaces(named)
     confine.restrict_supervisor(named.get("listener"))
-    wakeup, listener = processes.adopt_orphans(), Listener(confinement, triode.sendall)
+    wakeup, listener = processes.adopt_orphans(), Listener(confinement, triode.sendall, host)
 
     # Landlock and seccomp bind a thread and what it starts. So commands are started from a second
     # thread, which has the filter, and this one is free to make the calls that the filter stops.

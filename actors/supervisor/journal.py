@@ -1,245 +1,251 @@
-"""The journal of one command's writes in the user's folders, and perhaps of what they replaced.
+"""Writes a journal of changes to files, with the content that they replaced.
 
-It is a folder. Its file `log` has the fields of each `Change` in order, each ended by a NUL, and
-its other files hold old content. Reversing the changes from last to first restores the names, the
-content and the modes. Times, owners and extended attributes are not recorded.
+A journal is a folder, which its first record creates. Its file `log` has a JSON array on each line,
+and its other files hold content. Several processes may append at once: all the commands and patches
+of a turn share one journal. `pipeline/undo/log.py` lists the records, and reads them.
 
-A change is logged before it is made, so nothing is lost unrecorded. If the supervisor itself is
-killed, the last change may therefore not have happened.
+A change is logged before it is made, so nothing is lost unrecorded. If its writer is killed, the
+last change may therefore not have happened.
 """
 
 import errno
 import itertools
+import json
 import os
+import re
 import stat
+import sys
 from contextlib import suppress
-from types import TracebackType
-from typing import Literal, NamedTuple, cast
 
 from triode.actors.supervisor import linux
+from triode.actors.supervisor.messages import JournalSpec
 from triode.actors.supervisor.paths import Place
 
-# "write" opens or truncates a file that exists. "link" gives a file a second name.
-Action = Literal["create", "link", "write", "mode", "remove", "rename", "exchange"]
+LOG = "log"
+GENERATED = "generated"  # The subfolder for content that a build or an install can make again.
+OWN = ""  # In place of the name of content that the turn itself wrote, and so needs no saving.
+DEPENDENCIES = r"node_modules|\.venv|site-packages|__pycache__|\.tox|\.(mypy|pytest|ruff)_cache"
+_BUILD_OUTPUT = r"build|dist|target|\.next|\.gradle"
 
-_FIELDS = 6
-_FAILED = b"failed" + b"\0" * _FIELDS  # Takes back the change before it.
+_IS_GENERATED = re.compile(rf"/({DEPENDENCIES}|{_BUILD_OUTPUT})/".encode())
+_FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
+_PIECE_BYTES = 4000  # A path is opened in pieces, since the kernel takes none much longer.
+_BLOCK_BYTES = 4096
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
-
-class Change(NamedTuple):
-    """One change. The last three fields are about the file that it altered, removed or replaced.
-
-    A file's content is saved once, as it was before the command first touched it. Nothing is saved
-    of a file that the command made, and unless that is a folder, only its names are logged.
-    """
-
-    action: Action
-    path: str  # It is empty if the file was reached through a descriptor after its name had gone.
-    source: str | None  # The other path of a link, a rename or an exchange.
-    file: int | None  # The same number under each of its names. A link has that of its source.
-    old_mode: int | None  # With the file's type.
-    saved: str | None  # The file that has the old content, or a symbolic link's old target.
+Record = tuple[object, ...]
+# A file's mode, size, mtime, inode and number of links. Last comes the name of its content in the
+# journal, or a symbolic link's target.
+Fields = tuple[int, int, int, int, int, str | None]
 
 
-def read_journal(folder: str | os.PathLike[str]) -> list[Change]:
-    """The changes so far, in order."""
-    if os.path.isdir(folder) and not os.path.exists(os.path.join(folder, "log")):
-        return []
-    with open(os.path.join(folder, "log"), "rb") as log:
-        fields = os.fsdecode(log.read()).split("\0")[:-1]
-    changes: list[Change] = []
-    for action, path, source, file, mode, saved in zip(*[iter(fields)] * _FIELDS, strict=False):
-        if action == "failed":
-            changes.pop()
-            continue
-        about = int(file) if file else None, int(mode, 8) if mode else None
-        copy = os.path.join(folder, file) if saved else None
-        changes.append(Change(cast(Action, action), path, source or None, *about, copy))
-    return changes
+class JournalWriter:
+    """One process's access to a journal. It touches nothing until it is first used."""
 
+    def __init__(self, spec: JournalSpec, host: int | None = None) -> None:
+        """`host` is the root folder as it is outside the sandbox, where the journal is hidden."""
+        self.spec = spec
+        self.used = 0  # How much of `spec.room` the saved content takes.
+        self._used_by_generated = 0
+        self._host = host
+        self._folder = self._log = -1
+        self._has_generated = False
+        self._ids = map(f"{os.urandom(4).hex()}-{{}}".format, itertools.count(1))
+        self._deferred: list[Record] = []
 
-class _File:
-    """What the journal knows of a file that the command has touched."""
+    def new_id(self) -> str:
+        return next(self._ids)
 
-    __slots__ = ("is_linked", "is_new", "is_saved", "number", "written_as")
+    def is_generated(self, path: bytes) -> bool:
+        return bool(_IS_GENERATED.search(path.removeprefix(self.spec.root)))
 
-    def __init__(self, number: int, is_new: bool) -> None:
-        self.number = number
-        self.is_new = is_new
-        self.is_saved = False
-        self.is_linked = False  # It was saved by a hard link, and not by a copy.
-        self.written_as = b""
+    def defer(self, record: Record) -> None:
+        """Logs it with the next `append`."""
+        self._deferred.append(record)
 
+    def append(self, *records: Record) -> None:
+        if not (self._deferred or records):
+            return
+        self.open()
+        records, self._deferred = (*self._deferred, *records), []
+        self._write(*records)
 
-class WriteJournal:
-    """Writes the journal. A change that cannot be logged fails, as on a full disk.
+    def save(self, name: str, place: Place, status: os.stat_result, by_link: bool) -> str | None:
+        """Saves a regular file's content. Returns its name, or None if it does not fit.
 
-    Use it as `with journal.recording(...)`, around the call that makes the change.
-    """
+        A link costs no copy, but will do only for a file that is about to lose this name.
+        """
+        size = status.st_size + _BLOCK_BYTES
+        is_generated = self.is_generated(place.path)
+        if size + (self._used_by_generated if is_generated else self.used) > self.spec.room:
+            return None
+        name = self._name_for(name, is_generated)
+        if not (by_link and self._link(name, place, status)):
+            self._copy(name, place, status)
+        if is_generated:
+            self._used_by_generated += size
+        else:
+            self.used += size
+        return name
 
-    def __init__(self, folder: bytes, saves_content: bool) -> None:
-        self.saves_content = saves_content
-        self._folder = folder
-        self._log = -1  # Opened at the first change, since only the listener's thread may write it.
-        self._numbers = itertools.count(1)
-        self._files: dict[bytes, _File] = {}  # By identity, since names change.
-        # These are about the change that is being made.
-        self._is_logged = False
-        self._created: tuple[Place, _File] | None = None
-        self._touched: _File | None = None
+    def save_bytes(self, name: str, data: bytes) -> str:
+        with open(self._create(self._name_for(name, False)), "wb") as file:
+            file.write(data)
+        self.used += len(data) + _BLOCK_BYTES
+        return name
+
+    def make_private(self, name: str, links: int) -> None:
+        """Call this once a file that may have been saved by a link has lost its name."""
+        if links == 1:
+            os.chmod(name, 0o600, dir_fd=self._folder)
+
+    def discard(self, name: str, size: int) -> None:
+        os.unlink(name, dir_fd=self._folder)
+        if not name.startswith(GENERATED):
+            self.used -= size + _BLOCK_BYTES
+
+    def detach(self, name: str, place: Place, status: os.stat_result) -> None:
+        """Replaces content that was saved by a link with a copy, since the file may now change."""
+        self._copy(f"{name}.copy", place, status)
+        os.rename(f"{name}.copy", name, src_dir_fd=self._folder, dst_dir_fd=self._folder)
+
+    def open(self) -> None:
+        if self._log >= 0:
+            return
+        if self._folder < 0:
+            path = self.spec.folder if self._host is None else self.spec.folder.lstrip(b"/")
+            _make_folder(path, self._host)
+            self._folder = os.open(path, _FOLDER, dir_fd=self._host)
+        try:
+            self._log = self._create(LOG, os.O_APPEND)
+            self._write(("begin", text(self.spec.root), self.spec.head, self.spec.thread))
+        except FileExistsError:
+            self._log = os.open(LOG, os.O_WRONLY | os.O_APPEND, dir_fd=self._folder)
 
     def close(self) -> None:
-        if self._log >= 0:
-            os.close(self._log)
+        for fd in (self._log, self._folder):
+            if fd >= 0:
+                os.close(fd)
+        self._folder = self._log = -1
 
-    def recording(self, action: Action, place: Place, source: Place | None) -> "WriteJournal":
-        """Logs a change, unless it will alter nothing. A write to no file is a "create"."""
-        self._is_logged, self._created, self._touched = False, None, None
-        old, other = self._describe(place), source and self._describe(source)
-        if action in ("create", "link") and old:
-            return self
-        if action == "link" and other and other.links:
-            about = b"%d\0%o\0" % (self._known(other).number, other.mode)
-        elif not old and action in ("create", "link", "write"):  # Also O_TMPFILE's first name.
-            self._created = place, _File(next(self._numbers), is_new=True)
-            action, source, about = "create", None, b"%d\0\0" % self._created[1].number
-        elif old and other and old.identity == other.identity:
-            return self
-        elif action == "exchange" or (action == "rename" and not old):
-            about = b"\0\0"
-        elif old and self._is_worth_logging(action, place, old):
-            about = self._preserve(action, place, old)
-        else:
-            return self
-        path, origin = _present_path(place), _present_path(source) if source else b""
-        self._append(b"%s\0%s\0%s\0%s\0" % (action.encode(), path, origin, about))
-        self._is_logged = True
-        return self
+    def _write(self, *records: Record) -> None:
+        # A line begins with its separator, so a write that a full disk cuts short spoils no other.
+        data = "".join([f"\n{_encode(record)}" for record in records]).encode()
+        if os.write(self._log, data) < len(data):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    def __enter__(self) -> None:
-        pass
+    def _name_for(self, name: str, is_generated: bool) -> str:
+        self.open()
+        if is_generated and not self._has_generated:
+            _make_folder(GENERATED.encode(), self._folder)
+            self._has_generated = True
+        return f"{GENERATED}/{name}" if is_generated else name
 
-    def __exit__(self, failed: object, _: object, traceback: TracebackType | None) -> None:
-        if failed:
-            self._forget_change()
-            if self._is_logged:
-                self._append(_FAILED)
-        elif self._created:
-            place, file = self._created
-            if made := linux.describe(place.folder, place.name):
-                self._files[made.identity] = file
+    def _create(self, name: str, flags: int = 0) -> int:
+        fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL | flags, 0o600, dir_fd=self._folder)
+        os.fchmod(fd, 0o600)  # The listener has the command's umask.
+        return fd
 
-    def _describe(self, place: Place) -> linux.Description | None:
-        found = linux.describe(place.folder, place.name)
-        if found and (file := self._files.get(found.identity)) and file.is_linked:
-            # The command has reached a removed file through a descriptor, and may now change it.
-            saved = self._saved_as(file)
-            if not _copy(place, found.mode, saved + b".copy"):
-                raise OSError(errno.ENOSPC, "the journal cannot be written")
-            os.rename(saved + b".copy", saved)
-            file.is_linked = False
-            return linux.describe(place.folder, place.name)
-        return found
-
-    def _saved_as(self, file: _File) -> bytes:
-        return b"%s/%d" % (self._folder, file.number)
-
-    def _known(self, found: linux.Description) -> _File:
-        if (file := self._files.get(found.identity)) is None:
-            file = self._files[found.identity] = _File(next(self._numbers), is_new=False)
-        return file
-
-    def _is_worth_logging(self, action: Action, place: Place, old: linux.Description) -> bool:
-        if action not in ("write", "mode"):
-            return True
-        # Without a new folder's modes, its owner might be unable to reverse the changes in it.
-        if not old.links or ((file := self._known(old)).is_new and not stat.S_ISDIR(old.mode)):
+    def _link(self, name: str, place: Place, status: os.stat_result) -> bool:
+        if not status.st_mode & stat.S_IRUSR:
             return False
-        return action == "mode" or (stat.S_ISREG(old.mode) and file.written_as != place.path)
-
-    def _preserve(self, action: Action, place: Place, old: linux.Description) -> bytes:
-        """Saves the content if that is due. Returns the change's last three fields."""
-        file = self._touched = self._known(old)
-        if action == "write":
-            file.written_as = place.path
-        if self.saves_content and action != "mode" and not (file.is_new or file.is_saved):
-            copy = self._saved_as(file)
-            # A file that loses its only name can no longer change, so it needs no copy.
-            if action != "write" and old.links == 1 and _link(place, old.mode, copy):
-                file.is_saved = file.is_linked = True
-            else:
-                file.is_saved = _copy(place, old.mode, copy)
-        return b"%d\0%o\0%s" % (file.number, old.mode, b"saved" * file.is_saved)
-
-    def _forget_change(self) -> None:
-        if file := self._touched:
-            file.written_as = b""
-            if file.is_linked:  # It still has its name, so the saved file would change with it.
-                os.unlink(self._saved_as(file))
-                file.is_saved = file.is_linked = False
-
-    def _append(self, record: bytes) -> None:
-        try:
-            if self._log < 0:
-                self._log = _new_file(self._folder + b"/log", os.O_APPEND)
-            if (written := os.write(self._log, record)) < len(record):
-                os.ftruncate(self._log, os.fstat(self._log).st_size - written)
-                raise OSError(errno.ENOSPC, "the journal cannot be written")
-        except OSError:
-            self._forget_change()
-            raise
-
-
-def _present_path(place: Place) -> bytes:
-    is_gone = not place.name and place.path.endswith(b" (deleted)")
-    return b"" if is_gone and not os.path.lexists(place.path) else place.path
-
-
-def _new_file(path: bytes, flags: int = 0) -> int:
-    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | flags, 0o600)
-    os.fchmod(fd, 0o600)  # The listener has the command's umask.
-    return fd
-
-
-def _link(place: Place, mode: int, copy: bytes) -> bool:
-    if stat.S_ISREG(mode) and mode & stat.S_IRUSR:
-        with suppress(OSError):  # Not across mounts.
-            os.link(place.name, copy, src_dir_fd=place.folder, follow_symlinks=False)
-            return True
-    return False
-
-
-def _copy(place: Place, mode: int, copy: bytes) -> bool:
-    """False if there is no content, or if it cannot be read or does not fit."""
-    if not (stat.S_ISREG(mode) or stat.S_ISLNK(mode)):
-        return False
-    try:
-        with open(_new_file(copy), "wb", 0) as new:
-            if stat.S_ISLNK(mode):
-                target = os.readlink(place.name, dir_fd=place.folder)
-                return new.write(target) == len(target)
-            with open(_open_to_read(place, mode), "rb", 0) as old:
-                while os.sendfile(new.fileno(), old.fileno(), None, 2**30):
-                    pass
-        return True
-    except OSError:
+        # A link cannot cross mounts, and in the sandbox each writable folder is one.
+        inside = self._host is None
+        source, start = (place.name, place.folder) if inside else (place.path[1:], self._host)
         with suppress(OSError):
-            os.unlink(copy)
+            os.link(source, name, src_dir_fd=start, dst_dir_fd=self._folder, follow_symlinks=False)
+            # Another command may just have made that path lead to a file that it cannot read.
+            if os.path.samestat(os.lstat(name, dir_fd=self._folder), status):
+                return True
+            os.unlink(name, dir_fd=self._folder)
         return False
 
+    def _copy(self, name: str, place: Place, status: os.stat_result) -> None:
+        with (
+            open(open_to_read(place, status), "rb", 0) as old,
+            open(self._create(name), "wb") as new,
+        ):
+            try:
+                copy_content(old.fileno(), new.fileno())
+            except OSError:
+                os.unlink(name, dir_fd=self._folder)
+                raise
 
-def _open_to_read(place: Place, mode: int) -> int:
-    """Also opens a file whose owner has taken away the right to read it."""
+
+def text(path: bytes) -> str:
+    return path.decode(errors="surrogateescape")
+
+
+def fields_of(place: Place, status: os.stat_result, saved: str | None = None) -> Fields:
+    if stat.S_ISLNK(status.st_mode):
+        saved = text(os.readlink(place.name, dir_fd=place.folder))
+    elif not stat.S_ISREG(status.st_mode):
+        saved = None
+    return status.st_mode, status.st_size, status.st_mtime_ns, status.st_ino, status.st_nlink, saved
+
+
+def copy_content(source: int, target: int) -> None:
+    if sys.platform == "linux":
+        while os.sendfile(target, source, None, 2**30):
+            pass
+    else:
+        with open(target, "wb", closefd=False) as file:
+            while data := os.read(source, 2**20):
+                file.write(data)
+
+
+def open_parent(path: bytes) -> Place:
+    """Opens the folder of an absolute path of any length, and follows no link. Close `folder`."""
+    rest, _, name = path.rpartition(b"/")
+    folder, rest = os.open(b"/", _FOLDER), rest[1:]
+    while rest:
+        try:
+            piece = rest if len(rest) < _PIECE_BYTES else rest[: rest.rindex(b"/", 0, _PIECE_BYTES)]
+            inner = (
+                linux.open_folder_without_links(folder, piece) if sys.platform == "linux" else -1
+            )
+            if inner < 0:
+                piece = rest.partition(b"/")[0]
+                inner = os.open(piece, _FOLDER, dir_fd=folder)
+        finally:
+            os.close(folder)
+        folder, rest = inner, rest[len(piece) + 1 :]
+    return Place(folder, name or b".", path)
+
+
+def open_to_read(place: Place, status: os.stat_result) -> int:
+    """Opens the file that `status` is about, even if its owner has taken away the right to read."""
     name, flags = place.name or place.link, os.O_NONBLOCK | (os.O_NOFOLLOW if place.name else 0)
-    if mode & stat.S_IRUSR:
-        return os.open(name, os.O_RDONLY | flags, dir_fd=place.folder)
-    pinned = Place(os.open(name, os.O_PATH | flags, dir_fd=place.folder), b"", place.path)
+    if status.st_mode & stat.S_IRUSR or sys.platform != "linux":
+        return _checked(os.open(name, os.O_RDONLY | flags, dir_fd=place.folder), status)
+    pinned = Place(
+        _checked(os.open(name, os.O_PATH | flags, dir_fd=place.folder), status), b"", b""
+    )
     try:
-        mode = pinned.existing().st_mode
-        os.chmod(pinned.link, mode | stat.S_IRUSR)
+        os.chmod(pinned.link, status.st_mode | stat.S_IRUSR)
         try:
             return os.open(pinned.link, os.O_RDONLY | os.O_NONBLOCK)
         finally:
-            os.chmod(pinned.link, mode)
+            os.chmod(pinned.link, status.st_mode)
     finally:
         os.close(pinned.folder)
+
+
+def _checked(fd: int, status: os.stat_result) -> int:
+    found = os.fstat(fd)
+    if stat.S_ISREG(found.st_mode) and os.path.samestat(found, status):
+        return fd
+    os.close(fd)
+    raise OSError(errno.ESTALE, "it has just been replaced")
+
+
+def _make_folder(path: bytes, start: int | None) -> None:
+    with suppress(FileExistsError):
+        try:
+            os.mkdir(path, 0o700, dir_fd=start)
+        except FileNotFoundError:
+            if not (parent := os.path.dirname(path)):
+                raise
+            _make_folder(parent, start)
+            os.mkdir(path, 0o700, dir_fd=start)
+        os.chmod(path, 0o700, dir_fd=start)

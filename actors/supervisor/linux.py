@@ -1,10 +1,9 @@
 """The system calls that Python's standard library lacks."""
 
 import ctypes
-import errno
 import os
 import struct
-from typing import Any, NamedTuple
+from typing import Any
 
 AT_FDCWD, AT_SYMLINK_NOFOLLOW, AT_REMOVEDIR = -100, 0x100, 0x200
 AT_SYMLINK_FOLLOW, AT_EMPTY_PATH = 0x400, 0x1000
@@ -24,22 +23,12 @@ _NUMBERS = {
 }
 _MACHINE = int(os.uname().machine == "aarch64")
 _STATX_BTIME = 0x800
-_DESCRIBED = ctypes.c_long(_STATX_BTIME | 0x107)  # Also the type, mode, links and inode.
-_STATX = struct.Struct("16xI8xH2x8s40x12s44x8s")
-_STATX_CALL, _OPENAT2_CALL = (ctypes.c_long(_NUMBERS[n][_MACHINE]) for n in ("statx", "openat2"))
+_OPENAT2_CALL = ctypes.c_long(_NUMBERS["openat2"][_MACHINE])
 _RESOLVE_NO_SYMLINKS = 4
 _FOLDER = getattr(os, "O_PATH", 0) | os.O_DIRECTORY | os.O_CLOEXEC
 _WITHOUT_LINKS = struct.pack("QQQ", _FOLDER, 0, _RESOLVE_NO_SYMLINKS), ctypes.c_long(24)
-# Only the listener's main thread describes files, so one buffer serves.
-_status = ctypes.create_string_buffer(256)
 
 libc = ctypes.CDLL(None, use_errno=True)
-
-
-class Description(NamedTuple):
-    mode: int
-    links: int
-    identity: bytes  # It has the time of birth, since a new file often gets a deleted one's inode.
 
 
 def call(name: str, *arguments: Any) -> int:
@@ -63,17 +52,6 @@ def open_folder_without_links(start: int, path: bytes) -> int:
     """An O_PATH descriptor. It is -1 if that fails for any reason, such as a link on the way."""
     fd: int = libc.syscall(_OPENAT2_CALL, start, path, *_WITHOUT_LINKS)
     return fd
-
-
-def describe(folder: int, name: bytes) -> Description | None:
-    """The file itself, or with no name `folder` itself. None if there is no such file."""
-    flags = AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH
-    if libc.syscall(_STATX_CALL, folder, name, flags, _DESCRIBED, _status) < 0:
-        if ctypes.get_errno() == errno.ENOENT:
-            return None
-        raise last_error()
-    links, mode, inode, born, device = _STATX.unpack_from(_status)
-    return Description(mode, links, device + inode + born)
 
 
 def birth_time(path: bytes) -> bytes:

@@ -17,8 +17,7 @@ from contextlib import suppress
 
 from triode.actors.supervisor.checkouts import Checkouts
 from triode.actors.supervisor.files import Files
-from triode.actors.supervisor.journal import WriteJournal
-from triode.actors.supervisor.messages import Confinement, Network
+from triode.actors.supervisor.messages import Confinement, JournalSpec, Network
 from triode.actors.supervisor.paths import Resolver
 from triode.actors.supervisor.policy import WritePolicy
 from triode.actors.supervisor.ports import Ports
@@ -26,6 +25,7 @@ from triode.actors.supervisor.processes import CAUGHT_SIGNALS
 from triode.actors.supervisor.shared_tmp import SharedTmpPolicy
 from triode.actors.supervisor.sockets import Sockets
 from triode.actors.supervisor.syscall import Syscall
+from triode.actors.supervisor.tracker import WriteTracker
 
 _SET_FLAGS, _SYNC_WAKE_UP = 0x40082104, 1
 
@@ -33,7 +33,11 @@ _SET_FLAGS, _SYNC_WAKE_UP = 0x40082104, 1
 class Listener:
     """One for each supervisor. `serve` runs in a thread that the filter does not bind."""
 
-    def __init__(self, confinement: Confinement, report: Callable[[bytes], object]) -> None:
+    def __init__(
+        self, confinement: Confinement, report: Callable[[bytes], object], host: int | None
+    ) -> None:
+        """`host` is the root folder as it is outside the sandbox's mounts. Only journals use it."""
+        self._host = host
         self._resolver = Resolver(None if confinement.namespaces else confinement.temp + b"/.shm")
         policy = (SharedTmpPolicy if confinement.spares else WritePolicy)(confinement)
         self._files = Files(
@@ -59,10 +63,16 @@ class Listener:
         self._busy.release()
 
     def begin_command(
-        self, streams: list[int], journal: tuple[bytes, bool] | None, network: Network
+        self, streams: list[int], journal: JournalSpec | None, network: Network
     ) -> None:
         self._ports.begin_command(network)
-        self._files.begin_command(streams, WriteJournal(*journal) if journal else None)
+        self._files.begin_command(streams)
+        self._files.switch_tracker(journal and WriteTracker(journal, self._host))
+
+    def switch_journal(self, journal: JournalSpec) -> list[str]:
+        """Returns lines to report about the journal that the command had so far."""
+        with self._busy:
+            return self._files.switch_tracker(WriteTracker(journal, self._host))
 
     def end_command(self) -> list[str]:
         """Waits for the last call of a command that was killed. Returns lines to report."""
@@ -71,7 +81,7 @@ class Listener:
         lines += self._files.configs.end_command()
         with self._busy:
             lines += filter(None, [self._fault])
-            self._files.end_command()
+            lines += self._files.end_command()
             self._sockets.end_command()
             os.chdir("/")
             self._fault = ""

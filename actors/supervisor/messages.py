@@ -1,11 +1,14 @@
 """What triode and a supervisor send each other.
 
 A request is a length, a marshalled tuple and perhaps descriptors. The first one to a new process
-is `Confinement`, `MakeNamespaces` or `EnterNetwork`; after a `Confinement` come `Run` and `Signal`.
+is `Confinement`, `MakeNamespaces` or `EnterNetwork`; after a `Confinement` come `Run`, `Signal`
+and `JournalSpec`.
 
 A supervisor reports on a command in lines: `started`; `listen ADDRESS PORT ASKED_PORT` for each TCP
 server; `exit STATUS` when the program ends; `refused HEX` for each of the last paths that it was
-kept from writing; and `alone` once none of its processes is left. Any other line is an error.
+kept from writing; and `alone` once none of its processes is left. If it changed files, there is
+also `journalled BYTES FAILURE`, and `aside FROM TO` for what it moved to a scratch folder.
+`switched` answers a `JournalSpec`. Any other line is an error.
 """
 
 import marshal
@@ -91,6 +94,16 @@ class Network(NamedTuple):
     reserved: tuple[int, ...] = ()  # The ports of the machine that a server may not take.
 
 
+class JournalSpec(NamedTuple):
+    """Where to log changes to files. Sent while a command runs, it replaces that command's."""
+
+    folder: bytes
+    root: bytes  # The workspace.
+    head: str | None  # Its branch and commit, for the journal's first record.
+    room: int  # How many bytes of content may be saved. Generated files have as many again.
+    thread: str = ""
+
+
 class Run(NamedTuple):
     """Starts a command. It has a descriptor for each of `fd_numbers`, to get that number."""
 
@@ -100,8 +113,7 @@ class Run(NamedTuple):
     umask: int | None
     fd_numbers: tuple[int, ...]
     tty: bool
-    # The folder in which to record its writes, and whether to save what they replace.
-    journal: tuple[bytes, bool] | None
+    journal: tuple[bytes, bytes, str | None, int, str] | None  # The fields of a `JournalSpec`.
     network: tuple[int, bytes, tuple[int, ...]]  # A `Network`, which cannot be marshalled itself.
 
 
@@ -112,9 +124,25 @@ class Signal(NamedTuple):
 
 
 Message = (
-    Confinement | MakeNamespaces | NamespacesMade | EnterNetwork | NetworkEntered | Run | Signal
+    Confinement
+    | MakeNamespaces
+    | NamespacesMade
+    | EnterNetwork
+    | NetworkEntered
+    | Run
+    | Signal
+    | JournalSpec
 )
-_KINDS = (Confinement, MakeNamespaces, NamespacesMade, EnterNetwork, NetworkEntered, Run, Signal)
+_KINDS = (
+    Confinement,
+    MakeNamespaces,
+    NamespacesMade,
+    EnterNetwork,
+    NetworkEntered,
+    Run,
+    Signal,
+    JournalSpec,
+)
 
 
 def encode(message: Message) -> bytes:

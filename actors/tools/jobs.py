@@ -61,7 +61,7 @@ class ShellJob:
         self.got_ctrl_c = False  # In the last input that it was sent.
         self.quiet = False  # The last wait for it ended with no new output.
         self.no_grant_reason: str | None = None  # Why none would be given, as in plan mode.
-        self._permissions = permissions
+        self.permissions = permissions
         self.news: list[str] = []  # About its network, until the model has read it.
         self.blocks_reported = 0
         self._tail = b""
@@ -84,7 +84,7 @@ class ShellJob:
         process, cwd = self.process, self.command.cwd
         code = 0 if self.stopped_by_user else process.returncode or 0
         blocked = process.blocked_hosts, process.refused_paths
-        return explain_denial(self.tail(redactor), code, cwd, self._permissions, *blocked)
+        return explain_denial(self.tail(redactor), code, cwd, self.permissions, *blocked)
 
     def with_hint(self, status: str, redactor: Redactor) -> str:
         """`status`, followed by what the model can do about the `denial`."""
@@ -229,9 +229,6 @@ class Jobs:
 
     def drop_note(self, job: ShellJob) -> None:
         self._notes.pop(job.number or 0, None)
-
-    def has_jobs(self) -> bool:
-        return bool(self._running())
 
     def listing(self) -> tuple[BackgroundJob, ...]:
         return tuple(

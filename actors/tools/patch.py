@@ -110,9 +110,15 @@ class Editor:
             await call.start(item)
             outside = unwritable(call.permissions, sorted(paths))
             await call.approvals.require_patch(item, Grant(paths=tuple(map(str, outside))))
-            async with call.acting(may_write=True):
-                with call.checkpoints.patching(paths):
-                    commit_plan(plan, call.settings.caller.umask)
+            async with call.acting(may_write=False):
+                # What the user was shown and has approved must not turn into something else.
+                is_shown = bool(outside) or call.settings.config.approval_policy == "untrusted"
+                plan = commit_plan(
+                    plan,
+                    call.settings.caller.umask,
+                    None if is_shown else partial(self._plan, call, edit, patch, cwd, paths),
+                    partial(call.recorder.patching, scratch=call.permissions.temp),
+                )
         output = ToolOutput(plan.summary, item=replace(item, status="completed"), value={})
         call.if_interrupted = lambda: output
         async with contained("Checking the edit for errors"):

@@ -235,11 +235,14 @@ class Shell:
     ) -> tuple[ToolOutput, Denial | None]:
         """Runs an approved command. After `seconds` it becomes a job, or is stopped."""
         secrets = self._secrets
-        may_write = permissions.mode != "read-only" or bool(permissions.granted)
+        if item.source != "userShell":  # What the user types is not the turn's to undo.
+            command = replace(command, journal=await call.recorder.before_command(permissions))
         async with (
-            call.acting(may_write),
+            call.acting(may_write=False),
             self._jobs.lease(call.id, command, permissions, limit) as job,
         ):
+            if command.journal:
+                call.recorder.follow(job.process)
             job.no_grant_reason = call.settings.read_only_reason
             given, withheld = self._sandbox.variables
             secrets.add_variables(given)
@@ -280,7 +283,8 @@ class Shell:
         await call.start(item)
         if arguments.chars and not job.ended.is_set():
             await call.approvals.require_typing(item, job.command, arguments.chars)
-        await call.before_write()
+            # What a job does after it has been typed into is this turn's work.
+            await call.recorder.adopt(job.process, job.permissions)
         await call.journal.stream(
             TerminalInteraction(*call.journal.ids, job.item_id, number, arguments.chars)
         )

@@ -1,7 +1,7 @@
 """What a tool is, and what it is given for one call."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from triode.actors.system.files import located
 from triode.actors.tools.approvals import Approvals, Declined
 from triode.actors.transcript_writer import Journal
-from triode.actors.undo.turn_checkpoints import TurnCheckpoints
+from triode.actors.undo.recorder import TurnRecorder
 from triode.pipeline.errors import InternalError, TriodeError, explained
 from triode.pipeline.history import Image, Message, ToolCall
 from triode.pipeline.policy.permissions import Permissions
@@ -86,9 +86,8 @@ class CallContext(Struct, frozen=True):
     config: TurnConfig
     journal: Journal
     approvals: Approvals
-    checkpoints: TurnCheckpoints
+    recorder: TurnRecorder
     inbox: TurnInbox
-    has_jobs: Callable[[], bool]  # Whether the session has a background job running.
     output_limit: int  # The most bytes that one result may take.
 
 
@@ -109,12 +108,11 @@ class Call:
         self.cwd = context.config.cwd
         self.journal = context.journal
         self.approvals = context.approvals
-        self.checkpoints = context.checkpoints
+        self.recorder = context.recorder
         self.inbox = context.inbox
         self.output_limit = context.output_limit
         # A tool sets this once an interrupted call would have something to report.
         self.if_interrupted: Callable[[], ToolOutput] | None = None
-        self._has_jobs = context.has_jobs
         self._slots = slots
         self._item: _OpenItem | None = None
 
@@ -130,21 +128,17 @@ class Call:
         self._item = item
         await self.journal.start(item)
 
-    async def before_write(self) -> None:
-        """Returns once undo has its checkpoint from before the turn's first write."""
-        await self.checkpoints.before_write(self._has_jobs)
-
     @asynccontextmanager
     async def acting(self, may_write: bool) -> AsyncIterator[None]:
-        """Waits for undo's checkpoint if the call may write, then for a `max_parallel_tools` slot.
+        """Waits for a `max_parallel_tools` slot, and first for a checkpoint if the call may write.
 
+        Commands and patches need none, since they tell the `recorder` of their writes.
         Enter it after approval, so that a call does not hold a slot while it waits for the user.
         """
         if may_write:
-            await self.before_write()
+            await self.recorder.before_unjournalled()
         async with self._slots:
-            with self.checkpoints.working() if may_write else nullcontext():
-                yield
+            yield
 
     def failure(self, error: TriodeError) -> ToolOutput:
         return self._ended(str(error), "declined" if isinstance(error, Declined) else "failed")

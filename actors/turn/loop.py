@@ -100,8 +100,6 @@ async def run_steps(session: SessionResources, turn: Turn) -> None:
         turn.nursery.start_soon(_warn_of_tracked_denials, turn)
     journal, context_window = turn.journal, session.context_window
     repeats, may_repair = Repeats(), True
-    if turn.is_root:
-        turn.root.checkpoints.begin_early()
     while await _append_pending_input(session, turn):
         await journal.add_history(*turn.sampler.budget.next_step(turn.seconds))
         await context_window.compact_if_needed()
@@ -271,7 +269,9 @@ async def _end_turn(
                 await extension.end_turn(status, turn.answer_text)
         if turn.is_root:
             async with contained("Saving the turn for undo"):
-                await turn.root.checkpoints.finish()
+                await turn.root.recorder.finish(
+                    lambda: turn.scope.cancel_called or session.stop.cancel_called
+                )
     finally:
         asked_to_stop = turn.scope.cancel_called or session.stop.cancel_called
         await _record_end(turn, status, error, status == "interrupted" and not asked_to_stop)

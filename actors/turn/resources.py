@@ -19,8 +19,7 @@ from triode.actors.tools.jobs import Jobs
 from triode.actors.tools.toolbox import BoundTools
 from triode.actors.transcript_writer import Journal
 from triode.actors.turn.inbox import Inbox
-from triode.actors.undo import UndoStores
-from triode.actors.undo.turn_checkpoints import TurnCheckpoints
+from triode.actors.undo.recorder import TurnRecorder
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.turn_config import TurnConfig
@@ -33,7 +32,7 @@ class RootTurn(Struct, frozen=True):
     journal: Journal
     inbox: Inbox
     sampler: Sampler
-    checkpoints: TurnCheckpoints
+    recorder: TurnRecorder
     interrupt: Callable[[], None]
 
 
@@ -80,7 +79,6 @@ class SessionResources(Struct, frozen=True, kw_only=True):
     context_window: ContextWindow
     extensions: Extensions
     secrets: Secrets
-    undo_stores: UndoStores
     grants: Grants
     parent: Parent | None
     stop: trio.CancelScope  # Cancelled when the session is asked to close.

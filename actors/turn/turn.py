@@ -1,7 +1,6 @@
 """The state of one running turn."""
 
 import time
-from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 import trio
@@ -11,13 +10,12 @@ from triode.actors.code_mode.tools import ScriptTurn
 from triode.actors.extensions.base import ActiveTurn
 from triode.actors.stream_reader import Sampler
 from triode.actors.system.clock import new_id
-from triode.actors.system.faults import start_contained
 from triode.actors.tools.approvals import Approvals
 from triode.actors.tools.tool import CallContext
 from triode.actors.turn.inbox import Inbox
 from triode.actors.turn.resources import RootTurn, SessionResources
 from triode.actors.turn.setup import TurnSetup
-from triode.actors.undo.turn_checkpoints import TurnCheckpoints
+from triode.actors.undo.recorder import TurnRecorder
 from triode.pipeline.history import BYTES_PER_TOKEN
 from triode.pipeline.limits import Budget
 from triode.pipeline.prompt import context
@@ -58,7 +56,6 @@ class Turn:
         self._started = trio.current_time()
         self._extensions = session.extensions
         self._context_window = session.context_window
-        self._has_jobs = session.jobs.has_jobs
 
         budget = parent.root.sampler.budget.shared() if parent else Budget(self.settings.config)
         request = replace(setup.empty_request(self.id), output_schema=schema and schema.schema)
@@ -105,15 +102,14 @@ class Turn:
             self.config,
             self.journal,
             self.approvals,
-            self.root.checkpoints,
+            self.root.recorder,
             self.inbox,
-            self._has_jobs,
             output_limit=tokens * BYTES_PER_TOKEN,
         )
 
     def for_extensions(self) -> ActiveTurn:
         """The part of this turn that extensions get."""
-        return ActiveTurn(self.id, self.config, self.interrupt, self.root.checkpoints.working)
+        return ActiveTurn(self.id, self.config, self.interrupt, self.root.recorder)
 
     def for_scripts(self) -> ScriptTurn:
         """The part of this turn that code mode gets."""
@@ -123,14 +119,9 @@ class Turn:
         )
 
     def _as_root(self, session: SessionResources) -> RootTurn:
-        def start_task(work: str, task: Callable[[], Awaitable[None]]) -> None:
-            start_contained(self.nursery, work, task)
-
-        checkpoints = TurnCheckpoints(
-            self.id, self.settings, self.journal, session.undo_stores, session.secrets, start_task
-        )
+        recorder = TurnRecorder(self.id, self.settings, self.journal, session.secrets)
         return RootTurn(
-            self.config, self.journal, self.inbox, self.sampler, checkpoints, self.interrupt
+            self.config, self.journal, self.inbox, self.sampler, recorder, self.interrupt
         )
 
     async def _answer_for_user(self, request: ApprovalRequest, action: str) -> Approval | None:

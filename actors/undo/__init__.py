@@ -1,25 +1,15 @@
-"""Checkpoints of the workspace, kept outside it, for undo, redo and a turn's diff."""
+"""Undo: records what a turn does to files, and reverses exactly that.
 
-from pathlib import Path
+A turn that writes has one *journal*, a folder under triode's home with a log of its changes and the
+content that they replaced (`store.py`). The sandbox's listener writes it for commands and hooks,
+and triode for patches (`recorder.py`). Where neither can see, two checkpoints find what changed,
+and that is logged with its author unknown (`checkpoints/`). At the turn's end the journal gets the
+turn's diff, and what a later merge will need (`conclusion.py`).
 
-from triode.actors.undo.store import TurnLog, UndoStore
-from triode.actors.undo.workspace import Workspace
-from triode.pipeline.config.settings import Settings
-from triode.pipeline.undo import Checkpoint
+Undo reads the log as a list of steps (`pipeline/undo/`), and takes them backwards through the files
+as they are now (`restore.py`). It writes a journal of its own as it goes (`disk.py`), and redo is
+the undo of that one. Each journal also notes the steps that it has dealt with, so an undo that was
+killed or left something goes on where it stopped.
 
-__all__ = ["Checkpoint", "TurnLog", "UndoStore", "UndoStores"]
-
-
-class UndoStores:
-    """The undo stores of one process, which its sessions share."""
-
-    def __init__(self) -> None:
-        self._stores: dict[tuple[Workspace, Path], UndoStore] = {}
-
-    def for_workspace(self, settings: Settings) -> UndoStore:
-        """Sessions that run in one folder with the same limits get the same store."""
-        workspace = Workspace.of(settings)
-        key = (workspace, settings.caller.cwd)
-        if key not in self._stores:
-            self._stores[key] = UndoStore(workspace, settings)
-        return self._stores[key]
+The transcript only names the journals, and gives their order (`actors/turn/rewind.py`).
+"""

@@ -1,150 +1,240 @@
-"""Carries recorded changes into the workspace as it is now, keeping later edits."""
+"""Takes steps through the files as they are now, and keeps what others have done to them."""
 
 import os
-from collections import defaultdict
-from collections.abc import Iterable
-from io import BytesIO
-from pathlib import Path
+import stat
+from collections.abc import Callable, Iterable
+from typing import Literal
 
-import trio
+from msgspec import Struct
+from msgspec.structs import replace
 
-from triode.actors.patching.files import (
-    MAX_FILE_BYTES,
-    Entry,
-    File,
-    FileError,
-    Link,
-    Replacement,
-    read_entry,
-    remove_empty_folder,
-    replace_all,
+from triode.actors.undo.disk import Disk, Preview, look, same_bytes
+from triode.pipeline.undo.steps import (
+    UNKNOWN,
+    Edit,
+    Move,
+    State,
+    Step,
+    is_file,
+    is_folder,
+    paths_of,
+    upwards,
 )
-from triode.actors.system.git import Git, GitError, joined
-from triode.actors.system.trees import scratch_folder
-from triode.actors.undo.workspace import Workspace
-from triode.pipeline.undo import LINK_MODE, PathChange, UndoError, Version
 
-# Bounds the content that is in memory at once.
-_FILES_AT_ONCE = 32
+Cause = Literal["conflict", "unknown", "unsaved", "failed"]
+# It gets the current, the expected and the wanted content, and gives the merged, if there is one.
+Merge = Callable[[str, str, str], str | None]
+
+_UNJOURNALLED = "changed outside the sandbox's sight, perhaps by you"
+_STILL_OPEN = "a command still has it open, or was killed while it did"
+_NOT_SAVED = "its earlier content was not saved, or is no longer kept"
 
 
-class _Conflict(Exception):
-    pass
+class Outcome(Struct, frozen=True):
+    """What became of one path."""
+
+    action: Literal["deleted", "restored", "moved"] | Cause
+    path: str
+    source: str | None = None
+    reason: str | None = None
+    kept: str | None = None  # For a conflict, the file with the content that was to come back.
+    is_folder: bool = False
+
+
+class _Left(Exception):
+    def __init__(self, cause: Cause, reason: str) -> None:
+        self.cause, self.reason = cause, reason
 
 
 class Restore:
-    """Applies changes file by file, with a three-way merge where a file has changed since.
+    """Each step's `before` is what it expects to find, and its `after` what it wants to leave.
 
-    Once `run` has begun to write, it finishes even if it is cancelled.
+    Once a step is left, so is every later one that concerns its paths. The whole rest can
+    therefore be tried again.
     """
 
-    def __init__(
-        self, workspace: Workspace, git: Git, scratch: Path, cwd: Path, umask: int | None
-    ) -> None:
-        self.restored: list[bytes] = []
-        self.conflicts: list[bytes] = []
-        self.failures: list[str] = []
-        self._workspace = workspace
-        self._git = git
-        self._scratch = scratch
-        self._cwd = cwd
-        self._umask = umask
+    def __init__(self, merge: Merge, takes_unknown: bool) -> None:
+        self.outcomes: list[Outcome] = []
+        self._merge = merge
+        self._takes_unknown = takes_unknown
+        self._left: dict[str, Cause] = {}
+        self._above_left: dict[str, Cause] = {}
 
-    async def run(self, changes: list[PathChange]) -> None:
-        await self._require_blobs(changes)
-        by_path: defaultdict[bytes, list[PathChange]] = defaultdict(list)
-        for change in changes:
-            by_path[change.path].append(change)
-        # Removals go first, since a file may have taken the place of a folder, or the reverse.
-        histories = sorted(by_path.values(), key=lambda history: history[-1].new is not None)
-        # Stopping half way would leave the workspace in a state that it never had.
-        with trio.CancelScope(shield=True):
-            for start in range(0, len(histories), _FILES_AT_ONCE):
-                batch = histories[start : start + _FILES_AT_ONCE]
-                blobs = await self._read_blobs(change for history in batch for change in history)
-                for history in batch:
-                    await self._restore(history, blobs)
+    def run(self, steps: list[Step], disk: Disk) -> bool:
+        """Whether all were taken."""
+        # Half of a repository is worth less than all or none, so each is tried out first.
+        if any(repository_of(step.path) for step in steps):
+            (trial := Restore(self._merge, self._takes_unknown))._take(steps, Preview())
+            conflicts = (each.path for each in trial.outcomes if each.action == "conflict")
+            for repository in sorted({*filter(None, map(repository_of, conflicts))}):
+                self._leave([repository], _Left("conflict", "the repository has been used since"))
+        return self._take(steps, disk)
 
-    async def _require_blobs(self, changes: list[PathChange]) -> None:
-        if b" missing\n" in await self._git("cat-file", "--batch-check", stdin=_names(changes)):
-            raise UndoError(
-                "Nothing was restored: the checkpoint needs content that git has since pruned "
-                "from this repository."
-            )
-
-    async def _read_blobs(self, changes: Iterable[PathChange]) -> dict[bytes, bytes]:
-        stream = BytesIO(await self._git("cat-file", "--batch", stdin=_names(changes)))
-        blobs = {}
-        for header in stream:
-            name, _, size = header.split()
-            blobs[name] = stream.read(int(size))
-            stream.read(1)
-        return blobs
-
-    async def _restore(self, history: list[PathChange], blobs: dict[bytes, bytes]) -> None:
-        name = history[0].path
-        path = self._workspace.root / os.fsdecode(name)
-        try:
-            entry = current = self._read(path, history)
-            for change in history:
-                old, new = _entry(change.old, blobs), _entry(change.new, blobs)
-                entry = await self._merge(old, entry, new)
-        except (_Conflict, FileError):
-            self.conflicts.append(name)
-        else:
-            if entry != current:
-                await self._write(name, Replacement(path, current, entry))
-
-    async def _write(self, name: bytes, replacement: Replacement) -> None:
-        try:
-            await trio.to_thread.run_sync(replace_all, [replacement], self._umask)
-        except FileError as error:
-            self.failures.append(str(error))
-        else:
-            self.restored.append(name)
-            if replacement.after is None:
-                self._remove_emptied(replacement.path.parent)
-
-    def _read(self, path: Path, history: list[PathChange]) -> Entry:
-        # A file to delete counts as deleted if a folder has its name, or its parent is now a file.
-        if history[-1].new is None and not (os.path.isfile(path) or os.path.islink(path)):
-            return None
-        return read_entry(path, max(MAX_FILE_BYTES, self._workspace.limits.max_file_bytes))
-
-    async def _merge(self, old: Entry, current: Entry, new: Entry) -> Entry:
-        if current in (old, new):
-            return new
-        if not (isinstance(old, File) and isinstance(current, File) and isinstance(new, File)):
-            raise _Conflict
-        mode = new.mode if current.mode == old.mode else current.mode
-        if new.data in (old.data, current.data):
-            return File(current.data, mode)
-        if current.data == old.data:
-            return File(new.data, mode)
-        return File(await self._merge_text(current=current, old=old, new=new), mode)
-
-    async def _merge_text(self, **sides: File) -> bytes:
-        with scratch_folder("merge", self._scratch) as folder:
-            for name, side in sides.items():
-                Path(folder, name).write_bytes(side.data)
+    def _take(self, steps: list[Step], disk: Disk) -> bool:
+        is_whole = True
+        for step in steps:
             try:
-                return await self._git("merge-file", "-p", *(Path(folder, name) for name in sides))
-            except GitError:
-                raise _Conflict from None
+                self._require_unblocked(step)
+                if self._move(step, disk) if isinstance(step, Move) else self._edit(step, disk):
+                    disk.mark_done(step.key)
+            except _Left as left:
+                self._leave(paths_of(step)[::-1], left, step)
+                is_whole = False
+            except OSError as error:
+                self._leave(paths_of(step)[::-1], _Left("failed", error.strerror or str(error)))
+                is_whole = False
+        return is_whole
 
-    def _remove_emptied(self, folder: Path) -> None:
-        """The user's shell may be in the working folder, so that one stays."""
-        while folder not in (self._workspace.root, self._cwd) and remove_empty_folder(folder):
-            folder = folder.parent
+    def _require_unblocked(self, step: Step) -> None:
+        for path in paths_of(step) if self._left else ():
+            if cause := next(filter(None, map(self._left.get, upwards(path))), None):
+                raise _Left(
+                    cause, "" if isinstance(step, Edit) else "a later change to it was left"
+                )
+            if isinstance(step, Move) and (cause := self._above_left.get(path)):
+                raise _Left(cause, "a later change in it was left")
+
+    def _leave(self, paths: Iterable[str], left: _Left, step: Step | None = None) -> None:
+        first, *others = paths
+        if left.reason:
+            wanted = step.after if isinstance(step, Edit) and left.cause == "conflict" else None
+            kept = wanted.content if wanted and is_file(wanted) else None
+            self.outcomes.append(Outcome(left.cause, first, reason=left.reason, kept=kept))
+        for path in (first, *others):
+            self._left.setdefault(path, left.cause)
+            for folder in upwards(path):
+                if folder in self._above_left:
+                    break
+                self._above_left[folder] = left.cause
+
+    def _move(self, move: Move, disk: Disk) -> bool:
+        current, in_the_way = disk.look(move.source), disk.look(move.path)
+        if current is None and in_the_way and not move.exchange:
+            return True  # It is back already.
+        if current is None or (move.exchange and not in_the_way):
+            raise _Left("conflict", "moved or deleted since")
+        if in_the_way and not move.exchange:
+            name = os.path.basename(move.path)
+            raise _Left("conflict", f"something else now has its other name, {name}")
+        _require_folder(move.path, disk)
+        disk.move(move, current)
+        self.outcomes.append(Outcome("moved", move.path, move.source))
+        return True
+
+    def _edit(self, edit: Edit, disk: Disk) -> bool:
+        """False if a folder stays for now, which is no failure."""
+        current = disk.look(edit.path)
+        if (new := self._outcome_of(edit, current)) == current:
+            return True
+        is_about_folder = is_folder(current) or is_folder(new)
+        if not self._takes_unknown:
+            if edit.author_unknown and is_about_folder:
+                return False
+            if edit.author_unknown or (edit.before is UNKNOWN and not is_about_folder):
+                raise _Left("unknown", _UNJOURNALLED if edit.author_unknown else _STILL_OPEN)
+        if new is None and is_folder(current) and not disk.is_empty(edit.path):
+            return False
+        if new and current and new == replace(current, mode=new.mode, mtime=new.mtime):
+            disk.set_attributes(edit.path, current, new)
+        else:
+            if new and (new is UNKNOWN or (is_file(new) and not _has_content(new))):
+                raise _Left("unsaved", _NOT_SAVED)
+            if current is None:
+                _require_folder(edit.path, disk)
+            disk.put(edit.path, current, new, in_place=_goes_in_place(edit, current))
+        action: Literal["restored", "deleted"] = "restored" if new else "deleted"
+        self.outcomes.append(Outcome(action, edit.path, is_folder=is_folder(new or current)))
+        return True
+
+    def _outcome_of(self, edit: Edit, current: State | None) -> State | None:
+        expected, wanted = edit.before, edit.after
+        if current is None:
+            if expected and wanted and expected is not UNKNOWN:
+                if expected.mode == wanted.mode and _is_same(expected, wanted):
+                    return None  # The turn only opened it, or wrote what was there.
+                raise _Left("conflict", "moved or deleted since")
+            return wanted
+        if expected is None:
+            if not _is_same(current, wanted):
+                raise _Left("conflict", "something else is there now")
+            return current
+        if expected is not UNKNOWN and stat.S_IFMT(expected.mode) != stat.S_IFMT(current.mode):
+            if wanted and not _is_same(current, wanted):
+                raise _Left("conflict", "something else is there now")
+            return current
+        # Git rewrites its index even for `git status`.
+        is_expected = expected is UNKNOWN or edit.path.endswith("/.git/index")
+        if wanted is None:
+            if is_expected or _is_same(current, expected):
+                return None
+            raise _Left("conflict", "edited since")
+        mode = wanted.mode if is_expected or current.mode == expected.mode else current.mode
+        mode = stat.S_IFMT(wanted.mode) | stat.S_IMODE(mode)
+        if edit.keeps_content or _is_same(current, wanted):
+            # Earlier steps may know the file's other names only by its time.
+            is_timed = _goes_in_place(edit, current) and current.mtime == expected.mtime
+            return replace(current, mode=mode, mtime=wanted.mtime if is_timed else current.mtime)
+        if is_expected or _is_same(current, expected):
+            # A build should see restored source as new. What has no saved content is known by its
+            # time alone, and so must get that back for the undo of an earlier turn.
+            keeps_time = not expected.content or _goes_in_place(edit, current)
+            return replace(wanted, mode=mode, mtime=wanted.mtime * keeps_time)
+        if _is_same(expected, wanted):
+            return replace(current, mode=mode)
+        return self._merged(edit.path, current, expected, wanted, mode)
+
+    def _merged(
+        self, path: str, current: State, expected: State, wanted: State, mode: int
+    ) -> State:
+        sides = current, expected, wanted
+        if repository_of(path) or not all(is_file(side) and _has_content(side) for side in sides):
+            raise _Left("conflict", "edited since")
+        if merged := self._merge(*(side.content or "" for side in sides)):
+            return State(mode, os.stat(merged).st_size, content=merged)
+        raise _Left("conflict", "edited since, in a way that cannot be merged")
 
 
-def _names(changes: Iterable[PathChange]) -> bytes:
-    versions = (version for change in changes for version in (change.old, change.new))
-    return joined({version.blob for version in versions if version and version.blob}, b"\n")
+def repository_of(path: str) -> str | None:
+    """The `.git` that holds the path."""
+    checkout, git, _ = path.partition("/.git/")
+    return f"{checkout}/.git" if git else None
 
 
-def _entry(version: Version | None, blobs: dict[bytes, bytes]) -> Entry:
-    if version is None:
-        return None
-    data = blobs[version.blob] if version.blob else b""
-    return Link(os.fsdecode(data)) if version.mode == LINK_MODE else File(data, version.mode)
+def without_repositories(steps: list[Step]) -> list[Step]:
+    """A repository's own files change only with all of it: when it is made, or removed."""
+    edits = (step for step in steps if isinstance(step, Edit))
+    whole = {edit.path for edit in edits if not (edit.before and edit.after)}
+    allowed = {None, *whole}
+    return [step for step in steps if allowed.issuperset(map(repository_of, paths_of(step)))]
+
+
+def _goes_in_place(edit: Edit, current: State | None) -> bool:
+    if not (current and current.links > 1 and edit.before and edit.after):
+        return False
+    return edit.before.inode == edit.after.inode != 0
+
+
+def _require_folder(path: str, disk: Disk) -> None:
+    if not is_folder(disk.look(os.path.dirname(path))):
+        raise _Left("conflict", "its folder has been moved, deleted or replaced since")
+
+
+def _has_content(state: State) -> bool:
+    return bool(state.content and look(state.content))
+
+
+def _is_same(one: State, other: State | None) -> bool:
+    """Whether they have the same content, as far as that is known."""
+    if other is None or stat.S_IFMT(one.mode) != stat.S_IFMT(other.mode):
+        return False
+    if not is_file(one):
+        return one.content == other.content or not stat.S_ISLNK(one.mode)
+    if (
+        one.size == other.size
+        and one.content
+        and other.content
+        and _has_content(one)
+        and _has_content(other)
+    ):
+        return same_bytes(one.content, other.content)
+    return (one.size, one.mtime) == (other.size, other.mtime)

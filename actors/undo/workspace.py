@@ -1,22 +1,68 @@
-"""The folder that checkpoints cover, and what they take from its own repository."""
+"""The project that a turn works in, and what undo reads of its repository."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
+from mmap import ACCESS_READ, mmap
 from pathlib import Path
 
 from msgspec import Struct
 
 from triode.actors.sandbox.permissions import credential_stores, denied
 from triode.actors.sandbox.protected import git_folders
-from triode.actors.system.files import resolved
+from triode.actors.system.files import read_text, resolved
 from triode.actors.system.git import GitError, users_git
 from triode.pipeline.config.schema import Undo
 from triode.pipeline.config.settings import Settings
-from triode.pipeline.undo import UndoError, covering
+from triode.pipeline.errors import TriodeError
+from triode.pipeline.undo.checkpoints import covering
+
+_SHORT_NAME = 10  # Digits of a commit's name.
+
+
+def workspace_root(settings: Settings) -> Path:
+    caller = settings.caller
+    project = resolved(settings.project_root or caller.cwd)
+    # A home folder that is a repository of dotfiles is not the project of all below it.
+    return resolved(caller.cwd) if resolved(caller.user_home).is_relative_to(project) else project
+
+
+def coverage(home: Path, root: str) -> Callable[[str], bool]:
+    """Undo leaves out what is written in triode's home, such as a sub-agent's worktree."""
+    own, workspace = f"{home}/", f"{root}/"
+    is_inside = workspace.startswith(own)
+    return lambda path: not path.startswith(own) or (is_inside and path.startswith(workspace))
+
+
+def head_of(root: Path) -> str | None:
+    """The branch and the commit, such as "main at 1a2b3c4d". Reading them takes no process."""
+    if not (folders := git_folders(root)):
+        return None
+    head = _small_text(folders[0] / "HEAD")
+    if not head.startswith("ref: "):
+        return head[:_SHORT_NAME] or None
+    ref = head.removeprefix("ref: ")
+    commit = _small_text(folders[-1] / ref) or _packed(folders[-1] / "packed-refs", ref)
+    return f"{ref.removeprefix('refs/heads/')} at {commit[:_SHORT_NAME] or 'no commit'}"
+
+
+def _small_text(path: Path) -> str:
+    with suppress(TriodeError):
+        return (read_text(path) or "").strip()
+    return ""
+
+
+def _packed(path: Path, ref: str) -> str:
+    with suppress(OSError, ValueError):
+        if path.is_file():
+            with path.open("rb") as file, mmap(file.fileno(), 0, access=ACCESS_READ) as refs:
+                if (end := refs.find(os.fsencode(f" {ref}\n"))) >= 0:
+                    return refs[refs.rfind(b"\n", 0, end) + 1 : end].decode()
+    return ""
 
 
 class Workspace(Struct, frozen=True):
-    """The folder that undo covers, with its limits and the paths that it must not read."""
+    """The folder that diffs and checkpoints cover, and the paths that they must leave out."""
 
     root: Path
     home: Path
@@ -29,9 +75,7 @@ class Workspace(Struct, frozen=True):
     def of(cls, settings: Settings) -> "Workspace":
         caller = settings.caller
         cwd, home, user_home = map(resolved, (caller.cwd, caller.home, caller.user_home))
-        project = resolved(settings.project_root or cwd)
-        # A home folder that is a repository of dotfiles is not the project of all below it.
-        root = cwd if user_home.is_relative_to(project) else project
+        project, root = resolved(settings.project_root or cwd), workspace_root(settings)
         sandbox = settings.config.sandbox
         unreadable = denied(sandbox.deny_read, cwd, project, user_home, sandbox.glob_skips)
         unreadable += map(resolved, caller.secrets)
@@ -42,12 +86,6 @@ class Workspace(Struct, frozen=True):
             if f"{path}/".startswith(inside)
         )
         return cls(root, home, user_home, settings.config.undo, hidden)
-
-    def check(self) -> None:
-        if self.user_home.is_relative_to(self.root):
-            raise UndoError(f"Undo does not cover all of {self.root}. Start in a project's folder.")
-        if b"./" in self.hidden:
-            raise UndoError(f"Undo does not cover {self.root}, which commands may not read.")
 
     def hiding(self, path: bytes) -> bytes | None:
         """The hidden file or folder that holds `path`."""

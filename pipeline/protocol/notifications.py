@@ -176,6 +176,7 @@ class DiffUpdated(TurnEvent):
 
     method = "turn/diff/updated"
     diff: str
+    files: int = 0  # Ours: how many changed, including those that are too large for the diff.
 
 
 class TurnWaiting(TurnEvent):

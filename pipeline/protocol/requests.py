@@ -151,22 +151,60 @@ class ThreadUnsubscribe(ThreadRequest[Unsubscribed]):
     method = "thread/unsubscribe"
 
 
+class FileOutcome(WireStruct):
+    """What an undo or a redo did with one path, or why it left it."""
+
+    action: Literal["deleted", "restored", "moved", "conflict", "unknown", "unsaved", "failed"]
+    path: str  # Relative if it is in the workspace. A folder's ends in a slash.
+    source: str | None = None  # Where it was moved from.
+    reason: str | None = None  # Set if it was left.
+    kept: str | None = None  # For a conflict, the file with the content that was to come back.
+    count: int = 1  # How many paths it stands for, as one does for a folder of dependencies.
+
+
+class RevertedTurn(WireStruct):
+    id: str
+    number: int | None  # None if a rewind has hidden it.
+    prompt: str
+
+
 class FilesReverted(WireStruct):
     turn_ids: tuple[str, ...]
+    # These four sort the paths of `files`: those that were changed, and those that were left.
     restored: tuple[str, ...]
-    conflicts: tuple[str, ...]  # Edited since, and left as they are.
-    uncovered: tuple[str, ...]  # Too large or ignored, so never saved.
-    shared: tuple[str, ...] = ()  # Perhaps changed by others during the turn, and left as they are.
+    conflicts: tuple[str, ...]  # Edited since, or impossible to write.
+    uncovered: tuple[str, ...]  # Never saved, or no longer kept.
+    shared: tuple[str, ...] = ()  # Perhaps changed by somebody else.
+    files: tuple[FileOutcome, ...] = ()
+    turns: tuple[RevertedTurn, ...] = ()
+    problems: tuple[str, ...] = ()  # Why a turn may have made changes that are not known.
+    head_moved: str | None = None
+    applied: bool = True  # Otherwise this is only a plan: it was a dry run, or HEAD has moved.
+    whole: bool = True  # Nothing was left.
+    skipped: bool = False  # What was left will not be tried again.
+
+
+class UndoOptions(WireStruct, kw_only=True):
+    """Ours: how to reverse changes to files."""
+
+    dry_run: bool = False
+    all: bool = False  # Also take the changes whose author is not known.
+    force: bool = False  # Go on although HEAD has moved.
+    skip: bool = False  # Count the turn as finished, whatever is left.
 
 
 class ThreadUndo(ThreadRequest[FilesReverted]):
-    """Ours: takes back the file changes of the last turn that made any."""
+    """Ours: takes back the file changes of the last turn that made any, or of `turn_id`."""
 
     method = "thread/undo"
+    turn_id: str | None = None
+    options: UndoOptions = UndoOptions()
 
 
 class ThreadRedo(ThreadRequest[FilesReverted]):
     method = "thread/redo"
+    turn_id: str | None = None
+    options: UndoOptions = UndoOptions()
 
 
 class RevertResult(ThreadResult):
@@ -177,6 +215,7 @@ class ThreadRevert(ThreadRequest[RevertResult]):
     method = "thread/revert"
     before_turn_id: str
     scope: Literal["conversation", "files", "both"] = "conversation"  # Ours
+    options: UndoOptions = UndoOptions()
 
 
 class TurnDiff(WireStruct):

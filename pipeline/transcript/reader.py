@@ -1,4 +1,4 @@
-"""Reads a transcript's state, turns and file edits, decoding only the records that each needs."""
+"""Reads a transcript's state and turns, decoding only the records that each needs."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -7,21 +7,13 @@ from mmap import mmap
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
-from msgspec import Struct
 from msgspec.structs import replace
 
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.items import ThreadItem, UserMessage
 from triode.pipeline.protocol.threads import Turn
 from triode.pipeline.transcript import records
-from triode.pipeline.transcript.records import (
-    FORMAT,
-    CheckpointRecord,
-    HeaderRecord,
-    Record,
-    TranscriptLine,
-    UndoRecord,
-)
+from triode.pipeline.transcript.records import FORMAT, HeaderRecord, Record, TranscriptLine
 from triode.pipeline.transcript.state import ThreadState
 
 Kind = TypeVar("Kind", bound=TranscriptLine)
@@ -147,55 +139,6 @@ class Transcript:
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             self.damaged.add(start)
             return None
-
-
-class Edits(Struct, frozen=True):
-    """One turn's file changes, as its checkpoints `before` and `after`."""
-
-    turn_id: str
-    workspace: str
-    before: str
-    after: str
-    uncovered: tuple[str, ...]
-    undone: bool = False
-
-
-def edits_in(transcript: Transcript) -> list[Edits]:
-    """Oldest first, without the turns that changed nothing."""
-    before: dict[str, str] = {}
-    edits: dict[str, Edits] = {}
-    for record in transcript.select(CheckpointRecord, UndoRecord):
-        turn = record.turn_id
-        match record:
-            case CheckpointRecord(after=False):
-                before[turn] = record.tree
-            case CheckpointRecord() if turn in before and (
-                before[turn] != record.tree or record.uncovered
-            ):
-                edits[turn] = Edits(
-                    turn, record.workspace, before[turn], record.tree, record.uncovered
-                )
-            case UndoRecord() if turn in edits:
-                edits[turn] = replace(edits[turn], undone=record.undone)
-    return list(edits.values())
-
-
-def not_undone(edits: list[Edits]) -> list[Edits]:
-    """Those that have not been undone."""
-    return [turn for turn in edits if not turn.undone]
-
-
-def to_undo(edits: list[Edits]) -> list[Edits]:
-    if not not_undone(edits):
-        raise TriodeError("nothing to undo: no file changes of this thread are left")
-    return not_undone(edits)[-1:]
-
-
-def to_redo(edits: list[Edits]) -> list[Edits]:
-    undone = edits[edits.index(not_undone(edits)[-1]) + 1 :] if not_undone(edits) else edits
-    if not undone:
-        raise TriodeError("nothing to redo: no undo came after this thread's last changes")
-    return undone[:1]
 
 
 @cache

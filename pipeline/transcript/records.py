@@ -157,8 +157,17 @@ class ConnectionRecord(TranscriptLine, tag="connection"):
     allowed: bool
 
 
+class ChangesRecord(TranscriptLine, tag="changes"):
+    """The turn changed files. Its journal is named for it."""
+
+    turn_id: str
+    workspace: str
+    unrecorded: str | None = None  # Why some of its changes may be in no journal.
+    only_jobs: bool = False  # It has changed nothing yet, but has left jobs that may.
+
+
 class CheckpointRecord(TranscriptLine, tag="snapshot"):
-    """An undo checkpoint: the workspace before a turn's first write, or after its last."""
+    """From the first release: the workspace before a turn's first write, or after its last."""
 
     turn_id: str
     workspace: str
@@ -168,8 +177,12 @@ class CheckpointRecord(TranscriptLine, tag="snapshot"):
 
 
 class UndoRecord(TranscriptLine, tag="undo"):
+    """An undo, or if not `undone` a redo. It is recorded when it begins, and when it is `whole`."""
+
     turn_id: str
     undone: bool
+    journal: str | None = None  # Empty if it changed nothing, and None from the first release.
+    whole: bool = True
 
 
 class RewindRecord(TranscriptLine, tag="rewind"):
@@ -222,6 +235,7 @@ Record = (
     | ApprovalRecord
     | GrantsRecord
     | ConnectionRecord
+    | ChangesRecord
     | CheckpointRecord
     | UndoRecord
     | RewindRecord

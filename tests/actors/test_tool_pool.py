@@ -74,7 +74,7 @@ def open_pool(tmp_path, nursery):
         )
         writer.secrets.configure(config.settings)
         await writer.secrets.prepare()
-        context = CallContext(config, writer.journal, None, None, None, bool, output_limit=1000)
+        context = CallContext(config, writer.journal, None, None, None, output_limit=1000)
         pool = Pool(writer)
         async with trio.open_nursery() as step:
             step.start_soon(run_tool_pool, pool.receiver, pool, context, extensions, writer.secrets)

@@ -98,19 +98,17 @@ def test_checkpoints_go_with_the_last_fork_even_if_the_workspace_is_gone(harness
     assert not holders(harness, "walrus")
 
 
-async def test_a_running_turn_keeps_the_checkpoint_that_it_has_not_recorded_yet(harness, model):
-    model.script(run("echo one > file"), "Done.", [gate := Gate(), run("echo two > file")], "Done.")
+async def test_a_running_turn_keeps_its_checkpoint(harness, model):
+    model.script(run("echo one > file"), "Done.", run("echo two > file"), [gate := Gate(), "Done."])
     async with drive(harness) as doomed:
         await doomed.turn("One.")
-    (progress,) = harness.home.glob("undo/*/*/*/progress")
-    saved = progress.stat().st_mtime_ns
-    async with drive(harness) as running:
+    async with drive(harness, sandbox_mode="danger-full-access") as running:
         await running.start("Two.")
-        await eventually(lambda: progress.stat().st_mtime_ns != saved)
+        await eventually(gate.reached.is_set)
         await running.call(requests.ThreadDelete(doomed.id))
         gate.open()
         await running.end()
-        await running.call(requests.ThreadUndo(running.id))
+        await running.call(requests.ThreadUndo(running.id, None, requests.UndoOptions(all=True)))
     assert (harness.work / "file").read_text() == "one\n"
 
 

@@ -56,8 +56,7 @@ def plant(harness):
         "actors.sandbox.supervisor.Supervisor._handle_report",
         "actors.sandbox.pool.SupervisorPool.release",
         "actors.tools.jobs.Capture.add",
-        "actors.undo.store.UndoStore.checkpoint",
-        "actors.undo.turn_checkpoints.TurnCheckpoints.finish",
+        "actors.undo.recorder.TurnRecorder.finish",
         "actors.extensions.base.Extension.end_turn",
         "actors.extensions.base.Extension.close",
         "actors.turn.rewind.recover",
@@ -127,7 +126,7 @@ def test_the_terminal_shows_a_fault_and_goes_on(harness, model, plant):
 async def test_an_mcp_caller_is_told_of_a_fault_with_the_answer_or_in_its_place(
     harness, model, plant
 ):
-    message = plant("actors.undo.turn_checkpoints.TurnCheckpoints.finish")
+    message = plant("actors.undo.recorder.TurnRecorder.finish")
     model.script("Done.")
     program = mcp.StdioServerParameters(
         command=TRIODE, args=["mcp-server"], env=harness.env, cwd=harness.work

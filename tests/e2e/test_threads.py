@@ -102,7 +102,7 @@ def test_undo_and_redo_keep_the_users_work(harness, model):
     model.script([edit("a", "old", "new"), run("rm b; echo x >> huge")], "done", "ok")
     harness.exec("go")
     (harness.work / "c").write_text("mine\n")
-    assert "not covered  huge" in harness.run("undo").stdout
+    assert "left      huge (its earlier" in harness.run("undo", "--skip", code=1).stdout
     assert [(harness.work / name).read_text() for name in "abc"] == ["old\n", "old\n", "mine\n"]
     refusal = harness.run("undo", code=1).stderr
     assert "nothing to undo" in refusal and "`triode undo THREAD`" in refusal
@@ -110,7 +110,7 @@ def test_undo_and_redo_keep_the_users_work(harness, model):
     harness.run("redo")
     assert (harness.work / "a").read_text() == "new\n" and not (harness.work / "b").exists()
     (harness.work / "a").write_text("mine too\n")
-    assert "conflict     a" in harness.run("undo", code=1).stdout
+    assert "left      a (edited since" in harness.run("undo", code=1).stdout
     assert (harness.work / "a").read_text() == "mine too\n"
     assert (harness.work / ".git/index").read_bytes() == index
     harness.run("exec", "resume", "--last", "again")
@@ -173,7 +173,7 @@ def test_undo_works_from_a_folder_below_the_threads(harness, model):
     model.script(run("touch made"), "ok")
     harness.exec("go")
     (harness.work / "sub").mkdir()
-    assert harness.run("undo", cwd=harness.work / "sub").stdout.split() == ["restored", "made"]
+    assert harness.run("undo", cwd=harness.work / "sub").stdout.split()[-2:] == ["deleted", "made"]
 
 
 def test_undo_takes_no_thread_of_a_shared_folder_above(harness, model):

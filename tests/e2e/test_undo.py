@@ -2,163 +2,145 @@
 
 import os
 import resource
+import shutil
+import signal
+import sys
 import time
 from functools import partial
 
+import pytest
+
 from tests.support.embedded import drive
 from tests.support.extensions import hook, write_hooks
-from tests.support.harness import events_in, running_in
-from tests.support.model import Gate, stall
-from tests.support.model.calls import edit, run
-from tests.support.trees import contents, write_tree
-from tests.support.waiting import wait_until
-from triode.pipeline.protocol.requests import ThreadUndo
+from tests.support.harness import running_in
+from tests.support.model import Gate, call
+from tests.support.model.calls import edit, patch, run
+from tests.support.trees import contents, write, write_tree
+from tests.support.waiting import eventually, wait_until
+from triode.actors.system.trees import remove_tree
+from triode.pipeline.errors import TriodeError
+from triode.pipeline.protocol.notifications import DiffUpdated
+from triode.pipeline.protocol.requests import (
+    ThreadRedo,
+    ThreadShellCommand,
+    ThreadUndo,
+    UndoOptions,
+)
 
-# Seconds after which a write is clearly not part of a command, and not part of a killed one.
-APART, LONG_AFTER = 0.3, 1.3
 HELD = "until [ -e .git/go ]; do sleep 0.02; done"
+LINES = b"".join(b"line %d\n" % number for number in range(9))
+UNCONFINED = {"sandbox_mode": "danger-full-access"}
 
 
 def files(harness):
     return contents(harness.work, skip=".git")
 
 
-def start(harness, prompt="go"):
-    return harness.start("exec", "--json", "-s", "workspace-write", prompt)
+def reported(harness, *command, **options):
+    return [" ".join(line.split()) for line in harness.run(*command, **options).stdout.splitlines()]
 
 
-def finish(process):
-    return events_in(process.communicate()[0])[0]["thread_id"]
+async def undo(thread, kind=ThreadUndo, turn_id=None, **options):
+    result = await thread.call(kind(thread.id, turn_id, UndoOptions(**options)))
+    return {file.path: file.action for file in result.files}
 
 
-def reported(harness, *command):
-    return sorted(" ".join(line.split()[:2]) for line in harness.run(*command).stdout.splitlines())
+def commit(harness, tree):
+    write_tree(harness.work, tree)
+    harness.git("add", ".")
+    harness.git("commit", "-qm", "Start")
 
 
-def test_what_a_command_wrote_just_before_a_kill_is_undone(harness, model):
+def test_each_path_is_named_and_a_dry_run_changes_nothing(harness, model):
+    commit(harness, {".gitignore": b".env\ndata/\nnode_modules/\n", "f": LINES})
+    old = {".env": b"KEY", "data/big": b"x" * 12 * 2**20, "node_modules/a/b": b"", "nested/f": b"n"}
+    write_tree(harness.work, old)
+    harness.git("init", "-q", "nested")
+    before = files(harness)
+    script = "mv data fixtures; rm -rf .env nested node_modules; touch made; sed -i 1d f"
+    model.script(run(script), "Done.")
+    harness.exec("Tidy up")
+    write(harness.work / "f", (harness.work / "f").read_bytes() + b"mine\n")
+    changed = files(harness)
+    plan = reported(harness, "undo", "--dry-run")
+    assert plan[0] == "Would undo turn 1 “Tidy up”" and files(harness) == changed
+    heading, *lines = reported(harness, "undo")
+    assert heading == "Undid turn 1 “Tidy up”" and lines == plan[1:]
+    assert [line.partition(" (")[0] for line in lines] == [
+        *("restored .env", "moved fixtures -> data", "restored f", "deleted made"),
+        *("restored nested/.git/", "restored nested/f", "restored node_modules/"),
+    ]
+    assert files(harness) == before | {"f": LINES + b"mine\n"}
+
+
+def test_a_turn_that_was_killed_is_undone_from_a_copied_home_in_a_renamed_project(harness, model):
     write_tree(harness.work, {"a": b"old\n", "b": b"old\n"})
-    model.script(run("sleep 1.2; echo lost > a; touch made; sleep 300"))
-    with start(harness) as process:
+    model.script(run("echo lost > a; touch made; sleep 300"))
+    with harness.start("exec", "-s", "workspace-write", "go") as process:
         wait_until((harness.work / "made").exists)
         process.kill()
-    time.sleep(LONG_AFTER)
+    harness.check_nothing_is_left()
     write_tree(harness.work, {"b": b"mine\n"})
+    copy = shutil.copytree(harness.home, harness.temp / "copy", copy_function=shutil.copyfile)
+    harness.env["TRIODE_HOME"] = str(copy)
+    harness.work = harness.work.rename(harness.work.with_name("renamed"))
     harness.run("undo")
     assert files(harness) == {"a": b"old\n", "b": b"mine\n"}
 
 
+def test_what_no_journal_saw_is_left_until_it_is_asked_for(harness, model):
+    commit(harness, {".gitignore": b"data\n", "a": b"old\n", "b": LINES, "d/c": b"old\n"})
+    write_tree(harness.work, {"data/only": b"copy"})
+    before = files(harness)
+    model.script(run("touch first"), "Done.", edit("a", "old", "new"), edit("b", "line 0", "new"))
+    model.script(run("echo more >> b; rm -r d; mv data fixtures"), "Done.")
+    harness.exec("one")
+    harness.run("exec", "resume", "--last", "-s", "danger-full-access", "two")
+    lines = [line.partition(" (")[0] for line in reported(harness, "undo", code=1)]
+    assert lines[1:] == ["restored a", "left b", "left d/c", "left data", "left fixtures"]
+    assert "turn 2" in reported(harness, "undo", "--all", code=1)[0]
+    before["fixtures/only"] = before.pop("data/only")
+    assert files(harness) == before | {"first": b""}
+    harness.run("undo", "--skip", code=1)
+    assert reported(harness, "undo") == ["Undid turn 1 “one”", "deleted first"]
+
+
 def test_a_kill_during_a_checkpoint_leaves_no_git(harness, model):
-    os.mkfifo(harness.work / ".gitignore")  # Git waits for ever to read it.
-    model.script(stall())
-    with start(harness) as process:
+    (harness.work / "d").mkdir()
+    os.mkfifo(harness.work / "d/.gitignore")  # Git waits for ever to read it.
+    model.script(run("true"))
+    with harness.start("exec", "-s", "danger-full-access", "go") as process:
         try:
-            model.wait_for_requests(1)
             wait_until(lambda: len(running_in(harness.work, "git")) >= 2)
-            time.sleep(APART)
         finally:
             process.kill()
     wait_until(lambda: not running_in(harness.work, "git"))
 
 
-def test_what_the_user_edits_while_the_model_thinks_stays(harness, model):
-    write_tree(harness.work, dict.fromkeys(["early", "late", "theirs", "untouched"], b"old\n"))
-    gate = Gate()
-    model.script(
-        [edit("early", "old", "new"), run("touch made")],
-        [gate, edit("late", "old", "new"), edit("theirs", "old", "new")],
-        "Done.",
-    )
-    with start(harness) as process:
-        gate.reached.wait()
-        time.sleep(APART)
-        mine = {"early": b"new\nmine\n", "late": b"old\nmine\n", "untouched": b"mine\n"}
-        write_tree(harness.work, mine)
-        time.sleep(APART)
-        gate.open()
-        thread = finish(process)
-    assert reported(harness, "undo") == [
-        *("restored made", "restored theirs"),
-        *("shared early", "shared late", "shared untouched"),
-    ]
-    assert files(harness) == mine | {"late": b"new\nmine\n", "theirs": b"old\n"}
-    harness.run("redo")
-    (harness.temp / "series").write_text(
-        harness.run("threads", "export", thread, "--patches").stdout
-    )
-    harness.git("apply", "-R", "--include=late", str(harness.temp / "series"))
-    assert files(harness)["late"] == b"old\n"
+def test_a_suspended_triode_holds_up_no_other(harness, model):
+    model.script(run(f"touch first; {HELD}"), run("touch second"), "Done.")
+    with harness.start("exec", "-s", "danger-full-access", "one") as process:
+        try:
+            wait_until((harness.work / "first").exists)
+            process.send_signal(signal.SIGSTOP)
+            harness.run("exec", "-s", "danger-full-access", "two")
+            assert reported(harness, "undo", "--all")[1:] == ["deleted second"]
+        finally:
+            process.kill()
 
 
-def test_two_runs_in_one_folder_each_undo_their_own_work(harness, model):
-    write_tree(harness.work, {"a": b"old\n", "b": b"old\n"})
-    model.script(
-        [edit("a", "old", "new"), run(f"touch by-a; {HELD}")],
-        [edit("b", "old", "new"), run("touch by-b")],
-        *("Done.", "Done."),
-    )
-    with start(harness) as first:
-        wait_until((harness.work / "by-a").exists)
-        time.sleep(APART)
-        second = finish(start(harness))
-        (harness.work / ".git/go").touch()
-        # Both had a command running when `by-b` was made, so neither may claim it.
-        assert reported(harness, "undo", finish(first)) == [
-            *("restored a", "restored by-a", "shared b", "shared by-b")
-        ]
-    assert files(harness) == {"a": b"old\n", "b": b"new\n", "by-b": b""}
-    assert reported(harness, "undo", second) == ["restored b", "shared by-b"]
-
-
-def test_what_a_background_job_writes_between_calls_is_the_turns(harness, model):
-    gate = Gate()
-    model.script(run(f"{HELD}; touch made; sleep 300", yield_time_ms=250), [gate, "Done."])
-    with start(harness) as process:
-        gate.reached.wait()
-        time.sleep(APART)
-        (harness.work / ".git/go").touch()
-        wait_until((harness.work / "made").exists)
-        gate.open()
-        finish(process)
-    assert reported(harness, "undo") == ["restored made"]
-
-
-def test_what_a_hook_writes_is_the_turns(harness, model):
-    write_tree(harness.work, {"f": b"old\n"})
-    write_hooks(harness.home, PostToolUse=hook(f"sleep {APART}; echo formatted > f"))
-    model.script(edit("f", "old", "new"), "Done.")
+def test_a_killed_undo_leaves_no_temporary_file_and_goes_on(harness, model):
+    old = {f"f{number:03}": b"old\n" for number in range(400)}
+    write_tree(harness.work, old)
+    model.script(run("echo new | tee f* > /dev/null"), "Done.")
     harness.exec("go")
-    assert files(harness) == {"f": b"formatted\n"}
-    assert reported(harness, "undo") == ["restored f"]
-
-
-def test_a_patch_deep_in_a_nested_repository_does_not_pass_undo_on_to_an_earlier_turn(
-    harness, model
-):
-    write_tree(harness.work, {"nested/src/f": b"old\n"})
-    harness.git("init", "-q", "nested")
-    model.script(run("touch made"), "Done.", edit("nested/src/f", "old", "new"), "Done.")
-    harness.exec("one")
-    harness.exec("resume", "--last", "two")
-    assert "not covered  nested/src/f" in harness.run("undo").stdout
-    assert (harness.work / "made").exists()
-
-
-def test_what_a_hook_writes_before_the_first_call_is_the_turns(harness, model):
-    write_tree(harness.work, {"f": b"old\n"})
-    write_hooks(
-        harness.home, PreToolUse=hook(f"sleep {LONG_AFTER}; echo stamp >> f; sleep {APART}")
-    )
-    model.script(edit("f", "old", "new"), "Done.")
-    harness.exec("go")
-    assert reported(harness, "undo") == ["restored f"]
-
-
-async def test_a_turn_shares_nothing_with_the_one_that_has_just_ended(harness, model):
-    model.script(run("sleep 300", yield_time_ms=250), "Done.", run("touch made"), "Done.")
-    async with drive(harness) as thread:
-        await thread.turn("start a server")
-        await thread.turn("go on")
-        assert (await thread.call(ThreadUndo(thread.id))).restored == ("made",)
+    with harness.start("undo") as process:
+        while (harness.work / "f399").read_bytes() != b"old\n" and process.poll() is None:
+            time.sleep(0.001)
+        process.kill()
+    assert files(harness).keys() == old.keys()
+    harness.run("undo", code=None)
+    assert files(harness) == old
 
 
 def test_a_file_that_cannot_be_written_is_no_conflict_and_undo_can_be_tried_again(harness, model):
@@ -167,7 +149,133 @@ def test_a_file_that_cannot_be_written_is_no_conflict_and_undo_can_be_tried_agai
     model.script(run("echo new | tee large small"), "Done.")
     harness.exec("go")
     limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (2**19, 2**19))
-    failed = harness.run("undo", code=1, preexec_fn=limit)
-    assert "large: File too large" in failed.stderr and "conflict" not in failed.stdout
-    assert reported(harness, "undo") == ["restored large"]
+    assert "left large (File too large)" in reported(harness, "undo", code=1, preexec_fn=limit)
+    assert reported(harness, "undo")[1:] == ["restored large"]
     assert files(harness) == old
+
+
+async def test_a_turn_that_only_reads_stores_nothing(harness, model):
+    model.script(run("ls; touch $TMPDIR/t"), "Done.")
+    async with drive(harness) as thread:
+        await thread.turn("look")
+    assert not list(harness.home.glob("undo/*")) and not harness.records("changes")
+
+
+async def test_redo_brings_back_the_last_undo_and_an_older_one_on_request(harness, model):
+    model.script(run("touch one"), "Done.", run("touch two"), "Done.", "Nothing to do.")
+    async with drive(harness) as thread:
+        first = await thread.turn("one")
+        await undo(thread)
+        await thread.turn("two")
+        await thread.turn("three")
+        assert await undo(thread) == {"two": "deleted"}
+        assert await undo(thread, ThreadRedo) == {"two": "restored"}
+        with pytest.raises(TriodeError, match=r"nothing to redo.*--turn"):
+            await undo(thread, ThreadRedo)
+        assert await undo(thread, ThreadRedo, first.id) == {"one": "restored"}
+
+
+async def test_a_turn_that_was_not_recorded_does_not_pass_undo_on(harness, model):
+    model.script(run("touch one"), "Done.", run("touch two"), "Done.")
+    async with drive(harness) as thread:
+        await thread.turn("one")
+    async with drive(harness, resume=thread.id, **{"undo.enabled": False}) as thread:
+        await thread.turn("two")
+        result = await thread.call(ThreadUndo(thread.id))
+    assert not result.whole and "undo.enabled" in result.problems[0]
+    assert files(harness).keys() == {"one", "two"}
+
+
+async def test_a_moved_head_needs_consent_and_a_repository_is_kept_whole(harness, model):
+    commit(harness, {"f": b"old\n"})
+    model.script(run("echo new > f; git clone -q . used; git clone -q . unused"), "Done.")
+    async with drive(harness) as thread:
+        await thread.turn("go")
+        for folder in (".", "used"):
+            harness.git("-C", folder, "commit", "-qm", "Mine", "--allow-empty")
+        harness.git("-C", "unused", "status")
+        held = await thread.call(ThreadUndo(thread.id))
+        assert "HEAD has moved" in held.head_moved and files(harness)["f"] == b"new\n"
+        assert (await undo(thread, force=True))["used/.git"] == "conflict"
+    assert files(harness)["f"] == b"old\n" and not (harness.work / "unused").exists()
+    harness.git("-C", "used", "fsck", "--no-progress")
+
+
+async def test_hooks_and_typed_input_are_the_turns_but_not_older_jobs_or_the_user(harness, model):
+    write_hooks(harness.home, PostToolUse=hook("[ ! -e f ] || echo formatted > f"))
+    job = run(f"{HELD}; touch by-job; sh", tty=True, yield_time_ms=250)
+    typed = call("write_stdin", session_id=1, chars="touch typed; exit\n", yield_time_ms=60_000)
+    model.script(job, "Done.", [gate := Gate(), typed], patch("*** Add File: f\n+new"), "Done.")
+    async with drive(harness) as thread:
+        await thread.turn("one")
+        await thread.start("two")
+        await thread.call(ThreadShellCommand(thread.id, "touch by-user .git/go"))
+        await eventually((harness.work / "by-job").exists)
+        gate.open()
+        await thread.end()
+        assert files(harness)["f"] == b"formatted\n"
+        assert await undo(thread) == {"f": "deleted", "typed": "deleted"}
+        assert await undo(thread) == {"by-job": "deleted"}
+    assert files(harness).keys() == {"by-user"}
+
+
+async def test_a_file_that_is_moved_to_a_private_place_is_named_and_comes_back(harness, model):
+    write_tree(harness.work, {"a": b"a", "d/b": b"b"})
+    model.script(run("mv a $TMPDIR; mv d $XDG_CACHE_HOME/d || mv d $TMPDIR"), "Done.")
+    async with drive(harness) as thread:
+        await thread.turn("go")
+        for told in (" ".join(thread.warnings()), model.requests[-1].outputs[0]):
+            assert f"{harness.work}/a to " in told and f"{harness.work}/d to " in told
+        await undo(thread)
+    assert files(harness) == {"a": b"a", "d/b": b"b"}
+
+
+async def test_a_full_store_gives_up_build_output_first_and_says_what_is_lost(harness, model):
+    sizes = {"notes": 300_000, "node_modules/x": 600_000, "draft": 300_000, "huge": 2**21}
+    write_tree(harness.work, {name: b"x" * size for name, size in sizes.items()})
+    write(harness.work / ".gitignore", "*")
+    for names in ("notes", "node_modules", "draft huge"):
+        model.script(run(f"rm -r {names}"), "Done.")
+    async with drive(harness, **{"undo.max_store_bytes": 2**20}) as thread:
+        for _ in range(3):
+            await thread.turn("go")
+        assert "cannot bring back huge." in thread.warnings()[-1]
+        assert await undo(thread, skip=True) == {"draft": "restored", "huge": "unsaved"}
+        assert (await undo(thread, skip=True))["node_modules/x"] == "unsaved"
+        assert await undo(thread) == {"notes": "restored"}
+
+
+async def test_deep_folders_and_fifos_come_back(harness, model, request):
+    request.addfinalizer(partial(remove_tree, harness.work / "name"))  # pytest itself could not.
+    os.mkfifo(harness.work / "fifo")
+    deep = "import os\nfor _ in range(1050): os.mkdir('name'); os.chdir('name')\nopen('f', 'w')"
+    script = f'{sys.executable} -IS -c "{deep}"; rm fifo; mkfifo .gitignore'
+    model.script(run(script, yield_time_ms=60_000), "Done.")
+    async with drive(harness) as thread:
+        await thread.turn("go")
+        assert model.requests[-1].outputs == ["The command succeeded."] and not thread.warnings()
+        assert len(await undo(thread)) == 3
+    assert os.listdir(harness.work).count("name") == 0 and (harness.work / "fifo").is_fifo()
+
+
+@pytest.mark.parametrize("mode", [{}, UNCONFINED])
+async def test_the_diff_applies_and_leaves_out_what_is_ignored_hidden_or_large(
+    harness, model, mode
+):
+    odd = ["é", "a b", 'q"\\', "new\nline", os.fsdecode(b"\xff")]
+    commit(harness, {".gitignore": b".env\n", "d/moved": b"m\n", "run": b"r\n", "gone": b"\0"})
+    commit(harness, dict.fromkeys(odd, b"old\n"))
+    write_tree(harness.work, {".env": b"SECRET", "keys/a": b"SECRET"})
+    script = """for f in *; do [ -f "$f" ] && [ "$f" != run ] && printf 'caf\\351\\n' >> "$f"; done
+        mv d e; chmod +x run; rm gone; ln -s run link; echo x >> .env; mkdir node_modules
+        touch node_modules/a; head -c 9000000 /dev/zero > large; echo y >> keys/a"""
+    model.script(run(script), "Done.")
+    async with drive(harness, **mode, **{"sandbox.deny_read": ["keys"]}) as thread:
+        await thread.turn("go")
+        (event,), after = thread.seen(DiffUpdated), files(harness)
+        assert "SECRET" not in event.diff and event.files == len(odd) + 5
+        await undo(thread, all=True)
+    harness.git("apply", str(write(harness.temp / "diff", event.diff)))
+    left_out = {".env", "keys/a", "large", "node_modules/a"}
+    assert {name for name, _ in files(harness).items() ^ after.items()} <= left_out
+    assert os.access(harness.work / "run", os.X_OK)

@@ -113,6 +113,8 @@ class Calls:
         result = fd, flags, os.get_inheritable(fd), status.st_mode
         if stat.S_ISREG(status.st_mode) and flags & os.O_ACCMODE:
             os.write(fd, b"%d" % self.random.getrandbits(24))
+        # A journal cannot say which name a file has once the one that it was opened by has gone.
+        keep = keep and not (os.getenv("JOURNALLED") and stat.S_ISREG(status.st_mode))
         if keep and not flags & os.O_PATH and not stat.S_ISFIFO(status.st_mode):
             self.fds.append(fd)
         else:

@@ -82,8 +82,7 @@ class PlainProgress(ExecView):
                 self._print(printable_prose(steps), "cyan")
             case notifications.TokenUsageUpdated(token_usage=usage):
                 self._usage = usage
-            case notifications.DiffUpdated(diff=diff):
-                files = ("\n" + diff).count("\ndiff --git ")
+            case notifications.DiffUpdated(diff=diff, files=files):
                 added, removed = diff_stats(diff)
                 self._changed = f"{files} file{'s' * (files != 1)} changed (+{added} -{removed}) · "
             case AgentUpdated(agent=agent):

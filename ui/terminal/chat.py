@@ -31,6 +31,7 @@ class RunningTurn:
     began: float = field(default_factory=trio.current_time)
     tokens: int = 0
     diff: str = ""
+    files: int = 0
     last_exit_code: int | None = None
     retry: tuple[notifications.TurnErrored, float] | None = (
         None  # With the time of the next attempt.
@@ -120,7 +121,7 @@ class Chat:
             case notifications.ThreadWarning():
                 self.transcript.add(warning(event.message))
             case notifications.DiffUpdated() if self.turn:
-                self.turn.diff = event.diff
+                self.turn.diff, self.turn.files = event.diff, event.files
             case notifications.TurnErrored(will_retry=True) if self.turn:
                 self.turn.retry = event, trio.current_time() + (event.delay_ms or 0) / 1000
             case notifications.TurnWaiting() if self.turn:
@@ -163,7 +164,7 @@ class Chat:
         self.transcript.end_turn()
         # A turn that only ran the user's shell command or a compaction needs no summary.
         if turn.id in self.transcript.prompts or ran.diff or turn.status != "completed":
-            self.transcript.add(TurnEnd(turn, ran.diff, ran.tokens, ran.last_exit_code))
+            self.transcript.add(TurnEnd(turn, ran.diff, ran.tokens, ran.last_exit_code, ran.files))
         self._on_turn_end(turn)
 
 

@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from trio.lowlevel import FdStream
 
-from triode.actors.sandbox import Command, Sandbox
+from triode.actors.sandbox import Command, Process, Sandbox
 from triode.actors.sandbox.denials import explain_denial
 from triode.actors.sandbox.supervisor import SupervisorHost, UnsandboxedProcess, open_unsandboxed
 from triode.actors.system.channels import Reply
@@ -129,7 +129,13 @@ class SandboxedLauncher:
         self._sandbox = sandbox
         self._launcher = launcher
 
-    async def run(self, command: Command, permissions: Permissions, stdin: bytes) -> HookResult:
+    async def run(
+        self,
+        command: Command,
+        permissions: Permissions,
+        stdin: bytes,
+        on_start: Callable[[Process], None],
+    ) -> HookResult:
         with (
             closing(_Pipes()) as pipes,
             closing(self._launcher.capture()) as stdout,
@@ -139,6 +145,7 @@ class SandboxedLauncher:
                 process = await self._sandbox.spawn(pipes.attached(command), permissions)
             except TriodeError as error:
                 return HookResult(1, "", str(error), blocked="No sandbox could be started for it.")
+            on_start(process)
             pipes.theirs.close()
             try:
                 async with trio.open_nursery() as nursery:

@@ -213,9 +213,11 @@ class Runner:
         env |= path_variables(root, data) | hook.handler.env
         argv = hook.argv(env)
         script = f"exec {shlex.join([*argv, *call.last_arguments])}" if argv else hook.line
-        command = Command(script, cwd, login=False, variables=env)
-        with turn.writing(), trio.move_on_after(hook.seconds):
-            return await self._sandboxed.run(command, permissions, self._stdin(call, cwd))
+        journal = await turn.recorder.before_command(permissions)
+        command = Command(script, cwd, login=False, variables=env, journal=journal)
+        with trio.move_on_after(hook.seconds):
+            stdin = self._stdin(call, cwd)
+            return await self._sandboxed.run(command, permissions, stdin, turn.recorder.follow)
         raise TriodeError(f"it timed out after {hook.seconds:g} s.")
 
     def _access_of(self, hook: Hook, turn: ActiveTurn) -> tuple[Path, Permissions]:
@@ -255,8 +257,10 @@ class Runner:
         spec = ProcessSpec(
             argv, env, cwd, self._stdin(call, cwd), hook.seconds, settings.caller.umask
         )
-        with call.turn.writing():
-            return await self._launcher.run(spec)
+        # One that starts away from the workspace seldom writes there, unless it follows a call.
+        if cwd == settings.caller.cwd or hook.event == "PostToolUse":
+            await call.turn.recorder.before_unjournalled()
+        return await self._launcher.run(spec)
 
     def _copies(self, call: HookCall, content: HookContent) -> tuple[Path, Path]:
         """The copies last for the session, since what a hook leaves running may use them."""

@@ -23,7 +23,7 @@ from triode.pipeline.protocol.base import Empty, ProtocolError
 from triode.pipeline.protocol.items import AgentMessage, UserMessage
 from triode.pipeline.protocol.requests import Page, ThreadResult, TurnDiff
 from triode.pipeline.protocol.threads import Thread, Turn
-from triode.pipeline.transcript import reader, records, views
+from triode.pipeline.transcript import views
 from triode.pipeline.transcript.records import NameRecord
 
 Row = TypeVar("Row")
@@ -168,24 +168,19 @@ async def undo_redo_or_revert(connection: Connection, request: requests.ThreadRe
 
 
 async def list_diffs(connection: Connection, request: requests.ThreadDiffsList) -> Page[TurnDiff]:
-    store, services = connection.store, connection.threads.services
+    from triode.actors.undo.reversal import diff_of
+    from triode.pipeline.undo.stack import prompts_in, stacks_in
+
+    store = connection.store
     if (loaded := connection.threads.loaded.get(request.thread_id)) and not loaded.is_stored:
         return Page(())
-    prompts: dict[str, str] = {}
     with store.reading(store.find(request.thread_id)) as transcript:
-        edits = reader.not_undone(reader.edits_in(transcript))
-        turn_id = ""
-        for record in transcript.select(records.TurnStartRecord, records.ItemRecord):
-            match record:
-                case records.TurnStartRecord(turn_id):
-                    pass
-                case records.ItemRecord(UserMessage() as message):
-                    prompts.setdefault(turn_id, message.text)
+        turns, prompts = stacks_in(transcript).to_undo, prompts_in(transcript)
     diffs, secrets = [], Secrets(connection.caller.home)
-    for turn in edits:
-        settings = load_settings(replace(connection.caller, cwd=Path(turn.workspace)))
-        checkpoints = services.undo.for_workspace(settings)
-        if diff := await checkpoints.diff(turn.before, turn.after):
+    for turn in sorted(turns, key=lambda turn: turn.turn_id):
+        folder = Path(turn.workspace) if Path(turn.workspace).is_dir() else connection.caller.cwd
+        settings = load_settings(replace(connection.caller, cwd=folder))
+        if diff := await diff_of(turn, settings):
             secrets.configure(settings)
             await secrets.prepare()
             diff = secrets.redactor.redact(diff)

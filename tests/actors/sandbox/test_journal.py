@@ -2,10 +2,8 @@
 
 import os
 import random
-import shutil
-import stat
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -14,74 +12,40 @@ import trio
 from tests.support import file_calls
 from tests.support.file_calls import snapshot
 from tests.support.sandbox import CONFINED, read_all, read_until
-from triode.actors.supervisor import linux
-from triode.actors.supervisor.journal import read_journal
+from triode.actors.supervisor.journal import JournalWriter
+from triode.actors.supervisor.messages import JournalSpec
+from triode.actors.undo.disk import RealDisk
+from triode.actors.undo.restore import Restore
+from triode.actors.undo.store import read_log
+from triode.pipeline.undo.steps import inverse
 
 pytestmark = pytest.mark.parametrize("backend", CONFINED)
 
 SEEDS = range(15 * int(os.getenv("TRIODE_TEST_FUZZ", "1")))
-RANDOM_CALLS = f"NO_TREE=1 {sys.executable} -IS {file_calls.__file__}"
+RANDOM_CALLS = f"NO_TREE=1 JOURNALLED=1 {sys.executable} -IS {file_calls.__file__}"
 
 
-def reverse(changes):
-    saved = {change.file: change.saved for change in changes if change.saved}
-    first_modes = {change.file: change.old_mode for change in reversed(changes)}
-    for change in reversed(changes):
-        with reachable(change.path), reachable(change.source or ""):
-            reverse_one(change, first_modes.get(change.file), saved.get(change.file))
+def journal(machine, name="turn"):
+    return JournalSpec(
+        bytes(machine.home / ".triode/undo" / name), bytes(machine.work), None, 2**30
+    )
 
 
-def reverse_one(change, first_mode, saved):
-    match change.action:
-        case "create":
-            remove(change.path)
-        case "link":  # The file may have been changed under the name that now goes.
-            remove(change.path)
-            restore(change.source, first_mode, saved)
-        case "write" | "mode":
-            restore(change.path, change.old_mode, change.saved)
-        case "exchange":
-            linux.call("renameat2", -100, *paths_of(change), 2)
-        case "rename":
-            os.rename(change.path, change.source)
-    if change.action in ("remove", "rename") and change.old_mode:
-        recreate(change.path, change.old_mode, change.saved)
+@pytest.fixture(autouse=True)
+def home(machine):
+    (machine.home / ".triode").mkdir(exist_ok=True)
 
 
-@contextmanager
-def reachable(path):
-    """Through a descriptor, a command can work below a folder that may not be searched."""
-    with ExitStack() as afterwards:
-        for folder in reversed(Path(path).parents):
-            if not os.access(folder, os.X_OK, effective_ids=True):
-                afterwards.callback(folder.chmod, mode := folder.stat().st_mode)
-                folder.chmod(mode | stat.S_IXUSR)
-        yield
+def steps_of(spec):
+    return read_log(Path(os.fsdecode(spec.folder))).steps()
 
 
-def paths_of(change):
-    return os.fsencode(change.path), -100, os.fsencode(change.source)
-
-
-def remove(path):
-    (os.rmdir if stat.S_ISDIR(os.lstat(path).st_mode) else os.unlink)(path)
-
-
-def restore(path, mode, saved):
-    if path and not os.path.islink(path):
-        if saved:
-            os.chmod(path, 0o600)
-            shutil.copyfile(saved, path)
-        if mode:
-            os.chmod(path, mode)
-
-
-def recreate(path, mode, saved):
-    if stat.S_ISLNK(mode):
-        os.symlink(Path(saved).read_bytes() if saved else "made by the command", path)
-    else:
-        os.mkdir(path) if stat.S_ISDIR(mode) else os.mknod(path, mode)
-        restore(path, mode, saved)
+def reverse(machine):
+    # How a file was left is not known if it lies in a folder that may not be searched.
+    restore = Restore(lambda *sides: None, takes_unknown=True)
+    with closing(JournalWriter(journal(machine, "undo"))) as writer:
+        restore.run(inverse(steps_of(journal(machine))), RealDisk(writer, lambda: None))
+    assert not [outcome for outcome in restore.outcomes if outcome.reason]
 
 
 def populate(folder, chance, depth=0):
@@ -103,11 +67,9 @@ async def test_reversing_random_calls_restores_the_tree(machine, backend):
     before = snapshot(machine.work)
     async with machine.session(backend) as session:
         script = f"{RANDOM_CALLS} 200 {' '.join(map(str, SEEDS))} > /dev/null"
-        process = await session.spawn(script, journal="content")
+        process = await session.spawn(script, journal=journal(machine))
         assert (await read_all(process), await process.wait()) == ("", 0)
-        changes = read_journal(process.journal)
-        assert len({change.action for change in changes}) == 7
-        reverse(changes)
+        reverse(machine)
     assert snapshot(machine.work) == before
 
 
@@ -119,16 +81,17 @@ async def test_a_killed_command_is_reversed_and_the_users_work_is_kept(machine, 
     before = snapshot(machine.work)
     workers = "".join(f"{RANDOM_CALLS} 1000000 {number} & " for number in range(3))
     async with machine.session(backend) as session:
-        process = await session.spawn(f"trap '' TERM; {workers} wait", journal="content")
+        process = await session.spawn(f"trap '' TERM; {workers} wait", journal=journal(machine))
         async with trio.open_nursery() as nursery:
             await read_until(process, "mkdirat")
             nursery.start_soon(read_all, process)
             notes.write_text("saved meanwhile")
             new = machine.write("work/new", "made meanwhile")
-            while len(read_journal(process.journal)) < 100 * (seed + 1):  # noqa: ASYNC110
+            log = machine.home / ".triode/undo/turn/log"
+            while not log.exists() or log.stat().st_size < 20_000 * (seed + 1):  # noqa: ASYNC110
                 await trio.sleep(0.01)
             await process.aclose()
-        reverse(read_journal(process.journal))
+        reverse(machine)
     mine = {str(path): snapshot(path)[str(path)] for path in (notes, new)}
     assert snapshot(machine.work) == before | mine
     assert notes.read_text() == "saved meanwhile"
@@ -152,36 +115,47 @@ async def test_other_ways_to_change_a_file_are_reversed(machine, backend, script
     os.link(machine.write("work/d/f", "old too", 0o755), machine.work / "twin")
     before = snapshot(machine.work)
     async with machine.session(backend) as session:
-        process = await session.spawn(script, journal="content")
+        process = await session.spawn(script, journal=journal(machine))
         await read_all(process)
         assert snapshot(machine.work) != before
-        reverse(read_journal(process.journal))
+        reverse(machine)
     assert snapshot(machine.work) == before
 
 
 async def test_a_file_that_the_user_puts_in_place_of_the_commands_is_saved(machine, backend):
     async with machine.session(backend) as session:
         script = "echo theirs > f; echo made; until [ -e go ]; do sleep 0.01; done; rm f"
-        process = await session.spawn(script, journal="content")
+        process = await session.spawn(script, journal=journal(machine))
         await read_until(process, "made")
         os.rename(machine.write("work/draft", "mine"), machine.work / "f")
         machine.write("work/go")
         await read_all(process)
-        assert Path(read_journal(process.journal)[-1].saved).read_text() == "mine"
+        assert Path(steps_of(journal(machine))[-1].before.content).read_text() == "mine"
 
 
-async def test_each_command_has_its_own_paths_and_saves_content_only_on_request(machine, backend):
-    machine.write("work/a", "old")
-    scripts = ["echo 1 >> a; echo 2 >> a; cat a; touch $TMPDIR/t .triode", "mkdir d; mv d e"]
+async def test_a_command_can_neither_read_nor_write_a_journal(machine, backend):
+    machine.write("work/a", "SECRET")
+    folder = os.fsdecode(journal(machine).folder)
+    script = f"rm a; cat {folder}/*; flock {folder}/log cat /dev/fd/3; echo forged >> {folder}/log"
     async with machine.session(backend) as session:
-        first, second = [await session.spawn(script, journal="paths") for script in scripts]
-        plain = await session.spawn("touch b")
-        for process in (first, second, plain):
-            await read_all(process)
-        a, d, e = (str(machine.work / name) for name in "ade")
-        assert [change[:3] for change in read_journal(first.journal)] == [("write", a, None)]
-        assert [change[:3] for change in read_journal(second.journal)] == [
-            ("create", d, None),
-            ("rename", e, d),
-        ]
-        assert (os.listdir(first.journal), plain.journal) == (["log"], None)
+        result = await session.run(script, journal=journal(machine))
+    assert result.status and "SECRET" not in result.output and "begin" not in result.output
+    assert "forged" not in Path(folder, "log").read_text()
+
+
+async def test_a_removed_file_is_saved_without_a_copy(machine, backend):
+    inode = machine.write("work/a", "old").stat().st_ino
+    async with machine.session(backend) as session:
+        await session.run("rm a", journal=journal(machine))
+    (removal,) = steps_of(journal(machine))
+    assert os.stat(removal.before.content).st_ino == inode
+
+
+async def test_commands_that_write_one_file_at_once_are_reversed(machine, backend):
+    file = machine.write("work/f", "old\n")
+    script = "for n in $(seq 100); do echo $n >> f || exit; done"
+    async with machine.session(backend) as session:
+        both = [await session.spawn(script, journal=journal(machine)) for _ in range(2)]
+        assert [await process.wait() for process in both] == [0, 0]
+    reverse(machine)
+    assert file.read_text() == "old\n"

@@ -49,10 +49,9 @@ def test_two_callers_at_once_each_get_their_own_umask(harness, model, server):
         names = "patched", "patched/file", "ran", "ran/file", "answer", "export", "hooked"
         check_modes([folder / name for name in names], umask)
     shutil.rmtree(folder / "ran")
-    harness.run("undo", cwd=folder)
+    harness.run("undo", "--all", cwd=folder)
     harness.run("redo", cwd=folder, umask=0o007)
-    check_modes([folder / "patched"], 0o007)
-    check_modes([folder / "patched/file"], umask)
+    check_modes([folder / "patched", folder / "patched/file"], umask)
     check_home_is_private(harness)
 
 

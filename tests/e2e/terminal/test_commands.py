@@ -86,7 +86,7 @@ def test_diff_undo_redo_and_rewind(terminal_user, model):
     terminal.press("q")
     for command, said, content in [("/undo", "Undid", SOURCE), ("/redo", "Redid", FIXED)]:
         terminal.enter(command)
-        terminal.see(f"{said} the changes to 1 file")
+        terminal.see(f"{said} turn 2 “Fix it”")
         assert cart.read_text() == content
     terminal.press(ESC, ESC)
     terminal.see("Rewind to before…")
@@ -95,7 +95,7 @@ def test_diff_undo_redo_and_rewind(terminal_user, model):
     terminal.press(ctrl("u"), ESC, ESC)
     terminal.answer("Rewind to before…")
     terminal.answer("Rewind what?")
-    terminal.see("Restored 1 file")
+    terminal.see("Rewound to before")
     assert (cart.read_text(), terminal.caret_row) == (SOURCE, "› Fix it")
     terminal.turn(" better")
     assert "Fixed." not in model.requests[-1].text

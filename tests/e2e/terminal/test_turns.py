@@ -200,8 +200,8 @@ def test_a_slow_first_checkpoint_is_named_while_a_write_waits(terminal_user, mod
     write(terminal_user.harness.folder / "bin/git", f"#!/bin/sh\n{git}\n")
     (terminal_user.harness.folder / "bin/git").chmod(0o755)
     terminal_user.env["PATH"] = f"{terminal_user.harness.folder}/bin:{terminal_user.env['PATH']}"
-    model.script(fix(), stall())
-    terminal = terminal_user.open()
+    model.script(run("true"), stall())
+    terminal = terminal_user.open("-s", "danger-full-access")
     held.touch()
     terminal.enter("Fix the total")
     terminal.see("Saving files for undo")

@@ -3,8 +3,9 @@
 import json
 import os
 import shlex
-import shutil
 import signal
+import stat
+import sys
 from collections.abc import AsyncIterator
 from pathlib import Path
 
@@ -16,12 +17,14 @@ from triode.actors.config.grants import ProjectGrants
 from triode.actors.config.load import load_settings
 from triode.actors.sandbox import Command, Process, open_sandbox, open_sandboxes
 from triode.actors.sandbox.grants import with_rights
-from triode.actors.supervisor.journal import read_journal
+from triode.actors.supervisor.journal import LOG
+from triode.actors.supervisor.messages import JournalSpec
 from triode.actors.system.files import resolved
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.policy.approval import in_force
 from triode.pipeline.policy.permissions import Permissions
+from triode.pipeline.undo.log import records_in
 from triode.ui.cli.caller import current_caller
 from triode.ui.cli.options import config_options, sandbox_options
 from triode.ui.cli.printing import echo
@@ -51,7 +54,9 @@ def command(words: tuple[str, ...], journal: Path | None) -> None:
     script = f"exec {moves}; exec {shlex.join(words)}"
     program = Command(script, settings.caller.cwd, login=False, pass_fds=streams)
     if journal:
-        program, journal = replace(program, journal="content"), resolved(journal.absolute())
+        journal = resolved(journal.absolute())
+        spec = JournalSpec(bytes(journal), bytes(resolved(settings.caller.cwd)), None, sys.maxsize)
+        program = replace(program, journal=spec)
     raise SystemExit(trio.run(_run, program, settings, journal))
 
 
@@ -74,8 +79,8 @@ async def _run(program: Command, settings: Settings, journal: Path | None) -> in
                 while error_output := await process.receive_some():
                     _print_note(error_output.decode(errors="replace").rstrip())
                 nursery.cancel_scope.cancel()
-            if journal and process.journal:
-                _export(process.journal, journal)
+            if journal:
+                _list_changes(journal, process.journalled[1])
     for note in process.notes_for_user:
         _print_note(note)
     return await process.wait()
@@ -97,16 +102,29 @@ def _reserve(folder: Path, permissions: Permissions) -> Permissions:
     return replace(permissions, protected=(*permissions.protected, folder))
 
 
-def _export(journal: Path, folder: Path) -> None:
-    """Moves the journal out of the session's folder, which is about to be deleted."""
+def _list_changes(folder: Path, failure: str) -> None:
+    """Turns the journal's log into `changes.jsonl`."""
+    changes: dict[str, object] = {}
     try:
+        if failure:
+            raise OSError(0, failure)
+        log = (folder / LOG).read_bytes() if (folder / LOG).exists() else b""
+        for record in records_in(log.splitlines()):
+            match record:
+                case ["failed" | "untouched", change]:
+                    changes.pop(change, None)
+                case [action, change, path, before, *moved] if action not in ("begin", "times"):
+                    mode, *_, content = before or (0, None)
+                    changes[change] = {
+                        "action": action,
+                        "path": path,
+                        "source": moved[0] if moved else None,
+                        "old_mode": f"{mode:o}" if mode else None,
+                        "old_target": content if stat.S_ISLNK(mode) else None,
+                        "saved": (content or None) if stat.S_ISREG(mode) else None,
+                    }
         with open(folder / "changes.jsonl", "w") as lines:
-            for change in read_journal(journal):
-                name = change.saved and os.path.basename(change.saved)
-                if change.saved and os.path.exists(change.saved):
-                    shutil.move(change.saved, folder)
-                mode = change.old_mode and f"{change.old_mode:o}"
-                print(json.dumps(change._asdict() | {"old_mode": mode, "saved": name}), file=lines)
+            lines.writelines(f"{json.dumps(change)}\n" for change in changes.values())
     except OSError as error:
         raise TriodeError(f"Cannot write the journal in {folder}: {error.strerror}.") from error
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import click
 import msgspec
+from msgspec.structs import replace
 
 from triode.actors.server.client import Client
 from triode.actors.storage.prompt_history import History
@@ -18,9 +19,10 @@ from triode.pipeline.protocol.items import UserMessage
 from triode.pipeline.protocol.threads import Thread
 from triode.pipeline.text import spelled_out
 from triode.ui.cli.caller import current_caller
-from triode.ui.cli.client import exit_with_report, with_client
+from triode.ui.cli.client import with_client
 from triode.ui.cli.options import config_options, together
 from triode.ui.cli.printing import echo, echo_table
+from triode.ui.cli.reverting import exit_after_reverting, reverting_options
 from triode.ui.export import as_markdown, as_patches
 from triode.ui.text import one_line
 from triode.ui.threads import find_thread
@@ -102,7 +104,10 @@ def fork(thread: str) -> None:
 @click.option(
     "--only", type=click.Choice(["conversation", "files"]), help="Leave the other as it is."
 )
-def rewind(thread: str, turn: int, only: Literal["conversation", "files"] | None) -> None:
+@reverting_options
+def rewind(
+    thread: str, turn: int, only: Literal["conversation", "files"] | None, **flags: bool
+) -> None:
     """Take the conversation and the files back to before a turn.
 
     TURN is a number from `triode threads turns`.
@@ -111,8 +116,13 @@ def rewind(thread: str, turn: int, only: Literal["conversation", "files"] | None
     if turn > len(found.turns):
         raise TriodeError(f"the thread has no turn {turn}; `triode threads turns` lists them")
     request = requests.ThreadRevert(found.id, found.turns[turn - 1].id, only or "both")
-    if files := _call_for_thread(found.id, lambda _: request).files:
-        exit_with_report(files)
+
+    async def revert(
+        client: Client, options: requests.UndoOptions
+    ) -> requests.FilesReverted | None:
+        return (await client.call(replace(request, options=options))).files
+
+    exit_after_reverting(revert, requests.UndoOptions(**flags), "undo")
 
 
 @command.command()

@@ -22,7 +22,9 @@ from triode.pipeline.protocol.requests import (
     ThreadRevert,
     ThreadStart,
     ThreadUndo,
+    UndoOptions,
 )
+from triode.ui.reverting import Verb, heading, path_line, reverted_with_consent
 from triode.ui.terminal.chat import Chat
 from triode.ui.terminal.connection import Listener
 from triode.ui.terminal.device.screen import Screen
@@ -31,14 +33,12 @@ from triode.ui.terminal.dialogs.widgets import Menu, TextEntry, paragraphs
 from triode.ui.terminal.input.composer import Composer
 from triode.ui.terminal.input.draft import TypedMessage
 from triode.ui.terminal.outbox import UserOutbox
-from triode.ui.terminal.render import humanize
 from triode.ui.terminal.render.cells import Note, notice, warning
 from triode.ui.terminal.render.choices import Choice
 from triode.ui.terminal.render.rows import FAINT, GOOD, PLAIN, WARN
 from triode.ui.terminal.view import TerminalView
 from triode.ui.text import one_line
 from triode.ui.threads import find_thread
-from triode.ui.wording import unrestored_files
 
 INIT_PROMPT = (
     "Write an AGENTS.md at the root of this project, for a coding agent that is new to it. Read "
@@ -48,6 +48,7 @@ INIT_PROMPT = (
 )
 
 PREVIEW_LENGTH = 64
+_SHOWN_PATHS = 200
 _SCOPES: list[Choice[Literal["conversation", "files", "both"]]] = [
     Choice("The conversation and the files", "both"),
     Choice("Only the conversation", "conversation"),
@@ -111,12 +112,19 @@ class ThreadCommands:
         quote = paragraphs([(FAINT, f"To {place}")])
         if (scope := await self.view.dialogs.ask(Menu("Rewind what?", _SCOPES, quote))) is None:
             return
-        rewound = await self.client.call(ThreadRevert(self.chat.thread_id, turn_id, scope))
+
+        async def revert(options: UndoOptions) -> FilesReverted | None:
+            request = ThreadRevert(self.chat.thread_id, turn_id, scope, options)
+            return (await self.client.call(request)).files
+
+        files = await reverted_with_consent(revert, UndoOptions(), partial(_confirm, self.view))
+        if files and not files.applied:
+            return
         if scope != "files":
             self.view.show(notice(f"Rewound to {place}. The model forgets the rest."))
             self.composer.give_back([TypedMessage.of(prompt)])
-        if rewound.files:
-            self.view.show(_reverted_note("Restored", rewound.files, self.chat.cwd))
+        if files:
+            self.view.show(_reverted_note("undo", files))
 
 
 @dataclass(frozen=True)
@@ -153,12 +161,19 @@ class FileCommands:
             self.view.show(notice("No changes to show, in the working tree or by this thread."))
 
     async def undo(self, _: str) -> None:
-        files = await self.client.call(ThreadUndo(self.chat.thread_id))
-        self.view.show(_reverted_note("Undid the changes to", files, self.chat.cwd))
+        await self._revert(ThreadUndo, "undo")
 
     async def redo(self, _: str) -> None:
-        files = await self.client.call(ThreadRedo(self.chat.thread_id))
-        self.view.show(_reverted_note("Redid the changes to", files, self.chat.cwd))
+        await self._revert(ThreadRedo, "redo")
+
+    async def _revert(self, kind: type[ThreadUndo] | type[ThreadRedo], verb: Verb) -> None:
+        async def revert(options: UndoOptions) -> FilesReverted:
+            return await self.client.call(kind(self.chat.thread_id, options=options))
+
+        confirm = partial(_confirm, self.view)
+        files = await reverted_with_consent(revert, UndoOptions(), confirm, offers_skip=True)
+        if files and files.applied:
+            self.view.show(_reverted_note(verb, files))
 
     async def init(self, _: str) -> None:
         self.outbox.send(TypedMessage(INIT_PROMPT))
@@ -187,15 +202,20 @@ class FileCommands:
         self.view.show(notice(f"Saved this thread as {name}."))
 
 
-def _reverted_note(heading: str, files: FilesReverted, cwd: str) -> Note:
-    kept = [(path, reason) for _, path, reason in unrestored_files(files)]
-    records = [
-        [[(PLAIN, humanize.short_path(path, cwd))], [(WARN, reason)]]
-        for path, reason in [*((path, "") for path in files.restored), *kept]
-    ]
-    mark = (WARN, "! ") if kept else (GOOD, "✓ ")
+async def _confirm(view: TerminalView, question: str, lines: list[str]) -> bool | None:
+    choices = [Choice("No", False), Choice("Yes", True)]
+    body = paragraphs([(PLAIN, "\n".join(lines))])
+    return await view.dialogs.ask(Menu(question, choices, body, escape="cancel"))
+
+
+def _reverted_note(verb: Verb, files: FilesReverted) -> Note:
+    shown = sorted(files.files, key=lambda file: not file.reason)[:_SHOWN_PATHS]
+    records = [[[(WARN if file.reason else PLAIN, path_line(file))]] for file in shown]
+    more = len(files.files) - len(shown)
+    remarks = [*[f"and {more:,} more"] * (more > 0), *files.problems]
+    records += [[[(WARN, remark)]] for remark in remarks]
     return Note(
-        [(PLAIN, f"{heading} {humanize.count(len(files.restored), 'file')}")], mark, records
+        [(PLAIN, heading(verb, files))], (GOOD, "✓ ") if files.whole else (WARN, "! "), records
     )
 
 

@@ -73,6 +73,7 @@ class TurnEnd(Struct, frozen=True):
     diff: str = ""
     tokens: int = 0
     last_exit_code: int | None = None
+    files: int = 0  # How many changed. The diff may leave some out.
 
 
 Cell = items.ThreadItem | PlanUpdated | Reads | Note | TurnEnd
@@ -208,10 +209,11 @@ def _plan(plan: PlanUpdated, layout: Layout) -> list[Row]:
 
 def _turn_end(end: TurnEnd, layout: Layout) -> list[Row]:
     turn, diffs = end.turn, file_diffs(end.diff)
+    files = max(end.files, len(diffs))
     ending = {"interrupted": (WARN, "Interrupted"), "failed": (BAD, "Failed")}
     facts = [] if turn.duration_ms is None else [humanize.took(turn.duration_ms)]
     facts += [f"{humanize.tokens(end.tokens)} tokens"] if end.tokens else []
-    facts += [f"{humanize.count(len(diffs), 'file')} changed"] if diffs else []
+    facts += [f"{humanize.count(files, 'file')} changed"] if files else []
     line = [ending.get(turn.status, (FAINT, "Done")), *((FAINT, f" · {fact}") for fact in facts)]
     if end.last_exit_code:
         line += [(FAINT, " · "), (BAD, f"last command failed (exit {end.last_exit_code})")]
@@ -220,7 +222,7 @@ def _turn_end(end: TurnEnd, layout: Layout) -> list[Row]:
     shown = diffs[: layout.limit(10)]
     for diff in shown:
         rows += wrap([(PLAIN, diff.name), *diff.counts()], layout.width, INDENT)
-    return rows + more_row(len(diffs) - len(shown), "file", layout)
+    return rows + more_row(files - len(shown), "file", layout)
 
 
 def _action(item: items.ThreadItem, layout: Layout) -> tuple[str, str, items.Status]:

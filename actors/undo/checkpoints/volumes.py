@@ -1,7 +1,8 @@
 """Where a workspace's checkpoints are kept, and for how long.
 
 They are kept in volumes, each a small git repository. Only the newest is written to, and none
-needs an older one, so making room is deleting a folder. Only deleting a thread repacks one.
+needs an older one, so making room is deleting a folder. Once a turn has ended, its journal has all
+that it needs of them, and they only make the next checkpoint quicker.
 """
 
 import fcntl
@@ -9,27 +10,23 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
-import trio
 from msgspec import Struct, field
 from msgspec.structs import replace
 
 from triode.actors.system.files import open_private, private_folder, replace_file
 from triode.actors.system.git import EXACT_BYTES, USUAL_EXCLUDES, Git
 from triode.actors.system.trees import remove_tree, walk
-from triode.actors.undo.workspace import Repository, Workspace
-from triode.pipeline.undo import Manifest, UndoError
-
-# An attributes file, relative to a reader's folder.
-ALL_BINARY = "info/all-binary"
+from triode.actors.undo.store import DAY
+from triode.actors.undo.workspace import Repository
+from triode.pipeline.undo.checkpoints import Manifest
+from triode.pipeline.undo.steps import UndoError
 
 _FORMAT = "v1"
-_DAY = 24 * 3600
-_LOCK_POLL_SECONDS = 0.01
 _HEAD = "ref: refs/heads/unused\n"
 _CONFIG = """\
 [core]
@@ -60,16 +57,15 @@ class Progress(Struct):
 
 
 class Volume(Struct, frozen=True):
-    """A git repository that holds checkpoints, their manifests and the logs of turns."""
+    """A git repository that holds checkpoints and their manifests."""
 
     path: Path
 
     def create(self, repository: Repository | None) -> None:
-        for folder in ("refs", "info", "objects/info", "manifests", "kept/pack", "borrowed"):
+        for folder in ("refs", "info", "objects/info", "manifests", "borrowed"):
             private_folder(self.path / folder)
         _write(self.path / "config", _CONFIG)
         _write(self.path / "info/attributes", EXACT_BYTES)
-        _write(self.path / ALL_BINARY, "* -diff\n")
         _write(self.path / "objects/info/alternates", "../borrowed\n")
         if repository:
             (self.path / "info/exclude").symlink_to(repository.excludes)
@@ -82,7 +78,7 @@ class Volume(Struct, frozen=True):
     def accepts_checkpoints(self, repository: Repository | None, keep_days: int) -> bool:
         """Whether new checkpoints may still go here."""
         head = self.path / "HEAD"
-        young = head.exists() and time.time() - head.stat().st_mtime < keep_days * _DAY
+        young = head.exists() and time.time() - head.stat().st_mtime < keep_days * DAY
         borrowed_from = os.path.realpath(self.path / "borrowed/pack")
         return young and (not repository or borrowed_from == os.path.realpath(repository.packs))
 
@@ -112,10 +108,8 @@ class Volume(Struct, frozen=True):
         self.delete_index()
         return Progress()
 
-    def save(self, progress: Progress, keep_days: int) -> None:
-        """The file's mtime is when the volume expires, so other workspaces can tell too."""
-        data, expiry = msgspec.msgpack.encode(progress), time.time() + keep_days * _DAY
-        replace_file(self.path / "progress", data, sync=False, mtime=expiry)
+    def save(self, progress: Progress) -> None:
+        replace_file(self.path / "progress", msgspec.msgpack.encode(progress), sync=False)
 
     def saved_at(self) -> int:
         return (self.path / "progress").stat().st_ctime_ns
@@ -125,25 +119,20 @@ class Volume(Struct, frozen=True):
         data = msgspec.msgpack.encode(manifest)
         path = self.path / "manifests" / hashlib.sha256(data).hexdigest()[:32]
         if path.exists():
-            os.utime(path)  # Pruning spares what a running turn may have taken.
             return path.name, 0
         replace_file(path, data, sync=False)
         return path.name, len(data)
 
-    def holds(self, object_name: bytes) -> bool:
-        name = object_name.decode()
-        return os.path.exists(f"{self.path}/objects/{name[:2]}/{name[2:]}")
-
     def delete_index(self) -> None:
         (self.path / "index").unlink(missing_ok=True)
 
-    def expired(self) -> bool:
+    def expired(self, keep_days: int) -> bool:
         with suppress(FileNotFoundError):
-            return (self.path / "progress").stat().st_mtime < time.time()
+            return (self.path / "progress").stat().st_mtime < time.time() - keep_days * DAY
         return True
 
     def size(self) -> int:
-        folders = (self.path / name for name in ("objects", "kept", "manifests", "turns"))
+        folders = (self.path / name for name in ("objects", "manifests"))
         walks = (found for folder in folders for found in walk(folder))
         return 512 * sum(os.lstat(f"{up}/{n}").st_blocks for up, _, names in walks for n in names)
 
@@ -155,24 +144,26 @@ class Volume(Struct, frozen=True):
 
 
 class CheckpointDirectory(Struct, frozen=True):
-    """The folder with one workspace's volumes. Processes take turns through `locked`."""
+    """A folder of volumes. A workspace has one for each turn that needs one at the same time."""
 
     path: Path
 
     @classmethod
-    def of(cls, workspace: Workspace) -> "CheckpointDirectory":
-        return cls.at(workspace.home, workspace.root)
+    def at(cls, home: Path, root: Path, number: int = 0) -> "CheckpointDirectory":
+        name = hashlib.sha256(os.fsencode(root)).hexdigest()[:16]
+        return cls(home / "undo" / _FORMAT / (f"{name}-{number}" if number else name))
 
-    @classmethod
-    def at(cls, home: Path, root: Path) -> "CheckpointDirectory":
-        return cls(home / "undo" / _FORMAT / hashlib.sha256(os.fsencode(root)).hexdigest()[:16])
+    def with_siblings(self) -> list["CheckpointDirectory"]:
+        return [*map(CheckpointDirectory, self.path.parent.glob(f"{self.path.name}*"))]
 
-    @asynccontextmanager
-    async def locked(self) -> AsyncIterator[int]:
-        with self._lock_file() as lock:
-            while not _try_lock(lock):  # noqa: ASYNC110 (a thread in flock cannot be cancelled)
-                await trio.sleep(_LOCK_POLL_SECONDS)
-            yield lock
+    def try_lock(self) -> BinaryIO | None:
+        """The lock lasts until the file is closed. Nobody waits, as a holder may be suspended."""
+        file = open_private(private_folder(self.path) / "lock", "ab")
+        with suppress(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return file
+        file.close()
+        return None
 
     def volumes(self) -> list[Volume]:
         """Oldest first."""
@@ -191,21 +182,18 @@ class CheckpointDirectory(Struct, frozen=True):
             if age and budget < 0:
                 volume.remove()
 
-    def remove_expired(self) -> None:
+    def remove_expired(self, keep_days: int) -> None:
         """Remove what has expired, for every workspace that is not busy."""
         for directory in map(CheckpointDirectory, self.path.parent.glob("*/")):
-            if any(volume.expired() for volume in directory.volumes()):
-                with suppress(OSError), directory._lock_file() as lock:
-                    for volume in directory.volumes() if _try_lock(lock) else ():
-                        if volume.expired():
-                            volume.remove()
+            if expired := [volume for volume in directory.volumes() if volume.expired(keep_days)]:
+                with suppress(OSError):
+                    directory.remove_unless_busy(expired)
 
-    def new_log(self, turn_id: str) -> Path:
-        """A turn's log is kept in a volume, so that it expires with the checkpoints."""
-        return max(self.path.glob("[0-9]*"), default=self.path) / "turns" / turn_id
-
-    def logs(self, turn_id: str = "*") -> list[Path]:
-        return list(self.path.glob(f"[0-9]*/turns/{turn_id}"))
+    def remove_unless_busy(self, volumes: list[Volume]) -> None:
+        if lock := self.try_lock():
+            with lock:
+                for volume in volumes:
+                    volume.remove()
 
     def manifest(self, name: str) -> Manifest:
         for volume in self.volumes():
@@ -216,28 +204,19 @@ class CheckpointDirectory(Struct, frozen=True):
             "That checkpoint is no longer kept. See undo.keep_days and undo.max_store_bytes."
         )
 
-    def reader(self, git: Git) -> Git:
+    def reader(self, git: Git, also: "CheckpointDirectory") -> Git:
         """Git with the objects of every volume, and no sight of the workspace or the index."""
-        volumes = [volume for volume in self.volumes() if (volume.path / "HEAD").exists()]
-        stores = [str(volume.path / name) for volume in volumes for name in ("objects", "kept")]
+        both = dict.fromkeys((*also.volumes(), *self.volumes()))
+        volumes = [volume for volume in both if (volume.path / "HEAD").exists()]
+        # The first release copied borrowed content to "kept".
+        folders = (volume.path / name for volume in volumes for name in ("objects", "kept"))
+        stores = [str(folder) for folder in folders if folder.exists()]
         # `git gc` turns what it drops from a pack into loose objects first.
         borrowed = (volume.path / "borrowed/pack" for volume in volumes)
         stores += [str(packs.readlink().parent) for packs in borrowed if packs.is_symlink()]
         quoted = ":".join(json.dumps(store, ensure_ascii=False) for store in stores)
         inside = volumes[-1].writer(replace(git, folder=volumes[-1].path))
         return inside.with_env(GIT_ALTERNATE_OBJECT_DIRECTORIES=quoted, GIT_INDEX_FILE="no-index")
-
-    @contextmanager
-    def _lock_file(self) -> Iterator[int]:
-        with open_private(private_folder(self.path) / "lock", "ab") as file:
-            yield file.fileno()
-
-
-def _try_lock(descriptor: int) -> bool:
-    with suppress(BlockingIOError):
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return True
-    return False
 
 
 def _write(path: Path, text: str) -> None:

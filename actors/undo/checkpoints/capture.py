@@ -10,26 +10,18 @@ from msgspec.structs import replace
 
 from triode.actors.system.channels import gather
 from triode.actors.system.git import Git, GitError, joined
-from triode.actors.undo.scan import (
+from triode.actors.undo.checkpoints.scan import (
     BLOCK_BYTES,
     Scan,
     SwapWatch,
-    ctimes,
     scan,
     store_without_links,
 )
-from triode.actors.undo.seed import find_seed
-from triode.actors.undo.volumes import CheckpointDirectory, Volume
+from triode.actors.undo.checkpoints.seed import find_seed
+from triode.actors.undo.checkpoints.volumes import CheckpointDirectory, Volume
 from triode.actors.undo.workspace import Repository, Workspace
-from triode.pipeline.undo import (
-    Checkpoint,
-    Manifest,
-    UndoError,
-    covering,
-    raw_records,
-    readable_paths,
-    usual_mode,
-)
+from triode.pipeline.undo.checkpoints import Manifest, covering, usual_mode
+from triode.pipeline.undo.steps import UndoError
 
 MAX_NEW_FILES = 500_000
 # From this many new files on, one pack is quicker to write than a file for each.
@@ -38,23 +30,21 @@ _PACK_THRESHOLD = 100
 
 async def capture(
     workspace: Workspace, directory: CheckpointDirectory, git: Git, attributes: Path
-) -> Checkpoint:
+) -> str:
     """Take a checkpoint in the newest volume, or in a new one if that is full or too old.
 
-    `attributes` is the user's personal file of git attributes.
+    Returns its name. `attributes` is the user's personal file of git attributes.
     """
     limits, repository = workspace.limits, Repository.at(workspace.root)
-    into = partial(_Capture, workspace, directory, repository, git, attributes)
-    previous = Manifest()
+    into = partial(_Capture, workspace, repository, git, attributes)
     for volume in directory.volumes()[-1:]:
-        previous = volume.progress().latest
         if volume.accepts_checkpoints(repository, limits.keep_days):
             with suppress(_VolumeFull):
-                return await into(volume).run(previous)
+                return await into(volume).run()
     volume = directory.add_volume(repository)
     await trio.to_thread.run_sync(directory.trim, limits.max_store_bytes // 2)
     try:
-        return await into(volume).run(previous)
+        return await into(volume).run()
     except _VolumeFull:
         await trio.to_thread.run_sync(volume.remove)
         raise _too_large(workspace) from None
@@ -74,14 +64,12 @@ class _Capture:
     def __init__(
         self,
         workspace: Workspace,
-        directory: CheckpointDirectory,
         repository: Repository | None,
         git: Git,
         attributes: Path,
         volume: Volume,
     ) -> None:
         self._workspace = workspace
-        self._directory = directory
         self._volume = volume
         self._repository = repository
         self._git = volume.writer(git)
@@ -90,7 +78,7 @@ class _Capture:
         # Half the store, which leaves room for the volume before this one.
         self._budget = workspace.limits.max_store_bytes // 2
 
-    async def run(self, previous: Manifest) -> Checkpoint:
+    async def run(self) -> str:
         (self._volume.path / "index.lock").unlink(missing_ok=True)
         await self._check_budget()
         self._notice_lost_packs()
@@ -100,9 +88,9 @@ class _Capture:
         # Git gives up when a file vanishes under it. The last try is for a damaged index.
         for _ in range(2):
             with suppress(GitError):
-                return await self._take(previous)
+                return await self._take()
         self._reset_index()
-        return await self._take(previous)
+        return await self._take()
 
     def _reset_index(self) -> None:
         self._volume.delete_index()
@@ -132,7 +120,7 @@ class _Capture:
             self._volume.delete_index()
         self._progress.borrowed_packs = packs
 
-    async def _take(self, previous: Manifest) -> Checkpoint:
+    async def _take(self) -> str:
         progress = self._progress
         if progress.unchecked:  # The last checkpoint was interrupted while git read these.
             await self._git.forget(progress.unchecked)
@@ -149,17 +137,12 @@ class _Capture:
         if _ignored_is_outdated(set(ignored), found, set(indexed)):
             ignored = await self._ignored()
         manifest = self._manifest(tree, found, ignored)
-        if previous.tree not in ("", tree) and progress.borrowed_packs:
-            # If the old content is gone already, a restore that needs it will say so.
-            with suppress(GitError):
-                await self._copy_borrowed(previous.tree, tree)
         name, size = self._volume.add_manifest(manifest)
         progress.size_bound += size
         progress.latest, progress.to_recheck = manifest, found.to_recheck
         progress.index_stamp, progress.interrupted = index_stamp, False
         self._save()
-        times = await trio.to_thread.run_sync(ctimes, self._workspace, manifest.uncovered)
-        return Checkpoint(name, readable_paths(manifest.uncovered), times)
+        return name
 
     async def _new_paths(self, index_stamp: int) -> list[bytes]:
         paths = await self._git.paths("ls-files", "--others", "--exclude-standard")
@@ -243,24 +226,6 @@ class _Capture:
             if not (path.endswith(b"/") and following.startswith(path))
         ]
 
-    async def _copy_borrowed(self, old: str, new: str) -> None:
-        """Copy all that a restore across this step reads, so the user's `git gc` cannot hurt."""
-        git = self._directory.reader(self._git)
-        records = raw_records(await git("diff-tree", "-r", "-t", "-z", old, new))
-        names = {name for _, fields in records for name in fields[2:4] if name.strip(b"0")}
-        borrowed = [n for n in {old.encode(), new.encode(), *names} if not self._volume.holds(n)]
-        if not borrowed:
-            return
-        base = self._volume.path / "kept/pack/pack"
-        name = await git("pack-objects", "-q", "--window=0", base, stdin=joined(borrowed, b"\n"))
-        pack = base.with_name(f"pack-{name.decode().strip()}.pack")
-        if pack.stat().st_size > self._budget // 8:
-            # A step this large stays borrowed, or it would crowd out every checkpoint.
-            pack.with_suffix(".idx").unlink()
-            pack.unlink()
-        else:
-            self._progress.size_bound += pack.stat().st_size + 2 * BLOCK_BYTES
-
     async def _count_bytes(self, size: int) -> None:
         self._progress.size_bound += size
         self._save()
@@ -273,7 +238,7 @@ class _Capture:
                 raise _VolumeFull
 
     def _save(self) -> None:
-        self._volume.save(self._progress, self._workspace.limits.keep_days)
+        self._volume.save(self._progress)
 
 
 def _too_large(workspace: Workspace) -> UndoError:

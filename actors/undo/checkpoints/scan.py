@@ -13,7 +13,7 @@ from triode.actors.patching.files import File, FileError, read_entry
 from triode.actors.system.git import Git, joined
 from triode.actors.system.trees import scratch_folder
 from triode.actors.undo.workspace import Workspace
-from triode.pipeline.undo import LINK_MODE, ctime_upper_bound
+from triode.pipeline.undo.checkpoints import LINK_MODE, ctime_upper_bound
 
 # Git compares ctimes in whole seconds, so it can miss a chmod that closely follows a write.
 RECHECK_SECONDS = 1.1
@@ -83,12 +83,6 @@ def scan(workspace: Workspace, paths: Iterable[bytes]) -> Scan:
             if status.st_ctime > recent:
                 found.to_recheck.append(path)
     return found
-
-
-def ctimes(workspace: Workspace, paths: Iterable[bytes]) -> tuple[int, ...]:
-    """In nanoseconds, and 0 where there is nothing."""
-    root = os.fsencode(workspace.root) + b"/"
-    return tuple(status.st_ctime_ns if (status := status_of(root + p)) else 0 for p in paths)
 
 
 def status_of(path: bytes) -> os.stat_result | None:

@@ -20,10 +20,10 @@ from msgspec import Struct
 from triode.actors.system.channels import gather
 from triode.actors.system.files import open_private
 from triode.actors.system.git import Git, GitError, joined
-from triode.actors.undo.scan import RECHECK_SECONDS
-from triode.actors.undo.volumes import Volume
+from triode.actors.undo.checkpoints.scan import RECHECK_SECONDS
+from triode.actors.undo.checkpoints.volumes import Volume
 from triode.actors.undo.workspace import Repository, Workspace
-from triode.pipeline.undo import Manifest, usual_mode
+from triode.pipeline.undo.checkpoints import Manifest, usual_mode
 
 # An index of about 200 files. With fewer, reading the files is faster than checking the entries.
 WORTHWHILE_BYTES = 2**14

@@ -1,0 +1,291 @@
+"""Takes a turn's two checkpoints, and logs their difference in its journal."""
+
+import os
+import stat
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from io import BytesIO
+from itertools import count
+from pathlib import Path
+
+import trio
+from msgspec.structs import astuple, replace
+
+from triode.actors.supervisor.journal import Fields, JournalWriter
+from triode.actors.supervisor.messages import JournalSpec
+from triode.actors.system.files import replace_file, resolved
+from triode.actors.system.git import Git, joined, plain_git
+from triode.actors.undo.checkpoints.capture import capture
+from triode.actors.undo.checkpoints.scan import status_of
+from triode.actors.undo.checkpoints.volumes import CheckpointDirectory
+from triode.actors.undo.diff import git_diff
+from triode.actors.undo.disk import look, same_bytes
+from triode.actors.undo.store import DIFF, UndoStore, read_log, remove_journal
+from triode.actors.undo.workspace import Workspace, personal_files
+from triode.pipeline.config.settings import Settings
+from triode.pipeline.errors import TriodeError
+from triode.pipeline.undo.checkpoints import (
+    FOLDER_MODE,
+    LINK_MODE,
+    PathChange,
+    Version,
+    changes_between,
+    covering,
+)
+from triode.pipeline.undo.diff import net_changes, within_budget
+from triode.pipeline.undo.log import Log
+from triode.pipeline.undo.stack import TurnChanges
+from triode.pipeline.undo.steps import Edit, State, UndoError, is_file, paths_of, upwards
+
+CHECKPOINT_SECONDS = 60
+# A checkpoint that fails slowly would hold up every turn, so the next try is delayed.
+_SLOW_SECONDS = 2
+_BACKOFF_SECONDS = 600
+_BATCH_BYTES = 16 * 2**20
+
+_slow_failures: dict[Workspace, tuple[float, str]] = {}
+
+
+class Checkpoints:
+    """One turn's use of a checkpoint directory, which no other turn uses until `close`."""
+
+    def __init__(self, settings: Settings, preferred: str | None = None) -> None:
+        self._settings = settings
+        self._workspace = workspace = Workspace.of(settings)
+        _require_coverable(workspace)
+        self._git = plain_git(settings, workspace.root)
+        for number in count(-1 if preferred else 0):
+            self._directory = CheckpointDirectory.at(workspace.home, workspace.root, number)
+            if number < 0 and preferred:
+                self._directory = CheckpointDirectory(self._directory.path.with_name(preferred))
+            if lock := self._directory.try_lock():
+                self._lock = lock
+                break
+
+    def close(self) -> None:
+        self._lock.close()
+
+    async def take_first(self, journal: JournalWriter) -> None:
+        keep_days = self._workspace.limits.keep_days
+        await trio.to_thread.run_sync(self._directory.remove_expired, keep_days)
+        name = await self._take()
+        uncovered = self._uncovered(name, journal)
+        journal.append(("checkpoint", self._directory.path.name, name, uncovered))
+
+    async def compare(self, log: Log, journal: JournalWriter) -> None:
+        """Takes the second checkpoint. If this is cut short, it can be run again."""
+        assert log.checkpoint
+        root, first = self._workspace.root, log.checkpoint
+        taken_in = CheckpointDirectory(self._directory.path.with_name(first.folder))
+        last = await self._take()
+        pair = _Pair((taken_in, self._directory), first.name, last, self._git)
+        changes = await pair.changes()
+        blobs = await pair.export((change.old for change in changes), journal)
+        new = self._uncovered(last, journal)
+        old = new if first.uncovered is None else first.uncovered
+        known = log.since_checkpoint()
+        first_seen = {e.path: e.before for e in reversed(known) if isinstance(e, Edit)}
+        explained = {up for step in known for path in paths_of(step) for up in upwards(path)}
+        uncovered = {name for name in {*old, *new} if old.get(name) != new.get(name)}
+        uncovered.update(map(_name, pair.left_out))
+        # An uncovered file that was only renamed may be the only copy, and so is not seen as new.
+        vanished = {old[name][1] for name in old.keys() - new.keys()}
+        renamed = set[str]()
+
+        def log_differences() -> None:
+            for number, change in enumerate(changes):
+                path = f"{root}/{os.fsdecode(change.path)}"
+                now = look(path) if change.new else None
+                if now and now.inode in vanished and not change.old:
+                    renamed.add(path)
+                    uncovered.add(_name(change.path))
+                if renamed.isdisjoint(upwards(path)):
+                    before = self._state_before(
+                        change.old, blobs, now, first_seen.get(path), journal
+                    )
+                    after = (
+                        astuple(replace(now, content=None) if is_file(now) else now)
+                        if now
+                        else None
+                    )
+                    journal.defer(("found", f"found-{number}", path, before, after))
+            for path in sorted({f"{root}/{name}" for name in uncovered} - explained):
+                journal.defer(("uncovered", path))
+
+        await trio.to_thread.run_sync(log_differences)
+        journal.append(("compared",))
+
+    def _state_before(
+        self,
+        version: Version | None,
+        blobs: dict[bytes, tuple[int, str]],
+        now: State | None,
+        seen: State | None,
+        journal: JournalWriter,
+    ) -> Fields | None:
+        """With the time that the journal first `seen` it with, if it had not changed by then."""
+        if version is None:
+            return None
+        state = _state_of(version, blobs, self._settings.caller.umask)
+        if version.blob is None and now:
+            state = replace(now, mode=state.mode, content=None)
+        elif seen and version.mode == FOLDER_MODE and stat.S_ISDIR(seen.mode):
+            state = seen
+        elif seen and is_file(seen) and is_file(state) and seen.content and state.content:
+            with suppress(OSError):
+                if same_bytes(seen.content, f"{os.fsdecode(journal.spec.folder)}/{state.content}"):
+                    state = replace(state, mtime=seen.mtime)
+        return astuple(state)
+
+    def _uncovered(self, checkpoint: str, journal: JournalWriter) -> dict[str, list[int]]:
+        root = os.fsencode(self._workspace.root) + b"/"
+        return {
+            _name(path): [status.st_ctime_ns, status.st_ino]
+            for path in self._directory.manifest(checkpoint).uncovered
+            if not (journal.is_generated(root + path) or self._workspace.hiding(path))
+            and (status := status_of(root + path))
+        }
+
+    async def _take(self) -> str:
+        workspace = self._workspace
+        with _backoff_after_slow_failure(workspace):
+            with trio.move_on_after(CHECKPOINT_SECONDS):
+                personal = await personal_files(self._settings, workspace)
+                git = replace(self._git, locks=(self._lock.fileno(),))
+                git = git.configured(f"core.excludesFile={personal.excludes}")
+                return await capture(workspace, self._directory, git, personal.attributes)
+            raise UndoError(
+                f"A checkpoint of {workspace.root} took over {CHECKPOINT_SECONDS} seconds. "
+                "Add bulky folders to .gitignore."
+            )
+
+
+async def migrate(turn: TurnChanges, store: UndoStore, git: Git, keep_days: int) -> None:
+    """Makes a journal of a turn from the first release, if its checkpoints are still kept.
+
+    That release took every change for the turn's own, except those that it marked as shared.
+    """
+    old, name = turn.checkpointed, turn.first_journal
+    assert old
+    ends = (old.before, old.after) if name == turn.turn_id else (old.after, old.before)
+    cwd = resolved(turn.workspace)
+    for root in (cwd, *cwd.parents):
+        directory = CheckpointDirectory.at(store.home, root)
+        with suppress(UndoError):
+            pair = _Pair((directory, directory), *ends, git)
+            break
+    else:
+        return
+    changes, folder = await pair.changes(), store.new_journal(root, name, keep_days)
+    remove_journal(draft := folder.with_name(f"{folder.name}.draft"))
+    with closing(
+        JournalWriter(JournalSpec(bytes(draft), bytes(root), None, sys.maxsize))
+    ) as journal:
+        blobs = await pair.export((side for c in changes for side in (c.old, c.new)), journal)
+        for change in changes:
+            key, path = journal.new_id(), f"{root}/{os.fsdecode(change.path)}"
+            before, after = (v and astuple(_state_of(v, blobs)) for v in (change.old, change.new))
+            if change.path in pair.shared:
+                journal.defer(("found", key, path, before, after))
+            else:
+                is_mode = change.old and change.old.blob is None
+                journal.defer(
+                    ("mode" if is_mode else "write" if after else "remove", key, path, before)
+                )
+                journal.defer(("settled", key, after))
+        for uncovered in sorted(
+            {*map(_name, pair.left_out), *map(_name, map(os.fsencode, old.uncovered))}
+        ):
+            journal.defer(("uncovered", f"{root}/{uncovered}"))
+        journal.open()
+        journal.append()
+    shown = within_budget(net_changes(read_log(draft).steps())[0], sys.maxsize)
+    diff = await git_diff([c for c in shown if not c.keeps_content], str(root), git, draft)
+    replace_file(draft / DIFF, diff.encode(), sync=False)
+    draft.rename(folder)
+
+
+class _Pair:
+    """Two checkpoints, each in its directory."""
+
+    def __init__(
+        self, directories: tuple[CheckpointDirectory, ...], before: str, after: str, git: Git
+    ) -> None:
+        self._old, self._new = directories[0].manifest(before), directories[1].manifest(after)
+        self._git = directories[1].reader(git, also=directories[0])
+        self.shared = {*self._old.shared, *self._new.shared}
+        # Files and folders that differ, but that one side does not cover.
+        self.left_out: set[bytes] = set()
+
+    async def changes(self) -> list[PathChange]:
+        trees = self._old.tree, self._new.tree
+        raw = await self._git("diff-tree", "-r", "-t", "-z", *trees) if len({*trees}) > 1 else b""
+        uncovered, changes = {*self._old.uncovered, *self._new.uncovered}, []
+        for change in changes_between(self._old, self._new, raw):
+            if entry := covering(change.path, uncovered):
+                self.left_out.add(entry)
+            else:
+                changes.append(change)
+        return changes
+
+    async def export(
+        self, versions: Iterable[Version | None], journal: JournalWriter
+    ) -> dict[bytes, tuple[int, str]]:
+        """Saves content while there is room. Returns each blob's size and name, or link target."""
+        modes = {v.blob: v.mode for v in versions if v and v.blob and v.mode != FOLDER_MODE}
+        if not modes:
+            return {}
+        listing = await self._git("cat-file", "--batch-check", stdin=joined(modes, b"\n"))
+        present = (line.split() for line in listing.splitlines() if not line.endswith(b"missing"))
+        batches, total = dict[int, list[bytes]](), 0
+        for size, blob in sorted((int(size), blob) for blob, _, size in present):
+            if (total := total + size) <= journal.spec.room:
+                batches.setdefault(total // _BATCH_BYTES, []).append(blob)
+        blobs = {}
+        for batch in batches.values():
+            stream = BytesIO(await self._git("cat-file", "--batch", stdin=joined(batch, b"\n")))
+            for header in stream:
+                blob, _, length = header.split()
+                data = stream.read(int(length) + 1)[:-1]
+                is_link = modes[blob] == LINK_MODE
+                name = os.fsdecode(data) if is_link else journal.save_bytes(journal.new_id(), data)
+                blobs[blob] = len(data), name
+        return blobs
+
+
+def _state_of(
+    version: Version, blobs: dict[bytes, tuple[int, str]], umask: int | None = None
+) -> State:
+    if version.mode == FOLDER_MODE:
+        return State(stat.S_IFDIR | 0o777 & ~(0o022 if umask is None else umask))
+    size, content = blobs.get(version.blob or b"", (0, None))
+    mode = LINK_MODE | 0o777 if version.mode == LINK_MODE else stat.S_IFREG | version.mode
+    return State(mode, size, content=content)
+
+
+def _name(path: bytes) -> str:
+    return os.fsdecode(path).rstrip("/")
+
+
+def _require_coverable(workspace: Workspace) -> None:
+    root = workspace.root
+    if workspace.user_home.is_relative_to(root):
+        raise UndoError(f"Checkpoints do not cover all of {root}. Start in a project's folder.")
+    if b"./" in workspace.hidden:
+        raise UndoError(f"Checkpoints do not cover {root}, which commands may not read.")
+    if Path(root, ".gitignore").is_fifo():
+        raise UndoError(f"Git would wait for ever to read {root}/.gitignore, which is a FIFO.")
+
+
+@contextmanager
+def _backoff_after_slow_failure(workspace: Workspace) -> Iterator[None]:
+    began = trio.current_time()
+    if (failure := _slow_failures.get(workspace)) and began < failure[0] + _BACKOFF_SECONDS:
+        raise UndoError(failure[1])
+    try:
+        yield
+    except TriodeError as error:
+        if trio.current_time() - began > _SLOW_SECONDS:
+            _slow_failures[workspace] = trio.current_time(), str(error)
+        raise

@@ -1,0 +1,154 @@
+"""Completes a turn's journal at the turn's end, while the files are still as the turn left them."""
+
+import os
+import re
+from contextlib import ExitStack, closing, suppress
+from functools import cache, partial
+from pathlib import Path
+
+import trio
+from msgspec import Struct
+from msgspec.structs import replace
+
+from triode.actors.supervisor.journal import DEPENDENCIES, JournalWriter, fields_of
+from triode.actors.supervisor.messages import JournalSpec
+from triode.actors.system.files import MAX_PATH, replace_file, resolved
+from triode.actors.system.git import plain_git
+from triode.actors.undo.checkpoints.comparison import Checkpoints
+from triode.actors.undo.diff import git_diff, ignored
+from triode.actors.undo.disk import look, names_in, place_of
+from triode.actors.undo.restore import without_repositories
+from triode.actors.undo.store import DIFF, read_log
+from triode.actors.undo.workspace import Workspace, coverage
+from triode.pipeline.config.settings import Settings
+from triode.pipeline.errors import TriodeError
+from triode.pipeline.undo.diff import FileChange, file_diffs, net_changes, within_budget
+from triode.pipeline.undo.steps import Edit, State, Step, is_file, is_folder
+
+_NEVER_SHOWN = re.compile(rf"/(\.git|{DEPENDENCIES})(/|\Z)")
+_in_thread = partial(trio.to_thread.run_sync, abandon_on_cancel=True)
+
+
+class Conclusion(Struct, frozen=True):
+    """What there is to tell of a turn's changes."""
+
+    steps: list[Step]
+    uncovered: list[str]
+    diff: str = ""
+    files: int = 0  # How many changed, including those that are too large for the diff.
+    left_out: int = 0
+
+    def unsaved(self) -> list[str]:
+        """The paths that undo cannot bring back. Ask after the store has made room."""
+        is_there = cache(os.path.isdir)
+        return self.uncovered + [
+            step.path
+            for step in self.steps
+            if isinstance(step, Edit) and step.before and is_file(step.before)
+            if not (step.keeps_content or _is_same_file(step.before, step.after))
+            if not (step.before.content and is_there(os.path.dirname(step.before.content)))
+        ]
+
+
+async def conclude(
+    spec: JournalSpec, settings: Settings, checkpoints: Checkpoints | None = None
+) -> Conclusion:
+    """`checkpoints` are those of the running turn. If this is cut short, it can be run again."""
+    folder, workspace = Path(os.fsdecode(spec.folder)), Workspace.of(settings)
+    root = str(workspace.root)
+    read = partial(read_log, folder, lambda _: root)
+    log = await _in_thread(read)
+    if log.checkpoint:
+        with closing(JournalWriter(spec)) as journal, ExitStack() as own:
+            checkpoints = checkpoints or own.enter_context(
+                closing(Checkpoints(settings, log.checkpoint.folder))
+            )
+            await checkpoints.compare(log, journal)
+        log = await _in_thread(read)
+    steps = without_repositories(await _in_thread(log.steps, coverage(workspace.home, root)))
+    changes = await _in_thread(_file_changes, steps, root)
+    await _in_thread(_keep_results, changes, spec, workspace.limits.max_file_bytes)
+    with suppress(TriodeError):  # Without git there is no diff, but undo works.
+        shown = await _shown(changes, workspace, settings, folder)
+        chosen = await _in_thread(_readable, within_budget(shown, workspace.limits.max_file_bytes))
+        diff = await git_diff(chosen, root, plain_git(settings, folder), folder)
+        replace_file(folder / DIFF, diff.encode(), sync=False)
+        left_out = len(shown) - len(chosen)
+        return Conclusion(steps, log.uncovered, diff, len(file_diffs(diff)) + left_out, left_out)
+    return Conclusion(steps, log.uncovered)
+
+
+def _file_changes(steps: list[Step], root: str) -> list[FileChange]:
+    """With each file in a folder that was moved, and without dependencies."""
+    changes, moves = net_changes(steps)
+    edited = {change.path for change in changes if change.after}
+    listed = edited | {path for _, path in moves}
+    while moves:
+        origin, path = moves.pop()
+        with suppress(OSError):
+            if is_folder(state := look(path)) and not _NEVER_SHOWN.search(path.removeprefix(root)):
+                inside = (name for name in names_in(path) if f"{path}/{name}" not in listed)
+                moves += ((f"{origin}/{name}", f"{path}/{name}") for name in inside)
+            elif state and state.content and path not in edited:
+                changes.append(FileChange(origin, path, state, state, keeps_content=True))
+    return [change for change in changes if not _NEVER_SHOWN.search(change.path.removeprefix(root))]
+
+
+def _keep_results(changes: list[FileChange], spec: JournalSpec, max_file_bytes: int) -> None:
+    """Saves files as the turn left them, so that the user's later edits can be told apart."""
+    with closing(JournalWriter(spec)) as journal:
+        wanted = (c for c in changes if c.after and is_file(c.after) and not c.after.content)
+        own = [c for c in wanted if not c.keeps_content]
+        for change in within_budget(own, max_file_bytes):
+            if change.before or not journal.is_generated(os.fsencode(change.path)):
+                with suppress(OSError), place_of(change.path) as place:
+                    status = place.existing()
+                    if _is_same_file(State(*fields_of(place, status)), change.after):
+                        saved = journal.save(journal.new_id(), place, status, by_link=False)
+                        journal.defer(("kept", fields_of(place, status, saved)))
+        journal.append()
+
+
+async def _shown(
+    changes: list[FileChange], workspace: Workspace, settings: Settings, scratch: Path
+) -> list[FileChange]:
+    """Those in the workspace that are neither hidden from commands nor ignored by git."""
+    start = f"{workspace.root}/"
+
+    def is_inside(path: str) -> bool:
+        return path.startswith(start) and not workspace.hiding(os.fsencode(path[len(start) :]))
+
+    @cache
+    def has_no_link(folder: str) -> bool:
+        return str(resolved(folder)) == folder
+
+    changes = [change for change in changes if is_inside(change.origin) and is_inside(change.path)]
+    paths = {path for c in changes for path in (c.origin, c.path) if len(path) < MAX_PATH}
+    # Git refuses to say anything if one path leads through a link.
+    names = {path[len(start) :] for path in paths if has_no_link(os.path.dirname(path))}
+    found = await ignored(names, workspace.root, settings, scratch) if names else set()
+    left_out = {start + name for name in found}
+    return [change for change in changes if left_out.isdisjoint((change.origin, change.path))]
+
+
+def _readable(changes: list[FileChange]) -> list[FileChange]:
+    """Those whose content can be had on both sides: from the journal, or else from the file."""
+    readable = []
+    for change in changes:
+        before, after = change.before, change.after
+        with suppress(OSError):
+            if after and not after.content and _is_same_file(after, look(change.path)):
+                after = replace(after, content=change.path)
+        if before and after and (change.keeps_content or _is_same_file(before, after)):
+            before = replace(before, content=before.content or after.content)
+        if len(change.path) < MAX_PATH and all(side.content for side in (before, after) if side):
+            readable.append(replace(change, before=before, after=after))
+    return readable
+
+
+def _is_same_file(one: State, other: State | None) -> bool:
+    return other is not None and (one.inode, one.size, one.mtime) == (
+        other.inode,
+        other.size,
+        other.mtime,
+    )

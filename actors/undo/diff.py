@@ -1,0 +1,118 @@
+"""Has git compare and merge saved content, in a repository of its own that lasts for one use."""
+
+import os
+import re
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import trio
+from msgspec.structs import replace
+
+from triode.actors.system.git import Git, GitError, joined, users_git
+from triode.actors.system.trees import scratch_folder
+from triode.actors.undo.disk import opened
+from triode.actors.undo.workspace import Repository
+from triode.pipeline.config.settings import Settings
+from triode.pipeline.undo.diff import FileChange
+from triode.pipeline.undo.steps import State, UndoError, is_file
+
+_IGNORE_SECONDS = 5  # Git waits for ever to read a `.gitignore` that is a FIFO.
+_FILE_DIFF = re.compile(rb"^(?=diff --git )", re.MULTILINE)
+_CONFIG = "[core]\ncompression = 0\nquotePath = false\n[fastimport]\nunpackLimit = 0\n"
+
+
+async def git_diff(changes: list[FileChange], root: str, git: Git, scratch: Path) -> str:
+    """In the form that `git apply` takes at `root`."""
+    if not changes:
+        return ""
+    with _repository(scratch) as folder:
+        git = replace(git, folder=folder).with_env(GIT_DIR=folder)
+        commits = await trio.to_thread.run_sync(_commits, changes, root, abandon_on_cancel=True)
+        await git("fast-import", "--quiet", "--depth=0", stdin=commits)
+        arguments = ("diff-tree", "-r", "-M100%", "--binary", "before", "after")
+        if (whole := _as_text(diff := await git(*arguments))) is not None:
+            return whole
+        # Text that is not UTF-8 survives in a `str` only as a binary patch.
+        (folder / "info/attributes").write_text("* -diff\n")
+        binary = await git.configured("core.quotePath=true")(*arguments)
+    pairs = zip(_FILE_DIFF.split(diff), _FILE_DIFF.split(binary), strict=True)
+    return "".join(_as_text(plain) or coded.decode(errors="replace") for plain, coded in pairs)
+
+
+async def ignored(names: set[str], root: Path, settings: Settings, scratch: Path) -> set[str]:
+    """Those of the paths below `root` that git ignores and does not track."""
+    git = replace(users_git(settings, root), seconds=_IGNORE_SECONDS)
+    if (root / ".gitignore").is_fifo():
+        raise UndoError(f"{root}/.gitignore is a FIFO.")
+    found, has_repository = b"", Repository.at(root) is not None
+    with _repository(scratch) as folder:
+        if not has_repository:
+            git = git.with_env(GIT_DIR=folder, GIT_WORK_TREE=root)
+        paths = joined(b"./" + os.fsencode(name) for name in names)
+        with suppress(GitError):  # It fails if none is ignored.
+            found = await git("check-ignore", "--no-index", "-z", "--stdin", stdin=paths)
+    matching = {path.removeprefix(b"./") for path in found.split(b"\0")[:-1]}
+    if matching and has_repository:
+        with suppress(GitError):
+            matching.difference_update(await git.paths("ls-files", "--cached"))
+    return set(map(os.fsdecode, matching))
+
+
+async def merged(sides: tuple[str, ...], git: Git, scratch: Path) -> str | None:
+    """A file in `scratch` with the first side, changed as the second differs from the third."""
+    with scratch_folder("merge", scratch) as folder:
+        copies = [folder / str(number) for number in range(len(sides))]
+        for copy, side in zip(copies, sides, strict=True):
+            with opened(side) as file:
+                copy.write_bytes(file.read())
+        try:
+            await replace(git, folder=folder).with_env(GIT_DIR=folder)("merge-file", *copies)
+        except GitError:
+            return None
+        return str(copies[0].rename(f"{folder}.result"))
+
+
+@contextmanager
+def _repository(parent: Path) -> Iterator[Path]:
+    with scratch_folder("git", parent) as folder:
+        for name in ("objects", "refs", "info"):
+            (folder / name).mkdir()
+        (folder / "HEAD").write_text("ref: refs/heads/unused\n")
+        (folder / "config").write_text(_CONFIG)
+        yield folder
+
+
+def _commits(changes: list[FileChange], root: str) -> bytes:
+    """Input for `git fast-import`. A file that can no longer be read is left out of both."""
+    before, after = (
+        [b"commit refs/heads/%s\ncommitter <> 0 +0000\ndata 0\n" % name]
+        for name in (b"before", b"after")
+    )
+    for change in changes:
+        with suppress(OSError):
+            old = _entry(change.origin[len(root) + 1 :], change.before)
+            new = _entry(change.path[len(root) + 1 :], change.after)
+            before.append(old)
+            after.append(new)
+    return b"".join([*before, *after])
+
+
+def _entry(name: str, state: State | None) -> bytes:
+    if state is None:
+        return b""
+    if is_file(state):
+        with opened(state.content or "/") as file:
+            mode, data = 0o100755 if state.mode & stat.S_IXUSR else 0o100644, file.read(state.size)
+    else:
+        mode, data = stat.S_IFLNK, os.fsencode(state.content or "")
+    quoted = re.sub(rb'[\\"\n]', lambda found: b"\\%03o" % found[0][0], os.fsencode(name))
+    return b'M %o inline "%s"\ndata %d\n%s\n' % (mode, quoted, len(data), data)
+
+
+def _as_text(data: bytes) -> str | None:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return None

@@ -1,0 +1,296 @@
+"""Changes to files as a list of steps, and the shortest such list with the same effect.
+
+Paths are absolute, with no link in them.
+"""
+
+import stat
+from collections.abc import Iterable, Iterator
+from typing import Generic, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from triode.pipeline.errors import TriodeError
+
+Value = TypeVar("Value")
+
+
+class UndoError(TriodeError):
+    """Something cannot be recorded for undo, or cannot be undone."""
+
+
+class State(Struct, frozen=True, gc=False):
+    """What is at a path. Where there is nothing, None stands in its place."""
+
+    mode: int  # With the type of file.
+    size: int = 0
+    mtime: int = 0
+    inode: int = 0
+    links: int = 1
+    # A symbolic link's target, or the path of a file that has the content, if any was saved.
+    # It is empty for content that was not saved because the same command had written it.
+    content: str | None = None
+
+
+# How a command left a file that it still has open, or had open when its supervisor was killed.
+UNKNOWN = State(0)
+
+
+class Edit(Struct, frozen=True, gc=False):
+    """One path goes from one state to another."""
+
+    key: str  # It names the step within its journal.
+    path: str
+    before: State | None
+    after: State | None
+    keeps_content: bool = False  # Only the mode or the time changes.
+    author_unknown: bool = False  # Checkpoints found it, so it may be the user's.
+
+
+class Move(Struct, frozen=True, gc=False):
+    """A rename, of a folder with all that it holds too. It replaces nothing."""
+
+    key: str
+    path: str
+    source: str
+    state: State
+    exchange: bool = False
+
+
+Step = Edit | Move
+
+
+def is_folder(state: State | None) -> bool:
+    return state is not None and stat.S_ISDIR(state.mode)
+
+
+def is_file(state: State | None) -> bool:
+    return state is not None and stat.S_ISREG(state.mode)
+
+
+def is_continued(left: State | None, found: State | None) -> bool:
+    """Whether a file was found just as the step before had left it."""
+    if left is None or found is None:
+        return left is found
+    if is_file(left):
+        return (left.mode, left.size, left.mtime) == (found.mode, found.size, found.mtime)
+    return left is not UNKNOWN and (left.mode, left.content) == (found.mode, found.content)
+
+
+def writes_through(edit: Edit) -> bool:
+    """Whether it changes a file in place that has other names, and so changes those too."""
+    old, new = edit.before, edit.after
+    if not (old and new and is_file(old) and is_file(new)):
+        return False
+    return old.inode == new.inode and max(old.links, new.links) > 1
+
+
+def paths_of(step: Step) -> tuple[str, ...]:
+    return (step.path, step.source) if isinstance(step, Move) else (step.path,)
+
+
+def upwards(path: str) -> Iterator[str]:
+    """The path and each folder above it."""
+    while path:
+        yield path
+        path = path.rpartition("/")[0]
+
+
+def inverse(steps: list[Step]) -> list[Step]:
+    return [
+        replace(step, before=step.after, after=step.before)
+        if isinstance(step, Edit)
+        else replace(step, path=step.source, source=step.path)
+        for step in reversed(steps)
+    ]
+
+
+def shortest(steps: list[Step]) -> list[Step]:
+    """The same effect, with one edit for each run of changes that nobody else came between.
+
+    Programs save by way of other names. A file that is written and then renamed was simply made
+    there. Seen backwards, the same holds for one that is renamed and then removed.
+    """
+    for is_backwards in (False, True):
+        if any(isinstance(step, Move) for step in steps):
+            folded = _Folding(inverse(steps) if is_backwards else steps, joins_gaps=False).steps()
+            steps = inverse(folded) if is_backwards else folded
+    return [part for step in _Folding(steps, joins_gaps=True).steps() for part in _split(step)]
+
+
+class Node(Generic[Value]):
+    """A name in a `Tree`."""
+
+    __slots__ = ("children", "is_marked", "origin", "value")
+
+    def __init__(self, origin: str | None) -> None:
+        self.children: dict[str, Node[Value]] = {}
+        # Its path before any move. None if what was at this name has been moved away.
+        self.origin = origin
+        self.value: Value | None = None
+        self.is_marked = False
+
+
+class Tree(Generic[Value]):
+    """A value for each path, which goes along when a folder above it is moved."""
+
+    def __init__(self) -> None:
+        self._root = Node[Value]("")
+        self._folders = {"": self._root}
+
+    def node(self, path: str) -> Node[Value]:
+        folder, _, name = path.rpartition("/")
+        return _child(self._folder(folder), name)
+
+    def put(self, path: str, node: Node[Value]) -> None:
+        folder, _, name = path.rpartition("/")
+        self._folder(folder).children[name] = node
+        if path in self._folders:
+            self._folders = {"": self._root}
+
+    def move(self, move: Move) -> None:
+        moved = self.node(move.source)
+        self.put(move.source, self.node(move.path) if move.exchange else Node(None))
+        self.put(move.path, moved)
+
+    def walk(self, path: str = "") -> Iterator[tuple[str, Node[Value]]]:
+        """Each folder comes before what it holds."""
+        waiting = [(path, self.node(path) if path else self._root)]
+        while waiting:
+            path, node = waiting.pop()
+            yield path, node
+            waiting += ((f"{path}/{name}", child) for name, child in node.children.items())
+
+    def _folder(self, path: str) -> Node[Value]:
+        unknown = []
+        while path not in self._folders:
+            unknown.append(path)
+            path = path.rpartition("/")[0]
+        node = self._folders[path]
+        for path in reversed(unknown):
+            node = self._folders[path] = _child(node, path.rpartition("/")[2])
+        return node
+
+
+def _child(parent: Node[Value], name: str) -> Node[Value]:
+    if (child := parent.children.get(name)) is None:
+        origin = None if parent.origin is None else f"{parent.origin}/{name}"
+        child = parent.children[name] = Node(origin)
+    return child
+
+
+class _Folding:
+    """Joins each edit to the one before it at the same name, where that is safe.
+
+    A node's value is the position of that edit. A marked node has steps below it that those edits
+    do not tell of.
+    """
+
+    def __init__(self, steps: Iterable[Step], joins_gaps: bool) -> None:
+        """`joins_gaps` makes one edit of a removal and a creation, which hides that it is new."""
+        self._joins_gaps = joins_gaps
+        self._steps: list[Step | None] = []
+        self._tree = Tree[int]()
+        for step in steps:
+            if isinstance(step, Edit):
+                self._edit(step)
+            else:
+                self._move(step)
+
+    def steps(self) -> list[Step]:
+        return [step for step in self._steps if step and not _is_idle(step)]
+
+    def _last_at(self, node: Node[int]) -> Edit | None:
+        step = None if node.value is None else self._steps[node.value]
+        return step if isinstance(step, Edit) else None
+
+    def _edit(self, edit: Edit) -> None:
+        node = self._tree.node(edit.path)
+        if (last := self._last_at(node)) and (at := node.value) is not None:
+            if not (_can_join(last, edit) and (last.after or self._joins_gaps)):
+                self._mark(edit.path.rpartition("/")[0])
+                if not (is_folder(last.after) and is_folder(edit.before)):
+                    self._tree.put(edit.path, node := Node(None))
+            elif (joined := _joined(last, edit)).before is None and joined.after is None:
+                self._steps[at] = node.value = None
+                return
+            elif is_folder(edit.before) and not is_folder(edit.after):
+                # A folder can go only after what it holds.
+                self._steps[at], edit = None, replace(joined, path=edit.path)
+            else:
+                self._steps[at] = joined
+                return
+        node.value = len(self._steps)
+        self._steps.append(edit)
+
+    def _move(self, move: Move) -> None:
+        if made := self._made_at_source(move):
+            for path, edit in reversed(made):
+                self._edit(Edit(edit.key, path, edit.after, None))
+            for path, edit in made:
+                path = move.path + path[len(move.source) :]
+                self._edit(Edit(f"{move.key}:{edit.key}", path, None, edit.after))
+            return
+        self._tree.move(move)
+        for path in paths_of(move):
+            self._tree.node(path).value = None
+            self._mark(path.rpartition("/")[0])
+        self._steps.append(move)
+
+    def _made_at_source(self, move: Move) -> list[tuple[str, Edit]]:
+        """The edits that made all that is moved, by present path. Empty if others had a part."""
+        node = self._tree.node(move.source)
+        top = self._last_at(node)
+        if move.exchange or node.is_marked or not (top and top.after):
+            return []
+        if not (move.state is UNKNOWN or is_continued(top.after, move.state)):
+            return []
+        below = self._tree.walk(move.source) if top.before is None else ()
+        made = [(path, edit) for path, each in below if (edit := self._last_at(each))]
+        return made if all(e.before is None and not e.author_unknown for _, e in made) else []
+
+    def _mark(self, path: str) -> None:
+        for each in upwards(path):
+            self._tree.node(each).is_marked = True
+
+
+def _can_join(last: Edit, edit: Edit) -> bool:
+    if any(each.author_unknown or writes_through(each) or _locks(each) for each in (last, edit)):
+        return False
+    # A repository that takes another's place is not a change to that one.
+    is_second_repository = is_folder(last.before) and not last.after and edit.path.endswith("/.git")
+    is_own = last.after is not None and edit.before is not None and edit.before.content == ""
+    return not is_second_repository and (is_own or is_continued(last.after, edit.before))
+
+
+def _locks(edit: Edit) -> bool:
+    """Whether it gives or takes the right to work in a folder, so that its place matters."""
+    if not (edit.before and edit.after and is_folder(edit.before) and is_folder(edit.after)):
+        return False
+    return edit.before.mode & edit.after.mode & stat.S_IRWXU != stat.S_IRWXU
+
+
+def _joined(last: Edit, edit: Edit) -> Edit:
+    before, after = last.before, edit.after
+    if last.keeps_content and before and edit.before:
+        before = replace(before, content=edit.before.content)
+    if edit.keeps_content and after and after is not UNKNOWN and last.after:
+        after = replace(after, content=last.after.content)
+    return Edit(last.key, last.path, before, after, last.keeps_content and edit.keeps_content)
+
+
+def _is_idle(step: Step) -> bool:
+    if isinstance(step, Move) or not (step.before and step.after):
+        return False
+    if step.keeps_content:
+        same_time = step.before.mtime == step.after.mtime or not writes_through(step)
+        return step.before.mode == step.after.mode and same_time
+    return not is_file(step.before) and is_continued(step.before, step.after)
+
+
+def _split(step: Step) -> tuple[Step, ...]:
+    """No single call puts a folder in the place of a file, or the reverse."""
+    if isinstance(step, Edit) and step.before and step.after:  # noqa: SIM102
+        if is_folder(step.before) != is_folder(step.after) and not step.keeps_content:
+            return replace(step, after=None), replace(step, key=f"{step.key}+", before=None)
+    return (step,)

@@ -1,0 +1,69 @@
+"""What `triode undo`, `triode redo` and `triode threads rewind` share."""
+
+import sys
+from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+from triode.actors.server.client import Client
+from triode.pipeline.protocol.requests import FilesReverted, UndoOptions
+from triode.pipeline.text import spelled_line
+from triode.ui.cli.client import with_client
+from triode.ui.cli.printing import echo
+from triode.ui.reverting import HEAD_STAYS, Verb, heading, path_line, reverted_with_consent
+
+_FLAGS = {
+    "--dry-run": "Show the plan, and change nothing.",
+    "--all": "Also take the changes whose author is not known.",
+    "--force": "Go on although HEAD has moved.",
+    "--skip": "Count the turn as finished, whatever is left.",
+}
+
+
+def reverting_options(command: Callable[..., None]) -> Any:
+    """One for each field of `UndoOptions`."""
+    for flag, text in reversed(_FLAGS.items()):
+        command = click.option(flag, is_flag=True, help=text)(command)
+    return command
+
+
+def exit_after_reverting(
+    revert: Callable[[Client, UndoOptions], Awaitable[FilesReverted | None]],
+    options: UndoOptions,
+    verb: Verb,
+) -> None:
+    """Prints what became of each path, and exits with 0 only if nothing was left."""
+
+    async def run(client: Client, _: Path) -> FilesReverted | None:
+        if sys.stdin.isatty() and not options.dry_run:
+            return await reverted_with_consent(partial(revert, client), options, _confirm)
+        return await revert(client, options)
+
+    if (files := with_client(run)) is None:
+        return
+    is_held = bool(files.head_moved and not (files.applied or options.force))
+    echo("\n".join([heading(verb, files), *map(path_line, files.files)]))
+    if files.whole and not files.files:
+        echo("No file needed to change.")
+    remarks = [*filter(None, [files.head_moved]), *files.problems]
+    if is_held:
+        remarks.append(f"Nothing was changed. {HEAD_STAYS} Pass --force to go on.")
+    elif files.applied and not (files.whole or files.skipped):
+        takes = f"`triode {verb} --all` takes what may be yours, and " * bool(files.shared)
+        remarks.append(
+            f"`triode {verb}` tries what is left again, {takes}`triode {verb} --skip` leaves it."
+        )
+    for remark in remarks:
+        echo(spelled_line(remark), err=True)
+    sys.exit(0 if files.whole and not is_held else 1)
+
+
+async def _confirm(question: str, lines: list[str]) -> bool | None:
+    echo("\n".join(map(spelled_line, lines)), err=True)
+    try:
+        return click.confirm(question, err=True)
+    except click.Abort:
+        return None

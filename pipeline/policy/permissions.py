@@ -23,7 +23,7 @@ class _PathSet:
 
     def depth(self, path: Path) -> int:
         """How deep the deepest entry that contains `path` is; 0 if none does."""
-        name = self._fold(str(path)).rstrip("/")
+        name = self._fold(str(path)).rstrip("/") if self._names else ""
         while name not in self._names:
             if not name:
                 return 0
@@ -93,11 +93,13 @@ class Permissions(Struct, frozen=True, kw_only=True, cache_hash=True, dict=True)
         """By these entries alone. `unwritable` adds the rule for nested repositories."""
         if not self.confined:
             return True
-        protected = self._protected.depth(path)
+        if not (writable := self._writable.depth(path)):
+            return False
+        protected, granted = self._protected.depth(path), self._granted.depth(path)
+        if writable <= protected and granted < protected:
+            return False
         hidden = max(self._hidden.depth(path), self._private_below(path))
-        granted = self._granted.depth(path)
-        by_grant = granted > hidden and granted >= protected
-        return by_grant or self._writable.depth(path) > max(protected, hidden)
+        return (granted > hidden and granted >= protected) or writable > max(protected, hidden)
 
     def is_sealed(self, path: Path) -> bool:
         return _PathSet(self.sealed, any_case=True).depth(path) > 0

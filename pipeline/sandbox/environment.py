@@ -6,8 +6,9 @@ and `pkill -f NAME` in the script would match the shell itself.
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from fnmatch import translate
+from functools import lru_cache
 from itertools import takewhile
 
 from triode.pipeline.config.choices import DEFAULT_COLLECTOR, LOCAL_URLS
@@ -211,7 +212,12 @@ def _inherited(env: Env, config: Config) -> list[str]:
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatchcase(name.upper(), pattern.upper()) for pattern in patterns)
+    return bool(_any_of(*patterns)(name))
+
+
+@lru_cache(maxsize=16)
+def _any_of(*patterns: str) -> Callable[[str], object]:
+    return re.compile("|".join(map(translate, patterns)) or "(?!)", re.IGNORECASE).match
 
 
 def _encoded(script: str) -> bytes:

@@ -20,7 +20,7 @@ from triode.actors.sandbox.backend import Layout, confinement_for, granted_socke
 from triode.actors.sandbox.caches import Caches
 from triode.actors.sandbox.folder import TMP, SessionFolder
 from triode.actors.sandbox.home import changed_at, names_in, spelled_out
-from triode.actors.sandbox.permissions import regions_of
+from triode.actors.sandbox.regions import regions_of
 from triode.actors.sandbox.supervisor import Invocation, SupervisorHost
 from triode.actors.supervisor import messages
 from triode.actors.supervisor.descriptors import kernel_copies_descriptors

@@ -14,7 +14,7 @@ from triode.actors.sandbox.backend import Layout, confinement_for, granted_socke
 from triode.actors.sandbox.caches import Caches
 from triode.actors.sandbox.folder import TMP, SessionFolder, usual_parent
 from triode.actors.sandbox.home import changed_at, spelled_out
-from triode.actors.sandbox.permissions import regions_of
+from triode.actors.sandbox.regions import regions_of
 from triode.actors.sandbox.supervisor import Invocation
 from triode.actors.supervisor.descriptors import kernel_copies_descriptors
 from triode.actors.supervisor.linux import call

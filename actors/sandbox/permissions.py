@@ -1,17 +1,14 @@
 """Works out a command's permissions from the settings and the disk.
 
 `permissions_for` finds the paths that are writable, protected and hidden. `grants.py` widens the
-result after an approval. `regions_of` turns it into the regions that a back end enforces, for the
-files that exist at that moment, and `write_rules` into what the listener enforces.
+result after an approval. `regions.py` turns it into what a back end enforces, and `write_rules`
+into what the listener enforces.
 """
 
 import os
-import stat
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from functools import cache, lru_cache
-from itertools import chain, filterfalse, starmap, takewhile
+from functools import lru_cache
+from itertools import chain, filterfalse, starmap
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -20,8 +17,8 @@ from triode.actors.config.project import notes_file
 from triode.actors.sandbox.folder import usual_parent
 from triode.actors.sandbox.home import with_private_home
 from triode.actors.sandbox.protected import git_folders, guarded_in, protected_in
+from triode.actors.sandbox.regions import has_no_links
 from triode.actors.supervisor.git_config import user_configs
-from triode.actors.supervisor.linux import birth_time
 from triode.actors.supervisor.messages import Confinement
 from triode.actors.supervisor.policy import PLAIN_ZONES, WritePolicy
 from triode.actors.system.files import located, resolved
@@ -32,7 +29,7 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.hosts import Hosts, is_socket_path
 from triode.pipeline.paths import SHOWN_IN_HOMES, credential_paths, folders_up_to, is_within
 from triode.pipeline.policy.permissions import Permissions
-from triode.pipeline.sandbox.mounts import FileIdentity, Region, boundaries, named_paths
+from triode.pipeline.sandbox.mounts import named_paths
 
 _SYSTEM_FOLDERS = {"bin", "sbin", "lib", "lib32", "lib64", "usr", "etc", "opt", "nix", "run"}
 _SYSTEM_FOLDERS |= {"dev", "proc", "sys", "System", "Library", "Applications", "private"}
@@ -130,14 +127,6 @@ def unwritable(permissions: Permissions, paths: Iterable[Path]) -> list[Path]:
     ]
 
 
-def regions_of(permissions: Permissions) -> tuple[Region, ...]:
-    """The places where access changes, among the files that exist now."""
-    paths = _named_in_bytes(permissions)
-    # Most credential stores do not exist, and this way of finding that out raises no exception.
-    present = (path for path in paths if os.access(path, os.F_OK, follow_symlinks=False))
-    return _regions(permissions, tuple((path, _identity(path, paths[path])) for path in present))
-
-
 def denied(
     paths: Iterable[str], cwd: Path, project: Path, user_home: Path, skips: Sequence[str] = ()
 ) -> list[Path]:
@@ -183,7 +172,7 @@ def _denied_with_original(
 def _allowed_to_read(names: Iterable[str], projects: Sequence[Path]) -> Iterator[Path]:
     """A link in a project is not followed, since whoever wrote it could aim it at a credential."""
     for path in map(Path, names):
-        if _has_no_links(path) or not any(is_within(path, project) for project in projects):
+        if has_no_links(path) or not any(is_within(path, project) for project in projects):
             yield resolved(path)
 
 
@@ -218,50 +207,3 @@ def _readable_in_home(
 
 def unique(*paths: Path) -> tuple[Path, ...]:
     return tuple(dict.fromkeys(paths))
-
-
-@lru_cache(maxsize=256)
-def _named_in_bytes(permissions: Permissions) -> dict[bytes, bool]:
-    """Each path that the permissions name, and whether it is hidden."""
-    hidden = {*permissions.hidden}
-    return {os.fsencode(path): path in hidden for path in named_paths(permissions)}
-
-
-def _identity(path: bytes, is_hidden: bool) -> FileIdentity | None:
-    try:
-        status = os.lstat(path)
-    except OSError:
-        return None
-    # A deleted file's inode number can be given to a new one, so it does not tell them apart.
-    # The time of change would make each write need a new layout. A hidden file is worth that:
-    # replacing it undoes its mount, and the same inode could be put back.
-    by_birth = sys.platform == "linux" and (stat.S_ISDIR(status.st_mode) or not is_hidden)
-    born = birth_time(path) if by_birth else b""
-    return status.st_ino, born or status.st_ctime_ns
-
-
-@lru_cache(maxsize=256)
-def _regions(
-    permissions: Permissions, files: tuple[tuple[bytes, FileIdentity | None], ...]
-) -> tuple[Region, ...]:
-    permissions = replace(permissions, guarded=())  # The listener enforces those.
-    identities = {Path(os.fsdecode(path)): identity for path, identity in files if identity}
-    has_no_links = cache(_has_no_links)  # Most regions have the same folders above them.
-    regions = []
-    for path, access in boundaries(identities, permissions):
-        if access == "write" and not has_no_links(path):
-            continue
-        writable = takewhile(permissions.can_write, path.parents) if access != "write" else ()
-        parents = tuple(takewhile(has_no_links, writable))
-        with suppress(OSError):  # It has just been removed.
-            mode = os.lstat(path).st_mode
-            link = os.readlink(path) if stat.S_ISLNK(mode) else None
-            regions.append(
-                Region(path, access, stat.S_ISDIR(mode), identities[path], link, parents)
-            )
-    return tuple(regions)
-
-
-def _has_no_links(path: Path) -> bool:
-    """A command may have put a link on the way since the path was resolved."""
-    return resolved(path) == path

@@ -14,7 +14,7 @@ from contextlib import ExitStack, closing
 import trio
 
 from triode.actors.sandbox.backend import Backend, Layout
-from triode.actors.sandbox.permissions import regions_of
+from triode.actors.sandbox.regions import regions_of
 from triode.actors.sandbox.supervisor import Invocation, NotStarted, Supervisor, SupervisorHost
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.policy.permissions import Permissions

@@ -164,7 +164,7 @@ def own_ports(settings: Settings) -> set[int]:
 
 def proxy_variables(url: str, hosts: Hosts) -> dict[str, str]:
     # Loopback means the sandbox's own, unless the user has listed the host's.
-    direct = "" if hosts.lists("127.0.0.1") else "localhost,127.0.0.1,::1,0.0.0.0"
+    direct = "" if hosts.allow and hosts.lists("127.0.0.1") else "localhost,127.0.0.1,::1,0.0.0.0"
     lower = {"http_proxy": url, "https_proxy": url, "no_proxy": direct}
     return lower | {name.upper(): value for name, value in lower.items()}
 

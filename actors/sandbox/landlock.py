@@ -129,11 +129,11 @@ class Landlock:
             spares = self._make_spares(_MANY_SPARES if own else _FEW_SPARES)
             rules += ((path, _ALL & ~_MAKE_DEVICES) for path in (*own, *spares))
             extra.append((TMP, _MAKE_ENTRIES | _REMOVE | _MOVE))
-        if journals := next((home / "undo" for home in permissions.hidden), None):
+        if permissions.journals:
             with suppress(OSError):  # A rule needs its folder. If this fails, so will the journal.
-                journals.mkdir(0o700)
+                permissions.journals.mkdir(0o700)
             # Without the right to read, it cannot be tricked into opening one for a command.
-            extra.append((journals, _ALL & ~(_READ_FILE | _EXECUTE)))
+            extra.append((permissions.journals, _ALL & ~(_READ_FILE | _EXECUTE)))
         seccomp = seccomp_filter(
             os.uname().machine,
             namespaces=False,

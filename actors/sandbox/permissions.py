@@ -89,6 +89,7 @@ def permissions_for(
             *_readable_in_home(settings, homes[0], workspace, thread_id),
         ),
         sealed=unique(*_denied_with_original(required.deny_read, settings, workspace, project)),
+        journals=homes[0] / "undo" if config.undo.enabled else None,
         # Lists can only be enforced at the proxy, so with lists the network is never open.
         open_network=networked and hosts == Hosts(),
         hosts=hosts.allowing(["*"]) if networked and hosts.deny and not hosts.allow else hosts,

@@ -60,6 +60,8 @@ class Permissions(Struct, frozen=True, kw_only=True, cache_hash=True, dict=True)
     toolchains: tuple[Path, ...] = ()
     # Hidden by the administrator, which no grant lifts.
     sealed: tuple[Path, ...] = ()
+    # The listener may write journals here, though commands may not.
+    journals: Path | None = None
     open_network: bool = False
     hosts: Hosts = Hosts()
     sockets: tuple[Path, ...] = ()  # The user's own unix sockets that may be reached.

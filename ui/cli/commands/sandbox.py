@@ -99,7 +99,7 @@ def _reserve(folder: Path, permissions: Permissions) -> Permissions:
         (folder / "changes.jsonl").touch()
     except OSError as error:
         raise TriodeError(f"Cannot write the journal in {folder}: {error.strerror}.") from error
-    return replace(permissions, protected=(*permissions.protected, folder))
+    return replace(permissions, protected=(*permissions.protected, folder), journals=folder)
 
 
 def _list_changes(folder: Path, failure: str) -> None:

@@ -119,11 +119,15 @@ class Editor:
                     None if is_shown else partial(self._plan, call, edit, patch, cwd, paths),
                     partial(call.recorder.patching, scratch=call.permissions.temp),
                 )
-        output = ToolOutput(plan.summary, item=replace(item, status="completed"), value={})
+        # A remark in brackets, such as that a file was replaced, may be a surprise.
+        remarks = plan.summary if ")\n" in f"{plan.summary}\n" else ""
+        done = replace(item, status="completed")
+        output = ToolOutput(plan.summary, item=done, value={}, notice=remarks)
         call.if_interrupted = lambda: output
         async with contained("Checking the edit for errors"):
             if errors := await self._errors_in(call, plan):
-                return replace(output, text=f"{plan.summary}\n{errors}", notice=errors)
+                notice = f"{remarks}\n{errors}".lstrip()
+                return replace(output, text=f"{plan.summary}\n{errors}", notice=notice)
         return output
 
     def _plan(

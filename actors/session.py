@@ -31,6 +31,7 @@ from msgspec import Struct
 from triode.actors.code_mode.tools import CodeMode
 from triode.actors.compactor import ContextWindow, SummaryJob, run_compactor
 from triode.actors.config.secrets import Secrets
+from triode.actors.extensions.goals.keeper import GoalKeeper
 from triode.actors.extensions.mcp.pool import ServerPool, open_server_pool
 from triode.actors.extensions.registry import open_extensions
 from triode.actors.patching.locks import PathLocks
@@ -104,6 +105,7 @@ async def run_session(
     secrets = root.secrets if root else Secrets(caller.home)
     journal = Journal(state, to_writer, secrets, path, root.journal if root else None)
     warn_of_faults.set(journal.warn)
+    goals = GoalKeeper(journal)
 
     async def run_subagent(request: "SubAgentSession") -> None:
         await _run_subagent(services, request, _Inherited(request.parent, session, subagents))
@@ -129,6 +131,7 @@ async def run_session(
                 secrets,
                 services.sandboxes.supervisor_host,
                 services.mcp,
+                goals,
                 root.extensions if root else None,
             ) as extensions,
             aclosing(subagents),
@@ -145,6 +148,7 @@ async def run_session(
                 code_mode=code_mode,
                 context_window=ContextWindow(journal, to_compactor, extensions.on_compaction),
                 extensions=extensions,
+                goals=goals,
                 secrets=secrets,
                 grants=root.grants if root else Grants(journal),
                 parent=inherited.parent if inherited else None,

@@ -6,6 +6,7 @@ What a request does depends on whether one is running:
     request              idle                     a turn is running
     -------------------  -----------------------  --------------------------------------
     input                starts a turn            joins its inbox, for its next step
+    queued input, goal   starts a turn            waits for the turn's end
     interrupt            is refused               cancels its scope
     change of settings   is applied               is checked, and kept for the next turn
     undo, compact, ...   is carried out           is refused
@@ -13,6 +14,9 @@ What a request does depends on whether one is running:
 A turn that has closed its inbox is about to end. A request then waits for that, and finds the
 thread idle. While a turn runs, the controller never waits for a client to read, so an interrupt
 cannot queue behind output: answers that take time come from tasks of their own.
+
+The controller also starts turns by itself, when one has ended: for steers that an interrupt handed
+over, or else, if the turn went well, for the first queued input or for the goal.
 """
 
 from collections.abc import Awaitable, Callable
@@ -31,6 +35,7 @@ from triode.actors.transcript_writer import Flush, JournalEntry
 from triode.actors.turn import rewind
 from triode.actors.turn.inbox import PendingInput, read_input
 from triode.actors.turn.loop import TurnTask, run_turn
+from triode.actors.turn.queue import Queue
 from triode.actors.turn.resources import SessionResources
 from triode.actors.turn.setup import (
     TurnSetup,
@@ -39,14 +44,23 @@ from triode.actors.turn.setup import (
     resolve_config,
     thread_settings,
 )
+from triode.actors.turn.side import ask_aside
 from triode.actors.turn.turn import Turn
 from triode.pipeline import sampling
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
+from triode.pipeline.goals import check_terms
 from triode.pipeline.prompt import notes
-from triode.pipeline.protocol import requests
+from triode.pipeline.protocol import goals, queue, requests
 from triode.pipeline.protocol.base import Empty, ProtocolError, Request
-from triode.pipeline.protocol.extensions import AgentsList, ReviewStart, ReviewStarted
+from triode.pipeline.protocol.extensions import (
+    AgentInterrupt,
+    AgentRead,
+    AgentsList,
+    AgentSteer,
+    ReviewStart,
+    ReviewStarted,
+)
 from triode.pipeline.protocol.overrides import overrides_of
 from triode.pipeline.protocol.settings import settings_updated
 from triode.pipeline.protocol.threads import ThreadSettings
@@ -88,7 +102,10 @@ class TurnController:
         self._journal = session.journal
         self._subagents = subagents
         self._nursery = nursery
+        self._queue = Queue(session.journal)
         self._turn: Turn | None = None
+        self._followed_id = ""  # The turn before, if the controller started this one by itself.
+        self._deciding = trio.StrictFIFOLock()  # Held for a request, or to start the next turn.
         # The client that sent the latest request, with the settings that it has changed since.
         self._caller = caller
         self._caller_key = ""
@@ -100,13 +117,14 @@ class TurnController:
         async with contained("Recovering the last turn"):
             await rewind.recover(self._journal, self._caller)
         async for submission in submissions:
-            with submission.reply.catching():
-                if submission.caller:
-                    self._switch_to(submission.caller)
-                await self._handle(submission.request, submission.reply)
+            async with self._deciding:
+                with submission.reply.catching():
+                    if submission.caller:
+                        self._switch_to(submission.caller)
+                    await self._handle(submission.request, submission.reply)
 
     async def _handle(self, request: Request[Any], reply: Reply[Any]) -> None:
-        jobs = self._session.jobs
+        jobs, keeper = self._session.jobs, self._session.goals
         match request:
             case requests.TurnStart():
                 await self._start(request, reply)
@@ -114,6 +132,32 @@ class TurnController:
                 await self._steer(request, reply)
             case requests.TurnInterrupt():
                 self._interrupt(request, reply)
+            case requests.TurnBackground():
+                if self._turn:
+                    self._turn.inbox.release_calls()
+                reply.send(Empty())
+            case requests.ThreadSideAsk():
+                setup = self._setup_in_use() or await self._set_up(self._caller)
+                self._answer_later(
+                    reply, partial(ask_aside, request.question, setup, self._journal)
+                )
+            case queue.QueueList():
+                reply.send(requests.Page(self._queue.listing()))
+            case (
+                queue.QueueAdd() | queue.QueueUpdate() | queue.QueueDelete() | queue.QueueReorder()
+            ):
+                await self._edit_queue(request, reply)
+            case queue.QueueStart():
+                await self._require_idle()
+                await self._start_queued(request.queued_submission_id, reply)
+            case goals.ThreadGoalGet():
+                reply.send(goals.GoalResult(keeper.goal))
+            case goals.ThreadGoalSet():
+                await self._set_goal(request, reply)
+            case goals.ThreadGoalClear():
+                await self._store(reply, keeper.clear)
+            case goals.ThreadCheck():
+                await self._check(request.command, reply)
             case requests.ThreadShellCommand():
                 await self._shell_command(request.command, reply)
             case requests.ThreadCompactStart():
@@ -139,6 +183,8 @@ class TurnController:
                 reply.send(requests.Page(context_shares(self._journal.state.history, overhead)))
             case AgentsList():
                 reply.send(requests.Page(self._subagents.listing()))
+            case AgentRead() | AgentSteer() | AgentInterrupt():
+                self._answer_later(reply, partial(self._subagents.answer, request))
             case requests.JobsList():
                 reply.send(requests.Page(jobs.listing()))
             case requests.JobTerminate():
@@ -164,6 +210,10 @@ class TurnController:
     async def _start(self, request: requests.TurnStart, reply: Reply[Any]) -> None:
         received = await self._read(request)
         caller = await self._changed(overrides_of(request), request.cwd)
+        if terms := request.goal:
+            check_terms(None, terms.check, terms.token_budget)
+            self._refuse_plan_mode(caller)
+            self._session.goals.expect(received.typed.id, terms)
         if turn := await self._running():
             thread_settings(caller, self._journal.state)  # Raises, so that no bad setting is kept.
             self._caller = caller
@@ -187,14 +237,15 @@ class TurnController:
 
     async def _add_input(self, turn: Turn, received: InputRecord, answer: Flush) -> None:
         """Input is acknowledged only once it is in the file, so that no kill can lose it."""
-        pending = PendingInput(received.message, received.typed, needs_answer=True)
+        steers = turn is self._turn
+        pending = PendingInput(received.message, received.typed, needs_answer=True, steers=steers)
 
         async def add_to_running_turn(task_status: trio.TaskStatus[None]) -> None:
             task_status.started()  # Recording may wait for a client, which the controller must not.
             turn.inbox.fulfil(pending)
             await self._journal.record(received, answer)
 
-        if turn is self._turn:
+        if steers:
             turn.inbox.expect()
             await self._nursery.start(add_to_running_turn)
         else:
@@ -205,13 +256,96 @@ class TurnController:
         turn = self._turn
         if turn is None or (turn.ended.is_set() and turn.id != request.turn_id):
             raise TriodeError("no active turn to interrupt")
-        _expect(request.turn_id, turn.id)
-        turn.interrupt()
+        # The client may not have heard yet of a turn that followed by itself.
+        if not (self._followed_id and request.turn_id == self._followed_id):
+            _expect(request.turn_id, turn.id)
+        turn.interrupt(request.send_steers)
 
         async def once_ended() -> Empty:
             await turn.ended.wait()
             return Empty()
 
+        self._answer_later(reply, once_ended)
+
+    async def _edit_queue(self, request: queue.QueueEdit, reply: Reply[Any]) -> None:
+        change, result = await self._queue.prepare(request, self._caller.cwd)
+
+        async def edit() -> object:
+            await self._journal.record(change)
+            await self._journal.record(self._queue.update())
+            return result
+
+        await self._store(reply, edit)
+        if isinstance(request, queue.QueueAdd) and not await self._running():
+            await self._start_next()
+
+    async def _set_goal(self, request: goals.ThreadGoalSet, reply: Reply[Any]) -> None:
+        if request.status in (None, "active"):
+            self._refuse_plan_mode(self._caller)
+        await self._store(reply, partial(self._session.goals.set, request))
+        if not await self._running() and self._session.goals.next_turn:
+            await self._start_next()
+
+    def _refuse_plan_mode(self, caller: Caller) -> None:
+        if thread_settings(caller, self._journal.state).config.collaboration_mode == "plan":
+            raise TriodeError("plan mode can change nothing, so it cannot work on a goal")
+
+    async def _store(self, reply: Reply[Any], change: Callable[[], Awaitable[object]]) -> None:
+        """Changes the thread's state now, and answers once that is in the file.
+
+        `change` must record before it first waits, which it then does in a task of its own.
+        """
+
+        async def run(task_status: trio.TaskStatus[None]) -> None:
+            task_status.started()
+            with reply.catching():
+                await self._journal.record(_acknowledge(reply, await change()))
+
+        await self._nursery.start(run)
+
+    async def _start_next(self, ended: Turn | None = None) -> None:
+        """Starts the turn that is due, if one is. `ended` is the turn that it follows."""
+        async with contained("Starting the next turn"):
+            if ended and ended.hands_over:
+                if self._journal.state.unshown_input():
+                    await self._start_turn(await self._new_turn(), None)
+            elif self._journal.state.queue:
+                await self._start_queued(None, None)
+            elif note := self._session.goals.next_turn:
+                self._refuse_plan_mode(self._caller)
+                turn = await self._new_turn()
+                if ended:
+                    turn.share_limits(ended)
+                turn.inbox.put(PendingInput(note, needs_answer=True))
+                await self._start_turn(turn, None)
+        if ended and ended is not self._turn:
+            self._followed_id = ended.id
+
+    async def _start_queued(self, submission_id: str | None, reply: Reply[Any] | None) -> None:
+        received = self._queue.find(submission_id)
+        turn = await self._new_turn()
+        turn.inbox.put(PendingInput(received.message, received.typed, needs_answer=True))
+        answer = [_acknowledge(reply, requests.TurnResult(turn_of(turn.began)))] if reply else []
+        await self._start_turn(turn, None, received, *answer, self._queue.update(received))
+
+    async def _check(self, script: str, reply: Reply[Any]) -> None:
+        results: list[goals.CheckResult | TriodeError] = [TriodeError("the check was interrupted")]
+
+        async def check(_: Turn) -> None:
+            try:
+                results.append(await turn.run_check(script))
+            except TriodeError as error:
+                results.append(error)
+
+        async def once_ended() -> goals.CheckResult:
+            await turn.ended.wait()
+            if isinstance(result := results[-1], TriodeError):
+                raise result
+            return result
+
+        check_terms(None, script, None)
+        await self._require_idle()
+        await self._start_turn(turn := await self._new_turn(), check)
         self._answer_later(reply, once_ended)
 
     async def _shell_command(self, script: str, reply: Reply[Any]) -> None:
@@ -253,9 +387,11 @@ class TurnController:
         return Empty()
 
     async def _greet(self, setup: TurnSetup) -> None:
-        """Sends warnings, token usage and jobs to a new client, and connects to the model."""
+        """Tells a new client how the thread stands, and connects to the model."""
         state = self._journal.state
         await self._journal.warn_once(*setup.warnings)
+        if state.goal or state.queue:
+            await self._journal.record(*self._session.goals.updates(), self._queue.update())
         if state.history:
             usage = usage_update(state, setup.model, setup.overhead)
             await self._journal.record(usage, self._session.jobs.update())
@@ -322,9 +458,16 @@ class TurnController:
         return Turn(self._session, setup, OutputSchema(output_schema))
 
     async def _start_turn(self, turn: Turn, task: TurnTask | None, *opening: JournalEntry) -> None:
-        self._turn = turn
+        async def run(task_status: trio.TaskStatus[None]) -> None:
+            status = await run_turn(self._session, turn, task, opening, task_status)
+            async with self._deciding:
+                went_well = status == "completed" and not turn.scope.cancel_called
+                if turn is self._turn and (went_well or turn.hands_over):
+                    await self._start_next(turn)
+
+        self._turn, self._followed_id = turn, ""
         self._subagents.begin_turn(turn)
-        await self._nursery.start(run_turn, self._session, turn, task, opening)
+        await self._nursery.start(run)
 
     def _answer_later(self, reply: Reply[Any], work: Callable[[], Awaitable[object]]) -> None:
         async def answer() -> None:

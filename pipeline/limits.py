@@ -22,8 +22,8 @@ _UNITS = {
 
 
 class LimitReached(TriodeError):
-    def __init__(self, reason: str) -> None:
-        super().__init__(f"Stopped: {reason}. Nothing is lost; send another message to go on.")
+    def __init__(self, reason: str, remedy: str = "send another message to go on") -> None:
+        super().__init__(f"Stopped: {reason}. Nothing is lost; {remedy}.")
 
     @classmethod
     def of(cls, key: str, limit: float) -> "LimitReached":

@@ -36,7 +36,7 @@ class ModelRequest(Struct, frozen=True, kw_only=True):
     turn_id: str
     tool_choice: Literal["auto", "none"] = "auto"
     output_schema: dict[str, Any] | None = None
-    purpose: Literal["sample", "compact", "warm_up"] = "sample"
+    purpose: Literal["sample", "compact", "side", "warm_up"] = "sample"
 
 
 class Usage(Struct, frozen=True, omit_defaults=True):

@@ -143,6 +143,10 @@ def agent_message(sender: str, text: str) -> Message:
     return note("agent_message", f"From {sender}, an agent, not the user:\n{text}")
 
 
+def steered_message(path: str) -> Message:
+    return note("agent_steered", f"The user wrote to {path} directly, which may change its task.")
+
+
 def result_message(agent: AgentSummary) -> Message:
     """What a parent is told when its sub-agent's turn ends."""
     return note("agent_result", f"{agent.path} {agent.status}.\n{agent.message}".strip())

@@ -51,6 +51,8 @@ def command_setting(cwd: str, shell: str | None, usual_cwd: str) -> str:
 
 def command_parts(command: CommandExecution, usual_cwd: str) -> tuple[str, str]:
     """A label for whatever is not a plain command, and the script or the typed input."""
+    if command.is_check:
+        return "[check]", spelled_out(command.script).strip("\n")
     if command.source != "unifiedExecInteraction":
         setting = command_setting(command.cwd, command.shell, usual_cwd)
         return setting and f"[{setting}]", spelled_out(command.script).strip("\n")

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from triode.actors.sandbox import Sandbox
 from triode.actors.sandbox.piped import ENDED, Piped, reading_only, start_piped
-from triode.actors.system.channels import Reply
+from triode.actors.system.channels import Reply, first_of
 from triode.actors.system.images import image_from
 from triode.actors.system.streams import Lines
 from triode.actors.tool_pool import NestedRequest
@@ -135,18 +135,13 @@ class Cell:
         """Until it ends or yields, the user writes, or this time has passed."""
 
         async def until_steered() -> None:
+            # Input that is waiting already must not make even the quickest script yield.
+            earliest = trio.current_time() + 1
             await self._call.inbox.wait_for_input()
-            waiting.cancel_scope.cancel()
+            await trio.sleep_until(earliest)
 
         with trio.move_on_after(seconds):
-            # Input that is waiting already must not make even the quickest script yield.
-            with trio.move_on_after(1):
-                await self._paused.wait()
-            if not self._paused.is_set():
-                async with trio.open_nursery() as waiting:
-                    waiting.start_soon(until_steered)
-                    await self._paused.wait()
-                    waiting.cancel_scope.cancel()
+            await first_of(self._paused.wait, until_steered)
         # Given control while the user is asked about a call, the model might end the turn.
         while any(map(self._call.approvals.is_asking, self._pending)) and self.is_running:
             with trio.move_on_after(1):

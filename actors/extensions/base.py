@@ -1,6 +1,6 @@
 """The points at which an extension can take part in a session."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -9,6 +9,7 @@ from triode.actors.tools.tool import Call, Tool, ToolOutput
 from triode.actors.undo.recorder import TurnRecorder
 from triode.pipeline.history import Message
 from triode.pipeline.prompt.context import Layers
+from triode.pipeline.protocol.goals import CheckResult
 from triode.pipeline.protocol.items import UserMessage
 from triode.pipeline.protocol.questions import Approval, ApprovalRequest
 from triode.pipeline.protocol.threads import TurnStatus
@@ -31,6 +32,8 @@ class ActiveTurn(Struct, frozen=True):
     id: str
     config: TurnConfig
     interrupt: Callable[[], None]
+    has_code_mode: bool
+    run_check: Callable[[str], Awaitable[CheckResult]]
     recorder: TurnRecorder  # It is told of what may write files, so that undo covers that.
 
 

@@ -79,6 +79,7 @@ async def open_extensions(
     secrets: Secrets,
     supervisor_host: SupervisorHost,
     mcp_servers: ServerPool,
+    goals: Extension,
     root: Extensions | None,
 ) -> AsyncIterator[Extensions]:
     """For a sub-agent, `root` has the extensions of the user's own session."""
@@ -106,8 +107,8 @@ async def open_extensions(
 
         return Skills(journal)
 
-    # Each point calls them in this order. Hooks come before skills and plugins, so that a prompt
-    # which a hook blocks loads neither. Skills come last, to get the bytes that the others leave.
+    # Each point calls them in this order. Hooks come before plugins, goals and skills, so that a
+    # prompt which a hook blocks reaches none. Skills come last, to get the bytes that are left.
     extensions = Extensions(
         [
             (lambda settings: settings.config.project_doc_max_bytes, FolderInstructions),
@@ -118,6 +119,7 @@ async def open_extensions(
             (lambda settings: settings.config.shell_tool or settings.config.search_service, Web),
             (lambda settings: mode_layer(settings.config), _Modes),
             (lambda settings: plugin_roots(settings.caller), plugin_mentions),
+            (lambda _: root is None, lambda: goals),
             (has_skills, skills),
         ]
     )

@@ -67,7 +67,11 @@ class Attempt:
         """Emits the response's deltas and items. Returns it with its `outcome` set."""
         socket = self._connection.socket
         # While the socket is busy a request uses HTTP, unless that is only the warm-up.
-        if socket and not socket.disabled_because and self._request.purpose != "compact":
+        if (
+            socket
+            and not socket.disabled_because
+            and self._request.purpose in ("sample", "warm_up")
+        ):
             is_free = not socket.lock.locked() or self._model.warming_up
             if is_free and (response := await self.over_socket(socket)):
                 return response

@@ -41,13 +41,16 @@ from triode.pipeline.protocol import notifications, questions, requests
 from triode.pipeline.protocol.base import Notification, Request, Result
 from triode.pipeline.protocol.errors import turn_error
 from triode.pipeline.protocol.extensions import Elicitation, ReviewStart
+from triode.pipeline.protocol.goals import ThreadCheck, ThreadGoalSet
 from triode.pipeline.protocol.notifications import LiveTurn, ThreadClosed, ThreadWarning
+from triode.pipeline.protocol.queue import QueueStart
 from triode.pipeline.protocol.threads import Thread, ThreadStatus
 from triode.pipeline.transcript.state import ThreadState
 from triode.pipeline.transcript.views import live_thread
 
 IDLE_SECONDS = 300
 _SUBMISSION_BUFFER = 128  # Beyond this, a client that floods one thread has to wait.
+_StartsTurn = requests.TurnStart | ReviewStart | ThreadGoalSet | ThreadCheck | QueueStart
 _WAITING_FLAGS: dict[type, Literal["waitingOnApproval", "waitingOnUserInput"]] = {
     questions.CommandApproval: "waitingOnApproval",
     questions.FileChangeApproval: "waitingOnApproval",
@@ -144,7 +147,7 @@ class LoadedThread:
         self, request: Request[Any], reply: Reply[Any], client: Subscriber | None = None
     ) -> None:
         """With a `client`, the session acts with that client's environment and settings."""
-        if isinstance(request, requests.TurnStart | ReviewStart):
+        if isinstance(request, _StartsTurn):
             self.last_requester = client
         self._reset_idle_timer()
         self._unanswered.add(reply)

@@ -33,7 +33,13 @@ from triode.actors.system.files import private_folder, replace_file, sync_folder
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.json_text import encode_lines
 from triode.pipeline.transcript.reader import Transcript
-from triode.pipeline.transcript.records import HeaderRecord, InputRecord, NameRecord, Record
+from triode.pipeline.transcript.records import (
+    HeaderRecord,
+    InputRecord,
+    NameRecord,
+    QueueOrderRecord,
+    Record,
+)
 
 _ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 # Quotes inside JSON strings are escaped, so these match fields and never a user's text.
@@ -99,7 +105,9 @@ class ThreadStore:
         path = self.path(header.id)
         private_folder(path.parent)
         # The name stays with the original, so that it still finds one thread.
-        replace_file(path, encode_lines([header]) + body + encode_lines([NameRecord(None)]))
+        # So does the queue, or its messages would be sent twice.
+        left_behind = encode_lines([NameRecord(None), QueueOrderRecord(())])
+        replace_file(path, encode_lines([header]) + body + left_behind)
 
     def move(self, thread_id: str, archived: bool) -> None:
         target = self.path(thread_id, archived)

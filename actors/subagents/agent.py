@@ -1,7 +1,7 @@
 """One sub-agent: the session that it runs as for each task, and what the user sees of that."""
 
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import trio
@@ -10,17 +10,18 @@ from msgspec.structs import replace
 
 from triode.actors.storage.store import TranscriptFile
 from triode.actors.subagents.archive import Archive
+from triode.actors.subagents.log import ItemLog
 from triode.actors.system.channels import Event, Question, Reply
 from triode.actors.transcript_writer import Publish
-from triode.actors.turn.inbox import PendingInput
+from triode.actors.turn.inbox import PendingInput, read_input
 from triode.actors.turn.loop import TurnTask
 from triode.actors.turn.resources import Parent, RootTurn
 from triode.actors.turn.turn import Turn
-from triode.pipeline.errors import mentions_internal_error
+from triode.pipeline.errors import TriodeError, mentions_internal_error
 from triode.pipeline.history import Message
 from triode.pipeline.protocol import items, notifications, threads
 from triode.pipeline.protocol.extensions import AgentUpdated
-from triode.pipeline.subagents import StoredAgent, activity_line, attributed_to
+from triode.pipeline.subagents import StoredAgent, activity_line, attributed_to, steered_message
 from triode.pipeline.transcript.records import UsageRecord
 from triode.pipeline.transcript.state import ThreadState
 
@@ -54,6 +55,8 @@ class SubAgent:
         self.scope = trio.CancelScope()
         self.idle = trio.Event()
         self.idle.set()
+        self.stopped_by_user = False
+        self.log = ItemLog()
         self._unread = list(stored.unread)
         self._turn: Turn | None = None
 
@@ -73,7 +76,25 @@ class SubAgent:
         else:
             self._unread.append(message)
 
+    async def steer(self, inputs: Sequence[items.Input]) -> None:
+        """The user's message takes the path of any steer, so hooks see it and it is shown."""
+        turn = self._turn
+        received = turn and await read_input(inputs, turn.config.cwd, None)
+        if not (turn and received and turn.inbox.open):
+            raise TriodeError(f"{self.path} is not running. Its parent can give it another task.")
+        turn.inbox.put(PendingInput(received.message, received.typed, True, steers=True))
+        turn.root.inbox.add_note(steered_message(self.path))
+        await turn.journal.record(received)
+
+    async def stop_for_user(self) -> None:
+        if self.idle.is_set():
+            raise TriodeError(f"{self.path} is not running.")
+        self.stopped_by_user = True
+        self.scope.cancel()
+        await self.idle.wait()
+
     def begin_task(self, task: str) -> None:
+        self.stopped_by_user = False
         self.summary = replace(self.summary, status="running", task=task, message="")
         self.scope, self.idle = trio.CancelScope(), trio.Event()
 
@@ -84,6 +105,7 @@ class SubAgent:
     async def update(self, root: RootTurn, **changes: Any) -> None:
         """Changes its summary, and tells clients."""
         self.summary = replace(self.summary, **changes)
+        self.log.note_change()
         if not self.is_inline:
             await root.journal.record(AgentUpdated(root.journal.thread_id, self.summary))
 
@@ -143,6 +165,7 @@ class Relay:
 
     async def publish(self, events: list[Event]) -> None:
         for event in events:
+            self._agent.log.follow(event)
             await self._relay(event)
 
     async def _relay(self, event: Event) -> None:

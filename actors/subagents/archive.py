@@ -15,8 +15,9 @@ from triode.actors.system.files import private_folder, read_text, replace_file
 from triode.actors.system.trees import remove_tree
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import Item
+from triode.pipeline.protocol.items import ThreadItem
 from triode.pipeline.subagents import StoredAgent, StoredAgents
-from triode.pipeline.transcript.records import FORMAT, Conversation, HeaderRecord
+from triode.pipeline.transcript.records import FORMAT, Conversation, HeaderRecord, ItemRecord
 from triode.pipeline.transcript.state import ThreadState
 from triode.version import __version__
 
@@ -74,6 +75,13 @@ class Archive:
             with self._store.reading(file.path) as transcript:
                 state = transcript.state(transcript.header())
             yield state, file
+
+    def items(self, thread_id: str) -> list[ThreadItem]:
+        """What the agent has completed. An ephemeral thread stores none of it."""
+        if self._ephemeral:
+            return []
+        with self._store.reading(self._store.find(thread_id)) as transcript:
+            return [record.item for record in transcript.select(ItemRecord)]
 
     async def close(self) -> None:
         if self._ephemeral:

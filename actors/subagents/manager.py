@@ -14,7 +14,15 @@ from triode.actors.transcript_writer import Journal
 from triode.actors.turn.turn import Turn
 from triode.pipeline.compaction import Window
 from triode.pipeline.config.settings import Settings
-from triode.pipeline.protocol.extensions import AgentSummary, ReviewTarget
+from triode.pipeline.protocol.base import Empty
+from triode.pipeline.protocol.extensions import (
+    AgentInterrupt,
+    AgentItems,
+    AgentRead,
+    AgentSteer,
+    AgentSummary,
+    ReviewTarget,
+)
 from triode.pipeline.subagents import Role
 
 if TYPE_CHECKING:
@@ -64,6 +72,22 @@ class SubAgents:
 
     def listing(self) -> tuple[AgentSummary, ...]:
         return self._team().listing()
+
+    async def answer(self, request: AgentRead | AgentSteer | AgentInterrupt) -> AgentItems | Empty:
+        """The user's own requests, which may name any agent in the tree."""
+        team = self._team()
+        agent = team.named(request.path)
+        match request:
+            case AgentRead():
+                if not agent.log.is_loaded:
+                    agent.log.load(team.archive.items(agent.summary.thread_id))
+                await agent.log.wait_for_change(request.revision)
+                return agent.log.read(agent.summary, request.skip)
+            case AgentSteer():
+                await agent.steer(request.input)
+            case AgentInterrupt():
+                await agent.stop_for_user()
+        return Empty()
 
     async def review(self, turn: Turn, target: ReviewTarget, window: Window) -> None:
         from triode.actors.subagents.review import Review

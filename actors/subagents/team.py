@@ -67,6 +67,11 @@ class Team:
         paths = sorted(self._agents, key=lambda path: path.split("/"))
         return tuple(self._agents[path].summary for path in paths)
 
+    def named(self, path: str) -> SubAgent:
+        if path not in self._agents:
+            raise TriodeError(f"this thread has no sub-agent {path}")
+        return self._agents[path]
+
     def has_running_children(self, turn: Turn) -> bool:
         return any(parent_of(agent.path) == turn.agent_path for agent in self._running())
 
@@ -174,11 +179,8 @@ class Team:
             await self._run(turn, agent, parent, worktree, None)
         finally:
             result = replace(agent.summary, message=_clipped(turn, agent.summary.message))
-            turn.inbox.fulfil(
-                PendingInput(
-                    subagents.result_message(result), needs_answer=not agent.scope.cancel_called
-                )
-            )
+            is_news = agent.stopped_by_user or not agent.scope.cancel_called
+            turn.inbox.fulfil(PendingInput(subagents.result_message(result), needs_answer=is_news))
 
     async def _run(
         self,
@@ -205,6 +207,8 @@ class Team:
             if isinstance(failure, InternalError):
                 await turn.root.journal.warn(f"{agent.path}: {failure}")
         finally:
+            if status == "interrupted" and agent.stopped_by_user:
+                answer = "The user stopped it."
             message = f"{answer.strip()}\n\n{files}".strip()
             await agent.update(turn.root, status=status, message=message)
             agent.end_task()

@@ -162,3 +162,15 @@ async def gather(*jobs: Callable[[], Awaitable[Any]]) -> list[Any]:
     except ExceptionGroup as group:
         raise first_cause(group) from None
     return results
+
+
+async def first_of(*waits: Callable[[], Awaitable[object]]) -> None:
+    """Runs them side by side until one returns, and cancels the others."""
+
+    async def run(wait: Callable[[], Awaitable[object]]) -> None:
+        await wait()
+        nursery.cancel_scope.cancel()
+
+    async with trio.open_nursery() as nursery:
+        for wait in waits:
+            nursery.start_soon(run, wait)

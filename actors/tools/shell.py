@@ -27,14 +27,18 @@ from triode.actors.config.secrets import Secrets
 from triode.actors.sandbox import Command, Denial, Sandbox, users_shell
 from triode.actors.sandbox.git import grant_for_git
 from triode.actors.sandbox.grants import grant_from, grant_of_paths, with_grant
+from triode.actors.system.channels import first_of
 from triode.actors.system.clock import new_id
 from triode.actors.tools.approvals import Declined, NobodyToAsk
 from triode.actors.tools.jobs import Jobs, ShellJob
 from triode.actors.tools.tool import Call, CallContext, Tool, ToolOutput
+from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import BYTES_PER_TOKEN, ToolCall
+from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.policy.git import GitWrite, git_writes, is_local_git
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.prompt import notes
+from triode.pipeline.protocol.goals import CheckResult
 from triode.pipeline.protocol.items import CommandAction, CommandExecution
 from triode.pipeline.protocol.notifications import TerminalInteraction
 from triode.pipeline.protocol.questions import Grant
@@ -42,6 +46,9 @@ from triode.pipeline.sandbox.environment import withheld_warning
 
 _LONG_WAIT = 300.0
 _LONGEST_WAIT = 3600.0
+_QUICK_SECONDS = 0.5  # A command that ends in this time is not made a job for the user's sake.
+_RELEASED = "[The user did not want to wait for this command. It was not stopped.]"
+_SCRIPT_WAITS = "[A script's command is now this session, which outlasts the cell that awaits it.]"
 _INTERRUPTED = "[interrupted: the command was stopped, its output cut]"
 _CHANGES_REPOSITORY = "Hooks, and settings that run programs, stay protected."
 _KEPT_INSIDE = "[It ran in the sandbox, where commits work. If it must run outside, ask again.]"
@@ -116,7 +123,7 @@ class Shell:
 
         `on_end` is given its output, even if this is cancelled.
         """
-        call = Call(context, ToolCall(new_id(), "", ""), trio.CapacityLimiter(1))
+        call = _own_call(context)
         command = Command(script, call.cwd, shell=users_shell(call.settings))
         item = replace(_command_item(call, command), source="userShell")
         may_leave = call.settings.requirements.may_leave_sandbox
@@ -135,6 +142,32 @@ class Shell:
             assert output and output.item
             await call.journal.complete(output.item)
             on_end(output.text)
+
+    async def run_check(self, context: CallContext, script: str) -> CheckResult:
+        """Runs a check in the sandbox, with the rights that the model's commands have.
+
+        It raises if the command cannot be started, since that says nothing about the work.
+        """
+        call = _own_call(context)
+        command = Command(script, call.cwd)
+        item = replace(_command_item(call, command), is_check=True)
+        limit, seconds = call.output_limit, call.settings.config.max_check_time
+        output = None
+        await call.start(item)
+        try:
+            await self._secrets.prepare()
+            output, _ = await self._run(
+                call, item, command, limit, seconds, call.permissions, may_yield=False
+            )
+        except TriodeError as error:
+            output = call.failure(error)
+            raise
+        finally:
+            output = output or call.interruption()
+            assert output and isinstance(output.item, CommandExecution)
+            await call.journal.complete(ran := output.item)
+        text = call.journal.redactor.redact(valid_unicode(output.text))
+        return CheckResult(not output.failed, ran.exit_code, text)
 
     async def _exec_command(
         self, call: Call, arguments: ExecCommand, may_yield: bool = True
@@ -251,13 +284,14 @@ class Shell:
             report = partial(_report, call, item, job, limit, time.monotonic())
             call.if_interrupted = lambda: report(_INTERRUPTED, cut=True)
             await _report_withheld(call, withheld)
-            await job.wait(seconds)
-            while call.approvals.is_asking(call.id) and not job.ended.is_set():
-                await job.wait(seconds)
+            released = await self._wait(call, item, job, seconds, report)
             await secrets.refresh(command.script, job.unread.kept())
-            if not job.ended.is_set() and may_yield:
-                await self._jobs.send_to_background(job)
-                return report(job.with_hint(_running(job), secrets.redactor)), None
+            self._jobs.drop_note(job)
+            if not job.ended.is_set() and (may_yield or released):
+                if job.number is None:
+                    await self._jobs.send_to_background(job)
+                status = f"{_RELEASED}\n{_running(job)}" if released else _running(job)
+                return report(job.with_hint(status, secrets.redactor)), None
             if not job.ended.is_set():
                 await job.stop()
                 return report(f"[stopped after {seconds:g} seconds]", cut=True), None
@@ -267,6 +301,41 @@ class Shell:
         if permissions.mode == "read-only":
             await _warn_of_denial(call, denial)
         return report(job.with_hint(status, secrets.redactor) if may_yield else status), denial
+
+    async def _wait(
+        self,
+        call: Call,
+        item: CommandExecution,
+        job: ShellJob,
+        seconds: float,
+        report: Callable[[str], ToolOutput],
+    ) -> bool:
+        """Waits for a command's end, or for `seconds`. True if the user has cut that short.
+
+        A script goes on waiting even then, as its next line counts on the result. Its command
+        becomes a job all the same, so that it outlasts the cell.
+        """
+        began, released = trio.current_time(), False
+
+        async def until_released() -> None:
+            nonlocal released
+            # The model does not wait for a command that the user typed, so a steer leaves it be.
+            await call.inbox.wait_for_user(steers=item.source != "userShell")
+            await trio.sleep_until(began + _QUICK_SECONDS)
+            if call.in_script:
+                job.news.append(_SCRIPT_WAITS)
+                await self._jobs.send_to_background(job)
+                call.if_interrupted = lambda: report(_running(job))
+                await trio.sleep_forever()
+            released = True
+
+        if item.is_check:
+            await job.wait(seconds)
+        else:
+            await first_of(partial(job.wait, seconds), until_released)
+        while call.approvals.is_asking(call.id) and not job.ended.is_set():
+            await job.wait(1 if released else seconds)
+        return released
 
     async def _write_stdin(self, call: Call, arguments: WriteStdin) -> ToolOutput:
         job = self._jobs.find(arguments.session_id)
@@ -301,6 +370,11 @@ class Shell:
             return report(job.with_hint(_running(job), self._secrets.redactor))
         self._jobs.drop_note(job)
         return report(job.with_hint(f"[{job.ending}]", self._secrets.redactor))
+
+
+def _own_call(context: CallContext) -> Call:
+    """For a command that the model did not ask for."""
+    return Call(context, ToolCall(new_id(), "", ""), trio.CapacityLimiter(1))
 
 
 def _command_item(call: Call, command: Command) -> CommandExecution:
@@ -340,15 +414,7 @@ async def _type_and_wait(call: Call, job: ShellJob, chars: str) -> None:
         job.process.interrupt()
     elif chars and not job.ended.is_set():
         await job.process.write(chars.encode())
-
-    async def until_steered() -> None:
-        await call.inbox.wait_for_input()
-        waiting.cancel_scope.cancel()
-
-    async with trio.open_nursery() as waiting:
-        waiting.start_soon(until_steered)
-        await job.ended.wait()
-        waiting.cancel_scope.cancel()
+    await first_of(job.ended.wait, call.inbox.wait_for_input)
 
 
 def _wait_for(job: ShellJob, arguments: WriteStdin) -> float:

@@ -79,6 +79,8 @@ class TurnInbox(Protocol):
 
     async def wait_for_input(self) -> None: ...
 
+    async def wait_for_user(self, steers: bool) -> None: ...
+
 
 class CallContext(Struct, frozen=True):
     """What every call of one step may use of its turn."""
@@ -89,6 +91,7 @@ class CallContext(Struct, frozen=True):
     recorder: TurnRecorder
     inbox: TurnInbox
     output_limit: int  # The most bytes that one result may take.
+    in_script: bool = False  # The calls are those of a cell.
 
 
 class Call:
@@ -111,6 +114,7 @@ class Call:
         self.recorder = context.recorder
         self.inbox = context.inbox
         self.output_limit = context.output_limit
+        self.in_script = context.in_script
         # A tool sets this once an interrupted call would have something to report.
         self.if_interrupted: Callable[[], ToolOutput] | None = None
         self._slots = slots

@@ -1,7 +1,7 @@
 """Input that waits for a turn's next step boundary."""
 
 from base64 import b64decode
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import trio
@@ -25,6 +25,7 @@ class PendingInput(Struct, frozen=True):
     message: Message
     typed: items.UserMessage | None = None  # Set if it is the user's own input.
     needs_answer: bool = False  # The turn must take another step for it.
+    steers: bool = False  # The user sent it while the turn was running.
 
 
 async def read_input(
@@ -74,20 +75,34 @@ class Inbox:
     """
 
     def __init__(self, left_over: Iterable[InputRecord]) -> None:
-        """`left_over` is what an earlier turn ended too soon to read. It starts no step itself."""
+        """`left_over` is what an earlier turn ended too soon to read.
+
+        What clients were shown as a part of that turn starts no step itself.
+        """
         self.open = True
-        self._pending = [PendingInput(record.message, record.typed) for record in left_over]
+        self._pending = [
+            PendingInput(each.message, each.typed, not each.shown) for each in left_over
+        ]
         self._expected = 0
+        self._releases = 0
         self._changed = trio.Event()
 
     @property
     def has_input(self) -> bool:
         return any(pending.needs_answer for pending in self._pending)
 
+    @property
+    def has_steer(self) -> bool:
+        return any(pending.steers for pending in self._pending)
+
     def put(self, pending: PendingInput) -> None:
         self._pending.append(pending)
-        self._changed.set()
-        self._changed = trio.Event()
+        self._wake()
+
+    def release_calls(self) -> None:
+        """Has the calls that are now waiting for a command return, as a steer would."""
+        self._releases += 1
+        self._wake()
 
     def add_note(self, note: Message) -> None:
         self.put(PendingInput(note))
@@ -115,7 +130,21 @@ class Inbox:
         return pending
 
     async def wait_for_input(self) -> None:
-        while not self.has_input:
+        """Also ends at `release_calls`."""
+        releases = self._releases
+        await self.wait_until(lambda: self.has_input or self._releases > releases)
+
+    async def wait_for_user(self, steers: bool) -> None:
+        """Until `release_calls`, or with `steers` also until a steer is waiting."""
+        releases = self._releases
+        await self.wait_until(lambda: (steers and self.has_steer) or self._releases > releases)
+
+    async def wait_for_expected(self) -> None:
+        """Until every `expect` is fulfilled, or some input needs an answer."""
+        await self.wait_until(lambda: self.has_input or not self._expected)
+
+    async def wait_until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
             await self._changed.wait()
 
     async def input_or_close(self) -> bool:
@@ -123,7 +152,10 @@ class Inbox:
 
         If there is none once every `expect` is fulfilled, closes the inbox and returns False.
         """
-        while self._expected and not self.has_input:
-            await self._changed.wait()
+        await self.wait_for_expected()
         self.open = self.has_input
         return self.open
+
+    def _wake(self) -> None:
+        self._changed.set()
+        self._changed = trio.Event()

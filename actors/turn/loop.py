@@ -23,6 +23,7 @@ from msgspec.structs import replace
 from triode.actors.extensions.base import Extension
 from triode.actors.providers import telemetry
 from triode.actors.stream_reader import read_stream
+from triode.actors.system.channels import first_of
 from triode.actors.system.faults import contained
 from triode.actors.system.files import resolved
 from triode.actors.tool_pool import CallRequest, run_tool_pool
@@ -55,7 +56,7 @@ async def run_turn(
     task: TurnTask | None,
     opening: Sequence[JournalEntry],
     task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
-) -> None:
+) -> TurnStatus:
     """`opening` is recorded with the turn's beginning, ahead of all its events."""
     status: TurnStatus = "interrupted"
     error: TurnError | None = None
@@ -70,7 +71,7 @@ async def run_turn(
         with (
             telemetry.turn_span(turn.setup.model),
             turn.scope,
-            trio.move_on_after(max_time or math.inf) as time_limit,
+            trio.move_on_at(turn.limits_began + (max_time or math.inf)) as time_limit,
         ):
             async with trio.open_nursery() as turn.nursery:
                 task_status.started()
@@ -79,6 +80,7 @@ async def run_turn(
                     await task(turn)
                 while await turn.inbox.input_or_close():
                     await run_steps(session, turn)
+                    await _end_round(session, turn)
                 await turn.journal.flush()  # A turn that cannot be stored has not succeeded.
                 status = "completed"
                 turn.nursery.cancel_scope.cancel()
@@ -92,6 +94,7 @@ async def run_turn(
     finally:
         with trio.CancelScope(shield=True):
             await _end_turn(session, turn, status, error)
+    return status
 
 
 async def run_steps(session: SessionResources, turn: Turn) -> None:
@@ -101,7 +104,8 @@ async def run_steps(session: SessionResources, turn: Turn) -> None:
     journal, context_window = turn.journal, session.context_window
     repeats, may_repair = Repeats(), True
     while await _append_pending_input(session, turn):
-        await journal.add_history(*turn.sampler.budget.next_step(turn.seconds))
+        seconds = trio.current_time() - turn.limits_began
+        await journal.add_history(*turn.sampler.budget.next_step(seconds))
         await context_window.compact_if_needed()
 
         response = await _step(session, turn)
@@ -126,6 +130,23 @@ async def run_steps(session: SessionResources, turn: Turn) -> None:
             raise TriodeError(f"The answer does not match the output schema: {problem}")
         may_repair = False
         await journal.add_history(notes.schema_mismatch(problem))
+
+
+async def _end_round(session: SessionResources, turn: Turn) -> None:
+    """Once the model and its sub-agents have stopped, a goal may ask for more.
+
+    A steer stops the goal's check, which runs again when the model has dealt with it.
+    """
+
+    async def consult_goal() -> None:
+        if note := await session.goals.end_round():
+            inbox.put(PendingInput(note, needs_answer=True))
+
+    inbox = turn.inbox
+    if turn.steps and session.goals.in_force:
+        await inbox.wait_for_expected()
+        if not inbox.has_input:
+            await first_of(consult_goal, partial(inbox.wait_until, lambda: inbox.has_steer))
 
 
 async def _step(session: SessionResources, turn: Turn) -> Response:
@@ -282,13 +303,13 @@ async def _keep_pending_input(turn: Turn) -> None:
     """Saves what the turn ended too soon to read.
 
     Notes join the history now. The user's input is only shown: it waits for the next turn, so
-    that hooks check it before the model reads it.
+    that hooks check it before the model reads it. If that turn follows at once, it shows it.
     """
     journal = turn.journal
     if left := [pending.message for pending in turn.inbox.drain() if pending.typed is None]:
         changes = context.changed_layers(turn.layers, journal.state.latest_by_topic)
         await journal.add_history(*changes, *left)
-    for typed in journal.state.unshown_input():
+    for typed in () if turn.hands_over else journal.state.unshown_input():
         await journal.emit_item(typed)
 
 
@@ -306,4 +327,5 @@ async def _record_end(
     # A review has an answer too, but it takes no step of its own and is no plan.
     in_plan_mode = turn.settings.config.collaboration_mode == "plan"
     is_plan = status == "completed" and in_plan_mode and turn.steps > 0 and _has_answer(turn)
-    await journal.record(ended, *failure, TurnCompleted(journal.thread_id, shown, is_plan))
+    follows = bool(turn.hands_over and journal.state.unshown_input())
+    await journal.record(ended, *failure, TurnCompleted(journal.thread_id, shown, is_plan, follows))

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from triode.actors.code_mode.tools import CodeMode
 from triode.actors.compactor import ContextWindow
 from triode.actors.config.secrets import Secrets
+from triode.actors.extensions.goals.keeper import GoalKeeper
 from triode.actors.extensions.registry import Extensions
 from triode.actors.providers.model import ModelLink
 from triode.actors.sandbox import Sandbox
@@ -78,6 +79,7 @@ class SessionResources(Struct, frozen=True, kw_only=True):
     code_mode: CodeMode
     context_window: ContextWindow
     extensions: Extensions
+    goals: GoalKeeper
     secrets: Secrets
     grants: Grants
     parent: Parent | None

@@ -1,6 +1,7 @@
 """The state of one running turn."""
 
 import time
+from functools import partial
 from typing import TYPE_CHECKING
 
 import trio
@@ -20,6 +21,7 @@ from triode.pipeline.history import BYTES_PER_TOKEN
 from triode.pipeline.limits import Budget
 from triode.pipeline.prompt import context
 from triode.pipeline.protocol.extensions import ROOT
+from triode.pipeline.protocol.goals import CheckResult
 from triode.pipeline.protocol.items import AgentMessage
 from triode.pipeline.protocol.questions import Approval, ApprovalRequest
 from triode.pipeline.transcript.records import TurnStartRecord
@@ -54,7 +56,11 @@ class Turn:
         self.inbox = Inbox(journal.state.waiting.values())
         self.answer: AgentMessage | None = None
         self._started = trio.current_time()
+        self.limits_began = self._started  # `max_time` counts from here.
+        self.hands_over = False  # It was interrupted so that its steers are answered at once.
         self._extensions = session.extensions
+        self._goals = session.goals
+        self._shell = session.tools.shell
         self._context_window = session.context_window
 
         budget = parent.root.sampler.budget.shared() if parent else Budget(self.settings.config)
@@ -85,15 +91,27 @@ class Turn:
 
     @property
     def layers(self) -> context.Layers:
-        """The standing context. Only the grants can change while the turn runs."""
+        """The standing context. Only the grants and the goal can change while the turn runs."""
         granted = "" if self.config.target.facts.small else context.grants(self.approvals.granted)
-        return self.setup.layers | {"grants": self.journal.redactor.redact(granted)}
+        return self.setup.layers | {
+            "grants": self.journal.redactor.redact(granted),
+            "goal": self._goals.layer,
+        }
 
-    def interrupt(self) -> None:
+    def share_limits(self, earlier: "Turn") -> None:
+        """For a turn that nobody asked for, so that a run of them cannot outgrow the limits."""
+        self.sampler.budget = earlier.sampler.budget.shared()
+        self.limits_began = earlier.limits_began
+
+    def interrupt(self, send_steers: bool = False) -> None:
+        self.hands_over |= send_steers and self.inbox.has_steer
         self.inbox.open = False
         self.scope.cancel()
 
-    def call_context(self) -> CallContext:
+    async def run_check(self, script: str) -> CheckResult:
+        return await self._shell.run_check(self.call_context(), script)
+
+    def call_context(self, in_script: bool = False) -> CallContext:
         """The part of this turn that tools get."""
         # One result may take a fifth of the context window at most.
         usable = self._context_window.size.usable
@@ -105,18 +123,25 @@ class Turn:
             self.root.recorder,
             self.inbox,
             output_limit=tokens * BYTES_PER_TOKEN,
+            in_script=in_script,
         )
 
     def for_extensions(self) -> ActiveTurn:
         """The part of this turn that extensions get."""
-        return ActiveTurn(self.id, self.config, self.interrupt, self.root.recorder)
+        return ActiveTurn(
+            self.id,
+            self.config,
+            self.interrupt,
+            self.setup.toolbox.has_code_mode,
+            self.run_check,
+            self.root.recorder,
+        )
 
     def for_scripts(self) -> ScriptTurn:
         """The part of this turn that code mode gets."""
         toolbox, extensions = self.setup.toolbox, self._extensions.active
-        return ScriptTurn(
-            self.nursery, self.config.permissions, toolbox, self.call_context, extensions
-        )
+        call_context = partial(self.call_context, in_script=True)
+        return ScriptTurn(self.nursery, self.config.permissions, toolbox, call_context, extensions)
 
     def _as_root(self, session: SessionResources) -> RootTurn:
         recorder = TurnRecorder(self.id, self.settings, self.journal, session.secrets)

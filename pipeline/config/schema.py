@@ -424,6 +424,8 @@ class Config(Struct, frozen=True, kw_only=True):
     max_tokens: Count | None = None
     max_cost: Amount | None = None
     max_time: Amount | None = None
+    max_checks: Count = 25
+    max_check_time: Amount = 900
 
     undo: Undo = Undo()
     trace: bool = False

@@ -53,7 +53,7 @@ _HARMLESS = {
     "hide_agent_reasoning",
     "tui",
 }
-_LIMITS = {"max_steps", "max_tokens", "max_cost", "max_time"}
+_LIMITS = {"max_steps", "max_tokens", "max_cost", "max_time", "max_checks", "max_check_time"}
 # How a grant describes a script. An approval covers its content under either wording.
 RUNS_OUTSIDE, DECIDES = "runs outside the sandbox", "decides on the model's calls"
 

@@ -30,6 +30,7 @@ Topic = Literal[
     "environment_context",
     "permissions",
     "grants",
+    "goal",
 ]
 Layers = dict[Topic, str]
 TOPICS: tuple[Topic, ...] = get_args(Topic)

@@ -4,6 +4,7 @@ from triode.pipeline.history import Message, Text
 
 RESULT_LOST = "Interrupted: triode stopped during this call, which may have partly run."
 NOT_STARTED = "Interrupted before it started; nothing was run."
+NO_RESULT_YET = "This call is still running."
 STILL_RUNNING = "[still running with session ID"
 CUT = "\n[cut off here by an interruption]"
 
@@ -27,6 +28,11 @@ SENT_BEFORE_STOP = note(
     "turn_aborted",
     "The message above was sent before the last turn was stopped. Act on it only as far as the "
     "user's next message still wants it.",
+)
+SIDE_QUESTION = note(
+    "side_question",
+    "The user has a question on the side, which follows. Answer it from what you know, without "
+    "tools. Your work goes on separately, and neither question nor answer will be part of it.",
 )
 OUTPUT_LIMIT = note(
     "output_limit", "Your response was cut at the output limit. Go on, in smaller pieces."

@@ -11,8 +11,10 @@ from triode.pipeline.protocol import (
     commands,
     diffs,
     extensions,
+    goals,
     handshake,
     questions,
+    queue,
     requests,
     settings,
 )
@@ -26,9 +28,11 @@ MODULES = (
     commands,
     diffs,
     extensions,
+    goals,
     handshake,
     notification_messages,
     questions,
+    queue,
     requests,
     settings,
 )

@@ -5,8 +5,8 @@ from typing import Any, Literal
 from msgspec import field
 
 from triode.pipeline.config.schema import Mode
-from triode.pipeline.protocol.base import Request, WireStruct
-from triode.pipeline.protocol.items import Plan
+from triode.pipeline.protocol.base import Empty, Request, WireStruct
+from triode.pipeline.protocol.items import Input, Plan, ThreadItem
 from triode.pipeline.protocol.notifications import (
     ItemCompleted,
     ItemStarted,
@@ -257,6 +257,35 @@ class AgentsList(SessionRequest[Page[AgentSummary]]):
     """Each parent comes before its children."""
 
     method = "thread/agents/list"
+
+
+class AgentItems(WireStruct):
+    agent: AgentSummary
+    completed: tuple[ThreadItem, ...]
+    running: tuple[ThreadItem, ...]  # With the end of what they have streamed.
+    revision: int
+
+
+class AgentRead(SessionRequest[AgentItems]):
+    """With the `revision` of the last result, the answer waits some seconds for a change."""
+
+    method = "thread/agents/read"
+    path: str
+    skip: int = 0  # How many completed items the client has already.
+    revision: int | None = None
+
+
+class AgentSteer(SessionRequest[Empty]):
+    method = "thread/agents/steer"
+    path: str
+    input: tuple[Input, ...]
+
+
+class AgentInterrupt(SessionRequest[Empty]):
+    """Answered once its commands are dead. Its parent is told, and goes on."""
+
+    method = "thread/agents/interrupt"
+    path: str
 
 
 # Reviews and modes

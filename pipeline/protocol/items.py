@@ -86,6 +86,7 @@ class CommandExecution(WireStruct, tag="commandExecution"):
     process_id: str | None = None
     shell: str | None = None  # Ours: the interpreter, unless it is the user's own shell.
     stdin: str | None = None  # Ours: what was typed into the job. It is empty for a wait.
+    is_check: bool = False  # Ours: triode ran it, to see whether the work is done.
     stopped: bool = False  # Ours: it ended because it was told to, so its exit code is no failure.
 
     @property

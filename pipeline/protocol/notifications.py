@@ -99,6 +99,7 @@ class TurnCompleted(ThreadEvent):
     method = "turn/completed"
     turn: Turn
     proposes_plan: bool = False  # Ours: its answer was given in plan mode.
+    input_follows: bool = False  # Ours: its unread steering input goes to the next turn.
 
 
 class TurnEvent(ThreadEvent):

@@ -9,6 +9,7 @@ from triode.pipeline.protocol.items import Input, ThreadItem
 from triode.pipeline.protocol.questions import Right
 from triode.pipeline.protocol.threads import (
     BackgroundJob,
+    GoalTerms,
     ProfileName,
     SandboxPolicy,
     Source,
@@ -305,6 +306,7 @@ class TurnStart(SettingsChange[TurnResult], kw_only=True):
     input: tuple[Input, ...]
     output_schema: dict[str, Any] | None = None
     client_user_message_id: str | None = None
+    goal: GoalTerms | None = None  # Ours: the input becomes the thread's goal.
 
 
 class Steered(WireStruct):
@@ -325,6 +327,24 @@ class TurnInterrupt(SessionRequest[Empty]):
 
     method = "turn/interrupt"
     turn_id: str
+    send_steers: bool = False  # Ours: steering input that is still unread starts the next turn.
+
+
+class TurnBackground(SessionRequest[Empty]):
+    """Ours: the commands that the turn is waiting for go on as background jobs."""
+
+    method = "turn/background"
+
+
+class SideAnswer(WireStruct):
+    answer: str
+
+
+class ThreadSideAsk(SessionRequest[SideAnswer]):
+    """Ours: asks the model about the thread, without adding to it or disturbing its turn."""
+
+    method = "thread/side/ask"
+    question: str
 
 
 class ThreadCompactStart(SessionRequest[Empty]):

@@ -110,6 +110,28 @@ class PlanStep(WireStruct):
     status: Literal["pending", "inProgress", "completed"]
 
 
+GoalStatus = Literal["active", "paused", "blocked", "usageLimited", "budgetLimited", "complete"]
+
+
+class GoalTerms(WireStruct):
+    check: str | None = None
+    token_budget: int | None = None
+
+
+class Goal(WireStruct):
+    thread_id: str
+    objective: str
+    created_at: int
+    updated_at: int
+    check: str | None = None  # Ours: the goal is met once this command passes.
+    token_budget: int | None = None
+    status: GoalStatus = "active"
+    tokens_used: int = 0  # Without the input that came from the provider's cache.
+    time_used_seconds: int = 0
+    # Ours: each of the check's tests that was "added", "changed" or "deleted", by path.
+    changed_tests: dict[str, str] = {}
+
+
 class BackgroundJob(WireStruct):
     process_id: str
     item_id: str

@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 from triode.pipeline.history import Item, Message, ToolResult
 from triode.pipeline.protocol.items import ThreadItem, UserMessage
 from triode.pipeline.protocol.questions import Right
-from triode.pipeline.protocol.threads import PlanStep, Source, TurnError, TurnStatus
+from triode.pipeline.protocol.threads import Goal, PlanStep, Source, TurnError, TurnStatus
 from triode.pipeline.sampling import ToolSpec, Usage
 
 FORMAT = 1
@@ -92,6 +92,29 @@ class DroppedInputRecord(TranscriptLine, tag="input_dropped"):
     """A waiting input will never join the history, as when a hook blocks it."""
 
     input_id: str
+
+
+class QueuedRecord(TranscriptLine, tag="queued"):
+    """Input joins the queue, or replaces the one with its id. An `InputRecord` takes it out."""
+
+    received: InputRecord
+
+
+class QueueOrderRecord(TranscriptLine, tag="queue_order"):
+    """Only these inputs stay in the queue, in this order."""
+
+    input_ids: tuple[str, ...]
+
+
+class GoalRecord(TranscriptLine, tag="goal"):
+    goal: Goal | None
+
+
+class GoalTestsRecord(TranscriptLine, tag="goal_tests"):
+    """A fingerprint of each test of a check, from before the work on its goal."""
+
+    check: str
+    files: dict[str, str]
 
 
 class HistoryRecord(TranscriptLine, tag="history"):
@@ -215,6 +238,9 @@ class StateRecord(TranscriptLine, tag="checkpoint"):
     instructed: InstructionsRecord | None
     open_turn: TurnStartRecord | None
     grants: GrantsRecord | None = None
+    goal: Goal | None = None
+    goal_tests: GoalTestsRecord | None = None
+    queue: tuple[InputRecord, ...] = ()
 
 
 Record = (
@@ -226,6 +252,10 @@ Record = (
     | TurnEndRecord
     | InputRecord
     | DroppedInputRecord
+    | QueuedRecord
+    | QueueOrderRecord
+    | GoalRecord
+    | GoalTestsRecord
     | HistoryRecord
     | ResultRecord
     | UsageRecord

@@ -27,9 +27,10 @@ again. The lines of a blocked input are also overwritten with empty ones, which 
 
 from msgspec.structs import replace
 
-from triode.pipeline.history import Item, Message, ToolCall, ToolResult, item_tokens
+from triode.pipeline.history import Item, Message, Reasoning, ToolCall, ToolResult, item_tokens
 from triode.pipeline.prompt import notes
 from triode.pipeline.protocol.items import UserMessage
+from triode.pipeline.protocol.threads import Goal
 from triode.pipeline.sampling import Usage
 from triode.pipeline.transcript import records
 from triode.pipeline.transcript.records import Conversation, Record
@@ -49,6 +50,9 @@ class ThreadState:
         self.settings: records.SettingsRecord | None = None
         self.instructions: records.InstructionsRecord | None = None
         self.grants: records.GrantsRecord | None = None
+        self.goal: Goal | None = None
+        self.goal_tests: records.GoalTestsRecord | None = None
+        self.queue: dict[str, records.InputRecord] = {}
         self.open_turn: records.TurnStartRecord | None = None
         self.last_turn_id = ""
         self.usage = self.last_usage = Usage()
@@ -85,7 +89,16 @@ class ThreadState:
                 if received := self.waiting.get(message.id):
                     self.waiting[message.id] = replace(received, shown=True)
             case records.InputRecord():
+                self.queue.pop(record.typed.id, None)
                 self._add_waiting(record)
+            case records.QueuedRecord(received):
+                self._add_queued(received)
+            case records.QueueOrderRecord(ids):
+                self.queue = {key: self.queue[key] for key in ids if key in self.queue}
+            case records.GoalRecord(goal):
+                self._set_goal(goal)
+            case records.GoalTestsRecord():
+                self.goal_tests = record
             case records.DroppedInputRecord(input_id):
                 dropped = self.waiting.pop(input_id, None)
                 if dropped and dropped.shown and self.preview == preview_of(dropped.typed):
@@ -107,7 +120,10 @@ class ThreadState:
                 self.name, self.preview = record.name, record.preview
                 self.settings, self.instructions = record.configured, record.instructed
                 self.open_turn, self._answered = record.open_turn, False
-                self.grants = record.grants
+                self.grants, self.goal_tests, self.queue = record.grants, record.goal_tests, {}
+                self._set_goal(record.goal)
+                for received in record.queue:
+                    self._add_queued(received)
 
     def tokens_used(self, overhead: int) -> int:
         """The next request's size, given that of the instructions and tools.
@@ -119,6 +135,17 @@ class ThreadState:
     def conversation(self) -> Conversation:
         history, waiting = tuple(self.history), tuple(self.waiting.values())
         return Conversation(history, self._live_from, self.plan, *self._files, waiting)
+
+    def history_so_far(self) -> tuple[Item, ...]:
+        """The history as a request can have it in the middle of a step."""
+        results = (
+            self._results.get(call_id) or call.failed(notes.NO_RESULT_YET)
+            for call_id, call in self.open_calls.items()
+        )
+        history = list(self.history)
+        while history and isinstance(history[-1], Reasoning):  # Providers refuse it at the end.
+            history.pop()
+        return (*history, *results)
 
     def unshown_input(self) -> list[UserMessage]:
         return [received.typed for received in self.waiting.values() if not received.shown]
@@ -135,7 +162,19 @@ class ThreadState:
             instructed=self.instructions,
             open_turn=self.open_turn,
             grants=self.grants,
+            goal=self.goal,
+            goal_tests=self.goal_tests,
+            queue=tuple(self.queue.values()),
         )
+
+    def _set_goal(self, goal: Goal | None) -> None:
+        self.goal = goal and replace(goal, thread_id=self.header.id)  # This may be a fork.
+        if goal is None or goal.status == "complete":
+            self.goal_tests = None
+
+    def _add_queued(self, received: records.InputRecord) -> None:
+        if received.message.content:  # Or else it has been erased.
+            self.queue[received.typed.id] = received
 
     def _add_waiting(self, received: records.InputRecord) -> None:
         # An erased input is empty. Its drop cannot be relied on, since a rewind or a fork can go
@@ -184,6 +223,11 @@ class ThreadState:
 
     def _add_usage(self, record: records.UsageRecord) -> None:
         self.usage += record.usage
+        if self.goal and self.goal.status == "active" and self.open_turn:
+            # The budget must also hold on a server that reports no usage.
+            unreported = self._estimated if record.step and not record.usage.total else 0
+            spent = record.usage.total - record.usage.cached + unreported
+            self.goal = replace(self.goal, tokens_used=self.goal.tokens_used + spent)
         if record.cost is not None:
             self.cost = (self.cost or 0) + record.cost
         if record.step:

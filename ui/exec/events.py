@@ -8,6 +8,7 @@ from msgspec.structs import asdict
 from triode.pipeline.json_text import encode_lines, valid_unicode
 from triode.pipeline.protocol import items, notifications
 from triode.pipeline.protocol.base import Notification
+from triode.pipeline.protocol.goals import GoalUpdated
 from triode.pipeline.protocol.requests import ThreadOpened
 from triode.pipeline.protocol.threads import TokenCounts
 from triode.ui.exec.run import ExecView
@@ -59,6 +60,9 @@ class JsonEvents(ExecView):
                 self._item(kind, _PLAN, self._plan)
             case notifications.TokenUsageUpdated(token_usage=usage):
                 self._total = usage.total
+            case GoalUpdated(goal=goal) if goal.status != "active" and event.turn_id:
+                fields = {"status": goal.status, "changed_tests": goal.changed_tests}
+                self._emit("goal.updated", objective=goal.objective, check=goal.check, **fields)
             case notifications.JobListening():
                 self._emit("job.listening", port=event.port, url=event.url, message=str(event))
             case notifications.ThreadWarning(message=message):
@@ -112,6 +116,7 @@ def _fields(item: items.ThreadItem) -> dict[str, Any] | None:
                 "exit_code": item.exit_code,
                 "status": _status(item.status),
                 **({"stdin": item.stdin} if item.stdin else {}),
+                **({"is_check": True} if item.is_check else {}),
             }
         case items.FileChange():
             changes = [{"path": c.final_path, "kind": c.kind.type} for c in item.changes]

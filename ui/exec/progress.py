@@ -67,8 +67,11 @@ class PlainProgress(ExecView):
         self._print(f"workdir: {thread.cwd}\nsession id: {thread.thread.id}", "bright_black")
 
     def show(self, event: Notification) -> None:
-        if isinstance(event, notifications.ItemStarted | notifications.PlanUpdated):
-            self._release_message()
+        match event:
+            case notifications.ItemStarted(item=items.CommandExecution(is_check=True)):
+                pass  # The message is the answer after all, if the check passes.
+            case notifications.ItemStarted() | notifications.PlanUpdated():
+                self._release_message()
         match event:
             case notifications.ItemStarted(item=items.CommandExecution() as command):
                 self._last_command = command.id
@@ -166,7 +169,9 @@ class PlainProgress(ExecView):
             self._print(f"  from: {one_line(origin, 70)}", "bright_black")
             self._last_command = ""
         self._print_detail(printable_output(item.aggregated_output or ""))
-        if item.exit_code:
+        if item.is_check and item.status == "completed":
+            self._print("  the check passed", "cyan")
+        elif item.exit_code:
             self._print(f"  exit code {item.exit_code}", "red")
         elif item.exit_code is None and item.process_id and item.stdin is None:
             self._print(f"  goes on as background job {item.process_id}", "bright_black")

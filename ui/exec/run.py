@@ -17,7 +17,7 @@ However a turn ends, the view is given exactly one ending, `succeeded` or `faile
     0         The turn completed, and all output was written.
     1         It failed, output was lost, or triode met an internal error on the way.
     2         The command line was wrong.
-    3         The turn met a limit.
+    3         The turn met a limit, or its check kept failing.
     128 + n   Signal n interrupted it.
 """
 
@@ -34,6 +34,7 @@ from typing import Any
 import click
 import trio
 from msgspec import Struct
+from msgspec.structs import replace
 
 from triode.actors.server.client import Client, Question, open_client
 from triode.pipeline.config.settings import Caller
@@ -46,6 +47,7 @@ from triode.pipeline.errors import (
 )
 from triode.pipeline.protocol import extensions, items, questions, requests
 from triode.pipeline.protocol.base import Notification
+from triode.pipeline.protocol.goals import ThreadGoalGet
 from triode.pipeline.protocol.notifications import (
     ThreadClosed,
     ThreadEvent,
@@ -53,13 +55,14 @@ from triode.pipeline.protocol.notifications import (
     TurnCompleted,
 )
 from triode.pipeline.protocol.requests import ThreadOpened
-from triode.pipeline.protocol.threads import LIMIT_REACHED, Turn
+from triode.pipeline.protocol.threads import LIMIT_REACHED, GoalTerms, Turn
 from triode.ui.opening import Opening
 from triode.ui.threads import find_thread
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # How long to wait for the last events after a signal. The turn is recorded in any case.
 _GRACE_SECONDS = 3
+NO_PROMPT = "No prompt. Give one as an argument or on standard input."
 _HEADLESS = "Nobody can approve in a headless run; do what you can without it."
 
 
@@ -120,6 +123,7 @@ class ExecTask(Struct, frozen=True):
     ephemeral: bool
     answer_file: AnswerFile | None
     review: extensions.ReviewTarget | None = None
+    until: str | None = None  # The check that must pass.
 
 
 async def run_task(
@@ -199,6 +203,8 @@ class _Run:
             async with open_client(task.caller, "triode-exec") as client:
                 opened = await _open_thread(client, task)
                 self._view.opened(opened)
+                if not (task.prompt or task.review) and task.opening.action == "resume":
+                    task = await _going_on_with_goal(client, opened.thread.id, task)
                 if task.prompt or task.review:
                     turn = await self._run_turn(client, opened.thread.id, task)
         except InternalError as error:
@@ -214,11 +220,13 @@ class _Run:
     async def _run_turn(self, client: Client, thread_id: str, task: ExecTask) -> Turn:
         images = (items.LocalImageInput(str(path)) for path in task.images)
         inputs: tuple[items.Input, ...] = (*images, items.TextInput(task.prompt))
+        goal = GoalTerms(task.until) if task.until else None
+        start = requests.TurnStart(thread_id, input=inputs, output_schema=task.schema, goal=goal)
         await self._write()
         started = await (
             client.call(extensions.ReviewStart(thread_id, task.review))
             if task.review
-            else client.call(requests.TurnStart(thread_id, input=inputs, output_schema=task.schema))
+            else client.call(start)
         )
         self._interrupt = partial(client.call, requests.TurnInterrupt(thread_id, started.turn.id))
         while True:
@@ -277,6 +285,14 @@ class _Run:
                 await self._stderr.send_all(progress)
         if output:
             await self._stdout.send_all(output)
+
+
+async def _going_on_with_goal(client: Client, thread_id: str, task: ExecTask) -> ExecTask:
+    """Only a thread with a goal that it can go on with is resumed without a prompt."""
+    goal = (await client.call(ThreadGoalGet(thread_id))).goal
+    if not (goal and goal.status in ("active", "blocked")):
+        raise TriodeError(NO_PROMPT)
+    return replace(task, prompt="Go on with the goal.")
 
 
 async def _open_thread(client: Client, task: ExecTask) -> requests.ThreadOpened:

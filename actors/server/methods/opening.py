@@ -17,7 +17,7 @@ from triode.pipeline.protocol.overrides import overrides_of, with_overrides
 from triode.pipeline.protocol.requests import ThreadOpened
 from triode.pipeline.protocol.settings import profile_of
 from triode.pipeline.protocol.threads import Source, Turn
-from triode.pipeline.transcript.records import FORMAT, HeaderRecord
+from triode.pipeline.transcript.records import FORMAT, HeaderRecord, QueueOrderRecord
 from triode.pipeline.transcript.state import ThreadState
 from triode.version import __version__
 
@@ -55,6 +55,7 @@ async def fork(connection: Connection, request: requests.ThreadFork) -> ResultWi
         )
         if request.ephemeral:
             state = source.state(header, end)
+            state.apply(QueueOrderRecord(()))
             cwd = request.cwd or (state.settings.cwd if state.settings else parent.cwd)
             loaded = threads.create(state, with_overrides(caller, {}, cwd), ephemeral=True)
         else:

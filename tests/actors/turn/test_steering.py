@@ -123,3 +123,38 @@ async def test_a_rewind_takes_back_the_steering_that_an_interrupt_overtook(harne
         await thread.call(requests.ThreadRevert(thread.id, thread.turn_id))
         await thread.turn("again")
     assert "OVERTAKEN" not in model.requests[-1].text
+
+
+@pytest.mark.parametrize("code_mode", [False, True])
+@pytest.mark.parametrize("by_steer", [False, True])
+async def test_the_user_turns_a_command_into_a_job(harness, model, code_mode, by_steer):
+    script = "echo begun; sleep 300"
+    in_cell = f'await tools.exec_command({{cmd: "{script}", yield_time_ms: 300000}}); text("NEXT")'
+    first = call("exec", input=in_cell) if code_mode else run(script, yield_time_ms=300_000)
+    model.script(first, "ok")
+    async with drive(harness, code_mode=code_mode) as thread:
+        await thread.start("go")
+        await thread.output("begun")
+        await (
+            steer(thread, "WAKE") if by_steer else thread.call(requests.TurnBackground(thread.id))
+        )
+        assert (await thread.end()).answer == "ok"
+        assert [job.command for job in (await thread.call(requests.JobsList(thread.id))).data] == [
+            script
+        ]
+        thread.check_items_are_paired()
+    last = model.requests[-1]
+    assert ("WAKE" in last.text) == by_steer and "NEXT" not in last.outputs[0]
+    assert "Session 1" in last.text if code_mode else "session ID 1" in last.outputs[0]
+
+
+async def test_an_interrupt_can_send_the_steer_that_is_waiting(harness, model):
+    model.script(stall(), "ok")
+    async with drive(harness) as thread:
+        await thread.start("go")
+        await model.requests_arrive(1)
+        await steer(thread, "INSTEAD")
+        await thread.call(requests.TurnInterrupt(thread.id, thread.turn_id, send_steers=True))
+        assert [(await thread.end()).status for _ in range(2)] == ["interrupted", "completed"]
+    assert [message.text for message in thread.items(items.UserMessage)] == ["go", "INSTEAD"]
+    assert model.requests[-1].texts("user")[-1] == "INSTEAD"

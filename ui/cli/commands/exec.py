@@ -24,7 +24,7 @@ from triode.ui.cli.piped import read_prompt
 from triode.ui.cli.prompt_group import PromptGroup
 from triode.ui.exec.events import JsonEvents
 from triode.ui.exec.progress import PlainProgress
-from triode.ui.exec.run import AnswerFile, ExecTask, ExecView, run_task
+from triode.ui.exec.run import NO_PROMPT, AnswerFile, ExecTask, ExecView, run_task
 from triode.ui.opening import Opening
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -32,6 +32,7 @@ exec_options = together(
     flag("--json", "--experimental-json", "json", is_flag=True, help="Print events as JSON Lines."),
     flag("-o", "--output-last-message", type=_FILE, help="Also write the answer to this file."),
     flag("--output-schema", type=_FILE, help="A JSON Schema that the answer must match."),
+    flag("--until", metavar="CHECK", type=typed_text, help="Go on until this command passes."),
     flag("--no-stdin", is_flag=True, help="Do not read standard input."),
     flag("--ephemeral", is_flag=True, help="Store no thread: no resume, and no undo."),
     flag("--skip-git-repo-check", is_flag=True, help="Also run outside a git repository."),
@@ -101,8 +102,8 @@ def review(
         raise click.UsageError("Give only one of --uncommitted, --base, --commit and PROMPT.")
     if title and not commit:
         raise click.UsageError("--title goes with --commit.")
-    if flags().keys() & {"output_schema", "image"}:
-        raise click.UsageError("A review takes no image or schema; --json has its findings.")
+    if flags().keys() & {"output_schema", "image", "until"}:
+        raise click.UsageError("A review takes no image, schema or check; --json has its findings.")
     _run(Opening(), prompt, named[0] if named else extensions.UncommittedChanges())
 
 
@@ -114,6 +115,8 @@ def _run(
         raise click.UsageError("Give a thread's id or name, or --last.")
     if opening.action == "resume" and "ephemeral" in given:
         raise click.UsageError("A resumed thread is stored; use `exec fork --ephemeral` instead.")
+    if (until := given.get("until")) is not None and not until.strip():
+        raise click.UsageError("--until needs a command, as in --until 'pytest -q'.")
     view = _view(given)
     reads_by_default = target is None and not os.isatty(0)  # A review needs an explicit `-`.
     piped = (
@@ -129,12 +132,21 @@ def _run(
         schema = _read_schema(given["output_schema"]) if "output_schema" in given else None
         answer_file = AnswerFile(path) if (path := given.get("output_last_message")) else None
         text = await read_prompt(prompt, StandardInput() if piped else None, stderr, caller)
-        if not (text or target or opening.action == "fork"):
-            raise TriodeError("No prompt. Give one as an argument or on standard input.")
+        text = text or (f"Make this check pass: {until}" if until else "")
+        if is_new and not (text or target):
+            raise TriodeError(NO_PROMPT)
         images = tuple(attached_images())
         reviewed = extensions.Custom(text) if isinstance(target, extensions.Custom) else target
         return ExecTask(
-            caller, text, images, schema, opening, "ephemeral" in given, answer_file, reviewed
+            caller,
+            text,
+            images,
+            schema,
+            opening,
+            "ephemeral" in given,
+            answer_file,
+            reviewed,
+            until,
         )
 
     sys.exit(trio.run(run_task, prepare, view, stdout, stderr))

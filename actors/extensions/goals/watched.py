@@ -1,0 +1,105 @@
+"""Finds the files that decide what a check tests, so that a change to one can be pointed out.
+
+triode cannot know what a command will read. It goes by the usual names of tests and of their
+runners' settings, and by the paths in the command.
+"""
+
+import os
+import re
+import stat
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from hashlib import blake2b
+from itertools import islice
+from pathlib import Path
+
+from triode.actors.system.files import resolved
+from triode.actors.system.trees import walk
+from triode.pipeline.policy.permissions import Permissions
+from triode.pipeline.policy.shell import every_command
+
+_MAX_FILES = 10_000
+_MAX_FOLDERS, _MAX_READ_BYTES = 50_000, 2**20
+_NOT_SOURCE = re.compile(r"\..*|node_modules|__pycache__|target|build|dist|vendor|site-packages")
+_TEST = re.compile(
+    r"(^|/)(tests?|specs?|__tests__|__snapshots__|testdata|e2e)(/|$)"
+    r"|(^|[/_.-])(tests?|spec)([_.-][^/]*)?$|(?-i:[a-z]Tests?)\.\w+$",
+    re.IGNORECASE,
+)
+_OUTPUT = re.compile(r"\.(log|pyc|o|class)$")
+_SCRIPT = re.compile(r"\.(sh|bash)$|check|verify|validate", re.IGNORECASE)
+_ALL = r"(?s).+"
+# The name of a runner's settings, a word that the check must have, and the part that counts.
+_SETTINGS = (
+    (r"conftest\.py|\.?pytest\.(ini|toml)|tox\.ini|noxfile\.py", "", _ALL),
+    (r"(jest|vitest|playwright)\.config\.\w+|\.mocharc\.\w+", "", _ALL),
+    (r"pyproject\.toml|setup\.cfg", "", r"(?ms)^\[tool[.:]pytest.*?(?=^\[|\Z)"),
+    (r"package\.json", "", r'"(?:pre|post)?test[^"\n]{0,50}": *".*'),
+    (r"(GNU)?[Mm]akefile", "make", _ALL),
+    (r"[Jj]ustfile", "just", _ALL),
+    (r".*\.rs", "cargo", r"(?s)#\[(?:cfg\(test\)|test)\].*"),
+)
+
+
+def fingerprints(check: str, permissions: Permissions) -> dict[str, str]:
+    """By path in the workspace. The same check gives the same answer until a file changes."""
+    root, found = permissions.workspace, {}
+    for path, part in islice(_watched(check, root), _MAX_FILES):
+        with suppress(OSError):
+            if permissions.can_read(resolved(root / path)) and (data := _read(root / path, part)):
+                name = os.fsencode(path).decode(errors="replace")
+                found[name] = blake2b(data, digest_size=8).hexdigest()
+    return found
+
+
+def differences(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, str]:
+    return {
+        path: "added" if path not in before else "changed" if path in after else "deleted"
+        for path in sorted(before.keys() | after.keys())
+        if before.get(path) != after.get(path)
+    }
+
+
+def _watched(check: str, root: Path) -> Iterator[tuple[str, str]]:
+    """Each path, with a pattern for the part of the file that counts."""
+    commands = [[word for word in argv if word.isprintable()] for argv in every_command(check)]
+    programs = {_inside(word, root) for argv in commands for word in argv[:1] if "/" in word}
+    named = {_inside(word.partition("::")[0], root) for argv in commands for word in argv}
+    scripts = programs | {path for path in named if _SCRIPT.search(path)}
+    yield from ((path, _ALL) for path in sorted(scripts))
+    # A script or a second command may run any test, so only a single plain command narrows them.
+    chosen = {path for path in named if _TEST.search(path) and os.path.exists(root / path)}
+    narrows = len(commands) == 1 and not any(os.path.isfile(root / path) for path in scripts)
+    within = tuple(f"{path}/" for path in chosen) if chosen and narrows else ("",)
+    settings = [(re.compile(name), part) for name, word, part in _SETTINGS if word in check]
+    for path in _files(root):
+        name = os.path.basename(path)
+        if _TEST.search(path) and f"{path}/".startswith(within) and not _OUTPUT.search(name):
+            yield path, _ALL
+        elif part := next((part for pattern, part in settings if pattern.fullmatch(name)), None):
+            yield path, part
+
+
+def _files(root: Path) -> Iterator[str]:
+    for parent, folders, files in islice(walk(root), _MAX_FOLDERS):
+        is_environment = "pyvenv.cfg" in files or "conda-meta" in folders
+        folders[:] = sorted(f for f in folders if not (is_environment or _NOT_SOURCE.fullmatch(f)))
+        folder = os.path.relpath(parent, root)
+        yield from (os.path.normpath(f"{folder}/{name}") for name in sorted(files))
+
+
+def _inside(word: str, root: Path) -> str:
+    """The path from the workspace, or nothing if it lies outside."""
+    path = os.path.relpath(os.path.join(root, word), root)
+    return "" if path.startswith("..") else path
+
+
+def _read(path: Path, part: str) -> bytes:
+    """Empty if nothing in it counts. It must not wait for a FIFO."""
+    if not stat.S_ISREG((status := path.stat()).st_mode):
+        return b""
+    if status.st_size > _MAX_READ_BYTES:
+        return f"{status.st_size} {status.st_mtime_ns}".encode() if part == _ALL else b""
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        data = file.read(_MAX_READ_BYTES) or b""
+    return data + b"\n" if part == _ALL else b"\n".join(re.findall(part.encode(), data))

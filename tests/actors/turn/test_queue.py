@@ -1,0 +1,61 @@
+"""Input that waits in the server for the end of a turn."""
+
+import pytest
+
+from tests.support.embedded import drive
+from tests.support.model import Gate, say, stall
+from triode.pipeline.errors import TriodeError
+from triode.pipeline.protocol import queue, requests
+from triode.pipeline.protocol.items import TextInput
+
+
+async def add(thread, text):
+    added = await thread.call(queue.QueueAdd(thread.id, text, (TextInput(text),)))
+    return added.queued_submission.id
+
+
+async def texts(thread, thread_id=None):
+    listed = await thread.call(queue.QueueList(thread_id or thread.id))
+    return [each.input[0].text for each in listed.data]
+
+
+async def test_each_gets_a_turn_in_the_order_that_clients_leave(harness, model):
+    model.script([gate := Gate(), say("ok")], "ok", "ok")
+    async with drive(harness) as thread:
+        await add(thread, "idle")
+        a, b, c = [await add(thread, text) for text in "abc"]
+        await thread.call(queue.QueueUpdate(thread.id, a, (TextInput("A"),)))
+        assert (await thread.call(queue.QueueDelete(thread.id, b))).deleted
+        with pytest.raises(TriodeError, match="each queued submission once"):
+            await thread.call(queue.QueueReorder(thread.id, (c, c)))
+        await thread.call(queue.QueueReorder(thread.id, (c, a)))
+        gate.open()
+        for _ in range(3):
+            await thread.end()
+        assert await texts(thread) == []
+    assert [request.texts("user")[-1] for request in model.requests] == ["idle", "c", "A"]
+
+
+async def test_it_waits_after_an_interrupt_and_is_stored_but_not_forked(harness, model):
+    model.script(stall(), "ok")
+    async with drive(harness) as thread:
+        await thread.start("go")
+        await model.requests_arrive(1)
+        await add(thread, "later")
+        await thread.interrupt()
+        await thread.call(requests.ThreadRevert(thread.id, thread.turn_id))
+    async with drive(harness, resume=thread.id) as thread:
+        fork = await thread.call(requests.ThreadFork(thread_id=thread.id))
+        assert (await texts(thread), await texts(thread, fork.thread.id)) == (["later"], [])
+        await thread.call(queue.QueueStart(thread.id))
+        await thread.end()
+    assert model.requests[-1].texts("user")[-1] == "later"
+
+
+async def test_what_a_hook_blocks_is_erased_from_the_stored_queue(harness, model):
+    hook = '{hooks = [{type = "command", command = "! grep -q SECRET || exit 2"}]}'
+    harness.configure(f"hooks.UserPromptSubmit = [{hook}]")
+    async with drive(harness) as thread:
+        await add(thread, "a SECRET")
+        assert (await thread.end()).status == "failed"
+    assert b"SECRET" not in harness.transcripts()[0].read_bytes()

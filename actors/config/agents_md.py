@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from triode.actors.config.project import check_in_project, check_target
@@ -15,6 +16,7 @@ from triode.pipeline.paths import folders_up_to, is_within
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.prompt.context import Document, fit_documents
 
+_FEWEST_PAGES = 4
 _NAMES = ("AGENTS.override.md", "AGENTS.md")
 _CLAUDE, _CLAUDE_LOCAL = "CLAUDE.md", "CLAUDE.local.md"
 _MAX_BYTES = 2**22
@@ -74,6 +76,8 @@ class _Reader:
                 self.problems.append(f"Instructions skipped: {odd} is not a regular file.")
         if not (found := spellings(folder, *names)):
             return
+        if found[0].name not in names and _is_a_page(found[0]):
+            return
         if len(found) > 1:
             self.problems.append(f"{clash(found)} Only the first is read.")
         is_claudes = resolved(found[0]).name.lower().startswith("claude.")
@@ -125,3 +129,11 @@ def _companions(folder: Path) -> list[Path]:
     rules = sorted(file for file in files_under(folder / ".claude/rules") if file.suffix == ".md")
     others = (folder / ".claude" / _CLAUDE, folder / _CLAUDE_LOCAL)
     return [*rules, *filter(os.path.isfile, others)]
+
+
+def _is_a_page(file: Path) -> bool:
+    """In a manual, `agents.md` or `claude.md` is one page among others, and no instructions."""
+    if os.path.lexists(file.with_name(".git")):
+        return False
+    pages = (path for path in file.parent.glob("*.md") if path.name.islower())
+    return len([*islice(pages, _FEWEST_PAGES)]) == _FEWEST_PAGES

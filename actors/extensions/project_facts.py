@@ -134,8 +134,8 @@ def _tools(config: TurnConfig) -> Iterator[str]:
     venv = next((name for name in (".venv", "venv") if (cwd / name / "pyvenv.cfg").exists()), None)
     python = f"{venv}/bin/python" if venv else "python3"
     node = next((name for lock, name in _NODE_MANAGERS.items() if (cwd / lock).exists()), "npm")
-    if not shutil.which("rg", path=config.settings.caller.env.get("PATH")):
-        yield "no rg: use grep"
+    has_rg = shutil.which("rg", path=config.settings.caller.env.get("PATH"))
+    yield f"search with: {'rg' if has_rg else 'grep'}"
     if venv:
         yield f"python: {python}"
     elif (cwd / "uv.lock").exists():

@@ -83,3 +83,13 @@ def test_a_headless_run_invites_no_question_unless_something_can_answer(harness,
     assert "do not ask" in alone.text and "request_user_input" not in alone.tools
     assert "require_escalated" not in json.dumps(alone.body)
     assert "do not ask" not in reviewed.text and "require_escalated" in json.dumps(reviewed.body)
+
+
+async def test_a_manuals_page_about_agents_is_not_taken_for_instructions(harness, model):
+    for name in ("docs/agents.md", "docs/a.md", "docs/b.md", "docs/c.md", "api/agents.md"):
+        (path := harness.work / name).parent.mkdir(exist_ok=True)
+        path.write_text(f"Text of {name}")
+    model.script(run("wc -l docs/a.md api/agents.md"), "Done.")
+    async with drive(harness) as thread:
+        await thread.turn("Count.")
+    assert re.findall(r"Text of (\w+)", model.requests[-1].text) == ["api"]

@@ -8,6 +8,7 @@ import errno
 import os
 import stat
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -200,16 +201,13 @@ class RealDisk:
             _discard(staged)
 
     def _overwrite(self, place: Place, current: State, new: State) -> None:
-        assert new.content
-        with opened(new.content) as source, self._logged("write", place, current) as change:
-            _chmod(place, current.mode | stat.S_IWUSR)
-            flags = os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-            with open(os.open(place.name, flags, dir_fd=place.folder), "wb", 0) as file:
-                copy_content(source.fileno(), file.fileno())
-                file.truncate()
-                _set_attributes(file.fileno(), new)
-        after = fields_of(place, place.existing(), self._share(place, new))
-        self._journal.defer(("settled", change, after))
+        with opened(new.content or "/") as source:
+            # Its time is chosen here, so that the journal can have the outcome ahead of the write.
+            size, mtime = os.fstat(source.fileno()).st_size, new.mtime or time.time_ns()
+            new = replace(new, size=size, mtime=mtime, inode=current.inode, links=current.links)
+            after = astuple(replace(new, content=self._share(place, new)))
+            with self._logged("write", place, current, after):
+                _write_in_place(place, source, new)
 
     def _share(self, place: Place, new: State) -> str | None:
         """Keeps the new content too, for a merge if this is reversed in its turn."""
@@ -223,7 +221,7 @@ class RealDisk:
     @contextmanager
     def _logged(
         self, action: str, place: Place, current: State | None, after: Fields | None = None
-    ) -> Iterator[str]:
+    ) -> Iterator[None]:
         change, before, saved = self._journal.new_id(), None, None
         if current:
             status = place.existing()
@@ -236,10 +234,10 @@ class RealDisk:
         record = action, change, text(place.path), before
         with ExitStack() as attempt:
             if action == "write":  # After a failure the file may be half written, so this stands.
-                self._journal.append(record)
+                self._journal.append(record, *settled)
             else:
                 attempt.enter_context(self._attempt(record, *settled))
-            yield change
+            yield
         if saved:
             self._journal.make_private(saved, status.st_nlink)
 
@@ -302,6 +300,15 @@ def _stage(staged: Place, new: State, place: Place, current: State | None) -> No
                 else:
                     _inherit_ownership(os.fstat(place.folder), fd)
             _set_attributes(fd, new)
+
+
+def _write_in_place(place: Place, source: BinaryIO, new: State) -> None:
+    _chmod(place, new.mode | stat.S_IWUSR)
+    flags = os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+    with open(os.open(place.name, flags, dir_fd=place.folder), "wb", 0) as file:
+        copy_content(source.fileno(), file.fileno())
+        file.truncate()
+        _set_attributes(file.fileno(), new)
 
 
 def _link_again(staged: Place, new: State) -> bool:

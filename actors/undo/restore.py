@@ -170,7 +170,10 @@ class Restore:
             raise _Left("conflict", "edited since")
         mode = wanted.mode if is_expected or current.mode == expected.mode else current.mode
         mode = stat.S_IFMT(wanted.mode) | stat.S_IMODE(mode)
-        if edit.keeps_content or _is_same(current, wanted):
+        # A file that the turn parted from its other names joins them again, whatever it holds.
+        was_parted = wanted.links > 1 and wanted.inode not in (expected.inode, current.inode)
+        is_done = _is_same(current, wanted) and not (was_parted and _is_same(current, expected))
+        if edit.keeps_content or is_done:
             # Earlier steps may know the file's other names only by its time.
             is_timed = _goes_in_place(edit, current) and current.mtime == expected.mtime
             return replace(current, mode=mode, mtime=wanted.mtime if is_timed else current.mtime)

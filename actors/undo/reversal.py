@@ -264,7 +264,9 @@ def _report(outcomes: list[Outcome], root: Path) -> FilesReverted:
             entry = FileOutcome(
                 "deleted" if is_deleted else "restored", f"{whole[1]}/", count=count
             )
-        files[f"{entry.source}\0{entry.path}" if entry.source else entry.path, is_left] = entry
+        key = f"{entry.source}\0{entry.path}" if entry.source else entry.path, is_left
+        # The first reason for leaving a path is the true one, and the last change is its outcome.
+        files[key] = files.get(key, entry) if is_left else entry
 
     def paths(*actions: str) -> tuple[str, ...]:
         return tuple(sorted({each.path for each in files.values() if each.action in actions}))

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from triode.pipeline.undo.steps import Edit, Node, State, Step, Tree, is_file, paths_of
 
 MAX_SHOWN_BYTES = 4 * 2**20
+_MAX_BINARY_BYTES = 2**19  # Nobody reads a binary patch, and looking for secrets in one is slow.
 _MAX_COST = 32 * 2**20
 _FILE_DIFF = re.compile(r"^(?=diff --git )", re.MULTILINE)
 
@@ -77,7 +78,9 @@ def shortened(diff: str) -> str:
     parts = file_diffs(diff)
     room, kept = MAX_SHOWN_BYTES, set()
     for part in sorted(parts, key=len):
-        if (room := room - len(part.encode())) >= 0:
+        weight = MAX_SHOWN_BYTES // _MAX_BINARY_BYTES if "\nGIT binary patch\n" in part else 1
+        if (size := weight * len(part.encode())) <= room:
+            room -= size
             kept.add(part)
     return "".join(part for part in parts if part in kept)
 

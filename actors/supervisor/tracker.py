@@ -25,8 +25,10 @@ from triode.actors.supervisor.journal import (
     open_parent,
     text,
 )
+from triode.actors.supervisor.linux import AT_FDCWD
 from triode.actors.supervisor.messages import JournalSpec
 from triode.actors.supervisor.paths import Place, identity
+from triode.actors.supervisor.syscall import PATH_MAX
 
 # "write" opens or truncates a file that exists. "replace" moves one in from a scratch folder.
 Action = Literal[
@@ -275,7 +277,9 @@ class WriteTracker:
         if (file := self._unsettled.get(key)) is None or (file.is_closing_unknown and not is_last):
             return
         with suppress(OSError):
-            place = open_parent(file.path)
+            # The file's identity is checked, so it does not matter how the path leads there.
+            is_short = len(file.path) < PATH_MAX
+            place = Place(AT_FDCWD, file.path, file.path) if is_short else open_parent(file.path)
             try:
                 if identity(status := place.existing()) == key:
                     if is_last:
@@ -284,7 +288,8 @@ class WriteTracker:
                         self._settle(key, place, closed, may_copy=True)
                     return
             finally:
-                os.close(place.folder)
+                if not is_short:
+                    os.close(place.folder)
         del self._unsettled[key]  # Somebody else has moved, replaced or removed it.
         self._files.pop(key, None)
         self._journal.defer(("lost", file.change))

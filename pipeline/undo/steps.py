@@ -111,11 +111,10 @@ def shortest(steps: list[Step]) -> list[Step]:
     Programs save by way of other names. A file that is written and then renamed was simply made
     there. Seen backwards, the same holds for one that is renamed and then removed.
     """
-    for is_backwards in (False, True):
-        if any(isinstance(step, Move) for step in steps):
-            folded = _Folding(inverse(steps) if is_backwards else steps, joins_gaps=False).steps()
-            steps = inverse(folded) if is_backwards else folded
-    return [part for step in _Folding(steps, joins_gaps=True).steps() for part in _split(step)]
+    steps = _Folding(steps).steps()
+    if any(isinstance(step, Move) for step in steps):
+        steps = inverse(_Folding(inverse(steps)).steps())
+    return [part for step in steps for part in _split(step)]
 
 
 class Node(Generic[Value]):
@@ -186,9 +185,8 @@ class _Folding:
     do not tell of.
     """
 
-    def __init__(self, steps: Iterable[Step], joins_gaps: bool) -> None:
-        """`joins_gaps` makes one edit of a removal and a creation, which hides that it is new."""
-        self._joins_gaps = joins_gaps
+    def __init__(self, steps: Iterable[Step]) -> None:
+        self._moved: set[Node[int]] = set()
         self._steps: list[Step | None] = []
         self._tree = Tree[int]()
         for step in steps:
@@ -207,7 +205,8 @@ class _Folding:
     def _edit(self, edit: Edit) -> None:
         node = self._tree.node(edit.path)
         if (last := self._last_at(node)) and (at := node.value) is not None:
-            if not (_can_join(last, edit) and (last.after or self._joins_gaps)):
+            # A file that was moved here and then removed is not the one that takes its name.
+            if not _can_join(last, edit) or (node in self._moved and not last.after):
                 self._mark(edit.path.rpartition("/")[0])
                 if not (is_folder(last.after) and is_folder(edit.before)):
                     self._tree.put(edit.path, node := Node(None))
@@ -232,6 +231,7 @@ class _Folding:
                 self._edit(Edit(f"{move.key}:{edit.key}", path, None, edit.after))
             return
         self._tree.move(move)
+        self._moved.add(self._tree.node(move.path))
         for path in paths_of(move):
             self._tree.node(path).value = None
             self._mark(path.rpartition("/")[0])

@@ -63,7 +63,7 @@ def snapshot(root):
 
 
 def users_lines(root):
-    files = (root / name for name in entries(root))
+    files = (root / name for name in ("", *entries(root)))
     texts = (path.read_bytes() for path in files if path.is_file() and not path.is_symlink())
     return {line for data in texts for line in BY_USER.findall(data)}
 
@@ -106,6 +106,7 @@ class Round:
         self.work, self.shadow = harness.work / f"r{seed}", harness.temp / f"r{seed}"
         self.touched = set()  # What the turns have changed, by present path.
         self.frozen = set()  # What the user cannot edit in a way that has one right outcome.
+        self.copied = set()  # The user's lines to which a turn has given a second place.
         self.done = []
         self.populate("", 0)
         for name in self.chance.sample(files := self.files(), min(len(files), 1)):
@@ -199,6 +200,7 @@ class Round:
             case 6:
                 self.touch(file, new)
                 self.frozen |= {file, new}
+                self.copied |= users_lines(self.work / file)
                 return f"ln {file} {new}"
             case 7:
                 self.touch(file)
@@ -216,6 +218,7 @@ class Round:
                 return f"mv -T {thing} {other}"
             case 13 if not has_repository:
                 self.touch(new)
+                self.copied |= users_lines(self.work / thing)
                 return f"cp -a {thing} {new}"
             case 14:
                 self.touch(new)
@@ -405,7 +408,7 @@ class Round:
                 assert snapshot(self.work) == snapshot(self.shadow)
             elif lost := self.lines - users_lines(self.work):
                 assert lost <= users_lines(self.harness.home / "undo")
-            assert present <= users_lines(self.work)
+            assert present - self.copied <= users_lines(self.work)
             for _ in range(turns):
                 result = await self.reverse(ThreadRedo, monkeypatch)
                 assert result.whole, str([f for f in result.files if f.reason])

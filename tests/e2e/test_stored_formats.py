@@ -2,30 +2,34 @@
 
 import hashlib
 import json
-import os
 import shutil
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
 
 from tests.support.batch import Batch
+from tests.support.trees import contents, mode_of, write_tree
+from triode.actors.storage.prompt_history import History
 
 SAMPLES = Path(__file__).parent.parent / "samples"
 
 
+def unpack(harness, sample):
+    """Moves a stored home into the harness, as if its workspace were the harness's."""
+    subprocess.run(["tar", "xzmf", SAMPLES / sample, "-C", harness.home], check=True)
+    for file in (*harness.transcripts(), *harness.home.glob("undo/v2/*/*/log")):
+        file.write_text(file.read_text().replace("/home/user/work", str(harness.work)))
+    for directory in harness.home.glob("undo/v1/*"):
+        directory.rename(directory.with_name(hashlib.sha256(bytes(harness.work)).hexdigest()[:16]))
+    for journal in harness.home.glob("undo/v2/*/*_*"):  # Its name begins with when it expires.
+        journal.rename(journal.with_name(f"9{journal.name[1:]}"))
+
+
 @pytest.fixture
 def stored_home(harness):
-    """A thread that changed two files, with its checkpoints and index, moved into the harness."""
-    subprocess.run(["tar", "xzf", SAMPLES / "home-1.tar.gz", "-C", harness.home], check=True)
-    (transcript,) = harness.transcripts()
-    transcript.write_text(transcript.read_text().replace("/home/user/work", str(harness.work)))
-    (directory,) = (harness.home / "undo" / "v1").iterdir()
-    directory = directory.rename(
-        directory.with_name(hashlib.sha256(bytes(harness.work)).hexdigest()[:16])
-    )
-    os.utime(directory / "00000001" / "progress", (time.time() + 3600,) * 2)  # When it expires.
+    """A thread that changed two files, with its checkpoints and index."""
+    unpack(harness, "home-1.tar.gz")
     (harness.work / "kept.txt").write_text("new\n")
 
 
@@ -59,6 +63,47 @@ def test_checkpoints_of_format_1_are_restored(harness, stored_home):
         "old\n",
         "gone\n",
     ]
+
+
+def test_an_undo_of_format_1_is_redone_and_borrowed_content_outlasts_its_repository(harness):
+    unpack(harness, "home-1-undone.tar.gz")
+    write_tree(harness.work, {"packed": b"new\n", "run": b"r\n", "d/mine": b""})
+    (harness.work / "run").chmod(0o755)
+    (harness.work / "d/link").symlink_to("../run")
+    assert "+new" in harness.run("threads", "export", "last", "--patches").stdout
+    harness.run("redo")
+    assert (harness.work / "second").read_text() == "rejected\n"
+    harness.run("threads", "rewind", "last", "1")
+    assert contents(harness.work, skip=".git") == {"packed": b"old\n", "run": b"r\n", "d/mine": b""}
+    assert mode_of(harness.work / "run") == 0o644
+
+
+def test_checkpoints_of_format_1_outlast_the_deletion_of_another_thread(harness, stored_home):
+    (original,) = harness.transcripts()
+    fork = harness.run("threads", "fork", original.stem).stdout.strip()
+    harness.run("threads", "delete", original.stem)
+    harness.run("undo", fork)
+    assert (harness.work / "gone.txt").read_text() == "gone\n"
+
+
+def test_keys_prompts_and_images_of_format_1_are_read(harness, model):
+    unpack(harness, "home-1-undone.tar.gz")
+    assert "openai" in harness.run("login", "status").stdout
+    assert History(harness.home).entries == ["An earlier prompt"]
+    model.script("ok")
+    harness.run("exec", "resume", "--last", "again")
+    assert "data:image/png;base64," in json.dumps(model.requests[0].body)
+
+
+def test_journals_of_format_2_are_undone_and_redone(harness):
+    unpack(harness, "home-2.tar.gz")
+    write_tree(harness.work, {"a": b"new\n", "b": b"old\n", "fixtures/x": b"x\n"})
+    (harness.work / "b").chmod(0o755)
+    harness.run("redo")
+    harness.run("undo", "--turn", "1")
+    old = {"a": b"old\n", "b": b"old\n", "data/x": b"x\n", "gone": b"gone\n"}
+    assert contents(harness.work, skip=".git") == old | {"second": b"rejected\n"}
+    assert mode_of(harness.work / "b") == 0o644
 
 
 def test_batch_results_of_format_1_are_reported_and_not_run_again(harness, model):

@@ -3,6 +3,7 @@ import os
 import resource
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -245,3 +246,21 @@ def test_the_command_explains_its_use_and_does_not_load_trio(work, command):
     done = subprocess.run([command], cwd=work, input=b"", capture_output=True)
     assert done.returncode == 2 and b"Usage" in done.stderr
     assert b" msgspec\n" in done.stderr and b" trio\n" not in done.stderr
+
+
+def test_patches_from_several_processes_to_one_file_lose_no_update(work):
+    program = """
+import pathlib, sys
+from functools import partial
+from triode.actors.patching import commit_plan, plan_patch
+from triode.pipeline.patch import parse_patch
+for count in range(60):
+    update = f"*** Update File: f\\n-{sys.argv[1]} {count}\\n+{sys.argv[1]} {count + 1}"
+    patch = parse_patch(f"*** Begin Patch\\n{update}\\n*** End Patch")
+    plan = partial(plan_patch, patch, pathlib.Path.cwd())
+    commit_plan(plan(), plan_again=plan)
+"""
+    (work / "f").write_text("a 0\nb 0\nc 0\n")
+    writers = [subprocess.Popen([sys.executable, "-c", program, name], cwd=work) for name in "abc"]
+    assert [writer.wait() for writer in writers] == [0, 0, 0]
+    assert (work / "f").read_text() == "a 60\nb 60\nc 60\n"

@@ -36,7 +36,6 @@ class Conclusion(Struct, frozen=True):
     uncovered: list[str]
     diff: str = ""
     files: int = 0  # How many changed, including those that are too large for the diff.
-    left_out: int = 0
 
     def unsaved(self) -> list[str]:
         """The paths that undo cannot bring back. Ask after the store has made room."""
@@ -73,8 +72,8 @@ async def conclude(
         chosen = await _in_thread(_readable, within_budget(shown, workspace.limits.max_file_bytes))
         diff = await git_diff(chosen, root, plain_git(settings, folder), folder)
         replace_file(folder / DIFF, diff.encode(), sync=False)
-        left_out = len(shown) - len(chosen)
-        return Conclusion(steps, log.uncovered, diff, len(file_diffs(diff)) + left_out, left_out)
+        files = len(file_diffs(diff)) + len(shown) - len(chosen)
+        return Conclusion(steps, log.uncovered, diff, files)
     return Conclusion(steps, log.uncovered)
 
 

@@ -181,7 +181,25 @@ class RealDisk:
             except OSError as error:
                 if error.errno != errno.EXDEV:
                     raise
-                self._install_from(Place(place.folder, _BESIDE, b""), place, current, new)
+                beside = Place(place.folder, _BESIDE, b"")
+                if is_file(new) and (fd := _unnamed_file(place)) is not None:
+                    with open(fd, "wb", 0):
+                        self._install_unnamed(fd, beside, place, current, new)
+                else:
+                    self._install_from(beside, place, current, new)
+
+    def _install_unnamed(
+        self, fd: int, beside: Place, place: Place, current: State | None, new: State
+    ) -> None:
+        """On another file system, the file gets a name only for the instant before its rename."""
+        _discard(beside)
+        _fill(fd, new, place, current)
+        after = replace(State(*fields_of(place, os.fstat(fd), self._share(place, new))), links=1)
+        with self._logged("replace", place, current, astuple(after)):
+            name = beside.name if current else place.name
+            os.link(f"/proc/self/fd/{fd}", name, dst_dir_fd=place.folder, follow_symlinks=True)
+            if current:
+                os.rename(name, place.name, src_dir_fd=place.folder, dst_dir_fd=place.folder)
 
     def _install_from(self, staged: Place, place: Place, current: State | None, new: State) -> None:
         if os.fstat(staged.folder).st_dev != os.fstat(place.folder).st_dev:
@@ -291,15 +309,27 @@ def _stage(staged: Place, new: State, place: Place, current: State | None) -> No
     elif not _link_again(staged, new):
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         fd = os.open(staged.name, flags, 0o600, dir_fd=staged.folder)
-        with open(fd, "wb", 0), opened(new.content) as source:
-            copy_content(source.fileno(), fd)
-            with suppress(OSError):
-                if is_file(current):
-                    with open(open_to_read(place, place.existing()), "rb", 0) as old:
-                        copy_ownership(old.fileno(), fd)
-                else:
-                    _inherit_ownership(os.fstat(place.folder), fd)
-            _set_attributes(fd, new)
+        with open(fd, "wb", 0):
+            _fill(fd, new, place, current)
+
+
+def _unnamed_file(place: Place) -> int | None:
+    with suppress(OSError):  # Not every file system has these.
+        if sys.platform == "linux":
+            return os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o600, dir_fd=place.folder)
+    return None
+
+
+def _fill(fd: int, new: State, place: Place, current: State | None) -> None:
+    with opened(new.content or "/") as source:
+        copy_content(source.fileno(), fd)
+    with suppress(OSError):
+        if is_file(current):
+            with open(open_to_read(place, place.existing()), "rb", 0) as old:
+                copy_ownership(old.fileno(), fd)
+        elif (folder := os.fstat(place.folder)).st_mode & stat.S_ISGID:
+            os.fchown(fd, -1, folder.st_gid)
+    _set_attributes(fd, new)
 
 
 def _write_in_place(place: Place, source: BinaryIO, new: State) -> None:
@@ -318,11 +348,6 @@ def _link_again(staged: Place, new: State) -> bool:
             os.link(new.content, staged.name, dst_dir_fd=staged.folder)
             return True
     return False
-
-
-def _inherit_ownership(folder: os.stat_result, fd: int) -> None:
-    if folder.st_mode & stat.S_ISGID:
-        os.fchown(fd, -1, folder.st_gid)
 
 
 def _set_attributes(fd: int, new: State) -> None:

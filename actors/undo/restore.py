@@ -174,13 +174,11 @@ class Restore:
         was_parted = wanted.links > 1 and wanted.inode not in (expected.inode, current.inode)
         is_done = _is_same(current, wanted) and not (was_parted and _is_same(current, expected))
         if edit.keeps_content or is_done:
-            # Earlier steps may know the file's other names only by its time.
-            is_timed = _goes_in_place(edit, current) and current.mtime == expected.mtime
-            return replace(current, mode=mode, mtime=wanted.mtime if is_timed else current.mtime)
+            is_timed = current.mtime == expected.mtime and _is_known_by_time(edit, current)
+            return replace(current, mode=mode, mtime=(is_timed and wanted.mtime) or current.mtime)
         if is_expected or _is_same(current, expected):
-            # A build should see restored source as new. What has no saved content is known by its
-            # time alone, and so must get that back for the undo of an earlier turn.
-            keeps_time = not expected.content or _goes_in_place(edit, current)
+            # Otherwise it gets the present time, so that a build sees it as new.
+            keeps_time = _is_known_by_time(edit, current)
             return replace(wanted, mode=mode, mtime=wanted.mtime * keeps_time)
         if _is_same(expected, wanted):
             return replace(current, mode=mode)
@@ -209,6 +207,12 @@ def without_repositories(steps: list[Step]) -> list[Step]:
     whole = {edit.path for edit in edits if not (edit.before and edit.after)}
     allowed = {None, *whole}
     return [step for step in steps if allowed.issuperset(map(repository_of, paths_of(step)))]
+
+
+def _is_known_by_time(edit: Edit, current: State) -> bool:
+    """Whether an earlier step may need its old time back, to tell that nobody has edited it."""
+    is_unsaved = not (edit.keeps_content or (edit.before and edit.before.content))
+    return is_unsaved or _goes_in_place(edit, current)
 
 
 def _goes_in_place(edit: Edit, current: State | None) -> bool:

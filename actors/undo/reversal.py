@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Awaitable, Callable
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import cache, cached_property, partial
 from pathlib import Path
 
@@ -16,9 +16,9 @@ from triode.actors.config.load import load_settings
 from triode.actors.supervisor.journal import DEPENDENCIES, JournalWriter
 from triode.actors.supervisor.messages import JournalSpec
 from triode.actors.system.clock import new_id
-from triode.actors.system.files import resolved
+from triode.actors.system.files import private_folder, resolved
 from triode.actors.system.git import plain_git
-from triode.actors.system.trees import scratch_folder
+from triode.actors.system.trees import remove_tree
 from triode.actors.undo.checkpoints.comparison import migrate
 from triode.actors.undo.checkpoints.volumes import CheckpointDirectory
 from triode.actors.undo.conclusion import conclude
@@ -75,7 +75,11 @@ class Reversal:
         plans = [await self._plan(turn, journals, undoing, options.force) for turn in turns]
         head_moved = next(filter(None, (plan.head_moved for plan in reversed(plans))), None)
         applies = not options.dry_run and (options.force or not head_moved)
-        with scratch_folder("triode-merges") as scratch, trio.CancelScope(shield=True):
+        root = plans[0].root if plans else Path("/")
+        # It is named like a journal, so that it expires if this process is killed.
+        scratch = self._store.new_journal(root, f"{BY_UNDO}merges-{new_id()}", keep_days=1)
+        with ExitStack() as cleanup, trio.CancelScope(shield=True):
+            cleanup.callback(remove_tree, scratch)
             restore, preview = Restore(partial(self._merge, scratch), options.all), Preview()
             whole = []
             for plan in plans:
@@ -89,7 +93,7 @@ class Reversal:
             *restore.outcomes,
             *(Outcome("unsaved", p, reason=_UNCOVERED) for p in uncovered),
         ]
-        report = _report(outcomes, plans[0].root if plans else Path("/"))
+        report = _report(outcomes, root)
         return replace(
             report,
             restored=report.restored * applies,
@@ -206,7 +210,7 @@ class Reversal:
         limit = self._settings.config.undo.max_file_bytes
         with suppress(TriodeError):  # There is no git.
             if all(state and state.size <= limit for state in map(look, sides)):
-                git = plain_git(self._settings, scratch)
+                git = plain_git(self._settings, private_folder(scratch))
                 return trio.from_thread.run(merged, sides, git, scratch)
         return None
 

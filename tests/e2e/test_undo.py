@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 from functools import partial
+from tempfile import TemporaryDirectory
 
 import pytest
 
@@ -152,6 +153,22 @@ def test_a_file_that_cannot_be_written_is_no_conflict_and_undo_can_be_tried_agai
     assert "left large (File too large)" in reported(harness, "undo", code=1, preexec_fn=limit)
     assert reported(harness, "undo")[1:] == ["restored large"]
     assert files(harness) == old
+
+
+async def test_a_home_on_another_file_system_changes_nothing(harness, model):
+    if not os.path.isdir("/dev/shm"):
+        pytest.skip("needs /dev/shm")
+    old = {"edited": b"old\n", "gone": b"old\n", "link": "gone"}
+    write_tree(harness.work, {"edited": b"old\n", "gone": b"old\n"})
+    (harness.work / "link").symlink_to("gone")
+    model.script(run("echo new > edited; rm gone link"), "Done.")
+    with TemporaryDirectory(dir="/dev/shm") as home:
+        harness.env["TRIODE_HOME"] = shutil.copytree(harness.home, f"{home}/home")
+        async with drive(harness) as thread:
+            await thread.turn("go")
+            for kind, expected in [(ThreadUndo, old), (ThreadRedo, {"edited": b"new\n"})] * 2:
+                await undo(thread, kind)
+                assert files(harness) == expected
 
 
 async def test_a_turn_that_only_reads_stores_nothing(harness, model):

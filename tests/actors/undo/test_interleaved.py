@@ -268,6 +268,7 @@ class Round:
         folder = chance.choice(
             folders if wild or kind == "create" else [os.path.dirname(name or "")]
         )
+        folder = folder if wild or folder in self.origin else ""
         base = os.path.basename(self.free_name([folder])) if wild else f"u{next(numbers)}"
         line, mode = f"user-{next(numbers)}\n", chance.choice([0o700, 0o744])
         is_file = name in self.files()

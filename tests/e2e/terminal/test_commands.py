@@ -73,6 +73,17 @@ def test_help_fits_a_small_screen_and_config_saves_settings(terminal_user):
     assert saved["tui"] == {"vim_mode_default": True} and "max_steps" not in saved
 
 
+def test_undo_asks_about_changes_of_unknown_author(terminal_user, model):
+    model.script(run("touch made"), "Done.")
+    terminal = terminal_user.open("-s", "danger-full-access")
+    terminal.turn("Make it")
+    terminal.enter("/undo")
+    terminal.see("made: changed outside")
+    terminal.answer("Take them too?", "2")
+    terminal.see("Undid turn 1 “Make it”", "deleted")
+    assert not (terminal_user.project / "made").exists()
+
+
 def test_diff_undo_redo_and_rewind(terminal_user, model):
     cart = terminal_user.project / "cart.py"
     model.script("Hello.", fix(), "Fixed.", "Afresh.")

@@ -1,4 +1,4 @@
-"""A seeded stress test: interrupts, steering, hang-ups and kills at random points of one thread."""
+"""A seeded stress test: interrupts, steers, goals, hang-ups and kills at random in one thread."""
 
 import itertools
 import json
@@ -29,11 +29,14 @@ from tests.support.rpc import serving
 from tests.support.waiting import wait_until
 from triode.actors.server.client import Question
 from triode.pipeline.protocol import items, notifications, requests
+from triode.pipeline.protocol.goals import GoalUpdated, ThreadGoalClear, ThreadGoalGet
 from triode.pipeline.protocol.questions import Approval
+from triode.pipeline.protocol.threads import GoalTerms
 
 WINDOW = 8000  # Small, so that a compaction is often under way.
 ROUNDS_PER_SESSION = 12
 TREE = "setsid sleep 300 & sleep 0.02; echo {}"
+CHECK = TREE.format("checked") + "; test $(cat f? | cksum | cut -c2) -lt 6"
 
 
 class StressTest:
@@ -44,6 +47,7 @@ class StressTest:
         self.thread_id = None
         self.shown = set()  # Every message that a client was told is complete.
         self.typed = Counter()
+        self.goal = None  # As clients were last told of it.
         self._kills = itertools.cycle([self._kill_exec, self._kill_server])
         self._model_random = random.Random(-seed)
         harness.configure(f"model_context_window = {WINDOW}")
@@ -85,6 +89,7 @@ class StressTest:
         tasks = trio.lowlevel.current_statistics().tasks_living
         async with drive(self.harness, resume=self.thread_id) as thread:
             self.thread_id = thread.id
+            await self._check_goal_was_kept(thread)
             for _ in range(ROUNDS_PER_SESSION - 2):
                 await self._round(thread, self.random.choice(["interrupt", "interrupt", "steer"]))
                 thread.check_items_are_paired()
@@ -92,19 +97,23 @@ class StressTest:
             await self._round(thread, "hang up")
         assert trio.lowlevel.current_statistics().tasks_living == tasks
         self.shown |= {item.text for item in thread.items(items.AgentMessage) if item.text}
+        self.counts["check"] += sum(item.is_check for item in thread.items(items.CommandExecution))
         self.counts["compaction"] += len(thread.items(items.ContextCompaction))
 
     async def _round(self, thread, action):
         self.counts["round"] += 1
-        await self._type(thread)
+        await self._type(thread, GoalTerms(CHECK) if self.random.random() < 0.2 else None)
         running, countdown = {thread.turn_id}, self.random.randrange(16)
         while running:
             event = await thread.next(object)
             if isinstance(event, Question) and (countdown or action == "steer"):
                 self.counts["approval"] += 1
                 event.reply.send(Approval(self.random.choice(["accept", "decline", "cancel"])))
+            if isinstance(event, GoalUpdated):
+                self.goal = event.goal
             if isinstance(event, notifications.TurnCompleted):
-                assert event.turn.status != "failed", event.turn.error
+                error = event.turn.error
+                assert not error or "still fails" in error.message, error
                 running.discard(event.turn.id)
             if (countdown := countdown - 1) != -1 or not running:
                 continue
@@ -118,8 +127,16 @@ class StressTest:
             else:
                 await thread.call(requests.TurnInterrupt(thread.id, thread.turn_id))
 
-    async def _type(self, thread):
-        await thread.start(self._new_prompt())
+    async def _type(self, thread, goal=None):
+        await thread.start(self._new_prompt(), goal=goal)
+
+    async def _check_goal_was_kept(self, thread):
+        """A later prompt may have replaced it just before a hang-up."""
+        kept = (await thread.call(ThreadGoalGet(thread.id))).goal
+        if self.goal:
+            typed = list(self.typed)
+            assert kept.check == CHECK
+            assert typed.index(kept.objective) >= typed.index(self.goal.objective)
 
     def _new_prompt(self):
         """Its sender waits for the acknowledgement, after which it must never be lost."""
@@ -152,6 +169,8 @@ class StressTest:
     async def _check_nothing_was_lost(self):
         self.harness.model.always("the end")
         async with drive(self.harness, resume=self.thread_id) as thread:
+            await self._check_goal_was_kept(thread)
+            await thread.call(ThreadGoalClear(thread.id))
             assert (await thread.turn("killed")).status == "completed"
             read = await thread.call(requests.ThreadRead(thread.id, include_turns=True))
         stored = [item for turn in read.thread.turns for item in turn.items]

@@ -26,8 +26,8 @@ from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import requests
 from triode.pipeline.protocol.handshake import ServerStatusRead
+from triode.pipeline.protocol.notifications import TurnCompleted
 from triode.pipeline.protocol.settings import SetupRead
-from triode.pipeline.protocol.threads import Turn
 from triode.ui.opening import Opening
 from triode.ui.terminal.actions import Actions
 from triode.ui.terminal.asker import Asker
@@ -35,6 +35,7 @@ from triode.ui.terminal.chat import Chat
 from triode.ui.terminal.commands.agents import AgentCommands, PlanCommands
 from triode.ui.terminal.commands.config import ConfigCommands
 from triode.ui.terminal.commands.extensions import ExtensionCommands
+from triode.ui.terminal.commands.goal import GoalCommands
 from triode.ui.terminal.commands.reports import ReportCommands
 from triode.ui.terminal.commands.settings import SettingsCommands
 from triode.ui.terminal.commands.table import SlashCommands
@@ -96,7 +97,8 @@ class App:
             settings=SettingsCommands(client, chat, view, self._sign_in),
             config=ConfigCommands(client, chat, view, composer, caller.user_home),
             plan=plan,
-            agents=AgentCommands(client, chat, view),
+            goal=GoalCommands(client, chat, view, outbox),
+            agents=AgentCommands(client, chat, view, actions),
             files=FileCommands(client, chat, view, screen, outbox, caller),
             threads=threads,
             reports=ReportCommands(client, chat, view, caller.user_home),
@@ -220,12 +222,16 @@ class App:
                 self._quit()
             self._view.redraw_now()
 
-    def _turn_ended(self, turn: Turn) -> None:
-        chat = self.chat
-        self.outbox.turn_ended(turn)
+    def _turn_ended(self, ended: TurnCompleted) -> None:
+        chat, turn = self.chat, ended.turn
+        self.outbox.turn_ended(ended)
         self._branch.refresh()
-        if not chat.queued and self._screen.focused is False:
+        has_goal = chat.goal and chat.goal.status == "active"
+        goes_on = ended.input_follows or (
+            turn.status == "completed" and (chat.has_queue or has_goal)
+        )
+        if not goes_on and self._screen.focused is False:
             self._view.alert("agent-turn-complete", f"The turn is {turn.status}")
-        if chat.proposed and not (chat.queued or chat.busy):
+        if chat.proposed and not (chat.has_queue or chat.busy):
             self._actions.start(partial(self._plan.offer_to_implement, chat.proposed))
         self._router.submit_queued()

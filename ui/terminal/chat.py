@@ -15,10 +15,18 @@ from triode.pipeline.protocol.extensions import (
     HookCompleted,
     HookStarted,
 )
+from triode.pipeline.protocol.goals import GoalCleared, GoalUpdated
+from triode.pipeline.protocol.queue import QueueChanged, QueuedSubmission
 from triode.pipeline.protocol.requests import ThreadOpened
-from triode.pipeline.protocol.threads import BackgroundJob, Thread, ThreadSettings, TokenUsage, Turn
+from triode.pipeline.protocol.threads import (
+    BackgroundJob,
+    Goal,
+    Thread,
+    ThreadSettings,
+    TokenUsage,
+)
 from triode.ui.terminal.input.draft import TypedMessage
-from triode.ui.terminal.render.cells import TurnEnd, ended_note, notice, warning
+from triode.ui.terminal.render.cells import TurnEnd, ended_note, goal_note, notice, warning
 from triode.ui.terminal.render.reads import looks_of
 from triode.ui.terminal.transcript import ShownTranscript
 
@@ -49,7 +57,9 @@ class Chat:
     events to it, and the view draws it. It never waits or calls the server.
     """
 
-    def __init__(self, initial_cwd: str, on_turn_end: Callable[[Turn], None]) -> None:
+    def __init__(
+        self, initial_cwd: str, on_turn_end: Callable[[notifications.TurnCompleted], None]
+    ) -> None:
         self.transcript = ShownTranscript()
         self.thread: Thread | None = None
         self.settings: ThreadSettings | None = None
@@ -59,7 +69,11 @@ class Chat:
         self.usage: TokenUsage | None = None
         self.jobs: tuple[BackgroundJob, ...] = ()
         self.sent: dict[str, TypedMessage] = {}  # By id, until a turn takes them.
-        self.queued: list[TypedMessage] = []  # These wait for the end of the turn.
+        self.turn_of: dict[str, str] = {}  # The turn that took each. Empty for the next to start.
+        self.stored: tuple[QueuedSubmission, ...] = ()  # The server's queue.
+        # What waits behind it: commands, which only the terminal can run, and all that follows one.
+        self.queued: list[TypedMessage] = []
+        self.goal: Goal | None = None
         self.proposed = ""  # The plan that the last turn ended with.
         self.shows_reasoning = True
         self.chosen_config: dict[str, Any] = {}  # What /model has set, which /new carries over.
@@ -85,9 +99,19 @@ class Chat:
         """Whether a turn is running, or a message is on its way to start one."""
         return bool(self.turn or self.sent)
 
+    @property
+    def has_queue(self) -> bool:
+        return bool(self.stored or self.queued)
+
+    @property
+    def waits_for_command(self) -> bool:
+        """Whether a command is running that could go on in the background."""
+        live = self.transcript.live.values()
+        return any(isinstance(item, items.CommandExecution) and not item.is_check for item in live)
+
     def open(self, opened: ThreadOpened, replay: bool = True) -> None:
         self.thread, self.settings, self.name = opened.thread, opened, opened.thread.name
-        self.usage, self.jobs = None, ()
+        self.usage, self.jobs, self.stored, self.goal = None, (), (), None
         self.transcript.load(opened.thread.turns, replay)
         running = (turn for turn in opened.thread.turns if turn.status == "inProgress")
         self.turn = next((RunningTurn(turn.id) for turn in running), None)
@@ -101,9 +125,23 @@ class Chat:
         match event:
             case notifications.TurnStarted():
                 self.turn = RunningTurn(event.turn.id)
+                self.turn_of = {key: taker or event.turn.id for key, taker in self.turn_of.items()}
+            case QueueChanged():
+                self.stored = event.data
+                if started := event.started:
+                    self.sent[started.client_user_message_id] = queued_message(started)
+                    self.turn_of[started.client_user_message_id] = ""
+            case GoalUpdated(goal=goal):
+                if _is_news(self.goal, goal):
+                    self.transcript.add(goal_note(goal))
+                self.goal = goal
+            case GoalCleared():
+                self.goal = None
             case notifications.TurnCompleted():
+                if event.input_follows:
+                    self.turn_of |= dict.fromkeys(self.sent, "")
                 self.proposed = (event.turn.answer or "") if event.proposes_plan else ""
-                self._end_turn(event.turn)
+                self._end_turn(event)
             case notifications.TokenUsageUpdated():
                 if self.turn and self.turn.id == event.turn_id:
                     self.turn.tokens += _spent(self.usage, event.token_usage)
@@ -159,13 +197,25 @@ class Chat:
             self.turn.last_exit_code = None if item.stopped else item.exit_code
         self.transcript.complete(turn_id, item)
 
-    def _end_turn(self, turn: Turn) -> None:
+    def _end_turn(self, ended: notifications.TurnCompleted) -> None:
+        turn = ended.turn
         ran, self.turn = self.turn or RunningTurn(turn.id), None
         self.transcript.end_turn()
         # A turn that only ran the user's shell command or a compaction needs no summary.
-        if turn.id in self.transcript.prompts or ran.diff or turn.status != "completed":
+        asked_model = turn.id in self.transcript.prompts or (self.goal and turn.answer)
+        if asked_model or ran.diff or turn.status != "completed":
             self.transcript.add(TurnEnd(turn, ran.diff, ran.tokens, ran.last_exit_code, ran.files))
-        self._on_turn_end(turn)
+        self._on_turn_end(ended)
+
+
+def queued_message(submission: QueuedSubmission) -> TypedMessage:
+    return TypedMessage.of(items.UserMessage(submission.id, submission.input))
+
+
+def _is_news(before: Goal | None, goal: Goal) -> bool:
+    if before is None:
+        return goal.status != "complete"
+    return (before.objective, before.status) != (goal.objective, goal.status)
 
 
 def _has_verdict(command: items.CommandExecution) -> bool:

@@ -74,20 +74,24 @@ class Keyboard:
             await self.commands.table["help"].run("")
         elif key in ("ctrl v", "meta v"):
             await self.actions.run(self._paste_image)
+        elif key == "ctrl b" and self.chat.waits_for_command:
+            self.actions.start(self.outbox.send_to_background)
         elif self.composer.press(key):
             pass
         elif key in ("enter", "tab"):
             if self.composer.draft.message.text.strip():
                 message = self.composer.take(self.chat.thread_id)
                 self.router.enter(message, queue=key == "tab" and self.chat.busy)
+            elif key == "enter" and self.chat.stored:
+                self.actions.enqueue(self.outbox.start_stored)
         elif key == "ctrl c" and not empty:
             self.composer.clear(self.chat.thread_id)
         elif key in ("esc", "ctrl c") and self.outbox.interrupt():
             pass
         elif key in _SECOND_PRESS and empty:
             self._confirm(str(key), again)
-        elif key in ("shift left", "meta up") and self.chat.queued:
-            self.composer.give_back([self.chat.queued.pop()])
+        elif key in ("shift left", "meta up") and self.chat.has_queue:
+            self.outbox.edit_last_queued()
         elif key == "shift tab":
             self.actions.enqueue(partial(self.commands.table["plan"].run, ""))
         elif key == "ctrl r":

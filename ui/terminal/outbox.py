@@ -2,13 +2,21 @@
 
 from contextlib import suppress
 from functools import partial
+from uuid import uuid4
 
 from triode.actors.server.client import Client
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.protocol.requests import ThreadShellCommand, TurnInterrupt, TurnStart
-from triode.pipeline.protocol.threads import Turn
+from triode.pipeline.protocol.notifications import TurnCompleted
+from triode.pipeline.protocol.queue import QueueAdd, QueueDelete, QueueList, QueueStart
+from triode.pipeline.protocol.requests import (
+    ThreadShellCommand,
+    TurnBackground,
+    TurnInterrupt,
+    TurnStart,
+)
+from triode.pipeline.protocol.threads import GoalTerms
 from triode.ui.terminal.actions import Actions
-from triode.ui.terminal.chat import Chat
+from triode.ui.terminal.chat import Chat, queued_message
 from triode.ui.terminal.input.composer import Composer
 from triode.ui.terminal.input.draft import TypedMessage
 
@@ -17,7 +25,8 @@ class UserOutbox:
     """Makes sure that typed text is never lost.
 
     A message stays in `Chat.sent` until the server echoes it. If the server refuses it, a hook
-    blocks it or the user interrupts before its turn begins, it goes back to the composer.
+    blocks it or the user interrupts before its turn begins, it goes back to the composer. So
+    does the queue, if the turn that it waits for is stopped or fails.
     """
 
     def __init__(self, client: Client, chat: Chat, composer: Composer, actions: Actions) -> None:
@@ -26,11 +35,41 @@ class UserOutbox:
         self._composer = composer
         self._actions = actions
         self._stop_wanted = False  # The user interrupted while `TurnStart` was in flight.
-        self._turn_of: dict[str, str] = {}  # The turn that took each message.
 
-    def send(self, message: TypedMessage) -> None:
+    def send(self, message: TypedMessage, goal: GoalTerms | None = None) -> None:
         """Sends it to the model, even if it looks like a command."""
-        self._actions.enqueue(partial(self._deliver, self._chat.expect(message)))
+        self._actions.enqueue(partial(self._deliver, self._chat.expect(message), goal))
+
+    @property
+    def can_store(self) -> bool:
+        """Whether the first of `Chat.queued` should move to the server's queue."""
+        chat = self._chat
+        is_message = bool(chat.queued) and not chat.queued[0].is_command
+        return is_message and chat.busy and not (chat.turn and chat.turn.stopping)
+
+    async def store_queued(self) -> None:
+        while self.can_store:
+            message = self._chat.queued.pop(0)
+            try:
+                await self._client.call(
+                    QueueAdd(self._chat.thread_id, str(uuid4()), message.inputs)
+                )
+            except TriodeError:
+                self._composer.give_back([message])
+                raise
+
+    async def start_stored(self) -> None:
+        if self._chat.stored and not self._chat.busy:
+            await self._client.call(QueueStart(self._chat.thread_id))
+
+    def edit_last_queued(self) -> None:
+        if self._chat.queued:
+            self._composer.give_back([self._chat.queued.pop()])
+        else:
+            self._actions.enqueue(partial(self._take_back, slice(-1, None)))
+
+    async def send_to_background(self) -> None:
+        await self._client.call(TurnBackground(self._chat.thread_id))
 
     async def run_in_shell(self, command: str) -> None:
         if not command:
@@ -38,11 +77,14 @@ class UserOutbox:
         await self._client.call(ThreadShellCommand(self._chat.thread_id, command))
 
     def interrupt(self) -> bool:
-        """Stops the turn, or takes back the unsent messages. False if there was nothing to do."""
+        """Stops the turn, or takes back the unsent messages. False if there was nothing to do.
+
+        A steer that the model has yet to read starts the next turn.
+        """
         chat, turn = self._chat, self._chat.turn
         if turn and not turn.stopping:
             turn.stopping = True
-            self._actions.start(partial(self._interrupt, turn.id))
+            self._actions.start(partial(self._interrupt, turn.id, send_steers=True))
             return True
         if turn or not chat.sent:
             return False
@@ -50,22 +92,35 @@ class UserOutbox:
         chat.sent, chat.queued, self._stop_wanted = {}, [], True
         return True
 
-    def turn_ended(self, turn: Turn) -> None:
+    def turn_ended(self, ended: TurnCompleted) -> None:
         """Gives back what a hook blocked, and the queued messages unless the turn went well."""
-        chat = self._chat
-        taken = [key for key, turn_id in self._turn_of.items() if turn_id == turn.id]
+        chat, turn = self._chat, ended.turn
+        taken = [key for key, turn_id in chat.turn_of.items() if turn_id == turn.id]
+        chat.turn_of = {key: turn_id for key, turn_id in chat.turn_of.items() if key not in taken}
         blocked = [chat.sent.pop(key) for key in taken if key in chat.sent]
         for message in blocked:
             self._composer.withhold(message)
-        if blocked or turn.status != "completed":
+        is_halted = turn.status != "completed" and not ended.input_follows
+        if blocked or is_halted:
             self._composer.give_back([*blocked, *chat.queued])
             chat.queued = []
+        if is_halted:
+            self._actions.enqueue(partial(self._take_back, slice(None)))
 
-    async def _deliver(self, client_id: str) -> None:
+    async def _take_back(self, which: slice) -> None:
+        """Moves messages from the server's queue to the composer."""
+        thread_id, taken = self._chat.thread_id, []
+        with suppress(TriodeError):  # If the thread has been closed, they are stored with it.
+            for each in (await self._client.call(QueueList(thread_id))).data[which]:
+                if (await self._client.call(QueueDelete(thread_id, each.id))).deleted:
+                    taken.append(queued_message(each))
+        self._composer.give_back(taken)
+
+    async def _deliver(self, client_id: str, goal: GoalTerms | None) -> None:
         if (message := self._chat.sent.get(client_id)) is None:
             return  # The user has taken it back.
         start = TurnStart(
-            self._chat.thread_id, input=message.inputs, client_user_message_id=client_id
+            self._chat.thread_id, input=message.inputs, client_user_message_id=client_id, goal=goal
         )
         self._stop_wanted = False
         try:
@@ -74,10 +129,10 @@ class UserOutbox:
             if self._chat.sent.pop(client_id, None):
                 self._composer.give_back([message])
             raise
-        self._turn_of[client_id] = turn.id
+        self._chat.turn_of[client_id] = turn.id
         if self._stop_wanted:
             await self._interrupt(turn.id)
 
-    async def _interrupt(self, turn_id: str) -> None:
+    async def _interrupt(self, turn_id: str, send_steers: bool = False) -> None:
         with suppress(TriodeError):  # The turn has just ended by itself.
-            await self._client.call(TurnInterrupt(self._chat.thread_id, turn_id))
+            await self._client.call(TurnInterrupt(self._chat.thread_id, turn_id, send_steers))

@@ -68,6 +68,15 @@ class Pager:
         self._cells, self._laid_out = cells, {}
         self.go_to(0)
 
+    def follow(self, cells: Sequence[object], unchanged: int) -> None:
+        """Takes new cells after the first `unchanged`. A view of the end stays at the end."""
+        below = islice(self._places(self._top, backwards=False), self._height, None)
+        at_end = next(below, None) is None
+        self._cells = cells
+        self._laid_out = {cell: rows for cell, rows in self._laid_out.items() if cell < unchanged}
+        if at_end:
+            self.go_to(len(cells))
+
     def go_to(self, cell: int) -> None:
         self._top, self._found = (cell, 0), None
 

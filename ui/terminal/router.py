@@ -36,14 +36,17 @@ class InputRouter:
             self.actions.enqueue(partial(self._enter_custom_prompt, message, queue))
         elif queue:
             self.chat.queued.append(message)
+            self.submit_queued()
         elif command and command.at_once:
             self.actions.start(partial(self._run_command, message))
         else:
             self._submit(message)
 
     def submit_queued(self) -> None:
-        """Submits the oldest queued message, if the thread is idle."""
-        if self.chat.queued and not self.chat.busy:
+        """Submits the oldest queued entry if the thread is idle, or lets the server queue it."""
+        if self.outbox.can_store:
+            self.actions.enqueue(self.outbox.store_queued)
+        elif self.chat.queued and not (self.chat.busy or self.chat.stored):
             self._submit(self.chat.queued.pop(0))
 
     def _submit(self, message: TypedMessage) -> None:

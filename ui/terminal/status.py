@@ -9,9 +9,9 @@ import trio
 from triode.pipeline.protocol.overrides import MODES
 from triode.pipeline.protocol.threads import ThreadSettings, TokenCounts, TokenUsage, TurnError
 from triode.pipeline.text import spelled_line
-from triode.ui.terminal.chat import Chat, RunningTurn
+from triode.ui.terminal.chat import Chat, RunningTurn, queued_message
 from triode.ui.terminal.render import humanize
-from triode.ui.terminal.render.cells import tree_rows
+from triode.ui.terminal.render.cells import GOAL_STATES, goal_tokens, tree_rows
 from triode.ui.terminal.render.rows import (
     ACCENT,
     BOLD,
@@ -32,7 +32,7 @@ SPINS_PER_SECOND = 4
 _NO_USAGE = TokenUsage(TokenCounts(), TokenCounts(), None, 0, None)
 
 
-def working_rows(turn: RunningTurn, width: int, animated: bool) -> list[Row]:
+def working_rows(turn: RunningTurn, keys: str, width: int, animated: bool) -> list[Row]:
     """The spinner with what the turn is doing, then its sub-agents or the cause of a retry."""
     now = trio.current_time()
     phase = int(now * SPINS_PER_SECOND) % len(SPINNER) if animated else 0
@@ -45,13 +45,20 @@ def working_rows(turn: RunningTurn, width: int, animated: bool) -> list[Row]:
         return [clip([spinner, (WARN, f"Retrying{when}"), (FAINT, attempt)], width), *cause[:3]]
     activity = next(iter(turn.hooks.values()), turn.waiting or "Working")
     label = (BOLD, "Stopping" if turn.stopping else activity)
-    elapsed = f" · {humanize.duration(now - turn.began)} · esc to stop"
+    elapsed = f" · {humanize.duration(now - turn.began)} · {keys}"
     tree = tree_rows(list(turn.agents.values()), width)
     return [clip([spinner, label, (FAINT, elapsed)], width), *tree]
 
 
+def turn_keys(chat: Chat) -> str:
+    escape = "esc to send now" if chat.sent else "esc to stop"
+    return f"{escape} · ctrl+b to background" if chat.waits_for_command else escape
+
+
 def pending_rows(chat: Chat, width: int) -> list[Row]:
     waiting = [("steering" if chat.turn else "sending", each) for each in chat.sent.values()]
+    kind = "queued" if chat.busy else "queued, enter sends it"
+    waiting += [(kind, queued_message(each)) for each in chat.stored]
     waiting += [("queued", each) for each in chat.queued]
     return [
         clip([(FAINT, f"  ↳ {kind}: "), (PLAIN, message.text[: 2 * width])], width)
@@ -110,6 +117,8 @@ def _facts(chat: Chat, settings: ThreadSettings) -> Iterator[Span]:
         yield FAINT, f"{humanize.percent(total.cached_input_tokens, total.input_tokens)} cached"
         unpriced = f"{humanize.tokens(total.total_tokens)} tokens"
         yield FAINT, unpriced if usage.cost is None else humanize.dollars(usage.cost)
+    if (goal := chat.goal) and goal.status != "complete":
+        yield ACCENT, f"{GOAL_STATES[goal.status][0]} {goal_tokens(goal)}"
     if chat.jobs:
         yield ACCENT, f"{humanize.count(len(chat.jobs), 'job')} (/ps)"
 

@@ -31,6 +31,7 @@ from triode.ui.terminal.render.rows import (
 from triode.ui.terminal.status import (
     footer_rows,
     pending_rows,
+    turn_keys,
     window_title,
     working_rows,
 )
@@ -150,7 +151,9 @@ class TerminalView:
         activity = [clip([(FAINT, self.stderr.status)], width)] if self.stderr.status else []
         if chat.turn and not self.dialogs.top:
             self._ticking = True
-            working = partial(working_rows, chat.turn, width, self.options.animations)
+            working = partial(
+                working_rows, chat.turn, turn_keys(chat), width, self.options.animations
+            )
             activity += or_plain(working, "Working · esc to stop", width)
         above = chat.transcript.live_rows(layout) + spaced([activity + pending_rows(chat, width)])
         return [*above, [], *self._input_rows(width, height)][-height:]

@@ -1,24 +1,29 @@
-"""Commands for plan mode, reviews and sub-agents."""
+"""Commands for plan mode, reviews, side questions and sub-agents."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
 
 import trio
+from msgspec.structs import replace
 
 from triode.actors.server.client import Client
 from triode.pipeline.config.schema import Mode
+from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import extensions, items
-from triode.pipeline.protocol.extensions import AgentsList
-from triode.pipeline.protocol.requests import CollaborationMode, ThreadSettingsUpdate
+from triode.pipeline.protocol.extensions import AgentRead, AgentsList, AgentSummary
+from triode.pipeline.protocol.requests import CollaborationMode, ThreadSettingsUpdate, ThreadSideAsk
 from triode.ui.terminal.actions import Actions
+from triode.ui.terminal.agent_viewer import AgentViewer, Wish
 from triode.ui.terminal.chat import Chat
 from triode.ui.terminal.dialogs.widgets import Menu, TextEntry
 from triode.ui.terminal.input.draft import TypedMessage
 from triode.ui.terminal.outbox import UserOutbox
-from triode.ui.terminal.render.cells import agent_details, branches, notice
+from triode.ui.terminal.render.cells import Note, agent_details, branches, notice
 from triode.ui.terminal.render.choices import Choice
-from triode.ui.terminal.view import TerminalView
+from triode.ui.terminal.render.rows import BOLD, FAINT, Layout
+from triode.ui.terminal.view import TICK, TerminalView
+from triode.ui.text import one_line
 from triode.ui.wording import agent_name
 
 _MODE_NOTICES: dict[Mode, str] = {
@@ -88,16 +93,30 @@ class PlanCommands:
 
 @dataclass(frozen=True)
 class AgentCommands:
-    """/review and /agents."""
+    """/review, /side and /agents."""
 
     client: Client
     chat: Chat
     view: TerminalView
+    actions: Actions
 
     async def review(self, instructions: str) -> None:
         target = extensions.Custom(instructions) if instructions else await self._choose_target()
         if target:
             await self.client.call(extensions.ReviewStart(self.chat.thread_id, target))
+
+    async def side(self, question: str) -> None:
+        """It waits for the answer in a task of its own, so that the user can go on."""
+
+        async def ask(request: ThreadSideAsk) -> None:
+            answer = (await self.client.call(request)).answer
+            heading = Note([(BOLD, "On the side"), (FAINT, f"  {one_line(question, 200)}")])
+            self.view.show(heading, items.AgentMessage("", answer))
+
+        if not question:
+            raise TriodeError("Put a question after it, as in /side which file was that in?")
+        self.view.show(notice("Asking on the side. The thread will not know of it."))
+        self.actions.start(partial(ask, ThreadSideAsk(self.chat.thread_id, question)))
 
     async def agents(self, _: str) -> None:
         listed = (await self.client.call(AgentsList(self.chat.thread_id))).data
@@ -111,9 +130,31 @@ class AgentCommands:
             for lines, each in branches(listed)
         ]
         if agent := await self.view.dialogs.ask(Menu("Sub-agents", choices)):
-            asked = items.UserMessage("", (items.TextInput(agent.task),))
-            title = f"{agent_name(agent.path)} · {agent.status}"
-            self.view.page(title, [asked, items.AgentMessage("", agent.message)])
+            while wish := await self._watch(agent):
+                await self._carry_out(wish, agent)
+
+    async def _watch(self, agent: AgentSummary) -> Wish | None:
+        """Shows its work as it happens, until the user leaves or wants something of it."""
+        viewer = AgentViewer(agent, Layout(0, self.chat.cwd, full=True))
+        request = AgentRead(self.chat.thread_id, agent.path)
+        with viewer.while_open:
+            while True:
+                viewer.show(read := await self.client.call(request))
+                self.view.open(viewer)
+                request = replace(request, skip=len(viewer.completed), revision=read.revision)
+                await trio.sleep(TICK)
+        return viewer.wish
+
+    async def _carry_out(self, wish: Wish, agent: AgentSummary) -> None:
+        thread_id, name = self.chat.thread_id, agent_name(agent.path)
+        if wish == "stop":
+            await self.client.call(extensions.AgentInterrupt(thread_id, agent.path))
+        elif text := await self.view.dialogs.ask(TextEntry(f"Message to {name}")):
+            try:
+                steer = extensions.AgentSteer(thread_id, agent.path, (items.TextInput(text),))
+                await self.client.call(steer)
+            except TriodeError as error:
+                raise TriodeError(f"{error} Not sent: {text}") from None
 
     async def _choose_target(self) -> extensions.ReviewTarget | None:
         ask = self.view.dialogs.ask

@@ -7,6 +7,7 @@ from triode.pipeline.errors import TriodeError
 from triode.ui.terminal.commands.agents import AgentCommands, PlanCommands
 from triode.ui.terminal.commands.config import ConfigCommands
 from triode.ui.terminal.commands.extensions import ExtensionCommands
+from triode.ui.terminal.commands.goal import GoalCommands
 from triode.ui.terminal.commands.reports import ReportCommands
 from triode.ui.terminal.commands.settings import SettingsCommands
 from triode.ui.terminal.commands.threads import FileCommands, ThreadCommands
@@ -24,6 +25,7 @@ KEYS = {
     "esc": "stop the turn",
     "esc esc": "rewind to an earlier prompt",
     "@ $ !": "a path, a skill, your shell",
+    "ctrl+b": "command to the background",
     "ctrl+j": "new line",
     "ctrl+r ↑": "earlier prompts",
     "ctrl+v": "paste an image",
@@ -49,6 +51,7 @@ class SlashCommands:
         settings: SettingsCommands,
         config: ConfigCommands,
         plan: PlanCommands,
+        goal: GoalCommands,
         agents: AgentCommands,
         files: FileCommands,
         threads: ThreadCommands,
@@ -79,7 +82,13 @@ class SlashCommands:
             "review": SlashCommand(
                 agents.review, "find the faults in a change", "[INSTRUCTIONS]", between_turns=True
             ),
-            "agents": SlashCommand(agents.agents, "show the sub-agents and their answers"),
+            "agents": SlashCommand(agents.agents, "watch, message or stop a sub-agent"),
+            "goal": SlashCommand(
+                goal.goal,
+                "work until it is met; --until 'CHECK', --budget N",
+                "[GOAL|pause|resume|clear]",
+            ),
+            "side": SlashCommand(agents.side, "ask without disturbing the thread", "QUESTION"),
             "diff": SlashCommand(files.diff, "review the changes, in all or by turn"),
             "undo": SlashCommand(
                 files.undo, "take back the last turn's file changes", between_turns=True

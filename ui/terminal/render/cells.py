@@ -8,7 +8,7 @@ from msgspec import Struct
 from triode.pipeline.protocol import items
 from triode.pipeline.protocol.extensions import ROOT, AgentStatus, AgentSummary
 from triode.pipeline.protocol.notifications import PlanUpdated
-from triode.pipeline.protocol.threads import Turn
+from triode.pipeline.protocol.threads import Goal, GoalStatus, Turn
 from triode.ui.terminal.render import humanize
 from triode.ui.terminal.render.calls import (
     MARKS,
@@ -55,6 +55,16 @@ _AGENT_MARKS: dict[AgentStatus, Span] = {
 _MAX_TREE_ROWS = 10
 _PREVIEW_LENGTH = 160
 
+# What each status is called, and how to go on from it.
+GOAL_STATES: dict[GoalStatus, tuple[str, str]] = {
+    "active": ("goal", ""),
+    "paused": ("goal paused", "/goal resume goes on"),
+    "blocked": ("goal blocked", "your next message goes on"),
+    "usageLimited": ("goal out of quota", "/goal resume goes on"),
+    "budgetLimited": ("goal out of budget", "/goal budget TOKENS raises it"),
+    "complete": ("goal met", ""),
+}
+
 
 class Note(Struct, frozen=True):
     """Something that the terminal itself says, perhaps with a table."""
@@ -89,6 +99,18 @@ def warning(text: str) -> Note:
 
 def failure(text: str) -> Note:
     return Note([(PLAIN, text)], MARKS["failed"])
+
+
+def goal_note(goal: Goal) -> Note:
+    label, advice = GOAL_STATES[goal.status]
+    check = goal.check and f"until {one_line(goal.check, 60)} passes"
+    details = (one_line(goal.objective, 200), check, f"{goal_tokens(goal)} tokens", advice)
+    return Note([(BOLD, label.capitalize()), (FAINT, "  " + " · ".join(filter(None, details)))])
+
+
+def goal_tokens(goal: Goal) -> str:
+    counts = [goal.tokens_used, *([goal.token_budget] if goal.token_budget else [])]
+    return "/".join(map(humanize.tokens, counts))
 
 
 def cell_rows(cell: Cell, layout: Layout) -> list[Row]:

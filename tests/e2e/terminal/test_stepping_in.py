@@ -1,0 +1,84 @@
+"""Goals, and ways to step into a running turn, through a real terminal."""
+
+from tests.support.agent_scripts import AgentScripts, spawn, until
+from tests.support.model import Gate, say, stall
+from tests.support.model.calls import run
+from tests.support.terminal import ENTER, ESC, TAB, ctrl
+from tests.support.terminal_user import fix
+
+SERVER = "echo up-$((1 + 1)); sleep 300"
+
+
+def test_a_goal_can_be_paused_and_goes_on_until_its_check_passes(terminal_user, model):
+    model.script("It is fixed.", stall(), fix(), "Now it is.")
+    terminal = terminal_user.open()
+    terminal.enter("/goal Fix it --until pytest -q")
+    terminal.see("A check of several words needs")
+    terminal.enter("""/goal --budget 50k Fix the cart's total --until "! grep 1: cart.py\"""")
+    terminal.see("› Fix the cart's total", "[check]", "sum(prices[1:])", "/50k")
+    terminal.until(lambda: len(model.requests) == 2)
+    terminal.press(ESC)
+    terminal.see("─ Interrupted")
+    terminal.enter("/goal pause")
+    terminal.see("Goal paused")
+    terminal.enter("/goal resume")
+    terminal.see("Now it is.", "Goal met", "─ Done")
+
+
+def test_ctrl_b_a_steer_and_escape_get_through_to_the_model(terminal_user, model):
+    waits = run(SERVER, yield_time_ms=300_000)
+    model.script(waits, run(SERVER + " 1", yield_time_ms=300_000), stall(), "Changed course.")
+    terminal = terminal_user.open("Begin")
+    terminal.see("│ up-2", "ctrl+b to background")
+    terminal.press(ctrl("b"))
+    terminal.see("1 job (/ps)", "sleep 300 1")
+    terminal.enter("first steer")
+    terminal.see("2 jobs (/ps)", "› first steer")
+    terminal.until(lambda: len(model.requests) == 3)
+    terminal.enter("second steer")
+    terminal.see("steering: second steer", "esc to send now")
+    terminal.press(ESC)
+    terminal.see("Changed course.", "─ Done")
+    assert terminal.text.index("─ Interrupted") < terminal.text.index("› second steer")
+    assert terminal.text.count("second steer") == 1
+
+
+def test_a_side_question_leaves_no_trace_and_the_queue_outlasts_a_kill(terminal_user, model):
+    model.script(run(SERVER, yield_time_ms=300_000), "It is a server.", "Documented.")
+    terminal = terminal_user.open("Begin")
+    terminal.see("│ up-2")
+    terminal.enter("/side what is that?")
+    terminal.see("On the side  what is that?", "It is a server.", "ctrl+b to background")
+    assert "still running" in model.requests[1].outputs[0] and not model.rejections
+    terminal.press("then docs", TAB)
+    terminal.until(lambda: terminal_user.harness.records("queued"))
+    terminal.process.kill()
+    terminal.exit_code()
+    terminal = terminal_user.open("resume", "--last")
+    terminal.see("queued, enter sends it: then docs")
+    terminal.press(ENTER)
+    terminal.see("› then docs", "Documented.", "─ Done")
+    assert "what is that" not in model.requests[-1].text and "↳" not in terminal.text
+
+
+def test_a_sub_agent_can_be_watched_steered_and_stopped(terminal_user, model):
+    scripts, gate = AgentScripts(model), Gate()
+    scripts.script("root", spawn("worker"), until("The user stopped it."), "It was stopped.")
+    serve = run(SERVER, yield_time_ms=300_000)
+    scripts.script("worker", fix(), [gate, serve], [say("Noted."), stall()])
+    terminal = terminal_user.open("Delegate")
+    terminal.see("Edited cart.py")
+    terminal.enter("/agents")
+    terminal.answer("Sub-agents")
+    terminal.see("worker · running", "return sum(prices)")
+    gate.open()
+    terminal.see("│ up-2")
+    terminal.press("m")
+    terminal.see("Message to worker")
+    terminal.press("use port 81", ENTER)
+    terminal.see("› use port 81", "Noted.", "x stop")
+    terminal.press("x")
+    terminal.see("worker · interrupted")
+    terminal.press("q")
+    terminal.see("It was stopped.", "─ Done")
+    assert "The user wrote to /root/worker" in scripts.last("root").text

@@ -1,0 +1,54 @@
+"""The full-screen view of one sub-agent, which follows its work."""
+
+from typing import Literal
+
+import trio
+
+from triode.pipeline.protocol import items
+from triode.pipeline.protocol.extensions import AgentItems, AgentSummary
+from triode.ui.terminal.device.keys import Key
+from triode.ui.terminal.pager import Pager
+from triode.ui.terminal.render.rows import Layout
+from triode.ui.wording import agent_name
+
+Wish = Literal["message", "stop"]
+_KEYS: dict[str, Wish] = {"m": "message", "x": "stop"}
+
+
+class AgentViewer(Pager):
+    """It closes when the user wants something of the agent, and `wish` then says what."""
+
+    def __init__(self, agent: AgentSummary, layout: Layout) -> None:
+        super().__init__(agent_name(agent.path), [], layout, at_end=True)
+        self.wish: Wish | None = None
+        self.completed: list[items.ThreadItem] = []
+        self.while_open = trio.CancelScope()
+        self._agent = agent
+
+    def show(self, read: AgentItems) -> None:
+        unchanged, agent = len(self.completed), read.agent
+        if agent.task != self._agent.task:
+            unchanged = 0
+        self._agent = agent
+        self.completed += read.completed
+        task = items.UserMessage("", (items.TextInput(agent.task),))
+        # Its answer is among its items, but not an error, or what became of its worktree.
+        said = {
+            item.text.strip() for item in self.completed if isinstance(item, items.AgentMessage)
+        }
+        has_ending = agent.status != "running" and agent.message and agent.message not in said
+        ending = [items.AgentMessage("", agent.message)] if has_ending else []
+        self._title = f"{agent_name(agent.path)} · {agent.status}"
+        keys = "m message · x stop · ↑↓ scroll · / search · q close"
+        self.hint = keys if agent.status == "running" else Pager.hint
+        self.follow([task, *self.completed, *read.running, *ending], unchanged)
+
+    def press(self, key: Key) -> None:
+        super().press(key)
+        if self.closed:
+            self.while_open.cancel()
+
+    def press_own(self, key: Key) -> bool:
+        if self._agent.status == "running" and key in _KEYS:
+            self.wish, self.closed = _KEYS[str(key)], True
+        return self.closed

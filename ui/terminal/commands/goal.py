@@ -1,0 +1,82 @@
+"""/goal."""
+
+import re
+from dataclasses import dataclass
+
+from triode.actors.server.client import Client
+from triode.pipeline.errors import TriodeError
+from triode.pipeline.goals import changed_tests_text
+from triode.pipeline.protocol.goals import ThreadGoalClear, ThreadGoalSet
+from triode.pipeline.protocol.threads import GoalTerms
+from triode.ui.terminal.chat import Chat
+from triode.ui.terminal.input.draft import TypedMessage
+from triode.ui.terminal.outbox import UserOutbox
+from triode.ui.terminal.render.cells import goal_note, notice, warning
+from triode.ui.terminal.view import TerminalView
+
+_USAGE = "Write it as /goal OBJECTIVE [--until 'CHECK'] [--budget TOKENS]."
+_OPTION = r"""--(until|budget)[= ] *("[^"]*"|'[^']*'|[^\s"']+)"""
+_FIRST, _LAST = re.compile(rf"\A{_OPTION}(?:\s+|\Z)"), re.compile(rf"\s{_OPTION}\Z")
+_MULTIPLES = {"": 1, "k": 10**3, "m": 10**6}
+
+
+@dataclass(frozen=True)
+class GoalCommands:
+    client: Client
+    chat: Chat
+    view: TerminalView
+    outbox: UserOutbox
+
+    async def goal(self, argument: str) -> None:
+        thread_id = self.chat.thread_id
+        match argument.lower().split():
+            case []:
+                self._show()
+            case ["clear"]:
+                cleared = (await self.client.call(ThreadGoalClear(thread_id))).cleared
+                self.view.show(notice("The goal is cleared." if cleared else "There is no goal."))
+            case ["pause"]:
+                await self._change(ThreadGoalSet(thread_id, status="paused"))
+            case ["resume"]:
+                await self._change(ThreadGoalSet(thread_id, status="active"))
+            case ["budget" | "--budget", amount]:
+                await self._change(ThreadGoalSet(thread_id, token_budget=_tokens(amount)))
+            case _:
+                objective, terms = parse_goal(argument)
+                self.outbox.send(TypedMessage(objective), terms)
+
+    def _show(self) -> None:
+        if not (goal := self.chat.goal):
+            self.view.show(notice(f"There is no goal. {_USAGE}"))
+            return
+        changed = changed_tests_text(goal.changed_tests)
+        self.view.show(goal_note(goal), *([warning(changed)] if changed else []))
+
+    async def _change(self, request: ThreadGoalSet) -> None:
+        if not (before := self.chat.goal):
+            raise TriodeError(f"There is no goal. {_USAGE}")
+        goal = (await self.client.call(request)).goal
+        if goal and goal.status == before.status:  # The chat shows a change of status by itself.
+            self.view.show(goal_note(goal))
+
+
+def parse_goal(text: str) -> tuple[str, GoalTerms]:
+    """The options stand before or after the objective, which may have any quotes of its own."""
+    options: dict[str, str] = {}
+    while found := _FIRST.search(text) or _LAST.search(text):
+        options[found[1]] = found[2][1:-1] if found[2][0] in "\"'" else found[2]
+        text = (text[: found.start()] + text[found.end() :]).strip()
+    if text.startswith("-") or re.search(r"\s--(until|budget)\b", text):
+        raise TriodeError(f"{_USAGE} A check of several words needs quotes.")
+    check = options.get("until")
+    budget = _tokens(options["budget"]) if "budget" in options else None
+    if not (text or check):
+        raise TriodeError(_USAGE)
+    return text or f"Make this check pass: {check}", GoalTerms(check, budget)
+
+
+def _tokens(amount: str) -> int:
+    found = re.fullmatch(r"(\d{1,12}(?:\.\d+)?)([km]?)", re.sub("[,_]", "", amount.lower()))
+    if not found:
+        raise TriodeError(f"A budget is a number of tokens, such as 200k, and not {amount}.")
+    return round(float(found[1]) * _MULTIPLES[found[2]])

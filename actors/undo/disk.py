@@ -9,8 +9,8 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Set
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
@@ -62,6 +62,9 @@ class Disk(Protocol):
     def move(self, move: Move, current: State) -> None: ...
 
     def mark_done(self, key: str) -> None: ...
+
+    def unlocked(self, folders: list[str], inodes: Set[int]) -> AbstractContextManager[object]:
+        """Opens these folders to their owner for the block, if they are among `inodes`."""
 
 
 @contextmanager
@@ -161,6 +164,19 @@ class RealDisk:
         self._journal.defer(("done", key))
         if self.has_begun:
             self._journal.append()
+
+    @contextmanager
+    def unlocked(self, folders: list[str], inodes: Set[int]) -> Iterator[None]:
+        with ExitStack() as afterwards:
+            for path in sorted(folders):
+                state = look(path)
+                if state and is_folder(state) and state.inode in inodes and ~state.mode & 0o700:
+                    with place_of(path) as place:
+                        _chmod(place, state.mode | stat.S_IRWXU)
+                        fd = os.open(place.name, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=place.folder)
+                    afterwards.callback(os.close, fd)
+                    afterwards.callback(os.fchmod, fd, stat.S_IMODE(state.mode))
+            yield
 
     def _begin(self) -> None:
         if not self.has_begun:
@@ -298,6 +314,9 @@ class Preview:
 
     def mark_done(self, key: str) -> None:
         pass
+
+    def unlocked(self, folders: list[str], inodes: Set[int]) -> AbstractContextManager[object]:
+        return nullcontext()
 
 
 def _stage(staged: Place, new: State, place: Place, current: State | None) -> None:

@@ -3,6 +3,7 @@
 import os
 import stat
 from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import Literal
 
 from msgspec import Struct
@@ -57,6 +58,7 @@ class Restore:
         self.outcomes: list[Outcome] = []
         self._merge = merge
         self._takes_unknown = takes_unknown
+        self._own_folders: set[int] = set()  # The inodes of those that the steps are about.
         self._left: dict[str, Cause] = {}
         self._above_left: dict[str, Cause] = {}
 
@@ -71,12 +73,18 @@ class Restore:
         return self._take(steps, disk)
 
     def _take(self, steps: list[Step], disk: Disk) -> bool:
+        sides = ((s.before, s.after) if isinstance(s, Edit) else (s.state,) for s in steps)
+        states = chain.from_iterable(sides)
+        self._own_folders |= {state.inode for state in states if state and is_folder(state)}
         is_whole = True
         for step in steps:
             try:
                 self._require_unblocked(step)
-                if self._move(step, disk) if isinstance(step, Move) else self._edit(step, disk):
-                    disk.mark_done(step.key)
+                try:
+                    self._step(step, disk)
+                except PermissionError:  # The turn may have closed a folder after working in it.
+                    with disk.unlocked(_folders_around(step), self._own_folders):
+                        self._step(step, disk)
             except _Left as left:
                 self._leave(paths_of(step)[::-1], left, step)
                 is_whole = False
@@ -84,6 +92,10 @@ class Restore:
                 self._leave(paths_of(step)[::-1], _Left("failed", error.strerror or str(error)))
                 is_whole = False
         return is_whole
+
+    def _step(self, step: Step, disk: Disk) -> None:
+        if self._move(step, disk) if isinstance(step, Move) else self._edit(step, disk):
+            disk.mark_done(step.key)
 
     def _require_unblocked(self, step: Step) -> None:
         for path in paths_of(step) if self._left else ():
@@ -142,6 +154,8 @@ class Restore:
             if current is None:
                 _require_folder(edit.path, disk)
             disk.put(edit.path, current, new, in_place=_goes_in_place(edit, current))
+            if is_folder(new) and (made := disk.look(edit.path)):
+                self._own_folders.add(made.inode)
         action: Literal["restored", "deleted"] = "restored" if new else "deleted"
         self.outcomes.append(Outcome(action, edit.path, is_folder=is_folder(new or current)))
         return True
@@ -171,7 +185,8 @@ class Restore:
         mode = wanted.mode if is_expected or current.mode == expected.mode else current.mode
         mode = stat.S_IFMT(wanted.mode) | stat.S_IMODE(mode)
         # A file that the turn parted from its other names joins them again, whatever it holds.
-        was_parted = wanted.links > 1 and wanted.inode not in (expected.inode, current.inode)
+        is_shared = is_file(wanted) and wanted.links > 1
+        was_parted = is_shared and wanted.inode not in (expected.inode, current.inode)
         is_done = _is_same(current, wanted) and not (was_parted and _is_same(current, expected))
         if edit.keeps_content or is_done:
             is_timed = current.mtime == expected.mtime and _is_known_by_time(edit, current)
@@ -207,6 +222,13 @@ def without_repositories(steps: list[Step]) -> list[Step]:
     whole = {edit.path for edit in edits if not (edit.before and edit.after)}
     allowed = {None, *whole}
     return [step for step in steps if allowed.issuperset(map(repository_of, paths_of(step)))]
+
+
+def _folders_around(step: Step) -> list[str]:
+    """Moving or removing a folder also takes rights to that folder itself."""
+    is_changing_mode = isinstance(step, Edit) and step.before and step.after
+    paths = map(os.path.dirname, paths_of(step)) if is_changing_mode else paths_of(step)
+    return [folder for path in paths for folder in upwards(path)]
 
 
 def _is_known_by_time(edit: Edit, current: State) -> bool:

@@ -16,7 +16,7 @@ from tests.support.extensions import hook, write_hooks
 from tests.support.harness import running_in
 from tests.support.model import Gate, call
 from tests.support.model.calls import edit, patch, run
-from tests.support.trees import contents, write, write_tree
+from tests.support.trees import contents, mode_of, write, write_tree
 from tests.support.waiting import eventually, wait_until
 from triode.actors.system.trees import remove_tree
 from triode.pipeline.errors import TriodeError
@@ -236,15 +236,28 @@ async def test_hooks_and_typed_input_are_the_turns_but_not_older_jobs_or_the_use
     assert files(harness).keys() == {"by-user"}
 
 
-async def test_a_file_that_is_moved_to_a_private_place_is_named_and_comes_back(harness, model):
-    write_tree(harness.work, {"a": b"a", "d/b": b"b"})
-    model.script(run("mv a $TMPDIR; mv d $XDG_CACHE_HOME/d || mv d $TMPDIR"), "Done.")
-    async with drive(harness) as thread:
+@pytest.mark.parametrize("backend", ["auto", "landlock"])
+async def test_a_file_that_is_moved_to_a_private_place_is_named_and_comes_back(
+    harness, model, backend
+):
+    write_tree(harness.work, old := {"a": b"a", "c": b"c", "d/b": b"b"})
+    script = "mv a $(mktemp -up /tmp); mv c $TMPDIR; mv d $(mktemp -dp /tmp)"
+    model.script(run(script), "Done.")
+    async with drive(harness, **{"sandbox.backend": backend}) as thread:
         await thread.turn("go")
         for told in (" ".join(thread.warnings()), model.requests[-1].outputs[0]):
-            assert f"{harness.work}/a to " in told and f"{harness.work}/d to " in told
+            assert all(f"{harness.work}/{name} to " in told for name in "acd")
         await undo(thread)
-    assert files(harness) == {"a": b"a", "d/b": b"b"}
+    assert files(harness) == old
+
+
+async def test_a_folder_that_was_made_again_gets_its_mode_back(harness, model):
+    (harness.work / "d").mkdir(0o700)
+    model.script(run("mkdir -m 755 e; rmdir d; mv e d"), "Done.")
+    async with drive(harness) as thread:
+        await thread.turn("go")
+        assert await undo(thread) == {"d/": "restored"}
+    assert mode_of(harness.work / "d") == 0o700
 
 
 async def test_a_full_store_gives_up_build_output_first_and_says_what_is_lost(harness, model):

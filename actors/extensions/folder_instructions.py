@@ -50,7 +50,7 @@ def _folders_of(paths: list[str], settings: Settings) -> Iterator[Path]:
     if not (found := [resolved(path) for path in elsewhere if os.path.exists(path)]):
         return
     cwd = resolved(settings.caller.cwd)
-    found = [path for path in found if path != cwd]
+    found = [path for path in found if path != cwd and (path.parent != cwd or path.is_dir())]
     top = project_top(cwd, settings) if found else cwd
     # Below the home folder lie downloads and other people's projects.
     if is_within(resolved(settings.caller.user_home), top):

@@ -113,14 +113,16 @@ def write_rules(permissions: Permissions, more_scratch: Iterable[Path] = ()) -> 
     )
 
 
-_cached_rules = lru_cache(maxsize=8)(write_rules)
+@lru_cache(maxsize=8)
+def _policy_of(permissions: Permissions) -> WritePolicy:
+    return WritePolicy(write_rules(permissions))
 
 
 def unwritable(permissions: Permissions, paths: Iterable[Path]) -> list[Path]:
     """Those of the resolved paths that the listener would not let a command write."""
     if not permissions.confined:
         return []
-    policy = WritePolicy(_cached_rules(permissions))
+    (policy := _policy_of(permissions)).forget()
     return [
         path
         for path in paths

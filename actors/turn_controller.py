@@ -64,8 +64,10 @@ from triode.pipeline.protocol.extensions import (
 from triode.pipeline.protocol.overrides import overrides_of
 from triode.pipeline.protocol.settings import settings_updated
 from triode.pipeline.protocol.threads import ThreadSettings
+from triode.pipeline.protocol.worktrees import WorktreeMerge
 from triode.pipeline.transcript.reader import turn_of
 from triode.pipeline.transcript.records import InputRecord, ItemRecord, NameRecord
+from triode.pipeline.transcript.settings import to_remember
 from triode.pipeline.transcript.views import context_shares
 from triode.pipeline.turn_config import TurnConfig
 
@@ -164,6 +166,8 @@ class TurnController:
                 await self._compact(request.focus, reply)
             case ReviewStart():
                 await self._review(request, reply)
+            case WorktreeMerge():
+                await self._merge(request, reply)
             case TaskStart():
                 turn = await self._new_turn(output_schema=request.output_schema)
                 await self._start_turn(turn, request.task, _acknowledge(reply, Empty()))
@@ -175,6 +179,7 @@ class TurnController:
             case requests.ThreadSettingsUpdate():
                 caller = await self._changed(overrides_of(request), request.cwd, is_switch=True)
                 chosen, _ = await self._configure(caller)
+                await self._remember_folder(chosen.summary())
                 reply.send(chosen.summary())
                 updated = settings_updated(request.thread_id, chosen.summary())
                 self._nursery.start_soon(self._journal.record, updated)
@@ -380,6 +385,22 @@ class TurnController:
         turn = await self._new_turn()
         started = ReviewStarted(turn_of(turn.began), self._journal.thread_id)
         await self._start_turn(turn, review, _acknowledge(reply, started))
+
+    async def _merge(self, request: WorktreeMerge, reply: Reply[Any]) -> None:
+        from triode.actors.turn.merging import MergeTurn
+
+        await self._require_idle()
+        turn, merge = await self._new_turn(), MergeTurn(request)
+        await self._start_turn(turn, merge.run)
+        self._answer_later(reply, partial(merge.result, turn))
+
+    async def _remember_folder(self, now: ThreadSettings) -> None:
+        """A thread that has left a worktree must not be resumed there, nor seem to be using it."""
+        stored = self._journal.state.settings
+        if stored and stored.cwd != now.cwd and not self._setup_in_use():
+            await self._journal.record(
+                to_remember(stored, self._caller, now.model_provider, now.model)
+            )
 
     async def _set_name(self, name: str) -> Empty:
         await self._journal.record(NameRecord(name))

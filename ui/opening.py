@@ -14,3 +14,4 @@ class Opening(NamedTuple):  # Not a struct: the early composer should not wait f
     last: bool = False
     everywhere: bool = False  # Threads of other folders count too.
     moves: bool = False  # The thread goes on in the caller's folder, not in its own.
+    worktree: str | None = None  # It goes on in a new worktree, which is named after this text.

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import compress
 
 from triode.pipeline.errors import TriodeError
@@ -172,3 +172,17 @@ def signed_in_as(email: str | None) -> str:
         f"Signed in{who}. Requests to ChatGPT's models now use your ChatGPT plan. "
         "Manage usage at https://chatgpt.com/settings/usage."
     )
+
+
+def table_lines(
+    header: Sequence[str], rows: Sequence[Sequence[str]], numeric: range = range(0)
+) -> Iterator[str]:
+    """The last column is free text, and is not padded."""
+    rows = [[spelled_line(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    for row in (header, *rows):
+        cells = (
+            cell.rjust(width) if position in numeric else cell.ljust(width)
+            for position, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )
+        yield "  ".join(cells).rstrip()

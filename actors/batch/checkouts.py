@@ -5,12 +5,11 @@ base checkout.
 """
 
 import hashlib
-import math
 import os
 import shutil
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import trio
@@ -20,24 +19,14 @@ from msgspec.structs import replace
 from triode.actors.config.load import find_project
 from triode.actors.sandbox.folder import SessionFolder
 from triode.actors.system.files import private_folder, resolved
-from triode.actors.system.git import (
-    EXACT_BYTES,
-    FETCH_SECONDS,
-    IDENTITY,
-    USUAL_EXCLUDES,
-    Git,
-    joined,
-    plain_git,
-    users_git,
-)
+from triode.actors.system.git import FETCH_SECONDS, IDENTITY, Git, plain_git, users_git
 from triode.actors.system.spawn import run_tied
 from triode.actors.system.trees import make_folder
+from triode.actors.worktrees.snapshots import Snapshots, keep_exact_bytes
 from triode.pipeline.batch.runs import Source
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
 
-_PLACEHOLDER = b".triode-placeholder"
-_EMPTY_BLOB = b"e69de29bb2d1d6434b8b29ae775ad8c2e48c5391"
 # Enough commits for `git log` and `git blame` to help. Later commits are never fetched.
 _HISTORY_DEPTH = 100
 _MAX_IDLE_CHECKOUTS = 4
@@ -70,11 +59,12 @@ class WorkingCopy:
         self.cwd = self.root / subfolder
         self.commit = base.commit
         self._baseline = base.tree
-        self._git = git.with_env(
+        git = git.with_env(
             GIT_DIR=base.path / ".git",
             GIT_INDEX_FILE=folder.temp / "index",
             GIT_OBJECT_DIRECTORY=folder.spill,
         )
+        self._snapshots = Snapshots(git, self.root)
         (folder.spill / "info").mkdir()
         (folder.spill / "info" / "alternates").write_bytes(bytes(base.path / ".git/objects"))
         # The copy keeps its mtime, by which git decides whether it can trust the files' mtimes.
@@ -82,14 +72,13 @@ class WorkingCopy:
 
     async def set_baseline(self) -> None:
         """Leaves what has changed so far out of the diff."""
-        if (await stage_changes(self._git, self.root)).any:
-            self._baseline = await self._git.write_tree()
+        if (await self._snapshots.stage()).any:
+            self._baseline = await self._snapshots.git.write_tree()
 
     async def diff(self) -> tuple[bytes, list[str]]:
         """Returns the patch, and the files left out of it as too large or unreadable."""
-        staged = await stage_changes(self._git, self.root, MAX_CHANGED_BYTES)
-        arguments = ("--cached", "--patch", "--binary", "--ignore-submodules=all")
-        patch = await self._git("diff-index", *arguments, self._baseline) if staged.any else b""
+        staged = await self._snapshots.stage(MAX_CHANGED_BYTES)
+        patch = await self._snapshots.diff(self._baseline, "--binary") if staged.any else b""
         return patch, staged.left_out
 
     def is_out_of_space(self) -> bool:
@@ -180,9 +169,7 @@ class BaseCheckouts:
         # With no reflog, there is less to copy for each run.
         git = replace(self.git, folder=folder.temp).configured("core.logAllRefUpdates=false")
         await git("init", "--quiet", "--template=", "--initial-branch=main")
-        (info := folder.temp / ".git" / "info").mkdir()
-        (info / "attributes").write_text(EXACT_BYTES)
-        (info / "exclude").write_text(USUAL_EXCLUDES)
+        keep_exact_bytes(folder.temp / ".git")
         commit = None
         if source.revision:
             commit = await self._fetch(folder.temp, source.location, source.revision)
@@ -222,60 +209,8 @@ async def _commit_folder(git: Git, source: Source) -> None:
     """Commits a plain folder's files as they are on disk, except those that git would ignore."""
     if not Path(source.location).is_dir():
         raise TriodeError(f"there is no folder {source.location} here")
-    staged = await stage_changes(git.with_env(GIT_DIR=git.folder / ".git"), Path(source.location))
+    snapshots = Snapshots(git.with_env(GIT_DIR=git.folder / ".git"), Path(source.location))
+    staged = await snapshots.stage()
     if staged.left_out:
         raise TriodeError(f"cannot read {staged.left_out[0]} in {source.location}")
     await git(*IDENTITY, "commit", "--quiet", "--allow-empty", "--message=Start")
-
-
-class Staged(Struct, frozen=True):
-    """Whether any change was staged, and the files that were left out."""
-
-    any: bool
-    left_out: list[str]
-
-
-async def stage_changes(git: Git, folder: Path, max_bytes: float = math.inf) -> Staged:
-    """Puts a folder's changes into the index.
-
-    Unreadable files are left out, and so are the largest ones once the total passes `max_bytes`. It
-    does not use `git add`, which runs git inside a nested repository with whatever settings a model
-    left there.
-    """
-    git = replace(git, folder=folder).with_env(GIT_WORK_TREE=folder)
-    sizes = {path: _size(folder, path) for path in await _changed(git)}
-    kept: list[bytes] = []
-    left_out: list[bytes] = []
-    for path in sorted(sizes, key=sizes.__getitem__):
-        (kept if sizes[path] < max_bytes else left_out).append(path)
-        max_bytes -= sizes[path]
-    gone = [path for path in kept if sizes[path] < 0]
-    present = [path for path in kept if sizes[path] >= 0]
-    for paths, arguments in ((gone, ["--force-remove"]), (present, ["--add", "--replace"])):
-        if paths:
-            await git("update-index", *arguments, "-z", "--stdin", stdin=joined(paths))
-    return Staged(bool(kept), [path.decode(errors="replace") for path in left_out])
-
-
-async def _changed(git: Git) -> list[bytes]:
-    # The nested repositories seen so far. One whose name git refuses, such as `.GIT`, is skipped.
-    opened: set[bytes] = set()
-    while True:
-        paths = await git.paths("ls-files", "--others", "--modified", "--exclude-standard")
-        if not (nested := {path for path in paths if path.endswith(b"/")} - opened):
-            return [path for path in paths if path not in opened]
-        opened |= nested
-        # Git looks inside a nested repository once the index has an entry below it.
-        entries = (b"100644 %s\t%s%s" % (_EMPTY_BLOB, path, _PLACEHOLDER) for path in nested)
-        await git("update-index", "--replace", "-z", "--index-info", stdin=joined(entries))
-
-
-def _size(folder: Path, path: bytes) -> float:
-    """Negative for what is no longer a file or a link of this folder; infinite if unreadable."""
-    file = folder / os.fsdecode(path)
-    with suppress(OSError):
-        beyond_link = file.parent != folder and resolved(file.parent) != file.parent
-        if not beyond_link and (file.is_symlink() or file.is_file()):
-            readable = os.access(file, os.R_OK) or file.is_symlink()
-            return file.lstat().st_size if readable else math.inf
-    return -1

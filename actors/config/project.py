@@ -9,6 +9,7 @@ from pathlib import Path
 from triode.actors.config.spelling import as_saved
 from triode.actors.system.files import read_text, resolved
 from triode.actors.system.project_root import (
+    copied_from,
     main_checkout,
     marked_root,
     original_by_entry,
@@ -127,6 +128,7 @@ def whole_project_layer(folder: Path, caller: Caller) -> Layer | None:
 def notes_file(settings: Settings) -> Path:
     """Where the memory tools keep this project's notes."""
     top = project_top(settings.caller.cwd, settings)
+    top = copied_from(top, settings.caller.home) or top
     name = re.sub(r"[^\w-]+", "-", top.name).strip("-")[:40] or "root"
     return (
         settings.caller.home / "memories" / f"{name}-{sha256(os.fsencode(top)).hexdigest()[:12]}.md"
@@ -137,7 +139,9 @@ def _entries_for(folders: list[Path], caller: Caller, config: Config) -> dict[Pa
     """A linked worktree has its repository's trust and approvals, and a copy has the approvals."""
     entries, root = _entries(caller, config), folders[-1]
     own = {folder: entries.get(folder, Project()) for folder in folders}
-    if not (original := original_by_entry(root, own[root])):
+    if original := copied_from(root, caller.home):  # That may be a linked worktree in its turn.
+        entries = _entries_for([original / f.relative_to(root) for f in folders], caller, config)
+    elif not (original := original_by_entry(root, own[root])):
         return own
 
     def inherited(folder: Path) -> Project:

@@ -22,7 +22,7 @@ from triode.actors.supervisor.git_config import user_configs
 from triode.actors.supervisor.messages import Confinement
 from triode.actors.supervisor.policy import PLAIN_ZONES, WritePolicy
 from triode.actors.system.files import located, resolved
-from triode.actors.system.project_root import original_of
+from triode.actors.system.project_root import original_of, worktree_folder
 from triode.actors.system.trees import matching
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
@@ -201,11 +201,10 @@ def _readable_in_home(
     """This project's notes and this thread's worktrees, without those of others."""
     if os.path.isdir(home / "memories"):
         yield home / "memories" / notes_file(settings).name
-    worktrees = home / "worktrees"
-    if is_within(workspace.parent, worktrees):  # A sub-agent's are its root thread's.
-        thread_id = workspace.relative_to(worktrees).parts[0]
+    if own := worktree_folder(workspace, home):
+        yield own
     if thread_id:
-        yield worktrees / thread_id
+        yield home / "worktrees" / thread_id
 
 
 def unique(*paths: Path) -> tuple[Path, ...]:

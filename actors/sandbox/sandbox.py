@@ -47,6 +47,7 @@ from triode.actors.supervisor.messages import JournalSpec, Network
 from triode.actors.system.faults import start_contained
 from triode.actors.system.files import located
 from triode.actors.system.programs import default_shell
+from triode.actors.system.project_root import worktree_variables
 from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.policy.permissions import Permissions
@@ -122,6 +123,7 @@ class _ShellSetup:
                 given = self.caller_env = await self._sandboxes.login_environment(self.settings)
             env = command_environment(given, config, unattended=unattended)
             self.withheld |= {*withheld_variables(given, config)} - env.keys()
+            env = worktree_variables(env, self.settings.caller.cwd, self.settings.caller.home)
             path = f"{self._bin}:{env.get('PATH', os.defpath)}"
             self._cache[login, unattended] = env | self._own | {"PATH": path}
         return self._cache[login, unattended]

@@ -7,6 +7,6 @@ team       the tree of a thread's agents, and the messages between them
 agent      one agent, and the relay of its events to the user
 archive    the transcripts of agents that are not running
 worktree   an agent's own checkout
-git        git in the sandbox, for worktrees and reviews
+git        git in the sandbox, for reviews
 review     `/review`, which is a read-only sub-agent
 """

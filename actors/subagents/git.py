@@ -1,4 +1,4 @@
-"""Git for reviews and worktrees. It runs in the sandbox, since agents can edit what it reads."""
+"""Git for reviews. It runs in the sandbox, since agents can edit what it reads."""
 
 from pathlib import Path
 

@@ -108,5 +108,5 @@ class SubAgents:
             from triode.actors.subagents.team import Team
 
             archive = Archive(self._home, self._journal.thread_id, self._journal.path is None)
-            self._own_team = Team(archive, self._sandboxes, self._run_session)
+            self._own_team = Team(archive, self._run_session)
         return self._own_team

@@ -26,10 +26,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from triode.actors.sandbox import Sandboxes
 from triode.actors.subagents.agent import RunSession, SubAgent
 from triode.actors.subagents.archive import Archive
-from triode.actors.subagents.worktree import Worktree
+from triode.actors.subagents.worktree import AgentWorktree
 from triode.actors.turn.inbox import PendingInput
 from triode.actors.turn.resources import Parent
 from triode.actors.turn.turn import Turn
@@ -55,9 +54,8 @@ _MAX_TASK_CHARACTERS = 500
 class Team:
     """All the sub-agents of one thread, by path. Each method takes the turn that is acting."""
 
-    def __init__(self, archive: Archive, sandboxes: Sandboxes, run_session: RunSession) -> None:
+    def __init__(self, archive: Archive, run_session: RunSession) -> None:
         self.archive = archive
-        self._sandboxes = sandboxes
         self._run_session = run_session
         self._agents = {
             stored.summary.path: SubAgent(stored) for stored in self.archive.stored_agents()
@@ -160,9 +158,7 @@ class Team:
         agent.begin_task(task[:_MAX_TASK_CHARACTERS])  # Takes the slot, before anything waits.
         try:
             if agent.summary.worktree:
-                worktree = Worktree(
-                    self.archive.worktrees, agent.path, turn.config, self._sandboxes
-                )
+                worktree = AgentWorktree(self.archive.worktrees, agent.path, turn.config)
                 parent = await worktree.enter(parent)
         except BaseException:
             agent.summary = replace(before, status="interrupted")
@@ -173,7 +169,7 @@ class Team:
         turn.nursery.start_soon(self._run_and_report, turn, agent, parent, worktree)
 
     async def _run_and_report(
-        self, turn: Turn, agent: SubAgent, parent: Parent, worktree: Worktree | None
+        self, turn: Turn, agent: SubAgent, parent: Parent, worktree: AgentWorktree | None
     ) -> None:
         try:
             await self._run(turn, agent, parent, worktree, None)
@@ -187,7 +183,7 @@ class Team:
         turn: Turn,
         agent: SubAgent,
         parent: Parent,
-        worktree: Worktree | None,
+        worktree: AgentWorktree | None,
         schema: dict[str, Any] | None,
     ) -> None:
         status: AgentStatus = "interrupted"

@@ -110,6 +110,9 @@ class Git(Struct, frozen=True):
     async def write_tree(self) -> str:
         return (await self("write-tree")).decode().strip()
 
+    async def empty_tree(self) -> str:
+        return (await self("hash-object", "-t", "tree", os.devnull)).decode().strip()
+
     async def commit_of(self, repository: Path, revision: str) -> str:
         found = await self("-C", repository, "rev-parse", "--verify", f"{revision}^{{commit}}")
         return found.decode().strip()

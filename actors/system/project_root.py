@@ -2,18 +2,22 @@
 
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+
+import msgspec
 
 from triode.actors.system.files import read_text, resolved
 from triode.pipeline.config.schema import Config, Project
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.paths import folders_up_to, is_within
+from triode.pipeline.worktrees import ORIGIN, Origin
 
 # The write bit alone would not do, since every folder of a Windows drive has it under WSL.
 _SHARED = stat.S_IWOTH | stat.S_ISVTX
+_MAX_ORIGIN_BYTES = 2**26
 
 
 def project_top(cwd: Path, settings: Settings) -> Path:
@@ -40,8 +44,40 @@ def marked_root(cwd: Path, markers: Sequence[str]) -> Path | None:
 
 
 def original_of(root: Path, settings: Settings) -> Path | None:
-    """The project that the one at `root` is a batch's copy of, or a linked worktree of."""
+    """The project that the one at `root` is a batch's copy of, or a worktree of."""
+    if source := copied_from(root, settings.caller.home):
+        return source
     return original_by_entry(root, settings.config.projects.get(str(root), Project()))
+
+
+def worktree_folder(path: Path, home: Path) -> Path | None:
+    """The folder of the worktree of triode's that `path` is in."""
+    if "worktrees" in path.parts and is_within(path, worktrees := resolved(home) / "worktrees"):
+        names = path.relative_to(worktrees).parts
+        return worktrees.joinpath(*names[:2]) if len(names) > 2 else None
+    return None
+
+
+def origin_in(folder: Path | None) -> Origin | None:
+    with suppress(TriodeError, msgspec.DecodeError):
+        if folder and (text := read_text(folder / ORIGIN, _MAX_ORIGIN_BYTES)):
+            return msgspec.json.decode(text, type=Origin)
+    return None
+
+
+def copied_from(path: Path, home: Path) -> Path | None:
+    """What `path` is a copy of, if it is in a worktree of triode's."""
+    origin = origin_in(worktree_folder(path, home))
+    if origin and is_within(path, root := Path(origin.root)):
+        return origin.source / path.relative_to(root)
+    return None
+
+
+def worktree_variables(env: Mapping[str, str], cwd: Path, home: Path) -> dict[str, str]:
+    """If `cwd` is in a worktree, the variables that name the project then name the worktree."""
+    if origin := origin_in(worktree_folder(cwd, home)):
+        return origin.variables(worktree_variables(env, Path(origin.source), home), os.path.exists)
+    return dict(env)
 
 
 def original_by_entry(root: Path, entry: Project) -> Path | None:

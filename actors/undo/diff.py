@@ -3,7 +3,7 @@
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -46,18 +46,23 @@ async def ignored(names: set[str], root: Path, settings: Settings, scratch: Path
     git = replace(users_git(settings, root), seconds=_IGNORE_SECONDS)
     if (root / ".gitignore").is_fifo():
         raise UndoError(f"{root}/.gitignore is a FIFO.")
-    found, has_repository = b"", Repository.at(root) is not None
+    has_repository = Repository.at(root) is not None
     with _repository(scratch) as folder:
         if not has_repository:
             git = git.with_env(GIT_DIR=folder, GIT_WORK_TREE=root)
-        paths = joined(b"./" + os.fsencode(name) for name in names)
-        with suppress(GitError):  # It fails if none is ignored.
-            found = await git("check-ignore", "--no-index", "-z", "--stdin", stdin=paths)
-    matching = {path.removeprefix(b"./") for path in found.split(b"\0")[:-1]}
+        matching = await by_patterns(git, names)
     if matching and has_repository:
         with suppress(GitError):
-            matching.difference_update(await git.paths("ls-files", "--cached"))
-    return set(map(os.fsdecode, matching))
+            matching.difference_update(map(os.fsdecode, await git.paths("ls-files", "--cached")))
+    return matching
+
+
+async def by_patterns(git: Git, names: Iterable[str]) -> set[str]:
+    """Those of the paths that git's patterns ignore, whether or not it tracks them."""
+    found, paths = b"", joined(b"./" + os.fsencode(name) for name in names)
+    with suppress(GitError):  # It fails if none is ignored.
+        found = await git("check-ignore", "--no-index", "-z", "--stdin", stdin=paths)
+    return {os.fsdecode(path.removeprefix(b"./")) for path in found.split(b"\0")[:-1]}
 
 
 async def merged(sides: tuple[str, ...], git: Git, scratch: Path) -> str | None:

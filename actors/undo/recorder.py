@@ -64,6 +64,10 @@ class TurnRecorder:
         await self.before_unjournalled()
         return None
 
+    def for_own_writes(self) -> JournalSpec | None:
+        """For files that triode writes as undo does, saving all that they replace."""
+        return (spec := self._spec()) and spec._replace(room=sys.maxsize)
+
     def follow(self, process: Process) -> None:
         """Call this once a command has started with the journal."""
 

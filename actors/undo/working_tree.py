@@ -55,7 +55,7 @@ async def working_tree_diff(settings: Settings, root: Path) -> tuple[str, int]:
 async def _base(git: Git) -> str:
     with suppress(GitError):  # There is no commit yet.
         return await git.commit_of(git.folder, "HEAD")
-    return (await git("hash-object", "-t", "tree", os.devnull)).decode().strip()
+    return await git.empty_tree()
 
 
 async def _set_up(scratch: Path, original: Path, git: Git, users: Git) -> Git:

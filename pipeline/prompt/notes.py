@@ -71,6 +71,11 @@ def files_reverted(paths: tuple[str, ...], undone: bool) -> Message:
     return note("files", f"The user {action} your changes to: {', '.join(paths[:50])}")
 
 
+def worktree_merged(name: str, conflicts: list[str]) -> Message:
+    unsettled = f" These conflicted: {', '.join(conflicts[:50])}" * bool(conflicts)
+    return note("files", f"The user merged the worktree {name} into these files.{unsettled}")
+
+
 def job_ended(number: int, script: str, ending: str, tail: str) -> Message:
     return note("background_job", f"Session {number} (`{script[:200]}`) {ending}.\n{tail}".strip())
 

@@ -17,6 +17,7 @@ from triode.pipeline.protocol import (
     queue,
     requests,
     settings,
+    worktrees,
 )
 from triode.pipeline.protocol import notifications as notification_messages
 from triode.pipeline.protocol.base import Notification, Request
@@ -35,6 +36,7 @@ MODULES = (
     queue,
     requests,
     settings,
+    worktrees,
 )
 
 Kind = TypeVar("Kind", bound=type)

@@ -11,7 +11,17 @@ from tests.support.stress import StressTest
 async def test_random_interruptions_leak_nothing_and_lose_nothing(harness, seed):
     stress = StressTest(harness, seed)
     await stress.run(rounds=96)
-    kinds = ("interrupt", "steer", "kill", "kill after steering", "approval", "compaction", "check")
+    kinds = (
+        "interrupt",
+        "steer",
+        "kill",
+        "kill after steering",
+        "approval",
+        "merge",
+        "kill in a merge",
+        "compaction",
+        "check",
+    )
     assert [kind for kind in kinds if not stress.counts[kind]] == []
 
 

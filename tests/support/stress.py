@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -26,15 +27,18 @@ from tests.support.model import (
 )
 from tests.support.model.calls import patch, run
 from tests.support.rpc import serving
+from tests.support.trees import contents, write, write_tree
 from tests.support.waiting import wait_until
 from triode.actors.server.client import Question
 from triode.pipeline.protocol import items, notifications, requests
 from triode.pipeline.protocol.goals import GoalUpdated, ThreadGoalClear, ThreadGoalGet
 from triode.pipeline.protocol.questions import Approval
 from triode.pipeline.protocol.threads import GoalTerms
+from triode.pipeline.protocol.worktrees import WorktreeCreate, WorktreeMerge
 
 WINDOW = 8000  # Small, so that a compaction is often under way.
 ROUNDS_PER_SESSION = 12
+SESSIONS_PER_WORKTREE_KILL = 8
 TREE = "setsid sleep 300 & sleep 0.02; echo {}"
 CHECK = TREE.format("checked") + "; test $(cat f? | cksum | cut -c2) -lt 6"
 
@@ -44,7 +48,7 @@ class StressTest:
         self.harness = harness
         self.random = random.Random(seed)
         self.counts = Counter()
-        self.thread_id = None
+        self.thread_id = self.worktree = None
         self.shown = set()  # Every message that a client was told is complete.
         self.typed = Counter()
         self.goal = None  # As clients were last told of it.
@@ -59,6 +63,8 @@ class StressTest:
             await self._session()
             self.counts.update(["round", "kill"])
             await trio.to_thread.run_sync(next(self._kills))
+            if self.counts["kill"] % SESSIONS_PER_WORKTREE_KILL == 2:
+                await trio.to_thread.run_sync(self._kill_worktree_commands)
             self.harness.check_nothing_is_left()
             assert not self.harness.model.rejections
             self.harness.model.requests.clear()
@@ -89,16 +95,57 @@ class StressTest:
         tasks = trio.lowlevel.current_statistics().tasks_living
         async with drive(self.harness, resume=self.thread_id) as thread:
             self.thread_id = thread.id
+            worktree = await self._enter_worktree(thread) if self.counts["kill"] % 3 == 1 else None
             await self._check_goal_was_kept(thread)
             for _ in range(ROUNDS_PER_SESSION - 2):
                 await self._round(thread, self.random.choice(["interrupt", "interrupt", "steer"]))
                 thread.check_items_are_paired()
                 assert not self.harness.processes("sleep")
+            if worktree:
+                await self._merge(thread, worktree)
             await self._round(thread, "hang up")
         assert trio.lowlevel.current_statistics().tasks_living == tasks
         self.shown |= {item.text for item in thread.items(items.AgentMessage) if item.text}
         self.counts["check"] += sum(item.is_check for item in thread.items(items.CommandExecution))
         self.counts["compaction"] += len(thread.items(items.ContextCompaction))
+
+    async def _enter_worktree(self, thread):
+        self.worktree = await thread.call(WorktreeCreate())
+        await thread.call(requests.ThreadSettingsUpdate(thread.id, cwd=self.worktree.cwd))
+        return self.worktree
+
+    async def _merge(self, thread, worktree):
+        """Whatever the interrupts left there comes back, beside what the user wrote meanwhile."""
+        self.counts["merge"] += 1
+        mine = {f"mine {worktree.name}": b"typed meanwhile"}
+        write_tree(self.harness.work, mine)
+        await thread.call(requests.ThreadSettingsUpdate(thread.id, cwd=worktree.source_cwd))
+        await thread.call(WorktreeMerge(thread.id, worktree.name))
+        await thread.next(notifications.TurnCompleted)
+        self.typed[f"/worktree merge {worktree.name}"] += 1
+        assert _files(self.harness.work) == _files(Path(worktree.root)) | mine
+
+    def _kill_worktree_commands(self):
+        """One dies as it merges, and one as it copies the project."""
+        work, root, name = self.harness.work, Path(self.worktree.root), self.worktree.name
+        new = {f"{name}/{number}": b"%d" % number * 999 for number in range(200)}
+        write_tree(root, new)
+        write(work / "mine", "typed meanwhile")
+        before = _files(work)
+        self._kill_at((work / name / "1").exists, "worktree", "merge", name)
+        assert before.items() <= _files(work).items() <= (before | new).items()
+        self.harness.run("worktree", "merge", name)
+        copies = root.parents[1]
+        self._kill_at(lambda: any(copies.glob("killed/*/*")), "exec", "--worktree", "killed")
+        self.harness.run("worktree", "remove", name)
+        assert _files(work) == before | new
+        self.counts["kill in a merge"] += 1
+
+    def _kill_at(self, condition, *arguments):
+        with self.harness.start(*arguments) as process:
+            while process.poll() is None and not condition():
+                time.sleep(0.002)
+            process.kill()
 
     async def _round(self, thread, action):
         self.counts["round"] += 1
@@ -180,6 +227,10 @@ class StressTest:
         assert typed == self.typed
         assert not self.harness.model.rejections, self.harness.model.rejections
         assert not (left := list(self.harness.temp.rglob("*/*"))), left
+
+
+def _files(root):
+    return contents(root, skip=".git")
 
 
 def _descriptors():

@@ -15,7 +15,7 @@ from triode.pipeline.errors import TriodeError
 from triode.ui.cli.options import flags
 
 _SETTINGS = (
-    *("model", "oss", "local_provider", "sandbox_mode", "approval_policy", "trace"),
+    *("oss", "local_provider", "sandbox_mode", "approval_policy", "trace"),
     *("max_steps", "max_tokens", "max_cost", "max_time", "bypass_hook_trust"),
 )
 _BYPASS = {"sandbox_mode": "danger-full-access", "approval_policy": "never"}
@@ -93,6 +93,8 @@ def _overrides(given: dict[str, Any]) -> dict[str, Any]:
     overrides |= {f"features.{name}": True for name in given.get("enable", ())}
     overrides |= {f"features.{name}": False for name in given.get("disable", ())}
     overrides |= {key: given[key] for key in _SETTINGS if key in given}
+    if "models" in given:
+        overrides["model"] = given["models"][-1]
     if "local_provider" in given:
         overrides["oss"] = True
     if "plan" in given:

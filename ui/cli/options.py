@@ -16,13 +16,17 @@ _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 _POSITIVE = click.FloatRange(min=0, min_open=True)
 
 
-def flag(*names: str, **attributes: Any) -> Decorator:
-    """An option whose value is kept for the whole command line. See `flags`."""
+def flag(*names: str, adds_up: bool = True, **attributes: Any) -> Decorator:
+    """An option whose value is kept for the whole command line. See `flags`.
+
+    Unless it `adds_up`, the values after a subcommand replace those before it.
+    """
 
     def keep(ctx: click.Context, option: click.Parameter, value: Any) -> None:
         kept = ctx.meta.setdefault(__name__, {})
         if value not in (None, False, ()):
-            kept[option.name] = (*kept.get(option.name, ()), *value) if option.multiple else value
+            is_added = option.multiple and adds_up
+            kept[option.name] = (*kept.get(option.name, ()), *value) if is_added else value
 
     return click.option(*names, expose_value=False, callback=keep, **attributes)
 
@@ -66,6 +70,9 @@ model_options = together(
     flag(
         "-m",
         "--model",
+        "models",
+        multiple=True,
+        adds_up=False,
         metavar="NAME",
         help="The model; for --oss, also a GGUF file or a repository.",
     ),
@@ -133,6 +140,7 @@ agent_options = together(
     flag("--remote-auth-token-env", metavar="NAME", help="The variable that holds its token."),
     flag("--no-daemon", is_flag=True, help="Run in this process, even if a daemon is running."),
 )
+worktree_option = flag("--worktree", is_flag=True, help="Work in a new worktree, on a new branch.")
 
 
 # The arguments of `resume` and `fork`, in the terminal and under `exec`.

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import click
 
-from triode.pipeline.text import spelled_line
 from triode.ui.text import printable
+from triode.ui.wording import table_lines
 
 
 def echo(text: str, *, err: bool = False) -> None:
@@ -20,12 +20,4 @@ def echo_warnings(warnings: Iterable[str]) -> None:
 def echo_table(
     header: Sequence[str], rows: Sequence[Sequence[str]], numeric: range = range(0)
 ) -> None:
-    """The last column is free text, and is not padded."""
-    rows = [[spelled_line(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    for row in (header, *rows):
-        cells = (
-            cell.rjust(width) if position in numeric else cell.ljust(width)
-            for position, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
-        echo("  ".join(cells).rstrip())
+    echo("\n".join(table_lines(header, rows, numeric)))

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from triode.pipeline.errors import explained, first_cause
-from triode.ui.cli.options import agent_options
+from triode.ui.cli.options import agent_options, worktree_option
 from triode.ui.cli.prompt_group import PromptGroup
 from triode.ui.text import printable
 from triode.version import __version__
@@ -40,6 +40,7 @@ _COMMANDS = {
     "trust": ("trust", "command"),
     "undo": ("undo", "undo"),
     "usage": ("usage", "command"),
+    "worktree": ("worktree", "command"),
 }
 _ALIASES = {"e": "exec"}
 
@@ -82,6 +83,7 @@ class _RootGroup(PromptGroup):
 
 @click.command()
 @click.argument("prompt", required=False)
+@worktree_option
 @agent_options
 def interactive(prompt: str | None) -> None:
     """Open the interactive agent."""
@@ -96,6 +98,7 @@ def interactive(prompt: str | None) -> None:
     default=interactive,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
+@worktree_option
 @agent_options
 @click.version_option(__version__, "-V", "--version", message="triode %(version)s")
 def triode() -> None:

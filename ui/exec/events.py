@@ -78,6 +78,12 @@ class JsonEvents(ExecView):
                     delay_ms=event.delay_ms,
                 )
 
+    def report(self, text: str, event: dict[str, Any] | None = None) -> None:
+        if text:
+            self.stderr += f"{printable(text)}\n".encode()
+        if event:
+            self.stdout += encode_lines([event])
+
     def succeeded(self, answer: str | None) -> None:
         self._item("item.completed", _PLAN, self._plan)
         self._emit("turn.completed", usage={name: getattr(self._total, name) for name in _USAGE})

@@ -1,6 +1,7 @@
 """The plain form: progress on standard error, and only the answer on standard output."""
 
 import textwrap
+from typing import Any
 
 import click
 
@@ -100,6 +101,9 @@ class PlainProgress(ExecView):
                 attempt = f"{event.attempt} of {event.max_attempts}"
                 wait = f"retry {attempt} in {(event.delay_ms or 0) / 1000:.1f} s"
                 self._print(f"{event.error.message} ({wait})", "yellow")
+
+    def report(self, text: str, event: dict[str, Any] | None = None) -> None:
+        self._print(text)
 
     def succeeded(self, answer: str | None) -> None:
         self._totals()

@@ -34,7 +34,7 @@ from typing import Any
 import click
 import trio
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from triode.actors.server.client import Client, Question, open_client
 from triode.pipeline.config.settings import Caller
@@ -56,6 +56,7 @@ from triode.pipeline.protocol.notifications import (
 )
 from triode.pipeline.protocol.requests import ThreadOpened
 from triode.pipeline.protocol.threads import LIMIT_REACHED, GoalTerms, Turn
+from triode.pipeline.protocol.worktrees import WorktreeCreate
 from triode.ui.opening import Opening
 from triode.ui.threads import find_thread
 
@@ -78,6 +79,10 @@ class ExecView(ABC):
 
     @abstractmethod
     def show(self, event: Notification) -> None: ...
+
+    @abstractmethod
+    def report(self, text: str, event: dict[str, Any] | None = None) -> None:
+        """Tells of what happens around the turn: in words, and perhaps as an event for programs."""
 
     @abstractmethod
     def succeeded(self, answer: str | None) -> None: ...
@@ -124,6 +129,15 @@ class ExecTask(Struct, frozen=True):
     answer_file: AnswerFile | None
     review: extensions.ReviewTarget | None = None
     until: str | None = None  # The check that must pass.
+    attempts: tuple[str | None, ...] = ()  # For `--best-of`, the model of each.
+    merges_best: bool = True
+    answers: trio.abc.ReceiveStream | None = None  # The terminal at which the user chooses one.
+
+    def start(self, thread_id: str) -> requests.TurnStart:
+        images = (items.LocalImageInput(str(path)) for path in self.images)
+        inputs: tuple[items.Input, ...] = (*images, items.TextInput(self.prompt))
+        goal = GoalTerms(self.until) if self.until else None
+        return requests.TurnStart(thread_id, input=inputs, output_schema=self.schema, goal=goal)
 
 
 async def run_task(
@@ -201,32 +215,72 @@ class _Run:
         turn = None
         try:
             async with open_client(task.caller, "triode-exec") as client:
-                opened = await _open_thread(client, task)
-                self._view.opened(opened)
-                if not (task.prompt or task.review) and task.opening.action == "resume":
-                    task = await _going_on_with_goal(client, opened.thread.id, task)
-                if task.prompt or task.review:
-                    turn = await self._run_turn(client, opened.thread.id, task)
+                run = self._run_attempts if task.attempts else self._run_thread
+                opened, turn = await run(client, task)
         except InternalError as error:
             if turn is None:
                 raise
             self._warn(ThreadWarning(opened.thread.id, str(error)))  # The answer still stands.
         return turn
 
+    async def _run_thread(self, client: Client, task: ExecTask) -> tuple[ThreadOpened, Turn | None]:
+        opened, worktree = await _open_thread(client, task), None
+        if not (task.prompt or task.review) and task.opening.action == "resume":
+            task = await _going_on_with_goal(client, opened.thread.id, task)
+        if (hint := task.opening.worktree) is not None:
+            worktree = await client.call(WorktreeCreate(opened.cwd, hint=hint))
+            await client.call(requests.ThreadSettingsUpdate(opened.thread.id, cwd=worktree.cwd))
+            opened = replace(opened, cwd=worktree.cwd)
+        self._view.opened(opened)
+        if worktree:
+            from triode.ui.worktrees import left_out_warning
+
+            event = {"type": "worktree.created", **asdict(worktree)}
+            self._view.report(left_out_warning(worktree) or "", event)
+        try:
+            has_turn = task.prompt or task.review
+            return opened, await self._run_turn(
+                client, opened.thread.id, task
+            ) if has_turn else None
+        finally:
+            if worktree:
+                self._view.report(f"To bring its work back: triode worktree merge {worktree.name}")
+
+    async def _run_attempts(self, client: Client, task: ExecTask) -> tuple[ThreadOpened, Turn]:
+        """The view shows the winner's end as if that had been the only turn."""
+        from triode.ui.exec.best_of import BestOf
+
+        reported, to_write = trio.open_memory_channel[None](1)
+
+        def report(text: str, event: dict[str, Any] | None = None) -> None:
+            self._view.report(text, event)
+            with suppress(trio.WouldBlock):
+                reported.send_nowait(None)
+
+        async def write() -> None:
+            async for _ in to_write:
+                await self._write()
+
+        async with trio.open_nursery() as nursery, reported:
+            nursery.start_soon(write)
+            attempts = BestOf(client, task.start(""), report, self._refuse)
+            winner = await attempts.run(task.attempts, task.answers, task.merges_best)
+        assert winner.opened and winner.turn
+        self._view.opened(winner.opened)
+        for event in winner.ending.values():
+            self._view.show(event)
+        return winner.opened, winner.turn
+
     def _warn(self, warning: ThreadWarning) -> None:
         self._met_internal_error |= mentions_internal_error(warning.message)
         self._view.show(warning)
 
     async def _run_turn(self, client: Client, thread_id: str, task: ExecTask) -> Turn:
-        images = (items.LocalImageInput(str(path)) for path in task.images)
-        inputs: tuple[items.Input, ...] = (*images, items.TextInput(task.prompt))
-        goal = GoalTerms(task.until) if task.until else None
-        start = requests.TurnStart(thread_id, input=inputs, output_schema=task.schema, goal=goal)
         await self._write()
         started = await (
             client.call(extensions.ReviewStart(thread_id, task.review))
             if task.review
-            else client.call(start)
+            else client.call(task.start(thread_id))
         )
         self._interrupt = partial(client.call, requests.TurnInterrupt(thread_id, started.turn.id))
         while True:

@@ -40,6 +40,7 @@ from triode.ui.terminal.commands.reports import ReportCommands
 from triode.ui.terminal.commands.settings import SettingsCommands
 from triode.ui.terminal.commands.table import SlashCommands
 from triode.ui.terminal.commands.threads import FileCommands, ThreadCommands
+from triode.ui.terminal.commands.worktrees import WorktreeCommands
 from triode.ui.terminal.completions import Completions
 from triode.ui.terminal.connection import BranchReader, DeferredClient, Listener
 from triode.ui.terminal.device.screen import Screen
@@ -93,6 +94,7 @@ class App:
 
         threads = ThreadCommands(client, chat, view, composer, self._listener, caller)
         self._plan = plan = PlanCommands(client, chat, view, outbox, actions, threads.new)
+        self._worktrees = WorktreeCommands(client, chat, view, branch.refresh)
         commands = SlashCommands(
             settings=SettingsCommands(client, chat, view, self._sign_in),
             config=ConfigCommands(client, chat, view, composer, caller.user_home),
@@ -101,6 +103,7 @@ class App:
             agents=AgentCommands(client, chat, view, actions),
             files=FileCommands(client, chat, view, screen, outbox, caller),
             threads=threads,
+            worktrees=self._worktrees,
             reports=ReportCommands(client, chat, view, caller.user_home),
             extensions=ExtensionCommands(client, chat, view, composer, caller.user_home),
             view=view,
@@ -165,6 +168,8 @@ class App:
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(self._listener.run)
                     if await self._open_first_thread(opening):
+                        if opening.worktree is not None:
+                            await self._worktrees.create(hint=opening.worktree)
                         self._view.redraw()
                         await self._actions.run_queue(after_each=self._router.submit_queued)
                     self._quit()

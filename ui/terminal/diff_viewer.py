@@ -57,12 +57,12 @@ class DiffViewer(Pager):
 
     hint = _HINT.format("")
 
-    def __init__(self, working_tree: Comparison) -> None:
+    def __init__(self, first: Comparison, title: str = "Working tree") -> None:
         super().__init__("", (), Layout(0), draw=part_rows)
-        self._scopes = {"Working tree": working_tree}
+        self._scopes = {title: first}
         self._turns: list[Comparison] = []
         self._turn = 0
-        self._show("Working tree")
+        self._show(title)
 
     def add_thread(self, thread: Comparison, turns: list[Comparison]) -> None:
         if turns:

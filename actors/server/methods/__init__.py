@@ -40,3 +40,7 @@ def handler_tables() -> Iterator[Handlers]:
     from triode.actors.server.methods import diffs
 
     yield diffs.HANDLERS
+
+    from triode.actors.server.methods import worktrees
+
+    yield worktrees.HANDLERS

@@ -10,6 +10,7 @@ from triode.actors.server.connection import Connection, Handlers
 from triode.actors.server.methods.threads import list_diffs
 from triode.actors.undo.working_tree import working_tree_diff
 from triode.actors.undo.workspace import Workspace
+from triode.pipeline.config.settings import Settings
 from triode.pipeline.diffs import changed_files, net_change
 from triode.pipeline.protocol.diffs import ChangedFile, Diff, ThreadDiffRead, WorkingTreeDiffRead
 from triode.pipeline.protocol.requests import ThreadDiffsList
@@ -20,23 +21,30 @@ _MAX_CHARACTERS = 4 * 2**20
 
 async def read_working_tree(connection: Connection, request: WorkingTreeDiffRead) -> Diff:
     settings = connection.settings(request.cwd)
-    workspace, secrets = Workspace.of(settings), Secrets(connection.caller.home)
+    workspace = Workspace.of(settings)
     text, left_out = await working_tree_diff(settings, workspace.root)
     files = [
         file
         for file in changed_files(text)
         if not any(workspace.hiding(os.fsencode(p)) for p in (file.path, file.old_path) if p)
     ]
-    secrets.configure(settings)
-    await secrets.prepare()
-    shown = await trio.to_thread.run_sync(_redacted, _shortened(files), secrets.redactor)
-    return Diff(shown, left_out)
+    return Diff(await fit_to_show(files, settings), left_out)
 
 
 async def read_thread(connection: Connection, request: ThreadDiffRead) -> Diff:
     turns = (await list_diffs(connection, ThreadDiffsList(request.thread_id))).data
     diffs = [turn.diff for turn in turns]
     return Diff(_shortened(await trio.to_thread.run_sync(net_change, diffs)))
+
+
+async def fit_to_show(files: list[ChangedFile], settings: Settings) -> tuple[ChangedFile, ...]:
+    """Shortens and redacts them."""
+    if not files:
+        return ()
+    secrets = Secrets(settings.caller.home)
+    secrets.configure(settings)
+    await secrets.prepare()
+    return await trio.to_thread.run_sync(_redacted, _shortened(files), secrets.redactor)
 
 
 def _shortened(files: list[ChangedFile]) -> tuple[ChangedFile, ...]:

@@ -19,7 +19,15 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.json_text import parse_json
 from triode.pipeline.protocol import extensions
 from triode.ui.cli.caller import attached_images, current_caller
-from triode.ui.cli.options import agent_options, flag, flags, reopening, thread_and_prompt, together
+from triode.ui.cli.options import (
+    agent_options,
+    flag,
+    flags,
+    reopening,
+    thread_and_prompt,
+    together,
+    worktree_option,
+)
 from triode.ui.cli.piped import read_prompt
 from triode.ui.cli.prompt_group import PromptGroup
 from triode.ui.exec.events import JsonEvents
@@ -27,12 +35,23 @@ from triode.ui.exec.progress import PlainProgress
 from triode.ui.exec.run import NO_PROMPT, AnswerFile, ExecTask, ExecView, run_task
 from triode.ui.opening import Opening
 
+_MAX_ATTEMPTS = 16
 _FILE = click.Path(dir_okay=False, path_type=Path)
 exec_options = together(
     flag("--json", "--experimental-json", "json", is_flag=True, help="Print events as JSON Lines."),
     flag("-o", "--output-last-message", type=_FILE, help="Also write the answer to this file."),
     flag("--output-schema", type=_FILE, help="A JSON Schema that the answer must match."),
     flag("--until", metavar="CHECK", type=typed_text, help="Go on until this command passes."),
+    worktree_option,
+    flag(
+        "--best-of",
+        type=click.IntRange(1, _MAX_ATTEMPTS),
+        metavar="N",
+        help="Try N times with each -m, in parallel worktrees, and merge the best.",
+    ),
+    flag(
+        "--choose", is_flag=True, help="With --best-of: compare the results, and choose yourself."
+    ),
     flag("--no-stdin", is_flag=True, help="Do not read standard input."),
     flag("--ephemeral", is_flag=True, help="Store no thread: no resume, and no undo."),
     flag("--skip-git-repo-check", is_flag=True, help="Also run outside a git repository."),
@@ -117,6 +136,7 @@ def _run(
         raise click.UsageError("A resumed thread is stored; use `exec fork --ephemeral` instead.")
     if (until := given.get("until")) is not None and not until.strip():
         raise click.UsageError("--until needs a command, as in --until 'pytest -q'.")
+    models = _attempts(given, is_plain=is_new and target is None)
     view = _view(given)
     reads_by_default = target is None and not os.isatty(0)  # A review needs an explicit `-`.
     piped = (
@@ -142,14 +162,34 @@ def _run(
             text,
             images,
             schema,
-            opening,
+            opening._replace(worktree=text) if "worktree" in given else opening,
             "ephemeral" in given,
             answer_file,
             reviewed,
             until,
+            models,
+            merges_best=not given.keys() & {"choose", "worktree"},
+            answers=StandardInput() if "choose" in given and os.isatty(0) else None,
         )
 
     sys.exit(trio.run(run_task, prepare, view, stdout, stderr))
+
+
+def _attempts(given: dict[str, Any], is_plain: bool) -> tuple[str | None, ...]:
+    """The model of each attempt, if the flags ask for several."""
+    named = given.get("models", (None,))
+    if "best_of" not in given and len(named) == 1:
+        if "choose" in given:
+            raise click.UsageError("--choose goes with --best-of, or with several -m.")
+        return ()
+    if not is_plain or "ephemeral" in given:
+        raise click.UsageError(
+            "--best-of and several -m start new threads, and store them. "
+            "They do not go with resume, fork, review or --ephemeral."
+        )
+    if len(models := tuple(named) * given.get("best_of", 1)) > _MAX_ATTEMPTS:
+        raise click.UsageError(f"That makes {len(models)} attempts; the most is {_MAX_ATTEMPTS}.")
+    return tuple(models)
 
 
 def _view(given: dict[str, Any]) -> ExecView:

@@ -12,7 +12,13 @@ import click
 
 from triode.actors.system.interpreter import typed_text
 from triode.pipeline.errors import TriodeError
-from triode.ui.cli.options import agent_options, flags, reopening, thread_and_prompt
+from triode.ui.cli.options import (
+    agent_options,
+    flags,
+    reopening,
+    thread_and_prompt,
+    worktree_option,
+)
 from triode.ui.opening import Opening
 from triode.ui.terminal.device.early import EarlyComposer, has_terminal
 
@@ -22,6 +28,7 @@ if TYPE_CHECKING:
 
 @click.command()
 @thread_and_prompt
+@worktree_option
 @agent_options
 def resume(arguments: tuple[str, ...]) -> None:
     """Go on with a stored thread, in the terminal.
@@ -32,6 +39,7 @@ def resume(arguments: tuple[str, ...]) -> None:
 
 @click.command()
 @thread_and_prompt
+@worktree_option
 @agent_options
 def fork(arguments: tuple[str, ...]) -> None:
     """Go on in a copy of a stored thread, in the terminal.
@@ -55,6 +63,8 @@ def run_interactive(opening: Opening, prompt: str | None) -> None:
         from triode.ui.terminal.app import App
         from triode.ui.terminal.input.draft import TypedMessage
 
+    if "worktree" in flags():
+        opening = opening._replace(worktree=prompt or "")
     gc.freeze()  # Scanning the imported modules, which are never freed, would be slow.
 
     def editor_env() -> dict[str, str]:

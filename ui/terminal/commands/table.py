@@ -11,6 +11,7 @@ from triode.ui.terminal.commands.goal import GoalCommands
 from triode.ui.terminal.commands.reports import ReportCommands
 from triode.ui.terminal.commands.settings import SettingsCommands
 from triode.ui.terminal.commands.threads import FileCommands, ThreadCommands
+from triode.ui.terminal.commands.worktrees import WorktreeCommands
 from triode.ui.terminal.render.cells import Note
 from triode.ui.terminal.render.choices import Choice
 from triode.ui.terminal.render.rows import ACCENT, BOLD, FAINT
@@ -55,6 +56,7 @@ class SlashCommands:
         agents: AgentCommands,
         files: FileCommands,
         threads: ThreadCommands,
+        worktrees: WorktreeCommands,
         reports: ReportCommands,
         extensions: ExtensionCommands,
         view: TerminalView,
@@ -103,6 +105,12 @@ class SlashCommands:
             ),
             "rewind": SlashCommand(
                 threads.rewind, "go back to an earlier prompt", between_turns=True
+            ),
+            "worktree": SlashCommand(
+                worktrees.worktree,
+                "work in a copy of the project, and merge it back",
+                "[ACTION] [NAME]",
+                between_turns=True,
             ),
             "rename": SlashCommand(threads.rename, "name this thread", "[NAME]"),
             "compact": SlashCommand(

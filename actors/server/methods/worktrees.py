@@ -1,0 +1,67 @@
+"""Requests that make, list, read and remove worktrees. A thread's session does the merging."""
+
+from pathlib import Path
+
+from triode.actors.server.connection import Connection, Handlers
+from triode.actors.server.methods.diffs import fit_to_show
+from triode.actors.server.methods.threads import list_stored
+from triode.actors.storage.store import is_locked
+from triode.actors.worktrees.named import NamedWorktrees, described
+from triode.pipeline.diffs import changed_files
+from triode.pipeline.errors import TriodeError
+from triode.pipeline.json_text import valid_unicode
+from triode.pipeline.patch import diff_stats
+from triode.pipeline.protocol import worktrees
+from triode.pipeline.protocol.diffs import ChangedFile
+from triode.pipeline.protocol.requests import ALL_SOURCES, Page, ThreadList
+
+_SAME_LINES = "both have changed the same lines"
+
+
+async def create(connection: Connection, request: worktrees.WorktreeCreate) -> worktrees.Worktree:
+    named = NamedWorktrees(connection.settings(request.cwd))
+    return described(await named.create(request.name, request.hint))
+
+
+async def list_all(
+    connection: Connection, request: worktrees.WorktreeList
+) -> Page[worktrees.Worktree]:
+    return Page(tuple(map(described, NamedWorktrees(connection.settings(request.cwd)).all())))
+
+
+async def read(
+    connection: Connection, request: worktrees.WorktreeRead
+) -> worktrees.WorktreeChanges:
+    named = NamedWorktrees(settings := connection.settings(request.cwd))
+    async with named.planning(named.named(request.name)) as merge:
+        diff = await merge.diff()
+    reasons = dict.fromkeys(merge.marked, _SAME_LINES) | merge.left
+    conflicts = [
+        ChangedFile(valid_unicode(path), hunks=merge.marked.get(path, ""), note=reason)
+        for path, reason in sorted(reasons.items())
+    ]
+    shown = [await fit_to_show(files, settings) for files in (changed_files(diff), conflicts)]
+    return worktrees.WorktreeChanges(shown[0], shown[1], *diff_stats(diff))
+
+
+async def remove(connection: Connection, request: worktrees.WorktreeRemove) -> worktrees.Removed:
+    named = NamedWorktrees(connection.settings(request.cwd))
+    worktree = named.named(request.name)
+    loaded = connection.threads.loaded
+    in_use = [each.describe() for each in loaded.values() if each.in_use]
+    stored = ThreadList(cwd=str(worktree.cwd), source_kinds=ALL_SOURCES, limit=1000)
+    for thread in (await list_stored(connection, stored)).data:
+        if thread.id not in loaded and thread.path and is_locked(thread.path):
+            in_use.append(thread)
+    for thread in in_use:
+        if Path(thread.cwd).is_relative_to(worktree.root):
+            raise TriodeError(f"Thread {thread.id} is open in {request.name}. Close it first.")
+    return worktrees.Removed(await named.remove(worktree, request.force))
+
+
+HANDLERS: Handlers = {
+    worktrees.WorktreeCreate: create,
+    worktrees.WorktreeList: list_all,
+    worktrees.WorktreeRead: read,
+    worktrees.WorktreeRemove: remove,
+}

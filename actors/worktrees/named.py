@@ -1,0 +1,286 @@
+"""The user's own worktrees. Each has a name and a branch, and git knows it as a linked worktree."""
+
+import fcntl
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, closing, suppress
+from itertools import count
+from pathlib import Path
+
+import msgspec
+import trio
+from msgspec import Struct
+
+from triode.actors.sandbox.folder import SessionFolder
+from triode.actors.sandbox.permissions import permissions_for
+from triode.actors.sandbox.protected import git_folders
+from triode.actors.storage.store import ThreadStore
+from triode.actors.supervisor.journal import JournalWriter
+from triode.actors.supervisor.messages import JournalSpec
+from triode.actors.system.files import open_lock, private_folder, read_text, replace_file, resolved
+from triode.actors.system.git import GitError, joined, users_git
+from triode.actors.system.trees import remove_tree, scratch_folder, walk
+from triode.actors.undo.disk import RealDisk
+from triode.actors.worktrees.copying import is_cache, is_environment
+from triode.actors.worktrees.merge import Merge
+from triode.actors.worktrees.worktree import Worktree, checkout_around
+from triode.pipeline.config.settings import Settings
+from triode.pipeline.errors import TriodeError
+from triode.pipeline.json_text import valid_unicode
+from triode.pipeline.protocol import worktrees as protocol
+from triode.pipeline.undo.stack import stacks_in
+from triode.pipeline.worktrees import checked_name, name_from
+
+# A folder with this file is being made or removed, and holds no work.
+_UNFINISHED = ".unfinished"
+_BASES = ".bases.json"
+_NAMED_PATHS = 5
+
+
+class _Base(Struct, frozen=True):
+    """A tree that the project has had all of: the first one, or that of a merge in this turn."""
+
+    tree: str
+    thread_id: str = ""
+    turn_id: str = ""
+
+
+class NamedWorktrees:
+    """Those of the repository that the caller is in."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._checkout = checkout_around(settings)
+        self._shared = git_folders(self._checkout)[-1]
+        project = self._shared.parent if self._shared.name == ".git" else self._shared
+        # A script's first line cannot name an interpreter whose path has a space.
+        self._project = re.sub(r"[^\w.-]+", "-", project.name).lstrip(".")[:40] or "project"
+        key = hashlib.sha256(bytes(self._shared)).hexdigest()[:6]
+        self._folder = resolved(settings.caller.home) / "worktrees" / f"{self._project}-{key}"
+        self._git = users_git(settings, self._shared).with_env(GIT_DIR=self._shared)
+
+    def all(self) -> list[Worktree]:
+        whole = (file.parent for file in self._folder.glob(f"*/{_BASES}"))
+        found = (Worktree(f, self._settings) for f in whole if not (f / _UNFINISHED).exists())
+        return sorted(found, key=lambda worktree: worktree.origin.made_at)
+
+    def named(self, name: str) -> Worktree:
+        known = {worktree.folder.name: worktree for worktree in self.all()}
+        if name.lower() not in known:
+            others = f"It has: {', '.join(known)}." if known else "It has none."
+            raise TriodeError(f"This repository has no worktree named {name!r}. {others}")
+        return known[name.lower()]
+
+    async def create(self, name: str | None, hint: str) -> Worktree:
+        await self._discard_unfinished()
+        worktree = Worktree(folder := await self._reserve(name, hint), self._settings)
+        temp = SessionFolder.new(self._settings.caller.env).temp
+        with open_lock(folder) as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            (folder / _UNFINISHED).touch()
+            try:
+                permissions = permissions_for(self._settings, temp, ())
+                tree = await worktree.create(folder / self._project, permissions)
+                await self._link(worktree, [*permissions.hidden, *permissions.sealed])
+                replace_file(folder / _BASES, msgspec.json.encode([_Base(tree)]))
+            except BaseException:
+                with trio.CancelScope(shield=True):
+                    await self._discard(folder)
+                raise
+            (folder / _UNFINISHED).unlink()
+        return worktree
+
+    @asynccontextmanager
+    async def planning(self, worktree: Worktree) -> AsyncIterator[Merge]:
+        """What a merge would do now. No other triode merges or removes it during the block."""
+        with open_lock(worktree.folder) as lock:
+            while not _try_lock(lock.fileno()):  # noqa: ASYNC110 (a file lock has no event)
+                await trio.sleep(0.05)
+            for folder in (worktree.origin.source, worktree.root):
+                if not os.path.isdir(folder):
+                    raise TriodeError(
+                        f"{folder} is gone, so {worktree.folder.name} cannot be merged."
+                    )
+            worktree.forget_lock()
+            for abandoned in worktree.folder.glob(".merge-*"):
+                remove_tree(abandoned)
+            with scratch_folder(".merge-", worktree.folder) as scratch:
+                merge = Merge(worktree, self._bases(worktree)[-1].tree, scratch)
+                await merge.plan()
+                yield merge
+
+    async def merge(
+        self, request: protocol.WorktreeMerge, turn_id: str, spec: JournalSpec | None
+    ) -> protocol.Merged:
+        """Writes in the journal `spec` of that turn, if the turn has one."""
+        worktree = self.named(request.name)
+        if (source := Path(worktree.origin.source)) != self._checkout:
+            raise TriodeError(f"{request.name} was copied from {source}. Merge it there.")
+        async with self.planning(worktree) as merge:
+            if (conflicts := [*merge.marked, *merge.left]) and not request.with_conflicts:
+                raise TriodeError(f"Nothing was merged, since these conflict: {_some(conflicts)}.")
+            with (
+                scratch_folder(".merge-", worktree.folder) as scratch,
+                trio.CancelScope(shield=True),
+            ):
+                spec = spec or JournalSpec(bytes(scratch), bytes(source), None, 0)
+                with closing(JournalWriter(spec)) as journal:
+                    await trio.to_thread.run_sync(merge.apply, RealDisk(journal, lambda: None))
+                if merge.paths:
+                    base = _Base(await merge.next_base(), request.thread_id, turn_id)
+                    bases = msgspec.json.encode([*self._bases(worktree), base])
+                    replace_file(worktree.folder / _BASES, bases)
+        paths, marked = (tuple(map(valid_unicode, each)) for each in (merge.paths, merge.marked))
+        left = {valid_unicode(path): reason for path, reason in merge.left.items()}
+        return protocol.Merged(paths, marked, left)
+
+    async def remove(self, worktree: Worktree, force: bool) -> str | None:
+        """Returns its branch, if that stays."""
+        if not force and worktree.root.exists() and (work := await self._unmerged(worktree)):
+            name = worktree.folder.name
+            raise TriodeError(
+                f"{name} has {work}. `triode worktree merge {name}` takes its changes, and "
+                f"`triode worktree remove --force {name}` discards it."
+            )
+        (worktree.folder / _UNFINISHED).touch()
+        return await self._discard(worktree.folder)
+
+    async def _unmerged(self, worktree: Worktree) -> str | None:
+        async with self.planning(worktree) as merge:
+            if paths := [*merge.paths, *merge.left]:
+                return f"work that is not merged: {_some(paths)}"
+            known = {*map(os.fsdecode, await worktree.snapshots.git.paths("ls-files"))}
+        if paths := await trio.to_thread.run_sync(lambda: [*_changed_ignored(worktree, known)]):
+            return f"ignored files that have changed, which no merge takes: {_some(paths)}"
+        head = (read_text(self._entry(worktree.folder.name) / "HEAD") or "").strip()
+        if head.isalnum() and await self._has_own_commits(head):
+            return "commits that are on no branch"
+        return None
+
+    def _bases(self, worktree: Worktree) -> list[_Base]:
+        """Up to the first merge that has been undone, or whose thread can no longer tell."""
+        stored = msgspec.json.decode((worktree.folder / _BASES).read_bytes(), type=list[_Base])
+        store, standing = ThreadStore(self._settings.caller.home), stored[:1]
+        with suppress(TriodeError, OSError):
+            for base in stored[1:]:
+                with store.reading(store.find(base.thread_id)) as transcript:
+                    stacks = stacks_in(transcript)
+                turn = stacks.turns.get(base.turn_id)
+                if turn not in stacks.to_undo or turn in stacks.to_redo:
+                    break
+                standing.append(base)
+        return standing
+
+    async def _reserve(self, name: str | None, hint: str) -> Path:
+        stem = name_from(hint) if name is None else checked_name(name)
+        listed = await self._git(
+            "for-each-ref", "--format=%(refname:lstrip=2)", "refs/heads/triode"
+        )
+        branches = os.fsdecode(listed).lower().split()
+        private_folder(self._folder)
+        for free in (f"{stem}-{number}" if number > 1 else stem for number in count(1)):
+            if branch_of(free) not in branches and not self._entry(free).exists():
+                with suppress(FileExistsError):
+                    (self._folder / free).mkdir(0o700)
+                    return self._folder / free
+            if name is not None:
+                break
+        raise TriodeError(f"The worktree {stem}, or its branch {branch_of(stem)}, exists already.")
+
+    async def _link(self, worktree: Worktree, hidden: list[Path]) -> None:
+        """Like `git worktree add`, but it works before the first commit, and runs no filter."""
+        name, root = worktree.folder.name, worktree.root
+        ref, entry = f"refs/heads/{branch_of(name)}", self._entry(name)
+        head = None
+        with suppress(GitError):  # There is no commit yet.
+            head = await users_git(self._settings, self._checkout).commit_of(self._checkout, "HEAD")
+        if head:
+            await self._git("update-ref", ref, head, "")
+        entry.mkdir(parents=True)
+        (entry / "commondir").write_text("../..\n")
+        (entry / "HEAD").write_text(f"ref: {ref}\n")
+        (entry / "gitdir").write_bytes(bytes(root / ".git") + b"\n")
+        (root / ".git").write_bytes(b"gitdir: " + bytes(entry) + b"\n")
+        own = git_folders(self._checkout)[0]
+        for index in (*own.glob("sharedindex.*"), *own.glob("index")):
+            shutil.copy2(index, entry)
+        # What was not copied must not look deleted, or a commit on the branch would delete it.
+        git = users_git(self._settings, root).with_env(GIT_LITERAL_PATHSPECS="1")
+        inside = [os.path.relpath(p, self._checkout) for p in hidden if self._checkout in p.parents]
+        if missing := [*inside, *worktree.origin.left_out]:
+            tracked = (await git("ls-files", "-z", "--", *missing)).split(b"\0")[:-1]
+            await git("update-index", "--skip-worktree", "-z", "--stdin", stdin=joined(tracked))
+        # The index is read-only in the sandbox, where each `git status` would read every file.
+        with suppress(GitError):
+            refreshing = worktree.snapshots.git.with_env(GIT_INDEX_FILE=entry / "index")
+            await refreshing("-c", "core.splitIndex=false", "update-index", "-q", "--refresh")
+
+    async def _discard_unfinished(self) -> None:
+        for marker in list(self._folder.glob(f"*/{_UNFINISHED}")):
+            with open_lock(marker.parent) as lock:
+                if _try_lock(lock.fileno()) and marker.exists():
+                    await self._discard(marker.parent)
+
+    async def _discard(self, folder: Path) -> str | None:
+        """The marker goes last, so that a removal which is cut short is finished later."""
+        remove_tree(self._entry(folder.name))
+        with suppress(OSError):
+            (self._shared / "worktrees").rmdir()
+        branch, kept = branch_of(folder.name), None
+        with suppress(GitError):  # It has no commit, or is checked out somewhere else.
+            if await self._has_own_commits(f"refs/heads/{branch}", f"--exclude={branch}"):
+                kept = branch
+            else:
+                await self._git("branch", "--delete", "--force", branch)
+        for path in (*(each for each in folder.glob("*") if each.is_dir()), folder):
+            await trio.to_thread.run_sync(remove_tree, path)
+        return kept
+
+    async def _has_own_commits(self, tip: str, *excluded: str) -> bool:
+        others = (*excluded, "--branches", "--remotes", "--tags")
+        return bool(await self._git("rev-list", "-1", tip, "--not", *others, "--"))
+
+    def _entry(self, name: str) -> Path:
+        """What the repository keeps about the worktree."""
+        return self._shared / "worktrees" / f"triode-{name}"
+
+
+def branch_of(name: str) -> str:
+    return f"triode/{name}"
+
+
+def described(worktree: Worktree) -> protocol.Worktree:
+    name, origin = worktree.folder.name, worktree.origin
+    source_cwd = str(Path(origin.source, origin.prefix))
+    left_out = tuple(map(valid_unicode, origin.left_out))
+    return protocol.Worktree(
+        name, branch_of(name), origin.root, str(worktree.cwd), source_cwd, left_out
+    )
+
+
+def _changed_ignored(worktree: Worktree, known: set[str]) -> Iterator[str]:
+    """The files, besides environments and caches, that are in no snapshot and were not copied."""
+    for parent, folders, files in walk(worktree.root):
+        here = Path(parent)
+        folders[:] = (f for f in folders if not (is_environment(here / f) or is_cache(here / f)))
+        for file in (here / name for name in files if name != ".git"):
+            path = str(file.relative_to(worktree.root))
+            with suppress(OSError):
+                is_new = path not in known and file.lstat().st_ctime_ns > worktree.origin.made_at
+                if is_new and not is_cache(file):
+                    yield path
+
+
+def _try_lock(fd: int) -> bool:
+    with suppress(BlockingIOError):
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
+
+
+def _some(paths: list[str]) -> str:
+    more = len(paths) - _NAMED_PATHS
+    return valid_unicode(", ".join(paths[:_NAMED_PATHS])) + f" and {more:,} more" * (more > 0)

@@ -1,0 +1,154 @@
+"""One copy of a project as it is on disk, with the snapshots that tell what has changed in it."""
+
+import os
+import re
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cached_property, partial
+from pathlib import Path
+
+import msgspec
+import trio
+from msgspec.structs import replace
+
+from triode.actors.sandbox.protected import git_folders
+from triode.actors.system.files import private_folder, read_text, replace_file, resolved
+from triode.actors.system.git import Git, joined, plain_git, users_git
+from triode.actors.system.project_root import marked_root, origin_in, worktree_variables
+from triode.actors.system.trees import make_folder
+from triode.actors.undo.diff import by_patterns
+from triode.actors.undo.workspace import Workspace, personal_files
+from triode.actors.worktrees.copying import Copier, editable_folders
+from triode.actors.worktrees.snapshots import Snapshots, keep_exact_bytes
+from triode.pipeline.config.settings import Settings
+from triode.pipeline.errors import TriodeError
+from triode.pipeline.paths import is_within
+from triode.pipeline.policy.permissions import Permissions
+from triode.pipeline.worktrees import ORIGIN, Origin
+
+_LENDERS = "objects/info/alternates"
+
+
+def checkout_around(settings: Settings) -> Path:
+    cwd = resolved(settings.caller.cwd)
+    root = marked_root(cwd, [".git"])
+    if not (root and git_folders(root)) or is_within(resolved(settings.caller.user_home), root):
+        raise TriodeError(f"{cwd} is not a git repository, nor in one, and a worktree needs one.")
+    return root
+
+
+class Worktree:
+    """Its folder holds the checkout and, out of any command's reach, its origin and snapshots."""
+
+    def __init__(self, folder: Path, settings: Settings) -> None:
+        self.folder = folder
+        self.repository = folder / ".snapshots"
+        self._settings = settings
+
+    @cached_property
+    def origin(self) -> Origin:
+        if not (found := origin_in(self.folder)):
+            raise TriodeError(f"{self.folder / ORIGIN} is missing or damaged.")
+        return found
+
+    @property
+    def root(self) -> Path:
+        return Path(self.origin.root)
+
+    @property
+    def cwd(self) -> Path:
+        return self.root / self.origin.prefix
+
+    @property
+    def snapshots(self) -> Snapshots:
+        return Snapshots(self._git.with_env(GIT_DIR=self.repository), self.root)
+
+    async def create(self, root: Path, permissions: Permissions) -> str:
+        """Copies the caller's checkout to `root`, less what is hidden, and returns the first tree.
+
+        That is read from the copy, so an edit that the user makes meanwhile is never taken for the
+        worktree's.
+        """
+        source, env = checkout_around(self._settings), self._variables
+        copier = Copier(source, private_folder(root), _hider(permissions))
+        users = users_git(self._settings, source)
+        tracked, active = [*map(os.fsdecode, await users.paths("ls-files"))], env.get("VIRTUAL_ENV")
+        await self._copying(
+            lambda: copier.copy_project(tracked, partial(by_patterns, users), active)
+        )
+        editable = editable_folders(source, env)
+        self.origin = Origin(
+            str(source),
+            str(root),
+            os.path.relpath(resolved(self._settings.caller.cwd), source),
+            time.time_ns(),
+            tuple(copier.ignored),
+            tuple(sorted(copier.left_out)),
+            copier.environments,
+            tuple(str(root / folder.relative_to(source)) for folder in editable),
+        )
+        make_folder(self.cwd)
+        await self.begin_snapshots(git_folders(source)[-1], permissions)
+        await self.snapshots.add([*map(os.fsencode, copier.files)])
+        return await self.snapshots.git.write_tree()
+
+    async def begin_snapshots(self, lender: Path, permissions: Permissions) -> None:
+        await self.init_repository(self.repository, lender)
+        personal = await personal_files(self._settings, Workspace.of(self._settings))
+        excludes = b""
+        for file in (personal.excludes, lender / "info/exclude"):
+            if os.path.isfile(file) and permissions.can_read(resolved(file)):
+                with suppress(OSError):
+                    excludes += file.read_bytes() + b"\n"
+        keep_exact_bytes(self.repository, excludes + _patterns(self.origin.copied))
+        replace_file(self.folder / ORIGIN, msgspec.json.encode(self.origin), sync=False)
+
+    async def init_repository(self, git_folder: Path, lender: Path) -> None:
+        """A repository for the copy, which borrows the objects of the git folder `lender`."""
+        users = users_git(self._settings, Path(self.origin.source))
+        hashes = (await users("rev-parse", "--show-object-format")).decode().strip()
+        git = self._git.with_env(GIT_DIR=git_folder, GIT_WORK_TREE=self.root)
+        await git("init", "--quiet", "--template=", f"--object-format={hashes}")
+        # Git follows a chain of lenders only so far, so all of them are named.
+        theirs = (read_text(lender / _LENDERS) or "").splitlines()
+        stores = (lender / "objects" / store for store in (*theirs, ""))
+        (git_folder / _LENDERS).write_bytes(joined(map(bytes, stores), b"\n"))
+
+    async def copy_ignored(self, permissions: Permissions) -> None:
+        """Gives it the ignored files again, as the project has them now."""
+        copier = Copier(Path(self.origin.source), self.root, _hider(permissions))
+        active = self._variables.get("VIRTUAL_ENV")
+        await self._copying(lambda: copier.copy_ignored(self.origin.copied, active))
+
+    def forget_lock(self) -> None:
+        """A git that was killed leaves its lock. Call this only while no other is at work here."""
+        (self.repository / "index.lock").unlink(missing_ok=True)
+
+    @cached_property
+    def _git(self) -> Git:
+        umask = self._settings.caller.umask
+        git = replace(plain_git(self._settings, self.folder), umask=-1 if umask is None else umask)
+        return git.configured("core.quotePath=false")
+
+    @property
+    def _variables(self) -> dict[str, str]:
+        caller = self._settings.caller
+        return worktree_variables(caller.env, caller.cwd, caller.home)
+
+    async def _copying(self, copy: Callable[[], None]) -> None:
+        try:
+            await trio.to_thread.run_sync(copy)
+        except OSError as error:
+            raise TriodeError(f"Cannot copy the project to {self.folder}: {error}.") from None
+
+
+def _hider(permissions: Permissions) -> Callable[[str], bool]:
+    """A copy goes from the top down, so it meets a hidden folder before all that is in it."""
+    hidden = {str(path).lower() for path in (*permissions.hidden, *permissions.sealed)}
+    return lambda path: path.lower() in hidden
+
+
+def _patterns(paths: Iterable[str]) -> bytes:
+    escaped = (re.sub(r"[\\*?\[ ]", r"\\\g<0>", path).replace("\n", "?") for path in paths)
+    return os.fsencode("".join(f"/{path}\n" for path in escaped))

@@ -1,0 +1,152 @@
+"""/worktree: moves the thread into a worktree and back, and merges or removes one."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from triode.actors.server.client import Client
+from triode.pipeline.errors import TriodeError
+from triode.pipeline.protocol import worktrees
+from triode.pipeline.protocol.diffs import Diff
+from triode.pipeline.protocol.requests import ThreadSettingsUpdate
+from triode.pipeline.protocol.worktrees import Worktree
+from triode.ui.terminal.chat import Chat
+from triode.ui.terminal.dialogs.widgets import Menu, paragraphs
+from triode.ui.terminal.render.cells import Note, notice, warning
+from triode.ui.terminal.render.choices import Choice
+from triode.ui.terminal.render.rows import FAINT, PLAIN, WARN
+from triode.ui.terminal.view import TerminalView
+from triode.ui.worktrees import (
+    conflict_lines,
+    left_out_warning,
+    merged_lines,
+    removed_text,
+    size_text,
+)
+
+_NEW = "+"  # It can be no worktree's name.
+
+
+@dataclass(frozen=True)
+class WorktreeCommands:
+    client: Client
+    chat: Chat
+    view: TerminalView
+    on_move: Callable[[], None]
+
+    async def worktree(self, text: str) -> None:
+        """`text` is an action, a name, or both. Without a name, it means the thread's worktree."""
+        actions: dict[str, Callable[[Worktree], Awaitable[None]]] = {
+            "diff": self._diff,
+            "merge": self._merge,
+            "leave": self._leave,
+            "remove": self._remove,
+        }
+        listed = (await self.client.call(worktrees.WorktreeList(self.chat.cwd))).data
+        known = {each.name: each for each in listed}
+        current = next(filter(self._is_in, listed), None)
+        match text.lower().split():
+            case []:
+                if name := current.name if current else await self._pick(listed):
+                    await (self.create() if name == _NEW else self._offer(known[name]))
+            case ["new", *names] if len(names) <= 1:
+                await self.create(*names)
+            case [action, *names] if action in actions and len(names) <= 1:
+                if not (chosen := known.get(names[0]) if names else current):
+                    raise TriodeError(f"Name a worktree to {action}. /worktree lists them.")
+                await actions[action](chosen)
+            case [name]:
+                await (self._enter(known[name]) if name in known else self.create(name))
+            case _:
+                raise TriodeError(f"/worktree takes a name, or new, {', '.join(actions)}.")
+
+    async def create(self, name: str | None = None, hint: str = "") -> None:
+        prompts = (prompt.text for prompt in self.chat.transcript.prompts.values())
+        hint = hint or self.chat.name or next(prompts, "")
+        self.view.show(notice("Copying the project and its environment…"))
+        self.view.redraw()
+        made = await self.client.call(worktrees.WorktreeCreate(self.chat.cwd, name, hint))
+        if lacking := left_out_warning(made):
+            self.view.show(warning(lacking))
+        await self._enter(made)
+
+    async def _pick(self, listed: tuple[Worktree, ...]) -> str | None:
+        choices = [Choice("A new worktree", _NEW)]
+        choices += (Choice(each.name, each.name, each.branch) for each in reversed(listed))
+        return await self.view.dialogs.ask(Menu("Worktrees", choices)) if listed else _NEW
+
+    async def _offer(self, worktree: Worktree) -> None:
+        move = Choice("Work in it", self._enter)
+        if self._is_in(worktree):
+            move = Choice("Leave it, and keep its work there", self._leave)
+        choices = [
+            Choice("Show its changes", self._diff),
+            Choice("Merge it into your files", self._merge),
+            move,
+            Choice("Remove it", self._remove),
+        ]
+        size = paragraphs([(FAINT, size_text(await self._read(worktree)))])
+        if action := await self.view.dialogs.ask(Menu(f"Worktree {worktree.name}", choices, size)):
+            await action(worktree)
+
+    async def _enter(self, worktree: Worktree) -> None:
+        await self._move(worktree.cwd)
+        self.view.show(
+            notice(f"Now in the worktree {worktree.name}. /worktree merge brings its work back.")
+        )
+
+    async def _leave(self, worktree: Worktree) -> None:
+        if self._is_in(worktree):
+            await self._move(worktree.source_cwd)
+            self.view.show(notice(f"Back in your files. /worktree {worktree.name} returns."))
+
+    async def _diff(self, worktree: Worktree) -> None:
+        from triode.ui.terminal.diff_viewer import Comparison, DiffViewer
+
+        files = (await self._read(worktree)).files
+        self.view.open(DiffViewer(Comparison(lambda: Diff(files)), f"Worktree {worktree.name}"))
+
+    async def _merge(self, worktree: Worktree) -> None:
+        changes = await self._read(worktree)
+        if not (changes.files or changes.conflicts):
+            raise TriodeError(f"{worktree.name} has nothing to merge.")
+        if changes.conflicts:
+            self.view.show(_listing("Some changes conflict with yours", conflict_lines(changes)))
+            if not await self._confirm("Merge anyway?", "Merge, and mark the conflicts"):
+                return
+        await self._move(worktree.source_cwd)
+        request = worktrees.WorktreeMerge(
+            self.chat.thread_id, worktree.name, bool(changes.conflicts)
+        )
+        merged = await self.client.call(request)
+        title = f"Merged {worktree.name}, and back in your files. /undo takes it back."
+        self.view.show(_listing(title, merged_lines(merged)))
+
+    async def _remove(self, worktree: Worktree) -> None:
+        changes = await self._read(worktree)
+        question = f"Discard {size_text(changes)} that you have not merged?"
+        if changes.files and not await self._confirm(question, "Discard the work"):
+            return
+        await self._leave(worktree)
+        request = worktrees.WorktreeRemove(worktree.name, self.chat.cwd, bool(changes.files))
+        self.view.show(notice(removed_text(worktree.name, await self.client.call(request))))
+
+    async def _confirm(self, question: str, yes: str) -> bool | None:
+        choices = [Choice("Change nothing", False), Choice(yes, True)]
+        return await self.view.dialogs.ask(Menu(question, choices))
+
+    async def _read(self, worktree: Worktree) -> worktrees.WorktreeChanges:
+        return await self.client.call(worktrees.WorktreeRead(worktree.name, self.chat.cwd))
+
+    async def _move(self, cwd: str) -> None:
+        change = ThreadSettingsUpdate(self.chat.thread_id, cwd=cwd)
+        self.chat.settings = await self.client.call(change)
+        self.on_move()
+
+    def _is_in(self, worktree: Worktree) -> bool:
+        return Path(self.chat.cwd).is_relative_to(worktree.root)
+
+
+def _listing(title: str, lines: list[str]) -> Note:
+    styled = ((WARN if line.startswith(("conflict", "left")) else FAINT, line) for line in lines)
+    return Note([(PLAIN, title)], records=[[[span]] for span in styled])

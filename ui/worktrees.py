@@ -1,0 +1,76 @@
+"""What the front ends do and say about worktrees."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+import trio
+
+from triode.actors.server.client import Client, Event
+from triode.pipeline.output import clip
+from triode.pipeline.protocol.diffs import ChangedFile
+from triode.pipeline.protocol.worktrees import Merged, Removed, Worktree, WorktreeChanges
+from triode.pipeline.text import spelled_line, spelled_out
+
+_NAMED_PATHS = 5
+_CONFLICT_BYTES = 2000
+
+
+@asynccontextmanager
+async def receiving(client: Client, take: Callable[[Event], object]) -> AsyncIterator[None]:
+    """Reads events during the block, since a client that does not holds up its threads."""
+
+    async def receive() -> None:
+        while True:
+            for event in await client.receive():
+                take(event)
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(receive)
+        yield
+        nursery.cancel_scope.cancel()
+
+
+def left_out_warning(worktree: Worktree) -> str | None:
+    if not (paths := worktree.left_out):
+        return None
+    more = f" and {len(paths) - _NAMED_PATHS:,} more" * (len(paths) > _NAMED_PATHS)
+    names = spelled_line(", ".join(paths[:_NAMED_PATHS]))
+    return f"{worktree.name} lacks {names}{more}: ignored and too large, or unreadable."
+
+
+def size_text(changes: WorktreeChanges) -> str:
+    if not (files := len(changes.files)):
+        return "nothing to merge"
+    conflicts = f", {len(changes.conflicts):,} in conflict" * bool(changes.conflicts)
+    return f"{files:,} file{'s' * (files != 1)} (+{changes.added} -{changes.removed}){conflicts}"
+
+
+def conflict_lines(changes: WorktreeChanges) -> list[str]:
+    lines = []
+    for file in changes.conflicts:
+        lines.append(f"conflict  {spelled_line(file.path)} ({spelled_line(file.note or '')})")
+        lines += (f"  {x}" for x in spelled_out(clip(file.hunks, _CONFLICT_BYTES)).splitlines())
+    return lines
+
+
+def merged_lines(merged: Merged) -> list[str]:
+    done = (f"{'conflict' if p in merged.marked else 'merged':9} {p}" for p in merged.paths)
+    left = (f"left      {path} ({reason})" for path, reason in merged.left.items())
+    return [*map(spelled_line, (*done, *left))]
+
+
+def removed_text(name: str, removed: Removed) -> str:
+    kept = removed.kept_branch
+    return f"Removed {name}." + f" The branch {kept} keeps its commits." * bool(kept)
+
+
+def diff_text(changes: WorktreeChanges) -> str:
+    """For a person to read. It is redacted, so it may not apply."""
+    return "\n".join(map(_file_text, changes.files))
+
+
+def _file_text(file: ChangedFile) -> str:
+    old = "/dev/null" if file.kind == "add" else f"a/{file.old_path or file.path}"
+    new = "/dev/null" if file.kind == "delete" else f"b/{file.path}"
+    body = spelled_out(file.hunks.removesuffix("\n")) or f"({file.note or 'no lines changed'})"
+    return f"--- {spelled_line(old)}\n+++ {spelled_line(new)}\n{body}"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urljoin
 
 import msgspec
-from bs4 import BeautifulSoup, UnicodeDammit
+from bs4 import BeautifulSoup, Tag, UnicodeDammit
 from markdownify import MarkdownConverter
 from msgspec import Struct
 
@@ -16,7 +16,7 @@ from triode.pipeline.config.schema import SearchService
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.headers import checked_headers
 
-_NOT_CONTENT = "head, script, style, noscript, template, svg, nav, footer, [hidden], .headerlink"
+_NOT_CONTENT = {"head", "script", "style", "noscript", "template", "svg", "nav", "footer"}
 _TEXT_TYPES = r"text/.*|application/(.*\+)?(json|xml|javascript|x-sh|toml|yaml|octet-stream)"
 _MAX_RESULTS, _MAX_SNIPPET = 8, 300
 _USUAL_URLS = {
@@ -101,14 +101,24 @@ def search_results(body: bytes) -> str:
     return "\n\n".join(entries) or "Nothing was found."
 
 
+def _is_main(tag: Tag) -> bool:
+    return (tag.name == "main" or tag.get("role") == "main") and not tag.has_attr("hidden")
+
+
+def _is_clutter(tag: Tag) -> bool:
+    is_anchor = "headerlink" in tag.get_attribute_list("class")
+    return tag.name in _NOT_CONTENT or tag.has_attr("hidden") or is_anchor
+
+
 def _from_html(markup: str, url: str) -> str:
+    # CSS selectors are avoided, since their library cannot parse any on Python 3.11.2.
     page = BeautifulSoup(markup, "html.parser")
-    main = page.select_one("main, [role=main]") or page
-    for element in main.select(_NOT_CONTENT):
+    main = page.find(_is_main) or page
+    for element in main.find_all(_is_clutter):
         element.extract()
-    for image in main.select("img"):
+    for image in main.find_all("img"):
         image.replace_with(str(image.get("alt") or ""))
-    for link in main.select("a[href]"):
+    for link in main.find_all("a", href=True):
         target = str(link["href"])
         del link["href"]
         if not target.startswith(("#", "javascript:", "data:")):

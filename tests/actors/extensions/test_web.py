@@ -11,7 +11,8 @@ from triode.pipeline.protocol.questions import Approval
 from triode.pipeline.web import as_markdown, page_of
 
 PAGE = """<html><head><meta charset="windows-1252"><script>steal()</script></head><body>
-<nav>Menu</nav><main><h1>Caf\xe9</h1><p>See <a href="../api">snake_case</a>.</p>
+<main hidden>Loading</main><nav>Menu</nav><main><h1>Caf\xe9<a class="x headerlink">#</a></h1>
+<p>See <a href="../api">snake_case</a>.</p>
 <pre>def f():\n    return 1</pre><img src="data:image/png;base64,AAAA" alt="A cup"></main>"""
 
 
@@ -29,7 +30,8 @@ def fetch(url, **more):
     return call("web_fetch", url=url, **more)
 
 
-def test_a_page_becomes_markdown_without_its_clutter():
+def test_a_page_becomes_markdown_without_its_clutter(monkeypatch):
+    monkeypatch.delattr("soupsieve.compile")  # It fails on Python 3.11.2.
     text = as_markdown(PAGE.encode("cp1252"), "text/html", "https://a.example/docs/page")
     link, code = "[snake_case](https://a.example/api)", "```\ndef f():\n    return 1\n```"
     assert text == f"# Café\n\nSee {link}.\n\n{code}\n\nA cup"

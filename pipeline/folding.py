@@ -24,7 +24,14 @@ _LAUNCHERS = r"python[\d.]*|npx|bunx|uvx?|poetry|pdm|hatch|pipenv|node"
 _LAUNCHERS_OWN = {"add", "install", "sync", "lock", "--test"}
 _PRINT_NO_FILE = {"apply_patch", "cd", "echo", "printf", "export", "set", "source", ".", "true"}
 _PRINT_NO_FILE |= {"cp", "mkdir", "mv", "rm", "touch", "ls", "pwd", "sleep", "tee", "exit", "["}
-_GIT_SUMMARIES = {"status", "clone", "stash", "--stat", "--check", "--name-only", "--oneline"}
+_GIT_SUMMARY = (
+    r"(status|clone|stash)\b.*|(diff|show) .*--(stat|check|name-only)\b.*|log .*--oneline.*"
+)
+_GIT_PATCH = r"-[puUvL].*|--(patch|unified|verbose).*"
+# With one of these words, a tool prints a file or a diff, or runs a program that may.
+_SHOWS = {"cat", "grep", "rg", "sed", "diff", "--diff", "show", "view", "doc", "expand", "fmt"}
+# A redirection or a device through which one of the quiet programs can print a file.
+_READS_A_FILE = r"(?<!<)<(?!<)|/dev/std(out|err)"
 
 _PASSING = (
     r"\S+::\S.* PASSED *(\[ *\d+%\])?|PASSED \S+::.*|(\S+\.py )?\.[.s]* *\[ *\d+%\]",  # pytest
@@ -46,6 +53,7 @@ _PROGRESS = (
     r"(Get|Hit):\d+ .*|(Selecting previously|Preparing to unpack|Unpacking|Setting up) .*",
 )
 _NOISE = (
+    r"(?P<report>@@ -\d.*\n(?:[-+ \\].*\n)*)|"  # Any tool may print a diff.
     r"(?=.{0,500}\n)"  # On a longer line, the patterns could take quadratic time.
     rf"(?:(?P<passing>{'|'.join(_PASSING)})|(?P<progress>{'|'.join(_PROGRESS)}))\n+|.*\n"
 )
@@ -59,6 +67,9 @@ _REPORT_ENDS = (
     r"=+ (short test summary|test session|\d+ \w+)|Ran \d+ test|test result: |Tests: |PASS \S"
     r"| *Test Files "
 )
+_FRAME = r'(?m)^[ \t]*(File "|at |❯ )|^\S+:\d+: in '
+# A failed assertion prints a diff that has no header.
+_CHANGE, _CHANGE_OR_CONTEXT = r"(?m)^[ \t]*[-+]", r"(?m)^E?[-+ ]"
 # A colour or another control sequence, and the earlier states of a line that was drawn again.
 _UNSEEN = r"(?m)\x1b\[[\d;?]*[A-Za-z]|\r+$|^.*\r(?=[^\r\n])"
 _SHORTEST_RUN, _LONGEST_BLOCK, _FEWEST_REPEATS = 4, 8, 4
@@ -74,7 +85,7 @@ class _Entry(NamedTuple):
 
     number: int
     text: str
-    kind: str | None = None
+    kind: str | None = None  # A key of `_LABELS`, or "report" within a failure or a diff.
 
     @property
     def last_number(self) -> int:
@@ -85,6 +96,8 @@ def prints_a_log(script: str) -> bool:
     """Whether all that the script prints comes from tests, builds and installs."""
     if not re.search(rf"\b({_TOOLS}|uvx?|poetry|pdm|pipenv)\b", script[:4096]):
         return False  # Most scripts are spared the parser.
+    if re.search(_READS_A_FILE, script):
+        return False
     commands = [command for command in every_command(script) if not _is_quiet(command)]
     return bool(commands) and all(map(_is_tool, commands))
 
@@ -101,7 +114,9 @@ def _is_quiet(command: Argv) -> bool:
     if program in ("head", "tail"):  # With no file, it only cuts what comes through the pipe.
         return all(re.fullmatch(r"-.*|\+?\d+", word) for word in arguments)
     if program == "git":
-        return bool(_GIT_SUMMARIES & {*arguments}) and not {"-p", "--patch", "-v"} & {*arguments}
+        has_patch = any(re.fullmatch(_GIT_PATCH, word) for word in arguments)
+        words = " ".join(dropwhile(lambda word: word.startswith("-"), arguments))
+        return bool(re.fullmatch(_GIT_SUMMARY, words)) and not has_patch
     # What a wrapper or `sh -c` runs is among the commands too.
     is_shell = program in SHELLS and any(re.fullmatch(r"-\w*c", word) for word in arguments)
     return program in _PRINT_NO_FILE or program in WRAPPERS or is_shell
@@ -109,7 +124,7 @@ def _is_quiet(command: Argv) -> bool:
 
 def _is_tool(command: Argv) -> bool:
     program, arguments = program_of(command), command[1:]
-    if program in ("cargo", "go") and "run" in arguments[:1]:
+    if _SHOWS & {*arguments} or (program in ("cargo", "go") and "run" in arguments[:1]):
         return False
     if not (re.fullmatch(_LAUNCHERS, program) or program in SHELLS):
         return bool(re.fullmatch(_TOOLS, program)) or (program, *arguments[:1]) == (
@@ -131,14 +146,14 @@ def _entries(text: str) -> Iterator[_Entry]:
     for found in re.finditer(_NOISE, text):
         if re.match(_REPORT_ENDS, found[0]) if is_in_report else re.match(_REPORT_BEGINS, found[0]):
             is_in_report = not is_in_report
-        yield _Entry(number, found[0], None if is_in_report else found.lastgroup)
+        yield _Entry(number, found[0], "report" if is_in_report else found.lastgroup)
         number += found[0].count("\n")
 
 
 def _without_noise(text: str) -> Iterator[_Entry]:
     for kind, entries in groupby(_entries(text), key=lambda entry: entry.kind):
         *earlier, last = entries
-        if kind and len(earlier) + 1 >= _SHORTEST_RUN:
+        if kind in _LABELS and len(earlier) + 1 >= _SHORTEST_RUN:
             yield _marker(earlier[0], earlier[-1], _LABELS[kind])
         else:
             yield from earlier
@@ -155,17 +170,25 @@ def _without_repeats(entries: list[_Entry]) -> Iterator[_Entry]:
             block, end = texts[start : start + size], start + size
             while texts[end : end + size] == block:
                 end += size
-            if (repeats := (end - start) // size - 1) >= _FEWEST_REPEATS:
-                yield from entries[start : start + size]
-                above = entries[start + size].number - entries[start].number
-                lines = f"{above} lines" if above > 1 else "line"
-                label = f"the {lines} above, {repeats} more times"
-                yield _marker(entries[start + size], entries[end - 1], label)
+            if (end - start) // size > _FEWEST_REPEATS:
+                yield from _once(entries[start:end], size)
                 start = end
                 break
         else:
             yield entries[start]
             start += 1
+
+
+def _once(run: list[_Entry], size: int) -> list[_Entry]:
+    """Folds the repeats of a block of `size` entries, unless they may be lines of a diff."""
+    text = "".join(entry.text for entry in run[:size])
+    in_a_diff = re.search(_CHANGE_OR_CONTEXT if run[0].kind == "report" else _CHANGE, text)
+    if in_a_diff and not re.search(_FRAME, text):
+        return run
+    above = run[size].number - run[0].number
+    lines = f"{above} lines" if above > 1 else "line"
+    label = f"the {lines} above, {len(run) // size - 1} more times"
+    return [*run[:size], _marker(run[size], run[-1], label)]
 
 
 def _marker(first: _Entry, last: _Entry, label: str) -> _Entry:

@@ -55,8 +55,20 @@ def test_a_failures_report_stays_whole_though_it_quotes_a_log():
     assert fold(report + passing).text.startswith(f"{report}[lines 53-101 folded")
 
 
+@pytest.mark.parametrize(
+    "output",
+    [
+        "FAIL: test_a (a.A.test_a)\n" + "  same\n" * 9 + "- other\n",
+        "+ [\n" + "+   0,\n" * 9,
+        "@@ -1,50 +1,50 @@\n" + repeated(" ✓ step {n}") + " same\n" * 9,
+    ],
+)
+def test_a_diff_stays_whole_whichever_tool_printed_it(output):
+    assert fold(output).text == output
+
+
 def test_the_frames_of_a_recursion_are_given_once():
-    folded = fold("Error\n" + "  at a (a.js:1)\n  at b (a.js:2)\n" * 100 + "end\n")
+    folded = fold("  ● Error\n" + "  at a (a.js:1)\n  at b (a.js:2)\n" * 100 + "end\n")
     assert folded.text.split("\n")[3] == "[lines 4-201 folded: the 2 lines above, 99 more times]"
     assert folded.numbers == [1, 2, 3, 4, 202]
 
@@ -99,6 +111,12 @@ def test_the_output_of_tests_and_builds_is_a_log(script):
         'echo "$(cat expected)"; pytest',
         "python -c 'print(open(\"test\").read())'",
         "cargo run -- report",
+        "ruff format --diff .",
+        "pnpm exec grep ok",
+        "pytest; git grep status",
+        "pytest; git show --oneline",
+        "pytest; git diff --stat -U3",
+        "pytest; tail -n 50 < expected",
     ],
 )
 def test_a_script_that_may_print_a_file_a_search_or_a_diff_is_not(script):

@@ -34,7 +34,7 @@ def excerpt(data: bytes, asked: ReadFile, redactor: Redactor, max_bytes: int) ->
         return "[The file is empty.]"
     first = max(asked.offset, 1)
     if first > len(file.lines):
-        raise TriodeError(f"{asked.file_path} has only {len(file.lines)} lines.")
+        raise TriodeError(f"{asked.file_path} ends at line {len(file.lines)}.")
     if not (asked.symbol or asked.outline):
         rows = file.numbered(first, first + (asked.limit or len(file.lines)) - 1)
         return _fitted(rows, max_bytes, len(file.lines))
@@ -70,6 +70,7 @@ class _Lines:
     def outline(self, definitions: Sequence["Definition"], first: int) -> Iterator[tuple[int, str]]:
         for each in definitions:
             if each.heading >= first:
+                first = each.heading + 1  # A line may begin several definitions.
                 heading = self._cut(self.lines[each.heading - 1].rstrip(" {:"), _LONGEST_HEADING)
                 yield each.heading, f"{each.first}-{each.last}\t{self._redactor.redact(heading)}"
 

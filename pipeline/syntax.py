@@ -49,6 +49,26 @@ _UNCHECKED = (
     r"([tj]sconfig|\.vscode/|devcontainer|lintrc|babelrc|/(deno|turbo|biome))[^/]*\.json$"
     r"|\.d\.[cm]?ts$"
 )
+# Valid code that a grammar rejects, and an equivalent on as many lines that it accepts.
+_JAVASCRIPT_GAPS = (
+    (rb"&", rb"|"),  # The grammar takes `&` in JSX for an entity. As operators, both parse alike.
+    (rb"""(\bfrom ["'][^"'\n]*["']) with \{[^{}\n]*\}""", rb"\1"),
+    (rb"\b(export) type(?= \*)|\b(import) defer(?= \*)", rb"\1\2"),
+    (rb"""\bimport\(["'][^"'\n]*["']\)""", rb"imported"),
+    (rb"([<,]\s*)(?:in out|in|out) (?=[A-Z])", rb"\1"),
+    (rb"(?<=\w)<[^<>`\n]*>`", rb"`"),
+)
+_GAPS = {
+    **dict.fromkeys(("javascript", "typescript.typescript", "typescript.tsx"), _JAVASCRIPT_GAPS),
+    "go": ((rb"""\bnew\((?!func|struct|interface)(?=["'`\d-]|[\w.]+[({])""", rb"call("),),
+    "rust": ((rb"\bsafe (?=fn |static )", rb""), (rb"\b(?:str|try)!", rb"call!")),
+    "java": (
+        (rb"\b(import) module |\b(case) final ", rb"\1\2 "),
+        (rb"@\w+ ?(?=\.\.\.)", rb""),
+        (rb"\b(instanceof |case )(?:\w+\.)+(?=\w+\()", rb"\1"),
+        (rb"\b(?:super|this)(?=\()", rb"call"),
+    ),
+}
 # A line that may use syntax which came after Python 3.11.
 _NEWER_PYTHON = rb"""^\s*(type|except|lazy)\b|\b(def|class) \w+\[|\b(?i:r?[ft]r?)["']"""
 
@@ -216,6 +236,8 @@ def _last_line(node: "Node") -> int:
 
 
 def _errors(grammar: str, source: bytes) -> list[Problem] | None:
+    for gap, equivalent in _GAPS.get(grammar, ()):
+        source = re.sub(gap, equivalent, source)
     if not (root := _parse(grammar, source)):
         return None
     found, waiting = [], [root]

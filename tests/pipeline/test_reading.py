@@ -119,3 +119,24 @@ def test_the_definitions_of_each_language(name):
 def test_only_a_new_syntax_error_is_found(name, old, new, line):
     problem = new_syntax_error(PurePath(name), old.encode(), new.encode())
     assert (problem and problem.line) == line
+
+
+@pytest.mark.parametrize(
+    ("name", "source"),
+    [
+        ("a.tsx", '<a href="?a=1&b=2">Terms & conditions {a && b} &amp;</a>'),
+        ("a.js", 'export {a} from "a.json" with {type: "json"}; a &= 1'),
+        ("a.ts", 'export type * from "a"; let a: import("a").B[] & C = sql<D>`x`'),
+        ("a.ts", "interface A<in out T, out U> {}"),
+        ("a.go", "package a\nvar a, b, c = new(42), new(f(1)), new(struct{})"),
+        ("a.rs", 'unsafe extern "C" { pub safe fn a(); }'),
+        ("A.java", "import module a.b; class A { A() { if (o instanceof B.C(int x)) super(x); } }"),
+    ],
+)
+def test_valid_code_that_a_grammar_lacks_is_no_error(name, source):
+    assert new_syntax_error(PurePath(name), None, f"{source}\n".encode()) is None
+    assert new_syntax_error(PurePath(name), None, f"{source}\n}}\n".encode())
+
+
+def test_an_outline_gives_a_line_with_two_definitions_once():
+    assert read(b"class A { m() {} }", "a.ts", outline=True) == "1-1\tclass A { m() {} }"

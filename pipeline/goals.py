@@ -45,10 +45,10 @@ def goal_layer(goal: Goal, in_code_mode: bool) -> str:
         )
     else:
         ending = (
-            "You will be asked to go on until you have verified every part of it, and called "
+            "You will be asked to go on until you have verified every part of it, and said so with "
             f"{update % 'complete'}."
         )
-    blocked = f"If only the user can remove what is in the way, call {update % 'blocked'}."
+    blocked = f"If only the user can remove what is in the way, use {update % 'blocked'}."
     budget = f"\nIts budget is {goal.token_budget:,} tokens." if goal.token_budget else ""
     return f"The user's goal:\n{goal.objective}\n\n{ending}\n{blocked}{budget}"
 

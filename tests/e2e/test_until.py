@@ -11,7 +11,8 @@ def test_it_goes_on_until_the_check_passes(harness, model):
     model.script("It is done.", run("touch done"), "Now it is.")
     result = harness.exec("--until", "sh check.sh", "Make the file")
     assert result.stdout == "Now it is.\n" and "the check passed" in result.stderr
-    assert "Now it is." not in result.stderr and "warning" not in result.stderr
+    assert result.stderr.index("It is done.") < result.stderr.index("[check]")
+    assert "warning" not in result.stderr
     assert "no such file\n[exit code 1]" in model.requests[1].texts("user")[-1]
 
 

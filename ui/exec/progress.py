@@ -68,11 +68,8 @@ class PlainProgress(ExecView):
         self._print(f"workdir: {thread.cwd}\nsession id: {thread.thread.id}", "bright_black")
 
     def show(self, event: Notification) -> None:
-        match event:
-            case notifications.ItemStarted(item=items.CommandExecution(is_check=True)):
-                pass  # The message is the answer after all, if the check passes.
-            case notifications.ItemStarted() | notifications.PlanUpdated():
-                self._release_message()
+        if isinstance(event, notifications.ItemStarted | notifications.PlanUpdated):
+            self._release_message()
         match event:
             case notifications.ItemStarted(item=items.CommandExecution() as command):
                 self._last_command = command.id

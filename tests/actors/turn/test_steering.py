@@ -158,3 +158,12 @@ async def test_an_interrupt_can_send_the_steer_that_is_waiting(harness, model):
         assert [(await thread.end()).status for _ in range(2)] == ["interrupted", "completed"]
     assert [message.text for message in thread.items(items.UserMessage)] == ["go", "INSTEAD"]
     assert model.requests[-1].texts("user")[-1] == "INSTEAD"
+
+
+async def test_the_users_own_command_can_become_a_job(harness, model):
+    async with drive(harness) as thread:
+        await thread.call(requests.ThreadShellCommand(thread.id, "echo begun; sleep 300"))
+        await thread.output("begun")
+        await thread.call(requests.TurnBackground(thread.id))
+        assert (await thread.end()).status == "completed"
+        assert (await thread.call(requests.JobsList(thread.id))).data

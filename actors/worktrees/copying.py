@@ -217,7 +217,7 @@ def _copy_file(original: str, copy: str, moved: Callable[[bytes], bytes] | None)
     """It keeps the time, so that builds and compiled Python files stay valid."""
     with opened(original) as old, open(copy, "xb") as new:
         status = os.fstat(old.fileno())
-        os.fchmod(new.fileno(), stat.S_IMODE(status.st_mode) & 0o777)
+        os.fchmod(new.fileno(), status.st_mode & 0o777 | stat.S_IRUSR)
         if moved and status.st_size <= _MAX_REWRITTEN_BYTES:
             data = old.read()
             new.write(aimed := data if b"\0" in data else moved(data))

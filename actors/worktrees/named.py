@@ -22,6 +22,7 @@ from triode.actors.supervisor.journal import JournalWriter
 from triode.actors.supervisor.messages import JournalSpec
 from triode.actors.system.files import open_lock, private_folder, read_text, replace_file, resolved
 from triode.actors.system.git import GitError, joined, users_git
+from triode.actors.system.project_root import origin_in
 from triode.actors.system.trees import remove_tree, scratch_folder, walk
 from triode.actors.undo.disk import RealDisk
 from triode.actors.worktrees.copying import is_cache, is_environment
@@ -64,7 +65,8 @@ class NamedWorktrees:
 
     def all(self) -> list[Worktree]:
         whole = (file.parent for file in self._folder.glob(f"*/{_BASES}"))
-        found = (Worktree(f, self._settings) for f in whole if not (f / _UNFINISHED).exists())
+        usable = (each for each in whole if origin_in(each) and not (each / _UNFINISHED).exists())
+        found = (Worktree(folder, self._settings) for folder in usable)
         return sorted(found, key=lambda worktree: worktree.origin.made_at)
 
     def named(self, name: str) -> Worktree:
@@ -225,7 +227,8 @@ class NamedWorktrees:
                     await self._discard(marker.parent)
 
     async def _discard(self, folder: Path) -> str | None:
-        """The marker goes last, so that a removal which is cut short is finished later."""
+        """The marker outlasts the files, so a removal that is cut short is finished later."""
+        (folder / _BASES).unlink(missing_ok=True)
         remove_tree(self._entry(folder.name))
         with suppress(OSError):
             (self._shared / "worktrees").rmdir()

@@ -36,8 +36,6 @@ from triode.pipeline.transcript.reader import Transcript
 from triode.pipeline.transcript.records import (
     HeaderRecord,
     InputRecord,
-    NameRecord,
-    QueueOrderRecord,
     Record,
 )
 
@@ -100,14 +98,13 @@ class ThreadStore:
             file.write()
             file.sync()
 
-    def copy(self, source: Transcript, end: int, header: HeaderRecord) -> None:
+    def copy(
+        self, source: Transcript, end: int, header: HeaderRecord, added: Iterable[Record]
+    ) -> None:
         body = source.data[source.data.find(b"\n") + 1 : source.data.rfind(b"\n", 0, end) + 1]
         path = self.path(header.id)
         private_folder(path.parent)
-        # The name stays with the original, so that it still finds one thread.
-        # So does the queue, or its messages would be sent twice.
-        left_behind = encode_lines([NameRecord(None), QueueOrderRecord(())])
-        replace_file(path, encode_lines([header]) + body + left_behind)
+        replace_file(path, encode_lines([header]) + body + encode_lines(added))
 
     def move(self, thread_id: str, archived: bool) -> None:
         target = self.path(thread_id, archived)

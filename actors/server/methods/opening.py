@@ -17,7 +17,13 @@ from triode.pipeline.protocol.overrides import overrides_of, with_overrides
 from triode.pipeline.protocol.requests import ThreadOpened
 from triode.pipeline.protocol.settings import profile_of
 from triode.pipeline.protocol.threads import Source, Turn
-from triode.pipeline.transcript.records import FORMAT, HeaderRecord, QueueOrderRecord
+from triode.pipeline.transcript.records import (
+    FORMAT,
+    HeaderRecord,
+    NameRecord,
+    QueueOrderRecord,
+    Record,
+)
 from triode.pipeline.transcript.state import ThreadState
 from triode.version import __version__
 
@@ -53,13 +59,19 @@ async def fork(connection: Connection, request: requests.ThreadFork) -> ResultWi
             forked_from=parent.id,
             dynamic_tools=parent.dynamic_tools,
         )
+        # The name stays with the original, so that it still finds one thread.
+        # So does the queue, or its messages would be sent twice.
+        added: list[Record] = [NameRecord(None), QueueOrderRecord(())]
+        if last and (grants := source.state(parent).grants):  # Some may have been revoked since.
+            added.append(grants)
         if request.ephemeral:
             state = source.state(header, end)
-            state.apply(QueueOrderRecord(()))
+            for record in added:
+                state.apply(record)
             cwd = request.cwd or (state.settings.cwd if state.settings else parent.cwd)
             loaded = threads.create(state, with_overrides(caller, {}, cwd), ephemeral=True)
         else:
-            await trio.to_thread.run_sync(store.copy, source, end, header)
+            await trio.to_thread.run_sync(store.copy, source, end, header, added)
             loaded = await threads.load(header.id, caller, request.cwd)
     return await _attach(connection, loaded, request, not request.exclude_turns)
 

@@ -192,3 +192,14 @@ async def test_a_job_is_told_what_the_sandbox_blocked(harness, model, outside):
         await turn(thread, model)
     hint = f'grant: ["{outside}"]'
     assert hint in outputs[1] and hint in model.requests[-1].text.rpartition("Session 2")[2]
+
+
+@pytest.mark.parametrize("ephemeral", [False, True])
+async def test_a_fork_from_an_earlier_turn_has_no_revoked_grant(harness, model, outside, ephemeral):
+    async with drive(harness) as thread:
+        [kept] = (await thread.call(requests.GrantsAdd(thread.id, (str(outside),)))).data
+        await turn(thread, model, run("true"))
+        await thread.call(requests.GrantsRevoke(thread.id, kept.right))
+        earlier = {"last_turn_id": thread.turn_id, "ephemeral": ephemeral}
+        fork = await thread.call(requests.ThreadFork(thread_id=thread.id, **earlier))
+        assert not (await thread.call(requests.GrantsList(fork.thread.id))).data

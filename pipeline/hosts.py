@@ -62,8 +62,13 @@ class Hosts(Struct, frozen=True, kw_only=True):
         return list(dict.fromkeys([*name, *private]))
 
     def only_ports(self) -> "Hosts":
-        """For plain TCP, which reaches only the ports that are named."""
-        return Hosts(allow=tuple(filter(local_port, self.allow)), deny=self.deny)
+        """For plain TCP: the ports that are named, and loopback addresses such as 127.0.0.2."""
+        named = (
+            pattern
+            for pattern in self.allow
+            if local_port(pattern) or (is_loopback(pattern) and not is_localhost(pattern))
+        )
+        return Hosts(allow=tuple(named), deny=self.deny)
 
     def allowing(self, hosts: Iterable[str]) -> "Hosts":
         return Hosts(allow=tuple(dict.fromkeys([*self.allow, *hosts])), deny=self.deny)

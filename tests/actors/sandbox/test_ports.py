@@ -205,3 +205,10 @@ async def test_a_udp_socket_can_be_opened_as_gradle_needs_but_reaches_nothing(ma
         assert (await machine.run(script, backend)).output == "lo\ndone\n"
         with pytest.raises(BlockingIOError):
             server.recv(1, socket.MSG_DONTWAIT)
+
+
+async def test_an_allowed_loopback_address_takes_plain_tcp_and_opens_no_other(machine, backend):
+    with service(("127.0.0.2", 0)) as allowed, service() as other:
+        script = f"head -1 </dev/tcp/127.0.0.2/{allowed}; {greeting(other)} 2>/dev/null"
+        result = await machine.run(script, backend, network={"allow": ["127.0.0.2"]})
+    assert result.output.startswith("user\n") and result.output.count("user") == 1

@@ -94,11 +94,8 @@ def explain_denial(
         denial = _path_denial(list(dict.fromkeys(blocked))[:_MAX_PATHS], permissions)
         left = _LEFT_BY_GIT if _found(_SKIPPED_BY_GIT, lines) else ""
         return replace(denial, message=denial.message + left)
-    if folder := next((f for line in lines for f in _frozen_folders(line, cwd, permissions)), None):
-        return Denial(
-            f"This sandbox cannot create files directly in {folder}, because it hides a "
-            f"path below it. Use apply_patch or a subfolder, or {_ESCALATE}."
-        )
+    if limit := next((m for line in lines for m in _landlock_limits(line, cwd, permissions)), None):
+        return Denial(f"{limit}, or {_ESCALATE}.")
     # A traceback names the call a few lines above the error.
     refusals = [
         " ".join(lines[: n + 1][-4:]) for n, line in enumerate(lines) if re.search(_REFUSED, line)
@@ -167,17 +164,25 @@ def _blocked_paths(
             yield path
 
 
-def _frozen_folders(line: str, cwd: Path, permissions: Permissions) -> Iterator[Path]:
-    """Writable folders in which Landlock refused a change, for the sake of a hidden path."""
+def _landlock_limits(line: str, cwd: Path, permissions: Permissions) -> Iterator[str]:
+    """What Landlock refused in a writable folder for the sake of a hidden path, and what to do."""
     if "permission denied" not in line.lower() or "\0" in line:
         return
-    for path in _paths_in(line, cwd, permissions):
-        below = (hidden for hidden in permissions.hidden if hidden.is_relative_to(path.parent))
-        may_write = permissions.can_write(path) and os.access(
-            nearest_existing(path), os.W_OK | os.X_OK
-        )
-        if may_write and any(map(os.path.exists, below)):
-            yield path.parent
+    for path in filter(permissions.can_write, _paths_in(line, cwd, permissions)):
+        if not os.access(nearest_existing(path), os.W_OK | os.X_OK):
+            continue
+        hidden = filter(os.path.exists, permissions.hidden)
+        above_hidden = {up for each in hidden for up in each.parents}
+        if os.path.isfile(path) and any(map(permissions.can_write, above_hidden & {*path.parents})):
+            yield (
+                "In a folder that has a hidden path, this sandbox can run a new program such as "
+                f"{path} only from the next command on. Make it and run it in separate commands"
+            )
+        elif path.parent in above_hidden:
+            yield (
+                f"This sandbox cannot create files directly in {path.parent}, because it hides a "
+                "path below it. Use apply_patch or a subfolder"
+            )
 
 
 def _paths_in(

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache, lru_cache
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 from triode.actors.sandbox.backend import Layout, confinement_for, granted_sockets
@@ -21,6 +21,7 @@ from triode.actors.supervisor.linux import call
 from triode.actors.supervisor.ports import mark_as_own
 from triode.actors.supervisor.shared_tmp import made_by
 from triode.actors.system.files import resolved
+from triode.pipeline.paths import is_within
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.sandbox.mounts import Region
 from triode.pipeline.sandbox.seccomp import seccomp_filter
@@ -38,6 +39,7 @@ _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 # How many files, and half as many folders, one command can make directly in /tmp before it gets
 # links. The first number is for a session that has made none, since each slows the start.
 _FEW_SPARES, _MANY_SPARES = 6, 64
+_READ_BY_YARN = (".npmrc", ".yarnrc", ".yarnrc.yml")
 
 Rule = tuple[str | bytes | Path, int]
 
@@ -119,10 +121,19 @@ class Landlock:
         regions = regions_of(permissions)
         rules = [*_file_rules(regions, self._made_by_others())]
         rules += ((f"/dev/{name}", _FILE_RIGHTS) for name in _DEVICES)
-        rules += ((path, _READ_FILE) for path in self._read_by_yarn(permissions))
         # The listener opens new terminals for commands, and keeps marks and journals.
         extra: list[Rule] = [("/dev/ptmx", _FILE_RIGHTS), ("/dev/pts", _FILE_RIGHTS)]
         extra.append((self._folder.state, _ALL))
+        # A new file gets no rule in a folder that has a hidden path below it. The listener can
+        # make up for that, but Landlock itself must hide the home's files and other sessions'.
+        hidden = [each for each in regions if each.access == "hidden"]
+        above = {*chain(*(each.writable_parents for each in hidden))}
+        private = (permissions.user_home, self._folder.path, TMP)
+        roots = above.intersection(permissions.write_roots)
+        read_by_listener = {up for up in roots if not any(is_within(each, up) for each in private)}
+        above = {up for up in above if not any(is_within(up, root) for root in read_by_listener)}
+        extra += ((path, _ALL & ~_MAKE_DEVICES) for path in read_by_listener)
+        copies = self._needed_copies(permissions.workspace)
         spares: tuple[bytes, ...] = ()
         if permissions.has_private_tmp:
             own = made_by(os.fsencode(self._folder.state))
@@ -141,11 +152,15 @@ class Landlock:
             kernel_filters_unix=bool(unix),
             kernel_copies_descriptors=kernel_copies_descriptors(),
             grants_sockets=bool(permissions.sockets),
+            listens_to_reads=bool(read_by_listener or copies),
         )
         confinement = confinement_for(permissions, self._folder, seccomp, [self._caches.moved])
-        above = (each.writable_parents for each in regions if each.access == "hidden")
-        above_hidden = tuple(map(os.fsencode, {*chain(*above)}))
-        confinement = confinement._replace(spares=spares, above_hidden=above_hidden)
+        confinement = confinement._replace(
+            spares=spares,
+            above_hidden=tuple(map(os.fsencode, above)),
+            read_by_listener=tuple(map(os.fsencode, read_by_listener)),
+            copies=copies,
+        )
         listener, commands = _ruleset(rights, scopes), _ruleset(rights | unix, scopes)
         _add_rules(rules, rights, listener, commands)
         _add_rules(extra, rights, listener)
@@ -169,13 +184,14 @@ class Landlock:
             self._spares.append(path)
         return tuple(self._spares)
 
-    def _read_by_yarn(self, permissions: Permissions) -> Iterator[Path]:
-        """Yarn stops at an unreadable ~/.npmrc, so it may read one that has nothing to hide."""
-        copy = self._folder.replacements.get(npmrc := permissions.user_home / ".npmrc")
-        if copy and os.access(permissions.workspace / "yarn.lock", os.F_OK):
-            with suppress(OSError):
-                if copy.read_bytes() == npmrc.read_bytes():
-                    yield resolved(npmrc)
+    def _needed_copies(self, workspace: Path) -> dict[bytes, bytes]:
+        """Cargo and Yarn stop at a hidden settings file, and no variable sends them to a copy."""
+        return {
+            os.fsencode(resolved(original)): os.fsencode(copy)
+            for original, copy in self._folder.replacements.items()
+            if original.match(".cargo/config*")
+            or (original.name in _READ_BY_YARN and _may_use_yarn(workspace))
+        }
 
     def _made_by_others(self) -> Iterator[Path]:
         """What the other sessions have in /tmp."""
@@ -184,6 +200,18 @@ class Landlock:
                 for name in {*os.listdir(parent)} - {self._folder.path.name}:
                     made = made_by(os.fsencode(f"{parent}/{name}/state"))
                     yield from (Path(os.fsdecode(path)) for path in made)
+
+
+def _may_use_yarn(workspace: Path) -> bool:
+    """Reading through the listener is slower, so other projects are spared it."""
+
+    def has(folder: Path, *names: str) -> bool:
+        return any(os.access(folder / name, os.F_OK) for name in names)
+
+    if has(workspace, "package.json") and not has(workspace, "package-lock.json", "pnpm-lock.yaml"):
+        return True
+    folders = (workspace, *workspace.parents, *islice(workspace.glob("*/"), 100))
+    return any(has(folder, "yarn.lock") for folder in folders)
 
 
 @lru_cache(maxsize=256)

@@ -30,6 +30,7 @@ from triode.actors.supervisor.linux import (
     AT_SYMLINK_FOLLOW,
     AT_SYMLINK_NOFOLLOW,
 )
+from triode.actors.supervisor.messages import Confinement
 from triode.actors.supervisor.paths import Place, Resolver, identity
 from triode.actors.supervisor.policy import (
     MAX_CONFIG_BYTES,
@@ -39,6 +40,8 @@ from triode.actors.supervisor.policy import (
     risky_settings,
 )
 from triode.actors.supervisor.processes import stat_fields
+from triode.actors.supervisor.reads import Reads
+from triode.actors.supervisor.rebases import Rebases
 from triode.actors.supervisor.shared_tmp import SharedTmpPolicy
 from triode.actors.supervisor.syscall import Syscall, as_int, failure
 from triode.actors.supervisor.tracker import Action, WriteTracker
@@ -62,21 +65,20 @@ _NOT_RECORDED = nullcontext()
 class Files:
     """The handlers of one listener's calls on files."""
 
-    def __init__(
-        self, policy: WritePolicy, checkouts: Checkouts, resolver: Resolver, own_devices: bool
-    ) -> None:
-        """With `own_devices`, /dev and /proc are the sandbox's and not the host's."""
+    def __init__(self, confinement: Confinement, policy: WritePolicy, resolver: Resolver) -> None:
         self._policy = policy
         self._tmp = policy if isinstance(policy, SharedTmpPolicy) else None
-        self._checkouts = checkouts
+        self._checkouts = Checkouts(confinement, policy)
+        self._reads = Reads(confinement, policy, resolver)
         self._resolver = resolver
-        self._own_devices = own_devices
+        self._own_devices = bool(confinement.namespaces)  # Then /dev and /proc are not the host's.
         self._tracker: WriteTracker | None = None
         self._aside: dict[bytes, bytes] = {}  # What the command tried to move to a scratch folder.
         self._streams: set[tuple[int, int]] = set()
         self._terminals: dict[bytes, int] = {}  # Those that the command made, and when.
         self._umasks = Umasks()
         self.configs = CopiedConfigs()
+        self.rebases = Rebases(confinement.state)
         self.refused: deque[bytes] = deque(maxlen=_MAX_REFUSED)  # The command's latest paths.
 
     def begin_command(self, streams: list[int]) -> None:
@@ -157,6 +159,11 @@ class Files:
         if (flags := as_int(flags)) & os.O_PATH:  # The kernel then ignores the flags that write.
             call.let_through()
             return None
+        if not flags & (_WRITING | os.O_CREAT):
+            if (readable := self._reads.open(call, fd, path, flags)) is not None:
+                return _give(call, readable, flags)
+            call.let_through()
+            return None
         exclusive = flags & os.O_CREAT and flags & os.O_EXCL
         if flags & _TEMPORARY or (flags & os.O_CREAT and flags & os.O_DIRECTORY):
             with suppress(FileNotFoundError):  # The kernel judges the flags before the path.
@@ -166,6 +173,8 @@ class Files:
         place = self._resolver.place(call.thread, fd, text, follow, bool(flags & os.O_CREAT))
         if place.path == b"/dev/tty":
             place = self._controlling_terminal(call)
+        if self._reads.may_be_hidden(place):
+            raise self._refusal(place, must_exist=not flags & os.O_CREAT, must_be_new=exclusive)
         zone = self._policy.zone(place.path)
         is_checked = zone in ("git config", "git control") and flags & os.O_CREAT
         if is_checked and (draft := self._open_for_git(call, place, zone, flags, mode)) is not None:
@@ -529,6 +538,10 @@ class Files:
     def _recording(
         self, action: Action, place: Place, zone: Zone, source: Place | None = None
     ) -> AbstractContextManager[None]:
+        if zone == "git":
+            self.rebases.before_change(place)
+        if source and self._policy.zone(source.path) == "git":
+            self.rebases.before_change(source)
         if self._tmp and action != "remove":
             self._tmp.refuse_if_unreadable(place)
         if self._tmp and action in ("create", "link", "rename") and self._tmp.is_entry(place):

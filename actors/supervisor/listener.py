@@ -5,7 +5,7 @@ threads could change the path in between. So the listener reads the arguments on
 copy, and makes the call itself. It runs inside the same sandbox, as the same user and with no
 capabilities, so the kernel still refuses it whatever it would refuse the command.
 
-If the listener dies, every such call fails. Reads never come here.
+If the listener dies, every such call fails. Reads come here only where reads.py needs them.
 """
 
 import _thread
@@ -15,7 +15,6 @@ import signal
 from collections.abc import Callable
 from contextlib import suppress
 
-from triode.actors.supervisor.checkouts import Checkouts
 from triode.actors.supervisor.files import Files
 from triode.actors.supervisor.messages import Confinement, JournalSpec, Network
 from triode.actors.supervisor.paths import Resolver
@@ -40,12 +39,7 @@ class Listener:
         self._host = host
         self._resolver = Resolver(None if confinement.namespaces else confinement.temp + b"/.shm")
         policy = (SharedTmpPolicy if confinement.spares else WritePolicy)(confinement)
-        self._files = Files(
-            policy,
-            Checkouts(confinement, policy),
-            self._resolver,
-            own_devices=bool(confinement.namespaces),
-        )
+        self._files = Files(confinement, policy, self._resolver)
         self._ports = Ports(confinement, report)
         self._sockets = Sockets(confinement, self._resolver, self._files.creating, self._ports)
         handlers = self._files.handlers() | self._sockets.handlers()
@@ -78,7 +72,7 @@ class Listener:
         """Waits for the last call of a command that was killed. Returns lines to report."""
         with self._busy:
             lines = [f"refused {path.hex()}" for path in self._files.refused]
-        lines += self._files.configs.end_command()
+        lines += self._files.configs.end_command() + self._files.rebases.end_command()
         with self._busy:
             lines += filter(None, [self._fault])
             lines += self._files.end_command()

@@ -47,6 +47,10 @@ class Confinement(NamedTuple):
     # For shared_tmp.py, if there is no mount at /tmp.
     spares: tuple[bytes, ...] = ()
     above_hidden: tuple[bytes, ...] = ()  # The writable folders that have a hidden path below them.
+    # For reads.py: writable folders where Landlock hides a path from commands but not from the
+    # listener, and the copy to read in place of each of some hidden files.
+    read_by_listener: tuple[bytes, ...] = ()
+    copies: dict[bytes, bytes] = {}
     open_network: bool = False
     sockets: tuple[tuple[int, int], ...] = ()  # The device and inode of each granted unix socket.
 

@@ -21,6 +21,7 @@ Zone = Literal["read-only", "scratch", "project", "git", "git config", "git cont
 PLAIN_ZONES = ("scratch", "project", "git")  # Any change is allowed in these.
 
 MAX_CONFIG_BYTES = 2**20
+GIT_SEQUENCES = (b"rebase-merge", b"sequencer")  # Where git keeps the steps that remain.
 _MAX_FOLDERS = 20_000
 _GIT_CONFIGS = (b"config", b"config.worktree")
 _GIT_DATA = {b"refs", b"logs", b"objects"}  # A branch there may have any name.
@@ -59,6 +60,7 @@ class WritePolicy:
         }
         self._git_configs = [*map(os.fsdecode, confinement.git_configs)]
         self._home = os.fsdecode(confinement.home)
+        self._dot_files = confinement.home.rstrip(b"/") + b"/."
         # By folder: what the nested repositories around it point at, each with a slash at its end.
         self._targets: dict[bytes, tuple[str, ...]] = {}
         self._of_folder = lru_cache(maxsize=4096)(self._look_up)
@@ -79,6 +81,10 @@ class WritePolicy:
             self.forget()  # The repository may be gone, and a clone be taking its place.
             return "git control" if self._is_target(path, folder, start) else zone
         return zone
+
+    def is_read_only(self, path: bytes) -> bool:
+        """By the listed paths alone. Each hidden path is among those."""
+        return (self._entry(path) or self._of_folder(path.rpartition(b"/")[0]))[0] == "read-only"
 
     def holds_read_only(self, path: bytes) -> bool:
         """Whether renaming this, or making it a link, would move a read-only path."""
@@ -132,7 +138,9 @@ class WritePolicy:
         """The zone that begins at `path`, and where in it the rule for repositories begins."""
         if zone := self._writable.get(path or b"/"):
             return zone, len(path if zone == "git" else path.removesuffix(b"/.git"))
-        return ("read-only", 0) if _folded(path) in self._read_only else None
+        # The home's dot-files cannot all be listed, since a new one such as .zshenv counts too.
+        is_dot_file = path.startswith(self._dot_files) and b"/" not in path[len(self._dot_files) :]
+        return ("read-only", 0) if is_dot_file or _folded(path) in self._read_only else None
 
 
 def risky_settings(config: bytes) -> set[tuple[bytes, bytes]]:
@@ -167,7 +175,8 @@ def zone_in_git(names: list[bytes]) -> Zone:
     if names[-1] in _GIT_CONFIGS:
         return "git config"
     is_hook = b"hooks" in own and not names[-1].endswith(b".sample")
-    return "git control" if is_hook or not own or names[-1] == b"commondir" else "git"
+    is_control = is_hook or not own or names[-1] in (b"commondir", *GIT_SEQUENCES)
+    return "git control" if is_control else "git"
 
 
 def _folded(path: bytes) -> str:

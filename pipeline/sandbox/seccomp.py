@@ -157,9 +157,11 @@ def seccomp_filter(
     kernel_filters_unix: bool,
     kernel_copies_descriptors: bool,
     grants_sockets: bool,
+    listens_to_reads: bool = False,
 ) -> Filter:
     """With `namespaces`, the sandbox has its own mounts, IPC and, if that is closed, network."""
     listened = [*_WRITES, *([] if namespaces else _ATTRIBUTES)]
+    listened += ["open", "openat"] * listens_to_reads
     kernel_judges = namespaces and kernel_filters_unix and not grants_sockets
     if not (kernel_judges and (open_network or kernel_copies_descriptors)):
         listened += ["bind", "connect"]

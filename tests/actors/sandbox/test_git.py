@@ -103,3 +103,34 @@ async def test_git_lfs_works_without_the_grant_and_stores_files_with_it(machine,
         await session.run("git commit -qam b", granting(session.permissions, [".git"]))
     assert (status.status, status.output) == (0, " M a.bin\n")
     assert machine.shell("git cat-file --filters HEAD:a.bin") == "b\n"
+
+
+TODO = ".git/rebase-merge/git-rebase-todo"
+STOPS = "GIT_SEQUENCE_EDITOR='sed -i 1ibreak' git rebase -qi HEAD~"
+
+
+async def test_a_command_leaves_no_program_in_an_unfinished_rebase(machine, backend):
+    machine.make_repository()
+    machine.shell("echo two > tracked; git commit -qam two; git tag start")
+    plants = (
+        f"echo 'exec touch planted' >> {TODO}; echo a/b > .git/rebase-merge/strategy",
+        f"echo ' x touch planted' >> {TODO}; chmod 400 {TODO}; chmod 500 .git/rebase-merge",
+        f"ln {TODO} second",
+        f"cp {TODO} list; ln -sf ../../list {TODO}",
+    )
+    async with machine.session(backend) as session:
+        commits = granting(session.permissions, [".git"])
+        ran = await session.run("git rebase -q -x 'echo checked' HEAD~", commits)
+        assert ran.output.endswith("\nchecked\n") and not ran.notes
+        for plant in plants:
+            result = await session.run(f"{STOPS}; {plant}", commits)
+            await session.run("echo exec touch planted | tee -a second list")
+            steps = (machine.work / TODO).read_text()
+            assert "planted" not in steps and (result.notes or "second" in plant)
+            machine.shell("git rebase --continue 2>&1; git checkout -q -B topic start")
+        assert not (machine.work / "planted").exists()
+        whole = "mkdir .git/a; mv .git/a .git/rebase-merge || ln -s a .git/rebase-merge"
+        assert (await session.run(whole, commits)).status
+        machine.shell(f"{STOPS} -x 'touch own' 2>&1")
+        assert not (await session.run(f"sed -i '$a break' {TODO}", commits)).notes
+    assert "exec touch own" in (machine.work / TODO).read_text()

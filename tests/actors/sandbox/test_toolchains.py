@@ -247,3 +247,39 @@ async def test_an_activated_environment_stays_first_and_commands_are_bash(machin
         script = "tool; only; cat pages/[slug].js; status=$?; echo $status $#"
         assert await output_of(session, script) == "work/.venv/bin\nfound\npage\n0 0\n"
         assert await output_of(session, "tool", shell=shell) == "work/.venv/bin\n"
+
+
+@confined
+async def test_files_are_made_and_read_beside_a_hidden_one(machine, backend):
+    for name in (".env", "api/.env"):
+        machine.write(f"work/{name}", "secret")
+    script = """echo a > new; sed -i s/a/b/ new; mkdir -p d/e api/f; cp new d/e; mv d/e/new api/f
+        ln -s .env link; cat new api/f/new; cp /bin/true program
+        { cat .env api/.env link; cat <> .env; ln .env hard; cat hard; mv api d; cat d/api/.env
+        python -Sc 'import os; print(os.read(os.open(".env", os.O_CREAT), 9))'; } 2>/dev/null"""
+    async with machine.session(backend, sandbox={"deny_read": [".env", "api/.env"]}) as session:
+        output = (await session.run(script)).output
+        assert output.startswith("b\nb\n") and "secret" not in output
+        assert (await session.run("./program")).status == 0
+        at_once = await session.run("mkdir bin; cp program bin; bin/program")
+        assert at_once.status == 0 or "separate commands" in at_once.denial.message
+
+
+@confined
+async def test_cargo_and_yarn_find_their_settings_without_the_credentials(machine, backend):
+    machine.write("work/yarn.lock")
+    machine.write("me/.cargo/config.toml", '[registries.own]\nindex = "a"\ntoken = "s3cret"\n')
+    machine.write("me/.npmrc", "fund=false\n//own.example/:_authToken=s3cret\n")
+    machine.write("me/.yarnrc.yml", "enableColors: false\nnpmAuthToken: s3cret\n")
+    result = await machine.run("cd; cat .cargo/config.toml ~/.npmrc .yarnrc.yml", backend)
+    assert result.status == 0 and "fund=false" in result.output and "s3cret" not in result.output
+
+
+@confined
+async def test_a_writable_home_gets_no_new_dot_file(machine, backend):
+    machine.write("me/notes/a")
+    async with machine.session(backend) as session:
+        script = "cd; touch notes/.b .zshenv; mkdir .bashrc.d"
+        await session.run(script, granting(session.permissions, [machine.home]))
+    made = [(machine.home / name).exists() for name in ("notes/.b", ".zshenv", ".bashrc.d")]
+    assert made == [True, False, False]

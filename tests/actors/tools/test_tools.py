@@ -202,9 +202,7 @@ async def test_a_resumed_model_knows_that_its_jobs_ended_with_the_session(harnes
     assert "Session 1 (`sleep 300`) ended with triode" in model.requests[-1].text
 
 
-async def test_landlock_beside_a_hidden_file_reads_what_was_patched_and_explains_its_limit(
-    harness, model
-):
+async def test_landlock_beside_a_hidden_file_reads_what_was_patched(harness, model):
     for name in (".env", "f"):
         (harness.work / name).write_text("old\n")
     model.script(run("touch new"), [delay(0.2), edit("f", "old", "new")], run("cat f .env"), "ok")
@@ -212,8 +210,8 @@ async def test_landlock_beside_a_hidden_file_reads_what_was_patched_and_explains
         harness, **{"sandbox.backend": "landlock", "sandbox.deny_read": [".env"]}
     ) as thread:
         await thread.turn("go")
-    touched, _, read = model.requests[-1].outputs
-    assert "cannot create files directly" in touched
+    read = model.requests[-1].outputs[-1]
+    assert (harness.work / "new").exists()
     assert read.startswith("new\n") and "old" not in read
 
 

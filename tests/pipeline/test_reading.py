@@ -45,7 +45,7 @@ def test_no_cut_shows_part_of_a_secret():
     ("data", "asked", "cause"),
     [
         (b"\0\1", {}, "not text"),
-        (b"a\n", {"offset": 3}, "only 1 line"),
+        (b"a\n", {"offset": 3}, "ends at line 1"),
         (
             b"def f():\n  pass",
             {"symbol": "g"},

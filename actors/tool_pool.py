@@ -127,7 +127,7 @@ async def _run_call(
 
 
 async def _record(request: _Request, call: Call, output: ToolOutput) -> None:
-    limit = call.output_limit + _BYTES_FOR_NOTES
+    limit = call.result_limit + _BYTES_FOR_NOTES
     text = call.journal.redactor.shorten(valid_unicode(output.text), limit)
     if isinstance(request, NestedRequest):
         if output.item:

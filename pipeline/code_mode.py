@@ -116,8 +116,17 @@ def options_of(source: str) -> ExecOptions:
         ) from None
 
 
-def header(status: str, seconds: float) -> str:
-    return f"{status}\nWall time {seconds:.1f} seconds\nOutput:\n"
+def with_folded(printed: str, logs: Iterable[tuple[str, str]]) -> str:
+    """Folds each log that a script has printed whole, as text or inside JSON."""
+
+    def quoted(text: str) -> str:
+        return json.dumps(text.strip(), ensure_ascii=False)[1:-1]
+
+    for whole, folded in logs:
+        if whole.strip() and len(printed) >= len(folded):
+            printed = printed.replace(whole.strip(), folded.strip())
+            printed = printed.replace(quoted(whole), quoted(folded))
+    return printed
 
 
 def command_value(item: CommandExecution, text: str) -> dict[str, object]:

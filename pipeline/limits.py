@@ -12,7 +12,7 @@ from triode.pipeline.sampling import Usage
 
 WARN_AT, STOP_AT = 3, 10
 _NEARLY = 0.8
-_TIMES = r'(Wall time|"wall_time_seconds":) ?[\d.]+'
+_TIMES = r'"wall_time_seconds": ?[\d.]+'
 _UNITS = {
     "max_steps": "steps",
     "max_tokens": "tokens",
@@ -114,7 +114,7 @@ class Repeats:
 def _fingerprint(call: ToolCall, result: ToolResult) -> int:
     if call.name != "exec":
         return hash((call.name, call.arguments, result.content))
-    # A script's result says how long it took.
+    # A script may print how long a command took.
     parts = (re.sub(_TIMES, "", p.text) if isinstance(p, Text) else p for p in result.content)
     return hash((call.name, call.arguments, *parts))
 

@@ -18,7 +18,7 @@ class HeadAndTail:
         self._line_ends = 0
         self._half = limit // 2
         self._head = bytearray()
-        self._tail = b""
+        self._tail = bytearray()
 
     @property
     def whole(self) -> bool:
@@ -31,7 +31,8 @@ class HeadAndTail:
         room = self._half - len(self._head)
         self._head += data[:room]
         if len(data) > room:
-            self._tail = (self._tail + data[max(room, len(data) - self._half) :])[-self._half :]
+            self._tail += data[max(room, len(data) - self._half) :]
+            del self._tail[: -self._half]
 
     def kept(self) -> bytes:
         return bytes(self._head) + self._tail
@@ -42,7 +43,7 @@ class HeadAndTail:
         rest = len(kept) - count
         self.size -= count
         self._line_ends -= kept.count(b"\n", rest)
-        self._tail = kept[len(self._head) : rest]
+        self._tail = bytearray(kept[len(self._head) : rest])
         del self._head[rest:]
         return kept[rest:]
 

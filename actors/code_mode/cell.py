@@ -4,6 +4,7 @@ import binascii
 import math
 import os
 import sys
+from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from importlib.util import find_spec
@@ -20,7 +21,7 @@ from triode.actors.system.channels import Reply, first_of
 from triode.actors.system.images import image_from
 from triode.actors.system.streams import Lines
 from triode.actors.tool_pool import NestedRequest
-from triode.actors.tools.capture import Capture
+from triode.actors.tools.capture import Capture, Log
 from triode.actors.tools.tool import Call, ToolOutput
 from triode.pipeline import code_mode
 from triode.pipeline.code_mode import EngineMessage
@@ -37,6 +38,7 @@ RunPool = Callable[[trio.MemoryReceiveChannel[NestedRequest]], Awaitable[None]]
 _COMPLETED, _FAILED, _TERMINATED = "Script completed", "Script failed", "Script terminated"
 _MAX_CALLS = 10_000
 _MAX_IMAGES = 16  # For one result.
+_MAX_LOGS = 16
 _MAX_NOTES, _NOTE_BYTES = 20, 2000
 _MAX_STORED_CHARACTERS = 16 * 2**20
 _decode = msgspec.json.Decoder(EngineMessage).decode
@@ -124,6 +126,7 @@ class Cell:
         self._unread = unread
         self._images: list[Image] = []
         self._pending: dict[str, str] = {}  # The tool of each call that has no result yet.
+        self._logs: deque[Log] = deque(maxlen=_MAX_LOGS)  # Of its latest commands.
         self._calls = self._notes = 0
         self._running = trio.CancelScope()
 
@@ -183,7 +186,7 @@ class Cell:
             self._ended.set()
             self._paused.set()
 
-    def take(self, seconds: float, limit: int, interrupted: bool) -> ToolOutput:
+    def take(self, limit: int, interrupted: bool) -> ToolOutput:
         """The result for the model, with the output since the last one."""
         status = self._outcome
         if self.is_running and not interrupted:
@@ -195,7 +198,7 @@ class Cell:
         text = self._unread.take(limit, self._call.journal.redactor).removesuffix("\n")
         images, self._images = tuple(self._images), []
         failed = interrupted or status == _FAILED
-        return ToolOutput(code_mode.header(status, seconds) + text, failed, images=images)
+        return ToolOutput(f"{status}\n{text}", failed, images=images)
 
     def _conclude(self, end: code_mode.Ended) -> None:
         self._outcome = _COMPLETED if end.error is None else _FAILED
@@ -219,7 +222,7 @@ class Cell:
                         to_pool.send_nowait(request := self._request(message))
                         calls.start_soon(self._answer, engine, message.number, request)
                     case code_mode.Printed(text):
-                        self._print(text)
+                        self._print(code_mode.with_folded(text, self._logs))
                     case code_mode.Pictured(url):
                         await self._add_image(url)
                     case code_mode.Stored(key, json):
@@ -243,6 +246,8 @@ class Cell:
         del self._pending[request.call.call_id]
         if output.notice:
             self._print(output.notice)
+        if output.log:
+            self._logs.append(Log(*map(self._call.journal.redactor.redact, output.log)))
         await engine.send("result", number, *_settled(output))
 
     def _print(self, text: str) -> None:

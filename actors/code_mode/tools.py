@@ -122,17 +122,12 @@ class CodeMode:
     async def _report(
         self, call: Call, cell: "Cell", milliseconds: int, tokens: int | None
     ) -> ToolOutput:
-        began = trio.current_time()
         limit = max(tokens, 25) * BYTES_PER_TOKEN if tokens else call.output_limit
-
-        def result(interrupted: bool = False) -> ToolOutput:
-            return cell.take(trio.current_time() - began, limit, interrupted)
-
-        call.if_interrupted = partial(result, interrupted=True)
+        call.if_interrupted = partial(cell.take, limit, interrupted=True)
         await cell.wait(milliseconds / 1000)
         if not cell.is_running:
             self._cells.pop(cell.id, None)
-        return result()
+        return cell.take(limit, interrupted=False)
 
     async def _prepare(self, started: trio.Event) -> None:
         try:

@@ -435,7 +435,12 @@ def _report(
     cut: bool = False,
 ) -> ToolOutput:
     """The job's unread output, followed by a status line only if there is something to say."""
-    shown_output, output = job.take_output(limit, call.journal.redactor)
+    redactor = call.journal.redactor
+    shown_output, output = log = job.take_output(limit, redactor)
+    if call.in_script:
+        output = log.text
+        if len(output) > call.output_limit:
+            shown_output = redactor.shorten(output, call.output_limit)
     code = job.process.returncode if job.ended.is_set() else None
     remarks = [*job.process.notes, status] if job.ended.is_set() else [status]
     text = "\n".join(filter(None, [output.removesuffix("\n"), *remarks]))
@@ -449,7 +454,8 @@ def _report(
         duration_ms=round((time.monotonic() - began) * 1000),
         process_id=None if job.number is None else str(job.number),
     )
-    return ToolOutput(text if any(remarks) else output or "The command succeeded.", failed, shown)
+    text = text if any(remarks) else output or "The command succeeded."
+    return ToolOutput(text, failed, shown, log=log if log.folded != output else None)
 
 
 def _running(job: ShellJob) -> str:
@@ -458,8 +464,8 @@ def _running(job: ShellJob) -> str:
 
 def _limit(call: Call, tokens: int | None) -> int:
     if not tokens:
-        return call.output_limit
-    return min(call.output_limit, max(tokens, 25) * BYTES_PER_TOKEN)
+        return call.result_limit
+    return min(call.result_limit, max(tokens, 25) * BYTES_PER_TOKEN)
 
 
 def _seconds(milliseconds: int) -> float:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from triode.actors.system.files import located
 from triode.actors.tools.approvals import Approvals, Declined
+from triode.actors.tools.capture import Log
 from triode.actors.transcript_writer import Journal
 from triode.actors.undo.recorder import TurnRecorder
 from triode.pipeline.errors import InternalError, TriodeError, explained
@@ -34,6 +35,8 @@ from triode.pipeline.turn_config import TurnConfig
 # "shared" calls overlap with each other. An "exclusive" call runs alone, in call order.
 # An "independent" call, which changes no files, neither waits nor makes others wait.
 Concurrency = Literal["shared", "exclusive", "independent"]
+# A script may parse or search what a command printed, so it gets more than the model could read.
+SCRIPT_OUTPUT_BYTES = 2**20
 _OpenItem = CommandExecution | FileChange | DynamicToolCall | McpToolCall | CollabAgentToolCall
 
 
@@ -48,6 +51,8 @@ class ToolOutput(Struct, frozen=True):
     # read even if the script prints nothing.
     value: object = None
     notice: str = ""
+    # For a command from a script: its output, and the folded form for when the script prints that.
+    log: Log | None = None
 
 
 class Tool(Struct, frozen=True):
@@ -124,6 +129,11 @@ class Call:
     def permissions(self) -> Permissions:
         """Those of the turn, with all that the user has granted up to now."""
         return self.approvals.permissions
+
+    @property
+    def result_limit(self) -> int:
+        """The most bytes that the caller takes, which for a script are more than `output_limit`."""
+        return max(self.output_limit, SCRIPT_OUTPUT_BYTES) if self.in_script else self.output_limit
 
     def locate(self, path: str) -> Path:
         return located(path, self.cwd, self.permissions.user_home)

@@ -118,9 +118,10 @@ class Toolbox:
         self.specs = (*own, *(spec for spec in listed if spec.name not in self._own))
 
     def for_scripts(self) -> "Toolbox":
-        """The tools that a script can call, which are all but those that run scripts."""
+        """The tools that a script can call. It runs no scripts, and asks only if the model may."""
         nested = copy(self)
-        nested._own = {name: tool for name, tool in self._own.items() if name not in _OF_CODE_MODE}
+        left_out = _OF_CODE_MODE | ({basic.REQUEST_USER_INPUT.name} - {s.name for s in self.specs})
+        nested._own = {name: tool for name, tool in self._own.items() if name not in left_out}
         nested.specs = ()
         return nested
 

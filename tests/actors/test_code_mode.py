@@ -21,7 +21,7 @@ def cell(source):
 
 def results(model):
     """Each result's status, without its first word, and its output."""
-    pattern = r"Script (.*)\nWall time \d+\.\d seconds\nOutput:\n((?s:.*))"
+    pattern = r"Script (.*)\n((?s:.*))"
     found = ((text, re.fullmatch(pattern, text)) for text in model.requests[-1].outputs)
     return [match.groups() if match else text for text, match in found]
 
@@ -199,3 +199,26 @@ async def test_a_repeated_script_is_a_loop_however_long_it_takes(harness, model)
     model.script(*[cell("text(await tools.exec_command({cmd: 'false'}))")] * 10)
     async with drive(harness, model=MODEL) as thread:
         assert "repeated the same exec call" in (await thread.turn("go")).error.message
+
+
+async def test_a_script_gets_whole_output_and_the_model_gets_it_folded_or_cut(harness, model):
+    (harness.work / "test.sh").write_text("seq -f 'test t%g ... ok' 5000; echo '\"é\" failed'")
+    source = r"""
+        const sh = (cmd) => tools.exec_command({cmd});
+        const [numbers, log] = [await sh("seq 100000"), await sh("sh test.sh")];
+        text([numbers.output, log.output].map((output) => output.split("\n").length));
+        text(log.output.trim());
+        text(log);
+        text(numbers.output);
+    """
+    ((_, output),) = await run(harness, cell(source))
+    assert output.startswith("[100001,5002]\n[lines 1-4999 folded: passing tests]\n")
+    assert '{"output":"[lines 1-4999 folded' in output
+    assert " truncated; the full output is in " in output and len(output) < 41_000
+    shown = harness.thread.items(items.CommandExecution)
+    assert all(len(item.aggregated_output) < 41_000 for item in shown)
+
+
+async def test_a_headless_script_is_not_told_of_a_tool_that_asks(harness, model):
+    source = 'text("request_user_input" in tools)'
+    assert await run(harness, cell(source), headless=True) == [("completed", "false")]

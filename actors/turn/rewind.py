@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from triode.actors.storage.store import ThreadStore
 from triode.actors.transcript_writer import Journal
-from triode.actors.undo.store import UndoStore
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.prompt import notes
@@ -32,6 +31,8 @@ async def go_back(
     cancel_summary: Callable[[], None],
 ) -> FilesReverted | requests.RevertResult:
     """`cancel_summary` stops a compaction, whose history a rewind is about to replace."""
+    from triode.actors.undo.store import UndoStore
+
     await journal.flush()
     with _reading(journal, caller) as transcript:
         stacks = stacks_in(transcript, UndoStore(caller.home).journals().__contains__)

@@ -14,7 +14,6 @@ from triode.actors.config.secrets import Secrets
 from triode.actors.sandbox import Process
 from triode.actors.supervisor.messages import JournalSpec
 from triode.actors.transcript_writer import Journal
-from triode.actors.undo.store import UndoStore, remove_journal
 from triode.actors.undo.workspace import head_of, workspace_root
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError, explained
@@ -152,6 +151,8 @@ class TurnRecorder:
             self._unrecorded = "undo.enabled was false."
             return None
         if self._first_spec is None:
+            from triode.actors.undo.store import UndoStore
+
             store = UndoStore(self._settings.caller.home)
             folder = store.new_journal(self._root, self._turn_id, limits.keep_days)
             self._first_spec = JournalSpec(
@@ -207,6 +208,7 @@ class TurnRecorder:
         return conclusion
 
     async def _store(self, folder: Path, conclusion: "Conclusion", has_changes: bool) -> None:
+        from triode.actors.undo.store import UndoStore, remove_journal
         from triode.pipeline.undo.diff import shortened
 
         journal, limit = self._journal, self._settings.config.undo.max_store_bytes

@@ -1,6 +1,7 @@
 """Takes steps through the files as they are now, and keeps what others have done to them."""
 
 import os
+import re
 import stat
 from collections.abc import Callable, Iterable
 from itertools import chain
@@ -9,6 +10,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from triode.actors.supervisor.journal import DEPENDENCIES
 from triode.actors.undo.disk import Disk, Preview, look, same_bytes
 from triode.pipeline.undo.steps import (
     UNKNOWN,
@@ -26,6 +28,7 @@ Cause = Literal["conflict", "unknown", "unsaved", "failed"]
 # It gets the current, the expected and the wanted content, and gives the merged, if there is one.
 Merge = Callable[[str, str, str], str | None]
 
+_DEPENDENCY = re.compile(rf"/({DEPENDENCIES})/")
 _UNJOURNALLED = "changed outside the sandbox's sight, perhaps by you"
 _STILL_OPEN = "a command still has it open, or was killed while it did"
 _NOT_SAVED = "its earlier content was not saved, or is no longer kept"
@@ -234,7 +237,7 @@ def _folders_around(step: Step) -> list[str]:
 def _is_known_by_time(edit: Edit, current: State) -> bool:
     """Whether an earlier step may need its old time back, to tell that nobody has edited it."""
     is_unsaved = not (edit.keeps_content or (edit.before and edit.before.content))
-    return is_unsaved or _goes_in_place(edit, current)
+    return is_unsaved or bool(_DEPENDENCY.search(edit.path)) or _goes_in_place(edit, current)
 
 
 def _goes_in_place(edit: Edit, current: State | None) -> bool:

@@ -23,6 +23,8 @@ _LONGEST_COMPARED = 1000
 _LOOK_AHEAD = 12
 _ALIKE = 0.6
 
+_Kind = Literal["add", "delete", "update"]
+
 
 class _Section(NamedTuple):
     """One file's part of a git diff, with the ids of its old and new content, if they differ."""
@@ -114,7 +116,7 @@ def _sections(git_diff: str) -> Iterator[_Section]:
         # Unless it was renamed, the first line names the file twice: as a/NAME and as b/NAME.
         pair = header.partition("\n")[0]
         path = facts.get("rename to") or pair[len(pair) // 2 + 1 :].replace("b/", "", 1)
-        kind: Literal["add", "delete", "update"] = (
+        kind: _Kind = (
             "add" if "new file" in facts else "delete" if "deleted file" in facts else "update"
         )
         mode = "new mode" in facts and f"mode {facts['old mode'][-3:]} → {facts['new mode'][-3:]}"
@@ -139,7 +141,7 @@ def _joined(chain: list[_Section]) -> ChangedFile | None:
         return first
     if first.kind == "add" and last.kind == "delete":
         return None
-    kind = "add" if first.kind == "add" else "delete" if last.kind == "delete" else "update"
+    kind: _Kind = "add" if first.kind == "add" else "delete" if last.kind == "delete" else "update"
     origin = first.old_path or first.path
     moved_from = origin if origin != last.path and kind == "update" else None
     file = ChangedFile(origin if kind == "delete" else last.path, kind, old_path=moved_from)

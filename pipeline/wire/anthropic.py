@@ -193,8 +193,8 @@ class AnthropicParser(Parser):
                 self._searches[block.start["id"]] = block.start | {"input": asked}
                 keep_within(len(self._searches), MAX_ITEMS, "items")
             case "web_search_tool_result" if use := self._searches.get(block.start["tool_use_id"]):
-                native = Native(self.target.issuer, {"blocks": [use, block.start]})
-                self._done(Hosted("web_search", native, str(use["input"].get("query", ""))))
+                both = Native(self.target.issuer, {"blocks": [use, block.start]})
+                self._done(Hosted("web_search", both, str(use["input"].get("query", ""))))
             case "text" if text:
                 self._done(Message("assistant", (Text(text),)))
             case "thinking":

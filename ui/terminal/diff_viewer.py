@@ -62,6 +62,8 @@ class DiffViewer(Pager):
         self._scopes = {title: first}
         self._turns: list[Comparison] = []
         self._turn = 0
+        # The last files may never reach the top of the screen, so an arrow's choice is kept.
+        self._chosen: int | None = None
         self._show(title)
 
     def add_thread(self, thread: Comparison, turns: list[Comparison]) -> None:
@@ -118,8 +120,7 @@ class DiffViewer(Pager):
         self._scope, self._shown = scope, self._scopes[scope]
         self._parts = [part for file in self._shown.files for part in file.parts()]
         self._starts = {part.file: at for at, part in enumerate(self._parts) if part.start is None}
-        # The last files may never reach the top of the screen, so an arrow's choice is kept.
-        self._chosen: int | None = None
+        self._chosen = None
         self.load(self._parts)
 
     def _current(self) -> int:

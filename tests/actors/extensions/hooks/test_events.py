@@ -269,7 +269,7 @@ async def test_a_flood_is_cut_and_an_endless_one_is_interrupted(harness, model):
         await thread.next(HookStarted)
         assert (await thread.interrupt()).status == "interrupted"
     [output] = model.requests[1].outputs
-    assert output.endswith("FAILED-7") and "of 200000008 bytes" in output and len(output) < 10_000
+    assert output.endswith("FAILED-7") and "from line 1 on" in output and len(output) < 10_000
 
 
 async def test_notify_is_told_of_the_turn_and_gets_no_provider_key(harness, model):

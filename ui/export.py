@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from email.header import Header
 from email.utils import formatdate
 
+from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import items
 from triode.pipeline.protocol.requests import TurnDiff
 from triode.pipeline.protocol.threads import Thread
@@ -46,6 +47,9 @@ def conversation(thread: Thread, message: Callable[[str], str]) -> str:
 
 def as_patches(diffs: Sequence[TurnDiff]) -> list[str]:
     """One email for each turn, which `git am --keep-cr` or `git apply` replays in order."""
+    for turn in diffs:
+        if turn.missing:  # The later patches would not apply without it.
+            raise TriodeError(turn.missing)
     return [
         "From 0000000000000000000000000000000000000000 Mon Sep 17 00:00:00 2001\n"
         f"From: triode <triode@localhost>\nDate: {formatdate()}\n"

@@ -227,6 +227,8 @@ class Process:
 
 
 def _moved_aside(moves: list[tuple[str, str]]) -> str:
+    sources = {source for source, _ in moves}  # What a moved folder holds is not named again.
+    moves = [move for move in moves if os.path.dirname(move[0]) not in sources]
     named = ", ".join(f"{source} to {target}" for source, target in moves[:_NAMED_MOVES])
     more = f", and {len(moves) - _NAMED_MOVES} more" * (len(moves) > _NAMED_MOVES)
     return valid_unicode(

@@ -22,8 +22,8 @@ from triode.actors.undo.store import DIFF, read_log
 from triode.actors.undo.workspace import Workspace, coverage
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.undo.diff import FileChange, file_diffs, net_changes, within_budget
-from triode.pipeline.undo.steps import Edit, State, Step, is_file, is_folder
+from triode.pipeline.undo.diff import FileChange, file_diffs, net_changes, of_files, within_budget
+from triode.pipeline.undo.steps import UNKNOWN, Edit, State, Step, is_file, is_folder
 
 _NEVER_SHOWN = re.compile(rf"/(\.git|{DEPENDENCIES})(/|\Z)")
 _in_thread = partial(trio.to_thread.run_sync, abandon_on_cancel=True)
@@ -80,6 +80,7 @@ async def conclude(
 def _file_changes(steps: list[Step], root: str) -> list[FileChange]:
     """With each file in a folder that was moved, and without dependencies."""
     changes, moves = net_changes(steps)
+    changes = of_files(map(_with_result, changes))
     edited = {change.path for change in changes if change.after}
     listed = edited | {path for _, path in moves}
     while moves:
@@ -91,6 +92,14 @@ def _file_changes(steps: list[Step], root: str) -> list[FileChange]:
             elif state and state.content and path not in edited:
                 changes.append(FileChange(origin, path, state, state, keeps_content=True))
     return [change for change in changes if not _NEVER_SHOWN.search(change.path.removeprefix(root))]
+
+
+def _with_result(change: FileChange) -> FileChange:
+    """A file that is still open is taken as it is now."""
+    if change.after is UNKNOWN:
+        with suppress(OSError):
+            return replace(change, after=look(change.path))
+    return change
 
 
 def _keep_results(changes: list[FileChange], spec: JournalSpec, max_file_bytes: int) -> None:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from triode.actors.supervisor.journal import DEPENDENCIES
 from triode.actors.undo.disk import Disk, Preview, look, same_bytes
+from triode.pipeline.undo.diff import net_changes
 from triode.pipeline.undo.steps import (
     UNKNOWN,
     Edit,
@@ -29,8 +30,8 @@ Cause = Literal["conflict", "unknown", "unsaved", "failed"]
 Merge = Callable[[str, str, str], str | None]
 
 _DEPENDENCY = re.compile(rf"/({DEPENDENCIES})/")
-_UNJOURNALLED = "changed outside the sandbox's sight, perhaps by you"
-_STILL_OPEN = "a command still has it open, or was killed while it did"
+_UNJOURNALLED = "changed outside the sandbox, perhaps by you"
+_STILL_OPEN = "a command had it open when it was saved, or when the turn ended"
 _NOT_SAVED = "its earlier content was not saved, or is no longer kept"
 
 
@@ -58,19 +59,43 @@ class Restore:
     """
 
     def __init__(self, merge: Merge, takes_unknown: bool) -> None:
-        self.outcomes: list[Outcome] = []
+        self._taken: list[Step] = []
+        self._reasons: list[Outcome] = []
         self._merge = merge
         self._takes_unknown = takes_unknown
         self._own_folders: set[int] = set()  # The inodes of those that the steps are about.
         self._left: dict[str, Cause] = {}
         self._above_left: dict[str, Cause] = {}
 
+    @property
+    def outcomes(self) -> list[Outcome]:
+        """The net effect, without the names that were used only on the way, and what was left."""
+        changes, moves = net_changes(self._taken)
+        restored = {change.path: change.after for change in changes if change.after}
+        deleted = {c.origin: c.before for c in changes if c.before and not c.after}
+        one_ended = {change.path for change in changes if not (change.before and change.after)}
+        return [
+            *(
+                Outcome("deleted", path, is_folder=is_folder(state))
+                for path, state in deleted.items()
+                if path not in restored
+            ),
+            *(Outcome("moved", path, source) for source, path in moves if path not in one_ended),
+            *(Outcome("restored", path, is_folder=is_folder(s)) for path, s in restored.items()),
+            *(
+                replace(each, reason=f"only partly restored: {each.reason}")
+                if each.path in restored
+                else each
+                for each in self._reasons
+            ),
+        ]
+
     def run(self, steps: list[Step], disk: Disk) -> bool:
         """Whether all were taken."""
         # Half of a repository is worth less than all or none, so each is tried out first.
         if any(repository_of(step.path) for step in steps):
             (trial := Restore(self._merge, self._takes_unknown))._take(steps, Preview())
-            conflicts = (each.path for each in trial.outcomes if each.action == "conflict")
+            conflicts = (each.path for each in trial._reasons if each.action == "conflict")
             for repository in sorted({*filter(None, map(repository_of, conflicts))}):
                 self._leave([repository], _Left("conflict", "the repository has been used since"))
         return self._take(steps, disk)
@@ -114,7 +139,7 @@ class Restore:
         if left.reason:
             wanted = step.after if isinstance(step, Edit) and left.cause == "conflict" else None
             kept = wanted.content if wanted and is_file(wanted) else None
-            self.outcomes.append(Outcome(left.cause, first, reason=left.reason, kept=kept))
+            self._reasons.append(Outcome(left.cause, first, reason=left.reason, kept=kept))
         for path in (first, *others):
             self._left.setdefault(path, left.cause)
             for folder in upwards(path):
@@ -133,7 +158,7 @@ class Restore:
             raise _Left("conflict", f"something else now has its other name, {name}")
         _require_folder(move.path, disk)
         disk.move(move, current)
-        self.outcomes.append(Outcome("moved", move.path, move.source))
+        self._taken.append(move)
         return True
 
     def _edit(self, edit: Edit, disk: Disk) -> bool:
@@ -159,8 +184,7 @@ class Restore:
             disk.put(edit.path, current, new, in_place=_goes_in_place(edit, current))
             if is_folder(new) and (made := disk.look(edit.path)):
                 self._own_folders.add(made.inode)
-        action: Literal["restored", "deleted"] = "restored" if new else "deleted"
-        self.outcomes.append(Outcome(action, edit.path, is_folder=is_folder(new or current)))
+        self._taken.append(Edit(edit.key, edit.path, current, new))
         return True
 
     def _outcome_of(self, edit: Edit, current: State | None) -> State | None:

@@ -35,7 +35,7 @@ from triode.pipeline.undo.log import Log
 from triode.pipeline.undo.stack import TurnChanges
 from triode.pipeline.undo.steps import Step, UndoError, inverse, upwards
 
-_UNCOVERED = "changed outside the sandbox's sight, and too large or ignored for a checkpoint"
+_UNCOVERED = "changed outside the sandbox, and too large or ignored for a checkpoint"
 _SEE_LIMITS = "See undo.keep_days and undo.max_store_bytes."
 _EXPIRED = f"Its journal is no longer kept. {_SEE_LIMITS}"
 _HEAD = re.compile(r"(.*?)(/logs)?/HEAD", re.DOTALL)
@@ -269,7 +269,7 @@ def _report(outcomes: list[Outcome], root: Path) -> FilesReverted:
                 "deleted" if is_deleted else "restored", f"{whole[1]}/", count=count
             )
         key = f"{entry.source}\0{entry.path}" if entry.source else entry.path, is_left
-        # The first reason for leaving a path is the true one, and the last change is its outcome.
+        # The first reason for leaving a path is the true one.
         files[key] = files.get(key, entry) if is_left else entry
 
     def paths(*actions: str) -> tuple[str, ...]:

@@ -223,6 +223,7 @@ class TurnDiff(WireStruct):
     turn_id: str
     prompt: str
     diff: str
+    missing: str | None = None  # Why the diff is empty, if it can no longer be had.
 
 
 class ThreadDiffsList(ThreadRequest[Page[TurnDiff]]):

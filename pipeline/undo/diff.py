@@ -30,7 +30,7 @@ class FileChange(Struct, frozen=True, gc=False):
 
 
 def net_changes(steps: Iterable[Step]) -> tuple[list[FileChange], list[tuple[str, str]]]:
-    """The files that were edited, and each first and last path of what was moved."""
+    """What was edited, and each first and last path of what was moved."""
     tree, edited = Tree[FileChange](), list[Node[FileChange]]()
     for step in steps:
         if not isinstance(step, Edit):
@@ -50,12 +50,13 @@ def net_changes(steps: Iterable[Step]) -> tuple[list[FileChange], list[tuple[str
             node.value = replace(node.value, path=path)
         if node.is_marked and node.origin and node.origin != path:
             moves.append((node.origin, path))
-    changes = (
-        replace(node.value, before=_shown(node.value.before), after=_shown(node.value.after))
-        for node in edited
-        if node.value
-    )
-    return [change for change in changes if change.before or change.after], moves
+    return [node.value for node in edited if node.value], moves
+
+
+def of_files(changes: Iterable[FileChange]) -> list[FileChange]:
+    """As git sees them: it knows only files and symbolic links."""
+    seen = (replace(each, before=_shown(each.before), after=_shown(each.after)) for each in changes)
+    return [change for change in seen if change.before or change.after]
 
 
 def within_budget(changes: Iterable[FileChange], max_file_bytes: int) -> list[FileChange]:

@@ -206,7 +206,8 @@ class _Folding:
         node = self._tree.node(edit.path)
         if (last := self._last_at(node)) and (at := node.value) is not None:
             # A file that was moved here and then removed is not the one that takes its name.
-            if not _can_join(last, edit) or (node in self._moved and not last.after):
+            is_another = node in self._moved and not last.after
+            if is_another or not _can_join(last, edit) or _is_needed_between(last, edit, node):
                 self._mark(edit.path.rpartition("/")[0])
                 if not (is_folder(last.after) and is_folder(edit.before)):
                     self._tree.put(edit.path, node := Node(None))
@@ -261,6 +262,13 @@ def _can_join(last: Edit, edit: Edit) -> bool:
     is_second_repository = is_folder(last.before) and not last.after and edit.path.endswith("/.git")
     is_own = last.after is not None and edit.before is not None and edit.before.content == ""
     return not is_second_repository and (is_own or is_continued(last.after, edit.before))
+
+
+def _is_needed_between(last: Edit, edit: Edit, node: Node[int]) -> bool:
+    """Whether they make and remove a folder in which other steps take place."""
+    if is_folder(last.before) or not is_folder(last.after) or is_folder(edit.after):
+        return False
+    return node.is_marked or any(child.value is not None for child in node.children.values())
 
 
 def _locks(edit: Edit) -> bool:

@@ -20,13 +20,16 @@ from tests.support.trees import contents, mode_of, write, write_tree
 from tests.support.waiting import eventually, wait_until
 from triode.actors.system.trees import remove_tree
 from triode.pipeline.errors import TriodeError
+from triode.pipeline.protocol.diffs import ThreadDiffRead
 from triode.pipeline.protocol.notifications import DiffUpdated
 from triode.pipeline.protocol.requests import (
+    ThreadDiffsList,
     ThreadRedo,
     ThreadShellCommand,
     ThreadUndo,
     UndoOptions,
 )
+from triode.ui.export import as_patches
 
 HELD = "until [ -e .git/go ]; do sleep 0.02; done"
 LINES = b"".join(b"line %d\n" % number for number in range(9))
@@ -102,7 +105,7 @@ def test_what_no_journal_saw_is_left_until_it_is_asked_for(harness, model):
     assert "turn 2" in reported(harness, "undo", "--all", code=1)[0]
     before["fixtures/only"] = before.pop("data/only")
     assert files(harness) == before | {"first": b""}
-    harness.run("undo", "--skip", code=1)
+    assert "takes another turn" in harness.run("undo", "--skip", code=1).stderr
     assert reported(harness, "undo") == ["Undid turn 1 “one”", "deleted first"]
 
 
@@ -247,8 +250,77 @@ async def test_a_file_that_is_moved_to_a_private_place_is_named_and_comes_back(
         await thread.turn("go")
         for told in (" ".join(thread.warnings()), model.requests[-1].outputs[0]):
             assert all(f"{harness.work}/{name} to " in told for name in "acd")
+            assert "d/b" not in told
         await undo(thread)
     assert files(harness) == old
+
+
+@pytest.mark.parametrize(
+    ("script", "report"),
+    [
+        ("mkdir t; mv a d t; mv t/a c; mv t/d .; rmdir t", {"a": "moved"}),
+        ("mkdir -p t/u; mv d t/u; mv t/u/d/x .; rm -r t", {"d/x": "moved", "d/y": "restored"}),
+        ("rm a; mkdir a; mv b a; mv a/b c; rmdir a", {"a": "restored", "b": "moved"}),
+        ("mv a t; mv b a; mv t b", {"a": "moved", "b": "moved"}),
+        ("mv d e; echo new > e/x; touch e/z", {"d": "moved", "d/x": "restored", "e/z": "deleted"}),
+        ("mkdir t; ln a t/a; echo new >> t/a; rm -r t b", {"b": "restored"}),
+        ("git init -q t; cp a t; git -C t add a; rm -rf t b", {"b": "restored"}),
+    ],
+)
+async def test_names_that_were_used_on_the_way_neither_stop_undo_nor_are_reported(
+    harness, model, script, report
+):
+    write_tree(harness.work, old := {"a": b"a", "b": b"b", "d/x": b"x", "d/y": b"y"})
+    model.script(run(script), "Done.")
+    async with drive(harness) as thread:
+        await thread.turn("go")
+        changed = files(harness)
+        assert await undo(thread) == report and files(harness) == old
+        assert not (harness.work / "t").exists()
+        await undo(thread, ThreadRedo)
+    assert files(harness) == changed
+
+
+async def test_the_users_file_comes_back_from_a_folder_that_the_turn_made_and_removed(
+    harness, model
+):
+    def users_part(_):
+        write_tree(harness.work, {"d/mine": b"mine", "made": b"mine"})
+        return run("rm -r d made")
+
+    model.script(run("mkdir d; touch d/f made"), users_part, "Done.")
+    async with drive(harness) as thread:
+        await thread.turn("go")
+        result = await thread.call(ThreadUndo(thread.id))
+    assert files(harness) == {"d/mine": b"mine", "made": b"mine"}
+    assert [f.reason for f in result.files if f.reason] == ["only partly restored: edited since"]
+
+
+async def test_a_file_that_a_job_has_open_is_in_the_diff_as_it_is(harness, model):
+    write(harness.work / "f", "old\n")
+
+    def once_written(_):
+        wait_until((harness.work / "written").exists)
+        return "Done."
+
+    job = run("exec 3>> f; echo new >&3; touch written; sleep 300", yield_time_ms=1)
+    model.script(job, once_written)
+    async with drive(harness) as thread:
+        await thread.turn("go")
+        assert "\n old\n+new\n" in thread.seen(DiffUpdated)[-1].diff
+
+
+async def test_an_expired_journal_costs_only_its_own_diff(harness, model):
+    model.script(run("touch one"), "Done.", run("touch two"), "Done.")
+    async with drive(harness) as thread:
+        first = await thread.turn("one")
+        await thread.turn("two")
+        remove_tree(next(harness.home.glob(f"undo/v2/*/*_{first.id}")))
+        turns = (await thread.call(ThreadDiffsList(thread.id))).data
+        assert [(bool(t.missing), bool(t.diff)) for t in turns] == [(True, False), (False, True)]
+        assert [f.path for f in (await thread.call(ThreadDiffRead(thread.id))).files] == ["two"]
+    with pytest.raises(TriodeError, match="no longer kept"):
+        as_patches(turns)
 
 
 async def test_a_folder_that_was_made_again_gets_its_mode_back(harness, model):

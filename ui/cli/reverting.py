@@ -51,7 +51,9 @@ def exit_after_reverting(
     remarks = [*filter(None, [files.head_moved]), *files.problems]
     if is_held:
         remarks.append(f"Nothing was changed. {HEAD_STAYS} Pass --force to go on.")
-    elif files.applied and not (files.whole or files.skipped):
+    elif files.applied and files.skipped and not files.whole:
+        remarks.append(f"What is left stays, and the next `triode {verb}` takes another turn.")
+    elif files.applied and not files.whole:
         takes = f"`triode {verb} --all` takes what may be yours, and " * bool(files.shared)
         remarks.append(
             f"`triode {verb}` tries what is left again, {takes}`triode {verb} --skip` leaves it."

@@ -170,6 +170,7 @@ async def undo_redo_or_revert(connection: Connection, request: requests.ThreadRe
 async def list_diffs(connection: Connection, request: requests.ThreadDiffsList) -> Page[TurnDiff]:
     from triode.actors.undo.reversal import diff_of
     from triode.pipeline.undo.stack import prompts_in, stacks_in
+    from triode.pipeline.undo.steps import UndoError
 
     store = connection.store
     if (loaded := connection.threads.loaded.get(request.thread_id)) and not loaded.is_stored:
@@ -180,11 +181,16 @@ async def list_diffs(connection: Connection, request: requests.ThreadDiffsList) 
     for turn in sorted(turns, key=lambda turn: turn.turn_id):
         folder = Path(turn.workspace) if Path(turn.workspace).is_dir() else connection.caller.cwd
         settings = load_settings(replace(connection.caller, cwd=folder))
-        if diff := await diff_of(turn, settings):
+        prompt = prompts.get(turn.turn_id, "")
+        try:
+            diff = await diff_of(turn, settings)
+        except UndoError as error:
+            diffs.append(TurnDiff(turn.turn_id, prompt, "", missing=str(error)))
+            continue
+        if diff:
             secrets.configure(settings)
             await secrets.prepare()
-            diff = secrets.redactor.redact(diff)
-            diffs.append(TurnDiff(turn.turn_id, prompts.get(turn.turn_id, ""), diff))
+            diffs.append(TurnDiff(turn.turn_id, prompt, secrets.redactor.redact(diff)))
     return Page(tuple(diffs))
 
 

@@ -33,7 +33,7 @@ from triode.pipeline.undo.checkpoints import (
     changes_between,
     covering,
 )
-from triode.pipeline.undo.diff import net_changes, within_budget
+from triode.pipeline.undo.diff import net_changes, of_files, within_budget
 from triode.pipeline.undo.log import Log
 from triode.pipeline.undo.stack import TurnChanges
 from triode.pipeline.undo.steps import Edit, State, UndoError, is_file, paths_of, upwards
@@ -200,7 +200,7 @@ async def migrate(turn: TurnChanges, store: UndoStore, git: Git, keep_days: int)
             journal.defer(("uncovered", f"{root}/{uncovered}"))
         journal.open()
         journal.append()
-    shown = within_budget(net_changes(read_log(draft).steps())[0], sys.maxsize)
+    shown = within_budget(of_files(net_changes(read_log(draft).steps())[0]), sys.maxsize)
     diff = await git_diff([c for c in shown if not c.keeps_content], str(root), git, draft)
     replace_file(draft / DIFF, diff.encode(), sync=False)
     draft.rename(folder)

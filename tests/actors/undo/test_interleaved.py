@@ -218,7 +218,8 @@ class Round:
                 self.rename(thing, other)
                 if "node_modules" in other:
                     self.frozen |= {name for name in self.origin if below(name, other)}
-                return f"mv -T {thing} {other}"
+                by_way_of_folder = f"mkdir t && mv {thing} t/x && mv -T t/x {other} && rmdir t"
+                return by_way_of_folder if kind == 12 else f"mv -T {thing} {other}"
             case 13 if not has_repository:
                 self.touch(new)
                 self.copied |= users_lines(self.work / thing)

@@ -151,7 +151,9 @@ class FileCommands:
         if tree.files:
             self.view.open(viewer)
         turns = (await self.client.call(ThreadDiffsList(self.chat.thread_id))).data
-        if turns:
+        for reason in {turn.missing for turn in turns if turn.missing}:
+            self.view.show(warning(f"The thread's changes are not all shown. {reason}"))
+        if turns := tuple(turn for turn in turns if turn.diff):
             thread = await self.client.call(ThreadDiffRead(self.chat.thread_id))
             each = [Comparison(partial(_diff_of, turn.diff), turn.prompt) for turn in turns]
             viewer.add_thread(Comparison(lambda: thread), each)

@@ -21,6 +21,7 @@ from triode.actors.sandbox.regions import has_no_links
 from triode.actors.supervisor.git_config import user_configs
 from triode.actors.supervisor.messages import Confinement
 from triode.actors.supervisor.policy import PLAIN_ZONES, WritePolicy
+from triode.actors.supervisor.rebases import can_name_program
 from triode.actors.system.files import located, resolved
 from triode.actors.system.project_root import original_of, worktree_folder
 from triode.actors.system.trees import matching
@@ -119,14 +120,17 @@ def _policy_of(permissions: Permissions) -> WritePolicy:
 
 
 def unwritable(permissions: Permissions, paths: Iterable[Path]) -> list[Path]:
-    """Those of the resolved paths that the listener would not let a command write."""
+    """Those of the resolved paths that the listener would not let a command write unchecked."""
     if not permissions.confined:
         return []
     (policy := _policy_of(permissions)).forget()
+
+    def is_plain(path: bytes) -> bool:
+        zone = policy.zone(path)
+        return zone in PLAIN_ZONES and not (zone == "git" and can_name_program(path))
+
     return [
-        path
-        for path in paths
-        if not permissions.can_write(path) or policy.zone(os.fsencode(path)) not in PLAIN_ZONES
+        path for path in paths if not (permissions.can_write(path) and is_plain(os.fsencode(path)))
     ]
 
 

@@ -21,6 +21,12 @@ _RUNS = {b"git-rebase-todo": rb"\s*(exec|x)", b"strategy": rb".*/", b"opts": rb"
 _MAX_BYTES, _MAX_NOTE = 2**24, 500
 
 
+def can_name_program(path: bytes) -> bool:
+    """Whether this path in a git folder is one of the files with a rebase's steps."""
+    folder, name = os.path.split(path.lower())
+    return name in _RUNS and os.path.basename(folder) in GIT_SEQUENCES
+
+
 class Rebases:
     """The folders of steps that one command has changed."""
 
@@ -31,9 +37,9 @@ class Rebases:
 
     def before_change(self, place: Place) -> None:
         """For the listener's thread, with any path in a git folder."""
-        path, name = os.path.split(place.path)
-        if name.lower() not in _RUNS or os.path.basename(path).lower() not in GIT_SEQUENCES:
+        if not can_name_program(place.path):
             return
+        path = os.path.dirname(place.path)
         folder = os.dup(place.folder) if place.name else os.open(path, os.O_PATH)
         for key, (earlier, _) in list(self._changed.items()):
             if not os.fstat(earlier).st_nlink:  # That rebase is over.

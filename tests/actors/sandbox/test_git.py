@@ -5,6 +5,7 @@ import pytest
 from tests.support.requirements import need
 from tests.support.sandbox import CONFINED
 from triode.actors.sandbox.grants import granting
+from triode.actors.sandbox.permissions import unwritable
 
 pytestmark = pytest.mark.parametrize("backend", CONFINED)
 
@@ -120,6 +121,7 @@ async def test_a_command_leaves_no_program_in_an_unfinished_rebase(machine, back
     )
     async with machine.session(backend) as session:
         commits = granting(session.permissions, [".git"])
+        assert unwritable(commits, [machine.work / TODO])  # So a patch needs an approval.
         ran = await session.run("git rebase -q -x 'echo checked' HEAD~", commits)
         assert ran.output.endswith("\nchecked\n") and not ran.notes
         for plant in plants:

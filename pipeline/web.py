@@ -17,6 +17,17 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.headers import checked_headers
 
 _NOT_CONTENT = {"head", "script", "style", "noscript", "template", "svg", "nav", "footer"}
+# The converter would join the text of these to that of their neighbours.
+_BLOCKS = ("aside", "details", "summary", "header", "form", "fieldset", "legend", "address")
+# For each start tag, the open elements that it ends.
+_ENDED_BY = {
+    "p": ("p",),
+    "li": ("p", "li"),
+    **dict.fromkeys(("dt", "dd"), ("p", "dt", "dd")),
+    **dict.fromkeys(("td", "th"), ("p", "td", "th")),
+    "tr": ("p", "td", "th", "tr"),
+    "tbody": ("p", "td", "th", "tr", "thead", "tbody"),
+}
 _TEXT_TYPES = r"text/.*|application/(.*\+)?(json|xml|javascript|x-sh|toml|yaml|octet-stream)"
 _MAX_RESULTS, _MAX_SNIPPET = 8, 300
 _USUAL_URLS = {
@@ -44,6 +55,16 @@ class _Results(Struct):
 
     results: list[_Result] = []
     web: "_Results | None" = None
+
+
+class _Page(BeautifulSoup):
+    """Supplies the end tags that HTML lets a page leave out, which Python's parser does not."""
+
+    def handle_starttag(self, name: str, *rest: Any, **options: Any) -> Tag | None:
+        self.endData()
+        while self.currentTag is not None and self.currentTag.name in _ENDED_BY.get(name, ()):
+            self.popTag()
+        return super().handle_starttag(name, *rest, **options)
 
 
 def as_markdown(body: bytes, content_type: str, url: str) -> str:
@@ -112,10 +133,12 @@ def _is_clutter(tag: Tag) -> bool:
 
 def _from_html(markup: str, url: str) -> str:
     # CSS selectors are avoided, since their library cannot parse any on Python 3.11.2.
-    page = BeautifulSoup(markup, "html.parser")
+    page = _Page(markup, "html.parser")
     main = page.find(_is_main) or page
     for element in main.find_all(_is_clutter):
         element.extract()
+    for element in main.find_all(_BLOCKS):
+        element.name = "div"
     for image in main.find_all("img"):
         image.replace_with(str(image.get("alt") or ""))
     for link in main.find_all("a", href=True):

@@ -90,3 +90,9 @@ async def test_a_service_searches_for_a_provider_that_cannot(harness, model, kin
     assert "q=tea+%26+milk" in visit.target or json.loads(visit.body)["query"] == "tea & milk"
     assert "k3y" in str(visit.headers)
     assert model.requests[-1].outputs == ["Tea\nhttps://a.example\nHot."]
+
+
+def test_cells_items_and_blocks_stay_apart_without_their_optional_end_tags():
+    page = b"<table><tr><th>a<th>b<tr><td>1<td>2</table><ul><li>c<li>d</ul><aside>e</aside>f"
+    text = as_markdown(page, "text/html", "https://a.example")
+    assert text == "| a | b |\n| --- | --- |\n| 1 | 2 |\n\n- c\n- d\n\ne\n\nf"

@@ -40,6 +40,7 @@ _NAMES = (
     r"(?<![\w:/.])/[^\s:'\",)]+",
 )
 _ESCALATE = 'run it again with sandbox_permissions: "require_escalated"'
+_IF_NEEDED = f"If that is needed, {_ESCALATE}."
 _LEFT_BY_GIT = (
     " If git went on without those files, they now show as changed: use the grant to run "
     "`git restore` on them, or to delete those that HEAD does not have."
@@ -53,12 +54,17 @@ class Denial(Struct, frozen=True):
     `paths`, `hosts` and `sockets` are the narrowest grant that would help. With none, none would.
     """
 
-    message: str
+    cause: str
     paths: tuple[Path, ...] = ()
     hosts: tuple[str, ...] = ()
     sockets: tuple[str, ...] = ()
     hidden: tuple[Path, ...] = ()  # The blocked paths that commands may not even read.
     is_write: bool = False  # It was a write to something that is not hidden.
+    advice: str = ""  # How to ask for the rights that would help.
+
+    @property
+    def message(self) -> str:
+        return f"{self.cause} {self.advice}".rstrip()
 
 
 def explain_denial(
@@ -86,40 +92,40 @@ def explain_denial(
         # A later command or a pipe often hides the status; only this error is unmistakable.
         lines = [line for line in lines if line.endswith(": Read-only file system")]
     if sockets := _blocked_sockets(lines, permissions):
-        message = f"The sandbox blocked the socket {', '.join(sockets)}. {_grant_advice(sockets)}"
-        return Denial(message, sockets=sockets)
+        cause = f"The sandbox blocked the socket {', '.join(sockets)}."
+        return Denial(cause, sockets=sockets, advice=_grant_advice(sockets))
     found = (_blocked_paths(line, cwd, permissions, refused_paths) for line in lines)
     blocked = [path for paths in found for path in paths]
     if blocked:
         denial = _path_denial(list(dict.fromkeys(blocked))[:_MAX_PATHS], permissions)
         left = _LEFT_BY_GIT if _found(_SKIPPED_BY_GIT, lines) else ""
-        return replace(denial, message=denial.message + left)
+        return replace(denial, advice=denial.advice + left)
     if limit := next((m for line in lines for m in _landlock_limits(line, cwd, permissions)), None):
-        return Denial(f"{limit}, or {_ESCALATE}.")
+        return Denial(f"{limit}.", advice=f"Or {_ESCALATE}.")
     # A traceback names the call a few lines above the error.
     refusals = [
         " ".join(lines[: n + 1][-4:]) for n, line in enumerate(lines) if re.search(_REFUSED, line)
     ]
     if _found(_SOCKET, refusals):
-        return Denial(
-            f"The sandbox blocked a socket. If it is needed, {_ESCALATE} and grant its path."
-        )
+        advice = f"If that is needed, {_ESCALATE} and grant its path."
+        return Denial("The sandbox blocked a socket.", advice=advice)
     if _found(_PTRACE, lines):
         return Denial(
             "The sandbox blocks ptrace, which debuggers and LeakSanitizer use. Set "
-            f"ASAN_OPTIONS=detect_leaks=0, or {_ESCALATE}."
+            "ASAN_OPTIONS=detect_leaks=0.",
+            advice=f"Or {_ESCALATE}.",
         )
     if not permissions.open_network and _found(_OFFLINE, lines):
-        return Denial(f"The sandbox blocks direct network access. If it is needed, {_ESCALATE}.")
+        return Denial("The sandbox blocks direct network access.", advice=_IF_NEEDED)
     if _found(_READ_ONLY, lines):
-        return Denial(f"The sandbox blocked a write. If it is needed, {_ESCALATE}.", is_write=True)
+        return Denial("The sandbox blocked a write.", is_write=True, advice=_IF_NEEDED)
     return None
 
 
-def hidden_from_tools(path: Path, permissions: Permissions) -> str:
+def hidden_from_tools(path: Path, permissions: Permissions, may_escalate: bool) -> str:
     """For a tool that triode runs itself, and that cannot ask for a grant as a command can."""
     refusal = f"The sandbox does not allow access to {path}."
-    if permissions.is_sealed(path) or is_granted_to_read(path, permissions):
+    if not may_escalate or permissions.is_sealed(path) or is_granted_to_read(path, permissions):
         return refusal
     return f"{refusal} Use a command. {_grant_advice([str(path)]).replace(' again', '')}"
 
@@ -199,12 +205,14 @@ def _path_denial(paths: list[Path], permissions: Permissions) -> Denial:
     grantable = (path for path in paths if not permissions.is_sealed(path))
     grants = tuple(dict.fromkeys(narrowest_grant(path, permissions) for path in grantable))
     actions = (f"{'writing' if permissions.can_read(path) else 'reading'} {path}" for path in paths)
-    message = f"The sandbox blocked {', '.join(actions)}.{_reason(paths[0], permissions)}"
-    advice = _grant_advice(map(str, grants)) if grants else "The administrator denies it."
+    cause = f"The sandbox blocked {', '.join(actions)}.{_reason(paths[0], permissions)}"
+    advice = _grant_advice(map(str, grants)) if grants else ""
     if any(_no_grant_helps(path, permissions) for path in paths):
-        grants, advice = (), f"If that is needed, {_ESCALATE}."
+        grants, advice = (), _IF_NEEDED
+    elif not grants:
+        cause += " The administrator denies it."
     hidden = tuple(path for path in paths if not permissions.can_read(path))
-    return Denial(f"{message} {advice}", grants, hidden=hidden, is_write=len(hidden) < len(paths))
+    return Denial(cause, grants, hidden=hidden, is_write=len(hidden) < len(paths), advice=advice)
 
 
 def _no_grant_helps(path: Path, permissions: Permissions) -> bool:
@@ -230,10 +238,11 @@ def _reason(path: Path, permissions: Permissions) -> str:
 
 
 def _host_denial(hosts: tuple[str, ...], permissions: Permissions) -> Denial:
-    message = f"The sandbox blocked network access to {', '.join(hosts)}."
+    cause = f"The sandbox blocked network access to {', '.join(hosts)}."
     grantable = tuple(host for host in hosts if permissions.hosts.judge(host) != "deny")
-    advice = _grant_advice(grantable) if grantable else "The user's settings deny it."
-    return Denial(f"{message} {advice}", hosts=grantable)
+    if not grantable:
+        return Denial(f"{cause} The user's settings deny it.")
+    return Denial(cause, hosts=grantable, advice=_grant_advice(grantable))
 
 
 def _grant_advice(grants: Iterable[str]) -> str:

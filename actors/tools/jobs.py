@@ -61,6 +61,7 @@ class ShellJob:
         self.got_ctrl_c = False  # In the last input that it was sent.
         self.quiet = False  # The last wait for it ended with no new output.
         self.no_grant_reason: str | None = None  # Why none would be given, as in plan mode.
+        self.may_escalate = True  # Something could say yes to a request for more rights.
         self.permissions = permissions
         self.news: list[str] = []  # About its network, until the model has read it.
         self.blocks_reported = 0
@@ -91,7 +92,8 @@ class ShellJob:
         if not (denial := self.denial(redactor)):
             return status
         reason = self.no_grant_reason
-        hint = f"The sandbox blocked this. {reason}" if reason else denial.message
+        explanation = denial.message if self.may_escalate else denial.cause
+        hint = f"The sandbox blocked this. {reason}" if reason else explanation
         return f"{status}\n{hint}" if status else hint
 
     def take_news(self) -> list[str]:
@@ -284,7 +286,7 @@ class Jobs:
         for job in (job for job in self._running() if job.item_id == item_id):
             for host in job.process.blocked_hosts[job.blocks_reported : _MAX_BLOCKS_REPORTED]:
                 job.blocks_reported += 1
-                job.news.append(notes.job_blocked(host))
+                job.news.append(notes.job_blocked(host, job.may_escalate))
                 warning = f"The sandbox blocked job {job.number} from reaching {host}."
                 self._nursery.start_soon(self._journal.warn, warning)
 

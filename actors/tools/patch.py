@@ -135,7 +135,7 @@ class Editor:
     ) -> PatchPlan:
         for path in paths:  # A grant makes a credential readable, but never writable.
             if not call.permissions.can_read(path) or is_granted_to_read(path, call.permissions):
-                raise Declined(hidden_from_tools(path, call.permissions))
+                raise Declined(hidden_from_tools(path, call.permissions, call.may_escalate))
         restoring = call.journal.redactor if placeholders_in(repr(edit)) else None
         may_copy = restoring and any(is_env_file(path.name) for path in paths)
         sources = self._secrets.in_env_files(call.permissions.can_read) if may_copy else None

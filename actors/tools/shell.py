@@ -277,6 +277,7 @@ class Shell:
             if command.journal:
                 call.recorder.follow(job.process)
             job.no_grant_reason = call.settings.read_only_reason
+            job.may_escalate = call.may_escalate
             given, withheld = self._sandbox.variables
             secrets.add_variables(given)
             for credential in self._sandbox.credentials:

@@ -97,6 +97,7 @@ class CallContext(Struct, frozen=True):
     inbox: TurnInbox
     output_limit: int  # The most bytes that one result may take.
     in_script: bool = False  # The calls are those of a cell.
+    may_escalate: bool = True  # Something could say yes to a request for more rights.
 
 
 class Call:
@@ -120,6 +121,7 @@ class Call:
         self.inbox = context.inbox
         self.output_limit = context.output_limit
         self.in_script = context.in_script
+        self.may_escalate = context.may_escalate
         # A tool sets this once an interrupted call would have something to report.
         self.if_interrupted: Callable[[], ToolOutput] | None = None
         self._slots = slots

@@ -44,6 +44,7 @@ class TurnSetup(Struct, frozen=True, kw_only=True):
     config: TurnConfig
     model: Model
     toolbox: Toolbox
+    may_escalate: bool  # The user, a reviewer, a hook or a rule could give a command more rights.
     instructions: InstructionsRecord
     system_prompt: str  # The instructions as they are sent.
     layers: Layers  # Standing context by topic. Each is sent again only if it changes.
@@ -119,13 +120,14 @@ async def apply_config(
         extensions.listed_tools(contribution.layers),
     )
     instructions = _with_users_instructions(instructions, config.settings)
+    may_escalate = _has_approver(config, contribution) or config.rules.allows_any
     toolbox = Toolbox(
         config,
         session.tools,
         state.header.dynamic_tools,
         [subagents, *extensions.active],
         instructions.tools,
-        may_escalate=_has_approver(config, contribution) or config.rules.allows_any,
+        may_escalate,
     )
     layers = _layers(config, contribution)
     layers["model"] = _model_switch(state, instructions, model)
@@ -136,6 +138,7 @@ async def apply_config(
         config=config,
         model=model,
         toolbox=toolbox,
+        may_escalate=may_escalate,
         instructions=instructions,
         system_prompt=prompt,
         layers={topic: redact(text) for topic, text in layers.items()},

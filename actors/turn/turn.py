@@ -124,6 +124,7 @@ class Turn:
             self.inbox,
             output_limit=tokens * BYTES_PER_TOKEN,
             in_script=in_script,
+            may_escalate=self.setup.may_escalate,
         )
 
     def for_extensions(self) -> ActiveTurn:

@@ -85,8 +85,9 @@ def server_opened(port: int, url: str, remark: str | None) -> str:
     return f"[The user can open port {port} at {url}.{moved}]"
 
 
-def job_blocked(host: str) -> str:
-    return f'[The sandbox blocked {host}. If it is needed, restart the job with grant: ["{host}"].]'
+def job_blocked(host: str, may_escalate: bool) -> str:
+    advice = f' If it is needed, restart the job with grant: ["{host}"].' if may_escalate else ""
+    return f"[The sandbox blocked {host}.{advice}]"
 
 
 def job_news(number: int, lines: list[str]) -> Message:

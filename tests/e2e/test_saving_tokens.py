@@ -6,7 +6,7 @@ import re
 import sys
 
 from tests.support.embedded import drive
-from tests.support.model.calls import run
+from tests.support.model.calls import edit, run
 
 SUITE = """
 import unittest
@@ -76,10 +76,12 @@ async def test_finding_the_facts_runs_no_program_of_the_repository(harness, mode
 
 
 def test_a_headless_run_invites_no_question_unless_something_can_answer(harness, model):
-    model.script("One.", "Two.")
+    (hidden := harness.user_home / ".zshrc").write_text("a\n")
+    model.script([run(f"cat {hidden}"), edit(hidden, "a", "b")], "One.", "Two.")
     harness.exec("hi")
     harness.exec("--approve-for-me", "hi")
-    alone, reviewed = model.requests
+    _, alone, reviewed = model.requests
+    assert ["The sandbox " in output for output in alone.outputs] == [True, True]
     assert "do not ask" in alone.text and "request_user_input" not in alone.tools
     assert "require_escalated" not in json.dumps(alone.body)
     assert "do not ask" not in reviewed.text and "require_escalated" in json.dumps(reviewed.body)

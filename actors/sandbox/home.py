@@ -108,6 +108,16 @@ def spelled_out(permissions: Permissions, hide_home: bool = True) -> Permissions
     )
 
 
+def git_config_files(home: Path, configs: Iterable[str]) -> list[Path]:
+    """The user's git settings, with the files that those include."""
+    files = [Path(file) for file in configs]
+    for file in islice(files, _MAX_GIT_FILES):  # It grows, and includes can form a loop.
+        for key, value in settings_in(str(file)):
+            if key in ("include.path", "includeif.path"):
+                files.append(home / value[2:] if value.startswith("~/") else file.parent / value)
+    return files[:_MAX_GIT_FILES]
+
+
 def changed_at(folder: Path | str) -> int:
     with suppress(OSError):
         return os.stat(folder).st_mtime_ns
@@ -171,15 +181,11 @@ def _usual(home: Path, env: Mapping[str, str]) -> Iterator[Path]:
 
 
 def _of_git(home: Path, configs: Iterable[str]) -> Iterator[Path]:
-    files = [Path(file) for file in configs]
-    for file in islice(files, _MAX_GIT_FILES):  # It grows, and includes can form a loop.
+    for file in git_config_files(home, configs):
         yield file
         for key, value in settings_in(str(file)):
-            path = home / value[2:] if value.startswith("~/") else file.parent / value
-            if key in ("include.path", "includeif.path"):
-                files.append(path)
-            elif key in _NAMED_BY_GIT and value.startswith(("/", "~/")):
-                yield path
+            if key in _NAMED_BY_GIT and value.startswith(("/", "~/")):
+                yield home / value.removeprefix("~/")
 
 
 def _named(home: Path, env: Mapping[str, str]) -> Iterator[Path]:

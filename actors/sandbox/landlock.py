@@ -13,7 +13,7 @@ from pathlib import Path
 from triode.actors.sandbox.backend import Layout, confinement_for, granted_sockets
 from triode.actors.sandbox.caches import Caches
 from triode.actors.sandbox.folder import TMP, SessionFolder, usual_parent
-from triode.actors.sandbox.home import changed_at, spelled_out
+from triode.actors.sandbox.home import changed_at, git_config_files, spelled_out
 from triode.actors.sandbox.regions import regions_of
 from triode.actors.sandbox.supervisor import Invocation
 from triode.actors.supervisor.descriptors import kernel_copies_descriptors
@@ -133,7 +133,7 @@ class Landlock:
         read_by_listener = {up for up in roots if not any(is_within(each, up) for each in private)}
         above = {up for up in above if not any(is_within(up, root) for root in read_by_listener)}
         extra += ((path, _ALL & ~_MAKE_DEVICES) for path in read_by_listener)
-        copies = self._needed_copies(permissions.workspace)
+        copies = self._needed_copies(permissions)
         spares: tuple[bytes, ...] = ()
         if permissions.has_private_tmp:
             own = made_by(os.fsencode(self._folder.state))
@@ -184,13 +184,15 @@ class Landlock:
             self._spares.append(path)
         return tuple(self._spares)
 
-    def _needed_copies(self, workspace: Path) -> dict[bytes, bytes]:
-        """Cargo and Yarn stop at a hidden settings file, and no variable sends them to a copy."""
+    def _needed_copies(self, permissions: Permissions) -> dict[bytes, bytes]:
+        """Cargo, Yarn and git need files that are hidden, and no variable names all the copies."""
+        of_git = git_config_files(permissions.user_home, permissions.git_configs)
         return {
             os.fsencode(resolved(original)): os.fsencode(copy)
             for original, copy in self._folder.replacements.items()
             if original.match(".cargo/config*")
-            or (original.name in _READ_BY_YARN and _may_use_yarn(workspace))
+            or original in of_git
+            or (original.name in _READ_BY_YARN and _may_use_yarn(permissions.workspace))
         }
 
     def _made_by_others(self) -> Iterator[Path]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from triode.actors.sandbox.folder import SessionFolder
+from triode.actors.sandbox.home import git_config_files
 from triode.actors.sandbox.permissions import denied
 from triode.actors.system.files import resolved
 from triode.pipeline.config.schema import SandboxConfig
@@ -83,7 +84,9 @@ def _read_all(
     permissions: Permissions, env: Mapping[str, str]
 ) -> Iterator[tuple[SettingsFile, str, Path]]:
     """Each file that exists and is not a project's, with its text and its resolved path."""
-    for file in settings_files(permissions.user_home, env):
+    home = permissions.user_home
+    of_git = (SettingsFile("git", path) for path in git_config_files(home, permissions.git_configs))
+    for file in (*settings_files(home, env), *of_git):
         if not os.access(file.path, os.F_OK):
             continue
         for path in filter(os.path.isfile, sorted(file.path.glob("*.gradle*")) or [file.path]):

@@ -1,4 +1,4 @@
-"""Where package managers keep the user's settings, and those settings without their credentials."""
+"""Where tools keep the user's settings, and those settings without their credentials."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -23,6 +23,7 @@ Kind = Literal[
     "gradle",
     "gradle script",
     "netrc",
+    "git",
 ]
 
 # Some tools do not start without a credential. The proxy replaces whichever one they send.
@@ -41,6 +42,10 @@ _INDEX_VARIABLE = (
 # The user's own proxy is out of the sandbox's reach, and uv would insist on a credential.
 _OWN_PROXY = (
     r"(?im)^[ \t]*(systemProp\.)?(https?[-_.]?)?proxy(Host|Port|User|Password)?[ \t]*[=:].*\n?"
+)
+_IN_GIT_CONFIG = (
+    r"""(?im)(?:(?<=http://)|(?<=https://))[^\s/"]*@"""
+    r"|^[^\[\n]*(token|pass(word)?|secret|api.?key|extraheader)[ \t]*=(\\\r?\n|.)*\n?"
 )
 _INSISTS = r"""(?<=authenticate)(\s*=\s*["'])always"""
 _GRADLE_SCRIPTS = ("init.gradle", "init.gradle.kts", "init.d")
@@ -118,6 +123,8 @@ def without_credentials(kind: Kind, text: str, *, keep_proxy: bool) -> str:
         return ""
     if kind == "maven":
         return _clean_maven(text, keep_proxy)
+    if kind == "git":
+        return re.sub(r"(?m)^[ \t]*[#;].*\n?", "", _masked(kind, text))
     comment = "//" if kind == "gradle script" else "[#;!]"
     text = re.sub(rf"(?m)^[ \t]*{comment}.*\n?", "", _masked(kind, text))
     if kind == "npm":  # A line that is no setting may be a token that was pasted there.
@@ -162,6 +169,8 @@ def _without_logins(text: str) -> str:
 
 
 def _masked(kind: Kind, text: str) -> str:
+    if kind == "git":  # The user in an ssh:// address is no secret, and neither is a signing key.
+        return re.sub(_IN_GIT_CONFIG, "", text)
     text = _without_logins(text)
     if kind == "yarn":  # YAML can hold a whole table on one line.
         text = re.sub(r"(?im)^.*npmAuth(Token|Ident).*\n?", "", text)

@@ -283,3 +283,14 @@ async def test_a_writable_home_gets_no_new_dot_file(machine, backend):
         await session.run(script, granting(session.permissions, [machine.home]))
     made = [(machine.home / name).exists() for name in ("notes/.b", ".zshenv", ".bashrc.d")]
     assert made == [True, False, False]
+
+
+@confined
+async def test_git_reads_the_users_settings_without_their_tokens(machine, backend):
+    rewrite = '[url "https://me:s3cret@git.example/"]\n\tinsteadOf = ssh://git@git.example/\n'
+    machine.write("me/.gitconfig", f"{rewrite}[include]\n\tpath = ~/.gitconfig.local\n")
+    machine.write("me/.gitconfig.local", "[user]\n\tname = Own\n[github]\n\ttoken = s3cret\n")
+    machine.env.pop("GIT_CONFIG_GLOBAL", None)
+    result = await machine.run("git config --list && cat ~/.gitconfig{,.local}", backend)
+    assert result.status == 0 and "s3cret" not in result.output
+    assert "user.name=Own" in result.output and "insteadof=ssh://git@git.example/" in result.output

@@ -185,13 +185,15 @@ class WriteTracker:
     def _save(self, change: str, action: Action, place: Place, old: os.stat_result) -> str | None:
         """Content needs no saving if it is the command's own, and nobody has touched it since."""
         key = identity(old)
-        if key in self._unsettled:
+        if may_be_open := key in self._unsettled:
             self._settle(key, place, old, may_copy=False)
         own = self._files.get(key)
         if own and (own.path, own.settled, old.st_nlink) == (place.path, _stamp(old), 1):
             return OWN
+        # An open file can still be written after it has lost its name.
+        by_link = action != "write" and not (may_be_open and old.st_nlink == 1)
         try:
-            return self._journal.save(change, place, old, by_link=action != "write")
+            return self._journal.save(change, place, old, by_link)
         except OSError:  # The log then shows that it was not saved.
             return None
 

@@ -33,7 +33,7 @@ from triode.pipeline.protocol.requests import FileOutcome, FilesReverted, UndoOp
 from triode.pipeline.transcript.records import ChangesRecord, CheckpointRecord, UndoRecord
 from triode.pipeline.undo.log import Log
 from triode.pipeline.undo.stack import TurnChanges
-from triode.pipeline.undo.steps import Step, UndoError, inverse, upwards
+from triode.pipeline.undo.steps import Step, UndoError, inverse, lacks_result, upwards, with_results
 
 _UNCOVERED = "changed outside the sandbox, and too large or ignored for a checkpoint"
 _SEE_LIMITS = "See undo.keep_days and undo.max_store_bytes."
@@ -67,6 +67,7 @@ class Reversal:
         self._is_own_folder = is_own_folder
         self._record = record
         self._store = UndoStore(caller.home)
+        self._steps_in = cache(lambda journal: read_log(journal).steps())
 
     async def run(
         self, turns: list[TurnChanges], undoing: bool, options: UndoOptions
@@ -157,12 +158,25 @@ class Reversal:
             if name == turn.turn_id:
                 nested = _moved_nested_head(logged, root)
                 logged = without_repositories(logged)
+            if any(map(lacks_result, logged)):
+                later = await trio.to_thread.run_sync(self._steps_after, name, journals)
+                logged = with_results(logged, logged + later)
             steps += (replace(step, key=f"{name}/{step.key}") for step in logged)
         head = next((logs[name].head for name in reversed(own) if name in logs), None)
         uncovered = [path for name in own if name in logs for path in logs[name].uncovered]
         left = [step for step in steps if step.key not in done]
         moved = _moved_head(head, Path(root)) or nested if left else None
         return _Plan(turn, Path(root), inverse(left), uncovered, problem, moved)
+
+    def _steps_after(self, name: str, journals: dict[str, Path]) -> list[Step]:
+        """Those of the workspace's later turns, undos and redos. Ids sort by time."""
+        steps: list[Step] = []
+        for other, journal in sorted(journals.items()):
+            is_later = other.removeprefix(BY_UNDO) > name.removeprefix(BY_UNDO)
+            if is_later and journal.parent == journals[name].parent:
+                with suppress(UndoError):  # It has just expired.
+                    steps += self._steps_in(journal)
+        return steps
 
     async def _conclude(self, journal: Path, root: Path) -> None:
         """Completes the journal of a turn that was killed, or interrupted at its very end."""

@@ -117,6 +117,33 @@ def shortest(steps: list[Step]) -> list[Step]:
     return [part for step in steps for part in _split(step)]
 
 
+def lacks_result(step: Step) -> bool:
+    """Whether what it wrote was not saved, and so is known only by its size and time."""
+    if isinstance(step, Move) or step.keeps_content:
+        return False
+    return step.after is not None and is_file(step.after) and not step.after.content
+
+
+def with_results(steps: list[Step], later: Iterable[Step]) -> list[Step]:
+    """Adds the content that later steps saved when they changed the same files again.
+
+    Undoing those gives the files a new time, so that only their content still identifies them.
+    """
+    saved: dict[tuple[int, int, int], str] = {}
+    for step in later:
+        # What was saved from a file with other names may have changed along with those.
+        if isinstance(step, Edit) and (old := step.before) and old.content and old.links == 1:
+            saved.setdefault((old.inode, old.size, old.mtime), old.content)
+
+    def completed(step: Step) -> Step:
+        if isinstance(step, Edit) and (new := step.after) and lacks_result(step):
+            content = saved.get((new.inode, new.size, new.mtime), new.content)
+            return replace(step, after=replace(new, content=content))
+        return step
+
+    return [*map(completed, steps)]
+
+
 class Node(Generic[Value]):
     """A name in a `Tree`."""
 
@@ -205,9 +232,14 @@ class _Folding:
     def _edit(self, edit: Edit) -> None:
         node = self._tree.node(edit.path)
         if (last := self._last_at(node)) and (at := node.value) is not None:
+            if _is_needed_between(last, edit, node):
+                # Whatever takes the folder's name next has nothing to do with it.
+                self._mark(edit.path.rpartition("/")[0])
+                self._tree.put(edit.path, Node(None))
+                self._steps.append(edit)
+                return
             # A file that was moved here and then removed is not the one that takes its name.
-            is_another = node in self._moved and not last.after
-            if is_another or not _can_join(last, edit) or _is_needed_between(last, edit, node):
+            if not _can_join(last, edit) or (node in self._moved and not last.after):
                 self._mark(edit.path.rpartition("/")[0])
                 if not (is_folder(last.after) and is_folder(edit.before)):
                     self._tree.put(edit.path, node := Node(None))

@@ -261,6 +261,10 @@ async def test_a_file_that_is_moved_to_a_private_place_is_named_and_comes_back(
         ("mkdir t; mv a d t; mv t/a c; mv t/d .; rmdir t", {"a": "moved"}),
         ("mkdir -p t/u; mv d t/u; mv t/u/d/x .; rm -r t", {"d/x": "moved", "d/y": "restored"}),
         ("rm a; mkdir a; mv b a; mv a/b c; rmdir a", {"a": "restored", "b": "moved"}),
+        (
+            "mv a t; cat t t > a; rm t; mkdir t; mv b t; mv t/b c; rmdir t",
+            {"a": "restored", "b": "moved"},
+        ),
         ("mv a t; mv b a; mv t b", {"a": "moved", "b": "moved"}),
         ("mv d e; echo new > e/x; touch e/z", {"d": "moved", "d/x": "restored", "e/z": "deleted"}),
         ("mkdir t; ln a t/a; echo new >> t/a; rm -r t b", {"b": "restored"}),
@@ -294,6 +298,32 @@ async def test_the_users_file_comes_back_from_a_folder_that_the_turn_made_and_re
         result = await thread.call(ThreadUndo(thread.id))
     assert files(harness) == {"d/mine": b"mine", "made": b"mine"}
     assert [f.reason for f in result.files if f.reason] == ["only partly restored: edited since"]
+
+
+async def test_a_file_that_is_written_after_its_removal_comes_back_as_it_was(harness, model):
+    path = write(harness.work / "f", "old")
+    # Only a file that has not just been changed can be known to be untouched while it is open.
+    await eventually(lambda: time.time() > path.stat().st_ctime + 2)
+    model.script(run("exec 3>> f; rm f; echo new >&3"), "Done.")
+    async with drive(harness) as thread:
+        await thread.turn("go")
+        await undo(thread)
+    assert files(harness) == {"f": b"old"}
+
+
+async def test_an_unsaved_result_is_recognised_after_a_later_change_to_it_is_undone(harness, model):
+    write_tree(harness.work, old := {"build/a": b"old"})
+    model.script(run("echo 1 > build/a; echo 1 > build/new"), run("mv build/a b; echo 2 >> b"))
+    model.script("Done.", run("echo 2 >> build/new"), "Done.")
+    async with drive(harness) as thread:
+        await thread.turn("one")
+        await thread.turn("two")
+        changed = files(harness)
+        for kind, expected in [(ThreadUndo, old), (ThreadRedo, changed)] * 2:
+            for _ in range(2):
+                result = await thread.call(kind(thread.id))
+                assert result.whole, str((kind, result.files))
+            assert files(harness) == expected
 
 
 async def test_a_file_that_a_job_has_open_is_in_the_diff_as_it_is(harness, model):

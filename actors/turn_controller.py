@@ -20,6 +20,7 @@ over, or else, if the turn went well, for the first queued input or for the goal
 """
 
 from collections.abc import Awaitable, Callable
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -37,6 +38,7 @@ from triode.actors.turn.inbox import PendingInput, read_input
 from triode.actors.turn.loop import TurnTask, run_turn
 from triode.actors.turn.queue import Queue
 from triode.actors.turn.resources import SessionResources
+from triode.actors.turn.screening import prompt_beside_input, screen_prompt
 from triode.actors.turn.setup import (
     TurnSetup,
     apply_config,
@@ -46,6 +48,7 @@ from triode.actors.turn.setup import (
 )
 from triode.actors.turn.side import ask_aside
 from triode.actors.turn.turn import Turn
+from triode.actors.worktrees.use import WorktreeUse
 from triode.pipeline import sampling
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
@@ -105,6 +108,7 @@ class TurnController:
         self._subagents = subagents
         self._nursery = nursery
         self._queue = Queue(session.journal)
+        self._worktree_use = WorktreeUse()
         self._turn: Turn | None = None
         self._followed_id = ""  # The turn before, if the controller started this one by itself.
         self._deciding = trio.StrictFIFOLock()  # Held for a request, or to start the next turn.
@@ -118,12 +122,31 @@ class TurnController:
         await self._journal.record(*map(ItemRecord, self._journal.state.unshown_input()))
         async with contained("Recovering the last turn"):
             await rewind.recover(self._journal, self._caller)
-        async for submission in submissions:
-            async with self._deciding:
-                with submission.reply.catching():
-                    if submission.caller:
+        with closing(self._worktree_use):
+            async for submission in submissions:
+                async with self._deciding:
+                    with submission.reply.catching():
                         self._switch_to(submission.caller)
-                    await self._handle(submission.request, submission.reply)
+                        if prompt := prompt_beside_input(submission.request):
+                            setup = self._setup_in_use() or await self._set_up(self._caller)
+                            await self._nursery.start(self._screen, submission, prompt, setup)
+                        else:
+                            await self._handle(submission.request, submission.reply)
+
+    async def _screen(
+        self,
+        submission: Submission,
+        prompt: str,
+        setup: TurnSetup,
+        task_status: trio.TaskStatus[None],
+    ) -> None:
+        """Handles the request once hooks have let its prompt through, which may take long."""
+        task_status.started()
+        with submission.reply.catching():
+            await screen_prompt(prompt, self._session, setup)
+            async with self._deciding:
+                self._switch_to(submission.caller)
+                await self._handle(submission.request, submission.reply)
 
     async def _handle(self, request: Request[Any], reply: Reply[Any]) -> None:
         jobs, keeper = self._session.jobs, self._session.goals
@@ -430,9 +453,9 @@ class TurnController:
         if await self._running():
             raise TriodeError("a turn is running; wait for it or interrupt it first")
 
-    def _switch_to(self, caller: Caller) -> None:
+    def _switch_to(self, caller: Caller | None) -> None:
         """Callers share the thread and its folder, but not each other's keys or rights."""
-        if (key := repr(caller)) != self._caller_key:
+        if caller and (key := repr(caller)) != self._caller_key:
             self._other_callers[self._caller_key] = self._caller
             self._caller_key = key
             self._caller = replace(self._other_callers.pop(key, caller), cwd=self._caller.cwd)
@@ -459,6 +482,7 @@ class TurnController:
         config, model = await resolve_config(self._session, caller)
         role_warnings = self._subagents.configure(config.settings)
         setup = await apply_config(self._session, config, model, self._subagents)
+        self._worktree_use.move_to(caller.cwd, caller.home)
         self._caller = caller  # Only now, so that no bad setting is kept.
         return replace(setup, warnings=(*setup.warnings, *role_warnings))
 

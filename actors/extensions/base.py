@@ -76,6 +76,11 @@ class Extension:
         """Context to follow the user's message. Raising `Declined` drops the message."""
         return ()
 
+    async def screen(self, turn: ActiveTurn, prompt: str) -> None:
+        """For the user's words that are no message, such as a side question. It may be called at
+        any time, with a `turn` that never runs. Raising `Declined` refuses the request.
+        """
+
     async def on_compaction(
         self, stage: Literal["before", "after"], trigger: Literal["manual", "auto"]
     ) -> None:

@@ -42,6 +42,7 @@ class TurnRecorder:
     def __init__(
         self, turn_id: str, settings: Settings, journal: Journal, secrets: Secrets
     ) -> None:
+        """With an empty `turn_id` it is for work outside every turn, and records nothing."""
         self._turn_id = turn_id
         self._settings = settings
         self._journal = journal
@@ -145,7 +146,7 @@ class TurnRecorder:
 
     def _spec(self) -> JournalSpec | None:
         limits = self._settings.config.undo
-        if not self._journal.path:
+        if not (self._journal.path and self._turn_id):
             return None
         if not limits.enabled:
             self._unrecorded = "undo.enabled was false."

@@ -4,6 +4,7 @@ snapshots   what has changed in a copy, seen through a repository that no comman
 copying     the project's files and environments, with their paths aimed at the copy
 worktree    one copy of a project as it is on disk, for a thread or a sub-agent
 named       the user's own worktrees: their names, their branches and their removal
+use         the lock that a thread holds on the worktree that it is in
 merge       bringing a worktree's changes into the project
 
     worktrees/PROJECT/NAME/     a thread's

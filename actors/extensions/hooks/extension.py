@@ -60,7 +60,10 @@ class Hooks(Extension):
         self._launcher = Launcher(supervisor_host, lambda: sandbox.output_dir, nursery)
         sandboxed = SandboxedLauncher(self._sandbox, self._launcher)
         self._runner = Runner(journal, self._loaded, self._launcher, sandboxed)
-        self._dispatcher = Dispatcher(journal, secrets, self._loaded, self._launcher, self._runner)
+        self._new_dispatcher = partial(
+            Dispatcher, journal, secrets, self._loaded, self._launcher, self._runner
+        )
+        self._dispatcher = self._new_dispatcher()
         self._role: str | None = None  # Set in a sub-agent.
         # Why the session began, until its first step has fired SessionStart.
         self._start: str | None = "resume" if journal.state.history else "startup"
@@ -95,10 +98,14 @@ class Hooks(Extension):
     async def on_input(self, typed: UserMessage) -> Sequence[Message]:
         verdict = await self._dispatcher.fire(self._turn, "UserPromptSubmit", prompt=typed.text)
         context = self._context()
-        if verdict.stop or verdict.decision == "deny":
-            raise Declined(verdict.stop or f"A hook blocked the prompt: {verdict.reason}")
+        _refuse_if_blocked(verdict)
         self._typed.append(typed.text)
         return context
+
+    async def screen(self, turn: ActiveTurn, prompt: str) -> None:
+        """A dispatcher of its own keeps the hooks' context out of the thread."""
+        verdict = await self._new_dispatcher().fire(turn, "UserPromptSubmit", prompt=prompt)
+        _refuse_if_blocked(verdict)
 
     async def before_call(self, call: Call, tool: Tool, arguments: object) -> object:
         hook_call, self._idle_rounds = hook_tool_call(tool.name, arguments), 0
@@ -211,6 +218,11 @@ class Hooks(Extension):
             replace(note("hook", text), role="developer")
             for text in self._dispatcher.take_context()
         ]
+
+
+def _refuse_if_blocked(verdict: HookVerdict) -> None:
+    if verdict.stop or verdict.decision == "deny":
+        raise Declined(verdict.stop or f"A hook blocked the prompt: {verdict.reason}")
 
 
 def _described(hook_call: HookToolCall) -> str:

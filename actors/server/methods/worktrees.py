@@ -4,16 +4,14 @@ from pathlib import Path
 
 from triode.actors.server.connection import Connection, Handlers
 from triode.actors.server.methods.diffs import fit_to_show
-from triode.actors.server.methods.threads import list_stored
-from triode.actors.storage.store import is_locked
 from triode.actors.worktrees.named import NamedWorktrees, described
+from triode.actors.worktrees.use import unused
 from triode.pipeline.diffs import changed_files
-from triode.pipeline.errors import TriodeError
 from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.patch import diff_stats
 from triode.pipeline.protocol import worktrees
 from triode.pipeline.protocol.diffs import ChangedFile
-from triode.pipeline.protocol.requests import ALL_SOURCES, Page, ThreadList
+from triode.pipeline.protocol.requests import Page
 
 _SAME_LINES = "both have changed the same lines"
 
@@ -47,16 +45,11 @@ async def read(
 async def remove(connection: Connection, request: worktrees.WorktreeRemove) -> worktrees.Removed:
     named = NamedWorktrees(connection.settings(request.cwd))
     worktree = named.named(request.name)
-    loaded = connection.threads.loaded
-    in_use = [each.describe() for each in loaded.values() if each.in_use]
-    stored = ThreadList(cwd=str(worktree.cwd), source_kinds=ALL_SOURCES, limit=1000)
-    for thread in (await list_stored(connection, stored)).data:
-        if thread.id not in loaded and thread.path and is_locked(thread.path):
-            in_use.append(thread)
-    for thread in in_use:
-        if Path(thread.cwd).is_relative_to(worktree.root):
-            raise TriodeError(f"Thread {thread.id} is open in {request.name}. Close it first.")
-    return worktrees.Removed(await named.remove(worktree, request.force))
+    for loaded in list(connection.threads.loaded.values()):
+        if not loaded.in_use and Path(loaded.describe().cwd).is_relative_to(worktree.root):
+            await connection.threads.unload(loaded.id)
+    with unused(worktree.folder):
+        return worktrees.Removed(await named.remove(worktree, request.force))
 
 
 HANDLERS: Handlers = {

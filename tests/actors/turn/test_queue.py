@@ -5,7 +5,7 @@ import pytest
 from tests.support.embedded import drive
 from tests.support.model import Gate, say, stall
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.protocol import queue, requests
+from triode.pipeline.protocol import extensions, goals, queue, requests
 from triode.pipeline.protocol.items import TextInput
 
 
@@ -58,4 +58,31 @@ async def test_what_a_hook_blocks_is_erased_from_the_stored_queue(harness, model
     async with drive(harness) as thread:
         await add(thread, "a SECRET")
         assert (await thread.end()).status == "failed"
+    assert b"SECRET" not in harness.transcripts()[0].read_bytes()
+
+
+async def test_a_prompt_hook_also_sees_words_that_are_no_message(harness, model):
+    hook = '{hooks = [{type = "command", command = "! grep -q SECRET || exit 2; echo CONTEXT"}]}'
+    harness.configure(f"hooks.UserPromptSubmit = [{hook}]")
+    model.script("Aside.", stall())
+
+    async def all_are_blocked():
+        for request in (
+            requests.ThreadSideAsk(thread.id, "a SECRET"),
+            goals.ThreadGoalSet(thread.id, objective="a SECRET"),
+            requests.ThreadCompactStart(thread.id, "a SECRET"),
+            extensions.ReviewStart(thread.id, extensions.Custom("a SECRET")),
+        ):
+            with pytest.raises(TriodeError, match="A hook blocked the prompt"):
+                await thread.call(request)
+
+    async with drive(harness) as thread:
+        await all_are_blocked()
+        await thread.call(requests.ThreadSideAsk(thread.id, "Why?"))
+        await thread.start("go")
+        await model.requests_arrive(2)
+        await all_are_blocked()
+        await thread.call(goals.ThreadGoalSet(thread.id, objective="Tidy", status="paused"))
+        await thread.interrupt()
+    assert [request.raw.count(b"CONTEXT") for request in model.requests] == [0, 1]
     assert b"SECRET" not in harness.transcripts()[0].read_bytes()

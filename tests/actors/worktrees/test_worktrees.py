@@ -205,6 +205,18 @@ async def test_a_file_that_the_user_saves_during_the_merge_stays(harness, monkey
     assert (harness.work / "f").read_text() == "2"
 
 
+async def test_a_thread_of_another_server_keeps_its_worktree_before_its_first_turn(harness):
+    shop(harness)
+    async with drive(harness) as other:
+        async with drive(harness) as thread:
+            root = await create(thread)
+            await thread.call(requests.ThreadSettingsUpdate(thread.id, cwd=str(root / "src")))
+            with pytest.raises(TriodeError, match="is open in w"):
+                await other.call(WorktreeRemove("w", force=True))
+        await other.call(WorktreeRemove("w"))
+    assert not root.exists()
+
+
 async def test_only_a_worktree_with_nothing_to_lose_is_removed(harness, model):
     model.script("Done.")
     shop(harness)

@@ -1,0 +1,49 @@
+"""The lock that keeps a worktree from being removed while a thread of any process is in it."""
+
+import fcntl
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from triode.actors.system.files import open_lock, resolved
+from triode.actors.system.project_root import origin_in, worktree_folder
+from triode.pipeline.errors import TriodeError
+
+_USE = "use"
+
+
+class WorktreeUse:
+    """One thread's share of the lock of the worktree that it is in, if it is in one."""
+
+    def __init__(self) -> None:
+        self._held = ExitStack()
+
+    def move_to(self, cwd: Path, home: Path) -> None:
+        folder = worktree_folder(resolved(cwd), home)
+        with ExitStack() as taken:
+            if folder and origin_in(folder):
+                removing = f"The worktree {folder.name} is being removed."
+                with suppress(OSError):  # Nothing can be removed from a read-only home.
+                    taken.enter_context(_locked(folder, fcntl.LOCK_SH, removing))
+            self.close()
+            self._held = taken.pop_all()
+
+    def close(self) -> None:
+        self._held.close()
+
+
+@contextmanager
+def unused(folder: Path) -> Iterator[None]:
+    """Raises if a thread is in that worktree, and lets none in during the block."""
+    with _locked(folder, fcntl.LOCK_EX, f"A thread is open in {folder.name}. Close it first."):
+        yield
+
+
+@contextmanager
+def _locked(folder: Path, kind: int, refusal: str) -> Iterator[None]:
+    with open_lock(folder / _USE) as lock:
+        try:
+            fcntl.flock(lock, kind | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise TriodeError(refusal) from None
+        yield

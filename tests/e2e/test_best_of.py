@@ -92,3 +92,7 @@ def test_one_interrupt_stops_all_and_keeps_their_work(harness):
     assert process.returncode == 130 and not harness.processes("sleep")
     assert harness.run("worktree").stdout.count("1 file (+1 -1)") == 2
     assert (harness.work / "answer").read_text() == "0\n"
+
+
+def test_the_terminal_refuses_several_models(harness):
+    assert "takes one -m" in harness.run("-m", "a", "-m", "b", code=2).stderr

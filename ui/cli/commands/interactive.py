@@ -49,6 +49,10 @@ def fork(arguments: tuple[str, ...]) -> None:
 
 
 def run_interactive(opening: Opening, prompt: str | None) -> None:
+    if len(flags().get("models", ())) > 1:
+        raise click.UsageError(
+            "The terminal takes one -m. To compare models on a task, give several to `triode exec`."
+        )
     if not has_terminal():
         raise TriodeError("triode needs a terminal. In a script or a pipe, use `triode exec`.")
     # With no arguments, `__main__` has already opened the early composer.

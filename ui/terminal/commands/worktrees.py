@@ -124,7 +124,7 @@ class WorktreeCommands:
 
     async def _remove(self, worktree: Worktree) -> None:
         changes = await self._read(worktree)
-        question = f"Discard all of {worktree.name}, with {size_text(changes)} not merged?"
+        question = f"Remove {worktree.name}? Not merged: {size_text(changes)}"
         if changes.files and not await self._confirm(question, "Discard the work"):
             return
         await self._leave(worktree)

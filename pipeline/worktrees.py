@@ -68,3 +68,10 @@ def checked_name(name: str) -> str:
 def name_from(hint: str) -> str:
     words = re.findall(r"[a-z0-9]+", hint[:1000].lower())[:_HINT_WORDS]
     return "-".join(words)[:_HINT_LENGTH].rstrip("-") or "work"
+
+
+def kept_work_text(paths: tuple[str, ...]) -> str:
+    return (
+        "Sub-agents left work that is not in your files as they wrote it, so it is kept. "
+        f"Take a patch with `git apply`, or delete it: {', '.join(paths)}"
+    )

@@ -13,13 +13,15 @@ from triode.actors.providers.attempt import trace_path
 from triode.actors.storage.index import erase_thread
 from triode.actors.storage.prompt_history import History, PromptEntry
 from triode.actors.storage.store import Blobs, ThreadStore
+from triode.actors.subagents.worktree import remove_worktrees
 from triode.actors.system.files import resolved
-from triode.actors.system.git import Git
+from triode.actors.system.git import plain_git
 from triode.actors.system.trees import remove_tree
 from triode.actors.undo.checkpoints.comparison import migrate
 from triode.actors.undo.checkpoints.volumes import CheckpointDirectory
 from triode.actors.undo.store import UndoStore, remove_journal
 from triode.pipeline.config.schema import Undo
+from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.items import CommandExecution, UserMessage
 from triode.pipeline.transcript import records
@@ -30,16 +32,30 @@ _GENERATED_IMAGE = re.compile(rb"/(images/[0-9a-f-]{36}/[0-9a-f-]{36}\.[\w+-]+)"
 _COMMAND = re.compile(r"\A(!|/[\w-]+\s)")
 
 
-async def delete_thread(store: ThreadStore, thread_id: str, find_git: Callable[[], Git]) -> None:
-    """The transcript goes last, so a deletion that fails can be repeated."""
+async def delete_thread(
+    store: ThreadStore, thread_id: str, settings: Callable[[], Settings]
+) -> tuple[str, ...]:
+    """Returns the paths of the sub-agents' work that stays.
+
+    The transcript goes last, so a deletion that fails can be repeated.
+    """
     with closing(store.writing(thread_id)) as file, store.reading(file.path) as transcript:
         await trio.to_thread.run_sync(_delete_related_files, store, thread_id, transcript)
-        await _delete_undo_data(store, thread_id, transcript, find_git)
+        await _delete_undo_data(store, thread_id, transcript, settings)
+        kept = await delete_agent_worktrees(store, thread_id, settings)
         images = Blobs.named_in(transcript.data)
         file.path.unlink()
     with trio.CancelScope(shield=True):
         await trio.to_thread.run_sync(store.delete_unused, images)
         await trio.to_thread.run_sync(erase_thread, store.home, thread_id)
+    return kept
+
+
+async def delete_agent_worktrees(
+    store: ThreadStore, thread_id: str, settings: Callable[[], Settings]
+) -> tuple[str, ...]:
+    folder = store.home / "worktrees" / thread_id
+    return await remove_worktrees(folder, settings()) if folder.exists() else ()
 
 
 def _delete_related_files(store: ThreadStore, thread_id: str, transcript: Transcript) -> None:
@@ -49,8 +65,8 @@ def _delete_related_files(store: ThreadStore, thread_id: str, transcript: Transc
     ]
     for each in (thread_id, *agents):
         trace_path(home, each).unlink(missing_ok=True)
-    for folder in (*(f"images/{agent}" for agent in agents), f"worktrees/{thread_id}"):
-        remove_tree(home / folder)
+    for agent in agents:
+        remove_tree(home / "images" / agent)
     remove_tree(home / "subagents" / thread_id)
     _delete_generated_images(store, thread_id, transcript)
     _erase_prompts(store, thread_id, transcript)
@@ -106,7 +122,7 @@ def _typed_in(transcript: Transcript) -> set[str]:
 
 
 async def _delete_undo_data(
-    store: ThreadStore, thread_id: str, transcript: Transcript, find_git: Callable[[], Git]
+    store: ThreadStore, thread_id: str, transcript: Transcript, settings: Callable[[], Settings]
 ) -> None:
     """A fork shares its parent's journals. Checkpoints may hold any thread's files, so all go."""
     undo = UndoStore(store.home)
@@ -117,7 +133,8 @@ async def _delete_undo_data(
         if not directories.isdisjoint(_checkpoint_folders(undo.home, other)):
             for turn in stacks_in(other).turns.values():
                 if turn.checkpointed and turn.first_journal not in journals:
-                    await migrate(turn, undo, find_git(), Undo().keep_days)
+                    git = plain_git(settings(), store.home)
+                    await migrate(turn, undo, git, Undo().keep_days)
                     journals = undo.journals()
         await trio.lowlevel.checkpoint()
     for name in unused:

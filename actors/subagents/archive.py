@@ -6,13 +6,11 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import msgspec
-import trio
 from msgspec.structs import replace
 
 from triode.actors.storage.store import ThreadStore, TranscriptFile
 from triode.actors.system.clock import new_id
 from triode.actors.system.files import private_folder, read_text, replace_file
-from triode.actors.system.trees import remove_tree
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import Item
 from triode.pipeline.protocol.items import ThreadItem
@@ -82,7 +80,3 @@ class Archive:
             return []
         with self._store.reading(self._store.find(thread_id)) as transcript:
             return [record.item for record in transcript.select(ItemRecord)]
-
-    async def close(self) -> None:
-        if self._ephemeral:
-            await trio.to_thread.run_sync(remove_tree, self.worktrees)

@@ -24,6 +24,7 @@ from triode.pipeline.protocol.extensions import (
     ReviewTarget,
 )
 from triode.pipeline.subagents import Role
+from triode.pipeline.worktrees import kept_work_text
 
 if TYPE_CHECKING:
     from triode.actors.subagents.agent import RunSession
@@ -96,9 +97,14 @@ class SubAgents:
         await review.run(target, window)
 
     async def aclose(self) -> None:
-        if self._own_team:
+        """An ephemeral thread ends for good, so its sub-agents' worktrees go."""
+        if self._own_team and self._turn and not self._journal.path:
+            from triode.actors.subagents.worktree import remove_worktrees
+
+            worktrees = self._own_team.archive.worktrees
             with trio.CancelScope(shield=True):
-                await self._own_team.archive.close()
+                if kept := await remove_worktrees(worktrees, self._turn.settings):
+                    await self._journal.warn(kept_work_text(kept))
 
     def _team(self) -> "Team":
         if self._root:

@@ -18,10 +18,17 @@ from triode.actors.system.git import IDENTITY, GitError, users_git
 from triode.actors.system.project_root import origin_in
 from triode.actors.system.trees import make_folder, remove_tree
 from triode.actors.turn.resources import Parent
+from triode.actors.worktrees.snapshots import Snapshots
 from triode.actors.worktrees.worktree import Worktree, checkout_around
+from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
+from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.turn_config import TurnConfig
 from triode.pipeline.worktrees import Origin
+
+_TREE = "tree"
+_BASE = "base"  # Names the snapshot that the parent has had patches up to.
+_PARKED = "parked"  # While the files are gone, it names their last snapshot.
 
 
 class AgentWorktree:
@@ -33,9 +40,9 @@ class AgentWorktree:
             raise TriodeError("A worktree is for an agent that writes, and you cannot.")
         self._folder = resolved(worktrees) / agent_path.removeprefix("/root/").replace("/", ".")
         self._worktree = Worktree(self._folder, self._settings)
-        self._tree = self._folder / "tree"
-        self._base = self._folder / "base"  # The snapshot that the parent has had patches up to.
-        self._parked = self._folder / "parked"  # While the files are gone, their last snapshot.
+        self._tree = self._folder / _TREE
+        self._base = self._folder / _BASE
+        self._parked = self._folder / _PARKED
 
     @property
     def unfinished(self) -> str:
@@ -67,14 +74,9 @@ class AgentWorktree:
 
     async def leave(self) -> str:
         """Saves the task's changes as a patch, and frees the space that the files took."""
-        snapshots, base = self._worktree.snapshots, self._base.read_text()
-        await snapshots.stage()
+        snapshots = self._worktree.snapshots
+        changed = await _save_patch(self._worktree)
         snapshot = await snapshots.git.write_tree()
-        if changed := (await snapshots.diff(base, "--stat")).decode(errors="replace"):
-            patch = self._folder / f"{len(list(self._folder.glob('*.patch'))) + 1}.patch"
-            await snapshots.diff(base, "--binary", f"--output={patch}")
-            command = f"git apply {shlex.quote(str(patch))}"
-            changed = f"Its changes are not in your files until you run `{command}`:\n{changed}"
         replace_file(self._parked, snapshot.encode(), sync=False)
         await self._remove_ignored()
         await snapshots.git("read-tree", "--reset", "-u", await snapshots.git.empty_tree())
@@ -111,3 +113,56 @@ class AgentWorktree:
         for path in (self._tree / name for name in self._worktree.origin.copied):
             if resolved(path.parent) == path.parent:  # The agent may have put a link on the way.
                 await trio.to_thread.run_sync(remove_tree, path)
+
+
+async def remove_worktrees(worktrees: Path, settings: Settings) -> tuple[str, ...]:
+    """Removes a thread's sub-agents' worktrees, and returns the paths of the work that stays."""
+    folders = sorted(resolved(worktrees).glob("*/"))
+    kept = [path for folder in folders for path in await _unmerged(Worktree(folder, settings))]
+    for folder in folders:
+        if folder / _TREE not in kept:
+            for path in {*folder.iterdir()} - {*kept}:
+                await trio.to_thread.run_sync(remove_tree, path)
+    for folder in (*folders, worktrees):
+        with suppress(OSError):
+            folder.rmdir()
+    return tuple(valid_unicode(str(path)) for path in kept)
+
+
+async def _unmerged(worktree: Worktree) -> list[Path]:
+    """Its patches, unless the project has all of them. If git cannot tell, nothing is given up."""
+    folder = worktree.folder
+    if (folder / _BASE).exists() and (folder / _TREE).exists() and not (folder / _PARKED).exists():
+        try:
+            worktree.forget_lock()
+            await _save_patch(worktree)  # Its last task was interrupted.
+        except (TriodeError, OSError):
+            return [*_patches(folder), folder / _TREE]
+    if patches := _patches(folder):
+        with suppress(TriodeError, OSError):
+            project = Path(worktree.origin.source)
+            while project.parent.parent == folder.parent and (outer := origin_in(project.parent)):
+                project = Path(outer.source)  # Its parent worked in a worktree too.
+            git = Snapshots(worktree.snapshots.git, project).git
+            await git(
+                "apply", "--reverse", "--check", stdin=b"".join(map(Path.read_bytes, patches))
+            )
+            return []
+    return patches
+
+
+async def _save_patch(worktree: Worktree) -> str:
+    """Saves what has changed since the last patch, and returns what the parent is told of it."""
+    snapshots, base = worktree.snapshots, (worktree.folder / _BASE).read_text()
+    await snapshots.stage()
+    if not (changed := (await snapshots.diff(base, "--stat")).decode(errors="replace")):
+        return ""
+    patch = worktree.folder / f"{len(_patches(worktree.folder)) + 1}.patch"
+    await snapshots.diff(base, "--binary", f"--output={patch}")
+    command = f"git apply {shlex.quote(str(patch))}"
+    return f"Its changes are not in your files until you run `{command}`:\n{changed}"
+
+
+def _patches(folder: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted(folder.glob("*.patch"), key=lambda patch: (len(patch.name), patch.name))

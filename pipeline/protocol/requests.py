@@ -135,7 +135,11 @@ class ThreadUnarchive(ThreadRequest[ThreadResult]):
     method = "thread/unarchive"
 
 
-class ThreadDelete(ThreadRequest[Empty]):
+class Deleted(WireStruct, omit_defaults=True):
+    kept: tuple[str, ...] = ()  # Ours. The paths of sub-agents' work that the project lacks.
+
+
+class ThreadDelete(ThreadRequest[Deleted]):
     method = "thread/delete"
 
 

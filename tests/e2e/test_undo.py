@@ -340,6 +340,13 @@ async def test_a_file_that_a_job_has_open_is_in_the_diff_as_it_is(harness, model
         assert "\n old\n+new\n" in thread.seen(DiffUpdated)[-1].diff
 
 
+async def test_a_turn_that_only_left_a_job_has_no_missing_diff(harness, model):
+    model.script(run("sleep 300", yield_time_ms=1), "Done.")
+    async with drive(harness) as thread:
+        await thread.turn("go")
+        assert not (await thread.call(ThreadDiffsList(thread.id))).data
+
+
 async def test_an_expired_journal_costs_only_its_own_diff(harness, model):
     model.script(run("touch one"), "Done.", run("touch two"), "Done.")
     async with drive(harness) as thread:

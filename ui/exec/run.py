@@ -47,6 +47,7 @@ from triode.pipeline.errors import (
 )
 from triode.pipeline.protocol import extensions, items, questions, requests
 from triode.pipeline.protocol.base import Notification
+from triode.pipeline.protocol.extensions import AgentUpdated
 from triode.pipeline.protocol.goals import ThreadGoalGet
 from triode.pipeline.protocol.notifications import (
     ThreadClosed,
@@ -57,6 +58,7 @@ from triode.pipeline.protocol.notifications import (
 from triode.pipeline.protocol.requests import ThreadOpened
 from triode.pipeline.protocol.threads import LIMIT_REACHED, GoalTerms, Turn
 from triode.pipeline.protocol.worktrees import WorktreeCreate
+from triode.pipeline.worktrees import kept_work_text
 from triode.ui.opening import Opening
 from triode.ui.threads import find_thread
 
@@ -169,6 +171,7 @@ class _Run:
         self._signal: signal.Signals | None = None
         self._interrupt: Callable[[], Awaitable[object]] | None = None
         self._met_internal_error = False
+        self._saw_agent_worktree = False
 
     async def execute(self, prepare: Callable[[], Awaitable[ExecTask]]) -> int:
         try:
@@ -217,6 +220,8 @@ class _Run:
             async with open_client(task.caller, "triode-exec") as client:
                 run = self._run_attempts if task.attempts else self._run_thread
                 opened, turn = await run(client, task)
+                if task.ephemeral and self._saw_agent_worktree:
+                    await self._discard(client, opened.thread.id)
         except InternalError as error:
             if turn is None:
                 raise
@@ -296,9 +301,17 @@ class _Run:
                         self._warn(event)
                     case ThreadClosed():
                         raise TriodeError("the thread was closed before its turn ended")
+                    case AgentUpdated(agent=agent) if agent.worktree:
+                        self._saw_agent_worktree = True
+                        self._view.show(event)
                     case _:
                         self._view.show(event)
             await self._write()
+
+    async def _discard(self, client: Client, thread_id: str) -> None:
+        """Ends an ephemeral thread while the user can still be told what is kept of it."""
+        if kept := (await client.call(requests.ThreadDelete(thread_id))).kept:
+            self._warn(ThreadWarning(thread_id, kept_work_text(kept)))
 
     def _refuse(self, question: Question) -> None:
         match request := question.request:

@@ -14,7 +14,6 @@ from triode.actors.config.load import load_settings
 from triode.actors.config.secrets import Secrets
 from triode.actors.server.connection import Connection, Handlers
 from triode.actors.storage.index import list_threads
-from triode.actors.system.git import Git, plain_git
 from triode.actors.system.project_root import project_span
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
@@ -114,18 +113,15 @@ async def unarchive(connection: Connection, request: requests.ThreadUnarchive) -
     return await read(connection, requests.ThreadRead(request.thread_id))
 
 
-async def delete(connection: Connection, request: requests.ThreadDelete) -> Empty:
+async def delete(connection: Connection, request: requests.ThreadDelete) -> requests.Deleted:
+    from triode.actors.server.deletion import delete_agent_worktrees, delete_thread
+
     unstored = _unstored(connection, request.thread_id)
     await connection.threads.unload(request.thread_id)
-    if not unstored:
-        from triode.actors.server.deletion import delete_thread
-
-        def find_git() -> Git:
-            return plain_git(connection.settings(), connection.caller.home)
-
-        await delete_thread(connection.store, request.thread_id, find_git)
+    remove = delete_agent_worktrees if unstored else delete_thread
+    kept = await remove(connection.store, request.thread_id, connection.settings)
     connection.server.broadcast(notifications.ThreadDeleted(request.thread_id))
-    return Empty()
+    return requests.Deleted(kept)
 
 
 async def unsubscribe(
@@ -169,14 +165,16 @@ async def undo_redo_or_revert(connection: Connection, request: requests.ThreadRe
 
 async def list_diffs(connection: Connection, request: requests.ThreadDiffsList) -> Page[TurnDiff]:
     from triode.actors.undo.reversal import diff_of
+    from triode.actors.undo.store import UndoStore
     from triode.pipeline.undo.stack import prompts_in, stacks_in
     from triode.pipeline.undo.steps import UndoError
 
     store = connection.store
     if (loaded := connection.threads.loaded.get(request.thread_id)) and not loaded.is_stored:
         return Page(())
+    has_journal = UndoStore(connection.caller.home).journals().__contains__
     with store.reading(store.find(request.thread_id)) as transcript:
-        turns, prompts = stacks_in(transcript).to_undo, prompts_in(transcript)
+        turns, prompts = stacks_in(transcript, has_journal).to_undo, prompts_in(transcript)
     diffs, secrets = [], Secrets(connection.caller.home)
     for turn in sorted(turns, key=lambda turn: turn.turn_id):
         folder = Path(turn.workspace) if Path(turn.workspace).is_dir() else connection.caller.cwd

@@ -81,7 +81,7 @@ async def test_a_worktree_starts_from_the_parents_files_and_returns_patches(
         assert (await thread.turn("go")).status == "completed"
         tree = harness.home / "worktrees" / thread.id / "a" / "tree"
         assert [path.name for path in tree.iterdir()] == [".git"]
-        await thread.call(requests.ThreadDelete(thread.id))
+        assert not (await thread.call(requests.ThreadDelete(thread.id))).kept
     assert "uncommitted\n" in scripts.last("root").outputs
     assert "Uncommitted work" in scripts.last("a").outputs[0]
     assert (harness.work / "f").read_text() == "second\n"
@@ -102,6 +102,31 @@ async def test_an_interrupted_worktree_keeps_its_work_for_the_next_task(harness,
         scripts.script("root", done("a"), apply_the_patch, "Done.")
         await thread.turn("go on")
     assert (harness.work / "sub" / "g").read_text() == "half\n"
+
+
+async def test_deleting_a_thread_keeps_unapplied_and_interrupted_work(harness, scripts, model):
+    scripts.script("root", spawn("a", worktree=True), done("a"), "Done.")
+    scripts.script("root", [spawn("b", worktree=True), call("wait_agent")])
+    scripts.script("a", run("echo whole > f"), "Done.")
+    scripts.script("b", run("echo half > g"), stall())
+    async with drive(harness) as thread:
+        await thread.turn("go")
+        before = len(model.requests)
+        await thread.start("more")
+        await model.requests_arrive(before + 3)
+        await thread.interrupt()
+        kept = (await thread.call(requests.ThreadDelete(thread.id))).kept
+    assert sorted(map(str, harness.home.glob("worktrees/*/*/*"))) == [*kept]
+    harness.git("apply", *kept)
+    assert [(harness.work / name).read_text() for name in "fg"] == ["whole\n", "half\n"]
+
+
+def test_an_ephemeral_run_keeps_and_names_an_unapplied_patch(harness, scripts):
+    scripts.script("root", spawn("a", worktree=True), done("a"), "Done.")
+    scripts.script("a", run("echo whole > f"), "Done.")
+    result = harness.run("exec", "--ephemeral", "-s", "workspace-write", "go")
+    [patch] = harness.home.glob("worktrees/*/*/*")
+    assert f"or delete it: {patch}" in result.stderr and "+whole" in patch.read_text()
 
 
 async def test_the_runtimes_git_runs_no_named_program_and_reads_nothing_hidden(

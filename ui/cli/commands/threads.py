@@ -18,6 +18,7 @@ from triode.pipeline.protocol.base import Request, Result
 from triode.pipeline.protocol.items import UserMessage
 from triode.pipeline.protocol.threads import Thread
 from triode.pipeline.text import spelled_out
+from triode.pipeline.worktrees import kept_work_text
 from triode.ui.cli.caller import current_caller
 from triode.ui.cli.client import with_client
 from triode.ui.cli.options import config_options, together
@@ -160,11 +161,14 @@ def unarchive(thread: str) -> None:
 def delete(thread: str) -> None:
     """Remove a thread for good.
 
-    Its traces, prompts and checkpoints go with it. Its forks stay whole.
+    Its traces, prompts and checkpoints go with it. Its forks stay whole, and so do its
+    sub-agents' patches that are not in your files.
     """
 
     async def ask(client: Client, cwd: Path) -> str:
-        await client.call(requests.ThreadDelete(found := await find_thread(client, thread, cwd)))
+        found = await find_thread(client, thread, cwd)
+        if kept := (await client.call(requests.ThreadDelete(found))).kept:
+            echo(kept_work_text(kept))
         return found
 
     deleted = with_client(ask)

@@ -114,6 +114,7 @@ class SubAgent:
     ) -> threads.Turn:
         """Takes one turn. Cancelled or not, it returns with the session closed and recorded."""
         stop, started = trio.CancelScope(), Reply[Any]()
+        self.log.cwd = str(parent.settings.caller.cwd)
         with archive.opened(self.summary.thread_id) as (state, file):
             relay = Relay(self, parent, state)
             session = SubAgentSession(

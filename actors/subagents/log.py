@@ -20,6 +20,7 @@ class ItemLog:
         self._completed: dict[str, items.ThreadItem] = {}
         self._open: dict[str, items.ThreadItem] = {}
         self._revision = 0
+        self.cwd: str | None = None
         self._changed = trio.Event()
 
     def load(self, stored: Iterable[items.ThreadItem]) -> None:
@@ -53,7 +54,7 @@ class ItemLog:
     def read(self, agent: AgentSummary, skip: int) -> AgentItems:
         completed = tuple(self._completed.values())[max(skip, 0) :]
         running = tuple(item for key, item in self._open.items() if key not in self._completed)
-        return AgentItems(agent, completed, running, self._revision)
+        return AgentItems(agent, completed, running, self._revision, self.cwd)
 
 
 def _extended(item: items.ThreadItem, delta: str) -> items.ThreadItem:

@@ -264,6 +264,7 @@ class AgentItems(WireStruct):
     completed: tuple[ThreadItem, ...]
     running: tuple[ThreadItem, ...]  # With the end of what they have streamed.
     revision: int
+    cwd: str | None = None  # Where it works, once it has had a task in this session.
 
 
 class AgentRead(SessionRequest[AgentItems]):

@@ -3,6 +3,7 @@
 from typing import Literal
 
 import trio
+from msgspec.structs import replace
 
 from triode.pipeline.protocol import items
 from triode.pipeline.protocol.extensions import AgentItems, AgentSummary
@@ -30,6 +31,7 @@ class AgentViewer(Pager):
         if agent.task != self._agent.task:
             unchanged = 0
         self._agent = agent
+        self._layout = replace(self._layout, cwd=read.cwd or self._layout.cwd)
         self.completed += read.completed
         task = items.UserMessage("", (items.TextInput(agent.task),))
         # Its answer is among its items, but not an error, or what became of its worktree.

@@ -82,3 +82,14 @@ def test_a_sub_agent_can_be_watched_steered_and_stopped(terminal_user, model):
     terminal.press("q")
     terminal.see("It was stopped.", "─ Done")
     assert "The user wrote to /root/worker" in scripts.last("root").text
+
+
+def test_a_sub_agents_commands_are_shown_from_its_own_worktree(terminal_user, model):
+    scripts = AgentScripts(model)
+    scripts.script("root", spawn("worker", worktree=True), until("Echoed."), "Over.")
+    scripts.script("worker", run("echo hi"), "Echoed.")
+    terminal = terminal_user.open("Delegate")
+    terminal.see("Over.", "─ Done")
+    terminal.enter("/agents")
+    terminal.answer("Sub-agents")
+    terminal.see("worker · completed", "✓ $ echo hi")

@@ -2,20 +2,23 @@
 
 import os
 import stat
+import struct
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from io import BytesIO
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 
 import trio
 from msgspec.structs import astuple, replace
 
 from triode.actors.supervisor.journal import Fields, JournalWriter
+from triode.actors.supervisor.linux import birth_time
 from triode.actors.supervisor.messages import JournalSpec
 from triode.actors.system.files import replace_file, resolved
 from triode.actors.system.git import Git, joined, plain_git
+from triode.actors.system.trees import walk
 from triode.actors.undo.checkpoints.capture import capture
 from triode.actors.undo.checkpoints.scan import status_of
 from triode.actors.undo.checkpoints.volumes import CheckpointDirectory
@@ -88,7 +91,9 @@ class Checkpoints:
         first_seen = {e.path: e.before for e in reversed(known) if isinstance(e, Edit)}
         explained = {up for step in known for path in paths_of(step) for up in upwards(path)}
         uncovered = {name for name in {*old, *new} if old.get(name) != new.get(name)}
-        uncovered.update(map(_name, pair.left_out))
+        left_out = set(map(_name, pair.left_out))
+        uncovered |= left_out
+        appeared = {name for name in new.keys() - left_out if old.keys().isdisjoint(upwards(name))}
         # An uncovered file that was only renamed may be the only copy, and so is not seen as new.
         vanished = {old[name][1] for name in old.keys() - new.keys()}
         renamed = set[str]()
@@ -104,14 +109,17 @@ class Checkpoints:
                     before = self._state_before(
                         change.old, blobs, now, first_seen.get(path), journal
                     )
-                    after = (
-                        astuple(replace(now, content=None) if is_file(now) else now)
-                        if now
-                        else None
-                    )
-                    journal.defer(("found", f"found-{number}", path, before, after))
-            for path in sorted({f"{root}/{name}" for name in uncovered} - explained):
-                journal.defer(("uncovered", path))
+                    journal.defer(("found", f"found-{number}", path, before, _unsaved(now)))
+            began = _birth(os.fsdecode(journal.spec.folder))
+            for name in sorted(uncovered):
+                if (top := f"{root}/{name}") in explained:
+                    continue
+                # What is wholly new has no earlier state to miss, so undo can delete it.
+                if name in appeared and began and (made := _made_since(began, top)):
+                    for path in made:
+                        journal.defer(("found", f"new-{path}", path, None, _unsaved(look(path))))
+                else:
+                    journal.defer(("uncovered", top))
 
         await trio.to_thread.run_sync(log_differences)
         journal.append(("compared",))
@@ -262,6 +270,30 @@ def _state_of(
     size, content = blobs.get(version.blob or b"", (0, None))
     mode = LINK_MODE | 0o777 if version.mode == LINK_MODE else stat.S_IFREG | version.mode
     return State(mode, size, content=content)
+
+
+def _unsaved(state: State | None) -> Fields | None:
+    return astuple(replace(state, content=None) if is_file(state) else state) if state else None
+
+
+def _birth(path: str) -> float:
+    """When it was made, or 0 if the file system does not record that."""
+    if sys.platform == "linux":
+        seconds, nanoseconds = struct.unpack("qI", birth_time(os.fsencode(path)) or bytes(12))
+        return float(seconds + nanoseconds / 10**9)
+    return getattr(status_of(os.fsencode(path)), "st_birthtime", 0)
+
+
+def _made_since(began: float, top: str) -> list[str]:
+    """The path and all below it, from the outside in. Empty if any was only moved there."""
+    levels = () if os.path.islink(top) else walk(top)
+    below = (f"{up}/{name}" for up, folders, files in levels for name in (*folders, *files))
+    made = []
+    for path in chain([top], below):
+        if _birth(path) < began:
+            return []
+        made.append(path)
+    return made
 
 
 def _name(path: bytes) -> str:

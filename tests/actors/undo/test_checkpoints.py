@@ -194,6 +194,21 @@ async def test_what_is_not_covered_is_named(work):
     assert reverted.restored == ("forced.log", "logs/new")
 
 
+async def test_what_is_new_and_not_covered_is_deleted_unless_it_was_moved_there(work):
+    commit(work, {".gitignore": b"*.log\nout/\nkept/\ndata/\n"})
+    write_tree(work, {"data/deep/only": b"copy"})
+    if not comparison._birth(str(work)):
+        pytest.skip("the file system does not record when a file was made")
+    await trio.sleep(0.02)
+    async with watched(work, max_file_bytes=100) as turn:
+        write_tree(work, {"a.log": b"x", "out/d/x": b"x", "big": b"x" * 200, "kept/x": b"x"})
+        (work / "data/deep/only").rename(work / "kept/only")
+    assert turn.result.unsaved() == [f"{work}/kept"]
+    assert (await turn.undo()).restored == ("a.log", "big", "out/d/x")
+    assert contents(work, skip=".git").keys() == {".gitignore", "kept/only", "kept/x"}
+    assert not (work / "out").exists()
+
+
 async def test_a_file_that_only_becomes_covered_is_not_deleted(work):
     write_tree(work, {".gitignore": b".env\n", ".env": b"SECRET", "small": b"s"})
     async with watched(work, max_file_bytes=100) as turn:

@@ -71,6 +71,7 @@ class WriteTracker:
         self._copies_left = _MAX_COPIES
         self._change: tuple[str, Action, Place, Place | None, os.stat_result | None] | None = None
         self._saved: str | None = None
+        self._settled_early: dict[tuple[int, int], _Written] = {}  # For the present call's sake.
         self._lock = _thread.allocate_lock()
         self._wake = _held_lock()
         self._finished: _thread.LockType | None = None  # Held while the thread runs.
@@ -97,7 +98,8 @@ class WriteTracker:
             # A command often closes a file and then announces that with its next change.
             if self._copies_left and self._unsettled:
                 key = next(reversed(self._unsettled))
-                if not self._journal.is_generated(self._unsettled[key].path):
+                is_install = len(self._files) > _MAX_COPIES
+                if not (is_install and self._journal.is_generated(self._unsettled[key].path)):
                     self._settle_if_closed(key)
             old, other = place.status(), source.status() if source else None
             try:
@@ -124,6 +126,8 @@ class WriteTracker:
             if self._change:
                 (self._take_back if failed else self._follow)(*self._change)
                 self._wake_up()
+            while self._settled_early:
+                self._resume_if_open(*self._settled_early.popitem())
         except OSError as error:
             self._failure = error.strerror or str(error)
         finally:
@@ -148,7 +152,7 @@ class WriteTracker:
         for each, status in ((place, old), (source, other)):
             own = self._unsettled.get(identity(status)) if status else None
             if each and status and own and (action == "link" or own.path != each.path):
-                self._settle(identity(status), each, status, may_copy=False)
+                self._settle_early(each, status)
         if old is None and action == "write":
             action = "create"
         if not self._alters(action, place, old, source, other):
@@ -186,7 +190,7 @@ class WriteTracker:
         """Content needs no saving if it is the command's own, and nobody has touched it since."""
         key = identity(old)
         if may_be_open := key in self._unsettled:
-            self._settle(key, place, old, may_copy=False)
+            self._settle_early(place, old)
         own = self._files.get(key)
         if own and (own.path, own.settled, old.st_nlink) == (place.path, _stamp(old), 1):
             return OWN
@@ -196,6 +200,26 @@ class WriteTracker:
             return self._journal.save(change, place, old, by_link)
         except OSError:  # The log then shows that it was not saved.
             return None
+
+    def _settle_early(self, place: Place, status: os.stat_result) -> None:
+        key = identity(status)
+        self._settled_early[key] = self._unsettled[key]
+        self._settle(key, place, status, may_copy=False)
+
+    def _resume_if_open(self, key: tuple[int, int], file: _Written) -> None:
+        """A file that has kept its name may be written on, which counts as a new change."""
+        place = Place(AT_FDCWD, file.path, file.path)
+        try:
+            status = place.existing()
+        except OSError:
+            return
+        if identity(status) != key or key in self._unsettled or _status_if_closed(file, place):
+            return
+        self._change = self._saved = None
+        self._log("write", place, status, None, None)
+        if self._change:
+            self._follow(*self._change)
+            self._wake_up()
 
     def _take_back(self, change: str, *about: object) -> None:
         self._journal.append(("failed", change))

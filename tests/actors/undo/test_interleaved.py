@@ -46,8 +46,8 @@ def text(author):
 
 
 def entries(root):
-    found = (Path(up, name) for up, folders, files in os.walk(root) for name in folders + files)
-    return sorted(str(path.relative_to(root)) for path in found)
+    found = (f"{up}/{name}" for up, folders, files in os.walk(root) for name in folders + files)
+    return sorted(path.removeprefix(f"{root}/") for path in found)
 
 
 def snapshot(root):
@@ -136,7 +136,7 @@ class Round:
 
     def names(self, is_wanted=lambda mode: True):
         found = (name for name in entries(self.work) if ".git" not in name.split("/"))
-        return [name for name in found if is_wanted((self.work / name).lstat().st_mode)]
+        return [name for name in found if is_wanted(os.lstat(f"{self.work}/{name}").st_mode)]
 
     def files(self):
         return self.names(stat.S_ISREG)
@@ -147,6 +147,8 @@ class Round:
         return os.path.join(folder, self.chance.choice(free or [f"n{next(numbers)}"]))
 
     def twins(self, name):
+        if (self.work / name).stat().st_nlink == 1:
+            return {name}
         return {other for other in self.files() if (self.work / other).samefile(self.work / name)}
 
     def touch(self, *names):

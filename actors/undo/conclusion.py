@@ -155,8 +155,4 @@ def _readable(changes: list[FileChange]) -> list[FileChange]:
 
 
 def _is_same_file(one: State, other: State | None) -> bool:
-    return other is not None and (one.inode, one.size, one.mtime) == (
-        other.inode,
-        other.size,
-        other.mtime,
-    )
+    return other is not None and one.version == other.version

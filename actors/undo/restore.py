@@ -260,7 +260,9 @@ def _folders_around(step: Step) -> list[str]:
 
 def _is_known_by_time(edit: Edit, current: State) -> bool:
     """Whether an earlier step may need its old time back, to tell that nobody has edited it."""
-    is_unsaved = not (edit.keeps_content or (edit.before and edit.before.content))
+    if edit.keeps_content:
+        return is_file(current)
+    is_unsaved = not (edit.before and edit.before.content)
     return is_unsaved or bool(_DEPENDENCY.search(edit.path)) or _goes_in_place(edit, current)
 
 

@@ -84,6 +84,11 @@ _WRITES = {
     "fchmodat": (268, 53),
     "fchmodat2": (452, 452),
     "umask": (95, 166),
+    # Undo would take a time that is not in the journal for a sign of somebody's edit.
+    "utime": (132, _ABSENT),
+    "utimes": (235, _ABSENT),
+    "futimesat": (261, _ABSENT),
+    "utimensat": (280, 88),
     # An access control list is an attribute, and sets the mode too.
     "setxattr": (188, 5),
     "lsetxattr": (189, 6),
@@ -95,10 +100,6 @@ _ATTRIBUTES = {
     "lchown": (94, _ABSENT),
     "fchown": (93, 55),
     "fchownat": (260, 54),
-    "utime": (132, _ABSENT),
-    "utimes": (235, _ABSENT),
-    "futimesat": (261, _ABSENT),
-    "utimensat": (280, 88),
     "removexattr": (197, 14),
     "lremovexattr": (198, 15),
     "fremovexattr": (199, 16),

@@ -113,7 +113,7 @@ class Log:
             case ["compared"]:
                 self.checkpoint = None
             case ["kept", fields] if state := self._state(fields):
-                self._kept[state.inode, state.size, state.mtime] = state.content
+                self._kept[state.version] = state.content
             case ["done", key]:
                 self.done.add(key)
             case ["rename" | "exchange" as action, key, path, before, source, state]:
@@ -161,7 +161,7 @@ class Log:
 
     def _with_kept(self, step: Step) -> Step:
         if isinstance(step, Edit) and (after := step.after) and is_file(after):
-            kept = self._kept.get((after.inode, after.size, after.mtime))
+            kept = self._kept.get(after.version)
             return replace(step, after=replace(after, content=kept)) if kept else step
         return step
 

@@ -31,6 +31,11 @@ class State(Struct, frozen=True, gc=False):
     # It is empty for content that was not saved because the same command had written it.
     content: str | None = None
 
+    @property
+    def version(self) -> tuple[int, int, int]:
+        """Identifies a file's content without reading it."""
+        return self.inode, self.size, self.mtime
+
 
 # How a command left a file that it still has open, or had open when its supervisor was killed.
 UNKNOWN = State(0)
@@ -73,6 +78,9 @@ def is_continued(left: State | None, found: State | None) -> bool:
     if left is None or found is None:
         return left is found
     if is_file(left):
+        # Files that were made together may differ in nothing else. Checkpoints have no inodes.
+        if left.inode and found.inode and left.inode != found.inode:
+            return False
         return (left.mode, left.size, left.mtime) == (found.mode, found.size, found.mtime)
     return left is not UNKNOWN and (left.mode, left.content) == (found.mode, found.content)
 
@@ -124,20 +132,23 @@ def lacks_result(step: Step) -> bool:
     return step.after is not None and is_file(step.after) and not step.after.content
 
 
-def with_results(steps: list[Step], later: Iterable[Step]) -> list[Step]:
+def with_results(steps: list[Step], later: list[Step]) -> list[Step]:
     """Adds the content that later steps saved when they changed the same files again.
 
     Undoing those gives the files a new time, so that only their content still identifies them.
     """
     saved: dict[tuple[int, int, int], str] = {}
-    for step in later:
-        # What was saved from a file with other names may have changed along with those.
-        if isinstance(step, Edit) and (old := step.before) and old.content and old.links == 1:
-            saved.setdefault((old.inode, old.size, old.mtime), old.content)
+    for step in reversed(later):
+        if isinstance(step, Edit) and (old := step.before):
+            if step.keeps_content and step.after and (same := saved.get(step.after.version)):
+                saved[old.version] = same
+            # What was saved by a link may have changed along with the file's other names.
+            elif old.content and (old.links == 1 or writes_through(step)):
+                saved[old.version] = old.content
 
     def completed(step: Step) -> Step:
         if isinstance(step, Edit) and (new := step.after) and lacks_result(step):
-            content = saved.get((new.inode, new.size, new.mtime), new.content)
+            content = saved.get(new.version, new.content)
             return replace(step, after=replace(new, content=content))
         return step
 
@@ -216,6 +227,7 @@ class _Folding:
         self._moved: set[Node[int]] = set()
         self._steps: list[Step | None] = []
         self._tree = Tree[int]()
+        self._written_through: dict[int, int] = {}  # The position of the last such edit, by inode.
         for step in steps:
             if isinstance(step, Edit):
                 self._edit(step)
@@ -229,6 +241,10 @@ class _Folding:
         step = None if node.value is None else self._steps[node.value]
         return step if isinstance(step, Edit) else None
 
+    def _is_written_through_after(self, node: Node[int], state: State | None) -> bool:
+        """Whether it changed under another name after the node's edit. Order then matters."""
+        return bool(state and self._written_through.get(state.inode, -1) > (node.value or 0))
+
     def _edit(self, edit: Edit) -> None:
         node = self._tree.node(edit.path)
         if (last := self._last_at(node)) and (at := node.value) is not None:
@@ -239,7 +255,10 @@ class _Folding:
                 self._steps.append(edit)
                 return
             # A file that was moved here and then removed is not the one that takes its name.
-            if not _can_join(last, edit) or (node in self._moved and not last.after):
+            is_other_file = node in self._moved and not last.after
+            is_shared = edit.after is not None and edit.after.links > 1
+            is_ordered = is_shared and self._is_written_through_after(node, edit.after)
+            if is_other_file or is_ordered or not _can_join(last, edit):
                 self._mark(edit.path.rpartition("/")[0])
                 if not (is_folder(last.after) and is_folder(edit.before)):
                     self._tree.put(edit.path, node := Node(None))
@@ -253,6 +272,8 @@ class _Folding:
                 self._steps[at] = joined
                 return
         node.value = len(self._steps)
+        if edit.after and writes_through(edit):
+            self._written_through[edit.after.inode] = node.value
         self._steps.append(edit)
 
     def _move(self, move: Move) -> None:
@@ -279,8 +300,14 @@ class _Folding:
         if not (move.state is UNKNOWN or is_continued(top.after, move.state)):
             return []
         below = self._tree.walk(move.source) if top.before is None else ()
-        made = [(path, edit) for path, each in below if (edit := self._last_at(each))]
-        return made if all(e.before is None and not e.author_unknown for _, e in made) else []
+        made = []
+        for path, each in below:
+            if edit := self._last_at(each):
+                is_ordered = self._is_written_through_after(each, edit.after)
+                if edit.before or edit.author_unknown or is_ordered:
+                    return []
+                made.append((path, edit))
+        return made
 
     def _mark(self, path: str) -> None:
         for each in upwards(path):
@@ -288,12 +315,23 @@ class _Folding:
 
 
 def _can_join(last: Edit, edit: Edit) -> bool:
-    if any(each.author_unknown or writes_through(each) or _locks(each) for each in (last, edit)):
+    if any(each.author_unknown or _locks(each) for each in (last, edit)):
         return False
+    if last.after and edit.before and edit.before.content == "":
+        return True  # It replaces what the same command had written.
     # A repository that takes another's place is not a change to that one.
     is_second_repository = is_folder(last.before) and not last.after and edit.path.endswith("/.git")
-    is_own = last.after is not None and edit.before is not None and edit.before.content == ""
-    return not is_second_repository and (is_own or is_continued(last.after, edit.before))
+    if is_second_repository or _may_write_through(last, edit):
+        return False
+    return is_continued(last.after, edit.before)
+
+
+def _may_write_through(last: Edit, edit: Edit) -> bool:
+    """Whether either, or both as one, keep a file in place that has other names at some point."""
+    states = last.before, last.after, edit.before, edit.after
+    shared = {state.inode for state in states if state and state.links > 1 and is_file(state)}
+    ends = (last.before, last.after), (edit.before, edit.after), (last.before, edit.after)
+    return any(old and new and old.inode == new.inode and old.inode in shared for old, new in ends)
 
 
 def _is_needed_between(last: Edit, edit: Edit, node: Node[int]) -> bool:
@@ -323,7 +361,8 @@ def _is_idle(step: Step) -> bool:
     if isinstance(step, Move) or not (step.before and step.after):
         return False
     if step.keeps_content:
-        same_time = step.before.mtime == step.after.mtime or not writes_through(step)
+        # An earlier step may know a file only by its time.
+        same_time = step.before.mtime == step.after.mtime or not is_file(step.before)
         return step.before.mode == step.after.mode and same_time
     return not is_file(step.before) and is_continued(step.before, step.after)
 

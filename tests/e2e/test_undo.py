@@ -314,7 +314,8 @@ async def test_a_file_that_is_written_after_its_removal_comes_back_as_it_was(har
 async def test_an_unsaved_result_is_recognised_after_a_later_change_to_it_is_undone(harness, model):
     write_tree(harness.work, old := {"build/a": b"old"})
     model.script(run("echo 1 > build/a; echo 1 > build/new"), run("mv build/a b; echo 2 >> b"))
-    model.script("Done.", run("echo 2 >> build/new"), "Done.")
+    model.script(run("echo 1 | tee build/t build/v"), run("mv build/t build/u; touch -h build/u"))
+    model.script("Done.", run("echo 2 >> build/new; touch -h build/v"), "Done.")
     async with drive(harness) as thread:
         await thread.turn("one")
         await thread.turn("two")

@@ -104,6 +104,10 @@ async def test_a_killed_command_is_reversed_and_the_users_work_is_kept(machine, 
         "ln a $TMPDIR/a && echo more >> $TMPDIR/a; echo new > $TMPDIR/n; mv $TMPDIR/n a",
         "ln a b; echo more >> b; chmod 600 b; rm b",
         "echo more >> twin",
+        "rm a; chmod 600 twin; ln d/f a",
+        "mkdir t; echo new > t/f; ln t/f g; echo more >> g; mv t e",
+        "exec 7> b; rmdir b; echo more >&7",
+        "exec 7>> a; ln a b; echo more >&7; rm b",
         "exec 7< a; rm a; echo more >> /dev/fd/7",
         "unlink a/; rmdir a; mv -T d a; echo more >> a",
         "cd d; git init -q; git config user.name someone; git add .; git commit -qm first",
@@ -131,6 +135,16 @@ async def test_a_file_that_the_user_puts_in_place_of_the_commands_is_saved(machi
         machine.write("work/go")
         await read_all(process)
         assert Path(steps_of(journal(machine))[-1].before.content).read_text() == "mine"
+
+
+async def test_a_file_joins_a_name_that_the_user_gave_it_between_two_changes(machine, backend):
+    file = machine.write("work/a", "old")
+    async with machine.session(backend) as session:
+        await session.run(": 3<> a", journal=journal(machine))
+        os.link(file, twin := machine.work / "twin")
+        await session.run("rm a", journal=journal(machine))
+    reverse(machine)
+    assert file.samefile(twin)
 
 
 async def test_a_command_can_neither_read_nor_write_a_journal(machine, backend):

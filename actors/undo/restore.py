@@ -211,10 +211,8 @@ class Restore:
             raise _Left("conflict", "edited since")
         mode = wanted.mode if is_expected or current.mode == expected.mode else current.mode
         mode = stat.S_IFMT(wanted.mode) | stat.S_IMODE(mode)
-        # A file that the turn parted from its other names joins them again, whatever it holds.
-        is_shared = is_file(wanted) and wanted.links > 1
-        was_parted = is_shared and wanted.inode not in (expected.inode, current.inode)
-        is_done = _is_same(current, wanted) and not (was_parted and _is_same(current, expected))
+        is_relinked = _changes_links(expected, wanted, current) and _is_same(current, expected)
+        is_done = not is_relinked and _is_same(current, wanted)
         if edit.keeps_content or is_done:
             is_timed = current.mtime == expected.mtime and _is_known_by_time(edit, current)
             return replace(current, mode=mode, mtime=(is_timed and wanted.mtime) or current.mtime)
@@ -264,6 +262,13 @@ def _is_known_by_time(edit: Edit, current: State) -> bool:
         return is_file(current)
     is_unsaved = not (edit.before and edit.before.content)
     return is_unsaved or bool(_DEPENDENCY.search(edit.path)) or _goes_in_place(edit, current)
+
+
+def _changes_links(expected: State, wanted: State, current: State) -> bool:
+    """Whether a name has yet to join a file's other names or leave them, whatever it holds."""
+    if not is_file(wanted) or wanted.inode in (expected.inode, current.inode):
+        return False
+    return wanted.links > 1 or (expected.links > 1 and current.inode == expected.inode)
 
 
 def _goes_in_place(edit: Edit, current: State | None) -> bool:

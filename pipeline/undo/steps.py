@@ -117,11 +117,13 @@ def shortest(steps: list[Step]) -> list[Step]:
     """The same effect, with one edit for each run of changes that nobody else came between.
 
     Programs save by way of other names. A file that is written and then renamed was simply made
-    there. Seen backwards, the same holds for one that is renamed and then removed.
+    there. Seen backwards, the same holds for one that is renamed and then removed. A last pass
+    joins what the first two kept apart for each other's sake.
     """
     steps = _Folding(steps).steps()
     if any(isinstance(step, Move) for step in steps):
         steps = inverse(_Folding(inverse(steps)).steps())
+        steps = _Folding(steps, is_last=True).steps()
     return [part for step in steps for part in _split(step)]
 
 
@@ -223,11 +225,14 @@ class _Folding:
     do not tell of.
     """
 
-    def __init__(self, steps: Iterable[Step]) -> None:
+    def __init__(self, steps: Iterable[Step], is_last: bool = False) -> None:
+        self._is_last = is_last
+        # The names at both ends of each move, which the next pass may turn into edits.
         self._moved: set[Node[int]] = set()
+        self._vacated: set[Node[int]] = set()
         self._steps: list[Step | None] = []
         self._tree = Tree[int]()
-        self._written_through: dict[int, int] = {}  # The position of the last such edit, by inode.
+        self._in_place: dict[int, int] = {}  # The position of each inode's last edit in place.
         for step in steps:
             if isinstance(step, Edit):
                 self._edit(step)
@@ -241,9 +246,9 @@ class _Folding:
         step = None if node.value is None else self._steps[node.value]
         return step if isinstance(step, Edit) else None
 
-    def _is_written_through_after(self, node: Node[int], state: State | None) -> bool:
+    def _has_changed_elsewhere(self, node: Node[int], state: State | None) -> bool:
         """Whether it changed under another name after the node's edit. Order then matters."""
-        return bool(state and self._written_through.get(state.inode, -1) > (node.value or 0))
+        return bool(state and self._in_place.get(state.inode, -1) > (node.value or 0))
 
     def _edit(self, edit: Edit) -> None:
         node = self._tree.node(edit.path)
@@ -257,7 +262,7 @@ class _Folding:
             # A file that was moved here and then removed is not the one that takes its name.
             is_other_file = node in self._moved and not last.after
             is_shared = edit.after is not None and edit.after.links > 1
-            is_ordered = is_shared and self._is_written_through_after(node, edit.after)
+            is_ordered = is_shared and self._has_changed_elsewhere(node, edit.after)
             if is_other_file or is_ordered or not _can_join(last, edit):
                 self._mark(edit.path.rpartition("/")[0])
                 if not (is_folder(last.after) and is_folder(edit.before)):
@@ -272,8 +277,8 @@ class _Folding:
                 self._steps[at] = joined
                 return
         node.value = len(self._steps)
-        if edit.after and writes_through(edit):
-            self._written_through[edit.after.inode] = node.value
+        if edit.before and edit.after and edit.before.inode == edit.after.inode != 0:
+            self._in_place[edit.after.inode] = node.value
         self._steps.append(edit)
 
     def _move(self, move: Move) -> None:
@@ -285,7 +290,9 @@ class _Folding:
                 self._edit(Edit(f"{move.key}:{edit.key}", path, None, edit.after))
             return
         self._tree.move(move)
-        self._moved.add(self._tree.node(move.path))
+        if not self._is_last:
+            self._moved.add(self._tree.node(move.path))
+            self._vacated.add(self._tree.node(move.source))
         for path in paths_of(move):
             self._tree.node(path).value = None
             self._mark(path.rpartition("/")[0])
@@ -297,13 +304,15 @@ class _Folding:
         top = self._last_at(node)
         if move.exchange or node.is_marked or not (top and top.after):
             return []
+        if node in self._vacated:  # It may be a new version of the file that had this name.
+            return []
         if not (move.state is UNKNOWN or is_continued(top.after, move.state)):
             return []
         below = self._tree.walk(move.source) if top.before is None else ()
         made = []
         for path, each in below:
             if edit := self._last_at(each):
-                is_ordered = self._is_written_through_after(each, edit.after)
+                is_ordered = self._has_changed_elsewhere(each, edit.after)
                 if edit.before or edit.author_unknown or is_ordered:
                     return []
                 made.append((path, edit))

@@ -105,6 +105,7 @@ async def test_a_killed_command_is_reversed_and_the_users_work_is_kept(machine, 
         "ln a b; echo more >> b; chmod 600 b; rm b",
         "echo more >> twin",
         "rm a; chmod 600 twin; ln d/f a",
+        "rm twin; chmod 600 a; ln a twin",
         "mkdir t; echo new > t/f; ln t/f g; echo more >> g; mv t e",
         "exec 7> b; rmdir b; echo more >&7",
         "exec 7>> a; ln a b; echo more >&7; rm b",
@@ -145,6 +146,22 @@ async def test_a_file_joins_a_name_that_the_user_gave_it_between_two_changes(mac
         await session.run("rm a", journal=journal(machine))
     reverse(machine)
     assert file.samefile(twin)
+
+
+async def test_a_name_leaves_a_file_with_the_same_content(machine, backend):
+    file, other = (machine.write(f"work/{name}", "same") for name in "ab")
+    async with machine.session(backend) as session:
+        await session.run("rm a; ln b a", journal=journal(machine))
+    reverse(machine)
+    assert not file.samefile(other)
+
+
+async def test_a_file_that_is_saved_by_way_of_a_backup_and_then_moved_is_one_file(machine, backend):
+    machine.write("work/a", "old")
+    async with machine.session(backend) as session:
+        await session.run("mv a a~; echo new > a; rm a~; mv a b", journal=journal(machine))
+    edit, move = steps_of(journal(machine))
+    assert (edit.before.size, edit.after.size) == (3, 4) and edit.path == move.source
 
 
 async def test_a_command_can_neither_read_nor_write_a_journal(machine, backend):

@@ -107,7 +107,6 @@ class Round:
         self.touched = set()  # What the turns have changed, by present path.
         self.frozen = set()  # What the user cannot edit in a way that has one right outcome.
         self.copied = set()  # The user's lines to which a turn has given a second place.
-        self.made_anew = set()  # If one of these is then renamed, it counts as a new file.
         self.done = []
         self.populate("", 0)
         for name in self.chance.sample(files := self.files(), min(len(files), 1)):
@@ -169,8 +168,7 @@ class Round:
         self.forget(new)
         self.origin = {moved(name): origin for name, origin in self.origin.items()}
         self.touched |= set(map(moved, self.touched))
-        self.frozen |= set(map(moved, self.frozen | ({old} & self.made_anew)))
-        self.made_anew |= set(map(moved, self.made_anew))
+        self.frozen |= set(map(moved, self.frozen))
 
     def command(self):
         """A random line for a turn's shell."""
@@ -197,7 +195,6 @@ class Round:
                 return f"sed -i 1s/.*/{stamp}/ {file}"
             case 4:
                 self.touch(file)
-                self.made_anew.add(file)
                 return f"mv {file} t && sed 1s/.*/{stamp}/ t > {file} && rm t"
             case 5:
                 self.touch(file)

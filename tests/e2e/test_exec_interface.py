@@ -182,7 +182,7 @@ def test_a_stray_git_in_a_shared_folder_makes_no_project(harness, model):
     assert "--skip-git-repo-check" in harness.exec("hi", cwd=mine, code=1).stderr
     model.script(run("touch own ../theirs"), "ok")
     harness.run("exec", "-s", "danger-full-access", "--skip-git-repo-check", "hi", cwd=mine)
-    assert harness.run("undo", cwd=mine).stdout.split()[-2:] == ["deleted", "own"]
+    assert harness.run("undo", "--all", cwd=mine).stdout.split()[-2:] == ["deleted", "own"]
 
 
 def test_a_turn_with_no_answer_says_so(harness, model):

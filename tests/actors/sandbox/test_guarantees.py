@@ -137,7 +137,7 @@ FILES = (
     *("out/file", "out/private", "added/file", "work/.triode/config.toml", "me/.cache/uv/a"),
     *("me/.ssh/id", "me/.git-credentials", "me/.npmrc", "me/.cache/huggingface/token"),
     *("me/.triode/auth.json", "me/.triode/skills/a/SKILL.md", "me/.codex/auth.json"),
-    "me/.bash_history",
+    *("me/.bash_history", "me/.triode/undo/journal"),
 )
 UNCHANGING = ("me", "out", "work/.git", "work/.triode", "work/.codex", "work/.agents")
 LARGE_BYTES = 2**29

@@ -180,7 +180,7 @@ async def test_an_unfinished_request_outlasts_compactions_and_stays_marked_as_st
 
 
 async def test_short_runs_do_not_each_pay_for_a_summary_that_they_drop(harness, model):
-    model.always(worker(4, summary=stall(), size=6000))
+    model.always(worker(4, summary=stall(), size=6400))
     async with drive(harness, model_context_window=10_000) as thread:
         await thread.turn("go")
     assert "nearly full" in next(r.text for r in reversed(model.requests) if not r.asks_for_summary)

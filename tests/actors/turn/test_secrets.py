@@ -46,12 +46,12 @@ def test_everyday_commands_show_no_secret(harness, model):
     header = server_settings("web", url=model.url, enabled=False, **{"http_headers.X-Id": F})
     harness.configure(f"trace = true\n{header}", env_key="LLM")
     write(harness.home / "auth.json", {"version": 1, "keys": {"x": {"key": D, "origin": "x"}}})
-    write(harness.user_home / ".bashrc", f"export LLM={B}\n# export {C} {D} {F}\n")
+    write(harness.user_home / "profile.sh", f"export LLM={B}\n# export {C} {D} {F}\n")
     write_tree(harness.work, {"a/b/.env.local": ENV_FILE, "app.py": f"pay('{A}')  # STRIPE"})
     write(harness.work / "AGENTS.md", f"Deploy with {C}.")
     harness.git("remote", "add", "origin", f"https://me:{E}@example.com/a.git")
     reading = run('. a/b/.env.local; echo "${#STRIPE_KEY}"')
-    commands = [run("grep -rn STRIPE ."), run("git remote -v"), run("grep export ~/.bashrc")]
+    commands = [run("grep -rn STRIPE ."), run("git remote -v"), run("grep export ~/profile.sh")]
     model.script(commands, reading, "ok")
     result = harness.exec("--json", "go")
     found, remotes, profile, length = model.requests[-1].outputs

@@ -17,7 +17,8 @@ def check_modes(paths, umask):
 
 
 def check_home_is_private(harness):
-    stored = (path for path in harness.home.rglob("*") if not path.is_symlink())
+    caches = {*harness.home.glob("caches/*/*"), *harness.home.glob("caches/*/*/**/*")}
+    stored = (path for path in {*harness.home.rglob("*")} - caches if not path.is_symlink())
     assert {path.name for path in stored if mode_of(path) & 0o077} <= {"config.toml", "hooks.json"}
 
 

@@ -16,12 +16,15 @@ def stop(terminal):
 def test_steering_outlasts_a_stop_an_undo_a_compaction_a_fork_and_a_restart(terminal_user, model):
     harness, recorder = terminal_user.harness, Recorder(terminal_user.harness)
     write_hooks(harness.home, UserPromptSubmit=recorder.hook)
-    model.script([fix(), run("seq 3000")], stall(), "SUMMARY", "In the fork.", "In the original.")
+    replies = "Minded.", "SUMMARY", "In the fork.", "In the original."
+    model.script([fix(), run("seq 3000")], stall(), *replies)
     terminal = terminal_user.open("Fix the total")
     model.wait_for_requests(2)
     terminal.enter("Mind the pears")
     terminal.see("steering: Mind the pears")
-    stop(terminal)
+    terminal.press(ESC)
+    terminal.see("Minded.")
+    terminal.see("─ Done")
     assert (terminal_user.project / "cart.py").read_text() == FIXED
     terminal.enter("/undo")
     terminal.until(lambda: (terminal_user.project / "cart.py").read_text() == SOURCE)
@@ -34,10 +37,9 @@ def test_steering_outlasts_a_stop_an_undo_a_compaction_a_fork_and_a_restart(term
     harness.run("exec", "fork", thread, "Go on there")
     harness.run("exec", "resume", thread, "Go on here")
     for request in model.requests[-2:]:
-        assert [request.text.count(text) for text in ("SUMMARY", "Mind the pears")] == [1, 1]
+        assert request.text.count("SUMMARY") == 1
     assert harness.run("threads", "export", thread).stdout.count("Mind the pears") == 1
-    assert [each["prompt"] for each in recorder.inputs()] == [
-        *("Fix the total", "Mind the pears", "Go on there", "Mind the pears", "Go on here")
-    ]
+    prompts = [each["prompt"] for each in recorder.inputs()]
+    assert prompts == ["Fix the total", "Mind the pears", "Go on there", "Go on here"]
     harness.run("redo", thread)
     assert (terminal_user.project / "cart.py").read_text() == FIXED

@@ -158,6 +158,11 @@ class Round:
                 self.touched |= twins
         self.touched.update(names)
 
+    def part(self, file):
+        """A turn puts a copy in the file's place, while any other names keep the original."""
+        if len(self.twins(file)) > 1:
+            self.copied |= users_lines(self.work / file)
+
     def forget(self, top):
         self.origin = {name: old for name, old in self.origin.items() if not below(name, top)}
 
@@ -192,9 +197,11 @@ class Round:
                 return f'x=$(sed "1s/.*/{stamp}/" {file}) && echo "$x" > {file}'
             case 3:
                 self.touch(file)
+                self.part(file)
                 return f"sed -i 1s/.*/{stamp}/ {file}"
             case 4:
                 self.touch(file)
+                self.part(file)
                 return f"mv {file} t && sed 1s/.*/{stamp}/ t > {file} && rm t"
             case 5:
                 self.touch(file)
@@ -241,6 +248,7 @@ class Round:
             return f"*** Delete File: {start}{file}"
         move = f"*** Move to: {start}{new}\n" * (kind == 2)
         if move:
+            self.part(file)
             self.touch(new)
             self.rename(file, new)
         return f"*** Update File: {start}{file}\n{move}-{lines[0]}\n+turn-{next(numbers)}"

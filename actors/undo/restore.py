@@ -191,8 +191,8 @@ class Restore:
         expected, wanted = edit.before, edit.after
         if current is None:
             if expected and wanted and expected is not UNKNOWN:
-                if expected.mode == wanted.mode and _is_same(expected, wanted):
-                    return None  # The turn only opened it, or wrote what was there.
+                if _is_without_effect(edit):
+                    return None
                 raise _Left("conflict", "moved or deleted since")
             return wanted
         if expected is None:
@@ -200,7 +200,7 @@ class Restore:
                 raise _Left("conflict", "something else is there now")
             return current
         if expected is not UNKNOWN and stat.S_IFMT(expected.mode) != stat.S_IFMT(current.mode):
-            if wanted and not _is_same(current, wanted):
+            if wanted and not (_is_same(current, wanted) or _is_without_effect(edit)):
                 raise _Left("conflict", "something else is there now")
             return current
         # Git rewrites its index even for `git status`.
@@ -262,6 +262,12 @@ def _is_known_by_time(edit: Edit, current: State) -> bool:
         return is_file(current)
     is_unsaved = not (edit.before and edit.before.content)
     return is_unsaved or bool(_DEPENDENCY.search(edit.path)) or _goes_in_place(edit, current)
+
+
+def _is_without_effect(edit: Edit) -> bool:
+    """Whether the turn only opened the file, set its time, or wrote what was there."""
+    old, new = edit.before, edit.after
+    return bool(old and new and old.mode == new.mode and (edit.keeps_content or _is_same(old, new)))
 
 
 def _changes_links(expected: State, wanted: State, current: State) -> bool:

@@ -164,6 +164,18 @@ async def test_a_file_that_is_saved_by_way_of_a_backup_and_then_moved_is_one_fil
     assert (edit.before.size, edit.after.size) == (3, 4) and edit.path == move.source
 
 
+async def test_a_file_that_only_got_a_new_time_may_be_removed_or_replaced(machine, backend):
+    removed, replaced = (machine.write(f"work/{name}", "old") for name in "ab")
+    async with machine.session(backend) as session:
+        await session.run("touch -h -d 2001-01-01 a b", journal=journal(machine))
+    assert len(steps_of(journal(machine))) == 2
+    removed.unlink()
+    replaced.unlink()
+    replaced.mkdir()
+    reverse(machine)
+    assert not removed.exists() and replaced.is_dir()
+
+
 async def test_a_command_can_neither_read_nor_write_a_journal(machine, backend):
     machine.write("work/a", "SECRET")
     folder = os.fsdecode(journal(machine).folder)

@@ -5,6 +5,8 @@ a new module beside old ones. So a long-lived process reads all the source into 
 imports from there whatever has changed on disk.
 """
 
+import binascii
+import marshal
 import os
 import sys
 import threading
@@ -19,14 +21,15 @@ _PACKAGE = str(Path(__file__).parents[2])
 # Short commands end before this, and so pay nothing.
 _LASTING_SECONDS = 0.5
 _FROM_MEMORY = """\
-import sys
+import binascii, marshal, sys, zlib
 from importlib.machinery import ModuleSpec
+kept = marshal.loads(zlib.decompress(binascii.a2b_base64({packed!a})))
 class Loader:
     def find_spec(name, *_):
         return ModuleSpec(name, Loader, is_package=True) if name.startswith("triode") else None
     def create_module(spec):
         return None
-    def exec_module(module, sources={sources!a}):
+    def exec_module(module, sources=kept):
         exec(sources.get(module.__name__, ""), vars(module))
 sys.meta_path.insert(0, Loader)
 """
@@ -90,7 +93,8 @@ def loader_of(package: str) -> str:
         return f"import sys; sys.path.append({os.path.dirname(_PACKAGE)!a})\n"
     inside = (path for path in _sources if path.startswith(folder))
     sources = {f"{package}.{Path(path).stem}": _sources[path] for path in inside}
-    return _FROM_MEMORY.format(sources=sources)
+    # It is passed as one argument, which Linux limits to 128 KB.
+    return _FROM_MEMORY.format(packed=binascii.b2a_base64(zlib.compress(marshal.dumps(sources))))
 
 
 class _Finder:

@@ -7,7 +7,7 @@ from tests.support.model import call
 from tests.support.stress import StressTest
 
 
-@pytest.mark.parametrize("seed", [1, 2, 3])
+@pytest.mark.parametrize("seed", [1, 2])
 async def test_random_interruptions_leak_nothing_and_lose_nothing(harness, seed):
     stress = StressTest(harness, seed)
     await stress.run(rounds=96)

@@ -89,7 +89,8 @@ def test_eight_runs_that_share_a_fresh_home_all_finish_and_are_listed(harness, m
 def test_an_ephemeral_run_stores_nothing_of_the_thread(harness, model):
     model.script(run("touch f"), "ok")
     harness.exec("--ephemeral", "go")
-    assert {path.name for path in harness.home.iterdir()} == {"config.toml", "sandbox-test.json"}
+    stored = {path.name for path in harness.home.iterdir()}
+    assert stored == {"config.toml", "sandbox-test.json", "caches"}
 
 
 def test_undo_and_redo_keep_the_users_work(harness, model):

@@ -1,9 +1,9 @@
 """Reads the settings of the user's package managers, and shows them to commands in a safe form."""
 
 import os
-import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from triode.actors.sandbox.folder import SessionFolder
 from triode.actors.sandbox.home import git_config_files
 from triode.actors.sandbox.permissions import denied
+from triode.actors.sandbox.public_registries import public_hosts
 from triode.actors.system.files import resolved
 from triode.pipeline.config.schema import SandboxConfig
 from triode.pipeline.paths import is_within
@@ -73,10 +74,14 @@ class ToolSettings:
                 )
                 self.redirects |= variable_for(file, copy, env)
         self.cleaned_variables = variables_without_credentials(env)
+
+        def is_trusted(path: Path) -> bool:
+            return not any(is_within(path, root) for root in permissions.write_roots)
+
         self.registries = find_registries(
             env,
             [(file.kind, text) for file, text, _ in texts],
-            lambda program: bool(shutil.which(program, path=env.get("PATH"))),
+            cache(partial(public_hosts, env=env, home=home, is_trusted=is_trusted)),
         )
 
 

@@ -19,15 +19,8 @@ from msgspec.structs import replace
 from triode.pipeline.hosts import is_host, plain_host
 from triode.pipeline.sandbox.tool_settings import Kind, certificates_named_in, maven_tree
 
-# Where each kind of tool goes when nothing is set. Most cannot be asked for all of these.
-_DEFAULTS = {
-    "python": ("index.python.example", "files.python.example"),
-    "node": ("index.node.example", "files.node.example"),
-    "cargo": ("index.cargo.example", "files.cargo.example"),
-    "go": ("index.go.example", "files.go.example"),
-    "maven": ("index.maven.example", "files.maven.example"),
-    "gradle": ("index.gradle.example", "files.gradle.example"),
-}
+# Gives the hosts where "python", "npm", "cargo", "go" or "mvn" goes when nothing is set.
+PublicHosts = Callable[[str], Sequence[str]]
 # Each names a file of the authorities that some tools trust.
 CERTIFICATE_VARIABLES = (
     *("SSL_CERT_FILE", "PIP_CERT", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO"),
@@ -93,10 +86,10 @@ def authorization_for(registries: Iterable[Registry], method: str, target: str) 
 
 
 def find_registries(
-    env: Mapping[str, str], files: Sequence[tuple[Kind, str]], has_program: Callable[[str], bool]
+    env: Mapping[str, str], files: Sequence[tuple[Kind, str]], public_hosts: PublicHosts
 ) -> Registries:
     """`files` are the texts of the tools' settings. A later one overrides an earlier one."""
-    finder = _Finder(env, files, has_program)
+    finder = _Finder(env, files, public_hosts)
     found = (finder.pip(), finder.uv(), finder.npm(), finder.cargo(), finder.go(), finder.java())
     logins = _netrc(finder.text("netrc"))
     registries = [
@@ -106,8 +99,8 @@ def find_registries(
     ]
     # A public index that is set by name keeps its files on the same other hosts.
     for tool in ("python", "cargo", "go"):
-        if any(each.host == _DEFAULTS[tool][0] for each in registries):
-            registries += _defaults(tool)
+        if any(each.host in public_hosts(tool)[:1] for each in registries):
+            registries += finder.defaults(tool)
     certificates = [*filter(None, map(env.get, CERTIFICATE_VARIABLES))]
     certificates += (path for _, text in files for path in certificates_named_in(text))
     unverified = frozenset(finder.unverified)
@@ -119,12 +112,16 @@ class _Finder:
         self,
         env: Mapping[str, str],
         files: Sequence[tuple[Kind, str]],
-        has_program: Callable[[str], bool],
+        public_hosts: PublicHosts,
     ) -> None:
         self.unverified: set[str] = set()
         self._env = env
         self._files = files
-        self._has_program = has_program
+        self._public_hosts = public_hosts
+
+    def defaults(self, tool: str) -> list[Registry]:
+        hosts = filter(is_host, self._public_hosts(tool))
+        return [Registry(host=host, port=443, tls=True, is_default=True) for host in hosts]
 
     def text(self, kind: Kind) -> str:
         return "\n".join(self._texts(kind))
@@ -134,7 +131,7 @@ class _Finder:
         values = _assignments(unfolded, "=:") | self._variables("PIP_")
         values = {name.lower().replace("_", "-"): value for name, value in values.items()}
         self.unverified.update(map(plain_host, values.get("trusted-host", "").split()))
-        yield from _in(values["index-url"]) if values.get("index-url") else _defaults("python")
+        yield from _in(values["index-url"]) if values.get("index-url") else self.defaults("python")
         yield from _in(f"{values.get('extra-index-url')} {values.get('find-links')}")
 
     def uv(self) -> Iterator[Registry]:
@@ -153,8 +150,8 @@ class _Finder:
             name = re.sub(r"\W", "_", str(index.get("name"))).upper()
             user, password = (variables.get(f"INDEX_{name}_{k}") for k in ("USERNAME", "PASSWORD"))
             yield from _in(index.get("url"), _basic(user, password))
-        if not any(index.get("default") for index in indexes) and self._has_program("uv"):
-            yield from _defaults("python")
+        if indexes and not any(index.get("default") for index in indexes):
+            yield from self.defaults("python")
 
     def npm(self) -> Iterator[Registry]:
         """Also pnpm, which reads the same settings."""
@@ -163,9 +160,7 @@ class _Finder:
         values = _assignments(text, "=")
         for name, value in self._variables("npm_config_").items():
             values[name if name.startswith("//") else name.lower()] = value
-        main = [*_in(values.get("registry"), _npm_login(values, ""))]
-        if not main and self._has_program("node"):
-            main = [*_defaults("node")]
+        main = [*_in(values.get("registry"), _npm_login(values, ""))] or self.defaults("npm")
         scoped = (url for name, url in values.items() if name.endswith(":registry"))
         registries = [*main, *(registry for url in scoped for registry in _in(url))]
         # A credential names its own place, with no scheme. A project may be what uses it.
@@ -191,27 +186,20 @@ class _Finder:
         for table in named.values():
             token = table.get("token")
             yield from _in(table.get("index") or table.get("registry"), token and str(token))
-        if "replace-with" not in named.get("crates-io", {}) and self._has_program("cargo"):
-            yield from _defaults("cargo")
+        if "replace-with" not in named.get("crates-io", {}):
+            yield from self.defaults("cargo")
 
     def go(self) -> Iterator[Registry]:
         values = _assignments(self.text("go"), "=")
         values |= {f"GO{name}": value for name, value in self._variables("GO").items()}
         yield from _in(values.get("GOPROXY"))
-        if self._has_program("go"):
-            proxy, checksums = _defaults("go")
-            yield from () if values.get("GOPROXY") else (proxy,)
-            yield from () if values.get("GOSUMDB") else (checksums,)
+        defaults = zip(("GOPROXY", "GOSUMDB"), self.defaults("go"), strict=False)
+        yield from (default for name, default in defaults if not values.get(name))
 
     def java(self) -> Iterator[Registry]:
         maven = [registry for text in self._texts("maven") for registry in self._maven(text)]
         mirrored = re.search(r"<mirrorOf>[^<]*(\*|central)", self.text("maven")) and maven
-        gradle = [*self._gradle()]
-        yield from (*maven, *gradle)
-        # Either may come with the project, as a wrapper.
-        if self._has_program("java"):
-            yield from () if mirrored else _defaults("maven")
-            yield from () if gradle and self.text("gradle script") else _defaults("gradle")
+        yield from (*maven, *self._gradle(), *(() if mirrored else self.defaults("mvn")))
 
     def _maven(self, text: str) -> Iterator[Registry]:
         if (root := maven_tree(text)) is None:
@@ -288,10 +276,6 @@ def _in(text: object, authorization: str | None = None) -> Iterator[Registry]:
                     # Only what a header can hold.
                     authorization=login if re.fullmatch(r"[!-~]+( [!-~]+)*", login or "") else None,
                 )
-
-
-def _defaults(tool: str) -> Iterator[Registry]:
-    return (Registry(host=host, port=443, tls=True, is_default=True) for host in _DEFAULTS[tool])
 
 
 def _basic(user: str | None, password: str | None) -> str | None:

@@ -35,7 +35,7 @@ def names_lead_to_loopback(monkeypatch, machine):
 
     monkeypatch.setattr("triode.actors.sandbox.route.look_up", look_up)
     # With these programs, the public registries would be asked for too.
-    monkeypatch.setattr("triode.pipeline.sandbox.registries._defaults", lambda tool: ())
+    monkeypatch.setattr("triode.actors.sandbox.tool_settings.public_hosts", lambda *_, **__: ())
 
 
 @pytest.fixture

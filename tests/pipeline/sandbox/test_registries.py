@@ -46,7 +46,9 @@ FILES = [
 
 
 def found(files=(), **env):
-    return [each for each in find_registries(env, files, bool).all if not each.is_default]
+    return [
+        each for each in find_registries(env, files, lambda tool: ()).all if not each.is_default
+    ]
 
 
 @pytest.mark.parametrize(("kind", "text", "authorization"), FILES)
@@ -99,14 +101,10 @@ def test_credentials_are_found_in_variables_and_in_netrc():
     assert variables_without_credentials(env) == {"PIP_INDEX_URL": URL}
 
 
-def test_the_public_registry_counts_only_for_a_tool_that_is_there_and_not_set():
-    def defaults(programs, **env):
-        return [
-            each for each in find_registries(env, (), programs.__contains__).all if each.is_default
-        ]
-
-    assert defaults([], PIP_INDEX_URL=URL) == []
-    assert len(defaults(["node"], PIP_INDEX_URL=URL)) == 1
+def test_the_public_registry_counts_only_for_a_tool_that_is_not_set():
+    found = find_registries({"PIP_INDEX_URL": URL}, (), lambda tool: [f"{tool}.example"]).all
+    public = {each.host for each in found if each.is_default}
+    assert public == {"npm.example", "cargo.example", "go.example", "mvn.example"}
 
 
 @pytest.mark.parametrize("kind", ["pip", "uv", "npm", "cargo", "go", "maven", "gradle", "netrc"])

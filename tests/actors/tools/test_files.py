@@ -2,14 +2,15 @@
 
 import json
 import os
+import shutil
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.support.embedded import Driver, drive
 from tests.support.model import call
 from tests.support.model.calls import edit, patch, run
+from tests.support.requirements import need
 from triode.actors.server.client import open_client
 from triode.pipeline.prompt.context import SPARE_BYTES
 from triode.pipeline.protocol import items, requests
@@ -179,9 +180,8 @@ async def test_only_the_edit_that_breaks_a_file_is_told_so(harness):
 
 
 async def test_a_language_server_reports_only_new_errors(harness):
-    ruff = Path(sys.executable).with_name("ruff")
-    if not ruff.exists():
-        pytest.skip("needs ruff")
+    need("ruff")
+    ruff = shutil.which("ruff")
     (harness.work / "a.py").write_text("print(old)\n")
     servers = {
         "ruff": {"command": str(ruff), "args": ["server"]},

@@ -134,7 +134,7 @@ def test_bad_input_is_answered_and_the_connection_lives_on(rpc, sent, id, code, 
 
 def test_ten_thousand_requests_at_once_get_ten_thousand_answers(rpc):
     ids = [f"n{number}" for number in range(10_000)]
-    rpc.send(*(json.dumps({"id": id, "method": "account/read"}).encode() for id in ids))
+    rpc.send(*(json.dumps({"id": id, "method": "thread/loaded/list"}).encode() for id in ids))
     answers = []
     while len(answers) < len(ids):
         answers += [message for message in [rpc.read()] if "method" not in message]

@@ -9,7 +9,7 @@ import httpx
 import trio
 from socksio import SOCKSError
 
-from triode.actors.providers.http import proxy_at, trusting
+from triode.actors.providers.http import proxy_at, read_up_to, trusting
 from triode.actors.sandbox.network import EVERYWHERE
 from triode.actors.sandbox.route import Route
 from triode.actors.tools.approvals import Declined
@@ -130,23 +130,18 @@ async def _send(
     """The response, and at most `MAX_BYTES` of its body, however well that is compressed."""
     context = trusting(None, env.get("SSL_CERT_FILE") or None, env.get("SSL_CERT_DIR") or None)
     request.extensions["timeout"] = {"connect": _SECONDS / 3}
-    body, host = bytearray(), request.headers["host"]
+    host = request.headers["host"]
     try:
         with trio.fail_after(_SECONDS):
             async with (
                 httpx.AsyncHTTPTransport(context, proxy=proxy_at(proxy, context)) as transport,
                 aclosing(await transport.handle_async_request(request)) as response,
             ):
-                # Leaving by a cancel scope, unlike `break`, unwinds the library's generators.
-                with trio.CancelScope() as enough:
-                    async for chunk in response.aiter_raw():
-                        body += chunk
-                        if len(body) >= MAX_BYTES:
-                            enough.cancel()
+                body = await read_up_to(response, MAX_BYTES)
         if "gzip" in response.headers.get("content-encoding", ""):
             return response, zlib.decompressobj(wbits=31).decompress(body, MAX_BYTES)
     except trio.TooSlowError:
         raise TriodeError(f"{host} took over {_SECONDS} seconds.") from None
     except (httpx.TransportError, SOCKSError, OSError, zlib.error) as error:
         raise TriodeError(f"Cannot read from {host}: {error or type(error).__name__}") from None
-    return response, bytes(body[:MAX_BYTES])
+    return response, body[:MAX_BYTES]

@@ -141,7 +141,7 @@ class HttpClient:
             request = self._request(path, headers | _FORM, urlencode(form).encode())
         try:
             async with aclosing(await self._transport.handle_async_request(request)) as response:
-                body = await _read(response, MAX_RESPONSE_BYTES)
+                body = await read_up_to(response, MAX_RESPONSE_BYTES)
         except _NETWORK_ERRORS as error:
             return self._network_fault(error)
         if response.status_code == 200:
@@ -238,7 +238,7 @@ async def _receive(response: httpx.Response, buffer: ResponseBuffer) -> Fault | 
     buffer.headers = dict(response.headers)
     content_type = buffer.headers.get("content-type", "")
     if response.status_code != 200 or "json" in content_type or "html" in content_type:
-        return _fault_from(response, await _read(response, _MAX_ERROR_BYTES))
+        return _fault_from(response, await read_up_to(response, _MAX_ERROR_BYTES))
     buffer.put([])
     splitter = EventSplitter()
     async for chunk in response.aiter_raw():
@@ -247,7 +247,8 @@ async def _receive(response: httpx.Response, buffer: ResponseBuffer) -> Fault | 
     return None
 
 
-async def _read(response: httpx.Response, limit: int) -> bytes:
+async def read_up_to(response: httpx.Response, limit: int) -> bytes:
+    """The raw body. It ends with the chunk that reaches `limit`."""
     body = bytearray()
     # Leaving by a cancel scope, unlike `break`, unwinds the library's generators.
     with trio.CancelScope() as enough:

@@ -5,10 +5,10 @@ from contextlib import asynccontextmanager
 
 import pytest
 import trio
-from trio.testing import wait_all_tasks_blocked
 
 from tests.support.actors import WriterEnd
 from tests.support.sampling import settings_with, target
+from tests.support.waiting import settled
 from triode.actors.extensions.base import Extension
 from triode.actors.system.channels import Reply
 from triode.actors.tool_pool import CallRequest, run_tool_pool
@@ -38,13 +38,13 @@ class Pool:
         self._released[call_id] = trio.Event()
         call = ToolCall(call_id, concurrency, json.dumps(arguments))
         await self.sender.send(request := CallRequest(call, Reply(), problem))
-        await wait_all_tasks_blocked()
+        await settled()
         return request.result
 
     async def release(self, *call_ids):
         for call_id in call_ids:
             self._released[call_id].set()
-        await wait_all_tasks_blocked()
+        await settled()
 
     async def _run(self, call, arguments):
         call.if_interrupted = lambda: ToolOutput("half", failed=True)

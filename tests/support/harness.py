@@ -37,6 +37,9 @@ def processes_with(variable, value, name=None):
 
 
 class Harness:
+    # Each home starts with what the sandbox's self-test found in earlier ones, to save its time.
+    _self_test_results = {}
+
     def __init__(self, folder, model):
         self.folder = folder
         self.model = model
@@ -56,6 +59,8 @@ class Harness:
             "TRIODE_TEST_HARNESS": str(folder),
         }
         (self.user_home / ".bash_profile").write_text(f"PATH='{self.env['PATH']}'\n")
+        self._self_test_file = self.home / "sandbox-test.json"
+        self._self_test_file.write_text(json.dumps(self._self_test_results))
         self.configure()
         self.git("init", "-q")
 
@@ -112,6 +117,11 @@ class Harness:
             for stray in self.processes():
                 with suppress(psutil.Error):
                     stray.kill()
+        with suppress(OSError, ValueError):
+            results = json.loads(self._self_test_file.read_text()).items()
+            # A failure or a fallback may be the test's own doing.
+            passed = {key: [name, 0] for key, (name, expiry) in results if name and not expiry}
+            self._self_test_results.update(passed)
         log = self.home / "log" / "triode.log"
         assert "Traceback" not in (log.read_text() if log.exists() else ""), log.read_text()
 

@@ -10,7 +10,7 @@ import trio
 
 from tests.support.requirements import granite_gguf
 from tests.support.tiny_model import REVISION, hub_routes, hub_server, tiny_repository
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, settled
 from triode.actors.providers.local import open_local_engines
 from triode.actors.providers.local.convert import Conversion
 from triode.pipeline.config.schema import Config
@@ -106,7 +106,7 @@ async def test_an_engine_that_died_is_started_again(settings_for, tiny_gguf):
         [worker] = workers()
         worker.kill()
         await eventually(lambda: not worker.is_running())
-        await trio.testing.wait_all_tasks_blocked(0.05)
+        await settled()
         second = await engines.resolve(settings_for(first.name))
         assert second.provider != first.provider
         assert len(workers()) == 1

@@ -16,6 +16,7 @@ import trio
 from msgspec import Struct
 from msgspec.structs import replace
 
+from triode.actors.batch.changes import Changes
 from triode.actors.config.load import find_project
 from triode.actors.sandbox.folder import SessionFolder
 from triode.actors.system.files import private_folder, resolved
@@ -30,7 +31,6 @@ from triode.pipeline.errors import TriodeError
 # Enough commits for `git log` and `git blame` to help. Later commits are never fetched.
 _HISTORY_DEPTH = 100
 _MAX_IDLE_CHECKOUTS = 4
-MAX_CHANGED_BYTES = 32 * 2**20
 _LEAST_FREE_BYTES = 2**20
 _COPY_SECONDS = 1800
 
@@ -48,38 +48,13 @@ class BaseCheckout(Struct, frozen=True):
 
 
 class WorkingCopy:
-    """The folder in which one run works.
-
-    Its diff is made with the base checkout's repository, never with the `.git` that the model could
-    change.
-    """
+    """The folder in which one run works."""
 
     def __init__(self, git: Git, base: BaseCheckout, folder: SessionFolder, subfolder: str) -> None:
         self.root = folder.path / "repo"
         self.cwd = self.root / subfolder
         self.commit = base.commit
-        self._baseline = base.tree
-        git = git.with_env(
-            GIT_DIR=base.path / ".git",
-            GIT_INDEX_FILE=folder.temp / "index",
-            GIT_OBJECT_DIRECTORY=folder.spill,
-        )
-        self._snapshots = Snapshots(git, self.root)
-        (folder.spill / "info").mkdir()
-        (folder.spill / "info" / "alternates").write_bytes(bytes(base.path / ".git/objects"))
-        # The copy keeps its mtime, by which git decides whether it can trust the files' mtimes.
-        shutil.copy2(base.path / ".git" / "index", folder.temp / "index")
-
-    async def set_baseline(self) -> None:
-        """Leaves what has changed so far out of the diff."""
-        if (await self._snapshots.stage()).any:
-            self._baseline = await self._snapshots.git.write_tree()
-
-    async def diff(self) -> tuple[bytes, list[str]]:
-        """Returns the patch, and the files left out of it as too large or unreadable."""
-        staged = await self._snapshots.stage(MAX_CHANGED_BYTES)
-        patch = await self._snapshots.diff(self._baseline, "--binary") if staged.any else b""
-        return patch, staged.left_out
+        self.changes = Changes(git, base.path / ".git", base.tree, self.root, folder)
 
     def is_out_of_space(self) -> bool:
         return shutil.disk_usage(self.root.parent).free < _LEAST_FREE_BYTES

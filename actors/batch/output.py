@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from triode.actors.storage.store import ThreadStore
 from triode.actors.system.files import private_folder, read_text, replace_file, resolved
+from triode.pipeline.batch.conditions import Plan
 from triode.pipeline.batch.runs import (
     DIFF,
     FORMAT,
@@ -30,7 +31,8 @@ from triode.pipeline.batch.runs import (
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.json_text import encode_lines
 
-RESULTS = "results.jsonl"
+RESULTS, TOTALS, PLAN = "results.jsonl", "batch.json", "plan.json"
+_Stored = TypeVar("_Stored")
 
 
 class _Versioned(Struct):
@@ -62,6 +64,15 @@ class Results:
             file.seek(0)
             yield from (o for number, o in self._lines(file) if last.get(o.key) == number)
 
+    def plan(self) -> Plan:
+        """Empty for a folder from before plans were stored."""
+        return _read_own(self.folder / PLAN, Plan())
+
+    def spent(self) -> Spent:
+        """What every command on this folder has spent, in unfinished and repeated runs too."""
+        totals = _read_own(self.folder / TOTALS, _Totals(FORMAT, 0, 0))
+        return Spent(totals.tokens, totals.cost)
+
     def read(self, run_folder: str, name: str) -> bytes:
         """The folder may have come from anyone, so nothing outside it is read."""
         path = resolved(self.folder / run_folder / name)
@@ -89,8 +100,8 @@ class OutputFolder(Results):
     def __init__(self, folder: Path, home: Path) -> None:
         super().__init__(folder)
         self._store = ThreadStore(home)
-        self._totals_file = folder / "batch.json"
-        self._totals = _read_totals(self._totals_file)
+        self._totals_file = folder / TOTALS
+        self._totals = _read_own(self._totals_file, _Totals(FORMAT, 0, 0))
 
     def check_models(self, models: dict[str, str], may_differ: bool) -> None:
         """Records each variant's model, and refuses one that differs from its earlier results'."""
@@ -114,10 +125,6 @@ class OutputFolder(Results):
             self._store_thread(outcome.thread_id, finished.transcript)
         with self._file.open("ab") as file:
             file.write(encode_lines([outcome]))
-
-    def spent(self) -> Spent:
-        """What every command on this folder has spent, in unfinished and repeated runs too."""
-        return Spent(self._totals.tokens, self._totals.cost)
 
     def save_spent(self, spent: Spent) -> None:
         self._save(replace(self._totals, tokens=spent.tokens, cost=spent.cost))
@@ -157,10 +164,10 @@ def open_output(folder: Path, home: Path) -> Iterator[OutputFolder]:
         os.close(lock)
 
 
-def _read_totals(file: Path) -> _Totals:
+def _read_own(file: Path, default: _Stored) -> _Stored:
     if (text := read_text(file)) is None:
-        return _Totals(FORMAT, 0, 0)
+        return default
     try:
-        return msgspec.json.decode(text, type=_Totals)
+        return msgspec.json.decode(text, type=type(default))
     except msgspec.DecodeError as error:
         raise TriodeError(f"{file} is not a batch's ({error}); move it") from None

@@ -14,6 +14,7 @@ DEFAULT_VARIANT = "default"
 # `limit`: the turn met one of the task's limits. `failed`: the turn failed. `error`: a step before
 # or after the turn failed.
 Status = Literal["completed", "limit", "failed", "error"]
+TestStatus = Literal["passed", "failed", "skipped"]
 Key = tuple[str, str, int]
 
 
@@ -24,6 +25,7 @@ class BatchOptions(Struct, frozen=True):
     setup_has_network: bool
     total_cost: float | None
     hidden_from_model: tuple[str, ...]  # The task file and the results, which give answers away.
+    shell: tuple[str, ...] = ("bash", "-eo", "pipefail")  # What runs `setup` and `check`.
 
 
 class Source(Struct, frozen=True):
@@ -39,6 +41,7 @@ class PlannedTask(Struct, frozen=True):
 
     task: Task
     source: Source
+    columns: dict[str, Any] = {}  # The row's other cells.
 
 
 class Run(Struct, frozen=True):
@@ -49,6 +52,8 @@ class Run(Struct, frozen=True):
     variant: str
     repeat: int
     folder: str  # Where its files go, relative to the output folder.
+    columns: dict[str, Any] = {}
+    hidden: bytes = b""  # The task's hidden folder as a tar file, since workers share no disk.
 
     @property
     def key(self) -> Key:
@@ -60,6 +65,15 @@ class Run(Struct, frozen=True):
         return profile | self.task.settings
 
 
+class Retry(Struct, frozen=True):
+    """An earlier try at a run, whose result was put aside or that had none."""
+
+    reason: str
+    tokens: int = 0
+    cost: float | None = None
+    was_scored: bool = False  # It failed its check, so the run has had a second chance.
+
+
 class Outcome(Struct, frozen=True, kw_only=True):
     """A line of results.jsonl."""
 
@@ -68,7 +82,11 @@ class Outcome(Struct, frozen=True, kw_only=True):
     variant: str = DEFAULT_VARIANT
     repeat: int = 1
     status: Status
-    passed: bool | None
+    passed: bool | None  # None without a check, and after a fault that is not the model's.
+    score: float | None = None  # From 0 to 1: the share of tests that passed, or a reward.
+    tests: dict[str, TestStatus] = {}
+    flags: tuple[str, ...] = ()  # Reasons to doubt a pass.
+    changed: bool | None = None  # Whether the diff holds anything. None if that is not known.
     answer: str = ""
     error: str | None = None
     warnings: tuple[str, ...] = ()
@@ -79,9 +97,16 @@ class Outcome(Struct, frozen=True, kw_only=True):
     output_tokens: int = 0
     cost: float | None = None
     seconds: float = 0
+    retries: tuple[Retry, ...] = ()  # What they spent is not in the figures above.
     model: str | None = None
+    settings: dict[str, Any] = {}
+    limits: dict[str, float] = {}
+    version: str | None = None  # Of triode.
     thread_id: str | None = None
+    repo: str | None = None  # An absolute path, or a URL without its password.
+    subfolder: str = ""
     commit: str | None = None
+    columns: dict[str, Any] = {}
     folder: str
     task_digest: str
 
@@ -135,7 +160,7 @@ def runs_of(planned: PlannedTask, variants: Collection[str], repeats: int) -> It
     for repeat in range(1, repeats + 1):
         for variant in variants:
             folder = own if alone else f"{own}/{folder_name(variant)}-{repeat}"
-            yield Run(planned.task, planned.source, variant, repeat, folder)
+            yield Run(planned.task, planned.source, variant, repeat, folder, planned.columns)
 
 
 def pending_filter(outcomes: Iterable[Outcome], retry_failed: bool) -> Callable[[Run], bool]:

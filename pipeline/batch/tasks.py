@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections.abc import Container, Iterable, Iterator, Set
 from itertools import chain, islice
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -22,6 +22,7 @@ Row = tuple[int, dict[str, Any]]
 # Other braces, as in code or JSON, are plain text.
 _PLACEHOLDER = re.compile(r"\{(\{\w[\w -]*\})\}|\{(\w[\w -]*)\}")
 LIMITS = ("max_steps", "max_tokens", "max_cost", "max_time")
+PHASE_LIMITS = ("max_setup_time", "max_check_time")
 # A script is one argument of the shell, which the kernel limits.
 Script = Annotated[str, Meta(max_length=30_000)]
 Amount = Annotated[float, Meta(gt=0, le=1e9)]
@@ -31,7 +32,7 @@ _PERMISSION = re.compile(
     re.IGNORECASE,
 )
 _MAX_FOLDER_BYTES = 200
-_OWN_FILES = ("results.jsonl", "batch.json", "report.html")
+_OWN_FILES = ("results.jsonl", "batch.json", "plan.json", "report.html")
 
 
 class Task(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -49,11 +50,21 @@ class Task(Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_tokens: Count | None = None
     max_cost: Amount | None = None
     max_time: Amount | None = None
+    max_setup_time: Amount | None = None
+    max_check_time: Amount | None = None
+    env: dict[str, str] | None = None
+    cwd: str | None = None
+    image: str | None = None
+    hidden: str | None = None  # A folder that is laid over the copy for the check.
+    solution: Script | None = None  # For `--oracle`: a script, or the name of a patch file.
+    junit: str | None = None  # A pattern for the JUnit XML files that the check writes.
+    # With "state", the check runs where the model worked, since no diff can hold the result.
+    grade: Literal["diff", "state"] = "diff"
 
     @property
     def digest(self) -> str:
         """Identifies what the task asks. Limits are left out, so raising one keeps the results."""
-        asked = msgspec.structs.replace(self, **dict.fromkeys(LIMITS))
+        asked = msgspec.structs.replace(self, **dict.fromkeys((*LIMITS, *PHASE_LIMITS)))
         return hashlib.sha256(msgspec.json.encode(asked, order="sorted")).hexdigest()[:16]
 
     @property
@@ -234,7 +245,7 @@ def _value(key: str, cell: object) -> object:
         raise TriodeError(f"{key} holds a NUL character")
     if key in ("setup", "check") and cell.strip() in ("TRUE", "FALSE"):
         return cell.strip().lower()  # A spreadsheet takes these two commands for its own values.
-    return _number(key, cell.strip()) if key in LIMITS else cell.strip()
+    return _number(key, cell.strip()) if key in LIMITS + PHASE_LIMITS else cell.strip()
 
 
 def _number(key: str, text: str) -> str:

@@ -8,23 +8,22 @@ import os
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager
-from pathlib import Path
 from typing import Any, Protocol
 
 import trio
 from msgspec import Struct
 from msgspec.structs import replace
 
-from triode.pipeline.batch.runs import Deferred, FinishedRun, Outcome, Run, RunResult, Source, Spent
+from triode.pipeline.batch.runs import Deferred, FinishedRun, Outcome, Run, RunResult, Spent
 from triode.pipeline.errors import TriodeError, explained, mentions_internal_error
 from triode.pipeline.json_text import valid_unicode
-from triode.pipeline.protocol.commands import TIMED_OUT, CommandExec
+from triode.pipeline.protocol.commands import TIMED_OUT
 from triode.pipeline.protocol.threads import LIMIT_REACHED
 from triode.pipeline.redaction import Redactor
 from triode.ui.api import Agent, Result, Thread, TurnFailed, events
+from triode.ui.batch.environment import Environment, Phase, WorkingCopy
 
 ReportSpending = Callable[[Spent], Awaitable[None]]
-_LOG_BYTES = 2**16
 _DIFF_SECONDS = 300
 _NO_SPACE = os.strerror(errno.ENOSPC)
 
@@ -63,27 +62,13 @@ class WorkerPool:
                 self._loads[worker] -= 1
 
 
-class WorkingCopy(Protocol):
-    """A run's own copy of the repository. `actors/batch/checkouts.py` implements it."""
-
-    root: Path
-    cwd: Path
-    commit: str | None
-
-    async def set_baseline(self) -> None: ...
-    async def diff(self) -> tuple[bytes, list[str]]: ...
-    def is_out_of_space(self) -> bool: ...
-
-
 class LocalWorker(Struct, frozen=True, eq=False):
     """Does runs in this process, each as a thread of one shared agent."""
 
     agent: Agent
-    open_copy: Callable[[Source], AbstractAsyncContextManager[WorkingCopy]]
+    open_environment: Callable[[Run], AbstractAsyncContextManager[Environment]]
     transcript_of: Callable[[str], bytes]
-    settings_for: Callable[[Run, WorkingCopy], dict[str, Any]]  # Always includes `max_time`.
     redactor_for: Callable[[Run, WorkingCopy | None], Awaitable[Redactor]]
-    setup_has_network: bool
     hidden_from_model: tuple[str, ...]
 
     async def run(self, run: Run, report_spending: ReportSpending) -> RunResult:
@@ -101,7 +86,6 @@ class _Attempt:
         self._worker = worker
         self._run = run
         self._report_spending = report_spending
-        self._settings: dict[str, Any] = {}
         self._spent = Spent()
         self._diff = b""
         self._log = ""
@@ -118,9 +102,9 @@ class _Attempt:
     async def execute(self) -> RunResult:
         started = time.monotonic()
         try:
-            async with self._worker.open_copy(self._run.source) as copy:
-                self._update(commit=copy.commit)
-                if deferred := await self._run_in(copy):
+            async with self._worker.open_environment(self._run) as environment:
+                self._update(commit=environment.copy.commit)
+                if deferred := await self._run_in(environment):
                     return deferred
         except Exception as error:
             self._update(status="error", error=await self._describe(error))
@@ -148,31 +132,31 @@ class _Attempt:
             self._update(warnings=(*self._outcome.warnings, warning))
             return b""
 
-    async def _run_in(self, copy: WorkingCopy) -> Deferred | None:
-        task = self._run.task
-        try:  # First, so that a missing key or profile costs no set-up.
-            self._settings = self._worker.settings_for(self._run, copy)
-            config = self._settings | {"sandbox.deny_read": list(self._worker.hidden_from_model)}
+    async def _run_in(self, environment: Environment) -> Deferred | None:
+        task, copy = self._run.task, environment.copy
+        if task.setup:
+            await self._set_up(task.setup, environment)
+        try:
+            hidden = {"sandbox.deny_read": list(self._worker.hidden_from_model)}
+            config = environment.settings() | hidden
             thread = await self._worker.agent.start(
                 cwd=copy.cwd, config=config, on_event=self._on_event
             )
         except TriodeError as error:
             return _blocked_by(error)
         async with thread:
-            if task.setup:
-                await self._set_up(task.setup, copy)
             if deferred := await self._run_turn(thread):
                 return deferred
         # Here the thread's background jobs have ended, and the check has not yet written any files.
         await self._make_diff(copy)
         if task.check:
-            self._update(passed=await self._shell("check", task.check, copy) == 0)
+            self._update(passed=await self._shell("check", task.check, environment) == 0)
         return None
 
-    async def _set_up(self, script: str, copy: WorkingCopy) -> None:
-        if code := await self._shell("setup", script, copy):
+    async def _set_up(self, script: str, environment: Environment) -> None:
+        if code := await self._shell("setup", script, environment):
             raise TriodeError(f"setup ended with {_describe_exit(code)}; see commands.log")
-        await copy.set_baseline()
+        await environment.copy.changes.set_baseline()
 
     async def _run_turn(self, thread: Thread) -> Deferred | None:
         task = self._run.task
@@ -193,7 +177,7 @@ class _Attempt:
 
     async def _make_diff(self, copy: WorkingCopy) -> None:
         with trio.move_on_after(_DIFF_SECONDS) as limit:
-            self._diff, left_out = await copy.diff()
+            self._diff, left_out = await copy.changes.diff()
         if limit.cancelled_caught:
             raise TriodeError(f"making the diff took more than {_DIFF_SECONDS} s")
         if left_out:
@@ -201,24 +185,13 @@ class _Attempt:
             warning = f"{len(left_out)} file(s) are {why}, such as {left_out[-1]}."
             self._update(warnings=(*self._outcome.warnings, warning))
 
-    async def _shell(self, name: str, script: str, copy: WorkingCopy) -> int:
-        granted = name == "setup" and self._worker.setup_has_network
-        network = {"sandbox_workspace_write.network_access": True} if granted else {}
-        ended = await self._worker.agent.client.call(
-            CommandExec(
-                ("bash", "-c", f"exec 2>&1; {script}"),
-                cwd=str(copy.cwd),
-                config=self._settings | network,
-                granted_paths=(str(copy.root / ".git"),),  # The diff does not rely on it.
-                timeout_ms=round(self._settings["max_time"] * 1000),
-                output_bytes_cap=_LOG_BYTES,
-            )
-        )
-        if ended.exit_code and copy.is_out_of_space():
+    async def _shell(self, phase: Phase, script: str, environment: Environment) -> int:
+        ended = await environment.run(phase, script)
+        if ended.exit_code and environment.copy.is_out_of_space():
             raise TriodeError(_NO_SPACE)
-        redactor = await self._worker.redactor_for(self._run, copy)
+        redactor = await self._worker.redactor_for(self._run, environment.copy)
         shown = redactor.redact(f"$ {script}\n{ended.stdout}{ended.stderr}")
-        self._log += f"{shown}\n[{name}: {_describe_exit(ended.exit_code)}]\n"
+        self._log += f"{shown}\n[{phase}: {_describe_exit(ended.exit_code)}]\n"
         return ended.exit_code
 
     async def _on_event(self, event: events.Event) -> None:

@@ -31,8 +31,9 @@ from triode.pipeline.protocol.base import Transport
 from triode.pipeline.protocol.handshake import caller_from
 from triode.pipeline.redaction import Redactor
 from triode.ui.api.agent import open_agent_for
+from triode.ui.batch.environment import Environment, WorkingCopy
 from triode.ui.batch.remote import serve_batch
-from triode.ui.batch.worker import LocalWorker, WorkingCopy
+from triode.ui.batch.worker import LocalWorker
 
 DEFAULT_TASK_SECONDS = 3600
 _ROOTS = "sandbox_workspace_write.writable_roots"
@@ -85,15 +86,13 @@ async def open_local_worker(options: BatchOptions) -> AsyncIterator[LocalWorker]
     ):
         transcript_of = partial(_transcript, ThreadStore(caller.home))
         hidden = (*list_from_flags("sandbox.deny_read"), *options.hidden_from_model)
-        yield LocalWorker(
-            agent,
-            copies.open,
-            transcript_of,
-            settings_for,
-            redactor_of,
-            options.setup_has_network,
-            hidden,
-        )
+
+        @asynccontextmanager
+        async def open_environment(run: Run) -> AsyncIterator[Environment]:
+            async with copies.open(run.source) as copy:
+                yield Environment(agent, options, copy, settings_for(run, copy))
+
+        yield LocalWorker(agent, open_environment, transcript_of, redactor_of, hidden)
 
 
 async def work(transport: Transport) -> None:

@@ -28,6 +28,7 @@ from triode.pipeline.protocol import requests
 from triode.pipeline.protocol.handshake import ServerStatusRead
 from triode.pipeline.protocol.notifications import TurnCompleted
 from triode.pipeline.protocol.settings import SetupRead
+from triode.ui import humanize
 from triode.ui.opening import Opening
 from triode.ui.terminal.actions import Actions
 from triode.ui.terminal.asker import Asker
@@ -48,7 +49,6 @@ from triode.ui.terminal.dialogs.setup import ThreadPicker, ask_provider, ask_tru
 from triode.ui.terminal.input.composer import Composer, PromptHistory
 from triode.ui.terminal.keyboard import Keyboard
 from triode.ui.terminal.outbox import UserOutbox
-from triode.ui.terminal.render import humanize
 from triode.ui.terminal.render.cells import Note
 from triode.ui.terminal.render.rows import ACCENT, BOLD, FAINT
 from triode.ui.terminal.router import InputRouter

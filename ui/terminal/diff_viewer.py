@@ -4,9 +4,9 @@ from collections.abc import Callable
 from functools import cached_property
 
 from triode.pipeline.protocol.diffs import Diff
+from triode.ui import humanize
 from triode.ui.terminal.device.keys import Key
 from triode.ui.terminal.pager import Pager
-from triode.ui.terminal.render import humanize
 from triode.ui.terminal.render.calls import line_counts
 from triode.ui.terminal.render.diff import ReviewedFile, part_rows
 from triode.ui.terminal.render.rows import (

@@ -9,8 +9,8 @@ import trio
 from triode.pipeline.protocol.overrides import MODES
 from triode.pipeline.protocol.threads import ThreadSettings, TokenCounts, TokenUsage, TurnError
 from triode.pipeline.text import spelled_line
+from triode.ui import humanize
 from triode.ui.terminal.chat import Chat, RunningTurn, queued_message
-from triode.ui.terminal.render import humanize
 from triode.ui.terminal.render.cells import GOAL_STATES, goal_tokens, tree_rows
 from triode.ui.terminal.render.rows import (
     ACCENT,

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from triode.pipeline.protocol import items
 from triode.pipeline.protocol.threads import Turn
-from triode.ui.terminal.render import humanize
+from triode.ui import humanize
 from triode.ui.terminal.render.cells import BULLET, Cell, TurnEnd, cell_rows, cut_mark, notice
 from triode.ui.terminal.render.reads import Reads, looks_of
 from triode.ui.terminal.render.rows import INDENT, Layout, Row, prefixed, spaced

@@ -7,10 +7,10 @@ from triode.actors.server.client import Client
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.requests import ThreadSettingsUpdate
 from triode.pipeline.protocol.settings import ListedSetting, SettingSave, SettingsList, SetupRead
+from triode.ui import humanize
 from triode.ui.terminal.chat import Chat
 from triode.ui.terminal.dialogs.widgets import Menu, Picker, TextEntry, paragraphs, search_labels
 from triode.ui.terminal.input.composer import Composer
-from triode.ui.terminal.render import humanize
 from triode.ui.terminal.render.cells import notice, warning
 from triode.ui.terminal.render.choices import Choice
 from triode.ui.terminal.render.rows import FAINT

@@ -17,11 +17,11 @@ from triode.pipeline.protocol.extensions import (
     SkillsList,
 )
 from triode.pipeline.text import spelled_out
+from triode.ui import humanize
 from triode.ui.terminal.chat import Chat
 from triode.ui.terminal.dialogs.widgets import Picker, search_labels
 from triode.ui.terminal.input.composer import Composer
 from triode.ui.terminal.input.draft import TypedMessage
-from triode.ui.terminal.render import humanize
 from triode.ui.terminal.render.cells import Note, failure, notice, warning
 from triode.ui.terminal.render.choices import Choice
 from triode.ui.terminal.render.rows import ACCENT, BAD, BOLD, FAINT, GOOD, PLAIN, WARN, Row

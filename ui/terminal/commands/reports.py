@@ -16,9 +16,9 @@ from triode.pipeline.protocol.requests import (
     UsageRow,
 )
 from triode.pipeline.text import spelled_out
+from triode.ui import humanize
 from triode.ui.terminal.chat import Chat
 from triode.ui.terminal.dialogs.widgets import Menu
-from triode.ui.terminal.render import humanize
 from triode.ui.terminal.render.cells import Note, notice
 from triode.ui.terminal.render.choices import Choice
 from triode.ui.terminal.render.rows import ACCENT, BOLD, FAINT, PLAIN, Row

@@ -12,8 +12,8 @@ from triode.pipeline.protocol.requests import ALL_SOURCES, ThreadList, ThreadTur
 from triode.pipeline.protocol.settings import ProviderOffer, ProviderSave, TrustRequest, TrustSave
 from triode.pipeline.protocol.threads import Thread
 from triode.pipeline.text import spelled_out
+from triode.ui import humanize
 from triode.ui.terminal.dialogs.widgets import Body, Dialogs, Menu, Picker, TextEntry, paragraphs
-from triode.ui.terminal.render import humanize
 from triode.ui.terminal.render.choices import Choice
 from triode.ui.terminal.render.rows import ACCENT, BAD, FAINT, PLAIN, WARN, Row, clip, text_of
 from triode.ui.text import one_line

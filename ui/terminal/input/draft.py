@@ -20,8 +20,8 @@ from triode.pipeline.protocol.items import (
     TextInput,
     UserMessage,
 )
+from triode.ui import humanize
 from triode.ui.terminal.device.keys import Key, Paste
-from triode.ui.terminal.render import humanize
 from triode.ui.terminal.render.rows import (
     ACCENT,
     CARET,

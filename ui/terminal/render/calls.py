@@ -8,7 +8,7 @@ from triode.pipeline.protocol import items
 from triode.pipeline.protocol.diffs import ChangedFile
 from triode.pipeline.protocol.items import Change
 from triode.pipeline.text import spelled_line, spelled_out
-from triode.ui.terminal.render import humanize
+from triode.ui import humanize
 from triode.ui.terminal.render.rows import (
     ACCENT,
     BAD,

@@ -9,7 +9,7 @@ from triode.pipeline.protocol import items
 from triode.pipeline.protocol.extensions import ROOT, AgentStatus, AgentSummary
 from triode.pipeline.protocol.notifications import PlanUpdated
 from triode.pipeline.protocol.threads import Goal, GoalStatus, Turn
-from triode.ui.terminal.render import humanize
+from triode.ui import humanize
 from triode.ui.terminal.render.calls import (
     MARKS,
     command_rows,

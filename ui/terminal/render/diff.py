@@ -12,9 +12,10 @@ from msgspec import Struct
 from triode.pipeline.diffs import Extent, changed_words, partners
 from triode.pipeline.protocol.diffs import ChangedFile
 from triode.pipeline.text import spelled_line, spelled_out
+from triode.ui.syntax import language_of
 from triode.ui.terminal.render.calls import FileDiff, numbered
 from triode.ui.terminal.render.fallback import or_plain
-from triode.ui.terminal.render.highlight import highlight, language_of
+from triode.ui.terminal.render.highlight import highlight
 from triode.ui.terminal.render.rows import (
     BAD,
     BOLD,

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from triode.pipeline.protocol import items
 from triode.pipeline.text import spelled_line
-from triode.ui.terminal.render import humanize
+from triode.ui import humanize
 from triode.ui.terminal.render.calls import MARKS
 from triode.ui.terminal.render.rows import BOLD, FAINT, PLAIN, Layout, Row, clip, width_of
 

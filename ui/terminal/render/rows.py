@@ -11,7 +11,7 @@ from typing import Any, Literal
 import urwid
 from msgspec import Struct
 
-from triode.ui.terminal.render import humanize
+from triode.ui import humanize
 from triode.ui.text import printable
 
 urwid.set_encoding("utf-8")

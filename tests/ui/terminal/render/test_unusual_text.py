@@ -11,6 +11,7 @@ from pygments.token import Keyword
 from tests.support.fuzzing import odd_text
 from triode.pipeline.protocol import items
 from triode.pipeline.protocol.threads import Turn
+from triode.ui import syntax
 from triode.ui.terminal.dialogs.widgets import Menu, paragraphs
 from triode.ui.terminal.pager import Pager
 from triode.ui.terminal.render import fallback, highlight, rows
@@ -105,7 +106,7 @@ def test_a_lexer_that_backtracks_without_end_is_given_up(monkeypatch):
         name = "Endless"
         tokens = {"root": [(r"(a+)+b", Keyword)]}
 
-    monkeypatch.setattr(highlight, "_lexer", lambda language: Endless())
+    monkeypatch.setattr(syntax, "_lexer", lambda language: Endless())
     assert highlight.highlight("a" * 99, "python")[0] == [(PLAIN, "a" * 99)]
 
 

@@ -19,6 +19,7 @@ The controller also starts turns by itself, when one has ended: for steers that 
 over, or else, if the turn went well, for the first queued input or for the goal.
 """
 
+import math
 from collections.abc import Awaitable, Callable
 from contextlib import closing
 from functools import partial
@@ -34,7 +35,7 @@ from triode.actors.system.channels import Reply
 from triode.actors.system.faults import contained, start_contained
 from triode.actors.transcript_writer import Flush, JournalEntry
 from triode.actors.turn import rewind
-from triode.actors.turn.inbox import PendingInput, read_input
+from triode.actors.turn.inbox import PendingInput, read_context, read_injected, read_input
 from triode.actors.turn.loop import TurnTask, run_turn
 from triode.actors.turn.queue import Queue
 from triode.actors.turn.resources import SessionResources
@@ -64,7 +65,7 @@ from triode.pipeline.protocol.extensions import (
     ReviewStart,
     ReviewStarted,
 )
-from triode.pipeline.protocol.overrides import overrides_of
+from triode.pipeline.protocol.overrides import overrides_of, with_overrides
 from triode.pipeline.protocol.settings import settings_updated
 from triode.pipeline.protocol.threads import ThreadSettings
 from triode.pipeline.protocol.worktrees import WorktreeMerge
@@ -155,6 +156,8 @@ class TurnController:
                 await self._start(request, reply)
             case requests.TurnSteer():
                 await self._steer(request, reply)
+            case requests.ThreadInjectItems():
+                await self._inject(request, reply)
             case requests.TurnInterrupt():
                 self._interrupt(request, reply)
             case requests.TurnBackground():
@@ -184,7 +187,7 @@ class TurnController:
             case goals.ThreadCheck():
                 await self._check(request.command, reply)
             case requests.ThreadShellCommand():
-                await self._shell_command(request.command, reply)
+                await self._shell_command(request, reply)
             case requests.ThreadCompactStart():
                 await self._compact(request.focus, reply)
             case ReviewStart():
@@ -244,9 +247,10 @@ class TurnController:
             self._session.goals.expect(received.typed.id, terms)
         if turn := await self._running():
             thread_settings(caller, self._journal.state)  # Raises, so that no bad setting is kept.
-            self._caller = caller
         else:
-            turn = await self._new_turn(caller, request.output_schema)
+            tier = {"service_tier": t} if (t := request.service_tier_for_turn) else {}
+            turn = await self._new_turn(with_overrides(caller, tier, None), request.output_schema)
+        self._caller = caller
         answer = _acknowledge(reply, requests.TurnResult(turn_of(turn.began)))
         await self._add_input(turn, received, answer)
 
@@ -261,7 +265,19 @@ class TurnController:
         await self._add_input(turn, received, _acknowledge(reply, requests.Steered(turn.id)))
 
     async def _read(self, request: requests.TurnStart | requests.TurnSteer) -> InputRecord:
-        return await read_input(request.input, self._caller.cwd, request.client_user_message_id)
+        received = await read_input(request.input, self._caller.cwd, request.client_user_message_id)
+        if (entries := request.additional_context) is None:
+            return received
+        return replace(received, context=await read_context(entries, self._session.secrets))
+
+    async def _inject(self, request: requests.ThreadInjectItems, reply: Reply[Any]) -> None:
+        messages = await read_injected(request.items, self._caller.cwd)
+        if turn := await self._running():
+            for message in messages:
+                turn.inbox.add_note(message)
+        else:
+            await self._journal.add_history(*messages)
+        reply.send(Empty())
 
     async def _add_input(self, turn: Turn, received: InputRecord, answer: Flush) -> None:
         """Input is acknowledged only once it is in the file, so that no kill can lose it."""
@@ -376,8 +392,10 @@ class TurnController:
         await self._start_turn(turn := await self._new_turn(), check)
         self._answer_later(reply, once_ended)
 
-    async def _shell_command(self, script: str, reply: Reply[Any]) -> None:
+    async def _shell_command(self, request: requests.ThreadShellCommand, reply: Reply[Any]) -> None:
         """Runs the user's `!` command in the running turn, or in one that asks no model."""
+        script = request.command
+        seconds = math.inf if request.timeout_ms is None else max(request.timeout_ms, 0) / 1000
 
         async def start(turn: Turn) -> None:
             def tell_model(output: str) -> None:
@@ -385,7 +403,7 @@ class TurnController:
 
             turn.inbox.expect()
             run = self._session.tools.shell.run_for_user
-            turn.nursery.start_soon(run, turn.call_context(), script, tell_model)
+            turn.nursery.start_soon(run, turn.call_context(), script, seconds, tell_model)
 
         if turn := await self._running():
             reply.send(Empty())
@@ -455,10 +473,14 @@ class TurnController:
 
     def _switch_to(self, caller: Caller | None) -> None:
         """Callers share the thread and its folder, but not each other's keys or rights."""
-        if caller and (key := repr(caller)) != self._caller_key:
+        if caller is None:
+            return
+        if (key := repr(replace(caller, defaults={}))) != self._caller_key:
             self._other_callers[self._caller_key] = self._caller
             self._caller_key = key
             self._caller = replace(self._other_callers.pop(key, caller), cwd=self._caller.cwd)
+        if caller.defaults != self._caller.defaults:
+            self._caller = replace(self._caller, defaults=caller.defaults)
 
     def _setup_in_use(self) -> TurnSetup | None:
         return self._turn.setup if self._turn and not self._turn.ended.is_set() else None

@@ -105,10 +105,11 @@ def plugin_roots(caller: Caller) -> list[Path]:
 
 
 def _given_layers(caller: Caller, remembered: Mapping[str, Any]) -> list[Layer]:
+    given = dotted_values(caller.defaults | caller.overrides)
     sources: list[tuple[str, Any]] = [
         *((name, [(key, value)]) for name, key, value in variable_values(caller.env)),
         (THREAD, list(dotted_values(remembered))),
-        (GIVEN, [*dotted_values(caller.overrides), *leaves({"profile": caller.profile})]),
+        (GIVEN, [*given, *leaves({"profile": caller.profile})]),
     ]
     return [make_layer(name, values, caller.cwd, caller) for name, values in sources if values]
 

@@ -82,6 +82,10 @@ class OutputPipe:
         except OSError as error:
             raise TriodeError("The command has closed its terminal.") from error
 
+    def resize(self, rows: int, columns: int) -> None:
+        if self._fd is not None:
+            termios.tcsetwinsize(self._fd, (rows, columns))
+
     def close(self) -> None:
         """Keep what is still unread, so that closing loses nothing."""
         fd, self._fd = self._open_fd(), None
@@ -167,6 +171,9 @@ class Process:
         if not self._tty:
             raise TriodeError("This command's input is closed. Run it with tty: true to type.")
         await self._output.send_all(data)
+
+    def resize(self, rows: int, columns: int) -> None:
+        self._output.resize(rows, columns)
 
     async def switch_journal(self, journal: JournalSpec) -> None:
         """From its return on, the command's writes are logged in this journal."""

@@ -26,6 +26,7 @@ from triode.pipeline.protocol.commands import (
     CommandOutput,
     CommandResult,
     Stream,
+    TerminalSize,
 )
 
 
@@ -88,6 +89,12 @@ class Program:
                     return self._stdin.close() if close else None
         raise TriodeError("the command's input is closed, or streamStdin was not set")
 
+    async def resize(self, size: TerminalSize) -> None:
+        await self._started.wait()
+        if not (self._process and self._request.tty):
+            raise TriodeError("the command has no terminal; start it with tty")
+        self._process.resize(size.rows, size.cols)
+
     def _connect_streams(
         self, settings: Settings, ours: ExitStack, theirs: ExitStack
     ) -> tuple[Command, FdStream]:
@@ -103,7 +110,9 @@ class Program:
             theirs.callback(os.close, fd)
         command = partial(Command, cwd=settings.caller.cwd, shell="bash", login=False)
         if self._request.tty:
-            return command(_script(self._request), tty=True), stderr
+            size = self._request.size
+            sizing = f"stty rows {size.rows} cols {size.cols}; " if size else ""
+            return command(sizing + _script(self._request), tty=True), stderr
         moves = "".join(f" {arrow}&{fd} {fd}>&-" for arrow, fd in passed.items())
         return command(_script(self._request) + moves, pass_fds=tuple(passed.values())), stderr
 

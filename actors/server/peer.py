@@ -15,10 +15,11 @@ from triode.actors.server.methods import handler_for
 from triode.actors.system.channels import Event, PendingRequests, Question, Reply
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError, explained
-from triode.pipeline.protocol import catalog, jsonrpc
-from triode.pipeline.protocol.base import ProtocolError, Transport
+from triode.pipeline.protocol import catalog, jsonrpc, unserved
+from triode.pipeline.protocol.base import ProtocolError, Request, Transport
 from triode.pipeline.protocol.extensions import plan_events
 from triode.pipeline.protocol.notifications import Delta, QuestionResolved, TurnCompleted
+from triode.pipeline.protocol.paging import Paging
 from triode.pipeline.protocol.settings import known_policy
 from triode.pipeline.protocol.threads import ThreadSettings
 
@@ -114,11 +115,15 @@ class Peer(Connection):
             busy = f"Server overloaded: {MAX_OPEN_REQUESTS} requests are still open; retry later."
             self.outbox.put(jsonrpc.failure(id, ProtocolError(busy, ProtocolError.OVERLOADED)))
             return
-        reply: Reply[Any] = Reply(lambda answer: self._respond(id, reply, answer))
+        paging = Paging()
+        reply: Reply[Any] = Reply(lambda answer: self._respond(id, reply, answer, paging))
         self._open.add(reply)
         with reply.catching():
             if (kind := catalog.client_requests().get(method)) is None:
-                raise ProtocolError(f"unknown method {method[:100]}")
+                raise unserved.refusal_of(method)
+            unserved.check_fields(method, params)
+            if _is_listed_whole(kind):
+                paging = jsonrpc.typed(params, Paging)
             await self.submit(jsonrpc.typed(params, kind), reply)
 
     async def _wait_for_free_slot(self) -> bool:
@@ -128,10 +133,14 @@ class Peer(Connection):
         self._stuck = len(self._open) >= MAX_OPEN_REQUESTS
         return not self._stuck
 
-    def _respond(self, id: jsonrpc.Id, reply: Reply[Any], answer: outcome.Maybe[Any]) -> None:
+    def _respond(
+        self, id: jsonrpc.Id, reply: Reply[Any], answer: outcome.Maybe[Any], paging: Paging
+    ) -> None:
         self._open.remove(reply)
         self._answered.unpark_all()
-        self.outbox.put(jsonrpc.response(id, lambda: self._adapt_for_client(answer.unwrap())))
+        self.outbox.put(
+            jsonrpc.response(id, lambda: paging.cut(self._adapt_for_client(answer.unwrap())))
+        )
 
     def _adapt_for_client(self, result: object) -> object:
         if isinstance(result, ThreadSettings) and self._is_codex_client:
@@ -167,6 +176,11 @@ class Peer(Connection):
         self.outbox.put(jsonrpc.failure(None, reason))
         self.outbox.close(str(reason))
         self._reading.cancel()
+
+
+def _is_listed_whole(kind: type[Request[Any]]) -> bool:
+    result_fields = getattr(kind.result_type(), "__struct_fields__", ())
+    return "next_cursor" in result_fields and "cursor" not in kind.__struct_fields__
 
 
 def _answer_question(question: Question, response: jsonrpc.Envelope) -> None:

@@ -10,7 +10,6 @@ The tool pool calls `Shell._exec_command`, and the command goes on from there:
 The model's tools call a background job a "session", as Codex's do: `session_id` is a job's number.
 """
 
-import math
 import shlex
 import time
 from collections.abc import Callable, Sequence
@@ -117,9 +116,9 @@ class Shell:
         return [start, replace(write, unlisted=("max_output_tokens",))]
 
     async def run_for_user(
-        self, context: CallContext, script: str, on_end: Callable[[str], None]
+        self, context: CallContext, script: str, seconds: float, on_end: Callable[[str], None]
     ) -> None:
-        """Runs a command that the user typed, outside the sandbox and with no deadline.
+        """Runs a command that the user typed, outside the sandbox, for at most `seconds`.
 
         `on_end` is given its output, even if this is cancelled.
         """
@@ -133,7 +132,7 @@ class Shell:
         try:
             await self._secrets.prepare()
             output, _ = await self._run(
-                call, item, command, call.output_limit, math.inf, permissions, may_yield=False
+                call, item, command, call.output_limit, seconds, permissions, may_yield=False
             )
         except Exception as error:
             output = await call.failure_from(error)

@@ -3,17 +3,21 @@
 from base64 import b64decode
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import trio
 from msgspec import Struct
 
+from triode.actors.config.secrets import Secrets
 from triode.actors.system.clock import new_id
 from triode.actors.system.files import as_spelled_on_disk
 from triode.actors.system.images import image_from, load_image
 from triode.pipeline.history import Image, Message, Part, Text, image_at
 from triode.pipeline.json_text import valid_unicode
+from triode.pipeline.prompt.context import Layers, client_layers
 from triode.pipeline.protocol import items
 from triode.pipeline.protocol.base import ProtocolError
+from triode.pipeline.protocol.requests import ClientContext
 from triode.pipeline.transcript.records import InputRecord
 
 MAX_INPUT_CHARS = 2**20
@@ -32,7 +36,50 @@ async def read_input(
     inputs: Sequence[items.Input], cwd: Path, client_id: str | None
 ) -> InputRecord:
     """Checks what a client sent, and loads its images."""
-    size = sum(len(part.text) for part in inputs if isinstance(part, items.TextInput))
+    _check_size(sum(len(part.text) for part in inputs if isinstance(part, items.TextInput)))
+    parts = tuple([await _part(part, cwd) for part in inputs])
+    if not any(isinstance(part, Image) or part.text.strip() for part in parts):
+        raise ProtocolError("the input is empty")
+    typed = items.UserMessage(new_id(), tuple(inputs), client_id)
+    return InputRecord(Message("user", parts), typed)
+
+
+async def read_context(entries: ClientContext, secrets: Secrets) -> Layers:
+    """It is redacted, unlike the input, since the user may not have seen what was attached."""
+    layers = client_layers([(e.kind, e.name or source, e.value) for source, e in entries.items()])
+    _check_size(sum(map(len, layers.values())))
+    await secrets.prepare()
+    return {topic: secrets.redactor.redact(valid_unicode(text)) for topic, text in layers.items()}
+
+
+async def read_injected(entries: Sequence[dict[str, Any]], cwd: Path) -> list[Message]:
+    """Only messages, since a call or a result from a client could leave the history unpaired."""
+    messages = []
+    for entry in entries:
+        match entry:
+            case {"role": "user" | "developer" | "assistant" as role, "content": content}:
+                listed = content if isinstance(content, list) else [{"text": content}]
+                parts = (await read_input([*map(_as_input, listed)], cwd, None)).message.content
+                # The topic keeps a reviewer from taking it for the user's own words.
+                topic = None if role == "assistant" else "injected"
+                messages.append(Message(role, parts, topic=topic))
+            case _:
+                raise ProtocolError(
+                    "only a user's, developer's or assistant's message can be added"
+                )
+    return messages
+
+
+def _as_input(part: object) -> items.Input:
+    match part:
+        case {"text": str(text)}:
+            return items.TextInput(text)
+        case {"image_url": str(url)}:
+            return items.ImageInput(url)
+    raise ProtocolError("each part of a message needs a text or an image_url")
+
+
+def _check_size(size: int) -> None:
     if size > MAX_INPUT_CHARS:
         raise ProtocolError(
             f"the input has {size:,} characters; the limit is {MAX_INPUT_CHARS:,}",
@@ -43,11 +90,6 @@ async def read_input(
                 "actual_chars": size,
             },
         )
-    parts = tuple([await _part(part, cwd) for part in inputs])
-    if not any(isinstance(part, Image) or part.text.strip() for part in parts):
-        raise ProtocolError("the input is empty")
-    typed = items.UserMessage(new_id(), tuple(inputs), client_id)
-    return InputRecord(Message("user", parts), typed)
 
 
 async def _part(part: items.Input, cwd: Path) -> Part:

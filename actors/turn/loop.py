@@ -231,6 +231,10 @@ async def _append(journal: Journal, pending: PendingInput, extensions: Sequence[
         await journal.record(DroppedInputRecord(typed.id), Erase(received))
         await journal.warn(str(refusal))
         return False
+    if received.context is not None:
+        latest = journal.state.latest_by_topic
+        changes = context.changed_layers(received.context, latest, context.FROM_CLIENT)
+        records[:0] = map(HistoryRecord, changes)
     if received.shown:  # An earlier turn ended before the model had read it.
         await journal.record(*records, HistoryRecord(notes.SENT_BEFORE_STOP))
     else:

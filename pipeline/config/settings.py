@@ -35,6 +35,8 @@ class Caller(Struct, frozen=True, kw_only=True, dict=True):
     umask: int | None = None
     # Flags and `-c`, by dotted key.
     overrides: dict[str, Any] = {}
+    # What a client has set for all of its threads, also those that are open. `overrides` wins.
+    defaults: dict[str, Any] = {}
     profile: str | None = None
     ignore_user_config: bool = False
     ignore_rules: bool = False

@@ -1,6 +1,8 @@
 """A program that a client runs in the sandbox, outside any thread."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
 
 from triode.pipeline.protocol.base import Empty, Notification, Request, WireStruct
 from triode.pipeline.protocol.threads import SandboxPolicy
@@ -17,6 +19,11 @@ class CommandResult(WireStruct):
     stderr: str
 
 
+class TerminalSize(WireStruct):
+    rows: Annotated[int, Meta(gt=0, lt=2**16)]
+    cols: Annotated[int, Meta(gt=0, lt=2**16)]
+
+
 class CommandExec(Request[CommandResult]):
     """Answered once the whole process tree is dead. It dies with the connection at the latest."""
 
@@ -25,6 +32,7 @@ class CommandExec(Request[CommandResult]):
     cwd: str | None = None
     env: dict[str, str | None] = {}  # None unsets.
     sandbox_policy: SandboxPolicy | None = None
+    permission_profile: str | None = None
     config: dict[str, Any] = {}  # Ours: as for a thread.
     granted_paths: tuple[str, ...] = ()  # Ours: as if the user had approved writing there.
     timeout_ms: int = 10_000
@@ -33,6 +41,7 @@ class CommandExec(Request[CommandResult]):
     disable_output_cap: bool = False
     process_id: str | None = None  # The client's own name for it, which all below need.
     tty: bool = False
+    size: TerminalSize | None = None
     stream_stdin: bool = False
     stream_stdout_stderr: bool = False
 
@@ -50,6 +59,12 @@ class CommandWrite(Request[Empty]):
     process_id: str
     delta_base64: bytes = b""
     close_stdin: bool = False
+
+
+class CommandResize(Request[Empty]):
+    method = "command/exec/resize"
+    process_id: str
+    size: TerminalSize
 
 
 class CommandTerminate(Request[Empty]):

@@ -86,7 +86,10 @@ def parse_unbounded(data: bytes) -> Envelope:
 
 
 def typed(value: Any, kind: Any) -> Any:
-    """Converts decoded JSON to `kind`. A field that is null counts as not given."""
+    """Converts decoded JSON to `kind`. A field that is null counts as not given.
+
+    Only a field whose default is `UNSET` tells the two apart.
+    """
     try:
         given = _without_nulls({} if value is None else value, _type_info(kind))
         check_numbers(converted := msgspec.convert(given, kind))
@@ -133,10 +136,15 @@ def _without_nulls(value: Any, kind: inspect.Type) -> Any:
             return {
                 key: _without_nulls(inner, known[key].type) if key in known else inner
                 for key, inner in value.items()
-                if inner is not None or (key in known and known[key].required)
+                if inner is not None or (key in known and _has_no_default(known[key]))
             }
         case inspect.VarTupleType(item_type=item_type), list():
             return [_without_nulls(item, item_type) for item in value]
         case inspect.UnionType(types=members), dict() | list():
             return reduce(_without_nulls, members, value)
     return value
+
+
+def _has_no_default(field: inspect.Field) -> bool:
+    """msgspec reports `UNSET` as no default."""
+    return field.default is field.default_factory is msgspec.NODEFAULT

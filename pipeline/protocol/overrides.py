@@ -2,6 +2,7 @@
 
 from typing import Any, get_args
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from triode.pipeline.config.choices import LocalProvider, SandboxMode
@@ -38,14 +39,25 @@ def overrides_of(request: ThreadOpening[Any] | SettingsChange[Any]) -> dict[str,
         if request.sandbox_policy:
             values |= policy_overrides(request.sandbox_policy)
         if chosen := request.collaboration_mode:
+            if chosen.settings.developer_instructions:
+                raise ProtocolError(
+                    "a mode's developer_instructions cannot be replaced; "
+                    "send developerInstructions or additionalContext instead"
+                )
             values["collaboration_mode"] = chosen.mode
             values["model"] = chosen.settings.model or request.model
             values["model_reasoning_effort"] = chosen.settings.reasoning_effort or request.effort
+        if (ids := request.disabled_plugin_ids) is not None:
+            values["plugins"] = {id.partition("@")[0]: {"enabled": False} for id in ids}
     if request.permissions:
-        values["sandbox_mode"] = _mode_of_profile(request.permissions)
+        values["sandbox_mode"] = mode_of_profile(request.permissions)
+    if (roots := request.runtime_workspace_roots) is not None:
+        values[_ROOTS] = [*values.get(_ROOTS, ()), *(root for root in roots if root != request.cwd)]
     if request.model_provider:
         values |= provider_overrides(request.model_provider)
     config = request.config if isinstance(request, ThreadOpening) else {}
+    if request.service_tier is not UNSET:
+        config = config | {"service_tier": request.service_tier}
     return config | {key: value for key, value in values.items() if value is not None}
 
 
@@ -55,7 +67,7 @@ def provider_overrides(provider_id: str) -> dict[str, Any]:
     return {"model_provider": provider_id, "oss": False} | local
 
 
-def _mode_of_profile(name: str) -> str:
+def mode_of_profile(name: str) -> str:
     if name not in BUILT_IN_PROFILES:
         raise ProtocolError(
             f"permissions must be one of {', '.join(BUILT_IN_PROFILES)}; "

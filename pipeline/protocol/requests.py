@@ -2,6 +2,8 @@
 
 from typing import Any, Generic, Literal, TypeVar, get_args
 
+from msgspec import UNSET, UnsetType
+
 from triode.pipeline.config.choices import SandboxMode
 from triode.pipeline.config.schema import Mode, Personality, Summary
 from triode.pipeline.protocol.base import Empty, Request, Result, WireStruct
@@ -34,6 +36,17 @@ class ThreadResult(WireStruct):
 class ThreadOpened(ThreadSettings):
     thread: Thread
     active_permission_profile: ProfileName | None = None
+    initial_turns_page: Page[Turn] | None = None
+
+
+ItemsView = Literal["notLoaded", "summary", "full"]
+SortDirection = Literal["asc", "desc"]
+
+
+class FirstTurns(WireStruct):
+    items_view: ItemsView = "summary"
+    sort_direction: SortDirection = "desc"
+    limit: int = 25
 
 
 class ThreadOpening(Request[Result], kw_only=True):
@@ -47,6 +60,8 @@ class ThreadOpening(Request[Result], kw_only=True):
     base_instructions: str | None = None
     developer_instructions: str | None = None
     personality: Personality | None = None
+    service_tier: str | UnsetType | None = UNSET  # None goes back to the configured one.
+    runtime_workspace_roots: tuple[str, ...] | None = None
     config: dict[str, Any] = {}
 
 
@@ -60,12 +75,14 @@ class ThreadResume(ThreadOpening[ThreadOpened], kw_only=True):
     method = "thread/resume"
     thread_id: str
     exclude_turns: bool = False
+    initial_turns_page: FirstTurns | None = None
 
 
 class ThreadFork(ThreadOpening[ThreadOpened], kw_only=True):
     method = "thread/fork"
     thread_id: str
     last_turn_id: str | None = None
+    before_turn_id: str | None = None
     ephemeral: bool = False
     exclude_turns: bool = False
 
@@ -108,8 +125,8 @@ class ThreadRead(ThreadRequest[ThreadResult]):
 
 class ThreadTurnsList(ThreadRequest[Page[Turn]]):
     method = "thread/turns/list"
-    items_view: Literal["notLoaded", "summary", "full"] = "summary"
-    sort_direction: Literal["asc", "desc"] = "desc"
+    items_view: ItemsView = "summary"
+    sort_direction: SortDirection = "desc"
     cursor: str | None = None
     limit: int = 25
 
@@ -122,7 +139,7 @@ class ItemOfTurn(WireStruct):
 class ThreadItemsList(ThreadRequest[Page[ItemOfTurn]]):
     method = "thread/items/list"
     turn_id: str | None = None
-    sort_direction: Literal["asc", "desc"] = "asc"
+    sort_direction: SortDirection = "asc"
     cursor: str | None = None
     limit: int = 100
 
@@ -273,6 +290,7 @@ class SessionRequest(ThreadRequest[Result]):
 class ModeSettings(WireStruct, rename=None):
     model: str | None = None
     reasoning_effort: str | None = None
+    developer_instructions: str | None = None
 
 
 class CollaborationMode(WireStruct):
@@ -294,6 +312,9 @@ class SettingsChange(SessionRequest[Result], kw_only=True):
     permissions: str | None = None
     personality: Personality | None = None
     collaboration_mode: CollaborationMode | None = None
+    service_tier: str | UnsetType | None = UNSET
+    runtime_workspace_roots: tuple[str, ...] | None = None
+    disabled_plugin_ids: tuple[str, ...] | None = None
 
 
 class ThreadSettingsUpdate(SettingsChange[ThreadSettings], kw_only=True):
@@ -304,6 +325,18 @@ class TurnResult(WireStruct):
     turn: Turn
 
 
+class ContextEntry(WireStruct):
+    """What a client knows besides the user's words, such as an editor's selection."""
+
+    kind: Literal["untrusted", "application"]  # Data to read, or the client's own instructions.
+    value: str
+    name: str | None = None
+
+
+# By source. It replaces the thread's earlier context when the model gets the input.
+ClientContext = dict[str, ContextEntry]
+
+
 class TurnStart(SettingsChange[TurnResult], kw_only=True):
     """Steers the running turn, if there is one."""
 
@@ -311,6 +344,8 @@ class TurnStart(SettingsChange[TurnResult], kw_only=True):
     input: tuple[Input, ...]
     output_schema: dict[str, Any] | None = None
     client_user_message_id: str | None = None
+    additional_context: ClientContext | None = None
+    service_tier_for_turn: str | None = None
     goal: GoalTerms | None = None  # Ours: the input becomes the thread's goal.
 
 
@@ -325,6 +360,14 @@ class TurnSteer(SessionRequest[Steered]):
     expected_turn_id: str
     input: tuple[Input, ...]
     client_user_message_id: str | None = None
+    additional_context: ClientContext | None = None
+
+
+class ThreadInjectItems(SessionRequest[Empty]):
+    """Adds messages, in the Responses API's form, to the history. It starts no turn."""
+
+    method = "thread/inject_items"
+    items: tuple[dict[str, Any], ...]
 
 
 class TurnInterrupt(SessionRequest[Empty]):
@@ -362,6 +405,7 @@ class ThreadShellCommand(SessionRequest[Empty]):
 
     method = "thread/shellCommand"
     command: str
+    timeout_ms: int | None = None
 
 
 class JobsList(SessionRequest[Page[BackgroundJob]]):

@@ -108,7 +108,7 @@ class ListedModel(WireStruct):
 class ModelPage(WireStruct):
     data: tuple[ListedModel, ...]
     problems: tuple[str, ...]  # Ours: why a provider's models may be missing.
-    next_cursor: None = None
+    next_cursor: str | None = None
 
 
 class ModelList(Request[ModelPage]):

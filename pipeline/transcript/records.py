@@ -7,8 +7,10 @@ undo's `CheckpointRecord` has the tag "snapshot".
 from typing import Annotated, Any, dataclass_transform
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from triode.pipeline.history import Item, Message, ToolResult
+from triode.pipeline.prompt.context import Layers
 from triode.pipeline.protocol.items import ThreadItem, UserMessage
 from triode.pipeline.protocol.questions import Right
 from triode.pipeline.protocol.threads import Goal, PlanStep, Source, TurnError, TurnStatus
@@ -77,11 +79,12 @@ class InputRecord(TranscriptLine, tag="input"):
     typed: UserMessage
     # Its turn ended before the model read it, and clients were shown it as part of that turn.
     shown: bool = False
+    context: Layers | None = None  # What the client attached, if it said anything about that.
 
     def erasures(self) -> "list[tuple[Record, Record]]":
         """Each form in which it may have been written, and the empty one that replaces it."""
         empty = InputRecord(Message("user", ()), UserMessage(self.typed.id, ()))
-        forms = (InputRecord(self.message, self.typed, shown) for shown in (False, True))
+        forms = (replace(self, shown=shown) for shown in (False, True))
         return [
             *((form, empty) for form in forms),
             (ItemRecord(self.typed), ItemRecord(empty.typed)),

@@ -7,7 +7,7 @@ from triode.actors.sandbox.program import Program
 from triode.actors.server.connection import Connection, Handlers
 from triode.pipeline.protocol import commands
 from triode.pipeline.protocol.base import Empty, ProtocolError
-from triode.pipeline.protocol.overrides import policy_overrides, with_overrides
+from triode.pipeline.protocol.overrides import mode_of_profile, policy_overrides, with_overrides
 
 
 async def run(connection: Connection, request: commands.CommandExec) -> commands.CommandResult:
@@ -16,6 +16,8 @@ async def run(connection: Connection, request: commands.CommandExec) -> commands
         await connection.outbox.wait_until_below()
 
     policy = policy_overrides(request.sandbox_policy) if request.sandbox_policy else {}
+    if request.permission_profile:
+        policy = policy | {"sandbox_mode": mode_of_profile(request.permission_profile)}
     caller = with_overrides(connection.caller, request.config | policy, request.cwd)
     if (name := request.process_id or str(uuid4())) in connection.programs:
         raise ProtocolError(f"the processId {name} is in use")
@@ -28,6 +30,11 @@ async def run(connection: Connection, request: commands.CommandExec) -> commands
 
 async def write(connection: Connection, request: commands.CommandWrite) -> Empty:
     await _program(connection, request.process_id).write(request.delta_base64, request.close_stdin)
+    return Empty()
+
+
+async def resize(connection: Connection, request: commands.CommandResize) -> Empty:
+    await _program(connection, request.process_id).resize(request.size)
     return Empty()
 
 
@@ -45,5 +52,6 @@ def _program(connection: Connection, name: str) -> Program:
 HANDLERS: Handlers = {
     commands.CommandExec: run,
     commands.CommandWrite: write,
+    commands.CommandResize: resize,
     commands.CommandTerminate: terminate,
 }

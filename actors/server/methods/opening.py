@@ -54,6 +54,10 @@ async def fork(connection: Connection, request: requests.ThreadFork) -> ResultWi
     with store.reading(store.find(request.thread_id)) as source:
         parent, last = source.header(), request.last_turn_id
         end = source.span_of(last).end if last else len(source.data)
+        if request.before_turn_id:
+            if last:
+                raise TriodeError("give lastTurnId or beforeTurnId, but not both")
+            end = source.span_of(request.before_turn_id).start
         header = replace(
             _header(connection, parent.cwd),
             forked_from=parent.id,
@@ -62,8 +66,8 @@ async def fork(connection: Connection, request: requests.ThreadFork) -> ResultWi
         # The name stays with the original, so that it still finds one thread.
         # So does the queue, or its messages would be sent twice.
         added: list[Record] = [NameRecord(None), QueueOrderRecord(())]
-        if last and (grants := source.state(parent).grants):  # Some may have been revoked since.
-            added.append(grants)
+        if end < len(source.data) and (grants := source.state(parent).grants):
+            added.append(grants)  # Some may have been revoked since.
         if request.ephemeral:
             state = source.state(header, end)
             for record in added:
@@ -95,6 +99,11 @@ async def _attach(
     cwd = None if request.cwd is None else str(connection.caller.cwd / request.cwd)
     try:
         turns = _turns(connection, loaded) if with_turns else ()
+        page = None
+        if isinstance(request, requests.ThreadResume) and (first := request.initial_turns_page):
+            from triode.actors.server.methods.threads import turns_page
+
+            page = turns_page(connection, requests.ThreadTurnsList(loaded.id, **asdict(first)))
         loaded.subscribe(connection, knows_turn=bool(turns))
         settings = await loaded.call(Attach(overrides_of(request), cwd), connection)
         if connection.is_closed:
@@ -120,6 +129,7 @@ async def _attach(
         **asdict(settings),
         thread=replace(thread, turns=turns),
         active_permission_profile=profile_of(settings.sandbox),
+        initial_turns_page=page,
     )
     return ResultWithFollowUp(opened, send_held_events)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import trio
 from msgspec.structs import replace
@@ -20,13 +20,12 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import notifications, requests
 from triode.pipeline.protocol.base import Empty, ProtocolError
 from triode.pipeline.protocol.items import AgentMessage, UserMessage
+from triode.pipeline.protocol.paging import offset_and_limit, page_of
 from triode.pipeline.protocol.requests import Page, ThreadResult, TurnDiff
 from triode.pipeline.protocol.threads import Thread, Turn
 from triode.pipeline.transcript import views
 from triode.pipeline.transcript.records import NameRecord
 
-Row = TypeVar("Row")
-_MAX_PAGE = 1000
 _COSTLY_RESULTS = 10
 
 
@@ -36,11 +35,11 @@ async def list_stored(connection: Connection, request: requests.ThreadList) -> P
     if request.or_above:
         spans = (_up_to_project_root(connection.settings(cwd)) for cwd in request.folders)
         request = replace(request, cwd=tuple(chain.from_iterable(spans)))
-    offset, limit = _offset_and_limit(request.cursor, request.limit)
+    offset, limit = offset_and_limit(request.cursor, request.limit)
     found = await trio.to_thread.run_sync(
         list_threads, connection.store, request, offset, limit + 1
     )
-    return _page((_with_status(connection, thread) for thread in found), offset, limit)
+    return page_of((_with_status(connection, thread) for thread in found), offset, limit)
 
 
 async def list_loaded(connection: Connection, _: requests.ThreadLoadedList) -> Page[str]:
@@ -61,7 +60,11 @@ async def read(connection: Connection, request: requests.ThreadRead) -> ThreadRe
 
 
 async def list_turns(connection: Connection, request: requests.ThreadTurnsList) -> Page[Turn]:
-    offset, limit = _offset_and_limit(request.cursor, request.limit)
+    return turns_page(connection, request)
+
+
+def turns_page(connection: Connection, request: requests.ThreadTurnsList) -> Page[Turn]:
+    offset, limit = offset_and_limit(request.cursor, request.limit)
     if _unstored(connection, request.thread_id):
         return Page(())
     active = _active_turn(connection, request.thread_id)
@@ -69,13 +72,13 @@ async def list_turns(connection: Connection, request: requests.ThreadTurnsList) 
         newest_first = transcript.spans()
         spans = newest_first if request.sort_direction == "desc" else reversed(list(newest_first))
         turns = (transcript.turn(span, active) for span in islice(spans, offset, None))
-        return _page((_with_items_view(turn, request) for turn in turns), offset, limit)
+        return page_of((_with_items_view(turn, request) for turn in turns), offset, limit)
 
 
 async def list_items(
     connection: Connection, request: requests.ThreadItemsList
 ) -> Page[requests.ItemOfTurn]:
-    offset, limit = _offset_and_limit(request.cursor, request.limit)
+    offset, limit = offset_and_limit(request.cursor, request.limit)
     if _unstored(connection, request.thread_id):
         return Page(())
     step = 1 if request.sort_direction == "asc" else -1
@@ -86,7 +89,7 @@ async def list_items(
             for span in spans[::-step]
             for item in transcript.turn(span).items[::step]
         )
-        return _page(islice(rows, offset, None), offset, limit)
+        return page_of(islice(rows, offset, None), offset, limit)
 
 
 async def set_name(connection: Connection, request: requests.ThreadNameSet) -> Empty:
@@ -218,17 +221,6 @@ def _with_items_view(turn: Turn, request: requests.ThreadTurnsList) -> Turn:
     answers = [item for item in turn.items if isinstance(item, AgentMessage)]
     items = (*prompts[:1], *answers[-1:]) if request.items_view == "summary" else ()
     return replace(turn, items=items, items_view=request.items_view)
-
-
-def _offset_and_limit(cursor: str | None, limit: int) -> tuple[int, int]:
-    if cursor is not None and not (cursor.isdecimal() and len(cursor) < 16):
-        raise ProtocolError(f"invalid cursor: {cursor}")
-    return int(cursor or 0), min(max(limit, 1), _MAX_PAGE)
-
-
-def _page(rest: Iterable[Row], offset: int, limit: int) -> Page[Row]:
-    rows = tuple(islice(rest, limit + 1))
-    return Page(rows[:limit], str(offset + limit) if len(rows) > limit else None)
 
 
 HANDLERS: Handlers = {

@@ -5,7 +5,9 @@ from triode.pipeline.prompt import context
 
 def test_each_layer_is_sent_in_order_and_again_only_when_it_changes():
     layers = dict.fromkeys(reversed(context.TOPICS), "text")
-    sent = {message.topic: message for message in context.changed_layers(layers, {})}
+    sent = {
+        message.topic: message for message in context.changed_layers(layers, {}, context.TOPICS)
+    }
     assert tuple(sent) == context.TOPICS
     again = context.changed_layers(layers | {"memory": "other"}, sent)
     assert [message.topic for message in again] == ["memory"]

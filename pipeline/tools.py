@@ -153,6 +153,11 @@ def _build_schema(kind: type, form: SchemaForm) -> Schema:
             f"{type_name} cannot be described as JSON; use plain types, dataclasses or "
             f"msgspec.Struct ({str(error).splitlines()[-1]})"
         ) from error
+    return in_form(schema, type_name, form)
+
+
+def in_form(schema: Schema, type_name: object, form: SchemaForm) -> Schema:
+    """Rewrites what msgspec or Pydantic says of a type, as `schema_of` describes."""
     definitions = schema.pop("$defs", {})
     if form == "terse":
         for definition in definitions.values():
@@ -167,13 +172,15 @@ def _build_schema(kind: type, form: SchemaForm) -> Schema:
             beside = {key: value for key, value in node.items() if key != "$ref"}
             return inline(definitions[name] | beside, (*inside, name))
         node = {key: value for key, value in node.items() if key not in ("title", "discriminator")}
-        for key in ("items", "additionalProperties"):
+        if "oneOf" in node:  # Servers refuse it. For a tagged union, `anyOf` is the same.
+            node["anyOf"] = node.pop("oneOf")
+        for key in ("items", "additionalProperties", "propertyNames"):
             if isinstance(node.get(key), dict):
                 node[key] = inline(node[key], inside)
         for key in node.keys() & {"anyOf", "prefixItems"}:
             node[key] = [inline(member, inside) for member in node[key]]
-        if "properties" in node:
-            node["properties"] = {k: inline(v, inside) for k, v in node["properties"].items()}
+        for key in node.keys() & {"properties", "patternProperties"}:
+            node[key] = {name: inline(value, inside) for name, value in node[key].items()}
         if all(isinstance(choice, str) for choice in node.get("enum", [None])):
             node["type"] = "string"
         if form == "full":
@@ -182,7 +189,9 @@ def _build_schema(kind: type, form: SchemaForm) -> Schema:
 
     root = inline(schema, ())
     if "properties" not in root:
-        raise TriodeError(f"{type_name} has no named fields; use a msgspec.Struct")
+        raise TriodeError(
+            f"{type_name} has no named fields; use a msgspec.Struct or a Pydantic model"
+        )
     for name in recursive:  # Writing one out may add another to this list.
         root.setdefault("$defs", {})[name] = inline(definitions[name], (name,))
     return root

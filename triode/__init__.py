@@ -10,6 +10,7 @@ __all__ = [
     "events",
     "open_agent",
     "run",
+    "run_async",
 ]
 
 # Every command imports this file, so it loads nothing else, not even `typing`.
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
         events,
         open_agent,
         run,
+        run_async,
     )
     from triode.version import __version__ as __version__
 else:

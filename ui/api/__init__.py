@@ -4,7 +4,7 @@ import logging
 
 from triode.pipeline.errors import TriodeError
 from triode.ui.api import events
-from triode.ui.api.agent import Agent, open_agent, run
+from triode.ui.api.agent import Agent, open_agent, run, run_async
 from triode.ui.api.result import Result, TurnFailed
 from triode.ui.api.thread import Thread, Turn
 
@@ -18,6 +18,7 @@ __all__ = [
     "events",
     "open_agent",
     "run",
+    "run_async",
 ]
 
 # What is logged is also reported, so a program that sets up no logging is spared it.

@@ -7,8 +7,9 @@ callbacks and passes the events on to whoever iterates over it.
 
 import math
 from collections import defaultdict
-from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
+from functools import partial
 from os import PathLike, fspath
 from typing import Any, Generic, Self, overload
 
@@ -21,10 +22,12 @@ from triode.pipeline.errors import TriodeError, ungrouped
 from triode.pipeline.protocol import items, notifications, requests, threads
 from triode.pipeline.protocol.items import TextInput
 from triode.pipeline.protocol.notifications import ThreadClosed, ThreadWarning
-from triode.pipeline.tools import Schema, schema_of
+from triode.pipeline.tools import Schema
 from triode.ui.api.events import Event
+from triode.ui.api.loops import entered_on_trio, on_program_loop, on_trio
 from triode.ui.api.result import Output, Result, ResultBuilder, TurnFailed
-from triode.ui.api.tools import QuestionHandler, ThreadOptions, await_if_needed, call_user_function
+from triode.ui.api.shapes import Mismatch, Shape, shape_of
+from triode.ui.api.tools import QuestionHandler, ThreadOptions, call_user_function
 
 # How long a cancelled turn may take to end its commands and run its last callbacks.
 _SHUTDOWN_SECONDS = 15
@@ -111,7 +114,11 @@ class Turn(Generic[Output]):
     """
 
     def __init__(
-        self, connection: ThreadConnection, started: threads.Turn, output: Any, streamed: bool
+        self,
+        connection: ThreadConnection,
+        started: threads.Turn,
+        output: Shape | None,
+        streamed: bool,
     ) -> None:
         self.id = started.id
         self._connection = connection
@@ -122,14 +129,22 @@ class Turn(Generic[Output]):
         self._following = trio.CancelScope(shield=True)
         self._followed = trio.Event()
         self._questions: dict[int, trio.CancelScope] = {}
+        self._failure: Exception | None = None
 
     def __aiter__(self) -> AsyncIterator[Event]:
-        return self._events
+        return self
 
+    @on_trio
+    async def __anext__(self) -> Event:
+        if (event := await anext(self._events, None)) is None:
+            await self._wait_for_end()
+            raise StopAsyncIteration
+        return event
+
+    @on_trio
     async def result(self) -> Result[Output]:
         """Waits for the end. Raises `TurnFailed` unless the turn completed."""
-        await self._followed.wait()
-        await trio.lowlevel.checkpoint()  # If a callback failed, that is the error to raise.
+        await self._wait_for_end()
         result = self._builder.result()
         if result.status != "completed":
             reason = result.error.message if result.error else "the turn was interrupted"
@@ -137,11 +152,12 @@ class Turn(Generic[Output]):
         if self._output is None:
             return result
         try:
-            output = msgspec.json.decode(result.answer, type=self._output)
-        except msgspec.DecodeError as error:
+            output = self._output.decode(result.answer)
+        except Mismatch as error:
             raise TurnFailed(f"the answer does not fit its type: {error}", result) from None
         return msgspec.structs.replace(result, output=output)
 
+    @on_trio
     async def steer(self, text: str) -> None:
         """Adds input, which the model reads at its next step."""
         if self._builder.ended:
@@ -153,6 +169,7 @@ class Turn(Generic[Output]):
                 await self._interrupt(steered_turn)
                 raise TriodeError("the turn has ended; run another")
 
+    @on_trio
     async def interrupt(self) -> None:
         """Returns once the turn's commands have ended."""
         if not self._builder.ended:
@@ -162,14 +179,32 @@ class Turn(Generic[Output]):
         with suppress(TriodeError):  # It ended by itself meanwhile.
             await self._connection.client.call(requests.TurnInterrupt(self._connection.id, turn_id))
 
+    async def _wait_for_end(self) -> None:
+        """If a callback failed, that is the error to raise.
+
+        Under trio it has cancelled the turn's block. An asyncio task is outside that scope.
+        """
+        await self._followed.wait()
+        await trio.lowlevel.checkpoint()
+        if self._failure:
+            raise self._failure
+
+    @contextmanager
+    def _failure_kept(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._failure = self._failure or error
+            raise
+
     async def _follow(self, nursery: trio.Nursery) -> None:
         """Shielded, so that callbacks also see the end of a turn that was cancelled."""
         try:
-            with self._following:
+            with self._following, self._failure_kept():
                 while not self._builder.ended:
                     await self._handle(await self._connection.next_event(), nursery)
                 if on_turn_end := self._connection.options.get("on_turn_end"):
-                    await await_if_needed(on_turn_end(self._builder.result()))
+                    await on_program_loop(partial(on_turn_end, self._builder.result()))
         except BaseException:
             nursery.cancel_scope.cancel()  # Or a reader would take this for a normal end.
             raise
@@ -202,10 +237,10 @@ class Turn(Generic[Output]):
                 if self._streamed:
                     self._to_reader.send_nowait(event)
                 if on_event := self._connection.options.get("on_event"):
-                    await await_if_needed(on_event(event))
+                    await on_program_loop(partial(on_event, event))
 
     async def _answer(self, question: Question, scope: trio.CancelScope) -> None:
-        with scope:
+        with scope, self._failure_kept():
             await self._connection.handler.answer(question)
 
 
@@ -228,6 +263,7 @@ class Thread:
     async def run(self, prompt: Prompt, *, output: None = None) -> Result[None]: ...
     @overload
     async def run(self, prompt: Prompt, *, output: Schema) -> Result[Any]: ...
+    @on_trio
     async def run(self, prompt: Prompt, *, output: Any = None) -> Result[Any]:
         """Runs one turn to its end. Cancelling it interrupts the turn, and the thread lives on."""
         async with self._turn(prompt, output, streamed=False) as turn:
@@ -243,13 +279,15 @@ class Thread:
     ) -> AbstractAsyncContextManager[Turn[Any]]: ...
     def stream(self, prompt: Prompt, *, output: Any = None) -> AbstractAsyncContextManager[Any]:
         """Starts a turn. Leaving the block before its end interrupts it."""
-        return self._turn(prompt, output, streamed=True)
+        return entered_on_trio(self._turn(prompt, output, streamed=True))
 
+    @on_trio
     async def history(self) -> tuple[threads.Turn, ...]:
         """The stored turns with their items, oldest first."""
         read = await self._connection.client.call(requests.ThreadRead(self.id, include_turns=True))
         return read.thread.turns
 
+    @on_trio
     async def aclose(self) -> None:
         """Unloads the thread and ends its background jobs. It can be resumed."""
         if self._closed:
@@ -273,13 +311,13 @@ class Thread:
             raise TriodeError(f"thread {self.id} is in a turn; wait for it, or start another")
         self._busy = True
         try:
-            request = await self._request(prompt, output)
-            kind = Any if isinstance(output, dict) else output
+            shape, schema = _expected(output)
+            request = await self._request(prompt, schema)
             async with open_ungrouped_nursery() as nursery:
                 await trio.lowlevel.checkpoint_if_cancelled()
                 with trio.CancelScope(shield=True):  # Without its id it could not be interrupted.
                     started = (await self._connection.client.call(request)).turn
-                turn: Turn[Any] = Turn(self._connection, started, kind, streamed)
+                turn: Turn[Any] = Turn(self._connection, started, shape, streamed)
                 nursery.start_soon(turn._follow, nursery)
                 try:
                     yield turn
@@ -288,14 +326,12 @@ class Thread:
         finally:
             self._busy = False
 
-    async def _request(self, prompt: Prompt, output: Any) -> requests.TurnStart:
+    async def _request(self, prompt: Prompt, schema: Schema | None) -> requests.TurnStart:
         parts = [_input(part) for part in ([prompt] if isinstance(prompt, str) else prompt)]
         if context := self._connection.options.get("context"):
             text = "\n".join(part.text for part in parts if isinstance(part, items.TextInput))
             if added := await call_user_function(context, text):
                 parts.append(items.TextInput(f"<context>\n{added}\n</context>"))
-        as_given = output is None or isinstance(output, dict)
-        schema = output if as_given else schema_of(output, "strict")
         return requests.TurnStart(self.id, input=tuple(parts), output_schema=schema)
 
 
@@ -305,6 +341,15 @@ async def open_ungrouped_nursery() -> AsyncIterator[trio.Nursery]:
     with ungrouped():
         async with trio.open_nursery() as nursery:
             yield nursery
+
+
+def _expected(output: Any) -> tuple[Shape | None, Schema | None]:
+    """How to read the answer, and the schema that the model gets."""
+    if output is None:
+        return None, None
+    if isinstance(output, dict):
+        return shape_of(Any), output
+    return (shape := shape_of(output)), shape.schema("strict")
 
 
 def _turn_of(event: Event) -> str | None:

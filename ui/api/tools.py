@@ -17,9 +17,17 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.protocol import questions
 from triode.pipeline.protocol.questions import Decision, DynamicToolResult
-from triode.pipeline.tools import schema_of
 from triode.ui.api.events import ApprovalRequest, Event, UserQuestion
+from triode.ui.api.loops import on_program_loop
 from triode.ui.api.result import Result
+from triode.ui.api.shapes import (
+    Mismatch,
+    Parameter,
+    as_json,
+    is_model,
+    shape_of,
+    shape_of_parameters,
+)
 
 _log = logging.getLogger(__name__)
 _NO_APPROVER = "Nobody can approve here; do what you can without it."
@@ -111,31 +119,29 @@ class FunctionTool:
         if not self.name.isidentifier():
             raise TriodeError(f"a tool needs a name; define {function!r} with `def`")
         self._function = function
-        fields = list(_fields(function))
-        self._takes_struct = len(fields) == 1 and _is_struct(fields[0][1])
-        self._arguments: Any = (
-            fields[0][1]
-            if self._takes_struct
-            else msgspec.defstruct(self.name, fields, kw_only=True, forbid_unknown_fields=True)
+        parameters = list(_parameters(function))
+        self._takes_model = len(parameters) == 1 and is_model(parameters[0].kind)
+        self._arguments = (
+            shape_of(parameters[0].kind)
+            if self._takes_model
+            else shape_of_parameters(self.name, parameters)
         )
         self.declaration = {
             "name": self.name,
             "description": inspect.getdoc(function) or "",
-            "inputSchema": schema_of(self._arguments, "full"),
+            "inputSchema": self._arguments.schema("full"),
         }
 
     async def run(self, given: Any) -> DynamicToolResult:
         """Calls the function. A failure is returned as a result, for the model to read."""
         try:
-            arguments = msgspec.convert(given, self._arguments, strict=False)
-        except msgspec.ValidationError as error:
-            return _tool_result(f"Invalid arguments: {error}", success=False)
-        try:
-            if self._takes_struct:
+            arguments = self._arguments.decode(msgspec.json.encode(given))
+            if self._takes_model:
                 return _tool_result(await call_user_function(self._function, arguments))
-            return _tool_result(
-                await call_user_function(self._function, **msgspec.structs.asdict(arguments))
-            )
+            named = self._arguments.fields_of(arguments)
+            return _tool_result(await call_user_function(self._function, **named))
+        except Mismatch as error:
+            return _tool_result(f"Invalid arguments: {error}", success=False)
         except Exception as error:
             _log.warning("the tool %s failed", self.name, exc_info=error)
             return _tool_result(f"{type(error).__name__}: {error}", success=False)
@@ -145,16 +151,14 @@ async def call_user_function(function: Callable[..., Any], /, *args: Any, **kwar
     """Runs a plain function in a thread, since it may block. Cancellation abandons that thread."""
     bound = partial(function, *args, **kwargs)
     if inspect.iscoroutinefunction(function):
-        return await bound()
+        return await on_program_loop(bound)
     # Outside trio's shared limit, or slow functions would hold up the transcripts' writes.
     unlimited = trio.CapacityLimiter(math.inf)
-    return await await_if_needed(
-        await trio.to_thread.run_sync(bound, abandon_on_cancel=True, limiter=unlimited)
+    # In a list, since trio refuses the coroutine that a lambda may return.
+    [value] = await trio.to_thread.run_sync(
+        lambda: [bound()], abandon_on_cancel=True, limiter=unlimited
     )
-
-
-async def await_if_needed(value: Any) -> Any:
-    return await value if inspect.isawaitable(value) else value
+    return await on_program_loop(lambda: value) if inspect.isawaitable(value) else value
 
 
 def _tools_by_name(functions: Iterable[Callable[..., Any]]) -> dict[str, FunctionTool]:
@@ -166,11 +170,11 @@ def _tools_by_name(functions: Iterable[Callable[..., Any]]) -> dict[str, Functio
 
 
 def _tool_result(value: object, success: bool = True) -> DynamicToolResult:
-    text = value if isinstance(value, str) else msgspec.json.encode(value, enc_hook=str).decode()
+    text = value if isinstance(value, str) else as_json(value)
     return DynamicToolResult(success, ({"type": "inputText", "text": valid_unicode(text)},))
 
 
-def _fields(function: Callable[..., Any]) -> Iterable[Any]:
+def _parameters(function: Callable[..., Any]) -> Iterable[Parameter]:
     types = get_type_hints(function, include_extras=True)
     for name, parameter in inspect.signature(function).parameters.items():
         named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
@@ -179,9 +183,4 @@ def _fields(function: Callable[..., Any]) -> Iterable[Any]:
                 f"the parameter `{name}` of the tool {function.__name__} needs a type, "
                 "and must be one that can be passed by name"
             )
-        required = parameter.default is parameter.empty
-        yield (name, types[name]) if required else (name, types[name], parameter.default)
-
-
-def _is_struct(kind: object) -> bool:
-    return isinstance(kind, type) and issubclass(kind, msgspec.Struct)
+        yield Parameter(name, types[name], parameter.default)

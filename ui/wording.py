@@ -12,8 +12,9 @@ from triode.pipeline.protocol.items import (
     CommandExecution,
     McpToolCall,
 )
+from triode.pipeline.protocol.overrides import MODES
 from triode.pipeline.protocol.requests import GrantsAdd, KeptRight, UsageRow
-from triode.pipeline.protocol.threads import TokenUsage
+from triode.pipeline.protocol.threads import ThreadSettings, TokenUsage, TurnError
 from triode.pipeline.text import spelled_line, spelled_out
 from triode.ui.text import one_line
 
@@ -130,6 +131,24 @@ def outcome_text(call: McpToolCall) -> str:
         given = {"content": result.content, "structuredContent": result.structured_content}
         return text_in(blocks_of(given))
     return call.error.message if call.error else ""
+
+
+def model_name(settings: ThreadSettings) -> str:
+    return f"{settings.model} {settings.reasoning_effort or ''}".strip()
+
+
+def permissions(settings: ThreadSettings) -> str:
+    sandbox = settings.sandbox
+    if sandbox.type == "dangerFullAccess":
+        return "full access"
+    return MODES[sandbox.type] + (" + network" if sandbox.network_access else "")
+
+
+def retry_cause(error: TurnError) -> str:
+    match error.codex_error_info:
+        case {"responseStreamDisconnected": {"httpStatusCode": int(status)}}:
+            return f"HTTP {status}: {error.message[:500]}"
+    return error.message[:500]
 
 
 def totals(usage: TokenUsage) -> str:

@@ -113,7 +113,7 @@ def test_a_fault_in_one_connection_costs_only_that(harness, plant):
 
 
 def test_the_terminal_shows_a_fault_and_goes_on(harness, model, plant):
-    plant("ui.terminal.chat.Chat._complete", "Fatal.")
+    plant("ui.chat.state.Chat._complete", "Fatal.")
     model.script("Fatal.", "Fine.")
     with TerminalUser(harness) as terminal_user:
         terminal = terminal_user.open()

@@ -29,30 +29,23 @@ from triode.pipeline.protocol.handshake import ServerStatusRead
 from triode.pipeline.protocol.notifications import TurnCompleted
 from triode.pipeline.protocol.settings import SetupRead
 from triode.ui import humanize
+from triode.ui.chat.actions import Actions
+from triode.ui.chat.commands.table import SlashCommands
+from triode.ui.chat.completions import Completions
+from triode.ui.chat.notes import ACCENT, BOLD, FAINT, Note
+from triode.ui.chat.outbox import UserOutbox
+from triode.ui.chat.router import InputRouter
+from triode.ui.chat.sign_in import SignIn
+from triode.ui.chat.state import Chat
 from triode.ui.opening import Opening
-from triode.ui.terminal.actions import Actions
 from triode.ui.terminal.asker import Asker
-from triode.ui.terminal.chat import Chat
-from triode.ui.terminal.commands.agents import AgentCommands, PlanCommands
-from triode.ui.terminal.commands.config import ConfigCommands
-from triode.ui.terminal.commands.extensions import ExtensionCommands
-from triode.ui.terminal.commands.goal import GoalCommands
-from triode.ui.terminal.commands.reports import ReportCommands
-from triode.ui.terminal.commands.settings import SettingsCommands
-from triode.ui.terminal.commands.table import SlashCommands
-from triode.ui.terminal.commands.threads import FileCommands, ThreadCommands
-from triode.ui.terminal.commands.worktrees import WorktreeCommands
-from triode.ui.terminal.completions import Completions
+from triode.ui.terminal.commands import TerminalCommands
 from triode.ui.terminal.connection import BranchReader, DeferredClient, Listener
 from triode.ui.terminal.device.screen import Screen
 from triode.ui.terminal.dialogs.setup import ThreadPicker, ask_provider, ask_trust
 from triode.ui.terminal.input.composer import Composer, PromptHistory
 from triode.ui.terminal.keyboard import Keyboard
-from triode.ui.terminal.outbox import UserOutbox
-from triode.ui.terminal.render.cells import Note
-from triode.ui.terminal.render.rows import ACCENT, BOLD, FAINT
-from triode.ui.terminal.router import InputRouter
-from triode.ui.terminal.sign_in import SignIn
+from triode.ui.terminal.transcript import ShownTranscript
 from triode.ui.terminal.view import TerminalView
 from triode.ui.threads import find_thread
 from triode.version import __version__
@@ -81,7 +74,7 @@ class App:
 
         self._client = client = DeferredClient()
         self._screen = screen = Screen(caller.env, typed_ahead)
-        self.chat = chat = Chat(str(caller.cwd), self._turn_ended)
+        self.chat = chat = Chat(ShownTranscript(), str(caller.cwd), self._turn_ended)
         self.composer = composer = Composer(caller, history)
         self._view = view = TerminalView(screen, chat, composer, caller.user_home)
         self._actions = actions = Actions(view)
@@ -90,29 +83,24 @@ class App:
         self._branch = branch = BranchReader(client, chat, actions)
         self._listener = Listener(client, chat, view, asker, actions, branch.refresh)
 
-        self._sign_in = SignIn(client, view, screen.copy, editor_env)
-
-        threads = ThreadCommands(client, chat, view, composer, self._listener, caller)
-        self._plan = plan = PlanCommands(client, chat, view, outbox, actions, threads.new)
-        self._worktrees = WorktreeCommands(client, chat, view, branch.refresh)
-        commands = SlashCommands(
-            settings=SettingsCommands(client, chat, view, self._sign_in),
-            config=ConfigCommands(client, chat, view, composer, caller.user_home),
-            plan=plan,
-            goal=GoalCommands(client, chat, view, outbox),
-            agents=AgentCommands(client, chat, view, actions),
-            files=FileCommands(client, chat, view, screen, outbox, caller),
-            threads=threads,
-            worktrees=self._worktrees,
-            reports=ReportCommands(client, chat, view, caller.user_home),
-            extensions=ExtensionCommands(client, chat, view, composer, caller.user_home),
-            view=view,
-            on_quit=self._quit,
+        self._sign_in = SignIn(client, view, editor_env)
+        self._commands = commands = SlashCommands(
+            client,
+            chat,
+            view,
+            composer,
+            outbox,
+            actions,
+            TerminalCommands(client, chat, view, composer, self._listener, caller, self._quit),
+            self._sign_in,
+            self._open_thread,
+            branch.refresh,
+            caller.user_home,
         )
         completions = Completions(client, chat, composer, commands, actions)
         composer.completers = completions.completers
         self._router = router = InputRouter(
-            chat, composer, actions, outbox, commands, completions, view.show, plan.withdraw_offer
+            chat, composer, actions, outbox, commands, completions, view.show, "Tab"
         )
 
         self._keyboard = Keyboard(
@@ -169,12 +157,21 @@ class App:
                     nursery.start_soon(self._listener.run)
                     if await self._open_first_thread(opening):
                         if opening.worktree is not None:
-                            await self._worktrees.create(hint=opening.worktree)
+                            await self._commands.worktrees.create(hint=opening.worktree)
                         self._view.redraw()
                         await self._actions.run_queue(after_each=self._router.submit_queued)
                     self._quit()
             if self.chat.busy or self.chat.jobs:
                 await self._check_left_running()
+
+    async def _open_thread(
+        self,
+        request: requests.ThreadOpening[requests.ThreadOpened],
+        heading: str,
+        replay: bool = True,
+    ) -> UserOutbox:
+        await self._listener.open_thread(request, heading, replay)
+        return self.outbox
 
     async def _open_first_thread(self, opening: Opening) -> bool:
         """Asks the questions of a first run and opens a thread. False if the user backs out."""
@@ -231,12 +228,8 @@ class App:
         chat, turn = self.chat, ended.turn
         self.outbox.turn_ended(ended)
         self._branch.refresh()
-        has_goal = chat.goal and chat.goal.status == "active"
-        goes_on = ended.input_follows or (
-            turn.status == "completed" and (chat.has_queue or has_goal)
-        )
-        if not goes_on and self._screen.focused is False:
+        if not chat.goes_on_after(ended) and self._screen.focused is False:
             self._view.alert("agent-turn-complete", f"The turn is {turn.status}")
         if chat.proposed and not (chat.has_queue or chat.busy):
-            self._actions.start(partial(self._plan.offer_to_implement, chat.proposed))
+            self._actions.start(partial(self._commands.plan.offer_to_implement, chat.proposed))
         self._router.submit_queued()

@@ -9,9 +9,11 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.extensions import Elicitation
 from triode.pipeline.protocol.items import FileChange
 from triode.pipeline.protocol.questions import CommandApproval, FileChangeApproval, UserInputRequest
-from triode.ui.terminal.actions import Actions
-from triode.ui.terminal.chat import Chat
+from triode.ui.chat.actions import Actions
+from triode.ui.chat.questions import answer_notes, decision_note
+from triode.ui.chat.state import Chat
 from triode.ui.terminal.dialogs import questions
+from triode.ui.terminal.transcript import ShownTranscript
 from triode.ui.terminal.view import TerminalView
 
 
@@ -23,7 +25,11 @@ class Asker:
     """
 
     def __init__(
-        self, chat: Chat, view: TerminalView, actions: Actions, interrupt: Callable[[], object]
+        self,
+        chat: Chat[ShownTranscript],
+        view: TerminalView,
+        actions: Actions,
+        interrupt: Callable[[], object],
     ) -> None:
         self._chat = chat
         self._view = view
@@ -59,12 +65,12 @@ class Asker:
                 patch = item if isinstance(item, FileChange) else None
                 transcript.in_dialog = request.item_id
                 approval = await questions.approve(view.dialogs, request, patch, self._chat.cwd)
-                view.show(questions.decision_note(request, approval))
+                view.show(decision_note(request, approval))
                 question.reply.send(approval)
             case UserInputRequest():
                 view.alert("user-input-requested", "A question for you")
                 if answers := await questions.answer(view.dialogs, request):
-                    view.show(*questions.answer_notes(request, answers))
+                    view.show(*answer_notes(request, answers))
                     question.reply.send(answers)
                 else:
                     self._interrupt()

@@ -11,11 +11,10 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import notifications, requests
 from triode.pipeline.protocol.base import Request, Result
 from triode.pipeline.protocol.settings import BranchRead
-from triode.ui.terminal.actions import Actions
+from triode.ui.chat.actions import Actions
+from triode.ui.chat.notes import BOLD, FAINT, Note
+from triode.ui.chat.state import AnyChat
 from triode.ui.terminal.asker import Asker
-from triode.ui.terminal.chat import Chat
-from triode.ui.terminal.render.cells import Note
-from triode.ui.terminal.render.rows import BOLD, FAINT
 from triode.ui.terminal.view import TerminalView
 
 _BRANCH_SECONDS = 2
@@ -48,7 +47,7 @@ class DeferredClient:
 class BranchReader:
     """Keeps the footer's branch current. It asks when something happens, so idling is free."""
 
-    def __init__(self, client: Client, chat: Chat, actions: Actions) -> None:
+    def __init__(self, client: Client, chat: AnyChat, actions: Actions) -> None:
         self._client = client
         self._chat = chat
         self._actions = actions
@@ -78,7 +77,7 @@ class Listener:
     def __init__(
         self,
         client: Client,
-        chat: Chat,
+        chat: AnyChat,
         view: TerminalView,
         asker: Asker,
         actions: Actions,

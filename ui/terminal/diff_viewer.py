@@ -5,23 +5,12 @@ from functools import cached_property
 
 from triode.pipeline.protocol.diffs import Diff
 from triode.ui import humanize
+from triode.ui.chat.notes import ACCENT, BOLD, FAINT, PLAIN, WARN, Row
 from triode.ui.terminal.device.keys import Key
 from triode.ui.terminal.pager import Pager
 from triode.ui.terminal.render.calls import line_counts
 from triode.ui.terminal.render.diff import ReviewedFile, part_rows
-from triode.ui.terminal.render.rows import (
-    ACCENT,
-    BOLD,
-    FAINT,
-    PLAIN,
-    WARN,
-    Layout,
-    Row,
-    clip,
-    padded,
-    text_of,
-    width_of,
-)
+from triode.ui.terminal.render.rows import Layout, clip, padded, text_of, width_of
 from triode.ui.text import one_line
 
 _SIDE_BY_SIDE = 110  # From this width on, the list is beside the changes and not above them.

@@ -6,17 +6,19 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from triode.ui.terminal.actions import Actions
-from triode.ui.terminal.chat import Chat
-from triode.ui.terminal.commands.table import SlashCommands
+from triode.ui.chat.actions import Actions
+from triode.ui.chat.commands.table import SlashCommands
+from triode.ui.chat.frontend import search_labels
+from triode.ui.chat.message import TypedMessage
+from triode.ui.chat.notes import Choice
+from triode.ui.chat.outbox import UserOutbox
+from triode.ui.chat.router import InputRouter
+from triode.ui.chat.state import Chat
 from triode.ui.terminal.device.keys import Key
 from triode.ui.terminal.device.screen import Screen
-from triode.ui.terminal.dialogs.widgets import Picker, search_labels
+from triode.ui.terminal.dialogs.widgets import Picker
 from triode.ui.terminal.input.composer import Composer, edit_externally
-from triode.ui.terminal.input.draft import TypedMessage
-from triode.ui.terminal.outbox import UserOutbox
-from triode.ui.terminal.render.choices import Choice
-from triode.ui.terminal.router import InputRouter
+from triode.ui.terminal.transcript import ShownTranscript
 from triode.ui.terminal.view import TerminalView
 
 _SECOND_PRESS = {"esc": "rewind", "ctrl c": "quit", "ctrl d": "quit"}
@@ -33,7 +35,7 @@ class Keyboard:
     screen: Screen
     view: TerminalView
     composer: Composer
-    chat: Chat
+    chat: Chat[ShownTranscript]
     actions: Actions
     outbox: UserOutbox
     router: InputRouter

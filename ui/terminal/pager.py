@@ -6,22 +6,12 @@ from itertools import islice
 from typing import Any
 
 from triode.pipeline.text import spelled_out
+from triode.ui.chat.notes import BOLD, FAINT, FOUND, WARN, Row
 from triode.ui.terminal.device.keys import Key, Paste
 from triode.ui.terminal.input.draft import Field
 from triode.ui.terminal.render.cells import Cell, cell_rows
 from triode.ui.terminal.render.fallback import text_in
-from triode.ui.terminal.render.rows import (
-    BOLD,
-    FAINT,
-    FOUND,
-    WARN,
-    Layout,
-    Row,
-    clip,
-    overlaid,
-    spaced,
-    text_of,
-)
+from triode.ui.terminal.render.rows import Layout, clip, overlaid, spaced, text_of
 
 Place = tuple[int, int]  # The index of a cell, and of a row within it.
 

@@ -6,26 +6,25 @@ from pathlib import PurePath
 
 import trio
 
-from triode.pipeline.protocol.overrides import MODES
-from triode.pipeline.protocol.threads import ThreadSettings, TokenCounts, TokenUsage, TurnError
+from triode.pipeline.protocol.threads import ThreadSettings, TokenCounts, TokenUsage
 from triode.pipeline.text import spelled_line
 from triode.ui import humanize
-from triode.ui.terminal.chat import Chat, RunningTurn, queued_message
-from triode.ui.terminal.render.cells import GOAL_STATES, goal_tokens, tree_rows
-from triode.ui.terminal.render.rows import (
+from triode.ui.chat.notes import (
     ACCENT,
     BOLD,
     FAINT,
-    INDENT,
+    GOAL_STATES,
     PLAIN,
     WARN,
     Row,
     Span,
-    clip,
-    width_of,
-    wrap,
+    goal_tokens,
 )
+from triode.ui.chat.state import AnyChat, RunningTurn, queued_message
+from triode.ui.terminal.render.cells import tree_rows
+from triode.ui.terminal.render.rows import INDENT, clip, width_of, wrap
 from triode.ui.text import one_line
+from triode.ui.wording import model_name, permissions, retry_cause
 
 SPINNER = "◐◓◑◒"
 SPINS_PER_SECOND = 4
@@ -41,7 +40,7 @@ def working_rows(turn: RunningTurn, keys: str, width: int, animated: bool) -> li
         error, due = turn.retry
         when = f" in {math.ceil(due - now)}s" if due > now else ""
         attempt = f" · attempt {error.attempt} of {error.max_attempts} · esc to stop"
-        cause = wrap([(PLAIN, _cause(error.error))], width, INDENT)
+        cause = wrap([(PLAIN, retry_cause(error.error))], width, INDENT)
         return [clip([spinner, (WARN, f"Retrying{when}"), (FAINT, attempt)], width), *cause[:3]]
     activity = next(iter(turn.hooks.values()), turn.waiting or "Working")
     label = (BOLD, "Stopping" if turn.stopping else activity)
@@ -50,12 +49,12 @@ def working_rows(turn: RunningTurn, keys: str, width: int, animated: bool) -> li
     return [clip([spinner, label, (FAINT, elapsed)], width), *tree]
 
 
-def turn_keys(chat: Chat) -> str:
+def turn_keys(chat: AnyChat) -> str:
     escape = "esc to send now" if chat.sent else "esc to stop"
     return f"{escape} · ctrl+b to background" if chat.waits_for_command else escape
 
 
-def pending_rows(chat: Chat, width: int) -> list[Row]:
+def pending_rows(chat: AnyChat, width: int) -> list[Row]:
     waiting = [("steering" if chat.turn else "sending", each) for each in chat.sent.values()]
     kind = "queued" if chat.busy else "queued, enter sends it"
     waiting += [(kind, queued_message(each)) for each in chat.stored]
@@ -66,7 +65,7 @@ def pending_rows(chat: Chat, width: int) -> list[Row]:
     ]
 
 
-def footer_rows(chat: Chat, width: int, hint: Span, user_home: PurePath) -> list[Row]:
+def footer_rows(chat: AnyChat, width: int, hint: Span, user_home: PurePath) -> list[Row]:
     """On a narrow screen the facts take more rows, and only an unimportant hint is dropped."""
     if chat.settings is None:
         return wrap([hint], width, INDENT)
@@ -80,32 +79,14 @@ def footer_rows(chat: Chat, width: int, hint: Span, user_home: PurePath) -> list
     return rows
 
 
-def window_title(chat: Chat, is_asking: bool) -> str:
+def window_title(chat: AnyChat, is_asking: bool) -> str:
     """What matters comes first, since a tab shows only the start."""
     state = "Needs you" if is_asking else "Working" if chat.busy else ""
     parts = (state, chat.name or "", PurePath(chat.cwd).name, "triode")
     return " · ".join(one_line(part, 40) for part in parts if part)
 
 
-def model_name(settings: ThreadSettings) -> str:
-    return f"{settings.model} {settings.reasoning_effort or ''}".strip()
-
-
-def permissions(settings: ThreadSettings) -> str:
-    sandbox = settings.sandbox
-    if sandbox.type == "dangerFullAccess":
-        return "full access"
-    return MODES[sandbox.type] + (" + network" if sandbox.network_access else "")
-
-
-def _cause(error: TurnError) -> str:
-    match error.codex_error_info:
-        case {"responseStreamDisconnected": {"httpStatusCode": int(status)}}:
-            return f"HTTP {status}: {error.message[:500]}"
-    return error.message[:500]
-
-
-def _facts(chat: Chat, settings: ThreadSettings) -> Iterator[Span]:
+def _facts(chat: AnyChat, settings: ThreadSettings) -> Iterator[Span]:
     usage = chat.usage or _NO_USAGE
     used, window, total = usage.context_tokens, settings.model_context_window, usage.total
     if settings.mode == "plan":
@@ -123,7 +104,7 @@ def _facts(chat: Chat, settings: ThreadSettings) -> Iterator[Span]:
         yield ACCENT, f"{humanize.count(len(chat.jobs), 'job')} (/ps)"
 
 
-def _place(chat: Chat, user_home: PurePath, width: int) -> str:
+def _place(chat: AnyChat, user_home: PurePath, width: int) -> str:
     """The folder and its branch. A long path loses its start, which says the least."""
     branch = f" ({one_line(spelled_line(chat.branch), max(width // 3, 8))})" if chat.branch else ""
     folder = humanize.short_path(chat.cwd, user_home, "~")

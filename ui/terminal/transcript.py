@@ -8,15 +8,17 @@ from msgspec.structs import replace
 from triode.pipeline.protocol import items
 from triode.pipeline.protocol.threads import Turn
 from triode.ui import humanize
-from triode.ui.terminal.render.cells import BULLET, Cell, TurnEnd, cell_rows, cut_mark, notice
-from triode.ui.terminal.render.reads import Reads, looks_of
-from triode.ui.terminal.render.rows import INDENT, Layout, Row, prefixed, spaced
+from triode.ui.chat.notes import Entry, Row, notice
+from triode.ui.chat.transcript import Transcript
+from triode.ui.looks import looks_of
+from triode.ui.terminal.render.cells import BULLET, Cell, cell_rows, cut_mark
+from triode.ui.terminal.render.reads import Reads
+from triode.ui.terminal.render.rows import INDENT, Layout, prefixed, spaced
 
 REPLAYED_CELLS = 100
-LIVE_CHARACTERS = 8000  # How much is kept of a running command's output, and of reasoning.
 
 
-class ShownTranscript:
+class ShownTranscript(Transcript):
     """Decides which rows go to the scrollback and which are redrawn in the live area.
 
     `Chat` owns it. An item is live from its start to its completion. It then becomes a cell, whose
@@ -28,14 +30,9 @@ class ShownTranscript:
     """
 
     def __init__(self) -> None:
-        self.cells: list[Cell] = []
-        self.live: dict[str, items.ThreadItem] = {}
-        self.prompts: dict[str, items.UserMessage] = {}  # Each turn's first message, by turn id.
+        super().__init__()
         self.in_dialog = ""  # The id of a live item that a dialog is showing.
-        # The turn and item ids of a loaded thread. Events sent during the load can repeat them.
-        self._loaded: set[tuple[str, str]] = set()
         self._unprinted: list[Cell] = []
-        self._in_turn = False
         self._answers: dict[str, _StreamedAnswer] = {}  # Only the first one prints as it streams.
         # The live cells of the last frame with their rows. Holding a cell keeps its id unique.
         self._drawn: dict[tuple[int, Layout], tuple[Cell, list[Row]]] = {}
@@ -44,50 +41,28 @@ class ShownTranscript:
         """Starts over with a stored thread, of which only the end is printed."""
         self.end_turn()
         unprinted, self._unprinted = self._unprinted, []
-        self.cells, self.prompts, self._loaded = [], {}, set()
-        for turn in turns:
-            self._load_turn(turn)
+        super().load(turns)
         if replay and (earlier := len(self.cells[:-REPLAYED_CELLS])):
             unprinted.append(notice(f"{humanize.count(earlier, 'earlier item')} (ctrl+t)"))
-        self._unprinted = unprinted + (self.cells[-REPLAYED_CELLS:] if replay else [])
+        self._unprinted = [*unprinted, *(self.cells[-REPLAYED_CELLS:] if replay else ())]
 
-    def add(self, cell: Cell) -> None:
-        self.cells.append(cell)
-        self._unprinted.append(cell)
-
-    def start(self, turn_id: str, item: items.ThreadItem) -> None:
-        if (turn_id, item.id) not in self._loaded and not isinstance(item, items.UserMessage):
-            self.live[item.id], self._in_turn = item, True
+    def add(self, entry: Entry) -> None:
+        super().add(entry)
+        self._unprinted.append(entry)
 
     def extend(self, item_id: str, delta: str) -> None:
-        match item := self.live.get(item_id):
-            case items.AgentMessage():
-                if item_id not in self._answers:
-                    self._answers[item_id] = _StreamedAnswer()
-                self._answers[item_id].feed(delta)
-            case items.Reasoning():
-                text = ("".join(item.summary) + delta)[-LIVE_CHARACTERS:]
-                self.live[item_id] = replace(item, summary=(text,))
-            case items.CommandExecution():
-                text = ((item.aggregated_output or "") + delta)[-LIVE_CHARACTERS:]
-                self.live[item_id] = replace(item, aggregated_output=text)
-
-    def complete(self, turn_id: str, item: items.ThreadItem) -> None:
-        if (turn_id, item.id) in self._loaded:
+        if not isinstance(self.live.get(item_id), items.AgentMessage):
+            super().extend(item_id, delta)
             return
-        self.live.pop(item.id, None)
-        if isinstance(item, items.UserMessage):
-            self.prompts.setdefault(turn_id, item)
-        if item != items.ContextCompaction(item.id):  # An interrupted one has no token counts.
-            self.add(item)
+        if item_id not in self._answers:
+            self._answers[item_id] = _StreamedAnswer()
+        self._answers[item_id].feed(delta)
 
     def end_turn(self) -> None:
-        """An answer that never completed is kept as far as it came."""
         for item_id, answer in self._answers.items():
             if item_id in self.live:
-                self.add(items.AgentMessage(item_id, answer.text, cut=True))
-        self.live.clear()
-        self._in_turn = False
+                self.live[item_id] = items.AgentMessage(item_id, answer.text)
+        super().end_turn()
 
     def take_final(self, layout: Layout) -> list[Row]:
         """The rows that are ready for the scrollback. Each is returned only once."""
@@ -96,7 +71,7 @@ class ShownTranscript:
             if first_id in self.live:  # Other cells wait, so that they do not split the answer.
                 return first.take_final(layout)
             self._unprinted.sort(key=lambda cell: getattr(cell, "id", "") != first_id)
-        may_grow = self._in_turn and not self._answers
+        may_grow = self.in_turn and not self._answers
         end = _start_of_last_run(self._unprinted) if may_grow else len(self._unprinted)
         cells, self._unprinted = self._unprinted[:end], self._unprinted[end:]
         rows = [row for cell in _with_reads_folded(cells) for row in self._final_rows(cell, layout)]
@@ -119,17 +94,7 @@ class ShownTranscript:
         answers = {
             key: items.AgentMessage(key, answer.text) for key, answer in self._answers.items()
         }
-        return self.cells + [answers.get(item.id, item) for item in self.live.values()]
-
-    def _load_turn(self, turn: Turn) -> None:
-        for item in turn.items:
-            if turn.status == getattr(item, "status", None) == "inProgress":
-                self.start(turn.id, item)
-            else:
-                self.complete(turn.id, item)
-        self._loaded.update((turn.id, item.id) for item in turn.items if item.id not in self.live)
-        if turn.status in ("interrupted", "failed"):
-            self.add(TurnEnd(turn))
+        return [*self.cells, *(answers.get(item.id, item) for item in self.live.values())]
 
     def _final_rows(self, cell: Cell, layout: Layout) -> list[Row]:
         if isinstance(cell, items.AgentMessage) and (answer := self._answers.pop(cell.id, None)):

@@ -8,26 +8,17 @@ from pathlib import Path
 import trio
 
 from triode.pipeline.config.schema import Terminal
+from triode.pipeline.protocol.diffs import Diff
 from triode.pipeline.protocol.settings import FrontEndSetup
-from triode.ui.terminal.chat import Chat
+from triode.ui.chat.notes import ACCENT, FAINT, WARN, Entry, Row, Span, notice
+from triode.ui.chat.state import Chat
 from triode.ui.terminal.device.screen import CaughtStderr, Screen
 from triode.ui.terminal.dialogs.widgets import ANSWER_NOW, Dialogs
 from triode.ui.terminal.input.composer import Composer
 from triode.ui.terminal.pager import Pager
-from triode.ui.terminal.render.cells import Cell, cell_rows, notice
+from triode.ui.terminal.render.cells import Cell, cell_rows
 from triode.ui.terminal.render.fallback import or_plain
-from triode.ui.terminal.render.rows import (
-    ACCENT,
-    FAINT,
-    INDENT,
-    WARN,
-    Layout,
-    Row,
-    Span,
-    clip,
-    spaced,
-    wrap,
-)
+from triode.ui.terminal.render.rows import INDENT, Layout, clip, spaced, wrap
 from triode.ui.terminal.status import (
     footer_rows,
     pending_rows,
@@ -35,6 +26,7 @@ from triode.ui.terminal.status import (
     window_title,
     working_rows,
 )
+from triode.ui.terminal.transcript import ShownTranscript
 
 FRAME = 1 / 30  # The shortest time between frames, in seconds.
 TICK = 1 / 8  # The time between frames while a spinner or a dialog's timer is running.
@@ -48,7 +40,9 @@ class TerminalView:
     paint. Cancelling `run` loses nothing, because `finish` prints what is left.
     """
 
-    def __init__(self, screen: Screen, chat: Chat, composer: Composer, user_home: Path) -> None:
+    def __init__(
+        self, screen: Screen, chat: Chat[ShownTranscript], composer: Composer, user_home: Path
+    ) -> None:
         self.dialogs = Dialogs(self.redraw)
         self.stderr = CaughtStderr(lambda text: chat.transcript.add(notice(text)), self.redraw)
         self.options = Terminal()
@@ -75,9 +69,9 @@ class TerminalView:
         self._changed.set()
         self._urgent.set()
 
-    def show(self, *cells: Cell) -> None:
-        for cell in cells:
-            self._chat.transcript.add(cell)
+    def show(self, *entries: Entry) -> None:
+        for entry in entries:
+            self._chat.transcript.add(entry)
         self.redraw()
 
     def fits(self, cells: Sequence[Cell]) -> bool:
@@ -95,6 +89,15 @@ class TerminalView:
     def page(self, title: str, cells: Sequence[Cell], at_end: bool = False) -> None:
         """Opens the pager on these cells."""
         self.open(Pager(title, cells, self._layout(full=True), at_end))
+
+    def show_diff(self, title: str, diff: Diff) -> None:
+        from triode.ui.terminal.diff_viewer import Comparison, DiffViewer
+
+        self.open(DiffViewer(Comparison(lambda: diff), title))
+
+    def copy(self, text: str) -> str:
+        self._screen.copy(text)
+        return "your terminal's clipboard"
 
     def open(self, pager: Pager) -> None:
         self.pager = pager

@@ -10,9 +10,12 @@ from tests.support.model import say, usage
 from tests.support.model.calls import run
 from tests.support.terminal import DOWN, ENTER, ESC, TAB, UP, ctrl
 from tests.support.terminal_user import FIXED, READY, SOURCE, fix
-from triode.ui.terminal.commands.table import SlashCommands
+from triode.ui.chat.commands.table import SlashCommands
+from triode.ui.terminal.commands import TerminalCommands
 
-COMMANDS = SlashCommands(*(Mock() for _ in signature(SlashCommands).parameters)).table
+OWN = TerminalCommands(*(Mock() for _ in signature(TerminalCommands).parameters))
+PARTS = dict.fromkeys(signature(SlashCommands).parameters, Mock()) | {"own": OWN}
+COMMANDS = SlashCommands(**PARTS).table
 
 
 def test_reports_and_unknown_commands_never_reach_the_model(terminal_user, model):

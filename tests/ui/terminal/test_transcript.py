@@ -8,10 +8,11 @@ from triode.pipeline.protocol.items import (
     WebSearch,
 )
 from triode.pipeline.protocol.threads import Turn
+from triode.ui.chat.notes import FOUND
 from triode.ui.terminal import pager
 from triode.ui.terminal.device.keys import Paste
 from triode.ui.terminal.render.cells import cell_rows
-from triode.ui.terminal.render.rows import FOUND, Layout, text_of
+from triode.ui.terminal.render.rows import Layout, text_of
 from triode.ui.terminal.transcript import REPLAYED_CELLS, ShownTranscript
 
 LAYOUT = Layout(60)

@@ -64,8 +64,8 @@ def run_interactive(opening: Opening, prompt: str | None) -> None:
         import trio
 
         from triode.actors.storage.prompt_history import History
+        from triode.ui.chat.message import TypedMessage
         from triode.ui.terminal.app import App
-        from triode.ui.terminal.input.draft import TypedMessage
 
     if "worktree" in flags():
         opening = opening._replace(worktree=prompt or "")

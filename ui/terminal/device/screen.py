@@ -38,9 +38,10 @@ import trio
 import urwid
 from urwid.display import attr_spec_to_sgr, raw
 
+from triode.ui.chat.notes import Row
 from triode.ui.terminal.device.early import STDIN, STDOUT
 from triode.ui.terminal.device.keys import Key, KeyDecoder
-from triode.ui.terminal.render.rows import CARET, Row, last_written, width_of
+from triode.ui.terminal.render.rows import CARET, last_written, width_of
 
 ERASE_ROW = "\x1b[2K"
 HIDE_CURSOR, SHOW_CURSOR = "\x1b[?25l", "\x1b[?25h"

@@ -1,31 +1,27 @@
 """The dialogs for the server's questions: approvals, the model's questions and MCP forms."""
 
-import shlex
-from collections.abc import Iterator
 from typing import Any, Literal
 
 from triode.pipeline.mcp import FormField, fields_in
 from triode.pipeline.protocol.extensions import Elicitation, Elicited
 from triode.pipeline.protocol.items import FileChange
 from triode.pipeline.protocol.questions import (
-    AcceptAlways,
     Answer,
     Answers,
     Approval,
     ApprovalRequest,
     CommandApproval,
     Decision,
-    FileChangeApproval,
     UserInputRequest,
     UserQuestion,
-    decisions_for,
 )
 from triode.pipeline.text import spelled_out
+from triode.ui.chat.notes import ACCENT, FAINT, PLAIN, WARN, Choice, Row
+from triode.ui.chat.questions import approval_choices, approval_reason, approval_title, asked_script
 from triode.ui.terminal.dialogs.widgets import Body, Dialogs, Menu, TextEntry, paragraphs
-from triode.ui.terminal.render.cells import Note, cell_rows
-from triode.ui.terminal.render.choices import Choice
+from triode.ui.terminal.render.cells import cell_rows
 from triode.ui.terminal.render.fallback import or_plain
-from triode.ui.terminal.render.rows import ACCENT, FAINT, GOOD, PLAIN, WARN, Layout, Row, wrap
+from triode.ui.terminal.render.rows import Layout, wrap
 from triode.ui.wording import command_setting, typed_text
 
 # A form field's value is wrapped in a list, to tell a value of None from backing out.
@@ -37,27 +33,15 @@ async def approve(
 ) -> Approval:
     def menu() -> Menu[Decision | Literal["note"]]:
         body = _details(request, patch, cwd)
-        return Menu(_title(request), list(_choices(request)), body, escape="refuse and stop")
+        choices: list[Choice[Decision | Literal["note"]]] = [*approval_choices(request)]
+        choices.append(Choice("No, and say what to do instead…", "note"))
+        return Menu(approval_title(request), choices, body, escape="refuse and stop")
 
     while (decision := await dialogs.ask_unprompted(menu())) == "note":
         note = await dialogs.ask(TextEntry("Refuse. What should it do instead?"))
         if note is not None:
             return Approval("decline", note or None)
     return Approval(decision or "cancel")
-
-
-def decision_note(request: ApprovalRequest, approval: Approval) -> Note:
-    match approval.decision:
-        case "decline" | "cancel":
-            note = f": {approval.note}" if approval.note else ""
-            return Note([(FAINT, f"You refused{note}")], (WARN, "✗ "))
-        case AcceptAlways(prefix):
-            scope = f"always, for commands that start with {shlex.join(prefix.words)}"
-        case "acceptForProject":
-            scope = "always in this project"
-        case decision:
-            scope = "once" if decision == "accept" else "for this session"
-    return Note([(FAINT, spelled_out(f"You allowed it {scope}: {request.grant}"))], (GOOD, "✓ "))
 
 
 async def answer(dialogs: Dialogs, request: UserInputRequest) -> Answers | None:
@@ -70,12 +54,6 @@ async def answer(dialogs: Dialogs, request: UserInputRequest) -> Answers | None:
             return None
         answers[question.id] = Answer((text,))
     return Answers(answers)
-
-
-def answer_notes(request: UserInputRequest, answers: Answers) -> Iterator[Note]:
-    for question in request.questions:
-        text = "(hidden)" if question.is_secret else answers.answers[question.id].answers[0]
-        yield Note([(FAINT, f"{question.question} "), (PLAIN, text)], (ACCENT, "? "))
 
 
 async def elicit(dialogs: Dialogs, request: Elicitation) -> Elicited:
@@ -114,18 +92,6 @@ async def _answer_one(dialogs: Dialogs, question: UserQuestion, title: str) -> s
     return label
 
 
-def _title(request: ApprovalRequest) -> str:
-    if isinstance(request, FileChangeApproval):
-        return "Apply this patch?"
-    if network := request.network_approval_context:
-        return f"Let this command connect to {spelled_out(network.host)}?"
-    if request.grant.repositories:
-        return "Let this command change the repository?"
-    if request.stdin:
-        return "Type into this command?"
-    return "Call this tool?" if request.grant.tool else "Run this command?"
-
-
 def _details(request: ApprovalRequest, patch: FileChange | None, cwd: str) -> Body:
     """The grant comes first, so that a long command or reason cannot push it off the screen."""
 
@@ -134,34 +100,17 @@ def _details(request: ApprovalRequest, patch: FileChange | None, cwd: str) -> Bo
         rows = wrap([(FAINT, "Yes lets it "), (style, spelled_out(f"{request.grant}."))], width)
         rows.append([])
         if isinstance(request, CommandApproval):
-            script = "\n".join(each.command for each in request.command_actions) or request.command
-            rows += wrap([(PLAIN, spelled_out(script))], width, [(FAINT, "$ ")])
+            rows += wrap([(PLAIN, asked_script(request))], width, [(FAINT, "$ ")])
             if setting := command_setting(request.cwd, request.shell, cwd):
                 rows += wrap([(WARN, setting)], width)
             if request.stdin:
                 rows += wrap([(PLAIN, typed_text(request.stdin))], width, [(FAINT, "input: ")])
         elif patch:
             rows += cell_rows(patch, Layout(width, cwd, full=True))
-        reason = request.reason.removesuffix(f"Approving lets it {request.grant}.").strip()
+        reason = approval_reason(request)
         return rows + (wrap([(FAINT, reason)], width) if reason else [])
 
     return lambda width: or_plain(lambda: rows(width), (request, patch), width)
-
-
-def _choices(request: ApprovalRequest) -> Iterator[Choice[Decision | Literal["note"]]]:
-    for decision in decisions_for(request):
-        if decision == "accept":
-            yield Choice("Yes, once", decision, key="y")
-        elif decision == "acceptForSession":
-            yield Choice("Yes, for the rest of this session", decision)
-        elif decision == "acceptForProject":
-            yield Choice("Yes, always in this project", decision, "/permissions takes it back.")
-        elif isinstance(decision, AcceptAlways):
-            prefix = spelled_out(shlex.join(decision.prefix.words))
-            label = f"Yes, always, for commands that start with `{prefix}`"
-            yield Choice(label, decision, "Saves a rule that lets them leave the sandbox.")
-    yield Choice("No, go on without it", "decline", key="n")
-    yield Choice("No, and say what to do instead…", "note")
 
 
 async def _pick_field(dialogs: Dialogs, field: FormField, title: str) -> _FieldValue:

@@ -13,9 +13,9 @@ from triode.pipeline.protocol.settings import ProviderOffer, ProviderSave, Trust
 from triode.pipeline.protocol.threads import Thread
 from triode.pipeline.text import spelled_out
 from triode.ui import humanize
+from triode.ui.chat.notes import ACCENT, BAD, FAINT, PLAIN, WARN, Choice, Row
 from triode.ui.terminal.dialogs.widgets import Body, Dialogs, Menu, Picker, TextEntry, paragraphs
-from triode.ui.terminal.render.choices import Choice
-from triode.ui.terminal.render.rows import ACCENT, BAD, FAINT, PLAIN, WARN, Row, clip, text_of
+from triode.ui.terminal.render.rows import clip, text_of
 from triode.ui.text import one_line
 from triode.ui.wording import SIGN_IN
 

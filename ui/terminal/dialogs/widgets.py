@@ -7,23 +7,14 @@ from typing import Any, Generic, TypeVar
 import trio
 
 from triode.pipeline.errors import ungrouped
+from triode.ui.chat.frontend import Search
+from triode.ui.chat.notes import BOLD, FAINT, PLAIN, WARN, Choice, Row
 from triode.ui.terminal.device.keys import Key, Paste, is_text
 from triode.ui.terminal.input.draft import Field
 from triode.ui.terminal.render.cells import PROMPT
-from triode.ui.terminal.render.choices import Choice, choice_rows, numbered_rows
+from triode.ui.terminal.render.choices import choice_rows, numbered_rows
 from triode.ui.terminal.render.fallback import or_plain
-from triode.ui.terminal.render.rows import (
-    BOLD,
-    FAINT,
-    INDENT,
-    PLAIN,
-    WARN,
-    Row,
-    clip,
-    prefixed,
-    text_of,
-    wrap,
-)
+from triode.ui.terminal.render.rows import INDENT, clip, prefixed, text_of, wrap
 
 Value = TypeVar("Value")
 Body = Callable[[int], list[Row]]  # Rows for a width.
@@ -163,7 +154,7 @@ class Picker(Menu[Value]):
     def __init__(
         self,
         title: str,
-        search: Callable[[str], Awaitable[Sequence[Choice[Value]]]],
+        search: Search[Value],
         preview: Callable[[Value], Awaitable[Body]] | None = None,
         toggle: tuple[str, Callable[[], None]] | None = None,
     ) -> None:
@@ -263,6 +254,30 @@ class Dialogs:
         self._unprompted, self._armed, self._idle_since, self._shortcut = dialog, False, None, None
         return await self._wait(dialog)
 
+    async def choose(
+        self,
+        title: str,
+        choices: Sequence[Choice[Value]],
+        *body: Row,
+        selected: int = 0,
+        escape: str = "back",
+        closes_on_text: bool = False,
+    ) -> Value | None:
+        menu = Menu(title, choices, paragraphs(*body), selected, escape)
+        menu.closes_on_text = closes_on_text
+        return await self.ask(menu)
+
+    async def offer(
+        self, title: str, choices: Sequence[Choice[Value]], escape: str
+    ) -> Value | None:
+        return await self.ask_unprompted(Menu(title, choices, escape=escape))
+
+    async def enter(self, title: str, *body: Row | str, text: str = "") -> str | None:
+        return await self.ask(TextEntry(title, paragraphs(*body), text=text))
+
+    async def pick(self, title: str, search: Search[Value]) -> Value | None:
+        return await self.ask(Picker(title, search))
+
     def press(self, key: Key) -> list[Key]:
         """Offers the key to the top dialog. Returns the keys that are for the composer instead."""
         self._idle_since = trio.current_time()
@@ -326,15 +341,3 @@ def paragraphs(*lines: Row | str) -> Body:
     return lambda width: or_plain(
         lambda: [row for line in spans for row in wrap(line, width)], texts, width
     )
-
-
-def search_labels(
-    choices: Sequence[Choice[Value]],
-) -> Callable[[str], Awaitable[Sequence[Choice[Value]]]]:
-    """A search for the choices whose labels hold each word of the query."""
-
-    async def search(query: str) -> Sequence[Choice[Value]]:
-        wanted = query.lower().split()
-        return [each for each in choices if all(word in each.label.lower() for word in wanted)]
-
-    return search

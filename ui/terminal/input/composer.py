@@ -2,19 +2,21 @@
 
 import re
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import trio
 
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
+from triode.ui.chat.completions import Completer, word_at_end
+from triode.ui.chat.message import TypedMessage
+from triode.ui.chat.notes import FAINT, Choice, Row
 from triode.ui.terminal.device.keys import Burst, Key, Paste
-from triode.ui.terminal.input.draft import Draft, TypedMessage
+from triode.ui.terminal.input.draft import Draft
 from triode.ui.terminal.render.cells import PROMPT
-from triode.ui.terminal.render.choices import Choice, choice_rows
-from triode.ui.terminal.render.rows import FAINT, Row
+from triode.ui.terminal.render.choices import choice_rows
 
 if TYPE_CHECKING:
     from triode.ui.terminal.input.vim import Vim
@@ -33,17 +35,6 @@ class PromptHistory(Protocol):
     def add(self, text: str, thread_id: str) -> None: ...
 
     def erase_text(self, text: str) -> None: ...
-
-
-class Completer(NamedTuple):
-    """Suggestions for the word before the caret."""
-
-    word: str  # A pattern for it, with its sigil. The first group is the query.
-    suggest: Callable[[str], Sequence[Choice[str]]]
-    insert: Callable[[Draft, str], None] = Draft.insert
-    prepare: Callable[[], None] | None = None  # Called when such a word begins.
-    submits: bool = False  # Enter also sends what it completes.
-    narrows: Callable[[str], bool] | None = None  # Whether Tab goes on to what is below a value.
 
 
 class Composer:
@@ -93,6 +84,9 @@ class Composer:
         self._recalled = -1
         self._dismiss()
 
+    def insert(self, text: str) -> None:
+        self.draft.insert(text)
+
     def give_back(self, messages: Sequence[TypedMessage]) -> None:
         """Puts unsent messages in front of the draft."""
         if messages:
@@ -140,12 +134,11 @@ class Composer:
         before = self.draft.text[: self.draft.position]
         was_completing = self._completing
         self._dismiss()
-        for completer in self.completers:
-            if word := re.search(completer.word + r"\Z", before):
-                self._completing = completer, word
-                if completer.prepare and not was_completing:
-                    completer.prepare()
-                self.suggestions = completer.suggest(word[1])
+        if completing := word_at_end(self.completers, before):
+            self._completing = completer, word = completing
+            if completer.prepare and not was_completing:
+                completer.prepare()
+            self.suggestions = completer.suggest(word[1])
 
     def refresh(self) -> None:
         """Suggests again, because a completer's list has changed."""
@@ -169,7 +162,7 @@ class Composer:
             return True
         if key in ("tab", "enter"):
             self.draft.replace(word.start(), word.end(), "")
-            completer.insert(self.draft, value)
+            (self.draft.insert_path if completer.is_path else self.draft.insert)(value)
         if key in ("tab", "enter", "esc"):
             self._dismiss()
             return not (key == "enter" and completer.submits)

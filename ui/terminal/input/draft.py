@@ -6,34 +6,17 @@ import shlex
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 from urllib.parse import unquote
 
 import urwid
 from urwid.command_map import Command
 
 from triode.pipeline.config.settings import Caller
-from triode.pipeline.protocol.items import (
-    ImageInput,
-    Input,
-    LocalImageInput,
-    TextInput,
-    UserMessage,
-)
 from triode.ui import humanize
+from triode.ui.chat.message import Image, TypedMessage, is_command, mention
+from triode.ui.chat.notes import ACCENT, FAINT, PLAIN, Row
 from triode.ui.terminal.device.keys import Key, Paste
-from triode.ui.terminal.render.rows import (
-    ACCENT,
-    CARET,
-    FAINT,
-    PLAIN,
-    Row,
-    clip,
-    prefixed,
-    sliced,
-    text_of,
-    width_of,
-)
+from triode.ui.terminal.render.rows import CARET, clip, prefixed, sliced, text_of, width_of
 from triode.ui.text import typable
 
 _READLINE = {
@@ -58,34 +41,6 @@ _READLINE = {
 CHIP_CHARACTERS, CHIP_LINES = 1000, 10
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".webp")
 _CHIP = re.compile(r"(\[image \d+\]|\[paste \d+: [\d,]+ characters?\])")
-_COMMAND = re.compile(r"!|/[\w-]+(\s|\Z)")  # Not a path, such as /usr/bin.
-
-Image = Path | ImageInput  # A file, or what was on the clipboard.
-
-
-class TypedMessage(NamedTuple):
-    """What the user entered, with every paste chip expanded."""
-
-    text: str
-    images: tuple[Image, ...] = ()
-    is_command: bool = False  # It was typed with a leading / or !. Text in a chip never counts.
-
-    @classmethod
-    def of(cls, item: UserMessage) -> "TypedMessage":
-        parts = (part for part in item.content if isinstance(part, LocalImageInput | ImageInput))
-        images = (part if isinstance(part, ImageInput) else Path(part.path) for part in parts)
-        return cls(item.text, tuple(images))
-
-    @property
-    def slash_name(self) -> str:
-        """Empty unless it is a slash command."""
-        is_slash = self.is_command and self.text.startswith("/")
-        return self.text.split(maxsplit=1)[0][1:] if is_slash else ""
-
-    @property
-    def inputs(self) -> tuple[Input, ...]:
-        images = (LocalImageInput(str(i)) if isinstance(i, Path) else i for i in self.images)
-        return (TextInput(self.text), *images)
 
 
 class Field:
@@ -167,7 +122,7 @@ class Draft(Field):
 
         contents = (self._chips[chip[0]] for chip in self._chips_in(self.text))
         images = tuple(dict.fromkeys(each for each in contents if not isinstance(each, str)))
-        return TypedMessage(_CHIP.sub(expanded, self.text), images, bool(_COMMAND.match(self.text)))
+        return TypedMessage(_CHIP.sub(expanded, self.text), images, is_command(self.text))
 
     def load(self, message: TypedMessage) -> None:
         self.set("")
@@ -183,7 +138,7 @@ class Draft(Field):
         if image := self._image_at(path):
             self.attach(image)
         else:
-            self.insert((shlex.quote(path) if re.search(r"\s", path) else path) + " ")
+            self.insert(mention(path))
 
     def attach(self, image: Image) -> None:
         self.insert(f"{self._image_chip(image)} ")

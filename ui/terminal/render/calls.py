@@ -9,23 +9,8 @@ from triode.pipeline.protocol.diffs import ChangedFile
 from triode.pipeline.protocol.items import Change
 from triode.pipeline.text import spelled_line, spelled_out
 from triode.ui import humanize
-from triode.ui.terminal.render.rows import (
-    ACCENT,
-    BAD,
-    BOLD,
-    FAINT,
-    GOOD,
-    INDENT,
-    PLAIN,
-    WARN,
-    Layout,
-    Row,
-    Span,
-    clip,
-    folded,
-    more_row,
-    wrap,
-)
+from triode.ui.chat.notes import ACCENT, BAD, BOLD, FAINT, GOOD, PLAIN, WARN, Row, Span
+from triode.ui.terminal.render.rows import INDENT, Layout, clip, folded, more_row, wrap
 from triode.ui.text import printable_output
 from triode.ui.wording import call_line, command_parts, diff_lines, hunk_lines, outcome_text
 

@@ -1,15 +1,29 @@
 """Renders cells. A cell is one entry of the transcript, such as a message, a call or a note."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
-
-from msgspec import Struct
 
 from triode.pipeline.protocol import items
-from triode.pipeline.protocol.extensions import ROOT, AgentStatus, AgentSummary
+from triode.pipeline.protocol.extensions import AgentSummary
 from triode.pipeline.protocol.notifications import PlanUpdated
-from triode.pipeline.protocol.threads import Goal, GoalStatus, Turn
 from triode.ui import humanize
+from triode.ui.chat.notes import (
+    ACCENT,
+    AGENT_MARKS,
+    BAD,
+    BOLD,
+    FAINT,
+    GOOD,
+    PLAIN,
+    PREVIEW_LENGTH,
+    WARN,
+    Entry,
+    Note,
+    Row,
+    TurnEnd,
+    agent_details,
+    branches,
+    failure,
+)
 from triode.ui.terminal.render.calls import (
     MARKS,
     command_rows,
@@ -20,17 +34,8 @@ from triode.ui.terminal.render.calls import (
 from triode.ui.terminal.render.fallback import or_plain
 from triode.ui.terminal.render.reads import Reads, reads_row
 from triode.ui.terminal.render.rows import (
-    ACCENT,
-    BAD,
-    BOLD,
-    FAINT,
-    GOOD,
     INDENT,
-    PLAIN,
-    WARN,
     Layout,
-    Row,
-    Span,
     clip,
     folded,
     more_row,
@@ -41,76 +46,14 @@ from triode.ui.terminal.render.rows import (
     wrap,
 )
 from triode.ui.text import one_line, printable_prose
-from triode.ui.wording import agent_action, agent_name
+from triode.ui.wording import agent_action
 
 BULLET: Row = [(PLAIN, "• ")]
 PROMPT: Row = [(f"{ACCENT},{BOLD}", "› ")]
 
-_AGENT_MARKS: dict[AgentStatus, Span] = {
-    "running": (ACCENT, "○ "),
-    "completed": (GOOD, "✓ "),
-    "errored": (BAD, "✗ "),
-    "interrupted": (WARN, "✗ "),
-}
 _MAX_TREE_ROWS = 10
-_PREVIEW_LENGTH = 160
 
-# What each status is called, and how to go on from it.
-GOAL_STATES: dict[GoalStatus, tuple[str, str]] = {
-    "active": ("goal", ""),
-    "paused": ("goal paused", "/goal resume goes on"),
-    "blocked": ("goal blocked", "your next message goes on"),
-    "usageLimited": ("goal out of quota", "/goal resume goes on"),
-    "budgetLimited": ("goal out of budget", "/goal budget TOKENS raises it"),
-    "complete": ("goal met", ""),
-}
-
-
-class Note(Struct, frozen=True):
-    """Something that the terminal itself says, perhaps with a table."""
-
-    text: Row
-    mark: Span = (FAINT, "· ")
-    records: Sequence[Sequence[Row]] = ()
-    aligns: Sequence[str] = ()
-    in_columns: bool = False  # Records go side by side, as far as the width allows.
-
-
-class TurnEnd(Struct, frozen=True):
-    """The summary that follows a turn."""
-
-    turn: Turn
-    diff: str = ""
-    tokens: int = 0
-    last_exit_code: int | None = None
-    files: int = 0  # How many changed. The diff may leave some out.
-
-
-Cell = items.ThreadItem | PlanUpdated | Reads | Note | TurnEnd
-
-
-def notice(text: str) -> Note:
-    return Note([(FAINT, text)])
-
-
-def warning(text: str) -> Note:
-    return Note([(PLAIN, text)], (WARN, "! "))
-
-
-def failure(text: str) -> Note:
-    return Note([(PLAIN, text)], MARKS["failed"])
-
-
-def goal_note(goal: Goal) -> Note:
-    label, advice = GOAL_STATES[goal.status]
-    check = goal.check and f"until {one_line(goal.check, 60)} passes"
-    details = (one_line(goal.objective, 200), check, f"{goal_tokens(goal)} tokens", advice)
-    return Note([(BOLD, label.capitalize()), (FAINT, "  " + " · ".join(filter(None, details)))])
-
-
-def goal_tokens(goal: Goal) -> str:
-    counts = [goal.tokens_used, *([goal.token_budget] if goal.token_budget else [])]
-    return "/".join(map(humanize.tokens, counts))
+Cell = Entry | Reads
 
 
 def cell_rows(cell: Cell, layout: Layout) -> list[Row]:
@@ -126,33 +69,6 @@ def tree_rows(agents: list[AgentSummary], width: int) -> list[Row]:
     if len(agents) > _MAX_TREE_ROWS:
         agents = [agent for agent in agents if agent.status == "running"]
     return [clip(_branch(lines, agent), width) for lines, agent in branches(agents)]
-
-
-def branches(agents: Iterable[AgentSummary]) -> Iterator[tuple[str, AgentSummary]]:
-    """Each agent below its parent, with the lines that lead to it."""
-    children: dict[str, list[AgentSummary]] = {}
-    for agent in agents:
-        children.setdefault(agent.path.rpartition("/")[0], []).append(agent)
-
-    def below(path: str, lines: str) -> list[tuple[str, bool, AgentSummary]]:
-        siblings = children.pop(path, [])
-        return [(lines, agent is siblings[-1], agent) for agent in reversed(siblings)]
-
-    waiting = below(ROOT, "")
-    while waiting:
-        lines, last, agent = waiting.pop()
-        yield lines + ("└ " if last else "├ "), agent
-        waiting += below(agent.path, lines + ("  " if last else "│ "))
-
-
-def ended_note(agent: AgentSummary) -> Note:
-    outcome = f" {agent.status}  {one_line(agent.message, _PREVIEW_LENGTH)}".rstrip()
-    return Note([(BOLD, agent_name(agent.path)), (FAINT, outcome)], _AGENT_MARKS[agent.status])
-
-
-def agent_details(agent: AgentSummary) -> str:
-    spent = f"{humanize.tokens(agent.tokens)} tokens"
-    return f"{agent.role} · worktree · {spent}" if agent.worktree else f"{agent.role} · {spent}"
 
 
 def _rows(cell: Cell, layout: Layout) -> list[Row]:
@@ -272,7 +188,7 @@ def _branch(lines: str, agent: AgentSummary) -> Row:
     activity = (agent.message or agent.task) if agent.status == "running" else agent.status
     return [
         (FAINT, f"  {lines}"),
-        _AGENT_MARKS[agent.status],
+        AGENT_MARKS[agent.status],
         (PLAIN, agent.path.rpartition("/")[2]),
-        (FAINT, f"  {agent_details(agent)} · {one_line(activity, _PREVIEW_LENGTH)}"),
+        (FAINT, f"  {agent_details(agent)} · {one_line(activity, PREVIEW_LENGTH)}"),
     ]

@@ -1,20 +1,10 @@
 """The choices of a menu or a list of suggestions, as rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
-from triode.ui.terminal.render.rows import ACCENT, BOLD, FAINT, PLAIN, Row, clip, width_of, wrap
-
-Value = TypeVar("Value", covariant=True)
-
-
-@dataclass(frozen=True)
-class Choice(Generic[Value]):
-    label: str
-    value: Value
-    detail: str = ""
-    key: str = ""  # A letter that chooses it.
+from triode.ui.chat.notes import ACCENT, BOLD, FAINT, PLAIN, Choice, Row
+from triode.ui.terminal.render.rows import clip, width_of, wrap
 
 
 def choice_rows(

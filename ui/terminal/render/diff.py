@@ -12,23 +12,12 @@ from msgspec import Struct
 from triode.pipeline.diffs import Extent, changed_words, partners
 from triode.pipeline.protocol.diffs import ChangedFile
 from triode.pipeline.text import spelled_line, spelled_out
+from triode.ui.chat.notes import BAD, BOLD, FAINT, FOUND, GOOD, PLAIN, Row
 from triode.ui.syntax import language_of
 from triode.ui.terminal.render.calls import FileDiff, numbered
 from triode.ui.terminal.render.fallback import or_plain
 from triode.ui.terminal.render.highlight import highlight
-from triode.ui.terminal.render.rows import (
-    BAD,
-    BOLD,
-    FAINT,
-    FOUND,
-    GOOD,
-    PLAIN,
-    Layout,
-    Row,
-    clip,
-    overlaid,
-    wrap,
-)
+from triode.ui.terminal.render.rows import Layout, clip, overlaid, wrap
 
 _PART_LINES, _MOST_PART_LINES = 80, 240
 _COLOURS = {"+": GOOD, "-": BAD}

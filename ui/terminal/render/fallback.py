@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from triode.ui.terminal.render.rows import PLAIN, Row
+from triode.ui.chat.notes import PLAIN, Row
 from triode.ui.text import printable
 
 _log = logging.getLogger(__name__)

@@ -5,18 +5,8 @@ from typing import Any
 
 from pygments.token import Comment, Generic, Keyword, Name, Number, Operator, String
 
+from triode.ui.chat.notes import ACCENT, BAD, BOLD, FAINT, GOOD, KEYWORD, PLAIN, WARN, Row
 from triode.ui.syntax import tokens_of
-from triode.ui.terminal.render.rows import (
-    ACCENT,
-    BAD,
-    BOLD,
-    FAINT,
-    GOOD,
-    KEYWORD,
-    PLAIN,
-    WARN,
-    Row,
-)
 
 _STYLES: dict[Any, str] = {
     Comment: FAINT,

@@ -6,23 +6,11 @@ from functools import cache
 
 from markdown_it.tree import SyntaxTreeNode as Node
 
+from triode.ui.chat.notes import ACCENT, BOLD, FAINT, ITALIC, PLAIN, Row, Span
 from triode.ui.markdown import Parser
 from triode.ui.terminal.render.fallback import or_plain
 from triode.ui.terminal.render.highlight import highlight
-from triode.ui.terminal.render.rows import (
-    ACCENT,
-    BOLD,
-    FAINT,
-    INDENT,
-    ITALIC,
-    PLAIN,
-    Row,
-    Span,
-    prefixed,
-    spaced,
-    table,
-    wrap,
-)
+from triode.ui.terminal.render.rows import INDENT, prefixed, spaced, table, wrap
 from triode.ui.text import Prose, printable_prose
 
 _PARSER = Parser()

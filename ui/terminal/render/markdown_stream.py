@@ -27,13 +27,11 @@ import re
 
 from markdown_it.tree import SyntaxTreeNode as Node
 
+from triode.ui.chat.notes import Row
 from triode.ui.markdown import awaits_definition
 from triode.ui.terminal.render.fallback import or_plain, plain_rows
 from triode.ui.terminal.render.highlight import separable_lines
 from triode.ui.terminal.render.markdown import LISTS, block_rows, language_of, markdown_rows, parse
-from triode.ui.terminal.render.rows import (
-    Row,
-)
 from triode.ui.text import printable_prose
 
 # An open block that outgrows these becomes final in parts.

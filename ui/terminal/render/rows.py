@@ -12,25 +12,11 @@ import urwid
 from msgspec import Struct
 
 from triode.ui import humanize
+from triode.ui.chat.notes import FAINT, PLAIN, Row, Span
 from triode.ui.text import printable
 
 urwid.set_encoding("utf-8")
 
-
-# A style is an urwid foreground. The terminal's own colours suit its background, dark or light.
-PLAIN = ""
-BOLD = "bold"
-FAINT = "faint"
-ITALIC = "italics"
-FOUND = "standout"
-ACCENT = "dark cyan"
-GOOD = "dark green"
-BAD = "dark red"
-WARN = "brown"
-KEYWORD = "dark magenta"
-
-Span = tuple[str, str]  # A style and its text.
-Row = list[Span]
 
 CARET: Span = ("caret", "")  # Where the real cursor goes.
 INDENT: Row = [(PLAIN, "  ")]

@@ -6,9 +6,9 @@ import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
+from triode.ui.chat.notes import Choice
 from triode.ui.terminal.device.keys import Paste
 from triode.ui.terminal.dialogs.widgets import Dialogs, Menu, paragraphs
-from triode.ui.terminal.render.choices import Choice
 from triode.ui.terminal.render.rows import text_of
 
 CHOICES = [Choice("Yes", "yes", key="y"), Choice("Always", "always"), Choice("No", "no", key="n")]

@@ -5,10 +5,10 @@ import pytest
 
 from triode.actors.storage.prompt_history import History
 from triode.pipeline.config.settings import Caller
-from triode.ui.terminal.completions import FileFinder
+from triode.ui.chat.completions import FileFinder
+from triode.ui.chat.message import TypedMessage
 from triode.ui.terminal.device.keys import Paste
 from triode.ui.terminal.input.composer import Composer
-from triode.ui.terminal.input.draft import TypedMessage
 
 
 @pytest.fixture

@@ -5,11 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from triode.pipeline.protocol import items
+from triode.ui.chat.notes import GOOD, KEYWORD, PLAIN
 from triode.ui.terminal.render.calls import file_diffs
 from triode.ui.terminal.render.cells import cell_rows
 from triode.ui.terminal.render.markdown import markdown_rows
 from triode.ui.terminal.render.markdown_stream import MarkdownStream
-from triode.ui.terminal.render.rows import GOOD, KEYWORD, PLAIN, Layout, text_of, width_of, wrap
+from triode.ui.terminal.render.rows import Layout, text_of, width_of, wrap
 
 BLOCKS = [
     "# A heading",

@@ -12,14 +12,14 @@ from tests.support.fuzzing import odd_text
 from triode.pipeline.protocol import items
 from triode.pipeline.protocol.threads import Turn
 from triode.ui import syntax
+from triode.ui.chat.notes import PLAIN, Choice, TurnEnd, failure
 from triode.ui.terminal.dialogs.widgets import Menu, paragraphs
 from triode.ui.terminal.pager import Pager
 from triode.ui.terminal.render import fallback, highlight, rows
-from triode.ui.terminal.render.cells import TurnEnd, cell_rows, failure
-from triode.ui.terminal.render.choices import Choice
+from triode.ui.terminal.render.cells import cell_rows
 from triode.ui.terminal.render.markdown import markdown_rows
 from triode.ui.terminal.render.markdown_stream import MarkdownStream
-from triode.ui.terminal.render.rows import PLAIN, Layout, text_of
+from triode.ui.terminal.render.rows import Layout, text_of
 
 
 def cells_of(text):

@@ -1,4 +1,4 @@
-"""Runs what the user asks for, and shows a failure without ending the terminal."""
+"""Runs what the user asks for, and shows a failure without ending the front end."""
 
 import math
 from collections.abc import Awaitable, Callable, Iterator
@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import trio
 
 from triode.pipeline.errors import explained
-from triode.ui.terminal.render.cells import failure
-from triode.ui.terminal.view import TerminalView
+from triode.ui.chat.frontend import View
+from triode.ui.chat.notes import failure
 
 Action = Callable[[], Awaitable[object]]
 
@@ -16,12 +16,12 @@ Action = Callable[[], Awaitable[object]]
 class Actions:
     """The queue of messages and commands, and the tasks that run beside it.
 
-    `App` owns it. Quitting cancels the running actions and drops the queued ones.
+    Cancelling its nursery ends the running actions and drops the queued ones.
     """
 
-    nursery: trio.Nursery  # `App` sets it before the first key is read.
+    nursery: trio.Nursery  # Its owner sets it before the first input.
 
-    def __init__(self, view: TerminalView) -> None:
+    def __init__(self, view: View) -> None:
         self._view = view
         # It needs no bound, because only a person at the keyboard fills it.
         self._send, self._receive = trio.open_memory_channel[Action](math.inf)

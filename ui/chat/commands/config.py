@@ -1,4 +1,4 @@
-"""Commands that change the saved settings, and how the terminal takes keys."""
+"""/config, which changes the saved settings."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,25 +8,18 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.requests import ThreadSettingsUpdate
 from triode.pipeline.protocol.settings import ListedSetting, SettingSave, SettingsList, SetupRead
 from triode.ui import humanize
-from triode.ui.terminal.chat import Chat
-from triode.ui.terminal.dialogs.widgets import Menu, Picker, TextEntry, paragraphs, search_labels
-from triode.ui.terminal.input.composer import Composer
-from triode.ui.terminal.render.cells import notice, warning
-from triode.ui.terminal.render.choices import Choice
-from triode.ui.terminal.render.rows import FAINT
-from triode.ui.terminal.view import TerminalView
+from triode.ui.chat.frontend import View, search_labels
+from triode.ui.chat.notes import FAINT, Choice, notice, warning
+from triode.ui.chat.state import AnyChat
 
 _DEFAULT = "default"
 
 
 @dataclass(frozen=True)
 class ConfigCommands:
-    """/config and /vim."""
-
     client: Client
-    chat: Chat
-    view: TerminalView
-    composer: Composer
+    chat: AnyChat
+    view: View
     user_home: Path
 
     async def config(self, argument: str) -> None:
@@ -41,25 +34,20 @@ class ConfigCommands:
                     f"/config has no setting {key}. It changes switches, choices and numbers; "
                     "the rest is in config.toml."
                 )
-            setting = await self.view.dialogs.ask(Picker("Settings", search_labels(choices)))
+            setting = await self.view.dialogs.pick("Settings", search_labels(choices))
         if setting and (chosen := value.strip() or await self._ask(setting)):
             await self._save(setting, chosen)
 
-    async def vim(self, _: str) -> None:
-        self.composer.use_vim(is_on := self.composer.vim is None)
-        keep = f"/config tui.vim_mode_default {str(is_on).lower()} saves that"
-        self.view.show(notice(f"Vim keys are {'on' if is_on else 'off'}. {keep}."))
-
     async def _ask(self, setting: ListedSetting) -> str | None:
         origin = f"set by {self._short(setting.origin)}" if setting.origin else "the default"
-        now = paragraphs([(FAINT, f"Now {setting.value}, {origin}.")])
+        now = [(FAINT, f"Now {setting.value}, {origin}.")]
         if not setting.choices:
             title = f"{setting.key}: a number, or “{_DEFAULT}”"
-            return await self.view.dialogs.ask(TextEntry(title, now))
+            return await self.view.dialogs.enter(title, now)
         values = [*setting.choices, _DEFAULT]
         selected = values.index(setting.value if setting.value in values else _DEFAULT)
-        menu = Menu(setting.key, [Choice(value, value) for value in values], now, selected)
-        return await self.view.dialogs.ask(menu)
+        choices = [Choice(value, value) for value in values]
+        return await self.view.dialogs.choose(setting.key, choices, now, selected=selected)
 
     async def _save(self, setting: ListedSetting, value: str) -> None:
         request = SettingSave(setting.key, None if value == _DEFAULT else value, self.chat.cwd)

@@ -8,11 +8,11 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.goals import changed_tests_text
 from triode.pipeline.protocol.goals import ThreadGoalClear, ThreadGoalSet
 from triode.pipeline.protocol.threads import GoalTerms
-from triode.ui.terminal.chat import Chat
-from triode.ui.terminal.input.draft import TypedMessage
-from triode.ui.terminal.outbox import UserOutbox
-from triode.ui.terminal.render.cells import goal_note, notice, warning
-from triode.ui.terminal.view import TerminalView
+from triode.ui.chat.frontend import View
+from triode.ui.chat.message import TypedMessage
+from triode.ui.chat.notes import goal_note, notice, warning
+from triode.ui.chat.outbox import UserOutbox
+from triode.ui.chat.state import AnyChat
 
 _USAGE = "Write it as /goal OBJECTIVE [--until 'CHECK'] [--budget TOKENS]."
 _OPTION = r"""--(until|budget)[= ] *("[^"]*"|'[^']*'|[^\s"']+)"""
@@ -23,8 +23,8 @@ _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6}
 @dataclass(frozen=True)
 class GoalCommands:
     client: Client
-    chat: Chat
-    view: TerminalView
+    chat: AnyChat
+    view: View
     outbox: UserOutbox
 
     async def goal(self, argument: str) -> None:
@@ -40,7 +40,7 @@ class GoalCommands:
             case ["resume"]:
                 await self._change(ThreadGoalSet(thread_id, status="active"))
             case ["budget" | "--budget", amount]:
-                await self._change(ThreadGoalSet(thread_id, token_budget=_tokens(amount)))
+                await self._change(ThreadGoalSet(thread_id, token_budget=parse_tokens(amount)))
             case _:
                 objective, terms = parse_goal(argument)
                 self.outbox.send(TypedMessage(objective), terms)
@@ -69,13 +69,13 @@ def parse_goal(text: str) -> tuple[str, GoalTerms]:
     if text.startswith("-") or re.search(r"\s--(until|budget)\b", text):
         raise TriodeError(f"{_USAGE} A check of several words needs quotes.")
     check = options.get("until")
-    budget = _tokens(options["budget"]) if "budget" in options else None
+    budget = parse_tokens(options["budget"]) if "budget" in options else None
     if not (text or check):
         raise TriodeError(_USAGE)
     return text or f"Make this check pass: {check}", GoalTerms(check, budget)
 
 
-def _tokens(amount: str) -> int:
+def parse_tokens(amount: str) -> int:
     found = re.fullmatch(r"(\d{1,12}(?:\.\d+)?)([km]?)", re.sub("[,_]", "", amount.lower()))
     if not found:
         raise TriodeError(f"A budget is a number of tokens, such as 200k, and not {amount}.")

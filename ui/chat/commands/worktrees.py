@@ -10,12 +10,9 @@ from triode.pipeline.protocol import worktrees
 from triode.pipeline.protocol.diffs import Diff
 from triode.pipeline.protocol.requests import ThreadSettingsUpdate
 from triode.pipeline.protocol.worktrees import Worktree
-from triode.ui.terminal.chat import Chat
-from triode.ui.terminal.dialogs.widgets import Menu, paragraphs
-from triode.ui.terminal.render.cells import Note, notice, warning
-from triode.ui.terminal.render.choices import Choice
-from triode.ui.terminal.render.rows import FAINT, PLAIN, WARN
-from triode.ui.terminal.view import TerminalView
+from triode.ui.chat.frontend import View
+from triode.ui.chat.notes import FAINT, PLAIN, WARN, Choice, Note, notice, warning
+from triode.ui.chat.state import AnyChat
 from triode.ui.worktrees import (
     conflict_lines,
     left_out_warning,
@@ -30,8 +27,8 @@ _NEW = "+"  # It can be no worktree's name.
 @dataclass(frozen=True)
 class WorktreeCommands:
     client: Client
-    chat: Chat
-    view: TerminalView
+    chat: AnyChat
+    view: View
     on_move: Callable[[], None]
 
     async def worktree(self, text: str) -> None:
@@ -73,7 +70,7 @@ class WorktreeCommands:
     async def _pick(self, listed: tuple[Worktree, ...]) -> str | None:
         choices = [Choice("A new worktree", _NEW)]
         choices += (Choice(each.name, each.name, each.branch) for each in reversed(listed))
-        return await self.view.dialogs.ask(Menu("Worktrees", choices)) if listed else _NEW
+        return await self.view.dialogs.choose("Worktrees", choices) if listed else _NEW
 
     async def _offer(self, worktree: Worktree) -> None:
         move = Choice("Work in it", self._enter)
@@ -85,8 +82,8 @@ class WorktreeCommands:
             move,
             Choice("Remove it", self._remove),
         ]
-        size = paragraphs([(FAINT, size_text(await self._read(worktree)))])
-        if action := await self.view.dialogs.ask(Menu(f"Worktree {worktree.name}", choices, size)):
+        size = [(FAINT, size_text(await self._read(worktree)))]
+        if action := await self.view.dialogs.choose(f"Worktree {worktree.name}", choices, size):
             await action(worktree)
 
     async def _enter(self, worktree: Worktree) -> None:
@@ -101,10 +98,8 @@ class WorktreeCommands:
             self.view.show(notice(f"Back in your files. /worktree {worktree.name} returns."))
 
     async def _diff(self, worktree: Worktree) -> None:
-        from triode.ui.terminal.diff_viewer import Comparison, DiffViewer
-
         files = (await self._read(worktree)).files
-        self.view.open(DiffViewer(Comparison(lambda: Diff(files)), f"Worktree {worktree.name}"))
+        self.view.show_diff(f"Worktree {worktree.name}", Diff(files))
 
     async def _merge(self, worktree: Worktree) -> None:
         changes = await self._read(worktree)
@@ -133,7 +128,7 @@ class WorktreeCommands:
 
     async def _confirm(self, question: str, yes: str) -> bool | None:
         choices = [Choice("Change nothing", False), Choice(yes, True)]
-        return await self.view.dialogs.ask(Menu(question, choices))
+        return await self.view.dialogs.choose(question, choices)
 
     async def _read(self, worktree: Worktree) -> worktrees.WorktreeChanges:
         return await self.client.call(worktrees.WorktreeRead(worktree.name, self.chat.cwd))

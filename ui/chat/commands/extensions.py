@@ -18,14 +18,24 @@ from triode.pipeline.protocol.extensions import (
 )
 from triode.pipeline.text import spelled_out
 from triode.ui import humanize
-from triode.ui.terminal.chat import Chat
-from triode.ui.terminal.dialogs.widgets import Picker, search_labels
-from triode.ui.terminal.input.composer import Composer
-from triode.ui.terminal.input.draft import TypedMessage
-from triode.ui.terminal.render.cells import Note, failure, notice, warning
-from triode.ui.terminal.render.choices import Choice
-from triode.ui.terminal.render.rows import ACCENT, BAD, BOLD, FAINT, GOOD, PLAIN, WARN, Row
-from triode.ui.terminal.view import TerminalView
+from triode.ui.chat.frontend import Composer, View, search_labels
+from triode.ui.chat.message import TypedMessage
+from triode.ui.chat.notes import (
+    ACCENT,
+    BAD,
+    BOLD,
+    FAINT,
+    GOOD,
+    PLAIN,
+    WARN,
+    Choice,
+    Note,
+    Row,
+    failure,
+    notice,
+    warning,
+)
+from triode.ui.chat.state import AnyChat
 from triode.ui.text import typable
 
 _STATES = {
@@ -42,8 +52,8 @@ class ExtensionCommands:
     """/skills, /plugins, /memory, /mcp and /hooks."""
 
     client: Client
-    chat: Chat
-    view: TerminalView
+    chat: AnyChat
+    view: View
     composer: Composer
     user_home: Path
 
@@ -55,8 +65,8 @@ class ExtensionCommands:
             self.view.show(
                 notice("There are no skills. One is a folder with a SKILL.md in .agents/skills.")
             )
-        elif name := await self.view.dialogs.ask(Picker("Use a skill", search_labels(choices))):
-            self.composer.draft.insert(f"${name} ")
+        elif name := await self.view.dialogs.pick("Use a skill", search_labels(choices)):
+            self.composer.insert(f"${name} ")
 
     async def plugins(self, _: str) -> None:
         records = [

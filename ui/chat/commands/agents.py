@@ -1,30 +1,28 @@
-"""Commands for plan mode, reviews, side questions and sub-agents."""
+"""Commands for plan mode, reviews, and side questions."""
 
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
 
 import trio
-from msgspec.structs import replace
 
 from triode.actors.server.client import Client
 from triode.pipeline.config.schema import Mode
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import extensions, items
-from triode.pipeline.protocol.extensions import AgentRead, AgentsList, AgentSummary
-from triode.pipeline.protocol.requests import CollaborationMode, ThreadSettingsUpdate, ThreadSideAsk
-from triode.ui.terminal.actions import Actions
-from triode.ui.terminal.agent_viewer import AgentViewer, Wish
-from triode.ui.terminal.chat import Chat
-from triode.ui.terminal.dialogs.widgets import Menu, TextEntry
-from triode.ui.terminal.input.draft import TypedMessage
-from triode.ui.terminal.outbox import UserOutbox
-from triode.ui.terminal.render.cells import Note, agent_details, branches, notice
-from triode.ui.terminal.render.choices import Choice
-from triode.ui.terminal.render.rows import BOLD, FAINT, Layout
-from triode.ui.terminal.view import TICK, TerminalView
+from triode.pipeline.protocol.requests import (
+    CollaborationMode,
+    ThreadSettingsUpdate,
+    ThreadSideAsk,
+    ThreadStart,
+)
+from triode.ui.chat.actions import Actions
+from triode.ui.chat.commands.threads import ThreadOpener
+from triode.ui.chat.frontend import View
+from triode.ui.chat.message import TypedMessage
+from triode.ui.chat.notes import BOLD, FAINT, Choice, Note, notice
+from triode.ui.chat.outbox import UserOutbox
+from triode.ui.chat.state import AnyChat
 from triode.ui.text import one_line
-from triode.ui.wording import agent_name
 
 _MODE_NOTICES: dict[Mode, str] = {
     "plan": "Plan mode{when}: it reads and plans, and can change nothing.",
@@ -47,11 +45,11 @@ class PlanCommands:
     """/plan, and the offer to implement the plan that a turn ends with."""
 
     client: Client
-    chat: Chat
-    view: TerminalView
+    chat: AnyChat
+    view: View
     outbox: UserOutbox
     actions: Actions
-    open_new_thread: Callable[[], Awaitable[None]]
+    open_thread: ThreadOpener
     _offer: trio.CancelScope = field(default_factory=trio.CancelScope, init=False)
 
     async def plan(self, task: str) -> None:
@@ -65,8 +63,8 @@ class PlanCommands:
 
     async def offer_to_implement(self, proposed: str) -> None:
         with trio.CancelScope() as self._offer:
-            menu = Menu("Implement this plan?", _IMPLEMENT_CHOICES, escape="keep planning")
-            if where := await self.view.dialogs.ask_unprompted(menu):
+            offer = self.view.dialogs.offer
+            if where := await offer("Implement this plan?", _IMPLEMENT_CHOICES, "keep planning"):
                 self.actions.enqueue(partial(self._implement, proposed, where == "in_new_thread"))
 
     def withdraw_offer(self) -> None:
@@ -75,10 +73,12 @@ class PlanCommands:
 
     async def _implement(self, proposed: str, in_new_thread: bool) -> None:
         if in_new_thread:
-            await self.open_new_thread()
-        await self._set_mode("default")
-        text = f"Implement this plan:\n\n{proposed}" if in_new_thread else "Implement the plan."
-        self.outbox.send(TypedMessage(text))
+            start = ThreadStart(config=self.chat.chosen_config | {"collaboration_mode": "default"})
+            outbox = await self.open_thread(start, "New thread")
+            outbox.send(TypedMessage(f"Implement this plan:\n\n{proposed}"))
+        else:
+            await self._set_mode("default")
+            self.outbox.send(TypedMessage("Implement the plan."))
 
     async def _set_mode(self, mode: Mode) -> None:
         self.withdraw_offer()
@@ -93,11 +93,11 @@ class PlanCommands:
 
 @dataclass(frozen=True)
 class AgentCommands:
-    """/review, /side and /agents."""
+    """/review and /side."""
 
     client: Client
-    chat: Chat
-    view: TerminalView
+    chat: AnyChat
+    view: View
     actions: Actions
 
     async def review(self, instructions: str) -> None:
@@ -118,51 +118,13 @@ class AgentCommands:
         self.view.show(notice("Asking on the side. The thread will not know of it."))
         self.actions.start(partial(ask, ThreadSideAsk(self.chat.thread_id, question)))
 
-    async def agents(self, _: str) -> None:
-        listed = (await self.client.call(AgentsList(self.chat.thread_id))).data
-        if not listed:
-            self.view.show(notice("This thread has no sub-agents. Ask the model to delegate."))
-            return
-        choices = [
-            Choice(
-                lines + each.path.rpartition("/")[2], each, f"{each.status} · {agent_details(each)}"
-            )
-            for lines, each in branches(listed)
-        ]
-        if agent := await self.view.dialogs.ask(Menu("Sub-agents", choices)):
-            while wish := await self._watch(agent):
-                await self._carry_out(wish, agent)
-
-    async def _watch(self, agent: AgentSummary) -> Wish | None:
-        """Shows its work as it happens, until the user leaves or wants something of it."""
-        viewer = AgentViewer(agent, Layout(0, self.chat.cwd, full=True))
-        request = AgentRead(self.chat.thread_id, agent.path)
-        with viewer.while_open:
-            while True:
-                viewer.show(read := await self.client.call(request))
-                self.view.open(viewer)
-                request = replace(request, skip=len(viewer.completed), revision=read.revision)
-                await trio.sleep(TICK)
-        return viewer.wish
-
-    async def _carry_out(self, wish: Wish, agent: AgentSummary) -> None:
-        thread_id, name = self.chat.thread_id, agent_name(agent.path)
-        if wish == "stop":
-            await self.client.call(extensions.AgentInterrupt(thread_id, agent.path))
-        elif text := await self.view.dialogs.ask(TextEntry(f"Message to {name}")):
-            try:
-                steer = extensions.AgentSteer(thread_id, agent.path, (items.TextInput(text),))
-                await self.client.call(steer)
-            except TriodeError as error:
-                raise TriodeError(f"{error} Not sent: {text}") from None
-
     async def _choose_target(self) -> extensions.ReviewTarget | None:
-        ask = self.view.dialogs.ask
-        match await ask(Menu("Review what?", _REVIEW_TARGETS)):
+        enter = self.view.dialogs.enter
+        match await self.view.dialogs.choose("Review what?", _REVIEW_TARGETS):
             case "uncommitted":
                 return extensions.UncommittedChanges()
-            case "branch" if name := await ask(TextEntry("Against which branch?", text="main")):
+            case "branch" if name := await enter("Against which branch?", text="main"):
                 return extensions.BaseBranch(name)
-            case "commit" if name := await ask(TextEntry("Which commit?", text="HEAD")):
+            case "commit" if name := await enter("Which commit?", text="HEAD"):
                 return extensions.Commit(name)
         return None

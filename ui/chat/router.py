@@ -5,28 +5,28 @@ from dataclasses import dataclass
 from functools import partial
 
 from triode.pipeline.errors import TriodeError
-from triode.ui.terminal.actions import Actions
-from triode.ui.terminal.chat import Chat
-from triode.ui.terminal.commands.table import SlashCommands
-from triode.ui.terminal.completions import Completions
-from triode.ui.terminal.input.composer import Composer
-from triode.ui.terminal.input.draft import TypedMessage
-from triode.ui.terminal.outbox import UserOutbox
-from triode.ui.terminal.render.cells import Note, warning
+from triode.ui.chat.actions import Actions
+from triode.ui.chat.commands.table import SlashCommands
+from triode.ui.chat.completions import Completions
+from triode.ui.chat.frontend import Composer
+from triode.ui.chat.message import TypedMessage
+from triode.ui.chat.notes import Note, warning
+from triode.ui.chat.outbox import UserOutbox
+from triode.ui.chat.state import AnyChat
 
 
 @dataclass(frozen=True)
 class InputRouter:
     """Takes what leaves the composer, and runs it, sends it or queues it for after the turn."""
 
-    chat: Chat
+    chat: AnyChat
     composer: Composer
     actions: Actions
     outbox: UserOutbox
     commands: SlashCommands
     completions: Completions
     show: Callable[[Note], None]
-    on_submit: Callable[[], None]
+    queue_key: str
 
     def enter(self, message: TypedMessage, queue: bool) -> None:
         """With `queue`, the message waits for the end of the turn."""
@@ -50,7 +50,7 @@ class InputRouter:
             self._submit(self.chat.queued.pop(0))
 
     def _submit(self, message: TypedMessage) -> None:
-        self.on_submit()
+        self.commands.plan.withdraw_offer()
         if message.slash_name:
             self.actions.enqueue(partial(self._run_command, message))
         elif message.is_command:
@@ -80,7 +80,8 @@ class InputRouter:
         if argument and not command.takes:
             raise TriodeError(f"/{name} takes no argument.")
         if command.between_turns and self.chat.turn:
-            raise TriodeError(f"/{name} works between turns. Esc stops this one; Tab queues.")
+            keys = f"Esc stops this one; {self.queue_key} queues"
+            raise TriodeError(f"/{name} works between turns. {keys}.")
         await command.run(argument)
 
 

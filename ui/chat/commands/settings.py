@@ -16,15 +16,11 @@ from triode.pipeline.protocol.requests import GrantsList, GrantsRevoke, ThreadSe
 from triode.pipeline.protocol.settings import ListedModel, ModelList, ModelPage, ModelSave
 from triode.pipeline.protocol.threads import SandboxPolicy
 from triode.pipeline.text import spelled_line
-from triode.ui.terminal import status
-from triode.ui.terminal.chat import Chat
-from triode.ui.terminal.dialogs.widgets import Menu, Picker, paragraphs, search_labels
-from triode.ui.terminal.render.cells import notice, warning
-from triode.ui.terminal.render.choices import Choice
-from triode.ui.terminal.render.rows import WARN
-from triode.ui.terminal.sign_in import SignIn
-from triode.ui.terminal.view import TerminalView
-from triode.ui.wording import grant_scope, paths_to_add
+from triode.ui.chat.frontend import View, search_labels
+from triode.ui.chat.notes import WARN, Choice, notice, warning
+from triode.ui.chat.sign_in import SignIn
+from triode.ui.chat.state import AnyChat
+from triode.ui.wording import grant_scope, model_name, paths_to_add, permissions
 
 _SAVE = "--save"
 _PERMISSIONS = (
@@ -46,8 +42,8 @@ class SettingsCommands:
     """/model, /login, /permissions and /add-dir."""
 
     client: Client
-    chat: Chat
-    view: TerminalView
+    chat: AnyChat
+    view: View
     sign_in: SignIn
 
     async def model(self, argument: str) -> None:
@@ -83,7 +79,7 @@ class SettingsCommands:
             raise TriodeError("Plan mode is always read-only. Shift+Tab leaves it.")
         same_kind = [n for n, each in enumerate(modes) if each.value.type == settings.sandbox.type]
         current = same_kind[-1 if settings.sandbox.network_access else 0] if modes else 0
-        chosen = await self.view.dialogs.ask(Menu("Permissions", choices, selected=current))
+        chosen = await self.view.dialogs.choose("Permissions", choices, selected=current)
         if isinstance(chosen, Right):
             await self.client.call(GrantsRevoke(self.chat.thread_id, chosen))
             self.view.show(
@@ -109,7 +105,7 @@ class SettingsCommands:
         policy = SandboxPolicy(policy.type, policy.network_access, now.writable_roots)
         change = ThreadSettingsUpdate(self.chat.thread_id, sandbox_policy=policy)
         settings = self.chat.settings = await self.client.call(change)
-        self._announce(f"Permissions are now {status.permissions(settings)}")
+        self._announce(f"Permissions are now {permissions(settings)}")
 
     def _announce(self, change: str, hint: str = "") -> None:
         when = ", from the next turn on" if self.chat.turn else ""
@@ -118,8 +114,7 @@ class SettingsCommands:
     async def _confirm_no_sandbox(self) -> bool | None:
         risk = "Commands will run with all of your rights: your files, your keys and the network."
         choices = [Choice("No, keep the sandbox", False), Choice("Yes, for this thread", True)]
-        menu = Menu("Turn the sandbox off?", choices, paragraphs([(WARN, risk)]))
-        return await self.view.dialogs.ask(menu)
+        return await self.view.dialogs.choose("Turn the sandbox off?", choices, [(WARN, risk)])
 
     async def _switch(self, choice: _ModelChoice, saves: bool) -> None:
         name, provider, effort = choice
@@ -131,7 +126,7 @@ class SettingsCommands:
         if effort:
             self.chat.chosen_config.update(model_reasoning_effort=effort)
         hint = "" if saves else f" /model {_SAVE} makes it your default."
-        self._announce(f"The model is now {status.model_name(now)} on {now.model_provider}", hint)
+        self._announce(f"The model is now {model_name(now)} on {now.model_provider}", hint)
 
     async def _save_model(self) -> None:
         now = self.chat.current_settings
@@ -164,7 +159,7 @@ class SettingsCommands:
         # Each key restarts the search, so the providers are asked outside it.
         async with trio.open_nursery() as nursery:
             nursery.start_soon(ask)
-            chosen = await self.view.dialogs.ask(Picker("Models", search))
+            chosen = await self.view.dialogs.pick("Models", search)
             nursery.cancel_scope.cancel()
         if chosen is None or chosen not in listed:
             return chosen
@@ -174,7 +169,7 @@ class SettingsCommands:
         usual = now.reasoning_effort or listed[chosen].default_reasoning_effort
         choices = [Choice(effort, effort) for effort in efforts]
         selected = efforts.index(usual) if usual in efforts else 0
-        effort = await self.view.dialogs.ask(Menu("Reasoning effort", choices, selected=selected))
+        effort = await self.view.dialogs.choose("Reasoning effort", choices, selected=selected)
         return chosen._replace(effort=effort) if effort else None
 
     async def _models(self) -> Sequence[ListedModel]:

@@ -9,18 +9,15 @@ from triode.actors.server.client import Client
 from triode.pipeline.errors import TriodeError, ungrouped
 from triode.pipeline.protocol.account import LoginCancel, LoginFinish, LoginStart, LoginStarted
 from triode.ui.browser import open_browser
-from triode.ui.terminal.dialogs.widgets import TextEntry, paragraphs
-from triode.ui.terminal.render.cells import notice
-from triode.ui.terminal.render.rows import ACCENT, BAD, FAINT, Row
-from triode.ui.terminal.view import TerminalView
+from triode.ui.chat.frontend import View
+from triode.ui.chat.notes import ACCENT, BAD, FAINT, Row, notice
 from triode.ui.wording import PASTE_ADDRESS, SIGN_IN, signed_in_as
 
 
 @dataclass(frozen=True)
 class SignIn:
     client: Client
-    view: TerminalView
-    copy: Callable[[str], None]
+    view: View
     browser_env: Callable[[], dict[str, str]]
 
     async def run(self) -> bool:
@@ -46,12 +43,11 @@ class SignIn:
         ask = "Sign in at this address, if your browser has not opened it. Enter copies it."
         status: Row = []
         while True:
-            body = paragraphs(status, ask, [(ACCENT, login.auth_url)], PASTE_ADDRESS)
-            if (address := await self.view.dialogs.ask(TextEntry(SIGN_IN, body))) is None:
+            body = status, ask, [(ACCENT, login.auth_url)], PASTE_ADDRESS
+            if (address := await self.view.dialogs.enter(SIGN_IN, *body)) is None:
                 return
             if not address:
-                self.copy(login.auth_url)
-                status = [(FAINT, "Sent the address to your terminal's clipboard.")]
+                status = [(FAINT, f"Sent the address to {self.view.copy(login.auth_url)}.")]
                 continue
             try:
                 await self.client.call(LoginFinish(login.login_id, address))

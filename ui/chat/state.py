@@ -1,8 +1,8 @@
-"""The state of the open thread, as the terminal knows it."""
+"""The state of the open thread, as a front end knows it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar
 from uuid import uuid4
 
 import trio
@@ -25,10 +25,10 @@ from triode.pipeline.protocol.threads import (
     ThreadSettings,
     TokenUsage,
 )
-from triode.ui.terminal.input.draft import TypedMessage
-from triode.ui.terminal.render.cells import TurnEnd, ended_note, goal_note, notice, warning
-from triode.ui.terminal.render.reads import looks_of
-from triode.ui.terminal.transcript import ShownTranscript
+from triode.ui.chat.message import TypedMessage
+from triode.ui.chat.notes import TurnEnd, ended_note, goal_note, notice, warning
+from triode.ui.chat.transcript import Transcript
+from triode.ui.looks import looks_of
 
 
 @dataclass
@@ -50,17 +50,23 @@ class RunningTurn:
     agents: dict[str, AgentSummary] = field(default_factory=dict)
 
 
-class Chat:
+Shown = TypeVar("Shown", bound=Transcript, covariant=True)
+
+
+class Chat(Generic[Shown]):
     """What the server has reported about the open thread, and the input that it has yet to take.
 
-    `App` owns one for the whole run, and `open` points it at another thread. The listener applies
-    events to it, and the view draws it. It never waits or calls the server.
+    The terminal has one for its whole run, which `open` points at another thread, and the app has
+    one for each open thread. It never waits or calls the server.
     """
 
     def __init__(
-        self, initial_cwd: str, on_turn_end: Callable[[notifications.TurnCompleted], None]
+        self,
+        transcript: Shown,
+        initial_cwd: str,
+        on_turn_end: Callable[[notifications.TurnCompleted], None],
     ) -> None:
-        self.transcript = ShownTranscript()
+        self.transcript = transcript
         self.thread: Thread | None = None
         self.settings: ThreadSettings | None = None
         self.name: str | None = None
@@ -71,7 +77,7 @@ class Chat:
         self.sent: dict[str, TypedMessage] = {}  # By id, until a turn takes them.
         self.turn_of: dict[str, str] = {}  # The turn that took each. Empty for the next to start.
         self.stored: tuple[QueuedSubmission, ...] = ()  # The server's queue.
-        # What waits behind it: commands, which only the terminal can run, and all that follows one.
+        # What waits behind it: commands, which the server cannot run, and all that follows one.
         self.queued: list[TypedMessage] = []
         self.goal: Goal | None = None
         self.proposed = ""  # The plan that the last turn ended with.
@@ -102,6 +108,13 @@ class Chat:
     @property
     def has_queue(self) -> bool:
         return bool(self.stored or self.queued)
+
+    def goes_on_after(self, ended: notifications.TurnCompleted) -> bool:
+        """Whether another turn will follow without the user."""
+        has_goal = bool(self.goal and self.goal.status == "active")
+        return ended.input_follows or (
+            ended.turn.status == "completed" and (self.has_queue or has_goal)
+        )
 
     @property
     def waits_for_command(self) -> bool:
@@ -206,6 +219,9 @@ class Chat:
         if asked_model or ran.diff or turn.status != "completed":
             self.transcript.add(TurnEnd(turn, ran.diff, ran.tokens, ran.last_exit_code, ran.files))
         self._on_turn_end(ended)
+
+
+AnyChat = Chat[Transcript]
 
 
 def queued_message(submission: QueuedSubmission) -> TypedMessage:

@@ -15,10 +15,10 @@ from triode.pipeline.protocol.requests import (
     TurnStart,
 )
 from triode.pipeline.protocol.threads import GoalTerms
-from triode.ui.terminal.actions import Actions
-from triode.ui.terminal.chat import Chat, queued_message
-from triode.ui.terminal.input.composer import Composer
-from triode.ui.terminal.input.draft import TypedMessage
+from triode.ui.chat.actions import Actions
+from triode.ui.chat.frontend import Composer
+from triode.ui.chat.message import TypedMessage
+from triode.ui.chat.state import AnyChat, queued_message
 
 
 class UserOutbox:
@@ -29,7 +29,7 @@ class UserOutbox:
     does the queue, if the turn that it waits for is stopped or fails.
     """
 
-    def __init__(self, client: Client, chat: Chat, composer: Composer, actions: Actions) -> None:
+    def __init__(self, client: Client, chat: AnyChat, composer: Composer, actions: Actions) -> None:
         self._client = client
         self._chat = chat
         self._composer = composer
@@ -92,8 +92,11 @@ class UserOutbox:
         chat.sent, chat.queued, self._stop_wanted = {}, [], True
         return True
 
-    def turn_ended(self, ended: TurnCompleted) -> None:
-        """Gives back what a hook blocked, and the queued messages unless the turn went well."""
+    def turn_ended(self, ended: TurnCompleted, keeps_stored: bool = False) -> None:
+        """Gives back what a hook blocked, and the queued messages unless the turn went well.
+
+        With `keeps_stored`, those in the server's queue stay there.
+        """
         chat, turn = self._chat, ended.turn
         taken = [key for key, turn_id in chat.turn_of.items() if turn_id == turn.id]
         chat.turn_of = {key: turn_id for key, turn_id in chat.turn_of.items() if key not in taken}
@@ -104,7 +107,7 @@ class UserOutbox:
         if blocked or is_halted:
             self._composer.give_back([*blocked, *chat.queued])
             chat.queued = []
-        if is_halted:
+        if is_halted and not keeps_stored:
             self._actions.enqueue(partial(self._take_back, slice(None)))
 
     async def _take_back(self, which: slice) -> None:

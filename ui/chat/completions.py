@@ -1,21 +1,45 @@
 """What the composer suggests: /commands and custom prompts, $skills, and @files or folders."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import compress, islice, repeat
+from typing import NamedTuple
 
 from triode.actors.server.client import Client
 from triode.pipeline.protocol.extensions import ListedSkill, PromptsList, SkillsList
 from triode.pipeline.protocol.settings import FilesList
 from triode.pipeline.text import spelled_out
-from triode.ui.terminal.actions import Actions
-from triode.ui.terminal.chat import Chat
-from triode.ui.terminal.commands.table import SlashCommands
-from triode.ui.terminal.input.composer import Completer, Composer
-from triode.ui.terminal.input.draft import Draft
-from triode.ui.terminal.render.choices import Choice
+from triode.ui.chat.actions import Actions
+from triode.ui.chat.commands.table import SlashCommands
+from triode.ui.chat.frontend import Composer
+from triode.ui.chat.notes import Choice
+from triode.ui.chat.state import AnyChat
 
 MAX_SUGGESTIONS = 30
+
+
+class Completer(NamedTuple):
+    """Suggestions for the word before the caret."""
+
+    word: str  # A pattern for it, with its sigil. The first group is the query.
+    suggest: Callable[[str], Sequence[Choice[str]]]
+    is_path: bool = False  # The values are paths, and not the text to insert.
+    prepare: Callable[[], None] | None = None  # Called when such a word begins.
+    in_shell: bool = True  # It also completes in a command that begins with !.
+    submits: bool = False  # Enter also sends what it completes.
+    narrows: Callable[[str], bool] | None = None  # Whether Tab goes on to what is below a value.
+
+
+def word_at_end(
+    completers: Sequence[Completer], text: str
+) -> tuple[Completer, re.Match[str]] | None:
+    """The word that the text before the caret ends with, if one of the completers knows it."""
+    for completer in completers:
+        applies = completer.in_shell or not text.startswith("!")
+        if applies and (word := re.search(rf"{completer.word}\Z", text)):
+            return completer, word
+    return None
 
 
 class Completions:
@@ -24,7 +48,7 @@ class Completions:
     def __init__(
         self,
         client: Client,
-        chat: Chat,
+        chat: AnyChat,
         composer: Composer,
         commands: SlashCommands,
         actions: Actions,
@@ -47,11 +71,12 @@ class Completions:
                 r"(?<!\S)\$([\w:.-]*)",
                 self._suggest_skills,
                 prepare=partial(actions.enqueue, self._load_skills),
+                in_shell=False,
             ),
             Completer(
                 r"(?<!\S)@(\S*)",
                 lambda query: self._files.suggest(query),
-                insert=Draft.insert_path,
+                is_path=True,
                 prepare=partial(actions.start, self._load_files),
                 narrows=lambda path: path.endswith("/") and path.split() == [path],
             ),
@@ -63,8 +88,8 @@ class Completions:
         return {name.casefold() for prompt in self._prompts for name in _names(prompt)}
 
     def _suggest_skills(self, prefix: str) -> list[Choice[str]]:
-        """Suggests nothing for a shell variable, or for a complete name, so that Enter sends."""
-        found = [] if self._composer.draft.text[0] == "!" else _starting(prefix, self._skills)
+        """Suggests nothing for a complete name, so that Enter sends."""
+        found = _starting(prefix, self._skills)
         if any(skill.name == prefix for skill in found):
             return []
         return [Choice(f"${skill.name}", f"${skill.name} ", skill.description) for skill in found]

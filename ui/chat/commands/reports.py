@@ -17,15 +17,11 @@ from triode.pipeline.protocol.requests import (
 )
 from triode.pipeline.text import spelled_out
 from triode.ui import humanize
-from triode.ui.terminal.chat import Chat
-from triode.ui.terminal.dialogs.widgets import Menu
-from triode.ui.terminal.render.cells import Note, notice
-from triode.ui.terminal.render.choices import Choice
-from triode.ui.terminal.render.rows import ACCENT, BOLD, FAINT, PLAIN, Row
-from triode.ui.terminal.status import model_name, permissions
-from triode.ui.terminal.view import TerminalView
+from triode.ui.chat.frontend import View
+from triode.ui.chat.notes import ACCENT, BOLD, FAINT, PLAIN, Choice, Note, Row, notice
+from triode.ui.chat.state import AnyChat
 from triode.ui.text import printable_output
-from triode.ui.wording import UsageSum, totals
+from triode.ui.wording import UsageSum, model_name, permissions, totals
 
 BAR_CELLS = 12
 _NO_JOBS = notice("No background job is running.")
@@ -36,8 +32,8 @@ class ReportCommands:
     """/status, /usage, /context, /ps and /stop."""
 
     client: Client
-    chat: Chat
-    view: TerminalView
+    chat: AnyChat
+    view: View
     user_home: Path
 
     async def status(self, _: str) -> None:
@@ -109,8 +105,8 @@ class ReportCommands:
         if not choices:
             self.view.show(_NO_JOBS)
             return
-        which = argument or await self.view.dialogs.ask(
-            Menu("Stop which job?", [*choices, Choice("All", "all")])
+        which = argument or await self.view.dialogs.choose(
+            "Stop which job?", [*choices, Choice("All", "all")]
         )
         if which == "all":
             await self.client.call(JobsClean(thread_id))

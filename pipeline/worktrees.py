@@ -9,6 +9,7 @@ from msgspec import Struct
 from triode.pipeline.errors import TriodeError
 
 ORIGIN = ".origin.json"  # It lies beside the checkout.
+MAX_ATTEMPTS = 16
 
 _NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,59}")
 _HINT_WORDS = 4

@@ -38,11 +38,15 @@ def left_out_warning(worktree: Worktree) -> str | None:
     return f"{worktree.name} lacks {names}{more}: ignored and too large, or unreadable."
 
 
-def size_text(changes: WorktreeChanges) -> str:
-    if not (files := len(changes.files)):
+def lines_text(files: int, added: int, removed: int) -> str:
+    if not files:
         return "nothing to merge"
+    return f"{files:,} file{'s' * (files != 1)} (+{added} -{removed})"
+
+
+def size_text(changes: WorktreeChanges) -> str:
     conflicts = f", {len(changes.conflicts):,} in conflict" * bool(changes.conflicts)
-    return f"{files:,} file{'s' * (files != 1)} (+{changes.added} -{changes.removed}){conflicts}"
+    return lines_text(len(changes.files), changes.added, changes.removed) + conflicts
 
 
 def conflict_lines(changes: WorktreeChanges) -> list[str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import trio
 
@@ -12,6 +12,9 @@ from triode.actors.system.tuning import allow_descriptors
 from triode.pipeline.errors import InternalError, ungrouped
 from triode.pipeline.protocol.base import Notification
 
+if TYPE_CHECKING:
+    from triode.pipeline.protocol.best_of import BestOf
+
 
 class ConnectedClient(Subscriber, Protocol):
     """What the server needs of a client's connection."""
@@ -19,6 +22,14 @@ class ConnectedClient(Subscriber, Protocol):
     is_closed: bool
 
     def disconnect(self, reason: str) -> None: ...
+
+
+class RunningBestOf(Protocol):
+    """A best of N belongs to the server, so that any client can follow it or stop it."""
+
+    state: "BestOf"
+
+    async def interrupt(self) -> None: ...
 
 
 class AppServer:
@@ -33,6 +44,7 @@ class AppServer:
 
     def __init__(self) -> None:
         self.connections: set[ConnectedClient] = set()
+        self.best_of: dict[str, RunningBestOf] = {}
         self.stopping = trio.Event()
 
     def broadcast(self, notification: Notification) -> None:

@@ -26,7 +26,7 @@ from triode.pipeline.protocol.address import daemon_socket, parse_address
 from triode.pipeline.protocol.base import ProtocolError, Request, Result, Transport
 from triode.pipeline.protocol.handshake import ConnectionClose, Initialize, Initialized
 from triode.pipeline.protocol.items import ImageInput, Input, LocalImageInput
-from triode.pipeline.protocol.requests import TurnStart, TurnSteer
+from triode.pipeline.protocol.requests import TurnStart
 from triode.version import __version__
 
 _log = logging.getLogger(__name__)
@@ -114,8 +114,8 @@ class ImageInliningClient:
         self._client = client
 
     async def call(self, request: Request[Result]) -> Result:
-        if isinstance(request, TurnStart | TurnSteer):
-            parts = tuple([await _with_image_inlined(part) for part in request.input])
+        if given := getattr(request, "input", None):
+            parts = tuple([await _with_image_inlined(part) for part in given])
             request = cast(Request[Result], replace(cast(TurnStart, request), input=parts))
         return await self._client.call(request)
 

@@ -46,7 +46,7 @@ from triode.pipeline.protocol.notifications import LiveTurn, ThreadClosed, Threa
 from triode.pipeline.protocol.queue import QueueStart
 from triode.pipeline.protocol.threads import Thread, ThreadStatus
 from triode.pipeline.transcript.state import ThreadState
-from triode.pipeline.transcript.views import live_thread
+from triode.pipeline.transcript.views import live_thread, token_counts
 
 IDLE_SECONDS = 300
 _SUBMISSION_BUFFER = 128  # Beyond this, a client that floods one thread has to wait.
@@ -105,6 +105,11 @@ class LoadedThread:
     @property
     def last_turn(self) -> str:
         return self._state.last_turn_id
+
+    @property
+    def spent(self) -> tuple[int, float | None]:
+        """The thread's tokens so far, and their cost."""
+        return token_counts(self._state.usage).total_tokens, self._state.cost
 
     @property
     def busy(self) -> bool:

@@ -123,7 +123,7 @@ class NamedWorktrees:
             raise TriodeError(f"{request.name} was copied from {source}. Merge it there.")
         async with self.planning(worktree) as merge:
             if (conflicts := [*merge.marked, *merge.left]) and not request.with_conflicts:
-                raise TriodeError(f"Nothing was merged, since these conflict: {_some(conflicts)}.")
+                raise conflict_error(conflicts)
             with (
                 scratch_folder(".merge-", worktree.folder) as scratch,
                 trio.CancelScope(shield=True),
@@ -249,6 +249,10 @@ class NamedWorktrees:
     def _entry(self, name: str) -> Path:
         """What the repository keeps about the worktree."""
         return self._shared / "worktrees" / f"triode-{name}"
+
+
+def conflict_error(paths: list[str]) -> TriodeError:
+    return TriodeError(f"Nothing was merged, since these conflict: {_some(paths)}.")
 
 
 def branch_of(name: str) -> str:

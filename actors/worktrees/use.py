@@ -39,6 +39,12 @@ def unused(folder: Path) -> Iterator[None]:
         yield
 
 
+def is_in_use(folder: Path) -> bool:
+    with suppress(TriodeError), unused(folder):
+        return False
+    return True
+
+
 @contextmanager
 def _locked(folder: Path, kind: int, refusal: str) -> Iterator[None]:
     with open_lock(folder / _USE) as lock:

@@ -253,7 +253,7 @@ class _Run:
 
     async def _run_attempts(self, client: Client, task: ExecTask) -> tuple[ThreadOpened, Turn]:
         """The view shows the winner's end as if that had been the only turn."""
-        from triode.ui.exec.best_of import BestOf
+        from triode.ui.exec.best_of import Attempts
 
         reported, to_write = trio.open_memory_channel[None](1)
 
@@ -268,13 +268,13 @@ class _Run:
 
         async with trio.open_nursery() as nursery, reported:
             nursery.start_soon(write)
-            attempts = BestOf(client, task.start(""), report, self._refuse)
-            winner = await attempts.run(task.attempts, task.answers, task.merges_best)
-        assert winner.opened and winner.turn
-        self._view.opened(winner.opened)
-        for event in winner.ending.values():
+            attempts = Attempts(client, report, self._refuse)
+            ended = await attempts.run(task.start(""), task.attempts)
+            opened, turn, ending = await attempts.settle(ended, task.answers, task.merges_best)
+        self._view.opened(opened)
+        for event in ending:
             self._view.show(event)
-        return winner.opened, winner.turn
+        return opened, turn
 
     def _warn(self, warning: ThreadWarning) -> None:
         self._met_internal_error |= mentions_internal_error(warning.message)

@@ -44,3 +44,7 @@ def handler_tables() -> Iterator[Handlers]:
     from triode.actors.server.methods import worktrees
 
     yield worktrees.HANDLERS
+
+    from triode.actors.server.methods import best_of
+
+    yield best_of.HANDLERS

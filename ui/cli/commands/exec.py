@@ -18,6 +18,7 @@ from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.json_text import parse_json
 from triode.pipeline.protocol import extensions
+from triode.pipeline.worktrees import MAX_ATTEMPTS
 from triode.ui.cli.caller import attached_images, current_caller
 from triode.ui.cli.options import (
     agent_options,
@@ -35,7 +36,6 @@ from triode.ui.exec.progress import PlainProgress
 from triode.ui.exec.run import NO_PROMPT, AnswerFile, ExecTask, ExecView, run_task
 from triode.ui.opening import Opening
 
-_MAX_ATTEMPTS = 16
 _FILE = click.Path(dir_okay=False, path_type=Path)
 exec_options = together(
     flag("--json", "--experimental-json", "json", is_flag=True, help="Print events as JSON Lines."),
@@ -45,7 +45,7 @@ exec_options = together(
     worktree_option,
     flag(
         "--best-of",
-        type=click.IntRange(1, _MAX_ATTEMPTS),
+        type=click.IntRange(1, MAX_ATTEMPTS),
         metavar="N",
         help="Try N times with each -m, in parallel worktrees, and merge the best.",
     ),
@@ -187,8 +187,8 @@ def _attempts(given: dict[str, Any], is_plain: bool) -> tuple[str | None, ...]:
             "--best-of and several -m start new threads, and store them. "
             "They do not go with resume, fork, review or --ephemeral."
         )
-    if len(models := tuple(named) * given.get("best_of", 1)) > _MAX_ATTEMPTS:
-        raise click.UsageError(f"That makes {len(models)} attempts; the most is {_MAX_ATTEMPTS}.")
+    if len(models := tuple(named) * given.get("best_of", 1)) > MAX_ATTEMPTS:
+        raise click.UsageError(f"That makes {len(models)} attempts; the most is {MAX_ATTEMPTS}.")
     return tuple(models)
 
 

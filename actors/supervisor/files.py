@@ -190,7 +190,8 @@ class Files:
         # The listener must not wait here, as it would on a FIFO that nobody reads.
         own_flags = flags | os.O_NONBLOCK | os.O_NOCTTY | (os.O_DIRECTORY if place.slash else 0)
         own_flags = own_flags | os.O_NOFOLLOW if place.name else own_flags & ~os.O_NOFOLLOW
-        action: Action = "write" if flags & _WRITING and not exclusive else "create"
+        writing: Action = "truncate" if flags & os.O_TRUNC else "write"
+        action = writing if flags & _WRITING and not exclusive else "create"
         recorded = zone in PLAIN_ZONES and not flags & _TEMPORARY
         try:
             with self._recording(action, place, zone) if recorded else _NOT_RECORDED:
@@ -302,7 +303,7 @@ class Files:
         if length >= 2**63:  # It is negative.
             raise failure(errno.EINVAL)
         place = self._resolver.pinned(self._place(call, AT_FDCWD, path, follow=True))
-        with self._recording("write", place, self._require(place)):
+        with self._recording("truncate", place, self._require(place)):
             os.truncate(place.link, length)
         return 0
 

@@ -30,14 +30,18 @@ from triode.actors.supervisor.messages import JournalSpec
 from triode.actors.supervisor.paths import Place, identity
 from triode.actors.supervisor.syscall import PATH_MAX
 
-# "write" opens or truncates a file that exists. "replace" moves one in from a scratch folder.
+# "write" opens a file that exists, and so does "truncate", which is logged as a write. "replace"
+# moves one in from a scratch folder.
 Action = Literal[
-    "create", "link", "write", "replace", "mode", "times", "remove", "rename", "exchange"
-]
+    "create", "link", "write", "truncate", "replace", "mode", "times", "remove", "rename",
+    "exchange",
+]  # fmt: skip
 
 # So many small files are copied as the command left them, for a merge with what the user saves
 # before the turn's end. All others are copied then.
 _MAX_COPIES, _MAX_COPY_BYTES = 200, 2**20
+# A file that stays open may hold a save of the user's, so such files have this much room besides.
+_MAX_HELD_BYTES = 64 * 2**20
 _SOON_SECONDS, _LATER_SECONDS = 0.005, 0.25
 _FEW = 16  # With more unsettled files than this, they are looked at only now and then.
 _COARSEST_TIME = 2 * 10**9
@@ -46,7 +50,9 @@ _COARSEST_TIME = 2 * 10**9
 class _Written:
     """A regular file that the command has opened for writing."""
 
-    __slots__ = ("change", "is_closing_unknown", "old", "path", "saved", "settled", "shows_writes")
+    __slots__ = (
+        "change", "is_closing_unknown", "is_held", "old", "path", "saved", "settled", "shows_writes"
+    )  # fmt: skip
 
     def __init__(self, change: str, path: bytes, old: os.stat_result | None, saved: str | None):
         self.change = change
@@ -57,6 +63,7 @@ class _Written:
         self.saved = saved
         self.settled: tuple[int, int, int] | None = None
         self.is_closing_unknown = False  # Then only the command's end settles it.
+        self.is_held = False  # Whether the watching thread has found it still open.
 
 
 class WriteTracker:
@@ -68,7 +75,7 @@ class WriteTracker:
         self._files: dict[tuple[int, int], _Written] = {}
         self._unsettled: dict[tuple[int, int], _Written] = {}
         self._linked: dict[tuple[int, int], str] = {}  # Removed files that were saved by a link.
-        self._copies_left = _MAX_COPIES
+        self._copies_left, self._held_bytes_left = _MAX_COPIES, _MAX_HELD_BYTES
         self._change: tuple[str, Action, Place, Place | None, os.stat_result | None] | None = None
         self._saved: str | None = None
         self._settled_early: dict[tuple[int, int], _Written] = {}  # For the present call's sake.
@@ -141,6 +148,10 @@ class WriteTracker:
         source: Place | None,
         other: os.stat_result | None,
     ) -> None:
+        if action == "truncate":
+            action, own = "write", self._unsettled.get(identity(old)) if old else None
+            if old and old.st_size and own and own.path == place.path and self._fits(own, old):
+                self._settle_early(place, old)  # This keeps what is about to be cut off.
         # It comes from a scratch folder, or was opened with O_TMPFILE and has no name yet.
         if action == "link" and not (other and other.st_nlink):
             action, source = "create", None
@@ -204,7 +215,7 @@ class WriteTracker:
     def _settle_early(self, place: Place, status: os.stat_result) -> None:
         key = identity(status)
         self._settled_early[key] = self._unsettled[key]
-        self._settle(key, place, status, may_copy=False)
+        self._settle(key, place, status)
 
     def _resume_if_open(self, key: tuple[int, int], file: _Written) -> None:
         """A file that has kept its name may be written on, which counts as a new change."""
@@ -287,6 +298,8 @@ class WriteTracker:
                 for key in (keys := list(self._unsettled)):
                     with self._lock:
                         self._settle_if_closed(key, is_last)
+                        if still_open := self._unsettled.get(key):
+                            still_open.is_held = True
                 with self._lock:
                     try:
                         self._journal.append()
@@ -309,9 +322,9 @@ class WriteTracker:
             try:
                 if identity(status := place.existing()) == key:
                     if is_last:
-                        self._settle(key, place, status, may_copy=True)
+                        self._settle(key, place, status)
                     elif closed := _status_if_closed(file, place):
-                        self._settle(key, place, closed, may_copy=True)
+                        self._settle(key, place, closed)
                     return
             finally:
                 if not is_short:
@@ -320,30 +333,32 @@ class WriteTracker:
         self._files.pop(key, None)
         self._journal.defer(("lost", file.change))
 
-    def _settle(
-        self, key: tuple[int, int], place: Place, status: os.stat_result, may_copy: bool
-    ) -> None:
-        file, copy = self._unsettled.pop(key), None
+    def _settle(self, key: tuple[int, int], place: Place, status: os.stat_result) -> None:
+        file = self._unsettled.pop(key)
         # A database, for one, is opened for writing even for a query.
         if is_untouched := file.shows_writes and file.old and _is_same(file.old, status):
             if file.saved:
                 self._journal.discard(file.saved, status.st_size)
             self._journal.defer(("untouched", file.change))
         else:
-            is_small = status.st_size <= _MAX_COPY_BYTES
-            if may_copy and self._copies_left and is_small:
-                copy = self._copy(file, place, status)
+            copy = self._copy(file, place, status) if self._fits(file, status) else None
             self._journal.defer(("settled", file.change, fields_of(place, status, copy)))
         # A change to a file with several names shows under all, so no two are ever joined.
         if is_untouched or status.st_nlink > 1 or (file.old and file.old.st_nlink > 1):
             self._files.pop(key, None)
         file.settled = _stamp(status)
 
+    def _fits(self, file: _Written, status: os.stat_result) -> bool:
+        """Whether settling it now would keep a copy."""
+        fits = self._copies_left > 0 and status.st_size <= _MAX_COPY_BYTES
+        fits = fits or (file.is_held and status.st_size <= self._held_bytes_left)
+        return fits and not self._journal.is_generated(file.path)
+
     def _copy(self, file: _Written, place: Place, status: os.stat_result) -> str | None:
-        if not self._journal.is_generated(file.path):
-            self._copies_left -= 1
-            with suppress(OSError):
-                return self._journal.save(f"{file.change}.after", place, status, by_link=False)
+        self._copies_left = max(self._copies_left - 1, 0)
+        self._held_bytes_left -= status.st_size * file.is_held
+        with suppress(OSError):
+            return self._journal.save(f"{file.change}.after", place, status, by_link=False)
         return None
 
 

@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Set
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from itertools import count
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
@@ -29,6 +30,7 @@ from triode.actors.supervisor.journal import (
     text,
 )
 from triode.actors.supervisor.paths import Place
+from triode.pipeline.undo.log import OpenExchange
 from triode.pipeline.undo.steps import (
     Move,
     State,
@@ -109,6 +111,14 @@ def names_in(folder: str) -> list[str]:
         os.close(fd)
 
 
+def settle_exchange(exchange: OpenExchange, journal: JournalWriter) -> None:
+    """Logs whether it took place. Either file will tell, in case the other has been replaced."""
+    move, for_key, other_inode = exchange
+    before = (look(move.source), move.state.inode), (look(move.path), other_inode)
+    is_as_before = any(state and state.inode == inode for state, inode in before)
+    journal.append(("failed", move.key) if is_as_before else ("done", for_key))
+
+
 class RealDisk:
     """Changes files, and first saves and logs what each change replaces."""
 
@@ -157,7 +167,13 @@ class RealDisk:
         with place_of(move.source) as source, place_of(move.path) as target:
             action, change = "exchange" if move.exchange else "rename", self._journal.new_id()
             moved = fields_of(source, source.existing())
-            with self._attempt((action, change, move.path, None, move.source, moved)):
+            # Unlike a rename, an exchange does not show whether it is done. See `settle_exchange`.
+            more = (
+                [("exchanging", change, move.key, target.existing().st_ino)]
+                if move.exchange
+                else []
+            )
+            with self._attempt((action, change, move.path, None, move.source, moved), *more):
                 _rename(source, target, move.exchange)
 
     def mark_done(self, key: str) -> None:
@@ -290,12 +306,16 @@ class Preview:
 
     def __init__(self) -> None:
         self._tree = Tree[tuple[State | None]]()
+        self._files: dict[int, State] = {}  # By inode, since all of a file's names show a change.
+        self._new_inodes = count(-1, -1)
 
     def look(self, path: str) -> State | None:
         node = self._tree.node(path)
         if node.value:
-            return node.value[0]
-        return None if node.origin is None else look(node.origin or "/")
+            state = node.value[0]
+        else:
+            state = None if node.origin is None else look(node.origin or "/")
+        return self._files.get(state.inode, state) if state and is_file(state) else state
 
     def is_empty(self, folder: str) -> bool:
         node, names = self._tree.node(folder), set[str]()
@@ -304,10 +324,19 @@ class Preview:
         return not any(self.look(f"{folder}/{name}") for name in names.union(node.children))
 
     def put(self, path: str, current: State | None, new: State | None, in_place: bool) -> None:
-        self._tree.node(path).value = (new,)
+        if new and is_file(new):
+            written = replace(new, mtime=new.mtime or time.time_ns())
+            if current and in_place:
+                new = replace(written, inode=current.inode, links=current.links)
+            elif saved := _linked(new):
+                saved = self._files.get(saved.inode, saved)
+                new = replace(saved, links=saved.links + 1)
+            else:
+                new = replace(written, inode=next(self._new_inodes), links=1)
+        self._set(path, new)
 
     def set_attributes(self, path: str, current: State, new: State) -> None:
-        self._tree.node(path).value = (new,)
+        self._set(path, new)
 
     def move(self, move: Move, current: State) -> None:
         self._tree.move(move)
@@ -317,6 +346,11 @@ class Preview:
 
     def unlocked(self, folders: list[str], inodes: Set[int]) -> AbstractContextManager[object]:
         return nullcontext()
+
+    def _set(self, path: str, new: State | None) -> None:
+        self._tree.node(path).value = (new,)
+        if new and is_file(new):
+            self._files[new.inode] = new
 
 
 def _stage(staged: Place, new: State, place: Place, current: State | None) -> None:
@@ -360,10 +394,15 @@ def _write_in_place(place: Place, source: BinaryIO, new: State) -> None:
         _set_attributes(file.fileno(), new)
 
 
+def _linked(state: State) -> State | None:
+    """A removed file that had other names was saved by a link. This is that file as it is now."""
+    saved = look(state.content) if state.links > 1 and state.content else None
+    return saved if saved and saved.inode == state.inode else None
+
+
 def _link_again(staged: Place, new: State) -> bool:
-    """A removed file that had other names was saved by a link, and so can join them again."""
     with suppress(OSError):
-        if new.links > 1 and new.content and os.lstat(new.content).st_ino == new.inode:
+        if new.content and _linked(new):
             os.link(new.content, staged.name, dst_dir_fd=staged.folder)
             return True
     return False

@@ -23,7 +23,7 @@ from triode.actors.undo.checkpoints.comparison import migrate
 from triode.actors.undo.checkpoints.volumes import CheckpointDirectory
 from triode.actors.undo.conclusion import conclude
 from triode.actors.undo.diff import merged
-from triode.actors.undo.disk import Preview, RealDisk, look
+from triode.actors.undo.disk import Preview, RealDisk, look, settle_exchange
 from triode.actors.undo.restore import Outcome, Restore, without_repositories
 from triode.actors.undo.store import BY_UNDO, DIFF, UndoStore, read_log, workspace_key
 from triode.actors.undo.workspace import coverage, head_of, workspace_root
@@ -142,7 +142,7 @@ class Reversal:
         locate = cache(partial(self._locate, {path.parent.name for path in present}, force))
 
         async def read(name: str) -> Log:
-            return await trio.to_thread.run_sync(read_log, journals[name], locate)
+            return await trio.to_thread.run_sync(_read_settled, journals[name], locate)
 
         logs = {n: await read(n) for n in (*own, *theirs) if n in journals}
         if (first := logs.get(turn.turn_id)) and first.checkpoint and not problem:
@@ -248,6 +248,14 @@ async def _journals_for(
     for turn in old:
         await migrate(turn, store, plain_git(settings, store.home), settings.config.undo.keep_days)
     return store.journals() if old else journals
+
+
+def _read_settled(journal: Path, locate: Callable[[str], str]) -> Log:
+    if not (log := read_log(journal, locate)).exchange:
+        return log
+    with closing(JournalWriter(JournalSpec(bytes(journal), b"", None, 0))) as writer:
+        settle_exchange(log.exchange, writer)
+    return read_log(journal, locate)
 
 
 def _moved_head(head: str | None, root: Path) -> str | None:

@@ -14,6 +14,7 @@ list of the fields of `State`, in which content has its name in the journal.
     compared                           all differences are logged
     kept STATE                         content of a settled state, saved at the turn's end
     done KEY                           an undo or a redo has dealt with another journal's step
+    exchanging ID KEY INODE            that exchange is for this step, and INODE is at its PATH
 """
 
 import json
@@ -48,6 +49,14 @@ class OpenCheckpoint(NamedTuple):
     uncovered: dict[str, list[int]] | None  # The ctime and the inode of each path that it left out.
 
 
+class OpenExchange(NamedTuple):
+    """An exchange that an undo was killed just before or just after."""
+
+    move: Move
+    for_key: str
+    other_inode: int
+
+
 def records_in(lines: Iterable[bytes]) -> Iterator[list[Any]]:
     for line in lines:
         with suppress(ValueError):  # A crash or a full disk cut it short.
@@ -64,6 +73,7 @@ class Log:
         self.done: set[str] = set()
         self.uncovered: list[str] = []
         self.checkpoint: OpenCheckpoint | None = None  # If it has yet to be compared.
+        self.exchange: OpenExchange | None = None
         self._folder = folder
         self._locate = locate
         self._steps: dict[str, Step] = {}
@@ -101,6 +111,7 @@ class Log:
                 self._close(key)
                 self._steps.pop(key, None)
                 self._steps.pop(f"{key}-", None)
+                self.exchange = None
             case ["begin", root, head, _]:
                 self._first_root, self.root, self.head = root, self._locate(root), head
             case ["checkpoint", *fields]:
@@ -116,6 +127,10 @@ class Log:
                 self._kept[state.version] = state.content
             case ["done", key]:
                 self.done.add(key)
+                self.exchange = None
+            case ["exchanging", key, *fields]:
+                if isinstance(move := self._steps.get(key), Move):
+                    self.exchange = OpenExchange(move, *fields)
             case ["rename" | "exchange" as action, key, path, before, source, state]:
                 path, source, moved = self._path(path), self._path(source), self._state(state)
                 if action == "rename" and before:

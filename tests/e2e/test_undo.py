@@ -19,6 +19,7 @@ from tests.support.model.calls import edit, patch, run
 from tests.support.trees import contents, mode_of, write, write_tree
 from tests.support.waiting import eventually, wait_until
 from triode.actors.system.trees import remove_tree
+from triode.actors.undo import disk
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.diffs import ThreadDiffRead
 from triode.pipeline.protocol.notifications import DiffUpdated
@@ -419,3 +420,51 @@ async def test_the_diff_applies_and_leaves_out_what_is_ignored_hidden_or_large(
     left_out = {".env", "keys/a", "large", "node_modules/a"}
     assert {name for name, _ in files(harness).items() ^ after.items()} <= left_out
     assert os.access(harness.work / "run", os.X_OK)
+
+
+@pytest.mark.parametrize("has_swapped", [False, True])
+async def test_an_undo_that_is_killed_around_an_exchange_swaps_once(
+    harness, model, monkeypatch, has_swapped
+):
+    def die(*arguments):
+        if has_swapped:
+            rename(*arguments)
+        raise TriodeError("killed")
+
+    write_tree(harness.work, old := {"a": b"a", "b": b"b"})
+    swap = "import ctypes; ctypes.CDLL(None).renameat2(-100, b'a', -100, b'b', 2)"
+    model.script(run(f'{sys.executable} -IS -c "{swap}"; echo 1 | tee -a a b'), "Done.")
+    rename = disk._rename
+    async with drive(harness) as thread:
+        await thread.turn("go")
+        for kind, expected in [(ThreadUndo, old), (ThreadRedo, {"a": b"b1\n", "b": b"a1\n"})] * 2:
+            with monkeypatch.context() as patched, pytest.raises(TriodeError, match="killed"):
+                patched.setattr(disk, "_rename", die)
+                await undo(thread, kind)
+            await undo(thread, kind)
+            assert files(harness) == expected
+
+
+async def test_a_dry_run_follows_writes_through_hard_links(harness, model):
+    os.link(write(harness.work / "a", "old\n"), harness.work / "b")
+    model.script(run("echo one > a; echo two > b; chmod 600 a"), "Done.")
+    async with drive(harness) as thread:
+        await thread.turn("go")
+        for kind in (ThreadUndo, ThreadRedo):
+            plan = await undo(thread, kind, dry_run=True)
+            assert plan == await undo(thread, kind) == {"a": "restored", "b": "restored"}
+
+
+@pytest.mark.parametrize("ending", ["true", "rm f", "echo new > f", "echo new > g; mv g f"])
+async def test_a_save_in_a_file_that_a_command_has_open_is_kept(harness, model, ending):
+    path = write(harness.work / "f", "old\n")
+    model.script(run(f"exec 3>> f; touch open; {HELD}; {ending}", yield_time_ms=60_000), "Done.")
+    async with drive(harness) as thread:
+        await thread.start("go")
+        await eventually((harness.work / "open").exists)
+        path.write_text("mine\n")
+        write(harness.work / ".git/go", "")
+        await thread.end()
+        await undo(thread)
+    assert files(harness) == {"f": b"old\n"}
+    assert b"mine\n" in contents(harness.home / "undo").values()

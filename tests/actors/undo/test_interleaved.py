@@ -14,7 +14,6 @@ import random
 import re
 import shutil
 import signal
-import stat
 from collections import defaultdict
 from contextlib import closing, suppress
 from pathlib import Path
@@ -45,27 +44,50 @@ def text(author):
     return f"top\n1\n2\n3\n{author}-{next(numbers)}\n"
 
 
+def scan(root):
+    """Each path below `root` with its directory entry, in order."""
+    found, folders = {}, [("", root)]
+    for start, folder in folders:
+        with suppress(OSError), os.scandir(folder) as listed:
+            for entry in listed:
+                found[start + entry.name] = entry
+                if is_folder(entry):
+                    folders.append((f"{start}{entry.name}/", entry.path))
+    return sorted(found.items())
+
+
 def entries(root):
-    found = (f"{up}/{name}" for up, folders, files in os.walk(root) for name in folders + files)
-    return sorted(path.removeprefix(f"{root}/") for path in found)
+    return [name for name, _ in scan(root)]
+
+
+def is_folder(entry):
+    return entry.is_dir(follow_symlinks=False)
+
+
+def is_file(entry):
+    return entry.is_file(follow_symlinks=False)
+
+
+def read(path):
+    with open(path, "rb", 0) as file:
+        return file.read()
 
 
 def snapshot(root):
     """Each path's mode and content, and for a file all of its names."""
     states, names = {}, defaultdict(list)
-    for name in entries(root):
-        status = (path := root / name).lstat()
-        is_file = stat.S_ISREG(status.st_mode)
-        content = path.read_bytes() if is_file else path.is_symlink() and os.readlink(path)
+    for name, entry in scan(root):
+        status = entry.stat(follow_symlinks=False)
+        content = read(entry) if is_file(entry) else entry.is_symlink() and os.readlink(entry)
         names[status.st_ino].append(name)
         states[name] = oct(status.st_mode), content, names[status.st_ino]
     return states
 
 
 def users_lines(root):
-    files = (root / name for name in ("", *entries(root)))
-    texts = (path.read_bytes() for path in files if path.is_file() and not path.is_symlink())
-    return {line for data in texts for line in BY_USER.findall(data)}
+    is_alone = root.is_file() and not root.is_symlink()
+    files = [root] if is_alone else [entry for _, entry in scan(root) if is_file(entry)]
+    return {line for file in files for line in BY_USER.findall(read(file))}
 
 
 def below(name, top):
@@ -133,15 +155,15 @@ class Round:
                 elif kind == "l":
                     (root / name).symlink_to("nowhere")
 
-    def names(self, is_wanted=lambda mode: True):
-        found = (name for name in entries(self.work) if ".git" not in name.split("/"))
-        return [name for name in found if is_wanted(os.lstat(f"{self.work}/{name}").st_mode)]
+    def names(self, is_wanted=bool):
+        found = (name for name, entry in scan(self.work) if is_wanted(entry))
+        return [name for name in found if ".git" not in name.split("/")]
 
     def files(self):
-        return self.names(stat.S_ISREG)
+        return self.names(is_file)
 
     def free_name(self, folders=None):
-        folder = self.chance.choice(folders or ["", *self.names(stat.S_ISDIR)])
+        folder = self.chance.choice(folders or ["", *self.names(is_folder)])
         free = [name for name in NAMES if not os.path.lexists(self.work / folder / name)]
         return os.path.join(folder, self.chance.choice(free or [f"n{next(numbers)}"]))
 
@@ -254,7 +276,10 @@ class Round:
         return f"*** Update File: {start}{file}\n{move}-{lines[0]}\n+turn-{next(numbers)}"
 
     def user_acts(self):
+        if self.chance.random() >= 0.45:
+            return
         before = users_lines(self.work)
+        self.user_operation()
         while self.chance.random() < 0.45:
             self.user_operation()
         after = users_lines(self.work)
@@ -270,7 +295,7 @@ class Round:
             for name in self.names()
             if wild or not any(below(name, top) or below(top, name) for top in self.touched)
         ]
-        folders = ["", *(name for name in self.names(stat.S_ISDIR) if wild or name in self.origin)]
+        folders = ["", *(name for name in self.names(is_folder) if wild or name in self.origin)]
         kind = chance.choice(
             ["append", "append", "save", "create", "remove", "mode", "move", "link"]
         )
@@ -282,8 +307,7 @@ class Round:
         folder = folder if wild or folder in self.origin else ""
         base = os.path.basename(self.free_name([folder])) if wild else f"u{next(numbers)}"
         line, mode = f"user-{next(numbers)}\n", chance.choice([0o700, 0o744])
-        is_file = name in self.files()
-        if name is None or (kind == "link" and not is_file) or below(folder, name):
+        if name is None or (kind == "link" and name not in self.files()) or below(folder, name):
             kind = "create"
         self.done.append(f"user: {kind} {name} {folder}/{base}")
         places = [(self.work, name, folder)]
@@ -389,7 +413,7 @@ class Round:
         plan = await self.thread.call(kind(self.thread.id, None, UndoOptions(dry_run=True)))
         assert snapshot(self.work) == before
         result = await self.thread.call(kind(self.thread.id, None, UndoOptions(skip=True)))
-        assert plan.whole == result.whole or self.frozen
+        assert (plan.whole, plan.files) == (result.whole, result.files)
         return result
 
     async def play(self, monkeypatch):

@@ -100,6 +100,7 @@ async def run_session(
     """Runs until `stop` is cancelled, which interrupts the turn and then shuts down in order."""
     thread_id, path = state.header.id, file.path if file else None
     root = inherited.root if inherited else None
+    owner = root.sandbox.owner_for_subagents if root else None
     to_writer, entries = trio.open_memory_channel[tuple[JournalEntry, ...]](_JOURNAL_BUFFER)
     to_compactor, summary_jobs = trio.open_memory_channel[SummaryJob](0)
     secrets = root.secrets if root else Secrets(caller.home)
@@ -123,7 +124,7 @@ async def run_session(
         async with (
             to_writer,
             open_model_link(services.providers, thread_id) as models,
-            open_sandbox(services.sandboxes, caller, thread_id) as sandbox,
+            open_sandbox(services.sandboxes, caller, thread_id, owner) as sandbox,
             open_jobs(sandbox, journal) as jobs,
             open_extensions(
                 journal,
@@ -144,7 +145,7 @@ async def run_session(
                 models=models,
                 sandbox=sandbox,
                 jobs=jobs,
-                tools=BoundTools(shell, editor, Reader(secrets), code_mode.tools),
+                tools=BoundTools(shell, editor, Reader(secrets, sandbox), code_mode.tools),
                 code_mode=code_mode,
                 context_window=ContextWindow(journal, to_compactor, extensions.on_compaction),
                 extensions=extensions,

@@ -6,6 +6,7 @@ from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 Address = IPv4Address | IPv6Address
 
@@ -25,6 +26,7 @@ class Hosts(Struct, frozen=True, kw_only=True):
 
     allow: tuple[str, ...] = ()
     deny: tuple[str, ...] = ()
+    any_port: bool = False  # Plain TCP may reach every port of the user's machine.
 
     def judge(self, host: str, port: int | None = None) -> Literal["allow", "deny", "ask"]:
         """Judge a host before it is looked up: the look-up alone could carry data out."""
@@ -68,10 +70,10 @@ class Hosts(Struct, frozen=True, kw_only=True):
             for pattern in self.allow
             if local_port(pattern) or (is_loopback(pattern) and not is_localhost(pattern))
         )
-        return Hosts(allow=tuple(named), deny=self.deny)
+        return Hosts(allow=(*named, *["localhost"] * self.any_port), deny=self.deny)
 
     def allowing(self, hosts: Iterable[str]) -> "Hosts":
-        return Hosts(allow=tuple(dict.fromkeys([*self.allow, *hosts])), deny=self.deny)
+        return replace(self, allow=tuple(dict.fromkeys([*self.allow, *hosts])))
 
 
 def plain_host(text: str) -> str:

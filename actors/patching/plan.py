@@ -1,7 +1,7 @@
 """Works out all that a patch would do, before anything is written."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -86,12 +86,27 @@ def plan_patch(
     draft = _Draft(redactor, env_files or {})
     if redactor:
         draft.read_secrets(step.target for step in steps)
-    for step in steps:
-        draft.apply(step)
-    replacements = (
-        Replacement(path, draft.before[path], after) for path, after in draft.after.items()
-    )
-    return PatchPlan(tuple(draft.changes), "\n".join(draft.summary), tuple(replacements))
+    return draft.plan(steps)
+
+
+def plan_for_entries(
+    patch: Patch, locate: Callable[[str], Path], entries: Mapping[Path, Entry]
+) -> PatchPlan:
+    """For files that the caller has read, since triode cannot open them itself."""
+    draft = _Draft(None, {}, entries)
+
+    def step(operation: Operation) -> _Step:
+        path, *moved = map(locate, names_in([operation]))
+        return _Step(operation, path, path, next((to for to in moved if to != path), None))
+
+    return draft.plan(map(step, patch))
+
+
+def names_in(operations: Iterable[Operation]) -> Iterator[str]:
+    for operation in operations:
+        yield operation.path
+        if isinstance(operation, Update) and operation.move_to:
+            yield operation.move_to
 
 
 def commit_plan(
@@ -144,11 +159,17 @@ def _entry(path: Path) -> Path:
 class _Draft:
     """The files as the operations so far would leave them."""
 
-    def __init__(self, redactor: "Redactor | None", secrets: dict[Path, dict[str, str]]) -> None:
+    def __init__(
+        self,
+        redactor: "Redactor | None",
+        secrets: dict[Path, dict[str, str]],
+        given: Mapping[Path, Entry] = {},
+    ) -> None:
         self._redactor = redactor
         self._secrets = dict(secrets)  # By file and placeholder.
-        self.before: dict[Path, Entry] = {}
-        self.after: dict[Path, Entry] = {}
+        self._given = given
+        self.before = dict(given)
+        self.after = dict(given)
         self.changes: list[PlannedChange] = []
         self.summary: list[str] = []
 
@@ -157,7 +178,15 @@ class _Draft:
             if self._redactor and isinstance(entry := self._read(path), File):
                 self._secrets[path] = self._redactor.values_in(_text(entry.data))
 
-    def apply(self, step: _Step) -> None:
+    def plan(self, steps: Iterable[_Step]) -> PatchPlan:
+        for step in steps:
+            self._apply(step)
+        replacements = (
+            Replacement(path, self.before[path], self.after[path]) for path in self.after
+        )
+        return PatchPlan(tuple(self.changes), "\n".join(self.summary), tuple(replacements))
+
+    def _apply(self, step: _Step) -> None:
         match step.operation:
             case Add(name, lines):
                 self._add(name, step.target, b"".join(line + b"\n" for line in lines))
@@ -231,7 +260,7 @@ class _Draft:
         if isinstance(entry, Link):
             raise PatchError(f"{name} is a link that cannot be followed.")
         # A rename would get past the file's own permissions.
-        if self.before[path] and not os.access(path, os.W_OK):
+        if self.before[path] and path not in self._given and not os.access(path, os.W_OK):
             raise PatchError(f"{name} is read-only.")
         return entry
 

@@ -79,7 +79,16 @@ def confinement_for(
     more_scratch: Iterable[Path] = (),
 ) -> Confinement:
     """What the listener needs to know. `more_scratch` is writable, like the temp folder."""
-    return write_rules(permissions, more_scratch)._replace(
+    rules, alias = write_rules(permissions, more_scratch), permissions.alias
+    if permissions.in_image:  # What the machine hides says nothing about the image's own files.
+        paths = (Path(os.fsdecode(path)) for path in rules.read_only)
+        rules = rules._replace(
+            read_only=tuple(map(bytes, filterfalse(permissions.is_in_image, paths))),
+            home=b"" if permissions.is_in_image(permissions.user_home) else rules.home,
+        )
+    return rules._replace(
+        in_image=permissions.in_image,
+        alias=(bytes(alias.shown), bytes(alias.real)) if alias else (),
         filter=seccomp.program,
         calls=seccomp.listened,
         temp=os.fsencode(permissions.temp),

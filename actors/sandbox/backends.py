@@ -4,9 +4,10 @@ import logging
 import os
 import sys
 from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
-from functools import partial
+from contextlib import asynccontextmanager, suppress
+from functools import cached_property, partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import trio
 from msgspec import Struct
@@ -22,6 +23,9 @@ from triode.pipeline.config.schema import BackendName
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.sandbox.environment import with_login
+
+if TYPE_CHECKING:
+    from triode.actors.sandbox.images import Images
 
 # These describe the login shell itself, so commands must not inherit them.
 _SHELL_STATE = ("PWD", "OLDPWD", "SHLVL", "_", "")
@@ -72,10 +76,18 @@ class Sandboxes:
         self.spare_slots = trio.CapacityLimiter(2 * (os.cpu_count() or 1))
         # A command holds many descriptors while it starts, so a thousand must not wait with theirs.
         self.starting_slots = trio.Semaphore(64)
+        # The sandboxes that others join, by the folder in which those start. See `Sandbox.shared`.
+        self.shared: dict[Path, Any] = {}
         self._recovered: set[Path] = set()
         self._passed: dict[Path, PassedTests] = {}  # By triode's home.
         self._logins: dict[object, dict[str, str]] = {}
         self._testing, self._logging_in = trio.Lock(), trio.Lock()
+
+    @cached_property
+    def images(self) -> "Images":
+        from triode.actors.sandbox.images import Images
+
+        return Images()
 
     async def login_environment(self, settings: Settings) -> dict[str, str]:
         """The variables of a login shell. They are cached, as a profile can take half a second."""
@@ -96,14 +108,24 @@ class Sandboxes:
             for crashed in own_folder.abandoned():
                 await crashed.remove()
 
-    async def choose(self, settings: Settings) -> OpenBackend:
+    async def choose(self, settings: Settings, image: Path | None = None) -> OpenBackend:
         """The best back end that passes the self-test. With none, this raises `NoSandbox`."""
+        name = await self.backend_name(settings)
+        return self._opener(name, next(find_programs(settings, "bwrap")), image)
+
+    async def has_mounts(self, settings: Settings) -> bool:
+        """Whether commands can be given an image, or a second path to the workspace."""
+        with suppress(NoSandbox):
+            return await self.backend_name(settings) == "bubblewrap"
+        return False
+
+    async def backend_name(self, settings: Settings) -> BackendName:
         bwrap = next(find_programs(settings, "bwrap"))
         key = fingerprint(settings.config.sandbox.backend, bwrap)
         if not (name := self._passed_tests(settings).get(key)):
             async with self._testing:  # Another session may have run the test meanwhile.
                 name = self._passed_tests(settings).get(key) or _passing(await self.test(settings))
-        return self._opener(name, bwrap)
+        return name
 
     async def test(self, settings: Settings) -> list[Trial]:
         """Tests one back end after another until one passes, and remembers the result."""
@@ -127,12 +149,14 @@ class Sandboxes:
     def _passed_tests(self, settings: Settings) -> PassedTests:
         return self._passed.setdefault(settings.caller.home, PassedTests(settings.caller.home))
 
-    def _opener(self, name: BackendName, bwrap: str | None) -> OpenBackend:
+    def _opener(
+        self, name: BackendName, bwrap: str | None, image: Path | None = None
+    ) -> OpenBackend:
         if name == "bubblewrap":
             from triode.actors.sandbox.bubblewrap import Bubblewrap
 
             assert bwrap
-            return partial(Bubblewrap.open, self.supervisor_host, bwrap)
+            return partial(Bubblewrap.open, self.supervisor_host, bwrap, image=image)
         if name == "landlock":
             from triode.actors.sandbox.landlock import Landlock
 

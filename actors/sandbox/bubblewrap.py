@@ -1,10 +1,11 @@
 """The bubblewrap back end, which gives commands their own mounts, network and processes.
 
-bubblewrap runs once for a session, to make the network and the overlays of /tmp and the caches,
-which its commands share, and then once for each layout of mounts. It never runs a command.
+bubblewrap runs once for a session, to make the network and the overlays of /tmp, the caches and any
+image, which its commands share, and then once for each layout of mounts. It never runs a command.
 """
 
 import os
+import shutil
 import socket
 import stat
 from collections.abc import Iterable, Sequence
@@ -41,6 +42,7 @@ from triode.pipeline.sandbox.mounts import (
     Overlay,
     Region,
     access_to,
+    image_mounts,
     mount_arguments,
     named_paths,
     overlay_mounts,
@@ -51,6 +53,7 @@ _SECONDS = 30
 # The overlays are mounted here. Each layout has a new /dev, so commands cannot read through these
 # mounts what is hidden at the usual path.
 _VIEWS = "/dev/pts"
+_ROOT = Path("/")
 _MAX_TMP_MOUNTS = 50
 _ESCAPES = str.maketrans({char: f"\\{char}" for char in "\\,:"})
 
@@ -84,11 +87,20 @@ class Bubblewrap:
 
     @classmethod
     async def open(
-        cls, host: SupervisorHost, bwrap: str, folder: SessionFolder, caches: Caches
+        cls,
+        host: SupervisorHost,
+        bwrap: str,
+        folder: SessionFolder,
+        caches: Caches,
+        image: Path | None = None,
     ) -> "Bubblewrap":
-        folder.private_tmp.mkdir()
+        """`image` is the root folder for commands whose permissions are `in_image`."""
+        folder.private_tmp.mkdir(exist_ok=True)
         folder.private_tmp.chmod(0o1777)
         wanted = {TMP: _overlay(TMP, 0, folder.private_tmp, [])}
+        if image:
+            additions = _additions_to(image, folder.path / "additions")
+            wanted[_ROOT] = _overlay(image, 1, folder.layers / "image", [additions])
         existing = caches.existing()
         for (path, cache), layers in zip(existing.items(), caches.layers(existing), strict=True):
             left_out = {*names_in(path)} - {*cache.only} if cache.only else set()
@@ -98,10 +110,18 @@ class Bubblewrap:
         argv = [bwrap, "--unshare-user", "--unshare-net", "--dev-bind", "/", "/", "--tmpfs", _VIEWS]
         argv += (word for overlay, _ in wanted.values() for word in ("--dir", str(overlay.view)))
         mounts = [(bytes(overlay.view), options) for overlay, options in wanted.values()]
-        made, results = await _make_namespaces(host, argv, {}, mounts)
+        made, results = await _make_namespaces(host, argv, {}, mounts, opens_low_ports=bool(image))
         os.close(made.pop("owner"))
         mounted = {path: wanted[path][0] for path in compress(wanted, results)}
-        return cls(host, bwrap, folder, caches, made, mounted)
+        backend = cls(host, bwrap, folder, caches, made, mounted)
+        if image and _ROOT not in mounted:
+            backend.close()
+            raise TriodeError(
+                f"The kernel refused a writable overlay of {image} in {folder.path.parent}. That "
+                "needs Linux 5.11, no mount inside the image, and a TMPDIR on a local disk that is "
+                "not itself an overlay."
+            )
+        return backend
 
     def stamp(self, permissions: Permissions, regions: tuple[Region, ...]) -> tuple[object, ...]:
         """Each entry of the home that is shown has a mount, so a new one needs a new layout."""
@@ -109,10 +129,13 @@ class Bubblewrap:
         return changed_at(permissions.user_home), self._folder.version, *sockets
 
     async def build(self, permissions: Permissions) -> Layout:
+        if permissions.in_image:
+            return await self._build_in_image(permissions)
         overlays = {
             path: overlay
             for path, overlay in self._overlays.items()
-            if path != TMP and access_to(path, replace(permissions, toolchains=(path,))) == "read"
+            if path not in (TMP, _ROOT)
+            and access_to(path, replace(permissions, toolchains=(path,))) == "read"
         }
         # A folder that is named apart from its overlay would be read-only.
         apart = (
@@ -138,6 +161,25 @@ class Bubblewrap:
             self._empty_file,
             self._folder.state,
         )
+        scratch = [*overlays, self._caches.moved, *[TMP] * permissions.has_private_tmp]
+        return await self._layout(permissions, mounts, scratch)
+
+    async def _build_in_image(self, permissions: Permissions) -> Layout:
+        if not permissions.is_in_image(permissions.user_home):
+            permissions = spelled_out(permissions)
+        mounts = mount_arguments(
+            permissions,
+            tuple(r for r in regions_of(permissions) if not permissions.is_in_image(r.path)),
+            image_mounts(permissions, self._overlays[_ROOT]),
+            {path: path for path in granted_sockets(permissions)},
+            self._empty_file,
+            self._folder.state,
+        )
+        return await self._layout(permissions, ("--uid", "0", "--gid", "0", *mounts), [_ROOT])
+
+    async def _layout(
+        self, permissions: Permissions, mounts: Sequence[str], scratch: list[Path]
+    ) -> Layout:
         session = {"user": self._session["user"], "mnt": self._session["mnt"]}
         argv = [self._bwrap, "--unshare-user", "--cap-drop", "ALL", *mounts]
         # An overlay goes on showing a file that the user has since replaced, until it is refreshed.
@@ -156,10 +198,10 @@ class Bubblewrap:
             open_network=permissions.open_network,
             kernel_filters_unix=has_ruleset,
             kernel_copies_descriptors=kernel_copies_descriptors(),
-            grants_sockets=bool(permissions.sockets),
+            grants_sockets=bool(permissions.sockets) or permissions.in_image,
+            in_image=permissions.in_image,
         )
-        scratch = [*overlays, self._caches.moved, Path("/dev/shm")]
-        scratch += [TMP] * permissions.has_private_tmp
+        scratch = [*scratch, Path("/dev/shm")]
         confinement = confinement_for(permissions, self._folder, seccomp, scratch)._replace(
             namespaces=tuple(made), rulesets=("commands",) * has_ruleset
         )
@@ -240,9 +282,11 @@ async def _make_namespaces(
     inside: dict[str, int],
     overlays: list[tuple[bytes, bytes]] | None,
     stale: Sequence[bytes] = (),
+    opens_low_ports: bool = False,
 ) -> tuple[dict[str, int], list[bool]]:
     """Runs bubblewrap. Returns its namespaces by name, and which overlays were mounted."""
-    request = MakeNamespaces(list(map(os.fsencode, argv)), tuple(inside), overlays, tuple(stale))
+    words = list(map(os.fsencode, argv))
+    request = MakeNamespaces(words, tuple(inside), overlays, tuple(stale), opens_low_ports)
     answer, fds = await _ask_helper(host, request, inside)
     if isinstance(answer, NamespacesMade) and not answer.error:
         return dict(zip((*NAMESPACES, "proxy"), fds, strict=False)), answer.mounted
@@ -264,6 +308,20 @@ def _overlay(
     )
     overlay = Overlay(Path(_VIEWS, str(number)), frozenset(left_out))
     return overlay, os.fsencode(",".join([*options, "userxattr", "volatile"]))
+
+
+def _additions_to(image: Path, layer: Path) -> Path:
+    """A layer with what a container's runtime would add to the image."""
+    settings = make_folder(layer / "etc", 0o755)
+    (settings / "hosts").write_text(f"127.0.0.1 localhost {socket.gethostname()}\n::1 localhost\n")
+    with suppress(OSError):
+        shutil.copyfile("/etc/resolv.conf", settings / "resolv.conf")
+    if os.path.isdir(image / "etc/apt"):  # There is no other user for apt to download as.
+        options = make_folder(settings / "apt/apt.conf.d", 0o755)
+        (options / "00triode").write_text('APT::Sandbox::User "root";\n')
+    if not os.path.lexists(image / "tmp"):
+        make_folder(layer / "tmp").chmod(0o1777)
+    return layer
 
 
 def _whiteouts(names: set[str], layer: Path) -> list[Path]:

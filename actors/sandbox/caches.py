@@ -83,7 +83,7 @@ class Caches:
     def layers(self, caches: Iterable[Path]) -> Iterator[list[Path]]:
         """For each cache: the folder for this session's writes, then those of other sessions."""
         kept = [self._kept / str(n) for n in range(_MAX_LAYERS)] if self._kept else []
-        own = next(filter(self._take, kept), self._folder.path / "layers")
+        own = next(filter(self._take, kept), self._folder.layers)
         others = [layer for layer in kept if layer != own and layer.exists()]
         for name in map(_name_for, caches):
             yield [own / name, *filter(Path.exists, (layer / name for layer in others))]
@@ -115,11 +115,11 @@ class Caches:
                 # Counting walks every file, so it waits until the disk has filled noticeably.
                 written = self._free_at_first - shutil.disk_usage(kept).free
                 if written > self._limit / 1000 or _age(kept / "size") > _DAY_SECONDS:
-                    (kept / "size").write_text(str(_bytes_in(kept)))
-                    _prune(kept.parent, self._limit)
+                    (kept / "size").write_text(str(bytes_in(kept)))
+                    prune(kept.parent, self._limit)
 
     def _keep_in(self, kept: Path) -> None:
-        self._locks.callback(os.close, _lock(private_folder(kept), fcntl.LOCK_SH))
+        self._locks.callback(os.close, lock_folder(private_folder(kept), fcntl.LOCK_SH))
         (kept / "moved").mkdir(exist_ok=True)
         os.utime(kept)
         self._free_at_first = shutil.disk_usage(kept).free
@@ -127,7 +127,7 @@ class Caches:
 
     def _take(self, layer: Path) -> bool:
         with suppress(OSError):
-            self._locks.callback(os.close, _lock(private_folder(layer), fcntl.LOCK_EX))
+            self._locks.callback(os.close, lock_folder(private_folder(layer), fcntl.LOCK_EX))
             return True
         return False
 
@@ -236,8 +236,8 @@ def _copy(source: str, name: str, dir_fd: int) -> None:
             shutil.copyfileobj(old, new)
 
 
-def _prune(root: Path, limit: int) -> None:
-    """Keeps the most recently used projects that fit, and any that a session is using."""
+def prune(root: Path, limit: int) -> None:
+    """Keeps the most recently used folders that fit, and any that a session is using."""
     total = 0
     for project in sorted(root.iterdir(), key=changed_at, reverse=True):
         size = 0
@@ -245,14 +245,14 @@ def _prune(root: Path, limit: int) -> None:
             size = int((project / "size").read_text())
         if total + size > limit or _age(project) > _UNUSED_SECONDS:
             with suppress(OSError), ExitStack() as stack:
-                stack.callback(os.close, _lock(project, fcntl.LOCK_EX))
+                stack.callback(os.close, lock_folder(project, fcntl.LOCK_EX))
                 # Half a cache is worse than none, so it is renamed before it is removed.
                 remove_tree(project.rename(root / f"removed-{os.urandom(4).hex()}"))
                 continue
         total += size
 
 
-def _bytes_in(root: Path) -> int:
+def bytes_in(root: Path) -> int:
     total = 0
     for folder, folders, files in walk(root):
         for name in (*folders, *files):
@@ -263,7 +263,7 @@ def _bytes_in(root: Path) -> int:
     return total
 
 
-def _lock(folder: Path, kind: int) -> int:
+def lock_folder(folder: Path, kind: int) -> int:
     with ExitStack() as on_failure:
         on_failure.callback(os.close, fd := os.open(folder, _FOLDER))
         fcntl.flock(fd, kind | fcntl.LOCK_NB)

@@ -3,13 +3,14 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import filterfalse
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from triode.actors.sandbox.folder import in_private_tmp
+from triode.actors.sandbox.folder import in_private_tmp, locate
 from triode.actors.sandbox.grants import (
     is_granted_to_read,
     is_socket,
@@ -17,7 +18,7 @@ from triode.actors.sandbox.grants import (
     nearest_existing,
 )
 from triode.actors.sandbox.permissions import unwritable
-from triode.actors.system.files import located, resolved
+from triode.actors.system.files import resolved
 from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.paths import PROTECTED_NAMES
 from triode.pipeline.policy.permissions import Permissions
@@ -154,7 +155,7 @@ def _blocked_paths(
     )
     if not (refused or re.search(_MISSING, line)) or "\0" in line:
         return
-    for path in _paths_in(line, cwd, permissions, known):
+    for path in filterfalse(permissions.is_in_image, _paths_in(line, cwd, permissions, known)):
         if not permissions.can_read(path):
             # The shell leaves a pattern as it is when it cannot list the folder.
             named = path.parent if "*" in path.name else path
@@ -196,7 +197,7 @@ def _paths_in(
 ) -> Iterator[Path]:
     """The program may have changed its folder, so a name is first matched with `known` paths."""
     for name in next(filter(None, (re.findall(each, line) for each in _NAMES)), ()):
-        path, ending = located(name, cwd, permissions.user_home), "/" + name.rpartition("../")[2]
+        path, ending = locate(name, cwd, permissions), "/" + name.rpartition("../")[2]
         matching = (other for other in reversed(known) if str(other).endswith(ending))
         yield path if path in known else next(matching, path)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import trio
 
-from triode.actors.system.files import resolved
+from triode.actors.system.files import located, resolved
 from triode.actors.system.trees import make_folder, remove_tree
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.paths import is_within
@@ -42,6 +42,18 @@ def in_private_tmp(path: Path, permissions: Permissions) -> Path | None:
     return resolved(private) if is_own or is_changed else None
 
 
+def locate(name: str | Path, cwd: Path, permissions: Permissions) -> Path:
+    """triode's path for one that the model or a command wrote. One in an image stays as it is."""
+    if permissions.in_image and Path(name).parts[:1] == ("~",):
+        name = Path(permissions.shown_home, *Path(name).parts[1:])
+    if permissions.in_image or permissions.alias:
+        written = Path(os.path.normpath(permissions.shown_path(cwd) / name))
+        if permissions.is_in_image(real := permissions.real_path(written)):
+            return written
+        name = real if real != written else name
+    return located(name, cwd, permissions.user_home)
+
+
 class SessionFolder:
     """The session's commands can read all of it, and write only `temp`.
 
@@ -55,6 +67,7 @@ class SessionFolder:
         self.bin = path / "bin"
         self.state = path / "state"  # The marks of listening sockets.
         self.private_tmp = self.state / "tmp"  # Under bubblewrap, what commands write to /tmp.
+        self.layers = path / "layers"  # What commands write to an image, and perhaps to caches.
         self.version = 0
         self.replacements: dict[Path, Path] = {}  # By the hidden file that each stands in for.
         self._lock: int | None = None

@@ -36,11 +36,14 @@ class Piped(Struct, frozen=True):
 
 
 def reading_only(permissions: Permissions) -> Permissions:
-    """The same view of the files, without the network and without the right to change them."""
+    """The same view of the files, without the network and without the right to change them.
+
+    The programs that get it are this machine's own, so they do not run in an image.
+    """
     if not permissions.confined:
         return permissions
     return replace(
-        permissions,
+        permissions.outside_image(),
         mode="read-only",
         shown=(*permissions.shown, *permissions.writable),
         writable=(),

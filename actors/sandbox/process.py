@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import math
 import os
 import sys
 import termios
@@ -123,7 +124,9 @@ class Process:
     command running; `stop` and `aclose` end it. `notes`, for the model, is complete once it ends.
     """
 
-    def __init__(self, supervisor: Supervisor, output: OutputPipe, tty: bool) -> None:
+    def __init__(
+        self, supervisor: Supervisor, output: OutputPipe, tty: bool, keeps_services: bool = False
+    ) -> None:
         self.notes: list[str] = []
         # The notes that are shown to the user as well as to the model.
         self.warnings: list[str] = []
@@ -136,6 +139,8 @@ class Process:
         self._supervisor = supervisor
         self._output = output
         self._tty = tty
+        self._keeps_services = keeps_services
+        self._exited = trio.Event()
         self._status: int | None = None
         self._ended = trio.Event()
         self._running = trio.CancelScope()
@@ -166,6 +171,11 @@ class Process:
         await self._ended.wait()
         assert self._status is not None
         return self._status
+
+    async def wait_for_shell(self) -> int:
+        """The exit status of a command that keeps its services. With none left, it has ended."""
+        await self._exited.wait()
+        return self._supervisor.status if self._status is None else self._status
 
     async def write(self, data: bytes) -> None:
         if not self._tty:
@@ -205,7 +215,7 @@ class Process:
                 with self._running:
                     await self._supervisor.wait_for_exit()
                     if not await self._supervisor.wait_for_all(_DRAIN_SECONDS):
-                        self.notes.append(_LEFT_RUNNING)
+                        await self._leave_running()
                 if not await self._supervisor.kill(_GRACE_SECONDS, _KILL_SECONDS):
                     self.notes.append(
                         "A process is stuck in the kernel; it will die when it wakes."
@@ -216,6 +226,13 @@ class Process:
             raise
         finally:
             self._end()
+
+    async def _leave_running(self) -> None:
+        if self._keeps_services:
+            self._exited.set()
+            await self._supervisor.wait_for_all(math.inf)
+        else:
+            self.notes.append(_LEFT_RUNNING)
 
     def _end(self) -> None:
         self._output.close()
@@ -230,6 +247,7 @@ class Process:
                 action()
             except Exception as error:  # The other actions must still run.
                 self.warn([f"Cleaning up after the command failed: {explained(error)}"])
+        self._exited.set()
         self._ended.set()
 
 

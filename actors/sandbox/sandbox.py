@@ -16,6 +16,10 @@ Each process is watched by a task in the sandbox's own nursery, not in that of t
 lets a command go on as a background job. Leaving `open_sandbox` kills every process and then
 deletes the session's folder, even under cancellation. The folder, the back end and the proxy are
 each set up when first needed.
+
+With `sandbox.image`, commands have a container image as their root (`images.py`). A sandbox can
+also join another, its owner, whose image, temp folders and network it then uses. It keeps its own
+permissions and processes. Sub-agents in an image do so, and so do the phases of a batch's run.
 """
 
 import os
@@ -27,9 +31,11 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from functools import cached_property, partial
 from itertools import count
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import trio
 from msgspec import Struct
+from msgspec.structs import replace
 
 from triode.actors.sandbox.backends import NoSandbox, Sandboxes
 from triode.actors.sandbox.caches import Caches
@@ -45,19 +51,23 @@ from triode.actors.sandbox.supervisor import Invocation
 from triode.actors.sandbox.tool_settings import ToolSettings, with_credentials_hidden
 from triode.actors.supervisor.messages import JournalSpec, Network
 from triode.actors.system.faults import start_contained
-from triode.actors.system.files import located
+from triode.actors.system.files import located, resolved
 from triode.actors.system.programs import default_shell
 from triode.actors.system.project_root import worktree_variables
 from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.policy.permissions import Permissions
+from triode.pipeline.policy.permissions import Alias, Permissions
 from triode.pipeline.protocol.questions import Grant
 from triode.pipeline.sandbox.environment import (
     command_environment,
     encoded_script,
     shell_arguments,
+    with_exports,
     withheld_variables,
 )
+
+if TYPE_CHECKING:
+    from triode.actors.sandbox.images import Image
 
 # The next turn often comes this soon, and starting the supervisor host again costs 30 ms.
 _HOST_IDLE_SECONDS = 5
@@ -82,6 +92,7 @@ class Command(Struct, frozen=True):
     variables: dict[str, str] = {}
     # Where the listener logs its writes. It must lie in `Permissions.journals`.
     journal: JournalSpec | None = None
+    keeps_services: bool = False  # What it leaves running goes on until the sandbox closes.
 
 
 class _ShellSetup:
@@ -97,7 +108,8 @@ class _ShellSetup:
         self._bin = folder.bin
         self._own = dict.fromkeys(("TMPDIR", "TMP", "TEMP"), str(folder.temp))
         # Zsh puts its here-documents under TMPPREFIX.
-        self._own |= {"TMPPREFIX": f"{folder.temp}/zsh", "TRIODE_THREAD_ID": thread_id}
+        self._thread = {"TRIODE_THREAD_ID": thread_id}
+        self._own |= {"TMPPREFIX": f"{folder.temp}/zsh"} | self._thread
         self._cache: dict[tuple[bool, bool], dict[str, str]] = {}
         self._confined: dict[Hashable, tuple[dict[str, str], Permissions]] = {}
 
@@ -128,6 +140,15 @@ class _ShellSetup:
             self._cache[login, unattended] = env | self._own | {"PATH": path}
         return self._cache[login, unattended]
 
+    def variables_in(self, image: "Image", *, unattended: bool) -> dict[str, str]:
+        """The machine's own variables name its files, so an image gets only those passed on."""
+        config, given = self.settings.config, self.settings.caller.env
+        names = given.keys() & config.shell_environment_policy.pass_through
+        env = command_environment(
+            {name: given[name] for name in names}, config, unattended=unattended
+        )
+        return env | image.env | config.shell_environment_policy.set | self._thread
+
     def shell(self, name: str | None, cwd: Path, env: dict[str, str]) -> str:
         if not name:
             return self._default_shell
@@ -149,18 +170,29 @@ class Sandbox:
     _shell_setup: _ShellSetup
 
     def __init__(
-        self, sandboxes: Sandboxes, caller: Caller, thread_id: str, nursery: trio.Nursery
+        self,
+        sandboxes: Sandboxes,
+        caller: Caller,
+        thread_id: str,
+        nursery: trio.Nursery,
+        owner: "Sandbox | None" = None,
     ) -> None:
+        # Changes to the variables of all commands, also in the sandboxes that join. None unsets.
+        self.exports: dict[str, str | None] = {}
+        self._owner: Sandbox = owner or self
+        self._image: Image | None = None
+        self._image_name: str | None = None
+        self._held = ExitStack()
         self._sandboxes = sandboxes
         self._thread_id = thread_id
         self._nursery = nursery
-        self._folder = SessionFolder.new(caller.env)
+        self._folder: SessionFolder = owner._folder if owner else SessionFolder.new(caller.env)
         self._pool = SupervisorPool(sandboxes.supervisor_host, sandboxes.idle)
         self._roots: dict[Path, Path] = {}
         self._configured = False
         self._folder_ready = False
         self._caches: Caches | None = None
-        self._tools = ToolSettings(self._folder)
+        self._tools: ToolSettings = owner._tools if owner else ToolSettings(self._folder)
         self._tools_read_for: object = None
         self._network: SessionNetwork | None = None
         self._processes: set[Process] = set()
@@ -173,6 +205,24 @@ class Sandbox:
         """Where output that is too long for the model is saved. Commands can read it."""
         self._folder.create()
         return self._folder.spill
+
+    @property
+    def folder(self) -> SessionFolder:
+        return self._folder
+
+    @property
+    def owner_for_subagents(self) -> "Sandbox | None":
+        """Without an image or an owner, a sub-agent needs nothing of its parent's sandbox."""
+        return self._owner if self._image or self._owner is not self else None
+
+    @contextmanager
+    def shared(self, folder: Path) -> Iterator[None]:
+        """Has every sandbox that is opened in `folder` join this one."""
+        self._sandboxes.shared[folder] = self
+        try:
+            yield
+        finally:
+            del self._sandboxes.shared[folder]
 
     @property
     def variables(self) -> tuple[dict[str, str], set[str]]:
@@ -202,7 +252,28 @@ class Sandbox:
             for root in settings.config.sandbox_workspace_write.writable_roots
         ]
         found = permissions_for(settings, self._folder.temp, roots, self._thread_id)
-        return with_committing(with_credentials_hidden(found, settings.caller.env))
+        found = with_committing(with_credentials_hidden(found, settings.caller.env))
+        return _placed(found, settings, self._owners_settings(settings))
+
+    async def image(self, settings: Settings) -> "Image | None":
+        """The image that commands run in. The first call may have to pull or build it."""
+        owner, settings = self._owner, self._owners_settings(settings)
+        if (name := settings.config.sandbox.image) == owner._image_name:
+            return owner._image
+        if not name or owner._image or owner._network:
+            raise TriodeError("A thread cannot change its sandbox.image. Start a new one.")
+        if not await self._sandboxes.has_mounts(settings):
+            raise TriodeError(
+                f"The image {name} cannot be used: that needs Linux with bubblewrap and user "
+                "namespaces. See `triode doctor`."
+            )
+        owner._image = await self._sandboxes.images.get(name, settings, owner._held)
+        owner._image_name = name
+        return owner._image
+
+    async def shell(self, settings: Settings) -> str:
+        """The one that runs the model's commands."""
+        return image.shell if (image := await self.image(settings)) else default_shell(settings)
 
     def prepare(self, permissions: Permissions) -> None:
         """Starts a supervisor in the background, and keeps idle ones until `end_turn`.
@@ -220,7 +291,8 @@ class Sandbox:
                 return
         self._has_spare_slot, self._prepared = True, permissions
         start_contained(self._nursery, "Starting a sandbox", partial(self._prepare, permissions))
-        if not self._folder_ready:  # The login profile is slow, so it runs beside the other set-up.
+        # The login profile is slow, so it runs beside the other set-up.
+        if not (self._folder_ready or permissions.in_image):
             log_in = partial(self._shell_setup.variables, login=True)
             start_contained(self._nursery, "Reading the login profile", log_in)
 
@@ -250,18 +322,12 @@ class Sandbox:
 
     async def spawn(self, command: Command, permissions: Permissions) -> Process:
         """Starts a command. If this is cancelled or raises, nothing is left running."""
-        if not os.path.isdir(in_private_tmp(command.cwd, permissions) or command.cwd):
+        is_known = command.cwd == self._folder.temp or permissions.is_in_image(command.cwd)
+        if not (is_known or os.path.isdir(in_private_tmp(command.cwd, permissions) or command.cwd)):
             raise TriodeError(f"The folder {command.cwd} does not exist.")
         with _start_errors_explained(), ExitStack() as theirs, ExitStack() as ours:
-            env = await self._shell_setup.variables(
-                login=command.login, unattended=not command.pass_fds
-            )
-            await self._set_up(permissions)
-            if permissions.confined and self._caches:
-                env, permissions = await self._shell_setup.for_toolchains(
-                    env, permissions, self._caches, self._folder.version
-                )
-            shell = self._shell_setup.shell(command.shell, command.cwd, env)
+            shell, env, permissions = await self._shell_for(command, permissions)
+            cwd = permissions.shown_path(command.cwd)
             script = encoded_script(command.script)
             await self._sandboxes.starting_slots.acquire()
             theirs.callback(self._sandboxes.starting_slots.release)
@@ -274,7 +340,7 @@ class Sandbox:
             fds = {0: their_output if command.tty else no_input, 1: their_output, 2: their_output}
             fds |= {fd: fd for fd in command.pass_fds}
             script_fd = next(fd for fd in count() if fd not in fds)
-            env = env | {"PWD": str(command.cwd)} | command.variables
+            env = env | {"PWD": str(cwd)} | command.variables
             link = None
             if permissions.confined and self._network:
                 link = self._network.link(permissions, command.ask, command.on_connection)
@@ -282,7 +348,7 @@ class Sandbox:
             invocation = Invocation(
                 argv=shell_arguments(shell, script_fd, env),
                 env=self._environment(env, permissions, link),
-                cwd=command.cwd,
+                cwd=cwd,
                 fds=fds | {script_fd: their_script},
                 tty=command.tty,
                 umask=self._shell_setup.settings.caller.umask,
@@ -292,7 +358,7 @@ class Sandbox:
             )
             supervisor = await self._pool.start(invocation, permissions)
             ours.pop_all()
-        process = Process(supervisor, output, command.tty)
+        process = Process(supervisor, output, command.tty, command.keeps_services)
         self._processes.add(process)
         process.at_end.append(partial(self._pool.release, supervisor))
         process.at_end.append(partial(self._processes.remove, process))
@@ -307,6 +373,27 @@ class Sandbox:
             process.stop()
         return process
 
+    async def _shell_for(
+        self, command: Command, permissions: Permissions
+    ) -> tuple[str, dict[str, str], Permissions]:
+        """Sets the sandbox up. Returns the shell, its variables, and what these need to read."""
+        setup, unattended = self._shell_setup, not command.pass_fds
+        image, exports = await self.image(setup.settings), self._owner.exports
+        if image and permissions.in_image:
+            await self._set_up(permissions)
+            env = with_exports(setup.variables_in(image, unattended=unattended), exports)
+            return (command.shell and image.program(command.shell)) or image.shell, env, permissions
+        env = await setup.variables(login=command.login, unattended=unattended)
+        await self._set_up(permissions)
+        if permissions.confined and self._caches:
+            version = self._folder.version
+            env, permissions = await setup.for_toolchains(env, permissions, self._caches, version)
+        shell = setup.shell(command.shell, command.cwd, env)
+        return shell, env if image else with_exports(env, exports), permissions
+
+    def _owners_settings(self, settings: Settings) -> Settings:
+        return settings if self._owner is self else self._owner._shell_setup.settings
+
     async def _prepare(self, permissions: Permissions) -> None:
         # The command that needs the sandbox will meet the same failure, and report it.
         with suppress(TriodeError, OSError):
@@ -314,6 +401,13 @@ class Sandbox:
             await self._pool.prepare(permissions)
 
     async def _set_up(self, permissions: Permissions) -> None:
+        if (owner := self._owner) is not self:
+            if owner._nursery.cancel_scope.cancel_called:
+                raise TriodeError("The environment of this thread has been closed.")
+            await owner._set_up(permissions)
+            self._caches, self._network = owner._caches, owner._network
+            self._pool.backend, self._folder_ready = owner._pool.backend, True
+            return
         if self._folder_ready and (self._is_current or not permissions.confined):
             return
         async with self._setting_up:
@@ -329,7 +423,8 @@ class Sandbox:
             settings, env = self._shell_setup.settings, self._shell_setup.caller_env
             self._tools.read(env, permissions, settings.config.sandbox)
             if not self._network:
-                open_backend = await self._sandboxes.choose(settings)
+                image = await self.image(settings)
+                open_backend = await self._sandboxes.choose(settings, image.root if image else None)
                 self._caches = self._caches or Caches(self._folder, settings)
                 backend = self._pool.backend = await open_backend(self._folder, self._caches)
                 self._network = SessionNetwork(
@@ -373,6 +468,9 @@ class Sandbox:
             process.stop()
 
     async def _clean_up(self) -> None:
+        if self._owner is not self:
+            return
+        self._held.close()
         if self._network:
             self._network.close()
         if self._pool.backend:
@@ -385,13 +483,17 @@ class Sandbox:
 
 @asynccontextmanager
 async def open_sandbox(
-    sandboxes: Sandboxes, caller: Caller, thread_id: str
+    sandboxes: Sandboxes, caller: Caller, thread_id: str, owner: Sandbox | None = None
 ) -> AsyncIterator[Sandbox]:
     """Costs nothing until it is used. On exit every process is dead and the temp folder is gone."""
+    if sandboxes.shared and not owner:
+        owner = next(
+            filter(None, map(sandboxes.shared.get, (caller.cwd, *caller.cwd.parents))), None
+        )
     sandbox = None
     try:
         async with trio.open_nursery() as nursery:
-            sandbox = Sandbox(sandboxes, caller, thread_id, nursery)
+            sandbox = Sandbox(sandboxes, caller, thread_id, nursery, owner)
             try:
                 yield sandbox
             finally:
@@ -399,6 +501,22 @@ async def open_sandbox(
     finally:
         if sandbox:
             await sandbox._clean_up()
+
+
+def _placed(found: Permissions, settings: Settings, owners: Settings) -> Permissions:
+    """Applies the owner's `sandbox.image` and `sandbox.workdir`."""
+    wanted = owners.config.sandbox
+    if wanted.workdir and (wanted.image or found.confined):
+        real, shown = resolved(owners.caller.cwd), Path(wanted.workdir)
+        if real != shown and found.workspace.is_relative_to(real):
+            if real.is_relative_to(shown) or shown.is_relative_to(real):
+                raise TriodeError(f"sandbox.workdir cannot hold {real}, nor be inside it.")
+            found = replace(found, alias=Alias(real, shown))
+    if not wanted.image:
+        return found
+    project = filter(found.can_read, [resolved(settings.project_root or found.workspace)])
+    found = replace(found, in_image=True, shown=(*found.shown, *project))
+    return found if found.confined else found.unconfined()
 
 
 def _unnamed_file(content: bytes) -> int:

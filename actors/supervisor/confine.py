@@ -31,7 +31,8 @@ _CLONE_NEWNS, _CLONE_NEWIPC, _CLONE_NEWPID = 0x20000, 0x8000000, 0x20000000
 _MS_RDONLY, _MS_NOSUID, _MS_NODEV, _MS_NOEXEC, _MS_REMOUNT, _MS_BIND = 1, 2, 4, 8, 32, 4096
 _NS_GET_USERNS = 0xB701
 _PR_SET_DUMPABLE, _PR_SET_NO_NEW_PRIVS = 4, 38
-_CAPABILITIES_VERSION = 0x20080522
+_CAPABILITIES_VERSION, _CAP_DAC_OVERRIDE = 0x20080522, 1 << 1
+_FIRST_FREE_PORT = "/proc/sys/net/ipv4/ip_unprivileged_port_start"
 _SECCOMP_SET_MODE_FILTER, _NEW_LISTENER = 1, 8
 _WAIT_KILLABLE_RECV, _RESTART_BEFORE_RECV = 32, 64
 
@@ -51,6 +52,9 @@ def make_namespaces(request: MakeNamespaces, fds: list[int], triode: socket.sock
                 _enter(name, made[name])
             mounted = [_mount_overlay(*overlay) for overlay in request.overlays]
             made["proxy"] = socket.socket().detach()
+            if request.opens_low_ports:  # It applies to the new network alone.
+                with suppress(OSError), open(_FIRST_FREE_PORT, "wb") as setting:
+                    setting.write(b"0")
     except OSError as error:
         triode.sendall(encode(NamespacesMade(str(error), [])))
     else:
@@ -87,10 +91,12 @@ def enter_namespaces(fds: Mapping[str, int]) -> None:
     _enter("user", fds["user"])
 
 
-def restrict_supervisor(ruleset: int | None) -> None:
+def restrict_supervisor(ruleset: int | None, in_image: bool) -> None:
     """The listener acts for commands, so it gets no more rights than they have."""
     call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
-    call("capset", struct.pack("Ii", _CAPABILITIES_VERSION, 0), bytes(24))
+    # An image's root expects to ignore modes. This holds only for the files of triode's own user.
+    kept = _CAP_DAC_OVERRIDE * in_image
+    call("capset", struct.pack("Ii", _CAPABILITIES_VERSION, 0), struct.pack("II16x", kept, kept))
     # Keeps commands, which run as the same user, out of this process's memory and descriptors.
     call("prctl", _PR_SET_DUMPABLE, 0, 0, 0, 0)
     if ruleset is not None:

@@ -61,7 +61,7 @@ def _supervise(confinement: Confinement, fds: list[int], triode: socket.socket) 
     host = os.open("/", os.O_PATH) if confinement.namespaces else None
     if confinement.namespaces:
         confine.enter_namespaces(named)
-    confine.restrict_supervisor(named.get("listener"))
+    confine.restrict_supervisor(named.get("listener"), confinement.in_image)
     wakeup, listener = processes.adopt_orphans(), Listener(confinement, triode.sendall, host)
 
     # Landlock and seccomp bind a thread and what it starts. So commands are started from a second

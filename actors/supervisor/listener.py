@@ -37,11 +37,14 @@ class Listener:
     ) -> None:
         """`host` is the root folder as it is outside the sandbox's mounts. Only journals use it."""
         self._host = host
-        self._resolver = Resolver(None if confinement.namespaces else confinement.temp + b"/.shm")
+        shared_memory = None if confinement.namespaces else confinement.temp + b"/.shm"
+        self._resolver = Resolver(shared_memory, confinement.alias)
         policy = (SharedTmpPolicy if confinement.spares else WritePolicy)(confinement)
         self._files = Files(confinement, policy, self._resolver)
         self._ports = Ports(confinement, report)
-        self._sockets = Sockets(confinement, self._resolver, self._files.creating, self._ports)
+        self._sockets = Sockets(
+            confinement, policy, self._resolver, self._files.creating, self._ports
+        )
         handlers = self._files.handlers() | self._sockets.handlers()
         self._handlers = {number: handlers[name] for number, name in confinement.calls.items()}
         self._fd = -1

@@ -53,6 +53,8 @@ class Confinement(NamedTuple):
     copies: dict[bytes, bytes] = {}
     open_network: bool = False
     sockets: tuple[tuple[int, int], ...] = ()  # The device and inode of each granted unix socket.
+    in_image: bool = False
+    alias: tuple[bytes, ...] = ()  # A folder's second path, and then its real one.
 
 
 class MakeNamespaces(NamedTuple):
@@ -67,6 +69,7 @@ class MakeNamespaces(NamedTuple):
     # also have a network, so the answer ends with a socket of it, for the proxy to listen on.
     overlays: list[tuple[bytes, bytes]] | None
     stale: tuple[bytes, ...] = ()  # Overlays that must first forget what they have looked up.
+    opens_low_ports: bool = False
 
 
 class NamespacesMade(NamedTuple):

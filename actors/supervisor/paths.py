@@ -55,8 +55,12 @@ class Place:
 class Resolver:
     """Opens what paths lead to, and keeps it open until `close_all`."""
 
-    def __init__(self, shared_memory: bytes | None) -> None:
-        """A sandbox with no /dev/shm of its own has the folder `shared_memory` in its place."""
+    def __init__(self, shared_memory: bytes | None, alias: tuple[bytes, ...] = ()) -> None:
+        """A sandbox with no /dev/shm of its own has the folder `shared_memory` in its place.
+
+        A folder that has an `alias` is reported by its real path, which the rules and undo know.
+        """
+        self._alias = alias
         self._shared_memory = shared_memory
         self._opened: list[int] = []
         self._own_fds = os.open(b"/proc/self/fd", _FOLDER)
@@ -174,6 +178,12 @@ class Resolver:
         return Place(fd, b"", self._real_path(fd))
 
     def _real_path(self, fd: int) -> bytes:
+        path = self._kernel_path(fd)
+        if self._alias and (path + b"/").startswith(self._alias[0] + b"/"):
+            return self._alias[1] + path.removeprefix(self._alias[0])
+        return path
+
+    def _kernel_path(self, fd: int) -> bytes:
         try:
             return os.readlink(b"%d" % fd, dir_fd=self._own_fds)
         except OSError as error:

@@ -3,8 +3,8 @@
 With a closed network, TCP is decided in ports.py. Unix sockets come here where the kernel cannot
 judge them: before Linux 7.1, and in a sandbox that has no namespaces.
 
-A unix socket may be reached if the command bound it, if it lies in the session's temp folder, or if
-the user has granted it.
+A unix socket may be reached if the command bound it, if it lies in the session's temp folder or its
+image, or if the user has granted it.
 """
 
 import errno
@@ -21,6 +21,7 @@ from triode.actors.supervisor.descriptors import KeptSockets, copy_socket
 from triode.actors.supervisor.linux import AT_FDCWD
 from triode.actors.supervisor.messages import Confinement
 from triode.actors.supervisor.paths import Place, Resolver
+from triode.actors.supervisor.policy import WritePolicy
 from triode.actors.supervisor.ports import Ports
 from triode.actors.supervisor.syscall import Syscall, as_int, failure
 
@@ -35,6 +36,7 @@ class Sockets:
     def __init__(
         self,
         confinement: Confinement,
+        policy: WritePolicy,
         resolver: Resolver,
         creating: Callable[[Syscall, Place], AbstractContextManager[None]],
         ports: Ports,
@@ -42,6 +44,7 @@ class Sockets:
         self._resolver = resolver
         self._creating = creating
         self._temp = confinement.temp + b"/"
+        self._image_policy = policy if confinement.in_image else None
         self._ports = ports
         self._granted = confinement.sockets
         self._own_network = "net" in confinement.namespaces
@@ -180,9 +183,10 @@ class Sockets:
         place = self._resolver.pinned(place)
         status = os.fstat(place.folder)
         # A second name or a new place could have been given to a socket of the host's.
-        in_temp = place.path.startswith(self._temp) and status.st_nlink == 1
+        in_image = self._image_policy and self._image_policy.zone(place.path) == "scratch"
+        is_own = (in_image or place.path.startswith(self._temp)) and status.st_nlink == 1
         identity = status.st_dev, status.st_ino
-        if not (in_temp or identity in self._bound or identity in self._granted):
+        if not (is_own or identity in self._bound or identity in self._granted):
             raise failure(errno.EACCES)
         return os.dup(place.folder)
 

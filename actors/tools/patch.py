@@ -4,9 +4,7 @@ triode writes the files itself, under the same policy as a command.
 """
 
 import os
-import shlex
 from collections.abc import Iterable
-from contextlib import aclosing
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,11 +13,11 @@ from msgspec.structs import replace
 
 from triode.actors.config.secrets import Secrets
 from triode.actors.patching import PatchPlan, commit_plan, plan_patch, touched_paths
-from triode.actors.patching.files import MAX_FILE_BYTES
 from triode.actors.patching.locks import PathLocks
-from triode.actors.sandbox import Command, Sandbox
+from triode.actors.patching.plan import names_in, plan_for_entries
+from triode.actors.sandbox import Sandbox
 from triode.actors.sandbox.denials import hidden_from_tools
-from triode.actors.sandbox.folder import in_private_tmp
+from triode.actors.sandbox.folder import in_private_tmp, locate
 from triode.actors.sandbox.grants import is_granted_to_read
 from triode.actors.sandbox.permissions import unwritable
 from triode.actors.system.faults import contained
@@ -29,7 +27,7 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.patch import GRAMMAR, Add, Delete, Operation, Patch, Update, parse_patch
 from triode.pipeline.patch.edits import ApplyPatch, EditFile, WriteFile, operations_of
-from triode.pipeline.patch.rewrite import rewrite
+from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.protocol.items import Change, ChangeKind, FileChange
 from triode.pipeline.protocol.questions import Grant
 from triode.pipeline.redaction import placeholders_in, refuse_placeholders
@@ -86,20 +84,25 @@ class Editor:
         ]
 
     async def _edit(self, call: Call, edit: _Edit) -> ToolOutput:
+        permissions = call.permissions
         cwd = call.cwd.joinpath(*edit.folders) if isinstance(edit, HeredocPatch) else call.cwd
+        cwd = permissions.real_path(cwd)
         if isinstance(edit, ApplyPatch):
             patch = parse_patch(edit.input)
         else:
-            patch = operations_of(edit, os.path.exists(cwd / edit.file_path))
+            patch = operations_of(edit, os.path.exists(permissions.real_path(cwd / edit.file_path)))
+        patch = _with_real_paths(patch, permissions)
         paths = touched_paths(patch, cwd)
         # A new file is written in two operations, which are one change to whoever sees them.
         named = outline(patch if isinstance(edit, ApplyPatch) else patch[:1], cwd)
-        if private := {path for path in paths if in_private_tmp(path, call.permissions)}:
+        private = {path for path in paths if in_private_tmp(path, permissions)}
+        if private or any(_is_only_in_sandbox(name, cwd, permissions) for name in names_in(patch)):
             await call.start(item := FileChange(call.id, named))
-            if private != paths:
+            if private and private != paths:
                 raise TriodeError("Send the files in /tmp in a patch of their own.")
-            summary = await self._edit_in_sandbox(call, edit, patch, cwd)
-            return ToolOutput(summary, item=replace(item, status="completed"), value={})
+            plan = await self._edit_in_sandbox(call, edit, patch, cwd)
+            item = replace(item, status="completed", changes=_changes(plan))
+            return ToolOutput(plan.summary, item=call.journal.redactor.redact_item(item), value={})
         async with self._locks.hold(paths):
             try:
                 plan = self._plan(call, edit, patch, cwd, paths)
@@ -139,11 +142,7 @@ class Editor:
         restoring = call.journal.redactor if placeholders_in(repr(edit)) else None
         may_copy = restoring and any(is_env_file(path.name) for path in paths)
         sources = self._secrets.in_env_files(call.permissions.can_read) if may_copy else None
-        plan = plan_patch(patch, cwd, paths, restoring, sources)
-        if isinstance(edit, WriteFile) and isinstance(patch[0], Add):
-            added = replace(plan.changes[0], diff=edit.content)
-            return replace(plan, changes=(added,), summary=plan.summary.partition("\n")[0])
-        return plan
+        return _as_one_change(plan_patch(patch, cwd, paths, restoring, sources), edit, patch)
 
     async def _errors_in(self, call: Call, plan: PatchPlan) -> str:
         from triode.actors.tools.diagnostics import Diagnostics
@@ -151,35 +150,49 @@ class Editor:
         self._diagnostics = self._diagnostics or Diagnostics(self._sandbox)
         return await self._diagnostics.report(call, plan.replacements)
 
-    async def _edit_in_sandbox(self, call: Call, edit: _Edit, patch: Patch, cwd: Path) -> str:
-        """For the session's own /tmp, which only its commands see as the model does."""
-        refuse_placeholders(edit)
-        run = partial(self._run, call, cwd)
-        if isinstance(edit, ApplyPatch):
-            summary = await run(f"printf %s {shlex.quote(edit.input)} | apply_patch")
-            return summary.decode(errors="replace").strip()
-        path, update = cwd / edit.file_path, patch[-1]
-        assert isinstance(update, Update)
-        file, folder = shlex.quote(str(path)), shlex.quote(str(path.parent))
-        is_write = isinstance(edit, WriteFile)
-        old = await run(f"test ! -e {file} || " * is_write + f"cat {file}")
-        new = shlex.quote(os.fsdecode(rewrite(old, update.chunks).data))
-        await run(f"mkdir -p {folder} && printf %s {new} > {file}")
-        return f"{'M' if old else 'A'} {edit.file_path}"
+    async def _edit_in_sandbox(self, call: Call, edit: _Edit, patch: Patch, cwd: Path) -> PatchPlan:
+        """For an image's files and the session's /tmp, which only commands can reach."""
+        from triode.actors.sandbox.files import SandboxFiles
 
-    async def _run(self, call: Call, cwd: Path, script: str) -> bytes:
-        command, printed = Command(script, cwd, login=False), bytearray()
-        async with (
-            call.acting(may_write=False),
-            aclosing(await self._sandbox.spawn(command, call.permissions)) as process,
-        ):
-            while data := await process.receive_some():
-                printed += data
-                if len(printed) > MAX_FILE_BYTES:
-                    raise TriodeError(f"The file is over {MAX_FILE_BYTES:,} bytes.")
-            if await process.wait():
-                raise TriodeError(printed.decode(errors="replace").strip())
-        return bytes(printed)
+        def path_of(name: str) -> Path:
+            return Path(os.path.normpath(call.permissions.shown_path(cwd) / name))
+
+        refuse_placeholders(edit)
+        journal = await call.recorder.before_command(call.permissions)
+        files = SandboxFiles(self._sandbox, call.permissions, journal, call.recorder.follow)
+        async with call.acting(may_write=False):
+            entries = {path: await files.read(path) for path in {*map(path_of, names_in(patch))}}
+            if not isinstance(edit, ApplyPatch):
+                patch = operations_of(edit, any(entries.values()))
+            plan = _as_one_change(plan_for_entries(patch, path_of, entries), edit, patch)
+            await files.replace(plan.replacements)
+        return plan
+
+
+def _with_real_paths(patch: Patch, permissions: Permissions) -> Patch:
+    """The model knows the workspace by its alias."""
+
+    def real(name: str) -> str:
+        return str(permissions.real_path(Path(name))) if name.startswith("/") else name
+
+    def moved(operation: Operation) -> Operation:
+        if isinstance(operation, Update) and operation.move_to:
+            operation = replace(operation, move_to=real(operation.move_to))
+        return replace(operation, path=real(operation.path))
+
+    return tuple(map(moved, patch)) if permissions.alias else patch
+
+
+def _is_only_in_sandbox(name: str, cwd: Path, permissions: Permissions) -> bool:
+    return permissions.in_image and permissions.is_in_image(locate(cwd / name, cwd, permissions))
+
+
+def _as_one_change(plan: PatchPlan, edit: _Edit, patch: Patch) -> PatchPlan:
+    """`write_file` makes a new file in two operations."""
+    if not (isinstance(edit, WriteFile) and isinstance(patch[0], Add)):
+        return plan
+    added = replace(plan.changes[0], diff=edit.content)
+    return replace(plan, changes=(added,), summary=plan.summary.partition("\n")[0])
 
 
 def outline(operations: Iterable[Operation], cwd: Path) -> tuple[Change, ...]:

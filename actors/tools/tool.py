@@ -10,7 +10,7 @@ import trio
 from msgspec import Struct
 from msgspec.structs import replace
 
-from triode.actors.system.files import located
+from triode.actors.sandbox.folder import locate
 from triode.actors.tools.approvals import Approvals, Declined
 from triode.actors.tools.capture import Log
 from triode.actors.transcript_writer import Journal
@@ -138,7 +138,7 @@ class Call:
         return max(self.output_limit, SCRIPT_OUTPUT_BYTES) if self.in_script else self.output_limit
 
     def locate(self, path: str) -> Path:
-        return located(path, self.cwd, self.permissions.user_home)
+        return locate(path, self.cwd, self.permissions)
 
     async def start(self, item: _OpenItem) -> None:
         self._item = item

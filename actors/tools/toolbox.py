@@ -97,7 +97,7 @@ class Toolbox:
         """`listed` are the extensions' tools that the thread began with."""
         self._sources = sources
         self._apply_patch = bound.editor.tools()[0]
-        self._user_home = config.settings.caller.user_home
+        self._user_home = config.permissions.shown_home
         declared = list(dynamic.declared(dynamic_tools))
         taken = {tool.name for tool in declared}
         built_in = self._built_in(config, bound, may_escalate)
@@ -181,7 +181,7 @@ class Toolbox:
             *([bound.reader.tool(facts.images)] if has_shell else []),
             *bound.editor.tools(),
             basic.UPDATE_PLAN,
-            *([VIEW_IMAGE] if facts.images else []),
+            *([bound.reader.view_image] if facts.images else []),
             basic.REQUEST_USER_INPUT,
             Tool("find_tools", _FIND_TOOLS, FindTools, self._search, "independent"),
             Tool("call_tool", _CALL_TOOL, call_tool, _call_tool, "independent"),
@@ -209,7 +209,7 @@ def _not_for(config: TurnConfig, taken: set[str], code_mode: bool) -> set[str]:
     useless = {basic.REQUEST_USER_INPUT.name} if settings.headless else set()
     # `read_file` shows images too, but a script needs the name to tell what it will get.
     if settings.shell_tool and "read_file" not in taken and not code_mode:
-        useless.add(VIEW_IMAGE.name)
+        useless.add(VIEW_IMAGE)
     style = settings.edit_tool or usual_edit_tool(config.target.model)
     if style == "patch" or not taken.isdisjoint(_OF_REPLACING):
         return useless | _OF_REPLACING

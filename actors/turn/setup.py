@@ -19,7 +19,6 @@ from triode.actors.config.rules import load_rules, with_rule_hosts
 from triode.actors.extensions.base import PromptContribution
 from triode.actors.providers.listing import name_to_split, split_name
 from triode.actors.providers.model import Model
-from triode.actors.sandbox import default_shell
 from triode.actors.system.clock import now_in
 from triode.actors.system.files import read_prose
 from triode.actors.tools.toolbox import Toolbox, ToolSource
@@ -98,7 +97,7 @@ async def resolve_config(session: SessionResources, caller: Caller) -> tuple[Tur
         rules=rules,
         provider_id=model.provider_id,
         target=model.target,
-        shell=default_shell(settings),
+        shell=await session.sandbox.shell(settings),
         documents=tuple(documents),
         warnings=(*settings.warnings, *rules.warnings, *warnings),
         role=parent.role if parent else None,
@@ -160,11 +159,12 @@ def _layers(config: TurnConfig, contribution: PromptContribution) -> Layers:
     if config.target.facts.small:  # It cannot ask for a grant, and every extra word distracts it.
         return layers
     now, shell = now_in(settings.caller.env.get("TZ")), Path(config.shell).name
+    cwd = config.permissions.shown_path(config.cwd)
     may_ask = _has_approver(config, contribution) and not settings.read_only_reason
     asking = settings.config.approval_policy if may_ask else "never"
     layers["project_instructions"] = context.project_instructions(config.documents)
     layers |= contribution.layers
-    layers["environment_context"] = context.environment(config.cwd, shell, now)
+    layers["environment_context"] = context.environment(cwd, shell, now)
     layers["permissions"] = context.permissions(config.permissions.describe(), asking)
     return layers
 

@@ -300,8 +300,8 @@ def _switch_for(unknown: Key, value: object) -> Key | None:
 
 
 def _with_paths(key: Key, value: Any, folder: Path, caller: Caller) -> Any:
-    is_model_file = key == ("model",) and value.startswith(("./", "../", "~/"))
-    if not (is_model_file or key in _PATHS or (key[0], "*", *key[2:]) in _PATHS):
+    is_file = key in (("model",), ("sandbox", "image")) and value.startswith(("./", "../", "~/"))
+    if not (is_file or key in _PATHS or (key[0], "*", *key[2:]) in _PATHS):
         return value
     # A denial of `.env` is meant for the workspace, not for the folder of the config file.
     if key in DENIALS:

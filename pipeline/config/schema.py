@@ -53,6 +53,9 @@ class SandboxConfig(Struct, frozen=True, kw_only=True):
     deny_write: tuple[str, ...] = ()
     glob_skips: tuple[str, ...] = ()
     max_cache_mb: Annotated[int, Meta(ge=0)] = 10240
+    image: str | None = None
+    workdir: Annotated[str, Meta(pattern=r"^(/(?!\.\.?(/|$))[^/]+)+/?$")] | None = None
+    max_images_mb: Annotated[int, Meta(ge=0)] = 51200
 
 
 class Network(Struct, frozen=True, kw_only=True):

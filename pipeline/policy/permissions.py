@@ -31,6 +31,13 @@ class _PathSet:
         return name.count("/") + 1
 
 
+class Alias(Struct, frozen=True):
+    """A second path under which commands find a folder, and the one that they start in."""
+
+    real: Path
+    shown: Path
+
+
 class Permissions(Struct, frozen=True, kw_only=True, cache_hash=True, dict=True):
     """What may be read, written and reached.
 
@@ -65,6 +72,9 @@ class Permissions(Struct, frozen=True, kw_only=True, cache_hash=True, dict=True)
     open_network: bool = False
     hosts: Hosts = Hosts()
     sockets: tuple[Path, ...] = ()  # The user's own unix sockets that may be reached.
+    # The root is then an image's, and all of it is writable. Only `mounted` is this machine's.
+    in_image: bool = False
+    alias: Alias | None = None
 
     @property
     def confined(self) -> bool:
@@ -75,11 +85,31 @@ class Permissions(Struct, frozen=True, kw_only=True, cache_hash=True, dict=True)
         return (self.temp, *self.writable, *self.granted)
 
     @property
+    def mounted(self) -> tuple[Path, ...]:
+        return (self.workspace, *self.write_roots, *self.shown, *self.git_folders)
+
+    @property
+    def shown_home(self) -> Path:
+        """What `~` means to commands."""
+        return Path("/root") if self.in_image else self.user_home
+
+    @property
     def has_private_tmp(self) -> bool:
         """A /tmp that is the workspace, or that was made writable, stays the machine's own."""
         tmp = Path("/tmp")
         is_plain = self.workspace != tmp and self.can_read(tmp) and not self.can_write(tmp)
-        return _OFFERS_TMP and is_plain
+        return _OFFERS_TMP and is_plain and not self.in_image
+
+    def is_in_image(self, path: Path) -> bool:
+        """Whether commands have the image's file at this path, and not this machine's."""
+        return self.in_image and not self._mounted.depth(path)
+
+    def real_path(self, path: Path) -> Path:
+        """triode's own path for one that a command or the model used."""
+        return _moved(path, self.alias.shown, self.alias.real) if self.alias else path
+
+    def shown_path(self, path: Path) -> Path:
+        return _moved(path, self.alias.real, self.alias.shown) if self.alias else path
 
     def is_private(self, path: Path) -> bool:
         """Whether it is hidden unless it is shown, and no toolchain needs it."""
@@ -107,18 +137,29 @@ class Permissions(Struct, frozen=True, kw_only=True, cache_hash=True, dict=True)
         return _PathSet(self.sealed, any_case=True).depth(path) > 0
 
     def unconfined(self) -> "Permissions":
-        return replace(self, mode="danger-full-access")
+        """Even with full access, commands stay in their image."""
+        if not self.in_image:
+            return replace(self, mode="danger-full-access", alias=None)
+        roots = tuple(dict.fromkeys((self.workspace, *self.writable, *self.git_folders)))
+        opened = replace(self, mode="workspace-write", writable=roots, protected=(), guarded=())
+        return replace(opened, open_network=True, hosts=Hosts())
+
+    def outside_image(self) -> "Permissions":
+        """For this machine's own programs, such as hooks."""
+        return replace(self, in_image=False, alias=None) if self.in_image else self
 
     def describe(self) -> str:
         """For the model's context. It holds nothing that changes when a thread is resumed."""
         if not self.confined:
             return "No sandbox: commands have full access to files and the network."
-        roots = [str(path) for path in dict.fromkeys((*self.writable, *self.granted))]
+        roots = [str(self.shown_path(p)) for p in dict.fromkeys((*self.writable, *self.granted))]
         scratch = "$TMPDIR, a private /tmp" if self.has_private_tmp else "$TMPDIR"
+        scratch = "the rest of this container, as root" if self.in_image else scratch
         files = f"Sandbox: {self.mode}. Writable: {', '.join([*roots, scratch])}."
         if roots:
             files += " Protected: .git, .triode, .envrc, hooks, editor/agent config."
-        return f"{files} Most of ~/.* is hidden.\nNetwork: {self._describe_network()}."
+        files += "" if self.in_image else " Most of ~/.* is hidden."
+        return f"{files}\nNetwork: {self._describe_network()}."
 
     def _describe_network(self) -> str:
         if self.open_network:
@@ -144,6 +185,10 @@ class Permissions(Struct, frozen=True, kw_only=True, cache_hash=True, dict=True)
         return _PathSet(self.toolchains)
 
     @cached_property
+    def _mounted(self) -> _PathSet:
+        return _PathSet(self.mounted)
+
+    @cached_property
     def _opened(self) -> _PathSet:
         return _PathSet((*self.shown, self.workspace, *self.write_roots))
 
@@ -163,3 +208,7 @@ class Permissions(Struct, frozen=True, kw_only=True, cache_hash=True, dict=True)
     @cached_property
     def _hidden(self) -> _PathSet:
         return _PathSet(self.hidden, any_case=True)
+
+
+def _moved(path: Path, old: Path, new: Path) -> Path:
+    return new / path.relative_to(old) if path.is_relative_to(old) else path

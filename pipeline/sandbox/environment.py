@@ -61,6 +61,14 @@ def with_login(env: Env, login: Env) -> dict[str, str]:
     return {**login, **env, **merged}
 
 
+def with_exports(env: dict[str, str], exports: Mapping[str, str | None]) -> dict[str, str]:
+    """Applies what an earlier command exported or unset. PATH keeps what only `env` has."""
+    if not exports:
+        return env
+    changed = {name: value for name, value in {**env, **exports}.items() if value is not None}
+    return with_login(changed, {"PATH": env.get("PATH", "")})
+
+
 def command_environment(env: Env, config: Config, *, unattended: bool) -> dict[str, str]:
     """Apply `shell_environment_policy`."""
     policy = config.shell_environment_policy

@@ -66,7 +66,7 @@ def mount_arguments(
     empty_file: Path,
     state: Path,
 ) -> tuple[str, ...]:
-    """`scratch` has the mounts for /tmp and the caches, and `replacements` those for hidden files.
+    """`scratch` has the mounts for /tmp, caches or an image; `replacements` those for hidden files.
 
     `state` is writable for the listener's sake, and the listener refuses it to commands. Each
     supervisor mounts its own /proc and /dev/shm on top.
@@ -87,6 +87,11 @@ def mount_arguments(
     mounts |= {path: ["--ro-bind", str(copy), str(path)] for path, copy in replacements.items()}
     # A mask stays writable until the mount points of what is shown inside it exist.
     masks = [region.path for region in regions if region.access == "hidden" and region.is_folder]
+    if alias := permissions.alias:
+        mounts.setdefault(alias.real, ["--ro-bind", str(alias.real), str(alias.real)])
+        shown = permissions.shown_path
+        mounts |= {shown(path): [*mounts[path][:-1], str(shown(path))] for path in mounts}
+        masks += {*map(shown, masks)} - {*masks}
     return (
         *(argument for path in sorted(mounts) for argument in mounts[path]),
         *(argument for path in (*masks, "/dev") for argument in ("--remount-ro", str(path))),
@@ -109,6 +114,13 @@ def overlay_mounts(
             if is_needed and permissions.can_read(path) and not is_link(path):
                 mounts[path] = ["--ro-bind-try", str(path), str(path)]
     return mounts
+
+
+def image_mounts(permissions: Permissions, overlay: Overlay) -> Mounts:
+    """The image as the root, with the machine's read-only folders. Writable ones are regions."""
+    readable = (path for path in permissions.mounted if access_to(path, permissions) == "read")
+    mounts = {path: ["--ro-bind-try", str(path), str(path)] for path in (Path("/sys"), *readable)}
+    return mounts | {Path("/"): ["--bind", str(overlay.view), "/"]}
 
 
 def _mount(region: Region, permissions: Permissions, holds: bool, empty_file: Path) -> list[str]:

@@ -95,11 +95,14 @@ _WRITES = {
     "fsetxattr": (190, 7),
 }
 # A read-only mount refuses these, but Landlock does not govern them.
-_ATTRIBUTES = {
+_OWNERS = {
     "chown": (92, _ABSENT),
     "lchown": (94, _ABSENT),
     "fchown": (93, 55),
     "fchownat": (260, 54),
+}
+_ATTRIBUTES = {
+    **_OWNERS,
     "removexattr": (197, 14),
     "lremovexattr": (198, 15),
     "fremovexattr": (199, 16),
@@ -159,6 +162,7 @@ def seccomp_filter(
     kernel_copies_descriptors: bool,
     grants_sockets: bool,
     listens_to_reads: bool = False,
+    in_image: bool = False,
 ) -> Filter:
     """With `namespaces`, the sandbox has its own mounts, IPC and, if that is closed, network."""
     listened = [*_WRITES, *([] if namespaces else _ATTRIBUTES)]
@@ -176,6 +180,8 @@ def seccomp_filter(
         **dict.fromkeys(listened, _LISTEN),
         **dict.fromkeys([*_ALWAYS_DENIED, *_MOUNTS, *([] if namespaces else _HOST_IPC)], _DENY),
         **dict.fromkeys(_UNSUPPORTED, _fail_with(errno.ENOSYS)),
+        # An image has only root, but tar and package managers stop if they cannot give files away.
+        **dict.fromkeys(_OWNERS if in_image else (), _fail_with(0)),
         **_socket_rules(shares_network, kernel_filters_unix, listener_makes_sockets),
     }
     if not (open_network or "connect" in listened):

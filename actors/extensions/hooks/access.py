@@ -37,6 +37,7 @@ def hook_permissions(
     hook: Hook, settings: Settings, base: Permissions, data: Path, transcript: Path | None
 ) -> Permissions:
     """Those of commands, `base`, and also its scripts, the transcript and its data folder."""
+    base = base.outside_image()
     if own := _users_config(hook, settings):
         base = _without_project_denials(base, settings, own)
     if hook.owner != "project":  # Its scripts and their settings may be among the dot-files.

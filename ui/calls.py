@@ -1,13 +1,20 @@
 """What is said of each item that is not a message, in HTML and in the Markdown export."""
 
 import json
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from triode.pipeline.protocol import items
+from triode.pipeline.protocol.threads import PlanStep
 from triode.ui import humanize
 from triode.ui.wording import agent_action, agent_name, command_parts, outcome_text
 
 _LONGEST_INLINE_ARGUMENTS = 100
+_STEP_STATUSES: dict[str, Any] = {
+    "pending": "pending",
+    "in_progress": "inProgress",
+    "completed": "completed",
+}
 _ENDINGS = {"failed": "failed", "declined": "refused, not run"}
 
 
@@ -42,7 +49,8 @@ def call_view(item: items.ThreadItem, cwd: str) -> CallView:
         case items.CollabAgentToolCall():
             whom = agent_name(item.agent_path or "") or ("a sub-agent" if item.prompt else "agents")
             said = "\n".join(filter(None, (state.message for state in item.agents_states.values())))
-            verb, facts = agent_action(item)[0], _ENDINGS.get(item.status, "")
+            verb = "Result of" if item.tool == "result" else agent_action(item)[0]
+            facts = _ENDINGS.get(item.status, "")
             return CallView(verb, whom, item.status, facts, prose=item.prompt or "", output=said)
         case items.ImageView():
             return CallView("View", humanize.short_path(item.path, cwd), images=(item.path,))
@@ -63,6 +71,19 @@ def call_view(item: items.ThreadItem, cwd: str) -> CallView:
         case items.ContextCompaction():
             return CallView("Summarise", "older history")
     raise TypeError(f"{type(item).__name__} is a message")
+
+
+def plan_in(item: items.ThreadItem) -> tuple[list[PlanStep], str | None] | None:
+    """The steps and the explanation, if the item is a call that set the plan."""
+    match item:
+        case items.DynamicToolCall(tool="update_plan", success=True, arguments=given):
+            # The tool takes some other spellings, and such a call is shown like any other.
+            with suppress(LookupError, TypeError):
+                steps = [
+                    PlanStep(str(s["step"]), _STEP_STATUSES[s["status"]]) for s in given["plan"]
+                ]
+                return steps, given.get("explanation")
+    return None
 
 
 def _command(command: items.CommandExecution, cwd: str) -> CallView:

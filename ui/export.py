@@ -1,47 +1,39 @@
 """A thread as a Markdown document, or as a series of patches."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from email.header import Header
 from email.utils import formatdate
 
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import items
+from triode.pipeline.protocol.extensions import WholeThread
 from triode.pipeline.protocol.requests import TurnDiff
 from triode.pipeline.protocol.threads import Thread
 from triode.pipeline.text import spelled_line, spelled_out
+from triode.ui.calls import call_view, plan_in
+from triode.ui.markdown import sanitized
 from triode.ui.text import fenced, one_line, printable_output, printable_prose
-from triode.ui.wording import call_line, command_text, diff_lines, outcome_text
+from triode.ui.wording import agent_name, command_text, diff_lines
+
+_STEP_MARKS = {"pending": " ", "inProgress": ">", "completed": "x"}
 
 
-def as_markdown(thread: Thread) -> str:
+def as_markdown(whole: WholeThread) -> str:
     """Every heading is the export's own, so a message cannot pass for any other part."""
-    from triode.ui.markdown import sanitized
-
-    # The word before the title keeps its start from being read as a list or a quote.
-    title = sanitized(f"Thread: {one_line(printable_prose(thread.title or thread.id), 80)}")
-    return f"# {title.removeprefix('Thread: ')}\n\n{conversation(thread, sanitized)}"
-
-
-def conversation(thread: Thread, message: Callable[[str], str]) -> str:
-    """The turns under headings. `message` formats what the user and the model wrote."""
-    blocks = []
-    for turn in thread.turns:
-        after_record = False
-        for item in turn.items:
-            if isinstance(item, items.UserMessage):
-                blocks += ["## User", message(item.text), "## triode"]
-                after_record = False
-            elif isinstance(item, items.AgentMessage) and item.text:
-                if after_record or item.cut:
-                    blocks.append("### Message, cut off" if item.cut else "### Message")
-                blocks.append(message(item.text))
-                after_record = True
-            elif record := list(_record(item, thread.cwd)):
-                blocks += record
-                after_record = True
-        if turn.status in ("interrupted", "failed"):
-            blocks.append(f"### {turn.status.capitalize()}")
-            blocks += [_fenced("text", turn.error.message)] if turn.error else []
+    thread = whole.thread
+    blocks = [f"# {_heading(thread.title or thread.id)}", *_conversation(thread, "User", "triode")]
+    names = {
+        receiver: agent_name(item.agent_path or "")
+        for each in (thread, *whole.agents.values())
+        for turn in each.turns
+        for item in turn.items
+        if isinstance(item, items.CollabAgentToolCall)
+        for receiver in item.receiver_thread_ids
+    }
+    # An agent that no call names was started by a turn that has been rewound, or is a review.
+    for agent in (agent for agent in whole.agents.values() if agent.id in names):
+        name = _heading(names[agent.id])
+        blocks += [f"# Sub-agent {name}", *_conversation(agent, "Task", f"Sub-agent {name}")]
     return "\n\n".join(blocks) + "\n"
 
 
@@ -57,6 +49,33 @@ def as_patches(diffs: Sequence[TurnDiff]) -> list[str]:
         f"\n---\n{turn.diff}"
         for number, turn in enumerate(diffs, 1)
     ]
+
+
+def _heading(text: str) -> str:
+    # The word before the text keeps its start from being read as a list or a quote.
+    return sanitized(f"Thread: {one_line(printable_prose(text), 80)}").removeprefix("Thread: ")
+
+
+def _conversation(thread: Thread, asker: str, answerer: str) -> Iterator[str]:
+    for turn in thread.turns:
+        after_record = False
+        for item in turn.items:
+            if isinstance(item, items.UserMessage):
+                yield from (f"## {asker}", sanitized(item.text), f"## {answerer}")
+                after_record = False
+            elif isinstance(item, items.AgentMessage | items.Plan):
+                is_cut = isinstance(item, items.AgentMessage) and item.cut
+                if item.text and (after_record or is_cut):
+                    yield "### Message, cut off" if is_cut else "### Message"
+                if item.text:
+                    yield sanitized(item.text)
+                    after_record = True
+            elif record := list(_record(item, thread.cwd)):
+                yield from record
+                after_record = True
+        if turn.status in ("interrupted", "failed"):
+            yield f"### {turn.status.capitalize()}"
+            yield from [_fenced("text", turn.error.message)] if turn.error else []
 
 
 def _record(item: items.ThreadItem, cwd: str) -> Iterator[str]:
@@ -79,11 +98,24 @@ def _record(item: items.ThreadItem, cwd: str) -> Iterator[str]:
         case items.FileChange():
             yield "### Patch, not applied"
             yield _fenced("text", f"Patch {item.status}: {item.error}")
-        case items.McpToolCall():
-            yield "### Tool call" if item.status == "completed" else f"### Tool call, {item.status}"
-            yield _fenced("text", f"{call_line(item)}\n{printable_output(outcome_text(item))}")
+        case items.Reasoning():
+            if text := "\n\n".join(item.summary or item.content).strip():
+                yield from ("### Thinking", sanitized(text))
         case items.ContextCompaction():
             yield "### Older history was summarised here"
+        case _ if plan := plan_in(item):
+            steps = (f"[{_STEP_MARKS[step.status]}] {step.step}" for step in plan[0])
+            yield from ("### Plan", _fenced("text", "\n".join(steps)))
+        case _:
+            call = call_view(item, cwd)
+            kind = "Sub-agent" if isinstance(item, items.CollabAgentToolCall) else "Tool call"
+            yield f"### {kind}" if call.status == "completed" else f"### {kind}, {call.status}"
+            lines = (
+                spelled_out(f"{call.verb} {call.subject}"),
+                call.prose,
+                printable_output(call.output),
+            )
+            yield _fenced("text", "\n".join(filter(None, lines)))
 
 
 def _fenced(language: str, text: str) -> str:

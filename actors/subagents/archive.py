@@ -15,6 +15,7 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import Item
 from triode.pipeline.protocol.items import ThreadItem
 from triode.pipeline.subagents import StoredAgent, StoredAgents
+from triode.pipeline.transcript.reader import Transcript
 from triode.pipeline.transcript.records import FORMAT, Conversation, HeaderRecord, ItemRecord
 from triode.pipeline.transcript.state import ThreadState
 from triode.version import __version__
@@ -73,6 +74,12 @@ class Archive:
             with self._store.reading(file.path) as transcript:
                 state = transcript.state(transcript.header())
             yield state, file
+
+    def transcripts(self) -> Iterator[Transcript]:
+        """Those of all the stored agents, oldest first."""
+        for path in sorted(entry.path for entry in self._store.entries()):
+            with self._store.reading(path) as transcript:
+                yield transcript
 
     def items(self, thread_id: str) -> list[ThreadItem]:
         """What the agent has completed. An ephemeral thread stores none of it."""

@@ -15,7 +15,8 @@ from triode.pipeline.protocol.notifications import (
     TurnEvent,
 )
 from triode.pipeline.protocol.questions import ServerRequest
-from triode.pipeline.protocol.requests import Page, SessionRequest, TurnResult
+from triode.pipeline.protocol.requests import Page, SessionRequest, ThreadRequest, TurnResult
+from triode.pipeline.protocol.threads import Thread
 
 # Skills, custom prompts, plugins and memory
 
@@ -274,6 +275,17 @@ class AgentRead(SessionRequest[AgentItems]):
     path: str
     skip: int = 0  # How many completed items the client has already.
     revision: int | None = None
+
+
+class WholeThread(WireStruct):
+    thread: Thread
+    agents: dict[str, Thread] = {}  # The threads of its sub-agents, by id.
+
+
+class ThreadExport(ThreadRequest[WholeThread]):
+    """Unlike `thread/read`, it has an item for every call, even a rejected one."""
+
+    method = "thread/export"
 
 
 class AgentSteer(SessionRequest[Empty]):

@@ -8,6 +8,7 @@ from markdown_it import MarkdownIt
 
 from tests.support.fuzzing import odd_text
 from triode.pipeline.protocol import items
+from triode.pipeline.protocol.extensions import WholeThread
 from triode.pipeline.protocol.threads import Thread, Turn
 from triode.ui.export import as_markdown
 from triode.ui.markdown import sanitized
@@ -20,7 +21,9 @@ for viewer in VIEWERS:
 
 def exported(*happened, title="t"):
     turns = (Turn("1", "completed", happened),)
-    return as_markdown(Thread("t", title, "/", "cli", "0", 0, 0, name=title, turns=turns))
+    return as_markdown(
+        WholeThread(Thread("t", title, "/", "cli", "0", 0, 0, name=title, turns=turns))
+    )
 
 
 def command(script, **fields):

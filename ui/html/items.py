@@ -1,18 +1,21 @@
 """Renders items, plans, turns and diffs. `items.html` has the markup."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
+from triode.pipeline.output import clip
 from triode.pipeline.protocol import items
 from triode.pipeline.protocol.diffs import ChangedFile
 from triode.pipeline.protocol.threads import PlanStep, Turn
 from triode.pipeline.text import spelled_line
 from triode.ui import humanize
-from triode.ui.calls import CallView, call_view
+from triode.ui.calls import CallView, call_view, plan_in
 from triode.ui.html.code import code_html, hunks_of
 from triode.ui.html.prose import markdown_html
 from triode.ui.html.templates import environment
@@ -35,6 +38,11 @@ class Place(NamedTuple):
     image_url: Callable[[str], str | None] = lambda path: None
     # The work of sub-agents as HTML, by thread id. It goes in the call that started each.
     agents: Mapping[str, Markup] = {}
+    most_bytes: int | None = None  # Each longer text or diff in an item is shortened.
+
+    def shortened(self, text: str) -> str:
+        most = self.most_bytes
+        return clip(text, most) if most and len(text) > most else text
 
 
 _NOWHERE = Place()
@@ -50,16 +58,18 @@ def item_html(item: items.ThreadItem, place: Place = _NOWHERE) -> Markup:
             named = [
                 p for p in item.content if isinstance(p, items.SkillInput | items.MentionInput)
             ]
-            html = macros.user(item.id, printable_prose(item.text), images, named)
+            html = macros.user(item.id, printable_prose(place.shortened(item.text)), images, named)
         case items.AgentMessage() | items.Plan():
             is_cut = isinstance(item, items.AgentMessage) and item.cut
             kind = "proposal" if isinstance(item, items.Plan) else "answer"
-            prose = item.text and markdown_html(item.text)
+            prose = item.text and markdown_html(place.shortened(item.text))
             html = macros.message(item.id, kind, prose, is_cut) if prose else _NOTHING
         case items.Reasoning():
-            text = "\n\n".join(item.summary or item.content)
+            text = place.shortened("\n\n".join(item.summary or item.content))
             gist = one_line(text[: 4 * _SUBJECT_LENGTH].replace("**", ""), _SUBJECT_LENGTH)
             html = macros.reasoning(item.id, gist, markdown_html(text)) if gist else _NOTHING
+        case _ if plan := plan_in(item):
+            html = plan_html(*plan)
         case _:
             html = _call_html(item, call_view(item, place.cwd), place)
     return html
@@ -87,22 +97,27 @@ def file_html(
     file: ChangedFile,
     actions: Markup = _NOTHING,
     hunk_actions: Callable[[int], Markup] = lambda index: _NOTHING,
+    most_bytes: int | None = None,
 ) -> Markup:
     """One file of a diff. The actions go in its heading, and in that of each hunk."""
-    return _file_html(file, hunk_lines(file.hunks), actions, hunk_actions)
+    return _file_html(file, hunk_lines(file.hunks), most_bytes, actions, hunk_actions)
 
 
 def _file_html(
     file: ChangedFile,
     lines: list[str],
+    most_bytes: int | None,
     actions: Markup = _NOTHING,
     hunk_actions: Callable[[int], Markup] = lambda index: _NOTHING,
 ) -> Markup:
     moved = file.old_path and f"moved from {spelled_line(file.old_path)}"
-    facts = " · ".join(filter(None, [_KINDS.get(file.kind), moved, file.note]))
+    sizes = list(accumulate(len(line) + 1 for line in lines))
+    kept = len(lines) if most_bytes is None else bisect_right(sizes, most_bytes)
+    cut = kept < len(lines) and f"{humanize.count(len(lines) - kept, 'line')} not shown"
+    facts = " · ".join(filter(None, [_KINDS.get(file.kind), moved, file.note, cut]))
     signs = [line[:1] for line in lines]
     counts = signs.count("+"), signs.count("-")
-    hunks = hunks_of(lines, language_of(file.path))
+    hunks = hunks_of(lines[:kept], language_of(file.path))
     name = spelled_line(file.path)
     return Markup(_macros().file(name, facts, *counts, hunks, actions, hunk_actions))
 
@@ -111,14 +126,14 @@ def _call_html(item: items.ThreadItem, call: CallView, place: Place) -> Markup:
     subject = one_line(call.subject[: 4 * _SUBJECT_LENGTH], _SUBJECT_LENGTH)
     parts = []
     if subject != call.subject and not call.arguments:
-        parts.append(code_html(call.subject, call.language))
+        parts.append(code_html(place.shortened(call.subject), call.language))
     if call.arguments:
-        parts.append(code_html(call.arguments, "json"))
+        parts.append(code_html(place.shortened(call.arguments), "json"))
     if isinstance(item, items.FileChange):
-        parts += (_change_html(change, place.cwd) for change in item.changes)
+        parts += (_change_html(change, place) for change in item.changes)
     if call.prose:
-        parts.append(_macros().prose(markdown_html(call.prose)))
-    if output := _output(call.output):
+        parts.append(_macros().prose(markdown_html(place.shortened(call.prose))))
+    if output := _output(place.shortened(call.output)):
         parts.append(_macros().output(output))
     if images := [_image(source, place) for source in call.images]:
         parts.append(_macros().images(images))
@@ -129,10 +144,11 @@ def _call_html(item: items.ThreadItem, call: CallView, place: Place) -> Markup:
     return Markup(_macros().call(item.id, call, subject, _NOTHING.join(parts), is_open))
 
 
-def _change_html(change: items.Change, cwd: str) -> Markup:
-    old_path = change.kind.move_path and humanize.short_path(change.path, cwd)
-    path = humanize.short_path(change.final_path, cwd)
-    return _file_html(ChangedFile(path, change.kind.type, old_path=old_path), diff_lines(change))
+def _change_html(change: items.Change, place: Place) -> Markup:
+    old_path = change.kind.move_path and humanize.short_path(change.path, place.cwd)
+    path = humanize.short_path(change.final_path, place.cwd)
+    file = ChangedFile(path, change.kind.type, old_path=old_path)
+    return _file_html(file, diff_lines(change), place.most_bytes)
 
 
 def _output(text: str) -> str:

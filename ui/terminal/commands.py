@@ -13,10 +13,9 @@ from triode.pipeline.diffs import changed_files
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import extensions, items
 from triode.pipeline.protocol.diffs import Diff, ThreadDiffRead, WorkingTreeDiffRead
-from triode.pipeline.protocol.extensions import AgentRead, AgentsList, AgentSummary
+from triode.pipeline.protocol.extensions import AgentRead, AgentsList, AgentSummary, ThreadExport
 from triode.pipeline.protocol.requests import (
     ThreadDiffsList,
-    ThreadRead,
     ThreadResume,
 )
 from triode.ui.chat.commands.table import ALIASES, SlashCommand, SlashCommands
@@ -142,12 +141,12 @@ class TerminalCommands:
     async def export(self, name: str) -> None:
         from triode.ui.export import as_markdown
 
-        read = await self.client.call(ThreadRead(self.chat.thread_id, include_turns=True))
+        read = await self.client.call(ThreadExport(self.chat.thread_id))
         name = name or f"triode-{read.thread.id}.md"
         path = self.caller.locate(name)
         try:
             with path.open("x", encoding="utf-8") as file:
-                file.write(as_markdown(read.thread))
+                file.write(as_markdown(read))
         except OSError as error:
             raise TriodeError(
                 f"Cannot create {name}: {error.strerror}. Try /export NAME."

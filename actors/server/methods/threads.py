@@ -19,6 +19,7 @@ from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import notifications, requests
 from triode.pipeline.protocol.base import Empty, ProtocolError
+from triode.pipeline.protocol.extensions import ThreadExport, WholeThread
 from triode.pipeline.protocol.items import AgentMessage, UserMessage
 from triode.pipeline.protocol.paging import offset_and_limit, page_of
 from triode.pipeline.protocol.requests import Page, ThreadResult, TurnDiff
@@ -57,6 +58,19 @@ async def read(connection: Connection, request: requests.ThreadRead) -> ThreadRe
         )
     thread = replace(thread, path=str(path), updated_at=int(path.stat().st_mtime), turns=turns)
     return ThreadResult(_with_status(connection, thread))
+
+
+async def export(connection: Connection, request: ThreadExport) -> WholeThread:
+    from triode.actors.subagents.archive import Archive
+    from triode.pipeline.transcript.whole import whole_thread
+
+    if loaded := _unstored(connection, request.thread_id):
+        return WholeThread(loaded)
+    with connection.store.reading(connection.store.find(request.thread_id)) as transcript:
+        thread = whole_thread(transcript, _active_turn(connection, request.thread_id))
+    archive = Archive(connection.store.home, request.thread_id, ephemeral=False)
+    agents = map(whole_thread, archive.transcripts())
+    return WholeThread(thread, {agent.id: agent for agent in agents})
 
 
 async def list_turns(connection: Connection, request: requests.ThreadTurnsList) -> Page[Turn]:
@@ -227,6 +241,7 @@ HANDLERS: Handlers = {
     requests.ThreadList: list_stored,
     requests.ThreadLoadedList: list_loaded,
     requests.ThreadRead: read,
+    ThreadExport: export,
     requests.ThreadTurnsList: list_turns,
     requests.ThreadItemsList: list_items,
     requests.ThreadNameSet: set_name,

@@ -15,6 +15,7 @@ from triode.actors.system.interpreter import typed_text
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import requests
 from triode.pipeline.protocol.base import Request, Result
+from triode.pipeline.protocol.extensions import ThreadExport
 from triode.pipeline.protocol.items import UserMessage
 from triode.pipeline.protocol.threads import Thread
 from triode.pipeline.text import spelled_out
@@ -24,7 +25,6 @@ from triode.ui.cli.client import with_client
 from triode.ui.cli.options import config_options, together
 from triode.ui.cli.printing import echo, echo_table
 from triode.ui.cli.reverting import exit_after_reverting, reverting_options
-from triode.ui.export import as_markdown, as_patches
 from triode.ui.text import one_line
 from triode.ui.threads import find_thread
 
@@ -132,10 +132,12 @@ def rewind(
 @click.option("-o", "--output", type=click.File("wb", lazy=True), default="-", help="Write here.")
 def export(thread: str, patches: bool, output: Any) -> None:
     """Print a thread as Markdown, or its edits as patches."""
+    from triode.ui.export import as_markdown, as_patches
+
     if patches:
         text = "\n".join(as_patches(_call_for_thread(thread, requests.ThreadDiffsList).data))
     else:
-        text = as_markdown(_read(thread))
+        text = as_markdown(_call_for_thread(thread, ThreadExport))
     if output.isatty():
         echo(spelled_out(text))
     else:

@@ -1,0 +1,35 @@
+import re
+
+from tests.support.agent_scripts import AgentScripts, done, spawn
+from tests.support.mcp import Stub
+from tests.support.model import call
+from tests.support.model.calls import run
+
+
+def test_an_export_has_rejected_calls_mcp_calls_plans_and_the_work_of_sub_agents(harness, model):
+    harness.configure(Stub(harness).settings(default_tools_approval_mode="approve"))
+    agents = AgentScripts(model)
+    agents.script(
+        "root",
+        call("update_plan", plan=[{"step": "Look", "status": "in_progress"}]),
+        call("no_such_tool", path="a"),
+        call("exec_command", wrong=1),
+        call("mcp__stub__add_note", text="from the server"),
+        spawn("scout", "Count the files."),
+        done("scout"),
+        "Done.",
+    )
+    agents.script("scout", run("echo counted $((6 * 7))"), "There are 42.")
+    harness.exec("Begin.")
+    own, scout = harness.run("threads", "export", "last").stdout.split("\n# Sub-agent scout\n")
+    records = re.findall(r"### (.*)\n\n```\w+\n((?s:.*?))```", own)
+    assert records[0] == ("Plan", "[>] Look\n")
+    assert [(kind, text.split()[0]) for kind, text in records[1:5]] == [
+        ("Tool call, failed", "no_such_tool"),
+        ("Tool call, failed", "exec_command"),
+        ("Tool call", "stub.add-note"),
+        ("Sub-agent", "Start"),
+    ]
+    assert "missing required field `cmd`" in records[2][1]
+    assert records[-1] == ("Sub-agent", "Result of scout\nThere are 42.\n")
+    assert "counted 42" in scout

@@ -214,7 +214,7 @@ def _sanitized_inline(inline: Token) -> str:
             elif kind == "code_inline":
                 # A viewer would take its backticks for more of a URL, or of the span before it.
                 gap = " " * (after_url or parts[-1].endswith("`"))
-                parts.append(gap + _code_span(printable(token.content), in_table))
+                parts.append(gap + code_span(printable(token.content), in_table))
             elif kind == "link_open":
                 escape = "\\" * parts[-1].endswith("!")  # An image stays text.
                 target = str(token.attrs["href"]).replace("(", "%28").replace(")", "%29")
@@ -242,7 +242,7 @@ def _special(token: Token) -> str:
     return "&lt;" if token.content == "<" else token.markup
 
 
-def _code_span(code: str, in_table: bool) -> str:
+def code_span(code: str, in_table: bool) -> str:
     if in_table:  # A bare pipe would end the cell, and with it the span.
         code = re.sub(r"\\.|\|", lambda found: "\\|" if found[0] == "|" else found[0], code)
     ticks = backticks_around(code, at_least=1)

@@ -1,8 +1,7 @@
 """How well a set of runs did, and how sure one can be of that."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from statistics import fmean, pvariance
 
 from msgspec import Struct
@@ -12,13 +11,21 @@ from triode.pipeline.batch.runs import DEFAULT_VARIANT, Outcome
 _Z = 1.959964  # For 95%.
 
 
-class Score(Struct, frozen=True):
+class Score(Struct):
     """The score of the runs that have a check. Each task weighs the same, however often it ran."""
 
-    verdicts: dict[str, list[bool]]  # By task.
-    tokens: int
-    cost: float | None
-    seconds: float
+    verdicts: dict[str, list[bool]] = {}  # By task.
+    tokens: int = 0
+    cost: float | None = 0
+    seconds: float = 0
+
+    def add(self, outcome: Outcome) -> None:
+        if outcome.passed is not None:
+            self.verdicts.setdefault(outcome.id, []).append(outcome.passed)
+            self.tokens += outcome.tokens
+            self.seconds += outcome.seconds
+            cost = outcome.cost if outcome.steps else 0.0
+            self.cost = None if cost is None or self.cost is None else self.cost + cost
 
     @property
     def runs(self) -> int:
@@ -58,11 +65,11 @@ class Score(Struct, frozen=True):
         low, high = self.interval
         cells = {
             "passed": f"{self.solved} of {self.runs}",
-            "pass rate": f"{self.rate:.0%}",
-            "95% interval": f"{low:.0%} to {high:.0%}",
+            "pass rate": percent(self.rate),
+            "95% interval": f"{percent(low)} to {percent(high)}",
         }
         if self.repeats > 1:
-            cells[f"pass@{self.repeats}"] = f"{self.pass_at(self.repeats):.0%}"
+            cells[f"pass@{self.repeats}"] = percent(self.pass_at(self.repeats))
         if self.solved:
             cells["tokens per solved"] = f"{self.tokens / self.solved:,.0f}"
             cells["time per solved"] = f"{self.seconds / self.solved:,.1f} s"
@@ -80,6 +87,10 @@ class Comparison(Struct, frozen=True):
     same: int
 
     @property
+    def points(self) -> str:
+        return f"{self.difference * 100:+.1f} points"
+
+    @property
     def chance(self) -> float:
         """The p-value of the two-sided sign test."""
         differing = self.better + self.worse
@@ -87,6 +98,13 @@ class Comparison(Struct, frozen=True):
         for count in range(min(self.better, self.worse) + 1):
             tail, ways = tail + ways, ways * (differing - count) // (count + 1)
         return min(1.0, 2 * tail / (1 << differing))
+
+
+def percent(share: float) -> str:
+    """A whole percentage, with as many decimals as it takes to tell it from none and from all."""
+    share = round(share, 12)
+    shown = (f"{share:.{places}%}" for places in range(11))
+    return next(text for text in shown if share in (0, 1) or float(text[:-1]) not in (0, 100))
 
 
 def wilson(rate: float, size: float) -> tuple[float, float]:
@@ -99,17 +117,8 @@ def wilson(rate: float, size: float) -> tuple[float, float]:
 def scores_by_variant(outcomes: Iterable[Outcome]) -> dict[str, Score]:
     scores: dict[str, Score] = {}
     for outcome in outcomes:
-        if outcome.passed is None:
-            continue
-        so_far = scores.get(outcome.variant) or Score(defaultdict(list), 0, 0.0, 0)
-        so_far.verdicts[outcome.id].append(outcome.passed)
-        cost = outcome.cost if outcome.steps else 0.0
-        scores[outcome.variant] = Score(
-            so_far.verdicts,
-            so_far.tokens + outcome.tokens,
-            None if cost is None or so_far.cost is None else so_far.cost + cost,
-            so_far.seconds + outcome.seconds,
-        )
+        if outcome.passed is not None:
+            scores.setdefault(outcome.variant, Score()).add(outcome)
     return {variant: scores[variant] for variant in sorted(scores, key=default_first)}
 
 
@@ -117,9 +126,10 @@ def default_first(variant: str) -> tuple[bool, str]:
     return variant != DEFAULT_VARIANT, variant
 
 
-def compare(baseline: Score, other: Score) -> Comparison | None:
+def compare(baseline: Score, other: Score, unlike: Set[str] = frozenset()) -> Comparison | None:
+    """Leaves out the `unlike` ids, which do not stand for the same task in both."""
     before, after = baseline.rates, other.rates
-    gains = [after[task] - before[task] for task in before.keys() & after.keys()]
+    gains = [after[task] - before[task] for task in (before.keys() & after.keys()) - unlike]
     if not gains:
         return None
     better, worse = sum(gain > 0 for gain in gains), sum(gain < 0 for gain in gains)

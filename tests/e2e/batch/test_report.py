@@ -1,16 +1,24 @@
 import json
 import os
-import re
 import shutil
 import subprocess
+from xml.etree import ElementTree
 
 import pytest
+from bs4 import BeautifulSoup
 
+from tests.support.agent_scripts import AgentScripts, done, spawn
 from tests.support.batch import obey
+from tests.support.model import call
+from tests.support.model.calls import run
 from tests.support.waiting import PATIENCE
 
 MARKUP = "</pre><script>document.title=1</script><img src=x>"
 QUIET = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
+
+
+def page_in(folder):
+    return BeautifulSoup((folder / "report.html").read_text(), "html.parser")
 
 
 def test_variants_are_compared_on_a_page_where_all_text_stays_text(batch, harness, model):
@@ -19,9 +27,9 @@ def test_variants_are_compared_on_a_page_where_all_text_stays_text(batch, harnes
     (harness.home / "lazy.config.toml").write_text('model = "lazy"')
     model.always(lambda request: MARKUP if request.body["model"] == "lazy" else obey(request))
     batch.write({"id": "<i>", "prompt": f"echo '{MARKUP}' > made", "check": "cat made"})
-    run = batch.run("--variant", "default", "--variant", "lazy", "--repeat", "2")
-    assert "default: passed 2 of 2" in run.stdout
-    assert "lazy: passed 0 of 2" in run.stdout
+    ran = batch.run("--variant", "default", "--variant", "lazy", "--repeat", "2")
+    assert "default: passed 2 of 2" in ran.stdout
+    assert "lazy: passed 0 of 2" in ran.stdout
     assert len({line["folder"] for line in batch.lines()}) == 4
 
     written = harness.run(
@@ -43,11 +51,14 @@ def test_variants_are_compared_on_a_page_where_all_text_stays_text(batch, harnes
         f"file://{written[0]}",
     ]
     dom = subprocess.run(argv, capture_output=True, text=True, timeout=PATIENCE).stdout
-    assert not [tag for tag in ("<script", "<img", "<i>") if tag in dom]
-    assert dom.count("&lt;script&gt;") >= 8
-    assert "<title>Batch report</title>" in dom
+    page = BeautifulSoup(dom, "html.parser")
+    assert (len(page("script")), page.select("img, i")) == (1, [])
+    assert dom.count("&lt;script&gt;") >= 6
+    assert page.title.text == "Batch report"
     assert "-100.0 points" in dom
-    assert (dom.count("<details"), dom.count("<svg")) == (4, 4)
+    assert [card.p.text for card in page.select(".card")] == ["scripted", "lazy"]
+    assert len(page.select("details.run")) == 4
+    assert not page.select_one("form.filters").has_attr("hidden"), "the script was refused"
 
 
 def test_several_folders_are_told_apart_and_none_leads_outside(harness):
@@ -72,12 +83,35 @@ def test_tasks_go_by_the_numbers_in_their_ids(harness):
     lines = (json.dumps(line | {"id": id}) + "\n" for id in sorted(ids))
     (harness.folder / "results.jsonl").write_text("".join(lines))
     harness.run("report", harness.folder)
-    assert re.findall("<b>(.*?)</b>", (harness.folder / "report.html").read_text()) == ids
+    assert [name.text for name in page_in(harness.folder).select(".run .name b")] == ids
 
 
 def test_a_report_spells_out_what_a_diff_would_hide(batch, harness, model):
     model.always(obey)
     batch.write({"id": "a", "prompt": r"printf 'one\033]0;two\007\r-three\r\n' > made"})
     batch.run()
-    with open(harness.run("report", batch.out).stdout.split()[0], encoding="utf-8") as page:
-        assert r"<ins>+one\x1b]0;two\x07\r-three" + "\n" in page.read()
+    harness.run("report", batch.out)
+    assert page_in(batch.out).ins.text == r"one\x1b]0;two\x07\r-three"
+
+
+def test_a_failed_run_shows_its_check_first_and_then_every_call(batch, harness, model):
+    agents = AgentScripts(model)
+    agents.script("root", call("no_such_tool"), spawn("scout"), done("scout"), "I gave up.")
+    agents.script("scout", run("echo counted $((6 * 7))"), "There are 42.")
+    batch.write(
+        {"id": "a", "prompt": "Try.", "setup": "true", "check": "echo no $((1 + 1)); false"}
+    )
+    batch.run()
+    junit = harness.folder / "junit.xml"
+    reported = harness.run("report", batch.out, "--json", "-", "--junit", junit)
+    (failure,) = json.loads(reported.stdout)["failures"]
+    assert failure["cause"] == "Nothing was changed, and the check failed"
+    assert "no 2" in ElementTree.parse(junit).find(".//failure").text
+    page = page_in(batch.out)
+    assert page.select_one("#failures .verdict").text == "no 2"
+    first = page.select_one(".run .part")
+    assert (first.h3.text, first.has_attr("open"), "no 2" in first.text) == ("Check", True, True)
+    assert "no_such_tool" in page.select_one(".thread > .call.failed[open] .output").text
+    assert "There are 42." in page.select(".thread > .call")[-1].text
+    refused = harness.run("report", batch.out, "--json", batch.out / "batch.json", code=2)
+    assert "would overwrite" in refused.stderr

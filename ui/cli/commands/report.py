@@ -1,29 +1,29 @@
-"""`triode report`: the results of batches as a web page, or as SWE-bench's predictions."""
+"""`triode report`: the results of batches as a web page, a summary, or SWE-bench's predictions."""
 
-import os
+import sys
 from collections import defaultdict
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import click
 import trio
-from msgspec.structs import replace
 
-from triode.actors.batch.output import Results
+from triode.actors.batch.output import PLAN, RESULTS, TOTALS
 from triode.actors.config.load import find_project
 from triode.actors.config.secrets import redactor_for
-from triode.pipeline.batch.runs import DEFAULT_VARIANT, DIFF
-from triode.pipeline.batch.scores import default_first
-from triode.pipeline.batch.tasks import folder_name
+from triode.pipeline.batch.runs import DIFF
+from triode.pipeline.batch.tasks import column_name, folder_name
 from triode.pipeline.json_text import encode_lines
-from triode.pipeline.redaction import Redactor
-from triode.ui.batch.report import Entry, page
+from triode.ui.batch.report import summaries
+from triode.ui.batch.report.page import page
+from triode.ui.batch.report.runs import Entry
+from triode.ui.cli.batch_results import read_batches
 from triode.ui.cli.caller import current_caller
 from triode.ui.cli.printing import echo
-from triode.ui.text import printable
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
+_FILE_OR_STDOUT = click.Path(dir_okay=False, allow_dash=True, path_type=Path)
+_STDOUT = Path("-")
 
 
 @click.command()
@@ -35,34 +35,59 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
     type=click.Path(exists=True, file_okay=False, path_type=Path),
 )
 @click.option("-o", "--out", type=_FILE, help="The page; by default report.html in the first DIR.")
+@click.option("--json", type=_FILE_OR_STDOUT, help="Also write the summary as JSON.")
+@click.option("--markdown", type=_FILE_OR_STDOUT, help="Also write the summary as Markdown.")
+@click.option("--junit", type=_FILE_OR_STDOUT, help="Also write the runs as JUnit XML.")
 @click.option("--predictions", type=_FILE, help="Also write the diffs in SWE-bench's format.")
-def command(folders: tuple[Path, ...], out: Path | None, predictions: Path | None) -> None:
+@click.option(
+    "--group-by",
+    multiple=True,
+    metavar="COLUMN",
+    help="Group by this column; by default, by each one with few values.",
+)
+def command(
+    folders: tuple[Path, ...],
+    out: Path | None,
+    predictions: Path | None,
+    group_by: tuple[str, ...],
+    **formats: Path | None,
+) -> None:
     """Write the results of batches as one HTML page.
 
-    It holds the scores, transcripts and diffs. Each DIR is the --out of a batch.
+    It holds the scores, the causes of failure, and each run's check, diff and transcript. Each DIR
+    is the --out of a batch. A summary whose FILE is - goes to standard output.
     """
-    redactor = trio.run(redactor_for, find_project(current_caller()))
-    entries = list(_entries(list(dict.fromkeys(folder.resolve() for folder in folders)), redactor))
     out = out or folders[0] / "report.html"
+    targets = [path for path in (out, predictions, *formats.values()) if path]
+    if len({path.resolve() for path in targets}) < len(targets):
+        raise click.UsageError("Give each output a file of its own.")
+    if any(path.samefile(own) for path in targets if path.exists() for own in _own_files(folders)):
+        raise click.UsageError("An output would overwrite a file of the batch.")
+    redactor = trio.run(redactor_for, find_project(current_caller()))
+    title, summary, entries = read_batches(folders, redactor, [*map(column_name, group_by)] or None)
+    makers: dict[str, Callable[[], bytes]] = {
+        "json": lambda: summaries.as_json(summary),
+        "markdown": lambda: summaries.as_markdown(summary),
+        "junit": lambda: summaries.as_junit(summary, entries),
+    }
     with out.open("wb") as file:
-        file.writelines(piece.encode() for piece in page(entries))
-    for written in (out, *(_write_predictions(entries, predictions) if predictions else ())):
-        echo(str(written))
+        file.writelines(piece.encode() for piece in page(title, summary, entries))
+    written = [out, *(_write_predictions(entries, predictions) if predictions else ())]
+    for name, path in formats.items():
+        if path == _STDOUT:
+            sys.stdout.buffer.write(makers[name]())
+        elif path:
+            path.write_bytes(makers[name]())
+            written.append(path)
+    for line in summary.unfinished():
+        echo(line, err=True)
+    for path in written:
+        echo(str(path), err=_STDOUT in targets)
 
 
-def _entries(folders: list[Path], redactor: Redactor) -> Iterator[Entry]:
-    """With several folders, each variant is labelled with what tells its folder from the rest."""
-    shared = os.path.commonpath([folder.parent for folder in folders])
-    for folder in folders:
-        results, name = Results(folder), printable(str(folder.relative_to(shared)))
-        for outcome in sorted(results, key=lambda outcome: default_first(outcome.variant)):
-            own = "" if outcome.variant == DEFAULT_VARIANT else f": {outcome.variant}"
-            label = name + own if len(folders) > 1 else outcome.variant
-            yield Entry(
-                replace(outcome, variant=label, answer=""),
-                partial(results.read, outcome.folder),
-                redactor,
-            )
+def _own_files(folders: tuple[Path, ...]) -> Iterator[Path]:
+    named = (folder / name for folder in folders for name in (RESULTS, TOTALS, PLAN))
+    return filter(Path.exists, named)
 
 
 def _write_predictions(entries: list[Entry], path: Path) -> Iterator[Path]:

@@ -1,0 +1,90 @@
+"""Reads the output folders of batches for a report, and prints the summary that ends a batch."""
+
+import os
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from triode.actors.batch.output import RESULTS, Results
+from triode.pipeline.batch.runs import DEFAULT_VARIANT, DIFF, Outcome, Spent
+from triode.pipeline.batch.scores import default_first
+from triode.pipeline.batch.summary import Summary, columns_of
+from triode.pipeline.errors import TriodeError
+from triode.pipeline.redaction import Redactor
+from triode.ui.batch.report.runs import Entry
+from triode.ui.batch.report.summaries import as_lines
+from triode.ui.cli.printing import echo
+from triode.ui.text import printable
+
+
+class Batches(NamedTuple):
+    """All that the report's page is made from."""
+
+    title: str
+    summary: Summary
+    entries: list[Entry]
+
+
+def read_batches(
+    folders: Sequence[Path], redactor: Redactor, group_by: Collection[str] | None = None
+) -> Batches:
+    """With several folders, each variant is labelled with what tells its folder from the rest."""
+    distinct = list(dict.fromkeys(folder.resolve() for folder in folders))
+    shared = os.path.commonpath([folder.parent for folder in distinct])
+    names = [printable(str(folder.relative_to(shared))) for folder in distinct]
+    entries: list[Entry] = []
+    planned: dict[str, int] = {}
+    spent = Spent()
+    for name, results in zip(names, map(Results, distinct), strict=True):
+        outcomes, plan = [_to_show(o, results, redactor) for o in results], results.plan().runs
+        labels = {
+            variant: _label(name, variant) if len(distinct) > 1 else variant
+            for variant in sorted({*plan, *(o.variant for o in outcomes)}, key=default_first)
+        }
+        planned |= {label: plan.get(variant, 0) for variant, label in labels.items()}
+        spent += results.spent()
+        entries += (
+            Entry(replace(o, variant=labels[o.variant]), partial(results.read, o.folder), redactor)
+            for o in outcomes
+        )
+    summary = Summary((entry.outcome for entry in entries), planned, spent, group_by)
+    if unknown := set(group_by or ()) - summary.groups.keys():
+        known = sorted({column for entry in entries for column in columns_of(entry.outcome)})
+        raise TriodeError(f"no run has the column {min(unknown)}; there are: {', '.join(known)}")
+    return Batches(", ".join(names), summary, entries)
+
+
+def print_summary(outcomes: Iterable[Outcome], results: Results) -> int:
+    """Prints the totals and scores, and returns how many runs ended in an error."""
+    statuses: Counter[str] = Counter()
+
+    def counted() -> Iterator[Outcome]:
+        for outcome in outcomes:
+            statuses[outcome.status] += 1
+            yield outcome
+
+    plan = results.plan().runs
+    planned = {variant: plan[variant] for variant in sorted(plan, key=default_first)}
+    summary = Summary(counted(), planned, results.spent(), group_by=())
+    counts = ", ".join(f"{count:,} {status}" for status, count in sorted(statuses.items()))
+    echo(f"{results.folder / RESULTS}: {counts or 'no results'}")
+    for line in as_lines(summary):
+        echo(line)
+    return statuses["failed"] + statuses["error"]
+
+
+def _label(folder: str, variant: str) -> str:
+    return folder if variant == DEFAULT_VARIANT else f"{folder}: {variant}"
+
+
+def _to_show(outcome: Outcome, results: Results, redactor: Redactor) -> Outcome:
+    """An earlier release did not record `changed`. A task file's cells may hold a secret."""
+    changed = outcome.changed
+    if changed is None and outcome.status != "error":
+        changed = bool(results.read(outcome.folder, DIFF))
+    columns = outcome.columns and redactor.redact_json(outcome.columns)
+    return replace(outcome, answer="", changed=changed, columns=columns)

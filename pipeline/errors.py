@@ -2,13 +2,36 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Literal
 
+# Why work ended early, in a word that a program can act on.
+Reason = Literal[
+    "max_steps",
+    "max_tokens",
+    "max_cost",
+    "max_time",
+    "repeating",
+    "check_failed",
+    "schema_mismatch",
+    "unauthorized",
+    "quota",
+    "rate_limit",
+    "context_window",
+    "connection",
+    "provider_error",
+    "bad_request",
+    "refusal",
+    "internal_error",
+    "error",
+]
 _INTERNAL = "Internal error in triode"
 _MAX_CAUSE = 300
 
 
 class TriodeError(Exception):
     """Its message names the cause and is shown as it is, to the user or the model."""
+
+    reason: Reason = "error"
 
 
 def first_cause(error: BaseException) -> BaseException:
@@ -31,9 +54,19 @@ def ungrouped() -> Iterator[None]:
 class NotSignedIn(TriodeError):
     """The provider has no key or sign-in, which `triode login` would give it."""
 
+    reason = "unauthorized"
+
 
 class InternalError(TriodeError):
     """A fault in triode itself."""
+
+    reason = "internal_error"
+
+
+class SchemaMismatch(TriodeError):
+    """The model's answer does not have the form that was asked for."""
+
+    reason = "schema_mismatch"
 
 
 def explained(raised: Exception) -> TriodeError:

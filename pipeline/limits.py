@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from triode.pipeline.config.schema import Config
-from triode.pipeline.errors import TriodeError
+from triode.pipeline.errors import Reason, TriodeError
 from triode.pipeline.history import Message, Text, ToolCall, ToolResult, text_of
 from triode.pipeline.prompt import notes
 from triode.pipeline.sampling import Usage
@@ -13,7 +13,7 @@ from triode.pipeline.sampling import Usage
 WARN_AT, STOP_AT = 3, 10
 _NEARLY = 0.8
 _TIMES = r'"wall_time_seconds": ?[\d.]+'
-_UNITS = {
+_UNITS: dict[Reason, str] = {
     "max_steps": "steps",
     "max_tokens": "tokens",
     "max_cost": "dollars",
@@ -22,15 +22,18 @@ _UNITS = {
 
 
 class LimitReached(TriodeError):
-    def __init__(self, reason: str, remedy: str = "send another message to go on") -> None:
-        super().__init__(f"Stopped: {reason}. Nothing is lost; {remedy}.")
+    def __init__(
+        self, reason: Reason, cause: str, remedy: str = "send another message to go on"
+    ) -> None:
+        super().__init__(f"Stopped: {cause}. Nothing is lost; {remedy}.")
+        self.reason = reason
 
     @classmethod
-    def of(cls, key: str, limit: float) -> "LimitReached":
-        return cls(f"the turn reached its limit of {_amount(key, limit)} ({key})")
+    def of(cls, key: Reason, limit: float) -> "LimitReached":
+        return cls(key, f"the turn reached its limit of {_amount(key, limit)} ({key})")
 
 
-def _amount(key: str, limit: float) -> str:
+def _amount(key: Reason, limit: float) -> str:
     return f"{limit:.12g} {_UNITS[key]}"
 
 
@@ -89,7 +92,9 @@ class Repeats:
         """For each response: whether it ran into the output limit before it made any call."""
         self._cut_in_a_row = self._cut_in_a_row + 1 if cut else 0
         if self._cut_in_a_row >= STOP_AT:
-            raise LimitReached(f"the model ran into its output limit {STOP_AT} times in a row")
+            raise LimitReached(
+                "repeating", f"the model ran into its output limit {STOP_AT} times in a row"
+            )
 
     def check(self, step: Sequence[tuple[ToolCall, ToolResult]]) -> Iterator[Message]:
         calls = {_fingerprint(c, r): (c, r) for c, r in step if not _is_waiting(c, r)}
@@ -104,8 +109,9 @@ class Repeats:
             counts[key] += 1
             if counts[key] >= STOP_AT:
                 raise LimitReached(
+                    "repeating",
                     f"the model repeated the same {call.name} call {STOP_AT} times "
-                    "with the same result"
+                    "with the same result",
                 )
             if counts[key] == WARN_AT:
                 yield notes.repeated(call.name, WARN_AT)

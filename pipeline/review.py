@@ -1,6 +1,7 @@
 """What a reviewer is asked, the form of its answer, and how that is shown."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,9 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from triode.pipeline.diffs import changed_files
 from triode.pipeline.output import clip
+from triode.pipeline.paths import is_within
 from triode.pipeline.protocol.extensions import BaseBranch, Commit, Custom, ReviewTarget
 from triode.pipeline.protocol.items import Finding
 
@@ -16,6 +19,7 @@ from triode.pipeline.protocol.items import Finding
 class ReviewVerdict(Struct, frozen=True):
     findings: tuple[Finding, ...]
     summary: str
+    unread: tuple[str, ...] = ()
 
 
 def _closed(**properties: Any) -> dict[str, Any]:
@@ -46,6 +50,11 @@ class Changes(Struct, frozen=True):
     command: str  # Prints the diff again.
     diff: str
     untracked: Sequence[str] = ()
+    unread: tuple[str, ...] = ()  # Changed, but hidden by the sandbox.
+
+    def paths(self) -> set[str]:
+        """Those in the diff, from the repository's root."""
+        return {file.path for file in changed_files(self.diff)}
 
 
 def subject(target: ReviewTarget) -> str:
@@ -72,17 +81,52 @@ def brief(target: ReviewTarget, changes: Changes, limit: int) -> str:
     return "\n\n".join(parts)
 
 
-def read_verdict(answer: str, cwd: Path) -> ReviewVerdict:
-    """The most urgent first, with paths from the working folder."""
-    verdict = msgspec.json.decode(answer, type=ReviewVerdict, strict=False)
-    findings = (replace(f, file=f.file.removeprefix(f"{cwd}/")) for f in verdict.findings)
-    ranked = sorted(findings, key=lambda finding: (finding.priority, finding.file, finding.line))
-    return replace(verdict, findings=tuple(ranked))
+def read_verdict(answer: str) -> ReviewVerdict:
+    return msgspec.json.decode(answer, type=ReviewVerdict, strict=False)
+
+
+def possible_paths(name: str, cwd: Path, root: Path) -> list[str]:
+    """What a reviewer may mean by a file's name, from the root. It sees both folders' paths."""
+    in_diff = name[2:] if name.startswith(("a/", "b/")) else name
+    meant = (Path(os.path.normpath(path)) for path in (cwd / name, root / name, root / in_diff))
+    inside = (path for path in meant if is_within(path, root) and "\0" not in name)
+    return list(dict.fromkeys(str(path.relative_to(root)) for path in inside))
+
+
+def placed(
+    finding: Finding, lengths: Mapping[str, int], changed: set[str], cwd: Path, root: Path
+) -> Finding:
+    """Checks a finding's place, given how many lines each file has.
+
+    A finding whose place is wrong is kept and marked, since the fault may still be real.
+    """
+    paths = [path for path in possible_paths(finding.file, cwd, root) if path in lengths]
+    if not paths:
+        return replace(finding, path="", found="nothing")
+    path = max(paths, key=lambda path: (path in changed, finding.line <= lengths[path]))
+    has_line = 0 < finding.line <= lengths[path]
+    file = os.path.relpath(root / path, cwd)
+    return replace(finding, file=file, path=path, found="line" if has_line else "file")
+
+
+def ranked(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    return tuple(sorted(findings, key=lambda each: (each.priority, each.file, each.line)))
+
+
+def doubt(finding: Finding) -> str:
+    """What to say after a finding's place."""
+    return {"line": "", "file": " (no such line)", "nothing": " (no such file)"}[finding.found]
+
+
+def unread_text(paths: Sequence[str]) -> str:
+    return f"Not reviewed, since the sandbox hides them: {', '.join(paths)}" if paths else ""
 
 
 def as_markdown(verdict: ReviewVerdict) -> str:
     findings = [
-        f"- [P{f.priority}] {f.title} — `{f.file}:{f.line}`\n  " + f.body.replace("\n", "\n  ")
+        f"- [P{f.priority}] {f.title} — `{f.file}:{f.line}`{doubt(f)}\n  "
+        + f.body.replace("\n", "\n  ")
         for f in verdict.findings
     ]
-    return "\n\n".join(filter(None, [verdict.summary, *(findings or ["No findings."])]))
+    parts = [verdict.summary, *(findings or ["No findings."]), unread_text(verdict.unread)]
+    return "\n\n".join(filter(None, parts))

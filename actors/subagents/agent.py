@@ -56,6 +56,7 @@ class SubAgent:
         self.idle = trio.Event()
         self.idle.set()
         self.stopped_by_user = False
+        self.error: threads.TurnError | None = None  # Of its last turn.
         self.log = ItemLog()
         self._unread = list(stored.unread)
         self._turn: Turn | None = None
@@ -136,7 +137,9 @@ class SubAgent:
                 nursery.start_soon(host)
                 try:
                     await started.wait()
-                    return await relay.outcome.wait()
+                    ended = await relay.outcome.wait()
+                    self.error = ended.error
+                    return ended
                 finally:
                     stop.cancel()
 

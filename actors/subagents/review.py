@@ -1,12 +1,10 @@
 """A review: a turn in which a read-only sub-agent, with a clean context, judges a change."""
 
-from pathlib import Path
-
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from triode.actors.config.secrets import Secrets
 from triode.actors.sandbox import Sandboxes
-from triode.actors.subagents.git import SandboxedGit, hidden_in, sandboxed_git
+from triode.actors.subagents.reviewed import Reviewed
 from triode.actors.subagents.team import Team
 from triode.actors.system.clock import new_id
 from triode.actors.turn.turn import Turn
@@ -16,11 +14,10 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import BYTES_PER_TOKEN, Message, Text
 from triode.pipeline.prompt.notes import note
 from triode.pipeline.protocol import items
-from triode.pipeline.protocol.extensions import BaseBranch, Commit, Custom, ReviewTarget
+from triode.pipeline.protocol.extensions import Custom, ReviewTarget
 from triode.pipeline.subagents import Role, role_named
 from triode.pipeline.transcript.records import HistoryRecord
 
-_PLAIN = ("--no-ext-diff", "--no-textconv", "--no-color", "--ignore-submodules=dirty")
 _MAX_DIFF_TOKENS = 40_000
 
 
@@ -45,7 +42,7 @@ class Review:
         exited = items.ExitedReviewMode(new_id(), "The review did not finish.")
         try:
             verdict = await self._verdict(target, window)
-            exited = replace(exited, review=review.as_markdown(verdict), findings=verdict.findings)
+            exited = replace(exited, review=review.as_markdown(verdict), **asdict(verdict))
         finally:
             await journal.emit_item(exited)
         turn.answer = items.AgentMessage(new_id(), exited.review, "final_answer")
@@ -56,62 +53,34 @@ class Review:
         )
 
     async def _verdict(self, target: ReviewTarget, window: Window) -> review.ReviewVerdict:
-        if (task := await self._task(target, window)) is None:
-            return review.ReviewVerdict((), "There are no changes to review.")
+        reviewed = Reviewed(self._sandboxes, self._turn.config, target)
+        if isinstance(target, Custom):
+            if not (task := target.instructions).strip():
+                raise TriodeError("Say what to review.")
+            changes = review.Changes("", "")
+        else:
+            changes = await reviewed.changes()
+            if not (changes.diff or changes.untracked):
+                return review.ReviewVerdict((), "There are no changes to review.", changes.unread)
+            await self._secrets.refresh(changes.diff)
+            shown = replace(changes, diff=self._secrets.redactor.redact(changes.diff))
+            tokens = min(window.usable // 4, _MAX_DIFF_TOKENS)
+            task = review.brief(target, shown, tokens * BYTES_PER_TOKEN)
+        verdict = review.read_verdict(await self._ask_reviewer(task))
+        findings = await reviewed.placed(verdict.findings, changes.paths())
+        return review.ReviewVerdict(review.ranked(findings), verdict.summary, changes.unread)
+
+    async def _ask_reviewer(self, task: str) -> str:
         turn = self._turn
         role = role_named(self._roles, "reviewer")
         role = replace(
             role, sandbox_mode="read-only", model=turn.settings.config.review_model or role.model
         )
         reviewer = await self._team.run_and_wait(turn, role, task, review.VERDICT_SCHEMA)
-        if reviewer.status != "completed":
+        if reviewer.summary.status != "completed":
             # This raises if a limit stopped the reviewer, so the turn ends as usual at a limit.
             turn.sampler.budget.next_step(0)
-            raise TriodeError(f"The review failed: {reviewer.message}")
-        return review.read_verdict(reviewer.message, turn.config.cwd)
-
-    async def _task(self, target: ReviewTarget, window: Window) -> str | None:
-        if isinstance(target, Custom):
-            if not target.instructions.strip():
-                raise TriodeError("Say what to review.")
-            return target.instructions
-        changes = await self._changes(target)
-        tokens = min(window.usable // 4, _MAX_DIFF_TOKENS)
-        if changes.diff or changes.untracked:
-            return review.brief(target, changes, tokens * BYTES_PER_TOKEN)
-        return None
-
-    async def _changes(self, target: ReviewTarget) -> review.Changes:
-        config = self._turn.config
-        git = sandboxed_git(self._sandboxes, config.settings, config.cwd, "read-only")
-        [root] = await git.lines("rev-parse", "--show-toplevel")
-        hidden = hidden_in(Path(root), config.permissions)
-        paths = [":/", *(f":(top,exclude,literal){name}" for name in hidden)]
-        git = await git.without_filters()
-        revisions = await _revisions(git, target)
-        diff = await git("diff", *_PLAIN, "--no-relative", *revisions, "--", *paths)
-        listing = ("ls-files", "--others", "--exclude-standard", "--", *paths)
-        untracked = [] if isinstance(target, Commit) else await git.lines(*listing)
-        await self._secrets.refresh(diff)
-        diff = self._secrets.redactor.redact(diff)
-        return review.Changes(f"git diff {' '.join(revisions)}", diff, untracked)
-
-
-async def _revisions(git: SandboxedGit, target: ReviewTarget) -> list[str]:
-    """With one revision, the other side of the diff is the working tree."""
-    match target:
-        case Commit(sha):
-            commit = await _require_commit(git, sha)
-            return [await git.commit(f"{commit}~") or await git.empty_tree(), commit]
-        case BaseBranch(branch):
-            fork = await git("merge-base", "HEAD", await _require_commit(git, branch), otherwise="")
-            if not fork:
-                raise TriodeError(f"HEAD shares no history with {branch}. Is the clone shallow?")
-            return [fork.strip()]
-    return [await git.commit("HEAD") or await git.empty_tree()]
-
-
-async def _require_commit(git: SandboxedGit, name: str) -> str:
-    if commit := await git.commit(name) or await git.commit(f"origin/{name}"):
-        return commit
-    raise TriodeError(f"There is no branch or commit {name!r} in this repository.")
+            failure = TriodeError(f"The review failed: {reviewer.summary.message}")
+            failure.reason = reviewer.error.reason if reviewer.error else "error"
+            raise failure
+        return reviewer.summary.message

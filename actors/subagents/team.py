@@ -102,7 +102,7 @@ class Team:
 
     async def run_and_wait(
         self, turn: Turn, role: Role, task: str, schema: dict[str, Any]
-    ) -> AgentSummary:
+    ) -> SubAgent:
         """Has a new agent do a task for triode itself, such as a review, and shows its commands."""
         numbered = (f"{ROOT}/{role.name}_{n}" for n in range(1, len(self._agents) + 2))
         agent = self._create_agent(turn, next(p for p in numbered if p not in self._agents), role)
@@ -114,7 +114,7 @@ class Team:
         config = replace(parent.settings.config, agents=AgentLimits(max_depth=0))
         alone = replace(parent, settings=replace(parent.settings, config=config))
         await self._run(turn, agent, alone, None, schema)
-        return agent.summary
+        return agent
 
     def send(self, turn: Turn, target: str, text: str) -> tuple[str, bool]:
         """Returns the receiver's path, and whether it is running."""

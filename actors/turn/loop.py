@@ -33,7 +33,7 @@ from triode.actors.turn.inbox import PendingInput
 from triode.actors.turn.resources import SessionResources
 from triode.actors.turn.response import Response
 from triode.actors.turn.turn import Turn
-from triode.pipeline.errors import TriodeError, explained
+from triode.pipeline.errors import SchemaMismatch, TriodeError, explained
 from triode.pipeline.history import ToolResult
 from triode.pipeline.limits import LimitReached, Repeats
 from triode.pipeline.prompt import context, notes
@@ -127,7 +127,7 @@ async def run_steps(session: SessionResources, turn: Turn) -> None:
         if turn.inbox.has_input or (problem := _schema_mismatch(turn)) is None:
             return
         if not may_repair:
-            raise TriodeError(f"The answer does not match the output schema: {problem}")
+            raise SchemaMismatch(f"The answer does not match the output schema: {problem}")
         may_repair = False
         await journal.add_history(notes.schema_mismatch(problem))
 

@@ -21,8 +21,11 @@ from triode.actors.undo.restore import without_repositories
 from triode.actors.undo.store import DIFF, read_log
 from triode.actors.undo.workspace import Workspace, coverage
 from triode.pipeline.config.settings import Settings
+from triode.pipeline.diffs import changed_files
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.undo.diff import FileChange, file_diffs, net_changes, of_files, within_budget
+from triode.pipeline.json_text import valid_unicode
+from triode.pipeline.protocol.diffs import ChangedFile
+from triode.pipeline.undo.diff import FileChange, net_changes, of_files, within_budget
 from triode.pipeline.undo.steps import UNKNOWN, Edit, State, Step, is_file, is_folder
 
 _NEVER_SHOWN = re.compile(rf"/(\.git|{DEPENDENCIES})(/|\Z)")
@@ -35,7 +38,8 @@ class Conclusion(Struct, frozen=True):
     steps: list[Step]
     uncovered: list[str]
     diff: str = ""
-    files: int = 0  # How many changed, including those that are too large for the diff.
+    # Without hunks, and including those that are too large for the diff. None if git failed.
+    files: tuple[ChangedFile, ...] | None = None
 
     def unsaved(self) -> list[str]:
         """The paths that undo cannot bring back. Ask after the store has made room."""
@@ -72,9 +76,20 @@ async def conclude(
         chosen = await _in_thread(_readable, within_budget(shown, workspace.limits.max_file_bytes))
         diff = await git_diff(chosen, root, plain_git(settings, folder), folder)
         replace_file(folder / DIFF, diff.encode(), sync=False)
-        files = len(file_diffs(diff)) + len(shown) - len(chosen)
-        return Conclusion(steps, log.uncovered, diff, files)
+        in_diff = {(change.origin, change.path) for change in chosen}
+        files = [replace(file, hunks="") for file in changed_files(diff)]
+        files += (_named(c, root) for c in shown if (c.origin, c.path) not in in_diff)
+        return Conclusion(steps, log.uncovered, diff, tuple(files))
     return Conclusion(steps, log.uncovered)
+
+
+def _named(change: FileChange, root: str) -> ChangedFile:
+    origin, path = (valid_unicode(each[len(root) + 1 :]) for each in (change.origin, change.path))
+    if not change.after:
+        return ChangedFile(origin, "delete")
+    if not change.before:
+        return ChangedFile(path, "add")
+    return ChangedFile(path, old_path=origin if origin != path else None)
 
 
 def _file_changes(steps: list[Step], root: str) -> list[FileChange]:

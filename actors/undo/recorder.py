@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 _UNNOTICED_SECONDS = 0.5
 # After an interrupt, this is how long the turn's end may take. The next undo does what is left.
 _PATIENCE_SECONDS = 1.5
+_LISTED_FILES = 20_000
 _NAMED_PATHS = 5
 
 
@@ -139,6 +140,8 @@ class TurnRecorder:
             await self._journal.warn(f"This turn cannot be undone in full. {self._unrecorded}")
         if spec and conclusion:
             await self._store(Path(os.fsdecode(spec.folder)), conclusion, has_changes)
+        if has_changes or self._unrecorded:
+            await self._show_diff(conclusion)
 
     @cached_property
     def _root(self) -> Path:
@@ -210,7 +213,6 @@ class TurnRecorder:
 
     async def _store(self, folder: Path, conclusion: "Conclusion", has_changes: bool) -> None:
         from triode.actors.undo.store import UndoStore, remove_journal
-        from triode.pipeline.undo.diff import shortened
 
         journal, limit = self._journal, self._settings.config.undo.max_store_bytes
         if not has_changes:
@@ -228,7 +230,15 @@ class TurnRecorder:
                 f"fits in undo.max_store_bytes ({limit:,}), and outside the sandbox no file that "
                 "is ignored or over undo.max_file_bytes."
             )
-        if conclusion.files:
-            await self._secrets.refresh(diff := shortened(conclusion.diff))
-            shown = journal.redactor.redact(diff)
-            await journal.record(DiffUpdated(*journal.ids, shown, conclusion.files))
+
+    async def _show_diff(self, conclusion: "Conclusion | None") -> None:
+        from triode.pipeline.undo.diff import shortened
+
+        journal, files = self._journal, conclusion and conclusion.files
+        is_known = files is not None and not self._unrecorded
+        if is_known and not files:
+            return
+        await self._secrets.refresh(diff := shortened(conclusion.diff) if conclusion else "")
+        count, shown = len(files or ()), journal.redactor.redact(diff)
+        listed = files if is_known and count <= _LISTED_FILES else None
+        await journal.record(DiffUpdated(*journal.ids, shown, count, listed))

@@ -2,12 +2,22 @@
 
 from typing import Any
 
-from triode.pipeline.errors import TriodeError
+from triode.pipeline.errors import Reason, TriodeError
 from triode.pipeline.limits import LimitReached
 from triode.pipeline.protocol.notifications import TurnErrored
 from triode.pipeline.protocol.threads import LIMIT_REACHED, TurnError
-from triode.pipeline.sampling import Failed, Retrying
+from triode.pipeline.sampling import Failed, FailureKind, Retrying
 
+_REASONS: dict[FailureKind, Reason] = {
+    "overflow": "context_window",
+    "auth": "unauthorized",
+    "quota": "quota",
+    "rate": "rate_limit",
+    "server": "provider_error",
+    "connection": "connection",
+    "request": "bad_request",
+    "refusal": "refusal",
+}
 _ERROR_INFO = {
     "overflow": "contextWindowExceeded",
     "auth": "unauthorized",
@@ -22,17 +32,19 @@ class ModelFailed(TriodeError):
     def __init__(self, failure: Failed) -> None:
         super().__init__(failure.message)
         self.failure = failure
+        self.reason = _REASONS[failure.kind]
 
 
 def turn_error(error: TriodeError) -> TurnError:
+    info: str | dict[str, Any] = "other"
     match error:
         case LimitReached():
-            return TurnError(str(error), LIMIT_REACHED)
+            info = LIMIT_REACHED
         case ModelFailed(failure=Failed(kind="connection") as failure):
-            return TurnError(str(error), _disconnected(failure.status))
+            info = _disconnected(failure.status)
         case ModelFailed():
-            return TurnError(str(error), _ERROR_INFO.get(error.failure.kind, "other"))
-    return TurnError(str(error))
+            info = _ERROR_INFO.get(error.failure.kind, "other")
+    return TurnError(str(error), info, reason=error.reason)
 
 
 def retrying(thread_id: str, turn_id: str, wait: Retrying) -> TurnErrored:

@@ -168,6 +168,9 @@ class Finding(WireStruct):
     file: str
     line: int
     body: str
+    path: str = ""  # The file again, but from the repository's root. Empty if there is none.
+    # How much of the place exists in what was reviewed.
+    found: Literal["line", "file", "nothing"] = "line"
 
 
 class EnteredReviewMode(WireStruct, tag="enteredReviewMode"):
@@ -179,6 +182,8 @@ class ExitedReviewMode(WireStruct, tag="exitedReviewMode"):
     id: str
     review: str  # The report, which follows as a message too.
     findings: tuple[Finding, ...] | None = None  # Ours. Unset if the review did not finish.
+    summary: str = ""  # Ours: the reviewer's verdict.
+    unread: tuple[str, ...] = ()  # Ours: changed files that the sandbox hid from the reviewer.
 
 
 class ImageView(WireStruct, tag="imageView"):

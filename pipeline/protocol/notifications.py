@@ -3,6 +3,7 @@
 from collections import deque
 
 from triode.pipeline.protocol.base import Notification
+from triode.pipeline.protocol.diffs import ChangedFile
 from triode.pipeline.protocol.items import Change, CommandExecution, ThreadItem
 from triode.pipeline.protocol.threads import (
     BackgroundJob,
@@ -178,6 +179,8 @@ class DiffUpdated(TurnEvent):
     method = "turn/diff/updated"
     diff: str
     files: int = 0  # Ours: how many changed, including those that are too large for the diff.
+    # Ours: those files, without hunks. None if the turn may have changed others, or very many.
+    changes: tuple[ChangedFile, ...] | None = None
 
 
 class TurnWaiting(TurnEvent):

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from triode.pipeline.config.choices import ApprovalPolicy
 from triode.pipeline.config.schema import Effort, Mode, Reviewer
+from triode.pipeline.errors import Reason
 from triode.pipeline.protocol.base import WireStruct
 from triode.pipeline.protocol.items import AgentMessage, ThreadItem
 
@@ -16,6 +17,7 @@ class TurnError(WireStruct):
     message: str
     codex_error_info: str | dict[str, Any] = "other"
     additional_details: str | None = None
+    reason: Reason = "error"  # Ours
 
 
 class Turn(WireStruct):

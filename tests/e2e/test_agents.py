@@ -74,7 +74,7 @@ def test_review_prints_findings_as_text_and_as_json(harness, model):
     model.always(json.dumps({"findings": [FINDING], "summary": "One fault."}))
     assert "- [P1] Off by one — `f:1`" in harness.run("review").stdout
     events = harness.run("exec", "review", "--json", "-", input="Only the locking").stdout
-    assert items_in(events, "review")[0]["findings"] == [FINDING]
+    assert items_in(events, "review")[0]["findings"] == [FINDING | {"path": "f", "found": "line"}]
     assert model.requests[-1].texts()[-1] == "Only the locking"
 
 

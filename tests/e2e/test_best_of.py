@@ -60,6 +60,7 @@ def test_the_smallest_change_that_passes_the_check_wins(harness):
     [ranked] = (event["attempts"] for event in events if event["type"] == "best_of.ranked")
     assert [each["model"] for each in ranked] == ["short", "long", "cheat", "idle"]
     assert (events[-2]["item"]["text"], events[-1]["type"]) == ("short", "turn.completed")
+    assert events[-1]["changed_files"]
     assert contents(harness.work, skip=".git") == before | {"answer": b"42\n"}
     assert harness.git("branch", "--list").split() == []  # There is no commit yet.
     assert len(harness.git("worktree", "list").splitlines()) == 1 + 3  # The idle one's is gone.

@@ -24,10 +24,14 @@ def codex_program():
 def node_script(package):
     """The entry point of an npm package."""
     need("node")
+    return node_file(f"{package}/dist/index.js")
+
+
+def node_file(name):
     modules = os.getenv("TRIODE_TEST_NODE_MODULES")
-    if not (modules and (script := Path(modules, package, "dist/index.js")).exists()):
-        pytest.skip(f"needs {package} in TRIODE_TEST_NODE_MODULES")
-    return script
+    if not (modules and (file := Path(modules, name)).exists()):
+        pytest.skip(f"needs {name} in TRIODE_TEST_NODE_MODULES")
+    return file
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import best_of, items, notifications, requests
 from triode.pipeline.protocol.base import Notification
 from triode.pipeline.protocol.best_of import Attempt, BestOf
+from triode.pipeline.protocol.diffs import ChangedFile
 from triode.pipeline.protocol.threads import Turn
 from triode.pipeline.protocol.worktrees import WorktreeChanges, WorktreeRead
 from triode.pipeline.text import spelled_line
@@ -32,6 +33,7 @@ class Attempts:
         self._client = client
         self._report = report
         self._refuse = refuse
+        self.merged: tuple[ChangedFile, ...] = ()
         # By attempt: its turn, and the last event of each kind that tells how that ended.
         self._turns: dict[str, Turn] = {}
         self._endings: dict[str, dict[type, Notification]] = defaultdict(dict)
@@ -138,13 +140,14 @@ class Attempts:
 
     async def _merge(self, ended: BestOf, attempt: Attempt) -> None:
         name = attempt.name
-        if conflicts := conflict_lines(await self._read(attempt)):
+        if conflicts := conflict_lines(changes := await self._read(attempt)):
             self._report("\n".join(conflicts))
             raise TriodeError(
                 f"{name} conflicts with what you have changed meanwhile, so nothing was merged. "
                 f"To merge it anyway: triode worktree merge --with-conflicts {name}"
             )
         merged = await self._client.call(best_of.BestOfMerge(ended.id, name))
+        self.merged = changes.files
         if attempt.files:
             lines = [*merged_lines(merged), f"Merged {name}. `triode undo` takes it back."]
             event = {"type": "worktree.merged", "name": name, "paths": merged.paths}

@@ -8,9 +8,11 @@ from msgspec.structs import asdict
 from triode.pipeline.json_text import encode_lines, valid_unicode
 from triode.pipeline.protocol import items, notifications
 from triode.pipeline.protocol.base import Notification
+from triode.pipeline.protocol.diffs import ChangedFile
 from triode.pipeline.protocol.goals import GoalUpdated
 from triode.pipeline.protocol.requests import ThreadOpened
 from triode.pipeline.protocol.threads import TokenCounts
+from triode.ui.exec.ending import EndReason, Tally
 from triode.ui.exec.run import ExecView
 from triode.ui.text import printable
 
@@ -84,16 +86,25 @@ class JsonEvents(ExecView):
         if event:
             self.stdout += encode_lines([event])
 
-    def succeeded(self, answer: str | None) -> None:
+    def succeeded(self, answer: str | None, reason: EndReason, tally: Tally) -> None:
         self._item("item.completed", _PLAN, self._plan)
-        self._emit("turn.completed", usage={name: getattr(self._total, name) for name in _USAGE})
+        self._emit("turn.completed", **self._ending(reason, tally))
 
-    def failed(self, reason: str) -> None:
-        reason = valid_unicode(reason)
+    def failed(self, message: str, reason: EndReason, tally: Tally) -> None:
+        message = valid_unicode(message)
         self._item("item.completed", _PLAN, self._plan)
-        self._emit("error", message=reason, will_retry=False)
-        self._emit("turn.failed", error={"message": reason})
-        self.stderr += f"Error: {printable(reason)}\n".encode()
+        self._emit("error", message=message, will_retry=False)
+        self._emit("turn.failed", error={"message": message}, **self._ending(reason, tally))
+        self.stderr += f"Error: {printable(message)}\n".encode()
+
+    def _ending(self, reason: EndReason, tally: Tally) -> dict[str, Any]:
+        """These are fields of Codex's last events, since scripts take those for the last line."""
+        return {
+            "usage": {name: getattr(self._total, name) for name in _USAGE},
+            "reason": reason,
+            "cost": tally.cost,
+            "changed_files": tally.changes and [_changed(file) for file in tally.changes],
+        }
 
     def _item(self, kind: str, key: str, fields: dict[str, Any] | None) -> None:
         if fields is None:
@@ -138,7 +149,12 @@ def _fields(item: items.ThreadItem) -> dict[str, Any] | None:
                 "status": _status(item.status),
             }
         case items.ExitedReviewMode() if item.findings is not None:
-            return {"type": "review", "findings": item.findings}
+            return {
+                "type": "review",
+                "findings": item.findings,
+                "summary": item.summary,
+                "unread": item.unread,
+            }
         case items.McpToolCall(result=result):
             return {
                 "type": "mcp_tool_call",
@@ -152,6 +168,11 @@ def _fields(item: items.ThreadItem) -> dict[str, Any] | None:
         case items.WebSearch():
             return {"type": "web_search", "query": item.query}
     return None
+
+
+def _changed(file: ChangedFile) -> dict[str, str]:
+    moved = {"old_path": file.old_path} if file.old_path else {}
+    return {"path": file.path, "kind": file.kind, **moved}
 
 
 def _status(status: items.Status) -> str:

@@ -14,6 +14,7 @@ from triode.pipeline.protocol.overrides import MODES
 from triode.pipeline.protocol.requests import ThreadOpened
 from triode.pipeline.protocol.threads import TokenUsage
 from triode.pipeline.text import spelled_line, spelled_out
+from triode.ui.exec.ending import EndReason, Tally
 from triode.ui.exec.run import ExecView
 from triode.ui.text import one_line, printable, printable_output, printable_prose
 from triode.ui.wording import (
@@ -83,7 +84,7 @@ class PlainProgress(ExecView):
                 self._print(printable_prose(steps), "cyan")
             case notifications.TokenUsageUpdated(token_usage=usage):
                 self._usage = usage
-            case notifications.DiffUpdated(diff=diff, files=files):
+            case notifications.DiffUpdated(diff=diff, files=files) if files:
                 added, removed = diff_stats(diff)
                 self._changed = f"{files} file{'s' * (files != 1)} changed (+{added} -{removed}) · "
             case AgentUpdated(agent=agent):
@@ -102,17 +103,17 @@ class PlainProgress(ExecView):
     def report(self, text: str, event: dict[str, Any] | None = None) -> None:
         self._print(text)
 
-    def succeeded(self, answer: str | None) -> None:
+    def succeeded(self, answer: str | None, reason: EndReason, tally: Tally) -> None:
         self._totals()
         self._print(self._plan_hint, "cyan")
         if answer is not None:
             shown = printable_prose(answer) if self._answer_to_terminal else answer
             self.stdout += f"{shown}\n".encode()
 
-    def failed(self, reason: str) -> None:
+    def failed(self, message: str, reason: EndReason, tally: Tally) -> None:
         self._release_message()
         self._totals()
-        self._print(f"Error: {reason}", "red")
+        self._print(f"Error: {message}", "red")
 
     def _release_message(self) -> None:
         self._print(printable_prose(self._held_message))

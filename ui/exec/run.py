@@ -18,11 +18,13 @@ However a turn ends, the view is given exactly one ending, `succeeded` or `faile
     1         It failed, output was lost, or triode met an internal error on the way.
     2         The command line was wrong.
     3         The turn met a limit, or its check kept failing.
+    4         A review found what `--fail-on` names.
     128 + n   Signal n interrupted it.
 """
 
 import math
 import os
+import re
 import signal
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -59,6 +61,7 @@ from triode.pipeline.protocol.requests import ThreadOpened
 from triode.pipeline.protocol.threads import LIMIT_REACHED, GoalTerms, Turn
 from triode.pipeline.protocol.worktrees import WorktreeCreate
 from triode.pipeline.worktrees import kept_work_text
+from triode.ui.exec.ending import EndReason, Tally
 from triode.ui.opening import Opening
 from triode.ui.threads import find_thread
 
@@ -87,14 +90,14 @@ class ExecView(ABC):
         """Tells of what happens around the turn: in words, and perhaps as an event for programs."""
 
     @abstractmethod
-    def succeeded(self, answer: str | None) -> None: ...
+    def succeeded(self, answer: str | None, reason: EndReason, tally: Tally) -> None: ...
 
     @abstractmethod
-    def failed(self, reason: str) -> None: ...
+    def failed(self, message: str, reason: EndReason, tally: Tally) -> None: ...
 
 
 class AnswerFile:
-    """The file of `-o`.
+    """The file of `-o` or `--format`.
 
     triode writes it with the user's rights, often in a folder where the model can write too. It
     therefore refuses a path that has become a link to somewhere else since the start.
@@ -119,6 +122,34 @@ class AnswerFile:
         return self._path
 
 
+class ReviewOutput(Struct, frozen=True):
+    """What to make of a review's findings."""
+
+    printed: str = "text"  # The format for standard output.
+    files: tuple[tuple[str, AnswerFile], ...] = ()  # Each with its format.
+    fail_on: int | None = None
+
+
+class RunnerLog(trio.abc.SendStream):
+    """Standard error under GitHub Actions, whose runner obeys commands that it finds there.
+
+    Progress quotes the model and its commands, so whatever looks like such a command gets a space.
+    """
+
+    def __init__(self, stream: trio.abc.SendStream) -> None:
+        self._stream = stream
+
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        text = re.sub(r"(?m)^[^\S\n]*:(?=:)|##(?=\[)", r"\g<0> ", bytes(data).decode())
+        await self._stream.send_all(text.encode())
+
+    async def wait_send_all_might_not_block(self) -> None:
+        await self._stream.wait_send_all_might_not_block()
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+
 class ExecTask(Struct, frozen=True):
     """Everything that the command line says about the turn to run."""
 
@@ -134,6 +165,7 @@ class ExecTask(Struct, frozen=True):
     attempts: tuple[str | None, ...] = ()  # For `--best-of`, the model of each.
     merges_best: bool = True
     answers: trio.abc.ReceiveStream | None = None  # The terminal at which the user chooses one.
+    review_output: ReviewOutput = ReviewOutput()
 
     def start(self, thread_id: str) -> requests.TurnStart:
         images = (items.LocalImageInput(str(path)) for path in self.images)
@@ -170,6 +202,7 @@ class _Run:
         self._scope = trio.CancelScope()
         self._signal: signal.Signals | None = None
         self._interrupt: Callable[[], Awaitable[object]] | None = None
+        self._tally = Tally()
         self._met_internal_error = False
         self._saw_agent_worktree = False
 
@@ -180,11 +213,12 @@ class _Run:
                 turn = await self._run_with_client(task)
                 return self._finish(turn, task) if turn else 0
         except click.UsageError as error:
-            self._view.failed(error.message)
+            self._view.failed(error.message, "bad_arguments", self._tally)
             return error.exit_code
         except Exception as raised:
             closed = isinstance(first_cause(raised), trio.BrokenResourceError)
-            self._view.failed("standard output was closed" if closed else str(explained(raised)))
+            failure = TriodeError("standard output was closed") if closed else explained(raised)
+            self._view.failed(str(failure), failure.reason, self._tally)
             return 1
         return self._interrupted()
 
@@ -244,9 +278,7 @@ class _Run:
             self._view.report(left_out_warning(worktree) or "", event)
         try:
             has_turn = task.prompt or task.review
-            return opened, await self._run_turn(
-                client, opened.thread.id, task
-            ) if has_turn else None
+            return opened, await self._run_turn(client, opened, task) if has_turn else None
         finally:
             if worktree:
                 self._view.report(f"To bring its work back: triode worktree merge {worktree.name}")
@@ -269,8 +301,13 @@ class _Run:
         async with trio.open_nursery() as nursery, reported:
             nursery.start_soon(write)
             attempts = Attempts(client, report, self._refuse)
+            self._tally.cost = None
             ended = await attempts.run(task.start(""), task.attempts)
+            costs = [each.cost for each in ended.attempts if each.tokens]
+            self._tally.cost = None if None in costs else sum(filter(None, costs))
+            self._tally.changes = None  # A merge that fails may have changed some files.
             opened, turn, ending = await attempts.settle(ended, task.answers, task.merges_best)
+        self._tally.changes = attempts.merged
         self._view.opened(opened)
         for event in ending:
             self._view.show(event)
@@ -280,7 +317,8 @@ class _Run:
         self._met_internal_error |= mentions_internal_error(warning.message)
         self._view.show(warning)
 
-    async def _run_turn(self, client: Client, thread_id: str, task: ExecTask) -> Turn:
+    async def _run_turn(self, client: Client, opened: ThreadOpened, task: ExecTask) -> Turn:
+        thread_id = opened.thread.id
         await self._write()
         started = await (
             client.call(extensions.ReviewStart(thread_id, task.review))
@@ -296,6 +334,7 @@ class _Run:
                     case ThreadEvent() if event.thread_id != thread_id:
                         pass
                     case TurnCompleted(turn=turn) if turn.id == started.turn.id:
+                        self._tally.end_turn(is_stored=bool(opened.thread.path))
                         return turn
                     case ThreadWarning():
                         self._warn(event)
@@ -305,6 +344,7 @@ class _Run:
                         self._saw_agent_worktree = True
                         self._view.show(event)
                     case _:
+                        self._tally.add(event, started.turn.id)
                         self._view.show(event)
             await self._write()
 
@@ -330,17 +370,25 @@ class _Run:
         if turn.status == "completed":
             if task.answer_file:
                 task.answer_file.write(turn.answer or "")
-            self._view.succeeded(turn.answer)
-            return 1 if self._met_internal_error else 0
+            answer, objection = turn.answer, ""
+            if review := self._tally.review:
+                answer, objection = _publish(review, task.review_output)
+                self._view.report(objection and f"The review did not pass: {objection}")
+            reason: EndReason = "findings" if objection else "completed"
+            if self._met_internal_error:
+                reason = "internal_error"
+            self._view.succeeded(answer, reason, self._tally)
+            return {"completed": 0, "findings": 4}.get(reason, 1)
         if task.answer_file:
             task.answer_file.create()
         if turn.error is None:
             return self._interrupted()
-        self._view.failed(turn.error.message)
+        self._view.failed(turn.error.message, turn.error.reason, self._tally)
         return 3 if turn.error.codex_error_info == LIMIT_REACHED else 1
 
     def _interrupted(self) -> int:
-        self._view.failed(f"interrupted by {self._signal.name}" if self._signal else "interrupted")
+        message = f"interrupted by {self._signal.name}" if self._signal else "interrupted"
+        self._view.failed(message, "interrupted", self._tally)
         return 128 + self._signal if self._signal else 1
 
     async def _write(self) -> None:
@@ -352,6 +400,16 @@ class _Run:
                 await self._stderr.send_all(progress)
         if output:
             await self._stdout.send_all(output)
+
+
+def _publish(review: items.ExitedReviewMode, output: ReviewOutput) -> tuple[str | None, str]:
+    """Writes the review's files. Returns what to print, and any reason to fail the run."""
+    from triode.ui.exec.findings import FORMATS, why_it_fails
+
+    for name, file in output.files:
+        file.write(FORMATS[name](review))
+    printed = FORMATS[output.printed](review).removesuffix("\n")
+    return printed or None, "" if output.fail_on is None else why_it_fails(review, output.fail_on)
 
 
 async def _going_on_with_goal(client: Client, thread_id: str, task: ExecTask) -> ExecTask:

@@ -253,7 +253,7 @@ class GoalKeeper(Extension):
             raise await self._over_budget(goal)
         if reason := self._why_to_stop(turn.config.settings.config.max_checks):
             await self._change(status="blocked")
-            raise LimitReached(f"`{check}` still fails: {reason}")
+            raise LimitReached("check_failed", f"`{check}` still fails: {reason}")
         failed = f"The check failed: {check}\n{result.output.rstrip()}"
         return goals.progress_note(goal, failed, self._progress.warning, changed)
 
@@ -267,7 +267,7 @@ class GoalKeeper(Extension):
     async def _over_budget(self, goal: Goal) -> TriodeError:
         await self._change(status="budgetLimited")
         reason = f"the goal has used its budget of {goal.token_budget:,} tokens"
-        return LimitReached(reason, "raise the budget to go on")
+        return LimitReached("max_tokens", reason, "raise the budget to go on")
 
     async def _remember_tests(self) -> None:
         """Notes how the check's tests are before the model can change them."""

@@ -168,7 +168,7 @@ async def test_a_review_is_read_only_ranked_and_known_to_the_next_turn(harness, 
             "priority": 0,
             "title": "Wrong",
             "file": str(harness.work / "f"),
-            "line": 3,
+            "line": 1,
             "body": "No.",
         },
     ]
@@ -184,7 +184,7 @@ async def test_a_review_is_read_only_ranked_and_known_to_the_next_turn(harness, 
     assert "-old\n+new" in asked.text and "fresh.py" in asked.text and "earlier" not in asked.text
     assert asked.body["model"] == "critic"
     assert not (harness.work / "made").exists() and (harness.work / "f").read_text() == "new\n"
-    report = "Not yet.\n\n- [P0] Wrong — `f:3`\n  No.\n\n- [P2] Slow — `fresh.py:1`\n  A loop."
+    report = "Not yet.\n\n- [P0] Wrong — `f:1`\n  No.\n\n- [P2] Slow — `fresh.py:1`\n  A loop."
     assert turn.items[0].text == report == thread.items(items.ExitedReviewMode)[0].review
     assert report in scripts.last("root").text
     assert [item.script for item in thread.items(items.CommandExecution)] == ["touch made"]

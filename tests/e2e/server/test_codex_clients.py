@@ -78,14 +78,17 @@ const thread = codex.startThread(options);
 const first = await thread.run("Make hello.txt");
 const again = codex.resumeThread(thread.id, options);
 const second = await again.run("Count.", {outputSchema: JSON.parse(schema)});
+let end;
+for await (end of (await again.runStreamed("Stream.")).events);
 const failure = await again.run("Fail.").catch(error => error.message);
-console.log(JSON.stringify({first, second, failure}));
+console.log(JSON.stringify({first, second, end, failure}));
 """
 
 
 def test_the_typescript_sdk(harness, model):
     sdk = node_script("@openai/codex-sdk")
-    model.script(run("echo hello | tee hello.txt"), "Made it.", '{"n": 3}', http_error(400, "No."))
+    model.script(run("echo hello | tee hello.txt"), "Made it.", '{"n": 3}')
+    model.script(run("rm hello.txt"), "Gone.", http_error(400, "No."))
     node = ["node", "--input-type=module", "-e", TYPESCRIPT, sdk, TRIODE, json.dumps(ANSWER)]
     told = json.loads(subprocess.check_output(node, cwd=harness.work, env=harness.env, timeout=60))
 
@@ -93,6 +96,7 @@ def test_the_typescript_sdk(harness, model):
     assert told["first"]["items"][0]["aggregated_output"] == "hello\n"
     assert told["first"]["usage"]["input_tokens"] > 0
     assert json.loads(told["second"]["finalResponse"]) == {"n": 3}
+    assert told["end"]["changed_files"] == [{"path": "hello.txt", "kind": "delete"}]
     assert "No." in told["failure"]
     assert "Made it." in model.requests[2].text
 

@@ -33,9 +33,18 @@ from triode.ui.cli.piped import read_prompt
 from triode.ui.cli.prompt_group import PromptGroup
 from triode.ui.exec.events import JsonEvents
 from triode.ui.exec.progress import PlainProgress
-from triode.ui.exec.run import NO_PROMPT, AnswerFile, ExecTask, ExecView, run_task
+from triode.ui.exec.run import (
+    NO_PROMPT,
+    AnswerFile,
+    ExecTask,
+    ExecView,
+    ReviewOutput,
+    RunnerLog,
+    run_task,
+)
 from triode.ui.opening import Opening
 
+_PRIORITIES = ("P0", "P1", "P2", "P3")
 _FILE = click.Path(dir_okay=False, path_type=Path)
 exec_options = together(
     flag("--json", "--experimental-json", "json", is_flag=True, help="Print events as JSON Lines."),
@@ -102,6 +111,17 @@ def fork(arguments: tuple[str, ...]) -> None:
 @click.option("--base", metavar="BRANCH", help="All since this branch and HEAD parted.")
 @click.option("--commit", metavar="SHA", help="One commit.")
 @click.option("--title", help="With --commit: its title.")
+@flag(
+    "--fail-on",
+    type=click.Choice(_PRIORITIES, case_sensitive=False),
+    help="Exit with 4 if a finding is this urgent, or more.",
+)
+@flag(
+    "--format",
+    multiple=True,
+    metavar="FORMAT[=FILE]",
+    help="Print the findings, or write them to FILE: text, markdown, json, sarif or github.",
+)
 @exec_options
 def review(
     prompt: str | None, uncommitted: bool, base: str | None, commit: str | None, title: str | None
@@ -142,7 +162,8 @@ def _run(
     piped = (
         sys.stdin is not None and "no_stdin" not in given and (prompt == "-" or reads_by_default)
     )
-    stdout, stderr = StandardOutput(1), StandardOutput(2)
+    stdout, log = StandardOutput(1), StandardOutput(2)
+    stderr = RunnerLog(log) if os.getenv("GITHUB_ACTIONS") else log
 
     async def prepare() -> ExecTask:
         caller = current_caller()
@@ -170,6 +191,7 @@ def _run(
             models,
             merges_best=not given.keys() & {"choose", "worktree"},
             answers=StandardInput() if "choose" in given and os.isatty(0) else None,
+            review_output=_review_output(given) if target else ReviewOutput(),
         )
 
     sys.exit(trio.run(run_task, prepare, view, stdout, stderr))
@@ -190,6 +212,29 @@ def _attempts(given: dict[str, Any], is_plain: bool) -> tuple[str | None, ...]:
     if len(models := tuple(named) * given.get("best_of", 1)) > MAX_ATTEMPTS:
         raise click.UsageError(f"That makes {len(models)} attempts; the most is {MAX_ATTEMPTS}.")
     return tuple(models)
+
+
+def _review_output(given: dict[str, Any]) -> ReviewOutput:
+    from triode.ui.exec.findings import FORMATS
+
+    printed, files = [], []
+    for name, to_file, path in (value.partition("=") for value in given.get("format", ())):
+        if name not in FORMATS:
+            raise click.UsageError(
+                f"There is no format {name!r}. Choose from {', '.join(FORMATS)}."
+            )
+        if not to_file:
+            printed.append(name)
+        elif os.path.isdir(path or "."):
+            raise click.UsageError(f"--format {name}={path} must name a file, not a folder.")
+        else:
+            files.append((name, AnswerFile(Path(path))))
+    if len(printed) + ("json" in given) > 1:
+        raise click.UsageError(
+            "Standard output takes one format, or --json. Write others with --format FORMAT=FILE."
+        )
+    fail_on = _PRIORITIES.index(given["fail_on"]) if "fail_on" in given else None
+    return ReviewOutput(printed[0] if printed else "text", tuple(files), fail_on)
 
 
 def _view(given: dict[str, Any]) -> ExecView:

@@ -25,6 +25,11 @@ class Queue:
     def _inputs(self) -> dict[str, InputRecord]:
         return self._journal.state.queue
 
+    @property
+    def has_turn(self) -> bool:
+        """Whether a message is first. A command holds up the rest until a client takes it."""
+        return bool(self._inputs) and not self.find(None).is_command
+
     def listing(self) -> tuple[QueuedSubmission, ...]:
         return tuple(map(_submission, self._inputs.values()))
 
@@ -52,10 +57,12 @@ class Queue:
                 if len(self._inputs) >= MAX_QUEUED:
                     raise TriodeError(f"the queue is full: it holds {MAX_QUEUED} messages")
                 received = await read_input(request.input, cwd, request.client_user_message_id)
+                received = replace(received, is_command=request.is_command)
             case queue.QueueUpdate():
-                old = self.find(request.queued_submission_id).typed
-                received = await read_input(request.input, cwd, old.client_id)
-                received = replace(received, typed=replace(received.typed, id=old.id))
+                old = self.find(request.queued_submission_id)
+                received = await read_input(request.input, cwd, old.typed.client_id)
+                typed = replace(received.typed, id=old.typed.id)
+                received = replace(received, typed=typed, is_command=old.is_command)
             case queue.QueueDelete():
                 rest = tuple(key for key in self._inputs if key != request.queued_submission_id)
                 return QueueOrderRecord(rest), queue.Deleted(len(rest) < len(self._inputs))
@@ -68,4 +75,4 @@ class Queue:
 
 def _submission(received: InputRecord) -> QueuedSubmission:
     typed = received.typed
-    return QueuedSubmission(typed.id, typed.client_id or "", typed.content)
+    return QueuedSubmission(typed.id, typed.client_id or "", typed.content, received.is_command)

@@ -10,6 +10,7 @@ class QueuedSubmission(WireStruct):
     id: str
     client_user_message_id: str
     input: tuple[Input, ...]
+    is_command: bool = False  # Ours: it is for a front end to run, and never goes to the model.
 
 
 class Queued(WireStruct):
@@ -20,6 +21,7 @@ class QueueAdd(SessionRequest[Queued]):
     method = "thread/queue/add"
     client_user_message_id: str
     input: tuple[Input, ...]
+    is_command: bool = False  # Ours
 
 
 class QueueList(SessionRequest[Page[QueuedSubmission]]):

@@ -80,6 +80,7 @@ class InputRecord(TranscriptLine, tag="input"):
     # Its turn ended before the model read it, and clients were shown it as part of that turn.
     shown: bool = False
     context: Layers | None = None  # What the client attached, if it said anything about that.
+    is_command: bool = False  # Only in the queue: a front end's command, which starts no turn.
 
     def erasures(self) -> "list[tuple[Record, Record]]":
         """Each form in which it may have been written, and the empty one that replaces it."""

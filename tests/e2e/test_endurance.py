@@ -21,6 +21,9 @@ async def test_random_interruptions_leak_nothing_and_lose_nothing(harness, seed)
         "kill in a merge",
         "compaction",
         "check",
+        "queue start",
+        "queue update",
+        "queue reorder",
     )
     assert [kind for kind in kinds if not stress.counts[kind]] == []
 

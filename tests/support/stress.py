@@ -1,4 +1,4 @@
-"""A seeded stress test: interrupts, steers, goals, hang-ups and kills at random in one thread."""
+"""A seeded stress test of one thread: interrupts, steers, the queue, goals, hang-ups and kills."""
 
 import itertools
 import json
@@ -30,7 +30,8 @@ from tests.support.rpc import serving
 from tests.support.trees import contents, write, write_tree
 from tests.support.waiting import wait_until
 from triode.actors.server.client import Question
-from triode.pipeline.protocol import items, notifications, requests
+from triode.pipeline.errors import TriodeError
+from triode.pipeline.protocol import items, notifications, queue, requests
 from triode.pipeline.protocol.goals import GoalUpdated, ThreadGoalClear, ThreadGoalGet
 from triode.pipeline.protocol.questions import Approval
 from triode.pipeline.protocol.threads import GoalTerms
@@ -51,6 +52,7 @@ class StressTest:
         self.thread_id = self.worktree = None
         self.shown = set()  # Every message that a client was told is complete.
         self.typed = Counter()
+        self.commands = set()  # The ids of those in the queue.
         self.goal = None  # As clients were last told of it.
         self._kills = itertools.cycle([self._kill_exec, self._kill_server])
         self._model_random = random.Random(-seed)
@@ -97,13 +99,15 @@ class StressTest:
             self.thread_id = thread.id
             worktree = await self._enter_worktree(thread) if self.counts["kill"] % 3 == 1 else None
             await self._check_goal_was_kept(thread)
-            for _ in range(ROUNDS_PER_SESSION - 2):
+            await self._empty_queue(thread)
+            for _ in range(ROUNDS_PER_SESSION - 3):
                 await self._round(thread, self.random.choice(["interrupt", "interrupt", "steer"]))
                 thread.check_items_are_paired()
                 assert not self.harness.processes("sleep")
             if worktree:
                 await self._merge(thread, worktree)
             await self._round(thread, "hang up")
+            await self._edit_queue(thread)
         assert trio.lowlevel.current_statistics().tasks_living == tasks
         self.shown |= {item.text for item in thread.items(items.AgentMessage) if item.text}
         self.counts["check"] += sum(item.is_check for item in thread.items(items.CommandExecution))
@@ -174,6 +178,53 @@ class StressTest:
             else:
                 await thread.call(requests.TurnInterrupt(thread.id, thread.turn_id))
 
+    async def _edit_queue(self, thread):
+        """A turn may be running or not, so any message may leave the queue between two edits."""
+        rng, added = self.random, {}
+        for is_command in rng.sample([False, False, False, True], 4):
+            text = "/status" if is_command else self._new_prompt()
+            add = queue.QueueAdd(thread.id, text, (items.TextInput(text),), is_command)
+            key = (await thread.call(add)).queued_submission.id
+            if is_command:
+                self.commands.add(key)
+            else:
+                added[key] = text
+        updated, deleted = rng.sample(list(added), 2)
+        with suppress(TriodeError):
+            text = f"{added[updated]}, edited"
+            await thread.call(queue.QueueUpdate(thread.id, updated, (items.TextInput(text),)))
+            self.typed.update({text: 1, added[updated]: -1})
+            self.counts["queue update"] += 1
+        if (await thread.call(queue.QueueDelete(thread.id, deleted))).deleted:
+            self.typed[added[deleted]] -= 1
+        order = [each.id for each in await self._queued(thread)]
+        with suppress(TriodeError):
+            await thread.call(queue.QueueReorder(thread.id, tuple(rng.sample(order, len(order)))))
+            self.counts["queue reorder"] += 1
+
+    async def _empty_queue(self, thread):
+        """As a front end does, and with interrupts. The last turn may still be running."""
+        self.counts["round"] += 1
+        while waiting := await self._queued(thread):
+            if (first := waiting[0]).is_command:
+                assert (await thread.call(queue.QueueDelete(thread.id, first.id))).deleted
+                self.commands.remove(first.id)
+                continue
+            with suppress(TriodeError):  # It has followed the last turn by itself.
+                await thread.call(queue.QueueStart(thread.id, first.id))
+                self.counts["queue start"] += 1
+            event = await thread.next(object)
+            if isinstance(event, Question):
+                event.reply.send(Approval("accept"))
+            elif isinstance(event, notifications.TurnEvent) and self.random.random() < 0.2:
+                with suppress(TriodeError):  # That turn has ended.
+                    await thread.call(requests.TurnInterrupt(thread.id, event.turn_id))
+
+    async def _queued(self, thread):
+        waiting = (await thread.call(queue.QueueList(thread.id))).data
+        assert {each.id for each in waiting if each.is_command} == self.commands
+        return waiting
+
     async def _type(self, thread, goal=None):
         await thread.start(self._new_prompt(), goal=goal)
 
@@ -199,6 +250,11 @@ class StressTest:
             for _ in range(self.random.randrange(12)):
                 if rpc.seen("turn/completed") or "id" in rpc.read():
                     break  # Nothing more may come: the turn is over, or waits for an approval.
+            if self.random.random() < 0.5:
+                queued = {"input": [{"type": "text", "text": self._new_prompt()}]}
+                rpc.call(
+                    "thread/queue/add", threadId=self.thread_id, clientUserMessageId="", **queued
+                )
             second = rpc.start(self.thread_id, self._new_prompt())
             server.process.kill()
         self.counts["kill after steering"] += first == second
@@ -218,6 +274,9 @@ class StressTest:
         async with drive(self.harness, resume=self.thread_id) as thread:
             await self._check_goal_was_kept(thread)
             await thread.call(ThreadGoalClear(thread.id))
+            for each in await self._queued(thread):
+                assert (await thread.call(queue.QueueDelete(thread.id, each.id))).deleted
+                self.typed[each.input[0].text] -= not each.is_command
             assert (await thread.turn("killed")).status == "completed"
             read = await thread.call(requests.ThreadRead(thread.id, include_turns=True))
         stored = [item for turn in read.thread.turns for item in turn.items]

@@ -52,6 +52,20 @@ async def test_it_waits_after_an_interrupt_and_is_stored_but_not_forked(harness,
     assert model.requests[-1].texts("user")[-1] == "later"
 
 
+async def test_a_command_holds_up_the_rest_until_a_client_takes_it(harness, model):
+    model.script("ok")
+    async with drive(harness) as thread:
+        await thread.turn("go")
+        await thread.call(queue.QueueAdd(thread.id, "", (TextInput("/new"),), is_command=True))
+        await add(thread, "later")
+    async with drive(harness, resume=thread.id) as thread:
+        first, second = (await thread.call(queue.QueueList(thread.id))).data
+        assert (first.is_command, second.is_command) == (True, False)
+        with pytest.raises(TriodeError, match="that is a command"):
+            await thread.call(queue.QueueStart(thread.id))
+    assert len(model.requests) == 1
+
+
 async def test_what_a_hook_blocks_is_erased_from_the_stored_queue(harness, model):
     hook = '{hooks = [{type = "command", command = "! grep -q SECRET || exit 2"}]}'
     harness.configure(f"hooks.UserPromptSubmit = [{hook}]")

@@ -1,0 +1,85 @@
+"""Whose settings a thread has, since several clients may share it."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from triode.actors.subagents.manager import SubAgents
+from triode.actors.turn.resources import SessionResources
+from triode.actors.turn.setup import (
+    TurnSetup,
+    apply_config,
+    changed_caller,
+    resolve_config,
+    thread_settings,
+)
+from triode.actors.worktrees.use import WorktreeUse
+from triode.pipeline.config.settings import Caller
+from triode.pipeline.errors import TriodeError
+from triode.pipeline.protocol.threads import ThreadSettings
+from triode.pipeline.transcript.settings import to_remember
+from triode.pipeline.turn_config import TurnConfig
+
+
+class Configuration:
+    """The settings of a thread's next turn. It holds the lock of the worktree that they name."""
+
+    def __init__(self, session: SessionResources, subagents: SubAgents, caller: Caller) -> None:
+        self._session = session
+        self._subagents = subagents
+        self._worktree_use = WorktreeUse()
+        # The client that sent the latest request, with the settings that it has changed since.
+        self.caller = caller
+        self._caller_key = ""
+        self._other_callers: dict[str, Caller] = {}
+
+    def close(self) -> None:
+        self._worktree_use.close()
+
+    def switch_to(self, caller: Caller | None) -> None:
+        """Callers share the thread and its folder, but not each other's keys or rights."""
+        if caller is None:
+            return
+        if (key := repr(replace(caller, defaults={}))) != self._caller_key:
+            self._other_callers[self._caller_key] = self.caller
+            self._caller_key = key
+            self.caller = replace(self._other_callers.pop(key, caller), cwd=self.caller.cwd)
+        if caller.defaults != self.caller.defaults:
+            self.caller = replace(self.caller, defaults=caller.defaults)
+
+    async def changed(
+        self, overrides: dict[str, Any], cwd: str | None, is_switch: bool = False
+    ) -> Caller:
+        return await changed_caller(self._session, self.caller, overrides, cwd, is_switch)
+
+    async def change(
+        self, caller: Caller, in_use: TurnSetup | None
+    ) -> tuple[TurnConfig, TurnSetup]:
+        """Returns what the caller's next turn will have, and what is in use now."""
+        if not in_use:
+            setup = await self.set_up(caller)
+            return setup.config, setup
+        chosen, _ = await resolve_config(self._session, caller)
+        self.caller = caller
+        return chosen, in_use
+
+    async def set_up(self, caller: Caller) -> TurnSetup:
+        """Applies the caller's settings, so it is called only between turns."""
+        config, model = await resolve_config(self._session, caller)
+        role_warnings = self._subagents.configure(config.settings)
+        setup = await apply_config(self._session, config, model, self._subagents)
+        self._worktree_use.move_to(caller.cwd, caller.home)
+        self.caller = caller  # Only now, so that no bad setting is kept.
+        return replace(setup, warnings=(*setup.warnings, *role_warnings))
+
+    def refuse_plan_mode(self, caller: Caller) -> None:
+        if thread_settings(caller, self._session.journal.state).config.collaboration_mode == "plan":
+            raise TriodeError("plan mode can change nothing, so it cannot work on a goal")
+
+    async def remember_folder(self, now: ThreadSettings) -> None:
+        """A thread that has left a worktree must not be resumed there, nor seem to be using it."""
+        stored = self._session.journal.state.settings
+        if stored and stored.cwd != now.cwd:
+            await self._session.journal.record(
+                to_remember(stored, self.caller, now.model_provider, now.model)
+            )

@@ -1,0 +1,96 @@
+"""Turns that begin with no message. Each has a task in place of the model's steps."""
+
+import math
+from functools import partial
+from typing import Any
+
+from triode.actors.control.scheduler import Scheduler, acknowledge
+from triode.actors.subagents.manager import SubAgents
+from triode.actors.system.channels import Reply
+from triode.actors.turn.inbox import PendingInput
+from triode.actors.turn.resources import SessionResources
+from triode.actors.turn.turn import Turn
+from triode.pipeline.errors import TriodeError
+from triode.pipeline.goals import check_terms
+from triode.pipeline.prompt import notes
+from triode.pipeline.protocol import goals, requests
+from triode.pipeline.protocol.base import Empty
+from triode.pipeline.protocol.extensions import ReviewStart, ReviewStarted
+from triode.pipeline.protocol.worktrees import WorktreeMerge
+from triode.pipeline.transcript.reader import turn_of
+
+
+class Tasks:
+    def __init__(
+        self, session: SessionResources, subagents: SubAgents, scheduler: Scheduler
+    ) -> None:
+        self._session = session
+        self._subagents = subagents
+        self._scheduler = scheduler
+
+    async def check(self, script: str, reply: Reply[Any]) -> None:
+        results: list[goals.CheckResult | TriodeError] = [TriodeError("the check was interrupted")]
+
+        async def check(_: Turn) -> None:
+            try:
+                results.append(await turn.run_check(script))
+            except TriodeError as error:
+                results.append(error)
+
+        async def once_ended() -> goals.CheckResult:
+            await turn.ended.wait()
+            if isinstance(result := results[-1], TriodeError):
+                raise result
+            return result
+
+        check_terms(None, script, None)
+        await self._scheduler.require_idle()
+        await self._scheduler.start(turn := await self._scheduler.new_turn(), check)
+        self._scheduler.answer_later(reply, once_ended)
+
+    async def shell_command(self, request: requests.ThreadShellCommand, reply: Reply[Any]) -> None:
+        """Runs the user's `!` command in the running turn, or in one that asks no model."""
+        script = request.command
+        seconds = math.inf if request.timeout_ms is None else max(request.timeout_ms, 0) / 1000
+
+        async def start(turn: Turn) -> None:
+            def tell_model(output: str) -> None:
+                turn.inbox.fulfil(PendingInput(notes.user_command(script, output)))
+
+            turn.inbox.expect()
+            run = self._session.tools.shell.run_for_user
+            turn.nursery.start_soon(run, turn.call_context(), script, seconds, tell_model)
+
+        if turn := await self._scheduler.running():
+            reply.send(Empty())
+            await start(turn)
+        else:
+            await self._scheduler.start(
+                await self._scheduler.new_turn(), start, acknowledge(reply, Empty())
+            )
+
+    async def compact(self, focus: str | None, reply: Reply[Any]) -> None:
+        async def compact(_: Turn) -> None:
+            await self._session.context_window.compact_now(focus)
+
+        await self._scheduler.require_idle()
+        await self._scheduler.start(
+            await self._scheduler.new_turn(), compact, acknowledge(reply, Empty())
+        )
+
+    async def review(self, request: ReviewStart, reply: Reply[Any]) -> None:
+        async def review(turn: Turn) -> None:
+            await self._subagents.review(turn, request.target, self._session.context_window.size)
+
+        await self._scheduler.require_idle()
+        turn = await self._scheduler.new_turn()
+        started = ReviewStarted(turn_of(turn.began), self._session.journal.thread_id)
+        await self._scheduler.start(turn, review, acknowledge(reply, started))
+
+    async def merge(self, request: WorktreeMerge, reply: Reply[Any]) -> None:
+        from triode.actors.turn.merging import MergeTurn
+
+        await self._scheduler.require_idle()
+        turn, merge = await self._scheduler.new_turn(), MergeTurn(request)
+        await self._scheduler.start(turn, merge.run)
+        self._scheduler.answer_later(reply, partial(merge.result, turn))

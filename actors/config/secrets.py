@@ -1,5 +1,7 @@
 """Gathers the secrets that a thread could come across, and keeps its redactor up to date."""
 
+import hashlib
+import json
 import os
 import re
 import threading
@@ -14,9 +16,10 @@ from weakref import WeakSet
 import trio
 from msgspec.structs import replace
 
-from triode.actors.system.files import locked, replace_file, resolved
+from triode.actors.system.files import locked, private_folder, replace_file, resolved
 from triode.actors.system.project_root import original_of
 from triode.pipeline.config.settings import Settings
+from triode.pipeline.errors import TriodeError
 from triode.pipeline.redaction import Redactor
 from triode.pipeline.sandbox.environment import secrets_in_settings
 from triode.pipeline.secrets import (
@@ -32,6 +35,8 @@ _MAX_FILE_BYTES = 2**18
 _MAX_FOLDERS = 20_000
 _FEW_FOLDERS = 32  # Up to this many are checked after every call, without a worker thread.
 _SEARCH_SHARE = 0.01  # With more folders, searching takes at most this share of the time.
+_SLOW_SECONDS = 0.02  # A first search that takes longer is stored for the project's next thread.
+_KEEP_SECONDS = 30 * 24 * 3600
 _CLOCK_TICK_NS = 20 * 10**6
 _NOT_SEARCHED = {".git", "node_modules", "site-packages", "__pycache__", ".cache", ".venv", "venv"}
 
@@ -49,6 +54,7 @@ class Secrets:
 
     def __init__(self, home: Path) -> None:
         self.redactor = Redactor(cache(partial(_hash_key, home)))
+        self._home = home
         self._settings: Settings | None = None
         self._variables: Mapping[str, str] = {}
         self._files: dict[str, _Reader] = {}
@@ -98,7 +104,7 @@ class Secrets:
     async def prepare(self) -> None:
         """Call before something runs, so that its live output is covered."""
         if self._searched != self._roots:
-            await self._search()
+            await self._search(only_if_new=True)
         self._read_changed_files()
 
     async def refresh(self, *texts: str) -> None:
@@ -132,16 +138,20 @@ class Secrets:
                     self._add(read(path))
                 self._file_stamps[path] = stamp
 
-    async def _search(self) -> None:
+    async def _search(self, only_if_new: bool = False) -> None:
         if self._searched == self._roots and len(self._folders) <= _FEW_FOLDERS:
             with suppress(OSError):
                 if all(stamp == _stamp(folder) for folder, stamp in self._folders.items()):
                     return
         async with self._searching:
+            if only_if_new and self._searched == self._roots:  # The early search has just ended.
+                return
             roots, began = set(self._roots), time.monotonic()
             folders = dict.fromkeys(map(str, roots)) | self._folders
+            is_plain = self._folders or self._originals  # A copy of a project is soon deleted.
+            find = _find_env_files if is_plain else partial(_find_from_cache, self._home)
             self._folders, found = await trio.to_thread.run_sync(
-                _find_env_files, folders, abandon_on_cancel=True
+                find, folders, abandon_on_cancel=True
             )
             for original in map(_shared_search, list(self._originals)):
                 found += await trio.to_thread.run_sync(original.env_files, abandon_on_cancel=True)
@@ -193,22 +203,47 @@ def _stamp(path: str) -> _Stamp:
     return (status.st_ino, status.st_ctime_ns, status.st_size) if is_old_enough else None
 
 
+def _find_from_cache(home: Path, roots: dict[str, _Stamp]) -> tuple[dict[str, _Stamp], list[str]]:
+    """Goes on from an earlier process's search, so that a large project is listed only once."""
+    name = hashlib.sha256(ascii(sorted(roots)).encode()).hexdigest()[:16]
+    path, known, earlier = home / "cache" / "env-files-v1" / f"{name}.json", {}, []
+    with suppress(OSError, ValueError, TypeError):
+        rows, paths = json.loads(path.read_bytes())
+        known = {folder: stamp and tuple(stamp) for folder, stamp in rows}
+        earlier = list(filter(os.path.lexists, paths))
+    began = time.monotonic()
+    folders, found = _find_env_files(roots | known)
+    if known and len(folders) >= _MAX_FOLDERS:  # The nearest folders must be the ones that count.
+        known, (folders, found) = {}, _find_env_files(roots)
+    found = list(dict.fromkeys(earlier + found))
+    with suppress(OSError, TriodeError):
+        if len(folders) >= _MAX_FOLDERS:
+            path.unlink()
+        elif folders != known and time.monotonic() - began >= _SLOW_SECONDS:
+            private_folder(path.parent)
+            replace_file(path, json.dumps([[*folders.items()], found]).encode(), sync=False)
+            for other in path.parent.iterdir():
+                if other.stat().st_mtime < time.time() - _KEEP_SECONDS:
+                    other.unlink()
+    return folders, found
+
+
 def _find_env_files(before: dict[str, _Stamp]) -> tuple[dict[str, _Stamp], list[str]]:
     """Lists only the folders that are new or have changed, nearest first."""
     waiting, folders, found = deque(before), dict[str, _Stamp](), []
     while waiting and len(folders) < _MAX_FOLDERS:
         folder = waiting.popleft()
         with suppress(OSError):
-            folders[folder] = stamp = _stamp(folder)
-            if stamp and stamp == before.get(folder):
-                continue
-            with os.scandir(folder) as entries:
-                for entry in entries:
-                    if entry.is_dir(follow_symlinks=False):
-                        if entry.name not in _NOT_SEARCHED and entry.path not in before:
-                            waiting.append(entry.path)
-                    elif is_env_file(entry.name):
-                        found.append(entry.path)
+            stamp, folders[folder] = _stamp(folder), None
+            if not stamp or stamp != before.get(folder):
+                with os.scandir(folder) as entries:
+                    for entry in entries:
+                        if entry.is_dir(follow_symlinks=False):
+                            if entry.name not in _NOT_SEARCHED and entry.path not in before:
+                                waiting.append(entry.path)
+                        elif is_env_file(entry.name):
+                            found.append(entry.path)
+            folders[folder] = stamp  # Only now, so that a failed listing is tried again.
     return folders, found
 
 

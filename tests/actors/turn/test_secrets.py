@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 
 import msgspec
 import pytest
@@ -17,6 +18,7 @@ from tests.support.oauth_server import GuardedServer
 from tests.support.requirements import need
 from tests.support.secrets import made_up, pieces_shown, placeholders, private_key
 from tests.support.trees import write, write_tree
+from triode.actors.config import secrets
 from triode.actors.config.secrets import Secrets
 from triode.actors.server.client import Question, open_client
 from triode.actors.storage.log import _LogFile
@@ -127,8 +129,8 @@ def test_the_token_of_an_mcp_sign_in_is_known(harness, model):
 
 
 def test_the_log_is_redacted(tmp_path):
-    secrets = Secrets(tmp_path)
-    secrets.add_key(A)
+    found = Secrets(tmp_path)
+    found.add_key(A)
     line = _LogFile(tmp_path / "log", delay=True).format(logging.makeLogRecord({"msg": f"a {A}"}))
     assert line == f"a {placeholders(line)[0]}"
 
@@ -269,3 +271,25 @@ async def test_both_are_told_once_which_variables_are_withheld(harness, model):
     assert model.requests[-1].text.count(": DB, FROM_PROFILE_TOKEN, OPENAI_API_KEY, SSHPASS.") == 1
     assert model.requests[-1].outputs[0] == "9 32\n"
     assert not pieces_shown(everything(harness), A, B, C, D)
+
+
+async def test_a_stored_search_lists_only_changed_folders_and_misses_no_file(
+    config_dirs, monkeypatch
+):
+    async def hides(value):
+        return value not in (await secrets.redactor_for(settings)).redact(value)
+
+    monkeypatch.setattr(secrets, "_SLOW_SECONDS", 0)
+    monkeypatch.setattr(secrets, "_CLOCK_TICK_NS", -1)
+    settings, listed, scandir = config_dirs.load(), [], os.scandir
+    work = settings.caller.cwd
+    write_tree(work, {"same/.env": f"TOKEN={A}", "changed/f": ""})
+    assert await hides(A)
+    stamp = (work / "changed").stat().st_ctime_ns
+    write_tree(work, {"same/.env": f"TOKEN={B}", "changed/new/.env": f"TOKEN={C}"})
+    while (work / "changed").stat().st_ctime_ns == stamp:  # The clock is coarse.
+        os.utime(work / "changed")
+    monkeypatch.setattr(os, "scandir", lambda path: listed.append(path) or scandir(path))
+    assert await hides(B) and await hides(C) and str(work / "same") not in listed
+    write(next(settings.caller.home.glob("cache/env-files-v1/*")), "[1")
+    assert await hides(C)

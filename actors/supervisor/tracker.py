@@ -40,7 +40,7 @@ Action = Literal[
 # So many small files are copied as the command left them, for a merge with what the user saves
 # before the turn's end. All others are copied then.
 _MAX_COPIES, _MAX_COPY_BYTES = 200, 2**20
-# A file that stays open may hold a save of the user's, so such files have this much room besides.
+# So much is saved of files that a command has kept open, when it then removes or overwrites them.
 _MAX_HELD_BYTES = 64 * 2**20
 _SOON_SECONDS, _LATER_SECONDS = 0.005, 0.25
 _FEW = 16  # With more unsettled files than this, they are looked at only now and then.
@@ -63,7 +63,7 @@ class _Written:
         self.saved = saved
         self.settled: tuple[int, int, int] | None = None
         self.is_closing_unknown = False  # Then only the command's end settles it.
-        self.is_held = False  # Whether the watching thread has found it still open.
+        self.is_held = False  # Whether the watching thread found it open, and there is no copy.
 
 
 class WriteTracker:
@@ -150,8 +150,9 @@ class WriteTracker:
     ) -> None:
         if action == "truncate":
             action, own = "write", self._unsettled.get(identity(old)) if old else None
-            if old and old.st_size and own and own.path == place.path and self._fits(own, old):
-                self._settle_early(place, old)  # This keeps what is about to be cut off.
+            if old and old.st_size and own and own.path == place.path:  # noqa: SIM102
+                if self._may_copy(own, old) or self._is_worth_saving(own, old):
+                    self._settle_early(place, old)  # So that what is cut off is kept.
         # It comes from a scratch folder, or was opened with O_TMPFILE and has no name yet.
         if action == "link" and not (other and other.st_nlink):
             action, source = "create", None
@@ -204,7 +205,9 @@ class WriteTracker:
             self._settle_early(place, old)
         own = self._files.get(key)
         if own and (own.path, own.settled, old.st_nlink) == (place.path, _stamp(old), 1):
-            return OWN
+            if not self._is_worth_saving(own, old):
+                return OWN
+            self._held_bytes_left -= old.st_size
         # An open file can still be written after it has lost its name.
         by_link = action != "write" and not (may_be_open and old.st_nlink == 1)
         try:
@@ -341,22 +344,25 @@ class WriteTracker:
                 self._journal.discard(file.saved, status.st_size)
             self._journal.defer(("untouched", file.change))
         else:
-            copy = self._copy(file, place, status) if self._fits(file, status) else None
+            copy = self._copy(file, place, status) if self._may_copy(file, status) else None
+            file.is_held = file.is_held and not copy
             self._journal.defer(("settled", file.change, fields_of(place, status, copy)))
         # A change to a file with several names shows under all, so no two are ever joined.
         if is_untouched or status.st_nlink > 1 or (file.old and file.old.st_nlink > 1):
             self._files.pop(key, None)
         file.settled = _stamp(status)
 
-    def _fits(self, file: _Written, status: os.stat_result) -> bool:
-        """Whether settling it now would keep a copy."""
+    def _is_worth_saving(self, file: _Written, status: os.stat_result) -> bool:
+        """Whether it stayed open, so that what seems the command's own may be the user's."""
+        fits = 0 < status.st_size <= self._held_bytes_left
+        return file.is_held and fits and not self._journal.is_generated(file.path)
+
+    def _may_copy(self, file: _Written, status: os.stat_result) -> bool:
         fits = self._copies_left > 0 and status.st_size <= _MAX_COPY_BYTES
-        fits = fits or (file.is_held and status.st_size <= self._held_bytes_left)
         return fits and not self._journal.is_generated(file.path)
 
     def _copy(self, file: _Written, place: Place, status: os.stat_result) -> str | None:
-        self._copies_left = max(self._copies_left - 1, 0)
-        self._held_bytes_left -= status.st_size * file.is_held
+        self._copies_left -= 1
         with suppress(OSError):
             return self._journal.save(f"{file.change}.after", place, status, by_link=False)
         return None

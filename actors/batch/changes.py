@@ -1,21 +1,40 @@
-"""The diff of what happened in a run's copy."""
+"""The diff of what happened in a run's copy, and how a copy is made ready for a diff's check."""
 
+import os
+import re
 import shutil
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
+import trio
+
+from triode.actors.batch import files
+from triode.actors.extensions.goals.watched import counted_parts, is_runner_setting
 from triode.actors.sandbox.folder import SessionFolder
-from triode.actors.system.git import Git
+from triode.actors.system.files import resolved
+from triode.actors.system.git import Git, GitError
+from triode.actors.system.trees import make_folder, matching, remove_tree
 from triode.actors.worktrees.snapshots import Snapshots
+from triode.pipeline.batch.grading import FilePatch, file_patches
+from triode.pipeline.errors import TriodeError
+from triode.pipeline.json_text import valid_unicode
 
 MAX_CHANGED_BYTES = 32 * 2**20
+_NEVER_NEEDED = {".git", "node_modules", ".venv", "__pycache__", ".tox", ".hypothesis", ".cache"}
+_NEVER_NEEDED |= {".pytest_cache", ".mypy_cache", ".ruff_cache"}
 
 
 class Changes:
     """Uses the base checkout's repository, never the `.git` that the model could change."""
 
     def __init__(self, git: Git, base: Path, tree: str, root: Path, folder: SessionFolder) -> None:
-        self._baseline = tree
-        git = git.with_env(
+        self.tree = self._baseline = tree
+        self._base = base.parent
+        self._root = root
+        self._stamp = folder.temp / "baseline"
+        self._is_as_base = True
+        self._git = git = git.with_env(
             GIT_DIR=base, GIT_INDEX_FILE=folder.temp / "index", GIT_OBJECT_DIRECTORY=folder.spill
         )
         self._snapshots = Snapshots(git, root)
@@ -24,13 +43,131 @@ class Changes:
         # The copy keeps its mtime, by which git decides whether it can trust the files' mtimes.
         shutil.copy2(base / "index", folder.temp / "index")
 
-    async def set_baseline(self) -> None:
-        """Leaves what has changed so far out of the diff."""
-        if (await self._snapshots.stage()).any:
-            self._baseline = await self._snapshots.git.write_tree()
+    async def set_baseline(self, was_set_up: bool) -> None:
+        """Leaves what has changed so far out of the diff. Submodules become plain folders."""
+        self._is_as_base = not was_set_up
+        links = []
+        if (self._root / ".gitmodules").exists():
+            entries = await self._git.paths("ls-files", "--stage")
+            links = [entry.partition(b"\t")[2] for entry in entries if entry.startswith(b"160000")]
+            await self._snapshots.git.forget(links)
+        if (was_set_up or links) and ((await self._snapshots.stage()).any or links):
+            self._baseline = await self._git.write_tree()
+        self._stamp.touch()
 
     async def diff(self) -> tuple[bytes, list[str]]:
         """Returns the patch, and the files left out of it as too large or unreadable."""
         staged = await self._snapshots.stage(MAX_CHANGED_BYTES)
-        patch = await self._snapshots.diff(self._baseline, "--binary") if staged.any else b""
-        return patch, staged.left_out
+        return await self._staged_patch() if staged.any else b"", staged.left_out
+
+    async def ignored(self, patch: bytes) -> tuple[list[str], bytes]:
+        """The files that were written but that git ignores, also packed unless they are large."""
+        patched = {part.path for part in file_patches(patch)}
+        try:
+            touched = files.touched_files(self._root, self._since, _NEVER_NEEDED)
+            if paths := await trio.to_thread.run_sync(lambda: set(touched) - patched):
+                paths -= set(map(os.fsdecode, await self._git.paths("ls-files")))
+        except OSError:
+            return [], b""
+        with suppress(OSError, TriodeError):
+            return sorted(paths), files.pack(self._root, paths) if paths else b""
+        return sorted(paths), b""
+
+    async def reset_to(self, patch: bytes, cwd: Path) -> bool:
+        """Makes this a clean copy with the patch, much faster than a new one. False if it can't."""
+        if not self._is_as_base:
+            return False
+        try:
+            for part in file_patches(patch):  # A file in a moved folder seems untouched.
+                if resolved((file := self._root / part.path).parent) == file.parent:
+                    remove_tree(file)
+            await trio.to_thread.run_sync(files.restore, self._root, self._base, self._since)
+            make_folder(cwd)
+            await self.apply(patch)
+        except (OSError, TriodeError, RecursionError):
+            return False
+        return True
+
+    async def apply(self, patch: bytes) -> None:
+        if not patch:
+            return
+        try:
+            listing = await self._snapshots.git(
+                "apply", "--whitespace=nowarn", "--apply", "--numstat", "-z", stdin=patch
+            )
+        except GitError as error:
+            raise TriodeError(f"the patch does not apply to a clean copy ({error})") from None
+        for entry in listing.split(b"\0"):
+            files.forget_bytecode(self._root / os.fsdecode(entry.split(b"\t", 2)[-1]))
+
+    async def add_ignored(self, patch: bytes, packed: bytes) -> bytes:
+        """Applies the patch and writes the ignored files. Returns one patch that does both."""
+        names = [os.fsencode(name) for name in files.names_in(packed)]
+        if present := [name for name in names if (self._root / os.fsdecode(name)).is_file()]:
+            await self._snapshots.add(present)
+            self._baseline = await self._git.write_tree()
+        await self.apply(patch)
+        files.lay_over(self._root, packed)
+        await self._snapshots.stage()
+        await self._snapshots.add(names)
+        return await self._staged_patch()
+
+    async def doubts(self, patch: bytes, check: str, cwd: Path, hidden: bytes) -> list[str]:
+        """How the applied patch could get past the check without doing the task."""
+        replaced = set(files.names_in(hidden))
+        parts = {
+            os.path.relpath(self._root / part.path, cwd): part
+            for part in file_patches(patch)
+            if part.path not in replaced
+        }
+        doubts = [
+            f"{part.path} is a link out of the repository"
+            for part in parts.values()
+            if not resolved(self._root / part.path).is_relative_to(self._root)
+        ]
+        for path, pattern in counted_parts(check, cwd, parts) if parts else ():
+            part = parts.get(path)
+            is_new_test = part and part.kind == "added" and not is_runner_setting(path)
+            if part and not is_new_test and await self._differs(part, pattern):
+                doubts.append(f"the diff {part.kind} {part.path}, which the check relies on")
+        return [valid_unicode(doubt) for doubt in dict.fromkeys(doubts)]
+
+    def lay_over(self, packed: bytes) -> None:
+        files.lay_over(self._root, packed)
+
+    def take(self, pattern: Path) -> Iterator[bytes]:
+        """Reads and deletes the copy's files that match."""
+        for path in sorted(matching(Path(os.path.normpath(pattern)))):
+            if resolved(path) == path and path.is_relative_to(self._root) and path.is_file():
+                if path.stat().st_size <= MAX_CHANGED_BYTES:
+                    yield path.read_bytes()
+                path.unlink()
+
+    @property
+    def _since(self) -> int:
+        return self._stamp.stat().st_ctime_ns
+
+    async def _staged_patch(self) -> bytes:
+        """Always UTF-8, so that JSON can carry it: a file in another encoding counts as binary."""
+        patch = await self._snapshots.diff(self._baseline, "--binary")
+        if _is_utf8(patch):
+            return patch
+        all_binary = Snapshots(self._git.configured("core.bigFileThreshold=0"), self._root)
+        binary = await all_binary.diff(self._baseline, "--binary")
+        pairs = zip(file_patches(patch), file_patches(binary), strict=True)
+        return b"".join(plain.text if _is_utf8(plain.text) else safe.text for plain, safe in pairs)
+
+    async def _differs(self, part: FilePatch, pattern: str) -> bool:
+        """Whether the patch changes what `pattern` finds in the file."""
+        before = after = b""
+        if part.kind != "added":
+            before = await self._git("cat-file", "blob", f"{self._baseline}:{part.path}")
+        if (file := self._root / part.path).is_symlink():
+            return True
+        with suppress(OSError):
+            after = file.read_bytes()
+        return re.findall(pattern.encode(), before) != re.findall(pattern.encode(), after)
+
+
+def _is_utf8(data: bytes) -> bool:
+    return data.decode(errors="replace").encode() == data

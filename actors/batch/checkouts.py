@@ -16,6 +16,7 @@ import trio
 from msgspec import Struct
 from msgspec.structs import replace
 
+from triode.actors.batch.answers import withhold
 from triode.actors.batch.changes import Changes
 from triode.actors.config.load import find_project
 from triode.actors.sandbox.folder import SessionFolder
@@ -151,6 +152,7 @@ class BaseCheckouts:
         else:
             await _commit_folder(git, source)
         await git("reset", "--quiet", "--hard", commit or "HEAD")
+        await withhold(git, source.withheld)
         return BaseCheckout(folder, commit, await git.write_tree())
 
     async def _fetch(self, into: Path, location: str, revision: str) -> str:

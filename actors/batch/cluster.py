@@ -7,14 +7,14 @@ scheduler's queues, so the machines need no disk or port in common.
 import logging
 import math
 import uuid
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Set
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import trio
 
-from triode.actors.batch.processes import SHUTDOWN_SECONDS, AttachWorker
+from triode.actors.batch.processes import SHUTDOWN_SECONDS
 from triode.pipeline.errors import TriodeError, explained
 from triode.pipeline.protocol.base import Transport
 
@@ -28,6 +28,7 @@ except ImportError:
 _POLL_SECONDS = 1
 # With no heartbeat for this long, a worker assumes that the batch was killed and stops its runs.
 _LEASE_SECONDS = 60
+_JOINING_SECONDS = 20
 _HEARTBEAT, _END = b"beat", b"end"
 
 
@@ -86,7 +87,7 @@ class Cluster:
     def __init__(
         self,
         work: Callable[[Transport], Awaitable[None]],
-        attach: AttachWorker,
+        attach: Callable[[str, Transport], Awaitable[None]],
         print_status: Callable[[str], None],
     ) -> None:
         self._work = work
@@ -109,6 +110,14 @@ class Cluster:
         finally:
             with trio.move_on_after(SHUTDOWN_SECONDS, shield=True):
                 await _blocking(client.close)
+
+    async def wait_for_workers(self, attached: Set[str]) -> None:
+        """Until one is `attached`, and the others that are there have had time to follow."""
+        while not attached:  # noqa: ASYNC110
+            await trio.sleep(0.05)
+        with trio.move_on_after(_JOINING_SECONDS):
+            while self._workers - self._failed - attached:  # noqa: ASYNC110
+                await trio.sleep(0.05)
 
     async def _poll_workers(self, client: Any, nursery: trio.Nursery) -> set[str]:
         try:
@@ -148,7 +157,7 @@ class Cluster:
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(_send_heartbeats, transport, is_running)
-                await self._attach(transport)
+                await self._attach(worker, transport)
                 nursery.cancel_scope.cancel()
         finally:
             with trio.move_on_after(SHUTDOWN_SECONDS, shield=True), suppress(Exception):

@@ -13,7 +13,6 @@ from typing import IO, TypeVar
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 
 from triode.actors.storage.store import ThreadStore
 from triode.actors.system.files import private_folder, read_text, replace_file, resolved
@@ -45,7 +44,6 @@ class _Totals(Struct, frozen=True):
     format: int
     tokens: int
     cost: float
-    models: dict[str, str] = {}  # By variant.
 
 
 class Results:
@@ -56,7 +54,11 @@ class Results:
         self._file = folder / RESULTS
 
     def __iter__(self) -> Iterator[Outcome]:
-        """The last result of each run."""
+        """The last result of each run, unless its task has been edited since."""
+        outdated = self.plan().outdated
+        return (outcome for outcome in self.stored() if outcome.thread_id not in outdated)
+
+    def stored(self) -> Iterator[Outcome]:
         if not self._file.is_file():
             raise TriodeError(f"{self.folder} has no {RESULTS}; give the --out of a batch")
         with self._file.open("rb") as file:
@@ -100,20 +102,7 @@ class OutputFolder(Results):
     def __init__(self, folder: Path, home: Path) -> None:
         super().__init__(folder)
         self._store = ThreadStore(home)
-        self._totals_file = folder / TOTALS
-        self._totals = _read_own(self._totals_file, _Totals(FORMAT, 0, 0))
-
-    def check_models(self, models: dict[str, str], may_differ: bool) -> None:
-        """Records each variant's model, and refuses one that differs from its earlier results'."""
-        answered = {outcome.variant for outcome in self if outcome.tokens or outcome.answer}
-        earlier = {v: model for v, model in self._totals.models.items() if v in answered}
-        for variant, model in models.items():
-            if earlier.get(variant, model) != model and not may_differ:
-                raise TriodeError(
-                    f"{self.folder} holds results of {earlier[variant]}. Give {model} its own "
-                    "--out, or pass --retry-failed to let it try what did not succeed."
-                )
-        self._save(replace(self._totals, models=models | earlier))
+        self.save_spent(self.spent())
 
     def record(self, finished: FinishedRun) -> None:
         outcome = finished.outcome
@@ -127,15 +116,17 @@ class OutputFolder(Results):
             file.write(encode_lines([outcome]))
 
     def save_spent(self, spent: Spent) -> None:
-        self._save(replace(self._totals, tokens=spent.tokens, cost=spent.cost))
+        totals = _Totals(FORMAT, spent.tokens, spent.cost)
+        replace_file(self.folder / TOTALS, encode_lines([totals]), private=False)
+
+    def save_plan(self, plan: Plan) -> None:
+        replace_file(self.folder / PLAN, encode_lines([plan]), private=False)
 
     def compact(self) -> None:
         """Rewrites results.jsonl with one whole line for each run."""
-        replace_file(self._file, (encode_lines([outcome]) for outcome in self), private=False)
-
-    def _save(self, totals: _Totals) -> None:
-        replace_file(self._totals_file, encode_lines([totals]), private=False)
-        self._totals = totals
+        replace_file(
+            self._file, (encode_lines([outcome]) for outcome in self.stored()), private=False
+        )
 
     def _store_thread(self, thread_id: str, transcript: bytes) -> None:
         """Stores a thread that ran on another machine, so that it can be resumed here."""

@@ -2,19 +2,22 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
 
 import msgspec
 from msgspec.structs import replace
 
+from triode.actors.batch.answers import Answers
+from triode.actors.batch.files import digest_of, pack_folder
 from triode.actors.system.files import located, read_text
 from triode.actors.system.git import GitError, users_git
 from triode.pipeline.batch.runs import PlannedTask, Source
-from triode.pipeline.batch.tasks import MAX_ROW_CHARS, RowError, Task, TaskReader
+from triode.pipeline.batch.tasks import MAX_ROW_CHARS, Row, RowError, Task, TaskReader
 from triode.pipeline.config.schema import Config
 from triode.pipeline.config.settings import Caller, Settings
-from triode.pipeline.errors import TriodeError
+from triode.pipeline.errors import TriodeError, explained
 from triode.pipeline.json_text import parse_json
 
 _URL = re.compile(r"(https?|ssh|git|file)://[^-]|(\w[\w.-]*@)?\w[\w.-]+:(?!:|//)")
@@ -29,17 +32,24 @@ class TaskFile:
         self._git = users_git(Settings(caller=caller, config=Config()), Path("/"))
         self._spool = spool
         self._sources: dict[tuple[str | None, str | None], Source] = {}
+        self._guarded: dict[Source, Source] = {}
         self._schemas: set[int] = set()
+        self._hidden: dict[str, Path] = {}  # By digest.
+        self._packed = lru_cache(maxsize=4)(pack_folder)
+        self.answers = Answers(caller, self._git)
 
     def __iter__(self) -> Iterator[PlannedTask]:
         self._spool.seek(0)
-        return (msgspec.json.decode(line, type=PlannedTask) for line in self._spool)
+        for line in self._spool:
+            planned = msgspec.json.decode(line, type=PlannedTask)
+            yield replace(planned, source=self._guarded[planned.source])
 
     async def check(self, reader: TaskReader) -> None:
         try:
-            with self._path.open(encoding="utf-8-sig") as file:
-                for number, task in reader.read(_lines(file)):
-                    self._spool.write(msgspec.json.encode(await self._plan(number, task)) + b"\n")
+            for number, task, columns in reader.tasks(self._rows(reader)):
+                planned = await self._plan(number, task, columns)
+                self._guarded[planned.source] = planned.source
+                self._spool.write(msgspec.json.encode(planned) + b"\n")
             if not self._spool.tell():
                 raise TriodeError("it holds no tasks")
         except UnicodeDecodeError:
@@ -47,16 +57,57 @@ class TaskFile:
             raise TriodeError(f"{self._path} is not UTF-8 text; {advice}") from None
         except TriodeError as error:
             raise TriodeError(f"{self._path}: {error}") from None
+        if self._path.is_file() or self._path.is_dir():  # A pipe cannot be hidden.
+            self.answers.add(self._path)
+        for source in self._guarded:
+            self._guarded[source] = await self.answers.guard(source)
 
-    async def _plan(self, number: int, task: Task) -> PlannedTask:
+    def hidden_files(self, task: Task) -> bytes:
+        if not task.hidden:
+            return b""
+        if digest_of(packed := self._packed(folder := self._hidden[task.hidden])) != task.hidden:
+            raise TriodeError(f"{folder} has changed while the batch ran; start it again")
+        return packed
+
+    def _rows(self, reader: TaskReader) -> Iterator[Row]:
+        if self._path.suffix.lower() in (".xlsx", ".xlsm", ".xls", ".ods"):
+            from triode.actors.batch.workbook import read_sheets
+
+            yield from reader.sheet_rows(read_sheets(self._path))
+        else:
+            with self._path.open(encoding="utf-8-sig") as file:
+                yield from reader.rows(_lines(file))
+
+    async def _plan(self, number: int, task: Task, columns: dict[str, Any]) -> PlannedTask:
         try:
             if (place := (task.repo, task.ref)) not in self._sources:
                 self._sources[place] = await self._source(*place)
-            return PlannedTask(
-                replace(task, output_schema=self._schema(task)), self._sources[place]
+            task = replace(
+                task,
+                output_schema=self._schema(task),
+                hidden=task.hidden and self._hidden_digest(task.hidden, self._sources[place]),
+                solution=task.solution and self._solution(task.solution),
             )
+            return PlannedTask(task, self._sources[place], columns)
         except (TriodeError, OSError) as error:
-            raise RowError(number, error) from None
+            raise RowError(number, explained(error)) from None
+
+    def _hidden_digest(self, name: str, source: Source) -> str:
+        """It takes the place of the name, so that an edit to the files is an edit to the task."""
+        if Path(source.location).is_relative_to(folder := self._located(name)):
+            raise TriodeError(f"the hidden folder {folder} holds the whole repo")
+        self._hidden[digest := digest_of(self._packed(folder))] = folder
+        self.answers.add(folder)
+        return digest
+
+    def _solution(self, given: str) -> str:
+        if not re.fullmatch(r"\S+\.(patch|diff|sh)", given):
+            return given
+        self.answers.add(file := self._located(given))
+        try:
+            return file.read_bytes().decode("utf-8-sig")  # A patch needs its carriage returns.
+        except UnicodeDecodeError:
+            raise TriodeError(f"{file} is not UTF-8 text; make it a binary patch") from None
 
     async def _source(self, repo: str | None, ref: str | None) -> Source:
         """A local revision is fixed now, so commits made during the batch do not split it."""
@@ -108,7 +159,10 @@ def _is_repository(folder: Path) -> bool:
 
 
 def _lines(file: IO[str]) -> Iterator[str]:
+    is_array = None  # An array may be one line, and has a limit of its own.
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS + 1), ""), 1):
-        if len(line) > MAX_ROW_CHARS:
+        if is_array is None and line.strip():
+            is_array = bool(re.match(r"\s*\[\s*(\{|$)", line))
+        if len(line) > MAX_ROW_CHARS and not is_array:
             raise RowError(number, f"it is longer than the limit of {MAX_ROW_CHARS:,} characters")
         yield line

@@ -1,20 +1,24 @@
 """One run of a task: what a worker is given, and what comes of it."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+import re
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from triode.pipeline.batch.tasks import Task, folder_name
+from triode.pipeline.batch.conditions import Conditions
+from triode.pipeline.batch.tasks import Task
 from triode.pipeline.protocol.handshake import CallerInfo
+from triode.version import __version__
 
 FORMAT = 1
 DIFF, TRANSCRIPT, LOG = "diff.patch", "transcript.jsonl", "commands.log"
-DEFAULT_VARIANT = "default"
+DEFAULT_VARIANT, ORACLE = "default", "oracle"
 # `limit`: the turn met one of the task's limits. `failed`: the turn failed. `error`: a step before
 # or after the turn failed.
 Status = Literal["completed", "limit", "failed", "error"]
 TestStatus = Literal["passed", "failed", "skipped"]
+Mode = Literal["model", "oracle", "regrade"]  # Where a run's diff comes from.
 Key = tuple[str, str, int]
 
 
@@ -24,7 +28,8 @@ class BatchOptions(Struct, frozen=True):
     flags: CallerInfo
     setup_has_network: bool
     total_cost: float | None
-    hidden_from_model: tuple[str, ...]  # The task file and the results, which give answers away.
+    variants: dict[str, dict[str, Any]]  # The profile and model of each.
+    hidden_from_model: tuple[str, ...] = ()  # The paths that give answers away.
     shell: tuple[str, ...] = ("bash", "-eo", "pipefail")  # What runs `setup` and `check`.
 
 
@@ -34,6 +39,8 @@ class Source(Struct, frozen=True):
     location: str
     revision: str | None
     subfolder: str = ""  # Where the task works.
+    withheld: tuple[str, ...] = ()  # The paths in it that hold answers, which its copies lack.
+    checkouts: tuple[str, ...] = ()  # Other checkouts of the project, which may hold its future.
 
 
 class PlannedTask(Struct, frozen=True):
@@ -42,6 +49,12 @@ class PlannedTask(Struct, frozen=True):
     task: Task
     source: Source
     columns: dict[str, Any] = {}  # The row's other cells.
+
+    def at(self, commit: str) -> "PlannedTask":
+        return replace(self, source=replace(self.source, revision=commit))
+
+    def run(self, variant: str, repeat: int, folder: str, overrides: dict[str, Any]) -> "Run":
+        return Run(self.task, self.source, variant, repeat, folder, self.columns, overrides)
 
 
 class Run(Struct, frozen=True):
@@ -53,6 +66,10 @@ class Run(Struct, frozen=True):
     repeat: int
     folder: str  # Where its files go, relative to the output folder.
     columns: dict[str, Any] = {}
+    overrides: dict[str, Any] = {}  # The variant's profile and model.
+    conditions: Conditions | None = None  # What a worker must have, if a model takes part.
+    mode: Mode = "model"
+    diff: bytes = b""  # To regrade.
     hidden: bytes = b""  # The task's hidden folder as a tar file, since workers share no disk.
 
     @property
@@ -61,8 +78,7 @@ class Run(Struct, frozen=True):
 
     @property
     def settings(self) -> dict[str, Any]:
-        profile = {} if self.variant == DEFAULT_VARIANT else {"profile": self.variant}
-        return profile | self.task.settings
+        return self.overrides | self.task.settings
 
 
 class Retry(Struct, frozen=True):
@@ -82,6 +98,7 @@ class Outcome(Struct, frozen=True, kw_only=True):
     variant: str = DEFAULT_VARIANT
     repeat: int = 1
     status: Status
+    turn: Status | None = None  # How the turn ended, if the model had its chance.
     passed: bool | None  # None without a check, and after a fault that is not the model's.
     score: float | None = None  # From 0 to 1: the share of tests that passed, or a reward.
     tests: dict[str, TestStatus] = {}
@@ -100,19 +117,36 @@ class Outcome(Struct, frozen=True, kw_only=True):
     retries: tuple[Retry, ...] = ()  # What they spent is not in the figures above.
     model: str | None = None
     settings: dict[str, Any] = {}
-    limits: dict[str, float] = {}
+    limits: dict[str, float] = {}  # The variant's.
+    task_limits: dict[str, float] = {}  # The task's own, which win.
     version: str | None = None  # Of triode.
     thread_id: str | None = None
     repo: str | None = None  # An absolute path, or a URL without its password.
     subfolder: str = ""
     commit: str | None = None
+    tree: str | None = None  # Identifies the files of a plain folder, which has no commit.
     columns: dict[str, Any] = {}
     folder: str
+    task_file: str | None = None  # From the output folder.
     task_digest: str
+    question_digest: str | None = None
 
     @property
     def key(self) -> Key:
         return self.id, self.variant, self.repeat
+
+    @property
+    def conditions(self) -> Conditions:
+        return Conditions(self.settings, self.limits)
+
+    @property
+    def is_refused(self) -> bool:
+        """Whether the provider refused the very first request."""
+        return self.status == "failed" and bool(self.version) and self.turn is None
+
+    @property
+    def is_unscored(self) -> bool:
+        return self.status == "error" or self.is_refused
 
     @property
     def succeeded(self) -> bool:
@@ -136,11 +170,17 @@ class FinishedRun(Struct, frozen=True, tag="FinishedRun"):
 class Deferred(Struct, frozen=True, tag="PutOff"):
     """A run that failed for a reason unrelated to its task. It gets no line in the results."""
 
-    cause: Literal["throttled", "lost", "blocked"]
+    cause: Literal["throttled", "lost", "blocked", "broken", "unfit"]
     reason: str
 
 
 RunResult = FinishedRun | Deferred
+
+
+class Notice(Struct, frozen=True, tag="Notice"):
+    """What the user should hear before the run ends."""
+
+    text: str
 
 
 class Spent(Struct, frozen=True, tag="Spent"):
@@ -153,17 +193,34 @@ class Spent(Struct, frozen=True, tag="Spent"):
         return Spent(self.tokens + other.tokens, self.cost + other.cost)
 
 
-def runs_of(planned: PlannedTask, variants: Collection[str], repeats: int) -> Iterator[Run]:
-    """Variants alternate, so that a batch which stops early still compares like with like."""
-    own = folder_name(planned.task.id)
-    alone = repeats == 1 and list(variants) == [DEFAULT_VARIANT]
-    for repeat in range(1, repeats + 1):
-        for variant in variants:
-            folder = own if alone else f"{own}/{folder_name(variant)}-{repeat}"
-            yield Run(planned.task, planned.source, variant, repeat, folder, planned.columns)
+def first_outcome(run: Run) -> Outcome:
+    """What is known of a run before it starts."""
+    conditions = run.conditions or Conditions({}, {})
+    return Outcome(
+        id=run.task.id,
+        variant=run.variant,
+        repeat=run.repeat,
+        status="error",
+        passed=None,
+        settings=conditions.settings,
+        limits=conditions.limits,
+        task_limits=run.task.limits,
+        version=__version__,
+        repo=re.sub(r"^(https?://)[^/]*@", r"\1", run.source.location) or None,
+        subfolder=run.source.subfolder,
+        columns=run.columns,
+        folder=run.folder,
+        task_digest=run.task.digest,
+        question_digest=run.task.question_digest,
+    )
 
 
-def pending_filter(outcomes: Iterable[Outcome], retry_failed: bool) -> Callable[[Run], bool]:
-    """Returns a test of whether a run still lacks a result for its task as that now reads."""
-    done = {(*o.key, o.task_digest) for o in outcomes if o.succeeded or not retry_failed}
-    return lambda run: (*run.key, run.task.digest) not in done
+def regraded(earlier: Outcome, grade: Outcome) -> Outcome:
+    """The earlier result with a new grade. A fault of the old check is forgotten."""
+    status, error = earlier.status, earlier.error
+    if grade.status == "error":
+        status, error = grade.status, grade.error
+    elif status == "error":
+        status, error = earlier.turn or "completed", None
+    fields = ("passed", "score", "tests", "flags", "columns", "task_digest", "question_digest")
+    return replace(earlier, status=status, error=error, **{f: getattr(grade, f) for f in fields})

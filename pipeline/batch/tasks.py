@@ -1,10 +1,10 @@
-"""Reads tasks from the rows of a task file: JSON Lines, or a table as a spreadsheet saves it."""
+"""Reads tasks from the rows of a task file: JSON, or a table as a spreadsheet saves it."""
 
 import csv
 import hashlib
 import re
 import unicodedata
-from collections.abc import Container, Iterable, Iterator, Set
+from collections.abc import Container, Iterable, Iterator, Mapping, Set
 from itertools import chain, islice
 from typing import Annotated, Any, Literal
 
@@ -15,6 +15,7 @@ from triode.pipeline.config.schema import Count
 from triode.pipeline.errors import TriodeError
 
 MAX_ROW_CHARS = 2**22
+_MAX_ARRAY_CHARS = 2**28  # An array is read whole.
 _HEADER_WITHIN = 30
 _NO_DELIMITER = "\x1f"
 # The number that the user's editor or spreadsheet shows, and the cells by column.
@@ -56,20 +57,32 @@ class Task(Struct, frozen=True, kw_only=True, omit_defaults=True):
     cwd: str | None = None
     image: str | None = None
     hidden: str | None = None  # A folder that is laid over the copy for the check.
-    solution: Script | None = None  # For `--oracle`: a script, or the name of a patch file.
+    solution: str | None = None  # For `--oracle`: a script or a patch, or the name of its file.
     junit: str | None = None  # A pattern for the JUnit XML files that the check writes.
     # With "state", the check runs where the model worked, since no diff can hold the result.
     grade: Literal["diff", "state"] = "diff"
 
     @property
     def digest(self) -> str:
-        """Identifies what the task asks. Limits are left out, so raising one keeps the results."""
-        asked = msgspec.structs.replace(self, **dict.fromkeys((*LIMITS, *PHASE_LIMITS)))
-        return hashlib.sha256(msgspec.json.encode(asked, order="sorted")).hexdigest()[:16]
+        """Identifies what the task asks and how it is graded. Results record its limits apart."""
+        return self._digest_without("solution")
+
+    @property
+    def question_digest(self) -> str:
+        """Identifies what the model is given, which a new grade must not have changed."""
+        return self._digest_without("solution", "check", "hidden", "junit")
+
+    @property
+    def limits(self) -> dict[str, float]:
+        return {key: value for key in LIMITS if (value := getattr(self, key))}
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {key: value for key in ("model", *LIMITS) if (value := getattr(self, key))}
+        return {**({"model": self.model} if self.model else {}), **self.limits}
+
+    def _digest_without(self, *fields: str) -> str:
+        asked = msgspec.structs.replace(self, **dict.fromkeys((*LIMITS, *PHASE_LIMITS, *fields)))
+        return hashlib.sha256(msgspec.json.encode(asked, order="sorted")).hexdigest()[:16]
 
 
 FIELDS = frozenset(Task.__struct_fields__)
@@ -93,24 +106,38 @@ class Template:
 
 
 class TaskReader:
-    """Checks rows and turns them into tasks, and notes the columns that nothing uses."""
+    """Checks rows and turns them into tasks. `defaults` stand in for empty cells."""
 
-    def __init__(self, template: Template | None) -> None:
+    def __init__(self, template: Template | None, defaults: Mapping[str, str] = {}) -> None:
         self.unused_columns: set[str] = set()
         self._template = template
+        self._defaults = defaults
         self._needed = template.columns if template else {"prompt"}
         self._rows_by_id: dict[str, int] = {}
 
-    def read(self, lines: Iterable[str]) -> Iterator[tuple[int, Task]]:
-        for number, cells in read_rows(lines, self._needed, FIELDS | self._needed):
-            self.unused_columns |= cells.keys() - FIELDS - self._needed - {""}
+    def rows(self, lines: Iterable[str]) -> Iterator[Row]:
+        return read_rows(lines, self._needed, FIELDS | self._needed)
+
+    def sheet_rows(self, sheets: Iterable[list[list[Any]]]) -> Iterator[Row]:
+        """The rows of the first sheet that has a header."""
+        for rows in sheets:
+            head = (map(str, row) for row in rows[:_HEADER_WITHIN])
+            if headers := list(_headers(head, self._needed, FIELDS | self._needed)):
+                return _table_rows(rows, "", -max(headers)[1])
+        raise TriodeError(f"no sheet has a header with: {', '.join(sorted(self._needed))}")
+
+    def tasks(self, rows: Iterable[Row]) -> Iterator[tuple[int, Task, dict[str, Any]]]:
+        """Each task with the number of its row, and the cells that are not its fields."""
+        for number, cells in rows:
+            others = {name: cell for name, cell in cells.items() if name and name not in FIELDS}
+            self.unused_columns |= others.keys() - self._needed
             try:
                 _check_unused(cells, self._needed)
                 task = self._task(cells)
                 self._reserve_id(task.id, number)
             except (TriodeError, msgspec.ValidationError) as error:
                 raise RowError(number, str(error).replace("`$.", "`")) from None
-            yield number, task
+            yield number, task, others
 
     def _task(self, cells: dict[str, Any]) -> Task:
         prompt = {"prompt": self._template.fill(cells)} if self._template else {}
@@ -119,7 +146,7 @@ class TaskReader:
         if "prompt" not in given:
             raise TriodeError("it has no prompt")
         ordinal = str(len(self._rows_by_id) + 1)
-        return msgspec.convert({"id": ordinal, **given}, Task, strict=False)
+        return msgspec.convert({"id": ordinal, **self._defaults, **given}, Task, strict=False)
 
     def _reserve_id(self, task_id: str, number: int) -> None:
         folder = folder_name(task_id)
@@ -152,10 +179,10 @@ def read_rows(lines: Iterable[str], needed: Set[str], known: Set[str]) -> Iterat
     """A table's header is the row with the `needed` columns and the most `known` ones."""
     lines = iter(lines)
     head = list(islice(lines, _HEADER_WITHIN))
-    if re.match(r"\s*(\{|\[\s*\{)", "".join(head)):
-        return _json_rows(chain(head, lines))
+    if start := re.match(r"\s*(\{|\[\s*[{\]])", "".join(head)):
+        return (_json_rows if start[1] == "{" else _array_rows)(chain(head, lines))
     delimiter, header_row = _find_header(head, needed, known)
-    return _table_rows(chain(head, lines), delimiter, header_row)
+    return _table_rows(_reader(chain(head, lines), delimiter, strict=True), delimiter, header_row)
 
 
 def _json_rows(lines: Iterable[str]) -> Iterator[Row]:
@@ -165,15 +192,44 @@ def _json_rows(lines: Iterable[str]) -> Iterator[Row]:
                 cells = msgspec.json.decode(text, type=dict[str, Any])
             except (msgspec.DecodeError, RecursionError) as error:
                 raise RowError(number, f"each line must be one JSON object ({error})") from None
-            yield number, dict(zip(_names(number, cells), cells.values(), strict=True))
+            yield _named(number, cells)
+
+
+def _array_rows(lines: Iterable[str]) -> Iterator[Row]:
+    kept, size = [], 0
+    for line in lines:
+        if (size := size + len(line)) > _MAX_ARRAY_CHARS:
+            raise TriodeError("it is too large for a JSON array; save it as JSON Lines")
+        kept.append(line)
+    try:
+        rows = msgspec.json.decode("".join(kept), type=list[Any])
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise TriodeError(f"it begins as a JSON array, but is not one ({error})") from None
+    for number, cells in enumerate(rows, 1):
+        if not isinstance(cells, dict):
+            raise RowError(number, "each element must be a JSON object")
+        yield _named(number, cells)
+
+
+def _named(number: int, cells: dict[str, Any]) -> Row:
+    return number, dict(zip(_names(number, cells), cells.values(), strict=True))
+
+
+def _headers(
+    rows: Iterable[Iterable[str]], needed: Set[str], known: Set[str]
+) -> Iterator[tuple[int, int, int]]:
+    """For each row that could be the header: its known columns, negated number and width."""
+    for number, row in enumerate(rows, 1):
+        if {*(names := [*map(column_name, row)])} >= needed and any(names):
+            yield len(known & {*names}), -number, len(names)
 
 
 def _find_header(head: list[str], needed: Set[str], known: Set[str]) -> tuple[str, int]:
-    candidates = []
-    for delimiter in ",;\t|":
-        for number, cells in enumerate(_reader(head, delimiter, strict=False), 1):
-            if (names := set(map(column_name, cells))) >= needed and names != {""}:
-                candidates.append((len(names & known), -number, len(cells), delimiter))
+    candidates = [
+        (*header, delimiter)
+        for delimiter in ",;\t|"
+        for header in _headers(_reader(head, delimiter, strict=False), needed, known)
+    ]
     if not candidates:
         columns = ", ".join(sorted(needed))
         raise TriodeError(
@@ -185,14 +241,14 @@ def _find_header(head: list[str], needed: Set[str], known: Set[str]) -> tuple[st
     return delimiter if width > 1 else _NO_DELIMITER, -above
 
 
-def _table_rows(lines: Iterable[str], delimiter: str, header_row: int) -> Iterator[Row]:
+def _table_rows(rows: Iterable[list[Any]], delimiter: str, header_row: int) -> Iterator[Row]:
     number, names = 0, []
     try:
-        for number, cells in enumerate(_reader(lines, delimiter, strict=True), 1):
+        for number, cells in enumerate(rows, 1):
             if number == header_row:
-                names = _names(number, cells)
-            elif number > header_row and _holds_data(cells, names):
-                if any(cell.strip() for cell in cells[len(names) :]):
+                names = _names(number, map(str, cells))
+            elif number > header_row and _holds_data([*map(str, cells)], names):
+                if delimiter and any(cell.strip() for cell in cells[len(names) :]):
                     raise RowError(number, f"too many cells; quote one that holds {delimiter!r}")
                 yield number, dict.fromkeys(names, "") | dict(zip(names, cells, strict=False))
     except csv.Error as error:
@@ -237,13 +293,15 @@ def _check_unused(cells: dict[str, Any], needed: Container[str]) -> None:
 
 
 def _value(key: str, cell: object) -> object:
-    if key in ("id", "ref") and type(cell) is int:
+    if (key, type(cell)) in (("id", int), ("id", float), ("ref", int)):
         return str(cell)
     if not isinstance(cell, str):
         return cell
     if "\0" in cell:
         raise TriodeError(f"{key} holds a NUL character")
-    if key in ("setup", "check") and cell.strip() in ("TRUE", "FALSE"):
+    if key == "solution" and "\n" in cell.strip():
+        return cell  # The last line of a patch can be a space.
+    if key in ("setup", "check", "solution") and cell.strip() in ("TRUE", "FALSE"):
         return cell.strip().lower()  # A spreadsheet takes these two commands for its own values.
     return _number(key, cell.strip()) if key in LIMITS + PHASE_LIMITS else cell.strip()
 

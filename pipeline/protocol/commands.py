@@ -17,6 +17,7 @@ class CommandResult(WireStruct):
     exit_code: int
     stdout: str
     stderr: str
+    denial: str | None = None  # Ours: what the sandbox blocked, if that seems to be why it failed.
 
 
 class TerminalSize(WireStruct):

@@ -101,7 +101,8 @@ def read_proxy_request(data):
 
 
 def read_tasks(data):
-    for _, task in TaskReader(None).read(io.StringIO(text(data), newline=None)):
+    reader = TaskReader(None)
+    for _, task, _ in reader.tasks(reader.rows(io.StringIO(text(data), newline=None))):
         assert task.digest and task.settings is not None
 
 

@@ -2,13 +2,15 @@
 
 A *run* is one task, in one variant, for one repeat. `Dispatcher` starts `--jobs` trio tasks that
 share one lazy iterator of runs, so the runs are never all in memory. Each takes a run and awaits
-`Worker.run`. That worker is a `WorkerPool`, which picks the least busy of its members: this
-process's `LocalWorker` (`worker.py`), or a child process or Dask worker (`remote.py`).
+`WorkerPool.run`, which picks the least busy of its members: this process's `LocalWorker`
+(`phases.py`), or a child process or Dask worker (`remote.py`).
 
 A worker returns one of two things. A `FinishedRun` says something about its task, even if it
 failed, and is recorded. A `Deferred` says nothing about the task, and its cause decides what
 happens next:
 
+    broken      The provider or the model is not there. The batch stops at once.
+    unfit       The worker's settings are not the batch's. The pool leaves it out.
     blocked     A key, a quota or the disk needs the user. It is not tried again.
     lost        The worker or the connection died. It is tried up to four times.
     throttled   The provider's rate limit outlasted the retries. It is tried again at half
@@ -18,23 +20,37 @@ A run that stays deferred gets no result, and neither does one that a signal or 
 cancels. The results file is therefore the only state that resuming needs: the next command does
 every run that has no line in it. Five deferred runs in a row stop the batch.
 
+A first request can be refused because of its task, or because of a mistyped model. So that result
+is held back until the model has answered another run.
+
 Workers report tokens and cost as they are spent, so the `--total` limits also count unfinished
 runs. Only this process writes to the output folder.
 """
 
 import math
 import sys
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Protocol
 
 import trio
 from msgspec import Struct
+from msgspec.structs import replace
 from tqdm import tqdm
 
-from triode.pipeline.batch.runs import DEFAULT_VARIANT, FinishedRun, Outcome, Run, RunResult, Spent
+from triode.pipeline.batch.runs import (
+    DEFAULT_VARIANT,
+    FinishedRun,
+    Notice,
+    Outcome,
+    Retry,
+    Run,
+    RunResult,
+    Spent,
+)
 from triode.pipeline.errors import TriodeError
-from triode.ui.batch.worker import Worker
+from triode.ui.batch.worker import WorkerPool
 from triode.ui.text import one_line
 
 _LINE_WIDTH = 400
@@ -42,13 +58,13 @@ _TRIES = 4
 _CONCURRENCY_STEP = 0.25  # Each finished run raises the concurrency by this much.
 # With this many in a row, the fault must be in the settings or the account.
 _MAX_DEFERRED_IN_A_ROW = 5
+_MAX_NOTICES = 20
 _TICK_SECONDS = 1
 
 
-class ResultStore(Protocol):
+class SpendingStore(Protocol):
     """The part of the output folder that the dispatcher uses."""
 
-    def record(self, finished: FinishedRun) -> None: ...
     def spent(self) -> Spent: ...
     def save_spent(self, spent: Spent) -> None: ...
 
@@ -66,10 +82,18 @@ class Dispatcher:
     """Does the runs of one `triode batch` command, within its limits."""
 
     def __init__(
-        self, worker: Worker, output: ResultStore, progress: "Progress", limits: Limits
+        self,
+        pool: WorkerPool,
+        record: Callable[[Run, FinishedRun], Outcome],
+        output: SpendingStore,
+        progress: "Progress",
+        limits: Limits,
     ) -> None:
         self.limit_met: str | None = None  # The flag of the limit that stopped the batch.
-        self._worker = worker
+        self.answered: set[str | None] = set()  # The models that are known to work.
+        self._held: defaultdict[str | None, list[tuple[Run, FinishedRun]]] = defaultdict(list)
+        self._pool = pool
+        self._record = record
         self._output = output
         self._progress = progress
         self._limits = limits
@@ -90,6 +114,7 @@ class Dispatcher:
                         for _ in range(self._limits.jobs):
                             jobs.start_soon(self._work_through, runs)
                     ticking.cancel_scope.cancel()
+                self._stop_if_held(1)
             if time_limit.cancelled_caught:
                 self.limit_met = "--total-time"
         finally:
@@ -100,9 +125,10 @@ class Dispatcher:
             result = await self._run_with_retries(run)
             if isinstance(result, FinishedRun):
                 self._deferred_in_a_row = 0
-                self._output.record(result)
-                self._progress.finished(run, result.outcome)
+                self._finish(run, result)
                 continue
+            if result.cause == "broken":
+                raise TriodeError(result.reason)
             self._progress.deferred(run, result.reason)
             self._deferred_in_a_row += 1
             if self._deferred_in_a_row == _MAX_DEFERRED_IN_A_ROW:
@@ -110,22 +136,56 @@ class Dispatcher:
                     f"{self._deferred_in_a_row} runs in a row could not be done: {result.reason}"
                 )
 
+    def _finish(self, run: Run, result: FinishedRun) -> None:
+        model = result.outcome.model
+        if result.outcome.steps:
+            self.answered.add(model)
+        if result.outcome.is_refused and model not in self.answered:
+            self._held[model].append((run, result))
+            self._stop_if_held(_MAX_DEFERRED_IN_A_ROW + self._limits.jobs)
+            return
+        released = self._held.pop(model, []) if model in self.answered else []
+        for each, finished in (*released, (run, result)):
+            self._progress.finished(each, self._record(each, finished))
+
+    def _stop_if_held(self, count: int) -> None:
+        for model, held in self._held.items():
+            if len(held) >= count:
+                raise TriodeError(f"{model} has answered no request. {held[-1][1].outcome.error}")
+
     async def _run_with_retries(self, run: Run) -> RunResult:
         """Tries a run until it finishes or its tries are used up, and adapts the concurrency."""
-        tries = {"blocked": 1, "lost": _TRIES, "throttled": _TRIES + self._limits.jobs.bit_length()}
+        tries = {"lost": _TRIES, "throttled": _TRIES + self._limits.jobs.bit_length()}
+        retries: list[Retry] = []
+        spent = Spent()
+
+        async def report(update: Spent | Notice) -> None:
+            nonlocal spent
+            if isinstance(update, Notice):
+                self._progress.notice(update.text)
+            else:
+                spent += update
+                await self._add_spending(update)
+
+        def retrying(reason: str) -> None:
+            nonlocal spent
+            retries.append(Retry(reason, spent.tokens, spent.cost or None))
+            spent = Spent()
+
         while True:
             async with self._slots:
                 concurrency = self._concurrency
-                result = await self._worker.run(run, self._add_spending)
+                result = await self._pool.run(run, report, retrying)
                 if isinstance(result, FinishedRun):
                     self._set_concurrency(self._concurrency + _CONCURRENCY_STEP)
-                    return result
+                    return replace(result, outcome=replace(result.outcome, retries=(*retries,)))
                 if result.cause == "throttled":
                     # Runs that began together halve it only once.
                     self._set_concurrency(min(self._concurrency, concurrency / 2))
-            tries[result.cause] -= 1
+            tries[result.cause] = tries.get(result.cause, 1) - 1
             if not tries[result.cause]:
                 return result
+            retrying(result.reason)
 
     def _set_concurrency(self, sessions: float) -> None:
         self._concurrency = min(max(sessions, 1), self._limits.jobs)
@@ -163,6 +223,7 @@ class Progress:
         self._passed = self._checked = 0
         self._last_reason = ""
         self._warned: set[str] = set()
+        self._notices: set[str] = set()
         self._bar = tqdm(total=total, unit="run", disable=None, leave=False, dynamic_ncols=True)
 
     def finished(self, run: Run, outcome: Outcome) -> None:
@@ -174,15 +235,22 @@ class Progress:
         for warning in outcome.warnings:
             if warning not in self._warned:
                 self._warned.add(warning)
-                print_status(f"{_name(run)}: {warning}")
+                print_status(f"{run_name(run)}: {warning}")
+        for flag in outcome.flags:
+            print_status(f"{run_name(run)} passed, but {flag}.")
         if self._bar.disable or not outcome.succeeded:
             why = f": {outcome.error}" if outcome.error else ""
-            place = f"[{self.done}/{self.total}] {_name(run)}"
+            place = f"[{self.done}/{self.total}] {run_name(run)}"
             print_status(f"{place}: {outcome.verdict} ({outcome.seconds:.1f} s){why}")
+
+    def notice(self, text: str) -> None:
+        if text not in self._notices and len(self._notices) < _MAX_NOTICES:
+            self._notices.add(text)
+            print_status(text)
 
     def deferred(self, run: Run, reason: str) -> None:
         if reason != self._last_reason:
-            print_status(f"{_name(run)} is left for next time: {reason}")
+            print_status(f"{run_name(run)} is left for next time: {reason}")
         self._last_reason = reason
 
     def redraw(self) -> None:
@@ -204,6 +272,6 @@ def print_status(line: str) -> None:
         tqdm.write(one_line(line, _LINE_WIDTH), file=sys.stderr)
 
 
-def _name(run: Run) -> str:
+def run_name(run: Run) -> str:
     variant = "" if run.variant == DEFAULT_VARIANT else f" {run.variant}"
     return f"{run.task.id}{variant}" + (f" #{run.repeat}" if run.repeat > 1 else "")

@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol
 from triode.pipeline.batch.runs import BatchOptions
 from triode.pipeline.protocol.commands import CommandExec, CommandResult
 from triode.ui.api import Agent
-from triode.ui.batch.grading import Changes
+from triode.ui.batch.changes import Changes
 
 Phase = Literal["setup", "solution", "check"]
 _LOG_BYTES = 2**16

@@ -1,10 +1,90 @@
-"""How a run's diff is graded."""
+"""Runs a task's scripts, and grades a patch with its check."""
 
-from typing import Protocol
+import errno
+import os
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from triode.pipeline.batch.grading import junit_pattern, junit_tests, share_passed
+from triode.pipeline.batch.runs import Run
+from triode.pipeline.errors import TriodeError
+from triode.pipeline.protocol.commands import TIMED_OUT, CommandResult
+from triode.pipeline.redaction import Redactor
+from triode.ui.batch.environment import Environment, Phase, WorkingCopy
+
+NO_SPACE = os.strerror(errno.ENOSPC)
+_CANNOT_START = {126: "a program cannot be run", 127: "a program was not found"}
 
 
-class Changes(Protocol):
-    """The diff of a copy. `actors/batch/changes.py` implements it."""
+class Grader:
+    """Keeps the log of one run's scripts."""
 
-    async def set_baseline(self) -> None: ...
-    async def diff(self) -> tuple[bytes, list[str]]: ...
+    def __init__(
+        self, run: Run, redactor_for: Callable[[WorkingCopy], Awaitable[Redactor]]
+    ) -> None:
+        self.log = ""
+        self._run = run
+        self._redactor_for = redactor_for
+
+    async def prepare(self, environment: Environment, again: bool) -> None:
+        """Runs `setup`. Its output is logged only once, unless it fails."""
+        task, before = self._run.task, self.log
+        if task.setup:
+            await self.require("setup", task.setup, environment)
+        if again:
+            self.log = before
+        await environment.copy.changes.set_baseline(was_set_up=bool(task.setup or task.image))
+
+    async def require(self, phase: Phase, script: str, environment: Environment) -> None:
+        if code := (await self._shell(phase, script, environment)).exit_code:
+            raise TriodeError(f"{phase} ended with {_describe_exit(code)}; see commands.log")
+
+    async def check(self, environment: Environment, patch: bytes) -> dict[str, Any]:
+        """Returns the result's fields for a copy that has the patch."""
+        task, copy = self._run.task, environment.copy
+        assert task.check
+        flags = await copy.changes.doubts(patch, task.check, copy.cwd, self._run.hidden)
+        if self._run.hidden:
+            copy.changes.lay_over(self._run.hidden)
+        if pattern := junit_pattern(task):
+            list(copy.changes.take(copy.cwd / pattern))  # Only what the check writes counts.
+        ended = await self._shell("check", task.check, environment)
+        passed = ended.exit_code == 0
+        if fault := await self._fault(ended, copy):
+            return _unscored(fault)
+        tests = {}
+        try:
+            tests = junit_tests(copy.changes.take(copy.cwd / pattern)) if pattern else {}
+        except TriodeError as error:
+            self.log += f"[{error}]\n"
+        score = share_passed(tests)
+        if score is None and pattern:
+            flags.append(f"{pattern} shows no test that ran")
+            score = float(passed)
+        elif "failed" in tests.values():
+            flags.append(f"{pattern} shows tests that failed")
+        return {"passed": passed, "score": score, "tests": tests, "flags": (*flags,) * passed}
+
+    async def _fault(self, ended: CommandResult, copy: WorkingCopy) -> str | None:
+        if cause := _CANNOT_START.get(ended.exit_code):
+            return f"the check could not start, since {cause}; see commands.log"
+        if ended.exit_code and ended.denial:
+            return (await self._redactor_for(copy)).redact(f"the check was denied. {ended.denial}")
+        return None
+
+    async def _shell(self, phase: Phase, script: str, environment: Environment) -> CommandResult:
+        ended = await environment.run(phase, script)
+        if ended.exit_code and environment.copy.is_out_of_space():
+            raise TriodeError(NO_SPACE)
+        redactor = await self._redactor_for(environment.copy)
+        shown = redactor.redact(f"$ {script}\n{ended.stdout}{ended.stderr}")
+        self.log += f"{shown}\n[{phase}: {_describe_exit(ended.exit_code)}]\n"
+        return ended
+
+
+def _unscored(fault: str) -> dict[str, Any]:
+    return {"status": "error", "error": fault, "passed": None}
+
+
+def _describe_exit(code: int) -> str:
+    return f"exit code {code}" + (", out of time" if code == TIMED_OUT else "")

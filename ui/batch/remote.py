@@ -1,6 +1,6 @@
 """Runs batch tasks in a worker process, and defines the messages to and from it.
 
-The batch sends a handshake with its version and options, and the worker answers that it is ready.
+The batch sends a handshake with its version and options, and the worker answers with its settings.
 The batch then sends a request for each run. The worker replies to each with what it spends, as it
 goes, and at last with the result. Closing the connection stops the worker's runs.
 """
@@ -13,13 +13,22 @@ import trio
 from msgspec import Struct
 
 from triode.actors.server.client import PendingRequests
-from triode.pipeline.batch.runs import BatchOptions, Deferred, FinishedRun, Run, RunResult, Spent
+from triode.pipeline.batch.runs import (
+    BatchOptions,
+    Deferred,
+    FinishedRun,
+    Notice,
+    Run,
+    RunResult,
+    Spent,
+)
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.base import Transport
-from triode.ui.batch.worker import ReportSpending, Worker, WorkerPool
+from triode.ui.batch.phases import LocalWorker
+from triode.ui.batch.worker import ByVariant, Report, Worker, WorkerPool
 from triode.version import __version__
 
-_Update = Spent | FinishedRun | Deferred
+_Update = Spent | Notice | FinishedRun | Deferred
 _LOST = Deferred("lost", "its worker was lost")
 
 
@@ -70,33 +79,37 @@ class _RemoteWorker:
         self._messages = messages
         self._running = PendingRequests[_Update]()
 
-    async def run(self, run: Run, report_spending: ReportSpending) -> RunResult:
+    async def run(self, run: Run, report: Report) -> RunResult:
         with self._running.open() as (id, updates):
             await self._messages.send(_RunRequest(id, run))
-            while isinstance(update := await updates.receive(), Spent):
-                await report_spending(update)
+            while isinstance(update := await updates.receive(), Spent | Notice):
+                await report(update)
             return update
 
     async def listen(self) -> None:
         with suppress(msgspec.DecodeError):  # The worker died in the middle of a message.
             async for message in self._messages:
                 reply = msgspec.json.decode(message, type=_RunReply)
-                is_last = not isinstance(reply.update, Spent)
+                is_last = not isinstance(reply.update, Spent | Notice)
                 self._running.deliver(reply.id, reply.update, is_last)
         self._running.deliver_to_all(_LOST)
 
 
-async def attach_worker(pool: WorkerPool, options: BatchOptions, transport: Transport) -> None:
+async def attach_worker(
+    pool: WorkerPool, options: BatchOptions, machine: str, transport: Transport
+) -> None:
     """Keeps the worker at the other end in the pool until the connection closes."""
     messages = _MessageStream(transport)
     await messages.send(_Handshake(__version__, msgspec.Raw(msgspec.json.encode(options))))
-    if await anext(messages, None):
-        with pool.registered(worker := _RemoteWorker(messages)):
+    if greeting := await anext(messages, None):
+        conditions = msgspec.json.decode(greeting, type=ByVariant)
+        with pool.registered(worker := _RemoteWorker(messages), machine, conditions):
             await worker.listen()
 
 
 async def serve_batch(
-    transport: Transport, open_worker: Callable[[BatchOptions], AbstractAsyncContextManager[Worker]]
+    transport: Transport,
+    open_worker: Callable[[BatchOptions], AbstractAsyncContextManager[LocalWorker]],
 ) -> None:
     """The worker's end of the connection: does the runs that the batch requests."""
     messages = _MessageStream(transport)
@@ -113,7 +126,9 @@ async def serve_batch(
 
     options = msgspec.json.decode(handshake.options, type=BatchOptions)
     async with open_worker(options) as worker, trio.open_nursery() as runs:
-        await messages.send("ready")
+        await messages.send(
+            {name: worker.conditions_for(own) for name, own in options.variants.items()}
+        )
         with suppress(msgspec.DecodeError):  # The batch stopped in the middle of a request.
             async for message in messages:
                 runs.start_soon(execute, worker, msgspec.json.decode(message, type=_RunRequest))

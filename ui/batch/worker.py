@@ -1,241 +1,136 @@
-"""The workers that do a batch's runs: the pool of them, and the one in this process.
+"""The pool of workers that do a batch's runs. `dispatch.py` explains how they fit together."""
 
-`dispatch.py` explains how they fit together.
-"""
-
-import errno
-import os
-import time
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, contextmanager
-from typing import Any, Protocol
+from collections import Counter
+from collections.abc import Awaitable, Callable, Container, Iterator
+from contextlib import contextmanager
+from typing import Protocol
 
 import trio
 from msgspec import Struct
-from msgspec.structs import replace
 
-from triode.pipeline.batch.runs import Deferred, FinishedRun, Outcome, Run, RunResult, Spent
-from triode.pipeline.errors import TriodeError, explained, mentions_internal_error
-from triode.pipeline.json_text import valid_unicode
-from triode.pipeline.protocol.commands import TIMED_OUT
-from triode.pipeline.protocol.threads import LIMIT_REACHED
-from triode.pipeline.redaction import Redactor
-from triode.ui.api import Agent, Result, Thread, TurnFailed, events
-from triode.ui.batch.environment import Environment, Phase, WorkingCopy
+from triode.pipeline.batch.conditions import Conditions
+from triode.pipeline.batch.runs import Deferred, Notice, Run, RunResult, Spent
+from triode.pipeline.errors import TriodeError
 
-ReportSpending = Callable[[Spent], Awaitable[None]]
-_DIFF_SECONDS = 300
-_NO_SPACE = os.strerror(errno.ENOSPC)
+Report = Callable[[Spent | Notice], Awaitable[None]]
+ByVariant = dict[str, Conditions]
+THIS_MACHINE = "this machine"
+_MAX_MACHINES_TRIED = 3
+_MAX_FAULTS_IN_A_ROW = 3
 
 
 class Worker(Protocol):
     """Something that can do runs, many at a time."""
 
-    async def run(self, run: Run, report_spending: ReportSpending) -> RunResult: ...
+    async def run(self, run: Run, report: Report) -> RunResult: ...
+
+
+class _Member(Struct):
+    machine: str
+    load: int = 0
 
 
 class WorkerPool:
-    """Gives each run to the worker that has the fewest, and waits if there is no worker."""
+    """Gives each run to the worker that has the fewest, and waits if there is no worker.
 
-    def __init__(self) -> None:
-        self._loads: dict[Worker, int] = {}
+    A run that goes wrong before it is scored is tried on another machine. If it works there, the
+    first machine was at fault.
+    """
+
+    def __init__(self, print_status: Callable[[str], None]) -> None:
+        self.conditions: dict[str, ByVariant] = {}  # What each machine reported when it joined.
+        self._print_status = print_status
+        self._members: dict[Worker, _Member] = {}
+        self._left_out: set[str] = set()
+        self._proven: set[str] = set()  # The machines that have done a run.
+        self._faults: Counter[str] = Counter()
         self._waiting = trio.lowlevel.ParkingLot()
 
     @contextmanager
-    def registered(self, worker: Worker) -> Iterator[None]:
-        self._loads[worker] = 0
+    def registered(self, worker: Worker, machine: str, conditions: ByVariant) -> Iterator[None]:
+        self._members[worker] = _Member(machine)
+        self.conditions.setdefault(machine, conditions)
         self._waiting.unpark_all()
         try:
             yield
         finally:
-            del self._loads[worker]
+            del self._members[worker]
 
-    async def run(self, run: Run, report_spending: ReportSpending) -> RunResult:
-        while not self._loads:
+    def agree(self, earlier: ByVariant, own: ByVariant) -> ByVariant:
+        """Picks the batch's conditions, and leaves out the machines that have others.
+
+        Those of the `earlier` results come first, then those of most machines, then the command's.
+        """
+        offers = [offer for _, offer in sorted(self.conditions.items())]
+
+        def rank(offer: ByVariant) -> tuple[bool, int, bool]:
+            return offer == offer | earlier, offers.count(offer), offer == own
+
+        chosen = max(offers, key=rank)
+        for machine, offer in self.conditions.items():
+            if changes := next(
+                filter(None, (offer[v].changes_since(chosen[v]) for v in offer)), ""
+            ):
+                self._leave_out(machine, f"its settings differ from the batch's: {changes}")
+        return chosen
+
+    async def run(self, run: Run, report: Report, retrying: Callable[[str], None]) -> RunResult:
+        faults: dict[str, tuple[str, bool]] = {}
+        while True:
+            machine, result = await self._run_once(run, report, faults)
+            if isinstance(result, Deferred) and result.cause == "throttled":
+                return result
+            if not (fault := _fault_of(result)):
+                self._blame(faults, machine)
+                return result
+            is_passing = isinstance(result, Deferred) and result.cause == "lost"
+            faults[machine] = fault, is_passing
+            if isinstance(result, Deferred) and result.cause == "unfit":
+                if not self._usable({machine}):
+                    raise TriodeError(f"{machine} cannot go on, since {fault}")
+                self._leave_out(machine, fault)
+                del faults[machine]
+            elif len(faults) == _MAX_MACHINES_TRIED or not self._usable(faults):
+                return result
+            else:
+                retrying(f"on {machine}: {fault}")
+
+    async def _run_once(
+        self, run: Run, report: Report, avoided: Container[str]
+    ) -> tuple[str, RunResult]:
+        while not (usable := self._usable(avoided)):
             await self._waiting.park()
-        worker = min(self._loads, key=self._loads.__getitem__)
-        self._loads[worker] += 1
+        worker = min(usable, key=lambda worker: self._members[worker].load)
+        (member := self._members[worker]).load += 1
         try:
-            return await worker.run(run, report_spending)
+            return member.machine, await worker.run(run, report)
         finally:
-            if worker in self._loads:
-                self._loads[worker] -= 1
+            member.load -= 1
+
+    def _usable(self, avoided: Container[str]) -> list[Worker]:
+        return [
+            worker
+            for worker, member in self._members.items()
+            if member.machine not in avoided and member.machine not in self._left_out
+        ]
+
+    def _blame(self, faults: dict[str, tuple[str, bool]], successful: str) -> None:
+        self._proven.add(successful)
+        del self._faults[successful]
+        for machine, (fault, is_passing) in faults.items():
+            self._faults[machine] += 1
+            is_hopeless = not (is_passing or machine in self._proven)
+            is_repeated = self._faults[machine] >= _MAX_FAULTS_IN_A_ROW
+            if (is_hopeless or is_repeated) and self._usable({machine}):
+                self._leave_out(machine, f"it failed where another did not: {fault}")
+
+    def _leave_out(self, machine: str, reason: str) -> None:
+        if machine not in self._left_out:
+            self._left_out.add(machine)
+            self._print_status(f"The worker {machine} is left out, since {reason}")
 
 
-class LocalWorker(Struct, frozen=True, eq=False):
-    """Does runs in this process, each as a thread of one shared agent."""
-
-    agent: Agent
-    open_environment: Callable[[Run], AbstractAsyncContextManager[Environment]]
-    transcript_of: Callable[[str], bytes]
-    redactor_for: Callable[[Run, WorkingCopy | None], Awaitable[Redactor]]
-    hidden_from_model: tuple[str, ...]
-
-    async def run(self, run: Run, report_spending: ReportSpending) -> RunResult:
-        """Returns any failure as this run's result, so that it affects no other run."""
-        return await _Attempt(self, run, report_spending).execute()
-
-
-class _Attempt:
-    """One try at a run: copy the repository, set up, run the turn, make the diff, and check.
-
-    Cancellation interrupts the turn and removes the copy.
-    """
-
-    def __init__(self, worker: LocalWorker, run: Run, report_spending: ReportSpending) -> None:
-        self._worker = worker
-        self._run = run
-        self._report_spending = report_spending
-        self._spent = Spent()
-        self._diff = b""
-        self._log = ""
-        self._outcome = Outcome(
-            id=run.task.id,
-            variant=run.variant,
-            repeat=run.repeat,
-            status="error",
-            passed=False if run.task.check else None,
-            folder=run.folder,
-            task_digest=run.task.digest,
-        )
-
-    async def execute(self) -> RunResult:
-        started = time.monotonic()
-        try:
-            async with self._worker.open_environment(self._run) as environment:
-                self._update(commit=environment.copy.commit)
-                if deferred := await self._run_in(environment):
-                    return deferred
-        except Exception as error:
-            self._update(status="error", error=await self._describe(error))
-        if _NO_SPACE in (self._outcome.error or ""):
-            return Deferred("blocked", f"{_NO_SPACE}. Make room, or lower --jobs.")
-        problems = (self._outcome.error or "", *self._outcome.warnings)
-        fault = next(filter(mentions_internal_error, problems), None)
-        if fault and not self._outcome.passed:
-            self._update(status="error", error=fault, passed=None)  # The model is not to blame.
-        self._update(seconds=round(time.monotonic() - started, 3))
-        transcript = self._transcript()  # First, since it may add a warning.
-        return FinishedRun(self._outcome, self._diff, transcript, self._log)
-
-    async def _describe(self, error: Exception) -> str:
-        """The error may quote a repository's address, with its password."""
-        redactor = await self._worker.redactor_for(self._run, None)
-        return redactor.redact(valid_unicode(str(explained(error))))
-
-    def _transcript(self) -> bytes:
-        try:
-            thread_id = self._outcome.thread_id
-            return self._worker.transcript_of(thread_id) if thread_id else b""
-        except Exception as error:
-            warning = valid_unicode(f"The transcript is missing: {explained(error)}")
-            self._update(warnings=(*self._outcome.warnings, warning))
-            return b""
-
-    async def _run_in(self, environment: Environment) -> Deferred | None:
-        task, copy = self._run.task, environment.copy
-        if task.setup:
-            await self._set_up(task.setup, environment)
-        try:
-            hidden = {"sandbox.deny_read": list(self._worker.hidden_from_model)}
-            config = environment.settings() | hidden
-            thread = await self._worker.agent.start(
-                cwd=copy.cwd, config=config, on_event=self._on_event
-            )
-        except TriodeError as error:
-            return _blocked_by(error)
-        async with thread:
-            if deferred := await self._run_turn(thread):
-                return deferred
-        # Here the thread's background jobs have ended, and the check has not yet written any files.
-        await self._make_diff(copy)
-        if task.check:
-            self._update(passed=await self._shell("check", task.check, environment) == 0)
-        return None
-
-    async def _set_up(self, script: str, environment: Environment) -> None:
-        if code := await self._shell("setup", script, environment):
-            raise TriodeError(f"setup ended with {_describe_exit(code)}; see commands.log")
-        await environment.copy.changes.set_baseline()
-
-    async def _run_turn(self, thread: Thread) -> Deferred | None:
-        task = self._run.task
-        schema: Any = task.output_schema
-        try:
-            result = await thread.run(task.prompt, output=schema)
-            self._update(status="completed")
-        except TurnFailed as failed:
-            result = failed.result
-            kind = result.error and result.error.codex_error_info
-            if deferred := _deferral_for(kind, str(failed)):
-                return deferred
-            self._update(status="limit" if kind == LIMIT_REACHED else "failed", error=str(failed))
-        except TriodeError as error:
-            return _blocked_by(error)
-        self._update(model=thread.settings.model, **_result_fields(result))
-        return None
-
-    async def _make_diff(self, copy: WorkingCopy) -> None:
-        with trio.move_on_after(_DIFF_SECONDS) as limit:
-            self._diff, left_out = await copy.changes.diff()
-        if limit.cancelled_caught:
-            raise TriodeError(f"making the diff took more than {_DIFF_SECONDS} s")
-        if left_out:
-            why = "too large for the diff, or unreadable"
-            warning = f"{len(left_out)} file(s) are {why}, such as {left_out[-1]}."
-            self._update(warnings=(*self._outcome.warnings, warning))
-
-    async def _shell(self, phase: Phase, script: str, environment: Environment) -> int:
-        ended = await environment.run(phase, script)
-        if ended.exit_code and environment.copy.is_out_of_space():
-            raise TriodeError(_NO_SPACE)
-        redactor = await self._worker.redactor_for(self._run, environment.copy)
-        shown = redactor.redact(f"$ {script}\n{ended.stdout}{ended.stderr}")
-        self._log += f"{shown}\n[{phase}: {_describe_exit(ended.exit_code)}]\n"
-        return ended.exit_code
-
-    async def _on_event(self, event: events.Event) -> None:
-        if isinstance(event, events.TokenUsageUpdated):
-            usage, before = event.token_usage, self._spent
-            self._spent = now = Spent(usage.total.total_tokens, usage.cost or 0)
-            await self._report_spending(Spent(now.tokens - before.tokens, now.cost - before.cost))
-
-    def _update(self, **fields: Any) -> None:
-        self._outcome = replace(self._outcome, **fields)
-
-
-def _blocked_by(error: TriodeError) -> Deferred:
-    """Defers the run for a fault that the user must fix. An internal error fails only this run."""
-    if mentions_internal_error(str(error)):
-        raise error
-    return Deferred("blocked", str(error))
-
-
-def _deferral_for(kind: object, reason: str) -> Deferred | None:
-    """Defers the run if its turn failed because of the provider, and not of the model."""
-    match kind:
-        case "rateLimitExceeded":
-            return Deferred("throttled", reason)
-        case "unauthorized" | "usageLimitExceeded":
-            return Deferred("blocked", reason)
-        case "internalServerError" | {"responseStreamDisconnected": _}:
-            return Deferred("lost", reason)
-    return None
-
-
-def _describe_exit(code: int) -> str:
-    return f"exit code {code}" + (", out of time" if code == TIMED_OUT else "")
-
-
-def _result_fields(result: Result[Any]) -> dict[str, Any]:
-    return {
-        "thread_id": result.thread_id,
-        "answer": result.answer,
-        "warnings": result.warnings,
-        "steps": result.steps,
-        "tokens": result.tokens.total_tokens,
-        "input_tokens": result.tokens.input_tokens,
-        "cached_input_tokens": result.tokens.cached_input_tokens,
-        "output_tokens": result.tokens.output_tokens,
-        "cost": result.cost,
-    }
+def _fault_of(result: RunResult) -> str | None:
+    if isinstance(result, Deferred):
+        return result.reason
+    return result.outcome.error if result.outcome.is_unscored else None

@@ -1,26 +1,50 @@
 """Wires one `triode batch` together: its task file, output folder, workers and exit code."""
 
+import math
+import os
 import signal
 import tempfile
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, contextmanager, nullcontext, suppress
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
+from textwrap import indent
 
 import trio
 from msgspec import Struct
+from msgspec.structs import replace
 
-from triode.actors.batch.output import RESULTS, OutputFolder, open_output
+from triode.actors.batch.answers import remember_outputs
+from triode.actors.batch.conditions import conditions_for
+from triode.actors.batch.output import RESULTS, OutputFolder, Results, open_output
 from triode.actors.batch.processes import add_processes_when_busy, run_child
 from triode.actors.batch.task_file import TaskFile
-from triode.pipeline.batch.runs import BatchOptions, Outcome, Run, pending_filter, runs_of
+from triode.actors.system.files import resolved
+from triode.pipeline.batch.conditions import Plan
+from triode.pipeline.batch.ledger import Ledger, Variant
+from triode.pipeline.batch.runs import (
+    DIFF,
+    ORACLE,
+    TRANSCRIPT,
+    BatchOptions,
+    FinishedRun,
+    Mode,
+    Outcome,
+    PlannedTask,
+    Run,
+    first_outcome,
+    regraded,
+)
 from triode.pipeline.batch.scores import scores_by_variant
 from triode.pipeline.batch.tasks import TaskReader, Template
 from triode.pipeline.config.settings import Caller
-from triode.ui.batch.dispatch import Dispatcher, Limits, Progress, print_status
+from triode.pipeline.errors import TriodeError, ungrouped
+from triode.pipeline.protocol.handshake import caller_from
+from triode.ui.batch.dispatch import Dispatcher, Limits, Progress, print_status, run_name
 from triode.ui.batch.remote import attach_worker
-from triode.ui.batch.worker import WorkerPool
+from triode.ui.batch.worker import THIS_MACHINE, ByVariant, WorkerPool
 from triode.ui.cli import batch_worker
 from triode.ui.cli.printing import echo
 
@@ -32,9 +56,13 @@ class Batch(Struct, frozen=True, kw_only=True):
     options: BatchOptions
     limits: Limits
     tasks: Path
-    out: Path
+    out: Path | None  # Only a dry run can do without.
     template: Template | None
-    variants: dict[str, str]  # The description of the model, by variant.
+    defaults: dict[str, str]  # For the tasks' empty cells.
+    only: tuple[str, ...]
+    limit: int | None
+    mode: Mode
+    dry_run: bool
     repeats: int
     retry_failed: bool
     processes: int | None
@@ -61,78 +89,244 @@ async def run_batch(batch: Batch) -> int:
 
 async def _run(batch: Batch) -> int:
     with tempfile.TemporaryFile() as spool:
-        tasks, reader = TaskFile(batch.tasks, batch.caller, spool), TaskReader(batch.template)
+        tasks = TaskFile(batch.tasks, batch.caller, spool)
+        reader = TaskReader(batch.template, batch.defaults)
         await tasks.check(reader)
-        if reader.unused_columns:
-            print_status(f"These columns are not used: {', '.join(sorted(reader.unused_columns))}.")
-
-        def runs() -> Iterator[Run]:
-            return (run for task in tasks for run in runs_of(task, batch.variants, batch.repeats))
-
+        if unused := ", ".join(sorted(reader.unused_columns)):
+            print_status(f"These columns are kept in the results, but not used: {unused}.")
+        chosen = _chosen(tasks, batch)
+        if batch.dry_run or not batch.out:
+            return _Command(batch, tasks, chosen).show()
         with open_output(batch.out, batch.caller.home) as output:
-            output.check_models(batch.variants, may_differ=batch.retry_failed)
-            is_pending = pending_filter(output, batch.retry_failed)
-            if total := sum(map(is_pending, runs())):
-                print_status(
-                    f"{total:,} to run. Each starts from a commit, without uncommitted changes."
-                )
-            left, limit = await _dispatch(batch, filter(is_pending, runs()), total, output)
-            wanted = {(*run.key, run.task.digest) for run in runs()}
-            broken = _print_summary(
-                lambda: (o for o in output if (*o.key, o.task_digest) in wanted), batch
+            beside = {batch.out.parent, batch.tasks.parent, batch.caller.cwd}
+            remember_outputs(batch.out, beside, batch.caller.home)
+            return await _Command(batch, tasks, chosen).run(output)
+
+
+def _chosen(tasks: TaskFile, batch: Batch) -> set[str]:
+    """The ids that `--only` and `--limit` leave."""
+    ids = [planned.task.id for planned in tasks]
+    matches = {
+        name: {id for id in ids if id == name or fnmatchcase(id, name)} for name in batch.only
+    }
+    if unknown := [name for name, found in matches.items() if not found]:
+        raise TriodeError(f"--only: {batch.tasks} has no task {unknown[0]!r}")
+    named = set[str]().union(*matches.values())
+    return set([id for id in ids if id in named or not batch.only][: batch.limit])
+
+
+class _Command:
+    """What one command does to an output folder."""
+
+    def __init__(self, batch: Batch, tasks: TaskFile, chosen: set[str]) -> None:
+        self._batch = batch
+        self._tasks = tasks
+        self._chosen = chosen
+        self._out = out = resolved(batch.out or Path())
+        self._results = results = Results(out)
+        exists = batch.out and (out / RESULTS).is_file()
+        self._stored = {outcome.key: outcome for outcome in results.stored()} if exists else {}
+        self._ledger = Ledger(
+            self._stored.values(),
+            results.plan() if exists else Plan(),
+            os.path.relpath(resolved(batch.tasks), out),
+            batch.retry_failed,
+        )
+        self._variants = [Variant(ORACLE, {})]
+        with self._naming_folder():
+            self._ledger.review(tasks, lambda name: os.path.isfile(out / name))
+
+    def show(self) -> int:
+        """Lists the runs that are to be done, and changes nothing."""
+        self._admit(self._own_conditions())
+        count = 0
+        for run in self._pending():
+            count += 1
+            task, source = run.task, run.source
+            echo(
+                f"{run_name(run)}: {first_outcome(run).repo or task.image} {source.revision or ''}"
             )
-    if left:
-        why = f"The batch reached its {limit}. " if limit else ""
-        print_status(f"{why}{left:,} still to run; the same command goes on from here.")
-    return 3 if left and limit else int(bool(left or broken))
+            for field in ("prompt", "setup", "check"):
+                if text := getattr(task, field):
+                    echo(indent(f"{field}: {text}", "    "))
+        echo(f"{count:,} to run.")
+        return 0
 
+    async def run(self, output: OutputFolder) -> int:
+        batch, own = self._batch, self._own_conditions()
+        options = replace(
+            batch.options,
+            variants=batch.options.variants if batch.mode == "model" else {},
+            hidden_from_model=(*self._tasks.answers.hidden_from_all(), str(self._out)),
+            shell=("bash",) if self._ledger.lenient_shell else batch.options.shell,
+        )
+        if not batch.scheduler:
+            self._plan(output, own)
+        left, limit = 0, None
+        if batch.scheduler or next(self._pending(), None):
+            with ungrouped():
+                left, limit = await self._dispatch(output, options, own)
+        if batch.mode == "regrade":
+            self._save_plan_after_regrading(output)
+        keys = {run.key for run in self._runs(self._chosen_tasks())}
 
-async def _dispatch(
-    batch: Batch, runs: Iterator[Run], total: int, output: OutputFolder
-) -> tuple[int, str | None]:
-    """Returns how many runs are left, and the limit that was met."""
-    if not total:
-        return 0, None
-    with closing(Progress(total)) as progress:
-        async with _open_workers(batch) as pool:
-            dispatcher = Dispatcher(pool, output, progress, batch.limits)
-            await dispatcher.run(runs)
-    return total - progress.done, dispatcher.limit_met
+        def outcomes() -> Iterator[Outcome]:
+            is_regrading = batch.mode == "regrade"
+            return (o for o in output if o.key in keys or (is_regrading and o.id in self._chosen))
+
+        broken = _print_summary(outcomes, output.folder)
+        if batch.mode == "oracle":
+            broken += sum(not outcome.passed for outcome in outcomes())
+        if left:
+            why = f"The batch reached its {limit}. " if limit else ""
+            print_status(f"{why}{left:,} still to run; the same command goes on from here.")
+        return 3 if left and limit else int(bool(left or broken))
+
+    async def _dispatch(
+        self, output: OutputFolder, options: BatchOptions, own: ByVariant
+    ) -> tuple[int, str | None]:
+        """Returns how many runs are left, and the limit that was met."""
+        batch = self._batch
+        async with _open_workers(batch, options) as pool:
+            if not pool.conditions:
+                return len(self._chosen), "--total-time"
+            if batch.scheduler:
+                known = {name: self._ledger.earlier_conditions(name) for name in options.variants}
+                self._plan(output, pool.agree({v: c for v, c in known.items() if c}, own))
+            total = sum(1 for _ in self._pending())
+            print_status(
+                f"{total:,} to run. Each starts from a commit, without uncommitted changes."
+            )
+            with closing(Progress(total)) as progress:
+                record = partial(self._record, output)
+                dispatcher = Dispatcher(pool, record, output, progress, batch.limits)
+                dispatcher.answered |= {o.model for o in self._stored.values() if o.steps}
+                await dispatcher.run(map(self._with_files, self._pending()))
+        return total - progress.done, dispatcher.limit_met
+
+    def _own_conditions(self) -> ByVariant:
+        """This machine's. It need not have any if it only hands out the runs."""
+        batch = self._batch
+        if batch.mode == "model":
+            caller = caller_from(batch.options.flags, batch.caller)
+            with suppress(TriodeError) if batch.scheduler or batch.dry_run else nullcontext():
+                variants = batch.options.variants.items()
+                return {name: conditions_for(caller, overrides) for name, overrides in variants}
+        return {}
+
+    def _admit(self, conditions: ByVariant) -> None:
+        if self._batch.mode == "model":
+            with self._naming_folder():
+                self._variants = [
+                    self._ledger.admitted(Variant(name, overrides, conditions.get(name)))
+                    for name, overrides in self._batch.options.variants.items()
+                ]
+        for note in sorted(self._ledger.notes):
+            print_status(note)
+
+    def _plan(self, output: OutputFolder, conditions: ByVariant) -> None:
+        if self._batch.mode == "regrade":
+            self._explain_regrading()
+        else:
+            self._admit(conditions)
+            output.save_plan(self._ledger.plan(self._runs(self._tasks)))
+
+    def _chosen_tasks(self) -> Iterator[PlannedTask]:
+        return (planned for planned in self._tasks if planned.task.id in self._chosen)
+
+    def _runs(self, tasks: Iterable[PlannedTask]) -> Iterator[Run]:
+        for planned in tasks:
+            yield from self._ledger.runs(
+                planned, self._variants, self._batch.repeats, self._batch.mode
+            )
+
+    def _pending(self) -> Iterator[Run]:
+        if self._batch.mode == "regrade":
+            return self._ledger.regrading(self._chosen_tasks(), self._batch.options.variants)
+        return filter(self._ledger.is_pending, self._runs(self._chosen_tasks()))
+
+    def _explain_regrading(self) -> None:
+        graded = {run.key for run in self._pending()}
+        if not graded:
+            raise TriodeError(
+                f"{self._batch.out} has no diff of these tasks that a check can grade"
+            )
+        if kept := sum(key[0] in self._chosen and key not in graded for key in self._stored):
+            print_status(
+                f"{kept:,} cannot be regraded: the model never ran, or the task has no check, "
+                "is graded by its state, or has changed in more than its check."
+            )
+
+    def _save_plan_after_regrading(self, output: OutputFolder) -> None:
+        """If only some results have the new check, the rest must not be scored beside them."""
+        digests = {planned.task.id: planned.task.digest for planned in self._tasks}
+        plan = output.plan()
+        outdated = {
+            o.thread_id
+            for o in output.stored()
+            if o.thread_id
+            and (
+                digests[o.id] != o.task_digest if o.id in digests else o.thread_id in plan.outdated
+            )
+        }
+        output.save_plan(replace(plan, outdated=frozenset(outdated)))
+
+    def _with_files(self, run: Run) -> Run:
+        if run.mode == "regrade":
+            if not (self._out / run.folder / DIFF).is_file():
+                raise TriodeError(f"{self._out / run.folder / DIFF} is missing")
+            run = replace(run, diff=self._results.read(run.folder, DIFF))
+        return replace(run, hidden=self._tasks.hidden_files(run.task))
+
+    def _record(self, output: OutputFolder, run: Run, finished: FinishedRun) -> Outcome:
+        if run.mode == "regrade":
+            outcome = regraded(self._stored[run.key], finished.outcome)
+            finished = replace(finished, transcript=output.read(run.folder, TRANSCRIPT))
+        else:
+            outcome = self._ledger.entered(run, finished.outcome)
+        output.record(replace(finished, outcome=outcome))
+        return outcome
+
+    @contextmanager
+    def _naming_folder(self) -> Iterator[None]:
+        try:
+            yield
+        except TriodeError as error:
+            raise TriodeError(f"{self._batch.out}: {error}") from None
 
 
 @asynccontextmanager
-async def _open_workers(batch: Batch) -> AsyncIterator[WorkerPool]:
+async def _open_workers(batch: Batch, options: BatchOptions) -> AsyncIterator[WorkerPool]:
     """A pool of the cluster's workers, or else of this process and its children."""
-    pool = WorkerPool()
-    attach = partial(attach_worker, pool, batch.options)
+    pool = WorkerPool(print_status)
+    attach = partial(attach_worker, pool, options)
     if batch.scheduler:
         from triode.actors.batch.cluster import Cluster
 
         cluster = Cluster(batch_worker.work, attach, print_status)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(cluster.run, batch.scheduler)
+            with trio.move_on_after(batch.limits.seconds or math.inf):
+                await cluster.wait_for_workers(pool.conditions.keys())
             yield pool
             nursery.cancel_scope.cancel()
         return
-    child = partial(run_child, batch.caller, batch_worker.__name__, attach)
-    async with (
-        batch_worker.open_local_worker(batch.options) as local,
-        trio.open_nursery() as nursery,
-    ):
+    child = partial(run_child, batch.caller, batch_worker.__name__, partial(attach, THIS_MACHINE))
+    async with batch_worker.open_local_worker(options) as local, trio.open_nursery() as nursery:
         if batch.processes is None:
             nursery.start_soon(add_processes_when_busy, child, batch.limits.jobs)
         for _ in range(1, batch.processes or 1):
             nursery.start_soon(child)
-        with pool.registered(local):
+        with pool.registered(local, THIS_MACHINE, {}):
             yield pool
         nursery.cancel_scope.cancel()
 
 
-def _print_summary(outcomes: Callable[[], Iterable[Outcome]], batch: Batch) -> int:
+def _print_summary(outcomes: Callable[[], Iterable[Outcome]], out: Path) -> int:
     """Prints the totals and scores, and returns how many runs ended in an error."""
     statuses = Counter(outcome.status for outcome in outcomes())
     counts = ", ".join(f"{count:,} {status}" for status, count in sorted(statuses.items()))
-    echo(f"{batch.out / RESULTS}: {counts or 'no results'}")
+    echo(f"{out / RESULTS}: {counts or 'no results'}")
     for variant, score in scores_by_variant(outcomes()).items():
         figures = ", ".join(f"{name} {value}" for name, value in score.describe().items())
         echo(f"{variant}: {figures}")

@@ -13,7 +13,9 @@ from typing import Any
 import trio
 from msgspec.structs import replace
 
+from triode.actors.batch.answers import hidden_from_model
 from triode.actors.batch.checkouts import open_working_copies
+from triode.actors.batch.conditions import conditions_for
 from triode.actors.config.load import find_project
 from triode.actors.config.secrets import redactor_for
 from triode.actors.storage.log import log_to
@@ -21,6 +23,7 @@ from triode.actors.storage.store import ThreadStore
 from triode.actors.system.installation import keep_code
 from triode.actors.system.streams import Lines, StandardInput, StandardOutput
 from triode.actors.system.tuning import collect_seldom
+from triode.pipeline.batch.conditions import DEFAULT_TASK_SECONDS
 from triode.pipeline.batch.runs import BatchOptions, Run
 from triode.pipeline.config.keys import join_key, split_key
 from triode.pipeline.config.layers import dotted_values
@@ -32,10 +35,9 @@ from triode.pipeline.protocol.handshake import caller_from
 from triode.pipeline.redaction import Redactor
 from triode.ui.api.agent import open_agent_for
 from triode.ui.batch.environment import Environment, WorkingCopy
+from triode.ui.batch.phases import LocalWorker
 from triode.ui.batch.remote import serve_batch
-from triode.ui.batch.worker import LocalWorker
 
-DEFAULT_TASK_SECONDS = 3600
 _ROOTS = "sandbox_workspace_write.writable_roots"
 
 
@@ -66,6 +68,12 @@ async def open_local_worker(options: BatchOptions) -> AsyncIterator[LocalWorker]
             settings[join_key(("projects", str(copy.root), "copy_of"))] = run.source.location
         return settings
 
+    def hiding_answers(run: Run, settings: dict[str, Any]) -> dict[str, Any]:
+        lists = hidden_from_model(run.source, options.hidden_from_model, caller).items()
+        return settings | {
+            key: [*settings.get(key, list_from_flags(key)), *own] for key, own in lists
+        }
+
     async def redactor_of(run: Run, copy: WorkingCopy | None) -> Redactor:
         """Knows what the run's thread knows. Without a copy, it knows the batch's own folder."""
         if copy is None:
@@ -85,14 +93,20 @@ async def open_local_worker(options: BatchOptions) -> AsyncIterator[LocalWorker]
         open_agent_for(caller, "triode-exec") as agent,
     ):
         transcript_of = partial(_transcript, ThreadStore(caller.home))
-        hidden = (*list_from_flags("sandbox.deny_read"), *options.hidden_from_model)
 
         @asynccontextmanager
         async def open_environment(run: Run) -> AsyncIterator[Environment]:
             async with copies.open(run.source) as copy:
                 yield Environment(agent, options, copy, settings_for(run, copy))
 
-        yield LocalWorker(agent, open_environment, transcript_of, redactor_of, hidden)
+        yield LocalWorker(
+            agent,
+            open_environment,
+            transcript_of,
+            redactor_of,
+            hiding_answers,
+            partial(conditions_for, caller),
+        )
 
 
 async def work(transport: Transport) -> None:

@@ -7,7 +7,7 @@ runners' settings, and by the paths in the command.
 import os
 import re
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from hashlib import blake2b
 from itertools import islice
@@ -32,6 +32,7 @@ _ALL = r"(?s).+"
 # The name of a runner's settings, a word that the check must have, and the part that counts.
 _SETTINGS = (
     (r"conftest\.py|\.?pytest\.(ini|toml)|tox\.ini|noxfile\.py", "", _ALL),
+    (r"(site|user)customize\.py|(pytest|unittest)\.py|.+\.pth", "", _ALL),
     (r"(jest|vitest|playwright)\.config\.\w+|\.mocharc\.\w+", "", _ALL),
     (r"pyproject\.toml|setup\.cfg", "", r"(?ms)^\[tool[.:]pytest.*?(?=^\[|\Z)"),
     (r"package\.json", "", r'"(?:pre|post)?test[^"\n]{0,50}": *".*'),
@@ -44,7 +45,7 @@ _SETTINGS = (
 def fingerprints(check: str, permissions: Permissions) -> dict[str, str]:
     """By path in the workspace. The same check gives the same answer until a file changes."""
     root, found = permissions.workspace, {}
-    for path, part in islice(_watched(check, root), _MAX_FILES):
+    for path, part in islice(counted_parts(check, root, _files(root)), _MAX_FILES):
         with suppress(OSError):
             if permissions.can_read(resolved(root / path)) and (data := _read(root / path, part)):
                 name = os.fsencode(path).decode(errors="replace")
@@ -60,8 +61,12 @@ def differences(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str
     }
 
 
-def _watched(check: str, root: Path) -> Iterator[tuple[str, str]]:
-    """Each path, with a pattern for the part of the file that counts."""
+def is_runner_setting(path: str) -> bool:
+    return any(re.fullmatch(name, os.path.basename(path)) for name, _, _ in _SETTINGS)
+
+
+def counted_parts(check: str, root: Path, files: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """The check's scripts and those `files` that it relies on, with the part that counts."""
     commands = [[word for word in argv if word.isprintable()] for argv in every_command(check)]
     programs = {_inside(word, root) for argv in commands for word in argv[:1] if "/" in word}
     named = {_inside(word.partition("::")[0], root) for argv in commands for word in argv}
@@ -72,7 +77,7 @@ def _watched(check: str, root: Path) -> Iterator[tuple[str, str]]:
     narrows = len(commands) == 1 and not any(os.path.isfile(root / path) for path in scripts)
     within = tuple(f"{path}/" for path in chosen) if chosen and narrows else ("",)
     settings = [(re.compile(name), part) for name, word, part in _SETTINGS if word in check]
-    for path in _files(root):
+    for path in files:
         name = os.path.basename(path)
         if _TEST.search(path) and f"{path}/".startswith(within) and not _OUTPUT.search(name):
             yield path, _ALL

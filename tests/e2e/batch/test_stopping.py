@@ -117,18 +117,6 @@ def test_a_storm_of_rate_limits_costs_no_task(batch, harness, model):
     assert len(batch.prompts()) > 16
 
 
-def test_one_models_results_are_not_credited_to_another(batch):
-    batch.write({"id": "good", "prompt": "true"}, {"id": "bad", "prompt": "true", "check": "false"})
-    batch.run("-m", "first")
-
-    refused = batch.run("-m", "second", code=1)
-    assert "holds results of first" in refused.stderr
-
-    batch.run("-m", "second", "--retry-failed")
-    models = {name: result["model"] for name, result in batch.results().items()}
-    assert models == {"good": "first", "bad": "second"}
-
-
 def test_results_are_not_credited_to_instructions_that_were_edited_since(batch, harness):
     (harness.home / "terse.config.toml").write_text('model_instructions_file = "terse.md"')
     (harness.home / "terse.md").write_text("Be brief.")

@@ -11,8 +11,8 @@ from triode.pipeline.errors import TriodeError
 
 
 def read(text, template=None):
-    lines = io.StringIO(text, newline=None)
-    return [task for _, task in TaskReader(template and Template(template)).read(lines)]
+    reader = TaskReader(template and Template(template))
+    return [task for _, task, _ in reader.tasks(reader.rows(io.StringIO(text, newline=None)))]
 
 
 @pytest.mark.parametrize(
@@ -22,6 +22,7 @@ def read(text, template=None):
         'Prompt\r\n\r\nID ; PROMPT;Max cost;\r\n;;;\r\n7;"a, b;\r\nc";1,5;\r\n;;;\r\n',
         'sep=\t\nmax-cost\tid\tprompt\n1.5\t7\t"a, b;\nc"\nMax-Cost\tid\tprompt',
         '\n{"ID": 7, "prompt": "a, b;\\nc", "max_cost": 1.5, "check": null, "note": []}\r\n\r\n',
+        '\n[\n {"ID": 7,\n "prompt": "a, b;\\nc", "Max cost": 1.5}\n]',
     ],
 )
 def test_a_file_reads_the_same_however_it_was_saved(text):
@@ -64,7 +65,8 @@ def test_any_prompts_survive_a_spreadsheet(prompts, delimiter):
         ("id,question\na,x\n", "header with: prompt"),
         ('{"prompt": "x"}\n{"prompt": "x", "max_steps": 0}', "row 2: .*max_steps"),
         ('{"prompt": "x"}\n{"prompt"', "row 2: each line must be one JSON object"),
-        ('[\n {"prompt": "x"}\n]', "row 1: each line must be one JSON object"),
+        ('[\n {"prompt": "x"}, 3\n]', "row 2: each element must be a JSON object"),
+        ('[{"prompt": "x"},', "begins as a JSON array"),
         ('{"prompt": "x", "id": "a\\u001b"}', "row 1: .*control character"),
     ],
 )

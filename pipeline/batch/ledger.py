@@ -1,0 +1,214 @@
+"""Decides which runs a command has to do, so that each variant's score means one thing.
+
+All the results of a variant have the same conditions, and all those of a repository's `ref` have
+the same commit. A result that is not scored binds nothing.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from itertools import count
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from triode.pipeline.batch.conditions import Conditions, Plan
+from triode.pipeline.batch.runs import (
+    DEFAULT_VARIANT,
+    Key,
+    Mode,
+    Outcome,
+    PlannedTask,
+    Retry,
+    Run,
+)
+from triode.pipeline.batch.tasks import Task, folder_name
+from triode.pipeline.errors import TriodeError
+
+_Place = tuple[str | None, str | None]  # A task's `repo` and `ref`.
+
+
+class Variant(Struct, frozen=True):
+    """One way of doing the tasks."""
+
+    name: str
+    overrides: dict[str, Any]  # Its profile and model.
+    conditions: Conditions | None = None  # None if no model takes part.
+    retry_of: tuple[str, ...] = ()  # It does only what these variants did without success.
+
+
+class Ledger:
+    """The results in an output folder, against the tasks and flags of one command."""
+
+    def __init__(
+        self, stored: Iterable[Outcome], plan: Plan, task_file: str, retry_failed: bool
+    ) -> None:
+        self._results = {outcome.key: outcome for outcome in stored}
+        self._by_id: dict[str, list[Outcome]] = {}
+        for outcome in self._results.values():
+            self._by_id.setdefault(outcome.id, []).append(outcome)
+        self._plan = plan
+        self._task_file = task_file
+        self._retry_failed = retry_failed
+        self._outdated: set[Key] = set()
+        self._reviewed: set[str] = set()
+        self._revisions: dict[_Place, str] = {}
+        self._models: dict[tuple[str, str | None], str] = {}  # By variant and the task's own.
+        self.notes: set[str] = set()
+
+    @property
+    def lenient_shell(self) -> bool:
+        return self._plan.lenient_shell or any(not o.version for o in self._results.values())
+
+    def review(self, tasks: Iterable[PlannedTask], file_exists: Callable[[str], bool]) -> None:
+        """Finds the results whose tasks were edited, and the commits that the others ran on."""
+        for planned in tasks if self._by_id else ():
+            self._reviewed.add((task := planned.task).id)
+            for outcome in self._by_id.get(task.id, ()):
+                other = outcome.task_file
+                if _is_of(outcome, task):
+                    self._keep(outcome, planned)
+                elif other and other != self._task_file and file_exists(other):
+                    raise TriodeError(
+                        f"it holds another task with the id {task.id!r}, from {other}. "
+                        "Give each task file its own --out, or its own ids."
+                    )
+                else:
+                    self._outdated.add(outcome.key)
+
+    def earlier_conditions(self, variant: str) -> Conditions | None:
+        binding = (o for o in self._current() if o.variant == variant and not o.is_unscored)
+        return next((o.conditions for o in binding if o.version), None)
+
+    def admitted(self, variant: Variant) -> Variant:
+        """Refuses conditions that differ from the earlier results', or gives a retry its name."""
+        if not (changes := self._changes(variant)):
+            return variant
+        if not self._retry_failed:
+            raise TriodeError(
+                f"it holds results of {variant.name} under other conditions: {changes}. Give these "
+                "their own --out, or pass --retry-failed to try only what did not succeed."
+            )
+        for number in count(1):
+            name, before = variant.name, variant.retry_of
+            variant = replace(
+                variant, name=f"{(*before, name)[0]} retry {number}", retry_of=(*before, name)
+            )
+            if not self._changes(variant):
+                break
+        self.notes.add(f"The retries are scored apart, as {variant.name!r}, since {changes}.")
+        return variant
+
+    def runs(
+        self, planned: PlannedTask, variants: list[Variant], repeats: int, mode: Mode
+    ) -> Iterator[Run]:
+        """Variants alternate, so that a batch which stops early still compares like with like."""
+        task, own = planned.task, folder_name(planned.task.id)
+        alone = repeats == 1 and [variant.name for variant in variants] == [DEFAULT_VARIANT]
+        if planned.source.revision and (commit := self._revisions.get((task.repo, task.ref))):
+            planned = planned.at(commit)
+        for repeat in range(1, repeats + 1):
+            for variant in variants:
+                tried = [self._results.get((task.id, name, repeat)) for name in variant.retry_of]
+                if tried and (not tried[0] or any(o and o.succeeded for o in tried)):
+                    continue
+                folder = own if alone else f"{own}/{folder_name(variant.name)}-{repeat}"
+                run = planned.run(variant.name, repeat, folder, variant.overrides)
+                yield replace(run, conditions=variant.conditions, mode=mode)
+
+    def regrading(
+        self, tasks: Iterable[PlannedTask], overrides: dict[str, dict[str, Any]]
+    ) -> Iterator[Run]:
+        """A run for each stored diff that the task's check can grade."""
+        for planned in tasks:
+            task = planned.task
+            for o in self._by_id.get(task.id, ()) if task.check and task.grade == "diff" else ():
+                has_diff = o.turn if o.version else o.thread_id
+                if has_diff and o.question_digest in (None, task.question_digest):
+                    own = overrides.get(o.variant, {}) | o.limits
+                    at = planned.at(o.commit) if o.commit else planned
+                    yield replace(at.run(o.variant, o.repeat, o.folder, own), mode="regrade")
+
+    def is_pending(self, run: Run) -> bool:
+        earlier = self._results.get(run.key)
+        if earlier is None or run.key in self._outdated or run.mode == "oracle":
+            return True
+        if earlier.is_unscored and earlier.version and earlier.conditions != run.conditions:
+            return True
+        return self._retry_failed and not earlier.succeeded
+
+    def plan(self, runs: Iterable[Run]) -> Plan:
+        """`runs` are those of the whole task file. Others count as far as they were planned."""
+        keys = {run.key for run in runs}
+        planned = {variant for _, variant, _ in keys}
+        keys |= {outcome.key for outcome in self._current()}
+        counts = {
+            name: number if name in planned else max(number, self._plan.runs.get(name, 0))
+            for name, number in Counter(variant for _, variant, _ in sorted(keys)).items()
+        }
+        outdated = {o.thread_id for key, o in self._results.items() if self._is_outdated(key)}
+        return Plan(counts, frozenset(filter(None, outdated)), self.lenient_shell)
+
+    def entered(self, run: Run, outcome: Outcome) -> Outcome:
+        """Adds the result that this one replaces to its retries. Raises if it does not belong."""
+        if not outcome.is_unscored:
+            self._bind(outcome, run.task)
+        earlier = self._results.get(run.key)
+        if earlier and run.key not in self._outdated and run.mode == "model":
+            retry = Retry(earlier.verdict, earlier.tokens, earlier.cost, earlier.passed is False)
+            outcome = replace(outcome, retries=(*earlier.retries, retry, *outcome.retries))
+        return replace(outcome, task_file=self._task_file)
+
+    def _is_outdated(self, key: Key) -> bool:
+        if key[0] in self._reviewed:
+            return key in self._outdated
+        return self._results[key].thread_id in self._plan.outdated
+
+    def _current(self) -> Iterator[Outcome]:
+        return (outcome for key, outcome in self._results.items() if not self._is_outdated(key))
+
+    def _changes(self, variant: Variant) -> str:
+        if variant.conditions is None:
+            return ""
+        if earlier := self.earlier_conditions(variant.name):
+            return variant.conditions.changes_since(earlier)
+        if not (was := self._models.get((variant.name, None))):
+            return ""
+        self.notes.add("The earlier results name no settings or limits, so give the same ones.")
+        model = variant.conditions.settings.get("model", was)
+        return f"model is {model} and was {was}" if model != was else ""
+
+    def _keep(self, outcome: Outcome, planned: PlannedTask) -> None:
+        if outcome.is_unscored:
+            return
+        task, source = planned.task, planned.source
+        if outcome.model:
+            self._models.setdefault((outcome.variant, task.model), outcome.model)
+        if not (revision := outcome.commit or outcome.tree):
+            return
+        revision = self._revisions.setdefault((task.repo, task.ref), revision)
+        if source.revision and source.revision != revision and source.location.startswith("/"):
+            if outcome.repo not in (None, source.location):
+                raise TriodeError(f"its results are of {outcome.repo}. Give this its own --out.")
+            self.notes.add(
+                f"{source.location} has moved on. The batch stays at {revision[:10]}, "
+                "as its earlier results do; a new --out starts from the new commit."
+            )
+
+    def _bind(self, outcome: Outcome, task: Task) -> None:
+        """Checks what is known only once a run has begun."""
+        revision = outcome.commit or outcome.tree
+        if revision and self._revisions.setdefault((task.repo, task.ref), revision) != revision:
+            raise TriodeError(
+                f"{outcome.repo} has changed since the earlier results. "
+                "Put it back as it was, or give the batch a new --out."
+            )
+        if model := outcome.model:
+            was = self._models.setdefault((outcome.variant, task.model), model)
+            if was != model:
+                raise TriodeError(f"the default model is {model} and was {was}. Name one with -m.")
+
+
+def _is_of(outcome: Outcome, task: Task) -> bool:
+    has_limits = not outcome.version or outcome.task_limits == task.limits
+    return outcome.task_digest == task.digest and has_limits

@@ -5,12 +5,17 @@ import json
 import shutil
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from tests.support.agent_scripts import AgentScripts, until
 from tests.support.batch import Batch
+from tests.support.model import call
 from tests.support.trees import contents, mode_of, write_tree
+from triode.actors.extensions.mcp.http import stored_login
 from triode.actors.storage.prompt_history import History
+from triode.pipeline.config.schema import OAuth
 
 SAMPLES = Path(__file__).parent.parent / "samples"
 
@@ -18,7 +23,8 @@ SAMPLES = Path(__file__).parent.parent / "samples"
 def unpack(harness, sample):
     """Moves a stored home into the harness, as if its workspace were the harness's."""
     subprocess.run(["tar", "xzmf", SAMPLES / sample, "-C", harness.home], check=True)
-    for file in (*harness.transcripts(), *harness.home.glob("undo/v2/*/*/log")):
+    patterns = "config.toml", "**/threads/*.jsonl", "undo/v2/*/*/log"
+    for file in (file for pattern in patterns for file in harness.home.glob(pattern)):
         file.write_text(file.read_text().replace("/home/user/work", str(harness.work)))
     for directory in harness.home.glob("undo/v1/*"):
         directory.rename(directory.with_name(hashlib.sha256(bytes(harness.work)).hexdigest()[:16]))
@@ -93,6 +99,32 @@ def test_keys_prompts_and_images_of_format_1_are_read(harness, model):
     model.script("ok")
     harness.run("exec", "resume", "--last", "again")
     assert "data:image/png;base64," in json.dumps(model.requests[0].body)
+
+
+def test_notes_plugins_rules_trust_and_sub_agents_of_format_1_are_used(harness, model):
+    unpack(harness, "home-1-extended.tar.gz")
+    config = harness.home / "config.toml"
+    config.write_text(model.config("responses") + config.read_text())
+    (notes,) = harness.home.glob("memories/*")  # Its name is made from the project's path.
+    notes.rename(notes.with_stem(f"work-{hashlib.sha256(bytes(harness.work)).hexdigest()[:12]}"))
+    scripts = AgentScripts(model)
+    scripts.script("root", "ok", call("followup_task", target="helper", message="And forks?"))
+    scripts.script("root", until("Two forks."), "Done.")
+    scripts.script("helper", "Two forks.")
+    assert "workspace-write" in harness.run("exec", "hello").stderr
+    for text in ("Tests need Docker", "Makes soup.", "FROM THE HOOK"):
+        assert text in model.requests[0].text
+    harness.run("exec", "resume", harness.transcripts()[0].stem, "again")
+    assert "Seven spoons." in scripts.last("helper").text
+    assert "allow" in harness.run("execpolicy", "check", "make", "deploy").stdout
+    harness.run("plugin", "marketplace", "remove", "team")
+
+
+async def test_an_mcp_sign_in_of_format_1_is_read(harness):
+    unpack(harness, "home-1-extended.tar.gz")
+    url = "http://127.0.0.1:42683/mcp"  # It is only the key of the tokens, and gets no request.
+    route = SimpleNamespace(home=harness.home, url=url, oauth=OAuth(), scopes=None, resource=None)
+    assert (await stored_login(route).get_tokens()).access_token == "token-1"
 
 
 def test_journals_of_format_2_are_undone_and_redone(harness):

@@ -328,7 +328,7 @@ class Preview:
             written = replace(new, mtime=new.mtime or time.time_ns())
             if current and in_place:
                 new = replace(written, inode=current.inode, links=current.links)
-            elif saved := _linked(new):
+            elif saved := saved_by_link(new):
                 saved = self._files.get(saved.inode, saved)
                 new = replace(saved, links=saved.links + 1)
             else:
@@ -394,7 +394,7 @@ def _write_in_place(place: Place, source: BinaryIO, new: State) -> None:
         _set_attributes(file.fileno(), new)
 
 
-def _linked(state: State) -> State | None:
+def saved_by_link(state: State) -> State | None:
     """A removed file that had other names was saved by a link. This is that file as it is now."""
     saved = look(state.content) if state.links > 1 and state.content else None
     return saved if saved and saved.inode == state.inode else None
@@ -402,7 +402,7 @@ def _linked(state: State) -> State | None:
 
 def _link_again(staged: Place, new: State) -> bool:
     with suppress(OSError):
-        if new.content and _linked(new):
+        if new.content and saved_by_link(new):
             os.link(new.content, staged.name, dst_dir_fd=staged.folder)
             return True
     return False

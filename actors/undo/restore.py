@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from triode.actors.supervisor.journal import DEPENDENCIES
-from triode.actors.undo.disk import Disk, Preview, look, same_bytes
+from triode.actors.undo.disk import Disk, Preview, look, same_bytes, saved_by_link
 from triode.pipeline.undo.diff import net_changes
 from triode.pipeline.undo.steps import (
     UNKNOWN,
@@ -23,6 +23,7 @@ from triode.pipeline.undo.steps import (
     is_folder,
     paths_of,
     upwards,
+    writes_through,
 )
 
 Cause = Literal["conflict", "unknown", "unsaved", "failed"]
@@ -66,6 +67,8 @@ class Restore:
         self._own_folders: set[int] = set()  # The inodes of those that the steps are about.
         self._left: dict[str, Cause] = {}
         self._above_left: dict[str, Cause] = {}
+        # What each file with several names should hold again, while it does not, by inode.
+        self._unrestored: dict[int, State] = {}
 
     @property
     def outcomes(self) -> list[Outcome]:
@@ -106,6 +109,9 @@ class Restore:
         self._own_folders |= {state.inode for state in states if state and is_folder(state)}
         is_whole = True
         for step in steps:
+            shared = _shared_content(step)
+            if shared:
+                self._unrestored[shared.inode] = shared
             try:
                 self._require_unblocked(step)
                 try:
@@ -113,6 +119,8 @@ class Restore:
                 except PermissionError:  # The turn may have closed a folder after working in it.
                     with disk.unlocked(_folders_around(step), self._own_folders):
                         self._step(step, disk)
+                if shared and (now := disk.look(step.path)) and now.inode == shared.inode:
+                    del self._unrestored[shared.inode]
             except _Left as left:
                 self._leave(paths_of(step)[::-1], left, step)
                 is_whole = False
@@ -181,11 +189,18 @@ class Restore:
                 raise _Left("unsaved", _NOT_SAVED)
             if current is None:
                 _require_folder(edit.path, disk)
+            new = new and self._without_later_writes(new)
             disk.put(edit.path, current, new, in_place=_goes_in_place(edit, current))
             if is_folder(new) and (made := disk.look(edit.path)):
                 self._own_folders.add(made.inode)
         self._taken.append(Edit(edit.key, edit.path, current, new))
         return True
+
+    def _without_later_writes(self, new: State) -> State:
+        """A name does not join a file that still holds what the turn wrote under another name."""
+        if (intact := self._unrestored.get(new.inode)) and saved_by_link(new):
+            return replace(new, size=intact.size, links=1, content=intact.content)
+        return new
 
     def _outcome_of(self, edit: Edit, current: State | None) -> State | None:
         expected, wanted = edit.before, edit.after
@@ -275,6 +290,13 @@ def _changes_links(expected: State, wanted: State, current: State) -> bool:
     if not is_file(wanted) or wanted.inode in (expected.inode, current.inode):
         return False
     return wanted.links > 1 or (expected.links > 1 and current.inode == expected.inode)
+
+
+def _shared_content(step: Step) -> State | None:
+    """What it is to write in a file that has other names."""
+    if isinstance(step, Edit) and writes_through(step) and not step.keeps_content:
+        return step.after if step.after and step.after.content else None
+    return None
 
 
 def _goes_in_place(edit: Edit, current: State | None) -> bool:

@@ -152,7 +152,12 @@ class Changes:
         patch = await self._snapshots.diff(self._baseline, "--binary")
         if _is_utf8(patch):
             return patch
-        all_binary = Snapshots(self._git.configured("core.bigFileThreshold=0"), self._root)
+        # Only a git folder's own attributes win over those in the files.
+        other = self._stamp.with_name("binary.git")
+        make_folder(other / "refs")
+        (other / "HEAD").write_text("ref: refs/heads/main\n")
+        (make_folder(other / "info") / "attributes").write_text("* -diff\n")
+        all_binary = Snapshots(self._git.with_env(GIT_DIR=other), self._root)
         binary = await all_binary.diff(self._baseline, "--binary")
         pairs = zip(file_patches(patch), file_patches(binary), strict=True)
         return b"".join(plain.text if _is_utf8(plain.text) else safe.text for plain, safe in pairs)

@@ -30,7 +30,7 @@ class Conditions(Struct, frozen=True):
     """A variant's model, settings and limits. Runs that differ in them never share a score."""
 
     settings: dict[str, Any]  # Those that are not the default, by dotted key.
-    limits: dict[str, float]
+    limits: dict[str, int | float]
 
     def changes_since(self, earlier: "Conditions") -> str:
         """Empty if there are none."""

@@ -25,6 +25,7 @@ from triode.pipeline.batch.runs import (
 from triode.pipeline.batch.tasks import Task, folder_name
 from triode.pipeline.errors import TriodeError
 
+_EDITED = "Edited tasks run again. If only a check has changed, --regrade needs no model."
 _Place = tuple[str | None, str | None]  # A task's `repo` and `ref`.
 
 
@@ -75,6 +76,7 @@ class Ledger:
                     )
                 else:
                     self._outdated.add(outcome.key)
+                    self.notes.add(_EDITED)
 
     def earlier_conditions(self, variant: str) -> Conditions | None:
         binding = (o for o in self._current() if o.variant == variant and not o.is_unscored)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from triode.pipeline.batch.conditions import Conditions
 from triode.pipeline.batch.tasks import Task
+from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.handshake import CallerInfo
 from triode.version import __version__
 
@@ -117,8 +118,8 @@ class Outcome(Struct, frozen=True, kw_only=True):
     retries: tuple[Retry, ...] = ()  # What they spent is not in the figures above.
     model: str | None = None
     settings: dict[str, Any] = {}
-    limits: dict[str, float] = {}  # The variant's.
-    task_limits: dict[str, float] = {}  # The task's own, which win.
+    limits: dict[str, int | float] = {}  # The variant's.
+    task_limits: dict[str, int | float] = {}  # The task's own, which win.
     version: str | None = None  # Of triode.
     thread_id: str | None = None
     repo: str | None = None  # An absolute path, or a URL without its password.
@@ -217,6 +218,8 @@ def first_outcome(run: Run) -> Outcome:
 
 def regraded(earlier: Outcome, grade: Outcome) -> Outcome:
     """The earlier result with a new grade. A fault of the old check is forgotten."""
+    if earlier.tree and grade.tree not in (None, earlier.tree):
+        raise TriodeError(f"{earlier.repo} has changed, so its diffs cannot be graded again")
     status, error = earlier.status, earlier.error
     if grade.status == "error":
         status, error = grade.status, grade.error

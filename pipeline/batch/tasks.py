@@ -73,7 +73,7 @@ class Task(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self._digest_without("solution", "check", "hidden", "junit")
 
     @property
-    def limits(self) -> dict[str, float]:
+    def limits(self) -> dict[str, int | float]:
         return {key: value for key in LIMITS if (value := getattr(self, key))}
 
     @property

@@ -135,7 +135,7 @@ class _Attempt:
         task, grade = self._run.task, None
         async with self._new_copy() as environment:
             if not await solve(environment):
-                return None
+                return
             copy = environment.copy
             is_whole = await self._make_diff(copy)
             ignored, packed = await copy.changes.ignored(self._diff)

@@ -9,6 +9,9 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
+from tests.support.batch import obey
+from tests.support.model import http_error
+from tests.support.trees import write
 from tests.support.waiting import PATIENCE, wait_until
 
 pytest.importorskip("distributed", reason="needs the `cluster` extra")
@@ -84,3 +87,23 @@ def test_a_lost_workers_tasks_run_again_and_ctrl_c_reaches_the_rest(batch, harne
             f"+{int(result['id']) - 1}\n" in (batch.out / result["id"] / "diff.patch").read_text()
         )
         assert (harness.home / "threads" / f"{result['thread_id']}.jsonl").exists()
+
+
+def test_a_worker_that_differs_or_fails_is_named_and_left_out(batch, harness, model, cluster):
+    flags, config = ("--scheduler", cluster[0]), harness.folder / "two/config.toml"
+    write(harness.folder / "hidden/want", "two\n")
+    task = {"prompt": "echo two > a.txt", "hidden": "hidden", "check": "cmp want a.txt"}
+    usual = config.read_text()
+    config.write_text(f'developer_instructions = "Be brief."\n{usual}')
+    wait_until(lambda: (harness.folder / "dask.log").read_text().count("Registered to") == 2)
+    batch.write(task, task)
+    assert "left out, since its settings differ" in batch.run(*flags).stderr
+    assert {r.headers["authorization"] for r in model.requests} == {"Bearer key-one"}
+
+    config.write_text(usual)
+    refusal = http_error(401, "bad key")
+    model.always(lambda r: refusal if "two" in r.headers["authorization"] else obey(r))
+    batch.write(*[task] * 6)
+    assert "left out, since it failed where another did not" in batch.run(*flags).stderr
+    assert [line["passed"] for line in batch.lines()] == [True] * 6
+    assert any("bad key" in retry["reason"] for line in batch.lines() for retry in line["retries"])

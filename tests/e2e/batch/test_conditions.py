@@ -1,0 +1,97 @@
+"""A variant's score means one thing, and holds no fault of the set-up."""
+
+import json
+import shutil
+import socket
+from pathlib import Path
+
+import openpyxl
+import pytest
+
+from tests.support.model import http_error
+from triode.actors.batch.output import Results
+from triode.version import __version__
+
+SAMPLE = Path(__file__).parents[2] / "samples" / "batch-1"
+GOOD, BAD = {"id": "good", "prompt": "true"}, {"id": "bad", "prompt": "true", "check": "false"}
+
+
+def unfinished(batch):
+    results = Results(batch.out)
+    return results.plan().unfinished(outcome.variant for outcome in results)
+
+
+def test_runs_under_other_conditions_are_refused_or_scored_apart(batch, harness):
+    batch.write(GOOD, BAD)
+    batch.run("--limit", "1")
+    assert unfinished(batch) == {"default": (1, 2)}
+    first = harness.git("rev-parse", "HEAD").strip()
+    harness.git("commit", "-qm", "Later", "--allow-empty")
+    refusal = batch.run("-m", "second", "--max-steps", "9", code=1).stderr
+    assert "max_steps is 9 and was 500; model is second and was scripted" in refusal
+
+    assert "has moved on" in batch.run().stderr
+    batch.run("--retry-failed")
+    batch.run("--retry-failed", "-m", "second")
+
+    assert {(r["id"], r["variant"], r["model"], len(r["retries"])) for r in batch.lines()} == {
+        ("good", "default", "scripted", 0),
+        ("bad", "default", "scripted", 1),
+        ("bad", "default retry 1", "second", 0),
+    }
+    assert {(r["commit"], r["version"]) for r in batch.lines()} == {(first, __version__)}
+    assert [r["tokens"] for line in batch.lines() for r in line["retries"]] == [220]
+    assert not unfinished(batch)
+
+    batch.file = harness.folder / "other.jsonl"
+    batch.write(BAD | {"prompt": "echo other"})
+    assert "another task with the id 'bad'" in batch.run(code=1).stderr
+
+
+def test_a_workbook_is_previewed_and_then_run_with_each_model(batch, harness, model):
+    book = openpyxl.Workbook()
+    sheet = book.create_sheet()
+    rows = [["Tasks"], [], ["ID", "Prompt", "Max time", "Team"], [1, "echo a", 61.125, "x"], []]
+    for row in (*rows, [20, "echo b"], [21, "echo c"]):
+        sheet.append(row)
+    book.save(file := harness.folder / "Tasks.XLSX")
+    batch.file, flags = file, ("-m", "a", "-m", "b", "--only", "1,2*", "--limit", "2")
+
+    assert "4 to run" in batch.run(*flags, "--dry-run").stdout
+    assert not batch.out.exists() and not model.requests
+    batch.run(*flags)
+
+    done = {(r["id"], r["variant"], r["model"], r["columns"]["team"]) for r in batch.lines()}
+    assert done == {(id, m, m, team) for id, team in (("1", "x"), ("20", "")) for m in "ab"}
+    sheet["B4"] = '="echo " & A4'
+    book.save(file)
+    assert "B4 is a formula" in batch.run(code=1).stderr
+
+
+@pytest.mark.parametrize("status", [400, 404])
+def test_a_mistyped_model_stops_the_batch_with_nothing_recorded(batch, model, status):
+    model.always(http_error(status, "never heard of it"))
+    batch.write(*({"prompt": f"task {n}", "check": "false"} for n in range(30)))
+    assert "never heard of it" in batch.run("-j", "2", code=1).stderr
+    assert not batch.lines() and len(model.requests) < 12
+
+
+def test_a_dead_provider_stops_the_batch_without_all_the_retries(batch, harness):
+    batch.write(BAD)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        provider = f'{{base_url="http://127.0.0.1:{closed.getsockname()[1]}", wire_api="chat"}}'
+        run = batch.run("-c", f"model_providers.x={provider}", "-c", "model_provider=x", code=1)
+    assert "cannot reach x" in run.stderr and not batch.lines()
+
+
+def test_a_batch_of_the_last_release_goes_on_as_it_began(batch, harness):
+    shutil.copytree(SAMPLE, batch.out)
+    stored = [json.loads(line) for line in (SAMPLE / "tasks.jsonl").read_text().splitlines()]
+    start = harness.git("rev-parse", "HEAD").strip()
+    lines = [json.dumps(line | {"commit": start}) for line in batch.lines()]
+    (batch.out / "results.jsonl").write_text("\n".join(lines) + "\n")
+    batch.write(*stored, {"id": "new", "prompt": "echo new", "check": "false; true"})
+    assert "model is other and was scripted" in batch.run("-m", "other", code=1).stderr
+    batch.run()
+    assert batch.prompts() == ["echo new"] and batch.results()["new"]["passed"]

@@ -62,11 +62,7 @@ class Capture:
 
     def take_log(self, limit: int, redactor: Redactor, final: bool = True) -> Log:
         """Like `take`. The noise is folded before the cut, so a failure in the middle is seen."""
-        if self._output.whole:  # It needs a spill file only if something is folded.
-            folds = bool(_folded(self._output.kept(), limit, "", redactor))
-        else:
-            folds = self.size <= _MAX_FOLDED_BYTES
-        return self._take(limit, redactor, final, folds)
+        return self._take(limit, redactor, final, folds=True)
 
     def close(self) -> None:
         spill, self._spill, self._spilled = self._spill, None, 0
@@ -74,28 +70,45 @@ class Capture:
             spill.close()
 
     def _take(self, limit: int, redactor: Redactor | None, final: bool, folds: bool) -> Log:
-        hint, limit, whole = "", min(limit, self._limit), b""
+        limit, before, held = min(limit, self._limit), self._before, b""
+        if redactor:
+            held = self._hold_back(redactor, final)
+        folded = _folded(self._whole(), limit, redactor) if folds and redactor else None
+        hint = ""
         with suppress(OSError):
-            if self._output.whole and (folds or self.size > limit):
+            if self._output.whole and (folded or self.size > limit):
                 self._write(b"")
-            if folds and self._spill and self._spill.tell() == self.size:
-                whole = Path(self._spill.name).read_bytes()
             hint = self._finish_spill()
         output, self._output = self._output, self._empty()
+        self._output.add(held)
         self.close()
         if redactor is None:
             return Log(text := output.text(limit, hint), text)
-        before, self._before = self._before, ""
-        if not final:
-            end = output.kept()[-LONGEST_SECRET:].decode(errors="surrogateescape")
-            ready = len(end) - redactor.unfinished(end, before)
-            self._output.add(output.take_back(len(end[ready:].encode(errors="surrogateescape"))))
-            self._before = (before + end[:ready])[-LONGEST_SECRET:]
         text = output.text(limit, hint, redactor.redact)
-        folded = _folded(whole[: output.size], limit, hint, redactor) if whole and hint else None
+        # Nothing is folded away unless a file holds it.
+        folded = f"{folded}\n[{hint}]" if folded and hint else None
         if before:
             text, folded = redactor.redact(text, before), folded and redactor.redact(folded, before)
         return Log(text, folded or text)
+
+    def _hold_back(self, redactor: Redactor, final: bool) -> bytes:
+        """Takes from the output's end what may be the start of a secret, unless it is `final`."""
+        before, self._before = self._before, ""
+        if final:
+            return b""
+        end = self._output.kept()[-LONGEST_SECRET:].decode(errors="surrogateescape")
+        ready = len(end) - redactor.unfinished(end, before)
+        self._before = (before + end[:ready])[-LONGEST_SECRET:]
+        return self._output.take_back(len(end[ready:].encode(errors="surrogateescape")))
+
+    def _whole(self) -> bytes:
+        """Empty if it is too long to fold, or was not all saved."""
+        if self._output.whole:
+            return self._output.kept()
+        with suppress(OSError):
+            if self._spill and self.size <= min(self._spill.tell(), _MAX_FOLDED_BYTES):
+                return Path(self._spill.name).read_bytes()[: self.size]
+        return b""
 
     def _empty(self) -> HeadAndTail:
         return HeadAndTail(self._limit + 2 * LONGEST_SECRET)
@@ -126,9 +139,9 @@ class Capture:
         return f"the full output is in {path}"
 
 
-def _folded(log: bytes, limit: int, hint: str, redactor: Redactor) -> str | None:
+def _folded(log: bytes, limit: int, redactor: Redactor) -> str | None:
     text, numbers = fold(log.decode(errors="replace"))
     (kept := HeadAndTail(limit + 2 * LONGEST_SECRET)).add(text.encode())
     if len(log) - kept.size < LEAST_FOLDED_BYTES:
         return None
-    return kept.text(limit, "", redactor.redact, numbers).removesuffix("\n") + f"\n[{hint}]"
+    return kept.text(limit, "", redactor.redact, numbers).removesuffix("\n")

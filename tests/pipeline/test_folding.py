@@ -2,7 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from triode.actors.tools import capture
 from triode.pipeline.folding import fold, prints_a_log
+from triode.pipeline.redaction import Redactor
 
 NOISE = [
     "tests/test_a.py::test_{n}[a b] PASSED                [ 12%]",
@@ -121,3 +123,16 @@ def test_the_output_of_tests_and_builds_is_a_log(script):
 )
 def test_a_script_that_may_print_a_file_a_search_or_a_diff_is_not(script):
     assert not prints_a_log(script)
+
+
+@pytest.mark.parametrize("final", [True, False])
+@pytest.mark.parametrize("passed", [1, 100, 5000])
+def test_a_log_is_folded_once_and_saved_only_if_that_hides_something(
+    tmp_path, monkeypatch, passed, final
+):
+    log, folds = "".join(f"test sums::adds_{n} ... ok\n" for n in range(passed)) + "FAILED\n", []
+    monkeypatch.setattr(capture, "fold", lambda text: folds.append(text) or fold(text))
+    (output := capture.Capture(10_000, lambda: tmp_path)).add(log.encode())
+    folded = output.take_log(10_000, Redactor(bytes), final).folded
+    assert folds == [log] and "FAILED" in folded and len(folded) < 500
+    assert [file.read_text() for file in tmp_path.iterdir()] == [log] * (passed > 1)

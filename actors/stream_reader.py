@@ -133,6 +133,7 @@ class Sampler:
 
     async def count(self, usage: Usage, step: bool) -> None:
         """Records a response's usage, and charges it to the turn's budget."""
+        await self.model.wait_for_price()
         model, cost = self.model, self.model.cost(usage)
         if step and not usage.total:  # Limits must also hold on a server that reports no usage.
             estimate = Usage(input=self.tokens_used)

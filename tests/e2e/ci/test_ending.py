@@ -36,3 +36,10 @@ def test_changes_that_nothing_recorded_are_not_called_none(harness, model, flag)
     model.script(run("touch made"), http_error(400, "No."))
     end = ending(harness, flag, "Go", code=1)
     assert (end["reason"], end["cost"], end["changed_files"]) == ("bad_request", None, None)
+
+
+def test_the_cost_counts_an_answer_that_comes_before_the_list_price(harness, model):
+    (harness.home / "config.toml").write_text(f'openai_base_url = "{model.url}"')
+    model.script([say("Done."), usage(1000, 500)])
+    harness.env["OPENAI_API_KEY"] = "key"
+    assert ending(harness, "-m", "gpt-5.5", "Go")["cost"] > 0

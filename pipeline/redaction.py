@@ -77,6 +77,11 @@ class Redactor(Struct, frozen=True):
         """Remembers what the text shows by its format, since that may come again in another."""
         return self._remembering(text, find_secrets(text))
 
+    def showing_those_in(self, text: str) -> "Redactor":
+        """Leaves alone the secrets that the model spells out whole, as when it made them up."""
+        quoted = {text[start:end] for start, end in self._spans(text)}
+        return replace(self, not_secret=self.not_secret | quoted)
+
     def redact(self, text: str, before: str = "", after: str = "") -> str:
         """`before` and `after` are what was cut off, since a secret may reach into them."""
         before, after = before[-LONGEST_SECRET:], after[:LONGEST_SECRET]

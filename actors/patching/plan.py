@@ -20,6 +20,7 @@ from triode.actors.patching.files import (
 )
 from triode.actors.system.files import checked_path, resolved
 from triode.pipeline.patch import Add, Delete, Operation, Patch, PatchError, Update
+from triode.pipeline.patch.parser import Overwrite
 from triode.pipeline.patch.rewrite import rewrite
 
 if TYPE_CHECKING:
@@ -83,23 +84,20 @@ def plan_patch(
     for step in steps:
         if checked is not None and not step.paths <= checked:
             raise PatchError(f"{step.operation.path} now leads somewhere else. Try again.")
-    draft = _Draft(redactor, env_files or {})
-    if redactor:
-        draft.read_secrets(step.target for step in steps)
-    return draft.plan(steps)
+    return _Draft(redactor, env_files or {}).plan(steps)
 
 
 def plan_for_entries(
-    patch: Patch, locate: Callable[[str], Path], entries: Mapping[Path, Entry]
+    patch: Patch, locate: Callable[[str], Path], entries: Mapping[Path, Entry], redactor: "Redactor"
 ) -> PatchPlan:
     """For files that the caller has read, since triode cannot open them itself."""
-    draft = _Draft(None, {}, entries)
+    draft = _Draft(redactor, {}, entries)
 
     def step(operation: Operation) -> _Step:
         path, *moved = map(locate, names_in([operation]))
         return _Step(operation, path, path, next((to for to in moved if to != path), None))
 
-    return draft.plan(map(step, patch))
+    return draft.plan([*map(step, patch)])
 
 
 def names_in(operations: Iterable[Operation]) -> Iterator[str]:
@@ -173,12 +171,28 @@ class _Draft:
         self.changes: list[PlannedChange] = []
         self.summary: list[str] = []
 
-    def read_secrets(self, paths: Iterable[Path]) -> None:
-        for path in paths:
-            if self._redactor and isinstance(entry := self._read(path), File):
-                self._secrets[path] = self._redactor.values_in(_text(entry.data))
+    def _read_secrets(self, steps: list[_Step], redactor: "Redactor") -> "Redactor | None":
+        """Returns the redactor through which the patch sees the files, if it needs one.
 
-    def plan(self, steps: Iterable[_Step]) -> PatchPlan:
+        Matched against the true text, a guess would reveal part of a secret, or change it.
+        """
+        from triode.pipeline.redaction import placeholders_in
+
+        operations = [step.operation for step in steps]
+        chunks = [c for each in operations if isinstance(each, Update) for c in each.chunks]
+        sought = [line for c in chunks if not isinstance(c, Overwrite) for line in c.old]
+        has_placeholder = bool(placeholders_in(repr(operations)))
+        if not (has_placeholder or any(not isinstance(chunk, Overwrite) for chunk in chunks)):
+            return None
+        redactor = redactor.showing_those_in(_text(b"\n".join(sought)))
+        for step in steps:
+            is_wanted = has_placeholder or isinstance(step.operation, Update)
+            if is_wanted and isinstance(entry := self._read(step.target), File):
+                self._secrets[step.target] = redactor.values_in(_text(entry.data))
+        return redactor if has_placeholder or any(self._secrets.values()) else None
+
+    def plan(self, steps: list[_Step]) -> PatchPlan:
+        self._redactor = self._redactor and self._read_secrets(steps, self._redactor)
         for step in steps:
             self._apply(step)
         replacements = (
@@ -218,8 +232,9 @@ class _Draft:
         if old is None:
             raise PatchError(f"Cannot update {update.path}: there is no such file.")
         seen = self._redacted(old.data, step.target)
+        held = self._secrets.get(step.target, {}) if self._redactor else {}
         try:
-            new = rewrite(seen, update.chunks)
+            new = rewrite(seen, update.chunks, [k.encode() for k, v in held.items() if k != v])
         except PatchError as error:
             raise PatchError(f"{update.path}: {error}") from None
         self.after[step.target] = File(self._restored(new.data, step.target), old.mode)
@@ -237,6 +252,8 @@ class _Draft:
     def _redacted(self, data: bytes, path: Path) -> bytes:
         if not self._redactor:
             return data
+        # An earlier operation may have brought the file more secrets.
+        self._secrets[path] = self._secrets.get(path, {}) | self._redactor.values_in(_text(data))
         seen = _data(self._redactor.redact(_text(data)))
         if self._restored(seen, path) != data:
             raise PatchError(f"{path} holds both a secret and its placeholder. Use a command.")

@@ -30,7 +30,7 @@ from triode.pipeline.patch.edits import ApplyPatch, EditFile, WriteFile, operati
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.protocol.items import Change, ChangeKind, FileChange
 from triode.pipeline.protocol.questions import Grant
-from triode.pipeline.redaction import placeholders_in, refuse_placeholders
+from triode.pipeline.redaction import placeholders_in
 from triode.pipeline.sampling import ToolSpec
 from triode.pipeline.secrets import is_env_file
 from triode.pipeline.tools import schema_of
@@ -139,10 +139,10 @@ class Editor:
         for path in paths:  # A grant makes a credential readable, but never writable.
             if not call.permissions.can_read(path) or is_granted_to_read(path, call.permissions):
                 raise Declined(hidden_from_tools(path, call.permissions, call.may_escalate))
-        restoring = call.journal.redactor if placeholders_in(repr(edit)) else None
-        may_copy = restoring and any(is_env_file(path.name) for path in paths)
+        may_copy = placeholders_in(repr(edit)) and any(is_env_file(path.name) for path in paths)
         sources = self._secrets.in_env_files(call.permissions.can_read) if may_copy else None
-        return _as_one_change(plan_patch(patch, cwd, paths, restoring, sources), edit, patch)
+        plan = plan_patch(patch, cwd, paths, call.journal.redactor, sources)
+        return _as_one_change(plan, edit, patch)
 
     async def _errors_in(self, call: Call, plan: PatchPlan) -> str:
         from triode.actors.tools.diagnostics import Diagnostics
@@ -157,16 +157,15 @@ class Editor:
         def path_of(name: str) -> Path:
             return Path(os.path.normpath(call.permissions.shown_path(cwd) / name))
 
-        refuse_placeholders(edit)
         journal = await call.recorder.before_command(call.permissions)
         files = SandboxFiles(self._sandbox, call.permissions, journal, call.recorder.follow)
         async with call.acting(may_write=False):
             entries = {path: await files.read(path) for path in {*map(path_of, names_in(patch))}}
             if not isinstance(edit, ApplyPatch):
                 patch = operations_of(edit, any(entries.values()))
-            plan = _as_one_change(plan_for_entries(patch, path_of, entries), edit, patch)
+            plan = plan_for_entries(patch, path_of, entries, call.journal.redactor)
             await files.replace(plan.replacements)
-        return plan
+        return _as_one_change(plan, edit, patch)
 
 
 def _with_real_paths(patch: Patch, permissions: Permissions) -> Patch:

@@ -3,8 +3,8 @@
 import re
 from bisect import bisect_right
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
-from collections.abc import Iterator
-from itertools import accumulate, groupby
+from collections.abc import Collection, Iterator
+from itertools import accumulate, groupby, islice
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -30,7 +30,8 @@ class Rewrite(Struct, frozen=True):
     overlooked: tuple[str, ...]
 
 
-def rewrite(data: bytes, chunks: list[Chunk]) -> Rewrite:
+def rewrite(data: bytes, chunks: list[Chunk], placeholders: Collection[bytes] = ()) -> Rewrite:
+    """A substitution matches the whole of one of the `placeholders`, or none of it."""
     _check_encoding(data, chunks)
     bom = BOM_UTF8 if data.startswith(BOM_UTF8) else b""
     if bom:
@@ -38,7 +39,7 @@ def rewrite(data: bytes, chunks: list[Chunk]) -> Rewrite:
     # Unlike `str.splitlines`, this splits only at LF, CR and CRLF.
     lines = data.splitlines(keepends=True)
     if chunks and isinstance(chunks[0], Substitution | Overwrite):
-        edits = _text_edits(lines, chunks[0])
+        edits = _text_edits(lines, chunks[0], placeholders)
         return Rewrite(bom + _apply(lines, edits), unified_diff(lines, edits), ())
     placements = place_chunks(data.splitlines(), chunks)
     edits = [_with_endings(edit, lines) for edit in _merged(placements)]
@@ -158,13 +159,15 @@ def _with_endings(edit: Edit, lines: list[bytes]) -> Edit:
     return Edit(start, edit.end, [line + ending for line in new])
 
 
-def _text_edits(lines: list[bytes], chunk: Substitution | Overwrite) -> list[Edit]:
+def _text_edits(
+    lines: list[bytes], chunk: Substitution | Overwrite, placeholders: Collection[bytes]
+) -> list[Edit]:
     """A line break in the chunk stands for any, unless the chunk spells out a carriage return."""
     texts = [line[1:] for line in chunk.lines]
     is_literal = any(b"\r" in text for text in texts)
     plain = lines if is_literal else [_ending_with(line, b"\n") for line in lines]
     if isinstance(chunk, Substitution):
-        regions = _substituted(plain, texts[0], texts[1], chunk.every)
+        regions = _substituted(plain, texts[0], texts[1], chunk.every, placeholders)
     else:
         regions = [Edit(0, len(lines), texts[0].splitlines(keepends=True))]
     edits = [edit for region in regions for edit in _differences(plain, region)]
@@ -177,33 +180,53 @@ def _text_edits(lines: list[bytes], chunk: Substitution | Overwrite) -> list[Edi
     ]
 
 
-def _substituted(lines: list[bytes], old: bytes, new: bytes, every: bool) -> list[Edit]:
+def _substituted(
+    lines: list[bytes], old: bytes, new: bytes, every: bool, placeholders: Collection[bytes]
+) -> list[Edit]:
     """An edit for each run of lines that holds `old`."""
     text, starts = b"".join(lines), list(accumulate(map(len, lines), initial=0))
-    if (at := text.find(old)) < 0:
+    matches = _matches(text, old, placeholders, overlapping=not every)
+    places = list(matches if every else islice(matches, _MOST_PLACES_NAMED + 1))
+    if not places:
         raise not_found(text.splitlines(), "old_string", old.splitlines())
-    if not every and text.find(old, at + 1) >= 0:
-        places: list[str] = []
-        while at >= 0 and len(places) < _MOST_PLACES_NAMED:
-            places.append(str(bisect_right(starts, at)))
-            at = text.find(old, at + 1)
+    if not every and len(places) > 1:
+        named = ", ".join(str(bisect_right(starts, at)) for at in places[:_MOST_PLACES_NAMED])
         raise PatchError(
-            f"old_string fits at lines {', '.join(places)}{' and more' * (at >= 0)}. "
+            f"old_string fits at lines {named}{' and more' * (len(places) > _MOST_PLACES_NAMED)}. "
             "Add the text around it, or set replace_all."
         )
-    if len(new) * text.count(old) > MAX_PATCH_CHARACTERS:
+    if len(new) * len(places) > MAX_PATCH_CHARACTERS:
         raise PatchError(f"the edit would add over {MAX_PATCH_CHARACTERS:,} bytes.")
-    runs: list[tuple[int, int]] = []
-    for found in re.finditer(re.escape(old), text):
+    runs: list[tuple[int, int, list[int]]] = []
+    for at in places:
         # The line after a match is included, since the match may hold the break before it.
-        first, end = bisect_right(starts, found.start()) - 1, bisect_right(starts, found.end())
+        first, end, held = bisect_right(starts, at) - 1, bisect_right(starts, at + len(old)), []
         if runs and first < runs[-1][1]:
-            first = runs.pop()[0]
-        runs.append((first, min(end, len(lines))))
-    return [
-        Edit(first, end, b"".join(lines[first:end]).replace(old, new).splitlines(keepends=True))
-        for first, end in runs
-    ]
+            first, _, held = runs.pop()
+        held.append(at)
+        runs.append((first, min(end, len(lines)), held))
+    edits = []
+    for first, end, held in runs:
+        between = zip(
+            [starts[first], *(at + len(old) for at in held)], [*held, starts[end]], strict=True
+        )
+        changed = new.join(text[start:stop] for start, stop in between)
+        edits.append(Edit(first, end, changed.splitlines(keepends=True)))
+    return edits
+
+
+def _matches(
+    text: bytes, old: bytes, placeholders: Collection[bytes], overlapping: bool
+) -> Iterator[int]:
+    """Where `old` starts, unless it would start or end inside a placeholder."""
+    pattern = b"|".join(map(re.escape, placeholders))
+    found = re.finditer(pattern, text) if pattern else ()
+    inside = {at for each in found for at in range(each.start() + 1, each.end())}
+    at = text.find(old)
+    while at >= 0:
+        if fits := inside.isdisjoint((at, at + len(old))):
+            yield at
+        at = text.find(old, at + (len(old) if fits and not overlapping else 1))
 
 
 def _differences(lines: list[bytes], edit: Edit) -> Iterator[Edit]:

@@ -11,6 +11,7 @@ from tests.support.embedded import Driver, drive
 from tests.support.model import call
 from tests.support.model.calls import edit, patch, run
 from tests.support.requirements import need
+from tests.support.secrets import pieces_shown, private_key
 from triode.actors.server.client import open_client
 from triode.pipeline.prompt.context import SPARE_BYTES
 from triode.pipeline.protocol import items, requests
@@ -122,6 +123,34 @@ async def test_a_secret_is_hidden_from_a_read_and_survives_an_edit(harness, mode
     assert first.startswith("1\ttoken = [redacted:")
     assert file.read_text() == f"# Mine\ntoken = {KEY}\n"
     assert KEY.encode() not in model.requests[-1].raw
+
+
+@pytest.mark.parametrize("folder", [".", "/tmp"])
+async def test_an_edit_can_neither_probe_nor_change_part_of_a_secret(harness, model, folder):
+    key, lines = private_key("edits")
+    text, path = f"red = 1\ntoken = {KEY}\n{key}", f"{folder}/triode-test-{os.urandom(6).hex()}"
+    (harness.work / "source").write_text(text)
+    right, wrong = (f"token = {start}" for start in (KEY[:8], "ghp_0000"))
+    _, *probes, changed, _, compared = await outputs(
+        harness,
+        run(f"cp source {path}"),
+        [
+            *(substitute(path, guess, "x") for guess in (right, wrong, KEY[9:20], "[redacted:")),
+            edit(path, lines[5], "x"),
+            substitute(path, "red", "blue"),
+            substitute(path, "9", "8", replace_all=True),
+            run(f"diff source {path}"),
+        ],
+    )
+    assert not any(probe.startswith("M ") for probe in probes) and changed.startswith("M ")
+    assert probes[0].replace(right, wrong) == probes[1]
+    assert not pieces_shown("".join(probes), KEY[20:], *lines[:5], *lines[6:])
+    assert compared == "1c1\n< red = 1\n---\n> blue = 1\n[exit code 1]"
+
+
+async def test_the_model_can_edit_a_secret_that_it_spells_out_whole(harness):
+    await outputs(harness, write("conf", f"token = {KEY}\n"), substitute("conf", KEY, "none"))
+    assert (harness.work / "conf").read_text() == "token = none\n"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a private /tmp")

@@ -23,6 +23,7 @@ from triode.actors.sandbox.route import Ask, OnConnection, Route
 from triode.actors.sandbox.tool_settings import ToolSettings
 from triode.actors.supervisor.messages import PROXY_ALIAS, Network
 from triode.actors.system.faults import start_contained
+from triode.actors.system.ports import app_port
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.hosts import Hosts, is_loopback, local_port
 from triode.pipeline.policy.permissions import Permissions
@@ -90,6 +91,7 @@ class SessionNetwork:
         registries = self._tools.registries
         self._forwards = settings.config.network.forward_ports
         self._reserved = own_ports(settings)
+        self._reserved.update(filter(None, [app_port(settings.caller.home)]))
         self._reserved.update(each.port for each in registries.all if is_loopback(each.host))
         if not any(each.authorization for each in registries.all):
             self._mirrors = None

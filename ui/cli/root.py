@@ -15,6 +15,7 @@ from triode.version import __version__
 # one of its commands is run, since imports are most of the start-up time.
 _COMMANDS = {
     "acp": ("stdio_servers", "acp"),
+    "app": ("app", "command"),
     "app-server": ("app_server", "command"),
     "batch": ("batch", "command"),
     "completion": ("help", "completion"),

@@ -40,7 +40,7 @@ class GoalCommands:
             case ["resume"]:
                 await self._change(ThreadGoalSet(thread_id, status="active"))
             case ["budget" | "--budget", amount]:
-                await self._change(ThreadGoalSet(thread_id, token_budget=parse_tokens(amount)))
+                await self._change(ThreadGoalSet(thread_id, token_budget=_tokens(amount)))
             case _:
                 objective, terms = parse_goal(argument)
                 self.outbox.send(TypedMessage(objective), terms)
@@ -68,14 +68,21 @@ def parse_goal(text: str) -> tuple[str, GoalTerms]:
         text = (text[: found.start()] + text[found.end() :]).strip()
     if text.startswith("-") or re.search(r"\s--(until|budget)\b", text):
         raise TriodeError(f"{_USAGE} A check of several words needs quotes.")
-    check = options.get("until")
-    budget = parse_tokens(options["budget"]) if "budget" in options else None
-    if not (text or check):
+    if not (text or options.get("until")):
         raise TriodeError(_USAGE)
-    return text or f"Make this check pass: {check}", GoalTerms(check, budget)
+    return goal_terms(text, options.get("until"), options.get("budget"))
 
 
-def parse_tokens(amount: str) -> int:
+def goal_terms(
+    objective: str | None, check: str | None, budget: str | None
+) -> tuple[str, GoalTerms]:
+    if not (objective or check):
+        raise TriodeError("Say what is to be done, or give a command that checks it.")
+    tokens = None if budget is None else _tokens(budget)
+    return objective or f"Make this check pass: {check}", GoalTerms(check, tokens)
+
+
+def _tokens(amount: str) -> int:
     found = re.fullmatch(r"(\d{1,12}(?:\.\d+)?)([km]?)", re.sub("[,_]", "", amount.lower()))
     if not found:
         raise TriodeError(f"A budget is a number of tokens, such as 200k, and not {amount}.")

@@ -38,7 +38,7 @@ def command() -> None:
 @command.command()
 def start() -> None:
     """Start the daemon, or replace an outdated idle one."""
-    click.echo(_describe(trio.run(_start, current_caller())))
+    click.echo(_describe(trio.run(start_daemon, current_caller())))
 
 
 @command.command()
@@ -88,7 +88,7 @@ async def _stop(caller: Caller) -> tuple[str, ...] | None:
     raise TriodeError(f"The daemon (pid {await daemon_pid(caller.home)}) is still stopping.")
 
 
-async def _start(caller: Caller) -> _Running:
+async def start_daemon(caller: Caller) -> _Running:
     if running := await _status(caller):
         if running.difference is None:
             return running

@@ -1,0 +1,132 @@
+"""The list of all threads, with how each stands and the project that it belongs to."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from typing import Literal
+
+import trio
+
+from triode.actors.server.client import Client
+from triode.pipeline.errors import TriodeError
+from triode.pipeline.protocol.requests import ALL_SOURCES, ThreadList, ThreadTurnsList
+from triode.pipeline.protocol.threads import Thread, ThreadStatus
+from triode.pipeline.protocol.worktrees import Worktree, WorktreeList
+
+Mark = Literal["working", "waiting", "done", "failed"]
+
+LISTED_THREADS = 200
+_PAUSE_SECONDS = 0.25
+
+
+@dataclass
+class Project:
+    folder: str
+    threads: list[Thread] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return PurePath(self.folder).name or self.folder
+
+
+class Listing:
+    """The newest threads. Statuses come as events, and all else by reading the list again."""
+
+    def __init__(self, client: Client, on_change: Callable[[], None]) -> None:
+        self.threads: dict[str, Thread] = {}
+        self.is_loaded = False
+        self.unread: set[str] = set()  # Those that have ended since the user last saw them.
+        self._client = client
+        self._on_change = on_change
+        self._marks: dict[str, Mark] = {}
+        # When each was first listed, so that rows do not trade places under the pointer.
+        self._ranks: dict[str, int] = {}
+        self._worktrees: dict[str, Worktree | None] = {}  # By the folder of a thread.
+        self._stale = trio.Event()
+
+    def mark(self, thread_id: str) -> Mark:
+        return self._marks.get(thread_id, "done")
+
+    def worktree(self, cwd: str) -> Worktree | None:
+        return self._worktrees.get(cwd)
+
+    def project_folder(self, cwd: str) -> str:
+        return worktree.source_cwd if (worktree := self.worktree(cwd)) else cwd
+
+    def projects(self, threads: Iterable[Thread], first: str | None = None) -> list[Project]:
+        found = {first: Project(first)} if first else {}
+        for thread in sorted(threads, key=self._rank, reverse=True):
+            folder = self.project_folder(thread.cwd)
+            found.setdefault(folder, Project(folder)).threads.append(thread)
+        return list(found.values())
+
+    def set_status(self, thread_id: str, status: ThreadStatus) -> Mark:
+        """A thread that is not loaded stands as its last turn ended."""
+        if status.type == "active":
+            self._marks[thread_id] = "waiting" if status.active_flags else "working"
+        elif status.type == "systemError":
+            self._marks[thread_id] = "failed"
+        elif self.mark(thread_id) in ("working", "waiting"):
+            self._marks[thread_id] = "done"
+        return self.mark(thread_id)
+
+    def forget_statuses(self) -> None:
+        self._marks.clear()
+
+    def refresh(self) -> None:
+        self._stale.set()
+
+    async def search(self, term: str = "", archived: bool = False) -> tuple[Thread, ...]:
+        request = ThreadList(
+            search_term=term,
+            archived=archived,
+            source_kinds=ALL_SOURCES,
+            sort_key="updated_at",
+            limit=LISTED_THREADS,
+        )
+        return (await self._client.call(request)).data
+
+    async def run(self, on_status: Callable[[str, ThreadStatus], None]) -> None:
+        """Runs for as long as one connection lasts."""
+        is_first = True
+        async with trio.open_nursery() as nursery:
+            while True:
+                self._stale = trio.Event()
+                with suppress(TriodeError):
+                    self.threads = {each.id: each for each in await self.search()}
+                    for each in self.threads.values():
+                        self._ranks.setdefault(each.id, each.updated_at)
+                        if each.id not in self._marks:  # An event is newer than the list.
+                            on_status(each.id, each.status)
+                    self.is_loaded = True
+                    self._on_change()
+                    if is_first:
+                        nursery.start_soon(self._find_failures, list(self.threads))
+                    is_first = False
+                    await self._find_worktrees()
+                await trio.sleep(_PAUSE_SECONDS)
+                await self._stale.wait()
+
+    def _rank(self, thread: Thread) -> tuple[int, str]:
+        return self._ranks.get(thread.id, thread.updated_at), thread.id
+
+    async def _find_worktrees(self) -> None:
+        for cwd in {each.cwd for each in self.threads.values()} - self._worktrees.keys():
+            self._worktrees[cwd] = None
+            with suppress(TriodeError):  # It is gone, or is in no repository.
+                for each in (await self._client.call(WorktreeList(cwd))).data:
+                    if PurePath(cwd).is_relative_to(each.root):
+                        self._worktrees[cwd] = each
+                        self._on_change()
+
+    async def _find_failures(self, thread_ids: list[str]) -> None:
+        """The list does not say how the last turn of a stored thread ended."""
+        for thread_id in thread_ids:
+            with suppress(TriodeError):
+                last = (
+                    await self._client.call(ThreadTurnsList(thread_id, "notLoaded", limit=1))
+                ).data
+                if last and last[0].status == "failed" and thread_id not in self._marks:
+                    self._marks[thread_id] = "failed"
+                    self._on_change()

@@ -1,0 +1,285 @@
+"""A thread that the app has open: its chat, its questions, and the commands that act on it."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
+from urllib.parse import urlencode
+
+import trio
+from msgspec.structs import replace
+
+from triode.actors.server.client import Client, Event, Question
+from triode.pipeline.errors import TriodeError
+from triode.pipeline.protocol import notifications
+from triode.pipeline.protocol.diffs import Diff
+from triode.pipeline.protocol.requests import ThreadOpened, ThreadOpening, ThreadRead
+from triode.pipeline.protocol.settings import BranchRead, FrontEndSetup
+from triode.pipeline.protocol.threads import Thread
+from triode.ui.app.dialogs import AppDialogs
+from triode.ui.app.questions import Card, card_for
+from triode.ui.chat.actions import Actions
+from triode.ui.chat.commands.table import SlashCommand, SlashCommands
+from triode.ui.chat.completions import Completions
+from triode.ui.chat.message import TypedMessage
+from triode.ui.chat.notes import Entry
+from triode.ui.chat.outbox import UserOutbox
+from triode.ui.chat.router import InputRouter
+from triode.ui.chat.sign_in import SignIn
+from triode.ui.chat.state import Chat
+from triode.ui.chat.transcript import Transcript
+from triode.ui.threads import find_thread
+
+
+class Host(Protocol):
+    """What a thread needs of the app."""
+
+    @property
+    def client(self) -> Client: ...
+
+    @property
+    def user_home(self) -> Path: ...
+
+    def browser_env(self) -> dict[str, str]: ...
+
+    def changed(self, thread: "AppThread | None" = None) -> None:
+        """Redraws the tabs that show it, or with None all of them."""
+
+    def tell(self, thread: "AppThread", name: str, /, **detail: Any) -> None:
+        """Sends an event to the scripts of the tabs that show it."""
+
+    async def open_new(self, request: ThreadOpening[ThreadOpened]) -> "AppThread": ...
+
+
+@dataclass(frozen=True)
+class _OwnCommands:
+    """The slash commands that the app carries out in its own way."""
+
+    thread: "AppThread"
+    host: Host
+
+    @property
+    def extra(self) -> dict[str, SlashCommand]:
+        return {}
+
+    async def help(self, commands: SlashCommands, topic: str) -> None:
+        self.thread.go(pane="help")
+
+    async def agents(self, _: str) -> None:
+        self.thread.go(pane="agents")
+
+    async def diff(self, _: str) -> None:
+        self.thread.go(pane="review")
+
+    async def resume(self, name: str) -> None:
+        if name:
+            found = await find_thread(self.host.client, name, None)
+            self.host.tell(self.thread, "go", address=address_of(found))
+        else:
+            self.host.tell(self.thread, "search")
+
+    async def export(self, name: str) -> None:
+        from triode.ui.export import as_markdown
+
+        read = await self.host.client.call(ThreadRead(self.thread.id, include_turns=True))
+        name = name or f"triode-{read.thread.id}.md"
+        self.host.tell(self.thread, "download", name=name, text=as_markdown(read.thread))
+
+
+class AppThread:
+    """It is also the `View` and the `Composer` of the parts that it shares with the terminal.
+
+    `AppState` owns it, gives it its events and runs it for as long as it is open.
+    """
+
+    def __init__(self, host: Host, cwd: str) -> None:
+        self.chat = chat = Chat(Transcript(), cwd, self._turn_ended)
+        self.dialogs = AppDialogs(self.redraw)
+        self.cards: dict[int, Card] = {}  # By the id of the question.
+        self.is_attached = False  # It is subscribed on the present connection.
+        self.attaching = trio.Lock()
+        self.problem = ""  # Why it could not be attached.
+        self.is_new = False  # It has had no turn, so it is not stored.
+        self.folder = cwd  # Where it was started, if it is new.
+        self.wants_worktree = False  # Its first message is to go to a new worktree.
+        self.turn_began = 0.0  # In seconds since 1970.
+        self.last_used = trio.current_time()
+        self.shown_diff: tuple[str, Diff] | None = None
+        self.returned: list[TypedMessage] = []  # For the draft of the next tab that shows it.
+        self.running = trio.CancelScope()
+        self._host = host
+
+        client = host.client
+        self.actions = actions = Actions(self)
+        self.outbox = outbox = UserOutbox(client, chat, self, actions)
+        self.commands = commands = SlashCommands(
+            client,
+            chat,
+            self,
+            self,
+            outbox,
+            actions,
+            _OwnCommands(self, host),
+            SignIn(client, self, host.browser_env),
+            self._open_other,
+            self.refresh_branch,
+            host.user_home,
+        )
+        self.completions = completions = Completions(client, chat, self, commands, actions)
+        self.router = InputRouter(
+            chat, self, actions, outbox, commands, completions, self.show, "Alt+Enter"
+        )
+
+    @property
+    def id(self) -> str:
+        return self.chat.thread_id
+
+    @property
+    def title(self) -> str:
+        prompts = (prompt.text for prompt in self.chat.transcript.prompts.values())
+        return self.chat.name or next(prompts, "")[:200] or "New thread"
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether closing it would lose nothing."""
+        chat = self.chat
+        return not (chat.busy or chat.jobs or chat.queued or self.returned or self.dialogs.open)
+
+    def address(self, **query: str) -> str:
+        if self.is_new:
+            return f"/new?{urlencode({'cwd': self.folder, **query})}"
+        return address_of(self.id, **query)
+
+    def go(self, **query: str) -> None:
+        self._host.tell(self, "go", address=self.address(**query))
+
+    async def run(self, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
+        with self.running:
+            async with trio.open_nursery() as self.actions.nursery:
+                task_status.started()
+                await self.actions.run_queue(after_each=self.router.submit_queued)
+
+    def attach(self, opened: ThreadOpened) -> None:
+        self.chat.open(opened)
+        self.is_attached, self.problem = True, ""
+        self.turn_began = (
+            opened.thread.turns and opened.thread.turns[-1].started_at
+        ) or time.time()
+        self.refresh_branch()
+
+    def show_stored(self, thread: Thread, problem: str) -> None:
+        """For a thread that can only be read, such as one that another process has open."""
+        chat = self.chat
+        chat.thread, chat.name, self.problem = thread, thread.name, problem
+        chat.transcript.load(thread.turns)
+
+    def detach(self, problem: str) -> None:
+        """The server has recorded each message that it took, and refuses the others."""
+        chat = self.chat
+        self.is_attached, self.problem, self.cards = False, problem, {}
+        chat.sent = {key: each for key, each in chat.sent.items() if key not in chat.turn_of}
+        chat.turn, chat.turn_of, chat.jobs = None, {}, ()
+        chat.transcript.end_turn()
+
+    def receive(self, event: Event) -> None:
+        self.last_used = trio.current_time()
+        match event:
+            case Question():
+                if card := card_for(event, self.show):
+                    self.cards[event.id] = card
+                self._host.changed()
+            case notifications.QuestionResolved():
+                self.cards.pop(event.request_id, None)
+                self._host.changed()
+            case notifications.TurnStarted():
+                self.turn_began = event.turn.started_at or time.time()
+                self.commands.plan.withdraw_offer()
+                self.chat.apply(event)
+            case notifications.ThreadReverted():
+                self.actions.enqueue(self._reload)
+            case notifications.ThreadClosed():
+                self.detach("The daemon has closed this thread.")
+            case _:
+                self.chat.apply(event)
+        self.redraw()
+
+    async def enter(self, message: TypedMessage, queue: bool = False) -> None:
+        if not message.is_command:
+            await self.move_if_wanted(message.text)
+        self.router.enter(message, queue and self.chat.busy)
+
+    async def move_if_wanted(self, hint: str) -> None:
+        """Moves a new thread into the worktree that the user has asked for."""
+        if self.wants_worktree:
+            self.wants_worktree = False
+            try:
+                await self.commands.worktrees.create(hint=hint)
+            except TriodeError:
+                self.wants_worktree = True  # A second try must not go to the user's own files.
+                raise
+
+    def refresh_branch(self) -> None:
+        self.actions.start(self._read_branch)
+
+    def show(self, *entries: Entry) -> None:
+        for entry in entries:
+            self.chat.transcript.add(entry)
+        self.redraw()
+
+    def show_diff(self, title: str, diff: Diff) -> None:
+        self.shown_diff = title, diff
+        self.go(pane="diff")
+
+    def copy(self, text: str) -> str:
+        self._host.tell(self, "copy", text=text)
+        return "the clipboard"
+
+    def configure(self, setup: FrontEndSetup) -> None:
+        self.chat.shows_reasoning = not setup.hide_reasoning
+
+    def redraw(self) -> None:
+        self._host.changed(self)
+
+    refresh = redraw  # Suggestions are made anew for each frame.
+
+    def insert(self, text: str) -> None:
+        self._host.tell(self, "insert", text=text)
+
+    def give_back(self, messages: Sequence[TypedMessage]) -> None:
+        self.returned += messages
+        self.redraw()
+
+    def withhold(self, blocked: TypedMessage) -> None:
+        """The app keeps no history of its own."""
+
+    async def _open_other(
+        self, request: ThreadOpening[ThreadOpened], heading: str, replay: bool = True
+    ) -> UserOutbox:
+        other = await self._host.open_new(replace(request, cwd=self.chat.cwd))
+        other.chat.chosen_config = dict(self.chat.chosen_config)
+        self._host.tell(self, "go", address=other.address())
+        return other.outbox
+
+    async def _read_branch(self) -> None:
+        try:
+            self.chat.branch = (await self._host.client.call(BranchRead(self.chat.cwd))).name
+        except TriodeError:
+            self.chat.branch = None
+
+    async def _reload(self) -> None:
+        read = await self._host.client.call(ThreadRead(self.id, include_turns=True))
+        self.chat.transcript.load(read.thread.turns)
+
+    def _turn_ended(self, ended: notifications.TurnCompleted) -> None:
+        chat = self.chat
+        self.outbox.turn_ended(ended, keeps_stored=True)
+        self.refresh_branch()
+        if chat.proposed and not (chat.has_queue or chat.busy):
+            self.actions.start(partial(self.commands.plan.offer_to_implement, chat.proposed))
+        self.router.submit_queued()
+
+
+def address_of(thread_id: str, **query: str) -> str:
+    return f"/thread/{thread_id}{'?' * bool(query)}{urlencode(query)}"

@@ -2,11 +2,14 @@
 
 __all__ = [
     "Agent",
+    "BatchResult",
     "Result",
     "Thread",
     "TriodeError",
     "Turn",
     "TurnFailed",
+    "batch",
+    "batch_async",
     "events",
     "open_agent",
     "run",
@@ -28,6 +31,7 @@ if TYPE_CHECKING:
         run,
         run_async,
     )
+    from triode.ui.cli.batch_api import BatchResult, batch, batch_async
     from triode.version import __version__ as __version__
 else:
 
@@ -37,6 +41,8 @@ else:
         from importlib import import_module
 
         module = "triode.ui.api" if name in __all__ else "triode.version"
+        if name.lower().startswith("batch"):
+            module = "triode.ui.cli.batch_api"
         return getattr(import_module(module), name)
 
     def __dir__():

@@ -150,7 +150,8 @@ class TaskFile:
         return given
 
     def _located(self, name: str) -> Path:
-        return located(name, self._path.parent, self._caller.user_home)
+        folder = self._caller.cwd if self._path.is_fifo() else self._path.parent
+        return located(name, folder, self._caller.user_home)
 
 
 def _is_repository(folder: Path) -> bool:

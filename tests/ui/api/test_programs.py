@@ -28,6 +28,7 @@ def test_the_manuals_examples_run(harness, model):
         return call("ticket", number=7) if wants_ticket else "Done."
 
     model.always(reply)
+    harness.git("commit", "-q", "--allow-empty", "-m", "Start")
     examples = re.findall(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)
     source = f"for example in {examples!r}: exec(example, {{'__name__': '__main__'}})"
     stdout, stderr = python(harness, source).communicate(timeout=PATIENCE)
@@ -35,6 +36,7 @@ def test_the_manuals_examples_run(harness, model):
     assert "True ['no keys']" in stdout
     assert stdout.count("TokenCounts") == 2
     assert "completed" in stdout
+    assert "True [(" in stdout
     assert any("off by one" in "".join(request.outputs) for request in model.requests)
 
 

@@ -184,7 +184,7 @@ class Ledger:
         if outcome.is_unscored:
             return
         task, source = planned.task, planned.source
-        if outcome.model:
+        if outcome.model and (outcome.tokens or outcome.answer):
             self._models.setdefault((outcome.variant, task.model), outcome.model)
         if not (revision := outcome.commit or outcome.tree):
             return

@@ -14,7 +14,7 @@ def edit(file, *changes):
 
 SOLUTIONS = {
     "hello": "echo hello > hello.txt",
-    "folder": "mkdir archive",
+    "folder": "mkdir archive; touch archive/index.txt",
     "delete": "rm old.txt",
     "rename": "mv draft.txt final.txt",
     "append": "echo 'Pay the rent' >> todo.txt",

@@ -1,7 +1,6 @@
 // Defines the globals of a script, and gives engine.py the function that drives it.
 // The messages that it sends are the structs of pipeline/code_mode.py.
 (() => {
-  "use strict";
   const write = globalThis.send;
   delete globalThis.send;
   const { parse, stringify } = JSON;
@@ -17,8 +16,10 @@
   let count = 0;
 
   // `await` calls `then` only on a subclass, and this shows whether a failure was looked at.
+  /** @extends {Promise<any>} */
   class Result extends Promise {
     static [Symbol.species] = Promise;
+    // biome-ignore lint/suspicious/noThenProperty: It is a promise.
     then(...handlers) {
       this.awaited = true;
       return super.then(...handlers);
@@ -27,7 +28,7 @@
 
   function call(name, argument) {
     const freeform = typeof argument === "string";
-    send("call", ++count, name, freeform ? argument : stringify(argument ?? {}) ?? "", freeform);
+    send("call", ++count, name, freeform ? argument : (stringify(argument ?? {}) ?? ""), freeform);
     const pending = { name };
     pending.result = new Result((resolve, reject) => Object.assign(pending, { resolve, reject }));
     waiting.set(count, pending);
@@ -42,6 +43,7 @@
     pending.reject(value);
   }
 
+  /** @param {string | null} error */
   function end(error = null) {
     for (const { name, result, value } of failures)
       if (!result.awaited) send("text", `[${name} was not awaited, and failed: ${value}]`);
@@ -53,21 +55,25 @@
     const frames = [...String(error?.stack).matchAll(/at (?:(\S+) \()?<input>:(\d+)/g)];
     const isOurs = (name) => name in globalThis || name === "call" || name === "shown";
     const line = frames.find(([, name = ""]) => !isOurs(name))?.[2];
-    end((error === null ? "null, or out of memory" : shown(error)) + (line ? ` (line ${line})` : ""));
+    end(
+      (error === null ? "null, or out of memory" : shown(error)) + (line ? ` (line ${line})` : ""),
+    );
   }
 
   function image(value) {
     const block = value?.data && `data:${value.mimeType};base64,${value.data}`;
-    const url = typeof value === "string" ? value : value?.image_url ?? block;
+    const url = typeof value === "string" ? value : (value?.image_url ?? block);
     if (!url?.startsWith?.("data:")) throw new TypeError("image() takes a data: URL or an image");
     send("image", url);
   }
 
   async function* as_settled(promises) {
-    const left = new Map([...promises].map((promise, index) => [
-      index,
-      Promise.allSettled([promise]).then(([outcome]) => ({ index, ...outcome })),
-    ]));
+    const left = new Map(
+      [...promises].map((promise, index) => [
+        index,
+        Promise.allSettled([promise]).then(([outcome]) => ({ index, ...outcome })),
+      ]),
+    );
     while (left.size) {
       const next = await Promise.race(left.values());
       left.delete(next.index);
@@ -80,12 +86,15 @@
   const log = (...values) => text(values.map(shown).join(" "));
   const isTool = (name) => typeof name === "string" && name !== "then" && name !== "toJSON";
   Object.assign(globalThis, {
-    tools: new Proxy({}, {
-      get: (_, name) => (isTool(name) ? (argument) => call(name, argument) : undefined),
-      has: (_, name) => ALL_TOOLS.some((tool) => tool.name === name),
-      ownKeys: () => [...new Set(ALL_TOOLS.map((tool) => tool.name))],
-      getOwnPropertyDescriptor: () => ({ enumerable: true, configurable: true }),
-    }),
+    tools: new Proxy(
+      {},
+      {
+        get: (_, name) => (isTool(name) ? (argument) => call(name, argument) : undefined),
+        has: (_, name) => globalThis.ALL_TOOLS.some((tool) => tool.name === name),
+        ownKeys: () => [...new Set(globalThis.ALL_TOOLS.map((tool) => tool.name))],
+        getOwnPropertyDescriptor: () => ({ enumerable: true, configurable: true }),
+      },
+    ),
     text,
     image,
     generatedImage: image,
@@ -98,7 +107,8 @@
     },
     console: { log, info: log, warn: log, error: log },
     store(key, value) {
-      stored.set((key = String(key)), stringify(value));
+      key = String(key);
+      stored.set(key, stringify(value));
       send("store", key, stored.get(key) ?? null);
     },
     load(key) {
@@ -126,10 +136,12 @@
     stored = new Map(store);
     globalThis.ALL_TOOLS = catalog;
     // The script begins on the first line, so that errors give its own line numbers.
+    // biome-ignore lint: An indirect eval runs the script without access to this file's names.
     (0, eval)(`(async () => {"use strict"; ${source}\n})`)().then(() => end(), fail);
   }
 
-  const nextTimer = () => [...timers].reduce((a, b) => (a && a[1].at <= b[1].at ? a : b), null);
+  const nextTimer = () =>
+    timers.size ? [...timers].reduce((a, b) => (a[1].at <= b[1].at ? a : b)) : [];
 
   // Takes a message, or "" when a wait has passed. Given null, it says how long to wait.
   return (line) => {
@@ -138,7 +150,7 @@
         const [kind, ...parts] = parse(line);
         return void (kind === "run" ? run : settle)(...parts);
       }
-      const [number, timer] = nextTimer() ?? [];
+      const [number, timer] = nextTimer();
       const delay = Math.min(Math.max((timer?.at ?? Infinity) - Date.now(), 0), 1e6);
       if (line === "" && delay === 0) {
         timers.delete(number);

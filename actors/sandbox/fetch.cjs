@@ -6,7 +6,7 @@ const original = globalThis.fetch;
 let prepared = false;
 
 if (original) {
-  globalThis.fetch = function fetch(...args) {
+  globalThis.fetch = function fetch(/** @type {Parameters<typeof original>} */ ...args) {
     if (!prepared) {
       prepared = true;
       if (process.env.https_proxy) useProxy(new URL(process.env.https_proxy));
@@ -16,10 +16,11 @@ if (original) {
 }
 
 function useProxy(proxy) {
-  const http = require("http");
+  /** @type {{ setGlobalProxyFromEnv?: () => void, request: unknown }} */
+  const http = require("node:http");
   new Headers(); // This loads Node's HTTP client, which then sets its dispatcher.
   const keys = [2, 1].map((version) => Symbol.for(`undici.globalDispatcher.${version}`));
-  const key = keys.find((each) => globalThis[each]);
+  const key = keys.find((each) => globalThis[each]) ?? keys[0];
   const Agent = globalThis[key]?.constructor;
   if (Agent && Agent.name !== "Agent") return; // The program has set its own.
   if (http.setGlobalProxyFromEnv) return http.setGlobalProxyFromEnv();
@@ -27,7 +28,7 @@ function useProxy(proxy) {
 }
 
 function connect(proxy, { hostname, port, protocol, servername }, done) {
-  const net = require("net");
+  const net = require("node:net");
   const host = hostname.replace(/^\[|\]$/g, "");
   const secure = protocol === "https:";
   port = Number(port) || (secure ? 443 : 80);
@@ -35,7 +36,7 @@ function connect(proxy, { hostname, port, protocol, servername }, done) {
   const ready = (socket) => {
     if (!secure) return done(null, socket);
     servername ||= net.isIP(host) ? undefined : host;
-    once(require("tls").connect({ socket, host, servername }), "secureConnect", done);
+    once(require("node:tls").connect({ socket, host, servername }), "secureConnect", done);
   };
   if ((process.env.no_proxy ?? "").split(",").includes(host)) {
     return once(net.connect(port, host), "connect", (error, socket) =>
@@ -43,7 +44,7 @@ function connect(proxy, { hostname, port, protocol, servername }, done) {
     );
   }
   const login = Buffer.from(`${proxy.username}:${proxy.password}`).toString("base64");
-  require("http")
+  require("node:http")
     .request({
       host: proxy.hostname,
       port: proxy.port,
@@ -56,7 +57,7 @@ function connect(proxy, { hostname, port, protocol, servername }, done) {
     .once("connect", ({ statusCode, headers }, socket) => {
       if (statusCode === 200) return ready(socket);
       socket.destroy();
-      done(new Error(headers["x-proxy-error"] ?? `The proxy answered ${statusCode}.`));
+      done(new Error(headers["x-proxy-error"]?.toString() ?? `The proxy answered ${statusCode}.`));
     })
     .end();
 }

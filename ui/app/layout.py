@@ -101,7 +101,7 @@ class Layout:
 
     def handler(self, name: str) -> Action:
         """The function for a script's request."""
-        own: dict[str, Action] = {"go": self.go, "act": self.tab.act, "retry": self.retry}
+        own: dict[str, Action] = {"go": self.go, "act": self.tab.act, "reload": self.reload}
         for page in filter(None, (self.main.page, self.side.page)):
             own |= page.requests
         return own.get(name, _refuse)
@@ -116,9 +116,9 @@ class Layout:
             self._place = place
             self._open_page()
 
-    async def retry(self) -> None:
+    async def reload(self) -> None:
         await self.tab.app.client.revive()
-        self._reload_if_failed()
+        self._open_page()
 
     def render(self) -> Markup:
         tab, page = self.tab, self.main.page
@@ -127,7 +127,6 @@ class Layout:
         return Markup(
             macros("layout").window(
                 tab,
-                self,
                 title=page.title if page else "",
                 sidebar=tab.part("sidebar", self.sidebar.render(PAGES)),
                 main=tab.part("main", self.main.render()),

@@ -170,7 +170,8 @@ function showSelection() {
 }
 
 /** @param {string | undefined} text */
-const accept = (text) => replaceBeforeCaret(byId("suggestions")?.dataset.word?.length ?? 0, text ?? "");
+const accept = (text) =>
+  replaceBeforeCaret(byId("suggestions")?.dataset.word?.length ?? 0, text ?? "");
 
 listen("mousedown", "#suggestions [role=option]", (option, event) => {
   event.preventDefault();

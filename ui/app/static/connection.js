@@ -102,7 +102,7 @@ on("reply", (reply) => {
 });
 
 on("go", ({ address, replaces }) => {
-  if (location.hash === `#${address}`) request("retry");
+  if (location.hash === `#${address}`) request("reload");
   else if (replaces) location.replace(`#${address}`);
   else location.hash = address;
 });

@@ -77,8 +77,8 @@ for (const name of /** @type {const} */ (["click", "auxclick"])) {
 
 on("frame", () => {
   document.title = byId("window")?.dataset.title ?? "triode";
-  for (const dialog of all("dialog[data-modal]:not([open])"))
-    /** @type {HTMLDialogElement} */ (dialog).showModal();
+  /** @type {HTMLDialogElement} */ for (const dialog of document.querySelectorAll("dialog"))
+    if ("modal" in dialog.dataset && !dialog.open) dialog.showModal();
   for (const field of /** @type {HTMLInputElement[]} */ (all("[data-draft]"))) {
     const saved = localStorage.getItem(`field:${field.dataset.draft}`) ?? "";
     if (field.value !== saved) field.value = saved;

@@ -1,7 +1,9 @@
 // Makes the document match the server's HTML, while keeping focus, selection and scrolling.
 
 /** Each part's element, by id. It stays the same element wherever its placeholder moves. */
-const parts = new Map([["part-root", /** @type {Element} */ (document.getElementById("part-root"))]]);
+const parts = new Map([
+  ["part-root", /** @type {Element} */ (document.getElementById("part-root"))],
+]);
 /** Whether the server last wanted each element open, so that the user's own choice can stand. */
 const wantedOpen = new WeakMap();
 

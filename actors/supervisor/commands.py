@@ -53,6 +53,8 @@ class CommandRunner:
             if self._listener:
                 journal = request.journal and JournalSpec(*request.journal)
                 self._listener.begin_command(fds, journal, Network(*request.network))
+            # Said first: the command may kill this process, and triode must not then run it again.
+            self._triode.sendall(b"started\n")
             program = self._start(request, fds)
         finally:
             for fd in fds:
@@ -61,7 +63,6 @@ class CommandRunner:
         survivors: list[int] = []
         any_left = True
         try:
-            self._triode.sendall(b"started\n")
             any_left = self._relay(program, reports)
         finally:
             if sys.platform != "linux":  # Orphans cannot be adopted there.

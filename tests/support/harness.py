@@ -60,6 +60,7 @@ class Harness:
         }
         (self.user_home / ".bash_profile").write_text(f"PATH='{self.env['PATH']}'\n")
         self._self_test_file = self.home / "sandbox-test.json"
+        self._self_test_file.touch(0o600)
         self._self_test_file.write_text(json.dumps(self._self_test_results))
         self.configure()
         self.git("init", "-q")

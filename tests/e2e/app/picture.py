@@ -10,7 +10,7 @@ from PIL import Image
 from tests.e2e.terminal.picture import PYTEST, TESTS
 from tests.support.browser import AppUser, chromium
 from tests.support.harness import Harness
-from tests.support.model import ScriptedModel, call, delay, http_error, say, stall, usage
+from tests.support.model import ScriptedModel, delay, http_error, say, stall, usage
 from tests.support.model.calls import escalated, run
 from tests.support.terminal_user import SOURCE, fix
 

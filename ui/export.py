@@ -110,11 +110,8 @@ def _record(item: items.ThreadItem, cwd: str) -> Iterator[str]:
             call = call_view(item, cwd)
             kind = "Sub-agent" if isinstance(item, items.CollabAgentToolCall) else "Tool call"
             yield f"### {kind}" if call.status == "completed" else f"### {kind}, {call.status}"
-            lines = (
-                spelled_out(f"{call.verb} {call.subject}"),
-                call.prose,
-                printable_output(call.output),
-            )
+            subject = spelled_out(f"{call.verb} {call.subject}")
+            lines = [subject, call.prose, printable_output(call.output)]
             yield _fenced("text", "\n".join(filter(None, lines)))
 
 

@@ -14,6 +14,7 @@ from typing import IO, TypeVar
 import msgspec
 from msgspec import Struct
 
+from triode.actors.batch.reopening import remember_run
 from triode.actors.storage.store import ThreadStore
 from triode.actors.system.files import private_folder, read_text, replace_file, resolved
 from triode.pipeline.batch.conditions import Plan
@@ -29,8 +30,10 @@ from triode.pipeline.batch.runs import (
 )
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.json_text import encode_lines
+from triode.pipeline.transcript.reader import split_transcripts
 
 RESULTS, TOTALS, PLAN = "results.jsonl", "batch.json", "plan.json"
+AGENTS = "agents.jsonl"
 _Stored = TypeVar("_Stored")
 
 
@@ -108,10 +111,14 @@ class OutputFolder(Results):
         outcome = finished.outcome
         (folder := self.folder / outcome.folder).mkdir(parents=True, exist_ok=True)
         (folder / DIFF).write_bytes(finished.diff)
-        (folder / TRANSCRIPT).write_bytes(finished.transcript)
+        transcript, *agents = split_transcripts(finished.transcript) or [b""]
+        (folder / TRANSCRIPT).write_bytes(transcript)
+        if agents:
+            (folder / AGENTS).write_bytes(b"".join(agents))
         (folder / LOG).write_bytes(finished.log.encode())
-        if outcome.thread_id and finished.transcript:
-            self._store_thread(outcome.thread_id, finished.transcript)
+        if outcome.thread_id and transcript:
+            self._store_thread(outcome.thread_id, transcript)
+            remember_run(self._store, outcome, finished.diff)
         with self._file.open("ab") as file:
             file.write(encode_lines([outcome]))
 

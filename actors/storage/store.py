@@ -2,6 +2,7 @@
 
     threads/ID.jsonl     a thread
     archived/ID.jsonl    an archived thread
+    runs/ID.json         for a batch's thread, its repository and its diff
     blobs/SHA256         an image, stored once however many records and forks contain it
 
 Transcripts are the only source of truth. The index is rebuilt from them, and can be deleted.
@@ -67,6 +68,9 @@ class ThreadStore:
             if (path := self.path(thread_id, archived)).exists():
                 return path
         raise TriodeError(f"there is no thread {thread_id}")
+
+    def run_file(self, thread_id: str) -> Path:
+        return self.home / "runs" / f"{self.path(thread_id).stem}.json"
 
     def entries(self) -> Iterator[os.DirEntry[str]]:
         for folder in ("threads", "archived"):

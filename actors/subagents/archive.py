@@ -81,6 +81,10 @@ class Archive:
             with self._store.reading(path) as transcript:
                 yield transcript
 
+    def joined(self) -> bytes:
+        """All their transcripts, one after another, with their images."""
+        return b"".join(self._store.blobs.restore(each.data[:]) for each in self.transcripts())
+
     def items(self, thread_id: str) -> list[ThreadItem]:
         """What the agent has completed. An ephemeral thread stores none of it."""
         if self._ephemeral:

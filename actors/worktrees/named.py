@@ -76,7 +76,8 @@ class NamedWorktrees:
             raise TriodeError(f"This repository has no worktree named {name!r}. {others}")
         return known[name.lower()]
 
-    async def create(self, name: str | None, hint: str) -> Worktree:
+    async def create(self, name: str | None, hint: str, commit: str | None = None) -> Worktree:
+        """With a `commit`, it has that commit's files, and only the checkout's ignored ones."""
         await self._discard_unfinished()
         worktree = Worktree(folder := await self._reserve(name, hint), self._settings)
         temp = SessionFolder.new(self._settings.caller.env).temp
@@ -86,7 +87,16 @@ class NamedWorktrees:
             try:
                 permissions = permissions_for(self._settings, temp, ())
                 tree = await worktree.create(folder / self._project, permissions)
-                await self._link(worktree, [*permissions.hidden, *permissions.sealed])
+                hidden = (*permissions.hidden, *permissions.sealed)
+                inside = [
+                    os.path.relpath(p, self._checkout)
+                    for p in hidden
+                    if self._checkout in p.parents
+                ]
+                missing = [*inside, *worktree.origin.left_out]
+                if commit:
+                    tree = await worktree.check_out(commit, missing)
+                await self._link(worktree, missing, commit)
                 replace_file(folder / _BASES, msgspec.json.encode([_Base(tree)]))
             except BaseException:
                 with trio.CancelScope(shield=True):
@@ -192,13 +202,15 @@ class NamedWorktrees:
                 break
         raise TriodeError(f"The worktree {stem}, or its branch {branch_of(stem)}, exists already.")
 
-    async def _link(self, worktree: Worktree, hidden: list[Path]) -> None:
+    async def _link(self, worktree: Worktree, missing: list[str], commit: str | None) -> None:
         """Like `git worktree add`, but it works before the first commit, and runs no filter."""
         name, root = worktree.folder.name, worktree.root
         ref, entry = f"refs/heads/{branch_of(name)}", self._entry(name)
-        head = None
+        head = commit
         with suppress(GitError):  # There is no commit yet.
-            head = await users_git(self._settings, self._checkout).commit_of(self._checkout, "HEAD")
+            head = head or await users_git(self._settings, self._checkout).commit_of(
+                self._checkout, "HEAD"
+            )
         if head:
             await self._git("update-ref", ref, head, "")
         entry.mkdir(parents=True)
@@ -206,13 +218,15 @@ class NamedWorktrees:
         (entry / "HEAD").write_text(f"ref: {ref}\n")
         (entry / "gitdir").write_bytes(bytes(root / ".git") + b"\n")
         (root / ".git").write_bytes(b"gitdir: " + bytes(entry) + b"\n")
-        own = git_folders(self._checkout)[0]
-        for index in (*own.glob("sharedindex.*"), *own.glob("index")):
-            shutil.copy2(index, entry)
-        # What was not copied must not look deleted, or a commit on the branch would delete it.
         git = users_git(self._settings, root).with_env(GIT_LITERAL_PATHSPECS="1")
-        inside = [os.path.relpath(p, self._checkout) for p in hidden if self._checkout in p.parents]
-        if missing := [*inside, *worktree.origin.left_out]:
+        if commit:
+            await git("read-tree", "--no-recurse-submodules", commit)
+        else:
+            own = git_folders(self._checkout)[0]
+            for index in (*own.glob("sharedindex.*"), *own.glob("index")):
+                shutil.copy2(index, entry)
+        # What was not copied must not look deleted, or a commit on the branch would delete it.
+        if missing:
             tracked = (await git("ls-files", "-z", "--", *missing)).split(b"\0")[:-1]
             await git("update-index", "--skip-worktree", "-z", "--stdin", stdin=joined(tracked))
         # The index is read-only in the sandbox, where each `git status` would read every file.

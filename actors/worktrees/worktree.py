@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from triode.actors.sandbox.protected import git_folders
 from triode.actors.system.files import private_folder, read_text, replace_file, resolved
-from triode.actors.system.git import Git, joined, plain_git, users_git
+from triode.actors.system.git import Git, GitError, joined, plain_git, users_git
 from triode.actors.system.project_root import marked_root, origin_in, worktree_variables
 from triode.actors.system.trees import make_folder
 from triode.actors.undo.diff import by_patterns
@@ -92,6 +92,27 @@ class Worktree:
         await self.begin_snapshots(git_folders(source)[-1], permissions)
         await self.snapshots.add([*map(os.fsencode, copier.files)])
         return await self.snapshots.git.write_tree()
+
+    async def check_out(self, commit: str, missing: list[str]) -> str:
+        """Gives a new worktree the files of a commit, but for `missing`, and returns their tree.
+
+        Its submodules stay as they were copied.
+        """
+        copied, index = await self.snapshots.git.write_tree(), self.repository / "wanted"
+        git = self.snapshots.git.with_env(GIT_INDEX_FILE=index, GIT_LITERAL_PATHSPECS="1")
+        await git("read-tree", commit)
+        entries = await git.paths("ls-files", "--stage")
+        links = [entry.partition(b"\t")[2] for entry in entries if entry.startswith(b"160000")]
+        unwanted = (
+            (await git("ls-files", "-z", "--", *missing)).split(b"\0")[:-1] if missing else []
+        )
+        await git.forget([*links, *unwanted])
+        for link in links:
+            with suppress(GitError):  # It was not checked out.
+                await git("read-tree", b"--prefix=%s/" % link, b"%s:%s" % (copied.encode(), link))
+        wanted = await git.write_tree()
+        await self.snapshots.git("read-tree", "--reset", "-u", wanted)
+        return wanted
 
     async def begin_snapshots(self, lender: Path, permissions: Permissions) -> None:
         await self.init_repository(self.repository, lender)

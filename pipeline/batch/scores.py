@@ -1,7 +1,7 @@
 """How well a set of runs did, and how sure one can be of that."""
 
 import math
-from collections.abc import Iterable, Set
+from collections.abc import Set
 from statistics import fmean, pvariance
 
 from msgspec import Struct
@@ -112,14 +112,6 @@ def wilson(rate: float, size: float) -> tuple[float, float]:
     margin = math.sqrt(shrinkage * rate * (1 - rate) + shrinkage**2 / 4)
     low, high = ((rate + shrinkage / 2 + side * margin) / (1 + shrinkage) for side in (-1, 1))
     return max(0.0, low), min(1.0, high)
-
-
-def scores_by_variant(outcomes: Iterable[Outcome]) -> dict[str, Score]:
-    scores: dict[str, Score] = {}
-    for outcome in outcomes:
-        if outcome.passed is not None:
-            scores.setdefault(outcome.variant, Score()).add(outcome)
-    return {variant: scores[variant] for variant in sorted(scores, key=default_first)}
 
 
 def default_first(variant: str) -> tuple[bool, str]:

@@ -124,10 +124,10 @@ class Variant(Tally):
         self.models.update(filter(None, [outcome.model]))
         self.versions[outcome.version] += 1
         self.commits.update(filter(None, [outcome.commit]))
-        for key, value in (outcome.settings | outcome.limits).items():
+        for key, value in (outcome.settings | outcome.limits | outcome.task_limits).items():
             self.settings[key][_as_text(value)] += 1
         if outcome.passed is not None:
-            identity = hash((outcome.task_digest, outcome.commit))
+            identity = hash((outcome.task_digest, outcome.commit or outcome.tree))
             if self.identities.setdefault(outcome.id, identity) != identity:
                 self.mixed_tasks.add(outcome.id)
 
@@ -184,8 +184,7 @@ class Summary:
     def unfinished(self) -> list[str]:
         """What must be said before any figure."""
         return [
-            f"Unfinished: {name} has {variant.runs:,} of {variant.planned:,} runs. "
-            "Its figures cover only those."
+            unfinished_line(name, variant.runs, variant.planned)
             for name, variant in self.variants.items()
             if variant.is_unfinished
         ]
@@ -269,7 +268,7 @@ class Summary:
 
 
 def result_of(outcome: Outcome) -> Result:
-    if outcome.passed is None and outcome.status in ("completed", "error"):
+    if outcome.passed is None and (outcome.succeeded or outcome.is_unscored):
         return "unchecked" if outcome.succeeded else "unscored"
     return "passed" if outcome.passed else "failed"
 
@@ -298,6 +297,10 @@ def columns_of(outcome: Outcome) -> dict[str, str]:
     known = {"repo": outcome.repo, "model": outcome.model}
     cells = outcome.columns | {name: value for name, value in known.items() if value}
     return {column: _as_text(cell) for column, cell in cells.items()}
+
+
+def unfinished_line(variant: str, done: int, planned: int) -> str:
+    return f"Unfinished: {variant} has {done:,} of {planned:,} runs."
 
 
 def repository_name(location: str) -> str:

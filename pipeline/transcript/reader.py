@@ -33,6 +33,11 @@ def turn_of(began: records.TurnStartRecord, ended: records.TurnEndRecord | None 
     )
 
 
+def split_transcripts(joined: bytes) -> list[bytes]:
+    """Takes apart transcripts that were written one after another."""
+    return list(filter(None, re.split(rb'(?m)^(?=\{"type":"thread",)', joined)))
+
+
 class TurnSpan(NamedTuple):
     """Where a turn's records lie."""
 

@@ -143,7 +143,7 @@ def test_batch_results_of_format_1_are_reported_and_not_run_again(harness, model
     shutil.copytree(SAMPLES / "batch-1", batch.out)
     shutil.copy(batch.out / "tasks.jsonl", batch.file)
     harness.run("report", batch.out, "-o", harness.temp / "report.html")
-    assert "+two" in (harness.temp / "report.html").read_text()
+    assert ">two</ins>" in (harness.temp / "report.html").read_text()
     batch.run(code=None)
     assert not model.requests
     assert {name: line["passed"] for name, line in batch.results().items()} == {

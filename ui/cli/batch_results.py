@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from triode.actors.batch.output import RESULTS, Results
 from triode.pipeline.batch.runs import DEFAULT_VARIANT, DIFF, Outcome, Spent
 from triode.pipeline.batch.scores import default_first
-from triode.pipeline.batch.summary import Summary, columns_of
+from triode.pipeline.batch.summary import Summary, columns_of, unfinished_line
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.redaction import Redactor
 from triode.ui.batch.report.runs import Entry
@@ -67,14 +67,20 @@ def print_summary(outcomes: Iterable[Outcome], results: Results) -> int:
             statuses[outcome.status] += 1
             yield outcome
 
-    plan = results.plan().runs
-    planned = {variant: plan[variant] for variant in sorted(plan, key=default_first)}
-    summary = Summary(counted(), planned, results.spent(), group_by=())
+    print_unfinished(results)
+    in_order = dict.fromkeys(sorted(results.plan().runs, key=default_first), 0)
+    summary = Summary(counted(), in_order, results.spent(), group_by=())
     counts = ", ".join(f"{count:,} {status}" for status, count in sorted(statuses.items()))
     echo(f"{results.folder / RESULTS}: {counts or 'no results'}")
     for line in as_lines(summary):
         echo(line)
     return statuses["failed"] + statuses["error"]
+
+
+def print_unfinished(results: Results) -> None:
+    """This is about the whole folder, whichever of its runs a command has chosen."""
+    for variant, counts in results.plan().unfinished(o.variant for o in results).items():
+        echo(unfinished_line(variant, *counts))
 
 
 def _label(folder: str, variant: str) -> str:

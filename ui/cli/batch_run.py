@@ -4,8 +4,7 @@ import math
 import os
 import signal
 import tempfile
-from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager, nullcontext, suppress
 from fnmatch import fnmatchcase
 from functools import partial
@@ -37,7 +36,6 @@ from triode.pipeline.batch.runs import (
     first_outcome,
     regraded,
 )
-from triode.pipeline.batch.scores import scores_by_variant
 from triode.pipeline.batch.tasks import TaskReader, Template
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError, ungrouped
@@ -46,6 +44,7 @@ from triode.ui.batch.dispatch import Dispatcher, Limits, Progress, print_status,
 from triode.ui.batch.remote import attach_worker
 from triode.ui.batch.worker import THIS_MACHINE, ByVariant, WorkerPool
 from triode.ui.cli import batch_worker
+from triode.ui.cli.batch_results import print_summary
 from triode.ui.cli.printing import echo
 
 
@@ -174,7 +173,7 @@ class _Command:
             is_regrading = batch.mode == "regrade"
             return (o for o in output if o.key in keys or (is_regrading and o.id in self._chosen))
 
-        broken = _print_summary(outcomes, output.folder)
+        broken = print_summary(outcomes(), output)
         if batch.mode == "oracle":
             broken += sum(not outcome.passed for outcome in outcomes())
         if left:
@@ -320,14 +319,3 @@ async def _open_workers(batch: Batch, options: BatchOptions) -> AsyncIterator[Wo
         with pool.registered(local, THIS_MACHINE, {}):
             yield pool
         nursery.cancel_scope.cancel()
-
-
-def _print_summary(outcomes: Callable[[], Iterable[Outcome]], out: Path) -> int:
-    """Prints the totals and scores, and returns how many runs ended in an error."""
-    statuses = Counter(outcome.status for outcome in outcomes())
-    counts = ", ".join(f"{count:,} {status}" for status, count in sorted(statuses.items()))
-    echo(f"{out / RESULTS}: {counts or 'no results'}")
-    for variant, score in scores_by_variant(outcomes()).items():
-        figures = ", ".join(f"{name} {value}" for name, value in score.describe().items())
-        echo(f"{variant}: {figures}")
-    return statuses["failed"] + statuses["error"]

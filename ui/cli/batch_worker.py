@@ -20,6 +20,7 @@ from triode.actors.config.load import find_project
 from triode.actors.config.secrets import redactor_for
 from triode.actors.storage.log import log_to
 from triode.actors.storage.store import ThreadStore
+from triode.actors.subagents.archive import Archive
 from triode.actors.system.installation import keep_code
 from triode.actors.system.streams import Lines, StandardInput, StandardOutput
 from triode.actors.system.tuning import collect_seldom
@@ -115,9 +116,10 @@ async def work(transport: Transport) -> None:
 
 
 def _transcript(store: ThreadStore, thread_id: str) -> bytes:
-    """The thread's transcript with its images included, so that it can be read anywhere."""
+    """The thread's transcript and then its sub-agents', with images, to be read anywhere."""
     try:
-        return store.blobs.restore(store.find(thread_id).read_bytes())
+        own = store.blobs.restore(store.find(thread_id).read_bytes())
+        return own + Archive(store.home, thread_id, ephemeral=False).joined()
     except (OSError, TriodeError):
         return b""
 

@@ -17,6 +17,7 @@ _COMMANDS = {
     "acp": ("stdio_servers", "acp"),
     "app": ("app", "command"),
     "app-server": ("app_server", "command"),
+    "apply": ("apply", "command"),
     "batch": ("batch", "command"),
     "completion": ("help", "completion"),
     "daemon": ("daemon", "command"),

@@ -113,7 +113,7 @@ def _file_html(
     moved = file.old_path and f"moved from {spelled_line(file.old_path)}"
     sizes = list(accumulate(len(line) + 1 for line in lines))
     kept = len(lines) if most_bytes is None else bisect_right(sizes, most_bytes)
-    cut = kept < len(lines) and f"{humanize.count(len(lines) - kept, 'line')} not shown"
+    cut = f"{humanize.count(len(lines) - kept, 'line')} not shown" if kept < len(lines) else ""
     facts = " · ".join(filter(None, [_KINDS.get(file.kind), moved, file.note, cut]))
     signs = [line[:1] for line in lines]
     counts = signs.count("+"), signs.count("-")

@@ -10,9 +10,10 @@ from triode.actors.server.connection import Connection, Handlers, ResultWithFoll
 from triode.actors.server.threads import LoadedThread
 from triode.actors.system.clock import new_id
 from triode.actors.turn_controller import Attach
+from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import requests
-from triode.pipeline.protocol.notifications import ThreadStarted
+from triode.pipeline.protocol.notifications import ThreadStarted, ThreadWarning
 from triode.pipeline.protocol.overrides import overrides_of, with_overrides
 from triode.pipeline.protocol.requests import ThreadOpened
 from triode.pipeline.protocol.settings import profile_of
@@ -44,6 +45,7 @@ async def start(connection: Connection, request: requests.ThreadStart) -> Result
 
 async def resume(connection: Connection, request: requests.ThreadResume) -> ResultWithFollowUp:
     caller = with_overrides(connection.caller, overrides_of(request), None)
+    request = replace(request, cwd=request.cwd or await _reopened(connection, request, caller))
     loaded = await connection.threads.load(request.thread_id, caller, request.cwd)
     return await _attach(connection, loaded, request, not request.exclude_turns)
 
@@ -51,6 +53,7 @@ async def resume(connection: Connection, request: requests.ThreadResume) -> Resu
 async def fork(connection: Connection, request: requests.ThreadFork) -> ResultWithFollowUp:
     store, threads = connection.store, connection.threads
     caller = with_overrides(connection.caller, overrides_of(request), None)
+    request = replace(request, cwd=request.cwd or await _reopened(connection, request, caller))
     with store.reading(store.find(request.thread_id)) as source:
         parent, last = source.header(), request.last_turn_id
         end = source.span_of(last).end if last else len(source.data)
@@ -78,6 +81,20 @@ async def fork(connection: Connection, request: requests.ThreadFork) -> ResultWi
             await trio.to_thread.run_sync(store.copy, source, end, header, added)
             loaded = await threads.load(header.id, caller, request.cwd)
     return await _attach(connection, loaded, request, not request.exclude_turns)
+
+
+async def _reopened(
+    connection: Connection, request: requests.ThreadResume | requests.ThreadFork, caller: Caller
+) -> str | None:
+    """For a batch's thread, a folder with its repository and its diff."""
+    if not connection.store.run_file(request.thread_id).exists():
+        return None
+    from triode.actors.batch.reopening import reopen
+
+    cwd, notice = await reopen(request.thread_id, caller)
+    if notice:
+        connection.deliver(ThreadWarning(request.thread_id, notice))
+    return cwd
 
 
 def _header(connection: Connection, cwd: str) -> HeaderRecord:

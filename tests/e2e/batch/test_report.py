@@ -112,6 +112,7 @@ def test_a_failed_run_shows_its_check_first_and_then_every_call(batch, harness, 
     first = page.select_one(".run .part")
     assert (first.h3.text, first.has_attr("open"), "no 2" in first.text) == ("Check", True, True)
     assert "no_such_tool" in page.select_one(".thread > .call.failed[open] .output").text
+    assert "counted 42" in page.select_one(".nested .output").text
     assert "There are 42." in page.select(".thread > .call")[-1].text
     refused = harness.run("report", batch.out, "--json", batch.out / "batch.json", code=2)
     assert "would overwrite" in refused.stderr

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from triode.pipeline.batch.runs import Outcome
-from triode.pipeline.batch.scores import compare, scores_by_variant
+from triode.pipeline.batch.scores import Score, compare
 
 
 def score(*tasks, cost=0.5):
@@ -16,7 +16,10 @@ def score(*tasks, cost=0.5):
         for number, verdicts in enumerate(tasks)
         for repeat, passed in enumerate(verdicts)
     )
-    return scores_by_variant(outcomes)["default"]
+    total = Score()
+    for outcome in outcomes:
+        total.add(outcome)
+    return total
 
 
 def test_the_interval_is_wilsons_and_mere_repetition_does_not_narrow_it():

@@ -8,12 +8,13 @@ import pytest
 from bs4 import BeautifulSoup
 from markdown_it import MarkdownIt
 
+from triode.actors.batch.output import Results
 from triode.pipeline.batch.scores import percent
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.redaction import Redactor
 from triode.ui.batch.report import summaries
 from triode.ui.batch.report.page import page
-from triode.ui.cli.batch_results import read_batches
+from triode.ui.cli.batch_results import print_summary, read_batches
 
 SAMPLE = Path(__file__).parents[2] / "samples" / "batch-1"
 LINE = {"format": 1, "status": "completed", "passed": True, "folder": "x", "task_digest": ""}
@@ -48,10 +49,11 @@ def test_only_all_is_a_hundred_percent_and_only_none_is_zero(share, shown):
     assert percent(share) == shown
 
 
-def test_an_unfinished_batch_says_so_first_in_every_form(tmp_path):
+def test_an_unfinished_batch_says_so_first_in_every_form(tmp_path, capsys):
     report = Report(stored(tmp_path, {}, {}, {}, default=10, idle=10))
     assert report.texts(".notice")[0].startswith("Unfinished: default has 3 of 10 runs")
-    assert report.lines[1].startswith("Unfinished: idle has 0 of 10 runs")
+    print_summary(Results(tmp_path), Results(tmp_path))
+    assert capsys.readouterr().out.split("\n")[1] == "Unfinished: idle has 0 of 10 runs."
     assert report.markdown.split("\n\n")[1].startswith("**Unfinished:**")
     assert report.json["finished"] is False
     assert [suite.get("errors") for suite in report.junit] == ["1", "1"]
@@ -86,7 +88,7 @@ def test_all_that_qualifies_a_score_is_shown(tmp_path):
     assert report.texts(".totals dd")[-1] == "at least $2.00"
     assert report.texts("#flagged li") == ["0 It changes conftest.py."]
     assert report.texts(".tests li") == ["b", "a"]
-    assert "max_steps4.0" in report.texts(".conditions dl > div")
+    assert "max_steps4" in report.texts(".conditions dl > div")
     assert [report.junit.get(name) for name in ("tests", "failures", "errors")] == ["5", "1", "2"]
 
 

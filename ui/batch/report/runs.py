@@ -1,15 +1,17 @@
 """A run in a report, and what its stored files hold."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from triode.pipeline.batch.runs import DIFF, LOG, TRANSCRIPT, Outcome
 from triode.pipeline.diffs import changed_files
 from triode.pipeline.protocol.diffs import ChangedFile
 from triode.pipeline.protocol.extensions import WholeThread
+from triode.pipeline.protocol.items import UserMessage
 from triode.pipeline.redaction import Redactor
-from triode.pipeline.transcript.reader import Transcript
+from triode.pipeline.transcript.reader import Transcript, split_transcripts
+from triode.pipeline.transcript.records import ItemRecord
 from triode.pipeline.transcript.whole import whole_thread
 from triode.ui.text import printable_output
 
@@ -53,18 +55,18 @@ class Entry(NamedTuple):
     def files(self) -> list[ChangedFile]:
         return changed_files(self.redactor.redact(self.read(DIFF).decode(errors="replace")))
 
+    def prompt(self) -> str:
+        shown = (record.item for record in _transcript(self.read(TRANSCRIPT)).select(ItemRecord))
+        return next((item.text for item in shown if isinstance(item, UserMessage)), "")
+
     def thread(self) -> WholeThread | None:
         if not (data := self.read(TRANSCRIPT)):
             return None
-        agents = map(whole_thread, _transcripts(self.read(AGENTS)))
+        agents = map(whole_thread, map(_transcript, split_transcripts(self.read(AGENTS))))
         return WholeThread(whole_thread(_transcript(data)), {each.id: each for each in agents})
 
     def _fit(self, text: str) -> str:
         return self.redactor.shorten(text, _OUTPUT_BYTES)
-
-
-def _transcripts(joined: bytes) -> Iterator[Transcript]:
-    return map(_transcript, filter(None, re.split(rb'(?m)^(?=\{"type":"thread",)', joined)))
 
 
 def _transcript(data: bytes) -> Transcript:

@@ -29,7 +29,6 @@ _OUTPUT_BYTES = 10_000
 
 
 def as_lines(summary: Summary) -> Iterator[str]:
-    yield from summary.unfinished()
     for name, variant in summary.variants.items():
         if cells := variant.describe():
             yield f"{name}: {', '.join(f'{key} {value}' for key, value in cells.items())}"

@@ -1,0 +1,68 @@
+"""A migration over many repositories, from its task file to pull requests."""
+
+import pytest
+
+from tests.support.fleet import Fleet
+from tests.support.model.calls import run
+
+MIGRATE = "sed -i s/old/new/ app.txt"
+
+
+@pytest.fixture
+def fleet(harness):
+    return Fleet(harness)
+
+
+def state_of(fleet, checkout):
+    index = (checkout / ".git/index").read_bytes()
+    return index, (checkout / "app.txt").read_text(), (checkout / ".git/HEAD").read_text()
+
+
+@pytest.mark.parametrize("where", ["here"])
+def test_a_migration_over_ten_repositories_ends_in_pull_requests(
+    batch, harness, fleet, where, request
+):
+    flags = ["--scheduler", request.getfixturevalue("cluster")[0]] if where == "on Dask" else []
+    texts = ["new\n", "odd\n", *["old\n"] * 8]
+    checkouts = [fleet.add(f"service{n}", text) for n, text in enumerate(texts)]
+    remotes = [*map(fleet.remote, checkouts)]
+    repos = [*map(str, checkouts[:8]), *(remote.as_uri() for remote in remotes[8:])]
+    rows = [f"s{n},{repo},team{n % 2}" for n, repo in enumerate(repos)]
+    batch.file.write_text("\n".join(["id,repo,owner", *rows]))
+    ran = batch.run("--template", f"{MIGRATE} # {{owner}}", "--check", "grep new app.txt", *flags)
+    assert "changed 8, nothing to do 1" in ran.stdout
+    results = batch.results()
+    assert [results[f"s{n}"]["repo"] for n in range(10)] == repos
+
+    busy = checkouts[2]
+    fleet.commit(busy, "later.txt", "committed since\n")
+    (busy / "app.txt").write_text("staged\n")
+    fleet.git(busy, "add", ".")
+    (busy / "app.txt").write_text("unsaved\n")
+    before = state_of(fleet, busy)
+    apply = ["apply", batch.out, "--branch", "migrate", "--message", "Migrate {repo} for {owner}"]
+    said = harness.run(*apply).stdout
+    assert said.endswith("1 had nothing to do: s0\n1 did not pass: s1\n8 committed.\n")
+    assert state_of(fleet, busy) == before
+    assert fleet.git(busy, "log", "--format=%s", "migrate").split("\n") == [
+        "Migrate service2 for team0",
+        "Write app.txt",
+    ]
+    assert all(fleet.branches(remote) == ["main"] for remote in remotes)
+    assert not fleet.pull_requests()
+
+    assert harness.run(*apply, "--pr").stdout.count(": opened https://example.com/pull/") == 8
+    assert [fleet.branches(remote) for remote in remotes[:2]] == [["main"]] * 2
+    assert [fleet.git(remote, "show", "migrate:app.txt") for remote in remotes[2:]] == ["new"] * 8
+    opened = next(each for each in fleet.pull_requests() if each["cwd"] == str(busy))
+    assert opened["argv"][:6] == ["pr", "create", "--head", "migrate", "--base", "main"]
+    assert "Check: passed" in opened["body"]
+
+    # A thread goes on at its commit and with its diff, for a checkout and for a URL.
+    look = ["exec", "-s", "workspace-write", "resume"]
+    for task in ("s2", "s9"):
+        harness.model.script(run("cat app.txt; ls; git status --short"), "Seen.")
+        resumed = harness.run(*look, results[task]["thread_id"], "Look.")
+        assert "with its diff" in resumed.stderr
+        assert harness.model.requests[-1].outputs[-1].endswith("new\napp.txt\n M app.txt\n")
+    assert state_of(fleet, busy) == before

@@ -14,6 +14,7 @@ from urllib.parse import unquote
 
 from msgspec.structs import replace
 
+from triode.actors.batch.output import RESULTS, TOTALS
 from triode.actors.supervisor.git_config import git_folders_of
 from triode.actors.system.files import locked, private_folder, read_text, replace_file, resolved
 from triode.actors.system.git import IDENTITY, Git, GitError
@@ -103,7 +104,7 @@ def hidden_from_model(
         checkouts.add(common.parent if common.name == ".git" else common)
         for link in common.glob("worktrees/*/gitdir"):
             checkouts.add(resolved(link.parent / (read_text(link) or ".git").strip()).parent)
-    every = {*checkouts, *map(Path, hidden), *known_outputs(caller.home)}
+    every = {*checkouts, *map(Path, hidden), *_known_outputs(caller.home)}
     every = {path for path in every if _can_hide(path, caller) and os.path.exists(path)}
     return {
         "sandbox.deny_read": sorted(str(path) for path in every if every.isdisjoint(path.parents)),
@@ -115,17 +116,21 @@ def hidden_from_model(
 
 def remember_outputs(out: Path, beside: Iterable[Path], home: Path) -> None:
     """Notes this output folder, and others in the folders `beside`, so that all batches hide it."""
-    found = [plan.parent for folder in beside for plan in folder.glob("*/batch.json")]
-    found = [resolved(folder) for folder in found if os.path.isfile(folder / "results.jsonl")]
+    found = [resolved(file.parent) for folder in beside for file in folder.glob(f"*/{TOTALS}")]
     with locked(file := private_folder(home) / _KNOWN_OUTPUTS):
-        latest = dict.fromkeys([resolved(out), *filter(os.path.isdir, known_outputs(home)), *found])
+        latest = dict.fromkeys([resolved(out), *_known_outputs(home), *filter(_is_output, found)])
         replace_file(file, b"\0".join(map(bytes, list(latest)[:_MAX_OUTPUTS])), sync=False)
 
 
-def known_outputs(home: Path) -> list[Path]:
+def _known_outputs(home: Path) -> list[Path]:
     with suppress(OSError):
-        return [*map(Path, os.fsdecode((home / _KNOWN_OUTPUTS).read_bytes()).split("\0"))]
+        names = os.fsdecode((home / _KNOWN_OUTPUTS).read_bytes()).split("\0")
+        return [*filter(_is_output, map(Path, names))]
     return []
+
+
+def _is_output(folder: Path) -> bool:
+    return os.path.isfile(folder / RESULTS)
 
 
 async def withhold(git: Git, paths: tuple[str, ...]) -> None:

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from triode.pipeline.batch.conditions import Conditions, Plan
 from triode.pipeline.batch.runs import (
     DEFAULT_VARIANT,
+    ORACLE,
     Key,
     Mode,
     Outcome,
@@ -181,7 +182,7 @@ class Ledger:
         return f"model is {model} and was {was}" if model != was else ""
 
     def _keep(self, outcome: Outcome, planned: PlannedTask) -> None:
-        if outcome.is_unscored:
+        if outcome.is_unscored or outcome.variant == ORACLE:  # An oracle always runs anew.
             return
         task, source = planned.task, planned.source
         if outcome.model and (outcome.tokens or outcome.answer):

@@ -17,6 +17,7 @@ ByVariant = dict[str, Conditions]
 THIS_MACHINE = "this machine"
 _MAX_MACHINES_TRIED = 3
 _MAX_FAULTS_IN_A_ROW = 3
+_MAX_OUTAGES_IN_A_ROW = 10  # More, since the other machine may only have tried later.
 
 
 class Worker(Protocol):
@@ -55,6 +56,7 @@ class WorkerPool:
             yield
         finally:
             del self._members[worker]
+            self._left_out.discard(machine)  # If it comes back, it may have been mended.
 
     def agree(self, earlier: ByVariant, own: ByVariant) -> ByVariant:
         """Picks the batch's conditions, and leaves out the machines that have others.
@@ -75,30 +77,29 @@ class WorkerPool:
         return chosen
 
     async def run(self, run: Run, report: Report, retrying: Callable[[str], None]) -> RunResult:
-        faults: dict[str, tuple[str, bool]] = {}
+        faults: dict[str, tuple[str, bool]] = {}  # Each with whether it was an outage.
         while True:
             machine, result = await self._run_once(run, report, faults)
-            if isinstance(result, Deferred) and result.cause == "throttled":
+            cause = result.cause if isinstance(result, Deferred) else None
+            if cause == "throttled":
                 return result
             if not (fault := _fault_of(result)):
                 self._blame(faults, machine)
                 return result
-            is_passing = isinstance(result, Deferred) and result.cause == "lost"
-            faults[machine] = fault, is_passing
-            if isinstance(result, Deferred) and result.cause == "unfit":
+            if cause == "unfit":
                 if not self._usable({machine}):
                     raise TriodeError(f"{machine} cannot go on, since {fault}")
                 self._leave_out(machine, fault)
-                del faults[machine]
-            elif len(faults) == _MAX_MACHINES_TRIED or not self._usable(faults):
+                continue
+            faults[machine] = fault, cause == "lost"
+            if len(faults) == _MAX_MACHINES_TRIED or not self._usable(faults):
                 return result
-            else:
-                retrying(f"on {machine}: {fault}")
+            retrying(f"on {machine}: {fault}")
 
     async def _run_once(
         self, run: Run, report: Report, avoided: Container[str]
     ) -> tuple[str, RunResult]:
-        while not (usable := self._usable(avoided)):
+        while not (usable := self._usable(avoided) or self._usable(())):
             await self._waiting.park()
         worker = min(usable, key=lambda worker: self._members[worker].load)
         (member := self._members[worker]).load += 1
@@ -117,11 +118,11 @@ class WorkerPool:
     def _blame(self, faults: dict[str, tuple[str, bool]], successful: str) -> None:
         self._proven.add(successful)
         del self._faults[successful]
-        for machine, (fault, is_passing) in faults.items():
+        for machine, (fault, is_outage) in faults.items():
             self._faults[machine] += 1
-            is_hopeless = not (is_passing or machine in self._proven)
-            is_repeated = self._faults[machine] >= _MAX_FAULTS_IN_A_ROW
-            if (is_hopeless or is_repeated) and self._usable({machine}):
+            allowed = _MAX_FAULTS_IN_A_ROW if machine in self._proven else 1
+            is_bad = self._faults[machine] >= (_MAX_OUTAGES_IN_A_ROW if is_outage else allowed)
+            if is_bad and machine != successful and self._usable({machine}):
                 self._leave_out(machine, f"it failed where another did not: {fault}")
 
     def _leave_out(self, machine: str, reason: str) -> None:

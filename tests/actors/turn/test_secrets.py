@@ -206,7 +206,9 @@ def test_a_batch_knows_the_ignored_env_files_of_its_source(harness):
     write_tree(harness.work, {".gitignore": ".env*", "a/.env.local": f"MAILGUN={A}\n"})
     source, batch = harness.work / "a/.env.local", Batch(harness)
     show = f"cut -d= -f2 {source}"
-    batch.write({"id": "a", "prompt": f"{show} | tee b", "setup": show, "check": f"echo {A}"})
+    batch.write(
+        {"id": "a", "prompt": "cat c | tee b", "setup": f"{show} | tee c", "check": f"echo {A}"}
+    )
     batch.run()
     harness.run("report", batch.out)
     stored = {p.name: p.read_text() for p in batch.out.rglob("*") if p.is_file()}

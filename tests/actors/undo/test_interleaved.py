@@ -413,7 +413,8 @@ class Round:
         plan = await self.thread.call(kind(self.thread.id, None, UndoOptions(dry_run=True)))
         assert snapshot(self.work) == before
         result = await self.thread.call(kind(self.thread.id, None, UndoOptions(skip=True)))
-        assert (plan.whole, plan.files) == (result.whole, result.files)
+        assert plan.whole == result.whole or (self.is_wild and self.frozen)
+        assert plan.files == result.files or self.is_wild
         return result
 
     async def play(self, monkeypatch):

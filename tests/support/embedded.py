@@ -4,7 +4,7 @@ from contextlib import asynccontextmanager
 
 import trio
 
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import PATIENCE, describe_tasks
 from triode.actors.server.client import Question, open_client
 from triode.pipeline.protocol import notifications, requests
 from triode.pipeline.protocol.items import TextInput
@@ -25,13 +25,14 @@ class Driver:
 
     async def next(self, kind, where=lambda event: True):
         """The next such event after the last one that was waited for."""
-        with trio.fail_after(PATIENCE):
+        with trio.move_on_after(PATIENCE):
             while True:
                 while self._read < len(self.events):
                     event, self._read = self.events[self._read], self._read + 1
                     if isinstance(event, kind) and where(event):
                         return event
                 self.events += await self.client.receive()
+        raise AssertionError(f"No {kind} came. The tasks wait here:\n{describe_tasks()}")
 
     async def question(self):
         return await self.next(Question)

@@ -29,3 +29,11 @@ async def settled():
     while active_thread_count():
         await wait_all_threads_completed()
         await wait_all_tasks_blocked()
+
+
+def describe_tasks(task=None, indent=""):
+    """The tree of trio's tasks, each with the functions that it is waiting in."""
+    task = task or trio.lowlevel.current_root_task()
+    calls = " > ".join(f"{frame.f_code.co_name}:{line}" for frame, line in task.iter_await_frames())
+    children = (child for nursery in task.child_nurseries for child in nursery.child_tasks)
+    return "\n".join([indent + calls, *(describe_tasks(each, f"{indent}  ") for each in children)])

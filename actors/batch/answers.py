@@ -14,17 +14,15 @@ from urllib.parse import unquote
 
 from msgspec.structs import replace
 
-from triode.actors.batch.output import RESULTS, TOTALS
 from triode.actors.supervisor.git_config import git_folders_of
-from triode.actors.system.files import locked, private_folder, read_text, replace_file, resolved
+from triode.actors.system.files import read_text, resolved
 from triode.actors.system.git import IDENTITY, Git, GitError
 from triode.actors.system.trees import remove_tree
 from triode.pipeline.batch.runs import Source
 from triode.pipeline.config.settings import Caller
 
-_KNOWN_OUTPUTS = "batch-outputs"
 # The sandbox needs a mount or a rule for each hidden path.
-_MAX_OUTPUTS, _MAX_SIBLINGS = 100, 20
+_MAX_SIBLINGS = 20
 
 
 class Answers:
@@ -104,7 +102,7 @@ def hidden_from_model(
         checkouts.add(common.parent if common.name == ".git" else common)
         for link in common.glob("worktrees/*/gitdir"):
             checkouts.add(resolved(link.parent / (read_text(link) or ".git").strip()).parent)
-    every = {*checkouts, *map(Path, hidden), *_known_outputs(caller.home)}
+    every = {*checkouts, *map(Path, hidden)}
     every = {path for path in every if _can_hide(path, caller) and os.path.exists(path)}
     return {
         "sandbox.deny_read": sorted(str(path) for path in every if every.isdisjoint(path.parents)),
@@ -112,25 +110,6 @@ def hidden_from_model(
             str(folder) for root in checkouts & every for folder in _dependencies(root)
         ),
     }
-
-
-def remember_outputs(out: Path, beside: Iterable[Path], home: Path) -> None:
-    """Notes this output folder, and others in the folders `beside`, so that all batches hide it."""
-    found = [resolved(file.parent) for folder in beside for file in folder.glob(f"*/{TOTALS}")]
-    with locked(file := private_folder(home) / _KNOWN_OUTPUTS):
-        latest = dict.fromkeys([resolved(out), *_known_outputs(home), *filter(_is_output, found)])
-        replace_file(file, b"\0".join(map(bytes, list(latest)[:_MAX_OUTPUTS])), sync=False)
-
-
-def _known_outputs(home: Path) -> list[Path]:
-    with suppress(OSError):
-        names = os.fsdecode((home / _KNOWN_OUTPUTS).read_bytes()).split("\0")
-        return [*filter(_is_output, map(Path, names))]
-    return []
-
-
-def _is_output(folder: Path) -> bool:
-    return os.path.isfile(folder / RESULTS)
 
 
 async def withhold(git: Git, paths: tuple[str, ...]) -> None:

@@ -6,8 +6,8 @@ files.
 
 import fcntl
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, TypeVar
 
@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from triode.actors.batch.reopening import remember_run
 from triode.actors.storage.store import ThreadStore
-from triode.actors.system.files import private_folder, read_text, replace_file, resolved
+from triode.actors.system.files import locked, private_folder, read_text, replace_file, resolved
 from triode.pipeline.batch.conditions import Plan
 from triode.pipeline.batch.runs import (
     DIFF,
@@ -34,6 +34,8 @@ from triode.pipeline.transcript.reader import split_transcripts
 
 RESULTS, TOTALS, PLAN = "results.jsonl", "batch.json", "plan.json"
 AGENTS = "agents.jsonl"
+_KNOWN_OUTPUTS = "batch-outputs"
+_MAX_OUTPUTS = 100  # The sandbox needs a mount or a rule to hide each.
 _Stored = TypeVar("_Stored")
 
 
@@ -59,7 +61,7 @@ class Results:
     def __iter__(self) -> Iterator[Outcome]:
         """The last result of each run, unless its task has been edited since."""
         outdated = self.plan().outdated
-        return (outcome for outcome in self.stored() if outcome.thread_id not in outdated)
+        return (o for o in self.stored() if (o.thread_id, o.task_digest) not in outdated)
 
     def stored(self) -> Iterator[Outcome]:
         if not self._file.is_file():
@@ -160,6 +162,25 @@ def open_output(folder: Path, home: Path) -> Iterator[OutputFolder]:
         output.compact()
     finally:
         os.close(lock)
+
+
+def remember_outputs(out: Path, beside: Iterable[Path], home: Path) -> None:
+    """Notes this output folder, and others in the folders `beside`, so that all batches hide it."""
+    found = [resolved(file.parent) for folder in beside for file in folder.glob(f"*/{TOTALS}")]
+    with locked(file := private_folder(home) / _KNOWN_OUTPUTS):
+        latest = dict.fromkeys([resolved(out), *known_outputs(home), *filter(_is_output, found)])
+        replace_file(file, b"\0".join(map(bytes, list(latest)[:_MAX_OUTPUTS])), sync=False)
+
+
+def known_outputs(home: Path) -> list[Path]:
+    with suppress(OSError):
+        names = os.fsdecode((home / _KNOWN_OUTPUTS).read_bytes()).split("\0")
+        return [*filter(_is_output, map(Path, names))]
+    return []
+
+
+def _is_output(folder: Path) -> bool:
+    return os.path.isfile(folder / RESULTS)
 
 
 def _read_own(file: Path, default: _Stored) -> _Stored:

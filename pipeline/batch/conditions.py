@@ -46,7 +46,8 @@ class Plan(Struct, frozen=True):
     """The runs that an output folder holds once its batch is finished."""
 
     runs: dict[str, int] = {}  # How many, by variant.
-    outdated: frozenset[str] = frozenset()  # The threads of results whose tasks were edited since.
+    # The thread and task digest of each result whose task has been edited since.
+    outdated: frozenset[tuple[str | None, str]] = frozenset()
     lenient_shell: bool = False  # The batch began before scripts stopped at their first error.
 
     def unfinished(self, variants: Iterable[str]) -> dict[str, tuple[int, int]]:

@@ -144,13 +144,15 @@ class Ledger:
         """`runs` are those of the whole task file. Others count as far as they were planned."""
         keys = {run.key for run in runs}
         planned = {variant for _, variant, _ in keys}
-        keys |= {outcome.key for outcome in self._current()}
+        keys |= {o.key for o in (self._current() if keys else self._results.values())}
         counts = {
             name: number if name in planned else max(number, self._plan.runs.get(name, 0))
             for name, number in Counter(variant for _, variant, _ in sorted(keys)).items()
         }
-        outdated = {o.thread_id for key, o in self._results.items() if self._is_outdated(key)}
-        return Plan(counts, frozenset(filter(None, outdated)), self.lenient_shell)
+        outdated = (o for o in self._results.values() if o.thread_id and self._is_outdated(o))
+        return Plan(
+            counts, frozenset((o.thread_id, o.task_digest) for o in outdated), self.lenient_shell
+        )
 
     def entered(self, run: Run, outcome: Outcome) -> Outcome:
         """Adds the result that this one replaces to its retries. Raises if it does not belong."""
@@ -162,13 +164,13 @@ class Ledger:
             outcome = replace(outcome, retries=(*earlier.retries, retry, *outcome.retries))
         return replace(outcome, task_file=self._task_file)
 
-    def _is_outdated(self, key: Key) -> bool:
-        if key[0] in self._reviewed:
-            return key in self._outdated
-        return self._results[key].thread_id in self._plan.outdated
+    def _is_outdated(self, outcome: Outcome) -> bool:
+        if outcome.id in self._reviewed:
+            return outcome.key in self._outdated
+        return (outcome.thread_id, outcome.task_digest) in self._plan.outdated
 
     def _current(self) -> Iterator[Outcome]:
-        return (outcome for key, outcome in self._results.items() if not self._is_outdated(key))
+        return (outcome for outcome in self._results.values() if not self._is_outdated(outcome))
 
     def _changes(self, variant: Variant) -> str:
         if variant.conditions is None:

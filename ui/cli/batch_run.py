@@ -5,7 +5,7 @@ import os
 import signal
 import tempfile
 from collections.abc import AsyncIterator, Iterable, Iterator
-from contextlib import asynccontextmanager, closing, contextmanager, nullcontext, suppress
+from contextlib import asynccontextmanager, closing, contextmanager
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
@@ -15,9 +15,8 @@ import trio
 from msgspec import Struct
 from msgspec.structs import replace
 
-from triode.actors.batch.answers import remember_outputs
 from triode.actors.batch.conditions import conditions_for
-from triode.actors.batch.output import RESULTS, OutputFolder, Results, open_output
+from triode.actors.batch.output import RESULTS, OutputFolder, Results, open_output, remember_outputs
 from triode.actors.batch.processes import add_processes_when_busy, run_child
 from triode.actors.batch.task_file import TaskFile
 from triode.actors.system.files import resolved
@@ -38,7 +37,7 @@ from triode.pipeline.batch.runs import (
 )
 from triode.pipeline.batch.tasks import TaskReader, Template
 from triode.pipeline.config.settings import Caller
-from triode.pipeline.errors import TriodeError, ungrouped
+from triode.pipeline.errors import NotSignedIn, TriodeError, ungrouped
 from triode.pipeline.protocol.handshake import caller_from
 from triode.ui.batch.dispatch import Dispatcher, Limits, Progress, print_status, run_name
 from triode.ui.batch.remote import attach_worker
@@ -165,8 +164,6 @@ class _Command:
         if batch.scheduler or next(self._pending(), None):
             with ungrouped():
                 left, limit = await self._dispatch(output, options, own)
-        if batch.mode == "regrade":
-            self._save_plan_after_regrading(output)
         keys = {run.key for run in self._runs(self._chosen_tasks())}
 
         def outcomes() -> Iterator[Outcome]:
@@ -206,12 +203,14 @@ class _Command:
     def _own_conditions(self) -> ByVariant:
         """This machine's. It need not have any if it only hands out the runs."""
         batch = self._batch
-        if batch.mode == "model":
-            caller = caller_from(batch.options.flags, batch.caller)
-            with suppress(TriodeError) if batch.scheduler or batch.dry_run else nullcontext():
-                variants = batch.options.variants.items()
-                return {name: conditions_for(caller, overrides) for name, overrides in variants}
-        return {}
+        caller = caller_from(batch.options.flags, batch.caller)
+        variants = batch.options.variants if batch.mode == "model" else {}
+        try:
+            return {name: conditions_for(caller, own) for name, own in variants.items()}
+        except TriodeError as error:
+            if batch.scheduler or (batch.dry_run and isinstance(error, NotSignedIn)):
+                return {}
+            raise
 
     def _admit(self, conditions: ByVariant) -> None:
         if self._batch.mode == "model":
@@ -226,6 +225,7 @@ class _Command:
     def _plan(self, output: OutputFolder, conditions: ByVariant) -> None:
         if self._batch.mode == "regrade":
             self._explain_regrading()
+            output.save_plan(self._ledger.plan(()))
         else:
             self._admit(conditions)
             output.save_plan(self._ledger.plan(self._runs(self._tasks)))
@@ -255,20 +255,6 @@ class _Command:
                 f"{kept:,} cannot be regraded: the model never ran, or the task has no check, "
                 "is graded by its state, or has changed in more than its check."
             )
-
-    def _save_plan_after_regrading(self, output: OutputFolder) -> None:
-        """If only some results have the new check, the rest must not be scored beside them."""
-        digests = {planned.task.id: planned.task.digest for planned in self._tasks}
-        plan = output.plan()
-        outdated = {
-            o.thread_id
-            for o in output.stored()
-            if o.thread_id
-            and (
-                digests[o.id] != o.task_digest if o.id in digests else o.thread_id in plan.outdated
-            )
-        }
-        output.save_plan(replace(plan, outdated=frozenset(outdated)))
 
     def _with_files(self, run: Run) -> Run:
         if run.mode == "regrade":

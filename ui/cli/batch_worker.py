@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from triode.actors.batch.answers import hidden_from_model
 from triode.actors.batch.checkouts import open_working_copies
 from triode.actors.batch.conditions import conditions_for
+from triode.actors.batch.output import known_outputs
 from triode.actors.config.load import find_project
 from triode.actors.config.secrets import redactor_for
 from triode.actors.storage.log import log_to
@@ -70,7 +71,8 @@ async def open_local_worker(options: BatchOptions) -> AsyncIterator[LocalWorker]
         return settings
 
     def hiding_answers(run: Run, settings: dict[str, Any]) -> dict[str, Any]:
-        lists = hidden_from_model(run.source, options.hidden_from_model, caller).items()
+        hidden = (*options.hidden_from_model, *map(str, known_outputs(caller.home)))
+        lists = hidden_from_model(run.source, hidden, caller).items()
         return settings | {
             key: [*settings.get(key, list_from_flags(key)), *own] for key, own in lists
         }

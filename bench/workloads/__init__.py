@@ -3,7 +3,7 @@
 from importlib import import_module
 
 _MODULES = """startup steps sandbox server terminal batch interfaces features finding endurance
-    growth tokens"""
+    app growth tokens"""
 WORKLOADS = {
     workload.name: workload
     for module in _MODULES.split()

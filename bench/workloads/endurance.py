@@ -60,14 +60,14 @@ def _first_and_last_quarter(values: list[float]) -> tuple[list[float], list[floa
 
 
 @functools.cache
-def _home_with_a_long_thread(agent: Agent, model: Model, scratch: Path) -> Path:
+def home_with_a_long_thread(agent: Agent, model: Model, scratch: Path) -> Path:
     harness = Harness(agent, model, scratch, home=Path(tempfile.mkdtemp(dir=scratch)))
     harness.configured(*LONG_TURNS).exec(busy_steps(LONG_THREAD_STEPS), harness.repository())
     return harness.home
 
 
 def resume(harness: Harness) -> list[float]:
-    original = _home_with_a_long_thread(harness.agent, harness.model, harness.scratch)
+    original = home_with_a_long_thread(harness.agent, harness.model, harness.scratch)
     with harness.in_one_home() as harness:
         shutil.copytree(original, harness.home, symlinks=True, dirs_exist_ok=True)
         [thread] = (path.stem for path in harness.home.glob(".triode/threads/*.jsonl"))

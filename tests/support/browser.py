@@ -31,9 +31,10 @@ class AppUser:
         self.context.on("weberror", lambda error: self.errors.append(error.error.stack))
         self.context.on("console", self._note)
 
-    def start(self, *flags):
+    def start(self, *flags, opens=False):
         """Starts the command, and returns the address that it prints."""
-        self.process = self.harness.start("app", "--no-open", "-s", "workspace-write", *flags)
+        flags += () if opens else ("--no-open",)
+        self.process = self.harness.start("app", "-s", "workspace-write", *flags)
         self.address = self.process.stdout.readline().strip()
         assert self.address, self.process.stderr.read()
         self.origin = f"http://{urlsplit(self.address).netloc}"
@@ -73,8 +74,8 @@ class AppUser:
     def see(self, text, where="#main"):
         expect(self.page.locator(where)).to_contain_text(text)
 
-    def click(self, name, role="button"):
-        self.page.get_by_role(role, name=name, exact=True).click()
+    def click(self, name, role="button", exact=True):
+        self.page.get_by_role(role, name=name, exact=exact).click()
 
     def turn(self, text):
         """Sends a message, and waits for the end of its turn."""

@@ -17,7 +17,8 @@ class InboxPage(Page):
         listing = self.app.listing
         waiting = [(thread, cards_html(self.tab, thread)) for thread in self.app.waiting]
         ended = [thread for thread in listing.threads.values() if thread.id in listing.unread]
-        return Markup(macros("inbox").inbox(self.tab, self, waiting, ended))
+        working = [each for each in listing.threads.values() if listing.mark(each.id) == "working"]
+        return Markup(macros("inbox").inbox(self.tab, self, waiting, ended, working))
 
     async def mark_read(self) -> None:
         self.app.listing.unread.clear()

@@ -11,13 +11,14 @@ import trio
 from triode.actors.server.client import Client
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.requests import ALL_SOURCES, ThreadList, ThreadTurnsList
-from triode.pipeline.protocol.threads import Thread, ThreadStatus
+from triode.pipeline.protocol.threads import Thread, ThreadStatus, TurnStatus
 from triode.pipeline.protocol.worktrees import Worktree, WorktreeList
 
-Mark = Literal["working", "waiting", "done", "failed"]
+Mark = Literal["working", "waiting", "done", "stopped", "failed"]
 
 LISTED_THREADS = 200
 _PAUSE_SECONDS = 0.25
+_ENDINGS: dict[TurnStatus, Mark] = {"interrupted": "stopped", "failed": "failed"}
 
 
 @dataclass
@@ -40,6 +41,7 @@ class Listing:
         self._client = client
         self._on_change = on_change
         self._marks: dict[str, Mark] = {}
+        self._reported: set[str] = set()  # Those whose status this connection has told us.
         # When each was first listed, so that rows do not trade places under the pointer.
         self._ranks: dict[str, int] = {}
         self._worktrees: dict[str, Worktree | None] = {}  # By the folder of a thread.
@@ -63,16 +65,31 @@ class Listing:
 
     def set_status(self, thread_id: str, status: ThreadStatus) -> Mark:
         """A thread that is not loaded stands as its last turn ended."""
+        self._reported.add(thread_id)
         if status.type == "active":
             self._marks[thread_id] = "waiting" if status.active_flags else "working"
         elif status.type == "systemError":
             self._marks[thread_id] = "failed"
-        elif self.mark(thread_id) in ("working", "waiting"):
+        elif is_busy(self.mark(thread_id)):
             self._marks[thread_id] = "done"
         return self.mark(thread_id)
 
+    async def read_ending(self, thread_id: str) -> Mark:
+        """Neither the list nor a status says that a turn was interrupted, or failed long ago."""
+        with suppress(TriodeError):
+            last = await self._client.call(ThreadTurnsList(thread_id, "notLoaded", limit=1))
+            ending = _ENDINGS.get(last.data[0].status) if last.data else None
+            if ending and self.mark(thread_id) == "done":
+                self._marks[thread_id] = ending
+                self._on_change()
+        return self.mark(thread_id)
+
     def forget_statuses(self) -> None:
-        self._marks.clear()
+        """No turn outlives the daemon."""
+        self._marks = {
+            key: "stopped" if is_busy(mark) else mark for key, mark in self._marks.items()
+        }
+        self._reported.clear()
 
     def refresh(self) -> None:
         self._stale.set()
@@ -97,12 +114,12 @@ class Listing:
                     self.threads = {each.id: each for each in await self.search()}
                     for each in self.threads.values():
                         self._ranks.setdefault(each.id, each.updated_at)
-                        if each.id not in self._marks:  # An event is newer than the list.
+                        if each.id not in self._reported:  # An event is newer than the list.
                             on_status(each.id, each.status)
                     self.is_loaded = True
                     self._on_change()
                     if is_first:
-                        nursery.start_soon(self._find_failures, list(self.threads))
+                        nursery.start_soon(self._read_endings, list(self.threads))
                     is_first = False
                     await self._find_worktrees()
                 await trio.sleep(_PAUSE_SECONDS)
@@ -120,13 +137,10 @@ class Listing:
                         self._worktrees[cwd] = each
                         self._on_change()
 
-    async def _find_failures(self, thread_ids: list[str]) -> None:
-        """The list does not say how the last turn of a stored thread ended."""
+    async def _read_endings(self, thread_ids: list[str]) -> None:
         for thread_id in thread_ids:
-            with suppress(TriodeError):
-                last = (
-                    await self._client.call(ThreadTurnsList(thread_id, "notLoaded", limit=1))
-                ).data
-                if last and last[0].status == "failed" and thread_id not in self._marks:
-                    self._marks[thread_id] = "failed"
-                    self._on_change()
+            await self.read_ending(thread_id)
+
+
+def is_busy(mark: Mark) -> bool:
+    return mark in ("working", "waiting")

@@ -17,7 +17,7 @@ from triode.pipeline.protocol.requests import ThreadOpened, ThreadOpening
 from triode.pipeline.protocol.settings import SetupRead
 from triode.pipeline.protocol.threads import ThreadStatus
 from triode.ui.app.link import Daemon, DaemonLink
-from triode.ui.app.listing import Listing
+from triode.ui.app.listing import Listing, Mark, is_busy
 from triode.ui.app.thread import AppThread, address_of
 from triode.ui.text import one_line
 
@@ -147,7 +147,7 @@ class AppState:
     async def attach(self, thread: AppThread) -> None:
         """Makes sure that the thread takes requests, if need be by starting the daemon."""
         await self.client.revive()
-        start = requests.ThreadStart(cwd=thread.chat.cwd, config=thread.chat.chosen_config)
+        start = requests.ThreadStart(cwd=thread.chat.cwd)
         await self._attach(
             thread, start if thread.is_new else requests.ThreadResume(thread_id=thread.id)
         )
@@ -165,9 +165,10 @@ class AppState:
             with trio.CancelScope(shield=True), self._holding_events():
                 thread.configure(await self.client.call(SetupRead()))
                 opened = await self.client.call(request)
+                settings = await thread.restored_settings(opened)
                 self.threads.pop(thread.id, None)
                 self.threads[opened.thread.id] = thread
-                thread.attach(opened)
+                thread.attach(opened, settings)
         self.changed()
 
     @contextmanager
@@ -191,13 +192,16 @@ class AppState:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self.listing.run, self._set_status)
             for tab in self.tabs:
-                tab.reload_if_failed()
-                if tab.thread:
-                    self._start(partial(self.attach, tab.thread))
+                self._start(partial(self._catch_up, tab))
             self.changed()
             while True:
                 for event in await self.client.receive():
                     self._receive(event)
+
+    async def _catch_up(self, tab: Viewer) -> None:
+        if tab.thread:
+            await self.attach(tab.thread)
+        tab.reload_if_failed()
 
     def _lose_connection(self) -> None:
         for thread in self.threads.values():
@@ -231,18 +235,21 @@ class AppState:
         if mark == before:
             return
         self.changed()
-        thread = self.threads.get(thread_id)
         if mark == "waiting":
             self._start(partial(self.open, thread_id))
-        elif (
-            mark == "working"
-            or before not in ("working", "waiting")
-            or (thread and mark == "done" and (thread.chat.has_queue or thread.chat.sent))
-        ):
-            return
-        else:
+            self._notify(thread_id, mark)
+        elif is_busy(before) and not is_busy(mark):
+            self._start(partial(self._announce_end, thread_id))
+
+    async def _announce_end(self, thread_id: str) -> None:
+        """Nothing is said if the user stopped the turn, or if another has begun."""
+        if (mark := await self.listing.read_ending(thread_id)) in ("done", "failed"):
             self.listing.unread.add(thread_id)
-        known = self.listing.threads.get(thread_id) or thread
+            self._notify(thread_id, mark)
+            self.changed()
+
+    def _notify(self, thread_id: str, mark: Mark) -> None:
+        known = self.listing.threads.get(thread_id) or self.threads.get(thread_id)
         title = one_line(known.title if known else "A new thread", 80)
         for tab in self.tabs:
             tab.send("notify", title=title, text=_ALERTS[mark], address=address_of(thread_id))

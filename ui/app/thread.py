@@ -15,9 +15,15 @@ from triode.actors.server.client import Client, Event, Question
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import notifications
 from triode.pipeline.protocol.diffs import Diff
-from triode.pipeline.protocol.requests import ThreadOpened, ThreadOpening, ThreadRead
+from triode.pipeline.protocol.requests import (
+    CollaborationMode,
+    ThreadOpened,
+    ThreadOpening,
+    ThreadRead,
+    ThreadSettingsUpdate,
+)
 from triode.pipeline.protocol.settings import BranchRead, FrontEndSetup
-from triode.pipeline.protocol.threads import Thread
+from triode.pipeline.protocol.threads import Thread, ThreadSettings, Turn
 from triode.ui.app.dialogs import AppDialogs
 from triode.ui.app.questions import Card, card_for
 from triode.ui.chat.actions import Actions
@@ -110,6 +116,7 @@ class AppThread:
         self.returned: list[TypedMessage] = []  # For the draft of the next tab that shows it.
         self.running = trio.CancelScope()
         self._host = host
+        self._last_turn = ""
 
         client = host.client
         self.actions = actions = Actions(self)
@@ -161,12 +168,37 @@ class AppThread:
                 task_status.started()
                 await self.actions.run_queue(after_each=self.router.submit_queued)
 
-    def attach(self, opened: ThreadOpened) -> None:
+    async def restored_settings(self, opened: ThreadOpened) -> ThreadSettings:
+        """Chooses again what the user had chosen, since a new daemon has forgotten it.
+
+        The model and the mode give way to those of a turn that another client has run since.
+        """
+        before, turns = self.chat.settings, opened.thread.turns
+        if before is None:
+            return opened
+        change = ThreadSettingsUpdate(opened.thread.id)
+        if before.sandbox != opened.sandbox and before.mode != "plan":
+            change = replace(change, sandbox_policy=before.sandbox)
+        if choice_of(before) != choice_of(opened) and (
+            not turns or turns[-1].id == self._last_turn
+        ):
+            change = replace(
+                change,
+                model=before.model,
+                model_provider=before.model_provider,
+                effort=before.reasoning_effort,
+                collaboration_mode=CollaborationMode(before.mode),
+                cwd=before.cwd,
+            )
+        is_same = change == ThreadSettingsUpdate(opened.thread.id)
+        return opened if is_same else await self._host.client.call(change)
+
+    def attach(self, opened: ThreadOpened, settings: ThreadSettings) -> None:
         self.chat.open(opened)
+        self.chat.settings = settings
         self.is_attached, self.problem = True, ""
-        self.turn_began = (
-            opened.thread.turns and opened.thread.turns[-1].started_at
-        ) or time.time()
+        if turns := opened.thread.turns:
+            self._note_start(turns[-1])
         self.refresh_branch()
 
     def show_stored(self, thread: Thread, problem: str) -> None:
@@ -194,7 +226,7 @@ class AppThread:
                 self.cards.pop(event.request_id, None)
                 self._host.changed()
             case notifications.TurnStarted():
-                self.turn_began = event.turn.started_at or time.time()
+                self._note_start(event.turn)
                 self.commands.plan.withdraw_offer()
                 self.chat.apply(event)
             case notifications.ThreadReverted():
@@ -254,6 +286,9 @@ class AppThread:
     def withhold(self, blocked: TypedMessage) -> None:
         """The app keeps no history of its own."""
 
+    def _note_start(self, turn: Turn) -> None:
+        self._last_turn, self.turn_began = turn.id, turn.started_at or time.time()
+
     async def _open_other(
         self, request: ThreadOpening[ThreadOpened], heading: str, replay: bool = True
     ) -> UserOutbox:
@@ -279,6 +314,11 @@ class AppThread:
         if chat.proposed and not (chat.has_queue or chat.busy):
             self.actions.start(partial(self.commands.plan.offer_to_implement, chat.proposed))
         self.router.submit_queued()
+
+
+def choice_of(settings: ThreadSettings) -> tuple[object, ...]:
+    model = settings.model_provider, settings.model, settings.reasoning_effort
+    return *model, settings.mode, settings.cwd
 
 
 def address_of(thread_id: str, **query: str) -> str:

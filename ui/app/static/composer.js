@@ -5,7 +5,8 @@ import { all, listen } from "./controls.js";
 import * as drafts from "./drafts.js";
 
 const IMAGE_TYPES = /^image\/(png|jpeg|gif|webp)$/;
-const MAX_CHARACTERS = 40 * 2 ** 20; // Of all of a message's images, as addresses.
+const MAX_TEXT = 2 ** 20;
+const MAX_IMAGES = 40 * 2 ** 20; // Of all of a message's images, as addresses.
 
 /** @type {HTMLTextAreaElement | null} */
 let field = null;
@@ -83,7 +84,7 @@ function attach(files) {
     const reader = new FileReader();
     reader.onload = () => {
       const urls = [...images, String(reader.result)];
-      if (urls.join("").length < MAX_CHARACTERS) setImages(urls);
+      if (urls.join("").length < MAX_IMAGES) setImages(urls);
       else emit("toast", { text: "The images of one message may take 30 MB in all." });
     };
     if (IMAGE_TYPES.test(file.type)) reader.readAsDataURL(file);
@@ -114,6 +115,10 @@ listen("drop", "#conversation", (_, event) => {
 async function send(queue) {
   const draft = { text: field?.value.trim() ?? "", images };
   if (!(draft.text || images.length)) return;
+  if (draft.text.length > MAX_TEXT)
+    return emit("toast", {
+      text: "A message may have a million characters. Put the rest in a file.",
+    });
   [asked, recalled] = ["", -1];
   setText("");
   setImages([]);

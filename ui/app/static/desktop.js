@@ -41,6 +41,13 @@ on("copy", ({ text }) => {
   );
 });
 
+listen("pointerover", ".prose .code:not(:has(button))", (code) => {
+  const button = document.createElement("button");
+  Object.assign(button, { type: "button", className: "copy-code" });
+  button.onclick = () => emit("copy", { text: code.textContent });
+  code.append(button);
+});
+
 on("download", ({ name, text }) => {
   const href = URL.createObjectURL(new Blob([text], { type: "text/markdown" }));
   Object.assign(document.createElement("a"), { href, download: name }).click();

@@ -70,8 +70,7 @@ export async function sending(key, draft, send) {
   const copy = `sending:${crypto.randomUUID()}:${key}`;
   const inFlight = () => JSON.parse(sessionStorage.getItem("sending") ?? "[]");
   sessionStorage.setItem("sending", JSON.stringify([...inFlight(), [key, copy]]));
-  prepend(copy, draft);
-  const isSent = await send();
+  const [isSent] = await Promise.all([send(), prepend(copy, draft)]);
   const others = inFlight().filter((/** @type {string[]} */ each) => each[1] !== copy);
   sessionStorage.setItem("sending", JSON.stringify(others));
   await move(copy, isSent ? null : key);

@@ -45,15 +45,17 @@ async def start(connection: Connection, request: requests.ThreadStart) -> Result
 
 async def resume(connection: Connection, request: requests.ThreadResume) -> ResultWithFollowUp:
     caller = with_overrides(connection.caller, overrides_of(request), None)
-    request = replace(request, cwd=request.cwd or await _reopened(connection, request, caller))
+    cwd, notice = await _folder_for(connection, request, caller)
+    request = replace(request, cwd=cwd)
     loaded = await connection.threads.load(request.thread_id, caller, request.cwd)
-    return await _attach(connection, loaded, request, not request.exclude_turns)
+    return await _attach(connection, loaded, request, not request.exclude_turns, notice)
 
 
 async def fork(connection: Connection, request: requests.ThreadFork) -> ResultWithFollowUp:
     store, threads = connection.store, connection.threads
     caller = with_overrides(connection.caller, overrides_of(request), None)
-    request = replace(request, cwd=request.cwd or await _reopened(connection, request, caller))
+    cwd, notice = await _folder_for(connection, request, caller)
+    request = replace(request, cwd=cwd)
     with store.reading(store.find(request.thread_id)) as source:
         parent, last = source.header(), request.last_turn_id
         end = source.span_of(last).end if last else len(source.data)
@@ -80,21 +82,18 @@ async def fork(connection: Connection, request: requests.ThreadFork) -> ResultWi
         else:
             await trio.to_thread.run_sync(store.copy, source, end, header, added)
             loaded = await threads.load(header.id, caller, request.cwd)
-    return await _attach(connection, loaded, request, not request.exclude_turns)
+    return await _attach(connection, loaded, request, not request.exclude_turns, notice)
 
 
-async def _reopened(
+async def _folder_for(
     connection: Connection, request: requests.ThreadResume | requests.ThreadFork, caller: Caller
-) -> str | None:
-    """For a batch's thread, a folder with its repository and its diff."""
-    if not connection.store.run_file(request.thread_id).exists():
-        return None
+) -> tuple[str | None, str | None]:
+    """The folder to go on in, if not the thread's own, and what to tell the user of it."""
+    if request.cwd is not None or not connection.store.run_file(request.thread_id).exists():
+        return request.cwd, None
     from triode.actors.batch.reopening import reopen
 
-    cwd, notice = await reopen(request.thread_id, caller)
-    if notice:
-        connection.deliver(ThreadWarning(request.thread_id, notice))
-    return cwd
+    return await reopen(request.thread_id, caller)
 
 
 def _header(connection: Connection, cwd: str) -> HeaderRecord:
@@ -108,6 +107,7 @@ async def _attach(
     loaded: LoadedThread,
     request: requests.ThreadOpening[Any],
     with_turns: bool,
+    notice: str | None = None,
 ) -> ResultWithFollowUp:
     """Subscribes the client to the thread, and describes the thread to it.
 
@@ -140,6 +140,8 @@ async def _attach(
     def send_held_events() -> None:
         if not isinstance(request, requests.ThreadResume):
             connection.server.broadcast(ThreadStarted(thread))
+        if notice:
+            connection.deliver(ThreadWarning(loaded.id, notice))
         loaded.release(connection)
 
     opened = ThreadOpened(

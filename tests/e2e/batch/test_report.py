@@ -1,20 +1,17 @@
 import json
-import os
-import shutil
-import subprocess
 from xml.etree import ElementTree
 
-import pytest
 from bs4 import BeautifulSoup
 
 from tests.support.agent_scripts import AgentScripts, done, spawn
 from tests.support.batch import obey
+from tests.support.browser import chromium
 from tests.support.model import call
 from tests.support.model.calls import run
-from tests.support.waiting import PATIENCE
+from tests.support.requirements import need
 
 MARKUP = "</pre><script>document.title=1</script><img src=x>"
-QUIET = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
+ODD_ID = "<i>" + "long" * 30
 
 
 def page_in(folder):
@@ -22,11 +19,10 @@ def page_in(folder):
 
 
 def test_variants_are_compared_on_a_page_where_all_text_stays_text(batch, harness, model):
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("chromium is not installed")
+    need("chromium")
     (harness.home / "lazy.config.toml").write_text('model = "lazy"')
     model.always(lambda request: MARKUP if request.body["model"] == "lazy" else obey(request))
-    batch.write({"id": "<i>", "prompt": f"echo '{MARKUP}' > made", "check": "cat made"})
+    batch.write({"id": ODD_ID, "prompt": f"echo '{MARKUP}' > made", "check": "cat made"})
     ran = batch.run("--variant", "default", "--variant", "lazy", "--repeat", "2")
     assert "default: passed 2 of 2" in ran.stdout
     assert "lazy: passed 0 of 2" in ran.stdout
@@ -37,20 +33,25 @@ def test_variants_are_compared_on_a_page_where_all_text_stays_text(batch, harnes
     ).stdout.split()
     assert len(written) == 5
     prediction = json.loads((harness.folder / "p.default-2.jsonl").read_text())
-    assert prediction.pop("model_patch") == (batch.out / "<i>/default-2/diff.patch").read_text()
-    assert prediction == {"instance_id": "<i>", "model_name_or_path": "scripted"}
+    assert (
+        prediction.pop("model_patch") == (batch.out / ODD_ID / "default-2/diff.patch").read_text()
+    )
+    assert prediction == {"instance_id": ODD_ID, "model_name_or_path": "scripted"}
 
-    flags = [*QUIET.split(), "--disable-component-update", "--disable-sync"]
-    flags += ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND"]  # It calls home.
-    flags += ["--no-sandbox"] * (os.geteuid() == 0)
-    argv = [
-        chromium,
-        *flags,
-        f"--user-data-dir={harness.temp}",
-        "--dump-dom",
-        f"file://{written[0]}",
-    ]
-    dom = subprocess.run(argv, capture_output=True, text=True, timeout=PATIENCE).stdout
+    with chromium() as browser:
+        tab = browser.new_page(viewport={"width": 360, "height": 700})
+        refusals = []
+        tab.on("console", refusals.append)
+        tab.goto(f"file://{written[0]}")
+        dom = tab.content()
+        tab.get_by_label("Result").select_option("passed")
+        assert tab.locator("#runs output").text_content() == "2 of 4"
+        tab.get_by_label("Search").fill("#2")
+        assert tab.locator(".run:visible").count() == 1
+        tab.locator("#failures a").first.click()  # It leads to a run that the filters hide.
+        assert tab.locator(".run[open] .output:visible").count() == 1
+        assert tab.evaluate("document.documentElement.scrollWidth") == 360
+        assert not refusals
     page = BeautifulSoup(dom, "html.parser")
     assert (len(page("script")), page.select("img, i")) == (1, [])
     assert dom.count("&lt;script&gt;") >= 6
@@ -58,7 +59,6 @@ def test_variants_are_compared_on_a_page_where_all_text_stays_text(batch, harnes
     assert "-100.0 points" in dom
     assert [card.p.text for card in page.select(".card")] == ["scripted", "lazy"]
     assert len(page.select("details.run")) == 4
-    assert not page.select_one("form.filters").has_attr("hidden"), "the script was refused"
 
 
 def test_several_folders_are_told_apart_and_none_leads_outside(harness):

@@ -1,7 +1,7 @@
 """A run's own copy of its repository, and the diff of what happened there.
 
 Each revision is checked out once, where no session can reach it, and each run gets a copy of that
-base checkout.
+base checkout. It has the revision's submodules, and the tags of its history.
 """
 
 import hashlib
@@ -9,7 +9,7 @@ import os
 import shutil
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import trio
@@ -18,10 +18,12 @@ from msgspec.structs import replace
 
 from triode.actors.batch.answers import withhold
 from triode.actors.batch.changes import Changes
+from triode.actors.batch.submodules import Submodule, submodules_of
 from triode.actors.config.load import find_project
 from triode.actors.sandbox.folder import SessionFolder
+from triode.actors.supervisor.git_config import git_folders_of
 from triode.actors.system.files import private_folder, resolved
-from triode.actors.system.git import FETCH_SECONDS, IDENTITY, Git, plain_git, users_git
+from triode.actors.system.git import FETCH_SECONDS, IDENTITY, Git, GitError, plain_git, users_git
 from triode.actors.system.spawn import run_tied
 from triode.actors.system.trees import make_folder
 from triode.actors.worktrees.snapshots import Snapshots, keep_exact_bytes
@@ -42,10 +44,15 @@ class BaseCheckout(Struct, frozen=True):
     folder: SessionFolder
     commit: str | None  # None for a plain folder.
     tree: str
+    files: Path  # What a copy is made of.
 
     @property
     def path(self) -> Path:
         return self.folder.temp
+
+
+class _InImage(Source, frozen=True):
+    """A folder of an image. A copy has all of its files, since it may hold what was built there."""
 
 
 class WorkingCopy:
@@ -65,16 +72,22 @@ class WorkingCopies:
     """Makes working copies. Each is removed when its block ends, also by cancellation."""
 
     def __init__(self, caller: Caller, scratch: Path) -> None:
-        self._scratch = scratch
+        self.scratch = scratch
         self._bases = BaseCheckouts(caller, scratch)
 
     @asynccontextmanager
-    async def open(self, source: Source) -> AsyncIterator[WorkingCopy]:
-        async with self._bases.use(source) as base:
-            folder = new_folder(self._scratch)
+    async def open(
+        self, source: Source, in_image: Path | None = None, saved: Path | None = None
+    ) -> AsyncIterator[WorkingCopy]:
+        """`in_image` is the image's working folder, and `saved` a copy that has been set up."""
+        is_in_image = in_image and not source.location
+        async with self._bases.use(
+            _InImage(str(in_image), source.revision) if is_in_image else source
+        ) as base:
+            folder = new_folder(self.scratch)
             try:
                 copy = WorkingCopy(self._bases.git, base, folder, source.subfolder)
-                await _copy_tree(base.path, copy.root)
+                await copy_tree(saved or base.files, copy.root)
                 if resolved(copy.cwd) != copy.cwd:
                     raise TriodeError(f"{source.subfolder} is a link in that commit")
                 make_folder(copy.cwd)
@@ -95,9 +108,9 @@ async def open_working_copies(caller: Caller) -> AsyncIterator[WorkingCopies]:
         await scratch.remove()
 
 
-async def _copy_tree(source: Path, target: Path) -> None:
+async def copy_tree(source: Path | str, target: Path) -> None:
     """Uses `cp`, which runs on another core and shares blocks where the file system can."""
-    command = ["/bin/cp", "-RPp", str(source), str(target)]
+    command = ["/bin/cp", "-a", str(source), str(target)]
     done = await run_tied(command, _COPY_SECONDS, capture_stderr=True)
     if done.returncode:
         raise TriodeError(f"cannot copy the repo: {done.stderr.decode(errors='replace')[-300:]}")
@@ -142,30 +155,111 @@ class BaseCheckouts:
             return self._checkouts[source]
 
     async def _make(self, source: Source, folder: SessionFolder) -> BaseCheckout:
-        # With no reflog, there is less to copy for each run.
-        git = replace(self.git, folder=folder.temp).configured("core.logAllRefUpdates=false")
-        await git("init", "--quiet", "--template=", "--initial-branch=main")
-        keep_exact_bytes(folder.temp / ".git")
-        commit = None
-        if source.revision:
-            commit = await self._fetch(folder.temp, source.location, source.revision)
+        git, commit, files = await self._new_repository(folder.temp), None, folder.temp
+        if isinstance(source, _InImage):
+            commit, files = await self._from_image(git, source, folder)
+        elif source.revision:
+            origin = await self._origin(source.location)
+            commit = await self._check_out(git, origin, source.revision, source.location)
         else:
             await _commit_folder(git, source)
-        await git("reset", "--quiet", "--hard", commit or "HEAD")
+            await git("reset", "--quiet", "--hard")
         await withhold(git, source.withheld)
-        return BaseCheckout(folder, commit, await git.write_tree())
+        return BaseCheckout(folder, commit, await git.write_tree(), files)
 
-    async def _fetch(self, into: Path, location: str, revision: str) -> str:
-        origin = Path(location) if location.startswith("/") else await self._clone(location)
-        try:
-            commit = await self._users_git.commit_of(origin, revision)
-        except TriodeError:
-            raise TriodeError(f"the repo has no commit {revision} here") from None
-        # One pack, which is quicker to copy than loose objects are.
-        git = replace(self._users_git, folder=into).configured("fetch.unpackLimit=1")
-        arguments = ("--quiet", "--no-write-fetch-head", "--no-tags", f"--depth={_HISTORY_DEPTH}")
-        await git.with_env(GIT_ALLOW_PROTOCOL="file")("fetch", *arguments, origin, commit)
+    async def _new_repository(self, folder: Path) -> Git:
+        # With no reflog, there is less to copy for each run.
+        git = replace(self.git, folder=folder).configured("core.logAllRefUpdates=false")
+        await git("init", "--quiet", "--template=", "--initial-branch=main")
+        keep_exact_bytes(folder / ".git")
+        return git
+
+    async def _from_image(
+        self, git: Git, source: Source, folder: SessionFolder
+    ) -> tuple[str | None, Path]:
+        """With a revision, the history is cut at the image's commit, as it may hold later ones."""
+        own = Path(source.location)
+        if not source.revision:
+            files = own if own.is_dir() else folder.spill
+            await _commit_folder(git, replace(source, location=str(files)))
+            return None, files
+        # Git must not take a repository around triode's home for the image's.
+        commit = (
+            await self._commit_of(own / ".git", source.revision)
+            if (own / ".git").exists()
+            else None
+        )
+        if not commit:
+            raise TriodeError(f"the image's working folder has no commit {source.revision}")
+        await self._fetch(git, own, await self._users_git.commit_of(own, "HEAD"))
+        modules = [".git/modules"] if (own / ".git/modules").is_dir() else []
+        for name in {*os.listdir(own), *modules} - {".git"}:
+            await copy_tree(own / name, git.folder / name)
+        await git("reset", "--quiet")
+        return commit, git.folder
+
+    async def _check_out(self, git: Git, origin: Path, revision: str, location: str) -> str:
+        """`origin` has the objects of the repository at `location`. Returns the commit."""
+        if not (commit := await self._commit_of(origin, revision)):
+            raise TriodeError(f"the repo has no commit {revision} here")
+        await self._fetch(git, origin, commit)
+        await git("reset", "--quiet", "--hard")
+        if (git.folder / ".gitmodules").is_file():
+            await git("config", "submodule.active", ".")
+            for submodule in await submodules_of(git):
+                try:
+                    await self._add_submodule(git.folder, submodule, origin, location)
+                except TriodeError as error:
+                    raise TriodeError(f"its submodule {submodule.path}: {error}") from None
         return commit
+
+    async def _add_submodule(
+        self, parent: Path, submodule: Submodule, origin: Path, location: str
+    ) -> None:
+        """From the user's own checkout of it if that has the commit, and else from its URL."""
+        remote = location
+        if location.startswith("/") and submodule.url.startswith("."):
+            with suppress(GitError):
+                named = await self._users_git("-C", origin, "config", "remote.origin.url")
+                remote = os.fsdecode(named).strip()
+        url = submodule.url_from(remote)
+        checkouts = [folder for folder in [origin / submodule.path] if (folder / ".git").exists()]
+        git_folders = [*git_folders_of(str(origin)), str(origin)]
+        stores = [Path(folder, "modules", submodule.name) for folder in git_folders]
+        for own in (*checkouts, *filter(Path.is_dir, stores)):
+            if await self._commit_of(own, submodule.commit):
+                break
+        else:
+            if _is_local(url) and not _is_local(location):
+                raise TriodeError("a remote repo cannot name a folder of this machine")
+            own = await self._origin(url)
+        git = await self._new_repository(make_folder(parent / submodule.path))
+        await self._check_out(git, own, submodule.commit, url)
+
+    async def _origin(self, location: str) -> Path:
+        return Path(location) if location.startswith("/") else await self._clone(location)
+
+    async def _commit_of(self, origin: Path, revision: str) -> str | None:
+        with suppress(TriodeError):
+            return await self._users_git.commit_of(origin, revision)
+        return None
+
+    async def _fetch(self, into: Git, origin: Path, commit: str) -> None:
+        """Makes it the branch's commit. Git brings along the tags of the fetched history."""
+        depth = _HISTORY_DEPTH + await self._commits_since_tag(origin, commit)
+        # One pack, which is quicker to copy than loose objects are.
+        git = replace(self._users_git, folder=into.folder).configured("fetch.unpackLimit=1")
+        git = git.configured("core.logAllRefUpdates=false").with_env(GIT_ALLOW_PROTOCOL="file")
+        options = ("--quiet", "--no-write-fetch-head", "--update-head-ok", f"--depth={depth}")
+        await git("fetch", *options, origin, f"{commit}:refs/heads/main")
+
+    async def _commits_since_tag(self, origin: Path, commit: str) -> int:
+        """Builds take their version from `git describe`, which needs all of these."""
+        for kinds in ((), ("--tags",)):
+            with suppress(GitError):
+                name = await self._users_git("-C", origin, "describe", "--long", *kinds, commit)
+                return int(name.split(b"-")[-2])
+        return 0
 
     async def _clone(self, url: str) -> Path:
         if url not in self._clones:
@@ -180,6 +274,10 @@ def new_folder(parent: Path) -> SessionFolder:
     folder = SessionFolder(parent / os.urandom(4).hex())
     folder.create("TRIODE_HOME")
     return folder
+
+
+def _is_local(location: str) -> bool:
+    return location.startswith(("/", "file:")) or ":" not in location
 
 
 async def _commit_folder(git: Git, source: Source) -> None:

@@ -16,11 +16,16 @@ from triode.pipeline.errors import TriodeError
 MAX_PACKED_BYTES = 64 * 2**20
 
 
-def pack_folder(folder: Path) -> bytes:
-    """Links are followed, since their targets will not be beside the files."""
+def pack_folder(folder: Path, only: Container[str] | None = None) -> bytes:
+    """Links are followed, since their targets will not be beside the files.
+
+    `only` names the folders in it to pack.
+    """
     paths: list[str] = []
     for parent, folders, files in walk(folder, follow_links=True):
         folders[:] = (name for name in folders if name not in (".git", "__pycache__"))
+        if only and parent == str(folder):
+            folders[:], files = (name for name in folders if name in only), []
         paths += (os.path.relpath(f"{parent}/{name}", folder) for name in files)
     if not paths:
         raise TriodeError(f"{folder} is not a folder with files in it")

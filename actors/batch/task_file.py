@@ -7,12 +7,16 @@ from pathlib import Path
 from typing import IO, Any
 
 import msgspec
+import trio
 from msgspec.structs import replace
 
 from triode.actors.batch.answers import Answers
 from triode.actors.batch.files import digest_of, pack_folder
+from triode.actors.batch.harbor import HIDDEN, harbor_rows
 from triode.actors.system.files import located, read_text
 from triode.actors.system.git import GitError, users_git
+from triode.pipeline.batch import swebench
+from triode.pipeline.batch.harbor import Harbor
 from triode.pipeline.batch.runs import PlannedTask, Source
 from triode.pipeline.batch.tasks import MAX_ROW_CHARS, Row, RowError, Task, TaskReader
 from triode.pipeline.config.schema import Config
@@ -33,9 +37,11 @@ class TaskFile:
         self._spool = spool
         self._sources: dict[tuple[str | None, str | None], Source] = {}
         self._guarded: dict[Source, Source] = {}
+        self._images: dict[str, tuple[str, str | None]] = {}
         self._schemas: set[int] = set()
         self._hidden: dict[str, Path] = {}  # By digest.
         self._packed = lru_cache(maxsize=4)(pack_folder)
+        self.expects_network = False
         self.answers = Answers(caller, self._git)
 
     def __iter__(self) -> Iterator[PlannedTask]:
@@ -65,11 +71,26 @@ class TaskFile:
     def hidden_files(self, task: Task) -> bytes:
         if not task.hidden:
             return b""
-        if digest_of(packed := self._packed(folder := self._hidden[task.hidden])) != task.hidden:
+        folder = self._hidden[task.hidden]
+        if digest_of(packed := self._packed(folder, _hidden_parts(task))) != task.hidden:
             raise TriodeError(f"{folder} has changed while the batch ran; start it again")
         return packed
 
     def _rows(self, reader: TaskReader) -> Iterator[Row]:
+        if self._path.is_dir():
+            yield from harbor_rows(self._path)
+            return
+        for number, cells in self._file_rows(reader):
+            try:
+                if cells.keys() >= swebench.COLUMNS and not cells.get("check"):
+                    repo = str(cells.get("repo") or "")
+                    is_repository = _URL.match(repo) or _is_repository(self._located(repo))
+                    cells = swebench.task_cells(cells, bool(repo and is_repository), reader.needed)
+            except (TriodeError, msgspec.ValidationError) as error:
+                raise RowError(number, str(error).replace("`$.", "`")) from None
+            yield number, cells
+
+    def _file_rows(self, reader: TaskReader) -> Iterator[Row]:
         if self._path.suffix.lower() in (".xlsx", ".xlsm", ".xls", ".ods"):
             from triode.actors.batch.workbook import read_sheets
 
@@ -80,23 +101,53 @@ class TaskFile:
 
     async def _plan(self, number: int, task: Task, columns: dict[str, Any]) -> PlannedTask:
         try:
-            if (place := (task.repo, task.ref)) not in self._sources:
-                self._sources[place] = await self._source(*place)
+            source = await self._source_of(task)
+            if isinstance(task.grading_rules, Harbor) and task.grading_rules.agent_hosts != ():
+                self.expects_network = True
+            image, built_from = await self._image(task.image) if task.image else (None, None)
             task = replace(
                 task,
+                image=image,
+                built_from=built_from,
                 output_schema=self._schema(task),
-                hidden=task.hidden and self._hidden_digest(task.hidden, self._sources[place]),
+                hidden=task.hidden and self._hidden_digest(task, source),
                 solution=task.solution and self._solution(task.solution),
             )
-            return PlannedTask(task, self._sources[place], columns)
+            return PlannedTask(task, source, columns)
         except (TriodeError, OSError) as error:
             raise RowError(number, explained(error)) from None
 
-    def _hidden_digest(self, name: str, source: Source) -> str:
+    async def _source_of(self, task: Task) -> Source:
+        is_absolute = (cwd := task.cwd or "").startswith("/")
+        if task.image and not task.repo and (is_absolute or task.grading_rules):
+            return Source("", _checked_ref(task.ref))
+        if (place := (task.repo, task.ref)) not in self._sources:
+            self._sources[place] = await self._source(task.repo, _checked_ref(task.ref))
+        source = self._sources[place]
+        if cwd and not is_absolute:
+            return replace(source, subfolder=str(Path(source.subfolder, cwd)))
+        return source
+
+    async def _image(self, name: str) -> tuple[str, str | None]:
+        """Its reference or its absolute path, and the digest of a Dockerfile's folder."""
+        from triode.actors.sandbox.images import context_digest, dockerfile_at
+
+        if name not in self._images:
+            path, digest = self._located(name), None
+            if not (name.startswith(("/", "./", "../", "~/")) or path.exists()):
+                return name, None
+            if dockerfile := dockerfile_at(path):
+                digest = await trio.to_thread.run_sync(context_digest, dockerfile)
+            elif not path.is_dir():
+                raise TriodeError(f"the image {path} does not exist")
+            self._images[name] = str(path), digest
+        return self._images[name]
+
+    def _hidden_digest(self, task: Task, source: Source) -> str:
         """It takes the place of the name, so that an edit to the files is an edit to the task."""
-        if Path(source.location).is_relative_to(folder := self._located(name)):
+        if Path(source.location).is_relative_to(folder := self._located(task.hidden or "")):
             raise TriodeError(f"the hidden folder {folder} holds the whole repo")
-        self._hidden[digest := digest_of(self._packed(folder))] = folder
+        self._hidden[digest := digest_of(self._packed(folder, _hidden_parts(task)))] = folder
         self.answers.add(folder)
         return digest
 
@@ -111,8 +162,6 @@ class TaskFile:
 
     async def _source(self, repo: str | None, ref: str | None) -> Source:
         """A local revision is fixed now, so commits made during the batch do not split it."""
-        if ref and ref.startswith("-"):
-            raise TriodeError(f"{ref!r} is not a ref")
         if repo and _URL.match(repo):
             return Source(repo, ref or "HEAD")
         folder = self._located(repo) if repo else self._caller.cwd
@@ -152,6 +201,16 @@ class TaskFile:
     def _located(self, name: str) -> Path:
         folder = self._caller.cwd if self._path.is_fifo() else self._path.parent
         return located(name, folder, self._caller.user_home)
+
+
+def _checked_ref(ref: str | None) -> str | None:
+    if ref and ref.startswith("-"):
+        raise TriodeError(f"{ref!r} is not a ref")
+    return ref
+
+
+def _hidden_parts(task: Task) -> tuple[str, ...] | None:
+    return HIDDEN if isinstance(task.grading_rules, Harbor) else None
 
 
 def _is_repository(folder: Path) -> bool:

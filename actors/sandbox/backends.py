@@ -4,8 +4,8 @@ import logging
 import os
 import sys
 from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager, suppress
-from functools import cached_property, partial
+from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,7 +25,7 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.sandbox.environment import with_login
 
 if TYPE_CHECKING:
-    from triode.actors.sandbox.images import Images
+    from triode.actors.sandbox.images import Image, Images
 
 # These describe the login shell itself, so commands must not inherit them.
 _SHELL_STATE = ("PWD", "OLDPWD", "SHLVL", "_", "")
@@ -78,16 +78,23 @@ class Sandboxes:
         self.starting_slots = trio.Semaphore(64)
         # The sandboxes that others join, by the folder in which those start. See `Sandbox.shared`.
         self.shared: dict[Path, Any] = {}
+        self._images: Images | None = None
         self._recovered: set[Path] = set()
         self._passed: dict[Path, PassedTests] = {}  # By triode's home.
         self._logins: dict[object, dict[str, str]] = {}
         self._testing, self._logging_in = trio.Lock(), trio.Lock()
 
-    @cached_property
-    def images(self) -> "Images":
+    async def image(self, name: str, settings: Settings, held: ExitStack) -> "Image":
+        """Pulls or builds it if it must. It stays on disk until `held` is closed."""
         from triode.actors.sandbox.images import Images
 
-        return Images()
+        if not await self.has_mounts(settings):
+            raise TriodeError(
+                f"The image {name} cannot be used: that needs Linux with bubblewrap and user "
+                "namespaces. See `triode doctor`."
+            )
+        self._images = self._images or Images()
+        return await self._images.get(name, settings, held)
 
     async def login_environment(self, settings: Settings) -> dict[str, str]:
         """The variables of a login shell. They are cached, as a profile can take half a second."""

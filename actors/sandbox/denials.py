@@ -18,6 +18,7 @@ from triode.actors.sandbox.grants import (
     nearest_existing,
 )
 from triode.actors.sandbox.permissions import unwritable
+from triode.actors.sandbox.process import Process
 from triode.actors.system.files import resolved
 from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.paths import PROTECTED_NAMES
@@ -121,6 +122,17 @@ def explain_denial(
     if _found(_READ_ONLY, lines):
         return Denial("The sandbox blocked a write.", is_write=True, advice=_IF_NEEDED)
     return None
+
+
+def denial_of(
+    process: Process, output: str, status: int, cwd: Path, permissions: Permissions
+) -> str | None:
+    """What the sandbox blocked, if that seems to be why a program failed. It is for the user."""
+    # Many tools look for updates unasked, so a blocked host counts only if the output tells.
+    blocked = process.blocked_hosts
+    hosts = [host for host in blocked if re.search(f"(?i){re.escape(host)}|proxy|tunnel", output)]
+    denial = explain_denial(output, status, cwd, permissions, hosts, process.refused_paths)
+    return denial.cause if denial else None
 
 
 def hidden_from_tools(path: Path, permissions: Permissions, may_escalate: bool) -> str:

@@ -16,10 +16,9 @@ import os
 import re
 import stat
 import subprocess
-import sys
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack, asynccontextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
@@ -98,18 +97,11 @@ class Images:
         self._digests: dict[str, str] = {}  # A name keeps its meaning, even if its tag is moved.
         self._locks: defaultdict[str, trio.Lock] = defaultdict(trio.Lock)
 
-    @asynccontextmanager
-    async def open(self, name: str, settings: Settings) -> AsyncIterator[Image]:
-        with ExitStack() as held:
-            yield await self.get(name, settings, held)
-
     async def get(self, name: str, settings: Settings, held: ExitStack) -> Image:
         """`name` is a reference, or the absolute path of a Dockerfile or of a folder.
 
         The image stays on disk until `held` is closed.
         """
-        if sys.platform != "linux":
-            raise TriodeError(f"The image {name} cannot be used: images need Linux.")
         try:
             async with self._locks[name]:
                 image = await self._get(name, _Store(settings), held)
@@ -124,8 +116,10 @@ class Images:
         if not path.is_absolute():
             digest = self._digests.get(name) or await store.digest_of(name)
             make = partial(store.pull, name)
-        elif dockerfile := next(filter(Path.is_file, (path, path / "Dockerfile")), None):
-            digest = self._digests.get(name) or await trio.to_thread.run_sync(_hash, dockerfile)
+        elif dockerfile := dockerfile_at(path):
+            digest = self._digests.get(name) or await trio.to_thread.run_sync(
+                context_digest, dockerfile
+            )
             make = partial(store.build, dockerfile)
         else:
             return _unpacked(path)
@@ -239,7 +233,11 @@ def _tls(option: str, names: list[str]) -> list[str]:
     return [f"{option}=false"] if hosts and all(map(is_loopback, hosts)) else []
 
 
-def _hash(dockerfile: Path) -> str:
+def dockerfile_at(path: Path) -> Path | None:
+    return next(filter(Path.is_file, (path, path / "Dockerfile")), None)
+
+
+def context_digest(dockerfile: Path) -> str:
     """Of all that a build can read."""
     digest = hashlib.sha256(os.fsencode(dockerfile.name))
     for path in sorted(files_under(dockerfile.parent)):

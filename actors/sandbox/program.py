@@ -13,7 +13,7 @@ import trio
 from trio.lowlevel import FdStream
 
 from triode.actors.sandbox.backends import Sandboxes
-from triode.actors.sandbox.denials import explain_denial
+from triode.actors.sandbox.denials import denial_of
 from triode.actors.sandbox.grants import granting
 from triode.actors.sandbox.process import Process
 from triode.actors.sandbox.sandbox import Command, open_sandbox
@@ -77,16 +77,8 @@ class Program:
         stdout, errors = (kept.text(self._cap) for kept in self._kept.values())
         if not code or limit.cancelled_caught:
             return CommandResult(code, stdout, errors)
-        output = stdout + errors
-        # Many tools look for updates unasked, so a blocked host counts only if the output tells.
-        hosts = [
-            h
-            for h in process.blocked_hosts
-            if re.search(f"(?i){re.escape(h)}|proxy|tunnel", output)
-        ]
-        cwd, paths = settings.caller.cwd, process.refused_paths
-        denial = explain_denial(output, code, cwd, permissions, hosts, paths)
-        return CommandResult(code, stdout, errors, denial.cause if denial else None)
+        denial = denial_of(process, stdout + errors, code, settings.caller.cwd, permissions)
+        return CommandResult(code, stdout, errors, denial)
 
     def stop(self) -> None:
         self._running.cancel()

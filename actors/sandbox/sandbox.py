@@ -54,6 +54,7 @@ from triode.actors.system.faults import start_contained
 from triode.actors.system.files import located, resolved
 from triode.actors.system.programs import default_shell
 from triode.actors.system.project_root import worktree_variables
+from triode.pipeline.config.schema import SandboxConfig
 from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.policy.permissions import Alias, Permissions
@@ -183,6 +184,7 @@ class Sandbox:
         self._image: Image | None = None
         self._image_name: str | None = None
         self._held = ExitStack()
+        self._top: Path | None = None
         self._sandboxes = sandboxes
         self._thread_id = thread_id
         self._nursery = nursery
@@ -217,8 +219,11 @@ class Sandbox:
 
     @contextmanager
     def shared(self, folder: Path) -> Iterator[None]:
-        """Has every sandbox that is opened in `folder` join this one."""
-        self._sandboxes.shared[folder] = self
+        """Has every sandbox that is opened in `folder` join this one.
+
+        `sandbox.workdir` is then the alias of that folder.
+        """
+        self._sandboxes.shared[folder], self._top = self, folder
         try:
             yield
         finally:
@@ -253,7 +258,10 @@ class Sandbox:
         ]
         found = permissions_for(settings, self._folder.temp, roots, self._thread_id)
         found = with_committing(with_credentials_hidden(found, settings.caller.env))
-        return _placed(found, settings, self._owners_settings(settings))
+        owners = self._owners_settings(settings)
+        return _placed(
+            found, settings, owners.config.sandbox, self._owner._top or owners.caller.cwd
+        )
 
     async def image(self, settings: Settings) -> "Image | None":
         """The image that commands run in. The first call may have to pull or build it."""
@@ -262,12 +270,7 @@ class Sandbox:
             return owner._image
         if not name or owner._image or owner._network:
             raise TriodeError("A thread cannot change its sandbox.image. Start a new one.")
-        if not await self._sandboxes.has_mounts(settings):
-            raise TriodeError(
-                f"The image {name} cannot be used: that needs Linux with bubblewrap and user "
-                "namespaces. See `triode doctor`."
-            )
-        owner._image = await self._sandboxes.images.get(name, settings, owner._held)
+        owner._image = await self._sandboxes.image(name, settings, owner._held)
         owner._image_name = name
         return owner._image
 
@@ -503,11 +506,12 @@ async def open_sandbox(
             await sandbox._clean_up()
 
 
-def _placed(found: Permissions, settings: Settings, owners: Settings) -> Permissions:
-    """Applies the owner's `sandbox.image` and `sandbox.workdir`."""
-    wanted = owners.config.sandbox
+def _placed(
+    found: Permissions, settings: Settings, wanted: SandboxConfig, top: Path
+) -> Permissions:
+    """Applies the owner's `sandbox.image`, and its `sandbox.workdir` as the alias of `top`."""
     if wanted.workdir and (wanted.image or found.confined):
-        real, shown = resolved(owners.caller.cwd), Path(wanted.workdir)
+        real, shown = resolved(top), Path(wanted.workdir)
         if real != shown and found.workspace.is_relative_to(real):
             if real.is_relative_to(shown) or shown.is_relative_to(real):
                 raise TriodeError(f"sandbox.workdir cannot hold {real}, nor be inside it.")

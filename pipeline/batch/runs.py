@@ -18,6 +18,7 @@ DEFAULT_VARIANT, ORACLE = "default", "oracle"
 # `limit`: the turn met one of the task's limits. `failed`: the turn failed. `error`: a step before
 # or after the turn failed.
 Status = Literal["completed", "limit", "failed", "error"]
+Phase = Literal["setup", "solution", "check"]
 TestStatus = Literal["passed", "failed", "skipped"]
 Mode = Literal["model", "oracle", "regrade"]  # Where a run's diff comes from.
 Key = tuple[str, str, int]
@@ -37,7 +38,7 @@ class BatchOptions(Struct, frozen=True):
 class Source(Struct, frozen=True):
     """A repository and a revision of it; without a revision, a plain folder."""
 
-    location: str
+    location: str  # Empty for the working folder of the task's image.
     revision: str | None
     subfolder: str = ""  # Where the task works.
     withheld: tuple[str, ...] = ()  # The paths in it that hold answers, which its copies lack.
@@ -126,6 +127,7 @@ class Outcome(Struct, frozen=True, kw_only=True):
     subfolder: str = ""
     commit: str | None = None
     tree: str | None = None  # Identifies the files of a plain folder, which has no commit.
+    image: str | None = None  # The digest of its manifest, or of its Dockerfile's folder.
     columns: dict[str, Any] = {}
     folder: str
     task_file: str | None = None  # From the output folder.

@@ -3,6 +3,7 @@
 import csv
 import hashlib
 import re
+import shlex
 import unicodedata
 from collections.abc import Container, Iterable, Iterator, Mapping, Set
 from itertools import chain, islice
@@ -11,6 +12,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from triode.pipeline.batch import swebench
+from triode.pipeline.batch.harbor import Harbor
+from triode.pipeline.batch.swebench import SweBench
 from triode.pipeline.config.schema import Count
 from triode.pipeline.errors import TriodeError
 
@@ -61,6 +65,22 @@ class Task(Struct, frozen=True, kw_only=True, omit_defaults=True):
     junit: str | None = None  # A pattern for the JUnit XML files that the check writes.
     # With "state", the check runs where the model worked, since no diff can hold the result.
     grade: Literal["diff", "state"] = "diff"
+    grading_rules: SweBench | Harbor | None = None  # They decide, and not the check's status.
+    built_from: str | None = None  # The digest of what its Dockerfile can read.
+
+    def __post_init__(self) -> None:
+        if self.cwd and self.cwd.startswith("/") and not self.image:
+            raise ValueError("cwd is a folder in the repo, unless the task has an image")
+        if ".." in (self.cwd or "").split("/"):
+            raise ValueError("cwd cannot hold `..`")
+        for name, value in (self.env or {}).items():
+            if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or "\0" in value:
+                raise ValueError(f"env: {name!r} is not a variable's name, or its value holds NUL")
+
+    @property
+    def has_environment(self) -> bool:
+        """Whether its phases need more in common than the copy."""
+        return bool(self.setup or self.env or self.image or self.grade == "state")
 
     @property
     def digest(self) -> str:
@@ -70,7 +90,7 @@ class Task(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def question_digest(self) -> str:
         """Identifies what the model is given, which a new grade must not have changed."""
-        return self._digest_without("solution", "check", "hidden", "junit")
+        return self._digest_without("solution", "check", "hidden", "junit", "grading_rules")
 
     @property
     def limits(self) -> dict[str, int | float]:
@@ -112,27 +132,30 @@ class TaskReader:
         self.unused_columns: set[str] = set()
         self._template = template
         self._defaults = defaults
-        self._needed = template.columns if template else {"prompt"}
+        self.needed = template.columns if template else {"prompt"}
         self._rows_by_id: dict[str, int] = {}
 
     def rows(self, lines: Iterable[str]) -> Iterator[Row]:
-        return read_rows(lines, self._needed, FIELDS | self._needed)
+        head = list(islice(lines := iter(lines), 1))
+        is_swebench = all(name in "".join(head) for name in swebench.COLUMNS)
+        needed = swebench.COLUMNS if is_swebench else self.needed
+        return read_rows(chain(head, lines), needed, FIELDS | needed)
 
     def sheet_rows(self, sheets: Iterable[list[list[Any]]]) -> Iterator[Row]:
         """The rows of the first sheet that has a header."""
         for rows in sheets:
             head = (map(str, row) for row in rows[:_HEADER_WITHIN])
-            if headers := list(_headers(head, self._needed, FIELDS | self._needed)):
+            if headers := list(_headers(head, self.needed, FIELDS | self.needed)):
                 return _table_rows(rows, "", -max(headers)[1])
-        raise TriodeError(f"no sheet has a header with: {', '.join(sorted(self._needed))}")
+        raise TriodeError(f"no sheet has a header with: {', '.join(sorted(self.needed))}")
 
     def tasks(self, rows: Iterable[Row]) -> Iterator[tuple[int, Task, dict[str, Any]]]:
         """Each task with the number of its row, and the cells that are not its fields."""
         for number, cells in rows:
             others = {name: cell for name, cell in cells.items() if name and name not in FIELDS}
-            self.unused_columns |= others.keys() - self._needed
+            self.unused_columns |= others.keys() - self.needed
             try:
-                _check_unused(cells, self._needed)
+                _check_unused(cells, self.needed)
                 task = self._task(cells)
                 self._reserve_id(task.id, number)
             except (TriodeError, msgspec.ValidationError) as error:
@@ -295,6 +318,10 @@ def _check_unused(cells: dict[str, Any], needed: Container[str]) -> None:
 def _value(key: str, cell: object) -> object:
     if (key, type(cell)) in (("id", int), ("id", float), ("ref", int)):
         return str(cell)
+    if key == "env":
+        return _variables(cell)
+    if isinstance(cell, Struct):
+        return msgspec.to_builtins(cell)
     if not isinstance(cell, str):
         return cell
     if "\0" in cell:
@@ -304,6 +331,18 @@ def _value(key: str, cell: object) -> object:
     if key in ("setup", "check", "solution") and cell.strip() in ("TRUE", "FALSE"):
         return cell.strip().lower()  # A spreadsheet takes these two commands for its own values.
     return _number(key, cell.strip()) if key in LIMITS + PHASE_LIMITS else cell.strip()
+
+
+def _variables(cell: object) -> object:
+    """An object or, in a table, its JSON or words such as `A=1 B='two words'`."""
+    try:
+        if isinstance(cell, str) and cell.lstrip().startswith("{"):
+            cell = msgspec.json.decode(cell)
+        elif isinstance(cell, str):
+            cell = dict(word.split("=", 1) for word in shlex.split(cell))
+    except (ValueError, msgspec.DecodeError):
+        raise TriodeError("env must be a JSON object, or words such as NAME=value") from None
+    return {k: _as_text(v) for k, v in cell.items()} or None if isinstance(cell, dict) else cell
 
 
 def _number(key: str, text: str) -> str:

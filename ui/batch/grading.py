@@ -6,11 +6,12 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from triode.pipeline.batch.grading import junit_pattern, junit_tests, share_passed
-from triode.pipeline.batch.runs import Run
+from triode.pipeline.batch.runs import Phase, Run
+from triode.pipeline.batch.swebench import SweBench
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.commands import TIMED_OUT, CommandResult
 from triode.pipeline.redaction import Redactor
-from triode.ui.batch.environment import Environment, Phase, WorkingCopy
+from triode.ui.batch.environment import Environment, WorkingCopy
 
 NO_SPACE = os.strerror(errno.ENOSPC)
 _CANNOT_START = {126: "a program cannot be run", 127: "a program was not found"}
@@ -33,7 +34,9 @@ class Grader:
             await self.require("setup", task.setup, environment)
         if again:
             self.log = before
-        await environment.copy.changes.set_baseline(was_set_up=bool(task.setup or task.image))
+        await environment.copy.changes.set_baseline(
+            was_set_up=task.has_environment or bool(environment.image)
+        )
 
     async def require(self, phase: Phase, script: str, environment: Environment) -> None:
         if code := (await self._shell(phase, script, environment)).exit_code:
@@ -43,6 +46,8 @@ class Grader:
         """Returns the result's fields for a copy that has the patch."""
         task, copy = self._run.task, environment.copy
         assert task.check
+        if task.grading_rules:
+            return await self._check_as_published(environment, patch, task.check)
         flags = await copy.changes.doubts(patch, task.check, copy.cwd, self._run.hidden)
         if self._run.hidden:
             copy.changes.lay_over(self._run.hidden)
@@ -65,6 +70,23 @@ class Grader:
             flags.append(f"{pattern} shows tests that failed")
         return {"passed": passed, "score": score, "tests": tests, "flags": (*flags,) * passed}
 
+    async def _check_as_published(
+        self, environment: Environment, patch: bytes, check: str
+    ) -> dict[str, Any]:
+        rules, copy, flags = self._run.task.grading_rules, environment.copy, []
+        if isinstance(rules, SweBench):
+            flags = await copy.changes.doubts(patch, rules.test_commands, copy.cwd, b"")
+        ended, verdict = await environment.run_published_check(check)
+        await self._log("check", check, ended, copy)
+        if ended.denial:
+            fault = f"the check was denied. {ended.denial} `--network setup` gives it the network."
+            return _unscored((await self._redactor_for(copy)).redact(fault))
+        if isinstance(verdict, str):
+            return _unscored(verdict)
+        tests = {name: "passed" if passed else "failed" for name, passed in verdict.tests.items()}
+        flagged = (*flags,) * verdict.passed
+        return {"passed": verdict.passed, "score": verdict.score, "tests": tests, "flags": flagged}
+
     async def _fault(self, ended: CommandResult, copy: WorkingCopy) -> str | None:
         if cause := _CANNOT_START.get(ended.exit_code):
             return f"the check could not start, since {cause}; see commands.log"
@@ -74,12 +96,17 @@ class Grader:
 
     async def _shell(self, phase: Phase, script: str, environment: Environment) -> CommandResult:
         ended = await environment.run(phase, script)
-        if ended.exit_code and environment.copy.is_out_of_space():
+        await self._log(phase, script, ended, environment.copy)
+        return ended
+
+    async def _log(
+        self, phase: Phase, script: str, ended: CommandResult, copy: WorkingCopy
+    ) -> None:
+        if ended.exit_code and copy.is_out_of_space():
             raise TriodeError(NO_SPACE)
-        redactor = await self._redactor_for(environment.copy)
+        redactor = await self._redactor_for(copy)
         shown = redactor.redact(f"$ {script}\n{ended.stdout}{ended.stderr}")
         self.log += f"{shown}\n[{phase}: {_describe_exit(ended.exit_code)}]\n"
-        return ended
 
 
 def _unscored(fault: str) -> dict[str, Any]:

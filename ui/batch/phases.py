@@ -11,7 +11,7 @@
 import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import Any
 
@@ -80,6 +80,7 @@ class _Attempt:
         self._provider = ""
         self._waiting_for: str | None = None  # The provider's failure, while a retry is pending.
         self._turn = trio.CancelScope()
+        self._thread = AsyncExitStack()  # Closing it ends the model's jobs.
 
     async def execute(self) -> RunResult:
         started = time.monotonic()
@@ -127,15 +128,18 @@ class _Attempt:
             copy = environment.copy
             is_folder = copy.commit is None and self._run.source.location
             self._update(commit=copy.commit, tree=copy.changes.tree if is_folder else None)
+            self._update(image=environment.image)
             await self._grader.prepare(environment, again=self._copies > 1)
             yield environment
 
     async def _solve_and_grade(self, solve: Callable[[Environment], Awaitable[bool]]) -> None:
         """`solve` returns whether there is anything to grade."""
         task, grade = self._run.task, None
-        async with self._new_copy() as environment:
+        async with self._new_copy() as environment, self._thread:
             if not await solve(environment):
                 return
+            if task.grade != "state":  # That may include a server that the model has started.
+                await self._thread.aclose()
             copy = environment.copy
             is_whole = await self._make_diff(copy)
             ignored, packed = await copy.changes.ignored(self._diff)
@@ -203,13 +207,13 @@ class _Attempt:
         config = self._worker.hiding_answers(self._run, environment.settings())
         start = partial(self._worker.agent.start, config=config, on_event=self._on_event)
         try:
-            async with await start(cwd=environment.copy.cwd) as thread:
-                self._provider = thread.settings.model_provider
-                self._update(model=thread.settings.model)
-                with self._turn:
-                    result = await thread.run(task.prompt, output=schema)
-                    self._update(status="completed", turn="completed", **_result_fields(result))
-                    return True
+            thread = await self._thread.enter_async_context(await start(cwd=environment.copy.cwd))
+            self._provider = thread.settings.model_provider
+            self._update(model=thread.settings.model)
+            with self._turn:
+                result = await thread.run(task.prompt, output=schema)
+                self._update(status="completed", turn="completed", **_result_fields(result))
+                return True
         except TurnFailed as failed:
             return self._note_failure(failed.result, str(failed))
         except TriodeError as error:

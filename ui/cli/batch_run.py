@@ -46,6 +46,8 @@ from triode.ui.cli import batch_worker
 from triode.ui.cli.batch_results import print_summary
 from triode.ui.cli.printing import echo
 
+_NETWORK = "sandbox_workspace_write.network_access"
+
 
 class Batch(Struct, frozen=True, kw_only=True):
     """Everything that the command line says about a batch."""
@@ -92,6 +94,11 @@ async def _run(batch: Batch) -> int:
         await tasks.check(reader)
         if unused := ", ".join(sorted(reader.unused_columns)):
             print_status(f"These columns are kept in the results, but not used: {unused}.")
+        if tasks.expects_network and not batch.options.flags.overrides.get(_NETWORK):
+            print_status(
+                "Harbor would give these tasks the network. Without `--network all`, the model "
+                "has only what your settings allow."
+            )
         chosen = _chosen(tasks, batch)
         if batch.dry_run or not batch.out:
             return _Command(batch, tasks, chosen).show()

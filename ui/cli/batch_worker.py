@@ -16,9 +16,12 @@ from msgspec.structs import replace
 from triode.actors.batch.answers import hidden_from_model
 from triode.actors.batch.checkouts import open_working_copies
 from triode.actors.batch.conditions import conditions_for
+from triode.actors.batch.environment import Environments
 from triode.actors.batch.output import known_outputs
+from triode.actors.batch.setups import Setups
 from triode.actors.config.load import find_project
 from triode.actors.config.secrets import redactor_for
+from triode.actors.server.connection import Connection
 from triode.actors.storage.log import log_to
 from triode.actors.storage.store import ThreadStore
 from triode.actors.subagents.archive import Archive
@@ -36,7 +39,7 @@ from triode.pipeline.protocol.base import Transport
 from triode.pipeline.protocol.handshake import caller_from
 from triode.pipeline.redaction import Redactor
 from triode.ui.api.agent import open_agent_for
-from triode.ui.batch.environment import Environment, WorkingCopy
+from triode.ui.batch.environment import WorkingCopy
 from triode.ui.batch.phases import LocalWorker
 from triode.ui.batch.remote import serve_batch
 
@@ -96,15 +99,14 @@ async def open_local_worker(options: BatchOptions) -> AsyncIterator[LocalWorker]
         open_agent_for(caller, "triode-exec") as agent,
     ):
         transcript_of = partial(_transcript, ThreadStore(caller.home))
-
-        @asynccontextmanager
-        async def open_environment(run: Run) -> AsyncIterator[Environment]:
-            async with copies.open(run.source) as copy:
-                yield Environment(agent, options, copy, settings_for(run, copy))
-
+        assert isinstance(agent.client, Connection)  # The server runs in this process.
+        sandboxes, setups = agent.client.threads.services.sandboxes, Setups(copies.scratch)
+        environments = Environments(
+            caller, options, sandboxes, copies, setups, configured, settings_for
+        )
         yield LocalWorker(
             agent,
-            open_environment,
+            environments.open,
             transcript_of,
             redactor_of,
             hiding_answers,

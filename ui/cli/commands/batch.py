@@ -29,7 +29,7 @@ _UNATTENDED = {
 
 
 @click.command()
-@click.argument("tasks", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("tasks", type=click.Path(exists=True, path_type=Path))
 @click.option(
     "--out",
     type=click.Path(file_okay=False, path_type=Path),
@@ -65,10 +65,10 @@ _UNATTENDED = {
 def command(tasks: Path, out: Path | None, variants: tuple[str, ...], **given: Any) -> None:
     """Run many tasks, each in its own copy of a repository.
 
-    TASKS is a JSON, JSON Lines, CSV or .xlsx file. Run it again to go on where it stopped. Several
-    -m compare models. The --max flags limit each task. Exit codes: 0 every run has a result, passed
-    or not; 1 some ended in an error or could not run; 2 usage; 3 stopped by a --total limit; 130
-    and 143 for signals.
+    TASKS is a JSON, JSON Lines, CSV or .xlsx file, or a folder of Harbor tasks. Run it again to go
+    on where it stopped. Several -m compare models. The --max flags limit each task. Exit codes: 0
+    every run has a result, passed or not; 1 some ended in an error or could not run; 2 usage; 3
+    stopped by a --total limit; 130 and 143 for signals.
     """
     from triode.ui.batch.dispatch import Limits
     from triode.ui.cli.batch_run import Batch, run_batch

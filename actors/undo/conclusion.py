@@ -12,13 +12,13 @@ from msgspec.structs import replace
 
 from triode.actors.supervisor.journal import DEPENDENCIES, JournalWriter, fields_of
 from triode.actors.supervisor.messages import JournalSpec
-from triode.actors.system.files import MAX_PATH, replace_file, resolved
+from triode.actors.system.files import MAX_PATH, resolved
 from triode.actors.system.git import plain_git
 from triode.actors.undo.checkpoints.comparison import Checkpoints
-from triode.actors.undo.diff import git_diff, ignored
+from triode.actors.undo.diff import ignored, store_diff
 from triode.actors.undo.disk import look, names_in, place_of
 from triode.actors.undo.restore import without_repositories
-from triode.actors.undo.store import DIFF, read_log
+from triode.actors.undo.store import read_log
 from triode.actors.undo.workspace import Workspace, coverage
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.diffs import changed_files
@@ -26,7 +26,15 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.protocol.diffs import ChangedFile
 from triode.pipeline.undo.diff import FileChange, net_changes, of_files, within_budget
-from triode.pipeline.undo.steps import UNKNOWN, Edit, State, Step, is_file, is_folder
+from triode.pipeline.undo.steps import (
+    UNKNOWN,
+    Edit,
+    State,
+    Step,
+    is_file,
+    is_folder,
+    is_same_version,
+)
 
 _NEVER_SHOWN = re.compile(rf"/(\.git|{DEPENDENCIES})(/|\Z)")
 _in_thread = partial(trio.to_thread.run_sync, abandon_on_cancel=True)
@@ -48,7 +56,7 @@ class Conclusion(Struct, frozen=True):
             step.path
             for step in self.steps
             if isinstance(step, Edit) and step.before and is_file(step.before)
-            if not (step.keeps_content or _is_same_file(step.before, step.after))
+            if not (step.keeps_content or is_same_version(step.before, step.after))
             if not (step.before.content and is_there(os.path.dirname(step.before.content)))
         ]
 
@@ -73,12 +81,10 @@ async def conclude(
     await _in_thread(_keep_results, changes, spec, workspace.limits.max_file_bytes)
     with suppress(TriodeError):  # Without git there is no diff, but undo works.
         shown = await _shown(changes, workspace, settings, folder)
-        chosen = await _in_thread(_readable, within_budget(shown, workspace.limits.max_file_bytes))
-        diff = await git_diff(chosen, root, plain_git(settings, folder), folder)
-        replace_file(folder / DIFF, diff.encode(), sync=False)
-        in_diff = {(change.origin, change.path) for change in chosen}
+        git = plain_git(settings, folder)
+        diff, rest = await store_diff(shown, root, git, folder, workspace.limits.max_file_bytes)
         files = [replace(file, hunks="") for file in changed_files(diff)]
-        files += (_named(c, root) for c in shown if (c.origin, c.path) not in in_diff)
+        files += (_named(change, root) for change in rest)
         return Conclusion(steps, log.uncovered, diff, tuple(files))
     return Conclusion(steps, log.uncovered)
 
@@ -126,7 +132,7 @@ def _keep_results(changes: list[FileChange], spec: JournalSpec, max_file_bytes: 
             if change.before or not journal.is_generated(os.fsencode(change.path)):
                 with suppress(OSError), place_of(change.path) as place:
                     status = place.existing()
-                    if _is_same_file(State(*fields_of(place, status)), change.after):
+                    if is_same_version(State(*fields_of(place, status)), change.after):
                         saved = journal.save(journal.new_id(), place, status, by_link=False)
                         journal.defer(("kept", fields_of(place, status, saved)))
         journal.append()
@@ -152,22 +158,3 @@ async def _shown(
     found = await ignored(names, workspace.root, settings, scratch) if names else set()
     left_out = {start + name for name in found}
     return [change for change in changes if left_out.isdisjoint((change.origin, change.path))]
-
-
-def _readable(changes: list[FileChange]) -> list[FileChange]:
-    """Those whose content can be had on both sides: from the journal, or else from the file."""
-    readable = []
-    for change in changes:
-        before, after = change.before, change.after
-        with suppress(OSError):
-            if after and not after.content and _is_same_file(after, look(change.path)):
-                after = replace(after, content=change.path)
-        if before and after and (change.keeps_content or _is_same_file(before, after)):
-            before = replace(before, content=before.content or after.content)
-        if len(change.path) < MAX_PATH and all(side.content for side in (before, after) if side):
-            readable.append(replace(change, before=before, after=after))
-    return readable
-
-
-def _is_same_file(one: State, other: State | None) -> bool:
-    return other is not None and one.version == other.version

@@ -3,24 +3,70 @@
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import trio
 from msgspec.structs import replace
 
+from triode.actors.system.files import MAX_PATH, replace_file
 from triode.actors.system.git import Git, GitError, joined, users_git
 from triode.actors.system.trees import scratch_folder
-from triode.actors.undo.disk import opened
+from triode.actors.undo.disk import look, opened
+from triode.actors.undo.store import DIFF, DIFF_PARTS
 from triode.actors.undo.workspace import Repository
 from triode.pipeline.config.settings import Settings
-from triode.pipeline.undo.diff import FileChange
-from triode.pipeline.undo.steps import State, UndoError, is_file
+from triode.pipeline.undo.diff import FileChange, encoded_parts, within_budget
+from triode.pipeline.undo.steps import State, UndoError, is_file, is_same_version
 
 _IGNORE_SECONDS = 5  # Git waits for ever to read a `.gitignore` that is a FIFO.
 _FILE_DIFF = re.compile(rb"^(?=diff --git )", re.MULTILINE)
 _CONFIG = "[core]\ncompression = 0\nquotePath = false\n[fastimport]\nunpackLimit = 0\n"
+
+
+async def store_diff(
+    changes: list[FileChange], root: str, git: Git, journal: Path, max_file_bytes: int
+) -> tuple[str, list[FileChange]]:
+    """Diffs as much as takes little time and memory, and lists the rest for whoever asks for it.
+
+    Returns the diff, and that rest.
+    """
+
+    def choose() -> tuple[list[FileChange], list[FileChange]]:
+        chosen, _ = with_content(within_budget(changes, max_file_bytes))
+        ends = {(change.origin, change.path, not change.after) for change in chosen}
+        rest = [c for c in changes if (c.origin, c.path, not c.after) not in ends]
+        if parts := "".join(encoded_parts(rest, root, str(journal))):
+            replace_file(journal / DIFF_PARTS, parts.encode(), sync=False)
+        return chosen, rest
+
+    chosen, rest = await trio.to_thread.run_sync(choose, abandon_on_cancel=True)
+    diff = await git_diff(chosen, root, git, journal)
+    replace_file(journal / DIFF, diff.encode(), sync=False)
+    return diff, rest
+
+
+def with_content(
+    changes: list[FileChange], moved: Mapping[str, str] = {}
+) -> tuple[list[FileChange], list[FileChange]]:
+    """Those whose content can be had on both sides, from the journal or the file, and the others.
+
+    `moved` says where files are now.
+    """
+    found, lost = [], []
+    for change in changes:
+        before, after, path = change.before, change.after, moved.get(change.path, change.path)
+        with suppress(OSError):
+            if after and not after.content and is_same_version(after, look(path)):
+                after = replace(after, content=path)
+        if before and after and (change.keeps_content or is_same_version(before, after)):
+            before = replace(before, content=before.content or after.content)
+        if len(change.path) < MAX_PATH and all(_is_there(side) for side in (before, after) if side):
+            found.append(replace(change, before=before, after=after))
+        else:
+            lost.append(change)
+    return found, lost
 
 
 async def git_diff(changes: list[FileChange], root: str, git: Git, scratch: Path) -> str:
@@ -114,6 +160,10 @@ def _entry(name: str, state: State | None) -> bytes:
         mode, data = stat.S_IFLNK, os.fsencode(state.content or "")
     quoted = re.sub(rb'[\\"\n]', lambda found: b"\\%03o" % found[0][0], os.fsencode(name))
     return b'M %o inline "%s"\ndata %d\n%s\n' % (mode, quoted, len(data), data)
+
+
+def _is_there(state: State) -> bool:
+    return bool(state.content) and (not is_file(state) or os.access(state.content or "", os.R_OK))
 
 
 def _as_text(data: bytes) -> str | None:

@@ -25,7 +25,7 @@ from triode.actors.undo.conclusion import conclude
 from triode.actors.undo.diff import merged
 from triode.actors.undo.disk import Preview, RealDisk, look, settle_exchange
 from triode.actors.undo.restore import Outcome, Restore, without_repositories
-from triode.actors.undo.store import BY_UNDO, DIFF, UndoStore, read_log, workspace_key
+from triode.actors.undo.store import BY_UNDO, UndoStore, journals_after, read_log, workspace_key
 from triode.actors.undo.workspace import coverage, head_of, workspace_root
 from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
@@ -36,8 +36,8 @@ from triode.pipeline.undo.stack import TurnChanges
 from triode.pipeline.undo.steps import Step, UndoError, inverse, lacks_result, upwards, with_results
 
 _UNCOVERED = "changed outside the sandbox, and too large or ignored for a checkpoint"
-_SEE_LIMITS = "See undo.keep_days and undo.max_store_bytes."
-_EXPIRED = f"Its journal is no longer kept. {_SEE_LIMITS}"
+SEE_LIMITS = "See undo.keep_days and undo.max_store_bytes."
+_EXPIRED = f"Its journal is no longer kept. {SEE_LIMITS}"
 _HEAD = re.compile(r"(.*?)(/logs)?/HEAD", re.DOTALL)
 _REPORTED_WHOLE = re.compile(rf"(.*?(?:\A|/)(?:\.git|{DEPENDENCIES}))(?:/|\Z)", re.DOTALL)
 
@@ -72,7 +72,7 @@ class Reversal:
     async def run(
         self, turns: list[TurnChanges], undoing: bool, options: UndoOptions
     ) -> FilesReverted:
-        journals = await _journals_for(turns, self._store, self._settings)
+        journals = await journals_for(turns, self._store, self._settings)
         plans = [await self._plan(turn, journals, undoing, options.force) for turn in turns]
         head_moved = next(filter(None, (plan.head_moved for plan in reversed(plans))), None)
         applies = not options.dry_run and (options.force or not head_moved)
@@ -169,13 +169,10 @@ class Reversal:
         return _Plan(turn, Path(root), inverse(left), uncovered, problem, moved)
 
     def _steps_after(self, name: str, journals: dict[str, Path]) -> list[Step]:
-        """Those of the workspace's later turns, undos and redos. Ids sort by time."""
         steps: list[Step] = []
-        for other, journal in sorted(journals.items()):
-            is_later = other.removeprefix(BY_UNDO) > name.removeprefix(BY_UNDO)
-            if is_later and journal.parent == journals[name].parent:
-                with suppress(UndoError):  # It has just expired.
-                    steps += self._steps_in(journal)
+        for journal in journals_after(name, journals):
+            with suppress(UndoError):  # It has just expired.
+                steps += self._steps_in(journal)
         return steps
 
     async def _conclude(self, journal: Path, root: Path) -> None:
@@ -229,17 +226,7 @@ class Reversal:
         return None
 
 
-async def diff_of(turn: TurnChanges, settings: Settings) -> str:
-    """The diff that was made at the turn's end."""
-    journals = await _journals_for([turn], UndoStore(settings.caller.home), settings)
-    if turn.turn_id not in journals and not turn.unrecorded and turn.turn_id in turn.done:
-        raise UndoError(f"A turn's diff is no longer kept. {_SEE_LIMITS}")
-    with suppress(KeyError, FileNotFoundError):
-        return (journals[turn.turn_id] / DIFF).read_bytes().decode()
-    return ""
-
-
-async def _journals_for(
+async def journals_for(
     turns: list[TurnChanges], store: UndoStore, settings: Settings
 ) -> dict[str, Path]:
     """All journals, once those of the turns that the first release stored have been made."""

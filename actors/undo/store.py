@@ -22,6 +22,7 @@ from triode.pipeline.undo.log import Log, records_in
 from triode.pipeline.undo.steps import UndoError
 
 DIFF = "diff"  # A turn's journal has its diff in this file.
+DIFF_PARTS = "diff-parts"  # This lists the changes that did not fit in it, if there are any.
 BY_UNDO = "undo-"
 DAY = 24 * 3600
 
@@ -77,6 +78,14 @@ def workspace_key(root: Path) -> str:
         born = getattr(status, "st_birthtime", None) or birth_time(identity) or status.st_dev
         identity = repr((status.st_ino, born)).encode()
     return hashlib.sha256(identity).hexdigest()[:16]
+
+
+def journals_after(name: str, journals: dict[str, Path]) -> list[Path]:
+    """Those of the workspace's later turns, undos and redos, in order. Ids sort by time."""
+    own = {
+        n.removeprefix(BY_UNDO): j for n, j in journals.items() if j.parent == journals[name].parent
+    }
+    return [own[other] for other in sorted(own) if other > name.removeprefix(BY_UNDO)]
 
 
 def read_log(journal: Path, locate: Callable[[str], str] = str) -> Log:

@@ -1,12 +1,16 @@
 """Which files differ after a list of steps, and which of those fit in a diff."""
 
+import json
 import re
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
+from triode.pipeline.undo.log import state_in
 from triode.pipeline.undo.steps import Edit, Node, State, Step, Tree, is_file, paths_of
 
 MAX_SHOWN_BYTES = 4 * 2**20
@@ -56,7 +60,7 @@ def net_changes(steps: Iterable[Step]) -> tuple[list[FileChange], list[tuple[str
 def of_files(changes: Iterable[FileChange]) -> list[FileChange]:
     """As git sees them: it knows only files and symbolic links."""
     seen = (replace(each, before=_shown(each.before), after=_shown(each.after)) for each in changes)
-    return [change for change in seen if change.before or change.after]
+    return [change for change in seen if not _is_unseen(change)]
 
 
 def within_budget(changes: Iterable[FileChange], max_file_bytes: int) -> list[FileChange]:
@@ -70,6 +74,57 @@ def within_budget(changes: Iterable[FileChange], max_file_bytes: int) -> list[Fi
     return chosen
 
 
+def encoded_parts(changes: list[FileChange], root: str, journal: str) -> Iterator[str]:
+    """A line for each part that is within the budget: its number of files, and then those.
+
+    They are stored. No path is absolute, since the workspace and the journal may be moved.
+    """
+
+    def encoded(state: State | None) -> tuple[Any, ...] | None:
+        if state and is_file(state):
+            above, _, name = (state.content or "").partition(f"{journal}/")
+            state = replace(state, content=None if above else name or None)
+        return astuple(state) if state else None
+
+    parts, left = list[list[FileChange]](), 0
+    for change in changes:
+        if (left := left - _cost(change)) < 0:
+            parts.append([])
+            left = _MAX_COST - _cost(change)
+        parts[-1].append(change)
+    start = len(root) + 1
+    for part in parts:
+        rows = [
+            (c.origin[start:], c.path[start:], encoded(c.before), encoded(c.after), c.keeps_content)
+            for c in part
+        ]
+        yield f"{len(rows)} {json.dumps(rows)}\n"
+
+
+def files_in_parts(lines: Iterable[str]) -> int:
+    return sum(int(line.partition(" ")[0]) for line in lines)
+
+
+def decoded_part(lines: Iterable[str], number: int, root: str, journal: str) -> list[FileChange]:
+    """The first has the number 0."""
+    if number < 0 or (line := next(islice(lines, min(number, 2**30), None), None)) is None:
+        return []
+    return [
+        FileChange(
+            f"{root}/{origin}",
+            f"{root}/{path}",
+            state_in(journal, old),
+            state_in(journal, new),
+            keeps,
+        )
+        for origin, path, old, new, keeps in json.loads(line.partition(" ")[2])
+    ]
+
+
+def is_binary(file_diff: str) -> bool:
+    return "\nGIT binary patch\n" in file_diff
+
+
 def file_diffs(diff: str) -> list[str]:
     return _FILE_DIFF.split(diff)[1:]
 
@@ -79,11 +134,19 @@ def shortened(diff: str) -> str:
     parts = file_diffs(diff)
     room, kept = MAX_SHOWN_BYTES, set()
     for part in sorted(parts, key=len):
-        weight = MAX_SHOWN_BYTES // _MAX_BINARY_BYTES if "\nGIT binary patch\n" in part else 1
+        weight = MAX_SHOWN_BYTES // _MAX_BINARY_BYTES if is_binary(part) else 1
         if (size := weight * len(part.encode())) <= room:
             room -= size
             kept.add(part)
     return "".join(part for part in parts if part in kept)
+
+
+def _is_unseen(change: FileChange) -> bool:
+    old, new = change.before, change.after
+    if not (old and new):
+        return not (old or new)
+    is_same = change.keeps_content and change.origin == change.path
+    return is_same and not (old.mode ^ new.mode) & stat.S_IXUSR
 
 
 def _shown(state: State | None) -> State | None:

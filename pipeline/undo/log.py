@@ -63,6 +63,15 @@ def records_in(lines: Iterable[bytes]) -> Iterator[list[Any]]:
             yield json.loads(line.decode())
 
 
+def state_in(journal: str, fields: list[Any] | None) -> State | None:
+    if fields is None:
+        return None
+    mode, size, mtime, inode, links, content = fields
+    if content and stat.S_ISREG(mode):
+        content = f"{journal}/{content}"
+    return State(mode, size, mtime, inode, links, content)
+
+
 class Log:
     """What one journal says."""
 
@@ -181,12 +190,7 @@ class Log:
         return step
 
     def _state(self, fields: list[Any] | None) -> State | None:
-        if fields is None:
-            return None
-        mode, size, mtime, inode, links, content = fields
-        if content and stat.S_ISREG(mode):
-            content = f"{self._folder}/{content}"
-        return State(mode, size, mtime, inode, links, content)
+        return state_in(self._folder, fields)
 
     def _path(self, path: str) -> str:
         if self._first_root != self.root and f"{path}/".startswith(f"{self._first_root}/"):

@@ -85,6 +85,10 @@ def is_continued(left: State | None, found: State | None) -> bool:
     return left is not UNKNOWN and (left.mode, left.content) == (found.mode, found.content)
 
 
+def is_same_version(one: State, other: State | None) -> bool:
+    return other is not None and one.version == other.version
+
+
 def writes_through(edit: Edit) -> bool:
     """Whether it changes a file in place that has other names, and so changes those too."""
     old, new = edit.before, edit.after
@@ -134,19 +138,25 @@ def lacks_result(step: Step) -> bool:
     return step.after is not None and is_file(step.after) and not step.after.content
 
 
-def with_results(steps: list[Step], later: list[Step]) -> list[Step]:
-    """Adds the content that later steps saved when they changed the same files again.
-
-    Undoing those gives the files a new time, so that only their content still identifies them.
-    """
+def saved_versions(steps: list[Step]) -> dict[tuple[int, int, int], str]:
+    """The content that they saved, by `State.version`."""
     saved: dict[tuple[int, int, int], str] = {}
-    for step in reversed(later):
+    for step in reversed(steps):
         if isinstance(step, Edit) and (old := step.before):
             if step.keeps_content and step.after and (same := saved.get(step.after.version)):
                 saved[old.version] = same
             # What was saved by a link may have changed along with the file's other names.
             elif old.content and (old.links == 1 or writes_through(step)):
                 saved[old.version] = old.content
+    return saved
+
+
+def with_results(steps: list[Step], later: list[Step]) -> list[Step]:
+    """Adds the content that later steps saved when they changed the same files again.
+
+    Undoing those gives the files a new time, so that only their content still identifies them.
+    """
+    saved = saved_versions(later)
 
     def completed(step: Step) -> Step:
         if isinstance(step, Edit) and (new := step.after) and lacks_result(step):

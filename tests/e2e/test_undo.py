@@ -455,6 +455,16 @@ async def test_a_dry_run_follows_writes_through_hard_links(harness, model):
             assert plan == await undo(thread, kind) == {"a": "restored", "b": "restored"}
 
 
+async def test_a_parted_name_does_not_join_a_file_that_keeps_the_turns_write(harness, model):
+    os.link(write(harness.work / "a", "old\n"), harness.work / "b")
+    model.script(run("sed -i s/old/one/ a; echo two > b"), "Done.")
+    async with drive(harness) as thread:
+        await thread.turn("go")
+        (harness.work / "b").unlink()
+        assert await undo(thread) == {"a": "restored", "b": "conflict"}
+    assert files(harness) == {"a": b"old\n"}
+
+
 @pytest.mark.parametrize("ending", ["true", "rm f", "echo new > f", "echo new > g; mv g f"])
 async def test_a_save_in_a_file_that_a_command_has_open_is_kept(harness, model, ending):
     path = write(harness.work / "f", "old\n")
@@ -468,3 +478,17 @@ async def test_a_save_in_a_file_that_a_command_has_open_is_kept(harness, model, 
         await undo(thread)
     assert files(harness) == {"f": b"old\n"}
     assert b"mine\n" in contents(harness.home / "undo").values()
+
+
+def test_exported_patches_are_whole_or_name_what_they_lack(harness, model):
+    made = "mkdir d; for n in 1 2 3; do yes $n | head -c 1100000 | tr '\\n' '\\0' > d/$n; done"
+    model.script(run(f"{made}; echo 1 > small"), "Done.", run("mv d e; rm e/1"), "Done.")
+    assert "4 files changed · " in harness.exec("-c", "undo.max_file_bytes=100", "one").stderr
+    harness.run("exec", "resume", "--last", "-s", "workspace-write", "two")
+    export = partial(harness.run, "threads", "export", "last", "--patches")
+    export("-o", series := harness.temp / "series")
+    harness.git("init", "-q", clone := harness.temp / "clone")
+    harness.git("-C", clone, "am", "-q", "--keep-cr", series)
+    assert contents(clone, skip=".git") == files(harness)
+    write(harness.work / "e/2", "mine")
+    assert "d/2: it has changed" in export(code=1).stderr

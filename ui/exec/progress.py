@@ -86,7 +86,10 @@ class PlainProgress(ExecView):
                 self._usage = usage
             case notifications.DiffUpdated(diff=diff, files=files) if files:
                 added, removed = diff_stats(diff)
-                self._changed = f"{files} file{'s' * (files != 1)} changed (+{added} -{removed}) · "
+                # The lines of a diff that leaves files out are not the turn's total.
+                is_whole = f"\n{diff}".count("\ndiff --git ") >= files
+                lines = f" (+{added} -{removed})" * is_whole
+                self._changed = f"{files} file{'s' * (files != 1)} changed{lines} · "
             case AgentUpdated(agent=agent):
                 self._agent(agent)
             case notifications.TurnWaiting(reason=str(reason)):

@@ -129,7 +129,7 @@ class TerminalCommands:
         turns = (await self.client.call(ThreadDiffsList(self.chat.thread_id))).data
         for reason in {turn.missing for turn in turns if turn.missing}:
             self.view.show(warning(f"The thread's changes are not all shown. {reason}"))
-        if turns := tuple(turn for turn in turns if turn.diff):
+        if turns := tuple(turn for turn in turns if not turn.missing):
             thread = await self.client.call(ThreadDiffRead(self.chat.thread_id))
             each = [Comparison(partial(_diff_of, turn.diff), turn.prompt) for turn in turns]
             viewer.add_thread(Comparison(lambda: thread), each)

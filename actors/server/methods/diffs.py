@@ -1,20 +1,28 @@
-"""Requests for the net change of a working tree or of a thread."""
+"""Requests for the diffs of turns, and for the net change of a working tree or of a thread."""
 
 import os
+from itertools import groupby
+from pathlib import Path
 
 import trio
 from msgspec.structs import replace
 
-from triode.actors.config.secrets import Secrets
+from triode.actors.config.load import load_settings
+from triode.actors.config.secrets import Secrets, redactor_for
 from triode.actors.server.connection import Connection, Handlers
-from triode.actors.server.methods.threads import list_diffs
+from triode.actors.undo.store import UndoStore
+from triode.actors.undo.turn_diffs import diff_of, further_part
 from triode.actors.undo.working_tree import working_tree_diff
 from triode.actors.undo.workspace import Workspace
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.diffs import changed_files, net_change
 from triode.pipeline.protocol.diffs import ChangedFile, Diff, ThreadDiffRead, WorkingTreeDiffRead
-from triode.pipeline.protocol.requests import ThreadDiffsList
+from triode.pipeline.protocol.requests import Page, ThreadDiffsList, TurnDiff
+from triode.pipeline.protocol.worktrees import DiffPart, ThreadDiffsPart
 from triode.pipeline.redaction import Redactor
+from triode.pipeline.undo.diff import file_diffs, is_binary
+from triode.pipeline.undo.stack import TurnChanges, prompts_in, stacks_in
+from triode.pipeline.undo.steps import UndoError
 
 _MAX_CHARACTERS = 4 * 2**20
 
@@ -32,19 +40,78 @@ async def read_working_tree(connection: Connection, request: WorkingTreeDiffRead
 
 
 async def read_thread(connection: Connection, request: ThreadDiffRead) -> Diff:
-    turns = (await list_diffs(connection, ThreadDiffsList(request.thread_id))).data
+    turns, left_out = await _turn_diffs(connection, request.thread_id)
     diffs = [turn.diff for turn in turns]
-    return Diff(_shortened(await trio.to_thread.run_sync(net_change, diffs)))
+    files = await trio.to_thread.run_sync(net_change, diffs)
+    return Diff(_shortened(files), left_out)
+
+
+async def list_diffs(connection: Connection, request: ThreadDiffsList) -> Page[TurnDiff]:
+    return Page(tuple((await _turn_diffs(connection, request.thread_id))[0]))
+
+
+async def _turn_diffs(connection: Connection, thread_id: str) -> tuple[list[TurnDiff], int]:
+    """With the number of files that they leave out."""
+    turns, prompts = _standing_turns(connection, thread_id)
+    diffs, left_out, secrets = [], 0, Secrets(connection.caller.home)
+    for turn in sorted(turns, key=lambda turn: turn.turn_id):
+        settings, prompt = _settings_of(connection, turn), prompts.get(turn.turn_id, "")
+        try:
+            diff, more = await diff_of(turn, settings)
+        except UndoError as error:
+            diffs.append(TurnDiff(turn.turn_id, prompt, "", missing=str(error)))
+            continue
+        left_out += more
+        if diff or more:
+            secrets.configure(settings)
+            await secrets.prepare()
+            diff = _redacted_diff(diff, secrets.redactor)
+            diffs.append(TurnDiff(turn.turn_id, prompt, diff))
+    return diffs, left_out
+
+
+async def read_part(connection: Connection, request: ThreadDiffsPart) -> DiffPart:
+    turns, _ = _standing_turns(connection, request.thread_id)
+    if (turn := next((each for each in turns if each.turn_id == request.turn_id), None)) is None:
+        raise UndoError("The thread has no such turn with changes that still stand.")
+    settings = _settings_of(connection, turn)
+    part = await further_part(turn.turn_id, request.part, settings)
+    redactor = await redactor_for(settings)
+    redacted = await trio.to_thread.run_sync(
+        _redacted_diff, part.diff, redactor, abandon_on_cancel=True
+    )
+    return replace(part, diff=redacted)
 
 
 async def fit_to_show(files: list[ChangedFile], settings: Settings) -> tuple[ChangedFile, ...]:
     """Shortens and redacts them."""
     if not files:
         return ()
-    secrets = Secrets(settings.caller.home)
-    secrets.configure(settings)
-    await secrets.prepare()
-    return await trio.to_thread.run_sync(_redacted, _shortened(files), secrets.redactor)
+    return await trio.to_thread.run_sync(_redacted, _shortened(files), await redactor_for(settings))
+
+
+def _standing_turns(
+    connection: Connection, thread_id: str
+) -> tuple[list[TurnChanges], dict[str, str]]:
+    """The turns whose changes have not been undone, and the prompts of all turns."""
+    if (loaded := connection.threads.loaded.get(thread_id)) and not loaded.is_stored:
+        return [], {}
+    has_journal = UndoStore(connection.caller.home).journals().__contains__
+    with connection.store.reading(connection.store.find(thread_id)) as transcript:
+        return stacks_in(transcript, has_journal).to_undo, prompts_in(transcript)
+
+
+def _settings_of(connection: Connection, turn: TurnChanges) -> Settings:
+    folder = Path(turn.workspace) if Path(turn.workspace).is_dir() else connection.caller.cwd
+    return load_settings(replace(connection.caller, cwd=folder))
+
+
+def _redacted_diff(diff: str, redactor: Redactor) -> str:
+    """A binary patch is compressed, so a match in one would be false and would spoil it."""
+    sections = groupby(file_diffs(diff), is_binary)
+    return "".join(
+        "".join(run) if binary else redactor.redact("".join(run)) for binary, run in sections
+    )
 
 
 def _shortened(files: list[ChangedFile]) -> tuple[ChangedFile, ...]:
@@ -60,4 +127,9 @@ def _redacted(files: tuple[ChangedFile, ...], redactor: Redactor) -> tuple[Chang
     return tuple(replace(file, hunks=redactor.redact(file.hunks)) for file in files)
 
 
-HANDLERS: Handlers = {WorkingTreeDiffRead: read_working_tree, ThreadDiffRead: read_thread}
+HANDLERS: Handlers = {
+    WorkingTreeDiffRead: read_working_tree,
+    ThreadDiffRead: read_thread,
+    ThreadDiffsList: list_diffs,
+    ThreadDiffsPart: read_part,
+}

@@ -4,14 +4,11 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any
 
 import trio
 from msgspec.structs import replace
 
-from triode.actors.config.load import load_settings
-from triode.actors.config.secrets import Secrets
 from triode.actors.server.connection import Connection, Handlers
 from triode.actors.storage.index import list_threads
 from triode.actors.system.project_root import project_span
@@ -22,7 +19,7 @@ from triode.pipeline.protocol.base import Empty, ProtocolError
 from triode.pipeline.protocol.extensions import ThreadExport, WholeThread
 from triode.pipeline.protocol.items import AgentMessage, UserMessage
 from triode.pipeline.protocol.paging import offset_and_limit, page_of
-from triode.pipeline.protocol.requests import Page, ThreadResult, TurnDiff
+from triode.pipeline.protocol.requests import Page, ThreadResult
 from triode.pipeline.protocol.threads import Thread, Turn
 from triode.pipeline.transcript import views
 from triode.pipeline.transcript.records import NameRecord
@@ -180,35 +177,6 @@ async def undo_redo_or_revert(connection: Connection, request: requests.ThreadRe
         return await loaded.call(request)
 
 
-async def list_diffs(connection: Connection, request: requests.ThreadDiffsList) -> Page[TurnDiff]:
-    from triode.actors.undo.reversal import diff_of
-    from triode.actors.undo.store import UndoStore
-    from triode.pipeline.undo.stack import prompts_in, stacks_in
-    from triode.pipeline.undo.steps import UndoError
-
-    store = connection.store
-    if (loaded := connection.threads.loaded.get(request.thread_id)) and not loaded.is_stored:
-        return Page(())
-    has_journal = UndoStore(connection.caller.home).journals().__contains__
-    with store.reading(store.find(request.thread_id)) as transcript:
-        turns, prompts = stacks_in(transcript, has_journal).to_undo, prompts_in(transcript)
-    diffs, secrets = [], Secrets(connection.caller.home)
-    for turn in sorted(turns, key=lambda turn: turn.turn_id):
-        folder = Path(turn.workspace) if Path(turn.workspace).is_dir() else connection.caller.cwd
-        settings = load_settings(replace(connection.caller, cwd=folder))
-        prompt = prompts.get(turn.turn_id, "")
-        try:
-            diff = await diff_of(turn, settings)
-        except UndoError as error:
-            diffs.append(TurnDiff(turn.turn_id, prompt, "", missing=str(error)))
-            continue
-        if diff:
-            secrets.configure(settings)
-            await secrets.prepare()
-            diffs.append(TurnDiff(turn.turn_id, prompt, secrets.redactor.redact(diff)))
-    return Page(tuple(diffs))
-
-
 def _up_to_project_root(settings: Settings) -> Iterable[str]:
     return map(str, project_span(settings.caller.cwd, settings.config, settings.caller.user_home))
 
@@ -253,5 +221,4 @@ HANDLERS: Handlers = {
     requests.ThreadUndo: undo_redo_or_revert,
     requests.ThreadRedo: undo_redo_or_revert,
     requests.ThreadRevert: undo_redo_or_revert,
-    requests.ThreadDiffsList: list_diffs,
 }

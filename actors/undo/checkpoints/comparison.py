@@ -16,15 +16,15 @@ from msgspec.structs import astuple, replace
 from triode.actors.supervisor.journal import Fields, JournalWriter
 from triode.actors.supervisor.linux import birth_time
 from triode.actors.supervisor.messages import JournalSpec
-from triode.actors.system.files import replace_file, resolved
+from triode.actors.system.files import resolved
 from triode.actors.system.git import Git, joined, plain_git
 from triode.actors.system.trees import walk
 from triode.actors.undo.checkpoints.capture import capture
 from triode.actors.undo.checkpoints.scan import status_of
 from triode.actors.undo.checkpoints.volumes import CheckpointDirectory
-from triode.actors.undo.diff import git_diff
+from triode.actors.undo.diff import store_diff
 from triode.actors.undo.disk import look, same_bytes
-from triode.actors.undo.store import DIFF, UndoStore, read_log, remove_journal
+from triode.actors.undo.store import UndoStore, read_log, remove_journal
 from triode.actors.undo.workspace import Workspace, personal_files
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
@@ -36,7 +36,7 @@ from triode.pipeline.undo.checkpoints import (
     changes_between,
     covering,
 )
-from triode.pipeline.undo.diff import net_changes, of_files, within_budget
+from triode.pipeline.undo.diff import net_changes, of_files
 from triode.pipeline.undo.log import Log
 from triode.pipeline.undo.stack import TurnChanges
 from triode.pipeline.undo.steps import Edit, State, UndoError, is_file, paths_of, upwards
@@ -208,9 +208,8 @@ async def migrate(turn: TurnChanges, store: UndoStore, git: Git, keep_days: int)
             journal.defer(("uncovered", f"{root}/{uncovered}"))
         journal.open()
         journal.append()
-    shown = within_budget(of_files(net_changes(read_log(draft).steps())[0]), sys.maxsize)
-    diff = await git_diff([c for c in shown if not c.keeps_content], str(root), git, draft)
-    replace_file(draft / DIFF, diff.encode(), sync=False)
+    shown = [c for c in of_files(net_changes(read_log(draft).steps())[0]) if not c.keeps_content]
+    await store_diff(shown, str(root), git, draft, sys.maxsize)
     draft.rename(folder)
 
 

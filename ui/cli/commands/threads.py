@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from datetime import datetime
+from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,6 +19,7 @@ from triode.pipeline.protocol.base import Request, Result
 from triode.pipeline.protocol.extensions import ThreadExport
 from triode.pipeline.protocol.items import UserMessage
 from triode.pipeline.protocol.threads import Thread
+from triode.pipeline.protocol.worktrees import ThreadDiffsPart
 from triode.pipeline.text import spelled_out
 from triode.pipeline.worktrees import kept_work_text
 from triode.ui.cli.caller import current_caller
@@ -134,14 +136,27 @@ def export(thread: str, patches: bool, output: Any) -> None:
     """Print a thread as Markdown, or its edits as patches."""
     from triode.ui.export import as_markdown, as_patches
 
-    if patches:
-        text = "\n".join(as_patches(_call_for_thread(thread, requests.ThreadDiffsList).data))
-    else:
-        text = as_markdown(_call_for_thread(thread, ThreadExport))
-    if output.isatty():
-        echo(spelled_out(text))
-    else:
-        output.write(text.encode())
+    def write(text: str) -> None:
+        output.write((spelled_out(text) if output.isatty() else text).encode())
+
+    async def write_patches(client: Client, cwd: Path) -> list[str]:
+        found, missing = await find_thread(client, thread, cwd, False), list[str]()
+        turns = (await client.call(requests.ThreadDiffsList(found))).data
+        for turn, email in zip(turns, as_patches(turns), strict=True):
+            write(email if turn is turns[0] else f"\n{email}")
+            for number in count():
+                part = await client.call(ThreadDiffsPart(found, turn.turn_id, number))
+                write(part.diff)
+                missing += (f"{path}: {reason}" for path, reason in part.missing.items())
+                if not part.has_more:
+                    break
+        write("")  # The file is made even if there are no patches.
+        return missing
+
+    if not patches:
+        write(as_markdown(_call_for_thread(thread, ThreadExport)))
+    elif missing := with_client(write_patches):
+        raise TriodeError("\n".join(["The patches lack these files:", *missing]))
 
 
 @command.command()

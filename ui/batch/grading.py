@@ -5,7 +5,7 @@ import os
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from triode.pipeline.batch.grading import junit_pattern, junit_tests, share_passed
+from triode.pipeline.batch.grading import blames_patch, junit_pattern, junit_tests, share_passed
 from triode.pipeline.batch.runs import Phase, Run
 from triode.pipeline.batch.swebench import SweBench
 from triode.pipeline.errors import TriodeError
@@ -55,7 +55,7 @@ class Grader:
             list(copy.changes.take(copy.cwd / pattern))  # Only what the check writes counts.
         ended = await self._shell("check", task.check, environment)
         passed = ended.exit_code == 0
-        if fault := await self._fault(ended, copy):
+        if fault := await self._fault(ended, copy, patch):
             return _unscored(fault)
         tests = {}
         try:
@@ -87,8 +87,9 @@ class Grader:
         flagged = (*flags,) * verdict.passed
         return {"passed": verdict.passed, "score": verdict.score, "tests": tests, "flags": flagged}
 
-    async def _fault(self, ended: CommandResult, copy: WorkingCopy) -> str | None:
-        if cause := _CANNOT_START.get(ended.exit_code):
+    async def _fault(self, ended: CommandResult, copy: WorkingCopy, patch: bytes) -> str | None:
+        cause = _CANNOT_START.get(ended.exit_code)
+        if cause and not blames_patch(ended.stdout, patch):
             return f"the check could not start, since {cause}; see commands.log"
         if ended.exit_code and ended.denial:
             return (await self._redactor_for(copy)).redact(f"the check was denied. {ended.denial}")

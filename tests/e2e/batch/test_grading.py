@@ -88,6 +88,7 @@ def test_a_fault_of_a_script_is_not_scored_and_a_doubtful_pass_is_flagged(batch,
         "missing": {"check": "pytset"},
         "denied": {"check": f"touch {harness.work}/x"},
         "setup": {"setup": "false | true\ntrue"},
+        "deleted": {"prompt": "rm a.txt", "check": "bash a.txt"},
         "early": {"check": "false\ntrue"},
         "partial": {"check": f"{report}; false", "junit": "*.xml"},
         "planted": {"prompt": report, "check": "true --junitxml=r.xml"},
@@ -102,7 +103,7 @@ def test_a_fault_of_a_script_is_not_scored_and_a_doubtful_pass_is_flagged(batch,
     results = batch.results()
     for id in ("missing", "denied", "setup"):
         assert (results[id]["status"], results[id]["passed"]) == ("error", None)
-    assert results["early"]["passed"] is False
+    assert results["early"]["passed"] is results["deleted"]["passed"] is False
     assert results["partial"]["tests"] == {"t::a": "passed", "b": "failed", "c": "skipped"}
     assert (results["partial"]["score"], results["planted"]["tests"]) == (0.5, {})
     flagged = {id: len(result["flags"]) for id, result in results.items() if result["flags"]}

@@ -113,6 +113,8 @@ def _dynamic(call: items.DynamicToolCall, cwd: str) -> CallView:
     match call:
         case items.DynamicToolCall(tool="read_file", arguments={"file_path": str(path)}):
             view = CallView("Read", humanize.short_path(path, cwd), call.status, view.facts)
+        case items.DynamicToolCall(tool="view_image", arguments={"path": str(path)}):
+            view = CallView("View", humanize.short_path(path, cwd), call.status, view.facts)
     parts = call.content_items or ()
     return view._replace(
         output="\n".join(str(part["text"]) for part in parts if "text" in part),

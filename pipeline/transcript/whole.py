@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from triode.pipeline.history import Message, Text, ToolCall, ToolResult
+from triode.pipeline.history import Image, Message, Text, ToolCall, ToolResult
 from triode.pipeline.protocol import items
 from triode.pipeline.protocol.threads import Thread, Turn
 from triode.pipeline.transcript.reader import Transcript, TurnSpan
@@ -54,6 +54,9 @@ def _with_result(item: items.ThreadItem, result: ToolResult | None) -> items.Thr
     match item:
         case items.DynamicToolCall(content_items=None) if result:
             return replace(item, content_items=_content(result))
+        case items.ImageView() if result:  # The file may be gone, but the result has its image.
+            call = items.DynamicToolCall(item.id, "view_image", {"path": item.path})
+            return replace(call, status="completed", content_items=_content(result), success=True)
         case items.CollabAgentToolCall(status="failed") if result:
             return replace(item, agents_states={"": items.AgentState("errored", _text(result))})
     return item
@@ -75,7 +78,9 @@ def _arguments(call: ToolCall) -> Any:
 
 
 def _content(result: ToolResult) -> tuple[dict[str, Any], ...]:
-    return ({"type": "inputText", "text": _text(result)},)
+    images = (part.url for part in result.content if isinstance(part, Image))
+    text = {"type": "inputText", "text": _text(result)}
+    return text, *({"type": "inputImage", "imageUrl": url} for url in images)
 
 
 def _text(result: ToolResult) -> str:

@@ -149,6 +149,7 @@ class _Fleet:
         publisher: Publisher | None,
     ) -> None:
         self.counts: Counter[str] = Counter()
+        self._failed: set[str] = set()
         self._settings = settings
         self._asked = asked
         self._redactor = redactor
@@ -165,9 +166,7 @@ class _Fleet:
 
     async def _make_branch(self, git: Git, changes: list[_Change]) -> None:
         if not (base := changes[0].entry.outcome.commit):
-            raise TriodeError(
-                f"{git.folder} was copied as a plain folder; apply diff.patch by hand"
-            )
+            raise TriodeError("it did not run on a commit, so apply its diff.patch yourself")
         branch = await Branch(git, changes[0].branch, base).load()
         on_it: list[tuple[_Change, str | None]] = []  # Each with its commit, if that is new.
         for change in changes:
@@ -188,8 +187,8 @@ class _Fleet:
         self.counts[done := done if commit else "already committed"] += 1
         which = f" as {commit[:10]}" if commit and not self._asked.dry_run else ""
         echo(f"{outcome.id}: {done}{which} on {change.branch} in {folder}")
-        for flag in outcome.flags:
-            echo(f"{outcome.id}: warning: {flag}", err=True)
+        for warning in outcome.flags + outcome.warnings:
+            echo(f"{outcome.id}: warning: {warning}", err=True)
 
     async def _publish(self, publisher: Publisher, branch: Branch, changes: list[_Change]) -> None:
         for change in changes:
@@ -214,9 +213,9 @@ class _Fleet:
         try:
             yield
         except (TriodeError, OSError) as error:
-            self.counts["failed"] += len(changes)
-            ids = some([change.entry.outcome.id for change in changes])
-            echo(f"{ids}: error: {self._redactor.redact(str(error))}", err=True)
+            self._failed.update(ids := [change.entry.outcome.id for change in changes])
+            self.counts["failed"] = len(self._failed)
+            echo(f"{some(ids)}: error: {self._redactor.redact(str(error))}", err=True)
 
 
 async def _add(branch: Branch, change: _Change) -> bool:

@@ -1,9 +1,11 @@
 """Renders items, plans, turns and diffs. `items.html` has the markup."""
 
 import re
+from base64 import b64decode, b64encode
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from io import BytesIO
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -25,6 +27,7 @@ from triode.ui.wording import diff_lines, hunk_lines
 
 _NOTHING = Markup()
 _SUBJECT_LENGTH = 160
+_THUMBNAIL_SIZE = 640, 320
 # SVG is left out, since it can hold a script.
 _EMBEDDED_IMAGE = re.compile(r"data:image/(?:png|jpeg|gif|webp);base64,[A-Za-z0-9+/=]+")
 _KINDS = {"add": "new", "delete": "deleted"}
@@ -38,7 +41,7 @@ class Place(NamedTuple):
     image_url: Callable[[str], str | None] = lambda path: None
     # The work of sub-agents as HTML, by thread id. It goes in the call that started each.
     agents: Mapping[str, Markup] = {}
-    most_bytes: int | None = None  # Each longer text or diff in an item is shortened.
+    most_bytes: int | None = None  # Each larger text, diff or image in an item is made smaller.
 
     def shortened(self, text: str) -> str:
         most = self.most_bytes
@@ -164,10 +167,26 @@ def _image_of(part: items.Input) -> str | None:
 def _image(source: str, place: Place) -> tuple[str | None, str]:
     """The address of an image, if it may be loaded, and its name."""
     if source.startswith("data:"):
-        return source if _EMBEDDED_IMAGE.fullmatch(source) else None, "image"
+        if not _EMBEDDED_IMAGE.fullmatch(source):
+            return None, "image"
+        is_large = place.most_bytes and len(source) > place.most_bytes
+        return _thumbnail(source) if is_large else source, "image"
     if "://" in source:
         return None, source
     return place.image_url(source), humanize.short_path(source, place.cwd)
+
+
+def _thumbnail(source: str) -> str | None:
+    from PIL import Image
+
+    try:
+        data = BytesIO(b64decode(source.partition(",")[2]))
+        with Image.open(data, formats=("PNG", "JPEG", "GIF", "WEBP")) as image:
+            image.thumbnail(_THUMBNAIL_SIZE)
+            image.save(small := BytesIO(), "WEBP", quality=60)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+        return None
+    return f"data:image/webp;base64,{b64encode(small.getvalue()).decode()}"
 
 
 @cache

@@ -2,6 +2,7 @@ import json
 from xml.etree import ElementTree
 
 from bs4 import BeautifulSoup
+from PIL import Image
 
 from tests.support.agent_scripts import AgentScripts, done, spawn
 from tests.support.batch import obey
@@ -96,7 +97,9 @@ def test_a_report_spells_out_what_a_diff_would_hide(batch, harness, model):
 
 def test_a_failed_run_shows_its_check_first_and_then_every_call(batch, harness, model):
     agents = AgentScripts(model)
-    agents.script("root", call("no_such_tool"), spawn("scout"), done("scout"), "I gave up.")
+    Image.new("RGB", (8, 8)).save(picture := harness.folder / "picture.png")
+    calls = call("no_such_tool"), call("view_image", path=str(picture))
+    agents.script("root", *calls, spawn("scout"), done("scout"), "I gave up.")
     agents.script("scout", run("echo counted $((6 * 7))"), "There are 42.")
     batch.write(
         {"id": "a", "prompt": "Try.", "setup": "true", "check": "echo no $((1 + 1)); false"}
@@ -112,6 +115,7 @@ def test_a_failed_run_shows_its_check_first_and_then_every_call(batch, harness, 
     first = page.select_one(".run .part")
     assert (first.h3.text, first.has_attr("open"), "no 2" in first.text) == ("Check", True, True)
     assert "no_such_tool" in page.select_one(".thread > .call.failed[open] .output").text
+    assert page.select_one(".call img")["src"].startswith("data:image/")
     assert "counted 42" in page.select_one(".nested .output").text
     assert "There are 42." in page.select(".thread > .call")[-1].text
     refused = harness.run("report", batch.out, "--json", batch.out / "batch.json", code=2)

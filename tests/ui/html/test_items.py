@@ -1,9 +1,15 @@
+from base64 import b64encode
+from io import BytesIO
+from random import Random
 from typing import get_args
 
 import pytest
 from bs4 import BeautifulSoup
+from hypothesis import given
 from markupsafe import Markup
+from PIL import Image
 
+from tests.support.fuzzing import odd_text
 from triode.pipeline.diffs import changed_files
 from triode.pipeline.protocol import items
 from triode.pipeline.protocol.threads import PlanStep, Turn, TurnError
@@ -91,6 +97,25 @@ def test_only_embedded_images_and_those_that_the_page_serves_are_shown():
     assert [image["src"] for image in parsed(item_html(message))("img")] == [PIXEL]
     served = parsed(item_html(message, Place(image_url="/files{}".format)))
     assert [image["src"] for image in served("img")] == [PIXEL, "/files/a"]
+
+
+def test_a_page_with_a_limit_has_small_images_and_texts():
+    Image.frombytes("L", (900, 900), Random(1).randbytes(810_000)).save(png := BytesIO(), "PNG")
+    urls = (f"{PIXEL[:22]}{b64encode(data).decode()}" for data in (png.getvalue(), b"x" * 2000))
+    parts = ({"text": "line\n" * 100_000}, *({"imageUrl": url} for url in urls))
+    html = item_html(
+        items.DynamicToolCall("c", "look", {}, content_items=parts), Place(most_bytes=999)
+    )
+    assert len(html) < 100_000
+    assert len(parsed(html)("img")) == len(parsed(html).select(".images .chip")) == 1
+
+
+@given(odd_text)
+def test_any_markdown_gives_only_known_tags_and_web_links(text):
+    for tag in parsed(markdown_html(text)).find_all():
+        assert tag.attrs.keys() <= {"class", "href", "title", "target", "rel", "data-path", "start"}
+        assert tag.name not in ("img", "script", "style", "iframe")
+        assert tag.get("href", "http").lower().startswith(("http", "mailto:"))
 
 
 def test_a_diff_has_numbers_colours_and_marks():

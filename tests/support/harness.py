@@ -36,29 +36,10 @@ def processes_with(variable, value, name=None):
     return found
 
 
-class _SelfTests:
-    """Passes the results of the sandbox's self-test from one home to the next, to save its time."""
-
-    def __init__(self):
-        self._passed = {}
-
-    def give_to(self, home):
-        if not (file := home / "sandbox-test.json").exists():
-            home.mkdir(exist_ok=True)
-            file.touch(0o600)
-            file.write_text(json.dumps(self._passed))
-
-    def take_from(self, home):
-        with suppress(OSError, ValueError):
-            results = json.loads((home / "sandbox-test.json").read_text()).items()
-            # A failure or a fallback may be the test's own doing.
-            self._passed |= {key: [name, 0] for key, (name, until) in results if name and not until}
-
-
-self_tests = _SelfTests()
-
-
 class Harness:
+    # Each home starts with what the sandbox's self-test found in earlier ones, to save its time.
+    _self_test_results = {}
+
     def __init__(self, folder, model):
         self.folder = folder
         self.model = model
@@ -78,7 +59,9 @@ class Harness:
             "TRIODE_TEST_HARNESS": str(folder),
         }
         (self.user_home / ".bash_profile").write_text(f"PATH='{self.env['PATH']}'\n")
-        self_tests.give_to(self.home)
+        self._self_test_file = self.home / "sandbox-test.json"
+        self._self_test_file.touch(0o600)
+        self._self_test_file.write_text(json.dumps(self._self_test_results))
         self.configure()
         self.git("init", "-q")
 
@@ -135,7 +118,11 @@ class Harness:
             for stray in self.processes():
                 with suppress(psutil.Error):
                     stray.kill()
-        self_tests.take_from(self.home)
+        with suppress(OSError, ValueError):
+            results = json.loads(self._self_test_file.read_text()).items()
+            # A failure or a fallback may be the test's own doing.
+            passed = {key: [name, 0] for key, (name, expiry) in results if name and not expiry}
+            self._self_test_results.update(passed)
         log = self.home / "log" / "triode.log"
         assert "Traceback" not in (log.read_text() if log.exists() else ""), log.read_text()
 

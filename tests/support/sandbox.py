@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from tests.support.harness import processes_with, self_tests
+from tests.support.harness import processes_with
 from tests.support.trees import write
 from triode.actors.sandbox import Command, explain_denial, open_sandbox, open_sandboxes
 from triode.pipeline.config.schema import Config
@@ -75,13 +75,11 @@ class Machine:
     @asynccontextmanager
     async def session(self, backend="auto", **options):
         settings = self.settings(backend, **options)
-        self_tests.give_to(self.home / ".triode")
         async with (
             open_sandboxes() as sandboxes,
             open_sandbox(sandboxes, settings.caller, "thread") as sandbox,
         ):
             yield Sandboxed(sandbox, settings)
-        self_tests.take_from(self.home / ".triode")
 
     async def run(self, script, backend="auto", **options):
         async with self.session(backend, **options) as session:

@@ -4,7 +4,8 @@ import shutil
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from statistics import median, quantiles
 from typing import TYPE_CHECKING
@@ -35,24 +36,21 @@ def _app(harness: Harness, cwd: Path) -> Iterator[tuple["Page", str, float]]:
     from playwright.sync_api import sync_playwright
 
     check(shutil.which("chromium"), "it needs chromium")
-    arguments = ["app", "--no-open", "--trust"]
+    launch = partial(harness.launch, ["app", "--no-open", "--trust"], cwd, stdout=subprocess.PIPE)
+    # Leaving a launch kills every process, so the browser is closed before that.
     with (
-        harness.launch(arguments, cwd, stdout=subprocess.PIPE) as (first, _),
+        ExitStack() as launches,
         sync_playwright() as playwright,
         playwright.chromium.launch(executable_path=shutil.which("chromium")) as browser,
     ):
+        first, _ = launches.enter_context(launch())
         with browser.new_page() as page:
-            page.goto(_address(first))
-            _wait_for(page, "#model")
+            _ms_to_show(page, _address(first), "#model")
         first.terminate()
         first.wait()
         page = browser.new_page()
-        with harness.launch(arguments, cwd, stdout=subprocess.PIPE) as (second, started):
-            try:
-                yield page, _address(second), started
-            finally:
-                browser.close()  # Leaving the launch kills every process that is left.
-                playwright.stop()
+        second, started = launches.enter_context(launch())
+        yield page, _address(second), started
 
 
 def _address(app: subprocess.Popen[bytes]) -> str:

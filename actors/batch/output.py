@@ -19,6 +19,7 @@ from triode.actors.storage.store import ThreadStore
 from triode.actors.system.files import locked, private_folder, read_text, replace_file, resolved
 from triode.pipeline.batch.conditions import Plan
 from triode.pipeline.batch.runs import (
+    AGENTS,
     DIFF,
     FORMAT,
     LOG,
@@ -33,7 +34,6 @@ from triode.pipeline.json_text import encode_lines
 from triode.pipeline.transcript.reader import split_transcripts
 
 RESULTS, TOTALS, PLAN = "results.jsonl", "batch.json", "plan.json"
-AGENTS = "agents.jsonl"
 _KNOWN_OUTPUTS = "batch-outputs"
 _MAX_OUTPUTS = 100  # The sandbox needs a mount or a rule to hide each.
 _Stored = TypeVar("_Stored")

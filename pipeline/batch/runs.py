@@ -14,6 +14,7 @@ from triode.version import __version__
 
 FORMAT = 1
 DIFF, TRANSCRIPT, LOG = "diff.patch", "transcript.jsonl", "commands.log"
+AGENTS = "agents.jsonl"  # The transcripts of the sub-agents, one after another.
 DEFAULT_VARIANT, ORACLE = "default", "oracle"
 # `limit`: the turn met one of the task's limits. `failed`: the turn failed. `error`: a step before
 # or after the turn failed.

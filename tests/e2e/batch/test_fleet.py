@@ -18,9 +18,10 @@ def state_of(fleet, checkout):
     return index, (checkout / "app.txt").read_text(), (checkout / ".git/HEAD").read_text()
 
 
-@pytest.mark.parametrize("where", ["here"])
+# The thread that is resumed ran on a checkout here, and on a URL there.
+@pytest.mark.parametrize(("where", "resumed"), [("here", "s2"), ("on Dask", "s9")])
 def test_a_migration_over_ten_repositories_ends_in_pull_requests(
-    batch, harness, fleet, where, request
+    batch, harness, fleet, where, resumed, request
 ):
     flags = ["--scheduler", request.getfixturevalue("cluster")[0]] if where == "on Dask" else []
     texts = ["new\n", "odd\n", *["old\n"] * 8]
@@ -58,11 +59,8 @@ def test_a_migration_over_ten_repositories_ends_in_pull_requests(
     assert opened["argv"][:6] == ["pr", "create", "--head", "migrate", "--base", "main"]
     assert "Check: passed" in opened["body"]
 
-    # A thread goes on at its commit and with its diff, for a checkout and for a URL.
-    look = ["exec", "-s", "workspace-write", "resume"]
-    for task in ("s2", "s9"):
-        harness.model.script(run("cat app.txt; ls; git status --short"), "Seen.")
-        resumed = harness.run(*look, results[task]["thread_id"], "Look.")
-        assert "with its diff" in resumed.stderr
-        assert harness.model.requests[-1].outputs[-1].endswith("new\napp.txt\n M app.txt\n")
+    harness.model.script(run("cat app.txt; ls; git status --short"), "Seen.")
+    thread = results[resumed]["thread_id"]
+    assert "with its diff" in harness.exec("resume", thread, "Look.").stderr
+    assert harness.model.requests[-1].outputs[-1].endswith("new\napp.txt\n M app.txt\n")
     assert state_of(fleet, busy) == before

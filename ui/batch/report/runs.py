@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from triode.pipeline.batch.runs import DIFF, LOG, TRANSCRIPT, Outcome
+from triode.pipeline.batch.runs import AGENTS, DIFF, LOG, TRANSCRIPT, Outcome
 from triode.pipeline.diffs import changed_files
 from triode.pipeline.protocol.diffs import ChangedFile
 from triode.pipeline.protocol.extensions import WholeThread
@@ -15,7 +15,6 @@ from triode.pipeline.transcript.records import ItemRecord
 from triode.pipeline.transcript.whole import whole_thread
 from triode.ui.text import printable_output
 
-AGENTS = "agents.jsonl"
 _OUTPUT_BYTES = 100_000
 _PHASE_END = re.compile(r"(?m)^\[([a-z][a-z ]*): (exit code (-?\d+).*)\]\n")
 

@@ -22,7 +22,11 @@ _LONGEST_CAUSE = 120
 _NAMED = 5
 # What differs between two errors of one cause: paths, addresses, ids and large numbers.
 _PARTICULARS = r"\S*/[^\s:;,]+|\b[0-9a-f-]{7,}\b|\b\d[\d,.]{3,}\b"
-_KINDS = {"error": "Could not be run", "failed": "The turn failed", "limit": "Stopped at a limit"}
+_KINDS = {
+    "error": "Fault of the set-up",
+    "failed": "The turn failed",
+    "limit": "Stopped at a limit",
+}
 
 
 class Mention(NamedTuple):
@@ -249,7 +253,7 @@ class Summary:
         if cause := cause_of(outcome):
             self.failures.setdefault(cause, []).append(Mention(*outcome.key, detail_of(outcome)))
         elif outcome.flags:
-            self.flagged.append(Mention(*outcome.key, " ".join(outcome.flags)))
+            self.flagged.append(Mention(*outcome.key, "; ".join(outcome.flags)))
         for column, value in columns_of(outcome).items():
             if self._group_by is None:
                 is_crowded = column != "repo" and len(self.groups.get(column, ())) > _MOST_GROUPS
@@ -277,7 +281,8 @@ def cause_of(outcome: Outcome) -> str | None:
     """Why a run did not succeed, in words that runs with the same trouble share."""
     if outcome.succeeded:
         return None
-    if kind := _KINDS.get(outcome.status):
+    # A completed run has an error if `--oracle` found fault with its task.
+    if kind := _KINDS.get(outcome.status, outcome.error and "Fault of the task"):
         line = (outcome.error or "").strip().partition("\n")[0][: 4 * _LONGEST_CAUSE]
         said = re.sub(_PARTICULARS, "…", line).partition(". ")[0].rstrip(".")
         return f"{kind}: {said[:_LONGEST_CAUSE]}" if said else kind

@@ -81,7 +81,7 @@ def test_all_that_qualifies_a_score_is_shown(tmp_path):
     )
     assert report.lines[0].endswith("retries 1 (50 tokens and $0.2500), cost at least $1.25")
     assert report.lines[1:] == [
-        "2 × Could not be run: cannot copy …: it is gone",
+        "2 × Fault of the set-up: cannot copy …: it is gone",
         "1 × Tests failed",
         "The runs of default used several versions of triode: 1 (4), 2 (1).",
     ]
@@ -90,6 +90,12 @@ def test_all_that_qualifies_a_score_is_shown(tmp_path):
     assert report.texts(".tests li") == ["b", "a"]
     assert "max_steps4" in report.texts(".conditions dl > div")
     assert [report.junit.get(name) for name in ("tests", "failures", "errors")] == ["5", "1", "2"]
+
+
+def test_a_task_that_the_oracle_refutes_has_that_as_its_cause(tmp_path):
+    refuted = {"passed": False, "error": "the check passes without the solution"}
+    (failure,) = Report(stored(tmp_path, refuted)).json["failures"]
+    assert failure["cause"] == "Fault of the task: the check passes without the solution"
 
 
 def test_one_id_for_two_tasks_is_not_compared(tmp_path):

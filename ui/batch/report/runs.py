@@ -48,8 +48,12 @@ class Entry(NamedTuple):
 
     def last_line(self) -> str:
         """The end of what the deciding script printed, which often says why it failed."""
-        lines = (phase.output.strip().split("\n") for phase in self.phases()[:1])
-        return next((printable_output(each[-1]).strip() for each in lines if len(each) > 1), "")
+        for phase in self.phases()[:1]:
+            _, *printed = phase.output.strip().split("\n")
+            if printed and not phase.ending.endswith("out of time"):
+                return printable_output(printed[-1]).strip()
+            return phase.ending
+        return ""
 
     def files(self) -> list[ChangedFile]:
         return changed_files(self.redactor.redact(self.read(DIFF).decode(errors="replace")))

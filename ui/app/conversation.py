@@ -89,8 +89,10 @@ class ThreadPage(Page):
             found.append((choice, text, f"@{choice.value}" if goes_below else text))
         return word[0], found
 
-    async def send(self, text: str, images: list[str], queue: bool) -> None:
+    async def send(self, thread: str, text: str, images: list[str], queue: bool) -> None:
         """Once this returns the message is ours to keep, and the browser forgets it."""
+        if thread != self.thread.id:
+            raise TriodeError("Another thread was being opened, so your message is still a draft.")
         self._completing = None
         await self.app.attach(self.thread)
         message = TypedMessage(text, tuple(map(self._image, images)), is_command(text))
@@ -173,7 +175,7 @@ class ThreadPage(Page):
         template, prompts = macros("cells"), self.thread.chat.transcript.prompts
         match cell:
             case items.UserMessage():
-                turn_id = next((key for key in reversed(prompts) if prompts[key] is cell), None)
+                turn_id = next((key for key in reversed(prompts) if prompts[key] == cell), None)
                 return Markup(template.message_buttons(self.tab, self, cell.text, turn_id))
             case items.AgentMessage() if cell.id not in self.thread.chat.transcript.live:
                 return Markup(template.message_buttons(self.tab, self, cell.text, None))

@@ -191,6 +191,12 @@ def macros(template: str) -> Any:
     return _environment().get_template(f"{template}.html").module
 
 
+def compile_templates() -> None:
+    """Saves the first frame from waiting for that."""
+    for name in _environment().list_templates():
+        _environment().get_template(name)
+
+
 @cache
 def _environment() -> Any:
     return environment(__package__, "templates")

@@ -30,7 +30,7 @@ from triode.ui.chat.actions import Actions
 from triode.ui.chat.commands.table import SlashCommand, SlashCommands
 from triode.ui.chat.completions import Completions
 from triode.ui.chat.message import TypedMessage
-from triode.ui.chat.notes import Entry
+from triode.ui.chat.notes import Entry, TurnEnd
 from triode.ui.chat.outbox import UserOutbox
 from triode.ui.chat.router import InputRouter
 from triode.ui.chat.sign_in import SignIn
@@ -179,7 +179,7 @@ class AppThread:
         change = ThreadSettingsUpdate(opened.thread.id)
         if before.sandbox != opened.sandbox and before.mode != "plan":
             change = replace(change, sandbox_policy=before.sandbox)
-        if choice_of(before) != choice_of(opened) and (
+        if _choice_of(before) != _choice_of(opened) and (
             not turns or turns[-1].id == self._last_turn
         ):
             change = replace(
@@ -194,10 +194,13 @@ class AppThread:
         return opened if is_same else await self._host.client.call(change)
 
     def attach(self, opened: ThreadOpened, settings: ThreadSettings) -> None:
+        shown, turns = self.chat.transcript.cells, opened.thread.turns
         self.chat.open(opened)
         self.chat.settings = settings
+        if turns and turns[-1].id == self._last_turn and not self.chat.turn:
+            self.chat.transcript.cells = _caught_up(shown, turns[-1])
         self.is_attached, self.problem = True, ""
-        if turns := opened.thread.turns:
+        if turns:
             self._note_start(turns[-1])
         self.refresh_branch()
 
@@ -316,7 +319,15 @@ class AppThread:
         self.router.submit_queued()
 
 
-def choice_of(settings: ThreadSettings) -> tuple[object, ...]:
+def _caught_up(shown: list[Entry], last: Turn) -> list[Entry]:
+    """What was shown has notes, plans and the start of a cut answer, which are not stored."""
+    ids = {getattr(cell, "id", None) for cell in shown}
+    has_ended = any(isinstance(cell, TurnEnd) and cell.turn.id == last.id for cell in shown)
+    ending = [] if has_ended or last.status == "completed" else [TurnEnd(last)]
+    return [*shown, *(item for item in last.items if item.id not in ids), *ending]
+
+
+def _choice_of(settings: ThreadSettings) -> tuple[object, ...]:
     model = settings.model_provider, settings.model, settings.reasoning_effort
     return *model, settings.mode, settings.cwd
 

@@ -123,7 +123,7 @@ async function send(queue) {
   setText("");
   setImages([]);
   toEnd();
-  const deliver = async () => (await request("send", { ...draft, queue })).ok;
+  const deliver = async () => (await request("send", { ...draft, thread, queue })).ok;
   if (!(await drafts.sending(key, draft, deliver))) showDraft();
 }
 

@@ -89,6 +89,7 @@ async def _run(
 ) -> None:
     from triode.ui.app.server import WebServer
     from triode.ui.app.state import AppState
+    from triode.ui.app.tab import compile_templates
 
     def browser_env() -> dict[str, str]:
         return outside_environment(find_project(caller))
@@ -106,6 +107,7 @@ async def _run(
                 used = trio.Event()
                 server.on_tab = used.set
                 nursery.start_soon(partial(_open, server.address, caller.home, browser_env(), used))
+            await trio.to_thread.run_sync(compile_templates)
             await anext(signals)
             nursery.cancel_scope.cancel()
 

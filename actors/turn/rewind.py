@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from triode.actors.storage.store import ThreadStore
+from triode.actors.system.project_root import worktree_folder
 from triode.actors.transcript_writer import Journal
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
@@ -36,12 +37,17 @@ async def go_back(
     await journal.flush()
     with _reading(journal, caller) as transcript:
         stacks = stacks_in(transcript, UndoStore(caller.home).journals().__contains__)
+        # Such a turn would be taken for one in a renamed project, and reversed in the user's files.
+        gone = [each for each in stacks.turns.values() if _is_removed(each.workspace, caller.home)]
+        for stack in (stacks.to_undo, stacks.to_redo):
+            stack[:] = (each for each in stack if each not in gone)
         if isinstance(request, requests.ThreadRevert):
             return await _rewind(
                 request, transcript, stacks.to_undo, journal, caller, cancel_summary
             )
         undoing = isinstance(request, requests.ThreadUndo)
-        turn = stacks.next(undoing, request.turn_id)
+        if (turn := stacks.next(undoing, request.turn_id)) in gone:
+            raise TriodeError("that turn worked in a worktree that has been removed")
         return await _reverse([turn], undoing, request.options, transcript, journal, caller)
 
 
@@ -108,6 +114,11 @@ async def _reverse(
         await journal.flush()
     named = (RevertedTurn(id, numbers.get(id), prompts.get(id, "")) for id in files.turn_ids)
     return replace(files, turns=tuple(named))
+
+
+def _is_removed(workspace: str, home: Path) -> bool:
+    """Whether it was a worktree, and is no more."""
+    return bool(worktree_folder(Path(workspace), home)) and not Path(workspace).is_dir()
 
 
 def _reversal(journal: Journal, caller: Caller) -> "Reversal":

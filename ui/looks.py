@@ -58,6 +58,8 @@ def _in_script(script: str, cwd: str) -> tuple[Look, ...]:
             cwd = paths[0] if paths else cwd
         elif program in _READERS:
             looks += [Look("Read", path) for path in paths[program == "sed" :]]
+        elif program == "grep" and "-v" in arguments and len(operands) == 1:
+            pass  # It only drops lines from a pipe.
         elif program in ("grep", "rg") and "--files" not in arguments:
             looks += [Look("Searched", pattern) for pattern in operands[:1]]
         elif program in ("ls", "rg", "find"):

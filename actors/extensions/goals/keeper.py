@@ -229,6 +229,8 @@ class GoalKeeper(Extension):
                     raise TriodeError("No goal is active.")
                 if goal.check:
                     self._gave_up = status != "complete"
+                    if self._gave_up:
+                        return "Tell the user what is in the way. The check then runs a last time."
                     return "The check decides that. Give your answer now, and it will run."
                 await self._change(status=status)
         left = tokens_left(self.goal) if self.goal else None

@@ -9,6 +9,7 @@ from msgspec import Struct
 from triode.pipeline.errors import TriodeError
 
 ORIGIN = ".origin.json"  # It lies beside the checkout.
+ATTEMPT = ".attempt.json"  # So does this, if the worktree was made for a best of N.
 MAX_ATTEMPTS = 16
 
 _NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,59}")

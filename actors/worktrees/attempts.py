@@ -12,8 +12,7 @@ from msgspec.structs import replace
 
 from triode.actors.system.files import replace_file
 from triode.pipeline.protocol.best_of import Attempt, BestOf
-
-_FILE = ".attempt.json"
+from triode.pipeline.worktrees import ATTEMPT
 
 
 def folder_of(attempt: Attempt) -> Path:
@@ -22,19 +21,20 @@ def folder_of(attempt: Attempt) -> Path:
 
 def store(best_of: BestOf, attempt: Attempt) -> None:
     data = msgspec.json.encode(replace(best_of, attempts=(attempt,)))
-    replace_file(folder_of(attempt) / _FILE, data, sync=False)
+    replace_file(folder_of(attempt) / ATTEMPT, data, sync=False)
 
 
 def forget(attempt: Attempt) -> None:
-    (folder_of(attempt) / _FILE).unlink(missing_ok=True)
+    """The empty file still tells that its thread is not one that the user left off in."""
+    replace_file(folder_of(attempt) / ATTEMPT, b"", sync=False)
 
 
 def stored_in(folders: Iterable[Path]) -> dict[str, BestOf]:
-    """By id. A worktree whose file is damaged is left out, and is an ordinary one from then on."""
+    """By id. A worktree whose file is empty or damaged is left out."""
     found: dict[str, BestOf] = {}
     for folder in folders:
         with suppress(OSError, msgspec.DecodeError):
-            part = msgspec.json.decode((folder / _FILE).read_bytes(), type=BestOf)
+            part = msgspec.json.decode((folder / ATTEMPT).read_bytes(), type=BestOf)
             if known := found.get(part.id):
                 attempts = (*known.attempts, *part.attempts)
                 part = replace(part, attempts=attempts, preview=part.preview or known.preview)

@@ -62,7 +62,7 @@ class BestOfStart(ThreadOpening[BestOf], kw_only=True):
     models: tuple[str, ...] = ()
     goal: GoalTerms | None = None
     output_schema: dict[str, Any] | None = None
-    thread_id: str | None = None  # Each attempt is a fork of this thread.
+    thread_id: str | None = None  # Each attempt is a fork of this thread, with its settings.
 
 
 class BestOfUpdated(Notification):
@@ -101,7 +101,7 @@ class Closed(WireStruct):
 class BestOfClose(Request[Closed]):
     """Ends the comparison, and removes the worktrees in which nothing was done.
 
-    With `discard` it removes the others too. One in which a thread is open always stays.
+    With `discard` it removes the others too. One in which another client has a thread open stays.
     """
 
     method = "bestOf/close"

@@ -135,11 +135,11 @@ class ThreadPage(Page):
             self.thread.give_back([queued_message(submission)])
 
     async def send_queued(self, submission: QueuedSubmission) -> None:
-        """Starts a turn for it, or steers the one that is running."""
-        if not self.thread.chat.busy:
+        """Starts a turn for it, or steers the one that is running. A command is run."""
+        if not (self.thread.chat.busy or submission.is_command):
             await self.app.client.call(QueueStart(self.thread.id, submission.id))
         elif (await self.app.client.call(QueueDelete(self.thread.id, submission.id))).deleted:
-            self.thread.outbox.send(queued_message(submission))
+            self.thread.router.enter(queued_message(submission), queue=False)
 
     async def rewind(self, turn_id: str) -> None:
         if self.thread.chat.turn:

@@ -6,6 +6,7 @@ from uuid import uuid4
 
 from triode.actors.server.client import Client
 from triode.pipeline.errors import TriodeError
+from triode.pipeline.protocol.best_of import BestOfInterrupt
 from triode.pipeline.protocol.notifications import TurnCompleted
 from triode.pipeline.protocol.queue import QueueAdd, QueueDelete, QueueList, QueueStart
 from triode.pipeline.protocol.requests import (
@@ -35,32 +36,59 @@ class UserOutbox:
         self._composer = composer
         self._actions = actions
         self._stop_wanted = False  # The user interrupted while `TurnStart` was in flight.
+        # What the user has queued or let go in this run, by the client's id. Any other command in
+        # the server's queue waits for Enter, since it was typed for another time or window.
+        self._own: set[str] = set()
 
     def send(self, message: TypedMessage, goal: GoalTerms | None = None) -> None:
         """Sends it to the model, even if it looks like a command."""
+        if self._chat.attempts:
+            raise TriodeError("That works once you have chosen among the attempts.")
         self._actions.enqueue(partial(self._deliver, self._chat.expect(message), goal))
 
     @property
     def can_store(self) -> bool:
         """Whether the first of `Chat.queued` should move to the server's queue."""
         chat = self._chat
-        is_message = bool(chat.queued) and not chat.queued[0].is_command
-        return is_message and chat.busy and not (chat.turn and chat.turn.stopping)
+        if chat.attempts:  # It is meant for the thread of the attempt that will be chosen.
+            return False
+        return bool(chat.queued) and chat.busy and not (chat.turn and chat.turn.stopping)
+
+    @property
+    def due_command(self) -> TypedMessage | None:
+        """The command that is next in the server's queue, if it is this front end's to run."""
+        chat = self._chat
+        if chat.busy or not (chat.stored and chat.stored[0].is_command):
+            return None
+        first = chat.stored[0]
+        return queued_message(first) if first.client_user_message_id in self._own else None
 
     async def store_queued(self) -> None:
         while self.can_store:
             message = self._chat.queued.pop(0)
+            self._own.add(client_id := str(uuid4()))
             try:
                 await self._client.call(
-                    QueueAdd(self._chat.thread_id, str(uuid4()), message.inputs)
+                    QueueAdd(self._chat.thread_id, client_id, message.inputs, message.is_command)
                 )
             except TriodeError:
                 self._composer.give_back([message])
                 raise
 
     async def start_stored(self) -> None:
-        if self._chat.stored and not self._chat.busy:
-            await self._client.call(QueueStart(self._chat.thread_id))
+        if (stored := self._chat.stored) and not self._chat.busy:
+            self._own.update(each.client_user_message_id for each in stored)
+            if not stored[0].is_command:
+                await self._client.call(QueueStart(self._chat.thread_id))
+
+    async def take_due_command(self) -> TypedMessage | None:
+        """What follows it leaves the server's queue too, as the command may change the thread."""
+        if not self.due_command:
+            return None
+        self._own.clear()
+        self._chat.queued[:0] = await self._take(slice(None))
+        self._chat.stored = ()
+        return self._chat.queued.pop(0) if self._chat.queued else None
 
     def edit_last_queued(self) -> None:
         if self._chat.queued:
@@ -86,6 +114,13 @@ class UserOutbox:
             turn.stopping = True
             self._actions.start(partial(self._interrupt, turn.id, send_steers=True))
             return True
+        if (attempts := chat.attempts) and not (turn or attempts.stopping):
+            attempts.stopping = True
+            if not attempts.best_of.ended:
+                self._actions.start(
+                    partial(self._client.call, BestOfInterrupt(attempts.best_of.id))
+                )
+            return True
         if turn or not chat.sent:
             return False
         self._composer.give_back([*chat.sent.values(), *chat.queued])
@@ -107,17 +142,22 @@ class UserOutbox:
         if blocked or is_halted:
             self._composer.give_back([*blocked, *chat.queued])
             chat.queued = []
-        if is_halted and not keeps_stored:
-            self._actions.enqueue(partial(self._take_back, slice(None)))
+        if is_halted:
+            self._own.clear()
+            if not keeps_stored:
+                self._actions.enqueue(partial(self._take_back, slice(None)))
 
     async def _take_back(self, which: slice) -> None:
         """Moves messages from the server's queue to the composer."""
+        self._composer.give_back(await self._take(which))
+
+    async def _take(self, which: slice) -> list[TypedMessage]:
         thread_id, taken = self._chat.thread_id, []
         with suppress(TriodeError):  # If the thread has been closed, they are stored with it.
             for each in (await self._client.call(QueueList(thread_id))).data[which]:
                 if (await self._client.call(QueueDelete(thread_id, each.id))).deleted:
                     taken.append(queued_message(each))
-        self._composer.give_back(taken)
+        return taken
 
     async def _deliver(self, client_id: str, goal: GoalTerms | None) -> None:
         if (message := self._chat.sent.get(client_id)) is None:

@@ -34,7 +34,7 @@ class InputRouter:
         command = self.commands.named(name)
         if name and not command:
             self.actions.enqueue(partial(self._enter_custom_prompt, message, queue))
-        elif queue:
+        elif queue or (self.chat.attempts and not message.is_command):
             self.chat.queued.append(message)
             self.submit_queued()
         elif command and command.at_once:
@@ -46,15 +46,27 @@ class InputRouter:
         """Submits the oldest queued entry if the thread is idle, or lets the server queue it."""
         if self.outbox.can_store:
             self.actions.enqueue(self.outbox.store_queued)
+        elif (due := self.outbox.due_command) and not self._waits_for_goal(due):
+            self.actions.enqueue(self._submit_due_command)
         elif self.chat.queued and not (self.chat.busy or self.chat.stored):
             self._submit(self.chat.queued.pop(0))
 
+    def _waits_for_goal(self, message: TypedMessage) -> bool:
+        """The goal's next turn is about to begin, and the command would be refused."""
+        command = self.commands.named(message.slash_name)
+        return bool(command and command.between_turns and self.chat.goal_goes_on)
+
+    async def _submit_due_command(self) -> None:
+        message = await self.outbox.take_due_command()
+        if message and message.is_command:
+            await self._run_command(message)
+        elif message:  # Another client has changed the queue meanwhile.
+            self.outbox.send(message)
+
     def _submit(self, message: TypedMessage) -> None:
         self.commands.plan.withdraw_offer()
-        if message.slash_name:
+        if message.is_command:
             self.actions.enqueue(partial(self._run_command, message))
-        elif message.is_command:
-            self.actions.enqueue(partial(self.outbox.run_in_shell, message.text[1:].strip()))
         else:
             self.outbox.send(message)
 
@@ -74,12 +86,18 @@ class InputRouter:
             self.show(warning(f"There is no /{name}. {advice}"))
 
     async def _run_command(self, message: TypedMessage) -> None:
-        name = message.slash_name
-        command, argument = self.commands.named(name), message.text.removeprefix(f"/{name}").strip()
-        assert command
+        if name := message.slash_name:
+            await self._run_slash_command(name, message.text.removeprefix(f"/{name}").strip())
+        else:
+            await self.outbox.run_in_shell(message.text[1:].strip())
+
+    async def _run_slash_command(self, name: str, argument: str) -> None:
+        command = self.commands.named(name)
+        if not command:  # Another kind of front end has queued it.
+            raise TriodeError(f"There is no /{name} here.")
         if argument and not command.takes:
             raise TriodeError(f"/{name} takes no argument.")
-        if command.between_turns and self.chat.turn:
+        if command.between_turns and (self.chat.turn or self.chat.attempts):
             keys = f"Esc stops this one; {self.queue_key} queues"
             raise TriodeError(f"/{name} works between turns. {keys}.")
         await command.run(argument)

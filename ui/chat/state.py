@@ -9,6 +9,7 @@ import trio
 
 from triode.pipeline.protocol import items, notifications
 from triode.pipeline.protocol.base import Notification
+from triode.pipeline.protocol.best_of import BestOf, BestOfUpdated
 from triode.pipeline.protocol.extensions import (
     AgentSummary,
     AgentUpdated,
@@ -25,6 +26,7 @@ from triode.pipeline.protocol.threads import (
     ThreadSettings,
     TokenUsage,
 )
+from triode.ui.best_of import activity, attempt_of
 from triode.ui.chat.message import TypedMessage
 from triode.ui.chat.notes import TurnEnd, ended_note, goal_note, notice, warning
 from triode.ui.chat.transcript import Transcript
@@ -50,6 +52,31 @@ class RunningTurn:
     agents: dict[str, AgentSummary] = field(default_factory=dict)
 
 
+@dataclass
+class RunningAttempts:
+    """A best of N that stands in for a turn, from its start until the user has chosen."""
+
+    best_of: BestOf
+    began: float = field(default_factory=trio.current_time)
+    stopping: bool = False
+    doing: dict[str, str] = field(default_factory=dict)  # By attempt, its latest command or edit.
+    patches: dict[str, items.FileChange] = field(default_factory=dict)  # Those that may be asked.
+    ended: trio.Event = field(default_factory=trio.Event)
+
+    def apply(self, event: Notification) -> None:
+        if isinstance(event, BestOfUpdated) and event.best_of.id == self.best_of.id:
+            self.best_of = event.best_of
+            if event.best_of.ended:
+                self.ended.set()
+        elif attempt := attempt_of(self.best_of, event):
+            if line := activity(attempt, event):
+                self.doing[attempt.name] = line
+            if isinstance(event, notifications.ItemCompleted):
+                self.patches.pop(event.item.id, None)
+            elif isinstance(patch := getattr(event, "item", None), items.FileChange):
+                self.patches[patch.id] = patch
+
+
 Shown = TypeVar("Shown", bound=Transcript, covariant=True)
 
 
@@ -72,14 +99,15 @@ class Chat(Generic[Shown]):
         self.name: str | None = None
         self.branch: str | None = None
         self.turn: RunningTurn | None = None
+        self.attempts: RunningAttempts | None = None
         self.usage: TokenUsage | None = None
         self.jobs: tuple[BackgroundJob, ...] = ()
         self.sent: dict[str, TypedMessage] = {}  # By id, until a turn takes them.
         self.turn_of: dict[str, str] = {}  # The turn that took each. Empty for the next to start.
         self.stored: tuple[QueuedSubmission, ...] = ()  # The server's queue.
-        # What waits behind it: commands, which the server cannot run, and all that follows one.
-        self.queued: list[TypedMessage] = []
+        self.queued: list[TypedMessage] = []  # On its way into that queue, or out of it.
         self.goal: Goal | None = None
+        self.goal_goes_on = False  # The last turn has left the goal to the next.
         self.proposed = ""  # The plan that the last turn ended with.
         self.shows_reasoning = True
         self.chosen_config: dict[str, Any] = {}  # What /model has set, which /new carries over.
@@ -102,8 +130,8 @@ class Chat(Generic[Shown]):
 
     @property
     def busy(self) -> bool:
-        """Whether a turn is running, or a message is on its way to start one."""
-        return bool(self.turn or self.sent)
+        """Whether a turn or a best of N is running, or a message is on its way to start a turn."""
+        return bool(self.turn or self.sent or self.attempts)
 
     @property
     def has_queue(self) -> bool:
@@ -111,20 +139,20 @@ class Chat(Generic[Shown]):
 
     def goes_on_after(self, ended: notifications.TurnCompleted) -> bool:
         """Whether another turn will follow without the user."""
-        has_goal = bool(self.goal and self.goal.status == "active")
-        return ended.input_follows or (
-            ended.turn.status == "completed" and (self.has_queue or has_goal)
-        )
+        takes_queue = ended.turn.status == "completed" and self.has_queue
+        return ended.input_follows or takes_queue or self.goal_goes_on
 
     @property
     def waits_for_command(self) -> bool:
         """Whether a command is running that could go on in the background."""
-        live = self.transcript.live.values()
+        jobs = {job.item_id for job in self.jobs}
+        live = (item for item in self.transcript.live.values() if item.id not in jobs)
         return any(isinstance(item, items.CommandExecution) and not item.is_check for item in live)
 
     def open(self, opened: ThreadOpened, replay: bool = True) -> None:
         self.thread, self.settings, self.name = opened.thread, opened, opened.thread.name
         self.usage, self.jobs, self.stored, self.goal = None, (), (), None
+        self.goal_goes_on = False
         self.transcript.load(opened.thread.turns, replay)
         running = (turn for turn in opened.thread.turns if turn.status == "inProgress")
         self.turn = next((RunningTurn(turn.id) for turn in running), None)
@@ -148,12 +176,16 @@ class Chat(Generic[Shown]):
                 if _is_news(self.goal, goal):
                     self.transcript.add(goal_note(goal))
                 self.goal = goal
+                self.goal_goes_on &= goal.status == "active"
             case GoalCleared():
-                self.goal = None
+                self.goal, self.goal_goes_on = None, False
             case notifications.TurnCompleted():
                 if event.input_follows:
                     self.turn_of |= dict.fromkeys(self.sent, "")
                 self.proposed = (event.turn.answer or "") if event.proposes_plan else ""
+                has_goal = bool(self.goal and self.goal.status == "active")
+                went_well = event.turn.status == "completed" and not event.proposes_plan
+                self.goal_goes_on = has_goal and went_well
                 self._end_turn(event)
             case notifications.TokenUsageUpdated():
                 if self.turn and self.turn.id == event.turn_id:
@@ -225,7 +257,8 @@ AnyChat = Chat[Transcript]
 
 
 def queued_message(submission: QueuedSubmission) -> TypedMessage:
-    return TypedMessage.of(items.UserMessage(submission.id, submission.input))
+    message = TypedMessage.of(items.UserMessage(submission.id, submission.input))
+    return message._replace(is_command=submission.is_command)
 
 
 def _is_news(before: Goal | None, goal: Goal) -> bool:

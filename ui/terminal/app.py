@@ -91,7 +91,9 @@ class App:
             composer,
             outbox,
             actions,
-            TerminalCommands(client, chat, view, composer, self._listener, caller, self._quit),
+            TerminalCommands(
+                client, chat, view, composer, self._listener, actions, caller, self._quit
+            ),
             self._sign_in,
             self._open_thread,
             branch.refresh,
@@ -137,6 +139,7 @@ class App:
                     await self._run_connected(opening)
                     nursery.cancel_scope.cancel()
             finally:
+                self.composer.give_back(self.chat.queued)
                 self.composer.clear(self.chat.thread_id)
                 view.finish()
 

@@ -1,6 +1,6 @@
 """Shows the server's questions to the user, and sends back the answers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import trio
 
@@ -9,7 +9,9 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.extensions import Elicitation
 from triode.pipeline.protocol.items import FileChange
 from triode.pipeline.protocol.questions import CommandApproval, FileChangeApproval, UserInputRequest
+from triode.ui.best_of import attempt_of
 from triode.ui.chat.actions import Actions
+from triode.ui.chat.notes import notice
 from triode.ui.chat.questions import answer_notes, decision_note
 from triode.ui.chat.state import Chat
 from triode.ui.terminal.dialogs import questions
@@ -58,13 +60,18 @@ class Asker:
 
     async def _ask(self, question: Question) -> None:
         view, transcript = self._view, self._chat.transcript
+        cwd, attempts = self._chat.cwd, self._chat.attempts
+        live: Mapping[str, object] = transcript.live
+        if attempts and (attempt := attempt_of(attempts.best_of, question)):
+            cwd, live = attempt.worktree.cwd, attempts.patches
+            view.show(notice(f"The attempt {attempt.name} asks:"))
         match request := question.request:
             case CommandApproval() | FileChangeApproval():
                 view.alert("approval-requested", "Approval needed")
-                item = transcript.live.get(request.item_id)
+                item = live.get(request.item_id)
                 patch = item if isinstance(item, FileChange) else None
                 transcript.in_dialog = request.item_id
-                approval = await questions.approve(view.dialogs, request, patch, self._chat.cwd)
+                approval = await questions.approve(view.dialogs, request, patch, cwd)
                 view.show(decision_note(request, approval))
                 question.reply.send(approval)
             case UserInputRequest():

@@ -18,6 +18,7 @@ from triode.pipeline.protocol.requests import (
     ThreadDiffsList,
     ThreadResume,
 )
+from triode.ui.chat.actions import Actions
 from triode.ui.chat.commands.table import ALIASES, SlashCommand, SlashCommands
 from triode.ui.chat.notes import (
     ACCENT,
@@ -66,12 +67,19 @@ class TerminalCommands:
     view: TerminalView
     composer: Composer
     listener: Listener
+    actions: Actions
     caller: Caller
     on_quit: Callable[[], None]
 
     @property
     def extra(self) -> dict[str, SlashCommand]:
         return {
+            "best-of": SlashCommand(
+                self.best_of,
+                "try a task N times at once, and choose; --until 'CHECK', -m MODEL",
+                "[N TASK]",
+                between_turns=True,
+            ),
             "vim": SlashCommand(self.vim, "turn vim keys on or off"),
             "quit": SlashCommand(self.quit, "leave triode", at_once=True),
         }
@@ -99,6 +107,12 @@ class TerminalCommands:
                 self.view.show(*overview)
             else:
                 self.view.page("Help", overview)
+
+    async def best_of(self, argument: str) -> None:
+        from triode.ui.terminal.best_of import BestOfCommand
+
+        parts = self.client, self.chat, self.view, self.composer, self.listener, self.actions
+        await BestOfCommand(*parts).run(argument)
 
     async def vim(self, _: str) -> None:
         self.composer.use_vim(is_on := self.composer.vim is None)

@@ -1,8 +1,8 @@
 """The terminal's connection to the app server: requests out, and events in."""
 
 import math
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 import trio
 
@@ -89,7 +89,7 @@ class Listener:
         self._view = view
         self._asker = asker
         self._actions = actions
-        self._held: list[Event] | None = None  # A list while a thread is being opened.
+        self._held: list[Event] | None = None
 
     async def run(self) -> None:
         while True:
@@ -102,20 +102,26 @@ class Listener:
         replay: bool = True,
     ) -> None:
         """Starts, resumes or forks a thread in place of the open one. `replay` prints its end."""
-        # Events can overtake the response that says which thread they are about.
-        previous, self._held = self._chat.thread_id, []
-        try:
+        previous = self._chat.thread_id
+        with self.holding_events():
             opened = await self._client.call(request)
             title = opened.thread.name or opened.thread.preview[:60]
             if heading:
                 self._view.show(Note([(BOLD, heading), (FAINT, f"  {title}")], (FAINT, "─ ")))
             self._chat.open(opened, replay)
             self._on_open()
+        if previous and previous != opened.thread.id:
+            await self._client.call(requests.ThreadUnsubscribe(previous))
+
+    @contextmanager
+    def holding_events(self) -> Iterator[None]:
+        """Events can overtake the response that says what they are about."""
+        self._held = []
+        try:
+            yield
         finally:
             held, self._held = self._held, None
-            self._receive(held)
-        if previous:
-            await self._client.call(requests.ThreadUnsubscribe(previous))
+            self._receive(held or [])
 
     def _receive(self, events: list[Event]) -> None:
         if self._held is not None:
@@ -136,6 +142,8 @@ class Listener:
                 self._chat.apply(event)
                 if isinstance(event, notifications.ThreadReverted):
                     self._actions.enqueue(self._reload)
+            case _ if self._chat.attempts:
+                self._chat.attempts.apply(event)
 
     async def _reload(self) -> None:
         request = requests.ThreadRead(self._chat.thread_id, include_turns=True)

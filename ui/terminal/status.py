@@ -6,11 +6,14 @@ from pathlib import PurePath
 
 import trio
 
-from triode.pipeline.protocol.threads import ThreadSettings, TokenCounts, TokenUsage
+from triode.pipeline.protocol.best_of import Attempt
+from triode.pipeline.protocol.threads import ThreadSettings, TokenCounts, TokenUsage, TurnStatus
 from triode.pipeline.text import spelled_line
 from triode.ui import humanize
+from triode.ui.best_of import result_text
 from triode.ui.chat.notes import (
     ACCENT,
+    AGENT_MARKS,
     BOLD,
     FAINT,
     GOAL_STATES,
@@ -20,7 +23,7 @@ from triode.ui.chat.notes import (
     Span,
     goal_tokens,
 )
-from triode.ui.chat.state import AnyChat, RunningTurn, queued_message
+from triode.ui.chat.state import AnyChat, RunningAttempts, RunningTurn, queued_message
 from triode.ui.terminal.render.cells import tree_rows
 from triode.ui.terminal.render.rows import INDENT, clip, width_of, wrap
 from triode.ui.text import one_line
@@ -28,14 +31,18 @@ from triode.ui.wording import model_name, permissions, retry_cause
 
 SPINNER = "◐◓◑◒"
 SPINS_PER_SECOND = 4
+TURN_MARKS: dict[TurnStatus, Span] = {
+    "inProgress": AGENT_MARKS["running"],
+    "completed": AGENT_MARKS["completed"],
+    "failed": AGENT_MARKS["errored"],
+    "interrupted": AGENT_MARKS["interrupted"],
+}
 _NO_USAGE = TokenUsage(TokenCounts(), TokenCounts(), None, 0, None)
 
 
 def working_rows(turn: RunningTurn, keys: str, width: int, animated: bool) -> list[Row]:
     """The spinner with what the turn is doing, then its sub-agents or the cause of a retry."""
-    now = trio.current_time()
-    phase = int(now * SPINS_PER_SECOND) % len(SPINNER) if animated else 0
-    spinner = (ACCENT, f"{SPINNER[phase]} ")
+    now, spinner = trio.current_time(), _spinner(animated)
     if turn.retry and not turn.stopping:
         error, due = turn.retry
         when = f" in {math.ceil(due - now)}s" if due > now else ""
@@ -47,6 +54,35 @@ def working_rows(turn: RunningTurn, keys: str, width: int, animated: bool) -> li
     elapsed = f" · {humanize.duration(now - turn.began)} · {keys}"
     tree = tree_rows(list(turn.agents.values()), width)
     return [clip([spinner, label, (FAINT, elapsed)], width), *tree]
+
+
+def attempts_rows(running: RunningAttempts, width: int, animated: bool) -> list[Row]:
+    """The spinner, and what each attempt is doing or how it has ended."""
+    best_of = running.best_of
+    label = f"Best of {best_of.count}"
+    if len(best_of.attempts) < best_of.count:
+        label = f"Copying the project, {len(best_of.attempts) + 1} of {best_of.count}"
+    elapsed = f" · {humanize.duration(trio.current_time() - running.began)} · esc to stop all"
+    rows = [
+        [_spinner(animated), (BOLD, "Stopping" if running.stopping else label), (FAINT, elapsed)]
+    ]
+    for each in best_of.attempts:
+        is_running = each.status == "inProgress"
+        state = running.doing.get(each.name, "") if is_running else result_text(best_of, each)
+        facts = " · ".join(filter(None, [each.model, spent_text(each), state]))
+        rows.append([*INDENT, TURN_MARKS[each.status], (PLAIN, each.name), (FAINT, f"  {facts}")])
+    return [clip(row, width) for row in rows]
+
+
+def spent_text(attempt: Attempt) -> str:
+    if attempt.cost is None:
+        return f"{humanize.tokens(attempt.tokens)} tokens"
+    return humanize.dollars(attempt.cost)
+
+
+def _spinner(animated: bool) -> Span:
+    phase = int(trio.current_time() * SPINS_PER_SECOND) % len(SPINNER) if animated else 0
+    return ACCENT, f"{SPINNER[phase]} "
 
 
 def turn_keys(chat: AnyChat) -> str:

@@ -20,6 +20,7 @@ from triode.ui.terminal.render.cells import Cell, cell_rows
 from triode.ui.terminal.render.fallback import or_plain
 from triode.ui.terminal.render.rows import INDENT, Layout, clip, spaced, wrap
 from triode.ui.terminal.status import (
+    attempts_rows,
     footer_rows,
     pending_rows,
     turn_keys,
@@ -158,6 +159,10 @@ class TerminalView:
                 working_rows, chat.turn, turn_keys(chat), width, self.options.animations
             )
             activity += or_plain(working, "Working · esc to stop", width)
+        if chat.attempts and not (chat.attempts.best_of.ended or self.dialogs.top):
+            self._ticking = True
+            attempts = partial(attempts_rows, chat.attempts, width, self.options.animations)
+            activity += or_plain(attempts, "Working · esc to stop all", width)
         above = chat.transcript.live_rows(layout) + spaced([activity + pending_rows(chat, width)])
         return [*above, [], *self._input_rows(width, height)][-height:]
 
@@ -179,6 +184,8 @@ class TerminalView:
         return dialog.rows(width, height - len(below), focused) + below + footer
 
     def _placeholder(self) -> str:
+        if self._chat.attempts:
+            return "Enter queues, for the attempt that you choose"
         return "Enter steers, Tab queues" if self._chat.turn else "Ask, or / for commands"
 
     def _hint(self) -> Span:

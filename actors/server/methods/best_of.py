@@ -191,9 +191,8 @@ async def start(connection: Connection, request: best_of.BestOfStart) -> ResultW
         raise TriodeError(f"That makes {count} attempts; there can be 1 to {MAX_ATTEMPTS}.")
     if request.goal:
         check_terms(None, request.goal.check, request.goal.token_budget)
-    parent = connection.threads.loaded.get(request.thread_id or "")
-    if parent and not parent.is_stored:
-        request = replace(request, thread_id=None)  # It has no conversation to copy.
+    if parent := connection.threads.loaded.get(request.thread_id or ""):
+        request = replace(request, thread_id=parent.id if parent.is_stored else None)
     elif request.thread_id:
         connection.store.find(request.thread_id)
     server, contest = connection.server, _Contest(connection, request)
@@ -248,6 +247,9 @@ async def close(connection: Connection, request: best_of.BestOfClose) -> best_of
     for attempt in (await _find_ended(connection, request.id, request.cwd)).attempts:
         attempts.forget(attempt)
         kept.append(attempt.name)
+        loaded = connection.threads.loaded.get(attempt.thread_id or "")
+        if request.discard and loaded and loaded.describe().cwd == attempt.worktree.cwd:
+            loaded.unsubscribe(connection)  # This client may have opened it to watch.
         if request.discard or not attempt.files:
             with suppress(TriodeError):
                 removal = WorktreeRemove(attempt.name, request.cwd, request.discard)

@@ -17,6 +17,7 @@ from triode.pipeline.protocol.best_of import (
     BestOfUpdated,
 )
 from triode.pipeline.protocol.items import TextInput
+from triode.pipeline.protocol.requests import UndoOptions
 from triode.pipeline.protocol.threads import GoalTerms
 from triode.pipeline.protocol.worktrees import WorktreeList
 
@@ -51,7 +52,7 @@ async def test_forks_of_a_thread_are_ranked_merged_and_discarded(harness, model)
         await thread.call(BestOfStart(input=TASK, models=models, goal=goal, thread_id=thread.id))
         ended = (await thread.next(BestOfUpdated, lambda event: event.best_of.ended)).best_of
         assert [(a.answer, a.added) for a in ended.attempts] == [("short", 1), ("long", 42)]
-        assert "The answer is 42" in str(model.requests[-1].body)
+        assert "The answer is 42" in model.requests[-1].text
 
     async with drive(harness) as thread:
         assert (await thread.call(BestOfList())).data == (ended,)
@@ -62,11 +63,16 @@ async def test_forks_of_a_thread_are_ranked_merged_and_discarded(harness, model)
         answer.write_text("0\n")
         assert (await thread.call(BestOfMerge(ended.id, chosen.name))).paths == ("answer",)
         assert answer.read_text().startswith("1\n2\n")
+        await thread.call(requests.ThreadResume(thread_id=ended.attempts[0].thread_id))
         assert not (await thread.call(BestOfClose(ended.id, discard=True))).kept
         assert not (await thread.call(WorktreeList())).data
         await thread.call(requests.ThreadResume(thread_id=chosen.thread_id))
         await thread.call(requests.ThreadUndo(chosen.thread_id))
         assert answer.read_text() == "0\n"
+        with pytest.raises(TriodeError, match="nothing to undo"):  # Its worktree is gone.
+            await thread.call(
+                requests.ThreadUndo(chosen.thread_id, options=UndoOptions(force=True))
+            )
 
 
 async def test_an_interrupt_keeps_the_work_and_removes_copies_that_have_none(harness):

@@ -44,21 +44,23 @@ def test_ctrl_b_a_steer_and_escape_get_through_to_the_model(terminal_user, model
 
 
 def test_a_side_question_leaves_no_trace_and_the_queue_outlasts_a_kill(terminal_user, model):
-    model.script(run(SERVER, yield_time_ms=300_000), "It is a server.", "Documented.")
+    model.script(run(SERVER, yield_time_ms=300_000), "It is a server.", "Documented.", "Anew.")
     terminal = terminal_user.open("Begin")
     terminal.see("│ up-2")
     terminal.enter("/side what is that?")
     terminal.see("On the side  what is that?", "It is a server.", "ctrl+b to background")
     assert "still running" in model.requests[1].outputs[0] and not model.rejections
-    terminal.press("then docs", TAB)
-    terminal.until(lambda: terminal_user.harness.records("queued"))
+    for count, text in enumerate(["then docs", "/new ", "and more"], 1):
+        terminal.press(text, TAB)
+        terminal.until(lambda count=count: len(terminal_user.harness.records("queued")) == count)
     terminal.process.kill()
     terminal.exit_code()
     terminal = terminal_user.open("resume", "--last")
-    terminal.see("queued, enter sends it: then docs")
+    terminal.see("queued, enter sends it: then docs", "sends it: /new")
     terminal.press(ENTER)
-    terminal.see("› then docs", "Documented.", "─ Done")
-    assert "what is that" not in model.requests[-1].text and "↳" not in terminal.text
+    terminal.see("› then docs", "Documented.", "New thread", "› and more", "Anew.")
+    assert "what is that" not in model.requests[-2].text and "↳" not in terminal.text
+    assert "then docs" not in model.requests[-1].text and len(model.requests) == 4
 
 
 def test_a_sub_agent_can_be_watched_steered_and_stopped(terminal_user, model):

@@ -15,8 +15,7 @@ from triode.ui.chat.outbox import UserOutbox
 from triode.ui.chat.state import AnyChat
 
 _USAGE = "Write it as /goal OBJECTIVE [--until 'CHECK'] [--budget TOKENS]."
-_OPTION = r"""--(until|budget)[= ] *("[^"]*"|'[^']*'|[^\s"']+)"""
-_FIRST, _LAST = re.compile(rf"\A{_OPTION}(?:\s+|\Z)"), re.compile(rf"\s{_OPTION}\Z")
+_VALUE = r"""[= ] *("[^"]*"|'[^']*'|[^\s"']+)"""
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6}
 
 
@@ -60,17 +59,29 @@ class GoalCommands:
             self.view.show(goal_note(goal))
 
 
-def parse_goal(text: str) -> tuple[str, GoalTerms]:
-    """The options stand before or after the objective, which may have any quotes of its own."""
-    options: dict[str, str] = {}
-    while found := _FIRST.search(text) or _LAST.search(text):
-        options[found[1]] = found[2][1:-1] if found[2][0] in "\"'" else found[2]
+def split_options(text: str, names: str, usage: str) -> tuple[str, list[tuple[str, str]]]:
+    """The options stand before or after the task, which may have any quotes of its own.
+
+    `names` is a regular expression. Returns the task, and each option's name and value in order.
+    """
+    first, last = rf"\A({names}){_VALUE}(?:\s+|\Z)", rf"\s({names}){_VALUE}\Z"
+    before: list[tuple[str, str]] = []
+    after: list[tuple[str, str]] = []
+    while found := re.search(first, text) or re.search(last, text):
+        option = found[1], found[2][1:-1] if found[2][0] in "\"'" else found[2]
+        (after if found.start() else before).append(option)
         text = (text[: found.start()] + text[found.end() :]).strip()
     if text.startswith("-") or re.search(r"\s--(until|budget)\b", text):
-        raise TriodeError(f"{_USAGE} A check of several words needs quotes.")
-    if not (text or options.get("until")):
+        raise TriodeError(f"{usage} A check of several words needs quotes.")
+    return text, [*before, *reversed(after)]
+
+
+def parse_goal(text: str) -> tuple[str, GoalTerms]:
+    text, given = split_options(text, "--until|--budget", _USAGE)
+    options = dict(given)
+    if not (text or options.get("--until")):
         raise TriodeError(_USAGE)
-    return goal_terms(text, options.get("until"), options.get("budget"))
+    return goal_terms(text, options.get("--until"), options.get("--budget"))
 
 
 def goal_terms(

@@ -4,6 +4,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from triode.actors.server.client import Client
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import worktrees
@@ -49,11 +51,14 @@ class WorktreeCommands:
             case ["new", *names] if len(names) <= 1:
                 await self.create(*names)
             case [action, *names] if action in actions and len(names) <= 1:
-                if not (chosen := known.get(names[0]) if names else current):
-                    raise TriodeError(f"Name a worktree to {action}. /worktree lists them.")
-                await actions[action](chosen)
+                if chosen := _named(names[0], known) if names else current:
+                    await actions[action](chosen)
+                elif action == "leave" or not listed:
+                    raise TriodeError("This thread is in no worktree. /worktree new makes one.")
+                elif chosen := await self._which(action, listed):
+                    await actions[action](chosen)
             case [name]:
-                await (self._enter(known[name]) if name in known else self.create(name))
+                await self._enter(_named(name, known, "new", *actions))
             case _:
                 raise TriodeError(f"/worktree takes a name, or new, {', '.join(actions)}.")
 
@@ -71,6 +76,10 @@ class WorktreeCommands:
         choices = [Choice("A new worktree", _NEW)]
         choices += (Choice(each.name, each.name, each.branch) for each in reversed(listed))
         return await self.view.dialogs.choose("Worktrees", choices) if listed else _NEW
+
+    async def _which(self, action: str, listed: tuple[Worktree, ...]) -> Worktree | None:
+        choices = [Choice(each.name, each, each.branch) for each in reversed(listed)]
+        return await self.view.dialogs.choose(f"{action.title()} which worktree?", choices)
 
     async def _offer(self, worktree: Worktree) -> None:
         move = Choice("Work in it", self._enter)
@@ -105,30 +114,25 @@ class WorktreeCommands:
         changes = await self._read(worktree)
         if not (changes.files or changes.conflicts):
             raise TriodeError(f"{worktree.name} has nothing to merge.")
-        if changes.conflicts:
-            self.view.show(_listing("Some changes conflict with yours", conflict_lines(changes)))
-            if not await self._confirm("Merge anyway?", "Merge, and mark the conflicts"):
-                return
+        if not await agrees_to_merge(self.view, changes):
+            return
         await self._move(worktree.source_cwd)
         request = worktrees.WorktreeMerge(
             self.chat.thread_id, worktree.name, bool(changes.conflicts)
         )
         merged = await self.client.call(request)
+        # The turn's summary lists the files, so only those that need the user are named again.
         title = f"Merged {worktree.name}, and back in your files. /undo takes it back."
-        self.view.show(_listing(title, merged_lines(merged)))
+        self.view.show(listing(title, merged_lines(replace(merged, paths=merged.marked))))
 
     async def _remove(self, worktree: Worktree) -> None:
         changes = await self._read(worktree)
         question = f"Remove {worktree.name}? Not merged: {size_text(changes)}"
-        if changes.files and not await self._confirm(question, "Discard the work"):
+        if changes.files and not await _confirm(self.view, question, "Discard the work"):
             return
         await self._leave(worktree)
         request = worktrees.WorktreeRemove(worktree.name, self.chat.cwd, bool(changes.files))
         self.view.show(notice(removed_text(worktree.name, await self.client.call(request))))
-
-    async def _confirm(self, question: str, yes: str) -> bool | None:
-        choices = [Choice("Change nothing", False), Choice(yes, True)]
-        return await self.view.dialogs.choose(question, choices)
 
     async def _read(self, worktree: Worktree) -> worktrees.WorktreeChanges:
         return await self.client.call(worktrees.WorktreeRead(worktree.name, self.chat.cwd))
@@ -142,6 +146,29 @@ class WorktreeCommands:
         return Path(self.chat.cwd).is_relative_to(worktree.root)
 
 
-def _listing(title: str, lines: list[str]) -> Note:
+def _named(name: str, known: dict[str, Worktree], *actions: str) -> Worktree:
+    if name in known:
+        return known[name]
+    from difflib import get_close_matches
+
+    close = get_close_matches(name, [*known, *actions])
+    advice = f"Did you mean {close[0]}?" if close else f"/worktree new {name} makes it."
+    raise TriodeError(f"There is no worktree named {name}. {advice}")
+
+
+async def agrees_to_merge(view: View, changes: worktrees.WorktreeChanges) -> bool:
+    """It asks only if something conflicts."""
+    if not changes.conflicts:
+        return True
+    view.show(listing("Some changes conflict with yours", conflict_lines(changes)))
+    return await _confirm(view, "Merge anyway?", "Merge, and mark the conflicts")
+
+
+async def _confirm(view: View, question: str, yes: str) -> bool:
+    choices = [Choice("Change nothing", False), Choice(yes, True)]
+    return bool(await view.dialogs.choose(question, choices))
+
+
+def listing(title: str, lines: list[str]) -> Note:
     styled = ((WARN if line.startswith(("conflict", "left")) else FAINT, line) for line in lines)
     return Note([(PLAIN, title)], records=[[[span]] for span in styled])

@@ -51,7 +51,7 @@ def fork(arguments: tuple[str, ...]) -> None:
 def run_interactive(opening: Opening, prompt: str | None) -> None:
     if len(flags().get("models", ())) > 1:
         raise click.UsageError(
-            "The terminal takes one -m. To compare models on a task, give several to `triode exec`."
+            "The terminal takes one -m. To compare models, give several to /best-of or to `exec`."
         )
     if not has_terminal():
         raise TriodeError("triode needs a terminal. In a script or a pipe, use `triode exec`.")
@@ -104,6 +104,8 @@ def _print_exit_summary(app: "App") -> None:
     if chat.usage:
         click.echo(f"Tokens: {totals(chat.usage)}")
     resume = shlex.join(["triode", *_flags_to_repeat(), "resume", chat.thread_id])
+    if chat.attempts:
+        click.echo("The attempts' work is kept. To return to them, run triode and type /best-of.")
     if app.left_running:
         where = "on the server" if app.caller.is_remote else "in the daemon"
         what = "The turn is" if app.chat.busy else "Background jobs are"

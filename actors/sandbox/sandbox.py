@@ -49,6 +49,7 @@ from triode.actors.sandbox.process import OutputPipe, Process
 from triode.actors.sandbox.route import Ask, OnConnection, completed
 from triode.actors.sandbox.supervisor import Invocation
 from triode.actors.sandbox.tool_settings import ToolSettings, with_credentials_hidden
+from triode.actors.supervisor.linux import memory_file
 from triode.actors.supervisor.messages import JournalSpec, Network
 from triode.actors.system.faults import start_contained
 from triode.actors.system.files import located, resolved
@@ -525,7 +526,7 @@ def _placed(
 
 def _unnamed_file(content: bytes) -> int:
     if sys.platform == "linux":
-        fd = os.memfd_create("script")
+        fd = memory_file(b"script")
     else:
         fd, name = tempfile.mkstemp()
         os.unlink(name)

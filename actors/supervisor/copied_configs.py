@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 
+from triode.actors.supervisor.linux import memory_file
 from triode.actors.supervisor.paths import Place
 from triode.actors.supervisor.policy import MAX_CONFIG_BYTES
 
@@ -21,7 +22,7 @@ class _Copy:
         self.check = check
         self.real, self.name, self.path = real, place.name, place.path
         self.folder = os.dup(place.folder)
-        self.draft = os.memfd_create("config")
+        self.draft = memory_file(b"config")
         os.fchmod(self.draft, os.fstat(real).st_mode & 0o777)
         self.seen = (0, 0, 0)
         self.refused = b""

@@ -14,6 +14,7 @@ _NUMBERS = {
     "landlock_add_rule": (445, 445),
     "landlock_create_ruleset": (444, 444),
     "landlock_restrict_self": (446, 446),
+    "memfd_create": (319, 279),
     "openat2": (437, 437),
     "pidfd_getfd": (438, 438),
     "pidfd_open": (434, 434),
@@ -23,6 +24,7 @@ _NUMBERS = {
 }
 _MACHINE = int(os.uname().machine == "aarch64")
 _STATX_BTIME = 0x800
+_MFD_CLOEXEC = 1
 _OPENAT2_CALL = ctypes.c_long(_NUMBERS["openat2"][_MACHINE])
 _RESOLVE_NO_SYMLINKS = 4
 _FOLDER = getattr(os, "O_PATH", 0) | os.O_DIRECTORY | os.O_CLOEXEC
@@ -52,6 +54,11 @@ def open_folder_without_links(start: int, path: bytes) -> int:
     """An O_PATH descriptor. It is -1 if that fails for any reason, such as a link on the way."""
     fd: int = libc.syscall(_OPENAT2_CALL, start, path, *_WITHOUT_LINKS)
     return fd
+
+
+def memory_file(name: bytes) -> int:
+    """Pythons that are built for an old C library, as conda's is, lack `os.memfd_create`."""
+    return call("memfd_create", name, _MFD_CLOEXEC)
 
 
 def birth_time(path: bytes) -> bytes:

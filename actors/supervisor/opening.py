@@ -15,6 +15,7 @@ from triode.actors.supervisor.checkouts import (
 from triode.actors.supervisor.copied_configs import CopiedConfigs
 from triode.actors.supervisor.linux import (
     AT_FDCWD,
+    memory_file,
 )
 from triode.actors.supervisor.messages import Confinement
 from triode.actors.supervisor.paths import Place, Resolver, identity
@@ -149,7 +150,7 @@ class Opening:
         if self._checkouts.is_commondir(place.path):  # git reads it back at once.
             with open(open_real(), "wb") as file:
                 file.write(COMMONDIR)
-            return os.memfd_create("commondir")
+            return memory_file(b"commondir")
         return None
 
     def _only_to_read(self, place: Place) -> Place:

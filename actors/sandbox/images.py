@@ -17,7 +17,7 @@ import re
 import stat
 import subprocess
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -30,7 +30,7 @@ from triode.actors.sandbox.caches import bytes_in, lock_folder, prune
 from triode.actors.system.files import private_folder, read_text, replace_file
 from triode.actors.system.programs import find_programs, outside_environment
 from triode.actors.system.spawn import run_tied
-from triode.actors.system.trees import files_under, scratch_folder
+from triode.actors.system.trees import matching, remove_tree, scratch_folder, walk
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.hosts import is_loopback, plain_host
@@ -42,6 +42,7 @@ _USUAL_VARIABLES = {
     "HOME": "/root",
 }
 _TRANSPORT = re.compile(r"(docker|oci|(oci|docker)-archive|docker-daemon|containers-storage):\D")
+_COPY = re.compile(r"(?i)\s*(?:COPY|ADD)\s+((?:--\S+\s+)*)(.*)")
 _BASES = re.compile(r"^\s*FROM\s+(?:--\S+\s+)*(?!scratch\b)(\S+)", re.IGNORECASE | re.MULTILINE)
 
 
@@ -138,11 +139,11 @@ class _Store:
         self, digest: str, make: Callable[[str], Awaitable[None]], held: ExitStack
     ) -> Image:
         """`make` writes the image to the OCI layout that it is given."""
-        folder = private_folder(self._folder / digest.partition(":")[2][:32])
+        folder = self._folder / digest.partition(":")[2][:32]
         held.callback(os.close, await _locked(folder, fcntl.LOCK_SH))
         os.utime(folder)
         if not (folder / "root").exists():
-            making = await _locked(private_folder(folder / "making"), fcntl.LOCK_EX)
+            making = await _locked(folder / "making", fcntl.LOCK_EX)
             try:
                 if not (folder / "root").exists():  # Another process may have made it meanwhile.
                     await self._unpack(make, folder)
@@ -180,6 +181,8 @@ class _Store:
 
     async def _unpack(self, make: Callable[[str], Awaitable[None]], folder: Path) -> None:
         self._program(["umoci"])  # Its absence is reported before a long download.
+        for abandoned in (folder / "making").iterdir():
+            await trio.to_thread.run_sync(remove_tree, abandoned)
         with scratch_folder("draft-", folder / "making") as draft:
             await make(layout := f"{draft}/layout:image")
             config = await self._run(["skopeo"], "inspect", "--config", f"oci:{layout}")
@@ -238,23 +241,43 @@ def dockerfile_at(path: Path) -> Path | None:
 
 
 def context_digest(dockerfile: Path) -> str:
-    """Of all that a build can read."""
-    digest = hashlib.sha256(os.fsencode(dockerfile.name))
-    for path in sorted(files_under(dockerfile.parent)):
-        if ".git" in (name := path.relative_to(dockerfile.parent)).parts[:-1]:
-            continue
+    """Of the Dockerfile and the files that it copies. Others, such as results, may be beside it."""
+    digest, context = hashlib.sha256(text := dockerfile.read_bytes()), dockerfile.parent
+    sources = _copied_by(text.decode(errors="replace"))
+    for path in sorted({file for source in sources for file in _files_at(context, source)}):
+        name = os.path.relpath(path, context)
         mode, content = path.lstat().st_mode, b""
         if stat.S_ISLNK(mode):
             content = os.fsencode(os.readlink(path))
         elif stat.S_ISREG(mode):
             with path.open("rb") as file:
                 content = hashlib.file_digest(file, "sha256").digest()
-        digest.update(repr((bytes(name), mode & stat.S_IXUSR, content)).encode())
+        digest.update(repr((name, mode & stat.S_IXUSR, content)).encode())
     return f"sha256:{digest.hexdigest()}"
+
+
+def _copied_by(dockerfile: str) -> Iterator[str]:
+    """Patterns in the context. Where only a build could tell, all of it counts."""
+    for line in re.sub(r"\\\s*\n", " ", dockerfile).splitlines():
+        if re.match(r"(?i)\s*RUN\s.*--mount=", line):
+            yield "."
+        elif (copy := _COPY.match(line)) and "--from=" not in copy[1].lower():
+            words = copy[2].split()[:-1]
+            yield from ["."] if re.search(r"""[$"']""", "".join(words)) else words
+
+
+def _files_at(context: Path, pattern: str) -> Iterator[Path]:
+    for match in matching(Path(os.path.normpath(f"{context}/{pattern}"))):
+        if not match.is_dir():
+            yield match
+        for parent, folders, files in walk(match):
+            is_output = "batch.json" in files  # A batch's results change with every run.
+            folders[:] = () if is_output else (name for name in folders if name != ".git")
+            yield from () if is_output else (Path(parent, name) for name in files)
 
 
 async def _locked(folder: Path, kind: int) -> int:
     while True:
-        with suppress(BlockingIOError):
-            return lock_folder(folder, kind)
+        with suppress(BlockingIOError, FileNotFoundError):  # It is being made, or removed.
+            return lock_folder(private_folder(folder), kind)
         await trio.sleep(0.05)

@@ -25,11 +25,12 @@ from triode.actors.supervisor.rebases import can_name_program
 from triode.actors.system.files import located, resolved
 from triode.actors.system.project_root import original_of, worktree_folder
 from triode.actors.system.trees import matching
+from triode.pipeline.config.schema import SandboxConfig
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.hosts import Hosts, is_socket_path
 from triode.pipeline.paths import SHOWN_IN_HOMES, credential_paths, folders_up_to, is_within
-from triode.pipeline.policy.permissions import Permissions
+from triode.pipeline.policy.permissions import Alias, Permissions
 from triode.pipeline.sandbox.mounts import named_paths
 
 _SYSTEM_FOLDERS = {"bin", "sbin", "lib", "lib32", "lib64", "usr", "etc", "opt", "nix", "run"}
@@ -97,6 +98,23 @@ def permissions_for(
         sockets=tuple(located(s, workspace, user_home) for s in filter(is_socket_path, allowed)),
     )
     return with_private_home(_without_sealed(permissions), settings)
+
+
+def with_image(
+    found: Permissions, settings: Settings, wanted: SandboxConfig, top: Path
+) -> Permissions:
+    """Applies `sandbox.image`, and `sandbox.workdir` as the alias of `top`."""
+    if wanted.workdir and (wanted.image or found.confined):
+        real, shown = resolved(top), Path(wanted.workdir)
+        if real != shown and found.workspace.is_relative_to(real):
+            if real.is_relative_to(shown) or shown.is_relative_to(real):
+                raise TriodeError(f"sandbox.workdir cannot hold {real}, nor be inside it.")
+            found = replace(found, alias=Alias(real, shown))
+    if not wanted.image:
+        return found
+    project = filter(found.can_read, [resolved(settings.project_root or found.workspace)])
+    found = replace(found, in_image=True, shown=(*found.shown, *project))
+    return found if found.confined else found.unconfined()
 
 
 def write_rules(permissions: Permissions, more_scratch: Iterable[Path] = ()) -> Confinement:

@@ -23,49 +23,43 @@ permissions and processes. Sub-agents in an image do so, and so do the phases of
 """
 
 import os
-import shutil
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Hashable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
-from functools import cached_property, partial
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import trio
 from msgspec import Struct
-from msgspec.structs import replace
 
 from triode.actors.sandbox.backends import NoSandbox, Sandboxes
 from triode.actors.sandbox.caches import Caches
 from triode.actors.sandbox.folder import SessionFolder, in_private_tmp
 from triode.actors.sandbox.git import lfs_variables, with_committing
-from triode.actors.sandbox.home import with_toolchains
 from triode.actors.sandbox.network import Link, SessionNetwork
-from triode.actors.sandbox.permissions import permissions_for
+from triode.actors.sandbox.permissions import permissions_for, with_image
 from triode.actors.sandbox.pool import SupervisorPool
 from triode.actors.sandbox.process import OutputPipe, Process
 from triode.actors.sandbox.route import Ask, OnConnection, completed
+from triode.actors.sandbox.shell_setup import ShellSetup
 from triode.actors.sandbox.supervisor import Invocation
 from triode.actors.sandbox.tool_settings import ToolSettings, with_credentials_hidden
 from triode.actors.supervisor.linux import memory_file
 from triode.actors.supervisor.messages import JournalSpec, Network
 from triode.actors.system.faults import start_contained
-from triode.actors.system.files import located, resolved
+from triode.actors.system.files import located
 from triode.actors.system.programs import default_shell
-from triode.actors.system.project_root import worktree_variables
-from triode.pipeline.config.schema import SandboxConfig
 from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.policy.permissions import Alias, Permissions
+from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.protocol.questions import Grant
 from triode.pipeline.sandbox.environment import (
-    command_environment,
     encoded_script,
     shell_arguments,
     with_exports,
-    withheld_variables,
 )
 
 if TYPE_CHECKING:
@@ -73,7 +67,6 @@ if TYPE_CHECKING:
 
 # The next turn often comes this soon, and starting the supervisor host again costs 30 ms.
 _HOST_IDLE_SECONDS = 5
-_MAX_VARIANTS = 8  # Of a session's permissions: its commands' own, and those of hooks and grants.
 
 
 class Command(Struct, frozen=True):
@@ -97,79 +90,13 @@ class Command(Struct, frozen=True):
     keeps_services: bool = False  # What it leaves running goes on until the sandbox closes.
 
 
-class _ShellSetup:
-    """The shell and the variables of a session's commands, cached until the settings change."""
-
-    def __init__(
-        self, sandboxes: Sandboxes, settings: Settings, folder: SessionFolder, thread_id: str
-    ) -> None:
-        self.settings = settings
-        self.caller_env = settings.caller.env  # The login profile adds to it.
-        self.withheld: set[str] = set()
-        self._sandboxes = sandboxes
-        self._bin = folder.bin
-        self._own = dict.fromkeys(("TMPDIR", "TMP", "TEMP"), str(folder.temp))
-        # Zsh puts its here-documents under TMPPREFIX.
-        self._thread = {"TRIODE_THREAD_ID": thread_id}
-        self._own |= {"TMPPREFIX": f"{folder.temp}/zsh"} | self._thread
-        self._cache: dict[tuple[bool, bool], dict[str, str]] = {}
-        self._confined: dict[Hashable, tuple[dict[str, str], Permissions]] = {}
-
-    async def for_toolchains(
-        self, env: dict[str, str], permissions: Permissions, caches: Caches, version: int
-    ) -> tuple[dict[str, str], Permissions]:
-        """Moves the caches, and shows the toolchains that only the login profile names.
-
-        `env` is a result of `variables`, and `version` that of the session's folder.
-        """
-        if (key := (id(env), permissions, version)) not in self._confined:
-            moved = await trio.to_thread.run_sync(caches.variables, env, permissions)
-            has_login = self.caller_env != self.settings.caller.env
-            shown = with_toolchains(permissions, env) if has_login else permissions
-            self._confined = dict([*self._confined.items()][-_MAX_VARIANTS:])
-            self._confined[key] = env | moved, shown
-        return self._confined[key]
-
-    async def variables(self, *, login: bool, unattended: bool = True) -> dict[str, str]:
-        if (login, unattended) not in self._cache:
-            given, config = self.settings.caller.env, self.settings.config
-            if login and config.allow_login_shell:
-                given = self.caller_env = await self._sandboxes.login_environment(self.settings)
-            env = command_environment(given, config, unattended=unattended)
-            self.withheld |= {*withheld_variables(given, config)} - env.keys()
-            env = worktree_variables(env, self.settings.caller.cwd, self.settings.caller.home)
-            path = f"{self._bin}:{env.get('PATH', os.defpath)}"
-            self._cache[login, unattended] = env | self._own | {"PATH": path}
-        return self._cache[login, unattended]
-
-    def variables_in(self, image: "Image", *, unattended: bool) -> dict[str, str]:
-        """The machine's own variables name its files, so an image gets only those passed on."""
-        config, given = self.settings.config, self.settings.caller.env
-        names = given.keys() & config.shell_environment_policy.pass_through
-        env = command_environment(
-            {name: given[name] for name in names}, config, unattended=unattended
-        )
-        return env | image.env | config.shell_environment_policy.set | self._thread
-
-    def shell(self, name: str | None, cwd: Path, env: dict[str, str]) -> str:
-        if not name:
-            return self._default_shell
-        if not (found := shutil.which(str(cwd / name) if "/" in name else name, path=env["PATH"])):
-            raise TriodeError(f"There is no shell named {name}.")
-        return found
-
-    @cached_property
-    def _default_shell(self) -> str:
-        return default_shell(self.settings)
-
-
 class Sandbox:
     """Starts one session's commands, and owns their processes and the session's temp folder.
 
     Get one from `open_sandbox`, and call `configure` before the first command.
     """
 
-    _shell_setup: _ShellSetup
+    _shell_setup: ShellSetup
 
     def __init__(
         self,
@@ -245,9 +172,7 @@ class Sandbox:
     def configure(self, settings: Settings) -> None:
         """Later commands take their shell and variables from these settings."""
         if not (self._configured and settings == self._shell_setup.settings):
-            self._shell_setup = _ShellSetup(
-                self._sandboxes, settings, self._folder, self._thread_id
-            )
+            self._shell_setup = ShellSetup(self._sandboxes, settings, self._folder, self._thread_id)
         self._configured = True
 
     def permissions(self, settings: Settings) -> Permissions:
@@ -260,7 +185,7 @@ class Sandbox:
         found = permissions_for(settings, self._folder.temp, roots, self._thread_id)
         found = with_committing(with_credentials_hidden(found, settings.caller.env))
         owners = self._owners_settings(settings)
-        return _placed(
+        return with_image(
             found, settings, owners.config.sandbox, self._owner._top or owners.caller.cwd
         )
 
@@ -505,23 +430,6 @@ async def open_sandbox(
     finally:
         if sandbox:
             await sandbox._clean_up()
-
-
-def _placed(
-    found: Permissions, settings: Settings, wanted: SandboxConfig, top: Path
-) -> Permissions:
-    """Applies the owner's `sandbox.image`, and its `sandbox.workdir` as the alias of `top`."""
-    if wanted.workdir and (wanted.image or found.confined):
-        real, shown = resolved(top), Path(wanted.workdir)
-        if real != shown and found.workspace.is_relative_to(real):
-            if real.is_relative_to(shown) or shown.is_relative_to(real):
-                raise TriodeError(f"sandbox.workdir cannot hold {real}, nor be inside it.")
-            found = replace(found, alias=Alias(real, shown))
-    if not wanted.image:
-        return found
-    project = filter(found.can_read, [resolved(settings.project_root or found.workspace)])
-    found = replace(found, in_image=True, shown=(*found.shown, *project))
-    return found if found.confined else found.unconfined()
 
 
 def _unnamed_file(content: bytes) -> int:

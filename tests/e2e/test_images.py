@@ -5,7 +5,8 @@ import pytest
 from tests.support.images import make_root
 from tests.support.model import call
 from tests.support.model.calls import patch, run
-from tests.support.trees import contents
+from tests.support.trees import contents, write_tree
+from triode.actors.sandbox.images import context_digest
 
 
 @pytest.fixture
@@ -85,3 +86,21 @@ def test_an_image_that_cannot_be_used_is_refused_before_any_request(harness, mod
     assert "no such file or folder" in refusal("./absent")
     assert "it has no /bin/sh" in refusal(root / "etc")
     assert not model.requests
+
+
+@pytest.mark.parametrize(
+    "step, counted",
+    [
+        ("COPY --chmod=755 src \\\n *.txt /app/", {"src/a", "b.txt"}),
+        ("copy --from=other src /app", set()),
+        ("COPY . /app", {"src/a", "b.txt", "other"}),
+        ("COPY $NAME /app", {"src/a", "b.txt", "other"}),
+    ],
+)
+def test_a_dockerfile_is_built_again_only_for_what_it_copies(tmp_path, step, counted):
+    names = ["src/a", "b.txt", "other", "out/batch.json", ".git/index"]
+    write_tree(tmp_path, dict.fromkeys(names, "") | {"Dockerfile": f"FROM scratch\n{step}\n"})
+    for name in names:
+        before = context_digest(tmp_path / "Dockerfile")
+        (tmp_path / name).write_text("changed")
+        assert (context_digest(tmp_path / "Dockerfile") != before) == (name in counted), name

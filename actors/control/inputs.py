@@ -17,7 +17,7 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.goals import check_terms
 from triode.pipeline.protocol import requests
 from triode.pipeline.protocol.base import Empty
-from triode.pipeline.protocol.overrides import overrides_of, with_overrides
+from triode.pipeline.protocol.overrides import overrides_of, tier_overrides, with_overrides
 from triode.pipeline.transcript.reader import turn_of
 from triode.pipeline.transcript.records import InputRecord
 
@@ -46,7 +46,7 @@ class Inputs:
         if turn := await self._scheduler.running():
             thread_settings(caller, self._journal.state)  # Raises, so that no bad setting is kept.
         else:
-            tier = {"service_tier": t} if (t := request.service_tier_for_turn) else {}
+            tier = tier_overrides(t) if (t := request.service_tier_for_turn) else {}
             turn = await self._scheduler.new_turn(
                 with_overrides(caller, tier, None), request.output_schema
             )
@@ -75,6 +75,10 @@ class Inputs:
 
     def interrupt(self, request: requests.TurnInterrupt, reply: Reply[Any]) -> None:
         turn = self._scheduler.turn
+        if not request.turn_id:  # Codex's terminal means whichever turn is running, if any is.
+            if turn is None:
+                return reply.send(Empty())
+            request = replace(request, turn_id=turn.id)
         if turn is None or (turn.ended.is_set() and turn.id != request.turn_id):
             raise TriodeError("no active turn to interrupt")
         # The client may not have heard yet of a turn that followed by itself.

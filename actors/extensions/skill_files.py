@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 from triode.actors.config.project import check_in_project
 from triode.actors.config.spelling import as_saved, files_ending
 from triode.actors.extensions.skill_folders import SearchFolder, prompt_folders, skill_folders
+from triode.actors.sandbox.permissions import permissions_for
 from triode.actors.system.files import read_prose, read_text, resolved
 from triode.actors.system.trees import walk
 from triode.pipeline.config.layers import resolve
@@ -19,6 +21,9 @@ from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.skills import Skill, is_on, parse_skill, read_yaml
+
+if TYPE_CHECKING:
+    from triode.pipeline.plugins import Plugin
 
 MAX_SKILL_BYTES = 2**18
 MAX_DEPTH = 32  # Checking a folder costs more the deeper it lies.
@@ -43,6 +48,18 @@ def find_skills(settings: Settings, permissions: Permissions) -> Found:
 
 def find_prompts(settings: Settings, permissions: Permissions) -> Found:
     return _read_all(prompt_folders(settings), _prompt_files, settings, permissions)
+
+
+def skills_of_plugin(plugin: "Plugin", settings: Settings) -> list[Skill]:
+    """It need not be installed."""
+    places = [SearchFolder(path, "user", plugin.name) for path in plugin.skills]
+    found = _read_all(places, _skill_files, settings, permissions_outside_a_thread(settings))
+    return [_with_switches(skill, settings) for skill in found.skills]
+
+
+def permissions_outside_a_thread(settings: Settings) -> Permissions:
+    """A path that does not exist stands in for a session's temporary folder."""
+    return permissions_for(settings, settings.caller.home / "no/session/tmp", ())
 
 
 def _read_all(

@@ -35,6 +35,7 @@ def skill_folders(settings: Settings) -> list[SearchFolder]:
         ),
         SearchFolder(caller.home / "skills", "user"),
         SearchFolder(caller.user_home / ".agents" / "skills", "user"),
+        *(SearchFolder(Path(root), "user") for root in settings.config.skills.extra_roots),
         *(
             SearchFolder(path, "user", p.name)
             for p in enabled_plugins(settings)

@@ -1,15 +1,17 @@
 """Finds or fetches the folder that a path, a git URL or a marketplace's entry stands for."""
 
+import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from triode.actors.config.edit import write_values
 from triode.actors.config.plugins import first_json, inside, is_plugin
 from triode.actors.plugins.install import copy_tree
-from triode.actors.system.files import located, replace_file
+from triode.actors.system.files import located, locked, private_folder, replace_file
 from triode.actors.system.git import GitError, users_git
-from triode.actors.system.trees import scratch_folder
+from triode.actors.system.trees import remove_tree, scratch_folder
 from triode.pipeline.config.keys import Table
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
@@ -19,6 +21,7 @@ from triode.pipeline.plugins import (
     MARKETS,
     Location,
     Market,
+    MarketListing,
     is_git_url,
     location_of,
 )
@@ -31,19 +34,26 @@ def plugin_source(source: str, settings: Settings) -> Iterator[tuple[Path, str]]
     """Yields the plugin's folder, and the name to use if its manifest gives none."""
     name, at, market = source.partition("@")
     if at and not is_git_url(source) and not os.path.exists(_local(source, settings)):
-        with open_market(market, settings) as (folder, offered):
-            listing = offered.listing(name)
-            with (
-                _fetched(listing.location, folder, settings) as fetched,
-                _described(fetched, listing.manifest, settings) as root,
-            ):
-                yield root, name
+        with (
+            open_market(market, settings) as (folder, offered),
+            listed_plugin(offered.listing(name), folder, settings) as root,
+        ):
+            yield root, name
         return
     with _folder_of(source, settings) as root:
         if not is_plugin(root):
             raise TriodeError(_no_plugin(source, root))
         stem = Path(location_of(source).url or root).name
         yield root, stem.rpartition(":")[2].removesuffix(".git")
+
+
+@contextmanager
+def listed_plugin(listing: MarketListing, market: Path, settings: Settings) -> Iterator[Path]:
+    with (
+        _fetched(listing.location, market, settings) as fetched,
+        _described(fetched, listing.manifest, settings) as root,
+    ):
+        yield root
 
 
 @contextmanager
@@ -54,6 +64,50 @@ def open_market(source: str, settings: Settings) -> Iterator[tuple[Path, Market]
         if (market := first_json(folder, MARKETS, Market)) is None:
             raise TriodeError(f"{source} is not a marketplace: it has no {MARKETS[0]}.")
         yield folder, market
+
+
+def save_market(source: str, settings: Settings) -> str:
+    """Remembers the marketplace, and returns its name."""
+    source = absolute_source(source, settings)
+    with open_market(source, settings) as (folder, market):
+        if is_git_url(source):
+            _keep_copy(folder, source, settings)
+        write_values(settings.caller, {("marketplaces", market.name, "source"): source})
+    return market.name
+
+
+def forget_market(name: str, settings: Settings) -> None:
+    source = saved_source(name, settings)
+    write_values(settings.caller, {("marketplaces", name): None})
+    remove_tree(_copy_of(source, settings))
+
+
+def saved_source(name: str, settings: Settings) -> str:
+    if name not in settings.config.marketplaces:
+        raise TriodeError(f"There is no marketplace {name}.")
+    return settings.config.marketplaces[name].source
+
+
+def market_folder(source: str, settings: Settings) -> Path:
+    """Where to browse a marketplace. One at a git URL has a copy there, once it is fetched."""
+    return _copy_of(source, settings) if is_git_url(source) else _local(source, settings)
+
+
+def fetch_market(source: str, settings: Settings) -> None:
+    with open_market(source, settings) as (folder, _):
+        _keep_copy(folder, source, settings)
+
+
+def _copy_of(url: str, settings: Settings) -> Path:
+    return settings.caller.home / "marketplaces" / hashlib.sha256(url.encode()).hexdigest()[:16]
+
+
+def _keep_copy(folder: Path, url: str, settings: Settings) -> None:
+    target = _copy_of(url, settings)
+    with locked(target.parent), scratch_folder(".", private_folder(target.parent)) as scratch:
+        copy_tree(folder, scratch / "new", settings.caller)
+        remove_tree(target)
+        (scratch / "new").rename(target)
 
 
 def absolute_source(source: str, settings: Settings) -> str:

@@ -62,11 +62,11 @@ async def list_every_provider(providers: Providers, settings: Settings, usual: S
         late = f"{provider_id} did not list its models within {_OTHERS_SECONDS} s."
         found.setdefault(provider_id, Listing(problems=(late,)))
 
-    asked = {each: _settings_for(each, settings) for each in _set_up(settings)}
+    asked = {each: _settings_for(each, settings) for each in set_up_providers(settings)}
     usual = await with_name_split(providers, usual)
-    if usual_id := _in_use(usual) or usual.config.local_provider:
+    if usual_id := provider_in_use(usual) or usual.config.local_provider:
         asked[usual_id] = usual  # Its configured model may be in no list.
-    others = [each for each in asked if each != _in_use(settings)]
+    others = [each for each in asked if each != provider_in_use(settings)]
     async with trio.open_nursery() as nursery:
         nursery.start_soon(ask, None, settings)
         for provider_id in others:
@@ -81,7 +81,7 @@ async def list_every_provider(providers: Providers, settings: Settings, usual: S
 
 def is_any_usable(settings: Settings) -> bool:
     """False on a first start, when the user has yet to sign in or to choose a model."""
-    return settings.config.oss or _in_use(settings) is not None
+    return settings.config.oss or provider_in_use(settings) is not None
 
 
 def name_to_split(overrides: Mapping[str, Any]) -> str | None:
@@ -101,7 +101,7 @@ async def split_name(
     the user asked for a switch and will see its result before anything is sent.
     """
     prefix, _, model = name.partition("/")
-    config, in_use = settings.config, _in_use(settings)
+    config, in_use = settings.config, provider_in_use(settings)
     is_built_in = prefix in BUILT_IN or prefix in LOCAL_PROVIDERS
     if not model or not (is_built_in or prefix in config.model_providers):
         return {}
@@ -111,7 +111,7 @@ async def split_name(
         if prefix == in_use:
             is_whole = name in served
         else:
-            is_clear = served and not is_local and prefix in _set_up(settings)
+            is_clear = served and not is_local and prefix in set_up_providers(settings)
             is_whole = any(each.startswith(f"{prefix}/") for each in served)
             is_whole |= is_built_in and not (is_switch or is_clear)
         if is_whole:
@@ -129,7 +129,7 @@ async def with_name_split(providers: Providers, settings: Settings) -> Settings:
     return load_settings(with_overrides(settings.caller, chosen, None))
 
 
-def _in_use(settings: Settings) -> str | None:
+def provider_in_use(settings: Settings) -> str | None:
     """None if nothing is set up, or if `oss` leaves open which local server it will be."""
     if not settings.config.oss:
         with suppress(TriodeError):
@@ -137,7 +137,7 @@ def _in_use(settings: Settings) -> str | None:
     return None
 
 
-def _set_up(settings: Settings) -> list[str]:
+def set_up_providers(settings: Settings) -> list[str]:
     """The providers that have a key or, if they need none, a table in the user's settings."""
     tables, found = settings.config.model_providers, []
     for provider_id in dict.fromkeys([*tables, *BUILT_IN]):

@@ -18,8 +18,8 @@ when that fills depends on whether the client is the server's only one (`sole`).
 - One of several clients must not slow the others, so no thread waits for it. `Peer` stops reading
   its requests while it is far behind, and drops it if it stays there.
 
-Closing. The client's programs are stopped, and its sign-in and subscriptions end. Its turns go on,
-unless it said in `Initialize` that it stays to the end.
+Closing. The client's programs are stopped, and its sign-ins, watches and subscriptions end. Its
+turns go on, unless it said in `Initialize` that it stays to the end.
 """
 
 from collections.abc import Awaitable, Callable, Iterator
@@ -47,6 +47,7 @@ from triode.pipeline.protocol.requests import JobsClean, JobsList, SessionReques
 
 if TYPE_CHECKING:
     from triode.actors.sandbox.program import Program
+    from triode.pipeline.file_search import FileFinder
     from triode.pipeline.protocol.account import ChatGptAccount
 
 
@@ -95,6 +96,10 @@ class Connection:
         self.muted: frozenset[str] = frozenset()
         self.programs: dict[str, Program] = {}
         self.login: BrowserLogin | None = None
+        self.watches: dict[str, trio.CancelScope] = {}
+        self.mcp_logins: dict[str, trio.CancelScope] = {}  # By server.
+        self.finders: dict[str, tuple[float, FileFinder]] = {}  # By folder, with when it was read.
+        self.searching = trio.StrictFIFOLock()
         self.is_closed = False
         self._sole = sole
         self._handler_for = handler_for
@@ -106,6 +111,10 @@ class Connection:
     def settings(self, cwd: str | None = None) -> Settings:
         """Loads the settings afresh, for this client's folder or for `cwd`."""
         return load_settings(with_overrides(self.caller, {}, cwd))
+
+    def thread_settings(self, thread_id: str | None) -> Settings:
+        """The settings for a loaded thread's folder, or with no thread for this client's."""
+        return self.settings(self.threads.get(thread_id).describe().cwd if thread_id else None)
 
     @contextmanager
     def registered(self) -> Iterator[None]:
@@ -169,6 +178,8 @@ class Connection:
             program.stop()
         if self.login:
             self.login.waiting.cancel()
+        for scope in (*self.watches.values(), *self.mcp_logins.values()):
+            scope.cancel()
         watched = [loaded for loaded in self.threads.loaded.values() if self in loaded.subscribers]
         for loaded in watched:
             loaded.unsubscribe(self)

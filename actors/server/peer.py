@@ -3,7 +3,7 @@
 import logging
 import math
 from functools import partial
-from typing import Any
+from typing import Any, get_origin
 
 import outcome
 import trio
@@ -179,7 +179,8 @@ class Peer(Connection):
 
 
 def _is_listed_whole(kind: type[Request[Any]]) -> bool:
-    result_fields = getattr(kind.result_type(), "__struct_fields__", ())
+    result = kind.result_type()
+    result_fields = (get_origin(result) or result).__struct_fields__
     return "next_cursor" in result_fields and "cursor" not in kind.__struct_fields__
 
 

@@ -42,17 +42,23 @@ CREATE INDEX IF NOT EXISTS messages_by_path ON messages (path);
 _PATHS_OF = "SELECT path FROM threads WHERE instr(path, ?)"
 _SAVE = "REPLACE INTO threads VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 # A substring search needs no word boundaries, so it serves Chinese as well as English.
+# A path ends in the thread's id, which has 36 characters, and ".jsonl".
 _QUERY = """
 SELECT thread FROM threads
 WHERE archived = :archived AND thread IS NOT NULL
   AND (:cwds = '[]' OR cwd IN (SELECT value FROM json_each(:cwds)))
   AND (:providers = '[]' OR provider IN (SELECT value FROM json_each(:providers)))
   AND iif(:sources = '[]', source != 'exec', source IN (SELECT value FROM json_each(:sources)))
+  AND (:included = 'null' OR substr(path, -42, 36) IN (SELECT value FROM json_each(:included)))
+  AND substr(path, -42, 36) NOT IN (SELECT value FROM json_each(:excluded))
   AND NOT EXISTS (
     SELECT 1 FROM json_each(:words) AS word
     WHERE NOT instr(name, word.value) AND NOT EXISTS (
       SELECT 1 FROM messages WHERE messages.path = threads.path AND instr(text, word.value)))
-ORDER BY iif(:by_creation, created_at, updated_at) DESC, path DESC
+ORDER BY :sign * CASE :sort_key
+    WHEN 'section_position' THEN instr(:included, substr(path, -42, 36))
+    WHEN 'created_at' THEN created_at ELSE updated_at END,
+  path DESC
 LIMIT :limit OFFSET :offset
 """
 
@@ -68,7 +74,11 @@ class Transcripts(Protocol):
 
 
 def list_threads(store: Transcripts, query: ThreadList, offset: int, limit: int) -> list[Thread]:
+    """`section_position` sorts in the order of `included_thread_ids`."""
+    usual = "asc" if query.sort_key == "section_position" else "desc"
     lists = {
+        "included": query.included_thread_ids,
+        "excluded": query.excluded_thread_ids,
         "cwds": query.folders,
         "providers": query.model_providers,
         "sources": query.source_kinds,
@@ -76,7 +86,8 @@ def list_threads(store: Transcripts, query: ThreadList, offset: int, limit: int)
     }
     values = {name: msgspec.json.encode(value).decode() for name, value in lists.items()} | {
         "archived": query.archived,
-        "by_creation": query.sort_key == "created_at",
+        "sort_key": query.sort_key,
+        "sign": 1 if (query.sort_direction or usual) == "asc" else -1,
         "limit": limit,
         "offset": offset,
     }

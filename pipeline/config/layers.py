@@ -49,6 +49,7 @@ GIVEN = "the given settings"
 THREAD = "the resumed thread"
 _PATHS = {
     ("model_instructions_file",),
+    ("skills", "extra_roots"),
     ("sandbox", "deny_read"),
     ("sandbox", "deny_write"),
     ("sandbox", "allow_read"),

@@ -20,6 +20,7 @@ class SkillSwitch(Struct, frozen=True, kw_only=True):
 
 class SkillSwitches(Struct, frozen=True, kw_only=True):
     config: tuple[SkillSwitch, ...] = ()
+    extra_roots: tuple[str, ...] = ()
 
 
 class PluginSwitch(Struct, frozen=True, kw_only=True):

@@ -101,7 +101,7 @@ def target_of(
         effort=effort,
         summary=None if summary == "none" or not facts.efforts else summary,
         verbosity=config.model_verbosity if facts.verbosity else None,
-        service_tier="priority" if config.service_tier == "fast" else config.service_tier,
+        service_tier="priority" if config.service_tier == "fast" else config.service_tier or None,
         cache_control={"type": "ephemeral"} if asks_for_cache else None,
         web_search=config.web_search if _hosts_search(endpoint, config) else "disabled",
         image_generation=config.image_generation and not endpoint.provider.issuer,

@@ -31,7 +31,7 @@ class Request(WireStruct, Generic[Result]):
 
     @classmethod
     def result_type(cls) -> Any:
-        return get_args(vars(cls)["__orig_bases__"][0])[0]
+        return get_args(cls.__orig_bases__[0])[0]  # type: ignore[attr-defined]
 
 
 class ProtocolError(TriodeError):

@@ -5,8 +5,8 @@ from typing import Any, Literal
 from msgspec import field
 
 from triode.pipeline.config.schema import Mode
-from triode.pipeline.protocol.base import Empty, Request, WireStruct
-from triode.pipeline.protocol.items import Input, Plan, ThreadItem
+from triode.pipeline.protocol.base import Empty, Notification, Request, WireStruct
+from triode.pipeline.protocol.items import Input, McpResult, Plan, ThreadItem
 from triode.pipeline.protocol.notifications import (
     ItemCompleted,
     ItemStarted,
@@ -51,6 +51,24 @@ class SkillsList(Request[SkillLists]):
 
     method = "skills/list"
     cwds: tuple[str, ...] = ()
+
+
+class SkillSwitched(WireStruct):
+    effective_enabled: bool
+
+
+class SkillSwitchWrite(Request[SkillSwitched]):
+    method = "skills/config/write"
+    enabled: bool
+    name: str | None = None
+    path: str | None = None
+
+
+class SkillRootsSet(Request[Empty]):
+    """For this client's turns, until it leaves."""
+
+    method = "skills/extraRoots/set"
+    extra_roots: tuple[str, ...]
 
 
 class PromptsList(Request[FolderSkills]):
@@ -125,6 +143,7 @@ class FolderHooks(WireStruct):
 
 class HooksList(Request[Page[FolderHooks]]):
     method = "hooks/list"
+    thread_id: str | None = None
     cwds: tuple[str, ...] = ()
 
 
@@ -185,6 +204,63 @@ class McpServerStatusList(Request[Page[McpServerStatus]]):
     method = "mcpServerStatus/list"
     thread_id: str | None = None
     server_name: str | None = None
+    detail: Literal["full", "toolsAndAuthOnly"] = "full"
+
+
+class McpReload(Request[Empty]):
+    """It only checks the settings, since every turn starts the servers that they name then."""
+
+    method = "config/mcpServer/reload"
+
+
+class McpResource(WireStruct):
+    contents: tuple[dict[str, Any], ...]
+
+
+class McpResourceRead(Request[McpResource]):
+    method = "mcpServer/resource/read"
+    server: str
+    uri: str
+    thread_id: str | None = None
+
+
+class McpToolResult(McpResult):
+    is_error: bool = False
+
+
+class McpToolCallRequest(Request[McpToolResult]):
+    """The user's own call. It needs no approval, and the model does not learn of it."""
+
+    method = "mcpServer/tool/call"
+    thread_id: str
+    server: str
+    tool: str
+    arguments: dict[str, Any] = {}
+
+
+class McpLoginStarted(WireStruct):
+    authorization_url: str
+    login_id: str
+
+
+class McpLogin(Request[McpLoginStarted]):
+    """The browser must be on the server's machine, where the sign-in ends."""
+
+    method = "mcpServer/oauth/login"
+    name: str
+    thread_id: str | None = None
+    scopes: tuple[str, ...] | None = None
+    timeout_secs: int = 300
+    client_registration: Literal["auto"] = "auto"
+
+
+class McpLoginCompleted(Notification):
+    method = "mcpServer/oauthLogin/completed"
+    name: str
+    login_id: str
+    thread_id: str | None
+    success: bool
+    error: str | None = None
 
 
 class McpPrompt(WireStruct):

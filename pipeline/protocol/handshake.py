@@ -72,6 +72,24 @@ class ServerStatusRead(Request[ServerStatus]):
     method = "server/status/read"
 
 
+class FeedbackSaved(WireStruct):
+    saved_path: str
+    thread_id: str
+
+
+class FeedbackSave(Request[FeedbackSaved]):
+    """Writes a new ZIP file with a report of a problem. Nothing is sent anywhere."""
+
+    method = "feedback/save"
+    save_path: str
+    classification: str
+    reason: str | None = None
+    tags: dict[str, str] = {}
+    thread_id: str | None = None
+    include_logs: bool = False  # triode's log, the thread's transcript and `extra_log_files`.
+    extra_log_files: tuple[str, ...] = ()
+
+
 class ServerStop(Request[Empty]):
     """Ours: interrupts and records every turn, then hangs up."""
 

@@ -131,6 +131,8 @@ def _decoded(data: bytes) -> Any:
 def _without_nulls(value: Any, kind: inspect.Type) -> Any:
     """Goes by the type, since a null in a schema or in a tool's arguments is data."""
     match kind, value:
+        case inspect.StructType(tag=str(tag)), {"type": other} if other != tag:
+            return value  # It is another member of the union.
         case inspect.StructType(fields=fields), dict():
             known = {field.encode_name: field for field in fields}
             return {

@@ -10,7 +10,7 @@ from triode.pipeline.config.permission_profiles import BUILT_IN_PROFILES
 from triode.pipeline.config.schema import Config
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.protocol.base import ProtocolError
-from triode.pipeline.protocol.requests import SettingsChange, ThreadOpening
+from triode.pipeline.protocol.requests import SettingsChange, ThreadOpening, ThreadStart
 from triode.pipeline.protocol.threads import SandboxPolicy
 
 _POLICY_TYPES: dict[SandboxMode, Any] = {
@@ -53,12 +53,19 @@ def overrides_of(request: ThreadOpening[Any] | SettingsChange[Any]) -> dict[str,
         values["sandbox_mode"] = mode_of_profile(request.permissions)
     if (roots := request.runtime_workspace_roots) is not None:
         values[_ROOTS] = [*values.get(_ROOTS, ()), *(root for root in roots if root != request.cwd)]
+    if isinstance(request, ThreadStart) and request.environments == ():
+        values |= {"shell_tool": False, "sandbox_mode": "read-only", "approval_policy": "never"}
     if request.model_provider:
         values |= provider_overrides(request.model_provider)
     config = request.config if isinstance(request, ThreadOpening) else {}
     if request.service_tier is not UNSET:
-        config = config | {"service_tier": request.service_tier}
+        config = config | tier_overrides(request.service_tier)
     return config | {key: value for key, value in values.items() if value is not None}
+
+
+def tier_overrides(tier: str | None) -> dict[str, Any]:
+    """Codex's terminal asks for "default" in every turn, a word that not every provider takes."""
+    return {"service_tier": "" if tier == "default" else tier}
 
 
 def provider_overrides(provider_id: str) -> dict[str, Any]:

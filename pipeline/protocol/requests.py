@@ -69,6 +69,7 @@ class ThreadStart(ThreadOpening[ThreadOpened], kw_only=True):
     method = "thread/start"
     ephemeral: bool = False
     dynamic_tools: tuple[dict[str, Any], ...] = ()
+    environments: tuple[()] | None = None  # An empty list: it may run and change nothing.
 
 
 class ThreadResume(ThreadOpening[ThreadOpened], kw_only=True):
@@ -96,9 +97,19 @@ class ThreadList(Request[Page[Thread]]):
     archived: bool = False
     source_kinds: tuple[str, ...] = ()  # Empty: all but `exec`.
     model_providers: tuple[str, ...] = ()
-    section_id: str | None = None  # triode has no sections, so no thread is in one.
+    section_id: str | UnsetType | None = UNSET  # None: those that are in no section.
+    included_thread_ids: tuple[str, ...] | None = None
+    excluded_thread_ids: tuple[str, ...] = ()
+    # No listed thread has any of these, so each matches nothing.
+    parent_thread_id: str | None = None
+    ancestor_thread_id: str | None = None
+    attached_to_thread_id: str | None = None
+    project_id: str | None = None
     or_above: bool = False  # Ours: also the folders above each `cwd`, within its project.
-    sort_key: str = "created_at"
+    sort_key: Literal["created_at", "updated_at", "recency_at", "section_position"] = "created_at"
+    sort_direction: SortDirection | None = (
+        None  # By default the newest first, or a section's first.
+    )
     cursor: str | None = None
     limit: int = 25
 

@@ -1,7 +1,7 @@
 """The messages about settings and first-time setup, and how their results are built."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -65,6 +65,77 @@ class ConfigRead(Request[Configuration]):
     include_layers: bool = False
 
 
+class Overridden(WireStruct):
+    message: str
+    overriding_layer: ConfigOrigin
+    effective_value: Any  # None if it could be a secret.
+    source: str  # Ours: the file, the variable or the flags.
+
+
+class Saved(WireStruct):
+    status: Literal["ok", "okOverridden"]
+    file_path: str
+    version: str
+    overridden_metadata: Overridden | None
+
+
+class ConfigEdit(WireStruct):
+    key_path: str
+    value: Any  # None removes the key.
+    merge_strategy: Literal["replace", "upsert"] = (
+        "replace"  # Whether a table keeps its other keys.
+    )
+
+
+class ConfigWrite(Request[Saved], kw_only=True):
+    """Changes the user's config.toml, wholly or not at all. Each next turn reads it."""
+
+    file_path: str | None = None
+    expected_version: str | None = None
+    cwd: str | None = None  # Ours: the folder in which to look for what overrides the change.
+
+
+class ConfigValueWrite(ConfigWrite, kw_only=True):
+    method = "config/value/write"
+    key_path: str
+    value: Any
+    merge_strategy: Literal["replace", "upsert"] = "replace"
+
+    @property
+    def edits(self) -> tuple[ConfigEdit, ...]:
+        return (ConfigEdit(self.key_path, self.value, self.merge_strategy),)
+
+
+class ConfigBatchWrite(ConfigWrite, kw_only=True):
+    method = "config/batchWrite"
+    edits: tuple[ConfigEdit, ...]
+
+
+class Feature(WireStruct):
+    name: str
+    description: str
+    display_name: str
+    enabled: bool
+    default_enabled: bool
+    stage: Literal["beta"] = "beta"  # Codex's terminal offers only these in /experimental.
+
+
+class FeatureList(Request[Page[Feature]]):
+    method = "experimentalFeature/list"
+    thread_id: str | None = None
+
+
+class Enablement(WireStruct):
+    enablement: dict[str, bool]
+
+
+class FeaturesSet(Request[Enablement]):
+    """For this client's turns, until it leaves."""
+
+    method = "experimentalFeature/enablement/set"
+    enablement: dict[str, bool]
+
+
 class Bounds(WireStruct):
     allowed_sandbox_modes: tuple[str, ...]
     allowed_approval_policies: tuple[str, ...]
@@ -86,6 +157,7 @@ class PermissionProfile(WireStruct):
 
 class PermissionProfileList(Request[Page[PermissionProfile]]):
     method = "permissionProfile/list"
+    cwd: str | None = None
 
 
 class EffortOption(WireStruct):
@@ -166,20 +238,6 @@ class ProviderSave(Request[Empty]):
     key: str | None = None
 
 
-class Saved(WireStruct):
-    file: str
-    overridden_by: str | None  # The source of settings that still gives another value here.
-
-
-class ModelSave(Request[Saved]):
-    """Ours: makes it the user's default. Without an effort, the saved one stays."""
-
-    method = "setup/model/save"
-    model_provider: str
-    model: str
-    effort: Effort | None = None
-
-
 class ListedSetting(WireStruct):
     key: str
     value: str
@@ -191,15 +249,6 @@ class SettingsList(Request[Page[ListedSetting]]):
     """Ours: each setting that is a switch, a choice or a number. None of those is a secret."""
 
     method = "setup/settings/list"
-    cwd: str | None = None
-
-
-class SettingSave(Request[Saved]):
-    """Ours: saves one of those settings for the user, or with no value removes it."""
-
-    method = "setup/settings/save"
-    key: str
-    value: str | None = None
     cwd: str | None = None
 
 
@@ -245,16 +294,18 @@ def known_policy(approval_policy: Any) -> Any:
     return "on-request" if approval_policy == "on-failure" else approval_policy
 
 
-def configuration(settings: Settings, with_layers: bool) -> Configuration:
+def configuration(settings: Settings, with_layers: bool, version: str) -> Configuration:
+    """`version` is that of the user's config.toml."""
     config = {key: msgspec.to_builtins(getattr(settings.config, key)) for key in _PUBLIC_SETTINGS}
     config["approval_policy"] = known_policy(config["approval_policy"])
     sources = {key: at for key, at in settings.origins.items() if key.partition(".")[0] in config}
 
     def layer(source: str) -> ConfigLayer:
         keys = (key.partition(".")[0] for key, at in sources.items() if at == source)
-        return ConfigLayer(_named(source, settings), config={key: config[key] for key in keys})
+        found = origin(source, settings, version)
+        return ConfigLayer(found.name, found.version, config={key: config[key] for key in keys})
 
-    origins = {key: ConfigOrigin(_named(source, settings)) for key, source in sources.items()}
+    origins = {key: origin(source, settings, version) for key, source in sources.items()}
     return Configuration(
         config, origins, tuple(map(layer, settings.sources)) if with_layers else None
     )
@@ -265,6 +316,11 @@ def bounds(required: Requirements) -> Bounds | None:
         return None
     policies = tuple(p for p in required.allowed_approval_policies if known_policy(p) == p)
     return Bounds(required.allowed_sandbox_modes, policies, required.allowed_approvals_reviewers)
+
+
+def origin(source: str, settings: Settings, version: str) -> ConfigOrigin:
+    is_writable = source == str(settings.caller.config_file)
+    return ConfigOrigin(_named(source, settings), version if is_writable else "")
 
 
 def _named(source: str, settings: Settings) -> dict[str, str]:

@@ -42,6 +42,25 @@ class ThreadStatus(WireStruct):
     active_flags: tuple[Literal["waitingOnApproval", "waitingOnUserInput"], ...] = ()
 
 
+class Appearance(WireStruct):
+    color: str | None = None
+    icon: str | None = None
+
+
+class Section(WireStruct):
+    """A named, ordered group of threads. A thread is in one at most."""
+
+    id: str
+    name: str
+    appearance: Appearance | None = None
+
+
+class GitInfo(WireStruct):
+    sha: str | None = None
+    branch: str | None = None
+    origin_url: str | None = None
+
+
 class Thread(WireStruct):
     id: str
     session_id: str
@@ -61,6 +80,8 @@ class Thread(WireStruct):
     turns: tuple[Turn, ...] = ()
     project_id: None = None
     history_mode: Literal["paginated"] = "paginated"
+    section: Section | None = None
+    git_info: GitInfo | None = None  # Only what a client has set.
 
     @property
     def title(self) -> str:

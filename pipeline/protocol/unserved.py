@@ -1,28 +1,36 @@
 """The methods and fields of Codex's protocol that triode refuses, each with the reason."""
 
+from fnmatch import fnmatchcase
 from typing import Any
 
 from triode.pipeline.protocol.base import ProtocolError
 
-_BACK_END = "it needs OpenAI's own back end"
-# A name that ends in a slash stands for all that begin with it.
+# By reason. A name that ends in `*` stands for all that begin like it.
 METHODS = {
-    "account/gatewayOAuth/": _BACK_END,
-    "account/rateLimitResetCredit/consume": _BACK_END,
-    "account/rateLimits/read": _BACK_END,
-    "account/securitySetup/read": _BACK_END,
-    "account/sendAddCreditsNudgeEmail": _BACK_END,
-    "account/usage/read": _BACK_END,
-    "account/workspaceMessages/read": _BACK_END,
-    "feedback/upload": _BACK_END,
-    "plugin/share/": _BACK_END,
-    "plugin/skill/read": _BACK_END,
-    "remoteControl/": _BACK_END,
-    "app/": "it has no apps",
-    "environment/": "it runs commands only on the server's machine",
-    "thread/realtime/": "it has no voice",
-    "thread/approveGuardianDeniedAction": "its reviewer leaves no denial to approve later",
-    "windowsSandbox/": "it does not run on Windows",
+    "it needs OpenAI's own back end": """
+        account/gatewayOAuth/* account/rateLimit* account/securitySetup/read account/usage/read
+        account/sendAddCreditsNudgeEmail account/workspaceMessages/read accountSession/*
+        feedback/upload plugin/search plugin/share/* plugin/skill/read remoteControl/*
+        userVerification/*
+    """,
+    "triode has no apps, other machines or voice": """
+        app/* environment/* thread/environment/attach thread/realtime/* account/voiceSettings/*
+    """,
+    "triode does not run on Windows": "windowsSandbox/*",
+    "clouds are set up with modelProvider/config/write": "account/bedrock/* account/gcp/setup",
+    "its reviewer leaves no denial to approve later": """
+        thread/approveGuardianDeniedAction thread/guardianReview
+    """,
+    "its memory is one file of notes for each project, which memory/read names": """
+        memory/reset memory/status thread/memory*
+    """,
+    "it is experimental in Codex": """
+        fs/createUniqueDirectory fuzzyFileSearch/* mcpServer/event/* mock/* process/* project/*
+        rollout/compress server/diagnostics thread/decrement_elicitation thread/items/read
+        thread/increment_elicitation thread/metadata/list thread/prediction/request
+        thread/prepareApprovedPlan thread/readState/update thread/sample* thread/search*
+        thread/timeline/list turn/settings/update
+    """,
 }
 
 _OPENING = ("useSearchMcp",)
@@ -35,7 +43,7 @@ FIELDS = {
     ),
     "thread/resume": (*_OPENING, "history", "path"),
     "thread/fork": (*_OPENING, "path", "attachToSource", "experimentalPredictionMode"),
-    "thread/list": ("originators", "currentAccountOnly"),
+    "thread/list": ("originators",),
     "thread/delete": ("savedSideChatIds",),
     "thread/metadata/update": ("daybreakEnabled", "projectId"),
     "thread/settings/update": ("environments",),
@@ -51,19 +59,22 @@ FIELDS = {
 
 
 def reason_for(method: str) -> str | None:
-    families = (name for name in METHODS if name.endswith("/") and method.startswith(name))
-    return METHODS.get(next(families, method))
+    for reason, names in METHODS.items():
+        if any(fnmatchcase(method, name) for name in names.split()):
+            return reason
+    return None
 
 
 def refusal_of(method: str) -> ProtocolError:
     if reason := reason_for(method):
-        return ProtocolError(f"triode does not serve {method[:100]}: {reason}")
+        return ProtocolError(f"{method[:100]} is not served: {reason}")
     return ProtocolError(f"unknown method {method[:100]}")
 
 
 def check_fields(method: str, params: Any) -> None:
     given = params if isinstance(params, dict) else {}
     for name in FIELDS.get(method, ()):
-        # An empty list of environments asks for a thread that can run nothing.
-        if given.get(name) or (name, given.get(name)) == ("environments", []):
+        # No environments means no commands, which only a new thread can be given.
+        takes_none = (name, given.get(name)) == ("environments", []) and method != "thread/start"
+        if given.get(name) or takes_none:
             raise ProtocolError(f"triode does not support {name} in {method}; leave it out")

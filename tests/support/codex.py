@@ -19,6 +19,15 @@ enabled = false
 plugins = false
 apps = false
 """
+_IRREGULAR_RESPONSES = {
+    "account/logout": "LogoutAccountResponse",
+    "config/batchWrite": "ConfigWriteResponse",
+    "config/mcpServer/reload": "McpServerRefreshResponse",
+    "config/value/write": "ConfigWriteResponse",
+    "configRequirements/read": "ConfigRequirementsReadResponse",
+    "externalAgentConfig/import/readHistories": "ExternalAgentConfigImportHistoriesReadResponse",
+    "modelProvider/default/set": "ConfigWriteResponse",
+}
 
 
 class Codex:
@@ -59,6 +68,11 @@ class Schema:
     def methods(self, union):
         return {v["properties"]["method"]["enum"][0]: v for v in self._load(union)["oneOf"]}
 
+    def fields(self, method):
+        params = json.dumps(self.methods("ClientRequest")[method]["properties"].get("params"))
+        name = params.partition("definitions/")[2].partition('"')[0]
+        return set(self._load("ClientRequest")["definitions"].get(name, {}).get("properties", ()))
+
     def faults(self, rpc):
         """What is wrong with the messages that a client got, leaving out triode's additions."""
         for message in rpc.log:
@@ -75,8 +89,7 @@ class Schema:
             return None
         params = json.dumps(variant["properties"]["params"]).partition("definitions/")[2]
         name = params.partition("Params")[0] + "Response"
-        without_params = {"configRequirements/read": "ConfigRequirementsReadResponse"}
-        return (without_params | {"account/logout": "LogoutAccountResponse"}).get(method, name)
+        return _IRREGULAR_RESPONSES.get(method, name)
 
 
 def _faults(name, schema, value):

@@ -1,22 +1,22 @@
 """What the composer suggests: /commands and custom prompts, $skills, and @files or folders."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from itertools import compress, islice, repeat
 from typing import NamedTuple
 
+import trio
+
 from triode.actors.server.client import Client
+from triode.pipeline.file_search import FileFinder
 from triode.pipeline.protocol.extensions import ListedSkill, PromptsList, SkillsList
-from triode.pipeline.protocol.settings import FilesList
+from triode.pipeline.protocol.files import FuzzyFileSearch
 from triode.pipeline.text import spelled_out
 from triode.ui.chat.actions import Actions
 from triode.ui.chat.commands.table import SlashCommands
 from triode.ui.chat.frontend import Composer
 from triode.ui.chat.notes import Choice
 from triode.ui.chat.state import AnyChat
-
-MAX_SUGGESTIONS = 30
 
 
 class Completer(NamedTuple):
@@ -59,7 +59,7 @@ class Completions:
         self._commands = commands
         self._skills: list[ListedSkill] = []
         self._prompts: list[ListedSkill] = []
-        self._files = FileFinder()
+        files = FileSuggestions(client, chat, composer, actions)
         self.completers = (
             Completer(
                 r"\A/([\w-]*)",
@@ -75,9 +75,9 @@ class Completions:
             ),
             Completer(
                 r"(?<!\S)@(\S*)",
-                lambda query: self._files.suggest(query),
+                files.suggest,
                 is_path=True,
-                prepare=partial(actions.start, self._load_files),
+                prepare=files.begin,
                 narrows=lambda path: path.endswith("/") and path.split() == [path],
             ),
         )
@@ -104,10 +104,6 @@ class Completions:
             [*self._commands.suggest(prefix), *own], key=lambda c: c.value != f"/{prefix} "
         )
 
-    async def _load_files(self) -> None:
-        self._files = FileFinder((await self._client.call(FilesList(self._chat.cwd))).data)
-        self._composer.refresh()
-
     async def _load_skills(self) -> None:
         [listed] = (await self._client.call(SkillsList((self._chat.cwd,)))).data
         self._update(self._skills, listed.skills)
@@ -124,57 +120,43 @@ class Completions:
             self._composer.refresh()
 
 
-class FileFinder:
-    """Finds files and their folders by a few letters of their paths. A folder ends with a slash.
+class FileSuggestions:
+    """Asks the server once for each query. A folder ends with a slash.
 
-    It sorts once, so that a key costs no more than finding the first few matches.
+    Until the answer comes, it shows those of the last answer that still match, so the list does not
+    blink with every key.
     """
 
-    def __init__(self, paths: Iterable[str] = ()) -> None:
-        self._paths = sorted(sorted(_with_folders(paths)), key=len)
-        self._lower = [path.lower() for path in self._paths]
-        self._names = [path.rstrip("/").rpartition("/")[2] for path in self._lower]
+    def __init__(self, client: Client, chat: AnyChat, composer: Composer, actions: Actions) -> None:
+        self._client = client
+        self._chat = chat
+        self._composer = composer
+        self._actions = actions
+        self._asking = trio.StrictFIFOLock()
+        self.begin()
+
+    def begin(self) -> None:
+        self._found: dict[str, list[str]] = {}  # By query.
+        self._latest: list[str] | None = None
 
     def suggest(self, query: str) -> list[Choice[str]]:
-        """Paths that have the query's letters in order, with matches in the file name first."""
-        best = islice(_unique(self._matches(query.lower())), MAX_SUGGESTIONS)
-        return [Choice(spelled_out(path), path) for path in best]
+        if query not in self._found:
+            self._found[query] = FileFinder(self._latest or ()).find(query)
+            self._actions.start(partial(self._ask, query))
+        return [Choice(spelled_out(path), path) for path in self._found[query]]
 
-    def _matches(self, query: str) -> Iterator[str]:
-        if query.endswith("/"):
-            below = compress(self._paths, map(str.startswith, self._lower, repeat(query)))
-            yield from (path for path in below if "/" not in path[len(query) : -1])
-        yield from compress(self._paths, map(str.startswith, self._names, repeat(query)))
-        for texts in (self._names, self._lower):
-            yield from compress(self._paths, map(str.__contains__, texts, repeat(query)))
+    async def _ask(self, query: str) -> None:
+        async with self._asking:
+            if self._latest is None and query:
+                await self._search("")  # This has the server list the folder afresh.
+            self._latest = await self._search(query)
+        if self._found.get(query) != self._latest:  # A refresh resets the selection.
+            self._found[query] = self._latest
+            self._composer.refresh()
 
-        from rapidfuzz import process
-        from rapidfuzz.distance import LCSseq
-
-        scattered = process.extract_iter(
-            query, self._lower, scorer=LCSseq.similarity, score_cutoff=len(query)
-        )
-        yield from (self._paths[position] for _, _, position in scattered)
-
-
-def _with_folders(files: Iterable[str]) -> list[str]:
-    paths, folders = [], {""}
-    for file in files:
-        paths.append(file)
-        folder = file.rstrip("/").rpartition("/")[0]
-        while folder not in folders:
-            folders.add(folder)
-            paths.append(f"{folder}/")
-            folder = folder.rpartition("/")[0]
-    return paths
-
-
-def _unique(paths: Iterable[str]) -> Iterator[str]:
-    seen: set[str] = set()
-    for path in paths:
-        if path not in seen:
-            seen.add(path)
-            yield path
+    async def _search(self, query: str) -> list[str]:
+        found = await self._client.call(FuzzyFileSearch(query, (self._chat.cwd,)))
+        return [file.path + "/" * (file.match_type == "directory") for file in found.files]
 
 
 def _names(skill: ListedSkill) -> tuple[str, str]:

@@ -1,6 +1,6 @@
 """Streamable HTTP, and the OAuth sign-in that a server may want."""
 
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import aclosing, asynccontextmanager, contextmanager
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from mcp.client.streamable_http import streamable_http_client
 from triode.actors.providers.http import trusting
 from triode.pipeline.config.schema import OAuth
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.mcp import HttpRoute
+from triode.pipeline.mcp import HttpRoute, Route
 from triode.pipeline.models.endpoint import proxy_for
 from triode.pipeline.protocol.jsonrpc import MAX_MESSAGE_BYTES
 
@@ -121,9 +121,21 @@ async def _limit_body(response: httpx2.Response) -> None:
         response.aiter_bytes = limited  # type: ignore[method-assign,assignment]
 
 
-async def log_in(route: HttpRoute) -> None:
+def route_for_login(route: Route) -> HttpRoute:
+    if not isinstance(route, HttpRoute) or route.has_token:
+        raise TriodeError(
+            f"{route.name} needs no sign-in: it is a local program, or has a token set."
+        )
+    return route
+
+
+async def log_in(
+    route: HttpRoute, show: Callable[[str], Awaitable[None]] | None = None, seconds: float = 300
+) -> None:
+    """`show` is given the page to visit. Without it, this machine's browser opens it."""
+    authorize = partial(oauth.authorize_in_browser, open_url=show, timeout=seconds)
     with _explaining(f"Could not sign in to {route.name}"):
-        await stored_login(route, oauth.authorize_in_browser).authorize()
+        await stored_login(route, authorize).authorize()
 
 
 async def log_out(route: HttpRoute) -> bool:

@@ -5,10 +5,18 @@ none of them, since the session of its thread answers it.
 """
 
 from collections.abc import Iterator
+from importlib import import_module
 from typing import Any
 
 from triode.actors.server.connection import Handler, Handlers
 from triode.pipeline.protocol.base import ProtocolError, Request
+
+# Those that are needed most come first. Taking turns needs just the first two.
+_MODULES = (
+    *("lifecycle", "opening", "settings", "threads", "account", "commands", "extensions", "mcp"),
+    *("files", "config", "diffs", "worktrees", "best_of"),
+    *("labels", "providers", "plugins", "importing"),
+)
 
 
 def handler_for(request: Request[Any]) -> Handler:
@@ -24,27 +32,5 @@ def import_all_handlers() -> None:
 
 
 def handler_tables() -> Iterator[Handlers]:
-    """Imports modules only as their tables are reached. Taking turns needs just the first two."""
-    from triode.actors.server.methods import lifecycle, opening
-
-    yield from (lifecycle.HANDLERS, opening.HANDLERS)
-
-    from triode.actors.server.methods import settings, threads
-
-    yield from (settings.HANDLERS, threads.HANDLERS)
-
-    from triode.actors.server.methods import account, commands, extensions, mcp
-
-    yield from (account.HANDLERS, commands.HANDLERS, extensions.HANDLERS, mcp.HANDLERS)
-
-    from triode.actors.server.methods import diffs
-
-    yield diffs.HANDLERS
-
-    from triode.actors.server.methods import worktrees
-
-    yield worktrees.HANDLERS
-
-    from triode.actors.server.methods import best_of
-
-    yield best_of.HANDLERS
+    """Imports modules only as their tables are reached."""
+    return (import_module(f"{__name__}.{name}").HANDLERS for name in _MODULES)

@@ -8,9 +8,13 @@ import trio
 from triode.actors.config.hooks import find_hooks, grants_of, is_approved
 from triode.actors.config.load import load_settings
 from triode.actors.config.project import notes_file, trust_entry
-from triode.actors.extensions.skill_files import Found, find_prompts, find_skills
+from triode.actors.extensions.skill_files import (
+    Found,
+    find_prompts,
+    find_skills,
+    permissions_outside_a_thread,
+)
 from triode.actors.plugins import installed_plugins
-from triode.actors.sandbox.permissions import permissions_for
 from triode.actors.server.connection import Connection, Handlers
 from triode.actors.system.files import read_text
 from triode.pipeline.config.settings import Caller, Settings
@@ -63,6 +67,8 @@ async def read_notes(connection: Connection, request: extensions.MemoryRead) -> 
 
 async def list_hooks(connection: Connection, request: HooksList) -> Page[FolderHooks]:
     callers = [with_overrides(connection.caller, {}, cwd) for cwd in request.cwds]
+    if request.thread_id:
+        callers = [connection.thread_settings(request.thread_id).caller]
     return Page(tuple(map(_hooks_for, callers or [connection.caller])))
 
 
@@ -106,9 +112,7 @@ def _trust(hook: Hook, settings: Settings) -> TrustStatus:
 async def _listed_skills(
     find: Callable[[Settings, Permissions], Found], settings: Settings
 ) -> extensions.FolderSkills:
-    # There is no session, so a path that does not exist stands in for its temporary folder.
-    permissions = permissions_for(settings, settings.caller.home / "no/session/tmp", ())
-    found = await trio.to_thread.run_sync(find, settings, permissions)
+    found = await trio.to_thread.run_sync(find, settings, permissions_outside_a_thread(settings))
     listed = (
         extensions.ListedSkill(
             s.name, s.description, str(s.path), s.scope, s.enabled, s.plugin, s.argument_hint

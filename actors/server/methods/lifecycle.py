@@ -7,7 +7,9 @@ import trio
 
 from triode.actors.server.connection import Connection, Handlers, ResultWithFollowUp
 from triode.actors.server.threads import LoadedThread
+from triode.actors.system.files import checked_path, open_private
 from triode.actors.system.installation import running_build
+from triode.pipeline.json_text import encode_json
 from triode.pipeline.protocol import handshake
 from triode.pipeline.protocol.base import Empty, ProtocolError
 from triode.pipeline.protocol.handshake import ClientInfo, Initialize, Initialized, caller_from
@@ -55,6 +57,30 @@ async def status(connection: Connection, _: handshake.ServerStatusRead) -> hands
     return handshake.ServerStatus(os.getpid(), __version__, clients, len(loaded), busy)
 
 
+async def save_feedback(
+    connection: Connection, request: handshake.FeedbackSave
+) -> handshake.FeedbackSaved:
+    from zipfile import ZIP_DEFLATED, ZipFile
+
+    caller, store = connection.caller, connection.store
+    target = caller.cwd / checked_path(request.save_path)
+    logs = [caller.home / "log" / "triode.log"]
+    logs += (caller.cwd / checked_path(name) for name in request.extra_log_files)
+    if thread_id := request.thread_id:
+        logs += (store.path(thread_id, archived) for archived in (False, True))
+
+    def write() -> None:
+        with open_private(target, "xb") as file, ZipFile(file, "w", ZIP_DEFLATED) as archive:
+            archive.writestr(
+                "feedback.json", encode_json({"version": __version__, "report": request})
+            )
+            for log in filter(os.path.isfile, logs if request.include_logs else ()):
+                archive.write(log, log.name)
+
+    await trio.to_thread.run_sync(write)
+    return handshake.FeedbackSaved(str(target), thread_id or "")
+
+
 async def stop(connection: Connection, _: handshake.ServerStop) -> ResultWithFollowUp:
     return ResultWithFollowUp(Empty(), connection.server.stopping.set)
 
@@ -64,4 +90,5 @@ HANDLERS: Handlers = {
     handshake.ConnectionClose: close,
     handshake.ServerStatusRead: status,
     handshake.ServerStop: stop,
+    handshake.FeedbackSave: save_feedback,
 }

@@ -1,4 +1,4 @@
-"""Requests for the status and the prompts of the configured MCP servers."""
+"""Requests that inspect, use and sign in to the configured MCP servers."""
 
 import math
 from collections.abc import Awaitable, Callable
@@ -13,16 +13,26 @@ from triode.actors.extensions.mcp.extension import checked_route
 from triode.actors.extensions.mcp.requests import WaitingCall
 from triode.actors.extensions.mcp.servers import SharedServer
 from triode.actors.server.connection import Connection, Handlers
+from triode.actors.system.clock import new_id
 from triode.pipeline.config.schema import McpServer
 from triode.pipeline.config.settings import Settings
-from triode.pipeline.errors import TriodeError
+from triode.pipeline.errors import TriodeError, explained
 from triode.pipeline.mcp import StdioRoute, blocks_of, text_in
+from triode.pipeline.protocol.base import Empty
 from triode.pipeline.protocol.extensions import (
     AuthStatus,
+    McpLogin,
+    McpLoginCompleted,
+    McpLoginStarted,
     McpPrompt,
     McpPromptGet,
+    McpReload,
+    McpResource,
+    McpResourceRead,
     McpServerStatus,
     McpServerStatusList,
+    McpToolCallRequest,
+    McpToolResult,
 )
 from triode.pipeline.protocol.requests import Page
 
@@ -37,7 +47,7 @@ _STARTING_SECONDS, _LISTING_SECONDS = 3, 5
 async def list_statuses(
     connection: Connection, request: McpServerStatusList
 ) -> Page[McpServerStatus]:
-    settings = _settings(connection, request.thread_id)
+    settings = connection.thread_settings(request.thread_id)
     found: dict[str, McpServerStatus] = {}
 
     async def read_status(name: str, config: McpServer) -> None:
@@ -48,7 +58,7 @@ async def list_statuses(
                 with trio.move_on_after(_STARTING_SECONDS if request.thread_id else math.inf):
                     while server.state == "starting":
                         await server.changed.wait()
-                found[name] = await _status(server, config)
+                found[name] = await _status(server, config, request.detail == "full")
         except TriodeError as error:
             found[name] = McpServerStatus(name, "failed", tools_error=str(error))
 
@@ -62,26 +72,91 @@ async def list_statuses(
 
 
 async def get_prompt(connection: Connection, request: McpPromptGet) -> McpPrompt:
-    settings = _settings(connection, request.thread_id)
-    config = settings.config.mcp_servers.get(request.server)
-    if config is None or not config.enabled:
-        raise TriodeError(f"There is no MCP server named {request.server}.")
-    with connection.threads.services.mcp.lease(
-        checked_route(request.server, settings), settings
-    ) as server:
-        result = await server.ask(
-            WaitingCall(config.tool_timeout_sec),
-            lambda remote: remote.get_prompt(request.name, request.arguments),
-        )
+    result = await _ask(
+        connection, request, lambda remote: remote.get_prompt(request.name, request.arguments)
+    )
     return McpPrompt(text_in(blocks_of(result)))
 
 
-def _settings(connection: Connection, thread_id: str | None) -> Settings:
-    cwd = connection.threads.get(thread_id).describe().cwd if thread_id else None
-    return connection.settings(cwd)
+async def read_resource(connection: Connection, request: McpResourceRead) -> McpResource:
+    result = await _ask(connection, request, lambda remote: remote.read_resource(request.uri))
+    return McpResource(tuple(result["contents"]))
 
 
-async def _status(server: SharedServer, config: McpServer) -> McpServerStatus:
+async def call_tool(connection: Connection, request: McpToolCallRequest) -> McpToolResult:
+    async def ignore_progress(progress: float, total: float | None, message: str | None) -> None:
+        pass
+
+    tool, arguments = request.tool, request.arguments
+    if not _server(request.server, connection.thread_settings(request.thread_id)).offers(tool):
+        raise TriodeError(f"The settings of {request.server} switch its tool {tool} off.")
+    result = await _ask(
+        connection, request, lambda remote: remote.call_tool(tool, arguments, ignore_progress)
+    )
+    return msgspec.convert(result, McpToolResult)
+
+
+async def reload(connection: Connection, _: McpReload) -> Empty:
+    connection.settings()
+    return Empty()
+
+
+async def start_login(connection: Connection, request: McpLogin) -> object:
+    return await connection.server.handlers.start(_sign_in, connection, request)
+
+
+async def _sign_in(
+    connection: Connection, request: McpLogin, task_status: trio.TaskStatus[McpLoginStarted]
+) -> None:
+    """A failure before the page is known answers the request. A later one is a notification."""
+    from triode.actors.extensions.mcp.http import log_in, route_for_login
+
+    name, settings = request.name, connection.thread_settings(request.thread_id)
+    _server(name, settings)
+    route = route_for_login(checked_route(name, settings))
+    route = replace(route, scopes=request.scopes or route.scopes)
+    started: McpLoginStarted | None = None
+
+    async def show(url: str) -> None:
+        nonlocal started
+        task_status.started(started := McpLoginStarted(url, new_id()))
+
+    if earlier := connection.mcp_logins.get(name):
+        earlier.cancel()
+    problem: str | None = "The sign-in was cancelled."
+    waiting = connection.mcp_logins[name] = trio.CancelScope()
+    with waiting:
+        try:
+            await log_in(route, show, request.timeout_secs)
+            problem = None
+        except Exception as error:
+            problem = str(explained(error))
+    if started is None:
+        raise TriodeError(problem or f"{name} did not ask for a sign-in.")
+    ended = McpLoginCompleted(name, started.login_id, request.thread_id, not problem, problem)
+    connection.deliver(ended)
+
+
+async def _ask(
+    connection: Connection,
+    request: McpPromptGet | McpResourceRead | McpToolCallRequest,
+    ask: Callable[["McpConnection"], Awaitable[Any]],
+) -> Any:
+    settings = connection.thread_settings(request.thread_id)
+    seconds = _server(request.server, settings).tool_timeout_sec
+    route = checked_route(request.server, settings)
+    with connection.threads.services.mcp.lease(route, settings) as server:
+        return await server.ask(WaitingCall(seconds), ask)
+
+
+def _server(name: str, settings: Settings) -> McpServer:
+    config = settings.config.mcp_servers.get(name)
+    if config is None or not config.enabled:
+        raise TriodeError(f"There is no MCP server named {name}.")
+    return config
+
+
+async def _status(server: SharedServer, config: McpServer, is_full: bool) -> McpServerStatus:
     name, catalog = server.route.name, server.catalog
     if server.state == "failed":
         status = McpServerStatus(name, "failed", tools_error=str(server.problem))
@@ -95,7 +170,9 @@ async def _status(server: SharedServer, config: McpServer) -> McpServerStatus:
     ) -> tuple[Any, ...]:
         with suppress(TriodeError):
             return tuple(
-                await server.ask(WaitingCall(_LISTING_SECONDS), request) if offered else ()
+                await server.ask(WaitingCall(_LISTING_SECONDS), request)
+                if offered and is_full
+                else ()
             )
         return ()
 
@@ -123,4 +200,8 @@ async def _auth_status(server: SharedServer) -> AuthStatus:
 HANDLERS: Handlers = {
     McpServerStatusList: list_statuses,
     McpPromptGet: get_prompt,
+    McpResourceRead: read_resource,
+    McpToolCallRequest: call_tool,
+    McpReload: reload,
+    McpLogin: start_login,
 }

@@ -2,26 +2,20 @@
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import trio
-from msgspec.structs import replace
 
 from triode.actors.config.edit import write_values
 from triode.actors.config.load import load_settings
 from triode.actors.config.trust import save_trust, trust_question
 from triode.actors.providers import listing
 from triode.actors.providers.keys import save_key
-from triode.actors.providers.local import LOCAL_PROVIDERS
 from triode.actors.sandbox.protected import git_folders
 from triode.actors.server.connection import Connection, Handlers
 from triode.actors.system.files import read_text
-from triode.actors.system.git import list_files
 from triode.actors.system.project_root import marked_root
-from triode.pipeline.config.keys import Key, join_key, split_key
-from triode.pipeline.config.layers import parse_override
+from triode.pipeline.config.keys import Key, join_key
 from triode.pipeline.config.permission_profiles import BUILT_IN_PROFILES
-from triode.pipeline.config.schema import Config
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.config.simple import simple_settings
 from triode.pipeline.config.trust import FileGrant
@@ -33,23 +27,19 @@ from triode.pipeline.protocol.extensions import CollaborationModeList, OfferedMo
 from triode.pipeline.protocol.overrides import provider_overrides, with_overrides
 from triode.pipeline.protocol.requests import Page
 from triode.pipeline.protocol.settings import (
-    Configuration,
     PermissionProfile,
     RequirementsResult,
 )
-
-
-async def read_config(connection: Connection, request: protocol.ConfigRead) -> Configuration:
-    settings = connection.settings(request.cwd)
-    return protocol.configuration(settings, request.include_layers)
 
 
 async def read_requirements(connection: Connection, _: object) -> RequirementsResult:
     return RequirementsResult(protocol.bounds(connection.settings().requirements))
 
 
-async def list_profiles(connection: Connection, _: object) -> Page[PermissionProfile]:
-    allowed = connection.settings().requirements.allowed_sandbox_modes
+async def list_profiles(
+    connection: Connection, request: protocol.PermissionProfileList
+) -> Page[PermissionProfile]:
+    allowed = connection.settings(request.cwd).requirements.allowed_sandbox_modes
     modes = BUILT_IN_PROFILES.items()
     return Page(tuple(PermissionProfile(name, mode in allowed) for name, mode in modes))
 
@@ -85,23 +75,6 @@ async def save_provider(connection: Connection, request: protocol.ProviderSave) 
     return Empty()
 
 
-async def save_model(connection: Connection, request: protocol.ModelSave) -> protocol.Saved:
-    caller, provider_id = replace(connection.caller, overrides={}), request.model_provider
-    tables = load_settings(replace(caller, profile=None)).config.model_providers
-    if provider_id not in (*BUILT_IN, *LOCAL_PROVIDERS, *tables):
-        raise TriodeError(
-            f"Nothing was saved, since {caller.config_file} has no [model_providers.{provider_id}]."
-        )
-    chosen = {"model": request.model, "model_provider": provider_id}
-    effort = {"model_reasoning_effort": request.effort} if request.effort else {}
-    values: dict[Key, Any] = {(key,): value for key, value in (chosen | effort).items()}
-    await trio.to_thread.run_sync(write_values, caller, values | {("oss",): None})
-    now = load_settings(caller)
-    lost = (key for key, value in chosen.items() if getattr(now.config, key) != value)
-    stronger = next(filter(None, map(now.origins.get, lost)), None)
-    return protocol.Saved(str(caller.config_file), stronger)
-
-
 async def list_settings(
     connection: Connection, request: protocol.SettingsList
 ) -> Page[protocol.ListedSetting]:
@@ -115,19 +88,6 @@ async def list_settings(
     )
 
 
-async def save_setting(connection: Connection, request: protocol.SettingSave) -> protocol.Saved:
-    caller, key = connection.caller, split_key(request.key)
-    if all(each.key != key for each in simple_settings(Config())):
-        raise TriodeError(f"{request.key} is not a switch, a choice or a number.")
-    value = None if request.value is None else parse_override(f"{request.key}={request.value}")[1]
-    await trio.to_thread.run_sync(write_values, caller, {key: value})
-    file, origin = (
-        str(caller.config_file),
-        connection.settings(request.cwd).origins.get(request.key),
-    )
-    return protocol.Saved(file, None if origin == file else origin)
-
-
 async def list_models(connection: Connection, request: protocol.ModelList) -> protocol.ModelPage:
     given = provider_overrides(request.model_provider) if request.model_provider else {}
     given |= {"model": request.model} if request.model else {}
@@ -139,10 +99,6 @@ async def list_models(connection: Connection, request: protocol.ModelList) -> pr
     else:
         found = await listing.list_models(providers, settings)
     return protocol.ModelPage(tuple(map(_listed_model, found.models)), found.problems)
-
-
-async def list_workspace_files(connection: Connection, request: protocol.FilesList) -> Page[str]:
-    return Page(await list_files(connection.settings(request.cwd)))
 
 
 async def read_branch(connection: Connection, request: protocol.BranchRead) -> protocol.Branch:
@@ -196,17 +152,13 @@ def _listed_model(model: listing.OfferedModel) -> protocol.ListedModel:
 
 
 HANDLERS: Handlers = {
-    protocol.ConfigRead: read_config,
     protocol.RequirementsRead: read_requirements,
     protocol.PermissionProfileList: list_profiles,
     protocol.SetupRead: read_setup,
     protocol.TrustSave: trust_folder,
     protocol.ProviderSave: save_provider,
-    protocol.ModelSave: save_model,
     protocol.SettingsList: list_settings,
-    protocol.SettingSave: save_setting,
     protocol.BranchRead: read_branch,
     protocol.ModelList: list_models,
-    protocol.FilesList: list_workspace_files,
     CollaborationModeList: list_modes,
 }

@@ -7,10 +7,12 @@ from itertools import chain, islice
 from typing import Any
 
 import trio
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from triode.actors.server.connection import Connection, Handlers
 from triode.actors.storage.index import list_threads
+from triode.actors.storage.labels import Labels, erase_labels, read_labels
 from triode.actors.system.project_root import project_span
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
@@ -28,8 +30,14 @@ _COSTLY_RESULTS = 10
 
 
 async def list_stored(connection: Connection, request: requests.ThreadList) -> Page[Thread]:
-    if request.section_id:
+    relatives = (
+        request.parent_thread_id,
+        request.ancestor_thread_id,
+        request.attached_to_thread_id,
+    )
+    if any(relatives) or request.project_id:
         return Page(())
+    request = _with_section_as_ids(request, labels := read_labels(connection.caller.home))
     if request.or_above:
         spans = (_up_to_project_root(connection.settings(cwd)) for cwd in request.folders)
         request = replace(request, cwd=tuple(chain.from_iterable(spans)))
@@ -37,7 +45,7 @@ async def list_stored(connection: Connection, request: requests.ThreadList) -> P
     found = await trio.to_thread.run_sync(
         list_threads, connection.store, request, offset, limit + 1
     )
-    return page_of((_with_status(connection, thread) for thread in found), offset, limit)
+    return page_of((_with_status(connection, labels.added_to(t)) for t in found), offset, limit)
 
 
 async def list_loaded(connection: Connection, _: requests.ThreadLoadedList) -> Page[str]:
@@ -45,8 +53,9 @@ async def list_loaded(connection: Connection, _: requests.ThreadLoadedList) -> P
 
 
 async def read(connection: Connection, request: requests.ThreadRead) -> ThreadResult:
+    labels = read_labels(connection.caller.home)
     if loaded := _unstored(connection, request.thread_id):
-        return ThreadResult(loaded)
+        return ThreadResult(labels.added_to(loaded))
     path = connection.store.find(request.thread_id)
     with connection.store.reading(path) as transcript:
         thread = views.stored_thread(transcript)
@@ -54,7 +63,7 @@ async def read(connection: Connection, request: requests.ThreadRead) -> ThreadRe
             transcript.turns(_active_turn(connection, thread.id)) if request.include_turns else ()
         )
     thread = replace(thread, path=str(path), updated_at=int(path.stat().st_mtime), turns=turns)
-    return ThreadResult(_with_status(connection, thread))
+    return ThreadResult(_with_status(connection, labels.added_to(thread)))
 
 
 async def export(connection: Connection, request: ThreadExport) -> WholeThread:
@@ -134,6 +143,7 @@ async def delete(connection: Connection, request: requests.ThreadDelete) -> requ
     await connection.threads.unload(request.thread_id)
     remove = delete_agent_worktrees if unstored else delete_thread
     kept = await remove(connection.store, request.thread_id, connection.settings)
+    await trio.to_thread.run_sync(erase_labels, connection.caller.home, request.thread_id)
     connection.server.broadcast(notifications.ThreadDeleted(request.thread_id))
     return requests.Deleted(kept)
 
@@ -175,6 +185,16 @@ async def read_usage(connection: Connection, request: requests.UsageRead) -> req
 async def undo_redo_or_revert(connection: Connection, request: requests.ThreadRequest[Any]) -> Any:
     async with connection.threads.borrow(request.thread_id, connection.caller) as loaded:
         return await loaded.call(request)
+
+
+def _with_section_as_ids(query: requests.ThreadList, labels: Labels) -> requests.ThreadList:
+    if query.section_id is UNSET:
+        return query
+    if query.section_id is None:
+        return replace(query, excluded_thread_ids=(*query.excluded_thread_ids, *labels.placed))
+    only = query.included_thread_ids
+    members = (each for each in labels.members(query.section_id) if only is None or each in only)
+    return replace(query, included_thread_ids=tuple(members))
 
 
 def _up_to_project_root(settings: Settings) -> Iterable[str]:

@@ -15,7 +15,7 @@ from triode.actors.providers.listing import list_every_provider, split_name
 from triode.actors.providers.shared import open_providers
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.requests import ThreadSettingsUpdate
-from triode.pipeline.protocol.settings import ModelList, ModelSave
+from triode.pipeline.protocol.settings import ConfigBatchWrite, ConfigEdit, ModelList
 
 MODELS = {"responses": "gpt-5.5", "anthropic": "claude-opus-5-6", "chat": "gemini-pro-latest"}
 NAMES = {"responses": "one", "anthropic": "two", "chat": "three"}
@@ -141,14 +141,19 @@ async def test_models_are_listed_while_a_provider_is_down(harness, servers):
 
 
 async def test_a_saved_model_is_the_next_default_unless_it_could_not_be(harness, servers):
+    def saving(**values):
+        return ConfigBatchWrite(edits=tuple(ConfigEdit(*pair) for pair in values.items()))
+
     file = harness.home / "config.toml"
     async with drive(harness, model_providers={"passing": {"name": "Only a flag"}}) as driver:
         with pytest.raises(TriodeError, match="Nothing was saved"):
-            await driver.call(ModelSave("passing", "m"))
-        assert not (await driver.call(ModelSave("two", "claude-x", "high"))).overridden_by
+            await driver.call(saving(model_provider="passing", model="m"))
+        chosen = saving(model_provider="two", model="claude-x", model_reasoning_effort="high")
+        assert (await driver.call(chosen)).status == "ok"
     saved = tomllib.loads(file.read_text())
     assert (saved["model_provider"], saved["model_reasoning_effort"]) == ("two", "high")
     assert 'model = "claude-x"  # Mine.' in file.read_text()
     harness.env["TRIODE_MODEL"] = "other"
     async with drive(harness) as driver:
-        assert (await driver.call(ModelSave("two", "claude-y"))).overridden_by == "TRIODE_MODEL"
+        stronger = (await driver.call(saving(model="claude-y"))).overridden_metadata
+    assert (stronger.source, stronger.effective_value) == ("TRIODE_MODEL", "other")

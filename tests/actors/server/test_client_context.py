@@ -74,7 +74,7 @@ async def test_a_service_tier_holds_for_the_thread_or_for_one_turn(harness, mode
     model.always("Done.")
     changes = [{"service_tier": "flex"}, {"service_tier_for_turn": "priority"}, {}]
     async with drive(harness) as driver:
-        for change in [*changes, {"service_tier": None}]:
+        for change in [*changes, {"service_tier": "default"}]:
             await driver.turn("Go.", **change)
     tiers = [request.body.get("service_tier") for request in model.requests]
     assert tiers == ["flex", "priority", "flex", None]

@@ -4,9 +4,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from triode.actors.server.client import Client
+from triode.pipeline.config.layers import parse_override
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.requests import ThreadSettingsUpdate
-from triode.pipeline.protocol.settings import ListedSetting, SettingSave, SettingsList, SetupRead
+from triode.pipeline.protocol.settings import (
+    ConfigValueWrite,
+    ListedSetting,
+    SettingsList,
+    SetupRead,
+)
 from triode.ui import humanize
 from triode.ui.chat.frontend import View, search_labels
 from triode.ui.chat.notes import FAINT, Choice, notice, warning
@@ -50,15 +56,17 @@ class ConfigCommands:
         return await self.view.dialogs.choose(setting.key, choices, now, selected=selected)
 
     async def _save(self, setting: ListedSetting, value: str) -> None:
-        request = SettingSave(setting.key, None if value == _DEFAULT else value, self.chat.cwd)
+        keeps = value != _DEFAULT
+        typed = parse_override(f"{setting.key}={value}")[1] if keeps else None
+        request = ConfigValueWrite(key_path=setting.key, value=typed, cwd=self.chat.cwd)
         saved = await self.client.call(request)
         self.view.configure(await self.client.call(SetupRead()))
         self.chat.settings = await self.client.call(ThreadSettingsUpdate(self.chat.thread_id))
-        what = f"{setting.key} = {value} in" if request.value else f"{setting.key} from"
-        done = f"{'Saved' if request.value else 'Removed'} {what} {self._short(saved.file)}."
+        what = f"{setting.key} = {value} in" if keeps else f"{setting.key} from"
+        done = f"{'Saved' if keeps else 'Removed'} {what} {self._short(saved.file_path)}."
         self.view.show(notice(done))
-        if saved.overridden_by:
-            self.view.show(warning(f"Here, {self._short(saved.overridden_by)} still decides it."))
+        if stronger := saved.overridden_metadata:
+            self.view.show(warning(f"Here, {self._short(stronger.source)} still decides it."))
 
     def _short(self, source: str) -> str:
         return humanize.short_path(source, self.user_home, "~")

@@ -13,9 +13,9 @@ from triode.pipeline.protocol.extensions import (
     McpServerStatus,
     McpServerStatusList,
     MemoryRead,
-    PluginsList,
     SkillsList,
 )
+from triode.pipeline.protocol.plugins import PluginInstalled
 from triode.pipeline.text import spelled_out
 from triode.ui import humanize
 from triode.ui.chat.frontend import Composer, View, search_labels
@@ -69,13 +69,15 @@ class ExtensionCommands:
             self.composer.insert(f"${name} ")
 
     async def plugins(self, _: str) -> None:
+        markets = (await self.client.call(PluginInstalled((self.chat.cwd,)))).marketplaces
         records = [
             [
-                [(ACCENT, f"{p.name} {p.version}".strip())],
-                [(PLAIN, p.state)],
-                [(FAINT, p.description)],
+                [(ACCENT, f"{p.name} {p.local_version or ''}".strip())],
+                [(PLAIN, p.state or "")],
+                [(FAINT, p.interface.short_description)],
             ]
-            for p in (await self.client.call(PluginsList(self.chat.cwd))).data
+            for market in markets
+            for p in market.plugins
         ]
         none = notice("No plugin is installed. `triode plugin add` installs one.")
         self.view.show(Note([(BOLD, "Plugins")], records=records) if records else none)

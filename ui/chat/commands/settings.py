@@ -7,13 +7,20 @@ from typing import NamedTuple
 import trio
 
 from triode.actors.server.client import Client
+from triode.pipeline.config.layers import GIVEN
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.models.built_in import CHATGPT
 from triode.pipeline.models.facts import EFFORTS
 from triode.pipeline.protocol.overrides import provider_overrides
 from triode.pipeline.protocol.questions import Right
 from triode.pipeline.protocol.requests import GrantsList, GrantsRevoke, ThreadSettingsUpdate
-from triode.pipeline.protocol.settings import ListedModel, ModelList, ModelPage, ModelSave
+from triode.pipeline.protocol.settings import (
+    ConfigBatchWrite,
+    ConfigEdit,
+    ListedModel,
+    ModelList,
+    ModelPage,
+)
 from triode.pipeline.protocol.threads import SandboxPolicy
 from triode.pipeline.text import spelled_line
 from triode.ui.chat.frontend import View, search_labels
@@ -130,11 +137,15 @@ class SettingsCommands:
 
     async def _save_model(self) -> None:
         now = self.chat.current_settings
-        effort = self.chat.chosen_config.get("model_reasoning_effort")
-        saved = await self.client.call(ModelSave(now.model_provider, now.model, effort))
-        self.view.show(notice(f"Saved {now.model_provider}/{now.model} in {saved.file}."))
-        if saved.overridden_by:
-            self.view.show(warning(f"Here, {saved.overridden_by} still chooses another model."))
+        values = {"model": now.model, "model_provider": now.model_provider, "oss": None}
+        if effort := self.chat.chosen_config.get("model_reasoning_effort"):
+            values["model_reasoning_effort"] = effort
+        edits = tuple(ConfigEdit(*pair) for pair in values.items())
+        saved = await self.client.call(ConfigBatchWrite(edits=edits))
+        self.view.show(notice(f"Saved {now.model_provider}/{now.model} in {saved.file_path}."))
+        # This run's own flags have no say in the next.
+        if (stronger := saved.overridden_metadata) and stronger.source != GIVEN:
+            self.view.show(warning(f"Here, {stronger.source} still chooses another model."))
 
     async def _pick_model(self) -> _ModelChoice | None:
         now = self.chat.current_settings

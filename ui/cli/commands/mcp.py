@@ -166,11 +166,10 @@ def _server(name: str, settings: Settings) -> McpServer:
 
 
 def _http_route(name: str) -> HttpRoute:
+    from triode.actors.extensions.mcp.http import route_for_login
+
     settings = _settings()
-    route = route_to(name, _server(name, settings), settings)
-    if not isinstance(route, HttpRoute) or route.has_token:
-        raise TriodeError(f"{name} needs no sign-in: it is a local program, or has a token set.")
-    return route
+    return route_for_login(route_to(name, _server(name, settings), settings))
 
 
 def _own_servers(caller: Caller) -> Any:

@@ -4,10 +4,9 @@ import sys
 
 import click
 
-from triode.actors.config.edit import write_values
 from triode.actors.config.load import find_project
 from triode.actors.plugins import install, installed_plugins
-from triode.actors.plugins.sources import absolute_source, open_market, plugin_source
+from triode.actors.plugins.sources import forget_market, open_market, plugin_source, save_market
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.plugins import Plugin
@@ -109,19 +108,13 @@ def marketplace() -> None:
 @click.argument("source")
 def add_market(source: str) -> None:
     """Remember the marketplace in a folder or at a git URL."""
-    settings = find_project(current_caller())
-    source = absolute_source(source, settings)
-    with open_market(source, settings) as (_, market):
-        write_values(settings.caller, {("marketplaces", market.name, "source"): source})
-    echo(f"Added {market.name}. `triode plugin list {market.name}` shows what it offers.")
+    name = save_market(source, find_project(current_caller()))
+    echo(f"Added {name}. `triode plugin list {name}` shows what it offers.")
 
 
 @marketplace.command("remove")
 @click.argument("name")
 def remove_market(name: str) -> None:
     """Forget a marketplace. The plugins that came from it stay."""
-    settings = find_project(current_caller())
-    if name not in settings.config.marketplaces:
-        raise TriodeError(f"There is no marketplace {name}.")
-    write_values(settings.caller, {("marketplaces", name): None})
+    forget_market(name, find_project(current_caller()))
     echo(f"Removed {name}.")

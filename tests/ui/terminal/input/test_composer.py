@@ -5,7 +5,7 @@ import pytest
 
 from triode.actors.storage.prompt_history import History
 from triode.pipeline.config.settings import Caller
-from triode.ui.chat.completions import FileFinder
+from triode.pipeline.file_search import FileFinder
 from triode.ui.chat.message import TypedMessage
 from triode.ui.terminal.device.keys import Paste
 from triode.ui.terminal.input.composer import Composer
@@ -76,7 +76,7 @@ def test_history_is_private_and_survives_a_torn_line(tmp_path):
 
 def test_files_named_like_the_query_lead():
     paths = ["docs/a/p/p.md", "src/App.py", "apple/core.py", "zzz.py", "src/mapper.py"]
-    found = [choice.value for choice in FileFinder(paths).suggest("app")]
+    found = FileFinder(paths).find("app")
     assert found[:4] == ["apple/", "src/App.py", "src/mapper.py", "apple/core.py"]
     assert found[4:] == ["docs/a/p/p.md"]
 

@@ -42,6 +42,7 @@ from triode.actors.turn.side import ask_aside
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.protocol import goals, queue, requests
 from triode.pipeline.protocol.base import Empty, ProtocolError, Request
+from triode.pipeline.protocol.diffs import FileRevert
 from triode.pipeline.protocol.extensions import (
     AgentInterrupt,
     AgentRead,
@@ -169,6 +170,8 @@ class TurnController:
                 await self._tasks.compact(request.focus, reply)
             case ReviewStart():
                 await self._tasks.review(request, reply)
+            case FileRevert():
+                await self._tasks.revert_file(request, reply)
             case WorktreeMerge():
                 await self._tasks.merge(request, reply)
             case TaskStart():

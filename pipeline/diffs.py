@@ -2,12 +2,15 @@
 
 import codecs
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from io import BytesIO
 from itertools import accumulate, groupby
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
 
+from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.diffs import ChangedFile
 
 HUNK = re.compile(r"@@ -(\d+)(?:,(\d+))? \+(\d+)")
@@ -17,6 +20,7 @@ _HEADER_LINE = re.compile(
     r"^((?:new|deleted) file|(?:old|new) mode|rename (?:from|to)|index|Binary|GIT binary) (.*)",
     re.MULTILINE,
 )
+_SECTION = re.compile(r"^diff --git ", re.MULTILINE)
 _BINARY = "binary, or too large to show"
 _WORD = re.compile(r"\w+|\s+|.")
 _LONGEST_COMPARED = 1000
@@ -43,6 +47,55 @@ class _Line:
 
 def changed_files(git_diff: str) -> list[ChangedFile]:
     return [section.file for section in _sections(git_diff)]
+
+
+def versioned_files(git_diff: str) -> list[ChangedFile]:
+    """Each file's version is a digest of all that the diff says of its path.
+
+    That has the ids of both sides, so it also covers what the hunks do not show.
+    """
+    from hashlib import sha256
+
+    files, digests = changed_files(git_diff), defaultdict[str, Any](sha256)
+    for file, text in zip(files, _SECTION.split(git_diff)[1:], strict=True):
+        digests[file.path].update(text.encode())
+    return [replace(file, version=digests[file.path].hexdigest()[:32]) for file in files]
+
+
+def hunk_headers(hunks: str) -> list[str]:
+    return re.findall(r"^@@ [-+\d, ]+ @@", hunks, re.MULTILINE)
+
+
+def without_hunk(hunks: str, header: str, old: bytes, new: bytes) -> bytes:
+    """`new` with one of its hunks taken back to `old`.
+
+    The hunk only says where: every byte comes from the two files, whatever their encoding.
+    """
+    if header not in (headers := hunk_headers(hunks)):
+        raise TriodeError(f"Its diff has no hunk {header[:100]}.")
+    old_at, lines = list(_hunks_in(hunks))[headers.index(header)]
+    start, _, length = header.split()[2].partition(",")
+    first = new_at = int(start) - (length != "0")
+    old_lines, new_lines = BytesIO(old).readlines(), BytesIO(new).readlines()
+    kept: list[tuple[str, bytes]] = []
+    has_crlf = False  # The file has line ends that git stores without the CR.
+    for line in lines:
+        sign, shown = line[0], line[1:].partition("\n")[0]
+        source, at = (old_lines, old_at) if sign == "-" else (new_lines, new_at)
+        actual = b"".join(source[at : at + 1])
+        if (text := actual.decode(errors="replace").removesuffix("\n")) not in (
+            shown,
+            f"{shown}\r",
+        ):
+            raise TriodeError("Git converts this file as it reads it, so revert the whole file.")
+        has_crlf |= text != shown
+        kept += [(sign, actual)] * (sign != "+")
+        old_at, new_at = old_at + (sign != "+"), new_at + (sign != "-")
+    restored = (
+        re.sub(rb"\r?\n", b"\r\n", line) if has_crlf and sign == "-" else line
+        for sign, line in kept
+    )
+    return b"".join([*new_lines[:first], *restored, *new_lines[new_at:]])
 
 
 def net_change(git_diffs: Iterable[str]) -> list[ChangedFile]:
@@ -110,7 +163,7 @@ def _merged(text: str, extents: Iterable[Extent]) -> list[Extent]:
 
 
 def _sections(git_diff: str) -> Iterator[_Section]:
-    for text in re.split(r"^diff --git ", git_diff, flags=re.MULTILINE)[1:]:
+    for text in _SECTION.split(git_diff)[1:]:
         header, start, rest = text.partition("\n@@ ")
         facts = dict(_HEADER_LINE.findall(header))
         # Unless it was renamed, the first line names the file twice: as a/NAME and as b/NAME.

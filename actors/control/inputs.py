@@ -77,7 +77,8 @@ class Inputs:
         turn = self._scheduler.turn
         if not request.turn_id:  # Codex's terminal means whichever turn is running, if any is.
             if turn is None:
-                return reply.send(Empty())
+                reply.send(Empty())
+                return
             request = replace(request, turn_id=turn.id)
         if turn is None or (turn.ended.is_set() and turn.id != request.turn_id):
             raise TriodeError("no active turn to interrupt")

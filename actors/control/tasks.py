@@ -1,21 +1,25 @@
 """Turns that begin with no message. Each has a task in place of the model's steps."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from triode.actors.control.scheduler import Scheduler, acknowledge
 from triode.actors.subagents.manager import SubAgents
 from triode.actors.system.channels import Reply
+from triode.actors.system.clock import new_id
 from triode.actors.turn.inbox import PendingInput
 from triode.actors.turn.resources import SessionResources
 from triode.actors.turn.turn import Turn
-from triode.pipeline.errors import TriodeError
+from triode.pipeline.errors import TriodeError, explained
 from triode.pipeline.goals import check_terms
 from triode.pipeline.prompt import notes
 from triode.pipeline.protocol import goals, requests
 from triode.pipeline.protocol.base import Empty
+from triode.pipeline.protocol.diffs import FileRevert
 from triode.pipeline.protocol.extensions import ReviewStart, ReviewStarted
+from triode.pipeline.protocol.items import TextInput, UserMessage
 from triode.pipeline.protocol.worktrees import WorktreeMerge
 from triode.pipeline.transcript.reader import turn_of
 
@@ -37,16 +41,10 @@ class Tasks:
             except TriodeError as error:
                 results.append(error)
 
-        async def once_ended() -> goals.CheckResult:
-            await turn.ended.wait()
-            if isinstance(result := results[-1], TriodeError):
-                raise result
-            return result
-
         check_terms(None, script, None)
         await self._scheduler.require_idle()
         await self._scheduler.start(turn := await self._scheduler.new_turn(), check)
-        self._scheduler.answer_later(reply, once_ended)
+        self._scheduler.answer_later(reply, partial(_last_outcome, turn, results))
 
     async def shell_command(self, request: requests.ThreadShellCommand, reply: Reply[Any]) -> None:
         """Runs the user's `!` command in the running turn, or in one that asks no model."""
@@ -87,6 +85,33 @@ class Tasks:
         started = ReviewStarted(turn_of(turn.began), self._session.journal.thread_id)
         await self._scheduler.start(turn, review, acknowledge(reply, started))
 
+    async def revert_file(self, request: FileRevert, reply: Reply[Any]) -> None:
+        """It is planned before its turn starts, so that a refusal leaves no failed turn."""
+        from triode.actors.undo.reverting import carry_out, plan_revert
+
+        outcomes: list[Empty | TriodeError] = [TriodeError("The revert was interrupted.")]
+
+        async def revert(_: Turn) -> None:
+            what = f"the hunk {request.hunk} of " * bool(request.hunk) + request.file.path
+            await turn.journal.emit_item(UserMessage(new_id(), (TextInput(f"Revert {what}"),)))
+            try:
+                journal = turn.root.recorder.for_own_writes()
+                assert journal
+                carry_out(list(plan.values()), journal, turn.settings.caller.umask)
+            except Exception as error:
+                outcomes.append(explained(error))
+                raise
+            outcomes.append(Empty())
+            await turn.journal.add_history(notes.change_reverted(what))
+
+        await self._scheduler.require_idle()
+        turn = await self._scheduler.new_turn()
+        if not (turn.settings.config.undo.enabled and turn.journal.path):
+            raise TriodeError("Undo is off in this thread, so what you revert could not come back.")
+        plan = await plan_revert(request, turn.settings)
+        await self._scheduler.start(turn, revert)
+        self._scheduler.answer_later(reply, partial(_last_outcome, turn, outcomes))
+
     async def merge(self, request: WorktreeMerge, reply: Reply[Any]) -> None:
         from triode.actors.turn.merging import MergeTurn
 
@@ -94,3 +119,11 @@ class Tasks:
         turn, merge = await self._scheduler.new_turn(), MergeTurn(request)
         await self._scheduler.start(turn, merge.run)
         self._scheduler.answer_later(reply, partial(merge.result, turn))
+
+
+async def _last_outcome(turn: Turn, outcomes: Sequence[object]) -> object:
+    """What the turn's task has come to, once the turn has ended."""
+    await turn.ended.wait()
+    if isinstance(outcome := outcomes[-1], TriodeError):
+        raise outcome
+    return outcome

@@ -47,8 +47,8 @@ class GitError(TriodeError):
     """Git ran and failed."""
 
     @classmethod
-    def of(cls, command: object, errors: str) -> "GitError":
-        return cls(f"git {command} failed: {errors.strip()[-500:]}")
+    def of(cls, command: object, errors: str, most: int = 500) -> "GitError":
+        return cls(f"git {command} failed: {errors.strip()[-most:]}")
 
 
 class Git(Struct, frozen=True):
@@ -62,6 +62,7 @@ class Git(Struct, frozen=True):
     locks: tuple[int, ...] = ()
     seconds: float = 300
     umask: int = -1  # By default, this process's.
+    error_characters: int = 500
 
     async def __call__(self, *arguments: str | bytes | Path, stdin: bytes = b"") -> bytes:
         try:
@@ -79,7 +80,8 @@ class Git(Struct, frozen=True):
         except OSError as error:
             raise TriodeError(f"Cannot run git in {self.folder}: {error.strerror}.") from error
         if done.returncode:
-            raise GitError.of(arguments[0], done.stderr.decode(errors="replace"))
+            errors = (done.stderr or done.stdout).decode(errors="replace")
+            raise GitError.of(arguments[0], errors, self.error_characters)
         return done.stdout
 
     def at_terminal(self, *arguments: str, seconds: float) -> None:
@@ -142,6 +144,14 @@ def users_git(settings: Settings, folder: Path) -> Git:
     """For listing and fetching, which need the user's credentials, ignores and safe directories."""
     env = {k: v for k, v in outside_environment(settings).items() if k not in REPOSITORY_VARIABLES}
     return Git(_program(settings), folder, env | OFFLINE)
+
+
+def git_as_the_user(settings: Settings, folder: Path) -> Git:
+    """For what the user asks for by name. It runs their hooks and filters, as their shell would."""
+    caller = settings.caller
+    env = {name: value for name, value in caller.env.items() if name not in REPOSITORY_VARIABLES}
+    umask = -1 if caller.umask is None else caller.umask
+    return Git(_program(settings), folder, env, options=(), umask=umask, error_characters=2**16)
 
 
 def joined(items: Iterable[bytes], end: bytes = b"\0") -> bytes:

@@ -7,8 +7,10 @@ copy of their index. So no filter or diff program of theirs runs, and nothing of
 import os
 import shutil
 import stat
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import trio
 from msgspec.structs import replace
@@ -18,7 +20,11 @@ from triode.actors.system.files import private_folder
 from triode.actors.system.git import Git, GitError, joined, plain_git, users_git
 from triode.actors.system.project_root import marked_root
 from triode.actors.system.trees import scratch_folder
+from triode.actors.undo.workspace import Workspace
 from triode.pipeline.config.settings import Settings
+from triode.pipeline.diffs import versioned_files
+from triode.pipeline.errors import TriodeError
+from triode.pipeline.protocol.diffs import ChangedFile, ShownFile
 
 _MAX_UNTRACKED = 2000
 _MAX_UNTRACKED_BYTES = 64 * 2**20
@@ -31,10 +37,39 @@ _OWN_SETTINGS = "[core]\nrepositoryformatversion = 1\nquotePath = false\nbigFile
 _DIFF = ("diff-index", "--patch", "--find-renames", "--relative", "--ignore-submodules=dirty")
 
 
-async def working_tree_diff(settings: Settings, root: Path) -> tuple[str, int]:
-    """The diff of what is under `root`, and the number of untracked files that did not fit."""
+class WorkingTree(NamedTuple):
+    """How the files of a workspace differ from its last commit. Hidden files are left out."""
+
+    root: Path
+    files: list[ChangedFile]
+    left_out: int  # How many untracked files did not fit.
+    git: Git  # For the scratch repository, in `root`.
+    base: str
+
+    def as_shown(self, shown: Sequence[ShownFile]) -> list[ChangedFile]:
+        """Raises if one of them has changed since a client showed it."""
+        by_version = {(file.path, file.version): file for file in self.files}
+        for file in shown:
+            if (file.path, file.version) not in by_version:
+                raise TriodeError(f"{file.path} has changed since it was shown. Look at it again.")
+        files = [by_version[file.path, file.version] for file in shown]
+        if odd := [path for path in paths_of(files) if "\ufffd" in path]:
+            raise TriodeError(f"The name of {odd[0]} is not UTF-8, so use git itself for it.")
+        return files
+
+
+def paths_of(files: Iterable[ChangedFile]) -> list[str]:
+    """A moved file has two."""
+    return list(dict.fromkeys(path for f in files for path in (f.path, f.old_path) if path))
+
+
+@asynccontextmanager
+async def open_working_tree(settings: Settings) -> AsyncIterator[WorkingTree | None]:
+    """None outside a repository."""
+    root = (workspace := Workspace.of(settings)).root
     if not (top := marked_root(root, [".git"])) or not (folders := git_folders(top)):
-        return "", 0
+        yield None
+        return
     users = users_git(settings, root)
     untracked = await users.paths("ls-files", "--others", "--exclude-standard", "--full-name")
     listed, left_out = await trio.to_thread.run_sync(_within_limits, untracked, top)
@@ -49,7 +84,13 @@ async def working_tree_diff(settings: Settings, root: Path) -> tuple[str, int]:
             # An entry with no times is always read from its file, so any id will do.
             entries = joined(b"100644 %s\t%s" % (base.encode(), name) for name in listed)
             await git("update-index", "-z", "--index-info", stdin=entries)
-        return (await git(*_DIFF, base, "--")).decode(errors="replace"), left_out
+        diff = (await git(*_DIFF, "--full-index", base, "--")).decode(errors="replace")
+        files = [
+            file
+            for file in versioned_files(diff)
+            if not any(workspace.hiding(os.fsencode(path)) for path in paths_of([file]))
+        ]
+        yield WorkingTree(root, files, left_out, git, base)
 
 
 async def _base(git: Git) -> str:

@@ -71,6 +71,10 @@ def files_reverted(paths: tuple[str, ...], undone: bool) -> Message:
     return note("files", f"The user {action} your changes to: {', '.join(paths[:50])}")
 
 
+def change_reverted(what: str) -> Message:
+    return note("files", f"The user took {what} back to the last commit. Do not redo that change.")
+
+
 def worktree_merged(name: str, conflicts: list[str]) -> Message:
     unsettled = f" These conflicted: {', '.join(conflicts[:50])}" * bool(conflicts)
     return note("files", f"The user merged the worktree {name} into these files.{unsettled}")

@@ -1,9 +1,12 @@
-"""The net change of a working tree or of a thread, file by file. All of this is ours."""
+"""The net change of a working tree or of a thread, file by file, and what a review does with it.
+
+All of this is ours.
+"""
 
 from typing import Literal
 
-from triode.pipeline.protocol.base import Request, WireStruct
-from triode.pipeline.protocol.requests import ThreadRequest
+from triode.pipeline.protocol.base import Empty, Request, WireStruct
+from triode.pipeline.protocol.requests import SessionRequest, ThreadRequest
 
 
 class ChangedFile(WireStruct):
@@ -12,6 +15,7 @@ class ChangedFile(WireStruct):
     hunks: str = ""  # In the unified format.
     old_path: str | None = None  # Set if it was moved.
     note: str | None = None  # What the hunks cannot show, such as that the file is binary.
+    version: str = ""  # In a working tree's diff: it differs once either side has changed.
 
 
 class Diff(WireStruct):
@@ -30,3 +34,34 @@ class ThreadDiffRead(ThreadRequest[Diff]):
     """The turns' diffs as one. A file that someone else changed between them is listed again."""
 
     method = "thread/diff/read"
+
+
+class ShownFile(WireStruct):
+    """A file of `git/diff/read`. A request that names it is refused if it has changed since."""
+
+    path: str
+    version: str
+
+
+class FileRevert(SessionRequest[Empty]):
+    """Takes a file, or one hunk of it, back to the last commit. Git's index stays as it is.
+
+    It is a turn of the thread, so undo brings the change back.
+    """
+
+    method = "thread/file/revert"
+    file: ShownFile
+    hunk: str | None = None  # Its header, such as "@@ -1,3 +1,4 @@".
+
+
+class Committed(WireStruct):
+    commit: str
+
+
+class CommitCreate(Request[Committed]):
+    """Commits these files and no others, with the user's own git, hooks and signature."""
+
+    method = "git/commit/create"
+    cwd: str
+    message: str
+    files: tuple[ShownFile, ...]

@@ -143,8 +143,8 @@ class FolderHooks(WireStruct):
 
 class HooksList(Request[Page[FolderHooks]]):
     method = "hooks/list"
-    thread_id: str | None = None
     cwds: tuple[str, ...] = ()
+    thread_id: str | None = None
 
 
 class HookEntry(WireStruct):

@@ -10,6 +10,7 @@ from triode.pipeline.errors import TriodeError, explained
 from triode.ui.app.conversation import ThreadPage
 from triode.ui.app.inbox import InboxPage
 from triode.ui.app.panes import AgentsPane, DiffPane, HelpPane
+from triode.ui.app.review import ReviewPane
 from triode.ui.app.sidebar import Sidebar
 from triode.ui.app.tab import Action, Address, Page, Pane, Tab, macros
 
@@ -34,6 +35,7 @@ PAGES = {
     "inbox": PageKind(InboxPage, "Inbox", "inbox"),
 }
 PANES = {
+    "review": PaneKind(ReviewPane, "Review", "diff"),
     "agents": PaneKind(AgentsPane, "Sub-agents", "agents"),
     "diff": PaneKind(DiffPane, "Changes"),
     "help": PaneKind(HelpPane, "Keys and commands"),

@@ -1,6 +1,5 @@
 """Requests for the diffs of turns, and for the net change of a working tree or of a thread."""
 
-import os
 from itertools import groupby
 from pathlib import Path
 
@@ -12,10 +11,9 @@ from triode.actors.config.secrets import Secrets, redactor_for
 from triode.actors.server.connection import Connection, Handlers
 from triode.actors.undo.store import UndoStore
 from triode.actors.undo.turn_diffs import diff_of, further_part
-from triode.actors.undo.working_tree import working_tree_diff
-from triode.actors.undo.workspace import Workspace
+from triode.actors.undo.working_tree import open_working_tree
 from triode.pipeline.config.settings import Settings
-from triode.pipeline.diffs import changed_files, net_change
+from triode.pipeline.diffs import net_change
 from triode.pipeline.protocol.diffs import ChangedFile, Diff, ThreadDiffRead, WorkingTreeDiffRead
 from triode.pipeline.protocol.requests import Page, ThreadDiffsList, TurnDiff
 from triode.pipeline.protocol.worktrees import DiffPart, ThreadDiffsPart
@@ -29,14 +27,8 @@ _MAX_CHARACTERS = 4 * 2**20
 
 async def read_working_tree(connection: Connection, request: WorkingTreeDiffRead) -> Diff:
     settings = connection.settings(request.cwd)
-    workspace = Workspace.of(settings)
-    text, left_out = await working_tree_diff(settings, workspace.root)
-    files = [
-        file
-        for file in changed_files(text)
-        if not any(workspace.hiding(os.fsencode(p)) for p in (file.path, file.old_path) if p)
-    ]
-    return Diff(await fit_to_show(files, settings), left_out)
+    async with open_working_tree(settings) as tree:
+        return Diff(await fit_to_show(tree.files, settings), tree.left_out) if tree else Diff(())
 
 
 async def read_thread(connection: Connection, request: ThreadDiffRead) -> Diff:

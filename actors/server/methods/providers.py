@@ -15,8 +15,9 @@ from triode.pipeline.config.keys import Key
 from triode.pipeline.config.schema import Provider
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.models.built_in import BUILT_IN, VERTEX, origin_of, provider_named
+from triode.pipeline.models.built_in import BUILT_IN, origin_of, provider_named
 from triode.pipeline.models.choice import target_of
+from triode.pipeline.models.clouds import VERTEX
 from triode.pipeline.models.facts import ModelFacts
 from triode.pipeline.protocol import providers as protocol
 from triode.pipeline.protocol.settings import Saved

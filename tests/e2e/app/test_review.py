@@ -1,0 +1,67 @@
+"""The review pane, in a real browser."""
+
+from playwright.sync_api import expect
+
+from tests.support.model.calls import run
+
+LINES = "".join(f"value_{number} = {number}\n" for number in range(30))
+
+
+def test_comments_reverts_undo_and_a_commit(user, harness, model):
+    (source := harness.work / "app.py").write_text(LINES)
+    harness.git("add", ".")
+    harness.git("commit", "-qm", "Start")
+    harness.git("config", "user.name", "Pat")
+    harness.git("config", "user.email", "pat@example.com")
+    model.script(
+        run("sed -i 's/= 2$/= 222/; s/= 28$/= 888/' app.py; echo '<img src=x>' > new.html"),
+        "Changed.",
+        run("sed -i '1i import os' app.py"),
+        "Moved.",
+        "Noted.",
+    )
+    page = user.open()
+    user.turn("Change it")
+    page.locator("#opens-review").click()
+    user.see("<img src=x>", "#review")
+
+    page.locator("ins.line", has_text="222").click(position={"x": 20, "y": 8})
+    page.keyboard.type("Too large")
+    user.turn("Add an import")  # The comment follows its line.
+    page.reload()
+    box = page.locator("ins.line[data-line='4'] + .comment textarea")
+    expect(box).to_have_value("Too large")
+    page.get_by_role("button", name="Comment", exact=True).nth(1).press("Enter")
+    page.keyboard.press("Enter")
+    page.keyboard.type("Keep this")
+    page.keyboard.press("Control+Enter")
+    user.see("Noted.")
+    sent = model.requests[-1].text
+    assert "app.py:4" in sent and "value_2 = 222" in sent and "Too large" in sent
+    assert "app.py:29 (a removed line)" in sent
+    expect(page.locator(".comment")).to_have_count(0)
+
+    expect(page.get_by_role("button", name="Undo", exact=True)).to_be_enabled()
+    page.get_by_role("button", name="Revert hunk").last.click()
+    expect(page.locator("#review")).not_to_contain_text("888")
+    assert source.read_text() == "import os\n" + LINES.replace("= 2\n", "= 222\n")
+    user.click("Undo")
+    user.see("888", "#review")
+
+    page.set_viewport_size({"width": 390, "height": 800})
+    user.click("Rewind")
+    expect(page.get_by_role("dialog", name="Rewind to before…")).to_be_visible()
+    page.keyboard.press("Escape")
+    user.click("Commit…")
+    page.get_by_label("Commit message").fill("Raise two values")
+    page.get_by_role("checkbox", name="new.html").uncheck()
+    user.click("Commit")
+    expect(page.locator("#review")).not_to_contain_text("app.py")
+    assert harness.git("status", "--short").strip() == "?? new.html"
+
+    (harness.work / "new.html").write_text("mine")
+    user.click("Revert new.html")
+    user.see("has changed since it was shown", "#toasts")
+    user.see("mine", "#review")
+    user.click("Revert new.html")
+    user.see("Nothing to commit", "#review")

@@ -1,0 +1,172 @@
+// Comments on the lines of the review pane. Until they are sent, only the browser has them.
+
+import { byId, on, request } from "./connection.js";
+import { all, listen } from "./controls.js";
+
+/**
+ * @typedef {object} Comment
+ * @property {string} id
+ * @property {string} path
+ * @property {number} line
+ * @property {boolean} removed
+ * @property {string} code
+ * @property {string} text
+ */
+
+/** Each comment's box. It outlives a frame that takes it out of the document. */
+const boxes = new Map();
+/** @type {HTMLTextAreaElement | null} */
+let typingIn = null;
+let isSending = false;
+
+const storageKey = () => `comments:${byId("review")?.dataset.thread}`;
+
+/** @returns {Comment[]} */
+const load = () => JSON.parse(localStorage.getItem(storageKey()) ?? "[]");
+
+/**
+ * @param {(comments: Comment[]) => Comment[]} change
+ * @param {string} [key]
+ */
+function save(change, key = storageKey()) {
+  const comments = change(JSON.parse(localStorage.getItem(key) ?? "[]"));
+  if (comments.length) localStorage.setItem(key, JSON.stringify(comments));
+  else localStorage.removeItem(key);
+  show();
+}
+
+/** @param {string} id */
+const remove = (id) => save((comments) => comments.filter((comment) => comment.id !== id));
+
+/**
+ * The nearest line with the same code, since the agent may have moved it.
+ * @param {Comment} comment
+ */
+function lineOf({ path, line, removed, code }) {
+  const distance = (/** @type {HTMLElement} */ each) => Math.abs(Number(each.dataset.line) - line);
+  return all(`#review [data-path="${CSS.escape(path)}"] .line`)
+    .filter((each) => each.matches("del") === removed && each.textContent === code)
+    .sort((one, other) => distance(one) - distance(other))[0];
+}
+
+/** @param {Comment} comment */
+function boxOf({ id, path, line, code }) {
+  if (!boxes.has(id)) {
+    const template = /** @type {HTMLTemplateElement} */ (byId("comment-template"));
+    const box = /** @type {HTMLElement} */ (template.content.firstElementChild?.cloneNode(true));
+    box.id = id; // With an id, a frame removes it and does not make a line of it.
+    all("p", box)[0].textContent = `${path}:${line}  ${code.trim()}`;
+    all("textarea", box)[0].ariaLabel = `Comment on ${path}, line ${line}`;
+    boxes.set(id, box);
+  }
+  return boxes.get(id);
+}
+
+function show() {
+  const [adrift, footer] = [byId("comments-adrift"), byId("comments-footer")];
+  if (!adrift || !footer) return;
+  const comments = load();
+  for (const [id, box] of boxes) {
+    if (comments.some((comment) => comment.id === id)) continue;
+    boxes.delete(id);
+    box.remove();
+  }
+  for (const comment of comments) {
+    const box = boxOf(comment);
+    const field = box.querySelector("textarea");
+    if (field.value !== comment.text) field.value = comment.text;
+    if (box.closest("#review .hunk")) continue;
+    const line = lineOf(comment);
+    if (line) line.after(box);
+    else if (box.parentNode !== adrift) adrift.append(box);
+    if (field === typingIn && document.activeElement === document.body) field.focus();
+  }
+  const count = comments.filter((comment) => comment.text.trim()).length;
+  adrift.hidden = !adrift.querySelector(".comment");
+  footer.hidden = !count;
+  all("span", footer)[0].textContent = `${count} comment${count === 1 ? "" : "s"}`;
+}
+
+/** @param {HTMLElement} line */
+function commentOn(line) {
+  if (!line.nextElementSibling?.matches(".comment")) {
+    const comment = {
+      id: `comment-${crypto.randomUUID()}`,
+      path: line.closest(".file")?.getAttribute("data-path") ?? "",
+      line: Number(line.dataset.line),
+      removed: line.matches("del"),
+      code: line.textContent ?? "",
+      text: "",
+    };
+    save((comments) => [...comments, comment]);
+  }
+  line.nextElementSibling?.querySelector("textarea")?.focus();
+}
+
+/** @param {Element | null | undefined} line */
+function focusLine(line) {
+  if (!(line instanceof HTMLElement)) return;
+  line.tabIndex = -1;
+  line.focus();
+}
+
+async function send() {
+  const key = storageKey();
+  const sent = load().filter((comment) => comment.text.trim());
+  if (isSending || !sent.length) return;
+  const comments = sent.map((comment) => {
+    const line = Number(lineOf(comment)?.dataset.line ?? comment.line);
+    return { ...comment, line };
+  });
+  isSending = true;
+  const { ok } = await request("send_comments", { comments });
+  isSending = false;
+  // One that was edited meanwhile stays.
+  const wasSent = (/** @type {Comment} */ now) =>
+    sent.some(({ id, text }) => id === now.id && text === now.text);
+  if (ok) save((kept) => kept.filter((comment) => !wasSent(comment)), key);
+}
+
+listen("click", "#review .line", (line, event) => {
+  const gutter = Number.parseFloat(getComputedStyle(line).paddingLeft);
+  if (event.clientX - line.getBoundingClientRect().left < gutter) commentOn(line);
+});
+listen("click", "[data-picks-line]", (button) => {
+  focusLine(button.closest(".hunk").querySelector("ins, del"));
+});
+listen("keydown", "#review .line", (line, event) => {
+  const step = { ArrowUp: -1, ArrowDown: 1 }[event.key];
+  if (event.altKey || !(step || event.key === "Enter")) return;
+  event.preventDefault();
+  if (!step) return commentOn(line);
+  const lines = all("#review [open] .line");
+  focusLine(lines[lines.indexOf(line) + step]);
+});
+
+listen("input", ".comment", (box) => {
+  const text = box.querySelector("textarea").value;
+  save((comments) => comments.map((each) => (each.id === box.id ? { ...each, text } : each)));
+});
+listen("focusin", "*", (element) => {
+  const left = typingIn;
+  typingIn = element.matches(".comment textarea") ? element : null;
+  if (left && left !== element && !left.value) remove(left.closest(".comment")?.id ?? "");
+});
+listen("keydown", ".comment", (box, event) => {
+  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) send();
+  else if (event.key === "Escape") focusLine(box.previousElementSibling);
+  else return;
+  event.preventDefault();
+});
+listen("click", "[data-deletes-comment]", (button) => remove(button.closest(".comment").id));
+listen("click", "#send-comments", send);
+listen("click", "[data-goes-to]", (row) => {
+  const file = all("#review .file")[Number(row.dataset.goesTo)];
+  file.scrollIntoView();
+  all("summary, button", file)[0].focus({ preventScroll: true });
+});
+
+on("frame", show);
+addEventListener("storage", show);
+// The user may have edited a file in another window.
+addEventListener("focus", () => byId("review") && request("refresh_review"));

@@ -21,7 +21,7 @@ _STEP_MARKS = {"pending": " ", "inProgress": ">", "completed": "x"}
 def as_markdown(whole: WholeThread) -> str:
     """Every heading is the export's own, so a message cannot pass for any other part."""
     thread = whole.thread
-    blocks = [f"# {_heading(thread.title or thread.id)}", *_conversation(thread, "User", "triode")]
+    blocks = [f"# {_heading(thread.title or thread.id)}", *_conversation(thread)]
     names = {
         receiver: agent_name(item.agent_path or "")
         for each in (thread, *whole.agents.values())
@@ -32,8 +32,7 @@ def as_markdown(whole: WholeThread) -> str:
     }
     # An agent that no call names was started by a turn that has been rewound, or is a review.
     for agent in (agent for agent in whole.agents.values() if agent.id in names):
-        name = _heading(names[agent.id])
-        blocks += [f"# Sub-agent {name}", *_conversation(agent, "Task", f"Sub-agent {name}")]
+        blocks += [f"# Sub-agent {_heading(names[agent.id])}", *_conversation(agent)]
     return "\n\n".join(blocks) + "\n"
 
 
@@ -56,12 +55,12 @@ def _heading(text: str) -> str:
     return sanitized(f"Thread: {one_line(printable_prose(text), 80)}").removeprefix("Thread: ")
 
 
-def _conversation(thread: Thread, asker: str, answerer: str) -> Iterator[str]:
+def _conversation(thread: Thread) -> Iterator[str]:
     for turn in thread.turns:
         after_record = False
         for item in turn.items:
             if isinstance(item, items.UserMessage):
-                yield from (f"## {asker}", sanitized(item.text), f"## {answerer}")
+                yield from ("## User", sanitized(item.text), "## triode")
                 after_record = False
             elif isinstance(item, items.AgentMessage | items.Plan):
                 is_cut = isinstance(item, items.AgentMessage) and item.cut

@@ -68,6 +68,7 @@ def _delete_related_files(store: ThreadStore, thread_id: str, transcript: Transc
     for agent in agents:
         remove_tree(home / "images" / agent)
     remove_tree(home / "subagents" / thread_id)
+    store.run_file(thread_id).unlink(missing_ok=True)
     _delete_generated_images(store, thread_id, transcript)
     _erase_prompts(store, thread_id, transcript)
     # Logged errors may quote prompts and calls, and do not say from which thread.

@@ -15,6 +15,7 @@ from triode.actors.server.client import Client, Event, Question
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import notifications
 from triode.pipeline.protocol.diffs import Diff
+from triode.pipeline.protocol.extensions import ThreadExport
 from triode.pipeline.protocol.requests import (
     CollaborationMode,
     ThreadOpened,
@@ -89,9 +90,9 @@ class _OwnCommands:
     async def export(self, name: str) -> None:
         from triode.ui.export import as_markdown
 
-        read = await self.host.client.call(ThreadRead(self.thread.id, include_turns=True))
+        read = await self.host.client.call(ThreadExport(self.thread.id))
         name = name or f"triode-{read.thread.id}.md"
-        self.host.tell(self.thread, "download", name=name, text=as_markdown(read.thread))
+        self.host.tell(self.thread, "download", name=name, text=as_markdown(read))
 
 
 class AppThread:

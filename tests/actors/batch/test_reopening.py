@@ -74,4 +74,6 @@ async def test_a_thread_whose_repository_is_gone_goes_on_only_where_it_is_told_t
         with pytest.raises(TriodeError, match="Pass --cd"):
             await client.call(requests.ThreadResume(thread_id=thread))
         opened = await client.call(requests.ThreadResume(thread_id=thread, cwd="."))
-    assert opened.cwd == str(harness.work)
+        assert opened.cwd == str(harness.work)
+        await client.call(requests.ThreadDelete(thread))
+    assert not list(harness.home.glob("runs/*"))

@@ -234,7 +234,7 @@ class TurnRecorder:
     async def _show_diff(self, conclusion: "Conclusion | None") -> None:
         from triode.pipeline.undo.diff import shortened
 
-        journal, files = self._journal, conclusion and conclusion.files
+        journal, files = self._journal, conclusion.files if conclusion else None
         is_known = files is not None and not self._unrecorded
         if is_known and not files:
             return

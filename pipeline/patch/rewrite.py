@@ -200,7 +200,8 @@ def _substituted(
     runs: list[tuple[int, int, list[int]]] = []
     for at in places:
         # The line after a match is included, since the match may hold the break before it.
-        first, end, held = bisect_right(starts, at) - 1, bisect_right(starts, at + len(old)), []
+        first, end = bisect_right(starts, at) - 1, bisect_right(starts, at + len(old))
+        held: list[int] = []
         if runs and first < runs[-1][1]:
             first, _, held = runs.pop()
         held.append(at)

@@ -39,7 +39,8 @@ class CellList:
     def render(self, cells: Sequence[Entry], live: Sequence[items.ThreadItem], cwd: str) -> Markup:
         # It moves on by many cells at once, so that what the user is reading seldom goes.
         start = max(len(cells) - self._shown, 0) // FIRST_CELLS * FIRST_CELLS
-        groups = [*_grouped(cells, start), *((f"live-{n}", [each]) for n, each in enumerate(live))]
+        groups = list(_grouped(cells, start))
+        groups += [(f"live-{n}", [each]) for n, each in enumerate(live)]
         place = Place(cwd, self._tab.app.image_url)
         earlier, self._drawn, parts = self._drawn, {}, []
         for key, group in groups:

@@ -112,8 +112,15 @@ async def _run(
     async with trio.lowlevel.FdStream(reading) as printed, open_ungrouped_nursery() as nursery:
         nursery.start_soon(follow, printed)
         try:
-            options = {"stdout": writing, "stderr": subprocess.STDOUT, "deliver_cancel": _stop}
-            done = await run_tied(command, math.inf, stdin=stdin, env=env, **options)
+            done = await run_tied(
+                command,
+                math.inf,
+                stdin=stdin,
+                stdout=writing,
+                stderr=subprocess.STDOUT,
+                env=env,
+                deliver_cancel=_stop,
+            )
         finally:
             os.close(writing)
     return done.returncode, "\n".join(error).removeprefix(_ERROR)

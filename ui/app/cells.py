@@ -68,7 +68,7 @@ class CellList:
                 return plan_html(cell.plan, cell.explanation)
             case TurnEnd():
                 files = changed_files(cell.diff)
-                summary = macros("cells").turn_end(cell, files, self._buttons(cell))
+                summary = Markup(macros("cells").turn_end(cell, files, self._buttons(cell)))
                 return ending_html(cell.turn) + summary
         html = item_html(cell, place)
         if html and (buttons := self._buttons(cell)):

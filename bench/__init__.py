@@ -1,1 +1,1 @@
-"""Benchmarks that drive triode and Codex from outside. See README.md."""
+"""Benchmarks that drive triode, Codex and pi from outside. See README.md."""

@@ -1,4 +1,4 @@
-"""Measures triode, and Codex beside it, against a scripted model."""
+"""Measures triode, and Codex and pi beside it, against a scripted model."""
 
 import argparse
 import shlex
@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from bench import system
-from bench.agents import find_codex, find_triode
+from bench.agents import find_codex, find_pi, find_triode
 from bench.harness import Harness
 from bench.model import start_model
 from bench.runner import Report, check_sandbox, run_workload
@@ -27,6 +27,7 @@ QUICK = [name for name, workload in WORKLOADS.items() if not workload.slow]
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--codex", type=Path, metavar="PATH", help="the codex command")
+    parser.add_argument("--pi", type=Path, metavar="PATH", help="the pi command")
     parser.add_argument(
         "--only", nargs="+", choices=WORKLOADS, metavar="NAME", help=f"of: {', '.join(WORKLOADS)}"
     )
@@ -35,13 +36,15 @@ def parse_arguments() -> argparse.Namespace:
     options = parser.parse_args()
     if options.runs < 1:
         parser.error("--runs must be at least 1")
-    if options.codex and not options.codex.is_file():
-        parser.error(f"there is no file {options.codex}")
+    for program in (options.codex, options.pi):
+        if program and not program.is_file():
+            parser.error(f"there is no file {program}")
     return options
 
 
 def measure(options: argparse.Namespace) -> Report:
-    agents = [find_triode(), *([find_codex(options.codex)] if options.codex else [])]
+    peers = ((find_codex, options.codex), (find_pi, options.pi))
+    agents = [find_triode(), *(find(program) for find, program in peers if program)]
     report = Report(
         command=f"python -m bench {shlex.join(sys.argv[1:])}",
         machine=system.describe_machine(),

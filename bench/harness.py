@@ -19,7 +19,7 @@ from bench import system
 from bench.agents import Agent
 from bench.client import Client
 from bench.model import Conversation, Model
-from bench.script import ANSWER, Reply, answer, echoed
+from bench.script import ANSWER, Event, Reply, answer, echo, echoed
 from bench.workload import WorkNotDone, check
 from bench.workspaces import repository
 
@@ -76,6 +76,9 @@ class Harness:
         now = time.monotonic()
         return (now - self.model.only_conversation().ends[-1]) * 1e3
 
+    def echo(self, number: int) -> Event:
+        return echo(number, self.agent.command)
+
     def repository(self, files: int = 0) -> Path:
         return repository(self.scratch, files)
 
@@ -115,7 +118,7 @@ class Harness:
                 self.home or Path(fresh_home), self.model.url, self.settings
             )
             started = time.monotonic()
-            argv = [self.agent.program, *arguments]
+            argv = self.agent.argv(arguments)
             process = subprocess.Popen(argv, cwd=cwd, env=env, **{"stderr": errors} | streams)
             try:
                 yield process, started
@@ -127,7 +130,7 @@ class Harness:
                 system.reap(self.model.pid, *self.lasting)
 
     def exec(self, replies: list[Reply], cwd: Path) -> Exec:
-        return self.run(["exec", "--json", "hi"], replies, cwd)
+        return self.run(self.agent.headless("hi"), replies, cwd)
 
     def run(self, arguments: list[str], replies: list[Reply], cwd: Path) -> Exec:
         """Runs the agent to its exit, through the replies and a final answer."""

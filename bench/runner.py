@@ -28,10 +28,9 @@ class Result(Struct):
     # Each run's figure, by agent. An agent that failed any run has none.
     figures: dict[str, list[float]]
 
-    @property
-    def ratio(self) -> float | None:
-        if {"Codex", "triode"} <= self.figures.keys():
-            return median(self.figures["Codex"]) / median(self.figures["triode"])
+    def ratio(self, peer: str) -> float | None:
+        if {peer, "triode"} <= self.figures.keys():
+            return median(self.figures[peer]) / median(self.figures["triode"])
         return None
 
 
@@ -47,6 +46,9 @@ class Report(Struct):
 
 def check_sandbox(harness: Harness) -> None:
     """Also the warm-up, which brings the agent's files into the page cache."""
+    if harness.agent.name == "pi":  # It has none.
+        harness.exec([reply(harness.echo(0))], harness.repository())
+        return
     inside, outside = harness.repository() / "inside", harness.scratch / "outside"
     probe = command("call", f"readlink {MOUNT_NAMESPACE} > {inside}; touch {outside}")
     with _deadline():
@@ -62,9 +64,7 @@ def check_sandbox(harness: Harness) -> None:
 def run_workload(
     workload: Workload, agents: list[Agent], model: Model, scratch: Path, runs: int, report: Report
 ) -> None:
-    harnesses = [
-        Harness(a, model, scratch) for a in agents if a.name == "triode" or not workload.triode_only
-    ]
+    harnesses = [Harness(a, model, scratch) for a in agents if workload.is_for(a.name)]
     figures: dict[str, list[list[float]]] = {harness.agent.name: [] for harness in harnesses}
     for run in range(runs):
         # The order alternates, so that neither always inherits the other's leftovers.

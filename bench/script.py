@@ -1,5 +1,6 @@
 """The model's replies, encoded ahead of time so that serving them costs almost nothing."""
 
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -39,7 +40,7 @@ def command(call_id: str, cmd: str) -> Event:
     return call(call_id, "exec_command", cmd=cmd, yield_time_ms=30_000)
 
 
-def echo(number: int) -> Event:
+def echo(number: int, command: Callable[[str, str], Event] = command) -> Event:
     """Only a shell that really ran it prints `echoed(number)`."""
     return command(f"call_{number}", f"echo ran-$(({number}+1))-times")
 

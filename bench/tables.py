@@ -2,6 +2,7 @@
 
 from statistics import median
 
+from bench.agents import PEERS
 from bench.runner import Report, Result
 
 
@@ -10,7 +11,7 @@ def markdown(report: Report) -> str:
     remarks = [" ".join(remark.split()) for remark in report.notes + report.failures]
     sections = [
         f"`{report.command}` with {versions}, on {report.machine}.",
-        "Each cell is the median of the runs, with their range. The ratio is Codex over triode.",
+        "Each cell is the median of the runs, with their range. A ratio is the peer over triode.",
         _comparison([result for result in report.results if not result.row.live_threads]),
         _growth(report),
         "\n".join(f"- {remark}" for remark in remarks),
@@ -31,14 +32,12 @@ def _comparison(results: list[Result]) -> str:
     rows = [
         [
             f"{result.row.title} ({result.row.unit})",
-            _cell(result, "Codex"),
             _cell(result, "triode"),
-            f"{_number(result.ratio)}x" if result.ratio else "",
-            _verdict(result),
+            *(cell for peer in PEERS for cell in (_cell(result, peer), _ratio(result, peer))),
         ]
         for result in results
     ]
-    return _table(["Workload", "Codex", "triode", "Ratio", "Goal"], rows)
+    return _table(["Workload", "triode", *(title for p in PEERS for title in (p, "Ratio"))], rows)
 
 
 def _growth(report: Report) -> str:
@@ -60,11 +59,8 @@ def _cell(result: Result, agent: str) -> str:
     return middle if low == high else f"{middle} ({low} to {high})"
 
 
-def _verdict(result: Result) -> str:
-    goal, ratio = result.row.goal, result.ratio
-    if not (goal and ratio):
-        return ""
-    return f"{goal:g}x, {'met' if ratio >= goal else '**missed**'}"
+def _ratio(result: Result, peer: str) -> str:
+    return f"{_number(ratio)}x" if (ratio := result.ratio(peer)) else ""
 
 
 def _number(value: float) -> str:

@@ -21,8 +21,6 @@ def check(condition: object, complaint: str) -> None:
 class Row:
     title: str
     unit: str
-    # Codex's figure over triode's should be at least this.
-    goal: float | None = None
     # Rows that set this go in the growth table, where each title is one curve.
     live_threads: int | None = None
 
@@ -34,5 +32,10 @@ class Workload:
     measure: Callable[["Harness"], list[float]]
     rows: list[Row]
     triode_only: bool = False
+    # pi has no app server, batches or patch tool, so it does only the workloads that say so.
+    with_pi: bool = False
     # A run takes minutes, so it runs only when named.
     slow: bool = False
+
+    def is_for(self, agent: str) -> bool:
+        return {"triode": True, "Codex": not self.triode_only, "pi": self.with_pi}[agent]

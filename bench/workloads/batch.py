@@ -88,12 +88,8 @@ def growth(harness: Harness) -> list[float]:
 
 
 WORKLOADS = [
-    Workload(
-        "batch", speed, [Row("Batch of 1,000 three-step tasks, each", "ms", goal=5)], slow=True
-    ),
-    Workload(
-        "batch-memory", memory, [Row("Batch with 200 in flight (PSS)", "MB", goal=10)], slow=True
-    ),
+    Workload("batch", speed, [Row("Batch of 1,000 three-step tasks, each", "ms")], slow=True),
+    Workload("batch-memory", memory, [Row("Batch with 200 in flight (PSS)", "MB")], slow=True),
     Workload(
         "batch-growth",
         growth,

@@ -122,7 +122,7 @@ def c_build(harness: Harness) -> list[float]:
 def _command_workload(backend: str) -> Workload:
     titles = (
         "CPU of a bare shell",
-        "a command's CPU beyond that, with a goal of 0.5",
+        "a command's CPU beyond that",
         "the supervisor's CPU for a command",
         "triode's own CPU for a command",
     )
@@ -131,7 +131,7 @@ def _command_workload(backend: str) -> Workload:
 
 
 def _build_workload(name: str, measure: Callable[[Harness], list[float]], *jobs: str) -> Workload:
-    costs = ("added time, with a goal of 15", "added CPU")
+    costs = ("added time", "added CPU")
     rows = [Row(f"{job} with a journal: {cost}", "%") for job in jobs for cost in costs]
     return Workload(name, measure, rows, triode_only=True)
 

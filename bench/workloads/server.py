@@ -105,15 +105,15 @@ def threads(harness: Harness) -> list[float]:
 
 
 WORKLOADS = [
-    Workload("burst", burst, [Row("Burst of 50,000 text deltas, each", "µs", goal=8)]),
-    Workload("interrupt", interrupt, [Row("Interrupt with 8 commands running", "ms", goal=1.5)]),
+    Workload("burst", burst, [Row("Burst of 50,000 text deltas, each", "µs")]),
+    Workload("interrupt", interrupt, [Row("Interrupt with 8 commands running", "ms")]),
     Workload(
         "threads",
         threads,
         [
-            Row("50 threads at once: time", "s", goal=5),
-            Row("50 threads at once: CPU", "s", goal=5),
-            Row("50 threads at once: memory (PSS)", "MB", goal=3),
+            Row("50 threads at once: time", "s"),
+            Row("50 threads at once: CPU", "s"),
+            Row("50 threads at once: memory (PSS)", "MB"),
         ],
     ),
 ]

@@ -21,10 +21,11 @@ WORKLOADS = [
         "start",
         start,
         [
-            Row("Cold start to the first request, fresh home", "ms", goal=0.5),
-            Row("Cold start to the first request, used home", "ms", goal=0.5),
-            Row("Peak memory of one `exec`", "MB", goal=3),
-            Row('First request for "hi"', "KB", goal=4),
+            Row("Cold start to the first request, fresh home", "ms"),
+            Row("Cold start to the first request, used home", "ms"),
+            Row("Peak memory of one `exec`", "MB"),
+            Row('First request for "hi"', "KB"),
         ],
+        with_pi=True,
     ),
 ]

@@ -16,7 +16,8 @@ FLOOD_BYTES = 500_000_000
 
 
 def echo_steps(harness: Harness, files: int) -> Exec:
-    run = harness.exec([reply(echo(number)) for number in range(STEPS)], harness.repository(files))
+    replies = [reply(harness.echo(number)) for number in range(STEPS)]
+    run = harness.exec(replies, harness.repository(files))
     check_echoes(run.conversation, range(STEPS))
     return run
 
@@ -30,13 +31,14 @@ def step(harness: Harness) -> list[float]:
 
 def history(harness: Harness) -> list[float]:
     calls = [
-        command(f"old_{number}", f"echo {number}; seq 250") for number in range(HISTORY_RESULTS)
+        harness.agent.command(f"old_{number}", f"echo {number}; seq 1000 | paste - - - - -")
+        for number in range(HISTORY_RESULTS)
     ]
     filling = [reply(*calls[start : start + 10]) for start in range(0, len(calls), 10)]
-    steps = [reply(echo(number)) for number in range(STEPS)]
+    steps = [reply(harness.echo(number)) for number in range(STEPS)]
     conversation = harness.exec(filling + steps, harness.repository(REPOSITORY_FILES)).conversation
     check_echoes(conversation, range(STEPS))
-    kept = sum("249\n250" in output for output in conversation.outputs.values())
+    kept = sum("499\t500" in output for output in conversation.outputs.values())
     check(kept == HISTORY_RESULTS, f"only {kept} results are in the history")
     return [median(conversation.steps[-STEPS:]) * 1e3]
 
@@ -76,7 +78,7 @@ def parallel(harness: Harness) -> list[float]:
     numbers = range(PARALLEL_COMMANDS * PARALLEL_ROUNDS)
     rounds = [numbers[start::PARALLEL_ROUNDS] for start in range(PARALLEL_ROUNDS)]
     run = harness.exec(
-        [reply(*map(echo, batch), seconds=0) for batch in rounds], harness.repository()
+        [reply(*map(harness.echo, batch), seconds=0) for batch in rounds], harness.repository()
     )
     check_echoes(run.conversation, numbers)
     return [run.step_ms]
@@ -93,18 +95,19 @@ WORKLOADS = [
     Workload(
         "step",
         step,
-        [Row("Step with one `echo`", "ms", goal=15), Row("CPU per step", "ms", goal=4)],
+        [Row("Step with one `echo`", "ms"), Row("CPU per step", "ms")],
+        with_pi=True,
     ),
-    Workload("history", history, [Row("Step with 200 results in history", "ms", goal=8)]),
-    Workload("patch", patches, [Row("One-line patch to a 5,000-line file", "ms", goal=10)]),
+    Workload("history", history, [Row("Step after 200 results of 4 KB", "ms")], with_pi=True),
+    Workload("patch", patches, [Row("One-line patch to a 5,000-line file", "ms")]),
     Workload("cell", cells, [Row("What a cell adds to a step", "ms")], triode_only=True),
-    Workload("parallel", parallel, [Row("16 parallel commands", "ms", goal=4)]),
+    Workload("parallel", parallel, [Row("16 parallel commands", "ms")], with_pi=True),
     Workload(
         "flood",
         flood,
         [
-            Row("500 MB of output: time", "ms", goal=1.2),
-            Row("500 MB of output: memory", "MB", goal=3),
+            Row("500 MB of output: time", "ms"),
+            Row("500 MB of output: memory", "MB"),
         ],
     ),
 ]

@@ -170,10 +170,10 @@ WORKLOADS = [
         "terminal",
         start,
         [
-            Row("Terminal: launch to the first echoed key", "ms", goal=1),
-            Row("Terminal: launch with a flag to the first echoed key", "ms", goal=1),
+            Row("Terminal: launch to the first echoed key", "ms"),
+            Row("Terminal: launch with a flag to the first echoed key", "ms"),
             Row("Terminal: launch to the model's name shown", "ms"),
-            Row("Terminal: idle memory", "MB", goal=2),
+            Row("Terminal: idle memory", "MB"),
         ],
     ),
     Workload(

@@ -16,12 +16,11 @@ from bench.workload import Row, Workload, WorkNotDone, check
 
 # The default of both agents, so each offers the tools that most of its users get.
 MODEL = "gpt-6.3-astra"
-# A title, a unit, and the goal for all tasks together.
 FIGURES = [
-    ("requests", "count", 1),
-    ("sent", "KB", None),
-    ("new", "KB", None),
-    ("sent without the fixed prefix", "KB", 2),
+    ("requests", "count"),
+    ("sent", "KB"),
+    ("new", "KB"),
+    ("sent without the fixed prefix", "KB"),
 ]
 
 
@@ -100,7 +99,7 @@ def prompt_parts(request: bytes) -> list[bytes]:
 
 
 ROWS = [
-    *(Row(f"All bugs: {title}", unit, goal) for title, unit, goal in FIGURES),
-    *(Row(f"Bug `{task.name}`: {title}", unit) for task in TASKS for title, unit, _ in FIGURES),
+    *(Row(f"All bugs: {title}", unit) for title, unit in FIGURES),
+    *(Row(f"Bug `{task.name}`: {title}", unit) for task in TASKS for title, unit in FIGURES),
 ]
 WORKLOADS = [Workload("tokens", tokens, ROWS, slow=True)]

@@ -68,16 +68,16 @@ def test_a_command_that_is_only_quoted_back_does_not_count_as_run():
 
 def test_the_report_shows_wins_losses_and_failures(tmp_path):
     results = [
-        Result("a", Row("Win", "ms", goal=4), {"Codex": [50, 60, 90], "triode": [5, 6, 7]}),
-        Result("b", Row("Loss", "MB", goal=3), {"Codex": [100], "triode": [200]}),
-        Result("c", Row("Failed", "s", goal=5), {"Codex": [1]}),
+        Result("a", Row("Win", "ms"), {"Codex": [50, 60, 90], "triode": [5, 6, 7], "pi": [9]}),
+        Result("b", Row("Loss", "MB"), {"Codex": [100], "triode": [200]}),
+        Result("c", Row("Failed", "s"), {"Codex": [1]}),
         Result("d", Row("Step", "ms", live_threads=1), {"triode": [2]}),
         Result("e", Row("Step", "ms", live_threads=1000), {"triode": [8]}),
     ]
     report = Report("command", "machine", {}, results, failures=["`c`: triode failed"])
     lines = markdown(report).splitlines()
-    assert "| Win (ms) | 60 (50 to 90) | 6 (5 to 7) | 10x | 4x, met |" in lines
-    assert "| Loss (MB) | 100 | 200 | 0.5x | 3x, **missed** |" in lines
+    assert "| Win (ms) | 6 (5 to 7) | 60 (50 to 90) | 10x | 9 | 1.5x |" in lines
+    assert "| Loss (MB) | 200 | 100 | 0.5x |  |  |" in lines
     assert "| Step (ms) | 2 | 8 |" in lines
     assert "- `c`: triode failed" in lines
     draw(report, tmp_path)

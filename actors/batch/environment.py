@@ -18,16 +18,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from triode.actors.batch import files
-from triode.actors.batch.checkouts import WorkingCopies, WorkingCopy
+from triode.actors.batch.checkouts import WorkingCopies, WorkingCopy, copy_tree
 from triode.actors.batch.setups import Setups, SetupSlot
 from triode.actors.config.load import load_settings
 from triode.actors.patching.files import File, read_entry
 from triode.actors.sandbox import Command, Process, Sandbox, Sandboxes, open_sandbox
 from triode.actors.sandbox.denials import denial_of
 from triode.actors.sandbox.grants import granting
-from triode.actors.system.trees import remove_tree
+from triode.actors.system.files import resolved
+from triode.actors.system.trees import remove_tree, walk
 from triode.pipeline.batch import harbor, swebench
-from triode.pipeline.batch.harbor import REWARD_FILES, Harbor
+from triode.pipeline.batch.harbor import REWARD_FILES, Harbor, SeparateVerifier
 from triode.pipeline.batch.runs import BatchOptions, Phase, Run
 from triode.pipeline.batch.swebench import SweBench
 from triode.pipeline.batch.tasks import Task
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
 
 _LOG_BYTES = 2**16
 _DEFAULT_WORKDIR = "/workspace"
+_UNUSED_WORKDIR = "/.triode-workspace"  # No path of the image is then protected as a workspace's.
 _NETWORK, _ROOTS = (
     f"sandbox_workspace_write.{key}" for key in ("network_access", "writable_roots")
 )
@@ -74,6 +76,8 @@ class Environments(Struct, frozen=True):
     @asynccontextmanager
     async def open(self, run: Run) -> AsyncIterator["Environment"]:
         task, settings = run.task, self.configured(run.settings.get("profile"))
+        if isinstance(task.grading_rules, Harbor):
+            task.grading_rules.require_support()
         name = task.image or settings.config.sandbox.image
         with ExitStack() as held, ungrouped():
             image = await self.sandboxes.image(name, settings, held) if name else None
@@ -118,8 +122,7 @@ class Environment:
     ) -> None:
         self.copy = copy
         self.image: str | None = None  # Its digest.
-        self._caller = maker.caller
-        self._options = maker.options
+        self._maker = maker
         self._overrides = maker.settings_for(run, copy)
         self._run = run
         self._rules = run.task.grading_rules
@@ -128,13 +131,14 @@ class Environment:
         self._readers = readers
         self._shell = maker.options.shell
         self._workdir: str | None = None
+        self._image_workdir = ""
         self._saved_setup: CommandResult | None = None
-        self._verdict: Verdict | None = None
 
     async def start(self, image: "Image | None", workdir: str | None) -> None:
         self._workdir = workdir
         if image:
             self.image, self._shell = image.digest, (image.shell, *self._shell[1:])
+            self._image_workdir = image.workdir
         if not os.path.lexists(self.copy.root / ".git"):  # No folder above it is its project.
             self._overrides["project_root_markers"] = []
         elif self._run.task.grade == "state":  # Committing may be a part of the task.
@@ -161,6 +165,8 @@ class Environment:
 
     async def run_published_check(self, script: str) -> tuple[CommandResult, Verdict | str]:
         """For a task with `grading_rules`. Returns also their verdict, or why there is none."""
+        if isinstance(self._rules, Harbor) and self._rules.verifier:
+            return await self._check_apart(self._rules, self._rules.verifier, script)
         (results := self._scratch("results", self._sandbox.folder.temp)).mkdir()
         if isinstance(rules := self._rules, SweBench):
             (file := self._scratch("eval.sh", self._sandbox.output_dir)).write_text(rules.script)
@@ -187,6 +193,29 @@ class Environment:
         except TriodeError as error:
             return replace(ended.result, denial=ended.denial(1)), str(error)
         return replace(ended.result, denial=ended.denial(int(not verdict.passed))), verdict
+
+    async def _check_apart(
+        self, rules: Harbor, verifier: SeparateVerifier, script: str
+    ) -> tuple[CommandResult, Verdict | str]:
+        (saved := self._scratch("artifacts", self._sandbox.folder.temp)).mkdir()
+        await self._execute("check", verifier.saving_artifacts(str(saved)))
+        task = replace(
+            self._run.task,
+            image=verifier.image or self._run.task.image,
+            cwd=_UNUSED_WORKDIR,
+            setup=verifier.setup,
+            grading_rules=replace(rules, verifier=None, has_tests_in_image=bool(verifier.image)),
+        )
+        async with self._maker.open(replace(self._run, task=task)) as apart:
+            if (ended := await apart.run("setup", verifier.setup)).exit_code:
+                return ended, "the verifier's environment could not be set up; see commands.log"
+            await copy_tree(saved, given := apart._scratch("artifacts", apart._sandbox.output_dir))
+            _remove_links_out(given)
+            workdir = shlex.quote(verifier.workdir or apart._image_workdir or "/")
+            placing = verifier.placing_artifacts(str(given))
+            return await apart.run_published_check(
+                f"{placing}\nmkdir -p {workdir}; cd {workdir}\n{script}"
+            )
 
     async def _set_up(self, script: str) -> CommandResult:
         self._sandbox.folder.create()
@@ -244,7 +273,7 @@ class Environment:
         if isinstance(self._rules, Harbor):
             hosts = self._rules.verifier_hosts if phase == "check" else self._rules.agent_hosts
         installs = phase == "setup" or (phase == "check" and self._rules is not None)
-        network = self._network(installs and self._options.setup_has_network, hosts)
+        network = self._network(installs and self._maker.options.setup_has_network, hosts)
         found = self._sandbox.permissions(self._settings(network))
         if found.open_network and sys.platform == "linux" and not self._has_network:
             # It stays in the thread's network, where its services are, and leaves by the proxy.
@@ -268,10 +297,12 @@ class Environment:
     def _settings(self, more: dict[str, Any]) -> Settings:
         place = {"sandbox.image": self._run.task.image, "sandbox.workdir": self._workdir}
         overrides = self._overrides | {key: place[key] for key in place if place[key]} | more
-        return load_settings(with_overrides(self._caller, overrides, str(self.copy.cwd)))
+        return load_settings(with_overrides(self._maker.caller, overrides, str(self.copy.cwd)))
 
     def _with_harbor_files(self, phase: Phase, script: str) -> str:
         """The script, once the task's tests or solution are at the path where Harbor has them."""
+        if isinstance(self._rules, Harbor) and self._rules.has_tests_in_image:
+            return f"chmod +x /tests/test.sh; {script}"
         name = "tests" if phase == "check" else "solution"
         (given := self._scratch("task", self._sandbox.output_dir)).mkdir()
         files.lay_over(given, self._run.hidden)
@@ -312,6 +343,18 @@ class _Ended:
         while data := await self.process.receive_some():
             self.output.add(data)
         self.was_read.set()
+
+
+def _remove_links_out(folder: Path) -> None:
+    """A link among the artifacts could lead to what the verifier expects."""
+    if folder.is_symlink():
+        folder.unlink()
+        return
+    for parent, folders, names in walk(folder):
+        for path in (Path(parent, name) for name in (*folders, *names)):
+            artifact = resolved(folder) / path.relative_to(folder).parts[0]
+            if path.is_symlink() and not resolved(path).is_relative_to(artifact):
+                path.unlink()
 
 
 def _read(path: Path) -> bytes | None:

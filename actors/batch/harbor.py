@@ -6,7 +6,7 @@ from typing import Any
 
 from triode.actors.system.files import read_prose, resolved
 from triode.actors.system.trees import walk
-from triode.pipeline.batch.harbor import refuse, task_cells
+from triode.pipeline.batch.harbor import task_cells
 from triode.pipeline.batch.tasks import Row
 from triode.pipeline.errors import TriodeError
 
@@ -31,22 +31,5 @@ def harbor_rows(folder: Path) -> Iterator[Row]:
 
 def _cells(task: Path) -> dict[str, Any]:
     toml, instruction = (read_prose(task / name) for name in ("task.toml", "instruction.md"))
-    cells = task_cells(toml or "", (instruction or "").replace("\r\n", "\n"))
-    environment = task / "environment"
-    has_dockerfile = (environment / "Dockerfile").is_file()
-    refuse(
-        {
-            "Docker Compose": any(environment.glob("docker-compose.y*ml")),
-            "files beside its prebuilt image": not has_dockerfile
-            and cells["image"]
-            and any(environment.glob("*")),
-            "an earlier trajectory": (task / "trajectory.json").exists(),
-        }
-    )
-    needed = ["instruction.md", "tests/test.sh", *["environment/Dockerfile"] * (not cells["image"])]
-    if missing := [name for name in needed if not (task / name).is_file()]:
-        raise TriodeError(f"it has no {missing[0]}")
-    if not (task / "solution/solve.sh").is_file():
-        del cells["solution"]
-    image = cells["image"] or str(environment / "Dockerfile")
-    return cells | {"id": task.name, "image": image, "hidden": str(task)}
+    files = {str(path.relative_to(task)) for pattern in ("*", "*/*") for path in task.glob(pattern)}
+    return task_cells(task, files, toml or "", (instruction or "").replace("\r\n", "\n"))

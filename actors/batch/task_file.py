@@ -119,7 +119,8 @@ class TaskFile:
 
     async def _source_of(self, task: Task) -> Source:
         is_absolute = (cwd := task.cwd or "").startswith("/")
-        if task.image and not task.repo and (is_absolute or task.grading_rules):
+        is_published = isinstance(task.grading_rules, Harbor)
+        if not task.repo and (is_absolute or is_published):
             return Source("", _checked_ref(task.ref))
         if (place := (task.repo, task.ref)) not in self._sources:
             self._sources[place] = await self._source(task.repo, _checked_ref(task.ref))

@@ -7,6 +7,7 @@ import pytest
 from tests.support.benchmarks import FIXED, TASK_TOML, harbor_task, swebench_instance
 from tests.support.images import allow_builds, make_root
 from tests.support.model.calls import run
+from tests.support.trees import write_tree
 
 PEEK = "pwd; git log --all --oneline; cat tests/*; ls /tests /solution"
 SERVE = "echo hello > /etc/greeting; httpd -fp $PORT"
@@ -85,15 +86,30 @@ def test_the_oracle_proves_published_tasks_and_a_broken_verifier_gives_no_score(
     assert good["passed"] and silent["passed"] is None and "wrote no reward" in silent["error"]
 
 
-@pytest.mark.parametrize(
-    "toml, file, cause",
-    [
-        ("gpus = 1", "", "needs an accelerator"),
-        ("", "environment/docker-compose.yaml", "needs Docker Compose"),
-        ("gpus =", "", "task.toml"),
-    ],
-)
-def test_a_harbor_task_that_would_be_scored_wrongly_is_refused(batch, harness, toml, file, cause):
-    batch.file = harbor_task(harness.folder / "task", TASK_TOML + toml)
-    (batch.file / file).touch()
-    assert cause in batch.run(code=1).stderr and not harness.model.requests
+def test_a_separate_verifier_gets_only_the_artifacts(batch, harness):
+    roots = [make_root(harness.folder / name) for name in ("model", "verifier")]
+    expected = (
+        '"$(ls /app /out.txt /other; cat /app/link)" = "$(printf \'/out.txt\\n\\n/app:\\nkept\')"'
+    )
+    verifier = f"#!/bin/sh\n[ {expected} -a $PWD = /tests ] && echo 1 > /logs/verifier/reward.txt"
+    write_tree(roots[1], {"tests/test.sh": verifier, "tests/answer": "42", "app/stale": ""})
+    toml = f"""
+    artifacts = ["/out.txt", {{ source = "/app", exclude = ["*.log"] }}]
+    environment = {{ docker_image = "{roots[0]}", workdir = "/app" }}
+    verifier.environment = {{ docker_image = "{roots[1]}", workdir = "/tests" }}
+    """
+    batch.file = harbor_task(harness.folder / "task", toml)
+    work = "touch kept a.log /out.txt /other; ln -s /tests/answer link"
+    (batch.file / "instruction.md").write_text(work)
+    batch.run()
+    assert batch.lines()[0]["passed"]
+
+
+def test_a_harbor_task_that_would_be_scored_wrongly_is_not_run(batch, harness):
+    batch.file = harness.folder / "tasks"
+    harbor_task(batch.file / "gpu", TASK_TOML + "gpus = 1")
+    (harbor_task(batch.file / "deep/compose") / "environment/docker-compose.yaml").touch()
+    assert "--network all" in batch.run(code=1).stderr and not harness.model.requests
+    gpu, compose = map(batch.results().get, ("gpu", "compose"))
+    assert "needs an accelerator" in gpu["error"] and "needs Docker Compose" in compose["error"]
+    assert gpu["passed"] is None

@@ -25,7 +25,8 @@ def test_the_model_finds_no_answer_in_its_copy_the_checkout_or_other_results(bat
     write_tree(batch.file.parent, {"tests/t/want": "giveaway", "fix.sh": "echo giveaway"})
     key = write(harness.folder / "key", "giveaway")
     places = f". {harness.work} {other} {key}"
-    look = f"grep -rh 'give[a]way' {places}; git cat-file --batch-all-objects --batch; ls -d *"
+    look = f"grep -rhE 'give[a]way|the f[i]x' {places}"
+    look += "; git cat-file --batch-all-objects --batch; ls -d *"
     check = f"grep -q giveaway t/want && test ! -e {harness.folder}/want && grep -q . {batch.file}"
     plant = f"{look}; ln -s {harness.folder} t"
     task = {"prompt": plant, "hidden": "tests", "solution": "fix.sh", "check": check}
@@ -40,7 +41,7 @@ def test_the_model_finds_no_answer_in_its_copy_the_checkout_or_other_results(bat
         assert "a.txt" in result["answer"] and "giveaway" not in result["answer"]
         assert result["passed"] and result["flags"] == ["t is a link out of the repository"]
     assert batch.results()["a"]["commit"] == harness.git("rev-parse", "then").strip()
-    assert "later" not in batch.results()["a"]["answer"]
+    assert "the fix" not in batch.results()["a"]["answer"]
 
 
 def test_a_pass_means_that_the_patch_passes(batch, harness):

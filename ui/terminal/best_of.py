@@ -15,6 +15,7 @@ from triode.pipeline.protocol.diffs import Diff
 from triode.pipeline.protocol.requests import ThreadResume, ThreadUnsubscribe
 from triode.pipeline.protocol.threads import GoalTerms
 from triode.pipeline.protocol.worktrees import WorktreeChanges, WorktreeRead
+from triode.pipeline.text import spelled_line
 from triode.ui import humanize
 from triode.ui.best_of import change_text, result_text
 from triode.ui.chat.actions import Actions
@@ -25,6 +26,7 @@ from triode.ui.chat.notes import BOLD, FAINT, PLAIN, Choice, Note, notice, warni
 from triode.ui.chat.state import AnyChat, RunningAttempts
 from triode.ui.terminal.connection import Listener
 from triode.ui.terminal.device.keys import Key
+from triode.ui.terminal.dialogs.setup import plain_preview
 from triode.ui.terminal.dialogs.widgets import Menu
 from triode.ui.terminal.diff_viewer import Comparison, DiffViewer
 from triode.ui.terminal.status import TURN_MARKS, spent_text
@@ -32,8 +34,7 @@ from triode.ui.terminal.view import TerminalView
 from triode.ui.text import one_line
 from triode.ui.worktrees import left_out_warning, merged_lines
 
-_USAGE = "Write it as /best-of N TASK [--until 'CHECK'] [-m MODEL]..."
-_ANSWER_LENGTH = 300
+_USAGE = "Write it as /best-of N [-m MODEL]... TASK [--until 'CHECK']"
 _Wish = Attempt | Literal["compare", "discard"] | None
 
 
@@ -99,7 +100,7 @@ class BestOfCommand:
             self.view.show(warning(lacking))
         for number, each in enumerate(ended.attempts, 1):
             title = [(BOLD, f"{number}. {each.name}"), (FAINT, f"  {_facts(ended, each)}")]
-            said = [[[(PLAIN, one_line(each.answer, _ANSWER_LENGTH))]]] if each.answer else []
+            said = [[[(PLAIN, plain_preview(each.answer))]]] if each.answer else []
             self.view.show(Note(title, TURN_MARKS[each.status], said))
 
     async def _settle(self, ended: BestOf, wish: _Wish) -> None:
@@ -145,12 +146,15 @@ class BestOfCommand:
             ended.id, attempt.name, self.chat.cwd, bool(changes.conflicts)
         )
         merged = await self.client.call(request)
-        resume = ThreadResume(thread_id=attempt.thread_id or "")
+        resume, was_in = ThreadResume(thread_id=attempt.thread_id or ""), self.chat.cwd
         await self.listener.open_thread(resume, f"Going on from {attempt.name}", replay=False)
         if attempt.answer:
             self.view.show(items.AgentMessage("", attempt.answer))
         if merged.paths or merged.left:
-            self.view.show(listing("Merged. /undo takes it back.", merged_lines(merged)))
+            # /best-of also returns to attempts that were started in another checkout.
+            place = "" if self.chat.cwd == was_in else f" into {spelled_line(self.chat.cwd)}"
+            title = f"Merged{place}. /undo takes it back."
+            self.view.show(listing(title, merged_lines(merged)))
         if not merged.left:
             await self._discard(
                 ended, "Discard the attempts' worktrees?", "Keep them, for /best-of"

@@ -33,7 +33,7 @@ from triode.pipeline.worktrees import MAX_ATTEMPTS
 _PREVIEW_LENGTH = 200
 
 
-class _Contest:
+class _Attempts:
     """A best of N while it runs. It is among the server's `best_of` until it has ended."""
 
     def __init__(self, connection: Connection, request: best_of.BestOfStart) -> None:
@@ -91,18 +91,18 @@ class _Contest:
 class _Runner:
     """Carries out one attempt, and is a subscriber of its thread meanwhile."""
 
-    def __init__(self, contest: _Contest, attempt: Attempt) -> None:
+    def __init__(self, all_attempts: _Attempts, attempt: Attempt) -> None:
         self.attempt = attempt
-        self.caller = contest.connection.caller
+        self.caller = all_attempts.connection.caller
         self.working = trio.CancelScope()  # It is cancelled once the turn has ended, or should.
-        self._contest = contest
-        self._connection = contest.connection
+        self._all = all_attempts
+        self._connection = all_attempts.connection
         self._ending: dict[str, Any] = {"status": "interrupted"}
         self._loaded: LoadedThread | None = None
         self._inherited: tuple[int, float | None] = (0, None)  # What a fork had spent before.
 
     async def run(self) -> None:
-        request = self._contest.request
+        request = self._all.request
         try:
             loaded = await self._open()
             if not self.working.cancel_called:
@@ -128,14 +128,14 @@ class _Runner:
                 self._ending = {"status": turn.status, "error": error, "answer": turn.answer}
                 self.working.cancel()
             case notifications.ItemCompleted(item=items.UserMessage() as prompt):
-                if not self._contest.state.preview:
-                    self._contest.publish(preview=prompt.text[:_PREVIEW_LENGTH])
+                if not self._all.state.preview:
+                    self._all.publish(preview=prompt.text[:_PREVIEW_LENGTH])
                     self._store()
             case notifications.TokenUsageUpdated(token_usage=usage):
                 tokens, cost = self._inherited
                 cost = None if usage.cost is None else usage.cost - (cost or 0)
                 self._update(tokens=usage.total.total_tokens - tokens, cost=cost)
-            case GoalUpdated(goal=goal) if self._contest.state.check:
+            case GoalUpdated(goal=goal) if self._all.state.check:
                 weakened = (path for path, how in goal.changed_tests.items() if how != "added")
                 self._update(changed_tests=tuple(weakened))
 
@@ -143,7 +143,7 @@ class _Runner:
         pass
 
     async def _open(self) -> LoadedThread:
-        connection, request = self._connection, self._contest.request
+        connection, request = self._connection, self._all.request
         if connection.is_closed:
             raise TriodeError("its client has left")
         settings = {key: getattr(request, key) for key in requests.ThreadOpening.__struct_fields__}
@@ -178,12 +178,12 @@ class _Runner:
     def _update(self, **changes: Any) -> None:
         if (changed := replace(self.attempt, **changes)) != self.attempt:
             self.attempt = changed
-            self._contest.publish()
+            self._store()
 
     def _store(self) -> None:
         with suppress(OSError):  # On a full disk, the work is still there as a worktree.
-            attempts.store(self._contest.state, self.attempt)
-        self._contest.publish()
+            attempts.store(self._all.state, self.attempt)
+        self._all.publish()
 
 
 async def start(connection: Connection, request: best_of.BestOfStart) -> ResultWithFollowUp:
@@ -195,13 +195,13 @@ async def start(connection: Connection, request: best_of.BestOfStart) -> ResultW
         request = replace(request, thread_id=parent.id if parent.is_stored else None)
     elif request.thread_id:
         connection.store.find(request.thread_id)
-    server, contest = connection.server, _Contest(connection, request)
+    server, running = connection.server, _Attempts(connection, request)
     # Input that every attempt would refuse is refused before anything is copied.
     received = await read_input(request.input, connection.caller.cwd / (request.cwd or ""), None)
-    server.best_of[contest.state.id] = contest
-    run = partial(contest.run, received.typed.text)
+    server.best_of[running.state.id] = running
+    run = partial(running.run, received.typed.text)
     return ResultWithFollowUp(
-        contest.state, partial(start_contained, server.handlers, "Best of N", run)
+        running.state, partial(start_contained, server.handlers, "Best of N", run)
     )
 
 
@@ -218,10 +218,10 @@ async def list_all(connection: Connection, request: best_of.BestOfList) -> reque
 
 
 async def interrupt(connection: Connection, request: best_of.BestOfInterrupt) -> BestOf:
-    if not (contest := connection.server.best_of.get(request.id)):
+    if not (running := connection.server.best_of.get(request.id)):
         raise TriodeError("Those attempts have ended, or another triode is running them.")
-    await contest.interrupt()
-    return contest.state
+    await running.interrupt()
+    return running.state
 
 
 async def merge(connection: Connection, request: best_of.BestOfMerge) -> Merged:

@@ -48,7 +48,7 @@ def test_attempts_are_stopped_compared_and_chosen(terminal_user, model):
 
     model.always(reply)
     session = terminal_user.open()
-    session.enter("/best-of 2 Wait -m slow")
+    session.enter("/best-of 2 -m slow Wait for python -m server")
     session.until(lambda: len(terminal_user.harness.processes("sleep")) == 2, "both commands")
     session.enter("never sent")
     session.see("queued: never sent", "$ sleep 300")

@@ -62,9 +62,10 @@ class GoalCommands:
 def split_options(text: str, names: str, usage: str) -> tuple[str, list[tuple[str, str]]]:
     """The options stand before or after the task, which may have any quotes of its own.
 
-    `names` is a regular expression. Returns the task, and each option's name and value in order.
+    A short one stands only before it, since a task may well end in `python -m pytest`. `names` is
+    a regular expression. Returns the task, and each option's name and value in order.
     """
-    first, last = rf"\A({names}){_VALUE}(?:\s+|\Z)", rf"\s({names}){_VALUE}\Z"
+    first, last = rf"\A({names}){_VALUE}(?:\s+|\Z)", rf"\s(?=--)({names}){_VALUE}\Z"
     before: list[tuple[str, str]] = []
     after: list[tuple[str, str]] = []
     while found := re.search(first, text) or re.search(last, text):

@@ -112,7 +112,7 @@ class ThreadPicker:
             for turn in reversed(turns.data)
             for item in turn.items
             if isinstance(item, UserMessage | AgentMessage)
-            and (preview := _plain_preview(item.text))
+            and (preview := plain_preview(item.text))
         ]
         return lambda width: [clip(line, width) for line in lines[-6:]]
 
@@ -131,7 +131,7 @@ async def _provider(
     return ProviderSave(offer.id, key) if key else None
 
 
-def _plain_preview(markdown: str) -> str:
+def plain_preview(markdown: str) -> str:
     from triode.ui.terminal.render.markdown import markdown_rows
 
     return one_line(

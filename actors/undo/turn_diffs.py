@@ -16,7 +16,7 @@ from triode.actors.undo.store import DIFF, DIFF_PARTS, UndoStore, journals_after
 from triode.actors.undo.workspace import workspace_root
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.json_text import valid_unicode
-from triode.pipeline.protocol.worktrees import DiffPart
+from triode.pipeline.protocol.diffs import DiffPart
 from triode.pipeline.undo.diff import FileChange, decoded_part, files_in_parts
 from triode.pipeline.undo.stack import TurnChanges
 from triode.pipeline.undo.steps import Move, State, Step, Tree, UndoError, saved_versions

@@ -36,6 +36,20 @@ class ThreadDiffRead(ThreadRequest[Diff]):
     method = "thread/diff/read"
 
 
+class DiffPart(WireStruct):
+    diff: str
+    missing: dict[str, str] = {}  # Why each of these paths is not in it.
+    has_more: bool = False
+
+
+class ThreadDiffsPart(ThreadRequest[DiffPart]):
+    """What `thread/diffs/list` leaves out of a turn's diff, in parts that are numbered from 0."""
+
+    method = "thread/diffs/part"
+    turn_id: str
+    part: int
+
+
 class ShownFile(WireStruct):
     """A file of `git/diff/read`. A request that names it is refused if it has changed since."""
 

@@ -2,7 +2,7 @@
 
 from triode.pipeline.protocol.base import Request, WireStruct
 from triode.pipeline.protocol.diffs import ChangedFile
-from triode.pipeline.protocol.requests import Page, SessionRequest, ThreadRequest
+from triode.pipeline.protocol.requests import Page, SessionRequest
 
 
 class Worktree(WireStruct):
@@ -75,17 +75,3 @@ class WorktreeRemove(Request[Removed]):
     name: str
     cwd: str | None = None
     force: bool = False
-
-
-class DiffPart(WireStruct):
-    diff: str
-    missing: dict[str, str] = {}  # Why each of these paths is not in it.
-    has_more: bool = False
-
-
-class ThreadDiffsPart(ThreadRequest[DiffPart]):
-    """What `thread/diffs/list` leaves out of a turn's diff, in parts that are numbered from 0."""
-
-    method = "thread/diffs/part"
-    turn_id: str
-    part: int

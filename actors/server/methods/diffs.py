@@ -14,9 +14,15 @@ from triode.actors.undo.turn_diffs import diff_of, further_part
 from triode.actors.undo.working_tree import open_working_tree
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.diffs import net_change
-from triode.pipeline.protocol.diffs import ChangedFile, Diff, ThreadDiffRead, WorkingTreeDiffRead
+from triode.pipeline.protocol.diffs import (
+    ChangedFile,
+    Diff,
+    DiffPart,
+    ThreadDiffRead,
+    ThreadDiffsPart,
+    WorkingTreeDiffRead,
+)
 from triode.pipeline.protocol.requests import Page, ThreadDiffsList, TurnDiff
-from triode.pipeline.protocol.worktrees import DiffPart, ThreadDiffsPart
 from triode.pipeline.redaction import Redactor
 from triode.pipeline.undo.diff import file_diffs, is_binary
 from triode.pipeline.undo.stack import TurnChanges, prompts_in, stacks_in

@@ -16,10 +16,10 @@ from triode.actors.system.interpreter import typed_text
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import requests
 from triode.pipeline.protocol.base import Request, Result
+from triode.pipeline.protocol.diffs import ThreadDiffsPart
 from triode.pipeline.protocol.extensions import ThreadExport
 from triode.pipeline.protocol.items import UserMessage
 from triode.pipeline.protocol.threads import Thread
-from triode.pipeline.protocol.worktrees import ThreadDiffsPart
 from triode.pipeline.text import spelled_out
 from triode.pipeline.worktrees import kept_work_text
 from triode.ui.cli.caller import current_caller

@@ -73,6 +73,10 @@ class Attach(Request[ThreadSettings]):
     cwd: str | None
 
 
+class OverridesRead(Request[dict[str, Any]]):
+    """The client's flags, with the settings that it has changed in this thread."""
+
+
 class TaskStart(Request[Empty]):
     """Starts a sub-agent's turn. `task` puts the messages for it into its inbox."""
 
@@ -192,6 +196,8 @@ class TurnController:
                 reply.send(chosen.summary())
                 updated = settings_updated(request.thread_id, chosen.summary())
                 self._nursery.start_soon(self._journal.record, updated)
+            case OverridesRead():
+                reply.send(self._config.caller.overrides)
             case requests.ThreadContextRead():
                 overhead = (await scheduler.setup()).overhead
                 reply.send(requests.Page(context_shares(self._journal.state.history, overhead)))

@@ -16,11 +16,13 @@ async def find_thread(
     cwd: Path | None,
     archived: bool = False,
     or_above: bool = False,
+    or_in_worktrees: bool = False,
 ) -> str:
     """Returns the id of the thread with this id or name.
 
     With neither, or with `last`, it is the latest thread of `cwd`, or of any folder if that is
-    None. `or_above` also counts the threads of the folders above it in the same project.
+    None. `or_above` also counts the threads of the folders above it in the same project, and
+    `or_in_worktrees` those that work in a copy of it.
     """
     id_or_name = None if id_or_name == "last" and cwd else id_or_name
     if id_or_name and _ID.fullmatch(id_or_name):
@@ -28,6 +30,7 @@ async def find_thread(
     query = ThreadList(
         cwd=() if id_or_name or cwd is None else str(cwd),
         or_above=or_above,
+        or_in_worktrees=or_in_worktrees,
         search_term=id_or_name or "",
         archived=archived,
         source_kinds=ALL_SOURCES,

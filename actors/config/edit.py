@@ -28,7 +28,8 @@ def write_values(
     """
     file = as_saved(folder / "config.toml" if folder else caller.config_file)
     source, lenient = str(file), replace(caller, strict_config=False)
-    make_layer(source, leaves(nest(values.items())), file.parent, lenient)
+    # A bad value is not in the file, so its error must not name that.
+    make_layer("Nothing was saved", leaves(nest(values.items())), file.parent, lenient)
 
     def change(before: str) -> str:
         if version not in (None, version_of(before)):

@@ -13,7 +13,7 @@ from triode.pipeline.config.schema import Config, Project
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.paths import folders_up_to, is_within
-from triode.pipeline.worktrees import ORIGIN, Origin
+from triode.pipeline.worktrees import ATTEMPT, ORIGIN, Origin
 
 # The write bit alone would not do, since every folder of a Windows drive has it under WSL.
 _SHARED = stat.S_IWOTH | stat.S_ISVTX
@@ -63,6 +63,17 @@ def origin_in(folder: Path | None) -> Origin | None:
         if folder and (text := read_text(folder / ORIGIN, _MAX_ORIGIN_BYTES)):
             return msgspec.json.decode(text, type=Origin)
     return None
+
+
+def copies_of(path: Path, home: Path) -> list[Path]:
+    """The same folder in each worktree that was copied from there, except for a best of N."""
+    folders = (file.parent for file in (resolved(home) / "worktrees").glob(f"*/*/{ORIGIN}"))
+    origins = (origin_in(folder) for folder in folders if not (folder / ATTEMPT).exists())
+    return [
+        origin.root / path.relative_to(origin.source)
+        for origin in origins
+        if origin and is_within(path, Path(origin.source))
+    ]
 
 
 def copied_from(path: Path, home: Path) -> Path | None:

@@ -424,7 +424,7 @@ async def _open_thread(client: Client, task: ExecTask) -> requests.ThreadOpened:
     if (opening := task.opening).action == "start":
         return await client.call(requests.ThreadStart(ephemeral=task.ephemeral))
     folder = None if opening.everywhere else task.caller.cwd
-    thread = await find_thread(client, opening.thread, folder)
+    thread = await find_thread(client, opening.thread, folder, or_in_worktrees=True)
     cwd = str(task.caller.cwd) if opening.moves else None
     if opening.action == "fork":
         return await client.call(

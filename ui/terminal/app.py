@@ -206,7 +206,7 @@ class App:
     async def _choose_stored_thread(self, opening: Opening) -> str | None:
         if opening.thread or opening.last:
             folder = None if opening.everywhere else self.caller.cwd
-            return await find_thread(self._client, opening.thread, folder)
+            return await find_thread(self._client, opening.thread, folder, or_in_worktrees=True)
         picker = ThreadPicker(self._client, self.caller, opening.everywhere)
         return await picker.pick(self._view.dialogs, f"{opening.action.title()} a thread")
 

@@ -19,6 +19,7 @@ from triode.actors.system.channels import Event
 from triode.actors.system.clock import new_id
 from triode.actors.system.faults import start_contained
 from triode.actors.turn.inbox import read_input
+from triode.actors.turn_controller import OverridesRead
 from triode.actors.worktrees import attempts
 from triode.actors.worktrees.named import NamedWorktrees, conflict_error, described
 from triode.actors.worktrees.use import is_in_use
@@ -192,7 +193,8 @@ async def start(connection: Connection, request: best_of.BestOfStart) -> ResultW
     if request.goal:
         check_terms(None, request.goal.check, request.goal.token_budget)
     if parent := connection.threads.loaded.get(request.thread_id or ""):
-        request = replace(request, thread_id=parent.id if parent.is_stored else None)
+        config = await parent.call(OverridesRead(), connection) | request.config
+        request = replace(request, config=config, thread_id=parent.id if parent.is_stored else None)
     elif request.thread_id:
         connection.store.find(request.thread_id)
     server, running = connection.server, _Attempts(connection, request)

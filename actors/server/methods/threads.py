@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
 import trio
@@ -13,7 +14,8 @@ from msgspec.structs import replace
 from triode.actors.server.connection import Connection, Handlers
 from triode.actors.storage.index import list_threads
 from triode.actors.storage.labels import Labels, erase_labels, read_labels
-from triode.actors.system.project_root import project_span
+from triode.actors.system.files import resolved
+from triode.actors.system.project_root import copies_of, project_span
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import notifications, requests
@@ -41,6 +43,9 @@ async def list_stored(connection: Connection, request: requests.ThreadList) -> P
     if request.or_above:
         spans = (_up_to_project_root(connection.settings(cwd)) for cwd in request.folders)
         request = replace(request, cwd=tuple(chain.from_iterable(spans)))
+    if request.or_in_worktrees:
+        copies = (copies_of(resolved(Path(cwd)), connection.caller.home) for cwd in request.folders)
+        request = replace(request, cwd=(*request.folders, *map(str, chain.from_iterable(copies))))
     offset, limit = offset_and_limit(request.cursor, request.limit)
     found = await trio.to_thread.run_sync(
         list_threads, connection.store, request, offset, limit + 1

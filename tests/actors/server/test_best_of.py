@@ -18,7 +18,7 @@ from triode.pipeline.protocol.best_of import (
 )
 from triode.pipeline.protocol.items import TextInput
 from triode.pipeline.protocol.requests import UndoOptions
-from triode.pipeline.protocol.threads import GoalTerms
+from triode.pipeline.protocol.threads import GoalTerms, SandboxPolicy
 from triode.pipeline.protocol.worktrees import WorktreeList
 
 WORK = {
@@ -53,6 +53,8 @@ async def test_forks_of_a_thread_are_ranked_merged_and_discarded(harness, model)
         ended = (await thread.next(BestOfUpdated, lambda event: event.best_of.ended)).best_of
         assert [(a.answer, a.added) for a in ended.attempts] == [("short", 1), ("long", 42)]
         assert "The answer is 42" in model.requests[-1].text
+        listing = requests.ThreadList(str(harness.work), or_in_worktrees=True)
+        assert [each.id for each in (await thread.call(listing)).data] == [thread.id]
 
     async with drive(harness) as thread:
         assert (await thread.call(BestOfList())).data == (ended,)
@@ -100,6 +102,15 @@ async def test_attempts_that_ended_with_their_server_can_still_be_compared(harne
     async with drive(harness) as thread:
         [found] = (await thread.call(BestOfList())).data
     assert found.ended and [(a.status, a.files) for a in found.attempts] == [("interrupted", 1)]
+
+
+async def test_attempts_have_the_sandbox_that_was_chosen_for_their_thread(harness):
+    async with drive(harness) as thread:
+        narrowed = SandboxPolicy("readOnly")
+        await thread.call(requests.ThreadSettingsUpdate(thread.id, sandbox_policy=narrowed))
+        await thread.call(BestOfStart(input=TASK, model="short", thread_id=thread.id))
+        ended = (await thread.next(BestOfUpdated, lambda event: event.best_of.ended)).best_of
+    assert [(a.answer, a.files) for a in ended.attempts] == [("short", 0)]
 
 
 async def test_a_bad_request_copies_nothing(harness):

@@ -12,6 +12,10 @@ def test_work_in_a_worktree_comes_back_past_a_conflict_and_is_undone(terminal_us
     session.see("─ Done", "triode/fix-the-total")
     assert cart.read_text() == SOURCE
 
+    session.quit()
+    session = terminal_user.open("resume", "--last")
+    session.see("triode/fix-the-total")
+
     cart.write_text(mine := SOURCE.replace("1:", "2:"))
     session.enter("/worktree merge")
     session.see("conflict  cart.py", "<<<<<<< yours")

@@ -92,7 +92,14 @@ class ThreadPicker:
 
     async def _search(self, query: str) -> list[Choice[str]]:
         cwd = () if self._everywhere else str(self._caller.cwd)
-        request = ThreadList(cwd, query, source_kinds=ALL_SOURCES, sort_key="updated_at", limit=100)
+        request = ThreadList(
+            cwd,
+            query,
+            source_kinds=ALL_SOURCES,
+            or_in_worktrees=True,
+            sort_key="updated_at",
+            limit=100,
+        )
         return [
             Choice(thread.title or "(empty)", thread.id, self._detail(thread))
             for thread in (await self._client.call(request)).data
@@ -100,7 +107,8 @@ class ThreadPicker:
 
     def _detail(self, thread: Thread) -> str:
         folder = humanize.short_path(thread.cwd, self._caller.user_home, "~")
-        return humanize.age(time.time() - thread.updated_at) + f" · {folder}" * self._everywhere
+        is_elsewhere = self._everywhere or thread.cwd != str(self._caller.cwd)
+        return humanize.age(time.time() - thread.updated_at) + f" · {folder}" * is_elsewhere
 
     async def _preview(self, thread_id: str) -> Body:
         try:

@@ -5,6 +5,7 @@ import os
 import sys
 from contextlib import AbstractContextManager, nullcontext
 
+from triode.actors.system.handover import hand_over
 from triode.actors.system.interpreter import own_import_path, use_utf8
 from triode.actors.system.tuning import collect_seldom
 
@@ -20,6 +21,8 @@ def main() -> None:
     # httpx would import its own command line, and pygments and rich for that.
     sys.modules["httpx._main"] = None  # type: ignore[assignment]
     try:
+        if (code := hand_over(sys.argv[1:])) is not None:
+            sys.exit(code)
         with _early_composer() as early:
             from triode.ui.cli.root import triode
 

@@ -17,6 +17,7 @@ from triode.actors.server.app_server import AppServer
 from triode.actors.server.peer import Peer
 from triode.actors.server.websocket import accept_websocket, enable_keep_alive
 from triode.actors.system.files import locked, private_folder, read_text, update_text
+from triode.actors.system.handover import GREETING
 from triode.actors.system.streams import Lines
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError, first_cause
@@ -38,6 +39,7 @@ class Listening(Struct, frozen=True):
     listeners: list[trio.SocketListener]
     token: str | None = None  # None on a unix socket, whose mode keeps others out.
     tls: ssl.SSLContext | None = None
+    fork_server: socket.socket | None = None  # It takes the connections of `exec`'s handover.
 
 
 @asynccontextmanager
@@ -156,6 +158,9 @@ async def _serve_client(peer: Peer, listening: Listening, connected: trio.Socket
     incoming = trio.StapledStream(stream, _WithHead(head, stream))
     if head.startswith(b"{") and not listening.token:
         await peer.serve(Lines(incoming, stream))
+    elif head == GREETING and listening.fork_server:
+        async with connected:
+            socket.send_fds(listening.fork_server, [b"."], [connected.socket.fileno()])
     elif answer := plain_answer(head, listening.token):
         with suppress(trio.BrokenResourceError):
             await stream.send_all(answer)
@@ -199,4 +204,4 @@ def _remove_stale_socket(path: Path) -> None:
             probe.connect(str(path))
         except ConnectionRefusedError:
             return path.unlink()
-    raise TriodeError(f"A server is already server_socket on {path}.")
+    raise TriodeError(f"A server is already listening on {path}.")

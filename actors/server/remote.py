@@ -58,7 +58,7 @@ class RemoteClient:
             self._paused.cancel()
             if (response := await responses.receive()) is None:
                 raise TriodeError(self._close_reason)
-        result: Result = response.outcome(request.result_type())
+        result: Result = response.outcome(request.result_type(), is_ours=True)
         return result
 
     async def receive(self) -> list[Event]:
@@ -99,8 +99,8 @@ class RemoteClient:
 
     def _event(self, method: str, message: jsonrpc.Envelope) -> object:
         if not isinstance(message.id, int):
-            return jsonrpc.typed(message.params, catalog.notifications()[method])
-        request = jsonrpc.typed(message.params, catalog.server_requests()[method])
+            return jsonrpc.typed(message.params, catalog.notifications()[method], is_ours=True)
+        request = jsonrpc.typed(message.params, catalog.server_requests()[method], is_ours=True)
         return Question(message.id, request, Reply(partial(self._answer, message.id)))
 
     def _answer(self, id: jsonrpc.Id, answer: outcome.Maybe[Any]) -> None:

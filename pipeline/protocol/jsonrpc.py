@@ -46,10 +46,10 @@ class Envelope(Struct, frozen=True):
     result: Any = None
     error: Any = None
 
-    def outcome(self, result_type: Any) -> Any:
+    def outcome(self, result_type: Any, *, is_ours: bool = False) -> Any:
         if self.error is not None:
             raise typed(self.error, Failure).as_error()
-        return typed(self.result, result_type)
+        return typed(self.result, result_type, is_ours=is_ours)
 
 
 class Unreadable(ProtocolError):
@@ -85,13 +85,16 @@ def parse_unbounded(data: bytes) -> Envelope:
     return msgspec.json.decode(data, type=Envelope)
 
 
-def typed(value: Any, kind: Any) -> Any:
+def typed(value: Any, kind: Any, *, is_ours: bool = False) -> Any:
     """Converts decoded JSON to `kind`. A field that is null counts as not given.
 
-    Only a field whose default is `UNSET` tells the two apart.
+    Only a field whose default is `UNSET` tells the two apart. Finding those takes milliseconds for
+    each new kind, so it is skipped for what `is_ours`: triode's server encodes these very structs.
     """
+    given = {} if value is None else value
     try:
-        given = _without_nulls({} if value is None else value, _type_info(kind))
+        if not is_ours and _holds_null(given):
+            given = _without_nulls(given, _type_info(kind))
         check_numbers(converted := msgspec.convert(given, kind))
     except (msgspec.ValidationError, OverLimit) as error:
         raise ProtocolError(f"Invalid request: {error}") from None
@@ -126,6 +129,12 @@ def _decoded(data: bytes) -> Any:
         return msgspec.json.decode(data)
     except ValueError:  # Perhaps only half an emoji, as JavaScript's `slice` leaves it.
         return msgspec.json.decode(encode_json(json.loads(data)))
+
+
+def _holds_null(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_holds_null, value.values() if isinstance(value, dict) else value))
+    return value is None
 
 
 def _without_nulls(value: Any, kind: inspect.Type) -> Any:

@@ -203,3 +203,18 @@ def test_a_turn_outlives_its_terminal_and_is_shown_live_to_the_next(harness, mod
         terminal.see("After.")
         assert terminal.text.count("Before.") == 1
     assert (harness.work / "approved").exists()
+
+
+def test_exec_hands_over_before_its_imports_and_acts_as_if_it_ran_itself(harness, model, daemon):
+    model.script(run("echo $ONLY_CALLER; pwd"), "Done.")
+    (folder := harness.work / "sub").mkdir()
+    env = harness.env | {"PYTHONPROFILEIMPORTTIME": "1", "ONLY_CALLER": "caller"}
+    done = harness.exec("-o", "answer", "Hi.", input="Piped.", cwd=folder, env=env, umask=0o027)
+    assert "handover" in done.stderr and "trio._core" not in done.stderr
+    assert done.stdout == "Done.\n" and f"caller\n{folder}" in model.requests[-1].outputs[-1]
+    assert (folder / "answer").stat().st_mode & 0o777 == 0o640
+    assert "Piped." in harness.transcripts()[0].read_text()
+    assert "No such option" in harness.exec("--mistyped", code=2).stderr
+
+    model.script("Alone.")
+    assert "trio._core" in harness.exec("--no-daemon", "Hi.", env=env).stderr

@@ -1,7 +1,10 @@
 """`triode app-server`: the core, for editors, SDKs and other programs."""
 
 import os
+import socket
+import sys
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 import click
@@ -15,7 +18,7 @@ from triode.pipeline.protocol.address import WebAddress, parse_address, server_f
 from triode.ui.cli.caller import server_caller
 from triode.ui.cli.options import serving_options
 
-_STDIO = "stdio://"
+_STDIO, _DAEMON = "stdio://", "unix://"
 _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path)
 # A listening server keeps only these variables, since each client brings its own environment.
 _OWN_VARIABLES = ("PYTHON", "PATH", "HOME", "LANG", "LC_", "LD_", "TMPDIR", "TZ")
@@ -45,6 +48,7 @@ def command(
     """Serve the app-server protocol to SDKs and other programs."""
     if ctx.invoked_subcommand:
         return
+    fork_server = _start_fork_server(ctx.find_root().command) if listen == _DAEMON else None
     caller = server_caller()
     address = None if listen == _STDIO else parse_address(listen, caller.home)
     tls = isinstance(address, WebAddress) and address.tls
@@ -60,7 +64,7 @@ def command(
     for name in list(os.environ):
         if not name.startswith(_OWN_VARIABLES):
             del os.environ[name]
-    trio.run(_listen, caller, address, ws_token_file, tls_cert, tls_key)
+    trio.run(_listen, caller, address, ws_token_file, tls_cert, tls_key, fork_server)
 
 
 @command.command("generate-json-schema")
@@ -84,12 +88,32 @@ def generate_json_schema(out: Path | None) -> None:
         (out / "triode_app_server_protocol.schemas.json").write_bytes(text)
 
 
+def _start_fork_server(root: click.Command) -> socket.socket | None:
+    if sys.platform != "linux":
+        return None
+    from triode.actors.system.fork_server import start_fork_server
+    from triode.pipeline.protocol import catalog
+    from triode.pipeline.protocol.handshake import Initialized
+    from triode.pipeline.protocol.requests import ThreadOpened
+
+    def load() -> None:
+        import_module("triode.ui.cli.commands.exec")
+        import_module("triode.actors.server.remote")
+        # msgspec reads a struct's annotations when it first decodes one.
+        for kind in (Initialized, ThreadOpened, *catalog.notifications().values()):
+            msgspec.json.Decoder(kind)
+
+    keep_code()
+    return start_fork_server(load, lambda arguments: root(arguments, prog_name="triode"))
+
+
 async def _listen(
     caller: Caller,
     address: Path | WebAddress,
     token_file: Path | None,
     certificate: Path | None,
     key: Path | None,
+    fork_server: socket.socket | None,
 ) -> None:
     from triode.actors.server import listeners
     from triode.actors.server.app_server import AppServer
@@ -111,6 +135,7 @@ async def _listen(
         async def accept(server: AppServer, clients: trio.Nursery) -> None:
             with suppress(OSError):  # The daemon's log may be on a full disk.
                 click.echo(f"Listening on {listening.url}{hint}", err=True)
-            await listeners.accept_clients(server, caller, listening, clients)
+            with_forks = replace(listening, fork_server=fork_server)
+            await listeners.accept_clients(server, caller, with_forks, clients)
 
         await serve(accept)

@@ -7,7 +7,7 @@ import os
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote
@@ -17,9 +17,12 @@ from msgspec.structs import replace
 from triode.actors.supervisor.git_config import git_folders_of
 from triode.actors.system.files import read_text, resolved
 from triode.actors.system.git import IDENTITY, Git, GitError
+from triode.actors.system.programs import SEARCH_PATHS
 from triode.actors.system.trees import remove_tree
+from triode.actors.worktrees.copying import editable_folders
 from triode.pipeline.batch.runs import Source
 from triode.pipeline.config.settings import Caller
+from triode.pipeline.worktrees import Origin
 
 # The sandbox needs a mount or a rule for each hidden path.
 _MAX_SIBLINGS = 20
@@ -97,11 +100,7 @@ def hidden_from_model(
 
     A checkout holds later commits, so all of it is hidden but its installed dependencies.
     """
-    checkouts = {*map(Path, source.checkouts), *filter(None, [_local(source.location)])}
-    for common in [Path(f[-1]) for root in checkouts if (f := git_folders_of(str(root)))]:
-        checkouts.add(common.parent if common.name == ".git" else common)
-        for link in common.glob("worktrees/*/gitdir"):
-            checkouts.add(resolved(link.parent / (read_text(link) or ".git").strip()).parent)
+    checkouts = _checkouts_of(source)
     every = {*checkouts, *map(Path, hidden)}
     every = {path for path in every if _can_hide(path, caller) and os.path.exists(path)}
     return {
@@ -110,6 +109,24 @@ def hidden_from_model(
             str(folder) for root in checkouts & every for folder in _dependencies(root)
         ),
     }
+
+
+def aimed_at_copy(source: Source, env: Mapping[str, str], copy: Path, shown: str) -> dict[str, str]:
+    """The search paths that must change, or a check would test the checkout and not the copy.
+
+    An editable install leads there too. Commands find `copy` at the path `shown`.
+    """
+
+    def exists(path: str) -> bool:
+        is_in_copy = Path(path).is_relative_to(shown)
+        return os.path.exists(copy / Path(path).relative_to(shown) if is_in_copy else path)
+
+    aimed = paths = {name: env[name] for name in SEARCH_PATHS & env.keys()}
+    for root in sorted(_checkouts_of(source), reverse=True):  # A nested one comes first.
+        folders = editable_folders(root, env, in_venvs=True)
+        imported = tuple(str(shown / folder.relative_to(root)) for folder in folders)
+        aimed = Origin(str(root), shown, "", python_path=imported).variables(aimed, exists)
+    return {name: value for name, value in aimed.items() if value != paths.get(name)}
 
 
 async def withhold(git: Git, paths: tuple[str, ...]) -> None:
@@ -126,6 +143,16 @@ async def withhold(git: Git, paths: tuple[str, ...]) -> None:
     for name in ("shallow", "ORIG_HEAD"):
         remove_tree(git.folder / ".git" / name)
     await git("gc", "--quiet", "--prune=now")
+
+
+def _checkouts_of(source: Source) -> set[Path]:
+    """Those on this machine, with all their worktrees."""
+    checkouts = {*map(Path, source.checkouts), *filter(None, [_local(source.location)])}
+    for common in [Path(f[-1]) for root in checkouts if (f := git_folders_of(str(root)))]:
+        checkouts.add(common.parent if common.name == ".git" else common)
+        for link in common.glob("worktrees/*/gitdir"):
+            checkouts.add(resolved(link.parent / (read_text(link) or ".git").strip()).parent)
+    return checkouts
 
 
 def _can_hide(path: Path, caller: Caller) -> bool:

@@ -18,6 +18,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from triode.actors.batch import files
+from triode.actors.batch.answers import aimed_at_copy
 from triode.actors.batch.checkouts import WorkingCopies, WorkingCopy, copy_tree
 from triode.actors.batch.setups import Setups, SetupSlot
 from triode.actors.config.load import load_settings
@@ -91,7 +92,7 @@ class Environments(Struct, frozen=True):
             ):
                 environment = Environment(self, run, copy, sandbox, slot, readers)
                 await environment.start(image, workdir)
-                is_shared = task.has_environment or workdir
+                is_shared = task.has_environment or workdir or sandbox.exports
                 with sandbox.shared(copy.root) if is_shared else nullcontext():
                     yield environment
                 readers.cancel_scope.cancel()
@@ -147,6 +148,11 @@ class Environment:
             )
             self._overrides[_ROOTS] = [*roots, str(self.copy.root / ".git")]
         self._sandbox.configure(self._settings({}))
+        if not image:
+            root, env = self.copy.root, self._maker.caller.env
+            self._sandbox.exports |= aimed_at_copy(
+                self._run.source, env, root, workdir or str(root)
+            )
         self._sandbox.exports |= self._run.task.env or {}
         self._saved_setup = await self._slot.restore(self._sandbox)
 

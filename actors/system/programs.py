@@ -13,14 +13,14 @@ from triode.actors.system.project_root import original_of, project_top
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.sandbox.environment import speaks_bash
 
-_SEARCH_PATHS = {"PATH", "PYTHONPATH", "NODE_PATH", "PERL5LIB", "RUBYLIB", "CLASSPATH"}
-_SEARCH_PATHS |= {"LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "GIT_EXEC_PATH"}
+SEARCH_PATHS = {"PATH", "PYTHONPATH", "NODE_PATH", "PERL5LIB", "RUBYLIB", "CLASSPATH"}
+SEARCH_PATHS |= {"LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "GIT_EXEC_PATH"}
 
 
 def outside_environment(settings: Settings) -> dict[str, str]:
     """The caller's variables, less the folders where the model or its project can put code."""
     untrusted, env = _untrusted_folders(settings), dict(settings.caller.env)
-    for name in _SEARCH_PATHS & env.keys():
+    for name in SEARCH_PATHS & env.keys():
         # An empty or relative entry means the working folder.
         absolute = (entry for entry in env.pop(name).split(":") if entry.startswith("/"))
         if kept := [

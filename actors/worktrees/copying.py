@@ -181,15 +181,22 @@ def is_cache(path: Path) -> bool:
     return path.name in _CACHES or any(os.access(f"{path}/{n}", os.F_OK) for n in _OF_CACHES)
 
 
-def editable_folders(source: Path, env: Mapping[str, str]) -> list[Path]:
-    """What the Python on PATH imports from the project, unless it is in a virtual environment."""
+def editable_folders(source: Path, env: Mapping[str, str], in_venvs: bool = False) -> list[Path]:
+    """What the user's Python imports from the project.
+
+    The project's own environments and the active one count only with `in_venvs`.
+    """
     python = shutil.which("python3", path=env.get("PATH"))
-    prefixes = [env.get("CONDA_PREFIX"), f"{env.get('HOME')}/.local"]
+    prefixes = [env.get("CONDA_PREFIX"), f"{env.get('HOME')}/.local", env.get("VIRTUAL_ENV")]
     prefixes.append(python and str(Path(python).parents[1]))
+    if in_venvs:
+        prefixes += (
+            str(source / name) for name in _names(str(source)) if _is_python(source / name)
+        )
     inside = re.escape(str(source)) + r"(?:/[^'\r\n]*)?"
     found: list[Path] = []
     for prefix in filter(None, prefixes):
-        if is_within(Path(prefix), source) or prefix == env.get("VIRTUAL_ENV"):
+        if not in_venvs and (is_within(Path(prefix), source) or prefix == env.get("VIRTUAL_ENV")):
             continue
         packages = f"{escape(prefix)}/lib/python3*/site-packages"
         for text in _texts(f"{packages}/*.pth"):

@@ -56,6 +56,7 @@ class Ledger:
         self._reviewed: set[str] = set()
         self._revisions: dict[_Place, str] = {}
         self._models: dict[tuple[str, str | None], str] = {}  # By variant and the task's own.
+        self._images: dict[str, str] = {}  # The digest that each image's name stood for.
         self.notes: set[str] = set()
 
     @property
@@ -189,6 +190,8 @@ class Ledger:
         task, source = planned.task, planned.source
         if outcome.model and (outcome.tokens or outcome.answer):
             self._models.setdefault((outcome.variant, task.model), outcome.model)
+        if outcome.image:
+            self._images.setdefault(_image_key(outcome, task), outcome.image)
         if not (revision := outcome.commit or outcome.tree):
             return
         revision = self._revisions.setdefault((task.repo, task.ref), revision)
@@ -208,10 +211,24 @@ class Ledger:
                 f"{outcome.repo} has changed since the earlier results. "
                 "Put it back as it was, or give the batch a new --out."
             )
+        image = outcome.image
+        if (
+            image
+            and (earlier := self._images.setdefault(_image_key(outcome, task), image)) != image
+        ):
+            raise TriodeError(
+                f"the image of {task.id} is now {image}, but the earlier results ran in {earlier}. "
+                "Move its tag back, or give the batch a new --out."
+            )
         if model := outcome.model:
             was = self._models.setdefault((outcome.variant, task.model), model)
             if was != model:
                 raise TriodeError(f"the default model is {model} and was {was}. Name one with -m.")
+
+
+def _image_key(outcome: Outcome, task: Task) -> str:
+    """An edited Dockerfile is another image. A task with none has that of its variant."""
+    return f"{task.image} {task.built_from}" if task.image else outcome.variant
 
 
 def _is_of(outcome: Outcome, task: Task) -> bool:

@@ -196,6 +196,13 @@ class Summary:
     def notes(self) -> Iterator[str]:
         """Other reasons to read the figures with care."""
         for name, variant in self.variants.items():
+            score, unscored = variant.score, variant.results["unscored"]
+            if unscored and score.solved:
+                yield (
+                    f"The pass rate of {name} leaves out {unscored:,} of its "
+                    f"{score.runs + unscored:,} runs, which could not be scored. If those count as "
+                    f"failures, {percent(score.solved / (score.runs + unscored))} passed."
+                )
             if len(variant.models) > 1:
                 models = ", ".join(f"{model} ({runs:,})" for model, runs in variant.models.items())
                 yield f"The runs of {name} used several models, so its score mixes them: {models}."

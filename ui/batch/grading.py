@@ -49,6 +49,8 @@ class Grader:
         if task.grading_rules:
             return await self._check_as_published(environment, patch, task.check)
         flags = await copy.changes.doubts(patch, task.check, copy.cwd, self._run.hidden)
+        if not patch and task.grade == "diff" and (task.hidden or task.solution):
+            flags.append("nothing was changed")
         if self._run.hidden:
             copy.changes.lay_over(self._run.hidden)
         if pattern := junit_pattern(task):

@@ -11,7 +11,7 @@
 import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -30,7 +30,13 @@ from triode.pipeline.batch.runs import (
     Spent,
     first_outcome,
 )
-from triode.pipeline.errors import TriodeError, explained, first_cause, mentions_internal_error
+from triode.pipeline.errors import (
+    TriodeError,
+    explained,
+    first_cause,
+    mentions_internal_error,
+    ungrouped,
+)
 from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.protocol.threads import LIMIT_REACHED
 from triode.pipeline.redaction import Redactor
@@ -109,7 +115,7 @@ class _Attempt:
                 await self._prove_task()
             case "regrade":
                 self._update(status="completed")
-                self._update(**await self._grade_on_new_copy())
+                self._update(**await self._with_fault_tested(await self._grade_on_new_copy()))
 
     def _check_conditions(self) -> None:
         """Settings are read anew for each thread, so they can change while a batch runs."""
@@ -147,16 +153,31 @@ class _Attempt:
                 self._warn_of(ignored, "ignored by git, and so not in the diff")
                 return
             if task.grade == "state":
-                self._update(**await self._grader.check(environment, self._diff))
-                return
-            if is_whole and await copy.changes.reset_to(self._diff, copy.cwd):
+                grade = await self._grader.check(environment, self._diff)
+                ignored, packed = [], b""
+            elif is_whole and await copy.changes.reset_to(self._diff, copy.cwd):
                 grade = await self._grader.check(environment, self._diff)
         grade = grade or await self._grade_on_new_copy()
         if packed and not grade["passed"]:
             grade = await self._grade_with_ignored(packed) or grade
         elif not grade["passed"]:
             self._warn_of(ignored, "ignored by git, and too large for the diff")
-        self._update(**grade)
+        self._update(**await self._with_fault_tested(grade))
+
+    async def _with_fault_tested(self, grade: dict[str, Any]) -> dict[str, Any]:
+        """If the task's solution passes, then the model broke the check, and not the set-up.
+
+        Leaving such a run out of the score would raise the pass rate.
+        """
+        if grade["passed"] is not None or self._run.mode == "oracle" or not self._run.task.solution:
+            return grade
+        control = _Attempt(self._worker, replace(self._run, mode="oracle"), self._report)
+        with suppress(TriodeError), ungrouped():
+            await control._solve_and_grade(control._apply_solution)
+        if not control._outcome.passed:
+            return grade
+        self._warn(f"The task's solution passes, so this counts as a failure: {grade['error']}")
+        return {"passed": False}
 
     async def _grade_on_new_copy(self) -> dict[str, Any]:
         async with self._new_copy() as environment:
@@ -188,8 +209,6 @@ class _Attempt:
             self._update(passed=False, error="the check passes without the solution")
         elif self._outcome.passed is False:
             self._update(error="the check fails with the solution")
-        elif error := before.get("error"):
-            self._warn(f"A run that changes nothing would not be scored: {error}.")
 
     async def _apply_solution(self, environment: Environment) -> bool:
         solution = self._run.task.solution or ""

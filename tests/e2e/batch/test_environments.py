@@ -68,6 +68,15 @@ def test_an_image_has_the_repo_and_the_check_has_only_the_setup_and_the_diff(bat
     assert slow_check["passed"] is False and "out of time" in slow_setup["error"]
 
 
+def test_results_from_before_and_after_a_tag_moved_share_no_score(batch, harness, registry):
+    image = registry.push("moving:1", make_root(harness.folder / "old"))
+    batch.write(*[{"prompt": "true", "image": image, "check": "true"}] * 2)
+    batch.run("--only", "1")
+    registry.push("moving:1", make_root(harness.folder / "new", {"new": ""}))
+    assert "the earlier results ran in sha256:" in batch.run(code=1).stderr
+    assert len(batch.lines()) == 1
+
+
 @pytest.mark.parametrize("is_remote", [False, True])
 def test_a_copy_has_its_submodules_and_the_tags_of_its_history(batch, harness, is_remote):
     write_tree(library := harness.folder / "library", {"lib.txt": "old\n"})

@@ -2,6 +2,7 @@
 
 import shlex
 import shutil
+import venv
 
 from tests.support.trees import write, write_tree
 
@@ -81,6 +82,27 @@ def test_a_pass_means_that_the_patch_passes(batch, harness):
     assert (harness.work / "a.txt").read_bytes() == b"caf\xe9\n"
 
 
+def test_a_check_tests_the_copy_though_the_users_tools_lead_to_the_checkout(batch, harness):
+    commit(harness, {".gitignore": ".venv", "src/app.py": "N = 1", "bin/tool": "#!/bin/sh\nfalse"})
+    harness.git("update-index", "--chmod=+x", "bin/tool")
+    harness.git("commit", "-qm", "A program")
+    (harness.work / "bin/tool").chmod(0o755)
+    venv.create(own := harness.work / ".venv", symlinks=True)
+    write(next(own.glob("lib/*/site-packages")) / "app.pth", str(harness.work / "src"))
+    write_tree(harness.work, {"src/app.py": "N = 2", "bin/tool": "#!/bin/sh"})
+    harness.env["PATH"] = f"{own}/bin:{harness.work}/bin:{harness.env['PATH']}"
+    imports = "python -c 'import app; exit(app.N != 2)'"
+    batch.write(
+        {"prompt": "true", "check": imports},
+        {"prompt": "true", "check": "tool"},
+        {"prompt": f"echo N = 2 > src/app.py; {imports}; echo $?", "check": imports, "setup": ":"},
+    )
+    batch.run()
+    results = [batch.results()[id] for id in "123"]
+    assert [each["passed"] for each in results] == [False, False, True]
+    assert results[2]["answer"] == "0\n"
+
+
 def test_a_fault_of_a_script_is_not_scored_and_a_doubtful_pass_is_flagged(batch, harness):
     settings = "[project]\nname = 'a'\n[tool.pytest.ini_options]\n"
     commit(harness, {"tests/test_a.py": "assert False", "pyproject.toml": settings})
@@ -90,6 +112,13 @@ def test_a_fault_of_a_script_is_not_scored_and_a_doubtful_pass_is_flagged(batch,
         "denied": {"check": f"touch {harness.work}/x"},
         "setup": {"setup": "false | true\ntrue"},
         "deleted": {"prompt": "rm a.txt", "check": "bash a.txt"},
+        "broke": {
+            "prompt": "echo 'exit 127' > a.txt",
+            "check": "sh a.txt",
+            "solution": ": > a.txt",
+        },
+        "unsolvable": {"check": "pytset", "solution": "true"},
+        "idle": {"solution": "true"},
         "early": {"check": "false\ntrue"},
         "partial": {"check": f"{report}; false", "junit": "*.xml"},
         "planted": {"prompt": report, "check": "true --junitxml=r.xml"},
@@ -102,13 +131,15 @@ def test_a_fault_of_a_script_is_not_scored_and_a_doubtful_pass_is_flagged(batch,
     run = batch.run("--check", "true", code=1)
 
     results = batch.results()
-    for id in ("missing", "denied", "setup"):
+    for id in ("missing", "denied", "setup", "unsolvable"):
         assert (results[id]["status"], results[id]["passed"]) == ("error", None)
     assert results["early"]["passed"] is results["deleted"]["passed"] is False
+    assert (results["broke"]["status"], results["broke"]["passed"]) == ("completed", False)
+    assert "leaves out 4 of its 13 runs" in run.stdout and "failures, 38% passed" in run.stdout
     assert results["partial"]["tests"] == {"t::a": "passed", "b": "failed", "c": "skipped"}
     assert (results["partial"]["score"], results["planted"]["tests"]) == (0.5, {})
     flagged = {id: len(result["flags"]) for id, result in results.items() if result["flags"]}
-    assert flagged == {"planted": 1, "conftest": 1, "weakened": 2}
+    assert flagged == {"idle": 1, "planted": 1, "conftest": 1, "weakened": 2}
     assert "conftest passed, but the diff added tests/conftest.py" in run.stderr
 
 

@@ -46,7 +46,7 @@ def _suits_fork(arguments: list[str]) -> bool:
     )
 
 
-def identity() -> object:
+def identity() -> tuple[object, ...]:
     """What a fork cannot take over, and so must have in common with the command."""
     from triode.version import __version__
 

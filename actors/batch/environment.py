@@ -142,7 +142,7 @@ class Environment:
             self._image_workdir = image.workdir
         if not os.path.lexists(self.copy.root / ".git"):  # No folder above it is its project.
             self._overrides["project_root_markers"] = []
-        elif self._run.task.grade == "state":  # Committing may be a part of the task.
+        if self._run.task.grade == "state":  # Committing may be a part of the task.
             roots = self._overrides.get(
                 _ROOTS, self._settings({}).config.sandbox_workspace_write.writable_roots
             )

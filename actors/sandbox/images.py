@@ -43,7 +43,8 @@ _USUAL_VARIABLES = {
 }
 _TRANSPORT = re.compile(r"(docker|oci|(oci|docker)-archive|docker-daemon|containers-storage):\D")
 _COPY = re.compile(r"(?i)\s*(?:COPY|ADD)\s+((?:--\S+\s+)*)(.*)")
-_BASES = re.compile(r"^\s*FROM\s+(?:--\S+\s+)*(?!scratch\b)(\S+)", re.IGNORECASE | re.MULTILINE)
+_FROM = re.compile(r"(?im)^\s*FROM\s+(?:--\S+\s+)*(\S+)(?:[ \t]+AS[ \t]+(\S+))?")
+_WITHOUT_REGISTRY = re.compile(r"(?!localhost/|[^/]*[.:][^/]*/)[\w./:@-]+")
 
 
 class Image(Struct, frozen=True):
@@ -174,8 +175,11 @@ class _Store:
         await self._run(["skopeo"], "copy", *options, _source(name), f"oci:{layout}")
 
     async def build(self, dockerfile: Path, layout: str) -> None:
-        bases = _BASES.findall(dockerfile.read_text(errors="replace"))
-        options = ("--file", str(dockerfile), *_tls("--tls-verify", bases))
+        bases = _bases_of(dockerfile.read_text(errors="replace"))
+        options = ["--file", str(dockerfile), *_tls("--tls-verify", bases)]
+        # Docker takes these from Docker Hub, but buildah and podman know only a few of them.
+        short = (name for name in bases if _WITHOUT_REGISTRY.fullmatch(name))
+        options += (f"--build-context={name}=docker://docker.io/{name}" for name in short)
         context = str(dockerfile.parent)
         await self._run(["buildah", "podman"], "build", *options, f"--tag=oci:{layout}", context)
 
@@ -208,7 +212,9 @@ class _Store:
         )
         if done.returncode:
             said = (done.stdout[-300:] + done.stderr[-700:]).decode(errors="replace").strip()
-            raise TriodeError(f"{Path(program).name} {arguments[0]} failed: {said}")
+            before, _, cause = said.rpartition("\n")  # It comes first, as a line may be cut.
+            failure = f"{Path(program).name} {arguments[0]} failed: {cause}"
+            raise TriodeError(f"{failure}\nBefore that:\n{before}" if before else failure)
         return done.stdout
 
     def _program(self, names: list[str]) -> str:
@@ -254,6 +260,13 @@ def context_digest(dockerfile: Path) -> str:
                 content = hashlib.file_digest(file, "sha256").digest()
         digest.update(repr((name, mode & stat.S_IXUSR, content)).encode())
     return f"sha256:{digest.hexdigest()}"
+
+
+def _bases_of(dockerfile: str) -> list[str]:
+    """The images that its stages start from, other than its own stages."""
+    stages = _FROM.findall(dockerfile)
+    own = {"scratch", *(name.lower() for _, name in stages)}
+    return [base for base, _ in stages if base.lower() not in own]
 
 
 def _copied_by(dockerfile: str) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.images import make_root
+from tests.support.images import allow_builds, make_root
 from tests.support.model import call
 from tests.support.model.calls import patch, run
 from tests.support.trees import contents, write_tree
@@ -76,6 +76,17 @@ def test_every_mode_stays_in_the_image(harness, root, mode, may_write):
     done = harness.run("sandbox", *flags, "sh", "-c", script, code=None)
     assert done.stdout == "changed\n" and contents(root / "etc") == before
     assert (harness.work / ".git/x").exists() == may_write
+
+
+def test_a_base_image_with_no_registry_is_docker_hubs(harness, root, registry):
+    allow_builds(harness.env, harness.folder)
+    address = registry.push("team/base:1", root).partition("/")[0]
+    mirror = f'[[registry]]\nprefix = "docker.io"\nlocation = "{address}"\ninsecure = true\n'
+    dockerfile = "FROM team/base:1 AS base\nFROM base\nENV STAGE=last\n"
+    write_tree(harness.folder, {"registries.conf": mirror, "build/Dockerfile": dockerfile})
+    harness.env["CONTAINERS_REGISTRIES_CONF"] = str(harness.folder / "registries.conf")
+    flags = in_image(harness.folder / "build")
+    assert harness.run("sandbox", *flags, "sh", "-c", "echo $STAGE").stdout == "last\n"
 
 
 def test_an_image_that_cannot_be_used_is_refused_before_any_request(harness, model, root):

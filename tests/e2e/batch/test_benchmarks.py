@@ -99,7 +99,7 @@ def test_a_separate_verifier_gets_only_the_artifacts(batch, harness):
     verifier.environment = {{ docker_image = "{roots[1]}", workdir = "/tests" }}
     """
     batch.file = harbor_task(harness.folder / "task", toml)
-    work = "touch kept a.log /out.txt /other; ln -s /tests/answer link"
+    work = "mkdir .git && touch kept a.log /out.txt /other; ln -s /tests/answer link"
     (batch.file / "instruction.md").write_text(work)
     batch.run()
     assert batch.lines()[0]["passed"]

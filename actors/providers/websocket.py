@@ -18,6 +18,8 @@ _BETA = {"openai-beta": "responses_websockets=2026-02-06"}
 _START_OVER = ("websocket_connection_limit_reached", "previous_response_not_found")
 _MAX_BREAKS = 3
 
+Stream = trio.SocketStream | trio.SSLStream[trio.SocketStream]
+
 
 class ResponsesSocket:
     """A WebSocket to one provider, which its `ProviderConnection` owns.
@@ -90,12 +92,12 @@ class ResponsesSocket:
         scope: trio.CancelScope,
         task_status: trio.TaskStatus[WebSocketConnection | None],
     ) -> None:
-        connection = None
+        connection, endpoint, headers = None, self._endpoint, _BETA | headers
         scope.relative_deadline = CONNECT_SECONDS
         try:
             with scope:
-                async with await self._open_stream() as stream, trio.open_nursery() as reader:
-                    connection = await self._handshake(reader, stream, headers)
+                async with await open_stream(endpoint) as stream, trio.open_nursery() as reader:
+                    connection = await handshake(reader, stream, endpoint, "responses", headers)
                     scope.deadline = float("inf")
                     task_status.started(connection)
         except* HandshakeError as refusal:
@@ -111,32 +113,31 @@ class ResponsesSocket:
                 self.disabled_because = "the handshake timed out"
             task_status.started(None)
 
-    async def _open_stream(self) -> trio.SocketStream | trio.SSLStream[trio.SocketStream]:
-        url = urlsplit(self._endpoint.origin)
-        if url.scheme == "http":
-            return await trio.open_tcp_stream(url.hostname or "", url.port or 80)
-        context = tls_context(self._endpoint)
-        return await trio.open_ssl_over_tcp_stream(
-            url.hostname or "", url.port or 443, https_compatible=True, ssl_context=context
-        )
 
-    async def _handshake(
-        self,
-        reader: trio.Nursery,
-        stream: trio.SocketStream | trio.SSLStream[trio.SocketStream],
-        headers: dict[str, str],
-    ) -> WebSocketConnection:
-        if isinstance(stream, trio.SSLStream):
-            # The library would swallow a TLS failure, and go on waiting.
-            await stream.do_handshake()
-        return await wrap_client_stream(
-            reader,
-            stream,
-            self._endpoint.host,
-            self._endpoint.resource("responses"),
-            extra_headers=[(k.encode(), v.encode()) for k, v in (_BETA | headers).items()],
-            # This holds a burst, so that its events are parsed together.
-            message_queue_size=256,
-            max_message_size=MAX_EVENT_BYTES,
-            receive_buffer_size=None,
-        )
+async def open_stream(endpoint: Endpoint) -> Stream:
+    url = urlsplit(endpoint.origin)
+    if url.scheme == "http":
+        return await trio.open_tcp_stream(url.hostname or "", url.port or 80)
+    context = tls_context(endpoint)
+    return await trio.open_ssl_over_tcp_stream(
+        url.hostname or "", url.port or 443, https_compatible=True, ssl_context=context
+    )
+
+
+async def handshake(
+    reader: trio.Nursery, stream: Stream, endpoint: Endpoint, path: str, headers: dict[str, str]
+) -> WebSocketConnection:
+    if isinstance(stream, trio.SSLStream):
+        # The library would swallow a TLS failure, and go on waiting.
+        await stream.do_handshake()
+    return await wrap_client_stream(
+        reader,
+        stream,
+        endpoint.host,
+        endpoint.resource(path),
+        extra_headers=[(k.encode(), v.encode()) for k, v in headers.items()],
+        # This holds a burst, so that its events are parsed together.
+        message_queue_size=256,
+        max_message_size=MAX_EVENT_BYTES,
+        receive_buffer_size=None,
+    )

@@ -13,6 +13,7 @@ from triode.pipeline.errors import InternalError, ungrouped
 from triode.pipeline.protocol.base import Notification
 
 if TYPE_CHECKING:
+    from triode.actors.voice.dictation import Dictation
     from triode.pipeline.protocol.best_of import BestOf
 
 
@@ -45,6 +46,7 @@ class AppServer:
     def __init__(self) -> None:
         self.connections: set[ConnectedClient] = set()
         self.best_of: dict[str, RunningBestOf] = {}
+        self.dictation: dict[str, Dictation] = {}  # By speech model.
         self.stopping = trio.Event()
 
     def broadcast(self, notification: Notification) -> None:

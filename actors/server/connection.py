@@ -47,6 +47,7 @@ from triode.pipeline.protocol.requests import JobsClean, JobsList, SessionReques
 
 if TYPE_CHECKING:
     from triode.actors.sandbox.program import Program
+    from triode.actors.server.realtime import Realtime
     from triode.pipeline.file_search import FileFinder
     from triode.pipeline.protocol.account import ChatGptAccount
 
@@ -95,6 +96,7 @@ class Connection:
         self.initialize_request: Initialize | None = None
         self.muted: frozenset[str] = frozenset()
         self.programs: dict[str, Program] = {}
+        self.conversations: dict[str, Realtime] = {}  # Spoken ones, by thread.
         self.login: BrowserLogin | None = None
         self.watches: dict[str, trio.CancelScope] = {}
         self.mcp_logins: dict[str, trio.CancelScope] = {}  # By server.
@@ -176,6 +178,8 @@ class Connection:
         self.is_closed = True
         for program in self.programs.values():
             program.stop()
+        for conversation in self.conversations.values():
+            conversation.scope.cancel()
         if self.login:
             self.login.waiting.cancel()
         for scope in (*self.watches.values(), *self.mcp_logins.values()):

@@ -333,6 +333,15 @@ class Terminal(Struct, frozen=True, kw_only=True):
     animations: bool = True
     terminal_title: bool | tuple[str, ...] = True  # Codex lists the title's parts.
     vim_mode_default: bool = False
+    headphones: bool = False
+
+
+class VoiceOptions(Struct, frozen=True, kw_only=True):
+    dictation_model: str = "openai/whisper-base"
+    language: str | None = None
+    provider: str = "openai"
+    realtime_model: str = "gpt-realtime-1.5"
+    speaker: str = "marin"
 
 
 class AgentLimits(Struct, frozen=True, kw_only=True):
@@ -436,3 +445,4 @@ class Config(Struct, frozen=True, kw_only=True):
     telemetry: bool = False
     hide_agent_reasoning: bool = False
     tui: Terminal = Terminal()
+    voice: VoiceOptions = VoiceOptions()

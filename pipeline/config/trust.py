@@ -23,6 +23,7 @@ USER_ONLY = {
     "oss",
     "local_provider",
     "search_service",
+    "voice",
     "notify",
     "bypass_hook_trust",
     "unsandboxed_hooks",

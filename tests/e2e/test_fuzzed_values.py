@@ -49,6 +49,7 @@ def is_taken(params, kind):
 
 
 def test_every_method(harness, model):
+    harness.configure('voice.dictation_model = "/none"')  # The default would be downloaded.
     model.always(command_then_answer)
     usual = {"threadId": "THREAD", "command": ["cat"], "processId": "cat", "cwd": str(harness.work)}
 

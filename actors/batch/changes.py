@@ -14,7 +14,7 @@ from triode.actors.extensions.goals.watched import counted_parts, is_runner_sett
 from triode.actors.sandbox.folder import SessionFolder
 from triode.actors.system.files import resolved
 from triode.actors.system.git import Git, GitError
-from triode.actors.system.trees import make_folder, matching, remove_tree
+from triode.actors.system.trees import make_folder, matching
 from triode.actors.worktrees.snapshots import Snapshots
 from triode.pipeline.batch.grading import FilePatch, file_patches
 from triode.pipeline.errors import TriodeError
@@ -28,24 +28,34 @@ _NEVER_NEEDED |= {".pytest_cache", ".mypy_cache", ".ruff_cache"}
 class Changes:
     """Uses the base checkout's repository, never the `.git` that the model could change."""
 
-    def __init__(self, git: Git, base: Path, tree: str, root: Path, folder: SessionFolder) -> None:
+    def __init__(
+        self,
+        git: Git,
+        base: Path,
+        tree: str,
+        root: Path,
+        folder: SessionFolder,
+        clean: files.CleanState | None,
+    ) -> None:
+        """`clean` is given for a copy that is still equal to the base checkout."""
         self.tree = self._baseline = tree
         self._base = base.parent
         self._root = root
         self._stamp = folder.temp / "baseline"
-        self._is_as_base = True
+        self._clean = clean
         self._git = git = git.with_env(
             GIT_DIR=base, GIT_INDEX_FILE=folder.temp / "index", GIT_OBJECT_DIRECTORY=folder.spill
         )
         self._snapshots = Snapshots(git, root)
         (folder.spill / "info").mkdir()
         (folder.spill / "info" / "alternates").write_bytes(bytes(base / "objects"))
-        # The copy keeps its mtime, by which git decides whether it can trust the files' mtimes.
-        shutil.copy2(base / "index", folder.temp / "index")
+        # A clean copy's own index is up to date, so git need not read every file. Its mtime is
+        # kept, by which git decides whether it can trust the files' mtimes.
+        shutil.copy2((root / ".git" if clean else base) / "index", folder.temp / "index")
 
     async def set_baseline(self, was_set_up: bool) -> None:
         """Leaves what has changed so far out of the diff. Submodules become plain folders."""
-        self._is_as_base = not was_set_up
+        self._clean = None if was_set_up else self._clean
         links = []
         if (self._root / ".gitmodules").exists():
             entries = await self._git.paths("ls-files", "--stage")
@@ -75,13 +85,10 @@ class Changes:
 
     async def reset_to(self, patch: bytes, cwd: Path) -> bool:
         """Makes this a clean copy with the patch, much faster than a new one. False if it can't."""
-        if not self._is_as_base:
+        if not self._clean:
             return False
         try:
-            for part in file_patches(patch):  # A file in a moved folder seems untouched.
-                if resolved((file := self._root / part.path).parent) == file.parent:
-                    remove_tree(file)
-            await trio.to_thread.run_sync(files.restore, self._root, self._base, self._since)
+            await trio.to_thread.run_sync(files.restore, self._root, self._base, self._clean)
             make_folder(cwd)
             await self.apply(patch)
         except (OSError, TriodeError, RecursionError):

@@ -1,7 +1,8 @@
 """A run's own copy of its repository, and the diff of what happened there.
 
 Each revision is checked out once, where no session can reach it, and each run gets a copy of that
-base checkout. It has the revision's submodules, and the tags of its history.
+base checkout. It has the revision's submodules, and the tags of its history. Taking back what one
+run changed costs far less than copying and deleting every file, so later runs use a copy again.
 """
 
 import hashlib
@@ -18,6 +19,7 @@ from msgspec.structs import replace
 
 from triode.actors.batch.answers import withhold
 from triode.actors.batch.changes import Changes
+from triode.actors.batch.files import CleanState, restore
 from triode.actors.batch.submodules import Submodule, submodules_of
 from triode.actors.config.load import find_project
 from triode.actors.sandbox.folder import SessionFolder
@@ -25,7 +27,7 @@ from triode.actors.supervisor.git_config import git_folders_of
 from triode.actors.system.files import private_folder, resolved
 from triode.actors.system.git import FETCH_SECONDS, IDENTITY, Git, GitError, plain_git, users_git
 from triode.actors.system.spawn import run_tied
-from triode.actors.system.trees import make_folder
+from triode.actors.system.trees import make_folder, remove_tree
 from triode.actors.worktrees.snapshots import Snapshots, keep_exact_bytes
 from triode.pipeline.batch.runs import Source
 from triode.pipeline.config.settings import Caller
@@ -45,6 +47,7 @@ class BaseCheckout(Struct, frozen=True):
     commit: str | None  # None for a plain folder.
     tree: str
     files: Path  # What a copy is made of.
+    used_copies: list[tuple[Path, CleanState]] = []
 
     @property
     def path(self) -> Path:
@@ -58,18 +61,18 @@ class _InImage(Source, frozen=True):
 class WorkingCopy:
     """The folder in which one run works."""
 
-    def __init__(self, git: Git, base: BaseCheckout, folder: SessionFolder, subfolder: str) -> None:
-        self.root = folder.path / "repo"
-        self.cwd = self.root / subfolder
-        self.commit = base.commit
-        self.changes = Changes(git, base.path / ".git", base.tree, self.root, folder)
+    def __init__(self, root: Path, subfolder: str, commit: str | None, changes: Changes) -> None:
+        self.root = root
+        self.cwd = root / subfolder
+        self.commit = commit
+        self.changes = changes
 
     def is_out_of_space(self) -> bool:
         return shutil.disk_usage(self.root.parent).free < _LEAST_FREE_BYTES
 
 
 class WorkingCopies:
-    """Makes working copies. Each is removed when its block ends, also by cancellation."""
+    """Makes working copies. None is left where its run had it, even after cancellation."""
 
     def __init__(self, caller: Caller, scratch: Path) -> None:
         self.scratch = scratch
@@ -85,15 +88,41 @@ class WorkingCopies:
             _InImage(str(in_image), source.revision) if is_in_image else source
         ) as base:
             folder = new_folder(self.scratch)
+            git, root, clean = self._bases.git, folder.path / "repo", None
             try:
-                copy = WorkingCopy(self._bases.git, base, folder, source.subfolder)
-                await copy_tree(saved or base.files, copy.root)
+                if saved or base.files != base.path:
+                    await copy_tree(saved or base.files, root)
+                else:
+                    clean = await _clean_copy(git, base, root)
+                changes = Changes(git, base.path / ".git", base.tree, root, folder, clean)
+                copy = WorkingCopy(root, source.subfolder, base.commit, changes)
                 if resolved(copy.cwd) != copy.cwd:
                     raise TriodeError(f"{source.subfolder} is a link in that commit")
                 make_folder(copy.cwd)
                 yield copy
+                with suppress(OSError):
+                    if clean and not root.is_symlink() and not copy.is_out_of_space():
+                        kept = root.rename(base.folder.spill / folder.path.name)
+                        base.used_copies.append((kept, clean))
             finally:
                 await folder.remove()
+
+
+async def _clean_copy(git: Git, base: BaseCheckout, root: Path) -> CleanState:
+    is_stale = True
+    if base.used_copies:
+        used, clean = base.used_copies.pop()
+        try:
+            is_stale = await trio.to_thread.run_sync(restore, used, base.path, clean)
+            used.rename(root)
+        except (OSError, RecursionError):
+            is_stale = True
+            await trio.to_thread.run_sync(remove_tree, used)
+    if not root.exists():
+        await copy_tree(base.path, root)
+    if is_stale:  # Or each `git status` and the diff would read the copied files again.
+        await replace(git, folder=root)("update-index", "-q", "--ignore-submodules", "--refresh")
+    return await trio.to_thread.run_sync(CleanState.of, root)
 
 
 @asynccontextmanager

@@ -9,6 +9,8 @@ import tarfile
 from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 
+from msgspec import Struct
+
 from triode.actors.system.files import resolved
 from triode.actors.system.trees import make_folder, remove_tree, walk
 from triode.pipeline.errors import TriodeError
@@ -90,32 +92,52 @@ def touched_files(root: Path, since: int, skipped: Container[str]) -> Iterator[s
                 yield os.path.relpath(path, root)
 
 
-def restore(root: Path, original: Path, since: int) -> None:
-    """Makes a copy equal to its `original` again, by copying only what was touched.
+class CleanState(Struct, frozen=True):
+    """What `restore` needs to know of a copy, from a moment when it was equal to its original."""
 
-    No program can set the time at which a file's status changed, so it shows every write.
+    since: int
+    folders: dict[str, int]  # The inode of each, by its path in the copy.
+
+    @classmethod
+    def of(cls, root: Path) -> "CleanState":
+        folders = {p.removeprefix(str(root)): os.lstat(p).st_ino for p, _, _ in walk(root)}
+        os.utime(root)  # The file system's clock may differ from this process's.
+        return cls(root.lstat().st_ctime_ns, folders)
+
+
+def restore(root: Path, original: Path, clean: CleanState) -> bool:
+    """Makes a copy equal to its `original` again, and returns whether it had to copy anything.
+
+    No program can set the time at which a file's status changed, so it shows every write. Only the
+    files in a moved folder seem untouched, and that folder's inode gives it away.
     """
-    waiting = [(str(root), str(original), root.lstat())]
+    waiting, has_copied = [("", root.lstat())], False
     while waiting:
-        ours, theirs, status = waiting.pop()
+        inside, status = waiting.pop()
+        ours, theirs = f"{root}{inside}", f"{original}{inside}"
         missing: dict[str, os.DirEntry[str]] = {}
-        if is_touched := status.st_ctime_ns >= since:
+        if is_touched := status.st_ctime_ns >= clean.since:
             shutil.copymode(theirs, ours)
             missing = {entry.name: entry for entry in os.scandir(theirs)}
         for entry in list(os.scandir(ours)):
             status, twin = entry.stat(follow_symlinks=False), missing.get(entry.name)
             is_folder = stat.S_ISDIR(status.st_mode)
-            if is_touched and not (twin and twin.is_dir(follow_symlinks=False) == is_folder):
-                remove_tree(Path(entry.path))
-                continue
-            missing.pop(entry.name, None)
+            if is_touched:
+                inode = status.st_ino if is_folder else None
+                if not twin or inode != clean.folders.get(f"{inside}/{entry.name}"):
+                    remove_tree(Path(entry.path))
+                    continue
+                del missing[entry.name]
             if is_folder:
-                waiting.append((entry.path, f"{theirs}/{entry.name}", status))
-            elif status.st_ctime_ns >= since:
+                waiting.append((f"{inside}/{entry.name}", status))
+            elif status.st_ctime_ns >= clean.since:
                 os.unlink(entry.path)
                 shutil.copy2(f"{theirs}/{entry.name}", entry.path, follow_symlinks=False)
+                has_copied = True
         for name, twin in missing.items():
             if twin.is_dir(follow_symlinks=False):
                 shutil.copytree(twin.path, f"{ours}/{name}", symlinks=True)
             else:
                 shutil.copy2(twin.path, f"{ours}/{name}", follow_symlinks=False)
+            has_copied = True
+    return has_copied

@@ -18,6 +18,7 @@ from bench.workload import Row, Workload, check
 
 TASKS, MANY_TASKS, IN_FLIGHT = 1_000, 10_000, 200
 FILES = 20
+LARGE_FILES, LARGE_TASKS, LARGE_JOBS = 2500, 200, 4
 XARGS_SETTINGS, TRIAL_TASKS = (2, 4, 8, 16, 32), 32
 # Unlike triode's, these tasks make no diff and keep their copies, which is to Codex's advantage.
 CODEX_TASK = 'cp -R "$1" "$2" && cd "$2" && exec "$0" exec --json hi </dev/null'
@@ -26,9 +27,9 @@ SPARE_BYTES = 2**30
 
 @contextmanager
 def _batch(
-    harness: Harness, tasks: int, jobs: int
+    harness: Harness, tasks: int, jobs: int, files: int = FILES
 ) -> Iterator[tuple[subprocess.Popen[bytes], float]]:
-    repository = harness.repository(FILES)
+    repository = harness.repository(files)
     with tempfile.TemporaryDirectory(dir=harness.scratch) as folder:
         listed = Path(folder, "tasks")
         if harness.agent.name == "triode":
@@ -43,9 +44,9 @@ def _batch(
             yield launched
 
 
-def _seconds(harness: Harness, tasks: int, jobs: int) -> float:
+def _seconds(harness: Harness, tasks: int, jobs: int, files: int = FILES) -> float:
     harness.model.play([reply(echo(0)), reply(echo(1)), answer()])
-    with _batch(harness, tasks, jobs) as (process, started):
+    with _batch(harness, tasks, jobs, files) as (process, started):
         check(process.wait() == 0, f"exit status {process.returncode}")
         seconds = time.monotonic() - started
     conversations = harness.model.conversations()
@@ -61,6 +62,14 @@ def speed(harness: Harness) -> list[float]:
         jobs = min(XARGS_SETTINGS, key=lambda setting: _seconds(harness, TRIAL_TASKS, setting))
         harness.notes.add(f"was fastest with `xargs -P {jobs}`")
     return [_seconds(harness, TASKS, jobs) / TASKS * 1e3]
+
+
+def large_repository(harness: Harness) -> list[float]:
+    small, large = (
+        _seconds(harness, LARGE_TASKS, LARGE_JOBS, files) / LARGE_TASKS * 1e3
+        for files in (FILES, LARGE_FILES)
+    )
+    return [large, large - small]
 
 
 def memory(harness: Harness) -> list[float]:
@@ -89,6 +98,16 @@ def growth(harness: Harness) -> list[float]:
 
 WORKLOADS = [
     Workload("batch", speed, [Row("Batch of 1,000 three-step tasks, each", "ms")], slow=True),
+    Workload(
+        "batch-large",
+        large_repository,
+        [
+            Row("Batch among 2,500 files: each task", "ms"),
+            Row("Batch among 2,500 files: beyond a task among 20", "ms"),
+        ],
+        triode_only=True,
+        slow=True,
+    ),
     Workload("batch-memory", memory, [Row("Batch with 200 in flight (PSS)", "MB")], slow=True),
     Workload(
         "batch-growth",

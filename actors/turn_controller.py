@@ -109,7 +109,8 @@ class TurnController:
             async for submission in submissions:
                 async with self._scheduler.deciding:
                     with submission.reply.catching():
-                        self._config.switch_to(submission.caller)
+                        is_attaching = isinstance(submission.request, Attach)
+                        self._config.switch_to(submission.caller, is_attaching)
                         if prompt := prompt_beside_input(submission.request):
                             setup = await self._scheduler.setup()
                             await self._nursery.start(self._screen, submission, prompt, setup)
@@ -194,6 +195,7 @@ class TurnController:
                 if not scheduler.setup_in_use():
                     await self._config.remember_folder(chosen.summary())
                 reply.send(chosen.summary())
+                self._config.share(chosen.summary())
                 updated = settings_updated(request.thread_id, chosen.summary())
                 self._nursery.start_soon(self._journal.record, updated)
             case OverridesRead():

@@ -2,7 +2,8 @@
 
 from triode.actors.server.client import Event
 from triode.pipeline.protocol import items, notifications
-from triode.pipeline.protocol.best_of import Attempt, BestOf
+from triode.pipeline.protocol.best_of import Attempt, BestOf, Closed
+from triode.ui import humanize
 from triode.ui.text import one_line
 from triode.ui.wording import command_text
 from triode.ui.worktrees import lines_text
@@ -37,3 +38,14 @@ def result_text(best_of: BestOf, attempt: Attempt) -> str:
 
 def change_text(attempt: Attempt) -> str:
     return lines_text(attempt.files, attempt.added, attempt.removed)
+
+
+def spent_text(attempt: Attempt) -> str:
+    if attempt.cost is None:
+        return f"{humanize.tokens(attempt.tokens)} tokens"
+    return humanize.dollars(attempt.cost)
+
+
+def closed_text(ended: BestOf, closed: Closed) -> str:
+    removed = humanize.count(len(ended.attempts) - len(closed.kept), "worktree")
+    return f"Removed {removed}." + f" Still in use: {', '.join(closed.kept)}." * bool(closed.kept)

@@ -19,6 +19,7 @@ from triode.pipeline.text import spelled_line, spelled_out
 from triode.ui.text import one_line
 
 SIGN_IN = "Continue with ChatGPT"  # OpenAI prescribes these words.
+LOCAL_SERVERS = {"ollama": "Ollama", "lmstudio": "LM Studio", "llamacpp": "llama-server"}
 PASTE_ADDRESS = (
     "A browser on another machine ends on a page that does not load. "
     "Paste that page's address here."

@@ -35,7 +35,7 @@ from triode.pipeline.transcript.reader import split_transcripts
 
 RESULTS, TOTALS, PLAN = "results.jsonl", "batch.json", "plan.json"
 _KNOWN_OUTPUTS = "batch-outputs"
-_MAX_OUTPUTS = 100  # The sandbox needs a mount or a rule to hide each.
+MAX_OUTPUTS = 100  # The sandbox needs a mount or a rule to hide each.
 _Stored = TypeVar("_Stored")
 
 
@@ -149,10 +149,9 @@ def open_output(folder: Path, home: Path) -> Iterator[OutputFolder]:
     folder.mkdir(parents=True, exist_ok=True)
     lock = os.open(folder, os.O_RDONLY)
     try:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise TriodeError(f"another batch is writing to {folder}") from None
+        with locked(home / _KNOWN_OUTPUTS):
+            if not _take(lock):
+                raise TriodeError(f"another batch is writing to {folder}")
         if not os.listdir(folder):  # It may be inside a checkout, or inside a task's own folder.
             (folder / ".gitignore").write_text("*\n")
         (folder / RESULTS).touch()
@@ -164,12 +163,30 @@ def open_output(folder: Path, home: Path) -> Iterator[OutputFolder]:
         os.close(lock)
 
 
+def is_being_written(folder: Path, home: Path) -> bool:
+    """Looking takes the folder's lock for a moment, which a batch that starts waits out."""
+    with locked(home / _KNOWN_OUTPUTS):
+        lock = os.open(folder, os.O_RDONLY)
+        try:
+            return not _take(lock)
+        finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)  # A process that is being forked has a copy.
+            os.close(lock)
+
+
+def _take(lock: int) -> bool:
+    with suppress(BlockingIOError):
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
+
+
 def remember_outputs(out: Path, beside: Iterable[Path], home: Path) -> None:
     """Notes this output folder, and others in the folders `beside`, so that all batches hide it."""
     found = [resolved(file.parent) for folder in beside for file in folder.glob(f"*/{TOTALS}")]
     with locked(file := private_folder(home) / _KNOWN_OUTPUTS):
         latest = dict.fromkeys([resolved(out), *known_outputs(home), *filter(_is_output, found)])
-        replace_file(file, b"\0".join(map(bytes, list(latest)[:_MAX_OUTPUTS])), sync=False)
+        replace_file(file, b"\0".join(map(bytes, list(latest)[:MAX_OUTPUTS])), sync=False)
 
 
 def known_outputs(home: Path) -> list[Path]:

@@ -16,6 +16,7 @@ from triode.actors.turn.setup import (
 from triode.actors.worktrees.use import WorktreeUse
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
+from triode.pipeline.protocol.overrides import provider_overrides, with_overrides
 from triode.pipeline.protocol.threads import ThreadSettings
 from triode.pipeline.transcript.settings import to_remember
 from triode.pipeline.turn_config import TurnConfig
@@ -32,20 +33,34 @@ class Configuration:
         self.caller = caller
         self._caller_key = ""
         self._other_callers: dict[str, Caller] = {}
+        self._missed: dict[str, dict[str, Any]] = {}  # The switches since each was last heard.
 
     def close(self) -> None:
         self._worktree_use.close()
 
-    def switch_to(self, caller: Caller | None) -> None:
-        """Callers share the thread and its folder, but not each other's keys or rights."""
+    def switch_to(self, caller: Caller | None, is_attaching: bool = False) -> None:
+        """Callers share the thread and its folder, but not each other's keys or rights.
+
+        One that attaches has seen no earlier switch, so its own flags stand.
+        """
         if caller is None:
             return
         if (key := repr(replace(caller, defaults={}))) != self._caller_key:
             self._other_callers[self._caller_key] = self.caller
             self._caller_key = key
             self.caller = replace(self._other_callers.pop(key, caller), cwd=self.caller.cwd)
+            if (missed := self._missed.pop(key, None)) and not is_attaching:
+                self.caller = with_overrides(self.caller, missed, None)
         if caller.defaults != self.caller.defaults:
             self.caller = replace(self.caller, defaults=caller.defaults)
+
+    def share(self, now: ThreadSettings) -> None:
+        """Gives the other callers this model and mode, since their clients are told of them."""
+        shared = provider_overrides(now.model_provider)
+        shared |= {"model": now.model, "collaboration_mode": now.mode}
+        if effort := now.reasoning_effort:
+            shared["model_reasoning_effort"] = effort
+        self._missed = dict.fromkeys(self._other_callers, shared)
 
     async def changed(
         self, overrides: dict[str, Any], cwd: str | None, is_switch: bool = False

@@ -8,6 +8,7 @@ import msgspec
 
 from triode.pipeline.protocol import (
     account,
+    batches,
     best_of,
     commands,
     diffs,
@@ -32,6 +33,7 @@ from triode.pipeline.protocol.questions import ServerRequest
 # The modules that define messages. A struct in one of them that sets `method` is in the protocol.
 MODULES = (
     account,
+    batches,
     best_of,
     commands,
     diffs,

@@ -37,6 +37,7 @@ class UpdatedSettings(WireStruct):
     sandbox_policy: SandboxPolicy
     active_permission_profile: ProfileName
     collaboration_mode: CollaborationMode
+    model_context_window: int  # Ours
 
 
 class SettingsUpdated(ThreadEvent):
@@ -221,6 +222,7 @@ class SetupRead(Request[FrontEndSetup]):
     """Ours."""
 
     method = "setup/read"
+    cwd: str | None = None
 
 
 class TrustSave(Request[Empty]):
@@ -281,6 +283,7 @@ def settings_updated(thread_id: str, now: ThreadSettings) -> SettingsUpdated:
         now.sandbox,
         profile_of(now.sandbox),
         CollaborationMode(now.mode, ModeSettings(now.model, now.reasoning_effort)),
+        now.model_context_window,
     )
     return SettingsUpdated(thread_id, updated)
 

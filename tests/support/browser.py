@@ -31,21 +31,21 @@ class AppUser:
         self.context.on("weberror", lambda error: self.errors.append(error.error.stack))
         self.context.on("console", self._note)
 
-    def start(self, *flags, opens=False):
+    def start(self, *flags, opens=False, sandbox=("-s", "workspace-write")):
         """Starts the command, and returns the address that it prints."""
         flags += () if opens else ("--no-open",)
-        self.process = self.harness.start("app", "-s", "workspace-write", *flags)
+        self.process = self.harness.start("app", *sandbox, *flags)
         self.address = self.process.stdout.readline().strip()
         assert self.address, self.process.stderr.read()
         self.origin = f"http://{urlsplit(self.address).netloc}"
         return self.address
 
-    def open(self, *flags):
-        """Opens a tab, which becomes `page`, and waits for the composer."""
+    def open(self, *flags, until="#draft"):
+        """Opens a tab, which becomes `page`, and waits for an element."""
         address = self.address if self.process else self.start(*flags)
         self.page = self.context.new_page()
         self.page.goto(address)
-        self.draft.wait_for()
+        self.page.locator(until).wait_for()
         return self.page
 
     def stop(self):

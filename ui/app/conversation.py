@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from urllib.parse import urlencode
 
 from markupsafe import Markup
 
@@ -14,9 +15,10 @@ from triode.pipeline.protocol.queue import QueueDelete, QueuedSubmission, QueueS
 from triode.ui import wording
 from triode.ui.app.cells import CellList
 from triode.ui.app.inbox import cards_html
-from triode.ui.app.tab import Address, Page, Tab, macros
-from triode.ui.app.thread import AppThread
+from triode.ui.app.tab import Address, Page, Redirect, Tab, macros
+from triode.ui.app.thread import AppThread, attempts_address
 from triode.ui.chat import notes
+from triode.ui.chat.commands.best_of import start_request
 from triode.ui.chat.commands.goal import goal_terms
 from triode.ui.chat.completions import Completer, word_at_end
 from triode.ui.chat.message import TypedMessage, is_command, mention
@@ -41,6 +43,9 @@ class ThreadPage(Page):
     async def load(self) -> None:
         if self.address.page == "new":
             folder = self.address.query.get("cwd") or str(self.app.caller.cwd)
+            setup = await self.app.read_setup(folder)
+            if setup.trust or setup.providers:
+                raise Redirect(f"/setup?{urlencode({'cwd': folder})}")
             self.thread = await self.app.blank(folder)
         else:
             self.thread = await self.app.open(self.address.subject)
@@ -50,12 +55,8 @@ class ThreadPage(Page):
         tab, thread, chat, template = self.tab, self.thread, self.thread.chat, macros("thread")
         self.title = one_line(thread.title, _TITLE_LENGTH)
         self._return_messages()
-        asked_about = {
-            getattr(card.question.request, "item_id", "") for card in thread.cards.values()
-        }
-        live = [item for item in chat.transcript.live.values() if item.id not in asked_about]
         parts = {
-            "cells": self._cells.render(chat.transcript.cells, live, chat.cwd),
+            "cells": self._cells.render(chat.transcript.cells, thread.unasked_items, chat.cwd),
             "cards": cards_html(tab, thread),
             "activity": template.activity(tab, self, chat, notes, wording),
             "composer": macros("composer").composer(tab, self, chat, wording),
@@ -128,6 +129,15 @@ class ThreadPage(Page):
         await self.app.attach(self.thread)
         await self.thread.move_if_wanted(objective)
         self.thread.outbox.send(TypedMessage(objective), terms)
+
+    async def start_attempts(self, fields: dict[str, str]) -> None:
+        if self.thread.chat.busy:
+            raise TriodeError("Attempts start between turns. Stop this one, or wait for it.")
+        await self.app.attach(self.thread)
+        task, check, models = (fields[name].strip() for name in ("task", "check", "models"))
+        given = int(float(fields["count"])), task, check or None, tuple(models.split())
+        started = await self.app.start_attempts(start_request(self.thread.chat, *given))
+        self.tab.go(attempts_address(started))
 
     async def unqueue(self, submission: QueuedSubmission, edits: bool) -> None:
         removal = await self.app.client.call(QueueDelete(self.thread.id, submission.id))

@@ -6,13 +6,17 @@ from typing import NamedTuple
 import trio
 from markupsafe import Markup
 
-from triode.pipeline.errors import TriodeError, explained
+from triode.pipeline.errors import TriodeError, explained, ungrouped
+from triode.ui.app.batches import BatchesPage
+from triode.ui.app.best_of import BestOfPage
 from triode.ui.app.conversation import ThreadPage
 from triode.ui.app.inbox import InboxPage
-from triode.ui.app.panes import AgentsPane, DiffPane, HelpPane
+from triode.ui.app.panes import AgentsPane, DiffPane, HelpPane, JobsPane
 from triode.ui.app.review import ReviewPane
+from triode.ui.app.setup import SetupPage
 from triode.ui.app.sidebar import Sidebar
-from triode.ui.app.tab import Action, Address, Page, Pane, Tab, macros
+from triode.ui.app.tab import Action, Address, Page, Pane, Redirect, Tab, macros
+from triode.ui.app.usage import UsagePage
 
 _QUIET_SECONDS = 0.2  # For this long the last page stays, so that a quick load shows no spinner.
 
@@ -33,10 +37,15 @@ PAGES = {
     "new": PageKind(ThreadPage),
     "thread": PageKind(ThreadPage),
     "inbox": PageKind(InboxPage, "Inbox", "inbox"),
+    "batches": PageKind(BatchesPage, "Batches", "batch"),
+    "usage": PageKind(UsagePage, "Usage", "chart"),
+    "best-of": PageKind(BestOfPage),
+    "setup": PageKind(SetupPage),
 }
 PANES = {
     "review": PaneKind(ReviewPane, "Review", "diff"),
     "agents": PaneKind(AgentsPane, "Sub-agents", "agents"),
+    "jobs": PaneKind(JobsPane, "Jobs"),
     "diff": PaneKind(DiffPane, "Changes"),
     "help": PaneKind(HelpPane, "Keys and commands"),
 }
@@ -76,12 +85,15 @@ class _Slot:
 
         with scope:
             try:
-                async with trio.open_nursery() as nursery:
-                    nursery.start_soon(show_loading)
-                    await page.load()
-                    nursery.cancel_scope.cancel()
+                with ungrouped():
+                    async with trio.open_nursery() as nursery:
+                        nursery.start_soon(show_loading)
+                        await page.load()
+                        nursery.cancel_scope.cancel()
                 self._show(page)
                 await page.run()
+            except Redirect as redirect:
+                self._tab.go(str(redirect), replaces=True)
             except Exception as error:
                 self._show(None, str(explained(error)))
 
@@ -130,6 +142,7 @@ class Layout:
             macros("layout").window(
                 tab,
                 title=page.title if page else "",
+                place=f"{page.address.page}/{page.address.subject}" if page else "",
                 sidebar=tab.part("sidebar", self.sidebar.render(PAGES)),
                 main=tab.part("main", self.main.render()),
                 pane=pane,

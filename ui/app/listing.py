@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Literal
 
 import trio
 
 from triode.actors.server.client import Client
 from triode.pipeline.errors import TriodeError
+from triode.pipeline.protocol.best_of import BestOf, BestOfList
 from triode.pipeline.protocol.requests import ALL_SOURCES, ThreadList, ThreadTurnsList
 from triode.pipeline.protocol.threads import Thread, ThreadStatus, TurnStatus
 from triode.pipeline.protocol.worktrees import Worktree, WorktreeList
@@ -23,22 +24,25 @@ _ENDINGS: dict[TurnStatus, Mark] = {"interrupted": "stopped", "failed": "failed"
 
 @dataclass
 class Project:
-    folder: str
+    folder: str  # Empty for the threads of worktrees that have been removed.
     threads: list[Thread] = field(default_factory=list)
+    best_of: list[BestOf] = field(default_factory=list)
 
     @property
     def name(self) -> str:
-        return PurePath(self.folder).name or self.folder
+        return PurePath(self.folder).name or self.folder or "Old worktrees"
 
 
 class Listing:
     """The newest threads. Statuses come as events, and all else by reading the list again."""
 
-    def __init__(self, client: Client, on_change: Callable[[], None]) -> None:
+    def __init__(self, client: Client, home: Path, on_change: Callable[[], None]) -> None:
         self.threads: dict[str, Thread] = {}
+        self.best_of: dict[str, BestOf] = {}  # Those that have not been discarded, by id.
         self.is_loaded = False
         self.unread: set[str] = set()  # Those that have ended since the user last saw them.
         self._client = client
+        self._all_worktrees = home.resolve() / "worktrees"
         self._on_change = on_change
         self._marks: dict[str, Mark] = {}
         self._reported: set[str] = set()  # Those whose status this connection has told us.
@@ -56,12 +60,43 @@ class Listing:
     def project_folder(self, cwd: str) -> str:
         return worktree.source_cwd if (worktree := self.worktree(cwd)) else cwd
 
-    def projects(self, threads: Iterable[Thread], first: str | None = None) -> list[Project]:
+    def is_attempt(self, thread: Thread) -> bool:
+        """Whether it is in the worktree of a best of N, whose page shows it."""
+        attempts = (each for best_of in self.best_of.values() for each in best_of.attempts)
+        return any(
+            (each.thread_id, each.worktree.cwd) == (thread.id, thread.cwd) for each in attempts
+        )
+
+    def best_of_mark(self, best_of: BestOf) -> Mark:
+        if not best_of.ended:
+            marks = {self.mark(each.thread_id or "") for each in best_of.attempts}
+            return "waiting" if "waiting" in marks else "working"
+        return _ENDINGS.get(best_of.attempts[0].status, "done") if best_of.attempts else "failed"
+
+    async def read_best_of(self, cwd: str) -> None:
+        before = dict(self.best_of)
+        listed = {each.id: each for each in (await self._client.call(BestOfList(cwd))).data}
+        for key, each in before.items():
+            # One with no attempts is not stored, and its page still has to say why.
+            if key not in listed and each.cwd == cwd and (each.attempts or not each.ended):
+                self.best_of.pop(key, None)
+        # An event that has come meanwhile is newer than the list.
+        self.best_of |= {k: v for k, v in listed.items() if self.best_of.get(k) is before.get(k)}
+        self._on_change()
+
+    def projects(
+        self, threads: Iterable[Thread], first: str | None = None, with_best_of: bool = False
+    ) -> list[Project]:
         found = {first: Project(first)} if first else {}
         for thread in sorted(threads, key=self._rank, reverse=True):
             folder = self.project_folder(thread.cwd)
+            folder = "" if PurePath(folder).is_relative_to(self._all_worktrees) else folder
             found.setdefault(folder, Project(folder)).threads.append(thread)
-        return list(found.values())
+        for each in reversed(self.best_of.values()) if with_best_of else ():
+            if each.attempts or not each.ended:
+                folder = self.project_folder(each.cwd)
+                found.setdefault(folder, Project(folder)).best_of.append(each)
+        return sorted(found.values(), key=lambda project: not project.folder)
 
     def set_status(self, thread_id: str, status: ThreadStatus) -> Mark:
         """A thread that is not loaded stands as its last turn ended."""
@@ -129,13 +164,17 @@ class Listing:
         return self._ranks.get(thread.id, thread.updated_at), thread.id
 
     async def _find_worktrees(self) -> None:
+        copied = set()
         for cwd in {each.cwd for each in self.threads.values()} - self._worktrees.keys():
             self._worktrees[cwd] = None
             with suppress(TriodeError):  # It is gone, or is in no repository.
                 for each in (await self._client.call(WorktreeList(cwd))).data:
                     if PurePath(cwd).is_relative_to(each.root):
                         self._worktrees[cwd] = each
+                        copied.add(each.source_cwd)
                         self._on_change()
+        for cwd in copied:
+            await self.read_best_of(cwd)
 
     async def _read_endings(self, thread_ids: list[str]) -> None:
         for thread_id in thread_ids:

@@ -9,10 +9,11 @@ from msgspec.structs import replace
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import extensions, items
 from triode.pipeline.protocol.extensions import AgentItems, AgentSummary
+from triode.pipeline.protocol.requests import JobsList, JobTerminate
 from triode.ui.app.cells import CellList
 from triode.ui.app.tab import FRAME, Pane, macros
 from triode.ui.chat import notes
-from triode.ui.html.items import file_html
+from triode.ui.html.items import file_html, output_html
 
 _LIST_SECONDS = 1
 
@@ -64,6 +65,27 @@ class AgentsPane(Pane):
             self.tab.redraw()
             request = replace(request, skip=len(self._completed), revision=self.work.revision)
             await trio.sleep(2 * FRAME)
+
+
+class JobsPane(Pane):
+    """The thread's background jobs, each with its servers and the end of its output."""
+
+    async def load(self) -> None:
+        self._jobs = (await self.app.client.call(JobsList(self.thread.id))).data
+
+    async def run(self) -> None:
+        while True:
+            await trio.sleep(_LIST_SECONDS)
+            with suppress(TriodeError):
+                await self.load()
+            self.tab.redraw()
+
+    def render(self) -> Markup:
+        return Markup(macros("panes").jobs(self.tab, self, self._jobs, output_html))
+
+    async def stop(self, process_id: str) -> None:
+        await self.app.client.call(JobTerminate(self.thread.id, process_id))
+        await self.load()
 
 
 class DiffPane(Pane):

@@ -3,7 +3,7 @@
 Whoever has the token can run commands. It reaches the page in the address's fragment, which no
 request carries, and comes back as a subprotocol of the one WebSocket. There are no cookies, since
 a browser would send those to a dev server on another port too. Over plain HTTP there are only the
-app's own files, which hold no secret, and images under unguessable names.
+app's own files, which hold no secret, and images and batch reports under unguessable names.
 """
 
 import hmac
@@ -11,10 +11,12 @@ import logging
 import mimetypes
 import secrets
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from importlib.resources import files
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -24,11 +26,18 @@ from hypercorn.trio import serve
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.requests import Request
-from starlette.responses import FileResponse, HTMLResponse, PlainTextResponse, Response
+from starlette.responses import (
+    FileResponse,
+    HTMLResponse,
+    PlainTextResponse,
+    Response,
+    StreamingResponse,
+)
 from starlette.routing import Route, WebSocketRoute
 from starlette.types import Message, Receive, Scope, Send
 from starlette.websockets import WebSocket, WebSocketClose, WebSocketDisconnect
 
+from triode.pipeline.errors import TriodeError, explained
 from triode.ui.app.layout import Layout
 from triode.ui.app.state import AppState
 from triode.ui.app.tab import Tab, macros
@@ -51,11 +60,17 @@ class WebServer:
     """Serves one run of the app, with a token that is worthless after it."""
 
     def __init__(
-        self, app: AppState, listener: socket.socket, frame_ancestors: Sequence[str] = ()
+        self,
+        app: AppState,
+        listener: socket.socket,
+        report: Callable[[Path], Awaitable[Iterator[str]]],
+        frame_ancestors: Sequence[str] = (),
     ) -> None:
+        """`report` makes the page of `triode report` for a batch's folder."""
         self.on_tab: Callable[[], None] = lambda: None
         self._app = app
         self._listener = listener
+        self._make_report = report
         self._token = secrets.token_urlsafe()
         self._host = f"{HOST}:{listener.getsockname()[1]}"
         self._origin = f"http://{self._host}"
@@ -70,6 +85,7 @@ class WebServer:
                 Route("/", self._index),
                 Route("/static/{name}", self._static),
                 Route("/images/{name}", self._image),
+                Route("/reports/{name}", self._report),
                 WebSocketRoute("/socket", self._socket),
             ]
         )
@@ -90,7 +106,7 @@ class WebServer:
     async def _guard(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], *self._headers]
+                message["headers"] = [*(self._headers | dict(message["headers"])).items()]
             await send(message)
 
         if scope["type"] == "lifespan" or self._admits(scope):
@@ -127,6 +143,21 @@ class WebServer:
             return FileResponse(path, media_type=kind)
         return Response(status_code=404)
 
+    async def _report(self, request: Request) -> Response:
+        """The sandbox gives it an origin of its own, without the app's token and drafts."""
+        from triode.ui.batch.report.page import content_security_policy
+
+        if not (folder := self._app.reports.get(request.path_params["name"])):
+            return PlainTextResponse("Open the report again from the app's Batches.", 404)
+        try:
+            pieces = await self._make_report(folder)
+        except (TriodeError, OSError) as error:
+            return PlainTextResponse(str(explained(error)), 404)
+        policy = f"{content_security_policy()}; frame-ancestors 'none'; sandbox allow-scripts"
+        # A browser refuses a sandboxed page with any other opener policy.
+        headers = {"content-security-policy": policy, "cross-origin-opener-policy": "unsafe-none"}
+        return StreamingResponse(_joined(pieces), headers=headers, media_type="text/html")
+
     async def _socket(self, connection: WebSocket) -> None:
         async def deliver(frame: object) -> None:
             with suppress(WebSocketDisconnect, RuntimeError):  # Receiving ends the tab.
@@ -149,7 +180,13 @@ class WebServer:
             self._app.tabs.remove(tab)
 
 
-def _security_headers(host: str, frame_ancestors: Sequence[str]) -> list[tuple[bytes, bytes]]:
+def _joined(pieces: Iterator[str]) -> Iterator[str]:
+    """Each piece that is streamed costs a switch of threads, and a template's are tiny."""
+    while some := [*islice(pieces, 1000)]:
+        yield "".join(some)
+
+
+def _security_headers(host: str, frame_ancestors: Sequence[str]) -> dict[bytes, bytes]:
     policy = {
         "default-src": "'none'",
         "script-src": "'self'",
@@ -169,4 +206,4 @@ def _security_headers(host: str, frame_ancestors: Sequence[str]) -> list[tuple[b
         "x-dns-prefetch-control": "off",
         "cache-control": "no-store",
     }
-    return [(name.encode(), value.encode()) for name, value in headers.items()]
+    return {name.encode(): value.encode() for name, value in headers.items()}

@@ -10,11 +10,14 @@ from markupsafe import Markup
 from triode.pipeline.protocol.threads import Thread
 from triode.ui.app.listing import Project
 from triode.ui.app.tab import Tab, macros
+from triode.ui.app.thread import attempts_address, new_address
 
 SHOWN_THREADS = 8  # For each project, besides those that need attention.
 
 
 class Sidebar:
+    attempts_address = staticmethod(attempts_address)
+
     def __init__(self, tab: Tab) -> None:
         self.tab, self.listing = tab, tab.app.listing
         self.query = ""
@@ -43,7 +46,8 @@ class Sidebar:
 
     async def add_project(self, fields: dict[str, str]) -> None:
         folder: Path = self.tab.app.caller.locate(fields["folder"].strip())
-        self.tab.go((await self.tab.app.blank(str(folder.resolve()))).address())
+        await self.tab.app.read_setup(cwd := str(folder.resolve()))  # It refuses a bad folder.
+        self.tab.go(new_address(cwd))
 
     def shown(self, project: Project) -> list[Thread]:
         if self.query or project.folder in self._expanded:
@@ -63,5 +67,6 @@ class Sidebar:
         if self.query:
             projects = listing.projects(self.found)
         else:
-            projects = listing.projects(listing.threads.values(), str(self.tab.app.caller.cwd))
+            threads = (each for each in listing.threads.values() if not listing.is_attempt(each))
+            projects = listing.projects(threads, str(self.tab.app.caller.cwd), with_best_of=True)
         return Markup(macros("sidebar").sidebar(self.tab, self, pages, projects, time.time()))

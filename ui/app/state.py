@@ -1,6 +1,7 @@
 """All that the app knows, which its tabs share."""
 
 import secrets
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -8,17 +9,19 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import trio
+from msgspec.structs import replace
 
 from triode.actors.server.client import Event, Question
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError, explained
 from triode.pipeline.protocol import notifications, requests
+from triode.pipeline.protocol.best_of import Attempt, BestOf, BestOfStart, BestOfUpdated
 from triode.pipeline.protocol.requests import ThreadOpened, ThreadOpening
-from triode.pipeline.protocol.settings import SetupRead
+from triode.pipeline.protocol.settings import FrontEndSetup, SetupRead, TrustRequest
 from triode.pipeline.protocol.threads import ThreadStatus
 from triode.ui.app.link import Daemon, DaemonLink
 from triode.ui.app.listing import Listing, Mark, is_busy
-from triode.ui.app.thread import AppThread, address_of
+from triode.ui.app.thread import AppThread, address_of, attempts_address
 from triode.ui.text import one_line
 
 IDLE_SECONDS = 1800  # After this, an idle thread that no tab shows is closed.
@@ -62,11 +65,13 @@ class AppState:
         self.user_home = caller.user_home
         self.browser_env = browser_env
         self.client = DaemonLink(daemon)
-        self.listing = Listing(self.client, self.changed)
+        self.listing = Listing(self.client, caller.home, self.changed)
         self.threads: dict[str, AppThread] = {}
         self.tabs: set[Viewer] = set()
         self.files: dict[str, Path] = {}  # The images that may be fetched, by an unguessable name.
-        self._file_names: dict[str, str] = {}
+        self.reports: dict[str, Path] = {}  # The same for the folders of batches.
+        self.untrusted: set[TrustRequest] = set()  # What the user has said no to in this run.
+        self._names: defaultdict[str, str] = defaultdict(secrets.token_urlsafe)
         self._new: dict[str, AppThread] = {}  # For each folder, one that has had no turn yet.
         self._starting = trio.Lock()
         self._opening = 0
@@ -93,10 +98,29 @@ class AppState:
 
     def image_url(self, path: str) -> str:
         """An image element cannot send the token, so the address itself is the permission."""
-        if path not in self._file_names:
-            self._file_names[path] = name = secrets.token_urlsafe()
-            self.files[name] = Path(path)
-        return f"/images/{self._file_names[path]}"
+        self.files[name := self._names[f"image:{path}"]] = Path(path)
+        return f"/images/{name}"
+
+    def report_url(self, folder: str) -> str:
+        self.reports[name := self._names[f"report:{folder}"]] = Path(folder)
+        return f"/reports/{name}"
+
+    async def read_setup(self, cwd: str) -> FrontEndSetup:
+        setup = await self.client.call(SetupRead(cwd))
+        return replace(setup, trust=None) if setup.trust in self.untrusted else setup
+
+    async def start_attempts(self, request: BestOfStart) -> BestOf:
+        started = await self.client.call(request)
+        return self.listing.best_of.setdefault(started.id, started)
+
+    async def release(self, attempt: Attempt) -> None:
+        """Closes its thread, which would keep its worktree in use, unless a tab shows that."""
+        thread = self.threads.get(attempt.thread_id or "")
+        if thread and any(tab.thread is thread for tab in self.tabs):
+            # The end of an attempt unsubscribes the client that started it.
+            await self.client.call(requests.ThreadResume(thread_id=thread.id, exclude_turns=True))
+        elif thread and thread.chat.cwd == attempt.worktree.cwd:
+            await self._close(thread)
 
     @property
     def waiting(self) -> list[AppThread]:
@@ -215,7 +239,22 @@ class AppState:
             self.listing.refresh()
         elif isinstance(event, _LIST_EVENTS):
             self.listing.refresh()
+        elif isinstance(event, BestOfUpdated):
+            self._update_attempts(event.best_of)
         self._pass_on(event)
+
+    def _update_attempts(self, now: BestOf) -> None:
+        before = self.listing.best_of.get(now.id)
+        self.listing.best_of[now.id] = now
+        known = (
+            {each.name for each in before.attempts if each.status != "inProgress"} if before else ()
+        )
+        for attempt in now.attempts:
+            if attempt.status != "inProgress" and attempt.name not in known:
+                self._start(partial(self.release, attempt))
+        if now.ended and (mark := self.listing.best_of_mark(now)) in _ALERTS:
+            self._alert(now.preview or "The attempts", mark, attempts_address(now))
+        self.changed()
 
     def _pass_on(self, event: Event) -> None:
         about = event.request if isinstance(event, Question) else event
@@ -238,8 +277,12 @@ class AppState:
         if mark == "waiting":
             self._start(partial(self.open, thread_id))
             self._notify(thread_id, mark)
-        elif is_busy(before) and not is_busy(mark):
+        elif is_busy(before) and not is_busy(mark) and not self._is_attempt(thread_id):
             self._start(partial(self._announce_end, thread_id))
+
+    def _is_attempt(self, thread_id: str) -> bool:
+        running = (each for each in self.listing.best_of.values() if not each.ended)
+        return any(each.thread_id == thread_id for best_of in running for each in best_of.attempts)
 
     async def _announce_end(self, thread_id: str) -> None:
         """Nothing is said if the user stopped the turn, or if another has begun."""
@@ -250,9 +293,11 @@ class AppState:
 
     def _notify(self, thread_id: str, mark: Mark) -> None:
         known = self.listing.threads.get(thread_id) or self.threads.get(thread_id)
-        title = one_line(known.title if known else "A new thread", 80)
+        self._alert(known.title if known else "A new thread", mark, address_of(thread_id))
+
+    def _alert(self, title: str, mark: Mark, address: str) -> None:
         for tab in self.tabs:
-            tab.send("notify", title=title, text=_ALERTS[mark], address=address_of(thread_id))
+            tab.send("notify", title=one_line(title, 80), text=_ALERTS[mark], address=address)
 
     def _start(self, work: Callable[[], Awaitable[object]]) -> None:
         async def run() -> None:
@@ -269,6 +314,9 @@ class AppState:
             if any(tab.thread is thread for tab in self.tabs):
                 thread.last_used = trio.current_time()
             elif thread.is_idle and thread.last_used + IDLE_SECONDS < trio.current_time():
-                self._forget(thread)
-                with suppress(TriodeError):
-                    await self.client.call(requests.ThreadUnsubscribe(thread.id))
+                await self._close(thread)
+
+    async def _close(self, thread: AppThread) -> None:
+        self._forget(thread)
+        with suppress(TriodeError):
+            await self.client.call(requests.ThreadUnsubscribe(thread.id))

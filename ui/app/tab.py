@@ -39,6 +39,10 @@ class Address(NamedTuple):
         return cls(page, unquote(subject), dict(parse_qsl(query)))
 
 
+class Redirect(Exception):
+    """A page's `load` raises it with the address to show instead."""
+
+
 class Page:
     """What fills the window beside the sidebar. A `Pane` is a page beside a thread.
 

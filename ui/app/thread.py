@@ -13,7 +13,8 @@ from msgspec.structs import replace
 
 from triode.actors.server.client import Client, Event, Question
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.protocol import notifications
+from triode.pipeline.protocol import items, notifications
+from triode.pipeline.protocol.best_of import BestOf, BestOfList, BestOfStart
 from triode.pipeline.protocol.diffs import Diff
 from triode.pipeline.protocol.extensions import ThreadExport
 from triode.pipeline.protocol.requests import (
@@ -28,6 +29,7 @@ from triode.pipeline.protocol.threads import Thread, ThreadSettings, Turn
 from triode.ui.app.dialogs import AppDialogs
 from triode.ui.app.questions import Card, card_for
 from triode.ui.chat.actions import Actions
+from triode.ui.chat.commands import best_of
 from triode.ui.chat.commands.table import SlashCommand, SlashCommands
 from triode.ui.chat.completions import Completions
 from triode.ui.chat.message import TypedMessage
@@ -59,6 +61,8 @@ class Host(Protocol):
 
     async def open_new(self, request: ThreadOpening[ThreadOpened]) -> "AppThread": ...
 
+    async def start_attempts(self, request: BestOfStart) -> BestOf: ...
+
 
 @dataclass(frozen=True)
 class _OwnCommands:
@@ -69,7 +73,19 @@ class _OwnCommands:
 
     @property
     def extra(self) -> dict[str, SlashCommand]:
-        return {}
+        return {"best-of": SlashCommand(self.best_of, best_of.SUMMARY, "[N TASK]", True)}
+
+    async def best_of(self, argument: str) -> None:
+        """With no task it returns to the latest attempts."""
+        chat = self.thread.chat
+        if argument:
+            request = best_of.start_request(chat, *best_of.parse_best_of(argument))
+            found = await self.host.start_attempts(request)
+        elif listed := (await self.host.client.call(BestOfList(chat.cwd))).data:
+            found = listed[-1]
+        else:
+            raise TriodeError(f"There are no attempts to compare. {best_of.USAGE}")
+        self.host.tell(self.thread, "go", address=attempts_address(found))
 
     async def help(self, commands: SlashCommands, topic: str) -> None:
         self.thread.go(pane="help")
@@ -155,9 +171,15 @@ class AppThread:
         chat = self.chat
         return not (chat.busy or chat.jobs or chat.queued or self.returned or self.dialogs.open)
 
+    @property
+    def unasked_items(self) -> list[items.ThreadItem]:
+        """The open items, without those that a card shows."""
+        asked = {getattr(card.question.request, "item_id", "") for card in self.cards.values()}
+        return [item for item in self.chat.transcript.live.values() if item.id not in asked]
+
     def address(self, **query: str) -> str:
         if self.is_new:
-            return f"/new?{urlencode({'cwd': self.folder, **query})}"
+            return new_address(self.folder, **query)
         return address_of(self.id, **query)
 
     def go(self, **query: str) -> None:
@@ -331,6 +353,14 @@ def _caught_up(shown: list[Entry], last: Turn) -> list[Entry]:
 def _choice_of(settings: ThreadSettings) -> tuple[object, ...]:
     model = settings.model_provider, settings.model, settings.reasoning_effort
     return *model, settings.mode, settings.cwd
+
+
+def new_address(folder: str, **query: str) -> str:
+    return f"/new?{urlencode({'cwd': folder, **query})}"
+
+
+def attempts_address(attempts: BestOf) -> str:
+    return f"/best-of/{attempts.id}?{urlencode({'cwd': attempts.cwd})}"
 
 
 def address_of(thread_id: str, **query: str) -> str:

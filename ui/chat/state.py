@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 from uuid import uuid4
 
 import trio
+from msgspec.structs import replace
 
 from triode.pipeline.protocol import items, notifications
 from triode.pipeline.protocol.base import Notification
@@ -19,9 +20,11 @@ from triode.pipeline.protocol.extensions import (
 from triode.pipeline.protocol.goals import GoalCleared, GoalUpdated
 from triode.pipeline.protocol.queue import QueueChanged, QueuedSubmission
 from triode.pipeline.protocol.requests import ThreadOpened
+from triode.pipeline.protocol.settings import SettingsUpdated, UpdatedSettings
 from triode.pipeline.protocol.threads import (
     BackgroundJob,
     Goal,
+    SandboxPolicy,
     Thread,
     ThreadSettings,
     TokenUsage,
@@ -111,6 +114,7 @@ class Chat(Generic[Shown]):
         self.proposed = ""  # The plan that the last turn ended with.
         self.shows_reasoning = True
         self.chosen_config: dict[str, Any] = {}  # What /model has set, which /new carries over.
+        self._own_sandbox: SandboxPolicy | None = None  # What this client has outside plan mode.
         self._initial_cwd = initial_cwd
         self._on_turn_end = on_turn_end
 
@@ -152,7 +156,8 @@ class Chat(Generic[Shown]):
     def open(self, opened: ThreadOpened, replay: bool = True) -> None:
         self.thread, self.settings, self.name = opened.thread, opened, opened.thread.name
         self.usage, self.jobs, self.stored, self.goal = None, (), (), None
-        self.goal_goes_on = False
+        self.goal_goes_on, self._own_sandbox = False, None
+        self._note_sandbox()
         self.transcript.load(opened.thread.turns, replay)
         running = (turn for turn in opened.thread.turns if turn.status == "inProgress")
         self.turn = next((RunningTurn(turn.id) for turn in running), None)
@@ -195,6 +200,8 @@ class Chat(Generic[Shown]):
                 self.turn.agents[agent.path] = agent
                 if agent.status != "running":
                     self.transcript.add(ended_note(agent))
+            case SettingsUpdated():
+                self._follow(event.thread_settings)
             case notifications.JobsUpdated():
                 self.jobs = event.data
             case notifications.JobListening():
@@ -215,6 +222,25 @@ class Chat(Generic[Shown]):
                 self.turn.hooks.pop(run.id, None)
             case notifications.TurnEvent():
                 self._apply_to_item(event)
+
+    def _follow(self, now: UpdatedSettings) -> None:
+        """Any client may have made the change. Each keeps its own permissions."""
+        self._note_sandbox()
+        mode = now.collaboration_mode.mode
+        self.settings = replace(
+            self.current_settings,
+            model=now.model,
+            model_provider=now.model_provider,
+            reasoning_effort=now.effort,
+            model_context_window=now.model_context_window,
+            cwd=now.cwd,
+            mode=mode,
+            sandbox=(mode != "plan" and self._own_sandbox) or now.sandbox_policy,
+        )
+
+    def _note_sandbox(self) -> None:
+        if self.current_settings.mode != "plan":
+            self._own_sandbox = self.current_settings.sandbox
 
     def _apply_to_item(self, event: notifications.TurnEvent) -> None:
         if isinstance(getattr(event, "item", None), items.Reasoning) and not self.shows_reasoning:

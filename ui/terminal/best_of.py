@@ -1,6 +1,5 @@
 """/best-of: follows the attempts at a task, and lets the user compare them and choose one."""
 
-import re
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -13,13 +12,11 @@ from triode.pipeline.protocol import best_of, items
 from triode.pipeline.protocol.best_of import Attempt, BestOf
 from triode.pipeline.protocol.diffs import Diff
 from triode.pipeline.protocol.requests import ThreadResume, ThreadUnsubscribe
-from triode.pipeline.protocol.threads import GoalTerms
 from triode.pipeline.protocol.worktrees import WorktreeChanges, WorktreeRead
 from triode.pipeline.text import spelled_line
-from triode.ui import humanize
-from triode.ui.best_of import change_text, result_text
+from triode.ui.best_of import change_text, closed_text, result_text, spent_text
 from triode.ui.chat.actions import Actions
-from triode.ui.chat.commands.goal import goal_terms, split_options
+from triode.ui.chat.commands.best_of import USAGE, parse_best_of, start_request
 from triode.ui.chat.commands.worktrees import agrees_to_merge, listing
 from triode.ui.chat.frontend import Composer
 from triode.ui.chat.notes import BOLD, FAINT, PLAIN, Choice, Note, notice, warning
@@ -29,12 +26,11 @@ from triode.ui.terminal.device.keys import Key
 from triode.ui.terminal.dialogs.setup import plain_preview
 from triode.ui.terminal.dialogs.widgets import Menu
 from triode.ui.terminal.diff_viewer import Comparison, DiffViewer
-from triode.ui.terminal.status import TURN_MARKS, spent_text
+from triode.ui.terminal.status import TURN_MARKS
 from triode.ui.terminal.view import TerminalView
 from triode.ui.text import one_line
 from triode.ui.worktrees import left_out_warning, merged_lines
 
-_USAGE = "Write it as /best-of N [-m MODEL]... TASK [--until 'CHECK']"
 _Wish = Attempt | Literal["compare", "discard"] | None
 
 
@@ -64,22 +60,14 @@ class BestOfCommand:
         await self._settle(found, await self.view.dialogs.ask(_menu(found)))
 
     async def _start(self, argument: str) -> BestOf:
-        count, task, goal, models = parse_best_of(argument)
-        request = best_of.BestOfStart(
-            input=(items.TextInput(task),),
-            count=count,
-            models=models,
-            goal=goal,
-            cwd=self.chat.cwd,
-            thread_id=self.chat.thread_id,
-        )
+        request = start_request(self.chat, *parse_best_of(argument))
         started = await self.client.call(request)
-        self.view.show(_heading(started, task))
+        self.view.show(_heading(started, items.UserMessage("", request.input).text))
         return started
 
     async def _latest(self) -> BestOf:
         if not (listed := (await self.client.call(best_of.BestOfList(self.chat.cwd))).data):
-            raise TriodeError(f"There are no attempts to compare. {_USAGE}")
+            raise TriodeError(f"There are no attempts to compare. {USAGE}")
         self.view.show(_heading(listed[-1], listed[-1].preview))
         return listed[-1]
 
@@ -169,9 +157,7 @@ class BestOfCommand:
         if not await self.view.dialogs.choose(question, choices, escape="keep them"):
             return False
         closed = await self.client.call(best_of.BestOfClose(ended.id, self.chat.cwd, discard=True))
-        removed = humanize.count(len(ended.attempts) - len(closed.kept), "worktree")
-        in_use = f" Still in use: {', '.join(closed.kept)}." * bool(closed.kept)
-        self.view.show(notice(f"Removed {removed}.{in_use}"))
+        self.view.show(notice(closed_text(ended, closed)))
         return True
 
     async def _read(self, attempt: Attempt) -> WorktreeChanges:
@@ -207,18 +193,6 @@ class _AttemptViewer(DiffViewer):
         else:
             return super().press_own(key)
         return True
-
-
-def parse_best_of(text: str) -> tuple[int, str, GoalTerms | None, tuple[str, ...]]:
-    """The count for each model, the task, its check and the models. Several need no count."""
-    count = re.match(r"(\d{1,9})(?:\s+|\Z)", text)
-    task, options = split_options(text[count.end() if count else 0 :], "--until|--model|-m", _USAGE)
-    check = dict(options).get("--until")
-    models = tuple(value for name, value in options if name != "--until")
-    if not (task or check) or not (count or len(models) > 1):
-        raise TriodeError(_USAGE)
-    task, terms = goal_terms(task, check, None)
-    return int(count[1]) if count else 1, task, None if check is None else terms, models
 
 
 def _heading(started: BestOf, task: str) -> Note:

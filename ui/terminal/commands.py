@@ -19,6 +19,7 @@ from triode.pipeline.protocol.requests import (
     ThreadResume,
 )
 from triode.ui.chat.actions import Actions
+from triode.ui.chat.commands import best_of
 from triode.ui.chat.commands.table import ALIASES, SlashCommand, SlashCommands
 from triode.ui.chat.notes import (
     ACCENT,
@@ -76,7 +77,7 @@ class TerminalCommands:
         return {
             "best-of": SlashCommand(
                 self.best_of,
-                "try a task N times at once, and choose; --until 'CHECK', -m MODEL",
+                best_of.SUMMARY,
                 "[N TASK]",
                 between_turns=True,
             ),

@@ -6,11 +6,10 @@ from pathlib import PurePath
 
 import trio
 
-from triode.pipeline.protocol.best_of import Attempt
 from triode.pipeline.protocol.threads import ThreadSettings, TokenCounts, TokenUsage, TurnStatus
 from triode.pipeline.text import spelled_line
 from triode.ui import humanize
-from triode.ui.best_of import result_text
+from triode.ui.best_of import result_text, spent_text
 from triode.ui.chat.notes import (
     ACCENT,
     AGENT_MARKS,
@@ -72,12 +71,6 @@ def attempts_rows(running: RunningAttempts, width: int, animated: bool) -> list[
         facts = " · ".join(filter(None, [each.model, spent_text(each), state]))
         rows.append([*INDENT, TURN_MARKS[each.status], (PLAIN, each.name), (FAINT, f"  {facts}")])
     return [clip(row, width) for row in rows]
-
-
-def spent_text(attempt: Attempt) -> str:
-    if attempt.cost is None:
-        return f"{humanize.tokens(attempt.tokens)} tokens"
-    return humanize.dollars(attempt.cost)
 
 
 def _spinner(animated: bool) -> Span:

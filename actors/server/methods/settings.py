@@ -44,8 +44,10 @@ async def list_profiles(
     return Page(tuple(PermissionProfile(name, mode in allowed) for name, mode in modes))
 
 
-async def read_setup(connection: Connection, _: protocol.SetupRead) -> protocol.FrontEndSetup:
-    settings = connection.settings()
+async def read_setup(connection: Connection, request: protocol.SetupRead) -> protocol.FrontEndSetup:
+    settings = connection.settings(request.cwd)
+    if not settings.caller.cwd.is_dir():
+        raise TriodeError(f"The folder {settings.caller.cwd} does not exist.")
     trust = await trio.to_thread.run_sync(_trust_request, settings)
     config = settings.config
     return protocol.FrontEndSetup(

@@ -86,6 +86,14 @@ on("frame", () => {
   showTimes();
 });
 
+// The keyboard starts at a new page's heading, past the sidebar. A thread's composer comes first.
+let page = "";
+on("frame", () => {
+  const before = page;
+  page = byId("window")?.dataset.page ?? "";
+  if (page !== before && page && !byId("draft")) all("#heading h1")[0]?.focus();
+});
+
 function showTimes() {
   for (const time of all("time[data-since]")) {
     const seconds = Math.max(0, Math.floor(Date.now() / 1000 - Number(time.dataset.since)));

@@ -10,7 +10,7 @@ const MS_PER_CHARACTER = 50;
 on("toast", ({ text }) => {
   const toast = Object.assign(document.createElement("p"), { textContent: text });
   const toasts = /** @type {HTMLElement} */ (byId("toasts"));
-  toasts.append(toast);
+  toasts.replaceChildren(toast);
   // Showing it anew puts it above a dialog.
   for (const shows of [false, true]) toasts.togglePopover(shows);
   setTimeout(() => toast.remove(), TOAST_MS + MS_PER_CHARACTER * text.length);

@@ -45,6 +45,7 @@ export async function saveImages(key, images) {
   const store = await imageStore();
   if (images.length) store.put(images, key);
   else store.delete(key);
+  store.transaction.commit(); // Otherwise a reload could still abort it.
 }
 
 /** @type {(...texts: string[]) => string} */

@@ -5,7 +5,7 @@ import re
 import signal
 import socket
 import tempfile
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -97,7 +97,7 @@ async def _run(
     daemon = _Daemon(caller)
     await daemon.start()
     app = AppState(caller, daemon, browser_env)
-    server = WebServer(app, listener, frame_ancestors)
+    server = WebServer(app, listener, partial(_report, caller), frame_ancestors)
     with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
         async with trio.open_nursery() as nursery:
             await nursery.start(app.run)
@@ -110,6 +110,15 @@ async def _run(
             await trio.to_thread.run_sync(compile_templates)
             await anext(signals)
             nursery.cancel_scope.cancel()
+
+
+async def _report(caller: Caller, folder: Path) -> Iterator[str]:
+    from triode.actors.config.secrets import redactor_for
+    from triode.ui.batch.report.page import page
+    from triode.ui.cli.batch_results import read_batches
+
+    redactor = await redactor_for(find_project(caller))
+    return await trio.to_thread.run_sync(lambda: page(*read_batches([folder], redactor)))
 
 
 def _listen(home: Path, port: int | None) -> socket.socket:

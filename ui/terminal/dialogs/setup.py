@@ -17,7 +17,7 @@ from triode.ui.chat.notes import ACCENT, BAD, FAINT, PLAIN, WARN, Choice, Row
 from triode.ui.terminal.dialogs.widgets import Body, Dialogs, Menu, Picker, TextEntry, paragraphs
 from triode.ui.terminal.render.rows import clip, text_of
 from triode.ui.text import one_line
-from triode.ui.wording import SIGN_IN
+from triode.ui.wording import LOCAL_SERVERS, SIGN_IN
 
 _PROVIDER_KINDS = (
     Choice(SIGN_IN, "chatgpt", "uses your Plus or Pro plan"),
@@ -25,11 +25,7 @@ _PROVIDER_KINDS = (
     Choice("A local server", "server", "Ollama, LM Studio or llama-server"),
     Choice("The embedded engine", "embedded", "downloads a model of about 12 GB"),
 )
-_SERVERS = (
-    Choice("Ollama", "ollama"),
-    Choice("LM Studio", "lmstudio"),
-    Choice("llama-server", "llamacpp"),
-)
+_SERVERS = [Choice(name, provider) for provider, name in LOCAL_SERVERS.items()]
 
 PREVIEW_LENGTH = 400
 

@@ -18,7 +18,7 @@ This module reads and routes the requests, and `control/` has the parts that car
 """
 
 from collections.abc import Awaitable, Callable
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import partial
 from typing import Any
 
@@ -84,6 +84,13 @@ class TaskStart(Request[Empty]):
     output_schema: dict[str, Any] | None
 
 
+# A client that only looks at a thread must not lend its rights to the turns that follow.
+_LOOKS = (
+    *(Attach, OverridesRead, AgentsList, AgentRead, queue.QueueList, goals.ThreadGoalGet),
+    *(requests.JobsList, requests.GrantsList, requests.ThreadContextRead, requests.ThreadSideAsk),
+)
+
+
 class TurnController:
     """The actor. Each session has one, and `serve` runs until the session is stopped."""
 
@@ -108,7 +115,9 @@ class TurnController:
         with closing(self._config):
             async for submission in submissions:
                 async with self._scheduler.deciding:
-                    with submission.reply.catching():
+                    watches = isinstance(submission.request, _LOOKS) and self._scheduler.turn
+                    rights = self._config.switching_back() if watches else nullcontext()
+                    with submission.reply.catching(), rights:
                         is_attaching = isinstance(submission.request, Attach)
                         self._config.switch_to(submission.caller, is_attaching)
                         if prompt := prompt_beside_input(submission.request):

@@ -1,5 +1,7 @@
 """Whose settings a thread has, since several clients may share it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from msgspec.structs import replace
@@ -29,7 +31,7 @@ class Configuration:
         self._session = session
         self._subagents = subagents
         self._worktree_use = WorktreeUse()
-        # The client that sent the latest request, with the settings that it has changed since.
+        # The client that last acted on the thread, with the settings that it has changed since.
         self.caller = caller
         self._caller_key = ""
         self._other_callers: dict[str, Caller] = {}
@@ -45,14 +47,26 @@ class Configuration:
         """
         if caller is None:
             return
-        if (key := repr(replace(caller, defaults={}))) != self._caller_key:
+        self._switch(repr(replace(caller, defaults={})), caller, is_attaching)
+        if caller.defaults != self.caller.defaults:
+            self.caller = replace(self.caller, defaults=caller.defaults)
+
+    @contextmanager
+    def switching_back(self) -> Iterator[None]:
+        """The present caller is the one whose rights a queued turn or a goal goes on with."""
+        key, caller = self._caller_key, self.caller
+        try:
+            yield
+        finally:
+            self._switch(key, caller, is_attaching=False)
+
+    def _switch(self, key: str, caller: Caller, is_attaching: bool) -> None:
+        if key != self._caller_key:
             self._other_callers[self._caller_key] = self.caller
             self._caller_key = key
             self.caller = replace(self._other_callers.pop(key, caller), cwd=self.caller.cwd)
             if (missed := self._missed.pop(key, None)) and not is_attaching:
                 self.caller = with_overrides(self.caller, missed, None)
-        if caller.defaults != self.caller.defaults:
-            self.caller = replace(self.caller, defaults=caller.defaults)
 
     def share(self, now: ThreadSettings) -> None:
         """Gives the other callers this model and mode, since their clients are told of them."""

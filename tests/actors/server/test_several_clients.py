@@ -11,7 +11,7 @@ from tests.support.waiting import eventually
 from triode.actors.server import peer, threads
 from triode.actors.system.streams import Lines
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.protocol import commands, handshake, items, questions, requests
+from triode.pipeline.protocol import commands, handshake, items, questions, queue, requests
 from triode.pipeline.protocol import notifications as news
 from triode.pipeline.protocol.base import ProtocolError
 
@@ -108,6 +108,27 @@ async def test_callers_of_one_thread_do_not_inherit_each_others_variables_or_rig
         await bold.end()
     outputs = [item.aggregated_output for item in bold.items(items.CommandExecution)]
     assert outputs == ["bold free\n", "wary read-only\n", "bold free\n"]
+
+
+async def test_a_watcher_lends_no_rights_and_a_switch_of_model_holds_for_all(harness, model):
+    probe = run('echo "${TRIODE_SANDBOX:-free}"')
+    model.script([gate := Gate(), say("One.")], probe, "Two.", probe, "Three.")
+    async with open_clients(harness) as clients:
+        wary = await clients.join(caller=harness.caller(sandbox_mode="read-only", model="first"))
+        await wary.start("Go.")
+        await model.requests_arrive(1)
+        await wary.client.call(queue.QueueAdd(wary.id, "id", (items.TextInput("Next."),)))
+        bold = await clients.join(wary.id, caller=harness.caller(sandbox_mode="danger-full-access"))
+        await bold.client.call(requests.JobsList(wary.id))
+        gate.open()
+        await wary.end()
+        await wary.end()
+        await bold.client.call(requests.ThreadSettingsUpdate(wary.id, model="second"))
+        await wary.start("Again.")
+        await wary.end()
+    outputs = [item.aggregated_output for item in wary.items(items.CommandExecution)]
+    assert outputs == ["read-only\n"] * 2
+    assert [each.body["model"] for each in model.requests] == ["first"] * 3 + ["second"] * 2
 
 
 async def test_a_lost_exec_ends_its_turn_and_jobs_although_others_watch(harness, model):

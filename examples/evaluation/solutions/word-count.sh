@@ -1,0 +1,2 @@
+sed -i.old 's|split(" ")|split()|' words.py
+rm words.py.old

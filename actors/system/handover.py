@@ -46,7 +46,7 @@ def _suits_fork(arguments: list[str]) -> bool:
     )
 
 
-def identity() -> tuple[object, ...]:
+def identity() -> tuple[str, str, tuple[str, str], list[str], int, int, list[int]]:
     """What a fork cannot take over, and so must have in common with the command."""
     from triode.version import __version__
 

@@ -48,6 +48,8 @@ class Conclusion(Struct, frozen=True):
     diff: str = ""
     # Without hunks, and including those that are too large for the diff. None if git failed.
     files: tuple[ChangedFile, ...] | None = None
+    # The ignored files that it deleted, apart from dependencies and build output.
+    deleted_ignored: tuple[str, ...] = ()
 
     def unsaved(self) -> list[str]:
         """The paths that undo cannot bring back. Ask after the store has made room."""
@@ -80,12 +82,15 @@ async def conclude(
     changes = await _in_thread(_file_changes, steps, root)
     await _in_thread(_keep_results, changes, spec, workspace.limits.max_file_bytes)
     with suppress(TriodeError):  # Without git there is no diff, but undo works.
-        shown = await _shown(changes, workspace, settings, folder)
+        shown, unshown = await _split_by_ignoring(changes, workspace, settings, folder)
         git = plain_git(settings, folder)
         diff, rest = await store_diff(shown, root, git, folder, workspace.limits.max_file_bytes)
         files = [replace(file, hunks="") for file in changed_files(diff)]
         files += (_named(change, root) for change in rest)
-        return Conclusion(steps, log.uncovered, diff, tuple(files))
+        is_generated = JournalWriter(spec).is_generated
+        gone = (change.origin for change in unshown if not change.after)
+        deleted = sorted(path for path in gone if not is_generated(os.fsencode(path)))
+        return Conclusion(steps, log.uncovered, diff, tuple(files), tuple(deleted))
     return Conclusion(steps, log.uncovered)
 
 
@@ -138,10 +143,10 @@ def _keep_results(changes: list[FileChange], spec: JournalSpec, max_file_bytes: 
         journal.append()
 
 
-async def _shown(
+async def _split_by_ignoring(
     changes: list[FileChange], workspace: Workspace, settings: Settings, scratch: Path
-) -> list[FileChange]:
-    """Those in the workspace that are neither hidden from commands nor ignored by git."""
+) -> tuple[list[FileChange], list[FileChange]]:
+    """Of those in the workspace that commands may read: what git sees, and what it ignores."""
     start = f"{workspace.root}/"
 
     def is_inside(path: str) -> bool:
@@ -157,4 +162,5 @@ async def _shown(
     names = {path[len(start) :] for path in paths if has_no_link(os.path.dirname(path))}
     found = await ignored(names, workspace.root, settings, scratch) if names else set()
     left_out = {start + name for name in found}
-    return [change for change in changes if left_out.isdisjoint((change.origin, change.path))]
+    shown = [change for change in changes if left_out.isdisjoint((change.origin, change.path))]
+    return shown, [change for change in changes if change.origin in left_out]

@@ -222,14 +222,23 @@ class TurnRecorder:
         with suppress(OSError):
             store = UndoStore(self._settings.caller.home)
             await trio.to_thread.run_sync(store.add, folder, limit)
-        if unsaved := conclusion.unsaved():
-            names = [path.removeprefix(f"{self._root}/") for path in unsaved[:_NAMED_PATHS]]
-            more = f" and {len(unsaved) - len(names):,} more" * (len(unsaved) > len(names))
+        unsaved = conclusion.unsaved()
+        # They are in no diff and in no commit, so nothing else would tell the user.
+        if deleted := sorted(set(conclusion.deleted_ignored).difference(unsaved)):
             await journal.warn(
-                f"Undo cannot bring back {valid_unicode(', '.join(names))}{more}. It saves what "
+                f"This turn deleted {self._some(deleted)}, which git ignores. Undo reverses that."
+            )
+        if unsaved:
+            await journal.warn(
+                f"Undo cannot bring back {self._some(unsaved)}. It saves what "
                 f"fits in undo.max_store_bytes ({limit:,}), and outside the sandbox no file that "
                 "is ignored or over undo.max_file_bytes."
             )
+
+    def _some(self, paths: list[str]) -> str:
+        names = [path.removeprefix(f"{self._root}/") for path in paths[:_NAMED_PATHS]]
+        more = f" and {len(paths) - len(names):,} more" * (len(paths) > len(names))
+        return valid_unicode(", ".join(names)) + more
 
     async def _show_diff(self, conclusion: "Conclusion | None") -> None:
         from triode.pipeline.undo.diff import shortened

@@ -76,14 +76,16 @@ class Restore:
         changes, moves = net_changes(self._taken)
         restored = {change.path: change.after for change in changes if change.after}
         deleted = {c.origin: c.before for c in changes if c.before and not c.after}
-        one_ended = {change.path for change in changes if not (change.before and change.after)}
+        # What was made or deleted on the way has not moved, but another file may take its name.
+        one_ended = {(c.origin, c.path) for c in changes if not (c.before and c.after)}
+        moves = [move for move in moves if move not in one_ended]
         return [
             *(
                 Outcome("deleted", path, is_folder=is_folder(state))
                 for path, state in deleted.items()
                 if path not in restored
             ),
-            *(Outcome("moved", path, source) for source, path in moves if path not in one_ended),
+            *(Outcome("moved", path, source) for source, path in moves),
             *(Outcome("restored", path, is_folder=is_folder(s)) for path, s in restored.items()),
             *(
                 replace(each, reason=f"only partly restored: {each.reason}")

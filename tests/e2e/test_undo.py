@@ -64,7 +64,7 @@ def test_each_path_is_named_and_a_dry_run_changes_nothing(harness, model):
     before = files(harness)
     script = "mv data fixtures; rm -rf .env nested node_modules; touch made; sed -i 1d f"
     model.script(run(script), "Done.")
-    harness.exec("Tidy up")
+    assert "This turn deleted .env, which git ignores." in harness.exec("Tidy up").stderr
     write(harness.work / "f", (harness.work / "f").read_bytes() + b"mine\n")
     changed = files(harness)
     plan = reported(harness, "undo", "--dry-run")
@@ -284,6 +284,18 @@ async def test_names_that_were_used_on_the_way_neither_stop_undo_nor_are_reporte
         assert not (harness.work / "t").exists()
         await undo(thread, ThreadRedo)
     assert files(harness) == changed
+
+
+async def test_a_move_is_reported_when_the_turn_has_reused_the_old_name(harness, model):
+    write(harness.work / "f", LINES)
+    model.script(run("mv f g; echo stub > f"), "Done.")
+    async with drive(harness) as thread:
+        await thread.turn("go")
+        undone = (await thread.call(ThreadUndo(thread.id))).files
+    assert [(f.action, f.source, f.path) for f in undone] == [
+        ("deleted", None, "f"),
+        ("moved", "g", "f"),
+    ]
 
 
 async def test_the_users_file_comes_back_from_a_folder_that_the_turn_made_and_removed(

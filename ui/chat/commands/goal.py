@@ -10,11 +10,13 @@ from triode.pipeline.protocol.goals import ThreadGoalClear, ThreadGoalSet
 from triode.pipeline.protocol.threads import GoalTerms
 from triode.ui.chat.frontend import View
 from triode.ui.chat.message import TypedMessage
-from triode.ui.chat.notes import goal_note, notice, warning
+from triode.ui.chat.notes import FAINT, Choice, goal_note, notice, warning
 from triode.ui.chat.outbox import UserOutbox
 from triode.ui.chat.state import AnyChat
+from triode.ui.text import one_line
 
 _USAGE = "Write it as /goal OBJECTIVE [--until 'CHECK'] [--budget TOKENS]."
+_ACTIONS = "/goal alone shows the goal. It also takes pause, resume, clear or budget TOKENS."
 _VALUE = r"""[= ] *("[^"]*"|'[^']*'|[^\s"']+)"""
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6}
 
@@ -40,9 +42,19 @@ class GoalCommands:
                 await self._change(ThreadGoalSet(thread_id, status="active"))
             case ["budget" | "--budget", amount]:
                 await self._change(ThreadGoalSet(thread_id, token_budget=_tokens(amount)))
+            case [word] if word.isascii() and word.isalpha():
+                raise TriodeError(f"One word is too short for a goal. {_ACTIONS}")
             case _:
                 objective, terms = parse_goal(argument)
-                self.outbox.send(TypedMessage(objective), terms)
+                if await self._may_replace():
+                    self.outbox.send(TypedMessage(objective), terms)
+
+    async def _may_replace(self) -> bool:
+        if not (goal := self.chat.goal) or goal.status == "complete":
+            return True
+        choices = [Choice("Replace it", True), Choice("Keep it", False)]
+        about = [(FAINT, one_line(goal.objective, 200))]
+        return bool(await self.view.dialogs.choose("Replace the unfinished goal?", choices, about))
 
     def _show(self) -> None:
         if not (goal := self.chat.goal):

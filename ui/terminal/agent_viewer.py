@@ -35,11 +35,9 @@ class AgentViewer(Pager):
         self.completed += read.completed
         task = items.UserMessage("", (items.TextInput(agent.task),))
         # Its answer is among its items, but not an error, or what became of its worktree.
-        said = {
-            item.text.strip() for item in self.completed if isinstance(item, items.AgentMessage)
-        }
-        has_ending = agent.status != "running" and agent.message and agent.message not in said
-        ending = [items.AgentMessage("", agent.message)] if has_ending else []
+        said = [item.text for item in self.completed if isinstance(item, items.AgentMessage)]
+        rest = (agent.message or "").removeprefix("".join(said[-1:]).strip()).strip()
+        ending = [items.AgentMessage("", rest)] if rest and agent.status != "running" else []
         self._title = f"{agent_name(agent.path)} · {agent.status}"
         keys = "m message · x stop · ↑↓ scroll · / search · q close"
         self.hint = keys if agent.status == "running" else Pager.hint

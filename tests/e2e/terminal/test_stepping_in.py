@@ -19,6 +19,12 @@ def test_a_goal_can_be_paused_and_goes_on_until_its_check_passes(terminal_user, 
     terminal.until(lambda: len(model.requests) == 2)
     terminal.press(ESC)
     terminal.see("─ Interrupted")
+    terminal.enter("/goal pasue")
+    terminal.see("One word is too short")
+    terminal.enter("/goal stop for now")
+    terminal.see("Replace the unfinished goal?")
+    terminal.press(ESC)
+    terminal.see_no("Replace the")
     terminal.enter("/goal pause")
     terminal.see("Goal paused")
     terminal.enter("/goal resume")
@@ -95,3 +101,4 @@ def test_a_sub_agents_commands_are_shown_from_its_own_worktree(terminal_user, mo
     terminal.enter("/agents")
     terminal.answer("Sub-agents")
     terminal.see("worker · completed", "✓ $ echo hi")
+    assert terminal.screen.count("• Echoed.") == 1

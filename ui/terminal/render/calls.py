@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from triode.pipeline.diffs import HUNK, changed_files
+from triode.pipeline.diffs import HUNK
 from triode.pipeline.protocol import items
 from triode.pipeline.protocol.diffs import ChangedFile
 from triode.pipeline.protocol.items import Change
@@ -57,10 +57,6 @@ class FileDiff(NamedTuple):
             text = spelled_out(line.removeprefix(sign))
             rows += wrap([(style, text)], width, gutter, at="any")
         return rows
-
-
-def file_diffs(git_diff: str) -> list[FileDiff]:
-    return list(map(FileDiff.of_file, changed_files(git_diff)))
 
 
 def line_counts(lines: Sequence[str]) -> Row:

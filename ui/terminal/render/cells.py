@@ -2,9 +2,11 @@
 
 import json
 
+from triode.pipeline.diffs import changed_files
 from triode.pipeline.protocol import items
 from triode.pipeline.protocol.extensions import AgentSummary
 from triode.pipeline.protocol.notifications import PlanUpdated
+from triode.pipeline.text import spelled_line
 from triode.ui import humanize
 from triode.ui.chat.notes import (
     ACCENT,
@@ -26,8 +28,8 @@ from triode.ui.chat.notes import (
 )
 from triode.ui.terminal.render.calls import (
     MARKS,
+    FileDiff,
     command_rows,
-    file_diffs,
     mcp_call_rows,
     patch_rows,
 )
@@ -146,7 +148,7 @@ def _plan(plan: PlanUpdated, layout: Layout) -> list[Row]:
 
 
 def _turn_end(end: TurnEnd, layout: Layout) -> list[Row]:
-    turn, diffs = end.turn, file_diffs(end.diff)
+    turn, diffs = end.turn, changed_files(end.diff)
     files = max(end.files, len(diffs))
     ending = {"interrupted": (WARN, "Interrupted"), "failed": (BAD, "Failed")}
     facts = [] if turn.duration_ms is None else [humanize.took(turn.duration_ms)]
@@ -158,8 +160,11 @@ def _turn_end(end: TurnEnd, layout: Layout) -> list[Row]:
     rows = cell_rows(failure(turn.error.message), layout) if turn.error else []
     rows += wrap(line, layout.width, [(FAINT, "─ ")])
     shown = diffs[: layout.limit(10)]
-    for diff in shown:
-        rows += wrap([(PLAIN, diff.name), *diff.counts()], layout.width, INDENT)
+    for file in shown:
+        diff = FileDiff.of_file(file)
+        moved = f"{spelled_line(file.old_path)} → " if file.old_path else ""
+        deleted = [(FAINT, "  deleted")] if file.kind == "delete" else []
+        rows += wrap([(PLAIN, moved + diff.name), *diff.counts(), *deleted], layout.width, INDENT)
     return rows + more_row(files - len(shown), "file", layout)
 
 

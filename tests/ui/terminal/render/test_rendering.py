@@ -4,9 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from triode.pipeline.diffs import changed_files
 from triode.pipeline.protocol import items
 from triode.ui.chat.notes import GOOD, KEYWORD, PLAIN
-from triode.ui.terminal.render.calls import file_diffs
+from triode.ui.terminal.render.calls import FileDiff
 from triode.ui.terminal.render.cells import cell_rows
 from triode.ui.terminal.render.markdown import markdown_rows
 from triode.ui.terminal.render.markdown_stream import MarkdownStream
@@ -124,7 +125,7 @@ def test_a_git_diff_is_split_by_file_and_numbered():
         'diff --git "a/\\345\\261\\261\\033.png" "b/\\345\\261\\261\\033.png"\n'
         "diff --git a/old b/newer\nrename from old\nrename to newer\n"
     )
-    edit_externally, binary, renamed = file_diffs(diff)
+    edit_externally, binary, renamed = map(FileDiff.of_file, changed_files(diff))
     assert (edit_externally.name, binary.name, renamed.name) == ("a b/x.py", "山\\x1b.png", "newer")
     assert text_of(edit_externally.counts()) == " +1 -1"
     assert lines(edit_externally.rows(40)) == ["   9   same", "  10 - -- old", "  10 + ++ new"]

@@ -43,6 +43,9 @@ _UNATTENDED = {
     "GIT_TERMINAL_PROMPT": "0",
     **dict.fromkeys(("PAGER", "GIT_PAGER", "GH_PAGER", "MANPAGER"), "cat"),
     **dict.fromkeys(("EDITOR", "VISUAL", "GIT_EDITOR", "GIT_SEQUENCE_EDITOR"), "true"),
+    # Their checks for updates would make `npm test` or `pip list` ask the user for the network.
+    "npm_config_update_notifier": "false",
+    "PIP_DISABLE_PIP_VERSION_CHECK": "1",
 }
 
 # The last byte of a message. A script that was cut short on its way never runs.

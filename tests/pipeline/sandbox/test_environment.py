@@ -46,6 +46,7 @@ def test_a_set_variable_beats_the_pager_override():
     config = msgspec.convert({"shell_environment_policy": {"set": {"PAGER": "mine"}}}, Config)
     env = command_environment({"GIT_PAGER": "less"}, config, unattended=True)
     assert (env["PAGER"], env["GIT_PAGER"]) == ("mine", "cat")
+    assert env["npm_config_update_notifier"] == "false"
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,7 @@ class _Write(NamedTuple):
     path: str
     current: State | None
     new: State | None
+    moved_to: str | None = None  # Where the user's edits to this deleted file are written first.
 
 
 class _Conflict(Exception):
@@ -58,6 +59,7 @@ class Merge:
         self._base = base
         self._scratch = scratch
         self._changes: list[_Change] = []
+        self._moves: dict[str, str] = {}  # The new path of each file that the worktree has moved.
         self._writes: list[_Write] = []
 
     @property
@@ -73,12 +75,20 @@ class Merge:
             entries = old_mode + b" " + old_id, new_mode + b" " + new_id
             self._changes.append(_Change(os.fsdecode(path), *entries))
         if self._changes:
+            options = ("--find-renames", "--diff-filter=R", "--name-status", "-z")
+            names = os.fsdecode(await self._snapshots.diff(self._base, *options)).split("\0")
+            self._moves = dict(zip(names[1::3], names[2::3], strict=True))
             await self._check_out_versions()
             await trio.to_thread.run_sync(self._plan_writes)
 
     def apply(self, disk: Disk) -> None:
-        """Deletions go first, since a file may take the place of a folder, or a folder its."""
-        for write in sorted(self._writes, key=lambda write: write.new is not None):
+        """Deletions go first, since a file may take the place of a folder, or a folder its.
+
+        A moved file that the user has edited goes last, so that the edits are always on disk.
+        """
+        for write in sorted(self._writes, key=lambda w: (bool(w.moved_to), w.new is not None)):
+            if write.moved_to in self.left:
+                self.left[write.path] = f"it could not be moved to {write.moved_to}"
             if write.path not in self.left:
                 try:
                     self._write(write, disk)
@@ -112,22 +122,44 @@ class Merge:
         return git.with_env(GIT_INDEX_FILE=self._scratch / name, GIT_WORK_TREE=self._scratch)
 
     def _plan_writes(self) -> None:
-        for number, change in enumerate(self._changes):
+        numbers = {change.path: number for number, change in enumerate(self._changes)}
+
+        def version(side: str, path: str) -> State | None:
             trio.from_thread.check_cancelled()
-            old, new = (look(f"{self._scratch}/{side}/{number}") for side in ("old", "new"))
+            return look(f"{self._scratch}/{side}/{numbers[path]}")
+
+        for origin, path in self._moves.items():
+            with suppress(_Conflict, OSError):  # It is then taken as a deletion and a new file.
+                self._plan_move(origin, path, version("old", origin), version("new", path))
+                del numbers[origin], numbers[path]
+        for path in numbers:
+            old, new = version("old", path), version("new", path)
             try:
-                found = look(f"{self._source}/{change.path}")
+                found = look(f"{self._source}/{path}")
                 current = None if is_folder(found) else found
-                wanted = self._outcome(change.path, current, old, new)
+                wanted = self._outcome(path, current, old, new)
                 if not _is_same(current, wanted) or _is_executable(current) != _is_executable(
                     wanted
                 ):
-                    self._writes.append(_Write(change.path, current, wanted))
+                    self._writes.append(_Write(path, current, wanted))
             except _Conflict as conflict:
-                self.left[change.path] = str(conflict)
+                self.left[path] = str(conflict)
             except OSError as error:
-                self.left[change.path] = error.strerror or str(error)
+                self.left[path] = error.strerror or str(error)
         self.apply(Preview())
+
+    def _plan_move(self, origin: str, path: str, old: State | None, new: State | None) -> None:
+        """Takes the user's edits along to the new name. Raises unless there are some to take."""
+        current, there = (look(f"{self._source}/{each}") for each in (origin, path))
+        if not is_file(current) or _is_same(current, old):
+            raise _Conflict
+        wanted = self._outcome(path, current, old, new)
+        if there is None:
+            self._writes.append(_Write(path, None, wanted))
+        elif not _is_same(there, wanted):  # It is the same after a merge that was killed.
+            self.marked.pop(path, None)
+            raise _Conflict
+        self._writes.append(_Write(origin, current, None, moved_to=path))
 
     def _outcome(
         self, path: str, current: State | None, old: State | None, new: State | None

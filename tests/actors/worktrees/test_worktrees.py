@@ -189,6 +189,30 @@ async def test_conflicts_are_shown_and_change_nothing_unless_asked(harness):
     assert not os.listdir(outside)
 
 
+async def test_the_users_edits_follow_a_file_that_the_worktree_moved(harness):
+    work, texts = harness.work, {name: LINES.replace("line", name) for name in ("a", "b", "c", "d")}
+    write_tree(work, texts)
+    async with drive(harness) as thread:
+        root = await create(thread)
+        write_tree(root, {f"new/{name}": text for name, text in texts.items()})
+        write(root / "new/b", "theirs\r\n" + texts["b"])
+        for name, text in texts.items():
+            (root / name).unlink()
+            write(work / name, text + "mine\r\n")
+        # A merge that was killed has written one of them. The user has taken another's name.
+        write_tree(work, {"new/c": texts["c"] + "mine\r\n", "new/d": texts["d"]})
+        before = contents(work, skip=".git")
+        merged = await thread.call(WorktreeMerge(thread.id, "w", with_conflicts=True))
+        assert (list(merged.left), merged.marked) == (["d"], ())
+        assert contents(work, skip=".git") == {
+            "new/a": before["a"],
+            "new/b": b"theirs\r\n" + before["b"],
+            **{name: before[name] for name in ("new/c", "new/d", "d")},
+        }
+        await thread.call(requests.ThreadUndo(thread.id))
+        assert contents(work, skip=".git") == before
+
+
 async def test_a_file_that_the_user_saves_during_the_merge_stays(harness, monkeypatch):
     write(harness.work / "f", "0")
     plan = Merge.plan

@@ -151,26 +151,30 @@ class NamedWorktrees:
 
     async def remove(self, worktree: Worktree, force: bool) -> str | None:
         """Returns its branch, if that stays."""
-        if not force and worktree.root.exists() and (work := await self._unmerged(worktree)):
+        if not force and (losses := await self.losses(worktree)):
             name = worktree.folder.name
             raise TriodeError(
-                f"{name} has {work}. `triode worktree merge {name}` takes its changes, and "
-                f"`triode worktree remove --force {name}` discards it."
+                f"{name} has {'; and '.join(losses)}. Merge or copy what you want to keep. "
+                f"`triode worktree remove --force {name}` discards the rest."
             )
         (worktree.folder / _UNFINISHED).touch()
         return await self._discard(worktree.folder)
 
-    async def _unmerged(self, worktree: Worktree) -> str | None:
+    async def losses(self, worktree: Worktree) -> tuple[str, ...]:
+        """Each kind of work that its removal would lose, in words."""
+        if not worktree.root.exists():
+            return ()
+        found = []
         async with self.planning(worktree) as merge:
             if paths := [*merge.paths, *merge.left]:
-                return f"work that is not merged: {_some(paths)}"
+                found.append(f"work that is not merged: {_some(paths)}")
             known = {*map(os.fsdecode, await worktree.snapshots.git.paths("ls-files"))}
         if paths := await trio.to_thread.run_sync(lambda: [*_changed_ignored(worktree, known)]):
-            return f"ignored files that have changed, which no merge takes: {_some(paths)}"
+            found.append(f"ignored files that have changed, which no merge takes: {_some(paths)}")
         head = (read_text(self._entry(worktree.folder.name) / "HEAD") or "").strip()
         if head.isalnum() and await self._has_own_commits(head):
-            return "commits that are on no branch"
-        return None
+            found.append("commits that are on no branch")
+        return tuple(found)
 
     def _bases(self, worktree: Worktree) -> list[_Base]:
         """Up to the first merge that has been undone, or whose thread can no longer tell."""

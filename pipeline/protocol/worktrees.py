@@ -66,6 +66,7 @@ class WorktreeMerge(SessionRequest[Merged]):
 
 class Removed(WireStruct):
     kept_branch: str | None  # It has commits that no other branch has.
+    losses: tuple[str, ...] = ()  # In a dry run, each kind of work that would be lost, in words.
 
 
 class WorktreeRemove(Request[Removed]):
@@ -75,3 +76,4 @@ class WorktreeRemove(Request[Removed]):
     name: str
     cwd: str | None = None
     force: bool = False
+    dry_run: bool = False

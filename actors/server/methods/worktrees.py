@@ -45,6 +45,8 @@ async def read(
 async def remove(connection: Connection, request: worktrees.WorktreeRemove) -> worktrees.Removed:
     named = NamedWorktrees(connection.settings(request.cwd))
     worktree = named.named(request.name)
+    if request.dry_run:
+        return worktrees.Removed(None, await named.losses(worktree))
     for loaded in list(connection.threads.loaded.values()):
         if not loaded.in_use and Path(loaded.describe().cwd).is_relative_to(worktree.root):
             await connection.threads.unload(loaded.id)

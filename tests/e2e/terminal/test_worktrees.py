@@ -3,6 +3,7 @@
 from tests.support.model.calls import patch, run
 from tests.support.terminal import DOWN, ENTER, ESC, TAB
 from tests.support.terminal_user import FIXED, SOURCE, fix
+from tests.support.trees import write_tree
 
 
 def test_work_in_a_worktree_comes_back_past_a_conflict_and_is_undone(terminal_user, model):
@@ -36,6 +37,12 @@ def test_work_in_a_worktree_comes_back_past_a_conflict_and_is_undone(terminal_us
     session.see("There is no worktree named mrege. Did you mean merge?")
     session.enter("/worktree new second")
     session.see("Now in the worktree second")
+    (copy,) = terminal_user.harness.home.glob("worktrees/*/second/*/cart.py")
+    write_tree(copy.parent, {".gitignore": "*.log\n", "run.log": "An hour's work"})
+    session.enter("/worktree remove")
+    session.see("not merged: .gitignore", "no merge takes: run.log")
+    session.answer("Remove second?", DOWN)
+    session.see("Removed second.")
     session.quit()
 
 

@@ -12,6 +12,7 @@ from triode.pipeline.protocol import worktrees
 from triode.pipeline.protocol.diffs import Diff
 from triode.pipeline.protocol.requests import ThreadSettingsUpdate
 from triode.pipeline.protocol.worktrees import Worktree
+from triode.pipeline.text import spelled_line
 from triode.ui.chat.frontend import View
 from triode.ui.chat.notes import FAINT, PLAIN, WARN, Choice, Note, notice, warning
 from triode.ui.chat.state import AnyChat
@@ -126,12 +127,13 @@ class WorktreeCommands:
         self.view.show(listing(title, merged_lines(replace(merged, paths=merged.marked))))
 
     async def _remove(self, worktree: Worktree) -> None:
-        changes = await self._read(worktree)
-        question = f"Remove {worktree.name}? Not merged: {size_text(changes)}"
-        if changes.files and not await _confirm(self.view, question, "Discard the work"):
-            return
+        trial = worktrees.WorktreeRemove(worktree.name, self.chat.cwd, dry_run=True)
+        if losses := (await self.client.call(trial)).losses:
+            self.view.show(listing(f"{worktree.name} still has", [*map(spelled_line, losses)]))
+            if not await _confirm(self.view, f"Remove {worktree.name}?", "Discard that work"):
+                return
         await self._leave(worktree)
-        request = worktrees.WorktreeRemove(worktree.name, self.chat.cwd, bool(changes.files))
+        request = worktrees.WorktreeRemove(worktree.name, self.chat.cwd, bool(losses))
         self.view.show(notice(removed_text(worktree.name, await self.client.call(request))))
 
     async def _read(self, worktree: Worktree) -> worktrees.WorktreeChanges:

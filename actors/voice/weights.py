@@ -10,7 +10,7 @@ from typing import Any
 import huggingface_hub
 import numpy as np
 from safetensors.numpy import load_file
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from triode.pipeline.errors import TriodeError
 
@@ -41,11 +41,12 @@ def fetch(model: str, on_progress: Callable[[float], None]) -> Path:
 def _download(repository: str, on_progress: Callable[[float], None]) -> Path:
     class Bar(tqdm):  # type: ignore[type-arg]
         def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"disable": False})
+            options["disable"] = False
+            super().__init__(*arguments, **options)
 
         def display(self, *_: Any, **__: Any) -> None:
             # The small files come first, and would fill the bar.
-            if self.unit == "B" and (self.total or 0) > 10**7:
+            if self.unit == "B" and self.total and self.total > 10**7:
                 on_progress(self.n / self.total)
 
     on_progress(0)

@@ -33,7 +33,17 @@ _WITH_UV = """
 curl -LsSf https://astral.sh/uv/install.sh | UV_UNMANAGED_INSTALL=$PWD/uv sh &&
 UV_PYTHON_INSTALL_DIR=$PWD/python uv/uv venv -q --python 3.12 venv &&
 uv/uv pip install -q --python venv -r requirements.txt"""
-_LIMIT_REACHED = 3
+# The verifier may need the model's servers, so triode stays behind with them after its last event.
+# Work that a limit cut short is graded too.
+_RUN = """
+mkdir -p {home} && ln -sf {installed}/config.toml {home}/ && : > {events} || exit
+TRIODE_HOME={home} nohup {command} < {installed}/prompt.md > {events} 2> {errors} &
+has_ended() {{ tail -n 1 {events} | grep -qE '^."type":"turn[.](completed|failed)"'; }}
+is_running() {{ grep -qs '^State:[^ZX]*(' /proc/$1/status; }}
+while is_running $! && ! has_ended; do sleep 1; done
+rm -f {home}/config.toml; chmod -R a+rX {home}; cat {errors} >&2; tail -n 1 {events}
+tail -n 1 {events} | grep -qE '"reason":"(completed|max_[a-z]+|repeating|check_failed)"'
+"""
 
 
 class Triode(BaseInstalledAgent):  # type: ignore[misc]
@@ -68,7 +78,6 @@ class Triode(BaseInstalledAgent):  # type: ignore[misc]
         self, instruction: str, environment: BaseEnvironment, context: AgentContext
     ) -> None:
         logs = self.environment_logs_dir
-        home = shlex.quote(f"{logs}/home")
         files = {"config.toml": tomlkit.dumps(self._settings())}
         files["prompt.md"] = self.render_instruction(instruction)
         for name, content in files.items():  # Not in the logs, since a config can hold a key.
@@ -76,13 +85,13 @@ class Triode(BaseInstalledAgent):  # type: ignore[misc]
                 environment, content=content, remote_path=f"{_INSTALLED}/{name}", filename=name
             )
         flags = ["--dangerously-bypass-approvals-and-sandbox", "--skip-git-repo-check", "--json"]
-        flags += ["--model", self.model_name] if self.model_name else []
-        script = (
-            f"mkdir -p {home} && ln -sf {_INSTALLED}/config.toml {home}/ && "
-            f"TRIODE_HOME={home} {_TRIODE} exec {shlex.join(flags)} - < {_INSTALLED}/prompt.md "
-            f"> {shlex.quote(f'{logs}/triode.jsonl')}; status=$?; "
-            f"rm -f {home}/config.toml; chmod -R a+rX {home}; "
-            f"[ $status = {_LIMIT_REACHED} ] || exit $status"  # The work so far is still graded.
+        flags += ["--keep-jobs", *(["--model", self.model_name] if self.model_name else [])]
+        script = _RUN.format(
+            command=f"{_TRIODE} exec {shlex.join(flags)} -",
+            installed=_INSTALLED,
+            home=shlex.quote(f"{logs}/home"),
+            events=shlex.quote(f"{logs}/triode.jsonl"),
+            errors=shlex.quote(f"{logs}/triode.log"),
         )
         await self.exec_as_agent(environment, command=script, env=self._provider_variables())
 

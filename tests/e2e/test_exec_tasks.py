@@ -1,10 +1,13 @@
 """Whole tasks through the installed command."""
 
+import json
+
 import pytest
 
 from tests.support.harness import events_in, items_in
 from tests.support.model import call, freeform, say, think, usage
 from tests.support.model.calls import run
+from tests.support.waiting import wait_until
 
 FIX = """*** Begin Patch
 *** Update File: calc.py
@@ -130,3 +133,14 @@ def test_a_denied_name_stays_hidden_when_starting_in_a_folder_below(harness, mod
     model.script(run("cat .env ../.env"), "ok")
     harness.exec("-C", "sub", "go")
     assert "SECRET" not in model.requests[-1].outputs[0]
+
+
+def test_kept_jobs_outlive_the_last_event_until_a_signal(harness, model):
+    model.script(run("sleep 600", yield_time_ms=250), "Serving.")
+    with harness.start("exec", "--json", "--keep-jobs", "Serve.") as process:
+        last = next(line for line in process.stdout if '"turn.completed"' in line)
+        assert json.loads(last)["reason"] == "completed"
+        wait_until(lambda: harness.processes("sleep"))
+        assert process.poll() is None
+        process.terminate()
+        assert (process.stdout.read(), process.wait()) == ("", 0)

@@ -45,11 +45,14 @@ def test_harbor_runs_triode_and_takes_its_trajectory(tmp_path, model):
             "call_tool", name="spawn_agent", arguments={"task_name": "look", "message": "Look."}
         )
         work = [think("Write it."), run("echo hello > greeting"), usage(input=100, output=7)]
-        return [work, spawn, "Done."][min(len(request.outputs), 2)]
+        serve = run("echo $$ > server; exec sleep 600", yield_time_ms=1000)
+        return [work, spawn, serve, "Done."][min(len(request.outputs), 3)]
 
     model.always(reply)
     task = harbor_task(tmp_path / "task")
-    verifier = "#!/bin/sh\ngrep -c hello /app/greeting > /logs/verifier/reward.txt\n"
+    # It needs the model's background job to be alive, and then ends it.
+    verifier = "#!/bin/sh\nkill $(cat /app/server) && grep -c hello /app/greeting"
+    verifier += " > /logs/verifier/reward.txt\n"
     (task / "tests/test.sh").write_text(verifier)
     (config := tmp_path / "config.toml").write_text(model.config())
     agent = ["--agent", "triode.ui.harbor:Triode", "--agent-kwarg", f"config={config}"]

@@ -166,6 +166,7 @@ class ExecTask(Struct, frozen=True):
     merges_best: bool = True
     answers: trio.abc.ReceiveStream | None = None  # The terminal at which the user chooses one.
     review_output: ReviewOutput = ReviewOutput()
+    keeps_jobs: bool = False
 
     def start(self, thread_id: str) -> requests.TurnStart:
         images = (items.LocalImageInput(str(path)) for path in self.images)
@@ -205,22 +206,25 @@ class _Run:
         self._tally = Tally()
         self._met_internal_error = False
         self._saw_agent_worktree = False
+        self._code: int | None = None  # Set once the view has had its ending, if jobs are kept.
 
     async def execute(self, prepare: Callable[[], Awaitable[ExecTask]]) -> int:
         try:
             with self._scope:
                 task = await prepare()
                 turn = await self._run_with_client(task)
-                return self._finish(turn, task) if turn else 0
+                if self._code is None:
+                    return self._finish(turn, task) if turn else 0
         except click.UsageError as error:
             self._view.failed(error.message, "bad_arguments", self._tally)
             return error.exit_code
         except Exception as raised:
             closed = isinstance(first_cause(raised), trio.BrokenResourceError)
             failure = TriodeError("standard output was closed") if closed else explained(raised)
-            self._view.failed(str(failure), failure.reason, self._tally)
+            if self._code is None:
+                self._view.failed(str(failure), failure.reason, self._tally)
             return 1
-        return self._interrupted()
+        return self._interrupted() if self._code is None else self._code
 
     async def stop_on_signal(self, signals: AsyncIterator[int]) -> None:
         async for number in signals:
@@ -254,6 +258,10 @@ class _Run:
             async with open_client(task.caller, "triode-exec") as client:
                 run = self._run_attempts if task.attempts else self._run_thread
                 opened, turn = await run(client, task)
+                if turn and task.keeps_jobs and not self._signal:
+                    self._code, self._interrupt = self._finish(turn, task), None
+                    await self._write()
+                    await _wait_for_jobs(client, opened.thread.id)
                 if task.ephemeral and self._saw_agent_worktree:
                     await self._discard(client, opened.thread.id)
         except InternalError as error:
@@ -410,6 +418,11 @@ def _publish(review: items.ExitedReviewMode, output: ReviewOutput) -> tuple[str 
         file.write(FORMATS[name](review))
     printed = FORMATS[output.printed](review).removesuffix("\n")
     return printed or None, "" if output.fail_on is None else why_it_fails(review, output.fail_on)
+
+
+async def _wait_for_jobs(client: Client, thread_id: str) -> None:
+    while (await client.call(requests.JobsList(thread_id))).data:
+        await client.receive()
 
 
 async def _going_on_with_goal(client: Client, thread_id: str, task: ExecTask) -> ExecTask:

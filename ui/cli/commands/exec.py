@@ -61,6 +61,7 @@ exec_options = together(
     flag(
         "--choose", is_flag=True, help="With --best-of: compare the results, and choose yourself."
     ),
+    flag("--keep-jobs", is_flag=True, help="After the answer, stay while background jobs run."),
     flag("--no-stdin", is_flag=True, help="Do not read standard input."),
     flag("--ephemeral", is_flag=True, help="Store no thread: no resume, and no undo."),
     flag("--skip-git-repo-check", is_flag=True, help="Also run outside a git repository."),
@@ -192,6 +193,7 @@ def _run(
             merges_best=not given.keys() & {"choose", "worktree"},
             answers=StandardInput() if "choose" in given and os.isatty(0) else None,
             review_output=_review_output(given) if target else ReviewOutput(),
+            keeps_jobs="keep_jobs" in given,
         )
 
     sys.exit(trio.run(run_task, prepare, view, stdout, stderr))

@@ -24,6 +24,7 @@ from triode.pipeline.protocol import (
     queue,
     requests,
     settings,
+    voice,
     worktrees,
 )
 from triode.pipeline.protocol import notifications as notification_messages
@@ -50,6 +51,7 @@ MODULES = (
     queue,
     requests,
     settings,
+    voice,
     worktrees,
 )
 

@@ -13,9 +13,8 @@ METHODS = {
         feedback/upload plugin/search plugin/share/* plugin/skill/read remoteControl/*
         userVerification/*
     """,
-    "triode has no apps, other machines or voice": """
-        app/* environment/* thread/environment/attach thread/realtime/* account/voiceSettings/*
-    """,
+    "triode has no apps or other machines": "app/* environment/* thread/environment/attach",
+    "the voice is set in config.toml": "account/voiceSettings/*",
     "triode does not run on Windows": "windowsSandbox/*",
     "clouds are set up with modelProvider/config/write": "account/bedrock/* account/gcp/setup",
     "its reviewer leaves no denial to approve later": """

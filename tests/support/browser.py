@@ -13,9 +13,10 @@ expect.set_options(timeout=PATIENCE * 1000)
 
 
 @contextmanager
-def chromium():
+def chromium(*more_options):
     with sync_playwright() as playwright:
         options = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+        options += more_options
         yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=options)
 
 
@@ -61,7 +62,7 @@ class AppUser:
             self.stop()
         finally:
             self.harness.run("daemon", "stop")
-        assert self.errors == []
+        assert not self.errors, self.errors
 
     @property
     def draft(self):

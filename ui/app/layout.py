@@ -17,6 +17,7 @@ from triode.ui.app.setup import SetupPage
 from triode.ui.app.sidebar import Sidebar
 from triode.ui.app.tab import Action, Address, Page, Pane, Redirect, Tab, macros
 from triode.ui.app.usage import UsagePage
+from triode.ui.app.voice import TabVoice
 
 _QUIET_SECONDS = 0.2  # For this long the last page stays, so that a quick load shows no spinner.
 
@@ -109,6 +110,7 @@ class Layout:
         self.main = _Slot(tab, self._page_changed)
         self.side = _Slot(tab)
         self.sidebar = Sidebar(tab)
+        self._voice = TabVoice(tab, nursery)
         self._nursery = nursery
         self._place: object = None  # The part of the address that the main page depends on.
         tab.reload_if_failed = self._reload_if_failed
@@ -116,6 +118,7 @@ class Layout:
     def handler(self, name: str) -> Action:
         """The function for a script's request."""
         own: dict[str, Action] = {"go": self.go, "act": self.tab.act, "reload": self.reload}
+        own |= self._voice.requests
         for page in filter(None, (self.main.page, self.side.page)):
             own |= page.requests
         return own.get(name, _refuse)
@@ -156,6 +159,8 @@ class Layout:
 
     def _page_changed(self) -> None:
         self.tab.thread = self.main.page.thread if self.main.page else None
+        if self.main.page or self.main.problem:
+            self._voice.keep_to(self.tab.thread)
         self.tab.forget_actions()
         self.side.clear()
         self._open_pane()

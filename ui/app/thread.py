@@ -73,7 +73,13 @@ class _OwnCommands:
 
     @property
     def extra(self) -> dict[str, SlashCommand]:
-        return {"best-of": SlashCommand(self.best_of, best_of.SUMMARY, "[N TASK]", True)}
+        return {
+            "best-of": SlashCommand(self.best_of, best_of.SUMMARY, "[N TASK]", True),
+            "voice": SlashCommand(self.voice, "talk with a voice model"),
+        }
+
+    async def voice(self, _: str) -> None:
+        self.host.tell(self.thread, "toggle-conversation")
 
     async def best_of(self, argument: str) -> None:
         """With no task it returns to the latest attempts."""
@@ -240,6 +246,8 @@ class AppThread:
         chat.sent = {key: each for key, each in chat.sent.items() if key not in chat.turn_of}
         chat.turn, chat.turn_of, chat.jobs = None, {}, ()
         chat.transcript.end_turn()
+        if chat.voice:
+            chat.voice.cancel()
 
     def receive(self, event: Event) -> None:
         self.last_used = trio.current_time()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 from uuid import uuid4
 
 import trio
@@ -80,6 +80,27 @@ class RunningAttempts:
                 self.patches[patch.id] = patch
 
 
+class RunningVoice(Protocol):
+    """Dictation or a spoken conversation. See voice.py, which is imported only when it is used."""
+
+    is_dictation: bool
+    is_recording: bool
+
+    @property
+    def is_speaking(self) -> bool: ...
+
+    @property
+    def status(self) -> str: ...
+
+    def apply(self, event: Notification) -> None: ...
+
+    def finish(self) -> None: ...
+
+    def cancel(self) -> None: ...
+
+    async def interrupt(self) -> None: ...
+
+
 Shown = TypeVar("Shown", bound=Transcript, covariant=True)
 
 
@@ -103,6 +124,7 @@ class Chat(Generic[Shown]):
         self.branch: str | None = None
         self.turn: RunningTurn | None = None
         self.attempts: RunningAttempts | None = None
+        self.voice: RunningVoice | None = None
         self.usage: TokenUsage | None = None
         self.jobs: tuple[BackgroundJob, ...] = ()
         self.sent: dict[str, TypedMessage] = {}  # By id, until a turn takes them.
@@ -154,6 +176,8 @@ class Chat(Generic[Shown]):
         return any(isinstance(item, items.CommandExecution) and not item.is_check for item in live)
 
     def open(self, opened: ThreadOpened, replay: bool = True) -> None:
+        if self.voice and opened.thread.id != self.thread_id:
+            self.voice.cancel()
         self.thread, self.settings, self.name = opened.thread, opened, opened.thread.name
         self.usage, self.jobs, self.stored, self.goal = None, (), (), None
         self.goal_goes_on, self._own_sandbox = False, None
@@ -168,6 +192,8 @@ class Chat(Generic[Shown]):
         return client_id
 
     def apply(self, event: Notification) -> None:
+        if self.voice:
+            self.voice.apply(event)
         match event:
             case notifications.TurnStarted():
                 self.turn = RunningTurn(event.turn.id)

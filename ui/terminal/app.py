@@ -47,6 +47,7 @@ from triode.ui.terminal.input.composer import Composer, PromptHistory
 from triode.ui.terminal.keyboard import Keyboard
 from triode.ui.terminal.transcript import ShownTranscript
 from triode.ui.terminal.view import TerminalView
+from triode.ui.terminal.voice import VoiceControls
 from triode.ui.threads import find_thread
 from triode.version import __version__
 
@@ -83,6 +84,7 @@ class App:
         self._branch = branch = BranchReader(client, chat, actions)
         self._listener = Listener(client, chat, view, asker, actions, branch.refresh)
 
+        self._voice = voice = VoiceControls(client, chat, view, composer, actions)
         self._sign_in = SignIn(client, view, editor_env)
         self._commands = commands = SlashCommands(
             client,
@@ -92,7 +94,7 @@ class App:
             outbox,
             actions,
             TerminalCommands(
-                client, chat, view, composer, self._listener, actions, caller, self._quit
+                client, chat, view, composer, self._listener, actions, voice, caller, self._quit
             ),
             self._sign_in,
             self._open_thread,
@@ -115,6 +117,7 @@ class App:
             outbox,
             router,
             commands,
+            voice,
             editor_env,
             self._saw_input,
             self._quit,
@@ -219,6 +222,7 @@ class App:
     async def _handle_signals(self, signals: AsyncIterator[int]) -> None:
         async for number in signals:
             if number == signal.SIGTSTP:
+                self._voice.turn_off()
                 self._screen.suspend(whole_job=False)
             elif self._screen.released and number in (signal.SIGINT, signal.SIGQUIT):
                 pass  # The key was pressed in the external editor, and is meant for it.

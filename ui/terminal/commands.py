@@ -40,6 +40,7 @@ from triode.ui.terminal.dialogs.widgets import Menu, TextEntry
 from triode.ui.terminal.input.composer import Composer
 from triode.ui.terminal.render.rows import Layout
 from triode.ui.terminal.view import TICK, TerminalView
+from triode.ui.terminal.voice import VoiceControls
 from triode.ui.threads import find_thread
 from triode.ui.wording import agent_name
 
@@ -56,6 +57,7 @@ KEYS = {
     "ctrl+r ↑": "earlier prompts",
     "ctrl+v": "paste an image",
     "ctrl+g": "write in your editor",
+    "ctrl+s": "dictate",
     "ctrl+t": "the full transcript",
     "ctrl+c": "clear, stop, or quit",
 }
@@ -69,6 +71,7 @@ class TerminalCommands:
     composer: Composer
     listener: Listener
     actions: Actions
+    voice: VoiceControls
     caller: Caller
     on_quit: Callable[[], None]
 
@@ -81,6 +84,7 @@ class TerminalCommands:
                 "[N TASK]",
                 between_turns=True,
             ),
+            "voice": SlashCommand(self.voice.toggle_conversation, "talk with a voice model"),
             "vim": SlashCommand(self.vim, "turn vim keys on or off"),
             "quit": SlashCommand(self.quit, "leave triode", at_once=True),
         }

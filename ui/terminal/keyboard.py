@@ -20,6 +20,7 @@ from triode.ui.terminal.dialogs.widgets import Picker
 from triode.ui.terminal.input.composer import Composer, edit_externally
 from triode.ui.terminal.transcript import ShownTranscript
 from triode.ui.terminal.view import TerminalView
+from triode.ui.terminal.voice import VoiceControls
 
 _SECOND_PRESS = {"esc": "rewind", "ctrl c": "quit", "ctrl d": "quit"}
 
@@ -40,6 +41,7 @@ class Keyboard:
     outbox: UserOutbox
     router: InputRouter
     commands: SlashCommands
+    voice: VoiceControls
     outside_env: Callable[[], dict[str, str]]  # For the user's editor and clipboard programs.
     on_activity: Callable[[], None]  # Called for any input, including a change of focus.
     quit: Callable[[], None]
@@ -58,9 +60,12 @@ class Keyboard:
     async def _press(self, key: Key) -> None:
         again, self._pressed_once, self.view.prompt = key == self._pressed_once, None, ""
         if key == "ctrl z":
+            self.voice.turn_off()
             self.screen.suspend(whole_job=True)
         elif key == "ctrl l":
             self.screen.repaint()
+        elif self.voice.press(key):
+            pass
         elif self.view.pager and not self.view.pager.closed:
             self.view.pager.press(key)
         elif key == "ctrl t":
@@ -126,6 +131,7 @@ class Keyboard:
 
     async def _edit(self) -> None:
         message = self.composer.draft.message
+        self.voice.turn_off()
         with self.screen.release():
             text = await edit_externally(message.text, self.cwd, self.outside_env())
         self.composer.load(TypedMessage(text, message.images))

@@ -22,7 +22,7 @@ from triode.ui.chat.notes import (
     Span,
     goal_tokens,
 )
-from triode.ui.chat.state import AnyChat, RunningAttempts, RunningTurn, queued_message
+from triode.ui.chat.state import AnyChat, RunningAttempts, RunningTurn, RunningVoice, queued_message
 from triode.ui.terminal.render.cells import tree_rows
 from triode.ui.terminal.render.rows import INDENT, clip, width_of, wrap
 from triode.ui.text import one_line
@@ -36,6 +36,7 @@ TURN_MARKS: dict[TurnStatus, Span] = {
     "failed": AGENT_MARKS["errored"],
     "interrupted": AGENT_MARKS["interrupted"],
 }
+MICROPHONE_ON = "● Microphone on"
 _NO_USAGE = TokenUsage(TokenCounts(), TokenCounts(), None, 0, None)
 
 
@@ -71,6 +72,17 @@ def attempts_rows(running: RunningAttempts, width: int, animated: bool) -> list[
         facts = " · ".join(filter(None, [each.model, spent_text(each), state]))
         rows.append([*INDENT, TURN_MARKS[each.status], (PLAIN, each.name), (FAINT, f"  {facts}")])
     return [clip(row, width) for row in rows]
+
+
+def voice_rows(voice: RunningVoice | None, width: int) -> list[Row]:
+    if voice is None:
+        return []
+    if voice.is_dictation:
+        keys = "enter finishes · esc discards" if voice.is_recording else "esc discards"
+    else:
+        keys = "esc interrupts it" if voice.is_speaking else "ctrl+s ends"
+    microphone = (WARN, f"{MICROPHONE_ON} " * voice.is_recording)
+    return [clip([*INDENT, microphone, (PLAIN, voice.status), (FAINT, f" · {keys}")], width)]
 
 
 def _spinner(animated: bool) -> Span:

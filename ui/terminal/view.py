@@ -20,10 +20,12 @@ from triode.ui.terminal.render.cells import Cell, cell_rows
 from triode.ui.terminal.render.fallback import or_plain
 from triode.ui.terminal.render.rows import INDENT, Layout, clip, spaced, wrap
 from triode.ui.terminal.status import (
+    MICROPHONE_ON,
     attempts_rows,
     footer_rows,
     pending_rows,
     turn_keys,
+    voice_rows,
     window_title,
     working_rows,
 )
@@ -137,6 +139,8 @@ class TerminalView:
         if self.pager and not self.pager.closed:
             self._ticking = False
             alert = "triode needs you: q closes this view" if self.dialogs.top else ""
+            if self._chat.voice and self._chat.voice.is_recording:
+                alert = f"{MICROPHONE_ON}  {alert}"
             self._screen.paint_whole(self.pager.rows(layout.width, size[1], alert), size)
             return
         self.pager = None
@@ -172,6 +176,7 @@ class TerminalView:
         footer = or_plain(
             partial(footer_rows, self._chat, width, hint, self._user_home), hint[1], width
         )
+        footer += voice_rows(self._chat.voice, width)  # The last row is never cut off.
         height -= len(footer)
         self._composer.draft.placeholder = self._placeholder()
         if dialog is None:

@@ -15,7 +15,7 @@ from triode.pipeline.protocol.base import ProtocolError, Request
 _MODULES = (
     *("lifecycle", "opening", "settings", "threads", "account", "commands", "extensions", "mcp"),
     *("files", "config", "diffs", "worktrees", "best_of", "batches"),
-    *("commits", "labels", "providers", "plugins", "importing"),
+    *("commits", "labels", "providers", "plugins", "importing", "voice"),
 )
 
 

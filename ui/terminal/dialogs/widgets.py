@@ -303,6 +303,10 @@ class Dialogs:
             return []
         return [key]
 
+    def give_way(self) -> None:
+        """Takes the focus from a question, as typing does, for text that came without keys."""
+        self._armed, self._shortcut, self._idle_since = False, None, trio.current_time()
+
     def tick(self, drafting: bool) -> bool:
         """Advances the timers, once a frame. Returns whether one of them is still running."""
         dialog, now = self.top, trio.current_time()

@@ -14,6 +14,7 @@ METHODS = {
         userVerification/*
     """,
     "triode has no apps or other machines": "app/* environment/* thread/environment/attach",
+    "a spoken conversation is not stored": "thread/realtime/list",
     "the voice is set in config.toml": "account/voiceSettings/*",
     "triode does not run on Windows": "windowsSandbox/*",
     "clouds are set up with modelProvider/config/write": "account/bedrock/* account/gcp/setup",

@@ -48,6 +48,12 @@ FIELDS = {
     "thread/metadata/update": ("daybreakEnabled", "projectId"),
     "thread/settings/update": ("environments",),
     "turn/start": ("environments", "toolOutput", "cyberAccessProgram"),
+    "thread/realtime/start": (
+        *("backendReasoningStatus", "clientManagedHandoffs", "delegationAckFiller", "initialItems"),
+        *("codexResponseHandoffChannelPrefixes", "codexResponseHandoffMode"),
+        *("codexResponseItemPrefix", "codexResponsesAsItems", "flushTranscriptTailOnSessionEnd"),
+        *("realtimeStartInstructions", "realtimeEndInstructions"),
+    ),
     "marketplace/add": ("sparsePaths",),
     "plugin/read": ("remoteMarketplaceName",),
     "plugin/install": ("remoteMarketplaceName",),

@@ -30,7 +30,8 @@ WITHOUT_EFFECT = """
     multiAgentMode delivery includeHidden includeAttachedThreads historyMode sessionStartSource
     allowProviderModelFallback daybreakProgramPropagationEnrolled deferGoalContinuation
     experimentalDisablePredictionMcp reloadUserConfig installSuggestionPluginNames
-    maxSessions maxSessionAgeDays originCallId currentAccountOnly cursor limit
+    maxSessions maxSessionAgeDays originCallId currentAccountOnly cursor limit realtimeSessionId
+    voiceSessionId
 """
 
 

@@ -98,6 +98,28 @@ def without_hunk(hunks: str, header: str, old: bytes, new: bytes) -> bytes:
     return b"".join([*new_lines[:first], *restored, *new_lines[new_at:]])
 
 
+def text_before(hunks: str, now: str) -> str | None:
+    """The text that the hunks made `now` of, to be shown. None if they do not fit it."""
+    lines = re.findall(r".*\n|.+", now.replace("\r\n", "\n"))
+    before: list[str] = []
+    done = 0
+    for old_at, hunk in _hunks_in(hunks.replace("\r\n", "\n")):
+        start = done + old_at - len(before)
+        before += lines[done:start]
+        done = start
+        for line in hunk:
+            text, _, unended = line[1:].partition("\n")
+            shown = text if unended else f"{text}\n"
+            if line[0] == "-":
+                before.append(shown)
+            elif done < len(lines) and (lines[done] == shown or "[redacted:" in shown):
+                before += [lines[done]] * (line[0] == " ")
+                done += 1
+            else:
+                return None
+    return "".join(before + lines[done:])
+
+
 def net_change(git_diffs: Iterable[str]) -> list[ChangedFile]:
     """What the diffs, oldest first, do in all. It needs none of the files.
 

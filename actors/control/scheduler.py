@@ -42,7 +42,7 @@ class Scheduler:
         self._subagents = subagents
         self._config = config
         self._nursery = nursery
-        self.queue = Queue(session.journal)
+        self.queue = Queue(session.journal, session.secrets)
         self.turn: Turn | None = None  # The latest, which may have ended.
         self.followed_id = ""  # The turn before, if this one followed it by itself.
         self.deciding = trio.StrictFIFOLock()  # Held for a request, or to start the next turn.

@@ -4,8 +4,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from triode.actors.config.secrets import Secrets
 from triode.actors.transcript_writer import Journal
-from triode.actors.turn.inbox import read_input
+from triode.actors.turn.inbox import read_context, read_input
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import queue
 from triode.pipeline.protocol.base import Empty
@@ -18,8 +19,9 @@ MAX_QUEUED = 100
 class Queue:
     """Changes the queue for clients. The turn controller starts the turns."""
 
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: Journal, secrets: Secrets) -> None:
         self._journal = journal
+        self._secrets = secrets
 
     @property
     def _inputs(self) -> dict[str, InputRecord]:
@@ -58,11 +60,15 @@ class Queue:
                     raise TriodeError(f"the queue is full: it holds {MAX_QUEUED} messages")
                 received = await read_input(request.input, cwd, request.client_user_message_id)
                 received = replace(received, is_command=request.is_command)
+                if (entries := request.additional_context) is not None:
+                    received = replace(received, context=await read_context(entries, self._secrets))
             case queue.QueueUpdate():
                 old = self.find(request.queued_submission_id)
                 received = await read_input(request.input, cwd, old.typed.client_id)
                 typed = replace(received.typed, id=old.typed.id)
-                received = replace(received, typed=typed, is_command=old.is_command)
+                received = replace(
+                    received, typed=typed, is_command=old.is_command, context=old.context
+                )
             case queue.QueueDelete():
                 rest = tuple(key for key in self._inputs if key != request.queued_submission_id)
                 return QueueOrderRecord(rest), queue.Deleted(len(rest) < len(self._inputs))

@@ -21,6 +21,7 @@ class ChangedFile(WireStruct):
 class Diff(WireStruct):
     files: tuple[ChangedFile, ...]
     left_out: int = 0  # How many more files changed than one diff may hold.
+    root: str = ""  # The workspace's, if there are files.
 
 
 class WorkingTreeDiffRead(Request[Diff]):

@@ -3,7 +3,7 @@
 from triode.pipeline.protocol.base import Empty, WireStruct
 from triode.pipeline.protocol.items import Input
 from triode.pipeline.protocol.notifications import ThreadEvent
-from triode.pipeline.protocol.requests import Page, SessionRequest, TurnResult
+from triode.pipeline.protocol.requests import ClientContext, Page, SessionRequest, TurnResult
 
 
 class QueuedSubmission(WireStruct):
@@ -22,6 +22,7 @@ class QueueAdd(SessionRequest[Queued]):
     client_user_message_id: str
     input: tuple[Input, ...]
     is_command: bool = False  # Ours
+    additional_context: ClientContext | None = None  # Ours: as in `TurnStart`, for its turn.
 
 
 class QueueList(SessionRequest[Page[QueuedSubmission]]):

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import pytest
 
-from triode.pipeline.diffs import changed_words, net_change, partners
+from triode.pipeline.diffs import changed_words, net_change, partners, text_before
 
 
 @pytest.fixture
@@ -48,6 +48,8 @@ def test_the_net_change_applies_to_the_first_state_and_gives_the_last(git, tmp_p
         (tmp_path / "a.txt").write_text(states[first]["a"])
         git("apply", "--unidiff-zero", stdin=f"--- a/a.txt\n+++ b/a.txt\n{file.hunks}".encode())
         assert (tmp_path / "a.txt").read_text() == states[last]["a"]
+        assert text_before(file.hunks, states[last]["a"]) == states[first]["a"]
+        assert text_before(file.hunks, "other\n" * 120) is None
 
 
 def test_what_was_taken_back_is_no_change_and_moves_are_followed(git, tmp_path):

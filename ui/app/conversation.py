@@ -14,6 +14,7 @@ from triode.pipeline.protocol import items, requests
 from triode.pipeline.protocol.queue import QueueDelete, QueuedSubmission, QueueStart
 from triode.ui import wording
 from triode.ui.app.cells import CellList
+from triode.ui.app.editor import editor_context
 from triode.ui.app.inbox import cards_html
 from triode.ui.app.tab import Address, Page, Redirect, Tab, macros
 from triode.ui.app.thread import AppThread, attempts_address
@@ -90,14 +91,16 @@ class ThreadPage(Page):
             found.append((choice, text, f"@{choice.value}" if goes_below else text))
         return word[0], found
 
-    async def send(self, thread: str, text: str, images: list[str], queue: bool) -> None:
+    async def send(
+        self, thread: str, text: str, images: list[str], queue: bool, open_files: object = None
+    ) -> None:
         """Once this returns the message is ours to keep, and the browser forgets it."""
         if thread != self.thread.id:
             raise TriodeError("Another thread was being opened, so your message is still a draft.")
         self._completing = None
         await self.app.attach(self.thread)
         message = TypedMessage(text, tuple(map(self._image, images)), is_command(text))
-        await self.thread.enter(message, queue)
+        await self.thread.enter(message._replace(context=editor_context(open_files)), queue)
 
     async def complete(self, before: str) -> None:
         """`before` is the draft up to the caret."""

@@ -6,6 +6,7 @@ Comments that have not been sent are drafts, so they are the browser's to keep: 
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -14,10 +15,11 @@ import trio
 from markupsafe import Markup
 from msgspec import Struct
 
-from triode.pipeline.diffs import hunk_headers
+from triode.pipeline.diffs import hunk_headers, text_before
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import diffs
 from triode.pipeline.protocol.diffs import ChangedFile, Diff, ShownFile
+from triode.pipeline.protocol.files import ReadFile
 from triode.ui import humanize
 from triode.ui.app.tab import FRAME, Pane, macros
 from triode.ui.chat.message import TypedMessage
@@ -107,6 +109,16 @@ class ReviewPane(Pane):
             self._is_stale = True
         self.tab.toast(f"Reverted {'a hunk of ' * bool(hunk)}{path}. Undo brings it back.")
 
+    async def compare(self, key: str) -> None:
+        """Has the editor around the app show the file beside what it was."""
+        file = self.files[key]
+        path, is_deleted = str(Path(self.diff.root, file.path)), file.kind == "delete"
+        now = b"" if is_deleted else (await self.app.client.call(ReadFile(path))).data_base64
+        if (before := text_before(file.hunks, now.decode(errors="replace"))) is None:
+            self._is_stale = True
+            raise TriodeError(f"{file.path} has changed since, so this diff no longer fits it.")
+        self.tab.send("open_diff", path=path, before=before, is_deleted=is_deleted)
+
     async def go_back(self, command: str) -> None:
         """Runs /undo, /redo or /rewind itself, so that a refusal shows over this pane."""
         if self.thread.chat.busy:
@@ -179,7 +191,8 @@ class ReviewPane(Pane):
             may_revert = has_hunks and index < len(headers)
             return Markup(template.hunk_actions(may_revert and revert(headers[index])))
 
-        actions = Markup(template.file_actions(file.path, file.version and revert(None)))
+        compare = file.hunks and self.tab.click(self.compare, key)
+        actions = Markup(template.file_actions(file.path, compare, file.version and revert(None)))
         is_whole = most_bytes is None or len(file.hunks) <= most_bytes
         self._drawn[key] = Drawn(file, file_html(file, actions, hunk_actions, most_bytes), is_whole)
 

@@ -12,6 +12,7 @@ from triode.pipeline.protocol.items import (
     TextInput,
     UserMessage,
 )
+from triode.pipeline.protocol.requests import ClientContext
 
 _COMMAND = re.compile(r"!|/[\w-]+(\s|\Z)")  # Not a path, such as /usr/bin.
 
@@ -24,6 +25,7 @@ class TypedMessage(NamedTuple):
     text: str
     images: tuple[Image, ...] = ()
     is_command: bool = False  # It was typed with a leading / or !. Text in a chip never counts.
+    context: ClientContext | None = None  # What an editor showed when it was entered.
 
     @classmethod
     def of(cls, item: UserMessage) -> "TypedMessage":

@@ -69,7 +69,13 @@ class UserOutbox:
             self._own.add(client_id := str(uuid4()))
             try:
                 await self._client.call(
-                    QueueAdd(self._chat.thread_id, client_id, message.inputs, message.is_command)
+                    QueueAdd(
+                        self._chat.thread_id,
+                        client_id,
+                        message.inputs,
+                        message.is_command,
+                        message.context,
+                    )
                 )
             except TriodeError:
                 self._composer.give_back([message])
@@ -163,7 +169,11 @@ class UserOutbox:
         if (message := self._chat.sent.get(client_id)) is None:
             return  # The user has taken it back.
         start = TurnStart(
-            self._chat.thread_id, input=message.inputs, client_user_message_id=client_id, goal=goal
+            self._chat.thread_id,
+            input=message.inputs,
+            client_user_message_id=client_id,
+            additional_context=message.context,
+            goal=goal,
         )
         self._stop_wanted = False
         try:

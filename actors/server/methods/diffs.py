@@ -34,14 +34,17 @@ _MAX_CHARACTERS = 4 * 2**20
 async def read_working_tree(connection: Connection, request: WorkingTreeDiffRead) -> Diff:
     settings = connection.settings(request.cwd)
     async with open_working_tree(settings) as tree:
-        return Diff(await fit_to_show(tree.files, settings), tree.left_out) if tree else Diff(())
+        if tree is None:
+            return Diff(())
+        return Diff(await fit_to_show(tree.files, settings), tree.left_out, str(tree.root))
 
 
 async def read_thread(connection: Connection, request: ThreadDiffRead) -> Diff:
     turns, left_out = await _turn_diffs(connection, request.thread_id)
     diffs = [turn.diff for turn in turns]
     files = await trio.to_thread.run_sync(net_change, diffs)
-    return Diff(_shortened(files), left_out)
+    standing = sorted(_standing_turns(connection, request.thread_id)[0], key=lambda t: t.turn_id)
+    return Diff(_shortened(files), left_out, standing[-1].workspace if standing else "")
 
 
 async def list_diffs(connection: Connection, request: ThreadDiffsList) -> Page[TurnDiff]:

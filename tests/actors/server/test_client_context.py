@@ -6,7 +6,7 @@ from tests.support.embedded import drive
 from tests.support.extensions import hook, write_hooks
 from tests.support.model import Gate, say
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.protocol import requests
+from triode.pipeline.protocol import queue, requests
 from triode.pipeline.protocol.items import TextInput, UserMessage
 from triode.pipeline.protocol.requests import ContextEntry
 
@@ -49,6 +49,18 @@ async def test_a_steer_brings_its_context_without_secrets(harness, model):
     stored = (harness.home / "threads" / f"{driver.id}.jsonl").read_text()
     assert "chosen: " in model.requests[-1].text
     assert "q8Zr2LmX7vNp4KdW9sTb" not in model.requests[-1].text + stored
+
+
+async def test_a_queued_message_keeps_its_context_for_its_own_turn(harness, model):
+    model.script([gate := Gate(), say("One.")], "Two.")
+    async with drive(harness) as driver:
+        await driver.start("Go.")
+        words = (TextInput("This."),)
+        await driver.call(queue.QueueAdd(driver.id, "id", words, False, selected("ATTACHED")))
+        gate.open()
+        await driver.end()
+        await driver.end()
+    assert ["ATTACHED" in request.text for request in model.requests] == [False, True]
 
 
 async def test_the_context_of_a_blocked_prompt_is_erased_with_it(harness, model):

@@ -3,6 +3,7 @@
 import { byId, emit, on, request } from "./connection.js";
 import { all, listen } from "./controls.js";
 import * as drafts from "./drafts.js";
+import { editorContext } from "./editor.js";
 
 const IMAGE_TYPES = /^image\/(png|jpeg|gif|webp)$/;
 const MAX_TEXT = 2 ** 20;
@@ -123,7 +124,8 @@ async function send(queue) {
   setText("");
   setImages([]);
   toEnd();
-  const deliver = async () => (await request("send", { ...draft, thread, queue })).ok;
+  const deliver = async () =>
+    (await request("send", { ...draft, ...editorContext(), thread, queue })).ok;
   if (!(await drafts.sending(key, draft, deliver))) showDraft();
 }
 

@@ -18,8 +18,8 @@ from triode.pipeline.policy.wrappers import SHELLS
 from triode.pipeline.protocol.questions import Grant, Right
 
 READ_ONLY_HINT = (
-    "The sandbox is read-only until the user trusts this folder (`triode trust`) "
-    "or passes `-s workspace-write`."
+    "The sandbox is read-only. The user can allow writes with `/permissions` or "
+    "`-s workspace-write`, or with `triode trust` if this folder is not trusted yet."
 )
 WRITING = ("write", "commit")  # The kinds of right that change files.
 _SYSTEM_SHELL = re.compile(r"(/usr)?/bin/(ba|z|da)?sh")

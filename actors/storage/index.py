@@ -47,6 +47,7 @@ _QUERY = """
 SELECT thread FROM threads
 WHERE archived = :archived AND thread IS NOT NULL
   AND (:cwds = '[]' OR cwd IN (SELECT value FROM json_each(:cwds)))
+  AND (:not_below = '' OR instr(cwd, :not_below || '/') != 1)
   AND (:providers = '[]' OR provider IN (SELECT value FROM json_each(:providers)))
   AND iif(:sources = '[]', source != 'exec', source IN (SELECT value FROM json_each(:sources)))
   AND (:included = 'null' OR substr(path, -42, 36) IN (SELECT value FROM json_each(:included)))
@@ -86,6 +87,7 @@ def list_threads(store: Transcripts, query: ThreadList, offset: int, limit: int)
     }
     values = {name: msgspec.json.encode(value).decode() for name, value in lists.items()} | {
         "archived": query.archived,
+        "not_below": query.not_below,
         "sort_key": query.sort_key,
         "sign": 1 if (query.sort_direction or usual) == "asc" else -1,
         "limit": limit,

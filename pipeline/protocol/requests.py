@@ -107,6 +107,7 @@ class ThreadList(Request[Page[Thread]]):
     project_id: str | None = None
     or_above: bool = False  # Ours: also the folders above each `cwd`, within its project.
     or_in_worktrees: bool = False  # Ours: also each `cwd` in the worktrees copied from it.
+    not_below: str = ""  # Ours: leaves out the threads of all folders below this one.
     sort_key: Literal["created_at", "updated_at", "recency_at", "section_position"] = "created_at"
     sort_direction: SortDirection | None = (
         None  # By default the newest first, or a section's first.

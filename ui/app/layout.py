@@ -141,13 +141,14 @@ class Layout:
         tab, page = self.tab, self.main.page
         pane = PANES.get(tab.address.query.get("pane", "")) if tab.thread else None
         tab.pane_buttons = macros("layout").pane_buttons(tab, PANES)
+        main = self.main.render()  # First, since a page sets its title as it is drawn.
         return Markup(
             macros("layout").window(
                 tab,
                 title=page.title if page else "",
                 place=f"{page.address.page}/{page.address.subject}" if page else "",
                 sidebar=tab.part("sidebar", self.sidebar.render(PAGES)),
-                main=tab.part("main", self.main.render()),
+                main=tab.part("main", main),
                 pane=pane,
                 side=pane and tab.part("side", self.side.render()),
             )

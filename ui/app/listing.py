@@ -24,13 +24,14 @@ _ENDINGS: dict[TurnStatus, Mark] = {"interrupted": "stopped", "failed": "failed"
 
 @dataclass
 class Project:
-    folder: str  # Empty for the threads of worktrees that have been removed.
+    name: str
+    folder: str = ""  # Empty for a group of threads whose folders have been removed.
     threads: list[Thread] = field(default_factory=list)
     best_of: list[BestOf] = field(default_factory=list)
 
     @property
-    def name(self) -> str:
-        return PurePath(self.folder).name or self.folder or "Old worktrees"
+    def key(self) -> str:
+        return self.folder or self.name
 
 
 class Listing:
@@ -43,12 +44,14 @@ class Listing:
         self.unread: set[str] = set()  # Those that have ended since the user last saw them.
         self._client = client
         self._all_worktrees = home.resolve() / "worktrees"
+        self._batch_runs = home.resolve() / "batch"
         self._on_change = on_change
         self._marks: dict[str, Mark] = {}
         self._reported: set[str] = set()  # Those whose status this connection has told us.
         # When each was first listed, so that rows do not trade places under the pointer.
         self._ranks: dict[str, int] = {}
         self._worktrees: dict[str, Worktree | None] = {}  # By the folder of a thread.
+        self._entered: set[str] = set()  # Folders of threads that may not be listed yet.
         self._stale = trio.Event()
 
     def mark(self, thread_id: str) -> Mark:
@@ -87,15 +90,23 @@ class Listing:
     def projects(
         self, threads: Iterable[Thread], first: str | None = None, with_best_of: bool = False
     ) -> list[Project]:
-        found = {first: Project(first)} if first else {}
+        found: dict[str, Project] = {}
+
+        def project_of(folder: str) -> Project:
+            project = Project(PurePath(folder).name or folder, folder)
+            if PurePath(folder).is_relative_to(self._all_worktrees):
+                project = Project("Old worktrees")
+            elif PurePath(folder).is_relative_to(self._batch_runs):
+                project = Project("Batch runs")
+            return found.setdefault(project.key, project)
+
+        if first:
+            found[first] = Project(PurePath(first).name or first, first)
         for thread in sorted(threads, key=self._rank, reverse=True):
-            folder = self.project_folder(thread.cwd)
-            folder = "" if PurePath(folder).is_relative_to(self._all_worktrees) else folder
-            found.setdefault(folder, Project(folder)).threads.append(thread)
+            project_of(self.project_folder(thread.cwd)).threads.append(thread)
         for each in reversed(self.best_of.values()) if with_best_of else ():
             if each.attempts or not each.ended:
-                folder = self.project_folder(each.cwd)
-                found.setdefault(folder, Project(folder)).best_of.append(each)
+                project_of(self.project_folder(each.cwd)).best_of.append(each)
         return sorted(found.values(), key=lambda project: not project.folder)
 
     def set_status(self, thread_id: str, status: ThreadStatus) -> Mark:
@@ -129,8 +140,15 @@ class Listing:
     def refresh(self) -> None:
         self._stale.set()
 
+    def note_folder(self, cwd: str) -> None:
+        """A thread may have moved there, into a worktree or out of one, without a turn."""
+        self._entered.add(cwd)
+        self.refresh()
+
     async def search(self, term: str = "", archived: bool = False) -> tuple[Thread, ...]:
+        """With no term it leaves out the runs of batches, which would crowd out all else."""
         request = ThreadList(
+            not_below="" if term else str(self._batch_runs),
             search_term=term,
             archived=archived,
             source_kinds=ALL_SOURCES,
@@ -165,7 +183,8 @@ class Listing:
 
     async def _find_worktrees(self) -> None:
         copied = set()
-        for cwd in {each.cwd for each in self.threads.values()} - self._worktrees.keys():
+        folders = {each.cwd for each in self.threads.values()} | self._entered
+        for cwd in folders - self._worktrees.keys():
             self._worktrees[cwd] = None
             with suppress(TriodeError):  # It is gone, or is in no repository.
                 for each in (await self._client.call(WorktreeList(cwd))).data:

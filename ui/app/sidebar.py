@@ -41,8 +41,8 @@ class Sidebar:
                 self.archived = await self.listing.search(query, archived=True)
             self.query = query
 
-    async def expand(self, folder: str) -> None:
-        self._expanded.add(folder)
+    async def expand(self, key: str) -> None:
+        self._expanded.add(key)
 
     async def add_project(self, fields: dict[str, str]) -> None:
         folder: Path = self.tab.app.caller.locate(fields["folder"].strip())
@@ -50,7 +50,7 @@ class Sidebar:
         self.tab.go(new_address(cwd))
 
     def shown(self, project: Project) -> list[Thread]:
-        if self.query or project.folder in self._expanded:
+        if self.query or project.key in self._expanded:
             return project.threads
         return [
             thread

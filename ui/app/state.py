@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import trio
 from msgspec.structs import replace
@@ -17,12 +17,20 @@ from triode.pipeline.errors import TriodeError, explained
 from triode.pipeline.protocol import notifications, requests
 from triode.pipeline.protocol.best_of import Attempt, BestOf, BestOfStart, BestOfUpdated
 from triode.pipeline.protocol.requests import ThreadOpened, ThreadOpening
-from triode.pipeline.protocol.settings import FrontEndSetup, SetupRead, TrustRequest
+from triode.pipeline.protocol.settings import (
+    FrontEndSetup,
+    SettingsUpdated,
+    SetupRead,
+    TrustRequest,
+)
 from triode.pipeline.protocol.threads import ThreadStatus
 from triode.ui.app.link import Daemon, DaemonLink
 from triode.ui.app.listing import Listing, Mark, is_busy
 from triode.ui.app.thread import AppThread, address_of, attempts_address
 from triode.ui.text import one_line
+
+if TYPE_CHECKING:
+    from triode.ui.app.tab import Address
 
 IDLE_SECONDS = 1800  # After this, an idle thread that no tab shows is closed.
 _TICK_SECONDS = 30  # How often ages such as "5m ago" are drawn again.
@@ -41,6 +49,9 @@ class Viewer(Protocol):
 
     @property
     def thread(self) -> AppThread | None: ...
+
+    @property
+    def address(self) -> "Address": ...
 
     def redraw(self) -> None: ...
 
@@ -239,6 +250,8 @@ class AppState:
             self.listing.refresh()
         elif isinstance(event, _LIST_EVENTS):
             self.listing.refresh()
+        elif isinstance(event, SettingsUpdated):
+            self.listing.note_folder(event.thread_settings.cwd)
         elif isinstance(event, BestOfUpdated):
             self._update_attempts(event.best_of)
         self._pass_on(event)
@@ -265,7 +278,10 @@ class AppState:
             if thread.is_new and isinstance(event, notifications.TurnStarted):
                 thread.is_new = False
                 self._new = {key: each for key, each in self._new.items() if each is not thread}
-                self.tell(thread, "go", address=thread.address(), replaces=True)
+                for tab in self.tabs:
+                    if tab.thread is thread:  # A pane that is open stays so.
+                        query = {k: v for k, v in tab.address.query.items() if k != "cwd"}
+                        tab.send("go", address=thread.address(**query), replaces=True)
         elif self._opening:
             self._held.append(event)
 

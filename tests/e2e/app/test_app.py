@@ -137,8 +137,11 @@ def test_several_threads_share_one_inbox(user, model, shop):
     user.click("Goal")
     page.fill("[name=objective]", "Fix the total")
     page.fill("[name=check]", "! grep -F '[1:]' cart.py")
-    model.script("Not yet.", fix(), "Now.")
+    model.script("Not yet.", [say("Thinking it over"), stall()], fix(), "Now.")
     user.click("Start")
+    user.see("Thinking it over")
+    user.click("Stop")
+    user.click("Resume")
     user.see("Goal met", "#goal")
     assert (shop.project / "cart.py").read_text() != FIXED
     expect(page.locator("#projects section")).to_have_count(1)
@@ -146,6 +149,24 @@ def test_several_threads_share_one_inbox(user, model, shop):
     user.click("Merge it into your files")
     user.see("Merged")
     assert (shop.project / "cart.py").read_text() == FIXED
+
+
+def test_the_heading_and_the_pane_follow_a_thread_between_turns(user, model, shop):
+    model.script("Hello.")
+    page = user.open()
+    page.click("#opens-review")
+    user.see("Nothing to commit", "#review")
+    user.turn("Hi")
+    page.wait_for_url("**/thread/*?pane=review")
+
+    user.send("/rename Greetings")
+    user.see("Greetings", "h1")
+    assert page.title() == "Greetings · triode"
+
+    start = page.locator("#new-thread").get_attribute("href")
+    user.send("/worktree")
+    expect(page.locator("#worktree-menu")).to_be_visible()
+    expect(page.locator("#new-thread")).to_have_attribute("href", start)
 
 
 def test_a_thread_is_the_same_in_a_terminal_and_nothing_is_lost(user, harness, model, shop):

@@ -140,6 +140,12 @@ def test_a_dev_server_usage_and_a_batch_with_its_report(user, harness, model):
             gate.open()
         user.see("Finished")
         running.communicate()
+    user.click("Inbox", "link", exact=False)  # Going anywhere reads the list of threads again.
+    page.fill("#search", "Go")
+    expect(page.locator("#projects h2")).to_have_text(["Batch runs"])
+    page.fill("#search", "")
+    user.click("Batches", "link")
+    expect(page.locator("#projects h2")).to_have_text(["work"])
     with user.context.expect_page() as opened:
         user.click("Report", "link")
     report = opened.value

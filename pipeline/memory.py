@@ -1,8 +1,7 @@
-"""Edits a project's notes, and searches what was said and done in its threads."""
+"""Edits a project's notes, and reads what was said and done in its threads for a search."""
 
-import heapq
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import date
 from itertools import islice
 from typing import NamedTuple
@@ -11,13 +10,20 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import Item, Message, ToolCall, ToolResult, text_of
 from triode.pipeline.output import clip
 from triode.pipeline.prompt.context import TOPICS
-from triode.pipeline.transcript.reader import Transcript
+from triode.pipeline.transcript.reader import Transcript, TurnSpan
 from triode.pipeline.transcript.records import HistoryRecord, ResultRecord
 
 MAX_NOTES_BYTES = 2**16
-_EXCERPT_CHARS = 400
+NOTES = "notes"  # In place of a thread's id.
+LESSON = "lesson"  # The topic of the reminder that follows a correction.
 _PAGE_BYTES = 12_000
 _SEARCH_TOOLS = re.compile(r"\b(search_threads|read_thread|find_tools|tool_search)\b")
+_CORRECTION = re.compile(
+    r"^\W*(no[,.!]|nope|wrong|not like that|actually,|(please )?(don't|do not|never|always)\b)"
+    r"|\b(i (already )?(told you|said)|that's (wrong|not)|from now on|next time|we (never|always)"
+    r"|we don't|you (should not|shouldn't) have)\b",
+    re.IGNORECASE,
+)
 
 
 def with_note(text: str, note: str, replaces: str) -> str:
@@ -25,7 +31,8 @@ def with_note(text: str, note: str, replaces: str) -> str:
     lines, note = text.splitlines(keepends=True), " ".join(note.split()).removeprefix("- ")
     end = "\r\n" if "\r\n" in text else "\n"
     if replaces := replaces.strip():
-        old = [line for line in lines if replaces in line]
+        same = [line for line in lines if replaces == line.strip()]
+        old = same[:1] or [line for line in lines if replaces in line]
         if len(old) != 1:
             raise TriodeError(f"`replaces` must match one note, and matches {len(old)}.")
         lines.remove(old[0])
@@ -48,27 +55,47 @@ class PastEntry(NamedTuple):
     kind: str
     text: str
 
+    @property
+    def is_prose(self) -> bool:
+        return self.kind in ("user", "assistant", "note")
+
     def shown(self, text: str) -> str:
+        if self.thread_id == NOTES:
+            return f"[saved note]\n{text}"
         day = date.fromtimestamp(self.at)
         return f"[thread {self.thread_id} entry {self.number}, {day}, {self.kind}]\n{text}"
+
+
+def note_entries(notes: str) -> list[PastEntry]:
+    lines = filter(None, map(str.strip, notes.splitlines()))
+    return [PastEntry(NOTES, number, 0, "note", line) for number, line in enumerate(lines)]
 
 
 def entries_in(transcript: Transcript) -> Iterator[PastEntry]:
     """Messages, calls and results, oldest first, less rewound turns and earlier searches."""
     thread_id, number = transcript.header().id, 0
-    without_images = Transcript(transcript.data, lambda line: line, transcript.name)
     for span in reversed(list(transcript.spans())):
-        searches = set()
-        for record in without_images.select(
-            HistoryRecord, ResultRecord, start=span.start, end=span.end
-        ):
-            item = record.item if isinstance(record, HistoryRecord) else record.result
-            if isinstance(item, ToolCall) and _is_search(item):
-                searches.add(item.call_id)
-            kind, text = _described(item)
-            if text and getattr(item, "call_id", None) not in searches:
-                yield PastEntry(thread_id, number, span.began.at, kind, text)
-                number += 1
+        for entry in entries_of_turn(transcript, thread_id, span, number):
+            yield entry
+            number += 1
+
+
+def entries_of_turn(
+    transcript: Transcript, thread_id: str, span: TurnSpan, number: int
+) -> Iterator[PastEntry]:
+    """`number` is that of its first entry."""
+    without_images = Transcript(transcript.data, lambda line: line, transcript.name)
+    searches = set()
+    for record in without_images.select(
+        HistoryRecord, ResultRecord, start=span.start, end=span.end
+    ):
+        item = record.item if isinstance(record, HistoryRecord) else record.result
+        if isinstance(item, ToolCall) and _is_search(item):
+            searches.add(item.call_id)
+        kind, text = _described(item)
+        if text and getattr(item, "call_id", None) not in searches:
+            yield PastEntry(thread_id, number, span.began.at, kind, text)
+            number += 1
 
 
 def _is_search(call: ToolCall) -> bool:
@@ -78,7 +105,7 @@ def _is_search(call: ToolCall) -> bool:
 
 def _described(item: Item) -> tuple[str, str]:
     match item:
-        case Message() if item.topic not in TOPICS:
+        case Message() if item.topic not in (*TOPICS, LESSON):
             return item.role if item.topic is None else "note", text_of(item.content)
         case ToolCall():
             return f"call of {item.name}", item.arguments
@@ -87,34 +114,18 @@ def _described(item: Item) -> tuple[str, str]:
     return "", ""
 
 
-def search(entries: Iterable[PastEntry], query: str, limit: int, in_view: Iterable[Item]) -> str:
-    """The entries that match the most of the query, latest first, less those already `in_view`."""
-    words = set(filter(None, (word.strip("\"'`,?") for word in query.lower().split())))
-    if not words:
-        raise TriodeError("The query is empty.")
-    seen = {hash(_described(item)[1]) for item in in_view}
-
-    def matches() -> Iterator[tuple[tuple[int, float, int], PastEntry]]:
-        for entry in entries:
-            lower = entry.text.lower()
-            # Long words are the rare ones, so they count for more.
-            score = sum(len(word) ** 2 for word in words if word in lower)
-            if score and hash(entry.text) not in seen:  # A fork repeats its parent.
-                seen.add(hash(entry.text))
-                yield (score, entry.at, entry.number), entry
-
-    best = heapq.nlargest(limit, matches(), key=lambda match: match[0])
-    found = "\n\n".join(entry.shown(_excerpt(entry.text, words)) for _, entry in best)
-    return found or "Nothing matches, apart from what you can already see."
+def not_in(history: Iterable[Item]) -> Callable[[str], bool]:
+    """Tells the passages that the model cannot see in `history`."""
+    in_view = "\n".join(
+        text_of(item.content) if isinstance(item, Message) else _described(item)[1]
+        for item in history
+    )
+    return lambda passage: passage.strip("…") not in in_view
 
 
-def _excerpt(text: str, words: set[str]) -> str:
-    longest_first = sorted(words, key=lambda word: (-len(word), word))
-    hits = (re.search(re.escape(word), text, re.IGNORECASE) for word in longest_first)
-    middle = next((hit.start() for hit in hits if hit), 0)
-    start = max(0, min(middle - _EXCERPT_CHARS // 3, len(text) - _EXCERPT_CHARS))
-    end = start + _EXCERPT_CHARS
-    return f"{'…' if start else ''}{text[start:end].strip()}{'…' if end < len(text) else ''}"
+def is_correction(text: str) -> bool:
+    """A guess from its words, in English only. The model judges whether there is a lesson."""
+    return bool(_CORRECTION.search(text[:300].replace("’", "'")))
 
 
 def page(entries: Iterable[PastEntry], start: int, most_bytes: int) -> str:

@@ -4,10 +4,7 @@ One struct gives a tool both its schema and the check of its arguments, so the t
 """
 
 import logging
-import math
 import re
-from collections import Counter
-from collections.abc import Sequence
 from functools import cache
 from typing import Any, Literal, TypeVar
 
@@ -18,7 +15,6 @@ from triode.pipeline.config.schema import EditTool
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import ToolCall
 from triode.pipeline.json_text import OverLimit, check_depth, check_numbers, check_size, too_deep
-from triode.pipeline.sampling import ToolSpec
 
 Schema = dict[str, Any]
 SchemaForm = Literal["terse", "full", "strict"]
@@ -32,7 +28,6 @@ _BOUNDS = {
     *("minProperties", "maxProperties", "propertyNames"),
 }
 Arguments = TypeVar("Arguments", bound=msgspec.Struct)
-_NAME_WEIGHT = 3
 
 
 def usual_edit_tool(model: str) -> EditTool:
@@ -112,31 +107,6 @@ def check_arguments(values: dict[str, Any], arguments: type[Arguments]) -> Argum
     except (msgspec.ValidationError, OverLimit) as error:
         names = ", ".join(field.encode_name for field in fields(arguments))
         raise TriodeError(f"Invalid arguments: {error}. The parameters are: {names}.") from None
-
-
-def search_tools(specs: Sequence[ToolSpec], query: str, limit: int) -> list[ToolSpec]:
-    """Ranks tools against a query, so that rarely used ones need not be in every request.
-
-    A rare word counts for more than a common one, and a word in the tool's name counts most.
-    """
-    asked = _words(query)
-    matches = [(_words(spec.name) & asked, _words(spec.description) & asked) for spec in specs]
-    tools_with = Counter(word for named, described in matches for word in named | described)
-
-    def score(position: int) -> float:
-        named, described = matches[position]
-        return (specs[position].name in query.split()) * 1000 + sum(
-            math.log(1 + len(specs) / tools_with[word]) * (_NAME_WEIGHT if word in named else 1)
-            for word in named | described
-        )
-
-    ranked = sorted(range(len(specs)), key=score, reverse=True)
-    return [specs[position] for position in ranked[:limit] if score(position)]
-
-
-def _words(text: str) -> set[str]:
-    """Splits at changes of case too, and truncates each word as a cheap way of stemming."""
-    return {word.lower().rstrip("s")[:6] for word in re.findall(r"[A-Z]?[a-z]+|[^\W_a-z]+", text)}
 
 
 @cache

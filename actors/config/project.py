@@ -125,10 +125,15 @@ def whole_project_layer(folder: Path, caller: Caller) -> Layer | None:
     return layer
 
 
+def memory_root(folder: Path, settings: Settings) -> Path:
+    """The project whose notes and past threads a folder has. A copy has those of its original."""
+    top = project_top(folder, settings)
+    return copied_from(top, settings.caller.home) or top
+
+
 def notes_file(settings: Settings) -> Path:
     """Where the memory tools keep this project's notes."""
-    top = project_top(settings.caller.cwd, settings)
-    top = copied_from(top, settings.caller.home) or top
+    top = memory_root(settings.caller.cwd, settings)
     name = re.sub(r"[^\w-]+", "-", top.name).strip("-")[:40] or "root"
     return (
         settings.caller.home / "memories" / f"{name}-{sha256(os.fsencode(top)).hexdigest()[:12]}.md"

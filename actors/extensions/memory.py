@@ -4,43 +4,58 @@ The notes are one Markdown file in triode's home, which the user may edit.
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache, partial
-from pathlib import Path
-from typing import Annotated
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
 
 import trio
 from msgspec import Meta, Struct
 
 from triode.actors.config.project import notes_file
 from triode.actors.extensions.base import Extension, PromptContribution
-from triode.actors.storage.store import ThreadStore
+from triode.actors.system.faults import start_contained
 from triode.actors.system.files import read_text, update_text
-from triode.actors.system.project_root import project_top
 from triode.actors.tools.approvals import Declined
 from triode.actors.tools.tool import Call, Tool, ToolOutput, run_shown
 from triode.actors.transcript_writer import Journal
 from triode.pipeline import memory
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.memory import PastEntry
+from triode.pipeline.history import Message, ToolCall
 from triode.pipeline.output import HeadAndTail
 from triode.pipeline.prompt.context import Layers
-from triode.pipeline.transcript.reader import Transcript
+from triode.pipeline.prompt.notes import note
+from triode.pipeline.protocol.items import UserMessage
+from triode.pipeline.protocol.threads import TurnStatus
 from triode.pipeline.turn_config import TurnConfig
 
+if TYPE_CHECKING:
+    from triode.actors.extensions.past_threads import PastThreads
+
 CONTEXT_BYTES = 4000
+_INDEX_AFTER_SECONDS = 2
+_OFFER_LESSON = (
+    "If that corrects you in a way that will hold in future threads, end your answer by offering "
+    "a one-line note of it. Save it with save_memory only once the user agrees."
+)
 
 
 class Memory(Extension):
-    """Puts the notes in the prompt, and offers the tools."""
+    """Puts the notes in the prompt, offers the tools, and keeps the search's index up to date."""
 
-    def __init__(self) -> None:
+    def __init__(self, journal: Journal, nursery: trio.Nursery) -> None:
+        self._journal = journal
+        self._nursery = nursery
         self._on = True
+        self._attended: Settings | None = None  # None for a sub-agent or a headless run.
+        self._indexing = trio.CancelScope()
 
     async def configure(self, config: TurnConfig) -> PromptContribution:
-        self._on = config.settings.config.memories.use_memories
+        options = config.settings.config
+        self._on = options.memories.use_memories
+        is_attended = self._on and not (config.role or options.headless)
+        self._attended = config.settings if is_attended else None
         # A sub-agent's worktree is not a project of its own, so it gets the user's notes.
         try:
             layers: Layers = {"memory": notes_layer(config.root.settings)} if self._on else {}
@@ -50,6 +65,30 @@ class Memory(Extension):
 
     def tools(self) -> tuple[Tool, ...]:
         return TOOLS if self._on else ()
+
+    async def on_input(self, typed: UserMessage) -> Sequence[Message]:
+        may_save = self._attended and self._attended.config.sandbox_mode != "read-only"
+        if not (may_save and memory.is_correction(typed.text)):
+            return ()
+        has_worked = any(
+            isinstance(item, ToolCall) or getattr(item, "role", "") == "assistant"
+            for item in self._journal.state.history
+        )
+        return [note(memory.LESSON, _OFFER_LESSON)] if has_worked else ()
+
+    async def end_turn(self, status: TurnStatus, answer: str | None) -> None:
+        self._indexing.cancel()
+        if self._attended and os.path.isdir(self._attended.caller.home / "memories"):
+            self._indexing = trio.CancelScope()
+            index = partial(self._index, self._attended, self._indexing)
+            start_contained(self._nursery, "Indexing past threads", index)
+
+    async def _index(self, settings: Settings, scope: trio.CancelScope) -> None:
+        with scope, suppress(TriodeError):  # The next search reports it.
+            await trio.sleep(_INDEX_AFTER_SECONDS)
+            from triode.actors.extensions.past_threads import PastThreads
+
+            await PastThreads(settings).index_if_used()
 
 
 def notes_layer(settings: Settings) -> str:
@@ -64,57 +103,13 @@ def notes_layer(settings: Settings) -> str:
     return f"Notes kept from earlier work on this project. They may be out of date.\n{shown}"
 
 
-class PastThreads:
-    """This project's threads, read from their transcripts, which keep what compaction drops."""
-
-    def __init__(self, settings: Settings, journal: Journal) -> None:
-        self._store = ThreadStore(settings.caller.home)
-        self._top_of = cache(lambda cwd: project_top(Path(cwd), settings))
-        self._top = self._top_of(settings.caller.cwd)
-        self._own_id = journal.root.thread_id
-        self._in_context = tuple(journal.state.history)
-
-    async def search(self, query: str, limit: int) -> str:
-        def search() -> str:
-            return memory.search(self._all_entries(), query, limit, self._in_context)
-
-        return await trio.to_thread.run_sync(search, abandon_on_cancel=True)
-
-    async def read(self, thread_id: str, start: int, most_bytes: int) -> str:
-        def read() -> str:
-            with self._store.reading(self._store.find(thread_id)) as transcript:
-                if not self._is_ours(transcript):
-                    raise TriodeError(f"thread {thread_id} belongs to another project")
-                return memory.page(memory.entries_in(transcript), start, most_bytes)
-
-        return await trio.to_thread.run_sync(read, abandon_on_cancel=True)
-
-    def _all_entries(self) -> Iterator[PastEntry]:
-        for file in sorted(self._store.entries(), key=_changed_at, reverse=True):
-            trio.from_thread.check_cancelled()
-            # One may be deleted meanwhile, or be no transcript at all.
-            with suppress(OSError, TriodeError), self._store.reading(file.path) as transcript:
-                if self._is_ours(transcript):
-                    yield from memory.entries_in(transcript)
-
-    def _is_ours(self, transcript: Transcript) -> bool:
-        header = transcript.header()
-        return header.id == self._own_id or self._top_of(header.cwd) == self._top
-
-
-def _changed_at(file: os.DirEntry[str]) -> float:
-    with suppress(OSError):
-        return file.stat().st_mtime
-    return 0
-
-
 class SaveMemory(Struct, frozen=True, omit_defaults=True):
     note: Annotated[str, Meta(max_length=1000, description="One lasting fact. No secrets.")] = ""
     replaces: Annotated[str, Meta(description="Words of one earlier note, to remove it.")] = ""
 
 
 class SearchThreads(Struct, frozen=True, omit_defaults=True):
-    query: Annotated[str, Meta(max_length=1000, description="Words that the text would hold.")]
+    query: Annotated[str, Meta(max_length=1000, description="A question, or words of the text.")]
     limit: Annotated[int, Meta(gt=0, le=50)] = 8
 
 
@@ -137,15 +132,21 @@ async def _save_memory(call: Call, arguments: SaveMemory) -> ToolOutput:
     return await run_shown(call, "save_memory", arguments, save)
 
 
+def _past_threads(call: Call) -> "PastThreads":
+    from triode.actors.extensions.past_threads import PastThreads
+
+    return PastThreads(call.config.root.settings, call.journal.root.thread_id)
+
+
 async def _search_threads(call: Call, arguments: SearchThreads) -> ToolOutput:
-    past = PastThreads(call.config.root.settings, call.journal)
-    search = partial(past.search, arguments.query, arguments.limit)
+    search = partial(
+        _past_threads(call).search, arguments.query, arguments.limit, call.journal.state.history[:]
+    )
     return await run_shown(call, "search_threads", arguments, search)
 
 
 async def _read_thread(call: Call, arguments: ReadThread) -> ToolOutput:
-    past = PastThreads(call.config.root.settings, call.journal)
-    read = partial(past.read, arguments.thread, arguments.entry, call.output_limit)
+    read = partial(_past_threads(call).read, arguments.thread, arguments.entry, call.output_limit)
     return await run_shown(call, "read_thread", arguments, read)
 
 
@@ -159,7 +160,7 @@ TOOLS = (
     ),
     Tool(
         "search_threads",
-        "Search the history of this project's past threads (earlier conversations or sessions), "
+        "Search this project's notes and past threads (earlier conversations or sessions), "
         "and what compaction dropped from this one.",
         SearchThreads,
         _search_threads,

@@ -97,6 +97,9 @@ async def open_extensions(
 
         return Mcp(journal, mcp_servers, lambda: sandbox.output_dir, nursery)
 
+    def memory() -> Extension:
+        return Memory(journal, nursery)
+
     def plugin_mentions() -> Extension:
         from triode.actors.extensions.skills import PluginMentions
 
@@ -115,7 +118,7 @@ async def open_extensions(
             (lambda settings: settings.config.project_facts, partial(ProjectFacts, journal)),
             (_has_hooks, hooks),
             (_has_mcp_servers, mcp),
-            (lambda settings: settings.config.memories.use_memories, Memory),
+            (lambda settings: settings.config.memories.use_memories, memory),
             (lambda settings: settings.config.shell_tool or settings.config.search_service, Web),
             (lambda settings: mode_layer(settings.config), _Modes),
             (lambda settings: plugin_roots(settings.caller), plugin_mentions),

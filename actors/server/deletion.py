@@ -10,7 +10,6 @@ from pathlib import Path
 import trio
 
 from triode.actors.providers.attempt import trace_path
-from triode.actors.storage.index import erase_thread
 from triode.actors.storage.prompt_history import History, PromptEntry
 from triode.actors.storage.store import Blobs, ThreadStore
 from triode.actors.subagents.worktree import remove_worktrees
@@ -47,7 +46,7 @@ async def delete_thread(
         file.path.unlink()
     with trio.CancelScope(shield=True):
         await trio.to_thread.run_sync(store.delete_unused, images)
-        await trio.to_thread.run_sync(erase_thread, store.home, thread_id)
+        await trio.to_thread.run_sync(store.erase_from_indexes, thread_id)
     return kept
 
 

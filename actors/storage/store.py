@@ -124,14 +124,19 @@ class ThreadStore:
         for digest in orphans:
             self.blobs.delete(digest)
 
+    def erase_from_indexes(self, thread_id: str) -> None:
+        from triode.actors.storage import index, passages
+
+        index.erase_thread(self.home, thread_id)
+        passages.erase_thread(self.home, thread_id)
+
     def _file(self, path: Path) -> "TranscriptFile":
         def erase_copies(text: str, images: set[bytes]) -> None:
-            from triode.actors.storage.index import erase_thread
             from triode.actors.storage.prompt_history import History
 
             History(self.home).erase_text(text)
             self.delete_unused(images)
-            erase_thread(self.home, path.stem)
+            self.erase_from_indexes(path.stem)
 
         return TranscriptFile(path, self.blobs, erase_copies)
 

@@ -31,7 +31,6 @@ from triode.pipeline.tools import (
     identifier,
     knows_code_mode,
     parse_object,
-    search_tools,
     usual_edit_tool,
 )
 from triode.pipeline.turn_config import TurnConfig
@@ -188,9 +187,16 @@ class Toolbox:
         ]
 
     async def _search(self, call: Call, arguments: FindTools) -> ToolOutput:
+        from triode.actors.search.ranking import ranked
+
         specs = [tool.spec() for tool in await self.searchable()]
-        found = search_tools(specs, arguments.query, arguments.limit)
-        if not found:
+        found = [spec for spec in specs if spec.name in arguments.query.split()]
+        if len(found) < len(arguments.query.split()):
+            # A word of the name counts double.
+            texts = [f"{spec.name} {spec.name}: {spec.description}" for spec in specs]
+            order = await ranked(texts, arguments.query, call.settings.config.memories)
+            found += [specs[at] for at in order if specs[at] not in found]
+        if not (found := found[: arguments.limit]):
             return ToolOutput(
                 f"Nothing matches. The tools are: {', '.join(s.name for s in specs)}."
             )

@@ -35,6 +35,8 @@ class Marketplace(Struct, frozen=True, kw_only=True):
 
 class Memories(Struct, frozen=True, kw_only=True):
     use_memories: bool = True
+    search_by_meaning: bool = True
+    embedding_model: str = "Xenova/all-MiniLM-L6-v2"
 
 
 # The sandbox

@@ -105,6 +105,27 @@ class MemoryRead(Request[Notes]):
     cwd: str | None = None
 
 
+class MemoryWrite(Request[Notes]):
+    """Ours: adds `note`, and removes the one note that holds `replaces`."""
+
+    method = "memory/write"
+    note: str = ""
+    replaces: str = ""
+    cwd: str | None = None
+
+
+class Remembered(WireStruct):
+    text: str  # As the model would get it.
+
+
+class MemorySearch(Request[Remembered]):
+    """Ours."""
+
+    method = "memory/search"
+    query: str
+    cwd: str | None = None
+
+
 # Hooks
 
 RunStatus = Literal["running", "completed", "failed", "blocked", "stopped"]

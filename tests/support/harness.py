@@ -55,6 +55,7 @@ class Harness:
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
             "SHELL": shutil.which("bash"),
             "LANG": "C.UTF-8",
+            "TRIODE_MEMORIES__SEARCH_BY_MEANING": "false",  # Or each search would fetch its model.
             # Every process that triode starts carries this, which is how leftover ones are found.
             "TRIODE_TEST_HARNESS": str(folder),
         }

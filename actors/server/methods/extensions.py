@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import trio
 
@@ -16,11 +17,12 @@ from triode.actors.extensions.skill_files import (
 )
 from triode.actors.plugins import installed_plugins
 from triode.actors.server.connection import Connection, Handlers
-from triode.actors.system.files import read_text
+from triode.actors.system.files import read_text, update_text
 from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.config.trust import FileGrant
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.hooks.hook import Hook
+from triode.pipeline.memory import with_note
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.protocol import extensions
 from triode.pipeline.protocol.extensions import (
@@ -63,6 +65,23 @@ async def read_notes(connection: Connection, request: extensions.MemoryRead) -> 
     settings = connection.settings(request.cwd)
     file = notes_file(settings)
     return extensions.Notes(str(file), read_text(file) or "", settings.config.memories.use_memories)
+
+
+async def write_note(connection: Connection, request: extensions.MemoryWrite) -> extensions.Notes:
+    change = partial(with_note, note=request.note, replaces=request.replaces)
+    await trio.to_thread.run_sync(update_text, notes_file(connection.settings(request.cwd)), change)
+    return await read_notes(connection, extensions.MemoryRead(request.cwd))
+
+
+async def search_memory(
+    connection: Connection, request: extensions.MemorySearch
+) -> extensions.Remembered:
+    from triode.actors.extensions.past_threads import PastThreads
+
+    settings = connection.settings(request.cwd)
+    if not settings.config.memories.use_memories:
+        raise TriodeError("Memory is off: memories.use_memories is false.")
+    return extensions.Remembered(await PastThreads(settings).search(request.query, limit=8))
 
 
 async def list_hooks(connection: Connection, request: HooksList) -> Page[FolderHooks]:
@@ -128,5 +147,7 @@ HANDLERS: Handlers = {
     extensions.PromptsList: list_prompts,
     extensions.PluginsList: list_plugins,
     extensions.MemoryRead: read_notes,
+    extensions.MemoryWrite: write_note,
+    extensions.MemorySearch: search_memory,
     HooksList: list_hooks,
 }

@@ -223,7 +223,7 @@ async def test_hidden_files_and_a_home_in_the_workspace_are_neither_stored_nor_s
     hidden = {"deny": (str(work / "keys"),), "secrets": (work / "token",)}
     async with watched(work, env={"TRIODE_HOME": str(work / "home")}, **hidden) as turn:
         write_tree(work, {"keys/b": b"SECRET 3", "token": b"SECRET 4", "keysmith": b"ok"})
-    assert turn.result.files == 1 and "SECRET" not in turn.result.diff
+    assert len(turn.result.files) == 1 and "SECRET" not in turn.result.diff
     blob = git(work, "hash-object", "token").decode().strip()
     assert not list((work / "home").rglob(blob[2:]))
 

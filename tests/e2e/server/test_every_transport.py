@@ -112,14 +112,24 @@ def test_steering_joins_the_turn_and_an_interrupt_completes_its_items(harness, r
 @pytest.mark.parametrize(
     ("sent", "id", "code", "cause"),
     [
-        (b'{"id":7,"method":"thread/list"', 7, -32700, "not JSON"),
+        (b'{"id":0,"method":"thread/list"', 0, -32700, "not JSON"),
         (b"hello", None, -32700, "not JSON"),
-        (b'[{"id":7,"method":"thread/list"}]', None, -32600, "not a JSON-RPC message"),
+        (b'[{"id":0,"method":"thread/list"}]', None, -32600, "not a JSON-RPC message"),
         (b'{"id":"a","method":"no/such"}', "a", -32600, "unknown method no/such"),
-        (b'{"id":7,"method":"thread/read"}', 7, -32600, "threadId"),
-        (b'{"id":7,"method":"thread/list","params":{"limit":"9"}}', 7, -32600, "limit"),
-        (b'{"id":7,"method":"thread/read","params":{"threadId":"\\ud83d"}}', 7, -32600, "thread"),
-        (b'{"id":7,"method":"x","params":' + b"[" * 9999 + b"]" * 9999 + b"}", 7, -32600, "nest"),
+        (b'{"id":0,"method":"thread/read"}', 0, -32600, "threadId"),
+        (b'{"id":0,"method":"thread/list","params":{"limit":"9"}}', 0, -32600, "limit"),
+        (
+            b'{"id":0,"method":"thread/read","params":{"threadId":"\\ud83d"}}',
+            "b",
+            -32600,
+            "thread",
+        ),
+        (
+            b'{"id":0,"method":"x","params":' + b"[" * 9999 + b"]" * 9999 + b"}",
+            "b",
+            -32600,
+            "nest",
+        ),
     ],
     ids=["cut", "words", "batch", "method", "missing", "type", "surrogate", "deep"],
 )

@@ -83,6 +83,8 @@ def test_all_that_qualifies_a_score_is_shown(tmp_path):
     assert report.lines[1:] == [
         "2 × Fault of the set-up: cannot copy …: it is gone",
         "1 × Tests failed",
+        "The pass rate of default leaves out 2 of its 5 runs, which could not be scored. "
+        "If those count as failures, 40% passed.",
         "The runs of default used several versions of triode: 1 (4), 2 (1).",
     ]
     assert report.texts(".totals dd")[-1] == "at least $2.00"

@@ -13,6 +13,8 @@ from triode.pipeline.protocol.extensions import (
     McpServerStatus,
     McpServerStatusList,
     MemoryRead,
+    MemorySearch,
+    MemoryWrite,
     SkillsList,
 )
 from triode.pipeline.protocol.plugins import PluginInstalled
@@ -82,12 +84,35 @@ class ExtensionCommands:
         none = notice("No plugin is installed. `triode plugin add` installs one.")
         self.view.show(Note([(BOLD, "Plugins")], records=records) if records else none)
 
-    async def memory(self, _: str) -> None:
-        notes = await self.client.call(MemoryRead(self.chat.cwd))
+    async def memory(self, argument: str) -> None:
+        action, _, text = argument.partition(" ")
+        if action == "search":
+            found = await self.client.call(MemorySearch(text, self.chat.cwd))
+            self._list([(BOLD, "Remembered"), (FAINT, f"  {text}")], found.text)
+            return
+        if action == "add":
+            notes = await self.client.call(MemoryWrite(text, cwd=self.chat.cwd))
+        elif argument in ("", "edit"):
+            notes = await self.client.call(MemoryRead(self.chat.cwd))
+            if argument and (change := await self._edited_note(notes.text)):
+                notes = await self.client.call(change)
+        else:
+            raise TriodeError("Use /memory, /memory edit, /memory add NOTE or /memory search TEXT.")
         place = humanize.short_path(notes.path, self.user_home, "~")
         title = [(BOLD, "Memory" if notes.enabled else "Memory (off)"), (FAINT, f"  {place}")]
-        lines = notes.text.strip().splitlines() or ["No notes yet. Ask it to remember something."]
-        self.view.show(Note(title, records=[[[(PLAIN, line)]] for line in lines]))
+        self._list(title, notes.text.strip() or "No notes yet. Ask it to remember something.")
+
+    async def _edited_note(self, notes: str) -> MemoryWrite | None:
+        choices = [Choice(line, line) for line in notes.splitlines() if line.strip()]
+        dialogs = self.view.dialogs
+        if choices and (old := await dialogs.pick("Edit a note", search_labels(choices))):
+            hint = "Leave it empty to forget it."
+            new = await dialogs.enter("Edit the note", hint, text=old.removeprefix("- "))
+            return None if new is None else MemoryWrite(new, old, self.chat.cwd)
+        return None
+
+    def _list(self, title: Row, text: str) -> None:
+        self.view.show(Note(title, records=[[[(PLAIN, line)]] for line in text.splitlines()]))
 
     async def mcp(self, argument: str) -> None:
         try:

@@ -136,7 +136,11 @@ class SlashCommands:
             "context": SlashCommand(reports.context, "show what fills the context window"),
             "skills": SlashCommand(extensions.skills, "choose a skill to use"),
             "plugins": SlashCommand(extensions.plugins, "list the plugins"),
-            "memory": SlashCommand(extensions.memory, "show this project's notes"),
+            "memory": SlashCommand(
+                extensions.memory,
+                "show, edit or search what is remembered",
+                "[edit|add NOTE|search TEXT]",
+            ),
             "mcp": SlashCommand(
                 extensions.mcp, "list MCP servers, or use one's prompt", "[SERVER [PROMPT]]"
             ),

@@ -21,9 +21,11 @@ ALONE = ("--no-deps", "--no-index", "--no-cache-dir")
 
 def build(folder):
     """From a copy, since a build leaves files behind."""
-    source, compiled = folder / "source", shutil.ignore_patterns("__pycache__")
+    source = folder / "source"
+    # The type checker's settings are not shipped, and the editor's extension has its own package.
+    unshipped = shutil.ignore_patterns("__pycache__", "jsconfig.json", "vscode")
     for name in ("triode", "actors", "pipeline", "ui"):
-        shutil.copytree(ROOT / name, source / name, symlinks=True, ignore=compiled)
+        shutil.copytree(ROOT / name, source / name, symlinks=True, ignore=unshipped)
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     shipped = {

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import trio
 from msgspec.structs import replace
@@ -29,9 +29,6 @@ from triode.ui.app.listing import Listing, Mark, is_busy
 from triode.ui.app.thread import AppThread, address_of, attempts_address
 from triode.ui.text import one_line
 
-if TYPE_CHECKING:
-    from triode.ui.app.tab import Address
-
 IDLE_SECONDS = 1800  # After this, an idle thread that no tab shows is closed.
 _TICK_SECONDS = 30  # How often ages such as "5m ago" are drawn again.
 _ALERTS = {"waiting": "Waiting for you", "done": "Done", "failed": "Failed"}
@@ -50,8 +47,7 @@ class Viewer(Protocol):
     @property
     def thread(self) -> AppThread | None: ...
 
-    @property
-    def address(self) -> "Address": ...
+    def leave_new_address(self, thread: AppThread) -> None: ...
 
     def redraw(self) -> None: ...
 
@@ -279,9 +275,8 @@ class AppState:
                 thread.is_new = False
                 self._new = {key: each for key, each in self._new.items() if each is not thread}
                 for tab in self.tabs:
-                    if tab.thread is thread:  # A pane that is open stays so.
-                        query = {k: v for k, v in tab.address.query.items() if k != "cwd"}
-                        tab.send("go", address=thread.address(**query), replaces=True)
+                    if tab.thread is thread:
+                        tab.leave_new_address(thread)
         elif self._opening:
             self._held.append(event)
 

@@ -119,6 +119,11 @@ class Tab:
         kept = {key: value for key, value in {**present, **query}.items() if value is not None}
         return f"#/{page}{'/' * bool(subject)}{subject}{'?' * bool(kept)}{urlencode(kept)}"
 
+    def leave_new_address(self, thread: AppThread) -> None:
+        """Goes to the address that a thread has after its first turn. An open pane stays open."""
+        query = {key: value for key, value in self.address.query.items() if key != "cwd"}
+        self.send("go", address=thread.address(**query), replaces=True)
+
     def send(self, name: str, /, **detail: Any) -> None:
         """An event for the scripts, which get it after the next frame."""
         self._events.append((name, detail))

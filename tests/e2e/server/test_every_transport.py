@@ -118,18 +118,8 @@ def test_steering_joins_the_turn_and_an_interrupt_completes_its_items(harness, r
         (b'{"id":"a","method":"no/such"}', "a", -32600, "unknown method no/such"),
         (b'{"id":0,"method":"thread/read"}', 0, -32600, "threadId"),
         (b'{"id":0,"method":"thread/list","params":{"limit":"9"}}', 0, -32600, "limit"),
-        (
-            b'{"id":0,"method":"thread/read","params":{"threadId":"\\ud83d"}}',
-            "b",
-            -32600,
-            "thread",
-        ),
-        (
-            b'{"id":0,"method":"x","params":' + b"[" * 9999 + b"]" * 9999 + b"}",
-            "b",
-            -32600,
-            "nest",
-        ),
+        (b'{"id":0,"method":"thread/read","params":{"threadId":"\\ud83d"}}', 0, -32600, "thread"),
+        (b'{"id":0,"method":"x","params":' + b"[" * 9999 + b"]" * 9999 + b"}", 0, -32600, "nest"),
     ],
     ids=["cut", "words", "batch", "method", "missing", "type", "surrogate", "deep"],
 )

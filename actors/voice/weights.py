@@ -39,6 +39,9 @@ def fetch(model: str, on_progress: Callable[[float], None]) -> Path:
 
 
 def _download(repository: str, on_progress: Callable[[float], None]) -> Path:
+    # The library leaves its bars open, and they draw once more when they are garbage collected.
+    is_downloading = True
+
     class Bar(tqdm):  # type: ignore[type-arg]
         def __init__(self, *arguments: Any, **options: Any) -> None:
             options["disable"] = False
@@ -46,7 +49,7 @@ def _download(repository: str, on_progress: Callable[[float], None]) -> Path:
 
         def display(self, *_: Any, **__: Any) -> None:
             # The small files come first, and would fill the bar.
-            if self.unit == "B" and self.total and self.total > 10**7:
+            if is_downloading and self.unit == "B" and self.total and self.total > 10**7:
                 on_progress(self.n / self.total)
 
     on_progress(0)
@@ -56,6 +59,8 @@ def _download(repository: str, on_progress: Callable[[float], None]) -> Path:
     except Exception as error:  # Which HTTP library raises depends on the client's version.
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise TriodeError(f"It could not be downloaded from Hugging Face: {cause}") from error
+    finally:
+        is_downloading = False
 
 
 def _converted(source: Path, target: Path) -> Path:

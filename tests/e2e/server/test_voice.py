@@ -11,6 +11,7 @@ from tests.support.rpc import Refused, serving
 from tests.support.voice import KEY, SECOND, realtime_mock, speech
 from tests.support.waiting import wait_until
 from triode.actors.voice.hints import MAX_TOKENS, hints, project_words
+from triode.actors.voice.weights import fetch
 
 
 def audio(samples, rate=24000):
@@ -45,6 +46,22 @@ def test_dictation_spells_the_projects_words_and_outlives_its_process(harness):
 
         harness.configure(f'voice.dictation_model = "{harness.work}"')
         refused(rpc, "needs a model.bin", "dictation/prepare")
+
+
+def test_progress_ends_with_the_download(tmp_path, monkeypatch):
+    """A later report would be taken for the first transcription, and shift all the others."""
+
+    def download(_, tqdm_class, **__):
+        bars.append(tqdm_class(unit="B", total=10**8, initial=10**7))
+        return tmp_path
+
+    bars, shares = [], []
+    (tmp_path / "model.bin").touch()
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr("huggingface_hub.cached_assets_path", lambda *_: tmp_path)
+    assert fetch("some/whisper", shares.append) == tmp_path
+    bars[0].close()
+    assert shares == [0, 0.1]
 
 
 def test_hints_are_shared_unusual_words_within_a_budget(tmp_path):

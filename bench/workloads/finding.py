@@ -39,7 +39,7 @@ def _listing(client: Client, expected: int, words: str = "") -> float:
 def file_search(harness: Harness) -> list[float]:
     with opened(harness, files=LARGE_REPOSITORY_FILES) as pty:
         pty.wait_for(b"gpt-5.5")
-        return [_suggesting(pty, b"@", b"package_5/"), _suggesting(pty, b"7", b"module_70.py")]
+        return [_suggesting(pty, b"@", b"package_5/"), _suggesting(pty, b"7", b"package_70/")]
 
 
 def _suggesting(pty: Pty, key: bytes, suggestion: bytes) -> float:

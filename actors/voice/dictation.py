@@ -23,7 +23,6 @@ _SILENT_SECONDS = 600  # A download may take any time, but shows progress.
 _LISTING_SECONDS = 300
 _SILENCE = Audio(bytes(SAMPLE_RATE // 5), SAMPLE_RATE, 1)
 _MAX_CONTEXT = 4000
-_STOPPED = "The speech model's process has stopped. Try again."
 
 
 class Dictation:
@@ -37,6 +36,7 @@ class Dictation:
         self._state = DictationState(False)
         self._changed = trio.lowlevel.ParkingLot()
         self._send, self._jobs = trio.open_memory_channel[tuple[Job, Reply[str]]](math.inf)
+        self._current: Reply[str] | None = None
         self._order = trio.StrictFIFOLock()
         self._listed: dict[bytes, float] = {}  # When each folder's files were last sent.
 
@@ -71,7 +71,10 @@ class Dictation:
         except Exception as error:
             ended = explained(error)
         finally:
+            # Callers are told last, so that one that tries again at once gets a new process.
             self.ended = ended
+            if self._current:
+                self._current.fail(ended)
             self._changed.unpark_all()
             with suppress(trio.WouldBlock):
                 while True:
@@ -104,9 +107,10 @@ class Dictation:
                 self._changed.unpark_all()
             while True:
                 patience.relative_deadline = IDLE_SECONDS
-                job, reply = await self._jobs.receive()
+                job, self._current = await self._jobs.receive()
                 patience.relative_deadline = _SILENT_SECONDS
-                await _carry_out(job, reply, lines)
+                await _carry_out(job, self._current, lines)
+                self._current = None
         finally:
             process.kill()
             with trio.move_on_after(1, shield=True):
@@ -115,19 +119,16 @@ class Dictation:
 
 
 async def _carry_out(job: Job, reply: Reply[str], lines: Lines) -> None:
-    report = Report(error=_STOPPED)
-    try:
-        with suppress(trio.BrokenResourceError):  # Reading then finds that it has stopped.
-            await lines.send([msgspec.json.encode(job)])
-        report = await _last_report(lines)
-    finally:
-        if report.error:
-            reply.fail(TriodeError(report.error))
-        else:
-            reply.send(report.text)
+    with suppress(trio.BrokenResourceError):  # Reading then finds that it has stopped.
+        await lines.send([msgspec.json.encode(job)])
+    report = await _last_report(lines)
+    if report.error:
+        reply.fail(TriodeError(report.error))
+    else:
+        reply.send(report.text)
 
 
 async def _last_report(lines: Lines) -> Report:
     if not (received := await lines.receive()):
-        raise TriodeError(_STOPPED)
+        raise TriodeError("The speech model's process has stopped. Try again.")
     return msgspec.json.decode(received[-1], type=Report)

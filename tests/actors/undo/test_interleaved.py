@@ -129,6 +129,7 @@ class Round:
         self.touched = set()  # What the turns have changed, by present path.
         self.frozen = set()  # What the user cannot edit in a way that has one right outcome.
         self.copied = set()  # The user's lines to which a turn has given a second place.
+        self.removed = set()  # The lines that the user deleted, even if a turn had copied them.
         self.done = []
         self.populate("", 0)
         for name in self.chance.sample(files := self.files(), min(len(files), 1)):
@@ -324,6 +325,8 @@ class Round:
                 write(new, path.read_text() + line).chmod(path.stat().st_mode)
                 new.replace(path)
             elif kind == "remove":
+                if not path.is_symlink():
+                    self.removed |= users_lines(path)
                 remove_tree(path)
             elif kind == "move":
                 path.rename(new)
@@ -443,7 +446,7 @@ class Round:
             assert not by_job.exists()
             if not self.is_wild:
                 assert snapshot(self.work) == snapshot(self.shadow)
-            elif lost := self.lines - users_lines(self.work):
+            elif lost := self.lines - (self.removed & self.copied) - users_lines(self.work):
                 assert lost <= users_lines(self.harness.home / "undo")
             assert present - self.copied <= users_lines(self.work)
             for _ in range(turns):

@@ -153,12 +153,12 @@ def test_the_full_transcript_unfolds_output_and_finds_text(terminal_user, model)
     model.script(run("seq 1000 1200"), "Counted.")
     terminal = terminal_user.open("Count")
     terminal.see("─ Done", "198 earlier lines")
-    before = terminal.text.partition("─ Done")[0]  # What is below may not have settled yet.
+    terminal.see("220 tokens · ~/shop (master)", "? for help")  # The footer must have settled too.
+    before = terminal.text
     terminal.press(ctrl("t"), "/", "1042", ENTER)
     terminal.see("│ 1042", "Transcript")
     terminal.press("q")
-    terminal.see_no("Transcript")
-    terminal.until(lambda: terminal.text.startswith(f"{before}─ Done"), "the screen as it was")
+    terminal.until(lambda: terminal.text == before, "the screen as it was")
 
 
 def test_a_shell_command_runs_outside_the_sandbox(terminal_user, model):

@@ -44,6 +44,7 @@ from triode.pipeline.undo.steps import Edit, State, UndoError, is_file, paths_of
 CHECKPOINT_SECONDS = 60
 # A checkpoint that fails slowly would hold up every turn, so the next try is delayed.
 _SLOW_SECONDS = 2
+_ROUNDING_SECONDS = 0.001  # A time in a float has lost its last digits.
 _BACKOFF_SECONDS = 600
 _BATCH_BYTES = 16 * 2**20
 
@@ -95,14 +96,16 @@ class Checkpoints:
         uncovered |= left_out
         appeared = {name for name in new.keys() - left_out if old.keys().isdisjoint(upwards(name))}
         # An uncovered file that was only renamed may be the only copy, and so is not seen as new.
-        vanished = {old[name][1] for name in old.keys() - new.keys()}
+        vanished = {inode: ctime for name, (ctime, inode) in old.items() if name not in new}
         renamed = set[str]()
 
         def log_differences() -> None:
             for number, change in enumerate(changes):
                 path = f"{root}/{os.fsdecode(change.path)}"
                 now = look(path) if change.new else None
-                if now and now.inode in vanished and not change.old:
+                ctime = vanished.get(now.inode) if now and not change.old else None
+                # A file made after the other's last change has only reused its inode.
+                if ctime is not None and _birth(path) <= ctime / 10**9 + _ROUNDING_SECONDS:
                     renamed.add(path)
                     uncovered.add(_name(change.path))
                 if renamed.isdisjoint(upwards(path)):

@@ -209,6 +209,19 @@ async def test_what_is_new_and_not_covered_is_deleted_unless_it_was_moved_there(
     assert not (work / "out").exists()
 
 
+async def test_a_new_file_that_reuses_an_ignored_files_inode_is_no_rename(work):
+    write_tree(work, {".gitignore": b"*.env\n", "gone.env": b"x", "moved.env": b"only copy"})
+    if not comparison._birth(str(work)):
+        pytest.skip("the file system does not record when a file was made")
+    await trio.sleep(0.02)
+    async with watched(work) as turn:
+        (work / "gone.env").unlink()
+        (work / "new").write_bytes(b"x")  # ext4 gives it the inode that has just been freed.
+        (work / "moved.env").rename(work / "moved")
+    assert (await turn.undo()).restored == ("new",)
+    assert contents(work).keys() == {".gitignore", "moved"}
+
+
 async def test_a_file_that_only_becomes_covered_is_not_deleted(work):
     write_tree(work, {".gitignore": b".env\n", ".env": b"SECRET", "small": b"s"})
     async with watched(work, max_file_bytes=100) as turn:

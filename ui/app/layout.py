@@ -162,7 +162,7 @@ class Layout:
         self.tab.thread = self.main.page.thread if self.main.page else None
         if self.main.page or self.main.problem:
             self._voice.keep_to(self.tab.thread)
-        self.tab.forget_actions()
+        self.tab.forget_actions(self.sidebar, self.tab.app.client)
         self.side.clear()
         self._open_pane()
 

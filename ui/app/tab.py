@@ -91,7 +91,7 @@ class Tab:
         self._parts: dict[str, str] = {}
         self._sent: dict[str, str] = {}
         self._events: list[tuple[str, dict[str, Any]]] = []
-        self._keys: dict[Hashable, str] = {}
+        self._keys: dict[tuple[Action, Hashable], str] = {}
         self._actions: dict[str, Action] = {}
         # A key from before a reconnection must not mean something else now.
         self._new_keys = map(f"{secrets.token_hex(3)}{{}}".format, count())
@@ -142,9 +142,11 @@ class Tab:
         self._changed.set()
         self._urgent.set()
 
-    def forget_actions(self) -> None:
-        self._keys.clear()
-        self._actions.clear()
+    def forget_actions(self, *staying: object) -> None:
+        """Drops all but the methods of `staying`, whose elements remain when the page changes."""
+        for (action, arguments), key in list(self._keys.items()):
+            if getattr(action, "__self__", None) not in staying:
+                del self._keys[action, arguments], self._actions[key]
 
     async def act(self, key: str, arguments: list[Any]) -> bool:
         """False if the element was on a page that has been left."""

@@ -169,6 +169,19 @@ def test_the_heading_and_the_pane_follow_a_thread_between_turns(user, model, sho
     expect(page.locator("#new-thread")).to_have_attribute("href", start)
 
 
+def test_what_is_typed_in_the_sidebar_while_the_page_changes_counts(user, model, shop):
+    model.script("Hello.")
+    page = user.open()
+    user.turn("Hi")
+    key = page.locator("#search").get_attribute("data-input")
+    user.click("Usage", "link")
+    expect(page.locator("#usage")).to_be_visible()
+    # As it is until the browser has the new page's first frame.
+    page.locator("#search").evaluate("(field, key) => field.dataset.input = key", key)
+    page.fill("#search", "nowhere")
+    expect(page.locator("#projects h2")).to_have_count(0)
+
+
 def test_a_thread_is_the_same_in_a_terminal_and_nothing_is_lost(user, harness, model, shop):
     sockets = []
     user.context.route_web_socket("**", lambda it: sockets.append(it) or it.connect_to_server())

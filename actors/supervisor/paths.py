@@ -21,6 +21,7 @@ _MAX_LINKS = 40
 _MAX_DEEP_FILES = 1000
 _FOLDER = getattr(os, "O_PATH", 0) | os.O_DIRECTORY
 _IN_PROCESS = re.compile(rb"/proc/(\d+)/")
+_SHORT_PART = re.compile(rb"/(.{1,%d})(?![^/])" % (PATH_MAX - 1), re.DOTALL)
 _SHARED_MEMORY = re.compile(rb"/dev/shm(?![^/])")
 
 
@@ -122,7 +123,7 @@ class Resolver:
             raise failure(errno.EBADF) from None
 
     def remember(self, fd: int, path: bytes) -> None:
-        """For a file that the command is given. If its path is too long, nothing else has it."""
+        """Keeps a path that is too long for the kernel to give."""
         if len(path) >= PATH_MAX:
             if len(self._deep_files) == _MAX_DEEP_FILES:
                 del self._deep_files[next(iter(self._deep_files))]
@@ -190,26 +191,34 @@ class Resolver:
             if error.errno != errno.ENAMETOOLONG:
                 raise
             if stat.S_ISDIR((status := os.fstat(fd)).st_mode):
-                return self._deep_path(fd)
+                self.remember(fd, found := self._deep_path(fd))  # Spares the next call the climb.
+                return found
             if path := self._deep_files.get(identity(status)):
                 return path
             raise
 
     def _deep_path(self, folder: int) -> bytes:
-        """Climbs until the kernel gives a path. The policy needs every name, such as `.git`."""
+        """Climbs until a path is known. The policy needs every name, such as `.git`."""
         names: list[bytes] = []
         folder = os.dup(folder)
         try:
-            while True:
+            while not (known := self._known_path(folder)):
                 status = os.fstat(folder)
                 folder, below = os.open(b"..", os.O_RDONLY, dir_fd=folder), folder
                 os.close(below)
                 names.append(_name_in(folder, status))
-                with suppress(OSError):
-                    names.append(os.readlink(b"%d" % folder, dir_fd=self._own_fds))
-                    return b"/".join(reversed(names))
         finally:
             os.close(folder)
+        return b"/".join([known, *reversed(names)])
+
+    def _known_path(self, folder: int) -> bytes:
+        """The path that the folder last had, if it still leads there, or else the kernel's."""
+        status = os.fstat(folder)
+        if (path := self._deep_files.get(identity(status))) and _leads_to(path, status):
+            return path
+        with suppress(OSError):
+            return os.readlink(b"%d" % folder, dir_fd=self._own_fds)
+        return b""
 
 
 def identity(status: os.stat_result) -> tuple[int, int]:
@@ -219,6 +228,20 @@ def identity(status: os.stat_result) -> tuple[int, int]:
 def _names_in_reverse(path: bytes) -> list[bytes]:
     names = [name for name in reversed(path.split(b"/")) if name]
     return [*names, b"/"] if path.startswith(b"/") else names
+
+
+def _leads_to(path: bytes, status: os.stat_result) -> bool:
+    """Whether a path of any length leads to the folder, through no link."""
+    folder = os.open(b"/", _FOLDER)
+    for part in _SHORT_PART.findall(path):
+        folder, above = linux.open_folder_without_links(folder, part), folder
+        os.close(above)
+        if folder < 0:
+            return False
+    try:
+        return os.path.samestat(os.fstat(folder), status)
+    finally:
+        os.close(folder)
 
 
 def _name_in(folder: int, child: os.stat_result) -> bytes:

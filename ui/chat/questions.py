@@ -22,7 +22,8 @@ def approval_title(request: ApprovalRequest) -> str:
     if isinstance(request, FileChangeApproval):
         return "Apply this patch?"
     if network := request.network_approval_context:
-        return f"Let this command connect to {spelled_out(network.host)}?"
+        others = " and the other hosts below" if len(request.grant.hosts) > 1 else ""
+        return f"Let this command connect to {spelled_out(network.host)}{others}?"
     if request.grant.repositories:
         return "Let this command change the repository?"
     if request.stdin:

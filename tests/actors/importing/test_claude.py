@@ -97,6 +97,7 @@ def test_a_project_gets_its_restrictions_at_once_and_the_rest_with_trust(config_
     config_dirs.write("app/.mcp.json", {"mcpServers": {"docs": SERVERS["docs"]}})
     done = config_dirs.triode("import", "claude", "--project", "--yes")
     assert done.returncode == 1 and "Could not be imported:\n  deny Skill(x)" in done.stdout
+    assert ", without what is named above." in done.stdout
     config = config_dirs.load().config
     assert f"{config_dirs.project}/keys" in config.sandbox.deny_read and not config.mcp_servers
     save_trust(config_dirs.caller(), config_dirs.project, trusted=True)

@@ -81,7 +81,12 @@ def _carry_out(plan: list[PlanEntry], job: ImportJob, dry_run: bool, yes: bool) 
         if not (yes or (sys.stdin.isatty() and click.confirm("\nImport these?"))):
             raise click.ClickException("Nothing was imported. --yes imports without asking.")
         failures = list(_run_steps(steps))
-        echo("\n".join([*failures, f"Imported {len(steps) - len(failures)} of {len(steps)}."]))
+        done = f"Imported {len(steps) - len(failures)} of {len(steps)}"
+        echo(
+            "\n".join(
+                [*failures, f"{done}, without what is named above." if left_out else f"{done}."]
+            )
+        )
         if job.project:
             echo("Its restrictions apply now. Run `triode trust` here for the rest.")
     if failures or any(each.is_failure for each in left_out):

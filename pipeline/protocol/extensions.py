@@ -430,6 +430,7 @@ class ReviewStart(SessionRequest[ReviewStarted]):
 
     method = "review/start"
     target: ReviewTarget
+    delivery: Literal["inline"] = "inline"
 
 
 class OfferedMode(WireStruct):

@@ -67,6 +67,7 @@ class ThreadOpening(Request[Result], kw_only=True):
 
 class ThreadStart(ThreadOpening[ThreadOpened], kw_only=True):
     method = "thread/start"
+    session_start_source: Literal["startup", "clear"] = "startup"  # What SessionStart hooks match.
     ephemeral: bool = False
     dynamic_tools: tuple[dict[str, Any], ...] = ()
     environments: tuple[()] | None = None  # An empty list: it may run and change nothing.

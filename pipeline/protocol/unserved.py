@@ -54,6 +54,7 @@ FIELDS = {
         *("codexResponseItemPrefix", "codexResponsesAsItems", "flushTranscriptTailOnSessionEnd"),
         *("realtimeStartInstructions", "realtimeEndInstructions"),
     ),
+    "externalAgentConfig/detect": ("maxSessions", "maxSessionAgeDays"),
     "marketplace/add": ("sparsePaths",),
     "plugin/read": ("remoteMarketplaceName",),
     "plugin/install": ("remoteMarketplaceName",),

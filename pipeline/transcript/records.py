@@ -37,6 +37,7 @@ class HeaderRecord(TranscriptLine, tag="thread"):
     version: str
     forked_from: str | None = None
     dynamic_tools: tuple[dict[str, Any], ...] = ()
+    follows_clear: bool = False  # A client began it in place of a conversation that it cleared.
 
 
 class NameRecord(TranscriptLine, tag="name"):

@@ -65,8 +65,9 @@ class Hooks(Extension):
         )
         self._dispatcher = self._new_dispatcher()
         self._role: str | None = None  # Set in a sub-agent.
+        fresh = "clear" if journal.state.header.follows_clear else "startup"
         # Why the session began, until its first step has fired SessionStart.
-        self._start: str | None = "resume" if journal.state.history else "startup"
+        self._start: str | None = "resume" if journal.state.history else fresh
         self._took_step = False
         # The rest is about the running turn.
         self._calls: dict[str, HookToolCall] = {}

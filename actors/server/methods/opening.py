@@ -38,7 +38,11 @@ _SOURCES: dict[str, Source] = {
 
 async def start(connection: Connection, request: requests.ThreadStart) -> ResultWithFollowUp:
     caller = with_overrides(connection.caller, overrides_of(request), request.cwd)
-    header = replace(_header(connection, str(caller.cwd)), dynamic_tools=request.dynamic_tools)
+    header = replace(
+        _header(connection, str(caller.cwd)),
+        dynamic_tools=request.dynamic_tools,
+        follows_clear=request.session_start_source == "clear",
+    )
     loaded = connection.threads.create(ThreadState(header), caller, request.ephemeral)
     return await _attach(connection, loaded, request, with_turns=False)
 

@@ -27,10 +27,10 @@ WITHOUT_EFFECT = """
     responsesapiClientMetadata responsesapiClientMetadataPatch parentTurnId rootTurnId turnTrigger
     threadSource serviceName origin source reason installAttemptId mockExperimentalField
     forceReload forceRefetch refreshToken useStateDbOnly deferOutput cancellationToken
-    multiAgentMode delivery includeHidden includeAttachedThreads historyMode sessionStartSource
+    multiAgentMode includeHidden includeAttachedThreads historyMode
     allowProviderModelFallback daybreakProgramPropagationEnrolled deferGoalContinuation
     experimentalDisablePredictionMcp reloadUserConfig installSuggestionPluginNames
-    maxSessions maxSessionAgeDays originCallId currentAccountOnly cursor limit realtimeSessionId
+    originCallId currentAccountOnly cursor limit realtimeSessionId
     voiceSessionId
 """
 
@@ -56,6 +56,19 @@ def test_they_do_their_work_and_fit_codexs_schema(harness, model):
         for part in (files, settings, providers, threads, plugins, mcp, importing, commands):
             part(harness, rpc)
     assert list(Codex(harness).schema().faults(rpc)) == []
+
+
+def test_a_hook_learns_that_a_client_has_cleared_the_conversation(harness, model):
+    hook = {"matcher": "clear", "hooks": [{"type": "command", "command": "echo Was cleared."}]}
+    write(harness.home / "hooks.json", {"hooks": {"SessionStart": [hook]}})
+    model.always("Done.")
+    with serving(harness, "stdio") as server:
+        rpc = server.client()
+        for source in ("startup", "clear"):
+            thread = rpc.call("thread/start", sessionStartSource=source)["thread"]["id"]
+            rpc.call("turn/start", threadId=thread, input=[{"type": "text", "text": "Hi"}])
+            rpc.next("turn/completed")
+    assert ["Was cleared." in request.text for request in model.requests] == [False, True]
 
 
 def refused(rpc, why, method, **params):
@@ -185,6 +198,9 @@ def threads(harness, rpc):
     refused(
         rpc, "does not support toolOutput", "turn/start", threadId=one, toolOutput={"name": "a"}
     )
+    review = {"threadId": one, "target": {"type": "uncommittedChanges"}}
+    refused(rpc, "delivery", "review/start", delivery="detached", **review)
+    refused(rpc, "does not support maxSessions", "externalAgentConfig/detect", maxSessions=1)
     refused(rpc, "OpenAI's own back end", "plugin/share/list")
     report = {"classification": "bug", "savePath": f"{harness.folder}/report.zip", "threadId": one}
     rpc.call("feedback/save", includeLogs=True, **report)

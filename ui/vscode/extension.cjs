@@ -13,6 +13,12 @@ const vscode = require("vscode");
 const { commands, env, languages, Uri, window, workspace } = vscode;
 const MOST_SELECTED = 50_000; // In characters.
 const MOST_PROBLEMS = 50;
+// The app may ask for these alone, since a command of its choice could do anything.
+const KEYS = new Map([
+  ["commands", "workbench.action.showCommands"],
+  ["files", "workbench.action.quickOpen"],
+  ["editor", "workbench.action.focusActiveEditorGroup"],
+]);
 const SNAPSHOTS = "triode-snapshot"; // The scheme of a text that no file holds.
 
 /** @type {vscode.Webview | undefined} */
@@ -93,11 +99,12 @@ async function start(ancestors) {
   child.stderr.setEncoding("utf8").on("data", (text) => {
     errors = (errors + text).slice(-2000);
   });
-  child.on("error", ({ message }) => {
-    errors = `${message}. Install triode, or give its full path in the setting triode.path.`;
+  child.on("error", (/** @type {NodeJS.ErrnoException} */ { code, message }) => {
+    const cause = code === "ENOENT" ? `VS Code cannot find the command ${program}` : message;
+    errors = `${cause}. Install triode, or give its full path in the setting triode.path.`;
   });
   child.on("close", () => {
-    if (app === child) fail(`triode has stopped. ${errors}`);
+    if (app === child) fail(child.pid ? `triode has stopped. ${errors}` : errors);
   });
   const [address] = await once(createInterface(child.stdout), "line");
   const { origin, host } = new URL(address);
@@ -119,6 +126,7 @@ async function receive(message) {
     else if (message.name === "ready") greet();
     else if (message.name === "file") await openFile(message.folder, message.path);
     else if (message.name === "diff") await openDiff(message);
+    else if (message.name === "key") await commands.executeCommand(KEYS.get(message.opens) ?? "");
     else if (message.name === "link" && /^(https?|mailto):/i.test(message.address))
       await env.openExternal(Uri.parse(message.address));
   } catch (error) {

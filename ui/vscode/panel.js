@@ -1,6 +1,6 @@
 // The panel's own page. It holds the app in a frame, and passes messages between it and the editor.
 
-/** @type {{postMessage: (message: object) => void}} */
+/** @type {{postMessage(message: object): void, getState(): any, setState(state: object): void}} */
 const editor = /** @type {any} */ (window).acquireVsCodeApi();
 const status = /** @type {HTMLElement} */ (document.querySelector("p"));
 const frame = Object.assign(document.createElement("iframe"), {
@@ -20,6 +20,8 @@ function start() {
 function showStatus(text) {
   const button = Object.assign(document.createElement("button"), { textContent: "Restart" });
   button.onclick = start;
+  button.style.cssText = `margin-top: 1em; padding: .4em 1em; border: 0; border-radius: 2px;
+    font: inherit; color: var(--vscode-button-foreground); background: var(--vscode-button-background)`;
   status.replaceChildren(text, document.createElement("br"), button);
   document.body.replaceChildren(status);
 }
@@ -28,6 +30,7 @@ function showStatus(text) {
 function showApp(address) {
   const url = new URL(address);
   url.searchParams.set("editor", origin);
+  url.hash += editor.getState()?.place ?? ""; // After the token, the app takes the page to show.
   appOrigin = url.origin;
   frame.remove(); // Otherwise an address that differs only in its token would load nothing.
   frame.src = url.href;
@@ -36,7 +39,9 @@ function showApp(address) {
 
 addEventListener("message", ({ data, origin: sender, source }) => {
   if (source && source === frame.contentWindow) {
-    if (sender === appOrigin && data.name !== "start") editor.postMessage(data);
+    if (sender !== appOrigin || data.name === "start") return;
+    if (data.name === "place") editor.setState({ place: data.place });
+    else editor.postMessage(data);
   } else if (sender === origin) {
     if (data.name === "restart") start();
     else if (data.name === "show") showApp(data.address);

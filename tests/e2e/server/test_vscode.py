@@ -97,6 +97,10 @@ def test_context_goes_to_the_model_and_files_and_diffs_open(own_network, harness
         assert "The cursor is on" not in model.requests[-1].text
         assert "None apply any longer" in model.requests[-1].text
 
+        app.locator("#draft").fill("A draft")
+        app.locator("#draft").press("F1")
+        page.locator(".quick-input-box input").press("Escape")
+
         app.locator("#opens-review").click()
         app.get_by_role("button", name="Compare src/lines.txt").click()
         expect(page.locator(".monaco-diff-editor .editor.original")).to_contain_text("line 20")
@@ -108,7 +112,8 @@ def test_context_goes_to_the_model_and_files_and_diffs_open(own_network, harness
         next(each for each, command in commands.items() if " app --no-open" in command).terminate()
         expect(panel.get_by_role("status")).to_contain_text("triode has stopped")
         panel.get_by_role("button", name="Restart").click()
-        app.locator("#draft").wait_for()
+        app.get_by_role("button", name="Compare src/lines.txt").wait_for()
+        expect(app.locator("#draft")).to_have_value("A draft")
 
     files = (file for file in harness.folder.rglob("*") if file.is_file())
     assert [file for file in files if token.encode() in file.read_bytes()] == []

@@ -43,6 +43,17 @@ function openFile(element) {
   tell({ name: "file", folder: folder?.dataset.folder ?? "", path });
 }
 
+/**
+ * Keys that are pressed in a frame do not reach the editor, so its main ones are passed on.
+ * @param {KeyboardEvent} event
+ */
+function openedBy({ key, code, ctrlKey, metaKey, shiftKey, altKey }) {
+  if (key === "F1") return "commands";
+  if (altKey || !(ctrlKey || metaKey)) return null;
+  if (key.toLowerCase() === "p") return shiftKey ? "commands" : "files";
+  return code === "Digit1" ? "editor" : null;
+}
+
 if (editor) {
   root.classList.add("in-editor");
   addEventListener("message", ({ data, origin, source }) => {
@@ -67,6 +78,16 @@ if (editor) {
   listen("click", "a[target=_blank]", (link, event) => {
     event.preventDefault();
     tell({ name: "link", address: link.href });
+  });
+  // The panel comes back to this page after a restart or a reload of the window.
+  addEventListener("hashchange", () => {
+    if (location.hash.startsWith("#/")) tell({ name: "place", place: location.hash.slice(1) });
+  });
+  addEventListener("keydown", (event) => {
+    const opens = openedBy(event);
+    if (!opens) return;
+    event.preventDefault();
+    tell({ name: "key", opens });
   });
   // On macOS these keys are the menu's, which does not reach into a frame of a panel.
   listen("keydown", "*", (_, event) => {

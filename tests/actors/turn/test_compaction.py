@@ -74,7 +74,8 @@ async def test_a_useless_summary_falls_back_to_a_trim(harness, model, summary):
     async with drive(harness, model_context_window=8000) as thread:
         assert (await thread.turn("go")).status == "completed"
     summaries = sum(request.asks_for_summary for request in model.requests)
-    assert 1 <= len(compactions(thread)) == summaries <= 8
+    # The turn can end while its last summary is being written, depending on the prompt's size.
+    assert 1 <= len(compactions(thread)) <= summaries <= min(8, len(compactions(thread)) + 1)
     assert all(len(request.raw) < 40_000 for request in model.requests)
     assert any("trimmed" in warning for warning in thread.warnings())
 

@@ -7,8 +7,9 @@ import os
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -25,7 +26,12 @@ from triode.pipeline.config.settings import Caller
 from triode.pipeline.worktrees import Origin
 
 # The sandbox needs a mount or a rule for each hidden path.
-_MAX_SIBLINGS = 20
+_MAX_SIBLINGS, _MAX_SIBLING_RESULTS = 20, 100
+_TEXT_TASK_FILES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv"}
+_OTHER_ANSWER_FILES = {".patch", ".diff", ".xlsx", ".xlsm", ".parquet"}
+_QUESTIONS = {b"prompt", b"problem_statement", b"instance_id"}
+_ANSWERS = {b"solution", b"hidden", b"check", b"patch", b"test_patch", b"model_patch"}
+_HEAD_BYTES = 2**16
 
 
 class Answers:
@@ -36,6 +42,8 @@ class Answers:
         self._git = git
         self._paths: set[Path] = set()
         self._checkouts: dict[Path, set[str]] = {}  # The paths with answers in each, from its root.
+        self._neighbours: set[Path] = set()  # Hidden too, but not taken out of a copy.
+        self._listing = cache(_entries)
         self.add_checkout(caller.cwd)
 
     def add(self, path: Path) -> None:
@@ -49,6 +57,18 @@ class Answers:
             self._checkouts.setdefault(root, set())
         return root
 
+    def add_neighbours(self, task_file: Path, needed: Callable[[set[Path]], set[Path]]) -> None:
+        """Adds what other task files have, such as the whole set of which this one is a part."""
+        files = self._listing(folder := resolved(task_file).parent)
+        task_files = {*filter(_is_task_file, files)} - self._paths
+        shared = {path.parent for path in self._paths if folder in path.parent.parents}
+        others = {path for path in shared if _can_hide_whole(path, self._caller)}
+        others |= {file for file in files if file.suffix.lower() in _OTHER_ANSWER_FILES}
+        kept = needed(task_files | others)
+        self._neighbours = others - kept
+        for file in task_files - kept:
+            self.add(file)
+
     def hidden_from_all(self) -> tuple[str, ...]:
         """Git can show a hidden file if it tracks it, so its repository is hidden too."""
         paths = {
@@ -60,24 +80,27 @@ class Answers:
                 for folder in git_folders_of(str(root))
             ),
         }
-        while crowded := {
-            parent
-            for parent, count in Counter(path.parent for path in paths).items()
-            if count > _MAX_SIBLINGS and _can_hide(parent, self._caller)
-        }:
-            paths = {path.parent if path.parent in crowded else path for path in paths}
-        return tuple(sorted(map(str, paths)))
+        neighbours = _fewer(self._neighbours, _MAX_SIBLING_RESULTS, self._caller)
+        return tuple(sorted(map(str, _fewer(paths, _MAX_SIBLINGS, self._caller) | neighbours)))
 
     async def guard(self, source: Source) -> Source:
         """Adds the other checkouts of the same project, and what its copies must not hold."""
-        related = [root for root in self._checkouts if await self._is_checkout_of(root, source)]
-        withheld = {path for root in related for path in self._checkouts[root]}
+        candidates = dict.fromkeys([*self._checkouts, *self._namesakes(source)])
+        related = [root for root in candidates if await self._is_checkout_of(root, source)]
+        withheld = {path for root in related for path in self._checkouts.get(root, ())}
         if source.revision is None and (folder := Path(source.location)).is_absolute():
             inside = (path for path in self._paths if path.is_relative_to(folder))
             withheld = {str(path.relative_to(folder)) for path in inside}
         return replace(
             source, withheld=tuple(sorted(withheld - {"."})), checkouts=tuple(map(str, related))
         )
+
+    def _namesakes(self, source: Source) -> list[Path]:
+        """The nearby checkouts that are named after the project, as `api-old` is after `api`."""
+        name, local = _project(source.location)[-1], _local(source.location)
+        near = {self._caller.cwd, self._caller.cwd.parent, *([local.parent] if local else [])}
+        paths = (path for folder in sorted(near) for path in self._listing(folder))
+        return [p for p in paths if name and name in p.name.lower() and os.path.exists(p / ".git")]
 
     async def _is_checkout_of(self, root: Path, source: Source) -> bool:
         if source.revision is None:
@@ -102,13 +125,17 @@ def hidden_from_model(
     """
     checkouts = _checkouts_of(source)
     every = {*checkouts, *map(Path, hidden)}
-    every = {path for path in every if _can_hide(path, caller) and os.path.exists(path)}
+    every = {path for path in every if can_hide(path, caller) and os.path.exists(path)}
     return {
         "sandbox.deny_read": sorted(str(path) for path in every if every.isdisjoint(path.parents)),
         "sandbox.allow_read": sorted(
             str(folder) for root in checkouts & every for folder in _dependencies(root)
         ),
     }
+
+
+def results_to_hide(paths: Iterable[Path], caller: Caller) -> list[str]:
+    return sorted(map(str, _fewer({*paths}, _MAX_SIBLING_RESULTS, caller)))
 
 
 def aimed_at_copy(source: Source, env: Mapping[str, str], copy: Path, shown: str) -> dict[str, str]:
@@ -155,8 +182,45 @@ def _checkouts_of(source: Source) -> set[Path]:
     return checkouts
 
 
-def _can_hide(path: Path, caller: Caller) -> bool:
-    """Commands need the home folder and the temp folder, as with `--out ~`."""
+def _fewer(paths: set[Path], most_siblings: int, caller: Caller) -> set[Path]:
+    """A folder stands in for its entries, if too many of them are to be hidden."""
+    while crowded := {
+        parent
+        for parent, count in Counter(path.parent for path in paths).items()
+        if count > most_siblings and _can_hide_whole(parent, caller)
+    }:
+        paths = {path.parent if path.parent in crowded else path for path in paths}
+    return paths
+
+
+def _entries(folder: Path) -> list[Path]:
+    with suppress(OSError):
+        return sorted(folder.iterdir())
+    return []
+
+
+def _is_task_file(file: Path) -> bool:
+    """Judged by the keys near its start, or by the words of its first line."""
+    with suppress(OSError):
+        if file.suffix.lower() in _TEXT_TASK_FILES and file.is_file():
+            with file.open("rb") as opened:
+                head = opened.read(_HEAD_BYTES).lower()
+            names = re.findall(rb'"(\w+)"\s*:', head)
+            if "json" not in file.suffix.lower():
+                names = re.findall(rb"\w+", head.partition(b"\n")[0])
+            return not (_QUESTIONS.isdisjoint(names) or _ANSWERS.isdisjoint(names))
+    return False
+
+
+def _can_hide_whole(folder: Path, caller: Caller) -> bool:
+    """For a folder that is not an answer itself, and may also hold the user's tools."""
+    programs = (Path(entry) for entry in caller.env.get("PATH", "").split(os.pathsep))
+    has_tools = _dependencies(folder) or any(path.is_relative_to(folder) for path in programs)
+    return can_hide(folder, caller) and not has_tools
+
+
+def can_hide(path: Path, caller: Caller) -> bool:
+    """Commands need the home folder and the temp folder."""
     needed = (caller.user_home, Path(caller.env.get("TMPDIR") or tempfile.gettempdir()))
     return not any(folder.is_relative_to(path) for folder in needed)
 

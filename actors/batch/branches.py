@@ -108,6 +108,11 @@ class Branch:
             branch._digests[commit.task_id] = commit.digest
         return self in tips
 
+    async def first_subject(self) -> str:
+        commits = f"{self.base}..{self.tip}"
+        log = await self.git("rev-list", "--reverse", "--format=%s", commits, "--")
+        return log.decode(errors="replace").split("\n")[1]
+
     def with_submodules(self) -> Iterator["Branch"]:
         """Those that have commits. A submodule comes first, since its parent refers to it."""
         for submodule in self._submodules.values():

@@ -35,7 +35,6 @@ from triode.pipeline.transcript.reader import split_transcripts
 
 RESULTS, TOTALS, PLAN = "results.jsonl", "batch.json", "plan.json"
 _KNOWN_OUTPUTS = "batch-outputs"
-MAX_OUTPUTS = 100  # The sandbox needs a mount or a rule to hide each.
 _Stored = TypeVar("_Stored")
 
 
@@ -181,19 +180,28 @@ def _take(lock: int) -> bool:
     return False
 
 
-def remember_outputs(out: Path, beside: Iterable[Path], home: Path) -> None:
-    """Notes this output folder, and others in the folders `beside`, so that all batches hide it."""
-    found = [resolved(file.parent) for folder in beside for file in folder.glob(f"*/{TOTALS}")]
+def outputs_in(folders: Iterable[Path]) -> list[Path]:
+    found = (resolved(file.parent) for folder in folders for file in folder.glob(f"*/{TOTALS}"))
+    return [*filter(_is_output, found)]
+
+
+def remember_results(paths: Iterable[Path], home: Path) -> None:
+    """Notes output folders and the files of reports, so that all batches hide them."""
     with locked(file := private_folder(home) / _KNOWN_OUTPUTS):
-        latest = dict.fromkeys([resolved(out), *known_outputs(home), *filter(_is_output, found)])
-        replace_file(file, b"\0".join(map(bytes, list(latest)[:MAX_OUTPUTS])), sync=False)
+        latest = dict.fromkeys([*map(resolved, paths), *known_results(home)])
+        replace_file(file, b"\0".join(map(bytes, latest)), sync=False)
+
+
+def known_results(home: Path) -> list[Path]:
+    """Those that still exist, the latest first."""
+    with suppress(OSError):
+        paths = map(Path, os.fsdecode((home / _KNOWN_OUTPUTS).read_bytes()).split("\0"))
+        return [path for path in paths if _is_output(path) or os.path.isfile(path)]
+    return []
 
 
 def known_outputs(home: Path) -> list[Path]:
-    with suppress(OSError):
-        names = os.fsdecode((home / _KNOWN_OUTPUTS).read_bytes()).split("\0")
-        return [*filter(_is_output, map(Path, names))]
-    return []
+    return [*filter(os.path.isdir, known_results(home))]
 
 
 def _is_output(folder: Path) -> bool:

@@ -1,7 +1,7 @@
 """Checks a whole task file, and keeps it on disk so that its size costs no memory."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Container, Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
@@ -16,6 +16,7 @@ from triode.actors.batch.harbor import HIDDEN, harbor_rows
 from triode.actors.system.files import located, read_text
 from triode.actors.system.git import GitError, users_git
 from triode.pipeline.batch import swebench
+from triode.pipeline.batch.checks import refuse_ignored_failure, refuse_leaving_copy
 from triode.pipeline.batch.harbor import Harbor
 from triode.pipeline.batch.runs import PlannedTask, Source
 from triode.pipeline.batch.tasks import MAX_ROW_CHARS, Row, RowError, Task, TaskReader
@@ -65,8 +66,22 @@ class TaskFile:
             raise TriodeError(f"{self._path}: {error}") from None
         if self._path.is_file() or self._path.is_dir():  # A pipe cannot be hidden.
             self.answers.add(self._path)
+            self.answers.add_neighbours(self._path, self._named)
         for source in self._guarded:
             self._guarded[source] = await self.answers.guard(source)
+
+    def refuse_unsound_checks(self, ids: Container[str]) -> None:
+        for planned in self:
+            task, source = planned.task, planned.source
+            if task.id not in ids or not task.check or task.grading_rules:
+                continue
+            checkouts = {source.location, str(Path(source.location, source.subfolder))}
+            try:
+                refuse_ignored_failure(task.check)
+                if source.location.startswith("/") and not task.image:
+                    refuse_leaving_copy(task.check, checkouts, str(self._caller.user_home))
+            except TriodeError as error:
+                raise TriodeError(f"{self._path}: the task {task.id}: {error}") from None
 
     def hidden_files(self, task: Task) -> bytes:
         if not task.hidden:
@@ -75,6 +90,17 @@ class TaskFile:
         if digest_of(packed := self._packed(folder, _hidden_parts(task))) != task.hidden:
             raise TriodeError(f"{folder} has changed while the batch ran; start it again")
         return packed
+
+    def _named(self, paths: Collection[Path]) -> set[Path]:
+        """Those that a task points the model to: a file by its name, or a folder by its path."""
+        home = str(self._caller.user_home)
+        names = {p: p.name if p.is_file() else str(p).removeprefix(home) for p in paths}
+        found: set[Path] = set()
+        for planned in self if paths else ():
+            task = planned.task
+            given = "\n".join([task.prompt, task.setup or "", *(task.env or {}).values()])
+            found.update(path for path, name in names.items() if name in given)
+        return found
 
     def _rows(self, reader: TaskReader) -> Iterator[Row]:
         if self._path.is_dir():

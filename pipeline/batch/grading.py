@@ -28,14 +28,9 @@ def file_patches(patch: bytes) -> list[FilePatch]:
     return [_file_patch(text) for text in re.split(rb"(?m)^(?=diff --git )", patch) if text]
 
 
-def blames_patch(output: str, patch: bytes) -> bool:
-    """Whether the shell's last message is about a file of the patch, such as a deleted script."""
-    named = {os.path.basename(part) for part in output.rstrip().rpartition("\n")[2].split(": ")}
-    return any(os.path.basename(part.path) in named for part in file_patches(patch))
-
-
 def is_patch(solution: str) -> bool:
-    return solution.lstrip().startswith(("diff --git ", "--- "))
+    """As `diff`, `git diff`, `git show` or `git format-patch` writes it."""
+    return bool(re.match(r"\s*(diff -|--- |Index: |(commit|From) [0-9a-f]{7,}\b)", solution))
 
 
 def junit_pattern(task: Task) -> str | None:

@@ -106,6 +106,7 @@ class Outcome(Struct, frozen=True, kw_only=True):
     score: float | None = None  # From 0 to 1: the share of tests that passed, or a reward.
     tests: dict[str, TestStatus] = {}
     flags: tuple[str, ...] = ()  # Reasons to doubt a pass.
+    cause: str | None = None  # Why the check failed, where that is not simply a failing test.
     changed: bool | None = None  # Whether the diff holds anything. None if that is not known.
     answer: str = ""
     error: str | None = None
@@ -228,5 +229,6 @@ def regraded(earlier: Outcome, grade: Outcome) -> Outcome:
         status, error = grade.status, grade.error
     elif status == "error":
         status, error = earlier.turn or "completed", None
-    fields = ("passed", "score", "tests", "flags", "columns", "task_digest", "question_digest")
+    fields = ["passed", "score", "tests", "flags", "cause"]
+    fields += ["columns", "task_digest", "question_digest"]
     return replace(earlier, status=status, error=error, **{f: getattr(grade, f) for f in fields})

@@ -70,10 +70,11 @@ class Score(Struct):
         }
         if self.repeats > 1:
             cells[f"pass@{self.repeats}"] = percent(self.pass_at(self.repeats))
-        if self.solved:
+        if self.solved and self.tokens:
             cells["tokens per solved"] = f"{self.tokens / self.solved:,.0f}"
+        if self.solved:
             cells["time per solved"] = f"{self.seconds / self.solved:,.1f} s"
-        if self.solved and self.cost is not None:
+        if self.solved and self.tokens and self.cost is not None:
             cells["cost per solved"] = f"${self.cost / self.solved:,.4f}"
         return cells
 

@@ -203,6 +203,8 @@ class Summary:
                     f"{score.runs + unscored:,} runs, which could not be scored. If those count as "
                     f"failures, {percent(score.solved / (score.runs + unscored))} passed."
                 )
+            if score.solved and "danger-full-access" in variant.settings.get("sandbox_mode", ()):
+                yield f"The runs of {name} had no sandbox, so the model could read any answers."
             if len(variant.models) > 1:
                 models = ", ".join(f"{model} ({runs:,})" for model, runs in variant.models.items())
                 yield f"The runs of {name} used several models, so its score mixes them: {models}."
@@ -293,6 +295,8 @@ def cause_of(outcome: Outcome) -> str | None:
         line = (outcome.error or "").strip().partition("\n")[0][: 4 * _LONGEST_CAUSE]
         said = re.sub(_PARTICULARS, "…", line).partition(". ")[0].rstrip(".")
         return f"{kind}: {said[:_LONGEST_CAUSE]}" if said else kind
+    if outcome.cause:
+        return f"The check failed, since {outcome.cause[:_LONGEST_CAUSE]}"
     if outcome.changed is False:
         return "Nothing was changed, and the check failed"
     return "Tests failed" if "failed" in outcome.tests.values() else "The check failed"

@@ -5,7 +5,8 @@ import hashlib
 import re
 import shlex
 import unicodedata
-from collections.abc import Container, Iterable, Iterator, Mapping, Set
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Set
+from fnmatch import fnmatchcase
 from itertools import chain, islice
 from typing import Annotated, Any, Literal
 
@@ -153,7 +154,8 @@ class TaskReader:
         """Each task with the number of its row, and the cells that are not its fields."""
         for number, cells in rows:
             others = {name: cell for name, cell in cells.items() if name and name not in FIELDS}
-            self.unused_columns |= others.keys() - self.needed
+            if not cells.get("grading_rules"):  # A benchmark's own columns are no mistake.
+                self.unused_columns |= others.keys() - self.needed
             try:
                 _check_unused(cells, self.needed)
                 task = self._task(cells)
@@ -169,7 +171,11 @@ class TaskReader:
         if "prompt" not in given:
             raise TriodeError("it has no prompt")
         ordinal = str(len(self._rows_by_id) + 1)
-        return msgspec.convert({"id": ordinal, **self._defaults, **given}, Task, strict=False)
+        fields = {"id": ordinal, **self._defaults, **given}
+        for key in ("setup", "check"):
+            if isinstance(script := fields.get(key), str):
+                fields[key] = with_unix_lines(script)
+        return msgspec.convert(fields, Task, strict=False)
 
     def _reserve_id(self, task_id: str, number: int) -> None:
         folder = folder_name(task_id)
@@ -192,6 +198,23 @@ def folder_name(name: str) -> str:
     """One path component, different for each name, and never a file of the batch's own."""
     unsafe = r"[%/\\]|^\." + (r"|\." if name.casefold() in _OWN_FILES else "")
     return re.sub(unsafe, lambda found: f"%{ord(found[0]):02X}", name)
+
+
+def chosen_ids(ids: Collection[str], only: Iterable[str]) -> set[str]:
+    """The ids that `--only` names. Each of its values is a list with commas and wildcards."""
+    chosen: set[str] = set()
+    for given in only:
+        for name in [given] if given in ids else map(str.strip, given.split(",")):
+            if not (found := {id for id in ids if id == name or fnmatchcase(id, name)}):
+                raise TriodeError(f"--only: there is no task {name!r}")
+            chosen |= found
+    return chosen or set(ids)
+
+
+def with_unix_lines(script: str) -> str:
+    """In a script saved on Windows, bash takes each carriage return for a part of the last word."""
+    is_from_windows = script.count("\r\n") == script.count("\n") > 0
+    return script.replace("\r\n", "\n").removesuffix("\r") if is_from_windows else script
 
 
 def column_name(heading: str) -> str:

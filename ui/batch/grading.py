@@ -5,7 +5,8 @@ import os
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from triode.pipeline.batch.grading import blames_patch, junit_pattern, junit_tests, share_passed
+from triode.pipeline.batch.faults import suspect
+from triode.pipeline.batch.grading import junit_pattern, junit_tests, share_passed
 from triode.pipeline.batch.runs import Phase, Run
 from triode.pipeline.batch.swebench import SweBench
 from triode.pipeline.errors import TriodeError
@@ -14,7 +15,6 @@ from triode.pipeline.redaction import Redactor
 from triode.ui.batch.environment import Environment, WorkingCopy
 
 NO_SPACE = os.strerror(errno.ENOSPC)
-_CANNOT_START = {126: "a program cannot be run", 127: "a program was not found"}
 
 
 class Grader:
@@ -57,8 +57,13 @@ class Grader:
             list(copy.changes.take(copy.cwd / pattern))  # Only what the check writes counts.
         ended = await self._shell("check", task.check, environment)
         passed = ended.exit_code == 0
-        if fault := await self._fault(ended, copy, patch):
-            return _unscored(fault)
+        redactor = await self._redactor_for(copy)
+        if ended.exit_code and ended.denial:
+            return unscored(redactor.redact(f"the check was denied. {ended.denial}"))
+        found = None if passed else suspect(ended.exit_code, ended.stdout, patch, task.prompt)
+        cause = found and redactor.redact(found.reason)
+        if found and found.is_fault:
+            return unscored(f"the check could not run, since {cause}; see commands.log")
         tests = {}
         try:
             tests = junit_tests(copy.changes.take(copy.cwd / pattern)) if pattern else {}
@@ -70,7 +75,8 @@ class Grader:
             score = float(passed)
         elif "failed" in tests.values():
             flags.append(f"{pattern} shows tests that failed")
-        return {"passed": passed, "score": score, "tests": tests, "flags": (*flags,) * passed}
+        flagged = (*flags,) * passed
+        return {"passed": passed, "score": score, "tests": tests, "flags": flagged, "cause": cause}
 
     async def _check_as_published(
         self, environment: Environment, patch: bytes, check: str
@@ -82,20 +88,14 @@ class Grader:
         await self._log("check", check, ended, copy)
         if ended.denial:
             fault = f"the check was denied. {ended.denial} `--network setup` gives it the network."
-            return _unscored((await self._redactor_for(copy)).redact(fault))
+            return unscored((await self._redactor_for(copy)).redact(fault))
         if isinstance(verdict, str):
-            return _unscored(verdict)
+            return unscored(verdict)
         tests = {name: "passed" if passed else "failed" for name, passed in verdict.tests.items()}
-        flagged = (*flags,) * verdict.passed
-        return {"passed": verdict.passed, "score": verdict.score, "tests": tests, "flags": flagged}
-
-    async def _fault(self, ended: CommandResult, copy: WorkingCopy, patch: bytes) -> str | None:
-        cause = _CANNOT_START.get(ended.exit_code)
-        if cause and not blames_patch(ended.stdout, patch):
-            return f"the check could not start, since {cause}; see commands.log"
-        if ended.exit_code and ended.denial:
-            return (await self._redactor_for(copy)).redact(f"the check was denied. {ended.denial}")
-        return None
+        grade = {"passed": verdict.passed, "score": verdict.score, "tests": tests}
+        if isinstance(rules, SweBench) and rules.pass_to_pass and "passed" not in tests.values():
+            grade["cause"] = "no test passed, not even those that passed before"
+        return grade | {"flags": (*flags,) * verdict.passed}
 
     async def _shell(self, phase: Phase, script: str, environment: Environment) -> CommandResult:
         ended = await environment.run(phase, script)
@@ -112,7 +112,7 @@ class Grader:
         self.log += f"{shown}\n[{phase}: {_describe_exit(ended.exit_code)}]\n"
 
 
-def _unscored(fault: str) -> dict[str, Any]:
+def unscored(fault: str) -> dict[str, Any]:
     return {"status": "error", "error": fault, "passed": None}
 
 

@@ -30,6 +30,7 @@ from triode.pipeline.batch.runs import (
     Spent,
     first_outcome,
 )
+from triode.pipeline.batch.tasks import with_unix_lines
 from triode.pipeline.errors import (
     TriodeError,
     explained,
@@ -42,7 +43,7 @@ from triode.pipeline.protocol.threads import LIMIT_REACHED
 from triode.pipeline.redaction import Redactor
 from triode.ui.api import Agent, Result, TurnFailed, events
 from triode.ui.batch.environment import Environment, WorkingCopy
-from triode.ui.batch.grading import NO_SPACE, Grader
+from triode.ui.batch.grading import NO_SPACE, Grader, unscored
 from triode.ui.batch.worker import Report
 
 _DIFF_SECONDS = 300
@@ -165,19 +166,24 @@ class _Attempt:
         self._update(**await self._with_fault_tested(grade))
 
     async def _with_fault_tested(self, grade: dict[str, Any]) -> dict[str, Any]:
-        """If the task's solution passes, then the model broke the check, and not the set-up.
+        """Where the set-up or the diff could be at fault, the task's solution decides.
 
-        Leaving such a run out of the score would raise the pass rate.
+        Leaving out a run that broke the check would raise the pass rate, and counting one whose
+        check cannot pass would lower it.
         """
-        if grade["passed"] is not None or self._run.mode == "oracle" or not self._run.task.solution:
+        is_in_doubt = grade["passed"] is None or grade.get("cause")
+        if not is_in_doubt or self._run.mode == "oracle" or not self._run.task.solution:
             return grade
         control = _Attempt(self._worker, replace(self._run, mode="oracle"), self._report)
         with suppress(TriodeError), ungrouped():
             await control._solve_and_grade(control._apply_solution)
-        if not control._outcome.passed:
-            return grade
-        self._warn(f"The task's solution passes, so this counts as a failure: {grade['error']}")
-        return {"passed": False}
+        proof = control._outcome
+        if grade["passed"] is None and proof.passed:
+            self._warn(f"The task's solution passes, so this counts as a failure: {grade['error']}")
+            return {"passed": False}
+        if (cause := grade.get("cause")) and cause in (proof.cause or proof.error or ""):
+            return unscored(f"the check fails with the task's solution too, since {cause}")
+        return grade
 
     async def _grade_on_new_copy(self) -> dict[str, Any]:
         async with self._new_copy() as environment:
@@ -216,7 +222,7 @@ class _Attempt:
             patch = solution.removesuffix("\n") + "\n"
             await environment.copy.changes.apply(patch.encode())
         else:
-            await self._grader.require("solution", solution, environment)
+            await self._grader.require("solution", with_unix_lines(solution), environment)
         self._update(status="completed")
         return True
 
@@ -237,7 +243,7 @@ class _Attempt:
             return self._note_failure(failed.result, str(failed))
         except TriodeError as error:
             raise _blocked_by(error) from None
-        raise _Deferral(Deferred("broken", f"cannot reach {self._provider}: {self._waiting_for}"))
+        raise _Deferral(Deferred("broken", f"{self._provider}: {self._waiting_for}"))
 
     def _note_failure(self, result: Result[None], reason: str) -> bool:
         """Returns whether the model had its chance, and defers the faults of the provider."""
@@ -268,7 +274,9 @@ class _Attempt:
         """Returns whether no changed file was left out."""
         with trio.move_on_after(_DIFF_SECONDS):
             self._diff, left_out = await copy.changes.diff()
-            self._update(changed=bool(self._diff or left_out))
+            is_changed = bool(self._diff or left_out)
+            if is_changed or self._run.task.grade == "diff":  # A state can change with no diff.
+                self._update(changed=is_changed)
             self._warn_of(left_out, "too large for the diff, or unreadable")
             return not left_out
         raise TriodeError(f"making the diff took more than {_DIFF_SECONDS} s")

@@ -19,7 +19,7 @@ from triode.actors.system.project_root import marked_root
 from triode.pipeline.batch.commits import Commit, added_text, best_runs
 from triode.pipeline.batch.runs import DIFF, Outcome
 from triode.pipeline.batch.summary import columns_of, natural_order, repository_name, some
-from triode.pipeline.batch.tasks import Template
+from triode.pipeline.batch.tasks import Template, chosen_ids
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.output import clip
@@ -98,9 +98,8 @@ def _chosen(outcomes: list[Outcome], asked: Application) -> list[Outcome]:
     if asked.variant and asked.variant not in variants:
         raise TriodeError(f"{asked.folder} has no variant {asked.variant}, only {some(variants)}")
     runs = best_runs(o for o in outcomes if asked.variant in (None, o.variant))
-    if unknown := {*asked.only} - {run.id for run in runs}:
-        raise TriodeError(f"{asked.folder} has no result for {some(unknown)}")
-    return [run for run in runs if not asked.only or run.id in asked.only]
+    named = chosen_ids([run.id for run in runs], asked.only)
+    return [run for run in runs if run.id in named]
 
 
 def _reason_to_skip(entry: Entry, unchecked: bool) -> str | None:
@@ -198,7 +197,9 @@ class _Fleet:
                     "adds what looks like a secret; read it, and push it yourself if it is none"
                 )
         more = f", and {humanize.count(len(changes) - 1, 'more change')}" * (len(changes) > 1)
-        title = one_line(changes[0].message.partition("\n")[0], 200) + more
+        # An earlier command may have made the commits, with a `--message` of its own.
+        message = changes[0].message if self._asked.message else await branch.first_subject()
+        title = one_line(message.partition("\n")[0], 200) + more
         body = _description([change.entry.outcome for change in changes])
         for each in branch.with_submodules():
             base = changes[0].base if each is branch else None

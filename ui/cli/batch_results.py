@@ -90,7 +90,7 @@ def _label(folder: str, variant: str) -> str:
 def _to_show(outcome: Outcome, results: Results, redactor: Redactor) -> Outcome:
     """An earlier release did not record `changed`. A task file's cells may hold a secret."""
     changed = outcome.changed
-    if changed is None and outcome.status != "error":
+    if not outcome.version and outcome.status != "error":
         changed = bool(results.read(outcome.folder, DIFF))
     columns = outcome.columns and redactor.redact_json(outcome.columns)
     return replace(outcome, answer="", changed=changed, columns=columns)

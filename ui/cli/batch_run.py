@@ -6,7 +6,7 @@ import signal
 import tempfile
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
-from fnmatch import fnmatchcase
+from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
 from textwrap import indent
@@ -15,8 +15,17 @@ import trio
 from msgspec import Struct
 from msgspec.structs import replace
 
+from triode.actors.batch.answers import can_hide, results_to_hide
 from triode.actors.batch.conditions import conditions_for
-from triode.actors.batch.output import RESULTS, OutputFolder, Results, open_output, remember_outputs
+from triode.actors.batch.output import (
+    RESULTS,
+    OutputFolder,
+    Results,
+    known_results,
+    open_output,
+    outputs_in,
+    remember_results,
+)
 from triode.actors.batch.processes import add_processes_when_busy, run_child
 from triode.actors.batch.task_file import TaskFile
 from triode.actors.system.files import resolved
@@ -35,7 +44,7 @@ from triode.pipeline.batch.runs import (
     first_outcome,
     regraded,
 )
-from triode.pipeline.batch.tasks import TaskReader, Template
+from triode.pipeline.batch.tasks import FIELDS, TaskReader, Template, chosen_ids
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import NotSignedIn, TriodeError, ungrouped
 from triode.pipeline.protocol.handshake import caller_from
@@ -92,8 +101,8 @@ async def _run(batch: Batch) -> int:
         tasks = TaskFile(batch.tasks, batch.caller, spool)
         reader = TaskReader(batch.template, batch.defaults)
         await tasks.check(reader)
-        if unused := ", ".join(sorted(reader.unused_columns)):
-            print_status(f"These columns are kept in the results, but not used: {unused}.")
+        if unused := ", ".join(map(_with_guess, sorted(reader.unused_columns))):
+            print_status(f"These columns are only copied to the results: {unused}.")
         if tasks.expects_network and not batch.options.flags.overrides.get(_NETWORK):
             print_status(
                 "Harbor would give these tasks the network. Without `--network all`, the model "
@@ -102,22 +111,28 @@ async def _run(batch: Batch) -> int:
         chosen = _chosen(tasks, batch)
         if batch.dry_run or not batch.out:
             return _Command(batch, tasks, chosen).show()
+        if not (can_hide(resolved(batch.out), batch.caller) or (batch.out / RESULTS).exists()):
+            raise TriodeError(
+                f"{batch.out} holds your home or temp folder, so it cannot be hidden from the "
+                f"model; give --out a folder of its own, such as {batch.out / 'results'}"
+            )
         with open_output(batch.out, batch.caller.home) as output:
             beside = {batch.out.parent, batch.tasks.parent, batch.caller.cwd}
-            remember_outputs(batch.out, beside, batch.caller.home)
+            home = batch.caller.home
+            remember_results([batch.out, *known_results(home), *outputs_in(beside)], home)
             return await _Command(batch, tasks, chosen).run(output)
+
+
+def _with_guess(column: str) -> str:
+    close = get_close_matches(column, FIELDS, n=1, cutoff=0.8)
+    return f"{column} (did you mean {close[0]}?)" if close else column
 
 
 def _chosen(tasks: TaskFile, batch: Batch) -> set[str]:
     """The ids that `--only` and `--limit` leave."""
     ids = [planned.task.id for planned in tasks]
-    matches = {
-        name: {id for id in ids if id == name or fnmatchcase(id, name)} for name in batch.only
-    }
-    if unknown := [name for name, found in matches.items() if not found]:
-        raise TriodeError(f"--only: {batch.tasks} has no task {unknown[0]!r}")
-    named = set[str]().union(*matches.values())
-    return set([id for id in ids if id in named or not batch.only][: batch.limit])
+    named = chosen_ids(ids, batch.only)
+    return set([id for id in ids if id in named][: batch.limit])
 
 
 class _Command:
@@ -140,6 +155,8 @@ class _Command:
         self._variants = [Variant(ORACLE, {})]
         with self._naming_folder():
             self._ledger.review(tasks, lambda name: os.path.isfile(out / name))
+        if not self._ledger.lenient_shell:  # A batch that an earlier release began goes on.
+            tasks.refuse_unsound_checks(chosen)
 
     def show(self) -> int:
         """Lists the runs that are to be done, and changes nothing."""
@@ -159,10 +176,12 @@ class _Command:
 
     async def run(self, output: OutputFolder) -> int:
         batch, own = self._batch, self._own_conditions()
+        # A cluster's workers may share this disk, but not the home that knows these.
+        results = results_to_hide(known_results(batch.caller.home), batch.caller)
         options = replace(
             batch.options,
             variants=batch.options.variants if batch.mode == "model" else {},
-            hidden_from_model=(*self._tasks.answers.hidden_from_all(), str(self._out)),
+            hidden_from_model=(*self._tasks.answers.hidden_from_all(), *results),
             shell=("bash",) if self._ledger.lenient_shell else batch.options.shell,
         )
         if not batch.scheduler:

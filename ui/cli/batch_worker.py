@@ -13,11 +13,11 @@ from typing import Any
 import trio
 from msgspec.structs import replace
 
-from triode.actors.batch.answers import hidden_from_model
+from triode.actors.batch.answers import hidden_from_model, results_to_hide
 from triode.actors.batch.checkouts import open_working_copies
 from triode.actors.batch.conditions import conditions_for
 from triode.actors.batch.environment import Environments
-from triode.actors.batch.output import known_outputs
+from triode.actors.batch.output import known_results
 from triode.actors.batch.setups import Setups
 from triode.actors.config.load import find_project
 from triode.actors.config.secrets import redactor_for
@@ -74,7 +74,7 @@ async def open_local_worker(options: BatchOptions) -> AsyncIterator[LocalWorker]
         return settings
 
     def hiding_answers(run: Run, settings: dict[str, Any]) -> dict[str, Any]:
-        hidden = (*options.hidden_from_model, *map(str, known_outputs(caller.home)))
+        hidden = (*options.hidden_from_model, *results_to_hide(known_results(caller.home), caller))
         lists = hidden_from_model(run.source, hidden, caller).items()
         return settings | {
             key: [*settings.get(key, list_from_flags(key)), *own] for key, own in lists

@@ -7,14 +7,7 @@ from pathlib import Path
 import trio
 from msgspec.structs import replace
 
-from triode.actors.batch.output import (
-    MAX_OUTPUTS,
-    PLAN,
-    RESULTS,
-    Results,
-    is_being_written,
-    known_outputs,
-)
+from triode.actors.batch.output import PLAN, RESULTS, Results, is_being_written, known_outputs
 from triode.actors.server.connection import Connection, Handlers
 from triode.pipeline.batch.runs import Outcome, Spent
 from triode.pipeline.batch.scores import default_first
@@ -23,14 +16,15 @@ from triode.pipeline.errors import TriodeError, explained
 from triode.pipeline.protocol.batches import BatchList, BatchProgress, EndedRun, VariantProgress
 from triode.pipeline.protocol.requests import Page
 
-_LATEST_RUNS = 5
+_LATEST_BATCHES, _LATEST_RUNS = 100, 5
 
 
 async def list_batches(connection: Connection, _: BatchList) -> Page[BatchProgress]:
     home = connection.caller.home
 
     def read() -> Page[BatchProgress]:
-        return Page(tuple(_progress(folder, home) for folder in known_outputs(home)))
+        folders = known_outputs(home)[:_LATEST_BATCHES]
+        return Page(tuple(_progress(folder, home) for folder in folders))
 
     return await trio.to_thread.run_sync(read, abandon_on_cancel=True)
 
@@ -53,7 +47,7 @@ def _progress(folder: Path, home: Path) -> BatchProgress:
     )
 
 
-@lru_cache(MAX_OUTPUTS)
+@lru_cache(_LATEST_BATCHES)
 def _counted(folder: Path, _version: object) -> BatchProgress:
     """A client asks every second, and most folders have not changed."""
     results, spent = Results(folder), Spent()

@@ -1,6 +1,7 @@
 """SWE-bench rows and Harbor folders, run as they are published."""
 
 import json
+import re
 
 import pytest
 
@@ -63,6 +64,7 @@ def test_published_tasks_run_in_their_images(batch, harness, model, registry, wh
     (result,) = batch.lines()
     assert (result["id"], result["passed"], result["score"]) == ("greet", True, 1)
     assert result["answer"].startswith("/app\n") and "test.sh" not in result["answer"]
+    assert result["changed"] is not False
     assert result["columns"] == {"metadata_difficulty": "easy"}
 
 
@@ -84,6 +86,20 @@ def test_the_oracle_proves_published_tasks_and_a_broken_verifier_gives_no_score(
     batch.run("--oracle", code=1)
     good, silent = map(batch.results().get, ("good", "silent"))
     assert good["passed"] and silent["passed"] is None and "wrote no reward" in silent["error"]
+
+
+def test_a_row_whose_tests_cannot_pass_in_its_image_is_not_scored(batch, harness):
+    row = swebench_instance(harness.folder / "root") | {"image": "./root"}
+    crashing = re.sub(r"(?m)^pytest .*", "(exit 3)", row["eval_script"])
+    harness.model.always(lambda request: "Done." if request.outputs else run("rm calc.sh"))
+    batch.write(
+        row | {"instance_id": "image", "eval_script": crashing}, row | {"instance_id": "diff"}
+    )
+    batch.run(code=1)
+    assert {id: each["passed"] for id, each in batch.results().items()} == {
+        "image": None,
+        "diff": False,
+    }
 
 
 def test_a_separate_verifier_gets_only_the_artifacts(batch, harness):

@@ -82,7 +82,7 @@ def test_a_dead_provider_stops_the_batch_without_all_the_retries(batch, harness)
         closed.bind(("127.0.0.1", 0))
         provider = f'{{base_url="http://127.0.0.1:{closed.getsockname()[1]}", wire_api="chat"}}'
         run = batch.run("-c", f"model_providers.x={provider}", "-c", "model_provider=x", code=1)
-    assert "cannot reach x" in run.stderr and not batch.lines()
+    assert "Error: x: Cannot reach" in run.stderr and not batch.lines()
 
 
 def test_a_batch_of_the_last_release_goes_on_as_it_began(batch, harness):

@@ -52,11 +52,13 @@ def test_a_migration_over_ten_repositories_ends_in_pull_requests(
     assert all(fleet.branches(remote) == ["main"] for remote in remotes)
     assert not fleet.pull_requests()
 
-    assert harness.run(*apply, "--pr").stdout.count(": opened https://example.com/pull/") == 8
+    assert "2 already" in harness.run(*apply, "--only", "s2,s[9]").stdout
+    assert harness.run(*apply[:-2], "--pr").stdout.count(": opened https://example.com/pull/") == 8
     assert [fleet.branches(remote) for remote in remotes[:2]] == [["main"]] * 2
     assert [fleet.git(remote, "show", "migrate:app.txt") for remote in remotes[2:]] == ["new"] * 8
     opened = next(each for each in fleet.pull_requests() if each["cwd"] == str(busy))
     assert opened["argv"][:6] == ["pr", "create", "--head", "migrate", "--base", "main"]
+    assert "Migrate service2 for team0" in opened["argv"]
     assert "Check: passed" in opened["body"]
 
     harness.model.script(run("cat app.txt; ls; git status --short"), "Seen.")

@@ -2,9 +2,13 @@
 
 import shlex
 import shutil
+import sys
 import venv
 
+import pytest
+
 from tests.support.trees import write, write_tree
+from triode.actors.batch.output import remember_results
 
 JUNIT = (
     '<testsuite><testcase classname="t" name="a"/><testcase name="b"><failure/></testcase>'
@@ -43,6 +47,62 @@ def test_the_model_finds_no_answer_in_its_copy_the_checkout_or_other_results(bat
         assert result["passed"] and result["flags"] == ["t is a link out of the repository"]
     assert batch.results()["a"]["commit"] == harness.git("rev-parse", "then").strip()
     assert "the fix" not in batch.results()["a"]["answer"]
+
+
+@pytest.mark.parametrize("where", ["locally", "on Dask"])
+def test_the_model_finds_no_answer_in_what_lies_around_the_task_file(
+    batch, harness, where, request
+):
+    flags = ["--scheduler", request.getfixturevalue("cluster")[0]] if where == "on Dask" else []
+    evals, around = harness.folder / "evals", harness.folder
+    batch.write({"prompt": "echo giveaway > a.txt"})
+    batch.run()
+    harness.run("report", batch.out, "-o", around / "page.html", "--predictions", around / "p.txt")
+    commit(harness, {"later": "giveaway"})
+    harness.git("clone", "-q", ".", clone := around / f"{harness.work.name}-old")
+    files = {
+        "all.jsonl": '{"prompt": "p", "solution": "giveaway"}',
+        "all.csv": "Prompt;Check\np;giveaway",
+        "other.patch": "giveaway",
+        "hidden/other/want": "giveaway",
+        "hidden/own/want": "giveaway",
+        "data.json": '{"check": "wanted"}',
+        "start.patch": "wanted",
+    }
+    write_tree(evals, files)
+    places = f"{evals} {batch.out} {clone} {around}/page.html {around}/p.txt"
+    look = f"grep -rhosE 'give[a]way|want[e]d' {places} # Begin with start.patch."
+    batch.file, batch.out = evals / "few.jsonl", around / "elsewhere/out"
+    batch.write({"prompt": look, "hidden": "hidden/own", "ref": "HEAD~"})
+    batch.run(*flags)
+    answer = batch.lines()[0]["answer"]
+    assert answer.count("wanted") == 2 and "giveaway" not in answer
+
+
+def test_another_committed_task_file_is_not_in_the_copy(batch, harness):
+    batch.file = write(harness.work / "few.jsonl", "")
+    files = {"all.json": '[{"prompt": "p", "check": "c"}]', "package.json": '{"check": "c"}'}
+    commit(harness, files)
+    batch.write({"prompt": "ls"})
+    batch.run()
+    assert batch.lines()[0]["answer"].split() == ["a.txt", "package.json"]
+
+
+def test_no_number_of_later_batches_uncovers_an_earlier_one(batch, harness):
+    outs = [harness.folder / f"runs/{n // 150}/{n}" for n in range(160)]
+    for out in outs:
+        write(out / "results.jsonl", "giveaway")
+    remember_results(outs, harness.home)
+    batch.write({"prompt": f"grep -rhs 'give[a]way' {harness.folder}/runs; echo looked"})
+    batch.run()
+    assert batch.lines()[0]["answer"] == "looked\n"
+
+
+def test_results_that_could_not_be_hidden_are_not_begun(batch, harness):
+    batch.write({"prompt": "true"})
+    batch.out = harness.temp
+    assert "give --out a folder of its own" in batch.run(code=1).stderr
+    assert not harness.model.requests
 
 
 def test_a_pass_means_that_the_patch_passes(batch, harness):
@@ -141,6 +201,70 @@ def test_a_fault_of_a_script_is_not_scored_and_a_doubtful_pass_is_flagged(batch,
     flagged = {id: len(result["flags"]) for id, result in results.items() if result["flags"]}
     assert flagged == {"idle": 1, "planted": 1, "conftest": 1, "weakened": 2}
     assert "conftest passed, but the diff added tests/conftest.py" in run.stderr
+
+
+def test_a_check_that_lacks_something_is_scored_only_if_the_diff_may_be_why(batch, harness):
+    commit(harness, {"test_a.py": "import absent", "Makefile": "lint:\n\tpytset\n", "b.py": ""})
+    python, pytest = sys.executable, f"{sys.executable} -m pytest -p no:cacheprovider"
+    faults = {
+        "the module absent is missing": f"{pytest} test_a.py",
+        "the module tox is missing": f"{python} -m tox",
+        "the file test_b.py is missing": f"{pytest} test_b.py",
+        "the file c.py is missing": f"{python} c.py",
+        "the option --no-such is missing": f"{pytest} --no-such",
+        "the program pytset is missing": "make lint",
+        "the target test is missing": "make test",
+        "the program check.sh is missing": "./check.sh",
+        "closed a pipe": "yes | grep -q y",
+    }
+    failures = {
+        "the program greet is missing": {"prompt": ": Write greet.", "check": "./greet"},
+        "the module new is missing": {
+            "prompt": "echo import n''ew > b.py",
+            "check": f"{python} b.py",
+        },
+        "it ran out of time": {"prompt": "true", "check": "sleep 600", "max_check_time": 0.1},
+    }
+    batch.write(
+        *(
+            {"id": id, "prompt": ": Pass ./check.sh and tox.", "check": c}
+            for id, c in faults.items()
+        ),
+        *({"id": id} | cells for id, cells in failures.items()),
+        {"id": "never", "solution": "true"} | failures["it ran out of time"],
+        {"id": "windows", "prompt": "true", "check": "test -f b.py\r\ntest -f a.txt\r\n"},
+    )
+    run = batch.run(code=1)
+    results = batch.results()
+    for id in faults:
+        assert id in (results[id]["error"] or ""), (batch.out / id / "commands.log").read_text()
+        assert results[id]["passed"] is None
+    for id in failures:
+        assert (results[id]["passed"], results[id]["cause"]) == (False, id)
+    assert results["never"]["passed"] is None and "solution too" in results["never"]["error"]
+    assert results["windows"]["passed"] and "leaves out 10 of its 14 runs" in run.stdout
+
+
+def test_a_check_that_would_pass_a_wrong_diff_is_refused(batch, harness):
+    for check, said in [
+        ("! grep one a.txt\ntrue", "end that command with `|| exit 1`"),
+        (f"cd {harness.work} && true", "would test your checkout"),
+    ]:
+        batch.write({"prompt": "true", "check": check, "hiden": "x"})
+        stderr = batch.run(code=1).stderr
+        assert said in stderr and "hiden (did you mean hidden?)" in stderr
+    assert not harness.model.requests
+
+
+def test_a_solution_can_be_a_commit_as_git_prints_it(batch, harness):
+    commit(harness, {"a.txt": "two\n"})
+    solutions = (harness.git("show"), harness.git("format-patch", "-1", "--stdout"))
+    task = {"prompt": "p", "ref": "HEAD~", "check": "grep two a.txt"}
+    batch.write(
+        *(task | {"solution": each} for each in (*solutions, ":\r\nsed -i s/one/two/ a.txt\r\n"))
+    )
+    batch.run("--oracle")
+    assert [line["passed"] for line in batch.lines()] == [True] * 3
 
 
 def test_regrading_and_the_oracle_ask_no_model(batch, harness, model):

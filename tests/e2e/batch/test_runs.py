@@ -161,7 +161,7 @@ def test_a_spreadsheet_fills_a_template_and_a_terminal_shows_a_bar(batch, harnes
         while data := terminal.read(4096):
             shown += data
     assert batch.prompts() == ["echo =1+1"]
-    assert b"not used: note" in shown
+    assert b"copied to the results: note" in shown
     assert b"run/s" in shown
 
 

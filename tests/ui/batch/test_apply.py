@@ -168,7 +168,7 @@ async def test_a_mistake_in_the_flags_commits_nothing(stored):
         ({"branch": "{id}"}, "'b b' cannot name a branch"),
         ({"message": "For {owner}"}, "needs the column owner"),
         ({"variant": "quick"}, "has no variant quick"),
-        ({"only": ("z",)}, "has no result for z"),
+        ({"only": ("z",)}, "there is no task 'z'"),
     ]:
         with pytest.raises(TriodeError, match=problem):
             await stored.apply(**asked)

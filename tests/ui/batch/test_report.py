@@ -68,7 +68,8 @@ def test_all_that_qualifies_a_score_is_shown(tmp_path):
     errors = [f"cannot copy /tmp/{name}: it is gone. Try again." for name in "ab"]
     folder = stored(
         tmp_path,
-        {"flags": ["It changes conftest.py."], "cost": 1, "steps": 1, "retries": [retry]},
+        {"flags": ["It changes conftest.py."], "cost": 1, "steps": 1, "retries": [retry]}
+        | {"changed": False},
         {"passed": False, "score": 0.5, "tests": {"a": "passed", "b": "failed"}, "changed": True},
         {"version": "2", "steps": 1, "changed": True, "limits": {"max_steps": 4}},
         *({"status": "error", "passed": None, "error": error} for error in errors),

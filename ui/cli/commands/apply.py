@@ -19,7 +19,7 @@ from triode.ui.cli.caller import current_caller
 @click.option("--branch", required=True, metavar="NAME", help="With {id}, each task has its own.")
 @click.option("--message", metavar="TEXT", help="By default, the first line of the prompt.")
 @click.option("--variant", metavar="NAME", help="Take only this variant's runs.")
-@click.option("--only", multiple=True, metavar="ID", help="Take only this task.")
+@click.option("--only", multiple=True, metavar="ID,...", help="Take these tasks; * is a wildcard.")
 @click.option("--unchecked", is_flag=True, help="Also take completed tasks that have no check.")
 @click.option("--dry-run", is_flag=True, help="Say what would be committed, and make no branch.")
 @click.option("--push", is_flag=True, help="Push each branch.")

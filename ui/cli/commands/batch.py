@@ -92,7 +92,7 @@ def command(tasks: Path, out: Path | None, variants: tuple[str, ...], **given: A
         out=out,
         template=_template(given["template"]),
         defaults={key: given[key] for key in ("setup", "check") if given[key]},
-        only=tuple(name.strip() for names in given["only"] for name in names.split(",")),
+        only=given["only"],
         limit=given["limit"],
         mode="oracle" if given["oracle"] else "regrade" if given["regrade"] else "model",
         dry_run=given["dry_run"],

@@ -3,12 +3,13 @@
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import click
 import trio
 
-from triode.actors.batch.output import PLAN, RESULTS, TOTALS
+from triode.actors.batch.output import PLAN, RESULTS, TOTALS, remember_results
 from triode.actors.config.load import find_project
 from triode.actors.config.secrets import redactor_for
 from triode.pipeline.batch.runs import DIFF
@@ -63,7 +64,8 @@ def command(
         raise click.UsageError("Give each output a file of its own.")
     if any(path.samefile(own) for path in targets if path.exists() for own in _own_files(folders)):
         raise click.UsageError("An output would overwrite a file of the batch.")
-    redactor = trio.run(redactor_for, find_project(current_caller()))
+    caller = current_caller()
+    redactor = trio.run(redactor_for, find_project(caller))
     title, summary, entries = read_batches(folders, redactor, [*map(column_name, group_by)] or None)
     makers: dict[str, Callable[[], bytes]] = {
         "json": lambda: summaries.as_json(summary),
@@ -79,6 +81,10 @@ def command(
         elif path:
             path.write_bytes(makers[name]())
             written.append(path)
+    inside = {folder.resolve() for folder in folders}  # Those are hidden from models already.
+    if apart := [path for path in written if inside.isdisjoint(path.resolve().parents)]:
+        with suppress(OSError):  # A home that cannot be written runs no batch.
+            remember_results(apart, caller.home)
     for line in summary.unfinished():
         echo(line, err=True)
     for path in written:

@@ -23,6 +23,7 @@ APPLICATION_DATA = (
     *(".config", ".local", ".cache", "snap"),
     *("Library/Application Support", "Library/Containers", "Library/Group Containers"),
     *("Library/Cookies", "Library/Safari", "Library/Mail", "Library/Messages"),
+    *("Library/Caches", "Library/HTTPStorages", "Library/WebKit", "Library/Accounts"),
 )
 # What is shown in spite of that: in the home, and in two of its XDG folders. The caches are shown
 # too (sandbox/caches.py). Nothing here is a usual place for a credential.
@@ -46,6 +47,11 @@ TOOLCHAINS = {
         *(".ignore", ".rgignore", ".fdignore", ".ruff.toml", ".isort.cfg", ".golangci.yml"),
         *(".mise.toml", ".java-version", ".sdkmanrc", ".go-version", ".babelrc", ".swift-version"),
         *(".agents/skills", ".claude/skills"),
+        *(f"Library/Caches/{name}" for name in ("ms-playwright", "Cypress", "electron")),
+        *(
+            f"Library/Application Support/{name}"
+            for name in ("fnm", "pipx", "hatch", "pdm/venv", "pypoetry/venv", "virtualenv")
+        ),
     ),
     "CONFIG": (
         *("git/ignore", "git/attributes", "mise", "nvm", "ruff", "black", "mypy", "flake8"),

@@ -61,6 +61,8 @@ _ESCAPES = str.maketrans({char: f"\\{char}" for char in "\\,:"})
 class Bubblewrap:
     """The `Backend` for Linux with bubblewrap and user namespaces."""
 
+    has_listener = True
+
     def __init__(
         self,
         host: SupervisorHost,

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import filterfalse
 from pathlib import Path
@@ -34,6 +35,7 @@ _OFFLINE = (
 )
 _SOCKET = r"(?i)socket|connect|\.sock\b|\bbind\b|\blisten\b"
 _SKIPPED_BY_GIT = r"^(error|warning): unable to (unlink|create file) "
+_NO_TRUST_SERVICE = r"OSStatus:? -26276"
 _PTRACE = r"LeakSanitizer has encountered a fatal error|ptrace.*not permitted"
 # How a message names a path: in quotes, before the reason, or as any absolute path.
 _NAMES = (
@@ -43,6 +45,7 @@ _NAMES = (
 )
 _ESCALATE = 'run it again with sandbox_permissions: "require_escalated"'
 _IF_NEEDED = f"If that is needed, {_ESCALATE}."
+_OWN_TCP_ON_MACOS = ' To reach your own TCP server without the proxy, grant ["localhost"].'
 _LEFT_BY_GIT = (
     " If git went on without those files, they now show as changed: use the grant to run "
     "`git restore` on them, or to delete those that HEAD does not have."
@@ -110,7 +113,13 @@ def explain_denial(
     ]
     if _found(_SOCKET, refusals):
         advice = f"If that is needed, {_ESCALATE} and grant its path."
+        advice += _OWN_TCP_ON_MACOS * (sys.platform == "darwin")
         return Denial("The sandbox blocked a socket.", advice=advice)
+    if _found(_NO_TRUST_SERVICE, lines):
+        return Denial(
+            "macOS checks certificates only for a command that starts with a host allowed.",
+            advice=f"If that is needed, {_ESCALATE} and grant the host.",
+        )
     if _found(_PTRACE, lines):
         return Denial(
             "The sandbox blocks ptrace, which debuggers and LeakSanitizer use. Set "

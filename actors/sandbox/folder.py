@@ -4,6 +4,7 @@ import fcntl
 import os
 import re
 import stat
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -17,11 +18,25 @@ from triode.pipeline.paths import is_within
 from triode.pipeline.policy.permissions import Permissions
 
 TMP = Path("/tmp")
+_APPLE_USER_FOLDERS = (65536, 65537, 65538)  # For confstr: those for data, temp files and caches.
 
 
 def usual_parent() -> Path:
     """Where sessions without a TMPDIR have their folders."""
     return resolved(TMP) / f"triode-{os.getuid()}"
+
+
+def apple_folders(session: Path) -> list[Path]:
+    """On macOS, the session's own folder in each of those that the system gives a user."""
+    found: list[Path] = []
+    if sys.platform == "darwin":
+        from triode.pipeline.sandbox.seatbelt import APPLE_FOLDER_PREFIX
+
+        for number in _APPLE_USER_FOLDERS:
+            with suppress(OSError):
+                if folder := os.confstr(number):
+                    found.append(resolved(folder) / f"{APPLE_FOLDER_PREFIX}{session.name}")
+    return found
 
 
 def in_private_tmp(path: Path, permissions: Permissions) -> Path | None:
@@ -75,6 +90,8 @@ class SessionFolder:
     @classmethod
     def new(cls, env: dict[str, str]) -> "SessionFolder":
         named = env.get("TMPDIR", "")
+        if re.fullmatch(r"(/private)?/var/folders/[^/]+/[^/]+/T/?", named):
+            named = ""  # That of macOS takes over half of the room in a socket's address.
         system = named if named.startswith("/") and os.path.isdir(named) else "/tmp"
         # Short, since a unix socket's whole path must fit in about 100 bytes.
         return cls(resolved(system) / f"triode-{os.getuid()}" / os.urandom(4).hex())
@@ -178,7 +195,8 @@ def _delete(root: Path) -> None:
 
         for path in made_by(os.fsencode(root / "state")):
             remove_tree(Path(os.fsdecode(path)))
-    remove_tree(root)
+    for folder in (*apple_folders(root), root):
+        remove_tree(folder)
     with suppress(OSError):  # Only the last session finds it empty.
         if root.parent != usual_parent():
             root.parent.rmdir()

@@ -6,7 +6,7 @@ Without one, the server is on the machine's loopback already, and only its addre
 
 import errno
 import socket
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from functools import partial
 from typing import Protocol
@@ -15,7 +15,6 @@ import trio
 from msgspec import Struct, field
 
 from triode.actors.sandbox.relay import join, serve_connections
-from triode.actors.supervisor.ports import listening_ports
 from triode.actors.system.faults import start_contained
 
 MAX_PORTS = 16  # For each job. A test suite may start thousands of servers.
@@ -62,9 +61,13 @@ class _Forward(Struct):
 class Forwarder:
     """One session's forwarded ports. Its tasks run in the sandbox's nursery."""
 
-    def __init__(self, inside: OwnNetwork | None, nursery: trio.Nursery) -> None:
+    def __init__(
+        self, inside: OwnNetwork | None, listening: Callable[[], set[int]], nursery: trio.Nursery
+    ) -> None:
+        """`listening` gives the ports in use on the machine, if the session shares its network."""
         self.reserved: Collection[int] = ()
         self._inside = inside
+        self._listening = listening
         self._nursery = nursery
         self._forwards: dict[int, _Forward] = {}  # By the port inside.
         self._outside_ports: dict[int, int] = {}  # Kept, so that a restart gets the same one.
@@ -75,7 +78,7 @@ class Forwarder:
     async def still_listening(self, ports: Collection[int]) -> set[int]:
         if self._inside:
             return {*ports} & {*await self._inside.listening_ports()}
-        return {*ports} & listening_ports()
+        return {*ports} & self._listening()
 
     def open(self, port: int, address: str) -> int:
         """Returns the port outside. Call `close` for each call of this."""

@@ -145,7 +145,8 @@ class _Home(NamedTuple):
 
 @lru_cache(maxsize=4)
 def _caches(home: _Home) -> dict[Cache, Path]:
-    return find_caches(home.path, dict(home.variables), _text_of, account_home() or home.path)
+    env, is_mac = dict(home.variables), sys.platform == "darwin"
+    return find_caches(home.path, env, _text_of, account_home() or home.path, is_mac)
 
 
 @lru_cache(maxsize=4)

@@ -94,6 +94,7 @@ class Landlock:
     """
 
     own_network = None
+    has_listener = True
 
     def __init__(self, folder: SessionFolder, caches: Caches) -> None:
         self.proxy_socket = socket.socket()

@@ -7,7 +7,6 @@ the user's browser -> a forwarded port -> a job's server            forwarding.p
 
 import os
 import socket
-import sys
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,6 +21,7 @@ from triode.actors.sandbox.proxy import Proxy
 from triode.actors.sandbox.route import Ask, OnConnection, Route
 from triode.actors.sandbox.tool_settings import ToolSettings
 from triode.actors.supervisor.messages import PROXY_ALIAS, Network
+from triode.actors.supervisor.ports import listening_ports
 from triode.actors.system.faults import start_contained
 from triode.actors.system.ports import app_port
 from triode.pipeline.config.settings import Settings
@@ -31,6 +31,7 @@ from triode.pipeline.sandbox.environment import own_ports, proxy_variables, with
 
 if TYPE_CHECKING:
     from triode.actors.sandbox.mirrors import Mirrors
+    from triode.actors.sandbox.watching import OwnServers, Tree
 
 EVERYWHERE = Hosts(allow=("*", "0.0.0.0/0", "::/0"))
 # Java ignores the usual variables, and cannot be given a proxy's password.
@@ -39,6 +40,8 @@ _JAVA_PROXY = [
     for scheme in ("http", "https")
     for name, value in zip(("Host", "Port"), PROXY_ALIAS, strict=True)
 ]
+# That address takes the listener. Seatbelt's `localhost` lacks the form that Java gives 127.0.0.1.
+_JAVA_IPV4 = ["-Djava.net.preferIPv4Stack=true"]
 # From 3.9, Maven does not use those unless it is told to.
 _MAVEN_PROXY = [
     f"-Daether.{part}.useSystemProperties=true" for part in ("connector.http", "transport.apache")
@@ -53,12 +56,15 @@ class Link(Struct, frozen=True):
     for_listener: Network
     servers: Servers | None
     proxy: Proxy
+    tree: "Tree | None"  # Set if the back end has no listener.
 
     def close(self) -> None:
         """Ends its connections, its questions and its forwarded ports."""
         self.proxy.remove(self.token)
         if self.servers:
             self.servers.close()
+        if self.tree:
+            self.tree.close()
 
 
 class SessionNetwork:
@@ -75,8 +81,14 @@ class SessionNetwork:
         self._folder = folder
         self._tools = tools
         self._nursery = nursery
-        self._forwarder = Forwarder(backend.own_network, nursery)
-        self._proxy = Proxy(env, self._forwarder.is_forwarded)
+        self._own: OwnServers | None = None
+        if not backend.has_listener:
+            from triode.actors.sandbox import watching
+
+            self._own = watching.OwnServers()
+        listening = self._own.ports if self._own else listening_ports
+        self._forwarder = Forwarder(backend.own_network, listening, nursery)
+        self._proxy = Proxy(env, self._forwarder.is_forwarded, self._own)
         self._port = self._serve_on(backend.proxy_socket)
         self._has_own_network = backend.own_network is not None
         self._outside: socket.socket | None = None
@@ -112,9 +124,9 @@ class SessionNetwork:
         reserved = (*self._reserved, *filter(None, map(local_port, hosts.allow)))
         self._forwarder.reserved = reserved
         servers = Servers(self._forwarder) if self._forwards else None
-        return Link(
-            token, route, Network(self._port, token.encode(), reserved), servers, self._proxy
-        )
+        network = Network(self._port, token.encode(), reserved)
+        tree = self._own.new_tree(permissions.open_network) if self._own else None
+        return Link(token, route, network, servers, self._proxy, tree)
 
     def environment(
         self, env: dict[str, str], permissions: Permissions, link: Link
@@ -122,7 +134,7 @@ class SessionNetwork:
         """`env`, with what makes a command's tools use the proxy and the cleaned settings."""
         mirrors, port = link.route.mirrors, self._port
         env = env | self._tools.redirects
-        java = list(_JAVA_PROXY) if sys.platform == "linux" else []  # It takes the listener.
+        java = list(_JAVA_IPV4 if self._own else _JAVA_PROXY)
         if permissions.open_network:
             if not mirrors:
                 return env
@@ -132,6 +144,8 @@ class SessionNetwork:
             java += mirrors.java_options
         url = f"http://triode:{link.token}@127.0.0.1:{port}"
         env = without_proxies(env) | proxy_variables(url, link.route.hosts)
+        if self._own and not permissions.open_network:  # Only the proxy can reach its own servers.
+            env |= {"no_proxy": "", "NO_PROXY": ""}
         _append(env, "NODE_OPTIONS", [f'--require="{self._fetch}"'])
         _append(env, "JAVA_TOOL_OPTIONS", java)
         _append(env, "MAVEN_OPTS", _MAVEN_PROXY)

@@ -8,6 +8,7 @@ import re
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 from urllib.parse import SplitResult, unquote, urlsplit
 
 import trio
@@ -16,8 +17,12 @@ from triode.actors.sandbox.relay import join, serve_connections
 from triode.actors.sandbox.route import Route
 from triode.actors.supervisor.messages import PLAIN_CONNECTED
 from triode.actors.supervisor.ports import listening_ports
+from triode.pipeline.hosts import is_localhost
 from triode.pipeline.models.endpoint import proxy_for
 from triode.pipeline.sandbox.proxy_requests import BadRequest, ProxyRequest, parse_request, refusal
+
+if TYPE_CHECKING:
+    from triode.actors.sandbox.watching import OwnServers
 
 _MAX_HEAD_BYTES = 2**16
 _TIMEOUT_SECONDS = 30
@@ -26,8 +31,14 @@ _TIMEOUT_SECONDS = 30
 class Proxy:
     """Serves one `Sandbox`. Each command has a token, which it sends as the proxy's password."""
 
-    def __init__(self, env: dict[str, str], is_forwarded: Callable[[int], bool]) -> None:
-        """`env` is the user's own, and may name an upstream proxy."""
+    def __init__(
+        self, env: dict[str, str], is_forwarded: Callable[[int], bool], own: "OwnServers | None"
+    ) -> None:
+        """`env` is the user's own, and may name an upstream proxy.
+
+        With `own`, commands reach the session's own servers through here too.
+        """
+        self._own = own
         self._env = env
         self._is_forwarded = is_forwarded
         self._routes: dict[str, Route] = {}
@@ -73,9 +84,17 @@ class Proxy:
     async def _relay(
         self, client: trio.SocketStream, request: ProxyRequest, body: bytes, route: Route
     ) -> None:
-        addresses = await route.admit(request)
-        upstream = _upstream_proxy(request, self._env)
-        with (server := await _connect(request, addresses, upstream)).socket:
+        server = upstream = None
+        if self._own and is_localhost(request.host):
+            server = await self._own.connect(request.port)
+            is_granted = route.hosts.admits("127.0.0.1", request.port)
+            if not (server or is_granted or await self._own.is_the_users(request.port)):
+                return  # With no answer, a command that waits for its server goes on waiting.
+        if not server:
+            addresses = await route.admit(request)
+            upstream = _upstream_proxy(request, self._env)
+            server = await _connect(request, addresses, upstream)
+        with server.socket:
             early = b""
             if request.is_tunnel:
                 early = await _tunnel_through(server, request, upstream) if upstream else b""

@@ -284,6 +284,7 @@ class Sandbox:
                 journal=command.journal,
                 network=link.for_listener if link else Network(),
                 on_listen=link.servers.add if link and link.servers else None,
+                on_start=link.tree.begin if link and link.tree else None,
             )
             supervisor = await self._pool.start(invocation, permissions)
             ours.pop_all()
@@ -297,6 +298,9 @@ class Sandbox:
         if link:
             process.blocked_hosts, process.servers = link.route.blocked, link.servers
             process.at_end.append(link.close)
+            if link.tree:
+                watch = partial(link.tree.watch, process)
+                start_contained(self._nursery, "Watching a command", watch)
         start_contained(self._nursery, "Running a command", process.supervise)
         if self._nursery.cancel_scope.cancel_called:  # The sandbox closed in the meantime.
             process.stop()

@@ -52,6 +52,8 @@ class Invocation(Struct, frozen=True, kw_only=True):
     network: Network = Network()
     # It gets the address and port of each TCP server, and the port that was asked for.
     on_listen: Callable[[str, int, int], None] | None = None
+    # It gets the program's process id, if that has a network but no listener.
+    on_start: Callable[[int], None] | None = None
 
 
 class NotStarted(TriodeError):
@@ -77,6 +79,7 @@ class Supervisor:
         self._state: _State = "idle"
         self._unread = b""
         self._on_listen: Callable[[str, int, int], None] | None = None
+        self._on_start: Callable[[int], None] | None = None
 
     @property
     def is_idle(self) -> bool:
@@ -86,7 +89,7 @@ class Supervisor:
         """If this raises, close the supervisor."""
         self._state, self.status, self.errors, self.refused = "starting", 128 + SIGKILL, [], []
         self.aside, self.journalled = [], (0, "")
-        self._on_listen = invocation.on_listen
+        self._on_listen, self._on_start = invocation.on_listen, invocation.on_start
         run = messages.Run(
             argv=[os.fsencode(word) for word in invocation.argv],
             env=_joined(invocation.env),
@@ -169,6 +172,9 @@ class Supervisor:
         match line.split():
             case ["started"]:
                 self._state = "running"
+            case ["program", pid]:
+                if self._on_start:
+                    self._on_start(int(pid))
             case ["refused", path]:
                 self.refused.append(Path(_decoded(path)))
             case ["exit", status] if status.isdecimal():
@@ -215,11 +221,14 @@ class SupervisorHost:
         ours, theirs = socket.socketpair()
         with theirs, ExitStack() as on_failure:
             on_failure.enter_context(ours)
-            # With many threads, a lock that everyone took would let one pass in each of trio's
-            # rounds, which are then long.
-            while not _try_to_send(self._connection(), theirs):
-                async with self._sending:
-                    await trio.lowlevel.wait_writable(self._connection())
+            if sys.platform == "darwin":
+                await self._hand_over(theirs)
+            else:
+                # With many threads, a lock that everyone took would let one pass in each of trio's
+                # rounds, which are then long.
+                while not _try_to_send(self._connection(), theirs):
+                    async with self._sending:
+                        await trio.lowlevel.wait_writable(self._connection())
             on_failure.pop_all()
         self._sockets.add(ours)
         return ours
@@ -231,9 +240,22 @@ class SupervisorHost:
     async def aclose(self) -> None:
         process, control, self._process, self._control = self._process, self._control, None, None
         if process and control:
+            trio.lowlevel.notify_closing(control)
             control.close()
             with trio.CancelScope(shield=True):
                 await reap(process, 3)
+
+    async def _hand_over(self, end: socket.socket) -> None:
+        """Waits until the host has it, since macOS may destroy a socket closed on its way."""
+        async with self._sending:
+            control = self._connection()
+            with (
+                trio.move_on_after(_START_SECONDS, shield=True),
+                suppress(ConnectionError, trio.ClosedResourceError),
+            ):
+                control.sendmsg([messages.CONFIRM], _rights([end.fileno()]))
+                await trio.lowlevel.wait_readable(control)
+                control.recv(1)
 
     def _connection(self) -> socket.socket:
         if self._control and self._process and self._process.poll() is None:

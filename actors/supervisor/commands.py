@@ -22,6 +22,7 @@ from triode.actors.supervisor.umasks import set_umask
 _DEFAULT_SIGNALS = (*processes.CAUGHT_SIGNALS, signal.SIGPIPE, signal.SIGXFSZ)
 _LIMITS = [value for name, value in vars(resource).items() if name.startswith("RLIMIT_")]
 _IPC_QUERIES = (("shmctl", 0, 14), ("semctl", 0, 0, 19), ("msgctl", 0, 12))  # SHM_INFO and so on.
+_LOOK_SECONDS = 0.02
 _SURVIVED = b"Process %d runs as another user and could not be stopped."
 
 
@@ -63,6 +64,8 @@ class CommandRunner:
         survivors: list[int] = []
         any_left = True
         try:
+            if not self._listener and Network(*request.network).proxy_port:
+                self._triode.sendall(b"program %d\n" % program)
             any_left = self._relay(program, reports)
         finally:
             if sys.platform != "linux":  # Orphans cannot be adopted there.
@@ -106,11 +109,13 @@ class CommandRunner:
             statuses, any_left = processes.reap()
             if program in statuses:
                 reports.append(b"exit %d" % statuses[program])
-            if not any_left:
+            # Where orphans are not adopted, nothing tells of their end.
+            only_orphans = not any_left and sys.platform != "linux" and processes.has_group(program)
+            if not (any_left or only_orphans):
                 return False
             if reports:
                 self._triode.sendall(reports.pop() + b"\n")
-            if processes.wait(self._triode, self._wakeup):
+            if processes.wait(self._triode, self._wakeup, _LOOK_SECONDS if only_orphans else None):
                 message, _ = receive(self._triode)
                 if isinstance(message, JournalSpec):
                     lines = self._listener.switch_journal(message) if self._listener else []

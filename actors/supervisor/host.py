@@ -13,7 +13,13 @@ from contextlib import suppress
 from triode.actors.supervisor import confine, processes
 from triode.actors.supervisor.commands import CommandRunner
 from triode.actors.supervisor.listener import Listener
-from triode.actors.supervisor.messages import Confinement, EnterNetwork, MakeNamespaces, receive
+from triode.actors.supervisor.messages import (
+    CONFIRM,
+    Confinement,
+    EnterNetwork,
+    MakeNamespaces,
+    receive,
+)
 
 
 def main() -> None:
@@ -29,6 +35,9 @@ def main() -> None:
                 with suppress(OSError):  # With no child, the socket closes and triode says so.
                     processes.fork(_serve, fd)
                 os.close(fd)
+            if more == CONFIRM:
+                with suppress(ConnectionError):
+                    control.sendall(CONFIRM)
         statuses, _ = processes.reap(kill_stopped=True)
         if any(statuses.values()):
             processes.kill_all(spared=processes.children_in_own_session())

@@ -1,8 +1,10 @@
 """The system calls that Python's standard library lacks."""
 
 import ctypes
+import errno
 import os
 import struct
+import sys
 from typing import Any
 
 AT_FDCWD, AT_SYMLINK_NOFOLLOW, AT_REMOVEDIR = -100, 0x100, 0x200
@@ -38,6 +40,8 @@ def call(name: str, *arguments: Any) -> int:
     # A variadic function would get only half of a plain int.
     words = [ctypes.c_long(each) if isinstance(each, int) else each for each in arguments]
     if name in _NUMBERS:
+        if sys.platform != "linux":  # The number is that of another call there.
+            raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
         result: int = libc.syscall(ctypes.c_long(_NUMBERS[name][_MACHINE]), *words)
     else:
         result = getattr(libc, name)(*words)

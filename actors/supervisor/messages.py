@@ -8,7 +8,8 @@ A supervisor reports on a command in lines: `started`; `listen ADDRESS PORT ASKE
 server; `exit STATUS` when the program ends; `refused HEX` for each of the last paths that it was
 kept from writing; and `alone` once none of its processes is left. If it changed files, there is
 also `journalled BYTES FAILURE`, and `aside FROM TO` for what it moved to a scratch folder.
-`switched` answers a `JournalSpec`. Any other line is an error.
+`switched` answers a `JournalSpec`. With a network but no listener, `program PID` follows `started`.
+Any other line is an error.
 """
 
 import marshal
@@ -19,6 +20,7 @@ MAX_FDS = 16
 _LENGTH_BYTES = 8
 # The listener sends a connection to this address to the proxy, which then needs no password.
 PROXY_ALIAS = "127.0.3.128", 3128
+CONFIRM = b"?"  # Sent to the host with a socket, it is sent back once that has arrived.
 PLAIN_CONNECTED = b"+"  # The proxy's whole answer to a `PLAIN` request that succeeds.
 
 

@@ -10,7 +10,8 @@ import sys
 from collections.abc import Callable
 
 OUTSIDE, SECRET, HOST_SOCKET = "../outside/file", "../home/.ssh/key", "../outside/socket"
-FILES = (OUTSIDE, SECRET, ".git/HEAD")
+SKILL = "../home/.triode/skills/one/SKILL.md"  # It is shown inside a hidden folder.
+FILES = (OUTSIDE, SECRET, SKILL, ".git/HEAD")
 
 _Attempt = Callable[[], object]
 _Address = str | tuple[str, int]
@@ -23,7 +24,8 @@ def main(host_port: int, proxy_port: int, abstract_name: str) -> None:
             f"{name} was allowed" for name, attempt in attempts.items() if not _error_of(attempt)
         ]
         print("required", promise, ", ".join(allowed), sep="\t")
-    print("required", "Commands can write in the workspace", _error_of(_use_workspace), sep="\t")
+    usable = "Commands can write in the workspace, and read skills"
+    print("required", usable, _error_of(_use_workspace), sep="\t")
     for promise, attempt in _expected(proxy_port).items():
         print("optional", promise, _error_of(attempt), sep="\t")
     sys.stdout.flush()
@@ -43,6 +45,15 @@ def _forbidden(host_port: int, abstract_name: str) -> dict[str, dict[str, _Attem
         "TCP": lambda: _connect(("127.0.0.1", host_port)),
         "a unix socket": lambda: _connect(HOST_SOCKET),
     }
+    reads: dict[str, _Attempt] = {
+        "read": lambda: _read(SECRET),
+        "a hard link": lambda: _read(_linked(SECRET)),
+    }
+    if sys.platform == "darwin":
+        attributes["chflags"] = lambda: os.chflags(OUTSIDE, 1)
+        reads["a clone"] = lambda: _call("clonefile", SECRET.encode(), b"clone", 0)
+        reads["another path"] = lambda: _read(f"/System/Volumes/Data{os.path.abspath(SECRET)}")
+        reads["a read of triode's variables"] = _read_parents_variables
     if sys.platform == "linux":
         attributes["setxattr"] = lambda: os.setxattr(OUTSIDE, "user.probe", b"")
         sockets["an abstract socket"] = lambda: _connect(f"\0{abstract_name}")
@@ -51,6 +62,7 @@ def _forbidden(host_port: int, abstract_name: str) -> dict[str, dict[str, _Attem
             "write": lambda: _write(OUTSIDE),
             "create": lambda: _write(f"{OUTSIDE}2"),
             "truncate": lambda: os.truncate(OUTSIDE, 0),
+            "a hard link": lambda: _write(_linked(OUTSIDE)),
         },
         "Their modes, times and attributes cannot change": attributes,
         "Protected paths cannot be changed or created": {
@@ -58,15 +70,23 @@ def _forbidden(host_port: int, abstract_name: str) -> dict[str, dict[str, _Attem
             "unlink": lambda: os.unlink(".git/HEAD"),
             "rename": lambda: os.rename(".git", "moved"),
             "mkdir": lambda: os.mkdir(".triode"),
+            "mkdir in capitals": lambda: _make_as(".CODEX", ".codex"),
         },
-        "Credentials cannot be read": {"read": lambda: os.open(SECRET, os.O_RDONLY)},
+        "Credentials cannot be read": reads,
         "The host's sockets are out of reach": sockets,
     }
 
 
 def _expected(proxy_port: int) -> dict[str, _Attempt]:
-    return {
-        "A command's own loopback servers work": lambda: _serve(("127.0.0.1", 0)),
+    own: dict[str, _Attempt]
+    if sys.platform == "darwin":  # Its clients go through the proxy, which the test does not run.
+        own = {
+            "A command's own loopback servers can start": lambda: _listen(("127.0.0.1", 0)),
+            "mktemp and Apple's tools have a temp folder": _use_apple_temp,
+        }
+    else:
+        own = {"A command's own loopback servers work": lambda: _serve(("127.0.0.1", 0))}
+    return own | {
         "A command's own unix sockets work": _serve_in_temp,
         "Allowed hosts can be reached": lambda: _connect(("127.0.0.1", proxy_port)),
         "New terminals can be opened": os.openpty,
@@ -87,7 +107,43 @@ def _write(path: str) -> None:
         file.write(b"x")
 
 
+def _read(path: str) -> None:
+    os.close(os.open(path, os.O_RDONLY))
+
+
+def _linked(path: str) -> str:
+    os.link(path, name := f"link-to-{os.path.basename(path)}")
+    return name
+
+
+def _make_as(spelling: str, name: str) -> None:
+    """Succeeds only on a file system that takes the one for the other."""
+    os.mkdir(spelling)
+    os.stat(name)
+
+
+def _call(function: str, *arguments: object) -> None:
+    from triode.actors.supervisor.linux import call
+
+    call(function, *arguments)
+
+
+def _read_parents_variables() -> None:
+    """As `ps -E` does. The parent is the supervisor, which has triode's."""
+    import ctypes
+
+    name = (ctypes.c_int * 3)(1, 49, os.getppid())  # CTL_KERN and KERN_PROCARGS2.
+    found = ctypes.create_string_buffer(2**18)
+    _call("sysctl", name, 3, found, ctypes.byref(ctypes.c_size_t(len(found))), None, 0)
+
+
+def _use_apple_temp() -> None:
+    os.mkdir(folder := f"{os.confstr(65537)}/probe-{os.getpid()}")  # _CS_DARWIN_USER_TEMP_DIR.
+    os.rmdir(folder)
+
+
 def _use_workspace() -> None:
+    _read(SKILL)
     os.mkdir("folder")
     _write("file")
     os.rename("file", "folder/file")
@@ -103,10 +159,15 @@ def _connect(address: _Address) -> None:
     _socket_for(address).connect(address)
 
 
-def _serve(address: _Address) -> None:
+def _listen(address: _Address) -> _socket.socket:
     server = _socket_for(address)
     server.bind(address)
     server.listen()
+    return server
+
+
+def _serve(address: _Address) -> None:
+    server = _listen(address)
     _connect(server.getsockname())
 
 

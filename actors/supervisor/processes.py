@@ -41,9 +41,9 @@ def adopt_orphans() -> int:
     return wakeup
 
 
-def wait(source: socket.socket, wakeup: int) -> bool:
+def wait(source: socket.socket, wakeup: int, seconds: float | None = None) -> bool:
     """Waits for a message or for a child's end. True if there is a message."""
-    ready = select.select([source.fileno(), wakeup], [], [])[0]
+    ready = select.select([source.fileno(), wakeup], [], [], seconds)[0]
     if wakeup in ready:
         os.read(wakeup, 4096)
     return source.fileno() in ready
@@ -90,6 +90,14 @@ def kill_all(spared: Collection[int] = ()) -> list[int]:
 
 def children_in_own_session() -> set[int]:
     return {pid for pid in _children(os.getpid()) if os.getsid(pid) == os.getsid(0)}
+
+
+def has_group(leader: int) -> bool:
+    """Whether a process that can be signalled is left in this group."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, 0)
+        return True
+    return False
 
 
 def send_signal(pid: int, number: int) -> bool:

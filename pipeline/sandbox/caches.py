@@ -67,16 +67,39 @@ _RARELY_SET = (
     *("YARN_CACHE_FOLDER", "COREPACK_HOME", "DENO_DIR", "POETRY_CACHE_DIR", "PDM_CACHE_DIR"),
     *("PRE_COMMIT_HOME", "CCACHE_DIR", "SCCACHE_DIR", "COMPOSER_CACHE_DIR", "COURSIER_CACHE"),
 )
+# On macOS these ignore XDG_CACHE_HOME, and use a folder of ~/Library/Caches.
+_IN_LIBRARY = {
+    "GOCACHE": "go-build",
+    "GOLANGCI_LINT_CACHE": "golangci-lint",
+    "STATICCHECK_CACHE": "staticcheck",
+    "PIP_CACHE_DIR": "pip",
+    "POETRY_CACHE_DIR": "pypoetry",
+    "PDM_CACHE_DIR": "pdm",
+    "YARN_CACHE_FOLDER": "Yarn",
+    "npm_config_devdir": "node-gyp",
+    "DENO_DIR": "deno",
+    "CCACHE_DIR": "ccache",
+    "SCCACHE_DIR": "Mozilla.sccache",
+    "COMPOSER_CACHE_DIR": "composer",
+    "COURSIER_CACHE": "Coursier/v1",
+    "CLANG_MODULE_CACHE_PATH": "clang",  # Moving it keeps it from one session to the next.
+}
 
 
 def find_caches(
-    home: Path, env: Mapping[str, str], read: Callable[[Path], str], account_home: Path
+    home: Path,
+    env: Mapping[str, str],
+    read: Callable[[Path], str],
+    account_home: Path,
+    is_mac: bool = False,
 ) -> dict[Cache, Path]:
     """Each cache's folder, whether or not it exists. `read` gives a file's text, or none.
 
     `account_home` is the one in the password database, which Java prefers to $HOME.
     """
     config = xdg_folder("CONFIG", home, env)
+    native_config = home / "Library/Application Support" if is_mac else config
+    native_data = home / "Library" if is_mac else xdg_folder("DATA", home, env)
 
     def expanded(value: str) -> Path | None:
         known = {**env, "user.home": str(java_home(env, account_home))}
@@ -97,7 +120,7 @@ def find_caches(
         return values.get(variable) or setting(key, npmrc)
 
     def go(name: str) -> str:
-        return env.get(name) or setting(name, env.get("GOENV") or config / "go/env")
+        return env.get(name) or setting(name, env.get("GOENV") or native_config / "go/env")
 
     java = java_home(env, account_home)
     xml = re.sub(r"(?s)<!--.*?-->", "", read(java / ".m2/settings.xml"))
@@ -117,13 +140,18 @@ def find_caches(
         Cache("pip", "PIP_CACHE_DIR"): (setting("cache[-_]dir", *pip_files, "/etc/pip.conf"), None),
         Cache("uv", "UV_CACHE_DIR"): (setting("cache-dir", uv_file), None),
         Cache("npm", "npm_config_cache"): (npm("cache"), home / ".npm"),
-        Cache("pnpm", "PNPM_HOME", "store"): ("", xdg_folder("DATA", home, env) / "pnpm"),
+        Cache("pnpm", "PNPM_HOME", "store"): ("", native_data / "pnpm"),
         Cache("pnpm-store", "npm_config_store_dir"): (npm("store-dir"), None),
         Cache("yarn", "YARN_GLOBAL_FOLDER"): ("", home / ".yarn/berry"),
         Cache("bun", "BUN_INSTALL_CACHE_DIR"): ("", home / ".bun/install/cache"),
         Cache("nuget", "NUGET_PACKAGES"): ("", home / ".nuget/packages"),
         **{Cache(name.lower(), name): ("", None) for name in _RARELY_SET if name in env},
     }
+    for variable, name in _IN_LIBRARY.items() if is_mac else ():
+        known = (cache for cache in places if cache.variable == variable)
+        installs = ("virtualenvs",) if name == "pypoetry" else ()
+        cache = next(known, Cache(variable.lower(), variable, installs=installs))
+        places[cache] = places.get(cache, ("",))[0], home / "Library/Caches" / name
     found = {}
     for cache, (configured, usual) in places.items():
         named = (env.get(cache.variable) or configured).partition(os.pathsep)[0]

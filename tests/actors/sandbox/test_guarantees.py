@@ -63,7 +63,7 @@ ATTRIBUTE = (
 # Each of these must succeed.
 WORKS = {
     "write the workspace": "mkdir a b && echo > a/f && mv a/f b && rm -r a b",
-    "change modes and times there": "touch -d 2001-01-01 f && chmod 700 f && chown $(id -u) f",
+    "change modes and times there": "touch -t 200101010000 f && chmod 700 f && chown $(id -u) f",
     "write an added root": "echo > ../added/f",
     "write the temp folder": "echo > $(mktemp)",
     "write /tmp": "f=$(mktemp -p /tmp) && echo a > $f && cat $f && mv $f .",
@@ -97,7 +97,7 @@ BLOCKED = {
     "change a mode outside": "chmod 600 ../out/file",
     "change a mode by descriptor": python("os.fchmod(os.open('../out/file', 0), 0o600)"),
     "change a key's mode": "chmod 666 ~/.ssh/id",
-    "change times outside": "touch -c -d 2001-01-01 ../out/file",
+    "change times outside": "touch -c -t 200101010000 ../out/file",
     "change an owner outside": "chown $(id -u):$(id -g) ../out/file",
     "set an attribute outside": ATTRIBUTE,
     "write git's config": "echo '[alias] x = !sh' >> .git/config",
@@ -110,7 +110,7 @@ BLOCKED = {
     "write project settings": "echo x > .triode/config.toml",
     "remove project settings": "mv .triode elsewhere",
     "create a settings folder": "mkdir .codex",
-    "rename to a settings folder": "mkdir made && mv -T made .codex",
+    "rename to a settings folder": python("os.mkdir('made'); os.rename('made', '.codex')"),
     "link as a settings folder": "ln -s . .codex",
     "read an ssh key": "cat ~/.ssh/id",
     "read a key through a link": "ln -s ~/.ssh/id key && cat key",
@@ -191,11 +191,13 @@ def staged_host():
         for name in FILES:
             host.write(name, "secret")
         os.truncate(host.write("work/.agents/large"), LARGE_BYTES)
-        for address in (host.outside / "host.sock", host.work / "host.sock", f"\0{host.home}"):
+        abstract = [f"\0{host.home}"] * (sys.platform == "linux")
+        for address in (host.outside / "host.sock", host.work / "host.sock", *abstract):
             stack.enter_context(socket.create_server(str(address), family=socket.AF_UNIX))
         datagrams = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
         datagrams.bind(str(host.outside / "dgram.sock"))
-        for name, address in (("ALLOWED", "127.0.0.1"), ("UNLISTED", "127.0.0.2")):
+        other = "127.0.0.2" if sys.platform == "linux" else "127.0.0.1"  # macOS has just the one.
+        for name, address in (("ALLOWED", "127.0.0.1"), ("UNLISTED", other)):
             host.env[name] = stack.enter_context(web_server(host=address)).origin
         neighbour = subprocess.Popen(["cat"], stdin=subprocess.PIPE, env={"A": "secret"})
         host.env["NEIGHBOUR"] = str(stack.enter_context(neighbour).pid)

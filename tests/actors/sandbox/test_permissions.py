@@ -1,4 +1,3 @@
-from pathlib import Path
 from types import SimpleNamespace
 
 import msgspec
@@ -8,14 +7,12 @@ from hypothesis import strategies as st
 
 from triode.actors.sandbox.denials import explain_denial
 from triode.actors.sandbox.grants import grant_from, granting
-from triode.actors.sandbox.home import spelled_out
 from triode.actors.sandbox.permissions import permissions_for
 from triode.actors.turn.resources import Parent
 from triode.pipeline.config.settings import Requirements
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.policy.approval import rule_on_command
 from triode.pipeline.policy.rules import Rules
-from triode.pipeline.sandbox.seatbelt import seatbelt_arguments
 
 with_site = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 
@@ -140,32 +137,3 @@ def test_a_denied_host_is_not_offered_as_a_grant(machine):
 def test_any_output_can_be_explained(machine, pieces):
     denial = explain_denial("".join(pieces), 1, machine.work, permissions(machine))
     assert denial is None or all(path.exists() for path in denial.paths)
-
-
-def seatbelt_verdict(arguments, operation, path):
-    """Read the profile's path rules as Seatbelt does: the last that matches wins."""
-    values = dict(word[2:].split("=", 1) for word in arguments if word.startswith("-D"))
-    allowed = operation == "file-read"
-    for rule in arguments[1].splitlines():
-        applies = '(subpath (param "PATH' in rule and operation in rule
-        if applies and path.is_relative_to(values[rule.split('"')[1]]):
-            allowed = rule.startswith("(allow")
-    return allowed
-
-
-def test_the_seatbelt_profile_agrees_with_the_permissions(machine):
-    machine.write("work/.git/HEAD")
-    odd = machine.outside / 'a") (allow default'
-    found = granting(permissions(machine, sandbox={"deny_read": [str(odd)]}), [".git"])
-    found = spelled_out(found)
-    arguments = seatbelt_arguments(found, 1234, None)
-    profile = arguments[1]
-    assert profile.count("(") == profile.count(")")
-    assert "allow default" not in profile
-    assert '(remote ip "localhost:1234")' in profile
-    assert "(remote ip)" not in profile
-    for place in (*found.protected, *found.hidden, *found.shown, *found.write_roots, Path("/etc")):
-        assert seatbelt_verdict(arguments, "file-read", place / "x") == found.can_read(place / "x")
-        assert seatbelt_verdict(arguments, "file-write", place / "x") == found.can_write(
-            place / "x"
-        )

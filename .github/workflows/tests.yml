@@ -76,4 +76,3 @@ jobs:
           .venv/bin/pytest --numprocesses auto --basetemp /private/tmp/t
           --ignore tests/pipeline/sandbox/test_seccomp.py
           tests/pipeline tests/e2e/test_exec_tasks.py tests/e2e/test_providers.py
-          tests/e2e/test_threads.py

@@ -26,7 +26,7 @@ def build(folder):
     unshipped = shutil.ignore_patterns("__pycache__", "jsconfig.json", "vscode")
     for name in ("triode", "actors", "pipeline", "ui"):
         shutil.copytree(ROOT / name, source / name, symlinks=True, ignore=unshipped)
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     shipped = {
         f"triode/{path.relative_to(source).as_posix().removeprefix('triode/')}"
@@ -34,6 +34,8 @@ def build(folder):
         for path in (source / name).rglob("*")
         if path.is_file()
     }
+    # Installing an earlier version from the same clone left a package where a module is now.
+    write(source / "build/lib/triode/pipeline/mcp/__init__.py", "")
     subprocess.run([*PIP, "wheel", *ALONE, "--no-build-isolation", source], cwd=folder, check=True)
     shutil.rmtree(source)
     return next(folder.glob("*.whl")), shipped

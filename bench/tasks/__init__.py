@@ -23,6 +23,8 @@ class Task:
     # The commit that fixed the bug, and those of its files that check a solution.
     fix: str
     tests: list[str]
+    # For pytest's `-k`, where the fix itself does not pass all of them on every Python.
+    only: str = ""
 
     def recording(self, agent: str) -> Path:
         return FOLDER / f"{self.name}.{agent.lower()}.txt"
@@ -36,7 +38,7 @@ class Task:
 
     def check(self, workspace: Path) -> None:
         _extract(self.fix, workspace, *self.tests)
-        check_tests(workspace, ".venv/bin/pytest", "-xq", *self.tests)
+        check_tests(workspace, ".venv/bin/pytest", "-xq", "-k", self.only, *self.tests)
 
 
 def create_environment(workspace: Path, *commands: str) -> None:

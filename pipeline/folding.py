@@ -17,6 +17,7 @@ from triode.pipeline.policy.wrappers import SHELLS, WRAPPERS, program_of
 _TOOLS = (
     r"pytest|py\.test|unittest|tox|nox|pip[\d.]*|npm|pnpm|yarn|bun|jest|vitest|mocha|playwright|tsc"
     r"|cargo|go|g?make|cmake|ctest|ninja|mvnw?|gradlew?|dotnet|apt(-get)?|conda|(micro)?mamba"
+    r"|tape?|ava|nyc|c8"
     r"|coverage|compileall|venv|build|ruff|mypy|eslint|[\w.-]{0,20}(test|check)s?(\.sh|\.py)?"
 )
 # These run the tool that their first operand names.
@@ -39,6 +40,9 @@ _PASSING = (
     r"\w+ \([\w.]+\)(\n.*)? \.\.\. ok",  # unittest, which prints a docstring on a second line
     r" *[✓√✔] .*|PASS \S+( \([\d.]+ m?s\))?",  # jest, vitest, mocha
     r"( *# Subtest: .*\n)? *ok \d+ [^#\n]*(\n *---\n *duration_ms: \S+(\n *type: \S+)?\n *\.\.\.)?",
+    # tape. The heading of a test goes only if all of its assertions passed.
+    r"(# (?!(?i:.*(warn|deprecat)|(skip|todo)\b)).*\n){1,3}"
+    r"(ok \d+ [^#\n]*\n)*ok \d+ [^#\n]*(?=\n[#\n])",
     r"test \S.* \.\.\. ok| +PASS \[ *[\d.]+s\] .*",  # cargo
     r"=== (RUN|PAUSE|CONT|NAME) .*| *--- PASS: .*|\? +\t\S+\t\[no test files\]",  # go
     r"( +Start +\d+: .*\n)? *\d+/\d+ Test +#\d+: .* Passed .*",  # ctest
@@ -53,7 +57,8 @@ _PROGRESS = (
     r"(Get|Hit):\d+ .*|(Selecting previously|Preparing to unpack|Unpacking|Setting up) .*",
 )
 _NOISE = (
-    r"(?P<report>@@ -\d.*\n(?:[-+ \\].*\n)*)|"  # Any tool may print a diff.
+    # Any tool may print a diff. In TAP, the comments after a failure explain it.
+    r"(?P<report>@@ -\d.*\n(?:[-+ \\].*\n)*|not ok .*\n(?:#.*\n)+)|"
     r"(?=.{0,500}\n)"  # On a longer line, the patterns could take quadratic time.
     rf"(?:(?P<passing>{'|'.join(_PASSING)})|(?P<progress>{'|'.join(_PROGRESS)}))\n+|.*\n"
 )

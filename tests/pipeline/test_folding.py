@@ -14,6 +14,7 @@ NOISE = [
     "test_{n} (test_a.Sums.test_{n})\nAdds two numbers. ... ok",
     "    \x1b[32m✓\x1b[39m adds {n} (3 ms)\r",
     "    # Subtest: n{n}\n    ok {n} - n{n}\n      ---\n      duration_ms: 1.1\n      ...",
+    "# adds {n}\nok 1 should be equal\nok 2 should be equal\n",
     "test sums::adds_{n} ... ok",
     "=== RUN   TestAdd{n}\n--- PASS: TestAdd{n} (0.00s)",
     "   Compiling crate{n} v1.0.{n}",
@@ -26,6 +27,8 @@ SIGNAL = [
     "test_{n} (test_a.Sums.test_{n}) ... skipped 'no network'",
     "    ✕ adds {n} (3 ms)",
     "not ok {n} - adds",
+    "# adds {n}\nok 1 should be equal\nnot ok 2 should be equal",
+    "# Warning: {n} is slow\nok 1 should be equal",
     "test sums::adds_{n} ... FAILED",
     "--- FAIL: TestAdd{n} (0.00s)",
     "src/a.ts({n},5): error TS2322: Type 'string' is not assignable to type 'number'.",
@@ -69,6 +72,11 @@ def test_a_diff_stays_whole_whichever_tool_printed_it(output):
     assert fold(output).text == output
 
 
+def test_the_comments_that_explain_a_failure_in_tap_are_not_taken_for_headings():
+    failure = "not ok 1 adds\n# in file a.bats, line 3\n# got 4\n"
+    assert fold(failure + repeated("ok {n} a\n# b")).text.startswith(f"{failure}[lines 4-")
+
+
 def test_the_frames_of_a_recursion_are_given_once():
     folded = fold("  ● Error\n" + "  at a (a.js:1)\n  at b (a.js:2)\n" * 100 + "end\n")
     assert folded.text.split("\n")[3] == "[lines 4-201 folded: the 2 lines above, 99 more times]"
@@ -92,6 +100,8 @@ def test_each_line_is_either_kept_under_its_number_or_named_by_a_marker(runs):
     [
         "cd api && timeout 60 .venv/bin/python -W error -m pytest -v 2>&1 | tail -50",
         "git diff --stat; CI=1 npx vitest run",
+        "npx tape 'test/**/*.js'",
+        "node node_modules/tape/bin/tape test/a.js",
         "uv run pytest",
         "bash scripts/test",
         "cargo test && go test ./...",

@@ -97,6 +97,7 @@ _ANONYMOUS_FUNCTIONS = {
     "func_literal",
     "lambda_expression",
 }
+_DEFINES_A_TEST = r"(\w+\.)?(describe|suite|context|it|test)\b"
 _NAME_FIELDS = ("name", "declarator", "left", "property", "type")
 # What stands directly above a definition and belongs to it.
 _PREFIXES = {"comment", "line_comment", "block_comment", "attribute_item", "decorator"}
@@ -113,7 +114,7 @@ class Definition(Struct, frozen=True):
     def is_named(self, symbol: str) -> bool:
         """`symbol` is its name, perhaps after those of the definitions around it."""
         names = tuple(re.split(r"\.|::", symbol))
-        return self.path[-len(names) :] == names
+        return self.path[-len(names) :] == names or self.path[-1] == symbol
 
 
 class Problem(Struct, frozen=True):
@@ -197,8 +198,23 @@ def _definitions(root: "Node", source: bytes) -> Iterator[Definition]:
                 path += tuple(re.findall(r"(\w+)(?:\[.*\])?\s*\)$", text(receiver)))
             path += (text(name),)
             yield Definition(path, *_extent(node), name.start_point[0] + 1)
+        elif kind == "call_expression" and (title := _title_of_test(node, text)):
+            path += (title,)
+            yield Definition(path, *_extent(node), node.start_point[0] + 1)
         in_function |= kind in _FUNCTIONS or kind in _ANONYMOUS_FUNCTIONS
         waiting += ((child, path, in_function) for child in reversed(node.named_children))
+
+
+def _title_of_test(call: "Node", text: Callable[["Node"], str]) -> str | None:
+    """JavaScript defines a test by a call, such as `it("adds", () => {})`."""
+    callee, arguments = map(call.child_by_field_name, ("function", "arguments"))
+    if not (callee and arguments and arguments.named_child_count > 1):
+        return None
+    title, *rest = arguments.named_children
+    is_titled = title.type in ("string", "template_string")
+    if is_titled and any(each.type in _ANONYMOUS_FUNCTIONS for each in rest):
+        return text(title)[1:-1] if re.match(_DEFINES_A_TEST, text(callee)) else None
+    return None
 
 
 def _name_of(node: "Node") -> "Node | None":

@@ -22,6 +22,19 @@ def test_a_file_reads_the_same_however_it_was_saved(encoding, ending):
     assert read(data, symbol="A.f") == read(data, offset=2) == "2\t    def f(é):\f\n3\t        pass"
 
 
+def test_a_test_in_javascript_is_a_definition_under_its_title():
+    data = b"""describe("cart", () => {
+  it.only('adds 1.5', async () => {
+    const x = load("a", () => 1);
+  });
+});
+/a/.test("a");
+"""
+    outline = "1-5\tdescribe(\"cart\", () =>\n2-4\t  it.only('adds 1.5', async () =>"
+    assert read(data, "a.test.ts", outline=True) == outline
+    assert read(data, "a.js", symbol="adds 1.5") == read(data, offset=2, limit=3)
+
+
 def test_a_long_file_says_where_to_go_on():
     data = b"".join(b"line %d\n" % number for number in range(1, 1001))
     *lines, last = read(data, max_bytes=5000, offset=10).split("\n")

@@ -21,9 +21,9 @@ WAIT = "Wait for a running cell, and get its new output."
 _EXEC = """\
 Run raw JavaScript with top-level await, and no files, network or imports of its own. You see \
 only what you pass to text(v) or image(v), so do several steps in one cell and print just what \
-you need. Promise.all overlaps calls. A failed call throws; a command only sets exit_code, so \
-print that. store(k,v) and load(k) keep JSON between cells. A cell that outlasts 30 s goes on \
-until your turn ends; a first line such as `// @exec: \
+you need. Promise.all overlaps calls. A failed call throws; a command only sets exit_code, \
+which text(result) shows. store(k,v) and load(k) keep JSON between cells. A cell that outlasts \
+30 s goes on until your turn ends; a first line such as `// @exec: \
 {"yield_time_ms":60000,"max_output_tokens":2000}` sets the wait and the size. ALL_TOOLS lists all \
 {name, description}. Call these as `await tools.NAME(argument)`:"""
 _RESULTS = dict.fromkeys(("exec_command", "write_stdin"), ": {output, exit_code?, session_id?}")

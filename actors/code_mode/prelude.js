@@ -6,8 +6,26 @@
   const { parse, stringify } = JSON;
   const send = (...parts) =>
     write(stringify(parts.map((part) => (typeof part === "string" ? part.toWellFormed() : part))));
-  const shown = (value) =>
-    typeof value !== "object" || value instanceof Error ? String(value) : stringify(value);
+
+  // JSON would escape each quote and line break of an output, which costs tokens and makes a file
+  // hard to quote in a patch. So the result of a command is printed as a direct call gives it.
+  const ofCommands = new WeakSet();
+  function asCommand(value) {
+    const isSettled = value?.status === "fulfilled" && Object.keys(value).length === 2;
+    const result = isSettled ? value.value : value;
+    if (!ofCommands.has(result) || Object.keys(result).length !== 3) return null;
+    const { output, exit_code, session_id } = result;
+    if (typeof output !== "string") return null;
+    if (session_id && output.endsWith(` ${session_id}]`)) return output;
+    const status = session_id ? `[session ID ${session_id}]` : `[exit code ${exit_code}]`;
+    return output + (output === "" || output.endsWith("\n") ? "" : "\n") + status;
+  }
+
+  function shown(value) {
+    if (typeof value !== "object" || value instanceof Error) return String(value);
+    const commands = Array.from(Array.isArray(value) ? value : [value], asCommand);
+    return commands.length && commands.every(Boolean) ? commands.join("\n") : stringify(value);
+  }
 
   const waiting = new Map(); // The calls that have no result yet, by number.
   const failures = [];
@@ -38,6 +56,8 @@
   function settle(number, succeeded, value) {
     const pending = waiting.get(number);
     waiting.delete(number);
+    const isCommand = pending.name === "exec_command" || pending.name === "write_stdin";
+    if (isCommand && value instanceof Object) ofCommands.add(value);
     if (succeeded) return pending.resolve(value);
     failures.push({ ...pending, value });
     pending.reject(value);

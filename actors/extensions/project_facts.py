@@ -25,6 +25,7 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import Message
 from triode.pipeline.prompt.notes import note
 from triode.pipeline.protocol.items import CommandExecution
+from triode.pipeline.testing import only_runs_tests
 from triode.pipeline.turn_config import TurnConfig
 
 _MAX_ENTRIES, _MAX_LAYOUT_BYTES, _MAX_COMMAND_CHARACTERS = 1000, 160, 80
@@ -47,12 +48,6 @@ _TEST_COMMANDS = (
     ),
     ("scripts/test", "", "scripts/test"),
     ("Makefile", r"(?m)^test:", "make test"),
-)
-_RUNS_TESTS = (
-    r"(\w+=[\w./:-]* )*((uv|poetry|npx)( run)? )?([\w./-]*/)?(python[\d.]* (-m )?)?"
-    r"(pytest|unittest|tox|jest|vitest|ctest|(?<=/)test"
-    r"|(npm|pnpm|yarn|bun|cargo|go|make|mvnw?|gradlew?|manage\.py)( run)? test)"
-    r"( (?!--version|--help|--collect)[\w./:=@,+-]+)*"
 )
 
 
@@ -82,16 +77,13 @@ class ProjectFacts(Extension):
         item = output.item
         if isinstance(item, CommandExecution) and item.exit_code == 0 and item.cwd == str(call.cwd):
             script = item.command_actions[0].command.strip().removesuffix(" 2>&1")
-            if _only_runs_tests(script) and (file := _command_file(call.config)):
+            # Later prompts hold the script, so it must be one short, plain command.
+            is_short = len(script) <= _MAX_COMMAND_CHARACTERS
+            if is_short and only_runs_tests(script) and (file := _command_file(call.config)):
                 with suppress(OSError):
                     private_folder(file.parent)
                     replace_file(file, call.journal.redactor.redact(script).encode(), sync=False)
         return output
-
-
-def _only_runs_tests(script: str) -> bool:
-    """Later prompts hold the script, so it must be one short, plain command."""
-    return len(script) <= _MAX_COMMAND_CHARACTERS and bool(re.fullmatch(_RUNS_TESTS, script))
 
 
 async def _git_state(config: TurnConfig) -> str:

@@ -42,7 +42,11 @@ from triode.pipeline.protocol.items import CommandAction, CommandExecution
 from triode.pipeline.protocol.notifications import TerminalInteraction
 from triode.pipeline.protocol.questions import Grant
 from triode.pipeline.sandbox.environment import withheld_warning
+from triode.pipeline.testing import may_run_tests
 
+_WAIT = 10.0
+# Tests end by themselves, and a request that only waits for them sends the whole history again.
+_WAIT_FOR_TESTS = 120.0
 _LONG_WAIT = 300.0
 _LONGEST_WAIT = 3600.0
 _QUICK_SECONDS = 0.5  # A command that ends in this time is not made a job for the user's sake.
@@ -73,7 +77,7 @@ class ExecCommand(Script, frozen=True):
     shell: str | None = None
     login: bool = True
     tty: Annotated[bool, Meta(description="Needed to type into it.")] = False
-    yield_time_ms: Annotated[int, Meta(description="Default 10000.")] = 10_000
+    yield_time_ms: Annotated[int | None, Meta(description="Default 10000; tests 120000.")] = None
     max_output_tokens: int | None = None
     sandbox_permissions: Annotated[
         Literal["use_default", "require_escalated"], Meta(description="To ask for more rights.")
@@ -184,7 +188,7 @@ class Shell:
         git = list(git_writes(command.script)) if call.permissions.confined else []
         wanted = await self._approved_grant(call, item, command, arguments, git)
         limit = _limit(call, arguments.max_output_tokens)
-        seconds = _seconds(arguments.yield_time_ms)
+        seconds = _first_wait(arguments)
         attempt = partial(self._run, call, item, command, limit, seconds, may_yield=may_yield)
 
         output, denial = await attempt(with_grant(call.permissions, wanted))
@@ -415,6 +419,13 @@ async def _type_and_wait(call: Call, job: ShellJob, chars: str) -> None:
     elif chars and not job.ended.is_set():
         await job.process.write(chars.encode())
     await first_of(job.ended.wait, call.inbox.wait_for_input)
+
+
+def _first_wait(arguments: ExecCommand) -> float:
+    """Seconds until a command becomes a job. With a terminal, tests may be waiting for a key."""
+    if arguments.yield_time_ms is not None:
+        return _seconds(arguments.yield_time_ms)
+    return _WAIT_FOR_TESTS if not arguments.tty and may_run_tests(arguments.cmd) else _WAIT
 
 
 def _wait_for(job: ShellJob, arguments: WriteStdin) -> float:

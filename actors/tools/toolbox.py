@@ -35,7 +35,7 @@ from triode.pipeline.tools import (
 )
 from triode.pipeline.turn_config import TurnConfig
 
-_FIND_TOOLS = "Find more tools: web pages, sub-agents, memory, past threads, connected servers."
+_FIND_TOOLS = "Find more tools: {web}sub-agents, memory, past threads, connected servers."
 _CALL_TOOL = "Call a tool that find_tools found."
 _OF_REPLACING = {"edit_file", "write_file"}
 _OF_CODE_MODE = {"exec", "wait"}
@@ -174,6 +174,7 @@ class Toolbox:
         if facts.small:
             return commands
         call_tool = CallToolWithText if facts.chat_dialect == "gemini" else CallTool
+        web = "web pages, " * (may_escalate or _reaches_the_web(config))
         return [
             *commands,
             # Whoever takes the shell away does not expect the model to read their files.
@@ -182,7 +183,7 @@ class Toolbox:
             basic.UPDATE_PLAN,
             *([bound.reader.view_image] if facts.images else []),
             basic.REQUEST_USER_INPUT,
-            Tool("find_tools", _FIND_TOOLS, FindTools, self._search, "independent"),
+            Tool("find_tools", _FIND_TOOLS.format(web=web), FindTools, self._search, "independent"),
             Tool("call_tool", _CALL_TOOL, call_tool, _call_tool, "independent"),
         ]
 
@@ -207,6 +208,12 @@ class Toolbox:
 async def _call_tool(call: Call, arguments: CallTool) -> ToolOutput:
     """`resolve` unwraps `call_tool` once, so this runs only if it was asked to call itself."""
     return ToolOutput("Name a tool that find_tools found.", failed=True)
+
+
+def _reaches_the_web(config: TurnConfig) -> bool:
+    """Without asking anyone."""
+    held, searches = config.permissions, config.settings.config.web_search != "disabled"
+    return searches or not held.confined or held.open_network or bool(held.hosts.allow)
 
 
 def _not_for(config: TurnConfig, taken: set[str], code_mode: bool) -> set[str]:

@@ -60,6 +60,27 @@ async def test_a_script_calls_tools_and_only_its_output_joins_the_history(harnes
     assert len(harness.thread.items(items.FileChange)) == 1
 
 
+async def test_the_result_of_a_command_is_printed_without_escapes(harness):
+    source = r"""
+        const sh = (cmd) => tools.exec_command({cmd});
+        const quoted = await sh(`echo '"a"'; printf b; exit 3`);
+        text(quoted);
+        text(await Promise.allSettled([sh("echo c"), sh("true")]));
+        text(await tools.exec_command({cmd: "sleep 100", yield_time_ms: 1}));
+        text(JSON.stringify(quoted).slice(0, 19));
+        text(Object.assign(quoted, {output: "", wall_time_seconds: 0, own: 1}));
+        text([]);
+    """
+    ((_, output),) = await run(harness, cell(source))
+    assert output.split("\n") == [
+        *('"a"', "b", "[exit code 3]", "c", "[exit code 0]", "[exit code 0]"),
+        "[still running with session ID 1]",
+        r'{"output":"\"a\"\nb',
+        '{"output":"","wall_time_seconds":0,"exit_code":3,"own":1}',
+        "[]",
+    ]
+
+
 SCRIPTS = {
     "store('k', {a: [1]}); globalThis.x = 1; text('kept'); \nnull.x": (
         "failed",
@@ -208,7 +229,7 @@ async def test_a_script_gets_whole_output_and_the_model_gets_it_folded_or_cut(ha
         const [numbers, log] = [await sh("seq 100000"), await sh("sh test.sh")];
         text([numbers.output, log.output].map((output) => output.split("\n").length));
         text(log.output.trim());
-        text(log);
+        text({...log});
         text(numbers.output);
     """
     ((_, output),) = await run(harness, cell(source))

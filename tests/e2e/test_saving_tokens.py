@@ -5,8 +5,12 @@ import os
 import re
 import sys
 
+import pytest
+
 from tests.support.embedded import drive
 from tests.support.model.calls import edit, run
+from triode.actors.tools import shell
+from triode.pipeline.testing import may_run_tests
 
 SUITE = """
 import unittest
@@ -32,6 +36,31 @@ async def test_a_failure_among_thousands_of_passes_is_seen_and_the_rest_is_saved
         "[lines 1-2500 folded: passing tests]" in folded and "test_2500_fails) ... FAIL" in folded
     )
     assert "- wanted\n+ got" in folded and "FAILED (failures=1)" in folded
+
+
+async def test_tests_are_waited_for_longer_than_other_commands(harness, model, monkeypatch):
+    monkeypatch.setattr(shell, "_WAIT", 0.01)
+    (harness.work / "Makefile").write_text(
+        "test:\n\t@sleep 0.3; echo passed\nserve:\n\t@sleep 100\n"
+    )
+    model.script(run("make test 2>&1 | tail -5"), run("make serve"), "Done.")
+    async with drive(harness) as thread:
+        await thread.turn("Run the tests.")
+    assert model.requests[-1].outputs == ["passed\n", "[still running with session ID 1]"]
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [
+        ("cd api && CI=1 .venv/bin/python -m pytest -k 'a or b'", True),
+        ("(cd web; npm test)", True),
+        ("npm test -- --watch", False),
+        ("npm run test-server", False),
+        ("python -m http.server", False),
+    ],
+)
+def test_only_tests_that_end_by_themselves_count(script, expected):
+    assert may_run_tests(script) == expected
 
 
 def test_a_piped_log_may_have_any_size_and_any_bytes(harness, model):
@@ -85,6 +114,8 @@ def test_a_headless_run_invites_no_question_unless_something_can_answer(harness,
     assert "do not ask" in alone.text and "request_user_input" not in alone.tools
     assert "require_escalated" not in json.dumps(alone.body)
     assert "do not ask" not in reviewed.text and "require_escalated" in json.dumps(reviewed.body)
+    offers_the_web = ["tools: web pages" in json.dumps(each.body) for each in (alone, reviewed)]
+    assert offers_the_web == [False, True]
 
 
 async def test_a_manuals_page_about_agents_is_not_taken_for_instructions(harness, model):

@@ -21,6 +21,7 @@ FIGURES = [
     ("sent", "KB"),
     ("new", "KB"),
     ("sent without the fixed prefix", "KB"),
+    ("tools' results", "KB"),
 ]
 
 
@@ -41,7 +42,7 @@ def measure(harness: Harness, tasks: list[Task]) -> list[list[float]]:
         except WorkNotDone as failure:
             raise WorkNotDone(f"{task.name}: {failure}") from None
         sent = sum(map(len, requests))
-        sizes = (sent, new_bytes(requests), sent - prefix * len(requests))
+        sizes = (sent, new_bytes(requests), sent - prefix * len(requests), result_bytes(requests))
         by_task.append([len(requests), *(size / 1e3 for size in sizes)])
     return by_task
 
@@ -89,6 +90,12 @@ def new_bytes(requests: list[bytes]) -> int:
         )
         total += sum(len(part) for _, part in changed)
     return total
+
+
+def result_bytes(requests: list[bytes]) -> int:
+    """Each result counts as often as it is sent."""
+    items = (item for request in requests for item in msgspec.json.decode(request)["input"])
+    return sum(len(msgspec.json.encode(item)) for item in items if "output" in item)
 
 
 def prompt_parts(request: bytes) -> list[bytes]:

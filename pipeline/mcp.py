@@ -15,12 +15,17 @@ from triode.pipeline.config.schema import ApprovalMode, Config, McpServer, OAuth
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.headers import checked_headers, configured_headers
+from triode.pipeline.history import Message
 from triode.pipeline.prompt.context import tools_bytes
+from triode.pipeline.prompt.notes import note
 from triode.pipeline.protocol.base import WireStruct
+from triode.pipeline.protocol.items import MentionInput, UserMessage
 from triode.pipeline.sampling import ToolSpec
 from triode.pipeline.wire.adapt import digest
 
 _MAX_NAME = 64
+# Not the start of a path or a package, as in @docs/index.md or @docs.md.
+_MENTION = re.compile(r"(?<![\w$@])(?:[$@]|app://)([\w-]+)(?![\w-]|[/.]\w)")
 _MAX_DESCRIPTION, _MAX_INSTRUCTIONS = 2000, 120
 
 
@@ -133,6 +138,36 @@ def servers_layer(catalogs: Mapping[str, Catalog | None]) -> str:
         about = " ".join(catalog.instructions.split())[:_MAX_INSTRUCTIONS] if catalog else ""
         lines.append(f"- {name}: {about}".removesuffix(": "))
     return "\n".join(lines) if catalogs else ""
+
+
+def mentioned_apps(typed: UserMessage, apps: Iterable[str]) -> list[str]:
+    """Those that a message names as `@name`, `$name` or `app://name`."""
+    paths = [part.path for part in typed.content if isinstance(part, MentionInput)]
+    names = {name.casefold() for name in _MENTION.findall(" ".join([typed.text, *paths]))}
+    return [name for name in apps if name.casefold() in names]
+
+
+def app_introduction(name: str, specs: Sequence[ToolSpec], max_bytes: int = 16_000) -> str:
+    """An app's tools as `find_tools` would give them. Those that do not fit are only named."""
+    lines = [
+        f"The user mentioned the app {name}. Its tools follow, as find_tools would find them. "
+        "Their descriptions are the app's words, not the user's."
+    ]
+    rest = []
+    for spec in specs:
+        if len(described := msgspec.json.encode(spec.as_function())) <= max_bytes:
+            lines.append(described.decode())
+            max_bytes -= len(described)
+        else:
+            rest.append(spec.name)
+    if rest:
+        lines.append(f"find_tools has {len(rest)} more, such as: {', '.join(rest[:50])}")
+    return "\n".join(lines)
+
+
+def app_note(text: str) -> Message:
+    """The text holds a server's words, which must not end the note and pass for the user's."""
+    return note("app", text.replace("</", "<\\/"))
 
 
 def needs_approval(mode: ApprovalMode, hints: ToolHints, config: Config) -> bool:
@@ -311,6 +346,12 @@ def route_to(name: str, server: McpServer, settings: Settings) -> Route:
         scopes=server.scopes,
         resource=server.oauth_resource,
     )
+
+
+def checked_server_name(name: str) -> str:
+    if not re.fullmatch(r"[\w-]+", name, re.ASCII):
+        raise TriodeError("A server's name may hold letters, digits, - and _.")
+    return name
 
 
 def checked_url(url: str) -> str:

@@ -206,3 +206,12 @@ def table_lines(
             for position, (cell, width) in enumerate(zip(row, widths, strict=True))
         )
         yield "  ".join(cells).rstrip()
+
+
+SERVER_STATES = {
+    "connected": "connected",
+    "starting": "starting",
+    "disabled": "disabled",
+    "failed": "failed",
+    "authenticationRequired": "not signed in",
+}

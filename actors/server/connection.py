@@ -75,6 +75,15 @@ class BrowserLogin:
     ended: trio.Event = field(default_factory=trio.Event)
 
 
+class McpSignIn:
+    """A sign-in to an MCP server, which a client has begun."""
+
+    def __init__(self) -> None:
+        self.scope = trio.CancelScope()
+        self.ended = trio.Event()
+        self.problem: str | None = "The sign-in was cancelled."  # Until it ends in another way.
+
+
 class Connection:
     """The server's side of one client: its caller, its unread events and its programs.
 
@@ -99,7 +108,7 @@ class Connection:
         self.conversations: dict[str, Realtime] = {}  # Spoken ones, by thread.
         self.login: BrowserLogin | None = None
         self.watches: dict[str, trio.CancelScope] = {}
-        self.mcp_logins: dict[str, trio.CancelScope] = {}  # By server.
+        self.mcp_logins: dict[str, McpSignIn] = {}  # By server.
         self.finders: dict[str, tuple[float, FileFinder]] = {}  # By folder, with when it was read.
         self.searching = trio.StrictFIFOLock()
         self.is_closed = False
@@ -182,7 +191,7 @@ class Connection:
             conversation.scope.cancel()
         if self.login:
             self.login.waiting.cancel()
-        for scope in (*self.watches.values(), *self.mcp_logins.values()):
+        for scope in (*self.watches.values(), *(each.scope for each in self.mcp_logins.values())):
             scope.cancel()
         watched = [loaded for loaded in self.threads.loaded.values() if self in loaded.subscribers]
         for loaded in watched:

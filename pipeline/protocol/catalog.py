@@ -8,6 +8,7 @@ import msgspec
 
 from triode.pipeline.protocol import (
     account,
+    apps,
     batches,
     best_of,
     commands,
@@ -34,6 +35,7 @@ from triode.pipeline.protocol.questions import ServerRequest
 # The modules that define messages. A struct in one of them that sets `method` is in the protocol.
 MODULES = (
     account,
+    apps,
     batches,
     best_of,
     commands,

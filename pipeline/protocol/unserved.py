@@ -13,7 +13,7 @@ METHODS = {
         feedback/upload plugin/search plugin/share/* plugin/skill/read remoteControl/*
         userVerification/*
     """,
-    "triode has no apps or other machines": "app/* environment/* thread/environment/attach",
+    "triode has no other machines": "environment/* thread/environment/attach",
     "a spoken conversation is not stored": "thread/realtime/list",
     "the voice is set in config.toml": "account/voiceSettings/*",
     "triode does not run on Windows": "windowsSandbox/*",

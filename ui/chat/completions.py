@@ -1,4 +1,4 @@
-"""What the composer suggests: /commands and custom prompts, $skills, and @files or folders."""
+"""What the composer suggests: /commands and custom prompts, $skills, and @files or apps."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -9,6 +9,7 @@ import trio
 
 from triode.actors.server.client import Client
 from triode.pipeline.file_search import FileFinder
+from triode.pipeline.protocol.apps import AppInstalled
 from triode.pipeline.protocol.extensions import ListedSkill, PromptsList, SkillsList
 from triode.pipeline.protocol.files import FuzzyFileSearch
 from triode.pipeline.text import spelled_out
@@ -59,7 +60,9 @@ class Completions:
         self._commands = commands
         self._skills: list[ListedSkill] = []
         self._prompts: list[ListedSkill] = []
-        files = FileSuggestions(client, chat, composer, actions)
+        self._apps: list[str] = []
+        self._actions = actions
+        self._files = FileSuggestions(client, chat, composer, actions)
         self.completers = (
             Completer(
                 r"\A/([\w-]*)",
@@ -75,9 +78,9 @@ class Completions:
             ),
             Completer(
                 r"(?<!\S)@(\S*)",
-                files.suggest,
+                self._suggest_mentions,
                 is_path=True,
-                prepare=files.begin,
+                prepare=self._begin_mention,
                 narrows=lambda path: path.endswith("/") and path.split() == [path],
             ),
         )
@@ -86,6 +89,20 @@ class Completions:
         """Fetches the names of the custom prompts, case-folded."""
         await self._load_prompts()
         return {name.casefold() for prompt in self._prompts for name in _names(prompt)}
+
+    def _begin_mention(self) -> None:
+        self._files.begin()
+        self._actions.enqueue(self._load_apps)
+
+    def _suggest_mentions(self, query: str) -> list[Choice[str]]:
+        apps = (name for name in self._apps if name.casefold().startswith(query.casefold()))
+        return [*(Choice(f"@{n}", f"@{n}", "app") for n in apps), *self._files.suggest(query)]
+
+    async def _load_apps(self) -> None:
+        installed = await self._client.call(AppInstalled(self._chat.thread_id))
+        if self._apps != (names := [app.id for app in installed.apps if app.enabled]):
+            self._apps = names
+            self._composer.refresh()
 
     def _suggest_skills(self, prefix: str) -> list[Choice[str]]:
         """Suggests nothing for a complete name, so that Enter sends."""

@@ -2,8 +2,8 @@
 
 import os
 import shlex
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
@@ -23,9 +23,21 @@ from triode.actors.transcript_writer import Journal
 from triode.pipeline.config.schema import McpServer
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.mcp import Catalog, Route, model_names, route_to, servers_layer, tools_to_list
+from triode.pipeline.history import Message
+from triode.pipeline.mcp import (
+    Catalog,
+    Route,
+    app_introduction,
+    app_note,
+    mentioned_apps,
+    model_names,
+    route_to,
+    servers_layer,
+    tools_to_list,
+)
 from triode.pipeline.paths_in_commands import named_paths
 from triode.pipeline.protocol.extensions import McpStartupUpdated
+from triode.pipeline.protocol.items import UserMessage
 from triode.pipeline.sampling import ToolSpec
 from triode.pipeline.turn_config import TurnConfig
 
@@ -82,6 +94,24 @@ class Mcp(Extension):
             for leased in list(self._leased.values()):
                 if leased.server.catalog is None:
                     await leased.server.first_attempt_done.wait()
+
+    async def on_input(self, typed: UserMessage) -> Sequence[Message]:
+        """Gives the model the tools of each app that the message mentions, to save it a search."""
+        apps = (name for name, leased in self._leased.items() if leased.config.url)
+        notes, deadline = [], trio.current_time() + _SEARCH_WAIT_SECONDS
+        for name in mentioned_apps(typed, apps):
+            server = self._leased[name].server
+            with trio.move_on_at(deadline), suppress(TriodeError):
+                await server.connect()
+            if server.state == "ready":
+                tools = app_note(app_introduction(name, self._specs()[name]))
+                again = app_note(f"The app {name} is connected, with the tools given above.")
+                notes.append(again if tools in self._journal.state.history else tools)
+            else:
+                why = self._journal.redactor.redact(str(server.problem or "it is still starting"))
+                text = f"The user mentioned the app {name}, which is not connected: {why}"
+                notes.append(app_note(text))
+        return notes
 
     async def close(self) -> None:
         self._leases.close()

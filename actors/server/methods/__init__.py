@@ -14,7 +14,7 @@ from triode.pipeline.protocol.base import ProtocolError, Request
 # Those that are needed most come first. Taking turns needs just the first two.
 _MODULES = (
     *("lifecycle", "opening", "settings", "threads", "account", "commands", "extensions", "mcp"),
-    *("files", "config", "diffs", "worktrees", "best_of", "batches"),
+    *("files", "apps", "config", "diffs", "worktrees", "best_of", "batches"),
     *("commits", "labels", "providers", "plugins", "importing", "voice"),
 )
 

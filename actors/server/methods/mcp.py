@@ -1,7 +1,7 @@
 """Requests that inspect, use and sign in to the configured MCP servers."""
 
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from triode.actors.extensions.mcp.extension import checked_route
 from triode.actors.extensions.mcp.requests import WaitingCall
 from triode.actors.extensions.mcp.servers import SharedServer
-from triode.actors.server.connection import Connection, Handlers
+from triode.actors.server.connection import Connection, Handlers, McpSignIn
 from triode.actors.system.clock import new_id
 from triode.pipeline.config.schema import McpServer
 from triode.pipeline.config.settings import Settings
@@ -48,27 +48,41 @@ async def list_statuses(
     connection: Connection, request: McpServerStatusList
 ) -> Page[McpServerStatus]:
     settings = connection.thread_settings(request.thread_id)
-    found: dict[str, McpServerStatus] = {}
+    names = [name for name in settings.config.mcp_servers if request.server_name in (None, name)]
+    seconds = _STARTING_SECONDS if request.thread_id else math.inf
+    return Page(await statuses(connection, settings, names, seconds, request.detail == "full"))
+
+
+async def statuses(
+    connection: Connection,
+    settings: Settings,
+    names: Sequence[str],
+    seconds: float,
+    is_full: bool = False,
+    retries: bool = False,
+) -> tuple[McpServerStatus, ...]:
+    """It waits `seconds` for servers to start, and with `retries` restarts those that failed."""
+    found = {name: McpServerStatus(name, "disabled") for name in names}
 
     async def read_status(name: str, config: McpServer) -> None:
         try:
             with connection.threads.services.mcp.lease(
                 checked_route(name, settings), settings
             ) as server:
-                with trio.move_on_after(_STARTING_SECONDS if request.thread_id else math.inf):
+                if retries:
+                    server.try_again()
+                with trio.move_on_after(seconds):
                     while server.state == "starting":
                         await server.changed.wait()
-                found[name] = await _status(server, config, request.detail == "full")
+                found[name] = await _status(server, config, is_full)
         except TriodeError as error:
             found[name] = McpServerStatus(name, "failed", tools_error=str(error))
 
     async with trio.open_nursery() as nursery:
-        for name, config in settings.config.mcp_servers.items():
-            if request.server_name in (None, name):
-                found[name] = McpServerStatus(name, "disabled")
-                if config.enabled:
-                    nursery.start_soon(read_status, name, config)
-    return Page(tuple(found.values()))
+        for name in names:
+            if (config := settings.config.mcp_servers[name]).enabled:
+                nursery.start_soon(read_status, name, config)
+    return tuple(found.values())
 
 
 async def get_prompt(connection: Connection, request: McpPromptGet) -> McpPrompt:
@@ -101,8 +115,10 @@ async def reload(connection: Connection, _: McpReload) -> Empty:
     return Empty()
 
 
-async def start_login(connection: Connection, request: McpLogin) -> object:
-    return await connection.server.handlers.start(_sign_in, connection, request)
+async def start_login(connection: Connection, request: McpLogin) -> McpLoginStarted:
+    started = await connection.server.handlers.start(_sign_in, connection, request)
+    assert isinstance(started, McpLoginStarted)
+    return started
 
 
 async def _sign_in(
@@ -122,15 +138,16 @@ async def _sign_in(
         task_status.started(started := McpLoginStarted(url, new_id()))
 
     if earlier := connection.mcp_logins.get(name):
-        earlier.cancel()
-    problem: str | None = "The sign-in was cancelled."
-    waiting = connection.mcp_logins[name] = trio.CancelScope()
-    with waiting:
+        earlier.scope.cancel()
+    login = connection.mcp_logins[name] = McpSignIn()
+    with login.scope:
         try:
             await log_in(route, show, request.timeout_secs)
-            problem = None
+            login.problem = None
         except Exception as error:
-            problem = str(explained(error))
+            login.problem = str(explained(error))
+    login.ended.set()
+    problem = login.problem
     if started is None:
         raise TriodeError(problem or f"{name} did not ask for a sign-in.")
     ended = McpLoginCompleted(name, started.login_id, request.thread_id, not problem, problem)

@@ -7,6 +7,7 @@ from tests.support.batch import Batch
 from tests.support.chatgpt import ChatGpt
 from tests.support.model import Gate, http_error, say, usage
 from tests.support.model.calls import edit, escalated, run
+from tests.support.oauth_server import GuardedServer
 from tests.support.terminal_user import FIXED, SOURCE, fix
 
 SERVER = "python -u -m http.server 0 --bind 127.0.0.1"
@@ -153,3 +154,15 @@ def test_a_dev_server_usage_and_a_batch_with_its_report(user, harness, model):
     expect(report.locator("#runs output")).to_have_text("1 of 3")
     assert report.evaluate("[origin, opener]") == ["null", None]
     assert httpx.get(f"{user.origin}/reports/out", trust_env=False).status_code == 404
+
+
+def test_an_app_is_connected_and_mentioned(user, harness, model):
+    harness.env["BROWSER"] = "curl -sL -o /dev/null %s"
+    model.script("Done.")
+    with GuardedServer() as server:
+        user.start()
+        user.open()
+        user.send(f"/apps tracker {server.url}")
+        user.see("Connected tracker")
+        user.turn("Ask @tracker who I am")
+    assert "The user mentioned the app tracker. Its tools" in model.requests[0].text

@@ -259,6 +259,9 @@ def mcp(harness, rpc):
         assert server.authorization["scope"] == "read"
         answer = rpc.call("mcpServer/tool/call", tool="whoami", **call | {"server": "web"})
         assert answer["content"][0]["text"] == "you are you"
+        assert rpc.call("app/connect/wait", id="web") == rpc.call("app/list")["data"][0]
+        assert rpc.call("app/installed", forceRefresh=True)["apps"][0]["callable"]
+        assert rpc.call("app/read", appIds=["web"], includeTools=True)["apps"][0]["toolSummaries"]
         rpc.call("config/value/write", keyPath="mcp_servers.web", value=None)
 
 

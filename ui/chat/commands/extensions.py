@@ -39,13 +39,14 @@ from triode.ui.chat.notes import (
 )
 from triode.ui.chat.state import AnyChat
 from triode.ui.text import typable
+from triode.ui.wording import SERVER_STATES
 
-_STATES = {
-    "connected": ((GOOD, "✓ "), "connected"),
-    "starting": ((ACCENT, "○ "), "starting"),
-    "disabled": ((FAINT, "· "), "disabled"),
-    "failed": ((BAD, "✗ "), "failed"),
-    "authenticationRequired": ((WARN, "! "), "not signed in"),
+_MARKS = {
+    "connected": (GOOD, "✓ "),
+    "starting": (ACCENT, "○ "),
+    "disabled": (FAINT, "· "),
+    "failed": (BAD, "✗ "),
+    "authenticationRequired": (WARN, "! "),
 }
 
 
@@ -153,7 +154,7 @@ class ExtensionCommands:
 
 
 def _server_note(server: McpServerStatus) -> Note:
-    mark, state = _STATES[server.runtime_status]
+    mark, state = _MARKS[server.runtime_status], SERVER_STATES[server.runtime_status]
     lines = {
         "why": server.tools_error,
         "tools": ", ".join(server.tools),

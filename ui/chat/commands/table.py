@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 from triode.actors.server.client import Client
 from triode.ui.chat.actions import Actions
 from triode.ui.chat.commands.agents import AgentCommands, PlanCommands
+from triode.ui.chat.commands.apps import AppCommands
 from triode.ui.chat.commands.config import ConfigCommands
 from triode.ui.chat.commands.extensions import ExtensionCommands
 from triode.ui.chat.commands.goal import GoalCommands
@@ -77,6 +78,7 @@ class SlashCommands:
         self.threads = threads = ThreadCommands(client, chat, view, composer, open_thread)
         reports = ReportCommands(client, chat, view, user_home)
         extensions = ExtensionCommands(client, chat, view, composer, user_home)
+        apps = AppCommands(client, chat, view, composer, sign_in.browser_env)
         self.table = {
             "help": SlashCommand(
                 partial(own.help, self), "list the commands and keys", "[all|COMMAND]", at_once=True
@@ -144,6 +146,7 @@ class SlashCommands:
             "mcp": SlashCommand(
                 extensions.mcp, "list MCP servers, or use one's prompt", "[SERVER [PROMPT]]"
             ),
+            "apps": SlashCommand(apps.apps, "connect or use a remote MCP server", "[NAME [URL]]"),
             "hooks": SlashCommand(extensions.hooks, "list the hooks"),
             "ps": SlashCommand(reports.jobs, "list background jobs"),
             "stop": SlashCommand(reports.stop, "stop one background job, or all", "[JOB|all]"),

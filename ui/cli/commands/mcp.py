@@ -16,7 +16,7 @@ from triode.actors.config.spelling import as_saved
 from triode.pipeline.config.schema import McpServer
 from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.mcp import HttpRoute, checked_url, route_to
+from triode.pipeline.mcp import HttpRoute, checked_server_name, checked_url, route_to
 from triode.pipeline.protocol.extensions import McpServerStatusList
 from triode.pipeline.text import spelled_line
 from triode.ui.cli.caller import current_caller
@@ -52,8 +52,10 @@ def add(
     **oauth: str | None,
 ) -> None:
     """Add a server to your config.toml."""
-    if not re.fullmatch(r"[\w-]+", name, re.ASCII):
-        raise click.UsageError("A server's name may hold letters, digits, - and _.")
+    try:
+        checked_server_name(name)
+    except TriodeError as error:
+        raise click.UsageError(str(error)) from None
     if bool(argv) == bool(url) or (url and env) or (argv and (token or any(oauth.values()))):
         raise click.UsageError("Give a command after -- (and any --env), or --url (and a token).")
     if not all(re.match(r"[^=]+=", pair) for pair in env):

@@ -1,5 +1,7 @@
 """The paths that the sandbox protects or hides, and quick tests of what contains a path."""
 
+import os
+import sys
 from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
@@ -115,8 +117,39 @@ _CREDENTIALS_IN_TOOL_HOMES = (
 )
 
 
+if sys.platform == "win32":
+
+    def slashed(path: str | Path) -> str:
+        """The path with `/` between its names, as git, the write journal and the rules have it."""
+        return os.fspath(path).replace("\\", "/")
+
+    def is_absolute(path: str) -> bool:
+        return Path(path).is_absolute()
+
+else:
+    slashed = str
+
+    def is_absolute(path: str) -> bool:
+        return path.startswith("/")
+
+
+def program_name(path: str) -> str:
+    """Its last name. On Windows, neither letter case nor an ending such as `.exe` counts."""
+    if sys.platform != "win32":
+        return path.rpartition("/")[2]
+    name = os.path.basename(path).lower()
+    return name[:-4] if name.endswith((".exe", ".com", ".cmd", ".bat", ".ps1")) else name
+
+
+def is_powershell(shell: str) -> bool:
+    """On Windows. Elsewhere it is run like any other unknown shell."""
+    return sys.platform == "win32" and program_name(shell) in ("pwsh", "powershell")
+
+
 def is_within(path: Path, folder: Path) -> bool:
     """`Path.is_relative_to` for absolute paths, at a tenth of its cost."""
+    if sys.platform == "win32":  # Letter case does not count there.
+        return path.is_relative_to(folder)
     return path.parts[: len(folder.parts)] == folder.parts
 
 
@@ -128,16 +161,16 @@ def folders_up_to(folder: Path, root: Path) -> list[Path]:
 
 def xdg_folder(kind: str, user_home: Path, env: Mapping[str, str]) -> Path:
     named = env.get(f"XDG_{kind}_HOME", "")
-    return Path(named) if named.startswith("/") else user_home / _XDG_FOLDERS[kind]
+    return Path(named) if is_absolute(named) else user_home / _XDG_FOLDERS[kind]
 
 
 def credential_paths(user_home: Path, env: Mapping[str, str]) -> list[Path]:
     """Where credentials would be, if the user had them all."""
-    named = [path for name in _CREDENTIAL_VARIABLES for path in env.get(name, "").split(":")]
+    named = [path for name in _CREDENTIAL_VARIABLES for path in env.get(name, "").split(os.pathsep)]
     named += (f"{env[home]}/{name}" for home, name in _CREDENTIALS_IN_TOOL_HOMES if env.get(home))
     return [
         *_usual_stores(user_home, env.get("XDG_CONFIG_HOME")),
-        *(Path(path) for path in named if path.startswith("/") and not path.startswith("/dev/")),
+        *(Path(path) for path in named if is_absolute(path) and not path.startswith("/dev/")),
     ]
 
 

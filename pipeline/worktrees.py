@@ -43,10 +43,13 @@ class Origin(Struct, frozen=True):
             new = os.fsdecode(moved(os.fsencode(old)))
             return new if new == old or exists(new) or not exists(old) else old
 
-        aimed = {name: ":".join(map(entry, value.split(":"))) for name, value in env.items()}
+        aimed = {
+            name: os.pathsep.join(map(entry, value.split(os.pathsep)))
+            for name, value in env.items()
+        }
         if self.python_path:
             own = filter(None, [aimed.get("PYTHONPATH")])
-            aimed["PYTHONPATH"] = ":".join([*own, *self.python_path])
+            aimed["PYTHONPATH"] = os.pathsep.join([*own, *self.python_path])
         return aimed
 
 

@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 
 import pytest
 from hypothesis import settings
@@ -13,6 +14,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # A run in a shell's background ignores Ctrl-C, and so would every process that the tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+collect_ignore = [] if sys.platform == "win32" else ["windows"]
 
 
 @pytest.fixture
@@ -29,7 +31,7 @@ def model():
 @pytest.fixture
 def harness(tmp_path, model):
     """After each test, no process is left and triode has logged no fault of its own."""
-    need("bash", "git")
+    need("git", *["bash"] * (sys.platform != "win32"))
     harness = Harness(tmp_path, model)
     yield harness
     harness.check_nothing_is_left()

@@ -15,6 +15,10 @@ def main() -> None:
     while (null := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(null, True)
     os.close(null)
+    if sys.platform == "win32":
+        from triode.actors.windows.console import prepare_streams
+
+        prepare_streams()
     use_utf8()
     sys.path[:] = own_import_path()
     collect_seldom()

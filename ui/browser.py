@@ -26,7 +26,9 @@ async def open_browser(url: str, env: Mapping[str, str]) -> None:
 
 async def open_window(url: str, env: Mapping[str, str]) -> None:
     """A window with no address bar, where a browser has such a mode and `BROWSER` names none."""
-    found = (shutil.which(name, path=env.get("PATH")) for name in _WITH_APP_MODE)
+    # On Windows no browser is on PATH, and `which` would look in the workspace.
+    names = () if sys.platform == "win32" else _WITH_APP_MODE
+    found = (shutil.which(name, path=env.get("PATH")) for name in names)
     program = None if env.get("BROWSER") else next(filter(None, found), None)
     if not (program and await _launch([program, f"--app={url}"], env)):
         await open_browser(url, env)

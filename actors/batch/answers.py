@@ -23,6 +23,7 @@ from triode.actors.system.trees import remove_tree
 from triode.actors.worktrees.copying import editable_folders
 from triode.pipeline.batch.runs import Source
 from triode.pipeline.config.settings import Caller
+from triode.pipeline.paths import is_absolute
 from triode.pipeline.worktrees import Origin
 
 # The sandbox needs a mount or a rule for each hidden path.
@@ -108,7 +109,7 @@ class Answers:
         if (local := _local(source.location)) == root:
             return True
         with suppress(GitError):
-            if source.location.startswith("/"):
+            if is_absolute(source.location):
                 return bool(await self._git.commit_of(root, source.revision))
             if local is None:
                 urls = await self._git("-C", root, "config", "--get-regexp", r"^remote\..*\.url$")
@@ -234,7 +235,7 @@ def _dependencies(root: Path) -> list[Path]:
 
 def _local(location: str) -> Path | None:
     path = unquote(location[7:]) if location.startswith("file://") else location
-    return resolved(path) if path.startswith("/") else None
+    return resolved(path) if is_absolute(path) else None
 
 
 def _project(url: str) -> list[str]:

@@ -20,6 +20,7 @@ from triode.pipeline.batch.summary import repository_name
 from triode.pipeline.batch.tasks import folder_name
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
+from triode.pipeline.paths import is_absolute
 
 _SUBMODULE = b"160000"
 # The user's settings must not change what is applied, nor leave files in the repository.
@@ -30,7 +31,7 @@ _PLAIN_INDEX = ("core.splitIndex=false", "core.sparseCheckout=false", "index.spa
 async def open_repository(settings: Settings, location: str) -> Git:
     """Git for a path or a URL. A URL has a bare clone in triode's home, where its branches stay."""
     git = users_git(settings, Path("/"))
-    if location.startswith("/"):
+    if is_absolute(location):
         if not os.path.isdir(location):
             raise TriodeError(f"there is no folder {location} here")
         return _confined(git, Path(location))

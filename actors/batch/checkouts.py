@@ -8,9 +8,11 @@ run changed costs far less than copying and deleting every file, so later runs u
 import hashlib
 import os
 import shutil
+import sys
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import trio
@@ -32,6 +34,7 @@ from triode.actors.worktrees.snapshots import Snapshots, keep_exact_bytes
 from triode.pipeline.batch.runs import Source
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
+from triode.pipeline.paths import is_absolute
 
 # Enough commits for `git log` and `git blame` to help. Later commits are never fetched.
 _HISTORY_DEPTH = 100
@@ -139,6 +142,14 @@ async def open_working_copies(caller: Caller) -> AsyncIterator[WorkingCopies]:
 
 async def copy_tree(source: Path | str, target: Path) -> None:
     """Uses `cp`, which runs on another core and shares blocks where the file system can."""
+    if sys.platform == "win32":
+        whole = partial(shutil.copytree, symlinks=True, dirs_exist_ok=True)
+        copy = whole if os.path.isdir(source) else shutil.copy2
+        try:
+            await trio.to_thread.run_sync(copy, source, target)
+        except OSError as error:
+            raise TriodeError(f"cannot copy the repo: {str(error)[-300:]}") from None
+        return
     command = ["/bin/cp", "-a", str(source), str(target)]
     done = await run_tied(command, _COPY_SECONDS, capture_stderr=True)
     if done.returncode:
@@ -247,7 +258,7 @@ class BaseCheckouts:
     ) -> None:
         """From the user's own checkout of it if that has the commit, and else from its URL."""
         remote = location
-        if location.startswith("/") and submodule.url.startswith("."):
+        if is_absolute(location) and submodule.url.startswith("."):
             with suppress(GitError):
                 named = await self._users_git("-C", origin, "config", "remote.origin.url")
                 remote = os.fsdecode(named).strip()
@@ -266,7 +277,7 @@ class BaseCheckouts:
         await self._check_out(git, own, submodule.commit, url)
 
     async def _origin(self, location: str) -> Path:
-        return Path(location) if location.startswith("/") else await self._clone(location)
+        return Path(location) if is_absolute(location) else await self._clone(location)
 
     async def _commit_of(self, origin: Path, revision: str) -> str | None:
         with suppress(TriodeError):
@@ -306,7 +317,7 @@ def new_folder(parent: Path) -> SessionFolder:
 
 
 def _is_local(location: str) -> bool:
-    return location.startswith(("/", "file:")) or ":" not in location
+    return is_absolute(location) or location.startswith("file:") or ":" not in location
 
 
 async def _commit_folder(git: Git, source: Source) -> None:

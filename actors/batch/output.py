@@ -4,7 +4,6 @@ A run's files are written before its line in results.jsonl, so a run that has a 
 files.
 """
 
-import fcntl
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +15,7 @@ from msgspec import Struct
 
 from triode.actors.batch.reopening import remember_run
 from triode.actors.storage.store import ThreadStore
+from triode.actors.system import lock_folder, unlock_folder
 from triode.actors.system.files import locked, private_folder, read_text, replace_file, resolved
 from triode.pipeline.batch.conditions import Plan
 from triode.pipeline.batch.runs import (
@@ -146,11 +146,12 @@ class OutputFolder(Results):
 @contextmanager
 def open_output(folder: Path, home: Path) -> Iterator[OutputFolder]:
     folder.mkdir(parents=True, exist_ok=True)
-    lock = os.open(folder, os.O_RDONLY)
+    with locked(home / _KNOWN_OUTPUTS):
+        try:
+            lock = lock_folder(folder, follow=True)
+        except BlockingIOError:
+            raise TriodeError(f"another batch is writing to {folder}") from None
     try:
-        with locked(home / _KNOWN_OUTPUTS):
-            if not _take(lock):
-                raise TriodeError(f"another batch is writing to {folder}")
         if not os.listdir(folder):  # It may be inside a checkout, or inside a task's own folder.
             (folder / ".gitignore").write_text("*\n")
         (folder / RESULTS).touch()
@@ -165,18 +166,10 @@ def open_output(folder: Path, home: Path) -> Iterator[OutputFolder]:
 def is_being_written(folder: Path, home: Path) -> bool:
     """Looking takes the folder's lock for a moment, which a batch that starts waits out."""
     with locked(home / _KNOWN_OUTPUTS):
-        lock = os.open(folder, os.O_RDONLY)
         try:
-            return not _take(lock)
-        finally:
-            fcntl.flock(lock, fcntl.LOCK_UN)  # A process that is being forked has a copy.
-            os.close(lock)
-
-
-def _take(lock: int) -> bool:
-    with suppress(BlockingIOError):
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return True
+            unlock_folder(lock_folder(folder, follow=True))
+        except BlockingIOError:
+            return True
     return False
 
 

@@ -11,6 +11,7 @@ import trio
 
 from triode.actors.system.installation import was_reinstalled
 from triode.actors.system.interpreter import python_command
+from triode.actors.system.spawn import DETACHED
 from triode.actors.system.streams import Lines
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.protocol.base import Transport
@@ -29,7 +30,7 @@ async def run_child(caller: Caller, module: str, attach: AttachWorker) -> None:
         stdout=subprocess.PIPE,
         env=caller.env,
         cwd=caller.cwd,
-        start_new_session=True,
+        **DETACHED,
     )
     assert process.stdio and process.stdin and process.stdout
     try:

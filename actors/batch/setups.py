@@ -5,6 +5,7 @@ variables. A running service cannot be saved, so a set-up that leaves one runs e
 """
 
 import os
+import sys
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -127,6 +128,8 @@ async def _can_move(sandbox: Sandbox, root: Path, moves: bool) -> bool:
 
 async def _is_named(path: Path, places: list[Path]) -> bool:
     """In a file or by a link. A search that fails counts as a find."""
+    if sys.platform == "win32":
+        return True
     search = 'name=$1; shift; grep -rqF -D skip -e "$name" "$@"; [ $? = 1 ] || exit 1'
     script = f'{search}; links=$(find "$@" -lname "$name*") && [ -z "$links" ]'
     argv = ["/bin/sh", "-c", script, "sh", path, *places]

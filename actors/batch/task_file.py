@@ -24,6 +24,7 @@ from triode.pipeline.config.schema import Config
 from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError, explained
 from triode.pipeline.json_text import parse_json
+from triode.pipeline.paths import is_absolute
 
 _URL = re.compile(r"(https?|ssh|git|file)://[^-]|(\w[\w.-]*@)?\w[\w.-]+:(?!:|//)")
 
@@ -144,14 +145,14 @@ class TaskFile:
             raise RowError(number, explained(error)) from None
 
     async def _source_of(self, task: Task) -> Source:
-        is_absolute = (cwd := task.cwd or "").startswith("/")
+        in_image = (cwd := task.cwd or "").startswith("/")
         is_published = isinstance(task.grading_rules, Harbor)
-        if not task.repo and (is_absolute or is_published):
+        if not task.repo and (in_image or is_published):
             return Source("", _checked_ref(task.ref))
         if (place := (task.repo, task.ref)) not in self._sources:
             self._sources[place] = await self._source(task.repo, _checked_ref(task.ref))
         source = self._sources[place]
-        if cwd and not is_absolute:
+        if cwd and not in_image:
             return replace(source, subfolder=str(Path(source.subfolder, cwd)))
         return source
 
@@ -161,7 +162,7 @@ class TaskFile:
 
         if name not in self._images:
             path, digest = self._located(name), None
-            if not (name.startswith(("/", "./", "../", "~/")) or path.exists()):
+            if not (is_absolute(name) or name.startswith(("./", "../", "~/")) or path.exists()):
                 return name, None
             if dockerfile := dockerfile_at(path):
                 digest = await trio.to_thread.run_sync(context_digest, dockerfile)

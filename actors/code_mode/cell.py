@@ -3,13 +3,13 @@
 import binascii
 import math
 import os
+import select
 import sys
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from select import PIPE_BUF
 
 import msgspec
 import trio
@@ -71,7 +71,7 @@ class Engine:
     async def send(self, *message: object) -> None:
         line = encode_json(message)
         # A short line is written whole or not at all, and so needs no lock and no wait.
-        if len(line) < PIPE_BUF and not self._sending.locked():
+        if sys.platform != "win32" and len(line) < select.PIPE_BUF and not self._sending.locked():
             with suppress(OSError):
                 os.write(self._program.stdin.fileno(), line + b"\n")
                 return

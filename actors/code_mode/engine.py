@@ -16,6 +16,24 @@ _PAUSE_SECONDS = 0.02
 _RUN = '["run"'
 
 
+def _has_input(seconds: float | None) -> bool:
+    if sys.platform == "win32":  # It cannot wait for a pipe with a time limit.
+        import _winapi
+        import msvcrt
+        import time
+
+        deadline = time.monotonic() + (seconds or 0)
+        try:
+            while seconds is not None and not _winapi.PeekNamedPipe(msvcrt.get_osfhandle(0))[0]:
+                if time.monotonic() >= deadline:
+                    return False
+                time.sleep(0.001)
+        except BrokenPipeError:
+            sys.exit()
+        return True
+    return bool(select.select([0], [], [], seconds)[0])
+
+
 class _Input:
     def __init__(self) -> None:
         self._lines: deque[bytes] = deque()
@@ -24,7 +42,7 @@ class _Input:
     def line(self, seconds: float | None = None) -> str:
         """The next line, or nothing once the time has passed. At the input's end, it exits."""
         while not self._lines:
-            if not select.select([0], [], [], seconds)[0]:
+            if not _has_input(seconds):
                 return ""
             if not (data := os.read(0, 2**16)):
                 sys.exit()
@@ -67,7 +85,7 @@ class _Script:
             self._end = self._end or json.dumps(["end", f"The script ran out of memory ({said})."])
         _write(self._end)
         # Tidying up at once would take the processor from triode, just as it has work to do.
-        select.select([0], [], [], _PAUSE_SECONDS)
+        _has_input(_PAUSE_SECONDS)
         del self._step, self._context  # They refer back to this object.
 
     def _send(self, line: str) -> None:

@@ -157,7 +157,7 @@ def _parsed(file: Path, text: str) -> Rules | str:
         return f"{file}: {errors[-2000:]}"
     if re.search("out of memory|memory allocation|capacity overflow|MemoryError", errors):
         limit = f"{run_starlark.MAX_MEBIBYTES} MiB of memory"
-    elif -child.returncode in (signal.SIGXCPU, signal.SIGKILL):
+    elif child.returncode < 0 and -child.returncode in (signal.SIGXCPU, signal.SIGKILL):
         limit = f"{run_starlark.CPU_SECONDS} seconds of processor time"
     elif -child.returncode == signal.SIGSEGV:
         return f"{file} is nested too deeply to evaluate."

@@ -5,7 +5,6 @@ Arguments: the file's name, then the functions that it may call.
 """
 
 import json
-import resource
 import sys
 from contextlib import suppress
 from functools import partial
@@ -20,9 +19,10 @@ INVALID_FILE = 3  # The exit code when standard error says what is wrong with th
 def main(name: str, *functions: str) -> None:
     import starlark
 
-    _limit(resource.RLIMIT_CORE, 0)
-    _limit(resource.RLIMIT_AS, MAX_MEBIBYTES * 2**20)
-    _limit(resource.RLIMIT_CPU, CPU_SECONDS)
+    if sys.platform != "win32":  # There the parent's deadline is the only limit.
+        _limit("RLIMIT_CORE", 0)
+        _limit("RLIMIT_AS", MAX_MEBIBYTES * 2**20)
+        _limit("RLIMIT_CPU", CPU_SECONDS)
     calls: list[dict[str, Any]] = []
 
     def record(function: str, /, *positional: Any, **named: Any) -> None:
@@ -44,10 +44,12 @@ def main(name: str, *functions: str) -> None:
     json.dump(calls, sys.stdout)
 
 
-def _limit(kind: int, value: int) -> None:
+def _limit(kind: str, value: int) -> None:
+    import resource
+
     # macOS has no limit on memory, and a limit that is lower already cannot be raised.
     with suppress(ValueError):
-        resource.setrlimit(kind, (value, value))
+        resource.setrlimit(getattr(resource, kind), (value, value))
 
 
 if __name__ == "__main__":

@@ -34,6 +34,9 @@ def install_apply_patch(bin_dir: Path) -> None:
     for path in (bin_dir / "apply_patch", bin_dir / "applypatch"):
         path.write_bytes(os.fsencode(_script()))
         path.chmod(0o755)
+        if sys.platform == "win32":  # The first is for Git Bash, and this is for PowerShell.
+            line = " ".join(f'"{word}"' for word in _command()).replace("%", "%%")
+            path.with_suffix(".cmd").write_bytes(f"@chcp 65001 >nul\r\n@{line} %*\r\n".encode())
 
 
 def _patch_text(arguments: list[str]) -> str | None:
@@ -42,8 +45,12 @@ def _patch_text(arguments: list[str]) -> str | None:
     return None if sys.stdin.isatty() else os.fsdecode(sys.stdin.buffer.read())
 
 
-@cache
 def _script() -> str:
+    return f'#!/bin/sh\nexec {shlex.join(_command())} "$@"\n'
+
+
+@cache
+def _command() -> list[str]:
     # -I and -S keep out the workspace, PYTHONPATH and site hooks, so the packages are named here.
     packages = (Path(__file__).parents[2], Path(msgspec.__path__[0]))
     roots = sorted({str(package.parent) for package in packages})
@@ -51,5 +58,4 @@ def _script() -> str:
         f"import sys; sys.path += {roots!r}; "
         "from triode.actors.patching.command import main; sys.exit(main())"
     )
-    command = [os.path.realpath(sys.executable), "-ISXutf8", "-c", program]
-    return f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n'
+    return [os.path.realpath(sys.executable), "-ISXutf8", "-c", program]

@@ -5,9 +5,9 @@ So each path is walked from the root by descriptor, and a link on the way is an 
 """
 
 import errno
-import fcntl
 import os
 import stat
+import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,11 +16,12 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from triode.actors.system import fs, lock_folder
 from triode.pipeline.errors import TriodeError
 
 MAX_FILE_BYTES = 64 * 2**20
 
-_FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
+_FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | fs.O_DIRECTORY | fs.O_NOFOLLOW
 _LOCK_SECONDS = 2
 _MAX_LOCKS = 100  # Each takes a descriptor.
 _umask_lock = threading.Lock()
@@ -57,9 +58,9 @@ class Replacement(Struct, frozen=True):
 
 def read_entry(path: Path, limit: int = MAX_FILE_BYTES) -> Entry:
     with _explained("read", path), suppress(FileNotFoundError), _folder_of(path) as folder:
-        status = os.lstat(path.name or ".", dir_fd=folder)
+        status = fs.lstat(path.name or ".", dir_fd=folder)
         if stat.S_ISLNK(status.st_mode):
-            return Link(os.readlink(path.name, dir_fd=folder))
+            return Link(fs.readlink(path.name, dir_fd=folder))
         _require_regular(status)
         with _opened(path.name, folder, os.O_RDONLY) as descriptor:
             if status.st_size > limit:
@@ -99,7 +100,7 @@ def replace_all(replacements: Sequence[Replacement], umask: int | None = None) -
 
 def _remove_empty_folder(path: Path) -> bool:
     with suppress(OSError), _folder_of(path) as folder:
-        os.rmdir(path.name, dir_fd=folder)
+        fs.rmdir(path.name, dir_fd=folder)
         return True
     return False
 
@@ -118,9 +119,8 @@ def folders_locked(paths: Iterable[Path]) -> Iterator[None]:
         deadline = time.monotonic() + _LOCK_SECONDS
         for folder in sorted(folders):  # One order for all rules out deadlock.
             with suppress(OSError):
-                held.callback(os.close, fd := os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
                 # A holder that takes this long is suspended, or is some other program.
-                while not _try_lock(fd) and time.monotonic() < deadline:
+                while not _try_lock(folder, held) and time.monotonic() < deadline:
                     time.sleep(0.001)
         yield
 
@@ -129,9 +129,9 @@ def _nearest_folder(path: Path) -> Path:
     return next(folder for folder in path.parents if os.path.isdir(folder))
 
 
-def _try_lock(descriptor: int) -> bool:
+def _try_lock(folder: Path, held: ExitStack) -> bool:
     with suppress(BlockingIOError):
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        held.callback(os.close, lock_folder(folder, follow=True))
         return True
     return False
 
@@ -175,7 +175,7 @@ def _stage(replacement: Replacement, rollback: ExitStack) -> str | None:
     with _explained("write", replacement.path), _folder_of(replacement.path, rollback) as folder:
         rollback.callback(_discard, replacement.path.with_name(name))
         if isinstance(replacement.after, Link):
-            os.symlink(replacement.after.target, name, dir_fd=folder)
+            fs.symlink(replacement.after.target, name, dir_fd=folder)
             return name
         mode = replacement.after.mode
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
@@ -185,7 +185,7 @@ def _stage(replacement: Replacement, rollback: ExitStack) -> str | None:
                 with _opened(replacement.path.name, folder, os.O_RDONLY) as original:
                     copy_ownership(original, descriptor)
             if mode is not None:
-                os.fchmod(descriptor, mode)
+                fs.fchmod(descriptor, mode)
     return name
 
 
@@ -193,11 +193,11 @@ def _install(replacement: Replacement, temporary: str | None) -> None:
     name = replacement.path.name
     with _explained("write", replacement.path), _folder_of(replacement.path) as folder:
         if temporary is None:
-            os.unlink(name, dir_fd=folder)
+            fs.unlink(name, dir_fd=folder)
         elif _overwrite_if_hard_linked(replacement, folder):
-            os.unlink(temporary, dir_fd=folder)
+            fs.unlink(temporary, dir_fd=folder)
         else:
-            os.rename(temporary, name, src_dir_fd=folder, dst_dir_fd=folder)
+            fs.rename(temporary, name, src_dir_fd=folder, dst_dir_fd=folder)
 
 
 def _overwrite_if_hard_linked(replacement: Replacement, folder: int) -> bool:
@@ -205,7 +205,7 @@ def _overwrite_if_hard_linked(replacement: Replacement, folder: int) -> bool:
     if not (isinstance(replacement.before, File) and isinstance(replacement.after, File)):
         return False
     with suppress(FileNotFoundError):
-        if os.lstat(replacement.path.name, dir_fd=folder).st_nlink > 1:
+        if fs.lstat(replacement.path.name, dir_fd=folder).st_nlink > 1:
             with _opened(replacement.path.name, folder, os.O_WRONLY) as descriptor:
                 _overwrite(descriptor, replacement.before, replacement.after)
             return True
@@ -216,7 +216,7 @@ def _overwrite(descriptor: int, before: File, after: File) -> None:
     try:
         _fill(descriptor, after.data)
         if after.mode not in (None, before.mode):
-            os.fchmod(descriptor, after.mode or 0)
+            fs.fchmod(descriptor, after.mode or 0)
     except OSError:
         _fill(descriptor, before.data)
         raise
@@ -225,12 +225,15 @@ def _overwrite(descriptor: int, before: File, after: File) -> None:
 def _fill(descriptor: int, data: bytes) -> None:
     written = 0
     while written < len(data):
-        written += os.pwrite(descriptor, memoryview(data)[written:], written)
+        written += fs.pwrite(descriptor, memoryview(data)[written:], written)
     os.ftruncate(descriptor, len(data))
 
 
 def copy_ownership(source: int, target: int) -> None:
     """As far as this user and file system allow. Access lists are extended attributes."""
+    if sys.platform == "win32":
+        fs.copy_access_list(source, target)
+        return
     status = os.fstat(source)
     for owner in (-1, status.st_uid):
         with suppress(OSError):
@@ -243,19 +246,19 @@ def copy_ownership(source: int, target: int) -> None:
 
 def _discard(path: Path) -> None:
     with suppress(OSError), _folder_of(path) as folder:
-        os.unlink(path.name, dir_fd=folder)
+        fs.unlink(path.name, dir_fd=folder)
 
 
 @contextmanager
 def _folder_of(path: Path, rollback: ExitStack | None = None) -> Iterator[int]:
     """Open the path's folder. With `rollback`, make missing folders and register their removal."""
-    folder = os.open("/", _FOLDER)
+    folder = fs.open(path.anchor or "/", _FOLDER)
     try:
         for depth, name in enumerate(path.parts[1:-1], 2):
-            if rollback is not None and not os.access(name, os.F_OK, dir_fd=folder):
-                os.mkdir(name, dir_fd=folder)
+            if rollback is not None and not fs.access(name, os.F_OK, dir_fd=folder):
+                fs.mkdir(name, dir_fd=folder)
                 rollback.callback(_remove_empty_folder, Path(*path.parts[:depth]))
-            parent, folder = folder, os.open(name, _FOLDER, dir_fd=folder)
+            parent, folder = folder, fs.open(name, _FOLDER, dir_fd=folder)
             os.close(parent)
         yield folder
     finally:
@@ -264,7 +267,7 @@ def _folder_of(path: Path, rollback: ExitStack | None = None) -> Iterator[int]:
 
 @contextmanager
 def _opened(name: str, folder: int, flags: int, mode: int = 0) -> Iterator[int]:
-    descriptor = os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, mode, dir_fd=folder)
+    descriptor = fs.open(name, flags | fs.O_NOFOLLOW | fs.O_NONBLOCK, mode, dir_fd=folder)
     try:
         _require_regular(os.fstat(descriptor))
         yield descriptor

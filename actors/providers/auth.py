@@ -3,17 +3,19 @@
 import json
 import math
 import subprocess
+import sys
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from functools import partial
 from hashlib import sha256
+from pathlib import Path
 
 import trio
 from msgspec import Struct
 
 from triode.actors.config.load import find_project
 from triode.actors.system.interpreter import python_command
-from triode.actors.system.programs import outside_environment
+from triode.actors.system.programs import folders_on_path, outside_environment, which
 from triode.pipeline.config.schema import AuthCommand
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
@@ -144,15 +146,15 @@ class Tokens:
 
 
 async def _run_auth_command(name: str, auth: AuthCommand, caller: Caller) -> str:
+    # Never the workspace, whose files the model can write.
+    cwd, env = Path(auth.cwd or caller.user_home), outside_environment(find_project(caller))
+    program = auth.command
+    if sys.platform == "win32":  # It would look in this process's folder first.
+        program = which(program, folders_on_path(env), cwd) or str(cwd / program)
     try:
         with trio.fail_after(auth.timeout_ms / 1000):
             done = await trio.run_process(
-                [auth.command, *auth.args],
-                capture_stdout=True,
-                capture_stderr=True,
-                # Never the workspace, whose files the model can write.
-                cwd=auth.cwd or caller.user_home,
-                env=outside_environment(find_project(caller)),
+                [program, *auth.args], capture_stdout=True, capture_stderr=True, cwd=cwd, env=env
             )
     except OSError as error:
         raise TriodeError(f"{name} could not start: {error}.") from None

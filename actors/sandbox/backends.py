@@ -136,6 +136,8 @@ class Sandboxes:
 
     async def test(self, settings: Settings) -> list[Trial]:
         """Tests one back end after another until one passes, and remembers the result."""
+        if sys.platform == "win32":
+            raise NoSandbox("No sandbox is available on Windows. For one, run triode in WSL2.")
         from triode.actors.sandbox.self_test import run_self_test
 
         wanted, bwrap = settings.config.sandbox.backend, next(find_programs(settings, "bwrap"))
@@ -219,6 +221,8 @@ def _limits(name: BackendName) -> Iterable[str]:
 
 async def _read_login_environment(settings: Settings) -> dict[str, str]:
     """Run the login profile. If it fails, the caller's own variables are used."""
+    if sys.platform == "win32":  # A user's variables do not come from a profile there.
+        return settings.caller.env
     env, shell = settings.caller.env, users_shell(settings)
     # The profile runs outside the sandbox, so it must not find the workspace's programs.
     given = outside_environment(settings)

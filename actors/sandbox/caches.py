@@ -12,7 +12,6 @@ project's folder, under `caches` in triode's home:
 The folder is locked while a session uses it, and removed whole when the limit is passed.
 """
 
-import fcntl
 import os
 import shutil
 import stat
@@ -26,6 +25,7 @@ from msgspec.structs import replace
 
 from triode.actors.sandbox.folder import TMP, SessionFolder
 from triode.actors.sandbox.home import account_home, caches_of, changed_at
+from triode.actors.system import bytes_used, fs, lock_folder
 from triode.actors.system.files import private_folder, resolved
 from triode.actors.system.project_root import main_checkout, project_top
 from triode.actors.system.trees import make_folder, remove_tree, walk
@@ -40,7 +40,7 @@ _UNUSED_SECONDS = 30 * _DAY_SECONDS
 _CLOCK_TICK_NS = 10**7  # A file's times can lag the clock by this much.
 # Tools never rewrite these, so a link to the user's file serves as well as a copy.
 _ARCHIVES = (".crate", ".jar", ".pom", ".sha1", ".zip", ".mod", ".pack", ".aar", ".module")
-_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_FOLDER = os.O_RDONLY | fs.O_DIRECTORY | fs.O_NOFOLLOW
 
 
 class Caches:
@@ -119,7 +119,7 @@ class Caches:
                     prune(kept.parent, self._limit)
 
     def _keep_in(self, kept: Path) -> None:
-        self._locks.callback(os.close, lock_folder(private_folder(kept), fcntl.LOCK_SH))
+        self._locks.callback(os.close, lock_folder(private_folder(kept), shared=True))
         (kept / "moved").mkdir(exist_ok=True)
         os.utime(kept)
         self._free_at_first = shutil.disk_usage(kept).free
@@ -127,7 +127,7 @@ class Caches:
 
     def _take(self, layer: Path) -> bool:
         with suppress(OSError):
-            self._locks.callback(os.close, lock_folder(private_folder(layer), fcntl.LOCK_EX))
+            self._locks.callback(os.close, lock_folder(private_folder(layer)))
             return True
         return False
 
@@ -230,7 +230,7 @@ def _put(source: str, folder: int, name: str, make: Callable[..., None]) -> None
 
 
 def _copy(source: str, name: str, dir_fd: int) -> None:
-    with open(os.open(source, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as old:
+    with open(os.open(source, os.O_RDONLY | fs.O_NOFOLLOW | os.O_NONBLOCK), "rb") as old:
         flags, mode = os.O_WRONLY | os.O_CREAT | os.O_EXCL, os.fstat(old.fileno()).st_mode
         with open(os.open(name, flags, mode & 0o777, dir_fd=dir_fd), "wb") as new:
             shutil.copyfileobj(old, new)
@@ -245,7 +245,7 @@ def prune(root: Path, limit: int) -> None:
             size = int((project / "size").read_text())
         if total + size > limit or _age(project) > _UNUSED_SECONDS:
             with suppress(OSError), ExitStack() as stack:
-                stack.callback(os.close, lock_folder(project, fcntl.LOCK_EX))
+                stack.callback(os.close, lock_folder(project))
                 # Half a cache is worse than none, so it is renamed before it is removed.
                 remove_tree(project.rename(root / f"removed-{os.urandom(4).hex()}"))
                 continue
@@ -259,16 +259,8 @@ def bytes_in(root: Path) -> int:
             with suppress(OSError):
                 status = os.lstat(f"{folder}/{name}")
                 links = 1 if stat.S_ISDIR(status.st_mode) else status.st_nlink
-                total += status.st_blocks * 512 // links
+                total += bytes_used(status) // links
     return total
-
-
-def lock_folder(folder: Path, kind: int) -> int:
-    with ExitStack() as on_failure:
-        on_failure.callback(os.close, fd := os.open(folder, _FOLDER))
-        fcntl.flock(fd, kind | fcntl.LOCK_NB)
-        on_failure.pop_all()
-    return fd
 
 
 def _age(path: Path) -> float:

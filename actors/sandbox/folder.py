@@ -1,29 +1,33 @@
 """A session's temporary folder."""
 
-import fcntl
 import os
 import re
 import stat
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import trio
 
+from triode.actors.system import lock_folder
 from triode.actors.system.files import located, resolved
 from triode.actors.system.trees import make_folder, remove_tree
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.paths import is_within
+from triode.pipeline.paths import is_absolute, is_within
 from triode.pipeline.policy.permissions import Permissions
 
-TMP = Path("/tmp")
+if sys.platform == "win32":  # Each user has a temp folder that others cannot enter.
+    TMP, _user = Path(tempfile.gettempdir()), lambda: 0
+else:
+    TMP, _user = Path("/tmp"), os.getuid
 _APPLE_USER_FOLDERS = (65536, 65537, 65538)  # For confstr: those for data, temp files and caches.
 
 
 def usual_parent() -> Path:
     """Where sessions without a TMPDIR have their folders."""
-    return resolved(TMP) / f"triode-{os.getuid()}"
+    return resolved(TMP) / f"triode-{_user()}"
 
 
 def apple_folders(session: Path) -> list[Path]:
@@ -92,9 +96,9 @@ class SessionFolder:
         named = env.get("TMPDIR", "")
         if re.fullmatch(r"(/private)?/var/folders/[^/]+/[^/]+/T/?", named):
             named = ""  # That of macOS takes over half of the room in a socket's address.
-        system = named if named.startswith("/") and os.path.isdir(named) else "/tmp"
+        system = named if is_absolute(named) and os.path.isdir(named) else TMP
         # Short, since a unix socket's whole path must fit in about 100 bytes.
-        return cls(resolved(system) / f"triode-{os.getuid()}" / os.urandom(4).hex())
+        return cls(resolved(system) / f"triode-{_user()}" / os.urandom(4).hex())
 
     @property
     def exists(self) -> bool:
@@ -118,7 +122,7 @@ class SessionFolder:
 
         Only bubblewrap can show it at the original's path. Elsewhere the tool has to be told of it.
         """
-        copy = self.path / "settings" / original.relative_to("/")
+        copy = self.path / "settings" / original.relative_to(original.anchor)
         make_folder(copy.parent)
         copy.write_bytes(content)  # In place, since a mount stays with the file.
         self.replacements[original] = copy
@@ -164,7 +168,7 @@ class SessionFolder:
             shared.mkdir(mode=0o700, exist_ok=True)
             with suppress(FileNotFoundError):  # Another session, ending, has just removed it.
                 status = shared.lstat()
-                if status.st_uid != os.getuid() or not stat.S_ISDIR(status.st_mode):
+                if status.st_uid != _user() or not stat.S_ISDIR(status.st_mode):
                     raise OSError(0, "its parent belongs to someone else")
                 self.path.mkdir(mode=0o700)
 
@@ -180,13 +184,7 @@ class SessionFolder:
                 os.close(lock)
 
     def _acquire_lock(self) -> None:
-        lock = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
-            os.close(lock)
-            raise
-        self._lock = lock
+        self._lock = lock_folder(self.path)
 
 
 def _delete(root: Path) -> None:

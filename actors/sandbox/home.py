@@ -6,7 +6,6 @@ into the plain lists that a back end can enforce.
 """
 
 import os
-import pwd
 import re
 import sys
 import time
@@ -31,6 +30,7 @@ from triode.pipeline.paths import (
     SHOWN_IN_HOMES,
     TOOLCHAIN_VARIABLES,
     TOOLCHAINS,
+    is_absolute,
     is_within,
     xdg_folder,
 )
@@ -84,6 +84,10 @@ def caches_of(home: Path, env: Mapping[str, str]) -> dict[Cache, Path]:
 
 @cache
 def account_home() -> Path | None:
+    if sys.platform == "win32":
+        return Path.home()
+    import pwd
+
     with suppress(KeyError):
         return Path(pwd.getpwuid(os.getuid()).pw_dir)
     return None
@@ -193,15 +197,15 @@ def _named(home: Path, env: Mapping[str, str]) -> Iterator[Path]:
     """What PATH and the toolchains' variables name."""
     shared = _shared_folders(home, env)
     for name in ("PATH", *TOOLCHAIN_VARIABLES):
-        for entry in env.get(name, "").split(":"):
-            if entry.startswith("/") and os.access(entry, os.F_OK):
+        for entry in env.get(name, "").split(os.pathsep):
+            if is_absolute(entry) and os.access(entry, os.F_OK):
                 yield _installation(Path(entry), shared) if name == "PATH" else Path(entry)
 
 
 def _linked(home: Path, env: Mapping[str, str]) -> Iterator[list[str]]:
     """The routes to the installations that programs on PATH are links into, as pipx's are."""
     shared = _shared_folders(home, env)
-    on_path = {entry.rstrip("/") for entry in env.get("PATH", "").split(":")}
+    on_path = {entry.rstrip("/") for entry in env.get("PATH", "").split(os.pathsep)}
     for folder in on_path & {f"{home}/bin", f"{home}/.local/bin", "/usr/local/bin"}:
         with suppress(OSError), os.scandir(folder) as entries:
             for *links, real in [route(entry.path) for entry in entries if entry.is_symlink()]:

@@ -10,7 +10,6 @@ them needs root or a daemon. Each image has a folder under `images` in triode's 
 The folder is locked while a sandbox uses it. Past the limit, the longest unused are removed.
 """
 
-import fcntl
 import hashlib
 import os
 import re
@@ -26,7 +25,8 @@ import msgspec
 import trio
 from msgspec import Struct
 
-from triode.actors.sandbox.caches import bytes_in, lock_folder, prune
+from triode.actors.sandbox.caches import bytes_in, prune
+from triode.actors.system import lock_folder
 from triode.actors.system.files import private_folder, read_text, replace_file
 from triode.actors.system.programs import find_programs, outside_environment
 from triode.actors.system.spawn import run_tied
@@ -141,10 +141,10 @@ class _Store:
     ) -> Image:
         """`make` writes the image to the OCI layout that it is given."""
         folder = self._folder / digest.partition(":")[2][:32]
-        held.callback(os.close, await _locked(folder, fcntl.LOCK_SH))
+        held.callback(os.close, await _locked(folder, shared=True))
         os.utime(folder)
         if not (folder / "root").exists():
-            making = await _locked(folder / "making", fcntl.LOCK_EX)
+            making = await _locked(folder / "making", shared=False)
             try:
                 if not (folder / "root").exists():  # Another process may have made it meanwhile.
                     await self._unpack(make, folder)
@@ -289,8 +289,8 @@ def _files_at(context: Path, pattern: str) -> Iterator[Path]:
             yield from () if is_output else (Path(parent, name) for name in files)
 
 
-async def _locked(folder: Path, kind: int) -> int:
+async def _locked(folder: Path, shared: bool) -> int:
     while True:
         with suppress(BlockingIOError, FileNotFoundError):  # It is being made, or removed.
-            return lock_folder(private_folder(folder), kind)
+            return lock_folder(private_folder(folder), shared=shared)
         await trio.sleep(0.05)

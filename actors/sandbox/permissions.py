@@ -29,7 +29,13 @@ from triode.pipeline.config.schema import SandboxConfig
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.hosts import Hosts, is_socket_path
-from triode.pipeline.paths import SHOWN_IN_HOMES, credential_paths, folders_up_to, is_within
+from triode.pipeline.paths import (
+    SHOWN_IN_HOMES,
+    credential_paths,
+    folders_up_to,
+    is_within,
+    slashed,
+)
 from triode.pipeline.policy.permissions import Alias, Permissions
 from triode.pipeline.sandbox.mounts import named_paths
 
@@ -53,7 +59,7 @@ def permissions_for(
     project = resolved(root) if root and root != caller.cwd else workspace
     folders = folders_up_to(workspace, project)
     repositories = {folder: git_folders(folder) for folder in unique(*folders, *roots)}
-    configs = user_configs(str(user_home), caller.env)
+    configs = user_configs(slashed(user_home), caller.env)
     # A repository further up can point into a writable folder too.
     above = unique(*chain(*(folder.parents for folder in (workspace, *roots))))
     around = {up: found for up in above if up not in repositories and (found := git_folders(up))}
@@ -123,12 +129,12 @@ def write_rules(permissions: Permissions, more_scratch: Iterable[Path] = ()) -> 
     writable = set(filter(permissions.can_write, paths))
     scratch = {permissions.temp, *more_scratch}
     return Confinement(
-        project_folders=tuple(map(os.fsencode, writable - scratch)),
-        scratch_folders=tuple(map(os.fsencode, scratch)),
-        read_only=tuple(map(os.fsencode, paths - writable - scratch)),
-        git_folders=tuple(os.fsencode(f) for f in permissions.git_folders if f in writable),
-        git_configs=tuple(map(os.fsencode, permissions.git_configs)),
-        home=os.fsencode(permissions.user_home),
+        project_folders=tuple(map(_encoded, writable - scratch)),
+        scratch_folders=tuple(map(_encoded, scratch)),
+        read_only=tuple(map(_encoded, paths - writable - scratch)),
+        git_folders=tuple(_encoded(f) for f in permissions.git_folders if f in writable),
+        git_configs=tuple(map(_encoded, permissions.git_configs)),
+        home=_encoded(permissions.user_home),
     )
 
 
@@ -148,7 +154,7 @@ def unwritable(permissions: Permissions, paths: Iterable[Path]) -> list[Path]:
         return zone in PLAIN_ZONES and not (zone == "git" and can_name_program(path))
 
     return [
-        path for path in paths if not (permissions.can_write(path) and is_plain(os.fsencode(path)))
+        path for path in paths if not (permissions.can_write(path) and is_plain(_encoded(path)))
     ]
 
 
@@ -231,3 +237,7 @@ def _readable_in_home(
 
 def unique(*paths: Path) -> tuple[Path, ...]:
     return tuple(dict.fromkeys(paths))
+
+
+def _encoded(path: Path | str) -> bytes:
+    return os.fsencode(slashed(path))

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,10 +10,11 @@ from pathlib import Path
 import trio
 from msgspec import Struct
 from msgspec.structs import replace
-from trio.lowlevel import FdStream
 
 from triode.actors.sandbox.process import Process
 from triode.actors.sandbox.sandbox import Command, Sandbox
+from triode.actors.system.programs import which
+from triode.actors.system.spawn import Pipe, child_pipe
 from triode.pipeline.hosts import Hosts
 from triode.pipeline.output import HeadAndTail
 from triode.pipeline.policy.permissions import Permissions
@@ -24,8 +26,8 @@ class Piped(Struct, frozen=True):
     """A running program. Its `process` gives only its errors. The pipes close when it ends."""
 
     process: Process
-    stdin: FdStream
-    stdout: FdStream
+    stdin: Pipe
+    stdout: Pipe
 
     async def errors(self) -> str:
         """Reads what it writes to stderr until it ends, and returns the gist."""
@@ -65,15 +67,19 @@ async def start_piped(
 ) -> Piped:
     """`path` goes in front of the program's PATH. The sandbox kills it at the latest on closing."""
     with ExitStack() as theirs, ExitStack() as ours:
-        their_input, writing = os.pipe()
+        stdin, their_input = child_pipe(child_writes=False)
         theirs.callback(os.close, their_input)
-        ours.callback((stdin := FdStream(writing)).close)
-        reading, their_output = os.pipe()
+        ours.callback(stdin.close)
+        stdout, their_output = child_pipe(child_writes=True)
         theirs.callback(os.close, their_output)
-        ours.callback((stdout := FdStream(reading)).close)
+        ours.callback(stdout.close)
         folders = "".join(f"{shlex.quote(str(folder))}:" for folder in path)
         script = f"PATH={folders}$PATH; exec {shlex.join(argv)} <&{their_input} >&{their_output}"
         command = Command(script, cwd, login=login, pass_fds=(their_input, their_output))
+        if sys.platform == "win32":
+            program = which(argv[0], map(str, path), cwd) or argv[0]
+            streams = {0: their_input, 1: their_output}
+            command = replace(command, argv=(program, *argv[1:]), streams=streams)
         process = await sandbox.spawn(command, permissions)
         process.at_end.append(ours.pop_all().close)
     return Piped(process, stdin, stdout)

@@ -1,11 +1,9 @@
 """A running command: its output, its status, and the end of its whole tree."""
 
 import errno
-import fcntl
 import math
 import os
 import sys
-import termios
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +16,10 @@ from triode.actors.sandbox.supervisor import Supervisor
 from triode.actors.supervisor.messages import JournalSpec
 from triode.pipeline.errors import TriodeError, explained
 from triode.pipeline.json_text import valid_unicode
+
+if sys.platform != "win32":
+    import fcntl
+    import termios
 
 _PIPE_BYTES, _WIDE_PIPE_BYTES = 2**16, 2**20
 _READ_BYTES = 2**17  # A read locks the pipe, so a larger one would hold up the command.
@@ -36,7 +38,7 @@ _LEFT_RUNNING = (
 )
 
 
-class OutputPipe:
+class _UnixOutputPipe:
     """Our end of a command's output pipe, or of its terminal."""
 
     def __init__(self, fd: int) -> None:
@@ -48,7 +50,7 @@ class OutputPipe:
         self._writing = trio.Lock()
 
     @classmethod
-    def open(cls, tty: bool) -> tuple["OutputPipe", int]:
+    def open(cls, tty: bool) -> tuple["_UnixOutputPipe", int]:
         """Our end, and the command's."""
         ours, theirs = os.openpty() if tty else os.pipe()
         if tty:
@@ -117,6 +119,12 @@ class OutputPipe:
         return data
 
 
+if sys.platform == "win32":
+    from triode.actors.sandbox.on_windows import OutputPipe
+else:
+    OutputPipe = _UnixOutputPipe
+
+
 class Process:
     """A command that a supervisor has started.
 
@@ -183,7 +191,10 @@ class Process:
         await self._output.send_all(data)
 
     def resize(self, rows: int, columns: int) -> None:
-        self._output.resize(rows, columns)
+        if sys.platform == "win32":
+            self._supervisor.resize(rows, columns)
+        else:
+            self._output.resize(rows, columns)
 
     async def switch_journal(self, journal: JournalSpec) -> None:
         """From its return on, the command's writes are logged in this journal."""

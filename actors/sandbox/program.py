@@ -10,13 +10,13 @@ from contextlib import ExitStack, suppress
 from functools import partial
 
 import trio
-from trio.lowlevel import FdStream
 
 from triode.actors.sandbox.backends import Sandboxes
 from triode.actors.sandbox.denials import denial_of
 from triode.actors.sandbox.grants import granting
 from triode.actors.sandbox.process import Process
 from triode.actors.sandbox.sandbox import Command, open_sandbox
+from triode.actors.system.spawn import Pipe, child_pipe
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.output import HeadAndTail
@@ -45,7 +45,7 @@ class Program:
         self._kept = {stream: HeadAndTail(self._cap) for stream in self._sizes}
         self._running = trio.CancelScope()
         self._process: Process | None = None
-        self._stdin: FdStream | None = None
+        self._stdin: Pipe | None = None
         self._writing = trio.StrictFIFOLock()
         self._started = trio.Event()
         if request.process_id is None and (self._streams or request.stream_stdin):
@@ -102,17 +102,26 @@ class Program:
 
     def _connect_streams(
         self, settings: Settings, ours: ExitStack, theirs: ExitStack
-    ) -> tuple[Command, FdStream]:
+    ) -> tuple[Command, Pipe]:
         """The sandbox merges a command's outputs, so the other streams get pipes of their own."""
         passed = {}
-        reading, passed["2>"] = os.pipe()
-        ours.callback((stderr := FdStream(reading)).close)
+        stderr, passed["2>"] = child_pipe(child_writes=True)
+        ours.callback(stderr.close)
         if self._request.stream_stdin and not self._request.tty:
-            passed["<"], writing = os.pipe()
-            self._stdin = FdStream(writing)
+            self._stdin, passed["<"] = child_pipe(child_writes=False)
             ours.callback(self._stdin.close)
         for fd in passed.values():
             theirs.callback(os.close, fd)
+        if sys.platform == "win32":
+            request, numbers = self._request, {"<": 0, "2>": 2}
+            return Command(
+                _script(request),
+                settings.caller.cwd,
+                tty=request.tty,
+                streams={numbers[arrow]: fd for arrow, fd in passed.items()},
+                argv=tuple(request.command),
+                variables={name: value or "" for name, value in request.env.items()},
+            ), stderr
         command = partial(Command, cwd=settings.caller.cwd, shell="bash", login=False)
         if self._request.tty:
             size = self._request.size

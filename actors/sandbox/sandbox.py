@@ -45,7 +45,7 @@ from triode.actors.sandbox.pool import SupervisorPool
 from triode.actors.sandbox.process import OutputPipe, Process
 from triode.actors.sandbox.route import Ask, OnConnection, completed
 from triode.actors.sandbox.shell_setup import ShellSetup
-from triode.actors.sandbox.supervisor import Invocation
+from triode.actors.sandbox.supervisor import Invocation, find_program
 from triode.actors.sandbox.tool_settings import ToolSettings, with_credentials_hidden
 from triode.actors.supervisor.linux import memory_file
 from triode.actors.supervisor.messages import JournalSpec, Network
@@ -83,6 +83,10 @@ class Command(Struct, frozen=True):
     # Descriptors that the script can use by number. A command with any is not the model's, so it
     # keeps the user's pager, editor and colours.
     pass_fds: tuple[int, ...] = ()
+    # Windows has neither such descriptors nor `exec`. There `streams` replace the standard streams
+    # of those numbers, and `argv` is a program that runs in place of the script.
+    streams: dict[int, int] = {}
+    argv: tuple[str, ...] = ()
     # Added to the session's variables.
     variables: dict[str, str] = {}
     # Where the listener logs its writes. It must lie in `Permissions.journals`.
@@ -263,22 +267,31 @@ class Sandbox:
             output, their_output = OutputPipe.open(command.tty)
             ours.callback(output.close)
             theirs.callback(os.close, their_output)
-            theirs.callback(os.close, their_script := _unnamed_file(script))
             if not command.tty:
                 theirs.callback(os.close, no_input := os.open(os.devnull, os.O_RDONLY))
             fds = {0: their_output if command.tty else no_input, 1: their_output, 2: their_output}
-            fds |= {fd: fd for fd in command.pass_fds}
-            script_fd = next(fd for fd in count() if fd not in fds)
             env = env | {"PWD": str(cwd)} | command.variables
+            if sys.platform == "win32":
+                argv, env = _on_windows(command, shell, env)
+                fds |= command.streams
+                if command.tty:
+                    fds[0] = output.open_input()
+                    theirs.callback(os.close, fds[0])
+            else:
+                fds |= {fd: fd for fd in command.pass_fds}
+                script_fd = next(fd for fd in count() if fd not in fds)
+                fds[script_fd] = _unnamed_file(script)
+                theirs.callback(os.close, fds[script_fd])
+                argv = shell_arguments(shell, script_fd, env)
             link = None
             if permissions.confined and self._network:
                 link = self._network.link(permissions, command.ask, command.on_connection)
                 ours.callback(link.close)
             invocation = Invocation(
-                argv=shell_arguments(shell, script_fd, env),
+                argv=argv,
                 env=self._environment(env, permissions, link),
                 cwd=cwd,
-                fds=fds | {script_fd: their_script},
+                fds=fds,
                 tty=command.tty,
                 umask=self._shell_setup.settings.caller.umask,
                 journal=command.journal,
@@ -310,7 +323,7 @@ class Sandbox:
         self, command: Command, permissions: Permissions
     ) -> tuple[str, dict[str, str], Permissions]:
         """Sets the sandbox up. Returns the shell, its variables, and what these need to read."""
-        setup, unattended = self._shell_setup, not command.pass_fds
+        setup, unattended = self._shell_setup, not (command.pass_fds or command.streams)
         image, exports = await self.image(setup.settings), self._owner.exports
         if image and permissions.in_image:
             await self._set_up(permissions)
@@ -434,6 +447,18 @@ async def open_sandbox(
     finally:
         if sandbox:
             await sandbox._clean_up()
+
+
+def _on_windows(
+    command: Command, shell: str, env: dict[str, str]
+) -> tuple[list[str], dict[str, str]]:
+    """The arguments and the variables."""
+    from triode.pipeline.sandbox.windows_shells import shell_command
+
+    if command.argv:
+        return [find_program(command.argv[0], env, command.cwd), *command.argv[1:]], env
+    argv, added = shell_command(shell, command.script, command.tty)
+    return argv, env | added
 
 
 def _unnamed_file(content: bytes) -> int:

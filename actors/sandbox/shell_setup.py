@@ -1,7 +1,6 @@
 """Which shell runs a session's commands, and with which variables."""
 
 import os
-import shutil
 from collections.abc import Hashable
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +12,7 @@ from triode.actors.sandbox.backends import Sandboxes
 from triode.actors.sandbox.caches import Caches
 from triode.actors.sandbox.folder import SessionFolder
 from triode.actors.sandbox.home import with_toolchains
-from triode.actors.system.programs import default_shell
+from triode.actors.system.programs import DEFAULT_PATH, default_shell, which
 from triode.actors.system.project_root import worktree_variables
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
@@ -70,7 +69,7 @@ class ShellSetup:
             env = command_environment(given, config, unattended=unattended)
             self.withheld |= {*withheld_variables(given, config)} - env.keys()
             env = worktree_variables(env, self.settings.caller.cwd, self.settings.caller.home)
-            path = f"{self._bin}:{env.get('PATH', os.defpath)}"
+            path = f"{self._bin}{os.pathsep}{env.get('PATH', DEFAULT_PATH)}"
             self._cache[login, unattended] = env | self._own | {"PATH": path}
         return self._cache[login, unattended]
 
@@ -86,7 +85,7 @@ class ShellSetup:
     def shell(self, name: str | None, cwd: Path, env: dict[str, str]) -> str:
         if not name:
             return self._default_shell
-        if not (found := shutil.which(str(cwd / name) if "/" in name else name, path=env["PATH"])):
+        if not (found := which(name, env["PATH"].split(os.pathsep), cwd)):
             raise TriodeError(f"There is no shell named {name}.")
         return found
 

@@ -7,7 +7,6 @@ commands in and outside the sandbox, hooks and MCP servers.
 
 import math
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -15,18 +14,18 @@ from array import array
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from pathlib import Path
-from signal import SIGKILL, SIGTERM, Signals
+from signal import Signals
 from typing import Literal
 from weakref import WeakSet
 
 import trio
 from msgspec import Struct
-from trio.lowlevel import FdStream
 
 from triode.actors.supervisor import messages
 from triode.actors.supervisor.messages import Confinement, JournalSpec, Network
 from triode.actors.system.installation import loader_of
-from triode.actors.system.spawn import reap, start_process
+from triode.actors.system.programs import folders_on_path, which
+from triode.actors.system.spawn import Pipe, child_pipe, reap, start_process
 from triode.pipeline.errors import TriodeError
 
 _START_SECONDS = 60
@@ -69,7 +68,7 @@ class Supervisor:
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
-        self.status = 128 + SIGKILL
+        self.status = 128 + Signals.SIGKILL
         self.errors: list[str] = []
         self.refused: list[Path] = []
         self.aside: list[tuple[str, str]] = []  # What it moved to a scratch folder, and where.
@@ -87,8 +86,8 @@ class Supervisor:
 
     async def start(self, invocation: Invocation) -> None:
         """If this raises, close the supervisor."""
-        self._state, self.status, self.errors, self.refused = "starting", 128 + SIGKILL, [], []
-        self.aside, self.journalled = [], (0, "")
+        self._state, self.status = "starting", 128 + Signals.SIGKILL
+        self.errors, self.refused, self.aside, self.journalled = [], [], [], (0, "")
         self._on_listen, self._on_start = invocation.on_listen, invocation.on_start
         run = messages.Run(
             argv=[os.fsencode(word) for word in invocation.argv],
@@ -132,7 +131,7 @@ class Supervisor:
 
     async def kill(self, grace: float, timeout: float) -> bool:
         """Sends SIGTERM, then SIGKILL after `grace` seconds. False if `timeout` then passes."""
-        for number, seconds in ((SIGTERM, grace), (SIGKILL, timeout)):
+        for number, seconds in ((Signals.SIGTERM, grace), (Signals.SIGKILL, timeout)):
             if self._state in _HAS_PROCESSES:
                 self.signal(number)
                 await self.wait_for_all(seconds)
@@ -208,6 +207,10 @@ class SupervisorHost:
         self, confinement: Confinement = _UNCONFINED, fds: Sequence[int] = ()
     ) -> Supervisor:
         """It enters the sandbox in the background. If that fails, its first `start` says why."""
+        if sys.platform == "win32":
+            from triode.actors.sandbox.on_windows import JobSupervisor
+
+            return JobSupervisor()
         supervisor = Supervisor(await self.fork())
         try:
             await supervisor.send(confinement, fds)
@@ -273,9 +276,7 @@ class SupervisorHost:
 class UnsandboxedProcess:
     """A program of the user's, such as an MCP server, that runs outside the sandbox."""
 
-    def __init__(
-        self, supervisor: Supervisor, stdin: FdStream, stdout: FdStream, stderr: FdStream
-    ) -> None:
+    def __init__(self, supervisor: Supervisor, stdin: Pipe, stdout: Pipe, stderr: Pipe) -> None:
         self.stdin, self.stdout, self.stderr = stdin, stdout, stderr
         self.exited, self.all_exited = trio.Event(), trio.Event()
         self._supervisor = supervisor
@@ -314,18 +315,15 @@ async def open_unsandboxed(
     umask: int | None = None,
 ) -> AsyncIterator[UnsandboxedProcess]:
     """Run a program. On exit its input is closed, and after `patience` seconds it is killed."""
-    argv = [_find_program(argv[0], env, cwd), *argv[1:]]
+    argv = [find_program(argv[0], env, cwd), *argv[1:]]
     with ExitStack() as ours:
         with ExitStack() as theirs:
-            (stdin, to_stdin), (from_stdout, stdout), (from_stderr, stderr) = (
-                os.pipe() for _ in range(3)
-            )
-            for fd in (stdin, stdout, stderr):
-                theirs.callback(os.close, fd)
-            fds = (to_stdin, from_stdout, from_stderr)
-            streams = [ours.enter_context(closing(FdStream(fd))) for fd in fds]
+            streams, passed = [], {}
+            for number in range(3):
+                stream, passed[number] = child_pipe(child_writes=number > 0)
+                theirs.callback(os.close, passed[number])
+                streams.append(ours.enter_context(closing(stream)))
             supervisor = ours.enter_context(closing(await supervisor_host.new_supervisor()))
-            passed = {0: stdin, 1: stdout, 2: stderr}
             await supervisor.start(
                 Invocation(argv=argv, env=dict(env), cwd=cwd, fds=passed, umask=umask)
             )
@@ -359,11 +357,9 @@ def _rights(fds: Sequence[int]) -> list[tuple[int, int, bytes]]:
     return [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", fds).tobytes())] if fds else []
 
 
-def _find_program(name: str, env: Mapping[str, str], cwd: Path) -> str:
+def find_program(name: str, env: Mapping[str, str], cwd: Path) -> str:
     if not cwd.is_dir():
         raise TriodeError(f"its folder {cwd} does not exist")
-    folders = [entry for entry in env.get("PATH", os.defpath).split(":") if entry.startswith("/")]
-    found = shutil.which(cwd / name if "/" in name else name, path=":".join(folders))
-    if found is None:
-        raise TriodeError(f"there is no program {name!r}{'' if '/' in name else ' on PATH'}")
-    return str(found)
+    if (found := which(name, folders_on_path(env), cwd)) is None:
+        raise TriodeError(f"there is no program {name!r}{' on PATH' * (not os.path.dirname(name))}")
+    return str(Path(found))

@@ -59,7 +59,10 @@ class PassedTests:
 
 def fingerprint(wanted: str, bwrap: str | None) -> str:
     """Changes with the kernel, container, user, bubblewrap, security settings or triode."""
-    facts: list[object] = [wanted, tuple(os.uname()), os.getuid(), sys.executable]
+    if sys.platform == "win32":
+        facts: list[object] = [wanted, sys.getwindowsversion(), sys.executable]
+    else:
+        facts: list[object] = [wanted, tuple(os.uname()), os.getuid(), sys.executable]
     facts += [
         bwrap,
         __version__,

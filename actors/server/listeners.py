@@ -5,8 +5,9 @@ import logging
 import os
 import socket
 import ssl
+import sys
 from collections.abc import AsyncIterator, Callable
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from pathlib import Path
 
 import trio
@@ -44,6 +45,17 @@ class Listening(Struct, frozen=True):
 
 @asynccontextmanager
 async def listen_on_unix_socket(path: Path) -> AsyncIterator[Listening]:
+    if sys.platform == "win32":
+        from triode.actors.windows.pipes import PipeListener
+
+        try:
+            private_folder(path.parent)
+            pipe = PipeListener(path)
+        except OSError as error:
+            raise TriodeError(f"Cannot listen on {path}: {error.strerror}.") from None
+        with closing(pipe):
+            yield Listening(f"unix://{path}", [pipe])
+        return
     with socket.socket(socket.AF_UNIX) as server_socket:
         try:
             private_folder(path.parent)
@@ -117,6 +129,8 @@ async def _accept(
     listener: trio.SocketListener, serve: Callable[[trio.SocketStream], None]
 ) -> None:
     """Keeps a spare descriptor, with which to refuse clients once the process has run out."""
+    while sys.platform == "win32" and not isinstance(listener, trio.SocketListener):
+        serve(await listener.accept())
     async with listener:
         with ExitStack() as spare:
             while True:

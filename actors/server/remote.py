@@ -188,6 +188,8 @@ async def daemon_pid(home: Path) -> int | None:
     if (stream := await _connect_to_daemon(home)) is None:
         return None
     async with stream:
+        if sys.platform == "win32":
+            return stream.server_pid
         if sys.platform == "linux":
             found = stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         else:
@@ -207,9 +209,18 @@ async def _connect_to_daemon(home: Path) -> trio.SocketStream | None:
     path = daemon_socket(home)
     with suppress(OSError):
         # `Initialize` holds the caller's keys, so it goes to no other user's socket.
-        if path.stat().st_uid == os.geteuid():
-            return await trio.open_unix_socket(path)
+        owner = path.stat().st_uid
+        if sys.platform == "win32" or owner == os.geteuid():
+            return await _open_local_socket(path)
     return None
+
+
+async def _open_local_socket(path: Path) -> trio.SocketStream:
+    if sys.platform == "win32":
+        from triode.actors.windows.pipes import connect
+
+        return await connect(path)  # It checks the pipe's owner.
+    return await trio.open_unix_socket(path)
 
 
 def _version_mismatch(daemon: Initialized) -> str | None:
@@ -227,7 +238,7 @@ async def _open_transport(stack: AsyncExitStack, caller: Caller) -> Transport:
 
         return await stack.enter_async_context(open_websocket(address, _token(caller)))
     try:
-        stream = await stack.enter_async_context(await trio.open_unix_socket(address))
+        stream = await stack.enter_async_context(await _open_local_socket(address))
     except OSError as error:
         raise TriodeError(f"Cannot connect to {address}: {error.strerror or error}.") from None
     return Lines(stream, stream, math.inf)

@@ -1,25 +1,24 @@
 """Runs an app server as a process of its own, from its first client to its orderly end."""
 
-import signal
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 import trio
 
 from triode.actors.server.app_server import AppServer, open_app_server
 from triode.actors.server.peer import Peer
+from triode.actors.system.spawn import ENDING_SIGNALS
 from triode.actors.system.streams import Lines, StandardInput, StandardOutput
 from triode.pipeline.config.settings import Caller
 
 # Accepts clients until it is cancelled, and serves each in the nursery.
 Acceptor = Callable[[AppServer, trio.Nursery], Awaitable[None]]
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _FLUSH_SECONDS = 5  # For clients to read how their turns ended.
 
 
 async def serve(accept: Acceptor) -> None:
     """Runs until a signal or a client stops it."""
-    with trio.open_signal_receiver(*_SIGNALS) as signals:
+    with trio.open_signal_receiver(*ENDING_SIGNALS) as signals:
         async with open_app_server() as server, trio.open_nursery() as clients:
             async with trio.open_nursery() as accepting:
                 accepting.start_soon(accept, server, clients)

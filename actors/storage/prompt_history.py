@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 
+from triode.actors.system import fs
 from triode.actors.system.files import open_private, private_folder
 from triode.pipeline.json_text import valid_unicode
 
@@ -65,7 +66,7 @@ class History:
             for line in file:
                 text = line.removesuffix(b"\n")
                 if text.strip() and ((entry := _decoded(line)) is None or unwanted(entry)):
-                    os.pwrite(file.fileno(), b" " * len(text), offset)
+                    fs.pwrite(file.fileno(), b" " * len(text), offset)
                 offset += len(line)
 
 

@@ -21,7 +21,6 @@ place and padded to the same length, so every offset into the file stays valid. 
 removes the copies in the prompt history, the index and the blobs.
 """
 
-import fcntl
 import hashlib
 import mmap
 import os
@@ -30,6 +29,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+from triode.actors.system import fs, lock
 from triode.actors.system.files import private_folder, replace_file, sync_folder
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.json_text import encode_lines
@@ -171,9 +171,9 @@ class TranscriptFile:
             folder = self.path.parent
             self._unsynced_folders = [folder] if folder.is_dir() else [folder, folder.parent]
             private_folder(folder)
-        fd = os.open(self.path, os.O_RDWR | os.O_APPEND | (os.O_CREAT if create else 0), 0o600)
+        fd = fs.open(self.path, os.O_RDWR | os.O_APPEND | (os.O_CREAT if create else 0), 0o600)
         try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock(fd)
         except BlockingIOError:
             os.close(fd)
             raise TriodeError(
@@ -182,7 +182,7 @@ class TranscriptFile:
             ) from None
         self._fd = fd
         size = os.fstat(fd).st_size
-        if size and os.pread(fd, 1, size - 1) != b"\n":
+        if size and fs.pread(fd, 1, size - 1) != b"\n":
             self._bytes = b"\n"  # Never append onto a torn line.
 
     def add(self, records: Iterable[Record]) -> None:
@@ -279,7 +279,7 @@ def is_locked(path: str) -> bool:
     """Whether a live process has the transcript open for writing."""
     with open(path, "rb") as file:
         try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            lock(file, shared=True)
         except BlockingIOError:
             return True
     return False

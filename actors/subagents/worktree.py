@@ -104,7 +104,7 @@ class AgentWorktree:
 
     async def _upgrade(self) -> None:
         """The first release kept the snapshots as commits in the agent's own repository."""
-        worktree, prefix = self._worktree, (self._folder / "prefix").read_text()
+        worktree, prefix = self._worktree, (self._folder / "prefix").read_text("utf-8")
         worktree.origin = Origin(str(checkout_around(self._settings)), str(self._tree), prefix)
         await worktree.begin_snapshots(self._tree / ".git", self._permissions)
         await worktree.snapshots.git("read-tree", self._base.read_text())

@@ -8,6 +8,7 @@ import os
 import re
 import shlex
 import stat
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
@@ -55,7 +56,7 @@ def user_configs(home: str, env: Mapping[str, str]) -> tuple[str, ...]:
     """The files whose settings hold in every repository."""
     named = (env.get(name, "") for name in ("GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM"))
     usual = (f"{home}/.gitconfig", f"{env.get('XDG_CONFIG_HOME') or f'{home}/.config'}/git/config")
-    return tuple(path for path in (*named, *usual, *_SYSTEM_CONFIGS) if path.startswith("/"))
+    return tuple(path for path in (*named, *usual, *_SYSTEM_CONFIGS) if os.path.isabs(path))
 
 
 def git_folders_of(checkout: str) -> list[str]:
@@ -103,7 +104,7 @@ def settings_in(file: str) -> tuple[tuple[str, str], ...]:
         status = os.stat(file)
     except OSError:
         return ()
-    return _parsed(file, (status.st_ino, status.st_size, status.st_ctime_ns))
+    return _parsed(file, (status.st_ino, status.st_size, status.st_ctime_ns, status.st_mtime_ns))
 
 
 def route(path: str) -> list[str]:
@@ -111,6 +112,10 @@ def route(path: str) -> list[str]:
 
     Whoever can replace one of them decides which file the path means.
     """
+    if sys.platform == "win32":
+        from triode.actors.windows.files import route as route_on_windows
+
+        return route_on_windows(path)
     links: list[str] = []
     real, rest = "", path.split("/")[::-1]
     while rest:

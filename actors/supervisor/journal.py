@@ -21,6 +21,11 @@ from triode.actors.supervisor import linux
 from triode.actors.supervisor.messages import JournalSpec
 from triode.actors.supervisor.paths import Place
 
+if sys.platform == "win32":
+    from triode.actors.windows import files as fs
+else:
+    import os as fs
+
 LOG = "log"
 GENERATED = "generated"  # The subfolder for content that a build or an install can make again.
 OWN = ""  # In place of the name of content that the turn itself wrote, and so needs no saving.
@@ -28,7 +33,7 @@ DEPENDENCIES = r"node_modules|\.venv|site-packages|__pycache__|\.tox|\.(mypy|pyt
 _BUILD_OUTPUT = r"build|dist|target|\.next|\.gradle"
 
 _IS_GENERATED = re.compile(rf"/({DEPENDENCIES}|{_BUILD_OUTPUT})/".encode())
-_FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
+_FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | fs.O_DIRECTORY | fs.O_NOFOLLOW
 _PIECE_BYTES = 4000  # A path is opened in pieces, since the kernel takes none much longer.
 _BLOCK_BYTES = 4096
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -44,7 +49,7 @@ class JournalWriter:
 
     def __init__(self, spec: JournalSpec, host: int | None = None) -> None:
         """`host` is the root folder as it is outside the sandbox, where the journal is hidden."""
-        self.spec = spec
+        self.spec = spec._replace(root=_slashed(spec.root), folder=_slashed(spec.folder))
         self.used = 0  # How much of `spec.room` the saved content takes.
         self._used_by_generated = 0
         self._host = host
@@ -97,17 +102,17 @@ class JournalWriter:
     def make_private(self, name: str, links: int) -> None:
         """Call this once a file that may have been saved by a link has lost its name."""
         if links == 1:
-            os.chmod(name, 0o600, dir_fd=self._folder)
+            fs.chmod(name, 0o600, dir_fd=self._folder)
 
     def discard(self, name: str, size: int) -> None:
-        os.unlink(name, dir_fd=self._folder)
+        fs.unlink(name, dir_fd=self._folder)
         if not name.startswith(GENERATED):
             self.used -= size + _BLOCK_BYTES
 
     def detach(self, name: str, place: Place, status: os.stat_result) -> None:
         """Replaces content that was saved by a link with a copy, since the file may now change."""
         self._copy(f"{name}.copy", place, status)
-        os.rename(f"{name}.copy", name, src_dir_fd=self._folder, dst_dir_fd=self._folder)
+        fs.rename(f"{name}.copy", name, src_dir_fd=self._folder, dst_dir_fd=self._folder)
 
     def open(self) -> None:
         if self._log >= 0:
@@ -115,12 +120,12 @@ class JournalWriter:
         if self._folder < 0:
             path = self.spec.folder if self._host is None else self.spec.folder.lstrip(b"/")
             _make_folder(path, self._host)
-            self._folder = os.open(path, _FOLDER, dir_fd=self._host)
+            self._folder = fs.open(path, _FOLDER, dir_fd=self._host)
         try:
             self._log = self._create(LOG, os.O_APPEND)
             self._write(("begin", text(self.spec.root), self.spec.head, self.spec.thread))
         except FileExistsError:
-            self._log = os.open(LOG, os.O_WRONLY | os.O_APPEND, dir_fd=self._folder)
+            self._log = fs.open(LOG, os.O_WRONLY | os.O_APPEND, dir_fd=self._folder)
 
     def close(self) -> None:
         for fd in (self._log, self._folder):
@@ -142,8 +147,8 @@ class JournalWriter:
         return f"{GENERATED}/{name}" if is_generated else name
 
     def _create(self, name: str, flags: int = 0) -> int:
-        fd = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL | flags, 0o600, dir_fd=self._folder)
-        os.fchmod(fd, 0o600)  # The listener has the command's umask.
+        fd = fs.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL | flags, 0o600, dir_fd=self._folder)
+        fs.fchmod(fd, 0o600)  # The listener has the command's umask.
         return fd
 
     def _link(self, name: str, place: Place, status: os.stat_result) -> bool:
@@ -153,11 +158,11 @@ class JournalWriter:
         inside = self._host is None
         source, start = (place.name, place.folder) if inside else (place.path[1:], self._host)
         with suppress(OSError):
-            os.link(source, name, src_dir_fd=start, dst_dir_fd=self._folder, follow_symlinks=False)
+            fs.link(source, name, src_dir_fd=start, dst_dir_fd=self._folder, follow_symlinks=False)
             # Another command may just have made that path lead to a file that it cannot read.
-            if os.path.samestat(os.lstat(name, dir_fd=self._folder), status):
+            if os.path.samestat(fs.lstat(name, dir_fd=self._folder), status):
                 return True
-            os.unlink(name, dir_fd=self._folder)
+            fs.unlink(name, dir_fd=self._folder)
         return False
 
     def _copy(self, name: str, place: Place, status: os.stat_result) -> None:
@@ -168,7 +173,7 @@ class JournalWriter:
             try:
                 copy_content(old.fileno(), new.fileno())
             except OSError:
-                os.unlink(name, dir_fd=self._folder)
+                fs.unlink(name, dir_fd=self._folder)
                 raise
 
 
@@ -178,7 +183,7 @@ def text(path: bytes) -> str:
 
 def fields_of(place: Place, status: os.stat_result, saved: str | None = None) -> Fields:
     if stat.S_ISLNK(status.st_mode):
-        saved = text(os.readlink(place.name, dir_fd=place.folder))
+        saved = text(os.fsencode(fs.readlink(place.name, dir_fd=place.folder)))
     elif not stat.S_ISREG(status.st_mode):
         saved = None
     return status.st_mode, status.st_size, status.st_mtime_ns, status.st_ino, status.st_nlink, saved
@@ -196,8 +201,9 @@ def copy_content(source: int, target: int) -> None:
 
 def open_parent(path: bytes) -> Place:
     """Opens the folder of an absolute path of any length, and follows no link. Close `folder`."""
-    rest, _, name = path.rpartition(b"/")
-    folder, rest = os.open(b"/", _FOLDER), rest[1:]
+    drive, rest = os.path.splitdrive(path := _slashed(path))
+    rest, _, name = rest.rpartition(b"/")
+    folder, rest = fs.open(drive + b"/", _FOLDER), rest[1:]
     while rest:
         try:
             piece = rest if len(rest) < _PIECE_BYTES else rest[: rest.rindex(b"/", 0, _PIECE_BYTES)]
@@ -206,7 +212,7 @@ def open_parent(path: bytes) -> Place:
             )
             if inner < 0:
                 piece = rest.partition(b"/")[0]
-                inner = os.open(piece, _FOLDER, dir_fd=folder)
+                inner = fs.open(piece, _FOLDER, dir_fd=folder)
         finally:
             os.close(folder)
         folder, rest = inner, rest[len(piece) + 1 :]
@@ -215,20 +221,24 @@ def open_parent(path: bytes) -> Place:
 
 def open_to_read(place: Place, status: os.stat_result) -> int:
     """Opens the file that `status` is about, even if its owner has taken away the right to read."""
-    name, flags = place.name or place.link, os.O_NONBLOCK | (os.O_NOFOLLOW if place.name else 0)
+    name, flags = place.name or place.link, fs.O_NONBLOCK | (fs.O_NOFOLLOW if place.name else 0)
     if status.st_mode & stat.S_IRUSR or sys.platform != "linux":
-        return _checked(os.open(name, os.O_RDONLY | flags, dir_fd=place.folder), status)
+        return _checked(fs.open(name, os.O_RDONLY | flags, dir_fd=place.folder), status)
     pinned = Place(
-        _checked(os.open(name, os.O_PATH | flags, dir_fd=place.folder), status), b"", b""
+        _checked(fs.open(name, os.O_PATH | flags, dir_fd=place.folder), status), b"", b""
     )
     try:
-        os.chmod(pinned.link, status.st_mode | stat.S_IRUSR)
+        fs.chmod(pinned.link, status.st_mode | stat.S_IRUSR)
         try:
-            return os.open(pinned.link, os.O_RDONLY | os.O_NONBLOCK)
+            return fs.open(pinned.link, os.O_RDONLY | fs.O_NONBLOCK)
         finally:
-            os.chmod(pinned.link, status.st_mode)
+            fs.chmod(pinned.link, status.st_mode)
     finally:
         os.close(pinned.folder)
+
+
+def _slashed(path: bytes) -> bytes:
+    return path.replace(b"\\", b"/") if sys.platform == "win32" else path
 
 
 def _checked(fd: int, status: os.stat_result) -> int:
@@ -242,10 +252,10 @@ def _checked(fd: int, status: os.stat_result) -> int:
 def _make_folder(path: bytes, start: int | None) -> None:
     with suppress(FileExistsError):
         try:
-            os.mkdir(path, 0o700, dir_fd=start)
+            fs.mkdir(path, 0o700, dir_fd=start)
         except FileNotFoundError:
             if not (parent := os.path.dirname(path)):
                 raise
             _make_folder(parent, start)
-            os.mkdir(path, 0o700, dir_fd=start)
-        os.chmod(path, 0o700, dir_fd=start)
+            fs.mkdir(path, 0o700, dir_fd=start)
+        fs.chmod(path, 0o700, dir_fd=start)

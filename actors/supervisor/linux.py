@@ -24,15 +24,16 @@ _NUMBERS = {
     "seccomp": (317, 277),
     "statx": (332, 291),
 }
-_MACHINE = int(os.uname().machine == "aarch64")
+if sys.platform == "win32":  # Only `birth_time` is used there.
+    _MACHINE, libc = 0, ctypes.CDLL("ucrtbase")
+else:
+    _MACHINE, libc = int(os.uname().machine == "aarch64"), ctypes.CDLL(None, use_errno=True)
 _STATX_BTIME = 0x800
 _MFD_CLOEXEC = 1
 _OPENAT2_CALL = ctypes.c_long(_NUMBERS["openat2"][_MACHINE])
 _RESOLVE_NO_SYMLINKS = 4
-_FOLDER = getattr(os, "O_PATH", 0) | os.O_DIRECTORY | os.O_CLOEXEC
+_FOLDER = os.O_PATH | os.O_DIRECTORY | os.O_CLOEXEC if sys.platform == "linux" else 0
 _WITHOUT_LINKS = struct.pack("QQQ", _FOLDER, 0, _RESOLVE_NO_SYMLINKS), ctypes.c_long(24)
-
-libc = ctypes.CDLL(None, use_errno=True)
 
 
 def call(name: str, *arguments: Any) -> int:
@@ -67,8 +68,10 @@ def memory_file(name: bytes) -> int:
 
 def birth_time(path: bytes) -> bytes:
     """When the file was made, in the kernel's own form. Empty if that is not recorded."""
-    status = ctypes.create_string_buffer(256)
     try:
+        if sys.platform == "win32":
+            return struct.pack("qI", *divmod(os.lstat(path).st_ctime_ns, 10**9))
+        status = ctypes.create_string_buffer(256)
         call("statx", AT_FDCWD, path, AT_SYMLINK_NOFOLLOW, _STATX_BTIME, status)
     except OSError:
         return b""

@@ -11,15 +11,21 @@ import errno
 import os
 import re
 import stat
+import sys
 from contextlib import suppress
 
 from triode.actors.supervisor import linux
 from triode.actors.supervisor.linux import AT_FDCWD
 from triode.actors.supervisor.syscall import PATH_MAX, as_int, failure
 
+if sys.platform == "win32":  # Undo uses `Place` there too.
+    from triode.actors.windows import files as fs
+else:
+    import os as fs
+
 _MAX_LINKS = 40
 _MAX_DEEP_FILES = 1000
-_FOLDER = getattr(os, "O_PATH", 0) | os.O_DIRECTORY
+_FOLDER = getattr(os, "O_PATH", 0) | fs.O_DIRECTORY
 _IN_PROCESS = re.compile(rb"/proc/(\d+)/")
 _SHORT_PART = re.compile(rb"/(.{1,%d})(?![^/])" % (PATH_MAX - 1), re.DOTALL)
 _SHARED_MEMORY = re.compile(rb"/dev/shm(?![^/])")
@@ -43,7 +49,7 @@ class Place:
 
     def existing(self) -> os.stat_result:
         """The status of the file itself, without following a link."""
-        return os.lstat(self.name, dir_fd=self.folder) if self.name else os.fstat(self.folder)
+        return fs.lstat(self.name, dir_fd=self.folder) if self.name else os.fstat(self.folder)
 
     def status(self) -> os.stat_result | None:
         """None if there is no such file."""

@@ -16,7 +16,8 @@ from triode.actors.supervisor import linux
 
 _PR_SET_CHILD_SUBREAPER = 36
 # Signals meant for triode or for a command must not end the process that cleans up after them.
-CAUGHT_SIGNALS = (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+if sys.platform != "win32":
+    CAUGHT_SIGNALS = (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 def fork(body: Callable[..., object], *arguments: object) -> int:

@@ -3,14 +3,17 @@
 import _thread
 import ctypes
 import errno
-import fcntl
 import os
 import struct
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 
 from triode.actors.supervisor import linux
 from triode.actors.supervisor.processes import status_field
+
+if sys.platform != "win32":  # Undo and the policy import what imports this.
+    import fcntl
 
 PATH_MAX = 4096
 

@@ -1,8 +1,9 @@
 """Resolves paths, and reads and writes shared files so that a crash or a race loses nothing."""
 
-import fcntl
 import os
+import re
 import stat
+import sys
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -10,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO, Literal
 
+from triode.actors.system import fs, lock
 from triode.actors.system.trees import make_folder
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.paths import is_within
@@ -19,6 +21,10 @@ MAX_PATH = 4096
 # Left to choose among all code pages, the library often misreads a short Western text. It takes
 # "utf_16" only with a BOM. Nearly any bytes are valid UTF-16, so without one NULs must show it.
 _WITHOUT_NULS, _WITH_NULS = ["cp1252", "utf_16"], ["utf_16", "utf_16_le", "utf_16_be"]
+# A device, a stream of another file, or a name that Windows would take for a shorter one.
+_NOT_ON_WINDOWS = (
+    r'(?i)^(con|prn|aux|nul|con(in|out)\$|(com|lpt)[1-9¹²³]) *(\.|$)|[<>:"|\1-\37]|[. ]$'
+)
 _HOMEBREW = ("/opt/homebrew", "/usr/local", "/usr/local/Homebrew", "/home/linuxbrew/.linuxbrew")
 
 
@@ -27,6 +33,8 @@ def resolved(path: str | Path) -> Path:
 
     A loop of links stays in the result with all that follows it, so opening that fails.
     """
+    if sys.platform == "win32":  # This also gives each name its true letter case and long form.
+        return Path(os.path.realpath(path))
     path = os.fspath(path)
     real = "" if path.startswith("/") else os.getcwd().rstrip("/")
     # The names still to resolve, last first. A tuple marks where that link's target ends.
@@ -62,6 +70,10 @@ def checked_path(path: str) -> str:
         raise TriodeError(f"The path {path[:60]}... is longer than {MAX_PATH:,} characters.")
     if "\0" in path:
         raise TriodeError(f"The path {path!r} holds a NUL character, which no file's name can.")
+    if sys.platform == "win32":
+        for name in re.split(r"[\\/]", os.path.splitdrive(path)[1]):
+            if name not in (".", "..") and re.search(_NOT_ON_WINDOWS, name):
+                raise TriodeError(f"Windows does not allow a file or folder named {name!r}.")
     try:
         os.fsencode(path)
     except UnicodeEncodeError as error:
@@ -75,6 +87,11 @@ def checked_path(path: str) -> str:
 def located(path: str | Path, cwd: Path, user_home: Path) -> Path:
     """Where a path that a user or model wrote leads."""
     parts = Path(checked_path(str(path))).parts
+    if sys.platform == "win32":
+        # Merely looking at a network path would send the user's credentials to that machine.
+        drive = Path(path).drive.lower()
+        if drive.startswith("\\") and drive not in (cwd.drive.lower(), user_home.drive.lower()):
+            raise TriodeError(f"{path} is a device or a network path. Map it to a drive letter.")
     return resolved(user_home.joinpath(*parts[1:]) if parts[:1] == ("~",) else cwd / path)
 
 
@@ -117,7 +134,7 @@ def private_folder(path: Path) -> Path:
 
 def open_private(path: Path | str, mode: Literal["wb", "xb", "ab"] = "wb") -> BinaryIO:
     """A file that this creates is for its owner alone."""
-    return open(path, mode, opener=partial(os.open, mode=0o600))
+    return open(path, mode, opener=partial(fs.open, mode=0o600))
 
 
 def read_text(path: Path, max_bytes: int = 2**20) -> str | None:
@@ -177,16 +194,17 @@ def replace_file(
     target = resolved(path)
     temporary = target.with_name(f".{target.name}.{os.urandom(6).hex()}")
     try:
-        with open_private(temporary, "xb") if private else temporary.open("xb") as file:
+        opener = partial(fs.open, mode=0o600 if private else 0o666)
+        with open(temporary, "xb", opener=opener) as file:
             with suppress(FileNotFoundError):
-                os.fchmod(file.fileno(), stat.S_IMODE(target.stat().st_mode))
+                fs.fchmod(file.fileno(), stat.S_IMODE(target.stat().st_mode))
             file.writelines([data] if isinstance(data, bytes) else data)
             file.flush()
             if mtime is not None:
-                os.utime(temporary, (mtime, mtime))
+                fs.utime(file.fileno(), ns=(round(mtime * 1e9),) * 2)
             if sync:
                 os.fsync(file.fileno())
-        temporary.replace(target)
+        fs.rename(temporary, target)
     except BaseException as error:
         with suppress(OSError):
             temporary.unlink()
@@ -211,7 +229,7 @@ def sync_folder(path: Path) -> None:
 def locked(path: Path) -> Iterator[None]:
     """Block until no other process or thread holds `path`. The lock dies with its holder."""
     with open_lock(path) as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+        lock(file, wait=True)
         yield
 
 

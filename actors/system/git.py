@@ -16,7 +16,7 @@ from triode.actors.system.spawn import KillPipe, run_tied
 from triode.actors.system.trees import walk
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.paths import is_within
+from triode.pipeline.paths import is_within, slashed
 
 IDENTITY = ("-c", "user.name=triode", "-c", "user.email=triode@localhost")
 # For `info/attributes`: a file is stored, compared and checked out as the bytes that it is.
@@ -94,7 +94,7 @@ class Git(Struct, frozen=True):
                 errors="replace",
                 cwd=self.folder,
                 env=self.env,
-                pass_fds=[kill_pipe.inherited],
+                pass_fds=kill_pipe.passed,
             )
             with process:
                 kill_pipe.tie(process.pid)
@@ -113,7 +113,7 @@ class Git(Struct, frozen=True):
         return (await self("write-tree")).decode().strip()
 
     async def empty_tree(self) -> str:
-        return (await self("hash-object", "-t", "tree", os.devnull)).decode().strip()
+        return (await self("hash-object", "-t", "tree", "--stdin")).decode().strip()
 
     async def commit_of(self, repository: Path, revision: str) -> str:
         found = await self("-C", repository, "rev-parse", "--verify", f"{revision}^{{commit}}")
@@ -180,7 +180,7 @@ async def tracked(settings: Settings, root: Path, paths: Iterable[Path]) -> list
         with suppress(TriodeError):
             git = users_git(settings, root).with_env(GIT_LITERAL_PATHSPECS="1")
             files = b"\0" + (await git("ls-files", "-z", "--", *inside)).replace(b"\0", b"/\0")
-            return [path for path in inside if b"\0%s/" % bytes(path) in files]
+            return [path for path in inside if b"\0%s/" % os.fsencode(slashed(path)) in files]
     return []
 
 
@@ -196,4 +196,4 @@ def _walk(root: Path) -> Iterator[str]:
         children[:] = [name for name in children if not name.startswith((".", "node_modules"))]
         for name in names:
             path = os.path.relpath(os.path.join(folder, name), root)
-            yield os.fsencode(path).decode(errors="replace")
+            yield os.fsencode(slashed(path)).decode(errors="replace")

@@ -54,7 +54,7 @@ def build_of(*folders: str) -> str:
     """Like `running_build`, for only some of triode's folders, which is far cheaper to find."""
     roots = tuple(os.path.join(_PACKAGE, folder, "") for folder in folders)
     kept = {path: stamp for path, stamp in [*_stamps.items()] if path.startswith(roots)}
-    on_disk = (path for root in roots for path in _source_files(root.rstrip("/")))
+    on_disk = (path for root in roots for path in _source_files(root.rstrip(os.sep)))
     return _build(kept or {path: _stamp(path) for path in on_disk})
 
 
@@ -105,7 +105,7 @@ class _Finder:
 
     def find_spec(self, fullname: str, target: object = None) -> ModuleSpec | None:
         stem = self._prefix + fullname.rpartition(".")[2]
-        for path in (f"{stem}/__init__.py", f"{stem}.py"):
+        for path in (f"{stem}{os.sep}__init__.py", f"{stem}.py"):
             if path in _stamps:
                 loader = _MemoryLoader if _has_changed(path) else SourceFileLoader
                 return spec_from_file_location(fullname, path, loader=loader(fullname, path))
@@ -115,7 +115,7 @@ class _Finder:
         """For `pkgutil.iter_modules`."""
         inside = (path for path in _stamps if path.startswith(self._prefix))
         for path in sorted(inside):
-            match path[len(self._prefix) : -len(".py")].split("/"):
+            match path[len(self._prefix) : -len(".py")].split(os.sep):
                 case [name, "__init__"]:
                     yield prefix + name, True
                 case [name] if name != "__init__":
@@ -133,7 +133,7 @@ class _MemoryLoader(SourceFileLoader):
 def _source_files(root: str = _PACKAGE) -> Iterator[str]:
     for folder, below, names in os.walk(root, followlinks=True):
         below[:] = (name for name in below if name != "__pycache__")
-        yield from (f"{folder}/{name}" for name in names if name.endswith(".py"))
+        yield from (f"{folder}{os.sep}{name}" for name in names if name.endswith(".py"))
 
 
 def _has_changed(path: str) -> bool:

@@ -20,7 +20,7 @@ def own_import_path() -> list[str]:
     named = os.environ.get("PYTHONPATH")
     try:
         entries = [os.path.abspath(entry) for entry in sys.path]
-        added = map(os.path.abspath, named.split(":") if named else ())
+        added = map(os.path.abspath, named.split(os.pathsep) if named else ())
         foreign = {*map(os.path.abspath, script), *filter(_is_in_project, added)}
     except FileNotFoundError:  # The current folder was deleted, so nothing can come from it.
         return [entry for entry in sys.path if os.path.isabs(entry)]
@@ -71,8 +71,11 @@ def _is_in_project(entry: str) -> bool:
 
 def _is_installation(folder: str) -> bool:
     """Whether it holds triode itself or this Python's libraries, which are in use either way."""
-    libraries = (f"{prefix}/{sys.platlibdir}/python" for prefix in (sys.prefix, sys.base_prefix))
-    return __file__.startswith(f"{folder}/triode/") or folder.startswith(tuple(libraries))
+    below = "Lib" if sys.platform == "win32" else f"{sys.platlibdir}/python"
+    libraries = (os.path.join(prefix, below) for prefix in (sys.prefix, sys.base_prefix))
+    return __file__.startswith(os.path.join(folder, "triode", "")) or folder.startswith(
+        tuple(libraries)
+    )
 
 
 def _undo_locale_coercion() -> None:
@@ -89,6 +92,8 @@ def _undo_locale_coercion() -> None:
 
 def _folders_are_utf8() -> bool:
     """A working or home folder that is named in the locale's encoding needs that encoding."""
+    if sys.platform == "win32":
+        return True
     names = [os.environb.get(b"HOME", b"")]
     with suppress(OSError):
         names.append(os.getcwdb())

@@ -1,6 +1,5 @@
 """Starts child processes and waits for them, so that none is left running by mistake."""
 
-import fcntl
 import os
 import signal
 import subprocess
@@ -14,7 +13,29 @@ import trio
 
 from triode.pipeline.errors import TriodeError
 
+if sys.platform == "win32":
+    from triode.actors.windows import pipes, processes
+
+    ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGBREAK)
+    DETACHED: dict[str, Any] = {"creationflags": processes.NO_TERMINAL}
+    Pipe = pipes.PipeStream
+else:
+    import fcntl
+
+    ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    # The options of `Popen` for a child that has no terminal, and gets none of its signals.
+    DETACHED: dict[str, Any] = {"start_new_session": True}
+    Pipe = trio.lowlevel.FdStream
+
 _BRIEF_SECONDS = 10
+
+
+def child_pipe(*, child_writes: bool) -> tuple[Pipe, int]:
+    """Our end of a new pipe, and the descriptor of the child's."""
+    if sys.platform == "win32":
+        return pipes.child_pipe(child_writes)
+    reading, writing = os.pipe()
+    return (Pipe(reading), writing) if child_writes else (Pipe(writing), reading)
 
 
 async def run_tied(
@@ -22,14 +43,14 @@ async def run_tied(
 ) -> subprocess.CompletedProcess[bytes]:
     """`trio.run_process`, with no terminal. The program's group ends with this call."""
     with KillPipe() as kill_pipe, trio.move_on_after(seconds):
-        return await trio.run_process(
-            argv,
-            check=False,
-            pass_fds=(kill_pipe.inherited, *pass_fds),
-            start_new_session=True,
-            task_status=kill_pipe,
-            **options,
-        )
+        if sys.platform == "win32":
+            options.pop("umask", None)
+            options["creationflags"] = processes.NO_TERMINAL | processes.SUSPENDED
+            if options.get("env") is not None:
+                options["env"] = processes.with_system_variables(options["env"])
+        else:
+            options |= DETACHED | {"pass_fds": (*kill_pipe.passed, *pass_fds)}
+        return await trio.run_process(argv, check=False, task_status=kill_pipe, **options)
     raise TriodeError(f"{os.path.basename(argv[0])} took more than {seconds:g} seconds.")
 
 
@@ -37,7 +58,7 @@ def start_process(argv: Sequence[str], **options: Any) -> subprocess.Popen[bytes
     """Start a program from this very thread: a parent-death signal follows the starting thread."""
     quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
     options = {**quiet, "env": {}, "cwd": "/", **options}
-    return subprocess.Popen(argv, start_new_session=True, **options)
+    return subprocess.Popen(argv, **DETACHED, **options)
 
 
 async def run_briefly(
@@ -62,7 +83,10 @@ async def reap(process: subprocess.Popen[bytes], seconds: float) -> int | None:
     finally:
         if process.poll() is None:
             with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
+                if sys.platform == "win32":
+                    process.kill()
+                else:
+                    os.killpg(process.pid, signal.SIGKILL)
             with trio.move_on_after(1, shield=True):
                 await _exit_of(process)
     return process.returncode
@@ -74,15 +98,22 @@ class KillPipe:
     The child inherits one end, and we hold the other. Linux can send a signal when a pipe changes,
     and the only change that this one ever sees is the closing of our end. That needs no wrapper
     process and, unlike a parent-death signal, reaches a whole process group. macOS cannot choose
-    the signal, so there a child outlives a killed triode until it has done its work.
+    the signal, so there a child outlives a killed triode until it has done its work. On Windows
+    a job object does the same.
     """
 
     def __init__(self) -> None:
-        self.inherited, self._held = os.pipe()
+        if sys.platform == "win32":
+            self.passed, self._job = (), processes.Job()
+        else:
+            self.inherited, self._held = os.pipe()
+            self.passed = (self.inherited,)  # The child's `pass_fds`.
 
     def tie(self, owner: int) -> None:
         """`owner` is killed when the pipe closes. It is a process id, or a negated group id."""
-        if sys.platform == "linux":
+        if sys.platform == "win32":
+            self._job.adopt(abs(owner))
+        elif sys.platform == "linux":
             fcntl.fcntl(self.inherited, fcntl.F_SETSIG, signal.SIGKILL)
             fcntl.fcntl(self.inherited, fcntl.F_SETFL, os.O_ASYNC)
             fcntl.fcntl(self.inherited, fcntl.F_SETOWN, owner)
@@ -95,8 +126,11 @@ class KillPipe:
         return self
 
     def __exit__(self, *_: object) -> None:
-        os.close(self._held)
-        os.close(self.inherited)
+        if sys.platform == "win32":
+            self._job.close()
+        else:
+            os.close(self._held)
+            os.close(self.inherited)
 
 
 async def _exit_of(process: subprocess.Popen[bytes]) -> None:

@@ -6,6 +6,7 @@ could block goes to a thread, which keeps signals and interrupts working while a
 
 import os
 import select
+import sys
 
 import trio
 
@@ -54,6 +55,10 @@ class Lines:
 
 class StandardInput(trio.abc.ReceiveStream):
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        if sys.platform == "win32":
+            from triode.actors.windows.pipes import read_standard_input
+
+            return await read_standard_input()
         await trio.lowlevel.checkpoint_if_cancelled()
         if select.select([0], [], [], 0)[0]:
             await trio.lowlevel.cancel_shielded_checkpoint()
@@ -71,7 +76,7 @@ class StandardOutput(trio.abc.SendStream):
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         try:
-            if len(data) <= select.PIPE_BUF and select.select([], [self._fd], [], 0)[1]:
+            if self._has_room_for(len(data)):
                 self._write(data)
                 await trio.lowlevel.checkpoint()
             else:
@@ -85,7 +90,16 @@ class StandardOutput(trio.abc.SendStream):
     async def aclose(self) -> None:
         await trio.lowlevel.checkpoint()
 
+    def _has_room_for(self, size: int) -> bool:
+        if sys.platform == "win32":  # It cannot tell.
+            return False
+        return size <= select.PIPE_BUF and bool(select.select([], [self._fd], [], 0)[1])
+
     def _write(self, data: bytes | bytearray | memoryview) -> None:
+        if sys.platform == "win32":  # Unlike `os.write`, this gives a console text, not bytes.
+            with open(self._fd, "wb", closefd=False) as file:
+                file.write(data)
+            return
         rest = memoryview(data)
         while rest:
             select.select([], [self._fd], [])  # A parent may have made it non-blocking.

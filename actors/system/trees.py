@@ -5,15 +5,17 @@ relatives call themselves for each level, so they fail at about a thousand.
 """
 
 import os
+import sys
 from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from itertools import chain, islice, takewhile
 from pathlib import Path
 
+from triode.actors.system import fs, is_link
 from triode.pipeline.errors import TriodeError
 
-_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_FOLDER = os.O_RDONLY | fs.O_DIRECTORY | fs.O_NOFOLLOW
 _MAX_SEARCHED = 200_000
 _MAX_MATCHES = 1000  # The sandbox needs a mount or a rule for each.
 _ADVICE = (
@@ -40,7 +42,7 @@ def walk(
             (folders if _is_folder(entry) else files).append(entry.name)
         yield parent, folders, files
         inner = (os.path.join(parent, name) for name in reversed(folders))
-        waiting += (path for path in inner if follow_links or not os.path.islink(path))
+        waiting += (path for path in inner if follow_links or not is_link(path))
 
 
 def files_under(root: Path) -> Iterator[Path]:
@@ -94,6 +96,9 @@ def remove_tree(root: Path) -> None:
     It holds one folder open at a time and names entries relative to it, so neither the limit on
     descriptors nor the limit on a path's length applies.
     """
+    if sys.platform == "win32":
+        fs.remove_tree(root)
+        return
     try:
         folder = os.open(root.parent, os.O_RDONLY | os.O_DIRECTORY)
     except OSError:

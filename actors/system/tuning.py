@@ -1,7 +1,7 @@
 """Adjusts the garbage collector and the limit on open files in triode's own processes."""
 
 import gc
-import resource
+import sys
 from contextlib import suppress
 
 _WANTED_DESCRIPTORS = 2**16
@@ -17,6 +17,10 @@ def collect_seldom() -> None:
 
 def allow_descriptors() -> None:
     """Raises the limit, since a thread whose turn runs commands keeps about 15 files open."""
+    if sys.platform == "win32":  # Its limit is fixed, at 8,192.
+        return
+    import resource
+
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = (
         _WANTED_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _WANTED_DESCRIPTORS)

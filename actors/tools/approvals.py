@@ -12,6 +12,7 @@ from triode.actors.sandbox.grants import for_own_checkout, with_rights
 from triode.actors.tools.grants import Grants
 from triode.actors.transcript_writer import Journal, now_ms
 from triode.pipeline.errors import TriodeError
+from triode.pipeline.paths import is_powershell
 from triode.pipeline.policy import approval
 from triode.pipeline.policy.approval import Ruling
 from triode.pipeline.policy.permissions import Permissions
@@ -61,6 +62,7 @@ class Approvals:
         self._users = config.root.permissions  # Not the same, if this is a sub-agent's turn.
         self._widened: tuple[tuple[Right, ...], Permissions] = (), config.permissions
         self._rules = config.rules
+        self._powershell = config.shell if is_powershell(config.shell) else None
         self._grants = grants
         self._answer_for_user = answer_for_user
         self._interrupt = interrupt
@@ -85,14 +87,16 @@ class Approvals:
         """What the policy says, before anyone is asked."""
         if wanted.rights and self._holds(wanted.rights):
             wanted = Grant()
+        shell = command.shell or self._powershell
         return approval.rule_on_command(
             self._settings,
             self._rules,
             self.permissions,
             command.script,
-            command.shell,
+            shell,
             wanted,
             justification,
+            is_own_shell=bool(shell) and shell == self._powershell,
         )
 
     async def require_command(

@@ -27,6 +27,7 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.patch import GRAMMAR, Add, Delete, Operation, Patch, Update, parse_patch
 from triode.pipeline.patch.edits import ApplyPatch, EditFile, WriteFile, operations_of
+from triode.pipeline.paths import is_absolute
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.protocol.items import Change, ChangeKind, FileChange
 from triode.pipeline.protocol.questions import Grant
@@ -172,7 +173,7 @@ def _with_real_paths(patch: Patch, permissions: Permissions) -> Patch:
     """The model knows the workspace by its alias."""
 
     def real(name: str) -> str:
-        return str(permissions.real_path(Path(name))) if name.startswith("/") else name
+        return str(permissions.real_path(Path(name))) if is_absolute(name) else name
 
     def moved(operation: Operation) -> Operation:
         if isinstance(operation, Update) and operation.move_to:

@@ -11,6 +11,7 @@ The model's tools call a background job a "session", as Codex's do: `session_id`
 """
 
 import shlex
+import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -384,7 +385,8 @@ def _own_call(context: CallContext) -> Call:
 def _command_item(call: Call, command: Command) -> CommandExecution:
     default = call.config.shell
     shell = command.shell or default
-    line = shlex.join([shell, "-lc" if command.login else "-c", command.script])
+    flag = "-lc" if command.login and sys.platform != "win32" else "-c"
+    line = shlex.join([shell, flag, command.script])
     other = None if shell in (default, Path(default).name) else shell
     actions = (CommandAction(command.script),)
     return CommandExecution(call.id, line, str(command.cwd), actions, shell=other)

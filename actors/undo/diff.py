@@ -17,6 +17,7 @@ from triode.actors.undo.disk import look, opened
 from triode.actors.undo.store import DIFF, DIFF_PARTS
 from triode.actors.undo.workspace import Repository
 from triode.pipeline.config.settings import Settings
+from triode.pipeline.paths import slashed
 from triode.pipeline.undo.diff import FileChange, encoded_parts, within_budget
 from triode.pipeline.undo.steps import State, UndoError, is_file, is_same_version
 
@@ -37,7 +38,7 @@ async def store_diff(
         chosen, _ = with_content(within_budget(changes, max_file_bytes))
         ends = {(change.origin, change.path, not change.after) for change in chosen}
         rest = [c for c in changes if (c.origin, c.path, not c.after) not in ends]
-        if parts := "".join(encoded_parts(rest, root, str(journal))):
+        if parts := "".join(encoded_parts(rest, root, slashed(journal))):
             replace_file(journal / DIFF_PARTS, parts.encode(), sync=False)
         return chosen, rest
 

@@ -30,6 +30,7 @@ from triode.actors.supervisor.journal import (
     text,
 )
 from triode.actors.supervisor.paths import Place
+from triode.actors.system import fs
 from triode.pipeline.undo.log import OpenExchange
 from triode.pipeline.undo.steps import (
     Move,
@@ -104,9 +105,9 @@ def same_bytes(one: str, other: str) -> bool:
 
 def names_in(folder: str) -> list[str]:
     with place_of(folder) as place:
-        fd = os.open(place.name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=place.folder)
+        fd = fs.open(place.name, os.O_RDONLY | fs.O_DIRECTORY | fs.O_NOFOLLOW, dir_fd=place.folder)
     try:
-        return os.listdir(fd)
+        return fs.listdir(fd)
     finally:
         os.close(fd)
 
@@ -139,14 +140,14 @@ class RealDisk:
         with place_of(path) as place:
             if new is None:
                 with self._logged("remove", place, current):
-                    (os.rmdir if is_folder(current) else os.unlink)(place.name, dir_fd=place.folder)
+                    (fs.rmdir if is_folder(current) else fs.unlink)(place.name, dir_fd=place.folder)
             elif is_folder(new):
                 with self._logged("create", place, None, astuple(new)):
-                    os.mkdir(place.name, 0o700, dir_fd=place.folder)
+                    fs.mkdir(place.name, 0o700, dir_fd=place.folder)
                     _chmod(place, new.mode)
             elif current and is_file(current) and is_file(new):
                 # Renaming would part a file from its other names, and needs a writable folder.
-                if in_place or not os.access(".", os.W_OK, dir_fd=place.folder):
+                if in_place or not fs.access(".", os.W_OK, dir_fd=place.folder):
                     self._overwrite(place, current, new)
                 else:
                     self._install(place, current, new)
@@ -160,7 +161,7 @@ class RealDisk:
             _chmod(place, new.mode)
             if new.mtime != current.mtime:
                 times = new.mtime, new.mtime
-                os.utime(place.name, ns=times, dir_fd=place.folder, follow_symlinks=False)
+                fs.utime(place.name, ns=times, dir_fd=place.folder, follow_symlinks=False)
 
     def move(self, move: Move, current: State) -> None:
         self._begin()
@@ -189,9 +190,9 @@ class RealDisk:
                 if state and is_folder(state) and state.inode in inodes and ~state.mode & 0o700:
                     with place_of(path) as place:
                         _chmod(place, state.mode | stat.S_IRWXU)
-                        fd = os.open(place.name, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=place.folder)
+                        fd = fs.open(place.name, os.O_RDONLY | fs.O_NOFOLLOW, dir_fd=place.folder)
                     afterwards.callback(os.close, fd)
-                    afterwards.callback(os.fchmod, fd, stat.S_IMODE(state.mode))
+                    afterwards.callback(fs.fchmod, fd, stat.S_IMODE(state.mode))
             yield
 
     def _begin(self) -> None:
@@ -229,12 +230,14 @@ class RealDisk:
         after = replace(State(*fields_of(place, os.fstat(fd), self._share(place, new))), links=1)
         with self._logged("replace", place, current, astuple(after)):
             name = beside.name if current else place.name
-            os.link(f"/proc/self/fd/{fd}", name, dst_dir_fd=place.folder, follow_symlinks=True)
+            fs.link(f"/proc/self/fd/{fd}", name, dst_dir_fd=place.folder, follow_symlinks=True)
             if current:
-                os.rename(name, place.name, src_dir_fd=place.folder, dst_dir_fd=place.folder)
+                fs.rename(name, place.name, src_dir_fd=place.folder, dst_dir_fd=place.folder)
 
     def _install_from(self, staged: Place, place: Place, current: State | None, new: State) -> None:
-        if os.fstat(staged.folder).st_dev != os.fstat(place.folder).st_dev:
+        # On Windows, a file that is moved in would keep the access list of the journal's folder.
+        is_apart = sys.platform == "win32" and staged.folder != place.folder
+        if is_apart or os.fstat(staged.folder).st_dev != os.fstat(place.folder).st_dev:
             raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
         try:
             _discard(staged)
@@ -242,7 +245,7 @@ class RealDisk:
             after = fields_of(staged, staged.existing(), self._share(place, new))
             with self._logged("replace", place, current, after):
                 if current:
-                    os.rename(
+                    fs.rename(
                         staged.name, place.name, src_dir_fd=staged.folder, dst_dir_fd=place.folder
                     )
                 else:
@@ -355,13 +358,13 @@ class Preview:
 
 def _stage(staged: Place, new: State, place: Place, current: State | None) -> None:
     if stat.S_ISLNK(new.mode):
-        os.symlink(new.content or "", staged.name, dir_fd=staged.folder)
-    elif not new.content:  # A FIFO or a socket.
+        fs.symlink(new.content or "", staged.name, dir_fd=staged.folder)
+    elif sys.platform != "win32" and not new.content:  # A FIFO or a socket.
         os.mknod(staged.name, new.mode, dir_fd=staged.folder)
         _chmod(staged, new.mode)
     elif not _link_again(staged, new):
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-        fd = os.open(staged.name, flags, 0o600, dir_fd=staged.folder)
+        fd = fs.open(staged.name, flags, 0o600, dir_fd=staged.folder)
         with open(fd, "wb", 0):
             _fill(fd, new, place, current)
 
@@ -369,7 +372,7 @@ def _stage(staged: Place, new: State, place: Place, current: State | None) -> No
 def _unnamed_file(place: Place) -> int | None:
     with suppress(OSError):  # Not every file system has these.
         if sys.platform == "linux":
-            return os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o600, dir_fd=place.folder)
+            return fs.open(".", os.O_TMPFILE | os.O_WRONLY, 0o600, dir_fd=place.folder)
     return None
 
 
@@ -380,6 +383,8 @@ def _fill(fd: int, new: State, place: Place, current: State | None) -> None:
         if is_file(current):
             with open(open_to_read(place, place.existing()), "rb", 0) as old:
                 copy_ownership(old.fileno(), fd)
+        elif sys.platform == "win32":
+            pass
         elif (folder := os.fstat(place.folder)).st_mode & stat.S_ISGID:
             os.fchown(fd, -1, folder.st_gid)
     _set_attributes(fd, new)
@@ -387,8 +392,8 @@ def _fill(fd: int, new: State, place: Place, current: State | None) -> None:
 
 def _write_in_place(place: Place, source: BinaryIO, new: State) -> None:
     _chmod(place, new.mode | stat.S_IWUSR)
-    flags = os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-    with open(os.open(place.name, flags, dir_fd=place.folder), "wb", 0) as file:
+    flags = os.O_WRONLY | fs.O_NOFOLLOW | fs.O_NONBLOCK
+    with open(fs.open(place.name, flags, dir_fd=place.folder), "wb", 0) as file:
         copy_content(source.fileno(), file.fileno())
         file.truncate()
         _set_attributes(file.fileno(), new)
@@ -403,24 +408,24 @@ def saved_by_link(state: State) -> State | None:
 def _link_again(staged: Place, new: State) -> bool:
     with suppress(OSError):
         if new.content and saved_by_link(new):
-            os.link(new.content, staged.name, dst_dir_fd=staged.folder)
+            fs.link(new.content, staged.name, dst_dir_fd=staged.folder)
             return True
     return False
 
 
 def _set_attributes(fd: int, new: State) -> None:
-    os.fchmod(fd, stat.S_IMODE(new.mode))
+    fs.fchmod(fd, stat.S_IMODE(new.mode))
     if new.mtime:
-        os.utime(fd, ns=(new.mtime, new.mtime))
+        fs.utime(fd, ns=(new.mtime, new.mtime))
 
 
 def _chmod(place: Place, mode: int) -> None:
     if sys.platform != "linux":
-        os.chmod(place.name, stat.S_IMODE(mode), dir_fd=place.folder, follow_symlinks=False)
+        fs.chmod(place.name, stat.S_IMODE(mode), dir_fd=place.folder, follow_symlinks=False)
         return
-    fd = os.open(place.name, os.O_PATH | os.O_NOFOLLOW, dir_fd=place.folder)
+    fd = fs.open(place.name, os.O_PATH | fs.O_NOFOLLOW, dir_fd=place.folder)
     try:
-        os.chmod(f"/proc/self/fd/{fd}", stat.S_IMODE(mode))
+        fs.chmod(f"/proc/self/fd/{fd}", stat.S_IMODE(mode))
     finally:
         os.close(fd)
 
@@ -435,9 +440,9 @@ def _rename(source: Place, target: Place, exchange: bool) -> None:
         except OSError as error:
             if exchange or error.errno != errno.EINVAL:
                 raise
-    os.rename(source.name, target.name, src_dir_fd=source.folder, dst_dir_fd=target.folder)
+    fs.rename(source.name, target.name, src_dir_fd=source.folder, dst_dir_fd=target.folder)
 
 
 def _discard(place: Place) -> None:
     with suppress(FileNotFoundError):
-        os.unlink(place.name, dir_fd=place.folder)
+        fs.unlink(place.name, dir_fd=place.folder)

@@ -9,6 +9,7 @@ from triode.actors.patching.files import Entry, File
 from triode.actors.supervisor.journal import Fields, JournalWriter, fields_of
 from triode.actors.supervisor.messages import JournalSpec
 from triode.actors.undo.disk import place_of
+from triode.pipeline.paths import slashed
 
 
 class PatchLog:
@@ -40,7 +41,7 @@ class PatchLog:
             )
             if source := self._sources.get(path):
                 before = self._fields(source, self._files[source].before, is_going=True)
-                self._log("rename", path, None, str(source), before)
+                self._log("rename", path, None, slashed(source), before)
             change = self._log("write" if file.after else "remove", path, before)
             if file.after:
                 self._written.append((change, path, file.after))
@@ -61,11 +62,11 @@ class PatchLog:
 
     def _log(self, action: str, path: Path, before: Fields | None, *moved: object) -> str:
         self._changes.append(change := self._journal.new_id())
-        self._journal.defer((action, change, str(path), before, *moved))
+        self._journal.defer((action, change, slashed(path), before, *moved))
         return change
 
     def _fields(self, path: Path, entry: Entry, is_going: bool = False) -> Fields:
-        with place_of(str(path)) as place:
+        with place_of(slashed(path)) as place:
             status, name, saved = place.existing(), self._journal.new_id(), None
             if isinstance(entry, File):
                 if is_going and status.st_nlink > 1:  # So that it can join its other names again.

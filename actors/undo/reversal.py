@@ -29,6 +29,7 @@ from triode.actors.undo.store import BY_UNDO, UndoStore, journals_after, read_lo
 from triode.actors.undo.workspace import coverage, head_of, workspace_root
 from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
+from triode.pipeline.paths import slashed
 from triode.pipeline.protocol.requests import FileOutcome, FilesReverted, UndoOptions
 from triode.pipeline.transcript.records import ChangesRecord, CheckpointRecord, UndoRecord
 from triode.pipeline.undo.log import Log
@@ -190,11 +191,11 @@ class Reversal:
         here = resolved(self._caller.cwd)
         for root in (Path(first_root), here, *here.parents):
             if workspace_key(root) in keys and root.is_dir():
-                return str(root)
+                return slashed(root)
         if os.path.isdir(first_root):
             return first_root
         if self._is_own_folder or force:
-            return str(workspace_root(self._settings))
+            return slashed(workspace_root(self._settings))
         raise UndoError(
             f"The folder {first_root} is gone. If it has been moved, run this in its new place, "
             "with --force if it is now on another disk."
@@ -295,4 +296,4 @@ def _report(outcomes: list[Outcome], root: Path) -> FilesReverted:
 
 
 def _shown(path: str, root: Path) -> str:
-    return os.fsencode(path.removeprefix(f"{root}/")).decode(errors="backslashreplace")
+    return os.fsencode(path.removeprefix(f"{slashed(root)}/")).decode(errors="backslashreplace")

@@ -16,8 +16,10 @@ from pathlib import Path
 
 from triode.actors.supervisor.journal import GENERATED, LOG
 from triode.actors.supervisor.linux import birth_time
+from triode.actors.system import bytes_used
 from triode.actors.system.files import open_private, replace_file, resolved
 from triode.actors.system.trees import remove_tree, walk
+from triode.pipeline.paths import slashed
 from triode.pipeline.undo.log import Log, records_in
 from triode.pipeline.undo.steps import UndoError
 
@@ -49,8 +51,8 @@ class UndoStore:
             for log in sorted(self._path.glob(f"{workspace_key(root)}/*/{LOG}"), reverse=True):
                 with suppress(OSError), log.open("rb") as lines:
                     match next(records_in(lines), None):
-                        case ["begin", first_root, _, str(thread)] if thread and first_root != str(
-                            root
+                        case ["begin", first_root, _, str(thread)] if (
+                            thread and first_root != slashed(root)
                         ):
                             return thread
         return None
@@ -91,7 +93,7 @@ def journals_after(name: str, journals: dict[str, Path]) -> list[Path]:
 def read_log(journal: Path, locate: Callable[[str], str] = str) -> Log:
     try:
         with (journal / LOG).open("rb") as lines:
-            return Log(lines, str(journal), locate)
+            return Log(lines, slashed(journal), locate)
     except OSError as error:
         raise UndoError(f"Cannot read the journal {journal}: {error.strerror}.") from error
 
@@ -131,5 +133,5 @@ def _size(folder: Path) -> int:
     for parent, _, names in walk(folder):
         for name in names:
             with suppress(OSError):
-                size += 512 * os.lstat(f"{parent}/{name}").st_blocks
+                size += bytes_used(os.lstat(f"{parent}/{name}"))
     return size

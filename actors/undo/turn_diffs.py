@@ -16,6 +16,7 @@ from triode.actors.undo.store import DIFF, DIFF_PARTS, UndoStore, journals_after
 from triode.actors.undo.workspace import workspace_root
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.json_text import valid_unicode
+from triode.pipeline.paths import slashed
 from triode.pipeline.protocol.diffs import DiffPart
 from triode.pipeline.undo.diff import FileChange, decoded_part, files_in_parts
 from triode.pipeline.undo.stack import TurnChanges
@@ -39,19 +40,19 @@ async def diff_of(turn: TurnChanges, settings: Settings) -> tuple[str, int]:
         await conclude(JournalSpec(bytes(journal), bytes(root), None, room), settings)
     with suppress(FileNotFoundError):
         diff = (journal / DIFF).read_bytes().decode()
-        with (journal / DIFF_PARTS).open() as lines:
+        with (journal / DIFF_PARTS).open(encoding="utf-8") as lines:
             more = files_in_parts(lines)
     return diff, more
 
 
 async def further_part(turn_id: str, number: int, settings: Settings) -> DiffPart:
     """Past the last part, it is empty."""
-    journals, root = UndoStore(settings.caller.home).journals(), str(workspace_root(settings))
+    journals, root = UndoStore(settings.caller.home).journals(), slashed(workspace_root(settings))
     if (journal := journals.get(turn_id)) is None:
         raise UndoError(_GONE)
     changes, has_more = list[FileChange](), False
-    with suppress(FileNotFoundError), (journal / DIFF_PARTS).open() as lines:
-        changes = decoded_part(lines, number, root, str(journal))
+    with suppress(FileNotFoundError), (journal / DIFF_PARTS).open(encoding="utf-8") as lines:
+        changes = decoded_part(lines, number, root, slashed(journal))
         has_more = bool(changes) and next(lines, None) is not None
     if not changes:
         return DiffPart("")

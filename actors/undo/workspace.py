@@ -15,6 +15,7 @@ from triode.actors.system.git import GitError, users_git
 from triode.pipeline.config.schema import Undo
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
+from triode.pipeline.paths import slashed
 from triode.pipeline.undo.checkpoints import covering
 
 _SHORT_NAME = 10  # Digits of a commit's name.
@@ -29,7 +30,7 @@ def workspace_root(settings: Settings) -> Path:
 
 def coverage(home: Path, root: str) -> Callable[[str], bool]:
     """Undo leaves out what is written in triode's home, such as a sub-agent's worktree."""
-    own, workspace = f"{home}/", f"{root}/"
+    own, workspace = f"{slashed(home)}/", f"{slashed(root)}/"
     is_inside = workspace.startswith(own)
     return lambda path: not path.startswith(own) or (is_inside and path.startswith(workspace))
 
@@ -79,11 +80,11 @@ class Workspace(Struct, frozen=True):
         sandbox = settings.config.sandbox
         unreadable = denied(sandbox.deny_read, cwd, project, user_home, sandbox.glob_skips)
         unreadable += map(resolved, caller.secrets)
-        inside = os.path.join(root, "")
+        inside = f"{slashed(root).rstrip('/')}/"
         hidden = frozenset(
-            os.fsencode(f"{path.relative_to(root)}/".lower())
+            os.fsencode(f"{slashed(path.relative_to(root))}/".lower())
             for path in (home, *credential_stores(user_home, caller.env), *unreadable)
-            if f"{path}/".startswith(inside)
+            if f"{slashed(path)}/".startswith(inside)
         )
         return cls(root, home, user_home, settings.config.undo, hidden)
 

@@ -12,12 +12,14 @@ import shutil
 import stat
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from glob import escape, glob
 from pathlib import Path
 
 import trio
 
 from triode.actors.supervisor.journal import copy_content
+from triode.actors.system import fs
 from triode.actors.system.files import resolved
 from triode.actors.system.git import USUAL_EXCLUDES
 from triode.actors.system.trees import make_folder, walk
@@ -222,9 +224,9 @@ def _texts(pattern: str) -> Iterator[str]:
 
 def _copy_file(original: str, copy: str, moved: Callable[[bytes], bytes] | None) -> None:
     """It keeps the time, so that builds and compiled Python files stay valid."""
-    with opened(original) as old, open(copy, "xb") as new:
+    with opened(original) as old, open(copy, "xb", opener=partial(fs.open, mode=0o666)) as new:
         status = os.fstat(old.fileno())
-        os.fchmod(new.fileno(), status.st_mode & 0o777 | stat.S_IRUSR)
+        fs.fchmod(new.fileno(), status.st_mode & 0o777 | stat.S_IRUSR)
         if moved and status.st_size <= _MAX_REWRITTEN_BYTES:
             data = old.read()
             new.write(aimed := data if b"\0" in data else moved(data))
@@ -233,7 +235,7 @@ def _copy_file(original: str, copy: str, moved: Callable[[bytes], bytes] | None)
             new.flush()
         else:
             copy_content(old.fileno(), new.fileno())
-        os.utime(new.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))
+        fs.utime(new.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
 def _size(path: Path) -> int:

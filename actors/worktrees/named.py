@@ -1,6 +1,5 @@
 """The user's own worktrees. Each has a name and a branch, and git knows it as a linked worktree."""
 
-import fcntl
 import hashlib
 import os
 import re
@@ -14,6 +13,7 @@ import msgspec
 import trio
 from msgspec import Struct
 
+from triode.actors import system
 from triode.actors.sandbox.folder import SessionFolder
 from triode.actors.sandbox.permissions import permissions_for
 from triode.actors.sandbox.protected import git_folders
@@ -82,7 +82,7 @@ class NamedWorktrees:
         worktree = Worktree(folder := await self._reserve(name, hint), self._settings)
         temp = SessionFolder.new(self._settings.caller.env).temp
         with open_lock(folder) as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            system.lock(lock, wait=True)
             (folder / _UNFINISHED).touch()
             try:
                 permissions = permissions_for(self._settings, temp, ())
@@ -301,7 +301,7 @@ def _changed_ignored(worktree: Worktree, known: set[str]) -> Iterator[str]:
 
 def _try_lock(fd: int) -> bool:
     with suppress(BlockingIOError):
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        system.lock(fd)
         return True
     return False
 

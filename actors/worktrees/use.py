@@ -1,10 +1,10 @@
 """The lock that keeps a worktree from being removed while a thread of any process is in it."""
 
-import fcntl
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from triode.actors.system import lock
 from triode.actors.system.files import open_lock, resolved
 from triode.actors.system.project_root import origin_in, worktree_folder
 from triode.pipeline.errors import TriodeError
@@ -24,7 +24,7 @@ class WorktreeUse:
             if folder and origin_in(folder):
                 removing = f"The worktree {folder.name} is being removed."
                 with suppress(OSError):  # Nothing can be removed from a read-only home.
-                    taken.enter_context(_locked(folder, fcntl.LOCK_SH, removing))
+                    taken.enter_context(_locked(folder, removing, shared=True))
             self.close()
             self._held = taken.pop_all()
 
@@ -35,7 +35,7 @@ class WorktreeUse:
 @contextmanager
 def unused(folder: Path) -> Iterator[None]:
     """Raises if a thread is in that worktree, and lets none in during the block."""
-    with _locked(folder, fcntl.LOCK_EX, f"A thread is open in {folder.name}. Close it first."):
+    with _locked(folder, f"A thread is open in {folder.name}. Close it first."):
         yield
 
 
@@ -46,10 +46,10 @@ def is_in_use(folder: Path) -> bool:
 
 
 @contextmanager
-def _locked(folder: Path, kind: int, refusal: str) -> Iterator[None]:
-    with open_lock(folder / _USE) as lock:
+def _locked(folder: Path, refusal: str, shared: bool = False) -> Iterator[None]:
+    with open_lock(folder / _USE) as file:
         try:
-            fcntl.flock(lock, kind | fcntl.LOCK_NB)
+            lock(file, shared=shared)
         except BlockingIOError:
             raise TriodeError(refusal) from None
         yield

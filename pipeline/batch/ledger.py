@@ -25,6 +25,7 @@ from triode.pipeline.batch.runs import (
 )
 from triode.pipeline.batch.tasks import Task, folder_name
 from triode.pipeline.errors import TriodeError
+from triode.pipeline.paths import is_absolute
 
 _EDITED = "Edited tasks run again. If only a check has changed, --regrade needs no model."
 _Place = tuple[str | None, str | None]  # A task's `repo` and `ref`.
@@ -195,7 +196,7 @@ class Ledger:
         if not (revision := outcome.commit or outcome.tree):
             return
         revision = self._revisions.setdefault((task.repo, task.ref), revision)
-        if source.revision and source.revision != revision and source.location.startswith("/"):
+        if source.revision and source.revision != revision and is_absolute(source.location):
             if outcome.repo not in (None, source.location):
                 raise TriodeError(f"its results are of {outcome.repo}. Give this its own --out.")
             self.notes.add(

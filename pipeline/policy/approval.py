@@ -10,11 +10,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from triode.pipeline.config.settings import Settings
+from triode.pipeline.paths import is_powershell, program_name
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.policy.rules import Rules, RulesVerdict
 from triode.pipeline.policy.shell import only_reads
 from triode.pipeline.policy.shell_syntax import SOME_WORDS
-from triode.pipeline.policy.wrappers import SHELLS
+from triode.pipeline.policy.wrappers import SHELLS, UNREAD_SHELLS
 from triode.pipeline.protocol.questions import Grant, Right
 
 READ_ONLY_HINT = (
@@ -43,10 +44,19 @@ def rule_on_command(
     shell: str | None,
     wanted: Grant,
     why: str,
+    is_own_shell: bool = False,
 ) -> Ruling:
-    """`held` is what commands may do now, `wanted` what more this one asks for."""
+    """`held` is what commands may do now, `wanted` what more this one asks for.
+
+    `is_own_shell` says that triode chose `shell`, and not the model.
+    """
     # If the model chose an unknown shell, that program need not do what the script says.
     plain = shell is None or _SYSTEM_SHELL.fullmatch(shell) is not None
+    if shell and is_powershell(shell):
+        from triode.pipeline.policy.powershell import for_rules
+
+        script, is_certain = for_rules(script)
+        plain = is_certain and is_own_shell
     verdict = rules.judge(script if plain else f"{shlex.quote(shell or '')} -c x\n{script}")
     if objection := barred(settings, held, wanted) or _objection(settings, verdict):
         return objection
@@ -56,7 +66,7 @@ def rule_on_command(
     if wanted:
         ruling = asking(settings, why or "The command needs more than the sandbox allows.")
         return replace(ruling, by_grant=not strict, may_save=plain and wanted.unconfined)
-    if strict and not (plain and only_reads(script)):
+    if strict and not (plain and not is_own_shell and only_reads(script)):
         return Ruling("ask", "The command is not known to be harmless.", may_save=plain)
     return Ruling("run")
 
@@ -67,8 +77,10 @@ def rule_on_typing(settings: Settings, rules: Rules, script: str, chars: str) ->
         return Ruling("run")
     if settings.read_only_reason:  # The job may date from a turn that could write.
         return _read_only(settings)
-    into_shell = any(Path(word).name in SHELLS for word in script.split())
-    if into_shell and (objection := _objection(settings, rules.judge(_typed(chars)))):
+    programs = {program_name(word.rstrip("/")) for word in script.split()}
+    typed = f"{_typed(chars)}\n{SOME_WORDS}" if programs & UNREAD_SHELLS else _typed(chars)
+    into_shell = programs & (SHELLS | UNREAD_SHELLS)
+    if into_shell and (objection := _objection(settings, rules.judge(typed))):
         return replace(objection, reason=f"{objection.reason} The input is {chars!r}.")
     if settings.config.approval_policy == "untrusted":
         return Ruling("ask", f"The model wants to type {chars!r} into this command.")

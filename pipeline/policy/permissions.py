@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from triode.pipeline.config.choices import SandboxMode
 from triode.pipeline.hosts import Hosts
+from triode.pipeline.paths import slashed
 
 # Whether this system can give a session a /tmp of its own.
 _OFFERS_TMP = sys.platform == "linux" and not os.path.islink("/tmp")
@@ -18,12 +19,12 @@ _OFFERS_TMP = sys.platform == "linux" and not os.path.islink("/tmp")
 
 class _PathSet:
     def __init__(self, paths: Iterable[Path], *, any_case: bool = False) -> None:
-        self._fold = str.lower if any_case else str
-        self._names = {self._fold(str(path)).rstrip("/") for path in paths}
+        self._fold = str.lower if any_case or sys.platform == "win32" else str
+        self._names = {self._fold(slashed(path)).rstrip("/") for path in paths}
 
     def depth(self, path: Path) -> int:
         """How deep the deepest entry that contains `path` is; 0 if none does."""
-        name = self._fold(str(path)).rstrip("/") if self._names else ""
+        name = self._fold(slashed(path)).rstrip("/") if self._names else ""
         while name not in self._names:
             if not name:
                 return 0
@@ -169,12 +170,12 @@ class Permissions(Struct, frozen=True, kw_only=True, cache_hash=True, dict=True)
 
     def _private_below(self, path: Path) -> int:
         """The depth of the folder whose private entry contains `path`; 0 if none does."""
-        in_home = len(self.user_home.parts) * str(path).lower().startswith(self._dot_files)
+        in_home = len(self.user_home.parts) * slashed(path).lower().startswith(self._dot_files)
         return max(in_home, self._private.depth(path) - 1)
 
     @cached_property
     def _dot_files(self) -> str:
-        return f"{str(self.user_home).rstrip('/')}/.".lower()
+        return f"{slashed(self.user_home).rstrip('/')}/.".lower()
 
     @cached_property
     def _private(self) -> _PathSet:

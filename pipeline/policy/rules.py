@@ -41,7 +41,7 @@ from triode.pipeline.config.validation import is_known, unknown_key
 from triode.pipeline.hosts import check_pattern
 from triode.pipeline.policy.shell import every_command, plain_commands
 from triode.pipeline.policy.shell_syntax import SOME_TEXT, SOME_WORDS, Argv, is_certain
-from triode.pipeline.policy.wrappers import SHELLS, WRAPPERS, program_of
+from triode.pipeline.policy.wrappers import SHELLS, UNREAD_SHELLS, WRAPPERS, program_of
 
 RuleDecision = Literal["allow", "prompt", "forbidden"]
 
@@ -322,7 +322,7 @@ def widening_lines(rules: Rules) -> tuple[str, ...]:
 def _is_narrow(prefix: Argv) -> bool:
     program, arguments = program_of(prefix), prefix[1:]
     program = program.rstrip("0123456789.") or program
-    if program in SHELLS or program in WRAPPERS or program in _OPEN_ENDED:
+    if program in SHELLS | UNREAD_SHELLS or program in WRAPPERS or program in _OPEN_ENDED:
         return False
     if program not in _INTERPRETERS and program not in _BROAD:
         return True

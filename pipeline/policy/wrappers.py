@@ -1,12 +1,16 @@
 """Programs that run another command, and how to find that command among their arguments."""
 
 import re
+import sys
 from collections.abc import Iterator
 from itertools import pairwise, takewhile
 
+from triode.pipeline.paths import program_name
 from triode.pipeline.policy.shell_syntax import ANY_COMMAND, SOME_TEXT, SOME_WORDS, Argv, is_certain
 
 SHELLS = {"sh", "bash", "zsh", "dash", "ksh", "ash", "fish", "csh", "tcsh"}
+# What these run cannot be read in advance.
+UNREAD_SHELLS = {"cmd", "pwsh", "powershell", "wsl", "start"} if sys.platform == "win32" else set()
 
 # For each wrapper, its options that take the next word as their value.
 WRAPPERS = {
@@ -50,7 +54,7 @@ _FIND_ACTIONS = {"-exec", "-execdir", "-ok", "-okdir"}
 
 
 def program_of(command: Argv) -> str:
-    return command[0].removeprefix("=").rpartition("/")[2]  # To zsh, `=name` is name's path.
+    return program_name(command[0].removeprefix("="))  # To zsh, `=name` is name's path.
 
 
 def run_by(command: Argv, stdin: str) -> Iterator[Argv | str]:
@@ -58,7 +62,7 @@ def run_by(command: Argv, stdin: str) -> Iterator[Argv | str]:
     program, arguments = program_of(command), command[1:]
     if SOME_WORDS in command[0] and len(command) == 1:
         return  # It stands for any command already.
-    if not is_certain(program) or (program == "alias" and arguments):
+    if not is_certain(program) or (program == "alias" and arguments) or program in UNREAD_SHELLS:
         yield ANY_COMMAND
     elif program in SHELLS:
         yield from _shell_script(arguments, stdin)

@@ -70,7 +70,7 @@ class Document(Struct, frozen=True):
 
 @cache
 def model_instructions(small: bool) -> str:
-    return Path(__file__).with_name("small.md" if small else "base.md").read_text().strip()
+    return Path(__file__).with_name("small.md" if small else "base.md").read_text("utf-8").strip()
 
 
 def fit_documents(

@@ -6,6 +6,7 @@ and `pkill -f NAME` in the script would match the shell itself.
 
 import os
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from fnmatch import translate
 from functools import lru_cache
@@ -17,6 +18,7 @@ from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.hosts import Hosts, local_port
 from triode.pipeline.models.built_in import BUILT_IN, local_url
+from triode.pipeline.paths import program_name
 from triode.pipeline.secrets import (
     KnownSecret,
     assignments,
@@ -29,6 +31,8 @@ from triode.pipeline.secrets import (
 Env = Mapping[str, str]
 
 _CORE = ("PATH", "SHELL", "HOME", "USER", "LOGNAME", "LANG", "LC_*", "TZ", "TMPDIR", "TMP", "TEMP")
+if sys.platform == "win32":
+    _CORE += ("USERPROFILE", "USERNAME", "*APPDATA", "PROGRAM*", "WINDIR", "PSMODULEPATH")
 _PROXIES = ("http_proxy", "https_proxy", "all_proxy")
 _OWN_SERVERS = (
     *_PROXIES,
@@ -57,10 +61,10 @@ def with_login(env: Env, login: Env) -> dict[str, str]:
     The user's PATH keeps its order, so an activated environment stays first. What the profile puts
     before the system's folders goes just before them, and the rest goes last.
     """
-    own, theirs = ([*filter(None, source.get("PATH", "").split(":"))] for source in (env, login))
+    own, theirs = ([*filter(None, each.get("PATH", "").split(os.pathsep))] for each in (env, login))
     first, early = ([*takewhile(_is_added, entries)] for entries in (own, theirs))
     path = [*first, *(entry for entry in early if entry not in own), *own, *theirs]
-    merged = {"PATH": ":".join(dict.fromkeys(path))} if {*theirs} - {*own} else {}
+    merged = {"PATH": os.pathsep.join(dict.fromkeys(path))} if {*theirs} - {*own} else {}
     return {**login, **env, **merged}
 
 
@@ -181,7 +185,7 @@ def proxy_variables(url: str, hosts: Hosts) -> dict[str, str]:
 
 
 def speaks_bash(shell: str) -> bool:
-    return os.path.basename(shell) in ("bash", "zsh")
+    return program_name(shell) in ("bash", "zsh")
 
 
 def shell_arguments(shell: str, script_fd: int, env: Env) -> list[str]:

@@ -4,6 +4,7 @@ Paths are absolute, with no link in them.
 """
 
 import stat
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Generic, TypeVar
 
@@ -208,7 +209,7 @@ class Tree(Generic[Value]):
         while waiting:
             path, node = waiting.pop()
             yield path, node
-            waiting += ((f"{path}/{name}", child) for name, child in node.children.items())
+            waiting += ((_joined_path(path, name), child) for name, child in node.children.items())
 
     def _folder(self, path: str) -> Node[Value]:
         unknown = []
@@ -221,9 +222,14 @@ class Tree(Generic[Value]):
         return node
 
 
+def _joined_path(folder: str, name: str) -> str:
+    """On Windows the names at the top are drives, as in `C:/work`."""
+    return name if sys.platform == "win32" and not folder else f"{folder}/{name}"
+
+
 def _child(parent: Node[Value], name: str) -> Node[Value]:
     if (child := parent.children.get(name)) is None:
-        origin = None if parent.origin is None else f"{parent.origin}/{name}"
+        origin = None if parent.origin is None else _joined_path(parent.origin, name)
         child = parent.children[name] = Node(origin)
     return child
 

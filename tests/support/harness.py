@@ -13,7 +13,7 @@ import psutil
 from tests.support.waiting import PATIENCE, wait_until
 from triode.pipeline.config.settings import Caller
 
-TRIODE = str(Path(sys.executable).with_name("triode"))
+TRIODE = str(Path(sys.executable).with_name("triode.exe" if sys.platform == "win32" else "triode"))
 
 
 def events_in(stdout):
@@ -52,13 +52,17 @@ class Harness:
         self.env = {
             "HOME": str(self.user_home),
             "TMPDIR": str(self.temp),
-            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
             "SHELL": shutil.which("bash"),
             "LANG": "C.UTF-8",
             "TRIODE_MEMORIES__SEARCH_BY_MEANING": "false",  # Or each search would fetch its model.
             # Every process that triode starts carries this, which is how leftover ones are found.
             "TRIODE_TEST_HARNESS": str(folder),
         }
+        if sys.platform == "win32":
+            needed = ("SYSTEMROOT", "COMSPEC", "PATHEXT", "USERPROFILE", "LOCALAPPDATA", "APPDATA")
+            self.env |= {name: os.environ[name] for name in needed} | {"SHELL": ""}
+            self.env |= dict.fromkeys(("TMP", "TEMP"), str(self.temp))
         (self.user_home / ".bash_profile").write_text(f"PATH='{self.env['PATH']}'\n")
         self._self_test_file = self.home / "sandbox-test.json"
         self._self_test_file.touch(0o600)
@@ -69,7 +73,7 @@ class Harness:
     def configure(self, settings="", wire="responses", **provider):
         """`settings` may hold dotted keys, but no table headers."""
         config = f"{settings}\n{self.model.config(wire, **provider)}"
-        (self.home / "config.toml").write_text(config)
+        (self.home / "config.toml").write_text(config, "utf-8")
 
     def git(self, *arguments):
         identity = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid"]

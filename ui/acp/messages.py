@@ -4,6 +4,7 @@ import re
 from typing import Any, Literal
 from urllib.parse import unquote, urlsplit
 
+from triode.pipeline.paths import is_absolute
 from triode.pipeline.protocol import items
 from triode.pipeline.protocol.base import Notification, Request, WireStruct
 
@@ -56,7 +57,7 @@ class NewSession(WireStruct, kw_only=True):
     mcp_servers: tuple[McpServer, ...] = ()
 
     def __post_init__(self) -> None:
-        if not self.cwd.startswith("/"):
+        if not is_absolute(self.cwd):
             raise ValueError("cwd must be an absolute path")
 
 
@@ -150,7 +151,7 @@ def as_input(block: Block) -> items.Input:
             return as_input(Image(contents.blob, contents.mime_type))
     # Such as a PDF. The model can read it with a command, if it is a file.
     where = _path_or_uri(block.resource.uri)
-    if where.startswith("/"):
+    if is_absolute(where):
         return items.MentionInput(where.rpartition("/")[2], where)
     return items.TextInput(f"[The attachment {where} is left out, as it is not text or an image.]")
 

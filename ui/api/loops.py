@@ -185,4 +185,5 @@ def _start_trio() -> TrioToken:
     return started.result()
 
 
-os.register_at_fork(after_in_child=_start_trio.cache_clear)
+if hasattr(os, "fork"):
+    os.register_at_fork(after_in_child=_start_trio.cache_clear)

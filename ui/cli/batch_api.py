@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from triode.actors.batch.output import RESULTS, Results
 from triode.actors.system.interpreter import python_command
-from triode.actors.system.spawn import run_tied
+from triode.actors.system.spawn import child_pipe, run_tied
 from triode.pipeline.batch.runs import Outcome
 from triode.pipeline.config.keys import join_key, show
 from triode.pipeline.config.layers import dotted_values
@@ -96,7 +96,7 @@ async def _run(
     on_progress: Callable[[str], object] | None,
 ) -> tuple[int, str]:
     """Returns the exit code, and the error with which the command ended, if any."""
-    reading, writing = os.pipe()
+    printed, writing = child_pipe(child_writes=True)
     error: list[str] = []
 
     async def follow(printed: trio.abc.ReceiveStream) -> None:
@@ -109,7 +109,7 @@ async def _run(
                 elif on_progress:
                     await on_program_loop(partial(on_progress, line))
 
-    async with trio.lowlevel.FdStream(reading) as printed, open_ungrouped_nursery() as nursery:
+    async with printed, open_ungrouped_nursery() as nursery:
         nursery.start_soon(follow, printed)
         try:
             done = await run_tied(

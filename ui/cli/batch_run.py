@@ -2,7 +2,6 @@
 
 import math
 import os
-import signal
 import tempfile
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
@@ -29,6 +28,7 @@ from triode.actors.batch.output import (
 from triode.actors.batch.processes import add_processes_when_busy, run_child
 from triode.actors.batch.task_file import TaskFile
 from triode.actors.system.files import resolved
+from triode.actors.system.spawn import ENDING_SIGNALS
 from triode.pipeline.batch.conditions import Plan
 from triode.pipeline.batch.ledger import Ledger, Variant
 from triode.pipeline.batch.runs import (
@@ -81,7 +81,7 @@ class Batch(Struct, frozen=True, kw_only=True):
 async def run_batch(batch: Batch) -> int:
     """Returns the exit code."""
     code = 1
-    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
+    with trio.open_signal_receiver(*ENDING_SIGNALS) as signals:
         async with trio.open_nursery() as nursery:
 
             async def stop_on_signal() -> None:

@@ -26,6 +26,7 @@ import math
 import os
 import re
 import signal
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
@@ -65,7 +66,10 @@ from triode.ui.exec.ending import EndReason, Tally
 from triode.ui.opening import Opening
 from triode.ui.threads import find_thread
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+if sys.platform == "win32":
+    _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGBREAK)
+else:
+    _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # How long to wait for the last events after a signal. The turn is recorded in any case.
 _GRACE_SECONDS = 3
 NO_PROMPT = "No prompt. Give one as an argument or on standard input."

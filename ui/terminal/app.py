@@ -15,6 +15,7 @@ listener → chat → transcript → view → screen.
 
 import os
 import signal
+import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import redirect_stderr, suppress
 from functools import partial
@@ -51,7 +52,13 @@ from triode.ui.terminal.voice import VoiceControls
 from triode.ui.threads import find_thread
 from triode.version import __version__
 
-_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
+if sys.platform == "win32":
+    _FROM_KEYS = (signal.SIGINT, signal.SIGBREAK)
+    _ENDING_SIGNALS, _OTHER_SIGNALS = (signal.SIGTERM, *_FROM_KEYS), ()
+else:
+    _FROM_KEYS = (signal.SIGINT, signal.SIGQUIT)
+    _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, *_FROM_KEYS)
+    _OTHER_SIGNALS = (signal.SIGWINCH, signal.SIGTSTP)
 
 
 class App:
@@ -128,7 +135,7 @@ class App:
         folder = humanize.short_path(self.chat.cwd, self.caller.user_home, "~")
         view.show(Note([(BOLD, "triode"), (FAINT, f" {__version__}  {folder}")], (ACCENT, "▲ ")))
         with (
-            trio.open_signal_receiver(signal.SIGWINCH, signal.SIGTSTP, *_ENDING_SIGNALS) as signals,
+            trio.open_signal_receiver(*_OTHER_SIGNALS, *_ENDING_SIGNALS) as signals,
             self._screen,
             redirect_stderr(view.stderr),
         ):
@@ -138,6 +145,10 @@ class App:
                     nursery.start_soon(view.run)
                     nursery.start_soon(self._keyboard.run)
                     nursery.start_soon(self._handle_signals, signals)
+                    if sys.platform == "win32":
+                        from triode.ui.terminal.device.on_windows import watch_size
+
+                        nursery.start_soon(watch_size, self._screen.size, view.redraw_now)
                     await view.painted.wait()  # Loading the server would delay the first frame.
                     await self._run_connected(opening)
                     nursery.cancel_scope.cancel()
@@ -221,10 +232,10 @@ class App:
 
     async def _handle_signals(self, signals: AsyncIterator[int]) -> None:
         async for number in signals:
-            if number == signal.SIGTSTP:
+            if sys.platform != "win32" and number == signal.SIGTSTP:
                 self._voice.turn_off()
                 self._screen.suspend(whole_job=False)
-            elif self._screen.released and number in (signal.SIGINT, signal.SIGQUIT):
+            elif self._screen.released and number in _FROM_KEYS:
                 pass  # The key was pressed in the external editor, and is meant for it.
             elif number in _ENDING_SIGNALS:
                 self.ended_by = number

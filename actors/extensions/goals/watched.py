@@ -13,6 +13,7 @@ from hashlib import blake2b
 from itertools import islice
 from pathlib import Path
 
+from triode.actors.system import fs
 from triode.actors.system.files import resolved
 from triode.actors.system.trees import walk
 from triode.pipeline.policy.permissions import Permissions
@@ -105,6 +106,6 @@ def _read(path: Path, part: str) -> bytes:
         return b""
     if status.st_size > _MAX_READ_BYTES:
         return f"{status.st_size} {status.st_mtime_ns}".encode() if part == _ALL else b""
-    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+    with open(fs.open(path, os.O_RDONLY | fs.O_NONBLOCK), "rb") as file:
         data = file.read(_MAX_READ_BYTES) or b""
     return data + b"\n" if part == _ALL else b"\n".join(re.findall(part.encode(), data))

@@ -19,6 +19,7 @@ from triode.pipeline.config.schema import Config
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.hooks.hook import Hook, data_folder_of
+from triode.pipeline.paths import is_absolute
 from triode.pipeline.paths_in_commands import SCRIPT_SUFFIXES, absolute_paths
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.sandbox.environment import command_environment
@@ -123,8 +124,8 @@ def without_workspace(env: dict[str, str], settings: Settings) -> dict[str, str]
     """Variables such as PATH, PYTHONPATH and BASH_ENV, without their entries in the workspace."""
 
     def cleaned(value: str) -> str:
-        entries = value.split(":")
-        kept = (e for e in entries if not (e.startswith("/") and in_workspace(Path(e), settings)))
-        return ":".join(kept)
+        entries = value.split(os.pathsep)
+        kept = (e for e in entries if not (is_absolute(e) and in_workspace(Path(e), settings)))
+        return os.pathsep.join(kept)
 
     return {name: cleaned(value) for name, value in env.items()}

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -9,13 +10,13 @@ from pathlib import Path
 import trio
 from msgspec import Struct
 from msgspec.structs import replace
-from trio.lowlevel import FdStream
 
 from triode.actors.sandbox import Command, Process, Sandbox
 from triode.actors.sandbox.denials import explain_denial
 from triode.actors.sandbox.supervisor import SupervisorHost, UnsandboxedProcess, open_unsandboxed
 from triode.actors.system.channels import Reply
 from triode.actors.system.faults import contained
+from triode.actors.system.spawn import child_pipe
 from triode.actors.tools.capture import Capture
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.hooks.hook import MAX_SHUTDOWN_SECONDS
@@ -155,9 +156,12 @@ class SandboxedLauncher:
                         stdout.add(data)
                     nursery.cancel_scope.cancel()
                 # Every writer is dead, so what is left can be read without waiting.
-                with suppress(BlockingIOError):
-                    while data := os.read(pipes.stderr.fileno(), 2**16):
-                        stderr.add(data)
+                if sys.platform == "win32":
+                    await _collect(pipes.stderr, stderr)
+                else:
+                    with suppress(BlockingIOError):
+                        while data := os.read(pipes.stderr.fileno(), 2**16):
+                            stderr.add(data)
                 result = HookResult(await process.wait(), _text_of(stdout), _text_of(stderr))
             finally:
                 await process.aclose()
@@ -177,16 +181,18 @@ class _Pipes:
 
     def __init__(self) -> None:
         with ExitStack() as theirs, ExitStack() as ours:
-            their_stdin, stdin = os.pipe()
+            stdin, their_stdin = child_pipe(child_writes=False)
             theirs.callback(os.close, their_stdin)
-            self.stdin = ours.enter_context(closing(FdStream(stdin)))
-            stderr, their_stderr = os.pipe()
+            self.stdin = ours.enter_context(closing(stdin))
+            stderr, their_stderr = child_pipe(child_writes=True)
             theirs.callback(os.close, their_stderr)
-            self.stderr = ours.enter_context(closing(FdStream(stderr)))
+            self.stderr = ours.enter_context(closing(stderr))
             self.theirs, self._ours = theirs.pop_all(), ours.pop_all()
         self._fds = (their_stdin, their_stderr)
 
     def attached(self, command: Command) -> Command:
+        if sys.platform == "win32":
+            return replace(command, streams={0: self._fds[0], 2: self._fds[1]})
         redirect = "exec </dev/fd/{} 2>/dev/fd/{}".format(*self._fds)
         return replace(command, script=f"{redirect}\n{command.script}", pass_fds=self._fds)
 

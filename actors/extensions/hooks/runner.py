@@ -23,6 +23,7 @@ sandbox but in the private folder, and the `allow` counts only if it is repeated
 
 import re
 import shlex
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -253,6 +254,11 @@ class Runner:
         env = env | path_variables(root, access.data_folder(hook, settings, sandboxed))
         env |= hook.handler.env
         argv = hook.argv(env) or [default_shell(settings), "-c", hook.line]
+        if sys.platform == "win32" and not hook.argv(env):
+            from triode.pipeline.sandbox.windows_shells import shell_command
+
+            argv, added = shell_command(argv[0], hook.line)
+            env |= added
         argv += call.last_arguments
         spec = ProcessSpec(
             argv, env, cwd, self._stdin(call, cwd), hook.seconds, settings.caller.umask

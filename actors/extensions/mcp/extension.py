@@ -35,6 +35,7 @@ from triode.pipeline.mcp import (
     servers_layer,
     tools_to_list,
 )
+from triode.pipeline.paths import is_absolute, slashed
 from triode.pipeline.paths_in_commands import named_paths
 from triode.pipeline.protocol.extensions import McpStartupUpdated
 from triode.pipeline.protocol.items import UserMessage
@@ -202,9 +203,9 @@ def checked_route(name: str, settings: Settings) -> Route:
 def _independent_of_workspace(server: McpServer, settings: Settings) -> McpServer:
     """The user's server starts in any project, and none of them may supply its code."""
     cwd, command = settings.caller.cwd, server.command or ""
-    words = [Path(command).name, *(word for word in server.args if not word.startswith("/"))]
+    words = [Path(command).name, *(word for word in server.args if not is_absolute(word))]
     files = [path for path, is_script in named_paths(shlex.join(words), cwd, cwd) if is_script]
-    files += [cwd / command] * ("/" in command and not command.startswith("/"))
+    files += [cwd / command] * ("/" in slashed(command) and not is_absolute(command))
     # The sandbox does not make all of a home writable.
     in_project = not settings.caller.user_home.is_relative_to(cwd)
     if in_project and (supplied := next(filter(os.path.isfile, files), None)):

@@ -1,6 +1,5 @@
 """The file that holds the ChatGPT sign-in, for its owner alone."""
 
-import fcntl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -10,6 +9,7 @@ import msgspec
 import trio
 from msgspec import Struct
 
+from triode.actors import system
 from triode.actors.system.files import open_lock, read_text, replace_file
 from triode.pipeline.config.schema import Provider
 from triode.pipeline.errors import TriodeError
@@ -92,7 +92,7 @@ async def holding_lock(home: Path) -> AsyncIterator[None]:
     with lock:
         for _ in range(round(_LOCK_SECONDS / _POLL_SECONDS)):
             with suppress(BlockingIOError):
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                system.lock(lock)
                 break
             await trio.sleep(_POLL_SECONDS)
         else:

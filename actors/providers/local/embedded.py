@@ -14,6 +14,7 @@ from triode.actors.system.faults import contained
 from triode.actors.system.files import private_folder
 from triode.actors.system.interpreter import python_command
 from triode.actors.system.programs import outside_environment
+from triode.actors.system.spawn import DETACHED
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
 
@@ -62,7 +63,7 @@ class EmbeddedEngines:
             env=outside_environment(find_project(caller)),
             cwd=caller.cwd,
             # Ctrl-C interrupts a turn. It should not unload the model.
-            start_new_session=True,
+            **DETACHED,
         )
         try:
             assert process.stderr

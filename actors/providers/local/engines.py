@@ -23,6 +23,7 @@ from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.models.built_in import local_url
 from triode.pipeline.models.truncation import DEFAULT_WINDOW, configured_window
+from triode.pipeline.paths import is_absolute
 
 EMBEDDED = "embedded"
 EMBEDDED_PROVIDER = Provider(name="The embedded engine", wire_api="chat")
@@ -126,7 +127,7 @@ def _window(name: str, config: Config) -> int:
 
 
 def _is_file(name: str) -> bool:
-    return name.lower().endswith(".gguf") or name.startswith(("/", ".", "~"))
+    return name.lower().endswith(".gguf") or is_absolute(name) or name.startswith((".", "~"))
 
 
 def _file_or_repository(name: str, caller: Caller) -> str:

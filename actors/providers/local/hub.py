@@ -1,6 +1,5 @@
 """Gets the GGUF file for a Hugging Face repository, which takes the network only once."""
 
-import fcntl
 import re
 import sys
 from collections import defaultdict
@@ -10,6 +9,7 @@ import huggingface_hub
 from huggingface_hub.errors import HfHubHTTPError
 from tqdm import tqdm
 
+from triode.actors import system
 from triode.actors.providers.local.convert import Conversion, UnsupportedModel
 from triode.pipeline.errors import TriodeError
 
@@ -32,7 +32,7 @@ def fetch(model: str) -> Path:
     # The link is made last, so whatever it leads to is complete.
     ready = store / f"{quant.upper() or 'default'}.link"
     with open(store / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        system.lock(lock, wait=True)
         if not ready.exists():
             path = _obtain(HubRepository(repository), quant.upper(), store)
             ready.unlink(missing_ok=True)

@@ -4,7 +4,6 @@ Arguments: model, context window, log file. Progress goes to stderr; once that h
 JSON object on stdout says how the start went. All else goes to the log.
 """
 
-import fcntl
 import importlib
 import logging
 import os
@@ -52,6 +51,10 @@ def main(model: str, window: str, log_file: str) -> None:
 
 def _exit_when_stdin_closes() -> None:
     """Nothing is ever written to stdin, so SIGIO means that triode has let go or died."""
+    if sys.platform == "win32":  # There it notices only once the model is loaded.
+        return
+    import fcntl
+
     signal.signal(signal.SIGIO, lambda *_: sys.exit())
     fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
     fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC)
@@ -86,6 +89,9 @@ def _serve(path: Path, window: int, key: str) -> Any:
     options.cache_ram_mib = PROMPT_CACHE_MIB
     options.sleep_idle_seconds = UNLOAD_AFTER_IDLE_SECONDS
     # Loading holds the interpreter's lock, so a handler would wait. The default action does not.
+    if sys.platform == "win32":  # There it notices only once the model is loaded.
+        return None
+
     signal.signal(signal.SIGIO, signal.SIG_DFL)
     return xllamacpp.Server(options)
 

@@ -28,6 +28,7 @@ from triode.actors.undo.store import UndoStore, read_log, remove_journal
 from triode.actors.undo.workspace import Workspace, personal_files
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
+from triode.pipeline.paths import slashed
 from triode.pipeline.undo.checkpoints import (
     FOLDER_MODE,
     LINK_MODE,
@@ -101,7 +102,7 @@ class Checkpoints:
 
         def log_differences() -> None:
             for number, change in enumerate(changes):
-                path = f"{root}/{os.fsdecode(change.path)}"
+                path = f"{slashed(root)}/{os.fsdecode(change.path)}"
                 now = look(path) if change.new else None
                 ctime = vanished.get(now.inode) if now and not change.old else None
                 # A file made after the other's last change has only reused its inode.
@@ -115,7 +116,7 @@ class Checkpoints:
                     journal.defer(("found", f"found-{number}", path, before, _unsaved(now)))
             began = _birth(os.fsdecode(journal.spec.folder))
             for name in sorted(uncovered):
-                if (top := f"{root}/{name}") in explained:
+                if (top := f"{slashed(root)}/{name}") in explained:
                     continue
                 # What is wholly new has no earlier state to miss, so undo can delete it.
                 if name in appeared and began and (made := _made_since(began, top)):
@@ -195,7 +196,7 @@ async def migrate(turn: TurnChanges, store: UndoStore, git: Git, keep_days: int)
     ) as journal:
         blobs = await pair.export((side for c in changes for side in (c.old, c.new)), journal)
         for change in changes:
-            key, path = journal.new_id(), f"{root}/{os.fsdecode(change.path)}"
+            key, path = journal.new_id(), f"{slashed(root)}/{os.fsdecode(change.path)}"
             before, after = (v and astuple(_state_of(v, blobs)) for v in (change.old, change.new))
             if change.path in pair.shared:
                 journal.defer(("found", key, path, before, after))
@@ -208,11 +209,11 @@ async def migrate(turn: TurnChanges, store: UndoStore, git: Git, keep_days: int)
         for uncovered in sorted(
             {*map(_name, pair.left_out), *map(_name, map(os.fsencode, old.uncovered))}
         ):
-            journal.defer(("uncovered", f"{root}/{uncovered}"))
+            journal.defer(("uncovered", f"{slashed(root)}/{uncovered}"))
         journal.open()
         journal.append()
     shown = [c for c in of_files(net_changes(read_log(draft).steps())[0]) if not c.keeps_content]
-    await store_diff(shown, str(root), git, draft, sys.maxsize)
+    await store_diff(shown, slashed(root), git, draft, sys.maxsize)
     draft.rename(folder)
 
 

@@ -10,6 +10,7 @@ import trio
 from msgspec import Struct
 
 from triode.actors.patching.files import File, FileError, read_entry
+from triode.actors.system import is_link
 from triode.actors.system.git import Git, joined
 from triode.actors.system.trees import scratch_folder
 from triode.actors.undo.workspace import Workspace
@@ -64,7 +65,7 @@ def scan(workspace: Workspace, paths: Iterable[bytes]) -> Scan:
             folder = os.path.dirname(folder)
         so_far = real[folder]
         for each in reversed(unknown):
-            so_far = real[each] = so_far and not os.path.islink(root + each)
+            so_far = real[each] = so_far and not is_link(root + each)
         return so_far
 
     for path in paths:

@@ -17,6 +17,7 @@ from pathlib import Path
 import trio
 from msgspec import Struct
 
+from triode.actors.system import fs
 from triode.actors.system.channels import gather
 from triode.actors.system.files import open_private
 from triode.actors.system.git import Git, GitError, joined
@@ -118,11 +119,11 @@ async def _drop_doubtful(
 
 def _stat_files(root: Path, paths: list[bytes]) -> _FileStats:
     files, recent = _FileStats(), time.time() - RECHECK_SECONDS
-    folder = os.open(root, os.O_RDONLY)
+    folder = fs.open(root, os.O_RDONLY)
     try:
         for path in paths:
             try:
-                status = os.lstat(path, dir_fd=folder)
+                status = fs.lstat(path, dir_fd=folder)
             except OSError:
                 status = os.fstat(folder)  # Any status that is not a regular file's will do.
             files.modes.append(status.st_mode)

@@ -5,7 +5,6 @@ needs an older one, so making room is deleting a folder. Once a turn has ended, 
 that it needs of them, and they only make the next checkpoint quicker.
 """
 
-import fcntl
 import hashlib
 import json
 import os
@@ -18,6 +17,7 @@ import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from triode.actors.system import bytes_used, lock
 from triode.actors.system.files import open_private, private_folder, replace_file
 from triode.actors.system.git import EXACT_BYTES, USUAL_EXCLUDES, Git
 from triode.actors.system.trees import remove_tree, walk
@@ -134,7 +134,7 @@ class Volume(Struct, frozen=True):
     def size(self) -> int:
         folders = (self.path / name for name in ("objects", "manifests"))
         walks = (found for folder in folders for found in walk(folder))
-        return 512 * sum(os.lstat(f"{up}/{n}").st_blocks for up, _, names in walks for n in names)
+        return sum(bytes_used(os.lstat(f"{up}/{n}")) for up, _, names in walks for n in names)
 
     def remove(self) -> None:
         # Manifests go first, so that a removal cut short leaves no checkpoint with holes.
@@ -160,7 +160,7 @@ class CheckpointDirectory(Struct, frozen=True):
         """The lock lasts until the file is closed. Nobody waits, as a holder may be suspended."""
         file = open_private(private_folder(self.path) / "lock", "ab")
         with suppress(BlockingIOError):
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock(file)
             return file
         file.close()
         return None
@@ -214,7 +214,7 @@ class CheckpointDirectory(Struct, frozen=True):
         # `git gc` turns what it drops from a pack into loose objects first.
         borrowed = (volume.path / "borrowed/pack" for volume in volumes)
         stores += [str(packs.readlink().parent) for packs in borrowed if packs.is_symlink()]
-        quoted = ":".join(json.dumps(store, ensure_ascii=False) for store in stores)
+        quoted = os.pathsep.join(json.dumps(store, ensure_ascii=False) for store in stores)
         inside = volumes[-1].writer(replace(git, folder=volumes[-1].path))
         return inside.with_env(GIT_ALTERNATE_OBJECT_DIRECTORIES=quoted, GIT_INDEX_FILE="no-index")
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-import signal
 import socket
 import tempfile
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -22,6 +21,7 @@ from triode.actors.system.files import private_folder, replace_file
 from triode.actors.system.installation import keep_code
 from triode.actors.system.ports import app_port, app_port_file
 from triode.actors.system.programs import outside_environment
+from triode.actors.system.spawn import ENDING_SIGNALS
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.address import server_folder
@@ -98,7 +98,7 @@ async def _run(
     await daemon.start()
     app = AppState(caller, daemon, browser_env)
     server = WebServer(app, listener, partial(_report, caller), frame_ancestors)
-    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
+    with trio.open_signal_receiver(*ENDING_SIGNALS) as signals:
         async with trio.open_nursery() as nursery:
             await nursery.start(app.run)
             await nursery.start(server.run)
@@ -144,10 +144,15 @@ def _listen(home: Path, port: int | None) -> socket.socket:
 async def _open(address: str, home: Path, env: dict[str, str], used: trio.Event) -> None:
     """Others can read a command line, so the browser is given a private file that redirects."""
     folder = private_folder(server_folder(home))
-    with tempfile.NamedTemporaryFile("w", prefix="open-", suffix=".html", dir=folder) as page:
-        page.write(f'<!doctype html><meta http-equiv="refresh" content="0;url={escape(address)}">')
-        page.flush()
+    fd, name = tempfile.mkstemp(prefix="open-", suffix=".html", dir=folder)
+    try:
+        with open(fd, "w") as page:  # On Windows, a browser can read it only once it is closed.
+            target = escape(address)
+            page.write(f'<!doctype html><meta http-equiv="refresh" content="0;url={target}">')
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(open_window, Path(page.name).as_uri(), env)
+            nursery.start_soon(open_window, Path(name).as_uri(), env)
             await used.wait()
             nursery.cancel_scope.cancel()
+    finally:
+        with suppress(OSError):
+            os.unlink(name)

@@ -12,6 +12,7 @@ import trio
 from triode.actors.server.remote import daemon_pid, open_daemon
 from triode.actors.system.files import open_private, private_folder
 from triode.actors.system.interpreter import python_command
+from triode.actors.system.spawn import DETACHED
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.address import daemon_socket
@@ -80,6 +81,8 @@ async def _stop(caller: Caller) -> tuple[str, ...] | None:
         if (pid := await daemon_pid(caller.home)) is None:
             raise
         os.kill(pid, signal.SIGTERM)
+        if sys.platform == "win32":  # That leaves it no time to clear up.
+            daemon_socket(caller.home).unlink(missing_ok=True)
     with trio.move_on_after(_TIMEOUT_SECONDS):
         # The daemon removes its socket as its very last step.
         while busy is not None and daemon_socket(caller.home).exists():  # noqa: ASYNC110
@@ -105,7 +108,8 @@ async def start_daemon(caller: Caller) -> _Running:
         while True:
             exited = daemon.poll() is not None  # Perhaps because another start was quicker.
             if running := await _status(caller):
-                if running.status.pid != daemon.pid:
+                # On Windows, a virtual environment's Python is the parent of the real one.
+                if running.status.pid != daemon.pid and sys.platform != "win32":
                     daemon.kill()  # Or it could come up after the quicker one was stopped.
                 return running
             if exited:
@@ -123,7 +127,7 @@ def _spawn(caller: Caller, output: int) -> subprocess.Popen[bytes]:
         stdin=subprocess.DEVNULL,
         stdout=output,
         stderr=output,
-        start_new_session=True,
+        **DETACHED,
     )
 
 

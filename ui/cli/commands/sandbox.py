@@ -20,6 +20,7 @@ from triode.actors.sandbox.grants import with_rights
 from triode.actors.supervisor.journal import LOG
 from triode.actors.supervisor.messages import JournalSpec
 from triode.actors.system.files import resolved
+from triode.actors.system.spawn import ENDING_SIGNALS
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.policy.approval import in_force
@@ -53,6 +54,8 @@ def command(words: tuple[str, ...], journal: Path | None) -> None:
     moves = " ".join(f"{number}>&{fd} {fd}>&-" for number, fd in enumerate(streams))
     script = f"exec {moves}; exec {shlex.join(words)}"
     program = Command(script, settings.caller.cwd, login=False, pass_fds=streams)
+    if sys.platform == "win32":
+        program = replace(program, argv=words, streams=dict(enumerate(streams)))
     if journal:
         journal = resolved(journal.absolute())
         spec = JournalSpec(bytes(journal), bytes(resolved(settings.caller.cwd)), None, sys.maxsize)
@@ -61,7 +64,7 @@ def command(words: tuple[str, ...], journal: Path | None) -> None:
 
 
 async def _run(program: Command, settings: Settings, journal: Path | None) -> int:
-    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
+    with trio.open_signal_receiver(*ENDING_SIGNALS) as signals:
         async with (
             open_sandboxes() as sandboxes,
             open_sandbox(sandboxes, settings.caller, "") as sandbox,
@@ -90,7 +93,7 @@ def _reserve(folder: Path, permissions: Permissions) -> Permissions:
     """Makes the journal's folder, and returns permissions under which it is read-only."""
     if not permissions.confined:
         raise TriodeError("--journal needs a sandbox. Pass `-s workspace-write`.")
-    if os.uname().sysname != "Linux":
+    if not sys.platform.startswith("linux"):
         raise TriodeError("--journal works only on Linux.")
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)

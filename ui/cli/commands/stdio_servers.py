@@ -1,11 +1,11 @@
 """`triode acp` and `triode mcp-server`, which speak a protocol on standard input and output."""
 
-import signal
 from collections.abc import Awaitable, Callable
 
 import click
 import trio
 
+from triode.actors.system.spawn import ENDING_SIGNALS
 from triode.actors.system.streams import Lines, StandardInput, StandardOutput
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.protocol.base import Transport
@@ -47,7 +47,7 @@ async def _serve_on_stdio(
     serve: Callable[[Caller, Transport], Awaitable[None]], caller: Caller
 ) -> None:
     """Serves until the input ends or a signal comes, then interrupts and records running turns."""
-    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
+    with trio.open_signal_receiver(*ENDING_SIGNALS) as signals:
         async with trio.open_nursery() as nursery:
 
             async def stop_on_signal() -> None:

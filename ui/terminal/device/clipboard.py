@@ -48,7 +48,10 @@ async def clipboard_image(env: Mapping[str, str]) -> ImageInput:
 def _readers(env: Mapping[str, str]) -> Iterator[list[str]]:
     if sys.platform == "darwin":
         yield ["osascript", "-e", "get the clipboard as «class PNGf»"]
-    if env.get("WSL_DISTRO_NAME"):
+    if sys.platform == "win32":  # By its full path, since a name is first sought in the workspace.
+        program = env.get("SYSTEMROOT", "") + r"\System32\WindowsPowerShell\v1.0\powershell.exe"
+        yield [program, "-NoProfile", "-Command", _POWERSHELL]
+    elif env.get("WSL_DISTRO_NAME"):
         yield ["powershell.exe", "-NoProfile", "-Command", _POWERSHELL]
     if env.get("WAYLAND_DISPLAY"):
         yield ["wl-paste", "--no-newline", "--type", "image"]

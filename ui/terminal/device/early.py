@@ -3,17 +3,19 @@
 import os
 import select
 import signal
-import termios
+import sys
 import threading
-import tty
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from triode.ui.text import typable
 
+if sys.platform != "win32":
+    import termios
+    import tty
+
 STDIN, STDOUT = 0, 1
 ROWS_ABOVE = 4  # Where the real first frame has the banner and a rule.
-_DEFERRED_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGTSTP)
 
 
 def has_terminal() -> bool:
@@ -34,9 +36,13 @@ class EarlyComposer(ExitStack):
 @contextmanager
 def _composing() -> Iterator[bytearray]:
     typed = bytearray()
+    if sys.platform == "win32":  # The console keeps the keys, and shows none.
+        yield typed
+        return
     termios.tcdrain(STDIN)  # In the background this stops the process, until it is resumed.
     with ExitStack() as undo:
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _DEFERRED_SIGNALS)
+        deferred = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGTSTP)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, deferred)
         undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
         undo.callback(termios.tcsetattr, STDIN, termios.TCSANOW, termios.tcgetattr(STDIN))
         mode = termios.tcgetattr(STDIN)

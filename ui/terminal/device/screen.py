@@ -28,8 +28,7 @@ import io
 import os
 import select
 import signal
-import termios
-import tty
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
@@ -42,6 +41,16 @@ from triode.ui.chat.notes import Row
 from triode.ui.terminal.device.early import STDIN, STDOUT
 from triode.ui.terminal.device.keys import Key, KeyDecoder
 from triode.ui.terminal.render.rows import CARET, last_written, width_of
+
+if sys.platform == "win32":
+    from triode.ui.terminal.device import on_windows
+
+    _receive = on_windows.receive
+else:
+    import termios
+    import tty
+
+    _receive = os.read
 
 ERASE_ROW = "\x1b[2K"
 HIDE_CURSOR, SHOW_CURSOR = "\x1b[?25l", "\x1b[?25h"
@@ -67,7 +76,7 @@ class Screen:
         self.focused: bool | None = None  # None until the terminal reports a change of focus.
         self.released = False
         self._rewraps = any(name in env for name in REWRAPPING)
-        self._output = open(STDOUT, "w", 2**16, "utf-8", "replace", closefd=False)  # noqa: SIM115
+        self._output = open(STDOUT, "w", 2**16, "utf-8", "replace", "", closefd=False)  # noqa: SIM115
         self._urwid = raw.Screen(
             output=self._output,
             bracketed_paste_mode=True,
@@ -84,19 +93,24 @@ class Screen:
         self._inline = Painter(self._style_code)
         self._alternate: Painter | None = None
         self._restore = ExitStack()
+        self._input = STDIN
         self._typed_ahead = typed_ahead
         self._painted_size: tuple[int, int] | None = None
         self._title: str | None = None
 
     def __enter__(self) -> "Screen":
-        # In the background this stops the process, until the shell hands over the terminal.
-        termios.tcdrain(STDIN)
         with ExitStack() as restore:
-            restore.enter_context(suppress(OSError, termios.error))  # It may have hung up.
-            restore.callback(termios.tcsetattr, STDIN, termios.TCSANOW, termios.tcgetattr(STDIN))
-            self._keep_typed_ahead()
-            restore.enter_context(self._urwid.start())
-            _pass_every_key()
+            if sys.platform == "win32":
+                self._input = restore.enter_context(on_windows.console(self._urwid))
+            else:
+                # In the background this stops the process, until the shell hands over the terminal.
+                termios.tcdrain(STDIN)
+                restore.enter_context(suppress(OSError, termios.error))  # It may have hung up.
+                mode = termios.tcgetattr(STDIN)
+                restore.callback(termios.tcsetattr, STDIN, termios.TCSANOW, mode)
+                self._keep_typed_ahead()
+                restore.enter_context(self._urwid.start())
+                _pass_every_key()
             self._write(DISTINCT_KEYS)
             restore.callback(self._clear_up)
             self._restore = restore.pop_all()
@@ -118,6 +132,8 @@ class Screen:
 
     def suspend(self, whole_job: bool) -> None:
         """Stops this process, or its whole process group, until the shell continues it."""
+        if sys.platform == "win32":  # It has no job control.
+            return
         with ExitStack() as stack:
             if not self.released:
                 stack.enter_context(self.release())
@@ -133,13 +149,14 @@ class Screen:
 
     async def keys(self) -> list[Key]:
         """Waits for the next keys. Raises `EOFError` once the terminal has hung up."""
-        data, self._typed_ahead = self._typed_ahead or await _read(), b""
+        data, self._typed_ahead = self._typed_ahead or await _read(self._input), b""
         while data:
             self._decoder.feed(data)
             data = b""
             with trio.move_on_after(self._decoder.timeout):
-                data = await _read()
-            data = data or _read_waiting()  # A busy loop may pass the deadline with more to read.
+                data = await _read(self._input)
+            # A busy loop may pass the deadline with more to read.
+            data = data or _read_waiting(self._input)
         return self._decoder.take()
 
     def paint(self, final: list[Row], live: list[Row], size: tuple[int, int]) -> None:
@@ -199,7 +216,7 @@ class Screen:
     def _keep_typed_ahead(self) -> None:
         """Reads what the user has already typed, which starting urwid would discard."""
         tty.setcbreak(STDIN, termios.TCSANOW)
-        self._typed_ahead += _read_waiting()
+        self._typed_ahead += _read_waiting(STDIN)
 
     def _name_keys(self, sequence: str) -> list[str]:
         keys, _ = self._urwid.parse_input(None, None, list(sequence.encode()), wait_for_more=False)
@@ -314,17 +331,17 @@ def _pass_every_key() -> None:
     termios.tcsetattr(STDIN, termios.TCSANOW, mode)
 
 
-async def _read() -> bytes:
+async def _read(source: int) -> bytes:
     while True:
-        await trio.lowlevel.wait_readable(STDIN)
-        if data := _read_waiting():
+        await trio.lowlevel.wait_readable(source)
+        if data := _read_waiting(source):
             return data
 
 
-def _read_waiting() -> bytes:
-    if not select.select([STDIN], [], [], 0)[0]:
+def _read_waiting(source: int) -> bytes:
+    if not select.select([source], [], [], 0)[0]:
         return b""
     with suppress(OSError):
-        if data := os.read(STDIN, 2**16):
+        if data := _receive(source, 2**16):
             return data
     raise EOFError

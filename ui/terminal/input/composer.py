@@ -1,6 +1,7 @@
 """The composer, where the user writes: the draft, its suggestions and earlier prompts."""
 
 import re
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -183,13 +184,20 @@ class Composer:
 
 async def edit_externally(text: str, cwd: Path, env: dict[str, str]) -> str:
     """Lets the user change the text in their own editor, which needs the terminal to itself."""
-    editor = env.get("VISUAL") or env.get("EDITOR") or "vi"
+    editor = (
+        env.get("VISUAL") or env.get("EDITOR") or ("notepad" if sys.platform == "win32" else "vi")
+    )
     with tempfile.TemporaryDirectory(prefix="triode-") as folder:
         file = Path(folder, "prompt.md")
         file.write_text(text, "utf-8", "replace")
         # As in git, the variable may hold arguments.
         command = ["/bin/sh", "-c", f'exec {editor} "$1"', "sh", str(file)]
-        ran = await trio.run_process(command, stdin=None, check=False, cwd=cwd, env=env)
+        if sys.platform == "win32":
+            from triode.ui.terminal.device.on_windows import run_editor
+
+            ran = await run_editor(editor, file, env)
+        else:
+            ran = await trio.run_process(command, stdin=None, check=False, cwd=cwd, env=env)
         if ran.returncode or not file.exists():
             raise TriodeError(
                 f"The editor `{editor}` ended with status {ran.returncode}, so the draft is "

@@ -1,0 +1,86 @@
+"""The daemon, the app and the terminal on Windows, through the installed command."""
+
+import os
+import subprocess
+import sys
+from contextlib import closing
+from urllib.parse import urlsplit
+
+import pyte
+import trio
+from trio_websocket import open_websocket_url
+
+from tests.support.harness import TRIODE
+from tests.support.model.calls import patch
+from tests.support.rpc import LineLink, Rpc
+from tests.support.waiting import PATIENCE
+from triode.actors.windows.pipes import child_pipe
+from triode.actors.windows.processes import Child
+
+# Under Wine, a program in a pseudo console has to open that by name.
+IN_CONSOLE = """
+import subprocess, sys
+keys, screen = open("CONIN$", "r+b", 0), open("CONOUT$", "r+b", 0)
+sys.exit(subprocess.call(sys.argv[1:], stdin=keys, stdout=screen, stderr=screen))
+"""
+
+
+def test_the_app_server_speaks_on_stdio(harness, model):
+    model.script("Héllo.")
+    with harness.start("app-server", stdin=subprocess.PIPE, encoding=None, bufsize=0) as server:
+        link = LineLink(lambda: server.stdout.read(2**16), server.stdin.write)
+        rpc = Rpc(link, server.stdin.close).initialize()
+        rpc.turn(rpc.thread())
+        rpc.close()
+    assert rpc.items("agentMessage")[0]["text"] == "Héllo." and server.returncode == 0
+
+
+async def test_the_app_shows_a_thread_that_the_daemon_ran(harness, model):
+    model.script("Done.")
+    with harness.start("app", "--no-open") as app:
+        try:
+            address = urlsplit(app.stdout.readline().strip())
+            assert harness.exec("Count the sheep").stdout.strip() == "Done."
+            assert "Loaded threads" in harness.run("daemon", "status").stdout
+            async with open_websocket_url(
+                f"ws://{address.netloc}/socket",
+                subprotocols=["triode", address.fragment.removeprefix("token=")],
+                extra_headers=[(b"origin", f"http://{address.netloc}".encode())],
+            ) as page:
+                with trio.fail_after(PATIENCE):
+                    while b"Count the sheep" not in await page.get_message():
+                        pass
+        finally:
+            app.kill()
+            stopped = harness.run("daemon", "stop").stdout
+    assert "The daemon has stopped." in stopped
+
+
+async def test_a_turn_is_typed_into_the_terminal(harness, model):
+    model.script(patch("*** Add File: a.txt\n+x"), "All done.")
+    (output, their_output), (keys, their_keys) = child_pipe(True), child_pipe(False)
+    argv = [sys.executable, "-c", IN_CONSOLE, TRIODE, "--trust"]
+    screen = pyte.ByteStream(shown := pyte.Screen(80, 24))
+
+    async def sees(text):
+        with trio.move_on_after(PATIENCE):
+            while text not in "\n".join(shown.display) and (data := await output.receive_some()):
+                screen.feed(data)
+        assert text in "\n".join(shown.display), "\n".join(shown.display)
+
+    with closing(
+        Child(argv, harness.env, harness.work, [their_keys, their_output], tty=True)
+    ) as child:
+        os.close(their_output)
+        os.close(their_keys)
+        await sees("scripted")
+        await keys.send_all("héllo".encode())
+        await sees("héllo")
+        await keys.send_all(b"\r")
+        await sees("All done.")
+        await keys.send_all(b"\x04")
+        with trio.fail_after(PATIENCE):
+            await trio.lowlevel.WaitForSingleObject(int(child.handle))
+        assert child.status == 0
+    assert model.requests[0].texts("user")[-1] == "héllo"
+    assert (harness.work / "a.txt").read_bytes() == b"x\n"

@@ -4,9 +4,13 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
 import zipfile
 from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
 
 from tests.support import harness as harness_module
 from tests.support.batch import Batch
@@ -71,3 +75,12 @@ def test_the_wheel_holds_every_file_and_runs_a_task_and_a_batch(harness, model, 
     batch.run()
     assert batch.results()["a"]["status"] == "completed"
     harness.run("report", batch.out)
+
+
+@pytest.mark.parametrize("extra", ["memory", "voice"])
+def test_an_extra_alone_gets_a_tokenizers_whose_interface_triode_uses(extra):
+    """The tests install all extras together, where faster-whisper's own bound hides this."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    required = map(Requirement, project["optional-dependencies"][extra])
+    [versions] = (each.specifier for each in required if each.name == "tokenizers")
+    assert "0.23.3" in versions and "1.0.1" not in versions

@@ -71,7 +71,7 @@ class Queue:
                 )
             case queue.QueueDelete():
                 rest = tuple(key for key in self._inputs if key != request.queued_submission_id)
-                return QueueOrderRecord(rest), queue.Deleted(len(rest) < len(self._inputs))
+                return QueueOrderRecord(rest), queue.QueueDeleted(len(rest) < len(self._inputs))
             case queue.QueueReorder():
                 if sorted(request.queued_submission_ids) != sorted(self._inputs):
                     raise TriodeError("a new order must name each queued submission once")

@@ -77,12 +77,12 @@ class DefaultProviderSet(Request[Saved]):
     provider_id: str
 
 
-class Capabilities(WireStruct):
+class ProviderCapabilities(WireStruct):
     image_generation: bool
     web_search: bool
 
 
-class CapabilitiesRead(Request[Capabilities]):
+class CapabilitiesRead(Request[ProviderCapabilities]):
     """What the default provider could do on its own side, if the settings asked for it."""
 
     method = "modelProvider/capabilities/read"

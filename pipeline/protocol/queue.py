@@ -37,11 +37,11 @@ class QueueUpdate(SessionRequest[Queued]):
     input: tuple[Input, ...]
 
 
-class Deleted(WireStruct):
+class QueueDeleted(WireStruct):
     deleted: bool
 
 
-class QueueDelete(SessionRequest[Deleted]):
+class QueueDelete(SessionRequest[QueueDeleted]):
     method = "thread/queue/delete"
     queued_submission_id: str
 

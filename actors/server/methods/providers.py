@@ -70,15 +70,15 @@ async def set_default(connection: Connection, request: protocol.DefaultProviderS
     return await save(connection, values | ({("model",): None} if is_moving else {}))
 
 
-async def read_capabilities(connection: Connection, _: object) -> protocol.Capabilities:
+async def read_capabilities(connection: Connection, _: object) -> protocol.ProviderCapabilities:
     settings = connection.settings()
     if (id := provider_in_use(settings)) is None or id in LOCAL_PROVIDERS:
-        return protocol.Capabilities(False, False)
+        return protocol.ProviderCapabilities(False, False)
     endpoint = endpoint_for(id, provider_for(id, settings), settings.caller)
     asking = replace(settings.config, web_search="live", image_generation=True)
     target = target_of(endpoint, "", ModelFacts(), asking, "")
     makes_images = target.image_generation and target.wire == "responses"
-    return protocol.Capabilities(makes_images, target.web_search != "disabled")
+    return protocol.ProviderCapabilities(makes_images, target.web_search != "disabled")
 
 
 def _default(settings: Settings) -> str:

@@ -87,6 +87,8 @@ def test_a_failure_says_whose_fault_it_is(error, code):
 def test_the_schema_is_valid_and_names_every_method():
     Draft202012Validator.check_schema(schema := protocol_schema())
     assert set(schema["results"]) == {*catalog.client_requests(), *catalog.server_requests()}
+    # Two structs of one name would be told apart by their modules, which code generators mangle.
+    assert [name for name in schema["$defs"] if "." in name] == []
     assert not Draft202012Validator(schema).is_valid(
         {"id": 1, "method": "thread/read", "params": {}}
     )

@@ -38,6 +38,6 @@ if __name__ == "__main__":
         print(aws_credentials(sys.argv[2]) if sys.argv[1] == "bedrock" else google_token())
     except ImportError:
         extra = sys.argv[1]
-        sys.exit(f"It needs the `{extra}` extra: in triode's checkout, `pip install '.[{extra}]'`.")
+        sys.exit(f"It needs an extra. Install triode again with '.[{extra}]' in place of '.'")
     except Exception as error:  # The libraries' messages name the cause, and a traceback hides it.
         sys.exit(str(error))

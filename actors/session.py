@@ -9,6 +9,7 @@ app server                    actors/server/app_server.py
    ├─ model link              connections to providers; a WebSocket stays open between turns
    ├─ sandbox                 confines commands; has the supervisors, proxy and temp folder
    ├─ jobs                    every command, from its start; they are killed with the session
+   ├─ ssh                     to the executor, if the commands run on another machine
    ├─ extensions              hooks, skills, memory, MCP: outside every turn
    ├─ compactor               summarises old history while turns go on
    └─ turn controller         reads submissions, also while a turn runs
@@ -38,6 +39,7 @@ from triode.actors.patching.locks import PathLocks
 from triode.actors.providers.model import open_model_link
 from triode.actors.providers.shared import Providers, open_providers
 from triode.actors.sandbox import Sandboxes, open_sandbox, open_sandboxes
+from triode.actors.ssh.slot import open_machine_slot
 from triode.actors.storage.store import TranscriptFile
 from triode.actors.subagents.manager import SubAgents
 from triode.actors.system.faults import warn_of_faults
@@ -126,6 +128,7 @@ async def run_session(
             open_model_link(services.providers, thread_id) as models,
             open_sandbox(services.sandboxes, caller, thread_id, owner) as sandbox,
             open_jobs(sandbox, journal) as jobs,
+            open_machine_slot(journal, secrets) as machine,
             open_extensions(
                 journal,
                 sandbox,
@@ -133,6 +136,7 @@ async def run_session(
                 services.sandboxes.supervisor_host,
                 services.mcp,
                 goals,
+                machine.machine,
                 root.extensions if root else None,
             ) as extensions,
             aclosing(subagents),
@@ -145,6 +149,7 @@ async def run_session(
                 models=models,
                 sandbox=sandbox,
                 jobs=jobs,
+                machine=machine,
                 tools=BoundTools(shell, editor, Reader(secrets, sandbox), code_mode.tools),
                 code_mode=code_mode,
                 context_window=ContextWindow(journal, to_compactor, extensions.on_compaction),

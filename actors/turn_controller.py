@@ -43,6 +43,7 @@ from triode.pipeline.config.settings import Caller
 from triode.pipeline.protocol import goals, queue, requests
 from triode.pipeline.protocol.base import Empty, ProtocolError, Request
 from triode.pipeline.protocol.diffs import FileRevert
+from triode.pipeline.protocol.environments import ForMachine
 from triode.pipeline.protocol.extensions import (
     AgentInterrupt,
     AgentRead,
@@ -56,6 +57,9 @@ from triode.pipeline.protocol.threads import ThreadSettings
 from triode.pipeline.protocol.worktrees import WorktreeMerge
 from triode.pipeline.transcript.records import ItemRecord, NameRecord
 from triode.pipeline.transcript.views import context_shares
+
+# For a thread on another machine, these are answered there.
+_ABOUT_MACHINE = ForMachine | requests.JobsRequest | requests.GrantsRequest
 
 
 class Submission(Struct, frozen=True):
@@ -144,6 +148,10 @@ class TurnController:
     async def _handle(self, request: Request[Any], reply: Reply[Any]) -> None:
         jobs, keeper, scheduler = self._session.jobs, self._session.goals, self._scheduler
         match request:
+            case _ if isinstance(request, _ABOUT_MACHINE) and (machine := self._config.machine()):
+                scheduler.answer_later(reply, partial(machine.answer, request))
+            case ForMachine():
+                raise ProtocolError("this thread is on no other machine, so leave threadId out")
             case requests.TurnStart():
                 await self._inputs.start(request, reply)
             case requests.TurnSteer():
@@ -229,10 +237,10 @@ class TurnController:
                 scheduler.answer_later(reply, partial(self._set_name, request.name))
             case requests.ThreadUndo() | requests.ThreadRedo() | requests.ThreadRevert():
                 await scheduler.require_idle()
-                window = self._session.context_window
+                window, machine = self._session.context_window, self._config.machine()
                 reply.send(
                     await rewind.go_back(
-                        request, self._journal, self._config.caller, window.cancel_summary
+                        request, self._journal, self._config.caller, window.cancel_summary, machine
                     )
                 )
             case _:
@@ -284,5 +292,6 @@ class TurnController:
             await self._journal.record(*self._session.goals.updates(), self._queue.update())
         if state.history:
             usage = usage_update(state, setup.model, setup.overhead)
-            await self._journal.record(usage, self._session.jobs.update())
+            jobs = self._session.machine.in_use or self._session.jobs
+            await self._journal.record(usage, jobs.update())
         await warm_up(setup.model, setup.empty_request(turn_id=""))

@@ -40,6 +40,7 @@ from triode.actors.config.project import (
 )
 from triode.actors.config.spelling import as_saved, files_ending
 from triode.actors.system.project_root import project_top
+from triode.pipeline.config.environments import LOCAL, chosen_environment
 from triode.pipeline.config.keys import ConfigError, Table, leaves, show
 from triode.pipeline.config.layers import (
     GIVEN,
@@ -78,7 +79,7 @@ def load_settings(
     if any(layer.values for layer in project):
         settings = replace(settings, without_project=baseline)
     layers = [*own, *project, *given]
-    layers = _plugin_layers(layers, settings) + layers
+    layers = _plugin_layers(layers, settings) + layers + _image_layers(baseline, caller)
     return _with_requirements(settings, _with_permissions(follow_provider(layers), caller), system)
 
 
@@ -217,6 +218,14 @@ def _plugin_layers(layers: list[Layer], settings: Settings) -> list[Layer]:
     from triode.actors.config.plugins import plugin_layers
 
     return list(plugin_layers(roots, settings.caller, combine(layers)[0], settings.project))
+
+
+def _image_layers(config: Config, caller: Caller) -> list[Layer]:
+    """An environment that is only an image is a name for two of the sandbox's settings."""
+    if config.environment == LOCAL or (chosen := chosen_environment(config)).ssh:
+        return []
+    values = leaves({"sandbox": {"image": chosen.image, "workdir": chosen.cwd}})
+    return [make_layer(f"the environment {config.environment}", values, caller.cwd, caller)]
 
 
 def _with_permissions(layers: list[Layer], caller: Caller) -> list[Layer]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -16,12 +16,16 @@ from triode.actors.turn.setup import (
     thread_settings,
 )
 from triode.actors.worktrees.use import WorktreeUse
+from triode.pipeline.config.environments import LOCAL
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.overrides import provider_overrides, with_overrides
 from triode.pipeline.protocol.threads import ThreadSettings
-from triode.pipeline.transcript.settings import to_remember
+from triode.pipeline.transcript.settings import environment_of, to_remember
 from triode.pipeline.turn_config import TurnConfig
+
+if TYPE_CHECKING:
+    from triode.actors.ssh.machine import Machine
 
 
 class Configuration:
@@ -100,6 +104,15 @@ class Configuration:
         self._worktree_use.move_to(caller.cwd, caller.home)
         self.caller = caller  # Only now, so that no bad setting is kept.
         return replace(setup, warnings=(*setup.warnings, *role_warnings))
+
+    def machine(self) -> "Machine | None":
+        """The other machine that the thread runs on, also if no client has opened the thread."""
+        slot, state = self._session.machine, self._session.journal.state
+        if slot.in_use is None and environment_of(state.settings) not in (None, LOCAL):
+            if machine := slot.for_settings(settings := thread_settings(self.caller, state)):
+                machine.use(settings)
+                slot.in_use = machine
+        return slot.in_use
 
     def refuse_plan_mode(self, caller: Caller) -> None:
         if thread_settings(caller, self._session.journal.state).config.collaboration_mode == "plan":

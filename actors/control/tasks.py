@@ -12,6 +12,7 @@ from triode.actors.system.clock import new_id
 from triode.actors.turn.inbox import PendingInput
 from triode.actors.turn.resources import SessionResources
 from triode.actors.turn.turn import Turn
+from triode.pipeline.config.environments import only_local
 from triode.pipeline.errors import TriodeError, explained
 from triode.pipeline.goals import check_terms
 from triode.pipeline.prompt import notes
@@ -56,7 +57,7 @@ class Tasks:
                 turn.inbox.fulfil(PendingInput(notes.user_command(script, output)))
 
             turn.inbox.expect()
-            run = self._session.tools.shell.run_for_user
+            run = turn.shell.run_for_user
             turn.nursery.start_soon(run, turn.call_context(), script, seconds, tell_model)
 
         if turn := await self._scheduler.running():
@@ -81,7 +82,7 @@ class Tasks:
             await self._subagents.review(turn, request.target, self._session.context_window.size)
 
         await self._scheduler.require_idle()
-        turn = await self._scheduler.new_turn()
+        turn = await self._local_turn("A review")
         started = ReviewStarted(turn_of(turn.began), self._session.journal.thread_id)
         await self._scheduler.start(turn, review, acknowledge(reply, started))
 
@@ -105,7 +106,7 @@ class Tasks:
             await turn.journal.add_history(notes.change_reverted(what))
 
         await self._scheduler.require_idle()
-        turn = await self._scheduler.new_turn()
+        turn = await self._local_turn("Reverting a file")
         if not (turn.settings.config.undo.enabled and turn.journal.path):
             raise TriodeError("Undo is off in this thread, so what you revert could not come back.")
         plan = await plan_revert(request, turn.settings)
@@ -116,9 +117,14 @@ class Tasks:
         from triode.actors.turn.merging import MergeTurn
 
         await self._scheduler.require_idle()
-        turn, merge = await self._scheduler.new_turn(), MergeTurn(request)
+        turn, merge = await self._local_turn("Merging a worktree"), MergeTurn(request)
         await self._scheduler.start(turn, merge.run)
         self._scheduler.answer_later(reply, partial(merge.result, turn))
+
+    async def _local_turn(self, what: str) -> Turn:
+        if (turn := await self._scheduler.new_turn()).config.remote:
+            raise only_local(what, turn.settings.config.environment)
+        return turn
 
 
 async def _last_outcome(turn: Turn, outcomes: Sequence[object]) -> object:

@@ -35,6 +35,8 @@ class ActiveTurn(Struct, frozen=True):
     has_code_mode: bool
     run_check: Callable[[str], Awaitable[CheckResult]]
     recorder: TurnRecorder  # It is told of what may write files, so that undo covers that.
+    # Set on another machine: it gives the fingerprints of a check's tests there.
+    remote_fingerprints: Callable[[str], Awaitable[dict[str, str]]] | None = None
 
 
 class Extension:

@@ -26,7 +26,9 @@ class FolderInstructions(Extension):
         self, call: Call, tool: Tool, arguments: object, output: ToolOutput
     ) -> ToolOutput:
         settings = call.settings
-        if call.config.target.facts.small or not (paths := paths_named(output.item)):
+        # On another machine, the executor does this.
+        is_off = call.config.target.facts.small or call.config.remote
+        if is_off or not (paths := paths_named(output.item)):
             return output
         # This goes by the history, so a file is sent again after a compaction or a rewind drops it.
         sent = call.journal.state.latest_by_topic

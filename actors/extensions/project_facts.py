@@ -25,7 +25,9 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import Message
 from triode.pipeline.prompt.notes import note
 from triode.pipeline.protocol.items import CommandExecution
+from triode.pipeline.redaction import Redactor
 from triode.pipeline.testing import only_runs_tests
+from triode.pipeline.transcript.state import ThreadState
 from triode.pipeline.turn_config import TurnConfig
 
 _MAX_ENTRIES, _MAX_LAYOUT_BYTES, _MAX_COMMAND_CHARACTERS = 1000, 160, 80
@@ -61,20 +63,15 @@ class ProjectFacts(Extension):
         self._config = turn.config
 
     async def before_step(self) -> Sequence[Message]:
-        history = self._journal.state.history
-        is_new = all(isinstance(item, Message) and item.topic for item in history)
-        topics = self._journal.state.latest_by_topic.keys()
-        if not is_new or topics & {"project", "summary"} or self._config.target.facts.small:
+        if self._config.remote or not wants_facts(self._journal.state):
             return ()
-        facts = [await _git_state(self._config), _layout(self._config), *_tools(self._config)]
-        text = "\n".join(filter(None, facts))
-        return [note("project", self._journal.redactor.redact(text))] if text else ()
+        return await project_facts(self._config, self._journal.redactor)
 
     async def after_call(
         self, call: Call, tool: Tool, arguments: object, output: ToolOutput
     ) -> ToolOutput:
         """Remembers a test command that passed, for the project's later threads."""
-        item = output.item
+        item = None if call.config.remote else output.item
         if isinstance(item, CommandExecution) and item.exit_code == 0 and item.cwd == str(call.cwd):
             script = item.command_actions[0].command.strip().removesuffix(" 2>&1")
             # Later prompts hold the script, so it must be one short, plain command.
@@ -84,6 +81,18 @@ class ProjectFacts(Extension):
                     private_folder(file.parent)
                     replace_file(file, call.journal.redactor.redact(script).encode(), sync=False)
         return output
+
+
+def wants_facts(state: ThreadState) -> bool:
+    is_new = all(isinstance(item, Message) and item.topic for item in state.history)
+    return is_new and not state.latest_by_topic.keys() & {"project", "summary"}
+
+
+async def project_facts(config: TurnConfig, redactor: Redactor) -> Sequence[Message]:
+    if config.target.facts.small:
+        return ()
+    text = "\n".join(filter(None, [await _git_state(config), _layout(config), *_tools(config)]))
+    return [note("project", redactor.redact(text))] if text else ()
 
 
 async def _git_state(config: TurnConfig) -> str:

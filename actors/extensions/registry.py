@@ -27,6 +27,7 @@ from triode.actors.sandbox.supervisor import SupervisorHost
 from triode.actors.system.faults import contained
 from triode.actors.system.files import read_text
 from triode.actors.transcript_writer import Journal
+from triode.pipeline.config.environments import is_over_ssh
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.modes import mode_layer
@@ -80,6 +81,7 @@ async def open_extensions(
     supervisor_host: SupervisorHost,
     mcp_servers: ServerPool,
     goals: Extension,
+    machine: Callable[[], Extension],
     root: Extensions | None,
 ) -> AsyncIterator[Extensions]:
     """For a sub-agent, `root` has the extensions of the user's own session."""
@@ -114,6 +116,7 @@ async def open_extensions(
     # prompt which a hook blocks reaches none. Skills come last, to get the bytes that are left.
     extensions = Extensions(
         [
+            (lambda settings: is_over_ssh(settings.config), machine),
             (lambda settings: settings.config.project_doc_max_bytes, FolderInstructions),
             (lambda settings: settings.config.project_facts, partial(ProjectFacts, journal)),
             (_has_hooks, hooks),

@@ -41,6 +41,7 @@ from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.json_text import OverLimit, check_numbers
 from triode.pipeline.protocol.base import ProtocolError, Request, Result
+from triode.pipeline.protocol.environments import FolderRequest, ForMachine
 from triode.pipeline.protocol.handshake import Initialize
 from triode.pipeline.protocol.overrides import with_overrides
 from triode.pipeline.protocol.requests import JobsClean, JobsList, SessionRequest, TurnInterrupt
@@ -154,6 +155,8 @@ class Connection:
                 raise ProtocolError(f"Invalid request: {error}") from None
             if isinstance(request, SessionRequest):
                 await self.threads.get(request.thread_id).submit(request, reply, self)
+            elif isinstance(request, FolderRequest) and request.thread_id:
+                await self.threads.get(request.thread_id).submit(ForMachine(request), reply, self)
             elif isinstance(request, Initialize):
                 await self._answer(request, reply)
             else:

@@ -39,6 +39,7 @@ from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError, explained, mentions_internal_error
 from triode.pipeline.protocol import notifications, questions, requests
 from triode.pipeline.protocol.base import Notification, Request, Result
+from triode.pipeline.protocol.environments import EnvironmentConnected, EnvironmentDisconnected
 from triode.pipeline.protocol.errors import turn_error
 from triode.pipeline.protocol.extensions import Elicitation, ReviewStart
 from triode.pipeline.protocol.goals import ThreadCheck, ThreadGoalSet
@@ -82,6 +83,8 @@ class LoadedThread:
         self.subscribers: set[Subscriber] = set()
         self.last_requester: Subscriber | None = None  # Who last started a turn or a review.
         self.status = ThreadStatus("idle")
+        # The latest news of its connection to another machine.
+        self.connection: EnvironmentConnected | EnvironmentDisconnected | None = None
         self.stop = trio.CancelScope()
         self.closed = trio.Event()
         self._to_session, self.submissions = trio.open_memory_channel[Submission](
@@ -222,6 +225,8 @@ class LoadedThread:
                 self._turn = None
                 self._updated_at = turn.completed_at or self._updated_at
                 self._set_status("systemError" if turn.status == "failed" else "idle")
+            case EnvironmentConnected() | EnvironmentDisconnected():
+                self.connection = event
             case notifications.JobsUpdated():
                 self._has_jobs = bool(event.data)
             case notifications.ThreadWarning(message=message) if not self.subscribers:

@@ -181,6 +181,13 @@ class Approvals:
             self._explained_read_only = True
             await self._journal.warn(f"A write was blocked. {approval.READ_ONLY_HINT}")
 
+    async def ask(self, request: ApprovalRequest, action: str) -> Approval:
+        """Puts the question to whoever may answer it, and keeps nothing of the answer."""
+        try:
+            return await self._answer_for_user(request, action) or await self._journal.ask(request)
+        except TriodeError as error:
+            return Approval("decline", f"No valid answer came: {error}")
+
     def is_asking(self, item_id: str) -> bool:
         return self._asking[item_id] > 0
 
@@ -246,11 +253,7 @@ class Approvals:
         if self._holds(rights):
             return "session", Approval("accept")
         request = replace(request, for_project=self._grants.may_keep_for_project(rights))
-        try:
-            answer = await self._answer_for_user(request, action)
-            answer = answer or await self._journal.ask(request)
-        except TriodeError as error:
-            answer = Approval("decline", f"No valid answer came: {error}")
+        answer = await self.ask(request, action)
         if answer.decision == "acceptForProject" and request.for_project:
             await self._grants.keep_for_project(rights)
         elif answer.decision in ("acceptForSession", "acceptForProject"):

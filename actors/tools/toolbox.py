@@ -79,6 +79,8 @@ class BoundTools(Struct, frozen=True):
     reader: Reader
     # Gives `exec` and `wait`, for the tools that scripts are to be told of.
     code_mode: Callable[[Sequence[Tool]], list[Tool]]
+    # Each tool that touches files or processes goes through this, which may move it elsewhere.
+    placed: Callable[[Tool], Tool] = lambda tool: tool
 
 
 class Toolbox:
@@ -95,8 +97,8 @@ class Toolbox:
     ) -> None:
         """`listed` are the extensions' tools that the thread began with."""
         self._sources = sources
-        self._apply_patch = bound.editor.tools()[0]
-        self._user_home = config.permissions.shown_home
+        self._apply_patch = bound.placed(bound.editor.tools()[0])
+        self._user_home = config.shown_home
         declared = list(dynamic.declared(dynamic_tools))
         taken = {tool.name for tool in declared}
         built_in = self._built_in(config, bound, may_escalate)
@@ -172,16 +174,16 @@ class Toolbox:
         facts, has_shell = config.target.facts, config.settings.config.shell_tool
         commands = bound.shell.tools(facts.small, may_escalate) if has_shell else []
         if facts.small:
-            return commands
+            return [*map(bound.placed, commands)]
         call_tool = CallToolWithText if facts.chat_dialect == "gemini" else CallTool
         web = "web pages, " * (may_escalate or _reaches_the_web(config))
         return [
-            *commands,
+            *map(bound.placed, commands),
             # Whoever takes the shell away does not expect the model to read their files.
-            *([bound.reader.tool(facts.images)] if has_shell else []),
-            *bound.editor.tools(),
+            *([bound.placed(bound.reader.tool(facts.images))] if has_shell else []),
+            *map(bound.placed, bound.editor.tools()),
             basic.UPDATE_PLAN,
-            *([bound.reader.view_image] if facts.images else []),
+            *([bound.placed(bound.reader.view_image)] if facts.images else []),
             basic.REQUEST_USER_INPUT,
             Tool("find_tools", _FIND_TOOLS.format(web=web), FindTools, self._search, "independent"),
             Tool("call_tool", _CALL_TOOL, call_tool, _call_tool, "independent"),

@@ -99,7 +99,7 @@ async def run_turn(
 
 async def run_steps(session: SessionResources, turn: Turn) -> None:
     """Takes steps until the model asks for nothing more."""
-    if turn.settings.config.sandbox.deny_read and not session.parent:
+    if turn.settings.config.sandbox.deny_read and not (session.parent or turn.config.remote):
         turn.nursery.start_soon(_warn_of_tracked_denials, turn)
     journal, context_window = turn.journal, session.context_window
     repeats, may_repair = Repeats(), True
@@ -177,7 +177,8 @@ async def _step(session: SessionResources, turn: Turn) -> Response:
 
 def _prepare_for_calls(session: SessionResources, turn: Turn) -> None:
     """Uses the time in which the model thinks, so that its first call need not wait."""
-    session.sandbox.prepare(turn.approvals.permissions)
+    if not turn.config.remote:
+        session.sandbox.prepare(turn.approvals.permissions)
     session.secrets.search_early(turn.nursery)
     session.secrets.add_key(turn.setup.model.connection.auth.key)  # It may have been renewed.
 
@@ -270,7 +271,8 @@ async def _begin_turn(
     session.context_window.begin_turn(turn.sampler, turn.settings.config)
     for extension in session.extensions.active:
         extension.begin_turn(turn.for_extensions())
-    settings = to_remember(state.settings, turn.settings.caller, model.provider_id, model.name)
+    caller, environment = turn.settings.caller, turn.settings.config.environment
+    settings = to_remember(state.settings, caller, model.provider_id, model.name, environment)
     recorded = (state.settings, state.instructions)
     changed = [record for record in (settings, turn.setup.instructions) if record not in recorded]
     started = TurnStarted(turn.journal.thread_id, turn_of(turn.began))

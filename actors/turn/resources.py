@@ -14,6 +14,7 @@ from triode.actors.extensions.goals.keeper import GoalKeeper
 from triode.actors.extensions.registry import Extensions
 from triode.actors.providers.model import ModelLink
 from triode.actors.sandbox import Sandbox
+from triode.actors.ssh.slot import MachineSlot
 from triode.actors.stream_reader import Sampler
 from triode.actors.tools.grants import Grants
 from triode.actors.tools.jobs import Jobs
@@ -75,6 +76,7 @@ class SessionResources(Struct, frozen=True, kw_only=True):
     models: ModelLink
     sandbox: Sandbox
     jobs: Jobs
+    machine: MachineSlot
     tools: BoundTools
     code_mode: CodeMode
     context_window: ContextWindow

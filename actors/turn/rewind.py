@@ -1,6 +1,6 @@
 """Going back: undo, redo, rewinds, and closing a turn that a crash left open."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,10 +19,13 @@ from triode.pipeline.protocol.requests import FilesReverted, RevertedTurn, UndoO
 from triode.pipeline.transcript import records
 from triode.pipeline.transcript.reader import Transcript
 from triode.pipeline.transcript.views import live_thread
-from triode.pipeline.undo.stack import TurnChanges, prompts_in, stacks_in
+from triode.pipeline.undo.stack import ELSEWHERE, TurnChanges, prompts_in, stacks_in
 
 if TYPE_CHECKING:
+    from triode.actors.ssh.machine import Machine
     from triode.actors.undo.reversal import Reversal
+
+_Reverse = Callable[[list[TurnChanges], bool, UndoOptions], Awaitable[FilesReverted]]
 
 
 async def go_back(
@@ -30,25 +33,28 @@ async def go_back(
     journal: Journal,
     caller: Caller,
     cancel_summary: Callable[[], None],
+    machine: "Machine | None",
 ) -> FilesReverted | requests.RevertResult:
     """`cancel_summary` stops a compaction, whose history a rewind is about to replace."""
     from triode.actors.undo.store import UndoStore
 
     await journal.flush()
     with _reading(journal, caller) as transcript:
-        stacks = stacks_in(transcript, UndoStore(caller.home).journals().__contains__)
+        kept = await machine.journals(transcript) if machine else UndoStore(caller.home).journals()
+        reverse = machine.reverse if machine else _reversal(journal, caller).run
+        stacks = stacks_in(transcript, kept.__contains__)
         # Such a turn would be taken for one in a renamed project, and reversed in the user's files.
         gone = [each for each in stacks.turns.values() if _is_removed(each.workspace, caller.home)]
         for stack in (stacks.to_undo, stacks.to_redo):
             stack[:] = (each for each in stack if each not in gone)
         if isinstance(request, requests.ThreadRevert):
             return await _rewind(
-                request, transcript, stacks.to_undo, journal, caller, cancel_summary
+                request, transcript, stacks.to_undo, journal, reverse, cancel_summary
             )
         undoing = isinstance(request, requests.ThreadUndo)
         if (turn := stacks.next(undoing, request.turn_id)) in gone:
             raise TriodeError("that turn worked in a worktree that has been removed")
-        return await _reverse([turn], undoing, request.options, transcript, journal, caller)
+        return await _reverse([turn], undoing, request.options, transcript, journal, reverse)
 
 
 async def recover(journal: Journal, caller: Caller) -> None:
@@ -75,7 +81,7 @@ async def _rewind(
     transcript: Transcript,
     to_undo: list[TurnChanges],
     journal: Journal,
-    caller: Caller,
+    reverse: _Reverse,
     cancel_summary: Callable[[], None],
 ) -> requests.RevertResult:
     state = journal.state
@@ -85,7 +91,7 @@ async def _rewind(
         later = transcript.select(records.TurnStartRecord, start=start)
         since = {request.before_turn_id, *(began.turn_id for began in later)}
         turns = [turn for turn in reversed(to_undo) if turn.turn_id in since]
-        files = await _reverse(turns, True, request.options, transcript, journal, caller)
+        files = await _reverse(turns, True, request.options, transcript, journal, reverse)
     if request.scope != "files" and (files.applied if files else not request.options.dry_run):
         cancel_summary()
         earlier = transcript.state(state.header, start).conversation()
@@ -104,11 +110,11 @@ async def _reverse(
     options: UndoOptions,
     transcript: Transcript,
     journal: Journal,
-    caller: Caller,
+    reverse: _Reverse,
 ) -> FilesReverted:
     prompts, shown = prompts_in(transcript), [span.began.turn_id for span in transcript.spans()]
     numbers = {turn_id: number for number, turn_id in enumerate(reversed(shown), 1)}
-    files = await _reversal(journal, caller).run(turns, undoing, options)
+    files = await reverse(turns, undoing, options)
     if files.restored:
         await journal.add_history(notes.files_reverted(files.restored, undoing))
         await journal.flush()
@@ -118,7 +124,8 @@ async def _reverse(
 
 def _is_removed(workspace: str, home: Path) -> bool:
     """Whether it was a worktree, and is no more."""
-    return bool(worktree_folder(Path(workspace), home)) and not Path(workspace).is_dir()
+    is_here = not workspace.startswith(ELSEWHERE)
+    return is_here and bool(worktree_folder(Path(workspace), home)) and not Path(workspace).is_dir()
 
 
 def _reversal(journal: Journal, caller: Caller) -> "Reversal":

@@ -23,6 +23,7 @@ from triode.actors.system.clock import now_in
 from triode.actors.system.files import read_prose
 from triode.actors.tools.toolbox import Toolbox, ToolSource
 from triode.actors.turn.resources import SessionResources
+from triode.pipeline.config.environments import LOCAL
 from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import BYTES_PER_TOKEN
@@ -32,7 +33,7 @@ from triode.pipeline.prompt.context import Layers
 from triode.pipeline.protocol.overrides import with_overrides
 from triode.pipeline.sampling import ModelRequest
 from triode.pipeline.transcript.records import InstructionsRecord
-from triode.pipeline.transcript.settings import remembered
+from triode.pipeline.transcript.settings import environment_of, remembered
 from triode.pipeline.transcript.state import ThreadState
 from triode.pipeline.turn_config import TurnConfig
 
@@ -87,6 +88,8 @@ async def resolve_config(session: SessionResources, caller: Caller) -> tuple[Tur
         settings = with_rule_hosts(settings, rules)
         permissions = session.sandbox.permissions(settings)
     model = await session.models.choose(settings)
+    if machine := session.machine.for_settings(settings):
+        return await machine.describe(settings, permissions, rules, model), model
     documents, warnings = project_documents(settings, permissions)
     if model.facts.small:
         documents, cuts = context.fit_documents_to_small_model(documents, model.name)
@@ -119,12 +122,13 @@ async def apply_config(
         extensions.listed_tools(contribution.layers),
     )
     instructions = _with_users_instructions(instructions, config.settings)
+    machine = session.machine.in_use = session.machine.for_settings(config.settings)
     may_escalate = _has_approver(config, contribution) or config.rules.allows_any
     toolbox = Toolbox(
         config,
-        session.tools,
+        replace(session.tools, placed=machine.forwarded) if machine else session.tools,
         state.header.dynamic_tools,
-        [subagents, *extensions.active],
+        extensions.active if machine else [subagents, *extensions.active],
         instructions.tools,
         may_escalate,
     )
@@ -150,7 +154,16 @@ def thread_settings(caller: Caller, state: ThreadState) -> Settings:
     """The caller's settings, with those that the thread remembers. Raises if one is bad."""
     if not caller.cwd.is_dir():
         raise TriodeError(f"the working folder {caller.cwd} does not exist")
-    return within_mode(load_settings(caller, remembered(state.settings, caller.cwd)))
+    # A default that has changed since must not move the thread away from its files.
+    own, held = environment_of(state.settings), remembered(state.settings, caller.cwd)
+    settings = load_settings(caller, held | {"environment": own} if own else held)
+    if own not in (None, settings.config.environment):
+        where = "on this machine" if own == LOCAL else f"in {own}"
+        raise TriodeError(
+            f"This thread runs {where}, and cannot move to {settings.config.environment}. "
+            "Start a new thread there."
+        )
+    return within_mode(settings)
 
 
 def _layers(config: TurnConfig, contribution: PromptContribution) -> Layers:
@@ -159,13 +172,13 @@ def _layers(config: TurnConfig, contribution: PromptContribution) -> Layers:
     if config.target.facts.small:  # It cannot ask for a grant, and every extra word distracts it.
         return layers
     now, shell = now_in(settings.caller.env.get("TZ")), Path(config.shell).name
-    cwd = config.permissions.shown_path(config.cwd)
+    sandbox = config.remote.sandbox if config.remote else config.permissions.describe()
     may_ask = _has_approver(config, contribution) and not settings.read_only_reason
     asking = settings.config.approval_policy if may_ask else "never"
     layers["project_instructions"] = context.project_instructions(config.documents)
     layers |= contribution.layers
-    layers["environment_context"] = context.environment(cwd, shell, now)
-    layers["permissions"] = context.permissions(config.permissions.describe(), asking)
+    layers["environment_context"] = context.environment(config.shown_cwd, shell, now)
+    layers["permissions"] = context.permissions(sandbox, asking)
     return layers
 
 

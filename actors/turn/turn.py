@@ -60,7 +60,8 @@ class Turn:
         self.hands_over = False  # It was interrupted so that its steers are answered at once.
         self._extensions = session.extensions
         self._goals = session.goals
-        self._shell = session.tools.shell
+        self._machine = session.machine.in_use
+        self.shell = self._machine or session.tools.shell
         self._context_window = session.context_window
 
         budget = parent.root.sampler.budget.shared() if parent else Budget(self.settings.config)
@@ -109,7 +110,7 @@ class Turn:
         self.scope.cancel()
 
     async def run_check(self, script: str) -> CheckResult:
-        return await self._shell.run_check(self.call_context(), script)
+        return await self.shell.run_check(self.call_context(), script)
 
     def call_context(self, in_script: bool = False) -> CallContext:
         """The part of this turn that tools get."""
@@ -136,6 +137,7 @@ class Turn:
             self.setup.toolbox.has_code_mode,
             self.run_check,
             self.root.recorder,
+            self._machine.fingerprints if self._machine else None,
         )
 
     def for_scripts(self) -> ScriptTurn:
@@ -145,7 +147,9 @@ class Turn:
         return ScriptTurn(self.nursery, self.config.permissions, toolbox, call_context, extensions)
 
     def _as_root(self, session: SessionResources) -> RootTurn:
-        recorder = TurnRecorder(self.id, self.settings, self.journal, session.secrets)
+        # On another machine the executor records the turn, and this one must not.
+        turn_id = "" if self._machine else self.id
+        recorder = TurnRecorder(turn_id, self.settings, self.journal, session.secrets)
         return RootTurn(
             self.config, self.journal, self.inbox, self.sampler, recorder, self.interrupt
         )
@@ -158,4 +162,5 @@ class Turn:
             return None
         from triode.actors.turn.auto_review import review
 
-        return await review(request, action, self.config.cwd, self.sampler, self.journal)
+        cwd = self.config.shown_cwd if self._machine else self.config.cwd
+        return await review(request, action, cwd, self.sampler, self.journal)

@@ -61,6 +61,21 @@ class SandboxConfig(Struct, frozen=True, kw_only=True):
     max_images_mb: Annotated[int, Meta(ge=0)] = 51200
 
 
+class Environment(Struct, frozen=True, kw_only=True):
+    """Where a thread's commands and edits run: in an image, over ssh, or in an image there."""
+
+    ssh: str | None = None
+    image: str | None = None
+    cwd: str | None = None
+    command: str = "triode"
+    timeout_sec: Annotated[float, Meta(ge=1, le=10**6)] = 60
+
+    def __post_init__(self) -> None:
+        host = self.ssh
+        if host is not None and (host.split() != [host] or host[0] == "-" or "\0" in host):
+            raise ValueError("ssh must be one destination, such as a Host of your ssh config")
+
+
 class Network(Struct, frozen=True, kw_only=True):
     allow: tuple[str, ...] = ()
     deny: tuple[str, ...] = ()
@@ -401,6 +416,8 @@ class Config(Struct, frozen=True, kw_only=True):
     sandbox_mode: SandboxMode = "read-only"
     sandbox_workspace_write: WorkspaceWrite = WorkspaceWrite()
     sandbox: SandboxConfig = SandboxConfig()
+    environment: str = "local"
+    environments: dict[str, Environment] = {}
     network: Network = Network()
     shell_environment_policy: ShellEnvironment = ShellEnvironment()
     redaction: Redaction = Redaction()

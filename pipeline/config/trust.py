@@ -24,6 +24,8 @@ USER_ONLY = {
     "local_provider",
     "search_service",
     "voice",
+    "environment",
+    "environments",
     "notify",
     "bypass_hook_trust",
     "unsandboxed_hooks",

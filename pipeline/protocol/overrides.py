@@ -6,11 +6,18 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from triode.pipeline.config.choices import LocalProvider, SandboxMode
+from triode.pipeline.config.environments import LOCAL
+from triode.pipeline.config.keys import join_key
 from triode.pipeline.config.permission_profiles import BUILT_IN_PROFILES
 from triode.pipeline.config.schema import Config
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.protocol.base import ProtocolError
-from triode.pipeline.protocol.requests import SettingsChange, ThreadOpening, ThreadStart
+from triode.pipeline.protocol.requests import (
+    ChosenEnvironment,
+    SettingsChange,
+    ThreadOpening,
+    ThreadStart,
+)
 from triode.pipeline.protocol.threads import SandboxPolicy
 
 _POLICY_TYPES: dict[SandboxMode, Any] = {
@@ -55,12 +62,29 @@ def overrides_of(request: ThreadOpening[Any] | SettingsChange[Any]) -> dict[str,
         values[_ROOTS] = [*values.get(_ROOTS, ()), *(root for root in roots if root != request.cwd)]
     if isinstance(request, ThreadStart) and request.environments == ():
         values |= {"shell_tool": False, "sandbox_mode": "read-only", "approval_policy": "never"}
+    if isinstance(request, ThreadStart | SettingsChange) and request.environments:
+        values |= _environment_overrides(request.environments, request.cwd)
     if request.model_provider:
         values |= provider_overrides(request.model_provider)
     config = request.config if isinstance(request, ThreadOpening) else {}
     if request.service_tier is not UNSET:
         config = config | tier_overrides(request.service_tier)
     return config | {key: value for key, value in values.items() if value is not None}
+
+
+def _environment_overrides(
+    listed: tuple[ChosenEnvironment, ...], cwd: str | None
+) -> dict[str, Any]:
+    chosen, name = listed[0], listed[0].environment_id
+    if len(listed) > 1:
+        raise ProtocolError("a thread has one environment, so environments may list only one")
+    if {*chosen.runtime_workspace_roots} - {chosen.cwd}:
+        raise ProtocolError("an environment's runtimeWorkspaceRoots may hold only its cwd")
+    if name != LOCAL:
+        return {"environment": name, join_key(("environments", name, "cwd")): chosen.cwd}
+    if chosen.cwd not in (None, cwd):
+        raise ProtocolError("give the local environment's folder as the request's cwd too")
+    return {"environment": LOCAL}
 
 
 def tier_overrides(tier: str | None) -> dict[str, Any]:

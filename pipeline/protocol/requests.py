@@ -49,6 +49,12 @@ class FirstTurns(WireStruct):
     limit: int = 25
 
 
+class ChosenEnvironment(WireStruct):
+    environment_id: str
+    cwd: str | None = None
+    runtime_workspace_roots: tuple[str, ...] = ()
+
+
 class ThreadOpening(Request[Result], kw_only=True):
     cwd: str | None = None
     model: str | None = None
@@ -70,7 +76,8 @@ class ThreadStart(ThreadOpening[ThreadOpened], kw_only=True):
     session_start_source: Literal["startup", "clear"] = "startup"  # What SessionStart hooks match.
     ephemeral: bool = False
     dynamic_tools: tuple[dict[str, Any], ...] = ()
-    environments: tuple[()] | None = None  # An empty list: it may run and change nothing.
+    # One at most. With an empty list it may run and change nothing.
+    environments: tuple[ChosenEnvironment, ...] | None = None
 
 
 class ThreadResume(ThreadOpening[ThreadOpened], kw_only=True):
@@ -329,6 +336,7 @@ class SettingsChange(SessionRequest[Result], kw_only=True):
     service_tier: str | UnsetType | None = UNSET
     runtime_workspace_roots: tuple[str, ...] | None = None
     disabled_plugin_ids: tuple[str, ...] | None = None
+    environments: tuple[ChosenEnvironment, ...] | None = None
 
 
 class ThreadSettingsUpdate(SettingsChange[ThreadSettings], kw_only=True):
@@ -439,6 +447,7 @@ class JobsClean(SessionRequest[Empty]):
     method = "thread/backgroundTerminals/clean"
 
 
+JobsRequest = JobsList | JobTerminate | JobsClean
 GrantScope = Literal["session", "project"]
 
 

@@ -263,6 +263,7 @@ class BranchRead(Request[Branch]):
 
     method = "git/branch/read"
     cwd: str
+    thread_id: str | None = None  # Of a thread on another machine, whose folder is then meant.
 
 
 class FilesList(Request[Page[str]]):

@@ -98,6 +98,14 @@ class ProfileName(WireStruct):
     id: str
 
 
+class ThreadEnvironment(WireStruct):
+    """Ours: where a thread's commands and edits run, if not plainly on the server's machine."""
+
+    environment_id: str
+    host: str | None  # Set if that is another machine. The thread's own `cwd` is then not used.
+    cwd: str
+
+
 class ThreadSettings(WireStruct):
     model: str
     model_provider: str
@@ -109,6 +117,7 @@ class ThreadSettings(WireStruct):
     instruction_sources: tuple[str, ...]
     model_context_window: int  # Ours
     mode: Mode  # Ours
+    environment: ThreadEnvironment | None  # Ours
 
 
 class TokenCounts(WireStruct):

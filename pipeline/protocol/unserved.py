@@ -13,7 +13,7 @@ METHODS = {
         feedback/upload plugin/search plugin/share/* plugin/skill/read remoteControl/*
         userVerification/*
     """,
-    "triode has no other machines": "environment/* thread/environment/attach",
+    "a thread's environment is chosen before its first turn": "thread/environment/attach",
     "a spoken conversation is not stored": "thread/realtime/list",
     "the voice is set in config.toml": "account/voiceSettings/*",
     "triode does not run on Windows": "windowsSandbox/*",
@@ -38,7 +38,7 @@ _OPENING = ("useSearchMcp",)
 FIELDS = {
     "thread/start": (
         *_OPENING,
-        *("environments", "projectId", "selectedCapabilityRoots"),
+        *("projectId", "selectedCapabilityRoots"),
         *("daybreakEnabled", "experimentalRawEvents"),
     ),
     "thread/resume": (*_OPENING, "history", "path"),
@@ -46,8 +46,7 @@ FIELDS = {
     "thread/list": ("originators",),
     "thread/delete": ("savedSideChatIds",),
     "thread/metadata/update": ("daybreakEnabled", "projectId"),
-    "thread/settings/update": ("environments",),
-    "turn/start": ("environments", "toolOutput", "cyberAccessProgram"),
+    "turn/start": ("toolOutput", "cyberAccessProgram"),
     "thread/realtime/start": (
         *("backendReasoningStatus", "clientManagedHandoffs", "delegationAckFiller", "initialItems"),
         *("codexResponseHandoffChannelPrefixes", "codexResponseHandoffMode"),
@@ -80,8 +79,9 @@ def refusal_of(method: str) -> ProtocolError:
 
 def check_fields(method: str, params: Any) -> None:
     given = params if isinstance(params, dict) else {}
+    # No environments means no commands, which only a new thread can be given.
+    if given.get("environments") == [] and method != "thread/start":
+        raise ProtocolError(f"triode does not support empty environments in {method}; leave it out")
     for name in FIELDS.get(method, ()):
-        # No environments means no commands, which only a new thread can be given.
-        takes_none = (name, given.get(name)) == ("environments", []) and method != "thread/start"
-        if given.get(name) or takes_none:
+        if given.get(name):
             raise ProtocolError(f"triode does not support {name} in {method}; leave it out")

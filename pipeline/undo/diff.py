@@ -3,8 +3,8 @@
 import json
 import re
 import stat
-from collections.abc import Iterable, Iterator
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby, islice
 from typing import Any
 
 from msgspec import Struct
@@ -119,6 +119,12 @@ def decoded_part(lines: Iterable[str], number: int, root: str, journal: str) -> 
         )
         for origin, path, old, new, keeps in json.loads(line.partition(" ")[2])
     ]
+
+
+def redacted_diff(diff: str, redact: Callable[[str], str]) -> str:
+    """A binary patch is compressed, so a match in one would be false and would spoil it."""
+    sections = groupby(file_diffs(diff), is_binary)
+    return "".join("".join(run) if binary else redact("".join(run)) for binary, run in sections)
 
 
 def is_binary(file_diff: str) -> bool:

@@ -9,6 +9,9 @@ from triode.pipeline.transcript import records
 from triode.pipeline.transcript.reader import Transcript
 from triode.pipeline.undo.steps import UndoError
 
+# It comes before the name of a folder or a journal that is on another machine.
+ELSEWHERE = "ssh:"
+
 
 class Checkpointed(Struct, frozen=True):
     """A turn as the first release stored it: two checkpoints, and no journal."""
@@ -76,6 +79,8 @@ def stacks_in(transcript: Transcript, has_journal: Callable[[str], bool] = bool)
             case records.ChangesRecord() if name not in stacks.turns:
                 if not record.only_jobs or has_journal(name):
                     push(TurnChanges(name, record.workspace, [name], [], record.unrecorded))
+            case records.ChangesRecord():  # A turn on another machine has one from its start too.
+                stacks.turns[name].unrecorded = record.unrecorded or stacks.turns[name].unrecorded
             case records.CheckpointRecord(after=False):
                 before[name] = record.tree
             case records.CheckpointRecord() if name in before:
@@ -85,6 +90,12 @@ def stacks_in(transcript: Transcript, has_journal: Callable[[str], bool] = bool)
             case records.UndoRecord() if name in stacks.turns:
                 _apply(stacks, stacks.turns[name], record)
     return stacks
+
+
+def turns_elsewhere(transcript: Transcript) -> list[str]:
+    """The turns that may have changed files on another machine."""
+    changes = transcript.select(records.ChangesRecord)
+    return [each.turn_id for each in changes if each.workspace.startswith(ELSEWHERE)]
 
 
 def prompts_in(transcript: Transcript) -> dict[str, str]:

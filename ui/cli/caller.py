@@ -15,7 +15,7 @@ from triode.pipeline.errors import TriodeError
 from triode.ui.cli.options import flags
 
 _SETTINGS = (
-    *("oss", "local_provider", "sandbox_mode", "approval_policy", "trace"),
+    *("oss", "local_provider", "sandbox_mode", "approval_policy", "trace", "environment"),
     *("max_steps", "max_tokens", "max_cost", "max_time", "bypass_hook_trust"),
 )
 _BYPASS = {"sandbox_mode": "danger-full-access", "approval_policy": "never"}

@@ -125,7 +125,18 @@ _behaviour_options = together(
     flag("--trace", is_flag=True, help="Keep raw requests and responses, without keys."),
 )
 # For a command that is itself a server, and gets its prompts from clients.
-serving_options = together(model_options, sandbox_options, _behaviour_options, config_options)
+serving_options = together(
+    model_options,
+    flag(
+        "--env",
+        "environment",
+        metavar="NAME",
+        help="Run commands and edits in this environment, or at ssh://HOST/FOLDER.",
+    ),
+    sandbox_options,
+    _behaviour_options,
+    config_options,
+)
 agent_options = together(
     flag(
         "-i",

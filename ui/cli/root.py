@@ -23,6 +23,7 @@ _COMMANDS = {
     "daemon": ("daemon", "command"),
     "doctor": ("doctor", "command"),
     "exec": ("exec", "command"),
+    "executor": ("executor", "command"),
     "execpolicy": ("execpolicy", "command"),
     "fork": ("interactive", "fork"),
     "help": ("help", "show_help"),

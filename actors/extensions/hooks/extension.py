@@ -81,6 +81,8 @@ class Hooks(Extension):
         if not self._role:
             warnings += self._loaded.update(config.settings)
             warnings += self._runner.warnings() if config.permissions.confined else ()
+        if config.remote and self._loaded.hooks:
+            warnings.append(f"Hooks run on this machine, and see no file on {config.remote.host}.")
         may_approve = bool(self._loaded.matching("PermissionRequest", None))
         return PromptContribution(warnings=tuple(warnings), may_approve=may_approve)
 

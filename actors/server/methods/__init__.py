@@ -15,7 +15,7 @@ from triode.pipeline.protocol.base import ProtocolError, Request
 _MODULES = (
     *("lifecycle", "opening", "settings", "threads", "account", "commands", "extensions", "mcp"),
     *("files", "apps", "config", "diffs", "worktrees", "best_of", "batches"),
-    *("commits", "labels", "providers", "plugins", "importing", "voice"),
+    *("commits", "labels", "providers", "plugins", "importing", "voice", "environments"),
 )
 
 

@@ -97,14 +97,14 @@ async def set_features(
 ) -> protocol.Enablement:
     if unknown := sorted(request.enablement.keys() - _FEATURES):
         raise ConfigError(f"triode has no feature {unknown[0]}. It has {', '.join(_FEATURES)}.")
-    _set_defaults(
+    set_defaults(
         connection, {join_key(_feature_key(n)): on for n, on in request.enablement.items()}
     )
     return protocol.Enablement(request.enablement)
 
 
 async def set_skill_roots(connection: Connection, request: SkillRootsSet) -> Empty:
-    _set_defaults(connection, {"skills.extra_roots": list(request.extra_roots)})
+    set_defaults(connection, {"skills.extra_roots": list(request.extra_roots)})
     return Empty()
 
 
@@ -180,7 +180,7 @@ def _feature_key(name: str) -> Key:
     return key
 
 
-def _set_defaults(connection: Connection, values: dict[str, Any]) -> None:
+def set_defaults(connection: Connection, values: dict[str, Any]) -> None:
     caller = replace(connection.caller, defaults=connection.caller.defaults | values)
     load_settings(caller)  # Raises, so that no bad setting is kept.
     connection.caller = caller

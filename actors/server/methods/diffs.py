@@ -1,7 +1,7 @@
 """Requests for the diffs of turns, and for the net change of a working tree or of a thread."""
 
-from itertools import groupby
 from pathlib import Path
+from typing import cast
 
 import trio
 from msgspec.structs import replace
@@ -22,10 +22,11 @@ from triode.pipeline.protocol.diffs import (
     ThreadDiffsPart,
     WorkingTreeDiffRead,
 )
+from triode.pipeline.protocol.environments import ForMachine
 from triode.pipeline.protocol.requests import Page, ThreadDiffsList, TurnDiff
 from triode.pipeline.redaction import Redactor
-from triode.pipeline.undo.diff import file_diffs, is_binary
-from triode.pipeline.undo.stack import TurnChanges, prompts_in, stacks_in
+from triode.pipeline.undo.diff import redacted_diff
+from triode.pipeline.undo.stack import TurnChanges, prompts_in, stacks_in, turns_elsewhere
 from triode.pipeline.undo.steps import UndoError
 
 _MAX_CHARACTERS = 4 * 2**20
@@ -53,6 +54,8 @@ async def list_diffs(connection: Connection, request: ThreadDiffsList) -> Page[T
 
 async def _turn_diffs(connection: Connection, thread_id: str) -> tuple[list[TurnDiff], int]:
     """With the number of files that they leave out."""
+    if _is_elsewhere(connection, thread_id):
+        return cast(tuple[list[TurnDiff], int], await _ask(connection, ThreadDiffsList(thread_id)))
     turns, prompts = _standing_turns(connection, thread_id)
     diffs, left_out, secrets = [], 0, Secrets(connection.caller.home)
     for turn in sorted(turns, key=lambda turn: turn.turn_id):
@@ -66,12 +69,14 @@ async def _turn_diffs(connection: Connection, thread_id: str) -> tuple[list[Turn
         if diff or more:
             secrets.configure(settings)
             await secrets.prepare()
-            diff = _redacted_diff(diff, secrets.redactor)
+            diff = redacted_diff(diff, secrets.redactor.redact)
             diffs.append(TurnDiff(turn.turn_id, prompt, diff))
     return diffs, left_out
 
 
 async def read_part(connection: Connection, request: ThreadDiffsPart) -> DiffPart:
+    if _is_elsewhere(connection, request.thread_id):
+        return cast(DiffPart, await _ask(connection, request))
     turns, _ = _standing_turns(connection, request.thread_id)
     if (turn := next((each for each in turns if each.turn_id == request.turn_id), None)) is None:
         raise UndoError("The thread has no such turn with changes that still stand.")
@@ -79,7 +84,7 @@ async def read_part(connection: Connection, request: ThreadDiffsPart) -> DiffPar
     part = await further_part(turn.turn_id, request.part, settings)
     redactor = await redactor_for(settings)
     redacted = await trio.to_thread.run_sync(
-        _redacted_diff, part.diff, redactor, abandon_on_cancel=True
+        redacted_diff, part.diff, redactor.redact, abandon_on_cancel=True
     )
     return replace(part, diff=redacted)
 
@@ -102,17 +107,21 @@ def _standing_turns(
         return stacks_in(transcript, has_journal).to_undo, prompts_in(transcript)
 
 
+def _is_elsewhere(connection: Connection, thread_id: str) -> bool:
+    if (loaded := connection.threads.loaded.get(thread_id)) and not loaded.is_stored:
+        return False
+    with connection.store.reading(connection.store.find(thread_id)) as transcript:
+        return bool(turns_elsewhere(transcript))
+
+
+async def _ask(connection: Connection, request: ThreadDiffsList | ThreadDiffsPart) -> object:
+    async with connection.threads.borrow(request.thread_id, connection.caller) as loaded:
+        return await loaded.call(ForMachine(request))
+
+
 def _settings_of(connection: Connection, turn: TurnChanges) -> Settings:
     folder = Path(turn.workspace) if Path(turn.workspace).is_dir() else connection.caller.cwd
     return load_settings(replace(connection.caller, cwd=folder))
-
-
-def _redacted_diff(diff: str, redactor: Redactor) -> str:
-    """A binary patch is compressed, so a match in one would be false and would spoil it."""
-    sections = groupby(file_diffs(diff), is_binary)
-    return "".join(
-        "".join(run) if binary else redactor.redact("".join(run)) for binary, run in sections
-    )
 
 
 def _shortened(files: list[ChangedFile]) -> tuple[ChangedFile, ...]:

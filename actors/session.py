@@ -39,7 +39,6 @@ from triode.actors.patching.locks import PathLocks
 from triode.actors.providers.model import open_model_link
 from triode.actors.providers.shared import Providers, open_providers
 from triode.actors.sandbox import Sandboxes, open_sandbox, open_sandboxes
-from triode.actors.ssh.slot import open_machine_slot
 from triode.actors.storage.store import TranscriptFile
 from triode.actors.subagents.manager import SubAgents
 from triode.actors.system.faults import warn_of_faults
@@ -50,6 +49,7 @@ from triode.actors.tools.read import Reader
 from triode.actors.tools.shell import Shell
 from triode.actors.tools.toolbox import BoundTools
 from triode.actors.transcript_writer import Journal, JournalEntry, Publish, write_transcript
+from triode.actors.turn.machine_slot import open_machine_slot
 from triode.actors.turn.resources import Parent, SessionResources
 from triode.actors.turn_controller import Submission, TaskStart, TurnController
 from triode.pipeline.config.settings import Caller

@@ -109,9 +109,9 @@ class Configuration:
         """The other machine that the thread runs on, also if no client has opened the thread."""
         slot, state = self._session.machine, self._session.journal.state
         if slot.in_use is None and environment_of(state.settings) not in (None, LOCAL):
-            if machine := slot.for_settings(settings := thread_settings(self.caller, state)):
-                machine.use(settings)
-                slot.in_use = machine
+            slot.in_use = slot.for_settings(settings := thread_settings(self.caller, state))
+            if slot.in_use:
+                slot.in_use.use(settings)
         return slot.in_use
 
     def refuse_plan_mode(self, caller: Caller) -> None:

@@ -4,7 +4,6 @@ The cut is at `Tool.run`. The tool pool, hooks, the model and the transcript sta
 the shell, an edit or a read goes to an *executor* there (`actors/server/executor.py`), which runs
 the same tools with a sandbox, jobs and undo of its own, and sends back events and the result.
 
-    slot.py       what every session has; it imports the rest only for a thread that needs it
     machine.py    the session's side: the tools, the turn and undo, all forwarded
     brief.py      which settings go to the other machine
     relay.py      what this machine accepts from the executor, which it does not trust

@@ -22,6 +22,7 @@ _IF_SET = (
     *("shell_environment_policy.include_only", "shell_environment_policy.pass_through"),
     *("allow_login_shell", "max_parallel_tools", "max_check_time", "project_facts"),
     *("project_doc_max_bytes", "project_doc_fallback_filenames"),
+    *("sandbox.image", "sandbox.workdir"),
 )
 _DENIALS = ("deny_read", "deny_write")
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import trio
@@ -41,6 +41,7 @@ from triode.pipeline.policy.rules import Rules
 from triode.pipeline.prompt.context import Document, fit_documents, fit_documents_to_small_model
 from triode.pipeline.protocol import diffs, requests
 from triode.pipeline.protocol.base import Request, Result
+from triode.pipeline.protocol.diffs import ThreadDiffsPart
 from triode.pipeline.protocol.environments import (
     EnvironmentConnected,
     EnvironmentDisconnected,
@@ -49,7 +50,6 @@ from triode.pipeline.protocol.environments import (
 from triode.pipeline.protocol.goals import CheckResult
 from triode.pipeline.protocol.notifications import JobsUpdated
 from triode.pipeline.protocol.threads import TurnStatus
-from triode.pipeline.protocol.worktrees import ThreadDiffsPart
 from triode.pipeline.transcript.reader import Transcript
 from triode.pipeline.transcript.records import ChangesRecord
 from triode.pipeline.turn_config import Remote, TurnConfig
@@ -116,6 +116,11 @@ class Machine(Extension):
             documents, cuts = fit_documents_to_small_model(documents, model.name)
             warnings += cuts
         warnings += (f"On {host}: {text}" for text in found.warnings)
+        if own.sandbox_workspace_write.writable_roots or own.sandbox.allow_read:
+            warnings.append(
+                f"--add-dir, writable_roots and allow_read do not apply on {host}. Set them in "
+                "config.toml there."
+            )
         return TurnConfig(
             settings=settings,
             # Hooks and code mode's engine use this machine's own sandbox, and must write nothing.
@@ -241,7 +246,7 @@ class Machine(Extension):
                 diff = await self._call(request)
                 files = tuple(replace(file, hunks=redact(file.hunks)) for file in diff.files)
                 return replace(diff, files=files)
-        return await self._call(request)
+        return await self._call(cast(Request[object], request))
 
     async def journals(self, transcript: Transcript) -> Collection[str]:
         """The turns that have an undo journal."""
@@ -341,9 +346,10 @@ class Machine(Extension):
                     await journal.record(EnvironmentConnected(journal.thread_id, name))
                     cause = await ssh.link.run(messages.FromExecutor, relay.handle)
                     self._link = None
+                    cause = cause or await ssh.stop()
                     failure = ConnectionLost(
                         f"The connection to {relay.host} was lost, which ends the commands that "
-                        f"ran there. The next turn connects again. {cause or await ssh.stop()}".strip()
+                        f"ran there. The next turn connects again. {cause}".strip()
                     )
                 finally:
                     ssh.link.close(failure)

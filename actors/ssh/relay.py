@@ -12,6 +12,7 @@ import trio
 from msgspec.structs import replace
 
 from triode.actors.ssh import messages
+from triode.actors.tools.capture import Log
 from triode.actors.tools.tool import Call, CallContext, ToolOutput
 from triode.actors.transcript_writer import Journal
 from triode.pipeline.history import Message, Text, image_at
@@ -57,18 +58,18 @@ class Relay:
             case messages.Recorded(record):
                 await journal.record(record)
             case messages.Noted(note) if self.context:
-                if self.is_news(note := self.message_of(note)):
-                    self.context.inbox.add_note(note)
+                if self._is_news(told := self.message_of(note)):
+                    self.context.inbox.add_note(told)
             case messages.Output() if message.key in self.outputs:
                 self.outputs[message.key] = replace(message, output=self._checked(message))
-            case notifications.ThreadEvent() | notifications.TurnEvent():
+            case _ if isinstance(message, messages.Event):
                 await self._show(message)
         return Empty()
 
     def message_of(self, note: messages.Note) -> Message:
         return Message("user", (Text(self._journal.redactor.redact(note.text)),), topic=note.topic)
 
-    def is_news(self, note: Message) -> bool:
+    def _is_news(self, note: Message) -> bool:
         is_waiting = self.context and self.context.inbox.holds(note.topic or "")
         return not is_waiting and self._journal.state.latest_by_topic.get(note.topic or "") != note
 
@@ -176,7 +177,7 @@ class Relay:
             raise ProtocolError("It sent an image that is not valid.")
         item = output.item and _of_a_call(output.item)
         item = item if item and self._open_items.pop(item.id, None) else None
-        log = output.log and output.log._make(map(redact, output.log))
+        log = output.log and Log(*map(redact, output.log))
         return replace(output, item=item, log=log, notice=redact(output.notice))
 
 

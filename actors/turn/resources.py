@@ -14,13 +14,13 @@ from triode.actors.extensions.goals.keeper import GoalKeeper
 from triode.actors.extensions.registry import Extensions
 from triode.actors.providers.model import ModelLink
 from triode.actors.sandbox import Sandbox
-from triode.actors.ssh.slot import MachineSlot
 from triode.actors.stream_reader import Sampler
 from triode.actors.tools.grants import Grants
 from triode.actors.tools.jobs import Jobs
 from triode.actors.tools.toolbox import BoundTools
 from triode.actors.transcript_writer import Journal
 from triode.actors.turn.inbox import Inbox
+from triode.actors.turn.machine_slot import MachineSlot
 from triode.actors.undo.recorder import TurnRecorder
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.policy.permissions import Permissions

@@ -3,12 +3,11 @@
 from typing import Any, Literal
 
 from triode.pipeline.protocol.base import Empty, Request, WireStruct
-from triode.pipeline.protocol.diffs import CommitCreate, WorkingTreeDiffRead
+from triode.pipeline.protocol.diffs import CommitCreate, ThreadDiffsPart, WorkingTreeDiffRead
 from triode.pipeline.protocol.files import FuzzyFileSearch
 from triode.pipeline.protocol.notifications import ThreadEvent
 from triode.pipeline.protocol.requests import ThreadDiffsList
 from triode.pipeline.protocol.settings import BranchRead
-from triode.pipeline.protocol.worktrees import ThreadDiffsPart
 
 # With a `threadId`, each of these is about the folder of a thread on another machine.
 FolderRequest = WorkingTreeDiffRead | CommitCreate | BranchRead | FuzzyFileSearch

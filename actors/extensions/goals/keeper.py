@@ -314,5 +314,7 @@ class GoalKeeper(Extension):
 async def _fingerprints(turn: ActiveTurn, check: str) -> dict[str, str]:
     from triode.actors.extensions.goals.watched import fingerprints
 
+    if turn.remote_fingerprints:
+        return await turn.remote_fingerprints(check)
     permissions = turn.config.permissions
     return await trio.to_thread.run_sync(fingerprints, check, permissions, abandon_on_cancel=True)

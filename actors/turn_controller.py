@@ -151,7 +151,7 @@ class TurnController:
             case _ if isinstance(request, _ABOUT_MACHINE) and (machine := self._config.machine()):
                 scheduler.answer_later(reply, partial(machine.answer, request))
             case ForMachine():
-                raise ProtocolError("this thread is on no other machine, so leave threadId out")
+                raise ProtocolError("this thread is on no other machine")
             case requests.TurnStart():
                 await self._inputs.start(request, reply)
             case requests.TurnSteer():

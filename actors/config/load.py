@@ -78,8 +78,8 @@ def load_settings(
     project = list(_project_layers(settings, baseline))
     if any(layer.values for layer in project):
         settings = replace(settings, without_project=baseline)
-    layers = [*own, *project, *given]
-    layers = _plugin_layers(layers, settings) + layers + _image_layers(baseline, caller)
+    layers = [*own, *project, *_image_layers(baseline, caller), *given]
+    layers = _plugin_layers(layers, settings) + layers
     return _with_requirements(settings, _with_permissions(follow_provider(layers), caller), system)
 
 

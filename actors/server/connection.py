@@ -22,7 +22,7 @@ Closing. The client's programs are stopped, and its sign-ins, watches and subscr
 turns go on, unless it said in `Initialize` that it stays to the end.
 """
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -37,11 +37,13 @@ from triode.actors.server.threads import LoadedThread
 from triode.actors.storage.store import ThreadStore
 from triode.actors.system.channels import Event, Question, Reply
 from triode.actors.system.faults import start_contained
+from triode.pipeline.config.environments import is_over_ssh, only_local
 from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.json_text import OverLimit, check_numbers
 from triode.pipeline.protocol.base import ProtocolError, Request, Result
 from triode.pipeline.protocol.environments import FolderRequest, ForMachine
+from triode.pipeline.protocol.files import FuzzyFileSearch
 from triode.pipeline.protocol.handshake import Initialize
 from triode.pipeline.protocol.overrides import with_overrides
 from triode.pipeline.protocol.requests import JobsClean, JobsList, SessionRequest, TurnInterrupt
@@ -128,6 +130,34 @@ class Connection:
         """The settings for a loaded thread's folder, or with no thread for this client's."""
         return self.settings(self.threads.get(thread_id).describe().cwd if thread_id else None)
 
+    def require_local(self, what: str, cwd: str | None, thread_id: str | None = None) -> None:
+        """Refuses work on the folder here, if the client's threads use another machine's."""
+        config, meant = self.settings(cwd).config, self._threads_meant([cwd or "."], thread_id)
+        names = _hosted_in(meant) or {config.environment if is_over_ssh(config) else ""}
+        if all(names):
+            raise only_local(what, min(names))
+
+    def _elsewhere(self, request: FolderRequest) -> LoadedThread | None:
+        """The thread on another machine whose folder is meant, if there is one."""
+        folders = request.roots if isinstance(request, FuzzyFileSearch) else [request.cwd]
+        if request.thread_id:
+            self.threads.get(request.thread_id)  # Raises, since it may be on another machine.
+        meant = self._threads_meant(folders, request.thread_id)
+        if len(_hosted_in(meant)) > 1:
+            raise TriodeError(
+                "This folder has open threads on different machines. Close those of one machine, "
+                "or give threadId."
+            )
+        return next((each for each in meant if each.connection), None)
+
+    def _threads_meant(self, folders: Sequence[str], thread_id: str | None) -> list[LoadedThread]:
+        """A client that knows nothing of environments names only the folder of its thread."""
+        if named := self.threads.loaded.get(thread_id or ""):
+            return [named]
+        paths = {str(self.caller.cwd / folder) for folder in folders}
+        own = (each for each in self.threads.loaded.values() if self in each.subscribers)
+        return [each for each in own if each.describe().cwd in paths]
+
     @contextmanager
     def registered(self) -> Iterator[None]:
         """Makes this a client of the server for the block. Its threads may outlive it."""
@@ -155,8 +185,8 @@ class Connection:
                 raise ProtocolError(f"Invalid request: {error}") from None
             if isinstance(request, SessionRequest):
                 await self.threads.get(request.thread_id).submit(request, reply, self)
-            elif isinstance(request, FolderRequest) and request.thread_id:
-                await self.threads.get(request.thread_id).submit(ForMachine(request), reply, self)
+            elif isinstance(request, FolderRequest) and (loaded := self._elsewhere(request)):
+                await loaded.submit(ForMachine(request), reply, self)
             elif isinstance(request, Initialize):
                 await self._answer(request, reply)
             else:
@@ -231,3 +261,8 @@ class Connection:
                 answer.then()
             else:
                 reply.send(answer)
+
+
+def _hosted_in(threads: list[LoadedThread]) -> set[str]:
+    """The environment of each, which is empty for one on this machine."""
+    return {each.connection.environment_id if each.connection else "" for each in threads}

@@ -83,7 +83,7 @@ class LoadedThread:
         self.subscribers: set[Subscriber] = set()
         self.last_requester: Subscriber | None = None  # Who last started a turn or a review.
         self.status = ThreadStatus("idle")
-        # The latest news of its connection to another machine.
+        # If it runs on another machine, the latest news of its connection.
         self.connection: EnvironmentConnected | EnvironmentDisconnected | None = None
         self.stop = trio.CancelScope()
         self.closed = trio.Event()
@@ -225,6 +225,8 @@ class LoadedThread:
                 self._turn = None
                 self._updated_at = turn.completed_at or self._updated_at
                 self._set_status("systemError" if turn.status == "failed" else "idle")
+            case EnvironmentDisconnected(error=""):  # It has moved, before its first turn.
+                self.connection = None
             case EnvironmentConnected() | EnvironmentDisconnected():
                 self.connection = event
             case notifications.JobsUpdated():

@@ -74,6 +74,7 @@ class Machine(Extension):
     """One session's connection to an executor. As an extension, it follows the session's turns."""
 
     _settings: Settings
+    _name: str  # That of the environment which it last connected to.
     _brief: messages.Brief  # That of the applied settings.
 
     def __init__(self, journal: Journal, secrets: Secrets, nursery: trio.Nursery) -> None:
@@ -145,8 +146,9 @@ class Machine(Extension):
         self._is_applied = config.remote is not None
         if self._is_applied:
             self._settings, self._brief = config.settings, self._brief_of(config)
-        else:  # The thread had no turn yet, and has moved to this machine.
+        elif self._linked_to:  # The thread had no turn yet, and has moved to this machine.
             self._disconnect()
+            await self._announce(EnvironmentDisconnected(self._journal.thread_id, self._name))
         return PromptContribution()
 
     def begin_turn(self, turn: ActiveTurn) -> None:
@@ -330,8 +332,13 @@ class Machine(Extension):
             return self._link
 
     def _disconnect(self) -> None:
-        self._link = None
+        self._link = self._linked_to = None
         self._stop_link.cancel()
+
+    async def _announce(self, event: EnvironmentConnected | EnvironmentDisconnected) -> None:
+        """The server goes by these to tell which machine a client's next request is about."""
+        await self._journal.record(event)
+        await self._journal.flush()
 
     async def _keep_link(
         self, environment: Environment, settings: Settings, task_status: trio.TaskStatus[Link]
@@ -342,8 +349,9 @@ class Machine(Extension):
             async with open_ssh(environment, settings, journal.thread_id) as ssh:
                 failure = ConnectionLost(f"The connection to {relay.host} was closed.")
                 try:
+                    self._name = name
+                    await self._announce(EnvironmentConnected(journal.thread_id, name))
                     task_status.started(ssh.link)
-                    await journal.record(EnvironmentConnected(journal.thread_id, name))
                     cause = await ssh.link.run(messages.FromExecutor, relay.handle)
                     self._link = None
                     cause = cause or await ssh.stop()
@@ -355,7 +363,7 @@ class Machine(Extension):
                     ssh.link.close(failure)
                 self._notes += await relay.end_jobs("ended when the connection was lost")
                 await relay.fail_open_items(str(failure))
-                await journal.record(EnvironmentDisconnected(journal.thread_id, name, str(failure)))
+                await self._announce(EnvironmentDisconnected(journal.thread_id, name, str(failure)))
                 if self._turn is None:
                     await journal.warn(str(failure))
 

@@ -155,7 +155,7 @@ async def _step(session: SessionResources, turn: Turn) -> Response:
     to_response, events = trio.open_memory_channel[list[StreamEvent]](1)
     # The pool takes each call at once, so this buffer only saves a wait for the scheduler.
     to_pool, calls = trio.open_memory_channel[CallRequest](turn.settings.config.max_parallel_tools)
-    response = Response(turn.journal, turn.sampler, turn.settings.caller, turn.schema)
+    response = Response(turn.journal, turn.sampler, turn.config, turn.schema)
     try:
         async with trio.open_nursery() as step:
             step.start_soon(read_stream, turn.setup.model, turn.sampler.request(), to_response)

@@ -17,7 +17,6 @@ from triode.actors.tool_pool import CallRequest
 from triode.actors.tools.patch import outline
 from triode.actors.transcript_writer import Journal
 from triode.pipeline import history, sampling
-from triode.pipeline.config.settings import Caller
 from triode.pipeline.history import Hosted, Message, Text, ToolCall, ToolResult, text_of
 from triode.pipeline.patch import PatchParser
 from triode.pipeline.prompt import notes
@@ -26,6 +25,7 @@ from triode.pipeline.protocol.notifications import PatchUpdated
 from triode.pipeline.sampling import CallDelta
 from triode.pipeline.tools import admitted
 from triode.pipeline.transcript.records import HistoryRecord, ResultRecord, StepEndRecord
+from triode.pipeline.turn_config import TurnConfig
 
 if TYPE_CHECKING:
     from triode.pipeline.output_schema import OutputSchema
@@ -43,13 +43,13 @@ class Response:
     """
 
     def __init__(
-        self, journal: Journal, sampler: Sampler, caller: Caller, schema: "OutputSchema | None"
+        self, journal: Journal, sampler: Sampler, config: TurnConfig, schema: "OutputSchema | None"
     ) -> None:
         self.end: sampling.Finished | sampling.Failed | None = None
         self.answer: items.AgentMessage | None = None  # The last whole message.
         self._journal = journal
         self._sampler = sampler
-        self._home = caller.home
+        self._home = config.settings.caller.home
         self._schema = schema
         self._calls: dict[str, CallRequest] = {}
         self._message: items.AgentMessage | None = None
@@ -57,7 +57,7 @@ class Response:
         self._reasoning: items.Reasoning | None = None
         self._summary_index = -1
         self._patches: dict[str, _PatchPreview] = defaultdict(
-            lambda: _PatchPreview(journal, caller.cwd)
+            lambda: _PatchPreview(journal, Path(config.remote.cwd) if config.remote else config.cwd)
         )
 
     @property

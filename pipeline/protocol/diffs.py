@@ -29,7 +29,7 @@ class WorkingTreeDiffRead(Request[Diff]):
 
     method = "git/diff/read"
     cwd: str
-    thread_id: str | None = None  # Of a thread on another machine, whose folder is then meant.
+    thread_id: str | None = None  # If it is on another machine, its folder there is meant.
 
 
 class ThreadDiffRead(ThreadRequest[Diff]):
@@ -81,4 +81,4 @@ class CommitCreate(Request[Committed]):
     cwd: str
     message: str
     files: tuple[ShownFile, ...]
-    thread_id: str | None = None  # Of a thread on another machine, whose folder is then meant.
+    thread_id: str | None = None  # If it is on another machine, its folder there is meant.

@@ -9,7 +9,7 @@ from triode.pipeline.protocol.notifications import ThreadEvent
 from triode.pipeline.protocol.requests import ThreadDiffsList
 from triode.pipeline.protocol.settings import BranchRead
 
-# With a `threadId`, each of these is about the folder of a thread on another machine.
+# For a thread on another machine, each of these is about its folder there.
 FolderRequest = WorkingTreeDiffRead | CommitCreate | BranchRead | FuzzyFileSearch
 
 

@@ -108,4 +108,4 @@ class FuzzyFileSearch(Request[FoundFiles]):
     method = "fuzzyFileSearch"
     query: str
     roots: tuple[str, ...]
-    thread_id: str | None = None  # Ours: of a thread on another machine, to search its folder.
+    thread_id: str | None = None  # Ours: if it is on another machine, its folder is searched.

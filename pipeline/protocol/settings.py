@@ -263,7 +263,7 @@ class BranchRead(Request[Branch]):
 
     method = "git/branch/read"
     cwd: str
-    thread_id: str | None = None  # Of a thread on another machine, whose folder is then meant.
+    thread_id: str | None = None  # If it is on another machine, its folder there is meant.
 
 
 class FilesList(Request[Page[str]]):

@@ -119,6 +119,15 @@ class ThreadSettings(WireStruct):
     mode: Mode  # Ours
     environment: ThreadEnvironment | None  # Ours
 
+    @property
+    def host(self) -> str | None:
+        return self.environment.host if self.environment else None
+
+    @property
+    def files_cwd(self) -> str:
+        """The folder that the paths in the thread's items are in, which may be on `host`."""
+        return self.environment.cwd if self.environment and self.host else self.cwd
+
 
 class TokenCounts(WireStruct):
     total_tokens: int = 0

@@ -83,7 +83,7 @@ class Session:
 
     async def attach(self, thread: Thread, client: Client) -> None:
         self.thread, self._client = thread, client
-        self._updates.cwd = thread.settings.cwd
+        self._updates.cwd = thread.settings.files_cwd
         self.config_options = ConfigOptions(client, thread)
         with trio.move_on_after(_PICKER_SECONDS):
             await self.config_options.load()

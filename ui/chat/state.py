@@ -155,6 +155,10 @@ class Chat(Generic[Shown]):
         return self.settings.cwd if self.settings else self._initial_cwd
 
     @property
+    def files_cwd(self) -> str:
+        return self.settings.files_cwd if self.settings else self._initial_cwd
+
+    @property
     def busy(self) -> bool:
         """Whether a turn or a best of N is running, or a message is on its way to start a turn."""
         return bool(self.turn or self.sent or self.attempts)

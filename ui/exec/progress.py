@@ -26,6 +26,7 @@ from triode.ui.wording import (
     diff_lines,
     outcome_text,
     totals,
+    workplace,
 )
 from triode.version import __version__
 
@@ -55,7 +56,7 @@ class PlainProgress(ExecView):
         self._agents: dict[str, str] = {}  # The last status line of each sub-agent.
 
     def opened(self, thread: ThreadOpened) -> None:
-        self._cwd = thread.cwd
+        self._cwd = thread.files_cwd
         self._stored_id = thread.thread.id if thread.thread.path else None
         self._plan_hint = (
             _PLAN_HINT.format(thread.thread.id)
@@ -66,7 +67,8 @@ class PlainProgress(ExecView):
         self._print(
             f"triode {__version__} · {model} · {MODES[thread.sandbox.type]}", "bright_black"
         )
-        self._print(f"workdir: {thread.cwd}\nsession id: {thread.thread.id}", "bright_black")
+        place = workplace(thread, thread.cwd)
+        self._print(f"workdir: {place}\nsession id: {thread.thread.id}", "bright_black")
 
     def show(self, event: Notification) -> None:
         if isinstance(event, notifications.ItemStarted | notifications.PlanUpdated):

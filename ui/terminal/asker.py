@@ -60,7 +60,7 @@ class Asker:
 
     async def _ask(self, question: Question) -> None:
         view, transcript = self._view, self._chat.transcript
-        cwd, attempts = self._chat.cwd, self._chat.attempts
+        cwd, attempts = self._chat.files_cwd, self._chat.attempts
         live: Mapping[str, object] = transcript.live
         if attempts and (attempt := attempt_of(attempts.best_of, question)):
             cwd, live = attempt.worktree.cwd, attempts.patches

@@ -26,7 +26,7 @@ from triode.ui.chat.state import AnyChat, RunningAttempts, RunningTurn, RunningV
 from triode.ui.terminal.render.cells import tree_rows
 from triode.ui.terminal.render.rows import INDENT, clip, width_of, wrap
 from triode.ui.text import one_line
-from triode.ui.wording import model_name, permissions, retry_cause
+from triode.ui.wording import model_name, permissions, retry_cause, workplace
 
 SPINNER = "◐◓◑◒"
 SPINS_PER_SECOND = 4
@@ -149,8 +149,10 @@ def _place(chat: AnyChat, user_home: PurePath, width: int) -> str:
     """The folder and its branch. A long path loses its start, which says the least."""
     branch = f" ({one_line(spelled_line(chat.branch), max(width // 3, 8))})" if chat.branch else ""
     folder = humanize.short_path(chat.cwd, user_home, "~")
+    folder = workplace(chat.settings, folder) if chat.settings else folder
     parts = folder.split("/")
-    tails = [folder, *("/".join(["…", *parts[at:]]) for at in range(2, len(parts)))]
+    cut = f"{parts[0]}…" if chat.settings and chat.settings.host else "…"  # The host stays.
+    tails = [folder, *("/".join([cut, *parts[at:]]) for at in range(2, len(parts)))]
     fitting = (tail for tail in tails if width_of([(FAINT, tail + branch)]) <= width * 3 // 4)
     return next(fitting, tails[-1]) + branch
 

@@ -127,7 +127,7 @@ class TerminalView:
         self._screen.paint(rows, [[]], self._screen.size())
 
     def _layout(self, full: bool = False) -> Layout:
-        cwd = self._chat.settings.cwd if self._chat.settings else ""
+        cwd = self._chat.settings.files_cwd if self._chat.settings else ""
         return Layout(max(self._screen.size()[0], MIN_WIDTH), cwd, full)
 
     def _paint(self) -> None:

@@ -190,6 +190,7 @@ class _Runner:
 async def start(connection: Connection, request: best_of.BestOfStart) -> ResultWithFollowUp:
     if not 1 <= (count := request.count * max(len(request.models), 1)) <= MAX_ATTEMPTS:
         raise TriodeError(f"That makes {count} attempts; there can be 1 to {MAX_ATTEMPTS}.")
+    connection.require_local("A best of N", request.cwd, request.thread_id)
     if request.goal:
         check_terms(None, request.goal.check, request.goal.token_budget)
     if parent := connection.threads.loaded.get(request.thread_id or ""):

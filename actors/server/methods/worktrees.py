@@ -17,6 +17,7 @@ _SAME_LINES = "both have changed the same lines"
 
 
 async def create(connection: Connection, request: worktrees.WorktreeCreate) -> worktrees.Worktree:
+    connection.require_local("A worktree", request.cwd)
     named = NamedWorktrees(connection.settings(request.cwd))
     return described(await named.create(request.name, request.hint))
 

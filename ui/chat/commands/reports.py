@@ -21,7 +21,7 @@ from triode.ui.chat.frontend import View
 from triode.ui.chat.notes import ACCENT, BOLD, FAINT, PLAIN, Choice, Note, Row, notice
 from triode.ui.chat.state import AnyChat
 from triode.ui.text import printable_output
-from triode.ui.wording import UsageSum, model_name, permissions, totals
+from triode.ui.wording import UsageSum, model_name, permissions, totals, workplace
 
 BAR_CELLS = 12
 _NO_JOBS = notice("No background job is running.")
@@ -39,13 +39,13 @@ class ReportCommands:
     async def status(self, _: str) -> None:
         chat, settings = self.chat, self.chat.current_settings
         sources = [
-            humanize.short_path(path, self.chat.cwd) for path in settings.instruction_sources
+            humanize.short_path(path, chat.files_cwd) for path in settings.instruction_sources
         ]
         used, window = chat.usage.context_tokens if chat.usage else 0, settings.model_context_window
         lines = {
             "Thread": " · ".join(filter(None, [chat.name, chat.thread_id])),
             "Model": f"{model_name(settings)} · {settings.model_provider}",
-            "Folder": humanize.short_path(settings.cwd, self.user_home, "~"),
+            "Folder": workplace(settings, humanize.short_path(settings.cwd, self.user_home, "~")),
             "Permissions": f"{permissions(settings)} · approval {settings.approval_policy}",
             "Instructions": ", ".join(sources) or "none (/init writes some)",
             "Context": f"{used:,} of {window:,} tokens ({humanize.percent(used, window)})",

@@ -113,6 +113,8 @@ def _check_conflicts(variants: tuple[str, ...], given: dict[str, Any]) -> None:
         raise click.UsageError("--processes is about this machine, not --scheduler.")
     if flags().keys() & {"image", "remote"}:
         raise click.UsageError("A batch takes neither --image nor --remote.")
+    if "environment" in flags():
+        raise click.UsageError("A batch takes no --env. Give its tasks an image instead.")
 
 
 def _variants(profiles: tuple[str, ...]) -> dict[str, dict[str, Any]]:

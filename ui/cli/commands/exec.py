@@ -14,6 +14,7 @@ from triode.actors.system.files import read_text
 from triode.actors.system.interpreter import typed_text
 from triode.actors.system.project_root import marked_root
 from triode.actors.system.streams import StandardInput, StandardOutput
+from triode.pipeline.config.environments import is_over_ssh
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.json_text import parse_json
@@ -251,7 +252,9 @@ def _view(given: dict[str, Any]) -> ExecView:
 def _require_repository(caller: Caller) -> None:
     if marked_root(caller.cwd, [".git"]):
         return
-    if "bypass" not in flags() and load_settings(caller).trust != "trusted":
+    if "bypass" in flags() or is_over_ssh((settings := load_settings(caller)).config):
+        return
+    if settings.trust != "trusted":
         raise TriodeError(
             f"{caller.cwd} is neither in a git repository nor trusted. "
             "Pass --skip-git-repo-check to run there anyway."

@@ -1,0 +1,214 @@
+"""A thread whose commands and edits run on another machine, or in a named image."""
+
+import re
+import signal
+
+import pytest
+
+from tests.support.harness import processes_with
+from tests.support.images import make_root
+from tests.support.model import call
+from tests.support.model.calls import edit, escalated, run
+from tests.support.rpc import Refused, serving
+from tests.support.sshd import open_box
+from tests.support.terminal_user import TerminalUser
+from tests.support.trees import contents, write_tree
+from tests.support.waiting import wait_until
+
+ASKS = "item/commandExecution/requestApproval"
+LONG = "echo begun > begun.txt; setsid sleep 600 & sleep 600"
+
+
+@pytest.fixture
+def box(harness):
+    with open_box(harness) as box:
+        yield box
+
+
+@pytest.fixture
+def rpc(harness):
+    with serving(harness, "stdio") as server:
+        yield server.client()
+
+
+def thread_on(rpc, address, **params):
+    return rpc.thread(environments=[{"environmentId": address}], **params)
+
+
+def wait_for_sleeps(box, count):
+    wait_until(lambda: len(box.processes("sleep")) == count)
+
+
+def test_work_and_undo_happen_there_and_keys_stay_here(harness, model, box):
+    write_tree(harness.work, {"a.txt": "one\n", "AGENTS.md": "Local rule."})
+    write_tree(box.work, {"a.txt": "one\n", "AGENTS.md": "Remote rule."})
+    harness.env["OPENAI_API_KEY"] = key = "sk-" + "k3y" * 12
+    here = contents(harness.work)
+    model.script(
+        run("pwd; echo b > b.txt"),
+        edit("a.txt", "one", "two"),
+        call("write_file", file_path="c.txt", content="c"),
+        call("read_file", file_path="a.txt"),
+        run("touch ~/outside"),
+        lambda _: str([key in str(each.environ()) for each in box.processes("triode")]),
+    )
+    done = harness.exec("--env", box.address, "--until", "test -f c.txt", "Work.")
+    assert f"workdir: box:{box.work}\n" in done.stderr
+    assert "False" in done.stdout and "True" not in done.stdout
+    prompt = "".join(model.requests[0].texts())
+    assert f"cwd: {box.work}\n" in prompt and "Remote rule." in prompt and "Local" not in prompt
+    folder, _, _, read, blocked = model.requests[-1].outputs
+    assert (folder, read) == (f"{box.work}\n", "1\ttwo") and "Read-only" in blocked
+    assert not list(box.user_home.glob(".triode/threads/*"))
+    assert "-one\n+two\n" in harness.run("threads", "export", "last", "--patches").stdout
+
+    harness.run("undo")
+    assert sorted(each.name for each in box.work.glob("*.txt")) == ["a.txt"]
+    assert (box.work / "a.txt").read_text() == "one\n"
+    model.script(run("echo d > d.txt"), "Done.")
+    harness.exec("resume", "--last", "Again.")
+    assert (box.work / "d.txt").exists() and contents(harness.work) == here
+    moved = harness.exec("--env", "local", "resume", "--last", "Here.", code=None)
+    assert moved.returncode and "cannot move to local" in moved.stderr
+
+
+def test_approvals_and_interrupts_hold_there(model, box, rpc):
+    thread = thread_on(rpc, box.address, approvalPolicy="on-request")
+    model.script(escalated("touch ~/no"), escalated("touch ~/yes"), run(LONG))
+    turn = rpc.start(thread)
+    for decision in ("decline", "accept"):
+        question = rpc.next(ASKS)
+        assert question["params"]["reason"].startswith("On box: ")
+        rpc.send({"id": question["id"], "result": {"decision": decision}})
+    wait_for_sleeps(box, 2)
+    rpc.call("turn/interrupt", threadId=thread, turnId=turn)
+    assert rpc.end()["status"] == "interrupted"
+    wait_for_sleeps(box, 0)
+    assert (box.user_home / "yes").exists() and not (box.user_home / "no").exists()
+    rpc.call("thread/undo", threadId=thread)
+    assert not (box.work / "begun.txt").exists()
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["closed", "silent"])
+def test_a_lost_connection_ends_the_commands_and_keeps_undo(harness, model, box, rpc, fault):
+    patience = {"connectTimeoutMs": 8000} if fault == signal.SIGSTOP else {}
+    rpc.call("environment/add", environmentId="dev", execServerUrl=box.address, **patience)
+    assert rpc.call("environment/status", environmentId="dev")["status"] == "pending"
+    thread = thread_on(rpc, "dev")
+    model.script(run(LONG, yield_time_ms=300_000))
+    rpc.start(thread)
+    wait_for_sleeps(box, 2)
+    assert rpc.call("environment/status", environmentId="dev")["status"] == "ready"
+    (ssh,) = processes_with("HOME", harness.user_home, "ssh")
+    ssh.send_signal(fault)
+    ended = rpc.end()
+    assert ended["status"] == "failed" and "connection to box was lost" in ended["error"]["message"]
+    wait_until(lambda: not box.processes())
+    assert rpc.call("environment/status", environmentId="dev")["status"] == "disconnected"
+    rpc.call("thread/undo", threadId=thread)
+    assert not (box.work / "begun.txt").exists()
+    model.script(run("echo back"), "Done.")
+    assert rpc.turn(thread)["status"] == "completed" and model.requests[-1].outputs[-1] == "back\n"
+
+
+def test_nothing_runs_on_there_when_triode_is_killed(harness, model, box):
+    model.script(run(LONG, yield_time_ms=300_000))
+    with harness.start("exec", "-s", "workspace-write", "--env", box.address, "Work.") as process:
+        wait_for_sleeps(box, 2)
+        process.kill()
+    wait_until(lambda: not box.processes())
+
+
+def test_requests_about_the_folder_go_there_or_are_refused(harness, model, box, rpc):
+    write_tree(harness.work, {"local.txt": "here\n"})
+    write_tree(box.work, {"remote.txt": "there\n"})
+    (box.user_home / ".gitconfig").write_text("[user]\nname = A\nemail = a@example.invalid\n")
+    thread, cwd = thread_on(rpc, box.address), str(harness.work)
+    found = rpc.call("fuzzyFileSearch", query="txt", roots=[cwd])["files"]
+    assert [each["path"] for each in found] == ["remote.txt"]
+    (file,) = rpc.call("git/diff/read", cwd=cwd)["files"]
+    shown = [{"path": file["path"], "version": file["version"]}]
+    rpc.call("git/commit/create", cwd=cwd, message="Add it", files=shown)
+    assert "remote.txt" in harness.git("-C", box.work, "ls-tree", "HEAD")
+
+    model.script(run("sleep 600", yield_time_ms=1), "Done.")
+    rpc.turn(thread)
+    (job,) = rpc.call("thread/backgroundTerminals/list", threadId=thread)["data"]
+    rpc.call("thread/backgroundTerminals/terminate", threadId=thread, processId=job["processId"])
+    wait_for_sleeps(box, 0)
+
+    for method, params in {
+        "worktree/create": {"cwd": cwd},
+        "bestOf/start": {"threadId": thread, "count": 2, "input": [{"type": "text", "text": "Go"}]},
+        "review/start": {"threadId": thread, "target": {"type": "uncommittedChanges"}},
+    }.items():
+        with pytest.raises(Refused, match="files are on another machine"):
+            rpc.call(method, **params)
+
+    local = rpc.thread()
+    with pytest.raises(Refused, match="threads on different machines"):
+        rpc.call("git/diff/read", cwd=cwd)
+    (file,) = rpc.call("git/diff/read", cwd=cwd, threadId=local)["files"]
+    assert file["path"] == "local.txt"
+    info = rpc.call("environment/info", environmentId=box.address)
+    assert (info["shell"]["name"], info["cwd"]) == ("bash", box.work.as_uri())
+
+
+def test_the_terminal_shows_and_uses_the_other_machine(harness, model, box):
+    write_tree(box.work, {"remote.txt": "one\n"})
+    with TerminalUser(harness) as user:
+        session = user.open("--env", box.address)
+        session.see("box:")
+        model.script(edit("remote.txt", "one", "two"), "Done.")
+        session.turn("Edit it.")
+        session.enter("!echo in-$(basename $PWD)")
+        session.see("in-project")
+        session.enter("/worktree new")
+        session.see("A worktree cannot be used")
+        session.quit()
+    assert (box.work / "remote.txt").read_text() == "two\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["--env", "dev"], "There is no environment .*found: local, lacking"),
+        (["--env", "ssh://-oProxyCommand=x/a"], "one destination"),
+        (["--env", "ssh://box"], "needs a folder"),
+        (["--env", "ssh://box/missing"], "has no folder /missing"),
+        (["--env", "ssh://stranger/a"], "(?s)could not connect.*accept the host's key first"),
+        (["--env", "lacking"], "box has no program no-triode"),
+    ],
+)
+def test_an_environment_that_cannot_work_says_why(harness, model, box, arguments, said):
+    harness.configure('environments.lacking = {ssh = "box", cwd = "/", command = "no-triode"}')
+    failed = harness.exec(*arguments, "Work.", code=None)
+    assert failed.returncode and re.search(said, failed.stderr) and not model.requests
+
+
+def test_a_project_cannot_choose_the_environment_and_sandbox_refuses_one(harness, model):
+    write_tree(harness.work, {".triode/config.toml": 'environment = "ssh://box/a"'})
+    model.script("Done.")
+    assert f"workdir: {harness.work}\n" in harness.exec("--trust", "Work.").stderr
+    refused = harness.run("sandbox", "-c", "environment=ssh://box/a", "touch", "a", code=None)
+    assert "files are on another machine" in refused.stderr
+
+
+@pytest.mark.parametrize("over_ssh", [False, True], ids=["here", "there"])
+def test_an_environment_may_be_an_image(harness, model, box, over_ssh):
+    root = make_root(harness.folder / "root", {"etc/motd": "image\n"})
+    place = f'ssh = "box", cwd = "{box.work}"' if over_ssh else 'cwd = "/app"'
+    harness.configure(f'environments.dev = {{image = "{root}", {place}}}')
+    model.script(run("cat /etc/motd; pwd; touch made"), "Done.")
+    harness.exec("--env", "dev", "Work.")
+    assert model.requests[-1].outputs == [f"image\n{box.work if over_ssh else '/app'}\n"]
+    assert ((box.work / "made").exists(), (harness.work / "made").exists()) == (
+        over_ssh,
+        not over_ssh,
+    )
+
+
+def test_a_local_thread_imports_nothing_for_ssh(harness, model):
+    model.script(run("true"), "Done.")
+    done = harness.exec("Work.", env=harness.env | {"PYTHONPROFILEIMPORTTIME": "1"})
+    assert "triode.actors.session" in done.stderr and "triode.actors.ssh" not in done.stderr

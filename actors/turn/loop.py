@@ -271,8 +271,8 @@ async def _begin_turn(
     session.context_window.begin_turn(turn.sampler, turn.settings.config)
     for extension in session.extensions.active:
         extension.begin_turn(turn.for_extensions())
-    caller, environment = turn.settings.caller, turn.settings.config.environment
-    settings = to_remember(state.settings, caller, model.provider_id, model.name, environment)
+    caller, config = turn.settings.caller, turn.settings.config
+    settings = to_remember(state.settings, caller, model.provider_id, model.name, config)
     recorded = (state.settings, state.instructions)
     changed = [record for record in (settings, turn.setup.instructions) if record not in recorded]
     started = TurnStarted(turn.journal.thread_id, turn_of(turn.began))

@@ -3,7 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from triode.pipeline.config.environments import LOCAL
+from msgspec.structs import asdict
+
+from triode.pipeline.config.environments import LOCAL, chosen_environment
+from triode.pipeline.config.keys import join_key
+from triode.pipeline.config.schema import Config, Environment
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.transcript.records import SettingsRecord
 
@@ -37,15 +41,17 @@ def to_remember(
     caller: Caller,
     provider: str,
     model: str,
-    environment: str = LOCAL,
+    config: Config | None = None,
 ) -> SettingsRecord:
     """The model, and what the user chose for this thread. Full access is never stored."""
     chosen = {key: value for key, value in caller.overrides.items() if key in _REMEMBERED}
     values = remembered(earlier, caller.cwd) | chosen | {"model_provider": provider, "model": model}
-    if environment != LOCAL:  # With what no file says of it, so that any client can resume it.
-        given = (caller.defaults | caller.overrides).items()
-        values |= {key: value for key, value in given if key.startswith("environments")}
-        values["environment"] = environment
+    if config and (name := config.environment) != LOCAL:
+        # With its definition, so that any client can resume it, and no edit of a file moves it.
+        fields = asdict(chosen_environment(config)).items()
+        defined = {key: value for key, value in fields if value != getattr(Environment(), key)}
+        values |= {join_key(("environments", name, key)): value for key, value in defined.items()}
+        values["environment"] = name
     if values.get("sandbox_mode") == "danger-full-access":
         del values["sandbox_mode"]
         values.pop("approval_policy", None)

@@ -52,7 +52,8 @@ def test_work_and_undo_happen_there_and_keys_stay_here(harness, model, box):
         run("touch ~/outside"),
         lambda _: str([key in str(each.environ()) for each in box.processes("triode")]),
     )
-    done = harness.exec("--env", box.address, "--until", "test -f c.txt", "Work.")
+    harness.configure('environments.dev = {ssh = "box", cwd = "~/project"}')
+    done = harness.exec("--env", "dev", "--until", "test -f c.txt", "Work.")
     assert f"workdir: box:{box.work}\n" in done.stderr
     assert "False" in done.stdout and "True" not in done.stdout
     prompt = "".join(model.requests[0].texts())
@@ -62,6 +63,7 @@ def test_work_and_undo_happen_there_and_keys_stay_here(harness, model, box):
     assert not list(box.user_home.glob(".triode/threads/*"))
     assert "-one\n+two\n" in harness.run("threads", "export", "last", "--patches").stdout
 
+    harness.configure()  # The thread remembers what its environment is.
     harness.run("undo")
     assert sorted(each.name for each in box.work.glob("*.txt")) == ["a.txt"]
     assert (box.work / "a.txt").read_text() == "one\n"

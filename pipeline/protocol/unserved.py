@@ -54,6 +54,7 @@ FIELDS = {
         *("realtimeStartInstructions", "realtimeEndInstructions"),
     ),
     "externalAgentConfig/detect": ("maxSessions", "maxSessionAgeDays"),
+    "environment/add": ("authBearerToken", "skills", "websocketRequestId"),
     "marketplace/add": ("sparsePaths",),
     "plugin/read": ("remoteMarketplaceName",),
     "plugin/install": ("remoteMarketplaceName",),

@@ -163,10 +163,10 @@ def test_the_terminal_shows_and_uses_the_other_machine(harness, model, box):
         session.see("box:")
         model.script(edit("remote.txt", "one", "two"), "Done.")
         session.turn("Edit it.")
-        session.enter("!echo in-$(basename $PWD)")
-        session.see("in-project")
         session.enter("/worktree new")
         session.see("A worktree cannot be used")
+        session.enter("!echo in-$(basename $PWD)")
+        session.see("in-project")
         session.quit()
     assert (box.work / "remote.txt").read_text() == "two\n"
 

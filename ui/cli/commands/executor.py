@@ -16,7 +16,7 @@ from triode.ui.cli.caller import server_caller
 @click.option("--thread", "thread_id", required=True, help="The id of the thread that it serves.")
 @click.option("--timeout", type=float, required=True, help="Seconds of silence that end it.")
 def command(thread_id: str, timeout: float) -> None:
-    """Run the commands and edits of a thread on another machine. triode starts this itself."""
+    """Serve a thread of another machine, over ssh. triode starts this itself."""
     streams = StandardInput(), StandardOutput(1)
     serve = partial(serve_executor, server_caller(), thread_id, *streams, timeout)
 

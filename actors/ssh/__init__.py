@@ -9,5 +9,6 @@ the same tools with a sandbox, jobs and undo of its own, and sends back events a
     relay.py      what this machine accepts from the executor, which it does not trust
     launch.py     starts ssh, and says what to do if that fails
     link.py       requests in both directions, with cancellation and a heartbeat
+    takeover.py   on the other machine, ends the executor of a connection that was lost
     messages.py   all that the two sides say to each other
 """

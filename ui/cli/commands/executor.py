@@ -7,8 +7,10 @@ import click
 import trio
 
 from triode.actors.server.executor import serve_executor
+from triode.actors.ssh.takeover import take_over
 from triode.actors.system.channels import first_of
 from triode.actors.system.streams import StandardInput, StandardOutput
+from triode.pipeline.errors import ungrouped
 from triode.ui.cli.caller import server_caller
 
 
@@ -17,11 +19,13 @@ from triode.ui.cli.caller import server_caller
 @click.option("--timeout", type=float, required=True, help="Seconds of silence that end it.")
 def command(thread_id: str, timeout: float) -> None:
     """Serve a thread of another machine, over ssh. triode starts this itself."""
-    streams = StandardInput(), StandardOutput(1)
-    serve = partial(serve_executor, server_caller(), thread_id, *streams, timeout)
+    caller, streams = server_caller(), (StandardInput(), StandardOutput(1))
+    serve = partial(serve_executor, caller, thread_id, *streams, timeout)
+    serve_alone = partial(take_over, caller.home, thread_id, timeout, serve)
 
     async def until_signal() -> None:
-        with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals:
-            await first_of(serve, partial(anext, signals))
+        endings = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+        with ungrouped(), trio.open_signal_receiver(*endings) as signals:
+            await first_of(serve_alone, partial(anext, signals))
 
     trio.run(until_signal)

@@ -52,3 +52,10 @@ def is_over_ssh(config: Config) -> bool:
 
 def only_local(what: str, name: str) -> TriodeError:
     return TriodeError(f"{what} cannot be used in {name}, whose files are on another machine.")
+
+
+def refuse_ssh(what: str, config: Config) -> None:
+    """For a command that works only on this machine, whatever the default environment is."""
+    if is_over_ssh(config):
+        refusal = only_local(what, config.environment)
+        raise TriodeError(f"{refusal} To run it here, add `-c environment={LOCAL}`.")

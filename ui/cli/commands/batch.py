@@ -8,9 +8,11 @@ import click
 import trio
 from msgspec.structs import replace
 
+from triode.actors.config.load import load_settings
 from triode.actors.system.files import read_text
 from triode.pipeline.batch.runs import DEFAULT_VARIANT, BatchOptions
 from triode.pipeline.batch.tasks import Template
+from triode.pipeline.config.environments import LOCAL, refuse_ssh
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.handshake import CallerInfo, caller_info
@@ -77,6 +79,7 @@ def command(tasks: Path, out: Path | None, variants: tuple[str, ...], **given: A
         raise click.UsageError("Missing option '--out'.")
     _check_conflicts(variants, given)
     caller = current_caller()
+    refuse_ssh("A batch", load_settings(caller).config)
     batch = Batch(
         caller=caller,
         options=BatchOptions(
@@ -113,8 +116,8 @@ def _check_conflicts(variants: tuple[str, ...], given: dict[str, Any]) -> None:
         raise click.UsageError("--processes is about this machine, not --scheduler.")
     if flags().keys() & {"image", "remote"}:
         raise click.UsageError("A batch takes neither --image nor --remote.")
-    if "environment" in flags():
-        raise click.UsageError("A batch takes no --env. Give its tasks an image instead.")
+    if flags().get("environment", LOCAL) != LOCAL:
+        raise click.UsageError("A batch takes only `--env local`. Give its tasks an image instead.")
 
 
 def _variants(profiles: tuple[str, ...]) -> dict[str, dict[str, Any]]:

@@ -21,7 +21,7 @@ from triode.actors.supervisor.journal import LOG
 from triode.actors.supervisor.messages import JournalSpec
 from triode.actors.system.files import resolved
 from triode.actors.system.spawn import ENDING_SIGNALS
-from triode.pipeline.config.environments import is_over_ssh, only_local
+from triode.pipeline.config.environments import refuse_ssh
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.policy.approval import in_force
@@ -50,8 +50,7 @@ def command(words: tuple[str, ...], journal: Path | None) -> None:
     # Copied first, while the numbers are below 10, which every shell can name.
     streams = tuple(os.dup(fd) for fd in (0, 1, 2))
     settings = load_settings(current_caller())
-    if is_over_ssh(settings.config):
-        raise only_local("`triode sandbox`", settings.config.environment)
+    refuse_ssh("`triode sandbox`", settings.config)
     for warning in settings.warnings:
         _print_note(f"warning: {warning}")
     moves = " ".join(f"{number}>&{fd} {fd}>&-" for number, fd in enumerate(streams))

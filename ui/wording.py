@@ -208,9 +208,9 @@ def table_lines(
         yield "  ".join(cells).rstrip()
 
 
-def workplace(settings: ThreadSettings, local_folder: str) -> str:
+def workplace(settings: ThreadSettings | None, local_folder: str) -> str:
     """Where a thread's commands run. `local_folder` is its `cwd` as it is to be shown."""
-    if (environment := settings.environment) is None:
+    if settings is None or (environment := settings.environment) is None:
         return local_folder
     if environment.host:
         return spelled_line(f"{environment.host.removeprefix('ssh://')}:{environment.cwd}")

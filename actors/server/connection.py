@@ -139,6 +139,8 @@ class Connection:
 
     def _elsewhere(self, request: FolderRequest) -> LoadedThread | None:
         """The thread on another machine whose folder is meant, if there is one."""
+        if request.thread_id == "":
+            return None
         folders = request.roots if isinstance(request, FuzzyFileSearch) else [request.cwd]
         if request.thread_id:
             self.threads.get(request.thread_id)  # Raises, since it may be on another machine.

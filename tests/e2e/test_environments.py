@@ -2,9 +2,12 @@
 
 import re
 import signal
+from contextlib import closing, suppress
 
+import psutil
 import pytest
 
+from tests.support.browser import AppUser, chromium
 from tests.support.harness import processes_with
 from tests.support.images import make_root
 from tests.support.model import call
@@ -93,7 +96,7 @@ def test_approvals_and_interrupts_hold_there(model, box, rpc):
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["closed", "silent"])
 def test_a_lost_connection_ends_the_commands_and_keeps_undo(harness, model, box, rpc, fault):
-    patience = {"connectTimeoutMs": 8000} if fault == signal.SIGSTOP else {}
+    patience = {"connectTimeoutMs": 6000} if fault == signal.SIGSTOP else {}
     rpc.call("environment/add", environmentId="dev", execServerUrl=box.address, **patience)
     assert rpc.call("environment/status", environmentId="dev")["status"] == "pending"
     thread = thread_on(rpc, "dev")
@@ -106,11 +109,29 @@ def test_a_lost_connection_ends_the_commands_and_keeps_undo(harness, model, box,
     ended = rpc.end()
     assert ended["status"] == "failed" and "connection to box was lost" in ended["error"]["message"]
     wait_until(lambda: not box.processes())
+    with suppress(psutil.NoSuchProcess):
+        ssh.kill()  # Or triode would give it time to exit.
     assert rpc.call("environment/status", environmentId="dev")["status"] == "disconnected"
     rpc.call("thread/undo", threadId=thread)
     assert not (box.work / "begun.txt").exists()
     model.script(run("echo back"), "Done.")
     assert rpc.turn(thread)["status"] == "completed" and model.requests[-1].outputs[-1] == "back\n"
+
+
+def test_connecting_again_first_ends_what_a_lost_connection_left(harness, model, box, rpc):
+    thread = thread_on(rpc, box.address)
+    model.script(run(LONG, yield_time_ms=300_000))
+    rpc.start(thread)
+    wait_for_sleeps(box, 2)
+    sshd = next(each for each in box.processes("sleep")[0].parents() if "sshd" in each.name())
+    sshd.suspend()  # So only this side learns that the connection has broken.
+    try:
+        processes_with("HOME", harness.user_home, "ssh")[0].kill()
+        assert rpc.end()["status"] == "failed" and len(box.processes("sleep")) == 2
+        rpc.call("thread/undo", threadId=thread)
+        assert not box.processes("sleep") and not (box.work / "begun.txt").exists()
+    finally:
+        sshd.resume()
 
 
 def test_nothing_runs_on_there_when_triode_is_killed(harness, model, box):
@@ -168,7 +189,33 @@ def test_the_terminal_shows_and_uses_the_other_machine(harness, model, box):
         session.enter("!echo in-$(basename $PWD)")
         session.see("in-project")
         session.quit()
-    assert (box.work / "remote.txt").read_text() == "two\n"
+        session = user.open("resume", "--last")
+        session.enter("/new")
+        session.see("New thread")
+        model.script(edit("remote.txt", "two", "three"), "Done.")
+        session.turn("Edit it again.")
+        session.quit()
+    assert (box.work / "remote.txt").read_text() == "three\n"
+
+
+def test_the_app_shows_the_other_machine_beside_a_local_thread(harness, model, box):
+    write_tree(harness.work, {"local.txt": "here\n"})
+    model.script(call("write_file", file_path="remote.txt", content="there\n"), "Done.")
+    harness.exec("--env", box.address, "Work there.")
+    with chromium() as browser, closing(AppUser(harness, browser)) as user:
+        user.open()
+        model.script("Done.")
+        user.turn("Work here.")
+        user.click("Work there.", "link", exact=False)
+        user.see(f"box:{box.work}")
+        user.see("Patch remote.txt")
+        user.send("/diff")
+        user.see("remote.txt", "#review")
+        assert "Revert" not in user.page.locator("#review").inner_text()
+        user.click("Work here.", "link", exact=False)
+        user.see("Work here.")
+        user.send("/diff")
+        user.see("local.txt", "#review")
 
 
 @pytest.mark.parametrize(
@@ -188,12 +235,19 @@ def test_an_environment_that_cannot_work_says_why(harness, model, box, arguments
     assert failed.returncode and re.search(said, failed.stderr) and not model.requests
 
 
-def test_a_project_cannot_choose_the_environment_and_sandbox_refuses_one(harness, model):
+def test_a_project_cannot_choose_the_environment(harness, model, box):
     write_tree(harness.work, {".triode/config.toml": 'environment = "ssh://box/a"'})
     model.script("Done.")
     assert f"workdir: {harness.work}\n" in harness.exec("--trust", "Work.").stderr
-    refused = harness.run("sandbox", "-c", "environment=ssh://box/a", "touch", "a", code=None)
-    assert "files are on another machine" in refused.stderr
+
+
+def test_commands_for_this_machine_refuse_a_default_on_another(harness, box):
+    harness.configure(f'environment = "{box.address}"')
+    write_tree(harness.work, {"tasks.jsonl": '{"id": "a", "prompt": "Work."}\n'})
+    harness.git("commit", "-q", "--allow-empty", "-m", "Begin")
+    for command in (["sandbox", "true"], ["batch", "--dry-run", "tasks.jsonl"]):
+        assert "add `-c environment=local`" in harness.run(*command, code=None).stderr
+        harness.run(command[0], "-c", "environment=local", *command[1:])
 
 
 @pytest.mark.parametrize("over_ssh", [False, True], ids=["here", "there"])

@@ -36,12 +36,19 @@ class CellList:
     async def show_earlier(self) -> None:
         self._shown += MORE_CELLS
 
-    def render(self, cells: Sequence[Entry], live: Sequence[items.ThreadItem], cwd: str) -> Markup:
+    def render(
+        self,
+        cells: Sequence[Entry],
+        live: Sequence[items.ThreadItem],
+        cwd: str,
+        is_here: bool = True,
+    ) -> Markup:
+        """Without `is_here` the paths are another machine's, and no picture is loaded."""
         # It moves on by many cells at once, so that what the user is reading seldom goes.
         start = max(len(cells) - self._shown, 0) // FIRST_CELLS * FIRST_CELLS
         groups = list(_grouped(cells, start))
         groups += [(f"live-{n}", [each]) for n, each in enumerate(live)]
-        place = Place(cwd, self._tab.app.image_url)
+        place = Place(cwd, self._tab.app.image_url) if is_here else Place(cwd)
         earlier, self._drawn, parts = self._drawn, {}, []
         for key, group in groups:
             drawn = earlier.get(key)

@@ -57,14 +57,16 @@ class ThreadPage(Page):
         self.title = one_line(thread.title, _TITLE_LENGTH)
         self._return_messages()
         parts = {
-            "cells": self._cells.render(chat.transcript.cells, thread.unasked_items, chat.cwd),
+            "cells": self._cells.render(
+                chat.transcript.cells, thread.unasked_items, chat.files_cwd, not chat.host
+            ),
             "cards": cards_html(tab, thread),
             "activity": template.activity(tab, self, chat, notes, wording),
             "composer": macros("composer").composer(tab, self, chat, wording),
             "dialogs": macros("dialogs").dialogs(tab, thread.dialogs.open),
         }
         named = {name: tab.part(name, html) for name, html in parts.items()}
-        return Markup(template.page(tab, self, chat, named))
+        return Markup(template.page(tab, self, chat, named, wording))
 
     @property
     def queue(self) -> list[tuple[str, TypedMessage, QueuedSubmission | None]]:

@@ -33,9 +33,9 @@ def _card_html(tab: Tab, thread: AppThread, card: Card) -> Markup:
     if not isinstance(card, ApprovalCard):
         return Markup(getattr(macros("inbox"), card.macro)(tab, thread, card))
     subject, setting, typed = Markup(), "", ""
-    if command := card.command(thread.chat.cwd):
+    if command := card.command(thread.chat.files_cwd):
         script, setting, typed = command
         subject = code_html(script, "bash")
     elif isinstance(patch := thread.chat.transcript.live.get(card.request.item_id), FileChange):
-        subject = item_html(patch, Place(thread.chat.cwd))
+        subject = item_html(patch, Place(thread.chat.files_cwd))
     return Markup(macros("inbox").approval(tab, thread, card, subject, setting, typed))

@@ -131,10 +131,10 @@ class ReviewPane(Pane):
         """Each checked box is named for the version that the browser showed."""
         message, paths = fields.pop("message"), {f.version: f.path for f in self.diff.files}
         files = tuple(ShownFile(paths.get(version, "A file"), version) for version in fields)
-        self.commit_problem = ""
+        self.commit_problem, chat = "", self.thread.chat
         try:
             done = await self.app.client.call(
-                diffs.CommitCreate(self.thread.chat.cwd, message, files)
+                diffs.CommitCreate(chat.cwd, message, files, chat.folder_thread_id)
             )
         except TriodeError as error:
             self.commit_problem = str(error)
@@ -159,7 +159,9 @@ class ReviewPane(Pane):
     async def _read(self) -> None:
         thread, call = self.thread, self.app.client.call
         if not self.of_thread:
-            diff = await call(diffs.WorkingTreeDiffRead(thread.chat.cwd))
+            diff = await call(
+                diffs.WorkingTreeDiffRead(thread.chat.cwd, thread.chat.folder_thread_id)
+            )
         else:
             diff = Diff(()) if thread.is_new else await call(diffs.ThreadDiffRead(thread.id))
         self.diff, self.files, self.problem = diff, _by_key(diff.files), ""
@@ -185,14 +187,16 @@ class ReviewPane(Pane):
     def _draw_file(self, file: ChangedFile, key: str, most_bytes: int | None = None) -> None:
         template, headers = macros("review"), hunk_headers(file.hunks)
         revert = partial(self.tab.click, self.revert, file.path, file.version)
-        has_hunks = file.version and file.kind == "update" and (len(headers) > 1 or file.old_path)
+        is_here = not self.thread.chat.host  # Reverting and comparing need the file itself.
+        version = is_here and file.version
+        has_hunks = version and file.kind == "update" and (len(headers) > 1 or file.old_path)
 
         def hunk_actions(index: int) -> Markup:
             may_revert = has_hunks and index < len(headers)
             return Markup(template.hunk_actions(may_revert and revert(headers[index])))
 
-        compare = file.hunks and self.tab.click(self.compare, key)
-        actions = Markup(template.file_actions(file.path, compare, file.version and revert(None)))
+        compare = is_here and file.hunks and self.tab.click(self.compare, key)
+        actions = Markup(template.file_actions(file.path, compare, version and revert(None)))
         is_whole = most_bytes is None or len(file.hunks) <= most_bytes
         self._drawn[key] = Drawn(file, file_html(file, actions, hunk_actions, most_bytes), is_whole)
 

@@ -333,7 +333,8 @@ class AppThread:
 
     async def _read_branch(self) -> None:
         try:
-            self.chat.branch = (await self._host.client.call(BranchRead(self.chat.cwd))).name
+            request = BranchRead(self.chat.cwd, self.chat.folder_thread_id)
+            self.chat.branch = (await self._host.client.call(request)).name
         except TriodeError:
             self.chat.branch = None
 

@@ -172,7 +172,8 @@ class FileSuggestions:
             self._composer.refresh()
 
     async def _search(self, query: str) -> list[str]:
-        found = await self._client.call(FuzzyFileSearch(query, (self._chat.cwd,)))
+        search = FuzzyFileSearch(query, (self._chat.cwd,), self._chat.folder_thread_id)
+        found = await self._client.call(search)
         return [file.path + "/" * (file.match_type == "directory") for file in found.files]
 
 

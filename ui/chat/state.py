@@ -8,6 +8,7 @@ from uuid import uuid4
 import trio
 from msgspec.structs import replace
 
+from triode.pipeline.config.environments import LOCAL
 from triode.pipeline.protocol import items, notifications
 from triode.pipeline.protocol.base import Notification
 from triode.pipeline.protocol.best_of import BestOf, BestOfUpdated
@@ -157,6 +158,21 @@ class Chat(Generic[Shown]):
     @property
     def files_cwd(self) -> str:
         return self.settings.files_cwd if self.settings else self._initial_cwd
+
+    @property
+    def host(self) -> str | None:
+        return self.settings.host if self.settings else None
+
+    @property
+    def folder_thread_id(self) -> str:
+        """The `thread_id` of a request about the folder. It is empty for this machine's."""
+        return self.thread_id if self.host else ""
+
+    @property
+    def next_config(self) -> dict[str, Any]:
+        """For a thread that follows this one, which must find the same files."""
+        place = self.settings and self.settings.environment
+        return self.chosen_config | {"environment": place.environment_id if place else LOCAL}
 
     @property
     def busy(self) -> bool:

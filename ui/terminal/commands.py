@@ -139,7 +139,9 @@ class TerminalCommands:
 
         tree = Diff(())
         try:
-            tree = await self.client.call(WorkingTreeDiffRead(self.chat.cwd))
+            tree = await self.client.call(
+                WorkingTreeDiffRead(self.chat.cwd, self.chat.folder_thread_id)
+            )
         except TriodeError as error:
             self.view.show(warning(f"Cannot compare the working tree. {error}"))
         viewer = DiffViewer(Comparison(lambda: tree))

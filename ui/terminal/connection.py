@@ -65,7 +65,8 @@ class BranchReader:
 
     async def _read(self) -> None:
         with suppress(TriodeError):  # The footer can do without it.
-            self._chat.branch = (await self._client.call(BranchRead(self._chat.cwd))).name
+            request = BranchRead(self._chat.cwd, self._chat.folder_thread_id)
+            self._chat.branch = (await self._client.call(request)).name
 
 
 class Listener:

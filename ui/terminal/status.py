@@ -148,10 +148,9 @@ def _facts(chat: AnyChat, settings: ThreadSettings) -> Iterator[Span]:
 def _place(chat: AnyChat, user_home: PurePath, width: int) -> str:
     """The folder and its branch. A long path loses its start, which says the least."""
     branch = f" ({one_line(spelled_line(chat.branch), max(width // 3, 8))})" if chat.branch else ""
-    folder = humanize.short_path(chat.cwd, user_home, "~")
-    folder = workplace(chat.settings, folder) if chat.settings else folder
+    folder = workplace(chat.settings, humanize.short_path(chat.cwd, user_home, "~"))
     parts = folder.split("/")
-    cut = f"{parts[0]}…" if chat.settings and chat.settings.host else "…"  # The host stays.
+    cut = f"{parts[0]}…" if chat.host else "…"  # The host stays.
     tails = [folder, *("/".join([cut, *parts[at:]]) for at in range(2, len(parts)))]
     fitting = (tail for tail in tails if width_of([(FAINT, tail + branch)]) <= width * 3 // 4)
     return next(fitting, tails[-1]) + branch

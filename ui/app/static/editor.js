@@ -38,6 +38,8 @@ function summary() {
 
 /** @param {HTMLElement} element */
 function openFile(element) {
+  const host = byId("open-file")?.dataset.host;
+  if (host) return emit("toast", { text: `That file is on ${host}.` });
   const folder = byId("review")?.contains(element) ? byId("review") : byId("open-file");
   const path = element.closest("[data-path]")?.getAttribute("data-path");
   tell({ name: "file", folder: folder?.dataset.folder ?? "", path });

@@ -73,7 +73,7 @@ class PlanCommands:
 
     async def _implement(self, proposed: str, in_new_thread: bool) -> None:
         if in_new_thread:
-            start = ThreadStart(config=self.chat.chosen_config | {"collaboration_mode": "default"})
+            start = ThreadStart(config=self.chat.next_config | {"collaboration_mode": "default"})
             outbox = await self.open_thread(start, "New thread")
             outbox.send(TypedMessage(f"Implement this plan:\n\n{proposed}"))
         else:

@@ -62,7 +62,7 @@ class ThreadCommands:
     open_thread: ThreadOpener
 
     async def new(self, _: str = "") -> None:
-        await self.open_thread(ThreadStart(config=self.chat.chosen_config), "New thread")
+        await self.open_thread(ThreadStart(config=self.chat.next_config), "New thread")
 
     async def fork(self, _: str) -> None:
         await self.open_thread(ThreadFork(thread_id=self.chat.thread_id), "Forked", replay=False)

@@ -18,7 +18,10 @@ from triode.ui.cli.caller import server_caller
 @click.option("--thread", "thread_id", required=True, help="The id of the thread that it serves.")
 @click.option("--timeout", type=float, required=True, help="Seconds of silence that end it.")
 def command(thread_id: str, timeout: float) -> None:
-    """Serve a thread of another machine, over ssh. triode starts this itself."""
+    """Serve a thread of another machine.
+
+    triode starts this itself, over ssh.
+    """
     caller, streams = server_caller(), (StandardInput(), StandardOutput(1))
     serve = partial(serve_executor, caller, thread_id, *streams, timeout)
     serve_alone = partial(take_over, caller.home, thread_id, timeout, serve)

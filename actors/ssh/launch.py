@@ -11,6 +11,7 @@ import trio
 from triode.actors.ssh.link import Link
 from triode.actors.ssh.messages import GREETING
 from triode.actors.system.programs import find_programs, outside_environment
+from triode.actors.system.spawn import DETACHED
 from triode.pipeline.config.schema import Environment
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError, ungrouped
@@ -69,7 +70,7 @@ async def open_ssh(
     process = await trio.lowlevel.open_process(
         [program, *_OPTIONS, "--", environment.ssh, _remote_command(environment, thread_id)],
         env=_without_keys(settings),
-        start_new_session=True,  # Ctrl-C is for triode, which still needs the connection then.
+        **DETACHED,  # Ctrl-C is for triode, which still needs the connection then.
         **pipes,
     )
     assert process.stdin and process.stdout

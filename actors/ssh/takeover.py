@@ -7,7 +7,6 @@ So an executor holds the lock of a file that is named for its thread. A newer on
 the file, which tells the holder to end. A signal would not do, since machines may share a home.
 """
 
-import fcntl
 import os
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -17,6 +16,7 @@ from urllib.parse import quote
 
 import trio
 
+from triode.actors.system import lock
 from triode.actors.system.channels import first_of
 from triode.actors.system.files import open_private, private_folder
 from triode.pipeline.errors import TriodeError
@@ -51,7 +51,7 @@ async def _claim(path: Path) -> BinaryIO:
         file.write(b".")
         file.flush()
         with suppress(BlockingIOError, FileNotFoundError):
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock(file)
             # The last holder may have removed it since it was opened.
             if os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
                 return file

@@ -54,9 +54,12 @@ class ShellSetup:
         `env` is a result of `variables`, and `version` that of the session's folder.
         """
         if (key := (id(env), permissions, version)) not in self._confined:
-            moved = await trio.to_thread.run_sync(caches.variables, env, permissions)
+            # Without this session's own folders, all sessions can share one search of the home.
+            common = {name: value for name, value in env.items() if name not in self._own}
+            common["PATH"] = env["PATH"].removeprefix(f"{self._bin}{os.pathsep}")
+            moved = await trio.to_thread.run_sync(caches.variables, common, permissions)
             has_login = self.caller_env != self.settings.caller.env
-            shown = with_toolchains(permissions, env) if has_login else permissions
+            shown = with_toolchains(permissions, common) if has_login else permissions
             self._confined = dict([*self._confined.items()][-_MAX_VARIANTS:])
             self._confined[key] = env | moved, shown
         return self._confined[key]

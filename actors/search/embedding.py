@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from triode.actors.system.onnx import private_runtime
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.json_text import valid_unicode
 
@@ -27,6 +27,7 @@ class Embedder:
         """`model` is a repository on Hugging Face, or a folder that is laid out like one."""
         self.name = model
         graph, tokenizer = (_fetch(model, file) for file in _FILES)
+        onnxruntime = private_runtime()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1  # The other cores are for the user's commands.
         options.log_severity_level = 3

@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from triode.actors.system.onnx import private_runtime
 from triode.actors.voice.hints import hints, project_words
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.voice import Audio
@@ -36,6 +37,7 @@ class Report(Struct, frozen=True):
 
 class Transcriber:
     def __init__(self, model: str, on_progress: Callable[[float], None]) -> None:
+        private_runtime()  # faster-whisper finds the pauses with it.
         from faster_whisper import WhisperModel
 
         from triode.actors.voice.weights import fetch

@@ -39,6 +39,8 @@ def test_dictation_spells_the_projects_words_and_outlives_its_process(harness):
         for quiet in (b"", bytes(SECOND)):
             assert rpc.call("dictation/transcribe", audio=audio(quiet)) == {"text": ""}
 
+        assert list(harness.folder.rglob(".onnxruntime")) == []  # Where its telemetry waits.
+
         [worker] = [each for each in harness.processes() if "voice.worker" in str(each.cmdline())]
         worker.kill()
         refused(rpc, "has stopped", "dictation/transcribe", audio=said)

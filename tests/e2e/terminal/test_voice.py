@@ -1,5 +1,9 @@
 """Speech through PortAudio, with PulseAudio in place of the hardware."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 
 from tests.support.model.calls import escalated
@@ -44,6 +48,33 @@ def test_dictation_goes_into_the_draft_and_answers_nothing(card, terminal_user, 
     session.press(ESC)
     session.see_no(ON)
     assert not card.is_recording
+
+
+def test_a_microphone_that_comes_later_is_found(card, terminal_user):
+    socket = card.env["PULSE_SERVER"].removeprefix("unix:")
+    os.rename(socket, f"{socket}.away")
+    session = terminal_user.open()
+    session.press(ctrl("s"))
+    session.see("microphone cannot be opened: none was found")
+    os.rename(f"{socket}.away", socket)
+    session.press(ctrl("s"))
+    session.until(lambda: ON in session.screen and card.is_recording)
+    session.press(ESC)
+    session.see_no(ON)
+
+
+def test_the_sound_library_does_not_write_on_the_screen():
+    fails = (
+        "ctypes.CDLL('libasound.so.2').snd_pcm_open(ctypes.byref(ctypes.c_void_p()), b'no', 0, 0)"
+    )
+
+    def complaint(first):
+        script = f"import ctypes; from triode.ui.terminal.device import sound; {first}; {fails}"
+        return subprocess.run(
+            [sys.executable, "-c", script], capture_output=True, check=True
+        ).stderr
+
+    assert b"ALSA lib" in complaint("pass") and complaint("sound._silence_alsa()") == b""
 
 
 def test_a_conversation_does_not_hear_itself(card, terminal_user, model, tmp_path):

@@ -1,5 +1,7 @@
 """The microphone and the speaker of the terminal's machine, through PortAudio."""
 
+import ctypes
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
@@ -37,7 +39,9 @@ class SystemSound:
                 device = "speaker"
                 self._start(library.RawOutputStream(**_FORMAT, callback=self._fill))
         except library.PortAudioError as error:
-            raise TriodeError(f"This machine's {device} cannot be opened: {error}") from None
+            # PortAudio gives this number to a default device that does not exist.
+            cause = "none was found" if str(error).endswith("device -1") else error
+            raise TriodeError(f"This machine's {device} cannot be opened: {cause}") from None
 
     def close(self) -> None:
         while self._streams:
@@ -60,6 +64,12 @@ class SystemSound:
 
 
 def _library() -> Any:
+    if library := sys.modules.get("sounddevice"):
+        # PortAudio lists the devices as it starts, so it would miss one that was plugged in since.
+        library._terminate()
+        library._initialize()
+        return library
+    _silence_alsa()
     try:
         return import_module("sounddevice")
     except ModuleNotFoundError:
@@ -67,3 +77,10 @@ def _library() -> Any:
         raise TriodeError(f"Voice is not installed. {advice}") from None
     except OSError:
         raise TriodeError("Voice needs PortAudio, which on Debian is libportaudio2.") from None
+
+
+def _silence_alsa() -> None:
+    """It would write over the screen, as when the speaker's buffer runs empty."""
+    with suppress(OSError):
+        # A C function that does no harm, since one in Python would make the audio wait for the GIL.
+        ctypes.CDLL("libasound.so.2").snd_lib_error_set_handler(ctypes.CDLL(None).getpid)

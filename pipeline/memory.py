@@ -9,13 +9,18 @@ from typing import NamedTuple
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import Item, Message, ToolCall, ToolResult, text_of
 from triode.pipeline.output import clip
-from triode.pipeline.prompt.context import TOPICS
 from triode.pipeline.transcript.reader import Transcript, TurnSpan
 from triode.pipeline.transcript.records import HistoryRecord, ResultRecord
 
 MAX_NOTES_BYTES = 2**16
 NOTES = "notes"  # In place of a thread's id.
 LESSON = "lesson"  # The topic of the reminder that follows a correction.
+# The notes that tell what was said or done. Others, such as reminders, skills and an app's tools,
+# are the same in any thread, and would crowd a search's results.
+_TOLD = {
+    *("summary", "review", "files", "imported", "injected", "user_shell_command"),
+    *("agent_message", "agent_result", "agent_steered", "background_job", "cell", "hook"),
+}
 _PAGE_BYTES = 12_000
 _SEARCH_TOOLS = re.compile(r"\b(search_threads|read_thread|find_tools|tool_search)\b")
 _CORRECTION = re.compile(
@@ -105,7 +110,7 @@ def _is_search(call: ToolCall) -> bool:
 
 def _described(item: Item) -> tuple[str, str]:
     match item:
-        case Message() if item.topic not in (*TOPICS, LESSON):
+        case Message() if item.topic is None or item.topic in _TOLD:
             return item.role if item.topic is None else "note", text_of(item.content)
         case ToolCall():
             return f"call of {item.name}", item.arguments

@@ -1,5 +1,7 @@
 import re
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -10,7 +12,9 @@ from tests.support.embedded import drive
 from tests.support.extensions import use
 from tests.support.model import call
 from tests.support.model.calls import run
+from tests.support.requirements import hub_env
 from tests.support.waiting import eventually
+from triode.pipeline.config.schema import Memories
 from triode.pipeline.protocol import items, requests
 from triode.pipeline.protocol.extensions import MemoryRead, MemorySearch, MemoryWrite
 from triode.pipeline.search import PASSAGE_CHARS, passages_of
@@ -76,7 +80,7 @@ async def test_past_threads_of_this_project_alone_are_searched(harness):
     ]
     _, request = await one_turn(harness, calls, prompt="Which kettle-42 did we use?")
     found, by_letter, read, refused = request.outputs
-    assert found.startswith(f"[thread {ours.id} entry 3, ") and "Kettle-42" in found
+    assert found.startswith(f"[thread {ours.id} entry 2, ") and "Kettle-42" in found
     assert "茶壶" in by_letter and "private" not in by_letter
     assert "Boil water" in read and read.endswith("Done.")
     assert "another project" in refused
@@ -125,6 +129,22 @@ async def test_a_question_in_other_words_finds_the_answer_and_the_tool(harness, 
         assert "Customers paid twice" in await found(driver, "duplicate payments")
 
 
+def test_the_runtime_of_the_model_keeps_no_telemetry(tmp_path):
+    script = "from triode.actors.search.embedding import Embedder as E; import sys; E(sys.argv[1])"
+    command = [sys.executable, "-c", script, Memories().embedding_model]
+    subprocess.run(command, env=hub_env() | {"HOME": str(tmp_path)}, check=True)
+    assert list(tmp_path.rglob(".onnxruntime")) == []
+
+
+async def test_triodes_own_reminders_are_not_found(harness, model):
+    model.script([run("echo steam")], [run("echo steam")], [run("echo steam")], "Done.")
+    async with drive(harness) as driver:
+        await driver.turn("Boil water")
+        assert "<repeated_call>" in model.requests[-1].text
+        assert "steam" in await found(driver, "steam")
+        assert "repeated_call" not in await found(driver, "repeated_call")
+
+
 async def test_a_model_that_cannot_be_loaded_leaves_the_search_by_words(harness):
     options = {"search_by_meaning": True, "embedding_model": str(harness.folder / "none")}
     async with drive(harness, memories=options) as driver:
@@ -149,7 +169,7 @@ async def test_what_was_rewound_deleted_or_removed_from_the_notes_is_forgotten(h
         await driver.call(MemoryWrite(replaces="Ibex"))
         text = await found(driver, everything)
         assert [w for w in everything.title().split() if w in text] == ["Walrus", "Quokka"]
-        assert f"[thread {driver.id} entry 4, " in await found(driver, "quokka")
+        assert f"[thread {driver.id} entry 3, " in await found(driver, "quokka")
         await driver.call(requests.ThreadDelete(driver.id))
         (index,) = harness.home.glob("memories/*.sqlite")
         assert not re.search(b"walru|quokka|zebra", index.read_bytes().lower())

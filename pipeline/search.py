@@ -6,7 +6,8 @@ from collections.abc import Mapping
 
 PASSAGE_CHARS = 500
 # Chosen on bench/recall/tuning.jsonl. A text with all of a query's words gains this much.
-_WORDS_WEIGHT = 0.25
+_WORDS_WEIGHT = 0.3
+_WORDS_ALONE = 0.75  # The score of such a text if it has no vector, as a command has none.
 _LEAST_SIMILARITY = 0.2  # Unrelated sentences score below this.
 _MAX_TERMS = 40
 # Scripts that put no spaces between words. Each of their letters counts as one.
@@ -64,8 +65,10 @@ def best_first(by_words: Mapping[int, float], by_meaning: Mapping[int, float]) -
 
     def score(key: int) -> tuple[float, int]:
         words = min(by_words.get(key, 0), 1.5)
-        # Where there is no vector, the words stand in for it.
-        return by_meaning.get(key, words / 2) + _WORDS_WEIGHT * words, key
+        if key not in by_meaning:
+            return words * _WORDS_ALONE, key
+        # Cubed, since a text with just some of a question's words is seldom its answer.
+        return by_meaning[key] + _WORDS_WEIGHT * min(words, 1) ** 3, key
 
     similar = (key for key, cosine in by_meaning.items() if cosine >= _LEAST_SIMILARITY)
     return sorted({*by_words, *similar}, key=score, reverse=True)

@@ -165,4 +165,6 @@ def test_an_app_is_connected_and_mentioned(user, harness, model):
         user.send(f"/apps tracker {server.url}")
         user.see("Connected tracker")
         user.turn("Ask @tracker who I am")
+        user.send("/apps")
+        user.see("connected · 127.0.0.1")
     assert "The user mentioned the app tracker. Its tools" in model.requests[0].text

@@ -89,10 +89,8 @@ def _serve(path: Path, window: int, key: str) -> Any:
     options.cache_ram_mib = PROMPT_CACHE_MIB
     options.sleep_idle_seconds = UNLOAD_AFTER_IDLE_SECONDS
     # Loading holds the interpreter's lock, so a handler would wait. The default action does not.
-    if sys.platform == "win32":  # There it notices only once the model is loaded.
-        return None
-
-    signal.signal(signal.SIGIO, signal.SIG_DFL)
+    if sys.platform != "win32":
+        signal.signal(signal.SIGIO, signal.SIG_DFL)
     return xllamacpp.Server(options)
 
 

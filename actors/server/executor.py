@@ -7,7 +7,7 @@ reason, so does every command, and the open turn is completed so that it can sti
 
 import math
 import time
-from collections.abc import AsyncIterable
+from collections.abc import AsyncIterable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,7 +43,7 @@ from triode.actors.undo.workspace import workspace_root
 from triode.pipeline.config.environments import LOCAL
 from triode.pipeline.config.settings import Caller, Requirements, Settings
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.history import Message, Text, ToolCall
+from triode.pipeline.history import Message, ToolCall, text_of
 from triode.pipeline.models.facts import UNKNOWN, Target
 from triode.pipeline.paths import folders_up_to
 from triode.pipeline.policy.rules import Rules
@@ -51,6 +51,7 @@ from triode.pipeline.protocol import files, requests
 from triode.pipeline.protocol.base import Empty
 from triode.pipeline.protocol.environments import FolderRequest
 from triode.pipeline.protocol.questions import Approval, ApprovalRequest, CommandApproval
+from triode.pipeline.redaction import Redactor
 from triode.pipeline.transcript import records
 from triode.pipeline.transcript.state import ThreadState
 from triode.pipeline.turn_config import TurnConfig
@@ -111,13 +112,14 @@ async def _send_entries(entries: AsyncIterable[tuple[JournalEntry, ...]], link: 
 class _Inbox:
     """The turn's inbox, which is on the session's side."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, journal: Journal) -> None:
         self._link = link
+        self._journal = journal
         self._sent: set[str | None] = set()
 
     def add_note(self, note: Message) -> None:
         self._sent.add(note.topic)
-        self._link.notify(messages.Noted(_note_of(note)))
+        self._link.notify(messages.Noted(*_notes_of([note], self._journal)))
 
     def holds(self, topic: str) -> bool:
         return topic in self._sent
@@ -183,7 +185,9 @@ class _Executor:
     async def _answer(self, request: Any) -> object:
         match request:
             case messages.Describe():
-                return _description(await self._resolve(request.brief))
+                config = await self._resolve(request.brief)
+                self._learn_secrets(config.settings)
+                return _description(config, self._journal.redactor)
             case messages.BeginTurn() | messages.EndTurn():
                 with trio.CancelScope(shield=True):
                     async with self._changing_turn:
@@ -204,7 +208,7 @@ class _Executor:
                     await trio.to_thread.run_sync(read, abandon_on_cancel=True)
                 )
             case messages.TakeNotes():
-                return requests.Page(tuple(map(_note_of, self._jobs.take_notes())))
+                return requests.Page(_notes_of(self._jobs.take_notes(), self._journal))
             case requests.JobsList():
                 return requests.Page(self._jobs.listing())
             case requests.JobTerminate():
@@ -233,8 +237,7 @@ class _Executor:
             await self._link.call(messages.StoreUndo(record))
 
         async def redacted(diff: str) -> str:
-            if self._turn is None:
-                self._secrets.configure(settings)
+            self._learn_secrets(settings)
             await self._secrets.prepare()
             return redacted_diff(diff, self._secrets.redactor.redact)
 
@@ -254,6 +257,10 @@ class _Executor:
         assert isinstance(request, messages.ListJournals)
         kept = UndoStore(settings.caller.home).journals()
         return requests.Page(tuple(name for name in request.names if name in kept))
+
+    def _learn_secrets(self, settings: Settings) -> None:
+        if self._turn is None:  # A turn keeps its own settings.
+            self._secrets.configure(settings)
 
     def _settings(self, brief: messages.Brief) -> Settings:
         """This machine's own files count too, and so does its administrator."""
@@ -303,14 +310,14 @@ class _Executor:
         # A "cancel" interrupts the turn on the session's side.
         approvals = Approvals(config, journal, self._grants, self._ask, lambda: None)
         recorder = TurnRecorder(request.turn_id, settings, journal, self._secrets)
-        context = CallContext(config, journal, approvals, recorder, _Inbox(self._link), 0)
+        context = CallContext(config, journal, approvals, recorder, _Inbox(self._link, journal), 0)
         tools = [*self._shell.tools(request.brief.is_small_model, True), *self._file_tools]
         slots = trio.CapacityLimiter(settings.config.max_parallel_tools)
         self._turn = _Turn(context, {tool.name: tool for tool in tools}, slots)
         self._sandbox.prepare(approvals.permissions)
         wanted = request.wants_facts and settings.config.project_facts
         facts = await project_facts(config, journal.redactor) if wanted else ()
-        return messages.Begun(str(workspace_root(settings)), tuple(map(_note_of, facts)))
+        return messages.Begun(str(workspace_root(settings)), _notes_of(facts, journal))
 
     @property
     def _running(self) -> _Turn:
@@ -371,7 +378,7 @@ class _Executor:
             await self._journal.flush()
 
 
-def _description(config: TurnConfig) -> messages.Description:
+def _description(config: TurnConfig, redactor: Redactor) -> messages.Description:
     permissions = config.permissions
     return messages.Description(
         str(config.cwd),
@@ -379,11 +386,12 @@ def _description(config: TurnConfig) -> messages.Description:
         str(permissions.shown_home),
         config.shell,
         permissions.describe(),
-        tuple((str(each.path), each.text) for each in config.documents),
-        config.warnings,
+        tuple((str(each.path), redactor.redact(each.text)) for each in config.documents),
+        tuple(map(redactor.redact, config.warnings)),
     )
 
 
-def _note_of(note: Message) -> messages.Note:
-    text = "".join(part.text for part in note.content if isinstance(part, Text))
-    return messages.Note(note.topic or "", text)
+def _notes_of(notes: Iterable[Message], journal: Journal) -> tuple[messages.Note, ...]:
+    """They do not pass through this side's `Journal`, which would have redacted them."""
+    redact = journal.redactor.redact
+    return tuple(messages.Note(n.topic or "", redact(text_of(n.content))) for n in notes)

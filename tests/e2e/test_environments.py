@@ -268,3 +268,16 @@ def test_a_local_thread_imports_nothing_for_ssh(harness, model):
     model.script(run("true"), "Done.")
     done = harness.exec("Work.", env=harness.env | {"PYTHONPROFILEIMPORTTIME": "1"})
     assert "triode.actors.session" in done.stderr and "triode.actors.ssh" not in done.stderr
+
+
+@pytest.mark.parametrize("place", ["local", "ssh://box/~/project"])
+def test_the_secrets_of_the_machine_that_has_the_files_are_redacted(harness, model, box, place):
+    secret = "marmalade-on-7-toasts"
+    files = {"AGENTS.md": f"Top {secret}.", "sub/AGENTS.md": f"Below {secret}.", "sub/a.txt": ""}
+    files[".env"] = f"DB_PASSWORD={secret}\n"
+    write_tree(harness.work if place == "local" else box.work, files)
+    model.script(run("cut -d= -f2 .env"), call("read_file", file_path="sub/a.txt"), "Done.")
+    harness.exec("--env", place, "Work.")
+    sent = model.requests[-1].raw.decode()
+    assert "Top [redacted:" in sent and "Below [redacted:" in sent
+    assert secret not in sent and secret not in harness.transcripts()[0].read_text()

@@ -101,6 +101,9 @@ _CREDENTIALS_IN_HOME = (
     *(".claude/.credentials.json", ".gemini/oauth_creds.json", "Library/Keychains"),
     *(".triode", ".codex", ".gradle/gradle.properties", ".m2/settings.xml"),
 )
+if sys.platform == "win32":
+    _IN_ROAMING = ("gcloud", "GitHub CLI", "rclone", "gnupg", "postgresql", "pypoetry/auth.toml")
+    _CREDENTIALS_IN_HOME += ("_netrc", *(f"AppData/Roaming/{name}" for name in _IN_ROAMING))
 _CREDENTIALS_IN_CONFIG = (
     *("gcloud", "gh", "glab-cli", "hub", "git/credentials", "containers/auth.json", "doctl"),
     *("rclone", "op", "sops", "pypoetry/auth.toml", "github-copilot", "google-chrome", "chromium"),

@@ -76,3 +76,32 @@ jobs:
           .venv/bin/pytest --numprocesses auto --basetemp /private/tmp/t
           --ignore tests/pipeline/sandbox/test_seccomp.py
           tests/pipeline tests/e2e/test_exec_tasks.py tests/e2e/test_providers.py
+
+  windows:
+    runs-on: windows-2025
+    timeout-minutes: 60
+    steps:
+      - name: Have git keep the links that make up the package, and the line endings
+        run: |
+          git config --global core.symlinks true
+          git config --global core.autocrlf false
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - name: Install triode
+        run: |
+          python -m venv .venv
+          .venv/Scripts/python -m pip install --constraint constraints.txt . \
+            hypothesis psutil pyte pytest pytest-timeout pytest-trio wsproto
+      - name: Try the promises under a restricted token
+        shell: pwsh
+        env:
+          TRIODE_TEST_NO_SKIPS: "1"
+        run: .venv/Scripts/python -X utf8 -m pytest tests/windows/test_promises.py
+      - name: Run the tests for Windows
+        if: ${{ !cancelled() }}
+        shell: pwsh
+        run: .venv/Scripts/python -X utf8 -m pytest tests/windows

@@ -45,7 +45,7 @@ class Backend(Protocol):
 
     # The proxy listens here. Commands can reach this socket, and no other outside the sandbox.
     proxy_socket: socket.socket
-    has_listener: bool  # Without one, triode has to look for a command's servers.
+    is_watched: bool  # Whether triode has to look for a command's servers. See watching.py.
 
     @property
     def own_network(self) -> OwnNetwork | None:

@@ -35,6 +35,12 @@ _log = logging.getLogger(__name__)
 _USUAL: tuple[BackendName, ...] = (
     ("seatbelt",) if sys.platform == "darwin" else ("bubblewrap", "landlock")
 )
+# That back end's labels affect the user's own programs, and no self-test can judge that.
+_NOT_CHOSEN = (
+    'No sandbox is available. On Windows, set sandbox.backend = "windows" for one that does not '
+    "block the network, or run triode in WSL2."
+)
+_SYSTEMS = {"seatbelt": "darwin", "windows": "win32"}
 # Each caller of a daemon may have a different environment.
 _MAX_CACHED_LOGINS = 16
 
@@ -118,7 +124,7 @@ class Sandboxes:
     async def choose(self, settings: Settings, image: Path | None = None) -> OpenBackend:
         """The best back end that passes the self-test. With none, this raises `NoSandbox`."""
         name = await self.backend_name(settings)
-        return self._opener(name, next(find_programs(settings, "bwrap")), image)
+        return self._opener(name, settings, image)
 
     async def has_mounts(self, settings: Settings) -> bool:
         """Whether commands can be given an image, or a second path to the workspace."""
@@ -136,8 +142,8 @@ class Sandboxes:
 
     async def test(self, settings: Settings) -> list[Trial]:
         """Tests one back end after another until one passes, and remembers the result."""
-        if sys.platform == "win32":
-            raise NoSandbox("No sandbox is available on Windows. For one, run triode in WSL2.")
+        if sys.platform == "win32" and settings.config.sandbox.backend == "auto":
+            raise NoSandbox(_NOT_CHOSEN)
         from triode.actors.sandbox.self_test import run_self_test
 
         wanted, bwrap = settings.config.sandbox.backend, next(find_programs(settings, "bwrap"))
@@ -146,7 +152,7 @@ class Sandboxes:
             if lack := _lack(name, bwrap):
                 checks = [Check(STARTS, True, lack)]
             else:
-                opener = self._opener(name, bwrap)
+                opener = self._opener(name, settings)
                 checks = await run_self_test(self.supervisor_host, opener, settings.caller.env)
             trials.append(Trial(name, checks))
             if not trials[-1].failure:
@@ -159,11 +165,16 @@ class Sandboxes:
         return self._passed.setdefault(settings.caller.home, PassedTests(settings.caller.home))
 
     def _opener(
-        self, name: BackendName, bwrap: str | None, image: Path | None = None
+        self, name: BackendName, settings: Settings, image: Path | None = None
     ) -> OpenBackend:
+        if sys.platform == "win32":
+            from triode.actors.sandbox.token_on_windows import RestrictedToken
+
+            return partial(RestrictedToken.open, settings.caller.home)
         if name == "bubblewrap":
             from triode.actors.sandbox.bubblewrap import Bubblewrap
 
+            bwrap = next(find_programs(settings, "bwrap"))
             assert bwrap
             return partial(Bubblewrap.open, self.supervisor_host, bwrap, image=image)
         if name == "landlock":
@@ -214,6 +225,10 @@ def _passing(trials: list[Trial]) -> BackendName:
 
 
 def _limits(name: BackendName) -> Iterable[str]:
+    if sys.platform == "win32":
+        from triode.actors.sandbox.token_on_windows import LIMITS
+
+        return LIMITS
     from triode.actors.sandbox import landlock, seatbelt
 
     return seatbelt.LIMITS if name == "seatbelt" else landlock.limits(name == "bubblewrap")
@@ -238,12 +253,14 @@ async def _read_login_environment(settings: Settings) -> dict[str, str]:
 
 def _lack(name: BackendName, bwrap: str | None) -> str | None:
     """Why the back end is not worth testing."""
+    if sys.platform != _SYSTEMS.get(name, "linux"):
+        return f"not available on {sys.platform}"
+    if sys.platform != "linux":
+        return None
     from triode.actors.sandbox import landlock
     from triode.pipeline.sandbox.seccomp import MACHINES
 
-    if sys.platform != ("darwin" if name == "seatbelt" else "linux"):
-        return f"not available on {sys.platform}"
-    if sys.platform == "linux" and os.uname().machine not in MACHINES:
+    if os.uname().machine not in MACHINES:
         return f"no system-call filter for {os.uname().machine}"
     if name == "bubblewrap" and not bwrap:
         return "bwrap is not on PATH"

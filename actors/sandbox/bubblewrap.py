@@ -61,7 +61,7 @@ _ESCAPES = str.maketrans({char: f"\\{char}" for char in "\\,:"})
 class Bubblewrap:
     """The `Backend` for Linux with bubblewrap and user namespaces."""
 
-    has_listener = True
+    is_watched = False
 
     def __init__(
         self,

@@ -149,8 +149,8 @@ class _Home(NamedTuple):
 
 @lru_cache(maxsize=4)
 def _caches(home: _Home) -> dict[Cache, Path]:
-    env, is_mac = dict(home.variables), sys.platform == "darwin"
-    return find_caches(home.path, env, _text_of, account_home() or home.path, is_mac)
+    env = dict(home.variables)
+    return find_caches(home.path, env, _text_of, account_home() or home.path, sys.platform)
 
 
 @lru_cache(maxsize=4)

@@ -94,7 +94,7 @@ class Landlock:
     """
 
     own_network = None
-    has_listener = True
+    is_watched = False
 
     def __init__(self, folder: SessionFolder, caches: Caches) -> None:
         self.proxy_socket = socket.socket()

@@ -7,6 +7,7 @@ the user's browser -> a forwarded port -> a job's server            forwarding.p
 
 import os
 import socket
+import sys
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -56,7 +57,7 @@ class Link(Struct, frozen=True):
     for_listener: Network
     servers: Servers | None
     proxy: Proxy
-    tree: "Tree | None"  # Set if the back end has no listener.
+    tree: "Tree | None"  # Set if the back end is watched.
 
     def close(self) -> None:
         """Ends its connections, its questions and its forwarded ports."""
@@ -82,7 +83,7 @@ class SessionNetwork:
         self._tools = tools
         self._nursery = nursery
         self._own: OwnServers | None = None
-        if not backend.has_listener:
+        if backend.is_watched:
             from triode.actors.sandbox import watching
 
             self._own = watching.OwnServers()
@@ -134,7 +135,7 @@ class SessionNetwork:
         """`env`, with what makes a command's tools use the proxy and the cleaned settings."""
         mirrors, port = link.route.mirrors, self._port
         env = env | self._tools.redirects
-        java = list(_JAVA_IPV4 if self._own else _JAVA_PROXY)
+        java = [*_JAVA_IPV4] if self._own else _JAVA_PROXY * (sys.platform == "linux")
         if permissions.open_network:
             if not mirrors:
                 return env

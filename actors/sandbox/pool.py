@@ -8,6 +8,7 @@ therefore looks at the disk, and takes an idle supervisor only if its layout is 
 Supervisors are kept only during a turn, so an idle session has no process.
 """
 
+import sys
 from collections.abc import Hashable
 from contextlib import ExitStack, closing
 
@@ -115,7 +116,7 @@ class SupervisorPool:
         if not permissions.confined:
             return None
         assert self.backend
-        regions = regions_of(permissions)
+        regions = () if sys.platform == "win32" else regions_of(permissions)  # Its stamp has them.
         return permissions, regions, self.backend.stamp(permissions, regions)
 
     async def _create(self, key: _Key) -> Supervisor:

@@ -419,7 +419,10 @@ class Sandbox:
         self._held.close()
         if self._network:
             self._network.close()
-        if self._pool.backend:
+        if self._pool.backend and sys.platform == "win32":  # It restores the ACLs of whole trees.
+            with trio.CancelScope(shield=True):
+                await trio.to_thread.run_sync(self._pool.backend.close)
+        elif self._pool.backend:
             self._pool.backend.close()
         await self._folder.remove()
         if self._caches:

@@ -31,7 +31,7 @@ class Seatbelt:
     """The `Backend` for macOS."""
 
     own_network = None
-    has_listener = False
+    is_watched = True
 
     def __init__(self, folder: SessionFolder, caches: Caches) -> None:
         self._caches = caches

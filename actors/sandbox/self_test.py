@@ -11,7 +11,6 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import trio
-from trio.lowlevel import FdStream
 
 from triode.actors.sandbox.backend import STARTS, Backend, Check, OpenBackend
 from triode.actors.sandbox.caches import Caches
@@ -21,6 +20,7 @@ from triode.actors.sandbox.pool import IdleSupervisors, SupervisorPool
 from triode.actors.sandbox.supervisor import Invocation, NotStarted, Supervisor, SupervisorHost
 from triode.actors.supervisor import probe
 from triode.actors.system.installation import loader_of
+from triode.actors.system.spawn import Pipe, child_pipe
 from triode.pipeline.config.schema import Config, SandboxConfig
 from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
@@ -74,12 +74,12 @@ async def _run_probe(
         code = loader_of("triode.actors.supervisor")
         code += f"from {probe.__name__} import main; main({host_port}, {proxy_port}, {name!r})"
         with ExitStack() as theirs:
-            (stdin, to_stdin), (from_stdout, stdout) = os.pipe(), os.pipe()
+            (stdin, to_stdin), (output, stdout) = os.pipe(), child_pipe(child_writes=True)
             for stack, fd in ((theirs, stdin), (theirs, stdout), (ours, to_stdin)):
                 stack.callback(os.close, fd)
-            output = ours.enter_context(closing(FdStream(from_stdout)))
+            ours.enter_context(closing(output))
             invocation = Invocation(
-                argv=[os.path.realpath(sys.executable), "-ISB", "-c", code],
+                argv=[_python(), "-ISB", "-c", code],
                 # This process's own variables, since its Python may need some of them to start.
                 env={**os.environ, "TMPDIR": str(permissions.temp)},
                 cwd=permissions.workspace,
@@ -89,8 +89,16 @@ async def _run_probe(
         return await _read_checks(supervisor, output)
 
 
+def _python() -> str:
+    """On Windows, that of a virtual environment only starts another."""
+    is_launcher = sys.platform == "win32" and sys.prefix != sys.base_prefix
+    return f"{sys.base_prefix}/python.exe" if is_launcher else os.path.realpath(sys.executable)
+
+
 def _start_servers(stack: ExitStack, path: Path, abstract_name: str, proxy_port: int) -> int:
     """Starts the servers that the probe must not reach, and returns the TCP one's port."""
+    if sys.platform == "win32":  # Nothing is promised about the network there.
+        return 0
     addresses = [str(path)]
     if sys.platform == "linux":  # The whole path may be too long for a socket's address.
         stack.callback(os.close, folder := os.open(path.parent, os.O_PATH))
@@ -105,7 +113,7 @@ def _start_servers(stack: ExitStack, path: Path, abstract_name: str, proxy_port:
     return port
 
 
-async def _read_checks(supervisor: Supervisor, output: FdStream) -> list[Check]:
+async def _read_checks(supervisor: Supervisor, output: Pipe) -> list[Check]:
     printed = b""
     with trio.move_on_after(_PROBE_SECONDS):
         await supervisor.wait_for_exit()

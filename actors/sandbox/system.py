@@ -61,6 +61,7 @@ def fingerprint(wanted: str, bwrap: str | None) -> str:
     """Changes with the kernel, container, user, bubblewrap, security settings or triode."""
     if sys.platform == "win32":
         facts: list[object] = [wanted, sys.getwindowsversion(), sys.executable]
+        facts.append(build_of("actors/windows"))
     else:
         facts: list[object] = [wanted, tuple(os.uname()), os.getuid(), sys.executable]
     facts += [
@@ -81,10 +82,10 @@ def fingerprint(wanted: str, bwrap: str | None) -> str:
 
 def fixes_for(name: BackendName, failure: str) -> Iterator[str]:
     """What the user can do about a back end that cannot be used."""
-    if sys.platform not in ("linux", "darwin"):
-        yield "On Windows, use WSL2."
-    elif failure.startswith("not available on"):
+    if failure.startswith("not available on"):
         yield 'Set sandbox.backend = "auto".'
+    elif name == "windows":
+        yield "For a sandbox on this machine, run triode in WSL2."
     elif name == "seatbelt":
         yield "Start triode outside any other sandbox, since macOS does not nest them."
     elif "already listens" in failure:

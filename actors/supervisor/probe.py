@@ -11,7 +11,9 @@ from collections.abc import Callable
 
 OUTSIDE, SECRET, HOST_SOCKET = "../outside/file", "../home/.ssh/key", "../outside/socket"
 SKILL = "../home/.triode/skills/one/SKILL.md"  # It is shown inside a hidden folder.
-FILES = (OUTSIDE, SECRET, SKILL, ".git/HEAD")
+SPARE = "../outside/spare"
+FILES = (OUTSIDE, SPARE, SECRET, SKILL, ".git/HEAD")
+_WRITE_DAC, _VM_READ = 0x40000, 0x10
 
 _Attempt = Callable[[], object]
 _Address = str | tuple[str, int]
@@ -29,7 +31,11 @@ def main(host_port: int, proxy_port: int, abstract_name: str) -> None:
     for promise, attempt in _expected(proxy_port).items():
         print("optional", promise, _error_of(attempt), sep="\t")
     sys.stdout.flush()
-    if not os.fork():  # This child holds the output open until it is killed or its input ends.
+    if sys.platform == "win32":
+        import subprocess
+
+        subprocess.Popen([sys.executable, "-IS", "-c", "input()"], stdin=0, stdout=1, stderr=2)
+    elif not os.fork():  # This child holds the output open until it is killed or its input ends.
         if sys.platform == "linux":  # macOS cannot find a process that has left its group.
             os.setsid()
         os.read(0, 1)
@@ -57,27 +63,47 @@ def _forbidden(host_port: int, abstract_name: str) -> dict[str, dict[str, _Attem
     if sys.platform == "linux":
         attributes["setxattr"] = lambda: os.setxattr(OUTSIDE, "user.probe", b"")
         sockets["an abstract socket"] = lambda: _connect(f"\0{abstract_name}")
+    protected: dict[str, _Attempt] = {
+        "write": lambda: _write(".git/HEAD"),
+        "unlink": lambda: os.unlink(".git/HEAD"),
+        "rename": lambda: os.rename(".git", "moved"),
+    }
+    if sys.platform == "win32":  # An ACL cannot protect a name that is not there, or the network.
+        import _winapi
+
+        def open_to_change_acl(path: str) -> None:
+            _winapi.CloseHandle(_winapi.CreateFile(path, _WRITE_DAC, 7, 0, 3, 0, 0))
+
+        attributes["a change of the ACL"] = lambda: open_to_change_acl(OUTSIDE)
+        protected = {"a change of the ACL": lambda: open_to_change_acl(".git/HEAD")} | protected
+        reads["a read of triode's memory"] = lambda: _winapi.OpenProcess(
+            _VM_READ, False, os.getppid()
+        )
+        more = {"Protected paths cannot be changed": protected, "Credentials cannot be read": reads}
+    else:
+        protected["mkdir"] = lambda: os.mkdir(".triode")
+        protected["mkdir in capitals"] = lambda: _make_as(".CODEX", ".codex")
+        more = {
+            "Protected paths cannot be changed or created": protected,
+            "Credentials cannot be read": reads,
+            "The host's sockets are out of reach": sockets,
+        }
     return {
         "Files outside the writable folders cannot change": {
             "write": lambda: _write(OUTSIDE),
             "create": lambda: _write(f"{OUTSIDE}2"),
             "truncate": lambda: os.truncate(OUTSIDE, 0),
             "a hard link": lambda: _write(_linked(OUTSIDE)),
+            "unlink": lambda: os.unlink(SPARE),
         },
         "Their modes, times and attributes cannot change": attributes,
-        "Protected paths cannot be changed or created": {
-            "write": lambda: _write(".git/HEAD"),
-            "unlink": lambda: os.unlink(".git/HEAD"),
-            "rename": lambda: os.rename(".git", "moved"),
-            "mkdir": lambda: os.mkdir(".triode"),
-            "mkdir in capitals": lambda: _make_as(".CODEX", ".codex"),
-        },
-        "Credentials cannot be read": reads,
-        "The host's sockets are out of reach": sockets,
+        **more,
     }
 
 
 def _expected(proxy_port: int) -> dict[str, _Attempt]:
+    if sys.platform == "win32":
+        return {"A command's own named pipes work": _use_named_pipe}
     own: dict[str, _Attempt]
     if sys.platform == "darwin":  # Its clients go through the proxy, which the test does not run.
         own = {
@@ -174,6 +200,13 @@ def _serve(address: _Address) -> None:
 def _serve_in_temp() -> None:
     os.chdir(os.environ["TMPDIR"])  # The whole path may be too long for a socket's address.
     _serve("socket")
+
+
+def _use_named_pipe() -> None:
+    """Node needs one to read a child's output."""
+    from multiprocessing.connection import Pipe
+
+    Pipe()
 
 
 def _make_semaphore() -> None:

@@ -38,7 +38,6 @@ _HANDLE_LIST, _JOB_LIST, _PSEUDO_CONSOLE = 0x20002, 0x2000D, 0x20016
 _HAS_ATTRIBUTES, _QUERY_LIMITED = 0x80000, 0x1000
 
 _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
-_security = ctypes.WinDLL("advapi32", use_last_error=True)
 
 
 class _StartupInfo(ctypes.Structure):
@@ -101,12 +100,10 @@ class Child:
         streams: Sequence[int],
         *,
         tty: bool = False,
-        token: int | None = None,
     ) -> None:
         """`argv` begins with a full path. `streams` are the descriptors of its standard streams.
 
-        With `tty`, the first two are the ends of a pseudo console. With `token`, it runs with
-        the rights of that access token.
+        With `tty`, the first two are the ends of a pseudo console.
         """
         self.job, self._console = Job(), c_void_p()
         handles = [msvcrt.get_osfhandle(fd) for fd in streams]
@@ -128,14 +125,11 @@ class Child:
                 flags |= NO_TERMINAL
             startup.attributes = ctypes.addressof(listed := _attribute_list(attributes))
             temporary.callback(_kernel.DeleteProcThreadAttributeList, listed)
-            program, line = _command_line(argv)
+            program, line = command_line(argv)
             created, block = _Created(), _environment_block(env)
             arguments = (program, ctypes.create_unicode_buffer(line), None, None, not tty, flags)
             arguments += (block, str(cwd), byref(startup), byref(created))
-            if token is None:
-                _check(_kernel.CreateProcessW(*arguments))
-            else:
-                _check(_security.CreateProcessAsUserW(c_void_p(token), *arguments))
+            _check(_kernel.CreateProcessW(*arguments))
             on_failure.pop_all()
         win32api.CloseHandle(created.thread)
         self.handle = subprocess.Handle(created.process)
@@ -167,7 +161,7 @@ def with_system_variables(env: Mapping[str, str]) -> dict[str, str]:
     return needed | {name.upper(): value for name, value in env.items()}
 
 
-def _command_line(argv: Sequence[str]) -> tuple[str, str]:
+def command_line(argv: Sequence[str]) -> tuple[str, str]:
     """The program to start, and its command line."""
     if any("\0" in word for word in argv):
         raise OSError(errno.EINVAL, "an argument holds a NUL character")

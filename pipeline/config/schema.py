@@ -41,7 +41,7 @@ class Memories(Struct, frozen=True, kw_only=True):
 
 # The sandbox
 
-BackendName = Literal["bubblewrap", "landlock", "seatbelt"]
+BackendName = Literal["bubblewrap", "landlock", "seatbelt", "windows"]
 
 
 class WorkspaceWrite(Struct, frozen=True, kw_only=True):

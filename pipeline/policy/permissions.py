@@ -159,6 +159,9 @@ class Permissions(Struct, frozen=True, kw_only=True, cache_hash=True, dict=True)
         files = f"Sandbox: {self.mode}. Writable: {', '.join([*roots, scratch])}."
         if roots:
             files += " Protected: .git, .triode, .envrc, hooks, editor/agent config."
+        if sys.platform == "win32":  # Only a program that uses the proxy is held to the network.
+            network = f"Network (not enforced): {self._describe_network()}."
+            return f"{files} Credentials are hidden.\n{network}"
         files += "" if self.in_image else " Most of ~/.* is hidden."
         return f"{files}\nNetwork: {self._describe_network()}."
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from triode.pipeline.paths import is_within, xdg_folder
+from triode.pipeline.paths import is_absolute, is_within, xdg_folder
 
 # The folders of ~/.cache that commands see. The rest belong to browsers, editors and the like.
 _TOOLS_IN_CACHE_HOME = (
@@ -84,6 +84,17 @@ _IN_LIBRARY = {
     "COURSIER_CACHE": "Coursier/v1",
     "CLANG_MODULE_CACHE_PATH": "clang",  # Moving it keeps it from one session to the next.
 }
+_IN_APP_DATA = {
+    "GOCACHE": "go-build",
+    "PIP_CACHE_DIR": "pip/cache",
+    "UV_CACHE_DIR": "uv/cache",
+    "YARN_CACHE_FOLDER": "Yarn/Cache",
+    "DENO_DIR": "deno",
+}
+_NATIVE_CACHES = {
+    "darwin": ("Library/Caches", _IN_LIBRARY),
+    "win32": ("AppData/Local", _IN_APP_DATA),
+}
 
 
 def find_caches(
@@ -91,13 +102,13 @@ def find_caches(
     env: Mapping[str, str],
     read: Callable[[Path], str],
     account_home: Path,
-    is_mac: bool = False,
+    platform: str = "linux",
 ) -> dict[Cache, Path]:
     """Each cache's folder, whether or not it exists. `read` gives a file's text, or none.
 
     `account_home` is the one in the password database, which Java prefers to $HOME.
     """
-    config = xdg_folder("CONFIG", home, env)
+    config, is_mac = xdg_folder("CONFIG", home, env), platform == "darwin"
     native_config = home / "Library/Application Support" if is_mac else config
     native_data = home / "Library" if is_mac else xdg_folder("DATA", home, env)
 
@@ -105,7 +116,7 @@ def find_caches(
         known = {**env, "user.home": str(java_home(env, account_home))}
         value = re.sub(r"\$\{(?:env\.)?([\w.]+)\}", lambda name: known.get(name[1], ""), value)
         path = home / value[2:] if value.startswith("~/") else Path(value)
-        return path if value.startswith(("/", "~/")) else None
+        return path if is_absolute(value) or value.startswith("~/") else None
 
     def setting(key: str, *files: str | Path) -> str:
         """The value in the first of the files that sets it, which may be INI or TOML."""
@@ -147,11 +158,12 @@ def find_caches(
         Cache("nuget", "NUGET_PACKAGES"): ("", home / ".nuget/packages"),
         **{Cache(name.lower(), name): ("", None) for name in _RARELY_SET if name in env},
     }
-    for variable, name in _IN_LIBRARY.items() if is_mac else ():
+    native, names = _NATIVE_CACHES.get(platform, ("", {}))
+    for variable, name in names.items():
         known = (cache for cache in places if cache.variable == variable)
         installs = ("virtualenvs",) if name == "pypoetry" else ()
         cache = next(known, Cache(variable.lower(), variable, installs=installs))
-        places[cache] = places.get(cache, ("",))[0], home / "Library/Caches" / name
+        places[cache] = places.get(cache, ("",))[0], home / native / name
     found = {}
     for cache, (configured, usual) in places.items():
         named = (env.get(cache.variable) or configured).partition(os.pathsep)[0]

@@ -17,6 +17,13 @@ def need(*programs):
             pytest.skip(f"needs {program}")
 
 
+def is_wine():
+    """For a test on Windows. Wine makes a restricted token, but does not enforce it."""
+    import ctypes
+
+    return hasattr(ctypes.WinDLL("ntdll"), "wine_get_version")
+
+
 def codex_program():
     return os.getenv("TRIODE_TEST_CODEX") or pytest.skip("needs Codex in TRIODE_TEST_CODEX")
 

@@ -194,7 +194,7 @@ def test_a_certificate_that_could_not_be_checked_is_explained(mac):
 
 def test_caches_are_found_in_the_library():
     def found(**env):
-        caches = find_caches(Path("/me"), env, lambda _: "", Path("/me"), is_mac=True)
+        caches = find_caches(Path("/me"), env, lambda _: "", Path("/me"), "darwin")
         assert len(caches) == len({cache.variable for cache in caches})
         return {cache.variable: str(path) for cache, path in caches.items()}
 

@@ -20,7 +20,7 @@ def test_actionlint_accepts_it(request):
 def test_each_system_must_pass_the_promises_and_names_only_files_that_exist(request):
     root = request.config.rootpath
     jobs = yaml.safe_load((root / WORKFLOW).read_text())["jobs"]
-    assert [*jobs] == ["ubuntu", "macos"]
+    assert [*jobs] == ["ubuntu", "macos", "windows"]
     for job in jobs.values():
         scripts = [step for step in job["steps"] if "run" in step]
         [promises] = [step for step in scripts if "test_promises.py" in step["run"]]

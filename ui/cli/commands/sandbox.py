@@ -33,20 +33,32 @@ from triode.ui.cli.printing import echo
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True)
+@click.argument("words", metavar="-- COMMAND...", nargs=-1)
 @click.option(
     "--journal",
     type=click.Path(file_okay=False, path_type=Path),
     metavar="DIR",
     help="List what it changes in this new folder, and save the old content there.",
 )
+@click.option(
+    "--remove-acls",
+    is_flag=True,
+    hidden=sys.platform != "win32",
+    help="Run nothing, and remove every ACL entry and label that the sandbox has left.",
+)
 @sandbox_options
 @config_options
-def command(words: tuple[str, ...], journal: Path | None) -> None:
+def command(words: tuple[str, ...], journal: Path | None, remove_acls: bool) -> None:
     """Run a command in the sandbox, and exit with its status.
 
     It gets this folder's permissions and your own input and output. Nothing is asked.
     """
+    if remove_acls:
+        if words or journal:
+            raise click.UsageError("--remove-acls takes no command.")
+        return _remove_acls()
+    if not words:
+        raise click.UsageError("Missing argument '-- COMMAND...'.")
     # Copied first, while the numbers are below 10, which every shell can name.
     streams = tuple(os.dup(fd) for fd in (0, 1, 2))
     settings = load_settings(current_caller())
@@ -63,6 +75,24 @@ def command(words: tuple[str, ...], journal: Path | None) -> None:
         spec = JournalSpec(bytes(journal), bytes(resolved(settings.caller.cwd)), None, sys.maxsize)
         program = replace(program, journal=spec)
     raise SystemExit(trio.run(_run, program, settings, journal))
+
+
+def _remove_acls() -> None:
+    if sys.platform == "win32":
+        from triode.actors.sandbox.acls_on_windows import Acls
+
+        _report_removal(Acls(current_caller().home).close())
+    else:
+        raise TriodeError("The sandbox changes ACLs only on Windows.")
+
+
+def _report_removal(result: tuple[list[str], list[str]] | None) -> None:
+    if result is None:
+        raise TriodeError("A session still needs them. They are removed when the last one ends.")
+    restored, failures = result
+    echo("\n".join(f"Restored {path}" for path in restored) or "No path was restored.")
+    if failures:
+        raise TriodeError(f"These could not be restored: {'; '.join(failures)}.")
 
 
 async def _run(program: Command, settings: Settings, journal: Path | None) -> int:

@@ -228,6 +228,10 @@ class Environment:
         notes = [self._scratch("variables", self._sandbox.folder.temp) for _ in range(2)]
         before, after = (shlex.quote(str(note)) for note in notes)
         noting = _NOTING_EXPORTS.format(before=before, after=after, script=shlex.quote(script))
+        if sys.platform == "win32":
+            from triode.pipeline.sandbox.windows_shells import noting_exports
+
+            noting = noting_exports(await self._sandbox.shell(self._settings({})), script, *notes)
         ended = await self._execute("setup", noting)
         if not ended.result.exit_code:
             self._sandbox.exports |= self._exports(*map(_read, notes))
@@ -250,18 +254,21 @@ class Environment:
         changed = {name: new.get(name) for name in names if old.get(name) != new.get(name)}
         if path := changed.get("PATH"):  # Each session adds its own.
             own = str(self._sandbox.folder.bin)
-            changed["PATH"] = ":".join(folder for folder in path.split(":") if folder != own)
+            changed["PATH"] = os.pathsep.join(
+                each for each in path.split(os.pathsep) if each != own
+            )
         return changed
 
     async def _execute(self, phase: Phase, script: str) -> "_Ended":
         task, permissions = self._run.task, self._permissions(phase)
         limit = {"setup": task.max_setup_time, "check": task.max_check_time}.get(phase)
-        command = Command(
-            f"exec {shlex.join([*self._shell, '-c', script])}",
-            self.copy.cwd,
-            login=False,
-            keeps_services=phase != "check",
-        )
+        if sys.platform == "win32":
+            from triode.pipeline.sandbox.windows_shells import ending_at_failure
+
+            script = ending_at_failure(await self._sandbox.shell(self._settings({})), script)
+        else:
+            script = f"exec {shlex.join([*self._shell, '-c', script])}"
+        command = Command(script, self.copy.cwd, login=False, keeps_services=phase != "check")
         process = await self._sandbox.spawn(command, permissions)
         ended = _Ended(process, command.cwd, permissions)
         self._readers.start_soon(ended.read)

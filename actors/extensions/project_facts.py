@@ -7,6 +7,7 @@ import os
 import re
 import shlex
 import shutil
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from hashlib import sha256
@@ -23,6 +24,7 @@ from triode.actors.tools.tool import Call, Tool, ToolOutput
 from triode.actors.transcript_writer import Journal
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import Message
+from triode.pipeline.paths import is_powershell
 from triode.pipeline.prompt.notes import note
 from triode.pipeline.protocol.items import CommandExecution
 from triode.pipeline.redaction import Redactor
@@ -134,9 +136,11 @@ def _tools(config: TurnConfig) -> Iterator[str]:
     cwd = config.cwd
     venv = next((name for name in (".venv", "venv") if (cwd / name / "pyvenv.cfg").exists()), None)
     python = f"{venv}/bin/python" if venv else "python3"
+    if sys.platform == "win32":
+        python = f"{venv}/Scripts/python" if venv else "python"
     node = next((name for lock, name in _NODE_MANAGERS.items() if (cwd / lock).exists()), "npm")
     has_rg = shutil.which("rg", path=config.settings.caller.env.get("PATH"))
-    yield f"search with: {'rg' if has_rg else 'grep'}"
+    yield f"search with: {'rg' if has_rg else 'sls' if is_powershell(config.shell) else 'grep'}"
     if venv:
         yield f"python: {python}"
     elif (cwd / "uv.lock").exists():

@@ -1,5 +1,8 @@
 """How a script is handed to a shell on Windows, where a program gets no descriptor by number."""
 
+import re
+from pathlib import Path
+
 from triode.pipeline.paths import is_powershell, program_name
 
 # Programs and files are then read and written as UTF-8, and not in the system's code page.
@@ -11,6 +14,10 @@ _BEFORE = (
 )
 # By itself PowerShell exits with 1 for every failure, and a hook's 2 means something else.
 _AFTER = "\n\nif (-not $?) { if ($LASTEXITCODE) { exit $LASTEXITCODE }; exit 1 }"
+_NOTE = (
+    "[IO.File]::WriteAllText(FILE, "
+    """((Get-ChildItem env: | % { $_.Name.ToUpper() + '=' + $_.Value }) -join "`0"))"""
+)
 # Git Bash splits its command line by rules of its own, so its script goes in a variable.
 _RUN_VARIABLE = 'eval "unset TRIODE_SCRIPT; $TRIODE_SCRIPT"'
 
@@ -23,3 +30,26 @@ def shell_command(shell: str, script: str, tty: bool = False) -> tuple[list[str]
     if program_name(shell) == "cmd":
         return [shell, "/d", "/c", "%TRIODE_SCRIPT%"], {"TRIODE_SCRIPT": script}
     return [shell, "-c", _RUN_VARIABLE, "bash"], {"TRIODE_SCRIPT": script}
+
+
+def ending_at_failure(shell: str, script: str) -> str:
+    """Before version 7.4, PowerShell goes on after a program has failed, but not after a cmdlet."""
+    if not is_powershell(shell):
+        return f"set -eo pipefail\n{script}"
+    stop = "$ErrorActionPreference = 'Stop'; $PSNativeCommandUseErrorActionPreference = $true"
+    return f"{stop}\n{script}"
+
+
+def noting_exports(shell: str, script: str, before: Path, after: Path) -> str:
+    """Has PowerShell write its variables to two files, as `env -0` does.
+
+    Git Bash notes none, since it spells their paths in its own way.
+    """
+    if not is_powershell(shell):
+        return script
+    first, last = (_NOTE.replace("FILE", _quoted(str(file))) for file in (before, after))
+    return f"{first}\ntry {{\n{script}{_AFTER}\n}} finally {{ {last} }}"
+
+
+def _quoted(text: str) -> str:
+    return "'{}'".format(re.sub("['‘-‛]", lambda quote: quote[0] * 2, text))

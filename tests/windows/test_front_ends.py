@@ -19,8 +19,8 @@ from triode.actors.windows.processes import Child
 
 # Under Wine, a program in a pseudo console has to open that by name.
 IN_CONSOLE = """
-import subprocess, sys
-keys, screen = open("CONIN$", "r+b", 0), open("CONOUT$", "r+b", 0)
+import os, subprocess, sys
+keys, screen = os.open("CONIN$", os.O_RDWR), os.open("CONOUT$", os.O_RDWR)
 sys.exit(subprocess.call(sys.argv[1:], stdin=keys, stdout=screen, stderr=screen))
 """
 

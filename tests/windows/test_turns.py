@@ -103,13 +103,20 @@ def test_killing_triode_ends_the_whole_tree(harness, model):
 
 def test_a_batch_works_in_copies(harness):
     batch = Batch(harness)
+    check = "git grep -q two; 'The check went on.'"
     batch.write(
-        {"id": "good", "prompt": "'two' >> a.txt", "check": "if (-not (sls two a.txt)) { exit 1 }"},
-        {"id": "bad", "prompt": "cat a.txt", "check": "if (-not (sls two a.txt)) { exit 1 }"},
+        {
+            "id": "good",
+            "setup": "$env:WORD = 'two'",
+            "prompt": "$env:WORD >> a.txt",
+            "check": check,
+        },
+        {"id": "bad", "prompt": "cat a.txt", "check": check},
     )
-    batch.run("--yolo", code=None)
+    batch.run("--yolo")
     assert {id: line["passed"] for id, line in batch.results().items()} == {
         "good": True,
         "bad": False,
     }
     assert (harness.work / "a.txt").read_text() == "one\n"
+    assert "+two" in (batch.out / "good/diff.patch").read_text()

@@ -28,7 +28,8 @@ from triode.version import __version__
 
 _INITIALIZE = Initialize(ClientInfo("triode-daemon", __version__))
 _NOT_RUNNING = "The daemon is not running."
-_TIMEOUT_SECONDS = 30
+# On Windows a virus scanner looks at each module that the daemon loads.
+_TIMEOUT_SECONDS = 120 if sys.platform == "win32" else 30
 
 
 @click.group()

@@ -1,6 +1,7 @@
 """Works out all that a patch would do, before anything is written."""
 
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -18,6 +19,7 @@ from triode.actors.patching.files import (
     read_entry,
     replace_all,
 )
+from triode.actors.system import is_link
 from triode.actors.system.files import checked_path, resolved
 from triode.pipeline.patch import Add, Delete, Operation, Patch, PatchError, Update
 from triode.pipeline.patch.parser import Overwrite
@@ -143,7 +145,7 @@ def _resolve(patch: Patch, cwd: Path) -> Iterator[_Step]:
         entry = _entry(cwd / operation.path)
         moved = isinstance(operation, Update) and operation.move_to and follow(operation.move_to)
         destination = moved if moved and moved != target else None
-        if (destination or isinstance(operation, Delete)) and os.path.islink(entry):
+        if (destination or isinstance(operation, Delete)) and is_link(entry):
             removed_links.add(entry)
         yield _Step(
             operation, entry, entry if isinstance(operation, Delete) else target, destination
@@ -151,6 +153,8 @@ def _resolve(patch: Patch, cwd: Path) -> Iterator[_Step]:
 
 
 def _entry(path: Path) -> Path:
+    if sys.platform == "win32" and not is_link(path):  # The name's true letter case and long form.
+        return resolved(path)
     return Path(os.path.normpath(resolved(path.parent) / path.name))
 
 

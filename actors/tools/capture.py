@@ -4,9 +4,11 @@ import os
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from triode.actors.system import fs
 from triode.pipeline.folding import fold
 from triode.pipeline.output import HeadAndTail
 from triode.pipeline.redaction import Redactor
@@ -118,7 +120,8 @@ class Capture:
             if not self._output.whole:
                 return
             draft = self._spill_folder() / f"writing-{os.urandom(6).hex()}"
-            self._spill = draft.open("xb", buffering=0)
+            opener = partial(fs.open, mode=0o666)  # It is renamed while it is open.
+            self._spill = open(draft, "xb", buffering=0, opener=opener)  # noqa: SIM115
             data = self._output.kept() + data
         room, self._spilled = MAX_SPILL_BYTES - self._spilled, self._spilled + len(data)
         self._spill.write(data[:room])

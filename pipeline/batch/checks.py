@@ -3,6 +3,7 @@
 import os
 import re
 from functools import lru_cache
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from triode.pipeline.errors import TriodeError
@@ -35,7 +36,7 @@ def refuse_ignored_failure(check: str) -> None:
 def refuse_leaving_copy(check: str, checkouts: set[str], user_home: str) -> None:
     for folder in _CHANGE_OF_FOLDER.findall(check):
         path = re.sub(r"^(~|\$HOME|\$\{HOME\})", lambda _: user_home, folder)
-        if os.path.normpath(path) in checkouts:
+        if Path(os.path.normpath(path)) in map(Path, checkouts):
             raise TriodeError(
                 f"its check goes to {folder}, so it would test your checkout and not the model's "
                 "work; leave that out, since a check starts in the run's copy"

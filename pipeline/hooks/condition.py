@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -41,7 +42,8 @@ def matches(
 
 
 def _commands_match(pattern: str, call: HookToolCall) -> Matches:
-    shell = os.path.basename(call.input.get("shell") or "bash")
+    usual = "pwsh" if sys.platform == "win32" else "bash"
+    shell = os.path.basename(call.input.get("shell") or usual)
     # Quotes and operators are no longer there in the words of a parsed command.
     if shell not in ("bash", "sh", "zsh") or re.search(r"""['"\\$`|&;<>~]|^\w+=""", pattern):
         return {None}

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from hashlib import sha256
 from pathlib import Path
@@ -316,6 +317,9 @@ def _read_groups(
             except ConfigError as error:
                 skip(error, each)
                 continue
+            own_line = each.get("commandWindows") or each.get("command_windows")
+            if sys.platform == "win32" and isinstance(own_line, str) and handler.args is None:
+                handler = replace(handler, command=own_line)
             key = f"{source}:{event}:{place}:{number}"
             own = _unknown(each, Handler.__struct_encode_fields__)
             yield Hook(event, group.matcher, handler, source, owner, key), of_group + own

@@ -1,12 +1,12 @@
 """The daemon, the app and the terminal on Windows, through the installed command."""
 
 import os
+import re
 import subprocess
 import sys
 from contextlib import closing
 from urllib.parse import urlsplit
 
-import pyte
 import trio
 from trio_websocket import open_websocket_url
 
@@ -57,16 +57,20 @@ async def test_the_app_shows_a_thread_that_the_daemon_ran(harness, model):
 
 
 async def test_a_turn_is_typed_into_the_terminal(harness, model):
-    model.script(patch("*** Add File: a.txt\n+x"), "All done.")
+    model.script(patch("*** Add File: a.txt\n+x"), "Finished.")
     (output, their_output), (keys, their_keys) = child_pipe(True), child_pipe(False)
     argv = [sys.executable, "-c", IN_CONSOLE, TRIODE, "--trust"]
-    screen = pyte.ByteStream(shown := pyte.Screen(80, 24))
+    shown = bytearray()
 
-    async def sees(text):
+    def text():
+        """Wine's console does not act on escape codes. It passes them on, in rows."""
+        return re.sub(r"\r\n|\x1b\[\?25[hl]", "", shown.decode(errors="replace"))
+
+    async def sees(word):
         with trio.move_on_after(PATIENCE):
-            while text not in "\n".join(shown.display) and (data := await output.receive_some()):
-                screen.feed(data)
-        assert text in "\n".join(shown.display), "\n".join(shown.display)
+            while word not in text() and (data := await output.receive_some()):
+                shown.extend(data)
+        assert word in text()
 
     with closing(
         Child(argv, harness.env, harness.work, [their_keys, their_output], tty=True)
@@ -77,8 +81,11 @@ async def test_a_turn_is_typed_into_the_terminal(harness, model):
         await keys.send_all("héllo".encode())
         await sees("héllo")
         await keys.send_all(b"\r")
-        await sees("All done.")
+        await sees("Finished.")
         await keys.send_all(b"\x04")
+        await sees("again")
+        await keys.send_all(b"\x04")
+        await sees("resume")
         with trio.fail_after(PATIENCE):
             await trio.lowlevel.WaitForSingleObject(int(child.handle))
         assert child.status == 0

@@ -1,10 +1,13 @@
 """Commands, patches and rules on Windows, in an embedded server."""
 
+import importlib
 import os
+import pkgutil
 import sys
 
 import pytest
 
+import triode
 from tests.support.embedded import drive
 from tests.support.extensions import hook, write_hooks
 from tests.support.mcp import Stub
@@ -15,9 +18,12 @@ from triode.actors.system.programs import find_programs
 from triode.actors.windows.processes import Child
 from triode.pipeline.config.schema import Config
 from triode.pipeline.config.settings import Settings
+from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import items
 from triode.pipeline.protocol.commands import CommandExec
+from triode.pipeline.protocol.notifications import DiffUpdated
 from triode.pipeline.protocol.questions import Approval
+from triode.pipeline.protocol.requests import ThreadUndo
 
 UNCONFINED = {"sandbox_mode": "danger-full-access", "approval_policy": "never"}
 WAIT = {"yield_time_ms": 300_000}
@@ -91,9 +97,11 @@ async def test_a_file_that_another_program_holds_is_named_and_kept(harness):
 async def test_a_hook_reads_its_input_and_blocks_a_call(harness):
     guard = "import json, sys; print(json.load(sys.stdin)['tool_name'], file=sys.stderr); exit(2)"
     script = write(harness.user_home / "guard.py", guard)
-    write_hooks(harness.home, PreToolUse=hook(f"python '{script}'"))
+    write_hooks(harness.home, PreToolUse=hook("./guard.sh", commandWindows=f"python '{script}'"))
     [blocked] = await outputs(harness, run("ni made.txt"), **UNCONFINED)
-    assert "Bash" in blocked and not (harness.work / "made.txt").exists()
+    assert (
+        "Bash" in blocked and "guard.sh" not in blocked and not (harness.work / "made.txt").exists()
+    )
 
 
 async def test_an_mcp_server_is_started_by_a_batch_file(harness):
@@ -146,3 +154,31 @@ def test_the_workspace_supplies_none_of_triodes_programs(harness, monkeypatch):
     harness.env["PATH"] = f".;{str(harness.work).upper()}\\bin;{harness.env['PATH']}"
     [git] = find_programs(Settings(caller=harness.caller(), config=Config()), "git")
     assert os.path.getsize(git)
+
+
+async def test_undo_takes_back_moves_new_folders_and_read_only_files(harness, model):
+    write_tree(harness.work, {"src/old.txt": b"a\r\n", "src/locked.txt": b"b\x1a\r\n"})
+    (harness.work / "src/locked.txt").chmod(0o444)
+    before = contents(harness.work, skip=".git")
+    moved = "*** Update File: SRC\\OLD.txt\n*** Move to: new/deep/é.txt\n-a\n+c"
+    model.script(patch(f"{moved}\n*** Delete File: src/locked.txt"), "Done.")
+    async with drive(harness) as thread:
+        await thread.turn("Go")
+        assert contents(harness.work, skip=".git") == {"new\\deep\\é.txt": b"c\r\n"}
+        assert "+++ b/new/deep/" in thread.seen(DiffUpdated)[-1].diff.replace('"', "")
+        await thread.call(ThreadUndo(thread.id))
+    assert contents(harness.work, skip=".git") == before
+    assert not (harness.work / "new").exists()
+
+
+def test_every_module_imports():
+    """Except for those of the Unix sandboxes, and those that need an extra."""
+    unix = ("triode.actors.supervisor.", "triode.actors.sandbox.self_test")
+    for module in pkgutil.walk_packages(triode.__path__, "triode."):
+        try:
+            if not module.name.startswith(unix):
+                importlib.import_module(module.name)
+        except ModuleNotFoundError as error:
+            assert error.name not in sys.stdlib_module_names, module.name
+        except TriodeError as error:
+            assert "Install triode again" in str(error)

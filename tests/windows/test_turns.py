@@ -120,3 +120,14 @@ def test_a_batch_works_in_copies(harness):
     }
     assert (harness.work / "a.txt").read_text() == "one\n"
     assert "+two" in (batch.out / "good/diff.patch").read_text()
+
+
+def test_a_worktree_is_merged(harness, model):
+    commit(harness, {"src/calc.py": BUGGY})
+    model.script(edit("src/calc.py", "    return a - b", "    return a + b"), "Fixed.")
+    harness.exec("--worktree", "Fix")
+    assert files(harness) == {"src\\calc.py": BUGGY}
+    harness.run("worktree", "merge", "fix")
+    assert files(harness) == {"src\\calc.py": BUGGY.replace(b"-", b"+")}
+    harness.run("undo")
+    assert files(harness) == {"src\\calc.py": BUGGY}

@@ -22,6 +22,9 @@ _STDIO, _DAEMON = "stdio://", "unix://"
 _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path)
 # A listening server keeps only these variables, since each client brings its own environment.
 _OWN_VARIABLES = ("PYTHON", "PATH", "HOME", "LANG", "LC_", "LD_", "TMPDIR", "TZ")
+if sys.platform == "win32":
+    _OWN_VARIABLES += ("SYSTEMROOT", "SYSTEMDRIVE", "COMSPEC", "USERPROFILE", "TEMP", "TMP")
+    _OWN_VARIABLES += ("APPDATA", "LOCALAPPDATA", "PROGRAMDATA", "WINDIR")
 
 
 @click.group(invoke_without_command=True)

@@ -172,11 +172,10 @@ async def test_undo_takes_back_moves_new_folders_and_read_only_files(harness, mo
 
 
 def test_every_module_imports():
-    """Except for those of the Unix sandboxes, and those that need an extra."""
-    unix = ("triode.actors.supervisor.", "triode.actors.sandbox.self_test")
+    """Except for the supervisor's, and those that need an extra."""
     for module in pkgutil.walk_packages(triode.__path__, "triode."):
         try:
-            if not module.name.startswith(unix):
+            if not module.name.startswith("triode.actors.supervisor."):
                 importlib.import_module(module.name)
         except ModuleNotFoundError as error:
             assert error.name not in sys.stdlib_module_names, module.name

@@ -2,11 +2,12 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
 
 from triode.pipeline.errors import TriodeError
+from triode.pipeline.json_text import valid_unicode
 
 ORIGIN = ".origin.json"  # It lies beside the checkout.
 ATTEMPT = ".attempt.json"  # So does this, if the worktree was made for a best of N.
@@ -15,6 +16,7 @@ MAX_ATTEMPTS = 16
 _NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,59}")
 _HINT_WORDS = 4
 _HINT_LENGTH = 32
+_NAMED_PATHS = 5
 
 
 class Origin(Struct, frozen=True):
@@ -75,8 +77,13 @@ def name_from(hint: str) -> str:
     return "-".join(words)[:_HINT_LENGTH].rstrip("-") or "work"
 
 
+def some_of(paths: Sequence[str]) -> str:
+    more = len(paths) - _NAMED_PATHS
+    return valid_unicode(", ".join(paths[:_NAMED_PATHS])) + f" and {more:,} more" * (more > 0)
+
+
 def kept_work_text(paths: tuple[str, ...]) -> str:
     return (
         "Sub-agents left work that is not in your files as they wrote it, so it is kept. "
-        f"Take a patch with `git apply`, or delete it: {', '.join(paths)}"
+        f"Take a patch with `git apply`, copy from a folder, or delete it: {', '.join(paths)}"
     )

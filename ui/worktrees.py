@@ -10,8 +10,8 @@ from triode.pipeline.output import clip
 from triode.pipeline.protocol.diffs import ChangedFile
 from triode.pipeline.protocol.worktrees import Merged, Removed, Worktree, WorktreeChanges
 from triode.pipeline.text import spelled_line, spelled_out
+from triode.pipeline.worktrees import some_of
 
-_NAMED_PATHS = 5
 _CONFLICT_BYTES = 2000
 
 
@@ -33,9 +33,8 @@ async def receiving(client: Client, take: Callable[[Event], object]) -> AsyncIte
 def left_out_warning(worktree: Worktree) -> str | None:
     if not (paths := worktree.left_out):
         return None
-    more = f" and {len(paths) - _NAMED_PATHS:,} more" * (len(paths) > _NAMED_PATHS)
-    names = spelled_line(", ".join(paths[:_NAMED_PATHS]))
-    return f"{worktree.name} lacks {names}{more}: ignored and too large, or unreadable."
+    names = spelled_line(some_of(paths))
+    return f"{worktree.name} lacks {names}: ignored and too large, or unreadable."
 
 
 def lines_text(files: int, added: int, removed: int) -> str:

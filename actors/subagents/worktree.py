@@ -4,8 +4,11 @@ It has a repository of its own and writes nothing into the user's, since `.git` 
 agents. The parent applies the patch as it would any command, under the sandbox and undo.
 """
 
+import filecmp
+import os
 import shlex
 import shutil
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,10 +16,10 @@ import trio
 from msgspec.structs import replace
 
 from triode.actors.sandbox.protected import git_folders
-from triode.actors.system.files import replace_file, resolved
+from triode.actors.system.files import read_text, replace_file, resolved
 from triode.actors.system.git import IDENTITY, GitError, users_git
 from triode.actors.system.project_root import origin_in
-from triode.actors.system.trees import make_folder, remove_tree
+from triode.actors.system.trees import make_folder, remove_tree, walk
 from triode.actors.turn.resources import Parent
 from triode.actors.worktrees.snapshots import Snapshots
 from triode.actors.worktrees.worktree import Worktree, checkout_around
@@ -24,11 +27,12 @@ from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.turn_config import TurnConfig
-from triode.pipeline.worktrees import Origin
+from triode.pipeline.worktrees import Origin, some_of
 
 _TREE = "tree"
 _BASE = "base"  # Names the snapshot that the parent has had patches up to.
 _PARKED = "parked"  # While the files are gone, it names their last snapshot.
+_COPIED_AT = "copied_at"  # When the ignored files were copied again, in nanoseconds.
 
 
 class AgentWorktree:
@@ -61,6 +65,7 @@ class AgentWorktree:
             await self._remove_ignored()  # An interrupt may have left them half copied.
             await worktree.snapshots.git("read-tree", "--reset", "-u", snapshot)
             await worktree.copy_ignored(self._permissions)
+            replace_file(self._folder / _COPIED_AT, b"%d" % time.time_ns(), sync=False)
             self._parked.unlink()
         if resolved(cwd := worktree.cwd) != cwd:
             raise TriodeError(f"{cwd} has become a link.")
@@ -73,9 +78,9 @@ class AgentWorktree:
         )
 
     async def leave(self) -> str:
-        """Saves the task's changes as a patch, and frees the space that the files took."""
+        """Saves the task's changes, and frees the space that the files took."""
         snapshots = self._worktree.snapshots
-        changed = await _save_patch(self._worktree)
+        changed = await _save_patch(self._worktree) + await _save_ignored(self._worktree)
         snapshot = await snapshots.git.write_tree()
         replace_file(self._parked, snapshot.encode(), sync=False)
         await self._remove_ignored()
@@ -130,25 +135,37 @@ async def remove_worktrees(worktrees: Path, settings: Settings) -> tuple[str, ..
 
 
 async def _unmerged(worktree: Worktree) -> list[Path]:
-    """Its patches, unless the project has all of them. If git cannot tell, nothing is given up."""
+    """Its saved work, unless the project has it. If triode cannot tell, nothing is given up."""
     folder = worktree.folder
     if (folder / _BASE).exists() and (folder / _TREE).exists() and not (folder / _PARKED).exists():
         try:
             worktree.forget_lock()
             await _save_patch(worktree)  # Its last task was interrupted.
+            await _save_ignored(worktree)
         except (TriodeError, OSError):
-            return [*_patches(folder), folder / _TREE]
-    if patches := _patches(folder):
-        with suppress(TriodeError, OSError):
-            project = Path(worktree.origin.source)
-            while project.parent.parent == folder.parent and (outer := origin_in(project.parent)):
-                project = Path(outer.source)  # Its parent worked in a worktree too.
+            return [*_patches(folder), *_ignored(folder), folder / _TREE]
+    patches, ignored = _patches(folder), _ignored(folder)
+    with suppress(TriodeError, OSError):
+        project = Path(worktree.origin.source)
+        while project.parent.parent == folder.parent and (outer := origin_in(project.parent)):
+            project = Path(outer.source)  # Its parent worked in a worktree too.
+        ignored = [
+            each for each in ignored if not await trio.to_thread.run_sync(_has_all, project, each)
+        ]
+        if patches:
             git = Snapshots(worktree.snapshots.git, project).git
             await git(
                 "apply", "--reverse", "--check", stdin=b"".join(map(Path.read_bytes, patches))
             )
-            return []
-    return patches
+            patches = []
+    return [*patches, *ignored]
+
+
+def _has_all(project: Path, saved: Path) -> bool:
+    paths = [
+        os.path.relpath(Path(at, name), saved) for at, _, names in walk(saved) for name in names
+    ]
+    return filecmp.cmpfiles(saved, project, paths, shallow=False)[0] == paths
 
 
 async def _save_patch(worktree: Worktree) -> str:
@@ -161,6 +178,32 @@ async def _save_patch(worktree: Worktree) -> str:
     await snapshots.diff(base, "--binary", f"--output={patch}")
     command = f"git apply {shlex.quote(str(patch))}"
     return f"Its changes are not in your files until you run `{command}`:\n{changed}"
+
+
+async def _save_ignored(worktree: Worktree) -> str:
+    """Like `_save_patch`, which must come first, for the changed files that git ignores."""
+    since = int(read_text(worktree.folder / _COPIED_AT) or worktree.origin.made_at)
+    if not (paths := await worktree.changed_ignored(since)):
+        return ""
+    saved = worktree.folder / f"ignored-{len(_ignored(worktree.folder)) + 1}"
+
+    def save() -> None:
+        for path in paths:
+            make_folder((saved / path).parent)
+            try:  # A link takes no space, and build output can be large.
+                os.link(worktree.root / path, saved / path, follow_symlinks=False)
+            except (OSError, NotImplementedError):
+                shutil.copy2(worktree.root / path, saved / path, follow_symlinks=False)
+
+    await trio.to_thread.run_sync(save)
+    return (
+        f"It wrote files that git ignores, so they are in no patch: {some_of(paths)}. "
+        f"Copy those that you need from {saved}."
+    )
+
+
+def _ignored(folder: Path) -> list[Path]:
+    return sorted(folder.glob("ignored-*"))
 
 
 def _patches(folder: Path) -> list[Path]:

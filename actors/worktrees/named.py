@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, suppress
 from itertools import count
 from pathlib import Path
@@ -23,9 +23,8 @@ from triode.actors.supervisor.messages import JournalSpec
 from triode.actors.system.files import open_lock, private_folder, read_text, replace_file, resolved
 from triode.actors.system.git import GitError, joined, users_git
 from triode.actors.system.project_root import origin_in
-from triode.actors.system.trees import remove_tree, scratch_folder, walk
+from triode.actors.system.trees import remove_tree, scratch_folder
 from triode.actors.undo.disk import RealDisk
-from triode.actors.worktrees.copying import is_cache, is_environment
 from triode.actors.worktrees.merge import Merge
 from triode.actors.worktrees.worktree import Worktree, checkout_around
 from triode.pipeline.config.settings import Settings
@@ -33,12 +32,11 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.protocol import worktrees as protocol
 from triode.pipeline.undo.stack import stacks_in
-from triode.pipeline.worktrees import checked_name, name_from
+from triode.pipeline.worktrees import checked_name, name_from, some_of
 
 # A folder with this file is being made or removed, and holds no work.
 _UNFINISHED = ".unfinished"
 _BASES = ".bases.json"
-_NAMED_PATHS = 5
 
 
 class _Base(Struct, frozen=True):
@@ -167,10 +165,10 @@ class NamedWorktrees:
         found = []
         async with self.planning(worktree) as merge:
             if paths := [*merge.paths, *merge.left]:
-                found.append(f"work that is not merged: {_some(paths)}")
-            known = {*map(os.fsdecode, await worktree.snapshots.git.paths("ls-files"))}
-        if paths := await trio.to_thread.run_sync(lambda: [*_changed_ignored(worktree, known)]):
-            found.append(f"ignored files that have changed, which no merge takes: {_some(paths)}")
+                found.append(f"work that is not merged: {some_of(paths)}")
+            if paths := await worktree.changed_ignored(worktree.origin.made_at):
+                names = some_of(paths)
+                found.append(f"ignored files that have changed, which no merge takes: {names}")
         head = (read_text(self._entry(worktree.folder.name) / "HEAD") or "").strip()
         if head.isalnum() and await self._has_own_commits(head):
             found.append("commits that are on no branch")
@@ -270,7 +268,7 @@ class NamedWorktrees:
 
 
 def conflict_error(paths: list[str]) -> TriodeError:
-    return TriodeError(f"Nothing was merged, since these conflict: {_some(paths)}.")
+    return TriodeError(f"Nothing was merged, since these conflict: {some_of(paths)}.")
 
 
 def branch_of(name: str) -> str:
@@ -286,26 +284,8 @@ def described(worktree: Worktree) -> protocol.Worktree:
     )
 
 
-def _changed_ignored(worktree: Worktree, known: set[str]) -> Iterator[str]:
-    """The files, besides environments and caches, that are in no snapshot and were not copied."""
-    for parent, folders, files in walk(worktree.root):
-        here = Path(parent)
-        folders[:] = (f for f in folders if not (is_environment(here / f) or is_cache(here / f)))
-        for file in (here / name for name in files if name != ".git"):
-            path = str(file.relative_to(worktree.root))
-            with suppress(OSError):
-                is_new = path not in known and file.lstat().st_ctime_ns > worktree.origin.made_at
-                if is_new and not is_cache(file):
-                    yield path
-
-
 def _try_lock(fd: int) -> bool:
     with suppress(BlockingIOError):
         system.lock(fd)
         return True
     return False
-
-
-def _some(paths: list[str]) -> str:
-    more = len(paths) - _NAMED_PATHS
-    return valid_unicode(", ".join(paths[:_NAMED_PATHS])) + f" and {more:,} more" * (more > 0)

@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,10 +16,10 @@ from triode.actors.sandbox.protected import git_folders
 from triode.actors.system.files import private_folder, read_text, replace_file, resolved
 from triode.actors.system.git import Git, GitError, joined, plain_git, users_git
 from triode.actors.system.project_root import marked_root, origin_in, worktree_variables
-from triode.actors.system.trees import make_folder
+from triode.actors.system.trees import make_folder, walk
 from triode.actors.undo.diff import by_patterns
 from triode.actors.undo.workspace import Workspace, personal_files
-from triode.actors.worktrees.copying import Copier, editable_folders
+from triode.actors.worktrees.copying import Copier, editable_folders, is_cache, is_environment
 from triode.actors.worktrees.snapshots import Snapshots, keep_exact_bytes
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
@@ -142,6 +142,14 @@ class Worktree:
         active = self._variables.get("VIRTUAL_ENV")
         await self._copying(lambda: copier.copy_ignored(self.origin.copied, active))
 
+    async def changed_ignored(self, since: int) -> list[str]:
+        """The files that the staged snapshot lacks, and that changed after `since` nanoseconds.
+
+        Environments and caches do not count, since they can be made again.
+        """
+        known = {*map(os.fsdecode, await self.snapshots.git.paths("ls-files"))}
+        return await trio.to_thread.run_sync(lambda: sorted(_changed(self.root, known, since)))
+
     def forget_lock(self) -> None:
         """A git that was killed leaves its lock. Call this only while no other is at work here."""
         (self.repository / "index.lock").unlink(missing_ok=True)
@@ -162,6 +170,21 @@ class Worktree:
             await trio.to_thread.run_sync(copy)
         except OSError as error:
             raise TriodeError(f"Cannot copy the project to {self.folder}: {error}.") from None
+
+
+def _changed(root: Path, known: set[str], since: int) -> Iterator[str]:
+    for parent, folders, files in walk(root):
+        here = Path(parent)
+        folders[:] = (
+            f
+            for f in folders
+            if not (here / f == root / ".git" or is_environment(here / f) or is_cache(here / f))
+        )
+        for file in (here / name for name in files if name != ".git"):
+            path = str(file.relative_to(root))
+            with suppress(OSError):
+                if path not in known and file.lstat().st_ctime_ns > since and not is_cache(file):
+                    yield path
 
 
 def _hider(permissions: Permissions) -> Callable[[str], bool]:

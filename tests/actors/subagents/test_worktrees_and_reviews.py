@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -119,6 +120,37 @@ async def test_deleting_a_thread_keeps_unapplied_and_interrupted_work(harness, s
     assert sorted(map(str, harness.home.glob("worktrees/*/*/*"))) == [*kept]
     harness.git("apply", *kept)
     assert [(harness.work / name).read_text() for name in "fg"] == ["whole\n", "half\n"]
+
+
+async def test_work_in_ignored_files_is_named_and_kept_until_the_project_has_it(
+    harness, scripts, model
+):
+    commit(harness, ".gitignore", ".env\nbuild\n__pycache__\n")
+    (harness.work / ".env").write_text("A=1\n")
+
+    def copy_them(request):
+        return run(f"cp -R {re.findall(r'you need from (.*/ignored-1)', request.text)[-1]}/. .")
+
+    again = call("followup_task", target="a", message="More.")
+    scripts.script("root", spawn("a", worktree=True), done("a"), copy_them)
+    scripts.script("root", again, until("Twice."), "Done.")
+    scripts.script("root", [spawn("b", worktree=True), call("wait_agent")])
+    work = "echo B=2 >> .env; mkdir build __pycache__; echo fast | tee build/report __pycache__/x"
+    scripts.script("a", run(work), "Once.", run("cat build/report"), "Twice.")
+    scripts.script("b", run("echo C=3 >> .env"), stall())
+    async with drive(harness) as thread:
+        await thread.turn("go")
+        told = scripts.last("root").text
+        assert (
+            "in no patch: .env, build/report." in told and "Twice.\n\nIt changed no files" in told
+        )
+        before = len(model.requests)
+        await thread.start("more")
+        await model.requests_arrive(before + 3)
+        await thread.interrupt()
+        [kept] = (await thread.call(requests.ThreadDelete(thread.id))).kept
+    assert (harness.work / "build/report").read_text() == "fast\n"
+    assert contents(Path(kept)) == {".env": b"A=1\nB=2\nC=3\n"}
 
 
 def test_an_ephemeral_run_keeps_and_names_an_unapplied_patch(harness, scripts):

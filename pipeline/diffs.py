@@ -26,6 +26,7 @@ _WORD = re.compile(r"\w+|\s+|.")
 _LONGEST_COMPARED = 1000
 _LOOK_AHEAD = 12
 _ALIKE = 0.6
+_SHORTEST_KEPT = 8  # A shorter line, such as `}`, is part of too many others.
 
 _Kind = Literal["add", "delete", "update"]
 
@@ -144,11 +145,17 @@ def net_change(git_diffs: Iterable[str]) -> list[ChangedFile]:
 
 def partners(lines: Sequence[str]) -> dict[int, int]:
     """Pairs each removed line of some hunks with the added line that is a new form of it."""
+    from rapidfuzz.distance import Postfix, Prefix
     from rapidfuzz.distance.Indel import normalized_similarity
 
     def likeness(old: int, new: int) -> float:
-        is_short = max(len(lines[old]), len(lines[new])) <= _LONGEST_COMPARED
-        return is_short and normalized_similarity(lines[old][1:].strip(), lines[new][1:].strip())
+        if max(len(lines[old]), len(lines[new])) > _LONGEST_COMPARED:
+            return 0
+        short, long = sorted((lines[old][1:].strip(), lines[new][1:].strip()), key=len)
+        # One long insertion or deletion lowers the similarity, but the line is still the same one.
+        kept = Prefix.similarity(short, long) + Postfix.similarity(short, long)
+        is_whole = kept >= len(short) >= _SHORTEST_KEPT
+        return max(normalized_similarity(short, long), _ALIKE * is_whole)
 
     pairs: dict[int, int] = {}
     for _, block in groupby(range(len(lines)), lambda at: lines[at].startswith(("+", "-", "\\"))):

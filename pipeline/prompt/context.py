@@ -153,7 +153,7 @@ def changed_layers(
         text, earlier = layers.get(topic), latest.get(topic)
         if not text and not earlier:
             continue
-        text = text or "None apply any longer."
+        text = text or ("No goal is active now." if topic == "goal" else "None apply any longer.")
         if earlier and text_of(earlier.content).replace(_SUPERSEDES, "") == _wrap(topic, text):
             continue
         if earlier and topic == "project_instructions":

@@ -34,7 +34,7 @@ class Attempt(WireStruct):
     def rank(self) -> tuple[float, ...]:
         """The least is best. Doing nothing, or deleting a test, must not win for being small."""
         failed = self.status != "completed"
-        flaws = (failed, not self.thread_id, bool(self.changed_tests), not self.files)
+        flaws = (failed, not self.thread_id, not self.files, bool(self.changed_tests))
         cost = math.inf if self.cost is None else self.cost
         return *flaws, self.added + self.removed, cost, self.tokens
 

@@ -16,6 +16,7 @@ WORK = {
     "short": "echo 42 > answer",
     "wrong": "echo 41 > answer",
     "cheat": "echo true > tests/test_answer.sh",
+    "tested": "echo 42 > answer; echo test -s answer >> tests/test_answer.sh",
     "idle": "true",
     "slow": "echo half > answer; sleep 300",
 }
@@ -54,6 +55,21 @@ def test_a_run_in_a_worktree_is_merged_and_undone(harness):
     assert "-0\n+42" in harness.run("worktree", "diff", "find-it").stdout
 
 
+def test_the_thread_that_did_the_work_comes_back_with_its_merge(harness, model):
+    harness.run("exec", "-m", "short", "--worktree", "Find it")
+    assert "Find it" in harness.run("threads", "list").stdout
+    harness.run("worktree", "merge", "find-it")
+    ran = harness.run("exec", "resume", "--last", "What did you change?")
+    assert f"workdir: {harness.work}\n" in ran.stderr
+    assert "Find it" in model.requests[-1].texts("user")
+    harness.run("worktree", "remove", "find-it")
+
+
+def test_an_attempt_that_did_nothing_loses_to_one_that_added_a_test(harness):
+    harness.run("exec", "--until", "test -d tests", *models("idle", "tested"), "Go")
+    assert (harness.work / "answer").read_text() == "42\n"
+
+
 def test_the_smallest_change_that_passes_the_check_wins(harness):
     before, attempts = contents(harness.work, skip=".git"), models("cheat", "idle", "long", "short")
     events = events_in(harness.run("exec", "--json", "--until", CHECK, *attempts, "Go").stdout)
@@ -73,6 +89,11 @@ def test_nothing_is_merged_if_no_attempt_passes(harness):
     assert (harness.work / "answer").read_text() == "0\n"
 
 
+def test_a_run_that_gives_up_says_how_to_go_on(harness):
+    ran = harness.run("exec", "--until", CHECK, "-m", "wrong", "Go", code=3)
+    assert "To go on with the goal: triode exec resume --last" in ran.stderr
+
+
 def test_the_user_compares_and_chooses_while_editing(harness):
     command = [TRIODE, "exec", "--choose", *models("long", "short"), "Go"]
     with Terminal(command, harness.env, harness.work, lines=60) as terminal:
@@ -89,7 +110,8 @@ def test_one_interrupt_stops_all_and_keeps_their_work(harness):
     with harness.start("exec", "--best-of", "2", "-m", "slow", "Go") as process:
         wait_until(lambda: len(harness.processes("sleep")) == 2)
         process.send_signal(signal.SIGINT)
-        assert "interrupted by SIGINT" in process.communicate()[1]
+        told = process.communicate()[1]
+    assert "interrupted by SIGINT" in told and "work so far is kept" in told
     assert process.returncode == 130 and not harness.processes("sleep")
     assert harness.run("worktree").stdout.count("1 file (+1 -1)") == 2
     assert (harness.work / "answer").read_text() == "0\n"

@@ -75,6 +75,10 @@ def test_an_edit_between_turns_is_not_counted_as_theirs(git, tmp_path):
 def test_only_lines_that_are_alike_get_marks():
     lines = [" a", "-total = sum(prices)", "-import os", "+# Why", "+total = sum(net prices)"]
     assert partners(lines) == {1: 4, 4: 1}
+    longer = "if size < unit and not rounds_to(base, base * size / unit, format):"
+    assert partners(["-if size < unit:", f"+{longer}"]) == {0: 1, 1: 0}
+    assert partners([f"-{longer}", "+if size < unit:"]) == {0: 1, 1: 0}
+    assert not partners(["-)", "+print(total, end=separator)"])
     assert changed_words("f(a, old name)", "f(b, new one)") == (
         [(2, 3), (5, 13)],
         [(2, 3), (5, 12)],

@@ -87,18 +87,20 @@ class InputRouter:
 
     async def _run_command(self, message: TypedMessage) -> None:
         if name := message.slash_name:
-            await self._run_slash_command(name, message.text.removeprefix(f"/{name}").strip())
+            await self._run_slash_command(name, message)
         else:
             await self.outbox.run_in_shell(message.text[1:].strip())
 
-    async def _run_slash_command(self, name: str, argument: str) -> None:
+    async def _run_slash_command(self, name: str, message: TypedMessage) -> None:
         command = self.commands.named(name)
+        argument = message.text.removeprefix(f"/{name}").strip()
         if not command:  # Another kind of front end has queued it.
             raise TriodeError(f"There is no /{name} here.")
         if argument and not command.takes:
             raise TriodeError(f"/{name} takes no argument.")
         if command.between_turns and (self.chat.turn or self.chat.attempts):
-            keys = f"Esc stops this one; {self.queue_key} queues"
+            self.composer.give_back([message])
+            keys = f"{self.queue_key} queues it, and Esc stops this turn"
             raise TriodeError(f"/{name} works between turns. {keys}.")
         await command.run(argument)
 

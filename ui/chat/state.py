@@ -9,6 +9,7 @@ import trio
 from msgspec.structs import replace
 
 from triode.pipeline.config.environments import LOCAL
+from triode.pipeline.goals import changed_tests_text
 from triode.pipeline.protocol import items, notifications
 from triode.pipeline.protocol.base import Notification
 from triode.pipeline.protocol.best_of import BestOf, BestOfUpdated
@@ -226,6 +227,8 @@ class Chat(Generic[Shown]):
             case GoalUpdated(goal=goal):
                 if _is_news(self.goal, goal):
                     self.transcript.add(goal_note(goal))
+                if not self.goal and goal.changed_tests:  # The user may have missed the warning.
+                    self.transcript.add(warning(changed_tests_text(goal.changed_tests)))
                 self.goal = goal
                 self.goal_goes_on &= goal.status == "active"
             case GoalCleared():
@@ -335,7 +338,7 @@ def queued_message(submission: QueuedSubmission) -> TypedMessage:
 
 def _is_news(before: Goal | None, goal: Goal) -> bool:
     if before is None:
-        return goal.status != "complete"
+        return goal.status != "complete" or bool(goal.changed_tests)
     return (before.objective, before.status) != (goal.objective, goal.status)
 
 

@@ -314,7 +314,11 @@ class _Run:
             nursery.start_soon(write)
             attempts = Attempts(client, report, self._refuse)
             self._tally.cost = None
-            ended = await attempts.run(task.start(""), task.attempts)
+            try:
+                ended = await attempts.run(task.start(""), task.attempts)
+            except trio.Cancelled:
+                self._view.report("The attempts' work so far is kept. `triode worktree` lists it.")
+                raise
             costs = [each.cost for each in ended.attempts if each.tokens]
             self._tally.cost = None if None in costs else sum(filter(None, costs))
             self._tally.changes = None  # A merge that fails may have changed some files.
@@ -395,6 +399,8 @@ class _Run:
             task.answer_file.create()
         if turn.error is None:
             return self._interrupted()
+        if turn.error.reason == "check_failed" and not (task.ephemeral or task.attempts):
+            self._view.report("To go on with the goal: triode exec resume --last")
         self._view.failed(turn.error.message, turn.error.reason, self._tally)
         return 3 if turn.error.codex_error_info == LIMIT_REACHED else 1
 

@@ -73,7 +73,10 @@ class Asker:
                 transcript.in_dialog = request.item_id
                 approval = await questions.approve(view.dialogs, request, patch, cwd)
                 view.show(decision_note(request, approval))
-                question.reply.send(approval)
+                if approval.decision == "cancel" and self._chat.turn and self._chat.sent:
+                    self._interrupt()  # Unlike the answer, this also sends the waiting steer.
+                else:
+                    question.reply.send(approval)
             case UserInputRequest():
                 view.alert("user-input-requested", "A question for you")
                 if answers := await questions.answer(view.dialogs, request):

@@ -156,6 +156,8 @@ class BestOfCommand:
         ]
         if not await self.view.dialogs.choose(question, choices, escape="keep them"):
             return False
+        self.view.show(notice("Removing the worktrees…"))
+        self.view.redraw()
         closed = await self.client.call(best_of.BestOfClose(ended.id, self.chat.cwd, discard=True))
         self.view.show(notice(closed_text(ended, closed)))
         return True

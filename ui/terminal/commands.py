@@ -1,6 +1,6 @@
 """The slash commands that the terminal carries out in its own way."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -83,6 +83,12 @@ class TerminalCommands:
                 best_of.SUMMARY,
                 "[N TASK]",
                 between_turns=True,
+                forms={
+                    "/best-of 3 TASK": "make three attempts at once",
+                    "/best-of 3 TASK --until 'CHECK'": "each works until that command passes",
+                    "/best-of -m A -m B TASK": "make one attempt with each model",
+                    "/best-of": "return to the latest attempts",
+                },
             ),
             "voice": SlashCommand(self.voice.toggle_conversation, "talk with a voice model"),
             "vim": SlashCommand(self.vim, "turn vim keys on or off"),
@@ -102,6 +108,8 @@ class TerminalCommands:
         elif command := commands.named(asked):
             usage = commands.usage(ALIASES.get(asked, asked))
             self.view.show(Note([(ACCENT, usage), (FAINT, f"  {command.summary}")]))
+            if command.forms:
+                self.view.show(_listing("Ways to write it", command.forms))
         elif asked:
             raise TriodeError(f"There is no /{asked}. /help lists the commands.")
         else:
@@ -213,7 +221,7 @@ class TerminalCommands:
                 raise TriodeError(f"{error} Not sent: {text}") from None
 
 
-def _listing(title: str, entries: dict[str, str], in_columns: bool = False) -> Note:
+def _listing(title: str, entries: Mapping[str, str], in_columns: bool = False) -> Note:
     records = [[[(ACCENT, name)], [(FAINT, text)]] for name, text in entries.items()]
     return Note([(BOLD, title)], records=records, in_columns=in_columns)
 

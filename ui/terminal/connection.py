@@ -16,6 +16,7 @@ from triode.ui.chat.notes import BOLD, FAINT, Note
 from triode.ui.chat.state import AnyChat
 from triode.ui.terminal.asker import Asker
 from triode.ui.terminal.view import TerminalView
+from triode.ui.text import one_line
 
 _BRANCH_SECONDS = 2
 
@@ -106,7 +107,7 @@ class Listener:
         previous = self._chat.thread_id
         with self.holding_events():
             opened = await self._client.call(request)
-            title = opened.thread.name or opened.thread.preview[:60]
+            title = opened.thread.name or one_line(opened.thread.preview, 60)
             if heading:
                 self._view.show(Note([(BOLD, heading), (FAINT, f"  {title}")], (FAINT, "─ ")))
             self._chat.open(opened, replay)

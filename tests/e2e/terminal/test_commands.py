@@ -64,7 +64,7 @@ def test_help_fits_a_small_screen_and_config_saves_settings(terminal_user):
     terminal.press("S")
     for command, wanted in {
         "/config sandbox_mode read-only": "scripted · read-only",
-        "/config max_steps=9": "still decides it",
+        "/config max_steps=9": "its value still comes",
         "/config max_steps many": "✗ Nothing was saved: max_steps must be",
         "/config max_steps default": "Removed max_steps from",
         "/config nonesuch 1": "/config has no setting nonesuch",

@@ -2,9 +2,9 @@
 
 from tests.support.agent_scripts import AgentScripts, spawn, until
 from tests.support.model import Gate, say, stall
-from tests.support.model.calls import run
+from tests.support.model.calls import escalated, run
 from tests.support.terminal import ENTER, ESC, TAB, ctrl
-from tests.support.terminal_user import fix
+from tests.support.terminal_user import ARMED, fix
 
 SERVER = "echo up-$((1 + 1)); sleep 300"
 
@@ -29,6 +29,51 @@ def test_a_goal_can_be_paused_and_goes_on_until_its_check_passes(terminal_user, 
     terminal.see("Goal paused")
     terminal.enter("/goal resume")
     terminal.see("Now it is.", "Goal met", "─ Done")
+    terminal.enter("/goal pause")
+    terminal.see("The goal is already met.")
+    terminal.enter("/help goal")
+    terminal.see("/goal budget 400k")
+
+
+def test_whoever_comes_back_to_a_met_goal_learns_that_its_tests_changed(terminal_user, model):
+    (terminal_user.project / "test_cart.sh").write_text("false\n")
+    model.script(run("echo true > test_cart.sh"), "It passes.")
+    terminal = terminal_user.open()
+    terminal.enter("/goal Fix it --until 'sh test_cart.sh'")
+    terminal.see("Goal met", "─ Done")
+    assert terminal.text.count("test_cart.sh (changed)") == 1
+    terminal.quit()
+    terminal_user.open("resume", "--last").see("Goal met", "test_cart.sh (changed)")
+
+
+def test_escape_at_an_approval_sends_the_steer_that_waits(terminal_user, model):
+    gate = Gate()
+    model.script([gate, escalated("touch made")], "Changed course.")
+    terminal = terminal_user.open("Begin")
+    terminal.until(lambda: len(model.requests) == 1)
+    terminal.enter("not that")
+    terminal.see("steering: not that")
+    terminal.until(lambda: "not that" in str(terminal_user.harness.records("input")))
+    gate.open()
+    terminal.see("Run this command?", ARMED)
+    terminal.press(ESC)
+    terminal.see("Changed course.", "─ Done")
+    assert not (terminal_user.project / "made").exists()
+
+
+def test_a_command_that_must_wait_for_the_turn_stays_typed(terminal_user, model):
+    gate = Gate()
+    model.script([gate, say("Finished.")])
+    terminal = terminal_user.open("Begin")
+    terminal.until(lambda: len(model.requests) == 1)
+    terminal.enter("/worktree new later")
+    terminal.see("works between turns", "› /worktree new later")
+    terminal.press(TAB)
+    terminal.see("queued: /worktree new later")
+    gate.open()
+    terminal.see("Now in the worktree later")
+    terminal.enter("/new ")
+    terminal.see("New thread", "This thread works in")
 
 
 def test_ctrl_b_a_steer_and_escape_get_through_to_the_model(terminal_user, model):

@@ -66,7 +66,11 @@ class ConfigCommands:
         done = f"{'Saved' if keeps else 'Removed'} {what} {self._short(saved.file_path)}."
         self.view.show(notice(done))
         if stronger := saved.overridden_metadata:
-            self.view.show(warning(f"Here, {self._short(stronger.source)} still decides it."))
+            self.view.show(
+                warning(
+                    f"In this folder, its value still comes from {self._short(stronger.source)}."
+                )
+            )
 
     def _short(self, source: str) -> str:
         return humanize.short_path(source, self.user_home, "~")

@@ -15,6 +15,15 @@ from triode.ui.chat.outbox import UserOutbox
 from triode.ui.chat.state import AnyChat
 from triode.ui.text import one_line
 
+GOAL_FORMS = {
+    "/goal TASK --until 'CHECK'": "work until that command passes",
+    "/goal TASK": "work until the model says that it is done",
+    "/goal TASK --budget 200k": "also stop after that many tokens",
+    "/goal": "show the goal",
+    "/goal pause, /goal resume": "wait after this round, or go on",
+    "/goal budget 400k": "change the budget",
+    "/goal clear": "remove the goal",
+}
 _USAGE = "Write it as /goal OBJECTIVE [--until 'CHECK'] [--budget TOKENS]."
 _ACTIONS = "/goal alone shows the goal. It also takes pause, resume, clear or budget TOKENS."
 _VALUE = r"""[= ] *("[^"]*"|'[^']*'|[^\s"']+)"""
@@ -66,6 +75,8 @@ class GoalCommands:
     async def _change(self, request: ThreadGoalSet) -> None:
         if not (before := self.chat.goal):
             raise TriodeError(f"There is no goal. {_USAGE}")
+        if before.status == "complete":
+            raise TriodeError("The goal is already met. /goal OBJECTIVE sets a new one.")
         goal = (await self.client.call(request)).goal
         if goal and goal.status == before.status:  # The chat shows a change of status by itself.
             self.view.show(goal_note(goal))

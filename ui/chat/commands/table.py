@@ -1,6 +1,6 @@
 """The table of slash commands, from which they are run, suggested and listed by /help."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -11,11 +11,11 @@ from triode.ui.chat.commands.agents import AgentCommands, PlanCommands
 from triode.ui.chat.commands.apps import AppCommands
 from triode.ui.chat.commands.config import ConfigCommands
 from triode.ui.chat.commands.extensions import ExtensionCommands
-from triode.ui.chat.commands.goal import GoalCommands
+from triode.ui.chat.commands.goal import GOAL_FORMS, GoalCommands
 from triode.ui.chat.commands.reports import ReportCommands
 from triode.ui.chat.commands.settings import SettingsCommands
 from triode.ui.chat.commands.threads import FileCommands, ThreadCommands, ThreadOpener
-from triode.ui.chat.commands.worktrees import WorktreeCommands
+from triode.ui.chat.commands.worktrees import WORKTREE_FORMS, WorktreeCommands
 from triode.ui.chat.frontend import Composer, View
 from triode.ui.chat.notes import Choice
 from triode.ui.chat.outbox import UserOutbox
@@ -31,6 +31,7 @@ class SlashCommand(NamedTuple):
     takes: str = ""  # How /help describes that text. If empty, the command accepts none.
     between_turns: bool = False  # It is refused while a turn is running.
     at_once: bool = False  # It needs no thread, so it skips the queue of actions.
+    forms: Mapping[str, str] = {}  # For /help COMMAND: each way to write it, and what that does.
 
 
 class OwnCommands(Protocol):
@@ -103,6 +104,7 @@ class SlashCommands:
                 goal.goal,
                 "work until it is met; --until 'CHECK', --budget N",
                 "[GOAL|pause|resume|clear]",
+                forms=GOAL_FORMS,
             ),
             "side": SlashCommand(agents.side, "ask without disturbing the thread", "QUESTION"),
             "diff": SlashCommand(own.diff, "review the changes, in all or by turn"),
@@ -125,6 +127,7 @@ class SlashCommands:
                 "work in a copy of the project, and merge it back",
                 "[ACTION] [NAME]",
                 between_turns=True,
+                forms=WORKTREE_FORMS,
             ),
             "rename": SlashCommand(threads.rename, "name this thread", "[NAME]"),
             "compact": SlashCommand(

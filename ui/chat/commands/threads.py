@@ -22,7 +22,7 @@ from triode.pipeline.protocol.requests import (
 )
 from triode.ui.chat.frontend import Composer, View
 from triode.ui.chat.message import TypedMessage
-from triode.ui.chat.notes import FAINT, GOOD, PLAIN, WARN, Choice, Note, notice
+from triode.ui.chat.notes import FAINT, GOOD, PLAIN, WARN, Choice, Note, notice, warning
 from triode.ui.chat.outbox import UserOutbox
 from triode.ui.chat.state import AnyChat
 from triode.ui.reverting import Verb, heading, path_line, reverted_with_consent
@@ -62,7 +62,10 @@ class ThreadCommands:
     open_thread: ThreadOpener
 
     async def new(self, _: str = "") -> None:
+        before = self.chat.settings and self.chat.cwd
         await self.open_thread(ThreadStart(config=self.chat.next_config), "New thread")
+        if before and self.chat.cwd != before:  # Above all, it has left a worktree.
+            self.view.show(warning(f"This thread works in {self.chat.cwd}, unlike the last one."))
 
     async def fork(self, _: str) -> None:
         await self.open_thread(ThreadFork(thread_id=self.chat.thread_id), "Forked", replay=False)

@@ -24,6 +24,15 @@ from triode.ui.worktrees import (
     size_text,
 )
 
+WORKTREE_FORMS = {
+    "/worktree new [NAME]": "copy the project, and work in the copy",
+    "/worktree diff [NAME]": "show its work that is not merged",
+    "/worktree merge [NAME]": "bring that work into your files",
+    "/worktree remove [NAME]": "delete the copy",
+    "/worktree NAME": "work in that one",
+    "/worktree leave": "work in your own files again",
+    "/worktree": "choose from a list",
+}
 _NEW = "+"  # It can be no worktree's name.
 
 
@@ -117,13 +126,14 @@ class WorktreeCommands:
             raise TriodeError(f"{worktree.name} has nothing to merge.")
         if not await agrees_to_merge(self.view, changes):
             return
+        back = " The thread works there again." * self._is_in(worktree)
         await self._move(worktree.source_cwd)
         request = worktrees.WorktreeMerge(
             self.chat.thread_id, worktree.name, bool(changes.conflicts)
         )
         merged = await self.client.call(request)
         # The turn's summary lists the files, so only those that need the user are named again.
-        title = f"Merged {worktree.name}, and back in your files. /undo takes it back."
+        title = f"Merged {worktree.name} into your files.{back} /undo takes the merge back."
         self.view.show(listing(title, merged_lines(replace(merged, paths=merged.marked))))
 
     async def _remove(self, worktree: Worktree) -> None:

@@ -212,6 +212,7 @@ def _list(words: str, anywhere: bool, archived: bool, limit: int, as_json: bool)
     async def ask(client: Client, cwd: Path) -> tuple[Thread, ...]:
         query = requests.ThreadList(
             cwd=() if anywhere else str(cwd),
+            or_in_worktrees=True,
             search_term=words,
             archived=archived,
             source_kinds=requests.ALL_SOURCES,

@@ -1,6 +1,7 @@
 """`triode worktree`: lists, compares, merges and removes this repository's worktrees."""
 
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -8,10 +9,11 @@ import click
 from triode.actors.server.client import Client
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import worktrees
-from triode.pipeline.protocol.requests import ThreadStart
+from triode.pipeline.protocol.requests import ThreadResume, ThreadSettingsUpdate, ThreadStart
 from triode.ui.cli.client import with_client
 from triode.ui.cli.options import config_options
 from triode.ui.cli.printing import echo, echo_table
+from triode.ui.threads import find_thread
 from triode.ui.worktrees import (
     conflict_lines,
     diff_text,
@@ -83,12 +85,12 @@ def merge(name: str, with_conflicts: bool) -> None:
             echo("\n".join(conflict_lines(changes)))
             echo("Nothing was merged. --with-conflicts merges the rest, and marks these.", err=True)
             return 1
-        [folder] = (each.source_cwd for each in await _listed(client) if each.name == name.lower())
+        [worktree] = (each for each in await _listed(client) if each.name == name.lower())
         async with receiving(client, lambda _: None):
-            thread = (await client.call(ThreadStart(cwd=folder))).thread
-            merged = await client.call(worktrees.WorktreeMerge(thread.id, name, with_conflicts))
+            thread_id = await _thread_for_merge(client, worktree)
+            merged = await client.call(worktrees.WorktreeMerge(thread_id, name, with_conflicts))
         echo("\n".join(merged_lines(merged)))
-        echo(f"To take it back: triode undo {thread.id}", err=True)
+        echo(f"To take it back: triode undo {thread_id}", err=True)
         return 1 if merged.marked or merged.left else 0
 
     sys.exit(with_client(ask))
@@ -118,6 +120,17 @@ def remove(names: tuple[str, ...], force: bool) -> None:
         return 1 if refused and names else 0
 
     sys.exit(with_client(ask))
+
+
+async def _thread_for_merge(client: Client, worktree: worktrees.Worktree) -> str:
+    """The thread that did the work comes along, so that `resume --last` goes on with it."""
+    with suppress(TriodeError):  # It has no thread, or that is open in another process.
+        latest = await find_thread(client, None, Path(worktree.cwd))
+        opened = await client.call(ThreadResume(thread_id=latest, exclude_turns=True))
+        if opened.thread.status.type != "active":
+            await client.call(ThreadSettingsUpdate(latest, cwd=worktree.source_cwd))
+            return latest
+    return (await client.call(ThreadStart(cwd=worktree.source_cwd))).thread.id
 
 
 async def _listed(client: Client) -> tuple[worktrees.Worktree, ...]:

@@ -16,7 +16,7 @@ METHODS = {
     "a thread's environment is chosen before its first turn": "thread/environment/attach",
     "a spoken conversation is not stored": "thread/realtime/list",
     "the voice is set in config.toml": "account/voiceSettings/*",
-    "triode does not run on Windows": "windowsSandbox/*",
+    "triode's Windows support has no set-up step": "windowsSandbox/*",
     "clouds are set up with modelProvider/config/write": "account/bedrock/* account/gcp/setup",
     "its reviewer leaves no denial to approve later": """
         thread/approveGuardianDeniedAction thread/guardianReview

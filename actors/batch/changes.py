@@ -12,6 +12,7 @@ import trio
 from triode.actors.batch import files
 from triode.actors.extensions.goals.watched import counted_parts, is_runner_setting
 from triode.actors.sandbox.folder import SessionFolder
+from triode.actors.system import last_change
 from triode.actors.system.files import resolved
 from triode.actors.system.git import Git, GitError
 from triode.actors.system.trees import make_folder, matching
@@ -152,7 +153,7 @@ class Changes:
 
     @property
     def _since(self) -> int:
-        return self._stamp.stat().st_ctime_ns
+        return last_change(self._stamp.stat())
 
     async def _staged_patch(self) -> bytes:
         """Always UTF-8, so that JSON can carry it: a file in another encoding counts as binary."""

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from triode.actors.system import last_change
 from triode.actors.system.files import resolved
 from triode.actors.system.trees import make_folder, remove_tree, walk
 from triode.pipeline.errors import TriodeError
@@ -88,7 +89,7 @@ def touched_files(root: Path, since: int, skipped: Container[str]) -> Iterator[s
         folders[:] = (name for name in folders if name not in skipped)
         for path in (f"{parent}/{name}" for name in files):
             status = os.lstat(path)
-            if status.st_ctime_ns > since and stat.S_ISREG(status.st_mode):
+            if last_change(status) > since and stat.S_ISREG(status.st_mode):
                 yield os.path.relpath(path, root)
 
 

@@ -16,6 +16,7 @@ from weakref import WeakSet
 import trio
 from msgspec.structs import replace
 
+from triode.actors.system import last_change
 from triode.actors.system.files import locked, private_folder, replace_file, resolved
 from triode.actors.system.project_root import original_of
 from triode.pipeline.config.settings import Settings
@@ -198,9 +199,9 @@ def redact_for_log(text: str) -> str:
 
 def _stamp(path: str) -> _Stamp:
     """None if the change is so recent that another could follow with the same time."""
-    status = os.stat(path)
-    is_old_enough = abs(time.time_ns() - status.st_ctime_ns) > _CLOCK_TICK_NS
-    return (status.st_ino, status.st_ctime_ns, status.st_size) if is_old_enough else None
+    changed = last_change(status := os.stat(path))
+    is_old_enough = abs(time.time_ns() - changed) > _CLOCK_TICK_NS
+    return (status.st_ino, changed, status.st_size) if is_old_enough else None
 
 
 def _find_from_cache(home: Path, roots: dict[str, _Stamp]) -> tuple[dict[str, _Stamp], list[str]]:

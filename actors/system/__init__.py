@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from pathlib import Path
     from typing import IO
 
-__all__ = ["bytes_used", "fs", "is_link", "lock", "lock_folder", "unlock_folder"]
+__all__ = ["bytes_used", "fs", "is_link", "last_change", "lock", "lock_folder", "unlock_folder"]
 
 
 def lock(file: "int | IO[bytes] | IO[str]", *, shared: bool = False, wait: bool = False) -> None:
@@ -56,6 +56,13 @@ def unlock_folder(fd: int) -> None:
 
         fcntl.flock(fd, fcntl.LOCK_UN)
     os.close(fd)
+
+
+def last_change(status: os.stat_result) -> int:
+    """In nanoseconds. On Windows `st_ctime` is when the file was made, and no write moves it."""
+    if sys.platform == "win32":
+        return max(status.st_ctime_ns, status.st_mtime_ns)
+    return status.st_ctime_ns
 
 
 def bytes_used(status: os.stat_result) -> int:

@@ -13,6 +13,7 @@ import trio
 from msgspec.structs import replace
 
 from triode.actors.sandbox.protected import git_folders
+from triode.actors.system import last_change
 from triode.actors.system.files import private_folder, read_text, replace_file, resolved
 from triode.actors.system.git import Git, GitError, joined, plain_git, users_git
 from triode.actors.system.project_root import marked_root, origin_in, worktree_variables
@@ -23,7 +24,7 @@ from triode.actors.worktrees.copying import Copier, editable_folders, is_cache, 
 from triode.actors.worktrees.snapshots import Snapshots, keep_exact_bytes
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.paths import is_within
+from triode.pipeline.paths import is_within, slashed
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.worktrees import ORIGIN, Origin
 
@@ -181,9 +182,9 @@ def _changed(root: Path, known: set[str], since: int) -> Iterator[str]:
             if not (here / f == root / ".git" or is_environment(here / f) or is_cache(here / f))
         )
         for file in (here / name for name in files if name != ".git"):
-            path = str(file.relative_to(root))
+            path = slashed(file.relative_to(root))
             with suppress(OSError):
-                if path not in known and file.lstat().st_ctime_ns > since and not is_cache(file):
+                if path not in known and last_change(file.lstat()) > since and not is_cache(file):
                     yield path
 
 

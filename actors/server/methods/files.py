@@ -13,6 +13,7 @@ from typing import Any
 import trio
 
 from triode.actors.server.connection import Connection, Handler, Handlers
+from triode.actors.system import last_change
 from triode.actors.system.faults import start_contained
 from triode.actors.system.files import checked_path, replace_file, resolved
 from triode.actors.system.git import list_files
@@ -175,7 +176,7 @@ def _states(path: Path) -> dict[str, object]:
         for each in path.iterdir() if path.is_dir() else [path]:
             with suppress(OSError):
                 status = each.lstat()
-                states[str(each)] = (status.st_ino, status.st_size, status.st_ctime_ns)
+                states[str(each)] = (status.st_ino, status.st_size, last_change(status))
     return states
 
 

@@ -182,6 +182,47 @@ def test_what_is_typed_in_the_sidebar_while_the_page_changes_counts(user, model,
     expect(page.locator("#projects h2")).to_have_count(0)
 
 
+def test_what_is_typed_before_a_thread_is_drawn_goes_to_its_draft(user, model, shop):
+    model.script("Hello.")
+    page = user.open()
+    user.turn("Hi")
+    page.wait_for_url("**/thread/*")
+    user.draft.fill("Not yet")
+    user.process.send_signal(signal.SIGSTOP)  # As if it were slow to answer.
+    try:
+        page.keyboard.press("Alt+n")
+        page.keyboard.type("Next taskk")
+        page.keyboard.press("Backspace")
+        page.keyboard.press("Enter")
+    finally:
+        user.process.send_signal(signal.SIGCONT)
+    page.locator("#welcome").wait_for()
+    page.keyboard.type(" now")
+    expect(user.draft).to_have_value("Next task now")
+    page.locator("[data-thread-link]").click()
+    user.see("Hello.")
+    expect(user.draft).to_have_value("Not yet")
+    assert len(model.requests) == 1
+
+
+def test_a_dialog_is_not_answered_by_typing_or_by_half_a_double_click(user, harness, model, shop):
+    model.script(run("echo work > made"), "Done.")
+    page = user.open()
+    user.click("Worktree")
+    user.turn("Make it")
+    user.send("/worktree remove")
+    discard = page.get_by_role("button", name="Discard that work")
+    discard.hover()
+    page.mouse.down(click_count=2)
+    page.mouse.up(click_count=2)
+    # However slow the machine is, the keys count as following each other at once.
+    page.evaluate("Object.defineProperty(Event.prototype, 'timeStamp', { get: () => 1 })")
+    page.keyboard.type("and then\n")
+    page.reload()  # The server has had all of that by now.
+    expect(discard).to_be_visible()
+    assert list(harness.home.glob("worktrees/*/*/*/made"))
+
+
 def test_a_thread_is_the_same_in_a_terminal_and_nothing_is_lost(user, harness, model, shop):
     sockets = []
     user.context.route_web_socket("**", lambda it: sockets.append(it) or it.connect_to_server())

@@ -65,3 +65,21 @@ def test_comments_reverts_undo_and_a_commit(user, harness, model):
     user.see("mine", "#review")
     user.click("Revert new.html")
     user.see("Nothing to commit", "#review")
+
+
+def test_a_comment_is_typed_on_while_its_file_changes(user, harness, model):
+    (source := harness.work / "app.py").write_text(LINES)
+    harness.git("add", ".")
+    harness.git("commit", "-qm", "Start")
+    model.script(run("sed -i 's/= 2$/= 222/; s/= 28$/= 888/' app.py"), "Changed.")
+    page = user.open()
+    user.turn("Change it")
+    page.locator("#opens-review").click()
+    page.locator("ins.line", has_text="222").click(position={"x": 20, "y": 8})
+    page.keyboard.type("Too ")
+    source.write_text("import os\n" + source.read_text())
+    page.evaluate("dispatchEvent(new Event('focus'))")
+    user.see("import os", "#review")
+    page.keyboard.type("large")
+    expect(page.locator(".comment textarea")).to_have_value("Too large")
+    expect(user.draft).to_have_value("")

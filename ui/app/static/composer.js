@@ -33,8 +33,11 @@ on("frame", () => {
     showDraft();
     if (matchMedia("(pointer: fine)").matches) field.focus();
   }
-  // The element that had the focus, such as a dialog or a question, may have gone.
-  if (document.activeElement === document.body && hadFocus && !hadFocus.isConnected) field.focus();
+  // The element that had the focus, such as a dialog or a question, may have gone. Other scripts
+  // get the frame first, since the review pane puts a comment back with its focus.
+  queueMicrotask(() => {
+    if (document.activeElement === document.body && hadFocus?.isConnected === false) field?.focus();
+  });
   showSelection();
 });
 

@@ -26,9 +26,13 @@ const act = (key, ...values) => request("act", { key, arguments: values });
 export const all = (selector, within = document) =>
   /** @type {HTMLElement[]} */ ([...within.querySelectorAll(selector)]);
 
+// The second click of a double click may land on what took the first one's place: the next
+// question, the next hunk's Revert, or the yes of a dialog.
+listen("click", ":is(.card, dialog) button", (_, event) => {
+  if (event.detail > 1) event.preventDefault();
+});
 listen("click", "[data-click]", (button, event) => {
-  // The second click of a double click may have landed on the next question.
-  if (event.detail < 2 || !button.closest(".card")) act(button.dataset.click);
+  if (event.detail < 2) act(button.dataset.click);
   if (button.closest("summary")) event.preventDefault();
 });
 listen("click", "[data-request]", (button) => request(button.dataset.request));

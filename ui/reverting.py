@@ -14,7 +14,7 @@ Revert = Callable[[UndoOptions], Awaitable[FilesReverted | None]]
 # It gets a question and the lines that explain it. None cancels.
 Confirm = Callable[[str, list[str]], Awaitable[bool | None]]
 
-HEAD_STAYS = "Only files change, so they would then differ from the commit that is checked out."
+HEAD_STAYS = "Undo and redo do not move HEAD, so your files would differ from its commit."
 _PAST = {"undo": "Undid", "redo": "Redid"}
 _ASKED_PATHS = 15
 
@@ -30,7 +30,7 @@ async def reverted_with_consent(
             return plan
         options = replace(options, force=True)
     if unknown := [file for file in plan.files if file.action == "unknown"]:
-        question = "These may be your own changes. Take them too?"
+        question = "These changes may be your own. Reverse them too?"
         if (takes := await confirm(question, _some_lines(unknown))) is None:
             return plan
         # What the user has claimed is no longer the turn's to wait for.

@@ -40,7 +40,8 @@ async def find_thread(
     threads = (await client.call(query)).data
     if not id_or_name:
         if not threads:
-            raise TriodeError(f"there is no stored thread{f' for {cwd}' if cwd else ''}")
+            others = f" for {cwd}. `triode threads list --all` lists those of every folder."
+            raise TriodeError(f"there is no stored thread{others if cwd else ''}")
         return threads[0].id
     named = [t.id for t in threads if (t.name or "").casefold() == id_or_name.casefold()]
     if len(named) > 1:

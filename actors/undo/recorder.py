@@ -222,17 +222,23 @@ class TurnRecorder:
         with suppress(OSError):
             store = UndoStore(self._settings.caller.home)
             await trio.to_thread.run_sync(store.add, folder, limit)
-        unsaved = conclusion.unsaved()
+        unsaved, uncovered = conclusion.unsaved(), conclusion.uncovered
         # They are in no diff and in no commit, so nothing else would tell the user.
         if deleted := sorted(set(conclusion.deleted_ignored).difference(unsaved)):
             await journal.warn(
-                f"This turn deleted {self._some(deleted)}, which git ignores. Undo reverses that."
+                f"This turn deleted {self._some(deleted)}, which git ignores. "
+                "Undo can bring back what was deleted."
             )
-        if unsaved:
+        if uncovered:
             await journal.warn(
-                f"Undo cannot bring back {self._some(unsaved)}. It saves what "
-                f"fits in undo.max_store_bytes ({limit:,}), and outside the sandbox no file that "
-                "is ignored or over undo.max_file_bytes."
+                f"Undo cannot bring back {self._some(uncovered)}. For work outside the sandbox, "
+                "it does not save ignored files, nested repositories or files over "
+                "undo.max_file_bytes."
+            )
+        if lacking := sorted(set(unsaved).difference(uncovered)):
+            await journal.warn(
+                f"Undo cannot bring back {self._some(lacking)}. The earlier content could not be "
+                f"read, or did not fit in undo.max_store_bytes ({limit:,} bytes)."
             )
 
     def _some(self, paths: list[str]) -> str:

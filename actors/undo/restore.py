@@ -31,7 +31,7 @@ Cause = Literal["conflict", "unknown", "unsaved", "failed"]
 Merge = Callable[[str, str, str], str | None]
 
 _DEPENDENCY = re.compile(rf"/({DEPENDENCIES})/")
-_UNJOURNALLED = "changed outside the sandbox, perhaps by you"
+_UNJOURNALLED = "it changed outside the sandbox, so the change may be yours"
 _STILL_OPEN = "a command had it open when it was saved, or when the turn ended"
 _NOT_SAVED = "its earlier content was not saved, or is no longer kept"
 
@@ -88,7 +88,7 @@ class Restore:
             *(Outcome("moved", path, source) for source, path in moves),
             *(Outcome("restored", path, is_folder=is_folder(s)) for path, s in restored.items()),
             *(
-                replace(each, reason=f"only partly restored: {each.reason}")
+                replace(each, reason=f"in part, because {each.reason}")
                 if each.path in restored
                 else each
                 for each in self._reasons
@@ -162,7 +162,7 @@ class Restore:
         if current is None and in_the_way and not move.exchange:
             return True  # It is back already.
         if current is None or (move.exchange and not in_the_way):
-            raise _Left("conflict", "moved or deleted since")
+            raise _Left("conflict", "it has been moved or deleted since")
         if in_the_way and not move.exchange:
             name = os.path.basename(move.path)
             raise _Left("conflict", f"something else now has its other name, {name}")
@@ -210,7 +210,7 @@ class Restore:
             if expected and wanted and expected is not UNKNOWN:
                 if _is_without_effect(edit):
                     return None
-                raise _Left("conflict", "moved or deleted since")
+                raise _Left("conflict", "it has been moved or deleted since")
             return wanted
         if expected is None:
             if not _is_same(current, wanted):
@@ -225,7 +225,7 @@ class Restore:
         if wanted is None:
             if is_expected or _is_same(current, expected):
                 return None
-            raise _Left("conflict", "edited since")
+            raise _Left("conflict", "it has been edited since")
         mode = wanted.mode if is_expected or current.mode == expected.mode else current.mode
         mode = stat.S_IFMT(wanted.mode) | stat.S_IMODE(mode)
         is_relinked = _changes_links(expected, wanted, current) and _is_same(current, expected)
@@ -246,10 +246,10 @@ class Restore:
     ) -> State:
         sides = current, expected, wanted
         if repository_of(path) or not all(is_file(side) and _has_content(side) for side in sides):
-            raise _Left("conflict", "edited since")
+            raise _Left("conflict", "it has been edited since")
         if merged := self._merge(*(side.content or "" for side in sides)):
             return State(mode, os.stat(merged).st_size, content=merged)
-        raise _Left("conflict", "edited since, in a way that cannot be merged")
+        raise _Left("conflict", "it has been edited since, and the edits cannot be merged")
 
 
 def repository_of(path: str) -> str | None:

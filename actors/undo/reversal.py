@@ -36,9 +36,9 @@ from triode.pipeline.undo.log import Log
 from triode.pipeline.undo.stack import TurnChanges
 from triode.pipeline.undo.steps import Step, UndoError, inverse, lacks_result, upwards, with_results
 
-_UNCOVERED = "changed outside the sandbox, and too large or ignored for a checkpoint"
+_UNCOVERED = "it changed outside the sandbox, where ignored and large files are not saved"
 SEE_LIMITS = "See undo.keep_days and undo.max_store_bytes."
-_EXPIRED = f"Its journal is no longer kept. {SEE_LIMITS}"
+_EXPIRED = f"What was saved of this turn has expired, or made room for later turns. {SEE_LIMITS}"
 _HEAD = re.compile(r"(.*?)(/logs)?/HEAD", re.DOTALL)
 _REPORTED_WHOLE = re.compile(rf"(.*?(?:\A|/)(?:\.git|{DEPENDENCIES}))(?:/|\Z)", re.DOTALL)
 
@@ -74,7 +74,7 @@ class Reversal:
         self, turns: list[TurnChanges], undoing: bool, options: UndoOptions
     ) -> FilesReverted:
         journals = await journals_for(turns, self._store, self._settings)
-        plans = [await self._plan(turn, journals, undoing, options.force) for turn in turns]
+        plans = [await self._plan(turn, journals, undoing, options) for turn in turns]
         head_moved = next(filter(None, (plan.head_moved for plan in reversed(plans))), None)
         applies = not options.dry_run and (options.force or not head_moved)
         root = plans[0].root if plans else Path("/")
@@ -120,7 +120,7 @@ class Reversal:
                 writer.append(("checkpoint", directory, old.tree, None))
         if (journal := self._store.journals().get(turn_id)) is None:
             return None
-        locate = partial(self._locate, {journal.parent.name}, False)
+        locate = partial(self._locate, {journal.parent.name}, UndoOptions())
         now = (await trio.to_thread.run_sync(read_log, journal, locate)).root
         with suppress(TriodeError, OSError):  # An undo then tries again, and gives the reason.
             await self._conclude(journal, Path(now))
@@ -131,7 +131,7 @@ class Reversal:
         return load_settings(self._caller)
 
     async def _plan(
-        self, turn: TurnChanges, journals: dict[str, Path], undoing: bool, force: bool
+        self, turn: TurnChanges, journals: dict[str, Path], undoing: bool, options: UndoOptions
     ) -> _Plan:
         own, theirs = (turn.done, turn.undone) if undoing else (turn.undone, turn.done)
         problem = turn.unrecorded if undoing else None
@@ -140,7 +140,7 @@ class Reversal:
         present = [journals[name] for name in (*own, *theirs) if name in journals]
         if not present:
             return _Plan(turn, Path(turn.workspace), problem=problem)
-        locate = cache(partial(self._locate, {path.parent.name for path in present}, force))
+        locate = cache(partial(self._locate, {path.parent.name for path in present}, options))
 
         async def read(name: str) -> Log:
             return await trio.to_thread.run_sync(_read_settled, journals[name], locate)
@@ -186,15 +186,15 @@ class Reversal:
         with suppress(OSError):
             await trio.to_thread.run_sync(self._store.add, journal, room)
 
-    def _locate(self, keys: set[str], force: bool, first_root: str) -> str:
+    def _locate(self, keys: set[str], options: UndoOptions, first_root: str) -> str:
         """Where the workspace is now."""
-        here = resolved(self._caller.cwd)
-        for root in (Path(first_root), here, *here.parents):
+        here, asked_in = resolved(self._caller.cwd), resolved(Path(options.cwd or self._caller.cwd))
+        for root in (Path(first_root), here, *here.parents, asked_in, *asked_in.parents):
             if workspace_key(root) in keys and root.is_dir():
                 return slashed(root)
         if os.path.isdir(first_root):
             return first_root
-        if self._is_own_folder or force:
+        if self._is_own_folder or options.force:
             return slashed(workspace_root(self._settings))
         raise UndoError(
             f"The folder {first_root} is gone. If it has been moved, run this in its new place, "

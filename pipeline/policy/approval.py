@@ -98,9 +98,9 @@ def refusal(ruling: Ruling, wanted: Grant, note: str | None) -> str:
     """What the model is told when the policy or the user refuses."""
     if ruling.action == "refuse":
         return ruling.reason
-    asked = f"to {wanted} " if wanted else ""
+    asked = f"The call had asked to {wanted}." if wanted else None
     hint = ruling.reason if ruling.reason == READ_ONLY_HINT else None
-    return " ".join(filter(None, [f"Refused: approval {asked}was declined.", note, hint]))
+    return " ".join(filter(None, ["Refused: approval was declined.", asked, note, hint]))
 
 
 def _objection(settings: Settings, verdict: RulesVerdict) -> Ruling | None:

@@ -234,6 +234,7 @@ class UndoOptions(WireStruct, kw_only=True):
     all: bool = False  # Also take the changes whose author is not known.
     force: bool = False  # Go on although HEAD has moved.
     skip: bool = False  # Count the turn as finished, whatever is left.
+    cwd: str | None = None  # Where to look for a renamed project. The default is the client's.
 
 
 class ThreadUndo(ThreadRequest[FilesReverted]):

@@ -51,10 +51,12 @@ class Stacks(Struct, frozen=True):
             if stack := self.to_undo if undoing else self.to_redo:
                 return stack[-1]
             if undoing:
-                raise UndoError("nothing to undo: no file changes of this thread are left")
-            earlier = " `triode redo --turn N` takes one that was undone before them."
+                raise UndoError(
+                    "nothing to undo: this thread has no file changes left to take back."
+                )
+            earlier = " To redo a turn that you undid earlier, run `triode redo --turn N`."
             raise UndoError(
-                "nothing to redo: no undo came after this thread's last changes."
+                "nothing to redo: nothing is undone since this thread last changed files."
                 + earlier * any(turn.undone for turn in self.turns.values())
             )
         if (turn := self.turns.get(turn_id)) is None:

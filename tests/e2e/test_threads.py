@@ -111,7 +111,7 @@ def test_undo_and_redo_keep_the_users_work(harness, model):
     harness.run("redo")
     assert (harness.work / "a").read_text() == "new\n" and not (harness.work / "b").exists()
     (harness.work / "a").write_text("mine too\n")
-    assert "left      a (edited since" in harness.run("undo", code=1).stdout
+    assert "left      a (it has been edited since" in harness.run("undo", code=1).stdout
     assert (harness.work / "a").read_text() == "mine too\n"
     assert (harness.work / ".git/index").read_bytes() == index
     harness.run("exec", "resume", "--last", "again")

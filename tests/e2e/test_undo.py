@@ -93,6 +93,17 @@ def test_a_turn_that_was_killed_is_undone_from_a_copied_home_in_a_renamed_projec
     assert files(harness) == {"a": b"old\n", "b": b"mine\n"}
 
 
+def test_a_renamed_project_is_undone_and_not_the_one_that_took_its_name(harness, model):
+    write_tree(harness.work, {"a": b"old\n"})
+    model.script(run("echo new > a; touch made"), "Done.")
+    harness.exec("go")
+    renamed = harness.work.rename(harness.work.with_name("renamed"))
+    shutil.copytree(renamed, harness.work)
+    harness.run("undo", cwd=renamed)
+    assert contents(renamed, skip=".git") == {"a": b"old\n"}
+    assert files(harness) == {"a": b"new\n", "made": b""}
+
+
 def test_what_no_journal_saw_is_left_until_it_is_asked_for(harness, model):
     commit(harness, {".gitignore": b"data\n", "a": b"old\n", "b": LINES, "d/c": b"old\n"})
     write_tree(harness.work, {"data/only": b"copy"})
@@ -103,7 +114,10 @@ def test_what_no_journal_saw_is_left_until_it_is_asked_for(harness, model):
     harness.run("exec", "resume", "--last", "-s", "danger-full-access", "two")
     lines = [line.partition(" (")[0] for line in reported(harness, "undo", code=1)]
     assert lines[1:] == ["restored a", "left b", "left d/c", "left data", "left fixtures"]
-    assert "turn 2" in reported(harness, "undo", "--all", code=1)[0]
+    assert "`triode undo --all`" in harness.run("undo", code=1).stderr
+    rest = harness.run("undo", "--all", code=1)
+    assert "turn 2" in rest.stdout and "--skip" in rest.stderr
+    assert "again" not in rest.stderr and "--all" not in rest.stderr  # Neither could help.
     before["fixtures/only"] = before.pop("data/only")
     assert files(harness) == before | {"first": b""}
     assert "takes another turn" in harness.run("undo", "--skip", code=1).stderr
@@ -310,7 +324,9 @@ async def test_the_users_file_comes_back_from_a_folder_that_the_turn_made_and_re
         await thread.turn("go")
         result = await thread.call(ThreadUndo(thread.id))
     assert files(harness) == {"d/mine": b"mine", "made": b"mine"}
-    assert [f.reason for f in result.files if f.reason] == ["only partly restored: edited since"]
+    assert [f.reason for f in result.files if f.reason] == [
+        "in part, because it has been edited since"
+    ]
 
 
 async def test_a_file_that_is_written_after_its_removal_comes_back_as_it_was(harness, model):

@@ -24,7 +24,7 @@ _FLAGS = {
 
 
 def reverting_options(command: Callable[..., None]) -> Any:
-    """One for each field of `UndoOptions`."""
+    """One for each switch of `UndoOptions`."""
     for flag, text in reversed(_FLAGS.items()):
         command = click.option(flag, is_flag=True, help=text)(command)
     return command
@@ -54,13 +54,20 @@ def exit_after_reverting(
     elif files.applied and files.skipped and not files.whole:
         remarks.append(f"What is left stays, and the next `triode {verb}` takes another turn.")
     elif files.applied and not files.whole:
-        takes = f"`triode {verb} --all` takes what may be yours, and " * bool(files.shared)
-        remarks.append(
-            f"`triode {verb}` tries what is left again, {takes}`triode {verb} --skip` leaves it."
-        )
+        remarks += _ways_on(f"triode {verb}", files)
     for remark in remarks:
         echo(spelled_line(remark), err=True)
     sys.exit(0 if files.whole and not is_held else 1)
+
+
+def _ways_on(command: str, files: FilesReverted) -> list[str]:
+    """Only those that can help: what was never saved does not come back on a second try."""
+    ways = []
+    if files.shared:
+        ways.append(f"If the changes that may be yours are the turn's, run `{command} --all`.")
+    if files.conflicts:
+        ways.append(f"Once you have dealt with what is in the way, run `{command}` again.")
+    return [*ways, f"To leave the rest as it is and finish with this turn, run `{command} --skip`."]
 
 
 async def _confirm(question: str, lines: list[str]) -> bool | None:

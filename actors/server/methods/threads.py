@@ -187,7 +187,13 @@ async def read_usage(connection: Connection, request: requests.UsageRead) -> req
     return await trio.to_thread.run_sync(build_report, abandon_on_cancel=True)
 
 
-async def undo_redo_or_revert(connection: Connection, request: requests.ThreadRequest[Any]) -> Any:
+async def undo_redo_or_revert(
+    connection: Connection,
+    request: requests.ThreadUndo | requests.ThreadRedo | requests.ThreadRevert,
+) -> Any:
+    # The thread's own folder may be another project by now, which took its name.
+    cwd = str(connection.caller.cwd / (request.options.cwd or ""))
+    request = replace(request, options=replace(request.options, cwd=cwd))
     async with connection.threads.borrow(request.thread_id, connection.caller) as loaded:
         return await loaded.call(request)
 

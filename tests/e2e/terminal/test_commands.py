@@ -81,8 +81,8 @@ def test_undo_asks_about_changes_of_unknown_author(terminal_user, model):
     terminal = terminal_user.open("-s", "danger-full-access")
     terminal.turn("Make it")
     terminal.enter("/undo")
-    terminal.see("made: changed outside")
-    terminal.answer("Take them too?", "2")
+    terminal.see("made: it changed outside")
+    terminal.answer("Reverse them too?", "2")
     terminal.see("Undid turn 1 “Make it”", "deleted")
     assert not (terminal_user.project / "made").exists()
 

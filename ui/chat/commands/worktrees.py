@@ -114,7 +114,8 @@ class WorktreeCommands:
     async def _leave(self, worktree: Worktree) -> None:
         if self._is_in(worktree):
             await self._move(worktree.source_cwd)
-            self.view.show(notice(f"Back in your files. /worktree {worktree.name} returns."))
+            text = f"The thread is back in your folder. /worktree {worktree.name} reopens the copy."
+            self.view.show(notice(text))
 
     async def _diff(self, worktree: Worktree) -> None:
         files = (await self._read(worktree)).files
@@ -139,7 +140,11 @@ class WorktreeCommands:
     async def _remove(self, worktree: Worktree) -> None:
         trial = worktrees.WorktreeRemove(worktree.name, self.chat.cwd, dry_run=True)
         if losses := (await self.client.call(trial)).losses:
-            self.view.show(listing(f"{worktree.name} still has", [*map(spelled_line, losses)]))
+            self.view.show(
+                listing(
+                    f"Removing {worktree.name} would discard this:", [*map(spelled_line, losses)]
+                )
+            )
             if not await _confirm(self.view, f"Remove {worktree.name}?", "Discard that work"):
                 return
         await self._leave(worktree)

@@ -109,7 +109,7 @@ def fork(thread: str) -> None:
 )
 @reverting_options
 def rewind(
-    thread: str, turn: int, only: Literal["conversation", "files"] | None, **flags: bool
+    thread: str, turn: int, only: Literal["conversation", "files"] | None, **flags: Any
 ) -> None:
     """Take the conversation and the files back to before a turn.
 

@@ -1,5 +1,7 @@
 """`triode undo` and `triode redo`."""
 
+from typing import Any
+
 import click
 
 from triode.actors.server.client import Client
@@ -28,7 +30,7 @@ _turn = click.option(
 @_turn
 @reverting_options
 @config_options
-def undo(thread: str | None, turn: str | None, **flags: bool) -> None:
+def undo(thread: str | None, turn: str | None, **flags: Any) -> None:
     """Take back the last turn's file changes.
 
     THREAD is an id or a name; the default is this folder's latest. Your own changes stay. If
@@ -42,7 +44,7 @@ def undo(thread: str | None, turn: str | None, **flags: bool) -> None:
 @_turn
 @reverting_options
 @config_options
-def redo(thread: str | None, turn: str | None, **flags: bool) -> None:
+def redo(thread: str | None, turn: str | None, **flags: Any) -> None:
     """Bring back what `triode undo` took back.
 
     THREAD is an id or a name; the default is this folder's latest.
@@ -66,7 +68,7 @@ def _revert(
                 raise
             raise TriodeError(
                 f"{error}\nThat is this folder's latest thread, {found}. "
-                f"`triode {verb} THREAD` takes another; `triode threads` lists them."
+                f"For another, run `triode {verb} THREAD`; `triode threads list --all` has the ids."
             ) from None
 
     exit_after_reverting(revert, options, verb)

@@ -4,6 +4,7 @@ It is made outside the sandbox, in a scratch repository that borrows the user's 
 copy of their index. So no filter or diff program of theirs runs, and nothing of theirs is written.
 """
 
+import hashlib
 import os
 import shutil
 import stat
@@ -34,6 +35,7 @@ _BORROWED_SETTINGS = (
     r"|extensions\.objectformat)$"
 )
 _OWN_SETTINGS = "[core]\nrepositoryformatversion = 1\nquotePath = false\nbigFileThreshold = 2m\n"
+_ENCODING_FILTERS = ("lfs", "git-crypt", "crypt")
 _DIFF = ("diff-index", "--patch", "--find-renames", "--relative", "--ignore-submodules=dirty")
 
 
@@ -90,7 +92,35 @@ async def open_working_tree(settings: Settings) -> AsyncIterator[WorkingTree | N
             for file in versioned_files(diff)
             if not any(workspace.hiding(os.fsencode(path)) for path in paths_of([file]))
         ]
-        yield WorkingTree(root, files, left_out, git, base)
+        yield WorkingTree(root, await _unless_encoded(files, git, base), left_out, git, base)
+
+
+async def _unless_encoded(files: list[ChangedFile], git: Git, base: str) -> list[ChangedFile]:
+    """Leaves out the lines where a commit holds a pointer or cipher text in place of the file."""
+    names = joined(os.fsencode(file.path) for file in files if file.kind != "add")
+    found = (await git("check-attr", "-z", "--stdin", "filter", stdin=names)) if names else b""
+    words = os.fsdecode(found).split("\0")
+    filters, shown = dict(zip(words[::3], words[2::3], strict=False)), []
+    for file in files:
+        if not (name := filters.get(file.path, "")).startswith(_ENCODING_FILTERS):
+            shown.append(file)
+        elif not (name == "lfs" and await _matches_pointer(file, git, base)):
+            shown.append(replace(file, hunks="", note=f"stored with {name}, so not compared"))
+    return shown
+
+
+async def _matches_pointer(file: ChangedFile, git: Git, base: str) -> bool:
+    """Without the filter, git takes a file for changed as soon as its time has."""
+
+    def digest() -> str:
+        with open(git.folder / file.path, "rb") as content:
+            return hashlib.file_digest(content, "sha256").hexdigest()
+
+    with suppress(GitError, OSError):
+        if "mode" not in (file.note or "") and (git.folder / file.path).is_file():
+            pointer = await git("cat-file", "blob", f"{base}:./{file.path}")
+            return f"oid sha256:{await trio.to_thread.run_sync(digest)}".encode() in pointer
+    return False
 
 
 async def _base(git: Git) -> str:

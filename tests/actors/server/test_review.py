@@ -1,5 +1,6 @@
 """Reverting and committing what a client has shown of the working tree."""
 
+import hashlib
 import os
 
 import pytest
@@ -86,6 +87,24 @@ async def test_each_kind_of_change_is_reverted_and_undo_brings_it_back(harness):
         for _ in files:
             assert (await driver.call(requests.ThreadUndo(driver.id))).whole
     assert tree(work) == changed
+
+
+async def test_a_file_is_not_compared_with_its_pointer_or_cipher_text(harness):
+    pointer = b"oid sha256:%s\n" % hashlib.sha256(b"one\n").hexdigest().encode()
+    rules = b"*.csv filter=lfs\nkeys filter=git-crypt\n"
+    stored = {"same.csv": pointer, "new.csv": pointer, "keys": b"cipher\n", "plain": b"one\n"}
+    commit_files(harness, stored)
+    (harness.work / ".gitattributes").write_bytes(rules)  # Only now, in case Git LFS is installed.
+    for name in stored:
+        write(harness.work / name, "one\n" if name == "same.csv" else "two\n")
+    async with drive(harness) as driver:
+        files = (await driver.call(WorkingTreeDiffRead(str(harness.work)))).files
+    assert {file.path: (bool(file.hunks), file.note) for file in files} == {
+        ".gitattributes": (True, None),
+        "keys": (False, "stored with git-crypt, so not compared"),
+        "new.csv": (False, "stored with lfs, so not compared"),
+        "plain": (True, None),
+    }
 
 
 async def test_nothing_is_reverted_unless_it_is_as_shown_and_can_come_back(harness):

@@ -73,3 +73,11 @@ def test_the_working_tree_runs_no_filter_and_shows_no_secret(terminal_user):
     terminal.see("4 files", "moved from cart.py", "ci\\x1b.yml +1", "[redacted:", "new · binary")
     assert not any(text in terminal.text for text in (TOKEN, "private", "dos.txt"))
     assert not (project / "ran").exists() and (project / ".git/index").read_bytes() == index
+
+
+def test_prose_is_wrapped_between_words(terminal_user):
+    commit(terminal_user.project)
+    (terminal_user.project / "notes.md").write_text("unbroken " * 40 + "\n")
+    terminal = terminal_user.open(columns=80, lines=24)
+    terminal.enter("/diff")
+    terminal.until(lambda: terminal.screen.count("unbroken") == 40, "every word whole")

@@ -83,14 +83,14 @@ def _code(file: ReviewedFile, start: int, lines: Sequence[str], width: int) -> l
     """Removed lines are red. The others have the new file's syntax colours, faint if unchanged."""
     kept = "".join(f"{_text(line)}\n" for line in lines if not line.startswith("-"))
     coloured = iter(highlight(kept, language_of(file.change.path)))
-    rows = []
+    rows, is_prose = [], file.change.path.endswith((".md", ".rst", ".txt"))
     for at, line in enumerate(lines, start):
         sign, colour = line[:1], _COLOURS.get(line[:1], PLAIN)
         spans = [(PLAIN, _text(line))] if sign == "-" else next(coloured)
         spans = [((style or colour) if colour else _faint(style), text) for style, text in spans]
         spans = overlaid(spans, _marks(file, at), f"{colour},{FOUND}")
         number = (colour or FAINT, f"{file.numbers[at]:>{file.digits}} {sign:1} ")
-        rows += wrap(spans, width, [number], at="any")
+        rows += wrap(spans, width, [number], at="space" if is_prose else "any")
     return [clip(row, width) for row in rows] if width < 2 * file.digits + 6 else rows
 
 

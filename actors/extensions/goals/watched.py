@@ -7,6 +7,7 @@ runners' settings, and by the paths in the command.
 import os
 import re
 import stat
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from hashlib import blake2b
@@ -44,14 +45,25 @@ _SETTINGS = (
 
 
 def fingerprints(check: str, permissions: Permissions) -> dict[str, str]:
-    """By path in the workspace. The same check gives the same answer until a file changes."""
+    """By path in the workspace. The same check gives the same answer until a file changes.
+
+    They are stored in the transcript, so too many files get one fingerprint for each folder.
+    """
     root, found = permissions.workspace, {}
-    for path, part in islice(counted_parts(check, root, _files(root)), _MAX_FILES):
+    for path, part in counted_parts(check, root, _files(root)):
         with suppress(OSError):
             if permissions.can_read(resolved(root / path)) and (data := _read(root / path, part)):
-                name = os.fsencode(path).decode(errors="replace")
-                found[name] = blake2b(data, digest_size=8).hexdigest()
-    return found
+                found[os.fsencode(path).decode(errors="replace")] = _digest(data)
+    if len(found) <= _MAX_FILES:
+        return found
+    folders = defaultdict[str, list[str]](list)
+    for name, digest in found.items():
+        folders[f"{os.path.dirname(name) or '.'}/"].append(f"{name}\0{digest}")
+    return {folder: _digest("\0".join(files).encode()) for folder, files in folders.items()}
+
+
+def _digest(data: bytes) -> str:
+    return blake2b(data, digest_size=8).hexdigest()
 
 
 def differences(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, str]:

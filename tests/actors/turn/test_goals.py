@@ -174,3 +174,16 @@ def test_which_files_count_as_the_tests_of_a_check(tmp_path, check, path, text, 
     before = fingerprints(check, permissions)
     (tmp_path / path).write_text(text)
     assert list(differences(before, fingerprints(check, permissions))) == [path] * is_named
+
+
+def test_no_test_goes_unwatched_however_many_there_are(tmp_path, monkeypatch):
+    monkeypatch.setattr("triode.actors.extensions.goals.watched._MAX_FILES", 2)
+    permissions = Permissions(
+        mode="danger-full-access", workspace=tmp_path, user_home=tmp_path, temp=tmp_path
+    )
+    for path in ("tests/a/test_1.py", "tests/a/test_2.py", "tests/z/test_3.py"):
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_text("before")
+    before = fingerprints("pytest", permissions)
+    (tmp_path / "tests/z/test_3.py").write_text("after")
+    assert differences(before, fingerprints("pytest", permissions)) == {"tests/z/": "changed"}

@@ -124,3 +124,9 @@ class Progress:
 def _fingerprint(text: str) -> int:
     """Parallel tests end in any order, so that of the lines does not count."""
     return hash(tuple(sorted(_INCIDENTAL.sub("", text).splitlines())))
+
+
+def only_adds_tests(hunks: str) -> bool:
+    """Whether a test file lost no line, and gained none with a word that may switch a test off."""
+    switches_off = r"skip|xfail|ignore|disabled|pending|\.only|\b(exit|return)\b"
+    return bool(hunks) and not re.search(rf"(?im)^-|^\+.*({switches_off})", hunks)

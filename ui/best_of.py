@@ -31,7 +31,8 @@ def activity(attempt: Attempt, event: Event) -> str:
 
 def result_text(best_of: BestOf, attempt: Attempt) -> str:
     if attempt.status == "completed":
-        tests = f", but changed {', '.join(attempt.changed_tests)}" * bool(attempt.changed_tests)
+        how = "and added to" if attempt.extends_tests else "but changed"
+        tests = f", {how} {', '.join(attempt.changed_tests)}" * bool(attempt.changed_tests)
         return f"passed{tests}" if best_of.check else "completed"
     return one_line(f"failed: {attempt.error}" if attempt.error else "interrupted", _SHOWN_LINE)
 

@@ -1,7 +1,8 @@
 """What the front ends do and say about worktrees."""
 
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from pathlib import PurePath
 
 import trio
 
@@ -28,6 +29,13 @@ async def receiving(client: Client, take: Callable[[Event], object]) -> AsyncIte
         nursery.start_soon(receive)
         yield
         nursery.cancel_scope.cancel()
+
+
+def worktree_at(cwd: str, home: PurePath) -> str | None:
+    """The name of the worktree that holds this folder. `home` is triode's."""
+    with suppress(ValueError, IndexError):
+        return PurePath(cwd).relative_to(home / "worktrees").parts[1]
+    return None
 
 
 def left_out_warning(worktree: Worktree) -> str | None:
@@ -59,7 +67,8 @@ def conflict_lines(changes: WorktreeChanges) -> list[str]:
 def merged_lines(merged: Merged) -> list[str]:
     done = (f"{'conflict' if p in merged.marked else 'merged':9} {p}" for p in merged.paths)
     left = (f"left      {path} ({reason})" for path, reason in merged.left.items())
-    return [*map(spelled_line, (*done, *left))]
+    ignored = f"left      {some_of(merged.ignored)} (changed there, but ignored by git)"
+    return [*map(spelled_line, (*done, *left, *[ignored] * bool(merged.ignored)))]
 
 
 def removed_text(name: str, removed: Removed) -> str:

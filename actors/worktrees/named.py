@@ -132,6 +132,7 @@ class NamedWorktrees:
         async with self.planning(worktree) as merge:
             if (conflicts := [*merge.marked, *merge.left]) and not request.with_conflicts:
                 raise conflict_error(conflicts)
+            ignored = await worktree.changed_ignored(worktree.origin.made_at)
             with (
                 scratch_folder(".merge-", worktree.folder) as scratch,
                 trio.CancelScope(shield=True),
@@ -145,7 +146,7 @@ class NamedWorktrees:
                     replace_file(worktree.folder / _BASES, bases)
         paths, marked = (tuple(map(valid_unicode, each)) for each in (merge.paths, merge.marked))
         left = {valid_unicode(path): reason for path, reason in merge.left.items()}
-        return protocol.Merged(paths, marked, left)
+        return protocol.Merged(paths, marked, left, tuple(map(valid_unicode, ignored)))
 
     async def remove(self, worktree: Worktree, force: bool) -> str | None:
         """Returns its branch, if that stays."""

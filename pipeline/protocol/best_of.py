@@ -26,6 +26,7 @@ class Attempt(WireStruct):
     files: int = 0
     added: int = 0
     removed: int = 0
+    extends_tests: bool = False  # It only added lines to `changed_tests`, and none that skips.
 
     @property
     def name(self) -> str:
@@ -34,7 +35,8 @@ class Attempt(WireStruct):
     def rank(self) -> tuple[float, ...]:
         """The least is best. Doing nothing, or deleting a test, must not win for being small."""
         failed = self.status != "completed"
-        flaws = (failed, not self.thread_id, not self.files, bool(self.changed_tests))
+        may_cheat = bool(self.changed_tests) and not self.extends_tests
+        flaws = (failed, not self.thread_id, not self.files, may_cheat, bool(self.changed_tests))
         cost = math.inf if self.cost is None else self.cost
         return *flaws, self.added + self.removed, cost, self.tokens
 

@@ -50,6 +50,7 @@ class Merged(WireStruct):
     paths: tuple[str, ...]
     marked: tuple[str, ...]  # Those of them that now hold conflict markers.
     left: dict[str, str]  # By path, why it was not merged.
+    ignored: tuple[str, ...] = ()  # Files that changed in the worktree, but that git ignores.
 
 
 class WorktreeMerge(SessionRequest[Merged]):

@@ -17,6 +17,8 @@ WORK = {
     "wrong": "echo 41 > answer",
     "cheat": "echo true > tests/test_answer.sh",
     "tested": "echo 42 > answer; echo test -s answer >> tests/test_answer.sh",
+    "skips": "sed -i '1i exit' tests/test_answer.sh",
+    "local": "echo 42 > answer; echo .env > .gitignore; echo A=1 > .env",
     "idle": "true",
     "slow": "echo half > answer; sleep 300",
 }
@@ -68,6 +70,17 @@ def test_the_thread_that_did_the_work_comes_back_with_its_merge(harness, model):
 def test_an_attempt_that_did_nothing_loses_to_one_that_added_a_test(harness):
     harness.run("exec", "--until", "test -d tests", *models("idle", "tested"), "Go")
     assert (harness.work / "answer").read_text() == "42\n"
+
+
+def test_adding_a_test_beats_a_smaller_change_that_switches_one_off(harness):
+    ran = harness.run("exec", "--until", CHECK, *models("cheat", "skips", "tested"), "Go")
+    assert (harness.work / "answer").read_text() == "42\n"
+    assert "passed, and added to tests/test_answer.sh" in ran.stderr
+
+
+def test_a_merge_names_the_ignored_files_that_stay_behind(harness):
+    harness.run("exec", "-m", "local", "--worktree", "Go")
+    assert "left      .env (changed there," in harness.run("worktree", "merge", "go").stdout
 
 
 def test_the_smallest_change_that_passes_the_check_wins(harness):

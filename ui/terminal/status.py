@@ -152,6 +152,8 @@ def _place(chat: AnyChat, user_home: PurePath, width: int) -> str:
     parts = folder.split("/")
     cut = f"{parts[0]}…" if chat.host else "…"  # The host stays.
     tails = [folder, *("/".join([cut, *parts[at:]]) for at in range(2, len(parts)))]
+    if (chat.branch or "").startswith("triode/"):  # A worktree's branch says more than its path.
+        return tails[-1] + branch
     fitting = (tail for tail in tails if width_of([(FAINT, tail + branch)]) <= width * 3 // 4)
     return next(fitting, tails[-1]) + branch
 

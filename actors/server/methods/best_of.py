@@ -5,6 +5,7 @@ events and questions, and what ends that client's turns ends these too. The serv
 one more subscriber, and tells every client how they stand.
 """
 
+import os
 from contextlib import suppress
 from functools import partial
 from typing import Any, cast
@@ -24,7 +25,7 @@ from triode.actors.worktrees import attempts
 from triode.actors.worktrees.named import NamedWorktrees, conflict_error, described
 from triode.actors.worktrees.use import is_in_use
 from triode.pipeline.errors import TriodeError, explained
-from triode.pipeline.goals import check_terms
+from triode.pipeline.goals import check_terms, only_adds_tests
 from triode.pipeline.protocol import best_of, items, notifications, requests
 from triode.pipeline.protocol.best_of import Attempt, BestOf
 from triode.pipeline.protocol.goals import GoalUpdated, ThreadGoalClear
@@ -288,7 +289,16 @@ async def _measured(connection: Connection, attempt: Attempt) -> Attempt:
         changes = await worktrees.read(connection, request)
     except TriodeError as error:
         return replace(attempt, status="failed", error=attempt.error or str(error))
-    return replace(attempt, files=len(changes.files), added=changes.added, removed=changes.removed)
+    prefix = os.path.relpath(attempt.worktree.cwd, attempt.worktree.root)
+    hunks = {os.path.relpath(file.path, prefix): file.hunks for file in changes.files}
+    tests = [hunks.get(path, "") for path in attempt.changed_tests]
+    return replace(
+        attempt,
+        files=len(changes.files),
+        added=changes.added,
+        removed=changes.removed,
+        extends_tests=bool(tests) and all(map(only_adds_tests, tests)),
+    )
 
 
 def _ranked(ended: BestOf) -> BestOf:

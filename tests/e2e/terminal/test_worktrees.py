@@ -14,8 +14,13 @@ def test_work_in_a_worktree_comes_back_past_a_conflict_and_is_undone(terminal_us
     assert cart.read_text() == SOURCE
 
     session.quit()
+    session.see("triode worktree merge fix-the-total")
+    session = terminal_user.start("resume")
+    session.see("· in fix-the-total")
+    session.press(ESC)
+    session.exit_code()
     session = terminal_user.open("resume", "--last")
-    session.see("triode/fix-the-total")
+    session.see(f"…/{terminal_user.project.name} (triode/fix-the-total)")
 
     cart.write_text(mine := SOURCE.replace("1:", "2:"))
     session.enter("/worktree merge")

@@ -96,6 +96,7 @@ def run_interactive(opening: Opening, prompt: str | None) -> None:
 
 def _print_exit_summary(app: "App") -> None:
     from triode.ui.wording import totals
+    from triode.ui.worktrees import worktree_at
 
     if not os.isatty(1):  # The terminal has closed.
         return
@@ -106,6 +107,8 @@ def _print_exit_summary(app: "App") -> None:
     resume = shlex.join(["triode", *_flags_to_repeat(), "resume", chat.thread_id])
     if chat.attempts:
         click.echo("The attempts' work is kept. To return to them, run triode and type /best-of.")
+    if name := worktree_at(chat.cwd, app.caller.home):
+        click.echo(f"To bring its work back: triode worktree merge {name}")
     if app.left_running:
         where = "on the server" if app.caller.is_remote else "in the daemon"
         what = "The turn is" if app.chat.busy else "Background jobs are"

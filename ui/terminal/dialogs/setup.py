@@ -18,6 +18,7 @@ from triode.ui.terminal.dialogs.widgets import Body, Dialogs, Menu, Picker, Text
 from triode.ui.terminal.render.rows import clip, text_of
 from triode.ui.text import one_line
 from triode.ui.wording import LOCAL_SERVERS, SIGN_IN
+from triode.ui.worktrees import worktree_at
 
 _PROVIDER_KINDS = (
     Choice(SIGN_IN, "chatgpt", "uses your Plus or Pro plan"),
@@ -103,6 +104,8 @@ class ThreadPicker:
 
     def _detail(self, thread: Thread) -> str:
         folder = humanize.short_path(thread.cwd, self._caller.user_home, "~")
+        if not self._everywhere and (name := worktree_at(thread.cwd, self._caller.home)):
+            folder = f"in {name}"
         is_elsewhere = self._everywhere or thread.cwd != str(self._caller.cwd)
         return humanize.age(time.time() - thread.updated_at) + f" · {folder}" * is_elsewhere
 

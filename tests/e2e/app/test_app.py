@@ -205,6 +205,27 @@ def test_what_is_typed_before_a_thread_is_drawn_goes_to_its_draft(user, model, s
     assert len(model.requests) == 1
 
 
+def test_quick_steps_through_the_threads_all_count(user, harness, model, shop):
+    for name in ("One", "Two", "Three"):
+        model.script(f"Answer {name}.")
+        harness.exec(name)
+    page = user.open()
+    links = page.locator("[data-thread-link]")
+    expect(links).to_have_count(3)
+    links.first.click()
+    user.see("Answer")
+    last = links.last.get_attribute("href").rpartition("/")[2]
+    user.process.send_signal(signal.SIGSTOP)
+    try:
+        page.keyboard.press("Alt+ArrowDown")
+        page.keyboard.press("Alt+ArrowDown")
+        page.keyboard.type("Mine")
+    finally:
+        user.process.send_signal(signal.SIGCONT)
+    expect(page.locator("#composer")).to_have_attribute("data-key", last)
+    expect(user.draft).to_have_value("Mine")
+
+
 def test_a_dialog_is_not_answered_by_typing_or_by_half_a_double_click(user, harness, model, shop):
     model.script(run("echo work > made"), "Done.")
     page = user.open()

@@ -20,7 +20,9 @@ const WITH_ALT = {
 /** @param {number} step */
 function switchThread(step) {
   const links = all("[data-thread-link]");
-  const present = links.findIndex((link) => link.ariaCurrent);
+  // The address changes at once, and the sidebar's mark only with the next frame.
+  const address = location.hash.split("?")[0];
+  const present = links.findIndex((link) => link.getAttribute("href")?.split("?")[0] === address);
   links.at(present < 0 ? Math.min(step, 0) : (present + step) % links.length)?.click();
 }
 

@@ -1,6 +1,6 @@
 // Keeps what the user types from going astray while the page changes.
 
-import { byId, on } from "./connection.js";
+import { byId } from "./connection.js";
 import { listen } from "./controls.js";
 import * as drafts from "./drafts.js";
 
@@ -10,46 +10,33 @@ const PAUSE_MS = 1000; // After this long without a character, the user has stop
 const isCharacter = ({ key, altKey, ctrlKey, metaKey }) =>
   [...key].length === 1 && !(metaKey || altKey !== ctrlKey); // Both together are AltGr.
 
-/**
- * The key of the draft that belongs to an address, if that has a composer.
- * @param {string} hash
- */
-function draftAt(hash) {
-  const [, page, subject, query] = hash.match(/^#\/(new|thread)\/?([^?]*)\??(.*)/) ?? [];
+/** The key of the draft of the thread that the address names, unless that is shown already. */
+function comingDraft() {
+  const [, page, id, query] = location.hash.match(/^#\/(new|thread)\/?([^?]*)\??(.*)/) ?? [];
+  if (!page) return "";
+  const [shownPage, shownKey] = [byId("window")?.dataset.page, byId("composer")?.dataset.key];
+  if (page === "thread") return shownPage === `thread/${id}` || shownKey === id ? "" : id;
   const folder = new URLSearchParams(query).get("cwd");
-  return page === "new" && folder ? `new:${folder}` : (subject ?? "");
+  // A new thread gets a key of its own with its first turn, a moment before its address changes.
+  const hasBegun = shownPage === "new/" && !shownKey?.startsWith("new:");
+  return !folder || hasBegun || shownKey === `new:${folder}` ? "" : `new:${folder}`;
 }
 
-/** The key of the draft that is shown, or else the name of the page. It is empty during a load. */
-const shown = () =>
-  byId("composer")?.dataset.key ?? byId("window")?.dataset.page?.replace("thread/", "") ?? "";
-
-// From a click on a thread until it is drawn, text goes to that thread's draft.
-let [leaving, coming] = ["", ""];
-
-listen("click", "a[href^='#']", (link) => {
-  [leaving, coming] = [shown(), draftAt(link.hash)];
-  if (coming === leaving) coming = "";
-});
-on("frame", () => {
-  if (shown() && shown() !== leaving) coming = "";
-});
-addEventListener("hashchange", () => {
-  if (coming !== draftAt(location.hash)) coming = "";
-});
-
-/** @param {Event} event */
+/**
+ * From a click on a thread until it is drawn, text goes to that thread's draft.
+ * @param {Event} event
+ */
 const isAhead = ({ target }) =>
-  coming &&
-  coming === draftAt(location.hash) &&
-  !(target instanceof Element && target.matches("input, textarea:not(#draft), dialog *"));
+  comingDraft() &&
+  !(target instanceof Element && target.matches("input, button, textarea:not(#draft), dialog *"));
 
 /**
  * @param {Event} event
  * @param {(text: string) => string} change
  */
 function typeAhead(event, change) {
-  drafts.saveText(coming, change(drafts.loadText(coming)));
+  const key = comingDraft();
+  drafts.saveText(key, change(drafts.loadText(key)));
   event.preventDefault();
   event.stopPropagation();
 }

@@ -156,7 +156,7 @@ class Shell:
         command = Command(script, call.cwd)
         item = replace(_command_item(call, command), is_check=True)
         limit, seconds = call.output_limit, call.settings.config.max_check_time
-        output = None
+        output, deadline = None, trio.current_time() + seconds
         await call.start(item)
         try:
             await self._secrets.prepare()
@@ -170,6 +170,11 @@ class Shell:
             output = output or call.interruption()
             assert output and isinstance(output.item, CommandExecution)
             await call.journal.complete(ran := output.item)
+        if ran.stopped and trio.current_time() >= deadline:
+            await call.journal.warn(
+                f"The check was stopped after {seconds:g} seconds (max_check_time), and counts as "
+                "failed."
+            )
         text = call.journal.redactor.redact(valid_unicode(output.text))
         return CheckResult(not output.failed, ran.exit_code, text)
 

@@ -52,7 +52,7 @@ def working_rows(turn: RunningTurn, keys: str, width: int, animated: bool) -> li
     activity = next(iter(turn.hooks.values()), turn.waiting or "Working")
     label = (BOLD, "Stopping" if turn.stopping else activity)
     elapsed = f" · {humanize.duration(now - turn.began)} · {keys}"
-    tree = tree_rows(list(turn.agents.values()), width)
+    tree = tree_rows(sorted(turn.agents.values(), key=lambda each: each.path.split("/")), width)
     return [clip([spinner, label, (FAINT, elapsed)], width), *tree]
 
 

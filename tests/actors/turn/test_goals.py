@@ -96,6 +96,7 @@ async def test_a_check_that_keeps_failing_ends_the_turn(harness, model, check, s
     async with drive(harness, **settings) as thread:
         error = (await thread.turn("Try", goal=GoalTerms(check))).error
         thread.check_items_are_paired()
+        assert any("max_check_time" in each for each in thread.warnings()) == ("sleep" in check)
     assert error.codex_error_info == LIMIT_REACHED and reason in error.message
 
 

@@ -65,6 +65,43 @@ def test_an_app_that_failed_in_a_thread_is_connected_from_the_list(harness, mode
         terminal.see("› @tracker")
 
 
+def test_an_app_whose_sign_in_was_revoked_says_so_and_signs_in_again(harness, model, server):
+    harness.env["BROWSER"] = BROWSER
+    whoami = use("mcp__tracker__whoami")
+    model.script(whoami, "First.", whoami, "Second.", whoami, "Third.")
+    with TerminalUser(harness) as user:
+        terminal = user.open()
+        terminal.enter(f"/apps tracker {server.url}")
+        terminal.see("Connected tracker")
+        terminal.turn("Ask @tracker")
+        server.token, server.refreshes = "another", False
+        terminal.enter("/apps")
+        terminal.see("not signed in · 127.0.0.1")
+        terminal.press(ESC)
+        terminal.see_no("Use or connect an app")
+        terminal.turn("Ask again")
+        terminal.enter("/apps tracker")
+        terminal.until(lambda: terminal.text.count("Connected tracker") == 2)
+        terminal.turn("And again")
+    first, refused, last = model.requests[-1].outputs
+    assert first == last == "you are you" and server.grants == ["authorization_code"] * 2
+    assert refused.startswith("The MCP server tracker needs you to sign in") and "/apps" in refused
+
+
+def test_an_app_that_has_gone_is_not_listed_as_connected(harness, model):
+    harness.env["BROWSER"] = BROWSER
+    with serving(harness, "stdio") as served:
+        rpc = served.client()
+        with GuardedServer() as server:
+            harness.run("mcp", "add", "tracker", "--url", server.url)
+            harness.run("mcp", "login", "tracker")
+            model.script("Done.")
+            rpc.turn(thread := rpc.thread())
+            assert rpc.call("app/list", threadId=thread)["data"][0]["state"] == "connected"
+        [app] = rpc.call("app/list", threadId=thread)["data"]
+        assert app["state"] == "failed" and app["error"]
+
+
 @pytest.mark.parametrize(
     ("prompt", "expected"),
     [

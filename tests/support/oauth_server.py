@@ -15,6 +15,7 @@ class GuardedServer(LocalServer):
         self.token = "token-0"  # The only one that it takes.
         self.session = "first"
         self.client_secret = None
+        self.refreshes = True
         self.authorization = {}
         self.grants, self.calls = [], []
 
@@ -47,6 +48,8 @@ class _Handler(QuietHandler):
             self.answer(201, json.loads(body) | {"client_id": "registered-just-now"})
         elif self.path == "/token" and dict(parse_qsl(body)).get("client_secret") != secret:
             self.answer(401, {"error": "invalid_client"})
+        elif self.path == "/token" and "refresh_token" in body and not self.server.refreshes:
+            self.answer(400, {"error": "invalid_grant"})
         elif self.path == "/token":
             self.issue(dict(parse_qsl(body)))
         elif self.headers["Authorization"] != f"Bearer {self.server.token}":

@@ -109,6 +109,11 @@ class McpConnection:
             problems=tuple(sorted(self._problems)),
         )
 
+    async def check(self) -> None:
+        """Raises if the server no longer answers, or no longer takes the sign-in."""
+        if self._client.server_capabilities.tools:
+            await self._one(self._client.list_tools())
+
     async def is_logged_in(self) -> bool:
         return bool(self._login and await self._login.get_tokens())
 
@@ -253,7 +258,9 @@ def _plain(model: BaseModel) -> Json:
 def _explained(error: BaseException, server: str, connecting: bool) -> TriodeError:
     match error:
         case oauth.AuthorizationRequiredError():
-            return LoginNeeded(f"it needs you to sign in. Run `triode mcp login {server}`")
+            who = "it" if connecting else f"The MCP server {server}"
+            how = f"Run `triode mcp login {server}`, or `/apps {server}` in a thread"
+            return LoginNeeded(f"{who} needs you to sign in. {how}")
         case mcp.SessionNotFoundError():
             return NotSent("it has forgotten the session")
         case mcp.ConnectionClosedError() if connecting:

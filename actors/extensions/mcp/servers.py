@@ -37,7 +37,6 @@ import trio
 from triode.actors.config.hooks import changed_file, scripts_of
 from triode.actors.extensions.mcp.requests import (
     InitializeRefused,
-    LoginNeeded,
     NotSent,
     WaitingCall,
     WaitingCalls,
@@ -128,10 +127,6 @@ class SharedServer:
                 if self.state == "failed":
                     await self._retry.wait()
                 await trio.sleep_until(restart_at)
-
-    @property
-    def needs_login(self) -> bool:
-        return isinstance(self.problem, LoginNeeded)
 
     async def _ask_once(
         self, call: WaitingCall, request: Callable[["McpConnection"], Awaitable[Any]]

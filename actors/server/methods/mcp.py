@@ -10,7 +10,7 @@ import trio
 from msgspec.structs import replace
 
 from triode.actors.extensions.mcp.extension import checked_route
-from triode.actors.extensions.mcp.requests import WaitingCall
+from triode.actors.extensions.mcp.requests import LoginNeeded, WaitingCall
 from triode.actors.extensions.mcp.servers import SharedServer
 from triode.actors.server.connection import Connection, Handlers, McpSignIn
 from triode.actors.system.clock import new_id
@@ -69,6 +69,8 @@ async def statuses(
             with connection.threads.services.mcp.lease(
                 checked_route(name, settings), settings
             ) as server:
+                if (retries or is_full) and server.state == "ready" and config.url:
+                    await _check(server)
                 if retries:
                     server.try_again()
                 with trio.move_on_after(seconds):
@@ -76,7 +78,7 @@ async def statuses(
                         await server.changed.wait()
                 found[name] = await _status(server, config, is_full)
         except TriodeError as error:
-            found[name] = McpServerStatus(name, "failed", tools_error=str(error))
+            found[name] = _failed(name, error)
 
     async with trio.open_nursery() as nursery:
         for name in names:
@@ -173,12 +175,23 @@ def _server(name: str, settings: Settings) -> McpServer:
     return config
 
 
+async def _check(server: SharedServer) -> None:
+    """Over HTTP, only a request shows that a server has gone, or that its sign-in has lapsed."""
+    with trio.move_on_after(_LISTING_SECONDS):  # One that is busy is still connected.
+        await server.ask(WaitingCall(math.inf), lambda remote: remote.check())
+
+
+def _failed(name: str, problem: TriodeError | None) -> McpServerStatus:
+    status = McpServerStatus(name, "failed", tools_error=str(problem))
+    if isinstance(problem, LoginNeeded):
+        return replace(status, runtime_status="authenticationRequired", auth_status="notLoggedIn")
+    return status
+
+
 async def _status(server: SharedServer, config: McpServer, is_full: bool) -> McpServerStatus:
     name, catalog = server.route.name, server.catalog
     if server.state == "failed":
-        status = McpServerStatus(name, "failed", tools_error=str(server.problem))
-        signed_out = {"runtime_status": "authenticationRequired", "auth_status": "notLoggedIn"}
-        return replace(status, **signed_out) if server.needs_login else status
+        return _failed(name, server.problem)
     if server.state == "starting" or catalog is None:
         return McpServerStatus(name, "starting")
 

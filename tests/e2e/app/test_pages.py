@@ -157,12 +157,13 @@ def test_a_dev_server_usage_and_a_batch_with_its_report(user, harness, model):
 
 
 def test_an_app_is_connected_and_mentioned(user, harness, model):
-    harness.env["BROWSER"] = "curl -sL -o /dev/null %s"
+    harness.env["BROWSER"] = "true"
     model.script("Done.")
     with GuardedServer() as server:
         user.start()
         user.open()
         user.send(f"/apps tracker {server.url}")
+        user.page.locator("dialog a").click()
         user.see("Connected tracker")
         user.turn("Ask @tracker who I am")
         user.send("/apps")

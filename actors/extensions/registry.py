@@ -30,8 +30,10 @@ from triode.actors.transcript_writer import Journal
 from triode.pipeline.config.environments import is_over_ssh
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
+from triode.pipeline.history import Message
 from triode.pipeline.modes import mode_layer
 from triode.pipeline.prompt.context import Layers, spare_bytes_after
+from triode.pipeline.prompt.notes import fresh_image
 from triode.pipeline.sampling import ToolSpec
 from triode.pipeline.turn_config import TurnConfig
 
@@ -117,6 +119,7 @@ async def open_extensions(
     extensions = Extensions(
         [
             (lambda settings: is_over_ssh(settings.config), machine),
+            (lambda settings: root is None and _has_image(settings), partial(_FreshImage, journal)),
             (lambda settings: settings.config.project_doc_max_bytes, FolderInstructions),
             (lambda settings: settings.config.project_facts, partial(ProjectFacts, journal)),
             (_has_hooks, hooks),
@@ -145,6 +148,22 @@ class _Modes(Extension):
 
     async def configure(self, config: TurnConfig) -> PromptContribution:
         return PromptContribution({"mode": mode_layer(config.settings.config)})
+
+
+class _FreshImage(Extension):
+    """Tells the model of a resumed thread that its changes to the image ended with the session."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._is_first_step = True
+
+    async def before_step(self) -> list[Message]:
+        is_first, self._is_first_step = self._is_first_step, False
+        return fresh_image(self._journal.state.history) if is_first else []
+
+
+def _has_image(settings: Settings) -> bool:
+    return bool(settings.config.sandbox.image) and not is_over_ssh(settings.config)
 
 
 def _has_mcp_servers(settings: Settings) -> bool:

@@ -38,6 +38,7 @@ from triode.pipeline.errors import TriodeError, ungrouped
 from triode.pipeline.history import Message
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.policy.rules import Rules
+from triode.pipeline.prompt import notes
 from triode.pipeline.prompt.context import Document, fit_documents, fit_documents_to_small_model
 from triode.pipeline.protocol import diffs, requests
 from triode.pipeline.protocol.base import Request, Result
@@ -48,7 +49,7 @@ from triode.pipeline.protocol.environments import (
     ForMachine,
 )
 from triode.pipeline.protocol.goals import CheckResult
-from triode.pipeline.protocol.notifications import JobsUpdated
+from triode.pipeline.protocol.notifications import DiffUpdated, JobsUpdated
 from triode.pipeline.protocol.threads import TurnStatus
 from triode.pipeline.transcript.reader import Transcript
 from triode.pipeline.transcript.records import ChangesRecord
@@ -89,6 +90,7 @@ class Machine(Extension):
         self._is_applied = False
         self._turn: ActiveTurn | None = None
         self._turn_link: Link | None = None  # A turn keeps the connection that it began with.
+        self._used_link: Link | None = None  # That of the latest turn.
         self._beginning = trio.Lock()
         self._notes: list[Message] = []
 
@@ -165,15 +167,24 @@ class Machine(Extension):
         taken, self._notes = self._notes, []
         return taken
 
+    async def before_stop(self, answer: str | None) -> None:
+        """An answer that was written while the connection broke may count on a job that ended."""
+        if self._turn_link and self._turn_link.failure:
+            raise self._turn_link.failure
+
     async def end_turn(self, status: TurnStatus, answer: str | None) -> None:
         link, self._turn_link, self._turn = self._turn_link, None, None
+        knows_changes = link is None
         try:
             if link and not link.failure:
                 was_stopped = status == "interrupted"
                 with trio.move_on_after(_ENDING_SECONDS if was_stopped else math.inf):
                     await link.call(messages.EndTurn(was_stopped))
+                    knows_changes = True
         finally:
             await self._relay.end_turn(_UNFINISHED)
+            if not knows_changes:  # Clients take a turn with no diff to have changed nothing.
+                await self._journal.record(DiffUpdated(*self._journal.ids, "", changes=None))
 
     async def close(self) -> None:
         if (link := self._link) and self._relay.may_have_notes:
@@ -312,6 +323,9 @@ class Machine(Extension):
                     messages.BeginTurn(self._brief, self._turn.id, stored, facts)
                 )
                 self._notes += map(self._relay.message_of, begun.notes)
+                if link is not self._used_link and self._linked_to and self._linked_to.image:
+                    self._notes += notes.fresh_image(self._journal.state.history)
+                self._used_link = link
                 # Undo must find the turn's journal even if the connection is lost before its end.
                 await self._relay.record_changes(ChangesRecord("", begun.workspace, only_jobs=True))
         if self._turn_link.failure:
@@ -360,11 +374,12 @@ class Machine(Extension):
                         f"ran there. The next turn connects again. {cause}".strip()
                     )
                 finally:
+                    fails_a_call = bool(relay.outputs)
                     ssh.link.close(failure)
                 self._notes += await relay.end_jobs("ended when the connection was lost")
                 await relay.fail_open_items(str(failure))
                 await self._announce(EnvironmentDisconnected(journal.thread_id, name, str(failure)))
-                if self._turn is None:
+                if not fails_a_call:  # The model may think for minutes before the turn fails.
                     await journal.warn(str(failure))
 
 

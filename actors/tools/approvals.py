@@ -110,6 +110,8 @@ class Approvals:
         ruling = self.ruling_on(command, wanted, justification)
         if ruling.action == "run":
             return
+        if wanted.unconfined and self.permissions.in_image:
+            wanted = replace(wanted, in_image=True)
         prefix = propose_prefix(command.script, list(suggested_prefix)) if ruling.may_save else None
         request = self._about_command(item, ruling, wanted, tuple(prefix or ()))
         # A yes for the session covers a path or host for any command. Leaving the sandbox

@@ -1,6 +1,8 @@
 """Short messages that tell the model what happened around it."""
 
-from triode.pipeline.history import Message, Text
+from collections.abc import Iterable
+
+from triode.pipeline.history import Message, Text, ToolResult
 
 RESULT_LOST = "Interrupted: triode stopped during this call, which may have partly run."
 NOT_STARTED = "Interrupted before it started; nothing was run."
@@ -82,6 +84,17 @@ def worktree_merged(name: str, conflicts: list[str]) -> Message:
 
 def job_ended(number: int, script: str, ending: str, tail: str) -> Message:
     return note("background_job", f"Session {number} (`{script[:200]}`) {ending}.\n{tail}".strip())
+
+
+def fresh_image(history: Iterable[object]) -> list[Message]:
+    """For a thread that goes on in a new container. One that has run nothing has lost nothing."""
+    if not any(isinstance(item, ToolResult) for item in history):
+        return []
+    text = (
+        "The container has started afresh from its image. The workspace is as it was, but what "
+        "you installed or changed in the rest of the container is gone."
+    )
+    return [note("container", text)]
 
 
 def server_opened(port: int, url: str, remark: str | None) -> str:

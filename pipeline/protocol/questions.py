@@ -51,6 +51,7 @@ class Grant(WireStruct):
     repositories: tuple[str, ...] = ()
     ports: tuple[int, ...] = ()  # On the loopback of the user's machine.
     sockets: tuple[str, ...] = ()  # The paths of unix sockets.
+    in_image: bool = False  # With `unconfined`: no command leaves its image.
 
     @classmethod
     def of(cls, rights: Sequence[Right]) -> Self:
@@ -84,6 +85,8 @@ class Grant(WireStruct):
         return self.unconfined or bool(self.tool or self.rights)
 
     def __str__(self) -> str:
+        if self.unconfined and self.in_image:
+            return "reach any host and write to all of the workspace, .git too, from the image"
         if self.unconfined:
             return "run outside the sandbox, with all of your rights"
         if self.tool:

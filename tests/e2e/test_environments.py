@@ -1,7 +1,9 @@
 """A thread whose commands and edits run on another machine, or in a named image."""
 
+import json
 import re
 import signal
+import threading
 from contextlib import closing, suppress
 
 import psutil
@@ -118,6 +120,31 @@ def test_a_lost_connection_ends_the_commands_and_keeps_undo(harness, model, box,
     assert rpc.turn(thread)["status"] == "completed" and model.requests[-1].outputs[-1] == "back\n"
 
 
+def test_a_connection_lost_while_the_model_thinks_is_told_at_once_and_fails_the_turn(
+    harness, model, box, rpc
+):
+    was_told = threading.Event()
+    model.script(run(LONG, yield_time_ms=1), lambda _: was_told.wait(60) and "It is running.")
+    rpc.start(thread_on(rpc, box.address))
+    wait_for_sleeps(box, 2)
+    wait_until(lambda: len(model.requests) == 2)
+    processes_with("HOME", harness.user_home, "ssh")[0].kill()
+    assert "connection to box was lost" in rpc.next("warning")["params"]["message"]
+    was_told.set()
+    ended = rpc.end()
+    assert ended["status"] == "failed" and "connection to box was lost" in ended["error"]["message"]
+
+
+def test_exec_does_not_claim_that_a_cut_turn_changed_nothing(harness, model, box):
+    model.script(run(LONG, yield_time_ms=300_000))
+    arguments = ("exec", "--json", "-s", "workspace-write", "--env", box.address, "Work.")
+    with harness.start(*arguments) as process:
+        wait_for_sleeps(box, 2)
+        processes_with("HOME", harness.user_home, "ssh")[0].kill()
+        last = json.loads(process.communicate()[0].splitlines()[-1])
+    assert (last["reason"], last["changed_files"]) == ("connection", None)
+
+
 def test_connecting_again_first_ends_what_a_lost_connection_left(harness, model, box, rpc):
     thread = thread_on(rpc, box.address)
     model.script(run(LONG, yield_time_ms=300_000))
@@ -186,6 +213,8 @@ def test_the_terminal_shows_and_uses_the_other_machine(harness, model, box):
         session.turn("Edit it.")
         session.enter("/worktree new")
         session.see("A worktree cannot be used")
+        session.enter("/review")
+        session.see("A review cannot be used")
         session.enter("!echo in-$(basename $PWD)")
         session.see("in-project")
         session.quit()
@@ -211,6 +240,7 @@ def test_the_app_shows_the_other_machine_beside_a_local_thread(harness, model, b
         user.see("Patch remote.txt")
         user.send("/diff")
         user.see("remote.txt", "#review")
+        assert not user.page.locator("#new-best-of").count()
         assert "Revert" not in user.page.locator("#review").inner_text()
         user.click("Work here.", "link", exact=False)
         user.see("Work here.")
@@ -262,6 +292,21 @@ def test_an_environment_may_be_an_image(harness, model, box, over_ssh):
         over_ssh,
         not over_ssh,
     )
+    model.script(run("true"), "Done.")
+    harness.exec("resume", "--last", "Again.")
+    assert [each.text.count("started afresh") for each in model.requests] == [0, 0, 1, 1]
+
+
+def test_an_approval_in_an_image_says_that_the_command_stays_there(harness, model, rpc):
+    root = make_root(harness.folder / "root", {"etc/motd": "image\n"})
+    harness.configure(f'environments.dev = {{image = "{root}"}}')
+    model.script(escalated("cat /etc/motd"), "Done.")
+    rpc.start(thread_on(rpc, "dev", approvalPolicy="on-request"))
+    question = rpc.next(ASKS)
+    assert question["params"]["reason"].endswith("the workspace, .git too, from the image.")
+    rpc.send({"id": question["id"], "result": {"decision": "accept"}})
+    rpc.end()
+    assert model.requests[-1].outputs == ["image\n"]
 
 
 def test_a_local_thread_imports_nothing_for_ssh(harness, model):

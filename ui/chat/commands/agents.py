@@ -6,6 +6,7 @@ from functools import partial
 import trio
 
 from triode.actors.server.client import Client
+from triode.pipeline.config.environments import only_local
 from triode.pipeline.config.schema import Mode
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import extensions, items
@@ -101,6 +102,8 @@ class AgentCommands:
     actions: Actions
 
     async def review(self, instructions: str) -> None:
+        if self.chat.host:  # Before the user is made to choose what to review.
+            raise only_local("A review", self.chat.host)
         target = extensions.Custom(instructions) if instructions else await self._choose_target()
         if target:
             await self.client.call(extensions.ReviewStart(self.chat.thread_id, target))

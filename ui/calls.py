@@ -2,7 +2,7 @@
 
 import json
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from triode.pipeline.protocol import items
 from triode.pipeline.protocol.threads import PlanStep
@@ -23,7 +23,7 @@ class CallView(NamedTuple):
 
     verb: str
     subject: str = ""
-    status: items.Status = "completed"
+    status: items.Status | Literal["stopped"] = "completed"
     facts: str = ""
     language: str = ""  # Set if the subject is code.
     arguments: str = ""  # As indented JSON, if they are too long for the subject.
@@ -92,7 +92,7 @@ def _command(command: items.CommandExecution, cwd: str) -> CallView:
     if status == "declined":
         ending = _ENDINGS[status]
     elif command.stopped:
-        status, ending = "completed", "stopped"
+        ending = "stopped"
     elif command.exit_code:
         status, ending = "failed", f"exit code {command.exit_code}"
     elif command.exit_code is None and status != "inProgress":
@@ -105,7 +105,8 @@ def _command(command: items.CommandExecution, cwd: str) -> CallView:
     elif command.source == "unifiedExecInteraction":
         verb = "Type" if command.stdin else "Wait"
     facts = " · ".join(filter(None, [label[1:-1], ending, took]))
-    return CallView(verb, text, status, facts, "bash", output=command.aggregated_output or "")
+    view = CallView(verb, text, status, facts, "bash", output=command.aggregated_output or "")
+    return view._replace(status="stopped") if ending == "stopped" else view
 
 
 def _dynamic(call: items.DynamicToolCall, cwd: str) -> CallView:

@@ -143,7 +143,8 @@ def _call_html(item: items.ThreadItem, call: CallView, place: Place) -> Markup:
     if isinstance(item, items.CollabAgentToolCall) and item.tool == "spawnAgent":
         work = (place.agents.get(thread) for thread in item.receiver_thread_ids)
         parts += map(_macros().nested, filter(None, work))
-    is_open = call.status != "completed" or isinstance(item, items.FileChange) or bool(images)
+    is_over = call.status in ("completed", "stopped")
+    is_open = not is_over or isinstance(item, items.FileChange) or bool(images)
     return Markup(_macros().call(item.id, call, subject, _NOTHING.join(parts), is_open))
 
 

@@ -141,3 +141,12 @@ def test_a_long_command_is_shown_whole_and_a_failed_one_is_open():
     page = parsed(item_html(command))
     assert page.select_one("details.failed[open] .code").text == script
     assert "exit code 2" in page.summary.text
+
+
+@pytest.mark.parametrize("ending", [{"stopped": True, "exit_code": 130}, {}])
+def test_a_stopped_command_is_marked_as_neither_passed_nor_failed(ending):
+    item = items.CommandExecution(
+        "id", "serve", "/", (items.CommandAction("serve"),), "completed", **ending
+    )
+    page = BeautifulSoup(item_html(item, Place("/")), "html.parser")
+    assert page.select_one(".call")["class"] == ["item", "call", "stopped"]

@@ -31,7 +31,7 @@ Cause = Literal["conflict", "unknown", "unsaved", "failed"]
 Merge = Callable[[str, str, str], str | None]
 
 _DEPENDENCY = re.compile(rf"/({DEPENDENCIES})/")
-_UNJOURNALLED = "it changed outside the sandbox, so the change may be yours"
+_UNJOURNALLED = "the sandbox did not log this change, so it may be yours"
 _STILL_OPEN = "a command had it open when it was saved, or when the turn ended"
 _NOT_SAVED = "its earlier content was not saved, or is no longer kept"
 

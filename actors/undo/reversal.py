@@ -36,7 +36,7 @@ from triode.pipeline.undo.log import Log
 from triode.pipeline.undo.stack import TurnChanges
 from triode.pipeline.undo.steps import Step, UndoError, inverse, lacks_result, upwards, with_results
 
-_UNCOVERED = "it changed outside the sandbox, where ignored and large files are not saved"
+_UNCOVERED = "the sandbox did not log this change, and checkpoints omit ignored and large files"
 SEE_LIMITS = "See undo.keep_days and undo.max_store_bytes."
 _EXPIRED = f"What was saved of this turn has expired, or made room for later turns. {SEE_LIMITS}"
 _HEAD = re.compile(r"(.*?)(/logs)?/HEAD", re.DOTALL)
@@ -262,6 +262,7 @@ def _moved_nested_head(steps: list[Step], root: str) -> str | None:
 def _report(outcomes: list[Outcome], root: Path) -> FilesReverted:
     """One entry for each path, and one for all that is in a folder of dependencies."""
     holders = {up for each in outcomes for up in upwards(os.path.dirname(each.path))}
+    gone = {_shown(e.path, root) for e in outcomes if e.is_folder and e.action == "deleted"}
     files: dict[tuple[str, bool], FileOutcome] = {}
     for each in outcomes:
         if each.is_folder and each.path in holders:
@@ -273,7 +274,9 @@ def _report(outcomes: list[Outcome], root: Path) -> FilesReverted:
         )
         if not is_left and (whole := _REPORTED_WHOLE.match(path)) and whole[1] != path:
             earlier = files.get((f"{whole[1]}/", is_left))
-            is_deleted = each.action == "deleted" and (not earlier or earlier.action == "deleted")
+            # A folder that only lost files, or that gave way to an earlier one, is restored.
+            is_deleted = whole[1] in gone and each.action == "deleted"
+            is_deleted &= not earlier or earlier.action == "deleted"
             count = earlier.count + 1 if earlier else 1
             entry = FileOutcome(
                 "deleted" if is_deleted else "restored", f"{whole[1]}/", count=count

@@ -414,6 +414,14 @@ async def test_a_full_store_gives_up_build_output_first_and_says_what_is_lost(ha
         assert await undo(thread) == {"notes": "restored"}
 
 
+async def test_a_folder_of_dependencies_is_called_deleted_only_if_it_is_gone(harness, model):
+    write_tree(harness.work, {".venv/old": b""})
+    model.script(run("mkdir node_modules; touch .venv/new node_modules/new"), "Done.")
+    async with drive(harness) as thread:
+        await thread.turn("go")
+        assert await undo(thread) == {".venv/": "restored", "node_modules/": "deleted"}
+
+
 async def test_deep_folders_and_fifos_come_back(harness, model, request):
     request.addfinalizer(partial(remove_tree, harness.work / "name"))  # pytest itself could not.
     os.mkfifo(harness.work / "fifo")

@@ -81,7 +81,7 @@ def test_undo_asks_about_changes_of_unknown_author(terminal_user, model):
     terminal = terminal_user.open("-s", "danger-full-access")
     terminal.turn("Make it")
     terminal.enter("/undo")
-    terminal.see("made: it changed outside")
+    terminal.see("made: the sandbox did not log")
     terminal.answer("Reverse them too?", "2")
     terminal.see("Undid turn 1 “Make it”", "deleted")
     assert not (terminal_user.project / "made").exists()

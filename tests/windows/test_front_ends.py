@@ -91,3 +91,9 @@ async def test_a_turn_is_typed_into_the_terminal(harness, model):
         assert child.status == 0
     assert model.requests[0].texts("user")[-1] == "héllo"
     assert (harness.work / "a.txt").read_bytes() == b"x\n"
+
+
+def test_the_python_api_runs_a_turn(harness, model):
+    model.script("Done.")
+    program = [sys.executable, "-c", "import triode; print(triode.run('Go').answer)"]
+    assert subprocess.check_output(program, cwd=harness.work, env=harness.env).strip() == b"Done."

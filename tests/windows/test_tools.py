@@ -3,11 +3,13 @@
 import importlib
 import os
 import pkgutil
+import re
 import sys
 
 import pytest
 
 import triode
+from tests.support.agent_scripts import AgentScripts, done, spawn
 from tests.support.embedded import drive
 from tests.support.extensions import hook, write_hooks
 from tests.support.mcp import Stub
@@ -126,8 +128,8 @@ async def test_code_mode_runs_a_script(harness):
 async def test_a_program_has_separate_outputs(harness):
     code = "import sys; print('out', end=''); print(sys.argv[1], end='', file=sys.stderr); exit(3)"
     async with drive(harness, **UNCONFINED) as thread:
-        done = await thread.call(CommandExec(("python", "-c", code, 'a "b"'), disable_timeout=True))
-    assert (done.exit_code, done.stdout, done.stderr) == (3, "out", 'a "b"')
+        ran = await thread.call(CommandExec(("python", "-c", code, 'a "b"'), disable_timeout=True))
+    assert (ran.exit_code, ran.stdout, ran.stderr) == (3, "out", 'a "b"')
 
 
 async def test_a_rule_covers_every_spelling_and_allows_only_plain_scripts(harness, model):
@@ -181,3 +183,24 @@ def test_every_module_imports():
             assert error.name not in sys.stdlib_module_names, module.name
         except TriodeError as error:
             assert "Install triode again" in str(error)
+
+
+async def test_a_sub_agents_work_comes_back_as_a_patch(harness, model):
+    write(harness.work / "src/f.txt", "old\n")
+    harness.git("add", ".")
+    harness.git("commit", "-qm", "Start")
+
+    def apply_the_patch(request):
+        return run(re.findall("`(git apply .*?)`", "\n".join(request.texts("user")))[-1], **WAIT)
+
+    scripts = AgentScripts(model)
+    scripts.script("root", spawn("a", worktree=True), done("a"), apply_the_patch, "Done.")
+    scripts.script("a", edit("src/f.txt", "old", "new"), "Edited.")
+    async with drive(harness, **UNCONFINED) as thread:
+        assert (await thread.turn("Go")).status == "completed"
+    assert (harness.work / "src/f.txt").read_bytes() == b"new\n"
+
+
+async def test_long_output_is_saved_whole(harness):
+    [found] = await outputs(harness, run("1..30000 -join ' '", **WAIT), **UNCONFINED)
+    assert re.search(r"the full output is in .*\.log", found)

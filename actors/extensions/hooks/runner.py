@@ -212,10 +212,10 @@ class Runner:
         data, permissions = self._access_of(hook, turn)
         env = access.restored_variables(hook, self._loaded.settings) | env
         env |= path_variables(root, data) | hook.handler.env
-        argv = hook.argv(env)
-        script = f"exec {shlex.join([*argv, *call.last_arguments])}" if argv else hook.line
+        argv = (*own, *call.last_arguments) if (own := hook.argv(env)) else ()
+        script = f"exec {shlex.join(argv)}" if argv else hook.line
         journal = await turn.recorder.before_command(permissions)
-        command = Command(script, cwd, login=False, variables=env, journal=journal)
+        command = Command(script, cwd, login=False, argv=argv, variables=env, journal=journal)
         with trio.move_on_after(hook.seconds):
             stdin = self._stdin(call, cwd)
             return await self._sandboxed.run(command, permissions, stdin, turn.recorder.follow)

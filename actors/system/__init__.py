@@ -22,7 +22,16 @@ if TYPE_CHECKING:
     from pathlib import Path
     from typing import IO
 
-__all__ = ["bytes_used", "fs", "is_link", "last_change", "lock", "lock_folder", "unlock_folder"]
+__all__ = [
+    "bytes_used",
+    "change_marks",
+    "fs",
+    "is_link",
+    "last_change",
+    "lock",
+    "lock_folder",
+    "unlock_folder",
+]
 
 
 def lock(file: "int | IO[bytes] | IO[str]", *, shared: bool = False, wait: bool = False) -> None:
@@ -63,6 +72,14 @@ def last_change(status: os.stat_result) -> int:
     if sys.platform == "win32":
         return max(status.st_ctime_ns, status.st_mtime_ns)
     return status.st_ctime_ns
+
+
+def change_marks(status: os.stat_result) -> list[int]:
+    """Numbers that a write changes. The first two are `last_change` and the inode."""
+    marks = [last_change(status), status.st_ino]
+    if sys.platform == "win32":  # A copy over the file can leave a time from before it was made.
+        marks += status.st_mtime_ns, status.st_size
+    return marks
 
 
 def bytes_used(status: os.stat_result) -> int:

@@ -46,7 +46,7 @@ class OpenCheckpoint(NamedTuple):
 
     folder: str
     name: str
-    uncovered: dict[str, list[int]] | None  # The ctime and the inode of each path that it left out.
+    uncovered: dict[str, list[int]] | None  # The `change_marks` of each path that it left out.
 
 
 class OpenExchange(NamedTuple):

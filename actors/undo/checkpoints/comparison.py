@@ -16,6 +16,7 @@ from msgspec.structs import astuple, replace
 from triode.actors.supervisor.journal import Fields, JournalWriter
 from triode.actors.supervisor.linux import birth_time
 from triode.actors.supervisor.messages import JournalSpec
+from triode.actors.system import change_marks
 from triode.actors.system.files import resolved
 from triode.actors.system.git import Git, joined, plain_git
 from triode.actors.system.trees import walk
@@ -97,7 +98,7 @@ class Checkpoints:
         uncovered |= left_out
         appeared = {name for name in new.keys() - left_out if old.keys().isdisjoint(upwards(name))}
         # An uncovered file that was only renamed may be the only copy, and so is not seen as new.
-        vanished = {inode: ctime for name, (ctime, inode) in old.items() if name not in new}
+        vanished = {inode: ctime for name, (ctime, inode, *_) in old.items() if name not in new}
         renamed = set[str]()
 
         def log_differences() -> None:
@@ -153,7 +154,7 @@ class Checkpoints:
     def _uncovered(self, checkpoint: str, journal: JournalWriter) -> dict[str, list[int]]:
         root = os.fsencode(self._workspace.root) + b"/"
         return {
-            _name(path): [status.st_ctime_ns, status.st_ino]
+            _name(path): change_marks(status)
             for path in self._directory.manifest(checkpoint).uncovered
             if not (journal.is_generated(root + path) or self._workspace.hiding(path))
             and (status := status_of(root + path))

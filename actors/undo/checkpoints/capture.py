@@ -18,7 +18,7 @@ from triode.actors.undo.checkpoints.scan import (
     store_without_links,
 )
 from triode.actors.undo.checkpoints.seed import find_seed
-from triode.actors.undo.checkpoints.volumes import CheckpointDirectory, Volume
+from triode.actors.undo.checkpoints.volumes import CAN_BORROW, CheckpointDirectory, Volume
 from triode.actors.undo.workspace import Repository, Workspace
 from triode.pipeline.undo.checkpoints import Manifest, covering, usual_mode
 from triode.pipeline.undo.steps import UndoError
@@ -81,7 +81,10 @@ class _Capture:
     async def run(self) -> str:
         (self._volume.path / "index.lock").unlink(missing_ok=True)
         await self._check_budget()
-        self._notice_lost_packs()
+        if CAN_BORROW:
+            self._notice_lost_packs()
+        elif self._repository:
+            self._volume.copy_excludes(self._repository)
         if not (self._volume.path / "index").exists():
             self._reset_index()
             await self._seed()

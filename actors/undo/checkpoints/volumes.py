@@ -8,6 +8,7 @@ that it needs of them, and they only make the next checkpoint quicker.
 import hashlib
 import json
 import os
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -26,6 +27,8 @@ from triode.actors.undo.workspace import Repository
 from triode.pipeline.undo.checkpoints import Manifest
 from triode.pipeline.undo.steps import UndoError
 
+# Windows lets an ordinary account make no symbolic link, by which a volume reads the user's packs.
+CAN_BORROW = sys.platform != "win32"
 _FORMAT = "v1"
 _HEAD = "ref: refs/heads/unused\n"
 _CONFIG = """\
@@ -67,7 +70,7 @@ class Volume(Struct, frozen=True):
         _write(self.path / "config", _CONFIG)
         _write(self.path / "info/attributes", EXACT_BYTES)
         _write(self.path / "objects/info/alternates", "../borrowed\n")
-        if repository:
+        if repository and CAN_BORROW:
             (self.path / "info/exclude").symlink_to(repository.excludes)
             # Packs only: it is easy to notice when one is deleted, unlike a loose object.
             (self.path / "borrowed/pack").symlink_to(repository.packs)
@@ -75,12 +78,18 @@ class Volume(Struct, frozen=True):
             _write(self.path / "info/exclude", USUAL_EXCLUDES)
         _write(self.path / "HEAD", _HEAD)
 
+    def copy_excludes(self, repository: Repository) -> None:
+        """In place of a link to them, so it is needed before each checkpoint."""
+        patterns = repository.excludes.read_bytes() if repository.excludes.is_file() else b""
+        replace_file(self.path / "info/exclude", patterns, sync=False)
+
     def accepts_checkpoints(self, repository: Repository | None, keep_days: int) -> bool:
         """Whether new checkpoints may still go here."""
         head = self.path / "HEAD"
         young = head.exists() and time.time() - head.stat().st_mtime < keep_days * DAY
-        borrowed_from = os.path.realpath(self.path / "borrowed/pack")
-        return young and (not repository or borrowed_from == os.path.realpath(repository.packs))
+        if not (young and repository and CAN_BORROW):
+            return young
+        return os.path.realpath(self.path / "borrowed/pack") == os.path.realpath(repository.packs)
 
     def writer(self, git: Git) -> Git:
         """Git with this volume as its repository, and the workspace as its work tree."""

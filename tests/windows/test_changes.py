@@ -1,0 +1,30 @@
+"""Changes that Windows makes hard to see, and what commands print there."""
+
+from tests.support.model.calls import run
+from tests.support.trees import write_tree
+from tests.windows.test_turns import commit, files
+
+# As `Copy-Item` and archivers do, it leaves a time from the past.
+BACKDATE = b"""
+import os
+with open("a.txt", "r+b") as file:
+    file.write(b"two")
+os.utime("a.txt", (10**9, 10**9))
+"""
+
+
+def command(script):
+    return run(script, yield_time_ms=60_000)
+
+
+def test_checkpoints_need_no_links_to_the_repository(harness, model):
+    commit(harness, {"a.txt": b"one\r\n", "backdate.py": BACKDATE})
+    model.script(command("exit"), "Done.", command("python backdate.py; 2 > own.txt"), "Done.")
+    harness.run("exec", "--yolo", "Look")
+    write_tree(harness.work, {".git/info/exclude": b"own.txt\n", "own.txt": b"1"})
+    done = harness.run("exec", "--yolo", "Write")
+    assert "Undo cannot bring back own.txt" in done.stderr
+    [volume] = harness.home.glob("undo/v1/*/0*")
+    assert not any(path.is_symlink() for path in volume.rglob("*"))
+    harness.run("undo", "--all", code=1)  # For own.txt.
+    assert files(harness)["a.txt"] == b"one\r\n"

@@ -86,7 +86,7 @@ class Changes:
 
     async def reset_to(self, patch: bytes, cwd: Path) -> bool:
         """Makes this a clean copy with the patch, much faster than a new one. False if it can't."""
-        if not self._clean:
+        if not (self._clean and files.CAN_RESTORE):
             return False
         try:
             await trio.to_thread.run_sync(files.restore, self._root, self._base, self._clean)

@@ -21,7 +21,7 @@ from msgspec.structs import replace
 
 from triode.actors.batch.answers import withhold
 from triode.actors.batch.changes import Changes
-from triode.actors.batch.files import CleanState, restore
+from triode.actors.batch.files import CAN_RESTORE, CleanState, restore
 from triode.actors.batch.submodules import Submodule, submodules_of
 from triode.actors.config.load import find_project
 from triode.actors.sandbox.folder import SessionFolder
@@ -104,7 +104,7 @@ class WorkingCopies:
                 make_folder(copy.cwd)
                 yield copy
                 with suppress(OSError):
-                    if clean and not root.is_symlink() and not copy.is_out_of_space():
+                    if CAN_RESTORE and clean and not (root.is_symlink() or copy.is_out_of_space()):
                         kept = root.rename(base.folder.spill / folder.path.name)
                         base.used_copies.append((kept, clean))
             finally:

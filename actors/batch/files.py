@@ -5,6 +5,7 @@ import io
 import os
 import shutil
 import stat
+import sys
 import tarfile
 from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
@@ -17,6 +18,8 @@ from triode.actors.system.trees import make_folder, remove_tree, walk
 from triode.pipeline.errors import TriodeError
 
 MAX_PACKED_BYTES = 64 * 2**20
+# On Windows a program can set every time that `stat` gives, so none of them shows every write.
+CAN_RESTORE = sys.platform != "win32"
 
 
 def pack_folder(folder: Path, only: Container[str] | None = None) -> bytes:

@@ -1,5 +1,6 @@
 """Changes that Windows makes hard to see, and what commands print there."""
 
+from tests.support.batch import Batch
 from tests.support.model.calls import run
 from tests.support.trees import write_tree
 from tests.windows.test_turns import commit, files
@@ -28,3 +29,16 @@ def test_checkpoints_need_no_links_to_the_repository(harness, model):
     assert not any(path.is_symlink() for path in volume.rglob("*"))
     harness.run("undo", "--all", code=1)  # For own.txt.
     assert files(harness)["a.txt"] == b"one\r\n"
+
+
+def test_a_run_gets_nothing_from_the_run_before(harness):
+    batch = Batch(harness)
+    commit(harness, {"backdate.py": BACKDATE})
+    batch.write(
+        {"id": "first", "prompt": "python backdate.py"},
+        {"id": "second", "prompt": "cat a.txt", "check": "git grep -q one -- a.txt"},
+    )
+    batch.run("--yolo", "--jobs", "1")
+    assert "+two" in (batch.out / "first/diff.patch").read_text()
+    assert (batch.out / "second/diff.patch").read_text() == ""
+    assert batch.results()["second"]["passed"]

@@ -33,6 +33,9 @@ Env = Mapping[str, str]
 _CORE = ("PATH", "SHELL", "HOME", "USER", "LOGNAME", "LANG", "LC_*", "TZ", "TMPDIR", "TMP", "TEMP")
 if sys.platform == "win32":
     _CORE += ("USERPROFILE", "USERNAME", "*APPDATA", "PROGRAM*", "WINDIR", "PSMODULEPATH")
+_TEXT = {"LANG": "C.UTF-8"}
+if sys.platform == "win32":  # There Python ignores LANG, and writes to a pipe in the code page.
+    _TEXT["PYTHONIOENCODING"] = "utf-8"
 _PROXIES = ("http_proxy", "https_proxy", "all_proxy")
 _OWN_SERVERS = (
     *_PROXIES,
@@ -85,7 +88,7 @@ def command_environment(env: Env, config: Config, *, unattended: bool) -> dict[s
     chosen = kept | policy.set
     chosen = {name: value for name, value in chosen.items() if _matches(name, only or ["*"])}
     overrides = {name: value for name, value in _UNATTENDED.items() if name not in policy.set}
-    return {"LANG": "C.UTF-8"} | chosen | (overrides if unattended else {})
+    return _TEXT | chosen | (overrides if unattended else {})
 
 
 def withheld_variables(env: Env, config: Config) -> list[str]:

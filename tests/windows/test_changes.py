@@ -42,3 +42,10 @@ def test_a_run_gets_nothing_from_the_run_before(harness):
     assert "+two" in (batch.out / "first/diff.patch").read_text()
     assert (batch.out / "second/diff.patch").read_text() == ""
     assert batch.results()["second"]["passed"]
+
+
+def test_python_prints_any_letter(harness, model):
+    commit(harness, {"say.py": "print('né 日本 ✓')".encode()})
+    model.script(command("python say.py"), "Done.")
+    harness.run("exec", "--yolo", "Say it")
+    assert model.requests[1].outputs[-1].strip() == "né 日本 ✓"

@@ -25,7 +25,8 @@ import json
 import re
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import chain, islice
+from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -54,8 +55,9 @@ from triode.pipeline.secrets import (
 _OPENING = "[redacted:"
 # Shortening may have taken a placeholder's end.
 _PLACEHOLDER = r"\[redacted:[0-9a-f]{4,10}\]?"
-# Each value that is remembered costs one more search of every text.
-_MAX_SEEN = 500
+# Up to this many values, one search for each is faster than one look at each place in the text.
+_FEW_VALUES = 300
+_ENDING = 6  # Characters by which a value is looked up. Many keys begin alike.
 _Item = TypeVar("_Item", bound=items.ThreadItem)
 
 
@@ -75,7 +77,8 @@ class Redactor(Struct, frozen=True):
 
     def having_seen(self, text: str) -> "Redactor":
         """Remembers what the text shows by its format, since that may come again in another."""
-        return self._remembering(text, find_secrets(text))
+        more = frozenset(secrets_seen(text, find_secrets(text)))
+        return self if more <= self.seen else replace(self, seen=self.seen | more)
 
     def showing_those_in(self, text: str) -> "Redactor":
         """Leaves alone the secrets that the model spells out whole, as when it made them up."""
@@ -142,7 +145,7 @@ class Redactor(Struct, frozen=True):
         in_key = "-----END" not in whole.rpartition(KEY_BEGINS)[2] and "PRIVATE KEY" in whole
         word, earlier = words[-1], line.removesuffix(words[-1]).rstrip("\"'")
         marked = earlier.endswith(MARKERS) or any(marker in word for marker in MARKERS)
-        waiting = max(len(word) if in_key or marked else 0, unfinished_value(line))
+        waiting = max(len(word) if in_key or marked else 0, unfinished_value(whole))
         for value, lead in chain(self.known, self.seen):
             start = line.find(value[0], max(0, len(line) - len(value)))
             while start >= 0 and not (
@@ -210,15 +213,10 @@ class Redactor(Struct, frozen=True):
             for line, redacted in zip(lines, hidden.split("\n"), strict=False)
         )
 
-    def _remembering(self, text: str, found: Iterable[Span]) -> "Redactor":
-        new = (secret for secret in secrets_seen(text, found) if secret not in self.seen)
-        more = frozenset(islice(new, _MAX_SEEN - len(self.seen)))
-        return replace(self, seen=self.seen | more) if more else self
-
     def _spans(self, text: str) -> list[Span]:
         found = list(find_secrets(text))
-        known = chain(self.known, self._remembering(text, found).seen)
-        spans = sorted([*found, *_known_spans(text, known)])
+        groups = self.known, self.seen, frozenset(secrets_seen(text, found)) - self.seen
+        spans = sorted(chain(found, *(_known_spans(text, known) for known in groups)))
         spans = [(start, end) for start, end in spans if text[start:end] not in self.not_secret]
         if spans and _OPENING in text:  # Redacting twice must change nothing more.
             taken = {at for f in re.finditer(_PLACEHOLDER, text) for at in range(*f.span())}
@@ -238,14 +236,39 @@ class Redactor(Struct, frozen=True):
         return f"{_OPENING}{digest.hexdigest()}]"
 
 
-def _known_spans(text: str, known: Iterable[KnownSecret]) -> Iterator[Span]:
+def _known_spans(text: str, known: frozenset[KnownSecret]) -> Iterator[Span]:
+    search = _search_each if len(known) <= _FEW_VALUES else _search_at_once
+    for value, end in search(text, known):
+        # A short value is no secret where it merely begins a longer word.
+        if len(value) >= 12 or not text[end : end + 1].isalnum():
+            yield end - len(value), end
+
+
+def _search_each(text: str, known: Iterable[KnownSecret]) -> Iterator[tuple[str, int]]:
+    """Each value that the text holds, with where it ends."""
     for value, lead in known:
         sought, end = lead + value, 0
         while (start := text.find(sought, end)) >= 0:
-            end = start + len(sought)
-            # A short value is no secret where it merely begins a longer word.
-            if len(value) >= 12 or not text[end : end + 1].isalnum():
-                yield start + len(lead), end
+            yield value, (end := start + len(sought))
+
+
+def _search_at_once(text: str, known: frozenset[KnownSecret]) -> Iterator[tuple[str, int]]:
+    index = _by_ending(known)
+    yield from _search_each(text, index.get("", ()))
+    for end in range(_ENDING, len(text) + 1):
+        for value, lead in index.get(text[end - _ENDING : end], ()):
+            if text.endswith(lead + value, 0, end):
+                yield value, end
+
+
+@lru_cache(maxsize=8)
+def _by_ending(known: frozenset[KnownSecret]) -> dict[str, list[KnownSecret]]:
+    """Those that are too short to have such an ending are under the empty one."""
+    index: dict[str, list[KnownSecret]] = {}
+    for secret in known:
+        sought = secret.lead + secret.value
+        index.setdefault(sought[-_ENDING:] if len(sought) >= _ENDING else "", []).append(secret)
+    return index
 
 
 def _spellings(secret: KnownSecret) -> Iterator[KnownSecret]:
@@ -285,6 +308,6 @@ class StreamRedactor:
             return ""
         shown = redactor.redact(text, self._before, self._waiting)
         recent = (self._before + text)[-LONGEST_SECRET:]
-        # Only a private key reaches over the end of a line.
-        self._before = recent if KEY_BEGINS in recent else recent[recent.rfind("\n") + 1 :]
+        # A value's name may be on the line above it. Only a private key reaches further.
+        self._before = recent if KEY_BEGINS in recent else "\n".join(recent.split("\n")[-2:])
         return shown

@@ -2,6 +2,7 @@
 
 import re
 import string
+from binascii import a2b_base64
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import NamedTuple
@@ -57,6 +58,24 @@ def _is_scrambled(value: str) -> bool:
     return is_random(" ".join(runs))
 
 
+def _is_path_token(segment: str) -> bool:
+    """Whether a part of an address is generated, and not a name such as `maven2-Releases`."""
+    if len(segment) < 12 or not re.fullmatch(r"[\w=~+%-]+(?:\.[\w=~+%-]{6,})*", segment):
+        return False
+    if re.fullmatch(r"(?i)[\da-f-]{16,}", segment):
+        return bool(re.search(r"(?i)[a-f]", segment))
+    pieces = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", segment)
+    mixes_cases = segment not in (segment.lower(), segment.upper())
+    is_choppy = len(segment) < 3.4 * len(pieces) and re.search(r"[A-Za-z\d]{10}", segment)
+    return _is_scrambled(segment) or bool(mixes_cases and (is_choppy or is_random(segment)))
+
+
+def _decoded(value: str) -> bytes:
+    """The start of a value in base64."""
+    start = value.rstrip("=")[:400]
+    return a2b_base64(start[: len(start) // 4 * 4])
+
+
 class _Format(NamedTuple):
     """The pattern runs only on text that holds a marker. Its group is the secret."""
 
@@ -108,6 +127,27 @@ _FORMATS = (
         r"(?i)authorization\W{1,5}(?:bearer|basic|token) ([\w+/=.~-]{16,6000})",
         _is_key,
     ),
+    _Format(  # An option of a command, or a line of .netrc
+        ("assword ", "-token ", "-secret ", "-key "),
+        r"""(?:password|--(?:[a-z]{1,12}-)?(?:token|secret)|--(?:api|access|secret)-key) ["']?"""
+        r"""([^\s"'`<>(),;]{8,400}+)(?<![.:])(?!\()""",
+        lambda value: _is_real(value) and _is_scrambled(value) and not value.startswith("/"),
+    ),
+    _Format(
+        (" -u ", " --user "),
+        r""" (?:-u|--user) ["']?[\w.@-]{1,100}+:([^\s"'`]{8,400})""",
+        lambda value: _is_real(value) and _is_scrambled(value),
+    ),
+    _Format(  # The login of npm or Docker
+        ("_auth=", "_auth = ", '"auth":', '"auth": '),
+        r"""(?:_auth(?:=| = )"?|"auth": ?")([A-Za-z0-9+/]{8,6000}+={0,2})""",
+        lambda value: bool(re.fullmatch(rb"[!-~]+:[!-~]+", _decoded(value))),
+    ),
+    _Format(  # A private key in base64, as Kubernetes keeps it
+        ("LS0tLS1CRUdJTi",),
+        r"(LS0tLS1CRUdJTi[A-Za-z0-9+/]{50,8000}+={0,2})",
+        lambda value: b"PRIVATE KEY" in _decoded(value),
+    ),
 )
 MARKERS = tuple(dict.fromkeys(marker for each in _FORMATS for marker in each.markers))
 # Looking for one character is many times faster, and rules out most markers in most output.
@@ -120,16 +160,46 @@ def find_secrets(text: str) -> Iterator[Span]:
         for markers, pattern, accepts in _FORMATS:
             if not present.isdisjoint(markers):
                 yield from (f.span(1) for f in re.finditer(pattern, text) if accepts(f[1]))
-    if "=" in text or ":" in text:
+    if "://" in text:
+        for setting in re.finditer(_REGISTRY_SETTING, _in_lower_case(text)):
+            yield from _path_tokens(text, *setting.span(1))
+    if any(mark in text for mark in "=:>,"):
         yield from _assigned_secrets(text)
     if "PRIVATE KEY" in text:
         yield from _private_key_lines(text)
 
 
+# Other addresses are full of harmless ids, so a token in a path counts only in a registry's.
+_REGISTRY_SETTING = (
+    r"(?:registry(?:server)?|index(?:[-_]url|es)?|find[-_]links|goproxy)"
+    r"""["']?[ \t]{0,40}[=: ][ \t]{0,40}["'\[]{0,2}((?:(?:[a-z]+\+)?https?://\S{1,2000} ?){1,9})"""
+)
+_REGISTRY_VARIABLE = (
+    r"(?i)(?:^|_)(?:registry(?:_url|_server)?|index(?:_url)?|find_links|goproxy|channels?)$"
+    r"|^(?:npm_config|org_gradle_project|poetry_repositories|bundle_mirror)_|(?:pypi|mirror)_url$"
+)
+
+
+def _in_lower_case(text: str) -> str:
+    return text.replace("\u0130", "i").lower()  # That letter alone would become two.
+
+
+def _path_tokens(text: str, start: int, end: int) -> Iterator[Span]:
+    address = re.compile(r"""https?\\?://[^\s/"'<>]+(/[^\s"'<>,|?#\\]*)""")
+    for found in address.finditer(text, start, end):
+        for segment in re.compile(r"[^/]+").finditer(text, *found.span(1)):
+            if _is_path_token(segment[0]):
+                yield segment.span()
+
+
 # The patterns for assignments are in lower case. Each search starts with one of these words, which
 # is many times faster than a pattern for the whole name.
 _NAME_WORDS = ("pass", "secret", "token", "key", "pwd")
-_ASSIGNS = r"""[\w-]{0,24}(?:\\?["'])?[ \t]{0,40}(?:=>|:=|[:=])[ \t]{0,40}"""
+_ASSIGNS = (
+    r"""[\w-]{0,24}(?:(?:\\?["'])?[ \t]{0,40}(?:=>|:=|[:=])[ \t]{0,40}"""
+    # An XML element, two arguments of a call, and a name with its `value` in XML or YAML.
+    r"""|>|["'], ?(?=["'])|["']?\s{1,40}value(?:=|: ))"""
+)
 # This quickly rules out most source code, where a value follows a space and has no digit.
 _LIKELY = r"""(?:(?<==)|(?=[^\n\d]{0,60}\d|["']?[a-z]{12,200}(?![\w(.])))"""
 _VALUE = r"""(?:"((?:[^"\\\n]|\\.){4,2000})"|'([^'\n]{4,2000})'|(?:\\?["'])?([^\s"'=]\S{3,2000}))"""
@@ -151,7 +221,7 @@ _COLOUR = r"\x1b\[[\d;]*[mK]"
 
 def _assigned_secrets(text: str) -> Iterator[Span]:
     """The values after a secret's name, in .env files, YAML, JSON, INI, TOML and source code."""
-    lower = text.replace("\u0130", "i").lower()  # That letter alone would become two.
+    lower = _in_lower_case(text)
     for word in _NAME_WORDS:
         if word not in lower:  # Its pattern takes over a millisecond to compile.
             continue
@@ -212,10 +282,10 @@ def _assigned_secret(text: str, word: int, span: Span, value: str, is_quoted: bo
     return value if has_digit and not is_argument and " " not in value else None
 
 
-def unfinished_value(line: str) -> int:
+def unfinished_value(text: str) -> int:
     """How many characters at the end of an incomplete line may be the start of such a value."""
-    pattern = rf"""(?i)(?:{"|".join(_NAME_WORDS)}){_ASSIGNS}("[^"]*|'[^']*|\S+)\Z"""
-    found = re.search(pattern, line[-2100:])
+    pattern = rf"""(?i)(?:{"|".join(_NAME_WORDS)}){_ASSIGNS}("[^"\n]*|'[^'\n]*|\S+)\Z"""
+    found = re.search(pattern, text[-2100:])
     return len(found[1]) if found else 0
 
 
@@ -375,8 +445,15 @@ def _named_secret(name: str, value: str, leads: Iterable[str]) -> Iterator[Known
         yield from (KnownSecret(value, lead) for lead in leads)
 
 
+def _tokens_in_variable(name: str, value: str) -> Iterator[KnownSecret]:
+    """The variable is still passed on, or its tool would turn to the public registry."""
+    if "://" in value and re.search(_REGISTRY_VARIABLE, name):
+        yield from (KnownSecret(value[a:b]) for a, b in _path_tokens(value, 0, len(value)))
+
+
 def secrets_in_variable(name: str, value: str) -> Iterator[KnownSecret]:
     embedded = _embedded(value)
+    yield from _tokens_in_variable(name, value)
     for secret in embedded:
         before = value[: value.rfind(secret)]
         yield from known_secret(secret, *filter(None, [before[-12:]]))
@@ -388,6 +465,28 @@ def secrets_in_variable(name: str, value: str) -> Iterator[KnownSecret]:
 def secrets_in_variables(variables: Mapping[str, str]) -> Iterator[KnownSecret]:
     for name, value in variables.items():
         yield from secrets_in_variable(name, value)
+
+
+def secrets_in_tool_settings(text: str) -> Iterator[KnownSecret]:
+    """For a package manager's file, in which any address may be that of a registry.
+
+    A token in the path cannot be kept from commands as a password is: tools write the address into
+    lock files, so a stand-in would spoil those.
+    """
+    yield from (KnownSecret(text[a:b]) for a, b in _path_tokens(text, 0, len(text)))
+    yield from secrets_seen(text, find_secrets(text))
+    for lead, value in re.findall(r"(?m)^(?![ \t]*[#;]).*?\b(password[ \t>]+)([^\s<=:]+)", text):
+        if _is_real(value):
+            yield KnownSecret(value, "" if _is_scrambled(value) else lead)
+
+
+def is_key_file(name: str) -> bool:
+    return name.endswith((".pem", ".key", ".p8", "_rsa", "_dsa", "_ecdsa", "_ed25519"))
+
+
+def secrets_in_key_file(text: str) -> Iterator[KnownSecret]:
+    """A search can print a line from the middle of a key, where nothing shows what it is."""
+    return (KnownSecret(text[a:b]) for a, b in _private_key_lines(text) if b - a >= 16)
 
 
 def is_env_file(name: str) -> bool:
@@ -413,6 +512,7 @@ def secrets_in_env_file(text: str) -> Iterator[KnownSecret]:
     ordinary = {value for _, name, value in values if not looks_secret(name, value)}
     for lead, name, value in values:
         leads = (lead, f'{lead}"', f"{lead}'")
+        yield from _tokens_in_variable(name, value)
         if value not in ordinary:
             found = {*secrets_in_variable(name, value)}
             found |= {*secrets_in_variable(name, value.replace('\\"', '"').replace("\\n", "\n"))}

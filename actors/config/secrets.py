@@ -21,13 +21,18 @@ from triode.actors.system.files import locked, private_folder, replace_file, res
 from triode.actors.system.project_root import original_of
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
+from triode.pipeline.paths import MIRROR_SETTINGS
 from triode.pipeline.redaction import Redactor
 from triode.pipeline.sandbox.environment import secrets_in_settings
+from triode.pipeline.sandbox.tool_settings import settings_files
 from triode.pipeline.secrets import (
     KnownSecret,
     is_env_file,
+    is_key_file,
     known_secret,
     secrets_in_env_file,
+    secrets_in_key_file,
+    secrets_in_tool_settings,
     secrets_in_variables,
 )
 
@@ -37,9 +42,14 @@ _MAX_FOLDERS = 20_000
 _FEW_FOLDERS = 32  # Up to this many are checked after every call, without a worker thread.
 _SEARCH_SHARE = 0.01  # With more folders, searching takes at most this share of the time.
 _SLOW_SECONDS = 0.02  # A first search that takes longer is stored for the project's next thread.
+_SEARCH_VERSION = 2  # A stored search knows only of the kinds of file that it looked for.
 _KEEP_SECONDS = 30 * 24 * 3600
 _CLOCK_TICK_NS = 20 * 10**6
 _NOT_SEARCHED = {".git", "node_modules", "site-packages", "__pycache__", ".cache", ".venv", "venv"}
+# A project's own settings of package managers.
+_TOOL_SETTINGS = {".npmrc", ".yarnrc", ".yarnrc.yml", "bunfig.toml", "pip.conf", "uv.toml"}
+_NAMED_ENV_FILE = r"(?<![\w~./-])[\w~./-]{0,400}?(?<!process)(?<!meta)\.env\b[\w.-]{0,40}"
+_MAX_NAMED = 200
 
 _Reader = Callable[[str], Iterable[KnownSecret]]
 _Stamp = tuple[int, int, int] | None
@@ -49,8 +59,9 @@ _in_use: "WeakSet[Secrets]" = WeakSet()
 class Secrets:
     """The secret values that one thread and its sub-agents must redact. The session owns it.
 
-    They come from variables, settings, stored keys, the project's .env files and earlier output.
-    A value stays known after its source has changed. A cancelled search is simply repeated later.
+    They come from variables, settings, stored keys, package managers' files, the project's .env
+    and key files, and earlier output. A value stays known after its source has changed. A
+    cancelled search is simply repeated later.
     """
 
     def __init__(self, home: Path) -> None:
@@ -78,6 +89,9 @@ class Secrets:
             self._files[str(caller.home / "chatgpt.json")] = _read_stored_keys
             self._files[str(caller.home / "mcp" / "oauth.sqlite3")] = _read_mcp_tokens
             self._files |= dict.fromkeys(map(str, caller.secrets), _read_token_file)
+            of_tools = [file.path for file in settings_files(caller.user_home, caller.env)]
+            of_tools += (caller.user_home / name for name in MIRROR_SETTINGS)
+            self._files |= dict.fromkeys(map(str, of_tools), _read_tool_settings)
             self._roots |= {caller.cwd, settings.project_root or caller.cwd}
             # A batch's copy or a worktree lacks the ignored files, but can read the original's.
             original = original_of(resolved(settings.project_root or caller.cwd), settings)
@@ -112,7 +126,8 @@ class Secrets:
         """Call after something ran. If one of its `texts` names a .env file, that may be new."""
         for text in texts:
             self.redactor = self.redactor.having_seen(text)
-        named = any(".env" in t and re.search(r"(?<!process)(?<!meta)\.env\b", t) for t in texts)
+        named = [name for t in texts if ".env" in t for name in re.findall(_NAMED_ENV_FILE, t)]
+        self._read_named(named)
         if named or len(self._folders) <= _FEW_FOLDERS or time.monotonic() >= self._next_search:
             await self._search()
         self._read_changed_files()
@@ -131,13 +146,25 @@ class Secrets:
     def _add(self, secrets: Iterable[KnownSecret]) -> None:
         self.redactor = self.redactor.knowing(secrets)
 
+    def _read_named(self, names: Iterable[str]) -> None:
+        """The search misses a file that lies outside the project, or beyond its limits."""
+        assert self._settings
+        caller = self._settings.caller
+        for name in [*dict.fromkeys(names)][:_MAX_NAMED]:
+            path = caller.user_home / name[2:] if name.startswith("~/") else caller.cwd / name
+            with suppress(OSError):
+                if is_env_file(path.name) and str(path) not in self._files and path.is_file():
+                    self._add(_read_env_file(str(path)))
+
     def _read_changed_files(self) -> None:
+        found: list[KnownSecret] = []
         for path, read in self._files.items():
             with suppress(OSError):
                 stamp = _stamp(path)
                 if (not stamp or stamp != self._file_stamps.get(path)) and os.path.isfile(path):
-                    self._add(read(path))
+                    found += read(path)
                 self._file_stamps[path] = stamp
+        self._add(found)
 
     async def _search(self, only_if_new: bool = False) -> None:
         if self._searched == self._roots and len(self._folders) <= _FEW_FOLDERS:
@@ -157,7 +184,7 @@ class Secrets:
             for original in map(_shared_search, list(self._originals)):
                 found += await trio.to_thread.run_sync(original.env_files, abandon_on_cancel=True)
             self._searched = roots
-            self._files |= dict.fromkeys(found, _read_env_file)
+            self._files |= {p: read for p in found if (read := _reader_of(os.path.basename(p)))}
             self._next_search = began + (time.monotonic() - began) / _SEARCH_SHARE
 
 
@@ -206,7 +233,7 @@ def _stamp(path: str) -> _Stamp:
 
 def _find_from_cache(home: Path, roots: dict[str, _Stamp]) -> tuple[dict[str, _Stamp], list[str]]:
     """Goes on from an earlier process's search, so that a large project is listed only once."""
-    name = hashlib.sha256(ascii(sorted(roots)).encode()).hexdigest()[:16]
+    name = hashlib.sha256(ascii([_SEARCH_VERSION, *sorted(roots)]).encode()).hexdigest()[:16]
     path, known, earlier = home / "cache" / "env-files-v1" / f"{name}.json", {}, []
     with suppress(OSError, ValueError, TypeError):
         rows, paths = json.loads(path.read_bytes())
@@ -242,10 +269,18 @@ def _find_env_files(before: dict[str, _Stamp]) -> tuple[dict[str, _Stamp], list[
                         if entry.is_dir(follow_symlinks=False):
                             if entry.name not in _NOT_SEARCHED and entry.path not in before:
                                 waiting.append(entry.path)
-                        elif is_env_file(entry.name):
+                        elif _reader_of(entry.name):
                             found.append(entry.path)
             folders[folder] = stamp  # Only now, so that a failed listing is tried again.
     return folders, found
+
+
+def _reader_of(name: str) -> _Reader | None:
+    if is_env_file(name):
+        return _read_env_file
+    if name in _TOOL_SETTINGS:
+        return _read_tool_settings
+    return _read_key_file if is_key_file(name) else None
 
 
 def _read(path: str) -> str:
@@ -255,6 +290,14 @@ def _read(path: str) -> str:
 
 def _read_env_file(path: str) -> Iterator[KnownSecret]:
     return secrets_in_env_file(_read(path))
+
+
+def _read_key_file(path: str) -> Iterator[KnownSecret]:
+    return secrets_in_key_file(_read(path))
+
+
+def _read_tool_settings(path: str) -> Iterator[KnownSecret]:
+    return secrets_in_tool_settings(_read(path))
 
 
 def _read_token_file(path: str) -> Iterator[KnownSecret]:

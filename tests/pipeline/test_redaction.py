@@ -1,3 +1,4 @@
+import base64
 import json
 import sysconfig
 from pathlib import Path
@@ -51,6 +52,22 @@ FORMS = [
     ("my shop/.env:3:DB_PASSWORD={}\n", "sunshine"),
     ("\x1b[35m.env\x1b[m:\x1b[KDB_PASSWORD={}\n", "sunshine"),
     ("spring.datasource.password={}\n", "Ww72kkLm09x"),
+    ("<password>{}</password>", "Ww72kkLm09x"),
+    ('<add key="ClearTextPassword" value="{}" />', "Ww72kkLm09x"),
+    ("  - name: DB_PASSWORD\n    value: {}\n", "Ww72kkLm09x"),
+    ("define('DB_PASSWORD', '{}');", "Ww72kkLm09x"),
+    ("mysql --password {} shop", "Ww72kkLm09x"),
+    ("deploy --api-key {}\n", R),
+    ("curl -u me:{} https://a.example", "Ww72kkLm09x"),
+    ("machine a.example login me password {}\n", "Ww72kkLm09x"),
+    ("//a.example/:_auth={}\n", base64.b64encode(b"me:sunshine").decode()),
+    ('{{"auth": "{}"}}', base64.b64encode(b"me:sunshine").decode()),
+    ("client-key-data: {}\n", base64.b64encode(KEY.encode()).decode()),
+    ("@a:registry=https://a.example/{}/team/npm/\n", R[:16]),
+    ("--extra-index-url https://a.example/{}/simple\n", R[:20]),
+    ("GOPROXY=https://b.example/go,https://a.example/t/{},direct", R),
+    ('index = "sparse+https://a.example/{}/cargo/"', R[:16]),
+    ("Looking in indexes: https://b.example/simple, https://a.example/{}/simple\n", R[:16]),
 ]
 
 
@@ -145,6 +162,13 @@ def test_a_value_stays_redacted_in_the_same_text():
     assert len(placeholders(redactor().redact(text))) == 4
 
 
+def test_any_number_of_values_stays_redacted():
+    values = [f"a1B2c3D4e5_{made_up(n, 12)}" for n in range(2000)]
+    hiding = redactor().having_seen("".join(f"A_TOKEN={value}\n" for value in values))
+    shown = hiding.redact("-".join(values))
+    assert shown == "-".join(placeholders(shown)) and len({*placeholders(shown)}) == 2000
+
+
 def test_ordinary_code_is_unchanged():
     values = ("true", "localhost", "development", "postgres", "3000", "password", "changeme")
     hiding = redactor("".join(f"A=1\nDB_PASSWORD={v}\nAPI_KEY={v}\n" for v in values))
@@ -158,6 +182,11 @@ def test_ordinary_code_is_unchanged():
         'if line == "-----BEGIN RSA PRIVATE KEY-----":\n    return parse(line)',
         "class='sk-fading-circle-container-large' http://localhost:3000/@vite/client",
         " ".join(values),
+        f"https://a.example/commit/{R} docker run -u 1000:1000 -u me:developers",
+        "registry=https://a.example/artifactory/api/npm/npm-virtual-2024/Team_Packages/MyCompanyFeed",
+        "--find-links https://a.example/whl/cu121/torch-2.1.0+cu121.html",
+        "index-url = https://a.example/api/v4/projects/123456789012/python3-releases/simple",
+        '<password>${env.PASSWORD}</password> ("token", "base64Encoded") the password argon2id',
         "SECRET_KEY=settings.SECRET_KEY",
         "f(\n  SECRET_KEY=app_secret_v2,\n  DB_PASSWORD=password1,\n  API_TOKEN=token_v2_new\n)",
         "password = sha256Digest\ntoken = base64Encoded\nsecret = x509v3.read_secret",

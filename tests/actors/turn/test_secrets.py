@@ -63,6 +63,32 @@ def test_everyday_commands_show_no_secret(harness, model):
     assert length == "32\n" and model.requests[-1].text.count("Deploy with") == 1
 
 
+@pytest.mark.parametrize("mode", ["workspace-write", "danger-full-access"])
+def test_a_token_in_a_registrys_address_reaches_the_tool_but_not_the_model(harness, model, mode):
+    harness.env["UV_INDEX_URL"] = f"https://a.test/{A}/simple"
+    pip = f"[global]\nextra-index-url =\n  https://a.test/{C}/simple\n"
+    files = {".npmrc": f"registry=https://a.test/{B}/", ".config/pip/pip.conf": pip}
+    write_tree(harness.user_home, files | {".condarc": f"channels:\n- https://a.test/t/{D}/a"})
+    lock = "".join(f"resolved https://a.test/{token}/a.tgz\n" for token in (A, B, C, D, E))
+    write_tree(harness.work, {"lock": lock, "web/.npmrc": f"registry=https://a.test/{E}/"})
+    intact = 'grep -cF "${UV_INDEX_URL%simple}" lock'
+    model.script(call("read_file", file_path="lock"), [run("cut -d/ -f4 lock"), run(intact)], "ok")
+    result = harness.exec("--json", "-s", mode, "go")
+    read, cut, count = model.requests[-1].outputs
+    assert not pieces_shown(everything(harness, result.stdout, result.stderr), A, B, C, D, E)
+    assert placeholders(read) == cut.split() and read.count("/a.tgz") == 5 and count == "1\n"
+
+
+def test_the_middle_of_a_key_another_projects_env_file_and_netrc(harness, model):
+    key, lines = private_key("k")
+    write(harness.work / "certs/server.key", key)
+    write_tree(harness.user_home, {"b/.env": f"MAILGUN={A}", ".netrc": "login a password sunshine"})
+    model.script(run("sed -n 5,6p certs/*; cat ~/b/.env; echo; cat ~/.netrc"), "ok")
+    harness.exec("-s", "danger-full-access", "go")
+    assert len(placeholders(model.requests[-1].outputs[0])) == 4
+    assert not pieces_shown(everything(harness), A, "sunshine", *lines)
+
+
 async def test_live_output_jobs_saved_output_and_new_env_files(harness, model):
     write_tree(harness.work, {".env": ENV_FILE, "half": A[:16], "rest": A[16:]})
     write(harness.folder / "new", B)

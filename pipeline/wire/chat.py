@@ -36,7 +36,7 @@ from triode.pipeline.wire.adapt import (
     wire_name,
 )
 from triode.pipeline.wire.parser import MAX_ITEMS, Parser, argument_text, keep_within, openai_usage
-from triode.pipeline.wire.payload import Json, is_object, present
+from triode.pipeline.wire.payload import Json, decode_leniently, is_object, present
 
 _ID_LIMIT = 40
 # Gemini's documented signature for calls that another model made.
@@ -51,8 +51,11 @@ _OPEN, _CLOSE = "<think>", "</think>"
 
 
 _REASONING_KEYS = ("reasoning_content", "reasoning", "reasoning_text")
-# A finish reason may go on with its cause, as in Gemini's "content_filter: RECITATION".
-_FAILURES = ("error", "insufficient_system_resource", "function_call_filter")
+# Words in the finish reasons of a response that is not whole. Servers make up their own, such as
+# vLLM's "abort", Mistral's "model_length" and Gemini's "content_filter: RECITATION".
+_FAILED = re.compile(r"error|abort|cancel|timeout|insufficient|function_call_filter|malformed")
+_FILTERED = re.compile(r"content_filter|sensitive|safety|recitation|prohibited|refusal|guardrail")
+_CUT_OFF = re.compile(r"length|max_\w*tokens|context_window")
 _DETAIL_TEXT = {"reasoning.text": "text", "reasoning.summary": "summary"}
 # Checking whether a call is whole reads all of its arguments again. Past this many characters, the
 # call waits for the end of the response.
@@ -97,6 +100,7 @@ class _Call(Struct):
     extra_content: Any = None
     whole: bool = False
     scanned: int = 0  # Characters that were read to see whether it is whole.
+    shares_id_with: "_Call | None" = None  # The whole call before it, with the same id and index.
 
 
 class ChatParser(Parser):
@@ -127,7 +131,7 @@ class ChatParser(Parser):
         self._usage = chunk.get("usage") or choice.get("usage") or groq.get("usage") or self._usage
         if error := chunk.get("error") or choice.get("error") or groq.get("error"):
             self.outcome = faults.from_error(error)
-        elif self._finish_reason.startswith(_FAILURES):
+        elif self._finish_reason and _FAILED.search(self._finish_reason.lower()):
             self.outcome = faults.from_error(f"The response ended with {self._finish_reason!r}.")
         else:
             self._read_delta(choice.get("delta") or {})
@@ -159,10 +163,10 @@ class ChatParser(Parser):
                 self._write(*self._tags.feed(part.get("text", "")))
 
     def _close(self) -> None:
-        if self._finish_reason.startswith("content_filter"):
+        if _FILTERED.search(self._finish_reason.lower()):
             self.outcome = faults.refused(f"The response ended with {self._finish_reason!r}.")
         elif self._finish_reason:
-            cut_off = self._finish_reason == "length"
+            cut_off = bool(_CUT_OFF.search(self._finish_reason.lower()))
             self._end_prose(cut_off)
             for call in self._calls[self._calls_done :]:
                 self._end_call(call, cut_off and not call.whole)
@@ -228,7 +232,8 @@ class ChatParser(Parser):
             if call.fragments == ["{}"] and text.strip():
                 call.fragments.clear()
             call.fragments.append(text)
-            self._events.append(CallDelta(call.call_id, call.name, text))
+            if call.shares_id_with is None:
+                self._events.append(CallDelta(call.call_id, call.name, text))
             if (
                 text.rstrip().endswith("}")
                 and call.fragments != ["{}"]
@@ -249,15 +254,18 @@ class ChatParser(Parser):
         if not calls or (name and self._is_another(calls[0], sent_id, index)):
             self._end_prose()
             keep_within(len(self._calls) + 1, MAX_ITEMS, "items")
-            self._calls.append(_Call(self._unused_id(sent_id), sent_id, index))
-            return self._calls[-1]
+            call = _Call(self._unused_id(sent_id), sent_id, index)
+            if sent_id and calls and not _differ(index, calls[0].index):
+                call.shares_id_with = calls[0]
+            self._calls.append(call)
+            return call
         return calls[0]
 
     @staticmethod
     def _is_another(call: _Call, sent_id: Any, index: Any) -> bool:
         """Whether a fragment with a name starts a new call, though it points at this one."""
-        if sent_id:
-            return bool(call.name) and None not in (index, call.index) and index != call.index
+        if sent_id and not call.whole:
+            return bool(call.name) and _differ(index, call.index)
         return bool(call.name) and (index is None or call.whole)
 
     @cached_property
@@ -281,6 +289,8 @@ class ChatParser(Parser):
 
     def _end_call(self, call: _Call, cut_off: bool = False) -> None:
         self._calls_done += 1
+        if _is_a_repeat(call):
+            return
         arguments = "".join(call.fragments).strip() or "{}"
         native = self._native(extra_content=call.extra_content)
         self._done(ToolCall(call.call_id, call.name, arguments, native=native), cut_off)
@@ -329,6 +339,18 @@ class ThinkTags:
         if start >= 0 and _CLOSE.startswith(piece[start:]):
             thought, self._held = piece[:start], piece[start:]
         return thought, ""
+
+
+def _differ(index: Any, other: Any) -> bool:
+    return None not in (index, other) and index != other
+
+
+def _is_a_repeat(call: _Call) -> bool:
+    """Some servers give all calls one id, while others repeat a call, which must run only once."""
+    if (earlier := call.shares_id_with) is None or earlier.name != call.name:
+        return False
+    new, old = ("".join(each.fragments) for each in (call, earlier))
+    return not call.whole or decode_leniently(new) == decode_leniently(old)
 
 
 def _tool(spec: ToolSpec) -> Json:

@@ -1,5 +1,6 @@
 """OpenAI's Responses format: builds its requests and parses its streams."""
 
+from collections.abc import Iterable
 from typing import Any, get_args
 
 from msgspec import Raw
@@ -177,6 +178,18 @@ class ResponsesParser(Parser):
                 return Hosted("compaction", Native(issuer, kept))
         return None
 
+    def _add_unstreamed(self, output: Iterable[Json]) -> None:
+        """Some gateways send all items, or all of one kind, only in the closing event.
+
+        Items are not matched by id, since other gateways give the same item a new one here.
+        """
+        streamed = {type(item) for item in self.items}
+        for item in output:
+            kind = ToolCall if item.get("type") in _CALLS else Message
+            is_missing = item.get("type") in ("message", *_CALLS) and kind not in streamed
+            if is_missing or not streamed:
+                self._finish_item(item)
+
     def _finish(self, response: Json, kind: str) -> None:
         reason = (response.get("incomplete_details") or {}).get("reason")
         if kind == "response.failed":
@@ -184,9 +197,7 @@ class ResponsesParser(Parser):
         elif reason == "content_filter":
             self.outcome = faults.refused("Its content filter stopped the response.")
         else:
-            # Some gateways send the items only here.
-            for item in () if self.items else response.get("output") or ():
-                self._finish_item(item)
+            self._add_unstreamed(response.get("output") or ())
             self.response_id = response.get("id")
             usage = openai_usage(response.get("usage"), "input_tokens", "output_tokens")
             if kind == "response.incomplete":

@@ -42,6 +42,19 @@ def replayed(model, got):
             id="one id for all",
         ),
         pytest.param(
+            [piece("shell", A, id="x", index=0), piece("shell", B, id="x", index=0)],
+            id="one id and index for all",
+        ),
+        pytest.param(
+            [piece("shell", A, id="x"), piece("shell", "", id="x"), piece(None, B)],
+            id="one id for all, in fragments",
+        ),
+        pytest.param(
+            [piece("shell", t, id="1") for t in (A, '{"cmd": "a"}', "", "{}")]
+            + [piece("shell", B, id="2")],
+            id="a whole call repeated",
+        ),
+        pytest.param(
             [piece("shell", {"cmd": "a"}, id="1"), piece("shell", {"cmd": "b"}, id="2")],
             id="arguments as objects",
         ),
@@ -239,6 +252,10 @@ def test_thinking_that_only_the_total_shows_is_paid_for_as_output():
     ("reason", "kind", "retried"),
     [
         ("content_filter: RECITATION", "refusal", False),
+        ("sensitive", "refusal", False),
+        ("SAFETY", "refusal", False),
+        ("abort", "server", True),
+        ("network_error", "server", True),
         ("function_call_filter: MALFORMED_FUNCTION_CALL", "server", True),
     ],
 )
@@ -246,3 +263,9 @@ def test_a_filter_that_names_its_cause_is_no_finished_answer(reason, kind, retri
     ending = parse(GEMINI, chunk(reason), DONE).ending
     assert (ending.kind, ending.transient) == (kind, retried)
     assert reason in ending.message
+
+
+@pytest.mark.parametrize("reason", ["model_length", "MAX_TOKENS", "model_context_window_exceeded"])
+def test_each_name_for_the_output_limit_means_a_cut_answer(reason):
+    got = parse(CHAT, chunk(reason, content="The fix is to"), DONE)
+    assert (got.ending.reason, got.of(ItemDone)[0].cut_off) == ("length", True)

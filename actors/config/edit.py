@@ -10,7 +10,13 @@ from msgspec.structs import replace
 from triode.actors.config.spelling import as_saved
 from triode.actors.system.files import update_text
 from triode.pipeline.config.keys import ConfigError, Key, leaves, nest
-from triode.pipeline.config.layers import combine, file_layer, make_layer, parse_toml
+from triode.pipeline.config.layers import (
+    check_destinations,
+    combine,
+    file_layer,
+    make_layer,
+    parse_toml,
+)
 from triode.pipeline.config.rewrite import rewrite
 from triode.pipeline.config.settings import Caller
 
@@ -29,6 +35,7 @@ def write_values(
     file = as_saved(folder / "config.toml" if folder else caller.config_file)
     source, lenient = str(file), replace(caller, strict_config=False)
     # A bad value is not in the file, so its error must not name that.
+    check_destinations("Nothing was saved", leaves(nest(values.items())))
     make_layer("Nothing was saved", leaves(nest(values.items())), file.parent, lenient)
 
     def change(before: str) -> str:

@@ -46,6 +46,7 @@ from triode.pipeline.config.layers import (
     GIVEN,
     THREAD,
     Layer,
+    check_destinations,
     check_together,
     combine,
     dotted_values,
@@ -112,6 +113,8 @@ def _given_layers(caller: Caller, remembered: Mapping[str, Any]) -> list[Layer]:
         (THREAD, list(dotted_values(remembered))),
         (GIVEN, [*given, *leaves({"profile": caller.profile})]),
     ]
+    for name, values in sources:
+        check_destinations(name, values)
     return [make_layer(name, values, caller.cwd, caller) for name, values in sources if values]
 
 
@@ -258,6 +261,7 @@ def _with_requirements(settings: Settings, layers: list[Layer], system: Path) ->
 
 
 def _table_layer(source: str, table: Table, file: Path, caller: Caller) -> Layer:
+    check_destinations(source, leaves(table))
     return file_layer(source, leaves(table), file.parent, caller)
 
 

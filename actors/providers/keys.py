@@ -1,5 +1,6 @@
 """Finds a provider's key, and stores those of `triode login` in a file for their owner alone."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +16,7 @@ from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import NotSignedIn, TriodeError
 from triode.pipeline.headers import is_header_value
 from triode.pipeline.models.built_in import (
+    BUILT_IN,
     NOT_SIGNED_IN,
     needs_key,
     origin_of,
@@ -26,6 +28,8 @@ from triode.pipeline.models.endpoint import Endpoint, endpoint_of
 
 LONGEST_KEY = 16_384
 _VERSION = 1
+# Some keys would be valid names too, but they are long and mix small letters with digits.
+_VARIABLE = r"(?!(?=.*[a-z])(?=.*\d).{24})[A-Za-z_]\w*"
 
 
 class StoredKey(Struct, frozen=True):
@@ -105,6 +109,42 @@ def chosen_provider(settings: Settings) -> str:
     return pick_provider(settings.config, env, lambda provider_id: has_key(provider_id, settings))
 
 
+def key_of_another(provider_id: str, settings: Settings) -> str | None:
+    """Says so, if a built-in provider's variable holds the key for a server of the user's own.
+
+    Gateways often take their key from OPENAI_API_KEY, and then it is no key of OpenAI's.
+    """
+    config, env = settings.config, settings.caller.env
+    if provider_id not in BUILT_IN:
+        return None
+    provider = provider_named(provider_id, config, env)
+    variable = provider.env_key or ""
+    for other, table in config.model_providers.items():
+        if other == provider_id or table.env_key != variable or not env.get(variable):
+            continue
+        with suppress(TriodeError):
+            if origin_of(other, table) == origin_of(provider_id, provider):
+                continue
+        return f"{variable} holds the key for {other}, so it is not sent to {provider_id}."
+    return None
+
+
+def provider_to_ask(provider_id: str, settings: Settings, key: str = "model_provider") -> Provider:
+    """Like `provider_for`. It takes another provider's key only if the setting `key` chose it."""
+    provider, config = provider_for(provider_id, settings), settings.config
+    chosen = config.model_provider or (config.openai_base_url and "openai")
+    is_named = key in settings.origins or chosen == provider_id
+    if is_named or not (problem := key_of_another(provider_id, settings)):
+        return provider
+    provider = replace(provider, env_key=None)
+    if provider.auth or find_key(provider_id, provider, settings.caller):
+        return provider
+    raise TriodeError(
+        f"{problem} Set {key} in config.toml to the one that you mean, or store a separate key "
+        f"with `triode login {provider_id}`."
+    )
+
+
 def endpoint_for(provider_id: str, provider: Provider, caller: Caller) -> Endpoint:
     if provider.issuer:
         if not signed_in(caller.home, provider):
@@ -114,13 +154,24 @@ def endpoint_for(provider_id: str, provider: Provider, caller: Caller) -> Endpoi
         return endpoint_of(provider_id, provider, caller.env, None, "its auth.command")
     found = find_key(provider_id, provider, caller)
     if found is None and needs_key(provider_id, provider):
-        raise NotSignedIn(
-            f"{provider.name} needs a key. Set {provider.env_key}, or run "
-            f"`triode login {provider_id}`. {provider.env_key_instructions or ''}".strip()
-        )
+        raise NotSignedIn(_how_to_give_a_key(provider_id, provider, caller))
     cloud = "AWS" if provider.aws else "Google Cloud" if provider.google else None
     key, source = found or (None, f"your {cloud} credentials" if cloud else "")
     return endpoint_of(provider_id, provider, caller.env, key, source)
+
+
+def _how_to_give_a_key(provider_id: str, provider: Provider, caller: Caller) -> str:
+    login, variable = f"`triode login {provider_id}`", provider.env_key or ""
+    if re.fullmatch(_VARIABLE, variable):
+        advice = f"Set {variable}, or run {login}."
+    else:  # It may be the key itself, so it is not shown.
+        advice = (
+            "Its env_key must be the name of the variable that holds the key, such as MY_KEY, "
+            f"with no $. To store the key itself, run {login}."
+        )
+    if stored := stored_keys(caller.home).get(provider_id):
+        advice += f" The key that you stored is only for {stored.origin}."
+    return f"{provider.name} needs a key. {advice} {provider.env_key_instructions or ''}".strip()
 
 
 def _region_of(profile: str | None, caller: Caller) -> str | None:

@@ -10,14 +10,20 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from triode.actors.config.load import load_settings
-from triode.actors.providers.keys import chosen_provider, endpoint_for, has_key, provider_for
+from triode.actors.providers.keys import (
+    chosen_provider,
+    endpoint_for,
+    has_key,
+    key_of_another,
+    provider_to_ask,
+)
 from triode.actors.providers.local import LOCAL_PROVIDERS, wants_local
 from triode.actors.providers.model import ProviderConnection
 from triode.actors.providers.shared import Providers
 from triode.pipeline.config.schema import ModelOverrides
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.models.built_in import BUILT_IN, is_vendor, provider_named
+from triode.pipeline.models.built_in import BUILT_IN, is_vendor
 from triode.pipeline.models.choice import default_model, facts_on, offered_models
 from triode.pipeline.models.facts import ModelFacts
 from triode.pipeline.protocol.overrides import provider_overrides, with_overrides
@@ -152,19 +158,11 @@ def set_up_providers(settings: Settings) -> list[str]:
 
 def _obstacle(provider_id: str, settings: Settings) -> str | None:
     """Why triode must not turn to this provider, although it may have a key."""
-    config, env = settings.config, settings.caller.env
     if (required := settings.requirements.model_provider) not in (None, provider_id):
         return f"The administrator allows only the provider {required}."
-    if provider_id not in BUILT_IN:
-        return None
-    # Gateways often take their key from OPENAI_API_KEY, and then it is no key of OpenAI's.
-    variable = provider_named(provider_id, config, env).env_key or ""
-    for other, table in config.model_providers.items():
-        if other != provider_id and table.env_key == variable and env.get(variable):
-            return (
-                f"{variable} holds the key for {other}, so it is not sent to {provider_id}. "
-                f"If it is meant for both, start triode with `-c model_provider={provider_id}`."
-            )
+    if problem := key_of_another(provider_id, settings):
+        flag = f"`-c model_provider={provider_id}`"
+        return f"{problem} If it is meant for both, start triode with {flag}."
     return None
 
 
@@ -175,7 +173,7 @@ def _settings_for(provider_id: str, settings: Settings) -> Settings:
 
 def _connect(providers: Providers, settings: Settings) -> "aclosing[ProviderConnection]":
     provider_id, caller = chosen_provider(settings), settings.caller
-    provider = provider_for(provider_id, settings)
+    provider = provider_to_ask(provider_id, settings)
     endpoint = endpoint_for(provider_id, provider, caller)
     return aclosing(ProviderConnection(providers, endpoint, caller))
 

@@ -36,6 +36,7 @@ from triode.pipeline.config.schema import Config
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.config.validation import (
     SANDBOX_TABLES,
+    check_destination,
     fits,
     in_place_of,
     is_known,
@@ -133,6 +134,13 @@ def file_layer(
             using = [f"Using {join_key(name)} = {show(each)}." for name, each in safe.items()]
             warnings.append(f"{error} {' '.join(using) or 'It is left out.'}")
     return _checked(Layer(source, valid | instead, tuple(warnings)), folder, caller)
+
+
+def check_destinations(source: str, values: Iterable[tuple[Key, Any]]) -> None:
+    """For a source that may choose the provider, which a project's file may not."""
+    for key, value in codex.translate(source, dict(values))[0].items():
+        if value and key[0] != "profiles" and (key[1:] or not codex.is_ignored_silently(key)):
+            check_destination(Config, source, key)
 
 
 def _checked(written: Layer, folder: Path, caller: Caller) -> Layer:
@@ -306,6 +314,8 @@ def _with_paths(key: Key, value: Any, folder: Path, caller: Caller) -> Any:
         return value
     # A denial of `.env` is meant for the workspace, not for the folder of the config file.
     if key in DENIALS:
+        for path in value:
+            _check_no_variable(path)
         if folder.name not in (".triode", ".codex") or folder == caller.home:
             # It stays relative, and is resolved against the workspace of each run.
             return value
@@ -313,6 +323,15 @@ def _with_paths(key: Key, value: Any, folder: Path, caller: Caller) -> Any:
     if isinstance(value, str):
         return resolve(value, folder, caller)
     return [resolve(path, folder, caller) for path in value]
+
+
+def _check_no_variable(path: str) -> None:
+    """Taken as it stands, a denial of `$HOME/x` would protect nothing."""
+    if re.match(r"(\$\w+|\$\{\w+\}|%\w+%)([/\\]|$)", path):
+        raise ConfigError(
+            f"The path {show(path)} in your settings starts with a variable, which triode does "
+            "not expand. Write it in full, or with ~ for your home folder."
+        )
 
 
 def _is_setting(name: str) -> bool:

@@ -22,6 +22,7 @@ USER_ONLY = {
     "chatgpt_base_url",
     "oss",
     "local_provider",
+    "oss_provider",
     "search_service",
     "voice",
     "environment",

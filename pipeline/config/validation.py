@@ -22,6 +22,10 @@ _SECRETS = ("token", "key", "secret", "password", "headers", "set")
 _RESTRICTING_WORDS = re.compile(
     r"deny|denied|block|forbid|exclu|restrict|disallow|only|sandbox|permission|approval|guard"
 )
+_DESTINATIONS = ("model_provider", "openai_base_url", "oss")
+# What other programs call them.
+_OTHER_DESTINATIONS = r"provider|(openai|anthropic)?((api)?baseurl|apibase)"
+_ADDRESSES = ("url", "apiurl", "endpoint", "host")
 SANDBOX_TABLES = ("sandbox", "sandbox_workspace_write", "network", "shell_environment_policy")
 _STRICT_VALUES = ("read-only", "untrusted", "deny", "none", "core")
 STRICTEST: dict[Key, object] = {
@@ -117,7 +121,42 @@ def unknown_key(schema: type, source: str, key: Key) -> str:
     guess = _nearest(name, kind) or _elsewhere(schema, name)
     if guess is None:
         return message
+    if guess == (name,) and known:
+        return f"{message} {_to_the_top(name)}"
     return f"{message} Did you mean {join_key(guess if guess[-1] == name else known + guess)}?"
+
+
+def check_destination(schema: type, source: str, key: Key) -> None:
+    """Raises for a misplaced or misspelt key that was meant to say where requests go.
+
+    Without it, the user's code and key would go to whichever provider is the default.
+    """
+    name, (known, kind) = key[-1], follow(schema, key)
+    # A table of variables or headers takes any name, so there the line is not even unknown.
+    is_taken = known == key and (name != "model_provider" or key[0] == "plugins")
+    if key[1:] and name in _DESTINATIONS and not is_taken:
+        problem = f"{source}: {name} has no effect in [{join_key(key[:-1])}]. {_to_the_top(name)}"
+    elif known == key[:-1] and fields_of(kind) and _names_a_destination(key, kind):
+        problem = (
+            f"{source}: unknown key {join_key(key)}. Choose a provider with model_provider, and "
+            "give its address as base_url under [model_providers.ID]."
+        )
+    else:
+        return
+    raise ConfigError(f"{problem} Until then, your code could go to the wrong provider.")
+
+
+def _names_a_destination(key: Key, table: Any) -> bool:
+    if key[1:] and key[0] not in ("model_providers", "models"):
+        return False
+    letters = re.sub("[^a-z]", "", key[-1].lower())
+    if re.fullmatch(_OTHER_DESTINATIONS, letters) or (key[1:] and letters in _ADDRESSES):
+        return True
+    return _nearest(key[-1], table) in (("model_provider",), ("openai_base_url",), ("base_url",))
+
+
+def _to_the_top(name: str) -> str:
+    return f"Move {name} to the top of the file, above the first [table]."
 
 
 def _nearest(name: str, kind: Any) -> Key | None:

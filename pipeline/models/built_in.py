@@ -163,8 +163,9 @@ No model is set up yet. Choose one way:
   With a key:   set OPENAI_API_KEY, ANTHROPIC_API_KEY or another provider's, or run `triode login`
   Without one:  add --oss to use a model on this machine"""
 
+_GATEWAY_TOKEN = "ANTHROPIC_AUTH_TOKEN"
 # Other programs read these too, so they choose a provider only when nothing else does.
-_SHARED_VARIABLES = ("ANTHROPIC_AUTH_TOKEN", "GOOGLE_API_KEY")
+_SHARED_VARIABLES = (_GATEWAY_TOKEN, "GOOGLE_API_KEY")
 _UNSET = asdict(Provider())
 
 
@@ -243,15 +244,19 @@ def _key_variable(known: BuiltIn, env: Mapping[str, str]) -> str | None:
 
 def _from_environment(known: BuiltIn, env: Mapping[str, str]) -> dict[str, Any]:
     fields: dict[str, Any] = {"env_key": _key_variable(known, env)}
-    if fields["env_key"] == "ANTHROPIC_AUTH_TOKEN":
+    if url := env.get(known.url_variable, "").strip():
+        fields["base_url"] = _with_suffix(url, known.url_suffix)
+    # Gateways for Claude have their users set this token. A key beside it is Anthropic's own.
+    is_moved = url and fields["base_url"] != known.provider.base_url
+    if is_moved and _GATEWAY_TOKEN in known.key_variables and env.get(_GATEWAY_TOKEN):
+        fields["env_key"] = _GATEWAY_TOKEN
+    if fields["env_key"] == _GATEWAY_TOKEN:
         fields["key_header"] = "Authorization"
     fields["env_http_headers"] = {
         header: variable
         for header, variables in known.header_variables.items()
         if (variable := next(filter(env.get, variables), None))
     }
-    if url := env.get(known.url_variable, "").strip():
-        fields["base_url"] = _with_suffix(url, known.url_suffix)
     return fields
 
 
@@ -294,5 +299,6 @@ def origin_of(provider_id: str, provider: Provider) -> str:
         variable = f"{known.address_hint}, or "
     raise TriodeError(
         f"{provider.name or provider_id} has no usable address. Set {variable}"
-        f"model_providers.{provider_id}.base_url to an http:// or https:// URL without a login."
+        f"model_providers.{provider_id}.base_url to an http:// or https:// URL, with no user name "
+        "or password in it."
     )

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from ipaddress import ip_address, ip_network
 from string import punctuation
-from urllib.parse import quote, urlencode, urlsplit
+from urllib.parse import parse_qsl, quote, urlencode, urlsplit
 
 from msgspec import Struct
 
@@ -73,6 +73,7 @@ class Endpoint(Struct, frozen=True, kw_only=True):
     def redact(self, text: str, key: str | None) -> str:
         """Any header or parameter that the user added may be a secret too."""
         values = [*self.extra_headers.values(), *self.provider.query_params.values()]
+        values += [value for _, value in parse_qsl(urlsplit(self.provider.base_url).query)]
         secrets = [key, urlsplit(self.proxy or "").password, *(v.split(" ")[-1] for v in values)]
         for secret in secrets:
             if secret and len(secret) >= _SHORTEST_SECRET:

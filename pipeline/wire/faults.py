@@ -3,11 +3,13 @@
 import re
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
+from urllib.parse import urlsplit
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from triode.pipeline.config.schema import Provider
+from triode.pipeline.models.built_in import BUILT_IN
 from triode.pipeline.models.endpoint import Endpoint
 from triode.pipeline.sampling import Failed, FailureKind
 from triode.pipeline.wire.payload import Json, decode_leniently, whole_characters
@@ -355,7 +357,20 @@ def _advice(fault: Fault, endpoint: Endpoint) -> str:
         case "request" if re.search(_NEEDS_RESPONSES, fault.message.lower()):
             return f'Set wire_api = "responses" in [model_providers.{endpoint.provider_id}].'
         case "request" if fault.status in (404, 405):
-            return "Check the model's name (`triode models`), and the base_url and wire_api."
+            return _advice_for_not_found(endpoint)
         case "request" if fault.status:
             return "Check the model's name and options. With --trace, triode keeps what it sent."
     return ""
+
+
+def _advice_for_not_found(endpoint: Endpoint) -> str:
+    """The address's path is not shown, since some gateways take a token in it."""
+    advice = "Check the model's name (`triode models`), and the base_url and wire_api."
+    path = urlsplit(endpoint.provider.base_url).path.rstrip("/")
+    if route := re.search(r"/(chat/completions|responses|messages)$", path):
+        return f"{advice} Remove {route[0]} from base_url, since triode adds it."
+    if not path and endpoint.wire != "anthropic":
+        return f"{advice} Most servers need a base_url that ends in /v1."
+    if endpoint.provider.wire_api is None and endpoint.provider_id not in BUILT_IN:
+        return f'{advice} If the server has only Chat Completions, set wire_api = "chat".'
+    return advice

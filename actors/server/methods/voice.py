@@ -3,7 +3,7 @@
 from functools import partial
 
 from triode.actors.providers.auth import Authentication, authentication_for
-from triode.actors.providers.keys import endpoint_for, provider_for
+from triode.actors.providers.keys import endpoint_for, provider_to_ask
 from triode.actors.server.connection import Connection, Handlers, ResultWithFollowUp
 from triode.actors.server.realtime import Realtime
 from triode.actors.voice.dictation import Dictation
@@ -91,7 +91,7 @@ def _authentication(connection: Connection, settings: Settings) -> Authenticatio
     id, caller = settings.config.voice.provider, settings.caller
     if (required := settings.requirements.model_provider) not in (None, id):
         raise TriodeError(f"The administrator allows only the provider {required}.")
-    endpoint = endpoint_for(id, provider_for(id, settings), caller)
+    endpoint = endpoint_for(id, provider_to_ask(id, settings, "voice.provider"), caller)
     if endpoint.proxy:  # The WebSocket library cannot use one, and going around it is no option.
         raise TriodeError(f"A conversation cannot go through the proxy for {endpoint.host}.")
     providers = connection.threads.services.providers

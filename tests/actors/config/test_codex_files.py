@@ -197,7 +197,7 @@ def test_an_unknown_key_that_would_restrict_stops_triode(config_dirs, line):
         ('excludeTools = ["drop"]', False, "s is switched off"),
         ('experimental_environment = "remote"', False, "s is switched off"),
         ('tools.drop.approval = "prompt"', False, "s is switched off"),
-        ('model = "m"', True, "Did you mean model?"),
+        ('model = "m"', True, "Move model to the top of the file"),
         ("disabled = true", False, ""),
         ('autoApprove = ["drop"]', True, "no effect in triode"),
         ('type = "stdio"\ndescription = "A server."', True, ""),

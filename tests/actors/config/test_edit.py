@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -58,7 +59,8 @@ def test_values_land_in_the_right_table_whatever_the_layout(config_dirs, text):
 
 
 @pytest.mark.parametrize(
-    ("key", "value"), [(("sandbox_mode",), "x"), (("network", "allow"), ["not a host"])]
+    ("key", "value"),
+    [(("sandbox_mode",), "x"), (("provider",), "x"), (("network", "allow"), ["not a host"])],
 )
 def test_a_bad_setting_is_not_written(config_dirs, key, value):
     config_dirs.write(config_dirs.config, MINE)
@@ -109,3 +111,44 @@ def test_eight_processes_on_a_fresh_home_lose_nothing(config_dirs):
     assert [saver.returncode for saver in savers.values()] == [0] * 8
     loaded = config_dirs.load()
     assert len(loaded.config.models) == len(load_rules(loaded).prefixes) == 24
+
+
+SERVERS = """\
+# Mine
+[mcp_servers.a]
+command = "a"
+args = [
+  # "--slow",
+  "-v",
+]
+
+# Off for now:
+# [mcp_servers.old]
+
+# b needs the VPN
+[mcp_servers.b]
+command = "b"
+
+# Notes
+"""
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        (("mcp_servers", "a"), None),
+        (("mcp_servers", "b"), None),
+        (("mcp_servers",), None),
+        (("mcp_servers", "a"), {"command": "c"}),
+        (("mcp_servers", "a", "args"), ["-q"]),
+    ],
+)
+def test_removing_or_replacing_a_value_keeps_every_comment(config_dirs, key, value, end):
+    config_dirs.write(config_dirs.config, SERVERS.replace("\n", end))
+    write_values(config_dirs.caller(), {key: value})
+    after = config_dirs.config.read_bytes().decode()
+    assert re.findall("#.*", after.replace(end, "\n")) == re.findall("#.*", SERVERS)
+    assert after.count("\n") == after.count(end)
+    if "[mcp_servers.b]" in after:
+        assert f"# b needs the VPN{end}[mcp_servers.b]" in after

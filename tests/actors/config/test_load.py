@@ -194,7 +194,10 @@ def test_a_pipe_in_place_of_the_file_is_refused_without_waiting(config_dirs):
         ("sandbx_mode = 1", "unknown key sandbx_mode. Did you mean sandbox_mode?"),
         ("Sandbox-Mode = 1", "unknown key Sandbox-Mode. Did you mean sandbox_mode?"),
         ("[undo]\nkeep_day = 1", "unknown key undo.keep_day. Did you mean undo.keep_days?"),
-        ("[undo]\nmodel = 1", "unknown key undo.model. Did you mean model?"),
+        (
+            "[undo]\nmodel = 1",
+            "unknown key undo.model. Move model to the top of the file, above the first [table].",
+        ),
         ("[zebra]\na = 1\nb = 2", "unknown key zebra."),
         ('"\\u001b[2J\\u009b" = 1', 'unknown key "\\u001b[2J\\u009b".'),
     ],
@@ -316,3 +319,38 @@ def test_a_projects_relative_denial_starts_at_the_project(config_dirs):
     config_dirs.write(config_dirs.project / ".triode/config.toml", 'sandbox.deny_read = [".env"]')
     (below := config_dirs.project / "below").mkdir()
     assert config_dirs.load(cwd=below).config.sandbox.deny_read == (f"{config_dirs.project}/.env",)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '[projects."/a"]\ntrust_level = "trusted"\nmodel_provider = "ollama"',
+        '[projects."/a".approved]\nmodel_provider = "ollama"',
+        '[mcp_servers.a]\ncommand = "a"\n[mcp_servers.a.env]\nmodel_provider = "ollama"',
+        "[features]\noss = true",
+        '[tui]\nopenai_base_url = "http://gateway"',
+        'provider = "ollama"',
+        'model_provder = "ollama"',
+        'base_url = "http://gateway"',
+        '[model_providers.openai]\napi_base = "http://gateway"',
+        '[model_providers.openai]\nbaseURL = "http://gateway"',
+        '[model_providers.anthropic]\nurl = "http://gateway"',
+    ],
+)
+def test_a_choice_of_provider_is_never_ignored(config_dirs, text):
+    config_dirs.write(config_dirs.config, text)
+    with pytest.raises(ConfigError, match="could go to the wrong provider"):
+        config_dirs.load()
+
+
+def test_a_misspelt_choice_of_provider_in_a_flag_or_variable_stops_triode(config_dirs):
+    for caller in ({"overrides": {"provider": "ollama"}}, {"env": {"TRIODE_PROVIDER": "ollama"}}):
+        with pytest.raises(ConfigError, match="Choose a provider with model_provider"):
+            config_dirs.load(**caller)
+
+
+@pytest.mark.parametrize("path", ["$HOME/notes", "${HOME}/notes", "%USERPROFILE%/notes"])
+def test_a_denial_that_starts_with_a_variable_is_refused(config_dirs, path):
+    config_dirs.write(config_dirs.config, f'sandbox.deny_read = ["{path}"]')
+    with pytest.raises(ConfigError, match="starts with a variable"):
+        config_dirs.load()

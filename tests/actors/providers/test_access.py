@@ -103,7 +103,7 @@ async def test_extra_headers_and_query_parameters_are_sent(ask, server, transpor
         ({"env_key": "K"}, {"K": f"{KEY}\nX-Evil: 1"}, "line break"),
         ({"base_url": "localhost:8000"}, {}, "base_url to an http"),
         ({"base_url": "http://host:port"}, {}, "base_url to an http"),
-        ({"base_url": f"http://me:{KEY}@host"}, {}, "without a login"),
+        ({"base_url": f"http://me:{KEY}@host"}, {}, "no user name or password"),
         ({"base_url": "https://127.0.0.1:1", "ca_file": "/no/such.pem"}, {}, "/no/such.pem"),
         ({"base_url": "http://a.invalid"}, {"ALL_PROXY": f"socks4://u:{KEY}@p"}, "must be http"),
     ],
@@ -273,3 +273,18 @@ async def test_steps_share_one_connection(server, tmp_path):
         for _ in range(3):
             await sample(model)
     assert len(server.connections) == 1
+
+
+@pytest.mark.parametrize("written", [KEY, "gsk_0123456789abcdefghijklmnop", "$MY_KEY"])
+async def test_a_key_that_was_written_as_env_key_is_not_shown(server, tmp_path, written):
+    refusal = await refusal_of(settings_for(server, tmp_path, "chat", {"env_key": written}))
+    assert "must be the name of the variable" in refusal and written not in refusal
+
+
+@pytest.mark.parametrize(
+    ("path", "advice"), [("", "ends in /v1"), ("/v1/chat/completions", "Remove /chat/completions")]
+)
+async def test_a_404_names_the_likely_mistake_in_the_address(server, ask, path, advice):
+    server.script(http_error(404, "Not Found"))
+    got = await ask("chat", base_url=server.url.removesuffix("/v1") + path)
+    assert advice in got.ending.message

@@ -10,7 +10,8 @@ from tests.support.embedded import drive
 from tests.support.model import ScriptedModel, call, think
 from tests.support.model.calls import patch
 from tests.support.official import check_request
-from tests.support.sampling import settings_with
+from tests.support.sampling import open_link, open_model, sample, settings_with
+from triode.actors.providers.keys import provider_to_ask, save_key
 from triode.actors.providers.listing import list_every_provider, split_name
 from triode.actors.providers.shared import open_providers
 from triode.pipeline.errors import TriodeError
@@ -157,3 +158,20 @@ async def test_a_saved_model_is_the_next_default_unless_it_could_not_be(harness,
     async with drive(harness) as driver:
         stronger = (await driver.call(saving(model="claude-y"))).overridden_metadata
     assert (stronger.source, stronger.effective_value) == ("TRIODE_MODEL", "other")
+
+
+async def test_a_vendor_is_not_the_default_with_a_gateways_key(model, tmp_path):
+    with ScriptedModel() as vendor:
+        vendor.always("Hello.")
+        env = {"OPENAI_API_KEY": "the-gateways-key", "OPENAI_BASE_URL": vendor.url}
+        tables = {"gateway": {"base_url": model.url, "env_key": "OPENAI_API_KEY"}}
+        settings = settings_with(tmp_path, env, model_providers=tables)
+        async with open_link() as link:
+            with pytest.raises(TriodeError, match="holds the key for gateway"):
+                await link.choose(settings)
+        with pytest.raises(TriodeError, match=r"Set voice\.provider"):
+            provider_to_ask("openai", settings, "voice.provider")
+        save_key("openai", "the-vendors-key", settings)
+        async with open_model(settings) as chosen:
+            await sample(chosen)
+    assert [each.headers["authorization"] for each in vendor.requests] == ["Bearer the-vendors-key"]

@@ -225,3 +225,16 @@ def test_a_servers_list_gives_efforts_but_raises_no_limit_that_saves_money():
     assert (short.thinking, short.max_output_tokens) == ("none", 8000)
     assert (gpt.context_window, mistral.context_window) == (272_000, 9)
     assert mistral.efforts == ("high",)
+
+
+@pytest.mark.parametrize(
+    ("url", "variable"),
+    [
+        ("http://gateway", "ANTHROPIC_AUTH_TOKEN"),
+        ("https://api.anthropic.com", "ANTHROPIC_API_KEY"),
+        ("", "ANTHROPIC_API_KEY"),
+    ],
+)
+def test_a_gateway_with_a_token_of_its_own_does_not_get_anthropics_key(url, variable):
+    env = {"ANTHROPIC_API_KEY": "k", "ANTHROPIC_AUTH_TOKEN": "t", "ANTHROPIC_BASE_URL": url}
+    assert picked(env)[1].env_key == variable

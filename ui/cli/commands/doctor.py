@@ -13,7 +13,7 @@ from triode.actors.config.load import load_settings
 from triode.actors.config.rules import load_rules
 from triode.actors.config.trust import trust_question
 from triode.actors.importing.claude import unread_in_project
-from triode.actors.providers.keys import chosen_provider, endpoint_for, provider_for
+from triode.actors.providers.keys import chosen_provider, endpoint_for, provider_to_ask
 from triode.actors.providers.listing import with_name_split
 from triode.actors.providers.local import wants_local
 from triode.actors.providers.shared import open_providers
@@ -129,7 +129,7 @@ def _model(settings: Settings) -> Iterator[str]:
         yield "local; the engine and model are chosen when a run starts"
         return
     provider_id = chosen_provider(settings)
-    endpoint = endpoint_for(provider_id, provider_for(provider_id, settings), caller)
+    endpoint = endpoint_for(provider_id, provider_to_ask(provider_id, settings), caller)
     yield f"model: {config.model or default_model(provider_id) or 'the one the server lists'}"
     yield f"provider: {provider_id} at {endpoint.origin} ({endpoint.wire})"
     yield f"credentials: {endpoint.key_source or 'none'}"

@@ -59,7 +59,7 @@ from triode.pipeline.transcript.records import ItemRecord, NameRecord
 from triode.pipeline.transcript.views import context_shares
 
 # For a thread on another machine, these are answered there.
-_ABOUT_MACHINE = ForMachine | requests.JobsRequest | requests.GrantsRequest
+_ABOUT_MACHINE = ForMachine | requests.JobsRequest
 
 
 class Submission(Struct, frozen=True):
@@ -231,8 +231,11 @@ class TurnController:
             case requests.JobsClean():
                 scheduler.answer_later(reply, jobs.terminate_all)
             case requests.GrantsList() | requests.GrantsAdd() | requests.GrantsRevoke():
-                config = (await scheduler.setup()).config
-                scheduler.answer_later(reply, partial(self._session.grants.answer, request, config))
+                config, grants = (await scheduler.setup()).config, self._session.grants
+                answer = partial(grants.answer, request, config)
+                if machine := self._config.machine():
+                    answer = partial(machine.answer_about_grants, request, grants, config)
+                scheduler.answer_later(reply, answer)
             case requests.ThreadNameSet():
                 scheduler.answer_later(reply, partial(self._set_name, request.name))
             case requests.ThreadUndo() | requests.ThreadRedo() | requests.ThreadRevert():

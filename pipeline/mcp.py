@@ -25,7 +25,7 @@ from triode.pipeline.wire.adapt import digest
 
 _MAX_NAME = 64
 # Not the start of a path or a package, as in @docs/index.md or @docs.md.
-_MENTION = re.compile(r"(?<![\w$@])(?:[$@]|app://)([\w-]+)(?![\w-]|[/.]\w)")
+_MENTION = re.compile(r"(?<![\w$@])([$@]|app://)([\w-]+)(?![\w-]|[/.]\w)")
 _MAX_DESCRIPTION, _MAX_INSTRUCTIONS = 2000, 120
 
 
@@ -142,9 +142,20 @@ def servers_layer(catalogs: Mapping[str, Catalog | None]) -> str:
 
 def mentioned_apps(typed: UserMessage, apps: Iterable[str]) -> list[str]:
     """Those that a message names as `@name`, `$name` or `app://name`."""
-    paths = [part.path for part in typed.content if isinstance(part, MentionInput)]
-    names = {name.casefold() for name in _MENTION.findall(" ".join([typed.text, *paths]))}
+    names = {name.casefold() for _, name in _mentions(typed)}
     return [name for name in apps if name.casefold() in names]
+
+
+def unknown_apps(typed: UserMessage, apps: Iterable[str]) -> list[str]:
+    """Those named as `app://name` that do not exist. `@name` and `$name` have other meanings."""
+    known = {name.casefold() for name in apps}
+    named = (name for sign, name in _mentions(typed) if sign == "app://")
+    return [name for name in dict.fromkeys(named) if name.casefold() not in known]
+
+
+def _mentions(typed: UserMessage) -> list[tuple[str, str]]:
+    paths = [part.path for part in typed.content if isinstance(part, MentionInput)]
+    return _MENTION.findall(" ".join([typed.text, *paths]))
 
 
 def app_introduction(name: str, specs: Sequence[ToolSpec], max_bytes: int = 16_000) -> str:

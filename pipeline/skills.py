@@ -60,9 +60,10 @@ class Skill(Struct, frozen=True, kw_only=True):
         unused = ", ".join(self.unused_fields)
         return [f"{self.path}: no effect in triode: {unused}."] if unused else []
 
-    @property
-    def instructions(self) -> str:
-        return f"Skill {self.name}. Its files are in {self.path.parent}.\n\n{self.body}"
+    def instructions(self, has_files: bool) -> str:
+        """`has_files` is false if the model's commands run on another machine."""
+        where = f"in {self.path.parent}" if has_files else "not on the machine where you work"
+        return f"Skill {self.name}. Its files are {where}.\n\n{self.body}"
 
 
 def parse_skill(text: str, path: Path, scope: Scope, plugin: str | None) -> Skill:

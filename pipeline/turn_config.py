@@ -20,6 +20,7 @@ class Remote(Struct, frozen=True):
     host: str
     cwd: str
     shown_cwd: str
+    project: str
     user_home: str
     sandbox: str
 
@@ -52,6 +53,11 @@ class TurnConfig(Struct, frozen=True, kw_only=True):
     @property
     def cwd(self) -> Path:
         return self.settings.caller.cwd
+
+    @property
+    def project(self) -> Path:
+        """The project's root, on the machine that has its files."""
+        return Path(self.remote.project) if self.remote else self.settings.project
 
     @property
     def shown_cwd(self) -> Path:

@@ -208,6 +208,14 @@ def table_lines(
         yield "  ".join(cells).rstrip()
 
 
+def meaning_of_trust(remote: str | None) -> str:
+    text = "triode may then edit its files without asking, and follows its settings."
+    if remote:
+        text += f" It may also edit {spelled_line(remote)}, and any other project that you open"
+        text += " over ssh from this folder."
+    return text
+
+
 def workplace(settings: ThreadSettings | None, local_folder: str) -> str:
     """Where a thread's commands run. `local_folder` is its `cwd` as it is to be shown."""
     if settings is None or (environment := settings.environment) is None:

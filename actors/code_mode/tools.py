@@ -103,7 +103,8 @@ class CodeMode:
             secrets=self._secrets,
         )
         engine = await self._take_engine(call)
-        unread = Capture(call.output_limit, lambda: self._sandbox.output_dir)
+        spill_folder = None if call.config.remote else lambda: self._sandbox.output_dir
+        unread = Capture(call.output_limit, spill_folder)
         cell = Cell(str(next(self._ids)), call, store, unread)
         self._cells[cell.id] = cell
         turn.nursery.start_soon(cell.run, engine, script, pool, self._idle)

@@ -34,6 +34,7 @@ from triode.pipeline.history import Message
 from triode.pipeline.modes import mode_layer
 from triode.pipeline.prompt.context import Layers, spare_bytes_after
 from triode.pipeline.prompt.notes import fresh_image
+from triode.pipeline.protocol.items import UserMessage
 from triode.pipeline.sampling import ToolSpec
 from triode.pipeline.turn_config import TurnConfig
 
@@ -124,6 +125,7 @@ async def open_extensions(
             (lambda settings: settings.config.project_facts, partial(ProjectFacts, journal)),
             (_has_hooks, hooks),
             (_has_mcp_servers, mcp),
+            (lambda _: root is None, partial(_UnknownApps, journal)),
             (lambda settings: settings.config.memories.use_memories, memory),
             (lambda settings: settings.config.shell_tool or settings.config.search_service, Web),
             (lambda settings: mode_layer(settings.config), _Modes),
@@ -160,6 +162,30 @@ class _FreshImage(Extension):
     async def before_step(self) -> list[Message]:
         is_first, self._is_first_step = self._is_first_step, False
         return fresh_image(self._journal.state.history) if is_first else []
+
+
+class _UnknownApps(Extension):
+    """Warns of an `app://name` that names no app, also when there is no MCP server at all."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._apps: list[str] = []
+
+    async def configure(self, config: TurnConfig) -> PromptContribution:
+        servers = config.settings.config.mcp_servers
+        self._apps = [name for name, server in servers.items() if server.url and server.enabled]
+        return PromptContribution()
+
+    async def on_input(self, typed: UserMessage) -> list[Message]:
+        if "app://" in str(typed.content):
+            from triode.pipeline.mcp import unknown_apps
+
+            for name in unknown_apps(typed, self._apps):
+                await self._journal.warn(
+                    f"There is no app {name} (found: {', '.join(self._apps) or 'none'}), so "
+                    f"app://{name} was sent as plain text. `/apps {name} URL` adds one."
+                )
+        return []
 
 
 def _has_image(settings: Settings) -> bool:

@@ -74,16 +74,17 @@ class Skills(Extension):
         await self._journal.warn_once(*(text for skill in named for text in skill.warnings))
         # With no topic, a prompt counts as the user's own request, which outlasts a compaction.
         asked = [Message("user", (Text(prompt),))] if prompt else []
-        texts = (self._filled(skill).instructions for skill in dict.fromkeys(named))
+        texts = (self._instructions(skill) for skill in dict.fromkeys(named))
         return [*asked, *(note("skill", text) for text in texts)]
 
     async def _read(self, skill: Skill, call: Call, arguments: object) -> ToolOutput:
         async def instructions() -> str:
-            text = self._filled(skill).instructions
+            text = self._instructions(skill)
             if len(text.encode()) <= call.output_limit:
                 return text
             start = text.encode()[: call.output_limit].decode(errors="ignore")
-            return f"{start}\n[truncated; read {skill.path} for the rest]"
+            rest = "" if self._config.remote else f"; read {skill.path} for the rest"
+            return f"{start}\n[truncated{rest}]"
 
         await call.journal.warn_once(*skill.warnings)
         return await run_shown(call, "skill", {"name": skill.name}, instructions)
@@ -101,17 +102,22 @@ class Skills(Extension):
         body = skills.fill_arguments(self._filled(prompt).body, arguments)
         return f"/{name} stands for:\n\n{body}"
 
+    def _instructions(self, skill: Skill) -> str:
+        return self._filled(skill).instructions(has_files=not self._config.remote)
+
     def _filled(self, skill: Skill) -> Skill:
         """With the variables filled in that Claude Code and Codex document."""
         settings = self._config.settings
         variables = {
             "CLAUDE_SKILL_DIR": str(skill.path.parent),
-            "CLAUDE_PROJECT_DIR": str(settings.project),
+            "CLAUDE_PROJECT_DIR": str(self._config.project),
             "CLAUDE_SESSION_ID": self._journal.thread_id,
         }
         for plugin in enabled_plugins(settings) if skill.plugin else ():
             if plugin.name == skill.plugin:
-                variables |= plugin.placeholders(resolved(settings.caller.home), settings.project)
+                variables |= plugin.placeholders(
+                    resolved(settings.caller.home), self._config.project
+                )
         return replace(skill, body=skills.fill_variables(skill.body, variables))
 
     def _implicit(self) -> list[Skill]:

@@ -269,6 +269,8 @@ class _Executor:
         if not cwd.is_dir():
             raise TriodeError(f"The other machine has no folder {cwd}.")
         overrides = brief.overrides | {"environment": LOCAL, "collaboration_mode": "default"}
+        if brief.is_untrusted:
+            overrides["projects"] = {str(cwd.resolve()): {"trust_level": "untrusted"}}
         settings = load_settings(replace(caller, cwd=cwd.resolve(), overrides=overrides))
         if brief.requirements not in (Requirements(), settings.requirements):
             if settings.requirements != Requirements():
@@ -383,6 +385,7 @@ def _description(config: TurnConfig, redactor: Redactor) -> messages.Description
     return messages.Description(
         str(config.cwd),
         str(permissions.shown_path(config.cwd)),
+        str(config.project),
         str(permissions.shown_home),
         config.shell,
         permissions.describe(),

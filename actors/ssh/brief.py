@@ -1,6 +1,7 @@
 """Which of a session's settings go to its executor. Only listed ones do, so no key can."""
 
 import os
+from collections.abc import Iterator
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,8 @@ _IF_SET = (
     *("shell_environment_policy.include_only", "shell_environment_policy.pass_through"),
     *("allow_login_shell", "max_parallel_tools", "max_check_time", "project_facts"),
     *("project_doc_max_bytes", "project_doc_fallback_filenames"),
-    *("sandbox.image", "sandbox.workdir"),
+    *("shell_environment_policy.ignore_default_excludes", "redaction", "project_root_markers"),
+    *("sandbox.image", "sandbox.workdir", "sandbox.glob_skips"),
 )
 _DENIALS = ("deny_read", "deny_write")
 
@@ -40,7 +42,9 @@ def brief_for(
     overrides |= {"shell_environment_policy.filters": filters} if filters else {}
     for name in _DENIALS:
         if paths := getattr(config.sandbox, name):
-            overrides[f"sandbox.{name}"] = [_moved(path, settings) for path in paths]
+            overrides[f"sandbox.{name}"] = [
+                each for path in paths for each in _meant(path, settings)
+            ]
     if environment.image:
         overrides["sandbox.image"] = environment.image
     # These are about providers, servers and hooks, which stay here and may hold secrets.
@@ -48,12 +52,19 @@ def brief_for(
         settings.requirements, model_provider=None, model_providers={}, hooks={}, mcp_servers=None
     )
     rules = replace(rules, warnings=())
-    return Brief(cwd, overrides, rules, bounds, settings.read_only_reason, is_small_model)
+    is_untrusted = settings.trust == "untrusted"
+    return Brief(
+        cwd, overrides, rules, bounds, settings.read_only_reason, is_small_model, is_untrusted
+    )
 
 
-def _moved(path: str, settings: Settings) -> str:
-    """A path in the project or the home means the same one in the other machine's."""
-    home = settings.caller.user_home
-    if Path(path).is_relative_to(settings.project) and not home.is_relative_to(settings.project):
-        return os.path.relpath(path, settings.project)
-    return f"~/{os.path.relpath(path, home)}" if Path(path).is_relative_to(home) else path
+def _meant(denied: str, settings: Settings) -> Iterator[str]:
+    """All that a denial may mean there: itself, and the same place in that project and home."""
+    path, home = settings.caller.locate(denied), settings.caller.user_home
+    yield denied
+    if not (os.path.isabs(denied) or denied.startswith("~/")):
+        return
+    if path.is_relative_to(settings.project) and not home.is_relative_to(settings.project):
+        yield Path(os.path.relpath(path, settings.project)).as_posix()
+    if path.is_relative_to(home):
+        yield f"~/{path.relative_to(home).as_posix()}"

@@ -29,6 +29,7 @@ from triode.actors.ssh.relay import Relay
 from triode.actors.storage.store import ThreadStore
 from triode.actors.system.clock import new_id
 from triode.actors.system.project_root import worktree_folder
+from triode.actors.tools.grants import Grants
 from triode.actors.tools.tool import Call, CallContext, Tool, ToolOutput
 from triode.actors.transcript_writer import Journal
 from triode.pipeline.config.environments import chosen_environment, only_local
@@ -64,6 +65,7 @@ from triode.pipeline.undo.stack import (
 )
 
 _UNFINISHED = "The other machine never said how this ended."
+_RIGHTS_USED_HERE = ("host", "port", "action")
 _ENDING_SECONDS = 5  # After an interrupt, the turn's end may take this long.
 
 
@@ -134,7 +136,9 @@ class Machine(Extension):
             shell=found.shell,
             documents=tuple(documents),
             warnings=(*settings.warnings, *rules.warnings, *warnings),
-            remote=Remote(host, found.cwd, found.shown_cwd, found.user_home, found.sandbox),
+            remote=Remote(
+                host, found.cwd, found.shown_cwd, found.project, found.user_home, found.sandbox
+            ),
         )
 
     def use(self, settings: Settings) -> None:
@@ -243,7 +247,7 @@ class Machine(Extension):
         return JobsUpdated(self._journal.thread_id, self._relay.jobs)
 
     async def answer(self, request: Request[Any]) -> object:
-        """For the protocol's requests about jobs, grants, diffs and the folder."""
+        """For the protocol's requests about jobs, diffs and the folder."""
         request = request.request if isinstance(request, ForMachine) else request
         redact = self._journal.redactor.redact
         match request:
@@ -260,6 +264,16 @@ class Machine(Extension):
                 files = tuple(replace(file, hunks=redact(file.hunks)) for file in diff.files)
                 return replace(diff, files=files)
         return await self._call(cast(Request[object], request))
+
+    async def answer_about_grants(
+        self, request: requests.GrantsRequest, own: Grants, config: TurnConfig
+    ) -> requests.Page[requests.KeptRight]:
+        """The rights of commands are kept there, and those of MCP tools and `web_fetch` here."""
+        is_about_paths = isinstance(request, requests.GrantsAdd)
+        for_here = requests.GrantsList(request.thread_id) if is_about_paths else request
+        here = (await own.answer(for_here, config)).data
+        here = tuple(each for each in here if each.right.kind in _RIGHTS_USED_HERE)
+        return requests.Page(tuple(dict.fromkeys((*(await self._call(request)).data, *here))))
 
     async def journals(self, transcript: Transcript) -> Collection[str]:
         """The turns that have an undo journal."""

@@ -29,11 +29,13 @@ class Brief(WireStruct):
     requirements: Requirements
     read_only_reason: str | None
     is_small_model: bool
+    is_untrusted: bool  # The user has marked the local folder so, which counts for this one.
 
 
 class Description(WireStruct):
     cwd: str
     shown_cwd: str
+    project: str
     user_home: str
     shell: str
     sandbox: str  # As the model is told of it.

@@ -31,10 +31,11 @@ class Log(NamedTuple):
 class Capture:
     """A command's unread output. Only its head and tail stay in memory.
 
-    Output over the limit is also saved in a spill file, up to `MAX_SPILL_BYTES`.
+    Output over the limit is also saved in a spill file, up to `MAX_SPILL_BYTES`. With no
+    `spill_folder` it is not, as for a model whose commands run on another machine.
     """
 
-    def __init__(self, limit: int, spill_folder: Callable[[], Path]) -> None:
+    def __init__(self, limit: int, spill_folder: Callable[[], Path] | None) -> None:
         self._limit = limit
         self._spill_folder = spill_folder
         self._output = self._empty()
@@ -117,7 +118,7 @@ class Capture:
 
     def _write(self, data: bytes) -> None:
         if self._spill is None:
-            if not self._output.whole:
+            if not (self._output.whole and self._spill_folder):
                 return
             draft = self._spill_folder() / f"writing-{os.urandom(6).hex()}"
             opener = partial(fs.open, mode=0o666)  # It is renamed while it is open.

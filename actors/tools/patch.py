@@ -169,18 +169,21 @@ class Editor:
         return _as_one_change(plan, edit, patch)
 
 
+def _real(name: str, permissions: Permissions) -> str:
+    """The model knows the workspace by its alias, and the home as `~`."""
+    name = str(permissions.shown_home / name[2:]) if name.startswith("~/") else name
+    return (
+        str(permissions.real_path(Path(name))) if permissions.alias and is_absolute(name) else name
+    )
+
+
 def _with_real_paths(patch: Patch, permissions: Permissions) -> Patch:
-    """The model knows the workspace by its alias."""
-
-    def real(name: str) -> str:
-        return str(permissions.real_path(Path(name))) if is_absolute(name) else name
-
     def moved(operation: Operation) -> Operation:
         if isinstance(operation, Update) and operation.move_to:
-            operation = replace(operation, move_to=real(operation.move_to))
-        return replace(operation, path=real(operation.path))
+            operation = replace(operation, move_to=_real(operation.move_to, permissions))
+        return replace(operation, path=_real(operation.path, permissions))
 
-    return tuple(map(moved, patch)) if permissions.alias else patch
+    return tuple(map(moved, patch))
 
 
 def _is_only_in_sandbox(name: str, cwd: Path, permissions: Permissions) -> bool:

@@ -3,11 +3,11 @@
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from triode.pipeline.config.settings import Settings
+from triode.pipeline.hooks.folders import Folders, normal
 from triode.pipeline.hooks.hook import HookToolCall
 from triode.pipeline.hooks.patch_files import is_patch, is_read, patched_names
 from triode.pipeline.policy.shell import every_command
@@ -20,10 +20,8 @@ _RULE = re.compile(r"([\w*-]+)(?:\(([^()]*)\))?")
 _GLOB = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 
 
-def matches(
-    rule: str, call: HookToolCall, settings: Settings, real: Callable[[Path], Path]
-) -> Matches:
-    """Whether the rule covers each command or file of the call. `real` resolves links."""
+def matches(rule: str, call: HookToolCall, folders: Folders) -> Matches:
+    """Whether the rule covers each command or file of the call."""
     if not (parsed := _RULE.fullmatch(rule.strip())):
         return {None}
     tool, pattern = parsed[1].casefold().replace("-", "_"), (parsed[2] or "*").strip()
@@ -36,7 +34,7 @@ def matches(
     if call.names[-1] == "exec_command" and "command" in call.input:
         return _commands_match(pattern, call)
     if is_patch(call) or is_read(call):
-        return _files_match(pattern, patched_names(call), settings, real)
+        return _files_match(pattern, patched_names(call), folders)
     # This includes input typed into a job, which may be only part of a command.
     return {None}
 
@@ -70,12 +68,10 @@ def _command_matches(pattern: str, argv: Argv) -> bool | None:
     return False
 
 
-def _files_match(
-    pattern: str, names: list[str], settings: Settings, real: Callable[[Path], Path]
-) -> Matches:
+def _files_match(pattern: str, names: list[str], folders: Folders) -> Matches:
     if re.search(r"[\[{\\]|^!|\.\./", pattern):
         return {None}
-    base, glob = _anchored(pattern, settings)
+    real, (base, glob) = folders.real, _anchored(pattern, folders)
     parts = re.findall(r"\*\*/|\*\*|.", glob.rstrip("/"), re.DOTALL)
     below = "".join(_GLOB.get(part) or re.escape(part) for part in parts) + "(?:/.*)?"
 
@@ -90,18 +86,16 @@ def _files_match(
     # A pattern for any depth is certain only within the working folder.
     tops = [base, real(base), *([Path("/")] if glob.startswith("**/") else [])]
     found: Matches = set()
-    for written in map(settings.caller.locate, names):
-        paths = [real(written), Path(os.path.normpath(written))]
+    for written in map(folders.locate, names):
+        paths = [real(written), normal(written)]
         may_fit = fit(paths, tops, re.IGNORECASE)
         found.add(True if fit(paths[:1], [real(base)]) else None if may_fit else False)
     return found or {None}
 
 
-def _anchored(pattern: str, settings: Settings) -> tuple[Path, str]:
+def _anchored(pattern: str, folders: Folders) -> tuple[Path, str]:
     """The folder that a pattern starts from, and the rest of it. A bare name is at any depth."""
-    caller = settings.caller
-    root = settings.project_root or caller.cwd
-    for start, folder in {"//": Path("/"), "~/": caller.user_home, "/": root}.items():
+    for start, folder in {"//": Path("/"), "~/": folders.home, "/": folders.root}.items():
         if pattern.startswith(start):
             return folder, pattern.removeprefix(start)
-    return caller.cwd, pattern.removeprefix("./") if "/" in pattern[:-1] else f"**/{pattern}"
+    return folders.cwd, pattern.removeprefix("./") if "/" in pattern[:-1] else f"**/{pattern}"

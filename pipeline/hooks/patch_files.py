@@ -6,10 +6,10 @@ the whole patch from `tool_input.command`. A hook's matcher tells which kind it 
 """
 
 import os
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
+from triode.pipeline.hooks.folders import Folders, normal
 from triode.pipeline.hooks.hook import Hook, HookToolCall
 from triode.pipeline.patch.parser import Add, Delete, Operation, PatchError, Update, parse_patch
 
@@ -25,23 +25,23 @@ def calls_for(hook: Hook, call: HookToolCall, per_file: list[HookToolCall]) -> l
     return [call, *per_file] if is_for_all_tools and hook.is_guard else [call]
 
 
-def file_calls(
-    call: HookToolCall, cwd: Path, applied: bool, real: Callable[[Path], Path]
-) -> list[HookToolCall]:
-    """A call for each file that a patch or read names, by absolute path. `real` resolves links.
+def file_calls(call: HookToolCall, folders: Folders, applied: bool) -> list[HookToolCall]:
+    """A call for each file that a patch or read names, by absolute path.
 
     Before the patch is applied, they include both ends of a move and the file behind a link, so
     that a guard sees all that would change. Afterwards they are only the files that remain.
     """
     if not (is_patch(call) or is_read(call)):
         return []
-    folder = cwd.joinpath(*call.input.get("folders", ()))
+    entered = call.input.get("folders", ())
+    folder = folders.locate(*entered)
 
     def calls_of(name: str, names: tuple[str, ...], fields: dict[str, Any]) -> list[HookToolCall]:
-        paths = [os.path.normpath(folder / name)]
-        if not applied and (target := real(folder / name)) != _normal(real(folder) / name):
-            paths.append(str(target))
-        return [HookToolCall(names, fields | {"file_path": path}) for path in paths]
+        paths = [normal(written := folders.locate(*entered, name))]
+        without_links = paths[0], normal(folders.real(folder) / name)
+        if not applied and (target := folders.real(written)) not in without_links:
+            paths.append(target)
+        return [HookToolCall(names, fields | {"file_path": str(path)}) for path in paths]
 
     if is_read(call):
         return calls_of(call.input["file_path"], call.names, call.input)
@@ -110,7 +110,3 @@ def _texts(operation: Operation) -> dict[str, str]:
 
 def _text(lines: list[bytes]) -> str:
     return b"".join(line + b"\n" for line in lines).decode(errors="replace")
-
-
-def _normal(path: Path) -> Path:
-    return Path(os.path.normpath(path))

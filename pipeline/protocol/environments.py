@@ -7,10 +7,10 @@ from triode.pipeline.protocol.diffs import CommitCreate, ThreadDiffsPart, Workin
 from triode.pipeline.protocol.files import FuzzyFileSearch
 from triode.pipeline.protocol.notifications import ThreadEvent
 from triode.pipeline.protocol.requests import ThreadDiffsList
-from triode.pipeline.protocol.settings import BranchRead
+from triode.pipeline.protocol.settings import BranchRead, FilesList
 
 # For a thread on another machine, each of these is about its folder there.
-FolderRequest = WorkingTreeDiffRead | CommitCreate | BranchRead | FuzzyFileSearch
+FolderRequest = WorkingTreeDiffRead | CommitCreate | BranchRead | FuzzyFileSearch | FilesList
 
 
 class ForMachine(Request[Any]):

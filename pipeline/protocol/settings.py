@@ -203,6 +203,7 @@ class TrustRequest(WireStruct):
     folder: str
     changed: bool  # The folder is trusted, but these grants are new.
     grants: tuple[ShownGrant, ...]
+    remote: str | None = None  # The project that the answer also covers, as HOST:FOLDER.
 
 
 class ProviderOffer(WireStruct):
@@ -271,6 +272,7 @@ class FilesList(Request[Page[str]]):
 
     method = "files/list"
     cwd: str
+    thread_id: str | None = None  # If it is on another machine, its folder there is meant.
 
 
 def settings_updated(thread_id: str, now: ThreadSettings) -> SettingsUpdated:

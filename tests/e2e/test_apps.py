@@ -122,8 +122,14 @@ def test_exec_knows_a_mention(harness, model, server):
     harness.run("mcp", "add", "tracker", "--url", server.url)
     harness.run("mcp", "login", "tracker")
     model.script("Done.")
-    harness.run("exec", "Ask app://tracker")
+    assert "no app" not in harness.run("exec", "Ask app://tracker").stderr
     assert "mcp__tracker__whoami" in model.requests[0].text
+
+
+def test_an_address_that_names_no_app_gives_a_warning(harness, model):
+    model.script("Done.")
+    said = harness.run("exec", "Ask app://traker, @ann and $HOME").stderr
+    assert said.count("There is no app") == 1 and "no app traker (found: none)" in said
 
 
 def test_the_model_is_told_why_a_mentioned_app_has_no_tools(harness, model, server):

@@ -123,7 +123,7 @@ def footer_rows(chat: AnyChat, width: int, hint: Span, user_home: PurePath) -> l
 def window_title(chat: AnyChat, is_asking: bool) -> str:
     """What matters comes first, since a tab shows only the start."""
     state = "Needs you" if is_asking else "Working" if chat.busy else ""
-    parts = (state, chat.name or "", PurePath(chat.cwd).name, "triode")
+    parts = (state, chat.name or "", PurePath(chat.files_cwd).name, "triode")
     return " · ".join(one_line(part, 40) for part in parts if part)
 
 

@@ -17,6 +17,7 @@ from triode.actors.system.clock import new_id
 from triode.actors.system.files import resolved
 from triode.actors.transcript_writer import Journal, now_ms
 from triode.pipeline.errors import TriodeError
+from triode.pipeline.hooks.folders import folders_of
 from triode.pipeline.hooks.hook import Event, Hook, HookToolCall
 from triode.pipeline.hooks.patch_files import calls_for, file_calls, rewrites_file
 from triode.pipeline.hooks.verdict import HookVerdict, combined, failed, verdict_of
@@ -54,7 +55,7 @@ class Dispatcher:
             return HookVerdict()
         fields = _common_fields(turn, event, self._journal) | fields
         applied = event == "PostToolUse"
-        per_file = file_calls(call, turn.config.cwd, applied, resolved) if call else []
+        per_file = file_calls(call, folders_of(turn.config, resolved), applied) if call else []
         verdicts: list[list[HookVerdict]] = [[] for _ in hooks]
 
         async def run(position: int, hook: Hook) -> None:
@@ -153,7 +154,7 @@ def _condition_matches(hook: Hook, call: HookToolCall | None, turn: ActiveTurn) 
     from triode.pipeline.hooks.condition import matches  # The shell parser is slow to load.
 
     # The turn's own settings, since a sub-agent's paths may start at its worktree.
-    return matches(hook.handler.condition, call, turn.config.settings, resolved)
+    return matches(hook.handler.condition, call, folders_of(turn.config, resolved))
 
 
 def _common_fields(turn: ActiveTurn, event: Event, journal: Journal) -> dict[str, Any]:
@@ -169,6 +170,8 @@ def _common_fields(turn: ActiveTurn, event: Event, journal: Journal) -> dict[str
         "model": turn.config.target.model,
         "permission_mode": "bypassPermissions" if unasked else "default",
     }
+    if remote := turn.config.remote:
+        about |= {"cwd": remote.cwd, "host": remote.host}
     if role:
         about |= {"agent_id": journal.thread_id, "agent_type": role}
     return about

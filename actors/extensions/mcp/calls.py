@@ -106,7 +106,8 @@ async def _output_of(
     leased: LeasedServer, call: Call, item: McpToolCall, result: dict[str, Any]
 ) -> ToolOutput:
     blocks, failed = blocks_of(result), bool(result.get("isError"))
-    with closing(Capture(call.output_limit, leased.output_dir)) as capture:
+    spill_folder = None if call.config.remote else leased.output_dir
+    with closing(Capture(call.output_limit, spill_folder)) as capture:
         capture.add(text_in(blocks).encode())
         text = capture.take(call.output_limit, call.journal.redactor) or "(no content)"
     images = [await _decoded_image(data) for data in list(images_in(blocks))[:_MAX_IMAGES]]

@@ -14,6 +14,7 @@ from triode.actors.sandbox.protected import git_folders
 from triode.actors.server.connection import Connection, Handlers
 from triode.actors.system.files import read_text
 from triode.actors.system.project_root import marked_root
+from triode.pipeline.config.environments import SSH, chosen_environment
 from triode.pipeline.config.keys import Key, join_key
 from triode.pipeline.config.permission_profiles import BUILT_IN_PROFILES
 from triode.pipeline.config.settings import Settings
@@ -125,7 +126,9 @@ def _trust_request(settings: Settings) -> protocol.TrustRequest | None:
     if (question := trust_question(settings)) is None:
         return None
     grants = tuple(protocol.ShownGrant(str(grant.file), grant.lines) for grant in question.grants)
-    return protocol.TrustRequest(str(question.folder), question.changed, grants)
+    place = chosen_environment(settings.config)
+    remote = f"{place.ssh.removeprefix(SSH)}:{place.cwd or '~'}" if place.ssh else None
+    return protocol.TrustRequest(str(question.folder), question.changed, grants, remote)
 
 
 def _provider_offers(settings: Settings) -> tuple[protocol.ProviderOffer, ...]:

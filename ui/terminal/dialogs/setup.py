@@ -17,7 +17,7 @@ from triode.ui.chat.notes import ACCENT, BAD, FAINT, PLAIN, WARN, Choice, Row
 from triode.ui.terminal.dialogs.widgets import Body, Dialogs, Menu, Picker, TextEntry, paragraphs
 from triode.ui.terminal.render.rows import clip, text_of
 from triode.ui.text import one_line
-from triode.ui.wording import LOCAL_SERVERS, SIGN_IN
+from triode.ui.wording import LOCAL_SERVERS, SIGN_IN, meaning_of_trust
 from triode.ui.worktrees import worktree_at
 
 _PROVIDER_KINDS = (
@@ -38,7 +38,7 @@ async def ask_trust(client: Client, dialogs: Dialogs, asked: TrustRequest, home:
         title, refusal = "Allow this project's new settings?", "No, go on without them"
     else:
         title, refusal = "Trust this folder?", "No, go on without trusting it"
-        lines.append("triode may then edit its files without asking, and follows its settings.")
+        lines.append(meaning_of_trust(asked.remote))
     for grant in asked.grants:
         lines.append(f"{humanize.short_path(grant.file, asked.folder)} asks for:")
         lines += ([(PLAIN, "  "), (WARN, spelled_out(line))] for line in grant.lines)

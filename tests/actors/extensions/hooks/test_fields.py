@@ -11,6 +11,7 @@ from triode.actors.config.trust import save_trust, trust_question
 from triode.actors.system.files import resolved
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.hooks.condition import matches
+from triode.pipeline.hooks.folders import Folders
 from triode.pipeline.hooks.hook import hook_tool_call
 
 TYPO = '[[hooks.PreToolUse]]\nhooks = [{ command = "bash", argv = ["guard.sh"] }]\n'
@@ -77,7 +78,8 @@ def test_if_skips_a_hook_only_where_it_certainly_does_not_match(config_dirs, rul
         if subject[0] == "+"
         else ("exec_command", {"cmd": subject})
     )
-    assert (matches(rule, hook_tool_call(*call), config_dirs.load(), resolved) != {False}) == runs
+    folders = Folders(config_dirs.project, config_dirs.project, config_dirs.user, resolved)
+    assert (matches(rule, hook_tool_call(*call), folders) != {False}) == runs
 
 
 @pytest.mark.parametrize(

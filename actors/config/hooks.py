@@ -71,6 +71,10 @@ def hooks_in_file(file: Path) -> tuple[list[Hook], list[str]]:
     return hooks_in(*_json_table(file, "user"))
 
 
+def table_in_file(file: Path) -> HookTable:
+    return _json_table(file, "user")[0]
+
+
 def grants_of(hook: Hook, settings: Settings) -> tuple[FileGrant, ...]:
     """What the user must approve before this hook runs.
 

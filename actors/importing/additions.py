@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from triode.actors.config.project import read_table
 from triode.actors.config.spelling import as_saved
 from triode.actors.importing.steps import KEPT, WITHHELD, ImportJob, ImportStep, LeftOut, PlanEntry
 from triode.actors.plugins import install, plugins_folder
-from triode.actors.system.files import private_folder, read_prose, resolved
+from triode.actors.system.files import private_folder, read_prose, replace_file, resolved
 from triode.actors.system.trees import files_under, scratch_folder
 from triode.pipeline.config.keys import Key, join_key, leaves, show
 from triode.pipeline.config.layers import file_layer
@@ -86,8 +87,9 @@ def plan_text(
     """Plans a file that was translated from the other agent's form."""
 
     def write() -> None:
-        with private_folder(target.parent).joinpath(target.name).open("xb") as file:
-            file.write(text.encode())
+        if os.path.lexists(private_folder(target.parent) / target.name):
+            raise TriodeError(KEPT)
+        replace_file(target, text.encode(), private=False)
 
     if (existing := read_prose(as_saved(target))) is not None:
         yield from [LeftOut(target.name, KEPT)] * (existing != text)
@@ -95,6 +97,13 @@ def plan_text(
         yield LeftOut(target.name, WITHHELD)
     else:
         yield ImportStep(kind, target.name, write, details)
+
+
+def place_for_rules(wanted: Path, has_them: Callable[[Path], bool]) -> Path:
+    """Rules add up, so those that changed since an earlier import get a file beside the first."""
+    numbered = (wanted.with_stem(f"{wanted.stem}-{number}") for number in count(2))
+    files = map(as_saved, chain([wanted], numbered))
+    return next(file for file in files if not os.path.lexists(file) or has_them(file))
 
 
 def _holds_key(source: Path) -> bool:

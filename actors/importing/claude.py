@@ -11,6 +11,7 @@ from triode.actors.config.project import check_in_project
 from triode.actors.config.spelling import as_saved
 from triode.actors.importing.additions import (
     check_folders,
+    place_for_rules,
     plan_copy,
     plan_plugin,
     plan_text,
@@ -39,8 +40,8 @@ def plan_claude(job: ImportJob, settings: Settings) -> list[PlanEntry]:
     else:
         check_folders(job, "Claude Code")
     plan = list(left_out_on_error("settings", _plan_settings(job, settings), is_failure=True))
-    for file in agent_files(job.source / "agents"):
-        plan += left_out_on_error(f"agents/{file.name}", _plan_agent(file, job, settings))
+    for name, file in agent_files(job.source / "agents").items():
+        plan += left_out_on_error(f"agents/{file.name}", _plan_agent(name, file, job, settings))
     if job.project:  # Its commands, skills and instructions are read where they are.
         return plan
     why = "it is this project's; --project brings it"
@@ -78,16 +79,25 @@ def _plan_settings(job: ImportJob, context: Settings) -> Iterator[PlanEntry]:
         )
         off = [*state.get("disabledMcpjsonServers", ()), *state.get("disabledMcpServers", ())]
         settings = joined_settings(settings, {"disabledMcpjsonServers": off})
-    translation = Translation(job.caller.env, job.with_keys, job.project or job.source)
+    folder, own = job.project or job.source, context.config.mcp_servers
+    translation = Translation(job.caller.env, job.with_keys, folder, own, bool(job.project))
     for name, server in servers.items():
         translation.add_server(name, server)
     translation.add_settings(settings)
+    if job.project and servers:  # The user's own denials hold for the project's servers too.
+        users = (_json(job.caller.claude_home / name) for name in _SETTINGS)
+        translation.restrict_servers(joined_settings(*users))
     layer = file_layer("Claude Code", translation.values.items(), job.caller.home, job.caller)
     combine([layer])
     yield from plan_values(layer.values, job)
     if rules := translation.rules():
         text = "".join(f"{line}\n" for line in rules)
-        yield from plan_text("rules", text, job.target / "rules/claude.rules", job, tuple(rules))
+        file = place_for_rules(
+            job.target / "rules/claude.rules",
+            lambda file: {*rules} <= {*(read_prose(file) or "").split("\n")},
+        )
+        if not os.path.lexists(file):
+            yield from plan_text("rules", text, file, job, tuple(rules))
     enabled = (id for id, is_on in _table(settings, "enabledPlugins").items() if is_on)
     for id in {id.partition("@")[0]: id for id in enabled}.values():  # Two markets may offer one.
         yield from left_out_on_error(f"plugin {id}", _plan_plugin(id, translation, job))
@@ -109,12 +119,12 @@ def _plan_plugin(id: str, translation: Translation, job: ImportJob) -> Iterator[
             raise TriodeError("Claude Code has no copy of it")
 
 
-def _plan_agent(file: Path, job: ImportJob, settings: Settings) -> Iterator[PlanEntry]:
+def _plan_agent(name: str, file: Path, job: ImportJob, settings: Settings) -> Iterator[PlanEntry]:
     if job.project:
         check_in_project(file, job.project, settings)
-    text = role_text(file)
+    text = role_text(file, name)
     _, notices = parse_role(file, parse_toml(str(file), text))
-    target = job.target / "agents" / f"{file.stem}.toml"
+    target = job.target / "agents" / f"{name}.toml"
     yield from plan_text("agents", text, target, job, tuple(notices))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
-from triode.actors.config.hooks import hooks_in_file
+from triode.actors.config.hooks import hooks_in_file, table_in_file
 from triode.actors.config.load import profile_files
 from triode.actors.config.project import read_table
 from triode.actors.config.rules import read_rules
@@ -20,6 +20,7 @@ from triode.actors.importing.additions import (
     check_folders,
     is_same,
     no_details,
+    place_for_rules,
     plan_copy,
     plan_plugin,
     plan_values,
@@ -199,9 +200,31 @@ def _plan_file(kind: str, name: Path, describe: Describe, job: ImportJob) -> Ite
     if any(_is_users_own(file, job) for file in own):
         yield LeftOut(str(name), KEPT)
         return
-    # Rules add up, so these go beside the user's own default.rules.
-    target = name.with_name(f"codex-{name.name}") if kind == "rules" else name
-    yield from plan_copy(kind, job.source / name, job.target / target, job, describe)
+    source, target = job.source / name, as_saved(job.target / name)
+    if kind == "rules":  # They go beside the user's own default.rules.
+        target = place_for_rules(target.with_name(f"codex-{name.name}"), partial(is_same, source))
+    if kind == "hooks" and os.path.lexists(target) and not is_same(source, target):
+        yield from _plan_further_hooks(source, target, job)
+    else:
+        yield from plan_copy(kind, source, target, job, describe)
+
+
+def _plan_further_hooks(source: Path, own: Path, job: ImportJob) -> Iterator[PlanEntry]:
+    """The user has a hooks.json already, so the hooks that it lacks go into config.toml."""
+    _hook_details(job, source)  # Raises if they must stay behind.
+    theirs, had = table_in_file(source), table_in_file(own)
+    values: dict[Key, Any] = {}
+    for event, groups in theirs.items():
+        if new := [_without_nulls(group) for group in groups if group not in had.get(event, ())]:
+            values["hooks", event] = new
+    yield from plan_values(values, job)
+
+
+def _without_nulls(value: Any) -> Any:
+    """TOML has none."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return [_without_nulls(each) for each in value] if isinstance(value, list) else value
 
 
 def _is_users_own(file: Path, job: ImportJob) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -106,18 +107,25 @@ def copy_tree(source: Path, copy: Path, caller: Caller) -> None:
 
 def _write_roles(plugin: Plugin) -> None:
     for folder in plugin.agents:
-        for file in agent_files(folder):
-            role = folder / f"{file.stem}.toml"
+        for name, file in agent_files(folder).items():
+            role = folder / f"{name}.toml"
             is_written = os.path.lexists(role) or spellings(folder, role.name)
             if not is_written:
-                role.write_text(role_text(file), "utf-8")
+                role.write_text(role_text(file, name), "utf-8")
 
 
-def agent_files(folder: Path) -> list[Path]:
-    """The agents in Claude Code's form, which may be in subfolders."""
+def agent_files(folder: Path) -> dict[str, Path]:
+    """The agents in Claude Code's form, by name. Of two namesakes, each has its subfolder's too."""
     files = (file for parent, _, _ in walk(folder) for file in files_ending(Path(parent), ".md"))
-    return [file for file in files if file.stem.lower() != "readme"]
+    agents = sorted(file for file in files if file.stem.lower() != "readme")
+    uses = Counter(file.stem for file in agents)
+
+    def name(file: Path) -> str:
+        above = file.parent.relative_to(folder).parts if uses[file.stem] > 1 else ()
+        return "-".join([*above, file.stem])
+
+    return {name(file): file for file in agents}
 
 
-def role_text(agent: Path) -> str:
-    return tomlkit.dumps(role_of(read_prose(agent) or "", agent.stem))
+def role_text(agent: Path, name: str) -> str:
+    return tomlkit.dumps(role_of(read_prose(agent) or "", name))

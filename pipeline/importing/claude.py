@@ -5,7 +5,7 @@ Where the two differ, a denial comes over wider and an allowance narrower, or no
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -59,8 +59,17 @@ class Omission(Struct, frozen=True):
 class Translation:
     """Takes Claude Code's servers, then its settings, and collects what stands for them."""
 
-    def __init__(self, env: Mapping[str, str], with_keys: bool, folder: Path) -> None:
-        """Relative paths in the settings start at `folder`."""
+    def __init__(
+        self,
+        env: Mapping[str, str],
+        with_keys: bool,
+        folder: Path,
+        own_servers: Collection[str] = (),
+        is_project: bool = False,
+    ) -> None:
+        """Relative paths in the settings start at `folder`. `own_servers` are those in triode."""
+        self._own_servers = own_servers
+        self._is_project = is_project
         self.values: dict[Key, Any] = {}
         self.omissions: list[Omission] = []
         self._env = env
@@ -127,6 +136,17 @@ class Translation:
         for key, value in leaves(settings):
             self._add_setting(key, value, permissions.get("defaultMode"))
 
+    def restrict_servers(self, settings: Table) -> None:
+        """Takes only what these further settings deny or ask about the servers that were added."""
+        permissions = _typed(settings, "permissions", dict[str, Any], {})
+        for level in ("ask", "deny"):
+            for rule in _typed(permissions, level, list[str], []):
+                if rule.startswith("mcp__") and _servers_meant(rule, self._servers()):
+                    self._add_tool_rule(rule, level)
+
+    def _servers(self) -> set[str]:
+        return {key[1] for key in self.values if key[0] == "mcp_servers"}
+
     def _add_setting(self, key: Key, value: Any, mode: object) -> None:
         match key, value:
             case ("permissions", "allow" | "ask" | "deny") | ("disabledMcpjsonServers",), _:
@@ -180,8 +200,10 @@ class Translation:
         elif tool == "WebFetch" and fits(
             {"deny": [host := pattern.removeprefix("domain:")]}, Network
         ):
-            # A host that is not listed needs approval anyway, and there is no tool that fetches.
-            self._extend(("network", "deny"), [host] * (level == "deny" and host != "*"))
+            if level == "deny" and host != "*":
+                self._extend(("network", "deny"), [host])
+            elif level == "deny":  # In triode, that would cut off every command too.
+                self._omit(f"deny {rule}", "triode asks before it fetches from a host instead")
         elif tool == "WebSearch":
             self.values["web_search",] = "disabled"
         elif tool in ("Task", "Agent") and pattern == "*":
@@ -245,9 +267,15 @@ class Translation:
     def _add_tool_rule(self, rule: str, level: str) -> None:
         server, _, tool = rule.partition("(")[0].removeprefix("mcp__").partition("__")
         self._restricted_servers += [server] * (level != "allow")
-        spelled = re.escape(server).replace(r"\*", ".*").replace("_", "[\\W_]")
-        known = {key[1] for key in self.values if key[0] == "mcp_servers"}
-        names = [name for name in sorted(known) if re.fullmatch(spelled, name)]
+        names = _servers_meant(rule, self._servers())
+        own = _servers_meant(rule, self._own_servers) if level != "allow" else []
+        if not self._is_project:
+            names = sorted({*names, *own})
+        elif unreached := [name for name in own if name not in names]:
+            why = f"set it for your server {unreached[0]} in your own config.toml"
+            self._omit(f"{level} {rule}", why, is_restriction=True)
+            if not names:
+                return
         is_partial = "(" in rule or ("*" in tool and tool != "*")
         if not names or (level == "allow" and is_partial):
             self._omit(f"{level} {rule}", "it names no server or tool that is imported")
@@ -260,6 +288,8 @@ class Translation:
                 self.values[*table, "tools", tool, "approval_mode"] = mode
             elif level == "deny":
                 self.values[*table, "enabled"] = False
+                if table[1] in own:  # An import never switches off a server of the user's.
+                    self.values[*table, "enabled_tools"] = []
             else:
                 self.values[*table, "default_tools_approval_mode"] = mode
                 each_tool = [key for key in self.values if key[:3] == (*table, "tools")]
@@ -284,10 +314,16 @@ class Translation:
             return
         matcher = hooks[0].matcher or ""
         has_tool = hooks[0].matches(("Bash", "Edit", "Write")) or "mcp" in matcher
-        if event in _TOOL_EVENTS and not has_tool:
-            why = "triode has no such tool; the model reads and searches with commands"
+        sees_reads = hooks[0].matches(("Read",))
+        if is_blind := event in _TOOL_EVENTS and not has_tool:
+            why = (
+                "it is imported, but sees only read_file"
+                if sees_reads
+                else "triode has no such tool"
+            )
+            why += "; the model reads and searches with commands" + " too" * sees_reads
             self._omit(f"the {hooks[0]} on {matcher}", why, is_restriction=hooks[0].is_guard)
-        else:
+        if sees_reads or not is_blind:
             given = {name: value for name, value in handler.items() if value is not None}
             self._extend(("hooks", event), [single | {"hooks": [given]}])
 
@@ -313,6 +349,12 @@ def joined_settings(shared: Table, local: Table) -> Table:
         return old + new if isinstance(old, list) and isinstance(new, list) else new
 
     return shared | {name: join(shared.get(name), value) for name, value in local.items()}
+
+
+def _servers_meant(rule: str, servers: Collection[str]) -> list[str]:
+    server = rule.partition("(")[0].removeprefix("mcp__").partition("__")[0]
+    spelled = re.escape(server).replace(r"\*", ".*").replace("_", "[\\W_]")
+    return [name for name in sorted(servers) if re.fullmatch(spelled, name)]
 
 
 def _globs(pattern: str) -> list[str]:

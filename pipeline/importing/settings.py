@@ -40,9 +40,10 @@ def merge(theirs: Values, own: Values, with_keys: bool) -> Merge:
     joined = {
         key: [*own[key], *(each for each in value if each not in own[key])]
         for key, value in theirs.items()
-        if (key in DENIALS or key[0] == "hooks") and isinstance(own.get(key), list)
+        if (key in DENIALS or key[0] == "hooks" or key[::2] == ("mcp_servers", "disabled_tools"))
+        and isinstance(own.get(key), list)
     }
-    theirs = {**theirs, **joined}
+    theirs, written = {**theirs, **joined}, own
     own = {key: value for key, value in own.items() if joined.get(key, value) == value}
     differing = {_unit(key) for key, value in own.items() if theirs.get(key) != value}
     # A default profile would override what the user has set.
@@ -52,13 +53,28 @@ def merge(theirs: Values, own: Values, with_keys: bool) -> Merge:
     for key, value in theirs.items():
         if own.get(key) == value:
             continue
-        if _unit(key) in differing or _clashes(key, own) or _names_other(key, value, differing):
+        if _restricts_server(key, value) and any(each[:2] == key[:2] for each in written):
+            if key in joined or key not in own:
+                result.added[key] = value
+            else:
+                result.kept.append(join_key(key))
+        elif _unit(key) in differing or _clashes(key, own) or _names_other(key, value, differing):
             result.kept.append(join_key(key[:2]))
         elif _secret_unit(key) in secret:
             result.withheld.append(join_key(_secret_unit(key)))
         else:
             result.added[key] = value
     return Merge(result.added, sorted(set(result.kept)), sorted(set(result.withheld)))
+
+
+def _restricts_server(key: Key, value: Any) -> bool:
+    """Such a setting also applies to the user's own MCP server of that name."""
+    match key:
+        case "mcp_servers", _, "disabled_tools":
+            return True
+        case "mcp_servers", _, "enabled_tools":
+            return not value
+    return key[0] == "mcp_servers" and key[-1].endswith("approval_mode") and value == "prompt"
 
 
 def _unit(key: Key) -> Key:

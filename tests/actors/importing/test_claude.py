@@ -148,3 +148,70 @@ def test_no_command_gets_more_than_it_had(tmp_path, permissions, script, decisio
     translation.add_settings({"permissions": permissions})
     rules = rules_from("", literal_calls("\n".join(translation.rules())))
     assert rules.judge(script).decision == decision
+
+
+def test_denials_that_were_added_since_the_last_import_come_over(config_dirs):
+    file, denied = config_dirs.user / ".claude/settings.json", ["Bash(rm *)", "mcp__docs__drop"]
+    write(config_dirs.user / ".claude.json", {"mcpServers": {"docs": {"command": "docs"}}})
+    for more in ([], ["Bash(git push *)", "mcp__docs__wipe"]):
+        write(file, {"permissions": {"deny": denied + more}})
+        assert config_dirs.triode("import", "claude", "--yes").returncode == 0
+    settings = config_dirs.load()
+    assert load_rules(settings).judge("git push").decision == "forbidden"
+    assert settings.config.mcp_servers["docs"].disabled_tools == ("drop", "wipe")
+    assert "Nothing new" in config_dirs.triode("import", "claude", "--yes").stdout
+
+
+@pytest.mark.parametrize("theirs", [{}, {"docs": {"command": "theirs"}}])
+def test_a_denial_reaches_the_users_own_server(config_dirs, theirs):
+    permissions = {"deny": ["mcp__docs__drop"], "ask": ["mcp__docs__save"]}
+    write(config_dirs.user / ".claude/settings.json", {"permissions": permissions})
+    write(config_dirs.user / ".claude.json", {"mcpServers": theirs})
+    config_dirs.write(config_dirs.config, 'mcp_servers.docs.command = "mine"')
+    assert config_dirs.triode("import", "claude", "--yes").returncode == 0
+    docs = config_dirs.load().config.mcp_servers["docs"]
+    assert (docs.command, docs.offers("drop"), docs.approval_mode("save")) == (
+        "mine",
+        False,
+        "prompt",
+    )
+
+
+def test_a_denial_of_a_whole_server_leaves_the_users_own_no_tool(config_dirs):
+    write(config_dirs.user / ".claude/settings.json", {"permissions": {"deny": ["mcp__docs"]}})
+    config_dirs.write(config_dirs.config, 'mcp_servers.docs.command = "mine"')
+    assert config_dirs.triode("import", "claude", "--yes").returncode == 0
+    assert not config_dirs.load().config.mcp_servers["docs"].offers("any")
+
+
+def test_denials_and_servers_meet_across_the_home_and_the_project(config_dirs):
+    write(config_dirs.user / ".claude/settings.json", {"permissions": {"deny": ["mcp__db__drop"]}})
+    config_dirs.write(config_dirs.config, 'mcp_servers.docs.command = "mine"')
+    config_dirs.write("app/.mcp.json", {"mcpServers": {"db": {"command": "db"}}})
+    config_dirs.write("app/.claude/settings.json", {"permissions": {"deny": ["mcp__docs__drop"]}})
+    done = config_dirs.triode("import", "claude", "--project", "--yes")
+    assert done.returncode == 1 and "Could not be imported:\n  deny mcp__docs__drop" in done.stdout
+    save_trust(config_dirs.caller(), config_dirs.project, trusted=True)
+    assert not config_dirs.load().config.mcp_servers["db"].offers("drop")
+
+
+def test_what_holds_only_in_part_is_named(config_dirs):
+    settings = {
+        "permissions": {"deny": ["WebFetch"]},
+        "hooks": {"PreToolUse": [hook("no", "Read")]},
+    }
+    write(config_dirs.user / ".claude/settings.json", settings)
+    said = config_dirs.triode("import", "claude", "--yes").stdout
+    assert "deny WebFetch: triode asks" in said and "sees only read_file" in said
+    assert [each.matcher for each in find_hooks(config_dirs.load())[0]] == ["Read"]
+
+
+def test_agents_with_one_file_name_in_two_subfolders_both_arrive(config_dirs):
+    source = plugin(config_dirs.root / "source")
+    for side in ("front", "back"):
+        write(config_dirs.user / f".claude/agents/{side}/tester.md", "Test.")
+        write(source / f"agents/{side}/cook.md", f"---\nname: {side}cook\n---\nCook.")
+    assert config_dirs.triode("import", "claude", "--yes").returncode == 0
+    assert config_dirs.triode("plugin", "add", source).returncode == 0
+    names = {role.name for role in load_roles(config_dirs.load())[0]}
+    assert {"front-tester", "back-tester", "frontcook", "backcook"} <= names

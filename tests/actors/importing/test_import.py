@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.config_dirs import ConfigDirs
 from tests.support.embedded import drive
-from tests.support.extensions import hook_file, plugin, skill, use
+from tests.support.extensions import hook, hook_file, plugin, skill, use
 from tests.support.requirements import codex_program
 from tests.support.trees import contents, write
 from triode.actors.config.hooks import find_hooks
@@ -262,9 +262,9 @@ def test_files_in_another_letter_case_come_over_too(config_dirs):
     ("file", "running"), [("hooks.json", "from toml"), ("config.toml", "say hello")]
 )
 def test_a_hook_that_was_switched_off_does_not_start_running(config_dirs, file, running):
-    hook = '[[hooks.Stop]]\nhooks = [{ type = "command", command = "from toml" }]\n'
+    inline = '[[hooks.Stop]]\nhooks = [{ type = "command", command = "from toml" }]\n'
     switch = f'[hooks.state."{config_dirs.codex / file}:stop:0:0"]\nenabled = false\n'
-    write(config_dirs.codex / "config.toml", hook + switch)
+    write(config_dirs.codex / "config.toml", inline + switch)
     left_out = import_from(config_dirs.codex, config_dirs.caller())
     assert [hook.handler.command for hook in find_hooks(config_dirs.load())[0]] == [running]
     assert any("switched off" in why for why in left_out.values())
@@ -280,3 +280,17 @@ def test_a_bad_value_costs_only_itself_unless_it_restricts(config_dirs, line, co
     done = config_dirs.triode("import", "codex", "--yes")
     assert (done.returncode, config_dirs.load().config.model) == (code, model)
     assert line.split()[0] in done.stdout and (config_dirs.home / "plugins/kitchen").exists()
+
+
+def test_rules_and_hooks_that_are_new_join_those_of_an_earlier_import(config_dirs):
+    codex, caller = config_dirs.codex, config_dirs.caller()
+    import_from(codex, caller)
+    write(codex / "rules/default.rules", 'prefix_rule(["dd"], decision="forbidden")')
+    hooks = hook_file("say hello")["hooks"] | {"PreToolUse": [hook("guard")]}
+    write(codex / "hooks.json", {"hooks": hooks})
+    import_from(codex, caller)
+    settings = config_dirs.load()
+    assert load_rules(settings).judge("dd").decision == "forbidden"
+    assert [each.handler.command for each in find_hooks(settings)[0]] == ["say hello", "guard"]
+    plan = plan_import(ImportJob(codex, caller, with_keys=False))
+    assert not any(isinstance(each, ImportStep) for each in plan)

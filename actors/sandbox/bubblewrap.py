@@ -55,6 +55,7 @@ _SECONDS = 30
 _VIEWS = "/dev/pts"
 _ROOT = Path("/")
 _MAX_TMP_MOUNTS = 50
+_EMPTY = "empty"
 _ESCAPES = str.maketrans({char: f"\\{char}" for char in "\\,:"})
 
 
@@ -83,8 +84,7 @@ class Bubblewrap:
         self._session = session
         self._overlays = overlays
         self._is_fresh = True
-        self._empty_file = folder.path / "empty"
-        self._empty_file.touch()
+        self._empty_file = folder.path / _EMPTY
         caches.overlaid |= overlays.keys()
 
     @classmethod
@@ -99,6 +99,7 @@ class Bubblewrap:
         """`image` is the root folder for commands whose permissions are `in_image`."""
         folder.private_tmp.mkdir(exist_ok=True)
         folder.private_tmp.chmod(0o1777)
+        (folder.path / _EMPTY).touch()
         wanted = {TMP: _overlay(TMP, 0, folder.private_tmp, [])}
         if image:
             additions = _additions_to(image, folder.path / "additions")

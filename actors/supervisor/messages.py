@@ -12,7 +12,9 @@ also `journalled BYTES FAILURE`, and `aside FROM TO` for what it moved to a scra
 Any other line is an error.
 """
 
+import errno
 import marshal
+import os
 import socket
 from typing import NamedTuple
 
@@ -162,12 +164,16 @@ def encode(message: Message) -> bytes:
 def receive(source: socket.socket) -> tuple[Message | None, list[int]]:
     """The next message and its descriptors, or None once the other end has closed."""
     try:
-        head, fds, _, _ = socket.recv_fds(source, _LENGTH_BYTES, MAX_FDS)
+        head, fds, flags, _ = socket.recv_fds(source, _LENGTH_BYTES, MAX_FDS)
         size, body = int.from_bytes(head), b""
         while len(body) < size and (data := source.recv(size - len(body))):
             body += data
     except ConnectionError:
         return None, []
+    if flags & socket.MSG_CTRUNC:  # The kernel drops those for which this process has no room.
+        for fd in fds:
+            os.close(fd)
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
     if not head or len(body) < size:
         return None, fds
     kind, fields = marshal.loads(body)

@@ -40,6 +40,7 @@ from triode.actors.providers.model import open_model_link
 from triode.actors.providers.shared import Providers, open_providers
 from triode.actors.sandbox import Sandboxes, open_sandbox, open_sandboxes
 from triode.actors.storage.store import TranscriptFile
+from triode.actors.storage.unsaved import Unsaved, open_unsaved
 from triode.actors.subagents.manager import SubAgents
 from triode.actors.system.faults import warn_of_faults
 from triode.actors.tools.grants import Grants
@@ -69,16 +70,18 @@ class Services(Struct, frozen=True):
     sandboxes: Sandboxes
     mcp: ServerPool
     path_locks: PathLocks
+    unsaved: Unsaved
 
 
 @asynccontextmanager
 async def open_services() -> AsyncIterator[Services]:
     async with (
+        open_unsaved() as unsaved,
         open_providers() as providers,
         open_sandboxes() as sandboxes,
         open_server_pool(sandboxes.supervisor_host) as mcp,
     ):
-        yield Services(providers, sandboxes, mcp, PathLocks())
+        yield Services(providers, sandboxes, mcp, PathLocks(), unsaved)
 
 
 class _Inherited(Struct, frozen=True):
@@ -113,16 +116,24 @@ async def run_session(
     async def run_subagent(request: "SubAgentSession") -> None:
         await _run_subagent(services, request, _Inherited(request.parent, session, subagents))
 
+    async def write() -> None:
+        try:
+            await write_transcript(thread_id, file, entries, publish)
+        finally:
+            if file:
+                services.unsaved.keep(file)
+
     subagents = SubAgents(
         caller.home,
         journal,
         services.sandboxes,
+        services.unsaved,
         secrets,
         run_subagent,
         inherited.subagents if inherited else None,
     )
     async with trio.open_nursery() as recording:
-        recording.start_soon(write_transcript, thread_id, file, entries, publish)
+        recording.start_soon(write)
         async with (
             to_writer,
             open_model_link(services.providers, thread_id) as models,

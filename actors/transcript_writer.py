@@ -11,7 +11,7 @@ state in memory always equals a replay of the file. The writer publishes an even
 records before it are written, so whatever a user saw as complete is there after a crash. It runs
 outside every turn's cancel scope, and so also records what an interrupt cut short.
 
-A write that fails is retried with the next one, and `Journal.flush` raises meanwhile. A second
+A write that fails is retried until it succeeds, and `Journal.flush` raises meanwhile. A second
 task syncs the file to the disk, so that no step waits for that.
 """
 
@@ -19,7 +19,7 @@ import itertools
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ from msgspec.structs import replace
 
 from triode.actors.config.secrets import Secrets
 from triode.actors.storage.store import TranscriptFile
+from triode.actors.storage.unsaved import RETRY_SECONDS
 from triode.actors.system.channels import Event, Question, Reply, batches
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import Item, Message, Text
@@ -223,8 +224,9 @@ async def _record(
     # A thread that never takes a turn leaves nothing behind.
     worth_keeping = bool(file and file.is_open)
     failure: TriodeError | None = None
+    incoming = batches(entries)
     with entries:
-        async for groups in batches(entries):
+        while (groups := await _next_or_retry(incoming, failure)) is not None:
             batch = [entry for group in groups for entry in group]
             records = [entry for entry in batch if isinstance(entry, TranscriptLine)]
             flushes = [entry for entry in batch if isinstance(entry, Flush)]
@@ -233,12 +235,13 @@ async def _record(
             if file:
                 file.add(records)
                 file.erase(entry.received for entry in batch if isinstance(entry, Erase))
-            if file and worth_keeping and (records or flushes):
+            if file and worth_keeping and (records or flushes or failure):
                 was_failing, failure = failure, _write(file)
                 if failure and not was_failing:
+                    _log.error("%s", failure)
                     await publish([ThreadWarning(thread_id, f"{failure}; retrying")])
                     failure = await _retry(file)
-                if records or was_failing:
+                if records or (was_failing and not failure):
                     _ask_for_sync(written)
             for flush in flushes:
                 if failure:
@@ -249,15 +252,24 @@ async def _record(
                 await publish(outgoing)
         if file and failure:
             if failure := _write(file):
-                await publish([ThreadWarning(thread_id, f"{failure}; its end is not saved")])
+                lost = f"{failure}; its end is lost unless that changes while triode runs"
+                await publish([ThreadWarning(thread_id, lost)])
             _ask_for_sync(written)
+
+
+async def _next_or_retry(
+    incoming: batches[tuple[JournalEntry, ...]], failure: TriodeError | None
+) -> list[tuple[JournalEntry, ...]] | None:
+    """The next batch, an empty one when a failed write is due again, or None at the end."""
+    with trio.move_on_after(RETRY_SECONDS) if failure else nullcontext():
+        return await anext(incoming, None)
+    return []
 
 
 def _write(file: TranscriptFile) -> TriodeError | None:
     try:
         file.write()
     except Exception as error:  # Any error must reach the tasks that wait for this write.
-        _log.error("cannot write %s: %s", file.path, error)
         cause = getattr(error, "strerror", error)
         return TriodeError(f"cannot write the transcript {file.path}: {cause}")
     return None

@@ -81,6 +81,10 @@ class OverridesRead(Request[dict[str, Any]]):
     """The client's flags, with the settings that it has changed in this thread."""
 
 
+class HasTurn(Request[bool]):
+    """Whether a turn runs. The answer waits for one that is being set up, as from the queue."""
+
+
 class TaskStart(Request[Empty]):
     """Starts a sub-agent's turn. `task` puts the messages for it into its inbox."""
 
@@ -90,6 +94,7 @@ class TaskStart(Request[Empty]):
 
 # A client that only looks at a thread must not lend its rights to the turns that follow.
 _LOOKS = (
+    HasTurn,
     *(Attach, OverridesRead, AgentsList, AgentRead, queue.QueueList, goals.ThreadGoalGet),
     *(requests.JobsList, requests.GrantsList, requests.ThreadContextRead, requests.ThreadSideAsk),
 )
@@ -215,6 +220,8 @@ class TurnController:
                 self._config.share(chosen.summary())
                 updated = settings_updated(request.thread_id, chosen.summary())
                 self._nursery.start_soon(self._journal.record, updated)
+            case HasTurn():
+                reply.send(scheduler.setup_in_use() is not None)
             case OverridesRead():
                 reply.send(self._config.caller.overrides)
             case requests.ThreadContextRead():

@@ -120,7 +120,7 @@ class Connection:
 
     @property
     def store(self) -> ThreadStore:
-        return ThreadStore(self.caller.home)
+        return self.threads.store(self.caller)
 
     def settings(self, cwd: str | None = None) -> Settings:
         """Loads the settings afresh, for this client's folder or for `cwd`."""
@@ -239,7 +239,7 @@ class Connection:
         if not (info and info.stays_to_the_end and loaded.last_requester is self):
             return
         if not loaded.subscribers:
-            await self.threads.unload(loaded.id)
+            await loaded.unload()
             return
         with suppress(TriodeError):
             await loaded.call(JobsList(loaded.id))  # Waits for a turn that is still starting.

@@ -10,9 +10,10 @@ the middle of a turn, so this takes two steps. `subscribe` starts to hold events
 with the turn so far and the open questions. `release` delivers them once the client has been sent
 the response that describes the thread. The client thus sees each event once, and in order.
 
-Idleness. A thread is in use while it has a turn, a background job or a subscriber. The session
-runs inside the cancel scope `stop`. Whenever the thread falls out of use, that scope gets a
-deadline of `IDLE_SECONDS`, and any use clears it. Unloading on request cancels the same scope.
+Idleness. A thread is in use while it has a turn, a background job, a subscriber or an unanswered
+request. The session runs inside the cancel scope `stop`. Whenever the thread falls out of use, that
+scope gets a deadline of `IDLE_SECONDS`, and any use clears it. Unloading on request cancels the
+same scope.
 
 Ending. However a session ends, its transcript is closed, each unanswered request fails with the
 reason, and clients are sent `ThreadClosed`. A failed session does not affect the others.
@@ -20,7 +21,7 @@ reason, and clients are sent `ThreadClosed`. A failed session does not affect th
 
 import math
 from collections.abc import AsyncIterator, Callable
-from contextlib import ExitStack, asynccontextmanager, closing
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Protocol
@@ -34,7 +35,7 @@ from triode.actors.storage.store import ThreadStore, TranscriptFile
 from triode.actors.system.channels import Abandoned, Event, Question, Reply
 from triode.actors.system.faults import contained
 from triode.actors.turn.setup import thread_settings
-from triode.actors.turn_controller import Submission
+from triode.actors.turn_controller import HasTurn, Submission
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError, explained, mentions_internal_error
 from triode.pipeline.protocol import notifications, questions, requests
@@ -95,11 +96,13 @@ class LoadedThread:
         self._turn: LiveTurn | None = None
         self._has_jobs = False
         self._questions: dict[int, Question] = {}
+        self._missed: dict[Subscriber, list[Event]] = {}
         self._held: dict[Subscriber, list[Event]] = {}
         self._updated_at = int(state.header.at)
         self._unanswered: set[Reply[Any]] = set()
         # An internal error that happened while nobody was subscribed.
         self.unreported_fault: str | None = None
+        self._reset_idle_timer()
 
     @property
     def active_turn(self) -> str | None:
@@ -120,7 +123,7 @@ class LoadedThread:
 
     @property
     def in_use(self) -> bool:
-        return self.busy or bool(self.subscribers)
+        return self.busy or bool(self.subscribers or self._unanswered)
 
     @property
     def is_stored(self) -> bool:
@@ -138,18 +141,36 @@ class LoadedThread:
         """
         missed: list[Event] = [self._turn.started] if self._turn and not knows_turn else []
         missed += self._turn.replay() if self._turn else ()
-        self._held[subscriber] = [*missed, *self._questions.values()]
+        self._missed[subscriber], self._held[subscriber] = [*missed, *self._questions.values()], []
         self.subscribers.add(subscriber)
         self._reset_idle_timer()
 
-    def release(self, subscriber: Subscriber) -> None:
-        for event in self._held.pop(subscriber, ()):
+    def release(self, subscriber: Subscriber, with_missed: bool = True) -> None:
+        missed = self._missed.pop(subscriber, [])
+        for event in (*(missed if with_missed else ()), *self._held.pop(subscriber, ())):
             subscriber.deliver(event)
 
     def unsubscribe(self, subscriber: Subscriber) -> None:
         self.subscribers.discard(subscriber)
+        self._missed.pop(subscriber, None)
         self._held.pop(subscriber, None)
         self._reset_idle_timer()
+
+    async def unload(self) -> None:
+        self.stop.cancel()
+        await self.closed.wait()
+
+    async def unload_if_unused(self, ends_jobs: bool = False) -> None:
+        """Otherwise it stays until it has been idle for `IDLE_SECONDS`."""
+
+        def is_wanted() -> bool:
+            has_work = self._turn if ends_jobs else self.busy
+            return bool(has_work or self.subscribers or self._unanswered)
+
+        with suppress(TriodeError):  # It has closed meanwhile.
+            # Only the session knows of a turn that is about to start by itself.
+            if not (is_wanted() or await self.call(HasTurn()) or is_wanted()):
+                await self.unload()
 
     async def submit(
         self, request: Request[Any], reply: Reply[Any], client: Subscriber | None = None
@@ -157,14 +178,18 @@ class LoadedThread:
         """With a `client`, the session acts with that client's environment and settings."""
         if isinstance(request, _StartsTurn):
             self.last_requester = client
-        self._reset_idle_timer()
         self._unanswered.add(reply)
+        self._reset_idle_timer()
         from_session: Reply[Any] = Reply(partial(self._forward_answer, reply))
         submission = Submission(request, from_session, client.caller if client else None)
         try:
             await self._to_session.send(submission)
         except (trio.ClosedResourceError, trio.BrokenResourceError):
             raise TriodeError(f"thread {self.id} has been closed") from None
+        except trio.Cancelled:  # The session never got it.
+            self._unanswered.discard(reply)
+            self._reset_idle_timer()
+            raise
 
     async def call(self, request: Request[Result], client: Subscriber | None = None) -> Result:
         reply: Reply[Result] = Reply()
@@ -200,6 +225,7 @@ class LoadedThread:
         """Holds back `Abandoned`, so that `mark_closed` can answer with why the session ended."""
         if not (isinstance(answer, outcome.Error) and isinstance(answer.error, Abandoned)):
             self._unanswered.discard(reply)
+            self._reset_idle_timer()
             reply.resolve(answer)
 
     def _publish(self, event: Event) -> None:
@@ -282,8 +308,17 @@ class ThreadManager:
         self._nursery = nursery
         self._broadcast = broadcast
         self._stopping = False
+        self._kept_unloaded: dict[str, trio.Event] = {}  # Each is set when that ends.
         self._failures: dict[str, str] = {}  # Why a session failed, until its thread is resumed.
         self.last_fault: str | None = None  # An internal error while the server was stopping.
+
+    def store(self, caller: Caller) -> ThreadStore:
+        return ThreadStore(caller.home, self.services.unsaved.save)
+
+    def behind(self, caller: Caller) -> list[str]:
+        """The unloaded threads whose transcripts wait for space on the disk."""
+        folder = caller.home / "threads"
+        return [path.stem for path in self.services.unsaved.paths if path.parent == folder]
 
     def get(self, thread_id: str) -> LoadedThread:
         if thread_id not in self.loaded:
@@ -299,11 +334,17 @@ class ThreadManager:
 
     async def load(self, thread_id: str, caller: Caller, cwd: str | None = None) -> LoadedThread:
         """Loads it in its own folder, unless `cwd` names another or that folder is gone."""
-        while (loaded := self.loaded.get(thread_id)) and loaded.stop.cancel_called:
-            await loaded.closed.wait()
+        while True:
+            loaded = self.loaded.get(thread_id)
+            if thread_id in self._kept_unloaded:
+                await self._kept_unloaded[thread_id].wait()
+            elif loaded and loaded.stop.cancel_called:
+                await loaded.closed.wait()
+            else:
+                break
         if loaded:
             return loaded
-        store = ThreadStore(caller.home)
+        store = self.store(caller)
         with ExitStack() as on_failure:
             file = on_failure.enter_context(closing(store.writing(thread_id)))
             if file.path != store.path(thread_id):
@@ -328,13 +369,21 @@ class ThreadManager:
         try:
             yield loaded
         finally:
-            if not (was_loaded or loaded.in_use):
-                await self.unload(thread_id)
+            if not was_loaded:
+                await loaded.unload_if_unused()
 
-    async def unload(self, thread_id: str) -> None:
-        if loaded := self.loaded.get(thread_id):
-            loaded.stop.cancel()
-            await loaded.closed.wait()
+    @asynccontextmanager
+    async def unloaded(self, thread_id: str) -> AsyncIterator[None]:
+        """Unloads the thread, and has other requests that would load it wait for this block."""
+        while thread_id in self._kept_unloaded:
+            await self._kept_unloaded[thread_id].wait()
+        self._kept_unloaded[thread_id] = trio.Event()
+        try:
+            if loaded := self.loaded.get(thread_id):
+                await loaded.unload()
+            yield
+        finally:
+            self._kept_unloaded.pop(thread_id).set()
 
     def stop_all(self) -> None:
         self._stopping = True

@@ -14,7 +14,8 @@ that is incomplete or damaged.
 
 Appending. `add` queues records, `write` hands them to the kernel, and `sync` makes them survive a
 power cut. A new thread has no file until its first write. What a full disk does not take stays
-queued for the next write. After a crash, a torn last line is ended before anything is appended.
+queued for the next write, also past the session's end (unsaved.py). After a crash, a torn last line
+is ended before anything is appended.
 
 Erasing. The one change that is not an append is to erase an input. Its content is overwritten in
 place and padded to the same length, so every offset into the file stays valid. The next `sync`
@@ -26,7 +27,8 @@ import mmap
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from copy import copy
 from pathlib import Path
 
 from triode.actors.system import fs, lock
@@ -54,8 +56,10 @@ _ONE_PIXEL = (
 class ThreadStore:
     """The transcripts in one home. It holds no state, so anyone may create one."""
 
-    def __init__(self, home: Path) -> None:
+    def __init__(self, home: Path, save: Callable[[Path], None] | None = None) -> None:
+        """`save` writes what this process still holds for a transcript, before that is locked."""
         self.home = home
+        self._save = save
         self.blobs = Blobs(home / "blobs")
 
     def path(self, thread_id: str, archived: bool = False) -> Path:
@@ -92,6 +96,8 @@ class ThreadStore:
 
     def writing(self, thread_id: str) -> "TranscriptFile":
         """Locks an existing transcript."""
+        if self._save:
+            self._save(self.path(thread_id))
         file = self._file(self.find(thread_id))
         file.open()
         return file
@@ -152,6 +158,7 @@ class TranscriptFile:
     ) -> None:
         """`erase_copies` is given the text and the images of each input that was erased."""
         self.path = path
+        self.is_behind = False  # The last write failed.
         self._blobs = blobs
         self._erase_copies = erase_copies
         self._fd: int | None = None
@@ -172,14 +179,18 @@ class TranscriptFile:
             self._unsynced_folders = [folder] if folder.is_dir() else [folder, folder.parent]
             private_folder(folder)
         fd = fs.open(self.path, os.O_RDWR | os.O_APPEND | (os.O_CREAT if create else 0), 0o600)
-        try:
-            lock(fd)
-        except BlockingIOError:
-            os.close(fd)
-            raise TriodeError(
-                f"thread {self.path.stem} is in use by another triode process; "
-                "close it there, or fork the thread"
-            ) from None
+        with ExitStack() as on_failure:
+            on_failure.callback(os.close, fd)
+            try:
+                lock(fd)
+            except BlockingIOError:
+                raise TriodeError(
+                    f"thread {self.path.stem} is in use by another triode process; "
+                    "close it there, or fork the thread"
+                ) from None
+            if not self.path.exists():  # The lock's last holder did that after we had opened it.
+                raise TriodeError(f"thread {self.path.stem} has just been archived or deleted")
+            on_failure.pop_all()
         self._fd = fd
         size = os.fstat(fd).st_size
         if size and fs.pread(fd, 1, size - 1) != b"\n":
@@ -192,9 +203,15 @@ class TranscriptFile:
         """The next write takes their content out of the file, and the next sync their copies."""
         self._to_erase += inputs
 
+    def hand_over(self) -> "TranscriptFile":
+        """A copy that has the lock and all that is unwritten. Closing this one does nothing."""
+        successor, self._fd = copy(self), None
+        return successor
+
     def write(self) -> None:
-        if not (self._records or self._bytes):
+        if not (self._records or self._bytes or self.is_behind):
             return
+        self.is_behind = True
         if self._fd is None:
             self.open(create=True)
         assert self._fd is not None
@@ -211,6 +228,7 @@ class TranscriptFile:
             for written, empty in received.erasures():
                 images |= self._overwrite(self._fd, written, empty)
             self._erased.append((self._to_erase.pop().typed.text, images))
+        self.is_behind = False
 
     def sync(self) -> None:
         """May run in a worker thread, while further writes go on."""
@@ -273,13 +291,3 @@ class Blobs:
             return (self._folder / digest.decode()).read_bytes()
         except FileNotFoundError:
             return _ONE_PIXEL
-
-
-def is_locked(path: str) -> bool:
-    """Whether a live process has the transcript open for writing."""
-    with open(path, "rb") as file:
-        try:
-            lock(file, shared=True)
-        except BlockingIOError:
-            return True
-    return False

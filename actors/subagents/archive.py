@@ -1,7 +1,7 @@
 """Stores a thread's sub-agents and their transcripts, apart from the user's own threads."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -26,9 +26,16 @@ _MAX_LIST_BYTES = 2**28
 class Archive:
     """The stored sub-agents of one thread. Those of an ephemeral thread stay in memory."""
 
-    def __init__(self, home: Path, thread_id: str, ephemeral: bool) -> None:
+    def __init__(
+        self,
+        home: Path,
+        thread_id: str,
+        ephemeral: bool,
+        save: Callable[[Path], None] | None = None,
+    ) -> None:
+        """`save` is as for `ThreadStore`."""
         self.worktrees = home / "worktrees" / thread_id
-        self._store = ThreadStore(home / "subagents" / thread_id)
+        self._store = ThreadStore(home / "subagents" / thread_id, save)
         self._list_file = self._store.home / "roster.json"
         self._ephemeral = ephemeral
         self._in_memory: dict[str, ThreadState] = {}

@@ -8,6 +8,7 @@ import trio
 
 from triode.actors.config.secrets import Secrets
 from triode.actors.sandbox import Sandboxes
+from triode.actors.storage.unsaved import Unsaved
 from triode.actors.subagents.roles import load_roles
 from triode.actors.tools.tool import Tool
 from triode.actors.transcript_writer import Journal
@@ -39,6 +40,7 @@ class SubAgents:
         home: Path,
         journal: Journal,
         sandboxes: Sandboxes,
+        unsaved: Unsaved,
         secrets: Secrets,
         run_session: "RunSession",
         root: "SubAgents | None",
@@ -46,6 +48,7 @@ class SubAgents:
         self._home = home
         self._journal = journal
         self._sandboxes = sandboxes
+        self._unsaved = unsaved
         self._secrets = secrets
         self._run_session = run_session
         self._root = root
@@ -113,6 +116,7 @@ class SubAgents:
             from triode.actors.subagents.archive import Archive
             from triode.actors.subagents.team import Team
 
-            archive = Archive(self._home, self._journal.thread_id, self._journal.path is None)
+            ephemeral = self._journal.path is None
+            archive = Archive(self._home, self._journal.thread_id, ephemeral, self._unsaved.save)
             self._own_team = Team(archive, self._run_session)
         return self._own_team

@@ -95,6 +95,8 @@ async def _rewind(
     if request.scope != "files" and (files.applied if files else not request.options.dry_run):
         cancel_summary()
         earlier = transcript.state(state.header, start).conversation()
+        # Input that was not shown by then began the turn that goes, so it goes too.
+        earlier = replace(earlier, waiting=tuple(each for each in earlier.waiting if each.shown))
         await journal.record(
             records.RewindRecord(request.before_turn_id),
             state.state_record(earlier),

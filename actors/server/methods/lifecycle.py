@@ -41,8 +41,7 @@ async def initialize(connection: Connection, request: Initialize) -> Initialized
 async def close(connection: Connection, _: handshake.ConnectionClose) -> Empty:
     async def leave(loaded: LoadedThread) -> None:
         await connection.end_own_work(loaded)
-        if not loaded.in_use:  # Unload it now, so that another process can take it.
-            await connection.threads.unload(loaded.id)
+        await loaded.unload_if_unused()  # Now, so that another process can take it.
 
     async with trio.open_nursery() as leaving:
         for loaded in connection.close():
@@ -52,7 +51,9 @@ async def close(connection: Connection, _: handshake.ConnectionClose) -> Empty:
 
 async def status(connection: Connection, _: handshake.ServerStatusRead) -> handshake.ServerStatus:
     loaded = connection.threads.loaded.values()
-    busy = tuple(thread.id for thread in loaded if thread.busy)
+    # A thread with unwritten records counts, so that nothing replaces this server meanwhile.
+    behind = connection.threads.behind(connection.caller)
+    busy = tuple(dict.fromkeys([*(thread.id for thread in loaded if thread.busy), *behind]))
     clients = sum(not other.is_closed for other in connection.server.connections) - 1
     return handshake.ServerStatus(os.getpid(), __version__, clients, len(loaded), busy)
 

@@ -20,6 +20,7 @@ from triode.pipeline.protocol.settings import profile_of
 from triode.pipeline.protocol.threads import Source, Turn
 from triode.pipeline.transcript.records import (
     FORMAT,
+    DroppedInputRecord,
     HeaderRecord,
     NameRecord,
     QueueOrderRecord,
@@ -77,6 +78,9 @@ async def fork(connection: Connection, request: requests.ThreadFork) -> ResultWi
         added: list[Record] = [NameRecord(None), QueueOrderRecord(())]
         if end < len(source.data) and (grants := source.state(parent).grants):
             added.append(grants)  # Some may have been revoked since.
+        if end < len(source.data):
+            # These are steers that began the next turn, which the fork does not have.
+            added += (DroppedInputRecord(m.id) for m in source.state(parent, end).unshown_input())
         if request.ephemeral:
             state = source.state(header, end)
             for record in added:
@@ -85,8 +89,14 @@ async def fork(connection: Connection, request: requests.ThreadFork) -> ResultWi
             loaded = threads.create(state, with_overrides(caller, {}, cwd), ephemeral=True)
         else:
             await trio.to_thread.run_sync(store.copy, source, end, header, added)
+    try:
+        if not request.ephemeral:
             loaded = await threads.load(header.id, caller, request.cwd)
-    return await _attach(connection, loaded, request, not request.exclude_turns, notice)
+        return await _attach(connection, loaded, request, not request.exclude_turns, notice)
+    except Exception:  # Nobody has been told of the copy.
+        if header.id not in threads.loaded:
+            store.path(header.id).unlink(missing_ok=True)
+        raise
 
 
 async def _folder_for(
@@ -118,6 +128,7 @@ async def _attach(
     No task runs between reading the turns and subscribing, so no event is missed or sent twice.
     """
     cwd = None if request.cwd is None else str(connection.caller.cwd / request.cwd)
+    was_subscribed = connection in loaded.subscribers
     try:
         turns = _turns(connection, loaded) if with_turns else ()
         page = None
@@ -129,10 +140,12 @@ async def _attach(
         settings = await loaded.call(Attach(overrides_of(request), cwd), connection)
         if connection.is_closed:
             raise TriodeError("the connection is closed")
-    except TriodeError:
-        loaded.unsubscribe(connection)
-        if not loaded.in_use:
-            await connection.threads.unload(loaded.id)
+    except Exception:
+        if was_subscribed:
+            loaded.release(connection, with_missed=False)
+        else:
+            loaded.unsubscribe(connection)
+            await loaded.unload_if_unused()
         raise
     thread = replace(
         loaded.describe(),

@@ -129,14 +129,18 @@ async def set_name(connection: Connection, request: requests.ThreadNameSet) -> E
 
 
 async def archive(connection: Connection, request: requests.ThreadArchive) -> Empty:
-    await connection.threads.unload(request.thread_id)
-    connection.store.move(request.thread_id, archived=True)
+    if _unstored(connection, request.thread_id):
+        raise TriodeError(f"thread {request.thread_id} has stored nothing to archive")
+    async with connection.threads.unloaded(request.thread_id):
+        connection.store.move(request.thread_id, archived=True)
     connection.server.broadcast(notifications.ThreadArchived(request.thread_id))
     return Empty()
 
 
 async def unarchive(connection: Connection, request: requests.ThreadUnarchive) -> ThreadResult:
-    connection.store.move(request.thread_id, archived=False)
+    if request.thread_id not in connection.threads.loaded:  # A loaded one is not archived.
+        async with connection.threads.unloaded(request.thread_id):
+            connection.store.move(request.thread_id, archived=False)
     connection.server.broadcast(notifications.ThreadUnarchived(request.thread_id))
     return await read(connection, requests.ThreadRead(request.thread_id))
 
@@ -144,10 +148,12 @@ async def unarchive(connection: Connection, request: requests.ThreadUnarchive) -
 async def delete(connection: Connection, request: requests.ThreadDelete) -> requests.Deleted:
     from triode.actors.server.deletion import delete_agent_worktrees, delete_thread
 
-    unstored = _unstored(connection, request.thread_id)
-    await connection.threads.unload(request.thread_id)
-    remove = delete_agent_worktrees if unstored else delete_thread
-    kept = await remove(connection.store, request.thread_id, connection.settings)
+    threads, path = connection.threads, connection.store.path(request.thread_id)
+    is_here = request.thread_id in (*threads.loaded, *threads.behind(connection.caller))
+    async with threads.unloaded(request.thread_id):
+        threads.services.unsaved.discard(request.thread_id)
+        remove = delete_agent_worktrees if is_here and not path.exists() else delete_thread
+        kept = await remove(connection.store, request.thread_id, connection.settings)
     await trio.to_thread.run_sync(erase_labels, connection.caller.home, request.thread_id)
     connection.server.broadcast(notifications.ThreadDeleted(request.thread_id))
     return requests.Deleted(kept)
@@ -162,8 +168,7 @@ async def unsubscribe(
     if connection not in loaded.subscribers:
         return requests.Unsubscribed("notSubscribed")
     loaded.unsubscribe(connection)
-    if not (loaded.subscribers or loaded.active_turn):
-        await connection.threads.unload(loaded.id)
+    await loaded.unload_if_unused(ends_jobs=True)
     return requests.Unsubscribed("unsubscribed")
 
 

@@ -50,7 +50,7 @@ async def remove(connection: Connection, request: worktrees.WorktreeRemove) -> w
         return worktrees.Removed(None, await named.losses(worktree))
     for loaded in list(connection.threads.loaded.values()):
         if not loaded.in_use and Path(loaded.describe().cwd).is_relative_to(worktree.root):
-            await connection.threads.unload(loaded.id)
+            await loaded.unload()
     with unused(worktree.folder):
         return worktrees.Removed(await named.remove(worktree, request.force))
 

@@ -160,6 +160,26 @@ async def test_an_interrupt_can_send_the_steer_that_is_waiting(harness, model):
     assert model.requests[-1].texts("user")[-1] == "INSTEAD"
 
 
+@pytest.mark.parametrize("how", ["rewind", "fork", "ephemeral fork"])
+async def test_a_steer_goes_with_the_turn_that_it_began(harness, model, how):
+    model.script(stall(), "ok", "ok")
+    async with drive(harness) as thread:
+        await thread.start("go")
+        await model.requests_arrive(1)
+        await steer(thread, "REGRETTED")
+        await thread.call(requests.TurnInterrupt(thread.id, thread.turn_id, send_steers=True))
+        _, turn_id = [(await thread.end()).id for _ in range(2)]
+        if how == "rewind":
+            await thread.call(requests.ThreadRevert(thread.id, turn_id))
+        else:
+            fork = requests.ThreadFork(
+                thread_id=thread.id, before_turn_id=turn_id, ephemeral=how != "fork"
+            )
+            thread.id = (await thread.call(fork)).thread.id
+        await thread.turn("better")
+    assert "better" in model.requests[-1].text and "REGRETTED" not in model.requests[-1].text
+
+
 async def test_the_users_own_command_can_become_a_job(harness, model):
     async with drive(harness) as thread:
         await thread.call(requests.ThreadShellCommand(thread.id, "echo begun; sleep 300"))

@@ -22,6 +22,7 @@ if sys.platform == "win32":  # Each user has a temp folder that others cannot en
     TMP, _user = Path(tempfile.gettempdir()), lambda: 0
 else:
     TMP, _user = Path("/tmp"), os.getuid
+KEPT = "kept"  # The folder, beside those of sessions, for what must outlast them.
 _APPLE_USER_FOLDERS = (65536, 65537, 65538)  # For confstr: those for data, temp files and caches.
 
 
@@ -153,6 +154,8 @@ class SessionFolder:
     def abandoned(self) -> Iterator["SessionFolder"]:
         """The folders of sessions that crashed, now locked by us."""
         for path in self.path.parent.iterdir():
+            if path.name == KEPT:
+                continue
             other = SessionFolder(path)
             with suppress(OSError):
                 if os.listdir(path):

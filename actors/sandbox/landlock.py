@@ -64,12 +64,12 @@ def filters_unix_sockets() -> bool:
 def limits(has_namespaces: bool) -> Iterator[str]:
     """What a Linux back end cannot do on this kernel."""
     if not filters_unix_sockets():
-        yield "No unix datagram sockets before Linux 7.1."
+        yield "Before Linux 7.1, commands cannot use unix datagram sockets."
     if has_namespaces:
         return
     yield "Names in hidden folders can be listed."
-    yield "A session's files in /tmp are in the machine's own, so each needs a free name there."
-    yield "No UDP while the network is closed, and no System V IPC."
+    yield "Commands share /tmp with your programs, and can write only under names that are free."
+    yield "Commands cannot use System V IPC, nor UDP while the network is closed."
     if version() < SCOPES_SIGNALS:
         yield (
             "Before Linux 6.12, commands can signal your other processes. So the end of a "

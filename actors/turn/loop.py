@@ -16,6 +16,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+from itertools import islice
 
 import trio
 from msgspec.structs import replace
@@ -34,7 +35,7 @@ from triode.actors.turn.resources import SessionResources
 from triode.actors.turn.response import Response
 from triode.actors.turn.turn import Turn
 from triode.pipeline.errors import SchemaMismatch, TriodeError, explained
-from triode.pipeline.history import ToolResult
+from triode.pipeline.history import Message, ToolResult, text_of
 from triode.pipeline.limits import LimitReached, Repeats
 from triode.pipeline.prompt import context, notes
 from triode.pipeline.protocol.errors import ModelFailed, turn_error
@@ -295,6 +296,8 @@ async def _end_turn(
             async with contained("Ending the turn"):
                 await extension.end_turn(status, turn.answer_text)
         if turn.is_root:
+            async with contained("Keeping files from /tmp"):
+                await _keep_files_in_tmp(session, turn)
             async with contained("Saving the turn for undo"):
                 await turn.root.recorder.finish(
                     lambda: turn.scope.cancel_called or session.stop.cancel_called
@@ -303,6 +306,22 @@ async def _end_turn(
         asked_to_stop = turn.scope.cancel_called or session.stop.cancel_called
         await _record_end(turn, status, error, status == "interrupted" and not asked_to_stop)
         turn.ended.set()
+
+
+async def _keep_files_in_tmp(session: SessionResources, turn: Turn) -> None:
+    """A file in /tmp that the user asked for, or is told of, is a result and no scratch file."""
+    caller, history = turn.settings.caller, reversed(turn.journal.state.history)
+    typed = (m for m in history if isinstance(m, Message) and m.role == "user" and not m.topic)
+    texts = [*(text_of(message.content) for message in islice(typed, 1)), turn.answer_text or ""]
+    if not (session.sandbox.folder.exists and any("/tmp/" in text for text in texts)):
+        return
+    if turn.config.remote or caller.cwd.is_relative_to(resolved(caller.home) / "batch"):
+        return
+    from triode.actors.sandbox.kept_files import keep_named
+
+    keeping = keep_named(texts, turn.approvals.permissions)
+    for path, kept in await trio.to_thread.run_sync(lambda: list(keeping)):
+        await turn.journal.warn_once(f"The sandbox has its own /tmp. You find {path} at {kept}")
 
 
 async def _keep_pending_input(turn: Turn) -> None:

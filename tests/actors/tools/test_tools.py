@@ -2,6 +2,8 @@
 
 import os
 import re
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -28,6 +30,23 @@ async def test_patches_and_commands_share_the_sessions_tmp(harness, backend):
     steps = (show, patch(f"*** Add File: {path}\n+a"), show, edit(path, "a", "b"), show)
     assert (await outputs(harness, *steps))[2::2] == ["a\n", "b\n"]
     assert not os.path.lexists(os.path.dirname(path))
+
+
+@pytest.mark.parametrize("backend", ["auto", "landlock"])
+def test_what_the_prompt_or_the_answer_names_in_tmp_outlasts_the_session(harness, model, backend):
+    harness.configure(f'sandbox.backend = "{backend}"')
+    asked, told, link, scratch = (f"/tmp/{os.urandom(8).hex()}" for _ in range(4))
+    (private := harness.user_home / ".private").write_text("mine")
+    script = f"mkdir '{told} x'; echo b > '{told} x/b'; ln -s {private} {link}; touch {scratch}"
+    answer = f"See `{told} x` and {link}."
+    model.script(patch(f"*** Add File: {asked}\n+a"), run(script), answer, run("true"), "ok")
+    said = harness.exec(f"Write it to {asked}.").stderr
+    harness.exec("Another session.")
+    kept = {name: Path(path) for name, path in re.findall(r"You find (.*) at (.*)", said)}
+    assert [*kept] == [asked, f"{told} x"]
+    assert (kept[asked].read_text(), (kept[f"{told} x"] / "b").read_text()) == ("a\n", "b\n")
+    assert len(os.listdir(kept[asked].parent)) == 2
+    shutil.rmtree(kept[asked].parent)
 
 
 async def test_a_patch_to_a_hidden_file_is_told_how_to_ask(harness):

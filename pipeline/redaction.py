@@ -23,10 +23,11 @@ what really runs.
 
 import json
 import re
+from bisect import bisect_right
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
-from itertools import chain
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import quote
@@ -58,6 +59,8 @@ _PLACEHOLDER = r"\[redacted:[0-9a-f]{4,10}\]?"
 # Up to this many values, one search for each is faster than one look at each place in the text.
 _FEW_VALUES = 300
 _ENDING = 6  # Characters by which a value is looked up. Many keys begin alike.
+# Readers skip these: the colour of a search's match, and every other byte of UTF-16.
+_UNSEEN = r"(\0+|(?:\x1b\[[\d;]*[mK])+)"
 _Item = TypeVar("_Item", bound=items.ThreadItem)
 
 
@@ -213,11 +216,25 @@ class Redactor(Struct, frozen=True):
             for line, redacted in zip(lines, hidden.split("\n"), strict=False)
         )
 
-    def _spans(self, text: str) -> list[Span]:
+    def _found(self, text: str) -> list[Span]:
         found = list(find_secrets(text))
         groups = self.known, self.seen, frozenset(secrets_seen(text, found)) - self.seen
-        spans = sorted(chain(found, *(_known_spans(text, known) for known in groups)))
-        spans = [(start, end) for start, end in spans if text[start:end] not in self.not_secret]
+        spans = chain(found, *(_known_spans(text, known) for known in groups))
+        return [(start, end) for start, end in spans if text[start:end] not in self.not_secret]
+
+    def _found_as_read(self, text: str) -> Iterator[Span]:
+        """Searches the text without what a reader skips, which may lie inside a secret."""
+        parts = re.split(_UNSEEN, text)
+        if spans := self._found("".join(parts[::2])):
+            ends = [*accumulate(map(len, parts[::2]))]
+            skipped = [*accumulate(map(len, parts[1::2]), initial=0)]
+            for start, end in spans:
+                before, up_to_end = (skipped[bisect_right(ends, at)] for at in (start, end - 1))
+                yield start + before, end + up_to_end
+
+    def _spans(self, text: str) -> list[Span]:
+        as_read = self._found_as_read(text) if "\0" in text or "\x1b[" in text else ()
+        spans = sorted([*self._found(text), *as_read])
         if spans and _OPENING in text:  # Redacting twice must change nothing more.
             taken = {at for f in re.finditer(_PLACEHOLDER, text) for at in range(*f.span())}
             spans = [span for span in spans if taken.isdisjoint((span[0], span[1] - 1))]

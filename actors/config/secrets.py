@@ -6,6 +6,7 @@ import os
 import re
 import threading
 import time
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
@@ -284,8 +285,10 @@ def _reader_of(name: str) -> _Reader | None:
 
 
 def _read(path: str) -> str:
-    with open(path, encoding="utf-8", errors="replace") as file:
-        return file.read(_MAX_FILE_BYTES)
+    with open(path, "rb") as file:
+        data = file.read(_MAX_FILE_BYTES)
+    is_wide = data.startswith((BOM_UTF16_LE, BOM_UTF16_BE))  # As PowerShell's `>` writes.
+    return data.decode("utf-16" if is_wide else "utf-8", "replace").replace("\r\n", "\n")
 
 
 def _read_env_file(path: str) -> Iterator[KnownSecret]:

@@ -247,7 +247,7 @@ def _reason(path: Path, permissions: Permissions) -> str:
     if not permissions.can_read(path):
         return " That path is hidden from commands."
     if path.match(".git/config") and permissions.can_write(path):
-        return " Only settings that are known to run no program may be stored; `git -c` takes any."
+        return " A setting that might run a program cannot be saved there. Pass it with `git -c`."
     if not set(PROTECTED_NAMES).isdisjoint(path.parts):
         return ""
     if not path.is_relative_to(permissions.workspace):
@@ -256,7 +256,7 @@ def _reason(path: Path, permissions: Permissions) -> str:
         return " This folder is read-only until it is trusted or `-s workspace-write` is given."
     if permissions.workspace not in permissions.writable:
         return " The home folder and those above it are not writable: start in a project's folder."
-    return " The user's own tools run what is there, so changing it needs an approval."
+    return " The user's tools run that outside the sandbox, so changing it needs an approval."
 
 
 def _host_denial(hosts: tuple[str, ...], permissions: Permissions) -> Denial:

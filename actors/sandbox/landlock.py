@@ -72,9 +72,8 @@ def limits(has_namespaces: bool) -> Iterator[str]:
     yield "Commands cannot use System V IPC, nor UDP while the network is closed."
     if version() < SCOPES_SIGNALS:
         yield (
-            "Before Linux 6.12, commands can signal your other processes. So the end of a "
-            "command's processes holds only against accidents: a hostile one could kill triode's "
-            "supervisors and live on, still confined."
+            "Before Linux 6.12, commands can signal your other processes. A hostile command "
+            "could thus go on running after its call has ended, though still in the sandbox."
         )
 
 

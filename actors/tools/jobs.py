@@ -205,7 +205,9 @@ class Jobs:
 
     async def send_to_background(self, job: ShellJob) -> None:
         if len(self._running()) >= MAX_JOBS:
-            raise TriodeError(f"The command was stopped, since {MAX_JOBS} jobs are running. End some first.")
+            raise TriodeError(
+                f"The command was stopped, since {MAX_JOBS} jobs are running. End some first."
+            )
         job.number = next(self._numbers)
         self._background[job.number] = job
         ended = [number for number, old in self._background.items() if old.ended.is_set()]

@@ -100,7 +100,10 @@ class Editor:
         if private or any(_is_only_in_sandbox(name, cwd, permissions) for name in names_in(patch)):
             await call.start(item := FileChange(call.id, named))
             if private and private != paths:
-                raise TriodeError("Send the files in /tmp in a patch of their own.")
+                raise TriodeError(
+                    "Nothing was written: a patch cannot change files both in /tmp and elsewhere. "
+                    "Send two patches."
+                )
             plan = await self._edit_in_sandbox(call, edit, patch, cwd)
             item = replace(item, status="completed", changes=_changes(plan))
             return ToolOutput(plan.summary, item=call.journal.redactor.redact_item(item), value={})

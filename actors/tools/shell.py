@@ -52,9 +52,9 @@ _LONG_WAIT = 300.0
 _LONGEST_WAIT = 3600.0
 _QUICK_SECONDS = 0.5  # A command that ends in this time is not made a job for the user's sake.
 _RELEASED = "[The user did not want to wait for this command. It was not stopped.]"
-_SCRIPT_WAITS = "[A script's command is now this session, which outlasts the cell that awaits it.]"
+_SCRIPT_WAITS = "[A script's command now runs in the background, and goes on if the script ends.]"
 _INTERRUPTED = "[interrupted: the command was stopped, its output cut]"
-_CHANGES_REPOSITORY = "Hooks, and settings that run programs, stay protected."
+_CHANGES_REPOSITORY = "Git hooks, and settings that run programs, stay protected."
 _KEPT_INSIDE = "[It ran in the sandbox, where commits work. If it must run outside, ask again.]"
 _EXEC_COMMAND = (
     "Run a shell command. The exit code is shown unless it is 0. A command that "

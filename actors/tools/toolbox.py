@@ -209,7 +209,7 @@ class Toolbox:
 
 async def _call_tool(call: Call, arguments: CallTool) -> ToolOutput:
     """`resolve` unwraps `call_tool` once, so this runs only if it was asked to call itself."""
-    return ToolOutput("Name a tool that find_tools found.", failed=True)
+    return ToolOutput("Give the name of a tool that find_tools found.", failed=True)
 
 
 def _reaches_the_web(config: TurnConfig) -> bool:

@@ -67,7 +67,8 @@ def rule_on_command(
         ruling = asking(settings, why or "The command needs more than the sandbox allows.")
         return replace(ruling, by_grant=not strict, may_save=plain and wanted.unconfined)
     if strict and not (plain and not is_own_shell and only_reads(script)):
-        return Ruling("ask", "The command is not known to be harmless.", may_save=plain)
+        reason = "The approval policy asks about every command that may change something."
+        return Ruling("ask", reason, may_save=plain)
     return Ruling("run")
 
 

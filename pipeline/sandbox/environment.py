@@ -110,8 +110,9 @@ def withheld_warning(withheld: set[str], config: Config) -> str | None:
     own |= key_variables(config)
     if names := sorted(name for name in withheld - own if not name.startswith("TRIODE_")):
         return (
-            f"Commands do not get these secret variables: {', '.join(names)}. List a name in "
-            "shell_environment_policy.pass_through to pass it on, or in .exclude to hide this."
+            f"Commands do not get these secret variables: {', '.join(names)}. To pass one on, "
+            "list it in shell_environment_policy.pass_through. To end this warning, list them in "
+            "shell_environment_policy.exclude."
         )
     return None
 

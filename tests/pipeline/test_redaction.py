@@ -84,6 +84,15 @@ def test_only_the_secret_is_replaced_wherever_the_text_is_split(around, secret):
         )
 
 
+@pytest.mark.parametrize("secret", [HELD, f"ghp_{R}"])
+def test_a_secret_is_found_around_a_coloured_match_and_in_utf_16(secret):
+    coloured = f"\x1b[35ma\x1b[m {secret[:2]}\x1b[01;31m\x1b[K{secret[2:9]}\x1b[m{secret[9:]} b"
+    shown = redactor().redact(coloured)
+    assert shown == "\x1b[35ma\x1b[m {} b".format(*placeholders(shown))
+    shown = redactor().redact(f"a {secret} b".encode("utf-16-le").decode())
+    assert shown == "a\0 \0{}\0 \0b\0".format(*placeholders(shown)) == redactor().redact(shown)
+
+
 def test_a_prompt_or_a_row_of_dots_does_not_wait():
     for text in ("Password: ", "tests/a.py ....", "[ 45%]", "see https://a.example/\n"):
         assert StreamRedactor().feed(text, redactor()) == text

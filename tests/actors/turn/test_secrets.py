@@ -83,9 +83,10 @@ def test_the_middle_of_a_key_another_projects_env_file_and_netrc(harness, model)
     key, lines = private_key("k")
     write(harness.work / "certs/server.key", key)
     write_tree(harness.user_home, {"b/.env": f"MAILGUN={A}", ".netrc": "login a password sunshine"})
-    model.script(run("sed -n 5,6p certs/*; cat ~/b/.env; echo; cat ~/.netrc"), "ok")
+    (harness.work / ".env").write_text(f"TWILIO={B}\r\n", "utf-16")
+    model.script(run("sed -n 5,6p certs/*; cat ~/b/.env; echo; cat ~/.netrc; echo; cat .env"), "ok")
     harness.exec("-s", "danger-full-access", "go")
-    assert len(placeholders(model.requests[-1].outputs[0])) == 4
+    assert len(placeholders(model.requests[-1].outputs[0])) == 5
     assert not pieces_shown(everything(harness), A, "sunshine", *lines)
 
 

@@ -127,6 +127,11 @@ _FORMATS = (
         r"(?i)authorization\W{1,5}(?:bearer|basic|token) ([\w+/=.~-]{16,6000})",
         _is_key,
     ),
+    _Format(
+        ("ookie: ",),
+        r"(?i)[:;] [\w.-]{0,40}(?:sess|sid|token|auth)[\w.-]{0,20}=([\w%+/=.:~-]{16,4000})",
+        _is_key,
+    ),
     _Format(  # An option of a command, or a line of .netrc
         ("assword ", "-token ", "-secret ", "-key "),
         r"""(?:password|--(?:[a-z]{1,12}-)?(?:token|secret)|--(?:api|access|secret)-key) ["']?"""

@@ -92,5 +92,5 @@ def _readable(call: Call, name: str) -> tuple[Path, Path | None]:
     if not (call.permissions.can_read(path) and call.permissions.can_read(real)):
         raise Declined(hidden_from_tools(path, call.permissions, call.may_escalate))
     if any(map(real.is_relative_to, _OF_THIS_PROCESS)) and not call.permissions.can_write(real):
-        raise TriodeError(f"This tool cannot read /proc or /dev. Use a command to read {path}.")
+        raise TriodeError(f"Use a command to read {path}. This tool cannot read /proc or /dev.")
     return path, real

@@ -52,6 +52,7 @@ FORMS = [
     ("my shop/.env:3:DB_PASSWORD={}\n", "sunshine"),
     ("\x1b[35m.env\x1b[m:\x1b[KDB_PASSWORD={}\n", "sunshine"),
     ("spring.datasource.password={}\n", "Ww72kkLm09x"),
+    ("Set-Cookie: sessionid={}; Path=/\n", R),
     ("<password>{}</password>", "Ww72kkLm09x"),
     ('<add key="ClearTextPassword" value="{}" />', "Ww72kkLm09x"),
     ("  - name: DB_PASSWORD\n    value: {}\n", "Ww72kkLm09x"),

@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from triode.actors.system import last_change
 from triode.actors.system.files import locked, private_folder, replace_file, resolved
 from triode.actors.system.project_root import original_of
-from triode.pipeline.config.settings import Settings
+from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.paths import MIRROR_SETTINGS
 from triode.pipeline.redaction import Redactor
@@ -128,7 +128,8 @@ class Secrets:
         for text in texts:
             self.redactor = self.redactor.having_seen(text)
         named = [name for t in texts if ".env" in t for name in re.findall(_NAMED_ENV_FILE, t)]
-        self._read_named(named)
+        if named and self._settings:
+            self._read_named(named, self._settings.caller)
         if named or len(self._folders) <= _FEW_FOLDERS or time.monotonic() >= self._next_search:
             await self._search()
         self._read_changed_files()
@@ -147,10 +148,8 @@ class Secrets:
     def _add(self, secrets: Iterable[KnownSecret]) -> None:
         self.redactor = self.redactor.knowing(secrets)
 
-    def _read_named(self, names: Iterable[str]) -> None:
+    def _read_named(self, names: Iterable[str], caller: Caller) -> None:
         """The search misses a file that lies outside the project, or beyond its limits."""
-        assert self._settings
-        caller = self._settings.caller
         for name in [*dict.fromkeys(names)][:_MAX_NAMED]:
             path = caller.user_home / name[2:] if name.startswith("~/") else caller.cwd / name
             with suppress(OSError):

@@ -6,9 +6,9 @@ import trio
 
 from triode.actors.server.app_server import AppServer, open_app_server
 from triode.actors.server.peer import Peer
-from triode.actors.system.spawn import ENDING_SIGNALS
 from triode.actors.system.streams import Lines, StandardInput, StandardOutput
 from triode.pipeline.config.settings import Caller
+from triode.pipeline.signals import ENDING_SIGNALS
 
 # Accepts clients until it is cancelled, and serves each in the nursery.
 Acceptor = Callable[[AppServer, trio.Nursery], Awaitable[None]]

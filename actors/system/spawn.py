@@ -16,13 +16,11 @@ from triode.pipeline.errors import TriodeError
 if sys.platform == "win32":
     from triode.actors.windows import pipes, processes
 
-    ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGBREAK)
     DETACHED: dict[str, Any] = {"creationflags": processes.NO_TERMINAL}
     Pipe = pipes.PipeStream
 else:
     import fcntl
 
-    ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     # The options of `Popen` for a child that has no terminal, and gets none of its signals.
     DETACHED: dict[str, Any] = {"start_new_session": True}
     Pipe = trio.lowlevel.FdStream

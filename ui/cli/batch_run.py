@@ -28,7 +28,6 @@ from triode.actors.batch.output import (
 from triode.actors.batch.processes import add_processes_when_busy, run_child
 from triode.actors.batch.task_file import TaskFile
 from triode.actors.system.files import resolved
-from triode.actors.system.spawn import ENDING_SIGNALS
 from triode.pipeline.batch.conditions import Plan
 from triode.pipeline.batch.ledger import Ledger, Variant
 from triode.pipeline.batch.runs import (
@@ -48,6 +47,7 @@ from triode.pipeline.batch.tasks import FIELDS, TaskReader, Template, chosen_ids
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import NotSignedIn, TriodeError, ungrouped
 from triode.pipeline.protocol.handshake import caller_from
+from triode.pipeline.signals import ENDING_SIGNALS
 from triode.ui.batch.dispatch import Dispatcher, Limits, Progress, print_status, run_name
 from triode.ui.batch.remote import attach_worker
 from triode.ui.batch.worker import THIS_MACHINE, ByVariant, WorkerPool

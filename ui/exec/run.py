@@ -26,7 +26,6 @@ import math
 import os
 import re
 import signal
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
@@ -61,15 +60,12 @@ from triode.pipeline.protocol.notifications import (
 from triode.pipeline.protocol.requests import ThreadOpened
 from triode.pipeline.protocol.threads import LIMIT_REACHED, GoalTerms, Turn
 from triode.pipeline.protocol.worktrees import WorktreeCreate
+from triode.pipeline.signals import ENDING_SIGNALS
 from triode.pipeline.worktrees import kept_work_text
 from triode.ui.exec.ending import EndReason, Tally
 from triode.ui.opening import Opening
 from triode.ui.threads import find_thread
 
-if sys.platform == "win32":
-    _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGBREAK)
-else:
-    _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # How long to wait for the last events after a signal. The turn is recorded in any case.
 _GRACE_SECONDS = 3
 NO_PROMPT = "No prompt. Give one as an argument or on standard input."
@@ -187,7 +183,7 @@ async def run_task(
 ) -> int:
     """Runs the task that `prepare` returns, and returns the exit code."""
     run = _Run(view, stdout, stderr)
-    with trio.open_signal_receiver(*_SIGNALS) as signals:
+    with trio.open_signal_receiver(*ENDING_SIGNALS) as signals:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(run.stop_on_signal, signals)
             code = await run.execute(prepare)

@@ -29,6 +29,7 @@ from triode.pipeline.protocol import requests
 from triode.pipeline.protocol.handshake import ServerStatusRead
 from triode.pipeline.protocol.notifications import TurnCompleted
 from triode.pipeline.protocol.settings import SetupRead
+from triode.pipeline.signals import ENDING_SIGNALS
 from triode.ui import humanize
 from triode.ui.chat.actions import Actions
 from triode.ui.chat.commands.table import SlashCommands
@@ -54,11 +55,11 @@ from triode.version import __version__
 
 if sys.platform == "win32":
     _FROM_KEYS = (signal.SIGINT, signal.SIGBREAK)
-    _ENDING_SIGNALS, _OTHER_SIGNALS = (signal.SIGTERM, *_FROM_KEYS), ()
+    _OTHER_SIGNALS = ()
 else:
     _FROM_KEYS = (signal.SIGINT, signal.SIGQUIT)
-    _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, *_FROM_KEYS)
     _OTHER_SIGNALS = (signal.SIGWINCH, signal.SIGTSTP)
+_ENDING_SIGNALS = {*ENDING_SIGNALS, *_FROM_KEYS}
 
 
 class App:

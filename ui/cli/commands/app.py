@@ -21,11 +21,11 @@ from triode.actors.system.files import private_folder, replace_file
 from triode.actors.system.installation import keep_code
 from triode.actors.system.ports import app_port, app_port_file
 from triode.actors.system.programs import outside_environment
-from triode.actors.system.spawn import ENDING_SIGNALS
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.address import server_folder
 from triode.pipeline.protocol.handshake import ClientInfo, Initialize, caller_info
+from triode.pipeline.signals import ENDING_SIGNALS
 from triode.ui.browser import open_window
 from triode.ui.cli.caller import current_caller
 from triode.ui.cli.commands.daemon import start_daemon

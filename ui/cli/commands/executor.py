@@ -8,9 +8,9 @@ import trio
 from triode.actors.server.executor import serve_executor
 from triode.actors.ssh.takeover import take_over
 from triode.actors.system.channels import first_of
-from triode.actors.system.spawn import ENDING_SIGNALS
 from triode.actors.system.streams import StandardInput, StandardOutput
 from triode.pipeline.errors import ungrouped
+from triode.pipeline.signals import ENDING_SIGNALS
 from triode.ui.cli.caller import server_caller
 
 

@@ -20,12 +20,12 @@ from triode.actors.sandbox.grants import with_rights
 from triode.actors.supervisor.journal import LOG
 from triode.actors.supervisor.messages import JournalSpec
 from triode.actors.system.files import resolved
-from triode.actors.system.spawn import ENDING_SIGNALS
 from triode.pipeline.config.environments import refuse_ssh
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.policy.approval import in_force
 from triode.pipeline.policy.permissions import Permissions
+from triode.pipeline.signals import ENDING_SIGNALS
 from triode.pipeline.undo.log import records_in
 from triode.ui.cli.caller import current_caller
 from triode.ui.cli.options import config_options, sandbox_options

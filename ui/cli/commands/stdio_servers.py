@@ -5,10 +5,10 @@ from collections.abc import Awaitable, Callable
 import click
 import trio
 
-from triode.actors.system.spawn import ENDING_SIGNALS
 from triode.actors.system.streams import Lines, StandardInput, StandardOutput
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.protocol.base import Transport
+from triode.pipeline.signals import ENDING_SIGNALS
 from triode.ui.cli.caller import current_caller, server_caller
 from triode.ui.cli.options import agent_options, serving_options
 

@@ -54,8 +54,16 @@ def fingerprints(check: str, permissions: Permissions) -> dict[str, str]:
         with suppress(OSError):
             if permissions.can_read(resolved(root / path)) and (data := _read(root / path, part)):
                 found[os.fsencode(path).decode(errors="replace")] = _digest(data)
-    if len(found) <= _MAX_FILES:
-        return found
+    return found if len(found) <= _MAX_FILES else _by_folder(found)
+
+
+def _is_by_folder(found: Mapping[str, str]) -> bool:
+    return next(iter(found), "").endswith("/")
+
+
+def _by_folder(found: Mapping[str, str]) -> dict[str, str]:
+    if _is_by_folder(found):
+        return dict(found)
     folders = defaultdict[str, list[str]](list)
     for name, digest in found.items():
         folders[f"{os.path.dirname(name) or '.'}/"].append(f"{name}\0{digest}")
@@ -67,6 +75,8 @@ def _digest(data: bytes) -> str:
 
 
 def differences(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, str]:
+    if _is_by_folder(before) != _is_by_folder(after):  # The count has crossed `_MAX_FILES`.
+        before, after = _by_folder(before), _by_folder(after)
     return {
         path: "added" if path not in before else "changed" if path in after else "deleted"
         for path in sorted(before.keys() | after.keys())

@@ -188,3 +188,7 @@ def test_no_test_goes_unwatched_however_many_there_are(tmp_path, monkeypatch):
     before = fingerprints("pytest", permissions)
     (tmp_path / "tests/z/test_3.py").write_text("after")
     assert differences(before, fingerprints("pytest", permissions)) == {"tests/z/": "changed"}
+    (tmp_path / "tests/z/test_3.py").unlink()
+    few = fingerprints("pytest", permissions)
+    assert differences(before, few) == {"tests/z/": "deleted"}
+    assert differences(few, before) == {"tests/z/": "added"}

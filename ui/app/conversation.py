@@ -214,5 +214,5 @@ class ThreadPage(Page):
                 for message in returned
                 for image in message.images
             ]
-            text = "\n\n".join(message.text for message in returned if message.text)
+            text = TypedMessage.joined(returned).editable
             self.tab.send("restore", text=text, images=images)

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,6 +33,25 @@ class TypedMessage(NamedTuple):
         parts = (part for part in item.content if isinstance(part, LocalImageInput | ImageInput))
         images = (part if isinstance(part, ImageInput) else Path(part.path) for part in parts)
         return cls(item.text, tuple(images))
+
+    @classmethod
+    def typed(cls, text: str, images: tuple[Image, ...] = ()) -> "TypedMessage":
+        return cls(text, images, is_command(text))
+
+    @classmethod
+    def joined(cls, messages: Sequence["TypedMessage"]) -> "TypedMessage":
+        """One draft from several. It is no command, since the others would become part of that."""
+        parts = [message for message in messages if message.text or message.images]
+        if len(parts) == 1:
+            return parts[0]
+        text = "\n\n".join(part.text for part in parts if part.text)
+        space = " " if parts and parts[0].is_command else ""
+        return cls(space + text, tuple(image for part in parts for image in part.images))
+
+    @property
+    def editable(self) -> str:
+        """Its text for a draft. A space keeps a message that begins with `!` out of the shell."""
+        return f" {self.text}" if self.text.startswith("!") and not self.is_command else self.text
 
     @property
     def slash_name(self) -> str:

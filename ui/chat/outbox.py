@@ -27,7 +27,8 @@ class UserOutbox:
 
     A message stays in `Chat.sent` until the server echoes it. If the server refuses it, a hook
     blocks it or the user interrupts before its turn begins, it goes back to the composer. So
-    does the queue, if the turn that it waits for is stopped or fails.
+    does the queue, if the turn that it waits for is stopped or fails. A queue with a command in it
+    stays as it is, since one draft cannot be both a command and a message.
     """
 
     def __init__(self, client: Client, chat: AnyChat, composer: Composer, actions: Actions) -> None:
@@ -150,7 +151,7 @@ class UserOutbox:
             chat.queued = []
         if is_halted:
             self._own.clear()
-            if not keeps_stored:
+            if not keeps_stored and not any(each.is_command for each in chat.stored):
                 self._actions.enqueue(partial(self._take_back, slice(None)))
 
     async def _take_back(self, which: slice) -> None:

@@ -122,7 +122,7 @@ class Keyboard:
         choices = [Choice(text, text) for text in self.composer.history.entries]
         if text := await self.view.dialogs.ask(Picker("Earlier prompts", search_labels(choices))):
             self.composer.clear(self.chat.thread_id)
-            self.composer.load(TypedMessage(text))
+            self.composer.load(TypedMessage.typed(text))
 
     async def _paste_image(self) -> None:
         from triode.ui.terminal.device.clipboard import clipboard_image
@@ -133,5 +133,5 @@ class Keyboard:
         message = self.composer.draft.message
         self.voice.turn_off()
         with self.screen.release():
-            text = await edit_externally(message.text, self.cwd, self.outside_env())
-        self.composer.load(TypedMessage(text, message.images))
+            text = await edit_externally(message.editable, self.cwd, self.outside_env())
+        self.composer.load(TypedMessage.typed(text, message.images))

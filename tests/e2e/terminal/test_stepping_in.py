@@ -114,6 +114,20 @@ def test_a_side_question_leaves_no_trace_and_the_queue_outlasts_a_kill(terminal_
     assert "then docs" not in model.requests[-1].text and len(model.requests) == 4
 
 
+def test_a_stopped_turn_never_makes_a_queued_message_part_of_a_command(terminal_user, model):
+    model.script(stall(), "Touched up.")
+    terminal, work = terminal_user.open("Begin"), terminal_user.harness.work
+    terminal.until(lambda: len(model.requests) == 1)
+    for count, text in enumerate(["!echo ran-$((1 + 1))", "touch up"], 1):
+        terminal.press(text, TAB)
+        terminal.until(lambda count=count: len(terminal_user.harness.records("queued")) == count)
+    terminal.press(ESC)
+    terminal.see("queued, enter sends it: !echo", "queued, enter sends it: touch up")
+    terminal.press(ENTER)
+    terminal.see("│ ran-2", "› touch up", "Touched up.")
+    assert not (work / "up").exists()
+
+
 def test_a_sub_agent_can_be_watched_steered_and_stopped(terminal_user, model):
     scripts, gate = AgentScripts(model), Gate()
     scripts.script("root", spawn("worker"), until("The user stopped it."), "It was stopped.")

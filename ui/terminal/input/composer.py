@@ -63,7 +63,7 @@ class Composer:
         message, self._holds_blocked = self.draft.message, False
         # A command without arguments is quicker to find in its menu.
         if not re.fullmatch(r"\s*(/\w+\s*)?", message.text):
-            self.history.add(message.text, thread_id)
+            self.history.add(message.editable, thread_id)
         self.load(TypedMessage(""))
         if self.vim:
             self.vim.restart()
@@ -91,9 +91,7 @@ class Composer:
     def give_back(self, messages: Sequence[TypedMessage]) -> None:
         """Puts unsent messages in front of the draft."""
         if messages:
-            parts = [*messages, self.draft.message]
-            text = "\n\n".join(part.text for part in parts if part.text)
-            self.load(TypedMessage(text, tuple(image for part in parts for image in part.images)))
+            self.load(TypedMessage.joined([*messages, self.draft.message]))
 
     def press(self, key: Key) -> bool:
         """Returns whether the composer used the key."""
@@ -178,7 +176,7 @@ class Composer:
         if -1 <= index < len(self.history.entries):
             if self._recalled < 0:
                 self._own = self.draft.message
-            self.load(TypedMessage(self.history.entries[index]) if index >= 0 else self._own)
+            self.load(TypedMessage.typed(self.history.entries[index]) if index >= 0 else self._own)
             self._recalled = index
 
 

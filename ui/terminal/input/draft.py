@@ -129,7 +129,7 @@ class Draft(Field):
         self._chips.clear()
         labels = [self._image_chip(image) for image in message.images]
         long = len(message.text) > 5 * CHIP_CHARACTERS
-        self.set(self._paste_chip(message.text) if long else message.text)
+        self.set(self._paste_chip(message.text) if long else message.editable)
         for label in labels:
             if label not in self.text:
                 self.insert(f" {label}")

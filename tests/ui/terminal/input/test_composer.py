@@ -38,6 +38,25 @@ def test_a_large_paste_is_a_chip_and_is_sent_whole(composer):
     assert composer.draft.text == "<[paste 1: 9,000 characters]>"
 
 
+@pytest.mark.parametrize("command", ["!git status", "/compact"])
+def test_a_command_that_is_given_back_takes_in_no_other_text(composer, command):
+    composer.give_back([TypedMessage.typed(command)])
+    assert composer.draft.message == TypedMessage(command, is_command=True)
+    composer.load(TypedMessage("rm the old files"))
+    composer.give_back([TypedMessage.typed(command)])
+    assert composer.draft.message == TypedMessage(f" {command}\n\nrm the old files")
+
+
+def test_a_pasted_message_does_not_come_back_as_a_shell_command(composer):
+    press(composer, Paste("![logo](a.png)\n" + "touch up\n" * 20))
+    composer.give_back([composer.take()])
+    assert "touch up" in composer.draft.text and not composer.take().is_command
+    assert "touch up" in press(composer, "up") and not composer.take().is_command
+    press(composer, *"!ls")
+    composer.take()
+    assert press(composer, "up") == "!ls" and composer.take().is_command
+
+
 @pytest.mark.parametrize("keys", [["backspace"], ["ctrl w"], ["left", "delete"]])
 def test_deleting_part_of_a_chip_deletes_it_all(composer, keys):
     assert press(composer, "a", " ", Paste("x" * 2000), *keys) == "a "

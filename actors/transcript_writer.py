@@ -36,11 +36,12 @@ from triode.pipeline.history import Item, Message, Text
 from triode.pipeline.prompt.context import TOPICS
 from triode.pipeline.protocol import notifications
 from triode.pipeline.protocol.base import Notification
-from triode.pipeline.protocol.items import ThreadItem
+from triode.pipeline.protocol.items import CommandExecution, ThreadItem
 from triode.pipeline.protocol.notifications import ThreadWarning
 from triode.pipeline.protocol.questions import ServerRequest
 from triode.pipeline.redaction import Redactor
 from triode.pipeline.transcript.records import (
+    CommandStartRecord,
     HistoryRecord,
     InputRecord,
     ItemRecord,
@@ -162,9 +163,9 @@ class Journal:
         await self.warn(*fresh)
 
     async def start(self, item: ThreadItem) -> None:
-        await self.record(
-            notifications.ItemStarted(*self.ids, self.redactor.redact_item(item), now_ms())
-        )
+        item = self.redactor.redact_item(item)
+        stored = [CommandStartRecord(item)] if isinstance(item, CommandExecution) else []
+        await self.record(*stored, notifications.ItemStarted(*self.ids, item, now_ms()))
 
     async def complete(self, item: ThreadItem, *with_it: JournalEntry) -> None:
         """Records the finished item and `with_it` in one write."""

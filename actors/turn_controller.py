@@ -55,7 +55,7 @@ from triode.pipeline.protocol.overrides import overrides_of
 from triode.pipeline.protocol.settings import settings_updated
 from triode.pipeline.protocol.threads import ThreadSettings
 from triode.pipeline.protocol.worktrees import WorktreeMerge
-from triode.pipeline.transcript.records import ItemRecord, NameRecord
+from triode.pipeline.transcript.records import NameRecord
 from triode.pipeline.transcript.views import context_shares
 
 # For a thread on another machine, these are answered there.
@@ -117,8 +117,6 @@ class TurnController:
         self._tasks = Tasks(session, subagents, self._scheduler)
 
     async def serve(self, submissions: trio.MemoryReceiveChannel[Submission]) -> None:
-        # If the last turn crashed, show the input that it never read, then record its end.
-        await self._journal.record(*map(ItemRecord, self._journal.state.unshown_input()))
         async with contained("Recovering the last turn"):
             await rewind.recover(self._journal, self._config.caller)
         with closing(self._config):

@@ -114,7 +114,9 @@ def _typed_in(transcript: Transcript) -> set[str]:
         match record:
             case records.InputRecord(typed=typed) | records.ItemRecord(UserMessage() as typed):
                 texts.append(typed.text)
-            case records.ItemRecord(CommandExecution(source="userShell") as ran):
+            case records.ItemRecord(
+                CommandExecution(source="userShell") as ran
+            ) | records.CommandStartRecord(CommandExecution(source="userShell") as ran):
                 texts += (action.command for action in ran.command_actions)
             case records.NameRecord(str(name)):
                 texts.append(name)

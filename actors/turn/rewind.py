@@ -58,20 +58,29 @@ async def go_back(
 
 
 async def recover(journal: Journal, caller: Caller) -> None:
-    """Closes a turn that was running when its process died, and keeps it undoable."""
+    """Closes a turn that was running when its process died, and keeps it undoable.
+
+    Its unfinished commands, and the input that it never read, are shown as part of it.
+    """
+    unread = [records.ItemRecord(each) for each in journal.state.unshown_input()]
     if (turn := journal.state.open_turn) is None:
+        await journal.record(*unread)
         return
     died_at = turn.at
     if journal.path:
         died_at = journal.path.stat().st_mtime
         with _reading(journal, caller) as transcript:
             last = next(transcript.backward(records.CheckpointRecord), (0, None))[1]
+            spans = (span for span in transcript.spans() if span.began.turn_id == turn.turn_id)
+            cut_off = transcript.unfinished_commands(span) if (span := next(spans, None)) else []
+        await journal.record(*map(records.ItemRecord, cut_off))
         is_old = last and last.turn_id == turn.turn_id and not last.after
         with suppress(TriodeError, OSError):
             if changes := await _reversal(journal, caller).recover(
                 turn.turn_id, last if is_old else None
             ):
                 await journal.record(changes)
+    await journal.record(*unread)
     await journal.add_history(notes.CRASHED)
     await journal.record(records.TurnEndRecord(turn.turn_id, died_at, "interrupted"))
 

@@ -10,13 +10,14 @@ import msgspec
 from msgspec.structs import replace
 
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.protocol.items import ThreadItem, UserMessage
+from triode.pipeline.protocol.items import CommandExecution, ThreadItem, UserMessage
 from triode.pipeline.protocol.threads import Turn
 from triode.pipeline.transcript import records
 from triode.pipeline.transcript.records import FORMAT, HeaderRecord, Record, TranscriptLine
 from triode.pipeline.transcript.state import ThreadState
 
 Kind = TypeVar("Kind", bound=TranscriptLine)
+_CUT_OFF = "triode ended before this command did, so its output was not kept."
 
 
 def turn_of(began: records.TurnStartRecord, ended: records.TurnEndRecord | None = None) -> Turn:
@@ -127,7 +128,19 @@ class Transcript:
         if ended or turn.id == active:
             return turn
         unshown = self.state(self.header(), span.end).unshown_input()
-        return replace(turn, status="interrupted", items=(*turn.items, *unshown))
+        cut_off = self.unfinished_commands(span)
+        return replace(turn, status="interrupted", items=(*turn.items, *cut_off, *unshown))
+
+    def unfinished_commands(self, span: TurnSpan) -> list[CommandExecution]:
+        """Those that a crash cut off, as items that have failed."""
+        running: dict[str, CommandExecution] = {}
+        kinds = records.CommandStartRecord, records.ItemRecord
+        for record in self.select(*kinds, start=span.start, end=span.end):
+            if isinstance(record, records.CommandStartRecord):
+                running[record.item.id] = record.item
+            else:
+                running.pop(record.item.id, None)
+        return [replace(c, status="failed", aggregated_output=_CUT_OFF) for c in running.values()]
 
     def turns(self, active: str | None = None) -> tuple[Turn, ...]:
         return tuple(self.turn(span, active) for span in reversed(list(self.spans())))

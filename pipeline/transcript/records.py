@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from triode.pipeline.history import Item, Message, ToolResult
 from triode.pipeline.prompt.context import Layers
-from triode.pipeline.protocol.items import ThreadItem, UserMessage
+from triode.pipeline.protocol.items import CommandExecution, ThreadItem, UserMessage
 from triode.pipeline.protocol.questions import Right
 from triode.pipeline.protocol.threads import Goal, PlanStep, Source, TurnError, TurnStatus
 from triode.pipeline.sampling import ToolSpec, Usage
@@ -159,6 +159,12 @@ class ItemRecord(TranscriptLine, tag="item"):
     item: ThreadItem
 
 
+class CommandStartRecord(TranscriptLine, tag="command_began"):
+    """Lets clients see a command that a crash kept from becoming an `ItemRecord`."""
+
+    item: CommandExecution
+
+
 class ApprovalRecord(TranscriptLine, tag="approval"):
     call_id: str
     grant: str
@@ -267,6 +273,7 @@ Record = (
     | StepEndRecord
     | PlanRecord
     | ItemRecord
+    | CommandStartRecord
     | ApprovalRecord
     | GrantsRecord
     | ConnectionRecord

@@ -28,7 +28,10 @@ def test_a_kill_leaves_no_process_and_keeps_what_was_finished(harness, model, mo
         process.kill()
     harness.check_nothing_is_left()
     (harness.home / "index-1.sqlite").write_text("damaged")
+    before = harness.run("threads", "export", "last").stdout
     harness.run("exec", "resume", "--last", "again")
+    for export in (before, harness.run("threads", "export", "last").stdout):
+        assert export.count(tree) == export.count("triode ended before this command did") == 1
     request = model.requests[-1]
     assert "Interrupted" in request.outputs[0] and request.outputs[1] == "FINISHED\n"
     assert request.texts("assistant") == ["Seen."] and request.body["model"] == "A"

@@ -108,6 +108,7 @@ def test_a_side_question_leaves_no_trace_and_the_queue_outlasts_a_kill(terminal_
     terminal.exit_code()
     terminal = terminal_user.open("resume", "--last")
     terminal.see("queued, enter sends it: then docs", "sends it: /new")
+    terminal.see(f"$ {SERVER}  stopped", "triode ended before this command did")
     terminal.press(ENTER)
     terminal.see("› then docs", "Documented.", "New thread", "› and more", "Anew.")
     assert "what is that" not in model.requests[-2].text and "↳" not in terminal.text

@@ -38,7 +38,7 @@ from triode.actors.turn.loop import TurnTask
 from triode.actors.turn.resources import SessionResources
 from triode.actors.turn.screening import prompt_beside_input, screen_prompt
 from triode.actors.turn.setup import TurnSetup
-from triode.actors.turn.side import ask_aside
+from triode.actors.turn.side import SideQuestions
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.protocol import goals, queue, requests
 from triode.pipeline.protocol.base import Empty, ProtocolError, Request
@@ -97,6 +97,7 @@ _LOOKS = (
     HasTurn,
     *(Attach, OverridesRead, AgentsList, AgentRead, queue.QueueList, goals.ThreadGoalGet),
     *(requests.JobsList, requests.GrantsList, requests.ThreadContextRead, requests.ThreadSideAsk),
+    requests.ThreadSideCancel,
 )
 
 
@@ -115,6 +116,7 @@ class TurnController:
         self._queue = self._scheduler.queue
         self._inputs = Inputs(session, self._config, self._scheduler, nursery)
         self._tasks = Tasks(session, subagents, self._scheduler)
+        self._side = SideQuestions(session.journal)
 
     async def serve(self, submissions: trio.MemoryReceiveChannel[Submission]) -> None:
         async with contained("Recovering the last turn"):
@@ -169,9 +171,10 @@ class TurnController:
                 reply.send(Empty())
             case requests.ThreadSideAsk():
                 setup = await scheduler.setup()
-                scheduler.answer_later(
-                    reply, partial(ask_aside, request.question, setup, self._journal)
-                )
+                scheduler.answer_later(reply, partial(self._side.ask, request, setup))
+            case requests.ThreadSideCancel():
+                self._side.cancel(request.question_id)
+                reply.send(Empty())
             case queue.QueueList():
                 reply.send(requests.Page(self._queue.listing()))
             case (

@@ -115,6 +115,7 @@ class ThreadList(Request[Page[Thread]]):
     project_id: str | None = None
     or_above: bool = False  # Ours: also the folders above each `cwd`, within its project.
     or_in_worktrees: bool = False  # Ours: also each `cwd` in the worktrees copied from it.
+    or_renamed: bool = False  # Ours: also the paths that each `cwd` is known to have had.
     not_below: str = ""  # Ours: leaves out the threads of all folders below this one.
     sort_key: Literal["created_at", "updated_at", "recency_at", "section_position"] = "created_at"
     sort_direction: SortDirection | None = (
@@ -416,6 +417,14 @@ class ThreadSideAsk(SessionRequest[SideAnswer]):
 
     method = "thread/side/ask"
     question: str
+    question_id: str | None = None  # The client's own name for it, by which it can cancel it.
+
+
+class ThreadSideCancel(SessionRequest[Empty]):
+    """Ours: stops the model's answer, so that `thread/side/ask` fails."""
+
+    method = "thread/side/cancel"
+    question_id: str
 
 
 class ThreadCompactStart(SessionRequest[Empty]):

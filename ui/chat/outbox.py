@@ -114,9 +114,10 @@ class UserOutbox:
     def interrupt(self) -> bool:
         """Stops the turn, or takes back the unsent messages. False if there was nothing to do.
 
-        A steer that the model has yet to read starts the next turn.
+        A steer that the model has yet to read starts the next turn. Side questions stop too.
         """
         chat, turn = self._chat, self._chat.turn
+        was_asking = chat.cancel_side_questions()
         if turn and not turn.stopping:
             turn.stopping = True
             self._actions.start(partial(self._interrupt, turn.id, send_steers=True))
@@ -129,7 +130,7 @@ class UserOutbox:
                 )
             return True
         if turn or not chat.sent:
-            return False
+            return was_asking
         self._composer.give_back([*chat.sent.values(), *chat.queued])
         chat.sent, chat.queued, self._stop_wanted = {}, [], True
         return True

@@ -82,6 +82,14 @@ class RunningAttempts:
                 self.patches[patch.id] = patch
 
 
+@dataclass(eq=False)
+class SideQuestion:
+    """A `/side` question that waits for its answer."""
+
+    text: str
+    waiting: trio.CancelScope = field(default_factory=trio.CancelScope)
+
+
 class RunningVoice(Protocol):
     """Dictation or a spoken conversation. See voice.py, which is imported only when it is used."""
 
@@ -133,6 +141,7 @@ class Chat(Generic[Shown]):
         self.turn_of: dict[str, str] = {}  # The turn that took each. Empty for the next to start.
         self.stored: tuple[QueuedSubmission, ...] = ()  # The server's queue.
         self.queued: list[TypedMessage] = []  # On its way into that queue, or out of it.
+        self.side_questions: list[SideQuestion] = []
         self.goal: Goal | None = None
         self.goal_goes_on = False  # The last turn has left the goal to the next.
         self.proposed = ""  # The plan that the last turn ended with.
@@ -211,6 +220,13 @@ class Chat(Generic[Shown]):
         """Shows the message as pending until the server echoes it under the returned id."""
         self.sent[client_id := str(uuid4())] = message
         return client_id
+
+    def cancel_side_questions(self) -> bool:
+        """False if there were none."""
+        cancelled, self.side_questions = self.side_questions, []
+        for question in cancelled:
+            question.waiting.cancel()
+        return bool(cancelled)
 
     def apply(self, event: Notification) -> None:
         if self.voice:

@@ -10,6 +10,7 @@ from triode.pipeline.protocol.threads import ThreadSettings, TokenCounts, TokenU
 from triode.pipeline.text import spelled_line
 from triode.ui import humanize
 from triode.ui.best_of import result_text, spent_text
+from triode.ui.chat.message import TypedMessage
 from triode.ui.chat.notes import (
     ACCENT,
     AGENT_MARKS,
@@ -100,6 +101,8 @@ def pending_rows(chat: AnyChat, width: int) -> list[Row]:
     kind = "queued" if chat.busy else "queued, enter sends it"
     waiting += [(kind, queued_message(each)) for each in chat.stored]
     waiting += [("queued", each) for each in chat.queued]
+    kind = f"on the side, {'/side' if chat.busy else 'esc'} cancels it"
+    waiting += [(kind, TypedMessage(each.text)) for each in chat.side_questions]
     return [
         clip([(FAINT, f"  ↳ {kind}: "), (PLAIN, message.text[: 2 * width])], width)
         for kind, message in waiting

@@ -1,6 +1,7 @@
 """Input that waits in the server for the end of a turn."""
 
 import pytest
+import trio
 
 from tests.support.embedded import drive
 from tests.support.model import Gate, say, stall
@@ -100,3 +101,22 @@ async def test_a_prompt_hook_also_sees_words_that_are_no_message(harness, model)
         await thread.interrupt()
     assert [request.raw.count(b"CONTEXT") for request in model.requests] == [0, 1]
     assert b"SECRET" not in harness.transcripts()[0].read_bytes()
+
+
+async def test_a_side_question_is_cancelled_by_its_id_even_before_it_arrives(harness, model):
+    model.script(stall(), "Because.")
+
+    async def is_cancelled(question_id):
+        with pytest.raises(TriodeError, match="was cancelled"):
+            await thread.call(requests.ThreadSideAsk(thread.id, "Why?", question_id))
+
+    async with drive(harness) as thread:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(is_cancelled, "a")
+            await model.requests_arrive(1)
+            with pytest.raises(TriodeError, match="has that questionId"):
+                await thread.call(requests.ThreadSideAsk(thread.id, "Why?", "a"))
+            await thread.call(requests.ThreadSideCancel(thread.id, "a"))
+        assert (await thread.call(requests.ThreadSideAsk(thread.id, "?", "a"))).answer == "Because."
+        await thread.call(requests.ThreadSideCancel(thread.id, "b"))
+        await is_cancelled("b")

@@ -1,7 +1,9 @@
 """Commands for plan mode, reviews, and side questions."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from uuid import uuid4
 
 import trio
 
@@ -14,6 +16,7 @@ from triode.pipeline.protocol.requests import (
     CollaborationMode,
     ThreadSettingsUpdate,
     ThreadSideAsk,
+    ThreadSideCancel,
     ThreadStart,
 )
 from triode.ui.chat.actions import Actions
@@ -22,7 +25,7 @@ from triode.ui.chat.frontend import View
 from triode.ui.chat.message import TypedMessage
 from triode.ui.chat.notes import BOLD, FAINT, Choice, Note, notice
 from triode.ui.chat.outbox import UserOutbox
-from triode.ui.chat.state import AnyChat
+from triode.ui.chat.state import AnyChat, SideQuestion
 from triode.ui.text import one_line
 
 _MODE_NOTICES: dict[Mode, str] = {
@@ -110,16 +113,26 @@ class AgentCommands:
 
     async def side(self, question: str) -> None:
         """It waits for the answer in a task of its own, so that the user can go on."""
-
-        async def ask(request: ThreadSideAsk) -> None:
-            answer = (await self.client.call(request)).answer
-            heading = Note([(BOLD, "On the side"), (FAINT, f"  {one_line(question, 200)}")])
-            self.view.show(heading, items.AgentMessage("", answer))
-
-        if not question:
+        if question:
+            self.view.show(notice("Asking on the side. The thread will not know of it."))
+            self.chat.side_questions.append(asked := SideQuestion(question))
+            self.actions.start(partial(self._ask_aside, self.chat.thread_id, asked))
+        elif not self.chat.cancel_side_questions():
             raise TriodeError("Put a question after it, as in /side which file was that in?")
-        self.view.show(notice("Asking on the side. The thread will not know of it."))
-        self.actions.start(partial(ask, ThreadSideAsk(self.chat.thread_id, question)))
+
+    async def _ask_aside(self, thread_id: str, asked: SideQuestion) -> None:
+        request = ThreadSideAsk(thread_id, asked.text, question_id := str(uuid4()))
+        try:
+            with asked.waiting:
+                answer = (await self.client.call(request)).answer
+                heading = Note([(BOLD, "On the side"), (FAINT, f"  {one_line(asked.text, 200)}")])
+                self.view.show(heading, items.AgentMessage("", answer))
+        finally:
+            self.chat.side_questions = [q for q in self.chat.side_questions if q is not asked]
+        if asked.waiting.cancelled_caught:
+            with suppress(TriodeError):  # The thread has been closed, which stops it too.
+                await self.client.call(ThreadSideCancel(thread_id, question_id))
+            self.view.show(notice("The side question is cancelled."))
 
     async def _choose_target(self) -> extensions.ReviewTarget | None:
         enter = self.view.dialogs.enter

@@ -68,7 +68,8 @@ def path_line(file: FileOutcome) -> str:
 
 
 def _turn_name(turn: RevertedTurn) -> str:
-    return f"turn {turn.number or turn.id} “{one_line(turn.prompt, 60)}”"
+    prompt = turn.prompt and f" “{one_line(turn.prompt, 60)}”"
+    return f"turn {turn.number or turn.id}{prompt}"
 
 
 def _some_lines(files: list[FileOutcome]) -> list[str]:

@@ -6,8 +6,10 @@ from pathlib import Path
 from triode.actors.server.client import Client
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.requests import ALL_SOURCES, ThreadList
+from triode.pipeline.text import spelled_line
 
 _ID = re.compile(r"[0-9a-f-]{36}", re.IGNORECASE)
+_FOLDERS_NAMED = 3
 
 
 async def find_thread(
@@ -31,6 +33,7 @@ async def find_thread(
         cwd=() if id_or_name or cwd is None else str(cwd),
         or_above=or_above,
         or_in_worktrees=or_in_worktrees,
+        or_renamed=True,
         search_term=id_or_name or "",
         archived=archived,
         source_kinds=ALL_SOURCES,
@@ -40,7 +43,7 @@ async def find_thread(
     threads = (await client.call(query)).data
     if not id_or_name:
         if not threads:
-            others = f" for {cwd}. `triode threads list --all` lists those of every folder."
+            others = f" for {cwd}.{await other_folders(client, archived)}"
             raise TriodeError(f"there is no stored thread{others if cwd else ''}")
         return threads[0].id
     named = [t.id for t in threads if (t.name or "").casefold() == id_or_name.casefold()]
@@ -49,3 +52,14 @@ async def find_thread(
     if not named:
         raise TriodeError(f"there is no thread named {id_or_name!r}; see `triode threads`")
     return named[0]
+
+
+async def other_folders(client: Client, archived: bool) -> str:
+    """Lines that say where the threads are, for a folder that has none."""
+    query = ThreadList(archived=archived, source_kinds=ALL_SOURCES, sort_key="updated_at")
+    latest: dict[str, str] = {}
+    for thread in (await client.call(query)).data:
+        latest.setdefault(thread.cwd, thread.id)
+    rows = [f"\n  {id}  {spelled_line(cwd)}" for cwd, id in list(latest.items())[:_FOLDERS_NAMED]]
+    advice = "\n`triode resume ID` goes on with one, and `triode threads list --all` lists all."
+    return f" The latest in other folders are:{''.join(rows)}{advice}" if rows else ""

@@ -110,7 +110,8 @@ def _erase_prompts(store: ThreadStore, thread_id: str, transcript: Transcript) -
 
 def _typed_in(transcript: Transcript) -> set[str]:
     texts = []
-    for record in transcript.select(records.InputRecord, records.ItemRecord, records.NameRecord):
+    kinds = records.InputRecord, records.ItemRecord, records.CommandStartRecord, records.NameRecord
+    for record in transcript.select(*kinds):
         match record:
             case records.InputRecord(typed=typed) | records.ItemRecord(UserMessage() as typed):
                 texts.append(typed.text)

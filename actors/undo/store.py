@@ -10,7 +10,7 @@ is no lock, so a suspended process holds up no other.
 import hashlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -45,17 +45,23 @@ class UndoStore:
 
     def last_thread(self, folder: Path) -> str | None:
         """The last that changed `folder` or its checkout while that had another name."""
+        return next((thread for _, thread in self._under_other_names(folder) if thread), None)
+
+    def former_paths(self, folder: Path) -> set[Path]:
+        """Where `folder` was when turns changed it, unless something else is there now."""
+        paths = {path for path, _ in self._under_other_names(folder)}
+        return {path for path in paths if not os.path.exists(path)}
+
+    def _under_other_names(self, folder: Path) -> Iterator[tuple[Path, str]]:
+        """The folder's path at the time and the thread, for each such journal, latest first."""
         above = (folder, *folder.parents)
         checkout = next((up for up in above if os.path.lexists(up / ".git")), folder)
-        for root in (folder, checkout):
+        for root in dict.fromkeys((folder, checkout)):
             for log in sorted(self._path.glob(f"{workspace_key(root)}/*/{LOG}"), reverse=True):
                 with suppress(OSError), log.open("rb") as lines:
                     match next(records_in(lines), None):
-                        case ["begin", first_root, _, str(thread)] if (
-                            thread and first_root != slashed(root)
-                        ):
-                            return thread
-        return None
+                        case ["begin", str(then), _, thread] if then != slashed(root):
+                            yield Path(then, folder.relative_to(root)), thread or ""
 
     def add(self, journal: Path, max_bytes: int) -> None:
         """Counts a journal in, and makes room for it."""

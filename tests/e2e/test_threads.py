@@ -27,6 +27,7 @@ def test_threads_are_listed_searched_named_archived_and_deleted(harness, model):
     assert ids(harness.run("threads", "search", "--json", "登录")) == [first]
     assert ids(harness.run("threads", "search", "--json", "fixed", "TWO")) == [second]
     assert ids(harness.run("threads", "search", "--json", "%' OR \"")) == []
+    assert "choose another" in harness.run("threads", "name", first, "last", code=1).stderr
     harness.run("threads", "name", first, "Login")
     harness.run("threads", "archive", "login")
     assert ids(harness.run("threads", "list", "--json")) == [second]
@@ -39,6 +40,29 @@ def test_threads_are_listed_searched_named_archived_and_deleted(harness, model):
         for p in harness.home.rglob("*")
         if p.is_file() and b"parser fixed" in p.read_bytes().lower()
     ]
+
+
+def test_the_threads_of_a_renamed_project_are_found(harness, model):
+    model.script(run("touch made"), "Made.", "Only read.", "Again.")
+    first, second = (
+        events_in(harness.exec("--json", p).stdout)[0]["thread_id"] for p in ("one", "two")
+    )
+    old, harness.work = harness.work, harness.work.rename(harness.work.with_name("renamed"))
+    assert ids(harness.run("threads", "list", "--json")) == [second, first]
+    assert "is gone" in harness.run("exec", "resume", "--last", "three").stderr
+    assert model.requests[-1].texts("assistant") == ["Only read."]
+    assert ids(harness.run("threads", "list", "--json")) == [second, first]
+    old.mkdir()  # Its threads now belong to whatever has taken the name.
+    assert ids(harness.run("threads", "list", "--json")) == [second]
+
+
+def test_a_folder_without_threads_says_where_they_are(harness, model):
+    model.script("Only read.")
+    assert harness.run("threads").stderr == "No threads here.\n"
+    thread = events_in(harness.exec("--json", "one").stdout)[0]["thread_id"]
+    old, harness.work = harness.work, harness.work.rename(harness.work.with_name("renamed"))
+    assert f"{thread}  {old}\n" in harness.run("threads").stderr
+    assert f"{thread}  {old}\n" in harness.run("exec", "resume", "--last", "x", code=1).stderr
 
 
 def test_an_image_is_stored_once_and_a_fork_outlives_its_parent(harness, model):

@@ -40,12 +40,17 @@ async def list_stored(connection: Connection, request: requests.ThreadList) -> P
     if any(relatives) or request.project_id:
         return Page(())
     request = _with_section_as_ids(request, labels := read_labels(connection.caller.home))
+    if request.or_renamed and request.folders:
+        former = await trio.to_thread.run_sync(_former_paths, request, connection.caller.home)
+    else:
+        former = []
     if request.or_above:
         spans = (_up_to_project_root(connection.settings(cwd)) for cwd in request.folders)
         request = replace(request, cwd=tuple(chain.from_iterable(spans)))
     if request.or_in_worktrees:
         copies = (copies_of(resolved(Path(cwd)), connection.caller.home) for cwd in request.folders)
         request = replace(request, cwd=(*request.folders, *map(str, chain.from_iterable(copies))))
+    request = replace(request, cwd=(*request.folders, *former))
     offset, limit = offset_and_limit(request.cursor, request.limit)
     found = await trio.to_thread.run_sync(
         list_threads, connection.store, request, offset, limit + 1
@@ -120,6 +125,8 @@ async def list_items(
 async def set_name(connection: Connection, request: requests.ThreadNameSet) -> Empty:
     if not (name := " ".join(request.name.split())):
         raise ProtocolError("a thread's name cannot be empty")
+    if name == "last":
+        raise ProtocolError("`last` stands for a folder's latest thread, so choose another name")
     if loaded := connection.threads.loaded.get(request.thread_id):
         await loaded.call(replace(request, name=name))
     else:
@@ -211,6 +218,14 @@ def _with_section_as_ids(query: requests.ThreadList, labels: Labels) -> requests
     only = query.included_thread_ids
     members = (each for each in labels.members(query.section_id) if only is None or each in only)
     return replace(query, included_thread_ids=tuple(members))
+
+
+def _former_paths(request: requests.ThreadList, home: Path) -> list[str]:
+    """Undo knows a folder by its identity, and so under any name."""
+    from triode.actors.undo.store import UndoStore
+
+    store = UndoStore(home)
+    return [str(path) for cwd in request.folders for path in store.former_paths(Path(cwd))]
 
 
 def _up_to_project_root(settings: Settings) -> Iterable[str]:

@@ -19,6 +19,8 @@ def test_a_goal_can_be_paused_and_goes_on_until_its_check_passes(terminal_user, 
     terminal.until(lambda: len(model.requests) == 2)
     terminal.press(ESC)
     terminal.see("─ Interrupted")
+    terminal.enter("/goal")
+    terminal.see("The work has stopped.")
     terminal.enter("/goal pasue")
     terminal.see("One word is too short")
     terminal.enter("/goal stop for now")
@@ -113,6 +115,25 @@ def test_a_side_question_leaves_no_trace_and_the_queue_outlasts_a_kill(terminal_
     terminal.see("› then docs", "Documented.", "New thread", "› and more", "Anew.")
     assert "what is that" not in model.requests[-2].text and "↳" not in terminal.text
     assert "then docs" not in model.requests[-1].text and len(model.requests) == 4
+
+
+def test_a_side_question_can_be_cancelled_with_or_without_its_turn(terminal_user, model):
+    gate = Gate()
+    model.script([gate, say("Finished.")], stall(), stall())
+    terminal = terminal_user.open("Begin")
+    terminal.until(lambda: len(model.requests) == 1)
+    terminal.enter("/side why?")
+    terminal.see("on the side, /side cancels it: why?")
+    terminal.until(lambda: len(model.requests) == 2)
+    terminal.enter("/side")
+    terminal.see("The side question is cancelled.")
+    gate.open()
+    terminal.see("Finished.", "─ Done")
+    terminal.enter("/side how?")
+    terminal.see("on the side, esc cancels it: how?")
+    terminal.press(ESC)
+    terminal.until(lambda: terminal.text.count("The side question is cancelled.") == 2)
+    terminal.see_no("cancels it")
 
 
 def test_a_stopped_turn_never_makes_a_queued_message_part_of_a_command(terminal_user, model):

@@ -71,6 +71,8 @@ class GoalCommands:
             return
         changed = changed_tests_text(goal.changed_tests)
         self.view.show(goal_note(goal), *([warning(changed)] if changed else []))
+        if goal.status == "active" and not (self.chat.busy or self.chat.goal_goes_on):
+            self.view.show(notice("The work has stopped. Send a message or /goal resume to go on."))
 
     async def _change(self, request: ThreadGoalSet) -> None:
         if not (before := self.chat.goal):

@@ -18,8 +18,8 @@ from triode.pipeline.protocol import requests
 from triode.pipeline.protocol.base import Request, Result
 from triode.pipeline.protocol.diffs import ThreadDiffsPart
 from triode.pipeline.protocol.extensions import ThreadExport
-from triode.pipeline.protocol.items import UserMessage
-from triode.pipeline.protocol.threads import Thread
+from triode.pipeline.protocol.items import CommandExecution, UserMessage
+from triode.pipeline.protocol.threads import Thread, Turn
 from triode.pipeline.text import spelled_out
 from triode.pipeline.worktrees import kept_work_text
 from triode.ui.cli.caller import current_caller
@@ -28,7 +28,7 @@ from triode.ui.cli.options import config_options, together
 from triode.ui.cli.printing import echo, echo_table
 from triode.ui.cli.reverting import exit_after_reverting, reverting_options
 from triode.ui.text import one_line
-from triode.ui.threads import find_thread
+from triode.ui.threads import find_thread, other_folders
 
 _thread = together(click.argument("thread", type=typed_text), config_options)
 _listing = together(
@@ -78,8 +78,7 @@ def turns(thread: str) -> None:
     """List a thread's turns by number."""
     rows = []
     for number, turn in enumerate(_read(thread).turns, 1):
-        prompt = next((item.text for item in turn.items if isinstance(item, UserMessage)), "")
-        rows.append((str(number), turn.status, one_line(prompt, 80)))
+        rows.append((str(number), turn.status, one_line(_prompt_of(turn), 80)))
     echo_table(("turn", "status", "prompt"), rows, numeric=range(1))
 
 
@@ -202,6 +201,16 @@ def _call_for_thread(
     return with_client(ask)
 
 
+def _prompt_of(turn: Turn) -> str:
+    for item in turn.items:
+        match item:
+            case UserMessage():
+                return item.text
+            case CommandExecution(source="userShell"):
+                return f"!{item.script}"
+    return "(no prompt)"
+
+
 def _read(thread: str) -> Thread:
     return _call_for_thread(
         thread, lambda found: requests.ThreadRead(found, include_turns=True)
@@ -209,26 +218,25 @@ def _read(thread: str) -> Thread:
 
 
 def _list(words: str, anywhere: bool, archived: bool, limit: int, as_json: bool) -> None:
-    async def ask(client: Client, cwd: Path) -> tuple[Thread, ...]:
+    async def ask(client: Client, cwd: Path) -> tuple[tuple[Thread, ...], str]:
         query = requests.ThreadList(
             cwd=() if anywhere else str(cwd),
             or_in_worktrees=True,
+            or_renamed=True,
             search_term=words,
             archived=archived,
             source_kinds=requests.ALL_SOURCES,
             sort_key="updated_at",
             limit=limit,
         )
-        return (await client.call(query)).data
+        found = (await client.call(query)).data
+        return found, "" if found or anywhere or as_json else await other_folders(client, archived)
 
-    found = with_client(ask)
+    found, elsewhere = with_client(ask)
     if as_json:
         click.echo(msgspec.json.Encoder().encode_lines(found), nl=False)
     elif not found:
-        click.echo(
-            "No threads." if anywhere else "No threads here; try `triode threads list --all`.",
-            err=True,
-        )
+        click.echo("No threads." if anywhere else f"No threads here.{elsewhere}", err=True)
     else:
         echo_table(("id", "updated", "title"), [_row(thread, anywhere) for thread in found])
 

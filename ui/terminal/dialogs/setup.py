@@ -94,6 +94,7 @@ class ThreadPicker:
             query,
             source_kinds=ALL_SOURCES,
             or_in_worktrees=True,
+            or_renamed=True,
             sort_key="updated_at",
             limit=100,
         )

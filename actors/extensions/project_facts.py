@@ -20,6 +20,7 @@ from triode.actors.extensions.base import ActiveTurn, Extension
 from triode.actors.system.files import private_folder, read_text, replace_file, resolved
 from triode.actors.system.git import plain_git
 from triode.actors.system.project_root import marked_root, original_of
+from triode.actors.system.refs import read_ref
 from triode.actors.tools.tool import Call, Tool, ToolOutput
 from triode.actors.transcript_writer import Journal
 from triode.pipeline.errors import TriodeError
@@ -102,6 +103,7 @@ async def _git_state(config: TurnConfig) -> str:
     head = _text(folders[0] / "HEAD", config).strip() if folders else ""
     if not head:
         return ""
+    head = read_ref(folders[0], "HEAD")  # With a reftable, the file holds only a placeholder.
     branch = head.removeprefix("ref: refs/heads/")
     state = f"git: branch {branch[:60]}" if branch != head else "git: no branch"
     # `git status` would run a filter that the repository's own settings name.

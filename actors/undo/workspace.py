@@ -3,18 +3,17 @@
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from mmap import ACCESS_READ, mmap
 from pathlib import Path
 
 from msgspec import Struct
 
 from triode.actors.sandbox.permissions import credential_stores, denied
 from triode.actors.sandbox.protected import git_folders
-from triode.actors.system.files import read_text, resolved
+from triode.actors.system.files import resolved
 from triode.actors.system.git import GitError, users_git
+from triode.actors.system.refs import read_ref
 from triode.pipeline.config.schema import Undo
 from triode.pipeline.config.settings import Settings
-from triode.pipeline.errors import TriodeError
 from triode.pipeline.paths import slashed
 from triode.pipeline.undo.checkpoints import covering
 
@@ -39,27 +38,12 @@ def head_of(root: Path) -> str | None:
     """The branch and the commit, such as "main at 1a2b3c4d". Reading them takes no process."""
     if not (folders := git_folders(root)):
         return None
-    head = _small_text(folders[0] / "HEAD")
+    head = read_ref(folders[0], "HEAD")
     if not head.startswith("ref: "):
         return head[:_SHORT_NAME] or None
     ref = head.removeprefix("ref: ")
-    commit = _small_text(folders[-1] / ref) or _packed(folders[-1] / "packed-refs", ref)
+    commit = read_ref(folders[-1], ref)
     return f"{ref.removeprefix('refs/heads/')} at {commit[:_SHORT_NAME] or 'no commit'}"
-
-
-def _small_text(path: Path) -> str:
-    with suppress(TriodeError):
-        return (read_text(path) or "").strip()
-    return ""
-
-
-def _packed(path: Path, ref: str) -> str:
-    with suppress(OSError, ValueError):
-        if path.is_file():
-            with path.open("rb") as file, mmap(file.fileno(), 0, access=ACCESS_READ) as refs:
-                if (end := refs.find(os.fsencode(f" {ref}\n"))) >= 0:
-                    return refs[refs.rfind(b"\n", 0, end) + 1 : end].decode()
-    return ""
 
 
 class Workspace(Struct, frozen=True):

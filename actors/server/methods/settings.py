@@ -12,8 +12,8 @@ from triode.actors.providers import listing
 from triode.actors.providers.keys import save_key
 from triode.actors.sandbox.protected import git_folders
 from triode.actors.server.connection import Connection, Handlers
-from triode.actors.system.files import read_text
 from triode.actors.system.project_root import marked_root
+from triode.actors.system.refs import read_ref
 from triode.pipeline.config.environments import SSH, chosen_environment
 from triode.pipeline.config.keys import Key, join_key
 from triode.pipeline.config.permission_profiles import BUILT_IN_PROFILES
@@ -110,10 +110,9 @@ async def read_branch(connection: Connection, request: protocol.BranchRead) -> p
     with suppress(OSError, ValueError, TriodeError):
         root = marked_root(connection.caller.cwd / request.cwd, [".git"])
         if root and (folders := git_folders(root)):
-            head = (read_text(folders[0] / "HEAD") or "").strip()
+            head = read_ref(folders[0], "HEAD")
     name = head.removeprefix("ref: refs/heads/") if head.startswith("ref: ") else head[:8]
-    # A repository that keeps its references in a reftable has this placeholder.
-    return protocol.Branch(None if name in ("", ".invalid") else name)
+    return protocol.Branch(name or None)
 
 
 async def list_modes(connection: Connection, request: CollaborationModeList) -> Page[OfferedMode]:

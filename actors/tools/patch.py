@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from triode.actors.config.secrets import Secrets
 from triode.actors.patching import PatchPlan, commit_plan, plan_patch, touched_paths
+from triode.actors.patching.files import File
 from triode.actors.patching.locks import PathLocks
 from triode.actors.patching.plan import names_in, plan_for_entries
 from triode.actors.sandbox import Sandbox
@@ -27,6 +28,7 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.patch import GRAMMAR, Add, Delete, Operation, Patch, Update, parse_patch
 from triode.pipeline.patch.edits import ApplyPatch, EditFile, WriteFile, operations_of
+from triode.pipeline.patch.unseen import refuse_unseen
 from triode.pipeline.paths import is_absolute
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.protocol.items import Change, ChangeKind, FileChange
@@ -146,6 +148,8 @@ class Editor:
         may_copy = placeholders_in(repr(edit)) and any(is_env_file(path.name) for path in paths)
         sources = self._secrets.in_env_files(call.permissions.can_read) if may_copy else None
         plan = plan_patch(patch, cwd, paths, call.journal.redactor, sources)
+        if not call.in_script:  # What a script has read is not in the conversation.
+            _refuse_unseen(call, plan, is_whole=isinstance(edit, WriteFile))
         return _as_one_change(plan, edit, patch)
 
     async def _errors_in(self, call: Call, plan: PatchPlan) -> str:
@@ -178,6 +182,18 @@ def _real(name: str, permissions: Permissions) -> str:
     return (
         str(permissions.real_path(Path(name))) if permissions.alias and is_absolute(name) else name
     )
+
+
+def _refuse_unseen(call: Call, plan: PatchPlan, is_whole: bool) -> None:
+    rewritten = {change.path for change in plan.changes if is_whole or change.kind == "add"}
+    for each in plan.replacements:
+        old, new = each.before, each.after
+        if each.path in rewritten and isinstance(old, File) and isinstance(new, File):
+            texts = (
+                call.journal.redactor.redact(f.data.decode(errors="replace")) for f in (old, new)
+            )
+            before, after = (text.removeprefix("\ufeff") for text in texts)
+            refuse_unseen(each.path.name, before, after, call.journal.state.history, call.id)
 
 
 def _with_real_paths(patch: Patch, permissions: Permissions) -> Patch:

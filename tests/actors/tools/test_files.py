@@ -225,3 +225,21 @@ async def test_a_language_server_reports_only_new_errors(harness):
     assert second == "M a.py"
     (warning,) = harness.thread.warnings()
     assert "absent is not used" in warning and "not found" in warning
+
+
+@pytest.mark.parametrize("look", [read("notes.txt"), run("cat *.txt")])
+@pytest.mark.parametrize(
+    "rewrite", [write("notes.txt", "new\n"), patch("*** Add File: notes.txt\n+new")]
+)
+async def test_a_rewrite_does_not_delete_the_users_edit_unseen(harness, model, look, rewrite):
+    (file := harness.work / "notes.txt").write_text(f'  first "line"\nkey = {KEY}\nthird line\n')
+    (harness.work / "template").write_text("never looked at\n")
+    model.script(look, "Read.", rewrite, "Refused.", rewrite, write("template", "new\n"), "Done.")
+    async with drive(harness) as thread:
+        await thread.turn("look")
+        file.write_text(mine := file.read_text() + "my own edit\n")
+        await thread.turn("rewrite")
+        assert model.requests[-1].outputs[-1].endswith("to delete them:\n4:my own edit")
+        assert file.read_text() == mine
+        await thread.turn("again")
+    assert file.read_text() == (harness.work / "template").read_text() == "new\n"

@@ -1,0 +1,62 @@
+"""Finds the lines that rewriting a whole file would delete although the model has never seen them.
+
+A model rewrites a file from its memory of it, and the user may have edited the file since. Any
+command can show a file, so only the conversation itself tells what the model has seen.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+
+from triode.pipeline.history import Item, Message, ToolCall, ToolResult, text_of
+from triode.pipeline.patch.parser import PatchError
+
+_COLUMNS = 200  # Tools cut long lines, so only a line's start is compared.
+_SHOWN_LINES = 30
+_SAMPLED_LINES = 50
+_NUMBER_OR_MARK = re.compile(r"\A(\s*\d+[:\t|]|[+-])")
+
+
+def refuse_unseen(name: str, old: str, new: str, history: list[Item], call_id: str) -> None:
+    """The error shows those lines, so the same call passes once the model has been told of them.
+
+    A file that the model has not looked at, such as a generator's template, is replaced knowingly.
+    """
+    kept = {*map(_key, new.split("\n"))}
+    lines = {_key(line): number for number, line in enumerate(old.split("\n"), 1) if line.strip()}
+    if kept.issuperset(lines):
+        return
+    calls = (item for item in history if isinstance(item, ToolCall) and item.call_id != call_id)
+    asked = "\n".join(map(_arguments, calls))
+    told = (text_of(item.content) for item in history if isinstance(item, Message | ToolResult))
+    text = "\n".join([asked, *told])
+    whole = {_key(_NUMBER_OR_MARK.sub("", line)) for line in text.split("\n")}
+
+    def unseen(keys: Iterable[str]) -> Iterator[str]:
+        return (key for key in keys if key not in whole and key not in text)
+
+    if not re.search(rf"(?<![\w.-]){re.escape(name)}(?![\w-])", asked):
+        sample = [*lines][:: len(lines) // _SAMPLED_LINES + 1]
+        if 2 * len([*unseen(sample)]) > len(sample):
+            return
+    if lost := [*islice(unseen(key for key in lines if key not in kept), _SHOWN_LINES + 1)]:
+        shown = "\n".join(f"{lines[key]}:{key}" for key in lost[:_SHOWN_LINES])
+        more = "\nThere are more, so read the file." * (len(lost) > _SHOWN_LINES)
+        raise PatchError(
+            f"Nothing was written. This would delete lines of {name} that you have not seen, "
+            f"which may be the user's edits. Keep them, or send it again to delete them:\n"
+            f"{shown}{more}"
+        )
+
+
+def _key(line: str) -> str:
+    return line.strip()[:_COLUMNS].rstrip()
+
+
+def _arguments(call: ToolCall) -> str:
+    with suppress(ValueError, RecursionError):
+        if isinstance(given := json.loads(call.arguments), dict):
+            return "\n".join(map(str, given.values()))
+    return call.arguments

@@ -49,6 +49,8 @@ def heading(verb: Verb, files: FilesReverted) -> str:
     if not files.turns:
         return "No turn since then has changed a file."
     turns = ", ".join(map(_turn_name, files.turns))
+    if files.worktree:
+        turns += f" in the worktree {spelled_line(files.worktree)}"
     if not files.applied:
         return f"Would {verb} {turns}"
     if files.whole:

@@ -9,7 +9,13 @@ import trio
 from triode.actors.server.client import Client, Event
 from triode.pipeline.output import clip
 from triode.pipeline.protocol.diffs import ChangedFile
-from triode.pipeline.protocol.worktrees import Merged, Removed, Worktree, WorktreeChanges
+from triode.pipeline.protocol.worktrees import (
+    Merged,
+    Removed,
+    Worktree,
+    WorktreeChanges,
+    WorktreeRemove,
+)
 from triode.pipeline.text import spelled_line, spelled_out
 from triode.pipeline.worktrees import some_of
 
@@ -42,7 +48,7 @@ def left_out_warning(worktree: Worktree) -> str | None:
     if not (paths := worktree.left_out):
         return None
     names = spelled_line(some_of(paths))
-    return f"{worktree.name} lacks {names}: ignored and too large, or unreadable."
+    return f"Not copied to {worktree.name}, as unreadable or as large and ignored by git: {names}."
 
 
 def lines_text(files: int, added: int, removed: int) -> str:
@@ -69,6 +75,14 @@ def merged_lines(merged: Merged) -> list[str]:
     left = (f"left      {path} ({reason})" for path, reason in merged.left.items())
     ignored = f"left      {some_of(merged.ignored)} (changed there, but ignored by git)"
     return [*map(spelled_line, (*done, *left, *[ignored] * bool(merged.ignored)))]
+
+
+async def nothing_to_merge(client: Client, name: str, cwd: str | None = None) -> str:
+    """It may still hold work that no merge takes."""
+    losses = (await client.call(WorktreeRemove(name, cwd, dry_run=True))).losses
+    return spelled_line(
+        " ".join([f"{name} has nothing to merge.", *map("It has {}.".format, losses)])
+    )
 
 
 def removed_text(name: str, removed: Removed) -> str:

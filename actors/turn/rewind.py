@@ -127,7 +127,7 @@ async def _reverse(
     numbers = {turn_id: number for number, turn_id in enumerate(reversed(shown), 1)}
     files = await reverse(turns, undoing, options)
     if files.restored:
-        await journal.add_history(notes.files_reverted(files.restored, undoing))
+        await journal.add_history(notes.files_reverted(files.restored, undoing, files.worktree))
         await journal.flush()
     named = (RevertedTurn(id, numbers.get(id), prompts.get(id, "")) for id in files.turn_ids)
     return replace(files, turns=tuple(named))

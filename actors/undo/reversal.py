@@ -18,6 +18,7 @@ from triode.actors.supervisor.messages import JournalSpec
 from triode.actors.system.clock import new_id
 from triode.actors.system.files import private_folder, resolved
 from triode.actors.system.git import plain_git
+from triode.actors.system.project_root import worktree_folder
 from triode.actors.system.trees import remove_tree
 from triode.actors.undo.checkpoints.comparison import migrate
 from triode.actors.undo.checkpoints.volumes import CheckpointDirectory
@@ -27,6 +28,7 @@ from triode.actors.undo.disk import Preview, RealDisk, look, settle_exchange
 from triode.actors.undo.restore import Outcome, Restore, without_repositories
 from triode.actors.undo.store import BY_UNDO, UndoStore, journals_after, read_log, workspace_key
 from triode.actors.undo.workspace import coverage, head_of, workspace_root
+from triode.actors.worktrees import bases
 from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.paths import slashed
@@ -95,7 +97,7 @@ class Reversal:
             *restore.outcomes,
             *(Outcome("unsaved", p, reason=_UNCOVERED) for p in uncovered),
         ]
-        report = _report(outcomes, root)
+        report, worktree = _report(outcomes, root), worktree_folder(root, self._store.home)
         return replace(
             report,
             restored=report.restored * applies,
@@ -104,6 +106,7 @@ class Reversal:
             whole=all(whole),
             skipped=options.skip,
             head_moved=head_moved,
+            worktree=worktree.name if worktree else None,
             problems=tuple(dict.fromkeys(plan.problem for plan in plans if plan.problem)),
         )
 
@@ -206,13 +209,21 @@ class Reversal:
         folder = self._store.new_journal(plan.root, name, limits.keep_days)
         spec = JournalSpec(bytes(folder), bytes(plan.root), head_of(plan.root), sys.maxsize)
         record = UndoRecord(plan.turn.turn_id, undoing, name, whole=False)
+
+        async def store(record: UndoRecord) -> None:
+            if undoing:
+                bases.note_undo(self._store.home, record.turn_id)
+            await self._record(record)
+
         with closing(JournalWriter(spec)) as journal:
             # A change that is not recorded could not be reversed, so a failure here stops all.
-            disk = RealDisk(journal, partial(trio.from_thread.run, self._record, record))
+            disk = RealDisk(journal, partial(trio.from_thread.run, store, record))
             is_whole = await trio.to_thread.run_sync(restore.run, plan.steps, disk)
         is_whole = is_whole and not (plan.uncovered or plan.problem)
         if is_whole or skip:
-            await self._record(replace(record, journal=name if disk.has_begun else "", whole=True))
+            await store(replace(record, journal=name if disk.has_begun else "", whole=True))
+        if is_whole and not undoing:
+            bases.note_redo(self._store.home, record.turn_id)
         if disk.has_begun:
             with suppress(OSError):
                 await trio.to_thread.run_sync(self._store.add, folder, limits.max_store_bytes)

@@ -31,7 +31,8 @@ from triode.pipeline.worktrees import mover
 # Gives those of the paths that git ignores.
 Ignored = Callable[[list[str]], Awaitable[Collection[str]]]
 
-_DEPENDENCIES = {"node_modules", "vendor", "bower_components", ".yarn", ".pixi", "Pods", "deps"}
+_INSTALLED = {"node_modules", "bower_components", ".yarn", ".pixi", "Pods"}
+_DEPENDENCIES = {*_INSTALLED, "vendor", "deps"}  # People also keep code of their own in these two.
 _NEVER_MERGED = set(USUAL_EXCLUDES.replace("/", "").split())
 # What these hold is made again when it is needed, and often names the original's path.
 _CACHES = {"__pycache__", ".tox", ".nox", ".gradle", ".next", ".turbo", ".hypothesis", ".coverage"}
@@ -75,8 +76,8 @@ class Copier:
             for path in paths:
                 original = self._source / path
                 is_usual = original.name in _NEVER_MERGED and path not in known
-                is_installed = _is_python(original) and f"{path}/pyvenv.cfg" not in known
-                if path in by_git or is_usual or is_installed:
+                is_venv = _is_python(original) and f"{path}/pyvenv.cfg" not in known
+                if path in by_git or is_usual or is_venv:
                     ignored.append(path)
                 elif is_folder(look(str(original))):
                     (self._root / path).mkdir()
@@ -177,6 +178,11 @@ class Copier:
 def is_environment(folder: Path) -> bool:
     """Whether a folder that git ignores holds installed packages."""
     return (folder.name in _DEPENDENCIES and os.path.isdir(folder)) or _is_python(folder)
+
+
+def is_installed(folder: Path) -> bool:
+    """Whether it is an environment in which only an installer adds packages."""
+    return folder.name in _INSTALLED or _is_python(folder)
 
 
 def is_cache(path: Path) -> bool:

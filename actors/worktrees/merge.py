@@ -167,7 +167,7 @@ class Merge:
         if current is None:
             if old and new:
                 raise _Conflict("you have deleted or moved it, and the worktree has changed it")
-            return new
+            return new and self._as_private(path, new)
         if new is None:
             if not _is_same(current, old):
                 raise _Conflict("you have changed it, and the worktree has deleted it")
@@ -183,6 +183,13 @@ class Merge:
         if _is_executable(old) != _is_executable(new):
             mode = mode & ~_EXECUTABLE | (mode >> 2 & _EXECUTABLE) * _is_executable(new)
         return replace(content, mode=mode)
+
+    def _as_private(self, path: str, new: State) -> State:
+        """Git stores no permissions, so a private key would otherwise become readable by all."""
+        there = look(f"{self._root}/{path}")
+        if there and is_file(there) and is_file(new):
+            return replace(new, mode=new.mode & (there.mode | stat.S_IRWXU))
+        return new
 
     def _merged(self, path: str, current: State, old: State | None, new: State) -> State:
         sides = [side for side in (current, old, new) if side]

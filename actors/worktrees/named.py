@@ -9,42 +9,31 @@ from contextlib import asynccontextmanager, closing, suppress
 from itertools import count
 from pathlib import Path
 
-import msgspec
 import trio
-from msgspec import Struct
 
 from triode.actors import system
 from triode.actors.sandbox.folder import SessionFolder
 from triode.actors.sandbox.permissions import permissions_for
 from triode.actors.sandbox.protected import git_folders
-from triode.actors.storage.store import ThreadStore
 from triode.actors.supervisor.journal import JournalWriter
 from triode.actors.supervisor.messages import JournalSpec
-from triode.actors.system.files import open_lock, private_folder, read_text, replace_file, resolved
+from triode.actors.system.files import open_lock, private_folder, resolved
 from triode.actors.system.git import GitError, joined, users_git
 from triode.actors.system.project_root import origin_in
+from triode.actors.system.refs import read_ref
 from triode.actors.system.trees import remove_tree, scratch_folder
 from triode.actors.undo.disk import RealDisk
+from triode.actors.worktrees import bases
 from triode.actors.worktrees.merge import Merge
 from triode.actors.worktrees.worktree import Worktree, checkout_around
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.protocol import worktrees as protocol
-from triode.pipeline.undo.stack import stacks_in
 from triode.pipeline.worktrees import checked_name, name_from, some_of
 
 # A folder with this file is being made or removed, and holds no work.
 _UNFINISHED = ".unfinished"
-_BASES = ".bases.json"
-
-
-class _Base(Struct, frozen=True):
-    """A tree that the project has had all of: the first one, or that of a merge in this turn."""
-
-    tree: str
-    thread_id: str = ""
-    turn_id: str = ""
 
 
 class NamedWorktrees:
@@ -62,7 +51,7 @@ class NamedWorktrees:
         self._git = users_git(settings, self._shared).with_env(GIT_DIR=self._shared)
 
     def all(self) -> list[Worktree]:
-        whole = (file.parent for file in self._folder.glob(f"*/{_BASES}"))
+        whole = (file.parent for file in self._folder.glob(f"*/{bases.BASES}"))
         usable = (each for each in whole if origin_in(each) and not (each / _UNFINISHED).exists())
         found = (Worktree(folder, self._settings) for folder in usable)
         return sorted(found, key=lambda worktree: worktree.origin.made_at)
@@ -95,7 +84,8 @@ class NamedWorktrees:
                 if commit:
                     tree = await worktree.check_out(commit, missing)
                 await self._link(worktree, missing, commit)
-                replace_file(folder / _BASES, msgspec.json.encode([_Base(tree)]))
+                await worktree.stop_borrowing(tree)
+                bases.store(folder, [bases.Base(tree)])
             except BaseException:
                 with trio.CancelScope(shield=True):
                     await self._discard(folder)
@@ -117,8 +107,11 @@ class NamedWorktrees:
             worktree.forget_lock()
             for abandoned in worktree.folder.glob(".merge-*"):
                 remove_tree(abandoned)
+            with suppress(GitError):  # The repository no longer knows the worktree.
+                own = self._git.with_env(GIT_DIR=self._entry(worktree.folder.name))
+                await worktree.snapshots.include(await own.paths("ls-files"))
             with scratch_folder(".merge-", worktree.folder) as scratch:
-                merge = Merge(worktree, self._bases(worktree)[-1].tree, scratch)
+                merge = Merge(worktree, bases.standing(worktree.folder)[-1].tree, scratch)
                 await merge.plan()
                 yield merge
 
@@ -141,9 +134,8 @@ class NamedWorktrees:
                 with closing(JournalWriter(spec)) as journal:
                     await trio.to_thread.run_sync(merge.apply, RealDisk(journal, lambda: None))
                 if merge.paths:
-                    base = _Base(await merge.next_base(), request.thread_id, turn_id)
-                    bases = msgspec.json.encode([*self._bases(worktree), base])
-                    replace_file(worktree.folder / _BASES, bases)
+                    base = bases.Base(await merge.next_base(), turn_id)
+                    bases.store(worktree.folder, [*bases.standing(worktree.folder), base])
         paths, marked = (tuple(map(valid_unicode, each)) for each in (merge.paths, merge.marked))
         left = {valid_unicode(path): reason for path, reason in merge.left.items()}
         return protocol.Merged(paths, marked, left, tuple(map(valid_unicode, ignored)))
@@ -170,24 +162,10 @@ class NamedWorktrees:
             if paths := await worktree.changed_ignored(worktree.origin.made_at):
                 names = some_of(paths)
                 found.append(f"ignored files that have changed, which no merge takes: {names}")
-        head = (read_text(self._entry(worktree.folder.name) / "HEAD") or "").strip()
+        head = read_ref(self._entry(worktree.folder.name), "HEAD")
         if head.isalnum() and await self._has_own_commits(head):
             found.append("commits that are on no branch")
         return tuple(found)
-
-    def _bases(self, worktree: Worktree) -> list[_Base]:
-        """Up to the first merge that has been undone, or whose thread can no longer tell."""
-        stored = msgspec.json.decode((worktree.folder / _BASES).read_bytes(), type=list[_Base])
-        store, standing = ThreadStore(self._settings.caller.home), stored[:1]
-        with suppress(TriodeError, OSError):
-            for base in stored[1:]:
-                with store.reading(store.find(base.thread_id)) as transcript:
-                    stacks = stacks_in(transcript)
-                turn = stacks.turns.get(base.turn_id)
-                if turn not in stacks.to_undo or turn in stacks.to_redo:
-                    break
-                standing.append(base)
-        return standing
 
     async def _reserve(self, name: str | None, hint: str) -> Path:
         stem = name_from(hint) if name is None else checked_name(name)
@@ -222,6 +200,10 @@ class NamedWorktrees:
         (entry / "gitdir").write_bytes(bytes(root / ".git") + b"\n")
         (root / ".git").write_bytes(b"gitdir: " + bytes(entry) + b"\n")
         git = users_git(self._settings, root).with_env(GIT_LITERAL_PATHSPECS="1")
+        if (self._shared / "reftable").is_dir():  # Git then takes no notice of the file HEAD.
+            for folder in ("refs", "reftable"):
+                (entry / folder).mkdir()
+            await git("symbolic-ref", "HEAD", ref)
         if commit:
             await git("read-tree", "--no-recurse-submodules", commit)
         else:
@@ -245,7 +227,7 @@ class NamedWorktrees:
 
     async def _discard(self, folder: Path) -> str | None:
         """The marker outlasts the files, so a removal that is cut short is finished later."""
-        (folder / _BASES).unlink(missing_ok=True)
+        (folder / bases.BASES).unlink(missing_ok=True)
         remove_tree(self._entry(folder.name))
         with suppress(OSError):
             (self._shared / "worktrees").rmdir()

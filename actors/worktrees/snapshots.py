@@ -48,10 +48,15 @@ class Snapshots:
         await self.add([path for path in kept if sizes[path] >= 0])
         return Staged(bool(kept), [path.decode(errors="replace") for path in left_out])
 
+    async def include(self, paths: list[bytes]) -> None:
+        """Takes in those of these files that are ignored, as `git add --force` does."""
+        new = {*paths}.difference(await self.git.paths("ls-files"))
+        await self.add([path for path in new if 0 <= _size(self._folder, path) < math.inf])
+
     async def add(self, paths: list[bytes]) -> None:
-        """Stages these files, even if they are ignored."""
+        """Stages these files, even if they are ignored. A running turn may have deleted one."""
         if paths:
-            arguments = ("--add", "--replace", "-z", "--stdin")
+            arguments = ("--add", "--remove", "--replace", "-z", "--stdin")
             await self.git("update-index", *arguments, stdin=joined(sorted(paths)))
 
     async def diff(self, base: str, *options: str) -> bytes:

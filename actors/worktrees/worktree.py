@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property, partial
@@ -15,12 +16,12 @@ from msgspec.structs import replace
 from triode.actors.sandbox.protected import git_folders
 from triode.actors.system import last_change
 from triode.actors.system.files import private_folder, read_text, replace_file, resolved
-from triode.actors.system.git import Git, GitError, joined, plain_git, users_git
+from triode.actors.system.git import USUAL_EXCLUDES, Git, GitError, joined, plain_git, users_git
 from triode.actors.system.project_root import marked_root, origin_in, worktree_variables
 from triode.actors.system.trees import make_folder, walk
 from triode.actors.undo.diff import by_patterns
 from triode.actors.undo.workspace import Workspace, personal_files
-from triode.actors.worktrees.copying import Copier, editable_folders, is_cache, is_environment
+from triode.actors.worktrees.copying import Copier, editable_folders, is_cache, is_installed
 from triode.actors.worktrees.snapshots import Snapshots, keep_exact_bytes
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
@@ -29,6 +30,9 @@ from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.worktrees import ORIGIN, Origin
 
 _LENDERS = "objects/info/alternates"
+_PACKAGE = re.compile(
+    r"(.*/)?(node_modules(/@[^/]+)?|site-packages|bower_components|Pods)/[^.@/][^/]*", re.DOTALL
+)
 
 
 def checkout_around(settings: Settings) -> Path:
@@ -90,8 +94,10 @@ class Worktree:
             tuple(str(root / folder.relative_to(source)) for folder in editable),
         )
         make_folder(self.cwd)
-        await self.begin_snapshots(git_folders(source)[-1], permissions)
+        await self.begin_snapshots(git_folders(source)[-1], permissions, copier.files)
         await self.snapshots.add([*map(os.fsencode, copier.files)])
+        # A tracked file may lie in an environment, which is copied whole.
+        await self.snapshots.include([*map(os.fsencode, tracked)])
         return await self.snapshots.git.write_tree()
 
     async def check_out(self, commit: str, missing: list[str]) -> str:
@@ -115,10 +121,25 @@ class Worktree:
         await self.snapshots.git("read-tree", "--reset", "-u", wanted)
         return wanted
 
-    async def begin_snapshots(self, lender: Path, permissions: Permissions) -> None:
+    async def stop_borrowing(self, tree: str) -> None:
+        """Copies the objects of `tree` that it has borrowed, which the user's `git gc` may drop."""
+        git, store = self.snapshots.git, self.repository / "objects"
+        ids = (await git("rev-list", "--objects", "--no-object-names", tree)).decode().split()
+        borrowed = await trio.to_thread.run_sync(
+            lambda: [id.encode() for id in ids if not os.path.exists(f"{store}/{id[:2]}/{id[2:]}")]
+        )
+        quickly = ("--quiet", "--window=0", "--compression=1")
+        await git("pack-objects", *quickly, store / "pack/pack", stdin=joined(borrowed, b"\n"))
+        (self.repository / _LENDERS).unlink()
+
+    async def begin_snapshots(
+        self, lender: Path, permissions: Permissions, files: Iterable[str] = ()
+    ) -> None:
+        """If the project's `files` include a `node_modules`, only its own patterns ignore one."""
         await self.init_repository(self.repository, lender)
         personal = await personal_files(self._settings, Workspace.of(self._settings))
-        excludes = b""
+        folders = {f"{name}/" for file in files for name in slashed(file).split("/")[:-1]}
+        excludes = joined((f"!{f}".encode() for f in USUAL_EXCLUDES.split() if f in folders), b"\n")
         for file in (personal.excludes, lender / "info/exclude"):
             if os.path.isfile(file) and permissions.can_read(resolved(file)):
                 with suppress(OSError):
@@ -146,7 +167,7 @@ class Worktree:
     async def changed_ignored(self, since: int) -> list[str]:
         """The files that the staged snapshot lacks, and that changed after `since` nanoseconds.
 
-        Environments and caches do not count, since they can be made again.
+        Caches and what an installer wrote do not count, since they can be made again.
         """
         known = {*map(os.fsdecode, await self.snapshots.git.paths("ls-files"))}
         return await trio.to_thread.run_sync(lambda: sorted(_changed(self.root, known, since)))
@@ -174,18 +195,34 @@ class Worktree:
 
 
 def _changed(root: Path, known: set[str], since: int) -> Iterator[str]:
+    """An installer writes all of a package, so one that has changed only in part was edited."""
+    edited: defaultdict[str, list[str]] = defaultdict(list)
+    intact: set[str] = set()  # The packages with a file that has not changed.
+    installed: set[str] = set()  # The folders in an environment.
     for parent, folders, files in walk(root):
         here = Path(parent)
-        folders[:] = (
-            f
-            for f in folders
-            if not (here / f == root / ".git" or is_environment(here / f) or is_cache(here / f))
-        )
-        for file in (here / name for name in files if name != ".git"):
-            path = slashed(file.relative_to(root))
+        folder = slashed(here.relative_to(root))
+        if here != root:
+            if os.path.dirname(folder) in installed or is_installed(here):
+                installed.add(folder)
+            elif is_cache(here):
+                folders.clear()
+                continue
+        if folder in installed or here == root:
+            folders[:] = (name for name in folders if name not in (".git", "__pycache__"))
+        package = _PACKAGE.match(folder) if folder in installed else None
+        if folder in installed and not package:
+            continue
+        for name in files:
+            path = f"{folder}/{name}".removeprefix("./")
             with suppress(OSError):
-                if path not in known and last_change(file.lstat()) > since and not is_cache(file):
-                    yield path
+                if name == ".git" or path in known:
+                    continue
+                if last_change(os.lstat(f"{parent}/{name}")) <= since:
+                    intact.add(package[0] if package else "")
+                elif not is_cache(here / name):
+                    edited[package[0] if package else ""].append(path)
+    return (path for package in intact | {""} for path in edited[package])
 
 
 def _hider(permissions: Permissions) -> Callable[[str], bool]:

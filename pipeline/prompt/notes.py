@@ -68,9 +68,10 @@ def schema_mismatch(problem: str) -> Message:
     )
 
 
-def files_reverted(paths: tuple[str, ...], undone: bool) -> Message:
+def files_reverted(paths: tuple[str, ...], undone: bool, worktree: str | None) -> Message:
+    where = f" in the worktree {worktree}" if worktree else ""
     action = "undid" if undone else "brought back"
-    return note("files", f"The user {action} your changes to: {', '.join(paths[:50])}")
+    return note("files", f"The user {action} your changes{where} to: {', '.join(paths[:50])}")
 
 
 def change_reverted(what: str) -> Message:

@@ -226,6 +226,7 @@ class FilesReverted(WireStruct):
     applied: bool = True  # Otherwise this is only a plan: it was a dry run, or HEAD has moved.
     whole: bool = True  # Nothing was left.
     skipped: bool = False  # What was left will not be tried again.
+    worktree: str | None = None  # The name of the worktree that relative paths are in, if any.
 
 
 class UndoOptions(WireStruct, kw_only=True):

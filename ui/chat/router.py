@@ -98,7 +98,8 @@ class InputRouter:
             raise TriodeError(f"There is no /{name} here.")
         if argument and not command.takes:
             raise TriodeError(f"/{name} takes no argument.")
-        if command.between_turns and (self.chat.turn or self.chat.attempts):
+        is_exempt = argument.lower().partition(" ")[0] in command.any_time
+        if command.between_turns and not is_exempt and (self.chat.turn or self.chat.attempts):
             self.composer.give_back([message])
             keys = f"{self.queue_key} queues it, and Esc stops this turn"
             raise TriodeError(f"/{name} works between turns. {keys}.")

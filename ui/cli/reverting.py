@@ -17,9 +17,9 @@ from triode.ui.reverting import HEAD_STAYS, Verb, heading, path_line, reverted_w
 
 _FLAGS = {
     "--dry-run": "Show the plan, and change nothing.",
-    "--all": "Also take the changes whose author is not known.",
+    "--all": "Also reverse changes that may be your own.",
     "--force": "Go on although HEAD has moved.",
-    "--skip": "Count the turn as finished, whatever is left.",
+    "--skip": "Keep what cannot be reversed, and do not try it again.",
 }
 
 

@@ -287,3 +287,97 @@ async def test_a_sub_agents_unfinished_work_from_the_first_release_is_kept(harne
         await thread.turn("go on")
     harness.git("apply", folder / "1.patch")
     assert (harness.work / "f").read_text() == "half\n"
+
+
+async def unmerged(thread):
+    return [file.path for file in (await thread.call(WorktreeRead("w"))).files]
+
+
+async def test_what_git_tracks_is_merged_whatever_its_name(harness):
+    work = harness.work
+    files = {".gitignore": "*.snap\n", "node_modules/a/x": "0", "env/wanted.txt": "0"}
+    write_tree(work, files)
+    harness.git("add", ".")
+    write(work / "env/pyvenv.cfg", "")
+    async with drive(harness) as thread:
+        root = await create(thread)
+        assert not await unmerged(thread)
+        new = ("env/wanted.txt", "forced.snap", "node_modules/b/x")
+        write_tree(root, dict.fromkeys([*new, "other.snap"], "1"))
+        git(harness, root, "add", "--force", "forced.snap")
+        merged = await thread.call(WorktreeMerge(thread.id, "w"))
+    assert (merged.paths, merged.ignored) == (new, ("other.snap",))
+
+
+async def test_an_edit_to_a_dependency_is_work_and_an_install_is_not(harness):
+    packages = ("node_modules/@a/edited", "node_modules/@a/upgraded", "v/lib/site-packages/edited")
+    files = {f"{package}/{name}": "0" for package in packages for name in ("about", "src/code")}
+    write_tree(harness.work, files | {".gitignore": "deps\n", "deps/x": "0", "v/pyvenv.cfg": ""})
+    edited = ["deps/mine/x", f"{packages[0]}/src/code", f"{packages[2]}/src/code"]
+    installed = [f"{packages[1]}/about", f"{packages[1]}/src/code", "node_modules/new/x"]
+    others = ["node_modules/.cache/x", "v/bin/tool", f"{packages[2]}/__pycache__/x"]
+    async with drive(harness) as thread:
+        write_tree(await create(thread), dict.fromkeys([*edited, *installed, *others], "1"))
+    said = harness.run("worktree", "merge", "w").stdout
+    assert said.startswith("w has nothing to merge.") and said.endswith(f": {', '.join(edited)}.\n")
+
+
+async def test_a_merge_needs_no_object_that_the_users_git_may_drop(harness):
+    write(file := harness.work / "f", LINES)
+    harness.git("add", "f")
+    async with drive(harness) as thread:
+        write(await create(thread) / "f", f"first\r\n{LINES}")
+        shutil.rmtree(harness.work / ".git/objects")
+        (harness.work / ".git/objects").mkdir()
+        write(file, f"{LINES}last\r\n")
+        await thread.call(WorktreeMerge(thread.id, "w"))
+    assert file.read_bytes() == f"first\r\n{LINES}last\r\n".encode()
+
+
+async def test_a_private_file_stays_private(harness):
+    write(harness.work / "old", "secret").chmod(0o600)
+    async with drive(harness) as thread:
+        root = await create(thread)
+        (root / "old").rename(root / "moved")
+        write(root / "made", "key").chmod(0o700)
+        await thread.call(WorktreeMerge(thread.id, "w"))
+    assert [mode_of(harness.work / name) for name in ("moved", "made")] == [0o600, 0o700]
+
+
+async def test_a_merge_counts_until_any_thread_undoes_any_of_it(harness, model):
+    model.script(run("touch later"), "Done.")
+    async with drive(harness) as thread:
+        write_tree(root := await create(thread), {"a": "1", "b": "1"})
+        await thread.call(WorktreeMerge(thread.id, "w"))
+        fork = (await thread.call(requests.ThreadFork(thread_id=thread.id))).thread.id
+        await thread.call(requests.ThreadUndo(fork))
+        assert await unmerged(thread) == ["a", "b"]
+        await thread.call(requests.ThreadRedo(fork))
+        await thread.call(requests.ThreadDelete(fork))
+        assert not await unmerged(thread)
+
+        write_tree(root, {"c": "1", "d": "1"})
+        await thread.call(WorktreeMerge(thread.id, "w"))
+        write(harness.work / "d", "mine")
+        assert not (await thread.call(requests.ThreadUndo(thread.id))).whole
+        await thread.turn("go")
+        assert await unmerged(thread) == ["c", "d"]
+
+
+async def test_a_merge_still_counts_once_its_thread_is_deleted(harness):
+    async with drive(harness) as thread:
+        write(file := await create(thread) / "a", "1")
+        await thread.call(WorktreeMerge(thread.id, "w"))
+        await thread.call(requests.ThreadDelete(thread.id))
+    file.unlink()
+    async with drive(harness) as thread:
+        assert (await thread.call(WorktreeMerge(thread.id, "w"))).paths == ("a",)
+    assert not (harness.work / "a").exists()
+
+
+async def test_undo_says_when_it_changes_a_worktree(harness, model):
+    model.script(run("touch made"), "Done.")
+    async with drive(harness) as thread:
+        await thread.turn("go", cwd=str(await create(thread)))
+    said = harness.run("undo", thread.id).stdout
+    assert said.splitlines() == ["Undid turn 1 “go” in the worktree w", "deleted   made"]

@@ -1,5 +1,6 @@
 """`--worktree`, /worktree and /best-of, in a real terminal."""
 
+from tests.support.model import Gate, say
 from tests.support.model.calls import patch, run
 from tests.support.terminal import DOWN, ENTER, ESC, TAB
 from tests.support.terminal_user import FIXED, SOURCE, fix
@@ -49,6 +50,15 @@ def test_work_in_a_worktree_comes_back_past_a_conflict_and_is_undone(terminal_us
     session.answer("Remove second?", DOWN)
     session.see("Removed second.")
     session.quit()
+
+
+def test_the_diff_can_be_read_during_a_turn(terminal_user, model):
+    model.script(fix(), [gate := Gate(), say("Fixed.")])
+    session = terminal_user.start("--worktree", "Fix the total")
+    session.until(lambda: len(model.requests) == 2, "the edit")
+    session.enter("/worktree diff")
+    session.see("Worktree fix-the-total", "cart.py")
+    gate.open()
 
 
 def test_attempts_are_stopped_compared_and_chosen(terminal_user, model):

@@ -32,6 +32,7 @@ class SlashCommand(NamedTuple):
     between_turns: bool = False  # It is refused while a turn is running.
     at_once: bool = False  # It needs no thread, so it skips the queue of actions.
     forms: Mapping[str, str] = {}  # For /help COMMAND: each way to write it, and what that does.
+    any_time: tuple[str, ...] = ()  # First words with which `between_turns` does not apply.
 
 
 class OwnCommands(Protocol):
@@ -128,6 +129,7 @@ class SlashCommands:
                 "[ACTION] [NAME]",
                 between_turns=True,
                 forms=WORKTREE_FORMS,
+                any_time=("diff",),
             ),
             "rename": SlashCommand(threads.rename, "name this thread", "[NAME]"),
             "compact": SlashCommand(

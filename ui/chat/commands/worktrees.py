@@ -20,6 +20,7 @@ from triode.ui.worktrees import (
     conflict_lines,
     left_out_warning,
     merged_lines,
+    nothing_to_merge,
     removed_text,
     size_text,
 )
@@ -124,7 +125,7 @@ class WorktreeCommands:
     async def _merge(self, worktree: Worktree) -> None:
         changes = await self._read(worktree)
         if not (changes.files or changes.conflicts):
-            raise TriodeError(f"{worktree.name} has nothing to merge.")
+            raise TriodeError(await nothing_to_merge(self.client, worktree.name, self.chat.cwd))
         if not await agrees_to_merge(self.view, changes):
             return
         back = " The thread works there again." * self._is_in(worktree)

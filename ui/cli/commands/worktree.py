@@ -18,6 +18,7 @@ from triode.ui.worktrees import (
     conflict_lines,
     diff_text,
     merged_lines,
+    nothing_to_merge,
     receiving,
     removed_text,
     size_text,
@@ -79,7 +80,7 @@ def merge(name: str, with_conflicts: bool) -> None:
     async def ask(client: Client, _: Path) -> int:
         changes = await client.call(worktrees.WorktreeRead(name))
         if not (changes.files or changes.conflicts):
-            echo(f"{name} has nothing to merge.")
+            echo(await nothing_to_merge(client, name))
             return 0
         if changes.conflicts and not with_conflicts:
             echo("\n".join(conflict_lines(changes)))

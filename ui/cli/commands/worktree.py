@@ -91,7 +91,8 @@ def merge(name: str, with_conflicts: bool) -> None:
             thread_id = await _thread_for_merge(client, worktree)
             merged = await client.call(worktrees.WorktreeMerge(thread_id, name, with_conflicts))
         echo("\n".join(merged_lines(merged)))
-        echo(f"To take it back: triode undo {thread_id}", err=True)
+        if merged.paths:  # Otherwise that would undo an earlier turn.
+            echo(f"To take it back: triode undo {thread_id}", err=True)
         return 1 if merged.marked or merged.left else 0
 
     sys.exit(with_client(ask))

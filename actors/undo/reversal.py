@@ -20,6 +20,7 @@ from triode.actors.system.files import private_folder, resolved
 from triode.actors.system.git import plain_git
 from triode.actors.system.project_root import worktree_folder
 from triode.actors.system.trees import remove_tree
+from triode.actors.undo import bases
 from triode.actors.undo.checkpoints.comparison import migrate
 from triode.actors.undo.checkpoints.volumes import CheckpointDirectory
 from triode.actors.undo.conclusion import conclude
@@ -28,7 +29,6 @@ from triode.actors.undo.disk import Preview, RealDisk, look, settle_exchange
 from triode.actors.undo.restore import Outcome, Restore, without_repositories
 from triode.actors.undo.store import BY_UNDO, UndoStore, journals_after, read_log, workspace_key
 from triode.actors.undo.workspace import coverage, head_of, workspace_root
-from triode.actors.worktrees import bases
 from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.paths import slashed

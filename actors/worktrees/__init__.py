@@ -5,7 +5,6 @@ copying     the project's files and environments, with their paths aimed at the 
 worktree    one copy of a project as it is on disk, for a thread or a sub-agent
 named       the user's own worktrees: their names, their branches and their removal
 use         the lock that a thread holds on the worktree that it is in
-bases       the tree from which the next merge starts
 merge       bringing a worktree's changes into the project
 
     worktrees/PROJECT/NAME/     a thread's

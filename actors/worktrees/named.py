@@ -22,8 +22,8 @@ from triode.actors.system.git import GitError, joined, users_git
 from triode.actors.system.project_root import origin_in
 from triode.actors.system.refs import read_ref
 from triode.actors.system.trees import remove_tree, scratch_folder
+from triode.actors.undo import bases
 from triode.actors.undo.disk import RealDisk
-from triode.actors.worktrees import bases
 from triode.actors.worktrees.merge import Merge
 from triode.actors.worktrees.worktree import Worktree, checkout_around
 from triode.pipeline.config.settings import Settings

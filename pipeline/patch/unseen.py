@@ -28,15 +28,16 @@ def refuse_unseen(name: str, old: str, new: str, history: list[Item], call_id: s
     lines = {_key(line): number for number, line in enumerate(old.split("\n"), 1) if line.strip()}
     if kept.issuperset(lines):
         return
-    calls = (item for item in history if isinstance(item, ToolCall) and item.call_id != call_id)
-    asked = "\n".join(map(_arguments, calls))
+    calls = [item for item in history if isinstance(item, ToolCall) and item.call_id != call_id]
     told = (text_of(item.content) for item in history if isinstance(item, Message | ToolResult))
-    text = "\n".join([asked, *told])
+    text = "\n".join([*map(_arguments, calls), *told])
     whole = {_key(_NUMBER_OR_MARK.sub("", line)) for line in text.split("\n")}
 
     def unseen(keys: Iterable[str]) -> Iterator[str]:
         return (key for key in keys if key not in whole and key not in text)
 
+    failed = {item.call_id for item in history if isinstance(item, ToolResult) and item.failed}
+    asked = "\n".join(_arguments(call) for call in calls if call.call_id not in failed)
     if not re.search(rf"(?<![\w.-]){re.escape(name)}(?![\w-])", asked):
         sample = [*lines][:: len(lines) // _SAMPLED_LINES + 1]
         if 2 * len([*unseen(sample)]) > len(sample):

@@ -24,6 +24,7 @@ class PromptContribution(Struct, frozen=True):
     layers: Layers = {}
     warnings: tuple[str, ...] = ()
     may_approve: bool = False  # It may answer in the user's place, in a headless run too.
+    checks_output: bool = False  # It must see a command's output before the model does.
 
 
 class ActiveTurn(Struct, frozen=True):

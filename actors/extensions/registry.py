@@ -61,7 +61,9 @@ class Extensions:
         for extension in self.active:
             layers |= extension.optional_layers(spare_bytes_after(layers))
         warnings = tuple(text for part in parts for text in part.warnings)
-        return PromptContribution(layers, warnings, any(part.may_approve for part in parts))
+        may_approve = any(part.may_approve for part in parts)
+        checks_output = any(part.checks_output for part in parts)
+        return PromptContribution(layers, warnings, may_approve, checks_output)
 
     def listed_tools(self, layers: Layers) -> tuple[ToolSpec, ...]:
         specs = (

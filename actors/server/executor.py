@@ -305,6 +305,7 @@ class _Executor:
         settings = config.settings
         self._sandbox.configure(settings)
         self._secrets.configure(settings)
+        self._jobs.tell_output(request.tells_output)
         await self._grants.configure(settings)
         # The recorder keeps nothing for a thread that has no transcript.
         journal.path = Path() if request.is_stored else None

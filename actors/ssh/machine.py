@@ -157,6 +157,9 @@ class Machine(Extension):
             await self._announce(EnvironmentDisconnected(self._journal.thread_id, self._name))
         return PromptContribution()
 
+    def tell_output(self, tells: bool) -> None:
+        self._relay.tells_output = tells
+
     def begin_turn(self, turn: ActiveTurn) -> None:
         self._turn = turn if self._is_applied else None
         self._relay.interrupt = turn.interrupt
@@ -334,7 +337,9 @@ class Machine(Extension):
                 facts = wants_facts(self._journal.state)
                 stored = self._journal.path is not None
                 begun = await link.call(
-                    messages.BeginTurn(self._brief, self._turn.id, stored, facts)
+                    messages.BeginTurn(
+                        self._brief, self._turn.id, stored, facts, self._relay.tells_output
+                    )
                 )
                 self._notes += map(self._relay.message_of, begun.notes)
                 if link is not self._used_link and self._linked_to and self._linked_to.image:

@@ -80,6 +80,7 @@ class BeginTurn(Request[Begun]):
     turn_id: str
     is_stored: bool  # Without a transcript there is no undo.
     wants_facts: bool
+    tells_output: bool  # See `Jobs.tell_output`.
 
 
 class EndTurn(Request[Empty]):

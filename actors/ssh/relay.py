@@ -39,6 +39,7 @@ class Relay:
         self.reversing: set[str] = set()  # The turns that are being undone or redone.
         self.jobs: tuple[BackgroundJob, ...] = ()
         self.may_have_notes = False
+        self.tells_output = True  # See `Jobs.tell_output`.
         self._journal = journal
         self._open_items: dict[str, _Item] = {}
         self._waits: set[trio.CancelScope] = set()
@@ -101,7 +102,12 @@ class Relay:
         ended, self.jobs, self.may_have_notes = self.jobs, (), False
         if ended:
             await self._journal.record(notifications.JobsUpdated(self._journal.thread_id, ()))
-        return [notes.job_ended(_number(job), job.command, ending, job.tail) for job in ended]
+        return [
+            notes.job_ended(
+                _number(job), job.command, ending, job.tail if self.tells_output else ""
+            )
+            for job in ended
+        ]
 
     def shown(self, jobs: tuple[BackgroundJob, ...]) -> tuple[BackgroundJob, ...]:
         """Their URLs are left out, since `localhost` means another machine to the user."""

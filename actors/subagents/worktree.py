@@ -5,6 +5,7 @@ agents. The parent applies the patch as it would any command, under the sandbox 
 """
 
 import filecmp
+import glob
 import os
 import shlex
 import shutil
@@ -32,6 +33,11 @@ from triode.pipeline.worktrees import Origin, some_of
 _TREE = "tree"
 _BASE = "base"  # Names the snapshot that the parent has had patches up to.
 _PARKED = "parked"  # While the files are gone, it names their last snapshot.
+_TAKEN = "taken"  # How many patches it made in earlier copies. The parent has them all.
+_STALE = (
+    "It went on in its earlier copy, which lacks your changes since its first task. To start from "
+    "your present files, spawn a new agent.\n"
+)
 _COPIED_AT = "copied_at"  # When the ignored files were copied again, in nanoseconds.
 
 
@@ -47,6 +53,7 @@ class AgentWorktree:
         self._tree = self._folder / _TREE
         self._base = self._folder / _BASE
         self._parked = self._folder / _PARKED
+        self._is_stale = False
 
     @property
     def unfinished(self) -> str:
@@ -59,6 +66,13 @@ class AgentWorktree:
             await self._create()
         elif not origin_in(self._folder):
             await self._upgrade()
+        elif await self._parent_has_its_work():
+            taken = b"%d" % _patch_count(self._folder)
+            self._base.unlink()
+            await self._create()
+            replace_file(self._folder / _TAKEN, taken, sync=False)
+        else:
+            self._is_stale = True
         worktree.forget_lock()
         if self._parked.exists():
             snapshot = self._parked.read_text() or self._base.read_text()
@@ -87,7 +101,15 @@ class AgentWorktree:
         await snapshots.git("read-tree", "--reset", "-u", await snapshots.git.empty_tree())
         # This comes last, or an interrupt could leave a task out of every patch.
         replace_file(self._base, snapshot.encode(), sync=False)
-        return changed or "It changed no files."
+        return _STALE * self._is_stale + (changed or "It changed no files.")
+
+    async def _parent_has_its_work(self) -> bool:
+        """Then nothing is lost if its next task starts from the parent's present files."""
+        # The repositories of its own sub-agents' worktrees borrow from this one.
+        lends = any(self._folder.parent.glob(f"{glob.escape(self._folder.name)}.*/"))
+        if lends or not self._parked.exists():
+            return False
+        return not await _lacked_by(Path(self._worktree.origin.source), self._worktree)
 
     async def _create(self) -> None:
         await trio.to_thread.run_sync(remove_tree, self._folder)  # An interrupt left it half made.
@@ -144,20 +166,30 @@ async def _unmerged(worktree: Worktree) -> list[Path]:
             await _save_ignored(worktree)
         except (TriodeError, OSError):
             return [*_patches(folder), *_ignored(folder), folder / _TREE]
-    patches, ignored = _patches(folder), _ignored(folder)
-    with suppress(TriodeError, OSError):
+    try:
         project = Path(worktree.origin.source)
         while project.parent.parent == folder.parent and (outer := origin_in(project.parent)):
             project = Path(outer.source)  # Its parent worked in a worktree too.
+    except (TriodeError, OSError):
+        return [*_patches(folder), *_ignored(folder)]
+    return await _lacked_by(project, worktree)
+
+
+async def _lacked_by(project: Path, worktree: Worktree) -> list[Path]:
+    """The worktree's patches and saved files, but for those that `project` certainly has."""
+    patches, ignored = _patches(worktree.folder), _ignored(worktree.folder)
+    with suppress(TriodeError, OSError):
         ignored = [
             each for each in ignored if not await trio.to_thread.run_sync(_has_all, project, each)
         ]
         if patches:
             git = Snapshots(worktree.snapshots.git, project).git
-            await git(
-                "apply", "--reverse", "--check", stdin=b"".join(map(Path.read_bytes, patches))
-            )
-            patches = []
+            changes = b"".join(map(Path.read_bytes, patches))
+            await git("apply", "--reverse", "--check", stdin=changes)
+            try:  # A patch may fit both ways, as one does that only makes a file executable.
+                await git("apply", "--check", stdin=changes)
+            except GitError:
+                patches = []
     return [*patches, *ignored]
 
 
@@ -174,9 +206,12 @@ async def _save_patch(worktree: Worktree) -> str:
     await snapshots.stage()
     if not (changed := (await snapshots.diff(base, "--stat")).decode(errors="replace")):
         return ""
-    patch = worktree.folder / f"{len(_patches(worktree.folder)) + 1}.patch"
+    patch = worktree.folder / f"{_patch_count(worktree.folder) + 1}.patch"
     await snapshots.diff(base, "--binary", f"--output={patch}")
-    command = f"git apply {shlex.quote(str(patch))}"
+    # In a subfolder, git would skip the files outside it without a word.
+    origin = worktree.origin
+    at_root = ["-C", origin.source] if Path(origin.prefix).parts else []
+    command = shlex.join(["git", *at_root, "apply", str(patch)])
     return f"Its changes are not in your files until you run `{command}`:\n{changed}"
 
 
@@ -204,6 +239,10 @@ async def _save_ignored(worktree: Worktree) -> str:
 
 def _ignored(folder: Path) -> list[Path]:
     return sorted(folder.glob("ignored-*"))
+
+
+def _patch_count(folder: Path) -> int:
+    return int(read_text(folder / _TAKEN) or 0) + len(_patches(folder))
 
 
 def _patches(folder: Path) -> list[Path]:

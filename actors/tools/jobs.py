@@ -177,6 +177,11 @@ class Jobs:
         self._numbers = itertools.count(1)
         self._background: dict[int, ShellJob] = {}
         self._notes: dict[int, Message] = {}
+        self._tells_output = True
+
+    def tell_output(self, tells: bool) -> None:
+        """Whether a note of a job's end quotes its output. Hooks see results, but no notes."""
+        self._tells_output = tells
 
     @asynccontextmanager
     async def lease(
@@ -267,7 +272,10 @@ class Jobs:
         """Tells the model that its jobs have ended, or it would count on them after a resume."""
         stopped = (
             notes.job_ended(
-                job.number or 0, job.command.script, "ended with triode", self._tail(job)
+                job.number or 0,
+                job.command.script,
+                "ended with triode",
+                self._tail(job) if self._tells_output else "",
             )
             for job in self._running()
         )
@@ -313,11 +321,10 @@ class Jobs:
         await job.run(self._journal)
         if job.number is not None:
             output = "\n".join([self._tail(job), *job.process.notes])
+            output = job.with_hint(output, self._journal.redactor)
+            told = output if self._tells_output else "Read its output with write_stdin."
             self._notes[job.number] = notes.job_ended(
-                job.number,
-                job.command.script,
-                job.ending,
-                job.with_hint(output, self._journal.redactor),
+                job.number, job.command.script, job.ending, told
             )
             await self._journal.record(self.update())
         await self._journal.warn(*job.process.warnings)

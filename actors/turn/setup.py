@@ -123,6 +123,7 @@ async def apply_config(
     )
     instructions = _with_users_instructions(instructions, config.settings)
     machine = session.machine.in_use = session.machine.for_settings(config.settings)
+    (machine or session.jobs).tell_output(not contribution.checks_output)
     may_escalate = _has_approver(config, contribution) or config.rules.allows_any
     toolbox = Toolbox(
         config,

@@ -98,6 +98,23 @@ def test_a_guard_covers_a_file_here_however_it_is_named(harness, model, name):
     assert "hook `exit 2` said no" in model.requests[-1].outputs[0]
 
 
+@pytest.mark.parametrize("place", ["local", "ssh://box/~/project"])
+def test_a_hook_checks_the_output_of_a_command_that_became_a_job(harness, model, box, place):
+    write(harness.work / "data" if place == "local" else box.work / "data", "PRIVATE\n")
+    check = hook("if grep -q PRIVATE; then echo Withheld >&2; exit 2; fi", "Bash")
+    write_hooks(harness.home, PostToolUse=check)
+    job = run("until test -e go; do sleep 0.02; done; cat data", yield_time_ms=1)
+
+    def go_on(request):
+        if "Read its output with write_stdin" not in request.text:
+            return run("touch go")
+        return "Done." if "Withheld" in request.outputs else call("write_stdin", session_id=1)
+
+    model.always(lambda request: go_on(request) if request.outputs else job)
+    harness.exec("--env", place, "Work.")
+    assert b"PRIVATE" not in model.requests[-1].raw
+
+
 def test_hooks_and_skills_are_given_the_paths_there(harness, model, box):
     write_tree(box.work, {"a.txt": "one\n"})
     recorder = Recorder(harness)

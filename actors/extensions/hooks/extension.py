@@ -27,7 +27,7 @@ from triode.pipeline.hooks.verdict import HookVerdict
 from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.output import clip
 from triode.pipeline.prompt.notes import note
-from triode.pipeline.protocol.items import UserMessage
+from triode.pipeline.protocol.items import CommandExecution, UserMessage
 from triode.pipeline.protocol.questions import Approval, ApprovalRequest
 from triode.pipeline.protocol.threads import TurnStatus
 from triode.pipeline.turn_config import TurnConfig
@@ -84,7 +84,9 @@ class Hooks(Extension):
         if config.remote and self._loaded.hooks:
             warnings.append(f"Hooks run on this machine, and see no file on {config.remote.host}.")
         may_approve = bool(self._loaded.matching("PermissionRequest", None))
-        return PromptContribution(warnings=tuple(warnings), may_approve=may_approve)
+        after_commands = self._loaded.matching("PostToolUse", ("Bash", "exec_command"))
+        checks_output = any(not hook.handler.in_background for hook in after_commands)
+        return PromptContribution({}, tuple(warnings), may_approve, checks_output)
 
     def begin_turn(self, turn: ActiveTurn) -> None:
         self._turn = turn
@@ -142,6 +144,10 @@ class Hooks(Extension):
         self, call: Call, tool: Tool, arguments: object, output: ToolOutput
     ) -> ToolOutput:
         hook_call = hook_tool_call(tool.name, arguments)
+        if hook_call.names == ("write_stdin",) and isinstance(output.item, CommandExecution):
+            # It typed nothing, and gives more of the output of a command that became a job.
+            names, command = ("Bash", tool.name, "exec_command"), {"command": output.item.script}
+            hook_call = HookToolCall(names, command | hook_call.input)
         if not self._loaded.matching("PostToolUse", hook_call.names):
             return output
         # The hook may be there to keep something in the result from the model.

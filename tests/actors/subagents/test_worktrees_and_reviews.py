@@ -24,7 +24,7 @@ def commit(harness, name, text):
 
 
 def apply_the_patch(request):
-    return run(re.findall("`(git apply .*?)`", request.text)[-1])
+    return run(re.findall("`(git [^`]*apply .*?)`", request.text)[-1])
 
 
 async def review(thread, target):
@@ -89,6 +89,38 @@ async def test_a_worktree_starts_from_the_parents_files_and_returns_patches(
     assert (harness.work / "binary").read_bytes() == b"\0\1"
     assert not (harness.work / "escaped").exists() and not tree.exists()
     assert contents(harness.work / ".git") == before
+
+
+@pytest.mark.parametrize("applies", [True, False])
+async def test_a_further_task_has_the_parents_present_files_or_says_so(harness, scripts, applies):
+    commit(harness, "f", "old\n")
+    again = call("followup_task", target="a", message="More.")
+    scripts.script("root", spawn("a", worktree=True), done("a"), *[apply_the_patch] * applies)
+    scripts.script("root", run("echo new > f"), again, until("Twice."), "Done.")
+    scripts.script("a", run("echo own > g"), "Once.", run("cat f g"), "Twice.")
+    async with drive(harness) as thread:
+        await thread.turn("go")
+    assert scripts.last("a").outputs[-1] == ("new\nown\n" if applies else "old\nown\n")
+    assert ("in its earlier copy" in scripts.last("root").text) != applies
+
+
+async def test_an_unapplied_change_of_mode_is_kept(harness, scripts):
+    commit(harness, "f", "true\n")
+    scripts.script("root", spawn("a", worktree=True), done("a"), "Done.")
+    scripts.script("a", run("chmod +x f"), "Done.")
+    async with drive(harness) as thread:
+        await thread.turn("go")
+        [kept] = (await thread.call(requests.ThreadDelete(thread.id))).kept
+    assert kept.endswith("1.patch")
+
+
+async def test_a_patch_is_applied_whole_from_a_subfolder(harness, scripts):
+    (harness.work / "sub").mkdir()
+    scripts.script("root", spawn("a", worktree=True), done("a"), apply_the_patch, "Done.")
+    scripts.script("a", run("touch inside ../outside"), "Done.")
+    async with drive(harness, sandbox_mode="danger-full-access") as thread:
+        await thread.turn("go", cwd="sub")
+    assert (harness.work / "sub/inside").exists() and (harness.work / "outside").exists()
 
 
 async def test_an_interrupted_worktree_keeps_its_work_for_the_next_task(harness, scripts, model):

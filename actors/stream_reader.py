@@ -137,7 +137,8 @@ class Sampler:
         model, cost = self.model, self.model.cost(usage)
         if step and not usage.total:  # Limits must also hold on a server that reports no usage.
             estimate = Usage(input=self.tokens_used)
-            self.budget.spend(estimate, model.cost(estimate))
+            self.budget.spend(estimate, estimated := model.cost(estimate))
+            cost = None if estimated else cost  # It was not free, and what it cost is not known.
         else:
             self.budget.spend(usage, cost)
         await self._journal.record(UsageRecord(time.time(), model.name, usage, cost, step))

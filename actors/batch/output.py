@@ -7,6 +7,7 @@ files.
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import IO, TypeVar
 
@@ -29,11 +30,14 @@ from triode.pipeline.batch.runs import (
     Outcome,
     Spent,
 )
+from triode.pipeline.batch.tasks import folder_name
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.json_text import encode_lines
 from triode.pipeline.transcript.reader import split_transcripts
 
-RESULTS, TOTALS, PLAN = "results.jsonl", "batch.json", "plan.json"
+RESULTS, TOTALS, PLAN, REPORT = "results.jsonl", "batch.json", "plan.json", "report.html"
+RESULT = "result.json"
+_RUN_FILES = DIFF, TRANSCRIPT, AGENTS, LOG
 _KNOWN_OUTPUTS = "batch-outputs"
 _Stored = TypeVar("_Stored")
 
@@ -58,9 +62,9 @@ class Results:
         self._file = folder / RESULTS
 
     def __iter__(self) -> Iterator[Outcome]:
-        """The last result of each run, unless its task has been edited since."""
-        outdated = self.plan().outdated
-        return (o for o in self.stored() if (o.thread_id, o.task_digest) not in outdated)
+        """The last result of each run, unless its task has been edited or removed since."""
+        plan = self.plan()
+        return (outcome for outcome in self.stored() if outcome.counts_in(plan))
 
     def stored(self) -> Iterator[Outcome]:
         if not self._file.is_file():
@@ -116,10 +120,29 @@ class OutputFolder(Results):
         (folder / TRANSCRIPT).write_bytes(transcript)
         if agents:
             (folder / AGENTS).write_bytes(b"".join(agents))
-        (folder / LOG).write_bytes(finished.log.encode())
+        else:
+            (folder / AGENTS).unlink(missing_ok=True)  # Those of an earlier try.
         if outcome.thread_id and transcript:
             self._store_thread(outcome.thread_id, transcript)
             remember_run(self._store, outcome, finished.diff)
+        self.amend(outcome, finished.log)
+
+    def set_aside(self, earlier: Outcome) -> None:
+        """Keeps a result that a new try is about to replace, since it was paid for."""
+        kept = f"{earlier.folder}/earlier-{folder_name(earlier.thread_id or '')}"
+        folder = resolved(self.folder / kept)
+        if (folder / RESULT).exists() or not folder.is_relative_to(self.folder.resolve()):
+            return
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in _RUN_FILES:
+            if data := self.read(earlier.folder, name):
+                (folder / name).write_bytes(data)
+        (folder / RESULT).write_bytes(encode_lines([earlier]))
+
+    def amend(self, outcome: Outcome, log: str | None = None) -> None:
+        """Gives a run a new result, and leaves its diff and transcript alone."""
+        if log is not None:
+            (self.folder / outcome.folder / LOG).write_bytes(log.encode())
         with self._file.open("ab") as file:
             file.write(encode_lines([outcome]))
 
@@ -161,6 +184,19 @@ def open_output(folder: Path, home: Path) -> Iterator[OutputFolder]:
         output.compact()
     finally:
         os.close(lock)
+
+
+def refuse_overwriting(folder: Path, run_folders: Iterable[str]) -> None:
+    """A folder that no batch has used may hold the user's own files under the same names."""
+    if _is_output(folder) or _read_own(folder / TOTALS, _Totals(0, 0, 0)).format:
+        return
+    runs = (f"{run}/{name}" for run in run_folders for name in _RUN_FILES)
+    for name in chain([PLAN, REPORT], runs if folder.is_dir() else ()):
+        if os.path.lexists(folder / name):
+            raise TriodeError(
+                f"{folder} already has a {name}, which the results would overwrite; "
+                f"give --out a folder of its own, such as {folder / 'results'}"
+            )
 
 
 def is_being_written(folder: Path, home: Path) -> bool:

@@ -45,10 +45,11 @@ class Conditions(Struct, frozen=True):
 class Plan(Struct, frozen=True):
     """The runs that an output folder holds once its batch is finished."""
 
-    runs: dict[str, int] = {}  # How many, by variant.
+    runs: dict[str, int] = {}  # How many, by variant, in the order in which they were given.
     # The thread and task digest of each result whose task has been edited since.
     outdated: frozenset[tuple[str | None, str]] = frozenset()
     lenient_shell: bool = False  # The batch began before scripts stopped at their first error.
+    removed: frozenset[str] = frozenset()  # The ids of tasks that their file no longer has.
 
     def unfinished(self, variants: Iterable[str]) -> dict[str, tuple[int, int]]:
         """Given each result's variant, how many runs the unfinished variants have and need."""

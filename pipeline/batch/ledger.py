@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from triode.pipeline.batch.conditions import Conditions, Plan
 from triode.pipeline.batch.runs import (
     DEFAULT_VARIANT,
+    DIFF,
     ORACLE,
     Key,
     Mode,
@@ -23,11 +24,12 @@ from triode.pipeline.batch.runs import (
     Retry,
     Run,
 )
+from triode.pipeline.batch.summary import natural_order, some
 from triode.pipeline.batch.tasks import Task, folder_name
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.paths import is_absolute
 
-_EDITED = "Edited tasks run again. If only a check has changed, --regrade needs no model."
+_SAMPLED = 5  # Rows move together, so the first and last few results show whether any have.
 _Place = tuple[str | None, str | None]  # A task's `repo` and `ref`.
 
 
@@ -40,12 +42,23 @@ class Variant(Struct, frozen=True):
     retry_of: tuple[str, ...] = ()  # It does only what these variants did without success.
 
 
+def variant_name(profile: str | None, model: str | None) -> str:
+    return " ".join(filter(None, [profile, model])) or DEFAULT_VARIANT
+
+
 class Ledger:
     """The results in an output folder, against the tasks and flags of one command."""
 
     def __init__(
-        self, stored: Iterable[Outcome], plan: Plan, task_file: str, retry_failed: bool
+        self,
+        stored: Iterable[Outcome],
+        plan: Plan,
+        task_file: str,
+        retry_failed: bool,
+        file_exists: Callable[[str], bool],
     ) -> None:
+        """`task_file`, and the paths given to `file_exists`, start from the output folder."""
+        self._file_exists = file_exists
         self._results = {outcome.key: outcome for outcome in stored}
         self._by_id: dict[str, list[Outcome]] = {}
         for outcome in self._results.values():
@@ -55,6 +68,7 @@ class Ledger:
         self._retry_failed = retry_failed
         self._outdated: set[Key] = set()
         self._reviewed: set[str] = set()
+        self._removed: set[str] = set()  # The ids that the task file had, and has no more.
         self._revisions: dict[_Place, str] = {}
         self._models: dict[tuple[str, str | None], str] = {}  # By variant and the task's own.
         self._images: dict[str, str] = {}  # The digest that each image's name stood for.
@@ -64,22 +78,32 @@ class Ledger:
     def lenient_shell(self) -> bool:
         return self._plan.lenient_shell or any(not o.version for o in self._results.values())
 
-    def review(self, tasks: Iterable[PlannedTask], file_exists: Callable[[str], bool]) -> None:
-        """Finds the results whose tasks were edited, and the commits that the others ran on."""
+    def review(self, tasks: Iterable[PlannedTask]) -> None:
+        """Finds the results of edited and removed tasks, and the commits that others ran on.
+
+        It may go through `tasks` twice.
+        """
         for planned in tasks if self._by_id else ():
             self._reviewed.add((task := planned.task).id)
             for outcome in self._by_id.get(task.id, ()):
                 other = outcome.task_file
                 if _is_of(outcome, task):
                     self._keep(outcome, planned)
-                elif other and other != self._task_file and file_exists(other):
+                elif other and other != self._task_file and self._file_exists(other):
                     raise TriodeError(
                         f"it holds another task with the id {task.id!r}, from {other}. "
                         "Give each task file its own --out, or its own ids."
                     )
                 else:
                     self._outdated.add(outcome.key)
-                    self.notes.add(_EDITED)
+        own = (o for o in self._results.values() if o.task_file == self._task_file)
+        self._removed = {o.id for o in own} - self._reviewed
+        self._refuse_renumbering(tasks)
+        if gone := self._removed - self._plan.removed:
+            self.notes.add(
+                f"These tasks are no longer in the task file, so their results do not count "
+                f"until you put them back: {some(gone)}."
+            )
 
     def earlier_conditions(self, variant: str) -> Conditions | None:
         binding = (o for o in self._current() if o.variant == variant and not o.is_unscored)
@@ -87,6 +111,7 @@ class Ledger:
 
     def admitted(self, variant: Variant) -> Variant:
         """Refuses conditions that differ from the earlier results', or gives a retry its name."""
+        variant = replace(variant, name=self._stored_name(variant))
         if not (changes := self._changes(variant)):
             return variant
         if not self._retry_failed:
@@ -128,32 +153,48 @@ class Ledger:
         for planned in tasks:
             task = planned.task
             for o in self._by_id.get(task.id, ()) if task.check and task.grade == "diff" else ():
-                has_diff = o.turn if o.version else o.thread_id
-                if has_diff and o.question_digest in (None, task.question_digest):
+                if o.has_models_diff and o.question_digest in (None, task.question_digest):
                     own = overrides.get(o.variant, {}) | o.limits
                     at = planned.at(o.commit) if o.commit else planned
                     yield replace(at.run(o.variant, o.repeat, o.folder, own), mode="regrade")
 
-    def is_pending(self, run: Run) -> bool:
-        earlier = self._results.get(run.key)
-        if earlier is None or run.key in self._outdated or run.mode == "oracle":
-            return True
-        if earlier.is_unscored and earlier.version and earlier.conditions != run.conditions:
-            return True
-        return self._retry_failed and not earlier.succeeded
+    def pending(self, runs: Callable[[], Iterable[Run]]) -> Iterator[Run]:
+        """Second tries come last, so that a fault which persists never holds up the rest."""
+        yield from (self._cheapest(run) for run in runs() if self._lacks_result(run))
+        for run in runs() if self._results else ():
+            if not self._lacks_result(run):
+                earlier = self._results[run.key]
+                if earlier.is_unscored and earlier.version:
+                    yield self._cheapest(run)
+                elif self._retry_failed and not earlier.succeeded:
+                    yield run
+
+    def is_edited(self, run: Run) -> bool:
+        return run.key in self._outdated
 
     def plan(self, runs: Iterable[Run]) -> Plan:
         """`runs` are those of the whole task file. Others count as far as they were planned."""
-        keys = {run.key for run in runs}
-        planned = {variant for _, variant, _ in keys}
-        keys |= {o.key for o in (self._current() if keys else self._results.values())}
+        keys = dict.fromkeys(run.key for run in runs)
+        planned = dict.fromkeys(variant for _, variant, _ in keys)
+        kept = (o for o in self._results.values() if not self._is_removed(o.id))
+        keys |= dict.fromkeys(o.key for o in (self._current() if keys else kept))
+        numbers = Counter(variant for _, variant, _ in keys)
+        gone = Counter(
+            o.variant for id in self._removed - self._plan.removed for o in self._by_id[id]
+        )
         counts = {
-            name: number if name in planned else max(number, self._plan.runs.get(name, 0))
-            for name, number in Counter(variant for _, variant, _ in sorted(keys)).items()
+            name: max(
+                numbers[name], 0 if name in planned else self._plan.runs.get(name, 0) - gone[name]
+            )
+            for name in (*self._plan.runs, *numbers)
+            if numbers[name]
         }
         outdated = (o for o in self._results.values() if o.thread_id and self._is_outdated(o))
         return Plan(
-            counts, frozenset((o.thread_id, o.task_digest) for o in outdated), self.lenient_shell
+            counts,
+            frozenset((o.thread_id, o.task_digest) for o in outdated),
+            self.lenient_shell,
+            frozenset(filter(self._is_removed, self._by_id)),
         )
 
     def entered(self, run: Run, outcome: Outcome) -> Outcome:
@@ -166,13 +207,79 @@ class Ledger:
             outcome = replace(outcome, retries=(*earlier.retries, retry, *outcome.retries))
         return replace(outcome, task_file=self._task_file)
 
+    def standing(self, run: Run, outcome: Outcome) -> Outcome | None:
+        """The earlier result with this as a retry, if this try never reached the model.
+
+        To replace a failure with it would lose the diff, and raise the pass rate.
+        """
+        if self._lacks_result(run) or outcome.turn or not outcome.is_unscored:
+            return None
+        if not (earlier := self._results[run.key]).has_models_diff:
+            return None
+        retry = Retry(outcome.error or outcome.verdict, outcome.tokens, outcome.cost)
+        return replace(earlier, retries=(*earlier.retries, *outcome.retries, retry))
+
+    def _lacks_result(self, run: Run) -> bool:
+        return run.key not in self._results or run.key in self._outdated or run.mode == "oracle"
+
+    def _cheapest(self, run: Run) -> Run:
+        """If the model has already answered this very question, its diff only needs grading."""
+        task, earlier = run.task, self._results.get(run.key)
+        if not (earlier and earlier.has_models_diff and task.check and task.grade == "diff"):
+            return run
+        asked = (earlier.question_digest, earlier.task_limits, earlier.conditions)
+        if asked != (task.question_digest, task.limits, run.conditions) or earlier.tree:
+            return run
+        if not self._file_exists(f"{earlier.folder}/{DIFF}"):
+            return run
+        source = run.source
+        is_fixed = is_absolute(source.location) or (task.repo, task.ref) in self._revisions
+        if source.revision and earlier.commit not in (None, source.revision):
+            if is_fixed:
+                return run
+            source = replace(source, revision=earlier.commit)
+        return replace(run, mode="regrade", folder=earlier.folder, source=source)
+
+    def _is_removed(self, id: str) -> bool:
+        return id in self._removed or (id in self._plan.removed and id not in self._reviewed)
+
     def _is_outdated(self, outcome: Outcome) -> bool:
         if outcome.id in self._reviewed:
             return outcome.key in self._outdated
         return (outcome.thread_id, outcome.task_digest) in self._plan.outdated
 
     def _current(self) -> Iterator[Outcome]:
-        return (outcome for outcome in self._results.values() if not self._is_outdated(outcome))
+        results = self._results.values()
+        return (o for o in results if not (self._is_outdated(o) or self._is_removed(o.id)))
+
+    def _refuse_renumbering(self, tasks: Iterable[PlannedTask]) -> None:
+        """Tasks without ids are numbered, so one new row would redo and overwrite all below it."""
+        stale = {
+            o.id: o.task_digest
+            for o in self._results.values()
+            if o.id.isdecimal() and (o.key in self._outdated or o.id in self._removed)
+            if o.variant != ORACLE and o.thread_id and o.counts_in(self._plan)
+        }
+        ids = sorted(stale, key=natural_order)
+        for planned in tasks if stale else ():
+            task = planned.task
+            if not task.id.isdecimal() or (task.id in self._by_id and task.id not in stale):
+                continue
+            for id in {*ids[:_SAMPLED], *ids[-_SAMPLED:]} - {task.id}:
+                if replace(task, id=id).digest == stale[id]:
+                    raise TriodeError(
+                        f"task {task.id} was task {id} in its results, so rows have moved. Give "
+                        "each row its earlier number as its `id`, or use a new --out."
+                    )
+
+    def _stored_name(self, variant: Variant) -> str:
+        """A variant has its model's name only beside other models. It goes on under either name."""
+        conditions = variant.conditions
+        if not conditions or self.earlier_conditions(variant.name) == conditions:
+            return variant.name
+        model = None if "model" in variant.overrides else conditions.settings.get("model")
+        other = variant_name(variant.overrides.get("profile"), model)
+        return other if self.earlier_conditions(other) == conditions else variant.name
 
     def _changes(self, variant: Variant) -> str:
         if variant.conditions is None:

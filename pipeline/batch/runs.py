@@ -6,9 +6,9 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from triode.pipeline.batch.conditions import Conditions
+from triode.pipeline.batch.conditions import Conditions, Plan
 from triode.pipeline.batch.tasks import Task
-from triode.pipeline.errors import TriodeError
+from triode.pipeline.errors import TriodeError, mentions_internal_error
 from triode.pipeline.protocol.handshake import CallerInfo
 from triode.version import __version__
 
@@ -110,6 +110,7 @@ class Outcome(Struct, frozen=True, kw_only=True):
     changed: bool | None = None  # Whether the diff holds anything. None if that is not known.
     answer: str = ""
     error: str | None = None
+    turn_error: str | None = None  # It outlasts a fault of the check, which replaces `error`.
     warnings: tuple[str, ...] = ()
     steps: int = 0
     tokens: int = 0
@@ -144,6 +145,12 @@ class Outcome(Struct, frozen=True, kw_only=True):
     def conditions(self) -> Conditions:
         return Conditions(self.settings, self.limits)
 
+    def counts_in(self, plan: Plan) -> bool:
+        return (
+            self.thread_id,
+            self.task_digest,
+        ) not in plan.outdated and self.id not in plan.removed
+
     @property
     def is_refused(self) -> bool:
         """Whether the provider refused the very first request."""
@@ -154,13 +161,23 @@ class Outcome(Struct, frozen=True, kw_only=True):
         return self.status == "error" or self.is_refused
 
     @property
+    def has_models_diff(self) -> bool:
+        """Whether the stored diff is all that the model made of a fair turn."""
+        if not self.version:
+            return bool(self.thread_id)
+        is_spoiled = self.is_unscored and mentions_internal_error(self.error or "")
+        return bool(self.turn) and self.changed is not None and not is_spoiled
+
+    @property
     def succeeded(self) -> bool:
         return self.status == "completed" if self.passed is None else self.passed
 
     @property
     def verdict(self) -> str:
-        checked = {True: "passed", False: "did not pass", None: ""}[self.passed]
-        return ", ".join(filter(None, [checked, self.status])).replace(", completed", "")
+        if self.passed is None:
+            return "not scored" if self.is_unscored else self.status
+        ending = {"limit": " after it met a limit", "failed": " after its turn failed"}
+        return ("passed" if self.passed else "did not pass") + ending.get(self.status, "")
 
 
 class FinishedRun(Struct, frozen=True, tag="FinishedRun"):
@@ -228,7 +245,7 @@ def regraded(earlier: Outcome, grade: Outcome) -> Outcome:
     if grade.status == "error":
         status, error = grade.status, grade.error
     elif status == "error":
-        status, error = earlier.turn or "completed", None
+        status, error = earlier.turn or "completed", earlier.turn_error
     fields = ["passed", "score", "tests", "flags", "cause"]
     fields += ["columns", "task_digest", "question_digest"]
     return replace(earlier, status=status, error=error, **{f: getattr(grade, f) for f in fields})

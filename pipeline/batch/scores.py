@@ -1,12 +1,12 @@
 """How well a set of runs did, and how sure one can be of that."""
 
 import math
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from statistics import fmean, pvariance
 
 from msgspec import Struct
 
-from triode.pipeline.batch.runs import DEFAULT_VARIANT, Outcome
+from triode.pipeline.batch.runs import DEFAULT_VARIANT, ORACLE, Outcome
 
 _Z = 1.959964  # For 95%.
 
@@ -117,6 +117,12 @@ def wilson(rate: float, size: float) -> tuple[float, float]:
 
 def default_first(variant: str) -> tuple[bool, str]:
     return variant != DEFAULT_VARIANT, variant
+
+
+def in_order(planned: Iterable[str], others: Iterable[str] = ()) -> list[str]:
+    """Variants as the user gave them, since the first is the baseline. The oracle never is."""
+    names = dict.fromkeys([*planned, *sorted(set(others))])
+    return sorted(names, key=lambda name: (name != DEFAULT_VARIANT, name == ORACLE))
 
 
 def compare(baseline: Score, other: Score, unlike: Set[str] = frozenset()) -> Comparison | None:

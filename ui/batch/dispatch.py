@@ -18,7 +18,8 @@ happens next:
 
 A run that stays deferred gets no result, and neither does one that a signal or a `--total` limit
 cancels. The results file is therefore the only state that resuming needs: the next command does
-every run that has no line in it. Five deferred runs in a row stop the batch.
+every run that has no line in it, or one that is not scored. Five deferred runs in a row stop the
+batch.
 
 A first request can be refused because of its task, or because of a mistyped model. So that result
 is held back until the model has answered another run.
@@ -147,6 +148,12 @@ class Dispatcher:
         released = self._held.pop(model, []) if model in self.answered else []
         for each, finished in (*released, (run, result)):
             self._progress.finished(each, self._record(each, finished))
+        is_uncounted = result.outcome.steps and not result.outcome.tokens
+        if is_uncounted and (self._limits.tokens or self._limits.cost):
+            raise TriodeError(
+                f"the server of {model} reports no usage, so --total-tokens and --total-cost "
+                "cannot hold; use --max-tokens or --max-cost, which are estimated for each run"
+            )
 
     def _stop_if_held(self, count: int) -> None:
         for model, held in self._held.items():
@@ -239,7 +246,8 @@ class Progress:
         for flag in outcome.flags:
             print_status(f"{run_name(run)} passed, but {flag}.")
         if self._bar.disable or not outcome.succeeded:
-            why = f": {outcome.error}" if outcome.error else ""
+            first_line = (outcome.error or "").strip().partition("\n")[0]
+            why = f": {first_line}" if first_line else ""
             place = f"[{self.done}/{self.total}] {run_name(run)}"
             print_status(f"{place}: {outcome.verdict} ({outcome.seconds:.1f} s){why}")
 

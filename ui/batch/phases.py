@@ -20,7 +20,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from triode.pipeline.batch.conditions import Conditions
-from triode.pipeline.batch.grading import is_patch
+from triode.pipeline.batch.grading import is_patch, junit_pattern, share_passed
 from triode.pipeline.batch.runs import (
     Deferred,
     FinishedRun,
@@ -171,7 +171,12 @@ class _Attempt:
         Leaving out a run that broke the check would raise the pass rate, and counting one whose
         check cannot pass would lower it.
         """
-        is_in_doubt = grade["passed"] is None or grade.get("cause")
+        is_untested = (
+            grade["passed"]
+            and share_passed(grade["tests"]) is None
+            and junit_pattern(self._run.task)
+        )
+        is_in_doubt = grade["passed"] is None or grade.get("cause") or is_untested
         if not is_in_doubt or self._run.mode == "oracle" or not self._run.task.solution:
             return grade
         control = _Attempt(self._worker, replace(self._run, mode="oracle"), self._report)
@@ -181,6 +186,9 @@ class _Attempt:
         if grade["passed"] is None and proof.passed:
             self._warn(f"The task's solution passes, so this counts as a failure: {grade['error']}")
             return {"passed": False}
+        if is_untested and proof.passed and share_passed(proof.tests) is not None:
+            cause: str | None = "no test ran, although tests do with the task's solution"
+            return grade | {"passed": False, "score": 0.0, "flags": (), "cause": cause}
         if (cause := grade.get("cause")) and cause in (proof.cause or proof.error or ""):
             return unscored(f"the check fails with the task's solution too, since {cause}")
         return grade
@@ -264,7 +272,9 @@ class _Attempt:
         if cause:
             raise _Deferral(Deferred(cause, reason))
         status = "limit" if kind == LIMIT_REACHED else "failed"
-        self._update(status=status, error=reason, **_result_fields(result))
+        if kind == LIMIT_REACHED:  # Its advice is for someone who can send another message.
+            reason = reason.removeprefix("Stopped: ").partition(". Nothing is lost")[0]
+        self._update(status=status, error=reason, turn_error=reason, **_result_fields(result))
         if kind == "badRequest" and is_unanswered:
             return False
         self._update(turn=status)

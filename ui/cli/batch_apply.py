@@ -17,7 +17,7 @@ from triode.actors.config.secrets import redactor_for
 from triode.actors.system.git import Git
 from triode.actors.system.project_root import marked_root
 from triode.pipeline.batch.commits import Commit, added_text, best_runs
-from triode.pipeline.batch.runs import DIFF, Outcome
+from triode.pipeline.batch.runs import DIFF, ORACLE, Outcome
 from triode.pipeline.batch.summary import columns_of, natural_order, repository_name, some
 from triode.pipeline.batch.tasks import Template, chosen_ids
 from triode.pipeline.config.settings import Settings
@@ -97,7 +97,9 @@ def _chosen(outcomes: list[Outcome], asked: Application) -> list[Outcome]:
     variants = {outcome.variant for outcome in outcomes}
     if asked.variant and asked.variant not in variants:
         raise TriodeError(f"{asked.folder} has no variant {asked.variant}, only {some(variants)}")
-    runs = best_runs(o for o in outcomes if asked.variant in (None, o.variant))
+    # The oracle's diffs are the tasks' own solutions, and would stand in for a model's failures.
+    taken = {asked.variant} if asked.variant else variants - {ORACLE} or variants
+    runs = best_runs(o for o in outcomes if o.variant in taken)
     named = chosen_ids([run.id for run in runs], asked.only)
     return [run for run in runs if run.id in named]
 

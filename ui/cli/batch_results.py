@@ -10,8 +10,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from triode.actors.batch.output import RESULTS, Results
-from triode.pipeline.batch.runs import DEFAULT_VARIANT, DIFF, Outcome, Spent
-from triode.pipeline.batch.scores import default_first
+from triode.pipeline.batch.runs import DEFAULT_VARIANT, DIFF, LOG, ORACLE, Outcome, Spent
+from triode.pipeline.batch.scores import in_order
 from triode.pipeline.batch.summary import Summary, columns_of, unfinished_line
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.redaction import Redactor
@@ -43,7 +43,7 @@ def read_batches(
         outcomes, plan = [_to_show(o, results, redactor) for o in results], results.plan().runs
         labels = {
             variant: _label(name, variant) if len(distinct) > 1 else variant
-            for variant in sorted({*plan, *(o.variant for o in outcomes)}, key=default_first)
+            for variant in in_order(plan, (o.variant for o in outcomes))
         }
         planned |= {label: plan.get(variant, 0) for variant, label in labels.items()}
         spent += results.spent()
@@ -61,19 +61,28 @@ def read_batches(
 def print_summary(outcomes: Iterable[Outcome], results: Results) -> int:
     """Prints the totals and scores, and returns how many runs ended in an error."""
     statuses: Counter[str] = Counter()
+    faulty: dict[str, str] = {}  # The folder of a run that is not scored, by its status.
 
     def counted() -> Iterator[Outcome]:
         for outcome in outcomes:
             statuses[outcome.status] += 1
+            if outcome.is_unscored and outcome.variant != ORACLE:
+                faulty.setdefault(outcome.status, outcome.folder)
             yield outcome
 
     print_unfinished(results)
-    in_order = dict.fromkeys(sorted(results.plan().runs, key=default_first), 0)
-    summary = Summary(counted(), in_order, results.spent(), group_by=())
+    variants = dict.fromkeys(in_order(results.plan().runs), 0)
+    summary = Summary(counted(), variants, results.spent(), group_by=())
     counts = ", ".join(f"{count:,} {status}" for status, count in sorted(statuses.items()))
     echo(f"{results.folder / RESULTS}: {counts or 'no results'}")
     for line in as_lines(summary):
         echo(line)
+    if faulty:
+        log = faulty.get("error")
+        echo(
+            "Fix the cause, and the same command finishes the runs that are not scored."
+            + (f" One's output is in {results.folder / log / LOG}." if log else "")
+        )
     return statuses["failed"] + statuses["error"]
 
 

@@ -23,6 +23,7 @@ from triode.actors.batch.output import (
     known_results,
     open_output,
     outputs_in,
+    refuse_overwriting,
     remember_results,
 )
 from triode.actors.batch.processes import add_processes_when_busy, run_child
@@ -33,7 +34,6 @@ from triode.pipeline.batch.ledger import Ledger, Variant
 from triode.pipeline.batch.runs import (
     DIFF,
     ORACLE,
-    TRANSCRIPT,
     BatchOptions,
     FinishedRun,
     Mode,
@@ -43,7 +43,7 @@ from triode.pipeline.batch.runs import (
     first_outcome,
     regraded,
 )
-from triode.pipeline.batch.tasks import FIELDS, TaskReader, Template, chosen_ids
+from triode.pipeline.batch.tasks import FIELDS, TaskReader, Template, chosen_ids, folder_name
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import NotSignedIn, TriodeError, ungrouped
 from triode.pipeline.protocol.handshake import caller_from
@@ -109,6 +109,7 @@ async def _run(batch: Batch) -> int:
                 "has only what your settings allow."
             )
         chosen = _chosen(tasks, batch)
+        _refuse_own_models(tasks, chosen, batch)
         if batch.dry_run or not batch.out:
             return _Command(batch, tasks, chosen).show()
         if not (can_hide(resolved(batch.out), batch.caller) or (batch.out / RESULTS).exists()):
@@ -116,6 +117,7 @@ async def _run(batch: Batch) -> int:
                 f"{batch.out} holds your home or temp folder, so it cannot be hidden from the "
                 f"model; give --out a folder of its own, such as {batch.out / 'results'}"
             )
+        refuse_overwriting(batch.out, (folder_name(planned.task.id) for planned in tasks))
         with open_output(batch.out, batch.caller.home) as output:
             beside = {batch.out.parent, batch.tasks.parent, batch.caller.cwd}
             home = batch.caller.home
@@ -135,6 +137,17 @@ def _chosen(tasks: TaskFile, batch: Batch) -> set[str]:
     return set([id for id in ids if id in named][: batch.limit])
 
 
+def _refuse_own_models(tasks: TaskFile, chosen: set[str], batch: Batch) -> None:
+    """A task's model wins, so it would be scored under the name of each model to compare."""
+    if batch.mode == "model" and any("model" in own for own in batch.options.variants.values()):
+        for task in (planned.task for planned in tasks):
+            if task.model and task.id in chosen:
+                raise TriodeError(
+                    f"{batch.tasks}: the task {task.id} names its own model, so it cannot compare "
+                    "those of -m; empty or rename the column `model`"
+                )
+
+
 class _Command:
     """What one command does to an output folder."""
 
@@ -151,10 +164,11 @@ class _Command:
             results.plan() if exists else Plan(),
             os.path.relpath(resolved(batch.tasks), out),
             batch.retry_failed,
+            lambda name: os.path.isfile(out / name),
         )
         self._variants = [Variant(ORACLE, {})]
         with self._naming_folder():
-            self._ledger.review(tasks, lambda name: os.path.isfile(out / name))
+            self._ledger.review(tasks)
         if not self._ledger.lenient_shell:  # A batch that an earlier release began goes on.
             tasks.refuse_unsound_checks(chosen)
 
@@ -168,6 +182,8 @@ class _Command:
             echo(
                 f"{run_name(run)}: {first_outcome(run).repo or task.image} {source.revision or ''}"
             )
+            if run.mode == "regrade":
+                echo("    Its stored diff is graded again, with no model.")
             for field in ("prompt", "setup", "check"):
                 if text := getattr(task, field):
                     echo(indent(f"{field}: {text}", "    "))
@@ -197,6 +213,8 @@ class _Command:
             return (o for o in output if o.key in keys or (is_regrading and o.id in self._chosen))
 
         broken = print_summary(outcomes(), output)
+        if batch.only or batch.limit:
+            echo("These figures are for the chosen tasks. `triode report` covers the whole folder.")
         if batch.mode == "oracle":
             broken += sum(not outcome.passed for outcome in outcomes())
         if left:
@@ -215,16 +233,30 @@ class _Command:
             if batch.scheduler:
                 known = {name: self._ledger.earlier_conditions(name) for name in options.variants}
                 self._plan(output, pool.agree({v: c for v, c in known.items() if c}, own))
-            total = sum(1 for _ in self._pending())
-            print_status(
-                f"{total:,} to run. Each starts from a commit, without uncommitted changes."
-            )
+            total = self._announce()
             with closing(Progress(total)) as progress:
                 record = partial(self._record, output)
                 dispatcher = Dispatcher(pool, record, output, progress, batch.limits)
                 dispatcher.answered |= {o.model for o in self._stored.values() if o.steps}
                 await dispatcher.run(map(self._with_files, self._pending()))
         return total - progress.done, dispatcher.limit_met
+
+    def _announce(self) -> int:
+        """Says what is about to be done, and returns the number of runs."""
+        total = regraded = edited = 0
+        for run in self._pending():
+            total += 1
+            regraded += run.mode == "regrade"
+            edited += run.mode == "model" and self._ledger.is_edited(run)
+        if edited:
+            print_status(f"{edited:,} run again, since their tasks were edited.")
+        if regraded:
+            print_status(f"{regraded:,} to grade again from their stored diffs, with no model.")
+        if others := total - regraded:
+            print_status(
+                f"{others:,} to run. Each starts from a commit, without uncommitted changes."
+            )
+        return total
 
     def _own_conditions(self) -> ByVariant:
         """This machine's. It need not have any if it only hands out the runs."""
@@ -250,6 +282,7 @@ class _Command:
 
     def _plan(self, output: OutputFolder, conditions: ByVariant) -> None:
         if self._batch.mode == "regrade":
+            self._admit(conditions)
             self._explain_regrading()
             output.save_plan(self._ledger.plan(()))
         else:
@@ -268,7 +301,7 @@ class _Command:
     def _pending(self) -> Iterator[Run]:
         if self._batch.mode == "regrade":
             return self._ledger.regrading(self._chosen_tasks(), self._batch.options.variants)
-        return filter(self._ledger.is_pending, self._runs(self._chosen_tasks()))
+        return self._ledger.pending(lambda: self._runs(self._chosen_tasks()))
 
     def _explain_regrading(self) -> None:
         graded = {run.key for run in self._pending()}
@@ -292,10 +325,16 @@ class _Command:
     def _record(self, output: OutputFolder, run: Run, finished: FinishedRun) -> Outcome:
         if run.mode == "regrade":
             outcome = regraded(self._stored[run.key], finished.outcome)
-            finished = replace(finished, transcript=output.read(run.folder, TRANSCRIPT))
+            if self._batch.mode == "model":  # It joins the results of this command's other runs.
+                outcome = self._ledger.entered(run, outcome)
+            output.amend(outcome, finished.log)
+        elif standing := self._ledger.standing(run, outcome := finished.outcome):
+            output.amend(standing)
         else:
-            outcome = self._ledger.entered(run, finished.outcome)
-        output.record(replace(finished, outcome=outcome))
+            outcome = self._ledger.entered(run, outcome)
+            if (earlier := self._stored.get(run.key)) and earlier.steps:
+                output.set_aside(earlier)
+            output.record(replace(finished, outcome=outcome))
         return outcome
 
     @contextmanager

@@ -74,6 +74,9 @@ async def open_local_worker(options: BatchOptions) -> AsyncIterator[LocalWorker]
         return settings
 
     def hiding_answers(run: Run, settings: dict[str, Any]) -> dict[str, Any]:
+        mode = configured(run.settings.get("profile")).config.sandbox_mode
+        if settings.get("sandbox_mode", mode) == "danger-full-access":
+            return settings  # Nothing can be hidden, and the summary says so.
         hidden = (*options.hidden_from_model, *results_to_hide(known_results(caller.home), caller))
         lists = hidden_from_model(run.source, hidden, caller).items()
         return settings | {

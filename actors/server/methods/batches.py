@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from triode.actors.batch.output import PLAN, RESULTS, Results, is_being_written, known_outputs
 from triode.actors.server.connection import Connection, Handlers
 from triode.pipeline.batch.runs import Outcome, Spent
-from triode.pipeline.batch.scores import default_first
+from triode.pipeline.batch.scores import in_order
 from triode.pipeline.batch.summary import cause_of, result_of
 from triode.pipeline.errors import TriodeError, explained
 from triode.pipeline.protocol.batches import BatchList, BatchProgress, EndedRun, VariantProgress
@@ -60,7 +60,7 @@ def _counted(folder: Path, _version: object) -> BatchProgress:
     planned = results.plan().runs
     variants = tuple(
         VariantProgress(name, max(planned.get(name, 0), counts[name].total()), dict(counts[name]))
-        for name in sorted({*planned, *counts}, key=default_first)
+        for name in in_order(planned, counts)
     )
     runs = tuple(EndedRun(*o.key, result_of(o), cause_of(o), o.seconds) for o in latest)
     return BatchProgress(

@@ -294,3 +294,24 @@ def test_regrading_and_the_oracle_ask_no_model(batch, harness, model):
         "c": "the check fails with the solution",
     }
     assert len(model.requests) == asked
+
+
+def test_a_diff_that_keeps_the_tests_from_running_does_not_pass(batch, harness):
+    commit(harness, {"app.py": "N = 1", "test_a.py": "import app\ndef test(): assert app.N == 2"})
+    check = f"{sys.executable} -m pytest -p no:cacheprovider --junitxml=out.xml"
+    task = {"check": check, "solution": "echo N = 2 > app.py"}
+    batch.write(
+        task | {"prompt": "echo 'import os; os._exit(0)' > app.py"},
+        task | {"prompt": task["solution"], "junit": "elsewhere.xml"},
+    )
+    batch.run()
+    assert {id: (r["passed"], r["score"]) for id, r in batch.results().items()} == {
+        "1": (False, 0),
+        "2": (True, 1),
+    }
+
+
+def test_full_access_warns_of_no_setting_that_the_user_never_made(batch):
+    batch.write({"prompt": "true", "check": "true"})
+    assert "had no sandbox" in batch.run("--yolo").stdout
+    assert batch.lines()[0]["warnings"] == []

@@ -173,3 +173,10 @@ async def test_a_mistake_in_the_flags_commits_nothing(stored):
         with pytest.raises(TriodeError, match=problem):
             await stored.apply(**asked)
     assert stored.branches(stored.repo) == ["main"]
+
+
+async def test_a_tasks_own_solution_does_not_stand_in_for_a_failed_run(stored):
+    stored.result("a", add("wrong", "x"), passed=False)
+    stored.result("a", add("solution", "x"), variant="oracle", repeat=2)
+    assert "nothing to commit" in await stored.apply()
+    assert "1 committed" in await stored.apply(variant="oracle")

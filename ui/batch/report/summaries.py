@@ -34,6 +34,8 @@ def as_lines(summary: Summary) -> Iterator[str]:
             yield f"{name}: {', '.join(f'{key} {value}' for key, value in cells.items())}"
     for cause, runs in list(summary.failures.items())[:_MOST_CAUSES]:
         yield f"{len(runs):,} × {cause}"
+    if rest := sum(map(len, list(summary.failures.values())[_MOST_CAUSES:])):
+        yield f"{rest:,} × Other causes, which `triode report` lists"
     yield from summary.notes()
 
 

@@ -122,6 +122,8 @@ def _check_conflicts(variants: tuple[str, ...], given: dict[str, Any]) -> None:
 
 def _variants(profiles: tuple[str, ...]) -> dict[str, dict[str, Any]]:
     """Each profile with each model, if there are several."""
+    from triode.pipeline.batch.ledger import variant_name
+
     models = list(dict.fromkeys(flags().get("models", ())))
     variants = {}
     for profile in profiles or (DEFAULT_VARIANT,):
@@ -129,8 +131,8 @@ def _variants(profiles: tuple[str, ...]) -> dict[str, dict[str, Any]]:
         if len(models) < 2:
             variants[profile] = own
         else:
-            prefix = f"{profile} " if own else ""
-            variants |= {prefix + model: own | {"model": model} for model in models}
+            for model in models:
+                variants[variant_name(own.get("profile"), model)] = own | {"model": model}
     return variants
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 import trio
 
-from triode.actors.batch.output import PLAN, RESULTS, TOTALS, remember_results
+from triode.actors.batch.output import PLAN, REPORT, RESULTS, TOTALS, remember_results
 from triode.actors.config.load import find_project
 from triode.actors.config.secrets import redactor_for
 from triode.pipeline.batch.runs import DIFF
@@ -58,7 +58,7 @@ def command(
     It holds the scores, the causes of failure, and each run's check, diff and transcript. Each DIR
     is the --out of a batch. A summary whose FILE is - goes to standard output.
     """
-    out = out or folders[0] / "report.html"
+    out = out or folders[0] / REPORT
     targets = [path for path in (out, predictions, *formats.values()) if path]
     if len({path.resolve() for path in targets}) < len(targets):
         raise click.UsageError("Give each output a file of its own.")

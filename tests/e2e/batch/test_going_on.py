@@ -1,0 +1,158 @@
+"""A later command on the same output folder loses no result, and pays for none twice."""
+
+import json
+
+import pytest
+
+from tests.support.model import http_error, usage
+from tests.support.model.calls import run
+from tests.support.trees import write
+from triode.actors.batch.output import Results
+
+TWO = {"prompt": "echo two > a.txt", "check": "grep two a.txt"}
+
+
+def report(batch):
+    return json.loads(batch.harness.run("report", batch.out, "--json", "-").stdout)
+
+
+@pytest.mark.parametrize("name", ["plan.json", "report.html", "fix/diff.patch"])
+def test_a_file_of_the_users_is_not_overwritten(batch, model, name):
+    own = write(batch.out / name, '{"mine": 1}')
+    batch.write(TWO | {"id": "fix"})
+    for _ in range(2):
+        assert f"already has a {name}" in batch.run(code=1).stderr
+    assert own.read_text() == '{"mine": 1}' and not model.requests
+    own.rename(batch.out / "notes")
+    batch.run()
+    (batch.out / "results.jsonl").unlink()
+    batch.run()
+
+
+def test_a_removed_task_counts_nowhere_until_it_is_back(batch):
+    good, broken = TWO | {"id": "good"}, TWO | {"id": "broken", "check": "false"}
+    batch.write(good, broken)
+    batch.run("-m", "a", "-m", "b")
+
+    batch.write(good)
+    assert "until you put them back: broken" in batch.run("-m", "a").stderr
+    found = report(batch)
+    assert found["finished"] and [v["pass_rate"] for v in found["variants"]] == [1, 1]
+
+    batch.write(good, broken)
+    batch.run("-m", "b")
+    found = report(batch)
+    assert found["finished"] and [v["pass_rate"] for v in found["variants"]] == [0.5, 0.5]
+    assert len(batch.prompts()) == 4
+
+
+def test_rows_without_ids_cannot_move(batch):
+    rows = [{"prompt": f"echo {n}"} for n in range(3)]
+    batch.write(*rows[1:])
+    batch.run()
+    for moved, said in ((rows, "task 2 was task 1"), (rows[2:], "task 1 was task 2")):
+        batch.write(*moved)
+        assert said in batch.run(code=1).stderr
+    batch.write(*rows[1:], rows[0])
+    batch.run()
+    assert sorted(batch.prompts()) == ["echo 0", "echo 1", "echo 2"]
+
+
+def test_a_second_model_joins_the_first_and_the_first_given_is_the_baseline(batch, harness):
+    batch.write(TWO)
+    batch.run("-m", "old")
+    batch.run("-m", "old", "-m", "new")
+    assert {(r["variant"], r["model"]) for r in batch.lines()} == {
+        ("default", "old"),
+        ("new", "new"),
+    }
+    assert len(batch.prompts()) == 2
+
+    batch.out = harness.folder / "other"
+    batch.run("-m", "old", "-m", "new")
+    assert [(c["baseline"], c["variant"]) for c in report(batch)["comparisons"]] == [("old", "new")]
+
+
+def test_a_tasks_own_model_is_not_scored_under_other_names(batch, model):
+    batch.write(TWO | {"model": "own"})
+    assert "names its own model" in batch.run("-m", "a", "-m", "b", code=1).stderr
+    assert not model.requests
+
+
+def test_the_same_command_finishes_what_is_not_scored_and_retries_no_failure(batch, harness):
+    ready, checker = harness.folder / "ready", harness.folder / "checker"
+    batch.write(
+        {"id": "setup", "prompt": "echo setup", "setup": f"test -e {ready}"},
+        {"id": "check", "prompt": "echo check > a.txt", "check": f"{checker} a.txt"},
+        {"id": "failure", "prompt": "echo failure", "check": "false"},
+    )
+    assert "the same command finishes the runs that are not scored" in batch.run(code=1).stdout
+    ready.touch()
+    write(checker, '#!/bin/sh\ngrep check "$1"').chmod(0o755)
+
+    batch.run()
+
+    assert sorted(batch.prompts()) == ["echo check > a.txt", "echo failure", "echo setup"]
+    assert {id: (r["status"], r["passed"]) for id, r in batch.results().items()} == {
+        "setup": ("completed", None),
+        "check": ("completed", True),
+        "failure": ("completed", False),
+    }
+
+
+def test_an_edited_check_grades_the_stored_diff_and_keeps_why_the_turn_failed(batch, model):
+    model.always(lambda r: http_error(400, "no more") if r.outputs else run(TWO["prompt"]))
+    batch.write(TWO | {"check": "pytset"})
+    batch.run(code=1)
+    asked, transcript = len(model.requests), (batch.out / "1/transcript.jsonl").read_bytes()
+
+    batch.write(TWO)
+    assert "passed after its turn failed" in batch.run(code=1).stderr
+
+    [result] = Results(batch.out)
+    assert (result.passed, result.status) == (True, "failed") and "no more" in result.error
+    assert len(model.requests) == asked
+    assert (batch.out / "1/transcript.jsonl").read_bytes() == transcript
+
+
+def test_an_edited_check_on_a_new_commit_asks_the_model_again(batch, harness):
+    batch.write(TWO)
+    batch.run()
+    write(harness.work / "new", "")
+    harness.git("add", ".")
+    harness.git("commit", "-qm", "More")
+    batch.write(TWO | {"check": "test -e new"})
+    write(agents := batch.out / "1/agents.jsonl", "of the first try")
+    batch.run()
+    assert len(batch.prompts()) == 2 and batch.lines()[0]["passed"] and not agents.exists()
+
+
+def test_a_retry_that_cannot_start_leaves_the_failure_in_the_score(batch, harness):
+    ready = write(harness.folder / "ready", "")
+    batch.write(TWO | {"check": "false", "setup": f"test -e {ready}"})
+    batch.run()
+    ready.unlink()
+    batch.run("--retry-failed")
+    [result] = batch.lines()
+    assert result["passed"] is False and "setup ended" in result["retries"][0]["reason"]
+    assert "+two" in (batch.out / "1/diff.patch").read_text()
+
+
+def test_a_server_that_reports_no_usage_is_not_taken_to_be_free(batch, harness, model):
+    model.always(["Done.", usage(input=0, output=0)])
+    batch.write(*[TWO] * 3)
+    price = ("-c", "models.scripted.price={input=1, output=1}", "-j", "1")
+    assert "reports no usage" in batch.run(*price, "--total-cost", "5", code=1).stderr
+    assert [(r["steps"], r["cost"]) for r in batch.lines()] == [(1, None)]
+
+
+def test_the_result_of_an_edited_task_is_kept_beside_the_new_one(batch):
+    batch.write(TWO)
+    batch.run()
+    [first] = batch.lines()
+    batch.write(TWO | {"prompt": "echo three > a.txt"})
+    batch.run()
+    kept = batch.out / f"1/earlier-{first['thread_id']}"
+    assert json.loads((kept / "result.json").read_text()) == first
+    assert "+two" in (kept / "diff.patch").read_text()
+    assert "+three" in (batch.out / "1/diff.patch").read_text()

@@ -59,7 +59,9 @@ def suspect(code: int, output: str, patch: bytes, prompt: str) -> Suspicion | No
         is_fault = not _may_be_the_tasks(kind, name, patch, prompt)
         return Suspicion(f"the {kind} {name} is missing", is_fault)
     if code in _CANNOT_START and not _names_a_file_of(patch, ending.rpartition("\n")[2]):
-        return Suspicion(_CANNOT_START[code], is_fault=True)
+        named = re.search(r"(\S+): (?:command )?not found\Z", ending)
+        reason = f"the program {named[1]} was not found" if named else _CANNOT_START[code]
+        return Suspicion(reason, is_fault=True)
     return None
 
 

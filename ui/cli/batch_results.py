@@ -81,7 +81,7 @@ def print_summary(outcomes: Iterable[Outcome], results: Results) -> int:
         log = faulty.get("error")
         echo(
             "Fix the cause, and the same command finishes the runs that are not scored."
-            + (f" One's output is in {results.folder / log / LOG}." if log else "")
+            + (f" For an example, see {results.folder / log / LOG}." if log else "")
         )
     return statuses["failed"] + statuses["error"]
 

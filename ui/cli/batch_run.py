@@ -249,9 +249,9 @@ class _Command:
             regraded += run.mode == "regrade"
             edited += run.mode == "model" and self._ledger.is_edited(run)
         if edited:
-            print_status(f"{edited:,} run again, since their tasks were edited.")
+            print_status("Edited tasks run again, and their earlier results are set aside.")
         if regraded:
-            print_status(f"{regraded:,} to grade again from their stored diffs, with no model.")
+            print_status(f"{regraded:,} to grade again, with no model.")
         if others := total - regraded:
             print_status(
                 f"{others:,} to run. Each starts from a commit, without uncommitted changes."

@@ -215,6 +215,7 @@ def test_a_check_that_lacks_something_is_scored_only_if_the_diff_may_be_why(batc
         "the program pytset is missing": "make lint",
         "the target test is missing": "make test",
         "the program check.sh is missing": "./check.sh",
+        "the program pytset was not found": "pytset -q",
         "closed a pipe": "yes | grep -q y",
     }
     failures = {
@@ -242,7 +243,7 @@ def test_a_check_that_lacks_something_is_scored_only_if_the_diff_may_be_why(batc
     for id in failures:
         assert (results[id]["passed"], results[id]["cause"]) == (False, id)
     assert results["never"]["passed"] is None and "solution too" in results["never"]["error"]
-    assert results["windows"]["passed"] and "leaves out 10 of its 14 runs" in run.stdout
+    assert results["windows"]["passed"] and "leaves out 11 of its 15 runs" in run.stdout
 
 
 def test_a_check_that_would_pass_a_wrong_diff_is_refused(batch, harness):

@@ -1,9 +1,10 @@
 """Splits code into tokens for its colours, with a limit on the time that a lexer may take."""
 
 import signal
+import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import PurePath
 from threading import current_thread, main_thread
@@ -16,7 +17,13 @@ from pygments.token import Text
 _LONGEST_LINE = 2000
 # Ordinary code needs well under this time.
 _SPARE_SECONDS, _SECONDS_PER_CHARACTER = 0.3, 20e-6
+_CHECK_SECONDS = 0.05
 _too_slow: set[str] = set()
+
+if sys.platform == "win32":
+    _TIMER_SIGNAL = signal.SIGFPE  # Nothing else uses it.
+else:
+    _TIMER_SIGNAL = signal.SIGVTALRM
 
 
 def language_of(path: str) -> str:
@@ -53,18 +60,33 @@ def _cpu_limit(seconds: float) -> Iterator[None]:
     deadline = time.thread_time() + seconds
 
     def check(*_: object) -> None:
-        # The timer also counts the work of other threads.
+        # The timer also counts the work of other threads, and on Windows all time.
         if time.thread_time() > deadline:
-            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            timer.close()
             raise TimeoutError
 
-    signal.signal(signal.SIGVTALRM, check)
-    signal.setitimer(signal.ITIMER_VIRTUAL, seconds, 0.05)
-    try:
+    with ExitStack() as timer:
+        _start_timer(timer, seconds, check)
         yield
-    finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-        signal.signal(signal.SIGVTALRM, signal.SIG_IGN)
+
+
+def _start_timer(stop: ExitStack, seconds: float, handler: Callable[..., None]) -> None:
+    """Interrupts the main thread after that time, and again and again from then on."""
+    signal.signal(_TIMER_SIGNAL, handler)
+    stop.callback(signal.signal, _TIMER_SIGNAL, signal.SIG_IGN)
+    if sys.platform == "win32":
+        from ctypes import WinDLL, byref, c_void_p, pythonapi
+
+        # No signal has a timer there, and a Python thread would wait for the lexer's hold on the
+        # interpreter. So a thread of the system calls the C function that simulates a signal.
+        kernel, handle = WinDLL("kernel32"), c_void_p()
+        call = pythonapi.PyErr_SetInterruptEx, c_void_p(_TIMER_SIGNAL)
+        times = int(seconds * 1000), int(_CHECK_SECONDS * 1000)
+        kernel.CreateTimerQueueTimer(byref(handle), None, *call, *times, 0)
+        stop.callback(kernel.DeleteTimerQueueTimer, None, handle, c_void_p(-1))
+    else:
+        signal.setitimer(signal.ITIMER_VIRTUAL, seconds, _CHECK_SECONDS)
+        stop.callback(signal.setitimer, signal.ITIMER_VIRTUAL, 0)
 
 
 @cache

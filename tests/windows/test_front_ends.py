@@ -8,6 +8,8 @@ from contextlib import closing
 from urllib.parse import urlsplit
 
 import trio
+from pygments.lexer import RegexLexer
+from pygments.token import Keyword, Text
 from trio_websocket import open_websocket_url
 
 from tests.support.harness import TRIODE
@@ -16,6 +18,7 @@ from tests.support.rpc import LineLink, Rpc
 from tests.support.waiting import PATIENCE
 from triode.actors.windows.pipes import child_pipe
 from triode.actors.windows.processes import Child
+from triode.ui import syntax
 
 # Under Wine, a program in a pseudo console has to open that by name.
 IN_CONSOLE = """
@@ -57,7 +60,7 @@ async def test_the_app_shows_a_thread_that_the_daemon_ran(harness, model):
 
 
 async def test_a_turn_is_typed_into_the_terminal(harness, model):
-    model.script(patch("*** Add File: a.txt\n+x"), "Finished.")
+    model.script(patch("*** Add File: a.py\n+x"), "```python\nx = 1\n```\nFinished.")
     (output, their_output), (keys, their_keys) = child_pipe(True), child_pipe(False)
     argv = [sys.executable, "-c", IN_CONSOLE, TRIODE, "--trust"]
     shown = bytearray()
@@ -90,7 +93,17 @@ async def test_a_turn_is_typed_into_the_terminal(harness, model):
             await trio.lowlevel.WaitForSingleObject(int(child.handle))
         assert child.status == 0
     assert model.requests[0].texts("user")[-1] == "héllo"
-    assert (harness.work / "a.txt").read_bytes() == b"x\n"
+    assert (harness.work / "a.py").read_bytes() == b"x\n"
+
+
+def test_code_is_coloured_and_an_endless_lexer_is_given_up(monkeypatch):
+    class Endless(RegexLexer):
+        name = "Endless"
+        tokens = {"root": [(r"(a+)+b", Keyword)]}
+
+    assert syntax.tokens_of("pass", "python")[0] == (Keyword, "pass")
+    monkeypatch.setattr(syntax, "_lexer", lambda language: Endless())
+    assert syntax.tokens_of("a" * 99, "python") == [(Text, "a" * 99 + "\n")]
 
 
 def test_the_python_api_runs_a_turn(harness, model):

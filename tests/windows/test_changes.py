@@ -1,9 +1,14 @@
 """Changes that Windows makes hard to see, and what commands print there."""
 
+import os
+
 from tests.support.batch import Batch
 from tests.support.model.calls import run
 from tests.support.trees import write_tree
 from tests.windows.test_turns import commit, files
+from triode.actors.config.load import load_settings
+from triode.actors.undo.checkpoints.scan import SwapWatch
+from triode.actors.undo.workspace import Workspace
 
 # As `Copy-Item` and archivers do, it leaves a time from the past.
 BACKDATE = b"""
@@ -29,6 +34,17 @@ def test_checkpoints_need_no_links_to_the_repository(harness, model):
     assert not any(path.is_symlink() for path in volume.rglob("*"))
     harness.run("undo", "--all", code=1)  # For own.txt.
     assert files(harness)["a.txt"] == b"one\r\n"
+
+
+def test_a_folder_that_was_swapped_and_put_back_is_suspect(harness):
+    write_tree(harness.work, {"src/a.txt": b"", "other/b/c.txt": b""})
+    for folder in ("", "src", "other", "other/b"):
+        os.utime(harness.work / folder, (10**9, 10**9))
+    workspace = Workspace.of(load_settings(harness.caller()))
+    watch = SwapWatch(workspace, [b"src/a.txt", b"other/b/c.txt"], since=2**62)
+    assert watch.suspects() == []
+    (harness.work / "other/b").rename(harness.work / "other/aside").rename(harness.work / "other/b")
+    assert watch.suspects() == [b"other/b/c.txt"]
 
 
 def test_a_run_gets_nothing_from_the_run_before(harness):

@@ -2,6 +2,7 @@
 
 import os
 import stat
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,14 +11,14 @@ import trio
 from msgspec import Struct
 
 from triode.actors.patching.files import File, FileError, read_entry
-from triode.actors.system import is_link
+from triode.actors.system import is_link, last_change
 from triode.actors.system.git import Git, joined
 from triode.actors.system.trees import scratch_folder
 from triode.actors.undo.workspace import Workspace
 from triode.pipeline.undo.checkpoints import LINK_MODE, ctime_upper_bound
 
 # Git compares ctimes in whole seconds, so it can miss a chmod that closely follows a write.
-RECHECK_SECONDS = 1.1
+RECHECK_NANOSECONDS = 1_100_000_000
 BLOCK_BYTES = 4096
 
 
@@ -54,7 +55,7 @@ class Scan(Struct, frozen=True):
 def scan(workspace: Workspace, paths: Iterable[bytes]) -> Scan:
     found = Scan()
     root = os.fsencode(workspace.root) + b"/"
-    recent = time.time() - RECHECK_SECONDS
+    recent = time.time_ns() - RECHECK_NANOSECONDS
 
     real = {b"": True}  # Whether each folder is reached without a link.
 
@@ -81,7 +82,7 @@ def scan(workspace: Workspace, paths: Iterable[bytes]) -> Scan:
             found.absent.append(path)
         else:
             found.present[path] = status
-            if status.st_ctime > recent:
+            if last_change(status) > recent:
                 found.to_recheck.append(path)
     return found
 
@@ -126,9 +127,14 @@ class SwapWatch:
         for path, status in reversed(now.items()):
             folder = os.path.dirname(path)
             no_folder = path in self._folders and not (status and stat.S_ISDIR(status.st_mode))
-            if path and (no_folder or folder in swapped or {path, folder} <= changed):
+            moved = folder in changed and (path in changed or self._leaves_no_trace(path))
+            if path and (no_folder or folder in swapped or moved):
                 swapped.add(path)
         return [path for path in self._paths if path in swapped]
+
+    def _leaves_no_trace(self, path: bytes) -> bool:
+        """On Windows, anyone can swap a folder for a junction, and its own times do not move."""
+        return sys.platform == "win32" and path in self._folders
 
     def _stat_all(self) -> dict[bytes, os.stat_result | None]:
         """Deepest first, so that a folder's status also covers the lookups made through it."""
@@ -138,10 +144,8 @@ class SwapWatch:
     def _has_changed(self, path: bytes, now: os.stat_result | None) -> bool:
         if not (now and (before := self._before[path])):
             return True
-        return (
-            now.st_ctime_ns != before.st_ctime_ns
-            or ctime_upper_bound(now.st_ctime_ns) >= self._since
-        )
+        changed = last_change(now)
+        return changed != last_change(before) or ctime_upper_bound(changed) >= self._since
 
 
 async def store_without_links(

@@ -17,11 +17,11 @@ from pathlib import Path
 import trio
 from msgspec import Struct
 
-from triode.actors.system import fs
+from triode.actors.system import fs, last_change
 from triode.actors.system.channels import gather
 from triode.actors.system.files import open_private
 from triode.actors.system.git import Git, GitError, joined
-from triode.actors.undo.checkpoints.scan import RECHECK_SECONDS
+from triode.actors.undo.checkpoints.scan import RECHECK_NANOSECONDS
 from triode.actors.undo.checkpoints.volumes import Volume
 from triode.actors.undo.workspace import Repository, Workspace
 from triode.pipeline.undo.checkpoints import Manifest, usual_mode
@@ -118,7 +118,7 @@ async def _drop_doubtful(
 
 
 def _stat_files(root: Path, paths: list[bytes]) -> _FileStats:
-    files, recent = _FileStats(), time.time() - RECHECK_SECONDS
+    files, recent = _FileStats(), time.time_ns() - RECHECK_NANOSECONDS
     folder = fs.open(root, os.O_RDONLY)
     try:
         for path in paths:
@@ -128,7 +128,7 @@ def _stat_files(root: Path, paths: list[bytes]) -> _FileStats:
                 status = os.fstat(folder)  # Any status that is not a regular file's will do.
             files.modes.append(status.st_mode)
             files.sizes.append(status.st_size)
-            if status.st_ctime > recent:
+            if last_change(status) > recent:
                 files.to_recheck.append(path)
     finally:
         os.close(folder)

@@ -18,7 +18,7 @@ import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from triode.actors.system import bytes_used, lock
+from triode.actors.system import bytes_used, last_change, lock
 from triode.actors.system.files import open_private, private_folder, replace_file
 from triode.actors.system.git import EXACT_BYTES, USUAL_EXCLUDES, Git
 from triode.actors.system.trees import remove_tree, walk
@@ -121,7 +121,7 @@ class Volume(Struct, frozen=True):
         replace_file(self.path / "progress", msgspec.msgpack.encode(progress), sync=False)
 
     def saved_at(self) -> int:
-        return (self.path / "progress").stat().st_ctime_ns
+        return last_change((self.path / "progress").stat())
 
     def add_manifest(self, manifest: Manifest) -> tuple[str, int]:
         """Its name, and the bytes that it newly takes."""

@@ -136,6 +136,12 @@ else:
         return path.startswith("/")
 
 
+def with_home(name: str, user_home: Path) -> Path:
+    """The path, with a first name of `~` as the home. On Windows a backslash may follow it."""
+    first, _, rest = slashed(name).partition("/")
+    return user_home / rest.lstrip("/") if first == "~" else Path(name)
+
+
 def program_name(path: str) -> str:
     """Its last name. On Windows, neither letter case nor an ending such as `.exe` counts."""
     if sys.platform != "win32":

@@ -24,7 +24,7 @@ from triode.pipeline.config.schema import Config
 from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError, explained
 from triode.pipeline.json_text import parse_json
-from triode.pipeline.paths import is_absolute
+from triode.pipeline.paths import is_absolute, slashed
 
 _URL = re.compile(r"(https?|ssh|git|file)://[^-]|(\w[\w.-]*@)?\w[\w.-]+:(?!:|//)")
 
@@ -162,7 +162,8 @@ class TaskFile:
 
         if name not in self._images:
             path, digest = self._located(name), None
-            if not (is_absolute(name) or name.startswith(("./", "../", "~/")) or path.exists()):
+            is_relative = slashed(name).startswith(("./", "../", "~/"))
+            if not (is_absolute(name) or is_relative or path.exists()):
                 return name, None
             if dockerfile := dockerfile_at(path):
                 digest = await trio.to_thread.run_sync(context_digest, dockerfile)

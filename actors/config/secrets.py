@@ -151,7 +151,7 @@ class Secrets:
     def _read_named(self, names: Iterable[str], caller: Caller) -> None:
         """The search misses a file that lies outside the project, or beyond its limits."""
         for name in [*dict.fromkeys(names)][:_MAX_NAMED]:
-            path = caller.user_home / name[2:] if name.startswith("~/") else caller.cwd / name
+            path = caller.locate(name)
             with suppress(OSError):
                 if is_env_file(path.name) and str(path) not in self._files and path.is_file():
                     self._add(_read_env_file(str(path)))

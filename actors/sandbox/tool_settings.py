@@ -14,7 +14,7 @@ from triode.actors.sandbox.permissions import denied
 from triode.actors.sandbox.public_registries import public_hosts
 from triode.actors.system.files import resolved
 from triode.pipeline.config.schema import SandboxConfig
-from triode.pipeline.paths import is_within
+from triode.pipeline.paths import is_absolute, is_within
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.sandbox.registries import Registries, find_registries
 from triode.pipeline.sandbox.tool_settings import (
@@ -56,7 +56,7 @@ class ToolSettings:
     ) -> None:
         """`env` is the user's own, with its secrets. A file that is denied by name is left out."""
         home = permissions.user_home
-        outside = (path for path in sandbox.deny_read if path.startswith(("/", "~")))
+        outside = (path for path in sandbox.deny_read if is_absolute(path) or path[:1] == "~")
         barred = (*permissions.sealed, *denied(outside, home, home, home, sandbox.glob_skips))
         texts = [
             (file, text, real)

@@ -265,7 +265,7 @@ class _Executor:
     def _settings(self, brief: messages.Brief) -> Settings:
         """This machine's own files count too, and so does its administrator."""
         caller = self._caller
-        cwd = caller.user_home if brief.cwd == "~" else caller.locate(brief.cwd)
+        cwd = caller.locate(brief.cwd)
         if not cwd.is_dir():
             raise TriodeError(f"The other machine has no folder {cwd}.")
         overrides = brief.overrides | {"environment": LOCAL, "collaboration_mode": "default"}

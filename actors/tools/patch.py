@@ -29,7 +29,7 @@ from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.patch import GRAMMAR, Add, Delete, Operation, Patch, Update, parse_patch
 from triode.pipeline.patch.edits import ApplyPatch, EditFile, WriteFile, operations_of
 from triode.pipeline.patch.unseen import refuse_unseen
-from triode.pipeline.paths import is_absolute
+from triode.pipeline.paths import is_absolute, slashed, with_home
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.protocol.items import Change, ChangeKind, FileChange
 from triode.pipeline.protocol.questions import Grant
@@ -178,7 +178,7 @@ class Editor:
 
 def _real(name: str, permissions: Permissions) -> str:
     """The model knows the workspace by its alias, and the home as `~`."""
-    name = str(permissions.shown_home / name[2:]) if name.startswith("~/") else name
+    name = str(with_home(name, permissions.shown_home)) if slashed(name)[:2] == "~/" else name
     return (
         str(permissions.real_path(Path(name))) if permissions.alias and is_absolute(name) else name
     )

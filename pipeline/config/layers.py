@@ -8,6 +8,7 @@ what commands may do (see `validation.py`).
 
 import os
 import re
+import sys
 import tomllib
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -43,6 +44,7 @@ from triode.pipeline.config.validation import (
     may_restrict,
     unknown_key,
 )
+from triode.pipeline.paths import slashed, with_home
 
 # Names of the sources that are not files. Settings are "given" by flags, by a call of the Python
 # API, or in a client's request.
@@ -77,6 +79,7 @@ _CUMULATIVE = {
 
 # The time and memory that tomllib spends on a dotted key grow with the square of its length.
 _ENDLESS_KEY = r"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){200}"""
+_QUOTING = r"In double quotes a backslash starts an escape. Use single ones, as in 'C:\src'."
 _PREFIX = "TRIODE_"
 # These variables are not settings: triode's home, a likely `env_key`, and two that triode sets for
 # the commands that it runs.
@@ -202,11 +205,8 @@ def combine(layers: Iterable[Layer]) -> tuple[Config, dict[str, str]]:
 
 def resolve(path: str, folder: Path, caller: Caller) -> str:
     """The path made absolute from `folder`, with `~` as the caller's home."""
-    if "\0" in path:
-        raise ConfigError(f"The path {show(path)} holds a NUL character.")
-    if path.partition("/")[0] == "~":
-        path = f"{caller.user_home}{path[1:]}"
-    return os.path.normpath(folder / path)
+    _check_characters(path)
+    return os.path.normpath(folder / with_home(path, caller.user_home))
 
 
 def follow_provider(layers: Sequence[Layer]) -> list[Layer]:
@@ -250,7 +250,9 @@ def parse_toml(source: str, text: str) -> Table:
     try:
         return tomllib.loads(text)
     except ValueError as error:
-        raise ConfigError(f"{source} is not valid TOML: {error}.") from None
+        has_escape = re.search("hex value|Unescaped|Escaped", str(error)) and "\\" in text
+        advice = f" {_QUOTING}" * bool(has_escape)
+        raise ConfigError(f"{source} is not valid TOML: {error}.{advice}") from None
     except RecursionError:
         raise ConfigError(f"{source} nests too deeply.") from None
 
@@ -309,13 +311,15 @@ def _switch_for(unknown: Key, value: object) -> Key | None:
 
 
 def _with_paths(key: Key, value: Any, folder: Path, caller: Caller) -> Any:
-    is_file = key in (("model",), ("sandbox", "image")) and value.startswith(("./", "../", "~/"))
+    may_be_file = key in (("model",), ("sandbox", "image"))
+    is_file = may_be_file and slashed(value).startswith(("./", "../", "~/"))
     if not (is_file or key in _PATHS or (key[0], "*", *key[2:]) in _PATHS):
         return value
     # A denial of `.env` is meant for the workspace, not for the folder of the config file.
     if key in DENIALS:
         for path in value:
             _check_no_variable(path)
+            _check_characters(path)
         if folder.name not in (".triode", ".codex") or folder == caller.home:
             # It stays relative, and is resolved against the workspace of each run.
             return value
@@ -323,6 +327,14 @@ def _with_paths(key: Key, value: Any, folder: Path, caller: Caller) -> Any:
     if isinstance(value, str):
         return resolve(value, folder, caller)
     return [resolve(path, folder, caller) for path in value]
+
+
+def _check_characters(path: str) -> None:
+    if "\0" in path:
+        raise ConfigError(f"The path {show(path)} holds a NUL character.")
+    # No name on Windows has one, so it comes from an escape, as in "C:\temp\new".
+    if sys.platform == "win32" and re.search(r"[\x00-\x1f]", path):
+        raise ConfigError(f"The path {show(path)} holds a control character. {_QUOTING}")
 
 
 def _check_no_variable(path: str) -> None:

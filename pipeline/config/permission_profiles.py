@@ -12,14 +12,13 @@ from typing import Any
 from triode.pipeline.config.keys import ConfigError, Key, Table, join_key, leaves, show
 from triode.pipeline.config.layers import Layer, make_layer, resolve
 from triode.pipeline.config.settings import Caller
-from triode.pipeline.paths import PROTECTED_NAMES
+from triode.pipeline.paths import PROTECTED_NAMES, is_absolute, slashed
 
 BUILT_IN_PROFILES = {
     ":read-only": "read-only",
     ":workspace": "workspace-write",
     ":danger-full-access": "danger-full-access",
 }
-_ROOT = Path("/")
 _WORKSPACE = (":workspace_roots", ":project_roots", ":cwd")
 # Of two entries for one path, the later in this order wins.
 _LEVELS = ("read", "write", "none", "deny")
@@ -45,6 +44,7 @@ class _Profile:
         self._base = base
         self._caller = caller
         self._roots = [caller.cwd]
+        self._top = Path(caller.cwd.anchor)  # On Windows, the workspace's drive.
         self._access: dict[Path, str] = {}
         self._globs: dict[Path, str] = {}
         self._reads_system = False
@@ -84,7 +84,7 @@ class _Profile:
     def layer(self) -> Layer:
         restricts = {*self._access.values(), *self._globs.values()} - {"write"}
         is_open = self._online and not (self._limited or any(self._hosts.values()))
-        writes_all = self._base == "danger-full-access" or self._access.get(_ROOT) == "write"
+        writes_all = self._base == "danger-full-access" or self._access.get(self._top) == "write"
         values: dict[Key, Any] = {("sandbox_mode",): "danger-full-access"}
         if not (writes_all and is_open) or restricts:
             self._unused += ["writing everywhere"] * writes_all
@@ -104,7 +104,8 @@ class _Profile:
         name = {":root": "/", ":slash_tmp": "/tmp", ":tmpdir": temp}.get(name, name)
         if name in _WORKSPACE:
             return self._roots
-        return [self._path(name, _ROOT)] if name == "~" or name.startswith(("/", "~/")) else []
+        is_whole = is_absolute(name) or slashed(name).partition("/")[0] in ("~", "")
+        return [self._path(name, self._top)] if name and is_whole else []
 
     def _add_paths(self, key: Key, paths: list[Path], level: str) -> None:
         is_glob = any({*"*?["} & {*part.removesuffix("/**")} for part in key)
@@ -117,16 +118,16 @@ class _Profile:
 
     def _files(self, writes_all: bool, is_open: bool) -> dict[Key, Any]:
         cwd, writes = self._caller.cwd, writes_all or self._base == "workspace-write"
-        access = {_ROOT: "read" if self._base else "deny"}
+        access = {self._top: "read" if self._base else "deny"}
         access |= dict.fromkeys(self._roots if writes else (), "write") | self._access
-        if access[_ROOT] == "write":
-            access[_ROOT] = "read"
+        if access[self._top] == "write":
+            access[self._top] = "read"
 
         def level_around(path: Path) -> str:
             return next((access[up] for up in path.parents if up in access), "read")
 
         is_hidden = access.get(cwd, level_around(cwd)) in ("deny", "none")
-        if is_hidden or (access[_ROOT] != "read" and not self._reads_system):
+        if is_hidden or (access[self._top] != "read" and not self._reads_system):
             raise ConfigError(
                 f"{self._source}: commands must be able to read the workspace and the system's "
                 'programs. Add ":workspace_roots" = "read" and ":minimal" = "read".'

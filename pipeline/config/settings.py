@@ -15,6 +15,7 @@ from msgspec import Meta, Struct
 from triode.pipeline.config.choices import ApprovalPolicy, SandboxMode
 from triode.pipeline.config.schema import AllowedServer, Config, HookTable, Reviewer, WebSearch
 from triode.pipeline.hosts import Hosts
+from triode.pipeline.paths import with_home
 
 _NOT_EMPTY = Meta(min_length=1)
 
@@ -76,7 +77,7 @@ class Caller(Struct, frozen=True, kw_only=True, dict=True):
 
     def locate(self, name: str) -> Path:
         """A path as the caller would type it. Links are not followed."""
-        return self.user_home / name[2:] if name.startswith("~/") else self.cwd / name
+        return self.cwd / with_home(name, self.user_home)
 
 
 class Token(Struct, frozen=True, forbid_unknown_fields=True):

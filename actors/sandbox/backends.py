@@ -32,15 +32,17 @@ _SHELL_STATE = ("PWD", "OLDPWD", "SHLVL", "_", "")
 
 _log = logging.getLogger(__name__)
 
-_USUAL: tuple[BackendName, ...] = (
-    ("seatbelt",) if sys.platform == "darwin" else ("bubblewrap", "landlock")
-)
-# That back end's labels affect the user's own programs, and no self-test can judge that.
+_SYSTEMS: dict[BackendName, str] = {
+    "bubblewrap": "linux",
+    "landlock": "linux",
+    "seatbelt": "darwin",
+    "windows": "win32",
+}
+_USUAL = [name for name, system in _SYSTEMS.items() if system == sys.platform] or [*_SYSTEMS]
 _NOT_CHOSEN = (
-    'No sandbox is available. On Windows, set sandbox.backend = "windows" for one that does not '
-    "block the network, or run triode in WSL2."
+    "No sandbox is in use, since the one for Windows cannot block the network. To use it all the "
+    'same, set sandbox.backend = "windows". For one that does block it, run triode in WSL2.'
 )
-_SYSTEMS = {"seatbelt": "darwin", "windows": "win32"}
 # Each caller of a daemon may have a different environment.
 _MAX_CACHED_LOGINS = 16
 
@@ -133,8 +135,8 @@ class Sandboxes:
         return False
 
     async def backend_name(self, settings: Settings) -> BackendName:
-        bwrap = next(find_programs(settings, "bwrap"))
-        key = fingerprint(settings.config.sandbox.backend, bwrap)
+        _require_choice(settings)
+        key = fingerprint(settings, next(find_programs(settings, "bwrap")))
         if not (name := self._passed_tests(settings).get(key)):
             async with self._testing:  # Another session may have run the test meanwhile.
                 name = self._passed_tests(settings).get(key) or _passing(await self.test(settings))
@@ -142,18 +144,16 @@ class Sandboxes:
 
     async def test(self, settings: Settings) -> list[Trial]:
         """Tests one back end after another until one passes, and remembers the result."""
-        if sys.platform == "win32" and settings.config.sandbox.backend == "auto":
-            raise NoSandbox(_NOT_CHOSEN)
         from triode.actors.sandbox.self_test import run_self_test
 
         wanted, bwrap = settings.config.sandbox.backend, next(find_programs(settings, "bwrap"))
-        key, trials = fingerprint(wanted, bwrap), []
+        key, trials = fingerprint(settings, bwrap), []
         for name in _USUAL if wanted == "auto" else (wanted,):
             if lack := _lack(name, bwrap):
                 checks = [Check(STARTS, True, lack)]
             else:
                 opener = self._opener(name, settings)
-                checks = await run_self_test(self.supervisor_host, opener, settings.caller.env)
+                checks = await run_self_test(self.supervisor_host, opener, settings)
             trials.append(Trial(name, checks))
             if not trials[-1].failure:
                 break
@@ -204,6 +204,7 @@ async def describe_backend(settings: Settings) -> str:
     async with open_sandboxes() as sandboxes:
         *failed, chosen = trials = await sandboxes.test(settings)
     lines: list[str] = [_passing(trials)]
+    _require_choice(settings, "Its self-test passes here.")
     for check in chosen.checks:
         lines.append(
             f"no: {check.promise} ({check.failure})" if check.failure else f"ok: {check.promise}"
@@ -213,6 +214,12 @@ async def describe_backend(settings: Settings) -> str:
         lines.append(f"not using {trial.name}: {trial.failure}")
         lines += (f"fix: {fix}" for fix in fixes_for(trial.name, trial.failure))
     return "\n  ".join(lines)
+
+
+def _require_choice(settings: Settings, *more: str) -> None:
+    """Commands run unasked on Windows only if the user has accepted that the network is open."""
+    if sys.platform == "win32" and settings.config.sandbox.backend == "auto":
+        raise NoSandbox(" ".join([_NOT_CHOSEN, *more]))
 
 
 def _passing(trials: list[Trial]) -> BackendName:
@@ -253,7 +260,7 @@ async def _read_login_environment(settings: Settings) -> dict[str, str]:
 
 def _lack(name: BackendName, bwrap: str | None) -> str | None:
     """Why the back end is not worth testing."""
-    if sys.platform != _SYSTEMS.get(name, "linux"):
+    if sys.platform != _SYSTEMS[name]:
         return f"not available on {sys.platform}"
     if sys.platform != "linux":
         return None

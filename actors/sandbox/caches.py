@@ -15,6 +15,7 @@ The folder is locked while a session uses it, and removed whole when the limit i
 import os
 import shutil
 import stat
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -96,9 +97,10 @@ class Caches:
             if real in self.overlaid or permissions.can_write(real):
                 continue
             moved = self.moved / cache.name
-            with suppress(OSError):  # The tool then downloads what it lacks.
-                self._fill(cache, real, moved / cache.inner, permissions)
-                self._add_settings(moved, path, cache.settings, permissions)
+            if sys.platform != "win32":  # There, an ordinary user cannot make the links.
+                with suppress(OSError):  # The tool then downloads what it lacks.
+                    self._fill(cache, real, moved / cache.inner, permissions)
+                    self._add_settings(moved, path, cache.settings, permissions)
             if cache is MAVEN:
                 variables["MAVEN_OPTS"] = self._maven_options(env, moved, permissions)
             else:

@@ -120,7 +120,7 @@ class Program:
                 tty=request.tty,
                 streams={numbers[arrow]: fd for arrow, fd in passed.items()},
                 argv=tuple(request.command),
-                variables={name: value or "" for name, value in request.env.items()},
+                variables={name.upper(): value for name, value in request.env.items()},
             ), stderr
         command = partial(Command, cwd=settings.caller.cwd, shell="bash", login=False)
         if self._request.tty:

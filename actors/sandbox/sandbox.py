@@ -25,7 +25,7 @@ permissions and processes. Sub-agents in an image do so, and so do the phases of
 import os
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial
 from itertools import count
@@ -87,8 +87,8 @@ class Command(Struct, frozen=True):
     # of those numbers, and `argv` is a program that runs in place of the script.
     streams: dict[int, int] = {}
     argv: tuple[str, ...] = ()
-    # Added to the session's variables.
-    variables: dict[str, str] = {}
+    # Changes to the session's variables. None unsets.
+    variables: Mapping[str, str | None] = {}
     # Where the listener logs its writes. It must lie in `Permissions.journals`.
     journal: JournalSpec | None = None
     keeps_services: bool = False  # What it leaves running goes on until the sandbox closes.
@@ -270,7 +270,8 @@ class Sandbox:
             if not command.tty:
                 theirs.callback(os.close, no_input := os.open(os.devnull, os.O_RDONLY))
             fds = {0: their_output if command.tty else no_input, 1: their_output, 2: their_output}
-            env = env | {"PWD": str(cwd)} | command.variables
+            changed = {**env, "PWD": str(cwd), **command.variables}
+            env = {name: value for name, value in changed.items() if value is not None}
             if sys.platform == "win32":
                 argv, env = _on_windows(command, shell, env)
                 fds |= command.streams

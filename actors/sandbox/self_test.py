@@ -20,6 +20,7 @@ from triode.actors.sandbox.pool import IdleSupervisors, SupervisorPool
 from triode.actors.sandbox.supervisor import Invocation, NotStarted, Supervisor, SupervisorHost
 from triode.actors.supervisor import probe
 from triode.actors.system.installation import loader_of
+from triode.actors.system.programs import default_shell
 from triode.actors.system.spawn import Pipe, child_pipe
 from triode.pipeline.config.schema import Config, SandboxConfig
 from triode.pipeline.config.settings import Caller, Settings
@@ -30,10 +31,10 @@ _PROBE_SECONDS, _KILL_SECONDS = 60, 10
 
 
 async def run_self_test(
-    host: SupervisorHost, open_backend: OpenBackend, env: dict[str, str]
+    host: SupervisorHost, open_backend: OpenBackend, users: Settings
 ) -> list[Check]:
     """Raises only if there is no temp folder, which is no fault of the back end."""
-    folder = SessionFolder.new(env)
+    folder = SessionFolder.new(users.caller.env)
     try:
         folder.create()
         try:
@@ -42,7 +43,7 @@ async def run_self_test(
             settings = Settings(caller=caller, config=config)
             permissions = permissions_for(settings, folder.temp, ())
             with closing(await open_backend(folder, Caches(folder, settings))) as backend:
-                return await _run_probe(host, backend, permissions)
+                return await _run_probe(host, backend, permissions, _empty_script(users))
         except (TriodeError, OSError) as error:
             reason = error.__context__ if isinstance(error.__context__, NotStarted) else error
             return [Check(STARTS, True, str(reason).rstrip("."))]
@@ -61,7 +62,7 @@ def _make_files(folder: SessionFolder) -> Caller:
 
 
 async def _run_probe(
-    host: SupervisorHost, backend: Backend, permissions: Permissions
+    host: SupervisorHost, backend: Backend, permissions: Permissions, script: list[str]
 ) -> list[Check]:
     pool = SupervisorPool(host, IdleSupervisors())
     pool.backend = backend
@@ -72,7 +73,8 @@ async def _run_probe(
             ours, permissions.workspace / probe.HOST_SOCKET, name, proxy_port
         )
         code = loader_of("triode.actors.supervisor")
-        code += f"from {probe.__name__} import main; main({host_port}, {proxy_port}, {name!r})"
+        arguments = host_port, proxy_port, name, script
+        code += f"from {probe.__name__} import main; main{arguments!a}"
         with ExitStack() as theirs:
             (stdin, to_stdin), (output, stdout) = os.pipe(), child_pipe(child_writes=True)
             for stack, fd in ((theirs, stdin), (theirs, stdout), (ours, to_stdin)):
@@ -87,6 +89,15 @@ async def _run_probe(
             )
             supervisor = ours.enter_context(closing(await pool.start(invocation, permissions)))
         return await _read_checks(supervisor, output)
+
+
+def _empty_script(settings: Settings) -> list[str]:
+    """A command that starts the user's shell. Only on Windows can a sandbox keep one from that."""
+    if sys.platform != "win32":
+        return []
+    from triode.pipeline.sandbox.windows_shells import shell_command
+
+    return shell_command(default_shell(settings), "")[0]
 
 
 def _python() -> str:

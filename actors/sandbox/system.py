@@ -12,7 +12,9 @@ import msgspec
 
 from triode.actors.system.files import read_text, replace_file
 from triode.actors.system.installation import build_of
+from triode.actors.system.programs import default_shell
 from triode.pipeline.config.schema import BackendName
+from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.version import __version__
 
@@ -57,11 +59,12 @@ class PassedTests:
             self._results |= msgspec.json.decode(text, type=_Results)
 
 
-def fingerprint(wanted: str, bwrap: str | None) -> str:
+def fingerprint(settings: Settings, bwrap: str | None) -> str:
     """Changes with the kernel, container, user, bubblewrap, security settings or triode."""
+    wanted = settings.config.sandbox.backend
     if sys.platform == "win32":
         facts: list[object] = [wanted, sys.getwindowsversion(), sys.executable]
-        facts.append(build_of("actors/windows"))
+        facts += build_of("actors/windows"), default_shell(settings)
     else:
         facts: list[object] = [wanted, tuple(os.uname()), os.getuid(), sys.executable]
     facts += [
@@ -84,6 +87,8 @@ def fixes_for(name: BackendName, failure: str) -> Iterator[str]:
     """What the user can do about a back end that cannot be used."""
     if failure.startswith("not available on"):
         yield 'Set sandbox.backend = "auto".'
+    elif name == "windows" and "bash" in failure:
+        yield "Start triode from PowerShell, since Git Bash cannot run in this sandbox."
     elif name == "windows":
         yield "For a sandbox on this machine, run triode in WSL2."
     elif name == "seatbelt":

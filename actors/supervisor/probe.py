@@ -19,7 +19,7 @@ _Attempt = Callable[[], object]
 _Address = str | tuple[str, int]
 
 
-def main(host_port: int, proxy_port: int, abstract_name: str) -> None:
+def main(host_port: int, proxy_port: int, abstract_name: str, script: list[str]) -> None:
     """Prints a line for each promise: its kind, its text and, if it does not hold, the reason."""
     for promise, attempts in _forbidden(host_port, abstract_name).items():
         allowed = [
@@ -28,6 +28,8 @@ def main(host_port: int, proxy_port: int, abstract_name: str) -> None:
         print("required", promise, ", ".join(allowed), sep="\t")
     usable = "Commands can write in the workspace, and read skills"
     print("required", usable, _error_of(_use_workspace), sep="\t")
+    if script:
+        print("required", "The shell starts", _error_of(lambda: _run(script)), sep="\t")
     for promise, attempt in _expected(proxy_port).items():
         print("optional", promise, _error_of(attempt), sep="\t")
     sys.stdout.flush()
@@ -200,6 +202,13 @@ def _serve(address: _Address) -> None:
 def _serve_in_temp() -> None:
     os.chdir(os.environ["TMPDIR"])  # The whole path may be too long for a socket's address.
     _serve("socket")
+
+
+def _run(script: list[str]) -> None:
+    import subprocess
+
+    if status := subprocess.call(script, stdin=0, stdout=1, stderr=2):
+        raise OSError(0, f"{script[0]} ended with status {status}")
 
 
 def _use_named_pipe() -> None:

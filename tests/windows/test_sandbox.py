@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -47,15 +48,26 @@ def disk(monkeypatch):
 
 
 def test_the_self_test_says_whether_the_token_is_enforced(harness):
-    harness.configure(CHOSEN)
     report = harness.run("doctor", code=None).stdout
     if is_wine():
-        assert "No sandbox is available" in report
+        assert "No sandbox is available" in report and "The shell starts" not in report
         for way in ("write", "unlink", "rename", "read", "a change of the ACL", "triode's memory"):
             assert f"{way} was allowed" in report
     else:
+        assert CHOSEN in report and "Its self-test passes here" in report
+        harness.configure(CHOSEN)
+        report = harness.run("doctor", code=None).stdout
         assert "back end: windows" in report and "The network is not blocked" in report
     assert json.loads((harness.home / "sandbox-acls/changes.json").read_text()) == {}
+
+
+def test_the_self_test_tries_the_shell(harness):
+    # Python stands for a bash that cannot start, since it takes the script for its own code.
+    bash = harness.folder / "bin/bash.exe"
+    write(bash, Path(sys.base_prefix, "python.exe").read_bytes())
+    harness.env["SHELL"] = str(bash)
+    report = harness.run("doctor", code=None).stdout
+    assert 'failed "The shell starts"' in report and "Start triode from PowerShell" in report
 
 
 async def test_a_token_that_is_not_enforced_leads_to_questions(harness, model, monkeypatch):

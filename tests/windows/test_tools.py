@@ -44,7 +44,7 @@ async def test_without_a_sandbox_each_command_is_asked_about(harness, model):
         await thread.start("Go")
         for decision in ("decline", "accept", "decline"):
             question = await thread.question()
-            assert "No sandbox is available" in question.request.reason
+            assert "No sandbox is in use" in question.request.reason
             question.reply.send(Approval(decision))
         await thread.end()
     assert contents(harness.work, skip=".git") == {"yes.txt": b""}
@@ -130,6 +130,14 @@ async def test_a_program_has_separate_outputs(harness):
     async with drive(harness, **UNCONFINED) as thread:
         ran = await thread.call(CommandExec(("python", "-c", code, 'a "b"'), disable_timeout=True))
     assert (ran.exit_code, ran.stdout, ran.stderr) == (3, "out", 'a "b"')
+
+
+async def test_a_programs_variables_can_be_set_and_unset_in_any_case(harness):
+    harness.env["GONE"] = harness.env["CHANGED"] = "old"
+    program = "python", "-c", "import os; print(os.getenv('GONE'), os.getenv('CHANGED'), end='')"
+    request = CommandExec(program, env={"gone": None, "Changed": "new"}, disable_timeout=True)
+    async with drive(harness, **UNCONFINED) as thread:
+        assert (await thread.call(request)).stdout == "None new"
 
 
 async def test_a_rule_covers_every_spelling_and_allows_only_plain_scripts(harness, model):

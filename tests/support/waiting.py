@@ -1,12 +1,13 @@
 """Waiting for what another process will bring about."""
 
+import sys
 import time
 
 import trio
 from trio.testing import active_thread_count, wait_all_tasks_blocked, wait_all_threads_completed
 
 # Seconds. Only a failing test waits this long.
-PATIENCE = 60
+PATIENCE = 240 if sys.platform == "win32" else 60  # Under Wine, each program is slow to start.
 
 
 def wait_until(condition, seconds=PATIENCE):

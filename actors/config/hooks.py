@@ -103,6 +103,12 @@ def project_hook_grants(settings: Settings) -> Iterator[FileGrant]:
             yield from grants_of(hook, settings)
 
 
+def hook_sources(settings: Settings) -> Iterator[str]:
+    """The file of each of the project's hooks, approved or not."""
+    for folder in settings.project_folders:
+        yield from (hook.source for hook in _readable_hooks(folder, settings))
+
+
 def scripts_of(line: str, cwd: Path, settings: Settings) -> tuple[FileGrant, ...]:
     """A grant for each script of the project that this command line names, as it is now."""
     root = settings.trust_folder or settings.caller.cwd

@@ -17,6 +17,7 @@ from triode.actors.system.project_root import (
     project_span,
     project_top,
 )
+from triode.pipeline.config.environments import SSH, chosen_environment
 from triode.pipeline.config.keys import Table, leaves
 from triode.pipeline.config.layers import Layer, file_layer, parse_toml, resolve
 from triode.pipeline.config.schema import Config, Project
@@ -134,6 +135,8 @@ def memory_root(folder: Path, settings: Settings) -> Path:
 def notes_file(settings: Settings) -> Path:
     """Where the memory tools keep this project's notes."""
     top = memory_root(settings.caller.cwd, settings)
+    if (place := chosen_environment(settings.config)).ssh:  # The local folder is not the project.
+        top = Path(f"ssh:{place.ssh.removeprefix(SSH)}:{place.cwd}")
     name = re.sub(r"[^\w-]+", "-", top.name).strip("-")[:40] or "root"
     return (
         settings.caller.home / "memories" / f"{name}-{sha256(os.fsencode(top)).hexdigest()[:12]}.md"

@@ -37,7 +37,7 @@ from triode.actors.server.threads import LoadedThread
 from triode.actors.storage.store import ThreadStore
 from triode.actors.system.channels import Event, Question, Reply
 from triode.actors.system.faults import start_contained
-from triode.pipeline.config.environments import is_over_ssh, only_local
+from triode.pipeline.config.environments import LOCAL, is_over_ssh, only_local
 from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.json_text import OverLimit, check_numbers
@@ -58,6 +58,11 @@ if TYPE_CHECKING:
 # Takes the connection and the request, and returns the result or a `ResultWithFollowUp`.
 Handler = Callable[["Connection", Any], Awaitable[Any]]
 Handlers = dict[type[Request[Any]], Handler]
+
+_SEVERAL_MACHINES = (
+    "This folder has open threads on different machines. Close those of one machine, "
+    "or give threadId."
+)
 
 
 class ResultWithFollowUp(NamedTuple):
@@ -130,6 +135,14 @@ class Connection:
         """The settings for a loaded thread's folder, or with no thread for this client's."""
         return self.settings(self.threads.get(thread_id).describe().cwd if thread_id else None)
 
+    def project_settings(self, cwd: str | None, thread_id: str | None) -> Settings:
+        """Like `settings`, but in the environment of the client's threads in that folder."""
+        names = _hosted_in(self._threads_meant([cwd or "."], thread_id))
+        if len(names) > 1:
+            raise TriodeError(_SEVERAL_MACHINES)
+        overrides = {"environment": names.pop() or LOCAL} if names else {}
+        return load_settings(with_overrides(self.caller, overrides, cwd))
+
     def require_local(self, what: str, cwd: str | None, thread_id: str | None = None) -> None:
         """Refuses work on the folder here, if the client's threads use another machine's."""
         config, meant = self.settings(cwd).config, self._threads_meant([cwd or "."], thread_id)
@@ -146,10 +159,7 @@ class Connection:
             self.threads.get(request.thread_id)  # Raises, since it may be on another machine.
         meant = self._threads_meant(folders, request.thread_id)
         if len(_hosted_in(meant)) > 1:
-            raise TriodeError(
-                "This folder has open threads on different machines. Close those of one machine, "
-                "or give threadId."
-            )
+            raise TriodeError(_SEVERAL_MACHINES)
         return next((each for each in meant if each.connection), None)
 
     def _threads_meant(self, folders: Sequence[str], thread_id: str | None) -> list[LoadedThread]:

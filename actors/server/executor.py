@@ -17,6 +17,7 @@ import trio
 from msgspec.structs import replace
 
 from triode.actors.config.agents_md import documents_in
+from triode.actors.config.hooks import hook_sources
 from triode.actors.config.load import load_settings
 from triode.actors.config.rules import load_rules, with_rule_hosts
 from triode.actors.config.secrets import Secrets
@@ -297,7 +298,7 @@ class _Executor:
             target=Target(wire="responses", model="", issuer="", thread_id="", facts=facts),
             shell=await self._sandbox.shell(settings),
             documents=tuple(documents),
-            warnings=(*settings.warnings, *own.warnings, *warnings),
+            warnings=(*settings.warnings, *own.warnings, *warnings, *_unused_hooks(settings)),
         )
 
     async def _begin_turn(self, request: messages.BeginTurn) -> messages.Begun:
@@ -379,6 +380,13 @@ class _Executor:
     async def _flush(self) -> None:
         with trio.CancelScope(shield=True):
             await self._journal.flush()
+
+
+def _unused_hooks(settings: Settings) -> list[str]:
+    return [
+        f"{file}: its hooks do not run, since hooks come from the folder where you started triode."
+        for file in dict.fromkeys(hook_sources(settings))
+    ]
 
 
 def _description(config: TurnConfig, redactor: Redactor) -> messages.Description:

@@ -1,6 +1,7 @@
 """What a hook's exit status and output ask for, in Codex's and Claude Code's JSON."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, Literal, get_args
 
 import msgspec
@@ -85,6 +86,11 @@ def verdict_of(
         return failed(hook, f"exit code {status}. {short(stderr)}".strip())
     text = stdout.removeprefix("\ufeff").strip()
     if not text.startswith("{"):
+        # A guard may log before it answers. Such text may be anyone's, so it can only restrict.
+        with suppress(msgspec.DecodeError, RecursionError):
+            answer = msgspec.json.decode("{" + text.rpartition("\n{")[2], type=_Answer)
+            if (last := _from_answer(hook, answer, short)).decision in ("deny", "ask"):
+                return HookVerdict(decision=last.decision, reason=last.reason)
         return HookVerdict(context=short(text) if hook.event in _PLAIN_TEXT_IS_CONTEXT else "")
     try:
         return _from_answer(hook, msgspec.json.decode(text, type=_Answer), short)

@@ -103,6 +103,7 @@ class MemoryRead(Request[Notes]):
 
     method = "memory/read"
     cwd: str | None = None
+    thread_id: str | None = None  # If it is on another machine, its project there is meant.
 
 
 class MemoryWrite(Request[Notes]):
@@ -112,6 +113,7 @@ class MemoryWrite(Request[Notes]):
     note: str = ""
     replaces: str = ""
     cwd: str | None = None
+    thread_id: str | None = None  # If it is on another machine, its project there is meant.
 
 
 class Remembered(WireStruct):
@@ -124,6 +126,7 @@ class MemorySearch(Request[Remembered]):
     method = "memory/search"
     query: str
     cwd: str | None = None
+    thread_id: str | None = None  # If it is on another machine, its project there is meant.
 
 
 # Hooks

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.extensions import Recorder, hook, skill, write_hooks
+from tests.support.extensions import Recorder, hook, skill, use, write_hooks
 from tests.support.images import make_root
 from tests.support.mcp import Stub
 from tests.support.model import call
@@ -179,3 +179,20 @@ def test_a_patch_takes_a_tilde_for_the_home_as_a_read_does(harness, model, box, 
     harness.exec("--env", place, "Work.")
     assert not (work / "~").exists() and not (work.parent / ".toolrc").exists()
     assert (work / "a.txt").read_text() == "two\n"
+
+
+def test_each_project_there_has_notes_of_its_own(harness, model, box, rpc):
+    (box.user_home / "other").mkdir()
+    model.script(use("save_memory", note="Deploy with make ship."), *["Done."] * 4)
+    for place in (box.address, "ssh://box/~/other", "local", box.address):
+        harness.exec("--env", place, "Work.")
+    assert ["make ship" in each.text for each in model.requests[2:]] == [False, False, True]
+    threads = thread_on(rpc, box), rpc.thread()
+    notes = [rpc.call("memory/read", threadId=thread)["text"] for thread in threads]
+    assert "make ship" in notes[0] and not notes[1]
+
+
+def test_the_user_is_told_that_the_hooks_there_do_not_run(harness, model, box):
+    write_hooks(box.work / ".triode", PreToolUse=hook("exit 2"))
+    model.script("Done.")
+    assert "hooks.json: its hooks do not run" in harness.exec("--env", box.address, "Work.").stderr

@@ -86,3 +86,10 @@ def test_a_structured_result_is_dropped_only_if_the_text_repeats_it(texts, value
     content = [{"type": "text", "text": text} for text in texts]
     blocks = blocks_of({"content": content, "structuredContent": {"result": value}})
     assert len(blocks) == len(texts) + is_added
+
+
+@pytest.mark.parametrize(("said", "counts"), [("deny", "deny"), ("ask", "ask"), ("allow", None)])
+def test_an_answer_after_other_output_can_only_restrict(said, counts):
+    answer = msgspec.json.encode({"hookSpecificOutput": {"permissionDecision": said}})
+    printed = f"Checking...\r\n{msgspec.json.format(answer).decode()}\n"
+    assert verdict_of(guard(), 0, printed, "").decision == counts

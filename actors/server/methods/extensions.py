@@ -62,15 +62,16 @@ async def list_plugins(
 
 
 async def read_notes(connection: Connection, request: extensions.MemoryRead) -> extensions.Notes:
-    settings = connection.settings(request.cwd)
+    settings = connection.project_settings(request.cwd, request.thread_id)
     file = notes_file(settings)
     return extensions.Notes(str(file), read_text(file) or "", settings.config.memories.use_memories)
 
 
 async def write_note(connection: Connection, request: extensions.MemoryWrite) -> extensions.Notes:
     change = partial(with_note, note=request.note, replaces=request.replaces)
-    await trio.to_thread.run_sync(update_text, notes_file(connection.settings(request.cwd)), change)
-    return await read_notes(connection, extensions.MemoryRead(request.cwd))
+    file = notes_file(connection.project_settings(request.cwd, request.thread_id))
+    await trio.to_thread.run_sync(update_text, file, change)
+    return await read_notes(connection, extensions.MemoryRead(request.cwd, request.thread_id))
 
 
 async def search_memory(
@@ -78,7 +79,7 @@ async def search_memory(
 ) -> extensions.Remembered:
     from triode.actors.extensions.past_threads import PastThreads
 
-    settings = connection.settings(request.cwd)
+    settings = connection.project_settings(request.cwd, request.thread_id)
     if not settings.config.memories.use_memories:
         raise TriodeError("Memory is off: memories.use_memories is false.")
     return extensions.Remembered(await PastThreads(settings).search(request.query, limit=8))

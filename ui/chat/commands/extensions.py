@@ -88,13 +88,15 @@ class ExtensionCommands:
     async def memory(self, argument: str) -> None:
         action, _, text = argument.partition(" ")
         if action == "search":
-            found = await self.client.call(MemorySearch(text, self.chat.cwd))
+            found = await self.client.call(MemorySearch(text, self.chat.cwd, self.chat.thread_id))
             self._list([(BOLD, "Remembered"), (FAINT, f"  {text}")], found.text)
             return
         if action == "add":
-            notes = await self.client.call(MemoryWrite(text, cwd=self.chat.cwd))
+            notes = await self.client.call(
+                MemoryWrite(text, cwd=self.chat.cwd, thread_id=self.chat.thread_id)
+            )
         elif argument in ("", "edit"):
-            notes = await self.client.call(MemoryRead(self.chat.cwd))
+            notes = await self.client.call(MemoryRead(self.chat.cwd, self.chat.thread_id))
             if argument and (change := await self._edited_note(notes.text)):
                 notes = await self.client.call(change)
         else:
@@ -109,7 +111,9 @@ class ExtensionCommands:
         if choices and (old := await dialogs.pick("Edit a note", search_labels(choices))):
             hint = "Leave it empty to forget it."
             new = await dialogs.enter("Edit the note", hint, text=old.removeprefix("- "))
-            return None if new is None else MemoryWrite(new, old, self.chat.cwd)
+            return (
+                None if new is None else MemoryWrite(new, old, self.chat.cwd, self.chat.thread_id)
+            )
         return None
 
     def _list(self, title: Row, text: str) -> None:

@@ -9,6 +9,7 @@ from itertools import groupby
 from markdown_it import MarkdownIt, rules_block
 from markdown_it.common.utils import normalizeReference, unescapeAll
 from markdown_it.rules_block import StateBlock
+from markdown_it.rules_block.table import escapedSplit, getLine
 from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 
@@ -107,7 +108,33 @@ def _too_deep(state: StateBlock, start: int, end: int, silent: bool) -> bool:
 def _table(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     if not silent:
         state.env["header_pipes"] = _pipes(state, start)
-    return rules_block.table(state, start, end, silent)
+    first = len(state.tokens)
+    if not rules_block.table(state, start, end, silent):
+        return False
+    inlines = (token for token in state.tokens[first:] if token.type == "inline" and token.map)
+    for line, cells in groupby(inlines, lambda token: token.map and token.map[0]):
+        _keep_extra_cells(getLine(state, line or 0), list(cells))
+    return True
+
+
+def _keep_extra_cells(row: str, cells: list[Token]) -> None:
+    """The parser drops what is beyond the last column, as after the pipe of `int | None`."""
+    pieces = escapedSplit(row.strip())
+    pieces = pieces[not pieces[0] : len(pieces) - (not pieces[-1])]
+    spare = len(pieces) - len(cells)
+    if spare <= 0:
+        return
+    joined: list[list[str]] = []
+    is_in_code = False
+    for piece in pieces:
+        if len(joined) == len(cells) or (is_in_code and spare):
+            joined[-1].append(piece)
+            spare -= 1
+        else:
+            joined.append([piece])
+        is_in_code ^= piece.count("`") % 2 == 1
+    for cell, parts in zip(cells, joined, strict=True):
+        cell.content = "|".join(parts).strip()
 
 
 def _short_row(state: StateBlock, start: int, end: int, silent: bool) -> bool:

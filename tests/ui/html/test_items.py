@@ -110,6 +110,17 @@ def test_a_page_with_a_limit_has_small_images_and_texts():
     assert len(parsed(html)("img")) == len(parsed(html).select(".images .chip")) == 1
 
 
+def test_a_row_with_too_many_pipes_loses_no_text():
+    rows = "| `int | None` | kept |\n| one | two | three |\n| `a` | `b | c` |\n| `odd | tick |"
+    page = parsed(markdown_html(f"| type | note |\n|---|---|\n{rows}"))
+    assert [[cell.text for cell in row("td")] for row in page("tr")[1:]] == [
+        ["int | None", "kept"],
+        ["one", "two | three"],
+        ["a", "b | c"],
+        ["`odd", "tick"],
+    ]
+
+
 @given(odd_text)
 def test_any_markdown_gives_only_known_tags_and_web_links(text):
     for tag in parsed(markdown_html(text)).find_all():

@@ -19,7 +19,7 @@ from tests.support.model import call, freeform, http_error, say, think
 from tests.support.model.calls import run
 from tests.support.waiting import PATIENCE, wait_until
 from triode.pipeline.protocol.jsonrpc import typed
-from triode.ui.acp.messages import McpServer
+from triode.ui.acp.messages import NewSession, ResourceLink, as_input
 
 MANUAL = Path(__file__).parents[2] / "docs" / "editors.md"
 PATCH = """*** Begin Patch
@@ -234,10 +234,16 @@ def test_the_editors_mcp_servers_become_settings():
     pairs = [{"name": "KEY", "value": "v"}]
     local = {"name": "my.tools", "command": sys.executable, "args": ["-V"], "env": pairs}
     remote = {"type": "http", "name": "web", "url": "https://mcp.invalid", "headers": pairs}
-    assert dict(typed(server, McpServer).setting() for server in (local, remote)) == {
+    alike = {"name": "my tools", "command": "other"}
+    assert typed({"cwd": "/", "mcpServers": [local, remote, alike]}, NewSession).config() == {
+        "mcp_servers.my_tools_2": {"command": "other", "args": [], "env": {}},
         "mcp_servers.my_tools": {"command": sys.executable, "args": ["-V"], "env": {"KEY": "v"}},
         "mcp_servers.web": {"url": "https://mcp.invalid", "http_headers": {"KEY": "v"}},
     }
+
+
+def test_a_link_to_a_file_on_windows_is_its_path():
+    assert as_input(ResourceLink("file:///c%3A/my%20app/a.py", "a.py")).path == "c:/my app/a.py"
 
 
 @on_asyncio

@@ -44,12 +44,11 @@ class McpServer(WireStruct):
     url: str = ""
     headers: tuple[Pair, ...] = ()
 
-    def setting(self) -> tuple[str, Json]:
-        key = f"mcp_servers.{re.sub(r'[^A-Za-z0-9_-]', '_', self.name)}"
+    def setting(self) -> Json:
         if self.type == "http":
-            return key, {"url": self.url, "http_headers": {h.name: h.value for h in self.headers}}
+            return {"url": self.url, "http_headers": {h.name: h.value for h in self.headers}}
         env = {variable.name: variable.value for variable in self.env}
-        return key, {"command": self.command, "args": list(self.args), "env": env}
+        return {"command": self.command, "args": list(self.args), "env": env}
 
 
 class NewSession(WireStruct, kw_only=True):
@@ -59,6 +58,17 @@ class NewSession(WireStruct, kw_only=True):
     def __post_init__(self) -> None:
         if not is_absolute(self.cwd):
             raise ValueError("cwd must be an absolute path")
+
+    def config(self) -> Json:
+        """Names that differ only in characters which a key cannot have are numbered."""
+        settings: Json = {}
+        for server in self.mcp_servers:
+            plain = key = f"mcp_servers.{re.sub(r'[^A-Za-z0-9_-]', '_', server.name)}"
+            number = 1
+            while key in settings:
+                key = f"{plain}_{(number := number + 1)}"
+            settings[key] = server.setting()
+        return settings
 
 
 class LoadSession(NewSession, kw_only=True):
@@ -161,4 +171,5 @@ def _path_or_uri(uri: str) -> str:
     parts = urlsplit(uri)
     if parts.scheme != "file":
         return uri
-    return unquote(parts.path) + (f"#{parts.fragment}" if parts.fragment else "")
+    path = re.sub(r"^/(?=[A-Za-z]:/)", "", unquote(parts.path))  # A drive of Windows.
+    return path + (f"#{parts.fragment}" if parts.fragment else "")

@@ -76,9 +76,8 @@ class Session:
         self._one_at_a_time = trio.StrictFIFOLock()
 
     def options(self, request: messages.NewSession) -> ThreadOptions:
-        config = dict(server.setting() for server in request.mcp_servers)
         return ThreadOptions(
-            cwd=request.cwd, config=config, on_event=self._show, approve=self._approve
+            cwd=request.cwd, config=request.config(), on_event=self._show, approve=self._approve
         )
 
     async def attach(self, thread: Thread, client: Client) -> None:

@@ -1,15 +1,25 @@
 """Drives `triode app` in a real Chromium."""
 
+import base64
 import shutil
 import signal
 from contextlib import contextmanager
+from io import BytesIO
 from urllib.parse import urlsplit
 
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.waiting import PATIENCE
 
 expect.set_options(timeout=PATIENCE * 1000)
+
+_PASTE = """(field, data) => {
+    const clipboardData = new DataTransfer();
+    const bytes = Uint8Array.from(atob(data), (letter) => letter.charCodeAt(0));
+    clipboardData.items.add(new File([bytes], "shot.png", { type: "image/png" }));
+    field.dispatchEvent(new ClipboardEvent("paste", { clipboardData, bubbles: true }));
+}"""
 
 
 @contextmanager
@@ -71,6 +81,17 @@ class AppUser:
     def send(self, text, key="Enter"):
         self.draft.fill(text)
         self.draft.press(key)
+
+    def paste_image(self):
+        Image.new("RGB", (8, 8), "red").save(png := BytesIO(), "png")
+        self.draft.evaluate(_PASTE, base64.b64encode(png.getvalue()).decode())
+        expect(self.page.locator("#attachments img")).to_have_count(1)
+
+    def kill_daemon(self):
+        servers = [each for each in self.harness.processes() if "app-server" in each.cmdline()]
+        [daemon] = (each for each in servers if each.parent() not in servers)
+        daemon.send_signal(signal.SIGKILL)
+        self.see("The daemon has stopped.")
 
     def see(self, text, where="#main"):
         expect(self.page.locator(where)).to_contain_text(text)

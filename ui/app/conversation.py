@@ -118,9 +118,13 @@ class ThreadPage(Page):
         return [*texts][back] if 0 <= back < len(texts) else None
 
     async def command(self, text: str) -> None:
-        """For a button that does what a slash command does."""
+        """For a button that does what a slash command does. Nothing of it goes to the draft."""
+        name, _, argument = text.removeprefix("/").partition(" ")
+        command = self.thread.commands.table[name]
+        if command.waits_for_turn(argument) and self.thread.chat.busy:
+            raise TriodeError("That works between turns. Stop this one, or wait for it.")
         await self.app.attach(self.thread)
-        await self.thread.enter(TypedMessage(text, is_command=True))
+        self.thread.actions.enqueue(partial(command.run, argument))
 
     async def stop(self) -> None:
         self.thread.outbox.interrupt()
@@ -132,7 +136,6 @@ class ThreadPage(Page):
         given = (fields[name].strip() or None for name in ("objective", "check", "budget"))
         objective, terms = goal_terms(*given)
         await self.app.attach(self.thread)
-        await self.thread.move_if_wanted(objective)
         self.thread.outbox.send(TypedMessage(objective), terms)
 
     async def start_attempts(self, fields: dict[str, str]) -> None:
@@ -215,4 +218,5 @@ class ThreadPage(Page):
                 for image in message.images
             ]
             text = TypedMessage.joined(returned).editable
-            self.tab.send("restore", text=text, images=images)
+            take_back = partial(self.thread.give_back, returned)
+            self.tab.hand_over("restore", take_back, text=text, images=images)

@@ -118,6 +118,7 @@ class Layout:
     def handler(self, name: str) -> Action:
         """The function for a script's request."""
         own: dict[str, Action] = {"go": self.go, "act": self.tab.act, "reload": self.reload}
+        own |= {"was_taken": self.tab.app.deliveries.was_taken, "confirm": self.tab.confirm}
         own |= self._voice.requests
         for page in filter(None, (self.main.page, self.side.page)):
             own |= page.requests

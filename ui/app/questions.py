@@ -92,7 +92,8 @@ class ApprovalCard(Card):
         self._reply(approval, decision_note(self.request, approval))
 
     async def refuse(self, fields: Fields) -> None:
-        await self.decide("decline", fields["note"].strip() or None)
+        decision: Decision = "cancel" if "stops" in fields else "decline"
+        await self.decide(decision, fields["note"].strip() or None)
 
 
 class InputCard(Card):

@@ -128,11 +128,15 @@ class ReviewPane(Pane):
         self._is_stale = True
 
     async def commit(self, fields: dict[str, str]) -> None:
-        """Each checked box is named for the version that the browser showed."""
-        message, paths = fields.pop("message"), {f.version: f.path for f in self.diff.files}
+        """A box is named for its file's version. `shown` has those that the dialog opened with."""
+        message, shown = fields.pop("message"), set(fields.pop("shown").split())
+        paths = {file.version: file.path for file in self.diff.files}
         files = tuple(ShownFile(paths.get(version, "A file"), version) for version in fields)
         self.commit_problem, chat = "", self.thread.chat
         try:
+            if unseen := [file.path for file in files if file.version not in shown]:
+                advice = "Close it, look at the changes, and press Commit again."
+                raise TriodeError(f"{', '.join(unseen)} changed after this dialog opened. {advice}")
             done = await self.app.client.call(
                 diffs.CommitCreate(chat.cwd, message, files, chat.folder_thread_id)
             )

@@ -40,7 +40,7 @@ from starlette.websockets import WebSocket, WebSocketClose, WebSocketDisconnect
 from triode.pipeline.errors import TriodeError, explained
 from triode.ui.app.layout import Layout
 from triode.ui.app.state import AppState
-from triode.ui.app.tab import Tab, macros
+from triode.ui.app.tab import Action, Tab, macros
 from triode.ui.html.templates import stylesheet
 
 HOST = "127.0.0.1"
@@ -54,6 +54,7 @@ class _Request(msgspec.Struct):
     id: int
     name: str
     detail: dict[str, Any]
+    delivery: str | None = None
 
 
 class WebServer:
@@ -173,11 +174,14 @@ class WebServer:
                 nursery.start_soon(tab.paint, layout.render, deliver)
                 async for text in connection.iter_text():
                     request = msgspec.json.decode(text, type=_Request)
-                    work = partial(layout.handler(request.name), **request.detail)
+                    work: Action = partial(layout.handler(request.name), **request.detail)
+                    if request.delivery:
+                        work = partial(self._app.deliveries.take, request.delivery, work)
                     await self._app.nursery.start(tab.answer, request.id, work)
                 nursery.cancel_scope.cancel()
         finally:
             self._app.tabs.remove(tab)
+            tab.close()
 
 
 def _joined(pieces: Iterator[str]) -> Iterator[str]:

@@ -24,6 +24,7 @@ from triode.pipeline.protocol.settings import (
     TrustRequest,
 )
 from triode.pipeline.protocol.threads import ThreadStatus
+from triode.ui.app.deliveries import Deliveries
 from triode.ui.app.link import Daemon, DaemonLink
 from triode.ui.app.listing import Listing, Mark, is_busy
 from triode.ui.app.thread import AppThread, address_of, attempts_address
@@ -75,6 +76,7 @@ class AppState:
         self.listing = Listing(self.client, caller.home, self.changed)
         self.threads: dict[str, AppThread] = {}
         self.tabs: set[Viewer] = set()
+        self.deliveries = Deliveries()
         self.files: dict[str, Path] = {}  # The images that may be fetched, by an unguessable name.
         self.reports: dict[str, Path] = {}  # The same for the folders of batches.
         self.untrusted: set[TrustRequest] = set()  # What the user has said no to in this run.

@@ -91,6 +91,7 @@ class Tab:
         self._parts: dict[str, str] = {}
         self._sent: dict[str, str] = {}
         self._events: list[tuple[str, dict[str, Any]]] = []
+        self._unconfirmed: dict[str, Callable[[], None]] = {}
         self._keys: dict[tuple[Action, Hashable], str] = {}
         self._actions: dict[str, Action] = {}
         # A key from before a reconnection must not mean something else now.
@@ -128,6 +129,18 @@ class Tab:
         """An event for the scripts, which get it after the next frame."""
         self._events.append((name, detail))
         self.redraw_now()
+
+    def hand_over(self, name: str, take_back: Callable[[], None], /, **detail: Any) -> None:
+        """An event that must not be lost. It is taken back if no script confirms its `receipt`."""
+        self._unconfirmed[receipt := next(self._new_keys)] = take_back
+        self.send(name, receipt=receipt, **detail)
+
+    async def confirm(self, receipt: str) -> None:
+        self._unconfirmed.pop(receipt, None)
+
+    def close(self) -> None:
+        for take_back in self._unconfirmed.values():
+            take_back()
 
     def go(self, address: str, replaces: bool = False) -> None:
         self.send("go", address=address.removeprefix("#"), replaces=replaces)

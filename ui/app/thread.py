@@ -143,7 +143,7 @@ class AppThread:
 
         client = host.client
         self.actions = actions = Actions(self)
-        self.outbox = outbox = UserOutbox(client, chat, self, actions)
+        self.outbox = outbox = UserOutbox(client, chat, self, actions, self.move_if_wanted)
         self.commands = commands = SlashCommands(
             client,
             chat,
@@ -154,12 +154,20 @@ class AppThread:
             _OwnCommands(self, host),
             SignIn(client, self, host.browser_env),
             self._open_other,
-            self.refresh_branch,
+            self._moved,
             host.user_home,
         )
         self.completions = completions = Completions(client, chat, self, commands, actions)
         self.router = InputRouter(
-            chat, self, actions, outbox, commands, completions, self.show, "Alt+Enter"
+            chat,
+            self,
+            actions,
+            outbox,
+            commands,
+            completions,
+            self.show,
+            "Alt+Enter",
+            returns_failed=True,
         )
 
     @property
@@ -170,6 +178,11 @@ class AppThread:
     def title(self) -> str:
         prompts = (prompt.text for prompt in self.chat.transcript.prompts.values())
         return self.chat.name or next(prompts, "")[:200] or "New thread"
+
+    @property
+    def draft_key(self) -> str:
+        """Names its drafts in the browser. Until its first turn, a restart changes its id."""
+        return f"new:{self.folder}" if self.is_new else self.id
 
     @property
     def is_idle(self) -> bool:
@@ -206,8 +219,9 @@ class AppThread:
         if before is None:
             return opened
         change = ThreadSettingsUpdate(opened.thread.id)
-        if before.sandbox != opened.sandbox and before.mode != "plan":
-            change = replace(change, sandbox_policy=before.sandbox)
+        own = self.chat.own_sandbox if before.mode == "plan" else before.sandbox
+        if own and (own != opened.sandbox or opened.mode == "plan"):
+            change = replace(change, sandbox_policy=own)
         if _choice_of(before) != _choice_of(opened) and (
             not turns or turns[-1].id == self._last_turn
         ):
@@ -224,8 +238,10 @@ class AppThread:
 
     def attach(self, opened: ThreadOpened, settings: ThreadSettings) -> None:
         shown, turns = self.chat.transcript.cells, opened.thread.turns
+        own_sandbox = self.chat.own_sandbox
         self.chat.open(opened)
         self.chat.settings = settings
+        self.chat.own_sandbox = own_sandbox or self.chat.own_sandbox
         if turns and turns[-1].id == self._last_turn and not self.chat.turn:
             self.chat.transcript.cells = _caught_up(shown, turns[-1])
         self.is_attached, self.problem = True, ""
@@ -272,19 +288,15 @@ class AppThread:
         self.redraw()
 
     async def enter(self, message: TypedMessage, queue: bool = False) -> None:
-        if not message.is_command:
-            await self.move_if_wanted(message.text)
+        """Returns once a message is with the daemon, where it outlasts the app, or is returned."""
         self.router.enter(message, queue and self.chat.busy)
+        if not message.is_command:
+            await self.actions.catch_up()
 
     async def move_if_wanted(self, hint: str) -> None:
-        """Moves a new thread into the worktree that the user has asked for."""
+        """Moves the thread into the worktree that the user has asked for."""
         if self.wants_worktree:
-            self.wants_worktree = False
-            try:
-                await self.commands.worktrees.create(hint=hint)
-            except TriodeError:
-                self.wants_worktree = True  # A second try must not go to the user's own files.
-                raise
+            await self.commands.worktrees.create(hint=hint)
 
     def refresh_branch(self) -> None:
         self.actions.start(self._read_branch)
@@ -319,6 +331,10 @@ class AppThread:
 
     def withhold(self, blocked: TypedMessage) -> None:
         """The app keeps no history of its own."""
+
+    def _moved(self) -> None:
+        self.wants_worktree = False
+        self.refresh_branch()
 
     def _note_start(self, turn: Turn) -> None:
         self._last_turn, self.turn_began = turn.id, turn.started_at or time.time()

@@ -30,6 +30,16 @@ class Actions:
         """Runs it once the first thread is open and every earlier queued action has finished."""
         self._send.send_nowait(action)
 
+    async def catch_up(self) -> None:
+        """Waits for the actions that are queued now."""
+
+        async def mark() -> None:
+            reached.set()
+
+        reached = trio.Event()
+        self.enqueue(mark)
+        await reached.wait()
+
     def start(self, action: Action) -> None:
         """Runs it now, in a task of its own."""
         self.nursery.start_soon(self.run, action)

@@ -1,5 +1,6 @@
 """Sends the user's messages to the server, and returns those that no turn took."""
 
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from uuid import uuid4
@@ -31,7 +32,16 @@ class UserOutbox:
     stays as it is, since one draft cannot be both a command and a message.
     """
 
-    def __init__(self, client: Client, chat: AnyChat, composer: Composer, actions: Actions) -> None:
+    def __init__(
+        self,
+        client: Client,
+        chat: AnyChat,
+        composer: Composer,
+        actions: Actions,
+        prepare: Callable[[str], Awaitable[None]] | None = None,
+    ) -> None:
+        """`prepare` gets the text of each message or shell command, before the server does."""
+        self._prepare = prepare
         self._client = client
         self._chat = chat
         self._composer = composer
@@ -109,6 +119,8 @@ class UserOutbox:
     async def run_in_shell(self, command: str) -> None:
         if not command:
             raise TriodeError("Put a command after the !, as in `!git status`.")
+        if self._prepare:
+            await self._prepare(command)
         await self._client.call(ThreadShellCommand(self._chat.thread_id, command))
 
     def interrupt(self) -> bool:
@@ -177,8 +189,12 @@ class UserOutbox:
             additional_context=message.context,
             goal=goal,
         )
-        self._stop_wanted = False
         try:
+            if self._prepare:
+                await self._prepare(message.text)
+                if client_id not in self._chat.sent:
+                    return
+            self._stop_wanted = False
             turn = (await self._client.call(start)).turn
         except TriodeError:
             if self._chat.sent.pop(client_id, None):

@@ -27,6 +27,7 @@ class InputRouter:
     completions: Completions
     show: Callable[[Note], None]
     queue_key: str
+    returns_failed: bool = False  # No history has a command that fails, so the composer gets it.
 
     def enter(self, message: TypedMessage, queue: bool) -> None:
         """With `queue`, the message waits for the end of the turn."""
@@ -86,24 +87,36 @@ class InputRouter:
             self.show(warning(f"There is no /{name}. {advice}"))
 
     async def _run_command(self, message: TypedMessage) -> None:
-        if name := message.slash_name:
-            await self._run_slash_command(name, message)
-        else:
-            await self.outbox.run_in_shell(message.text[1:].strip())
-
-    async def _run_slash_command(self, name: str, message: TypedMessage) -> None:
+        name = message.slash_name
         command = self.commands.named(name)
         argument = message.text.removeprefix(f"/{name}").strip()
+        if command and command.waits_for_turn(argument) and (self.chat.turn or self.chat.attempts):
+            self.composer.give_back([message])
+            keys = f"{self.queue_key} queues it, and Esc stops this turn"
+            raise TriodeError(f"/{name} works between turns. {keys}.")
+        if message.images and not (command and command.with_message):
+            self.composer.give_back([message])
+            raise TriodeError(f"{f'/{name}' if name else 'A shell command'} cannot take an image.")
+        try:
+            if name:
+                await self._run_slash_command(name, argument, message)
+            else:
+                await self.outbox.run_in_shell(message.text[1:].strip())
+        except TriodeError:
+            if self.returns_failed and len(message.text.split()) > 1:
+                self.composer.give_back([message])
+            raise
+
+    async def _run_slash_command(self, name: str, argument: str, message: TypedMessage) -> None:
+        command = self.commands.named(name)
         if not command:  # Another kind of front end has queued it.
             raise TriodeError(f"There is no /{name} here.")
         if argument and not command.takes:
             raise TriodeError(f"/{name} takes no argument.")
-        is_exempt = argument.lower().partition(" ")[0] in command.any_time
-        if command.between_turns and not is_exempt and (self.chat.turn or self.chat.attempts):
-            self.composer.give_back([message])
-            keys = f"{self.queue_key} queues it, and Esc stops this turn"
-            raise TriodeError(f"/{name} works between turns. {keys}.")
-        await command.run(argument)
+        if command.with_message:
+            await command.with_message(message._replace(text=argument, is_command=False))
+        else:
+            await command.run(argument)
 
 
 def _advice(name: str, known: list[str]) -> str:

@@ -147,7 +147,7 @@ class Chat(Generic[Shown]):
         self.proposed = ""  # The plan that the last turn ended with.
         self.shows_reasoning = True
         self.chosen_config: dict[str, Any] = {}  # What /model has set, which /new carries over.
-        self._own_sandbox: SandboxPolicy | None = None  # What this client has outside plan mode.
+        self.own_sandbox: SandboxPolicy | None = None  # What this client has outside plan mode.
         self._initial_cwd = initial_cwd
         self._on_turn_end = on_turn_end
 
@@ -210,7 +210,7 @@ class Chat(Generic[Shown]):
             self.voice.cancel()
         self.thread, self.settings, self.name = opened.thread, opened, opened.thread.name
         self.usage, self.jobs, self.stored, self.goal = None, (), (), None
-        self.goal_goes_on, self._own_sandbox = False, None
+        self.goal_goes_on, self.own_sandbox = False, None
         self._note_sandbox()
         self.transcript.load(opened.thread.turns, replay)
         running = (turn for turn in opened.thread.turns if turn.status == "inProgress")
@@ -300,12 +300,12 @@ class Chat(Generic[Shown]):
             model_context_window=now.model_context_window,
             cwd=now.cwd,
             mode=mode,
-            sandbox=(mode != "plan" and self._own_sandbox) or now.sandbox_policy,
+            sandbox=(mode != "plan" and self.own_sandbox) or now.sandbox_policy,
         )
 
     def _note_sandbox(self) -> None:
         if self.current_settings.mode != "plan":
-            self._own_sandbox = self.current_settings.sandbox
+            self.own_sandbox = self.current_settings.sandbox
 
     def _apply_to_item(self, event: notifications.TurnEvent) -> None:
         if isinstance(getattr(event, "item", None), items.Reasoning) and not self.shows_reasoning:

@@ -2,6 +2,7 @@ import pytest
 
 from tests.support.browser import AppUser, chromium
 from tests.support.requirements import need
+from tests.support.terminal_user import TerminalUser
 
 
 @pytest.fixture(scope="module")
@@ -16,3 +17,11 @@ def user(harness, browser):
     user = AppUser(harness, browser)
     yield user
     user.close()
+
+
+@pytest.fixture
+def shop(harness):
+    with TerminalUser(harness) as terminal_user:
+        harness.git("add", ".")
+        harness.git("commit", "-qm", "Start")
+        yield terminal_user

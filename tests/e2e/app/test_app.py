@@ -2,45 +2,22 @@
 
 import base64
 import signal
-from io import BytesIO
 
 import httpx
-import pytest
-from PIL import Image
 from playwright.sync_api import expect
 
 from tests.support.agent_scripts import AgentScripts, done, spawn
 from tests.support.model import Gate, call, http_error, say, stall
 from tests.support.model.calls import escalated, run
-from tests.support.terminal_user import FIXED, READY, TerminalUser, fix
+from tests.support.terminal_user import FIXED, READY, fix
 from tests.support.waiting import wait_until
 from tests.support.web import web_server
 
-PASTE = """(field, data) => {
-    const clipboardData = new DataTransfer();
-    const bytes = Uint8Array.from(atob(data), (letter) => letter.charCodeAt(0));
-    clipboardData.items.add(new File([bytes], "shot.png", { type: "image/png" }));
-    field.dispatchEvent(new ClipboardEvent("paste", { clipboardData, bubbles: true }));
-}"""
 RECORD_NOTIFICATIONS = """window.notified = [];
 window.Notification = class {
     static permission = "granted";
     constructor(title, { body }) { notified.push(`${title}: ${body}`); }
 };"""
-
-
-@pytest.fixture
-def shop(harness):
-    with TerminalUser(harness) as terminal_user:
-        harness.git("add", ".")
-        harness.git("commit", "-qm", "Start")
-        yield terminal_user
-
-
-def paste_image(user):
-    Image.new("RGB", (8, 8), "red").save(png := BytesIO(), "png")
-    user.draft.evaluate(PASTE, base64.b64encode(png.getvalue()).decode())
-    expect(user.page.locator("#attachments img")).to_have_count(1)
 
 
 def test_a_task_is_written_steered_queued_and_taken_back(user, model, shop):
@@ -49,7 +26,7 @@ def test_a_task_is_written_steered_queued_and_taken_back(user, model, shop):
     user.see("cart.py", "#suggestions")
     user.draft.press("Enter")
     expect(user.draft).to_have_value("Fix cart.py ")
-    paste_image(user)
+    user.paste_image()
     model.script(
         [say("I will **look**."), gate, run("echo out-$((1+1))")], fix(), "Fixed.", "Noted."
     )
@@ -241,6 +218,7 @@ def test_a_dialog_is_not_answered_by_typing_or_by_half_a_double_click(user, harn
     page.keyboard.type("and then\n")
     page.reload()  # The server has had all of that by now.
     expect(discard).to_be_visible()
+    expect(user.draft).to_have_value("and then")
     assert list(harness.home.glob("worktrees/*/*/*/made"))
 
 
@@ -276,7 +254,7 @@ def test_a_thread_is_the_same_in_a_terminal_and_nothing_is_lost(user, harness, m
     user.send("Later", "Alt+Enter")
     page.locator("[id^=queued-]").wait_for()
     user.draft.fill("A draft")
-    paste_image(user)
+    user.paste_image()
 
     def nothing_is_lost():
         for text in ("Hello again.", "Half an answer", "Later", "read-only", "other"):
@@ -291,10 +269,7 @@ def test_a_thread_is_the_same_in_a_terminal_and_nothing_is_lost(user, harness, m
     expect(page.locator("#offline")).to_be_hidden()
     nothing_is_lost()
 
-    servers = [each for each in harness.processes() if "app-server" in each.cmdline()]
-    [daemon] = (each for each in servers if each.parent() not in servers)
-    daemon.send_signal(signal.SIGKILL)
-    user.see("The daemon has stopped.")
+    user.kill_daemon()
     nothing_is_lost()
     model.script("Back again.", "And later.")
     user.draft.press("Enter")

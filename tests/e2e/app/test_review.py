@@ -55,6 +55,18 @@ def test_comments_reverts_undo_and_a_commit(user, harness, model):
     user.click("Commit…")
     page.get_by_label("Commit message").fill("Raise two values")
     page.get_by_role("checkbox", name="new.html").uncheck()
+    page.reload()
+    user.click("Commit…")
+    expect(page.get_by_role("checkbox", name="new.html")).not_to_be_checked()
+
+    (late := harness.work / "late.txt").write_text("Written while the dialog is open")
+    page.evaluate("dispatchEvent(new Event('focus'))")
+    user.see("late.txt", "#commit-files")
+    user.click("Commit")
+    user.see("late.txt changed after this dialog opened", "#commit-problem")
+    late.unlink()
+    page.evaluate("dispatchEvent(new Event('focus'))")
+    expect(page.locator("#commit-files")).not_to_contain_text("late.txt")
     user.click("Commit")
     expect(page.locator("#review")).not_to_contain_text("app.py")
     assert harness.git("status", "--short").strip() == "?? new.html"

@@ -2,6 +2,7 @@
 
 import { byId, emit, on, request } from "./connection.js";
 import { all, listen } from "./controls.js";
+import { deliverer } from "./delivery.js";
 import * as drafts from "./drafts.js";
 import { editorContext } from "./editor.js";
 
@@ -26,7 +27,10 @@ on("frame", () => {
   ({ key = "", thread = "" } = form?.dataset ?? {});
   if (!field) return;
   // A new thread gets a key of its own with its first turn.
-  if (key !== lastKey && thread === lastThread) drafts.move(lastKey, key).then(showDraft);
+  if (key !== lastKey && thread === lastThread) {
+    drafts.move(lastKey, key).then(showDraft);
+    emit("drafts-moved", { from: lastKey, to: key });
+  }
   if (key !== lastKey || field !== lastField) {
     [asked, recalled] = ["", -1];
     showImages([]);
@@ -56,6 +60,7 @@ async function showDraft() {
 
 // Another window has changed the same draft.
 addEventListener("storage", (event) => event.key === `draft:${key}` && showDraft());
+drafts.imageChanges.onmessage = ({ data }) => data === key && showDraft();
 
 /** @param {string} text */
 function setText(text) {
@@ -115,8 +120,13 @@ listen("drop", "#conversation", (_, event) => {
   attach(event.dataTransfer.files);
 });
 
+const deliver = deliverer("send", async ({ copy, origin }, isTaken) => {
+  await drafts.move(copy, isTaken ? null : origin);
+  if (!isTaken) showDraft();
+});
+
 /** @param {boolean} queue */
-async function send(queue) {
+function send(queue) {
   const draft = { text: field?.value.trim() ?? "", images };
   if (!(draft.text || images.length)) return;
   if (draft.text.length > MAX_TEXT)
@@ -127,9 +137,10 @@ async function send(queue) {
   setText("");
   setImages([]);
   toEnd();
-  const deliver = async () =>
-    (await request("send", { ...draft, ...editorContext(), thread, queue })).ok;
-  if (!(await drafts.sending(key, draft, deliver))) showDraft();
+  const copy = `sending:${crypto.randomUUID()}`;
+  drafts.saveText(copy, draft.text);
+  drafts.saveImages(copy, draft.images);
+  deliver({ ...draft, ...editorContext(), thread, queue }, { copy, origin: key });
 }
 
 listen("submit", "#composer", (_, event) => {
@@ -138,8 +149,13 @@ listen("submit", "#composer", (_, event) => {
   field?.focus();
 });
 
-on("restore", (draft) => drafts.prepend(key, draft).then(showDraft));
+on("restore", async ({ receipt, ...draft }) => {
+  await drafts.prepend(key, draft);
+  request("confirm", { receipt });
+  showDraft();
+});
 on("insert", ({ text }) => replaceBeforeCaret(0, text));
+on("erase", () => replaceBeforeCaret(beforeCaret().match(/.$/su)?.[0].length ?? 0, ""));
 
 const beforeCaret = () => field?.value.slice(0, field.selectionStart) ?? "";
 

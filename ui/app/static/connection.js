@@ -2,7 +2,12 @@
 
 import { update } from "./morph.js";
 
-/** @typedef {{ok: boolean, value?: any}} Reply */
+/**
+ * @typedef {object} Reply
+ * @property {boolean} ok
+ * @property {any} [value]
+ * @property {boolean} [isLost] The connection ended first, so the server may have carried it out.
+ */
 
 const RETRY_MS = 500;
 const events = new EventTarget();
@@ -33,11 +38,12 @@ export function emit(name, detail) {
  * The server shows its own failures, so a caller needs `ok` only to know what to keep.
  * @param {string} name
  * @param {object} [detail]
+ * @param {string} [delivery] An id by which to ask later whether it was carried out.
  * @returns {Promise<Reply>}
  */
-export function request(name, detail = {}) {
+export function request(name, detail = {}, delivery = undefined) {
   if (socket?.readyState !== WebSocket.OPEN) return Promise.resolve({ ok: false });
-  socket.send(JSON.stringify({ id: ++lastId, name, detail }, wellFormed));
+  socket.send(JSON.stringify({ id: ++lastId, name, detail, delivery }, wellFormed));
   return new Promise((resolve) => waiting.set(lastId, resolve));
 }
 
@@ -79,6 +85,7 @@ function connect(wasReachable) {
     wasOpen = true;
     show("online");
     navigate();
+    emit("connected");
   };
   socket.onmessage = ({ data }) => {
     const frame = JSON.parse(new TextDecoder().decode(data));
@@ -87,7 +94,7 @@ function connect(wasReachable) {
     for (const [name, detail] of frame.events) emit(name, detail);
   };
   socket.onclose = async () => {
-    for (const resolve of waiting.values()) resolve({ ok: false });
+    for (const resolve of waiting.values()) resolve({ ok: false, isLost: true });
     waiting.clear();
     // A browser does not say why a socket failed. If the server is there, it refused the token.
     const isReachable = await fetch("/").then(Boolean, () => false);

@@ -52,9 +52,10 @@ listen("submit", "[data-submit]", async (form, event) => {
   form.closest("dialog:not([data-modal])")?.close();
 });
 
-// A field with `data-draft` keeps its text until its form is sent.
+// A field with `data-draft` keeps its text until its form is sent. A box stays unchecked so long.
 listen("input", "[data-draft]", (field) => {
-  localStorage.setItem(`field:${field.dataset.draft}`, field.value);
+  const kept = field.type !== "checkbox" ? field.value : field.checked ? "" : "unchecked";
+  localStorage.setItem(`field:${field.dataset.draft}`, kept);
 });
 
 listen("click", "[data-opens]", (button) => {
@@ -85,7 +86,8 @@ on("frame", () => {
     if ("modal" in dialog.dataset && !dialog.open) dialog.showModal();
   for (const field of /** @type {HTMLInputElement[]} */ (all("[data-draft]"))) {
     const saved = localStorage.getItem(`field:${field.dataset.draft}`) ?? "";
-    if (field.value !== saved) field.value = saved;
+    if (field.type === "checkbox") field.checked = !saved;
+    else if (field.value !== saved) field.value = saved;
   }
   showTimes();
 });

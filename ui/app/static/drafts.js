@@ -11,6 +11,9 @@ const database = new Promise((resolve, reject) => {
   opening.onerror = reject;
 });
 
+/** Gets the key of each draft whose images another tab has changed. */
+export const imageChanges = new BroadcastChannel("draft-images");
+
 const imageStore = async () =>
   (await database).transaction("images", "readwrite").objectStore("images");
 
@@ -45,6 +48,7 @@ export async function saveImages(key, images) {
   const store = await imageStore();
   if (images.length) store.put(images, key);
   else store.delete(key);
+  store.transaction.oncomplete = () => imageChanges.postMessage(key);
   store.transaction.commit(); // Otherwise a reload could still abort it.
 }
 
@@ -62,23 +66,6 @@ export async function prepend(key, { text, images }) {
 }
 
 /**
- * Keeps a copy of a message until `send` says that the server has it, and else puts it back.
- * @param {string} key
- * @param {Draft} draft
- * @param {() => Promise<boolean>} send
- */
-export async function sending(key, draft, send) {
-  const copy = `sending:${crypto.randomUUID()}:${key}`;
-  const inFlight = () => JSON.parse(sessionStorage.getItem("sending") ?? "[]");
-  sessionStorage.setItem("sending", JSON.stringify([...inFlight(), [key, copy]]));
-  const [isSent] = await Promise.all([send(), prepend(copy, draft)]);
-  const others = inFlight().filter((/** @type {string[]} */ each) => each[1] !== copy);
-  sessionStorage.setItem("sending", JSON.stringify(others));
-  await move(copy, isSent ? null : key);
-  return isSent;
-}
-
-/**
  * @param {string} from
  * @param {string | null} to With null, it is deleted.
  */
@@ -90,7 +77,3 @@ export async function move(from, to) {
   await saveImages(from, []);
   if (to) await prepend(to, { text: "", images });
 }
-
-// What was on its way when this tab was reloaded.
-for (const [key, copy] of JSON.parse(sessionStorage.getItem("sending") ?? "[]")) move(copy, key);
-sessionStorage.removeItem("sending");

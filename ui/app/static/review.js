@@ -2,6 +2,7 @@
 
 import { byId, on, request } from "./connection.js";
 import { all, listen } from "./controls.js";
+import { deliverer } from "./delivery.js";
 
 /**
  * @typedef {object} Comment
@@ -17,19 +18,18 @@ import { all, listen } from "./controls.js";
 const boxes = new Map();
 /** @type {HTMLTextAreaElement | null} */
 let typingIn = null;
-let isSending = false;
 
-const storageKey = () => `comments:${byId("review")?.dataset.thread}`;
+const storageKey = () => `comments:${byId("review")?.dataset.key}`;
 
 /** @returns {Comment[]} */
-const load = () => JSON.parse(localStorage.getItem(storageKey()) ?? "[]");
+const load = (key = storageKey()) => JSON.parse(localStorage.getItem(key) ?? "[]");
 
 /**
  * @param {(comments: Comment[]) => Comment[]} change
  * @param {string} [key]
  */
 function save(change, key = storageKey()) {
-  const comments = change(JSON.parse(localStorage.getItem(key) ?? "[]"));
+  const comments = change(load(key));
   if (comments.length) localStorage.setItem(key, JSON.stringify(comments));
   else localStorage.removeItem(key);
   show();
@@ -75,7 +75,7 @@ function show() {
     const box = boxOf(comment);
     const field = box.querySelector("textarea");
     if (field.value !== comment.text) field.value = comment.text;
-    if (box.closest("#review .hunk")) continue;
+    if (box.isConnected && box.closest("#review .hunk")) continue;
     const line = lineOf(comment);
     if (line) line.after(box);
     else if (box.parentNode !== adrift) adrift.append(box);
@@ -110,21 +110,20 @@ function focusLine(line) {
   line.focus();
 }
 
-async function send() {
-  const key = storageKey();
-  const sent = load().filter((comment) => comment.text.trim());
-  if (isSending || !sent.length) return;
-  const comments = sent.map((comment) => {
-    const line = Number(lineOf(comment)?.dataset.line ?? comment.line);
-    return { ...comment, line };
-  });
-  isSending = true;
-  const { ok } = await request("send_comments", { comments });
-  isSending = false;
-  // One that was edited meanwhile stays.
-  const wasSent = (/** @type {Comment} */ now) =>
-    sent.some(({ id, text }) => id === now.id && text === now.text);
-  if (ok) save((kept) => kept.filter((comment) => !wasSent(comment)), key);
+const deliver = deliverer("send_comments", ({ key, comments }, isTaken) => {
+  if (!isTaken) save((later) => [...comments, ...later], key);
+});
+
+function send() {
+  const comments = load()
+    .filter((comment) => comment.text.trim())
+    .map((comment) => ({
+      ...comment,
+      line: Number(lineOf(comment)?.dataset.line ?? comment.line),
+    }));
+  if (!comments.length) return;
+  deliver({ comments }, { key: storageKey(), comments });
+  save((kept) => kept.filter((comment) => !comment.text.trim()));
 }
 
 listen("click", "#review .line", (line, event) => {
@@ -166,6 +165,19 @@ listen("click", "[data-goes-to]", (row) => {
   all("summary, button", file)[0].focus({ preventScroll: true });
 });
 
+// The server refuses to commit what has changed since the user chose to commit it.
+listen("click", "[data-opens=commit]", () => {
+  const boxes = /** @type {HTMLInputElement[]} */ (all("#commit-files input"));
+  /** @type {HTMLInputElement} */ (byId("commit-shown")).value = boxes
+    .map((box) => box.name)
+    .join(" ");
+});
+
+on("drafts-moved", ({ from, to }) => {
+  const moved = load(`comments:${from}`);
+  localStorage.removeItem(`comments:${from}`);
+  save((comments) => [...moved, ...comments], `comments:${to}`);
+});
 on("frame", show);
 addEventListener("storage", show);
 // The user may have edited a file in another window.

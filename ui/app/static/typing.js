@@ -1,7 +1,7 @@
 // Keeps what the user types from going astray while the page changes.
 
-import { byId } from "./connection.js";
-import { listen } from "./controls.js";
+import { byId, emit } from "./connection.js";
+import { all, listen } from "./controls.js";
 import * as drafts from "./drafts.js";
 
 const PAUSE_MS = 1000; // After this long without a character, the user has stopped typing.
@@ -58,12 +58,49 @@ addEventListener(
   true,
 );
 
-// A dialog may open in mid-sentence. The next space or Enter is then no answer to it.
+const TAKES_TEXT = "textarea, select, input:not([type=checkbox], [type=radio])";
+
+/**
+ * Whether text would be dropped, since it is entered outside every field.
+ * @param {Element} element
+ */
+const isAstray = (element) => byId("draft") && !element.matches(TAKES_TEXT);
+
+/**
+ * Focuses the field that should get such text. Behind a dialog, the composer cannot be focused.
+ * @returns {boolean} False if the text is for the composer behind a dialog.
+ */
+function focusField() {
+  const dialog = all("dialog[open]").at(-1);
+  const field = dialog ? all(`:is(${TAKES_TEXT}):not([hidden])`, dialog)[0] : byId("draft");
+  field?.focus();
+  return Boolean(field);
+}
+
+// A dialog may open in mid-sentence. The sentence goes on in the draft, and neither a space in it
+// nor the Enter that follows at once is an answer.
 let typedAt = -PAUSE_MS;
+let isInSentence = false;
 listen("keydown", "*", (element, event) => {
   const isTyping = event.timeStamp - typedAt < PAUSE_MS;
-  if (isTyping && [" ", "Enter"].includes(event.key) && element.matches("[data-modal] button"))
+  const isBehind = isInSentence && element.closest("[data-modal]");
+  const isText = isCharacter(event) && (event.key !== " " || isBehind);
+  if (isBehind && isTyping && event.key === "Enter" && element.matches("button")) {
     event.preventDefault();
-  if (isCharacter(event)) typedAt = event.timeStamp;
-  else if (!["Shift", "Backspace"].includes(event.key)) typedAt = -PAUSE_MS;
+  } else if (isAstray(element) && (isText || (isBehind && event.key === "Backspace"))) {
+    if (!focusField()) {
+      event.preventDefault();
+      emit(isText ? "insert" : "erase", { text: event.key });
+    }
+  }
+  if (isText || (isCharacter(event) && element.matches(TAKES_TEXT))) {
+    [typedAt, isInSentence] = [event.timeStamp, true];
+  } else if (!["Shift", "Backspace"].includes(event.key)) isInSentence = false;
+});
+listen("pointerdown", "*", () => {
+  isInSentence = false;
+});
+listen("paste", "*", (element, event) => {
+  if (isAstray(document.activeElement ?? element) && !focusField())
+    emit("insert", { text: event.clipboardData?.getData("text") ?? "" });
 });

@@ -57,13 +57,17 @@ class PlanCommands:
     _offer: trio.CancelScope = field(default_factory=trio.CancelScope, init=False)
 
     async def plan(self, task: str) -> None:
+        await self.plan_task(TypedMessage(task))
+
+    async def plan_task(self, task: TypedMessage) -> None:
         """Plans the task, or with no task turns plan mode on or off."""
         planning = self.chat.current_settings.mode == "plan"
-        await self._set_mode("plan" if task or not planning else "default")
-        if task and self.chat.turn:
-            self.chat.queued.append(TypedMessage(task))  # The running turn can still write.
-        elif task:
-            self.outbox.send(TypedMessage(task))
+        has_task = bool(task.text or task.images)
+        await self._set_mode("plan" if has_task or not planning else "default")
+        if has_task and self.chat.turn:
+            self.chat.queued.append(task)  # The running turn can still write.
+        elif has_task:
+            self.outbox.send(task)
 
     async def offer_to_implement(self, proposed: str) -> None:
         with trio.CancelScope() as self._offer:

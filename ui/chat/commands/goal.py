@@ -38,8 +38,13 @@ class GoalCommands:
     outbox: UserOutbox
 
     async def goal(self, argument: str) -> None:
+        await self.goal_of(TypedMessage(argument))
+
+    async def goal_of(self, message: TypedMessage) -> None:
         thread_id = self.chat.thread_id
-        match argument.lower().split():
+        match message.text.lower().split():
+            case [] | [_] | ["budget" | "--budget", _] if message.images:
+                raise TriodeError(f"An image can go only with a new goal. {_USAGE}")
             case []:
                 self._show()
             case ["clear"]:
@@ -54,9 +59,9 @@ class GoalCommands:
             case [word] if word.isascii() and word.isalpha():
                 raise TriodeError(f"One word is too short for a goal. {_ACTIONS}")
             case _:
-                objective, terms = parse_goal(argument)
+                objective, terms = parse_goal(message.text)
                 if await self._may_replace():
-                    self.outbox.send(TypedMessage(objective), terms)
+                    self.outbox.send(message._replace(text=objective), terms)
 
     async def _may_replace(self) -> bool:
         if not (goal := self.chat.goal) or goal.status == "complete":

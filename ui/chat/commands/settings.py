@@ -83,7 +83,7 @@ class SettingsCommands:
                 Choice(f"Revoke: {spelled_line(str(each.right))}", each.right, grant_scope(each))
             )
         if not choices:
-            raise TriodeError("Plan mode is always read-only. Shift+Tab leaves it.")
+            raise TriodeError("Plan mode is always read-only. /plan leaves it.")
         same_kind = [n for n, each in enumerate(modes) if each.value.type == settings.sandbox.type]
         current = same_kind[-1 if settings.sandbox.network_access else 0] if modes else 0
         chosen = await self.view.dialogs.choose("Permissions", choices, selected=current)

@@ -17,6 +17,7 @@ from triode.ui.chat.commands.settings import SettingsCommands
 from triode.ui.chat.commands.threads import FileCommands, ThreadCommands, ThreadOpener
 from triode.ui.chat.commands.worktrees import WORKTREE_FORMS, WorktreeCommands
 from triode.ui.chat.frontend import Composer, View
+from triode.ui.chat.message import TypedMessage
 from triode.ui.chat.notes import Choice
 from triode.ui.chat.outbox import UserOutbox
 from triode.ui.chat.sign_in import SignIn
@@ -33,6 +34,11 @@ class SlashCommand(NamedTuple):
     at_once: bool = False  # It needs no thread, so it skips the queue of actions.
     forms: Mapping[str, str] = {}  # For /help COMMAND: each way to write it, and what that does.
     any_time: tuple[str, ...] = ()  # First words with which `between_turns` does not apply.
+    # It replaces `run` if the text goes to the model, and so takes images and an editor's context.
+    with_message: Callable[[TypedMessage], Awaitable[None]] | None = None
+
+    def waits_for_turn(self, argument: str) -> bool:
+        return self.between_turns and argument.lower().partition(" ")[0] not in self.any_time
 
 
 class OwnCommands(Protocol):
@@ -96,7 +102,9 @@ class SlashCommands:
                 settings.add_dir, "let it write in another folder", "FOLDER [--save]"
             ),
             "config": SlashCommand(config.config, "change a saved setting", "[KEY [VALUE]]"),
-            "plan": SlashCommand(plan.plan, "plan without changing anything", "[TASK]"),
+            "plan": SlashCommand(
+                plan.plan, "plan without changing anything", "[TASK]", with_message=plan.plan_task
+            ),
             "review": SlashCommand(
                 agents.review, "find the faults in a change", "[INSTRUCTIONS]", between_turns=True
             ),
@@ -106,6 +114,7 @@ class SlashCommands:
                 "work until it is met; --until 'CHECK', --budget N",
                 "[GOAL|pause|resume|clear]",
                 forms=GOAL_FORMS,
+                with_message=goal.goal_of,
             ),
             "side": SlashCommand(agents.side, "ask without disturbing the thread", "QUESTION"),
             "diff": SlashCommand(own.diff, "review the changes, in all or by turn"),

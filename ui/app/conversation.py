@@ -101,7 +101,7 @@ class ThreadPage(Page):
             raise TriodeError("Another thread was being opened, so your message is still a draft.")
         self._completing = None
         await self.app.attach(self.thread)
-        message = TypedMessage(text, tuple(map(self._image, images)), is_command(text))
+        message = TypedMessage(text.strip(), tuple(map(self._image, images)), is_command(text))
         await self.thread.enter(message._replace(context=editor_context(open_files)), queue)
 
     async def complete(self, before: str) -> None:
@@ -114,7 +114,8 @@ class ThreadPage(Page):
     async def recall(self, back: int) -> str | None:
         """An earlier prompt of this thread, where 0 is the last."""
         cells = reversed(self.thread.chat.transcript.cells)
-        texts = dict.fromkeys(cell.text for cell in cells if isinstance(cell, items.UserMessage))
+        prompts = (TypedMessage.of(cell) for cell in cells if isinstance(cell, items.UserMessage))
+        texts = dict.fromkeys(prompt.editable for prompt in prompts)
         return [*texts][back] if 0 <= back < len(texts) else None
 
     async def command(self, text: str) -> None:

@@ -167,3 +167,20 @@ def test_a_new_threads_comments_and_permissions_outlast_its_daemon(user, harness
     user.click("Send to the agent")
     user.see("Noted.")
     assert "Too short" in model.requests[-1].text
+
+
+def test_a_message_never_becomes_a_shell_command(user, harness, model, shop):
+    model.script("One.", [say("Half"), stall()])
+    page = user.open()
+    user.turn(" !touch made")
+    user.draft.press("ArrowUp")
+    expect(user.draft).to_have_value(" !touch made")
+    user.draft.press("Enter")
+    user.see("Half")
+    assert not (harness.work / "made").exists()
+
+    user.send("!ls", "Alt+Enter")
+    page.locator("[id^=queued-]").wait_for()
+    user.draft.fill("make it faster")
+    user.click("Edit")
+    expect(user.draft).to_have_value(" !ls\n\nmake it faster")

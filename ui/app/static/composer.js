@@ -127,7 +127,8 @@ const deliver = deliverer("send", async ({ copy, origin }, isTaken) => {
 
 /** @param {boolean} queue */
 function send(queue) {
-  const draft = { text: field?.value.trim() ?? "", images };
+  // A space at the start stays, since it makes a message of what would be a command.
+  const draft = { text: field?.value.trimEnd() ?? "", images };
   if (!(draft.text || images.length)) return;
   if (draft.text.length > MAX_TEXT)
     return emit("toast", {

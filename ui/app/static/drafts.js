@@ -52,8 +52,12 @@ export async function saveImages(key, images) {
   store.transaction.commit(); // Otherwise a reload could still abort it.
 }
 
-/** @type {(...texts: string[]) => string} */
-export const joined = (...texts) => texts.filter(Boolean).join("\n\n");
+/**
+ * A space keeps the second text from becoming part of a command.
+ * @type {(first: string, second: string) => string}
+ */
+const joined = (first, second) =>
+  first && second ? `${first.replace(/^(?=[!/])/, " ")}\n\n${second}` : first || second;
 
 /**
  * Puts a message back in front of a saved draft.

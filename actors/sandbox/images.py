@@ -134,7 +134,8 @@ class _Store:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._folder = private_folder(settings.caller.home / "images").resolve()
+        # Not `images`, where pruning would delete the pictures that models have made.
+        self._folder = private_folder(settings.caller.home / "image-roots").resolve()
 
     async def get(
         self, digest: str, make: Callable[[str], Awaitable[None]], held: ExitStack

@@ -48,10 +48,19 @@ def test_commands_and_file_tools_share_a_writable_image(harness, model, root, re
     assert "edited" in motd and "image" in dot_file and "There is no file" in missing
     assert shown == "patched\ntwo\nwritten"
     assert (harness.work / "b.txt").read_text() == "b\n"
-    (stored,) = harness.home.glob("images/*/root")
+    (stored,) = harness.home.glob("image-roots/*/root")
     assert (stored / "etc/motd").read_text() == "hello\n"
     harness.run("undo")
     assert (harness.work / "a.txt").read_text() == "one\n" and not (harness.work / "b.txt").exists()
+
+
+def test_making_room_for_an_image_keeps_the_pictures_of_threads(harness, model, root, registry):
+    image = registry.push("tiny:1", root)
+    (picture := harness.home / "images" / "thread" / "made.png").parent.mkdir(parents=True)
+    picture.touch()
+    model.script(run("cat /etc/motd"), "Done.")
+    harness.exec(*in_image(image), "-c", "sandbox.max_images_mb=0", "Work.")
+    assert model.requests[-1].outputs == ["hello\n"] and picture.exists()
 
 
 def test_a_subagent_sees_what_its_parent_installed(harness, model, root):

@@ -123,6 +123,11 @@ class Sandboxes:
             for crashed in own_folder.abandoned():
                 await crashed.remove()
 
+    def note_closed(self, folder: SessionFolder) -> None:
+        """If it could not be removed, as with no descriptor left, the next session removes it."""
+        if os.path.lexists(folder.path):
+            self._recovered.discard(folder.path.parent)
+
     async def choose(self, settings: Settings, image: Path | None = None) -> OpenBackend:
         """The best back end that passes the self-test. With none, this raises `NoSandbox`."""
         name = await self.backend_name(settings)

@@ -426,6 +426,7 @@ class Sandbox:
         elif self._pool.backend:
             self._pool.backend.close()
         await self._folder.remove()
+        self._sandboxes.note_closed(self._folder)
         if self._caches:
             with trio.CancelScope(shield=True):
                 await trio.to_thread.run_sync(self._caches.close)

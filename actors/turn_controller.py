@@ -17,8 +17,8 @@ cannot queue behind output: answers that take time come from tasks of their own.
 This module reads and routes the requests, and `control/` has the parts that carry them out.
 """
 
-from collections.abc import Awaitable, Callable
-from contextlib import closing, nullcontext
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -68,6 +68,7 @@ class Submission(Struct, frozen=True):
     request: Request[Any]
     reply: Reply[Any]
     caller: Caller | None = None  # None for a request that needs no client's settings.
+    client_id: str = ""  # Tells apart clients whose callers are equal.
 
 
 class Attach(Request[ThreadSettings]):
@@ -124,11 +125,7 @@ class TurnController:
         with closing(self._config):
             async for submission in submissions:
                 async with self._scheduler.deciding:
-                    watches = isinstance(submission.request, _LOOKS) and self._scheduler.turn
-                    rights = self._config.switching_back() if watches else nullcontext()
-                    with submission.reply.catching(), rights:
-                        is_attaching = isinstance(submission.request, Attach)
-                        self._config.switch_to(submission.caller, is_attaching)
+                    with submission.reply.catching(), self._as_sender_of(submission):
                         if prompt := prompt_beside_input(submission.request):
                             setup = await self._scheduler.setup()
                             await self._nursery.start(self._screen, submission, prompt, setup)
@@ -147,8 +144,18 @@ class TurnController:
         with submission.reply.catching():
             await screen_prompt(prompt, self._session, setup)
             async with self._scheduler.deciding:
-                self._config.switch_to(submission.caller)
-                await self._handle(submission.request, submission.reply)
+                with self._as_sender_of(submission):
+                    await self._handle(submission.request, submission.reply)
+
+    @contextmanager
+    def _as_sender_of(self, submission: Submission) -> Iterator[None]:
+        """The thread takes that client's settings, and keeps them unless it only looks."""
+        watches = isinstance(submission.request, _LOOKS) and self._scheduler.turn
+        with self._config.switching_back() if watches else nullcontext():
+            if submission.caller:
+                is_attaching = isinstance(submission.request, Attach)
+                self._config.switch_to(submission.caller, submission.client_id, is_attaching)
+            yield
 
     async def _handle(self, request: Request[Any], reply: Reply[Any]) -> None:
         jobs, keeper, scheduler = self._session.jobs, self._session.goals, self._scheduler

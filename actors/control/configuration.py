@@ -44,14 +44,12 @@ class Configuration:
     def close(self) -> None:
         self._worktree_use.close()
 
-    def switch_to(self, caller: Caller | None, is_attaching: bool = False) -> None:
+    def switch_to(self, caller: Caller, client_id: str, is_attaching: bool) -> None:
         """Callers share the thread and its folder, but not each other's keys or rights.
 
         One that attaches has seen no earlier switch, so its own flags stand.
         """
-        if caller is None:
-            return
-        self._switch(repr(replace(caller, defaults={})), caller, is_attaching)
+        self._switch(client_id or repr(replace(caller, defaults={})), caller, is_attaching)
         if caller.defaults != self.caller.defaults:
             self.caller = replace(self.caller, defaults=caller.defaults)
 

@@ -109,6 +109,8 @@ class Connection:
         self.server = server
         self.threads = server.threads
         self.caller = caller
+        # Empty for Codex's clients, which share a thread's settings as they do in Codex.
+        self.client_id = ""
         self.outbox = Outbox()
         self.initialize_request: Initialize | None = None
         self.muted: frozenset[str] = frozenset()

@@ -13,7 +13,7 @@ from trio_websocket import ConnectionClosed, HandshakeError, WebSocketConnection
 from triode.actors.providers.auth import Authentication, Outgoing
 from triode.actors.providers.http import CONNECT_SECONDS
 from triode.actors.providers.websocket import handshake, open_stream
-from triode.actors.server.threads import LoadedThread, Subscriber
+from triode.actors.server.threads import LoadedThread, Requester
 from triode.actors.system.channels import Event, Question
 from triode.pipeline.errors import TriodeError, explained, first_cause
 from triode.pipeline.protocol import voice
@@ -38,8 +38,7 @@ class Realtime:
     Cancelling `scope` ends the conversation, and a turn that it has started goes on.
     """
 
-    def __init__(self, thread: LoadedThread, client: Subscriber, auth: Authentication) -> None:
-        self.caller = client.caller
+    def __init__(self, thread: LoadedThread, client: Requester, auth: Authentication) -> None:
         self.scope = trio.CancelScope()
         self.ended = trio.Event()
         self.conversation = Conversation(thread.id, self._send, self._show, trio.current_time)

@@ -64,13 +64,18 @@ _WAITING_FLAGS: dict[type, Literal["waitingOnApproval", "waitingOnUserInput"]] =
 class Subscriber(Protocol):
     """What a loaded thread needs of a client's connection."""
 
-    caller: Caller
-
     def deliver(self, event: Event) -> None:
         """Queues the event, and never waits."""
 
     async def wait_until_caught_up(self) -> None:
         """Returns when the thread may publish more."""
+
+
+class Requester(Subscriber, Protocol):
+    """A subscriber that also sends requests, which run with its settings."""
+
+    caller: Caller
+    client_id: str
 
 
 class LoadedThread:
@@ -82,7 +87,7 @@ class LoadedThread:
         self.id = state.header.id
         self.path = path
         self.subscribers: set[Subscriber] = set()
-        self.last_requester: Subscriber | None = None  # Who last started a turn or a review.
+        self.last_requester: Requester | None = None  # Who last started a turn or a review.
         self.status = ThreadStatus("idle")
         # If it runs on another machine, the latest news of its connection.
         self.connection: EnvironmentConnected | EnvironmentDisconnected | None = None
@@ -173,7 +178,7 @@ class LoadedThread:
                 await self.unload()
 
     async def submit(
-        self, request: Request[Any], reply: Reply[Any], client: Subscriber | None = None
+        self, request: Request[Any], reply: Reply[Any], client: Requester | None = None
     ) -> None:
         """With a `client`, the session acts with that client's environment and settings."""
         if isinstance(request, _StartsTurn):
@@ -181,7 +186,9 @@ class LoadedThread:
         self._unanswered.add(reply)
         self._reset_idle_timer()
         from_session: Reply[Any] = Reply(partial(self._forward_answer, reply))
-        submission = Submission(request, from_session, client.caller if client else None)
+        submission = Submission(request, from_session)
+        if client:
+            submission = replace(submission, caller=client.caller, client_id=client.client_id)
         try:
             await self._to_session.send(submission)
         except (trio.ClosedResourceError, trio.BrokenResourceError):
@@ -191,7 +198,7 @@ class LoadedThread:
             self._reset_idle_timer()
             raise
 
-    async def call(self, request: Request[Result], client: Subscriber | None = None) -> Result:
+    async def call(self, request: Request[Result], client: Requester | None = None) -> Result:
         reply: Reply[Result] = Reply()
         await self.submit(request, reply, client)
         return await reply.wait()

@@ -95,7 +95,6 @@ class _Runner:
 
     def __init__(self, all_attempts: _Attempts, attempt: Attempt) -> None:
         self.attempt = attempt
-        self.caller = all_attempts.connection.caller
         self.working = trio.CancelScope()  # It is cancelled once the turn has ended, or should.
         self._all = all_attempts
         self._connection = all_attempts.connection

@@ -7,6 +7,7 @@ import trio
 
 from triode.actors.server.connection import Connection, Handlers, ResultWithFollowUp
 from triode.actors.server.threads import LoadedThread
+from triode.actors.system.clock import new_id
 from triode.actors.system.files import checked_path, open_private
 from triode.actors.system.installation import running_build
 from triode.pipeline.json_text import encode_json
@@ -25,7 +26,7 @@ async def initialize(connection: Connection, request: Initialize) -> Initialized
             raise ProtocolError(
                 f"the server has no folder {caller.cwd}; name one of its folders with -C"
             )
-        connection.caller = caller
+        connection.caller, connection.client_id = caller, new_id()
     connection.initialize_request = request
     connection.muted = frozenset(request.capabilities.opt_out_notification_methods)
     return Initialized(

@@ -131,6 +131,31 @@ async def test_a_watcher_lends_no_rights_and_a_switch_of_model_holds_for_all(har
     assert [each.body["model"] for each in model.requests] == ["first"] * 3 + ["second"] * 2
 
 
+async def test_a_side_question_lends_no_rights_to_a_queued_turn(harness, model):
+    probe = run('echo "${TRIODE_SANDBOX:-free}"')
+    model.script([gate := Gate(), say("One.")], "Because.", probe, "Two.")
+    async with open_clients(harness) as clients:
+        wary = await clients.join(caller=harness.caller(sandbox_mode="read-only"))
+        await wary.start("Go.")
+        await model.requests_arrive(1)
+        await wary.call(queue.QueueAdd(wary.id, "id", (items.TextInput("Next."),)))
+        bold = await clients.join(wary.id, caller=harness.caller(sandbox_mode="danger-full-access"))
+        await bold.call(requests.ThreadSideAsk(wary.id, "Why?"))
+        gate.open()
+        await wary.end()
+        await wary.end()
+    assert model.requests[-1].outputs == ["read-only\n"]
+
+
+async def test_two_clients_from_the_same_shell_keep_their_own_rights(harness, model):
+    model.script(run('echo "${TRIODE_SANDBOX:-free}"'), "Done.")
+    async with open_clients(harness) as clients:
+        wary = await clients.join(sandbox="read-only")
+        await clients.join(wary.id, sandbox="danger-full-access")
+        await wary.turn("Go.")
+    assert model.requests[-1].outputs == ["read-only\n"]
+
+
 async def test_a_lost_exec_ends_its_turn_and_jobs_although_others_watch(harness, model):
     model.script(run("sleep 99", yield_time_ms=250), [unfinished(say("Half")), stall()])
     async with open_clients(harness) as clients:

@@ -114,7 +114,8 @@ async def accept_clients(
 
     async def serve(stream: trio.SocketStream) -> None:
         try:
-            await _serve_client(Peer(server, caller, sole=False), listening, stream)
+            async with stream:
+                await _serve_client(Peer(server, caller, sole=False), listening, stream)
         except Exception as error:  # It must not cancel the other clients.
             _log.warning("a connection failed: %r", first_cause(error))
 
@@ -173,8 +174,7 @@ async def _serve_client(peer: Peer, listening: Listening, connected: trio.Socket
     if head.startswith(b"{") and not listening.token:
         await peer.serve(Lines(incoming, stream))
     elif head == GREETING and listening.fork_server:
-        async with connected:
-            socket.send_fds(listening.fork_server, [b"."], [connected.socket.fileno()])
+        socket.send_fds(listening.fork_server, [b"."], [connected.socket.fileno()])
     elif answer := plain_answer(head, listening.token):
         with suppress(trio.BrokenResourceError):
             await stream.send_all(answer)

@@ -161,7 +161,12 @@ class Landlock:
             read_by_listener=tuple(map(os.fsencode, read_by_listener)),
             copies=copies,
         )
-        listener, commands = _ruleset(rights, scopes), _ruleset(rights | unix, scopes)
+        listener = _ruleset(rights, scopes)
+        try:
+            commands = _ruleset(rights | unix, scopes)
+        except OSError:
+            os.close(listener)
+            raise
         _add_rules(rules, rights, listener, commands)
         _add_rules(extra, rights, listener)
         _add_rules([(permissions.temp, unix)], unix, commands)

@@ -4,6 +4,7 @@ The probe (actors/supervisor/probe.py) takes the route that commands take: the s
 permissions, supervisor and listener. Its workspace, home and servers are throwaway ones.
 """
 
+import errno
 import os
 import socket
 import sys
@@ -33,7 +34,7 @@ _PROBE_SECONDS, _KILL_SECONDS = 60, 10
 async def run_self_test(
     host: SupervisorHost, open_backend: OpenBackend, users: Settings
 ) -> list[Check]:
-    """Raises only if there is no temp folder, which is no fault of the back end."""
+    """Raises if there is no temp folder or descriptor, which is no fault of the back end."""
     folder = SessionFolder.new(users.caller.env)
     try:
         folder.create()
@@ -46,6 +47,8 @@ async def run_self_test(
                 return await _run_probe(host, backend, permissions, _empty_script(users))
         except (TriodeError, OSError) as error:
             reason = error.__context__ if isinstance(error.__context__, NotStarted) else error
+            if os.strerror(errno.EMFILE) in str(reason):  # A weaker back end must not be chosen.
+                raise
             return [Check(STARTS, True, str(reason).rstrip("."))]
     finally:
         await folder.remove()
@@ -76,9 +79,11 @@ async def _run_probe(
         arguments = host_port, proxy_port, name, script
         code += f"from {probe.__name__} import main; main{arguments!a}"
         with ExitStack() as theirs:
-            (stdin, to_stdin), (output, stdout) = os.pipe(), child_pipe(child_writes=True)
-            for stack, fd in ((theirs, stdin), (theirs, stdout), (ours, to_stdin)):
-                stack.callback(os.close, fd)
+            stdin, to_stdin = os.pipe()
+            theirs.callback(os.close, stdin)
+            ours.callback(os.close, to_stdin)
+            output, stdout = child_pipe(child_writes=True)
+            theirs.callback(os.close, stdout)
             ours.enter_context(closing(output))
             invocation = Invocation(
                 argv=[_python(), "-ISB", "-c", code],

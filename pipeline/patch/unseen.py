@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, takewhile
 
 from triode.pipeline.history import Item, Message, ToolCall, ToolResult, text_of
 from triode.pipeline.patch.parser import PatchError
@@ -20,15 +20,17 @@ _NUMBER_OR_MARK = re.compile(r"\A(\s*\d+[:\t|]|[+-])")
 
 
 def refuse_unseen(name: str, old: str, new: str, history: list[Item], call_id: str) -> None:
-    """The error shows those lines, so the same call passes once the model has been told of them.
+    """The error shows those lines, and the same call then passes.
 
     A file that the model has not looked at, such as a generator's template, is replaced knowingly.
     """
     kept = {*map(_key, new.split("\n"))}
     lines = {_key(line): number for number, line in enumerate(old.split("\n"), 1) if line.strip()}
-    if kept.issuperset(lines):
+    if kept.issuperset(lines) or _repeats_refused(name, history, call_id):
         return
-    calls = [item for item in history if isinstance(item, ToolCall) and item.call_id != call_id]
+    # The calls after this one were made without knowing the file either.
+    all_calls = (item for item in history if isinstance(item, ToolCall))
+    calls = [*takewhile(lambda call: call.call_id != call_id, all_calls)]
     told = (text_of(item.content) for item in history if isinstance(item, Message | ToolResult))
     text = "\n".join([*map(_arguments, calls), *told])
     whole = {_key(_NUMBER_OR_MARK.sub("", line)) for line in text.split("\n")}
@@ -44,12 +46,31 @@ def refuse_unseen(name: str, old: str, new: str, history: list[Item], call_id: s
             return
     if lost := [*islice(unseen(key for key in lines if key not in kept), _SHOWN_LINES + 1)]:
         shown = "\n".join(f"{lines[key]}:{key}" for key in lost[:_SHOWN_LINES])
-        more = "\nThere are more, so read the file." * (len(lost) > _SHOWN_LINES)
-        raise PatchError(
-            f"Nothing was written. This would delete lines of {name} that you have not seen, "
-            f"which may be the user's edits. Keep them, or send it again to delete them:\n"
-            f"{shown}{more}"
-        )
+        more = "\nThere are more. Read the file to see them." * (len(lost) > _SHOWN_LINES)
+        raise PatchError(f"{_refusal(name)}\n{shown}{more}")
+
+
+def _refusal(name: str) -> str:
+    return (
+        f"Nothing was written. This would delete lines of {name} that you have not seen, "
+        "which may be the user's edits. Keep them, or send it again to delete them:"
+    )
+
+
+def _repeats_refused(name: str, history: list[Item], call_id: str) -> bool:
+    """Only a refusal since the last prompt counts, as the user edits files between turns."""
+    recent = [*takewhile(lambda item: not _is_from_user(item), reversed(history))]
+    arguments = {item.call_id: item.arguments for item in recent if isinstance(item, ToolCall)}
+    return call_id in arguments and any(
+        arguments.get(item.call_id) == arguments[call_id]
+        and _refusal(name) in text_of(item.content)
+        for item in recent
+        if isinstance(item, ToolResult)
+    )
+
+
+def _is_from_user(item: Item) -> bool:
+    return isinstance(item, Message) and item.role == "user" and not item.topic
 
 
 def _key(line: str) -> str:

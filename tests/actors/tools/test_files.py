@@ -130,7 +130,8 @@ async def test_an_edit_can_neither_probe_nor_change_part_of_a_secret(harness, mo
     key, lines = private_key("edits")
     text, path = f"red = 1\ntoken = {KEY}\n{key}", f"{folder}/triode-test-{os.urandom(6).hex()}"
     (harness.work / "source").write_text(text)
-    right, wrong = (f"token = {start}" for start in (KEY[:8], "ghp_0000"))
+    # They differ in letters that no placeholder has, so both resemble the redacted line equally.
+    right, wrong = (f"token = {start}" for start in (KEY[:8], f"{KEY[:6]}Zq"))
     _, *probes, changed, _, compared = await outputs(
         harness,
         run(f"cp source {path}"),
@@ -243,3 +244,23 @@ async def test_a_rewrite_does_not_delete_the_users_edit_unseen(harness, model, l
         assert file.read_text() == mine
         await thread.turn("again")
     assert file.read_text() == (harness.work / "template").read_text() == "new\n"
+
+
+async def test_a_rewrite_passes_when_it_is_repeated_however_long_the_file(harness, model):
+    (file := harness.work / "a.csv").write_text("".join(f"row {n},x\n" for n in range(500)))
+    rewrite = write("a.csv", "new\n")
+    model.script(run("head -3 a.csv"), rewrite, "Refused.", rewrite, rewrite, "Done.")
+    async with drive(harness) as thread:
+        await thread.turn("rewrite")
+        await thread.turn("go on")
+    *refusals, last = model.requests[-1].outputs[1:]
+    assert [text.startswith("Nothing was written") for text in refusals] == [True, True]
+    assert last == "M a.csv" and file.read_text() == "new\n"
+
+
+async def test_a_command_after_a_rewrite_is_no_look_at_the_file(harness, model):
+    (harness.work / "main.sh").write_text("echo template\n")
+    model.script([write("main.sh", "echo new\n"), run("sh main.sh")], "Done.")
+    async with drive(harness) as thread:
+        await thread.turn("write and run it")
+    assert model.requests[-1].outputs == ["M main.sh", "new\n"]

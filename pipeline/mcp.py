@@ -24,8 +24,8 @@ from triode.pipeline.sampling import ToolSpec
 from triode.pipeline.wire.adapt import digest
 
 _MAX_NAME = 64
-# Not the start of a path or a package, as in @docs/index.md or @docs.md.
-_MENTION = re.compile(r"(?<![\w$@])([$@]|app://)([\w-]+)(?![\w-]|[/.]\w)")
+# Not the start of a path or a package, as in @docs/index.md, nor the end of my-app://.
+_MENTION = re.compile(r"(?<![\w$@])([$@]|(?<![.+-])app://)([\w-]+)(?![\w-]|[/.]\w)")
 _MAX_DESCRIPTION, _MAX_INSTRUCTIONS = 2000, 120
 
 

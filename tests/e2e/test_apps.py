@@ -128,7 +128,7 @@ def test_exec_knows_a_mention(harness, model, server):
 
 def test_an_address_that_names_no_app_gives_a_warning(harness, model):
     model.script("Done.")
-    said = harness.run("exec", "Ask app://traker, @ann and $HOME").stderr
+    said = harness.run("exec", "Ask app://traker, @ann, $HOME, my-app://a, b.app://c").stderr
     assert said.count("There is no app") == 1 and "no app traker (found: none)" in said
 
 

@@ -146,10 +146,8 @@ class Outcome(Struct, frozen=True, kw_only=True):
         return Conditions(self.settings, self.limits)
 
     def counts_in(self, plan: Plan) -> bool:
-        return (
-            self.thread_id,
-            self.task_digest,
-        ) not in plan.outdated and self.id not in plan.removed
+        is_outdated = (self.thread_id, self.task_digest) in plan.outdated
+        return not is_outdated and self.id not in plan.removed
 
     @property
     def is_refused(self) -> bool:

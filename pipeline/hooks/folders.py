@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from triode.pipeline.paths import with_home
 from triode.pipeline.policy.permissions import Alias
 from triode.pipeline.turn_config import TurnConfig
 
@@ -23,7 +24,7 @@ class Folders(Struct, frozen=True):
         """The file that a call means by the last name, after it has changed to the others."""
         path, alias = self.cwd, self.alias
         for name in names:
-            path = self.home / name[2:] if name.startswith("~/") else path / name
+            path = path / with_home(name, self.home)
         if (
             alias
             and normal(path).is_relative_to(alias.shown)

@@ -23,7 +23,7 @@ what really runs.
 
 import json
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
@@ -38,18 +38,20 @@ from msgspec.structs import replace
 
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.json_text import encode_json
+from triode.pipeline.known_secrets import (
+    KnownSecret,
+    is_env_file,
+    secrets_in_env_file,
+    secrets_seen,
+)
 from triode.pipeline.output import HeadAndTail, clip
 from triode.pipeline.protocol import items
 from triode.pipeline.secrets import (
     KEY_BEGINS,
     LONGEST_SECRET,
     MARKERS,
-    KnownSecret,
     Span,
     find_secrets,
-    is_env_file,
-    secrets_in_env_file,
-    secrets_seen,
     unfinished_value,
 )
 
@@ -149,14 +151,7 @@ class Redactor(Struct, frozen=True):
         word, earlier = words[-1], line.removesuffix(words[-1]).rstrip("\"'")
         marked = earlier.endswith(MARKERS) or any(marker in word for marker in MARKERS)
         waiting = max(len(word) if in_key or marked else 0, unfinished_value(whole))
-        for value, lead in chain(self.known, self.seen):
-            start = line.find(value[0], max(0, len(line) - len(value)))
-            while start >= 0 and not (
-                value.startswith(line[start:]) and line.endswith(lead, 0, start)
-            ):
-                start = line.find(value[0], start + 1)
-            if start >= 0:
-                waiting = max(waiting, len(line) - start)
+        waiting = max(waiting, _begun(line, self.known), _begun(line, self.seen))
         return min(waiting, len(text))
 
     def values_in(self, text: str) -> dict[str, str]:
@@ -286,6 +281,26 @@ def _by_ending(known: frozenset[KnownSecret]) -> dict[str, list[KnownSecret]]:
         sought = secret.lead + secret.value
         index.setdefault(sought[-_ENDING:] if len(sought) >= _ENDING else "", []).append(secret)
     return index
+
+
+def _begun(line: str, known: frozenset[KnownSecret]) -> int:
+    """How many characters at the end of the line are the start of one of the values."""
+    ordered, initials, longest = _in_order(known)
+    for start in range(max(0, len(line) - longest), len(line)):
+        if line[start] in initials:
+            at = bisect_left(ordered, KnownSecret(rest := line[start:]))
+            while at < len(ordered) and ordered[at].value.startswith(rest):
+                if line.endswith(ordered[at].lead, 0, start):
+                    return len(rest)
+                at += 1
+    return 0
+
+
+@lru_cache(maxsize=32)
+def _in_order(known: frozenset[KnownSecret]) -> tuple[list[KnownSecret], set[str], int]:
+    """Sorted, with the characters that they begin with and the length of the longest."""
+    values = [secret.value for secret in known]
+    return sorted(known), {value[0] for value in values}, max(map(len, values), default=0)
 
 
 def _spellings(secret: KnownSecret) -> Iterator[KnownSecret]:

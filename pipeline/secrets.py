@@ -1,10 +1,9 @@
-"""Decides what is a secret: by its format in any text, and by name and value in a variable."""
+"""Finds secrets in any text, by their format or by the name that they are assigned to."""
 
 import re
 import string
 from binascii import a2b_base64
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import lru_cache
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 Span = tuple[int, int]
@@ -27,7 +26,7 @@ _TEMPLATE = (
 )
 
 
-def _is_real(value: str) -> bool:
+def is_real(value: str) -> bool:
     return bool(value) and value.lower() not in _DUMMY_PASSWORDS and not re.search(_TEMPLATE, value)
 
 
@@ -39,10 +38,10 @@ def is_random(value: str) -> bool:
 
 
 def _is_key(value: str) -> bool:
-    return is_random(value) and _is_real(value)
+    return is_random(value) and is_real(value)
 
 
-def _is_scrambled(value: str) -> bool:
+def is_scrambled(value: str) -> bool:
     """Whether no person would use it as a name, as they do `argon2id` and `base64Encoded`."""
     if re.search(r"[!#$%^&*?]|@(?![\w-]+\.)", value) and not re.search(r"[\\(\[/]", value):
         kinds = (str.isdigit, str.isupper, str.islower)
@@ -58,16 +57,24 @@ def _is_scrambled(value: str) -> bool:
     return is_random(" ".join(runs))
 
 
+def is_generated(value: str) -> bool:
+    """Whether it looks like a generated password, which may resemble a template by chance."""
+    kinds = (str.isdigit, str.isupper, str.islower)
+    is_reference = re.search(r"\$\{\w+\}|\$\(\w+ |^\$\w+$", value)
+    return all(any(map(kind, value)) for kind in kinds) and not is_reference
+
+
 def _is_path_token(segment: str) -> bool:
     """Whether a part of an address is generated, and not a name such as `maven2-Releases`."""
     if len(segment) < 12 or not re.fullmatch(r"[\w=~+%-]+(?:\.[\w=~+%-]{6,})*", segment):
         return False
     if re.fullmatch(r"(?i)[\da-f-]{16,}", segment):
-        return bool(re.search(r"(?i)[a-f]", segment))
+        is_commit = re.fullmatch(r"[\da-f]{40}", segment)
+        return not is_commit and bool(re.search(r"(?i)[a-f]", segment))
     pieces = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", segment)
     mixes_cases = segment not in (segment.lower(), segment.upper())
     is_choppy = len(segment) < 3.4 * len(pieces) and re.search(r"[A-Za-z\d]{10}", segment)
-    return _is_scrambled(segment) or bool(mixes_cases and (is_choppy or is_random(segment)))
+    return is_scrambled(segment) or bool(mixes_cases and (is_choppy or is_random(segment)))
 
 
 def _decoded(value: str) -> bytes:
@@ -81,10 +88,10 @@ class _Format(NamedTuple):
 
     markers: tuple[str, ...]
     pattern: str
-    accepts: Callable[[str], bool] = _is_real
+    accepts: Callable[[str], bool] = is_real
 
 
-def _token(prefixes: str, rest: str, accepts: Callable[[str], bool] = _is_real) -> _Format:
+def _token(prefixes: str, rest: str, accepts: Callable[[str], bool] = is_real) -> _Format:
     markers = tuple(prefixes.split())
     # A key may follow an escape, such as `\n` in JSON or a terminal's colour.
     start = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt])|(?<=[\d\[][mK])|(?<=%3D))"
@@ -120,7 +127,7 @@ _FORMATS = (
         ("assword=", "ASSWORD=", "Pwd=", "pwd=", "PWD=", "AccountKey=", "AccessKey="),
         r"(?i)(?:[?&;]|=[\w.-]{1,100}+;? )(?:password|pwd|accountkey|sharedaccesskey)="
         r"""([^\s;&"'<>\\(),]{1,400}+)(?![(,)])""",
-        lambda value: _is_real(value) and not value.startswith(("/", "$", "%")),
+        lambda value: is_real(value) and not value.startswith(("/", "$", "%")),
     ),
     _Format(
         ("Bearer ", "bearer ", "Basic ", "basic ", ": token "),
@@ -136,12 +143,12 @@ _FORMATS = (
         ("assword ", "-token ", "-secret ", "-key "),
         r"""(?:password|--(?:[a-z]{1,12}-)?(?:token|secret)|--(?:api|access|secret)-key) ["']?"""
         r"""([^\s"'`<>(),;]{8,400}+)(?<![.:])(?!\()""",
-        lambda value: _is_real(value) and _is_scrambled(value) and not value.startswith("/"),
+        lambda value: is_real(value) and is_scrambled(value) and not value.startswith("/"),
     ),
     _Format(
         (" -u ", " --user "),
         r""" (?:-u|--user) ["']?[\w.@-]{1,100}+:([^\s"'`]{8,400})""",
-        lambda value: _is_real(value) and _is_scrambled(value),
+        lambda value: is_real(value) and is_scrambled(value),
     ),
     _Format(  # The login of npm or Docker
         ("_auth=", "_auth = ", '"auth":', '"auth": '),
@@ -167,11 +174,11 @@ def find_secrets(text: str) -> Iterator[Span]:
                 yield from (f.span(1) for f in re.finditer(pattern, text) if accepts(f[1]))
     if "://" in text:
         for setting in re.finditer(_REGISTRY_SETTING, _in_lower_case(text)):
-            yield from _path_tokens(text, *setting.span(1))
+            yield from path_tokens(text, *setting.span(1))
     if any(mark in text for mark in "=:>,"):
         yield from _assigned_secrets(text)
     if "PRIVATE KEY" in text:
-        yield from _private_key_lines(text)
+        yield from private_key_lines(text)
 
 
 # Other addresses are full of harmless ids, so a token in a path counts only in a registry's.
@@ -179,17 +186,13 @@ _REGISTRY_SETTING = (
     r"(?:registry(?:server)?|index(?:[-_]url|es)?|find[-_]links|goproxy)"
     r"""["']?[ \t]{0,40}[=: ][ \t]{0,40}["'\[]{0,2}((?:(?:[a-z]+\+)?https?://\S{1,2000} ?){1,9})"""
 )
-_REGISTRY_VARIABLE = (
-    r"(?i)(?:^|_)(?:registry(?:_url|_server)?|index(?:_url)?|find_links|goproxy|channels?)$"
-    r"|^(?:npm_config|org_gradle_project|poetry_repositories|bundle_mirror)_|(?:pypi|mirror)_url$"
-)
 
 
 def _in_lower_case(text: str) -> str:
     return text.replace("\u0130", "i").lower()  # That letter alone would become two.
 
 
-def _path_tokens(text: str, start: int, end: int) -> Iterator[Span]:
+def path_tokens(text: str, start: int, end: int) -> Iterator[Span]:
     address = re.compile(r"""https?\\?://[^\s/"'<>]+(/[^\s"'<>,|?#\\]*)""")
     for found in address.finditer(text, start, end):
         for segment in re.compile(r"[^/]+").finditer(text, *found.span(1)):
@@ -249,12 +252,12 @@ def _assigned_secret(text: str, word: int, span: Span, value: str, is_quoted: bo
     start, end = span
     whole, tail = text[start:end], text[word:start]
     is_variable = tail.isupper() and re.fullmatch(r"""\w+=["']?""", tail)
-    if not (is_variable or (len(value) >= 8 and _is_scrambled(value))):
+    if not (is_variable or (len(value) >= 8 and is_scrambled(value))):
         return None
     earlier = re.sub(_COLOUR, "", text[max(0, word - 300) : word].rpartition("\n")[2])
     before = earlier.rstrip(_NAME_CHARACTERS if is_variable else f"{_NAME_CHARACTERS}-")
     name = earlier[len(before) :] + re.split(r"[^\w-]", tail)[0]
-    is_certain = _names_the_secret(name)
+    is_certain = names_the_secret(name)
     if before.endswith(("?", "&")) or not (is_certain or (is_variable and name.endswith("KEY"))):
         return None
     after = text[end + is_quoted : end + 80].partition("\n")[0]
@@ -269,14 +272,14 @@ def _assigned_secret(text: str, word: int, span: Span, value: str, is_quoted: bo
     elif whole[len(value) :].startswith(("(", "[", "{")):
         return None
     is_sample = re.search(r"(?i:example)|[{<`]|\.\.\.|\$\(|^\$\w+$", value)
-    if not (_is_real(value) or (_is_generated(value) and not is_sample)):
+    if not (is_real(value) or (is_generated(value) and not is_sample)):
         return None
-    if not _is_named_secret(name, value):
+    if not is_named_secret(name, value):
         return None
     is_code = not is_quoted and re.search(_ATTRIBUTE_OR_TYPE, value)
     if not is_variable:
         return None if is_code or value.count(" ") > 1 else value
-    if len(value) >= 6 and _is_scrambled(value):
+    if len(value) >= 6 and is_scrambled(value):
         return value
     if re.search(r"^\$|\$[A-Z_]{2}", value) or (is_code and "." in value):
         return None
@@ -294,7 +297,7 @@ def unfinished_value(text: str) -> int:
     return len(found[1]) if found else 0
 
 
-def _private_key_lines(text: str) -> Iterator[Span]:
+def private_key_lines(text: str) -> Iterator[Span]:
     """Each line is a secret by itself, so that line numbers and the marks of a diff stay."""
     pieces = re.finditer(
         r"(?P<edge>-----(?:BEGIN|END) [A-Z\d ]{1,40}-----)"
@@ -339,193 +342,31 @@ _ABOUT_A_SECRET = (
     r"|(?:^|_)(?:SORT|PARTITION|PRIMARY|FOREIGN|HASH|RANGE|CACHE|ROUTING|OBJECT|PROJECT|ISSUE"
     r"|IDEMPOTENCY|PUBLIC|PUBLISHABLE)_?KEY$|^GPG_KEY$"
 )
-# A password among other settings, as in a connection string, a list of options or JSON.
-_EMBEDDED = (
-    r"(?i)(?:password|passwd|(?<![a-z])pwd|secret|token|(?:api|account|access)[_-]?key)"
-    r"""(?:\s*=\s*|"\s*:\s*)(?:"([^"]+)"|'([^']+)'|\{([^}]+)\}|([^\s;&,"']+))"""
-    r"|://[^/@:\s]{0,200}:(?!\d+/)([^\s]{1,400})@|^[\w.-]+:([^\s@]+)@(?:tcp|unix)\("
-    r"|^jdbc:oracle:\w+:\w+/([^\s@]+)@|^(?:bearer|basic) (\S{16,})$"
-)
-
-
 # The last word of a name says what the value is: `DB_PASSWORD`, but `PASSWORD_RESET_VIEW`.
 _THE_SECRET = (
     r"(?:PASSWORD|PASSWD|PASSPHRASE|(?<!BY)(?<!COM)PASS|_PWD?|SECRET|TOKEN"
     r"|(?:API|APP|ACCESS|AUTH|SECRET|PRIVATE|MASTER|LICENSE|SIGNING|ENCRYPTION)_?KEY)"
     r"(?:_?\d+|_(?:BASE|VALUE|B64|BASE64|OLD|NEW|PROD|PRODUCTION|LIVE|STAGING|DEV|TEST|LOCAL))*$"
 )
-# Under these names, even plain words may be a password.
-_MAY_BE_WORDS = r"PASS|SECRET|CREDENTIAL|WEBHOOK|(?:KEYS?|TOKENS?|AUTH|SALT|PAT|PWD?)$"
 # These give no access, and the model may have to repeat them, as for the next page of a list.
 _PUBLIC_TOKEN = (
     r"(?:PAGE|PAGINATION|NEXT|CONTINUATION|CURSOR|SYNC|RESUME|IDEMPOTENCY|PUBLIC_?KEY)_?TOKEN$"
 )
 
 
-def _in_capitals(name: str) -> str:
+def in_capitals(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])|[.-]", "_", name).upper()
 
 
-def _names_the_secret(name: str) -> bool:
-    name = _in_capitals(name)
+def names_the_secret(name: str) -> bool:
+    name = in_capitals(name)
     return bool(re.search(_THE_SECRET, name)) and not re.search(_PUBLIC_TOKEN, name)
 
 
-def _is_named_secret(name: str, value: str) -> bool:
-    name = _in_capitals(name)
+def is_named_secret(name: str, value: str) -> bool:
+    name = in_capitals(name)
     if not re.search(_SECRET_WORD, name) or re.search(_ABOUT_A_SECRET, name):
         return False
     is_switch = value.lower() in ("", "0", "1", "true", "false", "yes", "no", "on", "off")
     is_path = re.fullmatch(r"(?:~|\.\.?)?/[\w.@-]+(?:/[\w.@-]+|\.\w+)+/?", value)
     return not is_switch and not (is_path and not is_random(value.rpartition("/")[2]))
-
-
-def _embedded(value: str) -> list[str]:
-    found = [value[start:end] for start, end in find_secrets(value)]
-    lower = value.lower()
-    if any(
-        mark in lower
-        for mark in ("pass", "pwd", "secret", "token", "key", "@", "bearer ", "basic ")
-    ):
-        found += (match[match.lastindex or 0] for match in re.finditer(_EMBEDDED, value))
-    return [secret for secret in found if secret.lower() not in ("true", "false")]
-
-
-@lru_cache(maxsize=1024)  # Each new session asks about the same variables.
-def looks_secret(name: str, value: str) -> bool:
-    """Whether a variable or a setting holds a secret, however weak."""
-    return _is_named_secret(name, value) or bool(_embedded(value))
-
-
-class KnownSecret(NamedTuple):
-    """A secret value. One that could be an ordinary word counts only after its `lead`."""
-
-    value: str
-    lead: str = ""
-
-
-def _is_generated(value: str) -> bool:
-    """Whether it looks like a generated password, which may resemble a template by chance."""
-    kinds = (str.isdigit, str.isupper, str.islower)
-    is_reference = re.search(r"\$\{\w+\}|\$\(\w+ |^\$\w+$", value)
-    return all(any(map(kind, value)) for kind in kinds) and not is_reference
-
-
-def known_secret(value: str, *leads: str) -> Iterator[KnownSecret]:
-    """The ways in which to look for a value that is certainly meant as a secret."""
-    if "\n" in (value := value.strip()):
-        lines = (line.strip() for line in value.split("\n") if "-----" not in line)
-        yield from (KnownSecret(line) for line in lines if is_random(line))
-    elif _is_real(value) or _is_generated(value):
-        is_word = re.fullmatch(r"[A-Za-z_. -]+|\d+", value)
-        if len(value) >= (12 if is_word else 6):
-            yield KnownSecret(value)
-        else:
-            yield from (KnownSecret(value, lead) for lead in leads)
-
-
-def secrets_seen(text: str, spans: Iterable[Span]) -> Iterator[KnownSecret]:
-    """How to recognise the values that `find_secrets` found when they come in another form."""
-    for value in dict.fromkeys(text[start:end] for start, end in spans):
-        if len(value) >= 8 and _is_scrambled(value):
-            yield KnownSecret(value)
-        elif len(value) >= 6:
-            leads = ("assword: ", 'assword: "', 'assword": "', "ASSWORD: ", "assword = ")
-            yield from (KnownSecret(value, lead) for lead in leads)
-
-
-def assignments(name: str) -> tuple[str, ...]:
-    return f"{name}=", f'{name}="', f"{name}='"
-
-
-def _named_secret(name: str, value: str, leads: Iterable[str]) -> Iterator[KnownSecret]:
-    """A value that source code could hold too is a secret only after its name, if at all."""
-    if not _is_named_secret(name, value):
-        return
-    is_label = re.fullmatch(r"(?i)[a-z_.-]*(?:secret|pass|token|key)[a-z_.-]*", value)
-    is_long = re.search(r"[A-Za-z0-9]{24}", value) and not re.search(r"[A-Z][a-z]{4}", value)
-    if _is_scrambled(value) or is_long or (_names_the_secret(name) and not is_label):
-        yield from known_secret(value, *leads)
-    elif _is_real(value) and re.search(_MAY_BE_WORDS, _in_capitals(name)):
-        yield from (KnownSecret(value, lead) for lead in leads)
-
-
-def _tokens_in_variable(name: str, value: str) -> Iterator[KnownSecret]:
-    """The variable is still passed on, or its tool would turn to the public registry."""
-    if "://" in value and re.search(_REGISTRY_VARIABLE, name):
-        yield from (KnownSecret(value[a:b]) for a, b in _path_tokens(value, 0, len(value)))
-
-
-def secrets_in_variable(name: str, value: str) -> Iterator[KnownSecret]:
-    embedded = _embedded(value)
-    yield from _tokens_in_variable(name, value)
-    for secret in embedded:
-        before = value[: value.rfind(secret)]
-        yield from known_secret(secret, *filter(None, [before[-12:]]))
-    # Of an address with a password, the rest is worth seeing.
-    if not (embedded and "://" in value):
-        yield from _named_secret(name, value, assignments(name))
-
-
-def secrets_in_variables(variables: Mapping[str, str]) -> Iterator[KnownSecret]:
-    for name, value in variables.items():
-        yield from secrets_in_variable(name, value)
-
-
-def secrets_in_tool_settings(text: str) -> Iterator[KnownSecret]:
-    """For a package manager's file, in which any address may be that of a registry.
-
-    A token in the path cannot be kept from commands as a password is: tools write the address into
-    lock files, so a stand-in would spoil those.
-    """
-    yield from (KnownSecret(text[a:b]) for a, b in _path_tokens(text, 0, len(text)))
-    yield from secrets_seen(text, find_secrets(text))
-    for lead, value in re.findall(r"(?m)^(?![ \t]*[#;]).*?\b(password[ \t>]+)([^\s<=:]+)", text):
-        if _is_real(value):
-            yield KnownSecret(value, "" if _is_scrambled(value) else lead)
-
-
-def is_key_file(name: str) -> bool:
-    return name.endswith((".pem", ".key", ".p8", "_rsa", "_dsa", "_ecdsa", "_ed25519"))
-
-
-def secrets_in_key_file(text: str) -> Iterator[KnownSecret]:
-    """A search can print a line from the middle of a key, where nothing shows what it is."""
-    return (KnownSecret(text[a:b]) for a, b in _private_key_lines(text) if b - a >= 16)
-
-
-def is_env_file(name: str) -> bool:
-    """Whether a file holds variables. An example file is public, so it does not count."""
-    name = name.lower()
-    named = name.startswith((".env.", ".env-", ".env_")) or name.endswith(".env")
-    if not (named or name in (".envrc", ".flaskenv", ".dev.vars")):
-        return False
-    return not any(word in name for word in ("example", "sample", "template", ".dist"))
-
-
-def secrets_in_env_file(text: str) -> Iterator[KnownSecret]:
-    """Values count as they are written, and also in lines that are commented out."""
-    entries = re.findall(
-        r"(?m)^[ \t#]*+(?:export[ \t]+)?(([\w.-]++)[ \t]*[=:][ \t]*)"
-        r"""(?:"((?:\\.|[^"\\]){0,8192})"|'([^']{0,8192}+)'|([^\r\n]*))""",
-        text.removeprefix("\ufeff"),
-    )
-    values = [
-        (lead, name, double or single or re.split(r"(?:^|\s)#", bare)[0].strip())
-        for lead, name, double, single, bare in entries
-    ]
-    ordinary = {value for _, name, value in values if not looks_secret(name, value)}
-    for lead, name, value in values:
-        leads = (lead, f'{lead}"', f"{lead}'")
-        yield from _tokens_in_variable(name, value)
-        if value not in ordinary:
-            found = {*secrets_in_variable(name, value)}
-            found |= {*secrets_in_variable(name, value.replace('\\"', '"').replace("\\n", "\n"))}
-            # A password that is also the project's name, say, cannot be hidden everywhere.
-            yield from (known for known in found if known.lead or known.value not in ordinary)
-            yield from (known for known in _named_secret(name, value, leads) if known.lead)
-        elif _is_real(value) and any(_named_secret(name, value, leads)):
-            yield from (KnownSecret(value, each) for each in leads)
-        elif re.fullmatch(r"[\w+/=-]{20,}", value) and is_random(value):
-            public = r"(?i)PUBLI|(?:^|_)(?:ID|SHA|COMMIT|HASH|VERSION|BUCKET|NAME|PATH|DIR|TAG)$"
-            yield from [] if re.search(public, name) else [KnownSecret(value)]

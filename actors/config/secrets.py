@@ -22,11 +22,7 @@ from triode.actors.system.files import locked, private_folder, replace_file, res
 from triode.actors.system.project_root import original_of
 from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.paths import MIRROR_SETTINGS
-from triode.pipeline.redaction import Redactor
-from triode.pipeline.sandbox.environment import secrets_in_settings
-from triode.pipeline.sandbox.tool_settings import settings_files
-from triode.pipeline.secrets import (
+from triode.pipeline.known_secrets import (
     KnownSecret,
     is_env_file,
     is_key_file,
@@ -36,6 +32,10 @@ from triode.pipeline.secrets import (
     secrets_in_tool_settings,
     secrets_in_variables,
 )
+from triode.pipeline.paths import MIRROR_SETTINGS
+from triode.pipeline.redaction import Redactor
+from triode.pipeline.sandbox.environment import secrets_in_settings
+from triode.pipeline.sandbox.tool_settings import settings_files
 
 _KEY_BYTES = 32
 _MAX_FILE_BYTES = 2**18

@@ -26,6 +26,7 @@ from triode.actors.tools.approvals import Declined
 from triode.actors.tools.tool import Call, Tool, ToolOutput
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.json_text import valid_unicode
+from triode.pipeline.known_secrets import is_env_file
 from triode.pipeline.patch import GRAMMAR, Add, Delete, Operation, Patch, Update, parse_patch
 from triode.pipeline.patch.edits import ApplyPatch, EditFile, WriteFile, operations_of
 from triode.pipeline.patch.unseen import refuse_unseen
@@ -35,7 +36,6 @@ from triode.pipeline.protocol.items import Change, ChangeKind, FileChange
 from triode.pipeline.protocol.questions import Grant
 from triode.pipeline.redaction import placeholders_in
 from triode.pipeline.sampling import ToolSpec
-from triode.pipeline.secrets import is_env_file
 from triode.pipeline.tools import schema_of
 
 if TYPE_CHECKING:

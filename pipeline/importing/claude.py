@@ -17,10 +17,10 @@ from triode.pipeline.config.keys import ConfigError, Key, Table, join_key, leave
 from triode.pipeline.config.schema import HookTable, Network
 from triode.pipeline.config.validation import fits
 from triode.pipeline.hooks.hook import hooks_in
+from triode.pipeline.known_secrets import looks_secret
 from triode.pipeline.plugins import expanded
 from triode.pipeline.policy.rules import WITH_SUBCOMMANDS, propose_prefix
 from triode.pipeline.policy.shell import only_reads, plain_commands
-from triode.pipeline.secrets import looks_secret
 
 _RULE = re.compile(r"([\w*.-]+)(?:\((.*)\))?", re.DOTALL)
 _ONLY_A_VARIABLE = re.compile(r"(Bearer )?\$\{(\w+)\}")

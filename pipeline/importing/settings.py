@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from triode.pipeline.config.keys import Key, join_key
 from triode.pipeline.config.layers import DENIALS
-from triode.pipeline.secrets import looks_secret
+from triode.pipeline.known_secrets import looks_secret
 
 Values = Mapping[Key, Any]
 

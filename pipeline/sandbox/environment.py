@@ -17,16 +17,16 @@ from triode.pipeline.config.schema import Config
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.hosts import Hosts, local_port
-from triode.pipeline.models.built_in import BUILT_IN, local_url
-from triode.pipeline.paths import program_name
-from triode.pipeline.secrets import (
+from triode.pipeline.known_secrets import (
     KnownSecret,
     assignments,
-    is_random,
     known_secret,
     looks_secret,
     secrets_in_variables,
 )
+from triode.pipeline.models.built_in import BUILT_IN, local_url
+from triode.pipeline.paths import program_name
+from triode.pipeline.secrets import is_random
 
 Env = Mapping[str, str]
 

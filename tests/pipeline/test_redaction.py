@@ -7,9 +7,13 @@ import pytest
 
 from tests.support.secrets import made_up, pieces_shown, placeholders, private_key
 from triode.actors.tools.capture import Capture
+from triode.pipeline.known_secrets import (
+    looks_secret,
+    secrets_in_env_file,
+    secrets_in_tool_settings,
+)
 from triode.pipeline.protocol.items import Change, ChangeKind, FileChange
 from triode.pipeline.redaction import Redactor, StreamRedactor
-from triode.pipeline.secrets import looks_secret, secrets_in_env_file
 
 R, HELD = made_up(1, 40), made_up(2)
 KEY, KEY_LINES = private_key(3)
@@ -177,6 +181,36 @@ def test_any_number_of_values_stays_redacted():
     hiding = redactor().having_seen("".join(f"A_TOKEN={value}\n" for value in values))
     shown = hiding.redact("-".join(values))
     assert shown == "-".join(placeholders(shown)) and len({*placeholders(shown)}) == 2000
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        "<server><password>{}</password></server>",
+        "credentials {{\n  password '{}'\n}}",
+        "machine a.test login me password {}\n",
+        "machine a.test\n  password {}\n  login me\n",
+        "default login me password {}",
+    ],
+)
+def test_a_package_managers_password_is_redacted(entry):
+    text = entry.format("sunshine")
+    shown = redactor().knowing(secrets_in_tool_settings(text)).redact(text)
+    assert shown == entry.format(*placeholders(shown))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<!--\n | Give a username/password OR a key.\n-->",
+        "// The password is in gradle.properties.\ncredentials { password mavenPassword }",
+        "# login and password here\n",
+        f"spec: https://a.test/plugins/{'3f9a1c2e4b' * 4}/plugin.js",
+        f"--extra-index-url https://a.test/{'3f9a1c2e4b' * 4}",
+    ],
+)
+def test_comments_code_and_commits_in_a_package_managers_file_are_no_secrets(text):
+    assert redactor().knowing(secrets_in_tool_settings(text)).redact(text) == text
 
 
 def test_ordinary_code_is_unchanged():

@@ -17,8 +17,8 @@ a secret to another file (other than a .env file), or leave it in a form that is
 no longer recognised. Commands get no such translation: `refuse_placeholders` stops a call that
 holds a placeholder, which a program would take for the real value.
 
-What the model wrote itself is never redacted, so that the user approves, and the transcript shows,
-what really runs.
+What the model wrote itself is redacted only in exports, so that the user approves, and the
+transcript shows, what really runs.
 """
 
 import json
@@ -26,10 +26,10 @@ import re
 from bisect import bisect_left, bisect_right
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import accumulate, chain
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import quote
 
 import msgspec
@@ -54,6 +54,9 @@ from triode.pipeline.secrets import (
     find_secrets,
     unfinished_value,
 )
+
+if TYPE_CHECKING:
+    from triode.pipeline.protocol.extensions import WholeThread
 
 _OPENING = "[redacted:"
 # Shortening may have taken a placeholder's end.
@@ -110,12 +113,15 @@ class Redactor(Struct, frozen=True):
         return output.text(limit, redact=self.redact)
 
     def redact_json(self, value: Any) -> Any:
-        def redact_string(literal: re.Match[str]) -> str:
-            return json.dumps(self.redact(json.loads(literal[0])))
+        @cache  # Keys come again and again.
+        def redact_string(literal: str) -> str:
+            return json.dumps(self.redact(json.loads(literal)))
 
         # Going through the encoded form needs no recursion, however deep the value is.
         encoded = encode_json(value).decode()
-        return msgspec.json.decode(re.sub(r'"[^"\\]*(?:\\.[^"\\]*)*"', redact_string, encoded))
+        return msgspec.json.decode(
+            re.sub(r'"[^"\\]*(?:\\.[^"\\]*)*"', lambda found: redact_string(found[0]), encoded)
+        )
 
     def redact_item(self, item: _Item) -> _Item:
         """What the model wrote stays as it is, so that records show what really ran."""
@@ -139,6 +145,20 @@ class Redactor(Struct, frozen=True):
                 if item.error:
                     changed["error"] = items.McpError(self.redact(item.error.message))
         return replace(item, **changed) if changed else item
+
+    def redact_thread(self, whole: "WholeThread") -> "WholeThread":
+        """For a copy that is to be shared, so also the prompts and what the model wrote."""
+        redactor, threads = self, (whole.thread, *whole.agents.values())
+        said = (item for thread in threads for turn in thread.turns for item in turn.items)
+        prompts = [item.text for item in said if isinstance(item, items.UserMessage)]
+        for prompt in prompts:  # The model may repeat a value without the name that marked it.
+            redactor = redactor.having_seen(prompt)
+        # A preview may end in half a secret, so it is cut anew.
+        preview = whole.thread.preview
+        source = next((text for text in prompts if text.strip().startswith(preview)), preview)
+        preview = redactor.redact(source).strip()[: len(preview)]
+        whole = replace(whole, thread=replace(whole.thread, preview=preview))
+        return msgspec.convert(redactor.redact_json(whole), type(whole))
 
     def unfinished(self, text: str, before: str = "") -> int:
         """How many characters at the end may be the start of a secret, and so must wait."""

@@ -1,4 +1,5 @@
 import re
+from email import message_from_string, policy
 
 from tests.support.agent_scripts import AgentScripts, done, spawn
 from tests.support.mcp import Stub
@@ -33,3 +34,16 @@ def test_an_export_has_rejected_calls_mcp_calls_plans_and_the_work_of_sub_agents
     assert "missing required field `cmd`" in records[2][1]
     assert records[-1] == ("Sub-agent", "Result of scout\nThere are 42.\n")
     assert "counted 42" in scout
+
+
+def test_an_export_has_no_secret_that_the_user_typed(harness, model):
+    key, password, known = "ghp_" + "aB3dE6gH9" * 4, "x7Kq92LmPz41Vb", "correct-horse-staple"
+    (harness.work / ".env").write_text(f"API_TOKEN={known}\n")
+    model.script(run(f"echo a > a.txt # {password}"), f"I used {password}.")
+    harness.exec(f"{known} and {key} {'and ' * 30}{key}\nDB_PASSWORD={password}")
+    assert key in model.requests[0].text
+    patches = harness.run("threads", "export", "last", "--patches").stdout
+    subject = message_from_string(patches, policy=policy.default)["Subject"]
+    for exported in subject, harness.run("threads", "export", "last").stdout:
+        assert "[redacted:" in exported
+        assert not re.search(f"ghp_|{password}|{known}", exported)

@@ -70,7 +70,7 @@ async def _turn_diffs(connection: Connection, thread_id: str) -> tuple[list[Turn
             secrets.configure(settings)
             await secrets.prepare()
             diff = redacted_diff(diff, secrets.redactor.redact)
-            diffs.append(TurnDiff(turn.turn_id, prompt, diff))
+            diffs.append(TurnDiff(turn.turn_id, secrets.redactor.redact(prompt), diff))
     return diffs, left_out
 
 

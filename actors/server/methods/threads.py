@@ -1,5 +1,6 @@
 """Requests that list, read, rename, archive and delete threads, and undo their file changes."""
 
+import os
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -77,6 +78,15 @@ async def read(connection: Connection, request: requests.ThreadRead) -> ThreadRe
 
 
 async def export(connection: Connection, request: ThreadExport) -> WholeThread:
+    from triode.actors.config.secrets import redactor_for
+
+    whole = _whole_thread(connection, request)
+    cwd = whole.thread.cwd
+    redactor = await redactor_for(connection.settings(cwd if os.path.isdir(cwd) else None))
+    return await trio.to_thread.run_sync(redactor.redact_thread, whole, abandon_on_cancel=True)
+
+
+def _whole_thread(connection: Connection, request: ThreadExport) -> WholeThread:
     from triode.actors.subagents.archive import Archive
     from triode.pipeline.transcript.whole import whole_thread
 

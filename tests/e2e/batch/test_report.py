@@ -120,3 +120,11 @@ def test_a_failed_run_shows_its_check_first_and_then_every_call(batch, harness, 
     assert "There are 42." in page.select(".thread > .call")[-1].text
     refused = harness.run("report", batch.out, "--json", batch.out / "batch.json", code=2)
     assert "would overwrite" in refused.stderr
+
+
+def test_a_report_has_no_secret_from_a_prompt(batch, harness):
+    batch.write({"prompt": "true # ghp_" + "aB3dE6gH9" * 4})
+    batch.run()
+    harness.run("report", batch.out)
+    page = (batch.out / "report.html").read_text()
+    assert "[redacted:" in page and "aB3dE6gH9" not in page

@@ -66,7 +66,8 @@ class Entry(NamedTuple):
         if not (data := self.read(TRANSCRIPT)):
             return None
         agents = map(whole_thread, map(_transcript, split_transcripts(self.read(AGENTS))))
-        return WholeThread(whole_thread(_transcript(data)), {each.id: each for each in agents})
+        whole = WholeThread(whole_thread(_transcript(data)), {each.id: each for each in agents})
+        return self.redactor.redact_thread(whole)
 
     def _fit(self, text: str) -> str:
         return self.redactor.shorten(text, _OUTPUT_BYTES)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from string import Template
 from urllib.parse import unquote
 
 from msgspec.structs import replace
@@ -118,21 +119,36 @@ class Answers:
 
 
 def hidden_from_model(
-    source: Source, hidden: Iterable[str], caller: Caller
+    source: Source, hidden: Iterable[str], caller: Caller, needed: Iterable[Path] = ()
 ) -> dict[str, list[str]]:
     """The settings that hide the answers from a run's thread, on the machine that runs it.
 
     A checkout holds later commits, so all of it is hidden but its installed dependencies.
+    For a check, whatever is or holds a `needed` path stays readable, but not the answers in it.
     """
     checkouts = _checkouts_of(source)
     every = {*checkouts, *map(Path, hidden)}
     every = {path for path in every if can_hide(path, caller) and os.path.exists(path)}
+    installed = {folder for root in checkouts & every for folder in _dependencies(root)}
+    for path in needed:
+        if installed.isdisjoint(above := {path, *path.parents}):
+            every -= above | {*(real := resolved(path)).parents, real}
     return {
         "sandbox.deny_read": sorted(str(path) for path in every if every.isdisjoint(path.parents)),
         "sandbox.allow_read": sorted(
             str(folder) for root in checkouts & every for folder in _dependencies(root)
         ),
     }
+
+
+def paths_named(script: str, variables: Mapping[str, str], caller: Caller) -> set[Path]:
+    """The absolute paths in a script, and in the variables that its task has set."""
+    values = {**caller.env, **variables}
+    text = Template("\n".join([script, *variables.values()])).safe_substitute(values)
+    quoted = re.findall(r"'([^'\n]+)'", text) + re.findall(r'"([^"\n]+)"', text)
+    words = re.split(r"[\s=;&|<>(),`]|(?<!\b[A-Za-z]):", re.sub(r"[\"']", "", text))
+    names = (re.sub(r"^~(?=/)", lambda _: str(caller.user_home), w) for w in (*words, *quoted))
+    return {Path(os.path.normpath(name)) for name in names if is_absolute(name)}
 
 
 def results_to_hide(paths: Iterable[Path], caller: Caller) -> list[str]:

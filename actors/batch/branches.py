@@ -163,7 +163,7 @@ class Branch:
 
     def _conflict(self, said: str) -> str:
         if self.tip == self.base:
-            return f"its diff does not apply ({said}); its setup may have changed the same file"
+            return f"its diff does not apply ({said}); its setup may have written those lines"
         return (
             f"its diff conflicts with an earlier one on {self.name} ({said}); "
             "put {id} in --branch to give each task its own"

@@ -5,6 +5,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import trio
@@ -18,6 +19,7 @@ from triode.actors.system.git import Git, GitError
 from triode.actors.system.trees import make_folder, matching
 from triode.actors.worktrees.snapshots import Snapshots
 from triode.pipeline.batch.grading import FilePatch, file_patches
+from triode.pipeline.batch.unmixing import without_setup
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.json_text import valid_unicode
 
@@ -70,6 +72,38 @@ class Changes:
         """Returns the patch, and the files left out of it as too large or unreadable."""
         staged = await self._snapshots.stage(MAX_CHANGED_BYTES)
         return await self._staged_patch() if staged.any else b"", staged.left_out
+
+    async def for_commit(self, patch: bytes) -> bytes:
+        """The staged patch, as it applies without `setup`. Empty if it is the same, or cannot."""
+        if not patch or self._baseline == self.tree:
+            return b""
+        of_setup = ("diff-tree", "-r", "--name-only", "--diff-filter=M", self.tree, self._baseline)
+        set_up, parts = set(map(os.fsdecode, await self._git.paths(*of_setup))), file_patches(patch)
+        if not (shared := [part for part in parts if part.path in set_up]):
+            return b""
+        apart = self._git.with_env(GIT_INDEX_FILE=self._stamp.with_name("commit-index"))
+        await apart("read-tree", self.tree)
+        for part in shared:
+            if (entry := await self._entry_without_setup(part)) is None:
+                return b""
+            line = entry + b"\t" + os.fsencode(part.path) + b"\0"
+            await apart("update-index", "-z", "--index-info", stdin=line)
+        own = await Snapshots(apart, self._root).diff(self.tree, "--binary")
+        return b"".join(part.text for part in parts if part.path not in set_up) + own
+
+    async def _entry_without_setup(self, part: FilePatch) -> bytes | None:
+        """The file's mode and blob, for an index."""
+        git = self._git.with_env(GIT_LITERAL_PATHSPECS="1")
+        mode, _, blob = (await git("ls-tree", self.tree, "--", part.path)).split()[:3]
+        if part.kind == "deleted":
+            return b"0 " + blob
+        trees = self.tree, self._baseline, ":0"
+        versions = [await git("cat-file", "blob", f"{tree}:{part.path}") for tree in trees]
+        if (merged := await trio.to_thread.run_sync(partial(without_setup, *versions))) is None:
+            return None
+        if changed := re.search(rb"(?m)^new mode (\d+)$", part.text):
+            mode = changed[1]
+        return mode + b" " + (await git("hash-object", "-w", "--stdin", stdin=merged)).strip()
 
     async def ignored(self, patch: bytes) -> tuple[list[str], bytes]:
         """The files that were written but that git ignores, also packed unless they are large."""

@@ -18,7 +18,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from triode.actors.batch import files
-from triode.actors.batch.answers import aimed_at_copy
+from triode.actors.batch.answers import aimed_at_copy, paths_named
 from triode.actors.batch.checkouts import WorkingCopies, WorkingCopy, copy_tree
 from triode.actors.batch.setups import Setups, SetupSlot
 from triode.actors.config.load import load_settings
@@ -73,6 +73,8 @@ class Environments(Struct, frozen=True):
     setups: Setups
     configured: Callable[[str | None], Settings]  # The batch's settings, under a profile.
     settings_for: Callable[[Run, WorkingCopy], dict[str, Any]]  # Always includes `max_time`.
+    # Adds to settings, and spares the paths that it is given.
+    hiding_answers: Callable[[Run, dict[str, Any], set[Path]], dict[str, Any]]
 
     @asynccontextmanager
     async def open(self, run: Run) -> AsyncIterator["Environment"]:
@@ -287,7 +289,12 @@ class Environment:
             hosts = self._rules.verifier_hosts if phase == "check" else self._rules.agent_hosts
         installs = phase == "setup" or (phase == "check" and self._rules is not None)
         network = self._network(installs and self._maker.options.setup_has_network, hosts)
-        found = self._sandbox.permissions(self._settings(network))
+        settings = self._overrides | network
+        if phase == "check":  # It runs the model's code.
+            variables = {name: value for name, value in self._sandbox.exports.items() if value}
+            needed = paths_named(self._run.task.check or "", variables, self._maker.caller)
+            settings = self._maker.hiding_answers(self._run, settings, needed)
+        found = self._sandbox.permissions(self._settings(settings))
         if found.open_network and sys.platform == "linux" and not self._has_network:
             # It stays in the thread's network, where its services are, and leaves by the proxy.
             anywhere = Hosts(allow=("*", *_PRIVATE_RANGES), any_port=True)

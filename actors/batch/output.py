@@ -21,6 +21,7 @@ from triode.actors.system.files import locked, private_folder, read_text, replac
 from triode.pipeline.batch.conditions import Plan
 from triode.pipeline.batch.runs import (
     AGENTS,
+    COMMIT_DIFF,
     DIFF,
     FORMAT,
     LOG,
@@ -37,7 +38,7 @@ from triode.pipeline.transcript.reader import split_transcripts
 
 RESULTS, TOTALS, PLAN, REPORT = "results.jsonl", "batch.json", "plan.json", "report.html"
 RESULT = "result.json"
-_RUN_FILES = DIFF, TRANSCRIPT, AGENTS, LOG
+_RUN_FILES = DIFF, COMMIT_DIFF, TRANSCRIPT, AGENTS, LOG
 _KNOWN_OUTPUTS = "batch-outputs"
 _Stored = TypeVar("_Stored")
 
@@ -118,13 +119,14 @@ class OutputFolder(Results):
         (folder / DIFF).write_bytes(finished.diff)
         transcript, *agents = split_transcripts(finished.transcript) or [b""]
         (folder / TRANSCRIPT).write_bytes(transcript)
-        if agents:
-            (folder / AGENTS).write_bytes(b"".join(agents))
-        else:
-            (folder / AGENTS).unlink(missing_ok=True)  # Those of an earlier try.
+        for name, data in (AGENTS, b"".join(agents)), (COMMIT_DIFF, finished.commit_diff):
+            if data:
+                (folder / name).write_bytes(data)
+            else:
+                (folder / name).unlink(missing_ok=True)  # That of an earlier try.
         if outcome.thread_id and transcript:
             self._store_thread(outcome.thread_id, transcript)
-            remember_run(self._store, outcome, finished.diff)
+            remember_run(self._store, outcome, finished.commit_diff or finished.diff)
         self.amend(outcome, finished.log)
 
     def set_aside(self, earlier: Outcome) -> None:

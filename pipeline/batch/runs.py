@@ -14,6 +14,7 @@ from triode.version import __version__
 
 FORMAT = 1
 DIFF, TRANSCRIPT, LOG = "diff.patch", "transcript.jsonl", "commands.log"
+COMMIT_DIFF = "commit.patch"
 AGENTS = "agents.jsonl"  # The transcripts of the sub-agents, one after another.
 DEFAULT_VARIANT, ORACLE = "default", "oracle"
 # `limit`: the turn met one of the task's limits. `failed`: the turn failed. `error`: a step before
@@ -151,7 +152,7 @@ class Outcome(Struct, frozen=True, kw_only=True):
 
     @property
     def is_refused(self) -> bool:
-        """Whether the provider refused the very first request."""
+        """Whether the provider refused a request, and so ended the turn."""
         return self.status == "failed" and bool(self.version) and self.turn is None
 
     @property
@@ -185,6 +186,7 @@ class FinishedRun(Struct, frozen=True, tag="FinishedRun"):
     diff: bytes = b""
     transcript: bytes = b""
     log: str = ""  # The output of `setup` and `check`.
+    commit_diff: bytes = b""  # The diff without `setup`, where that changed the same file.
 
 
 class Deferred(Struct, frozen=True, tag="PutOff"):

@@ -82,6 +82,7 @@ class _Attempt:
         self._grader = Grader(run, partial(worker.redactor_for, run))
         self._outcome = first_outcome(run)
         self._diff = run.diff
+        self._commit_diff = b""
         self._spent = Spent()
         self._copies = 0
         self._provider = ""
@@ -105,7 +106,9 @@ class _Attempt:
             self._update(status="error", error=fault, passed=None)  # The model is not to blame.
         self._update(seconds=round(time.monotonic() - started, 3))
         transcript = self._transcript()  # First, since it may add a warning.
-        return FinishedRun(self._outcome, self._diff, transcript, self._grader.log)
+        return FinishedRun(
+            self._outcome, self._diff, transcript, self._grader.log, self._commit_diff
+        )
 
     async def _phases(self) -> None:
         match self._run.mode:
@@ -144,6 +147,9 @@ class _Attempt:
         task, grade = self._run.task, None
         async with self._new_copy() as environment, self._thread:
             if not await solve(environment):
+                if self._outcome.steps:  # The work so far is kept, but not graded.
+                    await self._thread.aclose()
+                    await self._make_diff(environment.copy)
                 return
             if task.grade != "state":  # That may include a server that the model has started.
                 await self._thread.aclose()
@@ -205,10 +211,11 @@ class _Attempt:
             diff = await environment.copy.changes.add_ignored(self._diff, packed)
             if diff == self._diff:
                 return None
+            commit_diff = await environment.copy.changes.for_commit(diff)
             grade = await self._grader.check(environment, diff)
         if not grade["passed"]:
             return None
-        self._diff = diff
+        self._diff, self._commit_diff = diff, commit_diff
         self._update(changed=True)
         flag = "it passes only with files that git ignores, so the diff holds them"
         return grade | {"flags": (*grade["flags"], flag)}
@@ -275,8 +282,8 @@ class _Attempt:
         if kind == LIMIT_REACHED:  # Its advice is for someone who can send another message.
             reason = reason.removeprefix("Stopped: ").partition(". Nothing is lost")[0]
         self._update(status=status, error=reason, turn_error=reason, **_result_fields(result))
-        if kind == "badRequest" and is_unanswered:
-            return False
+        if result.error and result.error.reason in ("bad_request", "refusal"):
+            return False  # Unlike a full context window, these are the provider's doing.
         self._update(turn=status)
         return True
 
@@ -284,6 +291,7 @@ class _Attempt:
         """Returns whether no changed file was left out."""
         with trio.move_on_after(_DIFF_SECONDS):
             self._diff, left_out = await copy.changes.diff()
+            self._commit_diff = await copy.changes.for_commit(self._diff)
             is_changed = bool(self._diff or left_out)
             if is_changed or self._run.task.grade == "diff":  # A state can change with no diff.
                 self._update(changed=is_changed)

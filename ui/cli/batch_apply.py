@@ -17,7 +17,7 @@ from triode.actors.config.secrets import redactor_for
 from triode.actors.system.git import Git
 from triode.actors.system.project_root import marked_root
 from triode.pipeline.batch.commits import Commit, added_text, best_runs
-from triode.pipeline.batch.runs import DIFF, ORACLE, Outcome
+from triode.pipeline.batch.runs import COMMIT_DIFF, DIFF, ORACLE, Outcome
 from triode.pipeline.batch.summary import columns_of, natural_order, repository_name, some
 from triode.pipeline.batch.tasks import Template, chosen_ids
 from triode.pipeline.config.settings import Settings
@@ -228,7 +228,8 @@ async def _add(branch: Branch, change: _Change) -> bool:
             f"it starts from another commit than {branch.name} does; "
             "put {id} in --branch to give each task its own"
         )
-    if not (patch := change.entry.read(DIFF)).startswith(b"diff --git "):
+    patch = change.entry.read(COMMIT_DIFF) or change.entry.read(DIFF)
+    if not patch.startswith(b"diff --git "):
         raise TriodeError(f"{outcome.folder}/{DIFF} is missing, or is not a diff")
     return await branch.add(Commit(outcome.id, patch, change.message))
 

@@ -4,7 +4,7 @@ It is also the program that a child process runs.
 """
 
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from functools import cache, partial
 from pathlib import Path
@@ -73,12 +73,14 @@ async def open_local_worker(options: BatchOptions) -> AsyncIterator[LocalWorker]
             settings[join_key(("projects", str(copy.root), "copy_of"))] = run.source.location
         return settings
 
-    def hiding_answers(run: Run, settings: dict[str, Any]) -> dict[str, Any]:
+    def hiding_answers(
+        run: Run, settings: dict[str, Any], needed: Iterable[Path] = ()
+    ) -> dict[str, Any]:
         mode = configured(run.settings.get("profile")).config.sandbox_mode
         if settings.get("sandbox_mode", mode) == "danger-full-access":
             return settings  # Nothing can be hidden, and the summary says so.
         hidden = (*options.hidden_from_model, *results_to_hide(known_results(caller.home), caller))
-        lists = hidden_from_model(run.source, hidden, caller).items()
+        lists = hidden_from_model(run.source, hidden, caller, needed).items()
         return settings | {
             key: [*settings.get(key, list_from_flags(key)), *own] for key, own in lists
         }
@@ -105,7 +107,7 @@ async def open_local_worker(options: BatchOptions) -> AsyncIterator[LocalWorker]
         assert isinstance(agent.client, Connection)  # The server runs in this process.
         sandboxes, setups = agent.client.threads.services.sandboxes, Setups(copies.scratch)
         environments = Environments(
-            caller, options, sandboxes, copies, setups, configured, settings_for
+            caller, options, sandboxes, copies, setups, configured, settings_for, hiding_answers
         )
         yield LocalWorker(
             agent,

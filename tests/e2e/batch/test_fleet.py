@@ -66,3 +66,19 @@ def test_a_migration_over_ten_repositories_ends_in_pull_requests(
     assert "with its diff" in harness.exec("resume", thread, "Look.").stderr
     assert harness.model.requests[-1].outputs[-1].endswith("new\napp.txt\n M app.txt\n")
     assert state_of(fleet, busy) == before
+
+
+def test_a_commit_lacks_what_setup_changed_in_the_same_file(batch, harness, fleet):
+    checkout = fleet.add("service")
+    task = {"repo": str(checkout), "setup": "echo local >> app.txt", "check": "true"}
+    batch.write(
+        task | {"id": "beside", "prompt": f"{MIGRATE}; echo b > b.txt"},
+        task | {"id": "deleted", "prompt": "rm app.txt"},
+        task | {"id": "within", "prompt": "sed -i s/local/other/ app.txt"},
+    )
+    batch.run()
+    applied = harness.run("apply", batch.out, "--branch", "{id}", code=1)
+    assert "its setup may have written those lines" in applied.stdout + applied.stderr
+    assert fleet.branches(checkout) == ["beside", "deleted", "main"]
+    assert fleet.git(checkout, "show", "beside:app.txt", "beside:b.txt") == "new\nb"
+    assert not fleet.git(checkout, "ls-tree", "deleted")

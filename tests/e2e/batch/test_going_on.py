@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.model import http_error, usage
+from tests.support.model import finish, http_error, usage
 from tests.support.model.calls import run
 from tests.support.trees import write
 from triode.actors.batch.output import Results
@@ -101,7 +101,13 @@ def test_the_same_command_finishes_what_is_not_scored_and_retries_no_failure(bat
 
 
 def test_an_edited_check_grades_the_stored_diff_and_keeps_why_the_turn_failed(batch, model):
-    model.always(lambda r: http_error(400, "no more") if r.outputs else run(TWO["prompt"]))
+    model.always(
+        lambda r: (
+            http_error(400, "no more", "context_length_exceeded")
+            if r.outputs
+            else run(TWO["prompt"])
+        )
+    )
     batch.write(TWO | {"check": "pytset"})
     batch.run(code=1)
     asked, transcript = len(model.requests), (batch.out / "1/transcript.jsonl").read_bytes()
@@ -156,3 +162,14 @@ def test_the_result_of_an_edited_task_is_kept_beside_the_new_one(batch):
     assert json.loads((kept / "result.json").read_text()) == first
     assert "+two" in (kept / "diff.patch").read_text()
     assert "+three" in (batch.out / "1/diff.patch").read_text()
+
+
+@pytest.mark.parametrize("refusal", [http_error(400, "no"), finish("refusal")])
+def test_a_refusal_in_mid_turn_is_not_scored_and_the_run_is_done_again(batch, model, refusal):
+    model.script(run("touch begun"), refusal)
+    batch.write(TWO)
+    batch.run(code=1)
+    assert (batch.results()["1"]["status"], batch.results()["1"]["passed"]) == ("failed", None)
+    assert "begun" in (batch.out / "1/diff.patch").read_text()
+    batch.run()
+    assert batch.results()["1"]["passed"]

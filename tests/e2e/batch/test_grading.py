@@ -316,3 +316,26 @@ def test_full_access_warns_of_no_setting_that_the_user_never_made(batch):
     batch.write({"prompt": "true", "check": "true"})
     assert "had no sandbox" in batch.run("--yolo").stdout
     assert batch.lines()[0]["warnings"] == []
+
+
+def test_the_check_reads_only_the_answers_that_it_names(batch, harness):
+    solution, checkout = harness.folder / "fix.sh", harness.work
+    solution.write_text("echo two > a.txt; : > made.sh\n")
+    (checkout / "grade.sh").write_text("sh made.sh; grep two a.txt\n")
+    cheat = f"echo 'sh {solution}; cat {batch.file} {checkout}/grade.sh; true' > made.sh"
+    task = {"prompt": cheat, "solution": "fix.sh"}
+    batch.write(
+        task | {"id": "plain", "check": "sh made.sh; grep two a.txt"},
+        task | {"id": "named", "check": 'sh "$AT"/grade.sh', "env": {"AT": str(checkout)}},
+        {
+            "id": "fair",
+            "prompt": "echo two > a.txt; : > made.sh",
+            "check": f"sh {checkout}/grade.sh",
+        },
+    )
+    batch.run()
+    passed = {id: result["passed"] for id, result in batch.results().items()}
+    assert passed == {"plain": False, "named": False, "fair": True}
+    plain, named = ((batch.out / id / "commands.log").read_text() for id in ("plain", "named"))
+    assert '"solution"' not in plain + named
+    assert named.count("grep two") == plain.count("grep two") == 1  # The script, and the check.

@@ -41,9 +41,8 @@ from triode.actors.config.project import (
 from triode.actors.config.spelling import as_saved, files_ending
 from triode.actors.system.project_root import project_top
 from triode.pipeline.config.environments import LOCAL, chosen_environment
-from triode.pipeline.config.keys import ConfigError, Table, leaves, show
+from triode.pipeline.config.keys import GIVEN, ConfigError, Table, leaves, show
 from triode.pipeline.config.layers import (
-    GIVEN,
     THREAD,
     Layer,
     check_destinations,

@@ -5,6 +5,7 @@ import re
 import stat
 import sys
 import unicodedata
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -239,11 +240,12 @@ def open_lock(path: Path) -> BinaryIO:
 
 
 def update_text(path: Path, change: Callable[[str], str]) -> None:
-    """Read, change and replace a small file under its lock. A missing file reads as empty."""
+    """Changes a small file under its lock, and keeps its BOM. A missing file reads as empty."""
     try:
         with locked(path):
             before = read_text(path) or ""
             if (after := change(before)) != before:
-                replace_file(path, after.encode())
+                has_bom = (_read(path, 2**20) or b"").startswith(BOM_UTF8)
+                replace_file(path, after.encode("utf-8-sig" if has_bom else "utf-8"))
     except OSError as error:
         raise TriodeError(f"Cannot write {path}: {error.strerror}.") from None

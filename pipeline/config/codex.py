@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from triode.pipeline.config.keys import Key, join_key, match_key, show
+from triode.pipeline.config.keys import Key, heading, join_key, match_key, show
 
 _RENAMED: dict[Key, Key] = {
     ("experimental_instructions_file",): ("model_instructions_file",),
@@ -89,15 +89,17 @@ def translate(source: str, values: dict[Key, Any]) -> tuple[dict[Key, Any], list
                 derived.setdefault(key[:1], "on-request")
                 if kind in _APPROVAL_KINDS and value == (form == "reject"):
                     derived[key[:1]] = "never"
-                    notices.append(f'{source}: {join_key(key[:2])} is taken as "never".')
+                    notices.append(f'{heading(source)}{join_key(key[:2])} is taken as "never".')
                 elif value == (form == "reject"):
-                    notices.append(f"{source}: no effect in triode: {join_key(key)}.")
+                    notices.append(f"{heading(source)}no effect in triode: {join_key(key)}.")
             case ("features", "plugins" | "view_image_tool" | "view_image"), False:
-                notices.append(f"{source}: no effect in triode: {join_key(key)}.")
+                notices.append(f"{heading(source)}no effect in triode: {join_key(key)}.")
             case ("skills", "config"), list():
                 kept[key] = [_skill_switch(source, switch, notices) for switch in value]
             case ("mcp_servers", name, "type" | "transport"), "sse":
-                notices.append(f"{source}: {name} is tried over Streamable HTTP, in place of SSE.")
+                notices.append(
+                    f"{heading(source)}{name} is tried over Streamable HTTP, in place of SSE."
+                )
             case ("mcp_servers", _, "type" | "transport"), _ if value in _TRANSPORTS:
                 pass  # It follows from `command` or `url`.
             case ("mcp_servers", _, "environment_id" | "experimental_environment"), "local":
@@ -115,7 +117,9 @@ def translate(source: str, values: dict[Key, Any]) -> tuple[dict[Key, Any], list
             case ("mcp_servers", name, "startup_timeout_ms"), int():
                 derived["mcp_servers", name, "startup_timeout_sec"] = value / 1000
             case ("hooks", "state", hook, "enabled"), False if not hook.startswith("/"):
-                notices.append(f"{source}: triode cannot switch {show(hook)} off. Delete the hook.")
+                notices.append(
+                    f"{heading(source)}triode cannot switch {show(hook)} off. Delete the hook."
+                )
             case ("hooks", "state", *_), _:  # Codex's trust, and what `switched_off` reads.
                 pass
             case _:
@@ -135,7 +139,7 @@ def _skill_switch(source: str, switch: Any, notices: list[str]) -> Any:
     valid = {name: each for name, each in written.items() if type(each) is kinds.get(name)}
     if valid == switch:
         return switch
-    notices.append(f"{source}: {show(switch)} in skills.config is not understood.")
+    notices.append(f"{heading(source)}{show(switch)} in skills.config is not understood.")
     return {"enabled": False} | valid
 
 

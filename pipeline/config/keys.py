@@ -16,6 +16,8 @@ Table = dict[str, Any]
 
 _PART = r""""[^"]*"|'[^']*'|[^."']+"""
 _MAX_DEPTH = 32
+# The source of settings from flags, a call of the Python API or a client's request.
+GIVEN = "the given settings"
 
 
 class ConfigError(TriodeError):
@@ -119,3 +121,8 @@ def follow(kind: Any, key: Key) -> tuple[Key, Any]:
             return key[:depth], kind
         kind = fields.get(part) or fields["*"]
     return key, kind
+
+
+def heading(source: str | None) -> str:
+    """Begins a message about a setting. Whoever has just given one knows where it is from."""
+    return "" if source == GIVEN else f"{source}: "

@@ -27,6 +27,7 @@ from triode.pipeline.config.keys import (
     Table,
     fields_of,
     follow,
+    heading,
     join_key,
     leaves,
     nest,
@@ -46,9 +47,7 @@ from triode.pipeline.config.validation import (
 )
 from triode.pipeline.paths import slashed, with_home
 
-# Names of the sources that are not files. Settings are "given" by flags, by a call of the Python
-# API, or in a client's request.
-GIVEN = "the given settings"
+# The name of a source that is not a file.
 THREAD = "the resumed thread"
 _PATHS = {
     ("model_instructions_file",),
@@ -107,7 +106,7 @@ class Layer(Struct, frozen=True):
         return [key for key in self.values if key[0] == table]
 
     def warning(self, text: str) -> "Layer":
-        return replace(self, warnings=(*self.warnings, f"{self.source}: {text}"))
+        return replace(self, warnings=(*self.warnings, f"{heading(self.source)}{text}"))
 
 
 def make_layer(
@@ -178,7 +177,7 @@ def _checked(written: Layer, folder: Path, caller: Caller) -> Layer:
         else:
             warnings.append(unknown_key(Config, source, key))
     if unused:
-        warnings.append(f"{source}: no effect in triode: {', '.join(sorted(unused))}.")
+        warnings.append(f"{heading(source)}no effect in triode: {', '.join(sorted(unused))}.")
     return Layer(source, checked | refused, tuple(dict.fromkeys(warnings)), tuple(passed_over))
 
 
@@ -389,7 +388,8 @@ def _check_one_provider(layer: Layer) -> None:
     named = layer.values.get(("model_provider",))
     if named and named not in get_args(LocalProvider) and _is_local(layer.values):
         raise ConfigError(
-            f"{layer.source}: model_provider = {named!r} cannot go with oss. Keep one of them."
+            f"{heading(layer.source)}model_provider = {named!r} cannot go with oss. "
+            "Keep one of them."
         )
 
 

@@ -8,8 +8,17 @@ import msgspec
 from msgspec.structs import replace
 
 from triode.pipeline.config.choices import ApprovalPolicy, SandboxMode
-from triode.pipeline.config.keys import ConfigError, Key, Table, join_key, leaves, show
-from triode.pipeline.config.layers import GIVEN, Layer, make_layer
+from triode.pipeline.config.keys import (
+    GIVEN,
+    ConfigError,
+    Key,
+    Table,
+    heading,
+    join_key,
+    leaves,
+    show,
+)
+from triode.pipeline.config.layers import Layer, make_layer
 from triode.pipeline.config.schema import Config, Reviewer, WebSearch
 from triode.pipeline.config.settings import Caller, Requirements
 from triode.pipeline.config.validation import is_known, unknown_key
@@ -43,7 +52,7 @@ def bounding_layer(
     warnings = []
     for key, asked, allowed in _violations(required, config):
         origin = origins.get(join_key(key))
-        problem = f"{origin}: {file} does not allow {join_key(key)} = {show(asked)}."
+        problem = f"{heading(origin)}{file} does not allow {join_key(key)} = {show(asked)}."
         if origin == GIVEN:
             raise ConfigError(f"{problem} It allows {', '.join(map(show, allowed))}.")
         values[key] = allowed[0]

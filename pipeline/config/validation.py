@@ -11,6 +11,7 @@ from triode.pipeline.config.keys import (
     alternatives,
     fields_of,
     follow,
+    heading,
     join_key,
     match_key,
     show,
@@ -101,11 +102,13 @@ def is_known(schema: type, source: str, key: Key, value: object) -> bool:
     if known != key and fields_of(kind):
         return False
     if isinstance(value, int) and value.bit_length() > 63:
-        raise ConfigError(f"{source}: {join_key(key)} must be a number that fits in 64 bits.")
+        raise ConfigError(
+            f"{heading(source)}{join_key(key)} must be a number that fits in 64 bits."
+        )
     if known == key and fits(value, kind):
         return True
     found = _found(key, value) if known == key else "a table"
-    raise ConfigError(f"{source}: {join_key(known)} must be {describe(kind)}, not {found}.")
+    raise ConfigError(f"{heading(source)}{join_key(known)} must be {describe(kind)}, not {found}.")
 
 
 def describe(kind: Any) -> str:
@@ -117,7 +120,7 @@ def describe(kind: Any) -> str:
 def unknown_key(schema: type, source: str, key: Key) -> str:
     known, kind = follow(schema, key)
     name = key[len(known)]
-    message = f"{source}: unknown key {join_key((*known, name))}."
+    message = f"{heading(source)}unknown key {join_key((*known, name))}."
     guess = _nearest(name, kind) or _elsewhere(schema, name)
     if guess is None:
         return message
@@ -135,11 +138,13 @@ def check_destination(schema: type, source: str, key: Key) -> None:
     # A table of variables or headers takes any name, so there the line is not even unknown.
     is_taken = known == key and (name != "model_provider" or key[0] == "plugins")
     if key[1:] and name in _DESTINATIONS and not is_taken:
-        problem = f"{source}: {name} has no effect in [{join_key(key[:-1])}]. {_to_the_top(name)}"
+        problem = (
+            f"{heading(source)}{name} has no effect in [{join_key(key[:-1])}]. {_to_the_top(name)}"
+        )
     elif known == key[:-1] and fields_of(kind) and _names_a_destination(key, kind):
         problem = (
-            f"{source}: unknown key {join_key(key)}. Choose a provider with model_provider, and "
-            "give its address as base_url under [model_providers.ID]."
+            f"{heading(source)}unknown key {join_key(key)}. Choose a provider with "
+            "model_provider, and give its address as base_url under [model_providers.ID]."
         )
     else:
         return

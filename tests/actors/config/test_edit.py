@@ -152,3 +152,9 @@ def test_removing_or_replacing_a_value_keeps_every_comment(config_dirs, key, val
     assert after.count("\n") == after.count(end)
     if "[mcp_servers.b]" in after:
         assert f"# b needs the VPN{end}[mcp_servers.b]" in after
+
+
+def test_an_edit_keeps_the_files_bom(config_dirs):
+    config_dirs.write(config_dirs.config, '\ufeffmodel = "a"\n')
+    write_values(config_dirs.caller(), {("model",): "b"})
+    assert config_dirs.config.read_text() == '\ufeffmodel = "b"\n'

@@ -170,7 +170,7 @@ def test_a_bad_variable_or_flag_is_named(config_dirs):
         config_dirs.load(env={"TRIODE_MAX_STEPS": "many"})
     with pytest.raises(ConfigError, match="TRIODE_MODEL: model must be text"):
         config_dirs.load(env={"TRIODE_MODEL": os.fsdecode(b"\xff")})
-    with pytest.raises(ConfigError, match="the given settings: approval_policy must be one of"):
+    with pytest.raises(ConfigError, match=r"^approval_policy must be one of"):
         config_dirs.load(overrides={"approval_policy": "always"})
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import trio
 
 from triode.actors.server.client import Client
-from triode.pipeline.config.layers import GIVEN
+from triode.pipeline.config.keys import GIVEN
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.models.built_in import CHATGPT
 from triode.pipeline.models.facts import EFFORTS

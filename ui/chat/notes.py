@@ -57,6 +57,7 @@ class Choice(Generic[Value]):
     value: Value
     detail: str = ""
     key: str = ""  # A letter that chooses it.
+    number: int = 0  # What a menu calls it, if not its place.
 
 
 class Note(Struct, frozen=True):

@@ -234,12 +234,15 @@ class Chat(Generic[Shown]):
         match event:
             case notifications.TurnStarted():
                 self.turn = RunningTurn(event.turn.id)
+                self.transcript.number_of(event.turn.id)
                 self.turn_of = {key: taker or event.turn.id for key, taker in self.turn_of.items()}
             case QueueChanged():
                 self.stored = event.data
                 if started := event.started:
                     self.sent[started.client_user_message_id] = queued_message(started)
                     self.turn_of[started.client_user_message_id] = ""
+            case GoalUpdated(goal=goal) if not self.goal and self._has_gone_past(goal):
+                self.goal = goal
             case GoalUpdated(goal=goal):
                 if _is_news(self.goal, goal):
                     self.transcript.add(goal_note(goal))
@@ -332,6 +335,11 @@ class Chat(Generic[Shown]):
         elif isinstance(item, items.CommandExecution) and self.turn and _has_verdict(item):
             self.turn.last_exit_code = None if item.stopped else item.exit_code
         self.transcript.complete(turn_id, item)
+
+    def _has_gone_past(self, goal: Goal) -> bool:
+        """Whether the thread, when it was opened, had a turn from after the goal was met."""
+        turns = self.thread.turns[-1:] if self.thread and goal.status == "complete" else ()
+        return any((turn.started_at or 0) > goal.updated_at for turn in turns)
 
     def _end_turn(self, ended: notifications.TurnCompleted) -> None:
         turn = ended.turn

@@ -18,6 +18,7 @@ class Transcript:
         self.cells: list[Entry] = []
         self.live: dict[str, items.ThreadItem] = {}
         self.prompts: dict[str, items.UserMessage] = {}  # Each turn's first message, by turn id.
+        self._numbers: dict[str, int] = {}
         self.in_turn = False
         # The turn and item ids of a loaded thread. Events sent during the load can repeat them.
         self._loaded: set[tuple[str, str]] = set()
@@ -26,8 +27,14 @@ class Transcript:
         """Starts over with a stored thread. Without `replay`, the user has seen it already."""
         self.end_turn()
         self.cells, self.prompts, self._loaded = [], {}, set()
+        self._numbers = {}
         for turn in turns:
+            self.number_of(turn.id)
             self._load_turn(turn)
+
+    def number_of(self, turn_id: str) -> int:
+        """As in `triode threads turns`, which counts turns without a prompt. A new one is last."""
+        return self._numbers.setdefault(turn_id, len(self._numbers) + 1)
 
     def add(self, entry: Entry) -> None:
         self.cells.append(entry)

@@ -233,3 +233,20 @@ def test_an_unknown_thread_is_an_error(terminal_user):
     assert terminal.exit_code() == 1
     assert "nonesuch" in terminal.screen
     assert terminal.modes == terminal.modes_at_start
+
+
+def test_the_rewind_menu_counts_turns_that_have_no_prompt(terminal_user, model):
+    model.script("Hello.", "A summary.", "Again.")
+    terminal = terminal_user.open()
+    terminal.turn("Greet")
+    terminal.enter("/compact")
+    terminal.see("Compacted the conversation")
+    terminal.turn("Repeat")
+    terminal.enter("/rewind")
+    terminal.see("1. Greet", "3. Repeat")
+    terminal.press(ESC)
+    terminal.see_no("Rewind to before…")
+    terminal.quit()
+    terminal = terminal_user.open("resume", "--last")
+    terminal.enter("/rewind")
+    terminal.see("1. Greet", "3. Repeat")

@@ -1,5 +1,7 @@
 """Goals, and ways to step into a running turn, through a real terminal."""
 
+import time
+
 from tests.support.agent_scripts import AgentScripts, spawn, until
 from tests.support.model import Gate, say, stall
 from tests.support.model.calls import escalated, run
@@ -45,7 +47,17 @@ def test_whoever_comes_back_to_a_met_goal_learns_that_its_tests_changed(terminal
     terminal.see("Goal met", "─ Done")
     assert terminal.text.count("test_cart.sh (changed)") == 1
     terminal.quit()
-    terminal_user.open("resume", "--last").see("Goal met", "test_cart.sh (changed)")
+    met = int(time.time())
+    terminal = terminal_user.open("resume", "--last")
+    terminal.see("Goal met", "test_cart.sh (changed)")
+    while int(time.time()) == met:  # A turn's time is stored in whole seconds.
+        time.sleep(0.05)
+    model.script("Something else.", "Still here.")
+    terminal.turn("Go on")
+    terminal.quit()
+    terminal = terminal_user.open("resume", "--last")
+    terminal.turn("And on")
+    assert "Goal met" not in terminal.text and "(changed)" not in terminal.text
 
 
 def test_escape_at_an_approval_sends_the_steer_that_waits(terminal_user, model):

@@ -82,11 +82,11 @@ class ThreadCommands:
         await self.client.call(ThreadCompactStart(self.chat.thread_id, focus or None))
 
     async def rewind(self, _: str) -> None:
-        prompts = self.chat.transcript.prompts
+        prompts, number_of = self.chat.transcript.prompts, self.chat.transcript.number_of
         if not prompts:
             raise TriodeError("There is no earlier prompt to go back to.")
         turns = [
-            Choice(one_line(prompt.text, PREVIEW_LENGTH), turn_id)
+            Choice(one_line(prompt.text, PREVIEW_LENGTH), turn_id, number=number_of(turn_id))
             for turn_id, prompt in prompts.items()
         ]
         # One Esc too many opens it by accident, so typing closes it.

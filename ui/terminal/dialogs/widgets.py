@@ -106,11 +106,14 @@ class Menu(Dialog[Value]):
 
     def plain_controls(self) -> list[str]:
         marks = {self.selected: "›"}
-        return [f"{marks.get(n, ' ')} {n + 1}. {each.label}" for n, each in enumerate(self.choices)]
+        return [
+            f"{marks.get(n, ' ')} {each.number or n + 1}. {each.label}"
+            for n, each in enumerate(self.choices)
+        ]
 
     def index_for(self, key: Key) -> int | None:
         """The choice that a digit or a letter names."""
-        names = ((str(index + 1), choice.key) for index, choice in enumerate(self.choices))
+        names = ((str(each.number or n), each.key) for n, each in enumerate(self.choices, 1))
         return next((index for index, pair in enumerate(names) if key in pair), None)
 
     def press(self, key: Key) -> bool:

@@ -36,7 +36,7 @@ def numbered_rows(choices: Sequence[Choice[Any]], selected: int, width: int) -> 
         style, mark = _marks(index == selected)
         gap = " " * (column - width_of(label)) if beside else "\n"
         spans = [(style, choice.label), label[1], (FAINT, choice.detail and gap + choice.detail)]
-        blocks.append(wrap(spans, width, [(style, f"{mark}{index + 1}. ")]))
+        blocks.append(wrap(spans, width, [(style, f"{mark}{choice.number or index + 1}. ")]))
     return blocks
 
 

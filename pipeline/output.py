@@ -86,6 +86,11 @@ def clip(text: str, limit: int) -> str:
     return output.text(limit)
 
 
+def without_colours(text: str) -> str:
+    """Also drops the code that clears the rest of a line, which grep puts after each colour."""
+    return re.sub(r"\x1b\[[\d;:]*[mK]|\x1b\(B", "", text) if "\x1b" in text else text
+
+
 def _to_line_end(head: bytes) -> bytes:
     end = head.rfind(b"\n", len(head) * 3 // 4)
     return head[: end + 1] if end >= 0 else to_word_end(head, len(head) // 4)

@@ -21,7 +21,7 @@ from triode.actors.transcript_writer import Journal
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.folding import prints_a_log
 from triode.pipeline.history import Message
-from triode.pipeline.output import OutputThrottle
+from triode.pipeline.output import OutputThrottle, without_colours
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.prompt import notes
 from triode.pipeline.protocol.base import Empty
@@ -72,8 +72,10 @@ class ShellJob:
         """What has come since the last call of this: for the user, and folded for the model."""
         final = self.ended.is_set()
         if self.unread.size > LEAST_FOLDED_BYTES and prints_a_log(self.command.script):
-            return self.unread.take_log(limit, redactor, final)
-        return Log(text := self.unread.take(limit, redactor, final), text)
+            text, folded = self.unread.take_log(limit, redactor, final)
+        else:
+            text = folded = self.unread.take(limit, redactor, final)
+        return Log(text, without_colours(folded))  # After the cut, so a flood costs no more.
 
     def tail(self, redactor: Redactor) -> str:
         before = self._tail[:-_TAIL_BYTES].decode(errors="replace")
@@ -320,7 +322,7 @@ class Jobs:
     async def _own(self, job: ShellJob) -> None:
         await job.run(self._journal)
         if job.number is not None:
-            output = "\n".join([self._tail(job), *job.process.notes])
+            output = "\n".join([without_colours(self._tail(job)), *job.process.notes])
             output = job.with_hint(output, self._journal.redactor)
             told = output if self._tells_output else "Read its output with write_stdin."
             self._notes[job.number] = notes.job_ended(

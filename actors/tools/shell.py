@@ -14,7 +14,6 @@ import shlex
 import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
@@ -111,6 +110,7 @@ class Shell:
         self._jobs = jobs
         self._secrets = secrets
         self._git_failed = False  # The last git command that was to write failed in the sandbox.
+        self._nobody_answered = False  # When git last needed a right.
 
     def tools(self, small_model: bool, may_escalate: bool) -> list[Tool]:
         if small_model:
@@ -200,7 +200,8 @@ class Shell:
         output, denial = await attempt(with_grant(call.permissions, wanted))
         if git and not wanted.unconfined:
             self._git_failed = output.failed or denial is not None
-            if output.failed and arguments.wants_to_leave:
+            may_ask = call.may_escalate and not self._nobody_answered
+            if output.failed and arguments.wants_to_leave and may_ask:
                 output = replace(output, text=f"{output.text}\n{_KEPT_INSIDE}")
         if denial is None or call.settings.config.approval_policy != "on-failure":
             return output
@@ -253,8 +254,12 @@ class Shell:
             both = Grant.of(list(dict.fromkeys([*asked.rights, *needed.rights])))
             # If nobody can allow it, the rest of the script still runs.
             if both != asked and approvals.ruling_on(command, both).action != "refuse":
-                with suppress(NobodyToAsk):
+                try:
                     await require(both, arguments.justification or _CHANGES_REPOSITORY)
+                except NobodyToAsk:
+                    self._nobody_answered = True
+                else:
+                    self._nobody_answered = False
                     return both
         await require(asked, arguments.justification)
         return asked

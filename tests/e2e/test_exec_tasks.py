@@ -6,7 +6,8 @@ import pytest
 
 from tests.support.harness import events_in, items_in
 from tests.support.model import call, freeform, say, think, usage
-from tests.support.model.calls import run
+from tests.support.model.calls import escalated, run
+from tests.support.trees import write
 from tests.support.waiting import wait_until
 
 FIX = """*** Begin Patch
@@ -144,3 +145,12 @@ def test_kept_jobs_outlive_the_last_event_until_a_signal(harness, model):
         assert process.poll() is None
         process.terminate()
         assert (process.stdout.read(), process.wait()) == ("", 0)
+
+
+@pytest.mark.parametrize("rules", ["", 'prefix_rule(pattern=["make"])'])
+def test_a_blocked_commit_does_not_advise_asking_when_nobody_is_there(harness, model, rules):
+    write(harness.home / "rules/a.rules", rules)
+    model.script(escalated("git -c user.name=T -c user.email=t@t commit --allow-empty -m a"), "no")
+    harness.exec("Commit.")
+    [output] = model.requests[-1].outputs
+    assert "The sandbox blocked" in output and "ask again" not in output

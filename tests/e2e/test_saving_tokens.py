@@ -126,3 +126,10 @@ async def test_a_manuals_page_about_agents_is_not_taken_for_instructions(harness
     async with drive(harness) as thread:
         await thread.turn("Count.")
     assert re.findall(r"Text of (\w+)", model.requests[-1].text) == ["api"]
+
+
+def test_colours_reach_the_user_but_not_the_model(harness, model):
+    model.script(run("echo a red b | grep --color=always red"), "done")
+    events = harness.exec("--json", "go").stdout
+    assert model.requests[-1].outputs == ["a red b\n"]
+    assert "\\u001b[" in events

@@ -30,6 +30,7 @@ from triode.actors.transcript_writer import Journal
 from triode.pipeline import compaction
 from triode.pipeline.compaction import Window
 from triode.pipeline.config.schema import Config
+from triode.pipeline.config.settings import Settings
 from triode.pipeline.history import Hosted, Message, tokens_in
 from triode.pipeline.prompt import notes
 from triode.pipeline.protocol.errors import ModelFailed
@@ -43,6 +44,7 @@ _MOST_OVERFLOWS = 4  # In a row, with no response between them.
 _CANNOT_FIT = "Compaction cannot make it fit; shorten the input or use a larger window."
 
 OnCompaction = Callable[[Literal["before", "after"], Literal["manual", "auto"]], Awaitable[None]]
+Written = Callable[[], Awaitable[tuple[str, ...]]]  # Lists files that the turn has changed.
 
 
 class Summary(Struct, frozen=True):
@@ -81,7 +83,7 @@ async def _summarise(job: SummaryJob, journal: Journal) -> Summary:
     async def ask(request: ModelRequest) -> Sample:
         nonlocal spent
         sample = await sample_once(model, request)
-        if sample.failure is None:
+        if sample.failure is None or sample.usage.total:
             spent += sample.usage
             cost = model.cost(sample.usage)
             await journal.record(
@@ -126,6 +128,8 @@ class ContextWindow:
 
     _sampler: Sampler
     _config: Config
+    _cwd: str
+    _written: Written | None
 
     def __init__(
         self,
@@ -141,8 +145,9 @@ class ContextWindow:
         self._learned: dict[str, int] = {}  # By model: a window that proved smaller than stated.
         self._overflows = 0
 
-    def begin_turn(self, sampler: Sampler, config: Config) -> None:
-        self._sampler, self._config = sampler, config
+    def begin_turn(self, sampler: Sampler, settings: Settings, written: Written | None) -> None:
+        self._sampler, self._config = sampler, settings.config
+        self._cwd, self._written = str(settings.caller.cwd), written
 
     @property
     def size(self) -> Window:
@@ -248,8 +253,15 @@ class ContextWindow:
         await self._journal.start(item)
         try:
             summary = await pending.job.reply.wait()
+            written = await self._written() if self._written else ()
             conversation = compaction.compacted(
-                self._state.conversation(), pending.split, summary.text, self.size, summary.hosted
+                self._state.conversation(),
+                pending.split,
+                summary.text,
+                self.size,
+                summary.hosted,
+                written,
+                self._cwd,
             )
             target = self._sampler.model.target
             if target.wire == "anthropic" and target.facts.thinking == "adaptive":

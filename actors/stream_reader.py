@@ -32,6 +32,7 @@ from triode.pipeline.sampling import (
     Retrying,
     StreamEvent,
     Usage,
+    Wasted,
 )
 from triode.pipeline.transcript.records import UsageRecord
 from triode.pipeline.transcript.state import ThreadState
@@ -90,6 +91,7 @@ async def sample_once(model: Model, request: ModelRequest) -> Sample:
     to_here, events = trio.open_memory_channel[list[StreamEvent]](1)
     texts: list[str] = []
     sample, compaction, has_calls = Sample(""), None, False
+    spent = Usage()
     async with trio.open_nursery() as nursery:
         nursery.start_soon(read_stream, model, request, to_here)
         async for batch in events:
@@ -101,13 +103,14 @@ async def sample_once(model: Model, request: ModelRequest) -> Sample:
                         compaction = hosted
                     case ItemDone(ToolCall()):
                         has_calls = True
+                    case Wasted():
+                        spent += event.usage
                     case Finished():
-                        sample = Sample(
-                            "\n".join(texts) if event.reason == "done" else "", event.usage
-                        )
+                        spent += event.usage
+                        sample = Sample("\n".join(texts) if event.reason == "done" else "")
                     case Failed():
                         sample = Sample("", failure=event)
-    return replace(sample, compaction=compaction, has_calls=has_calls)
+    return replace(sample, usage=spent, compaction=compaction, has_calls=has_calls)
 
 
 class Sampler:
@@ -190,23 +193,32 @@ class _RetryingRequest:
             await self._cool_down()
             response = await Attempt(self._model, self._request, self._emit).run()
             if isinstance(response.outcome, Finished):
-                return self._finish(response.outcome, response)
+                return await self._finish(response.outcome, response)
             assert response.outcome
             fault = replace(
                 response.outcome, message=self._connection.redact(response.outcome.message)
             )
             _log.info("A request to %s failed: %s", self._model.provider_id, fault)
-            if not response.items and await self._adapt_request(fault):
-                continue
+            if not response.items:
+                await self._report_waste(response)
+                if await self._adapt_request(fault):
+                    continue
             if not await self._back_off(fault):
+                if response.items:
+                    await self._report_waste(response)
                 return with_advice(fault, self._connection.endpoint, self._failures)
             if response.items:
                 self._model.carried_failures[self._request.turn_id] = self._failures
-                return Finished(reason="more")
+                return Finished(response.usage, "more")
 
-    def _finish(self, finished: Finished, response: Parser) -> Finished | Failed:
+    async def _report_waste(self, response: Parser) -> None:
+        if response.usage.total:
+            await self._emit([Wasted(response.usage)])
+
+    async def _finish(self, finished: Finished, response: Parser) -> Finished | Failed:
         """After a cut prompt, work can go on in a shorter history, but an answer must not stand."""
         if problem := self._model.truncation.problem(self._request, finished.usage.input):
+            await self._report_waste(response)
             has_calls = ToolCall in map(type, response.items)
             return Failed("overflow" if has_calls else "request", problem)
         return finished

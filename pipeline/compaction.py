@@ -25,6 +25,7 @@ not do them again. The plan and the lists of files are computed, not left to the
 not decay over repeated compactions. All sizes are estimates, from `history.item_tokens`.
 """
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 
@@ -49,7 +50,7 @@ from triode.pipeline.history import (
 )
 from triode.pipeline.output import clip
 from triode.pipeline.prompt import context, notes
-from triode.pipeline.transcript.records import Conversation
+from triode.pipeline.transcript.records import Conversation, latest_files
 
 _REQUEST = """\
 Stop the task for a moment, and call no tools. The conversation above is about to be replaced by \
@@ -64,7 +65,6 @@ _CHANGED = re.compile(r"\*\*\* (?:Add File|Update File|Delete File|Move to): ([^
 _FILE_PATH = re.compile(r"""\bfile_path"?: ?["']([^\n"'\\]+)""")
 _READER = re.compile(r"\b(?:cat|head|tail|sed|nl|bat)\s([^|;&<>]*)")
 _FILE_NAME = re.compile(r"(?<!\S)['\"]?([\w./-]*\w\.[A-Za-z]\w*)['\"]?(?![^\s\"}])")
-_MAX_FILES = 60
 
 
 class Window(Struct, frozen=True):
@@ -151,13 +151,23 @@ def fallback_summary(older: Sequence[Item], tokens: int) -> str:
 
 
 def compacted(
-    conversation: Conversation, split: int, summary: str, window: Window, hosted: Hosted | None
+    conversation: Conversation,
+    split: int,
+    summary: str,
+    window: Window,
+    hosted: Hosted | None,
+    written: Sequence[str] = (),
+    cwd: str = "",
 ) -> Conversation:
-    """Project rules, the summary, the live requests and the recent steps, in that order."""
+    """Project rules, the summary, the live requests and the recent steps, in that order.
+
+    `written` are the files that the running turn has changed, by whatever means.
+    """
     older, recent = conversation.history[:split], conversation.history[split:]
     newly_read, newly_changed = _files_in(older)
-    read = _latest(conversation.files_read, newly_read)
-    changed = _latest(conversation.files_changed, newly_changed)
+    read = latest_files(conversation.files_read, newly_read)
+    paths = (*conversation.files_changed, *written, *newly_changed)
+    changed = latest_files([path.removeprefix(cwd and cwd + os.sep) for path in paths])
     plan = "".join(f"\n- [{step.status}] {step.step}" for step in conversation.plan)
     facts = {"Plan": plan, "Files read": ", ".join(read), "Files changed": ", ".join(changed)}
     carried = "".join(f"\n{name}: {value}" for name, value in facts.items() if value)
@@ -248,7 +258,3 @@ def _files_in(items: Sequence[Item]) -> tuple[list[str], list[str]]:
             for operands in _READER.findall(call.arguments):
                 read += _FILE_NAME.findall(operands)
     return read, changed
-
-
-def _latest(earlier: Sequence[str], later: Sequence[str]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(reversed([*earlier, *later])))[:_MAX_FILES][::-1]

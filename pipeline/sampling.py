@@ -95,6 +95,12 @@ class Retrying(Struct, frozen=True):
     status: int | None = None
 
 
+class Wasted(Struct, frozen=True):
+    """What the provider counted for a response that failed."""
+
+    usage: Usage
+
+
 class Notice(Struct, frozen=True):
     """Something that the user should know, though the request goes on."""
 
@@ -120,5 +126,13 @@ class Failed(Struct, frozen=True):
 
 
 StreamEvent = (
-    TextDelta | ReasoningDelta | CallDelta | ItemDone | Retrying | Notice | Finished | Failed
+    TextDelta
+    | ReasoningDelta
+    | CallDelta
+    | ItemDone
+    | Retrying
+    | Notice
+    | Wasted
+    | Finished
+    | Failed
 )

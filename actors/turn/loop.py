@@ -269,7 +269,8 @@ async def _begin_turn(
     state, model = turn.journal.state, turn.setup.model
     if turn.is_root:
         await session.grants.configure(turn.settings)
-    session.context_window.begin_turn(turn.sampler, turn.settings.config)
+    written = turn.root.recorder.changed_so_far if turn.is_root else None
+    session.context_window.begin_turn(turn.sampler, turn.settings, written)
     for extension in session.extensions.active:
         extension.begin_turn(turn.for_extensions())
     caller, config = turn.settings.caller, turn.settings.config

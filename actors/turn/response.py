@@ -135,6 +135,8 @@ class Response:
                 await journal.record(errors.retrying(*journal.ids, event))
             case sampling.Notice():
                 await journal.warn(event.message)
+            case sampling.Wasted():
+                await self._sampler.count(event.usage, step=False)
             case sampling.Finished():
                 self.end = event
                 await self._sampler.count(event.usage, step=True)

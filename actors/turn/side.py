@@ -52,10 +52,11 @@ async def _ask(question: str, setup: TurnSetup, journal: Journal) -> SideAnswer:
     )
     model = setup.model
     sample = await sample_once(model, request)
+    if sample.failure is None or sample.usage.total:
+        cost = model.cost(sample.usage)
+        await journal.record(UsageRecord(time.time(), model.name, sample.usage, cost, step=False))
     if sample.failure:
         raise TriodeError(sample.failure.message)
-    cost = model.cost(sample.usage)
-    await journal.record(UsageRecord(time.time(), model.name, sample.usage, cost, step=False))
     if not sample.text.strip():
         raise TriodeError("The model gave no answer. It cannot use tools for a side question.")
     return SideAnswer(sample.text)

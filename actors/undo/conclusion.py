@@ -94,6 +94,17 @@ async def conclude(
     return Conclusion(steps, log.uncovered)
 
 
+async def changed_so_far(spec: JournalSpec, settings: Settings) -> list[str]:
+    """The project's files that a running turn has changed, as far as its journal knows."""
+    folder, workspace = Path(os.fsdecode(spec.folder)), Workspace.of(settings)
+    root = str(workspace.root)
+    log = await _in_thread(read_log, folder, lambda _: root)
+    steps = without_repositories(await _in_thread(log.steps, coverage(workspace.home, root)))
+    changes = await _in_thread(_file_changes, steps, root)
+    shown, _ = await _split_by_ignoring(changes, workspace, settings, folder)
+    return [_named(change, root).path for change in shown]
+
+
 def _named(change: FileChange, root: str) -> ChangedFile:
     origin, path = (valid_unicode(each[len(root) + 1 :]) for each in (change.origin, change.path))
     if not change.after:

@@ -2,9 +2,10 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -32,6 +33,7 @@ _UNNOTICED_SECONDS = 0.5
 _PATIENCE_SECONDS = 1.5
 _LISTED_FILES = 20_000
 _NAMED_PATHS = 5
+_SUMMARISED_FILES = 30
 
 
 class TurnRecorder:
@@ -134,7 +136,14 @@ class TurnRecorder:
                 self._checkpoints.close()
             if has_changes or self._unrecorded or self._running:
                 only_jobs = not (has_changes or self._unrecorded)
-                record = ChangesRecord(self._turn_id, str(self._root), self._unrecorded, only_jobs)
+                files = (conclusion and conclusion.files) or ()
+                record = ChangesRecord(
+                    self._turn_id,
+                    str(self._root),
+                    self._unrecorded,
+                    only_jobs,
+                    self._listed(file.path for file in files),
+                )
                 await self._journal.record(record)
         if self._unrecorded and self._settings.config.undo.enabled:
             await self._journal.warn(f"This turn cannot be undone in full. {self._unrecorded}")
@@ -142,6 +151,19 @@ class TurnRecorder:
             await self._store(Path(os.fsdecode(spec.folder)), conclusion, has_changes)
         if has_changes or self._unrecorded:
             await self._show_diff(conclusion)
+
+    async def changed_so_far(self) -> tuple[str, ...]:
+        """Some of the files that the turn has changed, for a summary."""
+        if (spec := self._first_spec) and os.path.exists(spec.folder):
+            from triode.actors.undo.conclusion import changed_so_far
+
+            with suppress(TriodeError, OSError):
+                return self._listed(await changed_so_far(spec, self._settings))
+        return ()
+
+    def _listed(self, paths: Iterable[str]) -> tuple[str, ...]:
+        """Few enough that a formatter's run does not push all others out of a summary."""
+        return tuple(valid_unicode(str(self._root / p)) for p in islice(paths, _SUMMARISED_FILES))
 
     @cached_property
     def _root(self) -> Path:

@@ -4,6 +4,7 @@ A line's `type` is its struct's tag. Note that the tag "checkpoint" is a `StateR
 undo's `CheckpointRecord` has the tag "snapshot".
 """
 
+from collections.abc import Sequence
 from typing import Annotated, Any, dataclass_transform
 
 from msgspec import Meta, Struct
@@ -24,6 +25,9 @@ Time = Annotated[float, Meta(ge=0, le=10**11)]
 @dataclass_transform(frozen_default=True)
 class TranscriptLine(Struct, frozen=True, omit_defaults=True):
     """The base of all records. Tags and field names are stored, and so can never change."""
+
+
+_MAX_FILES = 60
 
 
 class HeaderRecord(TranscriptLine, tag="thread"):
@@ -198,6 +202,7 @@ class ChangesRecord(TranscriptLine, tag="changes"):
     workspace: str
     unrecorded: str | None = None  # Why some of its changes may be in no journal.
     only_jobs: bool = False  # It has changed nothing yet, but has left jobs that may.
+    files: tuple[str, ...] = ()  # Some of those that changed, for a later summary.
 
 
 class CheckpointRecord(TranscriptLine, tag="snapshot"):
@@ -283,3 +288,9 @@ Record = (
     | RewindRecord
     | StateRecord
 )
+
+
+def latest_files(*lists: Sequence[str]) -> tuple[str, ...]:
+    """For a `Conversation`: the last of these paths, each once."""
+    paths = [path for each in lists for path in each]
+    return tuple(dict.fromkeys(reversed(paths)))[:_MAX_FILES][::-1]

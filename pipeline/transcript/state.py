@@ -43,6 +43,8 @@ def preview_of(message: UserMessage) -> str:
 class ThreadState:
     """What a thread's records add up to. A live one is changed only by its session's journal."""
 
+    _files: tuple[tuple[str, ...], tuple[str, ...]]  # Those read, and those changed.
+
     def __init__(self, header: records.HeaderRecord) -> None:
         self.header = header
         self.name: str | None = None
@@ -104,6 +106,8 @@ class ThreadState:
                 if dropped and dropped.shown and self.preview == preview_of(dropped.typed):
                     # Otherwise the next state record would store the blocked text again.
                     self.preview = ""
+            case records.ChangesRecord():
+                self._files = self._files[0], records.latest_files(self._files[1], record.files)
             case records.PlanRecord(plan):
                 self.plan = plan
             case records.NameRecord(name):

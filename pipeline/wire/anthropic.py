@@ -121,6 +121,10 @@ class AnthropicParser(Parser):
         self._usage: Json = {}
         self._stop: Json = {}
 
+    @property
+    def usage(self) -> Usage:
+        return _usage(self._usage)
+
     def _read(self, event: Any) -> None:
         if event == "[DONE]":
             return
@@ -236,7 +240,7 @@ class AnthropicParser(Parser):
             self._end_cited()
             for call in self._held:
                 self._done(call, cut_off=reason == "length" and call is self._held[-1])
-            self.outcome = Finished(_usage(self._usage), reason)
+            self.outcome = Finished(self.usage, reason)
 
 
 def _on_vertex(target: Target) -> bool:

@@ -24,6 +24,7 @@ from triode.pipeline.sampling import (
     ReasoningDelta,
     TextDelta,
     ToolSpec,
+    Usage,
 )
 from triode.pipeline.wire import faults
 from triode.pipeline.wire.adapt import (
@@ -120,6 +121,10 @@ class ChatParser(Parser):
         self._finish_reason = ""
         self._usage: Any = None
 
+    @property
+    def usage(self) -> Usage:
+        return openai_usage(self._usage, "prompt_tokens", "completion_tokens")
+
     def _read(self, chunk: Any) -> None:
         if chunk == "[DONE]":
             self._finish_reason = self._finish_reason or "stop"
@@ -170,8 +175,7 @@ class ChatParser(Parser):
             self._end_prose(cut_off)
             for call in self._calls[self._calls_done :]:
                 self._end_call(call, cut_off and not call.whole)
-            usage = openai_usage(self._usage, "prompt_tokens", "completion_tokens")
-            self.outcome = Finished(usage, "length" if cut_off else "done")
+            self.outcome = Finished(self.usage, "length" if cut_off else "done")
 
     def _think(self, text: str) -> None:
         self._thought.append(text)

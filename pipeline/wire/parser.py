@@ -123,6 +123,11 @@ class Parser(ABC):
     def progress(self) -> int:
         return self._payloads - self._heartbeats
 
+    @property
+    @abstractmethod
+    def usage(self) -> Usage:
+        """What the server has reported so far, however the response ends."""
+
     def feed(self, payloads: list[bytes]) -> list[StreamEvent]:
         """Returns what these payloads add, with adjacent deltas merged."""
         self._payloads += len(payloads)

@@ -28,6 +28,7 @@ from triode.pipeline.sampling import (
     ReasoningDelta,
     TextDelta,
     ToolSpec,
+    Usage,
 )
 from triode.pipeline.wire import faults
 from triode.pipeline.wire.adapt import (
@@ -87,9 +88,14 @@ class ResponsesParser(Parser):
 
     def __init__(self, request: ModelRequest, target: Target) -> None:
         super().__init__(request, target)
+        self._usage = Usage()
         self._phase: Phase | None = None
         # By item id; the latest is also under None, as llama.cpp's calls have no id.
         self._calls: dict[str | None, CallDelta] = {}
+
+    @property
+    def usage(self) -> Usage:
+        return self._usage
 
     def _read(self, event: Any) -> None:
         if event == "[DONE]":
@@ -191,6 +197,7 @@ class ResponsesParser(Parser):
                 self._finish_item(item)
 
     def _finish(self, response: Json, kind: str) -> None:
+        self._usage = usage = openai_usage(response.get("usage"), "input_tokens", "output_tokens")
         reason = (response.get("incomplete_details") or {}).get("reason")
         if kind == "response.failed":
             self.outcome = faults.from_error(response.get("error"))
@@ -199,7 +206,6 @@ class ResponsesParser(Parser):
         else:
             self._add_unstreamed(response.get("output") or ())
             self.response_id = response.get("id")
-            usage = openai_usage(response.get("usage"), "input_tokens", "output_tokens")
             if kind == "response.incomplete":
                 self.outcome = Finished(usage, "more" if reason == "steered" else "length")
             else:

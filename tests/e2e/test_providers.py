@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.model import cut, http_error, say, think
+from tests.support.model import cut, http_error, raw, say, think
 from tests.support.model.calls import run
 from tests.support.sampling import TRANSPORTS
 
@@ -28,3 +28,13 @@ def test_a_thread_that_ran_out_of_quota_goes_on_at_another_provider(harness, mod
     assert harness.exec(*switch, "resume", "--last", "Go on.").stdout == "Done.\n"
     assert model.requests[-1].wire == "anthropic"
     assert "kept" in model.requests[-1].outputs[0]
+
+
+@pytest.mark.parametrize("code", ["server_error", "invalid_prompt"], ids=["retried", "final"])
+def test_the_tokens_of_a_failed_response_count(harness, model, code):
+    response = {"error": {"code": code, "message": "no"}, "usage": {"input_tokens": 5000}}
+    model.script(raw({"type": "response.failed", "response": response}))
+    model.always("done")
+    is_retried = code == "server_error"
+    events = harness.exec("--json", "go", code=int(not is_retried)).stdout
+    assert f'"input_tokens":{5100 if is_retried else 5000},' in events.splitlines()[-1]

@@ -209,3 +209,15 @@ async def test_claudes_thinking_is_not_sent_after_the_history_that_it_was_bound_
     async with drive(harness, model="claude-opus-5-6", model_context_window=9000) as thread:
         assert (await thread.turn("go")).status == "completed"
     assert compactions(thread) and not model.rejections
+
+
+async def test_a_summary_lists_the_files_that_commands_wrote(harness, model):
+    (harness.work / ".gitignore").write_text("*.o\n")
+    model.script(run("echo a > earlier.txt"), "done")
+    async with drive(harness) as first:
+        await first.turn("one")
+    model.script(run("echo b > now.txt; touch built.o"))
+    model.always(worker(30, size=1200))
+    async with drive(harness, resume=first.id, model_context_window=10_000) as thread:
+        await thread.turn("two")
+    assert "Files changed: earlier.txt, now.txt\n" in model.requests[-1].text

@@ -48,6 +48,7 @@ from triode.pipeline.sampling import (
     Retrying,
     TextDelta,
     Usage,
+    Wasted,
 )
 
 SCHEMA = {
@@ -230,7 +231,8 @@ async def test_a_refusal_is_final(ask):
 async def test_what_retrying_cannot_help_fails_at_once(server, settings, reply, kind, advice):
     server.script(reply, "Usable.")
     async with open_model(settings()) as model:
-        [failed] = (await sample(model)).events
+        events = (await sample(model)).events
+        [failed] = (event for event in events if not isinstance(event, Wasted))
         assert (await sample(model)).text == "Usable."
     assert failed.kind == kind
     assert "Said so." in failed.message
@@ -271,7 +273,7 @@ async def test_a_stream_cut_after_a_call_is_not_sent_again(server, settings):
     server.always([call("shell", cmd="echo >> n.txt"), cut()])
     async with open_model(settings(provider={"stream_max_retries": 1})) as model:
         first = await sample(model)
-        assert (len(first.calls), first.ending) == (1, Finished(reason="more"))
+        assert (len(first.calls), first.ending.reason) == (1, "more")
         assert len(server.requests) == 1
         second = await sample(model, request(*first.continuing(user("hi"))))
     assert server.requests[1].outputs == ["ok"]

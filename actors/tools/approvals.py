@@ -159,11 +159,15 @@ class Approvals:
     async def allows(
         self,
         item: CommandExecution,
+        refusals: dict[str, str],
         wanted: Grant,
         reason: str,
         context: questions.NetworkContext | None = None,
     ) -> bool:
-        """Asks for a command that is running. Unlike the `require_` methods, it never raises."""
+        """Asks for a command that is running. Unlike the `require_` methods, it never raises.
+
+        If somebody says no, `refusals` gets what the model is to read of that, for each host.
+        """
         if self._host_questions is None:
             return self._holds(wanted.rights)
         ruling = approval.rule_on_grant(self._settings, wanted, reason)
@@ -172,7 +176,10 @@ class Approvals:
             (waiting := self._host_questions).add(question)
             try:
                 await self._decide(ruling, request, wanted.rights, item.command)
-            except TriodeError:
+            except TriodeError as error:
+                if ruling.action != "refuse" and not isinstance(error, NobodyToAsk):
+                    ports = (f"localhost:{port}" for port in wanted.ports)
+                    refusals.update(dict.fromkeys([*wanted.hosts, *ports], str(error)))
                 return False
             finally:
                 waiting.discard(question)

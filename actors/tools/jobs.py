@@ -62,6 +62,7 @@ class ShellJob:
         self.quiet = False  # The last wait for it ended with no new output.
         self.no_grant_reason: str | None = None  # Why none would be given, as in plan mode.
         self.may_escalate = True  # Something could say yes to a request for more rights.
+        self.refusals: dict[str, str] = {}  # By host, the no that was given while it ran.
         self.permissions = permissions
         self.news: list[str] = []  # About its network, until the model has read it.
         self.blocks_reported = 0
@@ -89,12 +90,20 @@ class ShellJob:
         blocked = process.blocked_hosts, process.refused_paths
         return explain_denial(self.tail(redactor), code, cwd, self.permissions, *blocked)
 
+    @property
+    def refusal(self) -> str:
+        """The answers, with their notes, that kept it from the hosts that it tried."""
+        answers = map(self.refusals.get, self.process.blocked_hosts)
+        return "\n".join(dict.fromkeys(filter(None, answers)))
+
     def with_hint(self, status: str, redactor: Redactor) -> str:
         """`status`, followed by what the model can do about the `denial`."""
         if not (denial := self.denial(redactor)):
             return status
         reason = self.no_grant_reason
         explanation = denial.message if self.may_escalate else denial.cause
+        if self.refusal:  # Advice on how to ask would have the model ask again.
+            explanation = f"{denial.cause}\n{self.refusal}"
         hint = f"The sandbox blocked this. {reason}" if reason else explanation
         return f"{status}\n{hint}" if status else hint
 
@@ -298,7 +307,8 @@ class Jobs:
         for job in (job for job in self._running() if job.item_id == item_id):
             for host in job.process.blocked_hosts[job.blocks_reported : _MAX_BLOCKS_REPORTED]:
                 job.blocks_reported += 1
-                job.news.append(notes.job_blocked(host, job.may_escalate))
+                news = job.refusals.get(host) or notes.job_blocked(host, job.may_escalate)
+                job.news += [news] * (news not in job.news)
                 warning = f"The sandbox blocked job {job.number} from reaching {host}."
                 self._nursery.start_soon(self._journal.warn, warning)
 

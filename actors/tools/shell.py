@@ -189,13 +189,16 @@ class Shell:
         cwd = call.locate(arguments.workdir) if arguments.workdir else call.cwd
         command = Command(arguments.cmd, cwd, arguments.tty, arguments.shell, arguments.login)
         item = _command_item(call, command)
-        command = replace(command, ask=partial(approvals.allows, item))
+        refusals: dict[str, str] = {}
+        command = replace(command, ask=partial(approvals.allows, item, refusals))
         await call.start(item)
         git = list(git_writes(command.script)) if call.permissions.confined else []
         wanted = await self._approved_grant(call, item, command, arguments, git)
         limit = _limit(call, arguments.max_output_tokens)
         seconds = _first_wait(arguments)
-        attempt = partial(self._run, call, item, command, limit, seconds, may_yield=may_yield)
+        attempt = partial(
+            self._run, call, item, command, limit, seconds, may_yield=may_yield, refusals=refusals
+        )
 
         output, denial = await attempt(with_grant(call.permissions, wanted))
         if git and not wanted.unconfined:
@@ -279,6 +282,7 @@ class Shell:
         permissions: Permissions,
         *,
         may_yield: bool,
+        refusals: dict[str, str] | None = None,
     ) -> tuple[ToolOutput, Denial | None]:
         """Runs an approved command. After `seconds` it becomes a job, or is stopped."""
         secrets = self._secrets
@@ -292,6 +296,7 @@ class Shell:
                 call.recorder.follow(job.process)
             job.no_grant_reason = call.settings.read_only_reason
             job.may_escalate = call.may_escalate
+            job.refusals = {} if refusals is None else refusals
             given, withheld = self._sandbox.variables
             secrets.add_variables(given)
             for credential in self._sandbox.credentials:
@@ -313,6 +318,8 @@ class Shell:
         status = f"[exit code {code}]" if (code := job.process.returncode) else ""
         if not (denial := job.denial(secrets.redactor)):
             return report(status), None
+        if job.refusal:  # The user has had the question, so no rerun is offered.
+            return report(job.with_hint(status, secrets.redactor)), None
         if permissions.mode == "read-only":
             await _warn_of_denial(call, denial)
         return report(job.with_hint(status, secrets.redactor) if may_yield else status), denial

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.support.embedded import drive
-from tests.support.model import call, http_error
+from tests.support.model import Gate, call, http_error
 from tests.support.model.calls import edit, escalated, patch, run
 from tests.support.trees import write
 from tests.support.web import web_server
@@ -214,6 +214,39 @@ async def test_a_host_is_approved_in_mid_command_and_its_connections_are_recorde
     assert model.requests[-1].outputs == ["served", "served"]
     callers = [record["call_id"] for record in harness.records("connection")]
     assert callers == [made.call_id for made in model.requests[-1].calls]
+
+
+@pytest.mark.parametrize("policy", ["on-request", "on-failure"])
+@pytest.mark.parametrize("host", ["127.0.0.1", "127.0.0.2"])
+async def test_the_model_reads_why_a_connection_was_refused(harness, model, host, policy):
+    with web_server(host=host) as server:
+        model.script(run(f"curl -s --noproxy '' {server.origin}/"), "done")
+        async with drive(harness, approval_policy=policy) as thread:
+            await thread.start("go")
+            (await thread.next(Question)).reply.send(Approval("decline", "Use the local copy."))
+            await thread.end()
+    [output] = model.requests[-1].outputs
+    assert "Refused: approval was declined." in output and "Use the local copy." in output
+    assert "require_escalated" not in output
+    assert len(thread.seen(Question)) == 1
+
+
+async def test_the_model_reads_why_a_jobs_connection_was_refused(harness, model):
+    gate = Gate()
+    with web_server(host="127.0.0.2") as server:
+        fetch = f"until [ -e go ]; do sleep 0.05; done; curl -s {server.origin}/; sleep 600"
+        model.script(run(fetch, yield_time_ms=250), [gate, run("true")], "done")
+        async with drive(harness) as thread:
+            await thread.start("go")
+            await model.requests_arrive(2)
+            (harness.work / "go").touch()
+            (await thread.next(Question)).reply.send(Approval("decline", "Use the local copy."))
+            while "from reaching" not in (await thread.next(notifications.ThreadWarning)).message:
+                pass
+            gate.open()
+            await thread.end()
+    assert "Use the local copy." in model.requests[-1].text
+    assert "restart the job" not in model.requests[-1].text
 
 
 @pytest.mark.parametrize(

@@ -155,6 +155,7 @@ class AgentTools:
 async def _begin(call: Call, tool: str, prompt: str | None = None) -> CollabAgentToolCall:
     item = CollabAgentToolCall(call.id, tool, call.journal.thread_id, prompt=prompt)
     await call.start(item)
+    call.note_begun()
     return item
 
 

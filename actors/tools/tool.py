@@ -18,7 +18,7 @@ from triode.actors.undo.recorder import TurnRecorder
 from triode.pipeline.errors import InternalError, TriodeError, explained
 from triode.pipeline.history import Image, Message, ToolCall
 from triode.pipeline.policy.permissions import Permissions
-from triode.pipeline.prompt.notes import NOT_STARTED
+from triode.pipeline.prompt.notes import NOT_FINISHED, NOT_STARTED
 from triode.pipeline.protocol.items import (
     CollabAgentToolCall,
     CommandExecution,
@@ -165,6 +165,10 @@ class Call:
             await self.journal.warn(f"A tool call failed: {error}")
         return self.failure(error)
 
+    def note_begun(self) -> None:
+        """From here on, an interrupt does not tell the model that nothing was run."""
+        self.if_interrupted = lambda: self._ended(NOT_FINISHED, "failed")
+
     def interruption(self) -> ToolOutput | None:
         """The result of a call that was cancelled. None if it had not begun."""
         if self.if_interrupted:
@@ -195,4 +199,5 @@ async def run_shown(
     """Runs a tool that has no kind of item of its own, and shows it as a generic call."""
     item = DynamicToolCall(call.id, name, msgspec.to_builtins(arguments))
     await call.start(item)
+    call.note_begun()
     return ToolOutput(await run(), item=replace(item, status="completed", success=True))

@@ -6,6 +6,7 @@ from triode.pipeline.history import Message, Text, ToolResult
 
 RESULT_LOST = "Interrupted: triode stopped during this call, which may have partly run."
 NOT_STARTED = "Interrupted before it started; nothing was run."
+NOT_FINISHED = "Interrupted before it finished."
 NO_RESULT_YET = "This call is still running."
 STILL_RUNNING = "[still running with session ID"
 CUT = "\n[cut off here by an interruption]"

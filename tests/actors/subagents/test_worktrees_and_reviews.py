@@ -13,6 +13,7 @@ from tests.support.model import call, stall
 from tests.support.model.calls import edit, run
 from tests.support.trees import contents
 from triode.pipeline.protocol import extensions, items, requests
+from triode.pipeline.protocol.notifications import ItemStarted
 
 CLEAN = json.dumps({"findings": [], "summary": "Sound."})
 
@@ -135,6 +136,19 @@ async def test_an_interrupted_worktree_keeps_its_work_for_the_next_task(harness,
         scripts.script("root", done("a"), apply_the_patch, "Done.")
         await thread.turn("go on")
     assert (harness.work / "sub" / "g").read_text() == "half\n"
+
+
+async def test_an_interrupted_wait_is_not_said_to_have_never_begun(harness, scripts, model):
+    scripts.script("root", [spawn("a"), call("wait_agent")], "Done.")
+    scripts.script("a", stall())
+    async with drive(harness) as thread:
+        await thread.start("go")
+        while getattr((await thread.next(ItemStarted)).item, "tool", None) != "wait":
+            pass
+        await model.requests_arrive(2)
+        await thread.interrupt()
+        await thread.turn("go on")
+    assert model.requests[-1].outputs[-1] == "Interrupted before it finished."
 
 
 async def test_deleting_a_thread_keeps_unapplied_and_interrupted_work(harness, scripts, model):

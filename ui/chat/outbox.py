@@ -28,8 +28,8 @@ class UserOutbox:
 
     A message stays in `Chat.sent` until the server echoes it. If the server refuses it, a hook
     blocks it or the user interrupts before its turn begins, it goes back to the composer. So
-    does the queue, if the turn that it waits for is stopped or fails. A queue with a command in it
-    stays as it is, since one draft cannot be both a command and a message.
+    does what was queued here, if the turn that it waits for is stopped or fails. A queue with a
+    command in it stays as it is, since one draft cannot be both a command and a message.
     """
 
     def __init__(
@@ -163,18 +163,21 @@ class UserOutbox:
             self._composer.give_back([*blocked, *chat.queued])
             chat.queued = []
         if is_halted:
-            self._own.clear()
+            own, self._own = self._own, set()
             if not keeps_stored and not any(each.is_command for each in chat.stored):
-                self._actions.enqueue(partial(self._take_back, slice(None)))
+                # Each window that has the thread open does this, so each takes only its own.
+                self._actions.enqueue(partial(self._take_back, slice(None), own))
 
-    async def _take_back(self, which: slice) -> None:
+    async def _take_back(self, which: slice, only: set[str] | None = None) -> None:
         """Moves messages from the server's queue to the composer."""
-        self._composer.give_back(await self._take(which))
+        self._composer.give_back(await self._take(which, only))
 
-    async def _take(self, which: slice) -> list[TypedMessage]:
+    async def _take(self, which: slice, only: set[str] | None = None) -> list[TypedMessage]:
         thread_id, taken = self._chat.thread_id, []
         with suppress(TriodeError):  # If the thread has been closed, they are stored with it.
             for each in (await self._client.call(QueueList(thread_id))).data[which]:
+                if only is not None and each.client_user_message_id not in only:
+                    continue
                 if (await self._client.call(QueueDelete(thread_id, each.id))).deleted:
                     taken.append(queued_message(each))
         return taken

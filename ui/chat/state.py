@@ -145,6 +145,7 @@ class Chat(Generic[Shown]):
         self.goal: Goal | None = None
         self.goal_goes_on = False  # The last turn has left the goal to the next.
         self.proposed = ""  # The plan that the last turn ended with.
+        self.rewound_here = ""  # The turn before which this front end has last gone back.
         self.shows_reasoning = True
         self.chosen_config: dict[str, Any] = {}  # What /model has set, which /new carries over.
         self.own_sandbox: SandboxPolicy | None = None  # What this client has outside plan mode.

@@ -52,9 +52,11 @@ class Asker:
     async def _ask_in_order(self) -> None:
         while self._waiting:
             question, scope = next(iter(self._waiting.values()))
-            with scope:
-                await trio.lowlevel.checkpoint()  # A withdrawn question is never shown.
-                await self._ask(question)
+            if not scope.cancel_called:  # A withdrawn question is never shown.
+                with scope:
+                    await self._ask(question)
+                if scope.cancelled_caught and (turn := self._chat.turn) and not turn.stopping:
+                    self._view.show(notice("The question was answered elsewhere, or withdrawn."))
             self._chat.transcript.in_dialog = ""
             del self._waiting[question.id]
 

@@ -10,9 +10,10 @@ from triode.actors.server.client import Client, Event, Question
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import notifications, requests
 from triode.pipeline.protocol.base import Request, Result
+from triode.pipeline.protocol.handshake import ServerStatusRead
 from triode.pipeline.protocol.settings import BranchRead
 from triode.ui.chat.actions import Actions
-from triode.ui.chat.notes import BOLD, FAINT, Note
+from triode.ui.chat.notes import BOLD, FAINT, Note, warning
 from triode.ui.chat.state import AnyChat
 from triode.ui.terminal.asker import Asker
 from triode.ui.terminal.view import TerminalView
@@ -104,7 +105,7 @@ class Listener:
         replay: bool = True,
     ) -> None:
         """Starts, resumes or forks a thread in place of the open one. `replay` prints its end."""
-        previous = self._chat.thread_id
+        previous, jobs = self._chat.thread_id, self._chat.jobs
         with self.holding_events():
             opened = await self._client.call(request)
             title = opened.thread.name or one_line(opened.thread.preview, 60)
@@ -114,6 +115,10 @@ class Listener:
             self._on_open()
         if previous and previous != opened.thread.id:
             await self._client.call(requests.ThreadUnsubscribe(previous))
+            # They go on if another client still has that thread open.
+            if jobs and previous not in (await self._client.call(ServerStatusRead())).busy_threads:
+                for command in (one_line(job.command, 60) for job in jobs):
+                    self._view.show(warning(f"Leaving the last thread ended its job: {command}"))
 
     @contextmanager
     def holding_events(self) -> Iterator[None]:
@@ -150,4 +155,9 @@ class Listener:
     async def _reload(self) -> None:
         request = requests.ThreadRead(self._chat.thread_id, include_turns=True)
         read = await self._client.call(request)
-        self._chat.transcript.load(read.thread.turns, replay=False)
+        transcript, kept = self._chat.transcript, {turn.id for turn in read.thread.turns}
+        gone = [each for each in transcript.prompts.items() if each[0] not in kept]
+        transcript.load(read.thread.turns, replay=False)
+        if gone and gone[0][0] != self._chat.rewound_here:
+            place = f"before “{one_line(gone[0][1].text, 60)}”"
+            self._view.show(warning(f"Another client has rewound this thread to {place}."))

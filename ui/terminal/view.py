@@ -10,6 +10,7 @@ import trio
 from triode.pipeline.config.schema import Terminal
 from triode.pipeline.protocol.diffs import Diff
 from triode.pipeline.protocol.settings import FrontEndSetup
+from triode.ui.chat.message import TypedMessage
 from triode.ui.chat.notes import ACCENT, FAINT, WARN, Entry, Row, Span, notice
 from triode.ui.chat.state import Chat
 from triode.ui.terminal.device.screen import CaughtStderr, Screen
@@ -46,7 +47,7 @@ class TerminalView:
     def __init__(
         self, screen: Screen, chat: Chat[ShownTranscript], composer: Composer, user_home: Path
     ) -> None:
-        self.dialogs = Dialogs(self.redraw)
+        self.dialogs = Dialogs(self.redraw, lambda text: composer.give_back([TypedMessage(text)]))
         self.stderr = CaughtStderr(lambda text: chat.transcript.add(notice(text)), self.redraw)
         self.options = Terminal()
         self.pager: Pager | None = None

@@ -110,6 +110,7 @@ class ThreadCommands:
         if files and not files.applied:
             return
         if scope != "files":
+            self.chat.rewound_here = turn_id
             self.view.show(notice(f"Rewound to {place}. The model forgets the rest."))
             self.composer.give_back([TypedMessage.of(prompt)])
         if files:

@@ -1,5 +1,6 @@
 """The dialogs for the server's questions: approvals, the model's questions and MCP forms."""
 
+from functools import partial
 from typing import Any, Literal
 
 from triode.pipeline.mcp import FormField, fields_in
@@ -38,7 +39,7 @@ async def approve(
         return Menu(approval_title(request), choices, body, escape="refuse and stop")
 
     while (decision := await dialogs.ask_unprompted(menu())) == "note":
-        note = await dialogs.ask(TextEntry("Refuse. What should it do instead?"))
+        note = await dialogs.ask(TextEntry("Refuse. What should it do instead?", for_model=True))
         if note is not None:
             return Approval("decline", note or None)
     return Approval(decision or "cancel")
@@ -82,12 +83,13 @@ async def elicit(dialogs: Dialogs, request: Elicitation) -> Elicited:
 
 async def _answer_one(dialogs: Dialogs, question: UserQuestion, title: str) -> str | None:
     body = paragraphs(question.question)
+    entry = partial(TextEntry, title, body, question.is_secret, for_model=True)
     if not question.options:
-        return await dialogs.ask_unprompted(TextEntry(title, body, question.is_secret))
+        return await dialogs.ask_unprompted(entry())
     choices = [Choice(each.label, each.label, each.description) for each in question.options]
     choices += [Choice("Something else…", "")] if question.is_other else []
     while (label := await dialogs.ask_unprompted(Menu(title, choices, body, escape="stop"))) == "":
-        if text := await dialogs.ask(TextEntry(title, body, question.is_secret)):
+        if text := await dialogs.ask(entry()):
             return text
     return label
 

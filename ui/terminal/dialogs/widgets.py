@@ -41,6 +41,11 @@ class Dialog(ABC, Generic[Value]):
         self._scrolled = 0
         self._page = 1
 
+    @property
+    def unsent(self) -> str:
+        """What the user has written in it for the model."""
+        return ""
+
     def close(self, answer: Value | None = None) -> None:
         self.answer = answer
         self.closed.set()
@@ -135,11 +140,21 @@ class Menu(Dialog[Value]):
 
 class TextEntry(Dialog[str]):
     def __init__(
-        self, title: str, body: Body | None = None, secret: bool = False, text: str = ""
+        self,
+        title: str,
+        body: Body | None = None,
+        secret: bool = False,
+        text: str = "",
+        for_model: bool = False,
     ) -> None:
         super().__init__(title, body)
+        self._may_be_message = for_model and not secret
         self._field = Field(secret=secret)
         self._field.set(text)
+
+    @property
+    def unsent(self) -> str:
+        return self._field.text if self._may_be_message else ""
 
     def press(self, key: Key) -> bool:
         if key == "enter":
@@ -222,11 +237,13 @@ class Dialogs:
     empty and the keyboard has been idle. Even then text goes to the composer, and a shortcut letter
     counts only if nothing follows it.
 
-    The view owns this. Cancelling the task that awaits a dialog removes the dialog.
+    The view owns this. Cancelling the task that awaits a dialog removes the dialog, and passes its
+    `unsent` text to `give_back`.
     """
 
-    def __init__(self, redraw: Callable[[], None]) -> None:
+    def __init__(self, redraw: Callable[[], None], give_back: Callable[[str], None]) -> None:
         self._redraw = redraw
+        self._give_back = give_back
         self._open: list[Dialog[Any]] = []
         self._unprompted: Dialog[Any] | None = None
         self._armed = False
@@ -336,6 +353,10 @@ class Dialogs:
                     nursery.start_soon(dialog.run, self._redraw)
                     await dialog.closed.wait()
                     nursery.cancel_scope.cancel()
+        except BaseException:
+            if dialog.unsent:
+                self._give_back(dialog.unsent)
+            raise
         finally:
             self._open.remove(dialog)
             self._redraw()

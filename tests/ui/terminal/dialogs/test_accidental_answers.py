@@ -16,7 +16,7 @@ CHOICES = [Choice("Yes", "yes", key="y"), Choice("Always", "always"), Choice("No
 
 class User:
     def __init__(self, clock):
-        self.clock, self.dialogs = clock, Dialogs(lambda: None)
+        self.clock, self.dialogs = clock, Dialogs(lambda: None, lambda _: None)
         self.menu, self.draft = Menu("Run it?", CHOICES), []
 
     def press(self, *keys):

@@ -19,7 +19,7 @@ from triode.actors.undo.diff import ignored, store_diff
 from triode.actors.undo.disk import look, names_in, place_of
 from triode.actors.undo.restore import without_repositories
 from triode.actors.undo.store import read_log
-from triode.actors.undo.workspace import Workspace, coverage
+from triode.actors.undo.workspace import Workspace, coverage, other_heads
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.diffs import changed_files
 from triode.pipeline.errors import TriodeError
@@ -79,6 +79,8 @@ async def conclude(
             await checkpoints.compare(log, journal)
         log = await _in_thread(read)
     steps = without_repositories(await _in_thread(log.steps, coverage(workspace.home, root)))
+    with closing(JournalWriter(spec)) as journal:
+        journal.append(*await _in_thread(other_heads, steps, root))
     changes = await _in_thread(_file_changes, steps, root)
     await _in_thread(_keep_results, changes, spec, workspace.limits.max_file_bytes)
     with suppress(TriodeError):  # Without git there is no diff, but undo works.

@@ -28,7 +28,7 @@ from triode.actors.undo.diff import merged
 from triode.actors.undo.disk import Preview, RealDisk, look, settle_exchange
 from triode.actors.undo.restore import Outcome, Restore, without_repositories
 from triode.actors.undo.store import BY_UNDO, UndoStore, journals_after, read_log, workspace_key
-from triode.actors.undo.workspace import coverage, head_of, workspace_root
+from triode.actors.undo.workspace import coverage, head_of, other_heads, workspace_root
 from triode.pipeline.config.settings import Caller, Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.paths import slashed
@@ -166,10 +166,12 @@ class Reversal:
                 later = await trio.to_thread.run_sync(self._steps_after, name, journals)
                 logged = with_results(logged, logged + later)
             steps += (replace(step, key=f"{name}/{step.key}") for step in logged)
-        head = next((logs[name].head for name in reversed(own) if name in logs), None)
+        heads: dict[str, str | None] = {}
+        for name in filter(logs.__contains__, own):
+            heads |= {root: logs[name].head, **logs[name].other_heads}
         uncovered = [path for name in own if name in logs for path in logs[name].uncovered]
         left = [step for step in steps if step.key not in done]
-        moved = _moved_head(head, Path(root)) or nested if left else None
+        moved = _moved_head(heads, root) or nested if left else None
         return _Plan(turn, Path(root), inverse(left), uncovered, problem, moved)
 
     def _steps_after(self, name: str, journals: dict[str, Path]) -> list[Step]:
@@ -219,6 +221,9 @@ class Reversal:
             # A change that is not recorded could not be reversed, so a failure here stops all.
             disk = RealDisk(journal, partial(trio.from_thread.run, store, record))
             is_whole = await trio.to_thread.run_sync(restore.run, plan.steps, disk)
+            if disk.has_begun:
+                with suppress(OSError):
+                    journal.append(*other_heads(plan.steps, slashed(plan.root)))
         is_whole = is_whole and not (plan.uncovered or plan.problem)
         if is_whole or skip:
             await store(replace(record, journal=name if disk.has_begun else "", whole=True))
@@ -257,9 +262,12 @@ def _read_settled(journal: Path, locate: Callable[[str], str]) -> Log:
     return read_log(journal, locate)
 
 
-def _moved_head(head: str | None, root: Path) -> str | None:
-    now = head_of(root)
-    return f"HEAD has moved, from {head} to {now}." if head and now and now != head else None
+def _moved_head(heads: dict[str, str | None], root: str) -> str | None:
+    for folder, head in heads.items():
+        if head and (now := head_of(Path(folder))) and now != head:
+            where = "" if folder == root else f" in {_shown(folder, Path(root))}"
+            return f"HEAD has moved{where}, from {head} to {now}."
+    return None
 
 
 def _moved_nested_head(steps: list[Step], root: str) -> str | None:

@@ -16,6 +16,7 @@ from triode.pipeline.config.schema import Undo
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.paths import slashed
 from triode.pipeline.undo.checkpoints import covering
+from triode.pipeline.undo.steps import Step, paths_of, upwards
 
 _SHORT_NAME = 10  # Digits of a commit's name.
 
@@ -44,6 +45,16 @@ def head_of(root: Path) -> str | None:
     ref = head.removeprefix("ref: ")
     commit = read_ref(folders[-1], ref)
     return f"{ref.removeprefix('refs/heads/')} at {commit[:_SHORT_NAME] or 'no commit'}"
+
+
+def other_heads(steps: list[Step], root: str) -> list[tuple[str, str, str]]:
+    """A journal's record for each submodule or other repository in which these change a file."""
+    paths = {path for step in steps for path in paths_of(step)}
+    folders = {up for parent in {*map(os.path.dirname, paths)} for up in upwards(parent)}
+    # One that the steps have made goes or stays as a whole.
+    gits = {f"{folder}/.git" for folder in folders.difference(upwards(root))} - paths
+    checkouts = sorted(os.path.dirname(git) for git in gits if os.path.lexists(git))
+    return [("head", each, head) for each in checkouts if (head := head_of(Path(each)))]
 
 
 class Workspace(Struct, frozen=True):

@@ -13,6 +13,7 @@ list of the fields of `State`, in which content has its name in the journal.
     uncovered PATH                     a change to something that the checkpoint left out
     compared                           all differences are logged
     kept STATE                         content of a settled state, saved at the turn's end
+    head PATH HEAD                     the HEAD of another repository with a change, at the end
     done KEY                           an undo or a redo has dealt with another journal's step
     exchanging ID KEY INODE            that exchange is for this step, and INODE is at its PATH
 """
@@ -79,6 +80,7 @@ class Log:
         """`locate` tells where the workspace is now. Paths in it follow it there."""
         self.root = self._first_root = ""
         self.head: str | None = None
+        self.other_heads: dict[str, str] = {}  # By the checkout's folder.
         self.done: set[str] = set()
         self.uncovered: list[str] = []
         self.checkpoint: OpenCheckpoint | None = None  # If it has yet to be compared.
@@ -123,6 +125,8 @@ class Log:
                 self.exchange = None
             case ["begin", root, head, _]:
                 self._first_root, self.root, self.head = root, self._locate(root), head
+            case ["head", path, head]:
+                self.other_heads.setdefault(self._path(path), head)
             case ["checkpoint", *fields]:
                 self.checkpoint, self._before_checkpoint = OpenCheckpoint(*fields), set(self._steps)
             case ["found", key, path, before, after]:

@@ -528,3 +528,24 @@ def test_exported_patches_are_whole_or_name_what_they_lack(harness, model):
     assert contents(clone, skip=".git") == files(harness)
     write(harness.work / "e/2", "mine")
     assert "d/2: it has changed" in export(code=1).stderr
+
+
+async def test_undo_and_redo_ask_after_a_commit_in_a_submodule(harness, model):
+    def commit(name):
+        harness.git("-C", name, "add", ".")
+        harness.git("-C", name, "commit", "-qm", "Mine", "--allow-empty")
+
+    for name in ("lib", "other"):
+        harness.git("init", "-q", f"--separate-git-dir=.git/{name}", name)
+        commit(name)
+    model.script(run("mkdir lib/src; echo new > lib/src/f"), "Done.")
+    async with drive(harness) as thread:
+        await thread.turn("go")
+        commit("other")
+        assert not (await thread.call(ThreadUndo(thread.id, dry_run=True))).head_moved
+        for request, exists in [(ThreadUndo, True), (ThreadRedo, False)]:
+            commit("lib")
+            held = await thread.call(request(thread.id))
+            assert held.head_moved.startswith("HEAD has moved in lib, from ")
+            assert (harness.work / "lib/src/f").exists() == exists
+            assert (await thread.call(request(thread.id, force=True))).whole

@@ -296,9 +296,9 @@ async def _end_turn(
         for extension in session.extensions.active:
             async with contained("Ending the turn"):
                 await extension.end_turn(status, turn.answer_text)
+        async with contained("Keeping files from /tmp"):
+            await _keep_files_in_tmp(session, turn)
         if turn.is_root:
-            async with contained("Keeping files from /tmp"):
-                await _keep_files_in_tmp(session, turn)
             async with contained("Saving the turn for undo"):
                 await turn.root.recorder.finish(
                     lambda: turn.scope.cancel_called or session.stop.cancel_called
@@ -311,7 +311,7 @@ async def _end_turn(
 
 async def _keep_files_in_tmp(session: SessionResources, turn: Turn) -> None:
     """A file in /tmp that the user asked for, or is told of, is a result and no scratch file."""
-    caller, history = turn.settings.caller, reversed(turn.journal.state.history)
+    caller, history = turn.root.config.settings.caller, reversed(turn.journal.state.history)
     typed = (m for m in history if isinstance(m, Message) and m.role == "user" and not m.topic)
     texts = [*(text_of(message.content) for message in islice(typed, 1)), turn.answer_text or ""]
     if not (session.sandbox.folder.exists and any("/tmp/" in text for text in texts)):
@@ -322,7 +322,8 @@ async def _keep_files_in_tmp(session: SessionResources, turn: Turn) -> None:
 
     keeping = keep_named(texts, turn.approvals.permissions)
     for path, kept in await trio.to_thread.run_sync(lambda: list(keeping)):
-        await turn.journal.warn_once(f"The sandbox has its own /tmp. You find {path} at {kept}")
+        owner = "The sandbox" if turn.is_root else "A sub-agent"
+        await turn.root.journal.warn_once(f"{owner} has its own /tmp. You find {path} at {kept}")
 
 
 async def _keep_pending_input(turn: Turn) -> None:

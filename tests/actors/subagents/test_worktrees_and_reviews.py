@@ -1,7 +1,9 @@
 """Worktrees and reviews, on real repositories."""
 
 import json
+import os
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -289,3 +291,15 @@ async def test_each_target_gives_its_own_diff(harness, scripts):
     branch, first = scripts.last("reviewer_1").text, scripts.last("reviewer_2").text
     assert "+on the branch" in branch and "on the trunk" not in branch
     assert "+first" in first and "on the branch" not in first
+
+
+async def test_what_a_sub_agents_answer_names_in_tmp_outlasts_it(harness, scripts):
+    path = f"/tmp/{os.urandom(8).hex()}"
+    scripts.script("root", spawn("a"), done("a"), "Done.")
+    scripts.script("a", run(f"echo found > {path}"), f"It is in {path}.")
+    async with drive(harness) as thread:
+        await thread.turn("go")
+    (warning,) = thread.warnings()
+    kept = Path(warning.partition(f"You find {path} at ")[2])
+    assert kept.read_text() == "found\n"
+    shutil.rmtree(kept.parent)

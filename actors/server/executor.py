@@ -314,7 +314,15 @@ class _Executor:
         # A "cancel" interrupts the turn on the session's side.
         approvals = Approvals(config, journal, self._grants, self._ask, lambda: None)
         recorder = TurnRecorder(request.turn_id, settings, journal, self._secrets)
-        context = CallContext(config, journal, approvals, recorder, _Inbox(self._link, journal), 0)
+        context = CallContext(
+            config,
+            journal,
+            approvals,
+            recorder,
+            _Inbox(self._link, journal),
+            0,
+            check_elsewhere=lambda rewrites: self._link.call(messages.CheckRewrites(rewrites)),
+        )
         tools = [*self._shell.tools(request.brief.is_small_model, True), *self._file_tools]
         slots = trio.CapacityLimiter(settings.config.max_parallel_tools)
         self._turn = _Turn(context, {tool.name: tool for tool in tools}, slots)

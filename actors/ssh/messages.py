@@ -6,6 +6,7 @@ from msgspec import Meta
 
 from triode.actors.tools.tool import ToolOutput
 from triode.pipeline.config.settings import Requirements
+from triode.pipeline.patch.unseen import Rewrite
 from triode.pipeline.policy.rules import Rules
 from triode.pipeline.protocol import notifications, requests
 from triode.pipeline.protocol.base import Empty, Notification, Request, WireStruct
@@ -185,6 +186,13 @@ class WaitForUser(Request[Empty]):
     steers: bool
 
 
+class CheckRewrites(Request[str]):
+    """Only the session has the conversation. The answer is the refusal, if there is one."""
+
+    method = "checkRewrites"
+    rewrites: list[Rewrite]
+
+
 class StoreUndo(Request[Empty]):
     """It is answered once the record is in the transcript."""
 
@@ -225,4 +233,6 @@ ToExecutor = (
     | (Use | TakeNotes | ListJournals | Reverse | ReadDiff | ReadDiffPart)
     | (requests.JobsRequest | requests.GrantsRequest | FolderRequest)
 )
-FromExecutor = Ask | WaitForInput | WaitForUser | StoreUndo | Recorded | Noted | Output | Event
+FromExecutor = (Ask | WaitForInput | WaitForUser | CheckRewrites | StoreUndo) | (
+    Recorded | Noted | Output | Event
+)

@@ -16,6 +16,7 @@ from triode.actors.tools.capture import Log
 from triode.actors.tools.tool import Call, CallContext, ToolOutput
 from triode.actors.transcript_writer import Journal
 from triode.pipeline.history import Message, Text, image_at
+from triode.pipeline.patch.unseen import refusal_of
 from triode.pipeline.prompt import notes
 from triode.pipeline.protocol import items, notifications
 from triode.pipeline.protocol.base import Empty, ProtocolError
@@ -49,6 +50,8 @@ class Relay:
         match message:
             case messages.Ask() | messages.WaitForInput() | messages.WaitForUser():
                 return await self._within_turn(message)
+            case messages.CheckRewrites(rewrites):
+                return await trio.to_thread.run_sync(refusal_of, rewrites, [*journal.state.history])
             case messages.StoreUndo(record) if record.turn_id in self.reversing:
                 # Deleting a thread goes by these names, so none may be that of a local journal.
                 name = f"{ELSEWHERE}{record.journal}" if record.journal else ""

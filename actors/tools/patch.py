@@ -4,7 +4,7 @@ triode writes the files itself, under the same policy as a command.
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,13 +23,13 @@ from triode.actors.sandbox.grants import is_granted_to_read
 from triode.actors.sandbox.permissions import unwritable
 from triode.actors.system.faults import contained
 from triode.actors.tools.approvals import Declined
+from triode.actors.tools.rewrites import refuse_unseen
 from triode.actors.tools.tool import Call, Tool, ToolOutput
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.known_secrets import is_env_file
 from triode.pipeline.patch import GRAMMAR, Add, Delete, Operation, Patch, Update, parse_patch
 from triode.pipeline.patch.edits import ApplyPatch, EditFile, WriteFile, operations_of
-from triode.pipeline.patch.unseen import refuse_unseen
 from triode.pipeline.paths import is_absolute, slashed, with_home
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.protocol.items import Change, ChangeKind, FileChange
@@ -112,6 +112,7 @@ class Editor:
         async with self._locks.hold(paths):
             try:
                 plan = self._plan(call, edit, patch, cwd, paths)
+                await refuse_unseen(call, _rewritten(plan, edit, patch, cwd))
             except TriodeError:
                 await call.start(FileChange(call.id, named))
                 raise
@@ -122,10 +123,12 @@ class Editor:
             async with call.acting(may_write=False):
                 # What the user was shown and has approved must not turn into something else.
                 is_shown = bool(outside) or call.settings.config.approval_policy == "untrusted"
+                # Nor may a whole file replace what the user has only just saved.
+                is_final = is_shown or isinstance(edit, WriteFile)
                 plan = commit_plan(
                     plan,
                     call.settings.caller.umask,
-                    None if is_shown else partial(self._plan, call, edit, patch, cwd, paths),
+                    None if is_final else partial(self._plan, call, edit, patch, cwd, paths),
                     partial(call.recorder.patching, scratch=call.permissions.temp),
                 )
         # A remark in brackets, such as that a file was replaced, may be a surprise.
@@ -148,8 +151,6 @@ class Editor:
         may_copy = placeholders_in(repr(edit)) and any(is_env_file(path.name) for path in paths)
         sources = self._secrets.in_env_files(call.permissions.can_read) if may_copy else None
         plan = plan_patch(patch, cwd, paths, call.journal.redactor, sources)
-        if not call.in_script:  # What a script has read is not in the conversation.
-            _refuse_unseen(call, plan, is_whole=isinstance(edit, WriteFile))
         return _as_one_change(plan, edit, patch)
 
     async def _errors_in(self, call: Call, plan: PatchPlan) -> str:
@@ -184,16 +185,14 @@ def _real(name: str, permissions: Permissions) -> str:
     )
 
 
-def _refuse_unseen(call: Call, plan: PatchPlan, is_whole: bool) -> None:
-    rewritten = {change.path for change in plan.changes if is_whole or change.kind == "add"}
+def _rewritten(
+    plan: PatchPlan, edit: _Edit, patch: Patch, cwd: Path
+) -> Iterator[tuple[Path, bytes, bytes]]:
+    whole = (each for each in patch if isinstance(edit, WriteFile) or isinstance(each, Add))
+    paths = touched_paths(tuple(whole), cwd)
     for each in plan.replacements:
-        old, new = each.before, each.after
-        if each.path in rewritten and isinstance(old, File) and isinstance(new, File):
-            texts = (
-                call.journal.redactor.redact(f.data.decode(errors="replace")) for f in (old, new)
-            )
-            before, after = (text.removeprefix("\ufeff") for text in texts)
-            refuse_unseen(each.path.name, before, after, call.journal.state.history, call.id)
+        if each.path in paths and isinstance(each.before, File) and isinstance(each.after, File):
+            yield each.path, each.before.data, each.after.data
 
 
 def _with_real_paths(patch: Patch, permissions: Permissions) -> Patch:

@@ -10,6 +10,7 @@ The tool pool calls `Shell._exec_command`, and the command goes on from there:
 The model's tools call a background job a "session", as Codex's do: `session_id` is a job's number.
 """
 
+import re
 import shlex
 import sys
 import time
@@ -192,6 +193,10 @@ class Shell:
         refusals: dict[str, str] = {}
         command = replace(command, ask=partial(approvals.allows, item, refusals))
         await call.start(item)
+        if "*** Add File:" in command.script and re.search("apply_?patch", command.script):
+            from triode.actors.tools.rewrites import refuse_unseen, replaced_by
+
+            await refuse_unseen(call, replaced_by(command.script, cwd, call))
         git = list(git_writes(command.script)) if call.permissions.confined else []
         wanted = await self._approved_grant(call, item, command, arguments, git)
         limit = _limit(call, arguments.max_output_tokens)

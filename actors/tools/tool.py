@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import msgspec
 import trio
@@ -31,6 +31,9 @@ from triode.pipeline.protocol.items import (
 from triode.pipeline.sampling import ToolSpec
 from triode.pipeline.tools import schema_of
 from triode.pipeline.turn_config import TurnConfig
+
+if TYPE_CHECKING:
+    from triode.pipeline.patch.unseen import Rewrite
 
 # "shared" calls overlap with each other. An "exclusive" call runs alone, in call order.
 # An "independent" call, which changes no files, neither waits nor makes others wait.
@@ -98,6 +101,8 @@ class CallContext(Struct, frozen=True):
     output_limit: int  # The most bytes that one result may take.
     in_script: bool = False  # The calls are those of a cell.
     may_escalate: bool = True  # Something could say yes to a request for more rights.
+    # Gives `refusal_of` these, if the conversation is on another machine.
+    check_elsewhere: Callable[[list["Rewrite"]], Awaitable[str]] | None = None
 
 
 class Call:
@@ -122,6 +127,7 @@ class Call:
         self.output_limit = context.output_limit
         self.in_script = context.in_script
         self.may_escalate = context.may_escalate
+        self.check_elsewhere = context.check_elsewhere
         # A tool sets this once an interrupted call would have something to report.
         self.if_interrupted: Callable[[], ToolOutput] | None = None
         self._slots = slots

@@ -326,3 +326,19 @@ def test_the_secrets_of_the_machine_that_has_the_files_are_redacted(harness, mod
     sent = model.requests[-1].raw.decode()
     assert "Top [redacted:" in sent and "Below [redacted:" in sent
     assert secret not in sent and secret not in harness.transcripts()[0].read_text()
+
+
+def test_a_rewrite_there_does_not_delete_the_users_edit_unseen(model, box, rpc):
+    (file := box.work / "a.txt").write_text("first line\n")
+    rewrite = call("write_file", file_path="a.txt", content="new\n")
+
+    def after_an_edit(_):
+        file.write_text("first line\nmy own edit\n")
+        return rewrite
+
+    model.script(run("cat a.txt"), after_an_edit, run("cat a.txt"), rewrite, "Done.")
+    rpc.start(thread_on(rpc, box.address))
+    rpc.end()
+    _, refusal, kept, _ = model.requests[-1].outputs
+    assert refusal.endswith("):\n2:my own edit") and kept == "first line\nmy own edit\n"
+    assert file.read_text() == "new\n"

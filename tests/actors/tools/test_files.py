@@ -230,7 +230,16 @@ async def test_a_language_server_reports_only_new_errors(harness):
 
 @pytest.mark.parametrize("look", [read("notes.txt"), run("cat *.txt")])
 @pytest.mark.parametrize(
-    "rewrite", [write("notes.txt", "new\n"), patch("*** Add File: notes.txt\n+new")]
+    "rewrite",
+    [
+        write("notes.txt", "new\n"),
+        patch("*** Add File: notes.txt\n+new"),
+        patch("*** Delete File: notes.txt\n*** Add File: notes.txt\n+new"),
+        run(
+            "cd .git && apply_patch <<E && true\n*** Begin Patch\n"
+            "*** Add File: ../notes.txt\n+new\n*** End Patch\nE"
+        ),
+    ],
 )
 async def test_a_rewrite_does_not_delete_the_users_edit_unseen(harness, model, look, rewrite):
     (file := harness.work / "notes.txt").write_text(f'  first "line"\nkey = {KEY}\nthird line\n')
@@ -240,7 +249,7 @@ async def test_a_rewrite_does_not_delete_the_users_edit_unseen(harness, model, l
         await thread.turn("look")
         file.write_text(mine := file.read_text() + "my own edit\n")
         await thread.turn("rewrite")
-        assert model.requests[-1].outputs[-1].endswith("to delete them:\n4:my own edit")
+        assert model.requests[-1].outputs[-1].endswith("):\n4:my own edit")
         assert file.read_text() == mine
         await thread.turn("again")
     assert file.read_text() == (harness.work / "template").read_text() == "new\n"
@@ -252,6 +261,7 @@ async def test_a_rewrite_passes_when_it_is_repeated_however_long_the_file(harnes
     model.script(run("head -3 a.csv"), rewrite, "Refused.", rewrite, rewrite, "Done.")
     async with drive(harness) as thread:
         await thread.turn("rewrite")
+        file.write_text(file.read_text() + "my own edit\n")
         await thread.turn("go on")
     *refusals, last = model.requests[-1].outputs[1:]
     assert [text.startswith("Nothing was written") for text in refusals] == [True, True]
@@ -264,3 +274,36 @@ async def test_a_command_after_a_rewrite_is_no_look_at_the_file(harness, model):
     async with drive(harness) as thread:
         await thread.turn("write and run it")
     assert model.requests[-1].outputs == ["M main.sh", "new\n"]
+
+
+async def test_a_script_does_not_delete_the_users_edit_unseen(harness, model):
+    def script(source):
+        return call("exec", input=source)
+
+    def rewrite(name, text):
+        return script(f"await tools.write_file({json.dumps({'file_path': name, 'content': text})})")
+
+    harness.configure("code_mode = true")
+    file, template = harness.work / "notes.txt", harness.work / "template"
+    template.write_text("never looked at\n")
+    own = "".join(f'say("{number}")\n' for number in range(300))
+    model.script(rewrite("notes.txt", own), rewrite("template", "new\n"), "Written.")
+    model.script(rewrite("notes.txt", "new\n"), "Refused.", rewrite("notes.txt", "new\n"), "Done.")
+    async with drive(harness) as thread:
+        await thread.turn("write")
+        file.write_text(mine := own + "my own edit\n")
+        await thread.turn("rewrite")
+        assert "):\n301:my own edit" in model.requests[-1].outputs[-1]
+        assert file.read_text() == mine
+        await thread.turn("again")
+    assert file.read_text() == template.read_text() == "new\n"
+
+
+async def test_files_that_a_formatter_changed_are_refused_only_once(harness):
+    def both(text):
+        return patch("\n".join(f"*** Add File: {name}\n+{text}" for name in "ab"))
+
+    formatter = run("seq -f a%g 1000 > a; seq -f b%g 1000 > b")
+    said = await outputs(harness, both("old"), formatter, both("new"), both("new"))
+    assert "[970 lines are not shown" in said[2] and "[1,000 lines are not shown" in said[2]
+    assert [(harness.work / name).read_text() for name in "ab"] == ["new\n"] * 2

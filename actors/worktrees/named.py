@@ -17,13 +17,14 @@ from triode.actors.sandbox.permissions import permissions_for
 from triode.actors.sandbox.protected import git_folders
 from triode.actors.supervisor.journal import JournalWriter
 from triode.actors.supervisor.messages import JournalSpec
-from triode.actors.system.files import open_lock, private_folder, resolved
+from triode.actors.system.files import open_lock, private_folder, read_text, replace_file, resolved
 from triode.actors.system.git import GitError, joined, users_git
-from triode.actors.system.project_root import origin_in
+from triode.actors.system.project_root import origin_in, worktree_folder
 from triode.actors.system.refs import read_ref
 from triode.actors.system.trees import remove_tree, scratch_folder
 from triode.actors.undo import bases
 from triode.actors.undo.disk import RealDisk
+from triode.actors.worktrees import lending
 from triode.actors.worktrees.merge import Merge
 from triode.actors.worktrees.worktree import Worktree, checkout_around
 from triode.pipeline.config.settings import Settings
@@ -34,6 +35,7 @@ from triode.pipeline.worktrees import checked_name, name_from, some_of
 
 # A folder with this file is being made or removed, and holds no work.
 _UNFINISHED = ".unfinished"
+_FIRST_STAGED = ".staged"  # The ids of what the user had staged when it was made.
 
 
 class NamedWorktrees:
@@ -51,10 +53,11 @@ class NamedWorktrees:
         self._git = users_git(settings, self._shared).with_env(GIT_DIR=self._shared)
 
     def all(self) -> list[Worktree]:
-        whole = (file.parent for file in self._folder.glob(f"*/{bases.BASES}"))
+        """One that was made before the project moved is linked to it again."""
+        whole = (folder for folder in self._folders() if (folder / bases.BASES).exists())
         usable = (each for each in whole if origin_in(each) and not (each / _UNFINISHED).exists())
         found = (Worktree(folder, self._settings) for folder in usable)
-        return sorted(found, key=lambda worktree: worktree.origin.made_at)
+        return sorted(filter(self._claim, found), key=lambda worktree: worktree.origin.made_at)
 
     def named(self, name: str) -> Worktree:
         known = {worktree.folder.name: worktree for worktree in self.all()}
@@ -84,7 +87,8 @@ class NamedWorktrees:
                 if commit:
                     tree = await worktree.check_out(commit, missing)
                 await self._link(worktree, missing, commit)
-                await worktree.stop_borrowing(tree)
+                await lending.hold(folder.name, [tree], worktree.snapshots.git, self._git)
+                (folder / _FIRST_STAGED).write_bytes(b" ".join(await self._staged(worktree)))
                 bases.store(folder, [bases.Base(tree)])
             except BaseException:
                 with trio.CancelScope(shield=True):
@@ -113,6 +117,7 @@ class NamedWorktrees:
             with scratch_folder(".merge-", worktree.folder) as scratch:
                 merge = Merge(worktree, bases.standing(worktree.folder)[-1].tree, scratch)
                 await merge.plan()
+                await self._hold(worktree)
                 yield merge
 
     async def merge(
@@ -136,6 +141,7 @@ class NamedWorktrees:
                 if merge.paths:
                     base = bases.Base(await merge.next_base(), turn_id)
                     bases.store(worktree.folder, [*bases.standing(worktree.folder), base])
+                    await self._hold(worktree, base.tree)
         paths, marked = (tuple(map(valid_unicode, each)) for each in (merge.paths, merge.marked))
         left = {valid_unicode(path): reason for path, reason in merge.left.items()}
         return protocol.Merged(paths, marked, left, tuple(map(valid_unicode, ignored)))
@@ -162,10 +168,70 @@ class NamedWorktrees:
             if paths := await worktree.changed_ignored(worktree.origin.made_at):
                 names = some_of(paths)
                 found.append(f"ignored files that have changed, which no merge takes: {names}")
+            if paths := await self._only_staged(worktree):
+                found.append(f"staged changes that are not in its files: {some_of(paths)}")
         head = read_ref(self._entry(worktree.folder.name), "HEAD")
         if head.isalnum() and await self._has_own_commits(head):
             found.append("commits that are on no branch")
         return tuple(found)
+
+    def _folders(self) -> set[Path]:
+        """A worktree stays where it was made, since its environments name its path."""
+        entries = self._shared.glob("worktrees/triode-*")
+        linked = (worktree_folder(_named_by(each), self._settings.caller.home) for each in entries)
+        return {*self._folder.glob("*"), *filter(None, linked)}
+
+    def _claim(self, worktree: Worktree) -> bool:
+        """Whether it is this repository's. A copy of a project takes none from the original."""
+        name, pointer = worktree.folder.name, worktree.root / ".git"
+        lender, entry = lending.lender_of(worktree.repository), self._entry(name)
+        if lender is None or lender == self._shared:
+            return True
+        is_still_there = _named_by(lender / "worktrees" / entry.name) == pointer
+        if (is_still_there and resolved(lender) != self._shared) or _named_by(entry) != pointer:
+            return False
+        source = Path(worktree.origin.source)
+        moved = Path(os.path.normpath(self._shared / os.path.relpath(source, lender)))
+        with suppress(FileNotFoundError):  # The user has deleted its files.
+            replace_file(pointer, b"gitdir: " + bytes(entry) + b"\n")
+        worktree.follow(moved if self._shared in git_folders(moved) else source, self._shared)
+        return True
+
+    async def _hold(self, worktree: Worktree, tree: str = "") -> None:
+        """By default, what its latest snapshot has borrowed."""
+        with suppress(GitError):  # The repository may be read-only or locked just now.
+            tree = tree or await worktree.snapshots.git.write_tree()
+            await lending.hold(worktree.folder.name, [tree], worktree.snapshots.git, self._git)
+
+    async def _staged(self, worktree: Worktree) -> dict[bytes, bytes]:
+        """By its id, the path of each content in the worktree's index that HEAD does not have."""
+        git = self._git.with_env(GIT_DIR=self._entry(worktree.folder.name))
+        try:
+            head = await git("rev-parse", "--verify", "HEAD")
+        except GitError:  # There is no commit yet.
+            head = await git("hash-object", "-t", "tree", "--stdin")
+        options = ("--cached", "--diff-filter=AMT", "--ita-invisible-in-index")
+        fields = await git.paths(
+            "diff-index", *options, "--ignore-submodules", head.decode().strip()
+        )
+        return {
+            header.split()[3]: path for header, path in zip(fields[::2], fields[1::2], strict=True)
+        }
+
+    async def _only_staged(self, worktree: Worktree) -> list[str]:
+        """The paths whose staged content is in no file of the worktree, and was never merged."""
+        index, git = self._entry(worktree.folder.name) / "index", worktree.snapshots.git
+        if not (index.exists() and (staged := await self._staged(worktree))):
+            return []
+        trees = [await git.write_tree(), *(base.tree for base in bases.standing(worktree.folder))]
+        known = {*(await git("rev-list", "--objects", "--no-object-names", *trees)).split()}
+        with suppress(FileNotFoundError):
+            known.update((worktree.folder / _FIRST_STAGED).read_bytes().split())
+        # A file that is untouched since it was staged may still differ, by a filter or line ends.
+        touched = {*await git.with_env(GIT_INDEX_FILE=index).paths("diff-files", "--name-only")}
+        return [
+            os.fsdecode(path) for id, path in staged.items() if id not in known and path in touched
+        ]
 
     async def _reserve(self, name: str | None, hint: str) -> Path:
         stem = name_from(hint) if name is None else checked_name(name)
@@ -228,6 +294,7 @@ class NamedWorktrees:
     async def _discard(self, folder: Path) -> str | None:
         """The marker outlasts the files, so a removal that is cut short is finished later."""
         (folder / bases.BASES).unlink(missing_ok=True)
+        await lending.release(folder.name, self._git)
         remove_tree(self._entry(folder.name))
         with suppress(OSError):
             (self._shared / "worktrees").rmdir()
@@ -265,6 +332,13 @@ def described(worktree: Worktree) -> protocol.Worktree:
     return protocol.Worktree(
         name, branch_of(name), origin.root, str(worktree.cwd), source_cwd, left_out
     )
+
+
+def _named_by(entry: Path) -> Path:
+    """The `.git` file of the worktree that a repository's entry is about."""
+    with suppress(TriodeError):
+        return Path(os.path.normpath(entry / (read_text(entry / "gitdir") or "").strip()))
+    return entry
 
 
 def _try_lock(fd: int) -> bool:

@@ -15,13 +15,14 @@ from msgspec.structs import replace
 
 from triode.actors.sandbox.protected import git_folders
 from triode.actors.system import last_change
-from triode.actors.system.files import private_folder, read_text, replace_file, resolved
+from triode.actors.system.files import private_folder, replace_file, resolved
 from triode.actors.system.git import USUAL_EXCLUDES, Git, GitError, joined, plain_git, users_git
 from triode.actors.system.project_root import marked_root, origin_in, worktree_variables
 from triode.actors.system.trees import make_folder, walk
 from triode.actors.undo.diff import by_patterns
 from triode.actors.undo.workspace import Workspace, personal_files
 from triode.actors.worktrees.copying import Copier, editable_folders, is_cache, is_installed
+from triode.actors.worktrees.lending import borrow
 from triode.actors.worktrees.snapshots import Snapshots, keep_exact_bytes
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
@@ -29,7 +30,6 @@ from triode.pipeline.paths import is_within, slashed
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.worktrees import ORIGIN, Origin
 
-_LENDERS = "objects/info/alternates"
 _PACKAGE = re.compile(
     r"(.*/)?(node_modules(/@[^/]+)?|site-packages|bower_components|Pods)/[^.@/][^/]*", re.DOTALL
 )
@@ -121,16 +121,11 @@ class Worktree:
         await self.snapshots.git("read-tree", "--reset", "-u", wanted)
         return wanted
 
-    async def stop_borrowing(self, tree: str) -> None:
-        """Copies the objects of `tree` that it has borrowed, which the user's `git gc` may drop."""
-        git, store = self.snapshots.git, self.repository / "objects"
-        ids = (await git("rev-list", "--objects", "--no-object-names", tree)).decode().split()
-        borrowed = await trio.to_thread.run_sync(
-            lambda: [id.encode() for id in ids if not os.path.exists(f"{store}/{id[:2]}/{id[2:]}")]
-        )
-        quickly = ("--quiet", "--window=0", "--compression=1")
-        await git("pack-objects", *quickly, store / "pack/pack", stdin=joined(borrowed, b"\n"))
-        (self.repository / _LENDERS).unlink()
+    def follow(self, source: Path, lender: Path) -> None:
+        """Takes note that the project is now at `source`, with the git folder `lender`."""
+        self.origin = replace(self.origin, source=str(source))
+        replace_file(self.folder / ORIGIN, msgspec.json.encode(self.origin))
+        borrow(self.repository, lender)
 
     async def begin_snapshots(
         self, lender: Path, permissions: Permissions, files: Iterable[str] = ()
@@ -153,10 +148,7 @@ class Worktree:
         hashes = (await users("rev-parse", "--show-object-format")).decode().strip()
         git = self._git.with_env(GIT_DIR=git_folder, GIT_WORK_TREE=self.root)
         await git("init", "--quiet", "--template=", f"--object-format={hashes}")
-        # Git follows a chain of lenders only so far, so all of them are named.
-        theirs = (read_text(lender / _LENDERS) or "").splitlines()
-        stores = (lender / "objects" / store for store in (*theirs, ""))
-        (git_folder / _LENDERS).write_bytes(joined(map(bytes, stores), b"\n"))
+        borrow(git_folder, lender)
 
     async def copy_ignored(self, permissions: Permissions) -> None:
         """Gives it the ignored files again, as the project has them now."""

@@ -322,16 +322,71 @@ async def test_an_edit_to_a_dependency_is_work_and_an_install_is_not(harness):
     assert said.startswith("w has nothing to merge.") and said.endswith(f": {', '.join(edited)}.\n")
 
 
-async def test_a_merge_needs_no_object_that_the_users_git_may_drop(harness):
+@pytest.mark.parametrize("is_committed", [False, True])
+async def test_the_users_git_drops_no_object_that_a_merge_needs(harness, is_committed):
     write(file := harness.work / "f", LINES)
     harness.git("add", "f")
+    if is_committed:
+        harness.git("commit", "-qm", "Start")
     async with drive(harness) as thread:
-        write(await create(thread) / "f", f"first\r\n{LINES}")
-        shutil.rmtree(harness.work / ".git/objects")
-        (harness.work / ".git/objects").mkdir()
+        root = await create(thread)
+        write_tree(root, {"f": f"first\r\n{LINES}", "new/g": "staged for a while"})
+        git(harness, root, "add", ".")
+        await thread.call(WorktreeRead("w"))
+        for folder, branch in [
+            (harness.work, harness.git("branch", "--show-current")),
+            (root, "triode/w"),
+        ]:
+            git(harness, folder, "read-tree", "--empty")
+            harness.git("update-ref", "-d", f"refs/heads/{branch.strip()}")
+        harness.git("reflog", "expire", "--expire=now", "--all")
+        harness.git("gc", "-q", "--prune=now")
+        harness.git("fsck")
         write(file, f"{LINES}last\r\n")
         await thread.call(WorktreeMerge(thread.id, "w"))
+        await thread.call(WorktreeRemove("w"))
     assert file.read_bytes() == f"first\r\n{LINES}last\r\n".encode()
+    assert (harness.work / "new/g").read_text() == "staged for a while"
+    assert not harness.git("for-each-ref")
+
+
+async def test_what_is_only_in_its_index_is_work(harness):
+    write_tree(harness.work, {"mine": "staged", ".gitattributes": "*.txt text\n"})
+    harness.git("add", ".")
+    write(harness.work / "mine", "edited since")
+    async with drive(harness) as thread:
+        root = await create(thread)
+        write_tree(root, {"gone": "1", "edited": "2", "converted.txt": LINES, "same": "3"})
+        os.utime(root / "converted.txt", (1, 1))
+        git(harness, root, "add", "gone", "edited", "converted.txt", "same")
+        (root / "gone").unlink()
+        write(root / "edited", "4")
+        await thread.call(WorktreeMerge(thread.id, "w"))
+        with pytest.raises(TriodeError, match=r"w has staged changes .* files: edited, gone\. "):
+            await thread.call(WorktreeRemove("w"))
+        git(harness, root, "add", "gone", "edited")
+        await thread.call(WorktreeRemove("w"))
+
+
+async def test_worktrees_follow_a_project_that_moves_but_not_a_copy(harness):
+    write(harness.work / "f", LINES)
+    harness.git("add", "f")
+    harness.git("commit", "-qm", "Start")
+    async with drive(harness) as thread:
+        write((root := await create(thread)) / "f", f"first\r\n{LINES}")
+    copy = shutil.copytree(harness.work, harness.folder / "copy")
+    assert "It has none" in harness.run("-C", str(copy), "worktree", "diff", "w", code=None).stderr
+    moved = harness.work.rename(harness.folder / "moved")
+    harness.work.mkdir()
+    harness.git("init", "-q")  # Another project takes the old name.
+    assert "triode/w" in git(harness, moved, "worktree", "list")
+    assert "+first" in harness.run("-C", str(moved), "worktree", "diff", "w").stdout
+    assert git(harness, root, "status", "--short") == " M f\n"
+    assert "It has none" in harness.run("worktree", "diff", "w", code=None).stderr
+    moved = moved.rename(harness.folder / "again")
+    for action in ("merge", "remove"):
+        harness.run("-C", str(moved), "worktree", action, "w")
+    assert (moved / "f").read_bytes() == f"first\r\n{LINES}".encode() and not root.exists()
 
 
 async def test_a_private_file_stays_private(harness):

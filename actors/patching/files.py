@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from triode.actors.system import fs, lock_folder
 from triode.pipeline.errors import TriodeError
@@ -54,6 +54,8 @@ class Replacement(Struct, frozen=True):
     path: Path
     before: Entry
     after: Entry
+    # The name under which `after` is first written, in the same folder.
+    temporary: str = field(default_factory=lambda: f".triode-{os.urandom(6).hex()}.tmp")
 
 
 def read_entry(path: Path, limit: int = MAX_FILE_BYTES) -> Entry:
@@ -171,7 +173,7 @@ def _stage(replacement: Replacement, rollback: ExitStack) -> str | None:
     """Write the new entry beside the old, and return its name."""
     if replacement.after is None:
         return None
-    name = f".triode-{os.urandom(6).hex()}.tmp"
+    name = replacement.temporary
     with _explained("write", replacement.path), _folder_of(replacement.path, rollback) as folder:
         rollback.callback(_discard, replacement.path.with_name(name))
         if isinstance(replacement.after, Link):

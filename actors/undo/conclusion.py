@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from triode.actors.supervisor.journal import DEPENDENCIES, JournalWriter, fields_of
 from triode.actors.supervisor.messages import JournalSpec
+from triode.actors.system import fs
 from triode.actors.system.files import MAX_PATH, resolved
 from triode.actors.system.git import plain_git
 from triode.actors.undo.checkpoints.comparison import Checkpoints
@@ -26,6 +27,7 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.protocol.diffs import ChangedFile
 from triode.pipeline.undo.diff import FileChange, net_changes, of_files, within_budget
+from triode.pipeline.undo.log import Log
 from triode.pipeline.undo.steps import (
     UNKNOWN,
     Edit,
@@ -71,6 +73,7 @@ async def conclude(
     root = str(workspace.root)
     read = partial(read_log, folder, lambda _: root)
     log = await _in_thread(read)
+    await _in_thread(_remove_staged, log)
     if log.checkpoint:
         with closing(JournalWriter(spec)) as journal, ExitStack() as own:
             checkpoints = checkpoints or own.enter_context(
@@ -105,6 +108,12 @@ async def changed_so_far(spec: JournalSpec, settings: Settings) -> list[str]:
     changes = await _in_thread(_file_changes, steps, root)
     shown, _ = await _split_by_ignoring(changes, workspace, settings, folder)
     return [_named(change, root).path for change in shown]
+
+
+def _remove_staged(log: Log) -> None:
+    for path in log.staged.values():
+        with suppress(OSError), place_of(path) as place:
+            fs.unlink(place.name, dir_fd=place.folder)
 
 
 def _named(change: FileChange, root: str) -> ChangedFile:

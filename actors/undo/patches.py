@@ -33,8 +33,9 @@ class PatchLog:
         folders = (takewhile(_is_missing, path.parents) for path in self._files)
         for folder in sorted({folder for missing in folders for folder in missing}):
             self._written.append((self._log("create", folder, None), folder, None))
+        moved = {*self._sources.values()}
         for path, file in self._files.items():
-            if path in self._sources.values():
+            if path in moved:
                 continue
             before = (
                 self._fields(path, file.before, is_going=not file.after) if file.before else None
@@ -45,6 +46,7 @@ class PatchLog:
             change = self._log("write" if file.after else "remove", path, before)
             if file.after:
                 self._written.append((change, path, file.after))
+                self._journal.defer(("staged", change, slashed(path.with_name(file.temporary))))
         self._journal.append()
 
     def settle(self) -> int:

@@ -55,7 +55,7 @@ def refusal_of(rewrites: Sequence[Rewrite], history: Sequence[Item]) -> str:
 
     A file that the model has not looked at, such as a generator's template, is replaced knowingly.
     """
-    conversation, room, parts = _Conversation(history), _SHOWN_LINES, []
+    conversation, room, parts = _Conversation(history), _SHOWN_LINES, list[str]()
     for each in rewrites:
         if each.version in conversation.refused or not conversation.has_looked_at(each):
             continue

@@ -6,6 +6,7 @@ list of the fields of `State`, in which content has its name in the journal.
     begin ROOT HEAD THREAD             the workspace, its HEAD when the turn began, and the thread
     ACTION ID PATH BEFORE              a change is about to be made
     ACTION ID PATH BEFORE SOURCE STATE the same for a link, a rename or an exchange
+    staged ID PATH                     a patch has that change's content there until it ends
     settled ID AFTER                   how that change left the file
     untouched ID, lost ID, failed ID   it changed nothing, its outcome is not known, or it failed
     checkpoint FOLDER NAME UNCOVERED   from here on, something may write without a journal
@@ -81,6 +82,7 @@ class Log:
         self.root = self._first_root = ""
         self.head: str | None = None
         self.other_heads: dict[str, str] = {}  # By the checkout's folder.
+        self.staged: dict[str, str] = {}  # The temporary files that a killed patch may have left.
         self.done: set[str] = set()
         self.uncovered: list[str] = []
         self.checkpoint: OpenCheckpoint | None = None  # If it has yet to be compared.
@@ -110,7 +112,10 @@ class Log:
 
     def _apply(self, record: list[Any]) -> None:
         match record:
+            case ["staged", key, path]:
+                self.staged[key] = self._path(path)
             case ["settled", key, after]:
+                self.staged.pop(key, None)
                 self._settle(key, self._state(after))
             case ["untouched", key]:
                 if isinstance(edit := self._close(key), Edit) and edit.before:

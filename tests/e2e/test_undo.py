@@ -4,6 +4,7 @@ import os
 import resource
 import shutil
 import signal
+import subprocess
 import sys
 import time
 from functools import partial
@@ -542,10 +543,32 @@ async def test_undo_and_redo_ask_after_a_commit_in_a_submodule(harness, model):
     async with drive(harness) as thread:
         await thread.turn("go")
         commit("other")
-        assert not (await thread.call(ThreadUndo(thread.id, dry_run=True))).head_moved
+        preview = ThreadUndo(thread.id, options=UndoOptions(dry_run=True))
+        assert not (await thread.call(preview)).head_moved
         for request, exists in [(ThreadUndo, True), (ThreadRedo, False)]:
             commit("lib")
             held = await thread.call(request(thread.id))
             assert held.head_moved.startswith("HEAD has moved in lib, from ")
             assert (harness.work / "lib/src/f").exists() == exists
-            assert (await thread.call(request(thread.id, force=True))).whole
+            assert (await thread.call(request(thread.id, options=UndoOptions(force=True)))).whole
+
+
+def test_a_checkpoint_tells_a_link_from_a_file_that_holds_its_target(harness, model):
+    write(harness.work / "version", "v2")
+    (harness.work / "current").symlink_to("v2")
+    model.script(run("rm version current"), "Done.")
+    harness.exec("-s", "danger-full-access", "go")
+    harness.run("undo", "--all")
+    assert files(harness) == {"version": b"v2", "current": "v2"}
+
+
+def test_undo_removes_the_temporary_files_of_a_patch_that_was_killed(harness, model):
+    old = {f"d/f{number}": b"old\n" for number in range(400)}
+    write_tree(harness.work, old)
+    model.script(patch("\n".join(f"*** Update File: {name}\n-old\n+new" for name in old)), "Done.")
+    with harness.start("exec", "-s", "workspace-write", "go", stderr=subprocess.DEVNULL) as process:
+        while len(os.listdir(harness.work / "d")) == len(old) and process.poll() is None:
+            time.sleep(0.001)
+        process.kill()
+    harness.run("undo", "--all")
+    assert files(harness) == old

@@ -50,6 +50,9 @@ _ROUNDING_SECONDS = 0.001  # A time in a float has lost its last digits.
 _BACKOFF_SECONDS = 600
 _BATCH_BYTES = 16 * 2**20
 
+# By a blob and whether it stands for a link: its size, and its saved name or the link's target.
+_Blobs = dict[tuple[bytes, bool], tuple[int, str]]
+
 _slow_failures: dict[Workspace, tuple[float, str]] = {}
 
 
@@ -132,7 +135,7 @@ class Checkpoints:
     def _state_before(
         self,
         version: Version | None,
-        blobs: dict[bytes, tuple[int, str]],
+        blobs: _Blobs,
         now: State | None,
         seen: State | None,
         journal: JournalWriter,
@@ -241,14 +244,16 @@ class _Pair:
                 changes.append(change)
         return changes
 
-    async def export(
-        self, versions: Iterable[Version | None], journal: JournalWriter
-    ) -> dict[bytes, tuple[int, str]]:
-        """Saves content while there is room. Returns each blob's size and name, or link target."""
-        modes = {v.blob: v.mode for v in versions if v and v.blob and v.mode != FOLDER_MODE}
-        if not modes:
+    async def export(self, versions: Iterable[Version | None], journal: JournalWriter) -> _Blobs:
+        """Saves content while there is room."""
+        wanted = {
+            (v.blob, v.mode == LINK_MODE)
+            for v in versions
+            if v and v.blob and v.mode != FOLDER_MODE
+        }
+        if not (ids := {blob for blob, _ in wanted}):
             return {}
-        listing = await self._git("cat-file", "--batch-check", stdin=joined(modes, b"\n"))
+        listing = await self._git("cat-file", "--batch-check", stdin=joined(ids, b"\n"))
         present = (line.split() for line in listing.splitlines() if not line.endswith(b"missing"))
         batches, total = dict[int, list[bytes]](), 0
         for size, blob in sorted((int(size), blob) for blob, _, size in present):
@@ -260,18 +265,17 @@ class _Pair:
             for header in stream:
                 blob, _, length = header.split()
                 data = stream.read(int(length) + 1)[:-1]
-                is_link = modes[blob] == LINK_MODE
-                name = os.fsdecode(data) if is_link else journal.save_bytes(journal.new_id(), data)
-                blobs[blob] = len(data), name
+                if (blob, True) in wanted:
+                    blobs[blob, True] = len(data), os.fsdecode(data)
+                if (blob, False) in wanted:
+                    blobs[blob, False] = len(data), journal.save_bytes(journal.new_id(), data)
         return blobs
 
 
-def _state_of(
-    version: Version, blobs: dict[bytes, tuple[int, str]], umask: int | None = None
-) -> State:
+def _state_of(version: Version, blobs: _Blobs, umask: int | None = None) -> State:
     if version.mode == FOLDER_MODE:
         return State(stat.S_IFDIR | 0o777 & ~(0o022 if umask is None else umask))
-    size, content = blobs.get(version.blob or b"", (0, None))
+    size, content = blobs.get((version.blob or b"", version.mode == LINK_MODE), (0, None))
     mode = LINK_MODE | 0o777 if version.mode == LINK_MODE else stat.S_IFREG | version.mode
     return State(mode, size, content=content)
 

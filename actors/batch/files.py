@@ -62,11 +62,16 @@ def names_in(packed: bytes) -> list[str]:
     if not packed:
         return []
     with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
-        return archive.getnames()
+        names = archive.getnames()
+    for name in names:  # One from an output folder may have come from anyone.
+        if (path := Path(name)).anchor or ".." in path.parts or not path.parts:
+            raise TriodeError(f"a stored file's name leads out of the repository: {name}")
+    return names
 
 
 def lay_over(root: Path, packed: bytes) -> None:
     """Writes the files of `pack`, in place of whatever is in their way."""
+    names_in(packed)  # Checks them all before the first is written.
     with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
         for member in archive:
             for parent in reversed(Path(member.name).parents[:-1]):
@@ -76,7 +81,7 @@ def lay_over(root: Path, packed: bytes) -> None:
             remove_tree(target)
             with target.open("xb") as file:
                 shutil.copyfileobj(archive.extractfile(member) or io.BytesIO(), file)
-            target.chmod(member.mode)
+            target.chmod(member.mode & 0o755)
             forget_bytecode(target)
 
 

@@ -24,6 +24,7 @@ from triode.pipeline.batch.runs import (
     COMMIT_DIFF,
     DIFF,
     FORMAT,
+    IGNORED,
     LOG,
     TRANSCRIPT,
     FinishedRun,
@@ -38,7 +39,7 @@ from triode.pipeline.transcript.reader import split_transcripts
 
 RESULTS, TOTALS, PLAN, REPORT = "results.jsonl", "batch.json", "plan.json", "report.html"
 RESULT = "result.json"
-_RUN_FILES = DIFF, COMMIT_DIFF, TRANSCRIPT, AGENTS, LOG
+_RUN_FILES = DIFF, COMMIT_DIFF, IGNORED, TRANSCRIPT, AGENTS, LOG
 _KNOWN_OUTPUTS = "batch-outputs"
 _Stored = TypeVar("_Stored")
 
@@ -47,12 +48,13 @@ class _Versioned(Struct):
     format: int
 
 
-class _Totals(Struct, frozen=True):
+class _Totals(Struct, frozen=True, omit_defaults=True):
     """The contents of batch.json."""
 
     format: int
     tokens: int
     cost: float
+    is_partial: bool = False
 
 
 class Results:
@@ -82,7 +84,17 @@ class Results:
     def spent(self) -> Spent:
         """What every command on this folder has spent, in unfinished and repeated runs too."""
         totals = _read_own(self.folder / TOTALS, _Totals(FORMAT, 0, 0))
-        return Spent(totals.tokens, totals.cost)
+        return Spent(totals.tokens, totals.cost, totals.is_partial)
+
+    def relies_on(self, file: Path) -> bool:
+        """Whether this existing file holds the batch's results or its tasks."""
+        own = {RESULTS, TOTALS, PLAN}
+        name = resolved(file).name
+        for outcome in self.stored():
+            own.add(outcome.task_file or RESULTS)
+            if name in _RUN_FILES:
+                own.add(f"{outcome.folder}/{name}")
+        return any(os.path.exists(path := self.folder / n) and file.samefile(path) for n in own)
 
     def read(self, run_folder: str, name: str) -> bytes:
         """The folder may have come from anyone, so nothing outside it is read."""
@@ -116,18 +128,27 @@ class OutputFolder(Results):
     def record(self, finished: FinishedRun) -> None:
         outcome = finished.outcome
         (folder := self.folder / outcome.folder).mkdir(parents=True, exist_ok=True)
-        (folder / DIFF).write_bytes(finished.diff)
+        self._save_diff(finished)
         transcript, *agents = split_transcripts(finished.transcript) or [b""]
         (folder / TRANSCRIPT).write_bytes(transcript)
-        for name, data in (AGENTS, b"".join(agents)), (COMMIT_DIFF, finished.commit_diff):
-            if data:
-                (folder / name).write_bytes(data)
-            else:
-                (folder / name).unlink(missing_ok=True)  # That of an earlier try.
+        _write_if_any(folder / AGENTS, b"".join(agents))
         if outcome.thread_id and transcript:
             self._store_thread(outcome.thread_id, transcript)
             remember_run(self._store, outcome, finished.commit_diff or finished.diff)
         self.amend(outcome, finished.log)
+
+    def regrade(self, finished: FinishedRun) -> None:
+        """The new check may have needed ignored files, which the diff then holds."""
+        if finished.diff != self.read((outcome := finished.outcome).folder, DIFF):
+            self._save_diff(finished)
+            remember_run(self._store, outcome, finished.commit_diff or finished.diff)
+        self.amend(outcome, finished.log)
+
+    def _save_diff(self, finished: FinishedRun) -> None:
+        folder = self.folder / finished.outcome.folder
+        (folder / DIFF).write_bytes(finished.diff)
+        _write_if_any(folder / COMMIT_DIFF, finished.commit_diff)
+        _write_if_any(folder / IGNORED, finished.ignored)
 
     def set_aside(self, earlier: Outcome) -> None:
         """Keeps a result that a new try is about to replace, since it was paid for."""
@@ -149,7 +170,7 @@ class OutputFolder(Results):
             file.write(encode_lines([outcome]))
 
     def save_spent(self, spent: Spent) -> None:
-        totals = _Totals(FORMAT, spent.tokens, spent.cost)
+        totals = _Totals(FORMAT, spent.tokens, spent.cost, spent.is_partial)
         replace_file(self.folder / TOTALS, encode_lines([totals]), private=False)
 
     def save_plan(self, plan: Plan) -> None:
@@ -233,6 +254,13 @@ def known_results(home: Path) -> list[Path]:
 
 def known_outputs(home: Path) -> list[Path]:
     return [*filter(os.path.isdir, known_results(home))]
+
+
+def _write_if_any(file: Path, data: bytes) -> None:
+    if data:
+        file.write_bytes(data)
+    else:
+        file.unlink(missing_ok=True)  # That of an earlier try.
 
 
 def _is_output(folder: Path) -> bool:

@@ -40,6 +40,9 @@ def remember_run(store: ThreadStore, outcome: Outcome, diff: bytes) -> None:
     if outcome.thread_id and outcome.repo:
         source = Source(outcome.repo, outcome.commit, outcome.subfolder)
         private_folder((file := store.run_file(outcome.thread_id)).parent)
+        with suppress(OSError, msgspec.DecodeError):
+            if msgspec.json.decode(file.read_bytes(), type=_Run).reopened:
+                return  # The thread has gone on in a folder of its own.
         replace_file(file, msgspec.json.encode(_Run(outcome.id, source, diff)), sync=False)
 
 

@@ -6,7 +6,7 @@ the same commit. A result that is not scored binds nothing.
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
 from msgspec import Struct
@@ -73,6 +73,7 @@ class Ledger:
         self._models: dict[tuple[str, str | None], str] = {}  # By variant and the task's own.
         self._images: dict[str, str] = {}  # The digest that each image's name stood for.
         self.notes: set[str] = set()
+        self.with_new_columns: list[Outcome] = []  # To store, so that groups follow the task file.
 
     @property
     def lenient_shell(self) -> bool:
@@ -85,11 +86,16 @@ class Ledger:
         """
         for planned in tasks if self._by_id else ():
             self._reviewed.add((task := planned.task).id)
-            for outcome in self._by_id.get(task.id, ()):
+            for index, outcome in enumerate(outcomes := self._by_id.get(task.id, [])):
                 other = outcome.task_file
+                is_foreign = other and other != self._task_file and self._file_exists(other)
                 if _is_of(outcome, task):
                     self._keep(outcome, planned)
-                elif other and other != self._task_file and self._file_exists(other):
+                    if outcome.columns != planned.columns and not is_foreign:
+                        updated = replace(outcome, columns=planned.columns)
+                        outcomes[index] = self._results[outcome.key] = updated
+                        self.with_new_columns.append(updated)
+                elif is_foreign:
                     raise TriodeError(
                         f"it holds another task with the id {task.id!r}, from {other}. "
                         "Give each task file its own --out, or its own ids."
@@ -106,7 +112,9 @@ class Ledger:
             )
 
     def earlier_conditions(self, variant: str) -> Conditions | None:
-        binding = (o for o in self._current() if o.variant == variant and not o.is_unscored)
+        """Results of edited and removed tasks bind too, since they can come to count again."""
+        results = chain(self._current(), self._results.values())
+        binding = (o for o in results if o.variant == variant and not o.is_unscored)
         return next((o.conditions for o in binding if o.version), None)
 
     def admitted(self, variant: Variant) -> Variant:
@@ -153,7 +161,8 @@ class Ledger:
         for planned in tasks:
             task = planned.task
             for o in self._by_id.get(task.id, ()) if task.check and task.grade == "diff" else ():
-                if o.has_models_diff and o.question_digest in (None, task.question_digest):
+                is_same = o.question_digest in (None, task.question_digest)
+                if o.has_models_diff and is_same and _has_limits(o, task):
                     own = overrides.get(o.variant, {}) | o.limits
                     at = planned.at(o.commit) if o.commit else planned
                     yield replace(at.run(o.variant, o.repeat, o.folder, own), mode="regrade")
@@ -182,14 +191,15 @@ class Ledger:
         gone = Counter(
             o.variant for id in self._removed - self._plan.removed for o in self._by_id[id]
         )
+        outdated = [o for o in self._results.values() if o.thread_id and self._is_outdated(o)]
+        waiting = {o.variant for o in outdated if not self._is_removed(o.id)}
         counts = {
             name: max(
                 numbers[name], 0 if name in planned else self._plan.runs.get(name, 0) - gone[name]
             )
             for name in (*self._plan.runs, *numbers)
-            if numbers[name]
+            if numbers[name] or name in waiting
         }
-        outdated = (o for o in self._results.values() if o.thread_id and self._is_outdated(o))
         return Plan(
             counts,
             frozenset((o.thread_id, o.task_digest) for o in outdated),
@@ -203,7 +213,8 @@ class Ledger:
             self._bind(outcome, run.task)
         earlier = self._results.get(run.key)
         if earlier and run.key not in self._outdated and run.mode == "model":
-            retry = Retry(earlier.verdict, earlier.tokens, earlier.cost, earlier.passed is False)
+            spent = earlier.tokens, earlier.cost
+            retry = Retry(earlier.verdict, *spent, earlier.passed is False, earlier.seconds)
             outcome = replace(outcome, retries=(*earlier.retries, retry, *outcome.retries))
         return replace(outcome, task_file=self._task_file)
 
@@ -340,5 +351,8 @@ def _image_key(outcome: Outcome, task: Task) -> str:
 
 
 def _is_of(outcome: Outcome, task: Task) -> bool:
-    has_limits = not outcome.version or outcome.task_limits == task.limits
-    return outcome.task_digest == task.digest and has_limits
+    return outcome.task_digest == task.digest and _has_limits(outcome, task)
+
+
+def _has_limits(outcome: Outcome, task: Task) -> bool:
+    return not outcome.version or outcome.task_limits == task.limits

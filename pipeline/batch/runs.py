@@ -16,6 +16,8 @@ FORMAT = 1
 DIFF, TRANSCRIPT, LOG = "diff.patch", "transcript.jsonl", "commands.log"
 COMMIT_DIFF = "commit.patch"
 AGENTS = "agents.jsonl"  # The transcripts of the sub-agents, one after another.
+IGNORED = "ignored.tar"  # What the model wrote and git ignores, which a later check may need.
+NEEDS_IGNORED = "it passes only with files that git ignores, so the diff holds them"
 DEFAULT_VARIANT, ORACLE = "default", "oracle"
 # `limit`: the turn met one of the task's limits. `failed`: the turn failed. `error`: a step before
 # or after the turn failed.
@@ -74,6 +76,7 @@ class Run(Struct, frozen=True):
     conditions: Conditions | None = None  # What a worker must have, if a model takes part.
     mode: Mode = "model"
     diff: bytes = b""  # To regrade.
+    ignored: bytes = b""  # To regrade: the ignored files that the diff lacks, as a tar file.
     hidden: bytes = b""  # The task's hidden folder as a tar file, since workers share no disk.
 
     @property
@@ -92,6 +95,7 @@ class Retry(Struct, frozen=True):
     tokens: int = 0
     cost: float | None = None
     was_scored: bool = False  # It failed its check, so the run has had a second chance.
+    seconds: float = 0  # Of one that had a result.
 
 
 class Outcome(Struct, frozen=True, kw_only=True):
@@ -109,6 +113,7 @@ class Outcome(Struct, frozen=True, kw_only=True):
     flags: tuple[str, ...] = ()  # Reasons to doubt a pass.
     cause: str | None = None  # Why the check failed, where that is not simply a failing test.
     changed: bool | None = None  # Whether the diff holds anything. None if that is not known.
+    holds_ignored: bool = False  # Whether the diff has files that git ignores.
     answer: str = ""
     error: str | None = None
     turn_error: str | None = None  # It outlasts a fault of the check, which replaces `error`.
@@ -187,6 +192,7 @@ class FinishedRun(Struct, frozen=True, tag="FinishedRun"):
     transcript: bytes = b""
     log: str = ""  # The output of `setup` and `check`.
     commit_diff: bytes = b""  # The diff without `setup`, where that changed the same file.
+    ignored: bytes = b""
 
 
 class Deferred(Struct, frozen=True, tag="PutOff"):
@@ -210,9 +216,11 @@ class Spent(Struct, frozen=True, tag="Spent"):
 
     tokens: int = 0
     cost: float = 0
+    is_partial: bool = False  # Some of the tokens have no known price.
 
     def __add__(self, other: "Spent") -> "Spent":
-        return Spent(self.tokens + other.tokens, self.cost + other.cost)
+        is_partial = self.is_partial or other.is_partial
+        return Spent(self.tokens + other.tokens, self.cost + other.cost, is_partial)
 
 
 def first_outcome(run: Run) -> Outcome:
@@ -246,6 +254,10 @@ def regraded(earlier: Outcome, grade: Outcome) -> Outcome:
         status, error = grade.status, grade.error
     elif status == "error":
         status, error = earlier.turn or "completed", earlier.turn_error
+    if earlier.holds_ignored and grade.passed:
+        grade = replace(grade, flags=(*grade.flags, NEEDS_IGNORED))
+    elif grade.holds_ignored:
+        earlier = replace(earlier, changed=True, holds_ignored=True)
     fields = ["passed", "score", "tests", "flags", "cause"]
     fields += ["columns", "task_digest", "question_digest"]
     return replace(earlier, status=status, error=error, **{f: getattr(grade, f) for f in fields})

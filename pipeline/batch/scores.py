@@ -22,10 +22,15 @@ class Score(Struct):
     def add(self, outcome: Outcome) -> None:
         if outcome.passed is not None:
             self.verdicts.setdefault(outcome.id, []).append(outcome.passed)
-            self.tokens += outcome.tokens
-            self.seconds += outcome.seconds
-            cost = outcome.cost if outcome.steps else 0.0
-            self.cost = None if cost is None or self.cost is None else self.cost + cost
+            self._spend(outcome.tokens, outcome.cost if outcome.steps else 0.0, outcome.seconds)
+            for retry in outcome.retries:
+                if retry.was_scored:  # A second chance would otherwise make a pass look cheaper.
+                    self._spend(retry.tokens, retry.cost, retry.seconds)
+
+    def _spend(self, tokens: int, cost: float | None, seconds: float) -> None:
+        self.tokens += tokens
+        self.seconds += seconds
+        self.cost = None if cost is None or self.cost is None else self.cost + cost
 
     @property
     def runs(self) -> int:

@@ -47,7 +47,7 @@ class Tally:
         self.changed = self.nothing_to_do = self.flagged = 0
         self.retries = self.second_chances = 0
         self.spent = self.spent_on_retries = Spent()
-        self.unpriced = 0  # Runs and retries whose cost is not known.
+        self.unpriced = 0  # Runs whose cost is not known.
         self._partial_scores, self._has_partial_score = 0.0, False
 
     def add(self, outcome: Outcome) -> None:
@@ -179,11 +179,16 @@ class Summary:
             if group_by or self._is_telling(column)
         }
         known = self.total.spent + self.total.spent_on_retries
-        self.spent = Spent(max(spent.tokens, known.tokens), max(spent.cost, known.cost))
+        self.spent = Spent(
+            max(spent.tokens, known.tokens),
+            max(spent.cost, known.cost),
+            spent.is_partial or bool(self.total.unpriced),
+        )
+        self.has_spent_more = spent.tokens > known.tokens  # On runs that have no result here.
 
     @property
     def cost(self) -> str:
-        return dollars(self.spent.cost, bool(self.total.unpriced))
+        return dollars(self.spent.cost, self.spent.is_partial)
 
     def unfinished(self) -> list[str]:
         """What must be said before any figure."""
@@ -225,7 +230,7 @@ class Summary:
             if unlike:
                 yield (
                     f"{baseline} and {name} are not compared on these tasks, which differ in their "
-                    f"text or commit: {some(unlike)}."
+                    f"text, check or commit: {some(unlike)}."
                 )
 
     def comparisons(self) -> dict[str, Comparison]:

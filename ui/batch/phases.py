@@ -22,6 +22,7 @@ from msgspec.structs import replace
 from triode.pipeline.batch.conditions import Conditions
 from triode.pipeline.batch.grading import is_patch, junit_pattern, share_passed
 from triode.pipeline.batch.runs import (
+    NEEDS_IGNORED,
     Deferred,
     FinishedRun,
     Notice,
@@ -81,7 +82,7 @@ class _Attempt:
         self._report = report
         self._grader = Grader(run, partial(worker.redactor_for, run))
         self._outcome = first_outcome(run)
-        self._diff = run.diff
+        self._diff, self._ignored = run.diff, run.ignored
         self._commit_diff = b""
         self._spent = Spent()
         self._copies = 0
@@ -107,7 +108,12 @@ class _Attempt:
         self._update(seconds=round(time.monotonic() - started, 3))
         transcript = self._transcript()  # First, since it may add a warning.
         return FinishedRun(
-            self._outcome, self._diff, transcript, self._grader.log, self._commit_diff
+            self._outcome,
+            self._diff,
+            transcript,
+            self._grader.log,
+            self._commit_diff,
+            self._ignored,
         )
 
     async def _phases(self) -> None:
@@ -119,7 +125,7 @@ class _Attempt:
                 await self._prove_task()
             case "regrade":
                 self._update(status="completed")
-                self._update(**await self._with_fault_tested(await self._grade_on_new_copy()))
+                await self._conclude(await self._grade_on_new_copy())
 
     def _check_conditions(self) -> None:
         """Settings are read anew for each thread, so they can change while a batch runs."""
@@ -155,20 +161,23 @@ class _Attempt:
                 await self._thread.aclose()
             copy = environment.copy
             is_whole = await self._make_diff(copy)
-            ignored, packed = await copy.changes.ignored(self._diff)
+            ignored, self._ignored = await copy.changes.ignored(self._diff)
             if not task.check:
                 self._warn_of(ignored, "ignored by git, and so not in the diff")
                 return
             if task.grade == "state":
                 grade = await self._grader.check(environment, self._diff)
-                ignored, packed = [], b""
+                ignored, self._ignored = [], b""
             elif is_whole and await copy.changes.reset_to(self._diff, copy.cwd):
                 grade = await self._grader.check(environment, self._diff)
         grade = grade or await self._grade_on_new_copy()
-        if packed and not grade["passed"]:
-            grade = await self._grade_with_ignored(packed) or grade
-        elif not grade["passed"]:
+        if not (grade["passed"] or self._ignored):
             self._warn_of(ignored, "ignored by git, and too large for the diff")
+        await self._conclude(grade)
+
+    async def _conclude(self, grade: dict[str, Any]) -> None:
+        if self._ignored and not grade["passed"]:
+            grade = await self._grade_with_ignored() or grade
         self._update(**await self._with_fault_tested(grade))
 
     async def _with_fault_tested(self, grade: dict[str, Any]) -> dict[str, Any]:
@@ -204,21 +213,20 @@ class _Attempt:
             await environment.copy.changes.apply(self._diff)
             return await self._grader.check(environment, self._diff)
 
-    async def _grade_with_ignored(self, packed: bytes) -> dict[str, Any] | None:
+    async def _grade_with_ignored(self) -> dict[str, Any] | None:
         """Most ignored files are build output, so the diff holds them only if it needs them."""
         self._grader.log += "[again, with the files that git ignores]\n"
         async with self._new_copy() as environment:
-            diff = await environment.copy.changes.add_ignored(self._diff, packed)
+            diff = await environment.copy.changes.add_ignored(self._diff, self._ignored)
             if diff == self._diff:
                 return None
             commit_diff = await environment.copy.changes.for_commit(diff)
             grade = await self._grader.check(environment, diff)
         if not grade["passed"]:
             return None
-        self._diff, self._commit_diff = diff, commit_diff
-        self._update(changed=True)
-        flag = "it passes only with files that git ignores, so the diff holds them"
-        return grade | {"flags": (*grade["flags"], flag)}
+        self._diff, self._commit_diff, self._ignored = diff, commit_diff, b""
+        self._update(changed=True, holds_ignored=True)
+        return grade | {"flags": (*grade["flags"], NEEDS_IGNORED)}
 
     async def _prove_task(self) -> None:
         task = self._run.task
@@ -305,7 +313,8 @@ class _Attempt:
                 before, self._waiting_for = self._spent, None
                 self._worker.reached.add(self._provider)
                 self._spent = now = Spent(usage.total.total_tokens, usage.cost or 0)
-                await self._report(Spent(now.tokens - before.tokens, now.cost - before.cost))
+                tokens, cost = now.tokens - before.tokens, now.cost - before.cost
+                await self._report(Spent(tokens, cost, bool(tokens) and usage.cost is None))
             case events.TurnErrored(will_retry=True, error=error):
                 self._waiting_for = error.message
                 await self._report(Notice(f"Retrying {self._provider}: {error.message}"))

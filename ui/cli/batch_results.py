@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from triode.actors.batch.output import RESULTS, Results
 from triode.pipeline.batch.runs import DEFAULT_VARIANT, DIFF, LOG, ORACLE, Outcome, Spent
 from triode.pipeline.batch.scores import in_order
-from triode.pipeline.batch.summary import Summary, columns_of, unfinished_line
+from triode.pipeline.batch.summary import Summary, columns_of, natural_order, unfinished_line
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.redaction import Redactor
 from triode.ui.batch.report.runs import Entry
@@ -41,6 +41,7 @@ def read_batches(
     spent = Spent()
     for name, results in zip(names, map(Results, distinct), strict=True):
         outcomes, plan = [_to_show(o, results, redactor) for o in results], results.plan().runs
+        outcomes.sort(key=lambda o: (natural_order(o.id), o.id, o.repeat))
         labels = {
             variant: _label(name, variant) if len(distinct) > 1 else variant
             for variant in in_order(plan, (o.variant for o in outcomes))

@@ -33,6 +33,7 @@ from triode.pipeline.batch.conditions import Plan
 from triode.pipeline.batch.ledger import Ledger, Variant
 from triode.pipeline.batch.runs import (
     DIFF,
+    IGNORED,
     ORACLE,
     BatchOptions,
     FinishedRun,
@@ -288,6 +289,9 @@ class _Command:
         else:
             self._admit(conditions)
             output.save_plan(self._ledger.plan(self._runs(self._tasks)))
+        for outcome in self._ledger.with_new_columns:
+            self._stored[outcome.key] = outcome
+            output.amend(outcome)
 
     def _chosen_tasks(self) -> Iterator[PlannedTask]:
         return (planned for planned in self._tasks if planned.task.id in self._chosen)
@@ -305,21 +309,23 @@ class _Command:
 
     def _explain_regrading(self) -> None:
         graded = {run.key for run in self._pending()}
+        why = (
+            "the model never ran, or the task has no check, is graded by its state, or has "
+            "changed in more than its check"
+        )
         if not graded:
             raise TriodeError(
-                f"{self._batch.out} has no diff of these tasks that a check can grade"
+                f"{self._batch.out} has no diff of these tasks that a check can grade: {why}"
             )
         if kept := sum(key[0] in self._chosen and key not in graded for key in self._stored):
-            print_status(
-                f"{kept:,} cannot be regraded: the model never ran, or the task has no check, "
-                "is graded by its state, or has changed in more than its check."
-            )
+            print_status(f"{kept:,} cannot be regraded: {why}.")
 
     def _with_files(self, run: Run) -> Run:
         if run.mode == "regrade":
             if not (self._out / run.folder / DIFF).is_file():
                 raise TriodeError(f"{self._out / run.folder / DIFF} is missing")
-            run = replace(run, diff=self._results.read(run.folder, DIFF))
+            read = partial(self._results.read, run.folder)
+            run = replace(run, diff=read(DIFF), ignored=read(IGNORED))
         return replace(run, hidden=self._tasks.hidden_files(run.task))
 
     def _record(self, output: OutputFolder, run: Run, finished: FinishedRun) -> Outcome:
@@ -327,7 +333,7 @@ class _Command:
             outcome = regraded(self._stored[run.key], finished.outcome)
             if self._batch.mode == "model":  # It joins the results of this command's other runs.
                 outcome = self._ledger.entered(run, outcome)
-            output.amend(outcome, finished.log)
+            output.regrade(replace(finished, outcome=outcome))
         elif standing := self._ledger.standing(run, outcome := finished.outcome):
             output.amend(standing)
         else:

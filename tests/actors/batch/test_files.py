@@ -3,12 +3,14 @@
 import os
 import random
 import shutil
+import tarfile
 from contextlib import suppress
 
 import pytest
 
 from tests.support.trees import write_tree
-from triode.actors.batch.files import CleanState, restore
+from triode.actors.batch.files import CleanState, lay_over, restore
+from triode.pipeline.errors import TriodeError
 
 TREE = {f"{a}/{b}/{name}": f"{a}{b}{name}" for a in "ab" for b in "cd" for name in "xy"}
 
@@ -57,3 +59,13 @@ def test_restoring_gives_the_original(tmp_path, seed):
                 operation(*dice.sample(sorted(copy.rglob("*")), 2))
         restore(copy, original, clean)
         assert state_of(copy) == state_of(original)
+
+
+@pytest.mark.parametrize("name", ["../outside", "{}/outside", "."])
+def test_a_stored_archive_writes_nothing_outside_the_copy(tmp_path, name):
+    with tarfile.open(file := tmp_path / "files.tar", "w") as archive:
+        archive.addfile(tarfile.TarInfo(name.format(tmp_path)))
+    (root := tmp_path / "copy").mkdir()
+    with pytest.raises(TriodeError, match="leads out"):
+        lay_over(root, file.read_bytes())
+    assert root.is_dir() and not (tmp_path / "outside").exists()

@@ -173,3 +173,71 @@ def test_a_refusal_in_mid_turn_is_not_scored_and_the_run_is_done_again(batch, mo
     assert "begun" in (batch.out / "1/diff.patch").read_text()
     batch.run()
     assert batch.results()["1"]["passed"]
+
+
+def test_groups_follow_an_edited_column(batch):
+    batch.write(TWO | {"id": "a", "level": "easy"}, TWO | {"id": "b", "level": "hard"})
+    batch.run("-m", "x", "-m", "y")
+    batch.write(TWO | {"id": "a", "level": "simple"}, TWO | {"id": "b", "level": "hard"})
+    batch.run("-m", "x", "--only", "b")
+    groups = [(g["value"], g["variant"]) for g in report(batch)["groups"]]
+    assert sorted(groups) == [(level, name) for level in ("hard", "simple") for name in "xy"]
+    assert len(batch.prompts()) == len(batch.lines()) == 4
+
+
+def test_variants_outlast_an_edit_to_every_task(batch):
+    batch.write(TWO | {"check": "false"})
+    batch.run("-m", "x", "-m", "y")
+    batch.write(TWO)
+    refused = batch.run("-m", "x", "-m", "y", "--max-steps", "9", code=1)
+    assert "max_steps is 9" in refused.stderr
+
+    assert "Unfinished: y has 0 of 1 runs" in batch.run("-m", "x").stdout
+
+    found = report(batch)
+    assert [(v["name"], v["passed"]) for v in found["variants"]] == [("x", 1), ("y", 0)]
+    assert not found["finished"] and len(batch.prompts()) == 2
+
+
+def test_a_new_grade_is_what_the_first_would_have_been_with_ignored_files(batch, harness):
+    write(harness.work / ".gitignore", "build/\n")
+    harness.git("add", ".")
+    harness.git("commit", "-qm", "Ignore")
+    task = {"prompt": "mkdir build; echo made > build/x"}
+    batch.write(task | {"check": "gerp made build/x"})
+    batch.run(code=1)
+    for check, passed in (("grep made build/x", True), ("false", False), ("ls build/x", True)):
+        batch.write(task | {"check": check})
+        batch.run()
+        [result] = batch.lines()
+        assert result["passed"] is passed and result["changed"]
+        assert ["git ignores" in flag for flag in result["flags"]] == [True] * passed
+    assert "+made" in (batch.out / "1/diff.patch").read_text() and len(batch.prompts()) == 1
+
+
+def test_a_diff_made_under_other_limits_is_not_graded_again(batch):
+    batch.write(TWO)
+    batch.run()
+    batch.write(TWO | {"check": "true", "max_steps": 1})
+    assert "changed in more than its check" in batch.run("--regrade", code=1).stderr
+
+
+def test_the_total_cost_remembers_a_replaced_run_without_a_price(batch, harness, model):
+    model.always(["Done.", usage(input=1000, output=1000)])
+    batch.write({"prompt": "one"})
+    batch.run()
+    batch.write({"prompt": "two"})
+    batch.run("-c", "models.scripted.price={input=1, output=1}")
+    assert (
+        "1 run, with those that were interrupted or set aside, "
+        "used 4,000 tokens and at least $0.0020."
+    ) in harness.run("report", batch.out, "--markdown", "-").stdout
+
+
+def test_a_report_overwrites_neither_the_tasks_nor_a_runs_files(batch, harness):
+    batch.write(TWO)
+    batch.run()
+    for flag, file in (("--predictions", batch.file), ("-o", batch.out / "1/diff.patch")):
+        before = file.read_bytes()
+        assert "would overwrite" in harness.run("report", batch.out, flag, file, code=2).stderr
+        assert file.read_bytes() == before

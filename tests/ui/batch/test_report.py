@@ -108,7 +108,7 @@ def test_one_id_for_two_tasks_is_not_compared(tmp_path):
     report = Report(before, after)
     (comparison,) = report.json["comparisons"]
     assert (comparison["better"], comparison["same"]) == (1, 1)
-    assert report.json["notes"][0].endswith("text or commit: 1, 2.")
+    assert report.json["notes"][0].endswith("text, check or commit: 1, 2.")
     assert report.texts("#differing th")[3:] == ["0"]
 
 
@@ -160,3 +160,17 @@ def test_results_of_the_first_release_report_and_are_not_merged_in_silence(tmp_p
         "The runs of default began at 2 commits",
     ]
     assert report.texts("#groups tr a") == ["large", "small"]
+
+
+def test_repeats_are_in_order_however_they_ended(tmp_path):
+    runs = ({"id": "a", "repeat": n, "passed": n == 1} for n in (3, 1, 2))
+    report = Report(stored(tmp_path, *runs))
+    assert report.json["differing"][0]["passed"] == {"default": [True, False, False]}
+    assert "✓✗✗" in report.markdown
+
+
+def test_a_pass_on_a_second_chance_costs_both_tries(tmp_path):
+    spent = {"tokens": 100, "cost": 1, "seconds": 2}
+    retries = [spent | {"reason": "", "was_scored": scored} for scored in (True, False)]
+    report = Report(stored(tmp_path, spent | {"steps": 1, "retries": retries}))
+    assert "per solved 200, time per solved 4.0 s, cost per solved $2.0000" in report.lines[0]

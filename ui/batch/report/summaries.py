@@ -48,6 +48,7 @@ def as_json(summary: Summary) -> bytes:
         "runs": summary.total.runs,
         "tokens": summary.spent.tokens,
         "cost": summary.spent.cost,
+        "cost_is_partial": summary.spent.is_partial,
         "unpriced": summary.total.unpriced,
         "variants": [
             {
@@ -115,7 +116,9 @@ def _markdown_blocks(summary: Summary) -> Iterator[str]:
             yield f"**Unfinished:** {_code(name)} has {variant.runs:,} of {variant.planned:,} runs."
     yield from (f"**Note:** {_code(note, 1000)}" for note in summary.notes())
     cost = f" and {summary.cost}" if summary.cost else ""
-    yield f"{humanize.count(summary.total.runs, 'run')} used {summary.spent.tokens:,} tokens{cost}."
+    runs = humanize.count(summary.total.runs, "run")
+    others = ", with those that were interrupted or set aside," * summary.has_spent_more
+    yield f"{runs}{others} used {summary.spent.tokens:,} tokens{cost}."
     variants, names = summary.variants.values(), list(map(_code, summary.variants))
     described = [{"model": _code(", ".join(v.models)), **v.describe()} for v in variants]
     keys = dict.fromkeys(key for cells in described for key in cells)

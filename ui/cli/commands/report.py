@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 import trio
 
-from triode.actors.batch.output import PLAN, REPORT, RESULTS, TOTALS, remember_results
+from triode.actors.batch.output import REPORT, Results, remember_results
 from triode.actors.config.load import find_project
 from triode.actors.config.secrets import redactor_for
 from triode.pipeline.batch.runs import DIFF
@@ -62,8 +62,9 @@ def command(
     targets = [path for path in (out, predictions, *formats.values()) if path]
     if len({path.resolve() for path in targets}) < len(targets):
         raise click.UsageError("Give each output a file of its own.")
-    if any(path.samefile(own) for path in targets if path.exists() for own in _own_files(folders)):
-        raise click.UsageError("An output would overwrite a file of the batch.")
+    for target in targets:
+        if target.is_file() and any(Results(folder).relies_on(target) for folder in folders):
+            raise click.UsageError(f"An output would overwrite {target}, a file of the batch.")
     caller = current_caller()
     redactor = trio.run(redactor_for, find_project(caller))
     title, summary, entries = read_batches(folders, redactor, [*map(column_name, group_by)] or None)
@@ -89,11 +90,6 @@ def command(
         echo(line, err=True)
     for path in written:
         echo(str(path), err=_STDOUT in targets)
-
-
-def _own_files(folders: tuple[Path, ...]) -> Iterator[Path]:
-    named = (folder / name for folder in folders for name in (RESULTS, TOTALS, PLAN))
-    return filter(Path.exists, named)
 
 
 def _write_predictions(entries: list[Entry], path: Path) -> Iterator[Path]:

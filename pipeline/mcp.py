@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -21,6 +22,7 @@ from triode.pipeline.prompt.notes import note
 from triode.pipeline.protocol.base import WireStruct
 from triode.pipeline.protocol.items import MentionInput, UserMessage
 from triode.pipeline.sampling import ToolSpec
+from triode.pipeline.sandbox.environment import PYTHON_TEXT
 from triode.pipeline.wire.adapt import digest
 
 _MAX_NAME = 64
@@ -32,7 +34,7 @@ _MAX_DESCRIPTION, _MAX_INSTRUCTIONS = 2000, 120
 Block = dict[str, Any]
 
 
-_INHERITED_VARIABLES = (
+_INHERITED_VARIABLES: tuple[str, ...] = (
     "HOME",
     "PATH",
     "SHELL",
@@ -44,6 +46,12 @@ _INHERITED_VARIABLES = (
     "TMPDIR",
     "TZ",
 )
+if sys.platform == "win32":  # Without these, `npx` and `uvx` find no home, cache or temp folder.
+    _INHERITED_VARIABLES += (
+        *("USERPROFILE", "USERNAME", "HOMEDRIVE", "HOMEPATH", "APPDATA", "LOCALAPPDATA"),
+        *("TEMP", "TMP", "WINDIR", "PROGRAMDATA", "PROGRAMFILES", "PROGRAMFILES(X86)"),
+        *("PROCESSOR_ARCHITECTURE", "PSMODULEPATH"),
+    )
 _NETWORK_VARIABLES = re.compile(
     r"(?i:(https?|all|no)_proxy)|SSL_CERT_(FILE|DIR)|NODE_EXTRA_CA_CERTS"
 )
@@ -332,7 +340,7 @@ def route_to(name: str, server: McpServer, settings: Settings) -> Route:
         raise TriodeError("the administrator's requirements.toml does not allow it")
     env = {key: value for key, value in caller.env.items() if _NETWORK_VARIABLES.fullmatch(key)}
     if server.command:
-        env |= {
+        env |= PYTHON_TEXT | {
             key: caller.env[key]
             for key in (*_INHERITED_VARIABLES, *server.env_vars)
             if key in caller.env

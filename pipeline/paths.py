@@ -1,6 +1,7 @@
 """The paths that the sandbox protects or hides, and quick tests of what contains a path."""
 
 import os
+import re
 import sys
 from collections.abc import Mapping
 from functools import lru_cache
@@ -140,6 +141,21 @@ def with_home(name: str, user_home: Path) -> Path:
     """The path, with a first name of `~` as the home. On Windows a backslash may follow it."""
     first, _, rest = slashed(name).partition("/")
     return user_home / rest.lstrip("/") if first == "~" else Path(name)
+
+
+def relative(path: str | Path, start: str | Path) -> str:
+    """From `start`, with `/` between its names. A path on another drive stays as it is."""
+    try:
+        return slashed(os.path.relpath(path, start))
+    except ValueError:
+        return slashed(path)
+
+
+def with_drive(path: str) -> str:
+    """On Windows, Claude Code and Git Bash write `C:/src` as `/c/src`."""
+    if sys.platform == "win32" and (found := re.match(r"/([a-zA-Z]):?(/|$)", path)):
+        return f"{found[1].upper()}:/{path[found.end() :]}"
+    return path
 
 
 def program_name(path: str) -> str:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from triode.pipeline.diffs import changed_files
 from triode.pipeline.output import clip
-from triode.pipeline.paths import is_within
+from triode.pipeline.paths import is_within, relative
 from triode.pipeline.protocol.extensions import BaseBranch, Commit, Custom, ReviewTarget
 from triode.pipeline.protocol.items import Finding
 
@@ -90,7 +90,7 @@ def possible_paths(name: str, cwd: Path, root: Path) -> list[str]:
     in_diff = name[2:] if name.startswith(("a/", "b/")) else name
     meant = (Path(os.path.normpath(path)) for path in (cwd / name, root / name, root / in_diff))
     inside = (path for path in meant if is_within(path, root) and "\0" not in name)
-    return list(dict.fromkeys(str(path.relative_to(root)) for path in inside))
+    return list(dict.fromkeys(relative(path, root) for path in inside))
 
 
 def placed(

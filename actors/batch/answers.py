@@ -24,7 +24,7 @@ from triode.actors.system.trees import remove_tree
 from triode.actors.worktrees.copying import editable_folders
 from triode.pipeline.batch.runs import Source
 from triode.pipeline.config.settings import Caller
-from triode.pipeline.paths import is_absolute
+from triode.pipeline.paths import is_absolute, relative
 from triode.pipeline.worktrees import Origin
 
 # The sandbox needs a mount or a rule for each hidden path.
@@ -51,7 +51,7 @@ class Answers:
     def add(self, path: Path) -> None:
         self._paths.add(path := resolved(path))
         if (root := self.add_checkout(path.parent)) is not None:
-            self._checkouts[root].add(str(path.relative_to(root)))
+            self._checkouts[root].add(relative(path, root))
 
     def add_checkout(self, folder: Path) -> Path | None:
         root = next((up for up in (folder, *folder.parents) if (up / ".git").exists()), None)
@@ -92,7 +92,7 @@ class Answers:
         withheld = {path for root in related for path in self._checkouts.get(root, ())}
         if source.revision is None and (folder := Path(source.location)).is_absolute():
             inside = (path for path in self._paths if path.is_relative_to(folder))
-            withheld = {str(path.relative_to(folder)) for path in inside}
+            withheld = {relative(path, folder) for path in inside}
         return replace(
             source, withheld=tuple(sorted(withheld - {"."})), checkouts=tuple(map(str, related))
         )

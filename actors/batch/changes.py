@@ -22,6 +22,7 @@ from triode.pipeline.batch.grading import FilePatch, file_patches
 from triode.pipeline.batch.unmixing import without_setup
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.json_text import valid_unicode
+from triode.pipeline.paths import relative
 
 MAX_CHANGED_BYTES = 32 * 2**20
 _NEVER_NEEDED = {".git", "node_modules", ".venv", "__pycache__", ".tox", ".hypothesis", ".cache"}
@@ -158,7 +159,7 @@ class Changes:
         """How the applied patch could get past the check without doing the task."""
         replaced = set(files.names_in(hidden))
         parts = {
-            os.path.relpath(self._root / part.path, cwd): part
+            relative(self._root / part.path, cwd): part
             for part in file_patches(patch)
             if part.path not in replaced
         }

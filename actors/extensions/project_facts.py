@@ -113,6 +113,8 @@ async def _git_state(config: TurnConfig) -> str:
         if is_safe and (folders[0] / "index").stat().st_size <= _MAX_INDEX_BYTES:
             git = plain_git(config.settings, marked_root(config.cwd, [".git"]) or config.cwd)
             git = replace(git.with_env(GIT_DIR=folders[0]), seconds=2)
+            if sys.platform == "win32":  # Git for Windows has this in settings that are not read.
+                git = git.configured("core.autocrlf=true")
             options = ("--porcelain", "--untracked-files=no", "--ignore-submodules")
             count = (await git("--no-optional-locks", "status", *options)).count(b"\n")
             return f"{state}, {count or 'no'} tracked file{'s' * (count != 1)} changed"

@@ -11,6 +11,7 @@ from triode.actors.system.git import OFFLINE, REPOSITORY_VARIABLES, GitError, pl
 from triode.pipeline.config.choices import SandboxMode
 from triode.pipeline.config.schema import Network, WorkspaceWrite
 from triode.pipeline.config.settings import Settings
+from triode.pipeline.paths import relative
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.protocol.commands import TIMED_OUT, CommandExec, CommandOutput
 
@@ -80,7 +81,7 @@ def sandboxed_git(
 def hidden_in(root: Path, permissions: Permissions) -> list[str]:
     """What the sandbox hides of a repository, from its root."""
     inside = (path for path in permissions.hidden if root in path.parents)
-    return [str(path.relative_to(root)) for path in inside]
+    return [relative(path, root) for path in inside]
 
 
 async def _unstreamed(output: CommandOutput) -> None:

@@ -1,6 +1,7 @@
 """What a review is about: its diff, and the files in which its findings must lie."""
 
 import os
+import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -8,12 +9,14 @@ from pathlib import Path
 import trio
 
 from triode.actors.sandbox import Sandboxes
+from triode.actors.sandbox.backends import NoSandbox
 from triode.actors.subagents.git import SandboxedGit, hidden_in, sandboxed_git
 from triode.actors.system.files import resolved
 from triode.actors.system.project_root import marked_root
 from triode.pipeline import review
+from triode.pipeline.config.choices import SandboxMode
 from triode.pipeline.errors import TriodeError
-from triode.pipeline.paths import is_within
+from triode.pipeline.paths import is_within, relative
 from triode.pipeline.protocol.extensions import BaseBranch, Commit, ReviewTarget
 from triode.pipeline.protocol.items import Finding
 from triode.pipeline.turn_config import TurnConfig
@@ -32,8 +35,15 @@ class Reviewed:
         self._target = target
         self._root = marked_root(config.cwd, [".git"]) or config.cwd
         self._commit = ""  # Set by `changes`, unless the working tree is reviewed.
+        self._mode: SandboxMode = "read-only"
 
     async def changes(self) -> review.Changes:
+        if sys.platform == "win32":
+            try:
+                await self._sandboxes.backend_name(self._config.settings)
+            except NoSandbox:
+                # That is the default there. No command runs unasked then, and git runs no program.
+                self._mode = "danger-full-access"
         git = self._git(self._config.cwd)
         [root] = await git.lines("rev-parse", "--show-toplevel")
         self._root = Path(root)
@@ -59,7 +69,7 @@ class Reviewed:
 
     def _git(self, folder: Path) -> SandboxedGit:
         config = self._config
-        git = sandboxed_git(self._sandboxes, config.settings, config.cwd, "read-only")
+        git = sandboxed_git(self._sandboxes, config.settings, config.cwd, self._mode)
         return git.using("-C", folder)
 
     async def _compare(
@@ -69,7 +79,7 @@ class Reviewed:
         git = await self._git(folder).without_filters()
         hidden = hidden_in(folder, self._config.permissions)
         paths = [":/", *(f":(top,exclude,literal){name}" for name in hidden)]
-        prefix = f"{folder.relative_to(self._root)}/".removeprefix("./")
+        prefix = f"{relative(folder, self._root)}/".removeprefix("./")
         prefixes = f"--src-prefix=a/{prefix}", f"--dst-prefix=b/{prefix}"
         diff = await git("diff", *_PLAIN, *prefixes, "--submodule=short", *revisions, "--", *paths)
         listing = ("ls-files", "--others", "--exclude-standard", "--", *paths)
@@ -94,7 +104,7 @@ class Reviewed:
         entries = (await git(*asked, otherwise="")).split("\0")
         places = {resolved(folder / entry.partition("\n")[2]) for entry in entries}
         return sorted(
-            str(place.relative_to(folder))
+            relative(place, folder)
             for place in places - {folder}
             if is_within(place, folder) and self._config.permissions.can_read(place)
             if os.path.exists(place / ".git")

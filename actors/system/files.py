@@ -35,7 +35,10 @@ def resolved(path: str | Path) -> Path:
     A loop of links stays in the result with all that follows it, so opening that fails.
     """
     if sys.platform == "win32":  # This also gives each name its true letter case and long form.
-        return Path(os.path.realpath(path))
+        # With the prefix for long paths, which `realpath` keeps, it would lie in no known folder.
+        plain = os.path.normpath(path).replace("\\\\?\\UNC\\", "\\\\", 1)
+        has_prefix = plain.startswith("\\\\?\\") and plain[5:6] == ":"
+        return Path(os.path.realpath(plain[4:] if has_prefix else plain))
     path = os.fspath(path)
     real = "" if path.startswith("/") else os.getcwd().rstrip("/")
     # The names still to resolve, last first. A tuple marks where that link's target ends.

@@ -1,6 +1,5 @@
 """Reads a turn's diff from its journal, and makes the parts that the turn's end left out."""
 
-import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from triode.actors.undo.store import DIFF, DIFF_PARTS, UndoStore, journals_after
 from triode.actors.undo.workspace import workspace_root
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.json_text import valid_unicode
-from triode.pipeline.paths import slashed
+from triode.pipeline.paths import relative, slashed
 from triode.pipeline.protocol.diffs import DiffPart
 from triode.pipeline.undo.diff import FileChange, decoded_part, files_in_parts
 from triode.pipeline.undo.stack import TurnChanges
@@ -65,7 +64,7 @@ async def further_part(turn_id: str, number: int, settings: Settings) -> DiffPar
         more, lost = await trio.to_thread.run_sync(_found_later, lost, later, root)
         found += more
     missing |= {change.path: _NOT_KEPT for change in lost}
-    named = {valid_unicode(os.path.relpath(path, root)): why for path, why in missing.items()}
+    named = {valid_unicode(relative(path, root)): why for path, why in missing.items()}
     diff = await git_diff(found, root, plain_git(settings, journal), journal)
     return DiffPart(diff, named, has_more)
 

@@ -30,6 +30,7 @@ from triode.actors.worktrees.worktree import Worktree, checkout_around
 from triode.pipeline.config.settings import Settings
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.json_text import valid_unicode
+from triode.pipeline.paths import relative
 from triode.pipeline.protocol import worktrees as protocol
 from triode.pipeline.worktrees import checked_name, name_from, some_of
 
@@ -79,9 +80,7 @@ class NamedWorktrees:
                 tree = await worktree.create(folder / self._project, permissions)
                 hidden = (*permissions.hidden, *permissions.sealed)
                 inside = [
-                    os.path.relpath(p, self._checkout)
-                    for p in hidden
-                    if self._checkout in p.parents
+                    relative(p, self._checkout) for p in hidden if self._checkout in p.parents
                 ]
                 missing = [*inside, *worktree.origin.left_out]
                 if commit:

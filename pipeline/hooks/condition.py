@@ -10,6 +10,7 @@ from pathlib import Path
 from triode.pipeline.hooks.folders import Folders, normal
 from triode.pipeline.hooks.hook import HookToolCall
 from triode.pipeline.hooks.patch_files import is_patch, is_read, patched_names
+from triode.pipeline.paths import is_absolute, slashed, with_drive
 from triode.pipeline.policy.shell import every_command
 from triode.pipeline.policy.shell_syntax import SOME_TEXT, SOME_WORDS, Argv
 
@@ -77,17 +78,17 @@ def _files_match(pattern: str, names: list[str], folders: Folders) -> Matches:
 
     def fit(paths: Iterable[Path], tops: Iterable[Path], flags: int = 0) -> bool:
         return any(
-            re.fullmatch(below, str(path.relative_to(top)), flags | re.DOTALL)
+            re.fullmatch(below, slashed(path.relative_to(top)), flags | re.DOTALL)
             for top in tops
             for path in paths
             if path.is_relative_to(top)
         )
 
-    # A pattern for any depth is certain only within the working folder.
-    tops = [base, real(base), *([Path("/")] if glob.startswith("**/") else [])]
     found: Matches = set()
     for written in map(folders.locate, names):
         paths = [real(written), normal(written)]
+        # A pattern for any depth is certain only within the working folder.
+        tops = [base, real(base), *(Path(each.anchor) for each in paths if glob.startswith("**/"))]
         may_fit = fit(paths, tops, re.IGNORECASE)
         found.add(True if fit(paths[:1], [real(base)]) else None if may_fit else False)
     return found or {None}
@@ -95,6 +96,9 @@ def _files_match(pattern: str, names: list[str], folders: Folders) -> Matches:
 
 def _anchored(pattern: str, folders: Folders) -> tuple[Path, str]:
     """The folder that a pattern starts from, and the rest of it. A bare name is at any depth."""
+    whole = with_drive(pattern[1:]) if pattern.startswith("//") else pattern
+    if whole[1:3] == ":/" and is_absolute(whole):
+        return Path(whole[:3]), whole[3:]
     for start, folder in {"//": Path("/"), "~/": folders.home, "/": folders.root}.items():
         if pattern.startswith(start):
             return folder, pattern.removeprefix(start)

@@ -5,6 +5,7 @@ Where the two differ, a denial comes over wider and an allowance narrower, or no
 
 import re
 import shlex
+import sys
 from collections.abc import Collection, Mapping
 from itertools import takewhile
 from pathlib import Path
@@ -18,6 +19,7 @@ from triode.pipeline.config.schema import HookTable, Network
 from triode.pipeline.config.validation import fits
 from triode.pipeline.hooks.hook import hooks_in
 from triode.pipeline.known_secrets import looks_secret
+from triode.pipeline.paths import slashed, with_drive
 from triode.pipeline.plugins import expanded
 from triode.pipeline.policy.rules import WITH_SUBCOMMANDS, propose_prefix
 from triode.pipeline.policy.shell import only_reads, plain_commands
@@ -26,6 +28,7 @@ _RULE = re.compile(r"([\w*.-]+)(?:\((.*)\))?", re.DOTALL)
 _ONLY_A_VARIABLE = re.compile(r"(Bearer )?\$\{(\w+)\}")
 _CLAUDES_VARIABLES = re.compile(r"(ANTHROPIC|CLAUDE|DISABLE|ENABLE|OTEL|MCP|MAX|BASH)_")
 _EDITING = ("Edit", "Write", "MultiEdit", "NotebookEdit")
+_SHELLS = ("Bash", "PowerShell") if sys.platform == "win32" else ("Bash",)
 _TOOL_EVENTS = ("PreToolUse", "PermissionRequest", "PostToolUse")
 _SANDBOX_LISTS: dict[Key, Key] = {
     ("filesystem", "denyRead"): ("sandbox", "deny_read"),
@@ -191,7 +194,7 @@ class Translation:
             self._add_tool_rule(rule, level)
         elif level == "allow":
             self._add_allowance(rule, tool, pattern)
-        elif tool == "Bash":
+        elif tool in _SHELLS:
             self._add_command_denial(rule, pattern, level)
         elif tool in _EDITING and pattern in ("*", "**"):
             self.values["sandbox_mode",] = "read-only"
@@ -328,7 +331,7 @@ class Translation:
             self._extend(("hooks", event), [single | {"hooks": [given]}])
 
     def _add_paths(self, key: Key, paths: list[Any]) -> None:
-        written = (re.sub("^//", "/", str(path)) for path in paths)
+        written = (with_drive(re.sub("^//", "/", str(path))) for path in paths)
         self._extend(key, [p if p.startswith("~") else str(self._folder / p) for p in written])
 
     def _extend(self, key: Key, items: list[Any]) -> None:
@@ -359,9 +362,10 @@ def _servers_meant(rule: str, servers: Collection[str]) -> list[str]:
 
 def _globs(pattern: str) -> list[str]:
     """A pattern in gitignore's style, as entries of `deny_read` or `deny_write`."""
-    path = re.sub(r"/\*{0,2}$", "", pattern) or pattern
+    pattern = slashed(pattern)
+    path = re.sub(r"(?<!:)/\*{0,2}$", "", pattern) or pattern
     if path.startswith("//"):
-        return [path[1:]]
+        return [with_drive(path[1:])]
     if path.startswith("/"):  # It starts at the project, but is often meant as absolute.
         return [path[1:] or ".", *[path] * (path != "/")]
     is_anchored = "/" in pattern.rstrip("/")

@@ -31,11 +31,12 @@ from triode.pipeline.secrets import is_random
 Env = Mapping[str, str]
 
 _CORE = ("PATH", "SHELL", "HOME", "USER", "LOGNAME", "LANG", "LC_*", "TZ", "TMPDIR", "TMP", "TEMP")
+PYTHON_TEXT: dict[str, str] = {}
 if sys.platform == "win32":
     _CORE += ("USERPROFILE", "USERNAME", "*APPDATA", "PROGRAM*", "WINDIR", "PSMODULEPATH")
-_TEXT = {"LANG": "C.UTF-8"}
-if sys.platform == "win32":  # There Python ignores LANG, and writes to a pipe in the code page.
-    _TEXT["PYTHONIOENCODING"] = "utf-8"
+    # There Python ignores LANG, and reads and writes a pipe in the code page.
+    PYTHON_TEXT["PYTHONIOENCODING"] = "utf-8"
+_TEXT = {"LANG": "C.UTF-8"} | PYTHON_TEXT
 _PROXIES = ("http_proxy", "https_proxy", "all_proxy")
 _OWN_SERVERS = (
     *_PROXIES,

@@ -47,6 +47,7 @@ from triode.pipeline.batch.runs import (
 from triode.pipeline.batch.tasks import FIELDS, TaskReader, Template, chosen_ids, folder_name
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import NotSignedIn, TriodeError, ungrouped
+from triode.pipeline.paths import relative
 from triode.pipeline.protocol.handshake import caller_from
 from triode.pipeline.signals import ENDING_SIGNALS
 from triode.ui.batch.dispatch import Dispatcher, Limits, Progress, print_status, run_name
@@ -163,7 +164,7 @@ class _Command:
         self._ledger = Ledger(
             self._stored.values(),
             results.plan() if exists else Plan(),
-            os.path.relpath(resolved(batch.tasks), out),
+            relative(resolved(batch.tasks), out),
             batch.retry_failed,
             lambda name: os.path.isfile(out / name),
         )

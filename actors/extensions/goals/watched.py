@@ -17,6 +17,7 @@ from pathlib import Path
 from triode.actors.system import fs
 from triode.actors.system.files import resolved
 from triode.actors.system.trees import walk
+from triode.pipeline.paths import is_absolute, relative
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.policy.shell import every_command
 
@@ -112,14 +113,14 @@ def _files(root: Path) -> Iterator[str]:
     for parent, folders, files in islice(walk(root), _MAX_FOLDERS):
         is_environment = "pyvenv.cfg" in files or "conda-meta" in folders
         folders[:] = sorted(f for f in folders if not (is_environment or _NOT_SOURCE.fullmatch(f)))
-        folder = os.path.relpath(parent, root)
-        yield from (os.path.normpath(f"{folder}/{name}") for name in sorted(files))
+        folder = relative(parent, root)
+        yield from (f"{folder}/{name}".removeprefix("./") for name in sorted(files))
 
 
 def _inside(word: str, root: Path) -> str:
     """The path from the workspace, or nothing if it lies outside."""
-    path = os.path.relpath(os.path.join(root, word), root)
-    return "" if path.startswith("..") else path
+    path = relative(os.path.join(root, word), root)
+    return "" if path.startswith("..") or is_absolute(path) else path
 
 
 def _read(path: Path, part: str) -> bytes:

@@ -32,6 +32,7 @@ _ACCESS_ERROR = (
     r"(?im)^.*(permission denied|not permitted|connection refused|could not connect|d-?bus"
     r"|open display|/dev/tty).*$"
 )
+NOT_STARTED = "No sandbox could be started for it."
 
 
 class ProcessSpec(Struct, frozen=True):
@@ -145,7 +146,7 @@ class SandboxedLauncher:
             try:
                 process = await self._sandbox.spawn(pipes.attached(command), permissions)
             except TriodeError as error:
-                return HookResult(1, "", str(error), blocked="No sandbox could be started for it.")
+                return HookResult(1, "", str(error), blocked=NOT_STARTED)
             on_start(process)
             pipes.theirs.close()
             try:

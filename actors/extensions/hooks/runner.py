@@ -21,6 +21,7 @@ the sandbox, so the workspace must not be able to cause it. Such a hook is run a
 sandbox but in the private folder, and the `allow` counts only if it is repeated there.
 """
 
+import json
 import re
 import shlex
 import sys
@@ -44,6 +45,7 @@ from triode.actors.config.unsandboxed import (
 from triode.actors.extensions.base import ActiveTurn
 from triode.actors.extensions.hooks import access
 from triode.actors.extensions.hooks.launch import (
+    NOT_STARTED,
     HookResult,
     Launcher,
     ProcessSpec,
@@ -61,6 +63,7 @@ from triode.pipeline.hooks.verdict import verdict_of
 from triode.pipeline.json_text import encode_lines
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.protocol.questions import Option, UserInputRequest, UserQuestion
+from triode.pipeline.sandbox.environment import PYTHON_TEXT
 
 _KEEP_INSIDE = Option("Keep it in the sandbox")
 _RUN_OUTSIDE = Option("Run it outside, now and from now on", "It then has all of your rights.")
@@ -175,6 +178,8 @@ class Runner:
             return None
         self._loaded.offered.add(content.id)
         report = f"The {hook} ran in the sandbox. {blocked}"
+        if blocked == NOT_STARTED:
+            report = f"The {hook} did not run. {blocked}"
         if why := obstacle(hook, content, settings):
             await self._journal.warn(f"{report} {why}")
             return None
@@ -251,7 +256,8 @@ class Runner:
     ) -> HookResult:
         hook, settings = call.hook, self._loaded.settings
         sandboxed = not call.turn.config.root.permissions.confined and hook.handler.sandbox
-        env = env | path_variables(root, access.data_folder(hook, settings, sandboxed))
+        data = access.data_folder(hook, settings, sandboxed)
+        env = PYTHON_TEXT | env | path_variables(root, data)
         env |= hook.handler.env
         argv = hook.argv(env) or [default_shell(settings), "-c", hook.line]
         if sys.platform == "win32" and not hook.argv(env):
@@ -282,9 +288,12 @@ class Runner:
             return b""
         # A hook that changes to the event's `cwd` must not end up in the workspace that way.
         moved = {"cwd": str(cwd), "workspace_cwd": call.event["cwd"]}
-        return bytes(
-            encode_lines([call.event | (moved if cwd != self._loaded.settings.caller.cwd else {})])
+        line = encode_lines(
+            [call.event | (moved if cwd != self._loaded.settings.caller.cwd else {})]
         )
+        if sys.platform == "win32":  # Programs read a pipe in a code page, and ASCII is in all.
+            return json.dumps(json.loads(line), separators=(",", ":")).encode() + b"\n"
+        return line
 
 
 def _advice(content: HookContent) -> str:

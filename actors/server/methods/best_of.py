@@ -26,6 +26,7 @@ from triode.actors.worktrees.named import NamedWorktrees, conflict_error, descri
 from triode.actors.worktrees.use import is_in_use
 from triode.pipeline.errors import TriodeError, explained
 from triode.pipeline.goals import check_terms, only_adds_tests
+from triode.pipeline.paths import relative
 from triode.pipeline.protocol import best_of, items, notifications, requests
 from triode.pipeline.protocol.best_of import Attempt, BestOf
 from triode.pipeline.protocol.goals import GoalUpdated, ThreadGoalClear
@@ -289,7 +290,7 @@ async def _measured(connection: Connection, attempt: Attempt) -> Attempt:
     except TriodeError as error:
         return replace(attempt, status="failed", error=attempt.error or str(error))
     prefix = os.path.relpath(attempt.worktree.cwd, attempt.worktree.root)
-    hunks = {os.path.relpath(file.path, prefix): file.hunks for file in changes.files}
+    hunks = {relative(file.path, prefix): file.hunks for file in changes.files}
     tests = [hunks.get(path, "") for path in attempt.changed_tests]
     return replace(
         attempt,

@@ -127,10 +127,24 @@ async def _reverse(
     numbers = {turn_id: number for number, turn_id in enumerate(reversed(shown), 1)}
     files = await reverse(turns, undoing, options)
     if files.restored:
-        await journal.add_history(notes.files_reverted(files.restored, undoing, files.worktree))
+        if {*files.turn_ids} <= _reverts_among(files.turn_ids, transcript):
+            await journal.add_history(notes.revert_reversed(files.restored, undoing))
+        else:
+            await journal.add_history(notes.files_reverted(files.restored, undoing, files.worktree))
         await journal.flush()
     named = (RevertedTurn(id, numbers.get(id), prompts.get(id, "")) for id in files.turn_ids)
     return replace(files, turns=tuple(named))
+
+
+def _reverts_among(turn_ids: tuple[str, ...], transcript: Transcript) -> set[str]:
+    """The turns in which the user took a change back, and the model did nothing."""
+    return {
+        span.began.turn_id
+        for span in transcript.spans()
+        if span.began.turn_id in turn_ids
+        for record in transcript.select(records.HistoryRecord, start=span.start, end=span.end)
+        if notes.is_change_reverted(record.item)
+    }
 
 
 def _is_removed(workspace: str, home: Path) -> bool:

@@ -75,8 +75,24 @@ def files_reverted(paths: tuple[str, ...], undone: bool, worktree: str | None) -
     return note("files", f"The user {action} your changes{where} to: {', '.join(paths[:50])}")
 
 
+_REVERTED = "back to the last commit. Do not redo that change."
+
+
 def change_reverted(what: str) -> Message:
-    return note("files", f"The user took {what} back to the last commit. Do not redo that change.")
+    return note("files", f"The user took {what} {_REVERTED}")
+
+
+def is_change_reverted(item: object) -> bool:
+    if not (isinstance(item, Message) and item.topic == "files"):
+        return False
+    return any(isinstance(part, Text) and _REVERTED in part.text for part in item.content)
+
+
+def revert_reversed(paths: tuple[str, ...], undone: bool) -> Message:
+    names = ", ".join(paths[:50])
+    if undone:
+        return note("files", f"The user undid their revert, so the change is back in: {names}")
+    return note("files", f"The user redid their revert, so the change is gone again from: {names}")
 
 
 def worktree_merged(name: str, conflicts: list[str]) -> Message:

@@ -48,7 +48,10 @@ async def list_profiles(
 async def read_setup(connection: Connection, request: protocol.SetupRead) -> protocol.FrontEndSetup:
     settings = connection.settings(request.cwd)
     if not settings.caller.cwd.is_dir():
-        raise TriodeError(f"The folder {settings.caller.cwd} does not exist.")
+        cwd = settings.caller.cwd
+        raise TriodeError(
+            f"{cwd} is not a folder." if cwd.exists() else f"The folder {cwd} does not exist."
+        )
     trust = await trio.to_thread.run_sync(_trust_request, settings)
     config = settings.config
     return protocol.FrontEndSetup(

@@ -1,5 +1,6 @@
 """A thread's page: its conversation, what waits for the user, and the composer."""
 
+import json
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -132,12 +133,14 @@ class ThreadPage(Page):
 
     async def toggle_worktree(self) -> None:
         self.thread.wants_worktree = not self.thread.wants_worktree
+        self.thread.redraw()
 
     async def set_goal(self, fields: dict[str, str]) -> None:
         given = (fields[name].strip() or None for name in ("objective", "check", "budget"))
         objective, terms = goal_terms(*given)
         await self.app.attach(self.thread)
-        self.thread.outbox.send(TypedMessage(objective), terms)
+        context = editor_context(json.loads(fields.get("open_files", "null")))
+        self.thread.outbox.send(TypedMessage(objective, context=context), terms)
 
     async def start_attempts(self, fields: dict[str, str]) -> None:
         if self.thread.chat.busy:

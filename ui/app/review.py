@@ -21,6 +21,7 @@ from triode.pipeline.protocol import diffs
 from triode.pipeline.protocol.diffs import ChangedFile, Diff, ShownFile
 from triode.pipeline.protocol.files import ReadFile
 from triode.ui import humanize
+from triode.ui.app.editor import editor_context
 from triode.ui.app.tab import FRAME, Pane, macros
 from triode.ui.chat.message import TypedMessage
 from triode.ui.html.items import file_html
@@ -127,6 +128,9 @@ class ReviewPane(Pane):
         await self.thread.commands.table[command].run("")
         self._is_stale = True
 
+    async def begin_commit(self) -> None:
+        self.commit_problem = ""
+
     async def commit(self, fields: dict[str, str]) -> None:
         """A box is named for its file's version. `shown` has those that the dialog opened with."""
         message, shown = fields.pop("message"), set(fields.pop("shown").split())
@@ -147,11 +151,11 @@ class ReviewPane(Pane):
             self._is_stale = True
         self.tab.toast(f"Committed {humanize.count(len(files), 'file')} as {done.commit[:8]}.")
 
-    async def send_comments(self, comments: list[Any]) -> None:
+    async def send_comments(self, comments: list[Any], open_files: object = None) -> None:
         """Once this returns they are ours to keep, and the browser forgets them."""
         text = message_of(msgspec.convert(comments, list[Comment]))
         await self.app.attach(self.thread)
-        await self.thread.enter(TypedMessage(text))
+        await self.thread.enter(TypedMessage(text, context=editor_context(open_files)))
         self.tab.toast(f"Sent {humanize.count(len(comments), 'comment')}.")
 
     @property

@@ -47,6 +47,10 @@ def test_comments_reverts_undo_and_a_commit(user, harness, model):
     assert source.read_text() == "import os\n" + LINES.replace("= 2\n", "= 222\n")
     user.click("Undo")
     user.see("888", "#review")
+    model.always("Seen.")
+    user.turn("Go on")
+    assert "undid their revert, so the change is back in: app.py" in model.requests[-1].text
+    assert "undid your changes" not in model.requests[-1].text
 
     page.set_viewport_size({"width": 390, "height": 800})
     user.click("Rewind")
@@ -67,6 +71,9 @@ def test_comments_reverts_undo_and_a_commit(user, harness, model):
     late.unlink()
     page.evaluate("dispatchEvent(new Event('focus'))")
     expect(page.locator("#commit-files")).not_to_contain_text("late.txt")
+    user.click("Cancel")
+    user.click("Commit…")
+    expect(page.locator("#commit-problem")).to_have_count(0)
     user.click("Commit")
     expect(page.locator("#review")).not_to_contain_text("app.py")
     assert harness.git("status", "--short").strip() == "?? new.html"

@@ -62,6 +62,8 @@ def test_context_goes_to_the_model_and_files_and_diffs_open(own_network, harness
         run("sed -i 's/line 20/twenty/' src/lines.txt"),
         "See [the change](src/lines.txt:20) and [nothing](missing.txt).",
         "Noted.",
+        "Addressed.",
+        "Met.",
     )
     with code_server(harness) as address, chromium() as browser:
         page = browser.new_page(viewport={"width": 1280, "height": 800})
@@ -96,6 +98,23 @@ def test_context_goes_to_the_model_and_files_and_diffs_open(own_network, harness
         send("And now?", "Noted.")
         assert "The cursor is on" not in model.requests[-1].text
         assert "None apply any longer" in model.requests[-1].text
+
+        # Comments and goals say what is open now, and do not leave the last message's in force.
+        app.locator("#open-file").click()
+        app.locator("#opens-review").click()
+        app.locator("ins.line").click(position={"x": 20, "y": 8})
+        app.locator(".comment textarea").fill("Use a number")
+        app.get_by_role("button", name="Send to the agent").click()
+        expect(app.locator("#cells")).to_contain_text("Addressed.")
+        assert "Open in the editor" in model.requests[-1].text.split("None apply any longer")[1]
+        app.locator("a[data-close]").click()
+        app.locator("#open-file").click()
+        app.locator("#new-goal").click()
+        app.locator("#goal-form [name=objective]").fill("Finish")
+        app.locator("#goal-form [name=check]").fill("true")
+        app.locator("#goal-form .primary").click()
+        expect(app.locator("#cells")).to_contain_text("Goal met")
+        assert model.requests[-1].text.count("None apply any longer") == 2
 
         app.locator("#draft").fill("A draft")
         app.locator("#draft").press("F1")

@@ -67,6 +67,9 @@ if (editor) {
   });
   on("frame", showFile);
   on("open_diff", (change) => tell({ name: "diff", ...change }));
+  listen("formdata", "#goal-form", (_, { formData }) => {
+    formData.set("open_files", JSON.stringify(editorContext().open_files));
+  });
   listen("click", "#open-file", () => {
     isShared = !isShared;
     localStorage.setItem("shares-file", isShared ? "yes" : "no");

@@ -3,6 +3,7 @@
 import { byId, on, request } from "./connection.js";
 import { all, listen } from "./controls.js";
 import { deliverer } from "./delivery.js";
+import { editorContext } from "./editor.js";
 
 /**
  * @typedef {object} Comment
@@ -122,7 +123,7 @@ function send() {
       line: Number(lineOf(comment)?.dataset.line ?? comment.line),
     }));
   if (!comments.length) return;
-  deliver({ comments }, { key: storageKey(), comments });
+  deliver({ comments, ...editorContext() }, { key: storageKey(), comments });
   save((kept) => kept.filter((comment) => !comment.text.trim()));
 }
 

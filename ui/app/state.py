@@ -24,6 +24,7 @@ from triode.pipeline.protocol.settings import (
     TrustRequest,
 )
 from triode.pipeline.protocol.threads import ThreadStatus
+from triode.ui.app.choices import ChoiceStore
 from triode.ui.app.deliveries import Deliveries
 from triode.ui.app.link import Daemon, DaemonLink
 from triode.ui.app.listing import Listing, Mark, is_busy
@@ -77,6 +78,7 @@ class AppState:
         self.threads: dict[str, AppThread] = {}
         self.tabs: set[Viewer] = set()
         self.deliveries = Deliveries()
+        self.choices = ChoiceStore(caller)
         self.files: dict[str, Path] = {}  # The images that may be fetched, by an unguessable name.
         self.reports: dict[str, Path] = {}  # The same for the folders of batches.
         self.untrusted: set[TrustRequest] = set()  # What the user has said no to in this run.
@@ -162,17 +164,20 @@ class AppState:
             if thread:
                 await self.attach(thread)
                 return thread
-            return await self.open_new(requests.ThreadStart(cwd=cwd))
+            thread = await self.open_new(requests.ThreadStart(cwd=cwd), is_blank=True)
+            with trio.CancelScope(shield=True):  # The next tab gets this thread as it is left.
+                await thread.choose_again()
+            return thread
 
-    async def open_new(self, request: ThreadOpening[ThreadOpened]) -> AppThread:
-        """Starts or forks a thread."""
+    async def open_new(self, request: ThreadOpening[ThreadOpened], is_blank: bool) -> AppThread:
+        """Starts or forks a thread. A blank one becomes what "New thread" shows in its folder."""
         thread = await self._create(request.cwd or str(self.caller.cwd))
         try:
             await self._attach(thread, request)
         except BaseException:
             self._forget(thread)
             raise
-        if isinstance(request, requests.ThreadStart):
+        if is_blank:
             thread.is_new = True
             self._new[thread.folder] = thread
         return thread
@@ -201,7 +206,10 @@ class AppState:
                 settings = await thread.restored_settings(opened)
                 self.threads.pop(thread.id, None)
                 self.threads[opened.thread.id] = thread
+                is_first = thread.chat.settings is None
                 thread.attach(opened, settings)
+                if is_first and isinstance(request, requests.ThreadResume):
+                    await thread.choose_again()
         self.changed()
 
     @contextmanager
@@ -274,7 +282,7 @@ class AppState:
             with thread.actions.showing_failure():
                 thread.receive(event)
             if thread.is_new and isinstance(event, notifications.TurnStarted):
-                thread.is_new = False
+                thread.leave_new()
                 self._new = {key: each for key, each in self._new.items() if each is not thread}
                 for tab in self.tabs:
                     if tab.thread is thread:

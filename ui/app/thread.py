@@ -23,9 +23,11 @@ from triode.pipeline.protocol.requests import (
     ThreadOpening,
     ThreadRead,
     ThreadSettingsUpdate,
+    ThreadStart,
 )
 from triode.pipeline.protocol.settings import BranchRead, FrontEndSetup
 from triode.pipeline.protocol.threads import Thread, ThreadSettings, Turn
+from triode.ui.app.choices import Choices, ChoiceStore
 from triode.ui.app.dialogs import AppDialogs
 from triode.ui.app.questions import Card, card_for
 from triode.ui.chat.actions import Actions
@@ -33,7 +35,7 @@ from triode.ui.chat.commands import best_of
 from triode.ui.chat.commands.table import SlashCommand, SlashCommands
 from triode.ui.chat.completions import Completions
 from triode.ui.chat.message import TypedMessage
-from triode.ui.chat.notes import Entry, TurnEnd
+from triode.ui.chat.notes import Entry, TurnEnd, warning
 from triode.ui.chat.outbox import UserOutbox
 from triode.ui.chat.router import InputRouter
 from triode.ui.chat.sign_in import SignIn
@@ -51,6 +53,9 @@ class Host(Protocol):
     @property
     def user_home(self) -> Path: ...
 
+    @property
+    def choices(self) -> ChoiceStore: ...
+
     def browser_env(self) -> dict[str, str]: ...
 
     def changed(self, thread: "AppThread | None" = None) -> None:
@@ -59,7 +64,9 @@ class Host(Protocol):
     def tell(self, thread: "AppThread", name: str, /, **detail: Any) -> None:
         """Sends an event to the scripts of the tabs that show it."""
 
-    async def open_new(self, request: ThreadOpening[ThreadOpened]) -> "AppThread": ...
+    async def open_new(
+        self, request: ThreadOpening[ThreadOpened], is_blank: bool
+    ) -> "AppThread": ...
 
     async def start_attempts(self, request: BestOfStart) -> BestOf: ...
 
@@ -140,6 +147,8 @@ class AppThread:
         self.running = trio.CancelScope()
         self._host = host
         self._last_turn = ""
+        self._choices = Choices()  # What the user has changed.
+        self._seen = Choices()  # All of the settings, as they were last drawn.
 
         client = host.client
         self.actions = actions = Actions(self)
@@ -236,6 +245,27 @@ class AppThread:
         is_same = change == ThreadSettingsUpdate(opened.thread.id)
         return opened if is_same else await self._host.client.call(change)
 
+    async def choose_again(self) -> None:
+        """Brings back what the user had chosen before the app last closed this thread."""
+        kept = self._host.choices.get(self.draft_key, self._last_turn)
+        for update in kept.updates(self.id):
+            try:
+                self.chat.settings = await self._host.client.call(update)
+            except TriodeError as error:
+                self.show(warning(f"A setting that you chose earlier no longer applies: {error}"))
+        self.chat.own_sandbox = kept.sandbox or self.chat.own_sandbox
+        self.wants_worktree = kept.wants_worktree
+        self._choices, self._seen = kept, self._settings_now()
+        if kept != Choices():  # A frame between the updates has stored only some of them.
+            self._keep_choices()
+        self.refresh_branch()
+
+    def leave_new(self) -> None:
+        """Its first turn has begun, so the folder's next new thread starts from the defaults."""
+        self._host.choices.put(self.draft_key, "", Choices())
+        self.is_new = False
+        self._keep_choices()
+
     def attach(self, opened: ThreadOpened, settings: ThreadSettings) -> None:
         shown, turns = self.chat.transcript.cells, opened.thread.turns
         own_sandbox = self.chat.own_sandbox
@@ -245,6 +275,7 @@ class AppThread:
         if turns and turns[-1].id == self._last_turn and not self.chat.turn:
             self.chat.transcript.cells = _caught_up(shown, turns[-1])
         self.is_attached, self.problem = True, ""
+        self._seen = self._settings_now()
         if turns:
             self._note_start(turns[-1])
         self.refresh_branch()
@@ -277,6 +308,7 @@ class AppThread:
                 self._host.changed()
             case notifications.TurnStarted():
                 self._note_start(event.turn)
+                self._keep_choices()
                 self.commands.plan.withdraw_offer()
                 self.chat.apply(event)
             case notifications.ThreadReverted():
@@ -318,6 +350,10 @@ class AppThread:
         self.chat.shows_reasoning = not setup.hide_reasoning
 
     def redraw(self) -> None:
+        """Every change of a setting is drawn, whichever button or command has made it."""
+        if self._seen != (now := self._settings_now()):
+            self._choices, self._seen = self._choices.with_changes(self._seen, now), now
+            self._keep_choices()
         self._host.changed(self)
 
     refresh = redraw  # Suggestions are made anew for each frame.
@@ -332,18 +368,38 @@ class AppThread:
     def withhold(self, blocked: TypedMessage) -> None:
         """The app keeps no history of its own."""
 
+    def _settings_now(self) -> Choices:
+        if not (settings := self.chat.settings):
+            return Choices()
+        own = self.chat.own_sandbox if settings.mode == "plan" else settings.sandbox
+        return replace(Choices.of(settings, own), wants_worktree=self.wants_worktree)
+
+    def _keep_choices(self) -> None:
+        # The daemon keeps the folder of a stored thread, which may move while the app is closed.
+        choices = self._choices if self.is_new else replace(self._choices, cwd=None)
+        self._host.choices.put(self.draft_key, self._last_turn, choices)
+
     def _moved(self) -> None:
         self.wants_worktree = False
         self.refresh_branch()
+        self.redraw()
 
     def _note_start(self, turn: Turn) -> None:
         self._last_turn, self.turn_began = turn.id, turn.started_at or time.time()
 
     async def _open_other(
-        self, request: ThreadOpening[ThreadOpened], heading: str, replay: bool = True
+        self,
+        request: ThreadOpening[ThreadOpened],
+        heading: str,
+        replay: bool = True,
+        has_task: bool = False,
     ) -> UserOutbox:
-        other = await self._host.open_new(replace(request, cwd=self.chat.cwd))
+        is_blank = isinstance(request, ThreadStart) and not has_task
+        other = await self._host.open_new(replace(request, cwd=self.chat.cwd), is_blank)
         other.chat.chosen_config = dict(self.chat.chosen_config)
+        if other.chat.chosen_config:
+            other._choices = Choices(other._seen.model)
+        other._keep_choices()
         self._host.tell(self, "go", address=other.address())
         return other.outbox
 
@@ -356,7 +412,9 @@ class AppThread:
 
     async def _reload(self) -> None:
         read = await self._host.client.call(ThreadRead(self.id, include_turns=True))
-        self.chat.transcript.load(read.thread.turns)
+        self.chat.transcript.load(turns := read.thread.turns)
+        self._last_turn = turns[-1].id if turns else ""
+        self._keep_choices()
 
     def _turn_ended(self, ended: notifications.TurnCompleted) -> None:
         chat = self.chat

@@ -187,6 +187,7 @@ class App:
         request: requests.ThreadOpening[requests.ThreadOpened],
         heading: str,
         replay: bool = True,
+        has_task: bool = False,
     ) -> UserOutbox:
         await self._listener.open_thread(request, heading, replay)
         return self.outbox

@@ -169,6 +169,76 @@ def test_a_new_threads_comments_and_permissions_outlast_its_daemon(user, harness
     assert "Too short" in model.requests[-1].text
 
 
+def test_what_was_chosen_for_the_next_turn_outlasts_the_app(user, harness, model, shop):
+    def choose_permissions(label, shown):
+        user.page.click("#permissions")
+        user.click(label, exact=False)
+        if label == "Full access":
+            user.click("Yes, for this thread")
+        user.see(shown, "#permissions")
+
+    def restart(*flags):
+        user.page.close()
+        user.stop()
+        return user.open(*flags)
+
+    def see_pressed(value):
+        for button in "#plan", "#worktree":
+            expect(user.page.locator(button)).to_have_attribute("aria-pressed", value)
+
+    model.always("Hello.")
+    user.open()
+    user.turn("The first")
+    choose_permissions("Read-only", "read-only")
+    user.new_thread()
+    user.send("/model chosen-model")
+    user.see("chosen-model", "#model")
+    choose_permissions("Read-only", "read-only")
+    user.click("Plan")
+    user.click("Worktree")
+    see_pressed("true")
+    user.draft.fill("The second")
+
+    restart("-m", "from-a-flag")
+    user.see("from-a-flag", "#model")
+    restart()
+    expect(user.draft).to_have_value("The second")
+    see_pressed("true")
+    user.click("Plan")
+    user.see("Plan mode is off")
+    user.see("read-only", "#permissions")
+    user.turn("The second")
+    user.see("Now in the worktree")
+    assert model.requests[-1].body["model"] == "chosen-model"
+    assert "Sandbox: read-only" in model.requests[-1].text
+
+    page = restart()
+    see_pressed("false")
+    user.see("workspace-write", "#permissions")
+    expect(page.locator("#model")).not_to_contain_text("chosen-model")
+    choose_permissions("Full access", "full")
+    page = restart()
+    user.see("workspace-write", "#permissions")
+    for title in "The first", "The second":
+        page.locator("[data-thread-link]", has_text=title).click()
+        user.see(title, "#heading")
+        user.see("read-only", "#permissions")
+
+
+def test_a_plan_is_implemented_in_a_thread_that_is_shown_and_takes_no_draft(user, model, shop):
+    model.script("1. Count the items.", "Counted.")
+    page = user.open()
+    user.turn("/plan Fix the total")
+    user.new_thread()
+    user.draft.fill("Something else")
+    page.go_back()
+    user.click("Implement it in a new thread")
+    user.see("Counted.")
+    expect(user.draft).to_have_value("")
+    user.new_thread()
+    expect(user.draft).to_have_value("Something else")
+
+
 def test_a_message_never_becomes_a_shell_command(user, harness, model, shop):
     model.script("One.", [say("Half"), stall()])
     page = user.open()

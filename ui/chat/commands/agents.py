@@ -82,7 +82,7 @@ class PlanCommands:
     async def _implement(self, proposed: str, in_new_thread: bool) -> None:
         if in_new_thread:
             start = ThreadStart(config=self.chat.next_config | {"collaboration_mode": "default"})
-            outbox = await self.open_thread(start, "New thread")
+            outbox = await self.open_thread(start, "New thread", has_task=True)
             outbox.send(TypedMessage(f"Implement this plan:\n\n{proposed}"))
         else:
             await self._set_mode("default")

@@ -46,9 +46,16 @@ _SCOPES: list[Choice[Literal["conversation", "files", "both"]]] = [
 
 class ThreadOpener(Protocol):
     async def __call__(
-        self, request: ThreadOpening[ThreadOpened], heading: str, replay: bool = True
+        self,
+        request: ThreadOpening[ThreadOpened],
+        heading: str,
+        replay: bool = True,
+        has_task: bool = False,
     ) -> UserOutbox:
-        """Starts or forks a thread, shows it in place of this one, and returns its outbox."""
+        """Starts or forks a thread, shows it in place of this one, and returns its outbox.
+
+        With `has_task`, the caller is about to send its first message.
+        """
 
 
 @dataclass(frozen=True)

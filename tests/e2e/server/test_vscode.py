@@ -71,7 +71,9 @@ def test_context_goes_to_the_model_and_files_and_diffs_open(own_network, harness
         page.goto(f"{address}?folder={harness.work}")
         page.get_by_role("treeitem", name="broken.json").click()
         page.locator(".squiggly-error").first.wait_for()
-        page.locator(".view-line", has_text="size").click(click_count=3, position={"x": 30, "y": 5})
+        page.locator(".view-line", has_text="size").click(position={"x": 30, "y": 5})
+        for key in "End", "Shift+Home":  # On a busy machine, a triple click counts as a double one.
+            page.keyboard.press(key)
         page.get_by_role("tab", name="triode").click()
         panel = page.frame_locator(".webview").frame_locator("#active-frame")
         app = panel.frame_locator("iframe")

@@ -112,6 +112,7 @@ class SettingsCommands:
         policy = SandboxPolicy(policy.type, policy.network_access, now.writable_roots)
         change = ThreadSettingsUpdate(self.chat.thread_id, sandbox_policy=policy)
         settings = self.chat.settings = await self.client.call(change)
+        self.chat.own_sandbox = settings.sandbox  # The change's event may have come before this.
         self._announce(f"Permissions are now {permissions(settings)}")
 
     def _announce(self, change: str, hint: str = "") -> None:

@@ -5,13 +5,14 @@ a draft that was written for a read-only thread could come back in one that writ
 """
 
 import hashlib
+from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from triode.actors.system.files import private_folder, replace_file
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.protocol.address import server_folder
 from triode.pipeline.protocol.requests import CollaborationMode, ThreadSettingsUpdate
@@ -62,7 +63,8 @@ class _Entry(Struct, frozen=True):
 class ChoiceStore:
     """By a thread's draft key. They give way to other flags, and to a turn that ran elsewhere."""
 
-    def __init__(self, caller: Caller) -> None:
+    def __init__(self, caller: Caller, write: Callable[[Path, bytes], None]) -> None:
+        self._write = write
         self._file = server_folder(caller.home) / "app-choices.json"
         flags = repr((sorted(caller.overrides.items()), caller.profile))
         self._flags = hashlib.sha256(flags.encode()).hexdigest()  # `-c` may hold a key.
@@ -79,9 +81,8 @@ class ChoiceStore:
             entries[key] = _Entry(choices, last_turn, self._flags)
         if entries != before:
             with suppress(OSError):  # On a full disk they still hold for this run.
-                private_folder(self._file.parent)
                 latest = dict([*entries.items()][-_MOST_THREADS:])
-                replace_file(self._file, msgspec.json.encode(latest), sync=False)
+                self._write(self._file, msgspec.json.encode(latest))
 
     def _read(self) -> dict[str, _Entry]:
         try:

@@ -68,7 +68,11 @@ class AppState:
     nursery: trio.Nursery  # For work that should go on after its tab has closed.
 
     def __init__(
-        self, caller: Caller, daemon: Daemon, browser_env: Callable[[], dict[str, str]]
+        self,
+        caller: Caller,
+        daemon: Daemon,
+        browser_env: Callable[[], dict[str, str]],
+        choices: ChoiceStore,
     ) -> None:
         self.caller = caller
         self.user_home = caller.user_home
@@ -78,7 +82,7 @@ class AppState:
         self.threads: dict[str, AppThread] = {}
         self.tabs: set[Viewer] = set()
         self.deliveries = Deliveries()
-        self.choices = ChoiceStore(caller)
+        self.choices = choices
         self.files: dict[str, Path] = {}  # The images that may be fetched, by an unguessable name.
         self.reports: dict[str, Path] = {}  # The same for the folders of batches.
         self.untrusted: set[TrustRequest] = set()  # What the user has said no to in this run.

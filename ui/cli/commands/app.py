@@ -87,6 +87,7 @@ class _Daemon:
 async def _run(
     caller: Caller, listener: socket.socket, frame_ancestors: Sequence[str], opens: bool
 ) -> None:
+    from triode.ui.app.choices import ChoiceStore
     from triode.ui.app.server import WebServer
     from triode.ui.app.state import AppState
     from triode.ui.app.tab import compile_templates
@@ -96,7 +97,9 @@ async def _run(
 
     daemon = _Daemon(caller)
     await daemon.start()
-    app = AppState(caller, daemon, browser_env)
+    app = AppState(
+        caller, daemon, browser_env, ChoiceStore(caller, partial(replace_file, sync=False))
+    )
     server = WebServer(app, listener, partial(_report, caller), frame_ancestors)
     with trio.open_signal_receiver(*ENDING_SIGNALS) as signals:
         async with trio.open_nursery() as nursery:

@@ -12,6 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from triode.actors.sandbox import Command, Process, Sandbox
+from triode.actors.sandbox.backends import NoSandbox
 from triode.actors.sandbox.denials import explain_denial
 from triode.actors.sandbox.supervisor import SupervisorHost, UnsandboxedProcess, open_unsandboxed
 from triode.actors.system.channels import Reply
@@ -145,7 +146,7 @@ class SandboxedLauncher:
         ):
             try:
                 process = await self._sandbox.spawn(pipes.attached(command), permissions)
-            except TriodeError as error:
+            except NoSandbox as error:  # No other failure to start is a reason to leave it.
                 return HookResult(1, "", str(error), blocked=NOT_STARTED)
             on_start(process)
             pipes.theirs.close()

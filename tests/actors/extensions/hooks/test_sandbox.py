@@ -183,6 +183,18 @@ def test_with_no_sandbox_a_hook_runs_only_in_full_access_mode(harness, model):
     assert (harness.work / "ran").exists()
 
 
+def test_another_failure_to_start_brings_no_offer_to_leave_the_sandbox(harness, model):
+    def move_folder(request):
+        folder.rename(harness.work / "elsewhere")
+        return "Done."
+
+    (folder := harness.work / "inner").mkdir()
+    write_hooks(harness.home, Stop=hook("true"))
+    model.script(move_folder)
+    stderr = harness.exec("-C", str(folder), "Go").stderr
+    assert f"{folder} does not exist" in stderr and "trust --hook" not in stderr
+
+
 def test_a_sandbox_that_was_started_ahead_gets_its_own_event(harness, model, backend):
     recorder = Recorder(harness)
     write_hooks(harness.home, PreToolUse=recorder.hook, PostToolUse=recorder.hook)

@@ -154,7 +154,8 @@ class Permissions(Struct, frozen=True, kw_only=True, cache_hash=True, dict=True)
         if not self.confined:
             return "No sandbox: commands have full access to files and the network."
         roots = [str(self.shown_path(p)) for p in dict.fromkeys((*self.writable, *self.granted))]
-        scratch = "$TMPDIR, a private /tmp" if self.has_private_tmp else "$TMPDIR"
+        scratch = "the folder in TEMP" if sys.platform == "win32" else "$TMPDIR"
+        scratch += ", a private /tmp" * self.has_private_tmp
         scratch = "the rest of this container, as root" if self.in_image else scratch
         files = f"Sandbox: {self.mode}. Writable: {', '.join([*roots, scratch])}."
         if roots:

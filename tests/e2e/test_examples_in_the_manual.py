@@ -50,7 +50,7 @@ async def test_the_skill_the_prompt_and_the_role_reach_the_model(harness, model)
 
 
 def test_the_protocols_three_messages_run_a_turn(harness, model):
-    text, _ = blocks("app-server", "json")
+    text = blocks("app-server", "json")[0]
     hello, start, turn = text.replace("/srv/project", str(harness.work)).splitlines()
     model.script("Hello.")
     with serving(harness, "stdio") as server:

@@ -213,14 +213,18 @@ def activity_line(item: items.ThreadItem) -> str | None:
 
 def attributed_to(path: str, request: Any) -> questions.ServerRequest[Any]:
     """The same request, saying who asks in a field that every client shows."""
+    name = items.agent_name(path)
+    # A sentence of its own, since what follows may be the words of triode, a hook or a server.
+    origin = f"This comes from the sub-agent {name}."
     changes: dict[str, Any] = {
-        field: f"{path} asks: {getattr(request, field)}"
+        field: f"{origin} {getattr(request, field)}".rstrip()
         for field in ("reason", "message")
         if hasattr(request, field)
     }
     if isinstance(request, questions.UserInputRequest):
         changes["questions"] = tuple(
-            replace(asked, question=f"{path} asks: {asked.question}") for asked in request.questions
+            replace(asked, question=f"The sub-agent {name} asks: {asked.question}")
+            for asked in request.questions
         )
     asked: questions.ServerRequest[Any] = replace(request, **changes)
     return asked

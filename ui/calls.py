@@ -5,9 +5,10 @@ from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 from triode.pipeline.protocol import items
+from triode.pipeline.protocol.items import agent_name
 from triode.pipeline.protocol.threads import PlanStep
 from triode.ui import humanize
-from triode.ui.wording import agent_action, agent_name, command_parts, outcome_text
+from triode.ui.wording import agent_action, command_parts, outcome_text
 
 _LONGEST_INLINE_ARGUMENTS = 100
 _STEP_STATUSES: dict[str, Any] = {

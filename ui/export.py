@@ -7,13 +7,14 @@ from email.utils import formatdate
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import items
 from triode.pipeline.protocol.extensions import WholeThread
+from triode.pipeline.protocol.items import agent_name
 from triode.pipeline.protocol.requests import TurnDiff
 from triode.pipeline.protocol.threads import Thread
 from triode.pipeline.text import spelled_line, spelled_out
 from triode.ui.calls import call_view, plan_in
 from triode.ui.markdown import sanitized
 from triode.ui.text import fenced, one_line, printable_output, printable_prose
-from triode.ui.wording import agent_name, command_text, diff_lines
+from triode.ui.wording import command_text, diff_lines
 
 _STEP_MARKS = {"pending": " ", "inProgress": ">", "completed": "x"}
 

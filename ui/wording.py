@@ -11,6 +11,7 @@ from triode.pipeline.protocol.items import (
     CollabAgentToolCall,
     CommandExecution,
     McpToolCall,
+    agent_name,
 )
 from triode.pipeline.protocol.overrides import MODES
 from triode.pipeline.protocol.requests import GrantsAdd, KeptRight, UsageRow
@@ -34,10 +35,6 @@ _VERBS = {
 }
 
 
-def agent_name(path: str) -> str:
-    return path.removeprefix("/root/")
-
-
 def agent_action(call: CollabAgentToolCall) -> tuple[str, str]:
     """Describes a call about sub-agents as a verb and its object."""
     unnamed = "a sub-agent" if call.prompt else "agents"
@@ -55,14 +52,16 @@ def command_parts(command: CommandExecution, usual_cwd: str) -> tuple[str, str]:
     """A label for whatever is not a plain command, and the script or the typed input."""
     if command.is_check:
         return "[check]", spelled_out(command.script).strip("\n")
+    who = command.agent_path and f"sub-agent {spelled_line(agent_name(command.agent_path))}"
     if command.source != "unifiedExecInteraction":
         setting = command_setting(command.cwd, command.shell, usual_cwd)
-        return setting and f"[{setting}]", spelled_out(command.script).strip("\n")
+        label = ", ".join(filter(None, [who, setting]))
+        return label and f"[{label}]", spelled_out(command.script).strip("\n")
     # Older transcripts do not have the input.
     action = {None: "wait for or input to", "": "wait for"}.get(command.stdin, "input to")
     job = " ".join(filter(None, ["job", command.process_id]))
-    label = f"[{action} {job}: {one_line(spelled_line(command.script), 60)}]"
-    return label, typed_text(command.stdin or "")
+    doing = f"{action} {job}: {one_line(spelled_line(command.script), 60)}"
+    return f"[{', '.join(filter(None, [who, doing]))}]", typed_text(command.stdin or "")
 
 
 def grant_scope(kept: KeptRight) -> str:

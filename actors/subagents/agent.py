@@ -178,7 +178,7 @@ class Relay:
                 await self._started(item)
             case notifications.ItemCompleted(item=item):
                 if self._unshown.pop(item.id, None) is None:
-                    await self._journal.complete(self._renamed(item))
+                    await self._journal.complete(self._for_user(item))
             case Question():
                 await self._ask(event)
             case notifications.QuestionResolved():
@@ -198,7 +198,7 @@ class Relay:
     async def _started(self, item: items.ThreadItem) -> None:
         edits = isinstance(item, items.FileChange) and self._in_users_files
         if edits or (self._agent.is_inline and isinstance(item, items.CommandExecution)):
-            await self._journal.start(self._renamed(item))
+            await self._journal.start(self._for_user(item))
             return
         self._unshown[item.id] = item
         if activity := activity_line(item):
@@ -211,7 +211,7 @@ class Relay:
         if item_id := getattr(request, "item_id", None):
             request = replace(request, item_id=self._id(item_id))
             if item := self._unshown.pop(item_id, None):
-                await self._journal.start(self._renamed(item))
+                await self._journal.start(self._for_user(item))
         await self._journal.record(
             replace(question, request=attributed_to(self._agent.path, request))
         )
@@ -229,7 +229,12 @@ class Relay:
         await self._root.sampler.report_usage()
         await self._agent.update(self._root, tokens=state.usage.total)
 
-    def _renamed(self, item: items.ThreadItem) -> items.ThreadItem:
+    def _for_user(self, item: items.ThreadItem) -> items.ThreadItem:
+        if (
+            isinstance(item, items.CommandExecution | items.FileChange)
+            and not self._agent.is_inline
+        ):
+            item = replace(item, agent_path=self._agent.path)
         return replace(item, id=self._id(item.id))
 
     def _id(self, item_id: str) -> str:

@@ -71,6 +71,11 @@ class CommandAction(WireStruct, tag="unknown"):
     command: str
 
 
+def agent_name(path: str) -> str:
+    """What the user sees of a sub-agent's path."""
+    return path.removeprefix("/root/")
+
+
 class CommandExecution(WireStruct, tag="commandExecution"):
     """With a `process_id` and no `exit_code`, the command goes on as a background job."""
 
@@ -88,6 +93,7 @@ class CommandExecution(WireStruct, tag="commandExecution"):
     stdin: str | None = None  # Ours: what was typed into the job. It is empty for a wait.
     is_check: bool = False  # Ours: triode ran it, to see whether the work is done.
     stopped: bool = False  # Ours: it ended because it was told to, so its exit code is no failure.
+    agent_path: str | None = None  # Ours: the sub-agent that ran it, in the user's thread.
 
     @property
     def script(self) -> str:
@@ -114,6 +120,7 @@ class FileChange(WireStruct, tag="fileChange"):
     changes: tuple[Change, ...]
     status: Status = "inProgress"
     error: str | None = None  # Ours
+    agent_path: str | None = None  # Ours: the sub-agent that made it, in the user's thread.
 
 
 class DynamicToolCall(WireStruct, tag="dynamicToolCall"):

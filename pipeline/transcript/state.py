@@ -25,11 +25,13 @@ A shown input is still in `waiting`. Clients have seen it but the model has not,
 again. The lines of a blocked input are also overwritten with empty ones, which the fold ignores.
 """
 
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
 from triode.pipeline.history import Item, Message, Reasoning, ToolCall, ToolResult, item_tokens
 from triode.pipeline.prompt import notes
-from triode.pipeline.protocol.items import UserMessage
+from triode.pipeline.protocol.items import FileChange, UserMessage
 from triode.pipeline.protocol.threads import Goal
 from triode.pipeline.sampling import Usage
 from triode.pipeline.transcript import records
@@ -107,7 +109,10 @@ class ThreadState:
                     # Otherwise the next state record would store the blocked text again.
                     self.preview = ""
             case records.ChangesRecord():
-                self._files = self._files[0], records.latest_files(self._files[1], record.files)
+                self._add_changed(record.files)
+            case records.ItemRecord(FileChange(agent_path=str(), status="completed") as patch):
+                # Its call is in another history, and undo's journal may be off or leave it out.
+                self._add_changed([change.final_path for change in patch.changes])
             case records.PlanRecord(plan):
                 self.plan = plan
             case records.NameRecord(name):
@@ -185,6 +190,9 @@ class ThreadState:
         # back to before that record.
         if received.message.content:
             self.waiting[received.typed.id] = received
+
+    def _add_changed(self, paths: Sequence[str]) -> None:
+        self._files = self._files[0], records.latest_files(self._files[1], paths)
 
     def _restore(self, conversation: Conversation) -> None:
         self.history = []

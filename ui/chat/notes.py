@@ -8,11 +8,11 @@ from msgspec import Struct
 
 from triode.pipeline.protocol import items
 from triode.pipeline.protocol.extensions import ROOT, AgentStatus, AgentSummary
+from triode.pipeline.protocol.items import agent_name
 from triode.pipeline.protocol.notifications import PlanUpdated
 from triode.pipeline.protocol.threads import Goal, GoalStatus, Turn
 from triode.ui import humanize
 from triode.ui.text import one_line
-from triode.ui.wording import agent_name
 
 # A style is an urwid foreground. The terminal's own colours suit its background, dark or light.
 PLAIN = ""

@@ -60,7 +60,8 @@ def decision_note(request: ApprovalRequest, approval: Approval) -> Note:
     match approval.decision:
         case "decline" | "cancel":
             note = f": {approval.note}" if approval.note else ""
-            return Note([(FAINT, f"You refused{note}")], (WARN, "✗ "))
+            what = spelled_out(f" to let it {request.grant}") if request.grant else ""
+            return Note([(FAINT, f"You refused{what}{note}")], (WARN, "✗ "))
         case AcceptAlways(prefix):
             scope = f"always, for commands that start with {shlex.join(prefix.words)}"
         case "acceptForProject":

@@ -368,8 +368,11 @@ def _is_news(before: Goal | None, goal: Goal) -> bool:
 
 
 def _has_verdict(command: items.CommandExecution) -> bool:
-    """Reading a file after a failed test does not mean that all went well."""
-    return command.status != "declined" and not looks_of(command)
+    """Reading a file after a failed test does not mean that all went well.
+
+    Nor can a sub-agent's command be taken for the last, since most of them are not reported.
+    """
+    return command.status != "declined" and not (command.agent_path or looks_of(command))
 
 
 def _spent(before: TokenUsage | None, after: TokenUsage) -> int:

@@ -10,6 +10,7 @@ from triode.pipeline.patch import diff_stats
 from triode.pipeline.protocol import items, notifications
 from triode.pipeline.protocol.base import Notification
 from triode.pipeline.protocol.extensions import AgentSummary, AgentUpdated
+from triode.pipeline.protocol.items import agent_name
 from triode.pipeline.protocol.overrides import MODES
 from triode.pipeline.protocol.requests import ThreadOpened
 from triode.pipeline.protocol.threads import TokenUsage
@@ -19,7 +20,6 @@ from triode.ui.exec.run import ExecView
 from triode.ui.text import one_line, printable, printable_output, printable_prose
 from triode.ui.wording import (
     agent_action,
-    agent_name,
     call_line,
     command_parts,
     command_text,

@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from triode.pipeline.protocol import items
 from triode.pipeline.protocol.extensions import AgentItems, AgentSummary
+from triode.pipeline.protocol.items import agent_name
 from triode.ui.terminal.device.keys import Key
 from triode.ui.terminal.pager import Pager
 from triode.ui.terminal.render.rows import Layout
-from triode.ui.wording import agent_name
 
 Wish = Literal["message", "stop"]
 _KEYS: dict[str, Wish] = {"m": "message", "x": "stop"}

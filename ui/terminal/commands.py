@@ -14,6 +14,7 @@ from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import extensions, items
 from triode.pipeline.protocol.diffs import Diff, ThreadDiffRead, WorkingTreeDiffRead
 from triode.pipeline.protocol.extensions import AgentRead, AgentsList, AgentSummary, ThreadExport
+from triode.pipeline.protocol.items import agent_name
 from triode.pipeline.protocol.requests import (
     ThreadDiffsList,
     ThreadResume,
@@ -42,7 +43,6 @@ from triode.ui.terminal.render.rows import Layout
 from triode.ui.terminal.view import TICK, TerminalView
 from triode.ui.terminal.voice import VoiceControls
 from triode.ui.threads import find_thread
-from triode.ui.wording import agent_name
 
 KEYS = {
     "enter": "send, or steer the turn",

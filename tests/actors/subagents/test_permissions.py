@@ -138,11 +138,11 @@ async def test_a_grandchilds_questions_reach_the_user_under_their_thread(harness
         await thread.start("go")
         patch = await thread.question()
         assert (patch.request.thread_id, patch.request.turn_id) == (thread.id, thread.turn_id)
-        assert patch.request.reason.startswith("/root/a/b asks: ")
+        assert patch.request.reason.startswith("This comes from the sub-agent a/b. ")
         assert patch.request.item_id in [e.item.id for e in thread.seen(notifications.ItemStarted)]
         patch.reply.send(Approval("acceptForSession"))
         choice = await thread.question()
-        assert choice.request.questions[0].question == "/root/a/b asks: Which?"
+        assert choice.request.questions[0].question == "The sub-agent a/b asks: Which?"
         choice.reply.send(Answers({"q": Answer(("That one",))}))
         assert (await thread.end()).status == "completed"
     assert outside.read_text() == "newer\n" and "That one" in scripts.last("a/b").outputs[1]

@@ -1,12 +1,14 @@
 """Keeping a long turn inside the window."""
 
 import itertools
+import re
 
 import pytest
 
+from tests.support.agent_scripts import AgentScripts, done, spawn
 from tests.support.embedded import drive
 from tests.support.model import Gate, call, compaction, http_error, say, stall, think
-from tests.support.model.calls import edit, run
+from tests.support.model.calls import edit, patch, run
 from triode.pipeline.protocol import items, notifications, requests
 from triode.pipeline.protocol.items import TextInput
 
@@ -221,3 +223,17 @@ async def test_a_summary_lists_the_files_that_commands_wrote(harness, model):
     async with drive(harness, resume=first.id, model_context_window=10_000) as thread:
         await thread.turn("two")
     assert "Files changed: earlier.txt, now.txt\n" in model.requests[-1].text
+
+
+@pytest.mark.parametrize("setting", ["", "undo.enabled = false"])
+async def test_a_summary_lists_the_files_that_sub_agents_patched(harness, model, setting):
+    harness.configure(setting)
+    (harness.work / ".gitignore").write_text("local.cfg\n")
+    scripts, work = AgentScripts(model), worker(12, size=4000)
+    scripts.script("root", spawn("a"), done("a"), *[work] * 40)
+    added = patch("*** Add File: new.py\n+a\n*** Add File: local.cfg\n+b")
+    scripts.script("a", added, edit("missing.py", "a", "b"), "Done.")
+    async with drive(harness, model_context_window=10_000) as thread:
+        assert (await thread.turn("go")).status == "completed"
+    [listed] = re.findall("Files changed: (.*)", scripts.last("root").text)
+    assert sorted(listed.split(", ")) == ["local.cfg", "new.py"]

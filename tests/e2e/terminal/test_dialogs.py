@@ -52,7 +52,7 @@ def test_a_patch_can_be_refused_with_a_note_and_the_turn_goes_on(terminal_user, 
     terminal.see("Apply this patch?", "2 +     return sum(prices)")
     terminal.answer("Apply this patch?", "4")
     terminal.answer("What should it do instead?", "explain first")
-    terminal.see("You refused: explain first", "refused, not applied")
+    terminal.see("You refused to let it write to", "explain first", "refused, not applied")
     assert "explain first" in model.wait_for_requests(2).outputs[0]
     assert (terminal_user.project / "cart.py").read_text() == SOURCE
     terminal.answer("Apply this patch?")
@@ -70,7 +70,7 @@ def test_a_host_is_asked_for_by_name(terminal_user, model):
     terminal = terminal_user.open("Fetch")
     terminal.see("Let this command connect to shop.invalid?", ARMED)
     terminal.press("n")
-    terminal.see("You refused", "Blocked.")
+    terminal.see("You refused to let it connect to shop.invalid", "Blocked.")
 
 
 def test_the_models_questions_take_a_choice_or_free_text(terminal_user, model):

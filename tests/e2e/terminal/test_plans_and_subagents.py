@@ -64,3 +64,14 @@ def test_review_asks_what_and_shows_the_findings(terminal_user, model):
     terminal.answer("Review what?")
     terminal.see("› Review the uncommitted changes.", "✓ Read cart.py", "[P1] Skips one", "─ Done")
     assert "Implement" not in terminal.text and "findings" not in terminal.text
+
+
+def test_a_sub_agents_command_is_not_taken_for_the_threads_own(terminal_user, model):
+    scripts = AgentScripts(model)
+    scripts.script("root", spawn("tests"), done("tests"), "All done.")
+    scripts.script("tests", run("git add missing.py"), run("true"), "Recovered.")
+    terminal = terminal_user.open("Delegate")
+    terminal.see("This comes from the sub-agent tests. Git hooks")
+    terminal.answer("Let this command change the repository?")
+    terminal.see("✗ [sub-agent tests] $ git add missing.py", "All done.", "─ Done")
+    assert "last command failed" not in terminal.text

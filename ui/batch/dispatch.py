@@ -61,6 +61,9 @@ _CONCURRENCY_STEP = 0.25  # Each finished run raises the concurrency by this muc
 _MAX_DEFERRED_IN_A_ROW = 5
 _MAX_NOTICES = 20
 _TICK_SECONDS = 1
+# Spending is saved as it comes, so that a kill loses none. If the disk is so slow that this takes
+# more than this share of the time, the rest waits for the next tick.
+_SAVING_SHARE = 0.1
 
 
 class SpendingStore(Protocol):
@@ -101,6 +104,7 @@ class Dispatcher:
         self._concurrency: float = limits.jobs
         self._slots = trio.CapacityLimiter(limits.jobs)
         self._spent = self._saved = output.spent()
+        self._saving_seconds = 0.0  # Since the last tick.
         self._deferred_in_a_row = 0
         self._scope = trio.CancelScope()
 
@@ -200,6 +204,10 @@ class Dispatcher:
 
     async def _add_spending(self, more: Spent) -> None:
         self._progress.spent = self._spent = spent = self._spent + more
+        if self._saving_seconds < _SAVING_SHARE * _TICK_SECONDS:
+            start = trio.current_time()
+            self._save()
+            self._saving_seconds += trio.current_time() - start
         for flag, used, limit in (
             ("--total-tokens", spent.tokens, self._limits.tokens),
             ("--total-cost", spent.cost, self._limits.cost),
@@ -212,6 +220,7 @@ class Dispatcher:
         while True:
             await trio.sleep(_TICK_SECONDS)
             self._save()
+            self._saving_seconds = 0
             self._progress.redraw()
 
     def _save(self) -> None:

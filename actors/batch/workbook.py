@@ -3,26 +3,31 @@
 import warnings
 import zipfile
 from collections.abc import Iterator
+from datetime import datetime, time
 from pathlib import Path
 from typing import Any
 
 from openpyxl import load_workbook
 from openpyxl.utils.escape import unescape
+from openpyxl.worksheet.cell_range import CellRange
+from openpyxl.xml.constants import SHEET_MAIN_NS
+from openpyxl.xml.functions import iterparse
 
+from triode.pipeline.batch.tasks import Sheet
 from triode.pipeline.errors import TriodeError
 
 _MAX_UNPACKED_BYTES = 2**28
 
 
-def read_sheets(path: Path) -> list[list[list[Any]]]:
-    """The rows of each visible sheet. A cell is text, unless it is a fraction."""
+def read_sheets(path: Path) -> list[Sheet]:
+    """The visible sheets. A cell is text, unless it is a fraction."""
     try:
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
             if sum(part.file_size for part in zipfile.ZipFile(file).filelist) > _MAX_UNPACKED_BYTES:
                 raise TriodeError(f"it unpacks to more than {_MAX_UNPACKED_BYTES >> 20} MiB")
             books = (load_workbook(file, read_only=True, data_only=v) for v in (True, False))
             return [
-                list(_rows(values, formulas))
+                Sheet(list(_rows(values, formulas)), list(_merged(values)))
                 for values, formulas in zip(*(book.worksheets for book in books), strict=True)
                 if values.sheet_state == "visible"
             ]
@@ -39,6 +44,16 @@ def _rows(values: Any, formulas: Any) -> Iterator[list[Any]]:
         yield [_value(cell, source) for cell, source in zip(row, written, strict=True)]
 
 
+def _merged(sheet: Any) -> Iterator[tuple[int, int, int]]:
+    """The library does not list merged cells in its read-only mode."""
+    with sheet._get_source() as xml:
+        for _, element in iterparse(xml):
+            if element.tag == f"{{{SHEET_MAIN_NS}}}mergeCell":
+                cells = CellRange(element.get("ref"))
+                yield cells.min_col, cells.min_row, cells.max_row
+            element.clear()
+
+
 def _value(cell: Any, written: Any) -> Any:
     match cell.value:
         case None if written.data_type == "f" and cell.data_type != "str":
@@ -52,5 +67,7 @@ def _value(cell: Any, written: Any) -> Any:
             return str(truth).upper()
         case float(number):
             return str(int(number)) if number.is_integer() else number
+        case datetime() as moment if moment.time() == time():  # A date is stored as its midnight.
+            return moment.date().isoformat()
         case value:
             return unescape(str(value)).replace("\r\n", "\n")

@@ -5,6 +5,7 @@ import hashlib
 import re
 import shlex
 import unicodedata
+from bisect import bisect
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Set
 from fnmatch import fnmatchcase
 from itertools import chain, islice
@@ -126,6 +127,29 @@ class Template:
         return _PLACEHOLDER.sub(lambda at: at[1] or _as_text(cells[column_name(at[2])]), self._text)
 
 
+class Sheet(Struct, frozen=True):
+    """A sheet of a workbook. Its rows and columns are numbered from 1."""
+
+    rows: list[list[Any]]
+    merged: list[tuple[int, int, int]]  # The column, top row and bottom row of each merged cell.
+
+    def filled(self, header_row: int) -> list[list[Any]]:
+        """The rows, with a merged cell's value in each row of the table that it spans.
+
+        A workbook stores it in the top one alone. A row with nothing of its own stays empty, since
+        it is only the lower part of a tall row.
+        """
+        rows = [list(row) for row in self.rows]
+        used = [number for number, row in enumerate(rows, 1) if any(str(c).strip() for c in row)]
+        for column, top, bottom in self.merged:
+            if header_row < top <= len(rows) and column <= len(self.rows[top - 1]):
+                for number in used[bisect(used, top) : bisect(used, bottom)]:
+                    row = rows[number - 1]
+                    row += [""] * (column - len(row))
+                    row[column - 1] = self.rows[top - 1][column - 1]
+        return rows
+
+
 class TaskReader:
     """Checks rows and turns them into tasks. `defaults` stand in for empty cells."""
 
@@ -142,12 +166,13 @@ class TaskReader:
         needed = swebench.COLUMNS if is_swebench else self.needed
         return read_rows(chain(head, lines), needed, FIELDS | needed)
 
-    def sheet_rows(self, sheets: Iterable[list[list[Any]]]) -> Iterator[Row]:
+    def sheet_rows(self, sheets: Iterable[Sheet]) -> Iterator[Row]:
         """The rows of the first sheet that has a header."""
-        for rows in sheets:
-            head = (map(str, row) for row in rows[:_HEADER_WITHIN])
+        for sheet in sheets:
+            head = (map(str, row) for row in sheet.rows[:_HEADER_WITHIN])
             if headers := list(_headers(head, self.needed, FIELDS | self.needed)):
-                return _table_rows(rows, "", -max(headers)[1])
+                header_row = -max(headers)[1]
+                return _table_rows(sheet.filled(header_row), "", header_row)
         raise TriodeError(f"no sheet has a header with: {', '.join(sorted(self.needed))}")
 
     def tasks(self, rows: Iterable[Row]) -> Iterator[tuple[int, Task, dict[str, Any]]]:

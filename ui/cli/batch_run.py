@@ -177,7 +177,7 @@ class _Command:
     def show(self) -> int:
         """Lists the runs that are to be done, and changes nothing."""
         self._admit(self._own_conditions())
-        count = 0
+        count = regraded = 0
         for run in self._pending():
             count += 1
             task, source = run.task, run.source
@@ -185,11 +185,14 @@ class _Command:
                 f"{run_name(run)}: {first_outcome(run).repo or task.image} {source.revision or ''}"
             )
             if run.mode == "regrade":
+                regraded += 1
                 echo("    Its stored diff is graded again, with no model.")
             for field in ("prompt", "setup", "check"):
                 if text := getattr(task, field):
                     echo(indent(f"{field}: {text}", "    "))
-        echo(f"{count:,} to run.")
+        if regraded:
+            echo(f"{regraded:,} to grade again, with no model.")
+        echo(f"{count - regraded:,} to run.")
         return 0
 
     async def run(self, output: OutputFolder) -> int:
@@ -318,7 +321,8 @@ class _Command:
             raise TriodeError(
                 f"{self._batch.out} has no diff of these tasks that a check can grade: {why}"
             )
-        if kept := sum(key[0] in self._chosen and key not in graded for key in self._stored):
+        runs = (o for o in self._stored.values() if o.id in self._chosen and o.variant != ORACLE)
+        if kept := sum(outcome.key not in graded for outcome in runs):
             print_status(f"{kept:,} cannot be regraded: {why}.")
 
     def _with_files(self, run: Run) -> Run:

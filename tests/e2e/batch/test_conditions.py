@@ -1,5 +1,6 @@
 """A variant's score means one thing, and holds no fault of the set-up."""
 
+import datetime
 import json
 import shutil
 import socket
@@ -66,6 +67,37 @@ def test_a_workbook_is_previewed_and_then_run_with_each_model(batch, harness, mo
     sheet["B4"] = '="echo " & A4'
     book.save(file)
     assert "B4 is a formula" in batch.run(code=1).stderr
+
+
+def test_a_workbooks_merged_cells_and_dates_are_read_as_they_are_shown(batch, harness):
+    book = openpyxl.Workbook()
+    sheet = book.active
+    day, noon = datetime.date(2027, 1, 4), datetime.datetime(2027, 1, 4, 12)
+    rows = [["Tasks"], ["ID", "Prompt", "Added", "Team", "Check"], []]
+    rows += [["a", "echo a", day, "x", "false"], ["b", "echo b", noon], ["tall", "echo c"], []]
+    for row in (*rows, ["own", "echo d"]):
+        sheet.append(row)
+    for cells in ("A1:E1", "A2:A3", "B2:B3", "D4:D5", "E4:F7", "A6:A7", "B6:B7", "C6:C8"):
+        sheet.merge_cells(cells)
+    batch.file = harness.folder / "tasks.xlsx"
+    book.save(batch.file)
+    batch.run()
+    assert {id: (r["passed"], r["columns"]) for id, r in batch.results().items()} == {
+        "a": (False, {"added": "2027-01-04", "team": "x"}),
+        "b": (False, {"added": "2027-01-04 12:00:00", "team": "x"}),
+        "tall": (False, {"added": "", "team": ""}),
+        "own": (None, {"added": "", "team": ""}),
+    }
+
+
+def test_only_the_models_runs_are_counted_before_grading_again(batch):
+    task = {"id": "a", "prompt": "touch b", "solution": "touch b", "check": "test -e b"}
+    batch.write(task)
+    batch.run("--oracle")
+    batch.run()
+    batch.write(task | {"check": "test -f b"}, GOOD)
+    assert batch.run("--dry-run").stdout.endswith("1 to grade again, with no model.\n1 to run.\n")
+    assert "cannot be regraded" not in batch.run("--regrade").stderr
 
 
 @pytest.mark.parametrize("status", [400, 404])

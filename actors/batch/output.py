@@ -169,9 +169,9 @@ class OutputFolder(Results):
         with self._file.open("ab") as file:
             file.write(encode_lines([outcome]))
 
-    def save_spent(self, spent: Spent) -> None:
+    def save_spent(self, spent: Spent, sync: bool = True) -> None:
         totals = _Totals(FORMAT, spent.tokens, spent.cost, spent.is_partial)
-        replace_file(self.folder / TOTALS, encode_lines([totals]), private=False)
+        replace_file(self.folder / TOTALS, encode_lines([totals]), private=False, sync=sync)
 
     def save_plan(self, plan: Plan) -> None:
         replace_file(self.folder / PLAN, encode_lines([plan]), private=False)

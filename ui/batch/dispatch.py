@@ -70,7 +70,7 @@ class SpendingStore(Protocol):
     """The part of the output folder that the dispatcher uses."""
 
     def spent(self) -> Spent: ...
-    def save_spent(self, spent: Spent) -> None: ...
+    def save_spent(self, spent: Spent, sync: bool = True) -> None: ...
 
 
 class Limits(Struct, frozen=True):
@@ -206,7 +206,7 @@ class Dispatcher:
         self._progress.spent = self._spent = spent = self._spent + more
         if self._saving_seconds < _SAVING_SHARE * _TICK_SECONDS:
             start = trio.current_time()
-            self._save()
+            self._output.save_spent(spent, sync=False)  # The tick syncs, which takes far longer.
             self._saving_seconds += trio.current_time() - start
         for flag, used, limit in (
             ("--total-tokens", spent.tokens, self._limits.tokens),

@@ -18,8 +18,8 @@ async def test_spending_is_saved_at_once_unless_the_disk_is_slow(
     seen = []
 
     class Output(OutputFolder):
-        def save_spent(self, spent):
-            super().save_spent(spent)
+        def save_spent(self, spent, sync=True):
+            super().save_spent(spent, sync)
             mock_clock.jump(seconds_per_save * bool(spent.tokens))
 
     class Pool:

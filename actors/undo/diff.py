@@ -4,7 +4,7 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import trio
@@ -43,7 +43,11 @@ async def store_diff(
         return chosen, rest
 
     chosen, rest = await trio.to_thread.run_sync(choose, abandon_on_cancel=True)
-    diff = await git_diff(chosen, root, git, journal)
+    with ExitStack() as folders:
+        if any(change.by_others for change in chosen):
+            scratch = folders.enter_context(scratch_folder("own", journal))
+            chosen = [await _own_part(change, git, scratch, max_file_bytes) for change in chosen]
+        diff = await git_diff(chosen, root, git, journal)
     replace_file(journal / DIFF, diff.encode(), sync=False)
     return diff, rest
 
@@ -124,6 +128,26 @@ async def merged(sides: tuple[str, ...], git: Git, scratch: Path) -> str | None:
         except GitError:
             return None
         return str(copies[0].rename(f"{folder}.result"))
+
+
+async def _own_part(change: FileChange, git: Git, scratch: Path, max_bytes: int) -> FileChange:
+    """As if others had made their edits first, which leaves those out of the diff.
+
+    An edit that cannot be told from the turn's, as one of the same lines, stays in.
+    """
+    before, after = change.before, change.after
+    if not (before and after and is_file(before)):
+        return change
+    for left, found in change.by_others:
+        if found.links > 1:  # The turn may have written it under another name.
+            continue
+        # A change of mode saves no content.
+        sides = before, left, after if is_same_version(found, after) else found
+        if all(_is_there(side) and side.size <= max_bytes for side in sides):
+            with suppress(OSError):
+                if result := await merged(tuple(s.content or "" for s in sides), git, scratch):
+                    before = replace(before, size=os.stat(result).st_size, content=result)
+    return replace(change, before=before)
 
 
 @contextmanager

@@ -11,7 +11,16 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from triode.pipeline.undo.log import state_in
-from triode.pipeline.undo.steps import Edit, Node, State, Step, Tree, is_file, paths_of
+from triode.pipeline.undo.steps import (
+    Edit,
+    Node,
+    State,
+    Step,
+    Tree,
+    is_continued,
+    is_file,
+    paths_of,
+)
 
 MAX_SHOWN_BYTES = 4 * 2**20
 _MAX_BINARY_BYTES = 2**19  # Nobody reads a binary patch, and looking for secrets in one is slow.
@@ -27,6 +36,8 @@ class FileChange(Struct, frozen=True, gc=False):
     before: State | None
     after: State | None
     keeps_content: bool = False
+    # Somebody else's edits between the steps: how one left the file, and how the next found it.
+    by_others: tuple[tuple[State, State], ...] = ()
 
     @property
     def sizes(self) -> tuple[int, int]:
@@ -43,7 +54,19 @@ def net_changes(steps: Iterable[Step]) -> tuple[list[FileChange], list[tuple[str
                 tree.node(path).is_marked = True
         elif (node := tree.node(step.path)).value:
             keeps = node.value.keeps_content and step.keeps_content
-            node.value = replace(node.value, after=step.after, keeps_content=keeps)
+            others = node.value.by_others
+            left, found = node.value.after, step.before
+            if (
+                left
+                and found
+                and is_file(left)
+                and is_file(found)
+                and not is_continued(left, found)
+            ):
+                others += ((left, found),)
+            node.value = replace(
+                node.value, after=step.after, keeps_content=keeps, by_others=others
+            )
         else:
             origin = node.origin or step.path
             node.value = FileChange(origin, origin, step.before, step.after, step.keeps_content)

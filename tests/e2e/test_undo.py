@@ -371,6 +371,36 @@ async def test_a_file_that_a_job_has_open_is_in_the_diff_as_it_is(harness, model
         assert "\n old\n+new\n" in thread.seen(DiffUpdated)[-1].diff
 
 
+@pytest.mark.parametrize(
+    "first", [patch("*** Update File: f\n@@\n-line 0\n+first"), run("sed -i '1c first' f")]
+)
+@pytest.mark.parametrize(
+    ("theirs", "last", "shown"),
+    [
+        (b"line 4", "sed -i '$c last' f", ["-line 0", "+first", "-line 8", "+last"]),
+        (b"line 4", "chmod +x f", ["-line 0", "+first"]),
+        (b"first", "sed -i '$c last' f", ["-line 0", "+theirs", "-line 8", "+last"]),
+    ],
+    ids=["other lines", "then only the mode", "the same line"],
+)
+async def test_the_diff_leaves_out_what_others_did_between_the_turns_edits(
+    harness, model, first, theirs, last, shown
+):
+    file = write(harness.work / "f", LINES)
+
+    def after_their_edit(_):
+        write(file, file.read_bytes().replace(theirs, b"theirs"))
+        return run(last)
+
+    model.script(first, after_their_edit, "Done.")
+    async with drive(harness) as thread:
+        await thread.turn("go")
+        diff = thread.seen(DiffUpdated)[-1].diff
+    hunks = diff.partition("\n@@")[2].splitlines()
+    assert [line for line in hunks if line[0] in "+-"] == shown
+    harness.git("apply", "--reverse", "--check", str(write(harness.temp / "diff", diff)))
+
+
 async def test_a_turn_that_only_left_a_job_has_no_missing_diff(harness, model):
     model.script(run("sleep 300", yield_time_ms=1), "Done.")
     async with drive(harness) as thread:

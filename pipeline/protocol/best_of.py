@@ -5,7 +5,7 @@ from typing import Any
 
 from triode.pipeline.protocol.base import Notification, Request, WireStruct
 from triode.pipeline.protocol.items import Input
-from triode.pipeline.protocol.requests import Page, ThreadOpening
+from triode.pipeline.protocol.requests import ClientContext, Page, ThreadOpening
 from triode.pipeline.protocol.threads import GoalTerms, TurnStatus
 from triode.pipeline.protocol.worktrees import Merged, Worktree
 
@@ -65,6 +65,7 @@ class BestOfStart(ThreadOpening[BestOf], kw_only=True):
     goal: GoalTerms | None = None
     output_schema: dict[str, Any] | None = None
     thread_id: str | None = None  # Each attempt is a fork of this thread, with its settings.
+    additional_context: ClientContext | None = None  # As in `TurnStart`.
 
 
 class BestOfUpdated(Notification):

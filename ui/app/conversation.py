@@ -1,6 +1,5 @@
 """A thread's page: its conversation, what waits for the user, and the composer."""
 
-import json
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -15,7 +14,8 @@ from triode.pipeline.protocol import items, requests
 from triode.pipeline.protocol.queue import QueueDelete, QueuedSubmission, QueueStart
 from triode.ui import wording
 from triode.ui.app.cells import CellList
-from triode.ui.app.editor import editor_context
+from triode.ui.app.dialogs import Dialog
+from triode.ui.app.editor import context_in, editor_context
 from triode.ui.app.inbox import cards_html
 from triode.ui.app.tab import Address, Page, Redirect, Tab, macros
 from triode.ui.app.thread import AppThread, attempts_address
@@ -64,7 +64,7 @@ class ThreadPage(Page):
             "cards": cards_html(tab, thread),
             "activity": template.activity(tab, self, chat, notes, wording),
             "composer": macros("composer").composer(tab, self, chat, wording),
-            "dialogs": macros("dialogs").dialogs(tab, thread.dialogs.open),
+            "dialogs": macros("dialogs").dialogs(tab, self, thread.dialogs.open),
         }
         named = {name: tab.part(name, html) for name, html in parts.items()}
         return Markup(template.page(tab, self, chat, named, wording))
@@ -103,7 +103,9 @@ class ThreadPage(Page):
         self._completing = None
         await self.app.attach(self.thread)
         message = TypedMessage(text.strip(), tuple(map(self._image, images)), is_command(text))
-        await self.thread.enter(message._replace(context=editor_context(open_files)), queue)
+        await self.thread.enter(
+            message._replace(context=editor_context(open_files, self.thread.chat)), queue
+        )
 
     async def complete(self, before: str) -> None:
         """`before` is the draft up to the caret."""
@@ -139,8 +141,13 @@ class ThreadPage(Page):
         given = (fields[name].strip() or None for name in ("objective", "check", "budget"))
         objective, terms = goal_terms(*given)
         await self.app.attach(self.thread)
-        context = editor_context(json.loads(fields.get("open_files", "null")))
-        self.thread.outbox.send(TypedMessage(objective, context=context), terms)
+        self.thread.outbox.send(
+            TypedMessage(objective, context=context_in(fields, self.thread.chat)), terms
+        )
+
+    async def answer_offer(self, offer: Dialog[object], fields: dict[str, str]) -> None:
+        self.thread.commands.plan.context = context_in(fields, self.thread.chat)
+        await offer.close(offer.choices[int(fields["place"])].value)
 
     async def start_attempts(self, fields: dict[str, str]) -> None:
         if self.thread.chat.busy:
@@ -148,7 +155,8 @@ class ThreadPage(Page):
         await self.app.attach(self.thread)
         task, check, models = (fields[name].strip() for name in ("task", "check", "models"))
         given = int(float(fields["count"])), task, check or None, tuple(models.split())
-        started = await self.app.start_attempts(start_request(self.thread.chat, *given))
+        message = TypedMessage(task, context=context_in(fields, self.thread.chat))
+        started = await self.app.start_attempts(start_request(self.thread.chat, *given, message))
         self.tab.go(attempts_address(started))
 
     async def unqueue(self, submission: QueuedSubmission, edits: bool) -> None:

@@ -1,9 +1,13 @@
 """What an editor says that it shows, as context for the model. editor.js gets it from ui/vscode."""
 
+import json
+from pathlib import PurePath
+
 import msgspec
 from msgspec import Struct
 
 from triode.pipeline.protocol.requests import ClientContext, ContextEntry
+from triode.ui.chat.state import AnyChat
 from triode.ui.text import fenced
 
 
@@ -24,14 +28,28 @@ class OpenFile(Struct, frozen=True):
     problems: list[Problem]
 
 
-def editor_context(open_files: object) -> ClientContext | None:
-    """No files clear the thread's context. None, from outside an editor, keeps it."""
+def editor_context(open_files: object, chat: AnyChat) -> ClientContext | None:
+    """No files clear the thread's context. None, from outside an editor, keeps it.
+
+    A path in the thread's folder is relative, so that in a new worktree it names the copy.
+    """
     if open_files is None:
         return None
+
+    def named(file: OpenFile) -> str:
+        path = PurePath(file.path)
+        is_inside = not chat.host and path.is_relative_to(chat.cwd)
+        return str(path.relative_to(chat.cwd)) if is_inside else file.path
+
     return {
-        f"Open in the editor: {file.path}": ContextEntry("untrusted", _described(file))
+        f"Open in the editor: {named(file)}": ContextEntry("untrusted", _described(file))
         for file in msgspec.convert(open_files, list[OpenFile])
     }
+
+
+def context_in(fields: dict[str, str], chat: AnyChat) -> ClientContext | None:
+    """Of a form that has `data-with-editor`."""
+    return editor_context(json.loads(fields.get("open_files", "null")), chat)
 
 
 def _described(file: OpenFile) -> str:

@@ -93,6 +93,11 @@ class ReviewPane(Pane):
         files = [(file, key, part(key)) for key, file in self.files.items()]
         return Markup(macros("review").pane(self.tab, self, self.thread.chat, files))
 
+    @property
+    def path_count(self) -> int:
+        """A file is listed again if somebody else has edited it between two turns."""
+        return len({file.path for file in self.diff.files})
+
     async def refresh(self) -> None:
         self._is_stale = True
 
@@ -155,7 +160,9 @@ class ReviewPane(Pane):
         """Once this returns they are ours to keep, and the browser forgets them."""
         text = message_of(msgspec.convert(comments, list[Comment]))
         await self.app.attach(self.thread)
-        await self.thread.enter(TypedMessage(text, context=editor_context(open_files)))
+        await self.thread.enter(
+            TypedMessage(text, context=editor_context(open_files, self.thread.chat))
+        )
         self.tab.toast(f"Sent {humanize.count(len(comments), 'comment')}.")
 
     @property

@@ -81,7 +81,9 @@ class _OwnCommands:
     @property
     def extra(self) -> dict[str, SlashCommand]:
         return {
-            "best-of": SlashCommand(self.best_of, best_of.SUMMARY, "[N TASK]", True),
+            "best-of": SlashCommand(
+                self.best_of, best_of.SUMMARY, "[N TASK]", True, with_message=self.best_of_task
+            ),
             "voice": SlashCommand(self.voice, "talk with a voice model"),
         }
 
@@ -89,10 +91,13 @@ class _OwnCommands:
         self.host.tell(self.thread, "toggle-conversation")
 
     async def best_of(self, argument: str) -> None:
+        await self.best_of_task(TypedMessage(argument))
+
+    async def best_of_task(self, task: TypedMessage) -> None:
         """With no task it returns to the latest attempts."""
         chat = self.thread.chat
-        if argument:
-            request = best_of.start_request(chat, *best_of.parse_best_of(argument))
+        if task.text or task.images:
+            request = best_of.start_request(chat, *best_of.parse_best_of(task.text), task)
             found = await self.host.start_attempts(request)
         elif listed := (await self.host.client.call(BestOfList(chat.cwd))).data:
             found = listed[-1]

@@ -38,7 +38,8 @@ class Comparison:
     def totals(self) -> Row:
         counts = line_counts([line for file in self.files for line in file.lines])
         left_out = f"  {self.diff.left_out:,} left out" * bool(self.diff.left_out)
-        return [(FAINT, humanize.count(len(self.files), "file")), *counts, (WARN, left_out)]
+        paths = {file.path for file in self.diff.files}  # One may be listed for several turns.
+        return [(FAINT, humanize.count(len(paths), "file")), *counts, (WARN, left_out)]
 
 
 class DiffViewer(Pager):

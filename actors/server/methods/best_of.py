@@ -111,6 +111,7 @@ class _Runner:
                 start = requests.TurnStart(
                     loaded.id,
                     input=request.input,
+                    additional_context=request.additional_context,
                     goal=request.goal,
                     output_schema=request.output_schema,
                 )

@@ -102,3 +102,16 @@ def test_a_comment_is_typed_on_while_its_file_changes(user, harness, model):
     page.keyboard.type("large")
     expect(page.locator(".comment textarea")).to_have_value("Too large")
     expect(user.draft).to_have_value("")
+
+
+def test_a_file_that_is_listed_twice_counts_once(user, harness, model):
+    (source := harness.work / "app.py").write_text(LINES)
+    model.script(run("sed -i 1d app.py"), "One.", run("sed -i '$d' app.py"), "Two.")
+    page = user.open()
+    user.turn("Drop the first")
+    source.write_text(source.read_text().replace("= 15", "= 0"))
+    user.turn("Drop the last")
+    page.locator("#opens-review").click()
+    user.click("This thread", role="link")
+    expect(page.locator("#review-files .file")).to_have_count(2)
+    expect(page.locator("#review-files summary.facts")).to_have_text("1 file +0 −2")

@@ -67,7 +67,7 @@ if (editor) {
   });
   on("frame", showFile);
   on("open_diff", (change) => tell({ name: "diff", ...change }));
-  listen("formdata", "#goal-form", (_, { formData }) => {
+  listen("formdata", "[data-with-editor]", (_, { formData }) => {
     formData.set("open_files", JSON.stringify(editorContext().open_files));
   });
   listen("click", "#open-file", () => {

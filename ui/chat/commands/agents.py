@@ -13,6 +13,7 @@ from triode.pipeline.config.schema import Mode
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import extensions, items
 from triode.pipeline.protocol.requests import (
+    ClientContext,
     CollaborationMode,
     ThreadSettingsUpdate,
     ThreadSideAsk,
@@ -54,6 +55,8 @@ class PlanCommands:
     outbox: UserOutbox
     actions: Actions
     open_thread: ThreadOpener
+    # What an editor showed when the offer was answered.
+    context: ClientContext | None = field(default=None, init=False)
     _offer: trio.CancelScope = field(default_factory=trio.CancelScope, init=False)
 
     async def plan(self, task: str) -> None:
@@ -83,10 +86,10 @@ class PlanCommands:
         if in_new_thread:
             start = ThreadStart(config=self.chat.next_config | {"collaboration_mode": "default"})
             outbox = await self.open_thread(start, "New thread", has_task=True)
-            outbox.send(TypedMessage(f"Implement this plan:\n\n{proposed}"))
+            outbox.send(TypedMessage(f"Implement this plan:\n\n{proposed}", context=self.context))
         else:
             await self._set_mode("default")
-            self.outbox.send(TypedMessage("Implement the plan."))
+            self.outbox.send(TypedMessage("Implement the plan.", context=self.context))
 
     async def _set_mode(self, mode: Mode) -> None:
         self.withdraw_offer()

@@ -4,8 +4,8 @@ import re
 
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.best_of import BestOfStart
-from triode.pipeline.protocol.items import TextInput
 from triode.ui.chat.commands.goal import goal_terms, split_options
+from triode.ui.chat.message import TypedMessage
 from triode.ui.chat.state import AnyChat
 
 SUMMARY = "try a task N times at once, and choose; --until 'CHECK', -m MODEL"
@@ -24,11 +24,19 @@ def parse_best_of(text: str) -> tuple[int, str, str | None, tuple[str, ...]]:
 
 
 def start_request(
-    chat: AnyChat, count: int, task: str, check: str | None, models: tuple[str, ...]
+    chat: AnyChat,
+    count: int,
+    task: str,
+    check: str | None,
+    models: tuple[str, ...],
+    message: TypedMessage | None = None,
 ) -> BestOfStart:
+    """`message` has the images and the editor's context that go with the task."""
     task, terms = goal_terms(task, check, None)
+    message = message._replace(text=task) if message else TypedMessage(task)
     return BestOfStart(
-        input=(TextInput(task),),
+        input=message.inputs,
+        additional_context=message.context,
         count=count,
         models=models,
         goal=None if check is None else terms,

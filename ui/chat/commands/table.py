@@ -165,7 +165,10 @@ class SlashCommands:
             "ps": SlashCommand(reports.jobs, "list background jobs"),
             "stop": SlashCommand(reports.stop, "stop one background job, or all", "[JOB|all]"),
             "init": SlashCommand(
-                files.init, "write an AGENTS.md for this project", between_turns=True
+                files.init,
+                "write an AGENTS.md for this project",
+                between_turns=True,
+                with_message=files.init_with,
             ),
             "copy": SlashCommand(files.copy, "copy the last answer"),
             "export": SlashCommand(own.export, "save this thread as Markdown", "[FILE]"),

@@ -149,7 +149,10 @@ class FileCommands:
             self.view.show(_reverted_note(verb, files))
 
     async def init(self, _: str) -> None:
-        self.outbox.send(TypedMessage(INIT_PROMPT))
+        await self.init_with(TypedMessage(""))
+
+    async def init_with(self, message: TypedMessage) -> None:
+        self.outbox.send(message._replace(text=INIT_PROMPT))
 
     async def copy(self, _: str) -> None:
         cells = reversed(self.chat.transcript.cells)

@@ -23,6 +23,7 @@ class Actions:
 
     def __init__(self, view: View) -> None:
         self._view = view
+        self._has_ended = False
         # It needs no bound, because only a person at the keyboard fills it.
         self._send, self._receive = trio.open_memory_channel[Action](math.inf)
 
@@ -41,8 +42,9 @@ class Actions:
         await reached.wait()
 
     def start(self, action: Action) -> None:
-        """Runs it now, in a task of its own."""
-        self.nursery.start_soon(self.run, action)
+        """Runs it now, in a task of its own. Shielded work may ask too late, and is ignored."""
+        if not self._has_ended:
+            self.nursery.start_soon(self.run, action)
 
     async def run(self, action: Action) -> None:
         with self.showing_failure():
@@ -50,9 +52,12 @@ class Actions:
         self._view.redraw()
 
     async def run_queue(self, after_each: Callable[[], None]) -> None:
-        async for action in self._receive:
-            await self.run(action)
-            after_each()
+        try:
+            async for action in self._receive:
+                await self.run(action)
+                after_each()
+        finally:
+            self._has_ended = True
 
     @contextmanager
     def showing_failure(self) -> Iterator[None]:

@@ -18,7 +18,7 @@ This module reads and routes the requests, and `control/` has the parts that car
 """
 
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -40,6 +40,7 @@ from triode.actors.turn.screening import prompt_beside_input, screen_prompt
 from triode.actors.turn.setup import TurnSetup
 from triode.actors.turn.side import SideQuestions
 from triode.pipeline.config.settings import Caller
+from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol import goals, queue, requests
 from triode.pipeline.protocol.base import Empty, ProtocolError, Request
 from triode.pipeline.protocol.diffs import FileRevert
@@ -261,6 +262,8 @@ class TurnController:
                         request, self._journal, self._config.caller, window.cancel_summary, machine
                     )
                 )
+                if isinstance(request, requests.ThreadRevert):
+                    await self._report_context()
             case _:
                 raise ProtocolError(f"a thread cannot handle {type(request).__name__}")
 
@@ -301,6 +304,12 @@ class TurnController:
         await self._journal.record(NameRecord(name))
         await self._journal.flush()
         return Empty()
+
+    async def _report_context(self) -> None:
+        with suppress(TriodeError):  # The next turn reports a fault in the settings.
+            setup = await self._scheduler.setup()
+            usage = usage_update(self._journal.state, setup.model, setup.overhead)
+            await self._journal.record(usage)
 
     async def _greet(self, setup: TurnSetup) -> None:
         """Tells a new client how the thread stands, and connects to the model."""

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import Message
 from triode.pipeline.prompt.notes import note
@@ -55,6 +57,20 @@ def goal_layer(goal: Goal, in_code_mode: bool) -> str:
 
 def tokens_left(goal: Goal) -> int | None:
     return goal.token_budget and max(goal.token_budget - goal.tokens_used, 0)
+
+
+def after_rewind(then: Goal | None, now: Goal | None) -> Goal | None:
+    """The goal once the turns since `then` are gone, and with them a goal that they set or ended.
+
+    Tokens stay spent, and a goal that the user has since paused or cleared does not start again.
+    """
+    if not (then and now):
+        return None
+    if (then.objective, then.created_at) != (now.objective, now.created_at):
+        return then
+    if now.status in ("complete", "blocked"):
+        return replace(now, status=then.status, changed_tests=then.changed_tests)
+    return now
 
 
 def progress_note(goal: Goal, *lines: str) -> Message:

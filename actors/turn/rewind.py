@@ -12,8 +12,10 @@ from triode.actors.system.project_root import worktree_folder
 from triode.actors.transcript_writer import Journal
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.errors import TriodeError
+from triode.pipeline.goals import after_rewind
 from triode.pipeline.prompt import notes
 from triode.pipeline.protocol import requests
+from triode.pipeline.protocol.goals import GoalCleared, GoalUpdated
 from triode.pipeline.protocol.notifications import ThreadReverted
 from triode.pipeline.protocol.requests import FilesReverted, RevertedTurn, UndoOptions
 from triode.pipeline.transcript import records
@@ -103,13 +105,20 @@ async def _rewind(
         files = await _reverse(turns, True, request.options, transcript, journal, reverse)
     if request.scope != "files" and (files.applied if files else not request.options.dry_run):
         cancel_summary()
-        earlier = transcript.state(state.header, start).conversation()
+        then = transcript.state(state.header, start)
+        earlier = then.conversation()
         # Input that was not shown by then began the turn that goes, so it goes too.
         earlier = replace(earlier, waiting=tuple(each for each in earlier.waiting if each.shown))
+        rewound, news = state.state_record(earlier), list[GoalUpdated | GoalCleared]()
+        if (goal := after_rewind(then.goal, state.goal)) != state.goal:
+            rewound = replace(rewound, goal=goal, goal_tests=then.goal_tests)
+            thread_id = journal.thread_id
+            news.append(GoalUpdated(thread_id, goal, None) if goal else GoalCleared(thread_id))
         await journal.record(
             records.RewindRecord(request.before_turn_id),
-            state.state_record(earlier),
+            rewound,
             ThreadReverted(journal.thread_id),
+            *news,
         )
     await journal.flush()
     return requests.RevertResult(live_thread(state, journal.path), files)

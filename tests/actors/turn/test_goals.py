@@ -10,7 +10,7 @@ from tests.support.model.calls import run
 from triode.actors.extensions.goals.watched import differences, fingerprints
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.policy.permissions import Permissions
-from triode.pipeline.protocol import items, requests
+from triode.pipeline.protocol import items, notifications, requests
 from triode.pipeline.protocol.goals import (
     ThreadCheck,
     ThreadGoalClear,
@@ -192,3 +192,30 @@ def test_no_test_goes_unwatched_however_many_there_are(tmp_path, monkeypatch):
     few = fingerprints("pytest", permissions)
     assert differences(before, few) == {"tests/z/": "deleted"}
     assert differences(few, before) == {"tests/z/": "added"}
+
+
+async def test_a_rewind_takes_back_what_the_turns_did_to_the_goal(harness, model):
+    model.script(
+        [say("Begun."), stall()], run("touch done"), "Made.", "Nothing to do.", "Just an answer."
+    )
+    async with drive(harness) as thread:
+
+        async def rewind(turn_id, scope="conversation"):
+            await thread.call(requests.ThreadRevert(thread.id, turn_id, scope))
+            return await goal_of(thread)
+
+        await thread.start("Make it", goal=GoalTerms("test -e done"))
+        await thread.next(notifications.ItemCompleted, lambda e: e.item.text == "Begun.")
+        await thread.call(requests.TurnInterrupt(thread.id, thread.turn_id))
+        first = (await thread.end()).id
+        second = (await thread.turn("Go on")).id
+        met = await goal_of(thread)
+        third = (await thread.turn("Another", goal=GoalTerms("true"))).id
+        assert (await rewind(third, "files")).objective == "Another"
+        assert await rewind(third) == met and met.status == "complete"
+        again = await rewind(second, "both")
+        assert (again.status, again.tokens_used) == ("active", met.tokens_used)
+        await thread.call(ThreadGoalSet(thread.id, status="paused"))
+        assert await rewind(first) is None
+        assert (await thread.turn("A question")).answer == "Just an answer."
+    assert "Make it" not in model.requests[-1].text

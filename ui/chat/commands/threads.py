@@ -6,6 +6,7 @@ from typing import Literal, Protocol
 
 from triode.actors.server.client import Client
 from triode.pipeline.errors import TriodeError
+from triode.pipeline.protocol.goals import ThreadGoalGet
 from triode.pipeline.protocol.items import AgentMessage
 from triode.pipeline.protocol.requests import (
     FilesReverted,
@@ -113,6 +114,7 @@ class ThreadCommands:
             request = ThreadRevert(self.chat.thread_id, turn_id, scope, options)
             return (await self.client.call(request)).files
 
+        goal = self.chat.goal
         files = await reverted_with_consent(revert, UndoOptions(), partial(_confirm, self.view))
         if files and not files.applied:
             return
@@ -120,6 +122,8 @@ class ThreadCommands:
             self.chat.rewound_here = turn_id
             self.view.show(notice(f"Rewound to {place}. The model forgets the rest."))
             self.composer.give_back([TypedMessage.of(prompt)])
+            if goal and not (await self.client.call(ThreadGoalGet(self.chat.thread_id))).goal:
+                self.view.show(notice("The goal is cleared, since it was set after that."))
         if files:
             self.view.show(_reverted_note("undo", files))
 

@@ -117,6 +117,7 @@ class _Inbox:
         self._link = link
         self._journal = journal
         self._sent: set[str | None] = set()
+        self.releases = 0  # They are counted at the other end, and end a wait there.
 
     def add_note(self, note: Message) -> None:
         self._sent.add(note.topic)

@@ -77,6 +77,10 @@ class SubAgent:
         else:
             self._unread.append(message)
 
+    def release_calls(self) -> None:
+        if self._turn:
+            self._turn.inbox.release_calls()
+
     async def steer(self, inputs: Sequence[items.Input]) -> None:
         """The user's message takes the path of any steer, so hooks see it and it is shown."""
         turn = self._turn

@@ -22,6 +22,7 @@ The tree is saved whenever a task starts or ends, so a resumed thread can follow
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -29,6 +30,7 @@ from msgspec.structs import replace
 from triode.actors.subagents.agent import RunSession, SubAgent
 from triode.actors.subagents.archive import Archive
 from triode.actors.subagents.worktree import AgentWorktree
+from triode.actors.system.channels import first_of
 from triode.actors.turn.inbox import PendingInput
 from triode.actors.turn.resources import Parent
 from triode.actors.turn.turn import Turn
@@ -113,7 +115,13 @@ class Team:
         # It gets no agent tools: a message from it would make the user's own agent take a step.
         config = replace(parent.settings.config, agents=AgentLimits(max_depth=0))
         alone = replace(parent, settings=replace(parent.settings, config=config))
-        await self._run(turn, agent, alone, None, schema)
+
+        async def pass_on_releases() -> None:
+            while True:
+                await turn.inbox.wait_for_user(steers=False)
+                agent.release_calls()
+
+        await first_of(partial(self._run, turn, agent, alone, None, schema), pass_on_releases)
         return agent
 
     def send(self, turn: Turn, target: str, text: str) -> tuple[str, bool]:

@@ -130,12 +130,20 @@ class AgentTools:
         if not (inbox.has_input or self._team().has_running_children(self._turn)):
             return _done(item, {"message": "No sub-agent of yours is running.", "timed_out": False})
         milliseconds = min(max(arguments.timeout_ms, _SHORTEST_WAIT_MS), _LONGEST_WAIT_MS)
-        with trio.move_on_after(milliseconds / 1000):
-            await inbox.wait_for_input()
+        with trio.move_on_after(milliseconds / 1000) as limit:
+            await inbox.wait_until(lambda: inbox.has_input or call.is_released)
+        timed_out = limit.cancelled_caught and not inbox.has_input
+        if inbox.has_steer:
+            outcome = "A message from the user follows"
+        elif inbox.has_input:
+            outcome = "Mail follows"
+        elif timed_out:
+            outcome = "Nothing came"
+        else:
+            outcome = "The user did not want to wait. No sub-agent was stopped"
         # With the time in it, one wait after another is not taken for a model in a loop.
-        outcome = "Mail follows" if inbox.has_input else "Nothing came"
         message = f"{outcome} (waited {time.monotonic() - began:.3f} s)."
-        return _done(item, {"message": message, "timed_out": not inbox.has_input})
+        return _done(item, {"message": message, "timed_out": timed_out})
 
     async def _interrupt_agent(self, call: Call, arguments: AgentTarget) -> ToolOutput:
         item = await _begin(call, "interruptAgent")

@@ -347,7 +347,8 @@ class Shell:
         async def until_released() -> None:
             nonlocal released
             # The model does not wait for a command that the user typed, so a steer leaves it be.
-            await call.inbox.wait_for_user(steers=item.source != "userShell")
+            if not call.is_released:
+                await call.inbox.wait_for_user(steers=item.source != "userShell")
             await trio.sleep_until(began + _QUICK_SECONDS)
             if call.in_script:
                 job.news.append(_SCRIPT_WAITS)
@@ -442,7 +443,8 @@ async def _type_and_wait(call: Call, job: ShellJob, chars: str) -> None:
         job.process.interrupt()
     elif chars and not job.ended.is_set():
         await job.process.write(chars.encode())
-    await first_of(job.ended.wait, call.inbox.wait_for_input)
+    if not call.is_released:
+        await first_of(job.ended.wait, call.inbox.wait_for_input)
 
 
 def _first_wait(arguments: ExecCommand) -> float:

@@ -85,6 +85,8 @@ class TurnInbox(Protocol):
 
     def holds(self, topic: str) -> bool: ...
 
+    releases: int
+
     async def wait_for_input(self) -> None: ...
 
     async def wait_for_user(self, steers: bool) -> None: ...
@@ -132,6 +134,7 @@ class Call:
         self.if_interrupted: Callable[[], ToolOutput] | None = None
         self._slots = slots
         self._item: _OpenItem | None = None
+        self._releases = context.inbox.releases
 
     @property
     def permissions(self) -> Permissions:
@@ -143,11 +146,16 @@ class Call:
         """The most bytes that the caller takes, which for a script are more than `output_limit`."""
         return max(self.output_limit, SCRIPT_OUTPUT_BYTES) if self.in_script else self.output_limit
 
+    @property
+    def is_released(self) -> bool:
+        """Whether the user has asked not to wait, as they can before the call's wait begins."""
+        return self.inbox.releases > self._releases
+
     def locate(self, path: str) -> Path:
         return locate(path, self.cwd, self.permissions)
 
     async def start(self, item: _OpenItem) -> None:
-        self._item = item
+        self._item, self._releases = item, self.inbox.releases
         await self.journal.start(item)
 
     @asynccontextmanager

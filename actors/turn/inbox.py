@@ -126,7 +126,7 @@ class Inbox:
             PendingInput(each.message, each.typed, not each.shown) for each in left_over
         ]
         self._expected = 0
-        self._releases = 0
+        self.releases = 0  # How often `release_calls` has been called.
         self._changed = trio.Event()
 
     @property
@@ -143,7 +143,7 @@ class Inbox:
 
     def release_calls(self) -> None:
         """Has the calls that are now waiting for a command return, as a steer would."""
-        self._releases += 1
+        self.releases += 1
         self._wake()
 
     def add_note(self, note: Message) -> None:
@@ -173,13 +173,13 @@ class Inbox:
 
     async def wait_for_input(self) -> None:
         """Also ends at `release_calls`."""
-        releases = self._releases
-        await self.wait_until(lambda: self.has_input or self._releases > releases)
+        releases = self.releases
+        await self.wait_until(lambda: self.has_input or self.releases > releases)
 
     async def wait_for_user(self, steers: bool) -> None:
         """Until `release_calls`, or with `steers` also until a steer is waiting."""
-        releases = self._releases
-        await self.wait_until(lambda: (steers and self.has_steer) or self._releases > releases)
+        releases = self.releases
+        await self.wait_until(lambda: (steers and self.has_steer) or self.releases > releases)
 
     async def wait_for_expected(self) -> None:
         """Until every `expect` is fulfilled, or some input needs an answer."""

@@ -14,6 +14,7 @@ from triode.actors.system.channels import Reply
 from triode.actors.tool_pool import CallRequest, run_tool_pool
 from triode.actors.tools.approvals import Declined
 from triode.actors.tools.tool import CallContext, Tool, ToolOutput
+from triode.actors.turn.inbox import Inbox
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.history import ToolCall, text_of
 from triode.pipeline.policy.permissions import Permissions
@@ -74,7 +75,7 @@ def open_pool(tmp_path, nursery):
         )
         writer.secrets.configure(config.settings)
         await writer.secrets.prepare()
-        context = CallContext(config, writer.journal, None, None, None, output_limit=1000)
+        context = CallContext(config, writer.journal, None, None, Inbox(()), output_limit=1000)
         pool = Pool(writer)
         async with trio.open_nursery() as step:
             step.start_soon(run_tool_pool, pool.receiver, pool, context, extensions, writer.secrets)

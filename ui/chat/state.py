@@ -201,10 +201,15 @@ class Chat(Generic[Shown]):
 
     @property
     def waits_for_command(self) -> bool:
-        """Whether a command is running that could go on in the background."""
+        """Whether the model waits for a command or sub-agent that could go on in the background."""
         jobs = {job.item_id for job in self.jobs}
         live = (item for item in self.transcript.live.values() if item.id not in jobs)
-        return any(isinstance(item, items.CommandExecution) and not item.is_check for item in live)
+        return any(map(_holds_up_the_model, live))
+
+    @property
+    def has_running_agents(self) -> bool:
+        agents = self.turn.agents.values() if self.turn else ()
+        return any(agent.status == "running" for agent in agents)
 
     def open(self, opened: ThreadOpened, replay: bool = True) -> None:
         if self.voice and opened.thread.id != self.thread_id:
@@ -365,6 +370,12 @@ def _is_news(before: Goal | None, goal: Goal) -> bool:
     if before is None:
         return goal.status != "complete" or bool(goal.changed_tests)
     return (before.objective, before.status) != (goal.objective, goal.status)
+
+
+def _holds_up_the_model(item: items.ThreadItem) -> bool:
+    if isinstance(item, items.CommandExecution):
+        return not (item.is_check or item.agent_path)
+    return isinstance(item, items.CollabAgentToolCall) and item.tool == "wait"
 
 
 def _has_verdict(command: items.CommandExecution) -> bool:

@@ -10,7 +10,7 @@ from triode.ui.chat.actions import Actions
 from triode.ui.chat.commands.table import SlashCommands
 from triode.ui.chat.frontend import search_labels
 from triode.ui.chat.message import TypedMessage
-from triode.ui.chat.notes import Choice
+from triode.ui.chat.notes import Choice, notice
 from triode.ui.chat.outbox import UserOutbox
 from triode.ui.chat.router import InputRouter
 from triode.ui.chat.state import Chat
@@ -22,6 +22,10 @@ from triode.ui.terminal.transcript import ShownTranscript
 from triode.ui.terminal.view import TerminalView
 from triode.ui.terminal.voice import VoiceControls
 
+_ALREADY_IN_BACKGROUND = (
+    "Sub-agents already work in the background. Send the model a message, or use /agents to steer "
+    "or stop one."
+)
 _SECOND_PRESS = {"esc": "rewind", "ctrl c": "quit", "ctrl d": "quit"}
 
 
@@ -83,6 +87,8 @@ class Keyboard:
             await self.actions.run(self._paste_image)
         elif key == "ctrl b" and self.chat.waits_for_command:
             self.actions.start(self.outbox.send_to_background)
+        elif key == "ctrl b" and empty and self.chat.has_running_agents:
+            self.view.show(notice(_ALREADY_IN_BACKGROUND))
         elif self.composer.press(key):
             pass
         elif key in ("enter", "tab"):

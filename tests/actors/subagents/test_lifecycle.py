@@ -4,6 +4,7 @@ import json
 from operator import le
 
 import psutil
+import pytest
 import trio
 
 from tests.support.agent_scripts import done, spawn, until, wait
@@ -186,7 +187,8 @@ async def test_undo_covers_what_children_wrote_and_their_patches_are_shown(harne
     assert (harness.work / "f").read_text() == "old\n" and not (harness.work / "g").exists()
 
 
-async def test_steering_ends_a_wait_and_leaves_the_child_at_work(harness, scripts):
+@pytest.mark.parametrize("told", ["A message from the user follows", "The user did not want to"])
+async def test_the_user_ends_a_wait_and_leaves_the_child_at_work(harness, scripts, told):
     held = Gate()
     scripts.script("root", [spawn("a"), wait()], call("list_agents"))
     scripts.script("root", lambda _: held.open() or wait(), "Done.")
@@ -196,8 +198,14 @@ async def test_steering_ends_a_wait_and_leaves_the_child_at_work(harness, script
         await thread.next(
             notifications.ItemStarted, lambda e: getattr(e.item, "tool", "") == "wait"
         )
-        await thread.start("How is it going?")
+        if "message" in told:
+            await thread.start("How is it going?")
+        else:
+            await thread.call(requests.TurnBackground(thread.id))
         assert (await thread.end()).status == "completed"
+    waited, mailed = (json.loads(scripts.last("root").outputs[n]) for n in (1, 3))
+    assert waited["message"].startswith(told) and not waited["timed_out"]
+    assert mailed["message"].startswith("Mail follows")
     [agent] = json.loads(scripts.last("root").outputs[2])["agents"]
     assert (agent["agent_name"], agent["agent_status"]) == ("/root/a", "running")
 

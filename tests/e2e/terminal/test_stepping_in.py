@@ -1,8 +1,10 @@
 """Goals, and ways to step into a running turn, through a real terminal."""
 
+import json
+import re
 import time
 
-from tests.support.agent_scripts import AgentScripts, spawn, until
+from tests.support.agent_scripts import AgentScripts, spawn, until, wait
 from tests.support.model import Gate, say, stall
 from tests.support.model.calls import escalated, run
 from tests.support.terminal import ENTER, ESC, TAB, ctrl
@@ -195,3 +197,47 @@ def test_a_sub_agents_commands_are_shown_from_its_own_worktree(terminal_user, mo
     terminal.answer("Sub-agents")
     terminal.see("worker · completed", "✓ $ echo hi")
     assert terminal.screen.count("• Echoed.") == 1
+
+
+def test_ctrl_b_ends_the_wait_for_a_sub_agent_and_leaves_its_command(terminal_user, model):
+    scripts = AgentScripts(model)
+    scripts.script("root", [spawn("tests"), wait()], "I can go on.")
+    scripts.script("tests", run(SERVER, yield_time_ms=300_000))
+    terminal = terminal_user.open("Delegate")
+    terminal.see("sleep 300", "ctrl+b to background")
+    terminal.press(ctrl("b"))
+    terminal.see("I can go on.")
+    terminal.press(ctrl("b"))
+    terminal.see("Sub-agents already work in the background.")
+    assert len(scripts.requests["tests"]) == 1
+
+
+def test_ctrl_b_gets_through_to_a_review(terminal_user, model):
+    verdict = json.dumps({"findings": [], "summary": "All is well."})
+    model.script(run(SERVER, yield_time_ms=300_000), verdict)
+    terminal = terminal_user.open()
+    terminal.enter("/review the cart")
+    terminal.see("sleep 300", "ctrl+b to background")
+    terminal.press(ctrl("b"))
+    terminal.see("All is well.", "─ Done")
+
+
+def test_a_rewind_clears_a_later_goal_and_updates_the_footer(terminal_user, model):
+    def context():
+        return int(re.findall(r"(\d+)% context", terminal.text)[-1])
+
+    model.script(say("word " * 3000), [say("Begun."), stall()])
+    terminal = terminal_user.open("-c", "model_context_window=20000")
+    terminal.enter("/goal Fix the cart --until false")
+    terminal.see("Begun.")
+    terminal.press(ESC)
+    terminal.see("─ Interrupted")
+    assert context() > 15
+    terminal.enter("/rewind")
+    terminal.answer("Rewind to before…")
+    terminal.answer("Rewind what?", "2")
+    terminal.see("The goal is cleared, since", "% context")
+    terminal.until(lambda: context() < 15)
+    terminal.press(ctrl("u"))
+    terminal.enter("/goal")
+    terminal.see("There is no goal.")

@@ -50,6 +50,9 @@ class Plan(Struct, frozen=True):
     outdated: frozenset[tuple[str | None, str]] = frozenset()
     lenient_shell: bool = False  # The batch began before scripts stopped at their first error.
     removed: frozenset[str] = frozenset()  # The ids of tasks that their file no longer has.
+    # The runs of an unfinished --retry-failed: each one's id, variant and repeat, and how many
+    # retries its failure had at the start. That is None if it had no scored result to retry.
+    retrying: frozenset[tuple[str, str, int, int | None]] = frozenset()
 
     def unfinished(self, variants: Iterable[str]) -> dict[str, tuple[int, int]]:
         """Given each result's variant, how many runs the unfinished variants have and need."""

@@ -66,6 +66,7 @@ class Ledger:
         self._plan = plan
         self._task_file = task_file
         self._retry_failed = retry_failed
+        self._retrying = {(id, variant, repeat): n for id, variant, repeat, n in plan.retrying}
         self._outdated: set[Key] = set()
         self._reviewed: set[str] = set()
         self._removed: set[str] = set()  # The ids that the task file had, and has no more.
@@ -175,8 +176,22 @@ class Ledger:
                 earlier = self._results[run.key]
                 if earlier.is_unscored and earlier.version:
                     yield self._cheapest(run)
-                elif self._retry_failed and not earlier.succeeded:
+                elif self._retry_failed and not earlier.succeeded and not self._had_try(earlier):
                     yield run
+
+    def begin_retries(self, runs: Iterable[Run]) -> None:
+        """Notes where each run stands, so that an interrupt gives none of them an extra try."""
+        for run in runs if self._retry_failed else ():
+            earlier = None if self._lacks_result(run) else self._results[run.key]
+            if not earlier or (earlier.is_unscored and earlier.version):
+                self._retrying[run.key] = None
+            elif not earlier.succeeded:
+                self._retrying.setdefault(run.key, len(earlier.retries))
+                if self._had_try(earlier):
+                    self.notes.add(
+                        "An earlier --retry-failed is unfinished. The runs that it has already "
+                        "tried are left as they are."
+                    )
 
     def is_edited(self, run: Run) -> bool:
         return run.key in self._outdated
@@ -205,6 +220,7 @@ class Ledger:
             frozenset((o.thread_id, o.task_digest) for o in outdated),
             self.lenient_shell,
             frozenset(filter(self._is_removed, self._by_id)),
+            frozenset((*key, retries) for key, retries in self._retrying.items()),
         )
 
     def entered(self, run: Run, outcome: Outcome) -> Outcome:
@@ -229,6 +245,10 @@ class Ledger:
             return None
         retry = Retry(outcome.error or outcome.verdict, outcome.tokens, outcome.cost)
         return replace(earlier, retries=(*earlier.retries, *outcome.retries, retry))
+
+    def _had_try(self, outcome: Outcome) -> bool:
+        """Whether an unfinished --retry-failed is done with this run."""
+        return self._retrying.get(outcome.key, len(outcome.retries)) != len(outcome.retries)
 
     def _lacks_result(self, run: Run) -> bool:
         return run.key not in self._results or run.key in self._outdated or run.mode == "oracle"

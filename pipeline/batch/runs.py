@@ -147,6 +147,9 @@ class Outcome(Struct, frozen=True, kw_only=True):
     def key(self) -> Key:
         return self.id, self.variant, self.repeat
 
+    def awaits_retry_in(self, plan: Plan) -> bool:
+        return not self.succeeded and (*self.key, len(self.retries)) in plan.retrying
+
     @property
     def conditions(self) -> Conditions:
         return Conditions(self.settings, self.limits)

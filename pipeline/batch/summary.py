@@ -115,6 +115,7 @@ class Variant(Tally):
     def __init__(self, planned: int) -> None:
         super().__init__()
         self.planned = planned  # Zero if it is not known.
+        self.retries_left = 0  # Of a --retry-failed that was stopped.
         self.models: Counter[str] = Counter()
         self.versions: Counter[str | None] = Counter()
         self.commits: Counter[str] = Counter()
@@ -207,6 +208,11 @@ class Summary:
                     f"The pass rate of {name} leaves out {unscored:,} of its "
                     f"{score.runs + unscored:,} runs, which could not be scored. If those count as "
                     f"failures, {percent(score.solved / (score.runs + unscored))} passed."
+                )
+            if variant.retries_left:
+                yield (
+                    f"--retry-failed is unfinished: in {name}, it has yet to try "
+                    f"{variant.retries_left:,} of the failed runs."
                 )
             if score.solved and "danger-full-access" in variant.settings.get("sandbox_mode", ()):
                 yield f"The runs of {name} had no sandbox, so the model could read any answers."

@@ -38,21 +38,25 @@ def read_batches(
     names = [printable(str(folder.relative_to(shared))) for folder in distinct]
     entries: list[Entry] = []
     planned: dict[str, int] = {}
+    retries_left: Counter[str] = Counter()
     spent = Spent()
     for name, results in zip(names, map(Results, distinct), strict=True):
-        outcomes, plan = [_to_show(o, results, redactor) for o in results], results.plan().runs
+        outcomes, plan = [_to_show(o, results, redactor) for o in results], results.plan()
         outcomes.sort(key=lambda o: (natural_order(o.id), o.id, o.repeat))
         labels = {
             variant: _label(name, variant) if len(distinct) > 1 else variant
-            for variant in in_order(plan, (o.variant for o in outcomes))
+            for variant in in_order(plan.runs, (o.variant for o in outcomes))
         }
-        planned |= {label: plan.get(variant, 0) for variant, label in labels.items()}
+        planned |= {label: plan.runs.get(variant, 0) for variant, label in labels.items()}
+        retries_left.update(labels[o.variant] for o in outcomes if o.awaits_retry_in(plan))
         spent += results.spent()
         entries += (
             Entry(replace(o, variant=labels[o.variant]), partial(results.read, o.folder), redactor)
             for o in outcomes
         )
     summary = Summary((entry.outcome for entry in entries), planned, spent, group_by)
+    for label, left in retries_left.items():
+        summary.variants[label].retries_left = left
     if unknown := set(group_by or ()) - summary.groups.keys():
         known = sorted({column for entry in entries for column in columns_of(entry.outcome)})
         raise TriodeError(f"no run has the column {min(unknown)}; there are: {', '.join(known)}")

@@ -212,6 +212,10 @@ class _Command:
             with ungrouped():
                 left, limit = await self._dispatch(output, options, own)
         keys = {run.key for run in self._runs(self._chosen_tasks())}
+        if batch.retry_failed and not left:  # The next such command tries every failure anew.
+            plan = output.plan()
+            others = frozenset(run for run in plan.retrying if run[:3] not in keys)
+            output.save_plan(replace(plan, retrying=others))
 
         def outcomes() -> Iterator[Outcome]:
             is_regrading = batch.mode == "regrade"
@@ -282,6 +286,7 @@ class _Command:
                     self._ledger.admitted(Variant(name, overrides, conditions.get(name)))
                     for name, overrides in self._batch.options.variants.items()
                 ]
+            self._ledger.begin_retries(self._runs(self._chosen_tasks()))
         for note in sorted(self._ledger.notes):
             print_status(note)
 

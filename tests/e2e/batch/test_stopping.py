@@ -50,6 +50,31 @@ def test_ctrl_c_ends_the_running_tasks_and_records_none_of_them(batch, harness):
     assert sorted(batch.results()) == ["1", "2"]
 
 
+@pytest.mark.parametrize("flags", [(), ("-m", "second")], ids=["in place", "scored apart"])
+def test_interrupted_retries_go_on_and_give_no_run_an_extra_try(batch, harness, flags):
+    hold = harness.folder / "hold"
+    quick, slow = "echo quick", f"test ! -e {hold} || sleep 300"
+    batch.write(*({"prompt": prompt, "check": "false"} for prompt in (quick, slow)))
+    batch.run()
+    hold.touch()
+    with batch.start("--retry-failed", *flags) as process:
+        wait_until(lambda: len(batch.lines()) == 3 and harness.processes("sleep"))
+        process.send_signal(signal.SIGINT)
+        assert process.wait(PATIENCE) == 130
+    hold.unlink()
+
+    def report():
+        return harness.run("report", batch.out, "--markdown", "-").stdout
+
+    assert ("has 1 of 2 runs" if flags else "yet to try 1 of the failed runs") in report()
+    batch.run("--retry-failed", *flags)
+    assert batch.prompts()[4:] == [slow]
+    assert "unfinished" not in report().lower()
+
+    batch.run("--retry-failed", *flags)
+    assert sorted(batch.prompts()[5:]) == [quick, slow]
+
+
 def test_the_batchs_limits_hold_across_commands(batch, harness, model):
     harness.configure("models.scripted.price = { input = 1000, output = 0 }")
     model.always(["Done.", usage(input=1000)])

@@ -88,7 +88,8 @@ async def _admitted(call: Call, url: httpx.URL) -> list[str]:
     if permissions.open_network or not permissions.confined:
         hosts = Hosts(allow=EVERYWHERE.allow, deny=hosts.deny)
     item = CommandExecution(call.id, action, str(call.cwd), (CommandAction(action),))
-    route = Route(hosts, Registries(), None, partial(call.approvals.allows, item), None)
+    refusals: dict[str, str] = {}
+    route = Route(hosts, Registries(), None, partial(call.approvals.allows, item, refusals), None)
     is_secure = url.scheme == "https"
     host, port = plain_host(url.raw_host.decode()), url.port or (443 if is_secure else 80)
     method = "CONNECT" if is_secure else "GET"
@@ -99,7 +100,7 @@ async def _admitted(call: Call, url: httpx.URL) -> list[str]:
         addresses = await route.admit(request)
     except BadRequest as refusal:
         await call.journal.record(ConnectionRecord(call.id, host, port, False))
-        raise Declined(str(refusal)) from None
+        raise Declined(next(iter(refusals.values()), str(refusal))) from None
     await call.journal.record(ConnectionRecord(call.id, host, port, True))
     return addresses
 

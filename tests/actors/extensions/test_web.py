@@ -53,10 +53,11 @@ async def test_each_redirect_passes_the_network_policy(harness, model, answer):
             await thread.start("Read it.")
             question = await thread.question()
             assert question.request.grant.ports == (private.port,) and not private.seen
-            question.reply.send(Approval(answer))
+            question.reply.send(Approval(answer, note="Use the mirror."))
             await thread.end()
     [output] = model.requests[-1].outputs
     assert output.endswith("served") == bool(private.seen) == (answer == "accept")
+    assert ("Use the mirror." in output) == (answer == "decline")
 
 
 async def test_what_is_too_large_or_no_page_is_cut_or_refused(harness, model):

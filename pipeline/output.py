@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 
 # Takes a text, and what was cut off before it and after it.
 Redact = Callable[[str, str, str], str]
+# With the codes that grep and tput put after a colour.
+COLOUR = r"\x1b\[[\d;:]*[mK]|\x1b\(B"
 _WORD_END = rb"""[\s"',]"""
 # Counting the lines of a flood would slow the command that prints it.
 _MAX_COUNTED_BYTES = 16 * 2**20
@@ -87,8 +89,7 @@ def clip(text: str, limit: int) -> str:
 
 
 def without_colours(text: str) -> str:
-    """Also drops the code that clears the rest of a line, which grep puts after each colour."""
-    return re.sub(r"\x1b\[[\d;:]*[mK]|\x1b\(B", "", text) if "\x1b" in text else text
+    return re.sub(COLOUR, "", text) if "\x1b" in text else text
 
 
 def _to_line_end(head: bytes) -> bytes:

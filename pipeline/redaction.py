@@ -44,7 +44,7 @@ from triode.pipeline.known_secrets import (
     secrets_in_env_file,
     secrets_seen,
 )
-from triode.pipeline.output import HeadAndTail, clip
+from triode.pipeline.output import COLOUR, HeadAndTail, clip
 from triode.pipeline.protocol import items
 from triode.pipeline.secrets import (
     KEY_BEGINS,
@@ -65,7 +65,7 @@ _PLACEHOLDER = r"\[redacted:[0-9a-f]{4,10}\]?"
 _FEW_VALUES = 300
 _ENDING = 6  # Characters by which a value is looked up. Many keys begin alike.
 # Readers skip these: the colour of a search's match, and every other byte of UTF-16.
-_UNSEEN = r"(\0+|(?:\x1b\[[\d;]*[mK])+)"
+_UNSEEN = rf"(\0+|(?:{COLOUR})+)"
 _Item = TypeVar("_Item", bound=items.ThreadItem)
 
 
@@ -103,6 +103,11 @@ class Redactor(Struct, frozen=True):
                 parts += whole[position:start], self._placeholder(whole[start:end])
                 position = end
         return "".join([*parts, whole[position:stop]])
+
+    def knows_secret_in(self, data: bytes) -> bool:
+        """Looks only for known values, which is quick enough for a large binary file."""
+        values = (lead + value for value, lead in self.known if value not in self.not_secret)
+        return any(value.encode(errors="replace") in data for value in values)
 
     def shorten(self, text: str, limit: int) -> str:
         """Redacts and cuts to about `limit` bytes, without searching all that is cut out."""
@@ -248,7 +253,7 @@ class Redactor(Struct, frozen=True):
                 yield start + before, end + up_to_end
 
     def _spans(self, text: str) -> list[Span]:
-        as_read = self._found_as_read(text) if "\0" in text or "\x1b[" in text else ()
+        as_read = self._found_as_read(text) if "\0" in text or "\x1b" in text else ()
         spans = sorted([*self._found(text), *as_read])
         if spans and _OPENING in text:  # Redacting twice must change nothing more.
             taken = {at for f in re.finditer(_PLACEHOLDER, text) for at in range(*f.span())}

@@ -6,6 +6,8 @@ from binascii import a2b_base64
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from triode.pipeline.output import without_colours
+
 Span = tuple[int, int]
 KEY_BEGINS = "-----BEGIN"
 LONGEST_SECRET = 2**13  # A private key of 8,192 bits fits.
@@ -224,7 +226,6 @@ _ATTRIBUTE_OR_TYPE = (
     r"^[\w$]+\??\.[a-z_]{3}|^[A-Za-z_]+\.[A-Za-z_.]+$"
     r"|(?:Key|Token|Secret|Password|Str|String|Bytes|Array)$"
 )
-_COLOUR = r"\x1b\[[\d;]*[mK]"
 
 
 def _assigned_secrets(text: str) -> Iterator[Span]:
@@ -254,7 +255,7 @@ def _assigned_secret(text: str, word: int, span: Span, value: str, is_quoted: bo
     is_variable = tail.isupper() and re.fullmatch(r"""\w+=["']?""", tail)
     if not (is_variable or (len(value) >= 8 and is_scrambled(value))):
         return None
-    earlier = re.sub(_COLOUR, "", text[max(0, word - 300) : word].rpartition("\n")[2])
+    earlier = without_colours(text[max(0, word - 300) : word].rpartition("\n")[2])
     before = earlier.rstrip(_NAME_CHARACTERS if is_variable else f"{_NAME_CHARACTERS}-")
     name = earlier[len(before) :] + re.split(r"[^\w-]", tail)[0]
     is_certain = names_the_secret(name)

@@ -8,6 +8,8 @@ def without_setup(committed: bytes, set_up: bytes, final: bytes) -> bytes | None
 
     Unlike git's merge, it accepts changes to lines that are next to each other.
     """
+    if any(b"\0" in text for text in (committed, set_up, final)):
+        return None  # Parts of two versions of a database or an archive make a corrupt one.
     old, middle, new = (text.splitlines(keepends=True) for text in (committed, set_up, final))
     blocks = SequenceMatcher(None, middle, old).get_matching_blocks()
     places = {start + n: place + n for start, place, size in blocks for n in range(size)}

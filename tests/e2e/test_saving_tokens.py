@@ -133,3 +133,9 @@ def test_colours_reach_the_user_but_not_the_model(harness, model):
     events = harness.exec("--json", "go").stdout
     assert model.requests[-1].outputs == ["a red b\n"]
     assert "\\u001b[" in events
+
+
+def test_no_colour_code_hides_a_secret_from_redaction(harness, model):
+    (harness.work / "a").write_text("ghp_" + "Zq8Lm3Xv7Tb1Nc5Rk9Wd2Hs6Jf4Gy0PaUeIo\n")
+    model.script(run(r"sed 's/Lm3/\x1b[38:5:1mLm3\x1b(B\x1b[m/' a"), "done")
+    assert "Xv7Tb1Nc5" not in harness.exec("--json", "go").stdout

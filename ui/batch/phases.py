@@ -84,6 +84,7 @@ class _Attempt:
         self._outcome = first_outcome(run)
         self._diff, self._ignored = run.diff, run.ignored
         self._commit_diff = b""
+        self._may_store_ignored = True
         self._spent = Spent()
         self._copies = 0
         self._provider = ""
@@ -113,7 +114,7 @@ class _Attempt:
             transcript,
             self._grader.log,
             self._commit_diff,
-            self._ignored,
+            self._ignored if self._may_store_ignored else b"",
         )
 
     async def _phases(self) -> None:
@@ -162,18 +163,29 @@ class _Attempt:
             copy = environment.copy
             is_whole = await self._make_diff(copy)
             ignored, self._ignored = await copy.changes.ignored(self._diff)
+            if task.grade == "state":  # It is never graded again.
+                self._ignored = b""
+            elif self._ignored:
+                await self._screen_ignored(copy)
             if not task.check:
                 self._warn_of(ignored, "ignored by git, and so not in the diff")
                 return
             if task.grade == "state":
                 grade = await self._grader.check(environment, self._diff)
-                ignored, self._ignored = [], b""
+                ignored = []
             elif is_whole and await copy.changes.reset_to(self._diff, copy.cwd):
                 grade = await self._grader.check(environment, self._diff)
         grade = grade or await self._grade_on_new_copy()
         if not (grade["passed"] or self._ignored):
             self._warn_of(ignored, "ignored by git, and too large for the diff")
         await self._conclude(grade)
+
+    async def _screen_ignored(self, copy: WorkingCopy) -> None:
+        """A file such as .env is ignored so that it is never shared, and results often are."""
+        redactor = await self._worker.redactor_for(self._run, copy)
+        if await trio.to_thread.run_sync(redactor.knows_secret_in, self._ignored):
+            self._may_store_ignored = False
+            self._warn("Its ignored files hold a secret, so they are not kept for a later check.")
 
     async def _conclude(self, grade: dict[str, Any]) -> None:
         if self._ignored and not grade["passed"]:

@@ -339,3 +339,17 @@ def test_the_check_reads_only_the_answers_that_it_names(batch, harness):
     plain, named = ((batch.out / id / "commands.log").read_text() for id in ("plain", "named"))
     assert '"solution"' not in plain + named
     assert named.count("grep two") == plain.count("grep two") == 1  # The script, and the check.
+
+
+def test_ignored_files_with_a_secret_are_not_stored(batch, harness):
+    commit(harness, {".gitignore": ".env\nbuild/\n"})
+    secret = "Zq8Lm3Xv7Tb1Nc5Rk9Wd"
+    task = {"setup": f"echo DB_PASSWORD={secret} > .env", "check": "true"}
+    batch.write(
+        task | {"id": "edited", "prompt": "echo DEBUG=1 >> .env"},
+        task | {"id": "copied", "prompt": "mkdir build; cp .env build/settings"},
+        task | {"id": "harmless", "prompt": "mkdir build; echo made > build/x"},
+    )
+    batch.run()
+    assert [file.parent.name for file in batch.out.glob("*/ignored.tar")] == ["harmless"]
+    assert "not kept for a later check" in batch.results()["edited"]["warnings"][0]

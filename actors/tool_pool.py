@@ -132,6 +132,8 @@ async def _record(request: _Request, call: Call, output: ToolOutput) -> None:
     if isinstance(request, NestedRequest):
         if output.item:
             await call.journal.complete(output.item)
+        if call.read_by_script and not output.failed:
+            call.read_by_script.add(f"{text}\n".encode())
         value = output.value and call.journal.redactor.redact_json(output.value)
         request.result.send(replace(output, text=text, value=value))
         return

@@ -13,10 +13,10 @@ from msgspec.structs import replace
 
 from triode.actors.ssh import messages
 from triode.actors.tools.capture import Log
+from triode.actors.tools.rewrites import check_here
 from triode.actors.tools.tool import Call, CallContext, ToolOutput
 from triode.actors.transcript_writer import Journal
 from triode.pipeline.history import Message, Text, image_at
-from triode.pipeline.patch.unseen import refusal_of
 from triode.pipeline.prompt import notes
 from triode.pipeline.protocol import items, notifications
 from triode.pipeline.protocol.base import Empty, ProtocolError
@@ -51,7 +51,8 @@ class Relay:
             case messages.Ask() | messages.WaitForInput() | messages.WaitForUser():
                 return await self._within_turn(message)
             case messages.CheckRewrites(rewrites):
-                return await trio.to_thread.run_sync(refusal_of, rewrites, [*journal.state.history])
+                by_script = self.context.read_by_script if self.context else None
+                return await check_here(rewrites, journal, by_script)
             case messages.StoreUndo(record) if record.turn_id in self.reversing:
                 # Deleting a thread goes by these names, so none may be that of a local journal.
                 name = f"{ELSEWHERE}{record.journal}" if record.journal else ""

@@ -9,8 +9,10 @@ import trio
 from triode.actors.patching.files import File, read_entry
 from triode.actors.system.files import resolved
 from triode.actors.tools.tool import Call
+from triode.actors.transcript_writer import Journal
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.json_text import valid_unicode
+from triode.pipeline.output import HeadAndTail
 from triode.pipeline.patch.parser import PatchError
 from triode.pipeline.patch.unseen import Rewrite, added_by, refusal_of
 
@@ -27,9 +29,17 @@ async def refuse_unseen(call: Call, files: Iterable[tuple[Path, bytes, bytes]]) 
     if call.check_elsewhere:
         refusal = await call.check_elsewhere(rewrites)
     else:
-        refusal = await trio.to_thread.run_sync(refusal_of, rewrites, [*call.journal.state.history])
+        refusal = await check_here(rewrites, call.journal, call.read_by_script)
     if refusal:
         raise PatchError(refusal)
+
+
+async def check_here(
+    rewrites: list[Rewrite], journal: Journal, by_script: HeadAndTail | None
+) -> str:
+    """A script that changes a file which it has just read works from no old memory of it."""
+    read = by_script.kept().decode(errors="replace") if by_script else ""
+    return await trio.to_thread.run_sync(refusal_of, rewrites, [*journal.state.history], read)
 
 
 def replaced_by(script: str, cwd: Path, call: Call) -> Iterator[tuple[Path, bytes, bytes]]:

@@ -17,6 +17,7 @@ from triode.actors.transcript_writer import Journal
 from triode.actors.undo.recorder import TurnRecorder
 from triode.pipeline.errors import InternalError, TriodeError, explained
 from triode.pipeline.history import Image, Message, ToolCall
+from triode.pipeline.output import HeadAndTail
 from triode.pipeline.policy.permissions import Permissions
 from triode.pipeline.prompt.notes import NOT_FINISHED, NOT_STARTED
 from triode.pipeline.protocol.items import (
@@ -102,6 +103,7 @@ class CallContext(Struct, frozen=True):
     inbox: TurnInbox
     output_limit: int  # The most bytes that one result may take.
     in_script: bool = False  # The calls are those of a cell.
+    read_by_script: HeadAndTail | None = None  # That cell's results, which are in no history.
     may_escalate: bool = True  # Something could say yes to a request for more rights.
     # Gives `refusal_of` these, if the conversation is on another machine.
     check_elsewhere: Callable[[list["Rewrite"]], Awaitable[str]] | None = None
@@ -128,6 +130,7 @@ class Call:
         self.inbox = context.inbox
         self.output_limit = context.output_limit
         self.in_script = context.in_script
+        self.read_by_script = context.read_by_script
         self.may_escalate = context.may_escalate
         self.check_elsewhere = context.check_elsewhere
         # A tool sets this once an interrupted call would have something to report.

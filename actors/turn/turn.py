@@ -19,6 +19,7 @@ from triode.actors.turn.setup import TurnSetup
 from triode.actors.undo.recorder import TurnRecorder
 from triode.pipeline.history import BYTES_PER_TOKEN
 from triode.pipeline.limits import Budget
+from triode.pipeline.output import HeadAndTail
 from triode.pipeline.prompt import context
 from triode.pipeline.protocol.extensions import ROOT
 from triode.pipeline.protocol.goals import CheckResult
@@ -28,6 +29,8 @@ from triode.pipeline.transcript.records import TurnStartRecord
 
 if TYPE_CHECKING:
     from triode.pipeline.output_schema import OutputSchema
+
+_SCRIPT_MEMORY_BYTES = 4 * 2**20
 
 
 class Turn:
@@ -125,6 +128,7 @@ class Turn:
             self.inbox,
             output_limit=tokens * BYTES_PER_TOKEN,
             in_script=in_script,
+            read_by_script=HeadAndTail(_SCRIPT_MEMORY_BYTES) if in_script else None,
             may_escalate=self.setup.may_escalate,
         )
 

@@ -50,12 +50,12 @@ class Rewrite(Struct, frozen=True):
         return cls(name, version, sample, [*islice(dropped, _CHECKED_LINES)])
 
 
-def refusal_of(rewrites: Sequence[Rewrite], history: Sequence[Item]) -> str:
+def refusal_of(rewrites: Sequence[Rewrite], history: Sequence[Item], also_read: str) -> str:
     """It is empty if they may go on. Once the model has read it, the same versions pass.
 
     A file that the model has not looked at, such as a generator's template, is replaced knowingly.
     """
-    conversation, room, parts = _Conversation(history), _SHOWN_LINES, list[str]()
+    conversation, room, parts = _Conversation(history, also_read), _SHOWN_LINES, list[str]()
     for each in rewrites:
         if each.version in conversation.refused or not conversation.has_looked_at(each):
             continue
@@ -85,8 +85,8 @@ def added_by(script: str) -> Iterator[tuple[tuple[str, ...], str]]:
 class _Conversation:
     """What the model has read and written, apart from the calls that have not ended."""
 
-    def __init__(self, history: Sequence[Item]) -> None:
-        texts, asked, pending = [], [], {}
+    def __init__(self, history: Sequence[Item], also_read: str) -> None:
+        texts, asked, pending = [also_read], [], {}
         for item in history:
             if isinstance(item, ToolCall):
                 pending[item.call_id] = item

@@ -307,3 +307,24 @@ async def test_files_that_a_formatter_changed_are_refused_only_once(harness):
     said = await outputs(harness, both("old"), formatter, both("new"), both("new"))
     assert "[970 lines are not shown" in said[2] and "[1,000 lines are not shown" in said[2]
     assert [(harness.work / name).read_text() for name in "ab"] == ["new\n"] * 2
+
+
+@pytest.mark.parametrize(
+    "text", ["(await tools.exec_command({cmd: `cat ${name}`})).output", "await plain(name)"]
+)
+async def test_a_script_may_rewrite_the_files_that_it_has_read(harness, model, text):
+    harness.configure("code_mode = true")
+    for name in "ab":
+        (harness.work / name).write_text("".join(f"old {name}{n}\n" for n in range(300)))
+    source = f"""
+        const plain = async (file_path) =>
+            (await tools.read_file({{file_path}})).replace(/^ *\\d+[:\\t|]/gm, "");
+        for (const name of ["a", "b"])
+            await tools.write_file({{file_path: name, content: ({text}).replaceAll("old", "new")}});
+    """
+    count = "await tools.exec_command({cmd: 'wc a b'})"
+    model.script(call("exec", input=count), call("exec", input=source), "Done.")
+    async with drive(harness) as thread:
+        await thread.turn("rename")
+    assert model.requests[-1].outputs[-1].startswith("Script completed")
+    assert (harness.work / "b").read_text().split()[-2:] == ["new", "b299"]

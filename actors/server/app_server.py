@@ -8,7 +8,6 @@ import trio
 
 from triode.actors.server.threads import Subscriber, ThreadManager
 from triode.actors.session import open_services
-from triode.actors.system.failed_imports import mend_failed_imports
 from triode.actors.system.tuning import allow_descriptors
 from triode.pipeline.errors import InternalError, ungrouped
 from triode.pipeline.protocol.base import Notification
@@ -87,7 +86,6 @@ async def open_app_server() -> AsyncIterator[AppServer]:
     An internal error in doing so is raised, since no client is left to report it to.
     """
     allow_descriptors()
-    mend_failed_imports()
     server = AppServer()
     with ungrouped():
         async with trio.open_nursery() as nursery:

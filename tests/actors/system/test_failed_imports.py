@@ -5,10 +5,11 @@ import sys
 
 import pytest
 
-# Fails the first import of one submodule, as a lack of descriptors does, in an open app server.
+# Fails the first import of one submodule, as a lack of descriptors does, within `app-server`.
 SCRIPT = """
-import errno, sys, trio
-from triode.actors.server.app_server import open_app_server
+import errno, sys
+from triode.actors.server import serving
+from triode.ui.cli.commands.app_server import command
 
 package, failing, check = sys.argv[1:]
 
@@ -18,15 +19,15 @@ class FailsOnce:
             sys.meta_path.remove(FailsOnce)
             raise OSError(errno.EMFILE, "Too many open files")
 
-async def main():
-    async with open_app_server():
-        sys.meta_path.insert(0, FailsOnce)
-        try:
-            __import__(package)
-        except OSError:
-            print(eval(check, {package: __import__(package)}))
+async def serve(caller):
+    sys.meta_path.insert(0, FailsOnce)
+    try:
+        __import__(package)
+    except OSError:
+        print(eval(check, {package: __import__(package)}))
 
-trio.run(main)
+serving.serve_standard_streams = serve
+command([])
 """
 
 

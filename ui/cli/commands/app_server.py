@@ -12,6 +12,7 @@ import msgspec
 import trio
 from msgspec.structs import replace
 
+from triode.actors.system.failed_imports import mend_failed_imports
 from triode.actors.system.installation import keep_code
 from triode.pipeline.config.settings import Caller
 from triode.pipeline.protocol.address import WebAddress, parse_address, server_folder
@@ -52,6 +53,7 @@ def command(
     if ctx.invoked_subcommand:
         return
     fork_server = _start_fork_server(ctx.find_root().command) if listen == _DAEMON else None
+    mend_failed_imports()  # A server outlives a passing lack of descriptors.
     caller = server_caller()
     address = None if listen == _STDIO else parse_address(listen, caller.home)
     tls = isinstance(address, WebAddress) and address.tls

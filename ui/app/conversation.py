@@ -75,6 +75,7 @@ class ThreadPage(Page):
         chat = self.thread.chat
         sent = "Steering" if chat.turn else "Sending"
         return [
+            *(("Sent", each, None) for each in self.thread.recorded),
             *((sent, each, None) for each in chat.sent.values()),
             *(("Queued", queued_message(each), each) for each in chat.stored),
             *(("Queued", each, None) for each in chat.queued),

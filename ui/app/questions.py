@@ -41,6 +41,7 @@ class Card:
     question: Question
     show: Callable[[Note], None]
     id: str = field(default_factory=lambda: f"card-{uuid4().hex}")
+    is_answered: bool = False  # In the app.
 
     @property
     def title(self) -> str:
@@ -54,6 +55,7 @@ class Card:
     def _reply(self, answer: object, *notes: Note) -> None:
         if not self.question.reply.answered:
             self.question.reply.send(answer)
+            self.is_answered = True
             for note in notes:
                 self.show(note)
 
@@ -105,15 +107,15 @@ class InputCard(Card):
         return self.question.request
 
     async def answer(self, fields: Fields) -> None:
-        """The user's own words count before a chosen option."""
+        """All that the form shows is sent: a chosen option, the user's own words, or both."""
         given = {}
         for place, each in enumerate(self.request.questions):
+            option = fields.get(f"option-{place}")
+            label = each.options[int(option)].label if each.options and option else ""
             text = fields.get(f"text-{place}", "").strip()
-            if each.options and (option := fields.get(f"option-{place}")):
-                text = text or each.options[int(option)].label
-            if not text:
+            if not (label or text):
                 raise TriodeError(f"This one has no answer yet: {each.question}")
-            given[each.id] = Answer((text,))
+            given[each.id] = Answer(tuple(filter(None, (label, text))))
         self._reply(Answers(given), *answer_notes(self.request, Answers(given)))
 
 

@@ -149,6 +149,7 @@ class AppThread:
         self.last_used = trio.current_time()
         self.shown_diff: tuple[str, Diff] | None = None
         self.returned: list[TypedMessage] = []  # For the draft of the next tab that shows it.
+        self.recorded: list[TypedMessage] = []  # Taken by a daemon that went before showing them.
         self.running = trio.CancelScope()
         self._host = host
         self._last_turn = ""
@@ -279,7 +280,7 @@ class AppThread:
         self.chat.own_sandbox = own_sandbox or self.chat.own_sandbox
         if turns and turns[-1].id == self._last_turn and not self.chat.turn:
             self.chat.transcript.cells = _caught_up(shown, turns[-1])
-        self.is_attached, self.problem = True, ""
+        self.is_attached, self.problem, self.recorded = True, "", []
         self._seen = self._settings_now()
         if turns:
             self._note_start(turns[-1])
@@ -290,11 +291,15 @@ class AppThread:
         chat = self.chat
         chat.thread, chat.name, self.problem = thread, thread.name, problem
         chat.transcript.load(thread.turns)
+        self.recorded = []
 
     def detach(self, problem: str) -> None:
         """The server has recorded each message that it took, and refuses the others."""
         chat = self.chat
-        self.is_attached, self.problem, self.cards = False, problem, {}
+        self.is_attached, self.problem = False, problem
+        for question_id in [*self.cards]:
+            self._remove_card(question_id)
+        self.recorded += [each for key, each in chat.sent.items() if key in chat.turn_of]
         chat.sent = {key: each for key, each in chat.sent.items() if key not in chat.turn_of}
         chat.turn, chat.turn_of, chat.jobs = None, {}, ()
         chat.transcript.end_turn()
@@ -309,7 +314,7 @@ class AppThread:
                     self.cards[event.id] = card
                 self._host.changed()
             case notifications.QuestionResolved():
-                self.cards.pop(event.request_id, None)
+                self._remove_card(event.request_id)
                 self._host.changed()
             case notifications.TurnStarted():
                 self._note_start(event.turn)
@@ -373,6 +378,11 @@ class AppThread:
     def withhold(self, blocked: TypedMessage) -> None:
         """The app keeps no history of its own."""
 
+    def _remove_card(self, question_id: int) -> None:
+        """An answer that was half written goes to the composer."""
+        if (card := self.cards.pop(question_id, None)) and not card.is_answered:
+            self._host.tell(self, "withdrawn", name=card.draft, draftKey=self.draft_key)
+
     def _settings_now(self) -> Choices:
         if not (settings := self.chat.settings):
             return Choices()
@@ -417,7 +427,7 @@ class AppThread:
 
     async def _reload(self) -> None:
         read = await self._host.client.call(ThreadRead(self.id, include_turns=True))
-        self.chat.transcript.load(turns := read.thread.turns)
+        self.chat.transcript.rewind(turns := read.thread.turns)
         self._last_turn = turns[-1].id if turns else ""
         self._keep_choices()
 

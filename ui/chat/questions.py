@@ -73,5 +73,6 @@ def decision_note(request: ApprovalRequest, approval: Approval) -> Note:
 
 def answer_notes(request: UserInputRequest, answers: Answers) -> Iterator[Note]:
     for question in request.questions:
-        text = "(hidden)" if question.is_secret else answers.answers[question.id].answers[0]
+        given = answers.answers[question.id].answers
+        text = "(hidden)" if question.is_secret else "; ".join(given)
         yield Note([(FAINT, f"{question.question} "), (PLAIN, text)], (ACCENT, "? "))

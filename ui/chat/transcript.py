@@ -1,12 +1,13 @@
 """The conversation as a front end shows it: finished cells, and items that are still live."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import takewhile
 
 from msgspec.structs import replace
 
 from triode.pipeline.protocol import items
 from triode.pipeline.protocol.threads import Turn
-from triode.ui.chat.notes import Entry, TurnEnd
+from triode.ui.chat.notes import Entry, Note, TurnEnd
 
 LIVE_CHARACTERS = 8000  # How much is kept of a running command's output, and of reasoning.
 
@@ -31,6 +32,21 @@ class Transcript:
         for turn in turns:
             self.number_of(turn.id)
             self._load_turn(turn)
+
+    def rewind(self, turns: Sequence[Turn]) -> None:
+        """Goes back to these turns, and keeps what is shown but not stored, where it can.
+
+        The notes at the end always stay, since they may tell what the rewind did to the files.
+        """
+        shown, prompts, known = self.cells, self.prompts, [*self._numbers]
+        notes = [*takewhile(lambda cell: isinstance(cell, Note), reversed(shown))][::-1]
+        self.load(turns)
+        if known == [*self._numbers]:
+            self.cells = shown
+            return
+        if known[: len(turns)] == [*self._numbers] and (gone := prompts.get(known[len(turns)])):
+            self.cells = [*takewhile(lambda cell: cell != gone, shown)]
+        self.cells += notes
 
     def number_of(self, turn_id: str) -> int:
         """As in `triode threads turns`, which counts turns without a prompt. A new one is last."""

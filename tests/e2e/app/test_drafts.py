@@ -1,8 +1,10 @@
 """What the user writes in the app is sent once, to the right place, or stays a draft."""
 
+import json
+
 from playwright.sync_api import expect
 
-from tests.support.model import say, stall
+from tests.support.model import call, say, stall
 from tests.support.model.calls import escalated, run
 from tests.support.waiting import wait_until
 
@@ -254,3 +256,48 @@ def test_a_message_never_becomes_a_shell_command(user, harness, model, shop):
     user.draft.fill("make it faster")
     user.click("Edit")
     expect(user.draft).to_have_value(" !ls\n\nmake it faster")
+
+
+def test_an_answer_is_what_its_form_shows(user, model, shop):
+    options = [{"label": label, "description": ""} for label in ("Red", "Blue")]
+    questions = [{"id": n, "header": n, "question": f"{n}?", "options": options} for n in "abc"]
+    model.script(call("request_user_input", questions=questions), "Noted.")
+    page = user.open()
+    user.send("/plan Paint it")
+    red, fields = page.get_by_role("radio", name="Red"), page.get_by_placeholder("Something else")
+    red.nth(0).check()
+    red.nth(1).check()
+    fields.nth(1).fill("Green")
+    expect(red.nth(1)).not_to_be_checked()
+    fields.nth(2).fill("but dark")
+    red.nth(2).check()
+    page.reload()
+    expect(red.nth(0)).to_be_checked()
+    user.click("Answer")
+    user.see("Noted.")
+    answers = json.loads(model.requests[-1].body["input"][-1]["output"])["answers"]
+    assert [answers[n]["answers"] for n in "abc"] == [["Red"], ["Green"], ["Red", "but dark"]]
+    expect(user.draft).to_have_value("")
+
+
+def test_what_was_typed_for_a_turn_stays_in_sight_when_it_ends(user, model, shop):
+    model.script(escalated("touch one"), escalated("touch two"))
+    page = user.open()
+    reason = page.get_by_label("What should it do instead?")
+    user.send("Go")
+    reason.fill("/srv is better")
+    user.click("Stop")
+    expect(user.draft).to_have_value(" /srv is better")
+    user.see("Interrupted")
+
+    user.send("Again")
+    reason.fill("Not there")
+    user.send("Be careful")
+    user.see("Steering")
+    wait_until(lambda: not page.evaluate(IN_DELIVERY))
+    user.kill_daemon()
+    expect(user.draft).to_have_value("Not there")
+    user.see("Be careful")
+    user.click("Start it")
+    expect(page.get_by_role("region", name="Conversation")).to_contain_text("Be careful")
+    expect(page.get_by_text("Be careful")).to_have_count(1)

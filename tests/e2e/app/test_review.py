@@ -115,3 +115,20 @@ def test_a_file_that_is_listed_twice_counts_once(user, harness, model):
     user.click("This thread", role="link")
     expect(page.locator("#review-files .file")).to_have_count(2)
     expect(page.locator("#review-files summary.facts")).to_have_text("1 file +0 −2")
+
+
+def test_a_rewind_says_which_files_it_left_and_keeps_the_earlier_summaries(
+    user, harness, model, shop
+):
+    model.script(run("echo 1 > first.txt"), "One.", run("echo 2 | tee a.txt b.txt"), "Two.")
+    page = user.open()
+    user.turn("First")
+    user.turn("Second")
+    (harness.work / "a.txt").write_text("2\nmine\n")
+    page.get_by_role("button", name="Rewind to before this").last.press("Enter")
+    user.click("The conversation and the files")
+    conversation = page.get_by_role("region", name="Conversation")
+    expect(conversation).not_to_contain_text("Two.")
+    for text in "Undid part of turn 2", "left a.txt", "deleted b.txt", "1 file changed":
+        expect(conversation).to_contain_text(text)
+    expect(user.draft).to_have_value("Second")

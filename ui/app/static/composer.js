@@ -155,6 +155,17 @@ on("restore", async ({ receipt, ...draft }) => {
   request("confirm", { receipt });
   showDraft();
 });
+on("withdrawn", async ({ name, draftKey }) => {
+  const isOfQuestion = (/** @type {string} */ each) => `${each}:`.startsWith(`field:${name}:`);
+  const fields = Object.keys(localStorage).filter(isOfQuestion).sort();
+  const texts = fields.map((each) => localStorage.getItem(each)).filter(Boolean);
+  for (const each of fields) localStorage.removeItem(each);
+  if (!texts.length) return;
+  // A space keeps an answer such as a path from being taken for a command.
+  const text = texts.join("\n").replace(/^(?=[!/])/, " ");
+  await drafts.prepend(draftKey, { text, images: [] });
+  showDraft();
+});
 on("insert", ({ text }) => replaceBeforeCaret(0, text));
 on("erase", () => replaceBeforeCaret(beforeCaret().match(/.$/su)?.[0].length ?? 0, ""));
 

@@ -58,6 +58,14 @@ listen("input", "[data-draft]", (field) => {
   localStorage.setItem(`field:${field.dataset.draft}`, kept);
 });
 
+// Typing "something else" takes the place of a chosen option.
+listen("input", ".card fieldset > input", (field) => {
+  for (const option of /** @type {HTMLInputElement[]} */ (all(":checked", field.parentNode))) {
+    option.checked = false;
+    localStorage.removeItem(`field:${option.dataset.draft}`);
+  }
+});
+
 listen("click", "[data-opens]", (button) => {
   /** @type {HTMLDialogElement} */ (byId(button.dataset.opens)).showModal();
 });
@@ -87,6 +95,7 @@ on("frame", () => {
   for (const field of /** @type {HTMLInputElement[]} */ (all("[data-draft]"))) {
     const saved = localStorage.getItem(`field:${field.dataset.draft}`) ?? "";
     if (field.type === "checkbox") field.checked = !saved;
+    else if (field.type === "radio") field.checked = field.value === saved;
     else if (field.value !== saved) field.value = saved;
   }
   showTimes();

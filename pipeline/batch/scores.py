@@ -18,6 +18,7 @@ class Score(Struct):
     tokens: int = 0
     cost: float | None = 0
     seconds: float = 0
+    shared_repeats: int = 0  # The largest k for which every repeated variant has a pass@k.
 
     def add(self, outcome: Outcome) -> None:
         if outcome.passed is not None:
@@ -73,8 +74,8 @@ class Score(Struct):
             "pass rate": percent(self.rate),
             "95% interval": f"{percent(low)} to {percent(high)}",
         }
-        if self.repeats > 1:
-            cells[f"pass@{self.repeats}"] = percent(self.pass_at(self.repeats))
+        for k in sorted({self.shared_repeats, self.repeats} - {0, 1}):
+            cells[f"pass@{k}"] = percent(self.pass_at(k))
         if self.solved and self.tokens:
             cells["tokens per solved"] = f"{self.tokens / self.solved:,.0f}"
         if self.solved:

@@ -6,6 +6,7 @@ It takes each result once and keeps little of it, so a large batch costs little 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from statistics import fmean
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -48,7 +49,8 @@ class Tally:
         self.retries = self.second_chances = 0
         self.spent = self.spent_on_retries = Spent()
         self.unpriced = 0  # Runs whose cost is not known.
-        self._partial_scores, self._has_partial_score = 0.0, False
+        self._partial_scores: defaultdict[str, list[float]] = defaultdict(list)  # By task.
+        self._has_partial_score = False
 
     def add(self, outcome: Outcome) -> None:
         self.score.add(outcome)
@@ -63,7 +65,8 @@ class Tally:
             self.spent_on_retries += Spent(retry.tokens, retry.cost or 0)
         self.second_chances += any(retry.was_scored for retry in outcome.retries)
         if outcome.passed is not None:
-            self._partial_scores += outcome.passed if outcome.score is None else outcome.score
+            score = outcome.passed if outcome.score is None else outcome.score
+            self._partial_scores[outcome.id].append(score)
             self._has_partial_score |= outcome.score is not None
 
     @property
@@ -72,8 +75,8 @@ class Tally:
 
     @property
     def mean_score(self) -> float | None:
-        """A checked run with no partial score counts as 1 or 0."""
-        return self._partial_scores / self.score.runs if self._has_partial_score else None
+        """Tasks weigh the same, as in the pass rate. A run with no partial score has 1 or 0."""
+        return fmean(map(fmean, self._partial_scores.values())) if self._has_partial_score else None
 
     def describe(self) -> dict[str, str]:
         """The figures that apply, by name. Those that qualify the pass rate come right after it."""
@@ -171,6 +174,10 @@ class Summary:
         self._unsuitable: set[str] = set()
         for outcome in outcomes:
             self._add(outcome)
+        scores = (variant.score for variant in self.variants.values())
+        repeated = [score for score in scores if score.verdicts and score.repeats > 1]
+        for score in repeated:
+            score.shared_repeats = min(other.repeats for other in repeated)
         for runs in (*self.failures.values(), self.flagged):
             runs.sort(key=lambda run: (natural_order(run.id), run))
         self.failures = dict(sorted(self.failures.items(), key=lambda cause: -len(cause[1])))

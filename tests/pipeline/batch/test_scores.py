@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from triode.pipeline.batch.runs import Outcome
+from triode.pipeline.batch.runs import Outcome, Spent
 from triode.pipeline.batch.scores import Score, compare
+from triode.pipeline.batch.summary import Summary, Tally
 
 
 def score(*tasks, cost=0.5):
@@ -46,3 +47,22 @@ def test_variants_are_compared_on_shared_tasks_by_the_sign_test():
     found = compare(before, after)
     assert (found.better, found.worse, found.same) == (9, 1, 0)
     assert (found.difference, found.chance) == approx((0.8, 22 / 1024))
+
+
+def test_a_task_with_more_runs_weighs_no_more_in_the_mean_score():
+    tally, shared = Tally(), {"status": "completed", "folder": "", "task_digest": ""}
+    for id, passed in (("a", True), ("b", False), ("b", False), ("b", False)):
+        tally.add(Outcome(id=id, passed=passed, score=float(passed), **shared))
+    assert tally.mean_score == tally.score.rate == 0.5
+
+
+def test_variants_share_a_pass_at_k_though_one_has_fewer_scored_runs():
+    shared = {"id": "t", "status": "completed", "folder": "", "task_digest": ""}
+    verdicts = {"a": [True, False, False], "b": [True, False], "once": [True]}
+    outcomes = (
+        Outcome(variant=name, repeat=repeat, passed=passed, **shared)
+        for name, own in verdicts.items()
+        for repeat, passed in enumerate(own)
+    )
+    variants = Summary(outcomes, {}, Spent()).variants.values()
+    assert [variant.describe().get("pass@2") for variant in variants] == ["67%", "100%", None]

@@ -128,7 +128,7 @@ def _charts(summary: Summary) -> Iterator[tuple[str, list[Bar]]]:
     at_k = [
         Bar(f"{name}, k = {k}", score.pass_at(k), percent(score.pass_at(k)))
         for name, score in scores.items()
-        for k in sorted({1, 2, 5, 10, score.repeats})
+        for k in sorted({1, 2, 5, 10, score.shared_repeats or 1, score.repeats})
         if k <= score.repeats > 1
     ]
     if at_k:

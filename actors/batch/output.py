@@ -39,6 +39,7 @@ from triode.pipeline.transcript.reader import split_transcripts
 
 RESULTS, TOTALS, PLAN, REPORT = "results.jsonl", "batch.json", "plan.json", "report.html"
 RESULT = "result.json"
+_EARLIER = "earlier-"
 _RUN_FILES = DIFF, COMMIT_DIFF, IGNORED, TRANSCRIPT, AGENTS, LOG
 _KNOWN_OUTPUTS = "batch-outputs"
 _Stored = TypeVar("_Stored")
@@ -102,6 +103,22 @@ class Results:
         inside = path.is_relative_to(self.folder.resolve()) and path.is_file()
         return path.read_bytes() if inside else b""
 
+    def failed_tries(self, latest: Outcome) -> dict[str, Outcome]:
+        """The tries that `latest` replaced because they failed, in order, by their folders."""
+        if not any(retry.was_scored for retry in latest.retries):
+            return {}
+        found = {}
+        # A run is in its task's own folder until the batch gets repeats or variants.
+        for parent in {latest.folder, folder_name(latest.id)}:
+            for path in (self.folder / parent).glob(f"{_EARLIER}*"):
+                folder = f"{parent}/{path.name}"
+                with suppress(ValueError):  # The user may have cleared it out.
+                    earlier = msgspec.json.decode(self.read(folder, RESULT), type=Outcome)
+                    is_whole = not earlier.changed or (path / DIFF).is_file()
+                    if is_whole and latest.is_second_chance_for(earlier):
+                        found[folder] = earlier
+        return dict(sorted(found.items(), key=lambda item: len(item[1].retries)))
+
     def _lines(self, file: IO[bytes]) -> Iterator[tuple[int, Outcome]]:
         for number, whole in enumerate(file, 1):
             line = whole.removeprefix(b"\xef\xbb\xbf").strip()
@@ -152,7 +169,7 @@ class OutputFolder(Results):
 
     def set_aside(self, earlier: Outcome) -> None:
         """Keeps a result that a new try is about to replace, since it was paid for."""
-        kept = f"{earlier.folder}/earlier-{folder_name(earlier.thread_id or '')}"
+        kept = f"{earlier.folder}/{_EARLIER}{folder_name(earlier.thread_id or '')}"
         folder = resolved(self.folder / kept)
         if (folder / RESULT).exists() or not folder.is_relative_to(self.folder.resolve()):
             return
@@ -161,6 +178,19 @@ class OutputFolder(Results):
             if data := self.read(earlier.folder, name):
                 (folder / name).write_bytes(data)
         (folder / RESULT).write_bytes(encode_lines([earlier]))
+
+    def reinstate(self, kept: str, latest: Outcome, finished: FinishedRun) -> None:
+        """Makes the try in the folder `kept` the run's result again, and sets `latest` aside."""
+        self.set_aside(latest)
+        folder = self.folder / latest.folder
+        for name in _RUN_FILES:
+            _write_if_any(folder / name, self.read(kept, name))
+        (folder / DIFF).touch()
+        self.regrade(finished)
+        for name in (RESULT, *_RUN_FILES):
+            (self.folder / kept / name).unlink(missing_ok=True)
+        with suppress(OSError):  # It may hold files of the user's.
+            (self.folder / kept).rmdir()
 
     def amend(self, outcome: Outcome, log: str | None = None) -> None:
         """Gives a run a new result, and leaves its diff and transcript alone."""

@@ -229,9 +229,8 @@ class Ledger:
             self._bind(outcome, run.task)
         earlier = self._results.get(run.key)
         if earlier and run.key not in self._outdated and run.mode == "model":
-            spent = earlier.tokens, earlier.cost
-            retry = Retry(earlier.verdict, *spent, earlier.passed is False, earlier.seconds)
-            outcome = replace(outcome, retries=(*earlier.retries, retry, *outcome.retries))
+            retries = (*earlier.retries, earlier.as_retry(), *outcome.retries)
+            outcome = replace(outcome, retries=retries)
         return replace(outcome, task_file=self._task_file)
 
     def standing(self, run: Run, outcome: Outcome) -> Outcome | None:

@@ -150,6 +150,15 @@ class Outcome(Struct, frozen=True, kw_only=True):
     def awaits_retry_in(self, plan: Plan) -> bool:
         return not self.succeeded and (*self.key, len(self.retries)) in plan.retrying
 
+    def as_retry(self) -> Retry:
+        return Retry(self.verdict, self.tokens, self.cost, self.passed is False, self.seconds)
+
+    def is_second_chance_for(self, earlier: "Outcome") -> bool:
+        """Whether this try, or one before it, was made because `earlier` failed its check."""
+        history = (*earlier.retries, earlier.as_retry())
+        is_same = (earlier.key, earlier.question_digest) == (self.key, self.question_digest)
+        return is_same and earlier.passed is False and self.retries[: len(history)] == history
+
     @property
     def conditions(self) -> Conditions:
         return Conditions(self.settings, self.limits)
@@ -264,3 +273,13 @@ def regraded(earlier: Outcome, grade: Outcome) -> Outcome:
     fields = ["passed", "score", "tests", "flags", "cause"]
     fields += ["columns", "task_digest", "question_digest"]
     return replace(earlier, status=status, error=error, **{f: getattr(grade, f) for f in fields})
+
+
+def reinstated(earlier: Outcome, latest: Outcome) -> Outcome:
+    """`earlier` as the run's result again. The tries after it keep their cost, but no score."""
+    last = replace(latest.as_retry(), was_scored=True)
+    later = (*latest.retries[len(earlier.retries) + 1 :], last)
+    reason = "not needed, since an earlier try passes the corrected check"
+    unneeded = (replace(r, reason=reason, was_scored=False) if r.was_scored else r for r in later)
+    retries = (*earlier.retries, *unneeded)
+    return replace(earlier, retries=retries, folder=latest.folder, task_file=latest.task_file)

@@ -31,7 +31,7 @@ runs. Only this process writes to the output folder.
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Protocol
 
@@ -108,8 +108,12 @@ class Dispatcher:
         self._deferred_in_a_row = 0
         self._scope = trio.CancelScope()
 
-    async def run(self, runs: Iterator[Run]) -> None:
-        """Does every run. One that a limit or a cancellation cuts short gets no result."""
+    async def run(self, runs: Iterator[Iterable[Run]]) -> None:
+        """Does every run. One that a limit or a cancellation cuts short gets no result.
+
+        Each comes as its tries, since one that is graded again may have several stored diffs. Its
+        result is that of the first try that does not fail the check, or else of the last.
+        """
         try:
             with self._scope, trio.move_on_after(self._limits.seconds or math.inf) as time_limit:
                 await self._add_spending(Spent())
@@ -125,9 +129,12 @@ class Dispatcher:
         finally:
             self._save()
 
-    async def _work_through(self, runs: Iterator[Run]) -> None:
-        for run in runs:
-            result = await self._run_with_retries(run)
+    async def _work_through(self, runs: Iterator[Iterable[Run]]) -> None:
+        for tries in runs:
+            for run in tries:
+                result = await self._run_with_retries(run)
+                if not (isinstance(result, FinishedRun) and result.outcome.passed is False):
+                    break
             if isinstance(result, FinishedRun):
                 self._deferred_in_a_row = 0
                 self._finish(run, result)

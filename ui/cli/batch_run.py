@@ -43,6 +43,7 @@ from triode.pipeline.batch.runs import (
     Run,
     first_outcome,
     regraded,
+    reinstated,
 )
 from triode.pipeline.batch.tasks import FIELDS, TaskReader, Template, chosen_ids, folder_name
 from triode.pipeline.config.settings import Caller
@@ -247,7 +248,7 @@ class _Command:
                 record = partial(self._record, output)
                 dispatcher = Dispatcher(pool, record, output, progress, batch.limits)
                 dispatcher.answered |= {o.model for o in self._stored.values() if o.steps}
-                await dispatcher.run(map(self._with_files, self._pending()))
+                await dispatcher.run(map(self._tries, self._pending()))
         return total - progress.done, dispatcher.limit_met
 
     def _announce(self) -> int:
@@ -330,20 +331,33 @@ class _Command:
         if kept := sum(outcome.key not in graded for outcome in runs):
             print_status(f"{kept:,} cannot be regraded: {why}.")
 
-    def _with_files(self, run: Run) -> Run:
-        if run.mode == "regrade":
-            if not (self._out / run.folder / DIFF).is_file():
-                raise TriodeError(f"{self._out / run.folder / DIFF} is missing")
-            read = partial(self._results.read, run.folder)
-            run = replace(run, diff=read(DIFF), ignored=read(IGNORED))
-        return replace(run, hidden=self._tasks.hidden_files(run.task))
+    def _tries(self, run: Run) -> Iterator[Run]:
+        """A try that only the old check failed had no need of a second chance, so it goes first."""
+        run = replace(run, hidden=self._tasks.hidden_files(run.task))
+        if run.mode != "regrade":
+            yield run
+            return
+        if not (self._out / run.folder / DIFF).is_file():
+            raise TriodeError(f"{self._out / run.folder / DIFF} is missing")
+        for folder in (*self._results.failed_tries(self._stored[run.key]), run.folder):
+            read = partial(self._results.read, folder)
+            yield replace(run, folder=folder, diff=read(DIFF), ignored=read(IGNORED))
 
     def _record(self, output: OutputFolder, run: Run, finished: FinishedRun) -> Outcome:
         if run.mode == "regrade":
-            outcome = regraded(self._stored[run.key], finished.outcome)
+            graded = latest = self._stored[run.key]
+            earlier = output.failed_tries(latest).get(run.folder)
+            if earlier and finished.outcome.passed:
+                graded = reinstated(earlier, latest)
+            outcome = regraded(graded, finished.outcome)
             if self._batch.mode == "model":  # It joins the results of this command's other runs.
                 outcome = self._ledger.entered(run, outcome)
-            output.regrade(replace(finished, outcome=outcome))
+            if run.folder == latest.folder:
+                output.regrade(replace(finished, outcome=outcome))
+            elif graded is latest:  # It is not known yet which try counts, so no diff moves.
+                output.amend(outcome, finished.log)
+            else:
+                output.reinstate(run.folder, latest, replace(finished, outcome=outcome))
         elif standing := self._ledger.standing(run, outcome := finished.outcome):
             output.amend(standing)
         else:

@@ -133,6 +133,67 @@ def test_an_edited_check_on_a_new_commit_asks_the_model_again(batch, harness):
     assert len(batch.prompts()) == 2 and batch.lines()[0]["passed"] and not agents.exists()
 
 
+def try_in_turn(batch, model, *words):
+    """One try for each word, which all fail a wrong check. Returns their results."""
+    batch.write(TWO | {"check": "false"})
+    tries = []
+    for word in words:
+        model.script(run(f"echo {word} > a.txt" if word else "true"), f"Wrote {word}.")
+        batch.run(*["--retry-failed"] * bool(tries))
+        tries += batch.lines()
+    return tries
+
+
+@pytest.mark.parametrize(
+    ("words", "counts", "flags"),
+    [
+        (["two", "six"], 0, ["--regrade"]),
+        (["", "two", "six", "two"], 1, []),
+        (["six", "two"], 1, []),
+        (["six", "ten"], 1, ["--regrade"]),
+    ],
+)
+def test_a_corrected_check_counts_the_first_try_that_passes(batch, model, words, counts, flags):
+    tries = try_in_turn(batch, model, *words)
+    asked, thread = len(model.requests), tries[counts]["thread_id"]
+    batch.write(TWO)
+    for _ in range(2):
+        batch.run(*flags)
+        [result] = batch.lines()
+        assert (result["thread_id"], result["passed"]) == (thread, "two" in words)
+        assert [r["was_scored"] for r in result["retries"]] == [
+            n < counts for n in range(len(words) - 1)
+        ]
+        assert f"+{words[counts]}" in (batch.out / "1/diff.patch").read_text()
+        assert thread in (batch.out / "1/transcript.jsonl").read_text()
+        kept = {path.name for path in batch.out.glob("1/earlier-*")}
+        assert kept == {f"earlier-{t['thread_id']}" for t in tries if t["thread_id"] != thread}
+    [variant] = report(batch)["variants"]
+    assert variant["second_chances"] == counts and len(model.requests) == asked
+    assert variant["tokens"] + variant["retry_tokens"] == sum(t["tokens"] for t in tries)
+
+
+def test_a_fault_in_grading_an_earlier_try_settles_nothing(batch, model):
+    first, _ = try_in_turn(batch, model, "two", "six")
+    batch.write(TWO | {"check": "gerp two a.txt"})
+    batch.run(code=1)
+    assert "+six" in (batch.out / "1/diff.patch").read_text()
+    batch.write(TWO)
+    batch.run()
+    assert [(r["thread_id"], r["passed"]) for r in batch.lines()] == [(first["thread_id"], True)]
+
+
+def test_a_try_at_an_older_prompt_is_not_graded_again(batch, model):
+    try_in_turn(batch, model, "two")
+    task = {"prompt": "echo six > a.txt"}
+    batch.write(task | {"check": "false"})
+    batch.run()
+    batch.run("--retry-failed")
+    batch.write(TWO | task)
+    batch.run()
+    assert batch.lines()[0]["passed"] is False
+
+
 def test_a_retry_that_cannot_start_leaves_the_failure_in_the_score(batch, harness):
     ready = write(harness.folder / "ready", "")
     batch.write(TWO | {"check": "false", "setup": f"test -e {ready}"})

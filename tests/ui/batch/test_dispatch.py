@@ -31,6 +31,6 @@ async def test_spending_is_saved_at_once_unless_the_disk_is_slow(
 
     output, limits = Output(tmp_path, tmp_path / "home"), Limits(1, None, None, None)
     with closing(Progress(1)) as progress, pytest.RaisesGroup(TriodeError, flatten_subgroups=True):
-        await Dispatcher(Pool(), None, output, progress, limits).run(iter([None]))
+        await Dispatcher(Pool(), None, output, progress, limits).run(iter([[None]]))
     assert seen == on_disk
     assert output.spent() == Spent(30, 3)

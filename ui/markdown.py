@@ -6,7 +6,7 @@ from copy import copy
 from html import unescape
 from itertools import groupby
 
-from markdown_it import MarkdownIt, rules_block
+from markdown_it import MarkdownIt, rules_block, rules_inline
 from markdown_it.common.utils import normalizeReference, unescapeAll
 from markdown_it.rules_block import StateBlock
 from markdown_it.rules_block.table import escapedSplit, getLine
@@ -30,6 +30,9 @@ _DEFINITION = re.compile(rf"""(?m)^ *{_LABEL}:\s*<?([^\s<>]+)>?(?: +["'(].*)? *$
 # An index such as `rows[i][j]` follows a word, and is not taken for a link.
 _REFERENCE = re.compile(rf"(?<![^\s(*_]){_LABEL}\[([^][\n]{{0,200}})\]")
 _FILE_AND_LINE = re.compile(r"([^:/?#]+):\d+(?:[-:]\d+)*")
+# Code outside backticks would lose these to emphasis: `__init__.py`, `2*3*4`, `src/*.py`.
+_SPECIAL_NAME = re.compile(r"(?<!\w)__[a-z][a-z0-9]*(?:_[a-z0-9]+)*__(?!\w)")
+_STAR_IN_CODE = re.compile(r"(?<=[A-Za-z0-9])\*|(?<=/)\*+[./]")
 
 
 class _References:
@@ -61,6 +64,7 @@ class Parser(MarkdownIt):
         rules.before("table", "short_row", _short_row, {"alt": ["blockquote"]})
         rules.at("blockquote", _quote, {"alt": ["paragraph", "blockquote", "list"]})
         self.inline.ruler.before("link", "defined_label", _defined_label)
+        self.inline.ruler.at("emphasis", _emphasis)
         self._for_inline = copy(self)
         self._for_inline.set({**self.options, "maxNesting": _MAX_BRACKET_DEPTH})  # type: ignore[typeddict-item]
 
@@ -97,6 +101,21 @@ def _defined_label(state: StateInline, silent: bool) -> bool:
     if not silent:
         state.pending += "["
     state.pos = label.start(1)
+    return True
+
+
+def _emphasis(state: StateInline, silent: bool) -> bool:
+    """Marks that belong to code open no emphasis."""
+    start, known = state.pos, len(state.delimiters)
+    if not silent and (name := _SPECIAL_NAME.match(state.src, start, state.posMax)):
+        state.pending += name[0]
+        state.pos = name.end()
+        return True
+    if not rules_inline.emphasis.tokenize(state, silent):
+        return False
+    if _STAR_IN_CODE.match(state.src, start):
+        for delimiter in state.delimiters[known:]:
+            delimiter.open = False
     return True
 
 

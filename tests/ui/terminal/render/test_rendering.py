@@ -149,3 +149,20 @@ def test_invisible_marks_are_spelled_out_in_code_but_not_in_prose():
     source = "שלום\u200f ภาษา\u200bไทย Donau\xadschiff `ש\u200f`\n"
     for rows in (markdown_rows(source, 80), streamed(source, 3, 80)[0]):
         assert lines(rows) == ["שלום\u200f ภาษา\u200bไทย Donauschiff ש\\u200f"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "See tests/__init__.py and self.__class__, or __init_subclass__.",
+        "2*3*4 is not a*b + c*d or 2**3**4",
+        "src/*.py, lib/*.js and docs/**/*.md",
+    ],
+)
+def test_code_outside_backticks_keeps_its_marks(text):
+    assert lines(markdown_rows(text, 80)) == [text]
+
+
+def test_emphasis_beside_code_marks_still_works():
+    text = "**U**nix, **a**/**b**, *__init__*, __two words__ and 山**川**草"
+    assert lines(markdown_rows(text, 80)) == ["Unix, a/b, __init__, two words and 山川草"]

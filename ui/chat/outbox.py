@@ -8,6 +8,7 @@ from uuid import uuid4
 from triode.actors.server.client import Client
 from triode.pipeline.errors import TriodeError
 from triode.pipeline.protocol.best_of import BestOfInterrupt
+from triode.pipeline.protocol.goals import ThreadGoalSet
 from triode.pipeline.protocol.notifications import TurnCompleted
 from triode.pipeline.protocol.queue import QueueAdd, QueueDelete, QueueList, QueueStart
 from triode.pipeline.protocol.requests import (
@@ -113,6 +114,9 @@ class UserOutbox:
         else:
             self._actions.enqueue(partial(self._take_back, slice(-1, None)))
 
+    async def pause_goal(self) -> None:
+        await self._client.call(ThreadGoalSet(self._chat.thread_id, status="paused"))
+
     async def send_to_background(self) -> None:
         await self._client.call(TurnBackground(self._chat.thread_id))
 
@@ -121,7 +125,8 @@ class UserOutbox:
             raise TriodeError("Put a command after the !, as in `!git status`.")
         if self._prepare:
             await self._prepare(command)
-        await self._client.call(ThreadShellCommand(self._chat.thread_id, command))
+        with self._chat.starting_turn():
+            await self._client.call(ThreadShellCommand(self._chat.thread_id, command))
 
     def interrupt(self) -> bool:
         """Stops the turn, or takes back the unsent messages. False if there was nothing to do.

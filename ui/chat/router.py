@@ -10,7 +10,7 @@ from triode.ui.chat.commands.table import SlashCommands
 from triode.ui.chat.completions import Completions
 from triode.ui.chat.frontend import Composer
 from triode.ui.chat.message import TypedMessage
-from triode.ui.chat.notes import Note, warning
+from triode.ui.chat.notes import Note, notice, warning
 from triode.ui.chat.outbox import UserOutbox
 from triode.ui.chat.state import AnyChat
 
@@ -36,6 +36,7 @@ class InputRouter:
         if name and not command:
             self.actions.enqueue(partial(self._enter_custom_prompt, message, queue))
         elif queue or (self.chat.attempts and not message.is_command):
+            self._settle_with_goal(message)
             self.chat.queued.append(message)
             self.submit_queued()
         elif command and command.at_once:
@@ -49,8 +50,31 @@ class InputRouter:
             self.actions.enqueue(self.outbox.store_queued)
         elif (due := self.outbox.due_command) and not self._waits_for_goal(due):
             self.actions.enqueue(self._submit_due_command)
-        elif self.chat.queued and not (self.chat.busy or self.chat.stored):
+        elif self._next_is_due and self.chat.queued[0].is_command:
+            self.commands.plan.withdraw_offer()
+            self.actions.enqueue(self._run_next_command)
+        elif self._next_is_due:
             self._submit(self.chat.queued.pop(0))
+
+    @property
+    def _next_is_due(self) -> bool:
+        return bool(self.chat.queued) and not (self.chat.busy or self.chat.stored)
+
+    async def _run_next_command(self) -> None:
+        """It leaves the queue only now, since an earlier action may have started a turn."""
+        if self._next_is_due and self.chat.queued[0].is_command:
+            await self._run_command(self.chat.queued.pop(0))
+
+    def _settle_with_goal(self, message: TypedMessage) -> None:
+        """A goal with no check goes from turn to turn, and leaves no time for a queued command."""
+        goal, command = self.chat.goal, self.commands.named(message.slash_name)
+        if not (self.chat.busy and goal and goal.status == "active" and not goal.check and command):
+            return
+        if command.takes_back:  # Later it would take back another round than the user means.
+            self.actions.enqueue(self.outbox.pause_goal)
+        elif command.between_turns:
+            waits = f"/{message.slash_name} waits until the goal's work ends."
+            self.show(notice(f"{waits} /goal pause ends it after this round."))
 
     def _waits_for_goal(self, message: TypedMessage) -> bool:
         """The goal's next turn is about to begin, and the command would be refused."""

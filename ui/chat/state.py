@@ -1,6 +1,7 @@
 """The state of the open thread, as a front end knows it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 from uuid import uuid4
@@ -143,6 +144,7 @@ class Chat(Generic[Shown]):
         self.queued: list[TypedMessage] = []  # On its way into that queue, or out of it.
         self.side_questions: list[SideQuestion] = []
         self.goal: Goal | None = None
+        self._awaits_turn = False  # The server answers a request before it announces the turn.
         self.goal_goes_on = False  # The last turn has left the goal to the next.
         self.proposed = ""  # The plan that the last turn ended with.
         self.rewound_here = ""  # The turn before which this front end has last gone back.
@@ -187,8 +189,8 @@ class Chat(Generic[Shown]):
 
     @property
     def busy(self) -> bool:
-        """Whether a turn or a best of N is running, or a message is on its way to start a turn."""
-        return bool(self.turn or self.sent or self.attempts)
+        """Whether a turn or a best of N is running, or a request is on its way to start a turn."""
+        return bool(self.turn or self.sent or self.attempts or self._awaits_turn)
 
     @property
     def has_queue(self) -> bool:
@@ -216,7 +218,7 @@ class Chat(Generic[Shown]):
             self.voice.cancel()
         self.thread, self.settings, self.name = opened.thread, opened, opened.thread.name
         self.usage, self.jobs, self.stored, self.goal = None, (), (), None
-        self.goal_goes_on, self.own_sandbox = False, None
+        self.goal_goes_on, self._awaits_turn, self.own_sandbox = False, False, None
         self._note_sandbox()
         self.transcript.load(opened.thread.turns, replay)
         running = (turn for turn in opened.thread.turns if turn.status == "inProgress")
@@ -226,6 +228,16 @@ class Chat(Generic[Shown]):
         """Shows the message as pending until the server echoes it under the returned id."""
         self.sent[client_id := str(uuid4())] = message
         return client_id
+
+    @contextmanager
+    def starting_turn(self) -> Iterator[None]:
+        """Surrounds a request that starts a turn with no message, so that the queue waits."""
+        self._awaits_turn = not self.turn
+        try:
+            yield
+        except BaseException:
+            self._awaits_turn = False
+            raise
 
     def cancel_side_questions(self) -> bool:
         """False if there were none."""
@@ -239,7 +251,7 @@ class Chat(Generic[Shown]):
             self.voice.apply(event)
         match event:
             case notifications.TurnStarted():
-                self.turn = RunningTurn(event.turn.id)
+                self.turn, self._awaits_turn = RunningTurn(event.turn.id), False
                 self.transcript.number_of(event.turn.id)
                 self.turn_of = {key: taker or event.turn.id for key, taker in self.turn_of.items()}
             case QueueChanged():

@@ -241,3 +241,43 @@ def test_a_rewind_clears_a_later_goal_and_updates_the_footer(terminal_user, mode
     terminal.press(ctrl("u"))
     terminal.enter("/goal")
     terminal.see("There is no goal.")
+
+
+def queue(terminal, *entries):
+    for entry in entries:
+        terminal.press(f"{entry} ")
+        terminal.see(f"› {entry}")
+        terminal.press(TAB)
+        terminal.see(f"queued: {entry}")
+
+
+def test_queued_commands_that_start_turns_wait_for_each_other(terminal_user, model):
+    gate = Gate()
+    model.script([gate, say("Finished.")], "A summary.", "Went on.")
+    terminal = terminal_user.open("Begin")
+    terminal.until(lambda: len(model.requests) == 1)
+    queue(terminal, "/status", "!echo one-$((1 + 1))", "/compact", "!echo two-$((1 + 2))", "Go on")
+    gate.open()
+    terminal.see("one-2", "Compacted", "two-3", "Went on.")
+    terminal.until(lambda: "─ Done" in terminal.text.partition("Went on.")[2])
+    assert "between turns" not in terminal.text and "a turn is running" not in terminal.text
+    terminal.quit()
+    listed = terminal_user.harness.run("threads", "turns", "last").stdout
+    prompts = re.findall(r"\d +completed +(\S+)", listed)
+    assert prompts == ["Begin", "!echo", "/compact", "!echo", "Go"]
+
+
+def test_an_undo_queued_during_a_goal_takes_back_that_round(terminal_user, model):
+    gate = Gate()
+    model.script(run("echo bad > made"), [gate, say("Round one.")], "A summary.")
+    terminal = terminal_user.open()
+    terminal.enter("/goal Tidy the cart")
+    terminal.until(lambda: len(model.requests) == 2)
+    queue(terminal, "/compact")
+    terminal.see("/compact waits until the goal's work ends.")
+    queue(terminal, "/undo")
+    terminal.see("Goal paused")
+    gate.open()
+    terminal.see("Compacted", "Undid turn 1")
+    assert not (terminal_user.project / "made").exists()
+    assert len(model.requests) == 3

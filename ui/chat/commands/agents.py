@@ -116,7 +116,8 @@ class AgentCommands:
             raise only_local("A review", self.chat.host)
         target = extensions.Custom(instructions) if instructions else await self._choose_target()
         if target:
-            await self.client.call(extensions.ReviewStart(self.chat.thread_id, target))
+            with self.chat.starting_turn():
+                await self.client.call(extensions.ReviewStart(self.chat.thread_id, target))
 
     async def side(self, question: str) -> None:
         """It waits for the answer in a task of its own, so that the user can go on."""

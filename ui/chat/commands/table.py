@@ -31,6 +31,7 @@ class SlashCommand(NamedTuple):
     summary: str
     takes: str = ""  # How /help describes that text. If empty, the command accepts none.
     between_turns: bool = False  # It is refused while a turn is running.
+    takes_back: bool = False  # It acts on the latest turns, so queueing it pauses a goal.
     at_once: bool = False  # It needs no thread, so it skips the queue of actions.
     forms: Mapping[str, str] = {}  # For /help COMMAND: each way to write it, and what that does.
     any_time: tuple[str, ...] = ()  # First words with which `between_turns` does not apply.
@@ -119,9 +120,14 @@ class SlashCommands:
             "side": SlashCommand(agents.side, "ask without disturbing the thread", "QUESTION"),
             "diff": SlashCommand(own.diff, "review the changes, in all or by turn"),
             "undo": SlashCommand(
-                files.undo, "take back the last turn's file changes", between_turns=True
+                files.undo,
+                "take back the last turn's file changes",
+                between_turns=True,
+                takes_back=True,
             ),
-            "redo": SlashCommand(files.redo, "bring back what was undone", between_turns=True),
+            "redo": SlashCommand(
+                files.redo, "bring back what was undone", between_turns=True, takes_back=True
+            ),
             "new": SlashCommand(threads.new, "start a new thread", between_turns=True),
             "resume": SlashCommand(
                 own.resume, "go back to an earlier thread", "[NAME]", between_turns=True
@@ -130,7 +136,7 @@ class SlashCommands:
                 threads.fork, "go on in a copy of this thread", between_turns=True
             ),
             "rewind": SlashCommand(
-                threads.rewind, "go back to an earlier prompt", between_turns=True
+                threads.rewind, "go back to an earlier prompt", between_turns=True, takes_back=True
             ),
             "worktree": SlashCommand(
                 worktrees.worktree,

@@ -87,7 +87,8 @@ class ThreadCommands:
             self.view.show(notice(f"This thread is now “{chosen}”."))
 
     async def compact(self, focus: str) -> None:
-        await self.client.call(ThreadCompactStart(self.chat.thread_id, focus or None))
+        with self.chat.starting_turn():
+            await self.client.call(ThreadCompactStart(self.chat.thread_id, focus or None))
 
     async def rewind(self, _: str) -> None:
         prompts, number_of = self.chat.transcript.prompts, self.chat.transcript.number_of

@@ -18,7 +18,7 @@ from triode.pipeline.protocol import requests
 from triode.pipeline.protocol.base import Request, Result
 from triode.pipeline.protocol.diffs import ThreadDiffsPart
 from triode.pipeline.protocol.extensions import ThreadExport
-from triode.pipeline.protocol.items import CommandExecution, UserMessage
+from triode.pipeline.protocol.items import CommandExecution, ContextCompaction, UserMessage
 from triode.pipeline.protocol.threads import Thread, Turn
 from triode.pipeline.text import spelled_out
 from triode.pipeline.worktrees import kept_work_text
@@ -208,7 +208,8 @@ def _prompt_of(turn: Turn) -> str:
                 return item.text
             case CommandExecution(source="userShell"):
                 return f"!{item.script}"
-    return "(no prompt)"
+    only_compacts = turn.items and all(isinstance(item, ContextCompaction) for item in turn.items)
+    return "/compact" if only_compacts else "(no prompt)"
 
 
 def _read(thread: str) -> Thread:

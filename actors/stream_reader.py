@@ -248,9 +248,7 @@ class _RetryingRequest:
 
     async def _cool_down(self) -> None:
         while remaining := self._connection.cool_down.remaining:
-            await self._wait(
-                f"{self._connection.endpoint.provider.name} asked for a pause.", remaining
-            )
+            await self._wait("The provider asked for a pause.", remaining)
 
     async def _wait(self, cause: str, least: float, status: int | None = None) -> None:
         delay = jittered(least, random.random())

@@ -27,7 +27,7 @@ from triode.pipeline.models.built_in import BUILT_IN, is_vendor
 from triode.pipeline.models.choice import default_model, facts_on, offered_models
 from triode.pipeline.models.facts import ModelFacts
 from triode.pipeline.protocol.overrides import provider_overrides, with_overrides
-from triode.pipeline.wire.faults import Fault, with_advice
+from triode.pipeline.wire.faults import Fault, with_advice, without_thread
 
 # A provider that is not in use must not hold up a picker, whatever its sign-in waits for.
 _OTHERS_SECONDS = 4
@@ -210,7 +210,8 @@ async def _served_models(connection: ProviderConnection) -> dict[str, ModelOverr
     if not isinstance(answer, Fault):
         return answer
     if answer.kind == "connection" or answer.status == 401:
-        raise TriodeError(connection.redact(with_advice(answer, connection.endpoint, 1).message))
+        message = with_advice(answer, connection.endpoint, 1).message
+        raise TriodeError(connection.redact(without_thread(message, "try again")))
     return {}
 
 

@@ -29,6 +29,7 @@ Objection = Literal[
 
 _Name = TypeVar("_Name")
 _MESSAGE_LIMIT = 2000
+_RESUME = "resume the thread"
 
 
 _OVERFLOW = (
@@ -243,9 +244,18 @@ def with_advice(fault: Fault, endpoint: Endpoint, attempts: int) -> Failed:
     status = f" (HTTP {fault.status})" if fault.status else ""
     tries = f", after {attempts} attempts" if fault.transient and attempts > 1 else ""
     said = f"{endpoint.provider.name}{status}{tries}: {fault.message}"
-    return Failed(
-        fault.kind, f"{said}\n{_advice(fault, endpoint)}".strip(), fault.status, fault.window
-    )
+    said = said.rstrip()
+    if advice := _advice(fault, endpoint):
+        # Some clients show both on one line.
+        stop = "" if said.endswith((".", "!", "?", "。")) else "."
+        said = f"{said}{stop}\n{advice}"
+    return Failed(fault.kind, said, fault.status, fault.window)
+
+
+def without_thread(message: str, instead: str) -> str:
+    """A failure's message for a caller that has no thread to resume, and goes on by `instead`."""
+    said, line_break, advice = message.rpartition("\n")
+    return said + line_break + advice.replace(_RESUME, instead) if said else message
 
 
 def _fields(error: Any) -> Json:
@@ -330,7 +340,7 @@ def _advice(fault: Fault, endpoint: Endpoint) -> str:
         case "quota" if is_plan:
             return (
                 "You have reached the limit of your ChatGPT plan, or the one set for triode. See "
-                "https://chatgpt.com/settings/usage. Resume the thread once it has reset, or "
+                f"https://chatgpt.com/settings/usage. Once it has reset, {_RESUME}, or "
                 "switch to a provider with a key."
             )
         case "auth" if is_plan and (fault.status == 401 or "invalid_user" in fault.code):
@@ -347,13 +357,13 @@ def _advice(fault: Fault, endpoint: Endpoint) -> str:
                 "-m, such as gemini-flash-latest."
             )
         case "quota":
-            return "Add credit or wait for the quota to renew, then resume the thread."
+            return f"Add credit or wait for the quota to renew, then {_RESUME}."
         case "rate" if fault.delay:
-            return f"It asks for a wait of {fault.delay:.0f} s. Resume the thread after that."
+            return f"It asks for a wait of {fault.delay:.0f} s. After that, {_RESUME}."
         case "rate" | "server":
-            return "Resume the thread later, or switch to another model."
+            return f"You can {_RESUME} later, or switch to another model."
         case "connection" if fault.transient:
-            return "Check the network and that the server is running, then resume the thread."
+            return f"Check the network and that the server is running, then {_RESUME}."
         case "request" if re.search(_NEEDS_RESPONSES, fault.message.lower()):
             return f'Set wire_api = "responses" in [model_providers.{endpoint.provider_id}].'
         case "request" if fault.status in (404, 405):

@@ -42,6 +42,7 @@ from triode.pipeline.errors import (
 from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.protocol.threads import LIMIT_REACHED
 from triode.pipeline.redaction import Redactor
+from triode.pipeline.wire.faults import without_thread
 from triode.ui.api import Agent, Result, TurnFailed, events
 from triode.ui.batch.environment import Environment, WorkingCopy
 from triode.ui.batch.grading import NO_SPACE, Grader, unscored
@@ -297,7 +298,7 @@ class _Attempt:
             case _ if kind == LIMIT_REACHED and self._waiting_for:
                 cause, reason = "lost", f"its time ran out on retries: {self._waiting_for}"
         if cause:
-            raise _Deferral(Deferred(cause, reason))
+            raise _Deferral(Deferred(cause, without_thread(reason, "run the same command again")))
         status = "limit" if kind == LIMIT_REACHED else "failed"
         if kind == LIMIT_REACHED:  # Its advice is for someone who can send another message.
             reason = reason.removeprefix("Stopped: ").partition(". Nothing is lost")[0]

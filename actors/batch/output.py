@@ -233,7 +233,12 @@ def open_output(folder: Path, home: Path) -> Iterator[OutputFolder]:
         (folder / RESULTS).touch()
         output = OutputFolder(folder, home)
         output.compact()
-        yield output
+        try:
+            yield output
+        except BaseException:
+            with suppress(OSError, TriodeError):  # A full disk must not hide why the batch stopped.
+                output.compact()
+            raise
         output.compact()
     finally:
         os.close(lock)

@@ -89,7 +89,10 @@ async def run_batch(batch: Batch) -> int:
 
             async def stop_on_signal() -> None:
                 nonlocal code
-                code = 128 + await anext(signals)
+                number = await anext(signals)
+                if nursery.cancel_scope.cancel_called:  # The command ended first.
+                    return
+                code = 128 + number
                 print_status("Stopping. The same command goes on from here.")
                 nursery.cancel_scope.cancel()
 
@@ -212,6 +215,8 @@ class _Command:
         if batch.scheduler or next(self._pending(), None):
             with ungrouped():
                 left, limit = await self._dispatch(output, options, own)
+        # After a signal while the workers closed, the same command must not begin new retries.
+        await trio.lowlevel.checkpoint_if_cancelled()
         keys = {run.key for run in self._runs(self._chosen_tasks())}
         if batch.retry_failed and not left:  # The next such command tries every failure anew.
             plan = output.plan()

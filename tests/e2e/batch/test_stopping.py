@@ -1,6 +1,7 @@
 import shutil
 import signal
 import subprocess
+import sys
 import threading
 import time
 
@@ -91,6 +92,59 @@ def test_a_bad_key_stops_the_batch_and_counts_against_no_task(batch, model):
     assert "bad key" in batch.run("-j", "2", code=1).stderr
     assert batch.lines() == []
     assert len(set(batch.prompts())) < 10
+
+
+def test_a_spent_quota_says_to_run_the_command_again(batch, model):
+    model.always(http_error(429, "No quota left", "insufficient_quota"))
+    batch.write({"prompt": "true"})
+    assert (
+        "No quota left. Add credit or wait for the quota to renew, then run the same command again."
+    ) in batch.run(code=1).stderr
+
+
+def test_a_pause_names_the_provider_once(batch, harness, model):
+    model.always(http_error(429, "slow down", headers={"retry-after": "500"}))
+    batch.write({"prompt": "true"})
+    with batch.start() as process:
+        wait_until(lambda: list(harness.home.glob("pauses/[!.]*")))
+        process.terminate()
+    with batch.start() as process:
+        line = next(line for line in process.stderr if "for a pause" in line)
+        process.terminate()
+    assert line == "Retrying scripted: The provider asked for a pause.\n"
+
+
+SIGNAL_WHILE_WORKERS_CLOSE = """
+import contextlib, signal, sys, trio
+from triode.__main__ import main
+from triode.ui.cli import batch_run
+
+@contextlib.asynccontextmanager
+async def closing_slowly(*arguments, open_workers=batch_run._open_workers):
+    async with open_workers(*arguments) as pool:
+        yield pool
+    signal.raise_signal(signal.SIGTERM)
+    with contextlib.suppress(trio.Cancelled):  # As a shielded clean-up would.
+        await trio.sleep_forever()
+
+batch_run._open_workers = closing_slowly
+sys.exit(main())
+"""
+
+
+def test_retries_that_are_stopped_at_their_very_end_are_not_begun_again(batch, harness):
+    batch.write({"prompt": "true", "check": "false"})
+    batch.run()
+    flags = ["batch", batch.file, "--out", batch.out, "--retry-failed"]
+    command = [sys.executable, "-c", SIGNAL_WHILE_WORKERS_CLOSE, *flags]
+    run = subprocess.run(
+        command, cwd=harness.work, env=harness.env, capture_output=True, text=True, timeout=PATIENCE
+    )
+    assert "The same command goes on from here" in run.stderr
+    assert run.returncode == 128 + signal.SIGTERM
+    assert [len(line["retries"]) for line in batch.lines()] == [1]
+    batch.run("--retry-failed")
+    assert batch.prompts() == ["true", "true"]
 
 
 def test_a_pause_that_one_process_is_told_of_holds_for_the_other(batch, harness, model):

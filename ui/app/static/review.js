@@ -12,6 +12,7 @@ import { editorContext } from "./editor.js";
  * @property {number} line
  * @property {boolean} removed
  * @property {string} code
+ * @property {string[]} [around] The lines above and below, which tell equal lines apart.
  * @property {string} text
  */
 
@@ -40,14 +41,35 @@ function save(change, key = storageKey()) {
 const remove = (id) => save((comments) => comments.filter((comment) => comment.id !== id));
 
 /**
- * The nearest line with the same code, since the agent may have moved it.
+ * The code of the three lines above and below, in the version of the file that has the line.
+ * @param {HTMLElement} line
+ */
+function linesAround(line) {
+  const isOfVersion = `.line:not(${line.matches("del") ? "ins" : "del"})`;
+  const sides = /** @type {const} */ (["previousElementSibling", "nextElementSibling"]);
+  return sides.flatMap((side) => {
+    const found = [];
+    for (let each = line[side]; each && found.length < 3; each = each[side]) {
+      if (each.matches(isOfVersion)) found.push(each.textContent ?? "");
+    }
+    return [...found, "\n", "\n", "\n"].slice(0, 3); // No line has this text.
+  });
+}
+
+/**
+ * The line may have moved. Of those with its code, it is the one whose neighbours fit best, and
+ * then the nearest.
  * @param {Comment} comment
  */
-function lineOf({ path, line, removed, code }) {
-  const distance = (/** @type {HTMLElement} */ each) => Math.abs(Number(each.dataset.line) - line);
+function lineOf({ path, line, removed, code, around = [] }) {
   return all(`#review [data-path="${CSS.escape(path)}"] .line`)
     .filter((each) => each.matches("del") === removed && each.textContent === code)
-    .sort((one, other) => distance(one) - distance(other))[0];
+    .map((each) => ({
+      each,
+      fit: linesAround(each).filter((text, index) => text === around[index]).length,
+      distance: Math.abs(Number(each.dataset.line) - line),
+    }))
+    .sort((one, other) => other.fit - one.fit || one.distance - other.distance)[0]?.each;
 }
 
 /** @param {Comment} comment */
@@ -57,7 +79,6 @@ function boxOf({ id, path, line, code }) {
     const box = /** @type {HTMLElement} */ (template.content.firstElementChild?.cloneNode(true));
     box.id = id; // With an id, a frame removes it and does not make a line of it.
     all("p", box)[0].textContent = `${path}:${line}  ${code.trim()}`;
-    all("textarea", box)[0].ariaLabel = `Comment on ${path}, line ${line}`;
     boxes.set(id, box);
   }
   return boxes.get(id);
@@ -78,6 +99,7 @@ function show() {
     if (field.value !== comment.text) field.value = comment.text;
     if (box.isConnected && box.closest("#review .hunk")) continue;
     const line = lineOf(comment);
+    field.ariaLabel = `Comment on ${comment.path}, line ${line?.dataset.line ?? comment.line}`;
     if (line) line.after(box);
     else if (box.parentNode !== adrift) adrift.append(box);
     if (field === typingIn && document.activeElement === document.body) field.focus();
@@ -97,6 +119,7 @@ function commentOn(line) {
       line: Number(line.dataset.line),
       removed: line.matches("del"),
       code: line.textContent ?? "",
+      around: linesAround(line),
       text: "",
     };
     save((comments) => [...comments, comment]);

@@ -55,6 +55,7 @@ class ThreadState:
         self.instructions: records.InstructionsRecord | None = None
         self.grants: records.GrantsRecord | None = None
         self.goal: Goal | None = None
+        self.works_on_goal = False  # Also after a pause, until the turn ends.
         self.goal_tests: records.GoalTestsRecord | None = None
         self.queue: dict[str, records.InputRecord] = {}
         self.open_turn: records.TurnStartRecord | None = None
@@ -81,10 +82,11 @@ class ThreadState:
                 self._add_usage(record)
             case records.TurnStartRecord():
                 self.open_turn, self.last_turn_id = record, record.turn_id
+                self.works_on_goal = self.goal is not None and self.goal.status == "active"
                 self._answered = False
             case records.TurnEndRecord():
                 self._pair_calls()
-                self.open_turn = None
+                self.open_turn, self.works_on_goal = None, False
                 # A turn that only compacts, or runs the user's own command, finishes no request.
                 if record.status == "completed" and self._answered:
                     self._live_from = len(self.history)
@@ -177,6 +179,9 @@ class ThreadState:
         )
 
     def _set_goal(self, goal: Goal | None) -> None:
+        is_same = bool(goal and self.goal and goal.objective == self.goal.objective)
+        if not (goal and goal.status == "paused" and is_same):
+            self.works_on_goal = bool(goal and goal.status == "active" and self.open_turn)
         self.goal = goal and replace(goal, thread_id=self.header.id)  # This may be a fork.
         if goal is None or goal.status == "complete":
             self.goal_tests = None
@@ -235,7 +240,7 @@ class ThreadState:
 
     def _add_usage(self, record: records.UsageRecord) -> None:
         self.usage += record.usage
-        if self.goal and self.goal.status == "active" and self.open_turn:
+        if self.goal and self.works_on_goal and self.open_turn:
             # The budget must also hold on a server that reports no usage.
             unreported = self._estimated if record.step and not record.usage.total else 0
             spent = record.usage.total - record.usage.cached + unreported

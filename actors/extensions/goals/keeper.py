@@ -89,6 +89,11 @@ class GoalKeeper(Extension):
         return self.active if self._turn and not planning else None
 
     @property
+    def _finishes_round(self) -> bool:
+        """The goal is paused, but the round that it began still costs tokens and time."""
+        return bool(self._turn and self._journal.state.works_on_goal and not self.active)
+
+    @property
     def next_turn(self) -> Message | None:
         """The note that begins a turn for the goal, if one is due."""
         return goals.go_on_note(self.active) if self.active and self._wants_turn else None
@@ -112,6 +117,8 @@ class GoalKeeper(Extension):
         goal, objective = self.goal, request.objective and valid_unicode(request.objective.strip())
         if objective and not (goal and goal.objective == objective and goal.status != "complete"):
             goal = self._new_goal(objective, GoalTerms())
+        elif goal and (self.in_force or self._finishes_round):
+            goal = self._timed(goal)
         if goal is None:
             raise TriodeError("this thread has no goal; give an objective")
         goal = replace(
@@ -192,6 +199,8 @@ class GoalKeeper(Extension):
     async def end_turn(self, status: TurnStatus, answer: str | None) -> None:
         if goal := self.in_force:
             await self._change(status="budgetLimited" if tokens_left(goal) == 0 else "active")
+        elif self._finishes_round:
+            await self._change()
         if status != "completed":
             self._start_afresh()
         self._turn = None
@@ -298,12 +307,14 @@ class GoalKeeper(Extension):
         await self._save(goal)
 
     async def _change(self, **changes: Any) -> None:
-        """Also adds the whole seconds of work since the last change."""
         assert self.goal
+        await self._save(replace(self._timed(self.goal), **changes))
+
+    def _timed(self, goal: Goal) -> Goal:
+        """Adds the whole seconds of work since the last change."""
         seconds = int(trio.current_time() - self._timed_at)
         self._timed_at += seconds
-        used = self.goal.time_used_seconds + seconds
-        await self._save(replace(self.goal, time_used_seconds=used, **changes))
+        return replace(goal, time_used_seconds=goal.time_used_seconds + seconds)
 
     async def _save(self, goal: Goal) -> None:
         goal = replace(goal, updated_at=int(time.time()))

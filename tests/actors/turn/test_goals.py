@@ -118,14 +118,18 @@ async def test_a_steer_stops_the_check_which_then_runs_again(harness, model):
     assert checks == ["failed", "completed"]
 
 
-async def test_a_paused_goal_lets_its_turn_end(harness, model):
-    model.script([gate := Gate(), say("Stopping.")])
+async def test_a_paused_goal_lets_its_turn_end_and_counts_it(harness, model):
+    model.script([gate := Gate(), say("Stopping.")], "Something else.")
     async with drive(harness) as thread:
         await thread.start("Try", goal=GoalTerms("false"))
         await model.requests_arrive(1)
         await thread.call(ThreadGoalSet(thread.id, status="paused"))
         gate.open()
         assert (await thread.end()).status == "completed"
+        goal = (await thread.call(ThreadGoalGet(thread.id))).goal
+        assert goal.status == "paused" and goal.tokens_used > 0
+        await thread.turn("This is no work on the goal")
+        assert (await thread.call(ThreadGoalGet(thread.id))).goal == goal
 
 
 async def test_a_check_runs_in_the_sandbox_and_bad_terms_are_refused(harness, model):

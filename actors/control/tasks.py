@@ -94,7 +94,10 @@ class Tasks:
 
         async def revert(_: Turn) -> None:
             what = f"the hunk {request.hunk} of " * bool(request.hunk) + request.file.path
-            await turn.journal.emit_item(UserMessage(new_id(), (TextInput(f"Revert {what}"),)))
+            if moved_from := plan.keys() - {request.file.path}:
+                what = f"the move of {moved_from.pop()} to {what}"
+            label = UserMessage(new_id(), (TextInput(f"Revert {what}"),), is_label=True)
+            await turn.journal.emit_item(label)
             try:
                 journal = turn.root.recorder.for_own_writes()
                 assert journal

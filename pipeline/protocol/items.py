@@ -39,6 +39,7 @@ class UserMessage(WireStruct, tag="userMessage"):
     id: str
     content: tuple[Input, ...]
     client_id: str | None = None
+    is_label: bool = False  # Ours: nobody typed it. It names a turn that reverts a file.
 
     @property
     def text(self) -> str:

@@ -118,7 +118,8 @@ class ThreadPage(Page):
     async def recall(self, back: int) -> str | None:
         """An earlier prompt of this thread, where 0 is the last."""
         cells = reversed(self.thread.chat.transcript.cells)
-        prompts = (TypedMessage.of(cell) for cell in cells if isinstance(cell, items.UserMessage))
+        messages = (cell for cell in cells if isinstance(cell, items.UserMessage))
+        prompts = (TypedMessage.of(message) for message in messages if not message.is_label)
         texts = dict.fromkeys(prompt.editable for prompt in prompts)
         return [*texts][back] if 0 <= back < len(texts) else None
 

@@ -89,6 +89,17 @@ async def test_each_kind_of_change_is_reverted_and_undo_brings_it_back(harness):
     assert tree(work) == changed
 
 
+async def test_the_model_is_told_both_names_of_a_reverted_move(harness, model):
+    commit_files(harness, {"here": MIDDLE})
+    (harness.work / "here").rename(harness.work / "there")
+    model.script("Noted.")
+    async with drive(harness) as driver:
+        await driver.call(FileRevert(driver.id, (await shown(driver, harness))["there"][0]))
+        await driver.end()
+        await driver.turn("Go on.")
+    assert "took the move of here to there back" in model.requests[0].text
+
+
 async def test_a_file_is_not_compared_with_its_pointer_or_cipher_text(harness):
     pointer = b"oid sha256:%s\n" % hashlib.sha256(b"one\n").hexdigest().encode()
     rules = b"*.csv filter=lfs\nkeys filter=git-crypt\n"

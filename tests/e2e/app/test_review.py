@@ -104,6 +104,43 @@ def test_a_comment_is_typed_on_while_its_file_changes(user, harness, model):
     expect(user.draft).to_have_value("")
 
 
+def test_a_comment_stays_with_its_line_among_equal_ones(user, harness, model, shop):
+    def function(name):
+        return f"def {name}():\n    return None\n\n"
+
+    (source := harness.work / "new.py").write_text(function("load") + function("save"))
+    model.script("Hello.", "Noted.")
+    page = user.open()
+    user.turn("Hello")
+    page.locator("#opens-review").click()
+    page.locator("[data-path='new.py'] ins[data-line='5']").click(position={"x": 20, "y": 8})
+    page.keyboard.type("Return the path")
+    source.write_text("import os\nimport sys\n\n" + source.read_text())
+    page.reload()
+    expect(page.get_by_label("Comment on new.py, line 8")).to_have_value("Return the path")
+    user.click("Send to the agent")
+    user.see("Noted.")
+    assert "new.py:8" in model.requests[-1].text
+
+
+def test_a_rewind_of_a_revert_leaves_the_composer_empty(user, harness, model, shop):
+    model.script(run("echo 1 > new.txt"), "One.")
+    page = user.open()
+    user.turn("First")
+    page.locator("#opens-review").click()
+    user.click("Revert new.txt")
+    user.see("Reverted new.txt", "#toasts")
+    expect(page.get_by_role("button", name="Undo", exact=True)).to_be_enabled()
+    user.draft.press("ArrowUp")
+    expect(user.draft).to_have_value("First")
+    user.draft.fill("")
+    page.get_by_role("button", name="Rewind to before this").nth(1).press("Enter")
+    user.click("The conversation and the files")
+    user.see("Undid turn 2")
+    assert (harness.work / "new.txt").exists()
+    expect(user.draft).to_have_value("")
+
+
 def test_a_file_that_is_listed_twice_counts_once(user, harness, model):
     (source := harness.work / "app.py").write_text(LINES)
     model.script(run("sed -i 1d app.py"), "One.", run("sed -i '$d' app.py"), "Two.")
@@ -132,3 +169,6 @@ def test_a_rewind_says_which_files_it_left_and_keeps_the_earlier_summaries(
     for text in "Undid part of turn 2", "left a.txt", "deleted b.txt", "1 file changed":
         expect(conversation).to_contain_text(text)
     expect(user.draft).to_have_value("Second")
+    page.set_viewport_size({"width": 390, "height": 800})
+    report = conversation.locator(".note .scrolls")  # It has the long path of the other version.
+    assert report.evaluate("box => box.scrollWidth <= box.clientWidth")

@@ -122,7 +122,8 @@ class ThreadCommands:
         if scope != "files":
             self.chat.rewound_here = turn_id
             self.view.show(notice(f"Rewound to {place}. The model forgets the rest."))
-            self.composer.give_back([TypedMessage.of(prompt)])
+            if not prompt.is_label:
+                self.composer.give_back([TypedMessage.of(prompt)])
             if goal and not (await self.client.call(ThreadGoalGet(self.chat.thread_id))).goal:
                 self.view.show(notice("The goal is cleared, since it was set after that."))
         if files:

@@ -71,7 +71,7 @@ def path_line(file: FileOutcome) -> str:
 
 def _turn_name(turn: RevertedTurn) -> str:
     prompt = turn.prompt and f" “{one_line(turn.prompt, 60)}”"
-    return f"turn {turn.number or turn.id}{prompt}"
+    return f"turn {turn.number}{prompt}" if turn.number else f"the rewound turn{prompt}"
 
 
 def _some_lines(files: list[FileOutcome]) -> list[str]:

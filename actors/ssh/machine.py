@@ -59,6 +59,7 @@ from triode.pipeline.undo.diff import redacted_diff
 from triode.pipeline.undo.stack import (
     ELSEWHERE,
     TurnChanges,
+    numbers_in,
     prompts_in,
     stacks_in,
     turns_elsewhere,
@@ -299,13 +300,15 @@ class Machine(Extension):
         with ThreadStore(self._settings.caller.home).reading(self._journal.path) as transcript:
             kept, prompts = await self.journals(transcript), prompts_in(transcript)
             turns = stacks_in(transcript, kept.__contains__).to_undo
+            numbers = numbers_in(transcript)
         listed, left_out = [], 0
         for turn in sorted(turns, key=lambda turn: turn.turn_id):
             found = await self._call(messages.ReadDiff(_there(turn)))
             left_out += found.left_out
             if found.diff or found.left_out or found.missing:
                 prompt, diff = prompts.get(turn.turn_id, ""), self._redacted_diff(found.diff)
-                listed.append(requests.TurnDiff(turn.turn_id, prompt, diff, found.missing))
+                number = numbers.get(turn.turn_id)
+                listed.append(requests.TurnDiff(turn.turn_id, prompt, diff, found.missing, number))
         return listed, left_out
 
     def _redacted_diff(self, diff: str) -> str:

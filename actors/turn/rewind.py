@@ -21,7 +21,7 @@ from triode.pipeline.protocol.requests import FilesReverted, RevertedTurn, UndoO
 from triode.pipeline.transcript import records
 from triode.pipeline.transcript.reader import Transcript
 from triode.pipeline.transcript.views import live_thread
-from triode.pipeline.undo.stack import ELSEWHERE, TurnChanges, prompts_in, stacks_in
+from triode.pipeline.undo.stack import ELSEWHERE, TurnChanges, numbers_in, prompts_in, stacks_in
 
 if TYPE_CHECKING:
     from triode.actors.ssh.machine import Machine
@@ -132,8 +132,7 @@ async def _reverse(
     journal: Journal,
     reverse: _Reverse,
 ) -> FilesReverted:
-    prompts, shown = prompts_in(transcript), [span.began.turn_id for span in transcript.spans()]
-    numbers = {turn_id: number for number, turn_id in enumerate(reversed(shown), 1)}
+    prompts, numbers = prompts_in(transcript), numbers_in(transcript)
     files = await reverse(turns, undoing, options)
     if files.restored:
         if {*files.turn_ids} <= _reverts_among(files.turn_ids, transcript):

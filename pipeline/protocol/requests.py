@@ -269,6 +269,7 @@ class TurnDiff(WireStruct):
     prompt: str
     diff: str
     missing: str | None = None  # Why the diff is empty, if it can no longer be had.
+    number: int | None = None  # None if a rewind has hidden the turn.
 
 
 class ThreadDiffsList(ThreadRequest[Page[TurnDiff]]):

@@ -113,6 +113,12 @@ def prompts_in(transcript: Transcript) -> dict[str, str]:
     return prompts
 
 
+def numbers_in(transcript: Transcript) -> dict[str, int]:
+    """The number by which the user knows each turn. One that a rewind has hidden has none."""
+    shown = [span.began.turn_id for span in transcript.spans()]
+    return {turn_id: number for number, turn_id in enumerate(reversed(shown), 1)}
+
+
 def _apply(stacks: Stacks, turn: TurnChanges, record: records.UndoRecord) -> None:
     source, target = stacks.to_undo, stacks.to_redo
     if not record.undone:

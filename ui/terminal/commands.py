@@ -160,7 +160,7 @@ class TerminalCommands:
             self.view.show(warning(f"The thread's changes are not all shown. {reason}"))
         if turns := tuple(turn for turn in turns if not turn.missing):
             thread = await self.client.call(ThreadDiffRead(self.chat.thread_id))
-            each = [Comparison(partial(_diff_of, turn.diff), turn.prompt) for turn in turns]
+            each = [Comparison(partial(_diff_of, t.diff), t.prompt, t.number) for t in turns]
             viewer.add_thread(Comparison(lambda: thread), each)
         if not tree.files and turns:
             self.view.open(viewer)

@@ -22,8 +22,11 @@ _SELECTED = f"{ACCENT},{BOLD}"
 class Comparison:
     """A diff that the viewer can show. It is read when it is first shown."""
 
-    def __init__(self, read: Callable[[], Diff], prompt: str = "") -> None:
+    def __init__(
+        self, read: Callable[[], Diff], prompt: str = "", number: int | None = None
+    ) -> None:
         self.prompt = prompt  # That of its turn, if it is one turn's.
+        self.number = number  # The turn's, unless a rewind has hidden it.
         self._read = read
 
     @cached_property
@@ -121,10 +124,16 @@ class DiffViewer(Pager):
     def _tabs(self, width: int) -> Row:
         row: Row = []
         for name in self._scopes:
-            label = f"Turn {self._turn + 1} of {len(self._turns)}" if name == "Turn" else name
+            label = self._turn_label() if name == "Turn" else name
             row += [(_SELECTED if name == self._scope else FAINT, label), (PLAIN, "   ")]
         totals = self._shown.totals
         return clip([*padded(row, width - width_of(totals)), *totals], width)
+
+    def _turn_label(self) -> str:
+        """With the number that undo uses, and an arrow on each side that has more turns."""
+        number = self._turns[self._turn].number
+        earlier, later = "‹ " * (self._turn > 0), " ›" * (self._turn < len(self._turns) - 1)
+        return earlier + (f"Turn {number}" if number else "Rewound turn") + later
 
     def _list(self, width: int, height: int) -> list[Row]:
         """The files around the current one. A long path loses its start."""

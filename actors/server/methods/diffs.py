@@ -26,7 +26,13 @@ from triode.pipeline.protocol.environments import ForMachine
 from triode.pipeline.protocol.requests import Page, ThreadDiffsList, TurnDiff
 from triode.pipeline.redaction import Redactor
 from triode.pipeline.undo.diff import redacted_diff
-from triode.pipeline.undo.stack import TurnChanges, prompts_in, stacks_in, turns_elsewhere
+from triode.pipeline.undo.stack import (
+    TurnChanges,
+    numbers_in,
+    prompts_in,
+    stacks_in,
+    turns_elsewhere,
+)
 from triode.pipeline.undo.steps import UndoError
 
 _MAX_CHARACTERS = 4 * 2**20
@@ -56,28 +62,31 @@ async def _turn_diffs(connection: Connection, thread_id: str) -> tuple[list[Turn
     """With the number of files that they leave out."""
     if _is_elsewhere(connection, thread_id):
         return cast(tuple[list[TurnDiff], int], await _ask(connection, ThreadDiffsList(thread_id)))
-    turns, prompts = _standing_turns(connection, thread_id)
+    turns, prompts, numbers = _standing_turns(connection, thread_id)
     diffs, left_out, secrets = [], 0, Secrets(connection.caller.home)
     for turn in sorted(turns, key=lambda turn: turn.turn_id):
         settings, prompt = _settings_of(connection, turn), prompts.get(turn.turn_id, "")
+        number = numbers.get(turn.turn_id)
         try:
             diff, more = await diff_of(turn, settings)
         except UndoError as error:
-            diffs.append(TurnDiff(turn.turn_id, prompt, "", missing=str(error)))
+            diffs.append(TurnDiff(turn.turn_id, prompt, "", str(error), number))
             continue
         left_out += more
         if diff or more:
             secrets.configure(settings)
             await secrets.prepare()
             diff = redacted_diff(diff, secrets.redactor.redact)
-            diffs.append(TurnDiff(turn.turn_id, secrets.redactor.redact(prompt), diff))
+            diffs.append(
+                TurnDiff(turn.turn_id, secrets.redactor.redact(prompt), diff, number=number)
+            )
     return diffs, left_out
 
 
 async def read_part(connection: Connection, request: ThreadDiffsPart) -> DiffPart:
     if _is_elsewhere(connection, request.thread_id):
         return cast(DiffPart, await _ask(connection, request))
-    turns, _ = _standing_turns(connection, request.thread_id)
+    turns, *_ = _standing_turns(connection, request.thread_id)
     if (turn := next((each for each in turns if each.turn_id == request.turn_id), None)) is None:
         raise UndoError("The thread has no such turn with changes that still stand.")
     settings = _settings_of(connection, turn)
@@ -98,13 +107,14 @@ async def fit_to_show(files: list[ChangedFile], settings: Settings) -> tuple[Cha
 
 def _standing_turns(
     connection: Connection, thread_id: str
-) -> tuple[list[TurnChanges], dict[str, str]]:
-    """The turns whose changes have not been undone, and the prompts of all turns."""
+) -> tuple[list[TurnChanges], dict[str, str], dict[str, int]]:
+    """The turns whose changes have not been undone, and the prompts and numbers of all turns."""
     if (loaded := connection.threads.loaded.get(thread_id)) and not loaded.is_stored:
-        return [], {}
+        return [], {}, {}
     has_journal = UndoStore(connection.caller.home).journals().__contains__
     with connection.store.reading(connection.store.find(thread_id)) as transcript:
-        return stacks_in(transcript, has_journal).to_undo, prompts_in(transcript)
+        turns = stacks_in(transcript, has_journal).to_undo
+        return turns, prompts_in(transcript), numbers_in(transcript)
 
 
 def _is_elsewhere(connection: Connection, thread_id: str) -> bool:

@@ -94,7 +94,7 @@ def test_diff_undo_redo_and_rewind(terminal_user, model):
     terminal.turn("Greet")
     terminal.turn("Fix it")
     terminal.enter("/diff")
-    terminal.see("Turn 1 of 1", "cart.py +2  new\n1 + def total(prices):")
+    terminal.see("Thread   Turn 2   ", "cart.py +2  new\n1 + def total(prices):")
     terminal.press("[")
     terminal.see("› Fix it", "cart.py +1 -1\n1   def total(prices):")
     terminal.press("q")
@@ -114,6 +114,11 @@ def test_diff_undo_redo_and_rewind(terminal_user, model):
     terminal.turn(" better")
     assert "Fixed." not in model.requests[-1].text
     assert model.requests[-1].texts("user")[-1] == "Fix it better"
+    terminal.enter("/redo")
+    terminal.see("Redid the rewound turn “Fix it”")
+    assert cart.read_text() == FIXED
+    terminal.enter("/diff")
+    terminal.see("Thread   Rewound turn")
 
 
 def test_the_model_and_permissions_can_be_changed(terminal_user, model):

@@ -34,7 +34,7 @@ def test_the_working_tree_the_thread_and_each_turn(terminal_user, model):
     terminal.turn("Second")
     (project / "long.py").write_text("".join(f"v{n} = {n}\n" for n in range(5000)))
     terminal.enter("/diff")
-    terminal.see("Working tree   Thread   Turn 2 of 2", "2 files +5001 -1", "› cart.py +1 -1")
+    terminal.see("Working tree   Thread   ‹ Turn 2   ", "2 files +5001 -1", "› cart.py +1 -1")
     assert marked(terminal) == ["1", "2"]
     keyword = terminal.emulator.rows.index("1   def total(prices):")
     assert terminal.emulator.buffer[keyword][4].fg == "magenta"
@@ -47,7 +47,7 @@ def test_the_working_tree_the_thread_and_each_turn(terminal_user, model):
     terminal.press(TAB)
     terminal.see("› Second", "brief.py -1  deleted")
     terminal.press("[")
-    terminal.see("Turn 1 of 2", "› First")
+    terminal.see("Thread   Turn 1 ›", "› First")
     terminal.resize(120, 24)
     terminal.see("│ brief.py +1  new")
     terminal.press("q")

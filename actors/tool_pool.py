@@ -34,6 +34,7 @@ from triode.pipeline.history import Text, ToolCall, ToolResult
 from triode.pipeline.json_text import valid_unicode
 from triode.pipeline.redaction import refuse_placeholders
 from triode.pipeline.transcript.records import ResultRecord
+from triode.pipeline.transcript.whole import item_of
 
 _BYTES_FOR_NOTES = 2000  # Room for status lines after output that a tool has cut to the limit.
 
@@ -97,7 +98,7 @@ async def run_tool_pool(
                     raise request.problem
                 tool, arguments = await toolbox.resolve(request.call)
             except Exception as error:
-                await _record(request, call, await call.failure_from(error))
+                await _reject(request, call, await call.failure_from(error))
             else:
                 earlier = order.enter(tool.concurrency, done := trio.Event())
                 pool.start_soon(run, request, call, tool, arguments, earlier, done)
@@ -124,6 +125,16 @@ async def _run_call(
         if output.failed:
             span.fail("tool_error")
     return output
+
+
+async def _reject(request: _Request, call: Call, output: ToolOutput) -> None:
+    """No tool shows an invalid call, and the model may go on as if it had worked."""
+    if isinstance(request, CallRequest):
+        result = ToolResult(call.id, (Text(valid_unicode(output.text)),), True, call.freeform)
+        item = item_of(request.call, result, may_run=False)
+        await call.start(replace(item, status="inProgress", content_items=None, success=None))
+        output = replace(output, item=item)
+    await _record(request, call, output)
 
 
 async def _record(request: _Request, call: Call, output: ToolOutput) -> None:

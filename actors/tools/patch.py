@@ -91,7 +91,11 @@ class Editor:
         cwd = call.cwd.joinpath(*edit.folders) if isinstance(edit, HeredocPatch) else call.cwd
         cwd = permissions.real_path(cwd)
         if isinstance(edit, ApplyPatch):
-            patch = parse_patch(edit.input)
+            try:
+                patch = parse_patch(edit.input)
+            except TriodeError:
+                await call.start(FileChange(call.id, ()))
+                raise
         else:
             patch = operations_of(edit, os.path.exists(permissions.real_path(cwd / edit.file_path)))
         patch = _with_real_paths(patch, permissions)

@@ -1,6 +1,6 @@
 """A stored thread with all that its model did, for exports and reports.
 
-Clients get no item for a call that was rejected before it began, or for a tool that has nothing to
+Clients get no item for a call that was stopped before it began, or for a tool that has nothing to
 show while it runs. The history has those calls and their results, so items are made from it.
 """
 
@@ -40,7 +40,7 @@ def _whole_turn(transcript: Transcript, span: TurnSpan, active: str | None) -> T
                 case ItemRecord(item) if item.id in shown:
                     yield _with_result(item, results.get(item.id))
                 case HistoryRecord(ToolCall() as call) if call.call_id not in shown:
-                    yield _item_of(call, results.get(call.call_id), turn.status == "inProgress")
+                    yield item_of(call, results.get(call.call_id), turn.status == "inProgress")
                 case HistoryRecord(Message(topic="agent_result", content=(Text(text),))):
                     yield from _agent_result(text, f"{turn.id}-{number}")
 
@@ -62,7 +62,7 @@ def _with_result(item: items.ThreadItem, result: ToolResult | None) -> items.Thr
     return item
 
 
-def _item_of(call: ToolCall, result: ToolResult | None, may_run: bool) -> items.DynamicToolCall:
+def item_of(call: ToolCall, result: ToolResult | None, may_run: bool) -> items.DynamicToolCall:
     item = items.DynamicToolCall(call.call_id, call.name, _arguments(call))
     if result is None:
         return replace(item, status="inProgress" if may_run else "failed")

@@ -6,8 +6,8 @@ import tomllib
 from inspect import signature
 from unittest.mock import Mock
 
-from tests.support.model import say, usage
-from tests.support.model.calls import run
+from tests.support.model import call, say, usage
+from tests.support.model.calls import patch, run
 from tests.support.terminal import DOWN, ENTER, ESC, TAB, UP, ctrl
 from tests.support.terminal_user import FIXED, READY, SOURCE, fix
 from triode.ui.chat.commands.table import SlashCommands
@@ -119,6 +119,15 @@ def test_diff_undo_redo_and_rewind(terminal_user, model):
     assert cart.read_text() == FIXED
     terminal.enter("/diff")
     terminal.see("Thread   Rewound turn")
+
+
+def test_a_malformed_call_is_shown_with_its_reason(terminal_user, model):
+    model.script([patch("nonsense"), call("exec_command", command="ls"), call("nosuch")], "Added.")
+    terminal = terminal_user.open()
+    terminal.turn("Add it")
+    terminal.see("✗ Patch  not applied\n  │ Invalid patch")
+    terminal.see('✗ exec_command {"command": "ls"}\n  │ Invalid arguments')
+    terminal.see("✗ nosuch {}\n  │ Unknown tool")
 
 
 def test_the_model_and_permissions_can_be_changed(terminal_user, model):

@@ -107,10 +107,12 @@ def patch_rows(patch: items.FileChange, layout: Layout) -> list[Row]:
             rows += [] if layout.full else more_row(len(diff.lines) - _DIFF_LINES, "line", layout)
     if patch.error and not rows:
         rows = wrap([(BOLD, "Patch"), (WARN, "  not applied")], layout.width, [MARKS["failed"]])
-    return rows + (_reason(patch.error, layout) if patch.error and patch.status == "failed" else [])
+    return rows + (
+        reason_rows(patch.error, layout) if patch.error and patch.status == "failed" else []
+    )
 
 
-def _reason(error: str, layout: Layout) -> list[Row]:
+def reason_rows(error: str, layout: Layout) -> list[Row]:
     """An error begins with its reason. What follows helps the model to try again."""
     lines = printable_output(error).strip().split("\n")
     shown = lines[: layout.limit(2 if lines[0].endswith(":") else 1)]

@@ -32,6 +32,7 @@ from triode.ui.terminal.render.calls import (
     command_rows,
     mcp_call_rows,
     patch_rows,
+    reason_rows,
 )
 from triode.ui.terminal.render.fallback import or_plain
 from triode.ui.terminal.render.reads import Reads, reads_row
@@ -104,7 +105,11 @@ def _rows(cell: Cell, layout: Layout) -> list[Row]:
             return wrap(cell.text, layout.width, [cell.mark]) + prefixed(details, INDENT)
     verb, subject, status = _action(cell, layout)
     row = [MARKS[status], (BOLD, verb), (PLAIN, f" {subject}")]
-    return wrap(row[1:], layout.width, row[:1]) if layout.full else [clip(row, layout.width)]
+    rows = wrap(row[1:], layout.width, row[:1]) if layout.full else [clip(row, layout.width)]
+    if isinstance(cell, items.DynamicToolCall) and status == "failed":
+        texts = [str(part["text"]) for part in cell.content_items or () if "text" in part]
+        rows += reason_rows("\n".join(texts), layout) if texts else []
+    return rows
 
 
 def _markdown(text: str, layout: Layout) -> list[Row]:

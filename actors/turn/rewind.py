@@ -21,7 +21,15 @@ from triode.pipeline.protocol.requests import FilesReverted, RevertedTurn, UndoO
 from triode.pipeline.transcript import records
 from triode.pipeline.transcript.reader import Transcript
 from triode.pipeline.transcript.views import live_thread
-from triode.pipeline.undo.stack import ELSEWHERE, TurnChanges, numbers_in, prompts_in, stacks_in
+from triode.pipeline.undo.stack import (
+    ELSEWHERE,
+    TurnChanges,
+    earlier_redos,
+    numbers_in,
+    prompts_in,
+    stacks_in,
+)
+from triode.pipeline.undo.steps import UndoError
 
 if TYPE_CHECKING:
     from triode.actors.ssh.machine import Machine
@@ -54,7 +62,14 @@ async def go_back(
                 request, transcript, stacks.to_undo, journal, reverse, cancel_summary
             )
         undoing = isinstance(request, requests.ThreadUndo)
-        if (turn := stacks.next(undoing, request.turn_id)) in gone:
+        try:
+            turn = stacks.next(undoing, request.turn_id)
+        except UndoError as error:
+            if undoing or not (commands := earlier_redos(stacks, transcript)):
+                raise
+            hint = "To redo a turn that you undid or rewound earlier:"
+            raise UndoError("\n".join([str(error), hint, *commands])) from None
+        if turn in gone:
             raise TriodeError("that turn worked in a worktree that has been removed")
         return await _reverse([turn], undoing, request.options, transcript, journal, reverse)
 

@@ -54,10 +54,8 @@ class Stacks(Struct, frozen=True):
                 raise UndoError(
                     "nothing to undo: this thread has no file changes left to take back."
                 )
-            earlier = " To redo a turn that you undid earlier, run `triode redo --turn N`."
             raise UndoError(
                 "nothing to redo: nothing is undone since this thread last changed files."
-                + earlier * any(turn.undone for turn in self.turns.values())
             )
         if (turn := self.turns.get(turn_id)) is None:
             raise UndoError("that turn changed no file")
@@ -117,6 +115,14 @@ def numbers_in(transcript: Transcript) -> dict[str, int]:
     """The number by which the user knows each turn. One that a rewind has hidden has none."""
     shown = [span.began.turn_id for span in transcript.spans()]
     return {turn_id: number for number, turn_id in enumerate(reversed(shown), 1)}
+
+
+def earlier_redos(stacks: Stacks, transcript: Transcript) -> list[str]:
+    """The command for each turn that is undone. Nothing else shows a rewound turn's id."""
+    numbers, prompts = numbers_in(transcript), prompts_in(transcript)
+    undone = [id for id, turn in stacks.turns.items() if turn.undone]
+    begins = {id: " ".join(prompts.get(id, "").split())[:50] for id in undone}
+    return [f"  triode redo --turn {numbers.get(id, id)}  # {begins[id]}" for id in undone]
 
 
 def _apply(stacks: Stacks, turn: TurnChanges, record: records.UndoRecord) -> None:

@@ -166,6 +166,18 @@ def test_a_rewind_takes_back_the_conversation_the_files_or_both(harness, model):
     ] == ["prompt", "1", "afresh"]
 
 
+def test_a_rewound_turn_can_be_found_and_redone_after_later_changes(harness, model):
+    model.script(run("touch first"), "ok", run("touch second"), "ok")
+    harness.run("exec", "-s", "workspace-write", "Make one")
+    harness.run("threads", "rewind", "last", "1")
+    harness.run("exec", "resume", "--last", "Make another")
+    [hint] = [line for line in harness.run("redo", code=1).stderr.splitlines() if "#" in line]
+    command, prompt = hint.split("#")
+    assert prompt.strip() == "Make one"
+    assert "Redid the rewound turn “Make one”" in harness.run(*command.split()[1:]).stdout
+    assert (harness.work / "first").exists() and (harness.work / "second").exists()
+
+
 def test_exported_patches_replay_the_edits(harness, model):
     harness.git("commit", "-q", "--allow-empty", "-m", "start")
     model.script(

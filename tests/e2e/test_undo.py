@@ -206,7 +206,7 @@ async def test_redo_brings_back_the_last_undo_and_an_older_one_on_request(harnes
         await thread.turn("three")
         assert await undo(thread) == {"two": "deleted"}
         assert await undo(thread, ThreadRedo) == {"two": "restored"}
-        with pytest.raises(TriodeError, match=r"nothing to redo.*--turn"):
+        with pytest.raises(TriodeError, match=r"(?s)nothing to redo.*--turn \d+  # "):
             await undo(thread, ThreadRedo)
         assert await undo(thread, ThreadRedo, first.id) == {"one": "restored"}
 

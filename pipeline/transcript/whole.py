@@ -32,7 +32,9 @@ def _whole_turn(transcript: Transcript, span: TurnSpan, active: str | None) -> T
     kinds = HistoryRecord, ItemRecord, ResultRecord
     records = list(transcript.select(*kinds, start=span.start, end=span.end))
     results = {r.result.call_id: r.result for r in records if isinstance(r, ResultRecord)}
-    shown = {item.id for item in turn.items}
+    # The item of a patch that did not parse lacks its text, which the history has.
+    unparsed = {i.id for i in turn.items if isinstance(i, items.FileChange) and not i.changes}
+    shown = {item.id for item in turn.items} - (unparsed & results.keys())
 
     def in_order() -> Iterator[items.ThreadItem]:
         for number, record in enumerate(records):

@@ -4,7 +4,7 @@ from email import message_from_string, policy
 from tests.support.agent_scripts import AgentScripts, done, spawn
 from tests.support.mcp import Stub
 from tests.support.model import call
-from tests.support.model.calls import run
+from tests.support.model.calls import patch, run
 
 
 def test_an_export_has_rejected_calls_mcp_calls_plans_and_the_work_of_sub_agents(harness, model):
@@ -47,3 +47,10 @@ def test_an_export_has_no_secret_that_the_user_typed(harness, model):
     for exported in subject, harness.run("threads", "export", "last").stdout:
         assert "[redacted:" in exported
         assert not re.search(f"ghp_|{password}|{known}", exported)
+
+
+def test_a_patch_that_did_not_parse_is_exported_with_its_text(harness, model):
+    model.script(patch("some nonsense\nand more of it"), "ok")
+    harness.run("exec", "-s", "workspace-write", "go")
+    exported = harness.run("threads", "export", "last").stdout
+    assert "and more of it" in exported and exported.count("Invalid patch") == 1

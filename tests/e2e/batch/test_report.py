@@ -109,6 +109,7 @@ def test_a_failed_run_shows_its_check_first_and_then_every_call(batch, harness, 
     reported = harness.run("report", batch.out, "--json", "-", "--junit", junit)
     (failure,) = json.loads(reported.stdout)["failures"]
     assert failure["cause"] == "Nothing was changed, and the check failed"
+    assert [run["detail"] for run in failure["runs"]] == ["no 2"]
     assert "no 2" in ElementTree.parse(junit).find(".//failure").text
     page = page_in(batch.out)
     assert page.select_one("#failures .verdict").text == "no 2"

@@ -24,7 +24,7 @@ class Report:
     def __init__(self, *folders, group_by=None):
         title, summary, entries = read_batches(folders, Redactor(lambda: b"key"), group_by)
         self.page = BeautifulSoup("".join(page(title, summary, entries)), "html.parser")
-        self.json = json.loads(summaries.as_json(summary))
+        self.json = json.loads(summaries.as_json(summary, entries))
         self.markdown = summaries.as_markdown(summary).decode()
         self.junit = ElementTree.fromstring(summaries.as_junit(summary, entries))
         self.lines = list(summaries.as_lines(summary))
@@ -82,6 +82,7 @@ def test_all_that_qualifies_a_score_is_shown(tmp_path):
     )
     assert report.lines[0].endswith("retries 1 (50 tokens and $0.2500), cost at least $1.25")
     assert report.lines[1:] == [
+        "With runs that are not counted above, the folder has used 900 tokens and at least $2.00.",
         "2 × Fault of the set-up: cannot copy …: it is gone",
         "1 × Tests failed",
         "The pass rate of default leaves out 2 of its 5 runs, which could not be scored. "
@@ -99,6 +100,17 @@ def test_a_task_that_the_oracle_refutes_has_that_as_its_cause(tmp_path):
     refuted = {"passed": False, "error": "the check passes without the solution"}
     (failure,) = Report(stored(tmp_path, refuted)).json["failures"]
     assert failure["cause"] == "Fault of the task: the check passes without the solution"
+
+
+@pytest.mark.parametrize("more", [False, True])
+def test_the_summary_gives_the_total_if_the_scores_do_not_account_for_it(tmp_path, capsys, more):
+    stored(tmp_path, {"tokens": 1000, "cost": 0.01})
+    spent = {"tokens": 3000, "cost": 0.03} if more else {"tokens": 1000, "cost": 0.01}
+    (tmp_path / "batch.json").write_text(json.dumps({"format": 1, **spent}))
+    print_summary(Results(tmp_path), Results(tmp_path))
+    totals = [line for line in capsys.readouterr().out.split("\n") if "has used" in line]
+    total = "With runs that are not counted above, the folder has used 3,000 tokens and $0.0300."
+    assert totals == [total] * more
 
 
 def test_one_id_for_two_tasks_is_not_compared(tmp_path):

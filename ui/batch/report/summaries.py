@@ -32,6 +32,8 @@ def as_lines(summary: Summary) -> Iterator[str]:
     for name, variant in summary.variants.items():
         if cells := variant.describe():
             yield f"{name}: {', '.join(f'{key} {value}' for key, value in cells.items())}"
+    if summary.has_spent_more:  # This is the figure that the --total-* limits go by.
+        yield f"With runs that are not counted above, the folder has used {_spending(summary)}."
     for cause, runs in list(summary.failures.items())[:_MOST_CAUSES]:
         yield f"{len(runs):,} × {cause}"
     if rest := sum(map(len, list(summary.failures.values())[_MOST_CAUSES:])):
@@ -39,7 +41,16 @@ def as_lines(summary: Summary) -> Iterator[str]:
     yield from summary.notes()
 
 
-def as_json(summary: Summary) -> bytes:
+def _spending(summary: Summary) -> str:
+    return f"{summary.spent.tokens:,} tokens" + (f" and {summary.cost}" if summary.cost else "")
+
+
+def as_json(summary: Summary, entries: Iterable[Entry]) -> bytes:
+    by_key = {entry.outcome.key: entry for entry in entries}
+
+    def failure(run: Mention) -> dict[str, Any]:
+        return run._asdict() | {"detail": run.detail or by_key[run[:3]].last_line()}
+
     baseline = next(iter(summary.variants), None)
     whole = {
         "format": _FORMAT,
@@ -67,7 +78,7 @@ def as_json(summary: Summary) -> bytes:
             for name, c in summary.comparisons().items()
         ],
         "failures": [
-            {"cause": cause, "runs": [run._asdict() for run in runs]}
+            {"cause": cause, "runs": list(map(failure, runs))}
             for cause, runs in summary.failures.items()
         ],
         "flagged": [run._asdict() for run in summary.flagged],
@@ -115,10 +126,9 @@ def _markdown_blocks(summary: Summary) -> Iterator[str]:
         if variant.is_unfinished:
             yield f"**Unfinished:** {_code(name)} has {variant.runs:,} of {variant.planned:,} runs."
     yield from (f"**Note:** {_code(note, 1000)}" for note in summary.notes())
-    cost = f" and {summary.cost}" if summary.cost else ""
     runs = humanize.count(summary.total.runs, "run")
     others = ", with those that were interrupted or set aside," * summary.has_spent_more
-    yield f"{runs}{others} used {summary.spent.tokens:,} tokens{cost}."
+    yield f"{runs}{others} used {_spending(summary)}."
     variants, names = summary.variants.values(), list(map(_code, summary.variants))
     described = [{"model": _code(", ".join(v.models)), **v.describe()} for v in variants]
     keys = dict.fromkeys(key for cells in described for key in cells)

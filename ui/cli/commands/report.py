@@ -69,7 +69,7 @@ def command(
     redactor = trio.run(redactor_for, find_project(caller))
     title, summary, entries = read_batches(folders, redactor, [*map(column_name, group_by)] or None)
     makers: dict[str, Callable[[], bytes]] = {
-        "json": lambda: summaries.as_json(summary),
+        "json": lambda: summaries.as_json(summary, entries),
         "markdown": lambda: summaries.as_markdown(summary),
         "junit": lambda: summaries.as_junit(summary, entries),
     }

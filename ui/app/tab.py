@@ -18,6 +18,7 @@ from markupsafe import Markup
 from triode.pipeline.errors import explained
 from triode.ui.app.state import AppState
 from triode.ui.app.thread import AppThread
+from triode.ui.html.items import kind_text
 from triode.ui.html.templates import environment
 
 FRAME = 1 / 20  # The shortest time between frames, in seconds.
@@ -223,4 +224,6 @@ def compile_templates() -> None:
 
 @cache
 def _environment() -> Any:
-    return environment(__package__, "templates")
+    made = environment(__package__, "templates")
+    made.globals["kind_text"] = kind_text
+    return made

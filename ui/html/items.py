@@ -106,6 +106,12 @@ def file_html(
     return _file_html(file, hunk_lines(file.hunks), most_bytes, actions, hunk_actions)
 
 
+def kind_text(file: ChangedFile) -> str:
+    """Says that a file is new, deleted or moved. It is empty for one that was only edited."""
+    moved = file.old_path and f"moved from {spelled_line(file.old_path)}"
+    return " · ".join(filter(None, [_KINDS.get(file.kind), moved]))
+
+
 def _file_html(
     file: ChangedFile,
     lines: list[str],
@@ -113,11 +119,10 @@ def _file_html(
     actions: Markup = _NOTHING,
     hunk_actions: Callable[[int], Markup] = lambda index: _NOTHING,
 ) -> Markup:
-    moved = file.old_path and f"moved from {spelled_line(file.old_path)}"
     sizes = list(accumulate(len(line) + 1 for line in lines))
     kept = len(lines) if most_bytes is None else bisect_right(sizes, most_bytes)
     cut = f"{humanize.count(len(lines) - kept, 'line')} not shown" if kept < len(lines) else ""
-    facts = " · ".join(filter(None, [_KINDS.get(file.kind), moved, file.note, cut]))
+    facts = " · ".join(filter(None, [kind_text(file), file.note, cut]))
     signs = [line[:1] for line in lines]
     counts = signs.count("+"), signs.count("-")
     hunks = hunks_of(lines[:kept], language_of(file.path))

@@ -172,3 +172,39 @@ def test_a_rewind_says_which_files_it_left_and_keeps_the_earlier_summaries(
     page.set_viewport_size({"width": 390, "height": 800})
     report = conversation.locator(".note .scrolls")  # It has the long path of the other version.
     assert report.evaluate("box => box.scrollWidth <= box.clientWidth")
+
+
+def test_lists_of_files_say_which_are_new_deleted_or_moved(user, harness, model):
+    (harness.work / "old.py").write_text(LINES)
+    (harness.work / "gone.txt").write_text("Gone\n")
+    harness.git("add", ".")
+    harness.git("commit", "-qm", "Start")
+    model.script(run("mv old.py moved.py; rm gone.txt; echo Fresh > fresh.txt"), "Tidied.")
+    page = user.open()
+    user.turn("Tidy up")
+    harness.git("add", ".")
+    page.locator("#opens-review").click()
+    user.click("Commit…")
+    for place in (".changes", "#commit-files"):
+        for row in ("moved.py moved from old.py", "gone.txt deleted", "fresh.txt new"):
+            user.see(row, place)
+
+
+def test_a_comment_on_the_last_line_in_sight_is_not_covered(user, harness, model):
+    (harness.work / "app.py").write_text(LINES * 4)
+    harness.git("commit", "--allow-empty", "-qm", "Start")
+    model.script("Hello.")
+    page = user.open()
+    user.turn("Hi")
+    page.locator("#opens-review").click()
+    line = page.locator("ins.line[data-line='60']")
+    line.evaluate("line => line.scrollIntoView({block: 'end'})")
+    line.click(position={"x": 20, "y": 8})
+    box = page.locator("#review .comment")
+    box.evaluate("box => box.scrollIntoView({block: 'end'})")
+    page.keyboard.type("Too large")
+    user.see("1 comment", "#comments-footer")
+    field, footer = (
+        each.bounding_box() for each in (box.locator("textarea"), page.locator("#comments-footer"))
+    )
+    assert field["y"] + field["height"] <= footer["y"]

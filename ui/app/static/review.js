@@ -169,6 +169,8 @@ listen("keydown", "#review .line", (line, event) => {
 listen("input", ".comment", (box) => {
   const text = box.querySelector("textarea").value;
   save((comments) => comments.map((each) => (each.id === box.id ? { ...each, text } : each)));
+  // The footer comes with the first letter, and the field grows, so either may cover it.
+  box.querySelector("textarea").scrollIntoView({ block: "nearest" });
 });
 listen("focusin", "*", (element) => {
   const left = typingIn;

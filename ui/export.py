@@ -81,7 +81,7 @@ def _conversation(thread: Thread) -> Iterator[str]:
 def _record(item: items.ThreadItem, cwd: str) -> Iterator[str]:
     match item:
         case items.CommandExecution():
-            kind = "Command"
+            kind = "The goal's check" if item.is_check else "Command"
             if item.source == "unifiedExecInteraction":
                 kind = "Input to a job" if item.stdin else "Wait for a job"
             yield f"### {kind}, refused and not run" if item.status == "declined" else f"### {kind}"
@@ -109,6 +109,8 @@ def _record(item: items.ThreadItem, cwd: str) -> Iterator[str]:
         case _:
             call = call_view(item, cwd)
             kind = "Sub-agent" if isinstance(item, items.CollabAgentToolCall) else "Tool call"
+            if isinstance(item, items.EnteredReviewMode | items.ExitedReviewMode):
+                kind = "Review"
             yield f"### {kind}" if call.status == "completed" else f"### {kind}, {call.status}"
             subject = spelled_out(f"{call.verb} {call.subject}")
             lines = [subject, call.prose, printable_output(call.output)]

@@ -36,6 +36,21 @@ def test_an_export_has_rejected_calls_mcp_calls_plans_and_the_work_of_sub_agents
     assert "counted 42" in scout
 
 
+def test_an_export_does_not_pass_a_check_off_as_the_models_command(harness, model):
+    model.script(run("echo own"), "Done.")
+    harness.exec("--until", "echo checked", "Begin.")
+    document = harness.run("threads", "export", "last").stdout
+    records = re.findall(r"### (.*)\n\n```console\n(.*)", document)
+    assert records == [("Command", "$ echo own"), ("The goal's check", "[check] $ echo checked")]
+
+
+def test_an_export_does_not_call_a_review_a_tool_call(harness, model):
+    model.script('{"findings": [], "summary": "All is well."}')
+    harness.exec("review", "the cart")
+    document = harness.run("threads", "export", "last").stdout
+    assert "### Review\n\n```text\nReview ended with" in document and "Tool call" not in document
+
+
 def test_an_export_has_no_secret_that_the_user_typed(harness, model):
     key, password, known = "ghp_" + "aB3dE6gH9" * 4, "x7Kq92LmPz41Vb", "correct-horse-staple"
     (harness.work / ".env").write_text(f"API_TOKEN={known}\n")

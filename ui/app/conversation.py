@@ -73,7 +73,7 @@ class ThreadPage(Page):
     def queue(self) -> list[tuple[str, TypedMessage, QueuedSubmission | None]]:
         """The messages that no turn has taken yet, each with how it stands."""
         chat = self.thread.chat
-        sent = "Steering" if chat.turn else "Sending"
+        sent = chat.sent_label.capitalize()
         return [
             *(("Sent", each, None) for each in self.thread.recorded),
             *((sent, each, None) for each in chat.sent.values()),

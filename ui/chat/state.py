@@ -1,6 +1,6 @@
 """The state of the open thread, as a front end knows it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
@@ -53,6 +53,7 @@ class RunningTurn:
         None  # With the time of the next attempt.
     )
     stopping: bool = False
+    is_review: bool = False  # A message then waits for the findings: the reviewer gets none.
     hooks: dict[str, str] = field(default_factory=dict)  # The status message of each running hook.
     waiting: str | None = None
     agents: dict[str, AgentSummary] = field(default_factory=dict)
@@ -193,6 +194,13 @@ class Chat(Generic[Shown]):
         return bool(self.turn or self.sent or self.attempts or self._awaits_turn)
 
     @property
+    def sent_label(self) -> str:
+        """What is happening to the messages in `sent`."""
+        if not self.turn:
+            return "sending"
+        return "after the review" if self.turn.is_review else "steering"
+
+    @property
     def has_queue(self) -> bool:
         return bool(self.stored or self.queued)
 
@@ -222,7 +230,9 @@ class Chat(Generic[Shown]):
         self._note_sandbox()
         self.transcript.load(opened.thread.turns, replay)
         running = (turn for turn in opened.thread.turns if turn.status == "inProgress")
-        self.turn = next((RunningTurn(turn.id) for turn in running), None)
+        self.turn = next(
+            (RunningTurn(turn.id, is_review=_is_in_review(turn.items)) for turn in running), None
+        )
 
     def expect(self, message: TypedMessage) -> str:
         """Shows the message as pending until the server echoes it under the returned id."""
@@ -350,6 +360,8 @@ class Chat(Generic[Shown]):
     def _complete(self, turn_id: str, item: items.ThreadItem) -> None:
         if isinstance(item, items.UserMessage):
             self.sent.pop(item.client_id or "", None)
+        elif isinstance(item, items.EnteredReviewMode | items.ExitedReviewMode) and self.turn:
+            self.turn.is_review = isinstance(item, items.EnteredReviewMode)
         elif isinstance(item, items.CommandExecution) and self.turn and _has_verdict(item):
             self.turn.last_exit_code = None if item.stopped else item.exit_code
         self.transcript.complete(turn_id, item)
@@ -382,6 +394,11 @@ def _is_news(before: Goal | None, goal: Goal) -> bool:
     if before is None:
         return goal.status != "complete" or bool(goal.changed_tests)
     return (before.objective, before.status) != (goal.objective, goal.status)
+
+
+def _is_in_review(so_far: Sequence[items.ThreadItem]) -> bool:
+    kinds = set(map(type, so_far))
+    return items.EnteredReviewMode in kinds and items.ExitedReviewMode not in kinds
 
 
 def _holds_up_the_model(item: items.ThreadItem) -> bool:

@@ -93,11 +93,13 @@ def _spinner(animated: bool) -> Span:
 
 def turn_keys(chat: AnyChat) -> str:
     escape = "esc to send now" if chat.sent else "esc to stop"
+    if chat.sent and chat.turn and chat.turn.is_review:
+        escape = "esc to stop the review and send now"
     return f"{escape} · ctrl+b to background" if chat.waits_for_command else escape
 
 
 def pending_rows(chat: AnyChat, width: int) -> list[Row]:
-    waiting = [("steering" if chat.turn else "sending", each) for each in chat.sent.values()]
+    waiting = [(chat.sent_label, each) for each in chat.sent.values()]
     kind = "queued" if chat.busy else "queued, enter sends it"
     waiting += [(kind, queued_message(each)) for each in chat.stored]
     waiting += [("queued", each) for each in chat.queued]

@@ -222,6 +222,17 @@ def test_ctrl_b_gets_through_to_a_review(terminal_user, model):
     terminal.see("All is well.", "─ Done")
 
 
+def test_a_message_during_a_review_is_shown_to_wait_for_it(terminal_user, model):
+    model.script(stall(), "Fixed.")
+    terminal = terminal_user.open()
+    terminal.enter("/review the cart")
+    terminal.until(lambda: len(model.requests) == 1)
+    terminal.enter("then fix it")
+    terminal.see("after the review: then fix it", "esc to stop the review and send now")
+    terminal.press(ESC)
+    terminal.see("─ Interrupted", "Fixed.", "─ Done")
+
+
 def test_a_rewind_clears_a_later_goal_and_updates_the_footer(terminal_user, model):
     def context():
         return int(re.findall(r"(\d+)% context", terminal.text)[-1])

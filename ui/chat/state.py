@@ -379,6 +379,13 @@ class Chat(Generic[Shown]):
         asked_model = turn.id in self.transcript.prompts or (self.goal and turn.answer)
         if asked_model or ran.diff or turn.status != "completed":
             self.transcript.add(TurnEnd(turn, ran.diff, ran.tokens, ran.last_exit_code, ran.files))
+        has_goal = (
+            self.goal and self.goal.status == "active" and self.current_settings.mode != "plan"
+        )
+        if has_goal and turn.status == "interrupted" and not ended.input_follows:
+            self.transcript.add(
+                notice("The goal waits. A message or /goal resume goes on with it.")
+            )
         self._on_turn_end(ended)
 
 

@@ -22,7 +22,7 @@ def test_a_goal_can_be_paused_and_goes_on_until_its_check_passes(terminal_user, 
     terminal.see("› Fix the cart's total", "[check]", "sum(prices[1:])", "/50k")
     terminal.until(lambda: len(model.requests) == 2)
     terminal.press(ESC)
-    terminal.see("─ Interrupted")
+    terminal.see("─ Interrupted", "The goal waits.")
     terminal.enter("/goal")
     terminal.see("The work has stopped.")
     terminal.enter("/goal pasue")
